@@ -1,0 +1,1 @@
+"""Compile a PyTorch or ONNX model into a verified ahead-of-time CPU bundle."""

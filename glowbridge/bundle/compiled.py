@@ -1,0 +1,42 @@
+"""What a back end returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+ALIGNMENT = 64
+
+
+class Status(IntEnum):
+    """What the entry point returns."""
+
+    SUCCESS = 0
+    INDEX_OUT_OF_RANGE = 1  # a token outside its embedding table, say
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    """A layer that makes the entry point fail when a value is outside `low..high`, inclusive."""
+
+    layer: str
+    low: int
+    high: int
+    input: str | None  # the model input that the values come straight from, if one does
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """An object that exports `int NAME(constantWeight, mutableWeight, activations)`."""
+
+    backend: str
+    object_code: bytes
+    constants: bytes
+    # Where each input and output lies in the mutable region: dense, row-major, in its own type.
+    input_offsets: Mapping[str, int]
+    output_offsets: Mapping[str, int]
+    mutable_size: int
+    activations_size: int
+    activations_lower_bound: int | None = None
+    code_size: int | None = None  # the object's loaded sections, without its symbol tables
+    index_checks: tuple[IndexCheck, ...] = ()
+    extra_files: Mapping[str, bytes] = field(default_factory=dict)  # file name -> contents

@@ -1,0 +1,55 @@
+"""A normalized model: what normalize hands to a back end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class State:
+    """An output that `step` carries to an input."""
+
+    input: str
+    output: str
+    reset: Array
+    lifted_from: str | None = None  # the recurrent layer, when the model didn't expose it
+
+
+@dataclass(frozen=True)
+class Network:
+    """A sorted graph of standard operators in which every shape is a number.
+
+    Constants are initializers. Nodes are named after the layers they came from, and inputs and
+    outputs keep the user's names.
+    """
+
+    model: ir.Model
+    states: tuple[State, ...] = ()
+    # Whether N short steps equal one long run, and if so along which axis of each tensor.
+    streamable: bool = False
+    stream_axes: Mapping[str, int] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
+
+
+def describe_layer(node: ir.Node) -> str:
+    """How messages refer to a node."""
+    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"layer {node.name!r} ({operator})"
+
+
+def static_shape(value: ir.Value) -> tuple[int, ...]:
+    """The shape of a value in a normalized graph."""
+    assert value.shape is not None, f"{value.name} has no shape"
+    return value.shape.numpy()
+
+
+def constant_of(value: ir.Value | None) -> Array | None:
+    """The contents of a value, if they are known before the model runs."""
+    if value is None or value.const_value is None:
+        return None
+    return value.const_value.numpy()

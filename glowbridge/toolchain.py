@@ -1,0 +1,79 @@
+"""Runs the C++ compiler: the `ziglang` package's Clang, or the user's `--cc`."""
+
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import ziglang
+
+from glowbridge.errors import ToolError, UsageError
+from glowbridge.targets import Target
+
+_ZIG_HOME = Path(ziglang.__file__).parent
+_ZIG = str(_ZIG_HOME / "zig")
+_PACKAGE = Path(__file__).parent
+# A wheel carries the C++ inside the package; a checkout has it beside.
+CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent / "cpp"
+
+_FREESTANDING = (
+    "-std=c++17",
+    "-ffreestanding",
+    "-fPIC",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-stack-protector",
+    "-fno-asynchronous-unwind-tables",
+    "-fno-math-errno",
+)
+
+
+def run_tool(command: Sequence[str | Path], purpose: str, folder: Path | None = None) -> str:
+    """Run a program in `folder` and return what it printed."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    except OSError as error:
+        raise ToolError(f"can't start {command[0]} to {purpose}: {error.strerror}") from error
+    if done.returncode:
+        raise ToolError(
+            f"{Path(command[0]).name} failed to {purpose} (status {done.returncode}):\n"
+            + done.stdout[:4000]
+        )
+    return done.stdout
+
+
+def _compiler(target: Target, cc: str | None) -> list[str]:
+    if cc is None:
+        # Only within one expression, so that each ONNX operator still rounds its own result.
+        contraction = "-ffp-contract=on"
+        headers = ["-nostdinc", "-isystem", str(_ZIG_HOME / "lib" / "include")]
+        return [_ZIG, "clang", "-target", target.triple, contraction, *headers]
+    try:
+        program, *arguments = shlex.split(cc)
+    except ValueError as error:
+        raise UsageError(f"--cc takes a compiler's command, such as g++, not {cc!r}") from error
+    return [str(Path(program).absolute()) if "/" in program else program, *arguments]
+
+
+def compile_object(
+    source: Path, output: Path, target: Target, flags: Sequence[str], cc: str | None = None
+) -> None:
+    """Compile freestanding C++. The object records no folder, so equal sources give equal bytes."""
+    command = [*_compiler(target, cc), *_FREESTANDING, *target.flags, *flags]
+    command += ["-c", source.name, "-o", str(output.absolute())]
+    run_tool(command, f"compile {source.name}", source.parent)
+
+
+def link_shared(objects: Sequence[Path], output: Path) -> None:
+    """Link for this machine. The C library's symbols resolve in the process that loads it."""
+    command = [_ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
+    run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
