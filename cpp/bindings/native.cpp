@@ -1,0 +1,88 @@
+// glowbridge._native: calls a bundle's C functions from Python.
+#include <dlfcn.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "glowbridge/cpu.hpp"
+
+namespace py = pybind11;
+
+namespace {
+
+using Region = py::array_t<uint8_t, py::array::c_style>;
+
+std::vector<std::string> cpu_features() {
+  std::vector<std::string> names;
+  glowbridge::for_each_cpu_feature([&](const char *name) { names.emplace_back(name); });
+  return names;
+}
+
+// A bundle's object and loader, linked into a shared library, and the three regions they work on.
+class Library {
+ public:
+  Library(const std::string &path, const std::string &name, Region constants, Region mutables,
+          Region activations)
+      : regions_(py::make_tuple(constants, mutables, activations)),
+        constants_(constants.mutable_data()),
+        mutables_(mutables.mutable_data()),
+        activations_(activations.mutable_data()),
+        handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+    if (!handle_) throw std::runtime_error(dlerror());
+    run_ = find<Entry>(name);
+    step_ = find<Entry>(name + "_step");
+    reset_ = find<Reset>(name + "_reset");
+  }
+
+  int run() { return run_(constants_, mutables_, activations_); }
+  int step() { return step_(constants_, mutables_, activations_); }
+  void reset() { reset_(constants_, mutables_); }
+
+  double time_calls(size_t count) {
+    const auto start = std::chrono::steady_clock::now();
+    for (size_t call = 0; call < count; ++call) run();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+ private:
+  using Entry = int(uint8_t *, uint8_t *, uint8_t *);
+  using Reset = void(const uint8_t *, uint8_t *);
+  struct Close {
+    void operator()(void *handle) const { dlclose(handle); }
+  };
+
+  template <class Function>
+  Function *find(const std::string &symbol) {
+    void *address = dlsym(handle_.get(), symbol.c_str());
+    if (!address) throw std::runtime_error("it doesn't define " + symbol);
+    return reinterpret_cast<Function *>(address);
+  }
+
+  py::tuple regions_;  // keeps the three pointers valid
+  uint8_t *constants_, *mutables_, *activations_;
+  std::unique_ptr<void, Close> handle_;
+  Entry *run_, *step_;
+  Reset *reset_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  using Unlocked = py::call_guard<py::gil_scoped_release>;
+  module.def("cpu_features", &cpu_features);
+  py::class_<Library>(module, "Library")
+      .def(py::init<const std::string &, const std::string &, Region, Region, Region>(),
+           py::arg("path"), py::arg("name"), py::arg("constants").noconvert(),
+           py::arg("mutable").noconvert(), py::arg("activations").noconvert())
+      .def("run", &Library::run, Unlocked())
+      .def("step", &Library::step, Unlocked())
+      .def("reset", &Library::reset)
+      .def("time_calls", &Library::time_calls, py::arg("count"), Unlocked());
+}

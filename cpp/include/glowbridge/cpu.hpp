@@ -1,0 +1,103 @@
+// What this CPU and its operating system can execute. Features have GCC's and Clang's names.
+#ifndef GLOWBRIDGE_CPU_HPP
+#define GLOWBRIDGE_CPU_HPP
+
+#include <stdint.h>
+
+namespace glowbridge {
+
+#if defined(__x86_64__)
+
+namespace x86 {
+
+enum Register { eax, ebx, ecx, edx };
+
+// The bits of XCR0 by which the operating system promises to save the wider registers.
+constexpr uint32_t kYmmState = 0x06;
+constexpr uint32_t kZmmState = 0xe6;
+
+struct Feature {
+  const char *name;
+  uint32_t leaf;
+  Register word;
+  int bit;
+  uint32_t state;
+};
+
+constexpr Feature kFeatures[] = {
+    {"sse3", 1, ecx, 0, 0},
+    {"ssse3", 1, ecx, 9, 0},
+    {"sse4.1", 1, ecx, 19, 0},
+    {"sse4.2", 1, ecx, 20, 0},
+    {"movbe", 1, ecx, 22, 0},
+    {"popcnt", 1, ecx, 23, 0},
+    {"lzcnt", 0x80000001, ecx, 5, 0},
+    {"bmi", 7, ebx, 3, 0},
+    {"bmi2", 7, ebx, 8, 0},
+    {"fma", 1, ecx, 12, kYmmState},
+    {"avx", 1, ecx, 28, kYmmState},
+    {"f16c", 1, ecx, 29, kYmmState},
+    {"avx2", 7, ebx, 5, kYmmState},
+    {"avx512f", 7, ebx, 16, kZmmState},
+    {"avx512dq", 7, ebx, 17, kZmmState},
+    {"avx512cd", 7, ebx, 28, kZmmState},
+    {"avx512bw", 7, ebx, 30, kZmmState},
+    {"avx512vl", 7, ebx, 31, kZmmState},
+};
+
+inline uint32_t cpuid(uint32_t leaf, Register word) {
+  uint32_t words[4];
+  __asm__ volatile("cpuid"
+                   : "=a"(words[eax]), "=b"(words[ebx]), "=c"(words[ecx]), "=d"(words[edx])
+                   : "a"(leaf), "c"(0));
+  return words[word];
+}
+
+inline uint32_t saved_state() {
+  constexpr int kOsxsaveBit = 27;  // without it, xgetbv itself is illegal
+  if (!(cpuid(1, ecx) >> kOsxsaveBit & 1)) return 0;
+  uint32_t low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+inline bool has(const Feature &feature) {
+  const uint32_t last_leaf = cpuid(feature.leaf & 0x80000000, eax);
+  return feature.leaf <= last_leaf && (cpuid(feature.leaf, feature.word) >> feature.bit & 1) &&
+         (saved_state() & feature.state) == feature.state;
+}
+
+}  // namespace x86
+
+// Calls `visit(name)` for each feature that a program can use here.
+template <class Visit>
+void for_each_cpu_feature(Visit visit) {
+  for (const x86::Feature &feature : x86::kFeatures) {
+    if (x86::has(feature)) visit(feature.name);
+  }
+}
+
+#else
+
+template <class Visit>
+void for_each_cpu_feature(Visit) {}
+
+#endif
+
+// Whether every feature in a list that ends with a null pointer can be used here.
+inline bool cpu_has(const char *const *names) {
+  int missing = 0;
+  while (names[missing]) ++missing;
+  for_each_cpu_feature([&](const char *present) {
+    for (const char *const *name = names; *name; ++name) {
+      int at = 0;
+      while (present[at] && present[at] == (*name)[at]) ++at;
+      if (present[at] == (*name)[at]) --missing;
+    }
+  });
+  return missing == 0;
+}
+
+}  // namespace glowbridge
+
+#endif  // GLOWBRIDGE_CPU_HPP
