@@ -1,0 +1,145 @@
+"""Reads an ONNX file or `ModelProto`, and says what is wrong with one that can't be read."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from glowbridge.errors import ModelError, UsageError
+from glowbridge.frontend.source import Source
+from glowbridge.network import Array
+
+_OLDEST_OPSET = 7
+_MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+_PYTORCH_FILE = "Export it to ONNX, or pass the nn.Module to glowbridge.compile in Python"
+# Where a signature lies, the signature, and what it shows the file to be.
+_OTHER_FORMATS = (
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
+    (0, b"PK\x03\x04", f"a zip archive such as PyTorch saves, not ONNX. {_PYTORCH_FILE}"),
+    (0, b"\x80\x02", f"a pickle such as PyTorch saves, not ONNX. {_PYTORCH_FILE}"),
+    (4, b"TFL3", "a TensorFlow Lite model, not ONNX. Convert it with tf2onnx"),
+)
+
+
+def from_file(path: Path, example_inputs: object) -> Source:
+    proto = _parse(path)
+    _check(proto, str(path))
+    _load_external_data(proto, path)
+    return Source(proto, path.stem, "onnx", _name_examples(proto, example_inputs))
+
+
+def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
+    _check(proto, "the ModelProto")
+    for tensor in _external_tensors(proto):
+        raise ModelError(
+            f"the ModelProto keeps tensor {tensor.name!r} in an external file. "
+            "Pass the model's path, or load it with its external data"
+        )
+    return Source(proto, proto.graph.name or "model", "onnx", _name_examples(proto, example_inputs))
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        if path.is_dir():
+            raise ModelError(f"{path} is a folder. Pass the .onnx file itself")
+        if path.stat().st_size > _MAX_BYTES or not path.is_file():
+            raise ModelError(f"{path} is not an ONNX model, which is a file of at most 2 GiB")
+        content = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"can't read {path}: {error.strerror}") from error
+    if not content:
+        raise ModelError(f"{path} is empty. Download or export the model again")
+    for offset, signature, explanation in _OTHER_FORMATS:
+        if content.startswith(signature, offset):
+            raise ModelError(f"{path} is {explanation}")
+    try:
+        return onnx.ModelProto.FromString(content)
+    except DecodeError as error:
+        raise ModelError(
+            f"{path} is truncated or is not an ONNX model. Download or export it again"
+        ) from error
+
+
+def _check(proto: onnx.ModelProto, subject: str) -> None:
+    if not proto.graph.output or not proto.opset_import:
+        lack = "opset" if proto.graph.output else "graph with outputs"
+        raise ModelError(
+            f"{subject} is truncated or is not an ONNX model: it has no {lack}. "
+            "Download or export it again"
+        )
+    newest = onnx.defs.onnx_opset_version()
+    for opset in proto.opset_import:
+        if opset.domain in ("", "ai.onnx") and not _OLDEST_OPSET <= opset.version <= newest:
+            raise ModelError(
+                f"{subject} uses opset {opset.version}. "
+                f"Export it with an opset from {_OLDEST_OPSET} to {newest}"
+            )
+
+
+def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, content in message.ListFields():
+            if field.message_type is not None:
+                for child in [content] if isinstance(content, Message) else content:
+                    yield from _external_tensors(child)
+
+
+def _load_external_data(proto: onnx.ModelProto, path: Path) -> None:
+    room = _MAX_BYTES
+    for tensor in _external_tensors(proto):
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        subject = f"{path} keeps tensor {tensor.name!r} in {entries.get('location', '')!r}"
+        try:
+            tensor.raw_data = _read_span(path, entries, room, subject)
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise ModelError(
+                f"{subject}, which can't be read: {cause}. Put the data file beside the model"
+            ) from error
+        room -= len(tensor.raw_data)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+
+
+def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str) -> bytes:
+    file = (model.parent / entries.get("location", "")).resolve()
+    # Download caches link a model and its data into one store, so the model's target counts too.
+    if not any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise ModelError(f"{subject}, outside the model's folder. Save the two together")
+    size = file.stat().st_size
+    offset = int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if not file.is_file() or not 0 <= offset <= offset + length <= size:
+        raise ModelError(f"{subject}, which is too short ({size} bytes). Copy the data file again")
+    if length > room:
+        raise ModelError(f"{model} has more than the limit of 2 GiB of weights")
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        return stream.read(length)
+
+
+def _name_examples(proto: onnx.ModelProto, examples: object) -> dict[str, Array]:
+    if examples is None:
+        return {}
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    names = [value.name for value in proto.graph.input if value.name not in weights]
+    listing = f"the model's inputs are {', '.join(map(repr, names))}"
+    if not isinstance(examples, Mapping):
+        arrays = examples if isinstance(examples, tuple | list) else [examples]
+        if len(arrays) > len(names):
+            raise UsageError(f"there are {len(arrays)} example inputs, but {listing}")
+        examples = dict(zip(names, arrays, strict=False))
+    named = {}
+    for name, example in examples.items():
+        if name not in names:
+            raise UsageError(f"there is an example input {name!r}, but {listing}")
+        try:
+            named[name] = np.asarray(example)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise UsageError(f"the example input {name!r} is not an array: {error}") from error
+    return named

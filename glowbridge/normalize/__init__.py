@@ -1,0 +1,6 @@
+"""Turns ONNX as exporters write it into a static, folded graph whose state is named."""
+
+from glowbridge.normalize.export import to_onnx
+from glowbridge.normalize.passes import normalize
+
+__all__ = ["normalize", "to_onnx"]

@@ -1,0 +1,204 @@
+"""Gives each input a shape or a value, from the model's declaration and the user's flags."""
+
+import math
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from glowbridge.errors import Blocker, ModelError, UsageError
+from glowbridge.normalize.consistency import check_size
+from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.values import constant, dtype_of, format_shape, name_of
+from glowbridge.options import ModelOptions
+
+# An open dimension: its name in the model, or else its input and axis.
+Symbol = str | tuple[str, int]
+_Dims = list[int | Symbol]
+
+
+@dataclass
+class Binding:
+    """New values for the model's inputs. One whose shape is still open has none, and a blocker."""
+
+    inputs: dict[str, ir.Value] = field(default_factory=dict)
+    blockers: list[Blocker] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+class Signature:
+    """The model's inputs, with the flags applied and checked."""
+
+    def __init__(self, graph: ir.Graph, options: ModelOptions) -> None:
+        # Older exporters list every weight as an input too.
+        self._inputs = {
+            name_of(value): value
+            for value in graph.inputs
+            if value.const_value is None or value.name in options.constants
+        }
+        self._dims = {name: _declared_dims(value) for name, value in self._inputs.items()}
+        self._sizes: dict[Symbol, tuple[int, str]] = {}  # with the flag that gave each
+        self._check_names(options)
+        for name, size in options.dims.items():
+            self._sizes[name] = size, f"--dim {name}={size}"
+        for name, shape in options.shapes.items():
+            flag = f"--shape {name}={format_shape(shape.dims)}"
+            if shape.dtype not in (None, dtype_of(self._inputs[name]).name):
+                raise UsageError(f"{flag}:{shape.dtype} contradicts {self._describe(name)}")
+            self._fix(name, shape.dims, flag)
+        self._constants = {
+            name: self._constant(name, content) for name, content in options.constants.items()
+        }
+
+    def batch_symbols(self) -> list[Symbol]:
+        """The open dimensions that lead an input of several axes."""
+        leading = (dims[0] for name in self._inputs if len(dims := self._known(name) or []) > 1)
+        return list(dict.fromkeys(dim for dim in leading if not isinstance(dim, int)))
+
+    def bind(self, guesses: Mapping[Symbol, int], sequences: Collection[Symbol] = ()) -> Binding:
+        """Bind with guessed batch sizes. `sequences` are the ones that turned out not to be such."""
+        binding = Binding()
+        for name, declared in self._inputs.items():
+            if name in self._constants:
+                binding.inputs[name] = constant(self._constants[name], name=name)
+                continue
+            value = binding.inputs[name] = ir.Value(name=name, type=declared.type)
+            dims = self._known(name)
+            sizes = [dim if isinstance(dim, int) else guesses.get(dim) for dim in dims or []]
+            try:
+                if dims is None or None in sizes:
+                    raise _open_shape(name, dims, sequences)
+                value.shape = ir.Shape(sizes)
+                check_size(value)
+            except Refusal as refusal:
+                value.shape = None
+                binding.blockers.append(Blocker(f"input {name!r}", refusal.cause, refusal.remedy))
+                continue
+            if sizes != dims:
+                binding.notices.append(
+                    f"input {name!r} has an open batch dimension, taken as 1: its shape is "
+                    f"{format_shape(sizes)}. Pass --shape for another size."
+                )
+        return binding
+
+    def _known(self, name: str) -> _Dims | None:
+        dims = self._dims[name]
+        if dims is None:
+            return None
+        return [
+            self._sizes[dim][0] if not isinstance(dim, int) and dim in self._sizes else dim
+            for dim in dims
+        ]
+
+    def _describe(self, name: str) -> str:
+        value = self._inputs[name]
+        dims = _declared_dims(value)
+        shape = "any shape" if dims is None else _spell(dims)
+        return f"input {name!r} ({dtype_of(value).name}, {shape})"
+
+    def _check_names(self, options: ModelOptions) -> None:
+        for flag, names in (("--shape", options.shapes), ("--const", options.constants)):
+            for name in names:
+                if name not in self._inputs:
+                    listing = ", ".join(map(self._describe, self._inputs)) or "no inputs"
+                    raise UsageError(f"{flag} names {name!r}, but the model has {listing}")
+        named = _names(dim for dims in self._dims.values() for dim in dims or [])
+        for name in options.dims:
+            if name not in named:
+                listing = ", ".join(map(repr, named)) or "none; use --shape"
+                raise UsageError(f"--dim names {name!r}, but the named dimensions are {listing}")
+        sizes = [*options.dims.values(), *(n for s in options.shapes.values() for n in s.dims)]
+        if any(not 0 <= size < 1 << 63 for size in sizes):
+            raise UsageError("the sizes in --shape and --dim are whole numbers from 0 to 2**63")
+
+    def _fix(self, name: str, shape: tuple[int, ...], flag: str) -> None:
+        dims = self._dims[name]
+        if dims is not None and len(dims) != len(shape):
+            raise UsageError(f"{flag} has {len(shape)} axes, unlike {self._describe(name)}")
+        for axis, (dim, size) in enumerate(zip(dims or [], shape, strict=False)):
+            if isinstance(dim, int):
+                if dim != size:
+                    raise UsageError(f"{flag} contradicts axis {axis} of {self._describe(name)}")
+                continue
+            earlier, origin = self._sizes.setdefault(dim, (size, flag))
+            if earlier != size and origin != flag:
+                raise UsageError(f"{flag} and {origin} disagree on the dimension {dim!r}")
+        self._dims[name] = list(shape)
+
+    def _constant(self, name: str, content: ArrayLike) -> ArrayLike:
+        flag = f"--const {name}"
+        array = _convert(content, dtype_of(self._inputs[name]))
+        if array is None:
+            raise UsageError(f"{flag} has a value that doesn't fit {self._describe(name)}")
+        dims = self._known(name)
+        if dims is not None and array.ndim != len(dims):
+            # A flag's value is flat, so the declaration gives the shape.
+            sizes = [dim if isinstance(dim, int) else -1 for dim in dims]
+            if array.size == 1:
+                sizes = [abs(size) for size in sizes]
+            fixed = math.prod(size for size in sizes if size >= 0)
+            fits = array.size % max(fixed, 1) == 0 if -1 in sizes else array.size == fixed
+            if array.ndim > 1 or sizes.count(-1) > 1 or not fits:
+                raise UsageError(f"{flag} has {array.size} values, unlike {self._describe(name)}")
+            array = array.reshape(sizes)
+        self._fix(name, array.shape, f"{flag} of shape {format_shape(array.shape)}")
+        return array
+
+
+def _declared_dims(value: ir.Value) -> _Dims | None:
+    if not isinstance(value.type, ir.TensorType) or value.dtype in (
+        ir.DataType.STRING,
+        ir.DataType.UNDEFINED,
+    ):
+        raise ModelError(f"the input {value.name!r} is not a tensor of numbers")
+    if value.shape is None:
+        return None
+    dims: _Dims = []
+    for axis, dim in enumerate(value.shape):
+        name = "" if isinstance(dim, int) else str(dim.value)
+        if isinstance(dim, int) and dim >= 0:
+            dims.append(dim)
+        elif name != "None" and any(map(str.isalpha, name)):  # not "?" or "-1"
+            dims.append(name)
+        else:
+            dims.append((name_of(value), axis))
+    return dims
+
+
+def _convert(content: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
+    """The content in the input's type, or None if that would do more than round a float."""
+    try:
+        given = np.asarray(content)
+    except ValueError:
+        return None
+    if given.dtype.kind not in "biuf":
+        return None
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    kept = array == given if dtype.kind in "biu" else np.isfinite(array) == np.isfinite(given)
+    return array if kept.all() else None
+
+
+def _names(dims: Iterable[int | Symbol]) -> list[str]:
+    return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
+
+
+def _spell(dims: _Dims) -> str:
+    return f"[{', '.join('?' if isinstance(dim, tuple) else str(dim) for dim in dims)}]"
+
+
+def _open_shape(name: str, dims: _Dims | None, sequences: Collection[Symbol]) -> Refusal:
+    if dims is None:
+        flag = shlex.quote(f"{name}=NxN")
+        return Refusal("the model doesn't give its shape", f"Add --shape {flag}, one size per axis")
+    cause = f"its shape {_spell(dims)} is open"
+    if any(dim in sequences for dim in dims):
+        cause += " along a recurrent layer's sequence axis"
+    pattern = format_shape(dim if isinstance(dim, int) else "N" for dim in dims)
+    flags = f"--shape {shlex.quote(f'{name}={pattern}')}"
+    if not any(isinstance(dim, tuple) for dim in dims):
+        flags += " or " + " ".join(f"--dim {shlex.quote(f'{dim}=N')}" for dim in _names(dims))
+    return Refusal(cause, f"Add {flags}, with a size for each N")

@@ -1,0 +1,158 @@
+"""Builds a graph in which every value has a shape and nothing constant is left to compute."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from glowbridge.network import Array, constant_of, static_shape
+from glowbridge.normalize.consistency import check_consistency
+from glowbridge.normalize.evaluate import evaluate
+from glowbridge.normalize.schemas import BASE_OPSET, Refusal, infer_outputs
+from glowbridge.normalize.values import byte_size, constant, integers, name_of, required
+
+# Operators whose output's size depends on the values of their operands.
+DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
+SHAPE_READERS = frozenset({"Shape", "Size"})
+# The key in `meta` of a constant that might be another if an input had another length.
+FROM_SHAPE = "from_shape"
+
+# How much larger than its operands a folded constant may be: each one, and all together.
+_MAX_GROWTH = 16 << 20
+_MAX_TOTAL_GROWTH = 256 << 20
+
+
+def data_dependent_shape() -> Refusal:
+    return Refusal(
+        "the shape of its output depends on the data",
+        "Fix the input that decides it with --const, or export the model without this layer",
+    )
+
+
+class Builder:
+    """Appends nodes to `graph`. Helper nodes and values are named after `layer`."""
+
+    def __init__(self, name: str | None) -> None:
+        self.graph = ir.Graph([], [], nodes=[], name=name or "model")
+        self.layer = ""
+        self._growth = 0
+
+    def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+        """The one output of an opset 21 operator."""
+        return self.add(ir.node(op_type, operands, attributes, version=BASE_OPSET))[0]
+
+    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        if static_shape(value) == tuple(shape):
+            return value
+        return self.op("Reshape", value, integers(shape), allowzero=1 if 0 in shape else None)
+
+    def split(self, value: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
+        if len(sizes) == 1:
+            return [value]
+        operands = [value, integers(sizes)]
+        node = ir.node(
+            "Split", operands, {"axis": axis}, num_outputs=len(sizes), version=BASE_OPSET
+        )
+        return self.add(node)
+
+    def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
+        return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
+
+    def add(self, node: ir.Node) -> list[ir.Value]:
+        """The outputs of a node whose operands have shapes: its own, or constants."""
+        node.name = node.name or f"{self.layer}/{node.op_type}"
+        try:
+            known = _annotate(node)
+            if known:
+                check_consistency(node)
+            contents = self._fold(node, known)
+            if contents is None and not known:
+                raise data_dependent_shape()
+        except Refusal:
+            detach(node)
+            raise
+        if contents is None:
+            for output in node.outputs:
+                output.name = node.name
+            self.graph.append(node)
+            return list(node.outputs)
+        results = [constant(content, name=node.name) for content in contents]
+        # A Range or a Slice is how a table of positions is cut to the length of a sequence.
+        if node.op_type in {*SHAPE_READERS, "Range", "Slice"} or any(
+            value is not None and FROM_SHAPE in value.meta for value in node.inputs
+        ):
+            for result in results:
+                result.meta[FROM_SHAPE] = True
+        detach(node)
+        return results
+
+    def set_outputs(self, outputs: Iterable[tuple[str, ir.Value]]) -> None:
+        """Name the graph's outputs, with an Identity for a value that already has a role."""
+        for name, value in dict(outputs).items():
+            is_same_input = value.is_graph_input() and value.name == name
+            if not is_same_input and (value.producer() is None or value.is_graph_output()):
+                copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=self.graph)
+                copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+                value = copy.outputs[0]
+            value.name = name
+            self.graph.outputs.append(value)
+
+    def _fold(self, node: ir.Node, shapes_known: bool) -> list[Array] | None:
+        if node.op_type in SHAPE_READERS:
+            shape = np.array(static_shape(required(node.inputs[0])), np.int64)
+            axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+            return [shape[axes] if node.op_type == "Shape" else np.asarray(shape.prod())]
+        operands = [value for value in node.inputs if value is not None]
+        if _stays_at_run_time(node) or any(value.const_value is None for value in operands):
+            return None
+        if shapes_known:
+            growth = sum(map(byte_size, node.outputs)) - sum(map(byte_size, operands))
+            if growth > max(0, min(_MAX_GROWTH, _MAX_TOTAL_GROWTH - self._growth)):
+                return None
+            self._growth += max(growth, 0)
+        elif node.op_type not in DATA_DEPENDENT:  # whose outputs are bounded by their operands
+            return None
+        return evaluate(node, [constant_of(value) for value in node.inputs])
+
+
+def detach(node: ir.Node) -> None:
+    """Stop a node that is in no graph from counting as a use of its operands."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+
+
+def copy_node(node: ir.Node, operands: Sequence[ir.Value | None]) -> ir.Node:
+    return ir.Node(
+        node.domain,
+        node.op_type,
+        operands,
+        list(node.attributes.values()),
+        num_outputs=len(node.outputs),
+        version=node.version,
+        name=name_of(node),
+    )
+
+
+def _stays_at_run_time(node: ir.Node) -> bool:
+    is_random = node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Dropout")
+    # Quantized weights are meant to be stored as integers.
+    return is_random or node.op_type == "DequantizeLinear"
+
+
+def _annotate(node: ir.Node) -> bool:
+    """Give the outputs their types, and say whether all their dimensions are numbers."""
+    known = True
+    for output, inferred in zip(node.outputs, infer_outputs(node), strict=True):
+        tensor = inferred.tensor_type
+        if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+            raise Refusal(
+                "its output is not a tensor of numbers", "Export the model without this layer"
+            )
+        output.dtype = ir.DataType(tensor.elem_type)
+        if tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
+            output.shape = ir.Shape([dim.dim_value for dim in tensor.shape.dim])
+        else:
+            known = False
+    return known

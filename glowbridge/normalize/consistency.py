@@ -1,0 +1,92 @@
+"""Checks on operands that ONNX's shape inference leaves out, so that later stages can trust them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from glowbridge.network import static_shape
+from glowbridge.normalize.schemas import Refusal, misfit
+from glowbridge.normalize.values import byte_size, format_shape, operand, required
+from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+
+MAX_TENSOR_BYTES = 2 << 30
+
+
+def check_consistency(node: ir.Node) -> None:
+    """Refuse a node, whose output shapes are known, if its operands disagree."""
+    for output in node.outputs:
+        shape = static_shape(output)
+        if any(size < 0 for size in shape):
+            raise misfit(node.inputs, f"its output would be {format_shape(shape)}")
+        check_size(output)
+    if node.op_type in _CHECKS:
+        _CHECKS[node.op_type](node)
+
+
+def check_size(value: ir.Value) -> None:
+    if byte_size(value) > MAX_TENSOR_BYTES:
+        raise Refusal(
+            f"a tensor of shape {format_shape(static_shape(value))} is past the limit of 2 GiB",
+            "Compile the model for smaller inputs",
+        )
+
+
+def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
+    if value is not None and static_shape(value) != tuple(shape):
+        raise misfit(node.inputs, f"its {role} should be {format_shape(shape)}")
+
+
+def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
+    return static_shape(required(node.inputs[index]))
+
+
+def _reshape(node: ir.Node) -> None:
+    shape = static_shape(node.outputs[0])
+    if math.prod(_shape(node, 0)) != math.prod(shape):
+        raise misfit(node.inputs[:1], f"they don't fill the shape {format_shape(shape)}")
+
+
+def _convolution(node: ir.Node) -> None:
+    channels, weights = _shape(node, 0)[1], _shape(node, 1)
+    groups = node.attributes.get_int("group", 1)
+    expected = weights[1] * groups if node.op_type == "Conv" else weights[0]
+    if channels != expected or groups < 1 or weights[0] % groups:
+        raise misfit(node.inputs, f"its weights are for {expected} channels in {groups} group(s)")
+    _expect(node, "bias", operand(node, 2), static_shape(node.outputs[0])[1:2])
+
+
+def _gemm(node: ir.Node) -> None:
+    left = _shape(node, 0)[0 if node.attributes.get_int("transA", 0) else 1]
+    right = _shape(node, 1)[1 if node.attributes.get_int("transB", 0) else 0]
+    if left != right:
+        raise misfit(node.inputs, f"its weights are for {right} features, not {left}")
+    if operand(node, 2) is not None:
+        pairs = zip(_shape(node, 2)[::-1], static_shape(node.outputs[0])[::-1], strict=False)
+        if len(_shape(node, 2)) > 2 or any(size not in (1, full) for size, full in pairs):
+            raise misfit(node.inputs, "its bias doesn't broadcast to its output")
+
+
+def _recurrent(node: ir.Node) -> None:
+    layer = Recurrence.of(node)
+    first, second, features = static_shape(layer.x)
+    batch = first if layer.batch_first else second
+    count, hidden = len(layer.directions), node.attributes.get_int("hidden_size", 0)
+    rows = layer.gates * hidden
+    state = (batch, count, hidden) if layer.batch_first else (count, batch, hidden)
+    _expect(node, "input weights", layer.input_weights, (count, rows, features))
+    _expect(node, "recurrent weights", layer.state_weights, (count, rows, hidden))
+    _expect(node, "bias", layer.bias, (count, 2 * rows))
+    _expect(node, "sequence lengths", layer.lengths, (batch,))
+    _expect(node, "initial state", layer.initial_h, state)
+    _expect(node, "initial cell state", layer.initial_c, state)
+    _expect(node, "peepholes", layer.peepholes, (count, 3 * hidden))
+
+
+_CHECKS: dict[str, Callable[[ir.Node], None]] = {
+    "Reshape": _reshape,
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "Gemm": _gemm,
+    **dict.fromkeys(RECURRENT_OPERATORS, _recurrent),
+}

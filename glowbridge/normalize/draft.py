@@ -1,0 +1,19 @@
+"""The network while the passes work on it."""
+
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from glowbridge.network import State
+from glowbridge.options import ModelOptions
+
+
+@dataclass
+class Draft:
+    """Passes edit `graph` in place and add what they learn to the other fields."""
+
+    graph: ir.Graph
+    options: ModelOptions
+    notices: list[str] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    stream_axes: dict[str, int] = field(default_factory=dict)  # empty unless streamable

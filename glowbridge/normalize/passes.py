@@ -1,0 +1,28 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+
+import onnx
+
+from glowbridge.network import Network
+from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.specialize import specialize
+from glowbridge.normalize.tidy import remove_dead_nodes, to_model
+from glowbridge.options import ModelOptions
+
+_PASSES: tuple[Callable[[Draft], None], ...] = ()
+
+
+def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:
+    """The model as a back end wants it, with its recurrent layers kept. `proto` is only read."""
+    draft = specialize(proto, options)
+    for run in _PASSES:
+        run(draft)
+        remove_dead_nodes(draft.graph)
+    return Network(
+        to_model(draft.graph),
+        states=tuple(draft.states),
+        streamable=bool(draft.stream_axes),
+        stream_axes=draft.stream_axes,
+        notices=tuple(draft.notices),
+    )

@@ -1,0 +1,60 @@
+"""Sequences whose length is known while compiling, as exporters make of `split` and `unbind`.
+
+Such a sequence is a Python list of values and never reaches the graph.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import constant_of, static_shape
+from glowbridge.normalize.builder import Builder, data_dependent_shape
+from glowbridge.normalize.schemas import Refusal, misfit
+from glowbridge.normalize.values import constant, integers, integers_of
+
+Item = ir.Value | list[ir.Value]
+
+
+def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]) -> Item | None:
+    """The result of a node that makes or reads a sequence; None for any other node."""
+    attributes = node.attributes
+    match node.op_type, operands:
+        case "SequenceConstruct", _:
+            return [value for value in operands if isinstance(value, ir.Value)]
+        case "SplitToSequence", [ir.Value() as data, *rest]:
+            sizes = next((value for value in rest if isinstance(value, ir.Value)), None)
+            return _split(builder, node, data, sizes)
+        case "Identity", [list() as items]:
+            return items
+        case "SequenceLength", [list() as items]:
+            return constant(len(items), np.int64)
+        case "SequenceAt", [list() as items, ir.Value() as position]:
+            match integers_of(position):
+                case [index] if -len(items) <= index < len(items):
+                    return items[index]
+            raise Refusal("its position is not a constant within the sequence")
+        case "ConcatFromSequence", [list() as items]:
+            axis = attributes.get_int("axis", 0)
+            if attributes.get_int("new_axis", 0):
+                items = [builder.op("Unsqueeze", item, integers([axis])) for item in items]
+            return builder.concat(items, axis)
+    if any(isinstance(value, list) for value in operands):
+        raise Refusal("it works on a sequence of tensors", "Export the model without this layer")
+    return None
+
+
+def _split(builder: Builder, node: ir.Node, data: ir.Value, sizes: ir.Value | None) -> Item:
+    axis, shape = node.attributes.get_int("axis", 0), static_shape(data)
+    content = np.array(1) if sizes is None else constant_of(sizes)
+    if content is None:
+        raise data_dependent_shape()
+    if not -len(shape) <= axis < len(shape) or (content.ndim == 0 and content < 1):
+        raise misfit([data], f"axis {axis} can't be split by {content}")
+    lengths = content.tolist()
+    if content.ndim == 0:
+        lengths = [min(lengths, shape[axis] - start) for start in range(0, shape[axis], lengths)]
+    parts = builder.split(data, axis, lengths)
+    if sizes is None and not node.attributes.get_int("keepdims", 1):
+        return [builder.op("Squeeze", part, integers([axis])) for part in parts]
+    return parts

@@ -1,0 +1,241 @@
+"""Copies a model into one flat graph of opset 21 operators, in which every shape is a number.
+
+One walk in topological order inlines functions, takes constant branches, upgrades operators, infers
+shapes and folds constants, since each of these can depend on the others. The model's own shape
+annotations play no part, and the model is left unchanged.
+
+A layer that can't be compiled stays as a placeholder whose outputs have no shape, as does all that
+follows from it. Only the first carries a Blocker, which counts only if an output needs the layer.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.errors import Blocker, ModelError
+from glowbridge.network import constant_of, describe_layer, static_shape
+from glowbridge.normalize.builder import (
+    DATA_DEPENDENT,
+    SHAPE_READERS,
+    Builder,
+    data_dependent_shape,
+    detach,
+)
+from glowbridge.normalize.functions import standard_function
+from glowbridge.normalize.literals import read_constant_node, read_tensor
+from glowbridge.normalize.schemas import Refusal, check_signature
+from glowbridge.normalize.sequences import Item, on_sequence
+from glowbridge.normalize.upgrade import upgrade
+from glowbridge.normalize.values import constant, integers, integers_of, name_of, operand, required
+
+BLOCKER = "blocker"  # the key in a placeholder's `meta`
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The main graph or one call of a function, with the branches inside it."""
+
+    opsets: Mapping[str, int]
+    prefix: str = ""
+    arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
+    copies: dict[ir.Value, Item | None] = field(default_factory=dict)
+
+
+def sweep(model: ir.Model, inputs: Mapping[str, ir.Value]) -> ir.Graph:
+    """The flat graph. `inputs` holds a new input or a constant for each of the model's inputs."""
+    return _Sweep(model).run(inputs)
+
+
+class _Sweep:
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._builder = Builder(model.graph.name)
+        # Placeholders' outputs that would be constants if the shapes were known.
+        self._unfolded: set[ir.Value] = set()
+
+    def run(self, inputs: Mapping[str, ir.Value]) -> ir.Graph:
+        source, graph = self._model.graph, self._builder.graph
+        graph.inputs.extend(value for value in inputs.values() if value.const_value is None)
+        scope = _Scope(self._model.opset_imports)
+        scope.copies.update({v: inputs[name_of(v)] for v in source.inputs if v.name in inputs})
+        outputs = []
+        for original, result in zip(source.outputs, self._walk(source, scope), strict=True):
+            if not isinstance(result, ir.Value):
+                raise ModelError(f"the output {original.name!r} is not a tensor")
+            outputs.append((name_of(original), result))
+        self._builder.set_outputs(outputs)
+        return graph
+
+    def _walk(self, graph: ir.Graph, scope: _Scope) -> list[Item | None]:
+        for node in graph:
+            self._visit(node, scope)
+        return [self._look_up(value, scope, "an output") for value in graph.outputs]
+
+    def _look_up(self, value: ir.Value | None, scope: _Scope, reader: str) -> Item | None:
+        if value is None:
+            return None
+        if value not in scope.copies:
+            try:
+                if value.const_value is None:
+                    raise Refusal(f"{reader} reads it, but nothing in the model defines it")
+                scope.copies[value] = read_tensor(value.const_value, name_of(value))
+            except Refusal as refusal:
+                blocker = Blocker(f"tensor {value.name!r}", refusal.cause, refusal.remedy)
+                scope.copies[value] = self._placeholder("Undefined", [], 1, blocker)[0]
+        return scope.copies[value]
+
+    def _visit(self, original: ir.Node, scope: _Scope) -> None:
+        node = _resolve(original, scope)
+        layer = describe_layer(node)
+        operands = [self._look_up(value, scope, layer) for value in original.inputs]
+        self._builder.layer = name_of(node)
+        results: Sequence[Item | None]
+        try:
+            results = self._translate(node, operands, scope)
+        except Refusal as refusal:
+            detach(node)
+            blocker = Blocker(layer, refusal.cause, refusal.remedy)
+            results = self._placeholder(node.op_type, operands, len(node.outputs), blocker)
+        for output, result in zip(original.outputs, results, strict=False):
+            scope.copies[output] = result
+            if isinstance(result, ir.Value) and output.name and not _holds(operands, result):
+                _christen(result, scope.prefix + output.name, name_of(node))
+
+    def _translate(
+        self, node: ir.Node, operands: list[Item | None], scope: _Scope
+    ) -> Sequence[Item | None]:
+        """What stands for the outputs of `node`, which has no operands attached yet."""
+        if function := self._model.functions.get(node.op_identifier()):
+            return self._call(function, node, operands)
+        check_signature(node, [value is not None for value in operands])
+        tensors = [value for value in operands if isinstance(value, ir.Value)]
+        if node.op_type in ("If", "Loop", "Scan") or any(v.shape is None for v in tensors):
+            return self._branch_or_postpone(node, operands, scope)
+        if (item := on_sequence(self._builder, node, operands)) is not None:
+            return [item]
+        node.resize_inputs(len(operands))
+        for index, value in enumerate(operands):
+            node.replace_input_with(index, value if isinstance(value, ir.Value) else None)
+
+        results: Sequence[Item | None] | None = upgrade(self._builder, node)
+        if results is None:
+            results = self._without_computing(node)
+        if results is None and (function := standard_function(node)):
+            results = self._call(function, node, node.inputs)
+        if results is None:
+            return self._builder.add(node)
+        detach(node)
+        return results
+
+    def _without_computing(self, node: ir.Node) -> list[ir.Value] | None:
+        if node.op_type == "Constant":
+            return [read_constant_node(node)]
+        if node.op_type == "Identity":
+            return [required(node.inputs[0])]
+        if (
+            node.op_type == "Cast"
+            and node.attributes.get_int("to") == required(node.inputs[0]).dtype
+        ):
+            return [required(node.inputs[0])]
+        if node.op_type == "Dropout":
+            data, training = required(node.inputs[0]), operand(node, 2)
+            ratio = constant_of(operand(node, 1))
+            if (
+                training is None
+                or integers_of(training) == [0]
+                or (ratio is not None and not ratio.any())
+            ):
+                if len(node.outputs) == 1:
+                    return [data]
+                mask = self._builder.op("Expand", constant(np.True_), integers(static_shape(data)))
+                return [data, mask]
+        return None
+
+    def _call(
+        self, function: ir.Function, node: ir.Node, operands: Sequence[Item | None]
+    ) -> list[Item | None]:
+        if len(operands) > len(function.inputs) or len(node.outputs) > len(function.outputs):
+            raise Refusal("it has more operands or outputs than its definition")
+        defaults = {
+            name: attr for name, attr in function.attributes.items() if attr.value is not None
+        }
+        scope = _Scope(
+            {**self._model.opset_imports, **function.opset_imports},
+            f"{node.name}/",
+            {**defaults, **node.attributes},
+            dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False)),
+        )
+        for inner in function:
+            self._visit(inner, scope)
+        wanted = function.outputs[: len(node.outputs)]
+        return [self._look_up(value, scope, "an output") for value in wanted]
+
+    def _branch_or_postpone(
+        self, node: ir.Node, operands: list[Item | None], scope: _Scope
+    ) -> Sequence[Item | None]:
+        """Control flow, and layers after a placeholder, which are blamed only for their own faults."""
+        tensors = [value for value in operands if isinstance(value, ir.Value)]
+        if node.op_type == "If" and (condition := integers_of(tensors[0])):
+            branch = node.attributes["then_branch" if condition[0] else "else_branch"].as_graph()
+            if len(branch.outputs) != len(node.outputs):
+                raise Refusal("its branch has another number of outputs")
+            return self._walk(branch, scope)
+        foldable = node.op_type in SHAPE_READERS or all(
+            value.const_value is not None or value in self._unfolded for value in tensors
+        )
+        if node.op_type in ("Loop", "Scan"):
+            raise Refusal("it loops at run time", "Export the model with the loop unrolled")
+        if node.op_type == "If" and tensors[0] not in self._unfolded:
+            raise Refusal("it branches at run time", "Fix the input that decides it with --const")
+        if node.op_type in DATA_DEPENDENT and not foldable:
+            raise data_dependent_shape()
+        results = self._placeholder(node.op_type, operands, len(node.outputs), None)
+        if foldable:
+            self._unfolded.update(results)
+        return results
+
+    def _placeholder(
+        self, op_type: str, operands: Sequence[Item | None], count: int, blocker: Blocker | None
+    ) -> list[ir.Value]:
+        tensors = [value for value in operands if isinstance(value, ir.Value)]
+        node = ir.node(op_type, tensors, num_outputs=count, graph=self._builder.graph)
+        node.meta[BLOCKER] = blocker
+        return list(node.outputs)
+
+
+def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
+    """A copy without operands, with its name, its opset, and its function's arguments filled in."""
+    attributes = []
+    for attribute in original.attributes.values():
+        given = (
+            scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        )
+        if given is not None:
+            attributes.append(ir.Attr(attribute.name, given.type, given.value))
+    named = [index for index, output in enumerate(original.outputs) if output.name]
+    name = original.name or (original.outputs[named[0]].name if named else original.op_type)
+    return ir.Node(
+        original.domain,
+        original.op_type,
+        [],
+        attributes,
+        overload=original.overload,
+        num_outputs=max(named, default=0) + 1,
+        version=scope.opsets.get(original.domain, 0),
+        name=f"{scope.prefix}{name}",
+    )
+
+
+def _holds(operands: Sequence[Item | None], value: ir.Value) -> bool:
+    return any(value is item or (isinstance(item, list) and value in item) for item in operands)
+
+
+def _christen(value: ir.Value, name: str, layer: str) -> None:
+    """Give a layer's result, and the helper node that ends the layer, the user's names."""
+    producer = value.producer()
+    if not value.is_graph_input():
+        value.name = name
+    if producer is not None and name_of(producer).startswith(f"{layer}/"):
+        producer.name = layer

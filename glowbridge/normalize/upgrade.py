@@ -1,0 +1,203 @@
+"""Rewrites an operator of an older opset into its opset 21 form, with the same meaning.
+
+Most revisions only add types, or options whose defaults keep the old behaviour. The others have a
+rule here. What is left of an old form afterwards fails the new schema's check and is refused.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import constant_of, static_shape
+from glowbridge.normalize.builder import Builder, detach
+from glowbridge.normalize.schemas import BASE_OPSET, Refusal, misfit
+from glowbridge.normalize.values import constant, dtype_of, integers, operand, required
+from glowbridge.recurrence import RECURRENT_OPERATORS
+
+# Edits the node in place and returns None, or builds and returns the values that replace it.
+_Rewrite = Callable[[Builder, ir.Node], list[ir.Value] | None]
+
+
+@dataclass(frozen=True)
+class Rule:
+    before: int  # the first opset that has the new form
+    rewrite: _Rewrite
+
+
+def upgrade(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
+    """Bring the node to opset 21 or later, or return the values that replace it."""
+    if node.domain:
+        return None
+    version = node.version or 0
+    node.version = max(version, BASE_OPSET)
+    for rule in RULES.get(node.op_type, ()):
+        if version < rule.before and (results := rule.rewrite(builder, node)) is not None:
+            detach(node)
+            return results
+    return None
+
+
+def _set_operand(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
+
+
+def _data(node: ir.Node) -> ir.Value:
+    return required(node.inputs[0])
+
+
+def _to_operands(*names: str) -> _Rewrite:
+    """Attributes become the operands after the first. A single float takes the data's type."""
+
+    def rewrite(_builder: Builder, node: ir.Node) -> None:
+        for index, name in enumerate(names, start=1):
+            attribute = node.attributes.pop(name, None)
+            if attribute is None or np.size(attribute.value) == 0:
+                continue
+            if attribute.type == ir.AttributeType.FLOAT:
+                with np.errstate(over="ignore"):
+                    value = constant(attribute.value, dtype_of(_data(node)))
+            elif attribute.type == ir.AttributeType.FLOATS:
+                value = constant(attribute.value, np.float32)
+            else:
+                value = integers(np.ravel(attribute.value))
+            _set_operand(node, index, value)
+
+    return rewrite
+
+
+def _softmax(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
+    """The old form treats all the axes from `axis` on as one."""
+    shape = static_shape(_data(node))
+    axis = node.attributes.get_int("axis", 1)
+    if not -len(shape) <= axis < len(shape):
+        raise misfit(node.inputs, f"it has no axis {axis}")
+    long_axes = [index for index in range(axis % len(shape), len(shape)) if shape[index] != 1]
+    if len(long_axes) <= 1:
+        node.attributes.add(ir.AttrInt64("axis", long_axes[0] if long_axes else len(shape) - 1))
+        return None
+    rows = builder.op("Flatten", _data(node), axis=axis)
+    return [builder.reshape(builder.op(node.op_type, rows, axis=1), shape)]
+
+
+def _resize_10(builder: Builder, node: ir.Node) -> list[ir.Value]:
+    """The nearest neighbour lies below where an axis grows, and above where it shrinks."""
+    scales = constant_of(operand(node, 1))
+    if scales is None:
+        raise Refusal("its scales are not constant", "Fix the input that holds them with --const")
+    mode = node.attributes.get_string("mode", "nearest").replace("bilinear", "linear")
+    stages = {"floor": scales}
+    if mode == "nearest" and (scales < 1).any():
+        stages = {"ceil": np.minimum(scales, 1), "floor": np.maximum(scales, 1)}
+    result = _data(node)
+    for rounding, factors in stages.items():
+        if (factors != 1).any():
+            result = builder.op(
+                "Resize",
+                *(result, None, constant(factors)),
+                mode=mode,
+                nearest_mode=rounding,
+                coordinate_transformation_mode="asymmetric",
+            )
+    return [result]
+
+
+def _resize_11(_builder: Builder, node: ir.Node) -> None:
+    """An empty tensor stood for an absent operand, and one coordinate mode has gone."""
+    for index, value in enumerate(node.inputs):
+        if index and value is not None and static_shape(value) == (0,):
+            node.replace_input_with(index, None)
+    attributes = node.attributes
+    if attributes.get_string("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+        mode = attributes.get_string("mode", "nearest")
+        if (mode, attributes.get_string("nearest_mode")) != ("nearest", "floor"):
+            raise Refusal(
+                "tf_half_pixel_for_nn has an equivalent only for nearest neighbours rounded down",
+                "Export the model with opset 13 or later",
+            )
+        attributes.add(ir.AttrString("coordinate_transformation_mode", "half_pixel"))
+        attributes.add(ir.AttrString("nearest_mode", "round_prefer_ceil"))
+
+
+def _equal_split(_builder: Builder, node: ir.Node) -> None:
+    if operand(node, 1) is None:
+        node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
+
+
+def _scatter(_builder: Builder, node: ir.Node) -> None:
+    node.op_type = "ScatterElements"
+
+
+def _spatial_batch_norm(_builder: Builder, node: ir.Node) -> None:
+    spatial = node.attributes.pop("spatial", None)
+    if spatial is not None and not spatial.value and len(static_shape(_data(node))) > 2:
+        raise Refusal("spatial=0 has no later equivalent", "Export the model with opset 9 or later")
+
+
+def _inference_batch_norm(_builder: Builder, node: ir.Node) -> None:
+    if len(node.outputs) > 1:
+        raise Refusal("it is in training mode", "Export the model in evaluation mode")
+
+
+def _grid_sample(_builder: Builder, node: ir.Node) -> None:
+    mode = node.attributes.get_string("mode", "bilinear")
+    node.attributes.add(ir.AttrString("mode", mode.removeprefix("bi")))
+
+
+def _dft(_builder: Builder, node: ir.Node) -> None:
+    axis = node.attributes.pop("axis", ir.AttrInt64("axis", 1))
+    _set_operand(node, 2, constant(axis.value, np.int64))
+
+
+def _roi_align(_builder: Builder, node: ir.Node) -> None:
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
+
+
+def _group_norm(builder: Builder, node: ir.Node) -> None:
+    """Scale and bias had one element for each group; now they have one for each channel."""
+    groups, channels = node.attributes.get_int("num_groups", 1), static_shape(_data(node))[1]
+    group_of_channel = integers(np.arange(channels) * groups // channels)
+    for index in (1, 2):
+        node.replace_input_with(index, builder.op("Gather", node.inputs[index], group_of_channel))
+
+
+def _pool(_builder: Builder, node: ir.Node) -> None:
+    """Runtimes drop a last window that starts in the padding; only opset 22 says so."""
+    if node.attributes.get_int("ceil_mode", 0):
+        node.version = 22
+
+
+def _hidden_size(_builder: Builder, node: ir.Node) -> None:
+    """The attribute is optional, but shape inference needs it."""
+    if "hidden_size" not in node.attributes and (shape := static_shape(required(node.inputs[2]))):
+        node.attributes.add(ir.AttrInt64("hidden_size", shape[-1]))
+
+
+_ALWAYS = 1 << 30
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+RULES: dict[str, tuple[Rule, ...]] = {
+    "BatchNormalization": (Rule(9, _spatial_batch_norm), Rule(14, _inference_batch_norm)),
+    "Clip": (Rule(11, _to_operands("min", "max")),),
+    "DFT": (Rule(20, _dft),),
+    "Dropout": (Rule(12, _to_operands("ratio")),),
+    "GridSample": (Rule(20, _grid_sample),),
+    "GroupNormalization": (Rule(21, _group_norm),),
+    "Pad": (Rule(11, _to_operands("pads", "value")),),
+    "ReduceSum": (Rule(13, _to_operands("axes")),),
+    "Resize": (Rule(11, _resize_10), Rule(_ALWAYS, _resize_11)),
+    "RoiAlign": (Rule(16, _roi_align),),
+    "Scatter": (Rule(_ALWAYS, _scatter),),
+    "Slice": (Rule(10, _to_operands("starts", "ends", "axes")),),
+    "Split": (Rule(13, _to_operands("split")), Rule(18, _equal_split)),
+    "Squeeze": (Rule(13, _to_operands("axes")),),
+    "TopK": (Rule(10, _to_operands("k")),),
+    "Unsqueeze": (Rule(13, _to_operands("axes")),),
+    "Upsample": (Rule(9, _to_operands("scales")), Rule(_ALWAYS, _resize_10)),
+    **{f"Reduce{kind}": (Rule(18, _to_operands("axes")),) for kind in _REDUCTIONS},
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (Rule(13, _softmax),)),
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), (Rule(22, _pool),)),
+    **dict.fromkeys(sorted(RECURRENT_OPERATORS), (Rule(_ALWAYS, _hidden_size),)),
+}
