@@ -1,12 +1,26 @@
 """The manifest, `NAME.json`. Keys may be added; none may be removed or change its meaning."""
 
-from typing import Any
+import math
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from glowbridge.bundle.compiled import IndexCheck
 
 FORMAT = 1
+
+_Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+_FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so none lies outside the folder
+
+# The types that an input or output can have: NumPy's name, and C's.
+ELEMENT_TYPES = {
+    "bool": "bool",
+    "float16": "uint16_t",  # the bits, since C has no portable type for it
+    "float32": "float",
+    "float64": "double",
+    **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
 
 
 class _Record(BaseModel):
@@ -34,6 +48,17 @@ class Tensor(_Record):
     macro: str  # the header's name for the offset
     accessor: str  # the loader's name for the tensor
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @field_validator("dtype")
+    @classmethod
+    def _is_numeric(cls, dtype: str) -> str:
+        if dtype not in ELEMENT_TYPES:
+            raise ValueError(f"{dtype!r} is not a type that a bundle can hold")
+        return dtype
+
 
 class StatePair(_Record):
     """An output that `step` carries to an input."""
@@ -48,7 +73,7 @@ class Manifest(_Record):
     """Everything that a program needs to know about a bundle."""
 
     format: int = FORMAT
-    name: str
+    name: _Identifier
     backend: str
     target: str
     cpu_features: tuple[str, ...] = ()
@@ -61,4 +86,16 @@ class Manifest(_Record):
     index_checks: tuple[IndexCheck, ...] = ()
     notices: tuple[str, ...] = ()
     source: dict[str, Any] = {}  # how to get the reference again: the model's kind and its flags
-    checksums: dict[str, str] = {}  # file name -> SHA-256
+    checksums: dict[_FileName, str] = {}  # SHA-256
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for tensor in (*self.inputs, *self.outputs):
+            if tensor.offset + tensor.nbytes > self.memory.mutable:
+                raise ValueError(f"{tensor.name!r} lies outside the mutable region")
+        inputs = {tensor.name: (tensor.dtype, tensor.shape) for tensor in self.inputs}
+        outputs = {tensor.name: (tensor.dtype, tensor.shape) for tensor in self.outputs}
+        for state in self.states:
+            if state.input not in inputs or inputs[state.input] != outputs.get(state.output):
+                raise ValueError(f"{state.output!r} can't be carried to {state.input!r}")
+        return self

@@ -1,0 +1,29 @@
+// Tells a bundle's weights from another bundle's, or from a damaged copy.
+#ifndef GLOWBRIDGE_FINGERPRINT_HPP
+#define GLOWBRIDGE_FINGERPRINT_HPP
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace glowbridge {
+
+// zlib's CRC-32, four bits at a time so that its table fits a microcontroller's stack.
+inline uint32_t fingerprint(const uint8_t *bytes, size_t size) {
+  uint32_t table[16];
+  for (uint32_t nibble = 0; nibble < 16; ++nibble) {
+    uint32_t entry = nibble;
+    for (int bit = 0; bit < 4; ++bit) entry = (entry >> 1) ^ (entry & 1 ? 0xedb88320u : 0);
+    table[nibble] = entry;
+  }
+  uint32_t crc = 0xffffffffu;
+  for (size_t at = 0; at < size; ++at) {
+    crc ^= bytes[at];
+    crc = (crc >> 4) ^ table[crc & 15];
+    crc = (crc >> 4) ^ table[crc & 15];
+  }
+  return ~crc;
+}
+
+}  // namespace glowbridge
+
+#endif  // GLOWBRIDGE_FINGERPRINT_HPP

@@ -1,0 +1,167 @@
+// A bundle's loader as a Python class that takes and gives NumPy arrays.
+#ifndef GLOWBRIDGE_MODULE_HPP
+#define GLOWBRIDGE_MODULE_HPP
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <chrono>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace glowbridge {
+
+namespace py = pybind11;
+
+// A model's tensors by name, each as an array that views the mutable region.
+class Ports {
+ public:
+  template <class View>
+  void input(const std::string &name, const char *dtype, View view) {
+    inputs_[py::str(name)] = wrap(dtype, view);
+  }
+
+  template <class View>
+  void state(const std::string &name, const char *dtype, View view) {
+    input(name, dtype, view);
+    states_.add(py::str(name));
+  }
+
+  template <class View>
+  void output(const std::string &name, const char *dtype, View view) {
+    outputs_[py::str(name)] = wrap(dtype, view);
+  }
+
+  void check(const py::dict &given) const {
+    for (auto item : given) {
+      if (!inputs_.contains(item.first)) {
+        throw py::type_error(text("unknown input {!r}; the inputs are {}", item.first,
+                                  py::list(inputs_.attr("keys")())));
+      }
+    }
+    for (auto item : inputs_) {
+      if (given.contains(item.first)) {
+        check_array(item.first, given[item.first], py::reinterpret_borrow<py::array>(item.second));
+      } else if (!states_.contains(item.first)) {
+        throw py::type_error(text("input {!r} is missing", item.first));
+      }
+    }
+  }
+
+  // Copies the arrays in, and returns the state that they overwrote.
+  py::dict write(const py::dict &given) {
+    py::dict overwritten;
+    for (auto item : given) {
+      py::object view = inputs_[item.first];
+      if (states_.contains(item.first)) overwritten[item.first] = view.attr("copy")();
+      view[py::ellipsis()] = item.second;
+    }
+    return overwritten;
+  }
+
+  py::dict read() const {
+    py::dict results;
+    for (auto item : outputs_) results[item.first] = item.second.attr("copy")();
+    return results;
+  }
+
+ private:
+  template <class View>
+  static py::array wrap(const char *dtype, View view) {
+    std::vector<py::ssize_t> shape;
+    for (size_t axis = 0; axis != view.rank(); ++axis) {
+      shape.push_back(static_cast<py::ssize_t>(view.dim(axis)));
+    }
+    // Without a base object, pybind11 would copy the data.
+    return py::array(py::dtype(dtype), shape, static_cast<const void *>(view.data()), py::none());
+  }
+
+  template <class... Values>
+  static std::string text(const char *pattern, const Values &...values) {
+    return py::str(pattern).format(values...);
+  }
+
+  static void check_array(py::handle name, const py::object &value, const py::array &wanted) {
+    const py::object dtype = wanted.dtype().attr("name"), shape = wanted.attr("shape");
+    if (!py::hasattr(value, "__array_interface__") || !py::hasattr(value, "dtype")) {
+      throw py::type_error(text("input {!r} must be a NumPy array of {}", name, dtype));
+    }
+    const py::object given_dtype = value.attr("dtype").attr("name");
+    if (!given_dtype.equal(dtype)) {
+      throw py::type_error(text("input {!r} is {}, not {}", name, given_dtype, dtype));
+    }
+    const py::object given_shape = value.attr("shape");
+    if (!given_shape.equal(shape)) {
+      throw py::value_error(text("input {!r} has shape {}, not {}", name, given_shape, shape));
+    }
+  }
+
+  py::dict inputs_, outputs_;
+  py::set states_;
+};
+
+// `Binding` names a bundle's Model, Storage and target, and lists its ports.
+template <class Binding>
+class PythonModel {
+  using Model = typename Binding::Model;
+  using Storage = typename Binding::Storage;
+
+ public:
+  static void define(py::module_ &module) {
+    py::class_<PythonModel>(module, "Model", py::module_local(), "One instance, with its own state.")
+        .def(py::init<>())
+        .def("run", &PythonModel::call<false>, "Compute the outputs; leave the state as it is.")
+        .def("step", &PythonModel::call<true>, "Compute the outputs and carry the state.")
+        .def("reset", &PythonModel::reset, "Give the state its initial value.")
+        .def("_time_calls", &PythonModel::time_calls);
+  }
+
+  PythonModel() : storage_(new Storage()), model_(*storage_), ports_(Binding::ports(model_)) {
+    if (!Model::supported()) {
+      throw std::runtime_error(std::string("this CPU can't run code for ") + Binding::target);
+    }
+    reset();
+  }
+
+ private:
+  void reset() { model_.reset(); }
+
+  template <bool Carry>
+  py::dict call(const py::args &mapping, const py::kwargs &arrays) {
+    const py::dict given = py::type::of(py::dict())(*mapping, **arrays);
+    ports_.check(given);
+    const py::dict overwritten = ports_.write(given);
+    const int status = Carry ? model_.step() : model_.run();
+    const py::dict results = ports_.read();
+    if (status != 0 || !Carry) ports_.write(overwritten);
+    raise_for(status);
+    return results;
+  }
+
+  double time_calls(size_t count) {
+    raise_for(model_.run());
+    const auto start = std::chrono::steady_clock::now();
+    for (size_t done = 0; done < count; ++done) model_.run();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  static void raise_for(int status) {
+    constexpr int kIndexOutOfRange = 1;
+    if (status == kIndexOutOfRange) {
+      throw py::index_error("an index is out of range, such as a token outside its table");
+    }
+    if (status != 0) throw std::runtime_error("the model returned " + std::to_string(status));
+  }
+
+  std::unique_ptr<Storage> storage_;
+  Model model_;
+  Ports ports_;
+};
+
+}  // namespace glowbridge
+
+#endif  // GLOWBRIDGE_MODULE_HPP

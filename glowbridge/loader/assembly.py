@@ -1,0 +1,105 @@
+"""Gathers every file of a bundle."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from glowbridge.bundle.compiled import ALIGNMENT, Compiled
+from glowbridge.bundle.folder import checksum
+from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Tensor
+from glowbridge.errors import BlockedError, Blocker
+from glowbridge.loader.constants import as_array_contents, constant_region, region_size
+from glowbridge.loader.sources import render_sources
+from glowbridge.loader.spelling import accessor_names, macro_names
+from glowbridge.network import Network, static_shape
+from glowbridge.options import BuildOptions
+
+_WEIGHTS_TEXT_LIMIT = 16 << 20
+
+
+def assemble(
+    network: Network,
+    compiled: Compiled,
+    build: BuildOptions,
+    *,
+    source: dict[str, Any],
+    extra_files: Mapping[str, bytes],
+    notices: Sequence[str],
+    weights_text: bool,
+) -> dict[str, bytes]:
+    """The bundle's files by name. `weights_text` asks for the C array however large it is."""
+    name = build.name
+    constants, states = constant_region(compiled.constants, network.states)
+    inputs, outputs = _tensors(network.model.graph, compiled, name)
+    manifest = Manifest(
+        name=name,
+        backend=compiled.backend,
+        target=build.target.name,
+        cpu_features=build.target.features,
+        optimize=build.optimize,
+        memory=Memory(
+            constant=len(constants),
+            mutable=region_size(compiled.mutable_size),
+            activations=region_size(compiled.activations_size),
+            alignment=ALIGNMENT,
+            activations_lower_bound=compiled.activations_lower_bound,
+            code=compiled.code_size,
+        ),
+        inputs=inputs,
+        outputs=outputs,
+        states=tuple(states),
+        streamable=network.streamable,
+        index_checks=compiled.index_checks,
+        notices=tuple(notices),
+        source=source,
+    )
+    files = {
+        f"{name}.o": compiled.object_code,
+        f"{name}.weights.bin": constants,
+        **render_sources(manifest, constants),
+        **compiled.extra_files,
+        **extra_files,
+    }
+    if weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
+        files[f"{name}.weights.txt"] = as_array_contents(constants)
+    checksums = {file: checksum(files[file]) for file in sorted(files)}
+    text = manifest.model_copy(update={"checksums": checksums}).model_dump_json(indent=2)
+    return {**files, f"{name}.json": f"{text}\n".encode()}
+
+
+def _tensors(
+    graph: ir.Graph, compiled: Compiled, bundle: str
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    # A graph may list one output twice.
+    inputs, outputs = (
+        {str(value.name): value for value in values} for values in (graph.inputs, graph.outputs)
+    )
+    names = [*inputs, *outputs]
+    values = [*inputs.values(), *outputs.values()]
+    offsets = [*map(compiled.input_offsets.__getitem__, inputs)]
+    offsets += map(compiled.output_offsets.__getitem__, outputs)
+    spellings = zip(macro_names(bundle, names), accessor_names(bundle, names), strict=True)
+    tensors = tuple(
+        Tensor(
+            name=name,
+            dtype=_dtype(value),
+            shape=static_shape(value),
+            offset=offset,
+            macro=macro,
+            accessor=accessor,
+        )
+        for name, value, offset, (macro, accessor) in zip(
+            names, values, offsets, spellings, strict=True
+        )
+    )
+    return tensors[: len(inputs)], tensors[len(inputs) :]
+
+
+def _dtype(value: ir.Value) -> str:
+    assert value.dtype is not None, f"{value.name} has no type"
+    dtype = value.dtype.numpy().name
+    if dtype not in ELEMENT_TYPES:
+        cause = f"a bundle can't take or give {dtype}"
+        raise BlockedError([Blocker(f"tensor {value.name!r}", cause, "Cast it inside the model")])
+    return dtype

@@ -1,0 +1,51 @@
+"""Renders the header, the loader, its Python module and their CMake files."""
+
+import math
+import zlib
+from pathlib import Path
+
+import jinja2
+
+from glowbridge.bundle.compiled import Status
+from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
+from glowbridge.loader.spelling import string_literal
+from glowbridge.toolchain import CPP_ROOT
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_GLOW_TYPES = {"float32": "float", "int32": "index32", "int64": "index64"}
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_TEMPLATES),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_ENVIRONMENT.filters.update(
+    literal=string_literal,
+    product=math.prod,
+    c_type=ELEMENT_TYPES.__getitem__,
+    glow_type=lambda dtype: _GLOW_TYPES.get(dtype, dtype),
+)
+
+
+def render_sources(manifest: Manifest, constants: bytes) -> dict[str, bytes]:
+    """One file for each template, and a copy of each header that they include."""
+    inputs = {tensor.name: tensor for tensor in manifest.inputs}
+    outputs = {tensor.name: tensor for tensor in manifest.outputs}
+    context = {
+        **dict(manifest),
+        "NAME": manifest.name.upper(),
+        "banner": BANNER,
+        "Status": Status,
+        "fingerprint": f"0x{zlib.crc32(constants):08x}",
+        "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
+    }
+    sources = {}
+    for template in sorted(_TEMPLATES.glob("*.j2")):
+        file = template.stem.replace("NAME", manifest.name)
+        sources[file] = _ENVIRONMENT.get_template(template.name).render(context)
+    for header in sorted((CPP_ROOT / "include" / "glowbridge").glob("*.hpp")):
+        sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n{header.read_text('utf-8')}"
+    return {file: text.encode() for file, text in sources.items()}

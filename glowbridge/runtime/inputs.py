@@ -1,0 +1,101 @@
+"""Checks what a caller gives a bundle, and explains what is wrong with it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.errors import InputError
+from glowbridge.network import Array
+
+_MOST_LAYERS_NAMED = 5
+
+
+def checked_inputs(
+    manifest: Manifest, mapping: Mapping[str, ArrayLike] | None, arrays: Mapping[str, ArrayLike]
+) -> dict[str, Array]:
+    """Every input that the bundle needs and any state that was given, in its shape and type."""
+    tensors = {tensor.name: tensor for tensor in manifest.inputs}
+    if mapping is None:
+        mapping = {}
+    if not isinstance(mapping, Mapping):
+        raise InputError(
+            f"got a {type(mapping).__name__} with no input's name; "
+            f"give keywords or one mapping. {_describe_inputs(manifest)}"
+        )
+    if twice := [name for name in arrays if name in mapping]:
+        raise InputError(f"input {twice[0]!r} is given both in the mapping and by keyword")
+    given = {**mapping, **arrays}
+    if unknown := [name for name in given if name not in tensors]:
+        raise InputError(f"there is no input {unknown[0]!r}. {_describe_inputs(manifest)}")
+    optional = {state.input for state in manifest.states}
+    if missing := [name for name in tensors if name not in given and name not in optional]:
+        raise InputError(f"missing input {', '.join(_describe(tensors[n]) for n in missing)}")
+    return {name: _checked(tensors[name], value) for name, value in given.items()}
+
+
+def describe_bad_index(checks: Sequence[IndexCheck], inputs: Mapping[str, Array]) -> str:
+    """Why the entry point found an index out of range."""
+    suspects = []
+    for check in checks:
+        if check.input is None or check.input not in inputs:
+            suspects.append(f"layer {check.layer!r} takes {check.low} to {check.high}")
+            continue
+        values = inputs[check.input]
+        outside = np.argwhere((values < check.low) | (values > check.high))
+        if len(outside):
+            place = outside[0].tolist()
+            return (
+                f"input {check.input!r} holds {values[tuple(place)]} at {place}, "
+                f"but layer {check.layer!r} takes only {check.low} to {check.high}"
+            )
+    problem = "an index that the model computes from these inputs is out of range"
+    return "; ".join([problem, *suspects[:_MOST_LAYERS_NAMED]])
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.name!r} ({tensor.dtype}, shape {tensor.shape})"
+
+
+def _describe_inputs(manifest: Manifest) -> str:
+    return f"The bundle takes {', '.join(map(_describe, manifest.inputs)) or 'no inputs'}"
+
+
+def _checked(tensor: Tensor, value: ArrayLike) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {_describe(tensor)} was not given an array: {error}") from error
+    if not hasattr(value, "dtype"):
+        array = _from_python(tensor, array)
+    elif array.dtype.newbyteorder("=") != tensor.dtype:
+        raise InputError(
+            f"input {tensor.name!r} is {array.dtype.name}, but the bundle takes {tensor.dtype}; "
+            f"convert it with .astype({tensor.dtype!r})"
+        )
+    if array.shape != tensor.shape:
+        raise InputError(
+            f"input {tensor.name!r} has shape {array.shape}, but the bundle takes {tensor.shape}"
+        )
+    return array
+
+
+def _from_python(tensor: Tensor, array: Array) -> Array:
+    """Python's numbers have no width of their own, so any type that holds them will do."""
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"input {_describe(tensor)} was given {array.dtype.name} values, not such numbers"
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(tensor.dtype)
+    if array.dtype.kind == converted.dtype.kind == "f":
+        lost = np.isinf(converted) != np.isinf(array)  # 0.1 may round, but nothing may overflow
+    else:
+        lost = converted.astype(object) != array.astype(object)
+    if np.any(lost):
+        raise InputError(
+            f"input {tensor.name!r} holds {array[lost][0]}, which its type, {tensor.dtype}, can't"
+        )
+    return converted

@@ -1,0 +1,74 @@
+"""Runs a bundle through its own pybind11 module, built as a user would build it."""
+
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+
+from glowbridge.bundle.folder import read_file
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.errors import BundleError, ToolError
+from glowbridge.network import Array
+from glowbridge.runtime.runner import IndexOutOfRangeError
+from glowbridge.toolchain import run_tool
+
+_BUILD_INPUTS = (".o", ".weights.bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
+
+
+class ModuleRunner:
+    """The Runner that calls `NAME_module.Model`."""
+
+    def __init__(self, folder: Path, manifest: Manifest, scratch: Path) -> None:
+        for file in manifest.checksums:
+            if file.endswith(_BUILD_INPUTS):
+                (scratch / file).write_bytes(read_file(folder, manifest, file))
+        name = f"{manifest.name}_module"
+        # pybind11 keeps modules by name, so each gets a package of its own.
+        self._model = _import(f"{scratch.name}.{name}", _build(scratch, name)).Model()
+
+    def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+        try:
+            return dict(self._model.step(inputs) if carry else self._model.run(inputs))
+        except IndexError as error:
+            raise IndexOutOfRangeError from error
+
+    def reset(self) -> None:
+        self._model.reset()
+
+    def time_calls(self, count: int) -> float:
+        try:
+            return float(self._model._time_calls(count))
+        except IndexError as error:
+            raise IndexOutOfRangeError from error
+
+
+def _build(sources: Path, name: str) -> Path:
+    # pip puts cmake beside this Python, whose environment need not be activated.
+    cmake = shutil.which("cmake") or shutil.which("cmake", path=sysconfig.get_path("scripts"))
+    if cmake is None:
+        raise ToolError("building the pybind11 module needs CMake; run `pip install cmake`")
+    if "CXX" not in os.environ and not any(map(shutil.which, ("c++", "g++", "clang++"))):
+        raise ToolError(
+            "building the pybind11 module needs a C++ compiler; install g++ or clang++, or set CXX"
+        )
+    build = sources / "build"
+    options = [f"-DPython_EXECUTABLE={sys.executable}"]
+    options += [f"-DCMAKE_REQUIRE_FIND_PACKAGE_{package}=ON" for package in ("Python", "pybind11")]
+    run_tool([cmake, "-S", sources, "-B", build, *options], f"configure {name}")
+    run_tool([cmake, "--build", build, "--target", name], f"build {name}")
+    return next(build.rglob(f"{name}*.so"))
+
+
+def _import(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise BundleError(f"can't import {path.name}: {error}") from error
+    return module

@@ -1,0 +1,26 @@
+"""What a Bundle needs from whatever executes its code."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from glowbridge.network import Array
+
+
+class IndexOutOfRangeError(Exception):
+    """The entry point returned `Status.INDEX_OUT_OF_RANGE`."""
+
+
+class Runner(Protocol):
+    """One instance of a bundle, with its own state. It starts reset."""
+
+    def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+        """Run, or step if `carry`, on checked inputs, and return copies of the outputs.
+
+        Only a step that succeeds changes the state, even where `inputs` holds some of it.
+        """
+
+    def reset(self) -> None:
+        """Give the state its initial value."""
+
+    def time_calls(self, count: int) -> float:
+        """The seconds that `count` calls of the entry point take on the last inputs."""
