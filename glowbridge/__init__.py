@@ -1,1 +1,45 @@
 """Compile a PyTorch or ONNX model into a verified ahead-of-time CPU bundle."""
+
+from typing import TYPE_CHECKING
+
+from glowbridge.errors import (
+    BlockedError,
+    BundleError,
+    GlowbridgeError,
+    InputError,
+    ModelError,
+    ToolError,
+    UsageError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from glowbridge.api import compile, load
+    from glowbridge.runtime import Bundle
+else:
+
+    def __getattr__(name: str) -> object:
+        # These import ONNX, for which `glowbridge --help` should not have to wait.
+        if name not in __all__:
+            raise AttributeError(f"module 'glowbridge' has no attribute {name!r}")
+        from glowbridge import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "BlockedError",
+    "Bundle",
+    "BundleError",
+    "GlowbridgeError",
+    "InputError",
+    "ModelError",
+    "ToolError",
+    "UsageError",
+    "VerificationError",
+    "compile",
+    "load",
+]

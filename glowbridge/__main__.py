@@ -1,0 +1,5 @@
+"""`python -m glowbridge`."""
+
+from glowbridge.cli import main
+
+main()

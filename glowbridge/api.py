@@ -1,0 +1,100 @@
+"""The Python API."""
+
+import logging
+import os
+import tempfile
+import weakref
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from glowbridge import runtime
+from glowbridge.errors import BundleError, VerificationError
+from glowbridge.flags import Assignments, parse_build_flags, parse_model_flags
+from glowbridge.runtime import Bundle
+from glowbridge.targets import runs_here
+
+if TYPE_CHECKING:
+    import onnx
+    import torch
+
+_logger = logging.getLogger("glowbridge")
+
+
+def compile(
+    model: "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module",
+    example_inputs: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    name: str | None = None,
+    shape: Assignments = None,
+    dim: Assignments = None,
+    const: Assignments = None,
+    state: Assignments = None,
+    no_state: bool = False,
+    unroll: bool = False,
+    target: str = "host",
+    optimize: str = "speed",
+    cc: str | None = None,
+    pybind: bool = False,
+    weights_text: bool = False,
+    verify: bool = True,
+    no_verify: bool = False,
+) -> Bundle:
+    """Compile and verify `model`, write its bundle into the folder `output`, and open it.
+
+    The keywords are the flags of `glowbridge compile`. Without `output`, the bundle lies in a
+    temporary folder for as long as the returned object lives. Notices go to the `glowbridge`
+    logger. A bundle that fails verification raises `VerificationError` and is not written.
+    """
+    from glowbridge.pipeline import compile_model  # Slow to import, and `load` has no use for it.
+
+    options = parse_model_flags(shape, dim, const, state, no_state)
+    flags = parse_build_flags(
+        name=name,
+        target=target,
+        optimize=optimize,
+        cc=cc,
+        unroll=unroll,
+        weights_text=weights_text,
+        verify=verify and not no_verify,
+        pybind=pybind,
+    )
+    with ExitStack() as cleanup:
+        if output is None:
+            output = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="glowbridge-"))
+        made = compile_model(model, example_inputs, Path(output), options, flags, _logger.debug)
+        verification = made.verification
+        if verification.status == "failed":
+            raise VerificationError(verification.summary)
+        for notice in (*made.manifest.notices, *verification.notes):
+            _logger.info(notice)
+        for warning in verification.warnings:
+            _logger.warning(warning)
+        unexpected = flags.verify and verification.status == "unverified"
+        _logger.log(logging.WARNING if unexpected else logging.INFO, verification.summary)
+
+        folder, manifest = Path(output).absolute(), made.manifest
+        if runs_here(flags.target):
+            bundle = load(folder / f"{manifest.name}.json")
+        else:
+            bundle = Bundle(folder, manifest, _Foreign(manifest.target))
+        weakref.finalize(bundle, cleanup.pop_all().close)
+    return bundle
+
+
+def load(path: str | os.PathLike[str]) -> Bundle:
+    """Open the bundle in the folder `path`. This loads its machine code into the process."""
+    return runtime.load(path)
+
+
+class _Foreign:
+    """The runner of a bundle that was compiled for a CPU other than this one."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+
+    def _refuse(self, *_arguments: object, **_keywords: object) -> NoReturn:
+        raise BundleError(f"this machine can't run code for {self._target}; use target='host'")
+
+    call = reset = time_calls = _refuse

@@ -1,0 +1,151 @@
+"""The commands. Each imports the stages when it runs, so that `--help` answers at once."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import glowbridge
+from glowbridge.cli import flags, reports
+from glowbridge.cli.arrays import read_arrays, write_arrays
+from glowbridge.cli.terminal import working
+from glowbridge.flags import parse_build_flags, parse_model_flags
+from glowbridge.outputs import check_file
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"glowbridge {version('glowbridge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _glowbridge(
+    _version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile a model into a verified ahead-of-time CPU bundle."""
+
+
+@app.command("compile")
+def _compile(
+    model: flags.ModelPath,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder.")],
+    shape: flags.Shape = None,
+    dim: flags.Dim = None,
+    const: flags.Const = None,
+    state: flags.State = None,
+    no_state: flags.NoState = False,
+    name: flags.Name = None,
+    target: flags.Target = "host",
+    optimize: flags.Optimize = "speed",
+    cc: flags.Cc = None,
+    unroll: flags.Unroll = False,
+    weights_text: flags.WeightsText = False,
+    verify: Annotated[bool, Option(help="Compare the bundle with the model.")] = True,
+    pybind: flags.Pybind = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile a model into a bundle, and verify it."""
+    with working(as_json) as progress:
+        options = parse_model_flags(shape, dim, const, state, no_state)
+        build = parse_build_flags(
+            name=name,
+            target=target,
+            optimize=optimize,
+            cc=cc,
+            unroll=unroll,
+            weights_text=weights_text,
+            verify=verify,
+            pybind=pybind,
+        )
+        from glowbridge.pipeline import compile_model
+
+        made = compile_model(model, None, output, options, build, progress)
+    reports.print_compilation(made, output, as_json)
+    if made.verification.status == "failed":
+        raise typer.Exit(1)
+
+
+@app.command("normalize")
+def _normalize(
+    model: flags.ModelPath,
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx")],
+    shape: flags.Shape = None,
+    dim: flags.Dim = None,
+    const: flags.Const = None,
+    state: flags.State = None,
+    no_state: flags.NoState = False,
+    unroll: Annotated[bool, Option(help="Unroll recurrent layers over time.")] = True,
+    as_json: flags.Json = False,
+) -> None:
+    """Write the model as plain ONNX, with static shapes and named state."""
+    with working(as_json) as progress:
+        options = parse_model_flags(shape, dim, const, state, no_state)
+        from glowbridge.pipeline import normalize_model
+
+        network = normalize_model(model, output, options, unrolled=unroll, progress=progress)
+    reports.print_network(network, output, as_json)
+
+
+@app.command("verify")
+def _verify(
+    folder: flags.BundlePath,
+    model: Annotated[
+        Path | None,
+        Option("--model", metavar="MODEL", help="Compare with this model, not the bundle's copy."),
+    ] = None,
+    inputs: Annotated[
+        Path | None, Option(metavar="IN.npz", help="Compare on these inputs as well.")
+    ] = None,
+    pybind: flags.Pybind = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare a bundle with its model again."""
+    with working(as_json) as progress:
+        arrays = read_arrays(inputs) if inputs else None
+        from glowbridge.pipeline import verify_again
+
+        verification = verify_again(folder, model, arrays, pybind=pybind, progress=progress)
+    reports.print_verification(verification, as_json)
+    if verification.status != "passed":
+        raise typer.Exit(1)
+
+
+@app.command("run")
+def _run(
+    folder: flags.BundlePath,
+    inputs: Annotated[Path, Option(metavar="IN.npz", help="An array for each input, by name.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.npz")],
+    as_json: flags.Json = False,
+) -> None:
+    """Run a bundle once, on arrays from a file."""
+    with working(as_json):
+        check_file(output, made_from=inputs)
+        arrays = read_arrays(inputs)
+        bundle = glowbridge.load(folder)
+        write_arrays(bundle.run(arrays), output)
+    reports.print_outputs(bundle.manifest, output, as_json)
+
+
+@app.command("bench")
+def _bench(folder: flags.BundlePath, as_json: flags.Json = False) -> None:
+    """Time a bundle beside ONNX Runtime, on one thread."""
+    with working(as_json) as progress:
+        from glowbridge.bench import bench_bundle
+        from glowbridge.pipeline import reopen
+
+        benchmark = bench_bundle(
+            glowbridge.load(folder), reopen(folder, progress=progress), progress
+        )
+    reports.print_benchmark(benchmark, as_json)

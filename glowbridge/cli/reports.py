@@ -1,0 +1,155 @@
+"""What each command prints, as tables or as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
+from glowbridge.flags import spell_dims
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from glowbridge.bench import Benchmark
+    from glowbridge.network import Network
+    from glowbridge.pipeline import Compilation
+    from glowbridge.verify import Verification
+
+
+def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
+    manifest, verification = made.manifest, made.verification
+    written = verification.status != "failed"
+    if as_json:
+        report = {"output": str(output) if written else None, **manifest.model_dump(mode="json")}
+        print_json({**report, "verification": verification.model_dump(mode="json")})
+    else:
+        print_line(
+            f"{manifest.name}: {manifest.backend} back end, target {manifest.target}, "
+            f"optimized for {manifest.optimize}\n",
+            "bold",
+        )
+        _print_tensors(manifest.model_dump(include={"inputs", "outputs", "states"}))
+        _print_memory(manifest)
+        _print_labelled("notice", manifest.notices)
+        if any(state.lifted or state.reset_offset is not None for state in manifest.states):
+            print_line(
+                f"notice: the state lies in the mutable region, so firmware has to call "
+                f"{manifest.name}_reset before its first call of {manifest.name}"
+            )
+        print_verification(verification, as_json=False)
+        if written:
+            print_line(f"wrote {output}")
+    if not written:
+        print_error(f"the bundle failed verification, so nothing was written to {output}")
+
+
+def print_network(network: Network, output: Path, as_json: bool) -> None:
+    graph = network.model.graph
+    report = {
+        "output": str(output),
+        "nodes": len(graph),
+        "inputs": [_describe(value) for value in graph.inputs],
+        "outputs": [_describe(value) for value in graph.outputs],
+        "states": [{"input": state.input, "output": state.output} for state in network.states],
+        "streamable": network.streamable,
+        "notices": network.notices,
+    }
+    if as_json:
+        print_json(report)
+        return
+    _print_tensors(report)
+    _print_labelled("notice", network.notices)
+    print_line(f"wrote {output}, {len(graph)} nodes")
+
+
+def print_verification(verification: Verification, as_json: bool) -> None:
+    if as_json:
+        print_json(verification.model_dump(mode="json"))
+        return
+    for check in verification.checks:
+        print_line(f"{check.name}, against {check.reference}", "bold")
+        rows = [
+            (
+                result.name + (", before softmax" if result.before_softmax else ""),
+                f"{result.compared} of {check.calls}",
+                str(result.loosened),
+                f"{result.error:.1e}",
+            )
+            for result in check.outputs
+        ]
+        print_table(("output", "compared", "within noise only", "relative error"), rows, numbers=3)
+    _print_labelled("note", verification.notes)
+    _print_labelled("warning", verification.warnings, "yellow")
+    colours = {"passed": "green", "failed": "red", "unverified": "yellow"}
+    print_line(verification.summary, f"bold {colours[verification.status]}")
+
+
+def print_outputs(manifest: Manifest, output: Path, as_json: bool) -> None:
+    outputs = [tensor.model_dump(include={"name", "dtype", "shape"}) for tensor in manifest.outputs]
+    if as_json:
+        print_json({"output": str(output), "outputs": outputs})
+        return
+    _print_tensors({"inputs": [], "outputs": outputs, "states": []})
+    print_line(f"wrote {output}")
+
+
+def print_benchmark(benchmark: Benchmark, as_json: bool) -> None:
+    if as_json:
+        print_json(benchmark.model_dump(mode="json"))
+        return
+    print_line(
+        f"{benchmark.name}, target {benchmark.target}: one thread, "
+        f"medians of {benchmark.turns} turns\n",
+        "bold",
+    )
+    rows = [("bundle", f"{benchmark.seconds * 1e6:,.2f}", "")]
+    rows += [
+        (peer.name, f"{peer.seconds * 1e6:,.2f}", f"{peer.speedup:.2f}x")
+        for peer in benchmark.peers
+    ]
+    print_table(("", "microseconds a call", "the bundle's speed against it"), rows, numbers=2)
+    _print_labelled("note", benchmark.notes)
+
+
+def _describe(value: ir.Value) -> dict[str, Any]:
+    assert value.dtype is not None and value.shape is not None
+    return {"name": value.name, "dtype": value.dtype.numpy().name, "shape": value.shape.numpy()}
+
+
+def _print_tensors(report: Mapping[str, Any]) -> None:
+    states: Sequence[Mapping[str, Any]] = report["states"]
+    carried = {state[side] for state in states for side in ("input", "output")}
+    rows = [
+        (
+            tensor["name"],
+            f"state {role}" if tensor["name"] in carried else role,
+            tensor["dtype"],
+            spell_dims(tensor["shape"]),
+        )
+        for role in ("input", "output")
+        for tensor in report[f"{role}s"]
+    ]
+    print_table(("tensor", "role", "type", "shape"), rows)
+    if states:
+        print_table(("state", "carried from"), [(s["input"], s["output"]) for s in states])
+
+
+def _print_memory(manifest: Manifest) -> None:
+    memory = manifest.memory
+    sizes = {
+        "constant": memory.constant,
+        "mutable": memory.mutable,
+        "activations": memory.activations,
+        "activations' lower bound": memory.activations_lower_bound,
+        "code": memory.code,
+    }
+    rows = [(region, f"{size:,}") for region, size in sizes.items() if size is not None]
+    print_table(("memory", "bytes"), rows, numbers=1)
+
+
+def _print_labelled(label: str, lines: Iterable[str], style: str = "") -> None:
+    for line in lines:
+        print_line(f"{label}: {line}", style)

@@ -1,0 +1,92 @@
+"""Where text goes: reports to standard output, progress and errors to standard error."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from glowbridge.errors import GlowbridgeError, UsageError
+from glowbridge.progress import Progress
+
+_PIPED_WIDTH = 100_000  # a file has no edge to fold names at
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+@contextmanager
+def working(as_json: bool) -> Iterator[Progress]:
+    """Show the progress of the work inside, and end the program on a user's mistake."""
+    try:
+        with redirect_stdout(sys.stderr), _progress() as progress:
+            yield progress
+    except (GlowbridgeError, OSError) as error:
+        print_error(str(error))
+        if as_json:
+            print_json({"error": str(error)})
+        raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
+
+
+def print_line(text: str, style: str = "") -> None:
+    _console().print(_plain(text, style), soft_wrap=True)
+
+
+def print_error(message: str) -> None:
+    line = Text.assemble(("error: ", "bold red"), _plain(message))
+    _console(stderr=True).print(line, soft_wrap=True)
+
+
+def print_json(report: Any) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers: int = 0) -> None:
+    """Print a table whose last `numbers` columns are aligned to the right."""
+    words = len(headings) - numbers
+    columns = [
+        Column(heading, justify="left" if index < words else "right", overflow="fold")
+        for index, heading in enumerate(headings)
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    console = _console()
+    console.print(table)
+    console.print()
+
+
+@contextmanager
+def _progress() -> Iterator[Progress]:
+    console = _console(stderr=True)
+    if console.is_terminal:
+        with console.status("") as status:
+            yield lambda message: status.update(_plain(message))
+        return
+
+    last_line = time.monotonic()
+
+    def log(message: str) -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            console.print(_plain(message))
+
+    yield log
+
+
+def _console(stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    return Console(file=stream, width=None if stream.isatty() else _PIPED_WIDTH, highlight=False)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Users' text is neither markup nor a terminal's control codes."""
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)

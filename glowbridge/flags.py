@@ -1,0 +1,169 @@
+"""Turns flags into options. The command line gives text; Python may give mappings instead."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glowbridge.bundle.names import bundle_name
+from glowbridge.errors import UsageError
+from glowbridge.options import InputShape, ModelOptions, Optimize
+from glowbridge.targets import Target, resolve_target
+
+# A repeatable NAME=VALUE flag: a mapping, one such text or several.
+Assignments = Mapping[str, Any] | str | Iterable[str] | None
+
+_T = TypeVar("_T")
+_SCALAR = "scalar"
+_NUMERIC_KINDS = "biuf"
+_LARGEST_DIMENSION = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class BuildFlags:
+    """What `compile` does with the model once it is normalized."""
+
+    name: str | None  # None takes the model's
+    target: Target
+    optimize: Optimize
+    cc: str | None
+    unroll: bool
+    weights_text: bool
+    verify: bool
+    pybind: bool
+
+    def __post_init__(self) -> None:
+        if self.name is not None and (usable := bundle_name(str(self.name))) != self.name:
+            raise UsageError(
+                f"--name {self.name!r} can't name a C function and its files; try --name {usable}"
+            )
+        if self.pybind and not self.verify:
+            raise UsageError("--pybind chooses how to verify, so it can't go with --no-verify")
+
+
+def parse_build_flags(*, target: str, optimize: str, **others: Any) -> BuildFlags:
+    if optimize not in get_args(Optimize):
+        raise UsageError(f"--optimize takes {' or '.join(get_args(Optimize))}, not {optimize!r}")
+    return BuildFlags(target=resolve_target(target), optimize=cast(Optimize, optimize), **others)
+
+
+def parse_model_flags(
+    shape: Assignments = None,
+    dim: Assignments = None,
+    const: Assignments = None,
+    state: Assignments = None,
+    no_state: bool = False,
+) -> ModelOptions:
+    return ModelOptions(
+        shapes=_parse("--shape", shape, _shape, "image=1x3x224x224 or tokens=1x16:int64"),
+        dims=_parse("--dim", dim, _dimension, "batch=4"),
+        constants=_parse("--const", const, _constant, "sr=16000 or size=[2,3]"),
+        state_pairs=_parse("--state", state, _tensor_name, "h=h_out"),
+        lift_state=not no_state,
+    )
+
+
+def spell_model_flags(options: ModelOptions) -> dict[str, Any]:
+    """The arguments from which `parse_model_flags` makes these options again, fit for JSON."""
+    return {
+        "shape": {name: _spell_shape(shape) for name, shape in sorted(options.shapes.items())},
+        "dim": dict(sorted(options.dims.items())),
+        "const": {
+            name: json.dumps(np.asarray(value).tolist())
+            for name, value in sorted(options.constants.items())
+        },
+        "state": dict(sorted(options.state_pairs.items())),
+        "no_state": not options.lift_state,
+    }
+
+
+def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> ModelOptions:
+    """Both sides of `--state IN=OUT` may hold `=`, so the model's inputs decide where it splits."""
+    pairs = {}
+    for name, output in options.state_pairs.items():
+        text = f"{name}={output}"
+        fitting = [candidate for candidate in inputs if text.startswith(f"{candidate}=")]
+        chosen = name if name in inputs else max(fitting, key=len, default=name)
+        pairs[chosen] = text[len(chosen) + 1 :]
+    return replace(options, state_pairs=pairs)
+
+
+def spell_dims(dims: Iterable[int]) -> str:
+    return "x".join(map(str, dims)) or _SCALAR
+
+
+def _spell_shape(shape: InputShape) -> str:
+    return spell_dims(shape.dims) + (f":{shape.dtype}" if shape.dtype else "")
+
+
+def _parse(
+    flag: str, given: Assignments, convert: Callable[[Any], _T], example: str
+) -> dict[str, _T]:
+    def misuse(what: object) -> UsageError:
+        return UsageError(f"can't read {flag} {what!r:.200}; write it like {flag} {example}")
+
+    def split(text: object) -> tuple[str, str]:
+        if not isinstance(text, str) or "=" not in text:
+            raise misuse(text)
+        name, _, value = text.rpartition("=")
+        return name, value
+
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif isinstance(given, str) or not isinstance(given, Iterable):
+        pairs = [split(given)]
+    else:
+        pairs = [split(text) for text in given]
+
+    parsed: dict[str, _T] = {}
+    for name, value in pairs:
+        if name in parsed:
+            raise UsageError(f"{flag} names {name!r} twice; keep one")
+        try:
+            parsed[_tensor_name(name)] = convert(value)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise misuse(f"{name}={value}") from error
+    return parsed
+
+
+def _tensor_name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(value)
+    return value
+
+
+def _dimension(value: object) -> int:
+    text = str(value)
+    if not re.fullmatch("[0-9]+", text) or not 0 < int(text) <= _LARGEST_DIMENSION:
+        raise ValueError(value)
+    return int(text)
+
+
+def _shape(value: Any) -> InputShape:
+    if not isinstance(value, str):
+        return InputShape(tuple(map(_dimension, value)))
+    sizes, typed, dtype = value.partition(":")
+    dims = () if sizes == _SCALAR else tuple(map(_dimension, sizes.split("x")))
+    if not typed:
+        return InputShape(dims)
+    if dtype not in np.sctypeDict or np.dtype(dtype).kind not in _NUMERIC_KINDS:
+        raise ValueError(dtype)
+    # NumPy's `float` is a double, where C's, Glow's and PyTorch's is not.
+    return InputShape(dims, "float32" if dtype == "float" else np.dtype(dtype).name)
+
+
+def _constant(value: Any) -> NDArray[Any]:
+    if isinstance(value, str):
+        bare_list = "," in value and not value.startswith("[")
+        text = value.replace("True", "true").replace("False", "false")
+        value = json.loads(f"[{text}]" if bare_list else text)
+    array = np.asarray(value)
+    if array.dtype.kind not in _NUMERIC_KINDS:
+        raise ValueError(value)
+    return array

@@ -1,0 +1,34 @@
+"""What a bundle keeps of its model, so that it can be verified and timed with nothing else."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.errors import BundleError, UsageError
+from glowbridge.flags import parse_model_flags, spell_model_flags
+from glowbridge.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The manifest's `source`."""
+
+    kind: str
+    options: ModelOptions
+
+    def record(self) -> dict[str, Any]:
+        return {"kind": self.kind, "flags": spell_model_flags(self.options)}
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        try:
+            return cls(manifest.source["kind"], parse_model_flags(**manifest.source["flags"]))
+        except (KeyError, TypeError, UsageError) as error:
+            raise BundleError(
+                f"{manifest.name}.json does not say how the model was read; compile it again"
+            ) from error
+
+
+def reference_file(name: str) -> str:
+    """The file in which the bundle called `name` keeps its model as it was given."""
+    return f"{name}.reference.onnx"

@@ -1,0 +1,7 @@
+"""Runs a bundle's shipped object and compares it with the model as it was given."""
+
+from glowbridge.verify.report import Verification
+from glowbridge.verify.subject import Subject
+from glowbridge.verify.verifier import verify_bundle
+
+__all__ = ["Subject", "Verification", "verify_bundle"]

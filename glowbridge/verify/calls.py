@@ -1,0 +1,80 @@
+"""Checks of single calls."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from glowbridge.errors import InputError
+from glowbridge.network import Array
+from glowbridge.runtime import Bundle
+from glowbridge.verify.compare import TOLERANCE, distance, scale_of
+from glowbridge.verify.inputs import Sample
+from glowbridge.verify.noise import Noise
+from glowbridge.verify.references import Reference
+from glowbridge.verify.report import Check
+from glowbridge.verify.sessions import Refused
+from glowbridge.verify.subject import Arrays
+from glowbridge.verify.tally import Mismatch, Tally
+
+
+class Variety:
+    """Notices outputs that say little about the weights, because no input moves them."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Array] = {}
+        self._varying: set[str] = set()
+        self._unsaturated: set[str] = set()
+
+    def add(self, outputs: Arrays) -> None:
+        for name, array in outputs.items():
+            first = self._first.setdefault(name, array)
+            if array.size == 0 or (distance(array, first) > TOLERANCE * scale_of(first)).any():
+                self._varying.add(name)
+            if array.dtype.kind != "f" or array.size == 0 or not _is_saturated(array):
+                self._unsaturated.add(name)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"output {name!r} is {'saturated' if name in self._varying else 'constant'} on every "
+            "input tried, which can hide an error; try real data with `glowbridge verify --inputs`"
+            for name in self._first
+            if name not in self._varying or name not in self._unsaturated
+        ]
+
+
+def check_calls(
+    name: str,
+    bundle: Bundle,
+    reference: Reference,
+    samples: Iterable[Sample],
+    noise: Noise,
+    variety: Variety | None = None,
+) -> Check:
+    """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
+    resets = noise.subject.resets
+    tally = Tally(name, reference, noise.subject.network)
+    for sample in samples:
+        arrays = {**resets, **sample.arrays}
+        try:
+            expected = reference.run(arrays)
+        except Refused as refusal:
+            tally.skip(refusal)
+            continue
+        try:
+            bundle.reset()
+            actual = bundle.run(sample.arrays)
+            tally.add(actual, expected, partial(noise.of_call, reference, arrays, expected))
+            if resets.keys() - sample.arrays.keys():
+                bundle.step(sample.arrays)  # so that the next `reset` has something to undo
+        except (Mismatch, InputError) as error:
+            return tally.result(f"{error} ({sample.description})")
+        if variety is not None:
+            variety.add(expected)
+    return tally.result()
+
+
+def _is_saturated(array: Array) -> bool:
+    """Whether every value is at an end of a sigmoid, softmax or tanh."""
+    size = np.abs(array)
+    return bool(((size <= TOLERANCE * size.max()) | (np.abs(size - 1) <= TOLERANCE)).all())

@@ -1,0 +1,112 @@
+"""Seeded inputs. No one scale suits every model, so the samples take turns at several."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from glowbridge.network import Array
+from glowbridge.verify.ranges import Range, valid_range
+from glowbridge.verify.subject import Arrays, Subject
+
+_Shape = tuple[int, ...]
+_LARGEST_TABLE = 1 << 22  # to go through row by row
+
+
+def _patches(random: Generator, shape: _Shape) -> Array:
+    """Values in 0..1 that are alike in patches. Pooling averages plain noise away, but not this."""
+    layers = []
+    for _ in range(2):
+        cells = [round(max(size, 1) ** random.random()) for size in shape]
+        picks = [np.arange(size) * count // size for size, count in zip(shape, cells, strict=True)]
+        layers.append(np.asarray(random.random(cells))[np.ix_(*picks)])
+    return np.asarray(0.7 * layers[0] + 0.25 * layers[1] + 0.05 * random.random(shape))
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    name: str
+    floats: Callable[[Generator, _Shape], Array]
+    integers: Range  # for those whose use in the graph sets no bounds
+
+
+_PATTERNS = (
+    _Pattern("unit noise", lambda r, s: r.standard_normal(s), Range(-9, 9)),
+    _Pattern("patches in 0..1", _patches, Range(0, 1)),
+    _Pattern("small noise", lambda r, s: 0.03 * r.standard_normal(s), Range(0, 3)),
+    _Pattern("patches in 0..255", lambda r, s: 255 * _patches(r, s), Range(0, 255)),
+    _Pattern("patches in -2..2", lambda r, s: 4 * _patches(r, s) - 2, Range(-128, 127)),
+    _Pattern("noise in 0..1", lambda r, s: r.random(s), Range(0, 9)),
+    _Pattern("large noise", lambda r, s: 10 * r.standard_normal(s), Range(-32768, 32767)),
+    _Pattern("noise in -0.3..0.3", lambda r, s: r.uniform(-0.3, 0.3, s), Range(1, 100)),
+)
+PATTERN_COUNT = len(_PATTERNS)
+
+
+@dataclass(frozen=True)
+class Sample:
+    description: str
+    arrays: Arrays
+
+
+class Sampler:
+    """Draws values for a model's inputs; the same ones for the same seed."""
+
+    def __init__(self, subject: Subject, *, with_state: bool = False, seed: int = 0) -> None:
+        self._random = np.random.default_rng(seed)
+        skipped = {} if with_state else subject.resets
+        self._layouts = {k: layout for k, layout in subject.inputs.items() if k not in skipped}
+        self._ranges = {str(v.name): valid_range(v) for v in subject.network.model.graph.inputs}
+        self._tables = {
+            name: np.arange(found.low, found.high + 1)
+            for name in self._layouts
+            if (found := self._ranges[name]) and found.indexes
+            if found.high - found.low < _LARGEST_TABLE
+        }
+        self._rows = {name: self._deal(rows) for name, rows in self._tables.items()}
+
+    @property
+    def calls_to_cover_tables(self) -> int:
+        """After this many samples, every row of every table has been looked up."""
+        sizes = {name: max(math.prod(self._layouts[name][1]), 1) for name in self._tables}
+        return max((math.ceil(len(r) / sizes[k]) for k, r in self._tables.items()), default=0)
+
+    def samples(self, count: int, in_a_row: int = 1) -> Iterator[Sample]:
+        """`count` samples, changing the pattern after every `in_a_row` of them."""
+        for index in range(count):
+            pattern = _PATTERNS[index // in_a_row % PATTERN_COUNT]
+            arrays = {
+                name: np.asarray(self._draw(name, shape, pattern)).astype(dtype)
+                for name, (dtype, shape) in self._layouts.items()
+            }
+            yield Sample(f"random input {index + 1}, {pattern.name}", arrays)
+
+    def _draw(self, name: str, shape: _Shape, pattern: _Pattern) -> Array:
+        found = self._ranges[name]
+        if found is None:
+            return pattern.floats(self._random, shape)
+        if name in self._rows:
+            rows = itertools.islice(self._rows[name], math.prod(shape))
+            return np.fromiter(rows, np.int64).reshape(shape)
+        if found.mask:
+            return self._mask(shape)
+        usual = found & pattern.integers
+        chosen = found if found.indexes or usual.low > found.high else usual
+        return self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
+
+    def _mask(self, shape: _Shape) -> Array:
+        mask = np.asarray(self._random.random(shape) < self._random.uniform(0.3, 1.2))
+        if mask.size > 1:  # A single value is a switch, to be tried both ways.
+            # A softmax over a row with nothing in it has no answer.
+            mask[..., 0] |= ~mask.any(axis=-1) if shape[-1] > 1 else not mask.any()
+        return mask
+
+    def _deal(self, rows: Array) -> Iterator[int]:
+        """The two ends first, then the others in a random order, and so on for ever."""
+        yield from np.unique(rows[[0, -1]])
+        yield from self._random.permutation(rows[1:-1])
+        while True:
+            yield from self._random.permutation(rows)

@@ -1,0 +1,102 @@
+"""Measures how far rounding alone moves the model's outputs. It never looks at the bundle's.
+
+A right bundle is nearly always within the plain tolerance, so nothing here runs until one isn't.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from glowbridge.network import Array
+from glowbridge.verify.compare import is_swamped
+from glowbridge.verify.references import Reference, open_network
+from glowbridge.verify.sessions import Refused, Session
+from glowbridge.verify.subject import Arrays, Subject
+from glowbridge.verify.twin import SHAKE, UNDEFINED, export_twin
+
+# Pairs of outputs that differ by rounding alone, or None where the model has no one right answer.
+Trials = list[tuple[Arrays, Arrays]] | None
+
+_TWIN_TRIALS = 8
+_NUDGED_TRIALS = 2
+_SEED = 1
+
+
+class Noise:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._random = np.random.default_rng(_SEED)
+
+    def of_call(self, reference: Reference, arrays: Arrays, expected: Arrays) -> Trials:
+        stream = StreamNoise(self, reference, {})
+        stream.record(arrays)
+        trials = stream.trials()
+        if trials is not None:
+            for _ in range(_NUDGED_TRIALS):
+                with suppress(Refused):
+                    trials.append((expected, reference.run(self._nudged(arrays))))
+        return trials
+
+    def run(self, reference: Reference, arrays: Arrays, *, shaken: bool) -> Arrays:
+        """Run the twin or, if ONNX Runtime can't load that, `reference`."""
+        arrays = self._nudged(arrays) if shaken else arrays
+        if self._twin is None:
+            return reference.run(arrays)
+        return self._twin.run({**arrays, SHAKE: np.array(shaken, np.float32)})
+
+    @cached_property
+    def _twin(self) -> Session | None:
+        try:
+            return open_network(self.subject.network, export_twin)
+        except Refused:
+            return None
+
+    def _nudged(self, arrays: Arrays) -> dict[str, Array]:
+        """Move each float by one unit in the last place. Whole numbers may be indices, and stay."""
+        nudged = dict(arrays)
+        for name, array in arrays.items():
+            if array.dtype.kind == "f":
+                towards = self._random.choice([-np.inf, np.inf], array.shape).astype(array.dtype)
+                nudged[name] = np.where(array == array.round(), array, np.nextafter(array, towards))
+        return nudged
+
+
+@dataclass
+class StreamNoise:
+    """The noise that grows in a stream: a plain run and shaken ones, each with its own state."""
+
+    noise: Noise
+    reference: Reference
+    start: Arrays
+    diverged: bool = False  # whether rounding alone has led to quite another state
+    _pending: list[Arrays] = field(default_factory=list)
+    _outputs: list[Arrays] = field(default_factory=list)
+
+    def record(self, arrays: Arrays) -> None:
+        self._pending.append(arrays)
+
+    def trials(self) -> Trials:
+        """The trials of the step recorded last."""
+        try:
+            self._catch_up()
+        except Refused:
+            return []
+        plain, *shaken = self._outputs
+        return None if plain.get(UNDEFINED) else [(plain, other) for other in shaken]
+
+    def _catch_up(self) -> None:
+        carry = self.noise.subject.carry
+        for arrays in self._pending:
+            states = [*map(carry, self._outputs)] or [dict(self.start)] * (1 + _TWIN_TRIALS)
+            self._outputs = [
+                self.noise.run(self.reference, {**state, **arrays}, shaken=index > 0)
+                for index, state in enumerate(states)
+            ]
+            if self.start:
+                plain, *shaken = map(carry, self._outputs)
+                self.diverged |= any(
+                    is_swamped(plain[name], [other[name] for other in shaken]) for name in plain
+                )
+        self._pending.clear()

@@ -1,0 +1,112 @@
+"""Finds the values that an input may take, from what the graph does with it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import constant_of, static_shape
+from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+
+# Operators whose results are values of their first input, in another arrangement.
+REARRANGING = frozenset(
+    ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split")
+) | {"Expand", "Tile", "Gather", "GatherElements", "GatherND"}
+_UNBOUNDED = 2**62
+
+
+@dataclass(frozen=True)
+class Range:
+    """Whole numbers from `low` to `high`, inclusive."""
+
+    low: int = -_UNBOUNDED
+    high: int = _UNBOUNDED
+    indexes: bool = False  # they select rows of a table, each of which is worth trying
+    mask: bool = False
+
+    def __and__(self, other: "Range") -> "Range":
+        low = max(self.low, other.low)
+        return Range(low, max(low, min(self.high, other.high)), self.indexes or other.indexes)
+
+
+def valid_range(value: ir.Value) -> Range | None:
+    """The range of an input that holds whole numbers, or None for one that holds any floats."""
+    assert value.dtype is not None
+    dtype = value.dtype.numpy()
+    if dtype.kind == "b":
+        return Range(0, 1, mask=True)
+
+    found, masks = Range(), "mask" in str(value.name).lower()
+    for node, slot, least, most in _uses(value):
+        if limit := _limit(node, slot):
+            found &= Range(limit.low - least, limit.high - most, limit.indexes)
+        masks |= least == most == 0 and _reads_mask(node, slot)
+    if dtype.kind not in "iu":
+        # Keras passes tokens as floats.
+        return found if found.indexes else None
+    if masks and found == Range():
+        return Range(0, 1, mask=True)
+    return found & Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
+    """Each operand that holds the input's values, with the least and most added on the way."""
+    pending, seen = [(start, 0, 0)], {start}
+    while pending:
+        value, least, most = pending.pop()
+        for node, slot in value.uses():
+            yield node, slot, least, most
+            added = _added_by(node, slot)
+            if added is not None:
+                fresh = [output for output in node.outputs if output not in seen]
+                seen.update(fresh)
+                pending += [(output, least + added[0], most + added[1]) for output in fresh]
+
+
+def _added_by(node: ir.Node, slot: int) -> tuple[int, int] | None:
+    """The least and most that a node adds to an operand, if that is all it does to the values."""
+    operator = node.op_type
+    if operator == "Cast":
+        return None if node.outputs[0].dtype == ir.DataType.BOOL else (0, 0)
+    if operator == "Concat" or (operator == "Where" and slot > 0):
+        return 0, 0
+    if operator in REARRANGING or operator == "Pad":
+        return (0, 0) if slot == 0 else None
+    if operator == "Add" or (operator == "Sub" and slot == 0):
+        offset = constant_of(node.inputs[1 - slot])
+        if offset is not None and offset.size and np.isfinite(offset).all():
+            least, most = int(offset.min()), int(offset.max())
+            return (least, most) if operator == "Add" else (-most, -least)
+    return None
+
+
+def _limit(node: ir.Node, slot: int) -> Range | None:
+    operator = node.op_type
+    if operator in RECURRENT_OPERATORS:
+        layer = Recurrence.of(node)
+        is_length = node.inputs[slot] is layer.lengths
+        return Range(1, static_shape(layer.x)[layer.batch_first]) if is_length else None
+    first = node.inputs[0]
+    if first is None:
+        return None
+    if operator == "OneHot" and slot == 0 and (depth := constant_of(node.inputs[1])) is not None:
+        return Range(0, int(depth.item()) - 1, indexes=True)
+    if slot != 1:
+        return None
+    if operator in ("Div", "Mod"):
+        return Range(low=1)
+    if operator in ("Gather", "GatherElements", "ScatterElements"):
+        rows = static_shape(first)[node.attributes.get_int("axis", 0)]
+        return Range(0, rows - 1, indexes=True)
+    if operator in ("GatherND", "ScatterND") and (indices := node.inputs[1]) is not None:
+        axes = static_shape(first)[node.attributes.get_int("batch_dims", 0) :]
+        return Range(0, min(axes[: static_shape(indices)[-1]], default=1) - 1, indexes=True)
+    return None
+
+
+def _reads_mask(node: ir.Node, slot: int) -> bool:
+    if node.op_type == "Cast":
+        return node.outputs[0].dtype == ir.DataType.BOOL
+    minuend = constant_of(node.inputs[0]) if node.op_type == "Sub" and slot == 1 else None
+    return minuend is not None and bool((minuend == 1).all())

@@ -1,0 +1,53 @@
+"""ONNX Runtime on one thread, with its failures as one exception."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from glowbridge.network import Array
+from glowbridge.verify.subject import Arrays
+
+_LOG_ONLY_FATAL = 4
+
+
+class Refused(Exception):
+    """A reference won't load a model, or won't take an input."""
+
+
+def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Call into ONNX Runtime or a user's module, whose errors share no base class."""
+    try:
+        return action(*arguments)
+    except Exception as error:
+        raise Refused(" ".join(str(error).split())[:300]) from error
+
+
+class Session:
+    """A loaded model. Optimization is for timing only: it can change what a graph means."""
+
+    def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
+        levels = onnxruntime.GraphOptimizationLevel
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+        )
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = _LOG_ONLY_FATAL
+        self.runtime = attempt(
+            lambda: onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        )
+        self._inputs = {value.name for value in model.graph.input}
+        self.outputs = [value.name for value in model.graph.output]
+
+    def select(self, arrays: Arrays) -> dict[str, Array]:
+        """Those of `arrays` that this model takes."""
+        return {name: np.asarray(array) for name, array in arrays.items() if name in self._inputs}
+
+    def run(self, arrays: Arrays) -> dict[str, Array]:
+        results = attempt(self.runtime.run, self.outputs, self.select(arrays))
+        return dict(zip(self.outputs, results, strict=True))

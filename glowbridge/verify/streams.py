@@ -1,0 +1,113 @@
+"""Checks of many steps in a row."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from glowbridge.errors import InputError
+from glowbridge.runtime import Bundle
+from glowbridge.verify.inputs import Sample
+from glowbridge.verify.noise import Noise, StreamNoise, Trials
+from glowbridge.verify.references import Reference
+from glowbridge.verify.report import Check
+from glowbridge.verify.sessions import Refused
+from glowbridge.verify.subject import Arrays, Subject
+from glowbridge.verify.tally import Mismatch, Tally
+
+_STEPS_BETWEEN_RUNS = 16
+
+
+def check_steps(
+    bundle: Bundle, reference: Reference, samples: Iterable[Sample], noise: Noise
+) -> Check:
+    """Step the bundle beside a reference that carries its own state.
+
+    In a chaotic recurrence, rounding alone soon parts the two. So when the states have drifted
+    past the tolerance, and no further than noise explains, the reference takes over the bundle's.
+    Every step is then still compared tightly, and a dropped update still shows.
+    """
+    subject = noise.subject
+    tally = Tally("a stream of steps", reference, subject.network)
+    carried = {state.output for state in subject.network.states}
+    state = subject.resets
+    drift = StreamNoise(noise, reference, state)
+    bundle.reset()
+    for sample in samples:
+        try:
+            expected = reference.run({**state, **sample.arrays})
+            if not all(np.isfinite(expected[name]).all() for name in carried):
+                raise Refused("its state is no longer finite")
+        except Refused as refusal:
+            tally.skip(refusal)
+            continue
+        step = tally.calls + 1
+        drift.record(sample.arrays)
+        try:
+            if step % _STEPS_BETWEEN_RUNS == 0:
+                bundle.run(sample.arrays)  # which has to leave the state alone
+            actual = bundle.step(sample.arrays)
+            drifted = tally.add(actual, expected, drift.trials) & carried
+        except (Mismatch, InputError) as error:
+            return tally.result(f"{error} (step {step})")
+        state = subject.carry(actual if drifted else expected)
+        if drifted:
+            drift = StreamNoise(noise, reference, state)
+    return tally.result()
+
+
+def check_long_run(
+    bundle: Bundle,
+    original: Reference,
+    stepping: Reference,
+    samples: Sequence[Sample],
+    noise: Noise,
+) -> Check:
+    """Compare steps with one run of the original over them all. Raises `Refused` if it won't."""
+    subject = noise.subject
+    axes = subject.network.stream_axes
+    # An input without a time axis, such as a speaker's identity, holds for the whole run.
+    steady = {name: array for name, array in samples[0].arrays.items() if name not in axes}
+    steps = [{**sample.arrays, **steady} for sample in samples]
+    joined = {
+        name: np.concatenate([step[name] for step in steps], axes[name])
+        for name in steps[0].keys() - steady.keys()
+    }
+    whole = original.run({**steady, **joined})
+
+    tally = Tally("steps against one long run", original, subject.network)
+    drift = StreamNoise(noise, stepping, subject.resets)
+    bundle.reset()
+    for arrays, expected in zip(steps, _split(whole, len(steps), subject), strict=True):
+        step = tally.calls + 1
+        drift.record(arrays)
+        try:
+            tally.add(bundle.step(arrays), expected, partial(_until_diverged, drift))
+        except (Mismatch, InputError) as error:
+            return tally.result(
+                f"{error} (step {step}); if this model is not meant to be run in pieces, "
+                "pass --no-state"
+            )
+        if drift.diverged:
+            break
+    return tally.result()
+
+
+def _until_diverged(drift: StreamNoise) -> Trials:
+    trials = drift.trials()
+    return None if drift.diverged else trials
+
+
+def _split(whole: Arrays, count: int, subject: Subject) -> list[Arrays]:
+    """The outputs that have a time axis, cut into those of each step."""
+    pieces = {}
+    for name, (_, shape) in subject.outputs.items():
+        axis = subject.network.stream_axes.get(name)
+        if axis is None or name not in whole:
+            continue
+        if whole[name].shape != (*shape[:axis], shape[axis] * count, *shape[axis + 1 :]):
+            raise Refused(f"its output {name!r} doesn't grow with the input")
+        pieces[name] = np.split(whole[name], count, axis)
+    if not pieces:
+        raise Refused("none of its outputs has a time axis")
+    return [{name: parts[step] for name, parts in pieces.items()} for step in range(count)]

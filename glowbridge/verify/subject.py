@@ -1,0 +1,53 @@
+"""The model that a bundle claims to compute."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.frontend import Source
+from glowbridge.network import Array, Network, static_shape
+from glowbridge.options import ModelOptions
+
+Arrays = Mapping[str, Array]
+Layout = tuple[np.dtype[Any], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Results come from `source`. The network tells what its inputs and state look like."""
+
+    source: Source
+    options: ModelOptions
+    network: Network
+
+    @property
+    def inputs(self) -> dict[str, Layout]:
+        return _layouts(self.network.model.graph.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Layout]:
+        return _layouts(self.network.model.graph.outputs)
+
+    @property
+    def resets(self) -> dict[str, Array]:
+        return {state.input: state.reset for state in self.network.states}
+
+    @property
+    def lifted(self) -> set[str]:
+        """The state inputs that the model as given doesn't have."""
+        return {state.input for state in self.network.states if state.lifted_from is not None}
+
+    def carry(self, outputs: Arrays) -> dict[str, Array]:
+        """The state inputs of the step that follows the one that gave `outputs`."""
+        return {state.input: outputs[state.output] for state in self.network.states}
+
+
+def _layouts(values: Iterable[ir.Value]) -> dict[str, Layout]:
+    layouts = {}
+    for value in values:
+        assert value.name is not None and value.dtype is not None
+        layouts[value.name] = (value.dtype.numpy(), static_shape(value))
+    return layouts

@@ -1,0 +1,120 @@
+"""Compares the outputs of one check's calls, and keeps the score."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.flags import spell_dims
+from glowbridge.network import Array, Network
+from glowbridge.verify import compare
+from glowbridge.verify.noise import Trials
+from glowbridge.verify.ranges import REARRANGING
+from glowbridge.verify.references import Reference
+from glowbridge.verify.report import Check, OutputResult
+from glowbridge.verify.subject import Arrays
+
+
+class Mismatch(Exception):
+    """The bundle is wrong; the message says how."""
+
+
+@dataclass
+class _Score:
+    compared: int = 0
+    loosened: int = 0
+    error: float = 0.0
+
+
+class Tally:
+    def __init__(self, name: str, reference: Reference, network: Network) -> None:
+        self._name = name
+        self._reference = reference
+        self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
+        self._scores: dict[tuple[str, bool], _Score] = {}
+        self._refusal: str | None = None
+        self.calls = 0
+
+    def skip(self, refusal: Exception) -> None:
+        """The reference did not take a sample."""
+        self._refusal = self._refusal or str(refusal)
+
+    def add(self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials]) -> set[str]:
+        """Score one call, or raise `Mismatch`. Returns the outputs that needed the noise."""
+        self.calls += 1
+        measure = cache(measure)
+        loosened = set()
+        for name, wanted in expected.items():
+            if name not in actual:
+                raise Mismatch(f"the bundle has no output {name!r}")
+            if _layout(actual[name]) != _layout(wanted):
+                raise Mismatch(f"output {name!r} is {_layout(actual[name])}, not {_layout(wanted)}")
+            for logits in (False, True) if name in self._softmaxes else (False,):
+                if self._add_output(name, logits, actual[name], wanted, measure):
+                    loosened.add(name)
+        return loosened
+
+    def result(self, failure: str | None = None) -> Check:
+        return Check(
+            name=self._name,
+            reference=self._reference.description,
+            calls=self.calls,
+            outputs=tuple(
+                OutputResult(name=name, before_softmax=logits, **vars(score))
+                for (name, logits), score in self._scores.items()
+            ),
+            refusal=self._refusal,
+            failure=failure,
+        )
+
+    def _add_output(
+        self, name: str, logits: bool, actual: Array, wanted: Array, measure: Callable[[], Trials]
+    ) -> bool:
+        view = compare.before_softmax if logits else np.asarray
+        actual, wanted = view(actual), view(wanted)
+        score = self._scores.setdefault((name, logits), _Score())
+        gap = compare.distance(actual, wanted)
+        allowance = compare.plain_allowance(wanted)
+        loosened = bool((gap > allowance.limit).any())
+        if loosened:
+            trials = measure()
+            if trials is None:
+                return True
+            pairs = [(view(one[name]), view(other[name])) for one, other in trials if name in one]
+            allowance = compare.noisy_allowance(wanted, pairs)
+
+        wrong = gap > allowance.limit
+        if allowance.proves or wrong.any():
+            # Leave out ties, whose jumps say nothing about accuracy.
+            scale = compare.scale_of(wanted) or 1
+            measured = gap[wrong | (gap <= compare.LOOSEST * scale)]
+            score.error = max(score.error, compare.scale_of(measured) / scale)
+        if wrong.any():
+            what = f"output {name!r}" + (" before its softmax" if logits else "")
+            raise Mismatch(f"{what} {_worst(actual, wanted, np.where(wrong, gap, 0), allowance)}")
+        score.compared += allowance.proves
+        score.loosened += allowance.proves and loosened
+        return loosened
+
+
+def _worst(actual: Array, wanted: Array, gap: Array, allowance: compare.Allowance) -> str:
+    place = np.unravel_index(np.argmax(gap), gap.shape)
+    limit = np.broadcast_to(allowance.limit, gap.shape)[place]
+    return (
+        f"differs in {np.count_nonzero(gap)} of {gap.size} values; at {[*map(int, place)]} the "
+        f"bundle gives {actual[place]:.7g} and the reference {wanted[place]:.7g}, "
+        f"where {limit:.2g} is allowed"
+    )
+
+
+def _layout(array: Array) -> str:
+    return f"{array.dtype} {spell_dims(array.shape)}"
+
+
+def _is_softmax(value: ir.Value) -> bool:
+    node = value.producer()
+    while node is not None and node.op_type in REARRANGING and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    return node is not None and node.op_type == "Softmax" and value.dtype == ir.DataType.FLOAT

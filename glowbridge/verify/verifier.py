@@ -1,0 +1,163 @@
+"""Decides which checks a bundle gets, and what their results add up to."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from glowbridge import runtime
+from glowbridge.bundle.folder import read_manifest
+from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.flags import spell_dims
+from glowbridge.progress import Progress, silent
+from glowbridge.targets import TARGETS, runs_here
+from glowbridge.verify import references
+from glowbridge.verify.budget import calls_within_budget
+from glowbridge.verify.calls import Variety, check_calls
+from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
+from glowbridge.verify.noise import Noise
+from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.sessions import Refused
+from glowbridge.verify.streams import check_long_run, check_steps
+from glowbridge.verify.subject import Arrays, Layout, Subject
+
+_CALLS = 64
+_STEPS = 256
+
+
+def verify_bundle(
+    folder: Path,
+    subject: Subject,
+    inputs: Arrays | None = None,
+    *,
+    pybind: bool = False,
+    progress: Progress = silent,
+) -> Verification:
+    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`."""
+    manifest = read_manifest(folder)
+    if difference := _interface_difference(manifest, subject):
+        return Verification(status="failed", reason=difference)
+    if manifest.target not in TARGETS or not runs_here(TARGETS[manifest.target]):
+        return Verification.not_run(
+            f"this machine can't run code for {manifest.target}; "
+            "run `glowbridge verify` on one that can"
+        )
+    progress("building the pybind11 module" if pybind else "loading the bundle")
+    bundle = runtime.load(folder, pybind=pybind)
+    runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
+    try:
+        return _Verifier(bundle, subject, progress).verify(inputs, runner)
+    except Refused as refusal:
+        return Verification.not_run(f"ONNX Runtime can't load the model to compare with: {refusal}")
+
+
+class _Verifier:
+    def __init__(self, bundle: runtime.Bundle, subject: Subject, progress: Progress) -> None:
+        self._bundle = bundle
+        self._subject = subject
+        self._progress = progress
+        self._noise = Noise(subject)
+        self._variety = Variety()
+        self._notes: list[str | None] = []
+        progress("loading the reference")
+        self._original = references.original(subject)
+        self._stepping = references.with_state(subject, self._original)
+
+    def verify(self, inputs: Arrays | None, runner: str) -> Verification:
+        self._notes += [self._original.note, self._stepping.note]
+        checks = []
+        for check in self._checks(inputs):
+            checks.append(check)
+            if check.failure:
+                break
+        last = checks[-1]
+        failure = last.failure and f"{last.name}, against {last.reference}: {last.failure}"
+        doubt = next(filter(None, map(_doubt, checks)), None)
+        return Verification(
+            status="failed" if failure else "unverified" if doubt else "passed",
+            reason=failure or doubt,
+            runner=runner,
+            checks=tuple(checks),
+            warnings=() if failure else tuple(self._variety.warnings()),
+            notes=tuple(dict.fromkeys(filter(None, self._notes))),
+        )
+
+    def _checks(self, inputs: Arrays | None) -> Iterator[Check]:
+        bundle, subject, noise = self._bundle, self._subject, self._noise
+        network = subject.network
+        if inputs is not None:
+            bundle.run(inputs)  # Arrays that don't fit are the user's mistake, not the bundle's.
+            typed = {k: np.asarray(array, subject.inputs[k][0]) for k, array in inputs.items()}
+            reference = self._stepping if subject.lifted & typed.keys() else self._original
+            given = [Sample("the given inputs", typed)]
+            yield check_calls("the given inputs", bundle, reference, given, noise, self._variety)
+
+        sampler = Sampler(subject)
+        wanted = max(_CALLS, sampler.calls_to_cover_tables)
+        count = calls_within_budget(network, PATTERN_COUNT, wanted)
+        name = "runs after reset" if network.states else "runs"
+        samples = self._counting("input", self._with_example(sampler.samples(count)), count)
+        yield check_calls(name, bundle, self._original, samples, noise, self._variety)
+        if not network.states:
+            return
+
+        count = calls_within_budget(network, PATTERN_COUNT, _CALLS)
+        samples = Sampler(subject, with_state=True, seed=1).samples(count)
+        samples = self._counting("state", samples, count)
+        yield check_calls("runs from random states", bundle, self._stepping, samples, noise)
+
+        count = calls_within_budget(network, 2 * PATTERN_COUNT, _STEPS)
+        stream = list(Sampler(subject, seed=2).samples(count, count // PATTERN_COUNT))
+        yield check_steps(bundle, self._stepping, self._counting("step", stream, count), noise)
+        if subject.lifted and network.streamable:
+            self._progress("verifying against one long run")
+            try:
+                yield check_long_run(bundle, self._original, self._stepping, stream, noise)
+            except Refused as refusal:
+                self._notes.append(f"the original can't do the stream in one long run: {refusal}")
+
+    def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        layouts, examples = self._subject.inputs, self._subject.source.examples
+        fitting = {k: v for k, v in examples.items() if layouts.get(k) == (v.dtype, v.shape)}
+        if fitting and fitting.keys() >= layouts.keys() - self._subject.resets.keys():
+            yield Sample("the example inputs", fitting)
+        yield from samples
+
+    def _counting(self, what: str, samples: Iterable[Sample], count: int) -> Iterator[Sample]:
+        for number, sample in enumerate(samples, 1):
+            self._progress(f"verifying {what} {min(number, count)}/{count}")
+            yield sample
+
+
+def _doubt(check: Check) -> str | None:
+    """Why a check that didn't fail has not proved anything either."""
+    if not check.calls:
+        return f"{check.name}: {check.reference} took none of the inputs: {check.refusal}"
+    proved = {output.name for output in check.outputs if output.compared}
+    for output in check.outputs:
+        if output.name not in proved:
+            return (
+                f"{check.name}: on every input, the reference's output {output.name!r} is not "
+                "finite or is lost in its own rounding noise"
+            )
+    return None
+
+
+def _interface_difference(manifest: Manifest, subject: Subject) -> str | None:
+    def of_bundle(tensors: Iterable[Tensor]) -> dict[str, Layout]:
+        return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
+
+    def spell(layout: Layout | None) -> str:
+        return f"{layout[0]} {spell_dims(layout[1])}" if layout else "absent"
+
+    for role, built, modelled in (
+        ("input", of_bundle(manifest.inputs), subject.inputs),
+        ("output", of_bundle(manifest.outputs), subject.outputs),
+    ):
+        for name in {**built, **modelled}:
+            if built.get(name) != modelled.get(name):
+                return (
+                    f"{role} {name!r} is {spell(built.get(name))} in the bundle "
+                    f"and {spell(modelled.get(name))} in the model"
+                )
+    return None
