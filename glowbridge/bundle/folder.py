@@ -60,28 +60,38 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
-    """Write a whole bundle in place of any earlier one of its name, or else change nothing."""
-    (name,) = (file.removesuffix(".o") for file in files if file.endswith(".o"))
+    """Write all the files or none. A bundle takes the place of an earlier one of its name."""
+    stems = (file.removesuffix(".o") for file in files if file.endswith(".o"))
+    name = next((stem for stem in stems if f"{stem}.json" in files), None)
     try:
-        others = {manifest.name: manifest.checksums for manifest in _readable_manifests(folder)}
-        earlier = others.pop(name, {})
-        _refuse_to_break(others, files, folder)
-        for file in files:
-            path = folder / file
+        for path in (folder / file for file in files):
             if path.is_dir():
-                raise BundleError(f"{path} is a folder; move it, or choose another -o or --name")
-            if path.exists() and not _is_generated(path, name, earlier):
-                raise BundleError(
-                    f"{path} was not written by glowbridge and would be overwritten; "
-                    "move it, or give the bundle a folder of its own with -o"
-                )
-        stale = set(earlier).difference(files, *others.values())
-        replace_files(folder, files, [file for file in stale if (folder / file).is_file()])
+                raise BundleError(f"{path} is a folder; move it, or choose another place with -o")
+        stale = [] if name is None else _check_replacement(name, files, folder)
+        replace_files(folder, files, stale)
     except OSError as error:
         raise BundleError(
-            f"can't write the bundle to {folder}: {error.strerror}; "
+            f"can't write into {folder}: {error.strerror}; "
             "choose a writable folder with enough room with -o"
         ) from error
+
+
+def _check_replacement(name: str, files: Mapping[str, bytes], folder: Path) -> list[str]:
+    """Raise if the bundle would overwrite what isn't its own; return the files it makes stale."""
+    others = {manifest.name: manifest.checksums for manifest in _readable_manifests(folder)}
+    earlier = others.pop(name, {})
+    _refuse_to_break(others, files, folder)
+    for path in (folder / file for file in files):
+        if path.exists() and not _is_generated(path, name, earlier):
+            raise BundleError(
+                f"{path} was not written by glowbridge and would be overwritten; "
+                "move it, or give the bundle a folder of its own with -o"
+            )
+    return [
+        file
+        for file in set(earlier).difference(files, *others.values())
+        if (folder / file).is_file()
+    ]
 
 
 def _manifest_paths(folder: Path) -> list[Path]:
