@@ -24,6 +24,8 @@ _KEYWORDS = """
     typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 _PREDEFINED_MACROS = "linux unix i386 mips sparc sun NDEBUG WIN32 WIN64"
+# In glibc's headers, but neither in musl's nor exported.
+_GLIBC_EXTRAS = ("getumask", "issubnormal", "sigmask", "strndupa")
 
 
 @cache
@@ -52,7 +54,7 @@ def reserved_globally() -> frozenset[str]:
     # This file lists what glibc exports, each name ending in a zero byte.
     exported = (_LIB / "libc" / "glibc" / "abilists").read_text("latin-1")
     symbols = re.findall(r"[A-Za-z_][A-Za-z0-9_]{2,}(?=\0)", exported)
-    return reserved_everywhere() | {*functions, *others, *symbols}
+    return reserved_everywhere() | {*functions, *others, *symbols, *_GLIBC_EXTRAS}
 
 
 @cache

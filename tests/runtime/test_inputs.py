@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from support.bundles import token_model
+
+import glowbridge
+from glowbridge.errors import InputError
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    return glowbridge.compile(token_model(), output=folder, name="net", verify=False)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, r"missing input 'token' \(int64, shape \(1, 1\)\)"),
+        ({"tokens": [[1]]}, "no input 'tokens'. The bundle takes 'token'"),
+        ({"token": [1]}, r"'token' has shape \(1,\), but the bundle takes \(1, 1\)"),
+        ({"token": np.ones((1, 1), np.float32)}, r"is float32, .* \.astype\('int64'\)"),
+        ({"token": [[1]], "lstm_h": np.ones((1, 1, 4))}, r"is float64, .* \.astype\('float32'\)"),
+        ({"token": [[1.5]]}, "holds 1.5"),
+        ({"token": [[float("nan")]]}, "holds nan"),
+        ({"token": [[2**63]]}, f"holds {2**63}"),
+        ({"token": 0.5}, "holds 0.5"),
+        ({"token": [["1"]]}, "not such numbers"),
+        ({"token": None}, "not such numbers"),
+        ({"token": [[1], [1, 2]]}, "not given an array"),
+        ({"token": [[1]], "lstm_h": [[[1e300] * 4]]}, r"holds 1e\+300"),
+        (np.ones((1, 1), np.int64), "ndarray with no input's name"),
+    ],
+)
+def test_bad_input_is_explained(bundle, inputs, message):
+    with pytest.raises(InputError, match=message):
+        bundle.step(inputs)
+
+
+def test_an_input_given_twice_is_refused(bundle):
+    with pytest.raises(InputError, match="both in the mapping and by keyword"):
+        bundle.run({"token": [[1]]}, token=[[2]])
+
+
+def test_python_numbers_take_the_tensors_type(bundle):
+    state = [[[0.1, 1, True, -2.5]]]
+    from_arrays = bundle.run(token=np.array([[3]]), lstm_h=np.array(state, np.float32))
+    np.testing.assert_array_equal(bundle.run(token=[[3.0]], lstm_h=state)["y"], from_arrays["y"])
