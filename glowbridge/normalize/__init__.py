@@ -2,5 +2,6 @@
 
 from glowbridge.normalize.export import to_onnx
 from glowbridge.normalize.passes import normalize
+from glowbridge.normalize.unroll import unroll
 
-__all__ = ["normalize", "to_onnx"]
+__all__ = ["normalize", "to_onnx", "unroll"]

@@ -1,6 +1,6 @@
 """Builds a graph in which every value has a shape and nothing constant is left to compute."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from glowbridge.network import Array, constant_of, static_shape
 from glowbridge.normalize.consistency import check_consistency
 from glowbridge.normalize.evaluate import evaluate
 from glowbridge.normalize.schemas import BASE_OPSET, Refusal, infer_outputs
-from glowbridge.normalize.values import byte_size, constant, integers, name_of, required
+from glowbridge.normalize.values import byte_size, constant, integers, required
 
 # Operators whose output's size depends on the values of their operands.
 DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
@@ -88,17 +88,6 @@ class Builder:
         detach(node)
         return results
 
-    def set_outputs(self, outputs: Iterable[tuple[str, ir.Value]]) -> None:
-        """Name the graph's outputs, with an Identity for a value that already has a role."""
-        for name, value in dict(outputs).items():
-            is_same_input = value.is_graph_input() and value.name == name
-            if not is_same_input and (value.producer() is None or value.is_graph_output()):
-                copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=self.graph)
-                copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
-                value = copy.outputs[0]
-            value.name = name
-            self.graph.outputs.append(value)
-
     def _fold(self, node: ir.Node, shapes_known: bool) -> list[Array] | None:
         if node.op_type in SHAPE_READERS:
             shape = np.array(static_shape(required(node.inputs[0])), np.int64)
@@ -117,28 +106,30 @@ class Builder:
         return evaluate(node, [constant_of(value) for value in node.inputs])
 
 
+def add_output(graph: ir.Graph, name: str, value: ir.Value) -> None:
+    """Make a value an output under `name`, through an Identity if it already has another role."""
+    is_same_input = value.is_graph_input() and value.name == name
+    if not is_same_input and (value.producer() is None or value.is_graph_output()):
+        copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=graph).outputs[0]
+        copy.type, copy.shape = value.type, value.shape
+        value = copy
+    value.name = name
+    graph.outputs.append(value)
+
+
 def detach(node: ir.Node) -> None:
     """Stop a node that is in no graph from counting as a use of its operands."""
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
 
 
-def copy_node(node: ir.Node, operands: Sequence[ir.Value | None]) -> ir.Node:
-    return ir.Node(
-        node.domain,
-        node.op_type,
-        operands,
-        list(node.attributes.values()),
-        num_outputs=len(node.outputs),
-        version=node.version,
-        name=name_of(node),
-    )
+def is_random(node: ir.Node) -> bool:
+    return node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Dropout")
 
 
 def _stays_at_run_time(node: ir.Node) -> bool:
-    is_random = node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Dropout")
     # Quantized weights are meant to be stored as integers.
-    return is_random or node.op_type == "DequantizeLinear"
+    return is_random(node) or node.op_type == "DequantizeLinear"
 
 
 def _annotate(node: ir.Node) -> bool:

@@ -72,6 +72,8 @@ def _recurrent(node: ir.Node) -> None:
     first, second, features = static_shape(layer.x)
     batch = first if layer.batch_first else second
     count, hidden = len(layer.directions), node.attributes.get_int("hidden_size", 0)
+    if 0 in (first, second, hidden):
+        raise misfit(node.inputs, "its sequence is empty")
     rows = layer.gates * hidden
     state = (batch, count, hidden) if layer.batch_first else (count, batch, hidden)
     _expect(node, "input weights", layer.input_weights, (count, rows, features))

@@ -16,4 +16,6 @@ class Draft:
     options: ModelOptions
     notices: list[str] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    # The state inputs for which the graph shows that the paired output is their next value.
+    proven_states: set[str] = field(default_factory=set)
     stream_axes: dict[str, int] = field(default_factory=dict)  # empty unless streamable

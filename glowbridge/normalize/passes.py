@@ -6,11 +6,27 @@ import onnx
 
 from glowbridge.network import Network
 from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.simplify.affine import fold_affine
+from glowbridge.normalize.simplify.duplicates import merge_duplicates
+from glowbridge.normalize.simplify.padding import fold_padding
+from glowbridge.normalize.simplify.transposes import merge_transposes
 from glowbridge.normalize.specialize import specialize
+from glowbridge.normalize.state.lift import lift_states
+from glowbridge.normalize.state.pairs import pair_states, report_uncarried
+from glowbridge.normalize.state.streaming import find_stream_axes
 from glowbridge.normalize.tidy import remove_dead_nodes, to_model
 from glowbridge.options import ModelOptions
 
-_PASSES: tuple[Callable[[Draft], None], ...] = ()
+_PASSES: tuple[Callable[[Draft], None], ...] = (
+    pair_states,
+    lift_states,
+    find_stream_axes,
+    report_uncarried,
+    merge_transposes,
+    fold_padding,
+    fold_affine,
+    merge_duplicates,
+)
 
 
 def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:

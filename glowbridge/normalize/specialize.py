@@ -1,5 +1,7 @@
 """Makes the first draft: the model for one set of input shapes, or all that stands in the way."""
 
+import logging
+
 import onnx
 import onnx_ir as ir
 
@@ -8,7 +10,7 @@ from glowbridge.normalize.bind import Signature, Symbol
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.functions import check_inlined_size
 from glowbridge.normalize.sweep import BLOCKER, sweep
-from glowbridge.normalize.tidy import remove_dead_nodes
+from glowbridge.normalize.tidy import name_nodes, remove_dead_nodes
 from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions
 from glowbridge.recurrence import RECURRENT_OPERATORS
@@ -28,10 +30,14 @@ def specialize(proto: onnx.ModelProto, options: ModelOptions) -> Draft:
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]
     if blockers:
         raise BlockedError(blockers)
+    name_nodes(graph)
     return Draft(graph, options, notices=binding.notices)
 
 
 def _parse(proto: onnx.ModelProto) -> ir.Model:
+    # What the parser would log, such as an undeclared tensor, is reported as a blocker.
+    log = logging.getLogger(ir.serde.__name__)
+    was_disabled, log.disabled = log.disabled, True
     try:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
@@ -41,6 +47,8 @@ def _parse(proto: onnx.ModelProto) -> ir.Model:
             cause = cause.__cause__
         detail = str(cause).partition("\n")[0][:200].rstrip(".")
         raise ModelError(f"the model's graph is malformed: {detail}. Export it again") from error
+    finally:
+        log.disabled = was_disabled
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     # The parser makes up names for unnamed nodes; their outputs' names mean more to the user.

@@ -20,6 +20,7 @@ from glowbridge.normalize.builder import (
     DATA_DEPENDENT,
     SHAPE_READERS,
     Builder,
+    add_output,
     data_dependent_shape,
     detach,
 )
@@ -60,12 +61,11 @@ class _Sweep:
         graph.inputs.extend(value for value in inputs.values() if value.const_value is None)
         scope = _Scope(self._model.opset_imports)
         scope.copies.update({v: inputs[name_of(v)] for v in source.inputs if v.name in inputs})
-        outputs = []
-        for original, result in zip(source.outputs, self._walk(source, scope), strict=True):
+        results = dict(zip(source.outputs, self._walk(source, scope), strict=True))
+        for original, result in results.items():
             if not isinstance(result, ir.Value):
                 raise ModelError(f"the output {original.name!r} is not a tensor")
-            outputs.append((name_of(original), result))
-        self._builder.set_outputs(outputs)
+            add_output(graph, name_of(original), result)
         return graph
 
     def _walk(self, graph: ir.Graph, scope: _Scope) -> list[Item | None]:

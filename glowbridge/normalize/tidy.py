@@ -38,15 +38,20 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
     graph.remove(dead)
 
 
+def name_nodes(graph: ir.Graph) -> None:
+    names = Names()
+    for node in graph:
+        node.name = names.claim(name_of(node))
+
+
 def to_model(graph: ir.Graph) -> ir.Model:
     """Tidy the graph, and wrap it with the opsets that its nodes need."""
     remove_dead_nodes(graph)
-    node_names = Names()
+    name_nodes(graph)
     value_names = Names(map(name_of, (*graph.inputs, *graph.outputs)))
     opsets = graph.opset_imports
     opsets[""] = BASE_OPSET
     for node in graph:
-        node.name = node_names.claim(name_of(node))
         opsets[node.domain] = max(opsets.get(node.domain, 0), node.version or 0)
         for index, value in enumerate(node.inputs):
             if value is not None and value.const_value is not None and not value.is_initializer():

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from glowbridge.network import constant_of, static_shape
 from glowbridge.normalize.builder import Builder, detach
 from glowbridge.normalize.schemas import BASE_OPSET, Refusal, misfit
-from glowbridge.normalize.values import constant, dtype_of, integers, operand, required
+from glowbridge.normalize.values import constant, dtype_of, integers, operand, required, set_operand
 from glowbridge.recurrence import RECURRENT_OPERATORS
 
 # Edits the node in place and returns None, or builds and returns the values that replace it.
@@ -39,11 +39,6 @@ def upgrade(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     return None
 
 
-def _set_operand(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, value)
-
-
 def _data(node: ir.Node) -> ir.Value:
     return required(node.inputs[0])
 
@@ -63,7 +58,7 @@ def _to_operands(*names: str) -> _Rewrite:
                 value = constant(attribute.value, np.float32)
             else:
                 value = integers(np.ravel(attribute.value))
-            _set_operand(node, index, value)
+            set_operand(node, index, value)
 
     return rewrite
 
@@ -148,7 +143,7 @@ def _grid_sample(_builder: Builder, node: ir.Node) -> None:
 
 def _dft(_builder: Builder, node: ir.Node) -> None:
     axis = node.attributes.pop("axis", ir.AttrInt64("axis", 1))
-    _set_operand(node, 2, constant(axis.value, np.int64))
+    set_operand(node, 2, constant(axis.value, np.int64))
 
 
 def _roi_align(_builder: Builder, node: ir.Node) -> None:

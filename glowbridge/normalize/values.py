@@ -38,6 +38,35 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def set_operand(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
+
+
+def redirect(old: ir.Value, new: ir.Value) -> None:
+    """Make the nodes that read `old` read `new`. If `old` is a graph output, it stays one."""
+    for node, index in old.uses():
+        node.replace_input_with(index, new)
+
+
+def permutation(transpose: ir.Node) -> list[int]:
+    rank = len(static_shape(transpose.outputs[0]))
+    return [axis % rank for axis in transpose.attributes.get_ints("perm", range(rank)[::-1])]
+
+
+def pad_amounts(pad: ir.Node) -> list[tuple[int, int]] | None:
+    """What a Pad adds before and after each axis; None if that is decided at run time."""
+    rank = len(static_shape(pad.outputs[0]))
+    pads = integers_of(operand(pad, 1))
+    axes = range(rank) if operand(pad, 3) is None else integers_of(operand(pad, 3))
+    if pads is None or axes is None:
+        return None
+    amounts = [(0, 0)] * rank
+    for index, axis in enumerate(axes):
+        amounts[axis] = pads[index], pads[index + len(axes)]
+    return amounts
+
+
 def required(value: ir.Value | None) -> ir.Value:
     """An operand that the operator's schema demands, on a node that was checked against it."""
     assert value is not None

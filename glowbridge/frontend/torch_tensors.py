@@ -1,0 +1,130 @@
+"""Names the tensors inside the nested arguments and results of a module's `forward`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from glowbridge.errors import ModelError, UsageError
+from glowbridge.options import ModelOptions
+
+_Visitor = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class Call:
+    """The arguments of an example call, as a pattern to fill with other tensors."""
+
+    def __init__(self, module: torch.nn.Module, examples: object, options: ModelOptions) -> None:
+        signature = inspect.signature(module.forward)
+        self._arguments = _bind(signature, examples, options)
+        self.inputs: dict[str, torch.Tensor] = {}
+
+        def record(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            while name in self.inputs:
+                name += "_"
+            # A copy, since the exporter would take one tensor given twice for one input.
+            self.inputs[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+            return tensor
+
+        self._substitute(record)
+        if not self.inputs:
+            raise UsageError("the example inputs hold no tensor or array")
+
+    def apply(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
+        """Call the module with these tensors, in the order of `inputs`."""
+        remaining = iter(tensors)
+        arguments = self._substitute(lambda _name, _example: next(remaining))
+        return module(*arguments.args, **arguments.kwargs)
+
+    def _substitute(self, visit: _Visitor) -> inspect.BoundArguments:
+        result = self._arguments.signature.bind_partial()
+        for name, item in self._arguments.arguments.items():
+            is_keywords = result.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            result.arguments[name] = _map_tensors(item, "" if is_keywords else name, visit)
+        return result
+
+
+def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:
+    """The tensors in a result, under their keys and fields, or else as `output`, `output_0`, ..."""
+    found = list(_find_tensors(result, ""))
+    if not found:
+        raise ModelError(f"forward returns {type(result).__name__}, which holds no tensor")
+    outputs: dict[str, torch.Tensor] = {}
+    for position, (name, tensor) in enumerate(found):
+        name = name or ("output" if len(found) == 1 else f"output_{position}")
+        while name in inputs or name in outputs:
+            name += "_out"
+        outputs[name] = tensor
+    return outputs
+
+
+def _bind(
+    signature: inspect.Signature, examples: object, options: ModelOptions
+) -> inspect.BoundArguments:
+    if examples is None:
+        examples = _from_flags(signature, options)
+    try:
+        if isinstance(examples, Mapping):
+            return signature.bind(**examples)
+        is_several = isinstance(examples, tuple | list)
+        return signature.bind(*(examples if is_several else [examples]))  # type: ignore[misc]
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise UsageError(f"the example inputs don't fit forward({names}): {error}") from error
+
+
+def _from_flags(signature: inspect.Signature, options: ModelOptions) -> dict[str, object]:
+    if not options.shapes:
+        raise UsageError(
+            "a PyTorch module needs example inputs, or a shape for each tensor that "
+            f"forward({', '.join(signature.parameters)}) takes"
+        )
+    try:
+        arrays = {name: np.asarray(content) for name, content in options.constants.items()}
+        for name, array in arrays.items():
+            arrays[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
+        for name, shape in options.shapes.items():
+            arrays[name] = np.zeros(shape.dims, shape.dtype or np.float32)
+    except (TypeError, ValueError, MemoryError) as error:
+        raise UsageError(f"can't make example inputs of the given shapes: {error}") from error
+    return dict(arrays)
+
+
+def _join(name: str, key: object) -> str:
+    return f"{name}_{key}" if name else str(key)
+
+
+def _map_tensors(item: Any, name: str, visit: _Visitor) -> Any:
+    if isinstance(item, np.ndarray):
+        try:
+            item = torch.from_numpy(item.copy())
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"the example input {name!r} is no tensor: {error}") from error
+    if isinstance(item, torch.Tensor):
+        return visit(name, item)
+    if isinstance(item, Mapping):
+        return {key: _map_tensors(part, _join(name, key), visit) for key, part in item.items()}
+    if isinstance(item, tuple | list):
+        keys = getattr(item, "_fields", range(len(item)))
+        parts = [_map_tensors(p, _join(name, k), visit) for k, p in zip(keys, item, strict=True)]
+        return getattr(item, "_make", type(item))(parts)
+    return item
+
+
+def _find_tensors(item: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(item, torch.Tensor):
+        yield name, item
+    elif isinstance(item, Mapping):
+        for key, part in item.items():
+            yield from _find_tensors(part, _join(name, key))
+    elif hasattr(item, "_asdict"):
+        yield from _find_tensors(item._asdict(), name)
+    elif dataclasses.is_dataclass(item):
+        fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        yield from _find_tensors(fields, name)
+    elif isinstance(item, tuple | list):
+        for position, part in enumerate(item):
+            yield from _find_tensors(part, name and _join(name, position))

@@ -1,0 +1,40 @@
+"""Moves zero padding of the spatial axes into the convolution that reads it."""
+
+import onnx_ir as ir
+
+from glowbridge.network import constant_of
+from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.values import operand, pad_amounts, redirect, required
+
+
+def fold_padding(draft: Draft) -> None:
+    # Last to first, so that a convolution takes in a whole chain of them.
+    for node in reversed(draft.graph):
+        amounts = pad_amounts(node) if node.op_type == "Pad" else None
+        if amounts is None:
+            continue
+        data = required(node.inputs[0])
+        if not any(map(any, amounts)):
+            redirect(node.outputs[0], data)
+        elif _adds_zeros(node) and not any(map(any, amounts[:2])) and min(map(min, amounts)) >= 0:
+            for reader, index in node.outputs[0].uses():
+                if reader.op_type == "Conv" and index == 0:
+                    _absorb(reader, data, amounts[2:])
+
+
+def _adds_zeros(pad: ir.Node) -> bool:
+    fill = constant_of(operand(pad, 2))
+    is_zero = operand(pad, 2) is None or (fill is not None and not fill.any())
+    return is_zero and pad.attributes.get_string("mode", "constant") == "constant"
+
+
+def _absorb(convolution: ir.Node, data: ir.Value, amounts: list[tuple[int, int]]) -> None:
+    attributes = convolution.attributes
+    mode = attributes.get_string("auto_pad", "NOTSET")
+    if mode != "NOTSET" and (mode != "VALID" or "pads" in attributes):
+        return
+    added = [before for before, _ in amounts] + [after for _, after in amounts]
+    own = attributes.get_ints("pads", [0] * len(added))
+    attributes.pop("auto_pad", None)
+    attributes.add(ir.AttrInt64s("pads", [a + b for a, b in zip(own, added, strict=True)]))
+    convolution.replace_input_with(0, data)

@@ -1,0 +1,1 @@
+"""Passes that find what a model carries from one step to the next."""

@@ -1,0 +1,32 @@
+"""The ways in which people name an input and the output that holds its next value."""
+
+import re
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+_EARLIER = frozenset({"past", "prev", "previous", "old", "init", "initial"})
+_LATER = frozenset({"out", "output", "present", "new", "next", "updated", "final"})
+_INPUT = frozenset({"in", "input"})
+# `audio_in` and `audio_out` are no state, so that spelling needs one of these words as well.
+_STATE = frozenset(
+    {"h", "c", "hx", "cx", "hidden", "cell", "state", "states", "cache", "caches"}
+    | {"mem", "memory", "buffer", "history"}
+)
+
+
+def names_match(input_name: str, output_name: str) -> bool:
+    """Whether the output is named as the input's next value: `x_out`, `present`, `stateN`, `hn`."""
+    before = _words(input_name.replace("past_key_values", "past"))
+    after = _words(output_name.replace("present_key_values", "present"))
+    stem = [word for word in before if word not in _EARLIER | _INPUT]
+    is_state = not _STATE.isdisjoint(stem)
+    if is_state and output_name.lower() == f"{input_name.lower().removesuffix('0')}n":
+        return True
+    if _LATER.isdisjoint(after) or stem != [word for word in after if word not in _LATER]:
+        return False
+    if all(map(str.isdigit, stem)):
+        return "past" in before and "present" in after
+    return is_state or _INPUT.isdisjoint(before)
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]

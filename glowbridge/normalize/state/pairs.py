@@ -1,0 +1,94 @@
+"""Pairs the state that a model passes in and out itself, and reports what is left unpaired.
+
+The user's flags come first, then what the graph shows, then names. Shape alone never makes a pair.
+"""
+
+import shlex
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.errors import UsageError
+from glowbridge.network import State, static_shape
+from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.state.naming import names_match
+from glowbridge.normalize.state.successors import find_successors
+from glowbridge.normalize.values import dtype_of, format_shape, name_of
+
+_MAX_SUGGESTIONS = 4
+
+
+def pair_states(draft: Draft) -> None:
+    graph = draft.graph
+    pairs = dict(draft.options.state_pairs)
+    _check_flags(graph, pairs)
+    alike = _alike_outputs(graph)
+    successors = find_successors(graph, [value for value in graph.inputs if alike[name_of(value)]])
+    for name, outputs in successors.items():
+        free = [output for output in outputs if output not in pairs.values()]
+        if name not in pairs and free:
+            # Several successors are copies of one another, so any of them would do.
+            pairs[name] = max(free, key=lambda output: names_match(name, output))
+
+    named = {
+        name: [out for out in outputs if out not in pairs.values() and names_match(name, out)]
+        for name, outputs in alike.items()
+        if name not in pairs
+    }
+    claimed = [output for outputs in named.values() for output in outputs]
+    for name, outputs in named.items():
+        if len(outputs) == 1 and claimed.count(outputs[0]) == 1:
+            pairs[name] = outputs[0]
+
+    for value in graph.inputs:
+        if (name := name_of(value)) in pairs:
+            reset = np.zeros(static_shape(value), dtype_of(value))
+            draft.states.append(State(name, pairs[name], reset))
+            if pairs[name] in successors.get(name, ()):
+                draft.proven_states.add(name)
+
+
+def report_uncarried(draft: Draft) -> None:
+    """Name each input that could be state, with the flag that would make it so."""
+    settled_inputs = {state.input for state in draft.states} | set(draft.stream_axes)
+    settled_outputs = {state.output for state in draft.states}
+    for name, outputs in _alike_outputs(draft.graph).items():
+        free = [output for output in outputs if output not in settled_outputs]
+        if free and name not in settled_inputs:
+            flags = [f"--state {shlex.quote(f'{name}={out}')}" for out in free[:_MAX_SUGGESTIONS]]
+            draft.notices.append(
+                f"input {name!r} has the shape and type of an output, but is not carried from step "
+                f"to step. If it is state, add {' or '.join(flags)}."
+            )
+
+
+def _kind(value: ir.Value) -> str:
+    return f"{dtype_of(value).name} {format_shape(static_shape(value))}"
+
+
+def _alike_outputs(graph: ir.Graph) -> dict[str, list[str]]:
+    """For each input, the outputs of its shape and type."""
+    by_kind: dict[str, list[str]] = {}
+    for output in graph.outputs:
+        if not output.is_graph_input():
+            by_kind.setdefault(_kind(output), []).append(name_of(output))
+    return {name_of(value): by_kind.get(_kind(value), []) for value in graph.inputs}
+
+
+def _check_flags(graph: ir.Graph, pairs: Mapping[str, str]) -> None:
+    inputs = {name_of(value): _kind(value) for value in graph.inputs}
+    outputs = {name_of(value): _kind(value) for value in graph.outputs}
+    for source, target in pairs.items():
+        flag = f"--state {source}={target}"
+        for role, name, known in (("input", source, inputs), ("output", target, outputs)):
+            if name not in known:
+                listing = ", ".join(f"{other!r} ({kind})" for other, kind in known.items())
+                raise UsageError(f"{flag}: there is no {role} {name!r}; the {role}s are {listing}")
+        if inputs[source] != outputs[target]:
+            raise UsageError(
+                f"{flag}: the input is {inputs[source]} and the output is {outputs[target]}, "
+                "but a state keeps its shape and type"
+            )
+        if list(pairs.values()).count(target) > 1:
+            raise UsageError(f"{flag}: the output {target!r} is paired with several inputs")

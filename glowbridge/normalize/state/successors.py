@@ -1,0 +1,164 @@
+"""Finds the outputs that the graph shows to be the next value of an input.
+
+Every element of a candidate input gets a number, which follows it through the operators that only
+move data. A recurrent layer, a shift or a scatter negates the numbers of the state that it updates.
+An output is an input's successor if it holds exactly that input's numbers, negated and in order, so
+two halves of a state that are crossed or only partly updated never pass.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import Array, constant_of, static_shape
+from glowbridge.normalize.evaluate import RESHAPES, evaluate
+from glowbridge.normalize.state.lift import state_parts
+from glowbridge.normalize.values import name_of, operand, required, slice_ranges
+from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+
+MOVES = RESHAPES | {"Transpose", "Slice", "Gather", "Split", "Concat"}
+_SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
+_MAX_ELEMENTS = 1 << 27  # numbered in all; what lies past that is left to names and flags
+
+
+def find_successors(graph: ir.Graph, candidates: Sequence[ir.Value]) -> dict[str, list[str]]:
+    """The names of each candidate's successors among the outputs."""
+    trace = _Trace(graph, candidates)
+    for node in graph:
+        trace.visit(node)
+    return {
+        name_of(value): [
+            name_of(output)
+            for output in graph.outputs
+            if output in trace.numbers and _succeeds(trace.numbers[output], trace.numbers[value])
+        ]
+        for value in candidates
+        if value in trace.numbers
+    }
+
+
+def _succeeds(later: Array, earlier: Array) -> bool:
+    return bool(
+        later.size and later.flat[0] == -earlier.flat[0] and np.array_equal(later, -earlier)
+    )
+
+
+class _Trace:
+    def __init__(self, graph: ir.Graph, candidates: Sequence[ir.Value]) -> None:
+        self.numbers: dict[ir.Value, Array] = {}
+        # A bit for each input that a value depends on.
+        self._sources = {value: 1 << bit for bit, value in enumerate(graph.inputs)}
+        self._room = _MAX_ELEMENTS
+        first = 1
+        for value in candidates:
+            if (size := math.prod(static_shape(value))) and self._reserve([value]):
+                numbers = np.arange(first, first + size, dtype=np.int32)
+                self.numbers[value] = numbers.reshape(static_shape(value))
+                first += size
+
+    def visit(self, node: ir.Node) -> None:
+        self._sources.update(dict.fromkeys(node.outputs, self._sources_of(node.inputs)))
+        if not any(value in self.numbers for value in node.inputs):
+            return
+        if node.op_type in RECURRENT_OPERATORS:
+            self._recur(node)
+        elif (state := self._updated_by(node)) is not None:
+            self.numbers[node.outputs[0]] = -abs(self.numbers[state])
+        elif node.op_type in MOVES:
+            self._move(node)
+
+    def _reserve(self, values: Sequence[ir.Value]) -> bool:
+        size = sum(math.prod(static_shape(value)) for value in values)
+        if size > self._room:
+            return False
+        self._room -= size
+        return True
+
+    def _sources_of(self, values: Sequence[ir.Value | None]) -> int:
+        sources = 0
+        for value in values:
+            sources |= 0 if value is None else self._sources.get(value, 0)
+        return sources
+
+    def _move(self, node: ir.Node) -> None:
+        count = len(node.inputs) if node.op_type == "Concat" else 1
+        data, settings = [required(value) for value in node.inputs[:count]], node.inputs[count:]
+        if any(value is not None and value.const_value is None for value in settings):
+            return
+        if self._reserve(node.outputs):
+            operands = [
+                self.numbers[v] if v in self.numbers else np.zeros(static_shape(v), np.int32)
+                for v in data
+            ]
+            moved = evaluate(node, [*operands, *map(constant_of, settings)])
+            self.numbers.update(zip(node.outputs, moved or [], strict=False))
+
+    def _recur(self, node: ir.Node) -> None:
+        layer = Recurrence.of(node)
+        for start_index, end_index in state_parts(node).values():
+            start = operand(node, start_index)
+            if start in self.numbers and end_index < len(node.outputs):
+                self.numbers[node.outputs[end_index]] = -abs(self.numbers[start])
+        # Some models take the state from the last step of the sequence.
+        is_forward = not any(direction.reverse for direction in layer.directions)
+        steps = node.outputs[0]
+        if is_forward and layer.initial_h in self.numbers and self._reserve([steps]):
+            self.numbers[steps] = np.zeros(static_shape(steps), np.int32)
+            by_step = np.moveaxis(self.numbers[steps], int(layer.batch_first), 0)
+            by_step[-1:] = -abs(self.numbers[layer.initial_h])
+
+    def _updated_by(self, node: ir.Node) -> ir.Value | None:
+        """The numbered value of which the node makes a shifted or scattered copy with new data."""
+        if node.op_type in _SCATTERS:
+            found = required(node.inputs[0]), node.inputs[1:]
+        elif not (shift := _drop_after_joining(node) or _join_after_dropping(node)):
+            return None
+        else:
+            found = shift
+        state, news = found
+        if state not in self.numbers or static_shape(state) != static_shape(node.outputs[0]):
+            return None
+        brings_news = self._sources_of(news) & ~self._sources[state]
+        return state if brings_news or (self.numbers[state] < 0).all() else None
+
+
+_Update = tuple[ir.Value, Sequence[ir.Value | None]]  # the state, and the data that enters it
+
+
+def _drop_after_joining(node: ir.Node) -> _Update | None:
+    """`concat(state, new)[-n:]`, or `concat(new, state)[:n]` if that keeps some of the state."""
+    join = required(node.inputs[0]).producer() if node.op_type == "Slice" else None
+    if join is None or join.op_type != "Concat":
+        return None
+    kept, whole = _kept(node, join)
+    if kept and kept.stop == whole:
+        return required(join.inputs[0]), join.inputs[1:]
+    if kept and kept.start == 0 and 2 * len(kept) > whole:
+        return required(join.inputs[-1]), join.inputs[:-1]
+    return None
+
+
+def _join_after_dropping(node: ir.Node) -> _Update | None:
+    """`concat(state[k:], new)` or `concat(new, state[:-k])`."""
+    if node.op_type != "Concat":
+        return None
+    for end, news in ((0, node.inputs[1:]), (-1, node.inputs[:-1])):
+        cut = required(node.inputs[end]).producer()
+        if cut is not None and cut.op_type == "Slice":
+            kept, whole = _kept(cut, node)
+            if kept and (kept.stop == whole if end == 0 else kept.start == 0):
+                return required(cut.inputs[0]), news
+    return None
+
+
+def _kept(cut: ir.Node, join: ir.Node) -> tuple[range, int]:
+    """What a Slice keeps of the axis of a Concat, if that is an unbroken part, and the axis's size."""
+    shape = static_shape(required(cut.inputs[0]))
+    axis = join.attributes.get_int("axis", 0) % len(shape)
+    ranges = {at: range(shape[at])[taken] for at, taken in (slice_ranges(cut) or {}).items()}
+    kept = ranges.pop(axis, range(0))
+    others_are_whole = all(taken == range(shape[at]) for at, taken in ranges.items())
+    is_part = others_are_whole and kept.step == 1 and len(kept) < shape[axis]
+    return kept if is_part else range(0), shape[axis]
