@@ -19,8 +19,8 @@ class Target:
     cache_bytes: int = 512 << 10  # the second-level cache that blocking assumes
 
 
-_V3 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "movbe", "lzcnt", "bmi", "bmi2")
-_V3 += ("avx", "avx2", "fma", "f16c")
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "movbe", "lzcnt", "bmi", "bmi2", "avx", "avx2", "fma", "f16c")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _X86 = ("x86_64", "x86_64-linux-gnu")
 

@@ -40,3 +40,8 @@ class Compiled:
     code_size: int | None = None  # the object's loaded sections, without its symbol tables
     index_checks: tuple[IndexCheck, ...] = ()
     extra_files: Mapping[str, bytes] = field(default_factory=dict)  # file name -> contents
+
+
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    """`size`, rounded up."""
+    return -(-size // alignment) * alignment

@@ -1,0 +1,100 @@
+// Windows that keep channels apart: depthwise convolution and pooling, over two axes.
+//
+// The input's channels are contiguous. Taps outside the input are left out. Depthwise weights are
+// packed as one panel per vector of channels (see tile.hpp), whose rows are the taps.
+#pragma once
+
+#include "maths.hpp"
+#include "shape.hpp"
+
+namespace gb {
+namespace {
+
+struct ChannelwiseShape {
+  int batch, batch_pitch;
+  Axis y, x;
+  int channels;
+};
+
+struct Depthwise {
+  static constexpr float kIdentity = 0.0f;
+  const float* weights;
+  GB_INLINE Vec add(Vec total, Vec x, int weight) const {
+    return total + x * load(weights + weight);
+  }
+};
+
+struct SumPool {
+  static constexpr float kIdentity = 0.0f;
+  GB_INLINE Vec add(Vec total, Vec x, int) const { return total + x; }
+};
+
+struct MaxPool {
+  static constexpr float kIdentity = -kInfinity;
+  GB_INLINE Vec add(Vec total, Vec x, int) const { return max(x, total); }
+};
+
+// `kPixels` neighbours in one output line. When the compiler unrolls the `kTaps` of a window's
+// line (0 leaves them a loop), neighbours share their loads.
+template <int kPixels, int kTaps, bool kAtEdge, class Window, class Epilogue>
+GB_INLINE void slide(const ChannelwiseShape& s, const float* image, int line, int out_x,
+                     const Window& window, const Epilogue& epilogue) {
+  const int y0 = s.y.start(digit(line, 1, s.y.outputs)), x0 = s.x.start(out_x);
+  for_each_vector(s.channels, [&](int channel, auto lanes) GB_INLINED {
+    Vec totals[kPixels];
+    GB_UNROLL
+    for (int p = 0; p < kPixels; ++p) totals[p] = splat(Window::kIdentity);
+
+    for (int tap_y = 0; tap_y < s.y.taps; ++tap_y) {
+      const int y = y0 + tap_y * s.y.dilation;
+      if (!s.y.holds(y)) continue;
+      const float* row = image + y * s.y.pitch + channel;
+      const auto add_tap = [&](int tap_x) GB_INLINED {
+        const int weight = (channel * s.y.taps + tap_y * kLanes) * s.x.taps + tap_x * kLanes;
+        GB_UNROLL
+        for (int p = 0; p < kPixels; ++p) {
+          const ptrdiff_t x = ptrdiff_t{x0} + (p * s.x.stride + tap_x * s.x.dilation);
+          if (kAtEdge && !s.x.holds(static_cast<int>(x))) continue;
+          totals[p] = window.add(totals[p], load(row + x * s.x.pitch, lanes), weight);
+        }
+      };
+      if constexpr (kTaps > 0) {
+        GB_UNROLL
+        for (int tap_x = 0; tap_x < kTaps; ++tap_x) add_tap(tap_x);
+      } else {
+        for (int tap_x = 0; tap_x < s.x.taps; ++tap_x) add_tap(tap_x);
+      }
+    }
+    GB_UNROLL
+    for (int p = 0; p < kPixels; ++p) {
+      epilogue(line * s.x.outputs + out_x + p, channel, lanes, totals[p]);
+    }
+  });
+}
+
+// Each output line is `kLead` tiles that may touch the left edge, `kInside` that touch none, the
+// rest, and a last tile of `kTailPixels`. Counting them here lets the edge tests fold away.
+template <int kPixels, int kTaps, int kLead, int kInside, int kTailPixels, class Shape,
+          class Window, class Epilogue>
+GB_KERNEL void channelwise(Shape shape, const float* input, Window window, Epilogue epilogue) {
+  const ChannelwiseShape& s = *shape;
+  GB_NO_UNROLL
+  for (int line = 0; line < s.batch * s.y.outputs; ++line) {
+    const float* image = input + digit(line, s.y.outputs) * s.batch_pitch;
+    const auto tiles = [&](int first, int end, auto at_edge) GB_INLINED {
+      GB_NO_UNROLL
+      for (int tile = first; tile < end; ++tile) {
+        slide<kPixels, kTaps, at_edge.value>(s, image, line, tile * kPixels, window, epilogue);
+      }
+    };
+    if constexpr (kLead > 0) tiles(0, kLead, Count<true>{});
+    if constexpr (kInside > 0) tiles(kLead, kLead + kInside, Count<false>{});
+    tiles(kLead + kInside, s.x.outputs / kPixels, Count<true>{});
+    if constexpr (kTailPixels > 0) {
+      slide<kTailPixels, kTaps, true>(s, image, line, s.x.outputs - kTailPixels, window, epilogue);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gb

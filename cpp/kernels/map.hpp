@@ -1,0 +1,45 @@
+// Loops over generated element-wise code.
+//
+// Generated functors see a tensor as rows and columns. They are called as `f(row, column, lanes)`,
+// or as an epilogue `f(row, column, lanes, result)`, and do their own loads and stores.
+// `kVectorized` says whether `lanes` is Whole and Part, or One.
+#pragma once
+
+#include "shape.hpp"
+
+namespace gb {
+namespace {
+
+struct Grid {
+  int rows, columns;
+};
+
+template <class Shape, class Body>
+GB_KERNEL void map(Shape shape, Body body) {
+  const Grid grid = *shape;
+  GB_NO_UNROLL
+  for (int row = 0; row < grid.rows; ++row) {
+    if constexpr (Body::kVectorized) {
+      for_each_vector(grid.columns, [&](int column, auto lanes) GB_INLINED {
+        body(row, column, lanes);
+      });
+    } else {
+      for (int column = 0; column < grid.columns; ++column) body(row, column, One{});
+    }
+  }
+}
+
+// Whether `test` is true everywhere.
+template <class Shape, class Test>
+GB_KERNEL bool all_of(Shape shape, Test test) {
+  const Grid grid = *shape;
+  for (int row = 0; row < grid.rows; ++row) {
+    for (int column = 0; column < grid.columns; ++column) {
+      if (!test(row, column, One{})) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+}  // namespace gb

@@ -1,0 +1,132 @@
+// Element-wise functions, each for a plain value and for a Vec alike.
+//
+// NaN stays NaN and infinities give their limits. The polynomials are minimax fits of relative
+// error; in float arithmetic, exp, log, tanh, erf and sigmoid are within 5e-7 of the true value.
+#pragma once
+
+#include "vector.hpp"
+
+namespace gb {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kNan = __builtin_nanf("");
+
+// `value` in the type of the first argument.
+template <class V>
+GB_INLINE V like(V, float value) {
+  return value - V{};
+}
+
+// These two expect a bound that is a number, and are then one instruction on most CPUs.
+template <class V>
+GB_INLINE V at_least(V x, V low) {
+  return x < low ? low : x;
+}
+template <class V>
+GB_INLINE V at_most(V x, V high) {
+  return x > high ? high : x;
+}
+
+template <class V>
+GB_INLINE V max(V a, V b) {
+  return b != b ? b : at_least(a, b);
+}
+template <class V>
+GB_INLINE V min(V a, V b) {
+  return b != b ? b : at_most(a, b);
+}
+
+template <class V>
+GB_INLINE V abs(V x) {
+  return from_bits(to_bits(x) & 0x7fffffffu);
+}
+
+template <class V>
+GB_INLINE V within(V x, float bound) {
+  return at_most(at_least(x, like(x, -bound)), like(x, bound));
+}
+
+// Coefficients from the constant term up.
+template <class V, class... Higher>
+GB_INLINE V polynomial(V x, float constant, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return like(x, constant);
+  } else {
+    return polynomial(x, higher...) * x + constant;
+  }
+}
+
+// Adding this rounds a small float to an integer, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+// ln 2 in two parts, the first so short that its product with an exponent is exact.
+constexpr float kLn2High = 0x1.62e4p-1f;
+constexpr float kLn2Low = 1.428606820e-6f;
+
+template <class V>
+inline V exp(V x) {
+  // Masked attention scores would otherwise underflow, which some CPUs do very slowly.
+  const auto vanishes = x < -104.0f;
+  x = vanishes ? V{} : at_most(x, like(x, 89.0f));
+  const V rounded = x * 1.442695041f + kRounder;
+  const V n = rounded - kRounder;
+  const V r = x - n * kLn2High - n * kLn2Low;
+  const V power = polynomial(r, 1.0f, 1.0f, 4.999999341e-1f, 1.666652011e-1f, 4.166839422e-2f,
+                             8.368780548e-3f, 1.381446685e-3f);
+  // 2^n as two factors, since it may lie outside the normal range when the result does not.
+  const auto exponents = to_bits(rounded) - (to_bits(kRounder) - 254u);
+  const auto half = exponents >> 1;
+  return vanishes ? V{} : power * from_bits(half << 23) * from_bits((exponents - half) << 23);
+}
+
+template <class V>
+inline V log(V x) {
+  // x = m * 2^n with m between the square roots of 1/2 and 2, and log m = 2 atanh s.
+  const auto subnormal = x < 0x1p-126f;
+  const uint32_t root_half = to_bits(0.70710678f);
+  const auto bits = to_bits(subnormal ? x * 0x1p23f : x) + (to_bits(1.0f) - root_half);
+  const V m = from_bits((bits & 0x7fffffu) + root_half);
+  const V biased = from_bits((bits >> 23) + to_bits(kRounder)) - kRounder;
+  const V n = biased - (subnormal ? like(x, 150.0f) : like(x, 127.0f));
+  const V s = (m - 1.0f) / (m + 1.0f);
+  const V series = polynomial(s * s, 1.0f, 3.333338824e-1f, 1.998876348e-1f, 1.493607771e-1f);
+  const V result = n * kLn2High + ((s + s) * series + n * kLn2Low);
+  const V not_positive = x == 0.0f ? like(x, -kInfinity) : like(x, kNan);
+  return x > 0.0f ? (x < kInfinity ? result : x) : not_positive;
+}
+
+// Both ratios below pass 1 before their input's bound, so that they saturate exactly.
+template <class V>
+inline V tanh(V x) {
+  x = within(x, 11.0f);
+  const V z = x * x;
+  const V p = polynomial(z, 1.0f, 1.338102806e-1f, 3.495590923e-3f, 2.060912514e-5f,
+                         1.335471468e-8f);
+  const V q = polynomial(z, 1.0f, 4.671434366e-1f, 2.587699303e-2f, 3.285639254e-4f,
+                         7.776581376e-7f);
+  return within(x * p / q, 1.0f);
+}
+
+template <class V>
+inline V erf(V x) {
+  x = within(x, 4.5f);
+  const V z = x * x;
+  const V p = polynomial(z, 1.128379146f, 1.904067470e-1f, 5.274876460e-2f, 3.765630044e-3f,
+                         2.848831981e-4f, 2.050087512e-6f);
+  const V q = polynomial(z, 1.0f, 5.020763269e-1f, 1.141092315e-1f, 1.496924285e-2f,
+                         1.162539006e-3f, 3.809174205e-5f);
+  return within(x * p / q, 1.0f);
+}
+
+template <class V>
+inline V sigmoid(V x) {
+  return 1.0f / (1.0f + exp(-x));
+}
+
+template <class V>
+GB_INLINE V sqrt(V x) {
+  return per_lane([](float value) GB_INLINED { return __builtin_sqrtf(value); }, x);
+}
+
+}  // namespace
+}  // namespace gb

@@ -1,0 +1,42 @@
+// Matrix products. `a` may have any strides. `b` is packed (see tile.hpp) or, when `b_row` is not
+// zero, has unit-stride rows of whole vectors that lie `b_row` floats apart.
+#pragma once
+
+#include "tile.hpp"
+
+namespace gb {
+namespace {
+
+struct MatMulShape {
+  int rows, columns, depth, block_rows;
+  int a_row, a_step, b_row;
+  int batch, a_batch, b_batch;
+};
+
+// One product, whose rows the epilogue knows as `first_row` onward.
+template <class Tiles, class Epilogue>
+GB_INLINE void multiply(const MatMulShape& s, const float* a, const float* b,
+                        const Epilogue& epilogue, int first_row = 0) {
+  const auto body = [&](auto tile, int row, int column) GB_INLINED {
+    using T = decltype(tile);
+    const float* runs[T::kRows];
+    GB_UNROLL
+    for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row + r * s.a_row;
+    const float* panel = b + column * (s.b_row ? 1 : s.depth);
+    tile.accumulate(runs, s.a_step, panel, s.b_row ? s.b_row : T::kColumns, s.depth);
+    tile.finish(epilogue, first_row + row, column, s.columns);
+  };
+  for_each_tile<Tiles>(s.rows, s.columns, s.block_rows, body);
+}
+
+template <class Tiles, class Shape, class Epilogue>
+GB_KERNEL void matmul(Shape shape, const float* a, const float* b, Epilogue epilogue) {
+  const MatMulShape& s = *shape;
+  GB_NO_UNROLL
+  for (int i = 0; i < s.batch; ++i) {
+    multiply<Tiles>(s, a + i * s.a_batch, b + i * s.b_batch, epilogue, i * s.rows);
+  }
+}
+
+}  // namespace
+}  // namespace gb

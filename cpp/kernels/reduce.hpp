@@ -1,0 +1,97 @@
+// Reductions of a generated term, by a generated `combine(a, b)` that starts from `identity`.
+//
+// Terms are combined in blocks and the blocks with each other, so that rounding errors in a long
+// sum grow with the block's length and not the sum's.
+#pragma once
+
+#include "maths.hpp"
+#include "shape.hpp"
+
+namespace gb {
+namespace {
+
+constexpr int kReduceBlock = 256;
+
+// The term has `rows * depth` rows of `columns`; each run of `depth` rows gives one row of results.
+struct ReduceShape {
+  int rows, depth, columns;
+};
+
+// Combines `term(0) .. term(count - 1)`, in four chains to hide the latency of `combine`.
+template <class T, class Combine, class Term>
+GB_INLINE T combine_all(int count, T identity, Combine combine, Term term) {
+  T total = identity;
+  GB_NO_UNROLL
+  for (int first = 0; first < count; first += kReduceBlock) {
+    const int end = at_most(first + kReduceBlock, count);
+    T chains[4] = {identity, identity, identity, identity};
+    int i = first;
+    if constexpr (kLanes > 1) {
+      GB_NO_UNROLL
+      for (; i + 4 <= end; i += 4) {
+        GB_UNROLL
+        for (int c = 0; c < 4; ++c) chains[c] = combine(chains[c], term(i + c));
+      }
+      chains[0] = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
+    }
+    for (; i < end; ++i) chains[0] = combine(chains[0], term(i));
+    total = combine(total, chains[0]);
+  }
+  return total;
+}
+
+// Combines a run of `count` floats, which `term(first, lanes)` gives, lane by lane.
+template <class Combine, class Term>
+GB_INLINE Vec combine_run(int count, float identity, Combine combine, Term term) {
+  Vec total = combine_all(count / kLanes, splat(identity), combine,
+                          [&](int i) GB_INLINED { return term(i * kLanes, Whole{}); });
+  if constexpr (kLanes > 1) {
+    const Part rest{count % kLanes};
+    if (rest.count) {
+      total = combine(total, fill_rest(term(count - rest.count, rest), rest, identity));
+    }
+  }
+  return total;
+}
+
+// Reduces the columns too: one result for each row.
+template <class T, class Shape, class Combine, class Term, class Epilogue>
+GB_KERNEL void reduce_rows(Shape shape, T identity, Combine combine, Term term, Epilogue epilogue) {
+  const ReduceShape s = *shape;
+  GB_NO_UNROLL
+  for (int row = 0; row < s.rows; ++row) {
+    const int first = row * s.depth;
+    if constexpr (Term::kVectorized) {
+      Vec total = splat(identity);
+      for (int at = first; at < first + s.depth; ++at) {
+        const auto run = [&](int column, auto lanes) GB_INLINED { return term(at, column, lanes); };
+        total = combine(total, combine_run(s.columns, identity, combine, run));
+      }
+      epilogue(row, 0, One{}, fold_lanes(total, combine));
+    } else {
+      T total = identity;
+      for (int at = first; at < first + s.depth; ++at) {
+        const auto one = [&](int column) GB_INLINED { return term(at, column, One{}); };
+        total = combine(total, combine_all(s.columns, identity, combine, one));
+      }
+      epilogue(row, 0, One{}, total);
+    }
+  }
+}
+
+// Keeps the columns, and works on a vector of them at a time.
+template <class T, class Shape, class Combine, class Term, class Epilogue>
+GB_KERNEL void reduce_columns(Shape shape, T identity, Combine combine, Term term,
+                              Epilogue epilogue) {
+  const ReduceShape s = *shape;
+  GB_NO_UNROLL
+  for (int row = 0; row < s.rows; ++row) {
+    for_each_vector(s.columns, [&](int column, auto lanes) GB_INLINED {
+      const auto one = [&](int i) GB_INLINED { return term(row * s.depth + i, column, lanes); };
+      epilogue(row, column, lanes, combine_all(s.depth, splat(identity), combine, one));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace gb

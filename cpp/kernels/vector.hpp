@@ -1,0 +1,158 @@
+// The thin layer that float kernels are written over.
+//
+// GB_LANES is the number of floats in a Vec. Above 1 it is a compiler vector (GCC, Clang); at 1 it
+// is a plain float, for any C++17 compiler. Nothing here reads or writes past the lanes asked for,
+// and nothing needs alignment. All kernels have internal linkage, so that bundles built for
+// different CPUs can share a program.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define GB_INLINED __attribute__((always_inline))
+#define GB_KERNEL __attribute__((noinline))
+#define GB_COPY_BYTES __builtin_memcpy
+#define GB_UNROLL _Pragma("GCC unroll 64")
+#define GB_NO_UNROLL _Pragma("GCC unroll 1")
+#else
+#include <string.h>
+#define GB_INLINED
+#define GB_KERNEL
+#define GB_COPY_BYTES memcpy
+#define GB_UNROLL
+#define GB_NO_UNROLL
+#endif
+#define GB_INLINE GB_INLINED inline
+
+namespace gb {
+namespace {
+
+constexpr int kLanes = GB_LANES;
+
+// How many lanes an access covers: a whole Vec, its first `count`, or one plain value.
+struct Whole {
+  static constexpr int count = kLanes;
+};
+struct Part {
+  int count;
+};
+struct One {};
+
+template <class To, class From>
+GB_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  GB_COPY_BYTES(&to, &from, sizeof to);
+  return to;
+}
+
+// Scalar code uses the same vocabulary as vector code.
+GB_INLINE uint32_t to_bits(float x) { return bit_cast<uint32_t>(x); }
+GB_INLINE float from_bits(uint32_t x) { return bit_cast<float>(x); }
+template <class Function, class... Rest>
+GB_INLINE float per_lane(Function function, float x, Rest... rest) {
+  return function(x, rest...);
+}
+
+#if GB_LANES > 1
+
+typedef float Vec __attribute__((vector_size(4 * GB_LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * GB_LANES)));
+using Mask = decltype(Vec{} < Vec{});
+
+GB_INLINE Bits to_bits(Vec x) { return bit_cast<Bits>(x); }
+GB_INLINE Vec from_bits(Bits x) { return bit_cast<Vec>(x); }
+GB_INLINE Vec splat(float x) { return x - Vec{}; }  // unlike x + 0, this keeps -0
+GB_INLINE Mask splat(bool x) { return Mask{} - int32_t{x}; }
+GB_INLINE float lane(Vec x, int i) { return x[i]; }
+GB_INLINE bool lane(Mask x, int i) { return x[i] != 0; }
+GB_INLINE void set_lane(Vec& x, int i, float value) { x[i] = value; }
+GB_INLINE void set_lane(Mask& x, int i, bool value) { x[i] = -int32_t{value}; }
+
+template <class Function, class... Rest>
+GB_INLINE Vec per_lane(Function function, Vec x, Rest... rest) {
+  GB_UNROLL
+  for (int i = 0; i < kLanes; ++i) x[i] = function(x[i], rest[i]...);
+  return x;
+}
+
+#else
+
+using Vec = float;
+using Mask = bool;
+
+GB_INLINE Vec splat(float x) { return x; }
+GB_INLINE Mask splat(bool x) { return x; }
+template <class T>
+GB_INLINE T lane(T x, int) {
+  return x;
+}
+template <class T>
+GB_INLINE void set_lane(T& x, int, T value) {
+  x = value;
+}
+
+#endif
+
+// Loads floats as a Vec or bools as a Mask, `step` elements apart. Other lanes are zero.
+template <class T, class Lanes>
+GB_INLINE auto load(const T* from, Lanes lanes, int step = 1) {
+  auto x = splat(T{});
+  GB_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < lanes.count) set_lane(x, i, from[i * step]);
+  }
+  return x;
+}
+
+GB_INLINE Vec load(const float* from, Whole = {}) {
+  Vec x;
+  GB_COPY_BYTES(&x, from, sizeof x);
+  return x;
+}
+
+template <class T, class V, class Lanes>
+GB_INLINE void store(T* to, V x, Lanes lanes, int step = 1) {
+  GB_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < lanes.count) to[i * step] = lane(x, i);
+  }
+}
+
+GB_INLINE void store(float* to, Vec x, Whole = {}) { GB_COPY_BYTES(to, &x, sizeof x); }
+
+// `x`, with `fill` in the lanes that are not covered.
+GB_INLINE Vec fill_rest(Vec x, Whole, float) { return x; }
+GB_INLINE Vec fill_rest(Vec x, Part lanes, float fill) {
+  Vec index = {};
+  GB_UNROLL
+  for (int i = 0; i < kLanes; ++i) set_lane(index, i, static_cast<float>(i));
+  return index < static_cast<float>(lanes.count) ? x : splat(fill);
+}
+
+// Combines all lanes pairwise.
+template <class Combine>
+GB_INLINE float fold_lanes(Vec x, Combine combine) {
+  GB_UNROLL
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    Vec swapped = x;
+    GB_UNROLL
+    for (int i = 0; i < kLanes; ++i) set_lane(swapped, i, lane(x, i ^ half));
+    x = combine(x, swapped);
+  }
+  return lane(x, 0);
+}
+
+// Calls `body(first, lanes)` for each vector of a run of `count` floats.
+template <class Body>
+GB_INLINE void for_each_vector(int count, Body body) {
+  int first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, Whole{});
+  if constexpr (kLanes > 1) {
+    if (first < count) body(first, Part{count - first});
+  }
+}
+
+}  // namespace
+}  // namespace gb

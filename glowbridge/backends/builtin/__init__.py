@@ -1,0 +1,59 @@
+"""The built-in back end: lower -> fuse -> tile and pack -> plan memory -> emit."""
+
+import tempfile
+from pathlib import Path
+
+from glowbridge.backends.builtin.emit import emit
+from glowbridge.backends.builtin.fuse import fuse
+from glowbridge.backends.builtin.lower import lower
+from glowbridge.backends.builtin.primitives import CheckRange
+from glowbridge.backends.builtin.regions import lay_out
+from glowbridge.backends.builtin.schedule import schedule
+from glowbridge.backends.objects import code_size
+from glowbridge.bundle.compiled import Compiled, IndexCheck
+from glowbridge.network import Network
+from glowbridge.options import BuildOptions
+from glowbridge.progress import Progress, silent
+from glowbridge.toolchain import CPP_ROOT, compile_object
+
+_OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
+
+
+def compile_network(network: Network, build: BuildOptions, progress: Progress = silent) -> Compiled:
+    progress("fusing layers and packing weights")
+    program = lower(network)
+    primitives = fuse(program.primitives)
+    calls = schedule(primitives, build)
+    regions = lay_out(calls, program.inputs + program.outputs)
+    source = emit(calls, regions.offsets, build)
+
+    progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
+    object_code = _compile(source, build)
+    return Compiled(
+        backend="builtin",
+        object_code=object_code,
+        constants=regions.constants,
+        input_offsets={str(port.name): regions.offsets[port] for port in program.inputs},
+        output_offsets={str(port.name): regions.offsets[port] for port in program.outputs},
+        mutable_size=regions.mutable_size,
+        activations_size=regions.activations.size,
+        activations_lower_bound=regions.activations.lower_bound,
+        code_size=code_size(object_code),
+        index_checks=tuple(_describe(p) for p in primitives if isinstance(p, CheckRange)),
+        extra_files={f"{build.name}.layers.inc": source.encode()},
+    )
+
+
+def _compile(source: str, build: BuildOptions) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as folder:
+        path, output = Path(folder, f"{build.name}.layers.cpp"), Path(folder, "layers.o")
+        path.write_text(source)
+        flags = [_OPTIMIZATION[build.optimize], "-I", str(CPP_ROOT)]
+        compile_object(path, output, build.target, flags, build.cc)
+        return output.read_bytes()
+
+
+def _describe(check: CheckRange) -> IndexCheck:
+    buffer = check.values.buffer
+    source = buffer.name if buffer.role == "input" else None
+    return IndexCheck(check.layers[0], check.low, check.high, source)

@@ -1,0 +1,57 @@
+"""The program after scheduling: a list of kernel calls on buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from glowbridge.backends.builtin.views import View
+
+Numbers = tuple["int | Numbers", ...]
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A kernel's shape: one of its structs, and the members in order."""
+
+    struct: str
+    members: Numbers
+
+
+@dataclass(frozen=True)
+class Functor:
+    """A generated struct. Calls whose `definition` is the same share one type."""
+
+    title: str
+    definition: str
+    members: tuple["Operand", ...] = ()
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """One of the kernels' own structs; a Functor among `types` stands for its type."""
+
+    struct: str
+    types: tuple["str | bool | Functor", ...] = ()
+    members: tuple["Operand", ...] = ()
+
+
+# A View is passed as a pointer to its first element, None as a null pointer, a str as it is.
+Operand = View | Descriptor | Functor | Aggregate | str | None
+
+
+@dataclass
+class Call:
+    kernel: str  # with its template arguments
+    operands: tuple[Operand, ...]
+    layers: tuple[str, ...] = ()
+    result: View | None = None
+    may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
+    failure: int = 0  # if set, the kernel returns a bool, and false ends the run with this status
+
+    def views(self) -> Iterator[View]:
+        pending = list(reversed(self.operands))
+        while pending:
+            operand = pending.pop()
+            if isinstance(operand, View):
+                yield operand
+            elif isinstance(operand, Functor | Aggregate):
+                pending.extend(reversed(operand.members))

@@ -1,0 +1,94 @@
+"""Writes the C++ file: the shapes and functors, then one commented call for each layer."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from glowbridge.backends.builtin.calls import Aggregate, Call, Descriptor, Functor, Numbers, Operand
+from glowbridge.backends.builtin.cpp import C_TYPES, template
+from glowbridge.backends.builtin.views import Buffer, View
+from glowbridge.options import BuildOptions
+from glowbridge.toolchain import CPP_ROOT
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, "."),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_REGIONS = {"constant": "weights", "input": "io", "output": "io", "activation": "work"}
+# Compilers take more than linear time over one long function.
+_CALLS_PER_FUNCTION = 200
+
+
+@dataclass(frozen=True)
+class _Statement:
+    comment: str
+    kernel: str
+    arguments: list[str]
+    failure: int
+
+
+def emit(calls: Sequence[Call], offsets: dict[Buffer, int], options: BuildOptions) -> str:
+    speller = _Speller(offsets, fixed=options.optimize == "speed")
+    statements = [
+        _Statement(
+            _comment(call), call.kernel, list(map(speller.spell, call.operands)), call.failure
+        )
+        for call in calls
+    ]
+    return _TEMPLATES.get_template("layers.cpp.j2").render(
+        options=options,
+        headers=sorted(path.name for path in (CPP_ROOT / "kernels").glob("*.hpp")),
+        descriptors=[(d.struct, name, _braced(d.members)) for d, name in speller.shapes.items()],
+        functors=speller.functors,
+        parts=[
+            statements[first : first + _CALLS_PER_FUNCTION]
+            for first in range(0, len(statements), _CALLS_PER_FUNCTION)
+        ],
+    )
+
+
+def _comment(call: Call) -> str:
+    # As JSON strings, the user's names can't end the comment or continue it.
+    names = ", ".join(map(json.dumps, call.layers)) or "a copy to an output"
+    shape = "x".join(map(str, call.result.shape)) if call.result else ""
+    return f"{names} -> {shape}" if shape else names
+
+
+def _braced(members: Numbers) -> str:
+    return "{" + ", ".join(_braced(x) if isinstance(x, tuple) else str(x) for x in members) + "}"
+
+
+class _Speller:
+    """Spells operands, and names each distinct descriptor and functor once."""
+
+    def __init__(self, offsets: dict[Buffer, int], fixed: bool) -> None:
+        self._offsets, self._fixed = offsets, fixed
+        self.shapes: dict[Descriptor, str] = {}
+        self.functors: dict[str, str] = {}  # definition -> name
+
+    def spell(self, operand: Operand) -> str:
+        match operand:
+            case None:
+                return "nullptr"
+            case str():
+                return operand
+            case View(buffer=buffer):
+                offset = self._offsets[buffer] + operand.offset * buffer.dtype.itemsize
+                return f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
+            case Descriptor():
+                name = self.shapes.setdefault(operand, f"kShape{len(self.shapes)}")
+                return f"Fixed<{name}>{{}}" if self._fixed else f"&{name}"
+            case Functor():
+                struct = self._type_of(operand)
+            case Aggregate():
+                types = [self._type_of(x) if isinstance(x, Functor) else x for x in operand.types]
+                struct = template(operand.struct, *types)
+        return f"{struct}{{{', '.join(map(self.spell, operand.members))}}}"
+
+    def _type_of(self, functor: Functor) -> str:
+        return self.functors.setdefault(functor.definition, f"{functor.title}{len(self.functors)}")

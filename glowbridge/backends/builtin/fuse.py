@@ -1,0 +1,179 @@
+"""Removes passes over memory. Every element is still computed by the same operations."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from glowbridge.backends.builtin.expressions import (
+    COSTLY,
+    Expr,
+    Load,
+    cost,
+    is_vectorizable,
+    loads,
+    replace_loads,
+    replace_views,
+    walk,
+)
+from glowbridge.backends.builtin.primitives import Map, Primitive, Producer, Reduce
+from glowbridge.backends.builtin.views import BOOL, FLOAT, Buffer, View
+
+# Keeps fusion linear in the graph's size, and a fused loop within the registers.
+_MAX_NODES = 64
+
+
+def fuse(primitives: list[Primitive]) -> list[Primitive]:
+    primitives = _drop_unused(primitives)
+    primitives = _inline_maps(primitives)
+    primitives = _attach_epilogues(primitives)
+    return _write_in_place_of_copies(primitives)
+
+
+def _drop_unused(primitives: list[Primitive]) -> list[Primitive]:
+    needed: set[Buffer] = set()
+    kept = []
+    for primitive in reversed(primitives):
+        written = [view.buffer for view in primitive.writes()]
+        if not written or any(b in needed or b.role == "output" for b in written):
+            needed.update(view.buffer for view in primitive.reads())
+            kept.append(primitive)
+    return kept[::-1]
+
+
+class _Readers:
+    """Which primitives read each buffer, kept true as they merge."""
+
+    def __init__(self, primitives: list[Primitive]) -> None:
+        self._of: defaultdict[Buffer, set[Primitive]] = defaultdict(set)
+        for primitive in primitives:
+            for view in primitive.reads():
+                self._of[view.buffer].add(primitive)
+
+    def sole_consumer(self, producer: Producer) -> Primitive | None:
+        """The only reader of a temporary that `producer` alone fills."""
+        out = producer.out
+        readers = self._of[out.buffer]
+        private = out.buffer.role == "activation" and out.covers_buffer
+        return next(iter(readers)) if private and len(readers) == 1 else None
+
+    def hand_over(self, absorbed: Primitive, survivor: Primitive) -> None:
+        for view in absorbed.reads():
+            self._of[view.buffer].discard(absorbed)
+            self._of[view.buffer].add(survivor)
+
+
+def _inline_maps(primitives: list[Primitive]) -> list[Primitive]:
+    """Compute a map inside the map or reduction that reads it."""
+    readers = _Readers(primitives)
+    absorbed: set[Primitive] = set()
+    # Backward, so that the branches of x * sigmoid(x) have merged by the time x is reached.
+    for producer in reversed(primitives):
+        if not isinstance(producer, Map):
+            continue
+        consumer = readers.sole_consumer(producer)
+        if isinstance(consumer, Map) and (expr := _inlined(producer, consumer.expr)):
+            consumer.expr = expr
+        elif isinstance(consumer, Reduce) and (expr := _inlined(producer, consumer.term)):
+            consumer.term = expr
+        else:
+            continue
+        consumer.layers = _joined(producer, consumer)
+        readers.hand_over(producer, consumer)
+        absorbed.add(producer)
+    return [primitive for primitive in primitives if primitive not in absorbed]
+
+
+def _inlined(producer: Map, expr: Expr) -> Expr | None:
+    uses = [node for node in loads(expr) if node.view.buffer is producer.out.buffer]
+    views = {node.view for node in uses}
+    recomputes = sum(view.size for view in views) > producer.out.size
+    if (
+        any(node.shift for node in uses)
+        or (recomputes and producer.expr.children)
+        or len(walk(expr)) + len(views) * len(walk(producer.expr)) > _MAX_NODES
+        or _would_slow(producer.expr, expr)
+        or _would_slow(expr, producer.expr)
+    ):
+        return None
+    bodies = {}
+    for view in views:
+        moved = _seen_through([node.view for node in loads(producer.expr)], producer.out, view)
+        if moved is None:
+            return None
+        bodies[view] = replace_views(producer.expr, moved.__getitem__)
+    return replace_loads(expr, lambda node: bodies.get(node.view, node))
+
+
+def _would_slow(costly: Expr, other: Expr) -> bool:
+    """Whether integers in `other` could take `costly` off the vector path."""
+    return cost(costly) >= COSTLY and any(x.dtype not in (FLOAT, BOOL) for x in walk(other))
+
+
+def _seen_through(views: list[View], whole: View, other: View) -> dict[View, View] | None:
+    """Restate `views`, which are indexed like `whole`, for another view of `whole`'s buffer."""
+    moved = {view: view.permute(whole.memory_order).through(other) for view in views}
+    found = {view: new for view, new in moved.items() if new is not None}
+    return found if len(found) == len(moved) else None
+
+
+def _attach_epilogues(primitives: list[Primitive]) -> list[Primitive]:
+    """Apply a map to a kernel's results while they are still in registers."""
+    readers = _Readers(primitives)
+    # The merged primitive runs where the map did, when the map's other operands are ready.
+    runs_as: dict[Primitive, Primitive | None] = {}
+    for producer in reversed(primitives):
+        if not isinstance(producer, Producer) or isinstance(producer, Map):
+            continue
+        consumer = readers.sole_consumer(producer)
+        if isinstance(consumer, Map) and _attach(producer, consumer):
+            readers.hand_over(consumer, producer)
+            runs_as[consumer], runs_as[producer] = producer, None
+    return [p for primitive in primitives if (p := runs_as.get(primitive, primitive))]
+
+
+def _attach(producer: Producer, consumer: Map) -> bool:
+    uses = [node for node in loads(consumer.expr) if node.view.buffer is producer.out.buffer]
+    whole = uses[0].view
+    if not whole.covers_buffer or any(node.shift or node.view != whole for node in uses):
+        return False
+    moved = _seen_through([consumer.out, *consumer.reads()], whole, producer.out)
+    if moved is None:
+        return False
+    expr = replace_loads(
+        consumer.expr,
+        lambda node: producer.expr if node.view == whole else replace(node, view=moved[node.view]),
+    )
+    if not isinstance(producer, Reduce) and not is_vectorizable(expr, [producer.out.rank - 1]):
+        return False
+    producer.out, producer.expr = moved[consumer.out], expr
+    producer.layers = _joined(producer, consumer)
+    return True
+
+
+def _joined(first: Primitive, second: Primitive) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(first.layers + second.layers))
+
+
+def _write_in_place_of_copies(primitives: list[Primitive]) -> list[Primitive]:
+    """A temporary that is copied whole into a concatenation or an output lives there instead."""
+    homes: dict[Buffer, View] = {}
+
+    def rehoused(view: View) -> View:
+        while home := homes.get(view.buffer):
+            view = replace(view, buffer=home.buffer, offset=home.offset + view.offset)
+        return view
+
+    kept = []
+    for copy in primitives:
+        if isinstance(copy, Map) and isinstance(copy.expr, Load) and copy.expr.shift is None:
+            source, destination = rehoused(copy.expr.view), rehoused(copy.out)
+            if (
+                source.buffer.role == "activation"
+                and source.covers_buffer
+                and destination.permute(source.memory_order).is_contiguous
+            ):
+                homes[source.buffer] = destination
+                continue
+        kept.append(copy)
+    for primitive in kept:
+        primitive.replace_views(rehoused)
+    return kept

@@ -1,0 +1,162 @@
+"""The few operations that every ONNX operator is built from. They say what, not how.
+
+Images are channels-last here: (batch, *spatial, channels).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+from glowbridge.backends.builtin.expressions import RESULT, Expr, Operation, loads, replace_views
+from glowbridge.backends.builtin.views import View
+
+_WRITTEN = {"written": True}
+
+
+@dataclass(eq=False)
+class Primitive:
+    layers: tuple[str, ...] = field(default=(), kw_only=True)  # the user's names for it
+
+    def _members(self, written: bool) -> list[object]:
+        return [getattr(self, f.name) for f in fields(self) if ("written" in f.metadata) == written]
+
+    def writes(self) -> list[View]:
+        return [member for member in self._members(written=True) if isinstance(member, View)]
+
+    def reads(self) -> list[View]:
+        members = self._members(written=False)
+        loaded = [node.view for x in members if isinstance(x, Expr) for node in loads(x)]
+        return [member for member in members if isinstance(member, View)] + loaded
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        for name, member in list(vars(self).items()):
+            if isinstance(member, View):
+                setattr(self, name, change(member))
+            elif isinstance(member, Expr):
+                setattr(self, name, replace_views(member, change))
+
+
+@dataclass(eq=False)
+class Producer(Primitive):
+    """Stores `expr` to each element of `out`. The views in `expr` have the shape of `out`.
+
+    Except in a Map, `expr` is an epilogue: its Argument is the primitive's own result.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    expr: Expr = field(default=RESULT, kw_only=True)
+
+    def elementwise_reads(self) -> list[View]:
+        """The reads of which element `i` is not needed once element `i` of `out` is written."""
+        return [node.view for node in loads(self.expr) if node.shift is None]
+
+
+@dataclass(eq=False)
+class Map(Producer):
+    """Only `expr`: element-wise maths, copies between layouts, and gathers."""
+
+
+@dataclass(eq=False)
+class Reduce(Producer):
+    """`term` has the axes of `out`, then those of `reduced`."""
+
+    term: Expr
+    reduced: tuple[int, ...]
+    combine: Operation
+    identity: float
+
+
+@dataclass(eq=False)
+class MatMul(Producer):
+    """(*batch, rows, depth) times (*batch, depth, columns)."""
+
+    a: View
+    b: View
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one axis, tap `t` of output `o` reads input `o * stride + t * dilation - pad`."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: int = 0
+
+    def positions(self, output: int) -> range:
+        start = output * self.stride - self.pad
+        return range(start, start + self.taps * self.dilation, self.dilation)
+
+    def margins(self, inputs: int, outputs: int) -> tuple[int, int]:
+        """How far it reads before and after the input."""
+        return max(self.pad, 0), max(self.positions(outputs - 1)[-1] + 1 - inputs, 0)
+
+
+@dataclass(eq=False)
+class Convolution(Producer):
+    """`weights` is (*taps, channels of a group, filters of all groups)."""
+
+    x: View
+    weights: View
+    windows: tuple[Window, ...]
+    groups: int
+
+
+@dataclass(eq=False)
+class Channelwise(Producer):
+    """A window over at most two axes of each channel, which must be contiguous in `x`."""
+
+    x: View
+    windows: tuple[Window, ...]
+    kind: Literal["Depthwise", "SumPool", "MaxPool"]
+    weights: View | None = None  # of Depthwise: (*taps, channels)
+
+
+@dataclass(eq=False)
+class Standardize(Producer):
+    """Brings the last axis of a contiguous `x` to a mean of zero and a variance of one."""
+
+    x: View
+    epsilon: float
+
+    def elementwise_reads(self) -> list[View]:
+        return [self.x, *super().elementwise_reads()]
+
+
+@dataclass(eq=False)
+class Softmax(Primitive):
+    """Over the last axis; both views are contiguous."""
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+
+
+@dataclass(eq=False, kw_only=True)
+class Recurrent(Primitive):
+    """One direction of a recurrent layer. Gates are in ONNX's order; states are contiguous."""
+
+    kind: str
+    y: View | None = field(metadata=_WRITTEN)  # (steps, batch, hidden), units contiguous
+    h: View = field(metadata=_WRITTEN)  # (batch, hidden)
+    c: View | None = field(metadata=_WRITTEN)
+    x: View  # (steps, batch, inputs)
+    input_weights: View  # (inputs, gates, hidden)
+    state_weights: View  # (hidden, gates, hidden)
+    bias: View  # (gates, hidden)
+    candidate_bias: View | None  # (hidden), which a GRU keeps apart from `bias`
+    peepholes: View | None  # (3, hidden)
+    initial_h: View | None
+    initial_c: View | None
+    active: View | None  # contiguous bools (steps, batch); false past a sequence's end
+    activations: tuple[Expr, ...]  # of an Argument alone
+    input_forget: bool
+    linear_before_reset: bool
+
+
+@dataclass(eq=False)
+class CheckRange(Primitive):
+    """Ends the run with an error unless every value lies in `low..high`."""
+
+    values: View
+    low: int
+    high: int

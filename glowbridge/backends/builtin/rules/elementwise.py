@@ -1,0 +1,153 @@
+"""Operators that are one expression of their broadcast inputs."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from glowbridge.backends.builtin import functions as f
+from glowbridge.backends.builtin.builder import UnsupportedError
+from glowbridge.backends.builtin.expressions import (
+    ADD,
+    DIVIDE,
+    MULTIPLY,
+    SUBTRACT,
+    Expr,
+    Literal,
+    Operation,
+    is_integer,
+    load,
+)
+from glowbridge.backends.builtin.rules.layer import Layer, rule
+from glowbridge.backends.builtin.views import FLOAT, View
+
+_NOT = Operation("Not", "!{}")
+_XOR = Operation("Xor", "{} ^ {}")
+_POWER = f.per_lane("Pow", "pow", operands=2)
+_FLOAT_REMAINDER = f.per_lane("Mod", "fmod", operands=2)
+_INTEGER_REMAINDER = Operation("Mod", "gb::remainder({}, {})")
+_LIBRARY = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+
+
+def _chain(operation: Operation) -> Callable[..., Expr]:
+    return lambda *operands: functools.reduce(operation, operands)
+
+
+def _sign(x: Expr) -> Expr:
+    negative = x if x.dtype.kind == "u" else f.WHERE(f.LESS(x, 0), -1, x)
+    return f.WHERE(f.LESS(0, x), 1, negative)
+
+
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        curve = f.TANH((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        curve = f.ERF(x * math.sqrt(0.5))
+    return x * 0.5 * (curve + 1)
+
+
+def _selu(x: Expr, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Expr:
+    return f.elu(x, alpha) * gamma
+
+
+def _celu(x: Expr, alpha: float = 1.0) -> Expr:
+    return f.WHERE(f.LESS(x, 0), (f.EXP(x / alpha) - 1) * alpha, x)
+
+
+def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    # Nothing equals NaN.
+    low = f.EQUAL(x, -math.inf if detect_negative else math.nan)
+    return f.OR(low, f.EQUAL(x, math.inf if detect_positive else math.nan))
+
+
+def _modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
+    rest = (_INTEGER_REMAINDER if is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
+    if fmod:
+        return rest
+    signs_differ = f.AND(f.NOT_EQUAL(rest, 0), _XOR(f.LESS(rest, 0), f.LESS(b, 0)))
+    return f.WHERE(signs_differ, rest + b, rest)
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if isinstance(exponent, Literal) and exponent.value in (1, 2, 3, 4):
+        return functools.reduce(MULTIPLY, [base] * int(exponent.value))
+    if base.dtype != FLOAT:
+        raise UnsupportedError("an integer base takes only the constant exponents 1 to 4")
+    return _POWER(base, f.cast(exponent, FLOAT))
+
+
+# Each is called with the node's inputs, then its attributes by name.
+_ANY_TYPE: dict[str, Callable[..., Expr]] = {
+    "Add": ADD,
+    "Sub": SUBTRACT,
+    "Mul": MULTIPLY,
+    "Div": DIVIDE,
+    "Mod": _modulo,
+    "Pow": _power,
+    "Neg": f.NEGATE,
+    "Abs": f.ABS,
+    "Sign": _sign,
+    "Sum": _chain(ADD),
+    "Max": _chain(f.MAX),
+    "Min": _chain(f.MIN),
+    "Relu": f.relu,
+    "PRelu": f.leaky_relu,
+    "Equal": f.EQUAL,
+    "Less": f.LESS,
+    "LessOrEqual": f.LESS_OR_EQUAL,
+    "Greater": lambda a, b: f.LESS(b, a),
+    "GreaterOrEqual": lambda a, b: f.LESS_OR_EQUAL(b, a),
+    "Where": f.WHERE,
+    "Not": _NOT,
+    "And": f.AND,
+    "Or": f.OR,
+    "Xor": _XOR,
+}
+_FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
+    "Mean": lambda *terms: _chain(ADD)(*terms) / len(terms),
+    "Reciprocal": f.reciprocal,
+    "Sqrt": f.SQRT,
+    "Exp": f.EXP,
+    "Log": f.LOG,
+    "Tanh": f.TANH,
+    "Erf": f.ERF,
+    "Sigmoid": f.SIGMOID,
+    "Floor": f.per_lane("Floor", "floor", cost=1),
+    "Ceil": f.per_lane("Ceil", "ceil", cost=1),
+    "Round": f.per_lane("Round", "rint", cost=1),
+    **{name: f.per_lane(name, name.lower()) for name in _LIBRARY},
+    "IsNaN": lambda x: f.NOT_EQUAL(x, x),
+    "IsInf": _is_infinite,
+    "LeakyRelu": f.leaky_relu,
+    "HardSigmoid": f.hard_sigmoid,
+    "HardSwish": lambda x: x * f.hard_sigmoid(x, 1 / 6, 0.5),
+    "Elu": f.elu,
+    "Selu": _selu,
+    "Celu": _celu,
+    "Gelu": _gelu,
+    "Softplus": f.softplus,
+}
+
+
+@rule(*_ANY_TYPE, *_FLOAT_ONLY)
+def _elementwise(layer: Layer) -> View:
+    operator = layer.node.op_type
+    if operator in _FLOAT_ONLY:
+        layer.floats(0)
+    attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
+    function = _ANY_TYPE.get(operator) or _FLOAT_ONLY[operator]
+    return layer.map(function(*map(load, layer.inputs), **attributes))
+
+
+@rule("Clip")
+def _clip(layer: Layer) -> View:
+    x = load(layer.input(0))
+    for index, operation in ((1, f.AT_LEAST), (2, f.AT_MOST)):
+        if bound := layer.optional(index):
+            x = operation(x, load(bound.permute(())))
+    return layer.map(x)
+
+
+@rule("Cast")
+def _cast(layer: Layer) -> View:
+    x = layer.input(0)
+    return x if x.dtype == layer.dtype else layer.map(f.cast(load(x), layer.dtype))

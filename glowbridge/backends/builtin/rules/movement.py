@@ -1,0 +1,99 @@
+"""Operators that only rearrange. Most are a new view, and cost nothing."""
+
+import itertools
+
+import numpy as np
+
+from glowbridge.backends.builtin.builder import UnsupportedError
+from glowbridge.backends.builtin.rules.gather import take
+from glowbridge.backends.builtin.rules.layer import Layer, rule
+from glowbridge.backends.builtin.views import View
+from glowbridge.network import static_shape
+
+
+@rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def _reshape(layer: Layer) -> View:
+    return layer.build.reshape(layer.input(0), layer.shape)
+
+
+@rule("Transpose")
+def _transpose(layer: Layer) -> View:
+    x = layer.input(0)
+    return x.permute(layer.attribute("perm", range(x.rank)[::-1]))
+
+
+@rule("Expand")
+def _expand(layer: Layer) -> View:
+    return layer.input(0).broadcast(layer.shape)
+
+
+@rule("Tile")
+def _tile(layer: Layer) -> View:
+    x = layer.input(0)
+    for axis, repeats in enumerate(layer.integers(1)):
+        x = x.insert_axis(2 * axis, repeats)
+    return layer.build.reshape(x, layer.shape)
+
+
+@rule("Slice")
+def _slice(layer: Layer) -> View:
+    x, starts = layer.input(0), layer.integers(1)
+    axes, steps = layer.integers(3, range(len(starts))), layer.integers(4, [1] * len(starts))
+    for start, axis, step in zip(starts, axes, steps, strict=True):
+        length = x.shape[axis]
+        first = min(max(start + length if start < 0 else start, 0), length - 1)
+        x = x.select(axis, range(first, first + step * layer.shape[axis], step))
+    return x
+
+
+@rule("Split")
+def _split(layer: Layer) -> list[View]:
+    axis = layer.axis(0)
+    lengths = [static_shape(value)[axis] for value in layer.node.outputs]
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [layer.input(0).select(axis, range(start, end)) for start, end in bounds]
+
+
+@rule("Concat")
+def _concat(layer: Layer) -> View:
+    return layer.build.concat([view for view in layer.inputs if view.size], layer.axis(0))
+
+
+@rule("Pad")
+def _pad(layer: Layer) -> View:
+    x, amounts = layer.input(0), layer.integers(1)
+    axes = layer.integers(3, range(x.rank))
+    margins = [(0, 0)] * x.rank
+    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        x = x.select(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
+        margins[axis] = (max(before, 0), max(after, 0))
+    mode = layer.attribute("mode", "constant")
+    if mode == "constant":
+        value = layer.optional(2)
+        return layer.build.pad(x, margins, value.permute(()) if value and value.size else None)
+    if mode not in ("reflect", "edge", "wrap") or not x.size:
+        raise UnsupportedError(f"it can't pad a tensor of shape {x.shape} in the mode {mode!r}")
+    for axis, margin in enumerate(margins):
+        x = take(layer.build, x, np.pad(np.arange(x.shape[axis]), margin, mode), axis)  # type: ignore[call-overload]
+    return x
+
+
+@rule("DepthToSpace")
+def _depth_to_space(layer: Layer) -> View:
+    batch, _, height, width = layer.input(0).shape
+    block, channels = layer.attribute("blocksize", 1), layer.shape[1]
+    if layer.attribute("mode", "DCR") == "DCR":
+        depth, order = (block, block, channels), (0, 3, 4, 1, 5, 2)
+    else:
+        depth, order = (channels, block, block), (0, 1, 4, 2, 5, 3)
+    blocks = layer.build.reshape(layer.input(0), (batch, *depth, height, width))
+    return layer.build.reshape(blocks.permute(order), layer.shape)
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(layer: Layer) -> View:
+    batch, channels = layer.input(0).shape[:2]
+    block, (height, width) = layer.attribute("blocksize", 1), layer.shape[2:]
+    order = (0, 3, 5, 1, 2, 4) if layer.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = layer.build.reshape(layer.input(0), (batch, channels, height, block, width, block))
+    return layer.build.reshape(blocks.permute(order), layer.shape)

@@ -1,0 +1,58 @@
+"""Matrix products."""
+
+import numpy as np
+
+from glowbridge.backends.builtin.builder import Builder, allocate
+from glowbridge.backends.builtin.expressions import ADD, load
+from glowbridge.backends.builtin.primitives import MatMul
+from glowbridge.backends.builtin.rules.layer import Layer, rule
+from glowbridge.backends.builtin.views import FLOAT, View
+
+# So few columns would leave a vector nearly empty; dot products along the depth fill it.
+_FEW_COLUMNS = 2
+_LONG_DEPTH = 16
+
+
+def product(build: Builder, a: View, b: View) -> View:
+    """(..., rows, depth) times (..., depth, columns), with the leading axes broadcast."""
+    if a.is_constant and not b.is_constant and a.shape[-2] > _FEW_COLUMNS:
+        # Only the right operand is packed ahead of time.
+        return _transposed(product(build, _transposed(b), _transposed(a)))
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    if a.dtype != FLOAT or depth == 0 or (columns <= _FEW_COLUMNS and depth >= _LONG_DEPTH):
+        right = build.contiguous(_transposed(b)) if b.is_constant else _transposed(b)
+        term = load(a.insert_axis(-2)) * load(right.insert_axis(-3))
+        shape = (*batch, rows, columns, depth)
+        return build.reduce(ADD, 0, term, shape, [len(shape) - 1]).at(-1, 0)
+    out = allocate((*batch, rows, columns), FLOAT)
+    build.emit(
+        MatMul(out, a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns)))
+    )
+    return out
+
+
+def _transposed(matrices: View) -> View:
+    return matrices.move_axis(-1, -2)
+
+
+@rule("MatMul")
+def _matmul(layer: Layer) -> View:
+    a, b = layer.input(0), layer.input(1)
+    a = a.insert_axis(0) if a.rank == 1 else a
+    b = b.insert_axis(1) if b.rank == 1 else b
+    return layer.build.reshape(product(layer.build, a, b), layer.shape)
+
+
+@rule("Gemm")
+def _gemm(layer: Layer) -> View:
+    a, b = layer.floats(0), layer.floats(1)
+    a = _transposed(a) if layer.attribute("transA", 0) else a
+    b = _transposed(b) if layer.attribute("transB", 0) else b
+    alpha, beta = layer.attribute("alpha", 1.0), layer.attribute("beta", 1.0)
+    y = load(product(layer.build, a, b))
+    if alpha != 1:
+        y *= alpha
+    if (c := layer.optional(2)) and beta:
+        y += load(c) if beta == 1 else load(c) * beta
+    return layer.map(y)

@@ -1,0 +1,60 @@
+"""Chooses each primitive's kernel and tile, and packs its weights. One module for each family."""
+
+from collections.abc import Callable
+from typing import Any
+
+from glowbridge.backends.builtin import primitives as p
+from glowbridge.backends.builtin.calls import Call
+from glowbridge.backends.builtin.schedule import (
+    channelwise,
+    convolution,
+    matmul,
+    pointwise,
+    recurrent,
+)
+from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.views import View
+from glowbridge.options import BuildOptions
+
+_SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
+    p.Map: pointwise.schedule_map,
+    p.Reduce: pointwise.schedule_reduce,
+    p.Softmax: pointwise.schedule_softmax,
+    p.Standardize: pointwise.schedule_standardize,
+    p.CheckRange: pointwise.schedule_check,
+    p.MatMul: matmul.schedule_matmul,
+    p.Convolution: convolution.schedule_convolution,
+    p.Channelwise: channelwise.schedule_channelwise,
+    p.Recurrent: recurrent.schedule_recurrent,
+}
+
+
+def schedule(primitives: list[p.Primitive], options: BuildOptions) -> list[Call]:
+    context = Context(options)
+    return [call for primitive in primitives for call in _calls(primitive, context)]
+
+
+def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
+    """The primitive's own call, after any copies that bring its operands into shape."""
+    context.build.layers = primitive.layers
+    call = _SCHEDULERS[type(primitive)](primitive, context)
+    call.layers = primitive.layers
+    if isinstance(primitive, p.Producer):
+        call.result, call.may_overwrite = primitive.out, _overwritable(primitive)
+    copies, context.build.primitives = context.build.primitives, []
+    return [*(made for copy in copies for made in _calls(copy, context)), call]
+
+
+def _overwritable(primitive: p.Producer) -> tuple[View, ...]:
+    """Buffers that are read only at the very element being written."""
+    out = primitive.out
+    if not out.covers_buffer:
+        return ()
+    reads = [view.buffer for view in primitive.reads()]
+    in_step = [
+        view
+        for view in primitive.elementwise_reads()
+        if (view.strides, view.offset, view.dtype) == (out.strides, out.offset, out.dtype)
+    ]
+    buffers = [view.buffer for view in in_step]
+    return tuple(v for v in in_step if buffers.count(v.buffer) == reads.count(v.buffer))

@@ -1,0 +1,25 @@
+"""What every scheduler works with."""
+
+from collections.abc import Hashable
+
+from glowbridge.backends.builtin.builder import Builder
+from glowbridge.backends.builtin.calls import Functor
+from glowbridge.backends.builtin.functors import Space, functor
+from glowbridge.backends.builtin.primitives import Producer
+from glowbridge.backends.builtin.views import View
+from glowbridge.options import BuildOptions
+
+
+class Context:
+    def __init__(self, options: BuildOptions) -> None:
+        self.target = options.target
+        # Whether each layer gets kernels of its own, or shares those of a few general forms.
+        self.for_speed = options.optimize == "speed"
+        self.build = Builder()  # for copies that have to run before the kernel
+        self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
+
+    def epilogue(self, primitive: Producer) -> Functor:
+        """For a kernel whose columns are the last axis of its result."""
+        last = primitive.out.rank - 1
+        space = Space(range(last), [last], vectorized=True)
+        return functor(primitive.expr, primitive.out, space, fixed=self.for_speed)

@@ -1,0 +1,43 @@
+"""Schedules `matmul.hpp`."""
+
+import math
+
+from glowbridge.backends.builtin.calls import Call, Descriptor
+from glowbridge.backends.builtin.cpp import template
+from glowbridge.backends.builtin.primitives import MatMul
+from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.packing import pack
+from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling
+
+# A run-time operand larger than this is worth packing, once it is read by enough tiles.
+_UNPACKED_BYTES = 32 << 10
+_TILES_TO_REPAY_PACKING = 4
+
+
+def schedule_matmul(primitive: MatMul, context: Context) -> Call:
+    a, b, build = primitive.a, primitive.b, context.build
+    *batch, rows, depth = a.shape
+    columns, count = b.shape[-1], math.prod(batch)
+    if b.pitch(range(len(batch))) == 0:
+        b = b.permute([b.rank - 2, b.rank - 1]).insert_axis(0)
+        if a.pitch(range(a.rank - 1)) is not None:
+            rows, count = rows * count, 1
+    else:
+        b = build.reshape(b, (count, depth, columns))
+    a = build.reshape(a, (count, rows, depth))
+
+    tiling = choose_tiling(rows, columns, depth, context)
+    usable = not b.is_constant and b.strides[1] and b.strides[2] == 1
+    usable = usable and columns % context.target.lanes == 0
+    large = 4 * depth * columns > _UNPACKED_BYTES and rows >= _TILES_TO_REPAY_PACKING * tiling.rows
+    if usable and not (large and context.for_speed):
+        b_batch, b_row = b.strides[:2]
+    else:
+        packed = pack(b, tiling.vectors, tiling.tail_vectors, context)
+        b, b_batch, b_row = packed, packed.size // count if b.shape[0] > 1 else 0, 0
+
+    block = block_rows(tiling, depth, depth * columns, context.target)
+    a_batch, a_row, a_step = a.strides
+    members = (rows, columns, depth, block, a_row, a_step, b_row, count, a_batch, b_batch)
+    operands = (Descriptor("MatMulShape", members), a, b, context.epilogue(primitive))
+    return Call(template("matmul", str(tiling)), operands)

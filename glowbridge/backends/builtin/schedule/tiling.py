@@ -1,0 +1,84 @@
+"""Picks register tiles and cache blocks for matrix products, by a small model of the core."""
+
+from dataclasses import astuple, dataclass
+from functools import cache
+
+from glowbridge.backends.builtin.cpp import template
+from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.targets import Target
+
+# A core that starts two multiply-adds and two loads a cycle, and finishes one in four cycles.
+_PORTS = 2
+_LATENCY = 4
+_CACHE_BYTES_PER_CYCLE = 24
+_MEMORY_BYTES_PER_CYCLE = 10
+# Each row of a tile takes a general register for its pointer.
+_MAX_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The arguments of `gb::Tiling`."""
+
+    rows: int
+    vectors: int
+    tail_rows: int
+    tail_vectors: int
+    ragged: bool
+
+    def __str__(self) -> str:
+        return template("Tiling", *astuple(self))
+
+
+def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tiling:
+    target = context.target
+    if context.for_speed:
+        return _fastest(rows, columns, depth, target)
+    if rows < 4:
+        return Tiling(1, target.registers // 2, 0, 1, ragged=target.lanes > 1)
+    return Tiling(4, 2, 1, 1, ragged=target.lanes > 1)
+
+
+@cache
+def _fastest(rows: int, columns: int, depth: int, target: Target) -> Tiling:
+    vectors = -(-columns // target.lanes)
+
+    def cycles(height: int, width: int) -> float:
+        """For one step along the depth."""
+        weight_bytes = 4 * target.lanes * width
+        cached = weight_bytes * depth <= target.cache_bytes * 3 // 4
+        bandwidth = _CACHE_BYTES_PER_CYCLE if cached else _MEMORY_BYTES_PER_CYCLE
+        loads = (height + width) / _PORTS
+        bound = max(height * width / _PORTS, loads, _LATENCY, weight_bytes / bandwidth)
+        # Among tiles that reach the same bound, those that load less come closer to it.
+        return bound + 0.1 * loads + 0.5
+
+    def total(tile: tuple[int, int]) -> float:
+        heights = [(tile[0], rows // tile[0]), (rows % tile[0], 1)]
+        widths = [(tile[1], vectors // tile[1]), (vectors % tile[1], 1)]
+        return sum(cycles(h, w) * m * n for h, m in heights for w, n in widths if h and w)
+
+    def fits(height: int, width: int) -> bool:
+        # Beside the sums: one splat, and the weights unless each is used only once.
+        return height * width + 1 + (width if height > 1 else 1) <= target.registers
+
+    tiles = [
+        (height, width)
+        for height in range(1, min(rows, _MAX_ROWS) + 1)
+        for width in range(1, min(vectors, target.registers) + 1)
+        if fits(height, width)
+    ]
+    height, width = min(tiles, key=total)
+    return Tiling(height, width, rows % height, vectors % width, columns % target.lanes > 0)
+
+
+def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Target) -> int:
+    """How many rows of the input get all the weights before the next are touched.
+
+    Weights that stay in the cache are swept for each tile, so the input and the result pass
+    through it once. Larger ones are swept for as much of the input as the cache can hold.
+    """
+    budget = target.cache_bytes // 2
+    if 4 * weight_floats <= budget:
+        return tiling.rows
+    return max(budget // (4 * max(row_floats, 1) * tiling.rows), 1) * tiling.rows

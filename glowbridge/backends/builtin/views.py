@@ -1,0 +1,181 @@
+"""Buffers, and strided views of them. Transposes, slices and broadcasts move no data."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from glowbridge.network import Array
+
+DType = np.dtype[Any]
+Shape = tuple[int, ...]
+FLOAT: DType = np.dtype(np.float32)
+BOOL: DType = np.dtype(np.bool_)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of elements. Each is written by one primitive only, before any reads it."""
+
+    dtype: DType
+    size: int
+    role: Literal["activation", "constant", "input", "output"] = "activation"
+    name: str | None = None  # of an input or output
+    data: Array | None = None  # of a constant: flat and contiguous
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class View:
+    """Element `index` lies at `offset + dot(index, strides)` in the buffer."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        # One spelling for axes of length 1, so that equal views compare equal.
+        pairs = zip(self.shape, self.strides, strict=True)
+        object.__setattr__(self, "strides", tuple(0 if n == 1 else step for n, step in pairs))
+
+    @staticmethod
+    def dense(buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None) -> "View":
+        """All of a buffer, with the axes laid out in `order`, outermost first."""
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            strides[axis] = step
+            step *= shape[axis]
+        return View(buffer, tuple(shape), tuple(strides))
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def footprint(self) -> int:
+        """How many elements it reads, not counting broadcast repeats."""
+        return math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.buffer.role == "constant"
+
+    @property
+    def memory_order(self) -> Shape:
+        """The axes, outermost first. Those that take no room stay where they are."""
+        moving = [axis for axis in range(self.rank) if self.strides[axis]]
+        ordered = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(ordered) if self.strides[axis] else axis for axis in range(self.rank))
+
+    def runs(self, axes: Iterable[int] | None = None) -> list[tuple[int, int]]:
+        """(length, stride) of the given axes, with neighbours merged where they step as one."""
+        merged: list[tuple[int, int]] = []
+        for axis in range(self.rank) if axes is None else axes:
+            length, stride = self.shape[axis], self.strides[axis]
+            if length == 1:
+                continue
+            if merged and merged[-1][1] == length * stride:
+                length *= merged.pop()[0]
+            merged.append((length, stride))
+        return merged
+
+    def pitch(self, axes: Iterable[int]) -> int | None:
+        """The one stride with which the given axes can be walked, if there is one."""
+        runs = self.runs(axes)
+        return None if len(runs) > 1 else runs[0][1] if runs else 0
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.size <= 1 or self.pitch(range(self.rank)) == 1
+
+    @property
+    def covers_buffer(self) -> bool:
+        """Whether it holds each element of its buffer exactly once."""
+        return self.size == self.buffer.size and self.permute(self.memory_order).is_contiguous
+
+    def permute(self, order: Sequence[int]) -> "View":
+        shape = tuple(self.shape[axis] for axis in order)
+        return replace(self, shape=shape, strides=tuple(self.strides[axis] for axis in order))
+
+    def move_axis(self, source: int, destination: int) -> "View":
+        order = [axis for axis in range(self.rank) if axis != source % self.rank]
+        order.insert(destination % self.rank, source % self.rank)
+        return self.permute(order)
+
+    def select(self, axis: int, indices: range) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(indices), self.strides[axis] * indices.step
+        offset = self.offset + (indices[0] * self.strides[axis] if indices else 0)
+        return View(self.buffer, tuple(shape), tuple(strides), offset)
+
+    def at(self, axis: int, index: int) -> "View":
+        """One position along an axis, which goes away."""
+        others = [other for other in range(self.rank) if other != axis % self.rank]
+        return self.select(axis, range(index, index + 1)).permute(others)
+
+    def flip(self, axis: int) -> "View":
+        return self.select(axis, range(self.shape[axis])[::-1])
+
+    def insert_axis(self, axis: int, length: int = 1) -> "View":
+        """Repeat along a new axis."""
+        axis %= self.rank + 1
+        shape = (*self.shape[:axis], length, *self.shape[axis:])
+        return replace(self, shape=shape, strides=(*self.strides[:axis], 0, *self.strides[axis:]))
+
+    def broadcast(self, shape: Sequence[int]) -> "View":
+        assert np.broadcast_shapes(self.shape, shape) == tuple(shape), (self.shape, shape)
+        strides = (0,) * (len(shape) - self.rank) + self.strides
+        return replace(self, shape=tuple(shape), strides=strides)
+
+    def reshape(self, shape: Sequence[int]) -> "View | None":
+        """None where strides can't express the new shape."""
+        assert math.prod(shape) == self.size, (self.shape, shape)
+        return self.through(View.dense(self.buffer, shape))
+
+    def through(self, outer: "View") -> "View | None":
+        """What `outer` would see if its buffer were a row-major copy of this view.
+
+        None where that takes more than strides: when an axis of `outer` crosses from one of this
+        view's runs into the next.
+        """
+        if outer.size == 0:
+            return replace(outer, buffer=self.buffer)
+        runs = self.runs() or [(1, 0)]
+        spans = [math.prod(length for length, _ in runs[i + 1 :]) for i in range(len(runs))]
+        start = [int(i) for i in np.unravel_index(outer.offset, [length for length, _ in runs])]
+        lowest, highest = list(start), list(start)
+        strides = []
+        for length, stride in zip(outer.shape, outer.strides, strict=True):
+            run = next((i for i, span in enumerate(spans) if span <= abs(stride)), len(runs) - 1)
+            step, misfit = divmod(stride, spans[run])
+            (highest if step > 0 else lowest)[run] += step * (length - 1)
+            if misfit or lowest[run] < 0 or highest[run] >= runs[run][0]:
+                return None
+            strides.append(step * runs[run][1])
+        offset = self.offset + sum(i * stride for i, (_, stride) in zip(start, runs, strict=True))
+        return View(self.buffer, outer.shape, tuple(strides), offset)
+
+    def array(self) -> Array:
+        """The elements of a constant, without a copy."""
+        assert self.buffer.data is not None
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(self.buffer.data[self.offset :], self.shape, strides)
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    """The permutation that undoes `order`."""
+    return sorted(range(len(order)), key=order.__getitem__)
