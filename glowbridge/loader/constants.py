@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glowbridge.bundle.compiled import ALIGNMENT
+from glowbridge.bundle.compiled import ALIGNMENT, aligned
 from glowbridge.bundle.manifest import StatePair
 from glowbridge.network import State
 
@@ -14,7 +14,7 @@ _ITEMS = np.array([b" 0X%02X," % byte for byte in range(256)])
 
 def region_size(used: int) -> int:
     """Never zero, which no C array can be, and a multiple that `aligned_alloc` takes."""
-    return max(ALIGNMENT, used + -used % ALIGNMENT)
+    return max(ALIGNMENT, aligned(used))
 
 
 def constant_region(weights: bytes, states: Sequence[State]) -> tuple[bytes, list[StatePair]]:
@@ -24,7 +24,7 @@ def constant_region(weights: bytes, states: Sequence[State]) -> tuple[bytes, lis
         value = state.reset.tobytes()
         offset = None
         if value.strip(b"\0"):
-            offset = size + -size % ALIGNMENT
+            offset = aligned(size)
             parts += [bytes(offset - size), value]
             size = offset + len(value)
         lifted = state.lifted_from is not None
