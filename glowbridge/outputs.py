@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-from glowbridge.bundle.transaction import replace_files
 from glowbridge.errors import BundleError, UsageError
 
 
@@ -24,12 +23,3 @@ def check_file(path: Path, made_from: Path) -> None:
         raise UsageError(f"{path} is a folder or a device; give -o the name of a file")
     if path.exists() and made_from.exists() and path.samefile(made_from):
         raise UsageError(f"-o {path} would overwrite the file that it is made from; choose another")
-
-
-def write_file(path: Path, contents: bytes) -> None:
-    """Write a path that passed `check_file`, whole or not at all."""
-    target = path.resolve()
-    try:
-        replace_files(target.parent, {target.name: contents}, [])
-    except OSError as error:
-        raise BundleError(f"can't write {path}: {error.strerror}; choose another -o") from error

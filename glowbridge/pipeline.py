@@ -17,7 +17,7 @@ from glowbridge.network import Array, Network
 from glowbridge.normalize import normalize, to_onnx, unroll
 from glowbridge.options import BuildOptions, InputShape, ModelOptions
 from glowbridge.origin import Origin, reference_file
-from glowbridge.outputs import check_file, check_folder, write_file
+from glowbridge.outputs import check_file, check_folder
 from glowbridge.progress import Progress, silent
 from glowbridge.verify import Subject, Verification, verify_bundle
 
@@ -60,7 +60,7 @@ def normalize_model(
     check_file(output, made_from=model)
     subject = _read(model, None, options, progress)
     network = unroll(subject.network) if unrolled else subject.network
-    write_file(output, to_onnx(network).SerializeToString())
+    write_files({output.name: to_onnx(network).SerializeToString()}, output.parent)
     return replace(network, notices=(*subject.source.notices, *network.notices))
 
 
@@ -86,7 +86,7 @@ def verify_again(
 def reopen(folder: Path, model: Path | None = None, progress: Progress = silent) -> Subject:
     """Read a bundle's model again, with the flags that it was compiled with."""
     manifest = read_manifest(folder)
-    check_files(folder, manifest)
+    check_files(folder_of(folder), manifest)
     kept = folder_of(folder) / reference_file(manifest.name)
     return _read(model or kept, None, Origin.of(manifest).options, progress)
 

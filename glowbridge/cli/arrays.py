@@ -10,8 +10,8 @@ from typing import Any
 from numpy.lib.format import read_array, write_array
 from numpy.typing import NDArray
 
+from glowbridge.bundle.folder import write_files
 from glowbridge.errors import InputError
-from glowbridge.outputs import write_file
 
 _SUFFIX = ".npy"
 
@@ -46,4 +46,4 @@ def write_arrays(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
         for name, array in arrays.items():
             with archive.open(name + _SUFFIX, "w", force_zip64=True) as member:
                 write_array(member, array, allow_pickle=False)
-    write_file(path, contents.getvalue())
+    write_files({path.name: contents.getvalue()}, path.parent)

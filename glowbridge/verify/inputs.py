@@ -13,6 +13,7 @@ from glowbridge.verify.ranges import Range, valid_range
 from glowbridge.verify.subject import Arrays, Subject
 
 _Shape = tuple[int, ...]
+_FEW = 1 << 16  # A range narrower than this is drawn from whole.
 _LARGEST_TABLE = 1 << 22  # to go through row by row
 
 
@@ -93,8 +94,9 @@ class Sampler:
             return np.fromiter(rows, np.int64).reshape(shape)
         if found.mask:
             return self._mask(shape)
-        usual = found & pattern.integers
-        chosen = found if found.indexes or usual.low > found.high else usual
+        chosen = (
+            found if found.high - found.low < _FEW or found.indexes else found & pattern.integers
+        )
         return self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
 
     def _mask(self, shape: _Shape) -> Array:

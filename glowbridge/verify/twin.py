@@ -5,18 +5,20 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from glowbridge.network import Network
+from glowbridge.network import Network, static_shape
 from glowbridge.normalize import to_onnx
-from glowbridge.recurrence import RECURRENT_OPERATORS
+from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 
 _PREFIX = "glowbridge.twin."
 SHAKE = _PREFIX + "shake"  # an added input: 1 shakes the results, 0 leaves them as they are
 UNDEFINED = _PREFIX + "undefined"  # an added output: whether a NaN reached one of _OPEN_ON_NAN
 
-_RELATIVE_ERROR = 2.0**-20  # 8 units in the last place: a long sum, or a fast `exp`
+_RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
 _ABSOLUTE_ERROR = 2.0**-23
+_BIAS = 3  # among a recurrent layer's inputs
 
 # Results that are differences of numbers near 1, and so have only absolute accuracy near 0.
 _ABSOLUTE = {"Sigmoid", "Softplus", "Elu", "Selu", "Celu", "LogSoftmax", *RECURRENT_OPERATORS}
@@ -47,7 +49,9 @@ def export_twin(network: Network) -> onnx.ModelProto:
     floats = {value.name for value in values if value.name and value.dtype == ir.DataType.FLOAT}
     model = to_onnx(network)
     twin = _Twin(model.graph)
-    for node in model.graph.node:
+    for layer, node in zip(graph, model.graph.node, strict=True):
+        if node.op_type in RECURRENT_OPERATORS and node.input[0] in floats:
+            twin.shake_gates(node, Recurrence.of(layer))
         twin.add(node, floats)
     twin.finish()
     return model
@@ -74,6 +78,13 @@ class _Twin:
                 node.output[index] = self._name()
                 shaken = self._shaken(node.output[index], absolute=operator in _ABSOLUTE)
                 self._nodes.append(helper.make_node("Identity", [shaken], [name]))
+
+    def shake_gates(self, node: onnx.NodeProto, layer: Recurrence) -> None:
+        """Gates round at every step, out of reach. Shaking their bias has the same effect."""
+        directions, rows, _ = static_shape(layer.input_weights)
+        node.input.extend([""] * (_BIAS + 1 - len(node.input)))
+        bias = node.input[_BIAS] or self._constant(np.zeros((directions, 2 * rows)))
+        node.input[_BIAS] = self._shaken(bias, absolute=True)
 
     def finish(self) -> None:
         self._nodes.append(helper.make_node("Identity", [self._nan_count], [UNDEFINED]))
@@ -106,7 +117,7 @@ class _Twin:
         self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def _constant(self, number: float) -> str:
+    def _constant(self, number: ArrayLike) -> str:
         name = self._name()
         self._graph.initializer.append(numpy_helper.from_array(np.array(number, np.float32), name))
         return name

@@ -1,0 +1,57 @@
+import json
+
+import numpy as np
+import pytest
+
+from glowbridge import UsageError
+from glowbridge.flags import parse_model_flags, resolve_state_names, spell_model_flags
+from glowbridge.options import InputShape
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "shape"),
+    [
+        ("image:0=1x46x54x3", "image:0", InputShape((1, 46, 54, 3))),
+        (["a=x:1=2x3:int64"], "a=x:1", InputShape((2, 3), "int64")),
+        ({"x": (1, np.int64(4))}, "x", InputShape((1, 4))),
+        ({"x": "7:float"}, "x", InputShape((7,), "float32")),
+        ("x=scalar", "x", InputShape(())),
+    ],
+)
+def test_shapes(given, name, shape):
+    assert parse_model_flags(shape=given).shapes == {name: shape}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("16000", 16000), ("-0.5", -0.5), ("true", True), ("1,2", [1, 2]), ("[[1],[2]]", [[1], [2]])],
+)
+def test_constants(text, value):
+    assert parse_model_flags(const=f"a=b={text}").constants["a=b"].tolist() == value
+
+
+@pytest.mark.parametrize(
+    ("flag", "given"),
+    [
+        *[("shape", text) for text in ("x", "x=", "=1", "x=1x", "x=1x-3", "x=0", "x=1:str", 5)],
+        *[("shape", {"x": dims}) for dims in ((1.5,), 4, None)],
+        *[("dim", text) for text in ("n=four", "n=0", "n=" + "9" * 5000, ["n=1", "n=2"])],
+        *[("const", text) for text in ("c=", "c=abc", 'c="a"', "c=[1,[2]]", "c=" + "[" * 99999)],
+        *[("state", text) for text in ("h", "h=", {"h": 3})],
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_wrong_value_names_its_flag(flag, given):
+    with pytest.raises(UsageError, match=f"--{flag}"):
+        parse_model_flags(**{flag: given})
+
+
+def test_the_model_decides_where_a_state_pair_splits():
+    options = parse_model_flags(state="h=0=out=0")
+    assert resolve_state_names(options, {"x", "h=0"}).state_pairs == {"h=0": "out=0"}
+
+
+def test_flags_survive_the_manifest():
+    options = parse_model_flags("x=1x2:int32", "n=3", {"c": -np.inf}, "h=g", no_state=True)
+    recorded = json.dumps(spell_model_flags(options), allow_nan=False)
+    assert parse_model_flags(**json.loads(recorded)) == options

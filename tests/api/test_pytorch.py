@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support.faults import plant, wrong_weight
+
+import glowbridge
+from glowbridge.pipeline import verify_again
+
+torch = pytest.importorskip("torch")
+
+
+class Language(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = torch.nn.Embedding(30, 8)
+        self.lstm = torch.nn.LSTM(8, 16, batch_first=True)
+        self.head = torch.nn.Linear(16, 30)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.embed(tokens))[0])
+
+
+def test_fifty_steps_equal_one_run_of_the_module(tmp_path, caplog):
+    module = Language()
+    tokens = torch.randint(30, (1, 50))
+    bundle = glowbridge.compile(module, tokens[:, :1], tmp_path)
+    assert [state.input for state in bundle.manifest.states] == ["lstm_h", "lstm_c"]
+    assert "unverified" not in caplog.text
+
+    logits = bundle.manifest.outputs[0].name
+    steps = [bundle.step(tokens=token.numpy())[logits] for token in tokens.split(1, dim=1)]
+    expected = module(tokens).detach().numpy()
+    np.testing.assert_allclose(np.concatenate(steps, axis=1), expected, atol=1e-5)
+
+    again = verify_again(tmp_path)
+    assert again.status == "passed"
+    assert any("not the PyTorch module" in note for note in again.notes)
+
+
+def test_the_reference_is_pytorch(monkeypatch):
+    plant(monkeypatch, wrong_weight(np.random.default_rng(0)))
+    with pytest.raises(glowbridge.VerificationError, match="against PyTorch"):
+        glowbridge.compile(Language(), torch.zeros((1, 4), dtype=torch.int64))

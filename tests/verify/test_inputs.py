@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from support import small_models
+from support.small_models import model_of, node, random_weights
+
+from glowbridge.frontend import load_model
+from glowbridge.normalize import normalize
+from glowbridge.options import ModelOptions
+from glowbridge.verify import Subject
+from glowbridge.verify.inputs import Sampler
+from glowbridge.verify.sessions import Session
+
+
+def drawn(model, name, count=64):
+    """The values drawn for one input, after checking that ONNX Runtime takes every sample."""
+    options = ModelOptions()
+    subject = Subject(load_model(model, None, options), options, normalize(model, options))
+    samples = [sample.arrays for sample in Sampler(subject).samples(count)]
+    session = Session(model)
+    for arrays in samples:
+        session.run(arrays)
+    return np.stack([arrays[name] for arrays in samples])
+
+
+def test_tokens_start_with_the_table_s_ends_and_cover_it():
+    tokens = drawn(small_models.embedding(rows=50, tokens=2), "tokens", count=25).ravel()
+    assert list(tokens[:2]) == [0, 49]
+    assert sorted(tokens) == list(range(50))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_range_follows_casts_reshapes_and_offsets(dtype):
+    nodes = [
+        node("Cast", ["ids"], ["wide"], to=7),
+        node("Flatten", ["wide"], ["flat"], axis=0),
+        node("Sub", ["flat", "first"], ["rows"]),
+        node("Gather", ["table", "rows"], ["y"]),
+    ]
+    weights = random_weights(table=(10, 2)) | {"first": np.int64(97)}
+    model = model_of(nodes, {"ids": ([2, 2], dtype)}, {"y": [1, 4, 2]}, weights)
+    assert set(drawn(model, "ids").ravel()) == set(range(97, 107))
+
+
+def test_a_mask_keeps_something_in_every_row():
+    nodes = [node("Cast", ["m"], ["keep"], to=1), node("Sub", ["one", "keep"], ["y"])]
+    model = model_of(nodes, {"m": ([3, 2], "int64")}, {"y": [3, 2]}, {"one": np.float32(1)})
+    masks = drawn(model, "m")
+    assert set(masks.ravel()) == {0, 1}
+    assert masks.any(axis=-1).all()
+
+
+def test_a_switch_is_tried_both_ways():
+    model = model_of([node("Not", ["on"], ["y"])], {"on": ([], "bool")}, {"y": ([], "bool")})
+    assert set(drawn(model, "on")) == {False, True}
+
+
+def test_divisors_are_never_zero():
+    ints = ([8], "int32")
+    model = model_of([node("Div", ["a", "b"], ["y"])], {"a": ints, "b": ints}, {"y": ints})
+    assert drawn(model, "b").min() == 1
+    assert drawn(model, "a").min() < 0
+
+
+def test_sequence_lengths_reach_the_whole_sequence():
+    layer = node("GRU", ["x", "W", "R", "", "lengths"], ["y"], hidden_size=2)
+    inputs = {"x": [12, 2, 3], "lengths": ([2], "int32")}
+    model = model_of(
+        [layer], inputs, {"y": [12, 1, 2, 2]}, random_weights(W=(1, 6, 3), R=(1, 6, 2))
+    )
+    lengths = drawn(model, "lengths")
+    assert (lengths.min(), lengths.max()) == (1, 12)
+
+
+def test_floats_come_at_several_scales_and_are_seeded():
+    images = drawn(small_models.classifier(), "image", count=8)
+    peaks = np.abs(images).max(axis=(1, 2, 3, 4))
+    assert peaks.min() < 0.2 and peaks.max() > 100
+    np.testing.assert_array_equal(images, drawn(small_models.classifier(), "image", count=8))

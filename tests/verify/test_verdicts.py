@@ -1,0 +1,122 @@
+"""Right bundles of awkward models pass, and the report says what was and wasn't shown."""
+
+import platform
+
+import numpy as np
+import onnx
+import pytest
+from support import small_models
+from support.small_models import model_of, node, random_weights
+
+from glowbridge.flags import parse_build_flags, parse_model_flags
+from glowbridge.pipeline import compile_model, verify_again
+
+
+@pytest.fixture
+def verified(tmp_path):
+    def compile_and_verify(model, examples=None, target="host", unroll=False, **flags):
+        build = parse_build_flags(
+            name="net",
+            target=target,
+            optimize="speed",
+            cc=None,
+            unroll=unroll,
+            weights_text=False,
+            verify=True,
+            pybind=False,
+        )
+        made = compile_model(model, examples, tmp_path, parse_model_flags(**flags), build)
+        return made.verification
+
+    return compile_and_verify
+
+
+def references(verification):
+    return {check.name: check.reference for check in verification.checks}
+
+
+@pytest.mark.parametrize("unroll", [False, True])
+def test_lifted_state_is_streamed_against_the_original(verified, unroll):
+    verification = verified(small_models.recurrent(), unroll=unroll)
+    assert verification.status == "passed"
+    assert references(verification) == {
+        "runs after reset": "ONNX Runtime on the model as given",
+        "runs from random states": "ONNX Runtime on the original with its state exposed",
+        "a stream of steps": "ONNX Runtime on the original with its state exposed",
+    }
+    assert verification.checks[-1].calls == 256
+
+
+def test_an_open_length_allows_one_long_run(verified):
+    verification = verified(small_models.recurrent("GRU", steps="time"), dim="time=3")
+    assert verification.status == "passed"
+    assert verification.checks[-1].name == "steps against one long run"
+    assert verification.checks[-1].outputs[0].compared == 256
+
+
+def test_a_model_newer_than_onnx_runtime_is_relabelled(verified):
+    model = small_models.dense()
+    model.ir_version = onnx.IR_VERSION
+    model.opset_import[0].version = onnx.defs.onnx_opset_version()
+    verification = verified(model)
+    assert verification.status == "passed"
+    assert references(verification) == {"runs": "ONNX Runtime on the relabelled model"}
+    assert "can't load the model as given" in verification.notes[0]
+
+
+def test_the_report_says_when_only_the_normalized_model_runs(verified):
+    weights = random_weights(W=(1, 32, 3), R=(1, 32, 8))
+    layer = node("LSTM", ["x", "W", "R"], ["y"], hidden_size=8, layout=1)
+    verification = verified(model_of([layer], {"x": [2, 5, 3]}, {"y": [2, 5, 1, 8]}, weights))
+    assert verification.status == "passed"
+    assert "normalizing itself goes unchecked" in verification.notes[0]
+
+
+def test_a_constant_input_reaches_the_reference_again_later(verified, tmp_path):
+    model = model_of([node("Mul", ["x", "gain"], ["y"])], {"x": [2], "gain": [1]}, {"y": [2]})
+    assert verified(model, const="gain=2.5").status == "passed"
+    assert verify_again(tmp_path).status == "passed"
+
+
+def test_a_sigmoid_near_zero_passes(verified):
+    weights = random_weights(w=(4, 1), scale=2) | {"b": np.float32([-9])}
+    nodes = [node("Gemm", ["x", "w", "b"], ["logit"]), node("Sigmoid", ["logit"], ["y"])]
+    assert verified(model_of(nodes, {"x": [1, 4]}, {"y": [1, 1]}, weights)).status == "passed"
+
+
+def test_a_model_for_positive_inputs_passes(verified):
+    nodes = [node("Log", ["x"], ["log"]), node("MaxPool", ["log"], ["y"], kernel_shape=[2])]
+    verification = verified(model_of(nodes, {"x": [1, 2, 8]}, {"y": [1, 2, 7]}))
+    assert verification.status == "passed"
+
+
+def test_an_output_that_is_never_finite_is_unverified(verified):
+    nodes = [node("Sub", ["x", "x"], ["zero"]), node("Div", ["zero", "zero"], ["y"])]
+    verification = verified(model_of(nodes, {"x": [4]}, {"y": [4]}))
+    assert verification.status == "unverified"
+    assert "not finite" in verification.reason
+
+
+def test_no_usable_input_is_unverified_until_there_is_an_example(verified):
+    nodes = [node("Mul", ["i", "factor"], ["rows"]), node("Gather", ["table", "rows"], ["y"])]
+    weights = random_weights(table=(3, 2)) | {"factor": np.int64(1000)}
+    model = model_of(nodes, {"i": ([64], "int64")}, {"y": [64, 2]}, weights)
+    assert "took none of the inputs" in verified(model).reason
+    assert verified(model, {"i": np.zeros(64, np.int64)}).status == "passed"
+
+
+def test_a_bundle_for_another_cpu_is_written_but_unverified(verified, tmp_path):
+    other = "x86-64" if platform.machine() == "aarch64" else "aarch64"
+    assert verified(small_models.dense(), target=other).status == "unverified"
+    assert (tmp_path / "net.o").exists()
+
+
+def test_outputs_that_hide_errors_get_a_warning(verified):
+    assert verified(small_models.classifier()).warnings == ()
+    (warning,) = verified(small_models.classifier(lead=30)).warnings
+    assert "'scores' is constant" in warning
+
+    weights = random_weights(w=(4, 3), scale=1e7)
+    nodes = [node("MatMul", ["x", "w"], ["product"]), node("Tanh", ["product"], ["y"])]
+    (warning,) = verified(model_of(nodes, {"x": [1, 4]}, {"y": [1, 3]}, weights)).warnings
+    assert "'y' is saturated" in warning
