@@ -1,0 +1,116 @@
+"""Runs the ONNX standard's node tests through compile and run.
+
+    python benchmarks/node_tests.py [PATTERN] [--option KEY=VALUE ...] [--results FILE.json]
+
+Each case passes, is refused, gives a wrong result or crashes; the last two are faults, and set the
+exit status. Cases are compared with their own expected outputs, with verification off.
+"""
+
+import argparse
+import json
+import re
+import sys
+import warnings
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
+
+import glowbridge
+
+# Operands that decide a shape are inputs in the tests, and constants in real models.
+SHAPE_OPERANDS = {
+    **dict.fromkeys(("ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split"), (1,)),
+    **dict.fromkeys(("TopK", "OneHot", "CumSum", "CumProd", "Trilu", "Upsample"), (1,)),
+    **dict.fromkeys(("CenterCropPad", "AffineGrid", "Compress", "SplitToSequence"), (1,)),
+    **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
+    **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    "MaxUnpool": (2,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    status: str  # passed, refused, wrong or crashed
+    detail: str = ""
+
+
+def cases(pattern: str = "") -> list[TestCase]:
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in collect_testcases() if re.search(pattern, case.name)]
+
+
+def _array(value: Any) -> Any:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _shape_operands(graph: onnx.GraphProto) -> set[str]:
+    """The values that shape operands are made from, other than through their own shapes."""
+    names: set[str] = set()
+    for node in reversed(graph.node):
+        positions = (1,) if node.op_type.startswith("Reduce") else ()
+        positions = SHAPE_OPERANDS.get(node.op_type, positions)
+        if names.intersection(node.output) and node.op_type not in ("Shape", "Size"):
+            positions = tuple(range(len(node.input)))
+        names.update(name for i, name in enumerate(node.input) if i in positions and name)
+    return names
+
+
+def run_case(case: TestCase, **options: Any) -> Outcome:
+    assert case.model is not None and case.data_sets is not None
+    graph = case.model.graph
+    inputs, outputs = case.data_sets[0]
+    feeds = {value.name: _array(x) for value, x in zip(graph.input, inputs, strict=True)}
+    constants = {name: feeds.pop(name) for name in sorted(_shape_operands(graph) & feeds.keys())}
+    try:
+        settings = {"const": constants, "no_state": True, "verify": False} | options
+        results = glowbridge.compile(case.model, **settings).run(feeds)
+    except glowbridge.GlowbridgeError as error:
+        return Outcome(case.name, "refused", str(error))
+    except Exception as error:
+        return Outcome(case.name, "crashed", repr(error))
+    for value, output in zip(graph.output, outputs, strict=True):
+        actual, expected = results[value.name], np.asarray(_array(output))
+        try:
+            if expected.dtype.kind == "f":
+                # Elements near zero are sums of larger terms, and carry their rounding.
+                scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+                atol = max(case.atol, 10 * float(np.finfo(np.float32).eps) * scale)
+                np.testing.assert_allclose(actual, expected, case.rtol, atol, strict=True)
+            else:
+                np.testing.assert_array_equal(actual, expected, strict=True)
+        except AssertionError as error:
+            return Outcome(case.name, "wrong", f"{value.name}: {error}")
+    return Outcome(case.name, "passed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Run the ONNX node tests.")
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
+    parser.add_argument("--option", action="append", default=[], help="for glowbridge.compile")
+    parser.add_argument("--results", type=Path, help="write each case's outcome here")
+    arguments = parser.parse_args()
+    options = dict(option.split("=", 1) for option in arguments.option)
+    outcomes = [run_case(case, **options) for case in cases(arguments.pattern)]
+    if arguments.results:
+        arguments.results.write_text(json.dumps(list(map(asdict, outcomes)), indent=1))
+    faults = [outcome for outcome in outcomes if outcome.status in ("wrong", "crashed")]
+    for fault in faults:
+        print(f"{fault.case} {fault.status}: {' '.join(fault.detail.split())[:300]}")
+    print(", ".join(f"{n} {status}" for status, n in Counter(o.status for o in outcomes).items()))
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
