@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.frontend.source import Source
@@ -55,7 +55,7 @@ def _parse(path: Path) -> onnx.ModelProto:
         if content.startswith(signature, offset):
             raise ModelError(f"{path} is {explanation}")
     try:
-        return onnx.ModelProto.FromString(content)
+        return onnx.load_model_from_string(content)
     except DecodeError as error:
         raise ModelError(
             f"{path} is truncated or is not an ONNX model. Download or export it again"

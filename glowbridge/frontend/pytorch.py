@@ -43,8 +43,8 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     with _borrowed(module), _blame(f"PyTorch can't export {name} to ONNX"):
         proto = export(module, call, output_names)
     notices = tuple(
-        f"forward changes {path!r}, but the bundle starts from its present value in every step. "
-        "To carry it, pass it to forward and return it."
+        f"forward changes {path!r}, which the bundle doesn't keep unless it is a recurrent "
+        "layer's lifted state. To carry it, pass it to forward and return it."
         for path in changed
     )
     return Source(proto, name, "pytorch", {} if examples is None else arrays, run_original, notices)

@@ -74,6 +74,11 @@ def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
         name = (weight.name or "").removeprefix(f"{_ROOT}.")
         if name not in interface and name not in graph.initializers:
             weight.name = name
+    # A tensor may be returned twice, or be an input as well, and needs a name for each role.
+    for index, output in enumerate(graph.outputs):
+        [copy] = ir.node("Identity", [output], graph=graph).outputs
+        copy.type, copy.shape = output.type, output.shape
+        graph.outputs[index] = copy
     for value, name in zip((*graph.inputs, *graph.outputs), interface, strict=True):
         value.name = name
 

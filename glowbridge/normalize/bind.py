@@ -59,7 +59,7 @@ class Signature:
         return list(dict.fromkeys(dim for dim in leading if not isinstance(dim, int)))
 
     def bind(self, guesses: Mapping[Symbol, int], sequences: Collection[Symbol] = ()) -> Binding:
-        """Bind with guessed batch sizes. `sequences` are the ones that turned out not to be such."""
+        """Bind with guessed batch sizes. `sequences` lead an input too, but are no batch."""
         binding = Binding()
         for name, declared in self._inputs.items():
             if name in self._constants:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from glowbridge.network import Array, constant_of, static_shape
 from glowbridge.normalize.consistency import check_consistency
 from glowbridge.normalize.evaluate import evaluate
-from glowbridge.normalize.schemas import BASE_OPSET, Refusal, infer_outputs
-from glowbridge.normalize.values import byte_size, constant, integers, required
+from glowbridge.normalize.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset
+from glowbridge.normalize.values import byte_size, constant, dtype_of, integers, required
 
 # Operators whose output's size depends on the values of their operands.
 DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
@@ -103,7 +103,13 @@ class Builder:
             self._growth += max(growth, 0)
         elif node.op_type not in DATA_DEPENDENT:  # whose outputs are bounded by their operands
             return None
-        return evaluate(node, [constant_of(value) for value in node.inputs])
+        contents = evaluate(node, [constant_of(value) for value in node.inputs])
+        # The runtime hands back a few types as raw bytes, and departs from ONNX on a few shapes.
+        agrees = contents is not None and all(
+            content.dtype == dtype_of(output) and output.shape in (None, content.shape)
+            for content, output in zip(contents, node.outputs, strict=True)
+        )
+        return contents if agrees else None
 
 
 def add_output(graph: ir.Graph, name: str, value: ir.Value) -> None:
@@ -134,8 +140,9 @@ def _stays_at_run_time(node: ir.Node) -> bool:
 
 def _annotate(node: ir.Node) -> bool:
     """Give the outputs their types, and say whether all their dimensions are numbers."""
-    known = True
-    for output, inferred in zip(node.outputs, infer_outputs(node), strict=True):
+    known, types = True, infer_outputs(node)
+    lower_opset(node, types)
+    for output, inferred in zip(node.outputs, types, strict=True):
         tensor = inferred.tensor_type
         if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
             raise Refusal(

@@ -1,4 +1,4 @@
-"""Checks on operands that ONNX's shape inference leaves out, so that later stages can trust them."""
+"""Checks on operands that ONNX's shape inference leaves out and later stages rely on."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -67,6 +67,11 @@ def _gemm(node: ir.Node) -> None:
             raise misfit(node.inputs, "its bias doesn't broadcast to its output")
 
 
+def _batch_norm(node: ir.Node) -> None:
+    for statistic in node.inputs[1:]:
+        _expect(node, "parameters", statistic, _shape(node, 0)[1:2] or (1,))
+
+
 def _recurrent(node: ir.Node) -> None:
     layer = Recurrence.of(node)
     first, second, features = static_shape(layer.x)
@@ -90,5 +95,6 @@ _CHECKS: dict[str, Callable[[ir.Node], None]] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "Gemm": _gemm,
+    "BatchNormalization": _batch_norm,
     **dict.fromkeys(RECURRENT_OPERATORS, _recurrent),
 }

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from glowbridge.errors import ModelError
+from glowbridge.network import static_shape
 from glowbridge.normalize.schemas import (
     Refusal,
     anonymous_proto,
@@ -15,13 +17,14 @@ from glowbridge.normalize.schemas import (
     schema_of,
     type_proto,
 )
+from glowbridge.normalize.values import required
 
 MAX_NODES = 200_000
 MAX_NESTING = 64
 
 # Back ends know these, and Reduce*, better than their definitions. Range's is a run-time loop.
 _KEPT_WHOLE = frozenset(
-    {"Softmax", "LogSoftmax", "LayerNormalization", "Gemm", "Clip", "Range"}
+    {"Softmax", "LogSoftmax", "LayerNormalization", "Clip", "Range"}
     | {"Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Softplus"}
     | {"HardSigmoid", "HardSwish", "GreaterOrEqual", "LessOrEqual", "DepthToSpace", "SpaceToDepth"}
 )
@@ -29,27 +32,38 @@ _KEPT_WHOLE = frozenset(
 
 def standard_function(node: ir.Node) -> ir.Function | None:
     """ONNX's definition of the node in other operators, unless it is to be kept whole."""
-    if node.op_type in _KEPT_WHOLE or node.op_type.startswith("Reduce"):
+    schema: Any = schema_of(node)  # whose stubs lack the members for functions
+    versions = schema.all_function_opset_versions
+    if not versions or _is_kept_whole(node):
         return None
-    schema = schema_of(node)
-    versions = schema.all_function_opset_versions  # type: ignore[attr-defined]
-    if not versions:
-        return None
+    infer_outputs(node)  # the makers of the bodies trust the node to be valid
     version = max((v for v in versions if v <= (node.version or 0)), default=min(versions))
-    if version in schema.function_opset_versions:  # type: ignore[attr-defined]
-        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    if version in schema.function_opset_versions:
+        body = schema.get_function_with_opset_version(version)
     else:
-        call = anonymous_proto(node).SerializeToString()
+        call = anonymous_proto(node)
+        for index, output in enumerate(node.outputs):
+            if output.name == "":
+                call.output[index] = ""
         types = [type_proto(value).SerializeToString() for value in node.inputs]
-        infer_outputs(node)  # the builder of the body trusts the node to be valid
-        body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-            version, call, types
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, call.SerializeToString(), types
         )
     if not body:
         raise Refusal("ONNX doesn't define it for these operands")
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    proto = onnx.FunctionProto.FromString(body)
+    # The body leaves out the optional outputs that the node doesn't ask for.
+    defined = {name for inner in proto.node for name in inner.output}
+    proto.output[:] = [name if name in defined else proto.output[0] for name in proto.output]
+    function = ir.serde.deserialize_function(proto)
     function.attributes.update(default_attributes(schema))
     return function
+
+
+def _is_kept_whole(node: ir.Node) -> bool:
+    if node.op_type == "Gemm":  # which takes other ranks from opset 29 on
+        return all(len(static_shape(required(matrix))) == 2 for matrix in node.inputs[:2])
+    return node.op_type in _KEPT_WHOLE or node.op_type.startswith("Reduce")
 
 
 def check_inlined_size(model: ir.Model) -> None:

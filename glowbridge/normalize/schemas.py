@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 import onnx
 import onnx_ir as ir
 
 from glowbridge.network import static_shape
-from glowbridge.normalize.values import format_shape
+from glowbridge.normalize.values import dtype_of, format_shape, required
 
 BASE_OPSET = 21
 _MAX_SHAPE_OPERAND = 1 << 16  # elements; a longer constant can't be deciding a shape
@@ -48,7 +49,9 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema:
     schema = find_schema(node.op_type, node.version or 0, node.domain)
     if schema is None:
         raise Refusal(
-            f"ONNX defines no such operator in opset {node.version}",
+            "it is not a standard ONNX operator"
+            if node.domain
+            else f"ONNX defines no such operator in opset {node.version}",
             "Export the model with standard operators in its place",
         )
     return schema
@@ -80,19 +83,17 @@ def type_proto(value: ir.Value | None) -> onnx.TypeProto:
 
 
 def infer_outputs(node: ir.Node) -> list[onnx.TypeProto]:
-    """The types of the node's outputs, in the lowest opset from 21 up that can express it.
+    """The types of the node's outputs. Refuses a node that its schema doesn't allow."""
+    return _infer(node, schema_of(node), anonymous_proto(node))
 
-    The node is moved to that opset.
-    """
-    own = schema_of(node)
-    types = _infer(node, own, anonymous_proto(node))
+
+def lower_opset(node: ir.Node, types: list[onnx.TypeProto]) -> None:
+    """Move the node to the lowest opset from 21 up in which it means the same and gives `types`."""
     if node.domain:
-        return types
-    for version in range(BASE_OPSET, own.since_version):
-        if _move_to(node, version, types):
-            return types
-    node.version = max(BASE_OPSET, own.since_version)
-    return types
+        return
+    own = schema_of(node).since_version
+    if not any(_move_to(node, version, types) for version in range(BASE_OPSET, own)):
+        node.version = max(BASE_OPSET, own)
 
 
 def _move_to(node: ir.Node, version: int, types: list[onnx.TypeProto]) -> bool:
@@ -123,9 +124,17 @@ def _move_to(node: ir.Node, version: int, types: list[onnx.TypeProto]) -> bool:
 
 def _changed_meaning(node: ir.Node) -> bool:
     """Whether the node relies on a newer definition in a way that its signature doesn't show."""
-    first = node.inputs[0] if node.inputs else None
-    floating = first is not None and first.dtype is not None and first.dtype.is_floating_point()
-    return node.op_type == "Mod" and floating and not node.attributes.get_int("fmod", 0)
+    attributes = node.attributes
+    match node.op_type:
+        case "Mod":
+            is_float = dtype_of(required(node.inputs[0])).kind not in "iu"
+            return is_float and not attributes.get_int("fmod", 0)
+        case "ScatterElements" | "ScatterND":
+            return attributes.get_string("reduction") == "mean"
+        case "Cast":  # which came to saturate infinities
+            unsigned_zero = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
+            return attributes.get_int("to") in unsigned_zero
+    return False
 
 
 def _infer(
@@ -158,8 +167,10 @@ def _infer(
 
 
 def check_signature(node: ir.Node, present: Sequence[bool]) -> None:
-    """Refuse a node that lacks an operand or an attribute of its opset, or has one of a wrong type."""
+    """Refuse a node whose operands or attributes are missing or of the wrong kind."""
     schema = schema_of(node)
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise Refusal(f"it can't have {len(node.outputs)} outputs")
     single = onnx.defs.OpSchema.FormalParameterOption.Single
     for index, parameter in enumerate(schema.inputs):
         if parameter.option == single and not any(present[index : index + 1]):
@@ -168,5 +179,6 @@ def check_signature(node: ir.Node, present: Sequence[bool]) -> None:
         given = node.attributes.get(name)
         if given is None and expected.required:
             raise Refusal(f"it lacks its attribute {name}")
-        if given is not None and given.type != expected.type.value:
-            raise Refusal(f"its attribute {name} is not of type {expected.type.name}")
+        kind = ir.AttributeType(int(cast(int, expected.type)))
+        if given is not None and given.type != kind:
+            raise Refusal(f"its attribute {name} is not of type {kind.name}")

@@ -30,10 +30,11 @@ def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]
         case "SequenceLength", [list() as items]:
             return constant(len(items), np.int64)
         case "SequenceAt", [list() as items, ir.Value() as position]:
-            match integers_of(position):
-                case [index] if -len(items) <= index < len(items):
-                    return items[index]
-            raise Refusal("its position is not a constant within the sequence")
+            index = integers_of(position)
+            if not index or not -len(items) <= index[0] < len(items):
+                raise Refusal("its position is not a constant within the sequence")
+            item: ir.Value = items[index[0]]
+            return item
         case "ConcatFromSequence", [list() as items]:
             axis = attributes.get_int("axis", 0)
             if attributes.get_int("new_axis", 0):

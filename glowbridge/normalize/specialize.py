@@ -61,7 +61,7 @@ def _parse(proto: onnx.ModelProto) -> ir.Model:
 
 
 def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
-    """The open leading dimensions that a recurrent layer's length follows, found by trying sizes."""
+    """The open leading dimensions that set a recurrent layer's length, found by trial."""
     symbols = signature.batch_symbols()
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     operators = {node.op_type for graph in graphs for node in graph.all_nodes()}
@@ -75,7 +75,7 @@ def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
     base = lengths([])
 
     def changes_a_length(varied: list[Symbol]) -> bool:
-        return any(base.get(layer, length) != length for layer, length in lengths(varied).items())
+        return any(base.get(layer) != length for layer, length in lengths(varied).items())
 
     alone = [symbol for symbol in symbols if changes_a_length([symbol])]
     # Inputs whose dimensions must agree, though no shared name says so, only change together.

@@ -11,11 +11,10 @@ follows from it. Only the first carries a Blocker, which counts only if an outpu
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
 from glowbridge.errors import Blocker, ModelError
-from glowbridge.network import constant_of, describe_layer, static_shape
+from glowbridge.network import describe_layer
 from glowbridge.normalize.builder import (
     DATA_DEPENDENT,
     SHAPE_READERS,
@@ -25,11 +24,11 @@ from glowbridge.normalize.builder import (
     detach,
 )
 from glowbridge.normalize.functions import standard_function
-from glowbridge.normalize.literals import read_constant_node, read_tensor
 from glowbridge.normalize.schemas import Refusal, check_signature
 from glowbridge.normalize.sequences import Item, on_sequence
+from glowbridge.normalize.trivial import elide, read_tensor
 from glowbridge.normalize.upgrade import upgrade
-from glowbridge.normalize.values import constant, integers, integers_of, name_of, operand, required
+from glowbridge.normalize.values import integers_of, name_of
 
 BLOCKER = "blocker"  # the key in a placeholder's `meta`
 
@@ -121,37 +120,13 @@ class _Sweep:
 
         results: Sequence[Item | None] | None = upgrade(self._builder, node)
         if results is None:
-            results = self._without_computing(node)
+            results = elide(self._builder, node)
         if results is None and (function := standard_function(node)):
             results = self._call(function, node, node.inputs)
         if results is None:
             return self._builder.add(node)
         detach(node)
         return results
-
-    def _without_computing(self, node: ir.Node) -> list[ir.Value] | None:
-        if node.op_type == "Constant":
-            return [read_constant_node(node)]
-        if node.op_type == "Identity":
-            return [required(node.inputs[0])]
-        if (
-            node.op_type == "Cast"
-            and node.attributes.get_int("to") == required(node.inputs[0]).dtype
-        ):
-            return [required(node.inputs[0])]
-        if node.op_type == "Dropout":
-            data, training = required(node.inputs[0]), operand(node, 2)
-            ratio = constant_of(operand(node, 1))
-            if (
-                training is None
-                or integers_of(training) == [0]
-                or (ratio is not None and not ratio.any())
-            ):
-                if len(node.outputs) == 1:
-                    return [data]
-                mask = self._builder.op("Expand", constant(np.True_), integers(static_shape(data)))
-                return [data, mask]
-        return None
 
     def _call(
         self, function: ir.Function, node: ir.Node, operands: Sequence[Item | None]
@@ -175,7 +150,7 @@ class _Sweep:
     def _branch_or_postpone(
         self, node: ir.Node, operands: list[Item | None], scope: _Scope
     ) -> Sequence[Item | None]:
-        """Control flow, and layers after a placeholder, which are blamed only for their own faults."""
+        """Handle control flow, and blame a layer after a placeholder only for its own faults."""
         tensors = [value for value in operands if isinstance(value, ir.Value)]
         if node.op_type == "If" and (condition := integers_of(tensors[0])):
             branch = node.attributes["then_branch" if condition[0] else "else_branch"].as_graph()
@@ -222,7 +197,9 @@ def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
         [],
         attributes,
         overload=original.overload,
-        num_outputs=max(named, default=0) + 1,
+        outputs=[
+            ir.Value(name=value.name) for value in original.outputs[: max(named, default=0) + 1]
+        ],
         version=scope.opsets.get(original.domain, 0),
         name=f"{scope.prefix}{name}",
     )

@@ -164,6 +164,18 @@ def _pool(_builder: Builder, node: ir.Node) -> None:
         node.version = 22
 
 
+def _range(builder: Builder, node: ir.Node) -> None:
+    """Runtimes take a list of one number for a scalar, and ONNX's own definitions rely on it."""
+    for index, value in enumerate(node.inputs):
+        node.replace_input_with(index, builder.reshape(required(value), ()))
+
+
+def _pad_axes(builder: Builder, node: ir.Node) -> None:
+    """They may be int32, which shape inference can't read."""
+    if (axes := operand(node, 3)) is not None and axes.dtype == ir.DataType.INT32:
+        node.replace_input_with(3, builder.op("Cast", axes, to=ir.DataType.INT64))
+
+
 def _hidden_size(_builder: Builder, node: ir.Node) -> None:
     """The attribute is optional, but shape inference needs it."""
     if "hidden_size" not in node.attributes and (shape := static_shape(required(node.inputs[2]))):
@@ -180,7 +192,8 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "Dropout": (Rule(12, _to_operands("ratio")),),
     "GridSample": (Rule(20, _grid_sample),),
     "GroupNormalization": (Rule(21, _group_norm),),
-    "Pad": (Rule(11, _to_operands("pads", "value")),),
+    "Pad": (Rule(11, _to_operands("pads", "value")), Rule(_ALWAYS, _pad_axes)),
+    "Range": (Rule(_ALWAYS, _range),),
     "ReduceSum": (Rule(13, _to_operands("axes")),),
     "Resize": (Rule(11, _resize_10), Rule(_ALWAYS, _resize_11)),
     "RoiAlign": (Rule(16, _roi_align),),

@@ -25,8 +25,8 @@ UNBOUNDED = 2**31 - 1  # the end of a Slice that runs to the end of any axis
 ELEMENTWISE = frozenset(
     """Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf
     Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Less
-    LessOrEqual Log Max Mean Min Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu Sigmoid Sign
-    Sin Sinh Softplus Sqrt Sub Sum Tan Tanh Where Xor""".split()  # noqa: SIM905
+    LessOrEqual Log Max Mean Min Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu Sigmoid
+    Sign Sin Sinh Softplus Sqrt Sub Sum Tan Tanh Where Xor""".split()  # noqa: SIM905
 )
 
 

@@ -46,22 +46,24 @@ def find_stream_axes(draft: Draft) -> None:
         roles |= {tensors[name]: _Moment.START for name in state_inputs}
         for node in graph:
             _advance(node, roles)
-        for state in draft.states:
-            end = tensors[state.output]
-            is_next = state.input in draft.proven_states and roles.get(end) is _Moment.END
-            if not is_next and (node := end.producer()):
-                raise _Obstacle(
-                    node, f"makes {state.output!r}, which is no recurrent layer's state"
-                )
-        for output in graph.outputs:
-            if roles.get(output) is _Moment.START and (node := output.producer()):
-                raise _Obstacle(node, "returns the state from before the step")
+        _check_outputs(draft, roles)
     except _Obstacle as obstacle:
         draft.notices.append(f"short steps may not equal one long run: {obstacle}.")
         return
     for name, value in tensors.items():
         if isinstance(role := roles.get(value), int):
             draft.stream_axes[name] = role
+
+
+def _check_outputs(draft: Draft, roles: _Roles) -> None:
+    carried = {state.output: state.input for state in draft.states}
+    for output in draft.graph.outputs:
+        node, role = output.producer(), roles.get(output)
+        is_next = carried.get(name_of(output)) in draft.proven_states and role is _Moment.END
+        if node is not None and output.name in carried and not is_next:
+            raise _Obstacle(node, f"makes {output.name!r}, which is no recurrent layer's state")
+        if node is not None and role is _Moment.START:
+            raise _Obstacle(node, "returns the state from before the step")
 
 
 def _trace_back(graph: ir.Graph, layers: list[ir.Node]) -> dict[ir.Value, int]:
@@ -157,7 +159,7 @@ def _recur(node: ir.Node, roles: _Roles) -> None:
     if roles.get(layer.x) != time or any(value in roles for value in weights):
         raise _Obstacle(node, "doesn't run along the time axis of the inputs")
     if layer.lengths is not None:
-        is_whole = set(integers_of(layer.lengths) or [None]) == {static_shape(layer.x)[time]}
+        is_whole = set(integers_of(layer.lengths) or []) == {static_shape(layer.x)[time]}
         if not (is_whole and FROM_SHAPE in layer.lengths.meta):
             raise _Obstacle(node, "has sequence lengths of its own")
     roles.update(dict.fromkeys(node.outputs[1:], _Moment.END))

@@ -154,7 +154,7 @@ def _join_after_dropping(node: ir.Node) -> _Update | None:
 
 
 def _kept(cut: ir.Node, join: ir.Node) -> tuple[range, int]:
-    """What a Slice keeps of the axis of a Concat, if that is an unbroken part, and the axis's size."""
+    """The unbroken part of a Concat's axis that a Slice keeps, if any, and the axis's size."""
     shape = static_shape(required(cut.inputs[0]))
     axis = join.attributes.get_int("axis", 0) % len(shape)
     ranges = {at: range(shape[at])[taken] for at, taken in (slice_ranges(cut) or {}).items()}

@@ -1,0 +1,57 @@
+"""Layers that compute nothing: constants, identities, and Dropout at inference."""
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import constant_of, static_shape
+from glowbridge.normalize.builder import Builder
+from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.values import constant, integers, integers_of, operand, required
+
+_NUMBERS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def elide(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
+    """The values that stand for such a layer's outputs; None for any other layer."""
+    if node.op_type == "Constant":
+        return [_read_constant(node)]
+    if node.op_type not in ("Identity", "Cast", "Dropout"):
+        return None
+    data = required(node.inputs[0])
+    if node.op_type == "Cast" and node.attributes.get_int("to") != data.dtype:
+        return None
+    if node.op_type == "Dropout" and _drops(node):
+        return None
+    if node.op_type == "Dropout" and len(node.outputs) > 1:
+        return [data, builder.op("Expand", constant(True), integers(static_shape(data)))]
+    return [data]
+
+
+def _drops(dropout: ir.Node) -> bool:
+    ratio, training = constant_of(operand(dropout, 1)), operand(dropout, 2)
+    is_training = training is not None and integers_of(training) != [0]
+    return is_training and (ratio is None or bool(ratio.any()))
+
+
+def read_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
+    """A constant that can be renamed without touching the model."""
+    try:
+        if tensor.dtype == ir.DataType.STRING:
+            raise Refusal("it holds strings", "Export the model without its text processing")
+        return constant(tensor.numpy(), name=name)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise Refusal("its data doesn't match its shape and type") from error
+
+
+def _read_constant(node: ir.Node) -> ir.Value:
+    for name, attribute in node.attributes.items():
+        if name == "value":
+            return read_tensor(attribute.as_tensor())
+        if name in _NUMBERS:
+            return constant(attribute.value, _NUMBERS[name])
+    raise Refusal("it holds no dense tensor of numbers")
