@@ -37,7 +37,8 @@ GB_INLINE void convolve_tile(const ConvolutionShape& s, T& tile, int first_pixel
     int starts[T::kRows];
     GB_UNROLL
     for (int r = 0; r < T::kRows; ++r) {
-      starts[r] = s.z.holds(z0[r] + dz) & s.y.holds(y0[r] + dy) ? x0[r] : kOutside;
+      const bool in_z = s.z.holds(z0[r] + dz), in_y = s.y.holds(y0[r] + dy);
+      starts[r] = in_z && in_y ? x0[r] : kOutside;
     }
     GB_NO_UNROLL
     for (int dx = 0; dx < s.x.taps * s.x.dilation; dx += s.x.dilation) {

@@ -92,12 +92,13 @@ GB_INLINE void down_panel(int row, int end, int column, Body body) {
 template <class Tiles, class Body>
 GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body) {
   constexpr int kPanel = Tiles::kVectors * kLanes;
+  const int padded = whole_vectors(columns);
   GB_NO_UNROLL
   for (int row = 0; row < rows; row += block_rows) {
     const int end = at_most(row + block_rows, rows);
     int column = 0;
     GB_NO_UNROLL
-    for (; column + kPanel <= whole_vectors(columns); column += kPanel) {
+    for (; column + kPanel <= padded; column += kPanel) {
       down_panel<Tiles, Tiles::kVectors, Tiles::kRagged>(row, end, column, body);
     }
     if constexpr (Tiles::kTailVectors > 0) {

@@ -1,6 +1,7 @@
 """Writes an expression as the C++ functor that a kernel calls; `map.hpp` has the convention."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,8 +41,8 @@ def functor(expr: Expr, out: View | None, space: Space, *, fixed: bool) -> Funct
     types = "class Lanes, class Result" if writer.takes_arguments else "class Lanes"
     short = fixed and cost(expr) + writer.lane_moves < COSTLY
     flags = [
-        f"static constexpr bool kVectorized = {literal(space.vectorized, BOOL)};",
-        f"static constexpr bool kShort = {literal(short, BOOL)};",
+        f"[[maybe_unused]] static constexpr bool kVectorized = {literal(space.vectorized, BOOL)};",
+        f"[[maybe_unused]] static constexpr bool kShort = {literal(short, BOOL)};",
     ]
     return writer.finish(flags, types, parameters)
 
@@ -82,6 +83,8 @@ class _Writer:
     def finish(
         self, flags: list[str], types: str, parameters: list[str], result: str = "auto"
     ) -> Functor:
+        used = set(re.findall(r"\w+", " ".join(self.lines)))
+        parameters = [p if p.split()[1] in used else p.split()[0] for p in parameters]
         lines = [
             *flags,
             *self._declarations,

@@ -1,0 +1,77 @@
+import io
+import shutil
+
+import numpy as np
+import pytest
+from elftools.elf.elffile import ELFFile
+from support.backend import Net, form
+
+from glowbridge.backends.builtin import compile_network
+from glowbridge.errors import BlockedError, InputError, ToolError
+from glowbridge.options import BuildOptions
+from glowbridge.targets import TARGETS
+
+
+def every_kernel():
+    net = Net()
+    x = net.node("Gather", net.noise(7, 3, 9), net.feed([[1, 6, 0, 2, 2, 5, 4, 3, 1]]))
+    x = net.node("Conv", x, net.noise(10, 9, 3, 3), net.noise(10), pads=[1] * 4)
+    x = net.node("Conv", net.node("Sin", x), net.noise(10, 1, 3, 3), group=10, pads=[1] * 4)
+    x = net.node("ReduceMean", net.node("MaxPool", x, kernel_shape=[2, 2]), [2], keepdims=0)
+    x = net.node("LayerNormalization", net.node("Transpose", x, perm=[2, 0, 1]), net.noise(10))
+    for kind, gates in (("LSTM", 4), ("GRU", 3)):
+        weights = net.noise(2, 1, gates * 10, 10)
+        x = net.node("Squeeze", net.node(kind, x, *weights, hidden_size=10), [1])
+    net.node("Softmax", net.node("Gelu", net.node("MatMul", x, net.noise(10, 5))))
+    return net
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_it_exports_one_symbol_and_needs_only_the_c_library(target):
+    compiled = compile_network(every_kernel().network(), BuildOptions("net", target))
+    table = ELFFile(io.BytesIO(compiled.object_code)).get_section_by_name(".symtab")
+    public = [s for s in table.iter_symbols() if s["st_info"]["bind"] != "STB_LOCAL"]
+    assert [s.name for s in public if s["st_shndx"] != "SHN_UNDEF"] == ["net"]
+    needed = {s.name for s in public if s["st_shndx"] == "SHN_UNDEF"}
+    assert needed <= {"memcpy", "memmove", "memset", "sinf"}
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize(("optimize", "lanes"), [("speed", None), ("size", 1)])
+def test_the_users_compiler_builds_it_without_warnings(compiler, optimize, lanes):
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    every_kernel().check(form(optimize, lanes, cc=f"{compiler} -Wall -Wextra -Werror"))
+
+
+def test_a_missing_compiler_is_named():
+    with pytest.raises(ToolError, match="no-such-compiler"):
+        every_kernel().compile(form(cc="no-such-compiler"))
+
+
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+def test_more_layers_of_one_form_add_only_their_calls(optimize):
+    def code_size(layers):
+        net = Net()
+        y = net.input(12, 32)
+        for _ in range(layers):
+            y = net.node("Tanh", net.node("MatMul", y, net.noise(32, 32)))
+        return net.compile(form(optimize)).code_size
+
+    assert code_size(12) - code_size(2) < 10 * 100
+
+
+@pytest.mark.parametrize("token", [7, -8, 2**32, -(2**63)])
+def test_an_index_outside_its_table_is_an_error(token):
+    net = Net()
+    net.node("Gather", net.noise(7, 4), net.feed([0]))
+    with pytest.raises(InputError, match=str(token)):
+        net.bundle().run(x0=np.array([token]))
+
+
+def test_every_unsupported_layer_is_named():
+    net = Net()
+    net.node("RandomNormalLike", net.input(3))
+    net.node("Pad", net.input(3), [0, 1], mode="mirror")
+    with pytest.raises(BlockedError, match=r"(?s)RandomNormalLike0_0.*Pad1_0"):
+        net.compile()

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from support.backend import FORMS, Net, form
+
+
+@pytest.mark.parametrize("build", [*FORMS, pytest.param(form(lanes=16, registers=32), id="wide")])
+def test_every_tile_remainder(build):
+    net = Net()
+    lanes = build.target.lanes
+    for rows in range(1, 15):
+        columns = net.integer(0, 5) * lanes + (rows * 3) % lanes + 3
+        depth = net.integer(1, 20)
+        weights = net.pick(net.noise, net.input)(depth, columns)
+        product = net.node("MatMul", net.input(rows, depth), weights)
+        net.node(net.pick("Relu", "Tanh"), net.node("Add", product, net.noise(columns)))
+    net.check(build)
+
+
+@pytest.mark.parametrize("build", FORMS)
+def test_batches_vectors_and_transposes(build):
+    net = Net()
+    for a, b in [
+        ((2, 3, 5, 4), (2, 3, 4, 16)),
+        ((2, 1, 5, 4), (3, 4, 7)),
+        ((3, 5, 4), (4, 9)),
+        ((5, 4), (2, 4, 8)),
+        ((33,), (33, 5)),
+        ((7, 33), (33,)),
+        ((2, 3, 40), (40, 2)),
+        ((3, 0), (0, 4)),
+    ]:
+        net.node("MatMul", net.input(*a), net.input(*b))
+        net.node("MatMul", net.input(*a), net.noise(*b))
+    net.node("MatMul", net.noise(11, 6), net.input(2, 6, 3))
+    net.node("MatMul", net.feed(np.arange(6).reshape(2, 3)), np.arange(12).reshape(3, 4))
+    attributes = {"transA": 1, "transB": 1, "alpha": 0.5, "beta": -2.0}
+    net.node("Gemm", net.input(4, 9), net.input(10, 4), net.input(9, 1), **attributes)
+    net.check(build)
+
+
+def test_weights_larger_than_the_cache_are_applied_block_by_block():
+    net = Net()
+    net.node("MatMul", net.input(203, 700), net.noise(700, 210))
+    net.node("MatMul", net.input(40, 300), net.input(300, 64))
+    net.node("Conv", net.input(1, 128, 25, 27), net.noise(70, 128, 3, 3), pads=[1, 1, 1, 1])
+    net.check()

@@ -1,0 +1,34 @@
+import numpy as np
+
+from glowbridge.backends.builtin.builder import constant
+
+
+def random_view(random, shape):
+    view = constant(np.arange(np.prod(shape)).reshape(shape))
+    for axis, length in enumerate(shape):
+        if random.random() < 0.3:
+            view = view.select(
+                axis, range(length)[random.integers(length) :: random.choice([2, -1])]
+            )
+    return view.permute(random.permutation(len(shape))) if random.random() < 0.5 else view
+
+
+def test_a_view_through_another_equals_the_view_of_a_copy():
+    random = np.random.default_rng(0)
+    expressed = 0
+    for _ in range(2000):
+        inner = random_view(random, random.choice([1, 2, 3, 4, 6], 4))
+        outer = random_view(random, random.permutation(inner.shape))
+        if composed := inner.through(outer):
+            expressed += 1
+            np.testing.assert_array_equal(composed.array(), inner.array().flatten()[outer.array()])
+    assert 500 < expressed < 2000
+
+
+def test_reshape_copies_only_where_numpy_does():
+    random = np.random.default_rng(1)
+    for _ in range(1000):
+        view = random_view(random, random.choice([1, 2, 4, 6], 3))
+        shape = tuple(random.permutation(view.shape).tolist())
+        free = np.shares_memory(view.array().reshape(shape), view.array())
+        assert (view.reshape(shape) is not None) == free

@@ -1,0 +1,83 @@
+import pytest
+from support.backend import FORMS, Net
+
+
+def window(net, rank):
+    taps = [net.pick(1, 2, 3, 3, 5) for _ in range(rank)]
+    dilations = [net.pick(1, 1, 2) for _ in range(rank)]
+    attributes = {
+        "kernel_shape": taps,
+        "strides": [net.pick(1, 1, 2, 3) for _ in range(rank)],
+        "dilations": dilations,
+        "pads": [net.integer(0, n - 1) for n in taps * 2],
+    }
+    extra = [net.integer(0, 20 if axis == rank - 1 else 3) for axis in range(rank)]
+    size = [(n - 1) * d + 1 + e for n, d, e in zip(taps, dilations, extra, strict=True)]
+    return size, attributes
+
+
+def groups_and_channels(net):
+    depthwise = (net.integer(2, 20), 1, net.pick(1, 1, 2))
+    dense = (1, net.pick(1, 3, 8, 13), net.integer(1, 35))
+    return net.pick(dense, dense, depthwise, (net.integer(2, 3), net.pick(2, 9), net.integer(1, 9)))
+
+
+@pytest.mark.parametrize("build", FORMS)
+def test_convolution(build):
+    net = Net(1)
+    for _ in range(20):
+        size, attributes = window(net, net.pick(1, 2, 2, 3))
+        groups, channels, filters = groups_and_channels(net)
+        x = net.input(net.pick(1, 2), groups * channels, *size)
+        shape = (groups * filters, channels, *attributes["kernel_shape"])
+        weights = net.pick(net.noise, net.noise, net.input)(*shape)
+        bias = net.pick(None, net.noise(groups * filters))
+        net.node("Conv", x, weights, bias, group=groups, **attributes)
+    net.check(build)
+
+
+@pytest.mark.parametrize("build", FORMS)
+def test_transposed_convolution(build):
+    net = Net(2)
+    for _ in range(8):
+        size, attributes = window(net, net.pick(1, 2))
+        groups, channels, filters = groups_and_channels(net)
+        x = net.input(net.pick(1, 2), groups * channels, *size)
+        weights = net.noise(groups * channels, filters, *attributes["kernel_shape"])
+        attributes["output_padding"] = [net.integer(0, n - 1) for n in attributes["strides"]]
+        net.node(
+            "ConvTranspose", x, weights, net.noise(groups * filters), group=groups, **attributes
+        )
+    net.check(build)
+
+
+@pytest.mark.parametrize("build", FORMS)
+def test_pooling(build):
+    net = Net(3)
+    for _ in range(12):
+        size, attributes = window(net, net.pick(1, 2, 2))
+        x = net.input(net.pick(1, 2), net.integer(1, 20), *size)
+        attributes["ceil_mode"] = net.pick(0, 1)
+        if net.pick(True, False):
+            net.node("MaxPool", x, **attributes)
+        else:
+            net.node("AveragePool", x, count_include_pad=net.pick(0, 1), **attributes)
+    for operator in ("GlobalAveragePool", "GlobalMaxPool"):
+        net.node(operator, net.node("Conv", net.input(2, 3, 5, 7), net.noise(11, 3, 1, 1)))
+    net.check(build)
+
+
+def test_automatic_padding_and_taps_that_never_meet_the_input():
+    net = Net()
+    x = net.input(1, 9, 6, 7)
+    for mode in ("SAME_UPPER", "SAME_LOWER", "VALID"):
+        attributes = {"auto_pad": mode, "strides": [2, 1]}
+        net.node("Conv", x, net.noise(4, 9, 3, 2), **attributes)
+        net.node("ConvTranspose", x, net.noise(9, 4, 3, 2), **attributes)
+        net.node("AveragePool", x, kernel_shape=[3, 2], **attributes)
+    net.node("ConvTranspose", x, net.noise(9, 2, 3, 3), strides=[2, 2], output_shape=[12, 14])
+    net.node("Conv", net.input(1, 16, 1), net.noise(8, 16, 5), pads=[2, 2])
+    net.node(
+        "Conv", net.input(1, 16, 2), net.noise(8, 16, 1), net.noise(8), pads=[3, 3], strides=[5]
+    )
+    net.check()

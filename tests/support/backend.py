@@ -1,0 +1,116 @@
+"""Many small cases in one graph, so that one run of the C++ compiler checks them all."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+from support.graphs import run
+
+import glowbridge
+from glowbridge.backends.builtin import compile_network
+from glowbridge.bundle.folder import write_files
+from glowbridge.loader import assemble
+from glowbridge.normalize import normalize
+from glowbridge.options import BuildOptions, ModelOptions
+from glowbridge.targets import resolve_target
+
+
+def form(optimize="speed", lanes=None, registers=None, cc=None):
+    """Build options for this CPU with another vector width, which the compiler emulates."""
+    host = resolve_target("host")
+    target = replace(host, lanes=lanes or host.lanes, registers=registers or host.registers)
+    return BuildOptions("net", target, optimize, cc)
+
+
+HOST = form()
+FORMS = [
+    pytest.param(HOST, id="speed"),
+    pytest.param(form("size"), id="size"),
+    pytest.param(form("size", lanes=1), id="scalar-size"),
+    pytest.param(form(lanes=1), id="scalar-speed", marks=pytest.mark.slow),
+    pytest.param(form(lanes=4, registers=32), id="4-lanes", marks=pytest.mark.slow),
+    pytest.param(form(lanes=16, registers=32), id="16-lanes", marks=pytest.mark.slow),
+]
+
+
+class Net:
+    """A graph under construction. Each value that nothing reads becomes an output."""
+
+    def __init__(self, seed=0, opset=21):
+        self.random = np.random.default_rng(seed)
+        self.feeds, self._weights, self._nodes, self._opset = {}, [], [], opset
+
+    def integer(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    def pick(self, *choices):
+        return choices[self.integer(0, len(choices) - 1)]
+
+    def noise(self, *shape):
+        return self.random.normal(0, 0.7, shape).astype(np.float32)
+
+    def feed(self, array):
+        name = f"x{len(self.feeds)}"
+        self.feeds[name] = np.asarray(array)
+        return name
+
+    def input(self, *shape):
+        return self.feed(self.noise(*shape))
+
+    def node(self, operator, *operands, outputs=1, **attributes):
+        """Operands are names, None where absent, or the contents of a constant."""
+        names = [self._name(operand) for operand in operands]
+        results = [f"{operator}{len(self._nodes)}_{i}" for i in range(outputs)]
+        self._nodes.append(helper.make_node(operator, names, results, **attributes))
+        return results[0] if outputs == 1 else results
+
+    def _name(self, operand):
+        if operand is None or isinstance(operand, str):
+            return operand or ""
+        array = np.asarray(operand, np.float32 if isinstance(operand, float) else None)
+        self._weights.append(numpy_helper.from_array(array, f"w{len(self._weights)}"))
+        return self._weights[-1].name
+
+    def model(self):
+        read = {name for node in self._nodes for name in node.input}
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self.feeds.items()
+        ]
+        unread = [name for node in self._nodes for name in node.output if name not in read]
+        outputs = [onnx.ValueInfoProto(name=name) for name in unread]
+        graph = helper.make_graph(self._nodes, "net", inputs, outputs, self._weights)
+        opsets = [helper.make_opsetid("", self._opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def network(self):
+        return normalize(self.model(), ModelOptions(lift_state=False))
+
+    def compile(self, build=HOST):
+        return compile_network(self.network(), build)
+
+    def bundle(self, build=HOST):
+        network = self.network()
+        compiled = compile_network(network, build)
+        extras = {"source": {}, "extra_files": {}, "notices": (), "weights_text": False}
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(assemble(network, compiled, build, **extras), Path(folder))
+            return glowbridge.load(folder)
+
+    def check(self, build=HOST, expected=None):
+        """Assert that the bundle computes what ONNX Runtime does."""
+        actual = self.bundle(build).run(self.feeds)
+        nodes = {name: node for node in self._nodes for name in node.output}
+        for name, wanted in (expected or run(self.model(), self.feeds)).items():
+            message = onnx.printer.to_text(nodes[name])
+            if wanted.dtype.kind == "f":
+                scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0.1)
+                np.testing.assert_allclose(
+                    actual[name], wanted, 1e-5, 1e-5 * scale, err_msg=message, strict=True
+                )
+            else:
+                np.testing.assert_array_equal(actual[name], wanted, err_msg=message, strict=True)
