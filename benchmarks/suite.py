@@ -67,8 +67,8 @@ class Measurement:
     def cells(self) -> list[str]:
         speed, size = self.speed.report["memory"], self.size.report["memory"]
         activations, code, constant = GLOW.get(self.name, (None, None, None))
-        counts = (speed["activations"], size["activations"], activations)
-        counts += (speed["code"], size["code"], code, speed["constant"], constant)
+        counts = [speed["activations"], size["activations"], activations]
+        counts += [speed["code"], size["code"], code, speed["constant"], constant]
         return [
             f"`{self.name}`",
             f"{self.bench['seconds'] * 1e6:,.1f}",

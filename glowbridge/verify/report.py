@@ -52,8 +52,11 @@ class Verification(_Record):
         if self.status == "unverified":
             return f"unverified: {self.reason}"
         calls = sum(check.calls for check in self.checks)
-        error = max(output.error for check in self.checks for output in check.outputs)
+        outputs = [output for check in self.checks for output in check.outputs]
+        error = max(output.error for output in outputs)
+        noisy = any(output.loosened for output in outputs)
         return (
             f"verification passed: {calls} calls through {self.runner}, "
             f"largest relative error {error:.1e}"
+            + (", which the reference's own noise explains" if noisy else "")
         )

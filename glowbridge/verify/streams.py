@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 
 from glowbridge.errors import InputError
+from glowbridge.flags import spell_dims
+from glowbridge.network import Array
 from glowbridge.runtime import Bundle
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise, StreamNoise, Trials
@@ -90,7 +92,10 @@ def check_long_run(
             )
         if drift.diverged:
             break
-    return tally.result()
+    check = tally.result()
+    if not all(output.compared for output in check.outputs):
+        raise Refused("rounding noise swamps its result")
+    return check
 
 
 def _until_diverged(drift: StreamNoise) -> Trials:
@@ -98,16 +103,19 @@ def _until_diverged(drift: StreamNoise) -> Trials:
     return None if drift.diverged else trials
 
 
-def _split(whole: Arrays, count: int, subject: Subject) -> list[Arrays]:
-    """The outputs that have a time axis, cut into those of each step."""
-    pieces = {}
+def _split(whole: Arrays, count: int, subject: Subject) -> list[dict[str, Array]]:
+    """A long run's outputs, step by step. One without a time axis belongs to the last step."""
+    steps: list[dict[str, Array]] = [{} for _ in range(count)]
     for name, (_, shape) in subject.outputs.items():
-        axis = subject.network.stream_axes.get(name)
-        if axis is None or name not in whole:
+        if name not in whole:
             continue
-        if whole[name].shape != (*shape[:axis], shape[axis] * count, *shape[axis + 1 :]):
-            raise Refused(f"its output {name!r} doesn't grow with the input")
-        pieces[name] = np.split(whole[name], count, axis)
-    if not pieces:
-        raise Refused("none of its outputs has a time axis")
-    return [{name: parts[step] for name, parts in pieces.items()} for step in range(count)]
+        axis = subject.network.stream_axes.get(name)
+        long_shape = tuple(size * count if at == axis else size for at, size in enumerate(shape))
+        if whole[name].shape != long_shape:
+            raise Refused(f"its output {name!r} is then not {spell_dims(long_shape)}")
+        if axis is None:
+            steps[-1][name] = whole[name]
+        else:
+            for step, piece in zip(steps, np.split(whole[name], count, axis), strict=True):
+                step[name] = piece
+    return steps

@@ -114,7 +114,9 @@ class _Verifier:
             try:
                 yield check_long_run(bundle, self._original, self._stepping, stream, noise)
             except Refused as refusal:
-                self._notes.append(f"the original can't do the stream in one long run: {refusal}")
+                self._notes.append(
+                    f"the steps are not compared with one long run of the original: {refusal}"
+                )
 
     def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         layouts, examples = self._subject.inputs, self._subject.source.examples

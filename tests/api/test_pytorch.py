@@ -3,7 +3,7 @@ import pytest
 from support.faults import plant, wrong_weight
 
 import glowbridge
-from glowbridge.pipeline import verify_again
+from glowbridge import pipeline
 
 torch = pytest.importorskip("torch")
 
@@ -32,7 +32,7 @@ def test_fifty_steps_equal_one_run_of_the_module(tmp_path, caplog):
     expected = module(tokens).detach().numpy()
     np.testing.assert_allclose(np.concatenate(steps, axis=1), expected, atol=1e-5)
 
-    again = verify_again(tmp_path)
+    again = pipeline.verify_again(tmp_path)
     assert again.status == "passed"
     assert any("not the PyTorch module" in note for note in again.notes)
 
@@ -41,3 +41,23 @@ def test_the_reference_is_pytorch(monkeypatch):
     plant(monkeypatch, wrong_weight(np.random.default_rng(0)))
     with pytest.raises(glowbridge.VerificationError, match="against PyTorch"):
         glowbridge.compile(Language(), torch.zeros((1, 4), dtype=torch.int64))
+
+
+class LastOnly(Language):
+    def forward(self, tokens):
+        return super().forward(tokens)[:, -1]
+
+
+def test_an_output_of_the_last_position_is_compared_with_one_long_run(tmp_path, monkeypatch):
+    verifications = []
+    verify = pipeline.verify_bundle
+
+    def recording(*arguments, **keywords):
+        verifications.append(verify(*arguments, **keywords))
+        return verifications[-1]
+
+    monkeypatch.setattr(pipeline, "verify_bundle", recording)
+    glowbridge.compile(LastOnly(), torch.zeros((1, 3), dtype=torch.int64), tmp_path)
+    check = verifications[0].checks[-1]
+    assert (check.name, check.reference) == ("steps against one long run", "PyTorch")
+    assert [output.compared for output in check.outputs] == [1]
