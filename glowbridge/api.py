@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from glowbridge import runtime
 from glowbridge.errors import BundleError, VerificationError
-from glowbridge.flags import Assignments, parse_build_flags, parse_model_flags
+from glowbridge.flags import Assignments, Names, parse_build_flags, parse_model_flags
 from glowbridge.runtime import Bundle
 from glowbridge.targets import runs_here
 
@@ -32,6 +32,12 @@ def compile(
     const: Assignments = None,
     state: Assignments = None,
     no_state: bool = False,
+    layout: str | None = None,
+    input_tensor: Names = None,
+    output_tensor: Names = None,
+    module: str | None = None,
+    module_arg: Assignments = None,
+    trust_pickle: bool = False,
     unroll: bool = False,
     target: str = "host",
     optimize: str = "speed",
@@ -49,7 +55,19 @@ def compile(
     """
     from glowbridge.pipeline import compile_model  # Slow to import, and `load` has no use for it.
 
-    options = parse_model_flags(shape, dim, const, state, no_state)
+    options = parse_model_flags(
+        shape=shape,
+        dim=dim,
+        const=const,
+        state=state,
+        no_state=no_state,
+        layout=layout,
+        input_tensor=input_tensor,
+        output_tensor=output_tensor,
+        module=module,
+        module_arg=module_arg,
+        trust_pickle=trust_pickle,
+    )
     flags = parse_build_flags(
         name=name,
         target=target,

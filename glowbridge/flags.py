@@ -1,5 +1,6 @@
 """Turns flags into options. The command line gives text; Python may give mappings instead."""
 
+import ast
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 
 from glowbridge.bundle.names import bundle_name
 from glowbridge.errors import UsageError
-from glowbridge.options import InputShape, ModelOptions, Optimize
+from glowbridge.options import InputShape, Layout, ModelOptions, Optimize
 from glowbridge.targets import Target, resolve_target
 
 # A repeatable NAME=VALUE flag: a mapping, one such text or several.
 Assignments = Mapping[str, Any] | str | Iterable[str] | None
+Names = str | Iterable[str] | None
 
 _T = TypeVar("_T")
 _SCALAR = "scalar"
@@ -57,13 +59,29 @@ def parse_model_flags(
     const: Assignments = None,
     state: Assignments = None,
     no_state: bool = False,
+    layout: str | None = None,
+    input_tensor: Names = None,
+    output_tensor: Names = None,
+    module: str | None = None,
+    module_arg: Assignments = None,
+    trust_pickle: bool = False,
 ) -> ModelOptions:
+    if layout not in (None, *get_args(Layout)):
+        raise UsageError(f"--layout takes nhwc, not {layout!r}; leave it out to keep the model's")
+    if module_arg and not module:
+        raise UsageError("--module-arg gives arguments to --module, which is missing")
     return ModelOptions(
         shapes=_parse("--shape", shape, _shape, "image=1x3x224x224 or tokens=1x16:int64"),
         dims=_parse("--dim", dim, _dimension, "batch=4"),
         constants=_parse("--const", const, _constant, "sr=16000 or size=[2,3]"),
         state_pairs=_parse("--state", state, _tensor_name, "h=h_out"),
         lift_state=not no_state,
+        layout=cast(Layout | None, layout),
+        input_tensors=_names(input_tensor),
+        output_tensors=_names(output_tensor),
+        module=module,
+        module_arguments=_parse("--module-arg", module_arg, _argument, "num_classes=10"),
+        trust_pickle=trust_pickle,
     )
 
 
@@ -78,6 +96,9 @@ def spell_model_flags(options: ModelOptions) -> dict[str, Any]:
         },
         "state": dict(sorted(options.state_pairs.items())),
         "no_state": not options.lift_state,
+        "layout": options.layout,
+        "input_tensor": options.input_tensors,
+        "output_tensor": options.output_tensors,
     }
 
 
@@ -130,6 +151,18 @@ def _parse(
         except (ValueError, TypeError, RecursionError) as error:
             raise misuse(f"{name}={value}") from error
     return parsed
+
+
+def _names(given: Names) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given or ()))
+
+
+def _argument(value: Any) -> Any:
+    """Text is a Python literal where it reads as one."""
+    try:
+        return ast.literal_eval(value) if isinstance(value, str) else value
+    except (ValueError, SyntaxError):
+        return value
 
 
 def _tensor_name(value: object) -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
 from glowbridge.targets import Target
 
 Optimize = Literal["speed", "size"]
+Layout = Literal["nhwc"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class ModelOptions:
     constants: Mapping[str, ArrayLike] = field(default_factory=dict)
     state_pairs: Mapping[str, str] = field(default_factory=dict)  # input name -> output name
     lift_state: bool = True
+    layout: Layout | None = None  # None keeps the model's
+    # Where to cut the model; empty keeps its own ends.
+    input_tensors: tuple[str, ...] = ()
+    output_tensors: tuple[str, ...] = ()
+    # These run the user's code, so a bundle never records them.
+    module: str | None = None  # FILE.py:Class or package.module:callable
+    module_arguments: Mapping[str, Any] = field(default_factory=dict)
+    trust_pickle: bool = False
 
 
 @dataclass(frozen=True)

@@ -38,14 +38,11 @@ def _glowbridge(
 
 
 @app.command("compile")
+@flags.with_model_flags
 def _compile(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder.")],
-    shape: flags.Shape = None,
-    dim: flags.Dim = None,
-    const: flags.Const = None,
-    state: flags.State = None,
-    no_state: flags.NoState = False,
+    model_flags: flags.ModelFlags,
     name: flags.Name = None,
     target: flags.Target = "host",
     optimize: flags.Optimize = "speed",
@@ -58,7 +55,7 @@ def _compile(
 ) -> None:
     """Compile a model into a bundle, and verify it."""
     with working(as_json) as progress:
-        options = parse_model_flags(shape, dim, const, state, no_state)
+        options = parse_model_flags(**model_flags)
         build = parse_build_flags(
             name=name,
             target=target,
@@ -78,20 +75,17 @@ def _compile(
 
 
 @app.command("normalize")
+@flags.with_model_flags
 def _normalize(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx")],
-    shape: flags.Shape = None,
-    dim: flags.Dim = None,
-    const: flags.Const = None,
-    state: flags.State = None,
-    no_state: flags.NoState = False,
+    model_flags: flags.ModelFlags,
     unroll: Annotated[bool, Option(help="Unroll recurrent layers over time.")] = True,
     as_json: flags.Json = False,
 ) -> None:
     """Write the model as plain ONNX, with static shapes and named state."""
     with working(as_json) as progress:
-        options = parse_model_flags(shape, dim, const, state, no_state)
+        options = parse_model_flags(**model_flags)
         from glowbridge.pipeline import normalize_model
 
         network = normalize_model(model, output, options, unrolled=unroll, progress=progress)

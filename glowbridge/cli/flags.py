@@ -1,14 +1,17 @@
 """The arguments and flags, declared once for all the commands that take them."""
 
+import functools
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 _MODEL = "Model"
 _BUILD = "Build"
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, PyTorch or TensorFlow file.")]
 BundlePath = Annotated[Path, Argument(metavar="DIR", help="A bundle's folder.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
 Pybind = Annotated[
@@ -16,40 +19,60 @@ Pybind = Annotated[
     Option("--pybind", help="Verify through the bundle's own pybind11 module; needs a compiler."),
 ]
 
-Shape = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME=SHAPE",
-        help="An input's shape, such as image=1x3x224x224.",
-        rich_help_panel=_MODEL,
+
+def _repeated(metavar: str, text: str) -> tuple[Any, None]:
+    return Annotated[
+        list[str] | None, Option(metavar=metavar, help=text, rich_help_panel=_MODEL)
+    ], None
+
+
+def _single(flag: str, metavar: str, text: str) -> tuple[Any, None]:
+    return Annotated[
+        str | None, Option(flag, metavar=metavar, help=text, rich_help_panel=_MODEL)
+    ], None
+
+
+def _switch(flag: str, text: str) -> tuple[Any, bool]:
+    return Annotated[bool, Option(flag, help=text, rich_help_panel=_MODEL)], False
+
+
+# The arguments of `parse_model_flags`, each with its annotation and default.
+_MODEL_FLAGS = {
+    "shape": _repeated("NAME=SHAPE", "An input's shape, such as image=1x3x224x224."),
+    "dim": _repeated("NAME=N", "A named dimension's size, such as batch=4."),
+    "const": _repeated("NAME=VALUE", "Fix an input's value, such as sr=16000."),
+    "state": _repeated("IN=OUT", "Carry the output OUT to the input IN at each step."),
+    "no_state": _switch("--no-state", "Don't turn recurrent layers' state into inputs."),
+    "layout": _single("--layout", "nhwc", "Make image inputs and outputs channels-last."),
+    "input_tensor": _repeated("NAME", "Start the model at this tensor."),
+    "output_tensor": _repeated("NAME", "End the model at this tensor."),
+    "module": _single(
+        "--module", "FILE.py:Class", "Run this code to build the network for PyTorch weights."
     ),
-]
-Dim = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME=N", help="A named dimension's size, such as batch=4.", rich_help_panel=_MODEL
+    "module_arg": _repeated("NAME=VALUE", "An argument for --module, such as num_classes=10."),
+    "trust_pickle": _switch(
+        "--trust-pickle", "Open a pickled module, which runs code from the file."
     ),
-]
-Const = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME=VALUE", help="Fix an input's value, such as sr=16000.", rich_help_panel=_MODEL
-    ),
-]
-State = Annotated[
-    list[str] | None,
-    Option(
-        metavar="IN=OUT",
-        help="Carry the output OUT to the input IN at each step.",
-        rich_help_panel=_MODEL,
-    ),
-]
-NoState = Annotated[
-    bool,
-    Option(
-        "--no-state", help="Don't turn recurrent layers' state into inputs.", rich_help_panel=_MODEL
-    ),
-]
+}
+ModelFlags = dict[str, Any]
+
+
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command all the model flags, in place of its parameter `model_flags`."""
+
+    @functools.wraps(command)
+    def gathering(**arguments: Any) -> None:
+        command(model_flags={name: arguments.pop(name) for name in _MODEL_FLAGS}, **arguments)
+
+    parameters = [p for p in signature(command).parameters.values() if p.name != "model_flags"]
+    parameters += [
+        Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+        for name, (annotation, default) in _MODEL_FLAGS.items()
+    ]
+    vars(gathering)["__signature__"] = Signature(parameters)
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathering
+
 
 Name = Annotated[
     str | None,
