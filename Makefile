@@ -1,0 +1,70 @@
+# make demo               compile a small text model and complete PROMPT from C++
+# make test               lint, check types and run the tests
+# make test-slow          run the tests that install the package afresh
+# make bench MODELS=DIR   time the speed suite's models in DIR
+# make clean              remove .venv and build
+#
+# Each sets up what it needs in .venv. Paths are relative, so the checkout's own may hold spaces.
+
+PYTHON ?= python3
+PROMPT = When an exception
+export PROMPT MODELS
+
+IN_VENV := PATH="$$PWD/.venv/bin:$$PATH"
+INSTALL := .venv/bin/python -m pip install -qq
+WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
+DEMO := build/demo
+
+# The install is editable, so only the dependencies and the extension can go out of date.
+INSTALL_INPUTS := .venv/.created pyproject.toml CMakeLists.txt \
+	$(wildcard cpp/bindings/* cpp/include/glowbridge/*)
+
+.PHONY: demo test test-slow bench clean
+.NOTPARALLEL:
+
+demo: .venv/.installed
+	@echo "==> Compiling models/char_lstm, and verifying it through its own pybind11 module"
+	@$(IN_VENV) glowbridge compile models/char_lstm/char_lstm.onnx -o $(DEMO)/bundle --pybind
+	@echo "==> Building examples/complete against the bundle"
+	@$(IN_VENV) cmake -S examples/complete -B $(DEMO)/app -DBUNDLE="$$PWD/$(DEMO)/bundle" >/dev/null
+	@$(IN_VENV) cmake --build $(DEMO)/app >/dev/null
+	@echo "==> Running $(DEMO)/app/complete \"$$PROMPT\""
+	@$(DEMO)/app/complete "$$PROMPT"
+
+test: .venv/.installed-dev
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	$(IN_VENV) pytest -n 2
+
+test-slow: .venv/.installed-dev
+	$(IN_VENV) pytest -m slow
+
+ifneq ($(MODELS),)
+bench: .venv/.installed
+	.venv/bin/python benchmarks/suite.py "$$MODELS"
+else
+bench:
+	$(error Name the folder that holds the models: make bench MODELS=DIR)
+endif
+
+clean:
+	rm -rf .venv build
+
+.venv/.created:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+	  echo "glowbridge needs Python 3.11 or newer, which $(PYTHON) is not." \
+	       "Name one that is: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; exit 1; }
+	@echo "==> Creating .venv"
+	@"$(PYTHON)" -m venv .venv
+	@touch $@
+
+.venv/.installed: $(INSTALL_INPUTS)
+	@echo "==> Installing glowbridge and CMake into .venv"
+	@$(INSTALL) --editable . cmake
+	@touch $@
+
+.venv/.installed-dev: $(INSTALL_INPUTS)
+	@echo "==> Installing glowbridge, PyTorch and the test tools into .venv"
+	@$(INSTALL) --editable ".[torch,dev]" --config-settings "cmake.define.CMAKE_CXX_FLAGS=$(WARNINGS)"
+	@touch $@ .venv/.installed
