@@ -17,8 +17,8 @@ struct ConvolutionShape {
 };
 
 template <bool kPadded, class T>
-GB_INLINE void convolve_tile(const ConvolutionShape& s, T& tile, int first_pixel,
-                             const float* input, const float* zeros, const float* panel) {
+GB_SHARED T convolve_tile(const ConvolutionShape& s, int first_pixel, const float* input,
+                          const float* zeros, const float* panel) {
   constexpr int kOutside = -(1 << 30);
   int origin[T::kRows], z0[T::kRows], y0[T::kRows], x0[T::kRows];
   GB_UNROLL
@@ -30,6 +30,7 @@ GB_INLINE void convolve_tile(const ConvolutionShape& s, T& tile, int first_pixel
     origin[r] = digit(pixel, plane * s.z.outputs) * s.batch_pitch + z0[r] * s.z.pitch +
                 y0[r] * s.y.pitch + x0[r] * s.x.pitch;
   }
+  T tile;
   GB_NO_UNROLL
   for (int tap_line = 0; tap_line < s.z.taps * s.y.taps; ++tap_line) {
     const int dz = s.z.taps > 1 ? digit(tap_line, s.y.taps) * s.z.dilation : 0;
@@ -52,6 +53,7 @@ GB_INLINE void convolve_tile(const ConvolutionShape& s, T& tile, int first_pixel
       panel += s.channels * T::kColumns;
     }
   }
+  return T(tile);  // a copy, or the sums would live in the caller's memory
 }
 
 template <class Tiles, bool kPadded, class Shape, class Epilogue>
@@ -62,10 +64,11 @@ GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros,
   const int depth = s.z.taps * s.y.taps * s.x.taps * s.channels;
   GB_NO_UNROLL
   for (int group = 0; group < s.groups; ++group) {
+    const int first = group * s.filters;
     const auto body = [&](auto tile, int pixel, int filter) GB_INLINED {
       const float* panel = weights + (group * whole_vectors(s.filters) + filter) * depth;
-      convolve_tile<kPadded>(s, tile, pixel, input + group * s.group_pitch, zeros, panel);
-      tile.finish(epilogue, pixel, group * s.filters + filter, (group + 1) * s.filters);
+      convolve_tile<kPadded, decltype(tile)>(s, pixel, input + group * s.group_pitch, zeros, panel)
+          .template finish<Tiles::kRagged>(epilogue, pixel, first + filter, first + s.filters);
     };
     for_each_tile<Tiles>(pixels, s.filters, s.block_rows, body);
   }

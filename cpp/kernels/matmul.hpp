@@ -13,18 +13,25 @@ struct MatMulShape {
   int batch, a_batch, b_batch;
 };
 
+template <class T>
+GB_SHARED T multiply_tile(const MatMulShape& s, const float* a, const float* b, int row,
+                          int column) {
+  const float* runs[T::kRows];
+  GB_UNROLL
+  for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row + r * s.a_row;
+  const float* panel = b + column * (s.b_row ? 1 : s.depth);
+  T tile;
+  tile.accumulate(runs, s.a_step, panel, s.b_row ? s.b_row : T::kColumns, s.depth);
+  return T(tile);  // a copy, or the sums would live in the caller's memory
+}
+
 // One product, whose rows the epilogue knows as `first_row` onward.
 template <class Tiles, class Epilogue>
-GB_INLINE void multiply(const MatMulShape& s, const float* a, const float* b,
+GB_SHARED void multiply(const MatMulShape& s, const float* a, const float* b,
                         const Epilogue& epilogue, int first_row = 0) {
   const auto body = [&](auto tile, int row, int column) GB_INLINED {
-    using T = decltype(tile);
-    const float* runs[T::kRows];
-    GB_UNROLL
-    for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row + r * s.a_row;
-    const float* panel = b + column * (s.b_row ? 1 : s.depth);
-    tile.accumulate(runs, s.a_step, panel, s.b_row ? s.b_row : T::kColumns, s.depth);
-    tile.finish(epilogue, first_row + row, column, s.columns);
+    multiply_tile<decltype(tile)>(s, a, b, row, column)
+        .template finish<Tiles::kRagged>(epilogue, first_row + row, column, s.columns);
   };
   for_each_tile<Tiles>(s.rows, s.columns, s.block_rows, body);
 }

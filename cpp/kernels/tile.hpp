@@ -11,6 +11,16 @@
 namespace gb {
 namespace {
 
+// GB_SHARED marks the large parts of a kernel. When size counts they stay apart, so that all layers
+// share the arithmetic whatever their epilogue, and all tiles share the epilogue.
+#if defined(__OPTIMIZE_SIZE__)
+#define GB_SHARED GB_KERNEL
+constexpr bool kFavourSize = true;
+#else
+#define GB_SHARED GB_INLINE
+constexpr bool kFavourSize = false;
+#endif
+
 // The main tile and the one that repeats over what is left; 0 where nothing is.
 // `kRagged` says that the last vector of columns may be a partial one.
 template <int kTileRows, int kTileVectors, int kRestRows, int kRestVectors, bool kIsRagged>
@@ -24,10 +34,22 @@ GB_INLINE constexpr int whole_vectors(int floats) {
   return (floats + kLanes - 1) / kLanes * kLanes;
 }
 
-template <int kTileRows, int kVectors, bool kRagged>
+// Hands `rows` rows of `count` sums, which lie `vectors` apart, to the epilogue.
+template <bool kRagged, class Epilogue>
+GB_SHARED void finish_rows(const Epilogue& epilogue, const Vec* sums, int vectors, int row,
+                           int rows, int column, int count) {
+  GB_NO_UNROLL
+  for (int r = 0; r < rows; ++r, sums += vectors) {
+    for_each_vector(kRagged ? count : vectors * kLanes, [&](int first, auto lanes) GB_INLINED {
+      epilogue(row + r, column + first, lanes, sums[digit(first, kLanes)]);
+    });
+  }
+}
+
+template <int kTileRows, int kVectors>
 struct Tile {
   static constexpr int kRows = kTileRows, kColumns = kVectors * kLanes;
-  Vec sums[kRows][kVectors] = {};
+  Vec sums[kRows * kVectors] = {};
 
   // Adds the product of `kRows` runs of `a` with `depth` rows of `b`.
   GB_INLINE void accumulate(const float* const (&a)[kRows], int a_step, const float* b, int b_step,
@@ -37,57 +59,47 @@ struct Tile {
       for (int r = 0; r < kRows; ++r) {
         const Vec factor = splat(a[r][k * a_step]);
         GB_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * load(b + k * b_step + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) {
+          sums[r * kVectors + v] += factor * load(b + k * b_step + v * kLanes);
+        }
       }
     }
   }
 
   // Hands the sums to the epilogue, up to the column `end`.
-  template <class Epilogue>
+  template <bool kRagged, class Epilogue>
   GB_INLINE void finish(const Epilogue& epilogue, int row, int column, int end) const {
-    if constexpr (Epilogue::kShort) {
+    if constexpr (Epilogue::kShort && !kFavourSize) {
       if (!kRagged || column + kColumns <= end) {
         GB_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          GB_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            epilogue(row + r, column + v * kLanes, Whole{}, sums[r][v]);
-          }
+        for (int i = 0; i < kRows * kVectors; ++i) {
+          epilogue(row + i / kVectors, column + i % kVectors * kLanes, Whole{}, sums[i]);
         }
         return;
       }
     }
-    // A loop keeps long code small; it runs on a copy so that the sums can stay in registers.
-    Vec spilled[kRows][kVectors];
-    GB_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      spilled[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
-    }
-    const int count = kRagged ? at_most(end - column, kColumns) : kColumns;
-    GB_NO_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      for_each_vector(count, [&](int first, auto lanes) GB_INLINED {
-        epilogue(row + r, column + first, lanes, spilled[r][first / kLanes]);
-      });
-    }
+    // Indexing the sums themselves in a loop would keep them out of registers all along.
+    const Tile spilled = *this;
+    finish_rows<kRagged>(epilogue, kFavourSize ? sums : spilled.sums, kVectors, row, kRows, column,
+                         at_most(end - column, kColumns));
   }
 };
 
-template <class Tiles, int kVectors, bool kRagged, class Body>
+template <class Tiles, int kVectors, class Body>
 GB_INLINE void down_panel(int row, int end, int column, Body body) {
   GB_NO_UNROLL
   for (; row + Tiles::kRows <= end; row += Tiles::kRows) {
-    body(Tile<Tiles::kRows, kVectors, kRagged>{}, row, column);
+    body(Tile<Tiles::kRows, kVectors>{}, row, column);
   }
   if constexpr (Tiles::kTailRows > 0) {
     GB_NO_UNROLL
     for (; row < end; row += Tiles::kTailRows) {
-      body(Tile<Tiles::kTailRows, kVectors, kRagged>{}, row, column);
+      body(Tile<Tiles::kTailRows, kVectors>{}, row, column);
     }
   }
 }
 
-// Calls `body(tile, row, column)` with a zeroed tile for each part of the result. Every panel is
+// Calls `body(tile, row, column)` with a tile of the right type for each part of the result. Every panel is
 // applied to `block_rows` rows, a multiple of the tile's, before the next rows are touched.
 template <class Tiles, class Body>
 GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body) {
@@ -99,12 +111,12 @@ GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body) {
     int column = 0;
     GB_NO_UNROLL
     for (; column + kPanel <= padded; column += kPanel) {
-      down_panel<Tiles, Tiles::kVectors, Tiles::kRagged>(row, end, column, body);
+      down_panel<Tiles, Tiles::kVectors>(row, end, column, body);
     }
     if constexpr (Tiles::kTailVectors > 0) {
       GB_NO_UNROLL
       for (; column < columns; column += Tiles::kTailVectors * kLanes) {
-        down_panel<Tiles, Tiles::kTailVectors, Tiles::kRagged>(row, end, column, body);
+        down_panel<Tiles, Tiles::kTailVectors>(row, end, column, body);
       }
     }
   }

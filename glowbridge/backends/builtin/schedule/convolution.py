@@ -49,5 +49,5 @@ def schedule_convolution(primitive: Convolution, context: Context) -> Call:
     members: Numbers = (x.shape[0], x.strides[0], *outer, line)
     channel_members = (groups, channels * x.strides[-1], run, run_pitch, filters, block)
     shape = Descriptor("ConvolutionShape", (*members, *channel_members))
-    kernel = template("convolution", str(tiling), padded)
+    kernel = template("convolution", str(tiling), padded or not context.for_speed)
     return Call(kernel, (shape, x, zeros, weights, context.epilogue(primitive)))
