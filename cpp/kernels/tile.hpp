@@ -49,7 +49,13 @@ GB_SHARED void finish_rows(const Epilogue& epilogue, const Vec* sums, int vector
 template <int kTileRows, int kVectors>
 struct Tile {
   static constexpr int kRows = kTileRows, kColumns = kVectors * kLanes;
-  Vec sums[kRows * kVectors] = {};
+  Vec sums[kRows * kVectors];
+
+  // An initializer would stay a loop when optimizing for size, and hold the sums in memory.
+  GB_INLINE Tile() {
+    GB_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) sums[i] = Vec{};
+  }
 
   // Adds the product of `kRows` runs of `a` with `depth` rows of `b`.
   GB_INLINE void accumulate(const float* const (&a)[kRows], int a_step, const float* b, int b_step,
