@@ -4,6 +4,7 @@
 
 MODELS_DIR holds NAME.onnx for each model. Everything goes through the command line, as a user's
 build would, so the seconds and the peak memory are those of a whole `glowbridge compile`.
+Glow's columns are filled when GLOW_MODEL_COMPILER names its model-compiler.
 """
 
 import argparse
@@ -25,21 +26,8 @@ FLOAT_MODELS = (
 MODELS = (*FLOAT_MODELS, "silero_vad")
 FLAGS = {"silero_vad": ("--shape=input=1x576", "--shape=state=2x1x128", "--const=sr=16000")}
 
-# Activations, code and constants in bytes, from model-compiler of pytorch/glow 05dd99b on x86-64.
-# It takes the three recurrent models only when they are exported at opset 12.
-GLOW = {
-    "lstm_step": (4_608, 4_982, 4_742_976),
-    "bilstm_tagger": (99_328, 134_046, 1_718_976),
-    "audio_gru": (44_864, 136_918, 21_632),
-    "mobilenet_v2": (6_021_120, 14_003, 13_900_096),
-    "resnet18": (4_014_080, 12_024, 46_723_520),
-    "kws": (64_000, 6_537, 90_496),
-    "resnet8": (196_608, 11_647, 310_912),
-    "vww": (221_184, 7_063, 843_648),
-    "anomaly": (1_024, 1_684, 1_063_488),
-}
 HEADINGS = (
-    *("model", "bundle, µs", "ONNX Runtime, µs", "speed-up"),
+    *("model", "bundle, µs", "ONNX Runtime, µs", "speed-up", "Glow, µs"),
     *("activations, speed", "activations, size", "Glow's"),
     *("code, speed", "code, size", "Glow's", "constants", "Glow's"),
     *("compile and verify, s", "peak, MB"),
@@ -66,7 +54,10 @@ class Measurement:
 
     def cells(self) -> list[str]:
         speed, size = self.speed.report["memory"], self.size.report["memory"]
-        activations, code, constant = GLOW.get(self.name, (None, None, None))
+        glow = next((peer for peer in self.bench["peers"] if peer["name"] == "Glow"), None)
+        activations, code, constant = (
+            glow and glow["memory"][key] for key in ("activations", "code", "constant")
+        )
         counts = [speed["activations"], size["activations"], activations]
         counts += [speed["code"], size["code"], code, speed["constant"], constant]
         return [
@@ -74,6 +65,7 @@ class Measurement:
             f"{self.bench['seconds'] * 1e6:,.1f}",
             f"{self.bench['peers'][0]['seconds'] * 1e6:,.1f}",
             f"{self.speedup:.2f}",
+            f"{glow['seconds'] * 1e6:,.1f}" if glow else "",
             *("" if count is None else f"{count:,}" for count in counts),
             f"{self.speed.seconds:.1f}",
             f"{self.speed.peak_bytes / 1e6:,.0f}",

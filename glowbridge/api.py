@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from glowbridge import runtime
 from glowbridge.errors import BundleError, VerificationError
-from glowbridge.flags import Assignments, Names, parse_build_flags, parse_model_flags
+from glowbridge.flags import (
+    Assignments,
+    Names,
+    parse_build_flags,
+    parse_glow_flags,
+    parse_model_flags,
+)
 from glowbridge.runtime import Bundle
 from glowbridge.targets import runs_here
 
@@ -42,6 +48,11 @@ def compile(
     target: str = "host",
     optimize: str = "speed",
     cc: str | None = None,
+    backend: str | None = None,
+    model_compiler: str | os.PathLike[str] | None = None,
+    glow_arg: Names = None,
+    glow_timeout: float | None = None,
+    keep_onnx: bool = False,
     pybind: bool = False,
     weights_text: bool = False,
     verify: bool = True,
@@ -77,6 +88,7 @@ def compile(
         weights_text=weights_text,
         verify=verify and not no_verify,
         pybind=pybind,
+        glow=parse_glow_flags(backend, model_compiler, glow_arg, glow_timeout, keep_onnx),
     )
     with ExitStack() as cleanup:
         if output is None:

@@ -2,9 +2,12 @@
 
 import ast
 import json
+import math
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
@@ -12,7 +15,7 @@ from numpy.typing import NDArray
 
 from glowbridge.bundle.names import bundle_name
 from glowbridge.errors import UsageError
-from glowbridge.options import InputShape, Layout, ModelOptions, Optimize
+from glowbridge.options import GlowOptions, InputShape, Layout, ModelOptions, Optimize
 from glowbridge.targets import Target, resolve_target
 
 # A repeatable NAME=VALUE flag: a mapping, one such text or several.
@@ -37,6 +40,7 @@ class BuildFlags:
     weights_text: bool
     verify: bool
     pybind: bool
+    glow: GlowOptions | None = None  # None selects the built-in back end
 
     def __post_init__(self) -> None:
         if self.name is not None and (usable := bundle_name(str(self.name))) != self.name:
@@ -45,12 +49,42 @@ class BuildFlags:
             )
         if self.pybind and not self.verify:
             raise UsageError("--pybind chooses how to verify, so it can't go with --no-verify")
+        if self.glow and self.cc is not None:
+            raise UsageError("--cc is for the built-in back end; Glow compiles with its own LLVM")
 
 
 def parse_build_flags(*, target: str, optimize: str, **others: Any) -> BuildFlags:
     if optimize not in get_args(Optimize):
         raise UsageError(f"--optimize takes {' or '.join(get_args(Optimize))}, not {optimize!r}")
     return BuildFlags(target=resolve_target(target), optimize=cast(Optimize, optimize), **others)
+
+
+def parse_glow_flags(
+    backend: str | None,
+    model_compiler: str | os.PathLike[str] | None,
+    glow_arg: str | Iterable[str] | None,
+    glow_timeout: float | None,
+    keep_onnx: bool,
+) -> GlowOptions | None:
+    """None for the built-in back end."""
+    if backend not in (None, "builtin", "glow"):
+        raise UsageError(f"--backend takes builtin or glow, not {backend!r}")
+    if glow_timeout is not None and not 0 < glow_timeout < math.inf:
+        raise UsageError(f"--glow-timeout takes a number of seconds above 0, not {glow_timeout}")
+    arguments = (glow_arg,) if isinstance(glow_arg, str) else tuple(glow_arg or ())
+    program = None if model_compiler is None else Path(model_compiler)
+    if backend == "glow" or (program and backend is None):
+        return GlowOptions(program, arguments, glow_timeout, keep_onnx)
+    given = {
+        "--model-compiler": program,
+        "--glow-arg": arguments,
+        "--glow-timeout": glow_timeout,
+        "--keep-onnx": keep_onnx,
+    }
+    for flag, value in given.items():
+        if value:
+            raise UsageError(f"{flag} is for --backend glow, not for the built-in back end")
+    return None
 
 
 def parse_model_flags(
@@ -113,7 +147,7 @@ def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> Model
     return replace(options, state_pairs=pairs)
 
 
-def spell_dims(dims: Iterable[int]) -> str:
+def spell_dims(dims: Iterable[int | str]) -> str:
     return "x".join(map(str, dims)) or _SCALAR
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike
@@ -40,6 +41,16 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
+class GlowOptions:
+    """How to run Glow's model-compiler."""
+
+    program: Path | None = None  # None looks for it
+    arguments: tuple[str, ...] = ()
+    timeout: float | None = None  # in seconds; None scales it to the model
+    keep_onnx: bool = False
+
+
+@dataclass(frozen=True)
 class BuildOptions:
     """How to build the object: these leave the results as they are."""
 
@@ -47,3 +58,4 @@ class BuildOptions:
     target: Target
     optimize: Optimize = "speed"
     cc: str | None = None
+    glow: GlowOptions | None = None  # None selects the built-in back end

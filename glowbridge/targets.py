@@ -17,6 +17,7 @@ class Target:
     registers: int  # vector registers
     features: tuple[str, ...] = ()  # what the CPU needs beyond its machine's baseline
     cache_bytes: int = 512 << 10  # the second-level cache that blocking assumes
+    glow_flags: tuple[str, ...] = ("-mcpu=generic",)  # for Glow, beside the triple and features
 
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")

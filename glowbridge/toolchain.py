@@ -73,6 +73,12 @@ def compile_object(
     run_tool(command, f"compile {source.name}", source.parent)
 
 
+def link_relocatable(objects: Sequence[Path], output: Path) -> None:
+    """Join objects for any target into one, with no section groups left in it."""
+    command = [_ZIG, "ld.lld", "-r", "--force-group-allocation", "-o", str(output)]
+    run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
+
+
 def link_shared(objects: Sequence[Path], output: Path) -> None:
     """Link for this machine. The C library's symbols resolve in the process that loads it."""
     command = [_ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]

@@ -9,7 +9,9 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from glowbridge.bench.turns import Timer
-from glowbridge.verify.references import constant_inputs, open_closest
+from glowbridge.bundle.manifest import Memory
+from glowbridge.runtime import Bundle
+from glowbridge.verify.references import open_closest
 from glowbridge.verify.sessions import Session, attempt
 from glowbridge.verify.subject import Arrays, Subject
 
@@ -18,8 +20,15 @@ from glowbridge.verify.subject import Arrays, Subject
 class Peer:
     name: str
     model: Timer
-    empty: Timer  # a model that does nothing: the cost of calling the peer from Python
+    empty: Timer | None  # a model that does nothing: the cost of calling the peer from Python
     note: str | None = None
+    memory: Memory | None = None
+
+
+def bundle_peer(name: str, bundle: Bundle, inputs: Arrays) -> Peer:
+    """Another bundle, whose calls are timed without Python."""
+    bundle.run(inputs)
+    return Peer(name, bundle._time_calls, None, memory=bundle.manifest.memory)
 
 
 def _onnx_runtime(subject: Subject, inputs: Arrays) -> Peer:
@@ -29,7 +38,7 @@ def _onnx_runtime(subject: Subject, inputs: Arrays) -> Peer:
     empty = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
     return Peer(
         f"ONNX Runtime {onnxruntime.__version__}",
-        _bound(opened.session, {**inputs, **constant_inputs(subject)}),
+        _bound(opened.session, opened.feeds(subject, inputs)),
         _bound(Session(empty, optimize=True), {"x": np.zeros(1, np.float32)}),
         opened.note,
     )

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Option
@@ -11,7 +11,7 @@ import glowbridge
 from glowbridge.cli import flags, reports
 from glowbridge.cli.arrays import read_arrays, write_arrays
 from glowbridge.cli.terminal import working
-from glowbridge.flags import parse_build_flags, parse_model_flags
+from glowbridge.flags import parse_build_flags, parse_glow_flags, parse_model_flags
 from glowbridge.outputs import check_file
 
 app = typer.Typer(
@@ -47,6 +47,11 @@ def _compile(
     target: flags.Target = "host",
     optimize: flags.Optimize = "speed",
     cc: flags.Cc = None,
+    backend: flags.Backend = None,
+    model_compiler: flags.ModelCompiler = None,
+    glow_arg: flags.GlowArg = None,
+    glow_timeout: flags.GlowTimeout = None,
+    keep_onnx: flags.KeepOnnx = False,
     unroll: flags.Unroll = False,
     weights_text: flags.WeightsText = False,
     verify: Annotated[bool, Option(help="Compare the bundle with the model.")] = True,
@@ -65,6 +70,7 @@ def _compile(
             weights_text=weights_text,
             verify=verify,
             pybind=pybind,
+            glow=parse_glow_flags(backend, model_compiler, glow_arg, glow_timeout, keep_onnx),
         )
         from glowbridge.pipeline import compile_model
 
@@ -81,6 +87,9 @@ def _normalize(
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx")],
     model_flags: flags.ModelFlags,
     unroll: Annotated[bool, Option(help="Unroll recurrent layers over time.")] = True,
+    tool: Annotated[
+        Literal["glow"] | None, Option("--for", help="Use only what this tool reads correctly.")
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Write the model as plain ONNX, with static shapes and named state."""
@@ -88,7 +97,9 @@ def _normalize(
         options = parse_model_flags(**model_flags)
         from glowbridge.pipeline import normalize_model
 
-        network = normalize_model(model, output, options, unrolled=unroll, progress=progress)
+        network = normalize_model(
+            model, output, options, unrolled=unroll, for_glow=tool == "glow", progress=progress
+        )
     reports.print_network(network, output, as_json)
 
 
@@ -134,12 +145,9 @@ def _run(
 
 @app.command("bench")
 def _bench(folder: flags.BundlePath, as_json: flags.Json = False) -> None:
-    """Time a bundle beside ONNX Runtime, on one thread."""
+    """Time a bundle beside ONNX Runtime, and Glow if GLOW_MODEL_COMPILER is set."""
     with working(as_json) as progress:
-        from glowbridge.bench import bench_bundle
-        from glowbridge.pipeline import reopen
+        from glowbridge.pipeline import bench_again
 
-        benchmark = bench_bundle(
-            glowbridge.load(folder), reopen(folder, progress=progress), progress
-        )
+        benchmark = bench_again(folder, progress)
     reports.print_benchmark(benchmark, as_json)

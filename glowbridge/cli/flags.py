@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 _MODEL = "Model"
 _BUILD = "Build"
+_GLOW = "Glow"
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX, PyTorch or TensorFlow file.")]
 BundlePath = Annotated[Path, Argument(metavar="DIR", help="A bundle's folder.")]
@@ -90,6 +91,34 @@ Optimize = Annotated[
 Cc = Annotated[
     str | None,
     Option(metavar="COMMAND", help="Build with this C++ compiler.", rich_help_panel=_BUILD),
+]
+Backend = Annotated[
+    str | None,
+    Option(
+        metavar="builtin|glow",
+        help="What makes the object; builtin by default.",
+        rich_help_panel=_BUILD,
+    ),
+]
+ModelCompiler = Annotated[
+    str | None,
+    Option(
+        metavar="PATH", help="Glow's model-compiler; implies --backend glow.", rich_help_panel=_GLOW
+    ),
+]
+GlowArg = Annotated[
+    list[str] | None,
+    Option(metavar="ARG", help="One more argument for model-compiler.", rich_help_panel=_GLOW),
+]
+GlowTimeout = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="How long model-compiler may take.", rich_help_panel=_GLOW),
+]
+KeepOnnx = Annotated[
+    bool,
+    Option(
+        "--keep-onnx", help="Keep what Glow was given, as NAME.glow.onnx.", rich_help_panel=_GLOW
+    ),
 ]
 Unroll = Annotated[
     bool, Option("--unroll", help="Unroll recurrent layers over time.", rich_help_panel=_BUILD)

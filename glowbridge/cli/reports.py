@@ -111,6 +111,12 @@ def print_benchmark(benchmark: Benchmark, as_json: bool) -> None:
         for peer in benchmark.peers
     ]
     print_table(("", "microseconds a call", "the bundle's speed against it"), rows, numbers=2)
+    if rivals := [(peer.name, peer.memory) for peer in benchmark.peers if peer.memory]:
+        sizes = [
+            (name, *(f"{size or 0:,}" for size in (m.constant, m.mutable, m.activations, m.code)))
+            for name, m in (("bundle", benchmark.memory), *rivals)
+        ]
+        print_table(("bytes", "constant", "mutable", "activations", "code"), sizes, numbers=4)
     _print_labelled("note", benchmark.notes)
 
 

@@ -1,0 +1,164 @@
+"""Gives the legalized model to Glow, and reads what it wrote in the user's names."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.backends.glow.entry import finish_object, glow_entry_name
+from glowbridge.backends.glow.header import Header, parse_header
+from glowbridge.backends.glow.legalize import STATUS, Legalized, legalize
+from glowbridge.backends.glow.naming import layer_in
+from glowbridge.backends.glow.program import find_program, read_log, run_program
+from glowbridge.backends.objects import code_size
+from glowbridge.bundle.compiled import Compiled, IndexCheck, aligned
+from glowbridge.errors import ToolError, UsageError
+from glowbridge.network import Network
+from glowbridge.normalize import to_onnx
+from glowbridge.normalize.values import byte_size, dtype_of, name_of
+from glowbridge.options import BuildOptions, GlowOptions
+from glowbridge.progress import Progress, silent
+
+_MODEL, _LOG, _STEM = "model.onnx", "model-compiler.log", "bundle"
+_ALIASES = {"m": "model", "target-feature": "mattr"}
+
+
+class _GlowFailure(Exception):
+    """What the program did, as the end of a sentence about it."""
+
+
+def compile_network(network: Network, build: BuildOptions, progress: Progress = silent) -> Compiled:
+    options = build.glow or GlowOptions()
+    program = find_program(options.program)
+    progress("legalizing for Glow")
+    legal = legalize(network)
+    arguments = _arguments(glow_entry_name(legal, build), build, options)
+    model = to_onnx(Network(legal.model)).SerializeToString(deterministic=True)
+    # Generous: Glow holds several copies of the weights, and LLVM is slow on long graphs.
+    seconds = options.timeout or 60 + len(legal.model.graph) // 4 + (len(model) >> 20)
+    memory = (8 << 30) + 16 * len(model)
+
+    progress(f"running Glow on {len(legal.model.graph)} operators for {build.target.name}")
+    with (
+        tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch,
+        tempfile.TemporaryFile() as log,
+    ):
+        folder = Path(scratch)
+        (folder / _MODEL).write_bytes(model)
+        try:
+            if failure := run_program(program, arguments, folder, log, seconds, memory):
+                raise _GlowFailure(failure)
+            kept = {f"{build.name}.glow.onnx": model} if options.keep_onnx else {}
+            return _collect(folder, network.model.graph, legal, build, kept)
+        except _GlowFailure as failure:
+            raise _explain(str(failure), program, log, model, legal) from None
+
+
+def _arguments(entry: str, build: BuildOptions, options: GlowOptions) -> list[str]:
+    target = build.target
+    own = [
+        *("-backend=CPU", f"-model={_MODEL}", "-emit-bundle=.", "-bundle-api=static"),
+        *(f"-network-name={_STEM}", f"-main-entry-name={entry}", "-relocation-model=pic"),
+        *(f"-target={target.triple}", *target.glow_flags),
+        "-const-fold-ops=false",  # which would store what `splat_numbers` leaves to run time
+    ]
+    taken = {*map(_flag_name, own), "mattr"}
+    for argument in options.arguments:
+        if argument.startswith("-") and _flag_name(argument) in taken:
+            raise UsageError(
+                f"--glow-arg {argument}: glowbridge sets this flag itself, "
+                "from the model, --name, --target and -o"
+            )
+    return [*own, *(f"-mattr=+{feature}" for feature in target.features), *options.arguments]
+
+
+def _flag_name(argument: str) -> str:
+    name = argument.lstrip("-").partition("=")[0]
+    return _ALIASES.get(name, name)
+
+
+def _collect(
+    folder: Path, graph: ir.Graph, legal: Legalized, build: BuildOptions, kept: dict[str, bytes]
+) -> Compiled:
+    paths = [folder / f"{_STEM}.{suffix}" for suffix in ("h", "o", "weights.bin")]
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise _GlowFailure(f"reported success, but did not write {', '.join(missing)}")
+    header, constants = parse_header(paths[0].read_text(errors="replace")), paths[2].read_bytes()
+    if header is None or len(constants) > header.constant_size:
+        raise _GlowFailure("wrote a header that doesn't describe a bundle")
+    found = header.placeholders
+    if absent := {*legal.outputs.values(), *([STATUS] if legal.index_checks else [])} - {*found}:
+        raise _GlowFailure(f"left the output {min(absent)} out of its bundle")
+
+    inputs, end = _offsets(graph.inputs, legal.inputs, header, header.mutable_size)
+    outputs, end = _offsets(graph.outputs, legal.outputs, header, end)
+    wide = {n: found[legal.inputs[n]] for n in legal.wide_inputs if legal.inputs[n] in found}
+    try:
+        object_code = finish_object(
+            paths[1], glow_entry_name(legal, build), [*wide.values()], found.get(STATUS), build
+        )
+    except ToolError as error:
+        raise _GlowFailure(f"wrote an object that can't be linked: {error}") from error
+    return Compiled(
+        backend="glow",
+        object_code=object_code,
+        constants=constants.ljust(header.constant_size, b"\0"),
+        input_offsets=inputs,
+        output_offsets=outputs,
+        mutable_size=end,
+        activations_size=header.activations_size,
+        code_size=code_size(object_code),
+        index_checks=(*legal.index_checks, *_width_checks(wide, legal)),
+        extra_files=kept,
+    )
+
+
+def _offsets(
+    values: Iterable[ir.Value], names: Mapping[str, str], header: Header, end: int
+) -> tuple[dict[str, int], int]:
+    """Where each tensor lies, and the region's new end: those that Glow dropped go after `end`."""
+    offsets = {}
+    for value in values:
+        placeholder = header.placeholders.get(names.get(name_of(value), ""))
+        if placeholder is None:
+            offsets[name_of(value)] = aligned(end)
+            end = aligned(end) + byte_size(value)
+        elif (placeholder.dtype, placeholder.size) == (dtype_of(value).name, byte_size(value)):
+            offsets[name_of(value)] = placeholder.offset
+        else:
+            raise _GlowFailure(
+                f"made {value.name!r} {placeholder.size} bytes of {placeholder.dtype}, where the "
+                f"model has {dtype_of(value).name}; leave out any --glow-arg that converts it"
+            )
+    return offsets, end
+
+
+def _width_checks(wide_inputs: Iterable[str], legal: Legalized) -> list[IndexCheck]:
+    """For the manifest, the 32-bit limit on each int64 input that has no tighter one."""
+    limits, checked = np.iinfo(np.int32), {check.input for check in legal.index_checks}
+    return [
+        IndexCheck("Glow's 32-bit integers", limits.min, limits.max, name)
+        for name in wide_inputs
+        if name not in checked
+    ]
+
+
+def _explain(
+    failure: str, program: Path, log: IO[bytes], model: bytes, legal: Legalized
+) -> ToolError:
+    """Keep the log and the model in a folder of their own, and make the error that names it."""
+    layer = layer_in(f"{failure}\n{read_log(log)}", legal.model.graph)
+    kept = Path(tempfile.mkdtemp(prefix="glowbridge-glow-"))
+    (kept / _MODEL).write_bytes(model)
+    log.seek(0)
+    with (kept / _LOG).open("wb") as copy:
+        shutil.copyfileobj(log, copy)
+    return ToolError(
+        f"{f'{layer}: ' if layer else ''}Glow's model-compiler ({program}) {failure}.\n"
+        f"Its whole log is {kept / _LOG}, beside the {_MODEL} that it was given. "
+        "--backend builtin needs no Glow."
+    )

@@ -1,0 +1,46 @@
+"""Last edits to the rewritten graph, which turn it into the ONNX that Glow's importer expects."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import constant_of, static_shape
+from glowbridge.normalize.schemas import BASE_OPSET
+from glowbridge.normalize.values import integers, integers_of
+
+# The importer reads every operator in this opset's form, whatever the file declares.
+OPSET = 11
+IR_VERSION = 6
+
+# Glow's fast math would turn a division by a number that it knows into an inexact product.
+_BROADCASTING = frozenset({"Add", "Sub", "Mul", "Pow", "Max", "Min", "Less", "Equal", "Where"})
+_LARGEST_SPLAT = 1e30  # it also assumes that there are no infinities to compare or select
+
+
+def splat_numbers(graph: ir.Graph) -> None:
+    """Glow would store a broadcast number once for each element, but not a ConstantOfShape."""
+    for node in graph:
+        if node.op_type not in _BROADCASTING or math.prod(static_shape(node.outputs[0])) == 1:
+            continue
+        for index, value in enumerate(node.inputs):
+            number = constant_of(value)
+            if number is None or number.size > 1 or number.dtype != np.float32:
+                continue
+            if not abs(number.item()) < _LARGEST_SPLAT:
+                continue
+            shape, fill = static_shape(node.outputs[0]), ir.tensor(number.reshape(1))
+            splat = ir.node("ConstantOfShape", [integers(shape)], {"value": fill}, name=node.name)
+            splat.version, [filled] = BASE_OPSET, splat.outputs
+            filled.dtype, filled.shape = fill.dtype, ir.Shape(shape)
+            splat.meta.update(node.meta)
+            node.prepend(splat)
+            node.replace_input_with(index, filled)
+
+
+def axes_to_attributes(graph: ir.Graph) -> None:
+    """Of the operators that the rules emit, only the reductions had another form in `OPSET`."""
+    for node in graph:
+        if node.op_type.startswith("Reduce"):
+            node.attributes.add(ir.AttrInt64s("axes", integers_of(node.inputs[1]) or []))
+            node.resize_inputs(1)

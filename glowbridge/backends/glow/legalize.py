@@ -1,0 +1,88 @@
+"""The passes that make a network into ONNX which Glow's importer reads correctly, in order."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from glowbridge.backends.glow import forms, naming
+from glowbridge.backends.glow.layout import concat
+from glowbridge.backends.glow.rewrite import Rewritten, rewrite
+from glowbridge.backends.glow.rules.reduction import reduce
+from glowbridge.backends.glow.tensor import FLOAT
+from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.network import Network, static_shape
+from glowbridge.normalize import unroll
+from glowbridge.normalize.builder import add_output
+from glowbridge.normalize.tidy import remove_dead_nodes, to_model
+from glowbridge.normalize.values import name_of
+
+STATUS = "status_of_indices"  # a float output, which is 0 unless an index was out of range
+
+
+@dataclass(frozen=True)
+class Legalized:
+    model: ir.Model
+    # From the user's names to the file's. Unused inputs and empty tensors are not in the file.
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    index_checks: tuple[IndexCheck, ...]
+    wide_inputs: tuple[str, ...]  # the int64 ones, of which Glow reads only 32 bits
+
+
+def legalize(network: Network) -> Legalized:
+    """For `compile_network`: with names of our own, and a STATUS output if indices are checked."""
+    rewritten = rewrite(unroll(network).model.graph)
+    if rewritten.guards:
+        rewritten.builder.layer = STATUS
+        flags = [
+            guard.failed.cast(FLOAT).reshape([guard.failed.size]) for guard in rewritten.guards
+        ]
+        add_output(rewritten.builder.graph, STATUS, reduce("Max", concat(flags, 0), [0]).value)
+    inputs = map(name_of, rewritten.builder.graph.inputs)
+    return _finish(rewritten, *naming.tagged_ports(inputs, rewritten.outputs))
+
+
+def legalize_for_export(network: Network) -> Network:
+    """For a Glow that the user runs: with the user's names, and notices of what differs."""
+    rewritten = rewrite(unroll(network).model.graph)
+    inputs = map(name_of, rewritten.builder.graph.inputs)
+    legal = _finish(rewritten, *naming.natural_ports(inputs, rewritten.outputs))
+    notices = [
+        f"layer {layer!r} reads row 0 for an index outside its table, since Glow reports no errors"
+        for layer in dict.fromkeys(check.layer for check in legal.index_checks)
+    ]
+    graph, written = network.model.graph, rewritten.builder.graph
+    for role, originals, names, ports in (
+        ("input", graph.inputs, legal.inputs, written.inputs),
+        ("output", graph.outputs, legal.outputs, written.outputs),
+    ):
+        shapes = {port.name: static_shape(port) for port in ports}
+        for value in originals:
+            name, subject = names.get(name_of(value)), f"the {role} {value.name!r}"
+            if name is None:
+                notices.append(f"{subject} is left out, since it is unused or empty")
+            elif (name, shapes[name]) != (value.name, static_shape(value)):
+                notices.append(f"{subject} is written as {name!r} of shape {list(shapes[name])}")
+    states = tuple(
+        replace(state, input=legal.inputs[state.input], output=legal.outputs[state.output])
+        for state in network.states
+        if state.input in legal.inputs
+    )
+    return replace(network, model=legal.model, states=states, notices=(*network.notices, *notices))
+
+
+def _finish(rewritten: Rewritten, inputs: dict[str, str], outputs: dict[str, str]) -> Legalized:
+    graph = rewritten.builder.graph
+    wide = tuple(name_of(port) for port in graph.inputs if port.dtype == ir.DataType.INT64)
+    for port in graph.inputs:
+        port.name = inputs[name_of(port)]
+    for name, value in rewritten.outputs.items():
+        add_output(graph, outputs[name], value)
+    remove_dead_nodes(graph)
+    forms.splat_numbers(graph)
+    forms.axes_to_attributes(graph)
+    naming.name_interior(graph)
+    model = to_model(graph)
+    model.opset_imports[""], model.ir_version = forms.OPSET, forms.IR_VERSION
+    checks = tuple(guard.check for guard in rewritten.guards)
+    return Legalized(model, inputs, outputs, checks, wide)

@@ -1,0 +1,62 @@
+"""Names that Glow leaves as they are, and that lead back to the user's."""
+
+import re
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from glowbridge.backends.glow.rewrite import LAYER
+from glowbridge.network import describe_layer
+from glowbridge.normalize.tidy import Names
+from glowbridge.normalize.values import name_of
+
+_LONGEST_HINT = 48
+# Glow names the nodes that it derives after ours, with more before and after.
+_NODE_TAG = re.compile(r"gbn(\d{1,9})_")
+_UNKNOWN_OPERATOR = re.compile(r"load operator (\w+)")
+
+
+def _hint(name: str) -> str:
+    """Enough of a name to know it by. Glow gives two underscores in a row a meaning."""
+    return "_".join(re.findall("[A-Za-z0-9]+", name))[-_LONGEST_HINT:].strip("_") or "x"
+
+
+def tagged_ports(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
+    """Names for the inputs and for the outputs that nothing in Glow can clash with."""
+    return [
+        {name: f"{role}{index}_{_hint(name)}" for index, name in enumerate(names)}
+        for role, names in (("input", inputs), ("output", outputs))
+    ]
+
+
+def natural_ports(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
+    """The user's names, with a number after one that Glow would spell like an earlier one."""
+    spellings = Names()
+
+    def distinct(name: str) -> str:
+        spelling = re.sub(rb"\W", b"_", name.encode()).decode()
+        return name + spellings.claim(spelling).removeprefix(spelling)
+
+    return [{name: distinct(name) for name in names} for names in (inputs, outputs)]
+
+
+def name_interior(graph: ir.Graph) -> None:
+    """Number the nodes, and name what they read and write after them."""
+    for index, node in enumerate(graph):
+        node.name = f"gbn{index}_{_hint(name_of(node.meta.get(LAYER, node)))}"
+        for place, value in enumerate(node.inputs):
+            if value is not None and value.const_value is not None:
+                value.name = f"{node.name}_c{place}"
+        if not node.outputs[0].is_graph_output():
+            node.outputs[0].name = f"{node.name}_out"
+
+
+def layer_in(text: str, graph: ir.Graph) -> str | None:
+    """The user's layer behind the first node, or else the operator, that Glow's words mention."""
+    nodes = list(graph)
+    suspects = [
+        nodes[int(number)] for number in _NODE_TAG.findall(text) if int(number) < len(nodes)
+    ]
+    if unknown := _UNKNOWN_OPERATOR.search(text):
+        suspects += [node for node in nodes if node.op_type == unknown[1]]
+    return next((describe_layer(node.meta[LAYER]) for node in suspects if LAYER in node.meta), None)

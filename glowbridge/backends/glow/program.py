@@ -1,0 +1,108 @@
+"""Runs Glow's model-compiler within limits, and says how it ended."""
+
+import contextlib
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from glowbridge.errors import ToolError
+
+ENVIRONMENT_VARIABLE = "GLOW_MODEL_COMPILER"
+
+_LONGEST_MESSAGE = 600
+_LOG_TAIL = 1 << 20
+# What Glow says before it aborts, the most telling first.
+_COMPLAINTS = (
+    r"^.*Unsupported node found.*(?:\n\w+ : .*)*",
+    r"^In '.*' From '.*'\n.*",
+    r"^Error message: (?:.*\n(?=[ \t]))*.*$",
+    r"^F\d{4,8} [^\]]*\] .*$",
+    r"^.*(?:LLVM ERROR|Assertion|what\(\)|Unknown command line argument|for the -).*$",
+)
+
+
+def find_program(given: Path | None) -> Path:
+    """The program that was named, or else the one that the environment or PATH gives."""
+    named = str(given) if given else os.environ.get(ENVIRONMENT_VARIABLE)
+    found = named if named and Path(named).exists() else shutil.which(named or "model-compiler")
+    if found is not None and Path(found).is_file() and os.access(found, os.X_OK):
+        return Path(found).absolute()
+    problem = "is not on PATH"
+    if named:
+        source = "--model-compiler" if given else ENVIRONMENT_VARIABLE
+        problem = f"{'is not an executable file' if found else 'is missing'}: {source} is {named}"
+    raise ToolError(
+        f"Glow's model-compiler {problem}. Give its path with --model-compiler or "
+        f"{ENVIRONMENT_VARIABLE}, or use --backend builtin, which needs no Glow"
+    )
+
+
+def run_program(
+    program: Path,
+    arguments: Sequence[str],
+    folder: Path,
+    log: IO[bytes],
+    seconds: float,
+    memory: int,
+) -> str | None:
+    """Run it in `folder`, with its output in `log`. Returns what went wrong, if anything."""
+
+    def set_limits() -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        current = resource.getrlimit(resource.RLIMIT_DATA)[0]
+        if current == resource.RLIM_INFINITY or current > memory:
+            resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+
+    try:
+        process = subprocess.Popen(
+            [program, *arguments],
+            cwd=folder,
+            env={**os.environ, "TMPDIR": str(folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=set_limits,
+        )
+    except OSError as error:
+        return f"can't be started: {error.strerror}"
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return f"did not finish in {seconds:g} s and was stopped; --glow-timeout allows it longer"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    return _describe_failure(status, read_log(log), memory) if status else None
+
+
+def read_log(log: IO[bytes]) -> str:
+    """The end of it, however much the program wrote."""
+    log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
+    return log.read().decode(errors="replace")
+
+
+def _describe_failure(status: int, log: str, memory: int) -> str:
+    if "bad_alloc" in log or "out of memory" in log:
+        return f"ran out of memory, of which it may take {memory >> 20} MiB"
+    for pattern in _COMPLAINTS:
+        if found := re.search(pattern, log, re.MULTILINE):
+            return f"refused the model: {_one_line(found[0])}"
+    ending = f"failed with status {status}"
+    if status < 0:
+        ending = f"crashed with signal {-status} ({signal.strsignal(-status)})"
+    last_line = log.strip().rpartition("\n")[2]
+    return f"{ending}: {_one_line(last_line)}" if last_line and status > 0 else ending
+
+
+def _one_line(text: str) -> str:
+    text = re.sub(r"^(Error message:|[EF]\d{4,8} [^\]]*\])", "", text)
+    printable = "".join(c if c.isprintable() else " " for c in text[: 4 * _LONGEST_MESSAGE])
+    return " ".join(printable.split())[:_LONGEST_MESSAGE].rstrip(". ")

@@ -1,0 +1,113 @@
+"""Rebuilds a network from the few operator forms that Glow reads as ONNX means them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.backends.glow.rules import RULES, Guard, Layer, read
+from glowbridge.backends.glow.tensor import INT, MAX_RANK, Tensor, computed_type
+from glowbridge.errors import BlockedError, Blocker
+from glowbridge.network import constant_of, describe_layer, static_shape
+from glowbridge.normalize.builder import Builder
+from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.values import constant, dtype_of, is_used, name_of
+
+LAYER = "layer"  # the key in a new node's `meta` for the node of the network that it stands for
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """A graph with its inputs in place. Inputs and outputs of no elements are left out."""
+
+    builder: Builder
+    outputs: dict[str, ir.Value]
+    guards: list[Guard]
+
+
+def rewrite(source: ir.Graph) -> Rewritten:
+    """Raises one error that names everything that Glow can't be given."""
+    builder, guards, blockers = Builder(source.name), list[Guard](), []
+    weights = ((value, constant_of(value)) for value in source.initializers.values())
+    values = {value: constant(content) for value, content in weights if content is not None}
+    for value in source.inputs:
+        try:
+            values[value] = _enter(builder, value)
+        except Refusal as refusal:
+            blockers.append(Blocker(f"input {value.name!r}", refusal.cause, refusal.remedy))
+            values[value] = _stand_in(value)
+    for node in source:
+        builder.layer = name_of(node)
+        try:
+            values.update(_apply_rule(Layer(node, builder, values, guards)))
+        except Refusal as refusal:
+            blockers.append(Blocker(describe_layer(node), refusal.cause, refusal.remedy))
+            values.update({value: _stand_in(value) for value in node.outputs if is_used(value)})
+        for new in reversed(builder.graph):
+            if new.meta.setdefault(LAYER, node) is not node:
+                break
+    outputs = {}
+    for value in filter(_has_elements, source.outputs):
+        try:
+            outputs[name_of(value)] = _leave(read(builder, values, value), dtype_of(value))
+        except Refusal as refusal:
+            blockers.append(Blocker(f"output {value.name!r}", refusal.cause, refusal.remedy))
+    if not outputs and not blockers:
+        blockers.append(Blocker("the model", "its outputs are all empty", "Check the input shapes"))
+    if blockers:
+        raise BlockedError(blockers)
+    return Rewritten(builder, outputs, guards)
+
+
+def _apply_rule(layer: Layer) -> dict[ir.Value, ir.Value]:
+    node = layer.node
+    wanted = {index: value for index, value in enumerate(node.outputs) if is_used(value)}
+    if not any(map(_has_elements, wanted.values())):
+        return {value: _stand_in(value) for value in wanted.values()}
+    if node.domain or node.op_type not in RULES:
+        raise Refusal(
+            "Glow lacks this operator, and it can't be written with those that Glow has",
+            "Replace it in the model, or use --backend builtin",
+        )
+    built = RULES[node.op_type](layer)
+    results = [built] if isinstance(built, Tensor) else built
+    found = {}
+    for index, value in wanted.items():
+        if index >= len(results):
+            raise Refusal(f"Glow can't give its output {value.name!r}", "Leave that output unused")
+        assert results[index].dtype == computed_type(dtype_of(value)), node.name
+        found[value] = results[index].reshape(static_shape(value)).value
+    return found
+
+
+def _has_elements(value: ir.Value) -> bool:
+    return 0 not in static_shape(value)
+
+
+def _stand_in(value: ir.Value) -> ir.Value:
+    """For a value that is empty, or that was refused, so that later layers are still tried."""
+    dtype = INT if dtype_of(value) == np.int64 else dtype_of(value)
+    if not _has_elements(value):
+        return constant(np.zeros(static_shape(value), dtype))
+    element = ir.TensorType(ir.DataType.from_numpy(dtype))
+    return ir.Value(name=value.name, type=element, shape=value.shape)
+
+
+def _port_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape if 1 <= len(shape) <= MAX_RANK else (math.prod(shape),)
+
+
+def _enter(builder: Builder, original: ir.Value) -> ir.Value:
+    if not _has_elements(original) or not is_used(original):
+        return _stand_in(original)
+    dtype, shape = computed_type(dtype_of(original)), static_shape(original)
+    port = ir.Value(name=original.name, type=original.type, shape=ir.Shape(_port_shape(shape)))
+    builder.graph.inputs.append(port)
+    return Tensor(builder, port).cast(dtype).reshape(shape).value
+
+
+def _leave(x: Tensor, dtype: np.dtype) -> ir.Value:
+    x = x.reshape(_port_shape(x.shape))
+    # Without the sum, Glow may merge this cast with one from bool, and has no kernel for that.
+    return (x if x.dtype == dtype else (x + 0).cast(dtype)).value

@@ -1,0 +1,158 @@
+"""Operators that are one formula of their broadcast inputs."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from glowbridge.backends.glow.layout import expand
+from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
+from glowbridge.backends.glow.rules.reduction import reduce
+from glowbridge.backends.glow.tensor import FLOAT, MAX_RANK, Tensor, computed_type
+from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.values import constant, dtype_of, required
+
+_NATIVE = (
+    *("Ceil", "Cos", "Erf", "Exp", "Floor", "LeakyRelu", "Log"),
+    *("Not", "Reciprocal", "Sigmoid", "Sin", "Sqrt", "Tanh"),
+)
+_LARGEST = float(np.finfo(FLOAT).max)
+_LONGEST_PRODUCT = 8  # whole powers up to this are multiplied out
+
+
+def _chain(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: functools.reduce(combine, operands)
+
+
+def _clamp(x: Tensor, low: float, high: float) -> Tensor:
+    flat = x if 1 <= x.rank <= MAX_RANK else x.reshape([x.size])
+    return flat.emit("Clip", constant(low, FLOAT), constant(high, FLOAT)).reshape(x.shape)
+
+
+def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return _clamp(x * alpha + beta, 0, 1)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "tanh":
+        curve = (x * (x * x * 0.044715 + 1) * math.sqrt(2 / math.pi)).map("Tanh")
+    else:
+        curve = (x * math.sqrt(0.5)).map("Erf")
+    return x * 0.5 * (curve + 1)
+
+
+def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return (x < 0).select((x.at_most(0).map("Exp") - 1) * alpha, x)
+
+
+def _selu(
+    x: Tensor, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Tensor:
+    return _elu(x, alpha) * gamma
+
+
+def _softplus(x: Tensor) -> Tensor:
+    small = (-abs(x)).map("Exp")
+    # log(1 + small) loses a small term to rounding, where its series doesn't.
+    series = small - small * small * 0.5
+    return x.at_least(0) + (small < 2e-3).select(series, (small + 1).map("Log"))
+
+
+def _round(x: Tensor) -> Tensor:
+    """Halves go to the even neighbour."""
+    below = x.map("Floor")
+    excess, is_odd = x - below, (below * 0.5).map("Floor") * 2 < below
+    return below + ((excess > 0.5) | excess.equals(0.5) & is_odd).cast(FLOAT)
+
+
+def _remainder(x: Tensor, y: Tensor, fmod: int = 0) -> Tensor:
+    if x.dtype == FLOAT:
+        raise unsupported("the exact remainder of floats")
+    rest = (x - x / y * y) * (~y.equals(0)).cast(x.dtype)
+    return rest if fmod else (~rest.equals(0) & ~(rest < 0).equals(y < 0)).select(rest + y, rest)
+
+
+def _power(x: Tensor, y: Tensor) -> Tensor:
+    known = y.content
+    if known is not None and known.size == 1 and known.item() in range(1, _LONGEST_PRODUCT + 1):
+        return functools.reduce(operator.mul, [x] * int(known.item()))
+    if x.dtype != FLOAT:
+        raise unsupported("this power of integers")
+    return x.map("Pow", y.cast(FLOAT))
+
+
+_FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "Abs": abs,
+    "Add": operator.add,
+    "And": operator.and_,
+    "Celu": lambda x, alpha=1.0: _elu(x / alpha) * alpha,
+    "Cosh": lambda x: (x - math.log(2)).map("Exp") + (-x - math.log(2)).map("Exp"),
+    "Div": operator.truediv,
+    "Elu": _elu,
+    "Equal": Tensor.equals,
+    "Gelu": _gelu,
+    "Greater": operator.gt,
+    "GreaterOrEqual": lambda x, y: (x > y) | x.equals(y),
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
+    "Less": operator.lt,
+    "LessOrEqual": lambda x, y: (x < y) | x.equals(y),
+    "Max": _chain(Tensor.at_least),
+    "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
+    "Min": _chain(Tensor.at_most),
+    "Mod": _remainder,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Or": operator.or_,
+    "PRelu": lambda x, slope: (x < 0).select(x * slope, x),
+    "Pow": _power,
+    "Relu": lambda x: x.map("Relu") if x.dtype == FLOAT else x.at_least(0),
+    "Round": _round,
+    "Selu": _selu,
+    "Sign": lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
+    "Softplus": _softplus,
+    "Sub": operator.sub,
+    "Sum": _chain(operator.add),
+    "Tan": lambda x: x.map("Sin") / x.map("Cos"),
+    "Where": Tensor.select,
+    "Xor": lambda x, y: x.map("Xor", y),
+}
+
+
+@rule(*_FORMULAS, *_NATIVE)
+def _formula(layer: Layer) -> Tensor:
+    op_type = layer.node.op_type
+    attributes = {name: layer.attribute(name) for name in layer.node.attributes}
+    if op_type in _NATIVE:
+        return layer.input(0).map(op_type, **attributes)
+    return _FORMULAS[op_type](*layer.inputs, **attributes)
+
+
+@rule("Cast")
+def _cast(layer: Layer) -> Tensor:
+    return layer.input(0).cast(computed_type(dtype_of(layer.node.outputs[0])))
+
+
+@rule("Clip")
+def _clip(layer: Layer) -> Tensor:
+    x, low, high = layer.input(0), layer.optional(1), layer.optional(2)
+    known = [b.content.item() for b in (low, high) if b is not None and b.content is not None]
+    if x.dtype == FLOAT and len(known) == 2 and known[0] < known[1]:
+        return _clamp(x, *known)
+    x = x if low is None else x.at_least(low)
+    return x if high is None else x.at_most(high)
+
+
+@rule("IsNaN", "IsInf")
+def _is_not_finite(layer: Layer) -> Tensor:
+    """Only the test that PyTorch's attention makes, for a row that is masked throughout."""
+    softmax = layer.input(0).unshaped().value.producer()
+    if layer.node.op_type != "IsNaN" or softmax is None or softmax.op_type != "Softmax":
+        raise Refusal(
+            "Glow's kernels assume that every number is finite",
+            "Remove the test from the model, or use --backend builtin",
+        )
+    rows = Tensor(layer.builder, required(softmax.inputs[0]))
+    return expand(abs(reduce("Max", rows, [1])) > _LARGEST, rows.shape)

@@ -1,0 +1,113 @@
+"""What a rule sees of a node, and the table of rules."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.backends.glow.tensor import INT, Tensor, computed_type
+from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.network import Array, constant_of, static_shape
+from glowbridge.normalize.builder import Builder
+from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.values import constant, dtype_of, name_of, operand, required
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Indices that are checked at run time, and which of them failed."""
+
+    check: IndexCheck
+    failed: Tensor
+
+
+def unsupported(what: str) -> Refusal:
+    return Refusal(f"Glow can't express {what}", "Change the layer, or use --backend builtin")
+
+
+def read(builder: Builder, values: Mapping[ir.Value, ir.Value], original: ir.Value) -> Tensor:
+    """What stands for a value of the network in the new graph."""
+    dtype = computed_type(dtype_of(original))
+    value = values[original]
+    content = constant_of(value)
+    if content is not None and content.dtype != dtype:
+        if (content.astype(INT) != content).any():
+            raise unsupported("integers past 32 bits")
+        value = constant(content, dtype)
+    return Tensor(builder, value)
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    builder: Builder
+    values: Mapping[ir.Value, ir.Value]  # from the network's values to the new graph's
+    guards: list[Guard]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the first output."""
+        return static_shape(self.node.outputs[0])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.input(index) for index in range(len(self.node.inputs))]
+
+    def input(self, index: int) -> Tensor:
+        return read(self.builder, self.values, required(self.node.inputs[index]))
+
+    def optional(self, index: int) -> Tensor | None:
+        return None if operand(self.node, index) is None else self.input(index)
+
+    def known(self, index: int, role: str) -> Array | None:
+        """An operand that must be constant, unless it is absent."""
+        value = operand(self.node, index)
+        content = None if value is None else constant_of(self.values[value])
+        if value is not None and content is None:
+            raise computed_at_run_time(role)
+        return content
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        found = self.node.attributes.get(name)
+        return default if found is None else found.value
+
+    def axis(self, default: int) -> int:
+        return int(self.attribute("axis", default)) % self.input(0).rank
+
+    def checked(self, indices: Tensor, length: int) -> Tensor:
+        """Indices into `length` rows, none negative. One outside them is noted and reads row 0."""
+        if (known := indices.content) is not None:
+            if known.min() < -length or known.max() >= length:
+                raise Refusal(f"an index lies outside its {length} rows", "Correct the model")
+            return indices.lift(np.mod(known, length))
+        failed = (indices < -length) | (indices > length - 1)
+        check = IndexCheck(name_of(self.node), -length, length - 1, _input_behind(indices))
+        self.guards.append(Guard(check, failed))
+        return (indices + (indices < 0).cast(INT) * length) * (~failed).cast(INT)
+
+
+def computed_at_run_time(role: str) -> Refusal:
+    return Refusal(f"Glow needs its {role} to be constant", "Fix the input behind it with --const")
+
+
+def _input_behind(indices: Tensor) -> str | None:
+    value = indices.value
+    while (producer := value.producer()) is not None and producer.op_type in ("Cast", "Reshape"):
+        value = required(producer.inputs[0])
+    return value.name if value.is_graph_input() else None
+
+
+Rule = Callable[[Layer], Tensor | Sequence[Tensor]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*op_types: str) -> Callable[[Rule], Rule]:
+    """Register a rule. Its results need the right elements in order; they are reshaped for it."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register

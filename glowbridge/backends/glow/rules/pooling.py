@@ -1,0 +1,80 @@
+"""Pooling. Glow's has two spatial axes, and ignores `ceil_mode` and `dilations`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from glowbridge.backends.glow.layout import along, pad, resized, take
+from glowbridge.backends.glow.rules.layer import Layer, rule
+from glowbridge.backends.glow.rules.reduction import mean, reduce
+from glowbridge.backends.glow.rules.windows import (
+    Window,
+    as_image,
+    image_attributes,
+    sliding_windows,
+)
+from glowbridge.backends.glow.tensor import Tensor
+from glowbridge.network import Array
+
+
+def _taps(window: Window, count: int) -> Array:
+    """The places that each of `count` windows reads, from the start of the padding."""
+    return np.add.outer(np.arange(count) * window.stride, np.arange(window.taps) * window.dilation)
+
+
+def slide(kind: str, x: Tensor, axis: int, window: Window, count: int) -> Tensor:
+    """The Sum or Max of `count` windows along one axis."""
+    after = window.reach(count) - window.before - x.shape[axis]
+    padded = pad(x, axis, window.before, after, -math.inf if kind == "Max" else 0)
+    windows = take(padded, axis, _taps(window, count))
+    return reduce(kind, windows, [axis + 1]).reshape(resized(x.shape, axis, count))
+
+
+def _overhanging(layer: Layer, windows: Sequence[Window]) -> list[Window]:
+    """With the padding at the end that the last window needs, which is how `ceil_mode` works."""
+    axes = zip(windows, layer.input(0).shape[2:], layer.shape[2:], strict=True)
+    return [replace(w, after=max(w.reach(count) - w.before - n, 0)) for w, n, count in axes]
+
+
+@rule("MaxPool", "AveragePool")
+def _pool(layer: Layer) -> Tensor:
+    x, op_type = layer.input(0), layer.node.op_type
+    declared = sliding_windows(layer, layer.attribute("kernel_shape"))
+    needed = _overhanging(layer, declared)
+    counts_padding = layer.attribute("count_include_pad", 0)
+    if len(needed) <= 2 and all(
+        window.dilation == 1 and not (counts_padding and window.after > given.after)
+        for window, given in zip(needed, declared, strict=True)
+    ):
+        flags = {"count_include_pad": 1} if counts_padding else {}
+        return as_image(x).emit(op_type, **image_attributes(needed), **flags)
+    for axis, window in enumerate(declared, start=2):
+        count, end = layer.shape[axis], window.before + x.shape[axis]
+        x = slide("Max" if op_type == "MaxPool" else "Sum", x, axis, window, count)
+        if op_type == "AveragePool":
+            low, high = (0, end + window.after) if counts_padding else (window.before, end)
+            taps = _taps(window, count)
+            x = x / along(((low <= taps) & (taps < high)).sum(axis=1).clip(1), axis, x.rank)
+    return x
+
+
+@rule("LpPool")
+def _norm_pool(layer: Layer) -> Tensor:
+    power = layer.attribute("p", 2)
+    x = abs(layer.input(0)).map("Pow", power)
+    for axis, window in enumerate(sliding_windows(layer, layer.attribute("kernel_shape")), start=2):
+        x = slide("Sum", x, axis, window, layer.shape[axis])
+    return x.map("Pow", 1 / power)
+
+
+@rule("GlobalAveragePool")
+def _global_average(layer: Layer) -> Tensor:
+    x = layer.input(0)
+    return x.emit("GlobalAveragePool") if x.rank == 4 else mean(x, range(2, x.rank))
+
+
+@rule("GlobalMaxPool")
+def _global_maximum(layer: Layer) -> Tensor:
+    return reduce("Max", layer.input(0), range(2, len(layer.shape)))

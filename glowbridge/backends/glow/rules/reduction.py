@@ -1,0 +1,109 @@
+"""Reductions. Glow takes one axis at a time, and sums only floats."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Collection
+
+import onnx_ir as ir
+
+from glowbridge.backends.glow.layout import around, concat, cut, flip, pad
+from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
+from glowbridge.backends.glow.tensor import BOOL, FLOAT, INT, Tensor
+from glowbridge.normalize.values import integers
+
+
+def reduce(kind: str, x: Tensor, axes: Collection[int]) -> Tensor:
+    """The Sum, Prod, Max or Min over `axes`, which stay with a length of 1."""
+    if x.dtype == BOOL:
+        return reduce(kind, x.cast(FLOAT), axes).cast(BOOL)
+    if not x.size:
+        raise unsupported("a reduction of no elements")
+    shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
+    runs = [
+        (is_reduced, math.prod(x.shape[axis] for axis in run))
+        for is_reduced, run in itertools.groupby(range(x.rank), axes.__contains__)
+    ]
+    outer = 1
+    for is_reduced, length in runs:
+        if not is_reduced:
+            outer *= length
+        elif length > 1:
+            x = _reduce_middle(kind, x.reshape((outer, length, x.size // outer // length)))
+    return x.reshape(shape)
+
+
+def _reduce_middle(kind: str, x: Tensor) -> Tensor:
+    if kind in ("Max", "Min") or (kind, x.dtype) == ("Sum", FLOAT):
+        return x.emit(f"Reduce{kind}", integers([1]))
+    combine = operator.add if kind == "Sum" else operator.mul
+    while (length := x.shape[1]) > 1:
+        half = length // 2
+        paired = combine(cut(x, 1, 0, half), cut(x, 1, half, 2 * half))
+        x = concat([paired, cut(x, 1, 2 * half, length)], 1)
+    return x
+
+
+def mean(x: Tensor, axes: Collection[int]) -> Tensor:
+    return reduce("Sum", x, axes) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _log_sum_exp(x: Tensor, axes: Collection[int]) -> Tensor:
+    # A finite shift, so that a row of infinities doesn't become NaN.
+    shift = reduce("Max", x, axes).at_least(-1e38).at_most(1e38)
+    return reduce("Sum", (x - shift).map("Exp"), axes).map("Log") + shift
+
+
+_Formula = Callable[[Tensor, Collection[int]], Tensor]
+_ANY_TYPE: dict[str, _Formula] = {
+    "ReduceL1": lambda x, axes: reduce("Sum", abs(x), axes),
+    "ReduceMax": lambda x, axes: reduce("Max", x, axes),
+    "ReduceMean": mean,
+    "ReduceMin": lambda x, axes: reduce("Min", x, axes),
+    "ReduceProd": lambda x, axes: reduce("Prod", x, axes),
+    "ReduceSum": lambda x, axes: reduce("Sum", x, axes),
+    "ReduceSumSquare": lambda x, axes: reduce("Sum", x * x, axes),
+}
+_IN_FLOATS: dict[str, _Formula] = {
+    "ReduceL2": lambda x, axes: reduce("Sum", x * x, axes).map("Sqrt"),
+    "ReduceLogSum": lambda x, axes: reduce("Sum", x, axes).map("Log"),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+@rule(*_ANY_TYPE, *_IN_FLOATS)
+def _reduction(layer: Layer) -> Tensor:
+    x, listed, op_type = layer.input(0), layer.known(1, "axes"), layer.node.op_type
+    axes = set() if listed is None else {int(axis) % x.rank for axis in listed.flat}
+    if not axes and not layer.attribute("noop_with_empty_axes"):
+        axes = set(range(x.rank))
+    if op_type in _IN_FLOATS:
+        return _IN_FLOATS[op_type](x.cast(FLOAT), axes).cast(x.dtype)
+    return _ANY_TYPE[op_type](x, axes)
+
+
+@rule("ArgMax", "ArgMin")
+def _position_of_extreme(layer: Layer) -> Tensor:
+    x, op_type = around(layer.input(0), layer.axis(0)), layer.node.op_type
+    if x.dtype == INT:  # which floats can't all tell apart
+        x, op_type = x.equals(reduce(op_type.removeprefix("Arg"), x, [1])).cast(FLOAT), "ArgMax"
+    from_end = layer.attribute("select_last_index")
+    found = (flip(x, 1) if from_end else x).emit(op_type, axis=1).emit("Cast", to=ir.DataType.INT32)
+    return -found + (x.shape[1] - 1) if from_end else found
+
+
+@rule("CumSum")
+def _running_sum(layer: Layer) -> Tensor:
+    x, axis = layer.input(0), layer.known(1, "axis")
+    assert axis is not None
+    x = around(x, int(axis.item()) % x.rank)
+    direction, length = -1 if layer.attribute("reverse") else 1, x.shape[1]
+
+    def shifted(x: Tensor, distance: int) -> Tensor:
+        return pad(x, 1, direction * distance, -direction * distance)
+
+    if layer.attribute("exclusive"):
+        x = shifted(x, 1)
+    for doubling in range((length - 1).bit_length()):
+        x = x + shifted(x, 1 << doubling)
+    return x

@@ -1,0 +1,176 @@
+"""Arithmetic on values, written only with the operators and types that Glow has kernels for.
+
+Glow computes in float32, int32 and bool; it narrows int64 by itself, so here that is explicit. It
+takes ranks 1 to 6. A value of another rank only ever comes from a Reshape, which the next Reshape
+looks through, so none is left in the finished graph.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+
+from glowbridge.network import Array, constant_of, static_shape
+from glowbridge.normalize.builder import Builder
+from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.values import constant, dtype_of, required
+
+MAX_RANK = 6
+FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)
+_COMPUTED_AS = {FLOAT: FLOAT, INT: INT, np.dtype(np.int64): INT, BOOL: BOOL}
+
+Operand: TypeAlias = "Tensor | Array | float"
+
+
+def computed_type(dtype: np.dtype) -> np.dtype:
+    """The type in which Glow holds a value of the model's."""
+    if dtype not in _COMPUTED_AS:
+        raise Refusal(
+            f"Glow has no kernels for {dtype.name}",
+            "Export the model with only float32, int32, int64 and bool, or use --backend builtin",
+        )
+    return _COMPUTED_AS[dtype]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    builder: Builder
+    value: ir.Value
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return static_shape(self.value)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return dtype_of(self.value)
+
+    @property
+    def content(self) -> Array | None:
+        return constant_of(self.value)
+
+    def emit(self, op_type: str, *others: "Tensor | ir.Value", **attributes: Any) -> "Tensor":
+        """An operator exactly as given, with this as its first operand."""
+        values = [other.value if isinstance(other, Tensor) else other for other in others]
+        return Tensor(self.builder, self.builder.op(op_type, self.value, *values, **attributes))
+
+    def lift(self, operand: Operand, dtype: DTypeLike | None = None) -> "Tensor":
+        """A number or an array as a constant, by default of this tensor's type."""
+        if isinstance(operand, Tensor):
+            return operand
+        return Tensor(self.builder, constant(operand, dtype or self.dtype))
+
+    def unshaped(self) -> "Tensor":
+        """The same elements before any Reshape."""
+        producer = self.value.producer()
+        if producer is None or producer.op_type != "Reshape":
+            return self
+        return Tensor(self.builder, required(producer.inputs[0]))
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        if self.shape == tuple(shape):
+            return self
+        return Tensor(self.builder, self.builder.reshape(self.unshaped().value, shape))
+
+    def map(self, op_type: str, *others: Operand, **attributes: Any) -> "Tensor":
+        """An element-wise operator. Numbers take the type of the last tensor."""
+        typed = next((x for x in reversed(others) if isinstance(x, Tensor)), self)
+        operands = [self, *map(typed.lift, others)]
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        if not all(1 <= x.rank <= MAX_RANK for x in operands):
+            operands = _within_rank(operands, shape)
+        return operands[0].emit(op_type, *operands[1:], **attributes).reshape(shape)
+
+    def cast(self, dtype: np.dtype) -> "Tensor":
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return ~self.equals(0)
+        return self.map("Cast", to=ir.DataType.from_numpy(dtype))
+
+    def equals(self, other: Operand) -> "Tensor":
+        return ~self.map("Xor", other) if self.dtype == BOOL else self.map("Equal", other)
+
+    def select(self, chosen: Operand, otherwise: Operand) -> "Tensor":
+        """`chosen` where this is true. One of the two is a tensor."""
+        typed = next(x for x in (chosen, otherwise) if isinstance(x, Tensor))
+        chosen, otherwise = typed.lift(chosen), typed.lift(otherwise)
+        if typed.dtype == FLOAT:
+            return self.map("Where", chosen, otherwise)
+        if typed.dtype == BOOL:
+            return self & chosen | ~self & otherwise
+        return self.cast(INT) * chosen + (~self).cast(INT) * otherwise
+
+    def at_least(self, other: "Tensor | float") -> "Tensor":
+        return self.map("Max", other) if self.dtype == FLOAT else (self < other).select(other, self)
+
+    def at_most(self, other: "Tensor | float") -> "Tensor":
+        return self.map("Min", other) if self.dtype == FLOAT else (self > other).select(other, self)
+
+    def __add__(self, other: Operand) -> "Tensor":
+        return self.map("Add", other)
+
+    def __sub__(self, other: Operand) -> "Tensor":
+        return self.map("Sub", other) if self.dtype == FLOAT else self + -self.lift(other)
+
+    def __mul__(self, other: Operand) -> "Tensor":
+        return self.map("Mul", other)
+
+    def __truediv__(self, other: Operand) -> "Tensor":
+        """Integers round towards zero, and give 0 for a divisor of 0."""
+        divisor = self.lift(other)
+        known = divisor.content
+        if self.dtype == FLOAT or (known is not None and (known > 0).all()):
+            return self.map("Div", divisor)
+        traps = divisor.equals(0) | divisor.equals(-1)  # a CPU's division faults on these
+        return traps.select(self * divisor, self.map("Div", traps.select(1, divisor)))
+
+    def __neg__(self) -> "Tensor":
+        return self.map("Neg") if self.dtype == FLOAT else self * -1
+
+    def __abs__(self) -> "Tensor":
+        return self.map("Abs") if self.dtype == FLOAT else self.at_least(-self)
+
+    def __lt__(self, other: "Tensor | float") -> "Tensor":
+        return self.map("Less", other)
+
+    def __gt__(self, other: "Tensor | float") -> "Tensor":
+        return self.lift(other) < self
+
+    def __and__(self, other: Operand) -> "Tensor":
+        return self.map("And", other)
+
+    def __or__(self, other: Operand) -> "Tensor":
+        return self.map("Or", other)
+
+    def __invert__(self) -> "Tensor":
+        return self.map("Not")
+
+
+def _within_rank(operands: list[Tensor], shape: tuple[int, ...]) -> list[Tensor]:
+    """The operands with no scalars among them, and if need be with like axes merged."""
+    if len(shape) <= MAX_RANK:
+        return [x.reshape(x.shape or (1,)) for x in operands]
+    lengths = zip(*((1,) * (len(shape) - x.rank) + x.shape for x in operands), strict=True)
+    runs = itertools.groupby(
+        (axis for axis in lengths if max(axis) > 1), lambda axis: [n > 1 for n in axis]
+    )
+    merged = [np.prod(list(run), axis=0) for _, run in runs]
+    if len(merged) > MAX_RANK:
+        raise Refusal(
+            f"it broadcasts over more than Glow's limit of {MAX_RANK} axes", "Use --backend builtin"
+        )
+    return [x.reshape([int(run[i]) for run in merged] or [1]) for i, x in enumerate(operands)]
