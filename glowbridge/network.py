@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+TO_CHANNELS_LAST = (0, 2, 3, 1)
+TO_CHANNELS_FIRST = (0, 3, 1, 2)
+
 
 @dataclass(frozen=True)
 class State:
@@ -34,6 +37,8 @@ class Network:
     streamable: bool = False
     stream_axes: Mapping[str, int] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
+    channels_last: frozenset[str] = frozenset()  # the inputs and outputs that `--layout` transposed
+    repaired: bool = False  # whether the model as given broke ONNX's rules
 
 
 def describe_layer(node: ir.Node) -> str:

@@ -33,13 +33,8 @@ class Signature:
     """The model's inputs, with the flags applied and checked."""
 
     def __init__(self, graph: ir.Graph, options: ModelOptions) -> None:
-        # Older exporters list every weight as an input too.
-        self._inputs = {
-            name_of(value): value
-            for value in graph.inputs
-            if value.const_value is None or value.name in options.constants
-        }
-        self._dims = {name: _declared_dims(value) for name, value in self._inputs.items()}
+        self._inputs = {name_of(value): value for value in graph.inputs}
+        self._dims = {name: declared_dims(value) for name, value in self._inputs.items()}
         self._sizes: dict[Symbol, tuple[int, str]] = {}  # with the flag that gave each
         self._check_names(options)
         for name, size in options.dims.items():
@@ -57,6 +52,10 @@ class Signature:
         """The open dimensions that lead an input of several axes."""
         leading = (dims[0] for name in self._inputs if len(dims := self._known(name) or []) > 1)
         return list(dict.fromkeys(dim for dim in leading if not isinstance(dim, int)))
+
+    def open_symbols(self) -> list[Symbol]:
+        dims = (dim for name in self._inputs for dim in self._known(name) or [])
+        return [dim for dim in dims if not isinstance(dim, int)]
 
     def bind(self, guesses: Mapping[Symbol, int], sequences: Collection[Symbol] = ()) -> Binding:
         """Bind with guessed batch sizes. `sequences` lead an input too, but are no batch."""
@@ -95,7 +94,7 @@ class Signature:
 
     def _describe(self, name: str) -> str:
         value = self._inputs[name]
-        dims = _declared_dims(value)
+        dims = declared_dims(value)
         shape = "any shape" if dims is None else _spell(dims)
         return f"input {name!r} ({dtype_of(value).name}, {shape})"
 
@@ -148,7 +147,7 @@ class Signature:
         return array
 
 
-def _declared_dims(value: ir.Value) -> _Dims | None:
+def declared_dims(value: ir.Value) -> _Dims | None:
     if not isinstance(value.type, ir.TensorType) or value.dtype in (
         ir.DataType.STRING,
         ir.DataType.UNDEFINED,
@@ -159,7 +158,7 @@ def _declared_dims(value: ir.Value) -> _Dims | None:
     dims: _Dims = []
     for axis, dim in enumerate(value.shape):
         name = "" if isinstance(dim, int) else str(dim.value)
-        if isinstance(dim, int) and dim >= 0:
+        if isinstance(dim, int):
             dims.append(dim)
         elif name != "None" and any(map(str.isalpha, name)):  # not "?" or "-1"
             dims.append(name)

@@ -6,6 +6,8 @@ import onnx
 
 from glowbridge.network import Network
 from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.layout import set_layout
+from glowbridge.normalize.repair import repair
 from glowbridge.normalize.simplify.affine import fold_affine
 from glowbridge.normalize.simplify.duplicates import merge_duplicates
 from glowbridge.normalize.simplify.padding import fold_padding
@@ -22,6 +24,7 @@ _PASSES: tuple[Callable[[Draft], None], ...] = (
     lift_states,
     find_stream_axes,
     report_uncarried,
+    set_layout,
     merge_transposes,
     fold_padding,
     fold_affine,
@@ -31,7 +34,10 @@ _PASSES: tuple[Callable[[Draft], None], ...] = (
 
 def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:
     """The model as a back end wants it, with its recurrent layers kept. `proto` is only read."""
-    draft = specialize(proto, options)
+    return finish(specialize(repair(proto, options)))
+
+
+def finish(draft: Draft) -> Network:
     for run in _PASSES:
         run(draft)
         remove_dead_nodes(draft.graph)
@@ -41,4 +47,6 @@ def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:
         streamable=bool(draft.stream_axes),
         stream_axes=draft.stream_axes,
         notices=tuple(draft.notices),
+        channels_last=frozenset(draft.channels_last),
+        repaired=draft.repaired,
     )

@@ -1,14 +1,16 @@
 """Makes the first draft: the model for one set of input shapes, or all that stands in the way."""
 
-import logging
+from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
-from glowbridge.errors import BlockedError, ModelError
+from glowbridge.errors import BlockedError, Blocker
+from glowbridge.normalize.batch import Batch
 from glowbridge.normalize.bind import Signature, Symbol
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.functions import check_inlined_size
+from glowbridge.normalize.repair.annotations import stale_annotations
+from glowbridge.normalize.repair.patient import Patient
 from glowbridge.normalize.sweep import BLOCKER, sweep
 from glowbridge.normalize.tidy import name_nodes, remove_dead_nodes
 from glowbridge.normalize.values import name_of
@@ -18,46 +20,52 @@ from glowbridge.recurrence import RECURRENT_OPERATORS
 _TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
 
 
-def specialize(proto: onnx.ModelProto, options: ModelOptions) -> Draft:
+@dataclass(frozen=True)
+class Attempt:
+    """A flat graph. Each blocker leaves the layers that follow from it without shapes."""
+
+    graph: ir.Graph
+    blockers: list[Blocker]
+    notices: list[str]
+
+
+def specialize(patient: Patient) -> Draft:
     """A draft in which every shape is a number."""
-    model = _parse(proto)
+    model, options = patient.model, patient.options
+    made = attempt(model, options)
+    if made.blockers:
+        batch = Batch(model.graph, made.graph, options)
+        raise BlockedError(batch.explained(made.blockers, lambda o: attempt(model, o).blockers))
+    return first_draft(patient, made)
+
+
+def first_draft(patient: Patient, made: Attempt) -> Draft:
+    graph = made.graph
+    name_nodes(graph)
+    repairs = [*patient.notices, *stale_annotations(patient, graph)]
+    batch = Batch(patient.model.graph, graph, patient.options)
+    return Draft(
+        graph,
+        patient.options,
+        notices=[*repairs, *made.notices, *batch.notices()],
+        repaired=bool(repairs),
+        undeclared_state=patient.undeclared_state,
+    )
+
+
+def attempt(model: ir.Model, options: ModelOptions, open_size: int | None = None) -> Attempt:
+    """`open_size` stands in for the dimensions that are open and no batch."""
+    check_inlined_size(model)
     signature = Signature(model.graph, options)
     sequences = _sequence_symbols(model, signature)
     guesses = {symbol: 1 for symbol in signature.batch_symbols() if symbol not in sequences}
+    if open_size is not None:
+        guesses = dict.fromkeys(signature.open_symbols(), open_size) | guesses
     binding = signature.bind(guesses, sequences)
     graph = sweep(model, binding.inputs)
     remove_dead_nodes(graph)
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]
-    if blockers:
-        raise BlockedError(blockers)
-    name_nodes(graph)
-    return Draft(graph, options, notices=binding.notices)
-
-
-def _parse(proto: onnx.ModelProto) -> ir.Model:
-    # What the parser would log, such as an undeclared tensor, is reported as a blocker.
-    log = logging.getLogger(ir.serde.__name__)
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        model = ir.serde.deserialize_model(proto)
-        model.graph.sort()
-    except (ir.serde.SerdeError, ValueError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        detail = str(cause).partition("\n")[0][:200].rstrip(".")
-        raise ModelError(f"the model's graph is malformed: {detail}. Export it again") from error
-    finally:
-        log.disabled = was_disabled
-    if "ai.onnx" in model.opset_imports:
-        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    # The parser makes up names for unnamed nodes; their outputs' names mean more to the user.
-    unnamed = {tuple(node.output) for node in proto.graph.node if not node.name}
-    for node in model.graph:
-        if tuple(map(name_of, node.outputs)) in unnamed:
-            node.name = None
-    check_inlined_size(model)
-    return model
+    return Attempt(graph, blockers, binding.notices)
 
 
 def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:

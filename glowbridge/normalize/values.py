@@ -95,6 +95,11 @@ def format_shape(dims: Iterable[object]) -> str:
     return "x".join(map(str, dims)) or "scalar"
 
 
+def written_dims(shape: ir.Shape) -> list[int | str]:
+    """A shape as a model declares it: an open dimension is its name, or else `?`."""
+    return [dim if isinstance(dim, int) else str(dim.value or "?") for dim in shape]
+
+
 def slice_ranges(node: ir.Node) -> dict[int, slice] | None:
     """What a Slice takes of each axis that it names; None if that is decided at run time."""
     if any(value is not None and value.const_value is None for value in node.inputs[1:]):

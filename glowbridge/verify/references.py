@@ -1,14 +1,16 @@
 """What a bundle is compared with: the model as given, or else the closest thing that runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
 
 from glowbridge.network import Array, Network
-from glowbridge.normalize import to_onnx, unroll
+from glowbridge.normalize import repaired_onnx, to_onnx, unroll
+from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
 from glowbridge.verify.sessions import Refused, Session, attempt
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.variants import with_oldest_versions, with_state_exposed
@@ -28,6 +30,17 @@ class Opened:
     session: Session
     description: str
     note: str | None
+    model: onnx.ModelProto | None  # with the user's layers; None if the normalized one stands in
+
+    def feeds(self, subject: Subject, arrays: Arrays) -> Arrays:
+        """What the session takes for the bundle's inputs."""
+        if self.model is None:
+            return arrays
+        return {**subject.to_model_layout(arrays), **constant_inputs(subject)}
+
+    def run(self, subject: Subject, arrays: Arrays) -> Arrays:
+        outputs = self.session.run(self.feeds(subject, arrays))
+        return outputs if self.model is None else subject.to_bundle_layout(outputs)
 
 
 def original(subject: Subject) -> Reference:
@@ -38,41 +51,72 @@ def original(subject: Subject) -> Reference:
 
     def run(arrays: Arrays) -> Arrays:
         own = {name: array for name, array in arrays.items() if name not in lifted}
-        outputs: Arrays = attempt(run_module, {**own, **constants})
-        return outputs
+        outputs = attempt(run_module, {**subject.to_model_layout(own), **constants})
+        return subject.to_bundle_layout(outputs)
 
     return Reference("PyTorch", run)
 
 
 def with_state(subject: Subject, given: Reference) -> Reference:
     """A reference that takes and returns every state tensor; `given` if that one does."""
-    if not subject.lifted:
-        return given
-    exposed = with_state_exposed(subject.source.proto, subject.network)
-    if exposed is not None:
+    return _in_onnx_runtime(open_with_state(subject), subject) if subject.lifted else given
+
+
+def open_with_state(subject: Subject) -> Opened:
+    for model, is_repaired in _models(subject):
         what = "export" if subject.source.run_original else "original"
-        with suppress(Refused):
-            opened = Opened(Session(exposed), f"the {what} with its state exposed", None)
-            return _in_onnx_runtime(opened, subject)
+        description = f"the {'repaired model' if is_repaired else what} with its state exposed"
+        if (exposed := with_state_exposed(model, subject.network)) is not None:
+            with suppress(Refused):
+                opened = Opened(Session(exposed), description, None, exposed)
+                return opened if is_repaired else _tried(opened, subject)
     note = "the original's state could not be exposed, so the normalized model stands in for it"
-    opened = Opened(open_network(subject.network), "the normalized model", note)
-    return _in_onnx_runtime(opened, subject)
+    return Opened(open_network(subject.network), "the normalized model", note, None)
 
 
 def open_closest(subject: Subject, *, optimize: bool = False) -> Opened:
     """Load the ONNX model as given or, failing that, what is nearest to it."""
-    proto = subject.source.proto
-    try:
-        return Opened(Session(proto, optimize=optimize), "the model as given", None)
-    except Refused as refusal:
-        cause = f"ONNX Runtime can't load the model as given ({refusal})"
-    with suppress(Refused):
-        session = Session(with_oldest_versions(proto), optimize=optimize)
-        note = f"{cause}, so it runs the same graph labelled with older versions"
-        return Opened(session, "the relabelled model", note)
+    cause = None
+    for model, is_repaired in _models(subject):
+        if is_repaired:
+            description, instead = "the repaired model", "it with its repairs, and no other change"
+        elif cause:
+            description, instead = "the relabelled model", "it labelled with older versions"
+        else:
+            description = instead = "the model as given"
+        try:
+            note = cause and f"{cause}, so it runs {instead}"
+            opened = Opened(Session(model, optimize=optimize), description, note, model)
+            return opened if is_repaired else _tried(opened, subject)
+        except Refused as refusal:
+            cause = cause or f"ONNX Runtime can't load the model as given ({refusal})"
     session = open_network(subject.network, optimize=optimize)
     note = f"{cause}, so it runs the normalized model, and normalizing itself goes unchecked"
-    return Opened(session, "the normalized model", note)
+    return Opened(session, "the normalized model", note, None)
+
+
+def _models(subject: Subject) -> Iterator[tuple[onnx.ModelProto, bool]]:
+    """The model in ever more edited forms, and whether each is a repaired one."""
+    given = subject.source.proto
+    yield given, False
+    yield with_oldest_versions(given), False
+    if subject.network.repaired:
+        repaired = repaired_onnx(given, subject.options)
+        yield repaired, True
+        yield with_oldest_versions(repaired), True
+
+
+def _tried(opened: Opened, subject: Subject) -> Opened:
+    """ONNX Runtime loads some models that need repair, and then refuses every input."""
+    if not subject.network.repaired:
+        return opened
+    for sample in Sampler(subject).samples(PATTERN_COUNT):
+        try:
+            opened.run(subject, {**subject.resets, **sample.arrays})
+            return opened
+        except Refused as refusal:
+            last = refusal
+    raise last
 
 
 def open_network(
@@ -108,9 +152,5 @@ def constant_inputs(subject: Subject) -> dict[str, Array]:
 
 
 def _in_onnx_runtime(opened: Opened, subject: Subject) -> Reference:
-    constants = constant_inputs(subject)
-    return Reference(
-        f"ONNX Runtime on {opened.description}",
-        lambda arrays: opened.session.run({**arrays, **constants}),
-        opened.note,
-    )
+    run = partial(opened.run, subject)
+    return Reference(f"ONNX Runtime on {opened.description}", run, opened.note)

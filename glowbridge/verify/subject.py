@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.frontend import Source
-from glowbridge.network import Array, Network, static_shape
+from glowbridge.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Array, Network, static_shape
 from glowbridge.options import ModelOptions
 
 Arrays = Mapping[str, Array]
@@ -43,6 +43,20 @@ class Subject:
     def carry(self, outputs: Arrays) -> dict[str, Array]:
         """The state inputs of the step that follows the one that gave `outputs`."""
         return {state.input: outputs[state.output] for state in self.network.states}
+
+    def to_model_layout(self, arrays: Arrays) -> dict[str, Array]:
+        """The bundle's arrays as the model as given takes them."""
+        return self._transposed(arrays, TO_CHANNELS_FIRST)
+
+    def to_bundle_layout(self, arrays: Arrays) -> dict[str, Array]:
+        return self._transposed(arrays, TO_CHANNELS_LAST)
+
+    def _transposed(self, arrays: Arrays, order: tuple[int, ...]) -> dict[str, Array]:
+        images = self.network.channels_last
+        return {
+            name: array.transpose(order) if name in images and array.ndim == len(order) else array
+            for name, array in arrays.items()
+        }
 
 
 def _layouts(values: Iterable[ir.Value]) -> dict[str, Layout]:

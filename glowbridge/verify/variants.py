@@ -1,13 +1,15 @@
 """The smallest edits that let the model as given serve as a reference."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import onnx
 from onnx import helper
 
 from glowbridge.network import Network
+from glowbridge.normalize.parse import layer_name
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_PREFIX = "glowbridge.inner."
 _OLDEST_OPSET = 7  # that ONNX Runtime runs
 _IR_VERSION = 10  # has functions and every element type that a bundle can hold
 _INITIAL_H = 5  # a recurrent layer's initial state starts at this input, its final one at output 1
@@ -20,7 +22,7 @@ def with_oldest_versions(model: onnx.ModelProto) -> onnx.ModelProto:
     imports = [*copy.opset_import, *(entry for f in copy.functions for entry in f.opset_import)]
     standard = [entry for entry in imports if entry.domain in _STANDARD_DOMAINS]
     current = max((entry.version for entry in standard), default=_OLDEST_OPSET)
-    nodes = _walk([*copy.graph.node, *(node for f in copy.functions for node in f.node)])
+    nodes = walk([*copy.graph.node, *(node for f in copy.functions for node in f.node)])
     operators = {node.op_type for node in nodes if node.domain in _STANDARD_DOMAINS}
     introduced = [
         onnx.defs.get_schema(operator, current).since_version
@@ -36,43 +38,73 @@ def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelPr
     """`model` with the network's lifted state as inputs and outputs, if its layers can be found."""
     copy = _copy(model)
     graph = copy.graph
+    lifted = [state for state in network.states if state.lifted_from is not None]
+    layers = [[n for n in graph.node if layer_name(n) == state.lifted_from] for state in lifted]
+    outputs = {value.name for value in graph.output}
+    added = {name for state in lifted for name in (state.input, state.output)} - outputs
+    weights = {tensor.name for tensor in graph.initializer}
+    if any(value.name in added - weights for value in graph.input):  # one that `--const` feeds
+        return None
+    _rename_inner_tensors(graph, added)
     values = {value.name: value for value in network.model.graph.inputs}
-    taken = {name for node in graph.node for name in (*node.input, *node.output)}
-    for state in network.states:
-        if state.lifted_from is None:
-            continue
-        layers = [node for node in graph.node if node.name == state.lifted_from]
+    for state, found in zip(lifted, layers, strict=True):
         slots = [
             slot
             for user, slot in values[state.input].uses()
-            if layers and user.op_type == layers[0].op_type and slot >= _INITIAL_H
+            if found and user.op_type == found[0].op_type and slot >= _INITIAL_H
         ]
-        if len(layers) != 1 or len(slots) != 1 or {state.input, state.output} & taken:
+        if len(found) != 1 or len(slots) != 1:
             return None
-        layer, slot = layers[0], slots[0]
-        result = slot - _INITIAL_H + 1
+        element = helper.np_dtype_to_tensor_dtype(state.reset.dtype)
+        layer, slot = found[0], slots[0]
         layer.input.extend([""] * (slot + 1 - len(layer.input)))
-        layer.output.extend([""] * (result + 1 - len(layer.output)))
         layer.input[slot] = state.input
+        graph.input.append(helper.make_tensor_value_info(state.input, element, state.reset.shape))
+        if state.output in outputs:
+            continue
+        result = slot - _INITIAL_H + 1
+        layer.output.extend([""] * (result + 1 - len(layer.output)))
         if layer.output[result]:
             graph.node.append(helper.make_node("Identity", [layer.output[result]], [state.output]))
         else:
             layer.output[result] = state.output
-        element = helper.np_dtype_to_tensor_dtype(state.reset.dtype)
-        graph.input.append(helper.make_tensor_value_info(state.input, element, state.reset.shape))
         graph.output.append(helper.make_tensor_value_info(state.output, element, state.reset.shape))
     return copy
+
+
+def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """`model` with the tensors called `names` among its outputs."""
+    copy = _copy(model)
+    present = {value.name for value in copy.graph.output}
+    copy.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in present)
+    return copy
+
+
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of the graphs inside them."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from walk(graph.node)
+
+
+def _rename_inner_tensors(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    def renamed(name: str) -> str:
+        return _PREFIX + name if name in names else name
+
+    graphs = [graph]
+    for node in walk(graph.node):
+        node.input[:], node.output[:] = [*map(renamed, node.input)], [*map(renamed, node.output)]
+        graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    for each in graphs:
+        for value in (*each.input, *each.output, *each.value_info):
+            value.name = renamed(value.name)
+        for tensor in each.initializer:
+            tensor.name = renamed(tensor.name)
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy
-
-
-def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from _walk(graph.node)

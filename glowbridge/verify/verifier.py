@@ -119,7 +119,8 @@ class _Verifier:
                 )
 
     def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        layouts, examples = self._subject.inputs, self._subject.source.examples
+        layouts = self._subject.inputs
+        examples = self._subject.to_bundle_layout(self._subject.source.examples)
         fitting = {k: v for k, v in examples.items() if layouts.get(k) == (v.dtype, v.shape)}
         if fitting and fitting.keys() >= layouts.keys() - self._subject.resets.keys():
             yield Sample("the example inputs", fitting)

@@ -1,10 +1,11 @@
 """Gives each forward recurrent layer that starts from a constant its state as inputs and outputs.
 
 The constant becomes the reset value, so a run after a reset computes what the model did. Nothing is
-lifted from a model that passes state of its own.
+lifted from a model that passes state of its own, except for state that it reads without declaring.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -35,36 +36,51 @@ def lift_states(draft: Draft) -> None:
         is_constant = [value is None or value.const_value is not None for value in starts]
         if not any(is_constant):
             continue
+        undeclared = {
+            part: name
+            for part, (index, _) in state_parts(node).items()
+            if (name := draft.undeclared_state.get((name_of(node), index)))
+        }
         if any(direction.reverse for direction in Recurrence.of(node).directions):
             obstacle = "it reads its sequence backwards, so it can't stream"
+        elif undeclared:
+            _lift(draft, node, undeclared, names)
+            continue
         elif has_own_state:
             obstacle = "the model passes state of its own, so no more is added"
         elif not all(is_constant):
             obstacle = "the model supplies only a part of its state"
         else:
-            _lift(draft, node, f"{node.op_type.lower()}{counts[node.op_type] or ''}", names)
+            prefix = f"{node.op_type.lower()}{counts[node.op_type] or ''}"
+            _lift(draft, node, {part: f"{prefix}_{part}" for part in state_parts(node)}, names)
             counts[node.op_type] += 1
             continue
         draft.notices.append(f"{describe_layer(node)} starts afresh in every step: {obstacle}.")
 
 
-def _lift(draft: Draft, node: ir.Node, prefix: str, names: Names) -> None:
+def _lift(draft: Draft, node: ir.Node, wishes: Mapping[str, str], names: Names) -> None:
+    """`wishes` has a name for each part that is to be lifted."""
     layer, parts = Recurrence.of(node), state_parts(node)
     first, second, _ = static_shape(layer.x)
     hidden = static_shape(layer.state_weights)[-1]
     shape = (first, 1, hidden) if layer.batch_first else (1, second, hidden)
     node.resize_outputs(1 + len(parts))
-    for part, (start_index, end_index) in parts.items():
+    for part, wish in wishes.items():
+        start_index, end_index = parts[part]
         reset = constant_of(operand(node, start_index))
         if reset is None:
             reset = np.zeros(shape, dtype_of(layer.x))
-        input_name = names.claim(f"{prefix}_{part}")
-        output_name = names.claim(f"{input_name}_out")
+        input_name = names.claim(wish)
         start, end = ir.Value(name=input_name), node.outputs[end_index]
         for value in (start, end):
             value.type, value.shape = layer.x.type, ir.Shape(shape)
         set_operand(node, start_index, start)
         draft.graph.inputs.append(start)
-        add_output(draft.graph, output_name, end)
+        # An author who forgot to declare the inputs may well have declared the outputs.
+        if (name_of(node), start_index) in draft.undeclared_state and end.is_graph_output():
+            output_name = name_of(end)
+        else:
+            output_name = names.claim(f"{input_name}_out")
+            add_output(draft.graph, output_name, end)
         draft.states.append(State(input_name, output_name, reset, lifted_from=node.name))
         draft.proven_states.add(input_name)

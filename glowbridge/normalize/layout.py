@@ -1,0 +1,159 @@
+"""Makes image inputs and outputs channels-last, with a Transpose between each and the model.
+
+A tensor's channel axis is taken from the nearest layer that gives its axes a meaning.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from glowbridge.flags import spell_dims
+from glowbridge.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
+from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.schemas import BASE_OPSET
+from glowbridge.normalize.state.axes import ELEMENTWISE
+from glowbridge.normalize.values import name_of, permutation, redirect
+from glowbridge.recurrence import RECURRENT_OPERATORS
+
+_FIRST, _LAST = 1, 3
+_COLOUR_COUNTS = (1, 3, 4)
+# Their first operand and their result are images, with the channels first.
+_SPATIAL = frozenset(
+    {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv", "GridSample", "RoiAlign"}
+    | {"MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"}
+    | {"BatchNormalization", "InstanceNormalization", "GroupNormalization", "LRN"}
+    | {"DepthToSpace", "SpaceToDepth"}
+)
+# Their tensors are stacks of matrices or sequences.
+_NOT_SPATIAL = frozenset({"MatMul", "MatMulInteger", "QLinearMatMul", "Einsum", "Attention"})
+# Each axis means the same in their operands and results of rank 4.
+_KEEP_AXES = frozenset(
+    {*ELEMENTWISE, "Identity", "Cast", "QuantizeLinear", "DequantizeLinear"}
+    | {"Concat", "Split", "Slice", "Pad", "Resize", "Tile", "Expand", "Gather", "ArgMax", "ArgMin"}
+    | {"Softmax", "LogSoftmax", "LayerNormalization", "LpNormalization"}
+)
+
+
+def set_layout(draft: Draft) -> None:
+    if draft.options.layout is None:
+        return
+    graph = draft.graph
+    axes = _channel_axes(graph)
+    carried = {name for state in draft.states for name in (state.input, state.output)}
+    images = 0
+    for role, values in (("input", graph.inputs), ("output", graph.outputs)):
+        for index, value in enumerate(list(values)):
+            name, passes_through = name_of(value), value.is_graph_input() == value.is_graph_output()
+            if not _has_rank_4(value) or name in carried or passes_through:
+                continue
+            axis = axes[value] if value in axes else _guess_from_shape(static_shape(value))
+            images += axis in (_FIRST, _LAST)
+            if axis == _FIRST:
+                values[index] = _new_input(graph, value) if role == "input" else _new_output(value)
+                _record(draft, role, values[index])
+            elif axis == _LAST:
+                draft.notices.append(f"{role} {name!r} is channels-last already.")
+            else:
+                draft.notices.append(f"{role} {name!r} is no image, so it keeps its layout.")
+    if not images:
+        draft.notices.append("--layout nhwc changes nothing: no input or output is an image.")
+
+
+def _record(draft: Draft, role: str, value: ir.Value) -> None:
+    name = name_of(value)
+    draft.channels_last.add(name)
+    if name in draft.stream_axes:
+        draft.stream_axes[name] = TO_CHANNELS_LAST.index(draft.stream_axes[name])
+    draft.notices.append(
+        f"{role} {name!r} is now channels-last, {spell_dims(static_shape(value))}."
+    )
+
+
+def _new_input(graph: ir.Graph, old: ir.Value) -> ir.Value:
+    new = ir.Value(name=old.name, type=old.type, shape=_permuted(old, TO_CHANNELS_LAST))
+    node = _transpose(new, TO_CHANNELS_FIRST, f"{old.name}/nchw")
+    graph.insert_before(graph[0], node)
+    redirect(old, node.outputs[0])
+    return new
+
+
+def _new_output(old: ir.Value) -> ir.Value:
+    name = name_of(old)
+    node = _transpose(old, TO_CHANNELS_LAST, f"{name}/nhwc")
+    assert old.graph is not None
+    old.graph.append(node)
+    old.name, node.outputs[0].name = f"{name}/nchw", name
+    return node.outputs[0]
+
+
+def _transpose(value: ir.Value, order: Sequence[int], name: str) -> ir.Node:
+    result = ir.Value(name=name, type=value.type, shape=_permuted(value, order))
+    attributes = {"perm": list(order)}
+    return ir.node(
+        "Transpose", [value], attributes, outputs=[result], version=BASE_OPSET, name=name
+    )
+
+
+def _permuted(value: ir.Value, order: Sequence[int]) -> ir.Shape:
+    return ir.Shape([static_shape(value)[axis] for axis in order])
+
+
+def _channel_axes(graph: ir.Graph) -> dict[ir.Value, int | None]:
+    """None stands for a tensor that is known to be no image."""
+    axes: dict[ir.Value, int | None] = {}
+    for node in graph:
+        if node.op_type in _SPATIAL:
+            axes.update(dict.fromkeys(filter(None, (node.inputs[0], node.outputs[0])), _FIRST))
+    for node in graph:
+        if node.op_type in _NOT_SPATIAL | RECURRENT_OPERATORS:
+            axes.update({value: None for value in _tensors(node) if value not in axes})
+    pending = deque(filter(_has_rank_4, axes))
+    seen: set[ir.Node] = set()
+    while pending:
+        value = pending.popleft()
+        for node in (value.producer(), *value.consumers()):
+            if node is not None and node not in seen:
+                seen.add(node)
+                reached = {v: a for v, a in _across(node, value, axes[value]) if v not in axes}
+                axes.update(reached)
+                pending.extend(reached)
+    return axes
+
+
+def _across(
+    node: ir.Node, known: ir.Value, axis: int | None
+) -> Iterator[tuple[ir.Value, int | None]]:
+    """The channel axes of the node's tensors, given that of one of them."""
+    for other in _tensors(node):
+        if node.op_type in _KEEP_AXES or node.op_type.startswith("Reduce"):
+            yield other, axis
+        elif axis is None and node.op_type in ("Transpose", "Reshape"):
+            yield other, None
+        elif axis is not None and node.op_type == "Transpose":
+            order = permutation(node)
+            yield other, order[axis] if known is node.outputs[0] else order.index(axis)
+        elif axis is not None and node.op_type == "Reshape":
+            # Converters move a single channel with a Reshape.
+            rest = list(static_shape(known))
+            if rest.pop(axis) == 1:
+                for place in (_FIRST, _LAST):
+                    if static_shape(other) == (*rest[:place], 1, *rest[place:]):
+                        yield other, place
+
+
+def _tensors(node: ir.Node) -> list[ir.Value]:
+    values = filter(None, (*node.inputs, *node.outputs))
+    return [value for value in values if _has_rank_4(value) and value.const_value is None]
+
+
+def _has_rank_4(value: ir.Value) -> bool:
+    return value.shape is not None and len(value.shape) == 4
+
+
+def _guess_from_shape(shape: tuple[int, ...]) -> int | None:
+    """Where no layer tells, as after a pixel shuffle, only a picture's own shape counts."""
+    for axis in (_FIRST, _LAST):
+        if shape[axis] in _COLOUR_COUNTS and min(shape[2], shape[4 - axis]) > max(_COLOUR_COUNTS):
+            return axis
+    return None

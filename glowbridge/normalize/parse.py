@@ -1,0 +1,37 @@
+"""Reads the ONNX message into a graph that passes can edit. The weights are not copied."""
+
+import logging
+
+import onnx
+import onnx_ir as ir
+
+from glowbridge.errors import ModelError
+
+
+def parse(proto: onnx.ModelProto) -> ir.Model:
+    # What the parser would log, such as an undeclared tensor, is repaired or reported as a blocker.
+    log = logging.getLogger(ir.serde.__name__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except (ir.serde.SerdeError, ValueError) as error:
+        raise malformed(error) from error
+    finally:
+        log.disabled = was_disabled
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    for node, written in zip(model.graph, proto.graph.node, strict=True):
+        node.name = layer_name(written)
+    return model
+
+
+def layer_name(node: onnx.NodeProto) -> str:
+    """The user knows a layer that has no name by its output's."""
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def malformed(error: BaseException) -> ModelError:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    detail = str(error).partition("\n")[0][:200].rstrip(".")
+    return ModelError(f"the model's graph is malformed: {detail}. Export it again")

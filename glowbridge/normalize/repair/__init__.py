@@ -1,0 +1,42 @@
+"""Mends what exporters are known to get wrong, where only one meaning is possible.
+
+A repaired model keeps its layers, opset and weights, so it can still serve as a reference.
+"""
+
+import onnx
+import onnx_ir as ir
+
+from glowbridge.normalize.parse import parse
+from glowbridge.normalize.repair.annotations import drop_annotations, open_negative_dimensions
+from glowbridge.normalize.repair.attributes import fit_attribute_lengths
+from glowbridge.normalize.repair.patient import Patient
+from glowbridge.normalize.repair.structure import (
+    drop_undeclared_state,
+    number_namesakes,
+    sort_nodes,
+    unlist_weights,
+)
+from glowbridge.options import ModelOptions
+
+_REPAIRS = (
+    sort_nodes,
+    number_namesakes,
+    unlist_weights,
+    drop_undeclared_state,
+    fit_attribute_lengths,
+    open_negative_dimensions,
+    drop_annotations,
+)
+
+
+def repair(proto: onnx.ModelProto, options: ModelOptions) -> Patient:
+    """`proto` is only read."""
+    patient = Patient(parse(proto), options)
+    for mend in _REPAIRS:
+        mend(patient)
+    return patient
+
+
+def repaired_onnx(proto: onnx.ModelProto, options: ModelOptions) -> onnx.ModelProto:
+    """The model with its repairs, and nothing else done to it."""
+    return ir.serde.serialize_model(repair(proto, options).model)

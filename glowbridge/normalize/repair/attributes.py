@@ -1,0 +1,78 @@
+"""Repairs the attributes of convolutions and pools that need one number for each spatial axis."""
+
+import onnx_ir as ir
+
+from glowbridge.network import describe_layer
+from glowbridge.normalize.repair.patient import Patient, listing
+from glowbridge.normalize.values import operand
+
+# Each operator's operand that holds its filters.
+_WINDOWED = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger"), 1),
+    "QLinearConv": 3,
+    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool")),
+}
+# The number that leaves an axis as it is, and how many numbers each axis takes.
+_PER_AXIS = {
+    "kernel_shape": (1, 1),
+    "strides": (1, 1),
+    "dilations": (1, 1),
+    "output_padding": (0, 1),
+    "pads": (0, 2),
+}
+
+
+def fit_attribute_lengths(patient: Patient) -> None:
+    model, changes = patient.model, []
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            if not node.domain and node.op_type in _WINDOWED:
+                changes += _fit_layer(node)
+    if changes:
+        patient.notices.append(f"attributes of the wrong length were repaired: {listing(changes)}.")
+
+
+def _fit_layer(node: ir.Node) -> list[str]:
+    written = {
+        name: list(attribute.value)
+        for name, attribute in node.attributes.items()
+        if name in _PER_AXIS and attribute.type == ir.AttributeType.INTS and not attribute.is_ref()
+    }
+    taps = _filter_taps(node)
+    rank = len(taps or written.get("kernel_shape", ()))
+    changes = []
+    for name, numbers in written.items():
+        neutral, sides = _PER_AXIS[name]
+        if not rank or len(numbers) == rank * sides:
+            continue
+        readings = _readings(numbers, rank, neutral, sides)
+        if name == "kernel_shape":
+            readings &= {taps}
+        if len(readings) == 1:
+            meant = list(readings.pop())
+            node.attributes.add(ir.AttrInt64s(name, meant))
+            changes.append(f"{name} of {describe_layer(node)} from {numbers} to {meant}")
+    return changes
+
+
+def _filter_taps(node: ir.Node) -> tuple[int, ...]:
+    """The spatial sizes of the layer's filters; none if it has none, or computes them."""
+    index = _WINDOWED[node.op_type]
+    filters = None if index is None else operand(node, index)
+    if filters is not None and (source := filters.producer()) and source.inputs:
+        filters = source.inputs[0] if source.op_type == "DequantizeLinear" else None
+    tensor = None if filters is None else ir.convenience.get_const_tensor(filters)
+    return () if tensor is None else tensor.shape.numpy()[2:]
+
+
+def _readings(numbers: list[int], rank: int, neutral: int, sides: int) -> set[tuple[int, ...]]:
+    """All that the exporter could have meant."""
+    if len(numbers) < rank * sides:
+        alike = set(numbers or [neutral])
+        is_shorthand = len(alike) == 1 and len(numbers) in (0, 1, rank)
+        return {(*alike,) * rank * sides} if is_shorthand else set()
+    if sides > 1 or len(numbers) != rank + 2 or numbers[0] != neutral:
+        return set()
+    # The batch and the channels are counted too, with the channels first or last.
+    splits = ((numbers[1], numbers[2:]), (numbers[-1], numbers[1:-1]))
+    return {tuple(spatial) for channels, spatial in splits if channels == neutral}
