@@ -255,6 +255,20 @@ CASES = {
         undefined = IsNaN(weights)
         Where(undefined, $f[0;], weights)""",
     ),
+    "patterns that Glow's optimizer gets wrong": (
+        "float[2,2,6,3] x, float[2,5,4] z",
+        """column = MatMul(x, $w[3,1])
+        squashed = Sigmoid(column)
+        Concat<axis=1>(column, squashed)
+        gate = MatMul(z, $w[4,6])
+        opening = Sigmoid(gate)
+        Mul(gate, opening)
+        features = Conv(x, $w[4,2,2,2], $w[4])
+        Add(features, $w[1,4,5,2])
+        negative = Clip(x, $f[-1;], $f[-.5;])
+        Relu(negative)
+        Clip(negative, $f[0;], $f[1;])""",
+    ),
     "recurrence": (
         "float[3,2,4] x",
         """y0, y1 = LSTM<hidden_size=5, direction="bidirectional">(x, $w[2,20,4], $w[2,20,5])

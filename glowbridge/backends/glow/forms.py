@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize.schemas import BASE_OPSET
+from glowbridge.backends.glow.workarounds import derived_node
+from glowbridge.network import Array, constant_of, static_shape
 from glowbridge.normalize.values import integers, integers_of
 
 # The importer reads every operator in this opset's form, whatever the file declares.
@@ -21,21 +21,26 @@ _LARGEST_SPLAT = 1e30  # it also assumes that there are no infinities to compare
 def splat_numbers(graph: ir.Graph) -> None:
     """Glow would store a broadcast number once for each element, but not a ConstantOfShape."""
     for node in graph:
-        if node.op_type not in _BROADCASTING or math.prod(static_shape(node.outputs[0])) == 1:
+        shape = static_shape(node.outputs[0])
+        if node.op_type not in _BROADCASTING or math.prod(shape) == 1:
             continue
         for index, value in enumerate(node.inputs):
             number = constant_of(value)
-            if number is None or number.size > 1 or number.dtype != np.float32:
-                continue
-            if not abs(number.item()) < _LARGEST_SPLAT:
-                continue
-            shape, fill = static_shape(node.outputs[0]), ir.tensor(number.reshape(1))
-            splat = ir.node("ConstantOfShape", [integers(shape)], {"value": fill}, name=node.name)
-            splat.version, [filled] = BASE_OPSET, splat.outputs
-            filled.dtype, filled.shape = fill.dtype, ir.Shape(shape)
-            splat.meta.update(node.meta)
-            node.prepend(splat)
-            node.replace_input_with(index, filled)
+            if number is not None and _can_splat(number, node.op_type):
+                fill = ir.tensor(number.reshape(1))
+                splat = derived_node(node, "ConstantOfShape", [integers(shape)], shape, value=fill)
+                splat.outputs[0].type = ir.TensorType(fill.dtype)
+                node.prepend(splat)
+                node.replace_input_with(index, splat.outputs[0])
+
+
+def _can_splat(number: Array, op_type: str) -> bool:
+    if number.size > 1 or number.dtype != np.float32:
+        return False
+    # Glow makes a Clip of two such bounds, which is only safe around 0.
+    low = 0 if op_type == "Min" else -_LARGEST_SPLAT
+    high = 0 if op_type == "Max" else _LARGEST_SPLAT
+    return bool(low <= number.item() <= high)
 
 
 def axes_to_attributes(graph: ir.Graph) -> None:

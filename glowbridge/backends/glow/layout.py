@@ -112,8 +112,6 @@ def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Ten
     x = cut(x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
 
     def border(count: int) -> list[Tensor]:
-        return (
-            [expand(x.lift(fill).reshape(()), resized(x.shape, axis, count))] if count > 0 else []
-        )
+        return [expand(x.lift(fill), resized(x.shape, axis, count))] if count > 0 else []
 
     return concat([*border(before), x, *border(after)], axis)

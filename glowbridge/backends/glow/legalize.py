@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from glowbridge.backends.glow import forms, naming
+from glowbridge.backends.glow import forms, naming, workarounds
 from glowbridge.backends.glow.layout import concat
 from glowbridge.backends.glow.rewrite import Rewritten, rewrite
 from glowbridge.backends.glow.rules.reduction import reduce
@@ -13,10 +13,20 @@ from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.network import Network, static_shape
 from glowbridge.normalize import unroll
 from glowbridge.normalize.builder import add_output
+from glowbridge.normalize.schemas import BASE_OPSET
 from glowbridge.normalize.tidy import remove_dead_nodes, to_model
 from glowbridge.normalize.values import name_of
 
 STATUS = "status_of_indices"  # a float output, which is 0 unless an index was out of range
+
+_PASSES = (
+    remove_dead_nodes,
+    workarounds.hide_tables_from_convolutions,
+    workarounds.copy_lingering_views,
+    forms.splat_numbers,
+    forms.axes_to_attributes,
+    naming.name_interior,
+)
 
 
 @dataclass(frozen=True)
@@ -76,12 +86,13 @@ def _finish(rewritten: Rewritten, inputs: dict[str, str], outputs: dict[str, str
     wide = tuple(name_of(port) for port in graph.inputs if port.dtype == ir.DataType.INT64)
     for port in graph.inputs:
         port.name = inputs[name_of(port)]
+    # Each output gets an Identity, so that the passes see it as one more reader.
     for name, value in rewritten.outputs.items():
-        add_output(graph, outputs[name], value)
-    remove_dead_nodes(graph)
-    forms.splat_numbers(graph)
-    forms.axes_to_attributes(graph)
-    naming.name_interior(graph)
+        copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=graph).outputs[0]
+        copy.type, copy.shape = value.type, value.shape
+        add_output(graph, outputs[name], copy)
+    for run in _PASSES:
+        run(graph)
     model = to_model(graph)
     model.opset_imports[""], model.ir_version = forms.OPSET, forms.IR_VERSION
     checks = tuple(guard.check for guard in rewritten.guards)

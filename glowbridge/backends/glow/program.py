@@ -19,7 +19,7 @@ _LONGEST_MESSAGE = 600
 _LOG_TAIL = 1 << 20
 # What Glow says before it aborts, the most telling first.
 _COMPLAINTS = (
-    r"^.*Unsupported node found.*(?:\n\w+ : .*)*",
+    r"^Unsupported node found.*(?:\n\w+ : .*)*",
     r"^In '.*' From '.*'\n.*",
     r"^Error message: (?:.*\n(?=[ \t]))*.*$",
     r"^F\d{4,8} [^\]]*\] .*$",

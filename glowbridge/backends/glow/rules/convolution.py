@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from glowbridge.backends.glow.layout import pad
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.windows import (
@@ -44,8 +46,9 @@ def _transposed_convolution(layer: Layer) -> Tensor:
     attributes = image_attributes(
         [replace(w, taps=max(w.taps, w.stride), before=0, after=0) for w in windows]
     )
-    y = x.emit("ConvTranspose", weights, group=layer.attribute("group", 1), **attributes)
+    bias = layer.optional(2) or x.lift(np.zeros(layer.shape[1]))
+    y = x.emit("ConvTranspose", weights, bias, group=layer.attribute("group", 1), **attributes)
+    fill = bias.reshape((bias.size, 1, 1))
     for axis, window, length in zip(axes, windows, lengths, strict=True):
-        y = pad(y, axis, -window.before, window.before + length - y.shape[axis])
-    bias = layer.optional(2)
-    return y if bias is None else y + bias.reshape((bias.size, 1, 1))
+        y = pad(y, axis, -window.before, window.before + length - y.shape[axis], fill)
+    return y

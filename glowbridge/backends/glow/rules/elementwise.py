@@ -139,7 +139,8 @@ def _cast(layer: Layer) -> Tensor:
 def _clip(layer: Layer) -> Tensor:
     x, low, high = layer.input(0), layer.optional(1), layer.optional(2)
     known = [b.content.item() for b in (low, high) if b is not None and b.content is not None]
-    if x.dtype == FLOAT and len(known) == 2 and known[0] < known[1]:
+    # Glow merges clips in a row as if their ranges overlapped, which those around 0 do.
+    if x.dtype == FLOAT and len(known) == 2 and known[0] <= 0 < known[1]:
         return _clamp(x, *known)
     x = x if low is None else x.at_least(low)
     return x if high is None else x.at_most(high)

@@ -1,0 +1,116 @@
+"""Keeps a graph clear of patterns that Glow's optimizer gets wrong. Results stay the same."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.backends.glow.tensor import BOOL, FLOAT
+from glowbridge.network import constant_of, static_shape
+from glowbridge.normalize.schemas import BASE_OPSET
+from glowbridge.normalize.values import constant, dtype_of, integers, redirect, required
+
+_ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
+# The operators that never write over an operand. Glow may run any other in place.
+_OUT_OF_PLACE = frozenset(
+    {"ArgMax", "ArgMin", "AveragePool", "Concat", "Conv", "ConvTranspose", "Gather", "MatMul"}
+    | {
+        "Identity",
+        "GlobalAveragePool",
+        "MaxPool",
+        "ReduceMax",
+        "ReduceMin",
+        "ReduceSum",
+        "Slice",
+        "Tile",
+    }
+)
+
+
+def copy_lingering_views(graph: ir.Graph) -> None:
+    """Glow can overwrite a tensor in place while a Reshape of it is still to be read.
+
+    So such a view is copied at once. Glow also moves a Reshape below an operator of one operand,
+    which makes that operator's result a view as well.
+    """
+    views: dict[ir.Value, bool] = {}  # whether something else reads the tensor behind each
+    for node in list(graph):
+        operands, [result] = _computed_operands(node), node.outputs
+        if len(operands) != 1 or node.op_type in _OUT_OF_PLACE:
+            continue
+        [source] = operands
+        if dtype_of(result) == np.int64:  # an input or an output, which only a Cast touches
+            continue
+        is_reshape = node.op_type == "Reshape" and not source.is_graph_input()
+        if not is_reshape and source not in views:
+            continue
+        views[result] = views.get(source, False) or (is_reshape and _is_shared(source))
+        readers = result.consumers()
+        if _is_shared(result):
+            in_danger = views[result] or any(n.op_type not in _OUT_OF_PLACE for n in readers)
+        else:
+            in_danger = views[result] and any(len(_computed_operands(n)) > 1 for n in readers)
+        if in_danger:
+            _copy_for_readers(node)
+
+
+def hide_tables_from_convolutions(graph: ir.Graph) -> None:
+    """Glow takes any constant of four axes after a convolution to be one number for each channel.
+
+    Arithmetic with a larger constant is therefore done on five axes.
+    """
+    for node in list(graph):
+        [result], tables = node.outputs, [constant_of(value) for value in node.inputs]
+        shape = static_shape(result)
+        if node.op_type not in _ARITHMETIC or len(shape) != 4 or dtype_of(result) != FLOAT:
+            continue
+        if all(table is None or table.size == 1 for table in tables):
+            continue
+        index = next((index for index, table in enumerate(tables) if table is None), 0)
+        x = required(node.inputs[index])
+        raised = (1,) * (5 - len(static_shape(x))) + static_shape(x)
+        node.prepend(before := derived_node(node, "Reshape", [x, integers(raised)], raised))
+        node.replace_input_with(index, before.outputs[0])
+        after = derived_node(node, "Reshape", [None, integers(shape)], shape)
+        result.shape = ir.Shape((1, *shape))
+        _interpose(node, after, operand_count=1)
+
+
+def derived_node(
+    origin: ir.Node,
+    op_type: str,
+    operands: list[ir.Value | None],
+    shape: tuple[int, ...],
+    **attributes: Any,
+) -> ir.Node:
+    """A node for the same layer as `origin`, and of its type, that is not yet in the graph."""
+    node = ir.node(op_type, operands, attributes, name=origin.name, version=BASE_OPSET)
+    node.meta.update(origin.meta)
+    node.outputs[0].type, node.outputs[0].shape = origin.outputs[0].type, ir.Shape(shape)
+    return node
+
+
+def _computed_operands(node: ir.Node) -> set[ir.Value]:
+    return {value for value in node.inputs if value is not None and value.const_value is None}
+
+
+def _is_shared(value: ir.Value) -> bool:
+    return len(value.consumers()) > 1
+
+
+def _copy_for_readers(node: ir.Node) -> None:
+    """Through an operator of two operands, which Glow neither removes nor moves a Reshape past."""
+    dtype, shape = dtype_of(node.outputs[0]), static_shape(node.outputs[0])
+    if op_type := {FLOAT: "Max", BOOL: "And"}.get(dtype):
+        _interpose(node, derived_node(node, op_type, [None, None], shape), operand_count=2)
+    else:
+        copy = derived_node(node, "Mul", [None, constant(np.ones(1, dtype))], shape)
+        _interpose(node, copy, operand_count=1)
+
+
+def _interpose(node: ir.Node, new: ir.Node, operand_count: int) -> None:
+    """Put `new` between a node and its readers, with the node's result as its first operands."""
+    redirect(node.outputs[0], new.outputs[0])
+    for index in range(operand_count):
+        new.replace_input_with(index, node.outputs[0])
+    node.append(new)
