@@ -1,6 +1,6 @@
 """What a bundle keeps of its model, so that it can be verified and timed with nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from glowbridge.bundle.manifest import Manifest
@@ -27,6 +27,18 @@ class Origin:
             raise BundleError(
                 f"{manifest.name}.json does not say how the model was read; compile it again"
             ) from error
+
+    def options_for_another(self, manifest: Manifest, code: ModelOptions) -> ModelOptions:
+        """To read another file as the model was read. PyTorch needs types, and the user's code."""
+        types = {tensor.name: tensor.dtype for tensor in manifest.inputs}
+        shapes = self.options.shapes.items()
+        return replace(
+            self.options,
+            shapes={name: replace(s, dtype=s.dtype or types.get(name)) for name, s in shapes},
+            module=code.module,
+            module_arguments=code.module_arguments,
+            trust_pickle=code.trust_pickle,
+        )
 
 
 def reference_file(name: str) -> str:

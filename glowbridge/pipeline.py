@@ -2,29 +2,38 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from glowbridge import runtime
 from glowbridge.backends import builtin, glow
+from glowbridge.backends.builtin.lower import lower
+from glowbridge.backends.builtin.rules import RULES as BUILTIN_RULES
+from glowbridge.backends.glow.rules import RULES as GLOW_RULES
 from glowbridge.bench import Benchmark, bench_bundle
 from glowbridge.bundle.folder import check_files, folder_of, read_manifest, write_files
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.names import bundle_name
-from glowbridge.errors import GlowbridgeError, UsageError, VerificationError
+from glowbridge.errors import BlockedError, GlowbridgeError, UsageError, VerificationError
 from glowbridge.flags import BuildFlags, resolve_state_names
 from glowbridge.frontend import Source, load_model
+from glowbridge.inspection import BackEnd, Inspection, all_blockers, describe
 from glowbridge.loader import assemble
 from glowbridge.network import Array, Network
-from glowbridge.normalize import normalize, to_onnx, unroll
+from glowbridge.normalize import normalize, survey_blocked, survey_network, to_onnx, unroll
 from glowbridge.options import BuildOptions, GlowOptions, InputShape, ModelOptions
 from glowbridge.origin import Origin, reference_file
 from glowbridge.outputs import check_file, check_folder
 from glowbridge.progress import Progress, silent
-from glowbridge.targets import resolve_target
-from glowbridge.verify import Subject, Verification, verify_bundle
+from glowbridge.recurrence import RECURRENT_OPERATORS
+from glowbridge.shape_order import Reading, read_in_either_order
+from glowbridge.targets import TARGETS, resolve_target
+from glowbridge.verify import Making, Subject, Verification, verify_bundle
+
+_NO_OPTIONS = ModelOptions()
 
 
 @dataclass(frozen=True)
@@ -46,14 +55,17 @@ def compile_model(
     check_folder(output)
     if flags.glow:
         glow.find_program(flags.glow.program)  # before the slow steps
-    subject = _read(model, example_inputs, options, progress)
+    subject = _read(model, example_inputs, options, progress, _back_end(bool(flags.glow)))
     files = _build(subject, flags, progress)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         trial = Path(scratch)
         write_files(files, trial)
         manifest = read_manifest(trial)
         if flags.verify:
-            verification = verify_bundle(trial, subject, pybind=flags.pybind, progress=progress)
+            making = _making(lambda: subject, flags)
+            verification = verify_bundle(
+                trial, subject, pybind=flags.pybind, making=making, progress=progress
+            )
         else:
             verification = Verification.not_run("verification was turned off")
     if verification.status != "failed":
@@ -73,7 +85,7 @@ def normalize_model(
     if for_glow and not unrolled:
         raise UsageError("--for glow always unrolls, so it can't go with --no-unroll")
     check_file(output, made_from=model)
-    subject = _read(model, None, options, progress)
+    subject = _read(model, None, options, progress, _back_end(True) if for_glow else None)
     if for_glow:
         network = glow.legalize_for_export(subject.network)
     else:
@@ -82,17 +94,40 @@ def normalize_model(
     return replace(network, notices=(*subject.source.notices, *network.notices))
 
 
+def inspect_path(
+    path: Path, options: ModelOptions, *, for_glow: bool = False, progress: Progress = silent
+) -> Inspection:
+    if not path.is_dir() and path.suffix != ".json":
+        source, survey = _survey(path, None, options, progress)
+        return describe(source, survey, all_blockers(survey, _back_end(for_glow)))
+    if options != _NO_OPTIONS or for_glow:
+        raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
+    kept = reopen(path, progress=progress)
+    found = describe(kept.source, survey_network(kept.network, kept.options), blockers=())
+    return found.of_bundle(read_manifest(path))
+
+
 def verify_again(
     folder: Path,
     model: Path | None = None,
     inputs: Mapping[str, Array] | None = None,
+    code: ModelOptions = _NO_OPTIONS,
     *,
     pybind: bool = False,
     progress: Progress = silent,
 ) -> Verification:
-    """Verify a bundle against `model`, or else against the model that it keeps."""
-    subject = reopen(folder, model, progress)
-    verification = verify_bundle(folder, subject, inputs, pybind=pybind, progress=progress)
+    """Verify a bundle against `model`, or else against the model that it keeps.
+
+    Of `code`, only the options that run the user's code are used, to read `model`.
+    """
+    if model is None and code != _NO_OPTIONS:
+        raise UsageError("--module and --trust-pickle say how to read --model, which is missing")
+    subject, manifest = reopen(folder, model, code, progress), read_manifest(folder)
+    own = partial(reopen, folder) if model else lambda: subject
+    making = _making(own, _flags_like(manifest)) if manifest.target in TARGETS else None
+    verification = verify_bundle(
+        folder, subject, inputs, pybind=pybind, making=making, progress=progress
+    )
     if model is None and Origin.of(read_manifest(folder)).kind == "pytorch":
         return verification.noting(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module, "
@@ -117,17 +152,7 @@ def bench_again(folder: Path, progress: Progress = silent) -> Benchmark:
 def _build_with_glow(
     subject: Subject, like: Manifest, folder: Path, progress: Progress
 ) -> runtime.Bundle:
-    flags = BuildFlags(
-        like.name,
-        resolve_target(like.target),
-        optimize="speed",
-        cc=None,
-        unroll=False,
-        weights_text=False,
-        verify=True,
-        pybind=False,
-        glow=GlowOptions(),
-    )
+    flags = replace(_flags_like(like), optimize="speed", glow=GlowOptions())
     write_files(_build(subject, flags, progress), folder)
     verification = verify_bundle(folder, subject, progress=progress)
     if verification.status == "failed":
@@ -135,20 +160,76 @@ def _build_with_glow(
     return runtime.load(folder)
 
 
-def reopen(folder: Path, model: Path | None = None, progress: Progress = silent) -> Subject:
+def _flags_like(manifest: Manifest) -> BuildFlags:
+    """The flags that a bundle records, and the defaults of the others."""
+    return BuildFlags(
+        manifest.name,
+        resolve_target(manifest.target),
+        optimize="size" if manifest.optimize == "size" else "speed",
+        cc=None,
+        unroll=False,
+        weights_text=False,
+        verify=True,
+        pybind=False,
+        glow=GlowOptions() if manifest.backend == "glow" else None,
+    )
+
+
+def _making(own: Callable[[], Subject], flags: BuildFlags) -> Making:
+    own = cache(own)
+    return Making(own, lambda network: _build(replace(own(), network=network), flags, silent))
+
+
+def reopen(
+    folder: Path,
+    model: Path | None = None,
+    code: ModelOptions = _NO_OPTIONS,
+    progress: Progress = silent,
+) -> Subject:
     """Read a bundle's model again, with the flags that it was compiled with."""
     manifest = read_manifest(folder)
     check_files(folder_of(folder), manifest)
     kept = folder_of(folder) / reference_file(manifest.name)
-    return _read(model or kept, None, Origin.of(manifest).options, progress)
+    origin = Origin.of(manifest)
+    options = origin.options_for_another(manifest, code) if model else origin.options
+    return _read(model or kept, None, options, progress)
 
 
-def _read(model: Any, example_inputs: Any, options: ModelOptions, progress: Progress) -> Subject:
+def _back_end(for_glow: bool) -> BackEnd:
+    if for_glow:  # which gets recurrent layers unrolled
+        return BackEnd("Glow", glow.legalize, {*GLOW_RULES, *RECURRENT_OPERATORS})
+    return BackEnd("the built-in back end", lower, BUILTIN_RULES)
+
+
+def _read(
+    model: Any,
+    example_inputs: Any,
+    options: ModelOptions,
+    progress: Progress,
+    back_end: BackEnd | None = None,
+) -> Subject:
+    """If the model doesn't normalize, the error names what `back_end` would refuse as well."""
+    source, survey = _survey(model, example_inputs, options, progress)
+    if survey.blockers:
+        raise BlockedError(all_blockers(survey, back_end) if back_end else survey.blockers)
+    return Subject(source, survey.options, survey.network)
+
+
+def _survey(model: Any, example_inputs: Any, options: ModelOptions, progress: Progress) -> Reading:
+    return read_in_either_order(partial(_read_once, model, example_inputs, progress), options)
+
+
+def _read_once(
+    model: Any, example_inputs: Any, progress: Progress, options: ModelOptions
+) -> Reading:
     progress("reading the model")
     source = load_model(model, example_inputs, options)
     options = _completed(options, source)
     progress("normalizing")
-    return Subject(source, options, normalize(source.proto, options))
+    try:
+        return source, survey_network(normalize(source.proto, options), options)
+    except BlockedError as error:
+        return source, survey_blocked(source.proto, options, error.blockers)
 
 
 def _completed(options: ModelOptions, source: Source) -> ModelOptions:

@@ -10,6 +10,7 @@ from typer import Option
 import glowbridge
 from glowbridge.cli import flags, reports
 from glowbridge.cli.arrays import read_arrays, write_arrays
+from glowbridge.cli.inspection import print_inspection
 from glowbridge.cli.terminal import working
 from glowbridge.flags import parse_build_flags, parse_glow_flags, parse_model_flags
 from glowbridge.outputs import check_file
@@ -103,9 +104,31 @@ def _normalize(
     reports.print_network(network, output, as_json)
 
 
+@app.command("inspect")
+@flags.with_model_flags
+def _inspect(
+    path: Annotated[Path, typer.Argument(metavar="MODEL|DIR", help="A model or a bundle.")],
+    model_flags: flags.ModelFlags,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show what a model or bundle holds, and everything that would block compiling it."""
+    with working(as_json) as progress:
+        options = parse_model_flags(**model_flags)
+        for_glow = parse_glow_flags(backend, None, None, None, keep_onnx=False) is not None
+        from glowbridge.pipeline import inspect_path
+
+        found = inspect_path(path, options, for_glow=for_glow, progress=progress)
+    print_inspection(found, as_json)
+    if found.blockers:
+        raise typer.Exit(1)
+
+
 @app.command("verify")
+@flags.with_code_flags
 def _verify(
     folder: flags.BundlePath,
+    model_flags: flags.ModelFlags,
     model: Annotated[
         Path | None,
         Option("--model", metavar="MODEL", help="Compare with this model, not the bundle's copy."),
@@ -119,9 +142,10 @@ def _verify(
     """Compare a bundle with its model again."""
     with working(as_json) as progress:
         arrays = read_arrays(inputs) if inputs else None
+        code = parse_model_flags(**model_flags)
         from glowbridge.pipeline import verify_again
 
-        verification = verify_again(folder, model, arrays, pybind=pybind, progress=progress)
+        verification = verify_again(folder, model, arrays, code, pybind=pybind, progress=progress)
     reports.print_verification(verification, as_json)
     if verification.status != "passed":
         raise typer.Exit(1)

@@ -38,6 +38,15 @@ def _switch(flag: str, text: str) -> tuple[Any, bool]:
 
 
 # The arguments of `parse_model_flags`, each with its annotation and default.
+_CODE_FLAGS = {
+    "module": _single(
+        "--module", "FILE.py:Class", "Run this code to build the network for PyTorch weights."
+    ),
+    "module_arg": _repeated("NAME=VALUE", "An argument for --module, such as num_classes=10."),
+    "trust_pickle": _switch(
+        "--trust-pickle", "Open a pickled module, which runs code from the file."
+    ),
+}
 _MODEL_FLAGS = {
     "shape": _repeated("NAME=SHAPE", "An input's shape, such as image=1x3x224x224."),
     "dim": _repeated("NAME=N", "A named dimension's size, such as batch=4."),
@@ -47,28 +56,30 @@ _MODEL_FLAGS = {
     "layout": _single("--layout", "nhwc", "Make image inputs and outputs channels-last."),
     "input_tensor": _repeated("NAME", "Start the model at this tensor."),
     "output_tensor": _repeated("NAME", "End the model at this tensor."),
-    "module": _single(
-        "--module", "FILE.py:Class", "Run this code to build the network for PyTorch weights."
-    ),
-    "module_arg": _repeated("NAME=VALUE", "An argument for --module, such as num_classes=10."),
-    "trust_pickle": _switch(
-        "--trust-pickle", "Open a pickled module, which runs code from the file."
-    ),
+    **_CODE_FLAGS,
 }
 ModelFlags = dict[str, Any]
 
 
 def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command all the model flags, in place of its parameter `model_flags`."""
+    return _with_flags(command, _MODEL_FLAGS)
 
+
+def with_code_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The same with only the flags that run the user's code, which no bundle records."""
+    return _with_flags(command, _CODE_FLAGS)
+
+
+def _with_flags(command: Callable[..., None], declared: dict[str, Any]) -> Callable[..., None]:
     @functools.wraps(command)
     def gathering(**arguments: Any) -> None:
-        command(model_flags={name: arguments.pop(name) for name in _MODEL_FLAGS}, **arguments)
+        command(model_flags={name: arguments.pop(name) for name in declared}, **arguments)
 
     parameters = [p for p in signature(command).parameters.values() if p.name != "model_flags"]
     parameters += [
         Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
-        for name, (annotation, default) in _MODEL_FLAGS.items()
+        for name, (annotation, default) in declared.items()
     ]
     vars(gathering)["__signature__"] = Signature(parameters)
     gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

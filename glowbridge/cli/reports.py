@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.manifest import Manifest, Memory
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
 from glowbridge.flags import spell_dims
 
@@ -31,9 +31,9 @@ def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
             f"optimized for {manifest.optimize}\n",
             "bold",
         )
-        _print_tensors(manifest.model_dump(include={"inputs", "outputs", "states"}))
-        _print_memory(manifest)
-        _print_labelled("notice", manifest.notices)
+        print_tensors(manifest.model_dump(include={"inputs", "outputs", "states"}))
+        print_memory(manifest.memory)
+        print_labelled("notice", manifest.notices)
         if any(state.lifted or state.reset_offset is not None for state in manifest.states):
             print_line(
                 f"notice: the state lies in the mutable region, so firmware has to call "
@@ -60,8 +60,8 @@ def print_network(network: Network, output: Path, as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    _print_tensors(report)
-    _print_labelled("notice", network.notices)
+    print_tensors(report)
+    print_labelled("notice", network.notices)
     print_line(f"wrote {output}, {len(graph)} nodes")
 
 
@@ -81,8 +81,8 @@ def print_verification(verification: Verification, as_json: bool) -> None:
             for result in check.outputs
         ]
         print_table(("output", "compared", "within noise only", "relative error"), rows, numbers=3)
-    _print_labelled("note", verification.notes)
-    _print_labelled("warning", verification.warnings, "yellow")
+    print_labelled("note", verification.notes)
+    print_labelled("warning", verification.warnings, "yellow")
     colours = {"passed": "green", "failed": "red", "unverified": "yellow"}
     print_line(verification.summary, f"bold {colours[verification.status]}")
 
@@ -92,7 +92,7 @@ def print_outputs(manifest: Manifest, output: Path, as_json: bool) -> None:
     if as_json:
         print_json({"output": str(output), "outputs": outputs})
         return
-    _print_tensors({"inputs": [], "outputs": outputs, "states": []})
+    print_tensors({"inputs": [], "outputs": outputs, "states": []})
     print_line(f"wrote {output}")
 
 
@@ -117,7 +117,7 @@ def print_benchmark(benchmark: Benchmark, as_json: bool) -> None:
             for name, m in (("bundle", benchmark.memory), *rivals)
         ]
         print_table(("bytes", "constant", "mutable", "activations", "code"), sizes, numbers=4)
-    _print_labelled("note", benchmark.notes)
+    print_labelled("note", benchmark.notes)
 
 
 def _describe(value: ir.Value) -> dict[str, Any]:
@@ -125,7 +125,7 @@ def _describe(value: ir.Value) -> dict[str, Any]:
     return {"name": value.name, "dtype": value.dtype.numpy().name, "shape": value.shape.numpy()}
 
 
-def _print_tensors(report: Mapping[str, Any]) -> None:
+def print_tensors(report: Mapping[str, Any]) -> None:
     states: Sequence[Mapping[str, Any]] = report["states"]
     carried = {state[side] for state in states for side in ("input", "output")}
     rows = [
@@ -143,8 +143,7 @@ def _print_tensors(report: Mapping[str, Any]) -> None:
         print_table(("state", "carried from"), [(s["input"], s["output"]) for s in states])
 
 
-def _print_memory(manifest: Manifest) -> None:
-    memory = manifest.memory
+def print_memory(memory: Memory) -> None:
     sizes = {
         "constant": memory.constant,
         "mutable": memory.mutable,
@@ -156,6 +155,6 @@ def _print_memory(manifest: Manifest) -> None:
     print_table(("memory", "bytes"), rows, numbers=1)
 
 
-def _print_labelled(label: str, lines: Iterable[str], style: str = "") -> None:
+def print_labelled(label: str, lines: Iterable[str], style: str = "") -> None:
     for line in lines:
         print_line(f"{label}: {line}", style)

@@ -3,6 +3,15 @@
 from glowbridge.normalize.export import to_onnx
 from glowbridge.normalize.passes import normalize
 from glowbridge.normalize.repair import repaired_onnx
+from glowbridge.normalize.survey import Survey, survey_blocked, survey_network
 from glowbridge.normalize.unroll import unroll
 
-__all__ = ["normalize", "repaired_onnx", "to_onnx", "unroll"]
+__all__ = [
+    "Survey",
+    "normalize",
+    "repaired_onnx",
+    "survey_blocked",
+    "survey_network",
+    "to_onnx",
+    "unroll",
+]

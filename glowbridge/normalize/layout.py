@@ -112,8 +112,8 @@ def _channel_axes(graph: ir.Graph) -> dict[ir.Value, int | None]:
     seen: set[ir.Node] = set()
     while pending:
         value = pending.popleft()
-        for node in (value.producer(), *value.consumers()):
-            if node is not None and node not in seen:
+        for node in filter(None, (value.producer(), *value.consumers())):
+            if node not in seen:
                 seen.add(node)
                 reached = {v: a for v, a in _across(node, value, axes[value]) if v not in axes}
                 axes.update(reached)

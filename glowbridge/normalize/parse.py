@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.errors import ModelError
+from glowbridge.protos import layer_name
 
 
 def parse(proto: onnx.ModelProto) -> ir.Model:
@@ -23,11 +24,6 @@ def parse(proto: onnx.ModelProto) -> ir.Model:
     for node, written in zip(model.graph, proto.graph.node, strict=True):
         node.name = layer_name(written)
     return model
-
-
-def layer_name(node: onnx.NodeProto) -> str:
-    """The user knows a layer that has no name by its output's."""
-    return node.name or next(filter(None, node.output), node.op_type)
 
 
 def malformed(error: BaseException) -> ModelError:

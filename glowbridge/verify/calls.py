@@ -68,7 +68,8 @@ def check_calls(
             if resets.keys() - sample.arrays.keys():
                 bundle.step(sample.arrays)  # so that the next `reset` has something to undo
         except (Mismatch, InputError) as error:
-            return tally.result(f"{error} ({sample.description})")
+            evidence = error.evidence(arrays) if isinstance(error, Mismatch) else None
+            return tally.result(f"{error} ({sample.description})", evidence)
         if variety is not None:
             variety.add(expected)
     return tally.result()

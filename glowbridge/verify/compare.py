@@ -38,6 +38,13 @@ def distance(first: Array, second: Array) -> Array:
     return np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
 
 
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest distance, as a share of the largest expected value."""
+    if actual.shape != expected.shape:
+        return np.inf
+    return float(distance(actual, expected).max(initial=0)) / (scale_of(expected) or 1)
+
+
 def plain_allowance(expected: Array) -> Allowance:
     limit = TOLERANCE * scale_of(expected) if expected.dtype.kind == "f" else 0
     return Allowance(limit, proves=expected.size == 0 or bool(np.isfinite(expected).any()))

@@ -1,8 +1,31 @@
 """What verification found."""
 
+from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+
+from glowbridge.normalize.repair.patient import listing
+from glowbridge.verify.subject import Arrays
+
+Stage = Literal["export", "model", "normalize", "back end", "loader"]
+
+_COMPARED: dict[Stage, str] = {
+    "export": "the ONNX export differs from the model in its own framework",
+    "model": "this is not the model that the bundle was compiled from",
+    "normalize": "the normalized model differs from the ONNX model",
+    "back end": "the compiled code differs from the normalized model",
+    "loader": "the generated loader mishandles the state",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A call that failed."""
+
+    arrays: Arrays  # every input, with the state that the reference had
+    output: str
+    logits: bool  # whether the error showed only before the output's softmax
 
 
 class _Record(BaseModel):
@@ -28,11 +51,41 @@ class Check(_Record):
     outputs: tuple[OutputResult, ...]
     refusal: str | None = None  # why the reference first skipped an input
     failure: str | None = None
+    evidence: InstanceOf[Evidence] | None = Field(default=None, exclude=True, repr=False)
+
+
+class Fault(_Record):
+    """Where the error of a failed call comes from."""
+
+    stage: Stage
+    layer: str | None = None  # the first that is known to differ
+    operator: str | None = None
+    tensor: str | None = None
+    error: float | None = None  # as a share of the tensor's largest value; None if not finite
+    unchecked: tuple[str, ...] = ()  # the layers just before it that could not be compared
+    note: str | None = None
+
+    @property
+    def summary(self) -> str:
+        lines = [f"stage: {self.stage} ({_COMPARED[self.stage]})"]
+        if self.layer is not None:
+            size = "in a NaN, an infinity or its shape"
+            if self.error is not None:
+                size = f"by {self.error:.1e} of its largest value"
+            lines.append(
+                f"first layer {'known to differ' if self.unchecked else 'that differs'}: "
+                f"{self.layer!r} ({self.operator}), whose result {self.tensor!r} is off {size}"
+            )
+        if self.unchecked:
+            names = listing([*map(repr, reversed(self.unchecked))])
+            lines.append(f"the error may start in a layer before it that was not compared: {names}")
+        return "\n".join(f"  {line}" for line in (*lines, self.note) if line)
 
 
 class Verification(_Record):
     status: Literal["passed", "failed", "unverified"]
     reason: str | None = None  # why it didn't pass
+    fault: Fault | None = None
     runner: str | None = None
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -48,7 +101,8 @@ class Verification(_Record):
     @property
     def summary(self) -> str:
         if self.status == "failed":
-            return f"verification failed: {self.reason}"
+            where = f"\n{self.fault.summary}" if self.fault else ""
+            return f"verification failed: {self.reason}{where}"
         if self.status == "unverified":
             return f"unverified: {self.reason}"
         calls = sum(check.calls for check in self.checks)

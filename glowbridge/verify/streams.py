@@ -36,8 +36,9 @@ def check_steps(
     drift = StreamNoise(noise, reference, state)
     bundle.reset()
     for sample in samples:
+        arrays = {**state, **sample.arrays}
         try:
-            expected = reference.run({**state, **sample.arrays})
+            expected = reference.run(arrays)
             if not all(np.isfinite(expected[name]).all() for name in carried):
                 raise Refused("its state is no longer finite")
         except Refused as refusal:
@@ -51,7 +52,8 @@ def check_steps(
             actual = bundle.step(sample.arrays)
             drifted = tally.add(actual, expected, drift.trials) & carried
         except (Mismatch, InputError) as error:
-            return tally.result(f"{error} (step {step})")
+            evidence = error.evidence(arrays) if isinstance(error, Mismatch) else None
+            return tally.result(f"{error} (step {step})", evidence)
         state = subject.carry(actual if drifted else expected)
         if drifted:
             drift = StreamNoise(noise, reference, state)

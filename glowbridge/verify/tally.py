@@ -13,12 +13,19 @@ from glowbridge.verify import compare
 from glowbridge.verify.noise import Trials
 from glowbridge.verify.ranges import REARRANGING
 from glowbridge.verify.references import Reference
-from glowbridge.verify.report import Check, OutputResult
+from glowbridge.verify.report import Check, Evidence, OutputResult
 from glowbridge.verify.subject import Arrays
 
 
 class Mismatch(Exception):
     """The bundle is wrong; the message says how."""
+
+    def __init__(self, message: str, output: str | None = None, logits: bool = False) -> None:
+        super().__init__(message)
+        self._output, self._logits = output, logits
+
+    def evidence(self, arrays: Arrays) -> Evidence | None:
+        return None if self._output is None else Evidence(arrays, self._output, self._logits)
 
 
 @dataclass
@@ -56,7 +63,7 @@ class Tally:
                     loosened.add(name)
         return loosened
 
-    def result(self, failure: str | None = None) -> Check:
+    def result(self, failure: str | None = None, evidence: Evidence | None = None) -> Check:
         return Check(
             name=self._name,
             reference=self._reference.description,
@@ -67,6 +74,7 @@ class Tally:
             ),
             refusal=self._refusal,
             failure=failure,
+            evidence=evidence,
         )
 
     def _add_output(
@@ -93,7 +101,8 @@ class Tally:
             score.error = max(score.error, compare.scale_of(measured) / scale)
         if wrong.any():
             what = f"output {name!r}" + (" before its softmax" if logits else "")
-            raise Mismatch(f"{what} {_worst(actual, wanted, np.where(wrong, gap, 0), allowance)}")
+            how = _worst(actual, wanted, np.where(wrong, gap, 0), allowance)
+            raise Mismatch(f"{what} {how}", name, logits)
         score.compared += allowance.proves
         score.loosened += allowance.proves and loosened
         return loosened

@@ -1,12 +1,12 @@
 """The smallest edits that let the model as given serve as a reference."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import onnx
 from onnx import helper
 
 from glowbridge.network import Network
-from glowbridge.normalize.parse import layer_name
+from glowbridge.protos import layer_name, walk
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _PREFIX = "glowbridge.inner."
@@ -78,15 +78,6 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProt
     present = {value.name for value in copy.graph.output}
     copy.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in present)
     return copy
-
-
-def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of the graphs inside them."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from walk(graph.node)
 
 
 def _rename_inner_tensors(graph: onnx.GraphProto, names: Collection[str]) -> None:

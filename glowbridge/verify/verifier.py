@@ -8,15 +8,17 @@ import numpy as np
 from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest
 from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.errors import GlowbridgeError
 from glowbridge.flags import spell_dims
 from glowbridge.progress import Progress, silent
 from glowbridge.targets import TARGETS, runs_here
 from glowbridge.verify import references
 from glowbridge.verify.budget import calls_within_budget
 from glowbridge.verify.calls import Variety, check_calls
+from glowbridge.verify.faults import Making, Tracer
 from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.noise import Noise
-from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.report import Check, Fault, Verification
 from glowbridge.verify.sessions import Refused
 from glowbridge.verify.streams import check_long_run, check_steps
 from glowbridge.verify.subject import Arrays, Layout, Subject
@@ -31,9 +33,13 @@ def verify_bundle(
     inputs: Arrays | None = None,
     *,
     pybind: bool = False,
+    making: Making | None = None,
     progress: Progress = silent,
 ) -> Verification:
-    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`."""
+    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`.
+
+    Given `making`, a failure is traced to its stage and layer.
+    """
     manifest = read_manifest(folder)
     if difference := _interface_difference(manifest, subject):
         return Verification(status="failed", reason=difference)
@@ -46,7 +52,7 @@ def verify_bundle(
     bundle = runtime.load(folder, pybind=pybind)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     try:
-        return _Verifier(bundle, subject, progress).verify(inputs, runner)
+        return _Verifier(bundle, subject, progress).verify(inputs, runner, making)
     except Refused as refusal:
         return Verification.not_run(f"ONNX Runtime can't load the model to compare with: {refusal}")
 
@@ -63,7 +69,7 @@ class _Verifier:
         self._original = references.original(subject)
         self._stepping = references.with_state(subject, self._original)
 
-    def verify(self, inputs: Arrays | None, runner: str) -> Verification:
+    def verify(self, inputs: Arrays | None, runner: str, making: Making | None) -> Verification:
         self._notes += [self._original.note, self._stepping.note]
         checks = []
         for check in self._checks(inputs):
@@ -73,14 +79,29 @@ class _Verifier:
         last = checks[-1]
         failure = last.failure and f"{last.name}, against {last.reference}: {last.failure}"
         doubt = next(filter(None, map(_doubt, checks)), None)
+        fault = self._trace(last, making) if making else None
         return Verification(
             status="failed" if failure else "unverified" if doubt else "passed",
             reason=failure or doubt,
+            fault=fault,
             runner=runner,
             checks=tuple(checks),
             warnings=() if failure else tuple(self._variety.warnings()),
             notes=tuple(dict.fromkeys(filter(None, self._notes))),
         )
+
+    def _trace(self, check: Check, making: Making) -> Fault | None:
+        if check.evidence is None:
+            return None
+        self._progress("looking for the first layer that differs")
+        exposed = check.reference != self._original.description
+        reference = self._stepping if exposed else self._original
+        try:
+            tracer = Tracer(self._bundle, self._subject, making, check.evidence)
+            return tracer.trace(reference, with_state=exposed)
+        except (Refused, GlowbridgeError) as error:
+            self._notes.append(f"the failure could not be traced to a layer: {error}")
+            return None
 
     def _checks(self, inputs: Arrays | None) -> Iterator[Check]:
         bundle, subject, noise = self._bundle, self._subject, self._noise

@@ -33,7 +33,7 @@ def drop_annotations(patient: Patient) -> None:
 def stale_annotations(patient: Patient, specialized: ir.Graph) -> list[str]:
     """A notice, if the model's annotations contradict the shapes in `specialized`."""
     stale = [
-        f"{value.name!r} is {spell_dims(value.shape)}, not {spell_dims(written_dims(written))}"
+        f"{value.name!r} is {spell_dims(value.shape.numpy())}, not {spell_dims(written_dims(written))}"
         for node in specialized
         for value in node.outputs
         if value.shape is not None

@@ -24,7 +24,7 @@ _PER_AXIS = {
 
 def fit_attribute_lengths(patient: Patient) -> None:
     model, changes = patient.model, []
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if not node.domain and node.op_type in _WINDOWED:
                 changes += _fit_layer(node)
@@ -62,7 +62,7 @@ def _filter_taps(node: ir.Node) -> tuple[int, ...]:
     if filters is not None and (source := filters.producer()) and source.inputs:
         filters = source.inputs[0] if source.op_type == "DequantizeLinear" else None
     tensor = None if filters is None else ir.convenience.get_const_tensor(filters)
-    return () if tensor is None else tensor.shape.numpy()[2:]
+    return () if tensor is None else tuple(tensor.shape.numpy()[2:])
 
 
 def _readings(numbers: list[int], rank: int, neutral: int, sides: int) -> set[tuple[int, ...]]:

@@ -52,7 +52,7 @@ def unlist_weights(patient: Patient) -> None:
         model.graph.inputs.extend(value for value in inputs if value not in weights)
         model.ir_version = max(model.ir_version, _UNLISTED_WEIGHTS_IR_VERSION)
         patient.notices.append(
-            f"weights that the model lists as inputs are compiled in: {listing([*weights.values()])}."
+            f"weights that are listed as inputs are compiled in: {listing([*weights.values()])}."
         )
 
 

@@ -1,0 +1,6 @@
+"""What a model or a bundle holds, and everything that would block compiling it."""
+
+from glowbridge.inspection.blockers import BackEnd, all_blockers
+from glowbridge.inspection.contents import Inspection, describe
+
+__all__ = ["BackEnd", "Inspection", "all_blockers", "describe"]

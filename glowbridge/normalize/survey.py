@@ -1,0 +1,120 @@
+"""All that can be learnt of a model that doesn't normalize, so that one run names every blocker."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from glowbridge.errors import Blocker, UsageError
+from glowbridge.network import Network
+from glowbridge.normalize.builder import SHAPE_READERS, detach
+from glowbridge.normalize.passes import finish
+from glowbridge.normalize.repair import repair
+from glowbridge.normalize.repair.patient import Patient
+from glowbridge.normalize.schemas import find_schema
+from glowbridge.normalize.specialize import Attempt, attempt, first_draft
+from glowbridge.normalize.sweep import BLOCKER
+from glowbridge.normalize.tidy import to_model
+from glowbridge.normalize.values import name_of
+from glowbridge.options import ModelOptions
+
+_STAND_IN_SIZE = 64
+# Normalizing replaces these once it knows the shapes, so no back end needs them.
+_REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If")
+
+
+@dataclass(frozen=True)
+class Survey:
+    """If there are blockers, `network` is only for a back end to find its own in.
+
+    It then has stand-ins for open dimensions, and lacks the layers that are still `unshaped`.
+    """
+
+    options: ModelOptions
+    network: Network
+    inputs: Sequence[ir.Value]  # with no stand-ins, so their shapes may be open
+    outputs: Sequence[ir.Value]
+    notices: Sequence[str]
+    blockers: Sequence[Blocker] = ()
+    unshaped: Sequence[ir.Node] = ()
+
+
+def survey_network(network: Network, options: ModelOptions) -> Survey:
+    graph = network.model.graph
+    return Survey(options, network, graph.inputs, graph.outputs, network.notices)
+
+
+def survey_blocked(
+    proto: onnx.ModelProto, options: ModelOptions, blockers: Sequence[Blocker]
+) -> Survey:
+    patient = repair(proto, options)
+    source, made = patient.model.graph, attempt(patient.model, options)
+    inputs = _ends(made.graph.inputs, source.inputs, patient)
+    outputs = _ends(made.graph.outputs, source.outputs, patient)
+    notices = [*patient.notices, *made.notices]
+    if any(value.shape is None for value in made.graph.inputs):
+        made = attempt(patient.model, options, _STAND_IN_SIZE)
+    unshaped = [*_unshaped_layers(made.graph, source)]
+    return Survey(
+        options, _shaped_part(patient, made), inputs, outputs, notices, blockers, unshaped
+    )
+
+
+def _ends(
+    found: Sequence[ir.Value], declared: Sequence[ir.Value], patient: Patient
+) -> list[ir.Value]:
+    """Inputs or outputs as they were worked out, or else as the model declares them."""
+    written = {
+        value.name: (value.type, patient.annotations.get(name_of(value), value.shape))
+        for value in declared
+    }
+    ends = []
+    for value in found:
+        kind, shape = written[value.name] if value.shape is None else (value.type, value.shape)
+        ends.append(ir.Value(name=value.name, type=kind, shape=shape))
+    return ends
+
+
+def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
+    """The layers behind a blocker whose operator a back end will meet, whatever the shapes."""
+    originals = {value.name: node for node in source.all_nodes() for value in node.outputs}
+    foldable: set[ir.Value] = set()
+    for node in graph:
+        if BLOCKER not in node.meta:
+            continue
+        operands = [value for value in node.inputs if value and value.const_value is None]
+        if node.op_type in SHAPE_READERS or (
+            foldable.issuperset(operands) and not node.meta[BLOCKER]
+        ):
+            foldable.update(node.outputs)
+        elif node.inputs and not _is_replaced(node.op_type):
+            name = next(filter(None, map(name_of, node.outputs)))
+            yield originals.get(name) or ir.node(node.op_type, [], name=name)
+
+
+def _is_replaced(operator: str) -> bool:
+    newest: Any = find_schema(operator, onnx.defs.onnx_opset_version())
+    is_function = newest is not None and bool(newest.all_function_opset_versions)
+    return is_function or operator in _REPLACED or "Sequence" in operator or "Optional" in operator
+
+
+def _shaped_part(patient: Patient, made: Attempt) -> Network:
+    graph = made.graph
+    if not made.blockers:
+        with suppress(UsageError):  # A `--state` pair may not fit the stand-ins.
+            return finish(first_draft(patient, made))
+    placeholders = [node for node in graph if BLOCKER in node.meta]
+    wanted = [*graph.outputs, *(value for node in placeholders for value in node.inputs if value)]
+    for values, kept in ((graph.inputs, [*graph.inputs]), (graph.outputs, wanted)):
+        values.clear()
+        values.extend(
+            v for v in dict.fromkeys(kept) if v.shape is not None and v.const_value is None
+        )
+    dropped = [node for node in graph if all(value.shape is None for value in node.outputs)]
+    for node in dropped:
+        detach(node)
+    graph.remove(dropped)
+    return Network(to_model(graph))

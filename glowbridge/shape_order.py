@@ -1,0 +1,48 @@
+"""`--shape` is in the model's own order. With `--layout`, the bundle's is taken if only it fits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations, islice
+
+from glowbridge.errors import ModelError, UsageError
+from glowbridge.frontend import Source
+from glowbridge.network import TO_CHANNELS_FIRST
+from glowbridge.normalize import Survey
+from glowbridge.options import ModelOptions
+
+Reading = tuple[Source, Survey]
+
+_MAX_READINGS = 8
+
+
+def read_in_either_order(read: Callable[[ModelOptions], Reading], options: ModelOptions) -> Reading:
+    errors, blocked = [], []
+    for names in islice(_choices(options), _MAX_READINGS):
+        try:
+            source, survey = read(_with_channels_first(options, names))
+        except (UsageError, ModelError) as error:
+            errors.append(error)
+            continue
+        if survey.blockers:
+            blocked.append((source, survey))
+        elif survey.network.channels_last.issuperset(names):
+            return source, survey
+    if not blocked:
+        raise errors[0]
+    return min(blocked, key=lambda reading: len(reading[1].blockers))
+
+
+def _choices(options: ModelOptions) -> Iterator[tuple[str, ...]]:
+    """The sets of shapes that may have been given channels-last, starting with none."""
+    shapes = options.shapes if options.layout else {}
+    names = [name for name, shape in shapes.items() if len(shape.dims) == len(TO_CHANNELS_FIRST)]
+    for count in range(len(names) + 1):
+        yield from combinations(names, count)
+
+
+def _with_channels_first(options: ModelOptions, names: tuple[str, ...]) -> ModelOptions:
+    shapes = dict(options.shapes)
+    for name in names:
+        dims = tuple(shapes[name].dims[axis] for axis in TO_CHANNELS_FIRST)
+        shapes[name] = replace(shapes[name], dims=dims)
+    return replace(options, shapes=shapes)

@@ -1,0 +1,191 @@
+"""Traces a failed call to the stage that brought the error in, and to the first layer that has it.
+
+The call is repeated on each version of the model, from the reference to the bundle. The first two
+neighbours that disagree are then compared layer by layer.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import onnx
+
+from glowbridge.errors import GlowbridgeError
+from glowbridge.normalize import to_onnx
+from glowbridge.runtime import Bundle
+from glowbridge.verify import probes
+from glowbridge.verify.compare import TOLERANCE, before_softmax, relative_error
+from glowbridge.verify.modules import module_results
+from glowbridge.verify.references import Opened, Reference, open_closest, open_with_state
+from glowbridge.verify.report import Evidence, Fault, Stage
+from glowbridge.verify.search import Abandoned, Compare, Search, layers_of
+from glowbridge.verify.sessions import Refused
+from glowbridge.verify.subject import Arrays, Subject
+
+_SHARE = 0.25  # of the whole error; one of the four stages has at least this much
+_SMALLEST_ERROR = TOLERANCE / 10  # later layers may magnify it
+_NOISE_MARGIN = 8
+_SECONDS = 120  # after which no further bundle is built
+
+_Probe = Callable[[Sequence[str]], Arrays]
+
+
+@dataclass(frozen=True)
+class Making:
+    """How the bundle under test was made."""
+
+    subject: Callable[[], Subject]  # not the reference's after `verify --model`
+    rebuild: probes.Rebuild
+
+
+class Tracer:
+    def __init__(
+        self, bundle: Bundle, subject: Subject, making: Making, evidence: Evidence
+    ) -> None:
+        self._subject, self._own, self._rebuild = subject, making.subject(), making.rebuild
+        self._evidence, self._arrays = evidence, evidence.arrays
+        self._shipped = bundle.run(self._arrays)
+        self._deadline = time.monotonic() + _SECONDS
+
+    def trace(self, reference: Reference, *, with_state: bool) -> Fault:
+        """`with_state` says that the reference is one that had lifted state exposed."""
+        subject, own, arrays = self._subject, self._own, self._arrays
+        expected = reference.run(arrays)
+        whole = self._gap(self._shipped, expected)
+        if whole <= (TOLERANCE if expected[self._evidence.output].dtype.kind == "f" else 0):
+            note = "given the right state the call is right, so resetting or carrying it is wrong"
+            return Fault(stage="loader", note=note)
+        self._least = _SHARE * whole
+
+        open_model = open_with_state if with_state else open_closest
+        given = open_model(subject)
+        exported = given.run(subject, arrays)
+        if self._differ(exported, expected):
+            return self._in_export(reference, given, self._start(given, exported, expected))
+        kept = given if own is subject else open_model(own)
+        unnormalized = kept.run(own, arrays)
+        if self._differ(unnormalized, exported):
+            return self._in_model(given, kept, self._start(given, unnormalized, exported))
+        normalized = probes.run_normalized(own.network, (), arrays)
+        if self._differ(normalized, unnormalized):
+            return self._in_normalize(kept, self._start(kept, normalized, unnormalized))
+        return self._in_back_end(self._start(None, self._shipped, normalized))
+
+    def _in_export(self, reference: Reference, export: Opened, search: Search) -> Fault:
+        results = module_results(search.layers, partial(reference.run, self._arrays))
+
+        def compare(names: Sequence[str]) -> dict[str, float]:
+            actual = self._probe_of(self._subject, export)(names)
+            # A module may run many times, or return many tensors.
+            errors = {
+                name: min(relative_error(actual[name], array) for array in alike)
+                for name in names
+                if (alike := [a for a in results[name] if a.shape == actual[name].shape])
+            }
+            return self._beyond_rounding(errors)
+
+        return self._narrow("export", search, compare, results)
+
+    def _in_model(self, given: Opened, kept: Opened, search: Search) -> Fault:
+        probe, own_probe = self._probe_of(self._subject, given), self._probe_of(self._own, kept)
+        shared = layers_of(self._graph_of(kept))
+        return self._narrow("model", search, partial(self._compare, own_probe, probe), shared)
+
+    def _in_normalize(self, kept: Opened, search: Search) -> Fault:
+        compare = partial(self._compare, self._run_normalized, self._probe_of(self._own, kept))
+        return self._narrow("normalize", search, compare, probes.inner_tensors(self._own.network))
+
+    def _in_back_end(self, search: Search) -> Fault:
+        network = self._own.network
+        build = partial(probes.run_rebuilt, self._rebuild, network, arrays=self._arrays)
+        right = self._run_normalized(())
+        try:
+            fresh = build(())
+        except GlowbridgeError as error:
+            return Fault(stage="back end", note=f"no bundle could be built to probe: {error}")
+        stale = "the shipped object differs from a fresh build, so other tools or flags made it"
+        if not self._differ(fresh, right):
+            return Fault(stage="back end", note=f"{stale}; the fresh one is right")
+
+        def probe(names: Sequence[str]) -> Arrays:
+            if time.monotonic() > self._deadline:
+                raise Abandoned(f"the search was stopped after {_SECONDS} seconds")
+            outputs = build(names)
+            if not self._differ(outputs, right):
+                raise Abandoned(
+                    "the fault vanishes when inner tensors are made outputs, which points to "
+                    "how layers are fused or share memory"
+                )
+            return outputs
+
+        compare = partial(self._compare, probe, self._run_normalized)
+        fault = self._narrow("back end", search, compare, probes.inner_tensors(network))
+        if self._differ(fresh, self._shipped):
+            note = "; ".join(filter(None, (f"{stale}; the layer is the fresh one's", fault.note)))
+            return fault.model_copy(update={"note": note})
+        return fault
+
+    def _narrow(
+        self, stage: Stage, search: Search, compare: Compare, comparable: Collection[str]
+    ) -> Fault:
+        note = None
+        try:
+            search.narrow(compare, comparable, probes.probes_at_once(self._own.network))
+        except Abandoned as reason:
+            note = str(reason)
+        except (Refused, GlowbridgeError) as error:
+            note = f"inner tensors could not be compared: {error}"
+        layer = search.layers.get(search.tensor)
+        unchecked = (search.layers[name].name for name in search.suspects())
+        return Fault(
+            stage=stage,
+            layer=layer.name if layer else None,
+            operator=layer.operator if layer else None,
+            tensor=search.tensor,
+            error=search.error if math.isfinite(search.error) else None,
+            unchecked=tuple(dict.fromkeys(unchecked)),
+            note=note,
+        )
+
+    def _start(self, opened: Opened | None, actual: Arrays, wanted: Arrays) -> Search:
+        name = self._evidence.output
+        error = relative_error(actual[name], wanted[name])
+        return Search(layers_of(self._graph_of(opened)), name, error)
+
+    def _graph_of(self, opened: Opened | None) -> onnx.ModelProto:
+        return (opened and opened.model) or to_onnx(self._own.network)
+
+    def _probe_of(self, subject: Subject, opened: Opened) -> _Probe:
+        if opened.model is None:
+            return partial(probes.run_normalized, subject.network, arrays=self._arrays)
+        return partial(probes.run_given, subject, opened, arrays=self._arrays)
+
+    def _run_normalized(self, names: Sequence[str]) -> Arrays:
+        return probes.run_normalized(self._own.network, names, self._arrays)
+
+    def _compare(self, later: _Probe, earlier: _Probe, names: Sequence[str]) -> dict[str, float]:
+        actual, wanted = later(names), earlier(names)
+        return self._beyond_rounding(
+            {
+                name: relative_error(actual[name], wanted[name])
+                for name in names
+                # A sequence comes as a list, and a helper's name may be that of another tensor.
+                if getattr(actual.get(name), "shape", -1) == getattr(wanted.get(name), "shape", -2)
+            }
+        )
+
+    def _beyond_rounding(self, errors: dict[str, float]) -> dict[str, float]:
+        large = [name for name, error in errors.items() if error > _SMALLEST_ERROR]
+        noise = probes.rounding_noise(self._own, large, self._arrays) if large else {}
+        real = {name for name in large if errors[name] > _NOISE_MARGIN * noise.get(name, 0)}
+        return {name: error if name in real else 0 for name, error in errors.items()}
+
+    def _differ(self, actual: Arrays, wanted: Arrays) -> bool:
+        return self._gap(actual, wanted) >= self._least
+
+    def _gap(self, actual: Arrays, wanted: Arrays) -> float:
+        """The error in the output that failed, as the check saw it."""
+        pair = actual[self._evidence.output], wanted[self._evidence.output]
+        return relative_error(*(map(before_softmax, pair) if self._evidence.logits else pair))
