@@ -6,10 +6,10 @@ import tempfile
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from glowbridge import runtime
-from glowbridge.errors import BundleError, VerificationError
+from glowbridge.errors import VerificationError
 from glowbridge.flags import (
     Assignments,
     Names,
@@ -17,8 +17,8 @@ from glowbridge.flags import (
     parse_glow_flags,
     parse_model_flags,
 )
+from glowbridge.limits import Size
 from glowbridge.runtime import Bundle
-from glowbridge.targets import runs_here
 
 if TYPE_CHECKING:
     import onnx
@@ -46,7 +46,10 @@ def compile(
     trust_pickle: bool = False,
     unroll: bool = False,
     target: str = "host",
-    optimize: str = "speed",
+    float_abi: str | None = None,
+    optimize: str | None = None,
+    max_ram: Size = None,
+    max_flash: Size = None,
     cc: str | None = None,
     backend: str | None = None,
     model_compiler: str | os.PathLike[str] | None = None,
@@ -82,7 +85,10 @@ def compile(
     flags = parse_build_flags(
         name=name,
         target=target,
+        float_abi=float_abi,
         optimize=optimize,
+        max_ram=max_ram,
+        max_flash=max_flash,
         cc=cc,
         unroll=unroll,
         weights_text=weights_text,
@@ -104,27 +110,14 @@ def compile(
         unexpected = flags.verify and verification.status == "unverified"
         _logger.log(logging.WARNING if unexpected else logging.INFO, verification.summary)
 
-        folder, manifest = Path(output).absolute(), made.manifest
-        if runs_here(flags.target):
-            bundle = load(folder / f"{manifest.name}.json")
-        else:
-            bundle = Bundle(folder, manifest, _Foreign(manifest.target))
+        bundle = runtime.load_if_runnable(Path(output, f"{made.manifest.name}.json"))
         weakref.finalize(bundle, cleanup.pop_all().close)
     return bundle
 
 
 def load(path: str | os.PathLike[str]) -> Bundle:
-    """Open the bundle in the folder `path`. This loads its machine code into the process."""
+    """Open the bundle in the folder `path`. This loads its machine code into the process.
+
+    A bundle for another CPU runs under an emulator.
+    """
     return runtime.load(path)
-
-
-class _Foreign:
-    """The runner of a bundle that was compiled for a CPU other than this one."""
-
-    def __init__(self, target: str) -> None:
-        self._target = target
-
-    def _refuse(self, *_arguments: object, **_keywords: object) -> NoReturn:
-        raise BundleError(f"this machine can't run code for {self._target}; use target='host'")
-
-    call = reset = time_calls = _refuse

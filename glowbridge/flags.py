@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args
 
@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from glowbridge.bundle.names import bundle_name
 from glowbridge.errors import UsageError
-from glowbridge.options import GlowOptions, InputShape, Layout, ModelOptions, Optimize
-from glowbridge.targets import Target, resolve_target
+from glowbridge.limits import Limits, Size, parse_limits
+from glowbridge.options import GlowOptions, InputShape, Layout, ModelOptions
+from glowbridge.targets import Optimize, Target, resolve_target
 
 # A repeatable NAME=VALUE flag: a mapping, one such text or several.
 Assignments = Mapping[str, Any] | str | Iterable[str] | None
@@ -41,6 +42,7 @@ class BuildFlags:
     verify: bool
     pybind: bool
     glow: GlowOptions | None = None  # None selects the built-in back end
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if self.name is not None and (usable := bundle_name(str(self.name))) != self.name:
@@ -53,10 +55,20 @@ class BuildFlags:
             raise UsageError("--cc is for the built-in back end; Glow compiles with its own LLVM")
 
 
-def parse_build_flags(*, target: str, optimize: str, **others: Any) -> BuildFlags:
-    if optimize not in get_args(Optimize):
+def parse_build_flags(
+    *,
+    target: str,
+    optimize: str | None,
+    float_abi: str | None = None,
+    max_ram: Size = None,
+    max_flash: Size = None,
+    **others: Any,
+) -> BuildFlags:
+    if optimize not in (None, *get_args(Optimize)):
         raise UsageError(f"--optimize takes {' or '.join(get_args(Optimize))}, not {optimize!r}")
-    return BuildFlags(target=resolve_target(target), optimize=cast(Optimize, optimize), **others)
+    row, limits = resolve_target(target, float_abi), parse_limits(max_ram, max_flash)
+    favoured = cast(Optimize, optimize or row.optimize)
+    return BuildFlags(target=row, optimize=favoured, limits=limits, **others)
 
 
 def parse_glow_flags(

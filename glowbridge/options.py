@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
-from glowbridge.targets import Target
+from glowbridge.targets import Optimize, Target
 
-Optimize = Literal["speed", "size"]
 Layout = Literal["nhwc"]
 
 

@@ -21,6 +21,7 @@ from glowbridge.errors import BlockedError, GlowbridgeError, UsageError, Verific
 from glowbridge.flags import BuildFlags, resolve_state_names
 from glowbridge.frontend import Source, load_model
 from glowbridge.inspection import BackEnd, Inspection, all_blockers, describe
+from glowbridge.limits import check_limits
 from glowbridge.loader import assemble
 from glowbridge.network import Array, Network
 from glowbridge.normalize import normalize, survey_blocked, survey_network, to_onnx, unroll
@@ -61,6 +62,7 @@ def compile_model(
         trial = Path(scratch)
         write_files(files, trial)
         manifest = read_manifest(trial)
+        check_limits(manifest, flags.limits)
         if flags.verify:
             making = _making(lambda: subject, flags)
             verification = verify_bundle(
@@ -138,7 +140,10 @@ def verify_again(
 
 def bench_again(folder: Path, progress: Progress = silent) -> Benchmark:
     """Time a bundle beside its peers. Glow is one of them when the environment names it."""
-    bundle, subject = runtime.load(folder), reopen(folder, progress=progress)
+    bundle = runtime.load(folder)
+    if emulator := bundle._emulator:
+        emulator.refuse_timing()
+    subject = reopen(folder, progress=progress)
     if bundle.manifest.backend == "glow" or not os.environ.get(glow.ENVIRONMENT_VARIABLE):
         return bench_bundle(bundle, subject, progress)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
@@ -164,7 +169,7 @@ def _flags_like(manifest: Manifest) -> BuildFlags:
     """The flags that a bundle records, and the defaults of the others."""
     return BuildFlags(
         manifest.name,
-        resolve_target(manifest.target),
+        resolve_target(manifest.target, manifest.float_abi),
         optimize="size" if manifest.optimize == "size" else "speed",
         cc=None,
         unroll=False,

@@ -10,8 +10,8 @@ import ziglang
 from glowbridge.errors import ToolError, UsageError
 from glowbridge.targets import Target
 
-_ZIG_HOME = Path(ziglang.__file__).parent
-_ZIG = str(_ZIG_HOME / "zig")
+ZIG = str(Path(ziglang.__file__).with_name("zig"))
+ZIG_LIB = Path(ziglang.__file__).with_name("lib")
 _PACKAGE = Path(__file__).parent
 # A wheel carries the C++ inside the package; a checkout has it beside.
 CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent / "cpp"
@@ -19,13 +19,14 @@ CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent 
 _FREESTANDING = (
     "-std=c++17",
     "-ffreestanding",
-    "-fPIC",
     "-fno-exceptions",
     "-fno-rtti",
     "-fno-stack-protector",
     "-fno-asynchronous-unwind-tables",
     "-fno-math-errno",
 )
+# What the stack bound is read from: a section for each function, and its frame's size.
+_RECORD_FRAMES = ("-ffunction-sections", "-fno-unique-section-names", "-fstack-size-section")
 
 
 def run_tool(command: Sequence[str | Path], purpose: str, folder: Path | None = None) -> str:
@@ -55,8 +56,9 @@ def _compiler(target: Target, cc: str | None) -> list[str]:
     if cc is None:
         # Only within one expression, so that each ONNX operator still rounds its own result.
         contraction = "-ffp-contract=on"
-        headers = ["-nostdinc", "-isystem", str(_ZIG_HOME / "lib" / "include")]
-        return [_ZIG, "clang", "-target", target.triple, contraction, *headers]
+        headers = ["-nostdinc", "-isystem", str(ZIG_LIB / "include")]
+        frames = () if target.frame_slack is None else _RECORD_FRAMES
+        return [ZIG, "clang", "-target", target.triple, contraction, *headers, *frames]
     try:
         program, *arguments = shlex.split(cc)
     except ValueError as error:
@@ -69,17 +71,18 @@ def compile_object(
 ) -> None:
     """Compile freestanding C++. The object records no folder, so equal sources give equal bytes."""
     command = [*_compiler(target, cc), *_FREESTANDING, *target.flags, *flags]
+    command += ["-fPIC"] if target.position_independent else []
     command += ["-c", source.name, "-o", str(output.absolute())]
     run_tool(command, f"compile {source.name}", source.parent)
 
 
 def link_relocatable(objects: Sequence[Path], output: Path) -> None:
     """Join objects for any target into one, with no section groups left in it."""
-    command = [_ZIG, "ld.lld", "-r", "--force-group-allocation", "-o", str(output)]
+    command = [ZIG, "ld.lld", "-r", "--force-group-allocation", "-o", str(output)]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
 
 
 def link_shared(objects: Sequence[Path], output: Path) -> None:
     """Link for this machine. The C library's symbols resolve in the process that loads it."""
-    command = [_ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
+    command = [ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")

@@ -1,6 +1,8 @@
-"""Reads what a back end needs to know of an ELF object."""
+"""Reads what a back end needs to know of an object, in any of the targets' formats."""
 
 import io
+import struct
+from collections.abc import Iterator
 
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
@@ -8,5 +10,45 @@ from elftools.elf.elffile import ELFFile
 
 def code_size(object_code: bytes) -> int:
     """The bytes that a linker takes from it: code and tables, not symbols or relocations."""
-    sections = ELFFile(io.BytesIO(object_code)).iter_sections()
-    return sum(s["sh_size"] for s in sections if s["sh_flags"] & SH_FLAGS.SHF_ALLOC)
+    readers = {b"\x7fELF": _elf, b"\xcf\xfa\xed\xfe": _mach_o, b"\0asm": _wasm}
+    return sum(readers.get(object_code[:4], _coff)(object_code))  # COFF has no magic number
+
+
+def _elf(code: bytes) -> Iterator[int]:
+    sections = ELFFile(io.BytesIO(code)).iter_sections()
+    return (s["sh_size"] for s in sections if s["sh_flags"] & SH_FLAGS.SHF_ALLOC)
+
+
+def _coff(code: bytes) -> Iterator[int]:
+    header, section = struct.Struct("<2xH16x"), struct.Struct("<16xI16xI")
+    readable, discardable = 0x40000000, 0x02000000
+    (count,) = header.unpack_from(code)
+    for size, flags in section.iter_unpack(code[header.size :][: count * section.size]):
+        if flags & readable and not flags & discardable:
+            yield size
+
+
+def _mach_o(code: bytes) -> Iterator[int]:
+    header, command = struct.Struct("<16xI12x"), struct.Struct("<II")
+    segment_command, segment_size, section = 0x19, 72, struct.Struct("<40xQ16xI12x")
+    debugging = 0x02000000
+    at = header.size
+    for _ in range(header.unpack_from(code)[0]):
+        kind, length = command.unpack_from(code, at)
+        if kind == segment_command:
+            sections = section.iter_unpack(code[at + segment_size : at + length])
+            yield from (size for size, flags in sections if not flags & debugging)
+        at += length
+
+
+def _wasm(code: bytes) -> Iterator[int]:
+    code_section, data_section = 10, 11
+    stream = io.BytesIO(code[8:])
+    while kind := stream.read(1):
+        size, shift, byte = 0, 0, 0x80
+        while byte & 0x80:  # LEB128
+            (byte,) = stream.read(1)
+            size, shift = size | (byte & 0x7F) << shift, shift + 7
+        if kind[0] in (code_section, data_section):
+            yield size
+        stream.seek(size, io.SEEK_CUR)

@@ -4,7 +4,15 @@ import math
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    computed_field,
+    field_validator,
+    model_validator,
+)
 
 from glowbridge.bundle.compiled import IndexCheck
 
@@ -28,7 +36,7 @@ class _Record(BaseModel):
 
 
 class Memory(_Record):
-    """The sizes of the three regions, in bytes."""
+    """The sizes of the three regions, and what a device needs, in bytes."""
 
     constant: NonNegativeInt
     mutable: NonNegativeInt
@@ -36,6 +44,17 @@ class Memory(_Record):
     alignment: NonNegativeInt
     activations_lower_bound: int | None = None
     code: int | None = None
+    stack: int | None = None  # a static bound for the entry point
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def flash(self) -> int:
+        return self.constant + (self.code or 0)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ram(self) -> int:
+        return self.mutable + self.activations
 
 
 class Tensor(_Record):
@@ -76,7 +95,9 @@ class Manifest(_Record):
     name: _Identifier
     backend: str
     target: str
+    float_abi: str = "hard"
     cpu_features: tuple[str, ...] = ()
+    library_calls: tuple[str, ...] | None = None  # the object's undefined symbols, where known
     optimize: str
     memory: Memory
     inputs: tuple[Tensor, ...]

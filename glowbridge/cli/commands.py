@@ -11,6 +11,7 @@ import glowbridge
 from glowbridge.cli import flags, reports
 from glowbridge.cli.arrays import read_arrays, write_arrays
 from glowbridge.cli.inspection import print_inspection
+from glowbridge.cli.targets import print_targets
 from glowbridge.cli.terminal import working
 from glowbridge.flags import parse_build_flags, parse_glow_flags, parse_model_flags
 from glowbridge.outputs import check_file
@@ -46,7 +47,10 @@ def _compile(
     model_flags: flags.ModelFlags,
     name: flags.Name = None,
     target: flags.Target = "host",
-    optimize: flags.Optimize = "speed",
+    float_abi: flags.FloatAbi = None,
+    optimize: flags.Optimize = None,
+    max_ram: flags.MaxRam = None,
+    max_flash: flags.MaxFlash = None,
     cc: flags.Cc = None,
     backend: flags.Backend = None,
     model_compiler: flags.ModelCompiler = None,
@@ -65,7 +69,10 @@ def _compile(
         build = parse_build_flags(
             name=name,
             target=target,
+            float_abi=float_abi,
             optimize=optimize,
+            max_ram=max_ram,
+            max_flash=max_flash,
             cc=cc,
             unroll=unroll,
             weights_text=weights_text,
@@ -156,6 +163,9 @@ def _run(
     folder: flags.BundlePath,
     inputs: Annotated[Path, Option(metavar="IN.npz", help="An array for each input, by name.")],
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.npz")],
+    instructions: Annotated[
+        bool, Option("--instructions", help="Count an emulated run's instructions as well.")
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Run a bundle once, on arrays from a file."""
@@ -163,8 +173,15 @@ def _run(
         check_file(output, made_from=inputs)
         arrays = read_arrays(inputs)
         bundle = glowbridge.load(folder)
+        count = bundle._count_instructions(arrays) if instructions else None
         write_arrays(bundle.run(arrays), output)
-    reports.print_outputs(bundle.manifest, output, as_json)
+    reports.print_outputs(bundle.manifest, output, count, as_json)
+
+
+@app.command("targets")
+def _targets(as_json: flags.Json = False) -> None:
+    """List the CPUs that --target takes, and how each is run on this machine."""
+    print_targets(as_json)
 
 
 @app.command("bench")

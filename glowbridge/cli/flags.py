@@ -95,9 +95,28 @@ Name = Annotated[
         rich_help_panel=_BUILD,
     ),
 ]
-Target = Annotated[str, Option(metavar="CPU", help="The CPU to build for.", rich_help_panel=_BUILD)]
+Target = Annotated[
+    str, Option(metavar="CPU", help="One of `glowbridge targets`.", rich_help_panel=_BUILD)
+]
+FloatAbi = Annotated[
+    str | None,
+    Option(metavar="hard|softfp|soft", help="The firmware's float ABI.", rich_help_panel=_BUILD),
+]
 Optimize = Annotated[
-    str, Option(metavar="speed|size", help="What to favour.", rich_help_panel=_BUILD)
+    str | None,
+    Option(
+        metavar="speed|size",
+        help="What to favour; by default, size on microcontrollers.",
+        rich_help_panel=_BUILD,
+    ),
+]
+MaxRam = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Fail above this RAM, such as 64KiB.", rich_help_panel=_BUILD),
+]
+MaxFlash = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Fail above this much code and weights.", rich_help_panel=_BUILD),
 ]
 Cc = Annotated[
     str | None,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glowbridge.bundle.manifest import Manifest, Memory
+from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
 from glowbridge.flags import spell_dims
 
@@ -28,11 +29,12 @@ def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
     else:
         print_line(
             f"{manifest.name}: {manifest.backend} back end, target {manifest.target}, "
-            f"optimized for {manifest.optimize}\n",
+            f"optimized for {manifest.optimize}, {manifest.float_abi} float ABI\n",
             "bold",
         )
         print_tensors(manifest.model_dump(include={"inputs", "outputs", "states"}))
         print_memory(manifest.memory)
+        print_library_calls(manifest)
         print_labelled("notice", manifest.notices)
         if any(state.lifted or state.reset_offset is not None for state in manifest.states):
             print_line(
@@ -81,18 +83,30 @@ def print_verification(verification: Verification, as_json: bool) -> None:
             for result in check.outputs
         ]
         print_table(("output", "compared", "within noise only", "relative error"), rows, numbers=3)
+    if emulated := verification.emulated:
+        measured = {
+            "stack high-water mark, in bytes": emulated.stack_used,
+            "instructions per inference": emulated.instructions,
+        }
+        figures = [(what, f"{n:,}") for what, n in measured.items() if n is not None]
+        if figures:
+            print_table((f"under {emulated.emulator}", ""), figures, numbers=1)
     print_labelled("note", verification.notes)
     print_labelled("warning", verification.warnings, "yellow")
     colours = {"passed": "green", "failed": "red", "unverified": "yellow"}
     print_line(verification.summary, f"bold {colours[verification.status]}")
 
 
-def print_outputs(manifest: Manifest, output: Path, as_json: bool) -> None:
+def print_outputs(
+    manifest: Manifest, output: Path, instructions: int | None, as_json: bool
+) -> None:
     outputs = [tensor.model_dump(include={"name", "dtype", "shape"}) for tensor in manifest.outputs]
     if as_json:
-        print_json({"output": str(output), "outputs": outputs})
+        print_json({"output": str(output), "outputs": outputs, "instructions": instructions})
         return
     print_tensors({"inputs": [], "outputs": outputs, "states": []})
+    if instructions is not None:
+        print_line(f"instructions: {instructions:,}")
     print_line(f"wrote {output}")
 
 
@@ -150,6 +164,9 @@ def print_memory(memory: Memory) -> None:
         "activations": memory.activations,
         "activations' lower bound": memory.activations_lower_bound,
         "code": memory.code,
+        "flash (code and constant)": memory.flash,
+        "RAM (mutable and activations)": memory.ram,
+        "stack, at most": memory.stack,
     }
     rows = [(region, f"{size:,}") for region, size in sizes.items() if size is not None]
     print_table(("memory", "bytes"), rows, numbers=1)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.folder import checksum
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Tensor
+from glowbridge.bundle.stack import library_calls, stack_bound
 from glowbridge.errors import BlockedError, Blocker
 from glowbridge.loader.constants import as_array_contents, constant_region, region_size
 from glowbridge.loader.sources import render_sources
@@ -36,7 +37,9 @@ def assemble(
         name=name,
         backend=compiled.backend,
         target=build.target.name,
+        float_abi=build.target.float_abi,
         cpu_features=build.target.features,
+        library_calls=library_calls(compiled.object_code, build.target),
         optimize=build.optimize,
         memory=Memory(
             constant=len(constants),
@@ -45,6 +48,7 @@ def assemble(
             alignment=ALIGNMENT,
             activations_lower_bound=compiled.activations_lower_bound,
             code=compiled.code_size,
+            stack=stack_bound(compiled.object_code, name, build.target),
         ),
         inputs=inputs,
         outputs=outputs,

@@ -10,6 +10,7 @@ from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.loader.spelling import string_literal
+from glowbridge.targets import TARGETS
 from glowbridge.toolchain import CPP_ROOT
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -34,10 +35,13 @@ def render_sources(manifest: Manifest, constants: bytes) -> dict[str, bytes]:
     """One file for each template, and a copy of each header that they include."""
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     outputs = {tensor.name: tensor for tensor in manifest.outputs}
+    target = TARGETS[manifest.target]
     context = {
         **dict(manifest),
         "NAME": manifest.name.upper(),
         "banner": BANNER,
+        "object_format": target.object_format,
+        "position_independent": target.position_independent,
         "Status": Status,
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],

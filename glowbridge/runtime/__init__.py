@@ -1,6 +1,6 @@
 """Opens a bundle and runs it from Python."""
 
 from glowbridge.runtime.bundle import Bundle
-from glowbridge.runtime.loading import load
+from glowbridge.runtime.loading import load, load_if_runnable, why_not_runnable
 
-__all__ = ["Bundle", "load"]
+__all__ = ["Bundle", "load", "load_if_runnable", "why_not_runnable"]

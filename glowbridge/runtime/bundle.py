@@ -8,8 +8,9 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import InputError
+from glowbridge.errors import BundleError, InputError
 from glowbridge.network import Array
+from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.runner import IndexOutOfRangeError, Runner
 
@@ -46,6 +47,22 @@ class Bundle:
         """Give the state its initial value."""
         with self._lock:
             self._runner.reset()
+
+    @property
+    def _emulator(self) -> EmulatedRunner | None:
+        return self._runner if isinstance(self._runner, EmulatedRunner) else None
+
+    def _count_instructions(self, arrays: Mapping[str, ArrayLike]) -> int:
+        """Of one emulated `run`."""
+        inputs = checked_inputs(self.manifest, arrays, {})
+        with self._running(inputs):
+            count = self._emulator.count_instructions(inputs) if self._emulator else None
+        if count is None:
+            raise BundleError(
+                f"only unicorn counts instructions, and it doesn't run {self.manifest.target} "
+                "here; see `glowbridge targets`"
+            )
+        return count
 
     def _time_calls(self, count: int) -> float:
         """The seconds that `count` calls of the entry point take on the inputs last given."""

@@ -7,31 +7,55 @@ from tempfile import TemporaryDirectory
 
 from glowbridge.bundle.folder import folder_of, read_file, read_manifest
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError
+from glowbridge.errors import BundleError, UsageError
 from glowbridge.runtime.bundle import Bundle
+from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
+from glowbridge.runtime.foreign import ForeignRunner, obstacle, target_of
 from glowbridge.runtime.host import HostRunner
 from glowbridge.runtime.module import ModuleRunner
-from glowbridge.targets import TARGETS, runs_here
+from glowbridge.runtime.runner import Runner
+from glowbridge.targets import runs_here
 
 
-def load(path: str | os.PathLike[str], *, pybind: bool = False) -> Bundle:
+def load(
+    path: str | os.PathLike[str], *, pybind: bool = False, call_seconds: float = CALL_SECONDS
+) -> Bundle:
     """Open the bundle in a folder, or the one whose manifest `path` is.
 
     With `pybind`, build the bundle's own pybind11 module with CMake, and run through that.
+    A bundle for another CPU runs under an emulator, which ends a call after `call_seconds`.
     """
     manifest = read_manifest(Path(path))
     folder = folder_of(Path(path)).absolute()
-    if manifest.target not in TARGETS or not runs_here(TARGETS[manifest.target]):
-        raise BundleError(
-            f"the bundle in {folder} is for {manifest.target}, which this machine can't run; "
-            "compile the model again with --target host"
-        )
+    if reason := why_not_runnable(manifest):
+        raise BundleError(reason)
+    target = target_of(manifest)
+    assert target is not None
+    if pybind and not runs_here(target):
+        raise UsageError(f"--pybind builds for this machine, but the bundle is for {target.name}")
     _check_against_header(folder, manifest)
-    runner = ModuleRunner if pybind else HostRunner
     # The runner builds from copies in a new folder: nothing that later happens to the bundle's
     # reaches it, and dlopen can't answer with an earlier library of the same path.
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
-        return Bundle(folder, manifest, runner(folder, manifest, Path(scratch)))
+        runner: Runner
+        if runs_here(target):
+            runner = (ModuleRunner if pybind else HostRunner)(folder, manifest, Path(scratch))
+        else:
+            runner = EmulatedRunner(folder, manifest, target, Path(scratch), call_seconds)
+        return Bundle(folder, manifest, runner)
+
+
+def load_if_runnable(path: Path) -> Bundle:
+    """As `load`, but a bundle that can't run here opens too, and refuses each call."""
+    manifest = read_manifest(path)
+    if reason := why_not_runnable(manifest):
+        return Bundle(folder_of(path).absolute(), manifest, ForeignRunner(reason))
+    return load(path)
+
+
+def why_not_runnable(manifest: Manifest) -> str | None:
+    cause = obstacle(target_of(manifest))
+    return cause and f"the bundle is for {manifest.target}, which this machine can't run: {cause}"
 
 
 def _check_against_header(folder: Path, manifest: Manifest) -> None:

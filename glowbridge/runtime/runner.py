@@ -3,11 +3,19 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from glowbridge.errors import BundleError
 from glowbridge.network import Array
 
 
 class IndexOutOfRangeError(Exception):
     """The entry point returned `Status.INDEX_OUT_OF_RANGE`."""
+
+
+class FaultError(BundleError):
+    """The bundle's code did what no input may make it do."""
+
+    def __str__(self) -> str:
+        return f"the bundle's code is faulty: {super().__str__()}"
 
 
 class Runner(Protocol):

@@ -82,11 +82,20 @@ class Fault(_Record):
         return "\n".join(f"  {line}" for line in (*lines, self.note) if line)
 
 
+class Emulated(_Record):
+    """What an emulator measured of the entry point; None where it didn't."""
+
+    emulator: str
+    stack_used: int | None  # the high-water mark over all runs, in bytes
+    instructions: int | None  # of one run, on the last input
+
+
 class Verification(_Record):
     status: Literal["passed", "failed", "unverified"]
     reason: str | None = None  # why it didn't pass
     fault: Fault | None = None
     runner: str | None = None
+    emulated: Emulated | None = None
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

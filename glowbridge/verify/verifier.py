@@ -11,10 +11,12 @@ from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.errors import GlowbridgeError
 from glowbridge.flags import spell_dims
 from glowbridge.progress import Progress, silent
-from glowbridge.targets import TARGETS, runs_here
+from glowbridge.runtime.emulators import CALL_SECONDS
+from glowbridge.runtime.runner import FaultError
 from glowbridge.verify import references
 from glowbridge.verify.budget import calls_within_budget
 from glowbridge.verify.calls import Variety, check_calls
+from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.faults import Making, Tracer
 from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.noise import Noise
@@ -43,22 +45,33 @@ def verify_bundle(
     manifest = read_manifest(folder)
     if difference := _interface_difference(manifest, subject):
         return Verification(status="failed", reason=difference)
-    if manifest.target not in TARGETS or not runs_here(TARGETS[manifest.target]):
-        return Verification.not_run(
-            f"this machine can't run code for {manifest.target}; "
-            "run `glowbridge verify` on one that can"
-        )
+    budget = EmulatedBudget.of(manifest, subject.network)
+    if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
+        return Verification.not_run(reason)
     progress("building the pybind11 module" if pybind else "loading the bundle")
-    bundle = runtime.load(folder, pybind=pybind)
+    seconds = budget.runaway_seconds if budget else CALL_SECONDS
+    bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     try:
-        return _Verifier(bundle, subject, progress).verify(inputs, runner, making)
+        verification = _Verifier(bundle, subject, budget, progress).verify(inputs, runner, making)
+        if budget and bundle._emulator:
+            return budget.completed(verification, bundle._emulator, manifest)
+        return verification
+    except FaultError as fault:
+        return Verification(status="failed", reason=str(fault))
     except Refused as refusal:
         return Verification.not_run(f"ONNX Runtime can't load the model to compare with: {refusal}")
 
 
 class _Verifier:
-    def __init__(self, bundle: runtime.Bundle, subject: Subject, progress: Progress) -> None:
+    def __init__(
+        self,
+        bundle: runtime.Bundle,
+        subject: Subject,
+        budget: EmulatedBudget | None,
+        progress: Progress,
+    ) -> None:
+        self._budget = budget
         self._bundle = bundle
         self._subject = subject
         self._progress = progress
@@ -115,20 +128,20 @@ class _Verifier:
 
         sampler = Sampler(subject)
         wanted = max(_CALLS, sampler.calls_to_cover_tables)
-        count = calls_within_budget(network, PATTERN_COUNT, wanted)
+        count = self._calls(PATTERN_COUNT, wanted)
         name = "runs after reset" if network.states else "runs"
         samples = self._counting("input", self._with_example(sampler.samples(count)), count)
         yield check_calls(name, bundle, self._original, samples, noise, self._variety)
         if not network.states:
             return
 
-        count = calls_within_budget(network, PATTERN_COUNT, _CALLS)
+        count = self._calls(PATTERN_COUNT, _CALLS)
         samples = Sampler(subject, with_state=True, seed=1).samples(count)
         samples = self._counting("state", samples, count)
         yield check_calls("runs from random states", bundle, self._stepping, samples, noise)
 
-        count = calls_within_budget(network, 2 * PATTERN_COUNT, _STEPS)
-        stream = list(Sampler(subject, seed=2).samples(count, count // PATTERN_COUNT))
+        count = self._calls(2 * PATTERN_COUNT, _STEPS)
+        stream = list(Sampler(subject, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
         yield check_steps(bundle, self._stepping, self._counting("step", stream, count), noise)
         if subject.lifted and network.streamable:
             self._progress("verifying against one long run")
@@ -138,6 +151,11 @@ class _Verifier:
                 self._notes.append(
                     f"the steps are not compared with one long run of the original: {refusal}"
                 )
+
+    def _calls(self, least: int, most: int) -> int:
+        if self._budget:
+            return self._budget.calls(most)
+        return calls_within_budget(self._subject.network, least, most)
 
     def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         layouts = self._subject.inputs

@@ -62,7 +62,11 @@ def _arguments(entry: str, build: BuildOptions, options: GlowOptions) -> list[st
     target = build.target
     own = [
         *("-backend=CPU", f"-model={_MODEL}", "-emit-bundle=.", "-bundle-api=static"),
-        *(f"-network-name={_STEM}", f"-main-entry-name={entry}", "-relocation-model=pic"),
+        *(
+            f"-network-name={_STEM}",
+            f"-main-entry-name={entry}",
+        ),
+        f"-relocation-model={'pic' if target.position_independent else 'static'}",
         *(f"-target={target.triple}", *target.glow_flags),
         "-const-fold-ops=false",  # which would store what `splat_numbers` leaves to run time
     ]

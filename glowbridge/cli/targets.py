@@ -1,0 +1,52 @@
+"""What the commands print about targets, and about a bundle's fit on one."""
+
+from typing import Any
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.cli.terminal import print_json, print_line, print_table
+from glowbridge.runtime.foreign import obstacle
+from glowbridge.targets import FLOAT_ABIS, TARGETS, Target, runs_here
+
+
+def print_targets(as_json: bool) -> None:
+    targets = [_describe(target) for target in TARGETS.values()]
+    if as_json:
+        print_json({"targets": targets})
+        return
+    rows = [
+        (
+            target["name"],
+            target["object_format"],
+            ", ".join(target["float_abis"]),
+            target["vectors"] or "",
+            target["optimize"],
+            target["runs_with"] or f"no: {target['obstacle']}",
+        )
+        for target in targets
+    ]
+    print_table(("target", "object", "float ABI", "vectors", "optimize", "runs here"), rows)
+    print_line("The first float ABI is the default. `host` is the last target that runs natively.")
+
+
+def print_library_calls(manifest: Manifest) -> None:
+    if manifest.library_calls:
+        print_line(
+            f"library calls: {', '.join(manifest.library_calls)} "
+            "(not in the code size; the stack bound has an allowance for them)"
+        )
+
+
+def _describe(target: Target) -> dict[str, Any]:
+    reason = obstacle(target)
+    runner = target.emulation.emulator if target.emulation and not reason else None
+    return {
+        "name": target.name,
+        "triple": target.triple,
+        "flags": target.flags,
+        "object_format": target.object_format,
+        "float_abis": list(FLOAT_ABIS[target.name]),
+        "vectors": target.vectors,
+        "optimize": target.optimize,
+        "runs_with": "native" if runs_here(target) else runner,
+        "obstacle": reason,
+    }

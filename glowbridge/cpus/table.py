@@ -1,0 +1,232 @@
+"""The rows. A CPU has one for each float ABI that it takes, and the first is its default."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from glowbridge.cpus.target import Emulation, FloatAbi, Helpers, ObjectFormat, Target
+
+# Emulated seconds for a million multiply-adds.
+_SOFT_FLOAT, _HARD_FLOAT, _COMPILED = 2.0, 0.1, 0.002
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "movbe", "lzcnt", "bmi", "bmi2", "avx", "avx2", "fma", "f16c")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+_X86 = Target(
+    "x86-64",
+    "x86_64",
+    "x86_64-linux-gnu",
+    ("-march=x86-64",),
+    lanes=4,
+    registers=16,
+    vectors="SSE2",
+    frame_slack=8 + 64 + 128,
+    native=True,
+)
+_X86_V3 = replace(
+    _X86, name="x86-64-v3", flags=("-march=x86-64-v3",), lanes=8, features=_V3, vectors="AVX2"
+)
+_X86_V4 = replace(
+    _X86,
+    name="x86-64-v4",
+    flags=("-march=x86-64-v4", "-mprefer-vector-width=512"),
+    lanes=16,
+    registers=32,
+    features=_V4,
+    cache_bytes=1 << 20,
+    vectors="AVX-512",
+)
+
+_AARCH64_HELPERS = Helpers("aarch64", "generic")
+_AARCH64 = Target(
+    "aarch64",
+    "aarch64",
+    "aarch64-linux-gnu",
+    (),
+    lanes=4,
+    registers=32,
+    vectors="NEON",
+    frame_slack=0,
+    native=True,
+    emulation=Emulation("unicorn", "A53", _AARCH64_HELPERS, _HARD_FLOAT),
+)
+
+_RV32IMC = Target(
+    "rv32imc",
+    "riscv32",
+    "riscv32-unknown-elf",
+    ("-march=rv32imc", "-mabi=ilp32"),
+    lanes=1,
+    registers=12,
+    glow_flags=("-mcpu=generic-rv32", "-mattr=+m,+c", "-mabi=ilp32"),
+    size_tile=(2, 2),
+    optimize="size",
+    float_abi="soft",
+    position_independent=False,
+    frame_slack=0,
+    emulation=Emulation(
+        "unicorn",
+        "SIFIVE_E31",
+        Helpers("riscv32", "generic_rv32+m+c"),
+        _SOFT_FLOAT,
+    ),
+)
+
+_RV64GCV = Target(
+    "rv64gcv",
+    "riscv64",
+    "riscv64-linux-gnu",
+    ("-march=rv64gcv", "-mabi=lp64d"),
+    lanes=4,  # the least that V guarantees, so the code runs at any vector length
+    registers=31,  # v0 holds masks
+    glow_flags=("-mcpu=generic-rv64", "-mattr=+m,+a,+f,+d,+c", "-mabi=lp64d"),
+    vectors="RVV",
+    emulation=Emulation(
+        "qemu",
+        "rv64,v=true,vlen=128",
+        Helpers("riscv64", "baseline_rv64"),
+        _HARD_FLOAT,
+    ),
+)
+
+_WASM32 = Target(
+    "wasm32",
+    "wasm32",
+    "wasm32-unknown-unknown",
+    ("-msimd128",),
+    lanes=4,
+    registers=16,  # of the narrowest machine that an engine compiles it for
+    glow_flags=("-mcpu=generic", "-mattr=+simd128"),
+    vectors="SIMD128",
+    object_format="wasm",
+    position_independent=False,
+    emulation=Emulation("wasmtime", "", Helpers("wasm32", "generic", system="wasi"), _COMPILED),
+)
+
+_THUMB_SOFT = Helpers("thumb", "cortex_m0plus", "eabi")
+_THUMB_HARD = Helpers("thumb", "cortex_m4+vfp4d16sp", "eabihf")
+
+
+def _thumb(
+    cpu: str,
+    architecture: str,
+    fpu: tuple[str, ...] | None,
+    *,
+    vectors: tuple[str, int] | None = None,
+    glow: tuple[str, ...] = (),
+    emulator: Literal["unicorn", "qemu"] = "unicorn",
+    emulated: str | None = None,
+    bare_metal: bool = True,
+) -> Iterator[Target]:
+    """A 32-bit Arm CPU. `fpu` holds flags, and `vectors` a name and the number of registers."""
+    abis: tuple[FloatAbi, ...] = ("soft",) if fpu is None else ("hard", "softfp", "soft")
+    for abi in abis:
+        hard, soft = abi == "hard", abi == "soft"
+        flags = (f"-mcpu={cpu}", "-mthumb", f"-mfloat-abi={abi}", *(() if soft else fpu or ()))
+        system = "none-eabi" if bare_metal else "linux-gnueabi"
+        row = Target(
+            cpu,
+            "arm",
+            f"{architecture}-{system}{'hf' if hard else ''}",
+            # GNU's linker warns of objects whose enums are not of its bare-metal size.
+            (*flags, "-fshort-enums") if bare_metal else flags,
+            lanes=1,
+            registers=8 if soft else 32,
+            glow_flags=(
+                f"-mcpu={cpu}",
+                f"-float-abi={'hard' if hard else 'soft'}",
+                *(("-mattr=+soft-float,-fpregs",) if soft else glow),
+            ),
+            size_tile=(2, 2) if soft else (4, 4),
+            optimize="size" if bare_metal else "speed",
+            float_abi=abi,
+            position_independent=not bare_metal,
+            frame_slack=0,
+            emulation=Emulation(
+                emulator,
+                emulated or cpu,
+                _THUMB_HARD if hard else _THUMB_SOFT,
+                _SOFT_FLOAT if soft else _HARD_FLOAT,
+            ),
+        )
+        if vectors and not soft:
+            name, count = vectors
+            tile = (4 if count > 8 else 2, 2)
+            row = replace(
+                row, lanes=4, registers=count, vectors=name, size_tile=tile, frame_slack=16
+            )
+        yield row
+
+
+def _cortex_a(cpu: str, emulated: str) -> Target:
+    return replace(
+        _AARCH64,
+        name=cpu,
+        flags=(f"-mcpu={cpu}",),
+        glow_flags=(f"-mcpu={cpu}",),
+        native=False,
+        emulation=Emulation("unicorn", emulated, _AARCH64_HELPERS, _HARD_FLOAT),
+    )
+
+
+def _rv32imafc(abi: FloatAbi, convention: str, helpers: str) -> Target:
+    return replace(
+        _RV32IMC,
+        name="rv32imafc",
+        flags=("-march=rv32imafc", f"-mabi={convention}"),
+        registers=32,
+        glow_flags=("-mcpu=generic-rv32", "-mattr=+m,+a,+f,+c", f"-mabi={convention}"),
+        size_tile=(4, 4),
+        float_abi=abi,
+        emulation=Emulation("unicorn", "SIFIVE_U34", Helpers("riscv32", helpers), _HARD_FLOAT),
+    )
+
+
+def _desktop(like: Target, name: str, triple: str, object_format: ObjectFormat) -> Target:
+    return replace(
+        like,
+        name=name,
+        triple=triple,
+        object_format=object_format,
+        position_independent=object_format != "COFF",  # which has no such mode, and needs none
+        frame_slack=None,
+        native=False,
+        emulation=None,
+    )
+
+
+_SINGLE_V5 = ("-mfpu=fpv5-sp-d16",)
+
+# Among the native rows of a machine, narrowest first.
+ROWS = (
+    *_thumb("cortex-m0plus", "thumbv6m", None, emulated="CORTEX_M0"),
+    *_thumb("cortex-m4", "thumbv7em", ("-mfpu=fpv4-sp-d16",), emulated="CORTEX_M4"),
+    *_thumb("cortex-m7", "thumbv7em", _SINGLE_V5, glow=("-mattr=-fp64",), emulated="CORTEX_M7"),
+    *_thumb("cortex-m33", "thumbv8m.main", _SINGLE_V5, emulated="CORTEX_M33"),
+    *_thumb("cortex-m55", "thumbv8.1m.main", (), vectors=("Helium", 8), emulator="qemu"),
+    *_thumb(
+        "cortex-a7",
+        "thumbv7a",
+        ("-mfpu=neon-vfpv4",),
+        vectors=("NEON", 16),
+        emulated="CORTEX_A7",
+        bare_metal=False,
+    ),
+    _cortex_a("cortex-a53", "A53"),
+    _cortex_a("cortex-a76", "MAX"),
+    _AARCH64,
+    _RV32IMC,
+    _rv32imafc("hard", "ilp32f", "generic_rv32+m+a+f+c"),
+    _rv32imafc("softfp", "ilp32", "generic_rv32+m+c"),
+    _RV64GCV,
+    _WASM32,
+    _X86,
+    _X86_V3,
+    _X86_V4,
+    _desktop(_X86, "windows-x86-64", "x86_64-w64-windows-gnu", "COFF"),
+    _desktop(_X86_V3, "windows-x86-64-v3", "x86_64-w64-windows-gnu", "COFF"),
+    _desktop(_AARCH64, "windows-arm64", "aarch64-w64-windows-gnu", "COFF"),
+    _desktop(_X86, "macos-x86-64", "x86_64-apple-macos11", "Mach-O"),
+    _desktop(_AARCH64, "macos-arm64", "arm64-apple-macos11", "Mach-O"),
+)

@@ -1,0 +1,101 @@
+"""Links a bundle for an emulator, against the real helpers and maths functions of its target.
+
+`ziglang` carries their sources. Each library takes seconds to build, so it is built only when a
+program needs it, and kept in the user's cache.
+"""
+
+import hashlib
+import io
+import tempfile
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+from platformdirs import user_cache_path
+
+from glowbridge.errors import ToolError
+from glowbridge.targets import Helpers, Target
+from glowbridge.toolchain import ZIG, ZIG_LIB, run_tool
+
+_BUILD = ("-OReleaseFast", "-ffunction-sections", "-fdata-sections", "-fstrip", "-fno-builtin")
+
+
+def link(linker: Sequence[str], objects: Sequence[Path], target: Target) -> Path:
+    """The program, beside the objects. `linker` is a command of `zig`, with its flags."""
+    assert target.emulation is not None
+    output = objects[0].with_suffix(".linked")
+    command: list[str | Path] = [ZIG, *linker, "--gc-sections", "-o", output, *objects]
+    libraries: list[Callable[[Helpers], Path]] = [_compiler_helpers, _maths]
+    while True:
+        try:
+            run_tool(command, f"link {objects[0].name} for the emulator")
+            return output
+        except ToolError as error:
+            if not libraries or "undefined symbol" not in str(error):
+                raise
+        command.append(libraries.pop(0)(target.emulation.helpers))
+
+
+def link_elf(
+    objects: Sequence[Path], functions: Sequence[str], target: Target
+) -> tuple[Path, dict[str, int]]:
+    """A static program that starts at the first function, and the address of each."""
+    flags = ["-static", "-z", "separate-loadable-segments", f"--entry={functions[0]}"]
+    path = link(["ld.lld", *flags, *(f"--undefined={name}" for name in functions)], objects, target)
+    table = ELFFile(io.BytesIO(path.read_bytes())).get_section_by_name(".symtab")
+    assert isinstance(table, SymbolTableSection)
+    return path, {s.name: s["st_value"] for s in table.iter_symbols() if s.name in functions}
+
+
+def _compiler_helpers(helpers: Helpers) -> Path:
+    triple = f"{helpers.arch}-freestanding-{helpers.abi or 'none'}"
+    return _library("helpers", triple, helpers.cpu, [str(ZIG_LIB / "compiler_rt.zig")])
+
+
+def _maths(helpers: Helpers) -> Path:
+    """Part of the maths library is written in Zig, and the rest is musl's."""
+    musl = ZIG_LIB / "libc" / "musl"
+    folders = [musl / "arch" / "generic", musl / "src" / "include", musl / "src" / "internal"]
+    flags = ["-std=c99", "-w", "-ffreestanding", "-D_XOPEN_SOURCE=700"]
+    flags += [f"-I{folder}" for folder in folders]
+    # Those that end in "l" are for long double, and the compiler's helpers have fma.
+    files = [f for f in (musl / "src" / "math").glob("*[!l].c") if f.stem not in ("fma", "fmaf")]
+    files.append(musl / "src" / "fenv" / "fenv.c")
+    sources = ["-lc", "-fsingle-threaded", str(ZIG_LIB / "c.zig"), "-cflags", *flags, "--"]
+    sources += sorted(map(str, files))
+    triple = f"{helpers.arch}-{helpers.system}-musl{helpers.abi}"
+    return _library("maths", triple, helpers.cpu, sources)
+
+
+def _library(name: str, triple: str, cpu: str, sources: Sequence[str]) -> Path:
+    arguments = [
+        "build-lib",
+        "-target",
+        triple,
+        "-mcpu",
+        cpu,
+        *_BUILD,
+        "-fno-compiler-rt",
+        *sources,
+    ]
+    recipe = " ".join([version("ziglang"), *arguments]).replace(str(ZIG_LIB), "")
+    folder = user_cache_path("glowbridge")
+    path = folder / f"{name}-{triple}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.a"
+    if path.exists():
+        return path
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Renaming within one file system lets several processes build it at once.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            caches = ["--cache-dir", "cache", "--global-cache-dir", "cache"]
+            command = [ZIG, *arguments, *caches, "-femit-bin=library.a"]
+            run_tool(command, f"build the {name} library for {triple}", Path(scratch))
+            Path(scratch, "library.a").replace(path)
+    except OSError as error:
+        raise ToolError(
+            f"can't keep the emulator's libraries in {folder}: {error.strerror}; "
+            "set XDG_CACHE_HOME to a writable folder"
+        ) from error
+    return path

@@ -1,0 +1,89 @@
+"""The Runner over any of the emulators."""
+
+import importlib.util
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+from glowbridge.bundle.folder import read_file
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.errors import BundleError
+from glowbridge.network import Array
+from glowbridge.runtime.objects import build_objects
+from glowbridge.runtime.regions import Loader, RegionRunner, Regions
+from glowbridge.targets import Target
+
+# The processor time after which a call counts as a runaway, unless the caller knows better.
+CALL_SECONDS = 900.0
+
+
+class _Emulated(Loader, Protocol):
+    regions: Regions
+    stack_used: int | None
+
+    def count_instructions(self) -> int | None: ...
+
+
+def missing(target: Target) -> str | None:
+    """What has to be installed before the target's emulator can run; None if nothing."""
+    assert target.emulation is not None
+    emulator = target.emulation.emulator
+    if emulator == "qemu" and not shutil.which(f"qemu-{target.machine}"):
+        return f"it needs qemu-{target.machine} on PATH; install QEMU's user mode (qemu-user)"
+    if emulator == "wasmtime" and not importlib.util.find_spec("wasmtime"):
+        return "it needs wasmtime; run `pip install 'glowbridge[wasm]'`"
+    return None
+
+
+class EmulatedRunner(RegionRunner):
+    """Calls the loader's C functions, linked for the target, under the target's emulator."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, target: Target, scratch: Path, seconds: float
+    ) -> None:
+        assert target.emulation is not None
+        self.emulation = target.emulation
+        self._target = target
+        weights = read_file(folder, manifest, f"{manifest.name}.weights.bin")
+        objects = build_objects(folder, manifest, target, scratch)
+        self._emulated = _start(objects, manifest, target, seconds)
+        super().__init__(manifest, weights, self._emulated.regions, self._emulated)
+
+    @property
+    def stack_used(self) -> int | None:
+        """The high-water mark of the entry point's calls so far, where the emulator shows it."""
+        return self._emulated.stack_used
+
+    def count_instructions(self, inputs: Mapping[str, Array]) -> int | None:
+        """Of one run, where the emulator can count. Inputs that are left out stay as they were."""
+        with self._given(inputs):
+            return self._emulated.count_instructions()
+
+    def time_calls(self, count: int) -> float:
+        self.refuse_timing()
+
+    def refuse_timing(self) -> NoReturn:
+        raise BundleError(
+            f"a bundle for {self._target.name} runs here only under an emulator, whose speed says "
+            "nothing about that CPU's; count its instructions with `glowbridge run --instructions`"
+        )
+
+
+def _start(objects: list[Path], manifest: Manifest, target: Target, seconds: float) -> _Emulated:
+    from glowbridge.runtime.emulators.machine import MachineLoader
+
+    assert target.emulation is not None
+    match target.emulation.emulator:
+        case "unicorn":
+            from glowbridge.runtime.emulators.unicorn import UnicornMachine
+
+            return MachineLoader(UnicornMachine(objects, manifest, target, seconds), manifest)
+        case "qemu":
+            from glowbridge.runtime.emulators.qemu import QemuMachine
+
+            return MachineLoader(QemuMachine(objects, manifest, target, seconds), manifest)
+        case "wasmtime":
+            from glowbridge.runtime.emulators.wasm import WasmLoader
+
+            return WasmLoader(objects, manifest, target, seconds)

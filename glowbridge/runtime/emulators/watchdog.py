@@ -1,0 +1,42 @@
+"""Bounds an emulated call, and lets Ctrl-C end it."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from glowbridge.runtime.runner import FaultError
+
+_T = TypeVar("_T")
+_POLL_SECONDS = 0.1
+
+
+def _own_clock() -> Callable[[], float]:
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+    return lambda: time.clock_gettime(clock)
+
+
+def bounded(
+    work: Callable[[], _T],
+    stop: Callable[[], object],
+    seconds: float,
+    clock: Callable[[], float] | None = None,
+) -> _T:
+    """Run `work` in a thread, and `stop` it after `seconds` on `clock`.
+
+    The default is that thread's processor time, so that a busy machine stops nothing early.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        clock = clock or thread.submit(_own_clock).result()
+        deadline = clock() + seconds
+        result = thread.submit(work)
+        try:
+            while not wait([result], _POLL_SECONDS).done:
+                if clock() > deadline:
+                    raise FaultError(f"it was still running after {seconds:g} seconds of emulation")
+        finally:
+            while not result.done():
+                stop()
+                wait([result], _POLL_SECONDS)
+        return result.result()

@@ -1,0 +1,38 @@
+"""Bundles for a CPU that can't be run on this machine."""
+
+from typing import NoReturn
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.errors import BundleError
+from glowbridge.runtime import emulators
+from glowbridge.targets import FLOAT_ABIS, Target, runs_here
+
+
+def target_of(manifest: Manifest) -> Target | None:
+    """None for a target that this version doesn't know."""
+    return FLOAT_ABIS.get(manifest.target, {}).get(manifest.float_abi)
+
+
+def obstacle(target: Target | None) -> str | None:
+    """Why this machine can neither run nor emulate the target, and what to do; None if it can."""
+    if target is None:
+        return "this version of glowbridge doesn't know that target; upgrade it"
+    if runs_here(target):
+        return None
+    if target.emulation:
+        return emulators.missing(target)
+    if target.object_format != "ELF":
+        return f"no emulator here loads {target.object_format} objects"
+    return "this CPU lacks its instructions; use a machine that has them, or --target host"
+
+
+class ForeignRunner:
+    """The Runner that refuses."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *_arguments: object, **_keywords: object) -> NoReturn:
+        raise BundleError(self._reason)
+
+    call = reset = time_calls = _refuse

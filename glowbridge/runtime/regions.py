@@ -1,0 +1,116 @@
+"""Runs a bundle whose three regions this process can see, whichever CPU executes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from glowbridge.bundle.compiled import ALIGNMENT, Status
+from glowbridge.bundle.manifest import Manifest, Memory, Tensor
+from glowbridge.errors import BundleError
+from glowbridge.network import Array
+from glowbridge.runtime.runner import FaultError, IndexOutOfRangeError
+
+Bytes = NDArray[np.uint8]
+
+_POISON = 0xFF  # repeated, a NaN of any width
+_GUARD = 1024
+
+
+class Region:
+    """`size` bytes of a block whose rest is a guard, all poisoned so that a stray read shows."""
+
+    def __init__(self, name: str, block: Bytes, start: int, size: int) -> None:
+        block.fill(_POISON)
+        self.name = name
+        self.contents = block[start : start + size]
+        self._guards = block[:start], block[start + size :]
+
+    @classmethod
+    def within(cls, name: str, block: Bytes, size: int) -> "Region":
+        """Aligned between two guards, in a block of `guarded_size(size)` bytes."""
+        return cls(name, block, _GUARD + -(block.ctypes.data + _GUARD) % ALIGNMENT, size)
+
+    def view(self, tensor: Tensor) -> Array:
+        place = self.contents[tensor.offset : tensor.offset + tensor.nbytes]
+        return place.view(tensor.dtype).reshape(tensor.shape)
+
+    def check_guards(self) -> None:
+        if any(guard.tobytes().strip(bytes([_POISON])) for guard in self._guards):
+            raise FaultError(f"it wrote outside its {self.name}")
+
+
+def guarded_size(size: int) -> int:
+    return size + 2 * _GUARD + ALIGNMENT
+
+
+def region_sizes(memory: Memory) -> dict[str, int]:
+    """By name, in the order of the entry point's arguments."""
+    return {
+        "constant region": memory.constant,
+        "mutable region": memory.mutable,
+        "activations": memory.activations,
+    }
+
+
+class Regions(NamedTuple):
+    constant: Region
+    mutable: Region
+    activations: Region
+
+
+class Loader(Protocol):
+    """The loader's C functions, bound to three regions."""
+
+    def run(self) -> int: ...
+    def step(self) -> int: ...
+    def reset(self) -> None: ...
+
+
+class RegionRunner:
+    """All of a Runner but timing."""
+
+    def __init__(self, manifest: Manifest, weights: bytes, regions: Regions, loader: Loader):
+        self._regions, self._loader = regions, loader
+        regions.constant.contents[:] = np.frombuffer(weights, np.uint8)
+        self._inputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.inputs}
+        self._outputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.outputs}
+        self._state = {state.input for state in manifest.states}
+        for name in self._inputs.keys() - self._state:
+            self._inputs[name][...] = 0
+        self.reset()
+
+    def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+        with self._given(inputs) as overwritten:
+            self._check(self._loader.step() if carry else self._loader.run())
+            if carry:
+                overwritten.clear()
+            return {name: view.copy() for name, view in self._outputs.items()}
+
+    def reset(self) -> None:
+        self._regions.activations.contents.fill(_POISON)
+        self._loader.reset()
+
+    @contextmanager
+    def _given(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+        """Write the inputs. The state that they overwrite is yielded, and put back afterwards."""
+        overwritten = {name: self._inputs[name].copy() for name in inputs.keys() & self._state}
+        try:
+            self._write(inputs)
+            yield overwritten
+        finally:
+            self._write(overwritten)
+
+    def _write(self, inputs: Mapping[str, Array]) -> None:
+        for name, array in inputs.items():
+            self._inputs[name][...] = array
+
+    def _check(self, status: int) -> None:
+        for region in self._regions:
+            region.check_guards()
+        if status == Status.INDEX_OUT_OF_RANGE:
+            raise IndexOutOfRangeError
+        if status != Status.SUCCESS:
+            raise BundleError(f"the bundle returned {status}, which is no documented code")

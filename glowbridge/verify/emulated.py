@@ -1,0 +1,77 @@
+"""What changes when the bundle runs under an emulator: far fewer calls, and more to report."""
+
+import math
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.cost import multiply_adds
+from glowbridge.network import Network, static_shape
+from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
+from glowbridge.runtime.foreign import target_of
+from glowbridge.targets import runs_here
+from glowbridge.verify.report import Emulated, Verification
+
+# In seconds as the target's row estimates them, so that no count depends on a clock.
+_ALL_CHECKS = 20
+_LONGEST_CALL = 300
+_LONGEST_COUNTED_CALL = 3
+_ELEMENT = 3  # the multiply-adds that writing one result is worth
+_RUNAWAY_FACTOR = 50
+_STATEFUL_CALLS = 5  # for each sample: a run and a step, a random state, and two streams
+
+
+class EmulatedBudget:
+    def __init__(self, network: Network, seconds_per_million: float) -> None:
+        graph = network.model.graph
+        results = (value for node in graph for value in node.outputs if value.shape is not None)
+        work = sum(map(multiply_adds, graph))
+        work += _ELEMENT * sum(math.prod(static_shape(value)) for value in results)
+        self._call = max(work, 1) / 1e6 * seconds_per_million
+        self._stateful = bool(network.states)
+
+    @classmethod
+    def of(cls, manifest: Manifest, network: Network) -> "EmulatedBudget | None":
+        """None where no emulator is involved."""
+        target = target_of(manifest)
+        if target is None or target.emulation is None or runs_here(target):
+            return None
+        return cls(network, target.emulation.seconds)
+
+    @property
+    def refusal(self) -> str | None:
+        if self._call <= _LONGEST_CALL:
+            return None
+        return (
+            f"one call would take about {self._call / 60:,.0f} minutes to emulate; "
+            "check the model on a target with faster arithmetic, or on the device"
+        )
+
+    @property
+    def runaway_seconds(self) -> float:
+        return min(CALL_SECONDS, round(60 + _RUNAWAY_FACTOR * self._call))
+
+    def calls(self, most: int) -> int:
+        """For one check. It takes two to see an output change, or a state carried."""
+        sample = self._call * (_STATEFUL_CALLS if self._stateful else 1)
+        least = 2 if self._stateful or sample <= _ALL_CHECKS else 1
+        return max(least, min(most, int(_ALL_CHECKS / sample)))
+
+    def completed(
+        self, verification: Verification, runner: EmulatedRunner, manifest: Manifest
+    ) -> Verification:
+        """With what the emulator measured."""
+        if verification.status == "failed":
+            return verification
+        instructions = None
+        if self._call <= _LONGEST_COUNTED_CALL:
+            instructions = runner.count_instructions({})
+        used, bound, warnings = runner.stack_used, manifest.memory.stack, verification.warnings
+        if used is not None and bound is not None and used > bound:
+            warnings += (
+                f"the stack reached {used:,} bytes, past its static bound of {bound:,}, so the "
+                "manifest's figure is too low; reserve more than was reached",
+            )
+        emulated = Emulated(
+            emulator=runner.emulation.emulator, stack_used=used, instructions=instructions
+        )
+        update = {"runner": f"the {emulated.emulator} emulator", "emulated": emulated}
+        return verification.model_copy(update={**update, "warnings": warnings})
