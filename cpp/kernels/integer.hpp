@@ -32,13 +32,34 @@ GB_INLINE T remainder(T a, T b) {
   return b == 0 || (kSigned<T> && b == static_cast<T>(-1)) ? T{} : static_cast<T>(a % b);
 }
 
-// Rounds toward zero and saturates; NaN gives zero.
+// A negative exponent gives the quotient, rounded toward zero.
 template <class T>
-GB_INLINE T to_integer(float x) {
+GB_INLINE T power(T base, int64_t exponent) {
+  auto result = wrapping(T{1}), factor = wrapping(exponent < 0 ? quotient(T{1}, base) : base);
+  for (; exponent; exponent /= 2, factor *= factor) {
+    if (exponent % 2) result *= factor;
+  }
+  return static_cast<T>(result);
+}
+
+// A count that is negative or too large shifts every bit out.
+template <class T>
+GB_INLINE T shift_left(T x, T count) {
+  return wrapping(count) < 8 * sizeof(T) ? static_cast<T>(wrapping(x) << count) : T{};
+}
+template <class T>
+GB_INLINE T shift_right(T x, T count) {
+  if (wrapping(count) < 8 * sizeof(T)) return static_cast<T>(x >> count);
+  return kSigned<T> ? static_cast<T>(x >> (8 * sizeof(T) - 1)) : T{};
+}
+
+// Rounds toward zero and saturates; NaN gives zero.
+template <class T, class Real>
+GB_INLINE T to_integer(Real x) {
   constexpr T high = static_cast<T>(~uint64_t{} >> (64 - 8 * sizeof(T) + kSigned<T>));
   constexpr T low = static_cast<T>(~high);
-  if (x >= static_cast<float>(high)) return high;
-  if (x <= static_cast<float>(low)) return low;
+  if (x >= static_cast<Real>(high)) return high;
+  if (x <= static_cast<Real>(low)) return low;
   return x == x ? static_cast<T>(x) : T{};
 }
 

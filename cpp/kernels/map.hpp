@@ -14,6 +14,7 @@ struct Grid {
   int rows, columns;
 };
 
+// Runs in order, so a scatter's body may read what it stored before.
 template <class Shape, class Body>
 GB_KERNEL void map(Shape shape, Body body) {
   const Grid grid = *shape;
@@ -29,16 +30,16 @@ GB_KERNEL void map(Shape shape, Body body) {
   }
 }
 
-// Whether `test` is true everywhere.
+// 0 if `test` is true everywhere, and otherwise `status`.
 template <class Shape, class Test>
-GB_KERNEL bool all_of(Shape shape, Test test) {
+GB_KERNEL int require(Shape shape, Test test, int status) {
   const Grid grid = *shape;
   for (int row = 0; row < grid.rows; ++row) {
     for (int column = 0; column < grid.columns; ++column) {
-      if (!test(row, column, One{})) return false;
+      if (!test(row, column, One{})) return status;
     }
   }
-  return true;
+  return 0;
 }
 
 }  // namespace

@@ -12,6 +12,14 @@ namespace {
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNan = __builtin_nanf("");
 
+// Doubles are never vectors, and go to the C library.
+GB_INLINE double abs(double x) { return __builtin_fabs(x); }
+GB_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
+GB_INLINE double exp(double x) { return __builtin_exp(x); }
+GB_INLINE double log(double x) { return __builtin_log(x); }
+GB_INLINE double tanh(double x) { return __builtin_tanh(x); }
+GB_INLINE double erf(double x) { return __builtin_erf(x); }
+
 // `value` in the type of the first argument.
 template <class V>
 GB_INLINE V like(V, float value) {

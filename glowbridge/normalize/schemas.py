@@ -11,6 +11,7 @@ from glowbridge.network import static_shape
 from glowbridge.normalize.values import dtype_of, format_shape, required
 
 BASE_OPSET = 21
+BLOCKER = "blocker"  # the key in the `meta` of a refused layer's placeholder
 _MAX_SHAPE_OPERAND = 1 << 16  # elements; a longer constant can't be deciding a shape
 _INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
@@ -163,6 +164,9 @@ def _infer(
     except _INFERENCE_ERRORS as error:
         detail = str(error).strip().splitlines()[0].rpartition("Error] ")[2].rstrip(". ")
         raise misfit(node.inputs, detail) from error
+    if node.op_type == "MaxUnpool" and "in2" in contents:  # which inference doesn't read
+        stated = onnx.numpy_helper.to_array(contents["in2"]).reshape(-1).tolist()
+        return [onnx.helper.make_tensor_type_proto(inferred["out0"].tensor_type.elem_type, stated)]
     return [inferred.get(name, onnx.TypeProto()) for name in proto.output]
 
 

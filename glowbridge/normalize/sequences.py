@@ -22,6 +22,14 @@ def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]
     match node.op_type, operands:
         case "SequenceConstruct", _:
             return [value for value in operands if isinstance(value, ir.Value)]
+        case "SequenceEmpty", _:
+            return []
+        case "SequenceInsert", [list() as items, ir.Value() as added, *rest]:
+            at = _position(rest, len(items), default=len(items), last=len(items))
+            return [*items[:at], added, *items[at:]]
+        case "SequenceErase", [list() as items, *rest]:
+            at = _position(rest, len(items), default=-1, last=len(items) - 1)
+            return [*items[:at], *items[at + 1 :]]
         case "SplitToSequence", [ir.Value() as data, *rest]:
             sizes = next((value for value in rest if isinstance(value, ir.Value)), None)
             return _split(builder, node, data, sizes)
@@ -29,13 +37,10 @@ def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]
             return items
         case "SequenceLength", [list() as items]:
             return constant(len(items), np.int64)
-        case "SequenceAt", [list() as items, ir.Value() as position]:
-            index = integers_of(position)
-            if not index or not -len(items) <= index[0] < len(items):
-                raise Refusal("its position is not a constant within the sequence")
-            item: ir.Value = items[index[0]]
+        case "SequenceAt", [list() as items, *rest]:
+            item: ir.Value = items[_position(rest, len(items), default=0, last=len(items) - 1)]
             return item
-        case "ConcatFromSequence", [list() as items]:
+        case "ConcatFromSequence", [list() as items] if items:
             axis = attributes.get_int("axis", 0)
             if attributes.get_int("new_axis", 0):
                 items = [builder.op("Unsqueeze", item, integers([axis])) for item in items]
@@ -43,6 +48,15 @@ def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]
     if any(isinstance(value, list) for value in operands):
         raise Refusal("it works on a sequence of tensors", "Export the model without this layer")
     return None
+
+
+def _position(given: Sequence[Item | None], length: int, default: int, last: int) -> int:
+    """An optional operand that is a place in a sequence, counted from the front."""
+    value = next((item for item in given if isinstance(item, ir.Value)), None)
+    index = [default] if value is None else integers_of(value)
+    if not index or not -length <= index[0] <= last:
+        raise Refusal("its position is not a constant within the sequence")
+    return index[0] + length if index[0] < 0 else index[0]
 
 
 def _split(builder: Builder, node: ir.Node, data: ir.Value, sizes: ir.Value | None) -> Item:

@@ -8,8 +8,10 @@ A layer that can't be compiled stays as a placeholder whose outputs have no shap
 follows from it. Only the first carries a Blocker, which counts only if an output needs the layer.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -23,14 +25,16 @@ from glowbridge.normalize.builder import (
     data_dependent_shape,
     detach,
 )
+from glowbridge.normalize.control import Control
 from glowbridge.normalize.functions import standard_function
-from glowbridge.normalize.schemas import Refusal, check_signature
+from glowbridge.normalize.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.normalize.sequences import Item, on_sequence
+from glowbridge.normalize.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
 from glowbridge.normalize.trivial import elide, read_tensor
 from glowbridge.normalize.upgrade import upgrade
 from glowbridge.normalize.values import integers_of, name_of
 
-BLOCKER = "blocker"  # the key in a placeholder's `meta`
+__all__ = ["BLOCKER", "sweep"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class _Scope:
     opsets: Mapping[str, int]
     prefix: str = ""
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
-    copies: dict[ir.Value, Item | None] = field(default_factory=dict)
+    copies: MutableMapping[ir.Value, Item | None] = field(default_factory=dict)
 
 
 def sweep(model: ir.Model, inputs: Mapping[str, ir.Value]) -> ir.Graph:
@@ -52,6 +56,7 @@ class _Sweep:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._builder = Builder(model.graph.name)
+        self._control = Control(self._builder)
         # Placeholders' outputs that would be constants if the shapes were known.
         self._unfolded: set[ir.Value] = set()
 
@@ -71,6 +76,15 @@ class _Sweep:
         for node in graph:
             self._visit(node, scope)
         return [self._look_up(value, scope, "an output") for value in graph.outputs]
+
+    def _enter(
+        self, scope: _Scope, graph: ir.Graph, inputs: Sequence[Item | None]
+    ) -> list[Item | None]:
+        """Walk a subgraph, and leave no trace of it in the scope around it."""
+        if len(inputs) != len(graph.inputs):
+            raise Refusal(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        own = dict(zip(graph.inputs, inputs, strict=True))
+        return self._walk(graph, replace(scope, copies=ChainMap(own, scope.copies)))
 
     def _look_up(self, value: ir.Value | None, scope: _Scope, reader: str) -> Item | None:
         if value is None:
@@ -110,7 +124,7 @@ class _Sweep:
             return self._call(function, node, operands)
         check_signature(node, [value is not None for value in operands])
         tensors = [value for value in operands if isinstance(value, ir.Value)]
-        if node.op_type in ("If", "Loop", "Scan") or any(v.shape is None for v in tensors):
+        if node.op_type in CONTROL_OPERATORS or any(v.shape is None for v in tensors):
             return self._branch_or_postpone(node, operands, scope)
         if (item := on_sequence(self._builder, node, operands)) is not None:
             return [item]
@@ -157,13 +171,16 @@ class _Sweep:
             if len(branch.outputs) != len(node.outputs):
                 raise Refusal("its branch has another number of outputs")
             return self._walk(branch, scope)
+        if node.op_type in CONTROL_OPERATORS:
+            captured = [scope.copies.get(v) for g in subgraphs(node) for v in outer_values(g)]
+            for item in (*operands, *captured):
+                tensors += [] if item is None else item if isinstance(item, list) else [item]
+            if all(value.shape is not None for value in tensors):
+                return self._control.build(node, operands, partial(self._enter, scope))
+            operands = list(tensors)
         foldable = node.op_type in SHAPE_READERS or all(
             value.const_value is not None or value in self._unfolded for value in tensors
         )
-        if node.op_type in ("Loop", "Scan"):
-            raise Refusal("it loops at run time", "Export the model with the loop unrolled")
-        if node.op_type == "If" and tensors[0] not in self._unfolded:
-            raise Refusal("it branches at run time", "Fix the input that decides it with --const")
         if node.op_type in DATA_DEPENDENT and not foldable:
             raise data_dependent_shape()
         results = self._placeholder(node.op_type, operands, len(node.outputs), None)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from glowbridge.normalize.builder import detach
 from glowbridge.normalize.schemas import BASE_OPSET, schema_of
+from glowbridge.normalize.subgraphs import reopen, subgraphs
 from glowbridge.normalize.values import is_used, name_of
 
 _IR_VERSION = 10  # opset 21's
@@ -40,7 +41,7 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
 
 def name_nodes(graph: ir.Graph) -> None:
     names = Names()
-    for node in graph:
+    for node in graph.all_nodes():
         node.name = names.claim(name_of(node))
 
 
@@ -51,14 +52,17 @@ def to_model(graph: ir.Graph) -> ir.Model:
     value_names = Names(map(name_of, (*graph.inputs, *graph.outputs)))
     opsets = graph.opset_imports
     opsets[""] = BASE_OPSET
-    for node in graph:
+    for node in graph.all_nodes():
+        reopen(node)
+        for value in (v for inner in subgraphs(node) for v in (*inner.inputs, *inner.outputs)):
+            value.name = value_names.claim(value.name or name_of(node))
         opsets[node.domain] = max(opsets.get(node.domain, 0), node.version or 0)
         for index, value in enumerate(node.inputs):
             if value is not None and value.const_value is not None and not value.is_initializer():
                 value.name = value_names.claim(value.name or f"{node.name}/operand{index}")
                 graph.register_initializer(value)
         _name_outputs(node, value_names)
-    for node in graph:
+    for node in graph.all_nodes():
         node.version = None  # the model's opset now speaks for all
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     version = max(_IR_VERSION, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))

@@ -13,6 +13,7 @@ from glowbridge.network import Network, constant_of, describe_layer, static_shap
 from glowbridge.normalize.builder import Builder, add_output, detach
 from glowbridge.normalize.cells import CELLS
 from glowbridge.normalize.schemas import Refusal
+from glowbridge.normalize.subgraphs import CONTROL_OPERATORS, copy_subgraphs
 from glowbridge.normalize.tidy import to_model
 from glowbridge.normalize.values import Operands, constant, dtype_of, name_of
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
@@ -33,6 +34,8 @@ def unroll(network: Network) -> Network:
         try:
             if node.op_type in RECURRENT_OPERATORS:
                 results = _unroll_layer(builder, node, operands)
+            elif node.op_type in CONTROL_OPERATORS:
+                results = _copy_control(builder, node, operands, copies)
             else:
                 results = builder.add(_with_operands(node, operands))
         except Refusal as refusal:
@@ -78,6 +81,18 @@ def _with_operands(node: ir.Node, operands: Operands) -> ir.Node:
         version=node.graph.opset_imports[node.domain],
         name=node.name,
     )
+
+
+def _copy_control(
+    builder: Builder, node: ir.Node, operands: Operands, copies: dict[ir.Value, ir.Value]
+) -> list[ir.Value]:
+    """Recurrent layers inside a loop or a branch stay whole."""
+    copy = _with_operands(node, operands)
+    copy_subgraphs(copy, copies)
+    for output, original in zip(copy.outputs, node.outputs, strict=True):
+        output.type, output.shape = original.type, original.shape
+    builder.graph.append(copy)
+    return list(copy.outputs)
 
 
 def _unroll_layer(builder: Builder, node: ir.Node, operands: Operands) -> list[ir.Value]:

@@ -46,7 +46,7 @@ def test_a_constant_branch_is_spliced_in(rate, expected):
         eight=8,
     )
     assert operators(normalize_checked(model, constants={"rate": rate})) == expected
-    assert "branches at run time" in blockers(model)[0]
+    assert operators(normalize_checked(model))[-1] == "If"
 
 
 def test_local_functions_are_inlined_with_their_arguments():

@@ -37,6 +37,14 @@ FORMS = [
 ]
 
 
+def load_bundle(network, build=HOST):
+    compiled = compile_network(network, build)
+    extras = {"source": {}, "extra_files": {}, "notices": (), "weights_text": False}
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(assemble(network, compiled, build, **extras), Path(folder))
+        return glowbridge.load(folder)
+
+
 class Net:
     """A graph under construction. Each value that nothing reads becomes an output."""
 
@@ -94,12 +102,7 @@ class Net:
         return compile_network(self.network(), build)
 
     def bundle(self, build=HOST):
-        network = self.network()
-        compiled = compile_network(network, build)
-        extras = {"source": {}, "extra_files": {}, "notices": (), "weights_text": False}
-        with tempfile.TemporaryDirectory() as folder:
-            write_files(assemble(network, compiled, build, **extras), Path(folder))
-            return glowbridge.load(folder)
+        return load_bundle(self.network(), build)
 
     def check(self, build=HOST, expected=None):
         """Assert that the bundle computes what ONNX Runtime does."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from glowbridge.backends.builtin.emit import emit
 from glowbridge.backends.builtin.fuse import fuse
 from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.primitives import CheckRange
+from glowbridge.backends.builtin.primitives import CheckRange, flatten
 from glowbridge.backends.builtin.regions import lay_out
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.backends.objects import code_size
@@ -39,7 +39,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
         activations_size=regions.activations.size,
         activations_lower_bound=regions.activations.lower_bound,
         code_size=code_size(object_code),
-        index_checks=tuple(_describe(p) for p in primitives if isinstance(p, CheckRange)),
+        index_checks=tuple(_describe(p) for p in flatten(primitives) if isinstance(p, CheckRange)),
         extra_files={f"{build.name}.layers.inc": source.encode()},
     )
 
@@ -55,5 +55,6 @@ def _compile(source: str, build: BuildOptions) -> bytes:
 
 def _describe(check: CheckRange) -> IndexCheck:
     buffer = check.values.buffer
-    source = buffer.name if buffer.role == "input" else None
+    is_whole_input = buffer.role == "input" and check.values.footprint == buffer.size
+    source = buffer.name if is_whole_input else None
     return IndexCheck(check.layers[0], check.low, check.high, source)

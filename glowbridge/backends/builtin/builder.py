@@ -1,7 +1,8 @@
 """Appends primitives to a program. Data movement on constants happens here and now."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from glowbridge.backends.builtin.expressions import (
     loads,
     replace_views,
 )
-from glowbridge.backends.builtin.primitives import Map, Primitive, Reduce
+from glowbridge.backends.builtin.primitives import Block, Map, Primitive, Reduce
 from glowbridge.backends.builtin.views import Buffer, DType, View, inverse
 from glowbridge.network import Array
 
@@ -59,6 +60,16 @@ class Builder:
         primitive.layers = self.layers
         if any(view.size for view in primitive.writes() or primitive.reads()):
             self.primitives.append(primitive)
+
+    @contextmanager
+    def block(self, results: Sequence[View] = ()) -> Iterator[Block]:
+        """What is built meanwhile goes into the block, and not the program."""
+        block = Block([], list(results))
+        outer, self.primitives = self.primitives, block.primitives
+        try:
+            yield block
+        finally:
+            self.primitives = outer
 
     def store(self, out: View, expr: Expr) -> View:
         self.emit(Map(out, expr=replace_views(expr, lambda view: view.broadcast(out.shape))))

@@ -34,8 +34,15 @@ class Aggregate:
     members: tuple["Operand", ...] = ()
 
 
+@dataclass(frozen=True)
+class Body:
+    """Calls that a kernel makes any number of times."""
+
+    calls: tuple["Call", ...]
+
+
 # A View is passed as a pointer to its first element, None as a null pointer, a str as it is.
-Operand = View | Descriptor | Functor | Aggregate | str | None
+Operand = View | Descriptor | Functor | Aggregate | Body | str | None
 
 
 @dataclass
@@ -45,7 +52,10 @@ class Call:
     layers: tuple[str, ...] = ()
     result: View | None = None
     may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
-    failure: int = 0  # if set, the kernel returns a bool, and false ends the run with this status
+    fallible: bool = False  # whether it returns a status, which ends the run unless it is 0
+
+    def inner(self) -> list["Call"]:
+        return [call for body in self.operands if isinstance(body, Body) for call in body.calls]
 
     def views(self) -> Iterator[View]:
         pending = list(reversed(self.operands))

@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
-from glowbridge.backends.builtin.views import BOOL, FLOAT, DType
+from glowbridge.backends.builtin.views import BOOL, DOUBLE, FLOAT, HALF, DType
 
-# The element types that the back end computes with.
+# The element types that the back end has.
 C_TYPES: dict[DType, str] = {
     FLOAT: "float",
+    DOUBLE: "double",
+    HALF: "gb::Half",
     BOOL: "bool",
     **{
         np.dtype(f"{kind}{bits}"): f"{kind}{bits}_t"
@@ -21,6 +23,9 @@ C_TYPES: dict[DType, str] = {
 def literal(value: float, dtype: DType) -> str:
     if dtype == BOOL:
         return "true" if value else "false"
+    if dtype == DOUBLE:
+        digits = repr(float(value)) if math.isfinite(value) else literal(value, FLOAT)
+        return f"double{{{digits}}}"
     if dtype != FLOAT:
         number = int(value)
         # The digits of the extremes alone would not fit a signed literal.

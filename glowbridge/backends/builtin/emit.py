@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from glowbridge.backends.builtin.calls import Aggregate, Call, Descriptor, Functor, Numbers, Operand
+from glowbridge.backends.builtin.calls import (
+    Aggregate,
+    Body,
+    Call,
+    Descriptor,
+    Functor,
+    Numbers,
+    Operand,
+)
 from glowbridge.backends.builtin.cpp import C_TYPES, template
 from glowbridge.backends.builtin.views import Buffer, View
 from glowbridge.options import BuildOptions
@@ -29,26 +37,19 @@ class _Statement:
     comment: str
     kernel: str
     arguments: list[str]
-    failure: int
+    fallible: bool
 
 
 def emit(calls: Sequence[Call], offsets: dict[Buffer, int], options: BuildOptions) -> str:
     speller = _Speller(offsets, fixed=options.optimize == "speed")
-    statements = [
-        _Statement(
-            _comment(call), call.kernel, list(map(speller.spell, call.operands)), call.failure
-        )
-        for call in calls
-    ]
+    main = speller.define(calls)
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
         headers=sorted(path.name for path in (CPP_ROOT / "kernels").glob("*.hpp")),
         descriptors=[(d.struct, name, _braced(d.members)) for d, name in speller.shapes.items()],
         functors=speller.functors,
-        parts=[
-            statements[first : first + _CALLS_PER_FUNCTION]
-            for first in range(0, len(statements), _CALLS_PER_FUNCTION)
-        ],
+        parts=speller.parts,
+        main=main,
     )
 
 
@@ -70,6 +71,21 @@ class _Speller:
         self._offsets, self._fixed = offsets, fixed
         self.shapes: dict[Descriptor, str] = {}
         self.functors: dict[str, str] = {}  # definition -> name
+        self.parts: dict[str, list[_Statement]] = {}  # functions, each after those that it calls
+
+    def define(self, calls: Sequence[Call]) -> list[str]:
+        """The names of new functions that make the calls between them."""
+        statements = [
+            _Statement(
+                _comment(call), call.kernel, list(map(self.spell, call.operands)), call.fallible
+            )
+            for call in calls
+        ]
+        names = []
+        for first in range(0, len(statements), _CALLS_PER_FUNCTION):
+            names.append(f"layers{len(self.parts)}")
+            self.parts[names[-1]] = statements[first : first + _CALLS_PER_FUNCTION]
+        return names
 
     def spell(self, operand: Operand) -> str:
         match operand:
@@ -83,6 +99,8 @@ class _Speller:
             case Descriptor():
                 name = self.shapes.setdefault(operand, f"kShape{len(self.shapes)}")
                 return f"Fixed<{name}>{{}}" if self._fixed else f"&{name}"
+            case Body():
+                return f"Block<{', '.join(self.define(operand.calls))}>{{weights, io, work}}"
             case Functor():
                 struct = self._type_of(operand)
             case Aggregate():

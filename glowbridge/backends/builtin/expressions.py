@@ -20,6 +20,7 @@ class Operation:
     cost: int = 1  # roughly, vector instructions
     result: DType | None = None  # None: that of the last operand
     integer_code: str | None = None  # where integers need another form
+    double_code: str | None = None  # and where doubles do
 
     def __call__(self, *operands: "Expr | float") -> "Expr":
         """A plain number takes the type of the last operand that has one."""

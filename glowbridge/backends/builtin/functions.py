@@ -1,8 +1,12 @@
 """The element-wise functions that more than one rule builds on."""
 
+import math
+
+import numpy as np
+
 from glowbridge.backends.builtin.cpp import C_TYPES
 from glowbridge.backends.builtin.expressions import DIVIDE, Expr, Literal, Operation, is_integer
-from glowbridge.backends.builtin.views import BOOL, FLOAT, DType
+from glowbridge.backends.builtin.views import BOOL, DOUBLE, FLOAT, HALF, DType
 
 LESS = Operation("Less", "{} < {}", result=BOOL)
 LESS_OR_EQUAL = Operation("LessOrEqual", "{} <= {}", result=BOOL)
@@ -10,6 +14,7 @@ EQUAL = Operation("Equal", "{} == {}", result=BOOL)
 NOT_EQUAL = Operation("NotEqual", "{} != {}", result=BOOL)
 AND = Operation("And", "{} & {}")
 OR = Operation("Or", "{} | {}")
+XOR = Operation("Xor", "{} ^ {}")
 WHERE = Operation("Where", "{} ? {} : {}")
 
 MAX = Operation("Max", "gb::max({}, {})", cost=3)
@@ -31,18 +36,64 @@ SIGMOID = Operation("Sigmoid", "gb::sigmoid({})", cost=26)
 def per_lane(name: str, function: str, operands: int = 1, cost: int = 100) -> Operation:
     """A C maths function, applied to one lane after the other."""
     call = f"[](auto... x) {{{{ return __builtin_{function}f(x...); }}}}"
-    return Operation(name, f"gb::per_lane({call}{', {}' * operands})", cost)
+    slots = ", ".join(["{}"] * operands)
+    code, double_code = f"gb::per_lane({call}, {slots})", f"__builtin_{function}({slots})"
+    return Operation(name, code, cost, double_code=double_code)
+
+
+FLOOR = per_lane("Floor", "floor", cost=1)
+ROUND = per_lane("Round", "rint", cost=1)
+POWER = per_lane("Pow", "pow", operands=2)
+_FLOAT_REMAINDER = per_lane("Mod", "fmod", operands=2)
+_INTEGER_REMAINDER = Operation("Mod", "gb::remainder({}, {})")
+_TO_HALF = Operation("Cast", "gb::to_half({})", cost=10, result=HALF)
+_FROM_HALF = Operation("Cast", "gb::from_half({})", cost=6, result=FLOAT)
+
+
+def limits(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value."""
+    if is_integer(dtype):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype == BOOL else (-math.inf, math.inf)
 
 
 def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype == dtype:
         return x
+    if x.dtype == HALF:
+        return cast(_FROM_HALF(x), dtype)
+    if dtype == HALF:
+        return _TO_HALF(cast(x, DOUBLE))
     if dtype == BOOL:
         return NOT_EQUAL(x, 0)
     if x.dtype == BOOL:
         return WHERE(x, Literal(dtype, 1), Literal(dtype, 0))
-    convert = "gb::to_integer" if x.dtype == FLOAT and is_integer(dtype) else "static_cast"
+    convert = "gb::to_integer" if x.dtype.kind == "f" and is_integer(dtype) else "static_cast"
     return Operation("Cast", f"{convert}<{C_TYPES[dtype]}>({{}})", result=dtype)(x)
+
+
+def rounded_to(x: Expr, dtype: DType) -> Expr:
+    """A cast to one of a model's types, in the type that is computed with."""
+    return cast(cast(x, dtype), FLOAT) if dtype == HALF else cast(x, dtype)
+
+
+def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
+    """Has the sign of `b`, or with `fmod` that of `a`."""
+    rest = (_INTEGER_REMAINDER if is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    signs_differ = AND(NOT_EQUAL(rest, 0), XOR(LESS(rest, 0), LESS(b, 0)))
+    return WHERE(signs_differ, rest + b, rest)
+
+
+def raised(x: Expr, exponent: float) -> Expr:
+    if exponent in (1, 2, 3, 4):
+        return x if exponent == 1 else raised(x, exponent - 1) * x
+    return POWER(x, exponent)
+
+
+def root(x: Expr, degree: float) -> Expr:
+    return SQRT(x) if degree == 2 else raised(x, 1 / degree)
 
 
 def clip(x: Expr, low: float, high: float) -> Expr:

@@ -19,7 +19,7 @@ from glowbridge.backends.builtin.expressions import (
     varying,
     walk,
 )
-from glowbridge.backends.builtin.views import BOOL, FLOAT, View
+from glowbridge.backends.builtin.views import BOOL, DOUBLE, FLOAT, View
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,16 @@ class Space:
     vectorized: bool
 
 
-def functor(expr: Expr, out: View | None, space: Space, *, fixed: bool) -> Functor:
-    """Stores `expr` to `out`, or returns it. Unless `fixed`, strides are members, not literals."""
+def functor(
+    expr: Expr, out: View | None, space: Space, *, fixed: bool, shift: Expr | None = None
+) -> Functor:
+    """Stores `expr` to `out`, or returns it. Unless `fixed`, strides are members, not literals.
+
+    `shift` moves each store as it does a Load.
+    """
     writer = _Writer(expr, space, fixed)
     value = writer.value(expr, vector=space.vectorized)
-    writer.lines.append(f"return {value};" if out is None else writer.store(out, value))
+    writer.lines.append(f"return {value};" if out is None else writer.store(out, value, shift))
     parameters = ["int row", "int column", "Lanes lanes"]
     parameters += ["Result x0"] * writer.takes_arguments
     types = "class Lanes, class Result" if writer.takes_arguments else "class Lanes"
@@ -67,15 +72,17 @@ class _Writer:
         self.lines: list[str] = []
         self.lane_moves = 0
         self.takes_arguments = False
-        for node in walk(expr):
-            self._names[node] = self._evaluate(node)
+        self._compute(expr)
 
     def value(self, node: Expr, vector: bool) -> str:
         name = self._names[node]
         return f"gb::splat({name})" if vector and node not in self._vectors else name
 
-    def store(self, out: View, value: str) -> str:
+    def store(self, out: View, value: str, shift: Expr | None) -> str:
         address = self._address(out, "out", f"{C_TYPES[out.dtype]}*")
+        if shift:
+            self._titles["Scatter"] = None
+            address += f" + {self._compute(shift)}"
         if self._space.vectorized:
             return f"gb::store({address}, {value}, {self._lanes(out)});"
         return f"*({address}) = {value};"
@@ -95,6 +102,11 @@ class _Writer:
         ]
         title = "".join(list(self._titles)[:4]) or "Copy"
         return Functor(title, "\n".join(f"  {line}" for line in lines), tuple(self._members))
+
+    def _compute(self, expr: Expr) -> str:
+        for node in walk(expr):
+            self._names[node] = self._evaluate(node)
+        return self._names[expr]
 
     def _evaluate(self, node: Expr) -> str:
         if isinstance(node, Literal):
@@ -116,6 +128,8 @@ class _Writer:
         operands = [self.value(x, vector=node in self._vectors) for x in node.operands]
         if operation.integer_code and is_integer(node.dtype):
             return f"static_cast<{C_TYPES[node.dtype]}>({operation.integer_code.format(*operands)})"
+        if operation.double_code and node.dtype == DOUBLE:
+            return operation.double_code.format(*operands)
         return operation.code.format(*operands)
 
     def _load(self, node: Load) -> str:

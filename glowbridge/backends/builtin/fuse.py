@@ -1,6 +1,7 @@
 """Removes passes over memory. Every element is still computed by the same operations."""
 
 from collections import defaultdict
+from collections.abc import Set
 from dataclasses import replace
 
 from glowbridge.backends.builtin.expressions import (
@@ -14,22 +15,26 @@ from glowbridge.backends.builtin.expressions import (
     replace_views,
     walk,
 )
-from glowbridge.backends.builtin.primitives import Map, Primitive, Producer, Reduce
+from glowbridge.backends.builtin.primitives import Control, Map, Primitive, Producer, Reduce
 from glowbridge.backends.builtin.views import BOOL, FLOAT, Buffer, View
 
 # Keeps fusion linear in the graph's size, and a fused loop within the registers.
 _MAX_NODES = 64
 
 
-def fuse(primitives: list[Primitive]) -> list[Primitive]:
-    primitives = _drop_unused(primitives)
+def fuse(primitives: list[Primitive], results: Set[Buffer] = frozenset()) -> list[Primitive]:
+    """Nothing moves into or out of a block, and the `results` of one stay where they are."""
+    for control in primitives:
+        for block in control.blocks if isinstance(control, Control) else ():
+            block.primitives = fuse(block.primitives, {view.buffer for view in block.results})
+    primitives = _drop_unused(primitives, results)
     primitives = _inline_maps(primitives)
     primitives = _attach_epilogues(primitives)
-    return _write_in_place_of_copies(primitives)
+    return _write_in_place_of_copies(primitives, results)
 
 
-def _drop_unused(primitives: list[Primitive]) -> list[Primitive]:
-    needed: set[Buffer] = set()
+def _drop_unused(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
+    needed = set(results)
     kept = []
     for primitive in reversed(primitives):
         written = [view.buffer for view in primitive.writes()]
@@ -153,9 +158,10 @@ def _joined(first: Primitive, second: Primitive) -> tuple[str, ...]:
     return tuple(dict.fromkeys(first.layers + second.layers))
 
 
-def _write_in_place_of_copies(primitives: list[Primitive]) -> list[Primitive]:
+def _write_in_place_of_copies(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
     """A temporary that is copied whole into a concatenation or an output lives there instead."""
     homes: dict[Buffer, View] = {}
+    own = {view.buffer for primitive in primitives for view in primitive.writes()} - results
 
     def rehoused(view: View) -> View:
         while home := homes.get(view.buffer):
@@ -168,6 +174,7 @@ def _write_in_place_of_copies(primitives: list[Primitive]) -> list[Primitive]:
             source, destination = rehoused(copy.expr.view), rehoused(copy.out)
             if (
                 source.buffer.role == "activation"
+                and source.buffer in own
                 and source.covers_buffer
                 and destination.permute(source.memory_order).is_contiguous
             ):

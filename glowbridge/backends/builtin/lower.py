@@ -1,5 +1,6 @@
 """Turns a network's nodes into primitives, by one rule for each operator."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -7,9 +8,10 @@ import onnx_ir as ir
 from glowbridge.backends.builtin.builder import Builder, UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.cpp import C_TYPES
 from glowbridge.backends.builtin.expressions import load
+from glowbridge.backends.builtin.functions import cast
 from glowbridge.backends.builtin.primitives import Primitive
-from glowbridge.backends.builtin.rules import RULES, Layer
-from glowbridge.backends.builtin.views import Buffer, DType, View
+from glowbridge.backends.builtin.rules import RULES, Layer, misfit
+from glowbridge.backends.builtin.views import Buffer, DType, View, working_type
 from glowbridge.errors import BlockedError, Blocker
 from glowbridge.network import Network, constant_of, describe_layer, static_shape
 
@@ -24,43 +26,66 @@ class Program:
 def lower(network: Network) -> Program:
     """Raises one error that names every layer that can't be built."""
     graph = network.model.graph
-    build = Builder()
-    views: dict[ir.Value, View] = {}
-    blockers: list[Blocker] = []
+    lowering = _Lowering()
+    build = lowering.build
+    inputs = {value: view for value in graph.inputs if (view := lowering.port(value, "input"))}
+    outputs = {value: view for value in graph.outputs if (view := lowering.port(value, "output"))}
+    for value, view in inputs.items():
+        build.layers = (str(value.name),)
+        dtype = working_type(view.dtype)
+        widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
+        lowering.views[value] = widened
+    lowering.visit(graph)
+    if lowering.blockers:
+        raise BlockedError(lowering.blockers)
 
-    def view_of(value: ir.Value) -> View:
-        # A value whose layer was refused gets a stand-in, so that later layers are still tried.
-        if value not in views:
-            array = constant_of(value)
-            views[value] = _new_view(value) if array is None else constant(array)
-        return views[value]
+    build.layers = ()
+    for value, out in outputs.items():
+        build.store(out, cast(load(lowering.view_of(value)), out.dtype))
+    ports = ([view.buffer for view in views.values()] for views in (inputs, outputs))
+    return Program(build.primitives, *ports)
 
-    def port(value: ir.Value, role: str) -> View | None:
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.build = Builder()
+        self.views: dict[ir.Value, View] = {}
+        self.blockers: list[Blocker] = []
+
+    def port(self, value: ir.Value, role: str) -> View | None:
         try:
-            view = _new_view(value)
+            view = allocate(static_shape(value), _element_type(value))
         except UnsupportedError as error:
-            blockers.append(Blocker(f"{role} {value.name!r}", error.cause, error.remedy))
+            self.blockers.append(Blocker(f"{role} {value.name!r}", error.cause, error.remedy))
             return None
         view.buffer.role = "input" if role == "input" else "output"
         view.buffer.name = value.name
         return view
 
-    views.update({value: view for value in graph.inputs if (view := port(value, "input"))})
-    outputs = {value: view for value in graph.outputs if (view := port(value, "output"))}
-    for node in graph:
-        build.layers = (node.name or node.op_type,)
-        try:
-            views.update(_lower_node(Layer(node, build, view_of)))
-        except UnsupportedError as error:
-            blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
-    if blockers:
-        raise BlockedError(blockers)
+    def view_of(self, value: ir.Value) -> View:
+        # A value whose layer was refused gets a stand-in, so that later layers are still tried.
+        if value not in self.views:
+            array = constant_of(value)
+            if array is None:
+                self.views[value] = _new_view(value)
+            else:
+                self.views[value] = constant(array.astype(working_type(array.dtype), copy=False))
+        return self.views[value]
 
-    build.layers = ()
-    for value, out in outputs.items():
-        build.store(out, load(view_of(value)))
-    inputs = [views[value].buffer for value in graph.inputs]
-    return Program(build.primitives, inputs, [view.buffer for view in outputs.values()])
+    def visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            self.build.layers = (node.name or node.op_type,)
+            try:
+                self.views.update(_lower_node(Layer(node, self.build, self.view_of, self._inline)))
+            except UnsupportedError as error:
+                self.blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
+
+    def _inline(self, graph: ir.Graph, inputs: Sequence[View]) -> list[View]:
+        layers = self.build.layers
+        self.views.update(zip(graph.inputs, inputs, strict=True))
+        self.visit(graph)
+        self.build.layers = layers
+        return [self.view_of(value) for value in graph.outputs]
 
 
 def _element_type(value: ir.Value) -> DType:
@@ -68,12 +93,12 @@ def _element_type(value: ir.Value) -> DType:
         return dtype
     raise UnsupportedError(
         f"{value.name!r} has the type {str(value.type).lower()}, which the back end lacks",
-        "Export the model with float32, integer and bool tensors",
+        "Export the model with float16, float32, float64, integer and bool tensors",
     )
 
 
 def _new_view(value: ir.Value) -> View:
-    return allocate(static_shape(value), _element_type(value))
+    return allocate(static_shape(value), working_type(_element_type(value)))
 
 
 def _lower_node(layer: Layer) -> dict[ir.Value, View]:
@@ -97,6 +122,8 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
         result = results[i] if i < len(results) else None
         if result is None:
             raise UnsupportedError(f"its output {node.outputs[i].name!r} is not supported")
-        assert (result.shape, result.dtype) == (expected.shape, expected.dtype), node.name
+        assert result.dtype == expected.dtype, node.name
+        if result.shape != expected.shape:
+            raise misfit(f"it computes the shape {result.shape}, but ONNX infers {expected.shape}")
         found[node.outputs[i]] = result
     return found

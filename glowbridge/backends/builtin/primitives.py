@@ -3,7 +3,7 @@
 Images are channels-last here: (batch, *spatial, channels).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
@@ -64,6 +64,39 @@ class Reduce(Producer):
     reduced: tuple[int, ...]
     combine: Operation
     identity: float
+
+
+@dataclass(eq=False)
+class Scan(Producer):
+    """Each element of `x` combined with all before it on the last axis."""
+
+    x: View
+    combine: Operation
+
+
+@dataclass(eq=False)
+class Sort(Primitive):
+    """The int64 positions of the first few of `x`'s last axis, in order; `out` is contiguous."""
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+    descending: bool
+
+
+@dataclass(eq=False)
+class Scatter(Primitive):
+    """Fills `out` with `initial`, then stores each `update`, or combines it with what is there.
+
+    An update goes `shift` further on than its element of `target`, a view of `out`'s buffer.
+    Without `initial` it is one trip of a Loop, whose trips together fill `out`.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    initial: Expr | None
+    target: View = field(metadata=_WRITTEN)
+    shift: Expr | None
+    update: Expr
+    combine: Operation | None = None
 
 
 @dataclass(eq=False)
@@ -160,3 +193,61 @@ class CheckRange(Primitive):
     values: View
     low: int
     high: int
+
+
+@dataclass(eq=False)
+class Block:
+    """Primitives that run together. Of what they write, only `results` is read from outside."""
+
+    primitives: list[Primitive]
+    results: list[View]
+
+
+@dataclass(eq=False)
+class Control(Primitive):
+    """Writes `outs` by running its blocks. Only these may write an element more than once."""
+
+    outs: list[View]
+    blocks: tuple[Block, ...]
+
+    def inner(self) -> Iterator[Primitive]:
+        return (primitive for block in self.blocks for primitive in block.primitives)
+
+    def writes(self) -> list[View]:
+        return self.outs
+
+    def reads(self) -> list[View]:
+        return super().reads() + [view for inner in self.inner() for view in inner.reads()]
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        super().replace_views(change)
+        self.outs = list(map(change, self.outs))
+        for inner in self.inner():
+            inner.replace_views(change)
+
+
+@dataclass(eq=False)
+class Branch(Control):
+    """Runs its first block if `condition` holds, and otherwise its second."""
+
+    condition: View
+
+
+@dataclass(eq=False)
+class Loop(Control):
+    """Its blocks set the state, make one trip, and copy that trip's new state over the old.
+
+    The last two run `trips` times, or until `proceed` is false. `counter` is one int64.
+    """
+
+    trips: int
+    counter: View
+    proceed: View
+
+
+def flatten(primitives: list[Primitive]) -> Iterator[Primitive]:
+    """Each primitive, followed by those inside it."""
+    for primitive in primitives:
+        yield primitive
+        if isinstance(primitive, Control):
+            yield from flatten(list(primitive.inner()))

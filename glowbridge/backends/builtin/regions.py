@@ -23,11 +23,7 @@ class Regions:
 
 def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
     """`ports` are the inputs and outputs."""
-    steps: dict[Buffer, list[int]] = {}
-    for step, call in enumerate(calls):
-        for view in call.views():
-            steps.setdefault(view.buffer, []).append(step)
-
+    calls, steps = _lifetimes(calls)
     offsets, constants = _lay_out_constants([b for b in steps if b.role == "constant"])
     mutable_size = 0
     for port in ports:
@@ -37,7 +33,7 @@ def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
     temporaries = {b: i for i, b in enumerate(b for b in steps if b.role == "activation")}
     blocks = []
     for buffer in temporaries:
-        first, last = steps[buffer][0], steps[buffer][-1]
+        first, last = steps[buffer]
         call = calls[first]
         shared = call.may_overwrite if call.result and call.result.buffer is buffer else ()
         indices = tuple(temporaries[view.buffer] for view in shared if view.buffer in temporaries)
@@ -45,6 +41,38 @@ def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
     activations = plan(blocks, ALIGNMENT)
     offsets.update(zip(temporaries, activations.offsets, strict=True))
     return Regions(offsets, constants, mutable_size, activations)
+
+
+def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[int, int]]]:
+    """The call of each step, and the first and last step that need each buffer.
+
+    A call with others inside it has a step before them and one after. They may repeat, so a
+    buffer that is also used outside it is needed throughout.
+    """
+    flat: list[Call] = []
+    spans: list[tuple[int, int]] = []
+
+    def visit(call: Call) -> None:
+        start = len(flat)
+        flat.append(call)
+        if inner := call.inner():
+            for each in inner:
+                visit(each)
+            spans.append((start, len(flat)))
+            flat.append(call)
+
+    for call in calls:
+        visit(call)
+    steps: dict[Buffer, tuple[int, int]] = {}
+    for step, call in enumerate(flat):
+        for view in call.views():
+            steps[view.buffer] = steps.get(view.buffer, (step,))[0], step
+    for start, end in spans:
+        for buffer in {view.buffer for call in flat[start:end] for view in call.views()}:
+            first, last = steps[buffer]
+            if first < start or last > end:
+                steps[buffer] = min(first, start), max(last, end)
+    return flat, steps
 
 
 def _lay_out_constants(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], bytes]:

@@ -12,7 +12,16 @@ from glowbridge.network import Array
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
 FLOAT: DType = np.dtype(np.float32)
+DOUBLE: DType = np.dtype(np.float64)
+HALF: DType = np.dtype(np.float16)
 BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+
+
+def working_type(dtype: DType) -> DType:
+    """What a model's tensor of this type is computed in."""
+    return FLOAT if dtype == HALF else dtype
 
 
 @dataclass(eq=False)
@@ -135,6 +144,11 @@ class View:
         axis %= self.rank + 1
         shape = (*self.shape[:axis], length, *self.shape[axis:])
         return replace(self, shape=shape, strides=(*self.strides[:axis], 0, *self.strides[axis:]))
+
+    def extend(self, rank: int) -> "View":
+        """With axes of length 1 after its own, so that it broadcasts from the front."""
+        added = rank - self.rank
+        return replace(self, shape=self.shape + (1,) * added, strides=self.strides + (0,) * added)
 
     def broadcast(self, shape: Sequence[int]) -> "View":
         assert np.broadcast_shapes(self.shape, shape) == tuple(shape), (self.shape, shape)

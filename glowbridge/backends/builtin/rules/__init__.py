@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from glowbridge.backends.builtin.rules.layer import RULES, Layer
+from glowbridge.backends.builtin.rules.layer import RULES, Layer, misfit
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-__all__ = ["RULES", "Layer"]
+__all__ = ["RULES", "Layer", "misfit"]

@@ -6,25 +6,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from glowbridge.backends.builtin.builder import Builder, UnsupportedError, allocate
-from glowbridge.backends.builtin.expressions import RESULT, Literal, load
+from glowbridge.backends.builtin.expressions import ADD, RESULT, Literal, load
 from glowbridge.backends.builtin.primitives import Channelwise, Convolution, MatMul, Window
 from glowbridge.backends.builtin.rules.layer import Layer, rule
-from glowbridge.backends.builtin.rules.windows import contiguous_channels, per_axis, read_windows
-from glowbridge.backends.builtin.views import FLOAT, View
+from glowbridge.backends.builtin.rules.windows import (
+    contiguous_channels,
+    per_axis,
+    read_windows,
+    slide,
+)
+from glowbridge.backends.builtin.views import FLOAT, Shape, View
 
 # An input with fewer channels is read in whatever layout it has.
 _FEW_CHANNELS = 8
 
 
-def _operands(layer: Layer) -> tuple[View, View, int]:
-    """The channels-last input, the weights, and the number of groups."""
-    x, weights, groups = layer.floats(0), layer.floats(1), layer.attribute("group", 1)
+def _operands(layer: Layer, x: View, weights: View, bias: View | None) -> tuple[View, int]:
+    """The channels-last input, and the number of groups."""
+    groups = layer.attribute("group", 1)
     if x.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
     transposed = layer.node.op_type == "ConvTranspose"
     expected = weights.shape[0] if transposed else weights.shape[1] * groups
-    bias = layer.optional(2)
-    if x.shape[1] != expected or weights.shape[0] % groups or not x.size:
+    if x.shape[1] != expected or groups < 1 or weights.shape[0] % groups or not x.size:
         raise UnsupportedError(
             f"its weights {weights.shape} in {groups} group(s) don't fit its input {x.shape}",
             "Check the input's shape: ONNX has the channels on the second axis",
@@ -33,16 +37,21 @@ def _operands(layer: Layer) -> tuple[View, View, int]:
         raise UnsupportedError(f"its bias has the shape {bias.shape}", "Export the model again")
     x = x.move_axis(1, -1)
     few = x.shape[-1] < _FEW_CHANNELS and groups == 1
-    return x if few else contiguous_channels(layer.build, x), weights, groups
+    return x if few else contiguous_channels(layer.build, x), groups
 
 
 @rule("Conv")
 def _convolution(layer: Layer) -> View:
-    x, weights, groups = _operands(layer)
+    return convolve(layer, layer.input(0), layer.input(1), layer.optional(2))
+
+
+def convolve(layer: Layer, x: View, weights: View, bias: View | None) -> View:
+    """By the layer's attributes, with everything in ONNX's axis order."""
+    x, groups = _operands(layer, x, weights, bias)
     windows, _ = read_windows(layer, weights.shape[2:])
-    out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), FLOAT)
+    out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
     weights = weights.permute([*range(2, x.rank), 1, 0])
-    _convolve(layer.build, out, x, weights, layer.optional(2), windows, groups)
+    _convolve(layer.build, out, x, weights, bias, windows, groups)
     return out.move_axis(-1, 1)
 
 
@@ -65,7 +74,11 @@ def _convolve(
             replace(window, taps=len(live), pad=window.pad - live.start * window.dilation)
         )
     if not weights.size:
-        build.store(out, offset or Literal(FLOAT, 0))
+        build.store(out, offset or Literal(out.dtype, 0))
+        return
+    if out.dtype != FLOAT:
+        sums = load(_sums_of_products(build, out.shape, x, weights, trimmed, groups))
+        build.store(out, sums + offset if offset else sums)
         return
 
     expr = RESULT + offset if offset else RESULT
@@ -79,6 +92,21 @@ def _convolve(
         build.emit(MatMul(out, x, matrices, expr=expr))
     else:
         build.emit(Convolution(out, x, weights, tuple(trimmed), groups, expr=expr))
+
+
+def _sums_of_products(
+    build: Builder, shape: Shape, x: View, weights: View, windows: Sequence[Window], groups: int
+) -> View:
+    """A convolution as a reduction, for the types that have no kernel."""
+    *pixels, filters = shape
+    *taps, channels, _ = weights.shape
+    seen = slide(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
+    # Both become (*pixels, *taps, channels, groups, filters of a group).
+    seen = build.reshape(seen.move_axis(len(pixels), -1), (*pixels, *taps, groups, channels, 1))
+    weights = build.reshape(weights, (*taps, channels, groups, filters // groups))
+    term = load(seen.move_axis(-2, -3)) * load(weights)
+    summed = range(len(pixels), seen.rank - 2)
+    return build.reshape(build.reduce(ADD, 0, term, (*pixels, *weights.shape), summed), shape)
 
 
 def _live_taps(window: Window, inputs: int, outputs: int) -> range:
@@ -99,9 +127,9 @@ class _Phase:
 
 @rule("ConvTranspose")
 def _transposed_convolution(layer: Layer) -> View:
-    build = layer.build
-    x, weights, groups = _operands(layer)
-    rank, filters, bias = x.rank - 2, layer.shape[1], layer.optional(2)
+    build, weights, bias = layer.build, layer.input(1), layer.optional(2)
+    x, groups = _operands(layer, layer.input(0), weights, bias)
+    rank, filters = x.rank - 2, layer.shape[1]
     grouped = build.reshape(weights, (groups, x.shape[-1] // groups, *weights.shape[1:]))
     grouped = grouped.permute([*range(3, 3 + rank), 1, 0, 2])
     weights = build.reshape(grouped, (*grouped.shape[:-2], filters))
@@ -111,7 +139,7 @@ def _transposed_convolution(layer: Layer) -> View:
     starts = [window.pad % window.stride for window in windows]
     ends = [start + length for start, length in zip(starts, layer.shape[2:], strict=True)]
     lengths = [end + -end % window.stride for end, window in zip(ends, windows, strict=True)]
-    out = allocate((x.shape[0], *lengths, filters), FLOAT)
+    out = allocate((x.shape[0], *lengths, filters), x.dtype)
 
     # Along the last axis, neighbouring phases with one window are just more filters.
     *outer_phases, last_phases = map(_phases, windows)

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 
 from glowbridge.backends.builtin import functions as f
-from glowbridge.backends.builtin.builder import UnsupportedError
 from glowbridge.backends.builtin.expressions import (
     ADD,
     DIVIDE,
@@ -17,14 +16,11 @@ from glowbridge.backends.builtin.expressions import (
     is_integer,
     load,
 )
-from glowbridge.backends.builtin.rules.layer import Layer, rule
-from glowbridge.backends.builtin.views import FLOAT, View
+from glowbridge.backends.builtin.rules.layer import Layer, declared_type, rule
+from glowbridge.backends.builtin.views import DOUBLE, INT64, View
 
 _NOT = Operation("Not", "!{}")
-_XOR = Operation("Xor", "{} ^ {}")
-_POWER = f.per_lane("Pow", "pow", operands=2)
-_FLOAT_REMAINDER = f.per_lane("Mod", "fmod", operands=2)
-_INTEGER_REMAINDER = Operation("Mod", "gb::remainder({}, {})")
+_INTEGER_POWER = Operation("Pow", "gb::power({1}, {0})", cost=20)  # the exponent comes first
 _LIBRARY = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 
 
@@ -59,20 +55,14 @@ def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) ->
     return f.OR(low, f.EQUAL(x, math.inf if detect_positive else math.nan))
 
 
-def _modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
-    rest = (_INTEGER_REMAINDER if is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
-    if fmod:
-        return rest
-    signs_differ = f.AND(f.NOT_EQUAL(rest, 0), _XOR(f.LESS(rest, 0), f.LESS(b, 0)))
-    return f.WHERE(signs_differ, rest + b, rest)
-
-
 def _power(base: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, Literal) and exponent.value in (1, 2, 3, 4):
-        return functools.reduce(MULTIPLY, [base] * int(exponent.value))
-    if base.dtype != FLOAT:
-        raise UnsupportedError("an integer base takes only the constant exponents 1 to 4")
-    return _POWER(base, f.cast(exponent, FLOAT))
+        return f.raised(base, exponent.value)
+    if not is_integer(base.dtype):
+        return f.POWER(base, f.cast(exponent, base.dtype))
+    if is_integer(exponent.dtype):
+        return _INTEGER_POWER(f.cast(exponent, INT64), base)
+    return f.cast(f.POWER(f.cast(base, DOUBLE), f.cast(exponent, DOUBLE)), base.dtype)
 
 
 # Each is called with the node's inputs, then its attributes by name.
@@ -81,7 +71,7 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Sub": SUBTRACT,
     "Mul": MULTIPLY,
     "Div": DIVIDE,
-    "Mod": _modulo,
+    "Mod": f.modulo,
     "Pow": _power,
     "Neg": f.NEGATE,
     "Abs": f.ABS,
@@ -100,7 +90,7 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Not": _NOT,
     "And": f.AND,
     "Or": f.OR,
-    "Xor": _XOR,
+    "Xor": f.XOR,
 }
 _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
     "Mean": lambda *terms: _chain(ADD)(*terms) / len(terms),
@@ -111,10 +101,10 @@ _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
     "Tanh": f.TANH,
     "Erf": f.ERF,
     "Sigmoid": f.SIGMOID,
-    "Floor": f.per_lane("Floor", "floor", cost=1),
+    "Floor": f.FLOOR,
     "Ceil": f.per_lane("Ceil", "ceil", cost=1),
-    "Round": f.per_lane("Round", "rint", cost=1),
-    **{name: f.per_lane(name, name.lower()) for name in _LIBRARY},
+    "Round": f.ROUND,
+    **{name: f.per_lane(name, name.lower()) for name in (*_LIBRARY, "Expm1", "Log1p")},
     "IsNaN": lambda x: f.NOT_EQUAL(x, x),
     "IsInf": _is_infinite,
     "LeakyRelu": f.leaky_relu,
@@ -132,7 +122,7 @@ _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
 def _elementwise(layer: Layer) -> View:
     operator = layer.node.op_type
     if operator in _FLOAT_ONLY:
-        layer.floats(0)
+        layer.reals(0)
     attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
     function = _ANY_TYPE.get(operator) or _FLOAT_ONLY[operator]
     return layer.map(function(*map(load, layer.inputs), **attributes))
@@ -149,5 +139,5 @@ def _clip(layer: Layer) -> View:
 
 @rule("Cast")
 def _cast(layer: Layer) -> View:
-    x = layer.input(0)
-    return x if x.dtype == layer.dtype else layer.map(f.cast(load(x), layer.dtype))
+    x, dtype = layer.input(0), declared_type(layer.node.outputs[0])
+    return x if x.dtype == dtype else layer.map(f.rounded_to(load(x), dtype))

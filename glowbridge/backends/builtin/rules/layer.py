@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import onnx_ir as ir
 
 from glowbridge.backends.builtin.builder import Builder, UnsupportedError
 from glowbridge.backends.builtin.expressions import Expr
-from glowbridge.backends.builtin.views import FLOAT, DType, Shape, View
+from glowbridge.backends.builtin.views import FLOAT, DType, Shape, View, working_type
 from glowbridge.network import Array, static_shape
 
 _T = TypeVar("_T")
@@ -21,6 +21,7 @@ class Layer:
     node: ir.Node
     build: Builder
     view_of: Callable[[ir.Value], View]
+    inline: Callable[[ir.Graph, Sequence[View]], list[View]]  # builds a subgraph on these inputs
 
     @property
     def inputs(self) -> list[View]:
@@ -43,6 +44,13 @@ class Layer:
             raise UnsupportedError(
                 f"it is supported on float32, not {view.dtype}", "Cast its input"
             )
+        return view
+
+    def reals(self, index: int) -> View:
+        """An input of an operator that is built for floating-point types alone."""
+        view = self.input(index)
+        if view.dtype.kind != "f":
+            raise UnsupportedError(f"it is supported on floats, not {view.dtype}", "Cast its input")
         return view
 
     def constant(self, index: int) -> Array | None:
@@ -68,6 +76,13 @@ class Layer:
         """The `axis` attribute, counted from the front of the first input."""
         return self.attribute("axis", default) % self.input(0).rank
 
+    def choice(self, name: str, choices: Sequence[str]) -> str:
+        """An attribute that is one of `choices`, by default the first."""
+        chosen = self.attribute(name, choices[0])
+        if chosen not in choices:
+            raise misfit(f"its {name} is {chosen!r}, not one of {', '.join(choices)}")
+        return chosen
+
     def wants(self, index: int) -> bool:
         """Whether anything reads this output."""
         outputs = self.node.outputs
@@ -83,12 +98,22 @@ class Layer:
     @property
     def dtype(self) -> DType:
         """Of the first output."""
-        dtype: Any = self.node.outputs[0].dtype
-        return cast(DType, dtype.numpy())
+        return working_type(declared_type(self.node.outputs[0]))
 
     def map(self, expr: Expr) -> View:
         """Evaluate `expr` in the shape of the first output."""
         return self.build.map(expr, self.shape)
+
+
+def declared_type(value: ir.Value | None) -> DType:
+    """The type in the model, which for float16 is not that of the value's view."""
+    assert value is not None and value.dtype is not None
+    return value.dtype.numpy()
+
+
+def misfit(cause: str) -> UnsupportedError:
+    """For operands that ONNX's shape inference lets through, though the operator forbids them."""
+    return UnsupportedError(cause, "Check its attributes and the shapes of its inputs")
 
 
 Rule = Callable[[Layer], View | Sequence[View | None]]

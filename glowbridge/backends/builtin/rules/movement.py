@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import UnsupportedError
+from glowbridge.backends.builtin.builder import UnsupportedError, constant
 from glowbridge.backends.builtin.rules.gather import take
 from glowbridge.backends.builtin.rules.layer import Layer, rule
 from glowbridge.backends.builtin.views import View
@@ -25,6 +25,13 @@ def _transpose(layer: Layer) -> View:
 @rule("Expand")
 def _expand(layer: Layer) -> View:
     return layer.input(0).broadcast(layer.shape)
+
+
+@rule("ConstantOfShape")
+def _fill(layer: Layer) -> View:
+    value = layer.node.attributes.get_tensor("value")
+    scalar = np.asarray(0 if value is None else value.numpy(), layer.dtype).reshape(())
+    return constant(scalar).broadcast(layer.shape)
 
 
 @rule("Tile")
@@ -69,8 +76,10 @@ def _pad(layer: Layer) -> View:
         margins[axis] = (max(before, 0), max(after, 0))
     mode = layer.attribute("mode", "constant")
     if mode == "constant":
-        value = layer.optional(2)
-        return layer.build.pad(x, margins, value.permute(()) if value and value.size else None)
+        given = layer.optional(2)
+        value = given.permute(()) if given and given.size else constant(np.zeros((), x.dtype))
+        # Negative amounts can take away more than all of the input.
+        return layer.build.pad(x, margins, value) if x.size else value.broadcast(layer.shape)
     if mode not in ("reflect", "edge", "wrap") or not x.size:
         raise UnsupportedError(f"it can't pad a tensor of shape {x.shape} in the mode {mode!r}")
     for axis, margin in enumerate(margins):

@@ -38,7 +38,11 @@ def _transposed(matrices: View) -> View:
 
 @rule("MatMul")
 def _matmul(layer: Layer) -> View:
-    a, b = layer.input(0), layer.input(1)
+    return matmul(layer, layer.input(0), layer.input(1))
+
+
+def matmul(layer: Layer, a: View, b: View) -> View:
+    """In the shape of the layer's output. Either operand may be a vector."""
     a = a.insert_axis(0) if a.rank == 1 else a
     b = b.insert_axis(1) if b.rank == 1 else b
     return layer.build.reshape(product(layer.build, a, b), layer.shape)
@@ -46,7 +50,7 @@ def _matmul(layer: Layer) -> View:
 
 @rule("Gemm")
 def _gemm(layer: Layer) -> View:
-    a, b = layer.floats(0), layer.floats(1)
+    a, b = layer.reals(0), layer.reals(1)
     a = _transposed(a) if layer.attribute("transA", 0) else a
     b = _transposed(b) if layer.attribute("transB", 0) else b
     alpha, beta = layer.attribute("alpha", 1.0), layer.attribute("beta", 1.0)

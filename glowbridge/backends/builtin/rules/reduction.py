@@ -3,21 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from glowbridge.backends.builtin import functions as f
 from glowbridge.backends.builtin.builder import Builder
-from glowbridge.backends.builtin.expressions import ADD, MULTIPLY, Expr, is_integer, load
+from glowbridge.backends.builtin.expressions import ADD, MULTIPLY, Expr, load
 from glowbridge.backends.builtin.rules.layer import Layer, rule
-from glowbridge.backends.builtin.views import BOOL, DType, View
+from glowbridge.backends.builtin.views import View
 
 _Axes = Sequence[int]
-
-
-def _limits(dtype: DType) -> tuple[float, float]:
-    if is_integer(dtype):
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype == BOOL else (-math.inf, math.inf)
 
 
 def total(build: Builder, term: Expr, shape: Sequence[int], axes: _Axes) -> Expr:
@@ -29,11 +21,11 @@ def mean(build: Builder, term: Expr, shape: Sequence[int], axes: _Axes) -> Expr:
 
 
 def largest(build: Builder, x: View, axes: _Axes) -> Expr:
-    return load(build.reduce(f.MAX, _limits(x.dtype)[0], load(x), x.shape, axes))
+    return load(build.reduce(f.MAX, f.limits(x.dtype)[0], load(x), x.shape, axes))
 
 
 def _smallest(build: Builder, x: View, axes: _Axes) -> Expr:
-    return load(build.reduce(f.MIN, _limits(x.dtype)[1], load(x), x.shape, axes))
+    return load(build.reduce(f.MIN, f.limits(x.dtype)[1], load(x), x.shape, axes))
 
 
 def _sum_of_squares(build: Builder, x: View, axes: _Axes) -> Expr:
@@ -65,7 +57,7 @@ _FLOAT_ONLY: dict[str, Callable[[Builder, View, _Axes], Expr]] = {
 @rule(*_ANY_TYPE, *_FLOAT_ONLY)
 def _reduce(layer: Layer) -> View:
     operator = layer.node.op_type
-    x = layer.floats(0) if operator in _FLOAT_ONLY else layer.input(0)
+    x = layer.reals(0) if operator in _FLOAT_ONLY else layer.input(0)
     axes = sorted({axis % x.rank for axis in layer.integers(1)})
     if not axes and not layer.attribute("noop_with_empty_axes", 0):
         axes = list(range(x.rank))

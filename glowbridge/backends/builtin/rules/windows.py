@@ -1,8 +1,10 @@
 """Reads the attributes that convolution and pooling share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from glowbridge.backends.builtin.builder import Builder, UnsupportedError
+import numpy as np
+
+from glowbridge.backends.builtin.builder import Builder, UnsupportedError, constant
 from glowbridge.backends.builtin.primitives import Window
 from glowbridge.backends.builtin.rules.layer import Layer
 from glowbridge.backends.builtin.views import View
@@ -36,3 +38,20 @@ def read_windows(layer: Layer, taps: Sequence[int]) -> tuple[list[Window], list[
 def contiguous_channels(build: Builder, x: View) -> View:
     """Of a channels-last view."""
     return x if x.shape[-1] == 1 or x.strides[-1] == 1 else build.contiguous(x)
+
+
+def slide(
+    build: Builder, x: View, windows: Mapping[int, Window], shape: Sequence[int], fill: float = 0
+) -> View:
+    """What windows along some axes see: a view of `shape`, then an axis of taps for each window."""
+    margins = [(0, 0)] * x.rank
+    for axis, window in windows.items():
+        margins[axis] = window.margins(x.shape[axis], shape[axis])
+    padded = build.pad(x, margins, constant(np.array(fill, x.dtype)))
+    strides, offset = list(padded.strides), padded.offset
+    for axis, window in windows.items():
+        strides[axis] *= window.stride
+        strides.append(padded.strides[axis] * window.dilation)
+        offset += padded.strides[axis] * max(-window.pad, 0)
+    taps = (window.taps for window in windows.values())
+    return View(padded.buffer, (*shape, *taps), tuple(strides), offset)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from glowbridge.backends.builtin import primitives as p
-from glowbridge.backends.builtin.calls import Call
+from glowbridge.backends.builtin.calls import Body, Call
 from glowbridge.backends.builtin.schedule import (
     channelwise,
     convolution,
     matmul,
+    order,
     pointwise,
     recurrent,
 )
@@ -16,12 +17,30 @@ from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.views import View
 from glowbridge.options import BuildOptions
 
+
+def _schedule_branch(branch: p.Branch, context: Context) -> Call:
+    bodies = [Body(tuple(_schedule(block.primitives, context))) for block in branch.blocks]
+    return Call("branch", (branch.condition, *bodies), fallible=True)
+
+
+def _schedule_loop(loop: p.Loop, context: Context) -> Call:
+    entry, trip, latch = (block.primitives for block in loop.blocks)
+    body = Body(tuple(_schedule(trip + latch, context)))
+    context.build.primitives += entry
+    return Call("loop", (str(loop.trips), loop.counter, loop.proceed, body), fallible=True)
+
+
 _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Map: pointwise.schedule_map,
     p.Reduce: pointwise.schedule_reduce,
     p.Softmax: pointwise.schedule_softmax,
     p.Standardize: pointwise.schedule_standardize,
     p.CheckRange: pointwise.schedule_check,
+    p.Scatter: pointwise.schedule_scatter,
+    p.Scan: order.schedule_scan,
+    p.Sort: order.schedule_sort,
+    p.Branch: _schedule_branch,
+    p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
@@ -30,7 +49,10 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 
 
 def schedule(primitives: list[p.Primitive], options: BuildOptions) -> list[Call]:
-    context = Context(options)
+    return _schedule(primitives, Context(options))
+
+
+def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:
     return [call for primitive in primitives for call in _calls(primitive, context)]
 
 

@@ -5,10 +5,24 @@ from collections.abc import Sequence
 
 from glowbridge.backends.builtin.calls import Call, Descriptor
 from glowbridge.backends.builtin.cpp import literal
-from glowbridge.backends.builtin.expressions import Argument, is_vectorizable, load, loads
+from glowbridge.backends.builtin.expressions import (
+    Argument,
+    Load,
+    is_vectorizable,
+    load,
+    loads,
+    varying,
+)
 from glowbridge.backends.builtin.functions import AND, LESS_OR_EQUAL
 from glowbridge.backends.builtin.functors import Space, function, functor
-from glowbridge.backends.builtin.primitives import CheckRange, Map, Reduce, Softmax, Standardize
+from glowbridge.backends.builtin.primitives import (
+    CheckRange,
+    Map,
+    Reduce,
+    Scatter,
+    Softmax,
+    Standardize,
+)
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.views import FLOAT, View
 from glowbridge.bundle.compiled import Status
@@ -46,6 +60,21 @@ def schedule_map(primitive: Map, context: Context) -> Call:
     return Call("map", (_grid(out.shape, rows, columns), body))
 
 
+def schedule_scatter(primitive: Scatter, context: Context) -> Call:
+    target, shift, expr = primitive.target, primitive.shift, primitive.update
+    if primitive.initial:
+        context.build.store(primitive.out, primitive.initial)
+    present = Load(target.dtype, target, shift)
+    if primitive.combine:
+        expr = primitive.combine(present, expr)
+    rows, columns = _split(range(target.rank), [x.view for x in loads(present) + loads(expr)])
+    # The lanes of a vector must go to different elements, a fixed distance apart.
+    regular = bool(target.pitch(columns)) and not (shift and varying(shift, columns))
+    space = Space(rows, columns, regular and is_vectorizable(expr, columns))
+    body = functor(expr, target, space, fixed=context.for_speed, shift=shift)
+    return Call("map", (_grid(target.shape, rows, columns), body))
+
+
 def schedule_check(primitive: CheckRange, context: Context) -> Call:
     values = primitive.values
     rows, columns = _split(values.memory_order, [values])
@@ -54,7 +83,7 @@ def schedule_check(primitive: CheckRange, context: Context) -> Call:
     )
     body = functor(test, None, Space(rows, columns, vectorized=False), fixed=context.for_speed)
     grid = _grid(values.shape, rows, columns)
-    return Call("all_of", (grid, body), failure=Status.INDEX_OUT_OF_RANGE.value)
+    return Call("require", (grid, body, str(Status.INDEX_OUT_OF_RANGE.value)), fallible=True)
 
 
 def schedule_reduce(primitive: Reduce, context: Context) -> Call:

@@ -1,0 +1,39 @@
+// IEEE half precision, as a type to store and never to compute in. The conversions are written
+// out, since a compiler's own need a run-time library that not every toolchain has.
+#pragma once
+
+#include "vector.hpp"
+
+namespace gb {
+namespace {
+
+struct Half {
+  uint16_t bits;
+};
+
+inline float from_half(Half x) {
+  const uint32_t sign = (x.bits & 0x8000u) << 16, rest = x.bits & 0x7fffu;
+  if (rest < 0x400u) return from_bits(sign | to_bits(static_cast<float>(rest) * 0x1p-24f));
+  const uint32_t rebias = rest < 0x7c00u ? 127u - 15u : 255u - 31u;
+  return from_bits(sign | ((rest << 13) + (rebias << 23)));
+}
+
+// Rounds to the nearest, and ties to even. It takes a double so that those round only once too.
+inline Half to_half(double x) {
+  const uint64_t bits = bit_cast<uint64_t>(x), one = 1;
+  const int exponent = static_cast<int>(bits >> 52 & 0x7ffu) - 1023;
+  uint64_t rest = 0;
+  if (exponent > 15) {
+    rest = x == x ? 0x7c00u : 0x7e00u;
+  } else if (exponent >= -25) {
+    const int scale = exponent < -14 ? -14 : exponent, dropped = 42 + scale - exponent;
+    const uint64_t digits = (bits & ((one << 52) - 1)) | one << 52;
+    const uint64_t nudge = (one << (dropped - 1)) - 1 + (digits >> dropped & 1);
+    // The leading digit, and any carry out of the rounding, add to the exponent.
+    rest = (static_cast<uint64_t>(scale + 14) << 10) + ((digits + nudge) >> dropped);
+  }
+  return {static_cast<uint16_t>((bits >> 48 & 0x8000u) | rest)};
+}
+
+}  // namespace
+}  // namespace gb

@@ -1,0 +1,249 @@
+"""Loop, Scan, and an If that is decided at run time.
+
+Each stays a node, whose subgraphs are swept once for shapes that every trip and branch must keep.
+A Loop for which there are none, since it builds a sequence or slices by its counter, is unrolled.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import static_shape
+from glowbridge.normalize.builder import Builder, add_output, detach
+from glowbridge.normalize.consistency import check_consistency
+from glowbridge.normalize.schemas import BASE_OPSET, BLOCKER, Refusal, misfit
+from glowbridge.normalize.sequences import Item
+from glowbridge.normalize.subgraphs import close, formal
+from glowbridge.normalize.tidy import remove_dead_nodes
+from glowbridge.normalize.values import constant, format_shape, integers, integers_of, name_of
+
+MAX_DEPTH = 8
+MAX_TRIPS = 1 << 24
+MAX_UNROLLED_NODES = 20_000  # over all loops
+
+# Sweeps a subgraph of the model, on the given inputs, into the builder's graph.
+Walk = Callable[[ir.Graph, Sequence[Item | None]], list[Item | None]]
+_FIX_IT = "Fix the input that decides it with --const"
+
+
+class Control:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._depth = self._unrolled = 0
+
+    def build(
+        self, node: ir.Node, operands: Sequence[Item | None], walk: Walk
+    ) -> Sequence[Item | None]:
+        """What stands for the outputs of `node`, which has no operands attached yet."""
+        if self._depth == MAX_DEPTH:
+            raise Refusal(f"loops and branches nest deeper than the limit of {MAX_DEPTH}")
+        self._depth += 1
+        try:
+            build = {"If": self._branch, "Loop": self._loop, "Scan": self._scan}[node.op_type]
+            return build(node, operands, walk)
+        finally:
+            self._depth -= 1
+            self._builder.layer = name_of(node)
+
+    def _branch(self, node: ir.Node, operands: Sequence[Item | None], walk: Walk) -> list[ir.Value]:
+        (condition,) = _tensors(operands[:1])
+        _check_condition(condition)
+        graphs = {}
+        try:
+            for name in ("then_branch", "else_branch"):
+                with self._subgraph(node, name, []) as graphs[name]:
+                    _finish(graphs[name], walk(node.attributes[name].as_graph(), []))
+            then, otherwise = (graph.outputs for graph in graphs.values())
+            _check_alike(then, otherwise, "from one branch to the other")
+        except Refusal as refusal:
+            _discard(*graphs.values())
+            raise Refusal(f"it branches at run time, and {refusal.cause}", _FIX_IT) from refusal
+        return self._add(node, [condition], graphs, list(map(formal, then)))
+
+    def _scan(self, node: ir.Node, operands: Sequence[Item | None], walk: Walk) -> list[ir.Value]:
+        if (node.version or 0) < 9:
+            raise Refusal("it has opset 8's form", "Export the model with opset 9 or later")
+        tensors, count = _tensors(operands), node.attributes.get_int("num_scan_inputs", 0)
+        if not 0 < count <= len(tensors):
+            raise Refusal(f"it can't scan {count} of its operands")
+        state, lengths, items = tensors[:-count], set(), []
+        for x, axis in zip(tensors[-count:], _axes(node, "input", count), strict=True):
+            shape = list(static_shape(x))
+            if not -len(shape) <= axis < len(shape):
+                raise misfit([x], f"it has no axis {axis}")
+            lengths.add(shape.pop(axis))
+            items.append(ir.Value(name=x.name, type=x.type, shape=ir.Shape(shape)))
+        if len(lengths) > 1:
+            raise misfit(tensors, "its sequences differ in length")
+        with self._subgraph(node, "body", [*map(formal, state), *items]) as body:
+            _finish(body, walk(node.attributes["body"].as_graph(), body.inputs))
+            _check_alike(state, body.outputs[: len(state)], "from one trip to the next")
+            rows, trips = body.outputs[len(state) :], lengths.pop()
+            axes = _axes(node, "output", len(rows))
+            stacks = [_stack(row, trips, axis) for row, axis in zip(rows, axes, strict=True)]
+        return self._add(node, tensors, {"body": body}, [*map(formal, state), *stacks])
+
+    def _loop(
+        self, node: ir.Node, operands: Sequence[Item | None], walk: Walk
+    ) -> Sequence[Item | None]:
+        limit, condition, *state = [*operands, None, None][: max(len(operands), 2)]
+        trips = integers_of(limit) if isinstance(limit, ir.Value) else None
+        if not trips or trips[0] > MAX_TRIPS:
+            raise Refusal(
+                f"its trip count is not a constant of at most {MAX_TRIPS:,}",
+                "Export the model with a bound on the loop, or fix it with --const",
+            )
+        carried = [constant(True) if condition is None else condition, *state]
+        _check_condition(_tensors(carried[:1])[0])
+        try:
+            return self._keep_loop(node, max(trips[0], 0), _tensors(carried), walk)
+        except Refusal:
+            results = self._unroll_loop(node, trips[0], carried, walk)
+            if results is None:
+                raise
+            return results
+
+    def _keep_loop(
+        self, node: ir.Node, trips: int, carried: list[ir.Value], walk: Walk
+    ) -> list[ir.Value]:
+        source = node.attributes["body"].as_graph()
+        with self._subgraph(node, "body", list(map(formal, [_count(source, 0), *carried]))) as body:
+            results = walk(source, body.inputs)
+            (proceed,) = _tensors(results[:1] or [None])
+            goes_on = proceed is body.inputs[1] or integers_of(proceed) == [1]
+            if proceed.shape is not None:
+                results[0] = self._builder.reshape(proceed, static_shape(carried[0]))
+            _finish(body, results)
+            _check_alike(carried, body.outputs[: len(carried)], "from one trip to the next")
+            stacks = [_stack(row, trips, 0) for row in body.outputs[len(carried) :]]
+            if stacks and not (goes_on and integers_of(carried[0]) == [1]):
+                raise Refusal(
+                    "it can stop early, so the length of what it stacks depends on the data",
+                    "Export the model with a loop that always makes all its trips",
+                )
+        outputs = [*map(formal, carried[1:]), *stacks]
+        return self._add(node, [constant(trips, np.int64), *carried], {"body": body}, outputs)
+
+    def _unroll_loop(
+        self, node: ir.Node, trips: int, carried: Sequence[Item | None], walk: Walk
+    ) -> list[Item | None] | None:
+        """None unless each trip's condition is a constant, and all that it makes has a shape."""
+        source, builder = node.attributes["body"].as_graph(), self._builder
+        size, rows = 1 + sum(1 for _ in source.all_nodes()), []
+        for trip in range(trips):
+            proceed = integers_of(_tensors(carried[:1])[0])
+            if proceed == [0]:
+                break
+            if proceed is None or self._unrolled + size * (trips - trip) > MAX_UNROLLED_NODES:
+                return None
+            self._unrolled += size
+            results = walk(source, [_count(source, trip), *carried])
+            made = [v for item in results for v in (item if isinstance(item, list) else [item])]
+            if len(results) < len(carried) or any(v is None or v.shape is None for v in made):
+                return None
+            carried, row = results[: len(carried)], results[len(carried) :]
+            rows.append([builder.op("Unsqueeze", value, integers([0])) for value in _tensors(row)])
+        results = [*carried[1:], *(builder.concat(parts, 0) for parts in zip(*rows, strict=True))]
+        return results if len(results) >= len(node.outputs) else None
+
+    @contextmanager
+    def _subgraph(self, node: ir.Node, role: str, inputs: list[ir.Value]) -> Iterator[ir.Graph]:
+        """What is built meanwhile goes into a new graph."""
+        graph = ir.Graph(inputs, [], nodes=[], name=f"{node.name}/{role}")
+        outer, self._builder.graph = self._builder.graph, graph
+        try:
+            yield graph
+        except Refusal:
+            _discard(graph)
+            raise
+        finally:
+            self._builder.graph = outer
+
+    def _add(
+        self,
+        original: ir.Node,
+        operands: list[ir.Value],
+        graphs: dict[str, ir.Graph],
+        outputs: list[ir.Value],
+    ) -> list[ir.Value]:
+        attributes = {**original.attributes, **graphs}
+        node = ir.node(original.op_type, operands, attributes, outputs=outputs, version=BASE_OPSET)
+        node.name = original.name
+        close(node)
+        try:
+            if len(outputs) < len(original.outputs):
+                raise Refusal("its subgraph has too few outputs")
+            check_consistency(node)
+        except Refusal:
+            detach(node)
+            raise
+        self._builder.graph.append(node)
+        return outputs
+
+
+def _tensors(items: Sequence[Item | None]) -> list[ir.Value]:
+    if not all(isinstance(item, ir.Value) for item in items):
+        raise Refusal("it passes on something other than a tensor", "Export the model without it")
+    return cast(list[ir.Value], list(items))
+
+
+def _check_condition(value: ir.Value) -> None:
+    if value.dtype != ir.DataType.BOOL or set(static_shape(value)) - {1}:
+        raise misfit([value], "its condition should be one bool")
+
+
+def _check_alike(first: Sequence[ir.Value], second: Sequence[ir.Value], when: str) -> None:
+    before, after = (
+        ", ".join(f"{format_shape(static_shape(v))} {str(v.dtype).lower()}" for v in values)
+        for values in (first, second)
+    )
+    if before != after:
+        raise Refusal(
+            f"its results change {when}: ({before}) and ({after})",
+            "Export the model so that they keep their shapes",
+        )
+
+
+def _finish(graph: ir.Graph, results: Sequence[Item | None]) -> None:
+    """Give a subgraph its outputs, or refuse it for the first layer in it that was refused."""
+    for value in _tensors(results):
+        copy = ir.node("Identity", [value], version=BASE_OPSET, name=graph.name, graph=graph)
+        copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+        add_output(graph, f"{graph.name}/result", copy.outputs[0])
+    remove_dead_nodes(graph)
+    for node in graph:
+        if blocker := node.meta.get(BLOCKER):
+            raise Refusal(f"inside it, {blocker.subject}: {blocker.cause}", blocker.remedy)
+    if any(value.shape is None for value in graph.outputs):
+        raise Refusal("it reads a tensor that can't be computed")
+
+
+def _discard(*graphs: ir.Graph) -> None:
+    for graph in graphs:
+        for node in graph:
+            detach(node)
+
+
+def _count(body: ir.Graph, trip: int) -> ir.Value:
+    """A Loop's counter, which some exporters declare as a list of one number."""
+    declared = body.inputs[0].shape if body.inputs else None
+    return constant([trip] if declared and len(declared) == 1 else trip, np.int64, name="trip")
+
+
+def _axes(scan: ir.Node, side: str, count: int) -> Sequence[int]:
+    names = f"scan_{side}_axes", f"scan_{side}_directions"
+    axes, directions = (scan.attributes.get_ints(name, [0] * count) for name in names)
+    if not len(axes) == len(directions) == count:
+        raise Refusal(f"it needs an axis and a direction for each of {count} {side}s")
+    return axes
+
+
+def _stack(row: ir.Value, trips: int, axis: int) -> ir.Value:
+    shape = list(static_shape(row))
+    if not -len(shape) - 1 <= axis <= len(shape):
+        raise misfit([row], f"it can't stack them along axis {axis}")
+    shape.insert(axis % (len(shape) + 1), trips)
+    return ir.Value(name=row.name, type=row.type, shape=ir.Shape(shape))
