@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
-from glowbridge.cpus.target import Emulation, FloatAbi, Helpers, ObjectFormat, Target
+from glowbridge.cpus.target import Emulation, Emulator, FloatAbi, Helpers, ObjectFormat, Target
 
 # Emulated seconds for a million multiply-adds.
 _SOFT_FLOAT, _HARD_FLOAT, _COMPILED = 2.0, 0.1, 0.002
@@ -83,7 +82,7 @@ _RV64GCV = Target(
     glow_flags=("-mcpu=generic-rv64", "-mattr=+m,+a,+f,+d,+c", "-mabi=lp64d"),
     vectors="RVV",
     emulation=Emulation(
-        "qemu",
+        "qemu-riscv64",
         "rv64,v=true,vlen=128",
         Helpers("riscv64", "baseline_rv64"),
         _HARD_FLOAT,
@@ -115,8 +114,8 @@ def _thumb(
     *,
     vectors: tuple[str, int] | None = None,
     glow: tuple[str, ...] = (),
-    emulator: Literal["unicorn", "qemu"] = "unicorn",
-    emulated: str | None = None,
+    emulated: str,
+    emulator: Emulator = "unicorn",
     bare_metal: bool = True,
 ) -> Iterator[Target]:
     """A 32-bit Arm CPU. `fpu` holds flags, and `vectors` a name and the number of registers."""
@@ -145,7 +144,7 @@ def _thumb(
             frame_slack=0,
             emulation=Emulation(
                 emulator,
-                emulated or cpu,
+                emulated,
                 _THUMB_HARD if hard else _THUMB_SOFT,
                 _SOFT_FLOAT if soft else _HARD_FLOAT,
             ),
@@ -204,7 +203,14 @@ ROWS = (
     *_thumb("cortex-m4", "thumbv7em", ("-mfpu=fpv4-sp-d16",), emulated="CORTEX_M4"),
     *_thumb("cortex-m7", "thumbv7em", _SINGLE_V5, glow=("-mattr=-fp64",), emulated="CORTEX_M7"),
     *_thumb("cortex-m33", "thumbv8m.main", _SINGLE_V5, emulated="CORTEX_M33"),
-    *_thumb("cortex-m55", "thumbv8.1m.main", (), vectors=("Helium", 8), emulator="qemu"),
+    *_thumb(
+        "cortex-m55",
+        "thumbv8.1m.main",
+        (),
+        vectors=("Helium", 8),
+        emulated="mps3-an547",
+        emulator="qemu-system-arm",
+    ),
     *_thumb(
         "cortex-a7",
         "thumbv7a",

@@ -5,6 +5,7 @@ from typing import Literal
 
 Optimize = Literal["speed", "size"]
 FloatAbi = Literal["hard", "softfp", "soft"]
+Emulator = Literal["unicorn", "wasmtime", "qemu-system-arm", "qemu-riscv64"]
 ObjectFormat = Literal["ELF", "COFF", "Mach-O", "wasm"]
 
 
@@ -20,8 +21,8 @@ class Helpers:
 
 @dataclass(frozen=True)
 class Emulation:
-    emulator: Literal["unicorn", "qemu", "wasmtime"]
-    cpu: str  # in the emulator's words
+    emulator: Emulator
+    cpu: str  # or board, in the emulator's words
     helpers: Helpers
     seconds: float  # roughly, for a million multiply-adds; it scales the verifier's budget
 

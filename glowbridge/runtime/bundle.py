@@ -1,7 +1,8 @@
 """The object that `glowbridge.compile` and `glowbridge.load` return."""
 
 import threading
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from glowbridge.network import Array
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.runner import IndexOutOfRangeError, Runner
+from glowbridge.runtime.text import TextRunner
 
 
 class Bundle:
@@ -22,10 +24,13 @@ class Bundle:
     are optional. A call that fails leaves the state as it was.
     """
 
-    def __init__(self, path: Path, manifest: Manifest, runner: Runner) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, runner: Runner, text: TextRunner | None = None
+    ) -> None:
         self.path = path  # the folder
         self.manifest = manifest
         self._runner = runner
+        self._text = text
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -47,6 +52,62 @@ class Bundle:
         """Give the state its initial value."""
         with self._lock:
             self._runner.reset()
+
+    def encode(self, text: str | bytes) -> list[int]:
+        """The token ids of a text, special tokens included, neither padded nor truncated."""
+        with self._handling_text() as runner:
+            return runner.encode(text)
+
+    def run_text(self, text: str | bytes) -> dict[str, Array]:
+        """The outputs for a text, from the initial state. Truncating it gives a warning."""
+        with self._handling_text() as runner:
+            outputs, dropped = runner.run(text)
+        if dropped:
+            message = f"the text was truncated: {dropped} of its tokens don't fit the model"
+            warnings.warn(message, stacklevel=2)
+        return outputs
+
+    def generate(
+        self,
+        prompt: str | bytes,
+        max_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        beams: int | None = None,
+        length_penalty: float | None = None,
+    ) -> str:
+        """The new text, from the initial state. The keywords are `glowbridge generate`'s flags."""
+        characters: list[str] = []
+        self._generate(
+            prompt,
+            characters.append,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            beams=beams,
+            length_penalty=length_penalty,
+        )
+        return "".join(characters)
+
+    def _generate(self, prompt: str | bytes, write: Callable[[str], None], **how: object) -> None:
+        with self._handling_text() as runner:
+            runner.generate(prompt, write, **how)
+
+    @contextmanager
+    def _handling_text(self) -> Iterator[TextRunner]:
+        if self._text is None:
+            raise BundleError(
+                f"this machine can't run the bundle, which is for {self.manifest.target}"
+                if self.manifest.text
+                else f"{self.manifest.name} has no tokenizer; compile it with --tokenizer FILE"
+            )
+        with self._lock:
+            yield self._text
 
     @property
     def _emulator(self) -> EmulatedRunner | None:

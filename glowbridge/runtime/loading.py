@@ -13,7 +13,9 @@ from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.foreign import ForeignRunner, obstacle, target_of
 from glowbridge.runtime.host import HostRunner
 from glowbridge.runtime.module import ModuleRunner
+from glowbridge.runtime.regions import RegionRunner
 from glowbridge.runtime.runner import Runner
+from glowbridge.runtime.text import TextRunner
 from glowbridge.targets import runs_here
 
 
@@ -42,7 +44,9 @@ def load(
             runner = (ModuleRunner if pybind else HostRunner)(folder, manifest, Path(scratch))
         else:
             runner = EmulatedRunner(folder, manifest, target, Path(scratch), call_seconds)
+    if manifest.text is None or not isinstance(runner, RegionRunner):
         return Bundle(folder, manifest, runner)
+    return Bundle(folder, manifest, runner, TextRunner(folder, manifest, runner.weights, target))
 
 
 def load_if_runnable(path: Path) -> Bundle:

@@ -82,6 +82,10 @@ class RegionRunner:
             self._inputs[name][...] = 0
         self.reset()
 
+    @property
+    def weights(self) -> Bytes:
+        return self._regions.constant.contents
+
     def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
         with self._given(inputs) as overwritten:
             self._check(self._loader.step() if carry else self._loader.run())

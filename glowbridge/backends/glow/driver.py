@@ -60,12 +60,14 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
 
 def _arguments(entry: str, build: BuildOptions, options: GlowOptions) -> list[str]:
     target = build.target
+    if target.object_format != "ELF":
+        raise UsageError(
+            f"--backend glow makes only ELF objects, and --target {target.name} needs "
+            f"{target.object_format}; use --backend builtin"
+        )
     own = [
         *("-backend=CPU", f"-model={_MODEL}", "-emit-bundle=.", "-bundle-api=static"),
-        *(
-            f"-network-name={_STEM}",
-            f"-main-entry-name={entry}",
-        ),
+        *(f"-network-name={_STEM}", f"-main-entry-name={entry}"),
         f"-relocation-model={'pic' if target.position_independent else 'static'}",
         *(f"-target={target.triple}", *target.glow_flags),
         "-const-fold-ops=false",  # which would store what `splat_numbers` leaves to run time

@@ -1,7 +1,6 @@
 """Counts the instructions that Unicorn executes, which are not cycles."""
 
 import ctypes
-import shutil
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -56,8 +55,8 @@ def count_instructions(cpu: Uc, machine: str, code: range, run: Callable[[], obj
 @cache
 def _counter() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        source = Path(shutil.copy(Path(__file__).with_name("counter.cpp"), scratch))
-        code, library = source.with_suffix(".o"), source.with_suffix(".so")
+        source = Path(__file__).with_name("counter.cpp")
+        code, library = Path(scratch, "counter.o"), Path(scratch, "counter.so")
         toolchain.compile_object(source, code, resolve_target("host"), ["-O2"])
         toolchain.link_shared([code], library)
         return ctypes.CDLL(str(library))

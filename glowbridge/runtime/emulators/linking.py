@@ -39,10 +39,11 @@ def link(linker: Sequence[str], objects: Sequence[Path], target: Target) -> Path
 
 
 def link_elf(
-    objects: Sequence[Path], functions: Sequence[str], target: Target
+    objects: Sequence[Path], functions: Sequence[str], target: Target, placement: Sequence[str] = ()
 ) -> tuple[Path, dict[str, int]]:
     """A static program that starts at the first function, and the address of each."""
     flags = ["-static", "-z", "separate-loadable-segments", f"--entry={functions[0]}"]
+    flags += placement
     path = link(["ld.lld", *flags, *(f"--undefined={name}" for name in functions)], objects, target)
     table = ELFFile(io.BytesIO(path.read_bytes())).get_section_by_name(".symtab")
     assert isinstance(table, SymbolTableSection)

@@ -1,14 +1,13 @@
-"""CPUs that Unicorn lacks, in a QEMU user-mode process that shares the regions with this one."""
+"""CPUs that Unicorn lacks, in a QEMU process that shares one sparse file of memory with this."""
 
 import mmap
 import os
 import resource
-import shutil
 import signal
 import struct
 import subprocess
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -25,8 +24,49 @@ from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.runner import FaultError
 from glowbridge.targets import Target
 
-_REQUEST, _ANSWER = struct.Struct("<5Q"), struct.Struct("<2Q")  # as server.cpp has them
-_MAPPINGS = 4  # three regions and a stack
+# As server.hpp has them.
+_REQUEST, _ANSWER = struct.Struct("<5Q"), struct.Struct("<2Q")
+_RETURNED, _BAD_ACCESS = 0, 1
+_START = "glowbridge_start"
+
+_SHARED_SIZE = 2 << 30  # the board's DDR
+_DDR, _PROGRAM_SIZE = 0x6000_0000, 16 << 20  # at whose start the board's program lies
+
+_Launch = tuple[list[str | Path], dict[str, int]]  # QEMU's arguments, and the functions' addresses
+
+
+def _as_process(
+    objects: Sequence[Path], names: Sequence[str], target: Target, file: int
+) -> _Launch:
+    assert target.emulation is not None
+    macros = {"SHARED_FILE": file, "SHARED_SIZE": _SHARED_SIZE}
+    server = _compile_server("server_linux.cpp", macros, target, objects[0].parent)
+    program, functions = link_elf([*objects, server], names, target)
+    return ["-cpu", target.emulation.cpu, program], functions
+
+
+def _on_board(objects: Sequence[Path], names: Sequence[str], target: Target, file: int) -> _Launch:
+    assert target.emulation is not None
+    folder = objects[0].parent
+    macros = {"DDR": _DDR, "PROGRAM_SIZE": _PROGRAM_SIZE}
+    server = _compile_server("server_mps3.cpp", macros, target, folder)
+    program, functions = link_elf([*objects, server], names, target, [f"--image-base={_DDR}"])
+    reset_vector = folder / "glowbridge_reset.bin"
+    reset_vector.write_bytes(struct.pack("<2I", _DDR + _PROGRAM_SIZE, functions[_START]))
+    memory = f"id=ddr,size={_SHARED_SIZE},mem-path=/proc/self/fd/{file},share=on"
+    return [
+        *("-machine", f"{target.emulation.cpu},memory-backend=ddr"),
+        *("-object", f"memory-backend-file,{memory}"),
+        *("-nodefaults", "-display", "none", "-nic", "none", "-semihosting"),
+        *("-kernel", reset_vector.name, "-device", f"loader,file={program.name}"),
+    ], functions
+
+
+def _compile_server(source: str, macros: Mapping[str, int], target: Target, folder: Path) -> Path:
+    server = folder / "glowbridge_server.o"
+    flags = ["-O1", *(f"-D{name}={value}u" for name, value in macros.items())]
+    toolchain.compile_object(Path(__file__).with_name(source), server, target, flags)
+    return server
 
 
 class QemuMachine:
@@ -36,44 +76,45 @@ class QemuMachine:
         self, objects: Sequence[Path], manifest: Manifest, target: Target, seconds: float
     ) -> None:
         assert target.emulation is not None
-        self._seconds = seconds
-        source = objects[0].with_name("glowbridge_server.cpp")
-        shutil.copy(Path(__file__).with_name("server.cpp"), source)
-        server = source.with_suffix(".o")
-        toolchain.compile_object(source, server, target, ["-O1", f"-DGAP={GAP}"])
-        functions = ["glowbridge_serve", "glowbridge_map", *loader_functions(manifest)]
-        program, self._functions = link_elf([*objects, server], functions, target)
-
+        self._name, self._seconds = target.emulation.emulator, seconds
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close)
-        self._files = [os.memfd_create("glowbridge") for _ in range(_MAPPINGS)]
-        for file in self._files:
-            cleanup.callback(os.close, file)
-        self._name = f"qemu-{target.machine}"
+        file = os.memfd_create("glowbridge")
+        cleanup.callback(os.close, file)
+        os.ftruncate(file, _SHARED_SIZE)
+        self._shared = np.frombuffer(mmap.mmap(file, _SHARED_SIZE), np.uint8)
+        self._free = _PROGRAM_SIZE + GAP
+
+        launch = _on_board if self._name == "qemu-system-arm" else _as_process
+        names = [_START, "glowbridge_map", *loader_functions(manifest)]
+        arguments, self._functions = launch(objects, names, target, file)
         self._process = cleanup.enter_context(
             subprocess.Popen(
-                [self._name, "-cpu", target.emulation.cpu, program],
+                [self._name, *arguments],
                 bufsize=0,
+                cwd=objects[0].parent,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=self._files,
+                pass_fds=[file],
             )
         )
         cleanup.callback(self._process.kill)
         resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
 
     def map(self, size: int, writable: bool) -> tuple[int, Bytes]:
-        file = self._files.pop()
-        os.ftruncate(file, size)
-        rights = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        offset, self._free = self._free, self._free + size + GAP
+        if self._free > _SHARED_SIZE:
+            raise BundleError(f"the bundle's regions are too large for {self._name}'s 2 GiB")
         try:
-            address = self._request("glowbridge_map", [file, size, rights], 0)
-        except FaultError as error:
-            raise ToolError(f"{self._name} can't run this target: {self._errors()}") from error
-        if address % self.page_size:
-            raise BundleError(f"the bundle's regions are too large for {self._name}'s memory")
-        return address, np.frombuffer(mmap.mmap(file, size), np.uint8)
+            address = self._request("glowbridge_map", [offset, size, writable], 0)
+        except (FaultError, BadAccess) as error:
+            assert self._process.stderr is not None
+            said = self._process.stderr.read().decode(errors="replace").strip()
+            raise ToolError(
+                f"{self._name} didn't start; it needs version 7 or later: {said}"
+            ) from error
+        return address, self._shared[offset : offset + size]
 
     def call(self, function: str, arguments: Sequence[int], stack_top: int) -> int:
         return int(np.uint64(self._request(function, arguments, stack_top)).astype(np.int32))
@@ -86,7 +127,7 @@ class QemuMachine:
         requests, answers = process.stdin, process.stdout
         assert requests is not None and answers is not None
         if process.poll() is not None:
-            raise FaultError(f"{self._name} has ended; load the bundle again")
+            raise FaultError(f"it has ended {self._name}; load the bundle again")
         with suppress(BrokenPipeError):
             requests.write(_REQUEST.pack(*arguments, self._functions[function], stack_top))
         answer = bounded(
@@ -95,16 +136,14 @@ class QemuMachine:
         if len(answer) < _ANSWER.size:
             cause = signal.strsignal(-status) if (status := process.wait()) < 0 else "an exit"
             raise FaultError(f"{self._name} stopped it ({cause})")
-        faulted, value = _ANSWER.unpack(answer)
-        if faulted:
-            process.wait()
+        outcome, value = _ANSWER.unpack(answer)
+        if outcome == _RETURNED:
+            return int(value)
+        process.wait()
+        if outcome == _BAD_ACCESS:
             raise BadAccess(value, "read or wrote")
-        return int(value)
+        raise FaultError("it stopped on an illegal instruction, a misaligned access or a trap")
 
     def _processor_time(self) -> float:
         fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")  # user and system
-
-    def _errors(self) -> str:
-        assert self._process.stderr is not None
-        return self._process.stderr.read().decode(errors="replace").strip()

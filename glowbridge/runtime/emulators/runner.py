@@ -29,8 +29,8 @@ def missing(target: Target) -> str | None:
     """What has to be installed before the target's emulator can run; None if nothing."""
     assert target.emulation is not None
     emulator = target.emulation.emulator
-    if emulator == "qemu" and not shutil.which(f"qemu-{target.machine}"):
-        return f"it needs qemu-{target.machine} on PATH; install QEMU's user mode (qemu-user)"
+    if emulator.startswith("qemu") and not shutil.which(emulator):
+        return f"it needs {emulator} on PATH; install QEMU"
     if emulator == "wasmtime" and not importlib.util.find_spec("wasmtime"):
         return "it needs wasmtime; run `pip install 'glowbridge[wasm]'`"
     return None
@@ -47,7 +47,7 @@ class EmulatedRunner(RegionRunner):
         self._target = target
         weights = read_file(folder, manifest, f"{manifest.name}.weights.bin")
         objects = build_objects(folder, manifest, target, scratch)
-        self._emulated = _start(objects, manifest, target, seconds)
+        self._emulated = start_loader(objects, manifest, target, seconds)
         super().__init__(manifest, weights, self._emulated.regions, self._emulated)
 
     @property
@@ -70,7 +70,9 @@ class EmulatedRunner(RegionRunner):
         )
 
 
-def _start(objects: list[Path], manifest: Manifest, target: Target, seconds: float) -> _Emulated:
+def start_loader(
+    objects: list[Path], manifest: Manifest, target: Target, seconds: float
+) -> _Emulated:
     from glowbridge.runtime.emulators.machine import MachineLoader
 
     assert target.emulation is not None
@@ -79,7 +81,7 @@ def _start(objects: list[Path], manifest: Manifest, target: Target, seconds: flo
             from glowbridge.runtime.emulators.unicorn import UnicornMachine
 
             return MachineLoader(UnicornMachine(objects, manifest, target, seconds), manifest)
-        case "qemu":
+        case "qemu-system-arm" | "qemu-riscv64":
             from glowbridge.runtime.emulators.qemu import QemuMachine
 
             return MachineLoader(QemuMachine(objects, manifest, target, seconds), manifest)

@@ -1,0 +1,94 @@
+// The server as firmware for the Cortex-M55 of an MPS3 AN547 board, whose DDR is the shared file.
+// It talks through semihosting, and guards the regions with the MPU.
+#include "server.hpp"
+
+extern "C" Word glowbridge_semihost(Word operation, const Word *arguments);
+
+__asm__(R"(
+  .text
+  .thumb_func
+  glowbridge_semihost:
+    bkpt 0xab
+    bx lr
+  .thumb_func
+  glowbridge_call:
+    push {r4, lr}
+    mov r4, sp
+    ldrd r3, r12, [r3]
+    mov sp, r12
+    blx r3
+    mov sp, r4
+    pop {r4, pc}
+)");
+
+namespace {
+
+enum Operation : Word { kOpen = 1, kWrite = 5, kRead = 6, kExit = 0x18 };
+enum Register : Word {
+  kVectorTable = 0xe000ed08,
+  kFaultStatus = 0xe000ed28,
+  kFaultAddress = 0xe000ed34,
+  kCoprocessorAccess = 0xe000ed88,
+  kMpuControl = 0xe000ed94,
+  kMpuNumber = 0xe000ed98,
+  kMpuBase = 0xe000ed9c,
+  kMpuLimit = 0xe000eda0,
+  kMpuAttributes = 0xe000edc0,
+};
+
+volatile Word &at(Register place) { return *reinterpret_cast<volatile Word *>(place); }
+
+Word input, output, regions;
+
+template <Word kSize>
+Word open(const char (&path)[kSize], Word mode) {
+  const Word arguments[] = {address(path), mode, kSize - 1};
+  return glowbridge_semihost(kOpen, arguments);
+}
+
+void allow(Word start, Word size, bool writable) {
+  constexpr Word kReadOnly = 4, kEnabled = 1, kGranule = 32;
+  at(kMpuNumber) = regions++;
+  at(kMpuBase) = start | (writable ? 0 : kReadOnly);
+  at(kMpuLimit) = (start + size - kGranule) | kEnabled;
+}
+
+void on_fault() {
+  constexpr Word kAddressIsValid = 0x80;
+  answer(at(kFaultStatus) & kAddressIsValid ? kBadAccess : kTrapped, at(kFaultAddress));
+  glowbridge_semihost(kExit, nullptr);
+}
+
+// With no other handler enabled, every fault becomes a hard fault, the fourth entry.
+alignas(1024) void (*const kVectors[])() = {nullptr, nullptr, nullptr, on_fault};
+
+}  // namespace
+
+bool glowbridge_receive(void *bytes, Word size) {
+  const Word arguments[] = {input, address(bytes), size};
+  return glowbridge_semihost(kRead, arguments) == 0;  // the bytes left unread
+}
+
+void glowbridge_send(const void *bytes, Word size) {
+  const Word arguments[] = {output, address(bytes), size};
+  glowbridge_semihost(kWrite, arguments);
+}
+
+extern "C" Word glowbridge_map(Word offset, Word size, Word writable) {
+  allow(DDR + offset, size, writable);
+  return DDR + offset;
+}
+
+extern "C" void glowbridge_start() {
+  constexpr Word kFloatsAndVectors = 0xf << 20, kNormalMemory = 0x44, kReadMode = 1, kAppend = 9;
+  at(kCoprocessorAccess) = kFloatsAndVectors;
+  at(kVectorTable) = address(kVectors);
+  at(kMpuAttributes) = kNormalMemory;
+  allow(DDR, PROGRAM_SIZE, true);
+  at(kMpuControl) = 1;
+  __asm__ volatile("dsb; isb" ::: "memory");
+  input = open("/dev/stdin", kReadMode);
+  output = open("/dev/stdout", kAppend);
+  serve();
+  glowbridge_semihost(kExit, nullptr);
+}

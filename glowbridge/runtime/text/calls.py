@@ -1,0 +1,66 @@
+"""The arguments and results of the C functions."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from glowbridge.bundle.compiled import Status
+from glowbridge.bundle.text import TextStatus
+from glowbridge.errors import InputError
+from glowbridge.runtime.regions import Bytes
+
+_PROBLEMS: dict[int, str] = {
+    Status.INDEX_OUT_OF_RANGE: "an index in the model is out of range; is the text too long for it?",
+    TextStatus.INVALID_UTF8: "the text is not valid UTF-8",
+    TextStatus.UNKNOWN_TEXT: "the text holds something that is not in the vocabulary",
+    TextStatus.EMPTY_TEXT: "the text is empty; the model needs at least one token",
+    TextStatus.RUN_TOO_LONG: "the text has over 128 combining marks, or spaces to strip, in a row",
+    TextStatus.OUTPUT_TOO_SMALL: "the result is too long; lower --max-tokens",
+    TextStatus.WORKSPACE_TOO_SMALL: "there is too little memory; lower --beams or --max-tokens",
+    TextStatus.TEXT_TOO_LONG: "the text has more tokens than the encoder takes; "
+    "split it, or compile the encoder with a longer --shape",
+}
+
+
+class Memory(ctypes.Structure):
+    """C's `glowbridge_memory`."""
+
+    _fields_ = (
+        ("weights", ctypes.c_void_p),
+        ("mutable_region", ctypes.c_void_p),
+        ("activations", ctypes.c_void_p),
+        ("workspace", ctypes.c_void_p),
+        ("workspace_size", ctypes.c_size_t),
+    )
+
+    def with_workspace(self, size: int) -> "Memory":
+        memory = Memory.from_buffer_copy(self)
+        try:
+            memory.block = block = np.empty(size, np.uint8)  # pages that stay unused cost nothing
+        except (MemoryError, ValueError, OverflowError):
+            raise InputError(_PROBLEMS[TextStatus.WORKSPACE_TOO_SMALL]) from None
+        memory.workspace, memory.workspace_size = block.ctypes.data, size
+        return memory
+
+    @classmethod
+    def of(cls, *regions: Bytes) -> "Memory":
+        return cls(*(region.ctypes.data for region in regions))
+
+
+def size_from(function: Any, *arguments: Any) -> int:
+    """Call a function that returns a `size_t`."""
+    function.restype = ctypes.c_size_t
+    return int(function(*arguments))
+
+
+def as_utf8(text: str | bytes) -> bytes:
+    """A lone surrogate, which is how Python holds a bad byte, stays invalid."""
+    if not isinstance(text, str | bytes):
+        raise InputError(f"a text is a str or bytes, not a {type(text).__name__}")
+    return text.encode(errors="surrogatepass") if isinstance(text, str) else text
+
+
+def check(status: int) -> None:
+    if status != Status.SUCCESS:
+        raise InputError(_PROBLEMS.get(status, f"the bundle returned the code {status}"))

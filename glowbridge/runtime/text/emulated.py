@@ -1,0 +1,78 @@
+"""Runs a text loader under its target's emulator, through driver.cpp."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from glowbridge.bundle.compiled import aligned
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.runtime.emulators.runner import CALL_SECONDS, start_loader
+from glowbridge.runtime.regions import Bytes, Region
+from glowbridge.runtime.text.decoding import Decoding
+from glowbridge.runtime.text.sources import Sources, loader_files
+from glowbridge.targets import Target
+
+_DRIVER = "glowbridge_text"
+_OUTPUT_SIZE = 1 << 20
+
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("decoding", Decoding),
+        ("text_size", ctypes.c_uint32),
+        ("output_size", ctypes.c_uint32),
+        ("workspace_size", ctypes.c_uint32),
+        ("dropped", ctypes.c_uint32),
+    )
+
+
+class EmulatedLoader:
+    def __init__(self, sources: Sources, manifest: Manifest, weights: Bytes, target: Target):
+        self._sources, self._manifest = sources, manifest
+        self._weights, self._target = weights, target
+
+    def run_text(self, text: bytes) -> tuple[int, int, Region]:
+        status, mutable = self._call(_Request(text_size=len(text)), text)
+        answer = _Request.from_buffer_copy(mutable.contents.data, self._manifest.memory.mutable)
+        return status, answer.dropped, mutable
+
+    def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
+        status, mutable = self._call(_Request(decoding, len(prompt), _OUTPUT_SIZE), prompt)
+        start = self._manifest.memory.mutable + ctypes.sizeof(_Request) + len(prompt)
+        # The text may hold zeros itself, but never the 0xFF that fills the rest of the region.
+        output = mutable.contents[start : start + _OUTPUT_SIZE].tobytes().rstrip(b"\xff")
+        write(output[:-1].decode())
+        return status
+
+    def _call(self, request: _Request, text: bytes) -> tuple[int, Region]:
+        manifest, start = self._manifest, self._manifest.memory.mutable
+        macros = {
+            "NAME": manifest.name,
+            "HEADER": f'"{manifest.name}.text.h"',
+            "MUTABLE_SIZE": start,
+            "GENERATES": int(request.output_size > 0),
+        }
+        driver = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        driver += Path(__file__).with_name("driver.cpp").read_text("utf-8")
+        sources = Sources({**self._sources.files, f"{_DRIVER}.cpp": driver.encode()})
+        with sources.objects([f"{_DRIVER}.cpp", *loader_files(manifest)], self._target) as objects:
+
+            def call(*, measuring: bool) -> tuple[int, Region]:
+                given = bytes(request) + text
+                size = aligned(start + len(given) + request.output_size + request.workspace_size)
+                memory = manifest.memory.model_copy(update={"mutable": size})
+                program = manifest.model_copy(update={"name": _DRIVER, "memory": memory})
+                loader = start_loader(objects, program, self._target, CALL_SECONDS)
+                constant, mutable, _ = loader.regions
+                constant.contents[:] = self._weights
+                mutable.contents[start : start + len(given)] = np.frombuffer(given, np.uint8)
+                result = loader.step() if measuring else loader.run()
+                for region in loader.regions:
+                    region.check_guards()
+                self._loader = loader  # whose memory the result views
+                return result, mutable
+
+            request.workspace_size, _ = call(measuring=True)
+            return call(measuring=False)

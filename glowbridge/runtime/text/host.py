@@ -1,0 +1,58 @@
+"""Runs a text loader in this process."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_size_t
+
+import numpy as np
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.runtime.regions import Bytes, Region, guarded_size, region_sizes
+from glowbridge.runtime.text.calls import Memory, size_from
+from glowbridge.runtime.text.decoding import Decoding
+from glowbridge.runtime.text.sources import Sources, loader_files
+
+_Writer = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, c_size_t)
+_STOP = -1
+
+
+class HostLoader:
+    def __init__(self, sources: Sources, manifest: Manifest, weights: Bytes) -> None:
+        self._name, self._library = manifest.name, sources.library(loader_files(manifest))
+        _, *writable = region_sizes(manifest.memory).items()
+        self._regions = [
+            Region.within(title, np.empty(guarded_size(size), np.uint8), size)
+            for title, size in writable
+        ]
+        self._weights = weights  # keeps the pointer valid
+        self._memory = Memory.of(weights, *(region.contents for region in self._regions))
+
+    def run_text(self, text: bytes) -> tuple[int, int, Region]:
+        size, dropped = c_size_t(len(text)), c_size_t()
+        needed = size_from(self._library[f"{self._name}_encode_workspace_size"], size)
+        status = self._call("run_text", needed, text, size, byref(dropped))
+        return status, dropped.value, self._regions[0]
+
+    def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
+        raised: list[BaseException] = []
+
+        def writer(_user: int, character: int, length: int) -> int:
+            try:
+                write(ctypes.string_at(character, length).decode())
+            except BaseException as error:  # which can't pass through C
+                raised.append(error)
+            return _STOP if raised else 0
+
+        size, how = c_size_t(len(prompt)), byref(decoding)
+        needed = size_from(self._library[f"{self._name}_generate_workspace_size"], size, how)
+        status = self._call("generate", needed, prompt, size, how, _Writer(writer), None)
+        if raised:
+            raise raised[0]
+        return status
+
+    def _call(self, function: str, workspace_size: int, *arguments: object) -> int:
+        memory = self._memory.with_workspace(workspace_size)
+        status = int(self._library[f"{self._name}_{function}"](byref(memory), *arguments))
+        for region in self._regions:
+            region.check_guards()
+        return status

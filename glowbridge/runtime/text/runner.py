@@ -1,0 +1,65 @@
+"""What a Bundle does with text."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import TextStatus
+from glowbridge.errors import BundleError
+from glowbridge.network import Array
+from glowbridge.runtime.regions import Bytes
+from glowbridge.runtime.text.calls import as_utf8, check
+from glowbridge.runtime.text.decoding import parse_decoding
+from glowbridge.runtime.text.emulated import EmulatedLoader
+from glowbridge.runtime.text.host import HostLoader
+from glowbridge.runtime.text.sources import Sources
+from glowbridge.runtime.text.tokenizer import Tokenizer
+from glowbridge.targets import Target, runs_here
+
+
+class TextRunner:
+    """Shares the bundle's weights, and has its own state. It builds each part on first use."""
+
+    def __init__(self, folder: Path, manifest: Manifest, weights: Bytes, target: Target) -> None:
+        assert manifest.text is not None
+        self._manifest, self._text = manifest, manifest.text
+        self._weights, self._target = weights, target
+        self._sources = Sources.read(folder, manifest)
+
+    def encode(self, text: str | bytes) -> list[int]:
+        return self._tokenizer.encode(text)
+
+    def run(self, text: str | bytes) -> tuple[dict[str, Array], int]:
+        """The outputs, and how many tokens were cut off."""
+        if self._text.encoder is not None:
+            raise BundleError(f"{self._manifest.name} is a translator; call generate")
+        status, dropped, mutable = self._loader.run_text(as_utf8(text))
+        self._check(status, text)
+        return {t.name: mutable.view(t).copy() for t in self._manifest.outputs}, dropped
+
+    def generate(self, prompt: str | bytes, write: Callable[[str], None], **how: object) -> None:
+        if not self._text.generates:
+            raise BundleError(
+                f"{self._manifest.name} can't generate: that needs state that carries from token "
+                f"to token, and an output with a score for each of the {self._text.vocabulary} "
+                "tokens; compile it without --no-state, or pair its state with --state IN=OUT"
+            )
+        decoding = parse_decoding(self._text.stop_token, **how)
+        self._check(self._loader.generate(as_utf8(prompt), decoding, write), prompt)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        """The one that reads a caller's text."""
+        return Tokenizer(self._sources, self._text.encoder or self._manifest.name)
+
+    @cached_property
+    def _loader(self) -> HostLoader | EmulatedLoader:
+        if runs_here(self._target):
+            return HostLoader(self._sources, self._manifest, self._weights)
+        return EmulatedLoader(self._sources, self._manifest, self._weights, self._target)
+
+    def _check(self, status: int, text: str | bytes) -> None:
+        if status == TextStatus.UNKNOWN_TEXT:
+            self.encode(text)  # which names the culprit
+        check(status)

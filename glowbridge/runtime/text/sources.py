@@ -1,0 +1,65 @@
+"""Builds a text bundle's C++ for a CPU."""
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+from glowbridge import toolchain
+from glowbridge.bundle.folder import read_file
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.errors import BundleError
+from glowbridge.targets import Target, resolve_target
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Copies, so that nothing that later happens to the bundle's folder reaches a build."""
+
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def read(cls, folder: Path, manifest: Manifest) -> Self:
+        ends = (".h", ".hpp", ".cpp", ".o", ".weights.bin")
+        names = {name for name in manifest.checksums if name.endswith(ends)}
+        names.discard(f"{manifest.name}.weights.bin")  # those are in memory already
+        return cls({name: read_file(folder, manifest, name) for name in names})
+
+    @contextmanager
+    def objects(self, names: Sequence[str], target: Target) -> Iterator[list[Path]]:
+        """The object of each named file, in a new folder."""
+        with TemporaryDirectory(prefix="glowbridge-") as scratch:
+            for name, contents in self.files.items():
+                Path(scratch, name).write_bytes(contents)
+            yield [_compiled(Path(scratch, name), target) for name in names]
+
+    def library(self, names: Sequence[str]) -> ctypes.CDLL:
+        """The named files, loaded into this process."""
+        with self.objects(names, resolve_target("host")) as objects:
+            path = objects[0].with_suffix(".so")
+            toolchain.link_shared(objects, path)
+            try:
+                return ctypes.CDLL(str(path))
+            except OSError as error:
+                raise BundleError(f"can't load {names[0]}: {error}") from error
+
+
+def loader_files(manifest: Manifest) -> list[str]:
+    """All that the text functions need, but the bundle's own weights."""
+    assert manifest.text is not None
+    ends = (".text.cpp", ".tokenizer.cpp", ".cpp", ".o")
+    names = [manifest.name + end for end in ends]
+    if encoder := manifest.text.encoder:
+        names += [encoder + end for end in (*ends, ".weights.cpp")]
+    return names
+
+
+def _compiled(path: Path, target: Target) -> Path:
+    if path.suffix == ".o":
+        return path
+    output = path.with_suffix(".cpp.o")
+    toolchain.compile_object(path, output, target, ["-O1"])
+    return output

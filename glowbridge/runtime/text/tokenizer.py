@@ -1,0 +1,49 @@
+"""A bundle's tokenizer. It is plain C++, so it runs here whatever the bundle's target is."""
+
+import ctypes
+from ctypes import byref, c_size_t
+
+from glowbridge.bundle.text import TextStatus
+from glowbridge.errors import InputError
+from glowbridge.runtime.text.calls import Memory, as_utf8, check, size_from
+from glowbridge.runtime.text.sources import Sources
+
+
+class Tokenizer:
+    def __init__(self, sources: Sources, name: str) -> None:
+        library = sources.library([f"{name}.tokenizer.cpp"])
+        self._encode = library[f"{name}_encode"]
+        self._workspace_size = library[f"{name}_encode_workspace_size"]
+
+    def encode(self, text: str | bytes) -> list[int]:
+        data = as_utf8(text)
+        status, ids = self.attempt(data)
+        if status == TextStatus.UNKNOWN_TEXT:
+            raise InputError(
+                f"the text holds {self._first_unknown(data)!r:.80}, which is not in the "
+                "vocabulary, and there is no unknown token to stand for it"
+            )
+        check(status)
+        return ids
+
+    def attempt(self, data: bytes) -> tuple[int, list[int]]:
+        """The status and the ids."""
+        size, count = c_size_t(len(data)), c_size_t(len(data))
+        memory = Memory().with_workspace(size_from(self._workspace_size, size))
+        status: int = TextStatus.OUTPUT_TOO_SMALL
+        while status == TextStatus.OUTPUT_TOO_SMALL:
+            ids = (ctypes.c_int32 * count.value)()
+            status = self._encode(byref(memory), data, size, ids, c_size_t(len(ids)), byref(count))
+        return status, ids[: count.value]
+
+    def _first_unknown(self, data: bytes) -> str:
+        """A word, or a character where the vocabulary is one of characters."""
+
+        def fails(piece: str) -> bool:
+            return self.attempt(piece.encode())[0] == TextStatus.UNKNOWN_TEXT
+
+        text = data.decode(errors="replace")
+        word = next(filter(fails, dict.fromkeys(text.split())), text)
+        characters = dict.fromkeys(word)
+        unknown = [*filter(fails, characters)]
+        return unknown[0] if 0 < len(unknown) < len(characters) else word
