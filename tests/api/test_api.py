@@ -1,6 +1,5 @@
 import gc
 import logging
-import platform
 import subprocess
 import sys
 
@@ -62,7 +61,7 @@ def test_two_bundles_share_a_folder(tmp_path):
 
 
 def test_a_bundle_for_another_cpu_is_returned_but_does_not_run(caplog):
-    other = "x86-64" if platform.machine() == "aarch64" else "aarch64"
+    other = "macos-arm64"
     bundle = glowbridge.compile(small_models.dense(), target=other)
     assert "unverified" in caplog.text
     with pytest.raises(glowbridge.BundleError, match=other):

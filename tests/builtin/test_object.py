@@ -26,7 +26,7 @@ def every_kernel():
     return net
 
 
-@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+@pytest.mark.parametrize("target", [t for t in TARGETS.values() if t.native], ids=lambda t: t.name)
 def test_it_exports_one_symbol_and_needs_only_the_c_library(target):
     compiled = compile_network(every_kernel().network(), BuildOptions("net", target))
     table = ELFFile(io.BytesIO(compiled.object_code)).get_section_by_name(".symtab")

@@ -1,6 +1,5 @@
 """Right bundles of awkward models pass, and the report says what was and wasn't shown."""
 
-import platform
 
 import numpy as np
 import onnx
@@ -106,7 +105,7 @@ def test_no_usable_input_is_unverified_until_there_is_an_example(verified):
 
 
 def test_a_bundle_for_another_cpu_is_written_but_unverified(verified, tmp_path):
-    other = "x86-64" if platform.machine() == "aarch64" else "aarch64"
+    other = "macos-arm64"
     assert verified(small_models.dense(), target=other).status == "unverified"
     assert (tmp_path / "net.o").exists()
 
@@ -120,3 +119,32 @@ def test_outputs_that_hide_errors_get_a_warning(verified):
     nodes = [node("MatMul", ["x", "w"], ["product"]), node("Tanh", ["product"], ["y"])]
     (warning,) = verified(model_of(nodes, {"x": [1, 4]}, {"y": [1, 3]}, weights)).warnings
     assert "'y' is saturated" in warning
+
+
+def test_state_is_exposed_in_an_unnamed_layer_beside_a_tensor_of_its_name(verified):
+    nodes = [
+        node("LSTM", ["x", "W", "R"], ["", "lstm_h"], hidden_size=8),
+        node("Neg", ["lstm_h"], ["y"]),
+    ]
+    weights = random_weights(W=(1, 32, 3), R=(1, 32, 8))
+    verification = verified(model_of(nodes, {"x": [2, 1, 3]}, {"y": [1, 1, 8]}, weights))
+    assert verification.status == "passed"
+    assert references(verification)["a stream of steps"].endswith("original with its state exposed")
+
+
+def test_undeclared_state_is_verified_against_the_repaired_model(verified):
+    model = small_models.recurrent(steps="time")
+    model.graph.node[0].input.extend(["", "lstm_h", "lstm_c"])
+    verification = verified(model, dim="time=2")
+    assert verification.status == "passed"
+    for check in ("runs after reset", "steps against one long run"):
+        assert references(verification)[check] == "ONNX Runtime on the repaired model"
+    assert "with its repairs" in verification.notes[0]
+
+
+def test_a_model_that_loads_but_only_runs_once_repaired(verified):
+    nodes = [node("Conv", ["x", "w"], ["y"], strides=[2])]
+    model = model_of(nodes, {"x": None}, {"y": None}, random_weights(w=(2, 2, 3, 3)))
+    verification = verified(model, shape="x=1x2x7x7")
+    assert verification.status == "passed"
+    assert references(verification) == {"runs": "ONNX Runtime on the repaired model"}
