@@ -105,6 +105,7 @@ def test_blockers_come_before_glow_starts(script, tmp_path):
         {"backend": "builtin"},
         {"backend": "other"},
         {"cc": "g++"},
+        {"target": "wasm32"},
         {"glow_arg": "--emit-bundle=elsewhere"},
         {"glow_timeout": 0},
         {"model_compiler": None, "glow_arg": "-g"},

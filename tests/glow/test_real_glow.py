@@ -107,6 +107,13 @@ def test_state_is_carried_and_the_same_input_gives_the_same_bytes(tmp_path):
         assert path.read_bytes() == (tmp_path / "b" / path.name).read_bytes(), path.name
 
 
+def test_nothing_of_glows_heap_reaches_the_weights(tmp_path):
+    lines = "\n".join(f"Softmax(x{rows})" for rows in (3, 40, 300))
+    model = graph("float[3,4] x3, float[40,4] x40, float[300,4] x300", lines)
+    build(model, output=tmp_path, name="net", verify=False)
+    assert not any((tmp_path / "net.weights.bin").read_bytes())
+
+
 PROGRAM = """
 #include <string.h>
 #include "one.h"

@@ -267,7 +267,9 @@ CASES = {
         Add(features, $w[1,4,5,2])
         negative = Clip(x, $f[-1;], $f[-.5;])
         Relu(negative)
-        Clip(negative, $f[0;], $f[1;])""",
+        Clip(negative, $f[0;], $f[1;])
+        positive = Relu(z)
+        Clip(positive, $f[-1;], $f[0;])""",
     ),
     "recurrence": (
         "float[3,2,4] x",

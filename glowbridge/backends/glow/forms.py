@@ -38,7 +38,7 @@ def _can_splat(number: Array, op_type: str) -> bool:
     if number.size > 1 or number.dtype != np.float32:
         return False
     # Glow makes a Clip of two such bounds, which is only safe around 0.
-    low = 0 if op_type == "Min" else -_LARGEST_SPLAT
+    low = np.finfo(np.float32).tiny if op_type == "Min" else -_LARGEST_SPLAT
     high = 0 if op_type == "Max" else _LARGEST_SPLAT
     return bool(low <= number.item() <= high)
 

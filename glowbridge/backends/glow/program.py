@@ -16,11 +16,14 @@ from glowbridge.errors import ToolError
 ENVIRONMENT_VARIABLE = "GLOW_MODEL_COMPILER"
 
 _LONGEST_MESSAGE = 600
+# Glow writes a constant that it never fills into the weights for each Softmax. With this, the C
+# library hands out zeros, so that the same model gives the same bytes.
+_ZEROED_HEAP = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _LOG_TAIL = 1 << 20
 # What Glow says before it aborts, the most telling first.
 _COMPLAINTS = (
     r"^Unsupported node found.*(?:\n\w+ : .*)*",
-    r"^In '.*' From '.*'\n.*",
+    r"^.*(?=\nFor comparison)",
     r"^Error message: (?:.*\n(?=[ \t]))*.*$",
     r"^F\d{4,8} [^\]]*\] .*$",
     r"^.*(?:LLVM ERROR|Assertion|what\(\)|Unknown command line argument|for the -).*$",
@@ -63,7 +66,7 @@ def run_program(
         process = subprocess.Popen(
             [program, *arguments],
             cwd=folder,
-            env={**os.environ, "TMPDIR": str(folder)},
+            env={**os.environ, "TMPDIR": str(folder), "GLIBC_TUNABLES": _ZEROED_HEAP},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,

@@ -111,7 +111,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Relu": lambda x: x.map("Relu") if x.dtype == FLOAT else x.at_least(0),
     "Round": _round,
     "Selu": _selu,
-    "Sign": lambda x: (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype),
+    "Sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
     "Softplus": _softplus,
     "Sub": operator.sub,
     "Sum": _chain(operator.add),
