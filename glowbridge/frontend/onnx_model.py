@@ -1,5 +1,6 @@
 """Reads an ONNX file or `ModelProto`, and says what is wrong with one that can't be read."""
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,21 +14,13 @@ from glowbridge.network import Array
 
 _OLDEST_OPSET = 7
 _MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
-_PYTORCH_FILE = "Export it to ONNX, or pass the nn.Module to glowbridge.compile in Python"
-# Where a signature lies, the signature, and what it shows the file to be.
-_OTHER_FORMATS = (
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
-    (0, b"PK\x03\x04", f"a zip archive such as PyTorch saves, not ONNX. {_PYTORCH_FILE}"),
-    (0, b"\x80\x02", f"a pickle such as PyTorch saves, not ONNX. {_PYTORCH_FILE}"),
-    (4, b"TFL3", "a TensorFlow Lite model, not ONNX. Convert it with tf2onnx"),
-)
 
 
 def from_file(path: Path, example_inputs: object) -> Source:
     proto = _parse(path)
     _check(proto, str(path))
     _load_external_data(proto, path)
-    return Source(proto, path.stem, "onnx", _name_examples(proto, example_inputs))
+    return Source(proto, path.stem, "onnx", name_examples(proto, example_inputs))
 
 
 def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
@@ -37,23 +30,16 @@ def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
             f"the ModelProto keeps tensor {tensor.name!r} in an external file. "
             "Pass the model's path, or load it with its external data"
         )
-    return Source(proto, proto.graph.name or "model", "onnx", _name_examples(proto, example_inputs))
+    return Source(proto, proto.graph.name or "model", "onnx", name_examples(proto, example_inputs))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
-        if path.is_dir():
-            raise ModelError(f"{path} is a folder. Pass the .onnx file itself")
-        if path.stat().st_size > _MAX_BYTES or not path.is_file():
+        if path.stat().st_size > _MAX_BYTES:
             raise ModelError(f"{path} is not an ONNX model, which is a file of at most 2 GiB")
         content = path.read_bytes()
     except OSError as error:
         raise ModelError(f"can't read {path}: {error.strerror}") from error
-    if not content:
-        raise ModelError(f"{path} is empty. Download or export the model again")
-    for offset, signature, explanation in _OTHER_FORMATS:
-        if content.startswith(signature, offset):
-            raise ModelError(f"{path} is {explanation}")
     try:
         return onnx.load_model_from_string(content)
     except DecodeError as error:
@@ -96,7 +82,7 @@ def _load_external_data(proto: onnx.ModelProto, path: Path) -> None:
         subject = f"{path} keeps tensor {tensor.name!r} in {entries.get('location', '')!r}"
         try:
             tensor.raw_data = _read_span(path, entries, room, subject)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise ModelError(
                 f"{subject}, which can't be read: {cause}. Put the data file beside the model"
@@ -107,9 +93,12 @@ def _load_external_data(proto: onnx.ModelProto, path: Path) -> None:
 
 
 def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str) -> bytes:
-    file = (model.parent / entries.get("location", "")).resolve()
-    # Download caches link a model and its data into one store, so the model's target counts too.
-    if not any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+    folder = model.parent.resolve()
+    location = Path(os.path.normpath(folder / entries.get("location", "")))
+    file = location.resolve()
+    # A download cache links the model and its data into one store, which is then their folder.
+    is_cached = location.is_symlink() and file.parent == model.resolve().parent
+    if not (file.is_relative_to(folder) or (is_cached and location.is_relative_to(folder))):
         raise ModelError(f"{subject}, outside the model's folder. Save the two together")
     size = file.stat().st_size
     offset = int(entries.get("offset", 0))
@@ -123,7 +112,8 @@ def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str)
         return stream.read(length)
 
 
-def _name_examples(proto: onnx.ModelProto, examples: object) -> dict[str, Array]:
+def name_examples(proto: onnx.ModelProto, examples: object) -> dict[str, Array]:
+    """The example inputs as arrays, under the names of the graph's inputs."""
     if examples is None:
         return {}
     weights = {tensor.name for tensor in proto.graph.initializer}

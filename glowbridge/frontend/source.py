@@ -1,12 +1,13 @@
 """What the front end hands on."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import onnx
 
 from glowbridge.network import Array
+from glowbridge.options import ModelOptions
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,19 @@ class Source:
 
     proto: onnx.ModelProto
     name: str  # the file's stem, the graph's name or the module's class
-    kind: Literal["onnx", "pytorch"]
+    kind: Literal["onnx", "pytorch", "tensorflow"]
     examples: Mapping[str, Array] = field(default_factory=dict)
     # Runs a model that wasn't given as ONNX in its own framework, on tensors named as in `proto`.
     run_original: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
     notices: tuple[str, ...] = ()
+    # Inputs that a cut removed. Flags may name them, to give the shapes at the cut.
+    dropped_inputs: frozenset[str] = frozenset()
+
+    def without_dropped(self, options: ModelOptions) -> ModelOptions:
+        """The options that still apply to `proto`."""
+        gone = self.dropped_inputs
+        return replace(
+            options,
+            shapes={name: shape for name, shape in options.shapes.items() if name not in gone},
+            constants={name: item for name, item in options.constants.items() if name not in gone},
+        )

@@ -40,7 +40,8 @@ def test_a_file_and_a_proto_load_as_given(tmp_path):
 def test_onnx_users_need_no_torch(external):
     script = (
         "import sys; from glowbridge.frontend import load_model;"
-        "load_model(sys.argv[1], None, None); assert 'torch' not in sys.modules"
+        "from glowbridge.options import ModelOptions;"
+        "load_model(sys.argv[1], None, ModelOptions()); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, external], check=True)
 
@@ -104,3 +105,13 @@ def test_external_data_stays_in_the_models_folder(external, tmp_path, by_link):
         external.write_bytes(model.SerializeToString())
     with pytest.raises(ModelError, match="outside the model's folder"):
         load(external)
+
+
+def test_a_download_cache_links_the_model_and_its_data_into_one_store(external, tmp_path):
+    blobs = tmp_path / "blobs"
+    blobs.mkdir()
+    for digest, link in (("a1", external), ("b2", external.with_suffix(".data"))):
+        link.rename(blobs / digest)
+        link.symlink_to(f"../blobs/{digest}")
+    [weights] = load(external).proto.graph.initializer
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weights), noise(8, 8))

@@ -165,7 +165,6 @@ class Branching(nn.Module):
         (nn.Linear(4, 4), {"x": noise(4)}, UsageError, r"don't fit forward\(input\)"),
         (nn.Linear(4, 4), noise(5), ModelError, "Linear fails on its example inputs"),
         (nn.LazyLinear(4), noise(5), ModelError, "lazy"),
-        (nn.LSTM(4, 5, proj_size=2), noise(1, 1, 4), ModelError, "proj_size"),
         (Branching(), noise(4), ModelError, "can't export Branching"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,7 @@ class Call:
     """The arguments of an example call, as a pattern to fill with other tensors."""
 
     def __init__(self, module: torch.nn.Module, examples: object, options: ModelOptions) -> None:
-        signature = inspect.signature(module.forward)
-        self._arguments = _bind(signature, examples, options)
+        self._arguments = _bind(_signature(module), examples, options)
         self.inputs: dict[str, torch.Tensor] = {}
 
         def record(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -35,9 +34,12 @@ class Call:
 
     def apply(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
         """Call the module with these tensors, in the order of `inputs`."""
-        remaining = iter(tensors)
-        arguments = self._substitute(lambda _name, _example: next(remaining))
+        arguments = self.arguments(tensors)
         return module(*arguments.args, **arguments.kwargs)
+
+    def arguments(self, tensors: Iterable[torch.Tensor]) -> inspect.BoundArguments:
+        remaining = iter(tensors)
+        return self._substitute(lambda _name, _example: next(remaining))
 
     def _substitute(self, visit: _Visitor) -> inspect.BoundArguments:
         result = self._arguments.signature.bind_partial()
@@ -61,6 +63,33 @@ def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torc
     return outputs
 
 
+def with_shapes(examples: Mapping[str, object], options: ModelOptions) -> object:
+    """The examples, with zeros in place of those that `--shape` gives another shape."""
+
+    def reshape(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        shape = options.shapes.get(name)
+        return tensor.new_zeros(shape.dims) if shape and shape.dims != tensor.shape else tensor
+
+    return _map_tensors(examples, "", reshape)
+
+
+def _signature(module: torch.nn.Module) -> inspect.Signature:
+    if not isinstance(module.forward, torch.ScriptMethod):
+        return inspect.signature(module.forward)
+    return inspect.Signature(
+        [
+            inspect.Parameter(
+                argument.name,
+                inspect.Parameter.POSITIONAL_OR_KEYWORD,
+                default=argument.default_value
+                if argument.has_default_value()
+                else inspect.Parameter.empty,
+            )
+            for argument in module.forward.schema.arguments[1:]
+        ]
+    )
+
+
 def _bind(
     signature: inspect.Signature, examples: object, options: ModelOptions
 ) -> inspect.BoundArguments:
@@ -77,20 +106,34 @@ def _bind(
 
 
 def _from_flags(signature: inspect.Signature, options: ModelOptions) -> dict[str, object]:
-    if not options.shapes:
+    parameters = signature.parameters
+    shapes = {
+        name: shape
+        for name, shape in options.shapes.items()
+        if name in parameters or name not in options.input_tensors
+    }
+    if not shapes:
+        first = next(iter(parameters), "x")
         raise UsageError(
             "a PyTorch module needs example inputs, or a shape for each tensor that "
-            f"forward({', '.join(signature.parameters)}) takes"
+            f"forward({', '.join(parameters)}) takes, as in --shape {first}=1x3x224x224"
         )
     try:
         arrays = {name: np.asarray(content) for name, content in options.constants.items()}
         for name, array in arrays.items():
             arrays[name] = array.astype(np.float32) if array.dtype.kind == "f" else array
-        for name, shape in options.shapes.items():
+        for name, shape in shapes.items():
             arrays[name] = np.zeros(shape.dims, shape.dtype or np.float32)
     except (TypeError, ValueError, MemoryError) as error:
         raise UsageError(f"can't make example inputs of the given shapes: {error}") from error
-    return dict(arrays)
+    arguments: dict[str, object] = dict(arrays)
+    for name in parameters.keys() - arguments.keys():  # `hx_0` and `hx_1` make the tuple `hx`.
+        parts: list[object] = []
+        while (part := _join(name, len(parts))) in arguments and part not in parameters:
+            parts.append(arguments.pop(part))
+        if parts:
+            arguments[name] = tuple(parts)
+    return arguments
 
 
 def _join(name: str, key: object) -> str:

@@ -1,0 +1,87 @@
+"""Tells the kinds of model file apart by their content, since suffixes are used loosely."""
+
+import re
+import zipfile
+from enum import Enum
+from pathlib import Path
+
+from glowbridge.errors import ModelError
+
+
+class Format(Enum):
+    """Each value completes "the file is ..."."""
+
+    ONNX = "an ONNX model"
+    CHECKPOINT = "a PyTorch checkpoint"
+    SAFETENSORS = "a safetensors file"
+    TORCHSCRIPT = "a TorchScript archive"
+    EXPORTED_PROGRAM = "a torch.export archive"
+    TFLITE = "a TensorFlow Lite model"
+    FROZEN_GRAPH = "a TensorFlow graph"
+
+
+_HEAD_BYTES = 64
+_TO_TFLITE = "Convert it with tf.lite.TFLiteConverter, or to ONNX with tf2onnx"
+_SIGNATURES = (
+    (rb".{4}TFL3", Format.TFLITE),
+    (rb'.{4}\0{4}\{\s*["}]', Format.SAFETENSORS),  # the header's length, then JSON
+    (rb"\x80[\x02-\x05]", Format.CHECKPOINT),  # a pickle, as saved before PyTorch 1.6
+    # A node and its name. An ONNX model starts with a number instead.
+    (rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n", Format.FROZEN_GRAPH),
+)
+_NOT_MODELS = (
+    (rb"\Z", "empty. Download or export the model again"),
+    (rb"version https://git-lfs", "a Git LFS pointer, not the model. Run `git lfs pull`"),
+    (rb"\x89HDF", f"an HDF5 file such as Keras saves. {_TO_TFLITE}"),
+    (rb"\x1f\x8b", "compressed with gzip. Unpack it, and pass the model inside"),
+    (rb"\x08\x01\x12[\x80-\xff]{1,4}[\x01-\x7f]\n", f"a TensorFlow SavedModel. {_TO_TFLITE}"),
+)
+# The record that marks each of PyTorch's archives. TorchScript has a `data.pkl` too.
+_RECORDS = {
+    "archive_format": Format.EXPORTED_PROGRAM,
+    "serialized_exported_program.json": Format.EXPORTED_PROGRAM,
+    "constants.pkl": Format.TORCHSCRIPT,
+    "data.pkl": Format.CHECKPOINT,
+}
+
+
+def identify(path: Path) -> Format:
+    """ONNX has no signature, so it is what remains."""
+    head = _read_head(path)
+    if head.startswith(b"PK\x03\x04"):
+        return _identify_archive(path)
+    for signature, found in _SIGNATURES:
+        if re.match(signature, head, re.DOTALL):
+            return found
+    for signature, explanation in _NOT_MODELS:
+        if re.match(signature, head):
+            raise ModelError(f"{path} is {explanation}")
+    return Format.ONNX
+
+
+def _read_head(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise ModelError(f"{path} is a folder. Pass the model's file itself")
+        if path.exists() and not path.is_file():
+            raise ModelError(f"{path} is not a regular file. Save the model to one")
+        with path.open("rb") as stream:
+            return stream.read(_HEAD_BYTES)
+    except OSError as error:
+        raise ModelError(f"can't read {path}: {error.strerror}") from error
+
+
+def _identify_archive(path: Path) -> Format:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            records = {name.split("/", 1)[-1] for name in archive.namelist()}
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise ModelError(
+            f"{path} is a zip archive such as PyTorch saves, but truncated. Download it again"
+        ) from error
+    for record, found in _RECORDS.items():
+        if record in records:
+            return found
+    raise ModelError(
+        f"{path} is a zip archive that PyTorch didn't save. Unpack it, and pass the model inside"
+    )

@@ -1,0 +1,1 @@
+"""Reads PyTorch modules and files. Everything in here imports torch."""

@@ -1,0 +1,89 @@
+"""Finds the weights inside a checkpoint, and says what they show of their network."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from glowbridge.flags import spell_dims
+from glowbridge.frontend.wording import listing
+
+_MAX_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One table of tensors in a checkpoint."""
+
+    place: str  # as it is indexed: "['ema']['module']", or "" for the whole file
+    tensors: Mapping[str, torch.Tensor]
+    prefix: str = ""  # taken off the keys
+    left_out: tuple[str, ...] = ()  # the keys without that prefix
+
+    def __str__(self) -> str:
+        keys = f"the keys that start with {self.prefix!r}" if self.prefix else ""
+        return " in ".join(filter(None, [keys, self.place])) or "the top level"
+
+
+def find_modules(content: object) -> dict[str, torch.nn.Module]:
+    """The pickled modules, by their place."""
+    return {place: item for place, item in _walk(content) if isinstance(item, torch.nn.Module)}
+
+
+def find_weights(content: object) -> list[Weights]:
+    found = []
+    for place, item in _walk(content):
+        entries = item.state_dict() if isinstance(item, torch.nn.Module) else item
+        if isinstance(entries, Mapping):
+            tensors = {
+                key: value
+                for key, value in entries.items()
+                if isinstance(key, str) and isinstance(value, torch.Tensor)
+            }
+            found += [Weights(place, tensors)] if tensors else []
+    return found
+
+
+def describe(weights: Weights) -> str:
+    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in weights.tensors.items():
+        path, _, role = key.rpartition(".")
+        layers[path][role] = tensor
+    kinds = Counter(filter(None, map(_guess_kind, layers.values())))
+    keys = list(weights.tensors)
+    matrices = [key for key in keys if weights.tensors[key].ndim > 1] or keys
+    first, last = (
+        f"{key!r} ({spell_dims(weights.tensors[key].shape)})" for key in (matrices[0], matrices[-1])
+    )
+    numbers = sum(tensor.numel() for tensor in weights.tensors.values())
+    counts = listing(f"{count} {kind}" for kind, count in kinds.most_common())
+    return (
+        f"{len(keys)} tensors of {numbers:,} numbers in all, from {first} to {last}, in the layers "
+        f"{listing(repr(path) for path in layers)}"
+        + (f". By their shapes, those are: {counts}" if counts else "")
+    )
+
+
+def _walk(item: object, place: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """An optimizer keeps its tensors under numbers, which are not followed."""
+    yield place, item
+    if depth < _MAX_DEPTH and isinstance(item, Mapping | list | tuple):
+        is_table = isinstance(item, Mapping)
+        for key, part in item.items() if isinstance(item, Mapping) else enumerate(item):
+            if isinstance(key, str) or not is_table:
+                yield from _walk(part, f"{place}[{key!r}]", depth + 1)
+
+
+def _guess_kind(layer: Mapping[str, torch.Tensor]) -> str | None:
+    if "running_mean" in layer:
+        return "batch norm"
+    if any(role.startswith("weight_hh") for role in layer):
+        return "recurrent"
+    if "weight" not in layer:
+        return None
+    rank = layer["weight"].ndim
+    if rank > 2:
+        return f"{rank - 2}-D convolution"
+    return "linear or embedding" if rank == 2 else "normalization or scaling"

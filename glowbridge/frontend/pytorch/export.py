@@ -1,0 +1,148 @@
+"""Exports a call of a module to ONNX, quietly and to the same bytes every time."""
+
+import contextlib
+import io
+import logging
+import warnings
+from ast import literal_eval
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+
+from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
+from glowbridge.frontend.pytorch.tensors import Call, name_outputs
+
+_ROOT = "module"  # the attribute of `_Flat` that holds the user's module
+_SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
+
+
+class _Flat(torch.nn.Module):
+    """The call as a function from tensors to tensors, so that their order is known."""
+
+    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+        super().__init__()
+        self.training = False
+        self.module, self._call = module, call
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(name_outputs(self._call.apply(self.module, tensors), {}).values())
+
+
+def export(
+    module: torch.nn.Module, call: Call, output_names: Sequence[str]
+) -> tuple[onnx.ModelProto, list[str]]:
+    """The export, and notices about it."""
+    flat, notices = _Flat(module, call), []
+    tensors = tuple(tensor.clone() for tensor in call.inputs.values())
+    with quiet():
+        if isinstance(module, torch.jit.ScriptModule):
+            model = _export_script(flat, tensors, list(call.inputs))
+        else:
+            program = torch.export.export(flat, tensors, strict=False)
+            recurrent = RecurrentCalls(program)
+            model = _export_program(program, recurrent)
+            notices = recurrent.notices()
+            _name_after_modules(model.graph, [*call.inputs, *output_names])
+        _name_interface(model.graph, [*call.inputs, *output_names])
+        model.graph.name = class_name(module)
+        _strip_metadata(model)
+        return ir.serde.serialize_model(model), notices
+
+
+def class_name(module: torch.nn.Module) -> str:
+    return str(getattr(module, "original_name", type(module).__name__))
+
+
+def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentCalls) -> ir.Model:
+    exported = torch.onnx.export(
+        program,
+        dynamo=True,
+        # Folding is normalize's job, and it needs to see which constants come from a length.
+        optimize=False,
+        verbose=False,
+        custom_translation_table=recurrent.translations(),
+    )
+    assert exported is not None
+    return exported.model
+
+
+def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[str]) -> ir.Model:
+    stream: Any = io.BytesIO()
+    traced = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
+    torch.onnx.export(
+        traced, tensors, stream, dynamo=False, opset_version=_SCRIPT_OPSET, input_names=names
+    )
+    model = ir.serde.deserialize_model(onnx.load_model_from_string(stream.getvalue()))
+    # This exporter drops the inputs that nothing reads.
+    kept = {value.name: value for value in model.graph.inputs}
+    model.graph.inputs.clear()
+    for name, tensor in zip(names, tensors, strict=True):
+        example = ir.tensor(tensor.numpy(force=True))
+        model.graph.inputs.append(kept.get(name) or ir.val(name, example.dtype, example.shape))
+    return model
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
+    """Name nodes `encoder.fc/Gemm`, weights `encoder.fc.weight` and results `encoder.fc`."""
+    owners = {}
+    for node in graph:
+        scopes = literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        paths = [path.removeprefix(f"{_ROOT}.") for path in scopes if path.startswith(f"{_ROOT}.")]
+        node.name = "/".join([*paths[-1:], node.op_type])
+        owners[node] = paths[-1] if paths else None
+    results = defaultdict(list)
+    for node, owner in owners.items():
+        for value in node.outputs:
+            if value.is_graph_output() or any(owners.get(n) != owner for n in value.consumers()):
+                results[owner].append(value)
+    named = {path: found[0] for path, found in results.items() if path and len(found) == 1}
+    for value in (value for node in graph for value in node.outputs if value.name in named):
+        value.name = f"{value.name}_"  # PyTorch's own names, such as `relu`, give way.
+    for path, value in named.items():
+        if path not in interface:
+            value.name = path
+    for weight in list(graph.initializers.values()):
+        name = (weight.name or "").removeprefix(f"{_ROOT}.")
+        if name not in interface and name not in graph.initializers:
+            weight.name = name
+
+
+def _name_interface(graph: ir.Graph, interface: Sequence[str]) -> None:
+    # A tensor may be returned twice, or be an input as well, and needs a name for each role.
+    for index, output in enumerate(graph.outputs):
+        [copy] = ir.node("Identity", [output], graph=graph).outputs
+        copy.type, copy.shape = output.type, output.shape
+        graph.outputs[index] = copy
+    for value, name in zip((*graph.inputs, *graph.outputs), interface, strict=True):
+        value.name = name
+
+
+def _strip_metadata(model: ir.Model) -> None:
+    """Stack traces hold paths and addresses."""
+    NameFixPass()(model)
+    ClearMetadataAndDocStringPass()(model)
+    model.metadata_props.clear()
+    for graph in model.graphs():
+        results = (output for node in graph for output in node.outputs)
+        for value in (*graph.inputs, *graph.initializers.values(), *results):
+            value.metadata_props.clear()

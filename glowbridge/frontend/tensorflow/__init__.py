@@ -1,0 +1,1 @@
+"""Reads TensorFlow's files. Only the worker process imports TensorFlow."""

@@ -1,0 +1,70 @@
+"""Converts and runs a TensorFlow model in a process of its own.
+
+TensorFlow logs from C++ and aborts on some damaged files, and the names that tf2onnx makes depend
+on a global counter and on the order of sets. A new process with a fixed hash seed settles it.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from glowbridge.errors import GlowbridgeError, ToolError
+from glowbridge.frontend.formats import Format
+from glowbridge.frontend.onnx_model import name_examples
+from glowbridge.frontend.source import Source
+from glowbridge.options import ModelOptions
+
+_WORKER = "glowbridge.frontend.tensorflow.worker"
+
+
+def from_tensorflow_file(
+    path: Path, found: Format, examples: object, options: ModelOptions
+) -> Source:
+    worker = _Worker(path)
+    content, dropped = worker.ask((path, found, options))
+    proto = onnx.load_model_from_string(content)
+    named = name_examples(proto, examples)
+    return Source(proto, path.stem, "tensorflow", named, worker.ask, dropped_inputs=dropped)
+
+
+class _Worker:
+    """The process, which lives as long as this object."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            # oneDNN's kernels round differently from one CPU to the next.
+            env={**os.environ, "PYTHONHASHSEED": "0", "TF_ENABLE_ONEDNN_OPTS": "0"},
+        )
+        weakref.finalize(self, _stop, self._process)
+
+    def ask(self, request: object) -> Any:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        try:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+            raise ToolError(
+                f"TensorFlow stopped with status {self._process.wait()} on {self._path}. "
+                "The file may be damaged: download or export it again"
+            ) from error
+        if isinstance(answer, GlowbridgeError):
+            raise answer
+        return answer
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), process:
+        process.kill()

@@ -1,0 +1,58 @@
+"""The process that holds TensorFlow. It answers a file with ONNX, then inputs with outputs."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from glowbridge.errors import GlowbridgeError
+from glowbridge.frontend.formats import Format
+from glowbridge.frontend.wording import blame
+from glowbridge.options import ModelOptions
+
+if TYPE_CHECKING:
+    from glowbridge.frontend.tensorflow.frozen import FrozenGraph
+    from glowbridge.frontend.tensorflow.lite import LiteModel
+
+_OPSET = 17
+
+
+def _open(path: Path, found: Format, options: ModelOptions) -> "FrozenGraph | LiteModel":
+    with blame("TensorFlow can't be imported", "Run: pip install 'glowbridge[tensorflow]'"):
+        from glowbridge.frontend.tensorflow.frozen import FrozenGraph
+        from glowbridge.frontend.tensorflow.lite import LiteModel
+    with blame(f"TensorFlow can't read {path}", "Download or export it again"):
+        return (LiteModel if found is Format.TFLITE else FrozenGraph)(path, options)
+
+
+def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
+    def answer(content: object) -> None:
+        pickle.dump(content, answers)
+        answers.flush()
+
+    path, found, options = pickle.load(requests)
+    try:
+        model = _open(path, found, options)
+        remedy = "Pre- and post-processing can be cut off with --input-tensor or --output-tensor"
+        with blame(f"tf2onnx can't convert {path}", remedy):
+            proto = model.convert(_OPSET)
+    except GlowbridgeError as error:
+        answer(error)
+        return
+    proto.graph.name, proto.graph.doc_string = path.stem, ""  # They hold a temporary path.
+    answer((proto.SerializeToString(deterministic=True), model.dropped_inputs))
+    while True:
+        inputs = pickle.load(requests)
+        try:
+            with blame(f"TensorFlow fails to run {path}"):
+                answer(model.run(inputs))
+        except GlowbridgeError as error:
+            answer(error)
+
+
+if __name__ == "__main__":
+    # The answers get standard output to themselves, whatever the libraries print.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as pipe:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        _serve(sys.stdin.buffer, pipe)

@@ -1,0 +1,85 @@
+import sys
+
+import numpy as np
+import pytest
+from support.graphs import assert_close, noise, run
+
+from glowbridge.errors import GlowbridgeError, ToolError
+from glowbridge.flags import parse_model_flags
+from glowbridge.frontend import load_model
+
+KERNEL, IMAGE = noise(1, 1, 3, 2), noise(1, 5, 4, 3)
+
+
+def load(path, **flags):
+    return load_model(path, None, parse_model_flags(**flags))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    tf = pytest.importorskip("tensorflow", reason="needs glowbridge[tensorflow]")
+    folder = tmp_path_factory.mktemp("tensorflow")
+    with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
+        image = tf.compat.v1.placeholder(tf.float32, [None, 5, 4, 3], "image")
+        squashed = tf.tanh(image, "pre/squashed")
+        features = tf.nn.conv2d(squashed, KERNEL, 1, "SAME", name="net/features")
+        scores = tf.sigmoid(features, "scores")
+        converter = tf.compat.v1.lite.TFLiteConverter.from_session(session, [image], [scores])
+        (folder / "lite").write_bytes(converter.convert())
+        (folder / "frozen").write_bytes(graph.as_graph_def().SerializeToString())
+        tf.io.write_file(str(folder / "written"), tf.strings.as_string(tf.reduce_sum(scores)))
+        with tf.control_dependencies([graph.get_operation_by_name("WriteFile")]):
+            tf.identity(tf.io.read_file(str(folder / "written")))
+        (folder / "writing").write_bytes(graph.as_graph_def().SerializeToString())
+    return folder
+
+
+def assert_computes(source, feeds, expected):
+    assert_close(run(source.proto, feeds), expected)
+    assert_close(source.run_original(feeds), expected)
+
+
+@pytest.mark.parametrize("content", [b"\x1c\0\0\0TFL3", b"\n\x20\n\x05image"])
+def test_a_missing_extra_is_named(content, tmp_path, monkeypatch):
+    (tmp_path / "net").write_bytes(content)
+    monkeypatch.setitem(sys.modules, "tf2onnx", None)
+    with pytest.raises(ToolError, match=r"TensorFlow.*glowbridge\[tensorflow\]"):
+        load(tmp_path / "net")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "suffix"), [("lite", ""), ("frozen", ":0")])
+def test_conversion_is_right_quiet_and_repeatable(file, suffix, files, capfd):
+    first, second = load(files / file), load(files / file)
+    scores = 1 / (1 + np.exp(-np.tanh(IMAGE) @ KERNEL[0, 0]))
+    assert_computes(first, {f"image{suffix}": IMAGE}, {f"scores{suffix}": scores})
+    assert first.proto.SerializeToString() == second.proto.SerializeToString()
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "suffix"), [("lite", ""), ("writing", ":0")])
+def test_tensorflow_runs_the_cut_model(file, suffix, files):
+    [features] = ["net/features"] if suffix else lite_names(files, "net/features")
+    source = load(files / file, input_tensor="pre/squashed", output_tensor=features)
+    expected = {features + suffix: IMAGE @ KERNEL[0, 0]}
+    assert_computes(source, {f"pre/squashed{suffix}": IMAGE}, expected)
+
+
+def lite_names(files, part):
+    """The converter joins and numbers the names of the operations that it fuses."""
+    tf = pytest.importorskip("tensorflow")
+    tensors = tf.lite.Interpreter(str(files / "lite")).get_tensor_details()
+    return [t["name"] for t in tensors if part in t["name"] and list(t["shape"]) == [1, 5, 4, 2]]
+
+
+@pytest.mark.slow
+def test_bad_graphs(files):
+    with pytest.raises(GlowbridgeError, match=r"\(WriteFile\).*outside the graph"):
+        load(files / "writing")
+    assert not (files / "written").exists()
+    with pytest.raises(GlowbridgeError, match="closest are 'scores:0'"):
+        load(files / "frozen", output_tensor="score")
+    (files / "short").write_bytes((files / "lite").read_bytes()[:200])
+    with pytest.raises(GlowbridgeError, match="export it again"):
+        load(files / "short")
