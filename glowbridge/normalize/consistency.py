@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
+from glowbridge.flags import spell_dims
 from glowbridge.network import static_shape
 from glowbridge.normalize.schemas import Refusal, misfit
-from glowbridge.normalize.values import byte_size, format_shape, operand, required
+from glowbridge.normalize.values import byte_size, operand, required
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 
 MAX_TENSOR_BYTES = 2 << 30
@@ -18,7 +19,7 @@ def check_consistency(node: ir.Node) -> None:
     for output in node.outputs:
         shape = static_shape(output)
         if any(size < 0 for size in shape):
-            raise misfit(node.inputs, f"its output would be {format_shape(shape)}")
+            raise misfit(node.inputs, f"its output would be {spell_dims(shape)}")
         check_size(output)
     if node.op_type in _CHECKS:
         _CHECKS[node.op_type](node)
@@ -27,14 +28,14 @@ def check_consistency(node: ir.Node) -> None:
 def check_size(value: ir.Value) -> None:
     if byte_size(value) > MAX_TENSOR_BYTES:
         raise Refusal(
-            f"a tensor of shape {format_shape(static_shape(value))} is past the limit of 2 GiB",
+            f"a tensor of shape {spell_dims(static_shape(value))} is past the limit of 2 GiB",
             "Compile the model for smaller inputs",
         )
 
 
 def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
     if value is not None and static_shape(value) != tuple(shape):
-        raise misfit(node.inputs, f"its {role} should be {format_shape(shape)}")
+        raise misfit(node.inputs, f"its {role} should be {spell_dims(shape)}")
 
 
 def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
@@ -44,7 +45,7 @@ def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
 def _reshape(node: ir.Node) -> None:
     shape = static_shape(node.outputs[0])
     if math.prod(_shape(node, 0)) != math.prod(shape):
-        raise misfit(node.inputs[:1], f"they don't fill the shape {format_shape(shape)}")
+        raise misfit(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
 
 
 def _convolution(node: ir.Node) -> None:

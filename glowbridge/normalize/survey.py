@@ -14,16 +14,15 @@ from glowbridge.normalize.builder import SHAPE_READERS, detach
 from glowbridge.normalize.passes import finish
 from glowbridge.normalize.repair import repair
 from glowbridge.normalize.repair.patient import Patient
-from glowbridge.normalize.schemas import find_schema
+from glowbridge.normalize.schemas import BLOCKER, find_schema
 from glowbridge.normalize.specialize import Attempt, attempt, first_draft
-from glowbridge.normalize.sweep import BLOCKER
 from glowbridge.normalize.tidy import to_model
 from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions
 
 _STAND_IN_SIZE = 64
-# Normalizing replaces these once it knows the shapes, so no back end needs them.
-_REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If")
+# Normalizing may replace these once it knows the shapes.
+_REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If", "Loop", "Scan")
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
+from glowbridge.flags import spell_dims
 from glowbridge.network import constant_of, static_shape
 
 Operands = list[ir.Value | None]
+format_shape = spell_dims
 
 
 def constant(
@@ -88,11 +90,6 @@ def byte_size(value: ir.Value) -> int:
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
-
-
-def format_shape(dims: Iterable[object]) -> str:
-    """A shape as `--shape` spells it."""
-    return "x".join(map(str, dims)) or "scalar"
 
 
 def written_dims(shape: ir.Shape) -> list[int | str]:

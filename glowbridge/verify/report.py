@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
-from glowbridge.normalize.repair.patient import listing
 from glowbridge.verify.subject import Arrays
+from glowbridge.wording import listing
 
 Stage = Literal["export", "model", "normalize", "back end", "loader"]
 

@@ -1,7 +1,8 @@
 """Finds the first tensor in which two versions of a model differ, looking at a few at a time."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import onnx
 
@@ -66,13 +67,24 @@ class Search:
                 self.tensor, self.error = first, self._errors[first]
 
     def suspects(self) -> list[str]:
-        """The tensors that lie between `tensor` and those before it that were compared."""
+        """The tensors that lead to `tensor` and may be wrong as well.
+
+        What leads to a right tensor is taken to be right, unless the layer itself reads it.
+        """
+        if self.tensor not in self.layers:
+            return []
+        earlier = takewhile(self.tensor.__ne__, self.layers)
+        right = {name for name in earlier if self._errors.get(name) == 0}
+        found = self._ancestors([self.tensor]) - self._ancestors(right)
+        found.update(self.layers[self.tensor].operands)
+        return [name for name in self.layers if name in found and self._errors.get(name) != 0]
+
+    def _ancestors(self, names: Iterable[str]) -> set[str]:
         found: set[str] = set()
-        pending = [self.tensor] if self.tensor in self.layers else []
+        pending = [*names]
         while pending:
             operands = self.layers[pending.pop()].operands
-            fresh = {name for name in operands if name in self.layers and name not in found}
-            fresh = {name for name in fresh if self._errors.get(name) != 0}
+            fresh = {name for name in operands if name in self.layers} - found
             found |= fresh
             pending += fresh
-        return [name for name in self.layers if name in found]
+        return found

@@ -3,8 +3,9 @@
 import onnx_ir as ir
 
 from glowbridge.flags import spell_dims
-from glowbridge.normalize.repair.patient import Patient, listing
+from glowbridge.normalize.repair.patient import Patient
 from glowbridge.normalize.values import name_of, written_dims
+from glowbridge.wording import listing
 
 
 def open_negative_dimensions(patient: Patient) -> None:
@@ -16,7 +17,7 @@ def open_negative_dimensions(patient: Patient) -> None:
             value.shape = ir.Shape(opened)
             names.append(repr(value.name))
     if names:
-        patient.notices.append(f"negative dimensions are taken as open: in {listing(names)}.")
+        patient.notices.append(f"the negative dimensions of {listing(names)} are taken as open.")
 
 
 def drop_annotations(patient: Patient) -> None:
@@ -33,7 +34,7 @@ def drop_annotations(patient: Patient) -> None:
 def stale_annotations(patient: Patient, specialized: ir.Graph) -> list[str]:
     """A notice, if the model's annotations contradict the shapes in `specialized`."""
     stale = [
-        f"{value.name!r} is {spell_dims(value.shape.numpy())}, not {spell_dims(written_dims(written))}"
+        f"{value.name!r} is {_spell(value.shape)}, not {_spell(written)}"
         for node in specialized
         for value in node.outputs
         if value.shape is not None
@@ -41,6 +42,10 @@ def stale_annotations(patient: Patient, specialized: ir.Graph) -> list[str]:
         and _contradicts(written, value.shape)
     ]
     return [f"stale shape annotations were dropped: {listing(stale)}."] if stale else []
+
+
+def _spell(shape: ir.Shape) -> str:
+    return spell_dims(written_dims(shape))
 
 
 def _results(graph: ir.Graph) -> list[ir.Value]:

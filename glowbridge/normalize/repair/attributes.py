@@ -3,8 +3,9 @@
 import onnx_ir as ir
 
 from glowbridge.network import describe_layer
-from glowbridge.normalize.repair.patient import Patient, listing
+from glowbridge.normalize.repair.patient import Patient
 from glowbridge.normalize.values import operand
+from glowbridge.wording import listing
 
 # Each operator's operand that holds its filters.
 _WINDOWED = {

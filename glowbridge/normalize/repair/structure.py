@@ -4,11 +4,12 @@ import onnx_ir as ir
 
 from glowbridge.network import describe_layer
 from glowbridge.normalize.parse import malformed
-from glowbridge.normalize.repair.patient import Patient, listing
+from glowbridge.normalize.repair.patient import Patient
 from glowbridge.normalize.state.lift import state_parts
 from glowbridge.normalize.tidy import Names
 from glowbridge.normalize.values import name_of, operand
 from glowbridge.recurrence import RECURRENT_OPERATORS
+from glowbridge.wording import listing
 
 _UNLISTED_WEIGHTS_IR_VERSION = 4  # before which every weight had to be an input too
 

@@ -10,11 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.errors import UsageError
+from glowbridge.flags import spell_dims
 from glowbridge.network import State, static_shape
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.naming import names_match
 from glowbridge.normalize.state.successors import find_successors
-from glowbridge.normalize.values import dtype_of, format_shape, name_of
+from glowbridge.normalize.values import dtype_of, name_of
 
 _MAX_SUGGESTIONS = 4
 
@@ -64,7 +65,7 @@ def report_uncarried(draft: Draft) -> None:
 
 
 def _kind(value: ir.Value) -> str:
-    return f"{dtype_of(value).name} {format_shape(static_shape(value))}"
+    return f"{dtype_of(value).name} {spell_dims(static_shape(value))}"
 
 
 def _alike_outputs(graph: ir.Graph) -> dict[str, list[str]]:
