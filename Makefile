@@ -2,6 +2,7 @@
 # make test               lint, check types and run the tests
 # make test-slow          run the tests that install the package afresh
 # make bench MODELS=DIR   time the speed suite's models in DIR
+# make scoreboard         run the ONNX node tests and write docs/operators.md's tables
 # make clean              remove .venv and build
 #
 # Each sets up what it needs in .venv. Paths are relative, so the checkout's own may hold spaces.
@@ -19,7 +20,7 @@ DEMO := build/demo
 INSTALL_INPUTS := .venv/.created pyproject.toml CMakeLists.txt \
 	$(wildcard cpp/bindings/* cpp/include/glowbridge/*)
 
-.PHONY: demo test test-slow bench clean
+.PHONY: demo test test-slow bench scoreboard clean
 .NOTPARALLEL:
 
 demo: .venv/.installed
@@ -38,6 +39,7 @@ test: .venv/.installed-dev
 	$(IN_VENV) pytest -n 2
 
 test-slow: .venv/.installed-dev
+	$(INSTALL) --editable ".[tensorflow]"
 	$(IN_VENV) pytest -m slow
 
 ifneq ($(MODELS),)
@@ -47,6 +49,9 @@ else
 bench:
 	$(error Name the folder that holds the models: make bench MODELS=DIR)
 endif
+
+scoreboard: .venv/.installed
+	.venv/bin/python benchmarks/scoreboard.py docs/operators.md
 
 clean:
 	rm -rf .venv build

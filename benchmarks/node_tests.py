@@ -31,7 +31,9 @@ SHAPE_OPERANDS = {
     **dict.fromkeys(("CenterCropPad", "AffineGrid", "Compress", "SplitToSequence"), (1,)),
     **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
+    "Loop": (0, 1),
     "MaxUnpool": (2,),
+    "Unpack": (1,),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
     "Slice": (1, 2, 3, 4),
@@ -95,6 +97,15 @@ def run_case(case: TestCase, **options: Any) -> Outcome:
     return Outcome(case.name, "passed")
 
 
+def report(outcomes: list[Outcome]) -> None:
+    """Print the faults and the counts, and exit."""
+    faults = [outcome for outcome in outcomes if outcome.status in ("wrong", "crashed")]
+    for fault in faults:
+        print(f"{fault.case} {fault.status}: {' '.join(fault.detail.split())[:300]}")
+    print(", ".join(f"{n} {status}" for status, n in Counter(o.status for o in outcomes).items()))
+    sys.exit(bool(faults))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run the ONNX node tests.")
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
@@ -105,11 +116,7 @@ def main() -> None:
     outcomes = [run_case(case, **options) for case in cases(arguments.pattern)]
     if arguments.results:
         arguments.results.write_text(json.dumps(list(map(asdict, outcomes)), indent=1))
-    faults = [outcome for outcome in outcomes if outcome.status in ("wrong", "crashed")]
-    for fault in faults:
-        print(f"{fault.case} {fault.status}: {' '.join(fault.detail.split())[:300]}")
-    print(", ".join(f"{n} {status}" for status, n in Counter(o.status for o in outcomes).items()))
-    sys.exit(bool(faults))
+    report(outcomes)
 
 
 if __name__ == "__main__":

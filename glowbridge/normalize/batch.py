@@ -11,7 +11,7 @@ from glowbridge.flags import spell_dims
 from glowbridge.network import describe_layer
 from glowbridge.normalize.bind import Symbol, declared_dims
 from glowbridge.normalize.builder import FROM_SHAPE
-from glowbridge.normalize.sweep import BLOCKER
+from glowbridge.normalize.schemas import BLOCKER
 from glowbridge.normalize.values import integers_of, name_of, operand
 from glowbridge.options import InputShape, ModelOptions
 

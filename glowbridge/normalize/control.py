@@ -26,7 +26,6 @@ MAX_UNROLLED_NODES = 20_000  # over all loops
 
 # Sweeps a subgraph of the model, on the given inputs, into the builder's graph.
 Walk = Callable[[ir.Graph, Sequence[Item | None]], list[Item | None]]
-_FIX_IT = "Fix the input that decides it with --const"
 
 
 class Control:
@@ -60,7 +59,8 @@ class Control:
             _check_alike(then, otherwise, "from one branch to the other")
         except Refusal as refusal:
             _discard(*graphs.values())
-            raise Refusal(f"it branches at run time, and {refusal.cause}", _FIX_IT) from refusal
+            cause = f"it branches at run time, and {refusal.cause}"
+            raise Refusal(cause, f"Fix {_decider(condition)} with --const") from refusal
         return self._add(node, [condition], graphs, list(map(formal, then)))
 
     def _scan(self, node: ir.Node, operands: Sequence[Item | None], walk: Walk) -> list[ir.Value]:
@@ -169,7 +169,7 @@ class Control:
         graphs: dict[str, ir.Graph],
         outputs: list[ir.Value],
     ) -> list[ir.Value]:
-        attributes = {**original.attributes, **graphs}
+        attributes: dict[str, ir.Attr | ir.Graph] = {**original.attributes, **graphs}
         node = ir.node(original.op_type, operands, attributes, outputs=outputs, version=BASE_OPSET)
         node.name = original.name
         close(node)
@@ -182,6 +182,16 @@ class Control:
             raise
         self._builder.graph.append(node)
         return outputs
+
+
+def _decider(value: ir.Value) -> str:
+    """The input that a condition comes from, if it comes from one alone."""
+    while (node := value.producer()) is not None:
+        variables = {x for x in node.inputs if x is not None and x.const_value is None}
+        if len(variables) != 1:
+            return "the inputs that decide it"
+        (value,) = variables
+    return f"the input {value.name!r}"
 
 
 def _tensors(items: Sequence[Item | None]) -> list[ir.Value]:

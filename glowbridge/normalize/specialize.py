@@ -11,7 +11,8 @@ from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.functions import check_inlined_size
 from glowbridge.normalize.repair.annotations import stale_annotations
 from glowbridge.normalize.repair.patient import Patient
-from glowbridge.normalize.sweep import BLOCKER, sweep
+from glowbridge.normalize.schemas import BLOCKER
+from glowbridge.normalize.sweep import sweep
 from glowbridge.normalize.tidy import name_nodes, remove_dead_nodes
 from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions

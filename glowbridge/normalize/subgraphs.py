@@ -46,6 +46,9 @@ def close(node: ir.Node) -> None:
         formals = {value: formal(value) for value in captures}
         substitute(graph, formals)
         graph.inputs.extend(formals.values())
+        # Distinct names, so that two nodes that are written out alike are alike.
+        for index, value in enumerate(graph.inputs):
+            value.name = f"{graph.name}/input{index}"
     for value in captures:
         set_operand(node, len(node.inputs), value)
     node.meta[_CAPTURES] = len(captures)

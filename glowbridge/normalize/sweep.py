@@ -34,8 +34,6 @@ from glowbridge.normalize.trivial import elide, read_tensor
 from glowbridge.normalize.upgrade import upgrade
 from glowbridge.normalize.values import integers_of, name_of
 
-__all__ = ["BLOCKER", "sweep"]
-
 
 @dataclass(frozen=True)
 class _Scope:

@@ -54,8 +54,8 @@ def to_model(graph: ir.Graph) -> ir.Model:
     opsets[""] = BASE_OPSET
     for node in graph.all_nodes():
         reopen(node)
-        for value in (v for inner in subgraphs(node) for v in (*inner.inputs, *inner.outputs)):
-            value.name = value_names.claim(value.name or name_of(node))
+        for port in (v for inner in subgraphs(node) for v in (*inner.inputs, *inner.outputs)):
+            port.name = value_names.claim(name_of(port))
         opsets[node.domain] = max(opsets.get(node.domain, 0), node.version or 0)
         for index, value in enumerate(node.inputs):
             if value is not None and value.const_value is not None and not value.is_initializer():

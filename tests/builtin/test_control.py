@@ -122,7 +122,10 @@ def with_body(text):
         (loop("three", "w = Concat<axis = 0>(v, v)"), "change from one trip to the next"),
         (loop("three", "w = Abs(v)", "z, y"), "can stop early"),
         (loop("three", "w = vendor.Warp(v)"), "inside it, layer .*Warp"),
-        (branch("yt = Concat<axis = 0>(x, x)"), "change from one branch to the other.*--const"),
+        (
+            branch("yt = Concat<axis = 0>(x, x)"),
+            "change from one branch to the other.*'flag' with --const",
+        ),
         (branch("yt = RandomNormalLike(x)"), "RandomNormalLike"),
         (deep(MAX_DEPTH + 1), f"limit of {MAX_DEPTH}"),
     ],

@@ -1,6 +1,8 @@
+import subprocess
+
 import numpy as np
 from onnx import TensorProto
-from support.backend import Net
+from support.backend import Net, form
 from support.graphs import run
 
 from glowbridge.backends.builtin.lower import lower
@@ -78,3 +80,25 @@ def test_einsum():
     net.node("Einsum", net.input(2, 3, 4, 5), net.input(2, 1, 5, 6), equation="...ij,...jk->...ik")
     assert isinstance(lower(net.network()).primitives[0], MatMul)
     net.check()
+
+
+def mixed():
+    net = Net(10)
+    x = net.node("Cast", net.feed(net.noise(3, 9).astype(np.float16)), to=TensorProto.DOUBLE)
+    x = net.node("CumSum", net.node("Softmax", net.node("Sin", x)), np.array(1))
+    values, indices = net.node("TopK", x, [4], outputs=2)
+    y = net.node("ScatterElements", x, indices, values, axis=1, reduction="add")
+    net.node("Cast", y, to=TensorProto.FLOAT16)
+    small = net.node("Cast", net.node("Pow", indices, net.feed(2)), to=TensorProto.UINT8)
+    net.node("ArgMin", net.node("BitShift", small, net.feed(np.uint8(2)), direction="RIGHT"))
+    return net
+
+
+def test_gcc_compiles_every_type_without_warnings():
+    mixed().check(form(cc="g++ -Wall -Wextra -Werror"))
+
+
+def test_the_object_links_with_the_c_library_alone(tmp_path):
+    (tmp_path / "net.o").write_bytes(mixed().compile().object_code)
+    command = ["gcc", "-shared", "-nodefaultlibs", "-Wl,--no-undefined", "net.o", "-lm", "-lc"]
+    subprocess.run(command, cwd=tmp_path, check=True)

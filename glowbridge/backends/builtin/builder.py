@@ -21,6 +21,7 @@ from glowbridge.network import Array
 
 # Kernels index with `int`, and some add a margin to a tensor's length.
 MAX_ELEMENTS = 2**30
+_MAX_TERMS = 2**31 - 1024
 
 
 class UnsupportedError(Exception):
@@ -89,6 +90,9 @@ class Builder:
         axes: Sequence[int],
     ) -> View:
         """Combine `term` along `axes` of `shape`, which stay with a length of 1."""
+        if math.prod(shape) > _MAX_TERMS:
+            cause = f"it reduces {math.prod(shape)} terms, over the limit of {_MAX_TERMS}"
+            raise UnsupportedError(cause, "Use smaller inputs, or float32")
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         reduced = sorted(axes)
         term = replace_views(term, lambda view: view.broadcast(shape).permute([*kept, *reduced]))

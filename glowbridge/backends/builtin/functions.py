@@ -130,8 +130,11 @@ def softsign(x: Expr) -> Expr:
     return x / (ABS(x) + 1)
 
 
+def log_of_one_plus(x: Expr) -> Expr:
+    """For a finite `x` of at least zero, corrected for what the sum rounds away."""
+    rounded = x + 1
+    return LOG(rounded) + (x - (rounded - 1)) / rounded
+
+
 def softplus(x: Expr) -> Expr:
-    small = EXP(NEGATE(ABS(x)))
-    rounded = small + 1
-    # log(1 + small), corrected for what the sum rounded away.
-    return relu(x) + (LOG(rounded) + (small - (rounded - 1)) / rounded)
+    return relu(x) + log_of_one_plus(EXP(NEGATE(ABS(x))))

@@ -86,7 +86,6 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "LessOrEqual": f.LESS_OR_EQUAL,
     "Greater": lambda a, b: f.LESS(b, a),
     "GreaterOrEqual": lambda a, b: f.LESS_OR_EQUAL(b, a),
-    "Where": f.WHERE,
     "Not": _NOT,
     "And": f.AND,
     "Or": f.OR,
@@ -126,6 +125,15 @@ def _elementwise(layer: Layer) -> View:
     attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
     function = _ANY_TYPE.get(operator) or _FLOAT_ONLY[operator]
     return layer.map(function(*map(load, layer.inputs), **attributes))
+
+
+@rule("Where")
+def _where(layer: Layer) -> View:
+    condition, then, otherwise = layer.inputs
+    # Attention's guard against fully masked rows is usually such a condition.
+    if condition.is_constant and condition.array().all() == condition.array().any():
+        return (then if condition.array().all() else otherwise).broadcast(layer.shape)
+    return layer.map(f.WHERE(*map(load, layer.inputs)))
 
 
 @rule("Clip")

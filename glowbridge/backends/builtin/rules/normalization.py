@@ -33,7 +33,11 @@ def _softmax(layer: Layer) -> View:
 def _log_softmax(layer: Layer) -> View:
     x, axes = layer.reals(0), [layer.axis(-1)]
     shifted = load(x) - largest(layer.build, x, axes)
-    logarithm = f.LOG(total(layer.build, f.EXP(shifted), x.shape, axes))
+    # The largest element's power of 1 is kept apart, or it would round away a small loss.
+    is_peak = f.EQUAL(shifted, 0)
+    peaks = total(layer.build, f.cast(is_peak, x.dtype), x.shape, axes)
+    others = total(layer.build, f.WHERE(is_peak, 0, f.EXP(shifted)), x.shape, axes)
+    logarithm = f.log_of_one_plus(others + (peaks - 1))
     return layer.map(shifted - load(layer.build.map(logarithm, _reduced(x, axes))))
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from glowbridge.backends.builtin import functions as f
-from glowbridge.backends.builtin.builder import allocate, constant
+from glowbridge.backends.builtin.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.expressions import ADD, load
 from glowbridge.backends.builtin.primitives import Channelwise, Window
 from glowbridge.backends.builtin.rules.gather import pick
@@ -85,6 +85,15 @@ def _average_pool(layer: Layer) -> View:
             low, high = -window.pad, high + end_pad
         starts = np.arange(layer.shape[axis]) * window.stride
         positions = np.add.outer(starts, window.positions(0))
+        if (
+            layer.attribute("count_include_pad", 0)
+            and window.dilation > 1
+            and positions.max() >= high
+        ):
+            raise UnsupportedError(
+                "ONNX and its runtime disagree on a dilated window that overhangs the padding",
+                "Export the model with count_include_pad or ceil_mode off",
+            )
         count = ((low <= positions) & (positions < high)).sum(axis=1)
         counts.append(count[:1] if np.all(count == count[0]) else count)
     shares = 1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1)

@@ -22,9 +22,10 @@ _MAPPINGS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
     *("align_corners", "asymmetric", _CROP),
 )
+_TIE = 1e-6  # so near to halfway, only rounding has broken the tie
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -107,9 +108,10 @@ def _sources(mapping: str, inputs: int, outputs: int, scale: float, bounds: Arra
         return np.asarray(start * (inputs - 1) + at * (end - start) * (inputs - 1) / (outputs - 1))
     if mapping == "pytorch_half_pixel" and outputs == 1:
         return at
-    symmetric = mapping == "half_pixel_symmetric"
-    offset = inputs / 2 * (1 - outputs / (factor * inputs)) if symmetric else 0
-    return np.asarray(offset + (at + 0.5) / factor - 0.5)
+    if mapping == "half_pixel_symmetric":
+        offset = inputs / 2 * (1 - outputs / (factor * inputs))
+        return np.asarray(offset + (at.astype(np.float64) + 0.5) / factor - 0.5, FLOAT)
+    return np.asarray((at + 0.5) / factor - 0.5)
 
 
 def _taps(layer: Layer, axis: _Axis, mode: str) -> tuple[Array, Array]:
