@@ -21,7 +21,7 @@ from glowbridge.frontend.pytorch.checkpoint import find_weights
 from glowbridge.frontend.pytorch.unpickling import load_weights_only
 from glowbridge.frontend.pytorch.weights import load_weights
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:pickle_load_args")
 
 NET = """
 from torch import nn

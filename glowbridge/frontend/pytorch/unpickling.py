@@ -66,7 +66,7 @@ def load_weights_only(path: Path) -> object:
     with blame(f"{path} is damaged, or PyTorch didn't save it", "Download or save it again"):
         try:
             with torch.serialization.safe_globals(_STAND_INS):
-                # Python 2 wrote bytes as text, and latin1 reads any of them.
+                # Python 2 wrote bytes as text. latin1 reads any, despite the warning it draws.
                 return torch.load(path, "cpu", weights_only=True, encoding="latin1")
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
