@@ -54,7 +54,7 @@ def original(subject: Subject) -> Reference:
         outputs = attempt(run_module, {**subject.to_model_layout(own), **constants})
         return subject.to_bundle_layout(outputs)
 
-    return Reference("PyTorch", run)
+    return Reference("PyTorch" if subject.source.kind == "pytorch" else "TensorFlow", run)
 
 
 def with_state(subject: Subject, given: Reference) -> Reference:
