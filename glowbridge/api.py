@@ -16,6 +16,7 @@ from glowbridge.flags import (
     parse_build_flags,
     parse_glow_flags,
     parse_model_flags,
+    parse_text_flags,
 )
 from glowbridge.limits import Size
 from glowbridge.runtime import Bundle
@@ -44,6 +45,10 @@ def compile(
     module: str | None = None,
     module_arg: Assignments = None,
     trust_pickle: bool = False,
+    tokenizer: str | os.PathLike[str] | None = None,
+    start_token: str | None = None,
+    end_token: str | None = None,
+    encoder: str | os.PathLike[str] | None = None,
     unroll: bool = False,
     target: str = "host",
     float_abi: str | None = None,
@@ -95,6 +100,7 @@ def compile(
         verify=verify and not no_verify,
         pybind=pybind,
         glow=parse_glow_flags(backend, model_compiler, glow_arg, glow_timeout, keep_onnx),
+        text=parse_text_flags(tokenizer, start_token, end_token, encoder),
     )
     with ExitStack() as cleanup:
         if output is None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from glowbridge.bundle.names import bundle_name
 from glowbridge.errors import UsageError
 from glowbridge.limits import Limits, Size, parse_limits
-from glowbridge.options import GlowOptions, InputShape, Layout, ModelOptions
+from glowbridge.options import GlowOptions, InputShape, Layout, ModelOptions, TextOptions
 from glowbridge.targets import Optimize, Target, resolve_target
 
 # A repeatable NAME=VALUE flag: a mapping, one such text or several.
@@ -43,6 +43,7 @@ class BuildFlags:
     pybind: bool
     glow: GlowOptions | None = None  # None selects the built-in back end
     limits: Limits = field(default_factory=Limits)
+    text: TextOptions | None = None
 
     def __post_init__(self) -> None:
         if self.name is not None and (usable := bundle_name(str(self.name))) != self.name:
@@ -96,6 +97,20 @@ def parse_glow_flags(
     for flag, value in given.items():
         if value:
             raise UsageError(f"{flag} is for --backend glow, not for the built-in back end")
+    return None
+
+
+def parse_text_flags(
+    tokenizer: str | os.PathLike[str] | None,
+    start_token: str | None,
+    end_token: str | None,
+    encoder: str | os.PathLike[str] | None,
+) -> TextOptions | None:
+    if tokenizer is not None:
+        joined = None if encoder is None else Path(encoder)
+        return TextOptions(Path(tokenizer), start_token, end_token, joined)
+    if (start_token, end_token, encoder) != (None, None, None):
+        raise UsageError("--start-token, --end-token and --encoder need --tokenizer FILE")
     return None
 
 

@@ -50,6 +50,16 @@ class GlowOptions:
 
 
 @dataclass(frozen=True)
+class TextOptions:
+    """How a bundle takes and gives text."""
+
+    tokenizer: Path
+    start_token: str | None = None
+    end_token: str | None = None
+    encoder: Path | None = None  # the bundle that feeds this one, in a translator
+
+
+@dataclass(frozen=True)
 class BuildOptions:
     """How to build the object: these leave the results as they are."""
 

@@ -32,7 +32,8 @@ from glowbridge.progress import Progress, silent
 from glowbridge.recurrence import RECURRENT_OPERATORS
 from glowbridge.shape_order import Reading, read_in_either_order
 from glowbridge.targets import TARGETS, resolve_target
-from glowbridge.verify import Making, Subject, Verification, verify_bundle
+from glowbridge.text import TextBuilder
+from glowbridge.verify import Making, Subject, Verification, verify_bundle, with_tokenizer_checked
 
 _NO_OPTIONS = ModelOptions()
 
@@ -56,8 +57,9 @@ def compile_model(
     check_folder(output)
     if flags.glow:
         glow.find_program(flags.glow.program)  # before the slow steps
+    text = TextBuilder(flags.text) if flags.text else None
     subject = _read(model, example_inputs, options, progress, _back_end(bool(flags.glow)))
-    files = _build(subject, flags, progress)
+    files = _build(subject, flags, progress, text)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         trial = Path(scratch)
         write_files(files, trial)
@@ -68,6 +70,7 @@ def compile_model(
             verification = verify_bundle(
                 trial, subject, pybind=flags.pybind, making=making, progress=progress
             )
+            verification = with_tokenizer_checked(verification, trial)
         else:
             verification = Verification.not_run("verification was turned off")
     if verification.status != "failed":
@@ -130,6 +133,7 @@ def verify_again(
     verification = verify_bundle(
         folder, subject, inputs, pybind=pybind, making=making, progress=progress
     )
+    verification = with_tokenizer_checked(verification, folder)
     if model is None and Origin.of(read_manifest(folder)).kind == "pytorch":
         return verification.noting(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module, "
@@ -248,7 +252,9 @@ def _completed(options: ModelOptions, source: Source) -> ModelOptions:
     return resolve_state_names(replace(options, shapes={**shapes, **options.shapes}), inputs)
 
 
-def _build(subject: Subject, flags: BuildFlags, progress: Progress) -> dict[str, bytes]:
+def _build(
+    subject: Subject, flags: BuildFlags, progress: Progress, text: TextBuilder | None = None
+) -> dict[str, bytes]:
     source = subject.source
     name = flags.name or bundle_name(source.name)
     build = BuildOptions(name, flags.target, flags.optimize, flags.cc, flags.glow)
@@ -263,4 +269,5 @@ def _build(subject: Subject, flags: BuildFlags, progress: Progress) -> dict[str,
         extra_files={reference_file(name): source.proto.SerializeToString(deterministic=True)},
         notices=(*source.notices, *network.notices),
         weights_text=flags.weights_text,
+        extend=text.extend if text else None,
     )

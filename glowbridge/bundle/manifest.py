@@ -88,6 +88,17 @@ class StatePair(_Record):
     reset_offset: NonNegativeInt | None = None  # in the constant region; None for all zeros
 
 
+class Text(_Record):
+    """How a bundle with a tokenizer takes and gives text."""
+
+    vocabulary: NonNegativeInt  # how many ids there are
+    tokens: str  # the input that takes them
+    length: int | None  # to which a text is padded or cut; None when it goes through in steps
+    generates: bool
+    stop_token: int | None = None
+    encoder: _Identifier | None = None  # the bundle that a translator has taken in
+
+
 class Manifest(_Record):
     """Everything that a program needs to know about a bundle."""
 
@@ -105,6 +116,7 @@ class Manifest(_Record):
     states: tuple[StatePair, ...] = ()
     streamable: bool = False
     index_checks: tuple[IndexCheck, ...] = ()
+    text: Text | None = None
     notices: tuple[str, ...] = ()
     source: dict[str, Any] = {}  # how to get the reference again: the model's kind and its flags
     checksums: dict[_FileName, str] = {}  # SHA-256

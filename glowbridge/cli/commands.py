@@ -5,16 +5,21 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from typer import Option
-
-import glowbridge
-from glowbridge.cli import flags, reports
 from glowbridge.cli.arrays import read_arrays, write_arrays
 from glowbridge.cli.inspection import print_inspection
 from glowbridge.cli.targets import print_targets
-from glowbridge.cli.terminal import working
-from glowbridge.flags import parse_build_flags, parse_glow_flags, parse_model_flags
 from glowbridge.outputs import check_file
+from typer import Option
+
+import glowbridge
+from glowbridge.cli import flags, reports, text
+from glowbridge.cli.terminal import working
+from glowbridge.flags import (
+    parse_build_flags,
+    parse_glow_flags,
+    parse_model_flags,
+    parse_text_flags,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -45,6 +50,10 @@ def _compile(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder.")],
     model_flags: flags.ModelFlags,
+    tokenizer: text.Tokenizer = None,
+    start_token: text.StartToken = None,
+    end_token: text.EndToken = None,
+    encoder: text.Encoder = None,
     name: flags.Name = None,
     target: flags.Target = "host",
     float_abi: flags.FloatAbi = None,
@@ -79,6 +88,7 @@ def _compile(
             verify=verify,
             pybind=pybind,
             glow=parse_glow_flags(backend, model_compiler, glow_arg, glow_timeout, keep_onnx),
+            text=parse_text_flags(tokenizer, start_token, end_token, encoder),
         )
         from glowbridge.pipeline import compile_model
 
@@ -176,6 +186,9 @@ def _run(
         count = bundle._count_instructions(arrays) if instructions else None
         write_arrays(bundle.run(arrays), output)
     reports.print_outputs(bundle.manifest, output, count, as_json)
+
+
+app.command("generate")(text.generate)
 
 
 @app.command("targets")

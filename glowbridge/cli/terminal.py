@@ -23,9 +23,14 @@ _SECONDS_BETWEEN_LINES = 2.0
 @contextmanager
 def working(as_json: bool) -> Iterator[Progress]:
     """Show the progress of the work inside, and end the program on a user's mistake."""
+    with reporting_errors(as_json), redirect_stdout(sys.stderr), _progress() as progress:
+        yield progress
+
+
+@contextmanager
+def reporting_errors(as_json: bool = False) -> Iterator[None]:
     try:
-        with redirect_stdout(sys.stderr), _progress() as progress:
-            yield progress
+        yield
     except (GlowbridgeError, OSError) as error:
         print_error(str(error))
         if as_json:

@@ -1,6 +1,6 @@
 """Gathers every file of a bundle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -18,6 +18,9 @@ from glowbridge.options import BuildOptions
 
 _WEIGHTS_TEXT_LIMIT = 16 << 20
 
+# Completes a manifest, and gives the files that go with what it added.
+Extension = Callable[[Manifest, Network], tuple[Manifest, Mapping[str, bytes]]]
+
 
 def assemble(
     network: Network,
@@ -28,6 +31,7 @@ def assemble(
     extra_files: Mapping[str, bytes],
     notices: Sequence[str],
     weights_text: bool,
+    extend: Extension | None = None,
 ) -> dict[str, bytes]:
     """The bundle's files by name. `weights_text` asks for the C array however large it is."""
     name = build.name
@@ -58,7 +62,9 @@ def assemble(
         notices=tuple(notices),
         source=source,
     )
+    manifest, added = extend(manifest, network) if extend else (manifest, {})
     files = {
+        **added,
         f"{name}.o": compiled.object_code,
         f"{name}.weights.bin": constants,
         **render_sources(manifest, constants),

@@ -2,7 +2,10 @@
 
 import math
 import zlib
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -17,7 +20,6 @@ _TEMPLATES = Path(__file__).parent / "templates"
 _GLOW_TYPES = {"float32": "float", "int32": "index32", "int64": "index64"}
 
 _ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(_TEMPLATES),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -39,17 +41,27 @@ def render_sources(manifest: Manifest, constants: bytes) -> dict[str, bytes]:
     context = {
         **dict(manifest),
         "NAME": manifest.name.upper(),
-        "banner": BANNER,
         "object_format": target.object_format,
         "position_independent": target.position_independent,
         "Status": Status,
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
     }
-    sources = {}
-    for template in sorted(_TEMPLATES.glob("*.j2")):
-        file = template.stem.replace("NAME", manifest.name)
-        sources[file] = _ENVIRONMENT.get_template(template.name).render(context)
+    sources = render_templates(_TEMPLATES, context)
     for header in sorted((CPP_ROOT / "include" / "glowbridge").glob("*.hpp")):
-        sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n{header.read_text('utf-8')}"
-    return {file: text.encode() for file, text in sources.items()}
+        sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n".encode() + header.read_bytes()
+    return sources
+
+
+def render_templates(folder: Path, context: Mapping[str, Any]) -> dict[str, bytes]:
+    """A file for each template in `folder`, with the context's `name` in place of NAME."""
+    sources = {}
+    for path in sorted(folder.glob("*.j2")):
+        text = _template(path).render(context, banner=BANNER)
+        sources[path.stem.replace("NAME", context["name"])] = text.encode()
+    return sources
+
+
+@cache
+def _template(path: Path) -> jinja2.Template:
+    return _ENVIRONMENT.from_string(path.read_text("utf-8"))

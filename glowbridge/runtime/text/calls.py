@@ -11,7 +11,7 @@ from glowbridge.errors import InputError
 from glowbridge.runtime.regions import Bytes
 
 _PROBLEMS: dict[int, str] = {
-    Status.INDEX_OUT_OF_RANGE: "an index in the model is out of range; is the text too long for it?",
+    Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
     TextStatus.INVALID_UTF8: "the text is not valid UTF-8",
     TextStatus.UNKNOWN_TEXT: "the text holds something that is not in the vocabulary",
     TextStatus.EMPTY_TEXT: "the text is empty; the model needs at least one token",

@@ -63,7 +63,8 @@ class EmulatedLoader:
                 given = bytes(request) + text
                 size = aligned(start + len(given) + request.output_size + request.workspace_size)
                 memory = manifest.memory.model_copy(update={"mutable": size})
-                program = manifest.model_copy(update={"name": _DRIVER, "memory": memory})
+                changes = {"name": _DRIVER, "entry": None, "memory": memory}
+                program = manifest.model_copy(update=changes)
                 loader = start_loader(objects, program, self._target, CALL_SECONDS)
                 constant, mutable, _ = loader.regions
                 constant.contents[:] = self._weights

@@ -1,0 +1,140 @@
+"""Checks text bundles of trained models against their own references.
+
+    python benchmarks/text_models.py tokenizers | minilm | g2p CHECKPOINT.npz
+
+The first two download from the Hugging Face hub. The checkpoint is g2p_en/checkpoint20.npz from
+`pip install --no-deps g2p-en==2.1.0`.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import onnxruntime
+import torch
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import glowbridge
+from glowbridge.verify.tokenizer import first_difference
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.text_models import beam_search, greedy
+from support.tokenizers import compiled
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+TOKENIZERS = (
+    MINILM,
+    "google-bert/bert-base-cased",
+    "distilbert/distilgpt2",
+    "FacebookAI/roberta-base",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
+PROSE = " ".join(topics.values())
+
+
+def tokenizers():
+    for name in TOKENIZERS:
+        library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+        library.no_padding()
+        library.no_truncation()
+        _, tokenizer = compiled(lambda library=library: library)
+        difference = first_difference(tokenizer, library, 10_000)
+        same_prose = tokenizer.encode(PROSE) == library.encode(PROSE).ids
+        print(f"{name}: {difference or 'the same ids on 10,000 texts'}; on prose: {same_prose}")
+
+
+def minilm(length=32):
+    model, path = (hf_hub_download(MINILM, file) for file in ("onnx/model.onnx", "tokenizer.json"))
+    bundle = glowbridge.compile(model, tokenizer=path, dim={"sequence_length": length})
+    library, session = Tokenizer.from_file(path), onnxruntime.InferenceSession(model)
+    library.enable_padding(length=length)
+    library.enable_truncation(length)
+    texts = ["", "Naïve café, 東京 😀 [MASK]!", *PROSE.split(". ")[:48]]
+    errors = []
+    for text in texts:
+        encoding = library.encode(text)
+        feed = {
+            "input_ids": [encoding.ids],
+            "attention_mask": [encoding.attention_mask],
+            "token_type_ids": [encoding.type_ids],
+        }
+        (expected,) = session.run(None, feed)
+        errors.append(np.abs(bundle.run_text(text)["last_hidden_state"] - expected).max())
+    print(f"MiniLM: largest absolute error {max(errors):.1e} on {len(texts)} texts")
+
+
+class _Step(torch.nn.Module):
+    """One token through g2p-en's encoder or decoder."""
+
+    def __init__(self, weights, side):
+        super().__init__()
+        tensors = {name: torch.tensor(weights[name]) for name in weights}
+        self.embedding = torch.nn.Embedding.from_pretrained(tensors[f"{side}_emb"])
+        self.gru = torch.nn.GRU(self.embedding.embedding_dim, tensors["fc_w"].shape[1])
+        kinds = {"weight": "w", "bias": "b"}
+        self.gru.load_state_dict(
+            {
+                f"{kind}_{way}_l0": tensors[f"{side}_{letter}_{way}"]
+                for kind, letter in kinds.items()
+                for way in ("ih", "hh")
+            }
+        )
+        self.head = torch.nn.Identity()
+        if side == "dec":
+            self.head = torch.nn.Linear(*reversed(tensors["fc_w"].shape))
+            self.head.load_state_dict({"weight": tensors["fc_w"], "bias": tensors["fc_b"]})
+
+    def forward(self, token):
+        return self.head(self.gru(self.embedding(token))[0])
+
+
+def g2p_translator(encoder, decoder, letters, phonemes, folder):
+    token = (torch.zeros(1, 1, dtype=torch.int64),)
+    for name, tokens in (("letters", letters), ("phonemes", phonemes)):
+        (folder / f"{name}.json").write_text(json.dumps(tokens))
+    first = glowbridge.compile(
+        encoder, token, name="spelling", tokenizer=folder / "letters.json", end_token="</s>"
+    )
+    return glowbridge.compile(
+        decoder, token, name="g2p", tokenizer=folder / "phonemes.json", encoder=first.path
+    )
+
+
+@torch.no_grad()
+def g2p(checkpoint):
+    weights = np.load(checkpoint)
+    encoder, decoder = (_Step(weights, side).eval() for side in ("enc", "dec"))
+    letters = ["<pad>", "<unk>", "</s>", *"abcdefghijklmnopqrstuvwxyz"]
+    phonemes = ["<pad>", "<unk>", "<s>", "</s>", *(f"P{i}" for i in range(4, len(weights["fc_b"])))]
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = g2p_translator(encoder, decoder, letters, phonemes, Path(scratch))
+    words = [*dict.fromkeys(re.findall(r"\b[a-z]{3,}\b", PROSE))][:200]
+    same_greedy = same_beams = 0
+    for word in words:
+        _, state = encoder.gru(encoder.embedding(torch.tensor([*map(letters.index, word), 2])))
+
+        def logits_after(tokens, state=state):
+            hidden, _ = decoder.gru(decoder.embedding(torch.tensor(tokens)), state)
+            return decoder.head(hidden[-1]).numpy()
+
+        def ids(word=word, **how):
+            return [*map(phonemes.index, bundle.generate(word, 20, **how).split())]
+
+        same_greedy += ids() == greedy(logits_after, [2], 20, stop=3)
+        same_beams += ids(beams=4) == beam_search(logits_after, [2], 20, 3, 4, 1)
+    print(
+        f"g2p-en: of {len(words)} words, {same_greedy} greedy and {same_beams} with 4 beams agree"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    checks = {check.__name__: check for check in (tokenizers, minilm, g2p)}
+    if len(sys.argv) < 2 or sys.argv[1] not in checks:
+        sys.exit(__doc__)
+    checks[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,31 @@
+// A writer that fills a caller's buffer with whole characters, and keeps a zero after them.
+#ifndef GLOWBRIDGE_TEXT_BUFFER_HPP
+#define GLOWBRIDGE_TEXT_BUFFER_HPP
+
+#include "interface.h"
+
+namespace glowbridge {
+
+class TextBuffer {
+ public:
+  TextBuffer(char *first, size_t capacity) : next_(first), left_(capacity) {
+    if (left_ != 0) *next_ = '\0';
+  }
+
+  int operator()(const char *character, size_t size) {
+    if (size >= left_) return GLOWBRIDGE_OUTPUT_TOO_SMALL;
+    __builtin_memcpy(next_, character, size);
+    next_ += size;
+    left_ -= size;
+    *next_ = '\0';
+    return 0;
+  }
+
+ private:
+  char *next_;
+  size_t left_;
+};
+
+}  // namespace glowbridge
+
+#endif  // GLOWBRIDGE_TEXT_BUFFER_HPP

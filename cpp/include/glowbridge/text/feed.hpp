@@ -1,0 +1,103 @@
+// Gives a model its tokens. A bundle describes its model as a `Network`:
+//
+//   model                      its loader
+//   kLength                    the tokens that one call takes
+//   kPad, kPadsLeft, kClosing  the padding, and how many tokens close a text and outlast truncation
+//   write(slot, token, position, present)   fills one slot of the inputs
+//
+// and, if it generates:
+//
+//   scores(slot)                   what follows the token in that slot
+//   kStateSize, for_each_state(f)  calls f(bytes, size) on each input that a sequence depends on
+#ifndef GLOWBRIDGE_TEXT_FEED_HPP
+#define GLOWBRIDGE_TEXT_FEED_HPP
+
+#include "sampling.hpp"
+#include "stream.hpp"
+
+namespace glowbridge::text {
+
+template <class Network>
+void start_afresh(Network &network) {
+  network.model.reset();
+  for (size_t slot = 0; slot < Network::kLength; ++slot) network.write(slot, Network::kPad, 0, false);
+}
+
+// One call on a text that is padded or cut to fit.
+template <class Network>
+int run_padded(Network &network, Tokenizer &tokenizer, const char *text, size_t size, Arena arena,
+               size_t &dropped) {
+  size_t count = 0;
+  const int status = encode(tokenizer, text, size, arena, nullptr, 0, count);
+  if (status != GLOWBRIDGE_OUTPUT_TOO_SMALL) return status != 0 ? status : GLOWBRIDGE_EMPTY_TEXT;
+  dropped = count > Network::kLength ? count - Network::kLength : 0;
+  const size_t first_slot = Network::kPadsLeft ? Network::kLength - (count - dropped) : 0;
+  const size_t resume = count - Network::kClosing;
+  start_afresh(network);
+  size_t index = 0, position = 0;
+  for_each_token(tokenizer, text, size, arena, [&](int32_t token) {
+    if (index < resume - dropped || index >= resume) {
+      network.write(first_slot + position, token, position, true);
+      ++position;
+    }
+    ++index;
+    return 0;
+  });
+  return network.model.run();
+}
+
+// A `Sequence` for a model that carries state from call to call. The state moves on when a call's
+// slots are full. Until then `run` scores them, which later slots can't affect in such a model.
+template <class Network>
+class Stream {
+ public:
+  static constexpr size_t kSavedSize = sizeof(size_t) + Network::kStateSize;
+
+  explicit Stream(Network &network) : network_(network) { start_afresh(network); }
+
+  int append(int32_t token) {
+    network_.write(length_ % Network::kLength, token, length_, true);
+    return ++length_ % Network::kLength == 0 ? network_.model.step() : 0;
+  }
+
+  int append(Tokenizer &tokenizer, const char *text, size_t size, Arena arena) {
+    const int status = for_each_token(tokenizer, text, size, arena, [this](int32_t token) { return append(token); });
+    return status == 0 && length_ == 0 ? GLOWBRIDGE_EMPTY_TEXT : status;
+  }
+
+  int predict(Scores &scores) {
+    scores = network_.scores((length_ - 1) % Network::kLength);
+    return flush();
+  }
+
+  // Brings the outputs up to date with the last token.
+  int flush() { return length_ % Network::kLength == 0 ? 0 : network_.model.run(); }
+
+  void save(uint8_t *bytes) {
+    for_each_part([&](void *part, size_t size) {
+      __builtin_memcpy(bytes, part, size);
+      bytes += size;
+    });
+  }
+
+  void restore(const uint8_t *bytes) {
+    for_each_part([&](void *part, size_t size) {
+      __builtin_memcpy(part, bytes, size);
+      bytes += size;
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_part(Visit visit) {
+    visit(&length_, sizeof length_);
+    network_.for_each_state(visit);
+  }
+
+  Network &network_;
+  size_t length_ = 0;
+};
+
+}  // namespace glowbridge::text
+
+#endif  // GLOWBRIDGE_TEXT_FEED_HPP

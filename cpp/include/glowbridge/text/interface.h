@@ -1,0 +1,66 @@
+// What the C interfaces of all text bundles share.
+#ifndef GLOWBRIDGE_TEXT_INTERFACE_H
+#define GLOWBRIDGE_TEXT_INTERFACE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// What a failed call returns, beside the model's own codes.
+#define GLOWBRIDGE_INVALID_UTF8 16
+#define GLOWBRIDGE_UNKNOWN_TEXT 17
+#define GLOWBRIDGE_EMPTY_TEXT 18
+#define GLOWBRIDGE_RUN_TOO_LONG 19
+#define GLOWBRIDGE_OUTPUT_TOO_SMALL 20
+#define GLOWBRIDGE_WORKSPACE_TOO_SMALL 21
+#define GLOWBRIDGE_INVALID_DECODING 22
+#define GLOWBRIDGE_TEXT_TOO_LONG 23
+
+static inline const char *glowbridge_describe(int status) {
+  switch (status) {
+    case GLOWBRIDGE_INVALID_UTF8:
+      return "the text is not valid UTF-8";
+    case GLOWBRIDGE_UNKNOWN_TEXT:
+      return "the text holds something that is not in the vocabulary";
+    case GLOWBRIDGE_EMPTY_TEXT:
+      return "the text is empty, and the model needs at least one token";
+    case GLOWBRIDGE_RUN_TOO_LONG:
+      return "the text has over 128 combining marks, or spaces to strip, in a row";
+    case GLOWBRIDGE_OUTPUT_TOO_SMALL:
+      return "the result doesn't fit its buffer";
+    case GLOWBRIDGE_WORKSPACE_TOO_SMALL:
+      return "there is too little memory for so long a word, or so many beams and tokens";
+    case GLOWBRIDGE_INVALID_DECODING:
+      return "decoding needs a temperature of 0 or more, a top-p above 0 and up to 1, at least one "
+             "beam, a length penalty from -4 to 4, and no sampling together with beams";
+    case GLOWBRIDGE_TEXT_TOO_LONG:
+      return "the text has more tokens than the encoder was compiled for";
+    default:
+      return "the model found an index out of range";
+  }
+}
+
+// The model's three regions, and room to work in, of any alignment. The caller owns them all.
+typedef struct glowbridge_memory {
+  const uint8_t *weights;
+  uint8_t *mutable_region;
+  uint8_t *activations;
+  uint8_t *workspace;
+  size_t workspace_size;
+} glowbridge_memory;
+
+// How tokens are chosen. Start from the bundle's NAME_decoding().
+typedef struct glowbridge_decoding {
+  uint32_t max_tokens;
+  int32_t stop_token;  // ends the text and is no part of it; -1 for none
+  float temperature;   // 0 takes the likeliest token
+  uint32_t top_k;      // 0 for all
+  float top_p;         // 1 for all
+  uint32_t seed;
+  uint32_t beams;        // above 1, searches; the temperature must then be 0
+  float length_penalty;  // a beam's log probability is divided by its length to this power
+} glowbridge_decoding;
+
+// Receives one whole UTF-8 character. Anything but 0 ends the generation, which returns it.
+typedef int (*glowbridge_writer)(void *user, const char *character, size_t size);
+
+#endif  // GLOWBRIDGE_TEXT_INTERFACE_H

@@ -1,0 +1,75 @@
+// The little arithmetic that decoding needs, with no maths library.
+#ifndef GLOWBRIDGE_TEXT_MATHS_HPP
+#define GLOWBRIDGE_TEXT_MATHS_HPP
+
+#include "interface.h"
+
+namespace glowbridge::text {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLn2 = 0.69314718f;
+
+template <class To, class From>
+To same_bits(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// 0 for NaN, and where the result would be denormal.
+inline float exponential(float x) {
+  if (!(x > -87.0f)) return 0;
+  if (x > 88.0f) return kInfinity;
+  const int32_t power = static_cast<int32_t>(x / kLn2 + (x < 0 ? -0.5f : 0.5f));
+  const float rest = x - static_cast<float>(power) * kLn2;
+  float series = 1;
+  for (int term = 7; term > 0; --term) series = 1 + series * rest * (1 / static_cast<float>(term));
+  return series * same_bits<float>(static_cast<uint32_t>(power + 127) << 23);
+}
+
+// Minus infinity for anything below the normal numbers.
+inline float logarithm(float x) {
+  if (!(x >= 0x1p-126f)) return -kInfinity;
+  const uint32_t bits = same_bits<uint32_t>(x);
+  const float mantissa = same_bits<float>((bits & 0x7FFFFF) | 0x3F800000);
+  const float ratio = (mantissa - 1) / (mantissa + 1);
+  float series = 0;
+  for (int term = 15; term > 0; term -= 2) series = 1 / static_cast<float>(term) + series * ratio * ratio;
+  return static_cast<float>(static_cast<int32_t>(bits >> 23) - 127) * kLn2 + 2 * ratio * series;
+}
+
+// A compensated sum: a large vocabulary's many small terms would otherwise be lost.
+class Sum {
+ public:
+  void add(float term) {
+    const float corrected = term - lost_, total = total_ + corrected;
+    lost_ = (total - total_) - corrected;
+    total_ = total;
+  }
+
+  float value() const { return total_; }
+
+ private:
+  float total_ = 0, lost_ = 0;
+};
+
+// SplitMix64, whose streams are unrelated even for neighbouring seeds.
+class Random {
+ public:
+  explicit Random(uint32_t seed) : state_(seed) {}
+
+  // In [0, 1).
+  float uniform() {
+    uint64_t bits = state_ += 0x9E3779B97F4A7C15;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+    return static_cast<float>(static_cast<uint32_t>(bits >> 40)) * 0x1p-24f;
+  }
+
+ private:
+  uint64_t state_;
+};
+
+}  // namespace glowbridge::text
+
+#endif  // GLOWBRIDGE_TEXT_MATHS_HPP

@@ -1,0 +1,86 @@
+// A bundle's text loader as a Python class. `Binding` is as for the class Model, with a `Text`.
+#ifndef GLOWBRIDGE_TEXT_MODULE_HPP
+#define GLOWBRIDGE_TEXT_MODULE_HPP
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <vector>
+
+#include "hosted.hpp"
+
+namespace glowbridge::text {
+
+namespace py = pybind11;
+
+template <class Binding, bool kRuns, bool kGenerates>
+class PythonText {
+  using Text = typename Binding::Text;
+  using Storage = typename Binding::Storage;
+
+ public:
+  static void define(py::module_ &module) {
+    py::class_<PythonText> type(module, "Text", py::module_local(), "The model with its tokenizer.");
+    type.def(py::init<>()).def("encode", &PythonText::encode, py::arg("text"), "The token ids.");
+    if constexpr (kRuns) type.def("run_text", &PythonText::run, py::arg("text"), "The model's outputs.");
+    if constexpr (kGenerates) {
+      const glowbridge_decoding usual = Text::decoding();
+      type.def("generate", &PythonText::generate, py::arg("prompt"), py::arg("max_tokens") = usual.max_tokens,
+               py::kw_only(), py::arg("temperature") = py::none(), py::arg("top_k") = usual.top_k,
+               py::arg("top_p") = usual.top_p, py::arg("seed") = usual.seed, py::arg("beams") = usual.beams,
+               py::arg("length_penalty") = usual.length_penalty, "The new text.");
+    }
+  }
+
+  PythonText() : storage_(new Storage()) {
+    if (!Binding::Model::supported()) {
+      throw std::runtime_error(std::string("this CPU can't run code for ") + Binding::target);
+    }
+  }
+
+ private:
+  std::vector<int32_t> encode(const std::string &text) {
+    Workspace workspace(Text::workspace_size(text.size()));
+    Text loader(*storage_, workspace.data(), workspace.size());
+    size_t count = 0;
+    loader.encode(text.data(), text.size(), nullptr, 0, count);
+    std::vector<int32_t> ids(count);
+    raise_for(loader.encode(text.data(), text.size(), ids.data(), ids.size(), count));
+    return ids;
+  }
+
+  py::dict run(const std::string &text) {
+    Workspace workspace(Text::workspace_size(text.size()));
+    Text loader(*storage_, workspace.data(), workspace.size());
+    size_t dropped = 0;
+    raise_for(loader.run(text.data(), text.size(), dropped));
+    if (dropped != 0) py::module_::import("warnings").attr("warn")(describe_truncation(dropped));
+    return Binding::ports(loader.model()).read();
+  }
+
+  std::string generate(const std::string &prompt, uint32_t max_tokens, std::optional<float> temperature,
+                       uint32_t top_k, float top_p, uint32_t seed, uint32_t beams, float length_penalty) {
+    glowbridge_decoding decoding{max_tokens, Text::decoding().stop_token, 0, top_k, top_p, seed, beams, length_penalty};
+    decoding.temperature = temperature.value_or(implied_temperature(decoding));
+    Workspace workspace(Text::workspace_size(prompt.size(), decoding));
+    Text loader(*storage_, workspace.data(), workspace.size());
+    std::string result;
+    raise_for(loader.generate(prompt.data(), prompt.size(), decoding, [&](const char *character, size_t size) {
+      result.append(character, size);
+      return PyErr_CheckSignals();
+    }));
+    return result;
+  }
+
+  static void raise_for(int status) {
+    if (PyErr_Occurred()) throw py::error_already_set();
+    if (status != 0) throw py::value_error(glowbridge_describe(status));
+  }
+
+  std::unique_ptr<Storage> storage_;
+};
+
+}  // namespace glowbridge::text
+
+#endif  // GLOWBRIDGE_TEXT_MODULE_HPP

@@ -1,0 +1,115 @@
+// The kinds of constant table that a tokenizer is made of.
+#ifndef GLOWBRIDGE_TEXT_TABLES_HPP
+#define GLOWBRIDGE_TEXT_TABLES_HPP
+
+#include "utf8.hpp"
+
+namespace glowbridge::text {
+
+// The first index in [low, high) at which `before` is false.
+template <class Before>
+size_t bisect(size_t low, size_t high, Before before) {
+  while (low < high) {
+    const size_t middle = low + (high - low) / 2;
+    if (before(middle)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// A value for every code point. The first range starts at 0, and each lasts until the next.
+struct Ranges {
+  const uint32_t *starts;
+  const uint16_t *values;
+  size_t size;
+
+  uint32_t operator[](uint32_t character) const {
+    return values[bisect(1, size, [&](size_t range) { return starts[range] <= character; }) - 1];
+  }
+};
+
+// Byte strings, end to end. `offsets` has one entry more than there are strings.
+struct Strings {
+  const uint8_t *bytes;
+  const uint32_t *offsets;
+  size_t size;
+
+  const uint8_t *operator[](size_t index) const { return bytes + offsets[index]; }
+  size_t length(size_t index) const { return offsets[index + 1] - offsets[index]; }
+};
+
+constexpr uint32_t kNone = UINT32_MAX;
+
+// A value for each of some sorted strings.
+struct Lexicon {
+  Strings keys;
+  const uint32_t *values;
+};
+
+// The keys of a lexicon that start with the characters given so far.
+class Prefix {
+ public:
+  explicit Prefix(const Lexicon &lexicon) : lexicon_(&lexicon), high_(lexicon.keys.size) {}
+
+  // Returns whether any key is left.
+  bool add(uint32_t character) {
+    const Strings &keys = lexicon_->keys;
+    for (const uint8_t byte : to_utf8(character)) {
+      const auto next = [&](size_t key) { return keys.length(key) > depth_ ? keys[key][depth_] : -1; };
+      low_ = bisect(low_, high_, [&](size_t key) { return next(key) < byte; });
+      high_ = bisect(low_, high_, [&](size_t key) { return next(key) == byte; });
+      ++depth_;
+    }
+    return low_ < high_;
+  }
+
+  bool empty() const { return depth_ == 0; }
+
+  // The value of the key that is exactly these characters, or kNone.
+  uint32_t value() const {
+    return low_ < high_ && lexicon_->keys.length(low_) == depth_ ? lexicon_->values[low_] : kNone;
+  }
+
+ private:
+  const Lexicon *lexicon_;
+  size_t low_ = 0, high_, depth_ = 0;
+};
+
+struct Match {
+  size_t length;  // in characters; 0 when nothing matches
+  uint32_t value;
+};
+
+// The longest key that continues `prefix` with characters[first], characters[first + 1] and so on.
+template <class Characters>
+Match longest_match(Prefix prefix, const Characters &characters, size_t first) {
+  Match match{0, kNone};
+  for (size_t place = first; place < characters.size() && prefix.add(characters[place]); ++place) {
+    if (prefix.value() != kNone) match = {place + 1 - first, prefix.value()};
+  }
+  return match;
+}
+
+// Rows of `Width` numbers, sorted by their first two.
+template <class Number, size_t Width>
+struct Pairs {
+  const Number *rows;
+  size_t size;
+
+  // The rest of the row that starts with `left` and `right`, or null.
+  const Number *find(uint32_t left, uint32_t right) const {
+    const size_t index = bisect(0, size, [&](size_t candidate) {
+      const Number *row = rows + candidate * Width;
+      return row[0] < left || (row[0] == left && row[1] < right);
+    });
+    const Number *row = rows + index * Width;
+    return index < size && row[0] == left && row[1] == right ? row + 2 : nullptr;
+  }
+};
+
+}  // namespace glowbridge::text
+
+#endif  // GLOWBRIDGE_TEXT_TABLES_HPP

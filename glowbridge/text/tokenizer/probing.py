@@ -1,0 +1,84 @@
+"""Asks the `tokenizers` library what it does with each character.
+
+Its parts follow different versions of Unicode, and none follows Python's, so no table can be taken
+from `unicodedata`.
+"""
+
+import itertools
+from functools import cache
+
+import numpy as np
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+# Every code point of the planes that hold characters. Elsewhere, one speaks for those that follow.
+POINTS = (
+    *range(0xD800),
+    *range(0xE000, 0x34001),
+    *range(0xE0000, 0xE1001),
+    *(0xF0000, 0xFFFFE, 0x100000, 0x10FFFE),
+)
+CHARACTERS = "".join(map(chr, POINTS))
+
+# What `str.translate` takes: the characters that change, and what they become.
+Replacements = dict[int, str]
+
+_SEPARATOR = "\N{SNOWMAN}"  # which nothing changes or changes into
+_FIRST_MARK, _LAST_MARK = "\u0334", "\u0345"  # of the lowest and the highest combining class
+_HANGUL = range(0xAC00, 0xD7A4)
+
+
+def replacements(normalizer: normalizers.Normalizer) -> Replacements:
+    """What a normalizer makes of each character alone. Hangul is left to arithmetic."""
+    alone = CHARACTERS.replace(_SEPARATOR, "")
+    results = normalizer.normalize_str(_SEPARATOR.join(alone)).split(_SEPARATOR)
+    return {
+        ord(character): result
+        for character, result in zip(alone, results, strict=True)
+        if result != character and ord(character) not in _HANGUL
+    }
+
+
+@cache
+def decompositions(*, compatible: bool) -> Replacements:
+    return replacements(normalizers.NFKD() if compatible else normalizers.NFD())
+
+
+@cache
+def mark_ranks() -> dict[str, int]:
+    """The combining marks, ranked from 1 in the order of their classes."""
+    decompose, changing = normalizers.NFD().normalize_str, decompositions(compatible=False)
+    stable = [chr(point) for point in POINTS if point not in changing and point not in _HANGUL]
+    # Only a base character keeps these two marks from changing places.
+    probed = decompose("".join(f"a{_LAST_MARK}{character}{_FIRST_MARK}" for character in stable))
+    marks = [c for c, first in zip(stable, probed[1::4], strict=True) if first != _LAST_MARK]
+    ordered = decompose("".join(marks))
+    rises = (decompose(b + a) != b + a for a, b in itertools.pairwise(ordered))
+    return dict(zip(ordered, itertools.accumulate(rises, initial=1), strict=True))
+
+
+@cache
+def composites() -> list[tuple[int, int, int]]:
+    """Each two characters that compose, and their composite."""
+    compose = normalizers.NFC().normalize_str
+    return sorted(
+        (ord(compose(parts[:-1])), ord(parts[-1]), point)
+        for point, parts in decompositions(compatible=False).items()
+        if compose(parts) == chr(point)
+    )
+
+
+@cache
+def members(character_class: str) -> frozenset[str]:
+    """The characters in a class of the library's regular expressions."""
+    keep = normalizers.Replace(Regex(f"[^{character_class}]+"), "")
+    return frozenset(keep.normalize_str(CHARACTERS))
+
+
+def split_kinds(splitter: pre_tokenizers.PreTokenizer) -> list[int]:
+    """For each point: 0 is dropped, 1 stands alone, 2 joins its like, and 3 joins a letter."""
+    text = "".join(f"a{character}{character}" for character in CHARACTERS)
+    spans = np.array([span for _, span in splitter.pre_tokenize_str(text)]).reshape(-1, 2)
+    starts, ends = (np.bincount(side, minlength=len(text) + 1)[:-1] for side in spans.T)
+    kept = np.cumsum(starts - ends)[1::3] > 0
+    kinds: list[int] = np.select([~kept, starts[2::3] > 0, starts[1::3] > 0], [0, 1, 2], 3).tolist()
+    return kinds

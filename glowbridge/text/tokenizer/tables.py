@@ -1,0 +1,92 @@
+"""Writes the constant tables that cpp/include/glowbridge/text/tables.hpp describes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from glowbridge.text.tokenizer.probing import POINTS, Replacements
+
+_PER_LINE = 16
+
+
+class Tables:
+    """C++ definitions. Each method adds one, unless an equal one exists, and returns its name."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+        self._uses: Counter[str] = Counter()
+        self.size = 0  # of the arrays, in bytes
+
+    @property
+    def definitions(self) -> list[str]:
+        return [f"constexpr {kind} {name}{value};" for (kind, value), name in self._names.items()]
+
+    def array(self, name: str, element: str, numbers: Iterable[int]) -> str:
+        items = list(map(str, numbers)) or ["0"]  # no array is empty
+        starts = range(0, len(items), _PER_LINE)
+        lines = ",\n    ".join(", ".join(items[start : start + _PER_LINE]) for start in starts)
+        size = len(items) * np.dtype(element.removesuffix("_t")).itemsize
+        return self._define(name, element, f"[] = {{\n    {lines}}}", size)
+
+    def ranges(self, name: str, values: Iterable[int]) -> str:
+        """`values` has one item for each of the probed points."""
+        runs = itertools.groupby(zip(POINTS, values, strict=True), key=lambda pair: pair[1])
+        starts, kept = zip(*(next(run) for _, run in runs), strict=True)
+        return self._record(
+            name,
+            "Ranges",
+            self.array(f"{name}Starts", "uint32_t", starts),
+            self.array(f"{name}Values", "uint16_t", kept),
+            len(starts),
+        )
+
+    def replacements(self, name: str, changes: Replacements) -> tuple[str, str]:
+        """The two tables of the stage `Replace`."""
+        items = [1, 1]  # the rule at 0: one character, at no distance
+        offsets: dict[tuple[int, ...], int] = {}
+        rule_of = {}
+        for point, result in sorted(changes.items()):
+            # Distances let neighbours share a rule; a space is the same for all of them.
+            rule = tuple(2 * ord(c) if c == " " else 2 * (ord(c) - point) + 1 for c in result)
+            if rule not in offsets:
+                offsets[rule] = len(items)
+                items += [len(rule), *rule]
+            rule_of[point] = offsets[rule]
+        ranges = self.ranges(f"{name}RuleOf", (rule_of.get(point, 0) for point in POINTS))
+        return ranges, self.array(f"{name}Rules", "int32_t", items)
+
+    def strings(self, name: str, strings: Sequence[bytes]) -> str:
+        offsets = itertools.accumulate(map(len, strings), initial=0)
+        return self._record(
+            name,
+            "Strings",
+            self.array(f"{name}Bytes", "uint8_t", b"".join(strings)),
+            self.array(f"{name}Offsets", "uint32_t", offsets),
+            len(strings),
+        )
+
+    def lexicon(self, name: str, values: Mapping[str, int]) -> str:
+        keys = sorted(values)  # code points sort as their UTF-8 does
+        return self._record(
+            name,
+            "Lexicon",
+            self.strings(f"{name}Keys", [key.encode() for key in keys]),
+            self.array(f"{name}Values", "uint32_t", map(values.__getitem__, keys)),
+        )
+
+    def pairs(self, name: str, element: str, width: int, rows: Sequence[tuple[int, ...]]) -> str:
+        numbers = self.array(f"{name}Rows", element, itertools.chain(*sorted(rows)))
+        return self._record(name, f"Pairs<{element}, {width}>", numbers, len(rows))
+
+    def _record(self, name: str, kind: str, *fields: object) -> str:
+        return self._define(name, kind, f"{{{', '.join(map(str, fields))}}}")
+
+    def _define(self, name: str, kind: str, value: str, size: int = 0) -> str:
+        if (kind, value) not in self._names:
+            self.size += size
+            self._uses[name] += 1
+            number = self._uses[name] if self._uses[name] > 1 else ""
+            self._names[kind, value] = f"k{name}{number}"
+        return self._names[kind, value]

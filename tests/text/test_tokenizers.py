@@ -1,0 +1,105 @@
+"""The C++ tokenizers give the library's ids, and a defined result on bad input."""
+
+import itertools
+
+import pytest
+from support.tokenizers import KINDS, bert, compiled, gpt2, roberta
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+import glowbridge
+from glowbridge.bundle.text import TextStatus
+from glowbridge.text.tokenizer import translate
+from glowbridge.text.tokenizer.parts import UnsupportedError
+from glowbridge.verify.tokenizer import first_difference
+
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=SLOW)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_are_the_librarys_on_seeded_texts(kind, count):
+    library, tokenizer = compiled(kind)
+    assert first_difference(tokenizer, library, count) is None
+
+
+@SLOW
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_are_the_librarys_for_every_character(kind):
+    library, tokenizer = compiled(kind)
+    points = [*range(0xD800), *range(0xE000, 0x110000)]
+    for start in range(0, len(points), 4096):
+        text = "".join(f"a{chr(point)} " for point in points[start : start + 4096])
+        assert tokenizer.encode(text) == library.encode(text).ids, hex(points[start])
+
+
+def test_the_comparison_notices_another_tokenizer():
+    assert "the tokenizer gives" in first_difference(compiled(gpt2)[1], compiled(roberta)[0], 50)
+
+
+def test_every_short_mixture_of_spaces_and_contractions_splits_as_in_the_library():
+    library, tokenizer = compiled(gpt2)
+    for letters in itertools.product(" \n'l1.", repeat=5):
+        text = "".join(letters)
+        assert tokenizer.encode(text) == library.encode(text).ids, repr(text)
+
+
+@pytest.mark.parametrize("kind", [bert, gpt2])
+@pytest.mark.parametrize("unit", ["a", "the", " ", "東", "\u0301", "[MAS", "\0", "word "])
+def test_very_long_words_and_texts(kind, unit):
+    library, tokenizer = compiled(kind)
+    text = "e" + unit * 20_000
+    assert tokenizer.encode(text) == library.encode(text).ids
+
+
+@pytest.mark.parametrize("length", [100, 101])
+def test_wordpieces_limit_on_a_word(length):
+    library, tokenizer = compiled(bert)
+    assert tokenizer.encode("e" * length) == library.encode("e" * length).ids
+
+
+@pytest.mark.parametrize("pattern", ["a{}", "a{}<mask>"], ids=["marks", "spaces"])
+def test_a_run_is_exact_up_to_its_limit_and_refused_beyond(pattern):
+    library, tokenizer = compiled(roberta)
+    unit = "\t" if "mask" in pattern else "\u0301"
+    longest = pattern.format(unit * 128)
+    assert tokenizer.encode(longest) == library.encode(longest).ids
+    with pytest.raises(glowbridge.InputError, match="over 128"):
+        tokenizer.encode(pattern.format(unit * 129))
+
+
+def test_utf8_is_invalid_exactly_where_python_says():
+    _, tokenizer = compiled(gpt2)
+    edges = b"\x00\x7f\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xe0\xed\xf0\xf4\xf5"
+    for data in map(bytes, itertools.product(edges, edges, b"a\x80", b"a\xbf\xc2")):
+        valid = data.decode(errors="ignore").encode() == data
+        assert tokenizer.attempt(data)[0] == (0 if valid else TextStatus.INVALID_UTF8), data
+    with pytest.raises(glowbridge.InputError, match="UTF-8"):
+        tokenizer.encode("half a pair: \ud83d")
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "name"),
+    [
+        ("model", models.Unigram([("a", 0.0)], 0), "Unigram"),
+        ("model", models.BPE({"a": 0}, [], dropout=0.5), "dropout"),
+        ("model", models.BPE({"a": 0}, [], byte_fallback=True), "byte_fallback"),
+        ("model", models.BPE({"a": 0}, [], end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        ("normalizer", normalizers.Replace("a", "b"), "Replace"),
+        ("pre_tokenizer", pre_tokenizers.Metaspace(), "Metaspace"),
+        ("pre_tokenizer", pre_tokenizers.Split(Regex(r"\d{3}"), "isolated"), "Split"),
+        ("pre_tokenizer", pre_tokenizers.Punctuation("merged_with_next"), "MergedWithNext"),
+        ("added", AddedToken("b", single_word=True), "single_word"),
+    ],
+)
+def test_an_unsupported_feature_is_refused_by_name(part, value, name):
+    library = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    if part == "added":
+        library.add_tokens([value])
+    else:
+        setattr(library, part, value)
+    with pytest.raises(UnsupportedError, match=name):
+        translate(library)
+
+
+def test_a_tokenizer_gets_only_the_tables_that_it_needs():
+    assert translate(Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))).tables.size < 32
