@@ -75,7 +75,7 @@ def lite_names(files, part):
 
 @pytest.mark.slow
 def test_bad_graphs(files):
-    with pytest.raises(GlowbridgeError, match=r"\(WriteFile\).*outside the graph"):
+    with pytest.raises(GlowbridgeError, match=r"\(ReadFile\).*outside the graph"):
         load(files / "writing")
     assert not (files / "written").exists()
     with pytest.raises(GlowbridgeError, match="closest are 'scores:0'"):

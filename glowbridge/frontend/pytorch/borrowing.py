@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ def _copied(module: torch.nn.Module, changed: list[str]) -> Iterator[torch.nn.Mo
     yield twin
     before = dict(module.named_buffers())
     paths = [path for path, now in twin.named_buffers() if not _same(now, before[path])]
-    graph: torch.Graph = module.inlined_graph  # type: ignore[assignment]
+    graph: Any = module.inlined_graph
     paths += [node.s("name") for node in graph.findAllNodes("prim::SetAttr")]
     changed.extend(dict.fromkeys(paths))
 

@@ -85,5 +85,5 @@ def _guess_kind(layer: Mapping[str, torch.Tensor]) -> str | None:
         return None
     rank = layer["weight"].ndim
     if rank > 2:
-        return f"{rank - 2}-D convolution"
+        return f"convolution ({rank - 2}-D)"
     return "linear or embedding" if rank == 2 else "normalization or scaling"

@@ -82,8 +82,8 @@ def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[s
     kept = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()
     for name, tensor in zip(names, tensors, strict=True):
-        example = ir.tensor(tensor.numpy(force=True))
-        model.graph.inputs.append(kept.get(name) or ir.val(name, example.dtype, example.shape))
+        dtype = ir.DataType.from_numpy(tensor.numpy(force=True).dtype)
+        model.graph.inputs.append(kept.get(name) or ir.val(name, dtype, tensor.shape))
     return model
 
 

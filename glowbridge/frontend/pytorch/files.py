@@ -100,4 +100,4 @@ def _pickled_module(content: object, path: Path) -> torch.nn.Module:
         raise ambiguous(path, list(modules))
     [module, *_] = modules.values()
     unwrapped = module.module if isinstance(module, torch.nn.DataParallel) else module
-    return unwrapped.float()  # type: ignore[no-any-return]
+    return unwrapped.float()

@@ -23,7 +23,8 @@ class Program(torch.nn.Module):
         signature = program.module_call_graph[0].signature
         names = (signature and signature.forward_arg_names) or []
         self._positional = names[: len(arguments)] or [f"arg_{n}" for n in range(len(arguments))]
-        self._examples = dict(zip(self._positional, arguments, strict=True)) | keywords
+        self._examples: dict[str, Any] = dict(zip(self._positional, arguments, strict=True))
+        self._examples.update(keywords)
 
     def forward(self, **named: object) -> object:
         arguments = [named.pop(name) for name in self._positional]

@@ -44,10 +44,8 @@ def load_weights(module: torch.nn.Module, tables: Sequence[Weights], path: Path)
     ]
     if rivals:
         raise ambiguous(path, [str(part) for part in (chosen, *rivals)])
-    notices = [f"the weights are taken from {chosen}."] if chosen.place or chosen.prefix else []
-    if chosen.left_out:
-        notices.append(f"these keys are left out: {listing(map(repr, chosen.left_out))}.")
-    return notices
+    left_out = listing(map(repr, chosen.left_out))
+    return [f"the weights are {chosen}, which leaves out {left_out}."] if left_out else []
 
 
 def ambiguous(path: Path, places: Sequence[str]) -> ModelError:
