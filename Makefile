@@ -18,19 +18,21 @@ DEMO := build/demo
 
 # The install is editable, so only the dependencies and the extension can go out of date.
 INSTALL_INPUTS := .venv/.created pyproject.toml CMakeLists.txt \
-	$(wildcard cpp/bindings/* cpp/include/glowbridge/*)
+	$(wildcard cpp/bindings/* cpp/include/glowbridge/*.hpp)
 
 .PHONY: demo test test-slow bench scoreboard clean
 .NOTPARALLEL:
 
 demo: .venv/.installed
 	@echo "==> Compiling models/char_lstm, and verifying it through its own pybind11 module"
-	@$(IN_VENV) glowbridge compile models/char_lstm/char_lstm.onnx -o $(DEMO)/bundle --pybind
-	@echo "==> Building examples/complete against the bundle"
-	@$(IN_VENV) cmake -S examples/complete -B $(DEMO)/app -DBUNDLE="$$PWD/$(DEMO)/bundle" >/dev/null
-	@$(IN_VENV) cmake --build $(DEMO)/app >/dev/null
-	@echo "==> Running $(DEMO)/app/complete \"$$PROMPT\""
-	@$(DEMO)/app/complete "$$PROMPT"
+	@$(IN_VENV) glowbridge compile models/char_lstm/char_lstm.onnx -o $(DEMO)/bundle --pybind \
+	  --tokenizer models/char_lstm/vocabulary.json
+	@echo "==> Building the bundle's own program"
+	@$(IN_VENV) cmake -S $(DEMO)/bundle -B $(DEMO)/program >/dev/null
+	@$(IN_VENV) cmake --build $(DEMO)/program --target char_lstm_main >/dev/null
+	@echo "==> Giving $(DEMO)/program/char_lstm_main the line \"$$PROMPT\""
+	@printf '%s' "$$PROMPT"
+	@printf '%s\n' "$$PROMPT" | $(DEMO)/program/char_lstm_main
 
 test: .venv/.installed-dev
 	.venv/bin/ruff check

@@ -1,17 +1,21 @@
 """Checks text bundles of trained models against their own references.
 
-    python benchmarks/text_models.py tokenizers | minilm | g2p CHECKPOINT.npz
+    python benchmarks/text_models.py tokenizers | minilm | g2p FOLDER
 
-The first two download from the Hugging Face hub. The checkpoint is g2p_en/checkpoint20.npz from
-`pip install --no-deps g2p-en==2.1.0`.
+The first two download from the Hugging Face hub. The folder is the g2p_en that
+`pip install --no-deps --target . g2p-en==2.1.0` makes; its reference code is run.
 """
 
+import ast
 import json
+import os
 import re
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -23,7 +27,7 @@ import glowbridge
 from glowbridge.verify.tokenizer import first_difference
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support.text_models import beam_search, greedy
+from support.text_models import beam_search
 from support.tokenizers import compiled
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -55,6 +59,7 @@ def minilm(length=32):
     library.enable_padding(length=length)
     library.enable_truncation(length)
     texts = ["", "Naïve café, 東京 😀 [MASK]!", *PROSE.split(". ")[:48]]
+    warnings.filterwarnings("ignore", "the text was truncated")
     errors = []
     for text in texts:
         encoding = library.encode(text)
@@ -64,8 +69,14 @@ def minilm(length=32):
             "token_type_ids": [encoding.type_ids],
         }
         (expected,) = session.run(None, feed)
-        errors.append(np.abs(bundle.run_text(text)["last_hidden_state"] - expected).max())
-    print(f"MiniLM: largest absolute error {max(errors):.1e} on {len(texts)} texts")
+        difference = (bundle.run_text(text)["last_hidden_state"] - expected)[0]
+        pooled = np.average(difference, axis=0, weights=encoding.attention_mask)
+        largest = np.abs(difference).max()
+        errors.append((np.abs(pooled).max(), largest, largest / np.abs(expected).max()))
+    print(
+        "MiniLM's largest errors on {} texts: {:.1e} in the mean-pooled embedding, and {:.1e} in "
+        "a token's, or {:.1e} of the largest value".format(len(texts), *np.max(errors, axis=0))
+    )
 
 
 class _Step(torch.nn.Module):
@@ -105,12 +116,21 @@ def g2p_translator(encoder, decoder, letters, phonemes, folder):
     )
 
 
+def g2p_reference(folder):
+    """The package's class alone: importing the package would download dictionaries."""
+    module = ast.parse(Path(folder, "g2p.py").read_text("utf-8"))
+    module.body = [node for node in module.body if isinstance(node, ast.ClassDef)]
+    names = {"np": np, "os": os, "dirname": folder, "construct_homograph_dictionary": dict}
+    names["cmudict"] = SimpleNamespace(dict=dict)
+    exec(compile(module, "g2p.py", "exec"), names)
+    return names["G2p"]()
+
+
 @torch.no_grad()
-def g2p(checkpoint):
-    weights = np.load(checkpoint)
-    encoder, decoder = (_Step(weights, side).eval() for side in ("enc", "dec"))
-    letters = ["<pad>", "<unk>", "</s>", *"abcdefghijklmnopqrstuvwxyz"]
-    phonemes = ["<pad>", "<unk>", "<s>", "</s>", *(f"P{i}" for i in range(4, len(weights["fc_b"])))]
+def g2p(folder):
+    reference = g2p_reference(folder)
+    encoder, decoder = (_Step(reference.variables, side).eval() for side in ("enc", "dec"))
+    letters, phonemes = reference.graphemes, reference.phonemes
     with tempfile.TemporaryDirectory() as scratch:
         bundle = g2p_translator(encoder, decoder, letters, phonemes, Path(scratch))
     words = [*dict.fromkeys(re.findall(r"\b[a-z]{3,}\b", PROSE))][:200]
@@ -122,11 +142,9 @@ def g2p(checkpoint):
             hidden, _ = decoder.gru(decoder.embedding(torch.tensor(tokens)), state)
             return decoder.head(hidden[-1]).numpy()
 
-        def ids(word=word, **how):
-            return [*map(phonemes.index, bundle.generate(word, 20, **how).split())]
-
-        same_greedy += ids() == greedy(logits_after, [2], 20, stop=3)
-        same_beams += ids(beams=4) == beam_search(logits_after, [2], 20, 3, 4, 1)
+        searched = [phonemes[token] for token in beam_search(logits_after, [2], 20, 3, 4, 1)]
+        same_greedy += bundle.generate(word, 20).split() == reference.predict(word)
+        same_beams += bundle.generate(word, 20, beams=4).split() == searched
     print(
         f"g2p-en: of {len(words)} words, {same_greedy} greedy and {same_beams} with 4 beams agree"
     )

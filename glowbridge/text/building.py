@@ -120,6 +120,8 @@ class TextBuilder:
             raise BlockedError([Blocker(f"input {roles.tokens.name!r}", cause, remedy)])
 
     def _notices(self, text: Text, roles: Roles) -> Iterator[str]:
+        use = "translates" if text.encoder else "generates" if text.generates else "reads"
+        yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."
         if text.stop_token is not None:
             token = self._vocabulary.library.id_to_token(text.stop_token)
             yield f"generation stops at the token {token!r}; --end-token names another."

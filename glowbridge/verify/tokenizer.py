@@ -30,7 +30,7 @@ def with_tokenizer_checked(verification: Verification, path: Path) -> Verificati
 
 def first_difference(compiled: Tokenizer, library: tokenizers.Tokenizer, count: int) -> str | None:
     ids = sorted(library.get_vocab().values())
-    words = library.decode_batch([[index] for index in ids], skip_special_tokens=False)
+    words = [library.decode([index], skip_special_tokens=False) for index in ids]
     added = sorted(token.content for token in library.get_added_tokens_decoder().values())
     for text in sample_texts(words, added, count):
         status, found = compiled.attempt(text.encode())

@@ -1,6 +1,7 @@
 """The demo model's files agree with one another, and its C++ program with PyTorch."""
 
 import json
+import re
 import runpy
 import subprocess
 from pathlib import Path
@@ -17,7 +18,8 @@ CHECKOUT = Path(__file__).parents[2]
 FOLDER = CHECKOUT / "models" / "char_lstm"
 SOURCE = runpy.run_path(FOLDER / "char_lstm.py")
 VOCABULARY = SOURCE["VOCABULARY"]
-NEW_CHARACTERS = 60
+NEW_CHARACTERS = 200
+FLAGS = {"tokenizer": FOLDER / "vocabulary.json"}
 
 
 @pytest.fixture(scope="module")
@@ -30,17 +32,21 @@ def model():
 @pytest.fixture(scope="module")
 def bundle_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("char lstm")
-    glowbridge.compile(FOLDER / "char_lstm.onnx", output=folder)
+    glowbridge.compile(FOLDER / "char_lstm.onnx", output=folder, **FLAGS)
     return folder
 
 
 @pytest.fixture(scope="module")
 def complete(bundle_folder, tmp_path_factory):
     build = tmp_path_factory.mktemp("complete")
-    options = [f"-DBUNDLE={bundle_folder}", f"-DCMAKE_CXX_FLAGS={' '.join(WARNINGS)}"]
-    shell(program("cmake"), "-S", CHECKOUT / "examples" / "complete", "-B", build, *options)
+    options = ["-DGLOWBRIDGE_PYTHON_MODULE=OFF", f"-DCMAKE_CXX_FLAGS={' '.join(WARNINGS)}"]
+    shell(program("cmake"), "-S", bundle_folder, "-B", build, *options)
     shell(program("cmake"), "--build", build)
-    return build / "complete"
+
+    def run(lines, *flags):
+        return subprocess.run([build / "char_lstm_main", *flags], input=lines, capture_output=True)
+
+    return run
 
 
 def logits_of(model, text):
@@ -69,18 +75,43 @@ def test_steps_equal_one_pytorch_run_over_held_out_text(model, bundle_folder):
     np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())
 
 
+def assert_greedy(model, prompt, new):
+    """Each new character must be PyTorch's choice after all that precede it."""
+    choices = logits_of(model, prompt + new[:-1])[len(prompt) - 1 :].argmax(dim=1)
+    assert len(new) == NEW_CHARACTERS
+    assert new == "".join(VOCABULARY[token] for token in choices)
+
+
 @pytest.mark.parametrize(
-    "prompt", ["When an exception", "".join(VOCABULARY)], ids=["words", "every character"]
+    "prompt", ["When an exception", "".join(VOCABULARY[1:])], ids=["words", "every character"]
 )
 def test_the_programs_greedy_text_is_pytorchs(model, complete, prompt):
-    text = shell(complete, prompt).removesuffix("\n")
-    # The text is greedy when each new character is PyTorch's choice after all that precede it.
-    choices = logits_of(model, text[:-1])[-NEW_CHARACTERS:].argmax(dim=1)
-    assert text == prompt + "".join(VOCABULARY[token] for token in choices)
+    done = complete(f"{prompt}\n".encode(), "--max-tokens", str(NEW_CHARACTERS))
+    assert_greedy(model, prompt, done.stdout.decode().removesuffix("\n"))
 
 
-@pytest.mark.parametrize(("prompt", "reason"), [("", "give one prompt"), ("naïve", "ASCII")])
-def test_the_program_refuses_a_prompt_it_cannot_read(complete, prompt, reason):
-    result = subprocess.run([complete, prompt], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert reason in result.stderr
+def test_the_greedy_text_on_an_emulated_cortex_m4_is_pytorchs(model):
+    bundle = glowbridge.compile(
+        FOLDER / "char_lstm.onnx", target="cortex-m4", verify=False, **FLAGS
+    )
+    assert_greedy(model, "When an", bundle.generate("When an", NEW_CHARACTERS))
+
+
+def test_the_program_samples_as_python_does(complete, bundle_folder):
+    done = complete(b"\xef\xbb\xbfThe\r\n", "--top-p", "0.9", "--seed", "7")
+    assert (
+        done.stdout.decode()
+        == glowbridge.load(bundle_folder).generate("The", top_p=0.9, seed=7) + "\n"
+    )
+
+
+def test_the_program_reports_each_bad_line_and_goes_on(complete):
+    done = complete("\nnaïve\n".encode() + b"\xff\nThe", "--max-tokens", "1")
+    assert (done.returncode, done.stdout) == (1, b"\n\n\n \n")
+    causes = ("line 1: the text is empty", "line 2: .* vocabulary", "line 3: .* UTF-8")
+    assert re.search(".*".join(causes), done.stderr.decode(), re.DOTALL)
+
+
+@pytest.mark.parametrize("flags", [["--max-tokens"], ["--max-tokens", "-1"], ["--seed", "x"]])
+def test_the_program_refuses_wrong_flags(complete, flags):
+    assert complete(b"The\n", *flags).returncode == 2

@@ -127,7 +127,7 @@ def test_text_is_what_the_library_decodes(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "cause"), [("", "empty"), ("a z", "'z'"), (b"a\xff", "UTF-8"), (3, "not a int")]
+    ("prompt", "cause"), [("", "empty"), ("a z", "'z'"), (b"a\xff", "UTF-8"), (3, "not int")]
 )
 def test_a_bad_prompt_is_an_input_error(bundle, prompt, cause):
     with pytest.raises(glowbridge.InputError, match=cause):

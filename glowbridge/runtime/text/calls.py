@@ -57,7 +57,7 @@ def size_from(function: Any, *arguments: Any) -> int:
 def as_utf8(text: str | bytes) -> bytes:
     """A lone surrogate, which is how Python holds a bad byte, stays invalid."""
     if not isinstance(text, str | bytes):
-        raise InputError(f"a text is a str or bytes, not a {type(text).__name__}")
+        raise InputError(f"a text is a str or bytes, not {type(text).__name__}")
     return text.encode(errors="surrogatepass") if isinstance(text, str) else text
 
 

@@ -39,7 +39,7 @@ def parse_decoding(stop_token: int | None, **given: Any) -> Decoding:
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         low, high = _RANGES[name]
-        kind = numbers.Integral if isinstance(low, int) else numbers.Real
+        kind: Any = numbers.Integral if isinstance(low, int) else numbers.Real
         if not (isinstance(value, kind) and low <= value <= high):
             what = "whole number" if isinstance(low, int) else "number"
             flag = name.replace("_", "-")

@@ -16,13 +16,16 @@ struct Request {
   uint32_t text_size, output_size, workspace_size, dropped;
 };
 
-Request &request_in(uint8_t *mutables) { return *reinterpret_cast<Request *>(mutables + MUTABLE_SIZE); }
+Request &request_in(uint8_t *mutables) {
+  return *reinterpret_cast<Request *>(mutables + MUTABLE_SIZE);
+}
 
 }  // namespace
 
 extern "C" int glowbridge_text(uint8_t *weights, uint8_t *mutables, uint8_t *activations) {
   Request &request = request_in(mutables);
-  char *const text = reinterpret_cast<char *>(&request + 1), *const output = text + request.text_size;
+  char *const text = reinterpret_cast<char *>(&request + 1), *const output =
+                                                                 text + request.text_size;
   uint8_t *const workspace = reinterpret_cast<uint8_t *>(output + request.output_size);
   const glowbridge_memory memory{weights, mutables, activations, workspace, request.workspace_size};
 #if GENERATES

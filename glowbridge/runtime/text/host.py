@@ -2,7 +2,9 @@
 
 import ctypes
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from glowbridge.runtime.text.decoding import Decoding
 from glowbridge.runtime.text.sources import Sources, loader_files
 
 _Writer = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, c_size_t)
-_STOP = -1
+_CONTINUE, _STOP = 0, -1
 
 
 class HostLoader:
@@ -34,21 +36,28 @@ class HostLoader:
         return status, dropped.value, self._regions[0]
 
     def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
-        raised: list[BaseException] = []
+        characters: SimpleQueue[bytes | None] = SimpleQueue()
+        verdict = _CONTINUE
 
+        @_Writer
         def writer(_user: int, character: int, length: int) -> int:
-            try:
-                write(ctypes.string_at(character, length).decode())
-            except BaseException as error:  # which can't pass through C
-                raised.append(error)
-            return _STOP if raised else 0
+            characters.put(ctypes.string_at(character, length))
+            return verdict
 
         size, how = c_size_t(len(prompt)), byref(decoding)
         needed = size_from(self._library[f"{self._name}_generate_workspace_size"], size, how)
-        status = self._call("generate", needed, prompt, size, how, _Writer(writer), None)
-        if raised:
-            raise raised[0]
-        return status
+        # In another thread, since no exception can pass through C: not even Ctrl-C's.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                call = thread.submit(
+                    self._call, "generate", needed, prompt, size, how, writer, None
+                )
+                call.add_done_callback(lambda _: characters.put(None))
+                for character in iter(characters.get, None):
+                    write(character.decode())
+            finally:
+                verdict = _STOP
+        return call.result()
 
     def _call(self, function: str, workspace_size: int, *arguments: object) -> int:
         memory = self._memory.with_workspace(workspace_size)

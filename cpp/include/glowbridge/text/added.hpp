@@ -26,7 +26,8 @@ class AddedTokens {
   template <class Out>
   void advance(Out &out) {
     const Match match = longest_match(Prefix(kTokens), ahead_, 0);
-    if (match.length == 0) return kSpaces[ahead_[0]] ? hold(ahead_.pop(), out) : pass(ahead_.pop(), out);
+    if (match.length == 0)
+      return kSpaces[ahead_[0]] ? hold(ahead_.pop(), out) : pass(ahead_.pop(), out);
     ahead_.drop(match.length);
     if (match.value & 1) {
       if (overflowed_) out(kRunTooLong);

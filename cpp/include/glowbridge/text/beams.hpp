@@ -1,6 +1,6 @@
-// Beam search. Each step keeps the likeliest extensions of the open sequences, and those that end in
-// the stop token, or reach the length limit, are closed. The result is the closed sequence with the
-// highest log probability / length ^ penalty, where the length counts the stop token.
+// Beam search. Each step keeps the likeliest extensions of the open sequences, and those that end
+// in the stop token, or reach the length limit, are closed. The result is the closed sequence with
+// the highest log probability / length ^ penalty, where the length counts the stop token.
 #ifndef GLOWBRIDGE_TEXT_BEAMS_HPP
 #define GLOWBRIDGE_TEXT_BEAMS_HPP
 
@@ -67,17 +67,23 @@ class BeamSearch {
             arena.take<uint8_t>(beams * Sequence::kSavedSize), 0};
   }
 
-  int32_t *tokens(const Beams &beams, size_t beam) const { return beams.tokens + beam * decoding_.max_tokens; }
-  static uint8_t *state(const Beams &beams, size_t beam) { return beams.states + beam * Sequence::kSavedSize; }
+  int32_t *tokens(const Beams &beams, size_t beam) const {
+    return beams.tokens + beam * decoding_.max_tokens;
+  }
+  static uint8_t *state(const Beams &beams, size_t beam) {
+    return beams.states + beam * Sequence::kSavedSize;
+  }
 
   float penalized(float log_probability, size_t length) const {
-    return log_probability / exponential(decoding_.length_penalty * logarithm(static_cast<float>(length)));
+    return log_probability /
+           exponential(decoding_.length_penalty * logarithm(static_cast<float>(length)));
   }
 
   // A log probability only falls, so the kindest length bounds what an open beam can reach.
   bool can_improve(size_t length) const {
     const size_t kindest = decoding_.length_penalty > 0 ? decoding_.max_tokens : length + 1;
-    return open_.count != 0 && (!closed_any_ || penalized(open_.last[0].log_probability, kindest) > best_score_);
+    return open_.count != 0 &&
+           (!closed_any_ || penalized(open_.last[0].log_probability, kindest) > best_score_);
   }
 
   int extend(size_t beam, size_t length) {
@@ -90,14 +96,16 @@ class BeamSearch {
     sequence_.save(state(open_, beam));
     const Weights weights(scores, 1);
     const float base = open_.last[beam].log_probability - logarithm(weights.sum());
-    for (int32_t token = 0; token < scores.size; ++token) offer({base + weights.logarithm_of(token), token, beam});
+    for (int32_t token = 0; token < scores.size; ++token)
+      offer({base + weights.logarithm_of(token), token, beam});
     return 0;
   }
 
   void offer(Extension extension) {
     size_t place = next_.count;
     if (next_.count < decoding_.beams) ++next_.count;
-    for (; place > 0 && extension.log_probability > next_.last[place - 1].log_probability; --place) {
+    for (; place > 0 && extension.log_probability > next_.last[place - 1].log_probability;
+         --place) {
       if (place < next_.count) next_.last[place] = next_.last[place - 1];
     }
     if (place < next_.count) next_.last[place] = extension;
@@ -112,7 +120,8 @@ class BeamSearch {
         spell_out(extension, length, tokens(next_, kept));
         __builtin_memcpy(state(next_, kept), state(open_, extension.parent), Sequence::kSavedSize);
         next_.last[kept++] = extension;
-      } else if (const float score = penalized(extension.log_probability, length); !closed_any_ || score > best_score_) {
+      } else if (const float score = penalized(extension.log_probability, length);
+                 !closed_any_ || score > best_score_) {
         spell_out(extension, length, best_);
         best_length_ = stops ? length - 1 : length;
         best_score_ = score;

@@ -27,7 +27,8 @@ template <const Lexicon &kVocabulary, const auto &kMerges, uint32_t kUnknown, bo
 class BytePairs {
  public:
   explicit BytePairs(Arena arena)
-      : capacity_(static_cast<uint32_t>(arena.room<Piece>() < INT32_MAX ? arena.room<Piece>() : INT32_MAX)),
+      : capacity_(static_cast<uint32_t>(arena.room<Piece>() < INT32_MAX ? arena.room<Piece>()
+                                                                        : INT32_MAX)),
         pieces_(arena.take<Piece>(capacity_)) {}
 
   void add(uint32_t character) {
@@ -49,7 +50,8 @@ class BytePairs {
       tokens.put(word_.value());
     } else if (size_ != 0) {
       merge_all();
-      for (uint32_t place = 0; place != kNone; place = pieces_[place].next) tokens.put(pieces_[place].id);
+      for (uint32_t place = 0; place != kNone; place = pieces_[place].next)
+        tokens.put(pieces_[place].id);
     }
     size_ = 0;
     after_unknown_ = false;
@@ -90,11 +92,14 @@ class BytePairs {
   }
 
   // The nodes from size_ on are the pieces themselves.
-  uint32_t winner(uint32_t node) const { return node >= size_ ? node - size_ : pieces_[node].winner; }
+  uint32_t winner(uint32_t node) const {
+    return node >= size_ ? node - size_ : pieces_[node].winner;
+  }
 
   void play(uint32_t node) {
     const uint32_t a = winner(2 * node), b = winner(2 * node + 1);
-    const bool first = pieces_[a].rank == pieces_[b].rank ? a < b : pieces_[a].rank < pieces_[b].rank;
+    const bool first =
+        pieces_[a].rank == pieces_[b].rank ? a < b : pieces_[a].rank < pieces_[b].rank;
     pieces_[node].winner = first ? a : b;
   }
 

@@ -20,7 +20,8 @@ namespace glowbridge::text {
 template <class Network>
 void start_afresh(Network &network) {
   network.model.reset();
-  for (size_t slot = 0; slot < Network::kLength; ++slot) network.write(slot, Network::kPad, 0, false);
+  for (size_t slot = 0; slot < Network::kLength; ++slot)
+    network.write(slot, Network::kPad, 0, false);
 }
 
 // One call on a text that is padded or cut to fit.
@@ -61,7 +62,8 @@ class Stream {
   }
 
   int append(Tokenizer &tokenizer, const char *text, size_t size, Arena arena) {
-    const int status = for_each_token(tokenizer, text, size, arena, [this](int32_t token) { return append(token); });
+    const int status = for_each_token(tokenizer, text, size, arena,
+                                      [this](int32_t token) { return append(token); });
     return status == 0 && length_ == 0 ? GLOWBRIDGE_EMPTY_TEXT : status;
   }
 

@@ -1,4 +1,5 @@
-// The decoding loop. It knows a model only as a `Sequence` of tokens, whatever state lies behind it:
+// The decoding loop. It knows a model only as a `Sequence` of tokens, whatever state lies behind
+// it:
 //
 //   int append(int32_t token)    adds a token; returns 0 or a failure's code
 //   int predict(Scores &scores)  scores the next token, and leaves the sequence as it is
@@ -57,7 +58,9 @@ inline bool is_valid(const glowbridge_decoding &decoding) {
 
 template <class Sequence>
 size_t decoding_workspace_size(const glowbridge_decoding &decoding) {
-  return decoding.beams > 1 ? capped_sum(BeamSearch<Sequence>::workspace_size(decoding), Arena::kAlignment) : 0;
+  return decoding.beams > 1
+             ? capped_sum(BeamSearch<Sequence>::workspace_size(decoding), Arena::kAlignment)
+             : 0;
 }
 
 template <class Sequence>
@@ -78,7 +81,8 @@ int decode_token_by_token(Sequence &sequence, const glowbridge_decoding &decodin
 template <class Sequence>
 int generate(Sequence &sequence, const glowbridge_decoding &decoding, Arena arena, Speller out) {
   if (!is_valid(decoding)) return GLOWBRIDGE_INVALID_DECODING;
-  if (decoding.beams > 1 && arena.room<uint8_t>() < BeamSearch<Sequence>::workspace_size(decoding)) {
+  if (decoding.beams > 1 &&
+      arena.room<uint8_t>() < BeamSearch<Sequence>::workspace_size(decoding)) {
     return GLOWBRIDGE_WORKSPACE_TOO_SMALL;
   }
   const int status = decoding.beams > 1 ? BeamSearch<Sequence>(sequence, decoding, arena).run(out)

@@ -14,7 +14,8 @@ namespace glowbridge::text {
 class Workspace {
  public:
   explicit Workspace(size_t size)
-      : bytes_(size <= PTRDIFF_MAX ? new (std::nothrow) uint8_t[size] : nullptr), size_(bytes_ ? size : 0) {}
+      : bytes_(size <= PTRDIFF_MAX ? new (std::nothrow) uint8_t[size] : nullptr),
+        size_(bytes_ ? size : 0) {}
 
   uint8_t *data() { return bytes_.get(); }
   size_t size() const { return size_; }
@@ -30,7 +31,8 @@ inline float implied_temperature(const glowbridge_decoding &decoding) {
 }
 
 inline std::string describe_truncation(size_t dropped) {
-  return "the text was truncated: " + std::to_string(dropped) + " of its tokens don't fit the model";
+  return "the text was truncated: " + std::to_string(dropped) +
+         " of its tokens don't fit the model";
 }
 
 }  // namespace glowbridge::text

@@ -34,7 +34,8 @@ inline float logarithm(float x) {
   const float mantissa = same_bits<float>((bits & 0x7FFFFF) | 0x3F800000);
   const float ratio = (mantissa - 1) / (mantissa + 1);
   float series = 0;
-  for (int term = 15; term > 0; term -= 2) series = 1 / static_cast<float>(term) + series * ratio * ratio;
+  for (int term = 15; term > 0; term -= 2)
+    series = 1 / static_cast<float>(term) + series * ratio * ratio;
   return static_cast<float>(static_cast<int32_t>(bits >> 23) - 127) * kLn2 + 2 * ratio * series;
 }
 

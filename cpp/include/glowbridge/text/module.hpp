@@ -21,15 +21,19 @@ class PythonText {
 
  public:
   static void define(py::module_ &module) {
-    py::class_<PythonText> type(module, "Text", py::module_local(), "The model with its tokenizer.");
+    py::class_<PythonText> type(module, "Text", py::module_local(),
+                                "The model with its tokenizer.");
     type.def(py::init<>()).def("encode", &PythonText::encode, py::arg("text"), "The token ids.");
-    if constexpr (kRuns) type.def("run_text", &PythonText::run, py::arg("text"), "The model's outputs.");
+    if constexpr (kRuns)
+      type.def("run_text", &PythonText::run, py::arg("text"), "The model's outputs.");
     if constexpr (kGenerates) {
       const glowbridge_decoding usual = Text::decoding();
-      type.def("generate", &PythonText::generate, py::arg("prompt"), py::arg("max_tokens") = usual.max_tokens,
-               py::kw_only(), py::arg("temperature") = py::none(), py::arg("top_k") = usual.top_k,
-               py::arg("top_p") = usual.top_p, py::arg("seed") = usual.seed, py::arg("beams") = usual.beams,
-               py::arg("length_penalty") = usual.length_penalty, "The new text.");
+      type.def("generate", &PythonText::generate, py::arg("prompt"),
+               py::arg("max_tokens") = usual.max_tokens, py::kw_only(),
+               py::arg("temperature") = py::none(), py::arg("top_k") = usual.top_k,
+               py::arg("top_p") = usual.top_p, py::arg("seed") = usual.seed,
+               py::arg("beams") = usual.beams, py::arg("length_penalty") = usual.length_penalty,
+               "The new text.");
     }
   }
 
@@ -59,17 +63,20 @@ class PythonText {
     return Binding::ports(loader.model()).read();
   }
 
-  std::string generate(const std::string &prompt, uint32_t max_tokens, std::optional<float> temperature,
-                       uint32_t top_k, float top_p, uint32_t seed, uint32_t beams, float length_penalty) {
-    glowbridge_decoding decoding{max_tokens, Text::decoding().stop_token, 0, top_k, top_p, seed, beams, length_penalty};
+  std::string generate(const std::string &prompt, uint32_t max_tokens,
+                       std::optional<float> temperature, uint32_t top_k, float top_p, uint32_t seed,
+                       uint32_t beams, float length_penalty) {
+    glowbridge_decoding decoding{
+        max_tokens, Text::decoding().stop_token, 0, top_k, top_p, seed, beams, length_penalty};
     decoding.temperature = temperature.value_or(implied_temperature(decoding));
     Workspace workspace(Text::workspace_size(prompt.size(), decoding));
     Text loader(*storage_, workspace.data(), workspace.size());
     std::string result;
-    raise_for(loader.generate(prompt.data(), prompt.size(), decoding, [&](const char *character, size_t size) {
-      result.append(character, size);
-      return PyErr_CheckSignals();
-    }));
+    raise_for(loader.generate(prompt.data(), prompt.size(), decoding,
+                              [&](const char *character, size_t size) {
+                                result.append(character, size);
+                                return PyErr_CheckSignals();
+                              }));
     return result;
   }
 

@@ -60,7 +60,8 @@ class OrderMarks {
     }
     size_t place = marks_.size();
     marks_.push(symbol);
-    for (; place > 0 && kClasses[marks_[place - 1]] > rank; --place) marks_[place] = marks_[place - 1];
+    for (; place > 0 && kClasses[marks_[place - 1]] > rank; --place)
+      marks_[place] = marks_[place - 1];
     marks_[place] = symbol;
   }
 

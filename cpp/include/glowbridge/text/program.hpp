@@ -16,7 +16,8 @@ bool read_number(const std::string &text, Number &number) {
   return stream >> number && stream.eof() && (text[0] != '-' || number < Number{1});
 }
 
-inline bool read_flag(const std::string &flag, const std::string &value, glowbridge_decoding &decoding) {
+inline bool read_flag(const std::string &flag, const std::string &value,
+                      glowbridge_decoding &decoding) {
   if (flag == "--max-tokens") return read_number(value, decoding.max_tokens);
   if (flag == "--temperature") return read_number(value, decoding.temperature);
   if (flag == "--top-k") return read_number(value, decoding.top_k);
@@ -50,7 +51,8 @@ inline int print_character(const char *character, size_t size) {
 template <class Tensor>
 void print_values(Tensor tensor) {
   std::cout.precision(9);  // enough to read the same float back
-  for (size_t index = 0; index < tensor.size(); ++index) std::cout << (index ? " " : "") << +tensor[index];
+  for (size_t index = 0; index < tensor.size(); ++index)
+    std::cout << (index ? " " : "") << +tensor[index];
 }
 
 // A line that fails is reported, and still ends a line of output. Returns the exit status.

@@ -12,7 +12,9 @@ struct Scores {
   int32_t size;
   bool probabilities;  // and not logits
 
-  float logit(int32_t token) const { return probabilities ? logarithm(values[token]) : values[token]; }
+  float logit(int32_t token) const {
+    return probabilities ? logarithm(values[token]) : values[token];
+  }
 
   // The first of equals.
   int32_t likeliest() const {
@@ -51,7 +53,9 @@ class Weights {
 template <class Enough>
 float highest_floor(Enough enough) {
   constexpr uint32_t kSign = 0x80000000;
-  const auto value_of = [](uint32_t rank) { return same_bits<float>(rank & kSign ? rank ^ kSign : ~rank); };
+  const auto value_of = [](uint32_t rank) {
+    return same_bits<float>(rank & kSign ? rank ^ kSign : ~rank);
+  };
   uint32_t low = ~same_bits<uint32_t>(-kInfinity), high = same_bits<uint32_t>(kInfinity) ^ kSign;
   while (low < high) {
     const uint32_t middle = high - (high - low) / 2;
@@ -72,13 +76,15 @@ inline int32_t choose(Scores scores, const glowbridge_decoding &decoding, Random
   if (decoding.top_k != 0) {
     floor = highest_floor([&](float candidate) {
       uint32_t count = 0;
-      for (int32_t token = 0; token < scores.size; ++token) count += scores.values[token] >= candidate;
+      for (int32_t token = 0; token < scores.size; ++token)
+        count += scores.values[token] >= candidate;
       return count >= decoding.top_k;
     });
   }
   if (decoding.top_p < 1) {
     const float wanted = decoding.top_p * weights.sum(floor);
-    floor = highest_floor([&](float candidate) { return candidate <= floor || weights.sum(candidate) >= wanted; });
+    floor = highest_floor(
+        [&](float candidate) { return candidate <= floor || weights.sum(candidate) >= wanted; });
   }
   const float drawn = random.uniform() * weights.sum(floor);
   Sum passed;

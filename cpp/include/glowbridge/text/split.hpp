@@ -80,7 +80,8 @@ class SplitLikeGpt2 {
     if (ahead_[0] != '\'' || ahead_.size() < 2) return 0;
     const Symbol first = ahead_[1], second = ahead_.size() > 2 ? ahead_[2] : kNone;
     if (first == 's' || first == 't' || first == 'm' || first == 'd') return 1;
-    return ((first == 'r' || first == 'v') && second == 'e') || (first == 'l' && second == 'l') ? 2 : 0;
+    return ((first == 'r' || first == 'v') && second == 'e') || (first == 'l' && second == 'l') ? 2
+                                                                                                : 0;
   }
 
   Queue<3> ahead_;

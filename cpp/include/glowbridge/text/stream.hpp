@@ -58,8 +58,9 @@ class Tokens {
   // `receive(id)` returns 0 or a failure's code, and must outlive this object.
   template <class Receive>
   explicit Tokens(Receive *receive)
-      : receiver_(receive),
-        call_([](void *receiver, int32_t id) -> int { return (*static_cast<Receive *>(receiver))(id); }) {}
+      : receiver_(receive), call_([](void *receiver, int32_t id) -> int {
+          return (*static_cast<Receive *>(receiver))(id);
+        }) {}
 
   void put(uint32_t id) {
     if (id == kNone) fail(GLOWBRIDGE_UNKNOWN_TEXT);
@@ -121,7 +122,8 @@ using Tokenizer = void(const char *text, size_t size, Arena arena, Tokens &token
 
 // Calls `receive(id)` on each token until it returns a failure's code.
 template <class Receive>
-int for_each_token(Tokenizer &tokenizer, const char *text, size_t size, Arena arena, Receive receive) {
+int for_each_token(Tokenizer &tokenizer, const char *text, size_t size, Arena arena,
+                   Receive receive) {
   Tokens tokens(&receive);
   tokenizer(text, size, arena, tokens);
   return tokens.status();

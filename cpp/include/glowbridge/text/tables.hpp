@@ -58,7 +58,9 @@ class Prefix {
   bool add(uint32_t character) {
     const Strings &keys = lexicon_->keys;
     for (const uint8_t byte : to_utf8(character)) {
-      const auto next = [&](size_t key) { return keys.length(key) > depth_ ? keys[key][depth_] : -1; };
+      const auto next = [&](size_t key) {
+        return keys.length(key) > depth_ ? keys[key][depth_] : -1;
+      };
       low_ = bisect(low_, high_, [&](size_t key) { return next(key) < byte; });
       high_ = bisect(low_, high_, [&](size_t key) { return next(key) == byte; });
       ++depth_;
