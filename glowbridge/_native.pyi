@@ -7,7 +7,7 @@ class Library:
     def __init__(
         self,
         path: bytes,
-        name: str,
+        functions: tuple[str, str, str],
         constants: NDArray[np.uint8],
         mutable: NDArray[np.uint8],
         activations: NDArray[np.uint8],

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from glowbridge.bundle.names import bundle_name
 from glowbridge.errors import UsageError
 from glowbridge.limits import Limits, Size, parse_limits
-from glowbridge.options import GlowOptions, InputShape, Layout, ModelOptions, TextOptions
+from glowbridge.options import GlowOptions, InputShape, Interface, Layout, ModelOptions, TextOptions
 from glowbridge.targets import Optimize, Target, resolve_target
 
 # A repeatable NAME=VALUE flag: a mapping, one such text or several.
@@ -43,6 +43,7 @@ class BuildFlags:
     pybind: bool
     glow: GlowOptions | None = None  # None selects the built-in back end
     limits: Limits = field(default_factory=Limits)
+    interface: Interface = field(default_factory=Interface)
     text: TextOptions | None = None
 
     def __post_init__(self) -> None:

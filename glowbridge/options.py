@@ -60,6 +60,15 @@ class TextOptions:
 
 
 @dataclass(frozen=True)
+class Interface:
+    """What the flags of Glow's model-compiler can change about a bundle's C interface."""
+
+    entry: str | None = None  # the entry point, where it isn't named like the files
+    dynamic: bool = False  # whether a table describes the regions at run time
+    carries_state: bool = False  # whether the entry point is a step
+
+
+@dataclass(frozen=True)
 class BuildOptions:
     """How to build the object: these leave the results as they are."""
 
@@ -68,3 +77,11 @@ class BuildOptions:
     optimize: Optimize = "speed"
     cc: str | None = None
     glow: GlowOptions | None = None  # None selects the built-in back end
+    interface: Interface = field(default_factory=Interface)
+
+    @property
+    def run_symbol(self) -> str:
+        """The function that computes the outputs and leaves the state as it is."""
+        if self.interface.carries_state:
+            return f"{self.name}_run"
+        return self.interface.entry or self.name

@@ -134,10 +134,10 @@ def verify_again(
         folder, subject, inputs, pybind=pybind, making=making, progress=progress
     )
     verification = with_tokenizer_checked(verification, folder)
-    if model is None and Origin.of(read_manifest(folder)).kind == "pytorch":
+    if model is None and Origin.of(read_manifest(folder)).kind != "onnx":
         return verification.noting(
-            "the reference is the ONNX export that the bundle keeps, not the PyTorch module, "
-            "so the export itself is not checked here"
+            "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "
+            "TensorFlow graph, so the export itself is not checked here"
         )
     return verification
 
@@ -249,7 +249,9 @@ def _completed(options: ModelOptions, source: Source) -> ModelOptions:
         for name, example in source.examples.items()
         if name in inputs and name not in options.constants and example.size
     }
-    return resolve_state_names(replace(options, shapes={**shapes, **options.shapes}), inputs)
+    return resolve_state_names(
+        source.without_dropped(replace(options, shapes={**shapes, **options.shapes})), inputs
+    )
 
 
 def _build(
@@ -257,7 +259,7 @@ def _build(
 ) -> dict[str, bytes]:
     source = subject.source
     name = flags.name or bundle_name(source.name)
-    build = BuildOptions(name, flags.target, flags.optimize, flags.cc, flags.glow)
+    build = BuildOptions(name, flags.target, flags.optimize, flags.cc, flags.glow, flags.interface)
     network = unroll(subject.network) if flags.unroll else subject.network
     compiled = (glow if flags.glow else builtin).compile_network(network, build, progress)
     progress("generating the loader")

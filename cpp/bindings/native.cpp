@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -28,17 +29,17 @@ std::vector<std::string> cpu_features() {
 // A bundle's object and loader, linked into a shared library, and the three regions they work on.
 class Library {
  public:
-  Library(const std::string &path, const std::string &name, Region constants, Region mutables,
-          Region activations)
+  Library(const std::string &path, const std::array<std::string, 3> &functions, Region constants,
+          Region mutables, Region activations)
       : regions_(py::make_tuple(constants, mutables, activations)),
         constants_(constants.mutable_data()),
         mutables_(mutables.mutable_data()),
         activations_(activations.mutable_data()),
         handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
     if (!handle_) throw std::runtime_error(dlerror());
-    run_ = find<Entry>(name);
-    step_ = find<Entry>(name + "_step");
-    reset_ = find<Reset>(name + "_reset");
+    run_ = find<Entry>(functions[0]);
+    step_ = find<Entry>(functions[1]);
+    reset_ = find<Reset>(functions[2]);
   }
 
   int run() { return run_(constants_, mutables_, activations_); }
@@ -78,8 +79,9 @@ PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   module.def("cpu_features", &cpu_features);
   py::class_<Library>(module, "Library")
-      .def(py::init<const std::string &, const std::string &, Region, Region, Region>(),
-           py::arg("path"), py::arg("name"), py::arg("constants").noconvert(),
+      .def(py::init<const std::string &, const std::array<std::string, 3> &, Region, Region,
+                    Region>(),
+           py::arg("path"), py::arg("functions"), py::arg("constants").noconvert(),
            py::arg("mutable").noconvert(), py::arg("activations").noconvert())
       .def("run", &Library::run, Unlocked())
       .def("step", &Library::step, Unlocked())

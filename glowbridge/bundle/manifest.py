@@ -104,6 +104,7 @@ class Manifest(_Record):
 
     format: int = FORMAT
     name: _Identifier
+    entry: _Identifier | None = None  # the function behind `run`, where it is not `name`
     backend: str
     target: str
     float_abi: str = "hard"
@@ -120,6 +121,10 @@ class Manifest(_Record):
     notices: tuple[str, ...] = ()
     source: dict[str, Any] = {}  # how to get the reference again: the model's kind and its flags
     checksums: dict[_FileName, str] = {}  # SHA-256
+
+    @property
+    def run_symbol(self) -> str:
+        return self.entry or self.name
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -39,6 +39,12 @@ def bundle_name(text: str) -> str:
     return f"{name}_model" if _clashes(name) else name
 
 
+def glow_spelling(name: str) -> str:
+    """`name` as Glow makes an identifier of it."""
+    spelling = re.sub(rb"\W", b"_", name.encode()).decode()
+    return spelling if re.match(r"\D", spelling) else f"A{spelling}"
+
+
 def _clashes(name: str) -> bool:
     return (
         name in _TAKEN

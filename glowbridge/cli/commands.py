@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-from glowbridge.cli.arrays import read_arrays, write_arrays
-from glowbridge.cli.inspection import print_inspection
-from glowbridge.cli.targets import print_targets
-from glowbridge.outputs import check_file
 from typer import Option
 
 import glowbridge
 from glowbridge.cli import flags, reports, text
+from glowbridge.cli.arrays import read_arrays, write_arrays
+from glowbridge.cli.inspection import print_inspection
+from glowbridge.cli.model_compiler import RAW_ARGUMENTS, model_compiler
+from glowbridge.cli.targets import print_targets
 from glowbridge.cli.terminal import working
 from glowbridge.flags import (
     parse_build_flags,
@@ -20,6 +20,7 @@ from glowbridge.flags import (
     parse_model_flags,
     parse_text_flags,
 )
+from glowbridge.outputs import check_file
 
 app = typer.Typer(
     add_completion=False,
@@ -189,6 +190,7 @@ def _run(
 
 
 app.command("generate")(text.generate)
+app.command("model-compiler", context_settings=RAW_ARGUMENTS)(model_compiler)
 
 
 @app.command("targets")

@@ -5,13 +5,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from glowbridge.backends.objects import for_its_linker
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.folder import checksum
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Tensor
 from glowbridge.bundle.stack import library_calls, stack_bound
 from glowbridge.errors import BlockedError, Blocker
 from glowbridge.loader.constants import as_array_contents, constant_region, region_size
-from glowbridge.loader.sources import render_sources
+from glowbridge.loader.interface import interface_context, with_interface
+from glowbridge.loader.sources import render_sources, template_context
 from glowbridge.loader.spelling import accessor_names, macro_names
 from glowbridge.network import Network, static_shape
 from glowbridge.options import BuildOptions
@@ -39,6 +41,7 @@ def assemble(
     inputs, outputs = _tensors(network.model.graph, compiled, name)
     manifest = Manifest(
         name=name,
+        entry=None if build.run_symbol == name else build.run_symbol,
         backend=compiled.backend,
         target=build.target.name,
         float_abi=build.target.float_abi,
@@ -52,7 +55,7 @@ def assemble(
             alignment=ALIGNMENT,
             activations_lower_bound=compiled.activations_lower_bound,
             code=compiled.code_size,
-            stack=stack_bound(compiled.object_code, name, build.target),
+            stack=stack_bound(compiled.object_code, build.run_symbol, build.target),
         ),
         inputs=inputs,
         outputs=outputs,
@@ -63,11 +66,14 @@ def assemble(
         source=source,
     )
     manifest, added = extend(manifest, network) if extend else (manifest, {})
+    context = template_context(manifest, constants) | interface_context(network, manifest, build)
+    sources = render_sources(context)
+    object_code = with_interface(compiled.object_code, sources[f"{name}.h"], context, build)
     files = {
         **added,
-        f"{name}.o": compiled.object_code,
+        f"{name}.o": for_its_linker(object_code, build.target),
         f"{name}.weights.bin": constants,
-        **render_sources(manifest, constants),
+        **sources,
         **compiled.extra_files,
         **extra_files,
     }

@@ -33,20 +33,24 @@ _ENVIRONMENT.filters.update(
 )
 
 
-def render_sources(manifest: Manifest, constants: bytes) -> dict[str, bytes]:
-    """One file for each template, and a copy of each header that they include."""
+def template_context(manifest: Manifest, constants: bytes) -> dict[str, Any]:
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     outputs = {tensor.name: tensor for tensor in manifest.outputs}
     target = TARGETS[manifest.target]
-    context = {
+    return {
         **dict(manifest),
         "NAME": manifest.name.upper(),
         "object_format": target.object_format,
         "position_independent": target.position_independent,
+        "run_symbol": manifest.run_symbol,
         "Status": Status,
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
     }
+
+
+def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
+    """One file for each template, and a copy of each header that they include."""
     sources = render_templates(_TEMPLATES, context)
     for header in sorted((CPP_ROOT / "include" / "glowbridge").glob("*.hpp")):
         sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n".encode() + header.read_bytes()

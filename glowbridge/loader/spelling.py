@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence, Set
 
 from glowbridge.bundle.manifest import ELEMENT_TYPES
+from glowbridge.bundle.names import glow_spelling
 from glowbridge.bundle.reserved import reserved_everywhere, reserved_globally
 
 _SIZE_MACROS = ("CONSTANT_MEM_SIZE", "MUTABLE_MEM_SIZE", "ACTIVATIONS_MEM_SIZE", "MEM_ALIGN")
-_SYMBOLS = ("reset", "step", "linked_weights", "bundle", "module")
+_SYMBOLS = ("run", "config", "reset", "step", "linked_weights", "bundle", "module")
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
 _MEMBERS |= {"constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
 # The compiler's own names, and the macros of Glow's, our and Python's headers.
@@ -18,14 +19,14 @@ def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """The header's macro for each tensor's offset."""
     prefix = f"{bundle.upper()}_"
     taken = reserved_globally() | _header_names(bundle)
-    return _distinct([(prefix + name, prefix + _glow_spelling(name)) for name in tensors], taken)
+    return _distinct([(prefix + name, prefix + glow_spelling(name)) for name in tensors], taken)
 
 
 def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """The member of `Model` for each tensor."""
     taken = reserved_everywhere() | _header_names(bundle)
     taken |= {*_MEMBERS, *macro_names(bundle, tensors)}
-    spellings = (_glow_spelling(name) for name in tensors)
+    spellings = (glow_spelling(name) for name in tensors)
     wanted = (f"A{name}" if _TAKEN_PREFIX.match(name) else name for name in spellings)
     return _distinct(list(zip(tensors, wanted, strict=True)), taken)
 
@@ -39,11 +40,6 @@ def string_literal(text: str) -> str:
 def _header_names(bundle: str) -> set[str]:
     macros = {f"{bundle.upper()}_{macro}" for macro in _SIZE_MACROS}
     return macros | {f"{bundle}_{symbol}" for symbol in _SYMBOLS}
-
-
-def _glow_spelling(name: str) -> str:
-    spelling = re.sub(rb"\W", b"_", name.encode()).decode()
-    return spelling if re.match(r"\D", spelling) else f"A{spelling}"
 
 
 def _distinct(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]:

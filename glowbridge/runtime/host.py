@@ -9,7 +9,7 @@ from glowbridge import _native, toolchain
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError
-from glowbridge.runtime.objects import build_objects
+from glowbridge.runtime.objects import build_objects, loader_functions
 from glowbridge.runtime.regions import Region, RegionRunner, Regions, guarded_size, region_sizes
 from glowbridge.targets import TARGETS
 
@@ -28,7 +28,9 @@ class HostRunner(RegionRunner):
         objects = build_objects(folder, manifest, TARGETS[manifest.target], scratch)
         toolchain.link_shared(objects, path)
         try:
-            self._library = _native.Library(os.fsencode(path), name, *(r.contents for r in regions))
+            self._library = _native.Library(
+                os.fsencode(path), loader_functions(manifest), *(r.contents for r in regions)
+            )
         except RuntimeError as error:
             raise BundleError(f"can't load {folder / name}.o: {error}") from error
         super().__init__(manifest, weights, Regions(*regions), self._library)

@@ -19,4 +19,4 @@ def build_objects(folder: Path, manifest: Manifest, target: Target, scratch: Pat
 
 def loader_functions(manifest: Manifest) -> tuple[str, str, str]:
     """The symbols of run, step and reset."""
-    return manifest.name, f"{manifest.name}_step", f"{manifest.name}_reset"
+    return manifest.run_symbol, f"{manifest.name}_step", f"{manifest.name}_reset"

@@ -32,13 +32,13 @@ def drop_update(monkeypatch, state):
     """Leave one state tensor's copy out of the generated `step`."""
     render = assembly.render_sources
 
-    def faulty(manifest, *arguments):
-        files = render(manifest, *arguments)
-        macro = next(tensor.macro for tensor in manifest.inputs if tensor.name == state)
-        lines = files[f"{manifest.name}.cpp"].decode().splitlines(keepends=True)
+    def faulty(context):
+        files, loader = render(context), f"{context['name']}.cpp"
+        macro = next(tensor.macro for tensor in context["inputs"] if tensor.name == state)
+        lines = files[loader].decode().splitlines(keepends=True)
         kept = [line for line in lines if f"memmove(mutableWeight + {macro}," not in line]
         assert len(kept) == len(lines) - 1
-        return {**files, f"{manifest.name}.cpp": "".join(kept).encode()}
+        return {**files, loader: "".join(kept).encode()}
 
     monkeypatch.setattr(assembly, "render_sources", faulty)
 
