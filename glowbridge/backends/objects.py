@@ -1,4 +1,4 @@
-"""Reads what a back end needs to know of an object, in any of the targets' formats."""
+"""Measures and finishes an object, in any of the targets' formats."""
 
 import io
 import struct
@@ -7,11 +7,24 @@ from collections.abc import Iterator
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
+from glowbridge.targets import Target
+
 
 def code_size(object_code: bytes) -> int:
     """The bytes that a linker takes from it: code and tables, not symbols or relocations."""
     readers = {b"\x7fELF": _elf, b"\xcf\xfa\xed\xfe": _mach_o, b"\0asm": _wasm}
     return sum(readers.get(object_code[:4], _coff)(object_code))  # COFF has no magic number
+
+
+def for_its_linker(object_code: bytes, target: Target) -> bytes:
+    """LLVM marks every ELF object's stack as not executable, and has no flag against that.
+
+    No bare-metal library is so marked, and GNU's linker warns of the mix. The mark is the name of
+    an empty section, so another name of the same length removes it.
+    """
+    if target.position_independent:
+        return object_code
+    return object_code.replace(b".note.GNU-stack\0", b".note.baremetal\0")
 
 
 def _elf(code: bytes) -> Iterator[int]:

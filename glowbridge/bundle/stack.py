@@ -1,6 +1,7 @@
 """A static bound on the stack, from the frame sizes and calls that an ELF object records."""
 
 import io
+import re
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 
@@ -15,6 +16,7 @@ from glowbridge.targets import Target
 # The firmware's own libraries supply these, so their frames are allowances and not measurements.
 HELPER_ALLOWANCE = 192  # soft float, division, memcpy and the like
 MATHS_ALLOWANCE = 1024  # sinf, for one, keeps large tables on the stack to reduce its argument
+_HELPER = re.compile(r"_.*|mem.*|(sqrt|floor|ceil|trunc|round|rint|nearbyint)f?")
 
 
 def library_calls(object_code: bytes, target: Target) -> tuple[str, ...] | None:
@@ -64,7 +66,7 @@ def stack_bound(object_code: bytes, entry: str, target: Target) -> int | None:
 
 
 def _allowance(name: str) -> int:
-    return HELPER_ALLOWANCE if name.startswith(("_", "mem")) else MATHS_ALLOWANCE
+    return HELPER_ALLOWANCE if _HELPER.fullmatch(name) else MATHS_ALLOWANCE
 
 
 def _symbols(elf: ELFFile) -> list[Symbol]:

@@ -127,7 +127,8 @@ def _thumb(
         row = Target(
             cpu,
             "arm",
-            f"{architecture}-{system}{'hf' if hard else ''}",
+            # In four parts, or Glow misreads it and leaves the EABI.
+            f"{architecture}-unknown-{system}{'hf' if hard else ''}",
             # GNU's linker warns of objects whose enums are not of its bare-metal size.
             (*flags, "-fshort-enums") if bare_metal else flags,
             lanes=1,

@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+from glowbridge import _native
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError
 from glowbridge.runtime import emulators
@@ -23,7 +24,9 @@ def obstacle(target: Target | None) -> str | None:
         return emulators.missing(target)
     if target.object_format != "ELF":
         return f"no emulator here loads {target.object_format} objects"
-    return "this CPU lacks its instructions; use a machine that has them, or --target host"
+    lacking = [name for name in target.features if name not in _native.cpu_features()]
+    cause = f"lacks {', '.join(lacking)}" if lacking else f"is not {target.machine}"
+    return f"this CPU {cause}; use another machine, or --target host"
 
 
 class ForeignRunner:

@@ -11,9 +11,11 @@ from glowbridge.targets import runs_here
 from glowbridge.verify.report import Emulated, Verification
 
 # In seconds as the target's row estimates them, so that no count depends on a clock.
-_ALL_CHECKS = 20
+_ALL_CHECKS = 15
+_LONGEST_REPEATED_CALL = 30
 _LONGEST_CALL = 300
 _LONGEST_COUNTED_CALL = 3
+_GLOW_EXTRA = 0.6  # for a million multiply-adds, which take Glow's code more instructions
 _ELEMENT = 3  # the multiply-adds that writing one result is worth
 _RUNAWAY_FACTOR = 50
 _STATEFUL_CALLS = 5  # for each sample: a run and a step, a random state, and two streams
@@ -34,7 +36,8 @@ class EmulatedBudget:
         target = target_of(manifest)
         if target is None or target.emulation is None or runs_here(target):
             return None
-        return cls(network, target.emulation.seconds)
+        extra = _GLOW_EXTRA if manifest.backend == "glow" else 0
+        return cls(network, target.emulation.seconds + extra)
 
     @property
     def refusal(self) -> str | None:
@@ -52,7 +55,7 @@ class EmulatedBudget:
     def calls(self, most: int) -> int:
         """For one check. It takes two to see an output change, or a state carried."""
         sample = self._call * (_STATEFUL_CALLS if self._stateful else 1)
-        least = 2 if self._stateful or sample <= _ALL_CHECKS else 1
+        least = 2 if self._stateful or self._call <= _LONGEST_REPEATED_CALL else 1
         return max(least, min(most, int(_ALL_CHECKS / sample)))
 
     def completed(

@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.bundles import edit_manifest, program, token_model, token_stream
+from support.embedded import plant_entry_point
 
 import glowbridge
-from glowbridge import _native, toolchain
-from glowbridge.bundle.folder import checksum
+from glowbridge import _native
 from glowbridge.errors import BundleError, ToolError
 from glowbridge.runtime import load
-from glowbridge.targets import TARGETS, resolve_target, runs_here
+from glowbridge.runtime.foreign import obstacle
+from glowbridge.targets import TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -24,15 +25,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "out")
-
-
-def plant_entry_point(folder, body):
-    """Put faulty code in the object's place, as a faulty back end would."""
-    source = folder / "faulty.cpp"
-    source.write_text(f'#include "net.h"\nint net(uint8_t *c, uint8_t *m, uint8_t *a) {{{body}}}')
-    toolchain.compile_object(source, folder / "net.o", resolve_target("host"), [])
-    digest = checksum((folder / "net.o").read_bytes())
-    edit_manifest(folder, lambda fields: fields["checksums"].update({"net.o": digest}))
 
 
 def test_bundles_outlive_their_folder_and_share_no_state(folder):
@@ -58,7 +50,7 @@ def test_a_manifest_with_too_small_a_region_is_not_run(folder):
         load(folder)
 
 
-@pytest.mark.parametrize("target", ["z80", *(n for n, t in TARGETS.items() if not runs_here(t))])
+@pytest.mark.parametrize("target", ["z80", *(n for n, t in TARGETS.items() if obstacle(t))])
 def test_code_for_another_cpu_is_not_run(folder, target):
     edit_manifest(folder, lambda fields: fields.update(target=target))
     with pytest.raises(BundleError, match=f"is for {target}, which this machine can't run"):

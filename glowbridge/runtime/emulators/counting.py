@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from unicorn.unicorn_const import UC_HOOK_BLOCK
-from unicorn.unicorn_py3.unicorn import Uc, UcError, uc_hook_h, uclib
+from unicorn.unicorn_py3.unicorn import Uc, UcError, uclib
 
 from glowbridge import toolchain
 from glowbridge.targets import resolve_target
@@ -25,7 +25,7 @@ def count_instructions(cpu: Uc, machine: str, code: range, run: Callable[[], obj
     """Those that `run` has `cpu` execute. `code` holds the addresses of the whole program."""
     counts = np.zeros(1 + len(code), np.uint64)  # the `Counts` of counter.cpp
     counts[0] = code.start
-    hook = uc_hook_h()
+    hook = ctypes.c_size_t()
     callback = ctypes.cast(_counter().count_block, ctypes.c_void_p)
     everywhere = 1, 0
     # `Uc.hook_add` takes only Python functions.

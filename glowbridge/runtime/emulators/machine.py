@@ -4,7 +4,8 @@ Each region ends where its last page does, and nothing is mapped after it, so th
 the end faults. What is left of its first page is a poisoned guard.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -71,12 +72,8 @@ class MachineLoader:
         self.stack_used: int | None = None
 
     def run(self) -> int:
-        self._stack.fill(_PAINT)
-        status = self._call(self._run)
-        touched = np.flatnonzero(self._stack != _PAINT)
-        used = _STACK - int(touched[0]) if len(touched) else 0
-        self.stack_used = max(self.stack_used or 0, used)
-        return status
+        with self._measuring_stack():
+            return self._call(self._run)
 
     def step(self) -> int:
         return self._call(self._step)
@@ -85,7 +82,16 @@ class MachineLoader:
         self._call(self._reset)
 
     def count_instructions(self) -> int | None:
-        return self._machine.count(self._run, self._arguments, self._stack_top)
+        with self._measuring_stack(), self._explaining_faults():
+            return self._machine.count(self._run, self._arguments, self._stack_top)
+
+    @contextmanager
+    def _measuring_stack(self) -> Iterator[None]:
+        self._stack.fill(_PAINT)
+        yield
+        touched = np.flatnonzero(self._stack != _PAINT)
+        used = _STACK - int(touched[0]) if len(touched) else 0
+        self.stack_used = max(self.stack_used or 0, used)
 
     def _place(self, name: str, size: int, writable: bool) -> Region:
         address, block = self._machine.map(aligned(size, self._machine.page_size), writable)
@@ -93,8 +99,13 @@ class MachineLoader:
         return Region(name, block, len(block) - size, size)
 
     def _call(self, function: str) -> int:
-        try:
+        with self._explaining_faults():
             return self._machine.call(function, self._arguments, self._stack_top)
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
         except BadAccess as access:
             raise FaultError(self._describe(access)) from None
 

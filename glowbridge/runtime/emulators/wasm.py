@@ -46,7 +46,7 @@ class WasmLoader:
         sizes = region_sizes(manifest.memory)
         pages = aligned(sum(map(guarded_size, sizes.values())), _PAGE) // _PAGE
         start = memory.grow(store, pages) * _PAGE
-        whole = np.frombuffer(memory.get_buffer_ptr(store), np.uint8)
+        whole = np.frombuffer(memoryview(memory.get_buffer_ptr(store)), np.uint8)
         regions = []
         for name, size in sizes.items():
             regions.append(Region.within(name, whole[start : start + guarded_size(size)], size))

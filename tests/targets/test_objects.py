@@ -1,0 +1,115 @@
+import json
+import re
+
+import numpy as np
+import pytest
+from support import small_models
+from support.bundles import WARNINGS, program, shell, token_model
+from support.embedded import compiled, every_kernel, unverified
+
+import glowbridge
+from glowbridge.errors import BundleError
+from glowbridge.targets import TARGETS, resolve_target
+from glowbridge.toolchain import ZIG, compile_object
+
+MAIN = """
+#include "net.hpp"
+static net_bundle::Storage storage;
+extern "C" int start() {
+  net_bundle::Model model(storage);
+  model.reset();
+  return model.supported() ? model.step() : 2;
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        ("cortex-m4", r"v(fma|mla|mul)\.f32\s+s"),
+        ("cortex-m55", r"vfma\.f32\s+q"),
+        ("cortex-a7", r"v(fma|mla|mul)\.f32\s+q"),
+        ("cortex-a53", r"fmla\s+v\d+\.4s"),
+        ("rv32imafc", r"fmadd\.s"),
+        ("rv64gcv", r"vfma(cc|dd)\.v"),
+        ("wasm32", r"f32x4\.mul"),
+    ],
+)
+def test_products_use_the_targets_float_instructions(tmp_path, target, instruction):
+    objdump = program("llvm-objdump")
+    nodes = [small_models.node("MatMul", ["x", "w"], ["y"])]
+    weights = small_models.random_weights(w=(16, 16))
+    model = small_models.model_of(nodes, {"x": [8, 16]}, {"y": [8, 16]}, weights)
+    compiled(model, tmp_path, target, verify=False)
+    features = {"cortex-m55": "+mve.fp", "rv64gcv": "+v,+c,+d", "rv32imafc": "+f,+c"}
+    listing = shell(objdump, "-d", f"--mattr={features.get(target, '')}", tmp_path / "net.o")
+    assert re.search(instruction, listing)
+
+
+@pytest.mark.parametrize(
+    ("target", "abi"),
+    [
+        ("cortex-m0plus", "soft"),
+        ("cortex-m4", "hard"),
+        ("cortex-m4", "softfp"),
+        *(
+            pytest.param(cpu, abi, marks=pytest.mark.slow)
+            for cpu in ("cortex-m7", "cortex-m33", "cortex-m55")
+            for abi in ("hard", "softfp", "soft")
+        ),
+    ],
+)
+def test_gnus_tools_link_it_without_a_warning(tmp_path, target, abi):
+    compiler = program("arm-none-eabi-g++")
+    compiled(every_kernel("Sin").model(), tmp_path, target, float_abi=abi, verify=False)
+    (tmp_path / "main.cpp").write_text(MAIN)
+    sources = ["main.cpp", "net.cpp", "net.weights.cpp", "net.o"]
+    flags = [f for f in resolve_target(target, abi).flags if f != "-fshort-enums"]
+    flags += ["-fno-exceptions", "-nostartfiles", "-Wl,--fatal-warnings,--entry=start"]
+    shell(compiler, *flags, *WARNINGS, *sources, cwd=tmp_path)
+
+
+LINKERS = {
+    "COFF": ["lld-link", "-lldmingw", "-dll", "-noentry", "-export:start", "-out:linked"],
+    "Mach-O": ["build-lib", "-dynamic", "-femit-bin=linked"],
+    "wasm": ["wasm-ld", "--entry=start", "-o", "linked"],
+}
+
+
+@pytest.mark.parametrize("name", [n for n, t in TARGETS.items() if t.object_format != "ELF"])
+def test_other_formats_link_with_their_loader_and_weights(tmp_path, name):
+    target = TARGETS[name]
+    manifest = compiled(token_model(), tmp_path, name, verify=False).manifest
+    assert 500 < manifest.memory.code < (tmp_path / "net.o").stat().st_size
+    # In place of a C library.
+    copies = 'extern "C" void *memmove(void *, const void *, size_t) { return nullptr; }\n'
+    copies += copies.replace("memmove", "memcpy")
+    copies += 'extern "C" void *memset(void *, int, size_t) { return nullptr; }\n'
+    (tmp_path / "main.cpp").write_text(MAIN + copies)
+    objects = ["net.o"]
+    for source in ("main.cpp", "net.cpp", "net.weights.cpp"):
+        objects.append(f"{source}.o")
+        compile_object(tmp_path / source, tmp_path / objects[-1], target, ["-O1"])
+    linker = LINKERS[target.object_format]
+    if target.object_format == "Mach-O":
+        linker = [*linker, "-target", f"{target.machine}-macos", "-fno-compiler-rt"]
+        linker += ["--cache-dir", "cache", "--global-cache-dir", "cache"]
+    shell(ZIG, *linker, *objects, cwd=tmp_path)
+    assert (tmp_path / "net.weights.bin").read_bytes() in (tmp_path / "linked").read_bytes()
+
+
+def test_a_bundle_that_nothing_here_runs_refuses_calls(tmp_path):
+    bundle = unverified(small_models.dense(), tmp_path, "macos-arm64")
+    with pytest.raises(BundleError, match="no emulator here loads Mach-O"):
+        bundle.run(x=np.zeros((1, 4), np.float32))
+
+
+def test_a_manifest_without_the_later_keys_opens(tmp_path):
+    unverified(small_models.dense(), tmp_path, "host")
+    fields = json.loads((tmp_path / "net.json").read_text())
+    for key in ("float_abi", "library_calls"):
+        del fields[key]
+    for key in ("flash", "ram", "stack"):
+        del fields["memory"][key]
+    (tmp_path / "net.json").write_text(json.dumps(fields))
+    assert glowbridge.load(tmp_path).run(x=np.ones((1, 4), np.float32))["y"].any()
