@@ -4,7 +4,6 @@ from typing import Any
 
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.cli.terminal import print_json, print_line, print_table
-from glowbridge.runtime.foreign import obstacle
 from glowbridge.targets import FLOAT_ABIS, TARGETS, Target, runs_here
 
 
@@ -37,6 +36,8 @@ def print_library_calls(manifest: Manifest) -> None:
 
 
 def _describe(target: Target) -> dict[str, Any]:
+    from glowbridge.runtime.foreign import obstacle  # Slow to import, and --help has no use for it.
+
     reason = obstacle(target)
     runner = target.emulation.emulator if target.emulation and not reason else None
     return {
