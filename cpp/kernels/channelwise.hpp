@@ -74,6 +74,7 @@ GB_INLINE void slide(const ChannelwiseShape& s, const float* image, int line, in
 
 // Each output line is `kLead` tiles that may touch the left edge, `kInside` that touch none, the
 // rest, and a last tile of `kTailPixels`. Counting them here lets the edge tests fold away.
+// Tiles go in order, each through all channels, which `trailing.py` relies on.
 template <int kPixels, int kTaps, int kLead, int kInside, int kTailPixels, class Shape,
           class Window, class Epilogue>
 GB_KERNEL void channelwise(Shape shape, const float* input, Window window, Epilogue epilogue) {

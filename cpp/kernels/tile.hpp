@@ -107,6 +107,7 @@ GB_INLINE void down_panel(int row, int end, int column, Body body) {
 
 // Calls `body(tile, row, column)` with a tile of the right type for each part of the result. Every panel is
 // applied to `block_rows` rows, a multiple of the tile's, before the next rows are touched.
+// A result overwrites its input on the strength of this order: see `trailing.py`.
 template <class Tiles, class Body>
 GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body) {
   constexpr int kPanel = Tiles::kVectors * kLanes;

@@ -1,5 +1,6 @@
 import itertools
 import random
+from dataclasses import replace
 
 from glowbridge.backends.builtin.planner import Block, plan
 
@@ -36,3 +37,44 @@ def test_overwriting_needs_one_block():
 
 def test_nothing_needs_nothing():
     assert plan([], 64).size == 0
+
+
+def trailing_chain(draw, length, most):
+    sizes = [draw.randint(1, most) for _ in range(length)]
+    return [
+        Block(size, i, i + 1, may_trail=(i - 1, draw.randint(0, size)) if i else None)
+        for i, size in enumerate(sizes)
+    ]
+
+
+def is_valid(blocks, offsets):
+    for (i, a), (j, b) in itertools.combinations(enumerate(blocks), 2):
+        lead = (
+            b.may_trail[1] if b.may_trail and (b.may_trail[0], a.last) == (i, b.first) else b.size
+        )
+        if b.first <= a.last and offsets[i] - lead < offsets[j] < offsets[i] + a.size:
+            return False
+    return True
+
+
+def test_a_trailing_chain_meets_a_bound_that_no_placement_beats():
+    draw = random.Random(2)
+    for _ in range(60):
+        blocks = trailing_chain(draw, 4, 5)
+        result = plan(blocks, 1)
+        assert is_valid(blocks, result.offsets)
+        assert result.size == result.lower_bound
+        tighter = itertools.product(*(range(result.size - block.size) for block in blocks))
+        assert not any(is_valid(blocks, offsets) for offsets in tighter)
+
+
+def test_trailing_blocks_keep_clear_of_those_that_live_longer():
+    draw = random.Random(3)
+    for _ in range(40):
+        blocks = [
+            replace(block, last=block.last + draw.choice([0, 0, 0, 3]))
+            for block in trailing_chain(draw, 25, 999)
+        ]
+        result = plan(blocks, 1)
+        assert is_valid(blocks, result.offsets)
+        assert result.lower_bound <= result.size <= 1.3 * result.lower_bound

@@ -19,11 +19,11 @@ from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.targets import resolve_target
 
 
-def form(optimize="speed", lanes=None, registers=None, cc=None):
+def form(optimize="speed", lanes=None, registers=None, cc=None, **changes):
     """Build options for this CPU with another vector width, which the compiler emulates."""
     host = resolve_target("host")
     target = replace(host, lanes=lanes or host.lanes, registers=registers or host.registers)
-    return BuildOptions("net", target, optimize, cc)
+    return BuildOptions("net", replace(target, **changes), optimize, cc)
 
 
 HOST = form()
@@ -106,7 +106,8 @@ class Net:
 
     def check(self, build=HOST, expected=None):
         """Assert that the bundle computes what ONNX Runtime does."""
-        actual = self.bundle(build).run(self.feeds)
+        bundle = self.bundle(build)
+        actual = bundle.run(self.feeds)
         nodes = {name: node for node in self._nodes for name in node.output}
         for name, wanted in (expected or run(self.model(), self.feeds)).items():
             message = onnx.printer.to_text(nodes[name])
@@ -117,3 +118,4 @@ class Net:
                 )
             else:
                 np.testing.assert_array_equal(actual[name], wanted, err_msg=message, strict=True)
+        return bundle

@@ -3,12 +3,16 @@
 import tempfile
 from pathlib import Path
 
+from glowbridge.backends.builtin.calls import Call
 from glowbridge.backends.builtin.emit import emit
 from glowbridge.backends.builtin.fuse import fuse
 from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.primitives import CheckRange, flatten
-from glowbridge.backends.builtin.regions import lay_out
+from glowbridge.backends.builtin.ordering import in_frugal_order
+from glowbridge.backends.builtin.primitives import CheckRange, Primitive, flatten
+from glowbridge.backends.builtin.regions import Regions, lay_out
 from glowbridge.backends.builtin.schedule import schedule
+from glowbridge.backends.builtin.strips import in_strips
+from glowbridge.backends.builtin.views import Buffer
 from glowbridge.backends.objects import code_size
 from glowbridge.bundle.compiled import Compiled, IndexCheck
 from glowbridge.network import Network
@@ -23,8 +27,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
     progress("fusing layers and packing weights")
     program = lower(network)
     primitives = fuse(program.primitives)
-    calls = schedule(primitives, build)
-    regions = lay_out(calls, program.inputs + program.outputs)
+    calls, regions = _arrange(primitives, program.inputs + program.outputs, build)
     source = emit(calls, regions.offsets, build)
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
@@ -42,6 +45,20 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
         index_checks=tuple(_describe(p) for p in flatten(primitives) if isinstance(p, CheckRange)),
         extra_files={f"{build.name}.layers.inc": source.encode()},
     )
+
+
+def _arrange(
+    primitives: list[Primitive], ports: list[Buffer], build: BuildOptions
+) -> tuple[list[Call], Regions]:
+    """For size, another order is kept only if its plan is smaller."""
+    orders = [primitives]
+    if build.optimize == "size":
+        if (frugal := in_frugal_order(primitives)) != primitives:
+            orders.append(frugal)
+        orders = list(map(in_strips, orders))
+    schedules = (schedule(order, build) for order in orders)
+    arranged = ((calls, lay_out(calls, ports)) for calls in schedules)
+    return min(arranged, key=lambda pair: pair[1].activations.size)
 
 
 def _compile(source: str, build: BuildOptions) -> bytes:

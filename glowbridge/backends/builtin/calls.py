@@ -53,6 +53,9 @@ class Call:
     result: View | None = None
     may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
     fallible: bool = False  # whether it returns a status, which ends the run unless it is 0
+    # An operand that `result` can run into, if its buffer starts this many bytes lower or more.
+    may_trail: tuple[View, int] | None = None
+    multiply_adds: int = 0
 
     def inner(self) -> list["Call"]:
         return [call for body in self.operands if isinstance(body, Body) for call in body.calls]

@@ -1,7 +1,12 @@
-"""The memory planner: lifetimes, sizes and permitted overwrites in, offsets out."""
+"""The memory planner: lifetimes, sizes and permitted overlaps in, offsets out."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+from glowbridge.backends.builtin.placement import Puzzle, first_fit, search
+
+_SEARCHES = 12
 
 
 @dataclass(frozen=True)
@@ -13,13 +18,16 @@ class Block:
     last: int
     # Blocks, by index, that step `first` can read while it writes this one over them.
     may_overwrite: tuple[int, ...] = ()
+    # A block that this one may run into, and the least distance that it must start below it.
+    may_trail: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     offsets: tuple[int, ...]
     size: int
-    lower_bound: int  # the largest sum of blocks that are live at one step
+    lower_bound: int  # for any placement of these blocks, once overwrites are joined
+    peak: int  # the step that needs the most
 
 
 _ORDERS: tuple[Callable[[Block], tuple[int, int]], ...] = (
@@ -31,76 +39,98 @@ _ORDERS: tuple[Callable[[Block], tuple[int, int]], ...] = (
 
 
 def plan(blocks: Sequence[Block], alignment: int) -> Plan:
-    """The best of several greedy placements."""
+    """The best of several greedy placements, and then of searches under ever lower ceilings."""
     merged, homes = _merge_overwrites(blocks, alignment)
-    rivals, lower_bound = _overlaps(merged)
-    best: tuple[int, list[int]] | None = None
-    for key in _ORDERS:
-        order = sorted(range(len(merged)), key=[key(block) for block in merged].__getitem__)
-        for ceiling in (None, lower_bound):
-            offsets = _place(merged, rivals, order, ceiling)
-            size = max((at + b.size for at, b in zip(offsets, merged, strict=True)), default=0)
-            if best is None or size < best[0]:
-                best = size, offsets
-        if best and best[0] == lower_bound:
+    puzzle, fullest, peak = _puzzle(merged)
+    bound = _bound_with_drift(puzzle, fullest, alignment)
+    orders = [sorted(range(len(merged)), key=[*map(key, merged)].__getitem__) for key in _ORDERS]
+    greedy = (first_fit(puzzle, order, ceiling) for order in orders for ceiling in (None, bound))
+    best = next(greedy)
+    while puzzle.extent(best) > bound and (offsets := next(greedy, None)):
+        best = min(best, offsets, key=puzzle.extent)
+
+    floor = ceiling = bound
+    for _ in range(_SEARCHES):
+        if floor >= puzzle.extent(best):
             break
-    assert best is not None
-    return Plan(tuple(best[1][home] for home in homes), best[0], lower_bound)
+        if found := search(puzzle, orders[-1], ceiling) or search(puzzle, orders[1], ceiling):
+            best = found
+        else:
+            floor = ceiling + alignment
+        ceiling = (floor + puzzle.extent(best)) // (2 * alignment) * alignment
+    return Plan(tuple(best[home] for home in homes), puzzle.extent(best), bound, peak)
 
 
 def _merge_overwrites(blocks: Sequence[Block], alignment: int) -> tuple[list[Block], list[int]]:
     """Join each block to one that it may overwrite and that ends as it begins."""
     merged: list[Block] = []
     homes = [0] * len(blocks)
-    overwritten: set[int] = set()
+    taken: set[int] = set()
+
+    def claim(other: int, step: int) -> bool:
+        free = blocks[other].first < blocks[other].last == step and other not in taken
+        if free:
+            taken.add(other)
+        return free
+
     for index in sorted(range(len(blocks)), key=lambda i: blocks[i].first):
         block = blocks[index]
         size = block.size + -block.size % alignment
         for other in block.may_overwrite:
-            if blocks[other].first < blocks[other].last == block.first and other not in overwritten:
-                overwritten.add(other)
+            if claim(other, block.first):
                 home = homes[index] = homes[other]
                 size = max(size, merged[home].size)
                 merged[home] = replace(merged[home], size=size, last=block.last)
                 break
         else:
+            trail = None
+            if block.may_trail and claim(block.may_trail[0], block.first):
+                other, lead = block.may_trail
+                trail = homes[other], min(lead + -lead % alignment, size)
             homes[index] = len(merged)
-            merged.append(Block(size, block.first, block.last))
+            merged.append(Block(size, block.first, block.last, may_trail=trail))
     return merged, homes
 
 
-def _overlaps(blocks: Sequence[Block]) -> tuple[list[list[int]], int]:
-    """For blocks in order of their first step: which are live together, and the peak."""
+def _puzzle(blocks: Sequence[Block]) -> tuple[Puzzle, int, int]:
+    """For blocks in order of their first step. Also the most that a step needs, and which does."""
     rivals: list[list[int]] = []
+    leads = {}
     live: list[int] = []
-    peak = 0
+    fullest = peak = shared = 0
     for index, block in enumerate(blocks):
         live = [other for other in live if blocks[other].last >= block.first]
         rivals.append(list(live))
         for other in live:
             rivals[other].append(index)
         live.append(index)
-        peak = max(peak, sum(blocks[other].size for other in live))
-    return rivals, peak
+        if index and blocks[index - 1].first < block.first:
+            shared = 0
+        if block.may_trail:
+            other, lead = block.may_trail
+            leads[index, other] = lead
+            shared += min(block.size - lead, blocks[other].size)
+        if (needed := sum(blocks[other].size for other in live) - shared) > fullest:
+            fullest, peak = needed, block.first
+    return Puzzle([block.size for block in blocks], rivals, leads), fullest, peak
 
 
-def _place(
-    blocks: Sequence[Block], rivals: list[list[int]], order: list[int], ceiling: int | None
-) -> list[int]:
-    """First fit. Given a ceiling, a block that can't lie at zero tries to hang from that instead,
-    which is the best there is for a chain of layers."""
-    offsets: dict[int, int] = {}
-    for index in order:
-        size = blocks[index].size
-        taken = sorted(
-            (offsets[r], offsets[r] + blocks[r].size) for r in rivals[index] if r in offsets
-        )
-        offset = 0
-        for start, end in taken:
-            if offset + size <= start:
-                break
-            offset = max(offset, end)
-        if offset and ceiling and all(end <= ceiling - size for _, end in taken):
-            offset = ceiling - size
-        offsets[index] = offset
-    return [offsets[index] for index in range(len(blocks))]
+def _bound_with_drift(puzzle: Puzzle, fullest: int, alignment: int) -> int:
+    """The least room, from `fullest` up, for each chain of trailing blocks taken alone.
+
+    Each link of a chain lies lower than the one before, until there is room to start above it.
+    """
+
+    def holds_chains(room: int) -> bool:
+        reach: dict[int, tuple[int, int]] = {}  # the lowest and highest offset of a block
+        for (later, earlier), lead in reversed(list(puzzle.leads.items())):
+            low, high = reach.get(later, (0, room - puzzle.sizes[later]))
+            size = puzzle.sizes[earlier]
+            fits_below, fits_above = size <= high, low + lead + size <= room
+            if not (fits_below or fits_above):
+                return False
+            reach[earlier] = 0 if fits_below else low + lead, (room if fits_above else high) - size
+        return True
+
+    rooms = range(fullest, 2 * fullest + alignment, alignment)
+    return rooms[bisect_left(rooms, True, key=holds_chains)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from glowbridge.backends.builtin.calls import Call
 from glowbridge.backends.builtin.planner import Block, Plan, plan
 from glowbridge.backends.builtin.views import Buffer
+from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
 
 # Smaller constants are not worth a cache line each.
@@ -19,6 +20,7 @@ class Regions:
     constants: bytes
     mutable_size: int
     activations: Plan
+    recorded: record.Plan  # for the manifest
 
 
 def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
@@ -35,12 +37,38 @@ def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
     for buffer in temporaries:
         first, last = steps[buffer]
         call = calls[first]
-        shared = call.may_overwrite if call.result and call.result.buffer is buffer else ()
+        is_result = call.result is not None and call.result.buffer is buffer
+        shared = call.may_overwrite if is_result else ()
         indices = tuple(temporaries[view.buffer] for view in shared if view.buffer in temporaries)
-        blocks.append(Block(buffer.nbytes, first, last, indices))
+        trail = None
+        if is_result and call.may_trail and call.may_trail[0].buffer in temporaries:
+            trail = temporaries[call.may_trail[0].buffer], call.may_trail[1]
+        blocks.append(Block(buffer.nbytes, first, last, indices, trail))
     activations = plan(blocks, ALIGNMENT)
     offsets.update(zip(temporaries, activations.offsets, strict=True))
-    return Regions(offsets, constants, mutable_size, activations)
+    buffers = tuple(
+        record.PlannedBuffer(offset=offset, size=block.size, first=block.first, last=block.last)
+        for block, offset in zip(blocks, activations.offsets, strict=True)
+    )
+    recorded = record.Plan(calls=_describe(calls, offsets), buffers=buffers, peak=activations.peak)
+    return Regions(offsets, constants, mutable_size, activations, recorded)
+
+
+def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> tuple[record.PlannedCall, ...]:
+    counted: set[int] = set()
+    described = []
+    for call in calls:
+        sizes = {offsets[v.buffer]: v.buffer.nbytes for v in call.views() if v.is_constant}
+        described.append(
+            record.PlannedCall(
+                layers=call.layers,
+                kernel=call.kernel.partition("<")[0],
+                multiply_adds=call.multiply_adds,
+                weights=sum(size for offset, size in sizes.items() if offset not in counted),
+            )
+        )
+        counted.update(sizes)
+    return tuple(described)
 
 
 def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[int, int]]]:

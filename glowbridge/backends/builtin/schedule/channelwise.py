@@ -6,6 +6,7 @@ from glowbridge.backends.builtin.expressions import COSTLY, cost
 from glowbridge.backends.builtin.primitives import Channelwise
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack
+from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import Axis, window_axes
 
 _MAX_UNROLLED_TAPS = 7
@@ -23,7 +24,9 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
     most_pixels = 4 if cost(primitive.expr) >= COSTLY else 8
     tiles = _line_tiles(line, most_pixels) if context.for_speed else (1, 0, 0, 0, 0)
     shape = Descriptor("ChannelwiseShape", (x.shape[0], x.strides[0], rows, line, channels))
-    return Call(template("channelwise", *tiles), (shape, x, window, context.epilogue(primitive)))
+    call = Call(template("channelwise", *tiles), (shape, x, window, context.epilogue(primitive)))
+    call.multiply_adds = primitive.out.size * rows.taps * line.taps if primitive.weights else 0
+    return trailing(call, x, primitive.out, primitive.windows, tiles[0], context)
 
 
 def _line_tiles(line: Axis, most_pixels: int) -> tuple[int, ...]:

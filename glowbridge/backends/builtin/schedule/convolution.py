@@ -12,6 +12,7 @@ from glowbridge.backends.builtin.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling
+from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.backends.builtin.views import FLOAT
 
@@ -50,4 +51,7 @@ def schedule_convolution(primitive: Convolution, context: Context) -> Call:
     channel_members = (groups, channels * x.strides[-1], run, run_pitch, filters, block)
     shape = Descriptor("ConvolutionShape", (*members, *channel_members))
     kernel = template("convolution", str(tiling), padded or not context.for_speed)
-    return Call(kernel, (shape, x, zeros, weights, context.epilogue(primitive)))
+    call = Call(kernel, (shape, x, zeros, weights, context.epilogue(primitive)))
+    call.multiply_adds = out.size * depth
+    # Each group is a pass of its own over the whole input.
+    return trailing(call, x, out, windows, block, context) if groups == 1 else call

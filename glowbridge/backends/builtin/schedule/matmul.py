@@ -4,10 +4,11 @@ import math
 
 from glowbridge.backends.builtin.calls import Call, Descriptor
 from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.primitives import MatMul
+from glowbridge.backends.builtin.primitives import MatMul, Window
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling
+from glowbridge.backends.builtin.schedule.trailing import trailing
 
 # A run-time operand larger than this is worth packing, once it is read by enough tiles.
 _UNPACKED_BYTES = 32 << 10
@@ -40,4 +41,6 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     a_batch, a_row, a_step = a.strides
     members = (rows, columns, depth, block, a_row, a_step, b_row, count, a_batch, b_batch)
     operands = (Descriptor("MatMulShape", members), a, b, context.epilogue(primitive))
-    return Call(template("matmul", str(tiling)), operands)
+    call = Call(template("matmul", str(tiling)), operands, multiply_adds=primitive.out.size * depth)
+    out = primitive.out.reshape((count, rows, columns))
+    return trailing(call, a, out, [Window()], block, context) if out else call

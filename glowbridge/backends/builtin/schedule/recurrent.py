@@ -44,7 +44,9 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         gates,
         _cell(primitive, context),
     )
-    return Call(template("recurrent", str(tiling)), operands, result=primitive.y or primitive.h)
+    call = Call(template("recurrent", str(tiling)), operands, result=primitive.y or primitive.h)
+    call.multiply_adds = steps * batch * primitive.bias.size * (inputs + hidden)
+    return call
 
 
 def _cell(primitive: Recurrent, context: Context) -> Aggregate:

@@ -1,0 +1,67 @@
+"""Reorders independent primitives where that keeps fewer bytes live."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from glowbridge.backends.builtin.primitives import Control, Primitive
+from glowbridge.backends.builtin.views import Buffer, View
+
+
+def in_frugal_order(primitives: list[Primitive]) -> list[Primitive]:
+    """The model's own order, unless finishing one branch before the next is begun needs less."""
+    needs = _dependencies(primitives)
+    orders = [_depth_first(primitives, needs, backward) for backward in (False, True)]
+    return min([primitives, *orders], key=_peak)
+
+
+def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive]]:
+    """A buffer's writers keep their order. Nothing passes a range check or control flow."""
+    needs: dict[Primitive, list[Primitive]] = {}
+    last_writer: dict[Buffer, Primitive] = {}
+    fence: list[Primitive] = []
+    since_fence: list[Primitive] = []
+    for primitive in primitives:
+        touched = (view.buffer for view in primitive.reads() + primitive.writes())
+        needs[primitive] = fence + [last_writer[b] for b in touched if b in last_writer]
+        last_writer.update({view.buffer: primitive for view in primitive.writes()})
+        if isinstance(primitive, Control) or not primitive.writes():
+            needs[primitive] += since_fence
+            fence, since_fence = [primitive], []
+        else:
+            since_fence.append(primitive)
+    return needs
+
+
+def _depth_first(
+    primitives: list[Primitive], needs: dict[Primitive, list[Primitive]], backward: bool
+) -> list[Primitive]:
+    """Each primitive as late as it can be, with its operands made first to last or `backward`."""
+    needed = {other for others in needs.values() for other in others}
+    pending = [(primitive, False) for primitive in reversed(primitives) if primitive not in needed]
+    done: dict[Primitive, None] = {}
+    while pending:
+        primitive, is_ready = pending.pop()
+        if is_ready:
+            done[primitive] = None
+        elif primitive not in done:
+            others = needs[primitive] if backward else needs[primitive][::-1]
+            pending += [(primitive, True), *((other, False) for other in others)]
+    return list(done)
+
+
+def _peak(order: list[Primitive]) -> int:
+    uses = [_temporaries(primitive.reads() + primitive.writes()) for primitive in order]
+    total = Counter(buffer for used in uses for buffer in used)
+    seen: Counter[Buffer] = Counter()
+    live = peak = 0
+    for used in uses:
+        live += sum(buffer.nbytes for buffer in used if not seen[buffer])
+        peak = max(peak, live)
+        for buffer in used:
+            seen[buffer] += 1
+            live -= buffer.nbytes * (seen[buffer] == total[buffer])
+    return peak
+
+
+def _temporaries(views: Iterable[View]) -> set[Buffer]:
+    return {view.buffer for view in views if view.buffer.role == "activation"}

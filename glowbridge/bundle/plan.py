@@ -1,0 +1,33 @@
+"""The built-in back end's kernel calls and memory plan, as the manifest holds them."""
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class PlannedCall(_Record):
+    layers: tuple[str, ...]  # the model's names for what it computes
+    kernel: str
+    multiply_adds: NonNegativeInt = 0  # each time that it runs
+    weights: NonNegativeInt = 0  # the bytes of the constant region that no earlier call reads
+
+    @property
+    def title(self) -> str:
+        return ", ".join(self.layers) or "a copy to an output"
+
+
+class PlannedBuffer(_Record):
+    """Bytes of the activations, needed from call `first` to call `last`, both included."""
+
+    offset: NonNegativeInt
+    size: NonNegativeInt
+    first: NonNegativeInt
+    last: NonNegativeInt
+
+
+class Plan(_Record):
+    calls: tuple[PlannedCall, ...] = ()
+    buffers: tuple[PlannedBuffer, ...] = ()
+    peak: NonNegativeInt = 0  # the call that needs the most activations
