@@ -215,3 +215,18 @@ def test_the_layer_that_mixes_time_is_named(before, after, culprit, length):
     network = normalize(around_lstm(before, after), ModelOptions(dims={"t": length}))
     assert not network.streamable and not network.stream_axes
     assert any(f"one long run: layer '{culprit}'" in notice for notice in network.notices)
+
+
+def test_the_first_turn_of_an_unrolled_loop_is_not_taken_for_its_state():
+    model = parse(
+        """g (float[1,1,3] a, float[1,1,3] b) => (float[1,1,1,4] y) {
+          first, h = RNN<hidden_size = 4>(a, W, R)
+          y = RNN<hidden_size = 4>(b, W, R_again, "", "", h)
+        }""",
+        W=noise(1, 4, 3),
+        R=noise(1, 4, 4),
+        R_again=noise(1, 4, 4),
+    )
+    network = normalize_checked(model)
+    assert not network.states
+    assert "first turn of a loop" in network.notices[0]

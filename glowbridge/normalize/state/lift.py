@@ -31,7 +31,9 @@ def lift_states(draft: Draft) -> None:
     has_own_state = bool(draft.states)
     names = Names(map(name_of, (*draft.graph.inputs, *draft.graph.outputs)))
     counts: Counter[str] = Counter()
-    for node in [node for node in draft.graph if node.op_type in RECURRENT_OPERATORS]:
+    layers = [node for node in draft.graph if node.op_type in RECURRENT_OPERATORS]
+    continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
+    for node in layers:
         starts = [operand(node, index) for index, _ in state_parts(node).values()]
         is_constant = [value is None or value.const_value is not None for value in starts]
         if not any(is_constant):
@@ -48,6 +50,8 @@ def lift_states(draft: Draft) -> None:
             continue
         elif has_own_state:
             obstacle = "the model passes state of its own, so no more is added"
+        elif continued and _weights(node) in continued:
+            obstacle = "it is the first turn of a loop, whose state only the model can pass on"
         elif not all(is_constant):
             obstacle = "the model supplies only a part of its state"
         else:
@@ -56,6 +60,17 @@ def lift_states(draft: Draft) -> None:
             counts[node.op_type] += 1
             continue
         draft.notices.append(f"{describe_layer(node)} starts afresh in every step: {obstacle}.")
+
+
+def _starts_from_a_result(node: ir.Node) -> bool:
+    start = Recurrence.of(node).initial_h
+    return start is not None and start.producer() is not None
+
+
+def _weights(node: ir.Node) -> bytes | ir.Value:
+    """Equal for the nodes that a cell in a Python loop is exported as."""
+    weights = Recurrence.of(node).state_weights
+    return weights if weights.const_value is None else weights.const_value.tobytes()
 
 
 def _lift(draft: Draft, node: ir.Node, wishes: Mapping[str, str], names: Names) -> None:
