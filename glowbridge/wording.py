@@ -1,9 +1,10 @@
 """Phrases that messages share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 
-def listing(items: Sequence[str], most: int = 3) -> str:
+def listing(items: Iterable[str], most: int = 8) -> str:
     """The first few, so that a fault which a model has in every layer makes one short message."""
+    items = list(items)
     rest = len(items) - most
     return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -12,8 +12,8 @@ from onnx import helper
 from glowbridge.errors import UsageError
 from glowbridge.frontend.ends import Selection, Step, select
 from glowbridge.frontend.source import Source
-from glowbridge.frontend.wording import listing
 from glowbridge.options import ModelOptions
+from glowbridge.wording import listing
 
 _Types = Mapping[str, onnx.TypeProto]
 

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from glowbridge.errors import UsageError
-from glowbridge.frontend.wording import closest, listing
+from glowbridge.frontend.wording import closest
 from glowbridge.options import ModelOptions
+from glowbridge.wording import listing
 
 
 @dataclass(frozen=True)

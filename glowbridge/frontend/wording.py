@@ -2,18 +2,12 @@
 
 import contextlib
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from glowbridge.errors import GlowbridgeError, ModelError
+from glowbridge.wording import listing
 
-_MAX_LISTED = 8
 _MAX_DETAIL = 400
-
-
-def listing(items: Iterable[str]) -> str:
-    items = list(items)
-    rest = len(items) - _MAX_LISTED
-    return ", ".join(items[:_MAX_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def closest(name: str, known: Collection[str]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from glowbridge.flags import spell_dims
-from glowbridge.frontend.wording import listing
+from glowbridge.wording import listing
 
 _MAX_DEPTH = 3
 

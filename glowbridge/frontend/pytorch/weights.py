@@ -11,7 +11,8 @@ import torch
 from glowbridge.errors import ModelError
 from glowbridge.flags import spell_dims
 from glowbridge.frontend.pytorch.checkpoint import Weights
-from glowbridge.frontend.wording import blame, listing
+from glowbridge.frontend.wording import blame
+from glowbridge.wording import listing
 
 # What DataParallel and torch.compile put into keys, at any depth.
 _WRAPPERS = frozenset({"module", "_orig_mod"})
@@ -115,7 +116,7 @@ def _load_strictly(module: torch.nn.Module, table: Weights, path: Path) -> None:
             for key in misshapen
         ],
     }
-    if lines := [f"  {problem}: {listing(keys)}" for problem, keys in problems.items() if keys]:
+    if lines := [f"  {problem}: {listing(keys, 20)}" for problem, keys in problems.items() if keys]:
         raise ModelError(
             "\n".join(
                 [
