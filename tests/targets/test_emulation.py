@@ -18,8 +18,8 @@ from glowbridge.targets import resolve_target, runs_here
 from glowbridge.verify.emulated import EmulatedBudget
 
 X = {"x": np.ones((1, 4), np.float32)}
-# Each other row would add a build of its helpers to a first run.
-QUICK = {("cortex-m4", "hard"), ("cortex-m55", "hard"), ("cortex-a7", "hard"), ("rv32imc", "soft")}
+# A scalar form and a vector one, which share one build of their helpers.
+QUICK = {("cortex-m4", "hard"), ("cortex-m55", "hard")}
 EMULATED = [
     pytest.param(
         row.name,
@@ -132,7 +132,7 @@ def test_a_stack_bound_that_is_too_low_is_reported(tmp_path):
     assert any("past its static bound of 4" in w for w in verify_again(tmp_path).warnings)
 
 
-@pytest.mark.parametrize("target", ["cortex-m4", "rv32imc"])
+@pytest.mark.parametrize("target", ["cortex-m4", pytest.param("rv32imc", marks=pytest.mark.slow)])
 def test_the_instruction_count_agrees_with_a_hook_on_each_instruction(tmp_path, target):
     bundle = unverified(small_models.dense(), tmp_path, target)
     cpu, addresses = bundle._emulator._emulated._machine._cpu, []
@@ -157,3 +157,14 @@ def test_slower_arithmetic_gets_fewer_calls_and_then_none():
     counts = [budget.calls(64) for budget in budgets]
     assert 64 == counts[0] > counts[1] > counts[2] >= 1
     assert [budget.refusal is not None for budget in budgets] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("target", "kept"), [("cortex-m4", True), ("cortex-a7", False), ("cortex-m55", False)]
+)
+def test_only_helium_and_32_bit_neon_flush_denormals(tmp_path, target, kept):
+    needs_emulator(target)
+    nodes = [small_models.node("Add", ["x", "x"], ["y"])]
+    bundle = unverified(small_models.model_of(nodes, {"x": [64]}, {"y": [64]}), tmp_path, target)
+    x = np.full(64, 1e-40, np.float32)
+    np.testing.assert_array_equal(bundle.run(x=x)["y"], x + x if kept else 0)

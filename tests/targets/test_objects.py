@@ -51,7 +51,7 @@ def test_products_use_the_targets_float_instructions(tmp_path, target, instructi
     [
         ("cortex-m0plus", "soft"),
         ("cortex-m4", "hard"),
-        ("cortex-m4", "softfp"),
+        pytest.param("cortex-m4", "softfp", marks=pytest.mark.slow),
         *(
             pytest.param(cpu, abi, marks=pytest.mark.slow)
             for cpu in ("cortex-m7", "cortex-m33", "cortex-m55")
