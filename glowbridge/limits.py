@@ -1,13 +1,17 @@
 """`--max-ram` and `--max-flash`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.plan import PlannedCall
 from glowbridge.errors import ModelError, UsageError
 
 Size = int | str | None
+
+_MOST_NAMED = 4
 
 # K and M alone are binary, as in linker scripts and data sheets.
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
@@ -51,12 +55,29 @@ def check_limits(manifest: Manifest, limits: Limits) -> None:
 
 def _describe_ram(manifest: Manifest) -> str:
     """What the RAM is spent on."""
-    memory = manifest.memory
-    return f"{memory.activations:,} of activations and {memory.mutable:,} of inputs and outputs"
+    memory, plan = manifest.memory, manifest.plan
+    shares = f"{memory.activations:,} of activations and {memory.mutable:,} of inputs and outputs"
+    live = [buffer for buffer in plan.buffers if buffer.first <= plan.peak <= buffer.last]
+    if not live:
+        return shares
+    held = _largest((buffer.size, plan.calls[buffer.first]) for buffer in live)
+    return f"{shares}\n    the peak is at {_name(plan.calls[plan.peak])}, and holds{held}"
 
 
 def _describe_flash(manifest: Manifest) -> str:
-    return f"{manifest.memory.constant:,} of weights and {manifest.memory.code or 0:,} of code"
+    shares = f"{manifest.memory.constant:,} of weights and {manifest.memory.code or 0:,} of code"
+    largest = _largest((call.weights, call) for call in manifest.plan.calls if call.weights)
+    return f"{shares}\n    the largest weights are{largest}" if largest else shares
+
+
+def _largest(costs: Iterable[tuple[int, PlannedCall]]) -> str:
+    """A line for each of the first few."""
+    ranked = sorted(costs, key=lambda cost: -cost[0])[:_MOST_NAMED]
+    return "".join(f"\n      {size:,} for {_name(call)}" for size, call in ranked)
+
+
+def _name(call: PlannedCall) -> str:
+    return " + ".join(map(repr, call.layers[:_MOST_NAMED])) or call.title
 
 
 def _bytes(flag: str, given: Size) -> int | None:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from glowbridge.bundle.plan import Plan
+
 ALIGNMENT = 64
 
 
@@ -39,6 +41,7 @@ class Compiled:
     activations_lower_bound: int | None = None
     code_size: int | None = None  # the object's loaded sections, without its symbol tables
     index_checks: tuple[IndexCheck, ...] = ()
+    plan: Plan = field(default_factory=Plan)
     extra_files: Mapping[str, bytes] = field(default_factory=dict)  # file name -> contents
 
 

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.bundle.plan import Plan
 
 FORMAT = 1
 
@@ -121,10 +122,15 @@ class Manifest(_Record):
     notices: tuple[str, ...] = ()
     source: dict[str, Any] = {}  # how to get the reference again: the model's kind and its flags
     checksums: dict[_FileName, str] = {}  # SHA-256
+    plan: Plan = Plan()
 
     @property
     def run_symbol(self) -> str:
         return self.entry or self.name
+
+    def file_contents(self) -> bytes:
+        head = self.model_dump_json(indent=2, exclude={"plan"}).removesuffix("\n}")
+        return f'{head},\n  "plan": {self.plan.compact_json()}\n}}\n'.encode()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

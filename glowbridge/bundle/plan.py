@@ -1,6 +1,9 @@
 """The built-in back end's kernel calls and memory plan, as the manifest holds them."""
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
 
 
 class _Record(BaseModel):
@@ -31,3 +34,20 @@ class Plan(_Record):
     calls: tuple[PlannedCall, ...] = ()
     buffers: tuple[PlannedBuffer, ...] = ()
     peak: NonNegativeInt = 0  # the call that needs the most activations
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        ends = [end for buffer in self.buffers for end in (buffer.first, buffer.last)]
+        if (self.calls or ends) and max([self.peak, *ends]) >= len(self.calls):
+            raise ValueError("it refers to a call that it doesn't list")
+        return self
+
+    def compact_json(self) -> str:
+        """One line for each call and buffer, indented as a member of the manifest."""
+
+        def rows(records: Sequence[_Record]) -> str:
+            lines = (record.model_dump_json(exclude_defaults=True) for record in records)
+            return "[" + ",".join(f"\n      {line}" for line in lines) + "]"
+
+        members = {"peak": self.peak, "calls": rows(self.calls), "buffers": rows(self.buffers)}
+        return "{" + ",".join(f'\n    "{key}": {text}' for key, text in members.items()) + "\n  }"

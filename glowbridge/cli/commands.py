@@ -10,7 +10,7 @@ from typer import Option
 import glowbridge
 from glowbridge.cli import flags, reports, text
 from glowbridge.cli.arrays import read_arrays, write_arrays
-from glowbridge.cli.inspection import print_inspection
+from glowbridge.cli.inspection import Html, PageFile, draw, print_inspection
 from glowbridge.cli.model_compiler import RAW_ARGUMENTS, model_compiler
 from glowbridge.cli.targets import print_targets
 from glowbridge.cli.terminal import working
@@ -127,10 +127,15 @@ def _normalize(
 def _inspect(
     path: Annotated[Path, typer.Argument(metavar="MODEL|DIR", help="A model or a bundle.")],
     model_flags: flags.ModelFlags,
+    file: PageFile = None,
+    html: Html = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
     """Show what a model or bundle holds, and everything that would block compiling it."""
+    if html or file:
+        draw(path, file, html, as_json)
+        return
     with working(as_json) as progress:
         options = parse_model_flags(**model_flags)
         for_glow = parse_glow_flags(backend, None, None, None, keep_onnx=False) is not None

@@ -2,13 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
 
 from glowbridge.cli.reports import print_labelled, print_memory, print_tensors
-from glowbridge.cli.terminal import print_json, print_line, print_table
+from glowbridge.cli.terminal import print_json, print_line, print_table, working
+from glowbridge.errors import UsageError
 
 if TYPE_CHECKING:
     from glowbridge.inspection import Inspection
+
+Html = Annotated[bool, Option("--html", help="Draw a bundle's memory plan and layers as a page.")]
+PageFile = Annotated[
+    Path | None, Argument(metavar="[FILE]", help="The page of --html; by default DIR/NAME.html.")
+]
+
+
+def draw(bundle: Path, file: Path | None, html: bool, as_json: bool) -> None:
+    with working(as_json):
+        if not html:
+            raise UsageError(f"inspect takes one model or bundle; for a page, write --html {file}")
+        from glowbridge.inspection.page import write_page
+
+        page = write_page(bundle, file)
+    if as_json:
+        print_json({"page": str(page)})
+    else:
+        print_line(f"wrote {page}")
 
 
 def print_inspection(found: Inspection, as_json: bool) -> None:

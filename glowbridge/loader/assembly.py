@@ -64,6 +64,7 @@ def assemble(
         index_checks=compiled.index_checks,
         notices=tuple(notices),
         source=source,
+        plan=compiled.plan,
     )
     manifest, added = extend(manifest, network) if extend else (manifest, {})
     context = template_context(manifest, constants) | interface_context(network, manifest, build)
@@ -80,8 +81,8 @@ def assemble(
     if weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
         files[f"{name}.weights.txt"] = as_array_contents(constants)
     checksums = {file: checksum(files[file]) for file in sorted(files)}
-    text = manifest.model_copy(update={"checksums": checksums}).model_dump_json(indent=2)
-    return {**files, f"{name}.json": f"{text}\n".encode()}
+    manifest = manifest.model_copy(update={"checksums": checksums})
+    return {**files, f"{name}.json": manifest.file_contents()}
 
 
 def _tensors(

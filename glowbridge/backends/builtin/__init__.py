@@ -43,6 +43,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
         activations_lower_bound=regions.activations.lower_bound,
         code_size=code_size(object_code),
         index_checks=tuple(_describe(p) for p in flatten(primitives) if isinstance(p, CheckRange)),
+        plan=regions.recorded,
         extra_files={f"{build.name}.layers.inc": source.encode()},
     )
 
