@@ -69,14 +69,10 @@ def minilm(length=32):
             "token_type_ids": [encoding.type_ids],
         }
         (expected,) = session.run(None, feed)
-        difference = (bundle.run_text(text)["last_hidden_state"] - expected)[0]
-        pooled = np.average(difference, axis=0, weights=encoding.attention_mask)
-        largest = np.abs(difference).max()
-        errors.append((np.abs(pooled).max(), largest, largest / np.abs(expected).max()))
-    print(
-        "MiniLM's largest errors on {} texts: {:.1e} in the mean-pooled embedding, and {:.1e} in "
-        "a token's, or {:.1e} of the largest value".format(len(texts), *np.max(errors, axis=0))
-    )
+        error = np.abs(bundle.run_text(text)["last_hidden_state"] - expected)[0]
+        errors.append((error[: sum(encoding.attention_mask)].max(), error.max()))
+    tokens, padding = np.max(errors, axis=0)
+    print(f"MiniLM on {len(texts)} texts: off by up to {tokens:.1e}, or {padding:.1e} with padding")
 
 
 class _Step(torch.nn.Module):

@@ -49,6 +49,18 @@ def language_model(size, *, batch_first=True, softmax=False, last_only=False, se
     return _model(nodes, [tokens], [("scores", TensorProto.FLOAT, [None] * 3)], weights, seed)
 
 
+def with_float_tokens(model, size, *, one_hot):
+    """The same language model for one token, given as Keras gives it or as a one-hot row."""
+    graph, node = model.graph, helper.make_node
+    shape = [1, 1, size] if one_hot else [1, 1]
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("given", TensorProto.FLOAT, shape))
+    if one_hot:
+        graph.node[0].CopyFrom(node("MatMul", ["given", "table"], ["embedded"]))
+    else:
+        graph.node.insert(0, node("Cast", ["given"], ["tokens"], to=TensorProto.INT64))
+    return model
+
+
 def masked_encoder(size, length):
     """Sums the embeddings of each token, its position and its type, where the mask is set."""
     node = helper.make_node

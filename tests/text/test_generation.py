@@ -7,7 +7,14 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.text_models import beam_search, greedy, language_model, next_logits, text_bundle
+from support.text_models import (
+    beam_search,
+    greedy,
+    language_model,
+    next_logits,
+    text_bundle,
+    with_float_tokens,
+)
 from support.tokenizers import bert, gpt2
 
 import glowbridge
@@ -54,6 +61,15 @@ def test_a_model_of_several_tokens_a_call(tmp_path, logits_after, batch_first, s
         assert several.generate(PROMPT[:length], 20) == spelled(expected)
     expected = beam_search(logits_after, IDS, 9, None, 3, 1)
     assert several.generate(PROMPT, 9, beams=3) == spelled(expected)
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_float_tokens(tmp_path, logits_after, one_hot):
+    model = with_float_tokens(language_model(len(LETTERS)), len(LETTERS), one_hot=one_hot)
+    found = text_bundle(model, LETTERS, tmp_path).generate(PROMPT)
+    assert found == spelled(greedy(logits_after, IDS, 64))
+    with pytest.raises(glowbridge.BlockedError, match="vocabulary of 15"):
+        text_bundle(model, LETTERS[1:], tmp_path)
 
 
 @pytest.mark.parametrize(("last_only", "shape"), [(True, (1, 4)), (False, (4, 1))])
@@ -124,6 +140,7 @@ def test_text_is_what_the_library_decodes(tmp_path, kind):
         ids = library.encode(prompt).ids
         whole = library.decode(ids + greedy(logits_after, ids, 60, stop))
         assert library.decode(ids) + bundle.generate(prompt, 60) == whole
+    assert kind is bert or "\N{REPLACEMENT CHARACTER}" in whole
 
 
 @pytest.mark.parametrize(

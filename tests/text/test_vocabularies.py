@@ -51,6 +51,8 @@ def test_words_split_at_white_space_and_keep_a_newline_token(tmp_path):
     ("name", "contents", "cause"),
     [
         ("v.txt", "a\n\n\nb\n", "line 2 is empty"),
+        ("v.txt", "the\ncat \n", "line 2, 'cat ', holds white space"),
+        ("v.txt", "", "must hold 1"),
         ("v.txt", "a\nb\na\n", "'a' appears 2 times"),
         ("v.txt", "[UNK]\nplay\n##ing\n", "pieces of words"),
         ("v.txt", "é\n".encode("utf-16"), "not UTF-8"),

@@ -64,9 +64,12 @@ def _from_json(text: str) -> Tokenizer:
 
 
 def _lines(text: str) -> list[str]:
-    lines = text.rstrip("\n").split("\n")
-    if "" in lines:
-        raise ValueError(f"line {lines.index('') + 1} is empty (a newline token needs JSON)")
+    lines = text.rstrip("\n").split("\n") if text.strip("\n") else []
+    for number, line in enumerate(lines, start=1):
+        if not line:
+            raise ValueError(f"line {number} is empty (a newline token needs JSON)")
+        if len(line) > 1 and (" " in line or "\t" in line):  # stray, or before a count
+            raise ValueError(f"line {number}, {line!r:.60}, holds white space (which needs JSON)")
     return lines
 
 
