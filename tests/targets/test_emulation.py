@@ -83,7 +83,10 @@ def test_verification_leaves_the_bytes_alone(tmp_path):
     assert contents(tmp_path / "verified") == contents(tmp_path / "not")
 
 
-@pytest.fixture(scope="module", params=["cortex-m4", "cortex-m55", "rv64gcv", "wasm32"])
+@pytest.fixture(
+    scope="module",
+    params=["cortex-m4", "cortex-m55", pytest.param("rv64gcv", marks=pytest.mark.slow), "wasm32"],
+)
 def original(request, tmp_path_factory):
     """One target for each emulator."""
     needs_emulator(request.param)

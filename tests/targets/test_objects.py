@@ -50,7 +50,7 @@ def test_products_use_the_targets_float_instructions(tmp_path, target, instructi
     ("target", "abi"),
     [
         ("cortex-m0plus", "soft"),
-        ("cortex-m4", "hard"),
+        pytest.param("cortex-m4", "hard", marks=pytest.mark.slow),
         pytest.param("cortex-m4", "softfp", marks=pytest.mark.slow),
         *(
             pytest.param(cpu, abi, marks=pytest.mark.slow)
@@ -69,6 +69,7 @@ def test_gnus_tools_link_it_without_a_warning(tmp_path, target, abi):
     shell(compiler, *flags, *WARNINGS, *sources, cwd=tmp_path)
 
 
+ONE_OF_EACH = ("windows-x86-64", "macos-arm64", "wasm32")
 LINKERS = {
     "COFF": ["lld-link", "-lldmingw", "-dll", "-noentry", "-export:start", "-out:linked"],
     "Mach-O": ["build-lib", "-dynamic", "-femit-bin=linked"],
@@ -76,7 +77,14 @@ LINKERS = {
 }
 
 
-@pytest.mark.parametrize("name", [n for n, t in TARGETS.items() if t.object_format != "ELF"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in ONE_OF_EACH else pytest.mark.slow)
+        for name, target in TARGETS.items()
+        if target.object_format != "ELF"
+    ],
+)
 def test_other_formats_link_with_their_loader_and_weights(tmp_path, name):
     target = TARGETS[name]
     manifest = compiled(token_model(), tmp_path, name, verify=False).manifest
