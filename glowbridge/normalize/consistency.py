@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import onnx_ir as ir
 
@@ -48,13 +49,17 @@ def _reshape(node: ir.Node) -> None:
         raise misfit(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
 
 
-def _convolution(node: ir.Node) -> None:
-    channels, weights = _shape(node, 0)[1], _shape(node, 1)
+def _convolution(node: ir.Node, weights_at: int = 1, bias_at: int | None = 2) -> None:
+    channels, weights = _shape(node, 0)[1], _shape(node, weights_at)
     groups = node.attributes.get_int("group", 1)
-    expected = weights[1] * groups if node.op_type == "Conv" else weights[0]
+    expected = weights[0] if node.op_type == "ConvTranspose" else weights[1] * groups
     if channels != expected or groups < 1 or weights[0] % groups:
         raise misfit(node.inputs, f"its weights are for {expected} channels in {groups} group(s)")
-    _expect(node, "bias", operand(node, 2), static_shape(node.outputs[0])[1:2])
+    result = static_shape(node.outputs[0])
+    if 0 in (*_shape(node, 0)[1:], *result[2:]):
+        raise misfit(node.inputs, "its input is too small for its window")
+    if bias_at is not None:
+        _expect(node, "bias", operand(node, bias_at), result[1:2])
 
 
 def _gemm(node: ir.Node) -> None:
@@ -95,6 +100,8 @@ _CHECKS: dict[str, Callable[[ir.Node], None]] = {
     "Reshape": _reshape,
     "Conv": _convolution,
     "ConvTranspose": _convolution,
+    "ConvInteger": partial(_convolution, bias_at=None),
+    "QLinearConv": partial(_convolution, weights_at=3, bias_at=8),
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,
     **dict.fromkeys(RECURRENT_OPERATORS, _recurrent),

@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
+from glowbridge.flags import spell_dims
 from glowbridge.network import static_shape
 from glowbridge.normalize.builder import Builder, add_output, detach
 from glowbridge.normalize.consistency import check_consistency
@@ -18,7 +19,7 @@ from glowbridge.normalize.schemas import BASE_OPSET, BLOCKER, Refusal, misfit
 from glowbridge.normalize.sequences import Item
 from glowbridge.normalize.subgraphs import close, formal
 from glowbridge.normalize.tidy import remove_dead_nodes
-from glowbridge.normalize.values import constant, format_shape, integers, integers_of, name_of
+from glowbridge.normalize.values import constant, integers, integers_of, name_of
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24
@@ -207,7 +208,7 @@ def _check_condition(value: ir.Value) -> None:
 
 def _check_alike(first: Sequence[ir.Value], second: Sequence[ir.Value], when: str) -> None:
     before, after = (
-        ", ".join(f"{format_shape(static_shape(v))} {str(v.dtype).lower()}" for v in values)
+        ", ".join(f"{spell_dims(static_shape(v))} {str(v.dtype).lower()}" for v in values)
         for values in (first, second)
     )
     if before != after:

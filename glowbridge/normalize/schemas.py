@@ -7,8 +7,9 @@ from typing import cast
 import onnx
 import onnx_ir as ir
 
+from glowbridge.flags import spell_dims
 from glowbridge.network import static_shape
-from glowbridge.normalize.values import dtype_of, format_shape, required
+from glowbridge.normalize.values import dtype_of, required
 
 BASE_OPSET = 21
 BLOCKER = "blocker"  # the key in the `meta` of a refused layer's placeholder
@@ -31,7 +32,7 @@ class Refusal(Exception):
 
 
 def misfit(operands: Sequence[ir.Value | None], detail: str) -> Refusal:
-    shapes = ", ".join(format_shape(static_shape(value)) for value in operands if value is not None)
+    shapes = ", ".join(spell_dims(static_shape(value)) for value in operands if value is not None)
     return Refusal(
         f"it can't take operands of shape {shapes}: {detail}",
         "Check the input shapes against the ones that the model was exported for",

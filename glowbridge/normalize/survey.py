@@ -11,6 +11,7 @@ import onnx_ir as ir
 from glowbridge.errors import Blocker, UsageError
 from glowbridge.network import Network
 from glowbridge.normalize.builder import SHAPE_READERS, detach
+from glowbridge.normalize.extensions import is_extension
 from glowbridge.normalize.passes import finish
 from glowbridge.normalize.repair import repair
 from glowbridge.normalize.repair.patient import Patient
@@ -20,7 +21,7 @@ from glowbridge.normalize.tidy import to_model
 from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions
 
-_STAND_IN_SIZE = 64
+_STAND_IN_SIZES = (64, 512)  # A window of audio doesn't fit the first.
 # Normalizing may replace these once it knows the shapes.
 _REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If", "Loop", "Scan")
 
@@ -55,11 +56,20 @@ def survey_blocked(
     outputs = _ends(made.graph.outputs, source.outputs, patient)
     notices = [*patient.notices, *made.notices]
     if any(value.shape is None for value in made.graph.inputs):
-        made = attempt(patient.model, options, _STAND_IN_SIZE)
+        made = _with_stand_ins(patient)
     unshaped = [*_unshaped_layers(made.graph, source)]
     return Survey(
         options, _shaped_part(patient, made), inputs, outputs, notices, blockers, unshaped
     )
+
+
+def _with_stand_ins(patient: Patient) -> Attempt:
+    tried = []
+    for size in _STAND_IN_SIZES:
+        tried.append(attempt(patient.model, patient.options, size))
+        if not tried[-1].blockers:
+            break
+    return min(tried, key=lambda made: len(made.blockers))
 
 
 def _ends(
@@ -91,7 +101,9 @@ def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
             foldable.update(node.outputs)
         elif node.inputs and not _is_replaced(node.op_type):
             name = next(filter(None, map(name_of, node.outputs)))
-            yield originals.get(name) or ir.node(node.op_type, [], name=name)
+            layer = originals.get(name) or ir.node(node.op_type, [], name=name)
+            if not is_extension(layer):
+                yield layer
 
 
 def _is_replaced(operator: str) -> bool:

@@ -26,6 +26,8 @@ from glowbridge.normalize.builder import (
     detach,
 )
 from glowbridge.normalize.control import Control
+from glowbridge.normalize.counting import count_nonzero
+from glowbridge.normalize.extensions import is_extension, spell_out
 from glowbridge.normalize.functions import standard_function
 from glowbridge.normalize.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.normalize.sequences import Item, on_sequence
@@ -120,8 +122,11 @@ class _Sweep:
         """What stands for the outputs of `node`, which has no operands attached yet."""
         if function := self._model.functions.get(node.op_identifier()):
             return self._call(function, node, operands)
-        check_signature(node, [value is not None for value in operands])
         tensors = [value for value in operands if isinstance(value, ir.Value)]
+        if not is_extension(node):
+            check_signature(node, [value is not None for value in operands])
+        elif all(value.shape is not None for value in tensors):
+            return spell_out(self._builder, node, operands)
         if node.op_type in CONTROL_OPERATORS or any(v.shape is None for v in tensors):
             return self._branch_or_postpone(node, operands, scope)
         if (item := on_sequence(self._builder, node, operands)) is not None:
@@ -176,6 +181,8 @@ class _Sweep:
             if all(value.shape is not None for value in tensors):
                 return self._control.build(node, operands, partial(self._enter, scope))
             operands = list(tensors)
+        elif (count := count_nonzero(self._builder, node, tensors[0])) is not None:
+            return [count]
         foldable = node.op_type in SHAPE_READERS or all(
             value.const_value is not None or value in self._unfolded for value in tensors
         )

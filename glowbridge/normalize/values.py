@@ -7,11 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from glowbridge.flags import spell_dims
 from glowbridge.network import constant_of, static_shape
 
 Operands = list[ir.Value | None]
-format_shape = spell_dims
 
 
 def constant(

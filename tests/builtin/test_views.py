@@ -1,4 +1,5 @@
 import numpy as np
+from support.backend import Net
 
 from glowbridge.backends.builtin.builder import constant
 
@@ -32,3 +33,14 @@ def test_reshape_copies_only_where_numpy_does():
         shape = tuple(random.permutation(view.shape).tolist())
         free = np.shares_memory(view.array().reshape(shape), view.array())
         assert (view.reshape(shape) is not None) == free
+
+
+def test_constants_too_large_to_fold_are_computed_at_run_time():
+    net, length = Net(), 4_300_000
+    size, picks = np.array([length]), net.feed(np.array([0, 2_074, length - 1]))
+    ramp = net.node("Range", np.int64(5), np.int64(5 - 3 * length), np.int64(-3))
+    for large in (ramp, net.node("ConstantOfShape", size), net.node("Expand", 1.5, size)):
+        net.node("Gather", large, picks)
+    kept = {node.op_type for node in net.network().model.graph}
+    assert {"Range", "ConstantOfShape", "Expand"} <= kept
+    net.check()

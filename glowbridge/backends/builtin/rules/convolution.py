@@ -21,20 +21,11 @@ from glowbridge.backends.builtin.views import FLOAT, Shape, View
 _FEW_CHANNELS = 8
 
 
-def _operands(layer: Layer, x: View, weights: View, bias: View | None) -> tuple[View, int]:
+def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
     """The channels-last input, and the number of groups."""
     groups = layer.attribute("group", 1)
     if x.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
-    transposed = layer.node.op_type == "ConvTranspose"
-    expected = weights.shape[0] if transposed else weights.shape[1] * groups
-    if x.shape[1] != expected or groups < 1 or weights.shape[0] % groups or not x.size:
-        raise UnsupportedError(
-            f"its weights {weights.shape} in {groups} group(s) don't fit its input {x.shape}",
-            "Check the input's shape: ONNX has the channels on the second axis",
-        )
-    if bias and bias.shape != layer.shape[1:2]:
-        raise UnsupportedError(f"its bias has the shape {bias.shape}", "Export the model again")
     x = x.move_axis(1, -1)
     few = x.shape[-1] < _FEW_CHANNELS and groups == 1
     return x if few else contiguous_channels(layer.build, x), groups
@@ -47,7 +38,7 @@ def _convolution(layer: Layer) -> View:
 
 def convolve(layer: Layer, x: View, weights: View, bias: View | None) -> View:
     """By the layer's attributes, with everything in ONNX's axis order."""
-    x, groups = _operands(layer, x, weights, bias)
+    x, groups = _channels_last(layer, x)
     windows, _ = read_windows(layer, weights.shape[2:])
     out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
     weights = weights.permute([*range(2, x.rank), 1, 0])
@@ -128,7 +119,7 @@ class _Phase:
 @rule("ConvTranspose")
 def _transposed_convolution(layer: Layer) -> View:
     build, weights, bias = layer.build, layer.input(1), layer.optional(2)
-    x, groups = _operands(layer, layer.input(0), weights, bias)
+    x, groups = _channels_last(layer, layer.input(0))
     rank, filters = x.rank - 2, layer.shape[1]
     grouped = build.reshape(weights, (groups, x.shape[-1] // groups, *weights.shape[1:]))
     grouped = grouped.permute([*range(3, 3 + rank), 1, 0, 2])

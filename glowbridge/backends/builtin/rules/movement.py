@@ -1,11 +1,14 @@
 """Operators that only rearrange. Most are a new view, and cost nothing."""
 
 import itertools
+import math
 
 import numpy as np
 
 from glowbridge.backends.builtin.builder import UnsupportedError, constant
-from glowbridge.backends.builtin.rules.gather import take
+from glowbridge.backends.builtin.expressions import load
+from glowbridge.backends.builtin.functions import cast
+from glowbridge.backends.builtin.rules.gather import counting, take
 from glowbridge.backends.builtin.rules.layer import Layer, rule
 from glowbridge.backends.builtin.views import View
 from glowbridge.network import static_shape
@@ -32,6 +35,16 @@ def _fill(layer: Layer) -> View:
     value = layer.node.attributes.get_tensor("value")
     scalar = np.asarray(0 if value is None else value.numpy(), layer.dtype).reshape(())
     return constant(scalar).broadcast(layer.shape)
+
+
+@rule("Range")
+def _range(layer: Layer) -> View:
+    """Short ones are folded, so this one is long, and is counted in rows to keep it unstored."""
+    (length,), start, step = layer.shape, layer.input(0), layer.input(2)
+    width = math.isqrt(length) + 1
+    place = counting(width, 0, 2) * width + counting(width, 1, 2)
+    square = layer.build.map(load(start) + cast(place, layer.dtype) * load(step), (width, width))
+    return layer.build.reshape(square, (width * width,)).select(0, range(length))
 
 
 @rule("Tile")

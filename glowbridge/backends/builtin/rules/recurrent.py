@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.builtin import functions as f
-from glowbridge.backends.builtin.builder import UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.builder import allocate, constant
 from glowbridge.backends.builtin.expressions import RESULT, Expr, load
 from glowbridge.backends.builtin.primitives import CheckRange, Recurrent
 from glowbridge.backends.builtin.rules.layer import Layer, rule
@@ -34,7 +34,6 @@ def _recurrent(layer: Layer) -> list[View | None]:
     x = layer.floats(0).permute((1, 0, 2)) if recurrence.batch_first else layer.floats(0)
     (steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
     count = len(recurrence.directions)
-    _check_shapes(layer, recurrence, x)
 
     h = allocate((count, batch, hidden), FLOAT)
     c = allocate(h.shape, FLOAT) if recurrence.kind == "LSTM" else None
@@ -57,21 +56,6 @@ def _recurrent(layer: Layer) -> list[View | None]:
     if recurrence.batch_first:
         return [y.permute((2, 0, 1, 3)), *(state.permute((1, 0, 2)) for state in states)]
     return [y, *states]
-
-
-def _check_shapes(layer: Layer, recurrence: Recurrence, x: View) -> None:
-    """ONNX's shape inference looks at none of these, and the kernel trusts them."""
-    count, (_, batch, inputs) = len(recurrence.directions), x.shape
-    hidden = layer.attribute("hidden_size", layer.input(2).shape[-1])
-    rows = recurrence.gates * hidden
-    state = (batch, count, hidden) if recurrence.batch_first else (count, batch, hidden)
-    shapes = [(count, rows, inputs), (count, rows, hidden), (count, 2 * rows), (batch,)]
-    for index, shape in enumerate([*shapes, state, state, (count, 3 * hidden)], start=1):
-        if (view := layer.optional(index)) and view.shape != shape:
-            cause = f"its input number {index} has the shape {view.shape}, not {shape}"
-            raise UnsupportedError(cause, "Check the shapes of the model's inputs")
-    if not x.size:
-        raise UnsupportedError("its sequence is empty", "Check the shapes of the model's inputs")
 
 
 def _active_steps(layer: Layer, lengths: View, steps: int) -> View:

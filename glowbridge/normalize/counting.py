@@ -1,0 +1,23 @@
+"""`nonzero(x).shape[0]`: the list has no fixed shape, but its length is an ordinary number."""
+
+import onnx_ir as ir
+
+from glowbridge.network import static_shape
+from glowbridge.normalize.builder import SHAPE_READERS, Builder
+from glowbridge.normalize.values import constant, integers
+
+
+def count_nonzero(builder: Builder, node: ir.Node, operand: ir.Value) -> ir.Value | None:
+    """The result of `node`, if it reads the shape of what a NonZero finds at run time."""
+    source = operand.producer()
+    if node.op_type not in SHAPE_READERS or source is None or source.op_type != "NonZero":
+        return None
+    if len(source.inputs) != 1 or (x := source.inputs[0]) is None or not x.shape:
+        return None
+    flags = builder.op("Cast", builder.op("Cast", x, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+    count, rank = builder.op("ReduceSum", flags, keepdims=0), len(static_shape(x))
+    if node.op_type == "Size":
+        return builder.op("Mul", count, constant(rank, "int64"))
+    axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+    sizes = [integers([rank]), builder.reshape(count, (1,))][axes]
+    return builder.concat(sizes or [integers([])], 0)

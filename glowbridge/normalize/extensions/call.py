@@ -1,0 +1,96 @@
+"""What a definition is given, and the table that definitions enter themselves in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from glowbridge.normalize.builder import Builder
+from glowbridge.normalize.schemas import Refusal, find_schema
+from glowbridge.normalize.sequences import Item
+from glowbridge.normalize.values import constant, dtype_of
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer whose operands have shapes. No schema has checked it, so each access does."""
+
+    builder: Builder
+    node: ir.Node
+    operands: Sequence[Item | None]
+
+    def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.builder.op(op_type, *operands, **attributes)
+
+    def optional(self, index: int) -> ir.Value | None:
+        item = self.operands[index] if index < len(self.operands) else None
+        if isinstance(item, list):
+            raise Refusal(f"its operand number {index} is not a tensor")
+        return item
+
+    def input(self, index: int) -> ir.Value:
+        if (value := self.optional(index)) is None:
+            raise Refusal(f"it lacks its operand number {index}")
+        return value
+
+    def attribute(self, name: str, default: _T) -> _T:
+        """Of the kind of `default`. A list is given as a tuple."""
+        if (found := self.node.attributes.get(name)) is None:
+            return default
+        value = tuple(found.value) if isinstance(found.value, list) else found.value
+        if not isinstance(value, type(default)):
+            raise Refusal(f"its attribute {name} is of the wrong type")
+        return cast(_T, value)
+
+    def others(self, *names: str) -> dict[str, Any]:
+        """Those of the named attributes that the layer has."""
+        return {name: found for name, found in self.node.attributes.items() if name in names}
+
+    def number(self, content: ArrayLike, like: ir.Value) -> ir.Value:
+        with np.errstate(over="ignore"):
+            return constant(content, dtype_of(like))
+
+    def plus(self, value: ir.Value, index: int) -> ir.Value:
+        """`value`, with an optional operand added."""
+        addend = self.optional(index)
+        return value if addend is None else self.op("Add", value, addend)
+
+
+def unsupported(what: str) -> Refusal:
+    return Refusal(
+        f"it is not supported with {what}", "Export the model with standard operators in its place"
+    )
+
+
+# Gives a value for each output, or None for one that only training uses.
+_Definition = Callable[[Call], Sequence[ir.Value | None]]
+_DEFINITIONS: dict[tuple[str, str], _Definition] = {}
+
+
+def defines(domain: str, *operators: str) -> Callable[[_Definition], _Definition]:
+    def register(definition: _Definition) -> _Definition:
+        _DEFINITIONS.update({(domain, operator): definition for operator in operators})
+        return definition
+
+    return register
+
+
+def is_extension(node: ir.Node) -> bool:
+    """ONNX Runtime put a few of its own among the standard operators, before ONNX had them."""
+    is_standard = not node.domain and find_schema(node.op_type, node.version or 0) is not None
+    return (node.domain, node.op_type) in _DEFINITIONS and not is_standard
+
+
+def spell_out(
+    builder: Builder, node: ir.Node, operands: Sequence[Item | None]
+) -> Sequence[ir.Value | None]:
+    results = _DEFINITIONS[node.domain, node.op_type](Call(builder, node, operands))
+    for index, output in enumerate(node.outputs):
+        if output.name and (index >= len(results) or results[index] is None):
+            raise unsupported(f"its output number {index}")
+    return results

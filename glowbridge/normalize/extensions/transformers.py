@@ -1,0 +1,111 @@
+"""The layers of a transformer encoder, as ONNX Runtime's optimizer fuses them."""
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.network import static_shape
+from glowbridge.normalize.extensions.call import Call, defines, unsupported
+from glowbridge.normalize.extensions.fused import MICROSOFT
+from glowbridge.normalize.schemas import misfit
+from glowbridge.normalize.values import constant, integers
+
+_FUSED_EPSILON = 1e-12
+
+
+@defines("", "LayerNormalization")
+def _layer_norm(call: Call) -> list[ir.Value]:
+    operands = call.input(0), call.input(1), call.optional(2)
+    return [call.op("LayerNormalization", *operands, **call.others("axis", "epsilon"))]
+
+
+@defines("", "SimplifiedLayerNormalization")
+def _simplified_layer_norm(call: Call) -> list[ir.Value]:
+    axis, epsilon = call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
+    return [_root_mean_square_norm(call, call.input(0), call.input(1), axis, epsilon)]
+
+
+def _root_mean_square_norm(
+    call: Call, x: ir.Value, scale: ir.Value, axis: int, epsilon: float
+) -> ir.Value:
+    rank = len(static_shape(x))
+    if not -rank <= axis < rank:
+        raise misfit([x], f"it has no axis {axis}")
+    mean = call.op("ReduceMean", call.op("Mul", x, x), integers(range(axis % rank, rank)))
+    root = call.op("Sqrt", call.op("Add", mean, call.number(epsilon, x)))
+    return call.op("Mul", call.op("Div", x, root), scale)
+
+
+@defines(MICROSOFT, "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def _skip_layer_norm(call: Call) -> list[ir.Value | None]:
+    total, scale = call.op("Add", call.input(0), call.input(1)), call.input(2)
+    epsilon = call.attribute("epsilon", _FUSED_EPSILON)
+    if call.node.op_type == "SkipLayerNormalization":
+        total = call.plus(total, 4)
+        y = call.op("LayerNormalization", total, scale, call.optional(3), epsilon=epsilon)
+    else:
+        total = call.plus(total, 3)
+        y = _root_mean_square_norm(call, total, scale, -1, epsilon)
+    return [y, None, None, total]
+
+
+@defines(MICROSOFT, "EmbedLayerNormalization")
+def _embedding(call: Call) -> list[ir.Value]:
+    tokens = call.input(0)
+    if len(static_shape(tokens)) != 2:
+        raise misfit([tokens], "its tokens should be a batch of sequences")
+    batch, length = static_shape(tokens)
+    places = call.optional(8) or integers(range(length))
+    total = call.op(
+        "Add", call.op("Gather", call.input(2), tokens), call.op("Gather", call.input(3), places)
+    )
+    if segments := call.optional(1):
+        total = call.op("Add", total, call.op("Gather", call.input(4), segments))
+    epsilon = call.attribute("epsilon", _FUSED_EPSILON)
+    y = call.op("LayerNormalization", total, call.input(5), call.input(6), epsilon=epsilon)
+    lengths = constant(np.zeros(batch, np.int32))
+    if mask := call.optional(7):
+        kept = call.op("Cast", call.op("Equal", mask, call.number(1, mask)), to=ir.DataType.INT32)
+        lengths = call.op("ReduceSum", kept, integers([1]), keepdims=0)
+    return [y, lengths, total]
+
+
+@defines(MICROSOFT, "Attention")
+def _attention(call: Call) -> list[ir.Value]:
+    for name in ("unidirectional", "do_rotary"):
+        if call.attribute(name, 0):
+            raise unsupported(name)
+    if call.optional(4):
+        raise unsupported("a cache of past keys and values")
+    packed = call.plus(call.op("MatMul", call.input(0), call.input(1)), 2)
+    shape, heads = static_shape(packed), call.attribute("num_heads", 0)
+    widths = call.attribute("qkv_hidden_sizes", tuple(size // 3 for size in shape[-1:] * 3))
+    if len(shape) != 3 or len(widths) != 3 or heads < 1 or min(widths) < heads:
+        raise misfit([packed], f"they aren't queries, keys and values for {heads} heads")
+    batch, length, _ = shape
+    query, key, value = (
+        call.op("Transpose", call.builder.reshape(part, (batch, length, heads, -1)), perm=order)
+        for part, order in zip(
+            call.builder.split(packed, 2, widths),
+            ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]),
+            strict=True,
+        )
+    )
+    scale = call.attribute("scale", 0.0) or (widths[0] // heads) ** -0.5
+    scores = call.op("Mul", call.op("MatMul", query, key), call.number(scale, query))
+    if mask := call.optional(3):
+        penalty = call.number(call.attribute("mask_filter_value", -10000.0), query)
+        kept = _kept_keys(call, mask, batch, length)
+        scores = call.op("Add", scores, call.op("Where", kept, call.number(0, query), penalty))
+    mixed = call.op("MatMul", call.op("Softmax", call.plus(scores, 5)), value)
+    joined = call.op("Transpose", mixed, perm=[0, 2, 1, 3])
+    return [call.builder.reshape(joined, (batch, length, widths[2]))]
+
+
+def _kept_keys(call: Call, mask: ir.Value, batch: int, length: int) -> ir.Value:
+    """The mask holds the length of each sequence, or else a flag for each key."""
+    shape = static_shape(mask)
+    if shape not in ((batch,), (batch, length), (batch, length, length)):
+        raise unsupported("a mask of this shape")
+    spread = call.builder.reshape(mask, (batch, 1, *(1, 1, *shape[1:])[-2:]))
+    least = np.arange(length) if len(shape) == 1 else 0
+    return call.op("Greater", spread, call.number(least, mask))
