@@ -97,7 +97,11 @@ class Sampler:
         chosen = (
             found if found.high - found.low < _FEW or found.indexes else found & pattern.integers
         )
-        return self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
+        drawn = self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
+        if not found.cases:
+            return drawn
+        cases = self._random.choice(sorted(found.cases), shape)
+        return np.where(self._random.random(shape) < self._random.uniform(0, 1.5), cases, drawn)
 
     def _mask(self, shape: _Shape) -> Array:
         mask = np.asarray(self._random.random(shape) < self._random.uniform(0.3, 1.2))

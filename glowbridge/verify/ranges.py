@@ -1,7 +1,8 @@
 """Finds the values that an input may take, from what the graph does with it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +15,7 @@ REARRANGING = frozenset(
     ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split")
 ) | {"Expand", "Tile", "Gather", "GatherElements", "GatherND"}
 _UNBOUNDED = 2**62
+_MOST_CASES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Range:
     high: int = _UNBOUNDED
     indexes: bool = False  # they select rows of a table, each of which is worth trying
     mask: bool = False
+    cases: frozenset[int] = frozenset()  # values that the graph tests for, as in `rate == 16000`
 
     def __and__(self, other: "Range") -> "Range":
         low = max(self.low, other.low)
@@ -38,7 +41,9 @@ def valid_range(value: ir.Value) -> Range | None:
         return Range(0, 1, mask=True)
 
     found, masks = Range(), "mask" in str(value.name).lower()
+    cases: set[int] = set()
     for node, slot, least, most in _uses(value):
+        cases.update(case - least for case in _tested_for(node, slot))
         if limit := _limit(node, slot):
             found &= Range(limit.low - least, limit.high - most, limit.indexes)
         masks |= least == most == 0 and _reads_mask(node, slot)
@@ -47,7 +52,8 @@ def valid_range(value: ir.Value) -> Range | None:
         return found if found.indexes else None
     if masks and found == Range():
         return Range(0, 1, mask=True)
-    return found & Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    found &= Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    return replace(found, cases=frozenset(c for c in cases if found.low <= c <= found.high))
 
 
 def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
@@ -58,10 +64,25 @@ def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
         for node, slot in value.uses():
             yield node, slot, least, most
             added = _added_by(node, slot)
-            if added is not None:
-                fresh = [output for output in node.outputs if output not in seen]
-                seen.update(fresh)
-                pending += [(output, least + added[0], most + added[1]) for output in fresh]
+            holders = _body_inputs(node, slot) if added is None else node.outputs
+            fresh = [holder for holder in holders if holder not in seen]
+            seen.update(fresh)
+            low, high = added or (0, 0)
+            pending += [(holder, least + low, most + high) for holder in fresh]
+
+
+def _body_inputs(node: ir.Node, slot: int) -> Sequence[ir.Value]:
+    """What an operand of a loop is called inside it. A Loop's first is its bound, not its count."""
+    if node.op_type == "Scan" or (node.op_type == "Loop" and slot > 0):
+        return [node.attributes["body"].as_graph().inputs[slot]]
+    return []
+
+
+def _tested_for(node: ir.Node, slot: int) -> list[int]:
+    others = constant_of(node.inputs[1 - slot]) if node.op_type == "Equal" else None
+    if others is None:
+        return []
+    return [int(case) for case in np.unique(others)[:_MOST_CASES] if np.isfinite(case)]
 
 
 def _added_by(node: ir.Node, slot: int) -> tuple[int, int] | None:
@@ -92,10 +113,19 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
         return None
     if operator == "OneHot" and slot == 0 and (depth := constant_of(node.inputs[1])) is not None:
         return Range(0, int(depth.item()) - 1, indexes=True)
+    if operator == "TensorScatter" and slot == 2 and (update := node.inputs[1]) is not None:
+        if node.attributes.get_string("mode") == "circular":
+            return Range(low=0)
+        axis = node.attributes.get_int("axis", -2)
+        return Range(0, static_shape(first)[axis] - static_shape(update)[axis], indexes=True)
     if slot != 1:
         return None
     if operator in ("Div", "Mod"):
         return Range(low=1)
+    if operator == "ReverseSequence":
+        return Range(1, static_shape(first)[node.attributes.get_int("time_axis", 0)])
+    if operator == "MaxUnpool":
+        return Range(0, math.prod(static_shape(node.outputs[0])) - 1, indexes=True)
     if operator in ("Gather", "GatherElements", "ScatterElements"):
         rows = static_shape(first)[node.attributes.get_int("axis", 0)]
         return Range(0, rows - 1, indexes=True)

@@ -13,7 +13,7 @@ from glowbridge.normalize import repaired_onnx, to_onnx, unroll
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
 from glowbridge.verify.sessions import Refused, Session, attempt
 from glowbridge.verify.subject import Arrays, Subject
-from glowbridge.verify.variants import with_oldest_versions, with_state_exposed
+from glowbridge.verify.variants import with_oldest_versions, with_shapes_open, with_state_exposed
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,16 @@ def original(subject: Subject) -> Reference:
 def with_state(subject: Subject, given: Reference) -> Reference:
     """A reference that takes and returns every state tensor; `given` if that one does."""
     return _in_onnx_runtime(open_with_state(subject), subject) if subject.lifted else given
+
+
+def of_any_length(subject: Subject) -> Reference:
+    """The ONNX model without the length that it declares. Raises `Refused` if there is none."""
+    model = open_closest(subject).model
+    if model is None:
+        raise Refused("only the normalized model runs")
+    model = with_shapes_open(model)
+    opened = Opened(Session(model), "the model with its length left open", None, model)
+    return _in_onnx_runtime(opened, subject)
 
 
 def open_with_state(subject: Subject) -> Opened:

@@ -20,6 +20,10 @@ from glowbridge.verify.tally import Mismatch, Tally
 _STEPS_BETWEEN_RUNS = 16
 
 
+class Swamped(Exception):
+    """Rounding noise leaves nothing of a long run to compare."""
+
+
 def check_steps(
     bundle: Bundle, reference: Reference, samples: Iterable[Sample], noise: Noise
 ) -> Check:
@@ -96,7 +100,7 @@ def check_long_run(
             break
     check = tally.result()
     if not all(output.compared for output in check.outputs):
-        raise Refused("rounding noise swamps its result")
+        raise Swamped
     return check
 
 

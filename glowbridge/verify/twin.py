@@ -1,5 +1,8 @@
 """A twin of the model that rounds differently on every run, to show what rounding can change."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,7 @@ from onnx import helper, numpy_helper
 from glowbridge.network import Network, static_shape
 from glowbridge.normalize import to_onnx
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.verify.ranges import REARRANGING
 
 _PREFIX = "glowbridge.twin."
 SHAKE = _PREFIX + "shake"  # an added input: 1 shakes the results, 0 leaves them as they are
@@ -18,6 +22,9 @@ UNDEFINED = _PREFIX + "undefined"  # an added output: whether a NaN reached one 
 
 _RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
 _ABSOLUTE_ERROR = 2.0**-23
+_ERROR_PER_TERM, _LONG_SUM_ERROR = 2.0**-27, 2.0**-15
+# One unit in float16's last place, and in that of its smallest numbers.
+_HALF_ERRORS = 2.0**-10, 2.0**-24
 _BIAS = 3  # among a recurrent layer's inputs
 
 # Results that are differences of numbers near 1, and so have only absolute accuracy near 0.
@@ -27,15 +34,18 @@ _APPROXIMATED = {
     *("Exp", "Log", "Pow", "Tanh", "Erf", "Gelu", "Mish", "Sin", "Cos", "Tan", "Sinh", "Cosh"),
     *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh", *_ABSOLUTE),
 }
+_REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare", "GlobalAveragePool"}
 # A sum's error follows the size of its terms, not of its result, so the terms are shaken too.
 _SUMS = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "DFT", "STFT", "Attention", "CumSum"),
-    *("AveragePool", "GlobalAveragePool", "LpPool", "GlobalLpPool", "LRN", "Resize", "GridSample"),
-    *("ReduceSum", "ReduceMean", "ReduceProd", "ReduceL1", "ReduceL2", "ReduceSumSquare"),
+    *("AveragePool", "LpPool", "GlobalLpPool", "LRN", "Resize", "GridSample"),
+    *("ReduceProd", "ReduceL2", *_REDUCTIONS),
     *("ReduceLogSum", "ReduceLogSumExp", "Softmax", "LogSoftmax", "LpNormalization"),
     *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "GroupNormalization"),
     *("RMSNormalization", *RECURRENT_OPERATORS),
 }
+# Whatever else gives float16 may or may not round: runtimes keep float32 between such operators.
+_EXACT = REARRANGING | {"Concat", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "MaxPool"}
 # ONNX doesn't say what these make of a NaN, and implementations differ.
 _OPEN_ON_NAN = {
     *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK", "Hardmax"),
@@ -44,17 +54,22 @@ _OPEN_ON_NAN = {
 
 
 def export_twin(network: Network) -> onnx.ModelProto:
-    graph = network.model.graph
-    values = (*graph.inputs, *(value for node in graph for value in node.outputs))
-    floats = {value.name for value in values if value.name and value.dtype == ir.DataType.FLOAT}
     model = to_onnx(network)
     twin = _Twin(model.graph)
-    for layer, node in zip(graph, model.graph.node, strict=True):
-        if node.op_type in RECURRENT_OPERATORS and node.input[0] in floats:
-            twin.shake_gates(node, Recurrence.of(layer))
-        twin.add(node, floats)
-    twin.finish()
+    nan_count = twin.rewrite(network.model.graph, model.graph)
+    scalar = (onnx.TensorProto.FLOAT, ())
+    model.graph.node.append(helper.make_node("Identity", [nan_count], [UNDEFINED]))
+    model.graph.input.append(helper.make_tensor_value_info(SHAKE, *scalar))
+    model.graph.output.append(helper.make_tensor_value_info(UNDEFINED, *scalar))
     return model
+
+
+def _relative_error(layer: ir.Node) -> float:
+    """Like terms round alike, so the error of their running sum grows with their number."""
+    if layer.op_type not in _REDUCTIONS or (data := layer.inputs[0]) is None:
+        return _RELATIVE_ERROR
+    terms = math.prod(static_shape(data)) / max(math.prod(static_shape(layer.outputs[0])), 1)
+    return max(_RELATIVE_ERROR, min(terms * _ERROR_PER_TERM, _LONG_SUM_ERROR))
 
 
 class _Twin:
@@ -63,54 +78,67 @@ class _Twin:
         self._nodes: list[onnx.NodeProto] = []
         self._names = 0
         self._one = self._constant(1)
-        self._nan_count = self._constant(0)
 
-    def add(self, node: onnx.NodeProto, floats: set[str]) -> None:
-        operator = node.op_type
-        if node.input and node.input[0] in floats:
-            if operator in _OPEN_ON_NAN:
-                self._count_nans(node.input[0])
-            if operator in _SUMS:
-                node.input[0] = self._shaken(node.input[0], absolute=False)
-        self._nodes.append(node)
-        for index, name in enumerate(node.output):
-            if name in floats and (operator in _SUMS or operator in _APPROXIMATED):
-                node.output[index] = self._name()
-                shaken = self._shaken(node.output[index], absolute=operator in _ABSOLUTE)
-                self._nodes.append(helper.make_node("Identity", [shaken], [name]))
+    def rewrite(self, source: ir.Graph, graph: onnx.GraphProto) -> str:
+        """Shake `graph`, the export of `source`. Returns its count of NaNs that leave it open."""
+        outer, self._nodes = self._nodes, []
+        nan_count = self._constant(0)
+        for layer, node in zip(source, graph.node, strict=True):
+            data = layer.inputs[0] if layer.inputs else None
+            if data is not None and data.dtype == ir.DataType.FLOAT:
+                if node.op_type in _OPEN_ON_NAN:
+                    nan_count = self._emit("Add", nan_count, self._count_nans(node.input[0]))
+                if node.op_type in _SUMS:
+                    node.input[0] = self._shaken(node.input[0], _RELATIVE_ERROR)
+                if node.op_type in RECURRENT_OPERATORS:
+                    self._shake_gates(node, Recurrence.of(layer))
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    self.rewrite(layer.attributes[attribute.name].as_graph(), attribute.g)
+            self._nodes.append(node)
+            for index, name in enumerate(node.output):
+                if name and (shake := self._shaker(layer, layer.outputs[index])):
+                    node.output[index] = self._name()
+                    shaken = shake(node.output[index])
+                    self._nodes.append(helper.make_node("Identity", [shaken], [name]))
+        nodes, self._nodes = onnx.GraphProto(node=self._nodes).node, outer
+        del graph.node[:]
+        graph.node.extend(nodes)
+        return nan_count
 
-    def shake_gates(self, node: onnx.NodeProto, layer: Recurrence) -> None:
+    def _shaker(self, layer: ir.Node, result: ir.Value) -> Callable[[str], str] | None:
+        operator = layer.op_type
+        if result.dtype == ir.DataType.FLOAT16 and operator not in _EXACT:
+            return self._shaken_half
+        if result.dtype != ir.DataType.FLOAT or operator not in _SUMS | _APPROXIMATED:
+            return None
+        absolute = _ABSOLUTE_ERROR if operator in _ABSOLUTE else 0
+        return partial(self._shaken, relative=_relative_error(layer), absolute=absolute)
+
+    def _shake_gates(self, node: onnx.NodeProto, layer: Recurrence) -> None:
         """Gates round at every step, out of reach. Shaking their bias has the same effect."""
         directions, rows, _ = static_shape(layer.input_weights)
         node.input.extend([""] * (_BIAS + 1 - len(node.input)))
         bias = node.input[_BIAS] or self._constant(np.zeros((directions, 2 * rows)))
-        node.input[_BIAS] = self._shaken(bias, absolute=True)
+        node.input[_BIAS] = self._shaken(bias, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
 
-    def finish(self) -> None:
-        self._nodes.append(helper.make_node("Identity", [self._nan_count], [UNDEFINED]))
-        nodes = onnx.GraphProto(node=self._nodes).node
-        del self._graph.node[:]
-        self._graph.node.extend(nodes)
-        scalar = (onnx.TensorProto.FLOAT, ())
-        self._graph.input.append(helper.make_tensor_value_info(SHAKE, *scalar))
-        self._graph.output.append(helper.make_tensor_value_info(UNDEFINED, *scalar))
-
-    def _shaken(self, value: str, *, absolute: bool) -> str:
-        factor = self._emit("Add", self._one, self._random(value, _RELATIVE_ERROR))
+    def _shaken(self, value: str, relative: float, absolute: float = 0) -> str:
+        factor = self._emit("Add", self._one, self._random(value, relative))
         result = self._emit("Mul", value, factor)
-        return (
-            self._emit("Add", result, self._random(value, _ABSOLUTE_ERROR)) if absolute else result
-        )
+        return self._emit("Add", result, self._random(value, absolute)) if absolute else result
+
+    def _shaken_half(self, value: str) -> str:
+        wide = self._emit("Cast", value, to=onnx.TensorProto.FLOAT)
+        return self._emit("Cast", self._shaken(wide, *_HALF_ERRORS), to=onnx.TensorProto.FLOAT16)
 
     def _random(self, like: str, size: float) -> str:
         seed = float(self._names)
         drawn = self._emit("RandomUniformLike", like, low=-size, high=size, seed=seed)
         return self._emit("Mul", drawn, SHAKE)
 
-    def _count_nans(self, value: str) -> None:
+    def _count_nans(self, value: str) -> str:
         flags = self._emit("Cast", self._emit("IsNaN", value), to=onnx.TensorProto.FLOAT)
-        count = self._emit("ReduceSum", flags, keepdims=0)
-        self._nan_count = self._emit("Add", self._nan_count, count)
+        return self._emit("ReduceSum", flags, keepdims=0)
 
     def _emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
         output = self._name()

@@ -72,6 +72,15 @@ def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelPr
     return copy
 
 
+def with_shapes_open(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` without the shapes that it declares, so that it takes whatever its layers do."""
+    copy = _copy(model)
+    del copy.graph.value_info[:]
+    for value in (*copy.graph.input, *copy.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    return copy
+
+
 def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
     """`model` with the tensors called `names` among its outputs."""
     copy = _copy(model)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from support import small_models
+from support.graphs import parse
 from support.small_models import model_of, node, random_weights
 
 from glowbridge.frontend import load_model
@@ -76,3 +77,35 @@ def test_floats_come_at_several_scales_and_are_seeded():
     peaks = np.abs(images).max(axis=(1, 2, 3, 4))
     assert peaks.min() < 0.2 and peaks.max() > 100
     np.testing.assert_array_equal(images, drawn(small_models.classifier(), "image", count=8))
+
+
+def test_values_that_the_graph_tests_for_are_tried():
+    nodes = [node("Equal", ["rate", "wide"], ["y"])]
+    model = model_of(nodes, {"rate": ([], "int64")}, {"y": ([], "bool")}, {"wide": np.int64(16000)})
+    assert 16 < (drawn(model, "rate") == 16000).sum() < 60
+
+
+@pytest.mark.parametrize(
+    ("signature", "layer", "ends"),
+    [
+        ("float[5,2] x, int64[2] i", "y = ReverseSequence(x, i)", (1, 5)),
+        ("float[1,1,2] x, int64[1,1,2] i", "y = MaxUnpool<kernel_shape=[3]>(x, i)", (0, 3)),
+        ("float[2,9,1] x, float[2,3,1] u, int64[2] i", "y = TensorScatter(x, u, i)", (0, 6)),
+        (
+            "float[7] x, int64[3] i",
+            "y = Scan<num_scan_inputs=1, body=b (int64 j) => (float r) { r = Gather(x, j) }>(i)",
+            (0, 6),
+        ),
+        (
+            "float[7] x, int64 i",
+            """n = Constant<value_int=2>()
+            last, y = Loop<body=b (int64 t, bool c, int64 j) => (bool d, int64 k, float r) {
+                d = Identity(c) k = Identity(j) r = Gather(x, j) }>(n, "", i)""",
+            (0, 6),
+        ),
+    ],
+)
+def test_indices_stay_within_their_operator_s_range(signature, layer, ends):
+    model = parse(f"g ({signature}) => (float[] y) {{ {layer} }}", opset=24)
+    indices = drawn(model, "i")
+    assert (indices.min(), indices.max()) == ends

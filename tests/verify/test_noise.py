@@ -1,0 +1,64 @@
+"""The measured noise covers what rounding does in awkward places, and still hides no fault."""
+
+import numpy as np
+import pytest
+from support.faults import edit_weights, plant
+from support.graphs import noise, parse
+
+import glowbridge
+from glowbridge.errors import VerificationError
+from glowbridge.normalize import normalize
+from glowbridge.options import ModelOptions
+from glowbridge.pipeline import verify_again
+from glowbridge.verify.sessions import Session
+from glowbridge.verify.twin import SHAKE, export_twin
+
+
+def half_inside():
+    text = """g (float[4,16] x) => (float[4,8] y) {
+        narrow = Cast<to=10>(x)
+        a = MatMul(narrow, first)
+        b = Tanh(a)
+        c = MatMul(b, second)
+        d = Add(c, bias)
+        y = Cast<to=1>(d)
+    }"""
+    weights = {"first": noise(16, 16) / 4, "second": noise(16, 8), "bias": noise(8)}
+    return parse(text, **{name: array.astype(np.float16) for name, array in weights.items()})
+
+
+def test_float16_inside_passes_within_its_own_noise(tmp_path):
+    glowbridge.compile(half_inside(), output=tmp_path, verify=False)
+    assert verify_again(tmp_path).status == "passed"
+
+
+def test_float16_noise_hides_no_wrong_weight(tmp_path, monkeypatch):
+    def spoil(graph):
+        edit_weights(graph.initializers["second"], lambda array: np.add.at(array, (0, 0), 0.25))
+
+    plant(monkeypatch, spoil)
+    with pytest.raises(VerificationError):
+        glowbridge.compile(half_inside(), output=tmp_path)
+
+
+def shaking(model, **feeds):
+    """The largest share by which the twin moves an element of `y`."""
+    twin = Session(export_twin(normalize(model, ModelOptions())))
+    plain, shaken = (twin.run(feeds | {SHAKE: np.float32(on)})["y"] for on in (0, 1))
+    return np.abs(shaken / plain - 1).max()
+
+
+def test_the_twin_shakes_inside_branches():
+    text = """g (float[64] x, bool c) => (float[64] y) {
+        y = If<then_branch=a () => (float[64] p) { p = Exp(x) },
+               else_branch=b () => (float[64] q) { q = Neg(x) }>(c)
+    }"""
+    assert 0 < shaking(parse(text), x=noise(64), c=True) < 1e-6
+    assert shaking(parse(text), x=noise(64), c=False) == 0
+
+
+def test_the_twin_covers_the_drift_of_a_long_sum():
+    model = parse("g (float[2048,64] x) => (float[1,64] y) { y = ReduceMean<axes=[0]>(x) }")
+    x = np.tile(1 + noise(64) / 8, (2048, 1))
+    drift = np.abs(np.cumsum(x, axis=0)[-1] / 2048 / x[0] - 1).max()
+    assert drift / 4 < shaking(model, x=x) < 1e-4
