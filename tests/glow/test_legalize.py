@@ -133,6 +133,12 @@ def test_everything_that_glow_cannot_take_is_listed_together():
     ]
 
 
+def test_an_average_with_no_agreed_meaning_is_refused():
+    window = "kernel_shape=[2], dilations=[2], strides=[2], ceil_mode=1, count_include_pad=1"
+    with pytest.raises(BlockedError, match="dilated window"):
+        legalize(network_of(graph("float[1,1,6] x", f"AveragePool<{window}>(x)")))
+
+
 def test_the_exported_file_keeps_names_and_says_what_differs():
     inputs = 'float[2] "a:0", float[2] "a/0", float gain, float[2] idle, int64[1] token'
     model = graph(inputs, 'y = Sum("a:0", "a/0", gain)\nyrow = Gather($w[3,2], token)')

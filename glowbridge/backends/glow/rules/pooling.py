@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from glowbridge.backends.glow.layout import along, pad, resized, take
-from glowbridge.backends.glow.rules.layer import Layer, rule
+from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import mean, reduce
 from glowbridge.backends.glow.rules.windows import (
     Window,
@@ -56,6 +56,9 @@ def _pool(layer: Layer) -> Tensor:
         if op_type == "AveragePool":
             low, high = (0, end + window.after) if counts_padding else (window.before, end)
             taps = _taps(window, count)
+            if counts_padding and window.dilation > 1 and taps.max() >= high:
+                # ONNX and its runtime disagree on how many elements such a window has.
+                raise unsupported("the average of a dilated window that overhangs its padding")
             x = x / along(((low <= taps) & (taps < high)).sum(axis=1).clip(1), axis, x.rank)
     return x
 
