@@ -27,6 +27,7 @@ _T = TypeVar("_T")
 _SCALAR = "scalar"
 _NUMERIC_KINDS = "biuf"
 _LARGEST_DIMENSION = 2**31 - 1
+_MOST_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ def parse_model_flags(
     const: Assignments = None,
     state: Assignments = None,
     no_state: bool = False,
+    capacity: int | None = None,
     layout: str | None = None,
     input_tensor: Names = None,
     output_tensor: Names = None,
@@ -130,6 +132,8 @@ def parse_model_flags(
 ) -> ModelOptions:
     if layout not in (None, *get_args(Layout)):
         raise UsageError(f"--layout takes nhwc, not {layout!r}; leave it out to keep the model's")
+    if capacity is not None and (type(capacity) is not int or not 1 < capacity <= _MOST_TOKENS):
+        raise UsageError(f"--capacity takes 2 to {_MOST_TOKENS} tokens, not {capacity!r}")
     if module_arg and not module:
         raise UsageError("--module-arg gives arguments to --module, which is missing")
     return ModelOptions(
@@ -138,6 +142,7 @@ def parse_model_flags(
         constants=_parse("--const", const, _constant, "sr=16000 or size=[2,3]"),
         state_pairs=_parse("--state", state, _tensor_name, "h=h_out"),
         lift_state=not no_state,
+        capacity=capacity,
         layout=cast(Layout | None, layout),
         input_tensors=_names(input_tensor),
         output_tensors=_names(output_tensor),

@@ -14,6 +14,14 @@ TO_CHANNELS_FIRST = (0, 3, 1, 2)
 
 
 @dataclass(frozen=True)
+class Cache:
+    """Each step fills one more entry along the first axis of a state."""
+
+    length: str  # the state input that counts the entries
+    capacity: int
+
+
+@dataclass(frozen=True)
 class State:
     """An output that `step` carries to an input."""
 
@@ -21,6 +29,7 @@ class State:
     output: str
     reset: Array
     lifted_from: str | None = None  # the recurrent layer, when the model didn't expose it
+    cache: Cache | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from glowbridge.targets import Optimize, Target
 
 Layout = Literal["nhwc"]
+DEFAULT_CAPACITY = 1024
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ModelOptions:
     constants: Mapping[str, ArrayLike] = field(default_factory=dict)
     state_pairs: Mapping[str, str] = field(default_factory=dict)  # input name -> output name
     lift_state: bool = True
+    capacity: int | None = None  # of a decoder's cache, in tokens
     layout: Layout | None = None  # None keeps the model's
     # Where to cut the model; empty keeps its own ends.
     input_tensors: tuple[str, ...] = ()

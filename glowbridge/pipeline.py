@@ -17,9 +17,15 @@ from glowbridge.bench import Benchmark, bench_bundle
 from glowbridge.bundle.folder import check_files, folder_of, read_manifest, write_files
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.names import bundle_name
-from glowbridge.errors import BlockedError, GlowbridgeError, UsageError, VerificationError
+from glowbridge.errors import (
+    BlockedError,
+    GlowbridgeError,
+    ModelError,
+    UsageError,
+    VerificationError,
+)
 from glowbridge.flags import BuildFlags, resolve_state_names
-from glowbridge.frontend import Source, load_model
+from glowbridge.frontend import Source, is_model_folder, load_model
 from glowbridge.inspection import BackEnd, Inspection, all_blockers, describe
 from glowbridge.limits import check_limits
 from glowbridge.loader import assemble
@@ -59,6 +65,8 @@ def compile_model(
         glow.find_program(flags.glow.program)  # before the slow steps
     text = TextBuilder(flags.text) if flags.text else None
     subject = _read(model, example_inputs, options, progress, _back_end(bool(flags.glow)))
+    if text is None:
+        subject, text = _with_own_tokenizer(subject)
     files = _build(subject, flags, progress, text)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         trial = Path(scratch)
@@ -76,6 +84,16 @@ def compile_model(
     if verification.status != "failed":
         write_files(files, output)
     return Compilation(manifest, verification)
+
+
+def _with_own_tokenizer(subject: Subject) -> tuple[Subject, TextBuilder | None]:
+    """A tokenizer that only came with the model is no reason to refuse the model."""
+    source = subject.source
+    try:
+        return subject, TextBuilder(source.text) if source.text else None
+    except ModelError as error:
+        notices = (*source.notices, f"the bundle takes token ids, and no text: {error}.")
+        return replace(subject, source=replace(source, notices=notices)), None
 
 
 def normalize_model(
@@ -102,7 +120,7 @@ def normalize_model(
 def inspect_path(
     path: Path, options: ModelOptions, *, for_glow: bool = False, progress: Progress = silent
 ) -> Inspection:
-    if not path.is_dir() and path.suffix != ".json":
+    if is_model_folder(path) or (not path.is_dir() and path.suffix != ".json"):
         source, survey = _survey(path, None, options, progress)
         return describe(source, survey, all_blockers(survey, _back_end(for_glow)))
     if options != _NO_OPTIONS or for_glow:
@@ -201,6 +219,8 @@ def reopen(
     kept = folder_of(folder) / reference_file(manifest.name)
     origin = Origin.of(manifest)
     options = origin.options_for_another(manifest, code) if model else origin.options
+    if model and is_model_folder(model):
+        options = replace(options, capacity=manifest.capacity)
     return _read(model or kept, None, options, progress)
 
 

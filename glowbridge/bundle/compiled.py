@@ -14,6 +14,8 @@ class Status(IntEnum):
 
     SUCCESS = 0
     INDEX_OUT_OF_RANGE = 1  # a token outside its embedding table, say
+    CAPACITY_EXCEEDED = 2  # a cache has no room for another step
+    BAD_LENGTH = 3  # of a short step
 
 
 @dataclass(frozen=True)

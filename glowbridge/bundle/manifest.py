@@ -87,6 +87,25 @@ class StatePair(_Record):
     output: str
     lifted: bool = False
     reset_offset: NonNegativeInt | None = None  # in the constant region; None for all zeros
+    in_place: bool = False  # whether the input and the output share an offset
+    length: str | None = None  # of a cache: the state input that counts its entries
+    capacity: NonNegativeInt | None = None
+
+
+class Steps(_Record):
+    """A step may have any length from 1 to `most`, along these axes of inputs and outputs."""
+
+    most: NonNegativeInt
+    axes: dict[str, NonNegativeInt]
+
+    def length_of(self, inputs: Mapping[str, NDArray[Any]]) -> int:
+        return next(int(inputs[name].shape[at]) for name, at in self.axes.items() if name in inputs)
+
+    def first(self, length: int, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """A view of a tensor's first positions; all of one that has no time axis."""
+        if name not in self.axes:
+            return array
+        return array[(*[slice(None)] * self.axes[name], slice(length))]
 
 
 class Text(_Record):
@@ -131,6 +150,11 @@ class Manifest(_Record):
     def file_contents(self) -> bytes:
         head = self.model_dump_json(indent=2, exclude={"plan"}).removesuffix("\n}")
         return f'{head},\n  "plan": {self.plan.compact_json()}\n}}\n'.encode()
+
+    @property
+    def capacity(self) -> int | None:
+        """The steps that its caches have room for."""
+        return min((state.capacity for state in self.states if state.capacity), default=None)
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

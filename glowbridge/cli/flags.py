@@ -53,6 +53,13 @@ _MODEL_FLAGS = {
     "const": _repeated("NAME=VALUE", "Fix an input's value, such as sr=16000."),
     "state": _repeated("IN=OUT", "Carry the output OUT to the input IN at each step."),
     "no_state": _switch("--no-state", "Don't turn recurrent layers' state into inputs."),
+    "capacity": (
+        Annotated[
+            int | None,
+            Option(metavar="N", help="The tokens that a decoder holds.", rich_help_panel=_MODEL),
+        ],
+        None,
+    ),
     "layout": _single("--layout", "nhwc", "Make image inputs and outputs channels-last."),
     "input_tensor": _repeated("NAME", "Start the model at this tensor."),
     "output_tensor": _repeated("NAME", "End the model at this tensor."),

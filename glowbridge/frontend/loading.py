@@ -4,6 +4,7 @@ import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -17,17 +18,61 @@ from glowbridge.options import ModelOptions
 
 _EXTRAS = {
     "torch": ("torch", "onnxscript", "safetensors"),
+    "transformers": ("torch", "onnxscript", "transformers"),
     "tensorflow": ("tensorflow", "tf2onnx"),
 }
 
 
 def load_model(model: object, example_inputs: object, options: ModelOptions) -> Source:
     """Read a path, a `ModelProto` or an `nn.Module`, leaving it as the caller had it."""
-    if isinstance(model, str | os.PathLike):
+    if example_inputs is None and not options.shapes and _is_causal_model(model):
+        source = _read_causal_model(model, options)
+    elif isinstance(model, str | os.PathLike) and is_model_folder(Path(model)):
+        source = _read_model_folder(Path(model), example_inputs, options)
+    elif options.capacity is not None:
+        raise UsageError(
+            "--capacity is for a Hugging Face causal language model, given as its folder or as "
+            "an object without example inputs"
+        )
+    elif isinstance(model, str | os.PathLike):
         source = _read_file(Path(model), example_inputs, options)
     else:
         source = _read_object(model, example_inputs, options)
     return cut(source, options)
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether Hugging Face's library saved it. A bundle called `config` has a manifest so named."""
+    has_config, is_bundle = (os.access(path / f"config.{end}", os.F_OK) for end in ("json", "o"))
+    return has_config and not is_bundle
+
+
+def _is_causal_model(model: Any) -> bool:
+    # Whoever holds such a model has imported the library.
+    library = sys.modules.get("transformers")
+    if library is None or not isinstance(model, library.PreTrainedModel):
+        return False
+    return bool(model.can_generate() and not model.config.is_encoder_decoder)
+
+
+def _read_causal_model(model: Any, options: ModelOptions) -> Source:
+    subject = f"the model is a {type(model).__name__}"
+    _refuse_module_flag(subject, options)
+    _require("transformers", subject)
+    from glowbridge.frontend.decoder.model import from_causal_model
+
+    return from_causal_model(model, options)
+
+
+def _read_model_folder(folder: Path, example_inputs: object, options: ModelOptions) -> Source:
+    subject = f"{folder} is a Hugging Face model"
+    _refuse_module_flag(subject, options)
+    if example_inputs is not None:
+        raise UsageError(f"{subject}, which takes one token at a time. Leave out the examples")
+    _require("transformers", subject)
+    from glowbridge.frontend.decoder.folder import from_model_folder
+
+    return from_model_folder(folder, options)
 
 
 def _read_file(path: Path, example_inputs: object, options: ModelOptions) -> Source:

@@ -7,7 +7,7 @@ from typing import Literal
 import onnx
 
 from glowbridge.network import Array
-from glowbridge.options import ModelOptions
+from glowbridge.options import ModelOptions, TextOptions
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Source:
     notices: tuple[str, ...] = ()
     # Inputs that a cut removed. Flags may name them, to give the shapes at the cut.
     dropped_inputs: frozenset[str] = frozenset()
+    # Where `proto` is one step of a decoder, runs the original on a whole sequence.
+    run_sequence: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
+    text: TextOptions | None = None  # the tokenizer that came with the model
 
     def without_dropped(self, options: ModelOptions) -> ModelOptions:
         """The options that still apply to `proto`."""

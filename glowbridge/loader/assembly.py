@@ -37,7 +37,7 @@ def assemble(
 ) -> dict[str, bytes]:
     """The bundle's files by name. `weights_text` asks for the C array however large it is."""
     name = build.name
-    constants, states = constant_region(compiled.constants, network.states)
+    constants, states = constant_region(compiled, network.states)
     inputs, outputs = _tensors(network.model.graph, compiled, name)
     manifest = Manifest(
         name=name,

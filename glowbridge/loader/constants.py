@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from glowbridge.bundle.compiled import ALIGNMENT, aligned
+from glowbridge.bundle.compiled import ALIGNMENT, Compiled, aligned
 from glowbridge.bundle.manifest import StatePair
 from glowbridge.network import State
 
@@ -17,9 +17,9 @@ def region_size(used: int) -> int:
     return max(ALIGNMENT, aligned(used))
 
 
-def constant_region(weights: bytes, states: Sequence[State]) -> tuple[bytes, list[StatePair]]:
+def constant_region(compiled: Compiled, states: Sequence[State]) -> tuple[bytes, list[StatePair]]:
     """The region's bytes, and where each state's reset value lies in them."""
-    parts, size, pairs = [weights], len(weights), []
+    parts, size, pairs = [compiled.constants], len(compiled.constants), []
     for state in states:
         value = state.reset.tobytes()
         offset = None
@@ -27,9 +27,17 @@ def constant_region(weights: bytes, states: Sequence[State]) -> tuple[bytes, lis
             offset = aligned(size)
             parts += [bytes(offset - size), value]
             size = offset + len(value)
-        lifted = state.lifted_from is not None
+        shared = compiled.input_offsets[state.input] == compiled.output_offsets[state.output]
         pairs.append(
-            StatePair(input=state.input, output=state.output, lifted=lifted, reset_offset=offset)
+            StatePair(
+                input=state.input,
+                output=state.output,
+                lifted=state.lifted_from is not None,
+                reset_offset=offset,
+                in_place=shared and state.cache is not None,
+                length=state.cache.length if state.cache else None,
+                capacity=state.cache.capacity if state.cache else None,
+            )
         )
     return b"".join([*parts, bytes(region_size(size) - size)]), pairs
 

@@ -13,6 +13,7 @@ from glowbridge.normalize.simplify.duplicates import merge_duplicates
 from glowbridge.normalize.simplify.padding import fold_padding
 from glowbridge.normalize.simplify.transposes import merge_transposes
 from glowbridge.normalize.specialize import specialize
+from glowbridge.normalize.state.caches import find_caches
 from glowbridge.normalize.state.lift import lift_states
 from glowbridge.normalize.state.pairs import pair_states, report_uncarried
 from glowbridge.normalize.state.streaming import find_stream_axes
@@ -22,6 +23,7 @@ from glowbridge.options import ModelOptions
 _PASSES: tuple[Callable[[Draft], None], ...] = (
     pair_states,
     lift_states,
+    find_caches,
     find_stream_axes,
     report_uncarried,
     set_layout,

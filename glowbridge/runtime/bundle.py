@@ -13,7 +13,7 @@ from glowbridge.errors import BundleError, InputError
 from glowbridge.network import Array
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
-from glowbridge.runtime.runner import IndexOutOfRangeError, Runner
+from glowbridge.runtime.runner import CapacityError, IndexOutOfRangeError, Runner
 from glowbridge.runtime.text import TextRunner
 
 
@@ -21,7 +21,8 @@ class Bundle:
     """A compiled model with its own state, which starts reset.
 
     Give inputs by keyword, or as one mapping where their names are not identifiers. State inputs
-    are optional. A call that fails leaves the state as it was.
+    are optional. A call that fails leaves the state as it was. An output that is updated in place
+    may come as a read-only view, which later calls change.
     """
 
     def __init__(
@@ -141,3 +142,8 @@ class Bundle:
                 yield
             except IndexOutOfRangeError:
                 raise InputError(describe_bad_index(self.manifest.index_checks, inputs)) from None
+            except CapacityError:
+                raise InputError(
+                    f"the cache is full: it holds {self.manifest.capacity} steps. "
+                    "Call reset, or compile with a larger --capacity"
+                ) from None

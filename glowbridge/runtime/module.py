@@ -13,7 +13,7 @@ from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError, ToolError
 from glowbridge.network import Array
-from glowbridge.runtime.runner import IndexOutOfRangeError
+from glowbridge.runtime.runner import CapacityError, IndexOutOfRangeError
 from glowbridge.toolchain import run_tool
 
 _BUILD_INPUTS = (".o", ".weights.bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
@@ -35,6 +35,8 @@ class ModuleRunner:
             return dict(self._model.step(inputs) if carry else self._model.run(inputs))
         except IndexError as error:
             raise IndexOutOfRangeError from error
+        except OverflowError as error:
+            raise CapacityError from error
 
     def reset(self) -> None:
         self._model.reset()

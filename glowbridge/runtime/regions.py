@@ -11,7 +11,7 @@ from glowbridge.bundle.compiled import ALIGNMENT, Status
 from glowbridge.bundle.manifest import Manifest, Memory, Tensor
 from glowbridge.errors import BundleError
 from glowbridge.network import Array
-from glowbridge.runtime.runner import FaultError, IndexOutOfRangeError
+from glowbridge.runtime.runner import CapacityError, FaultError, IndexOutOfRangeError
 
 Bytes = NDArray[np.uint8]
 
@@ -78,6 +78,7 @@ class RegionRunner:
         self._inputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.inputs}
         self._outputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.outputs}
         self._state = {state.input for state in manifest.states}
+        self._lent: dict[str, Array] = {}  # the outputs that are returned without a copy
         for name in self._inputs.keys() - self._state:
             self._inputs[name][...] = 0
         self.reset()
@@ -91,7 +92,8 @@ class RegionRunner:
             self._check(self._loader.step() if carry else self._loader.run())
             if carry:
                 overwritten.clear()
-            return {name: view.copy() for name, view in self._outputs.items()}
+            lent = {} if overwritten else self._lent
+            return {k: lent[k] if k in lent else view.copy() for k, view in outputs.items()}
 
     def reset(self) -> None:
         self._regions.activations.contents.fill(_POISON)
@@ -100,7 +102,9 @@ class RegionRunner:
     @contextmanager
     def _given(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
         """Write the inputs. The state that they overwrite is yielded, and put back afterwards."""
-        overwritten = {name: self._inputs[name].copy() for name in inputs.keys() & self._state}
+        # All of it, since a call at a given length also overwrites an entry of a cache.
+        saved = () if self._state.isdisjoint(inputs) else self._state
+        overwritten = {name: self._inputs[name].copy() for name in saved}
         try:
             self._write(inputs)
             yield overwritten
@@ -116,5 +120,7 @@ class RegionRunner:
             region.check_guards()
         if status == Status.INDEX_OUT_OF_RANGE:
             raise IndexOutOfRangeError
+        if status == Status.CAPACITY_EXCEEDED:
+            raise CapacityError
         if status != Status.SUCCESS:
             raise BundleError(f"the bundle returned {status}, which is no documented code")

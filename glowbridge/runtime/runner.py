@@ -11,6 +11,10 @@ class IndexOutOfRangeError(Exception):
     """The entry point returned `Status.INDEX_OUT_OF_RANGE`."""
 
 
+class CapacityError(Exception):
+    """The entry point returned `Status.CAPACITY_EXCEEDED`."""
+
+
 class FaultError(BundleError):
     """The bundle's code did what no input may make it do."""
 

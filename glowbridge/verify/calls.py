@@ -53,6 +53,9 @@ def check_calls(
 ) -> Check:
     """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
     resets = noise.subject.resets
+    states = noise.subject.network.states
+    lengths = {state.cache.length for state in states if state.cache}
+    counters = {state.output for state in states if state.input in lengths}  # always 1 from reset
     tally = Tally(name, reference, noise.subject.network)
     for sample in samples:
         arrays = {**resets, **sample.arrays}
@@ -71,7 +74,7 @@ def check_calls(
             evidence = error.evidence(arrays) if isinstance(error, Mismatch) else None
             return tally.result(f"{error} ({sample.description})", evidence)
         if variety is not None:
-            variety.add(expected)
+            variety.add({key: array for key, array in expected.items() if key not in counters})
     return tally.result()
 
 

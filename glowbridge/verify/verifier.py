@@ -16,6 +16,7 @@ from glowbridge.runtime.runner import FaultError
 from glowbridge.verify import references
 from glowbridge.verify.budget import calls_within_budget
 from glowbridge.verify.calls import Variety, check_calls
+from glowbridge.verify.decoders import check_decoding
 from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.faults import Making, Tracer
 from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
@@ -143,6 +144,14 @@ class _Verifier:
         count = self._calls(2 * PATTERN_COUNT, _STEPS)
         stream = list(Sampler(subject, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
         yield check_steps(bundle, self._stepping, self._counting("step", stream, count), noise)
+        if (run_sequence := subject.source.run_sequence) and (room := bundle.manifest.capacity):
+            self._progress("verifying against one long run")
+            stream = list(Sampler(subject, seed=3).samples(min(self._calls(_CALLS, room), room)))
+            yield check_decoding(bundle, run_sequence, self._stepping, stream, noise)
+        if steps := bundle.manifest.steps:
+            count = self._calls(PATTERN_COUNT, _CUT_SAMPLES)
+            samples = self._counting("short step", Sampler(subject, seed=3).samples(count), count)
+            yield check_short_steps(bundle, steps, self._stepping, samples, noise)
         if subject.lifted and network.streamable:
             self._progress("verifying against one long run")
             try:

@@ -55,9 +55,12 @@ class Ports {
   // Copies the arrays in, and returns the state that they overwrote.
   py::dict write(const py::dict &given) {
     py::dict overwritten;
+    // All of it, since a call at a given length also overwrites an entry of a cache.
+    if (!states_.attr("isdisjoint")(given).cast<bool>()) {
+      for (auto name : states_) overwritten[name] = inputs_[name].attr("copy")();
+    }
     for (auto item : given) {
       py::object view = inputs_[item.first];
-      if (states_.contains(item.first)) overwritten[item.first] = view.attr("copy")();
       view[py::ellipsis()] = item.second;
     }
     return overwritten;
@@ -150,10 +153,11 @@ class PythonModel {
   }
 
   static void raise_for(int status) {
-    constexpr int kIndexOutOfRange = 1;
+    constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2;
     if (status == kIndexOutOfRange) {
       throw py::index_error("an index is out of range, such as a token outside its table");
     }
+    if (status == kCapacityExceeded) throw std::overflow_error("the cache is full; call reset");
     if (status != 0) throw std::runtime_error("the model returned " + std::to_string(status));
   }
 

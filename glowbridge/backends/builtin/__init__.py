@@ -7,6 +7,7 @@ from glowbridge.backends.builtin.calls import Call
 from glowbridge.backends.builtin.emit import emit
 from glowbridge.backends.builtin.fuse import fuse
 from glowbridge.backends.builtin.lower import lower
+from glowbridge.backends.builtin.masking import skip_masked
 from glowbridge.backends.builtin.ordering import in_frugal_order
 from glowbridge.backends.builtin.primitives import CheckRange, Primitive, flatten
 from glowbridge.backends.builtin.regions import Regions, lay_out
@@ -14,7 +15,7 @@ from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.backends.builtin.strips import in_strips
 from glowbridge.backends.builtin.views import Buffer
 from glowbridge.backends.objects import code_size
-from glowbridge.bundle.compiled import Compiled, IndexCheck
+from glowbridge.bundle.compiled import Compiled, IndexCheck, Status
 from glowbridge.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.progress import Progress, silent
@@ -26,8 +27,9 @@ _OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
 def compile_network(network: Network, build: BuildOptions, progress: Progress = silent) -> Compiled:
     progress("fusing layers and packing weights")
     program = lower(network)
-    primitives = fuse(program.primitives)
+    primitives = fuse(skip_masked(program.primitives))
     calls, regions = _arrange(primitives, program.inputs + program.outputs, build)
+    checks = [p for p in flatten(primitives) if isinstance(p, CheckRange)]
     source = emit(calls, regions.offsets, build)
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
@@ -42,7 +44,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
         activations_size=regions.activations.size,
         activations_lower_bound=regions.activations.lower_bound,
         code_size=code_size(object_code),
-        index_checks=tuple(_describe(p) for p in flatten(primitives) if isinstance(p, CheckRange)),
+        index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),
         plan=regions.recorded,
         extra_files={f"{build.name}.layers.inc": source.encode()},
     )

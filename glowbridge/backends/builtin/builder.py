@@ -56,6 +56,7 @@ class Builder:
     def __init__(self, layers: tuple[str, ...] = ()) -> None:
         self.primitives: list[Primitive] = []
         self.layers = layers  # the user's names for what is being built
+        self.tables: dict[tuple[int, ...], View] = {}  # a constant of each shape that is looked up
 
     def emit(self, primitive: Primitive) -> None:
         primitive.layers = self.layers

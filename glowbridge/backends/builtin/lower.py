@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glowbridge.backends.builtin.builder import Builder, UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.caches import append, require_room
 from glowbridge.backends.builtin.cpp import C_TYPES
 from glowbridge.backends.builtin.expressions import load
 from glowbridge.backends.builtin.functions import cast
 from glowbridge.backends.builtin.primitives import Primitive
 from glowbridge.backends.builtin.rules import RULES, Layer, misfit
-from glowbridge.backends.builtin.views import Buffer, DType, View, working_type
+from glowbridge.backends.builtin.views import HALF, Buffer, DType, View, working_type
 from glowbridge.errors import BlockedError, Blocker
 from glowbridge.network import Network, constant_of, describe_layer, static_shape
 
@@ -35,13 +36,20 @@ def lower(network: Network) -> Program:
         dtype = working_type(view.dtype)
         widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
         lowering.views[value] = widened
+    ends = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
+    # Float16 is widened as a whole, so such a cache is copied like any state.
+    caches = {state.output for state in network.states if state.cache and state.reset.dtype != HALF}
+    for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
+        require_room(build, ends[cache.length], cache.capacity)
+    lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
     lowering.visit(graph)
     if lowering.blockers:
         raise BlockedError(lowering.blockers)
 
     build.layers = ()
     for value, out in outputs.items():
-        build.store(out, cast(load(lowering.view_of(value)), out.dtype))
+        if value not in lowering.caches:
+            build.store(out, cast(load(lowering.view_of(value)), out.dtype))
     ports = ([view.buffer for view in views.values()] for views in (inputs, outputs))
     return Program(build.primitives, *ports)
 
@@ -50,6 +58,7 @@ class _Lowering:
     def __init__(self) -> None:
         self.build = Builder()
         self.views: dict[ir.Value, View] = {}
+        self.caches: dict[ir.Value, View] = {}  # the outputs that are updated in place
         self.blockers: list[Blocker] = []
 
     def port(self, value: ir.Value, role: str) -> View | None:
@@ -75,8 +84,12 @@ class _Lowering:
     def visit(self, graph: ir.Graph) -> None:
         for node in graph:
             self.build.layers = (node.name or node.op_type,)
+            layer = Layer(node, self.build, self.view_of, self._inline)
             try:
-                self.views.update(_lower_node(Layer(node, self.build, self.view_of, self._inline)))
+                if cache := self.caches.get(node.outputs[0]):
+                    self.views[node.outputs[0]] = append(layer, cache)
+                else:
+                    self.views.update(_lower_node(layer))
             except UnsupportedError as error:
                 self.blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
 

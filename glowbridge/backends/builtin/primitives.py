@@ -9,6 +9,7 @@ from typing import Literal
 
 from glowbridge.backends.builtin.expressions import RESULT, Expr, Operation, loads, replace_views
 from glowbridge.backends.builtin.views import View
+from glowbridge.bundle.compiled import Status
 
 _WRITTEN = {"written": True}
 
@@ -88,7 +89,8 @@ class Scatter(Primitive):
     """Fills `out` with `initial`, then stores each `update`, or combines it with what is there.
 
     An update goes `shift` further on than its element of `target`, a view of `out`'s buffer.
-    Without `initial` it is one trip of a Loop, whose trips together fill `out`.
+    Without `initial` it is one trip of a Loop, whose trips together fill `out`, or `out` is a
+    cache that keeps its other entries.
     """
 
     out: View = field(metadata=_WRITTEN)
@@ -105,6 +107,20 @@ class MatMul(Producer):
 
     a: View
     b: View
+
+
+@dataclass(eq=False)
+class MaskedMatMul(Primitive):
+    """A MatMul whose `b` counts as zero where `mask` is false. `out` is contiguous.
+
+    `mask` varies along the columns alone or the depth alone; `b` is contiguous along the other.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    a: View
+    b: View
+    mask: View
+    masks_columns: bool
 
 
 @dataclass(frozen=True)
@@ -193,6 +209,7 @@ class CheckRange(Primitive):
     values: View
     low: int
     high: int
+    status: Status = Status.INDEX_OUT_OF_RANGE
 
 
 @dataclass(eq=False)

@@ -29,8 +29,8 @@ def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
     offsets, constants = _lay_out_constants([b for b in steps if b.role == "constant"])
     mutable_size = 0
     for port in ports:
-        offsets[port] = mutable_size
-        mutable_size += aligned(port.nbytes)
+        offsets[port] = offsets[port.shares] if port.shares else mutable_size
+        mutable_size += 0 if port.shares else aligned(port.nbytes)
 
     temporaries = {b: i for i, b in enumerate(b for b in steps if b.role == "activation")}
     blocks = []

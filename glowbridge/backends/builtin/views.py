@@ -33,6 +33,7 @@ class Buffer:
     role: Literal["activation", "constant", "input", "output"] = "activation"
     name: str | None = None  # of an input or output
     data: Array | None = None  # of a constant: flat and contiguous
+    shares: "Buffer | None" = None  # of a cache's output: the input whose entries it keeps
 
     @property
     def nbytes(self) -> int:

@@ -10,6 +10,7 @@ from glowbridge.backends.glow.rewrite import Rewritten, rewrite
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT
 from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.errors import BlockedError, Blocker
 from glowbridge.network import Network, static_shape
 from glowbridge.normalize import unroll
 from glowbridge.normalize.builder import add_output
@@ -41,7 +42,7 @@ class Legalized:
 
 def legalize(network: Network) -> Legalized:
     """For `compile_network`: with names of our own, and a STATUS output if indices are checked."""
-    rewritten = rewrite(unroll(network).model.graph)
+    rewritten = _rewrite(network)
     if rewritten.guards:
         rewritten.builder.layer = STATUS
         flags = [
@@ -54,7 +55,7 @@ def legalize(network: Network) -> Legalized:
 
 def legalize_for_export(network: Network) -> Network:
     """For a Glow that the user runs: with the user's names, and notices of what differs."""
-    rewritten = rewrite(unroll(network).model.graph)
+    rewritten = _rewrite(network)
     inputs = map(name_of, rewritten.builder.graph.inputs)
     legal = _finish(rewritten, *naming.natural_ports(inputs, rewritten.outputs))
     notices = [
@@ -79,6 +80,13 @@ def legalize_for_export(network: Network) -> Network:
         if state.input in legal.inputs
     )
     return replace(network, model=legal.model, states=states, notices=(*network.notices, *notices))
+
+
+def _rewrite(network: Network) -> Rewritten:
+    if cached := [state.input for state in network.states if state.cache]:
+        cause = "it is a cache, and Glow can't store at a position known only at run time"
+        raise BlockedError([Blocker(f"state {cached[0]!r}", cause, "Use the built-in back end")])
+    return rewrite(unroll(network).model.graph)
 
 
 def _finish(rewritten: Rewritten, inputs: dict[str, str], outputs: dict[str, str]) -> Legalized:

@@ -36,7 +36,7 @@ class _Obstacle(Exception):
 def find_stream_axes(draft: Draft) -> None:
     graph = draft.graph
     layers = [node for node in graph if node.op_type in RECURRENT_OPERATORS]
-    if not draft.states:
+    if not draft.states or (not layers and any(state.cache for state in draft.states)):
         return
     state_inputs = {state.input for state in draft.states}
     tensors = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}

@@ -12,6 +12,8 @@ from glowbridge.runtime.regions import Bytes
 
 _PROBLEMS: dict[int, str] = {
     Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
+    Status.CAPACITY_EXCEEDED: "the cache is full; shorten the text, lower --max-tokens, "
+    "or compile with a larger --capacity",
     TextStatus.INVALID_UTF8: "the text is not valid UTF-8",
     TextStatus.UNKNOWN_TEXT: "the text holds something that is not in the vocabulary",
     TextStatus.EMPTY_TEXT: "the text is empty; the model needs at least one token",

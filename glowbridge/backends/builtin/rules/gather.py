@@ -57,6 +57,8 @@ def _gather(layer: Layer) -> View:
     if indices.is_constant:
         known = indices.array().reshape(-1) % x.shape[axis]
         return build.reshape(take(build, x, known, axis), layer.shape)
+    if x.is_constant:
+        build.tables.setdefault(x.shape, x)
     return _look_up(build, x, axis, index, indices)
 
 

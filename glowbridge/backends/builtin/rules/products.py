@@ -20,7 +20,8 @@ def product(build: Builder, a: View, b: View) -> View:
         return _transposed(product(build, _transposed(b), _transposed(a)))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    if a.dtype != FLOAT or depth == 0 or (columns <= _FEW_COLUMNS and depth >= _LONG_DEPTH):
+    narrow = columns <= _FEW_COLUMNS and depth >= _LONG_DEPTH
+    if a.dtype != FLOAT or depth == 0 or narrow or _is_tied(build, a, b):
         right = build.contiguous(_transposed(b)) if b.is_constant else _transposed(b)
         term = load(a.insert_axis(-2)) * load(right.insert_axis(-3))
         shape = (*batch, rows, columns, depth)
@@ -30,6 +31,14 @@ def product(build: Builder, a: View, b: View) -> View:
         MatMul(out, a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns)))
     )
     return out
+
+
+def _is_tied(build: Builder, a: View, b: View) -> bool:
+    """Whether one vector meets an embedding. Left unpacked, the two uses share their bytes."""
+    table = build.tables.get(_transposed(b).shape)
+    if table is None or not b.is_constant or a.size != a.shape[-1] or a.size < _LONG_DEPTH:
+        return False
+    return bool(np.array_equal(table.array(), _transposed(b).array()))
 
 
 def _transposed(matrices: View) -> View:

@@ -8,6 +8,7 @@ from glowbridge.backends.builtin.calls import Body, Call
 from glowbridge.backends.builtin.schedule import (
     channelwise,
     convolution,
+    masked,
     matmul,
     order,
     pointwise,
@@ -42,6 +43,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Branch: _schedule_branch,
     p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,
+    p.MaskedMatMul: masked.schedule_masked,
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
     p.Recurrent: recurrent.schedule_recurrent,

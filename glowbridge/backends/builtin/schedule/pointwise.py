@@ -25,7 +25,6 @@ from glowbridge.backends.builtin.primitives import (
 )
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.views import FLOAT, View
-from glowbridge.bundle.compiled import Status
 
 # Fewer columns than this, such as an image's three colours, waste most of a vector.
 _FEW_COLUMNS = 4
@@ -83,7 +82,7 @@ def schedule_check(primitive: CheckRange, context: Context) -> Call:
     )
     body = functor(test, None, Space(rows, columns, vectorized=False), fixed=context.for_speed)
     grid = _grid(values.shape, rows, columns)
-    return Call("require", (grid, body, str(Status.INDEX_OUT_OF_RANGE.value)), fallible=True)
+    return Call("require", (grid, body, str(primitive.status.value)), fallible=True)
 
 
 def schedule_reduce(primitive: Reduce, context: Context) -> Call:

@@ -1,0 +1,79 @@
+"""Reads what `save_pretrained` writes. It runs no code from the folder, and downloads nothing."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from glowbridge.errors import ModelError
+from glowbridge.frontend.decoder.model import from_causal_model
+from glowbridge.frontend.pytorch.export import quiet
+from glowbridge.frontend.source import Source
+from glowbridge.frontend.wording import blame
+from glowbridge.options import ModelOptions, TextOptions
+from glowbridge.wording import listing
+
+
+def from_model_folder(folder: Path, options: ModelOptions) -> Source:
+    with blame(f"can't read the model in {folder}"), quiet():
+        model = _load(folder)
+    return replace(from_causal_model(model, options), text=_text(folder, model))
+
+
+def _load(folder: Path) -> Any:
+    settings, _ = PreTrainedConfig.get_config_dict(folder, local_files_only=True)
+    model, report = _model_class(folder, settings).from_pretrained(
+        folder,
+        local_files_only=True,
+        trust_remote_code=False,
+        use_safetensors=True,
+        dtype=torch.float32,
+        # A configuration may name kernels on a hub for these.
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    if missing := report["missing_keys"]:  # to which the library gives random values
+        raise ModelError(
+            f"the weights in {folder} lack {listing(map(repr, sorted(missing)))}. "
+            "Download or save the model again"
+        )
+    return model
+
+
+def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
+    kind = str(settings.get("model_type"))
+    if kind not in CONFIG_MAPPING:
+        raise ModelError(
+            f"{folder} holds a model of the type {kind!r}, which transformers doesn't know, and no "
+            "code from a folder is run. Load it in Python, and pass it to glowbridge.compile"
+        )
+    if "quantization_config" in settings:
+        raise ModelError(f"the weights in {folder} are quantized. Use the model's float weights")
+    found: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[kind], None)
+    saved_as = settings.get("architectures") or []
+    if found is None or (saved_as and found.__name__ not in saved_as):
+        raise ModelError(
+            f"{folder} holds a {listing(saved_as or [kind])}, which is no causal language model. "
+            "Load it in Python, and pass it to glowbridge.compile with example inputs"
+        )
+    return found
+
+
+def _text(folder: Path, model: PreTrainedModel) -> TextOptions | None:
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        return None
+    end = model.generation_config.eos_token_id
+    first = next(iter(end), None) if isinstance(end, list) else end
+    with blame(f"can't read {path}"):
+        token = None if first is None else Tokenizer.from_file(str(path)).id_to_token(first)
+    return TextOptions(path, end_token=token)

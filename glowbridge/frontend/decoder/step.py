@@ -1,0 +1,145 @@
+"""One decoding step, made through the library's interfaces for caches and for attention.
+
+A cache is (capacity, heads, width), so a token's entries are one run of memory after the last's.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
+from transformers.masking_utils import eager_mask
+
+from glowbridge.errors import ModelError
+
+TOKENS, LOGITS = "input_ids", "logits"
+_ATTENTION = "glowbridge"
+
+
+class Step(torch.nn.Module):
+    """Takes a token and the `past_` tensors, and gives the logits and the `present_` ones."""
+
+    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
+        super().__init__()
+        self.model, self.original_name = model, type(model).__name__
+        self._capacity = capacity
+
+    def examples(self) -> dict[str, torch.Tensor]:
+        """The inputs of a first step. The model's own cache shows what each layer keeps."""
+        token = torch.zeros((1, 1), dtype=torch.int64)
+        cache = DynamicCache(config=self.model.config)
+        self.model(input_ids=token, cache=cache, use_cache=True)
+        tensors = {TOKENS: token, "past_length": torch.zeros(1, dtype=torch.int64)}
+        layer: Any
+        for index, layer in enumerate(cache.layers):
+            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or layer.keys is None:
+                raise ModelError(
+                    f"layer {index} of {self.original_name} doesn't keep keys and values, the only "
+                    "state that a decoder can have. Export one step of it with its state yourself"
+                )
+            for part, entry in (("key", layer.keys), ("value", layer.values)):
+                _, heads, _, width = entry.shape
+                tensors[f"past_{part}_{index}"] = torch.zeros(self._capacity, heads, width)
+        return tensors
+
+    def forward(self, **past: torch.Tensor) -> dict[str, torch.Tensor]:
+        token, length = past.pop(TOKENS), past.pop("past_length")
+        filled = (torch.arange(self._capacity) <= length).reshape(-1, 1, 1)
+        layers = [
+            _FixedLayer(past[f"past_key_{index}"], past[f"past_value_{index}"], length, filled)
+            for index in range(len(past) // 2)
+        ]
+        with _grouped_attention(self.model):
+            result = self.model(
+                input_ids=token,
+                position_ids=length.reshape(1, 1),
+                cache=Cache(layers=list(layers)),
+                use_cache=True,
+                return_dict=True,
+            )
+        outputs = {LOGITS: result.logits, "present_length": length + 1}
+        for index, layer in enumerate(layers):
+            outputs[f"present_key_{index}"], outputs[f"present_value_{index}"] = layer.stores
+        return outputs
+
+
+class _FixedLayer(CacheLayerMixin):
+    is_compileable = True
+
+    def __init__(
+        self, keys: torch.Tensor, values: torch.Tensor, length: torch.Tensor, filled: torch.Tensor
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stores, self._length, self._filled = [keys, values], length, filled
+        self.is_initialized = True
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        """The stores are given."""
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        entries = (states[0].transpose(0, 1) for states in (key_states, value_states))
+        self.stores = [
+            store.scatter(0, self._length.expand(entry.shape), entry)
+            for store, entry in zip(self.stores, entries, strict=True)
+        ]
+        # An attention mask alone would let a NaN past the length through.
+        keys, values = (
+            torch.where(self._filled, store, 0.0).transpose(0, 1).unsqueeze(0)
+            for store in self.stores
+        )
+        return keys, values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_max_length(), 0
+
+    def get_seq_length(self) -> Any:
+        return self._length.reshape(())
+
+    def get_max_length(self) -> int:
+        return len(self._filled)
+
+
+@contextmanager
+def _grouped_attention(model: PreTrainedModel) -> Iterator[None]:
+    """A model that predates the attention interface keeps its own attention."""
+    AttentionInterface.register(_ATTENTION, _attend)
+    AttentionMaskInterface.register(_ATTENTION, eager_mask)
+    before = model.config._attn_implementation
+    model.config._attn_implementation = _ATTENTION if model._supports_attention_backend else before
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = before
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Query heads that share a key head are the rows of one product, so no key is repeated."""
+    for argument, feature in (("s_aux", "attention sinks"), ("position_bias", "a position bias")):
+        if others.get(argument) is not None:
+            raise ModelError(f"{type(module).__name__} uses {feature}, which is not supported")
+    _, heads, _, width = query.shape
+    scores = query.reshape(1, key.shape[1], -1, width) @ key.transpose(-1, -2)
+    scores = scores * (width**-0.5 if scaling is None else scaling)
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    weights = torch.softmax(scores + attention_mask, dim=-1)
+    return (weights @ value).reshape(1, 1, heads, -1), None

@@ -1,0 +1,60 @@
+"""Finds the state that is a cache: each step stores one entry, at a length that it then advances.
+
+Nothing but that store reads the cache's input. So a call can write the entry in place: it lies past
+the length until a step succeeds, and any later call replaces it before reading it.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from glowbridge.network import Cache, State, static_shape
+from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.evaluate import RESHAPES
+from glowbridge.normalize.values import integers_of, name_of, required
+
+
+def find_caches(draft: Draft) -> None:
+    ends = {name_of(value): value for value in (*draft.graph.inputs, *draft.graph.outputs)}
+    lengths = {
+        ends[state.input]
+        for state in draft.states
+        if _counts_steps(ends[state.input], ends[state.output])
+    }
+
+    def marked(state: State) -> State:
+        before, after = ends[state.input], ends[state.output]
+        length = _stored_at(before, after)
+        if length is None or length not in lengths:
+            return state
+        return replace(state, cache=Cache(name_of(length), static_shape(before)[0]))
+
+    draft.states = [marked(state) for state in draft.states]
+    for cache, count in Counter(state.cache for state in draft.states if state.cache).items():
+        draft.notices.append(
+            f"{count} state tensors are a cache with room for {cache.capacity} steps, "
+            f"which {cache.length!r} counts."
+        )
+
+
+def _counts_steps(before: ir.Value, after: ir.Value) -> bool:
+    node = after.producer()
+    if node is None or node.op_type != "Add" or before not in node.inputs:
+        return False
+    return any(integers_of(value) == [1] for value in node.inputs if value is not before)
+
+
+def _stored_at(before: ir.Value, after: ir.Value) -> ir.Value | None:
+    """The value that says which entry of `before` is replaced to give `after`."""
+    node = after.producer()
+    if node is None or node.op_type != "ScatterElements" or list(before.uses()) != [(node, 0)]:
+        return None
+    index, entry = required(node.inputs[1]), (1, *static_shape(before)[1:])
+    replaces = node.attributes.get_string("reduction", "none") == "none"
+    is_entry = node.attributes.get_int("axis", 0) == 0 and static_shape(index) == entry
+    if not (replaces and is_entry) or before.is_graph_output():
+        return None
+    while (origin := index.producer()) is not None and origin.op_type in {*RESHAPES, "Expand"}:
+        index = required(origin.inputs[0])
+    return index if set(static_shape(index)) <= {1} else None
