@@ -64,6 +64,7 @@ def compile(
     keep_onnx: bool = False,
     pybind: bool = False,
     weights_text: bool = False,
+    emit_source: bool = False,
     verify: bool = True,
     no_verify: bool = False,
 ) -> Bundle:
@@ -97,6 +98,7 @@ def compile(
         max_ram=max_ram,
         max_flash=max_flash,
         cc=cc,
+        emit_source=emit_source,
         unroll=unroll,
         weights_text=weights_text,
         verify=verify and not no_verify,

@@ -17,7 +17,7 @@ from glowbridge.bundle.names import bundle_name
 from glowbridge.errors import UsageError
 from glowbridge.limits import Limits, Size, parse_limits
 from glowbridge.options import GlowOptions, InputShape, Interface, Layout, ModelOptions, TextOptions
-from glowbridge.targets import Optimize, Target, resolve_target
+from glowbridge.targets import Optimize, Target, portable_target, resolve_target
 
 # A repeatable NAME=VALUE flag: a mapping, one such text or several.
 Assignments = Mapping[str, Any] | str | Iterable[str] | None
@@ -46,6 +46,7 @@ class BuildFlags:
     limits: Limits = field(default_factory=Limits)
     interface: Interface = field(default_factory=Interface)
     text: TextOptions | None = None
+    emit_source: bool = False
 
     def __post_init__(self) -> None:
         if self.name is not None and (usable := bundle_name(str(self.name))) != self.name:
@@ -56,6 +57,10 @@ class BuildFlags:
             raise UsageError("--pybind chooses how to verify, so it can't go with --no-verify")
         if self.glow and self.cc is not None:
             raise UsageError("--cc is for the built-in back end; Glow compiles with its own LLVM")
+        if self.emit_source and self.glow:
+            raise UsageError("--emit-source is for the built-in back end; Glow writes only objects")
+        if self.emit_source and self.text:
+            raise UsageError("--emit-source can't go with --tokenizer; leave one of them out")
 
 
 def parse_build_flags(
@@ -70,6 +75,8 @@ def parse_build_flags(
     if optimize not in (None, *get_args(Optimize)):
         raise UsageError(f"--optimize takes {' or '.join(get_args(Optimize))}, not {optimize!r}")
     row, limits = resolve_target(target, float_abi), parse_limits(max_ram, max_flash)
+    if others.get("emit_source") and target == "host":
+        row = portable_target()
     favoured = cast(Optimize, optimize or row.optimize)
     return BuildFlags(target=row, optimize=favoured, limits=limits, **others)
 
@@ -181,7 +188,10 @@ def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> Model
 
 
 def spell_dims(dims: Iterable[int | str]) -> str:
-    return "x".join(map(str, dims)) or _SCALAR
+    words = list(map(str, dims))
+    if any(len(word) > 1 and not word.lstrip("-").isdigit() for word in words):
+        return f"[{', '.join(words)}]"  # Names would run together with the x between them.
+    return "x".join(words) or _SCALAR
 
 
 def _spell_shape(shape: InputShape) -> str:

@@ -80,6 +80,7 @@ class BuildOptions:
     cc: str | None = None
     glow: GlowOptions | None = None  # None selects the built-in back end
     interface: Interface = field(default_factory=Interface)
+    emit_source: bool = False
 
     @property
     def run_symbol(self) -> str:

@@ -28,7 +28,7 @@ from glowbridge.flags import BuildFlags, resolve_state_names
 from glowbridge.frontend import Source, is_model_folder, load_model
 from glowbridge.inspection import BackEnd, Inspection, all_blockers, describe
 from glowbridge.limits import check_limits
-from glowbridge.loader import assemble
+from glowbridge.loader import as_shipped, assemble
 from glowbridge.network import Array, Network
 from glowbridge.normalize import normalize, survey_blocked, survey_network, to_onnx, unroll
 from glowbridge.options import BuildOptions, GlowOptions, InputShape, ModelOptions
@@ -65,7 +65,7 @@ def compile_model(
         glow.find_program(flags.glow.program)  # before the slow steps
     text = TextBuilder(flags.text) if flags.text else None
     subject = _read(model, example_inputs, options, progress, _back_end(bool(flags.glow)))
-    if text is None:
+    if text is None and not flags.emit_source:
         subject, text = _with_own_tokenizer(subject)
     files = _build(subject, flags, progress, text)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
@@ -81,6 +81,7 @@ def compile_model(
             verification = with_tokenizer_checked(verification, trial)
         else:
             verification = Verification.not_run("verification was turned off")
+    manifest, files = as_shipped(manifest, files)
     if verification.status != "failed":
         write_files(files, output)
     return Compilation(manifest, verification)
@@ -279,7 +280,9 @@ def _build(
 ) -> dict[str, bytes]:
     source = subject.source
     name = flags.name or bundle_name(source.name)
-    build = BuildOptions(name, flags.target, flags.optimize, flags.cc, flags.glow, flags.interface)
+    build = BuildOptions(
+        name, flags.target, flags.optimize, flags.cc, flags.glow, flags.interface, flags.emit_source
+    )
     network = unroll(subject.network) if flags.unroll else subject.network
     compiled = (glow if flags.glow else builtin).compile_network(network, build, progress)
     progress("generating the loader")

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from dataclasses import replace
 
 from glowbridge.cpus.table import ROWS
 from glowbridge.cpus.target import Emulation, Helpers, Optimize, Target
@@ -14,6 +15,7 @@ __all__ = [
     "Helpers",
     "Optimize",
     "Target",
+    "portable_target",
     "resolve_target",
     "runs_here",
 ]
@@ -35,6 +37,13 @@ def runs_here(target: Target) -> bool:
         and target.machine == platform.machine()
         and set(target.features) <= set(_native.cpu_features())
     )
+
+
+def portable_target() -> Target:
+    """The kernels' scalar form, which assumes no CPU. It is verified as this machine's baseline."""
+    machine = resolve_target("host").machine
+    baseline = next(t for t in TARGETS.values() if t.machine == machine and runs_here(t))
+    return replace(baseline, lanes=1, vectors=None)
 
 
 def resolve_target(name: str, float_abi: str | None = None) -> Target:

@@ -16,6 +16,9 @@ _PACKAGE = Path(__file__).parent
 # A wheel carries the C++ inside the package; a checkout has it beside.
 CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent / "cpp"
 
+KERNELS_HEADER = "glowbridge_kernels.hpp"  # all the kernels, as generated source includes them
+OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
+
 _FREESTANDING = (
     "-std=c++17",
     "-ffreestanding",

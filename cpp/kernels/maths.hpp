@@ -9,16 +9,16 @@
 namespace gb {
 namespace {
 
-constexpr float kInfinity = __builtin_inff();
-constexpr float kNan = __builtin_nanf("");
+constexpr float kInfinity = GB_INFINITY;
+constexpr float kNan = GB_NAN;
 
 // Doubles are never vectors, and go to the C library.
-GB_INLINE double abs(double x) { return __builtin_fabs(x); }
-GB_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
-GB_INLINE double exp(double x) { return __builtin_exp(x); }
-GB_INLINE double log(double x) { return __builtin_log(x); }
-GB_INLINE double tanh(double x) { return __builtin_tanh(x); }
-GB_INLINE double erf(double x) { return __builtin_erf(x); }
+GB_INLINE double abs(double x) { return GB_LIBRARY(fabs)(x); }
+GB_INLINE double sqrt(double x) { return GB_LIBRARY(sqrt)(x); }
+GB_INLINE double exp(double x) { return GB_LIBRARY(exp)(x); }
+GB_INLINE double log(double x) { return GB_LIBRARY(log)(x); }
+GB_INLINE double tanh(double x) { return GB_LIBRARY(tanh)(x); }
+GB_INLINE double erf(double x) { return GB_LIBRARY(erf)(x); }
 
 // `value` in the type of the first argument.
 template <class V>
@@ -133,7 +133,7 @@ inline V sigmoid(V x) {
 
 template <class V>
 GB_INLINE V sqrt(V x) {
-  return per_lane([](float value) GB_INLINED { return __builtin_sqrtf(value); }, x);
+  return per_lane([](float value) GB_INLINED { return GB_LIBRARY(sqrtf)(value); }, x);
 }
 
 }  // namespace

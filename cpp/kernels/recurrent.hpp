@@ -141,22 +141,23 @@ struct Gru {
 
 // `initial_h`, `y` and `active` may be null. Where `active[step][item]` is false, the state stays
 // as it is and the output is zero. Steps go backward when the strides of `x` and `y` are negative.
+// Only the first `length` steps are taken, and the rest of `y` repeats the last of them.
 template <class Tiles, class Shape, class Cell>
 GB_KERNEL void recurrent(Shape shape, const float* x, const float* weights, const float* bias,
                          const bool* active, const float* initial_h, float* h, float* y,
-                         float* gates, Cell cell) {
+                         float* gates, Cell cell, int length) {
   const RecurrentShape& s = *shape;
   const int row = Cell::kSlots * s.slot(), columns = Cell::kInputSlots * s.slot();
   start_state(s, initial_h, h);
   cell.start(s);
   GB_NO_UNROLL
-  for (int first = 0; first < s.steps; first += s.chunk) {
+  for (int first = 0; first < length; first += s.chunk) {
     const int steps = at_most(s.chunk, s.steps - first), rows = steps * s.batch;
     const MatMulShape projection{rows, columns, s.inputs, rows, s.x_row, s.x_step, 0, 1, 0, 0};
     multiply<Tiles>(projection, x + first * s.batch * s.x_row, weights,
                     AddInto{gates, row, bias, 0});
     GB_NO_UNROLL
-    for (int step = first; step < first + steps; ++step) {
+    for (int step = first; step < at_most(first + steps, length); ++step) {
       float* step_gates = gates + (step - first) * s.batch * row;
       cell.mix(s, h, step_gates);
       GB_NO_UNROLL
@@ -172,6 +173,15 @@ GB_KERNEL void recurrent(Shape shape, const float* x, const float* weights, cons
           if (y) store(y + step * s.y_step + item * s.y_batch + unit, next, lanes);
         });
       }
+    }
+  }
+  if (!y) return;
+  for (int step = length; step < s.steps; ++step) {
+    for (int item = 0; item < s.batch; ++item) {
+      for_each_vector(s.hidden, [&](int unit, auto lanes) GB_INLINED {
+        const Vec last = load(h + item * s.hidden + unit, lanes);
+        store(y + step * s.y_step + item * s.y_batch + unit, last, lanes);
+      });
     }
   }
 }

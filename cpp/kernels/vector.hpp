@@ -12,18 +12,26 @@
 #if defined(__GNUC__)
 #define GB_INLINED __attribute__((always_inline))
 #define GB_KERNEL __attribute__((noinline))
-#define GB_COPY_BYTES __builtin_memcpy
+#define GB_LIBRARY(function) __builtin_##function
+#define GB_INFINITY __builtin_inff()
+#define GB_NAN __builtin_nanf("")
 #define GB_UNROLL _Pragma("GCC unroll 64")
 #define GB_NO_UNROLL _Pragma("GCC unroll 1")
 #else
+#include <math.h>
 #include <string.h>
+
+#include <limits>
 #define GB_INLINED
 #define GB_KERNEL
-#define GB_COPY_BYTES memcpy
+#define GB_LIBRARY(function) ::function
+#define GB_INFINITY std::numeric_limits<float>::infinity()
+#define GB_NAN std::numeric_limits<float>::quiet_NaN()
 #define GB_UNROLL
 #define GB_NO_UNROLL
 #endif
 #define GB_INLINE GB_INLINED inline
+#define GB_COPY_BYTES GB_LIBRARY(memcpy)
 
 namespace gb {
 namespace {

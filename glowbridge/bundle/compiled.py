@@ -43,6 +43,7 @@ class Compiled:
     activations_lower_bound: int | None = None
     code_size: int | None = None  # the object's loaded sections, without its symbol tables
     index_checks: tuple[IndexCheck, ...] = ()
+    longest_step: int | None = None  # given where the object exports `NAME_run_n` as well
     plan: Plan = field(default_factory=Plan)
     extra_files: Mapping[str, bytes] = field(default_factory=dict)  # file name -> contents
 

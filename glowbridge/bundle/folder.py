@@ -61,7 +61,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
     """Write all the files or none. A bundle takes the place of an earlier one of its name."""
-    stems = (file.removesuffix(".o") for file in files if file.endswith(".o"))
+    stems = (file.partition(".")[0] for file in files if file.endswith((".o", ".layers.cpp")))
     name = next((stem for stem in stems if f"{stem}.json" in files), None)
     try:
         for path in (folder / file for file in files):

@@ -1,9 +1,11 @@
 """The manifest, `NAME.json`. Keys may be added; none may be removed or change its meaning."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -136,6 +138,8 @@ class Manifest(_Record):
     outputs: tuple[Tensor, ...]
     states: tuple[StatePair, ...] = ()
     streamable: bool = False
+    steps: Steps | None = None  # None where a step has only the compiled length
+    emitted_source: bool = False  # whether NAME.layers.cpp takes the place of NAME.o
     index_checks: tuple[IndexCheck, ...] = ()
     text: Text | None = None
     notices: tuple[str, ...] = ()
@@ -166,4 +170,8 @@ class Manifest(_Record):
         for state in self.states:
             if state.input not in inputs or inputs[state.input] != outputs.get(state.output):
                 raise ValueError(f"{state.output!r} can't be carried to {state.input!r}")
+        for name, axis in self.steps.axes.items() if self.steps else ():
+            _, shape = (inputs | outputs).get(name, (None, ()))
+            if self.steps and shape[axis : axis + 1] != (self.steps.most,):
+                raise ValueError(f"{name!r} has no axis {axis} as long as a step")
         return self

@@ -36,10 +36,22 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _print_cmake_folder(asked: bool) -> None:
+    if asked:
+        print(Path(glowbridge.__file__).with_name("cmake"))
+        raise typer.Exit
+
+
 @app.callback()
 def _glowbridge(
     _version: Annotated[
         bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    _cmake_dir: Annotated[
+        bool,
+        Option(
+            "--cmake-dir", callback=_print_cmake_folder, help="Print the CMake package's folder."
+        ),
     ] = False,
 ) -> None:
     """Compile a model into a verified ahead-of-time CPU bundle."""
@@ -62,6 +74,7 @@ def _compile(
     max_ram: flags.MaxRam = None,
     max_flash: flags.MaxFlash = None,
     cc: flags.Cc = None,
+    emit_source: flags.EmitSource = False,
     backend: flags.Backend = None,
     model_compiler: flags.ModelCompiler = None,
     glow_arg: flags.GlowArg = None,
@@ -84,6 +97,7 @@ def _compile(
             max_ram=max_ram,
             max_flash=max_flash,
             cc=cc,
+            emit_source=emit_source,
             unroll=unroll,
             weights_text=weights_text,
             verify=verify,

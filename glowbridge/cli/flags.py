@@ -160,6 +160,10 @@ KeepOnnx = Annotated[
 Unroll = Annotated[
     bool, Option("--unroll", help="Unroll recurrent layers over time.", rich_help_panel=_BUILD)
 ]
+EmitSource = Annotated[
+    bool,
+    Option("--emit-source", help="Write portable C++ in place of NAME.o.", rich_help_panel=_BUILD),
+]
 WeightsText = Annotated[
     bool,
     Option(

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from glowbridge.backends.objects import for_its_linker
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.folder import checksum
-from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Tensor
+from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, Tensor
 from glowbridge.bundle.stack import library_calls, stack_bound
 from glowbridge.errors import BlockedError, Blocker
 from glowbridge.loader.constants import as_array_contents, constant_region, region_size
@@ -39,6 +39,8 @@ def assemble(
     name = build.name
     constants, states = constant_region(compiled, network.states)
     inputs, outputs = _tensors(network.model.graph, compiled, name)
+    stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
+    longest = compiled.longest_step
     manifest = Manifest(
         name=name,
         entry=None if build.run_symbol == name else build.run_symbol,
@@ -55,12 +57,14 @@ def assemble(
             alignment=ALIGNMENT,
             activations_lower_bound=compiled.activations_lower_bound,
             code=compiled.code_size,
-            stack=stack_bound(compiled.object_code, build.run_symbol, build.target),
+            stack=None if build.emit_source else stack,
         ),
         inputs=inputs,
         outputs=outputs,
         states=tuple(states),
         streamable=network.streamable,
+        steps=Steps(most=longest, axes=dict(network.stream_axes)) if longest else None,
+        emitted_source=build.emit_source,
         index_checks=compiled.index_checks,
         notices=tuple(notices),
         source=source,

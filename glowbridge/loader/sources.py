@@ -14,7 +14,7 @@ from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.loader.spelling import string_literal
 from glowbridge.targets import TARGETS
-from glowbridge.toolchain import CPP_ROOT
+from glowbridge.toolchain import CPP_ROOT, OPTIMIZATION
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _GLOW_TYPES = {"float32": "float", "int32": "index32", "int64": "index64"}
@@ -44,6 +44,7 @@ def template_context(manifest: Manifest, constants: bytes) -> dict[str, Any]:
         "position_independent": target.position_independent,
         "run_symbol": manifest.run_symbol,
         "Status": Status,
+        "optimization": OPTIMIZATION[manifest.optimize],
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
     }

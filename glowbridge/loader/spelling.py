@@ -7,8 +7,26 @@ from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.bundle.names import glow_spelling
 from glowbridge.bundle.reserved import reserved_everywhere, reserved_globally
 
-_SIZE_MACROS = ("CONSTANT_MEM_SIZE", "MUTABLE_MEM_SIZE", "ACTIVATIONS_MEM_SIZE", "MEM_ALIGN")
-_SYMBOLS = ("run", "config", "reset", "step", "linked_weights", "bundle", "module")
+_SIZE_MACROS = (
+    "CONSTANT_MEM_SIZE",
+    "MUTABLE_MEM_SIZE",
+    "ACTIVATIONS_MEM_SIZE",
+    "MEM_ALIGN",
+    "MAX_STEPS",
+)
+_SYMBOLS = (
+    "run_n",
+    "step_n",
+    "carry",
+    "repeat_last",
+    "run",
+    "config",
+    "reset",
+    "step",
+    "linked_weights",
+    "bundle",
+    "module",
+)
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
 _MEMBERS |= {"constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
 # The compiler's own names, and the macros of Glow's, our and Python's headers.

@@ -46,8 +46,12 @@ class Bundle:
     def step(
         self, mapping: Mapping[str, ArrayLike] | None = None, /, **arrays: ArrayLike
     ) -> dict[str, Array]:
-        """Compute the outputs and carry the state. State that is given replaces the carried one."""
-        return self._call(checked_inputs(self.manifest, mapping, arrays), carry=True)
+        """Compute the outputs and carry the state. State that is given replaces the carried one.
+
+        Where the manifest has `steps`, shorter inputs make a shorter step, and shorter outputs.
+        """
+        inputs = checked_inputs(self.manifest, mapping, arrays, self.manifest.steps)
+        return self._call(inputs, carry=True)
 
     def reset(self) -> None:
         """Give the state its initial value."""

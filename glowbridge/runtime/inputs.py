@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from glowbridge.bundle.compiled import IndexCheck
-from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.bundle.manifest import Manifest, Steps, Tensor
 from glowbridge.errors import InputError
 from glowbridge.network import Array
 
@@ -14,9 +14,15 @@ _MOST_LAYERS_NAMED = 5
 
 
 def checked_inputs(
-    manifest: Manifest, mapping: Mapping[str, ArrayLike] | None, arrays: Mapping[str, ArrayLike]
+    manifest: Manifest,
+    mapping: Mapping[str, ArrayLike] | None,
+    arrays: Mapping[str, ArrayLike],
+    steps: Steps | None = None,
 ) -> dict[str, Array]:
-    """Every input that the bundle needs and any state that was given, in its shape and type."""
+    """Every input that the bundle needs and any state that was given, in its shape and type.
+
+    Given `steps`, inputs may be shorter along their time axis, all by as much.
+    """
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
     if mapping is None:
         mapping = {}
@@ -33,7 +39,21 @@ def checked_inputs(
     optional = {state.input for state in manifest.states}
     if missing := [name for name in tensors if name not in given and name not in optional]:
         raise InputError(f"missing input {', '.join(_describe(tensors[n]) for n in missing)}")
-    return {name: _checked(tensors[name], value) for name, value in given.items()}
+    typed = {name: _typed(tensors[name], value) for name, value in given.items()}
+    shapes = {name: tensors[name].shape for name in typed}
+    axes = {name: axis for name, axis in steps.axes.items() if name in typed} if steps else {}
+    lengths = [typed[name].shape[at] for name, at in axes.items() if at < typed[name].ndim]
+    if steps and lengths and 0 < lengths[0] < steps.most:
+        for name, at in axes.items():
+            shapes[name] = (*shapes[name][:at], lengths[0], *shapes[name][at + 1 :])
+    for name, array in typed.items():
+        if array.shape != shapes[name]:
+            rule = f"; a step's inputs share one length, from 1 to {steps.most}" if steps else ""
+            raise InputError(
+                f"input {name!r} has shape {array.shape}, but the bundle takes {shapes[name]}"
+                + (rule if name in axes else "")
+            )
+    return typed
 
 
 def describe_bad_index(checks: Sequence[IndexCheck], inputs: Mapping[str, Array]) -> str:
@@ -63,7 +83,7 @@ def _describe_inputs(manifest: Manifest) -> str:
     return f"The bundle takes {', '.join(map(_describe, manifest.inputs)) or 'no inputs'}"
 
 
-def _checked(tensor: Tensor, value: ArrayLike) -> Array:
+def _typed(tensor: Tensor, value: ArrayLike) -> Array:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -74,10 +94,6 @@ def _checked(tensor: Tensor, value: ArrayLike) -> Array:
         raise InputError(
             f"input {tensor.name!r} is {array.dtype.name}, but the bundle takes {tensor.dtype}; "
             f"convert it with .astype({tensor.dtype!r})"
-        )
-    if array.shape != tensor.shape:
-        raise InputError(
-            f"input {tensor.name!r} has shape {array.shape}, but the bundle takes {tensor.shape}"
         )
     return array
 

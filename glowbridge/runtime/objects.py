@@ -7,16 +7,36 @@ from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.targets import Target
 
+# Runners pass only the three regions, so a step's length comes in the activations' first bytes.
+_STEP_OF_GIVEN_LENGTH = """
+extern "C" int {name}_step_given(uint8_t *constants, uint8_t *tensors, uint8_t *activations) {{
+  const int32_t length = *reinterpret_cast<volatile int32_t *>(activations);
+  if (length == {most}) return {name}_step(constants, tensors, activations);
+  return {name}_step_n(constants, tensors, activations, length);
+}}
+"""
+
 
 def build_objects(folder: Path, manifest: Manifest, target: Target, scratch: Path) -> list[Path]:
-    header, source, code = (scratch / f"{manifest.name}{end}" for end in (".h", ".cpp", ".o"))
-    for copy in (header, source, code):
-        copy.write_bytes(read_file(folder, manifest, copy.name))
-    loader = source.with_suffix(".cpp.o")
-    toolchain.compile_object(source, loader, target, ["-O1"])
+    def copy(name: str, added: str = "") -> Path:
+        (scratch / name).write_bytes(read_file(folder, manifest, name) + added.encode())
+        return scratch / name
+
+    name, steps = manifest.name, manifest.steps
+    code, loader = scratch / f"{name}.o", scratch / f"{name}.cpp.o"
+    if manifest.emitted_source and code.name not in manifest.checksums:
+        copy(toolchain.KERNELS_HEADER)
+        flags = [toolchain.OPTIMIZATION[manifest.optimize]]
+        toolchain.compile_object(copy(f"{name}.layers.cpp"), code, target, flags)
+    else:
+        copy(code.name)
+    copy(f"{name}.h")
+    step = _STEP_OF_GIVEN_LENGTH.format(name=name, most=steps.most) if steps else ""
+    toolchain.compile_object(copy(f"{name}.cpp", step), loader, target, ["-O1"])
     return [code, loader]
 
 
 def loader_functions(manifest: Manifest) -> tuple[str, str, str]:
     """The symbols of run, step and reset."""
-    return manifest.run_symbol, f"{manifest.name}_step", f"{manifest.name}_reset"
+    step = "step_given" if manifest.steps else "step"
+    return manifest.run_symbol, f"{manifest.name}_{step}", f"{manifest.name}_reset"

@@ -73,7 +73,7 @@ class RegionRunner:
     """All of a Runner but timing."""
 
     def __init__(self, manifest: Manifest, weights: bytes, regions: Regions, loader: Loader):
-        self._regions, self._loader = regions, loader
+        self._regions, self._loader, self._steps = regions, loader, manifest.steps
         regions.constant.contents[:] = np.frombuffer(weights, np.uint8)
         self._inputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.inputs}
         self._outputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.outputs}
@@ -88,6 +88,11 @@ class RegionRunner:
         return self._regions.constant.contents
 
     def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+        outputs = self._outputs
+        if carry and self._steps:
+            length = self._steps.length_of(inputs)
+            self._regions.activations.contents.view(np.int32)[0] = length  # see objects.py
+            outputs = {name: self._steps.first(length, name, x) for name, x in outputs.items()}
         with self._given(inputs) as overwritten:
             self._check(self._loader.step() if carry else self._loader.run())
             if carry:
@@ -113,7 +118,7 @@ class RegionRunner:
 
     def _write(self, inputs: Mapping[str, Array]) -> None:
         for name, array in inputs.items():
-            self._inputs[name][...] = array
+            self._inputs[name][(*map(slice, array.shape), ...)] = array
 
     def _check(self, status: int) -> None:
         for region in self._regions:

@@ -1,6 +1,7 @@
 """Decides which checks a bundle gets, and what their results add up to."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +21,16 @@ from glowbridge.verify.decoders import check_decoding
 from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.faults import Making, Tracer
 from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
+from glowbridge.verify.lengths import check_short_steps
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.report import Check, Fault, Verification
 from glowbridge.verify.sessions import Refused
-from glowbridge.verify.streams import check_long_run, check_steps
+from glowbridge.verify.streams import Swamped, check_long_run, check_steps
 from glowbridge.verify.subject import Arrays, Layout, Subject
 
 _CALLS = 64
 _STEPS = 256
+_CUT_SAMPLES = 10
 
 
 def verify_bundle(
@@ -154,12 +157,27 @@ class _Verifier:
             yield check_short_steps(bundle, steps, self._stepping, samples, noise)
         if subject.lifted and network.streamable:
             self._progress("verifying against one long run")
-            try:
-                yield check_long_run(bundle, self._original, self._stepping, stream, noise)
-            except Refused as refusal:
-                self._notes.append(
-                    f"the steps are not compared with one long run of the original: {refusal}"
-                )
+            if check := self._long_run(stream):
+                yield check
+
+    def _long_run(self, stream: list[Sample]) -> Check | None:
+        def against(reference: references.Reference) -> Check:
+            return check_long_run(self._bundle, reference, self._stepping, stream, self._noise)
+
+        cause = "it is fixed to the length of one step"
+        try:
+            return against(self._original)
+        except Swamped:
+            cause = "rounding noise swamps its result"
+        except Refused:
+            with suppress(Refused, Swamped):
+                check = against(references.of_any_length(self._subject))
+                if not check.failure:
+                    return check
+                # Its layers may count on the declared length, so this is no fault of the bundle.
+                cause += ", and computes something else when given more"
+        self._notes.append(f"the steps are not compared with one long run of the original: {cause}")
+        return None
 
     def _calls(self, least: int, most: int) -> int:
         if self._budget:

@@ -6,7 +6,7 @@
 
 namespace glowbridge {
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && defined(__GNUC__)
 
 namespace x86 {
 

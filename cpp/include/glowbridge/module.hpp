@@ -36,6 +36,25 @@ class Ports {
     outputs_[py::str(name)] = wrap(dtype, view);
   }
 
+  void time_axis(const std::string &name, int axis) { axes_[py::str(name)] = axis; }
+
+  // The same ports, cut to the length of the first array given that has a time axis.
+  std::pair<Ports, int> fitted(const py::dict &given) const {
+    for (auto item : axes_) {
+      if (!inputs_.contains(item.first) || !given.contains(item.first)) continue;
+      const py::tuple shape = py::getattr(given[item.first], "shape", py::tuple());
+      const py::tuple whole = inputs_[item.first].attr("shape");
+      if (shape.size() != whole.size()) break;
+      const auto length = shape[item.second].cast<py::ssize_t>();
+      if (length < 1 || length > whole[item.second].cast<py::ssize_t>()) break;
+      Ports ports = *this;
+      ports.inputs_ = first(length, inputs_);
+      ports.outputs_ = first(length, outputs_);
+      return {ports, static_cast<int>(length)};
+    }
+    return {*this, 0};  // and `check` says what is wrong, if the model has a time axis
+  }
+
   void check(const py::dict &given) const {
     for (auto item : given) {
       if (!inputs_.contains(item.first)) {
@@ -83,6 +102,20 @@ class Ports {
     return py::array(py::dtype(dtype), shape, static_cast<const void *>(view.data()), py::none());
   }
 
+  py::dict first(py::ssize_t length, const py::dict &views) const {
+    py::dict cut = views.attr("copy")();
+    for (auto item : axes_) {
+      if (!views.contains(item.first)) continue;
+      py::list index;
+      for (int axis = item.second.cast<int>(); axis > 0; --axis) {
+        index.append(py::slice(py::none(), py::none(), py::none()));
+      }
+      index.append(py::slice(0, length, 1));
+      cut[item.first] = views[item.first][py::tuple(index)];
+    }
+    return cut;
+  }
+
   template <class... Values>
   static std::string text(const char *pattern, const Values &...values) {
     return py::str(pattern).format(values...);
@@ -103,11 +136,11 @@ class Ports {
     }
   }
 
-  py::dict inputs_, outputs_;
+  py::dict inputs_, outputs_, axes_;
   py::set states_;
 };
 
-// `Binding` names a bundle's Model, Storage and target, and lists its ports.
+// `Binding` names a bundle's Model, Storage and target, lists its ports, and takes a step.
 template <class Binding>
 class PythonModel {
   using Model = typename Binding::Model;
@@ -136,11 +169,12 @@ class PythonModel {
   template <bool Carry>
   py::dict call(const py::args &mapping, const py::kwargs &arrays) {
     const py::dict given = py::type::of(py::dict())(*mapping, **arrays);
-    ports_.check(given);
-    const py::dict overwritten = ports_.write(given);
-    const int status = Carry ? model_.step() : model_.run();
-    const py::dict results = ports_.read();
-    if (status != 0 || !Carry) ports_.write(overwritten);
+    auto [ports, length] = Carry ? ports_.fitted(given) : std::pair(ports_, 0);
+    ports.check(given);
+    const py::dict overwritten = ports.write(given);
+    const int status = Carry ? Binding::step(model_, length) : model_.run();
+    const py::dict results = ports.read();
+    if (status != 0 || !Carry) ports.write(overwritten);
     raise_for(status);
     return results;
   }

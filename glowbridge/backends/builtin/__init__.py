@@ -6,9 +6,11 @@ from pathlib import Path
 from glowbridge.backends.builtin.calls import Call
 from glowbridge.backends.builtin.emit import emit
 from glowbridge.backends.builtin.fuse import fuse
+from glowbridge.backends.builtin.lengths import longest_step
 from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.masking import skip_masked
 from glowbridge.backends.builtin.ordering import in_frugal_order
+from glowbridge.backends.builtin.portable import joined_kernels
 from glowbridge.backends.builtin.primitives import CheckRange, Primitive, flatten
 from glowbridge.backends.builtin.regions import Regions, lay_out
 from glowbridge.backends.builtin.schedule import schedule
@@ -19,21 +21,21 @@ from glowbridge.bundle.compiled import Compiled, IndexCheck, Status
 from glowbridge.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.progress import Progress, silent
-from glowbridge.toolchain import CPP_ROOT, compile_object
-
-_OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
+from glowbridge.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
 
 
 def compile_network(network: Network, build: BuildOptions, progress: Progress = silent) -> Compiled:
     progress("fusing layers and packing weights")
     program = lower(network)
     primitives = fuse(skip_masked(program.primitives))
-    calls, regions = _arrange(primitives, program.inputs + program.outputs, build)
+    longest = longest_step(network, primitives)
+    calls, regions = _arrange(primitives, program.inputs + program.outputs, build, bool(longest))
     checks = [p for p in flatten(primitives) if isinstance(p, CheckRange)]
-    source = emit(calls, regions.offsets, build)
+    source = emit(calls, regions.offsets, build, longest).encode()
+    sources = {f"{build.name}.layers.cpp": source, KERNELS_HEADER: joined_kernels()}
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
-    object_code = _compile(source, build)
+    object_code = _compile(sources, build)
     return Compiled(
         backend="builtin",
         object_code=object_code,
@@ -46,12 +48,13 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
         code_size=code_size(object_code),
         index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),
         plan=regions.recorded,
-        extra_files={f"{build.name}.layers.inc": source.encode()},
+        longest_step=longest,
+        extra_files=sources if build.emit_source else {f"{build.name}.layers.inc": source},
     )
 
 
 def _arrange(
-    primitives: list[Primitive], ports: list[Buffer], build: BuildOptions
+    primitives: list[Primitive], ports: list[Buffer], build: BuildOptions, any_length: bool
 ) -> tuple[list[Call], Regions]:
     """For size, another order is kept only if its plan is smaller."""
     orders = [primitives]
@@ -59,17 +62,17 @@ def _arrange(
         if (frugal := in_frugal_order(primitives)) != primitives:
             orders.append(frugal)
         orders = list(map(in_strips, orders))
-    schedules = (schedule(order, build) for order in orders)
+    schedules = (schedule(order, build, any_length) for order in orders)
     arranged = ((calls, lay_out(calls, ports)) for calls in schedules)
     return min(arranged, key=lambda pair: pair[1].activations.size)
 
 
-def _compile(source: str, build: BuildOptions) -> bytes:
+def _compile(sources: dict[str, bytes], build: BuildOptions) -> bytes:
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as folder:
         path, output = Path(folder, f"{build.name}.layers.cpp"), Path(folder, "layers.o")
-        path.write_text(source)
-        flags = [_OPTIMIZATION[build.optimize], "-I", str(CPP_ROOT)]
-        compile_object(path, output, build.target, flags, build.cc)
+        for name, contents in sources.items():
+            Path(folder, name).write_bytes(contents)
+        compile_object(path, output, build.target, [OPTIMIZATION[build.optimize]], build.cc)
         return output.read_bytes()
 
 

@@ -17,8 +17,9 @@ from glowbridge.backends.builtin.calls import (
 )
 from glowbridge.backends.builtin.cpp import C_TYPES, template
 from glowbridge.backends.builtin.views import Buffer, View
+from glowbridge.bundle.folder import BANNER
 from glowbridge.options import BuildOptions
-from glowbridge.toolchain import CPP_ROOT
+from glowbridge.toolchain import KERNELS_HEADER
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, "."),
@@ -40,12 +41,19 @@ class _Statement:
     fallible: bool
 
 
-def emit(calls: Sequence[Call], offsets: dict[Buffer, int], options: BuildOptions) -> str:
+def emit(
+    calls: Sequence[Call],
+    offsets: dict[Buffer, int],
+    options: BuildOptions,
+    longest_step: int | None,
+) -> str:
     speller = _Speller(offsets, fixed=options.optimize == "speed")
     main = speller.define(calls)
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
-        headers=sorted(path.name for path in (CPP_ROOT / "kernels").glob("*.hpp")),
+        longest_step=longest_step,
+        banner=BANNER,
+        kernels=KERNELS_HEADER,
         descriptors=[(d.struct, name, _braced(d.members)) for d, name in speller.shapes.items()],
         functors=speller.functors,
         parts=speller.parts,

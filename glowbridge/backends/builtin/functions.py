@@ -35,9 +35,9 @@ SIGMOID = Operation("Sigmoid", "gb::sigmoid({})", cost=26)
 
 def per_lane(name: str, function: str, operands: int = 1, cost: int = 100) -> Operation:
     """A C maths function, applied to one lane after the other."""
-    call = f"[](auto... x) {{{{ return __builtin_{function}f(x...); }}}}"
+    call = f"[](auto... x) {{{{ return GB_LIBRARY({function}f)(x...); }}}}"
     slots = ", ".join(["{}"] * operands)
-    code, double_code = f"gb::per_lane({call}, {slots})", f"__builtin_{function}({slots})"
+    code, double_code = f"gb::per_lane({call}, {slots})", f"GB_LIBRARY({function})({slots})"
     return Operation(name, code, cost, double_code=double_code)
 
 

@@ -15,7 +15,7 @@ def in_frugal_order(primitives: list[Primitive]) -> list[Primitive]:
 
 
 def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive]]:
-    """A buffer's writers keep their order. Nothing passes a range check or control flow."""
+    """A buffer's writers keep their order. Checks, control flow and caches are fences."""
     needs: dict[Primitive, list[Primitive]] = {}
     last_writer: dict[Buffer, Primitive] = {}
     fence: list[Primitive] = []
@@ -23,8 +23,13 @@ def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive
     for primitive in primitives:
         touched = (view.buffer for view in primitive.reads() + primitive.writes())
         needs[primitive] = fence + [last_writer[b] for b in touched if b in last_writer]
-        last_writer.update({view.buffer: primitive for view in primitive.writes()})
-        if isinstance(primitive, Control) or not primitive.writes():
+        written = [view.buffer for view in primitive.writes()]
+        last_writer.update(dict.fromkeys(written, primitive))
+        if (
+            isinstance(primitive, Control)
+            or not written
+            or any(buffer.shares for buffer in written)
+        ):
             needs[primitive] += since_fence
             fence, since_fence = [primitive], []
         else:

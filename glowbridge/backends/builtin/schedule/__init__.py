@@ -50,8 +50,10 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 }
 
 
-def schedule(primitives: list[p.Primitive], options: BuildOptions) -> list[Call]:
-    return _schedule(primitives, Context(options))
+def schedule(
+    primitives: list[p.Primitive], options: BuildOptions, any_length: bool = False
+) -> list[Call]:
+    return _schedule(primitives, Context(options, any_length))
 
 
 def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:

@@ -11,7 +11,8 @@ from glowbridge.options import BuildOptions
 
 
 class Context:
-    def __init__(self, options: BuildOptions) -> None:
+    def __init__(self, options: BuildOptions, any_length: bool) -> None:
+        self.any_length = any_length  # whether the caller says how many steps to take
         self.target = options.target
         # Whether each layer gets kernels of its own, or shares those of a few general forms.
         self.for_speed = options.optimize == "speed"

@@ -43,6 +43,7 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         primitive.y,
         gates,
         _cell(primitive, context),
+        "length" if context.any_length else str(steps),
     )
     call = Call(template("recurrent", str(tiling)), operands, result=primitive.y or primitive.h)
     call.multiply_adds = steps * batch * primitive.bias.size * (inputs + hidden)

@@ -1,0 +1,58 @@
+"""Checks steps that are shorter than the compiled length."""
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import cycle, pairwise
+
+import numpy as np
+
+from glowbridge.bundle.manifest import Steps
+from glowbridge.errors import InputError
+from glowbridge.network import Array
+from glowbridge.runtime import Bundle
+from glowbridge.verify.inputs import Sample
+from glowbridge.verify.noise import Noise
+from glowbridge.verify.references import Reference
+from glowbridge.verify.report import Check
+from glowbridge.verify.sessions import Refused
+from glowbridge.verify.subject import Arrays
+from glowbridge.verify.tally import Mismatch, Tally
+
+
+def check_short_steps(
+    bundle: Bundle, steps: Steps, reference: Reference, samples: Iterable[Sample], noise: Noise
+) -> Check:
+    """Cut each sample into short steps, and compare them with one call of the reference.
+
+    Each piece starts from the state that the one before left, so that state is checked too.
+    """
+    tally = Tally("short steps", reference, noise.subject.network)
+    most = steps.most
+    cuttings = [(1, most // 2), (most - 1,), (most // 3, most - 1), (1,), (2 * most // 3,)]
+    for sample, cuts in zip(samples, cycle(cuttings), strict=False):
+        arrays = {**noise.subject.resets, **sample.arrays}
+        try:
+            expected = reference.run(arrays)
+        except Refused as refusal:
+            tally.skip(refusal)
+            continue
+        pieces = [range(*ends) for ends in pairwise(sorted({0, *cuts, most}))]
+        try:
+            actual = _in_pieces(bundle, steps, sample.arrays, pieces)
+            tally.add(actual, expected, partial(noise.of_call, reference, arrays, expected))
+        except (Mismatch, InputError) as error:
+            return tally.result(f"{error} (in steps of {[len(piece) for piece in pieces]})")
+    return tally.result()
+
+
+def _in_pieces(bundle: Bundle, steps: Steps, arrays: Arrays, pieces: list[range]) -> Arrays:
+    def cut(name: str, piece: range) -> Array:
+        return arrays[name].take(piece, steps.axes[name]) if name in steps.axes else arrays[name]
+
+    bundle.reset()
+    results = [bundle.step({name: cut(name, piece) for name in arrays}) for piece in pieces]
+    joined = {
+        name: np.concatenate([result[name] for result in results], steps.axes[name])
+        for name in results[-1].keys() & steps.axes.keys()
+    }
+    return {**results[-1], **joined}

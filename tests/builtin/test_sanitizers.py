@@ -1,0 +1,131 @@
+"""The kernels under AddressSanitizer and UBSan, with each region on the heap at its exact size."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.backend import Net, form
+from support.bundles import program, shell
+from support.graphs import run
+
+from glowbridge.backends.builtin import regions
+from glowbridge.backends.builtin.planner import Plan
+
+# Regions come from files and the mutable one goes back. The listed gaps of the activations are
+# off limits, so an access just past any one buffer shows as well.
+PROGRAM = r"""
+#include <sanitizer/asan_interface.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include "net.layers.cpp"
+
+static uint8_t* region(const char* name, size_t size) {
+  void* bytes = nullptr;
+  if (posix_memalign(&bytes, 64, size)) abort();
+  if (FILE* file = fopen(name, "rb")) fread(bytes, 1, size, file), fclose(file);
+  return static_cast<uint8_t*>(bytes);
+}
+
+int main() {
+  uint8_t *weights = region("weights", WEIGHTS), *io = region("io", IO), *work = region("", WORK);
+  const size_t ends[] = {ENDS};
+  for (size_t end : ends) ASAN_POISON_MEMORY_REGION(work + end, GAP);
+  if (net(weights, io, work)) return 1;
+  FILE* file = fopen("io", "wb");
+  fwrite(io, 1, IO, file);
+  return fclose(file);
+}
+"""
+GAP = 64
+
+
+def apart(blocks, alignment):
+    offsets, used = [], 0
+    for block in blocks:
+        offsets.append(used)
+        used += block.size + -block.size % alignment + GAP
+    return Plan(tuple(offsets), used, 0, 0)
+
+
+def add_layers(net):
+    channels, filters, size = net.integer(8, 19), net.integer(2, 19), net.integer(5, 9)
+    window = {"pads": [1, 1, 1, 0], "strides": [net.pick(1, 2), 1]}
+    x = net.node("Conv", net.input(1, 3, size, 7), net.noise(channels, 3, 3, 3), pads=[1] * 4)
+    x = net.node("Conv", x, net.noise(channels, 1, 3, 3), group=channels, **window)
+    x = net.node("Conv", x, net.noise(filters, channels, 1, 1) / 8, net.noise(filters))
+    x = net.node("MaxPool", x, kernel_shape=[2, 2], **window)
+    net.node("Softmax", net.node("GlobalAveragePool", x), axis=1)
+
+    rows = net.node("Gather", net.noise(5, channels), net.feed([[4], [0], [-1]]))
+    rows = net.node("LayerNormalization", rows, net.noise(channels))
+    kind, gates = net.pick(("LSTM", 4), ("GRU", 3))
+    weights = (net.noise(2, gates * filters, n) for n in (channels, filters))
+    y = net.node(kind, rows, *weights, hidden_size=filters, direction="bidirectional")
+    net.node("ArgMax", net.node("MatMul", y, net.input(filters, size)), axis=-1)
+
+
+def add_rarer_layers(net):
+    channels, size = net.integer(8, 13), net.integer(5, 9)
+    x = net.node(
+        "Conv", net.input(2, channels, size), net.noise(channels, channels, 3), pads=[2, 1]
+    )
+    x = net.node("ConvTranspose", x, net.noise(channels, 5, 3), strides=[2])
+    x = net.node("Resize", x, None, np.float32([1, 1, 1.5]), mode="linear")
+    x = net.node("Pad", x, [0, 1, 2, 0, 1, 2], mode="reflect")
+    x = net.node("AveragePool", x, kernel_shape=[3], pads=[1, 1], strides=[2], ceil_mode=1)
+    x = net.node("Slice", x, [-1], [-99], [2], [-2])
+    net.node("TopK", net.input(3, size), [2], outputs=2)
+    net.node("Gelu", net.node("CumSum", net.node("Concat", x, x, axis=1), 1))
+    net.node("ReduceL2", net.node("MatMul", x, net.node("Transpose", x, perm=[0, 2, 1])), [1])
+    net.node("ScatterND", net.input(4, size), net.feed([[3], [0]]), net.input(2, size))
+    whole = net.feed(np.int32([2**31 - 1, -(2**31), 5]))
+    net.node("Abs", net.node("Mul", whole, net.node("Neg", whole)))
+
+
+def check(net, build, folder, gaps=False):
+    compiled = net.compile(replace(build, emit_source=True))
+    expected = run(net.model(), net.feeds)
+    places = {**compiled.input_offsets, **compiled.output_offsets}
+    arrays = {**net.feeds, **expected}
+    io = bytearray(max(places[name] + array.nbytes for name, array in arrays.items()))
+    for name, array in net.feeds.items():
+        io[places[name] : places[name] + array.nbytes] = array.tobytes()
+    files = {"weights": compiled.constants, "io": io, "main.cpp": PROGRAM.encode()}
+    for name, contents in {**files, **compiled.extra_files}.items():
+        (folder / name).write_bytes(contents)
+
+    ends = [buffer.offset + buffer.size for buffer in compiled.plan.buffers]
+    macros = {
+        "WEIGHTS": len(compiled.constants),
+        "IO": len(io),
+        "WORK": max(ends) + GAP * gaps,
+        "ENDS": ",".join(map(str, ends)),
+        "GAP": GAP * gaps,
+    }
+    flags = [f"-D{name}={value}" for name, value in macros.items()]
+    flags += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    shell(program("g++"), "-std=c++17", "-w", *flags, "main.cpp", "-o", "app", cwd=folder)
+    shell(folder / "app", cwd=folder, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    io = (folder / "io").read_bytes()
+    for name, wanted in expected.items():
+        actual = np.frombuffer(io, wanted.dtype, wanted.size, places[name])
+        np.testing.assert_allclose(actual, wanted.ravel(), rtol=1e-3, atol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+def test_common_layers(optimize, tmp_path):
+    net = Net()
+    add_layers(net)
+    check(net, form(optimize, lanes=4, registers=6), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_many_layers_with_a_gap_after_every_buffer(optimize, lanes, tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "plan", apart)
+    net = Net(lanes)
+    for _ in range(2):
+        add_layers(net)
+    add_rarer_layers(net)
+    check(net, form(optimize, lanes), tmp_path, gaps=True)
