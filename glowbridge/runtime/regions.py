@@ -118,7 +118,7 @@ class RegionRunner:
 
     def _write(self, inputs: Mapping[str, Array]) -> None:
         for name, array in inputs.items():
-            self._inputs[name][(*map(slice, array.shape), ...)] = array
+            self._inputs[name][tuple(slice(size) for size in array.shape)] = array
 
     def _check(self, status: int) -> None:
         for region in self._regions:
