@@ -75,7 +75,10 @@ def _long_axes(tensor: Tensor) -> list[int]:
 
 def _one_at_a_time(tokens: Tensor, positions: tuple[int, ...], cause: str) -> BlockedError:
     single = "x".join(map(str, [1] * len(positions) + [*tokens.shape[len(positions) :]]))
-    remedy = f"Pass --shape {tokens.name}={single}, or for an encoder a batch of 1 and its length"
+    remedy = (
+        f"Pass --shape {tokens.name}={single} (for an encoder, a batch of 1 and its length); "
+        "if the file fixes the shape, export the model again with that one"
+    )
     return _blocked(f"input {tokens.name!r} of shape {tokens.shape}", cause, remedy)
 
 

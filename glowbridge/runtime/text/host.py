@@ -39,12 +39,11 @@ class HostLoader:
         characters: SimpleQueue[bytes | None] = SimpleQueue()
         verdict = _CONTINUE
 
-        @_Writer
-        def writer(_user: int, character: int, length: int) -> int:
+        def receive(_user: int, character: int, length: int) -> int:
             characters.put(ctypes.string_at(character, length))
             return verdict
 
-        size, how = c_size_t(len(prompt)), byref(decoding)
+        size, how, writer = c_size_t(len(prompt)), byref(decoding), _Writer(receive)
         needed = size_from(self._library[f"{self._name}_generate_workspace_size"], size, how)
         # In another thread, since no exception can pass through C: not even Ctrl-C's.
         with ThreadPoolExecutor(1) as thread:
