@@ -1,0 +1,212 @@
+"""Hugging Face causal models, against transformers itself."""
+
+import copy
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import glowbridge
+from glowbridge import pipeline
+from glowbridge.backends import glow
+from glowbridge.errors import BlockedError, InputError, ModelError, UsageError
+from glowbridge.frontend import load_model
+from glowbridge.frontend.decoder import step
+from glowbridge.options import ModelOptions
+
+CAPACITY, POSITIONS, WORDS = 21, 32, 101
+COMMON = {
+    "vocab_size": WORDS,
+    "hidden_size": 40,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": POSITIONS,
+    "initializer_range": 0.3,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 10, "intermediate_size": 48}
+TEXT = np.random.default_rng(0).integers(1, WORDS, CAPACITY).tolist()
+
+
+def tiny(kind, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **COMMON, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def assert_follows(bundle, model, tokens):
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits.numpy()
+    steps = [bundle.step(input_ids=[[token]])["logits"] for token in tokens]
+    np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=1e-4 * abs(expected).max())
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny("gpt2")
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    model.save_pretrained(path)
+    library = Tokenizer(models.WordLevel({f"w{i}": i for i in range(WORDS)}, unk_token="w1"))
+    library.pre_tokenizer, library.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    library.save(str(path / "tokenizer.json"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def compiled(folder):
+    return glowbridge.compile(folder, capacity=CAPACITY, name="tiny")
+
+
+@pytest.fixture
+def bundle(compiled):
+    compiled.reset()
+    return compiled
+
+
+def test_steps_equal_one_long_run_and_then_the_cache_is_full(bundle, model):
+    assert_follows(bundle, model, TEXT)
+    for call in (bundle.run, bundle.step):
+        with pytest.raises(InputError, match=f"cache is full: it holds {CAPACITY}"):
+            call(input_ids=[[1]])
+    bundle.reset()
+    assert_follows(bundle, model, TEXT[::-1])
+
+
+def test_the_cache_is_in_place_and_no_activation_is_as_large(bundle):
+    manifest = bundle.manifest
+    tensors = {tensor.name: tensor for tensor in (*manifest.inputs, *manifest.outputs)}
+    caches = [state for state in manifest.states if state.in_place]
+    assert len(caches) == 4
+    for state in caches:
+        assert tensors[state.input].offset == tensors[state.output].offset
+        assert (state.length, state.capacity) == ("past_length", CAPACITY)
+        assert manifest.memory.activations < tensors[state.input].nbytes
+
+
+def test_a_tied_embedding_is_stored_once(bundle, model):
+    weights = 4 * sum(parameter.numel() for parameter in model.parameters())
+    assert bundle.manifest.memory.constant < weights + model.lm_head.weight.nbytes / 2
+
+
+def test_run_writes_only_the_entry_past_the_length(bundle):
+    for token in TEXT[:3]:
+        before = bundle.step(input_ids=[[token]])["present_key_1"].copy()
+    after = bundle.run(input_ids=[[7]])["present_key_1"]
+    assert np.flatnonzero((after != before).any(axis=(1, 2))).tolist() == [3]
+
+
+def test_runs_and_failed_steps_leave_the_sequence_as_it_was(bundle, model):
+    for token in TEXT[:4]:
+        bundle.step(input_ids=[[token]])
+    bundle.run(input_ids=[[5]])
+    bundle.run(input_ids=[[5]], past_length=[1])
+    for bad in ({"input_ids": [[WORDS]]}, {"input_ids": [[5]], "past_length": [-1]}):
+        with pytest.raises(InputError):
+            bundle.step(bad)
+    with torch.no_grad():
+        expected = model(torch.tensor([TEXT[:5]])).logits[:, -1:]
+    np.testing.assert_allclose(bundle.step(input_ids=[TEXT[4:5]])["logits"], expected, atol=1e-4)
+
+
+def test_what_lies_past_the_length_is_never_used(bundle, model):
+    shapes = {tensor.name: tensor.shape for tensor in bundle.manifest.inputs}
+    caches = (state.input for state in bundle.manifest.states if state.in_place)
+    stale = {name: np.full(shapes[name], np.nan, np.float32) for name in caches}
+    first = bundle.step(input_ids=[TEXT[:1]], **stale)["logits"]
+    assert np.isfinite(first).all()
+    assert np.isfinite(bundle.step(input_ids=[TEXT[1:2]])["logits"]).all()
+    bundle.reset()
+    np.testing.assert_array_equal(bundle.run(input_ids=[TEXT[:1]])["logits"], first)
+
+
+def test_the_folders_tokenizer_generates_what_transformers_does(bundle, model):
+    room = CAPACITY - 3 + 1  # the last token is never read
+    expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=room, do_sample=False)
+    assert bundle.generate("w5 w6 w7", room).split() == [f"w{i}" for i in expected[0, 3:].tolist()]
+    for prompt, count in (("w5 w6 w7", room + 1), ("w5 " * (CAPACITY + 1), 1)):
+        with pytest.raises(InputError, match="cache is full"):
+            bundle.generate(prompt, count)
+
+
+def test_verification_compares_with_the_original_and_not_only_its_step(model, monkeypatch):
+    """A wrong attention function gives a step that agrees with its own export."""
+    attend = step._attend
+    monkeypatch.setattr(step, "_attend", lambda *given, **_: attend(*given, scaling=1.0))
+    with pytest.raises(glowbridge.VerificationError, match="one long run, against transformers"):
+        glowbridge.compile(model, capacity=4)
+
+
+def test_glow_is_refused_with_the_reason(bundle):
+    with pytest.raises(BlockedError, match=r"past_key_0.*cache.*built-in back end"):
+        glow.legalize(pipeline.reopen(bundle.path).network)
+
+
+def test_the_capacity_is_checked(model, bundle):
+    with pytest.raises(UsageError, match=f"more than the {POSITIONS} positions"):
+        glowbridge.compile(model, capacity=POSITIONS + 1)
+    with pytest.raises(UsageError, match="--capacity takes"):
+        glowbridge.compile(model, capacity=0)
+    with pytest.raises(UsageError, match="--capacity is for"):
+        glowbridge.compile(bundle.path / "tiny.reference.onnx", capacity=8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "no code from"),
+        ({"architectures": ["GPT2ForSequenceClassification"]}, "no causal language model"),
+        ({"quantization_config": {}}, "quantized"),
+        ({"n_layer": 3}, r"lack 'transformer\.h\.2"),
+    ],
+)
+def test_folders_that_are_refused(folder, tmp_path, change, message):
+    changed = shutil.copytree(folder, tmp_path / "changed")
+    (changed / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = json.loads((folder / "config.json").read_text())
+    (changed / "config.json").write_text(json.dumps(settings | change))
+    with pytest.raises(ModelError, match=message):
+        load_model(changed, None, ModelOptions())
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "settings", "flags"),
+    [
+        ("llama", GROUPED, {"pybind": True}),
+        ("llama", GROUPED, {"optimize": "size"}),
+        ("llama", GROUPED, {"target": "cortex-m4"}),
+        ("mistral", {**GROUPED, "sliding_window": 5}, {}),
+        ("gemma2", {**GROUPED, "sliding_window": 5, "attn_implementation": "eager"}, {}),
+        ("qwen3", GROUPED, {}),
+        ("phi", {"intermediate_size": 48, "partial_rotary_factor": 0.4}, {}),
+        ("gpt_neox", {"intermediate_size": 48, "rotary_pct": 0.4}, {}),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 40}, {}),
+    ],
+)
+def test_other_architectures(kind, settings, flags):
+    model = tiny(kind, **settings)
+    attention = model.config._attn_implementation
+    bundle = glowbridge.compile(model, **flags)
+    assert model.config._attn_implementation == attention
+    assert bundle.manifest.capacity == POSITIONS
+    assert sum(state.in_place for state in bundle.manifest.states) == 4
+    assert_follows(bundle, model, TEXT)
+
+
+@pytest.mark.slow
+def test_narrow_weights_are_widened(model):
+    narrow = copy.deepcopy(model).to(torch.bfloat16)
+    bundle = glowbridge.compile(narrow)
+    assert narrow.dtype == torch.bfloat16
+    assert_follows(bundle, narrow.float(), TEXT)
