@@ -156,8 +156,9 @@ GB_KERNEL void recurrent(Shape shape, const float* x, const float* weights, cons
     const MatMulShape projection{rows, columns, s.inputs, rows, s.x_row, s.x_step, 0, 1, 0, 0};
     multiply<Tiles>(projection, x + first * s.batch * s.x_row, weights,
                     AddInto{gates, row, bias, 0});
+    const int end = at_most(first + steps, length);
     GB_NO_UNROLL
-    for (int step = first; step < at_most(first + steps, length); ++step) {
+    for (int step = first; step < end; ++step) {
       float* step_gates = gates + (step - first) * s.batch * row;
       cell.mix(s, h, step_gates);
       GB_NO_UNROLL

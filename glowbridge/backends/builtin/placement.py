@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 # The pairs that one search may look at. Counting them, and not seconds, keeps plans repeatable.
 _EFFORT = 40_000
@@ -11,28 +12,27 @@ _EFFORT = 40_000
 class Puzzle:
     sizes: Sequence[int]
     rivals: Sequence[Sequence[int]]  # for each block, those that are live at a step with it
-    # (lower, upper) -> the distance between their starts, where it is less than lower's size.
-    leads: Mapping[tuple[int, int], int]
+    # For each block, the rivals that it may run into, and how far below each it must start.
+    leads: Sequence[Mapping[int, int]]
 
     def extent(self, offsets: Mapping[int, int]) -> int:
         return max((at + self.sizes[block] for block, at in offsets.items()), default=0)
 
     def openings(self, block: int, offsets: Mapping[int, int]) -> Iterator[tuple[int, int | None]]:
         """The lowest and highest offset of each free stretch, upward. The last has no end."""
-        barred = sorted(
-            (offsets[r] - self._distance(block, r), offsets[r] + self._distance(r, block))
+        sizes, leads, size = self.sizes, self.leads, self.sizes[block]
+        barred = [
+            (offsets[r] - leads[block].get(r, size), offsets[r] + leads[r].get(block, sizes[r]))
             for r in self.rivals[block]
             if r in offsets
-        )
+        ]
         low = 0
-        for below, above in barred:
+        for below, above in sorted(barred, key=itemgetter(0)):
             if low <= below:
                 yield low, below
-            low = max(low, above)
+            if above > low:
+                low = above
         yield low, None
-
-    def _distance(self, lower: int, upper: int) -> int:
-        return self.leads.get((lower, upper), self.sizes[lower])
 
 
 def first_fit(puzzle: Puzzle, order: Sequence[int], ceiling: int | None) -> dict[int, int]:

@@ -95,7 +95,6 @@ def _merge_overwrites(blocks: Sequence[Block], alignment: int) -> tuple[list[Blo
 def _puzzle(blocks: Sequence[Block]) -> tuple[Puzzle, int, int]:
     """For blocks in order of their first step. Also the most that a step needs, and which does."""
     rivals: list[list[int]] = []
-    leads = {}
     live: list[int] = []
     fullest = peak = shared = 0
     for index, block in enumerate(blocks):
@@ -108,10 +107,10 @@ def _puzzle(blocks: Sequence[Block]) -> tuple[Puzzle, int, int]:
             shared = 0
         if block.may_trail:
             other, lead = block.may_trail
-            leads[index, other] = lead
             shared += min(block.size - lead, blocks[other].size)
         if (needed := sum(blocks[other].size for other in live) - shared) > fullest:
             fullest, peak = needed, block.first
+    leads = [dict([block.may_trail] if block.may_trail else []) for block in blocks]
     return Puzzle([block.size for block in blocks], rivals, leads), fullest, peak
 
 
@@ -121,9 +120,11 @@ def _bound_with_drift(puzzle: Puzzle, fullest: int, alignment: int) -> int:
     Each link of a chain lies lower than the one before, until there is room to start above it.
     """
 
+    links = [(later, *link) for later, leads in enumerate(puzzle.leads) for link in leads.items()]
+
     def holds_chains(room: int) -> bool:
         reach: dict[int, tuple[int, int]] = {}  # the lowest and highest offset of a block
-        for (later, earlier), lead in reversed(list(puzzle.leads.items())):
+        for later, earlier, lead in reversed(links):
             low, high = reach.get(later, (0, room - puzzle.sizes[later]))
             size = puzzle.sizes[earlier]
             fits_below, fits_above = size <= high, low + lead + size <= room
