@@ -9,9 +9,11 @@ from glowbridge.backends.builtin.planner import Block, Plan, plan
 from glowbridge.backends.builtin.views import Buffer
 from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
+from glowbridge.errors import ModelError
 
 # Smaller constants are not worth a cache line each.
 _SMALL_ALIGNMENT = 8
+_LARGEST_REGION = (4 << 30) - ALIGNMENT  # so that its size fits 32 bits
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
             trail = temporaries[call.may_trail[0].buffer], call.may_trail[1]
         blocks.append(Block(buffer.nbytes, first, last, indices, trail))
     activations = plan(blocks, ALIGNMENT)
+    _check_size("inputs and outputs", mutable_size)
+    _check_size("activations", activations.size)
     offsets.update(zip(temporaries, activations.offsets, strict=True))
     buffers = tuple(
         record.PlannedBuffer(offset=offset, size=block.size, first=block.first, last=block.last)
@@ -52,6 +56,14 @@ def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
     )
     recorded = record.Plan(calls=_describe(calls, offsets), buffers=buffers, peak=activations.peak)
     return Regions(offsets, constants, mutable_size, activations, recorded)
+
+
+def _check_size(what: str, size: int) -> None:
+    if size > _LARGEST_REGION:
+        raise ModelError(
+            f"the model's {what} take {size:,} bytes, past the limit of 4 GiB. "
+            "Compile it for smaller inputs"
+        )
 
 
 def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> tuple[record.PlannedCall, ...]:

@@ -12,6 +12,7 @@ from glowbridge.backends.builtin.views import FLOAT, DType, Shape, View, working
 from glowbridge.network import Array, static_shape
 
 _T = TypeVar("_T")
+_LONGEST_LIST = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,13 @@ class Layer:
     def shape(self) -> Shape:
         """Of the first output."""
         return static_shape(self.node.outputs[0])
+
+    def listed_length(self, axis: int) -> int:
+        """Of an axis of the first output, for each place of which the rule lists a source."""
+        if self.shape[axis] > _LONGEST_LIST:
+            cause = f"its output's axis {axis} is longer than the limit of {_LONGEST_LIST:,}"
+            raise UnsupportedError(cause, "Use smaller inputs")
+        return self.shape[axis]
 
     @property
     def dtype(self) -> DType:

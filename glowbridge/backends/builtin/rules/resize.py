@@ -89,7 +89,7 @@ def _read_axes(layer: Layer, mapping: str) -> list[_Axis]:
     axes = []
     for index, scale, bounds in zip(indices, scales, region.reshape(2, -1).T, strict=True):
         if scale != 1 or bounds.tolist() != [0, 1]:
-            sources = _sources(mapping, shape[index], layer.shape[index], scale, bounds)
+            sources = _sources(mapping, shape[index], layer.listed_length(index), scale, bounds)
             axes.append(_Axis(index, shape[index], float(scale), sources.astype(np.float64)))
     return axes
 
