@@ -1,6 +1,6 @@
 """When two arrays count as the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,13 +50,16 @@ def plain_allowance(expected: Array) -> Allowance:
     return Allowance(limit, proves=expected.size == 0 or bool(np.isfinite(expected).any()))
 
 
-def noisy_allowance(expected: Array, pairs: Iterable[tuple[Array, Array]]) -> Allowance:
-    """The allowance, given pairs of results that differ by rounding alone."""
+def noisy_allowances(expected: Array, pairs: Iterable[tuple[Array, Array]]) -> Iterator[Allowance]:
+    """The allowance after each further pair of results that differ by rounding alone."""
     noise = np.zeros(expected.shape)
     for first, second in pairs:
         if first.shape == second.shape == expected.shape:
             noise = np.maximum(noise, distance(first, second))
+            yield _allowance_for(noise, expected)
 
+
+def _allowance_for(noise: Array, expected: Array) -> Allowance:
     if expected.dtype.kind != "f":
         tied = noise > 0
         return Allowance(np.where(tied, np.inf, 0), proves=tied.sum() <= _NOISY_SHARE * tied.size)

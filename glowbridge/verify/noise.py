@@ -3,6 +3,8 @@
 A right bundle is nearly always within the plain tolerance, so nothing here runs until one isn't.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,11 +19,22 @@ from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.twin import SHAKE, UNDEFINED, export_twin
 
 # Pairs of outputs that differ by rounding alone, or None where the model has no one right answer.
-Trials = list[tuple[Arrays, Arrays]] | None
+Trials = Iterable[tuple[Arrays, Arrays]] | None
 
 _TWIN_TRIALS = 8
 _NUDGED_TRIALS = 2
 _SEED = 1
+
+
+class _OnDemand:
+    """Trials that run when they are first looked at, and are remembered."""
+
+    def __init__(self, trials: Iterator[tuple[Arrays, Arrays]]) -> None:
+        self._trials = trials
+
+    def __iter__(self) -> Iterator[tuple[Arrays, Arrays]]:
+        self._trials, copy = itertools.tee(self._trials)
+        return copy
 
 
 class Noise:
@@ -30,14 +43,20 @@ class Noise:
         self._random = np.random.default_rng(_SEED)
 
     def of_call(self, reference: Reference, arrays: Arrays, expected: Arrays) -> Trials:
-        stream = StreamNoise(self, reference, {})
-        stream.record(arrays)
-        trials = stream.trials()
-        if trials is not None:
+        plain = None
+        with suppress(Refused):
+            plain = self.run(reference, arrays, shaken=False)
+
+        def trials() -> Iterator[tuple[Arrays, Arrays]]:
+            for _ in range(_TWIN_TRIALS):
+                with suppress(Refused):
+                    if plain is not None:
+                        yield plain, self.run(reference, arrays, shaken=True)
             for _ in range(_NUDGED_TRIALS):
                 with suppress(Refused):
-                    trials.append((expected, reference.run(self._nudged(arrays))))
-        return trials
+                    yield expected, reference.run(self._nudged(arrays))
+
+        return None if plain and plain.get(UNDEFINED) else _OnDemand(trials())
 
     def run(self, reference: Reference, arrays: Arrays, *, shaken: bool) -> Arrays:
         """Run the twin or, if ONNX Runtime can't load that, `reference`."""

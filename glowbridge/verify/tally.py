@@ -90,8 +90,11 @@ class Tally:
             trials = measure()
             if trials is None:
                 return True
-            pairs = [(view(one[name]), view(other[name])) for one, other in trials if name in one]
-            allowance = compare.noisy_allowance(wanted, pairs)
+            pairs = ((view(one[name]), view(other[name])) for one, other in trials if name in one)
+            # Further trials could only loosen an allowance that is wide enough already.
+            for allowance in compare.noisy_allowances(wanted, pairs):
+                if not (gap > allowance.limit).any():
+                    break
 
         wrong = gap > allowance.limit
         if allowance.proves or wrong.any():

@@ -18,13 +18,14 @@ from glowbridge.verify.ranges import REARRANGING
 
 _PREFIX = "glowbridge.twin."
 SHAKE = _PREFIX + "shake"  # an added input: 1 shakes the results, 0 leaves them as they are
-UNDEFINED = _PREFIX + "undefined"  # an added output: whether a NaN reached one of _OPEN_ON_NAN
+# An added output: whether a NaN reached one of _OPEN_ON_NAN, or a float16 overflowed.
+UNDEFINED = _PREFIX + "undefined"
 
 _RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
 _ABSOLUTE_ERROR = 2.0**-23
 _ERROR_PER_TERM, _LONG_SUM_ERROR = 2.0**-27, 2.0**-15
-# One unit in float16's last place, and in that of its smallest numbers.
-_HALF_ERRORS = 2.0**-10, 2.0**-24
+# Enough to move any float16 to a neighbour now and then: relative, and for the smallest numbers.
+_HALF_ERRORS = 2.0**-10.5, 2.0**-24.5
 _BIAS = 3  # among a recurrent layer's inputs
 
 # Results that are differences of numbers near 1, and so have only absolute accuracy near 0.
@@ -46,6 +47,7 @@ _SUMS = {
 }
 # Whatever else gives float16 may or may not round: runtimes keep float32 between such operators.
 _EXACT = REARRANGING | {"Concat", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "MaxPool"}
+_MASKING = {"Add", "Sub", "Cast"}  # whose infinities may be meant, for a softmax
 # ONNX doesn't say what these make of a NaN, and implementations differ.
 _OPEN_ON_NAN = {
     *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK", "Hardmax"),
@@ -56,9 +58,9 @@ _OPEN_ON_NAN = {
 def export_twin(network: Network) -> onnx.ModelProto:
     model = to_onnx(network)
     twin = _Twin(model.graph)
-    nan_count = twin.rewrite(network.model.graph, model.graph)
+    open_count = twin.rewrite(network.model.graph, model.graph)
     scalar = (onnx.TensorProto.FLOAT, ())
-    model.graph.node.append(helper.make_node("Identity", [nan_count], [UNDEFINED]))
+    model.graph.node.append(helper.make_node("Identity", [open_count], [UNDEFINED]))
     model.graph.input.append(helper.make_tensor_value_info(SHAKE, *scalar))
     model.graph.output.append(helper.make_tensor_value_info(UNDEFINED, *scalar))
     return model
@@ -80,14 +82,14 @@ class _Twin:
         self._one = self._constant(1)
 
     def rewrite(self, source: ir.Graph, graph: onnx.GraphProto) -> str:
-        """Shake `graph`, the export of `source`. Returns its count of NaNs that leave it open."""
+        """Shake `graph`, the export of `source`. Returns its part of `UNDEFINED`."""
         outer, self._nodes = self._nodes, []
-        nan_count = self._constant(0)
+        open_count = self._constant(0)
         for layer, node in zip(source, graph.node, strict=True):
             data = layer.inputs[0] if layer.inputs else None
             if data is not None and data.dtype == ir.DataType.FLOAT:
                 if node.op_type in _OPEN_ON_NAN:
-                    nan_count = self._emit("Add", nan_count, self._count_nans(node.input[0]))
+                    open_count = self._count("IsNaN", node.input[0], open_count)
                 if node.op_type in _SUMS:
                     node.input[0] = self._shaken(node.input[0], _RELATIVE_ERROR)
                 if node.op_type in RECURRENT_OPERATORS:
@@ -101,10 +103,13 @@ class _Twin:
                     node.output[index] = self._name()
                     shaken = shake(node.output[index])
                     self._nodes.append(helper.make_node("Identity", [shaken], [name]))
+                    if shake == self._shaken_half and node.op_type not in _MASKING:
+                        wide = self._emit("Cast", name, to=onnx.TensorProto.FLOAT)
+                        open_count = self._count("IsInf", wide, open_count)
         nodes, self._nodes = onnx.GraphProto(node=self._nodes).node, outer
         del graph.node[:]
         graph.node.extend(nodes)
-        return nan_count
+        return open_count
 
     def _shaker(self, layer: ir.Node, result: ir.Value) -> Callable[[str], str] | None:
         operator = layer.op_type
@@ -136,9 +141,9 @@ class _Twin:
         drawn = self._emit("RandomUniformLike", like, low=-size, high=size, seed=seed)
         return self._emit("Mul", drawn, SHAKE)
 
-    def _count_nans(self, value: str) -> str:
-        flags = self._emit("Cast", self._emit("IsNaN", value), to=onnx.TensorProto.FLOAT)
-        return self._emit("ReduceSum", flags, keepdims=0)
+    def _count(self, test: str, value: str, so_far: str) -> str:
+        flags = self._emit("Cast", self._emit(test, value), to=onnx.TensorProto.FLOAT)
+        return self._emit("Add", so_far, self._emit("ReduceSum", flags, keepdims=0))
 
     def _emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
         output = self._name()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from glowbridge.verify.compare import distance, noisy_allowance, plain_allowance
+from glowbridge.verify.compare import distance, noisy_allowances, plain_allowance
 
 nan, inf = np.nan, np.inf
 
@@ -35,7 +35,7 @@ def test_integers_match_exactly_however_large():
 def test_a_tie_excuses_only_its_own_element():
     expected = np.zeros(20, np.int64)
     first, second = np.eye(20, dtype=np.int64)[:2]
-    allowance = noisy_allowance(expected, [(expected, first)])
+    (allowance,) = noisy_allowances(expected, [(expected, first)])
     assert allowance.proves
     assert passes(first, expected, allowance)
     assert not passes(second, expected, allowance)
@@ -43,7 +43,7 @@ def test_a_tie_excuses_only_its_own_element():
 
 def test_noise_loosens_only_as_far_as_it_reaches():
     expected = np.ones(4, np.float32)
-    allowance = noisy_allowance(expected, [(expected, expected + 1e-4)])
+    (allowance,) = noisy_allowances(expected, [(expected, expected + 1e-4)])
     assert allowance.proves
     assert passes(expected + 3e-4, expected, allowance)
     assert not passes(expected + 1e-3, expected, allowance)
@@ -51,7 +51,7 @@ def test_noise_loosens_only_as_far_as_it_reaches():
 
 def test_swamping_noise_proves_nothing_but_still_catches_gross_errors():
     expected = np.float32([1e-9])
-    allowance = noisy_allowance(expected, [(expected, expected + 1e-7)])
+    (allowance,) = noisy_allowances(expected, [(expected, expected + 1e-7)])
     assert not allowance.proves
     assert not passes([0.5], expected, allowance)
     assert not passes([nan], expected, allowance)
