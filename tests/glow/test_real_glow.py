@@ -53,6 +53,13 @@ def test_large_arguments_and_zero_divisors():
     assert_close(build(model, verify=False).run(feeds), run(model, feeds))
 
 
+def test_log_softmax_keeps_a_small_loss_and_counts_ties():
+    x = np.array([[0, -18, -19], [2, 2, -1]], np.float32)
+    y = build(graph("float[2,3] x", "y = LogSoftmax(x)"), verify=False).run(x=x)["y"]
+    exact = x - np.logaddexp.reduce(x.astype(np.float64), axis=1, keepdims=True)
+    np.testing.assert_allclose(y, exact, rtol=1e-4)
+
+
 def test_whole_quotients_are_exact():
     model = graph("float[256] a, float[256] b", "y = Div(a, b)\nyknown = Div(a, $f[41;])")
     b = np.arange(1, 257, dtype=np.float32)

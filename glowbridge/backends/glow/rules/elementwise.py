@@ -53,11 +53,9 @@ def _selu(
     return _elu(x, alpha) * gamma
 
 
-def _softplus(x: Tensor) -> Tensor:
-    small = (-abs(x)).map("Exp")
-    # log(1 + small) loses a small term to rounding, where its series doesn't.
-    series = small - small * small * 0.5
-    return x.at_least(0) + (small < 2e-3).select(series, (small + 1).map("Log"))
+def log1p(x: Tensor) -> Tensor:
+    """Of a number that isn't negative. `1 + x` loses a small one, where the series doesn't."""
+    return (x < 2e-3).select(x - x * x * 0.5, (x + 1).map("Log"))
 
 
 def _round(x: Tensor) -> Tensor:
@@ -112,7 +110,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Round": _round,
     "Selu": _selu,
     "Sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
-    "Softplus": _softplus,
+    "Softplus": lambda x: x.at_least(0) + log1p((-abs(x)).map("Exp")),
     "Sub": operator.sub,
     "Sum": _chain(operator.add),
     "Tan": lambda x: x.map("Sin") / x.map("Cos"),

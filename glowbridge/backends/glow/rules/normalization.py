@@ -3,11 +3,12 @@
 from collections.abc import Collection
 
 from glowbridge.backends.glow.layout import around
+from glowbridge.backends.glow.rules.elementwise import log1p
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.pooling import slide
 from glowbridge.backends.glow.rules.reduction import mean, reduce
 from glowbridge.backends.glow.rules.windows import Window
-from glowbridge.backends.glow.tensor import Tensor
+from glowbridge.backends.glow.tensor import FLOAT, Tensor
 
 
 @rule("Softmax", "LogSoftmax")
@@ -18,8 +19,13 @@ def _softmax(layer: Layer) -> Tensor:
         return x.reshape(x.shape[:2]).emit("Softmax", axis=1)
     shifted = x - reduce("Max", x, [1])
     powers = shifted.map("Exp")
-    total = reduce("Sum", powers, [1])
-    return powers / total if layer.node.op_type == "Softmax" else shifted - total.map("Log")
+    if layer.node.op_type == "Softmax":
+        return powers / reduce("Sum", powers, [1])
+    # The total less the 1 of one maximum, which would swallow a confident row's other terms.
+    is_lower = shifted < 0
+    maxima = reduce("Sum", (~is_lower).cast(FLOAT), [1])
+    ties = (maxima > 1).select(maxima - 1, 0)
+    return shifted - log1p(reduce("Sum", is_lower.select(powers, 0), [1]) + ties)
 
 
 def _inverse_deviation(layer: Layer, variance: Tensor) -> Tensor:
