@@ -71,6 +71,7 @@ def compile_model(
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         trial = Path(scratch)
         write_files(files, trial)
+        files = dict.fromkeys(files, b"")  # They hold the weights twice, and verifying needs room.
         manifest = read_manifest(trial)
         check_limits(manifest, flags.limits)
         if flags.verify:
@@ -81,6 +82,7 @@ def compile_model(
             verification = with_tokenizer_checked(verification, trial)
         else:
             verification = Verification.not_run("verification was turned off")
+        files = {name: (trial / name).read_bytes() for name in files}
     manifest, files = as_shipped(manifest, files)
     if verification.status != "failed":
         write_files(files, output)

@@ -1,6 +1,9 @@
 """ONNX Runtime on one thread, with its failures as one exception."""
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -36,11 +39,15 @@ class Session:
         )
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = _LOG_ONLY_FATAL
-        self.runtime = attempt(
-            lambda: onnxruntime.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
-            )
-        )
+        # From a file, because a session keeps the bytes that it is given.
+        with TemporaryDirectory(prefix="glowbridge-") as scratch:
+            path = Path(scratch, "model.onnx")
+            attempt(onnx.save, model, path)
+            load = partial(onnxruntime.InferenceSession, enable_fallback=False)
+            try:
+                self.runtime = attempt(load, path, options, ["CPUExecutionProvider"])
+            except Refused as refusal:  # whose text goes into reports
+                raise Refused(str(refusal).replace(str(path), path.name)) from refusal
         self._inputs = {value.name for value in model.graph.input}
         self.outputs = [value.name for value in model.graph.output]
 
