@@ -7,6 +7,7 @@ from support.bundles import WARNINGS, printed_rows, program, shell, token_model,
 from support.graphs import run
 
 import glowbridge
+from glowbridge import runtime
 from glowbridge.backends.builtin.schedule import recurrent
 from glowbridge.errors import InputError, VerificationError
 
@@ -75,7 +76,7 @@ def test_blocks_of_any_length_equal_one_long_run(flags):
 @pytest.mark.slow
 def test_the_pybind11_module_takes_short_steps(tmp_path):
     glowbridge.compile(effect(MOST), output=tmp_path, verify=False)
-    check_blocks(glowbridge.load(tmp_path, pybind=True), [1, 7, MOST, 25])
+    check_blocks(runtime.load(tmp_path, pybind=True), [1, 7, MOST, 25])
 
 
 def test_c_and_python_refuse_other_lengths(tmp_path):
