@@ -34,9 +34,10 @@ def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tili
     target = context.target
     if context.for_speed:
         return _fastest(rows, columns, depth, target)
-    if rows < 4:
-        return Tiling(1, target.registers // 2, 0, 1, ragged=target.lanes > 1)
-    return Tiling(4, 2, 1, 1, ragged=target.lanes > 1)
+    height, width = target.size_tile
+    if rows < height:
+        return Tiling(1, min(target.registers // 2, height * width), 0, 1, ragged=target.lanes > 1)
+    return Tiling(height, width, 1, 1, ragged=target.lanes > 1)
 
 
 @cache
