@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from glowbridge.bundle.manifest import Manifest, Memory
 from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
-from glowbridge.flags import spell_dims
+from glowbridge.wording import spell_dims
 
 if TYPE_CHECKING:
     import onnx_ir as ir

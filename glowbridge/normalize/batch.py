@@ -7,13 +7,13 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from glowbridge.errors import Blocker
-from glowbridge.flags import spell_dims
 from glowbridge.network import describe_layer
 from glowbridge.normalize.bind import Symbol, declared_dims
 from glowbridge.normalize.builder import FROM_SHAPE
 from glowbridge.normalize.schemas import BLOCKER
 from glowbridge.normalize.values import integers_of, name_of, operand
 from glowbridge.options import InputShape, ModelOptions
+from glowbridge.wording import spell_dims
 
 _MAX_TRIALS = 4
 

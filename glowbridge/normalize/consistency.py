@@ -6,11 +6,11 @@ from functools import partial
 
 import onnx_ir as ir
 
-from glowbridge.flags import spell_dims
 from glowbridge.network import static_shape
 from glowbridge.normalize.schemas import Refusal, misfit
 from glowbridge.normalize.values import byte_size, operand, required
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.wording import spell_dims
 
 MAX_TENSOR_BYTES = 2 << 30
 

@@ -11,7 +11,6 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.flags import spell_dims
 from glowbridge.network import static_shape
 from glowbridge.normalize.builder import Builder, add_output, detach
 from glowbridge.normalize.consistency import check_consistency
@@ -20,6 +19,7 @@ from glowbridge.normalize.sequences import Item
 from glowbridge.normalize.subgraphs import close, formal
 from glowbridge.normalize.tidy import remove_dead_nodes
 from glowbridge.normalize.values import constant, integers, integers_of, name_of
+from glowbridge.wording import spell_dims
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24

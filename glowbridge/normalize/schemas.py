@@ -7,9 +7,9 @@ from typing import cast
 import onnx
 import onnx_ir as ir
 
-from glowbridge.flags import spell_dims
 from glowbridge.network import static_shape
 from glowbridge.normalize.values import dtype_of, required
+from glowbridge.wording import spell_dims
 
 BASE_OPSET = 21
 BLOCKER = "blocker"  # the key in the `meta` of a refused layer's placeholder

@@ -50,7 +50,7 @@ def usage() -> str:
 def parse_arguments(words: Sequence[str]) -> Arguments:
     """A switch that is off is left out."""
     arguments: Arguments = {}
-    refused = []
+    refused: list[str] = []
     pending = list(reversed(words))
     while pending:
         word = pending.pop()

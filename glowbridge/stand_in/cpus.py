@@ -39,12 +39,12 @@ class _Cpu:
         return "arm" if first.startswith(("arm", "thumb")) else first
 
 
-def target_flags(arguments: Arguments) -> dict[str, str | None]:
+def choose_target(arguments: Arguments) -> tuple[str, str | None]:
     """The values of `--target` and `--float-abi`."""
     triple, name, features, abi, float_abi = (",".join(arguments.get(f, [])) for f in _FLAGS)
     cpu = _Cpu(triple, name, frozenset(filter(None, features.split(","))), abi, float_abi)
     if not (triple or features or abi) and name in ("", "native"):
-        return {"target": "host", "float_abi": None}
+        return "host", None
     row, chosen_abi = _riscv(cpu) if cpu.machine.startswith("riscv") else _by_name(cpu)
     if row not in TARGETS or chosen_abi not in FLOAT_ABIS[row]:
         given = " ".join(f"-{f}={value}" for f in _FLAGS for value in arguments.get(f, []))
@@ -52,7 +52,7 @@ def target_flags(arguments: Arguments) -> dict[str, str | None]:
             f"no built-in target honours {given}; `glowbridge targets` lists them, for "
             "`glowbridge compile --target`"
         )
-    return {"target": row, "float_abi": chosen_abi}
+    return row, chosen_abi
 
 
 def _by_name(cpu: _Cpu) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from glowbridge.flags import BuildFlags, parse_build_flags, parse_model_flags
 from glowbridge.frontend import load_model
 from glowbridge.options import Interface, ModelOptions
 from glowbridge.stand_in.arguments import Arguments
-from glowbridge.stand_in.cpus import target_flags
+from glowbridge.stand_in.cpus import choose_target
 
 _INPUT = re.compile(r"(?P<name>[^,]+)(,(?P<type>\w+),\[(?P<shape>\d+(, *\d+)*)\])?")
 _TYPES = ("float", "float16", "int32", "int64", "bool")
@@ -43,16 +43,13 @@ def make_request(arguments: Arguments) -> Request:
         dynamic=given.get("bundle-api") == "dynamic",
         carries_state="onnx-export-rnn-states" in arguments,
     )
+    target, float_abi = choose_target(arguments)
     flags = parse_build_flags(
         name=name,
-        optimize=None,
-        cc=None,
-        unroll=False,
-        verify=True,
-        pybind=False,
         interface=interface,
         weights_text=not interface.dynamic,
-        **target_flags(arguments),
+        target=target,
+        float_abi=float_abi,
     )
     options = parse_model_flags(
         shape=_shapes(arguments.get("model-input", [])),

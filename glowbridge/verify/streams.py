@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from glowbridge.errors import InputError
-from glowbridge.flags import spell_dims
 from glowbridge.network import Array
 from glowbridge.runtime import Bundle
 from glowbridge.verify.inputs import Sample
@@ -16,6 +15,7 @@ from glowbridge.verify.report import Check
 from glowbridge.verify.sessions import Refused
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.tally import Mismatch, Tally
+from glowbridge.wording import spell_dims
 
 _STEPS_BETWEEN_RUNS = 16
 

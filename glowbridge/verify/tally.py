@@ -7,7 +7,6 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.flags import spell_dims
 from glowbridge.network import Array, Network
 from glowbridge.verify import compare
 from glowbridge.verify.noise import Trials
@@ -15,6 +14,7 @@ from glowbridge.verify.ranges import REARRANGING
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check, Evidence, OutputResult
 from glowbridge.verify.subject import Arrays
+from glowbridge.wording import spell_dims
 
 
 class Mismatch(Exception):

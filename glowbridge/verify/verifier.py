@@ -10,7 +10,6 @@ from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.errors import GlowbridgeError
-from glowbridge.flags import spell_dims
 from glowbridge.progress import Progress, silent
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
@@ -27,6 +26,7 @@ from glowbridge.verify.report import Check, Fault, Verification
 from glowbridge.verify.sessions import Refused
 from glowbridge.verify.streams import Swamped, check_long_run, check_steps
 from glowbridge.verify.subject import Arrays, Layout, Subject
+from glowbridge.wording import spell_dims
 
 _CALLS = 64
 _STEPS = 256

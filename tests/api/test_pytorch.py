@@ -50,13 +50,13 @@ class LastOnly(Language):
 
 def test_an_output_of_the_last_position_is_compared_with_one_long_run(tmp_path, monkeypatch):
     verifications = []
-    verify = pipeline.verify_bundle
+    verify = pipeline.compiling.verify_bundle
 
     def recording(*arguments, **keywords):
         verifications.append(verify(*arguments, **keywords))
         return verifications[-1]
 
-    monkeypatch.setattr(pipeline, "verify_bundle", recording)
+    monkeypatch.setattr(pipeline.compiling, "verify_bundle", recording)
     glowbridge.compile(LastOnly(), torch.zeros((1, 3), dtype=torch.int64), tmp_path)
     check = verifications[0].checks[-1]
     assert (check.name, check.reference) == ("steps against one long run", "PyTorch")

@@ -10,11 +10,11 @@ from unicorn import UC_HOOK_CODE
 
 import glowbridge
 from glowbridge import runtime
-from glowbridge.cpus.table import ROWS
 from glowbridge.errors import BundleError, InputError
 from glowbridge.options import GlowOptions
 from glowbridge.pipeline import bench_again, verify_again
 from glowbridge.targets import resolve_target, runs_here
+from glowbridge.targets.table import ROWS
 from glowbridge.verify.emulated import EmulatedBudget
 
 X = {"x": np.ones((1, 4), np.float32)}

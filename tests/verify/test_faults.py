@@ -87,26 +87,26 @@ def test_a_dropped_state_update_is_caught(monkeypatch, model, state):
 
 
 def test_a_wrong_reset_value_is_caught(monkeypatch):
-    assemble = pipeline.assemble
+    assemble = pipeline.building.assemble
 
     def faulty(network, *arguments, **keywords):
         states = tuple(replace(state, reset=state.reset + 1) for state in network.states)
         return assemble(replace(network, states=states), *arguments, **keywords)
 
-    monkeypatch.setattr(pipeline, "assemble", faulty)
+    monkeypatch.setattr(pipeline.building, "assemble", faulty)
     with pytest.raises(VerificationError, match="runs after reset"):
         glowbridge.compile(small_models.recurrent())
 
 
 def test_a_fault_in_normalizing_is_caught(monkeypatch):
-    normalize = pipeline.normalize
+    normalize = pipeline.reading.normalize
 
     def faulty(*arguments):
         network = normalize(*arguments)
         wrong_weight(np.random.default_rng(0))(network.model.graph)
         return network
 
-    monkeypatch.setattr(pipeline, "normalize", faulty)
+    monkeypatch.setattr(pipeline.reading, "normalize", faulty)
     with pytest.raises(VerificationError, match="the model as given"):
         glowbridge.compile(small_models.dense())
 

@@ -91,27 +91,27 @@ def test_a_shipped_object_that_a_fresh_build_does_not_give(monkeypatch, tmp_path
 
 
 def test_a_fault_in_normalizing(monkeypatch):
-    normalize = pipeline.normalize
+    normalize = pipeline.reading.normalize
 
     def faulty(*arguments):
         network = normalize(*arguments)
         spoiling("w2")(network.model.graph)
         return network
 
-    monkeypatch.setattr(pipeline, "normalize", faulty)
+    monkeypatch.setattr(pipeline.reading, "normalize", faulty)
     message = failure_of(branching())
     assert "stage: normalize" in message
     assert "first layer that differs: 'right' (MatMul)" in message
 
 
 def test_a_fault_in_the_loader(monkeypatch):
-    assemble = pipeline.assemble
+    assemble = pipeline.building.assemble
 
     def faulty(network, *arguments, **keywords):
         states = tuple(replace(state, reset=state.reset + 1) for state in network.states)
         return assemble(replace(network, states=states), *arguments, **keywords)
 
-    monkeypatch.setattr(pipeline, "assemble", faulty)
+    monkeypatch.setattr(pipeline.building, "assemble", faulty)
     assert "stage: loader" in failure_of(small_models.recurrent())
 
 
@@ -146,14 +146,14 @@ def test_a_fault_in_the_export_of_a_pytorch_file(monkeypatch, tmp_path):
     torch.manual_seed(0)
     module = namespace["Net"](6)
     torch.save(module.state_dict(), tmp_path / "net.pth")
-    load_model = pipeline.load_model
+    load_model = pipeline.reading.load_model
 
     def faulty(*arguments):
         source = load_model(*arguments)
         return replace(source, proto=spoiled(source.proto, "body.2.bias"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "load_model", faulty)
+        patch.setattr(pipeline.reading, "load_model", faulty)
         tokens = torch.tensor([[1, 2, 3]])
         glowbridge.compile(module, tokens, output=tmp_path / "out", no_verify=True)
     flags = ["--model", tmp_path / "net.pth", "--module", f"{tmp_path}/net.py:Net"]
@@ -162,7 +162,7 @@ def test_a_fault_in_the_export_of_a_pytorch_file(monkeypatch, tmp_path):
     assert (fault["stage"], fault["layer"].partition("/")[0]) == ("model", "body.2")
 
     monkeypatch.setattr(
-        pipeline,
+        pipeline.reading,
         "load_model",
         lambda path, *rest: (load_model if path.suffix == ".onnx" else faulty)(path, *rest),
     )

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from glowbridge.flags import spell_dims
-from glowbridge.wording import listing
+from glowbridge.wording import listing, spell_dims
 
 _MAX_DEPTH = 3
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import torch
 
 from glowbridge.errors import ModelError
-from glowbridge.flags import spell_dims
 from glowbridge.frontend.pytorch.checkpoint import Weights
 from glowbridge.frontend.wording import blame
-from glowbridge.wording import listing
+from glowbridge.wording import listing, spell_dims
 
 # What DataParallel and torch.compile put into keys, at any depth.
 _WRAPPERS = frozenset({"module", "_orig_mod"})

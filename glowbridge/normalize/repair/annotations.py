@@ -2,10 +2,9 @@
 
 import onnx_ir as ir
 
-from glowbridge.flags import spell_dims
 from glowbridge.normalize.repair.patient import Patient
 from glowbridge.normalize.values import name_of, written_dims
-from glowbridge.wording import listing
+from glowbridge.wording import listing, spell_dims
 
 
 def open_negative_dimensions(patient: Patient) -> None:

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.errors import UsageError
-from glowbridge.flags import spell_dims
 from glowbridge.network import State, static_shape
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.naming import names_match
 from glowbridge.normalize.state.successors import find_successors
 from glowbridge.normalize.values import dtype_of, name_of
+from glowbridge.wording import spell_dims
 
 _MAX_SUGGESTIONS = 4
 

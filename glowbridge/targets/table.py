@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from glowbridge.cpus.target import Emulation, Emulator, FloatAbi, Helpers, ObjectFormat, Target
+from glowbridge.targets.target import Emulation, Emulator, FloatAbi, Helpers, ObjectFormat, Target
 
 # Emulated seconds for a million multiply-adds.
 _SOFT_FLOAT, _HARD_FLOAT, _COMPILED = 2.0, 0.1, 0.002

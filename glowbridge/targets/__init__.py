@@ -1,12 +1,12 @@
-"""The CPUs that a bundle can be built for. A new target is a new row in `cpus/table.py`."""
+"""The CPUs that a bundle can be built for. A new target is a new row in `table.py`."""
 
 import platform
 import sys
 from dataclasses import replace
 
-from glowbridge.cpus.table import ROWS
-from glowbridge.cpus.target import Emulation, Helpers, Optimize, Target
 from glowbridge.errors import UsageError
+from glowbridge.targets.table import ROWS
+from glowbridge.targets.target import Emulation, Helpers, Optimize, Target
 
 __all__ = [
     "FLOAT_ABIS",

@@ -1,1 +1,0 @@
-"""The data behind `glowbridge.targets`."""

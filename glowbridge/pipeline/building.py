@@ -1,0 +1,56 @@
+"""From a normalized model to a bundle's files."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from glowbridge.backends import builtin, glow
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.names import bundle_name
+from glowbridge.flags import BuildFlags
+from glowbridge.loader import assemble
+from glowbridge.normalize import unroll
+from glowbridge.options import BuildOptions, GlowOptions
+from glowbridge.origin import Origin, reference_file
+from glowbridge.progress import Progress, silent
+from glowbridge.targets import resolve_target
+from glowbridge.text import TextBuilder
+from glowbridge.verify import Making, Subject
+
+
+def flags_like(manifest: Manifest) -> BuildFlags:
+    """The flags that a bundle records, and the defaults of the others."""
+    return BuildFlags(
+        manifest.name,
+        resolve_target(manifest.target, manifest.float_abi),
+        optimize="size" if manifest.optimize == "size" else "speed",
+        glow=GlowOptions() if manifest.backend == "glow" else None,
+    )
+
+
+def making_of(own: Callable[[], Subject], flags: BuildFlags) -> Making:
+    own = cache(own)
+    return Making(own, lambda network: build_files(replace(own(), network=network), flags, silent))
+
+
+def build_files(
+    subject: Subject, flags: BuildFlags, progress: Progress, text: TextBuilder | None = None
+) -> dict[str, bytes]:
+    source = subject.source
+    name = flags.name or bundle_name(source.name)
+    build = BuildOptions(
+        name, flags.target, flags.optimize, flags.cc, flags.glow, flags.interface, flags.emit_source
+    )
+    network = unroll(subject.network) if flags.unroll else subject.network
+    compiled = (glow if flags.glow else builtin).compile_network(network, build, progress)
+    progress("generating the loader")
+    return assemble(
+        network,
+        compiled,
+        build,
+        source=Origin(source.kind, subject.options).record(),
+        extra_files={reference_file(name): source.proto.SerializeToString(deterministic=True)},
+        notices=(*source.notices, *network.notices),
+        weights_text=flags.weights_text,
+        extend=text.extend if text else None,
+    )

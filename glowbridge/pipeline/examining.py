@@ -1,0 +1,123 @@
+"""The jobs that only look: `inspect`, `verify` and `bench`."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from glowbridge import runtime
+from glowbridge.backends import glow
+from glowbridge.bench import Benchmark, bench_bundle
+from glowbridge.bundle.folder import check_files, folder_of, read_manifest, write_files
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.errors import (
+    GlowbridgeError,
+    UsageError,
+    VerificationError,
+)
+from glowbridge.frontend import is_model_folder
+from glowbridge.inspection import Inspection, all_blockers, describe
+from glowbridge.network import Array
+from glowbridge.normalize import survey_network
+from glowbridge.options import GlowOptions, ModelOptions
+from glowbridge.origin import Origin, reference_file
+from glowbridge.pipeline.building import build_files, flags_like, making_of
+from glowbridge.pipeline.reading import (
+    choose_back_end,
+    read_subject,
+    survey_model,
+)
+from glowbridge.progress import Progress, silent
+from glowbridge.targets import TARGETS
+from glowbridge.verify import Subject, Verification, verify_bundle, with_tokenizer_checked
+
+_NO_OPTIONS = ModelOptions()
+
+
+def inspect_path(
+    path: Path, options: ModelOptions, *, for_glow: bool = False, progress: Progress = silent
+) -> Inspection:
+    if is_model_folder(path) or (not path.is_dir() and path.suffix != ".json"):
+        source, survey = survey_model(path, None, options, progress)
+        return describe(source, survey, all_blockers(survey, choose_back_end(for_glow)))
+    if options != _NO_OPTIONS or for_glow:
+        raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
+    kept = reopen(path, progress=progress)
+    found = describe(kept.source, survey_network(kept.network, kept.options), blockers=())
+    return found.of_bundle(read_manifest(path))
+
+
+def verify_again(
+    folder: Path,
+    model: Path | None = None,
+    inputs: Mapping[str, Array] | None = None,
+    code: ModelOptions = _NO_OPTIONS,
+    *,
+    pybind: bool = False,
+    progress: Progress = silent,
+) -> Verification:
+    """Verify a bundle against `model`, or else against the model that it keeps.
+
+    Of `code`, only the options that run the user's code are used, to read `model`.
+    """
+    if model is None and code != _NO_OPTIONS:
+        raise UsageError("--module and --trust-pickle say how to read --model, which is missing")
+    subject, manifest = reopen(folder, model, code, progress), read_manifest(folder)
+    own = partial(reopen, folder) if model else lambda: subject
+    making = making_of(own, flags_like(manifest)) if manifest.target in TARGETS else None
+    verification = verify_bundle(
+        folder, subject, inputs, pybind=pybind, making=making, progress=progress
+    )
+    verification = with_tokenizer_checked(verification, folder)
+    if model is None and Origin.of(read_manifest(folder)).kind != "onnx":
+        return verification.noting(
+            "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "
+            "TensorFlow graph, so the export itself is not checked here"
+        )
+    return verification
+
+
+def bench_again(folder: Path, progress: Progress = silent) -> Benchmark:
+    """Time a bundle beside its peers. Glow is one of them when the environment names it."""
+    bundle = runtime.load(folder)
+    if emulator := bundle._emulator:
+        emulator.refuse_timing()
+    subject = reopen(folder, progress=progress)
+    if bundle.manifest.backend == "glow" or not os.environ.get(glow.ENVIRONMENT_VARIABLE):
+        return bench_bundle(bundle, subject, progress)
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+        try:
+            rival = _build_with_glow(subject, bundle.manifest, Path(scratch), progress)
+        except GlowbridgeError as error:
+            return bench_bundle(bundle, subject, progress, notes=[f"Glow is left out: {error}"])
+        return bench_bundle(bundle, subject, progress, rivals={"Glow": rival})
+
+
+def _build_with_glow(
+    subject: Subject, like: Manifest, folder: Path, progress: Progress
+) -> runtime.Bundle:
+    flags = replace(flags_like(like), optimize="speed", glow=GlowOptions())
+    write_files(build_files(subject, flags, progress), folder)
+    verification = verify_bundle(folder, subject, progress=progress)
+    if verification.status == "failed":
+        raise VerificationError(verification.summary)
+    return runtime.load(folder)
+
+
+def reopen(
+    folder: Path,
+    model: Path | None = None,
+    code: ModelOptions = _NO_OPTIONS,
+    progress: Progress = silent,
+) -> Subject:
+    """Read a bundle's model again, with the flags that it was compiled with."""
+    manifest = read_manifest(folder)
+    check_files(folder_of(folder), manifest)
+    kept = folder_of(folder) / reference_file(manifest.name)
+    origin = Origin.of(manifest)
+    options = origin.options_for_another(manifest, code) if model else origin.options
+    if model and is_model_folder(model):
+        options = replace(options, capacity=manifest.capacity)
+    return read_subject(model or kept, None, options, progress)
