@@ -1,6 +1,6 @@
 # make demo               compile a small text model and complete PROMPT from C++
 # make test               lint, check types and run the tests
-# make test-slow          run the tests that install the package afresh
+# make test-slow          run the long tests: more targets and widths, fuzzing, fresh installs
 # make bench MODELS=DIR   time the speed suite's models in DIR
 # make scoreboard         run the ONNX node tests and write docs/operators.md's tables
 # make clean              remove .venv and build
