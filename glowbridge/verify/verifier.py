@@ -130,12 +130,11 @@ class _Verifier:
             given = [Sample("the given inputs", typed)]
             yield check_calls("the given inputs", bundle, reference, given, noise, self._variety)
 
-        sampler = Sampler(subject)
-        wanted = max(_CALLS, sampler.calls_to_cover_tables)
-        count = self._calls(PATTERN_COUNT, wanted)
-        name = "runs after reset" if network.states else "runs"
-        samples = self._counting("input", self._with_example(sampler.samples(count)), count)
-        yield check_calls(name, bundle, self._original, samples, noise, self._variety)
+        count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(subject).calls_to_cover_tables))
+        runs = self._runs(count)
+        if count < _CALLS and not self._budget and not runs.failure and _doubt(runs):
+            runs = self._runs(_CALLS)  # Few may suit a model that takes settings beside its data.
+        yield runs
         if not network.states:
             return
 
@@ -159,6 +158,12 @@ class _Verifier:
             self._progress("verifying against one long run")
             if check := self._long_run(stream):
                 yield check
+
+    def _runs(self, count: int) -> Check:
+        name = "runs after reset" if self._subject.network.states else "runs"
+        drawn = self._with_example(Sampler(self._subject).samples(count))
+        samples = self._counting("input", drawn, count)
+        return check_calls(name, self._bundle, self._original, samples, self._noise, self._variety)
 
     def _long_run(self, stream: list[Sample]) -> Check | None:
         def against(reference: references.Reference) -> Check:
@@ -207,7 +212,8 @@ def _doubt(check: Check) -> str | None:
         if output.name not in proved:
             return (
                 f"{check.name}: on every input, the reference's output {output.name!r} is not "
-                "finite or is lost in its own rounding noise"
+                "finite or is lost in its own rounding noise; if an input is a setting, fix it "
+                "with --const"
             )
     return None
 

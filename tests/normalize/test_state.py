@@ -183,6 +183,7 @@ CHANNELS = "c = Transpose<perm = [1, 2, 0]>(b)"
         ("a = Mul(x, learned)", f"{CHANNELS} y = Conv(c, point)", 2),
         ("a = Relu(x)", "f = Reshape(b, rows) y = Gemm(f, dense)", 0),
         ("a = Relu(x)", "y = Gather(b, minus_one)", None),
+        ("a = Relu(x)", 'y = Einsum<equation = "tbi,ih->bth">(b, dense)', 1),
     ],
 )
 def test_short_steps_equal_one_long_run(before, after, axis, length):
@@ -207,6 +208,7 @@ def test_short_steps_equal_one_long_run(before, after, axis, length):
         ("a = Neg(x)", "y = ReduceMean<axes = [0]>(b)", "y"),
         ("a = Neg(x)", f"{CHANNELS} y = Conv<pads = [1, 1]>(c, wide)", "y"),
         ("a = Neg(x)", "y = Gather(b, i0)", "y"),
+        ("a = Neg(x)", 'y = Einsum<equation = "tbi,ih->bh">(b, dense)', "y"),
         ("a = Neg(x)", "z = Gather(b, minus_one) y = Add(b, z)", "y"),
         ("n = Shape<end = 1>(x) p = Slice(table, i0, n) a = Add(x, p)", "y = Neg(b)", "a"),
     ],

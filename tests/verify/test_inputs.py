@@ -19,7 +19,7 @@ def drawn(model, name, count=64):
     samples = [sample.arrays for sample in Sampler(subject).samples(count)]
     session = Session(model)
     for arrays in samples:
-        session.run(arrays)
+        session.run(subject.resets | arrays)
     return np.stack([arrays[name] for arrays in samples])
 
 

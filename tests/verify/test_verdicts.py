@@ -1,6 +1,5 @@
 """Right bundles of awkward models pass, and the report says what was and wasn't shown."""
 
-
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +8,7 @@ from support.small_models import model_of, node, random_weights
 
 from glowbridge.flags import parse_build_flags, parse_model_flags
 from glowbridge.pipeline import compile_model, verify_again
+from glowbridge.verify import budget
 
 
 @pytest.fixture
@@ -38,12 +38,25 @@ def references(verification):
 def test_lifted_state_is_streamed_against_the_original(verified, unroll):
     verification = verified(small_models.recurrent(), unroll=unroll)
     assert verification.status == "passed"
-    assert references(verification) == {
+    short = {} if unroll else {"short steps": "ONNX Runtime on the original with its state exposed"}
+    assert references(verification) == short | {
         "runs after reset": "ONNX Runtime on the model as given",
         "runs from random states": "ONNX Runtime on the original with its state exposed",
         "a stream of steps": "ONNX Runtime on the original with its state exposed",
+        "steps against one long run": "ONNX Runtime on the model with its length left open",
     }
     assert verification.checks[-1].calls == 256
+
+
+def test_a_length_that_a_layer_fixes_is_noted_plainly(verified):
+    nodes = [
+        node("GRU", ["x", "W", "R"], ["h"], hidden_size=2),
+        node("Reshape", ["h", "shape"], ["y"]),
+    ]
+    weights = random_weights(W=(1, 6, 3), R=(1, 6, 2)) | {"shape": np.array([1, 1, 2])}
+    verification = verified(model_of(nodes, {"x": [1, 1, 3]}, {"y": [1, 1, 2]}, weights))
+    assert verification.status == "passed"
+    assert verification.notes[-1].endswith("it is fixed to the length of one step")
 
 
 def test_an_open_length_allows_one_long_run(verified):
@@ -94,6 +107,14 @@ def test_an_output_that_is_never_finite_is_unverified(verified):
     verification = verified(model_of(nodes, {"x": [4]}, {"y": [4]}))
     assert verification.status == "unverified"
     assert "not finite" in verification.reason
+
+
+def test_more_inputs_are_tried_when_the_first_few_show_nothing(verified, monkeypatch):
+    monkeypatch.setattr(budget, "_BUDGET", 0)
+    nodes = [node("Sub", ["pitch", "lowest"], ["above"]), node("Log", ["above"], ["y"])]
+    model = model_of(nodes, {"pitch": []}, {"y": []}, {"lowest": np.float32(212)})
+    verification = verified(model)
+    assert (verification.status, verification.checks[0].calls) == ("passed", 64)
 
 
 def test_no_usable_input_is_unverified_until_there_is_an_example(verified):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -45,7 +45,7 @@ class Call:
         value = tuple(found.value) if isinstance(found.value, list) else found.value
         if not isinstance(value, type(default)):
             raise Refusal(f"its attribute {name} is of the wrong type")
-        return cast(_T, value)
+        return value
 
     def others(self, *names: str) -> dict[str, Any]:
         """Those of the named attributes that the layer has."""

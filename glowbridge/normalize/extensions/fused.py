@@ -28,8 +28,9 @@ def _activated(call: Call, x: ir.Value, parameters: dict[str, float]) -> ir.Valu
 @defines(MICROSOFT, "FusedConv")
 def _convolution(call: Call) -> list[ir.Value]:
     y = call.op("Conv", call.input(0), call.input(1), call.optional(2), **call.others(*_WINDOW))
-    parameters = zip(("alpha", "beta"), call.attribute("activation_params", ()), strict=False)
-    return [_activated(call, call.plus(y, 3), dict(parameters))]
+    numbers: tuple[float, ...] = call.attribute("activation_params", ())
+    parameters = dict(zip(("alpha", "beta"), numbers, strict=False))
+    return [_activated(call, call.plus(y, 3), parameters)]
 
 
 @defines(MICROSOFT, "FusedGemm")

@@ -75,6 +75,15 @@ def _matmul(node: ir.Node, index: int, axis: int) -> int | None:
     return axis
 
 
+def _einsum(node: ir.Node, index: int, axis: int) -> int | None:
+    """An axis that is spelt out, and that only this operand and the result have."""
+    sources, _, target = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
+    own = sources.split(",")[index]
+    if "." in own + target or sources.count(own[axis]) > 1 or own[axis] not in target:
+        return None
+    return target.index(own[axis])
+
+
 def _gather(node: ir.Node, index: int, axis: int) -> int | None:
     along = _axis_attribute(node, 0)
     if index == 1:
@@ -162,6 +171,7 @@ _RULES: dict[str, _Rule] = {
     ),
     "BatchNormalization": _unless(lambda node, axis: axis == 1 or len(node.outputs) > 1),
     "Concat": lambda node, _index, axis: None if axis == _axis_attribute(node, 0) else axis,
+    "Einsum": _einsum,
     "Expand": _of_data(lambda node, axis: _broadcast(node, 0, axis)),
     "Flatten": _of_data(_reshape),
     "Gather": _gather,
