@@ -113,9 +113,9 @@ def compile(
         verification = made.verification
         if verification.status == "failed":
             raise VerificationError(verification.summary)
-        for notice in (*made.manifest.notices, *verification.notes):
-            _logger.info(notice)
-        for warning in verification.warnings:
+        for note in verification.notes:
+            _logger.info(note)
+        for warning in (*made.manifest.notices, *verification.warnings):
             _logger.warning(warning)
         unexpected = flags.verify and verification.status == "unverified"
         _logger.log(logging.WARNING if unexpected else logging.INFO, verification.summary)

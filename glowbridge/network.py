@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+NO_NEGATIVE_INDICES = "glowbridge.no_negative_indices"  # a key in a node's metadata
 
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
@@ -48,6 +49,11 @@ class Network:
     notices: tuple[str, ...] = ()
     channels_last: frozenset[str] = frozenset()  # the inputs and outputs that `--layout` transposed
     repaired: bool = False  # whether the model as given broke ONNX's rules
+
+
+def lowest_index(gather: ir.Node, rows: int) -> int:
+    """ONNX counts negative indices from the end, where PyTorch's embeddings refuse them."""
+    return 0 if NO_NEGATIVE_INDICES in gather.metadata_props else -rows
 
 
 def describe_layer(node: ir.Node) -> str:

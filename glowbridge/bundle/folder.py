@@ -106,7 +106,7 @@ def _manifest_paths(folder: Path) -> list[Path]:
 def _only_manifest(folder: Path) -> Path:
     paths = _manifest_paths(folder)
     if not paths:
-        raise BundleError(f"{folder} holds no bundle; make one with `glowbridge compile MODEL -o`")
+        raise BundleError(f"{folder} holds no bundle; `glowbridge compile MODEL -o DIR` makes one")
     if len(paths) > 1:
         names = ", ".join(path.stem for path in paths)
         raise BundleError(

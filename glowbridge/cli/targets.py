@@ -29,9 +29,9 @@ def print_targets(as_json: bool) -> None:
 
 def print_library_calls(manifest: Manifest) -> None:
     if manifest.library_calls:
+        allowance = "; the stack bound has an allowance for them" if manifest.memory.stack else ""
         print_line(
-            f"library calls: {', '.join(manifest.library_calls)} "
-            "(not in the code size; the stack bound has an allowance for them)"
+            f"library calls: {', '.join(manifest.library_calls)} (not in the code size{allowance})"
         )
 
 

@@ -16,7 +16,7 @@ from functools import partial
 import onnx_ir as ir
 
 from glowbridge.errors import Blocker, ModelError
-from glowbridge.network import describe_layer
+from glowbridge.network import NO_NEGATIVE_INDICES, describe_layer
 from glowbridge.normalize.builder import (
     DATA_DEPENDENT,
     SHAPE_READERS,
@@ -224,6 +224,9 @@ def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
         ],
         version=scope.opsets.get(original.domain, 0),
         name=f"{scope.prefix}{name}",
+        metadata_props={
+            k: v for k, v in original.metadata_props.items() if k == NO_NEGATIVE_INDICES
+        },
     )
 
 

@@ -26,7 +26,10 @@ def elide(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     if node.op_type == "Cast" and node.attributes.get_int("to") != data.dtype:
         return None
     if node.op_type == "Dropout" and _drops(node):
-        return None
+        raise Refusal(
+            "it drops values at random, as in training",
+            "Export the model in eval mode; F.dropout needs training=self.training",
+        )
     if node.op_type == "Dropout" and len(node.outputs) > 1:
         return [data, builder.op("Expand", constant(True), integers(static_shape(data)))]
     return [data]

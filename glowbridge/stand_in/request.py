@@ -18,7 +18,7 @@ _SYMBOL = re.compile(r"(?P<name>[^,]+),(?P<size>\d+)")
 _SPELLINGS = {
     "--shape": "-model-input=NAME,TYPE,[1,3,224,224]",
     "--dim": "-onnx-define-symbol=NAME,SIZE",
-    " -o": "-emit-bundle=DIR",
+    "with -o": "with -emit-bundle=DIR",
 }
 
 

@@ -61,3 +61,9 @@ def test_an_output_of_the_last_position_is_compared_with_one_long_run(tmp_path, 
     check = verifications[0].checks[-1]
     assert (check.name, check.reference) == ("steps against one long run", "PyTorch")
     assert [output.compared for output in check.outputs] == [1]
+
+
+def test_a_wrapped_module_keeps_its_names_and_refuses_a_negative_token():
+    bundle = glowbridge.compile(torch.nn.DataParallel(Language()), torch.randint(30, (1, 1)))
+    with pytest.raises(glowbridge.InputError, match=r"'tokens' holds -1 .* only 0 to 29"):
+        bundle.run(tokens=np.array([[-1]]))

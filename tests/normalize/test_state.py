@@ -232,3 +232,11 @@ def test_the_first_turn_of_an_unrolled_loop_is_not_taken_for_its_state():
     network = normalize_checked(model)
     assert not network.states
     assert "first turn of a loop" in network.notices[0]
+
+
+@pytest.mark.parametrize("knob", ["", ", float[1] gain"])
+def test_a_result_named_after_its_input_is_not_taken_for_state(knob):
+    scaled = "Mul(audio, gain)" if knob else "Neg(audio)"
+    body = f"scaled = {scaled} y = {LSTM}(scaled, w, r) audio_out = Squeeze(y, i1)"
+    network = normalize_checked(model_of(f"float[3, 1, 4] audio{knob}", "audio_out", body))
+    assert pairs(network) == {"lstm_h": "lstm_h_out", "lstm_c": "lstm_c_out"}

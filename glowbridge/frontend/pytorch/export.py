@@ -16,6 +16,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
 from glowbridge.frontend.pytorch.tensors import Call, name_outputs
+from glowbridge.network import NO_NEGATIVE_INDICES
 
 _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
 _SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
@@ -138,9 +139,16 @@ def _name_interface(graph: ir.Graph, interface: Sequence[str]) -> None:
 
 
 def _strip_metadata(model: ir.Model) -> None:
-    """Stack traces hold paths and addresses."""
+    """Stack traces hold paths and addresses. Only the mark of an embedding is left."""
+    embeddings = [
+        node
+        for node in model.graph
+        if "aten.embedding.default" in node.metadata_props.get("pkg.torch.onnx.fx_node", "")
+    ]
     NameFixPass()(model)
     ClearMetadataAndDocStringPass()(model)
+    for node in embeddings:
+        node.metadata_props[NO_NEGATIVE_INDICES] = "true"
     model.metadata_props.clear()
     for graph in model.graphs():
         results = (output for node in graph for output in node.outputs)

@@ -99,5 +99,4 @@ def _pickled_module(content: object, path: Path) -> torch.nn.Module:
     if len(set(modules.values())) > 1:
         raise ambiguous(path, list(modules))
     [module, *_] = modules.values()
-    unwrapped = module.module if isinstance(module, torch.nn.DataParallel) else module
-    return unwrapped.float()
+    return module.float()

@@ -15,20 +15,35 @@ from glowbridge.frontend.wording import blame
 from glowbridge.network import Array
 from glowbridge.options import ModelOptions
 
+_EXPORT_REMEDY = (
+    "forward has to take one path for all inputs of this shape: use torch.where in place of an "
+    "`if` on a tensor's value, and padded sequences in place of packed ones"
+)
+
 
 def from_module(module: torch.nn.Module, examples: object, options: ModelOptions) -> Source:
+    module = _unwrapped(module)
     name = class_name(module)
     _refuse_lazy_layers(module)
     with blame(f"can't tell what {name} takes"):
         call = Call(module, examples, options)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
 
-    with blame(f"{name} fails on its example inputs"), borrowed(module) as (lent, changed):
+    types_hint = (
+        "--shape makes floats unless told, as in NAME=1x16:int64" if examples is None else ""
+    )
+    with (
+        blame(f"{name} fails on its example inputs", types_hint),
+        borrowed(module) as (lent, changed),
+    ):
         clones = {key: tensor.clone() for key, tensor in call.inputs.items()}
         with StateNames(clones) as states:
             result = call.apply(lent, list(clones.values()))
         output_names = states.rename(name_outputs(result, call.inputs))
-    with blame(f"PyTorch can't export {name} to ONNX"), borrowed(module) as (lent, _):
+    with (
+        blame(f"PyTorch can't export {name} to ONNX", _EXPORT_REMEDY),
+        borrowed(module) as (lent, _),
+    ):
         proto, notices = export(lent, call, output_names)
     notices += [
         f"forward changes {path!r}, which the bundle doesn't keep unless it is a recurrent "
@@ -52,6 +67,14 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
 
     given = {} if examples is None else arrays
     return Source(proto, name, "pytorch", given, run_original, tuple(notices))
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Wrappers for training hide the names of `forward`'s parameters."""
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(module.module)
+    compiled = dict(module.named_children()).get("_orig_mod")  # by torch.compile
+    return module if compiled is None else _unwrapped(compiled)
 
 
 def _refuse_lazy_layers(module: torch.nn.Module) -> None:

@@ -93,7 +93,9 @@ def _signature(module: torch.nn.Module) -> inspect.Signature:
 def _bind(
     signature: inspect.Signature, examples: object, options: ModelOptions
 ) -> inspect.BoundArguments:
+    given = "the example inputs"
     if examples is None:
+        given = f"the inputs that --shape names ({', '.join(options.shapes)})"
         examples = _from_flags(signature, options)
     try:
         if isinstance(examples, Mapping):
@@ -102,7 +104,7 @@ def _bind(
         return signature.bind(*(examples if is_several else [examples]))  # type: ignore[misc]
     except TypeError as error:
         names = ", ".join(signature.parameters)
-        raise UsageError(f"the example inputs don't fit forward({names}): {error}") from error
+        raise UsageError(f"{given} don't fit forward({names}): {error}") from error
 
 
 def _from_flags(signature: inspect.Signature, options: ModelOptions) -> dict[str, object]:
@@ -116,7 +118,8 @@ def _from_flags(signature: inspect.Signature, options: ModelOptions) -> dict[str
         first = next(iter(parameters), "x")
         raise UsageError(
             "a PyTorch module needs example inputs, or a shape for each tensor that "
-            f"forward({', '.join(parameters)}) takes, as in --shape {first}=1x3x224x224"
+            f"forward({', '.join(parameters)}) takes, as in --shape {first}=1x3x224x224, "
+            f"or {first}=1x16:int64 for tokens"
         )
     try:
         arrays = {name: np.asarray(content) for name, content in options.constants.items()}

@@ -49,7 +49,10 @@ def lift_states(draft: Draft) -> None:
             _lift(draft, node, undeclared, names)
             continue
         elif has_own_state:
-            obstacle = "the model passes state of its own, so no more is added"
+            obstacle = (
+                "the model passes state of its own, so no more is added. To carry this layer's "
+                "too, export it as an input and an output"
+            )
         elif continued and _weights(node) in continued:
             obstacle = "it is the first turn of a loop, whose state only the model can pass on"
         elif not all(is_constant):

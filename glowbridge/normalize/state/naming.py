@@ -28,5 +28,9 @@ def names_match(input_name: str, output_name: str) -> bool:
     return is_state or _INPUT.isdisjoint(before)
 
 
+def sounds_like_state(name: str) -> bool:
+    return not (_STATE | _EARLIER).isdisjoint(_words(name))
+
+
 def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]

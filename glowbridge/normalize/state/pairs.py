@@ -12,12 +12,14 @@ import onnx_ir as ir
 from glowbridge.errors import UsageError
 from glowbridge.network import State, static_shape
 from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.state.naming import names_match
+from glowbridge.normalize.state.naming import names_match, sounds_like_state
 from glowbridge.normalize.state.successors import find_successors
 from glowbridge.normalize.values import dtype_of, name_of
+from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.wording import spell_dims
 
 _MAX_SUGGESTIONS = 4
+_FILTERS = {"Conv", "ConvTranspose", *RECURRENT_OPERATORS}
 
 
 def pair_states(draft: Draft) -> None:
@@ -32,10 +34,11 @@ def pair_states(draft: Draft) -> None:
             # Several successors are copies of one another, so any of them would do.
             pairs[name] = max(free, key=lambda output: names_match(name, output))
 
+    data = _data_inputs(graph)
     named = {
         name: [out for out in outputs if out not in pairs.values() and names_match(name, out)]
         for name, outputs in alike.items()
-        if name not in pairs
+        if name not in pairs and (name not in data or sounds_like_state(name))
     }
     claimed = [output for outputs in named.values() for output in outputs]
     for name, outputs in named.items():
@@ -48,6 +51,26 @@ def pair_states(draft: Draft) -> None:
             draft.states.append(State(name, pairs[name], reset))
             if pairs[name] in successors.get(name, ()):
                 draft.proven_states.add(name)
+
+
+def _data_inputs(graph: ir.Graph) -> set[str]:
+    """Inputs that the graph filters, for which `audio_out` is a result and not the next `audio`.
+
+    They are the sequence of a recurrent layer that has no state yet, or all that a convolutional
+    or recurrent model takes.
+    """
+    if len(graph.inputs) == 1:
+        filters = any(node.op_type in _FILTERS for node in graph)
+        return {name_of(graph.inputs[0])} if filters else set()
+    sequences: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        if not sequences.isdisjoint(node.outputs):
+            sequences.update(node.inputs)
+        if node.op_type in RECURRENT_OPERATORS:
+            layer = Recurrence.of(node)
+            if layer.initial_h is None or layer.initial_h.const_value is not None:
+                sequences.add(layer.x)
+    return {name_of(value) for value in graph.inputs if value in sequences}
 
 
 def report_uncarried(draft: Draft) -> None:

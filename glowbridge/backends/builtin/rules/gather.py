@@ -11,7 +11,7 @@ from glowbridge.backends.builtin.expressions import ADD, Expr, Load, load
 from glowbridge.backends.builtin.primitives import CheckRange
 from glowbridge.backends.builtin.rules.layer import Layer, misfit, rule
 from glowbridge.backends.builtin.views import INT32, View
-from glowbridge.network import Array
+from glowbridge.network import Array, lowest_index
 
 # Up to this many evenly spaced runs of indices are copied as slices, without a table.
 _MAX_RUNS = 4
@@ -26,9 +26,9 @@ def checked(build: Builder, values: View, low: int, high: int) -> Expr:
     return f.cast(load(values), INT32)
 
 
-def position(build: Builder, indices: View, length: int) -> Expr:
+def position(build: Builder, indices: View, length: int, lowest: int | None = None) -> Expr:
     """Checked indices into an axis, of which the negative ones count from its end."""
-    index = checked(build, indices, -length, length - 1)
+    index = checked(build, indices, -length if lowest is None else lowest, length - 1)
     return f.WHERE(f.LESS(index, 0), index + length, index)
 
 
@@ -53,9 +53,10 @@ def pick(x: View, positions: Mapping[int, Expr]) -> Expr:
 @rule("Gather")
 def _gather(layer: Layer) -> View:
     build, x, indices, axis = layer.build, layer.input(0), layer.input(1), layer.axis(0)
-    index = position(build, indices.extend(indices.rank + x.rank - axis - 1), x.shape[axis])
+    lined_up, rows = indices.extend(indices.rank + x.rank - axis - 1), x.shape[axis]
+    index = position(build, lined_up, rows, lowest_index(layer.node, rows))
     if indices.is_constant:
-        known = indices.array().reshape(-1) % x.shape[axis]
+        known = indices.array().reshape(-1) % rows
         return build.reshape(take(build, x, known, axis), layer.shape)
     if x.is_constant:
         build.tables.setdefault(x.shape, x)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from glowbridge.backends.glow.tensor import INT, Tensor, computed_type
 from glowbridge.bundle.compiled import IndexCheck
-from glowbridge.network import Array, constant_of, static_shape
+from glowbridge.network import Array, constant_of, lowest_index, static_shape
 from glowbridge.normalize.builder import Builder
 from glowbridge.normalize.schemas import Refusal
 from glowbridge.normalize.values import constant, dtype_of, name_of, operand, required
@@ -82,8 +82,9 @@ class Layer:
             if known.min() < -length or known.max() >= length:
                 raise Refusal(f"an index lies outside its {length} rows", "Correct the model")
             return indices.lift(np.mod(known, length))
-        failed = (indices < -length) | (indices > length - 1)
-        check = IndexCheck(name_of(self.node), -length, length - 1, _input_behind(indices))
+        lowest = lowest_index(self.node, length)
+        failed = (indices < lowest) | (indices > length - 1)
+        check = IndexCheck(name_of(self.node), lowest, length - 1, _input_behind(indices))
         self.guards.append(Guard(check, failed))
         return (indices + (indices < 0).cast(INT) * length) * (~failed).cast(INT)
 
