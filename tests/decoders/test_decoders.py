@@ -36,7 +36,7 @@ TEXT = np.random.default_rng(0).integers(1, WORDS, CAPACITY).tolist()
 
 def tiny(kind, **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **COMMON, **settings)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
@@ -138,12 +138,12 @@ def test_the_folders_tokenizer_generates_what_transformers_does(bundle, model):
             bundle.generate(prompt, count)
 
 
-def test_verification_compares_with_the_original_and_not_only_its_step(model, monkeypatch):
+def test_verification_compares_with_the_original_and_not_only_its_step(monkeypatch):
     """A wrong attention function gives a step that agrees with its own export."""
     attend = step._attend
     monkeypatch.setattr(step, "_attend", lambda *given, **_: attend(*given, scaling=1.0))
     with pytest.raises(glowbridge.VerificationError, match="one long run, against transformers"):
-        glowbridge.compile(model, capacity=4)
+        glowbridge.compile(tiny("gpt2", num_hidden_layers=1), capacity=4)
 
 
 def test_glow_is_refused_with_the_reason(bundle):
