@@ -1,7 +1,9 @@
-"""Phrases that messages share."""
+"""Words: the phrases that messages share, and those in a tensor's name."""
 
+import re
 from collections.abc import Iterable
 
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 SCALAR = "scalar"  # the shape of no axes, in flags and messages
 
 
@@ -17,3 +19,8 @@ def spell_dims(dims: Iterable[int | str]) -> str:
     if any(len(word) > 1 and not word.lstrip("-").isdigit() for word in words):
         return f"[{', '.join(words)}]"  # Names would run together with the x between them.
     return "x".join(words) or SCALAR
+
+
+def name_words(name: str) -> list[str]:
+    """In lower case, whether the name is in snake case or camel case."""
+    return [word.lower() for word in _WORD.findall(name)]

@@ -81,7 +81,8 @@ def _check_replacement(name: str, files: Mapping[str, bytes], folder: Path) -> l
     others = {manifest.name: manifest.checksums for manifest in _readable_manifests(folder)}
     earlier = others.pop(name, {})
     _refuse_to_break(others, files, folder)
-    for path in (folder / file for file in files):
+    # What another bundle lists has just been found equal to what replaces it.
+    for path in (folder / file for file in sorted(set(files).difference(*others.values()))):
         if path.exists() and not _is_generated(path, name, earlier):
             raise BundleError(
                 f"{path} was not written by glowbridge and would be overwritten; "

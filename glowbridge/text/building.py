@@ -9,7 +9,7 @@ from glowbridge.errors import BlockedError, Blocker, ModelError, UsageError
 from glowbridge.network import Network
 from glowbridge.options import TextOptions
 from glowbridge.text.joining import join, read_encoder
-from glowbridge.text.roles import Roles, find_roles
+from glowbridge.text.roles import FILLINGS, Roles, find_roles
 from glowbridge.text.sources import render_loader, render_tokenizer
 from glowbridge.text.tokenizer import read_vocabulary, translate
 from glowbridge.text.tokenizer.framing import Frame, frame_of, framed
@@ -69,7 +69,7 @@ class TextBuilder:
             roles=roles,
             frame=frame,
             spaced=spaced,
-            pad=padding.get("pad_id", vocabulary.find(*_PADS) or 0),
+            pad=self._pad(),
             pads_left=padding.get("direction") == "left",
             encoder=encoder.manifest if encoder else None,
             joined=joined,
@@ -125,7 +125,14 @@ class TextBuilder:
         if text.stop_token is not None:
             token = self._vocabulary.library.id_to_token(text.stop_token)
             yield f"generation stops at the token {token!r}; --end-token names another."
+        for tensor, kind in roles.companions:
+            yield f"going by its name, the input {tensor.name!r} gets {FILLINGS[kind]}."
         if text.length is not None:
             yield f"each text is padded or cut to {text.length} tokens."
-            if not any(kind in ("mask", "length") for _, kind in roles.companions):
-                yield "the model takes no mask or length, so its padding may affect its outputs."
+            if not any(kind in ("mask", "padding", "length") for _, kind in roles.companions):
+                pad = self._vocabulary.library.id_to_token(self._pad())
+                yield f"the model takes no mask or length, so padding with {pad!r} may affect it."
+
+    def _pad(self) -> int:
+        padding = self._vocabulary.library.padding or {}
+        return int(padding.get("pad_id", self._vocabulary.find(*_PADS) or 0))

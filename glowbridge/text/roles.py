@@ -13,13 +13,22 @@ from glowbridge.errors import BlockedError, Blocker
 from glowbridge.network import Network
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tracing import embedding_rows, is_softmax
+from glowbridge.wording import name_words
 
-# Inputs that go with the tokens, by what their names hold.
+# Inputs that go with the tokens, by the words in their names. The first that fits decides.
 _COMPANIONS = {
-    "mask": re.compile("mask", re.IGNORECASE),
-    "segment": re.compile("type|segment", re.IGNORECASE),
-    "position": re.compile("position|pos_?ids|^pos$", re.IGNORECASE),
-    "length": re.compile("length|(^|_)lens?$", re.IGNORECASE),
+    "padding": re.compile(r"\bkey padding mask\b"),  # PyTorch's, which is true where others are not
+    "mask": re.compile(r"masks?\b"),
+    "segment": re.compile(r"\b(type|segment)s?\b"),
+    "position": re.compile(r"\bpositions?\b|\bpos ?ids\b|^pos$"),
+    "length": re.compile(r"\b(seq)?(length|len)s?\b"),
+}
+FILLINGS = {
+    "padding": "true at padding",
+    "mask": "1 at the text's tokens and 0 at padding",
+    "segment": "zeros",
+    "position": "each token's position",
+    "length": "the number of tokens",
 }
 _EMBEDDING_PADDING = 128
 
@@ -83,7 +92,8 @@ def _one_at_a_time(tokens: Tensor, positions: tuple[int, ...], cause: str) -> Bl
 
 
 def _kind(tensor: Tensor) -> str | None:
-    return next((kind for kind, name in _COMPANIONS.items() if name.search(tensor.name)), None)
+    words = " ".join(name_words(tensor.name))
+    return next((kind for kind, pattern in _COMPANIONS.items() if pattern.search(words)), None)
 
 
 def _token_input(inputs: list[Tensor], network: Network, size: int) -> tuple[Tensor, bool]:
@@ -110,6 +120,14 @@ def _companion(tensor: Tensor, tokens: Tensor, length: int) -> tuple[Tensor, str
             f"it is no mask, type, position or length of the tokens in {tokens.name!r}",
             f"Fix it with --const {tensor.name}=VALUE, carry it with --state "
             f"{tensor.name}=OUTPUT, or fill it with --encoder DIR",
+        )
+    # Keras's padding masks mark the tokens, and PyTorch adds its float ones to the scores.
+    unclear = kind == "mask" and "pad" in tensor.name.lower()
+    if unclear or (kind == "padding" and tensor.dtype != "bool"):
+        raise _blocked(
+            f"input {tensor.name!r}",
+            "its name and type don't say whether it marks the tokens or the padding",
+            "Call it attention_mask if it is 1 at tokens, or make it a bool key_padding_mask",
         )
     return tensor, kind
 

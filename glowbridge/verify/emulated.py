@@ -66,6 +66,7 @@ class EmulatedBudget:
             return verification
         instructions = None
         if self._call <= _LONGEST_COUNTED_CALL:
+            runner.reset()  # A full cache would end the run at once.
             instructions = runner.count_instructions({})
         used, bound, warnings = runner.stack_used, manifest.memory.stack, verification.warnings
         if used is not None and bound is not None and used > bound:

@@ -145,7 +145,7 @@ def test_bench_times_both_and_divides(built):
     ("arguments", "status", "cause"),
     [
         ("compile missing.onnx -o new", 1, "missing.onnx"),
-        ("compile in.npz -o new", 1, "not ONNX"),
+        ("compile in.npz -o new", 1, "in.npz is a zip archive"),
         ("compile dense.onnx -o in.npz/new", 1, "not a folder"),
         ("compile dense.onnx -o new --shape x=1y4", 2, "--shape"),
         ("compile dense.onnx -o new --shape x=1x4", 2, "names 'x'"),

@@ -14,6 +14,7 @@ import glowbridge
 from glowbridge import pipeline
 from glowbridge.backends import glow
 from glowbridge.errors import BlockedError, InputError, ModelError, UsageError
+from glowbridge.flags import parse_build_flags
 from glowbridge.frontend import load_model
 from glowbridge.frontend.decoder import step
 from glowbridge.options import ModelOptions
@@ -210,3 +211,10 @@ def test_narrow_weights_are_widened(model):
     bundle = glowbridge.compile(narrow)
     assert narrow.dtype == torch.bfloat16
     assert_follows(bundle, narrow.float(), TEXT)
+
+
+@pytest.mark.slow
+def test_instructions_are_counted_with_room_in_the_cache(tmp_path):
+    options, flags = ModelOptions(capacity=4), parse_build_flags(name=None, target="cortex-m4")
+    made = pipeline.compile_model(tiny("gpt2"), None, tmp_path, options, flags)
+    assert made.verification.emulated.instructions > WORDS * COMMON["hidden_size"]

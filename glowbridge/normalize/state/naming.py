@@ -1,8 +1,7 @@
 """The ways in which people name an input and the output that holds its next value."""
 
-import re
+from glowbridge.wording import name_words
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 _EARLIER = frozenset({"past", "prev", "previous", "old", "init", "initial"})
 _LATER = frozenset({"out", "output", "present", "new", "next", "updated", "final"})
 _INPUT = frozenset({"in", "input"})
@@ -15,8 +14,8 @@ _STATE = frozenset(
 
 def names_match(input_name: str, output_name: str) -> bool:
     """Whether the output is named as the input's next value: `x_out`, `present`, `stateN`, `hn`."""
-    before = _words(input_name.replace("past_key_values", "past"))
-    after = _words(output_name.replace("present_key_values", "present"))
+    before = name_words(input_name.replace("past_key_values", "past"))
+    after = name_words(output_name.replace("present_key_values", "present"))
     stem = [word for word in before if word not in _EARLIER | _INPUT]
     is_state = not _STATE.isdisjoint(stem)
     if is_state and output_name.lower() == f"{input_name.lower().removesuffix('0')}n":
@@ -29,8 +28,4 @@ def names_match(input_name: str, output_name: str) -> bool:
 
 
 def sounds_like_state(name: str) -> bool:
-    return not (_STATE | _EARLIER).isdisjoint(_words(name))
-
-
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
+    return not (_STATE | _EARLIER).isdisjoint(name_words(name))

@@ -43,7 +43,8 @@ class TextRunner:
             raise BundleError(
                 f"{self._manifest.name} can't generate: that needs state that carries from token "
                 f"to token, and an output with a score for each of the {self._text.vocabulary} "
-                "tokens; compile it without --no-state, or pair its state with --state IN=OUT"
+                "tokens. An encoder takes its text through run_text. For a language model, leave "
+                "out --no-state, or pair its state with --state IN=OUT"
             )
         decoding = parse_decoding(self._text.stop_token, **how)
         self._check(self._loader.generate(as_utf8(prompt), decoding, write), prompt)

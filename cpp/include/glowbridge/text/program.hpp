@@ -33,7 +33,8 @@ inline bool read_flags(int count, char **arguments, glowbridge_decoding &decodin
   bool has_temperature = false;
   for (int index = 1; index < count; index += 2) {
     if (index + 1 == count || !read_flag(arguments[index], arguments[index + 1], decoding)) {
-      std::cerr << "usage: " << arguments[0] << " [--max-tokens N] [--temperature T] [--top-k K] "
+      std::cerr << "error: can't read " << arguments[index] << " and its value\n"
+                << "usage: " << arguments[0] << " [--max-tokens N] [--temperature T] [--top-k K] "
                 << "[--top-p P] [--seed N] [--beams N] [--length-penalty X] < PROMPTS\n";
       return false;
     }
