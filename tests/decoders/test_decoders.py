@@ -139,6 +139,7 @@ def test_the_folders_tokenizer_generates_what_transformers_does(bundle, model):
             bundle.generate(prompt, count)
 
 
+@pytest.mark.slow
 def test_verification_compares_with_the_original_and_not_only_its_step(monkeypatch):
     """A wrong attention function gives a step that agrees with its own export."""
     attend = step._attend
