@@ -8,10 +8,7 @@ from typing import Any
 from glowbridge.backends import glow
 from glowbridge.bundle.folder import read_manifest, write_files
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import (
-    ModelError,
-    UsageError,
-)
+from glowbridge.errors import ModelError, UsageError
 from glowbridge.flags import BuildFlags
 from glowbridge.limits import check_limits
 from glowbridge.loader import as_shipped

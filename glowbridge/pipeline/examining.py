@@ -12,11 +12,7 @@ from glowbridge.backends import glow
 from glowbridge.bench import Benchmark, bench_bundle
 from glowbridge.bundle.folder import check_files, folder_of, read_manifest, write_files
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import (
-    GlowbridgeError,
-    UsageError,
-    VerificationError,
-)
+from glowbridge.errors import GlowbridgeError, UsageError, VerificationError
 from glowbridge.frontend import is_model_folder
 from glowbridge.inspection import Inspection, all_blockers, describe
 from glowbridge.network import Array

@@ -8,9 +8,7 @@ from glowbridge.backends import glow
 from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.rules import RULES as BUILTIN_RULES
 from glowbridge.backends.glow.rules import RULES as GLOW_RULES
-from glowbridge.errors import (
-    BlockedError,
-)
+from glowbridge.errors import BlockedError
 from glowbridge.flags import resolve_state_names
 from glowbridge.frontend import Source, load_model
 from glowbridge.inspection import BackEnd, all_blockers
