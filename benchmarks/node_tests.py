@@ -8,6 +8,7 @@ exit status. Cases are compared with their own expected outputs, with verificati
 
 import argparse
 import json
+import logging
 import re
 import sys
 import warnings
@@ -22,6 +23,8 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 import glowbridge
+
+logging.getLogger("glowbridge").setLevel(logging.ERROR)  # most cases draw a notice
 
 # Operands that decide a shape are inputs in the tests, and constants in real models.
 SHAPE_OPERANDS = {
