@@ -20,11 +20,7 @@ from glowbridge.normalize import survey_network
 from glowbridge.options import GlowOptions, ModelOptions
 from glowbridge.origin import Origin, reference_file
 from glowbridge.pipeline.building import build_files, flags_like, making_of
-from glowbridge.pipeline.reading import (
-    choose_back_end,
-    read_subject,
-    survey_model,
-)
+from glowbridge.pipeline.reading import choose_back_end, read_subject, survey_model
 from glowbridge.progress import Progress, silent
 from glowbridge.targets import TARGETS
 from glowbridge.verify import Subject, Verification, verify_bundle, with_tokenizer_checked
@@ -67,7 +63,7 @@ def verify_again(
         folder, subject, inputs, pybind=pybind, making=making, progress=progress
     )
     verification = with_tokenizer_checked(verification, folder)
-    if model is None and Origin.of(read_manifest(folder)).kind != "onnx":
+    if model is None and Origin.of(manifest).kind != "onnx":
         return verification.noting(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "
             "TensorFlow graph, so the export itself is not checked here"
