@@ -98,13 +98,30 @@ HALVES = f"h = Slice(s, i0, i1, i0) c = Slice(s, i1, i2, i0) y, p, q = {LSTM}(x,
         ("k = Slice(s, i1, end, i0) o = Concat<axis = 0>(k, learned) y = Neg(x)", False),
         ("n = ReduceMax<axes = [0], keepdims = 0>(x) o = ScatterND(s, place, n) y = Neg(x)", True),
         ("o = Tanh(s) y = Neg(x)", False),
-        ("o = Identity(s) y = Neg(x)", False),
     ],
 )
 def test_the_graph_pairs_only_a_whole_state(body, is_paired):
     network = normalize_checked(model_of("float[3, 1, 4] x, float[2, 1, 4] s", "y o", body))
     assert pairs(network) == ({"s": "o"} if is_paired else {})
     assert any("--state s=o" in notice for notice in network.notices) != is_paired
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "kept_out = Identity(kept)",
+        "wide_kept = Cast<to = 11>(kept) kept_out = Cast<to = 1>(wide_kept)",
+        "row = Unsqueeze(kept, i0) kept_out = Squeeze(row, i0)",
+    ],
+)
+def test_an_input_that_is_merely_returned_is_not_state(body):
+    model = model_of("float[3, 4] x, float[4] kept", "y kept_out", f"y = Mul(x, kept) {body}")
+    network = normalize_checked(model)
+    assert not network.states and not network.notices
+
+
+def test_the_only_input_of_a_dense_model_is_not_state():
+    assert not normalize_checked(model_of("float[4] x", "x_out", "x_out = MatMul(x, dense)")).states
 
 
 def test_the_only_input_and_output_are_not_offered_as_state():
@@ -143,6 +160,7 @@ def test_names_that_pair(names):
         "h c_out",
         "past_0 present_1",
         "x y",
+        "attention_mask attention_mask_out",
     ],
 )
 def test_names_that_do_not(names):

@@ -24,7 +24,8 @@ def names_match(input_name: str, output_name: str) -> bool:
         return False
     if all(map(str.isdigit, stem)):
         return "past" in before and "present" in after
-    return is_state or _INPUT.isdisjoint(before)
+    # Models return a mask for the next model to use, and not for their own next call.
+    return is_state or (_INPUT.isdisjoint(before) and "mask" not in before)
 
 
 def sounds_like_state(name: str) -> bool:

@@ -12,14 +12,15 @@ import onnx_ir as ir
 from glowbridge.errors import UsageError
 from glowbridge.network import State, static_shape
 from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.evaluate import RESHAPES
 from glowbridge.normalize.state.naming import names_match, sounds_like_state
 from glowbridge.normalize.state.successors import find_successors
-from glowbridge.normalize.values import dtype_of, name_of
+from glowbridge.normalize.values import dtype_of, name_of, required
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.wording import spell_dims
 
 _MAX_SUGGESTIONS = 4
-_FILTERS = {"Conv", "ConvTranspose", *RECURRENT_OPERATORS}
+_FILTERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", *RECURRENT_OPERATORS}
 
 
 def pair_states(draft: Draft) -> None:
@@ -56,8 +57,8 @@ def pair_states(draft: Draft) -> None:
 def _data_inputs(graph: ir.Graph) -> set[str]:
     """Inputs that the graph filters, for which `audio_out` is a result and not the next `audio`.
 
-    They are the sequence of a recurrent layer that has no state yet, or all that a convolutional
-    or recurrent model takes.
+    They are the sequence of a recurrent layer that has no state yet, or the only input of a model
+    that has layers with weights.
     """
     if len(graph.inputs) == 1:
         filters = any(node.op_type in _FILTERS for node in graph)
@@ -94,12 +95,24 @@ def _kind(value: ir.Value) -> str:
 
 
 def _alike_outputs(graph: ir.Graph) -> dict[str, list[str]]:
-    """For each input, the outputs of its shape and type."""
-    by_kind: dict[str, list[str]] = {}
+    """For each input, the outputs of its shape and type that aren't just that input again."""
+    by_kind: dict[str, list[ir.Value]] = {}
     for output in graph.outputs:
-        if not output.is_graph_input():
-            by_kind.setdefault(_kind(output), []).append(name_of(output))
-    return {name_of(value): by_kind.get(_kind(value), []) for value in graph.inputs}
+        by_kind.setdefault(_kind(output), []).append(output)
+    return {
+        name_of(value): [
+            name_of(output)
+            for output in by_kind.get(_kind(value), [])
+            if not output.is_graph_input() and _copied_from(output) is not value
+        ]
+        for value in graph.inputs
+    }
+
+
+def _copied_from(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) is not None and node.op_type in {*RESHAPES, "Cast"}:
+        value = required(node.inputs[0])
+    return value
 
 
 def _check_flags(graph: ir.Graph, pairs: Mapping[str, str]) -> None:
