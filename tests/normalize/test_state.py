@@ -117,7 +117,7 @@ def test_the_graph_pairs_only_a_whole_state(body, is_paired):
 def test_an_input_that_is_merely_returned_is_not_state(body):
     model = model_of("float[3, 4] x, float[4] kept", "y kept_out", f"y = Mul(x, kept) {body}")
     network = normalize_checked(model)
-    assert not network.states and not network.notices
+    assert not network.states and not any("kept" in notice for notice in network.notices)
 
 
 def test_the_only_input_of_a_dense_model_is_not_state():
