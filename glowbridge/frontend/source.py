@@ -29,6 +29,7 @@ class Source:
     kind: Literal["onnx", "pytorch", "tensorflow"]
     examples: Mapping[str, Array] = field(default_factory=dict)
     # Runs a model that wasn't given as ONNX in its own framework, on tensors named as in `proto`.
+    # A PyTorch module gets its own default, or else None, for an input that is missing.
     run_original: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
     notices: tuple[str, ...] = ()
     # Inputs that a cut removed. Flags may name them, to give the shapes at the cut.
@@ -36,6 +37,8 @@ class Source:
     # Where `proto` is one step of a decoder, runs the original on a whole sequence.
     run_sequence: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
     text: TextOptions | None = None  # the tokenizer that came with the model
+    # The special tokens that a module's configuration names, under Hugging Face's keys.
+    config: Mapping[str, object] = field(default_factory=dict)
     inner_tensors: InnerTensors | None = None
     description: str = "the model as given"  # what reports call `proto`
 

@@ -16,6 +16,7 @@ from glowbridge.frontend.pytorch.quantized import (
 )
 from glowbridge.frontend.pytorch.state_names import StateNames
 from glowbridge.frontend.pytorch.tensors import Call, name_outputs
+from glowbridge.frontend.pytorch.token_config import token_config
 from glowbridge.frontend.pytorch.tracing import TraceGuard
 from glowbridge.frontend.source import Source
 from glowbridge.frontend.wording import blame
@@ -71,8 +72,11 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
 
     def run_original(inputs: Mapping[str, Array]) -> dict[str, Array]:
         with blame(f"{name} fails on its inputs"), borrowed(module) as (lent, _):
-            tensors = []
+            tensors: list[torch.Tensor | None] = []
             for key, example in call.inputs.items():
+                if key not in inputs and key not in options.constants:
+                    tensors.append(None)  # This shows what the module does without the argument.
+                    continue
                 content = (
                     inputs[key]
                     if key in inputs
@@ -84,7 +88,8 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
             return dict(zip(output_names, results, strict=True))
 
     given = {} if examples is None else arrays
-    return Source(proto, name, "pytorch", given, run_original, tuple(notices))
+    config = token_config(module)
+    return Source(proto, name, "pytorch", given, run_original, tuple(notices), config=config)
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:

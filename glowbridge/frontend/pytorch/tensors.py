@@ -11,7 +11,7 @@ import torch
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.options import ModelOptions
 
-_Visitor = Callable[[str, torch.Tensor], torch.Tensor]
+_Visitor = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 
 class Call:
@@ -32,20 +32,24 @@ class Call:
         if not self.inputs:
             raise UsageError("the example inputs hold no tensor or array")
 
-    def apply(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> object:
-        """Call the module with these tensors, in the order of `inputs`."""
+    def apply(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor | None]) -> object:
+        """Call the module with these tensors, in the order of `inputs`. None takes the default."""
         arguments = self.arguments(tensors)
         return module(*arguments.args, **arguments.kwargs)
 
-    def arguments(self, tensors: Iterable[torch.Tensor]) -> inspect.BoundArguments:
+    def arguments(self, tensors: Iterable[torch.Tensor | None]) -> inspect.BoundArguments:
         remaining = iter(tensors)
         return self._substitute(lambda _name, _example: next(remaining))
 
     def _substitute(self, visit: _Visitor) -> inspect.BoundArguments:
         result = self._arguments.signature.bind_partial()
         for name, item in self._arguments.arguments.items():
-            is_keywords = result.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
-            result.arguments[name] = _map_tensors(item, "" if is_keywords else name, visit)
+            parameter = result.signature.parameters[name]
+            is_keywords = parameter.kind is parameter.VAR_KEYWORD
+            value = _map_tensors(item, "" if is_keywords else name, visit)
+            if value is None and item is not None and parameter.default is not parameter.empty:
+                value = parameter.default
+            result.arguments[name] = value
         return result
 
 
