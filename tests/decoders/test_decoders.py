@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -17,6 +18,7 @@ from glowbridge.errors import BlockedError, InputError, ModelError, UsageError
 from glowbridge.flags import parse_build_flags
 from glowbridge.frontend import load_model
 from glowbridge.frontend.decoder import step
+from glowbridge.frontend.decoder.folder import _load
 from glowbridge.options import ModelOptions
 
 CAPACITY, POSITIONS, WORDS = 21, 32, 101
@@ -168,7 +170,9 @@ def test_the_capacity_is_checked(model, bundle):
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "no code from"),
         ({"architectures": ["GPT2ForSequenceClassification"]}, "no causal language model"),
         ({"quantization_config": {}}, "quantized"),
-        ({"n_layer": 3}, r"lack 'transformer\.h\.2"),
+        ({"n_layer": 3}, r"missing from the weights: 'transformer\.h\.2"),
+        ({"n_layer": 1}, r"not in the model that it describes: 'transformer\.h\.1"),
+        ({"n_positions": 16}, r"wpe\.weight' \(32x40 in the weights, 16x40 in the model"),
     ],
 )
 def test_folders_that_are_refused(folder, tmp_path, change, message):
@@ -179,6 +183,39 @@ def test_folders_that_are_refused(folder, tmp_path, change, message):
     with pytest.raises(ModelError, match=message):
         load_model(changed, None, ModelOptions())
     assert not (tmp_path / "ran").exists()
+
+
+def with_extra_weights(model, extra, folder):
+    model.save_pretrained(folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors") | extra
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "leftovers"),
+    [
+        ("gpt2", {}, ["transformer.h.0.attn.bias", "transformer.h.1.attn.masked_bias"]),
+        ("gpt2", {}, ["v_head.summary.weight"]),
+        ("llama", GROUPED, ["model.layers.0.self_attn.rotary_emb.inv_freq"]),
+        (
+            "gpt_neo",
+            {"attention_types": [[["global"], 2]]},
+            ["transformer.h.0.attn.attention.bias"],
+        ),
+    ],
+)
+def test_leftovers_that_no_logit_depends_on_are_passed_over(kind, settings, leftovers, tmp_path):
+    model, extra = tiny(kind, **settings), {key: torch.ones(5) for key in leftovers}
+    loaded, _ = _load(with_extra_weights(model, extra, tmp_path))
+    tokens = torch.tensor([TEXT])
+    torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("key", ["model.layers.0.self_attn.q_proj.bias", "lm_head.bias"])
+def test_a_bias_that_the_config_leaves_out_is_refused(key, tmp_path):
+    with pytest.raises(ModelError, match=f"don't match its config.json:\n.*{key}"):
+        _load(with_extra_weights(tiny("llama", **GROUPED), {key: torch.ones(40)}, tmp_path))
 
 
 @pytest.mark.slow

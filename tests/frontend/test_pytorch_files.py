@@ -93,8 +93,7 @@ def prefixed(prefix, module):
 
 
 def filled(path):
-    module = Twin(seed=9)
-    return module, load_weights(module, find_weights(load_weights_only(path)), path)
+    return load_weights(lambda: Twin(seed=9), find_weights(load_weights_only(path)), path)
 
 
 def assert_computes(source, module, x=X):

@@ -14,6 +14,7 @@ from transformers import (
 )
 
 from glowbridge.errors import ModelError
+from glowbridge.frontend.decoder.misfits import check_loading
 from glowbridge.frontend.decoder.model import from_causal_model
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.source import Source
@@ -24,11 +25,12 @@ from glowbridge.wording import listing
 
 def from_model_folder(folder: Path, options: ModelOptions) -> Source:
     with blame(f"can't read the model in {folder}"), quiet():
-        model = _load(folder)
-    return replace(from_causal_model(model, options), text=_text(folder, model))
+        model, notices = _load(folder)
+    source = from_causal_model(model, options)
+    return replace(source, text=_text(folder, model), notices=(*notices, *source.notices))
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path) -> tuple[Any, list[str]]:
     settings, _ = PreTrainedConfig.get_config_dict(folder, local_files_only=True)
     model, report = _model_class(folder, settings).from_pretrained(
         folder,
@@ -39,14 +41,10 @@ def _load(folder: Path) -> Any:
         # A configuration may name kernels on a hub for these.
         attn_implementation="eager",
         experts_implementation="eager",
+        ignore_mismatched_sizes=True,  # so that they are reported with the other misfits
         output_loading_info=True,
     )
-    if missing := report["missing_keys"]:  # to which the library gives random values
-        raise ModelError(
-            f"the weights in {folder} lack {listing(map(repr, sorted(missing)))}. "
-            "Download or save the model again"
-        )
-    return model
+    return model, check_loading(model, report, folder)
 
 
 def _model_class(folder: Path, settings: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,16 +11,34 @@ import torch
 from glowbridge.wording import listing, spell_dims
 
 _MAX_DEPTH = 3
+_EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
+
+# By each submodule's path, what it recorded about itself, such as its version.
+Metadata = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
 class Weights:
-    """One table of tensors in a checkpoint."""
+    """One `state_dict` in a checkpoint."""
 
     place: str  # as it is indexed: "['ema']['module']", or "" for the whole file
-    tensors: Mapping[str, torch.Tensor]
+    entries: Mapping[str, Any]
+    metadata: Metadata | None = None
     prefix: str = ""  # taken off the keys
     left_out: tuple[str, ...] = ()  # the keys without that prefix
+
+    @cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {key: item for key, item in self.entries.items() if isinstance(item, torch.Tensor)}
+
+    @cached_property
+    def required(self) -> dict[str, Any]:
+        """The entries that a module has to take. Others, such as an epoch, may lie beside them."""
+        return {
+            key: item
+            for key, item in self.entries.items()
+            if isinstance(item, torch.Tensor) or key.endswith(_EXTRA_STATE)
+        }
 
     def __str__(self) -> str:
         keys = f"the keys that start with {self.prefix!r}" if self.prefix else ""
@@ -36,16 +55,15 @@ def find_weights(content: object) -> list[Weights]:
     for place, item in _walk(content):
         entries = item.state_dict() if isinstance(item, torch.nn.Module) else item
         if isinstance(entries, Mapping):
-            tensors = {
-                key: value
-                for key, value in entries.items()
-                if isinstance(key, str) and isinstance(value, torch.Tensor)
-            }
-            found += [Weights(place, tensors)] if tensors else []
+            named = {key: value for key, value in entries.items() if isinstance(key, str)}
+            table = Weights(place, named, getattr(entries, "_metadata", None))
+            found += [table] if table.required else []
     return found
 
 
 def describe(weights: Weights) -> str:
+    if not weights.tensors:
+        return f"no tensors, only {listing(map(repr, weights.required))}"
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, tensor in weights.tensors.items():
         path, _, role = key.rpartition(".")
@@ -71,7 +89,7 @@ def _walk(item: object, place: str = "", depth: int = 0) -> Iterator[tuple[str, 
     if depth < _MAX_DEPTH and isinstance(item, Mapping | list | tuple):
         is_table = isinstance(item, Mapping)
         for key, part in item.items() if isinstance(item, Mapping) else enumerate(item):
-            if isinstance(key, str) or not is_table:
+            if not is_table or (isinstance(key, str) and not key.endswith(_EXTRA_STATE)):
                 yield from _walk(part, f"{place}[{key!r}]", depth + 1)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -48,12 +49,15 @@ def _with_user_code(
 ) -> Source:
     with code.active():
         content = _open(path, found, options, code)
-        if find_modules(content):
-            module, notices = _pickled_module(content, path), []
+        if _networks(content):
+            module, notices = _pickled_module(content, path), list[str]()
         else:
-            tables = _weights(content, path)
-            module = code.build(options.module_arguments)
-            notices = load_weights(module, tables, path)
+            module, notices = load_weights(
+                partial(code.build, options.module_arguments),
+                _weights(content, path),
+                path,
+                keeps_versions=found is not Format.SAFETENSORS,
+            )
         source = from_module(module, examples, options)
 
     def run_original(inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -82,12 +86,16 @@ def _weights(content: object, path: Path) -> list[Weights]:
     )
 
 
-def _pickled_module(content: object, path: Path) -> torch.nn.Module:
-    modules = {
+def _networks(content: object) -> dict[str, torch.nn.Module]:
+    return {
         place: module
         for place, module in find_modules(content).items()
         if not place or any(True for _ in module.parameters())  # not a loss, say
     }
+
+
+def _pickled_module(content: object, path: Path) -> torch.nn.Module:
+    modules = _networks(content)
     if not modules:
         largest = max(_weights(content, path), key=lambda table: len(table.tensors))
         raise ModelError(

@@ -13,6 +13,8 @@ import torch
 from glowbridge.errors import ModelError
 from glowbridge.frontend.wording import blame
 
+_MARK = "_glowbridge_stand_in"
+
 
 class _Ignored:
     """Takes the place of a training run's settings and scores, which aren't needed."""
@@ -28,7 +30,9 @@ class _Dictionary:
     """Takes the place of a subclass of dict, since PyTorch's unpickler fills only its own."""
 
     def __new__(cls, *_arguments: object) -> Any:
-        return OrderedDict()
+        stand_in: OrderedDict[Any, Any] = OrderedDict()
+        vars(stand_in)[_MARK] = True
+        return stand_in
 
 
 _IGNORED = {
@@ -75,6 +79,19 @@ def load_weights_only(path: Path) -> object:
                 f"{path} is a pickle that holds {what}, so opening it could run any code. If you "
                 "trust its source, add --trust-pickle. Otherwise ask for the model's state_dict"
             ) from error
+
+
+def was_skipped(content: object) -> bool:
+    """Whether `load_weights_only` put a stand-in anywhere inside this."""
+    pending, seen = [content], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, _Ignored) or item is _Ignored or hasattr(item, _MARK):
+            return True
+        if isinstance(item, dict | list | tuple | set) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
+    return False
 
 
 def load_trusted(path: Path, script: ModuleType | None) -> object:
