@@ -17,6 +17,7 @@ from unicorn.unicorn_py3.unicorn import Uc, UcError
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError
+from glowbridge.runtime.emulators.alignment import AlignmentCheck
 from glowbridge.runtime.emulators.counting import count_instructions
 from glowbridge.runtime.emulators.linking import link_elf
 from glowbridge.runtime.emulators.machine import GAP, BadAccess
@@ -29,6 +30,8 @@ from glowbridge.targets import Target
 _PAGE = 4096
 _RETURN = 0x8000  # below the program; emulation ends on arriving here
 _FIRST_DATA, _LAST_DATA = 0x2000_0000, 0xE000_0000  # Cortex-M keeps the addresses above
+# Unicorn lets these cores access any address. Its Cortex-M0 faults as the hardware does.
+_UNCHECKED_ALIGNMENT = ("CORTEX_M4", "CORTEX_M7", "CORTEX_M33")
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,8 @@ class UnicornMachine:
         cpu.mem_map(_RETURN, _PAGE, uc.UC_PROT_EXEC)
         path, self._functions = link_elf(objects, loader_functions(manifest), target)
         self._load(ELFFile(io.BytesIO(path.read_bytes())))
+        is_checked = target.emulation.cpu in _UNCHECKED_ALIGNMENT
+        self._alignment = AlignmentCheck(cpu, self._code) if is_checked else None
 
     def map(self, size: int, writable: bool) -> tuple[int, Bytes]:
         address, self._free = self._free, self._free + size + GAP
@@ -121,9 +126,11 @@ class UnicornMachine:
         try:
             bounded(lambda: cpu.emu_start(start, _RETURN), cpu.emu_stop, self._seconds)
         except UcError as error:
+            self._raise_if_misaligned()
             if self._accesses:
                 raise self._accesses[0] from None
             raise self._fault("an illegal instruction, a misaligned access or a trap") from error
+        self._raise_if_misaligned()
         if cpu.reg_read(architecture.counter) != _RETURN:
             raise self._fault("an instruction that halts the CPU")
         return int(np.uint64(cpu.reg_read(architecture.arguments[0])).astype(np.int32))
@@ -145,6 +152,13 @@ class UnicornMachine:
                 rights, self._code = rights | uc.UC_PROT_EXEC, pages
             self._cpu.mem_map(pages.start, len(pages), rights)
             self._cpu.mem_write(start, segment.data())
+
+    def _raise_if_misaligned(self) -> None:
+        if self._alignment and (address := self._alignment.take_fault()):
+            raise FaultError(
+                f"on {self._target.name}, the instruction at {address:#x} makes a misaligned "
+                "access, on which the hardware faults"
+            )
 
     def _fault(self, cause: str) -> FaultError:
         address = self._cpu.reg_read(self._architecture.counter)

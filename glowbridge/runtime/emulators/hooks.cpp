@@ -1,0 +1,38 @@
+// Unicorn's hooks for each basic block and each instruction. In Python they would take hours.
+#include <stdint.h>
+
+// For each halfword of the program, the times that a block started there, and its length.
+struct Counts {
+  uint64_t first_address;
+  struct {
+    uint64_t entries, size;
+  } blocks[];
+};
+
+extern "C" void count_block(void *, uint64_t address, uint32_t size, Counts *counts) {
+  auto &block = counts->blocks[(address - counts->first_address) / 2];
+  ++block.entries;
+  block.size = size;
+}
+
+// For each halfword of the program, what an instruction that starts there needs of its address.
+struct Alignments {
+  int (*read_register)(void *cpu, int id, void *value);
+  int (*stop)(void *cpu);
+  uint64_t first_address;
+  uint64_t faulty_instruction;  // zero until one is found
+  struct {
+    uint8_t base_register;  // Unicorn's number for it
+    uint8_t low_bits;       // these must be zero in the register
+  } rules[];
+};
+
+extern "C" void check_alignment(void *cpu, uint64_t address, uint32_t, Alignments *alignments) {
+  const auto rule = alignments->rules[(address - alignments->first_address) / 2];
+  if (!rule.low_bits) return;
+  uint32_t base;
+  alignments->read_register(cpu, rule.base_register, &base);
+  if (!(base & rule.low_bits) || alignments->faulty_instruction) return;
+  alignments->faulty_instruction = address;
+  alignments->stop(cpu);
+}

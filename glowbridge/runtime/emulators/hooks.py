@@ -1,0 +1,39 @@
+"""Installs the hooks of hooks.cpp. Unicorn's own `hook_add` takes only Python functions."""
+
+import ctypes
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from unicorn.unicorn_py3.unicorn import Uc, UcError, uclib
+
+from glowbridge import toolchain
+from glowbridge.network import Array
+from glowbridge.targets import resolve_target
+
+
+def add_hook(cpu: Uc, kind: int, function: str, data: Array, code: range) -> Callable[[], None]:
+    """Have `function` called with `data` at the addresses in `code`. Returns what undoes this."""
+    hook = ctypes.c_size_t()
+    callback = ctypes.cast(getattr(_library(), function), ctypes.c_void_p)
+    arguments = ctypes.byref(hook), kind, callback, data.ctypes.data, code.start, code.stop - 1
+    if status := uclib.uc_hook_add(cpu._uch, *arguments):
+        raise UcError(status)
+    cpu.ctl_flush_tb()  # Blocks that are already translated don't call the hook.
+
+    def remove() -> None:
+        uclib.uc_hook_del(cpu._uch, hook)
+        cpu.ctl_flush_tb()
+
+    return remove
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+        source = Path(__file__).with_name("hooks.cpp")
+        code, library = Path(scratch, "hooks.o"), Path(scratch, "hooks.so")
+        toolchain.compile_object(source, code, resolve_target("host"), ["-O2"])
+        toolchain.link_shared([code], library)
+        return ctypes.CDLL(str(library))
