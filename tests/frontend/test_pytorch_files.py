@@ -269,6 +269,9 @@ def test_an_exported_program_at_another_batch_size_runs_no_guards(archive, tmp_p
         ("data/weights/model_weights_config.json", b'"use_pickle": false', b'"use_pickle": true'),
         ("models/model.json", b"Symbol(", b"print("),
         ("models/model.json", b"torch.ops.aten.relu.default", b"torch.load"),
+        ("models/model.json", b"aten.relu.default", b"aten.from_file.default"),
+        ("models/model.json", b"aten.relu.default", b"aten.save.default"),
+        ("models/model.json", b"aten.relu.default", b"aten.__class__.mro"),
         ("models/model.json", b'"forward_arg_names": ["x"]', b'"forward_arg_names": ["x=f()"]'),
     ],
 )

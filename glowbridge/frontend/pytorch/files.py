@@ -14,6 +14,7 @@ from glowbridge.frontend.pytorch.checkpoint import Weights, describe, find_modul
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.pytorch.module import from_module
 from glowbridge.frontend.pytorch.program import load_program
+from glowbridge.frontend.pytorch.script_vetting import vet_script
 from glowbridge.frontend.pytorch.tensors import with_shapes
 from glowbridge.frontend.pytorch.unpickling import load_trusted, load_weights_only
 from glowbridge.frontend.pytorch.user_code import UserCode
@@ -28,6 +29,8 @@ def from_pytorch_file(path: Path, found: Format, examples: object, options: Mode
     with quiet():
         if found is Format.TORCHSCRIPT:
             with blame(f"PyTorch can't load the TorchScript in {path}"):
+                if not options.trust_pickle:
+                    vet_script(path)
                 script = torch.jit.load(path, "cpu")  # type: ignore[no-untyped-call]
             source = from_module(script, examples, options)
         elif found is Format.EXPORTED_PROGRAM:

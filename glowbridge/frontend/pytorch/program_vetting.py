@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch.export.pt2_archive import PT2ArchiveReader
 
-from glowbridge.errors import ModelError
+from glowbridge.frontend.pytorch.vetting import Unsafe, is_harmless, refusing
 
 _PLAIN_RECORD = re.compile(
     r"archive_format|archive_version|byteorder|\.data/\w+|extra/.*"
@@ -28,17 +28,14 @@ _JSON_RECORD = re.compile(r"models/\w+\.json|data/(weights|constants)/\w+_config
 _PICKLED_RECORD = re.compile(r"data/sample_inputs/\w+\.pt")
 
 _NAME = re.compile(r"[\w.+-]*")
-_OPERATOR = re.compile(
-    r"torch\.ops\.aten\.(?!from_file|save|_print)\w+\.(?!__)\w+"
-    r"|torch\.ops\.higher_order\.(cond|wrap_with_set_grad_enabled|wrap_with_autocast)"
+_ATEN_OPERATOR = re.compile(r"torch\.ops\.aten\.(\w+)\.(?!__)\w+")
+_OTHER_OPERATOR = re.compile(
+    r"torch\.ops\.higher_order\.(cond|wrap_with_set_grad_enabled|wrap_with_autocast)"
     r"|torch\.sym_[a-z]+|math\.[a-z\d]+"
     r"|_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|eq|ne|[lg][te]|and_|or_)"
 )
-_PATTERNS = {
-    "target": _OPERATOR,
-    "as_operator": _OPERATOR,
-    "path_name": re.compile(r"(weight|tensor)_\d+"),
-}
+_OPERATOR_KEYS = frozenset({"target", "as_operator"})
+_PATTERNS = {"path_name": re.compile(r"(weight|tensor)_\d+")}
 # Text that PyTorch only stores or quotes, and guards, which `Program` never runs.
 _INERT_KEYS = frozenset({"metadata", "as_string", "as_strings", "torch_version", "guards_code"})
 _NAMED_TABLES = re.compile(r"config|\w+_values|as_string_to_argument")
@@ -53,43 +50,34 @@ _SIZE_SYNTAX = (
 )
 
 
-class _Unsafe(Exception):
-    """Holds a phrase for what was found."""
-
-
 def vet_archive(path: Path) -> None:
-    try:
+    with refusing(path):
         with zipfile.ZipFile(path) as archive:
             # With this record, any failure to load falls back on a format that is all pickles.
             if "version" in archive.namelist():
-                raise _Unsafe("the pickled format of PyTorch 2.7 and older")
+                raise Unsafe("the pickled format of PyTorch 2.7 and older")
         with PT2ArchiveReader(str(path)) as reader:
             for name in reader.get_file_names():
                 if not _PLAIN_RECORD.fullmatch(name):
                     _vet_record(name, reader.read_bytes(name))
-    except _Unsafe as found:
-        raise ModelError(
-            f"{path} holds {found}, so opening it could run any code. "
-            "If you trust its source, add --trust-pickle"
-        ) from None
 
 
 def _vet_record(name: str, content: bytes) -> None:
     if _JSON_RECORD.fullmatch(name):
         _vet_json(json.loads(content), "")
     elif not _PICKLED_RECORD.fullmatch(name):
-        raise _Unsafe(f"the record {name!r}")
+        raise Unsafe(f"the record {name!r}")
     elif content:
         try:
             torch.load(io.BytesIO(content), weights_only=True)
         except pickle.UnpicklingError:
-            raise _Unsafe(f"Python objects in {name!r}") from None
+            raise Unsafe(f"Python objects in {name!r}") from None
 
 
 def _vet_json(item: Any, key: str) -> None:
     if isinstance(item, dict):
         if item.get("use_pickle") or not _IMPORTING_KEYS.isdisjoint(item):
-            raise _Unsafe("a Python object")
+            raise Unsafe("a Python object")
         for inner, part in item.items():
             _vet_text(inner, "")
             if _NAMED_TABLES.fullmatch(key):  # Its keys are names, which may spell any field.
@@ -108,9 +96,13 @@ def _vet_text(text: str, key: str) -> None:
         _vet_json(json.loads(text), "")
     elif key == "expr_str":
         if not all(map(_is_arithmetic, ast.walk(ast.parse(text, mode="eval")))):
-            raise _Unsafe(f"the size {text!r:.80}")
+            raise Unsafe(f"the size {text!r:.80}")
+    elif key in _OPERATOR_KEYS:
+        aten = _ATEN_OPERATOR.fullmatch(text)
+        if not (is_harmless("aten", aten[1]) if aten else _OTHER_OPERATOR.fullmatch(text)):
+            raise Unsafe(f"the operator {text!r:.80}")
     elif not _PATTERNS.get(key, _NAME).fullmatch(text):
-        raise _Unsafe(f"the {'operator' if key == 'target' else 'name'} {text!r:.80}")
+        raise Unsafe(f"the name {text!r:.80}")
 
 
 def _is_arithmetic(node: ast.AST) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from glowbridge.errors import ModelError
@@ -24,6 +24,7 @@ Build = Callable[[], torch.nn.Module]
 
 _MOST_VERSIONS = 6
 _PLAIN = torch.Tensor | bool | int | float | str | torch.dtype | None
+_LAZY = UninitializedBuffer | UninitializedParameter
 
 
 class UnknownVersionError(ModelError):
@@ -81,7 +82,7 @@ def _plain_values(nested: object) -> dict[str, Any]:
     return {
         str(place[0].key) + keystr(place[1:]): item  # type: ignore[attr-defined]
         for place, item in leaves
-        if isinstance(item, _PLAIN) and not isinstance(item, UninitializedTensorMixin)
+        if isinstance(item, _PLAIN) and not isinstance(item, _LAZY)
     }
 
 
