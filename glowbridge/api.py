@@ -33,6 +33,7 @@ def compile(
     const: Assignments = None,
     state: Assignments = None,
     no_state: bool = False,
+    carry_state: Names = None,
     capacity: int | None = None,
     layout: str | None = None,
     input_tensor: Names = None,

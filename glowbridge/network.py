@@ -57,6 +57,10 @@ class Network:
     # Whether N short steps equal one long run, and if so along which axis of each tensor.
     streamable: bool = False
     stream_axes: Mapping[str, int] = field(default_factory=dict)
+    # Whether the graph shows that too for a step that is shorter than the compiled one.
+    allows_short_steps: bool = False
+    # The recurrent layers whose state could be lifted but isn't, with their sequence lengths.
+    unlifted_layers: Mapping[str, int] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
     channels_last: frozenset[str] = frozenset()  # the inputs and outputs that `--layout` transposed
     repaired: bool = False  # whether the model as given broke ONNX's rules

@@ -13,6 +13,7 @@ Layout = Literal["nhwc"]
 QuantizeMode = Literal["int8", "weights"]
 Calibration = Path | Mapping[str, ArrayLike]  # each input's samples, along a first axis
 DEFAULT_CAPACITY = 1024
+ALL_LAYERS = "all"  # as the value of `--carry-state`
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,12 @@ class ModelOptions:
     dims: Mapping[str, int] = field(default_factory=dict)
     constants: Mapping[str, ArrayLike] = field(default_factory=dict)
     state_pairs: Mapping[str, str] = field(default_factory=dict)  # input name -> output name
-    lift_state: bool = True
+    lift_state: bool = True  # False makes every call start afresh
+    # The recurrent layers whose state is lifted. None picks those that run along time.
+    carry_state: tuple[str, ...] | None = None
+    # Each tensor's time axis, as running the model showed it. None leaves that to the graph, and
+    # an empty mapping says that steps don't equal one long run.
+    time_axes: Mapping[str, int] | None = None
     capacity: int | None = None  # of a decoder's cache, in tokens
     layout: Layout | None = None  # None keeps the model's
     # Where to cut the model; empty keeps its own ends.

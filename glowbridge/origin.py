@@ -6,7 +6,7 @@ from typing import Any, Self
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError, UsageError
 from glowbridge.flags import parse_model_flags, spell_model_flags
-from glowbridge.options import ModelOptions, QuantizeOptions
+from glowbridge.options import ALL_LAYERS, ModelOptions, QuantizeOptions
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Origin:
 
     def record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"kind": self.kind, "flags": spell_model_flags(self.options)}
+        if self.options.time_axes is not None:
+            record["time_axes"] = dict(self.options.time_axes)
         if how := self.options.quantize:
             kept = sorted(how.keep_float)
             record["quantize"] = {"mode": how.mode, "keep_float": kept, "int8_io": how.int8_io}
@@ -26,7 +28,8 @@ class Origin:
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         try:
-            options = parse_model_flags(**manifest.source["flags"])
+            options = parse_model_flags(**_migrated(manifest))
+            options = replace(options, time_axes=manifest.source.get("time_axes"))
             if how := manifest.source.get("quantize"):
                 kept = tuple(map(str, how["keep_float"]))
                 quantize = QuantizeOptions(how["mode"], None, kept, how["int8_io"])
@@ -48,6 +51,15 @@ class Origin:
             module_arguments=code.module_arguments,
             trust_pickle=code.trust_pickle,
         )
+
+
+def _migrated(manifest: Manifest) -> dict[str, Any]:
+    """The recorded flags. Version 0.1.0 had no `--carry-state`, and lifted all that it could."""
+    flags = dict(manifest.source["flags"])
+    if "carry_state" not in flags:
+        has_lifted = any(state.lifted for state in manifest.states)
+        flags.update(no_state=not has_lifted, carry_state=ALL_LAYERS if has_lifted else None)
+    return flags
 
 
 def reference_file(name: str) -> str:

@@ -31,6 +31,7 @@ def parse_model_flags(
     const: Assignments = None,
     state: Assignments = None,
     no_state: bool = False,
+    carry_state: Names = None,
     capacity: int | None = None,
     layout: str | None = None,
     input_tensor: Names = None,
@@ -47,6 +48,8 @@ def parse_model_flags(
         raise UsageError(f"--layout takes nhwc, not {layout!r}; leave it out to keep the model's")
     if capacity is not None and (type(capacity) is not int or not 1 < capacity <= _MOST_TOKENS):
         raise UsageError(f"--capacity takes 2 to {_MOST_TOKENS} tokens, not {capacity!r}")
+    if no_state and carry_state:
+        raise UsageError("--no-state and --carry-state contradict each other; keep one")
     if module_arg and not module:
         raise UsageError("--module-arg gives arguments to --module, which is missing")
     return ModelOptions(
@@ -55,6 +58,7 @@ def parse_model_flags(
         constants=_parse("--const", const, _constant, "sr=16000 or size=[2,3]"),
         state_pairs=_parse("--state", state, _tensor_name, "h=h_out"),
         lift_state=not no_state,
+        carry_state=None if carry_state is None else _names(carry_state),
         capacity=capacity,
         layout=cast(Layout | None, layout),
         input_tensors=_names(input_tensor),
@@ -77,6 +81,7 @@ def spell_model_flags(options: ModelOptions) -> dict[str, Any]:
         },
         "state": dict(sorted(options.state_pairs.items())),
         "no_state": not options.lift_state,
+        "carry_state": options.carry_state,
         "layout": options.layout,
         "input_tensor": options.input_tensors,
         "output_tensor": options.output_tensors,

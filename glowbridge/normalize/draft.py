@@ -19,6 +19,8 @@ class Draft:
     # The state inputs for which the graph shows that the paired output is their next value.
     proven_states: set[str] = field(default_factory=set)
     stream_axes: dict[str, int] = field(default_factory=dict)  # empty unless streamable
+    allows_short_steps: bool = False
+    unlifted_layers: dict[str, int] = field(default_factory=dict)
     channels_last: set[str] = field(default_factory=set)
     repaired: bool = False
     undeclared_state: dict[tuple[str, int], str] = field(default_factory=dict)  # as in `Patient`

@@ -6,6 +6,7 @@ import onnx_ir as ir
 from glowbridge.errors import ModelError
 from glowbridge.network import Network
 from glowbridge.normalize.values import byte_size
+from glowbridge.state_marks import mark_states
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
@@ -13,4 +14,6 @@ def to_onnx(network: Network) -> onnx.ModelProto:
     weights = sum(map(byte_size, network.model.graph.initializers.values()))
     if weights > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError("the normalized model has more than the limit of 2 GiB of weights")
-    return ir.serde.serialize_model(network.model)
+    model = ir.serde.serialize_model(network.model)
+    mark_states(model, network.states)
+    return model

@@ -45,11 +45,14 @@ def finish(draft: Draft) -> Network:
     for run in _PASSES:
         run(draft)
         remove_dead_nodes(draft.graph)
+    stream_axes = draft.options.time_axes or draft.stream_axes
     return Network(
         to_model(draft.graph),
         states=tuple(draft.states),
-        streamable=bool(draft.stream_axes),
-        stream_axes=draft.stream_axes,
+        streamable=bool(stream_axes),
+        stream_axes=stream_axes,
+        allows_short_steps=draft.allows_short_steps,
+        unlifted_layers=draft.unlifted_layers,
         notices=tuple(draft.notices),
         channels_last=frozenset(draft.channels_last),
         repaired=draft.repaired,

@@ -18,6 +18,7 @@ from glowbridge.normalize.tidy import name_nodes, remove_dead_nodes
 from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions
 from glowbridge.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
+from glowbridge.state_marks import marked_states
 
 _TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
 
@@ -50,6 +51,7 @@ def first_draft(patient: Patient, made: Attempt) -> Draft:
         graph,
         patient.options,
         notices=[*repairs, *made.notices, *batch.notices()],
+        states=marked_states(patient.model.graph, graph),
         repaired=bool(repairs),
         undeclared_state=patient.undeclared_state,
     )

@@ -15,6 +15,7 @@ from glowbridge.inspection import BackEnd, all_blockers
 from glowbridge.normalize import normalize, survey_blocked, survey_network
 from glowbridge.options import InputShape, ModelOptions
 from glowbridge.pipeline.shape_order import Reading, read_in_either_order
+from glowbridge.pipeline.time_axis import with_time_axis_measured
 from glowbridge.progress import Progress
 from glowbridge.recurrence import RECURRENT_OPERATORS
 from glowbridge.verify import Subject
@@ -54,9 +55,11 @@ def _read_once(
     options = _completed(options, source)
     progress("normalizing")
     try:
-        return source, survey_network(normalize(source.proto, options), options)
+        subject = Subject(source, options, normalize(source.proto, options))
     except BlockedError as error:
         return source, survey_blocked(source.proto, options, error.blockers)
+    subject = with_time_axis_measured(subject, partial(normalize, source.proto))
+    return source, survey_network(subject.network, subject.options)
 
 
 def _completed(options: ModelOptions, source: Source) -> ModelOptions:

@@ -8,7 +8,7 @@ from glowbridge.bundle.names import bundle_name, glow_spelling
 from glowbridge.errors import UsageError
 from glowbridge.flags import BuildFlags, parse_build_flags, parse_model_flags
 from glowbridge.frontend import load_model
-from glowbridge.options import Interface, ModelOptions
+from glowbridge.options import ALL_LAYERS, Interface, ModelOptions
 from glowbridge.stand_in.arguments import Arguments
 from glowbridge.stand_in.cpus import choose_target
 
@@ -54,7 +54,7 @@ def make_request(arguments: Arguments) -> Request:
     options = parse_model_flags(
         shape=_shapes(arguments.get("model-input", [])),
         dim=_sizes(arguments.get("onnx-define-symbol", []), model),
-        no_state=not interface.carries_state,
+        carry_state=ALL_LAYERS if interface.carries_state else (),
     )
     return Request(model, Path(given["emit-bundle"]), options, flags)
 

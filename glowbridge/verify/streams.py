@@ -1,6 +1,6 @@
 """Checks of many steps in a row."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -79,31 +79,37 @@ def check_long_run(
     # An input without a time axis, such as a speaker's identity, holds for the whole run.
     steady = {name: array for name, array in samples[0].arrays.items() if name not in axes}
     steps = [{**sample.arrays, **steady} for sample in samples]
-    joined = {
-        name: np.concatenate([step[name] for step in steps], axes[name])
-        for name in steps[0].keys() - steady.keys()
-    }
-    whole = original.run({**steady, **joined})
-
+    whole = original.run({**subject.resets, **join_steps(steps, axes)})
+    expected = split_long_run(whole, len(steps), subject, axes)
     tally = Tally("steps against one long run", original, subject.network)
-    drift = StreamNoise(noise, stepping, subject.resets)
-    bundle.reset()
-    for arrays, expected in zip(steps, _split(whole, len(steps), subject), strict=True):
-        step = tally.calls + 1
-        drift.record(arrays)
-        try:
-            tally.add(bundle.step(arrays), expected, partial(_until_diverged, drift))
-        except (Mismatch, InputError) as error:
-            return tally.result(
-                f"{error} (step {step}); if this model is not meant to be run in pieces, "
-                "pass --no-state"
-            )
-        if drift.diverged:
-            break
-    check = tally.result()
-    if not all(output.compared for output in check.outputs):
+    advice = "; if this model is not meant to be run in pieces, pass --no-state"
+    check = _compare_steps(bundle, tally, stepping, steps, expected, noise, advice)
+    if not check.failure and not all(output.compared for output in check.outputs):
         raise Swamped
     return check
+
+
+def _compare_steps(
+    bundle: Bundle,
+    tally: Tally,
+    stepping: Reference,
+    steps: Sequence[Arrays],
+    expected: Sequence[Arrays],
+    noise: Noise,
+    advice: str = "",
+) -> Check:
+    """Compare steps with results that are known, until rounding alone would have parted them."""
+    drift = StreamNoise(noise, stepping, noise.subject.resets)
+    bundle.reset()
+    for number, (arrays, wanted) in enumerate(zip(steps, expected, strict=True), 1):
+        drift.record(arrays)
+        try:
+            tally.add(bundle.step(arrays), wanted, partial(_until_diverged, drift))
+        except (Mismatch, InputError) as error:
+            return tally.result(f"{error} (step {number}){advice}")
+        if drift.diverged:
+            break
+    return tally.result()
 
 
 def _until_diverged(drift: StreamNoise) -> Trials:
@@ -111,13 +117,23 @@ def _until_diverged(drift: StreamNoise) -> Trials:
     return None if drift.diverged else trials
 
 
-def _split(whole: Arrays, count: int, subject: Subject) -> list[dict[str, Array]]:
+def join_steps(steps: Sequence[Arrays], axes: Mapping[str, int]) -> dict[str, Array]:
+    """The inputs of one long run. An input without a time axis keeps its first value."""
+    return {
+        name: np.concatenate([step[name] for step in steps], axes[name]) if name in axes else first
+        for name, first in steps[0].items()
+    }
+
+
+def split_long_run(
+    whole: Arrays, count: int, subject: Subject, axes: Mapping[str, int]
+) -> list[dict[str, Array]]:
     """A long run's outputs, step by step. One without a time axis belongs to the last step."""
     steps: list[dict[str, Array]] = [{} for _ in range(count)]
     for name, (_, shape) in subject.outputs.items():
         if name not in whole:
             continue
-        axis = subject.network.stream_axes.get(name)
+        axis = axes.get(name)
         long_shape = tuple(size * count if at == axis else size for at, size in enumerate(shape))
         if whole[name].shape != long_shape:
             raise Refused(f"its output {name!r} is then not {spell_dims(long_shape)}")

@@ -67,12 +67,18 @@ def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelPr
             continue
         result = slot - _INITIAL_H + 1
         layer.output.extend([""] * (result + 1 - len(layer.output)))
-        if layer.output[result]:
+        if _runs_backwards(layer):  # Such a layer's initial state is never advanced.
+            graph.node.append(helper.make_node("Identity", [state.input], [state.output]))
+        elif layer.output[result]:
             graph.node.append(helper.make_node("Identity", [layer.output[result]], [state.output]))
         else:
             layer.output[result] = state.output
         graph.output.append(helper.make_tensor_value_info(state.output, element, state.reset.shape))
     return copy
+
+
+def _runs_backwards(layer: onnx.NodeProto) -> bool:
+    return any(item.name == "direction" and item.s != b"forward" for item in layer.attribute)
 
 
 def with_float_lstms(model: onnx.ModelProto) -> onnx.ModelProto:

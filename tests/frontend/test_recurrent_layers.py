@@ -14,8 +14,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def read(module, *shapes):
-    options = parse_model_flags(shape=shapes)
+def read(module, *shapes, **flags):
+    options = parse_model_flags(shape=shapes, **flags)
     source = load_model(module, None, options)
     return source, normalize(source.proto, options)
 
@@ -50,8 +50,10 @@ def test_cells_that_pass_their_state_have_it_paired():
     assert_same_on_noise(source, network)
 
 
-def test_a_cell_without_state_has_it_lifted():
+def test_a_cell_without_state_has_it_lifted_only_on_request():
     source, network = read(nn.LSTMCell(4, 3), "input=1x4")
+    assert not network.states and "each call starts afresh" in network.notices[0]
+    source, network = read(nn.LSTMCell(4, 3), "input=1x4", carry_state="all")
     assert list(pairs(network)) == ["lstm_h", "lstm_c"]
     assert_same_on_noise(source, network)
 

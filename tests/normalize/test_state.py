@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from support.graphs import assert_close, noise, normalize_checked, parse, run, run_network
 
-from glowbridge.errors import UsageError
-from glowbridge.normalize import normalize
+from glowbridge.errors import ModelError, UsageError
+from glowbridge.normalize import normalize, to_onnx, unroll
 from glowbridge.normalize.state.naming import names_match
 from glowbridge.options import ModelOptions
 
@@ -236,9 +236,36 @@ def test_short_steps_equal_one_long_run(before, after, axis, length):
     ],
 )
 def test_the_layer_that_mixes_time_is_named(before, after, culprit, length):
-    network = normalize(around_lstm(before, after), ModelOptions(dims={"t": length}))
-    assert not network.streamable and not network.stream_axes
-    assert any(f"one long run: layer '{culprit}'" in notice for notice in network.notices)
+    model = around_lstm(before, after)
+    network = normalize(model, ModelOptions(dims={"t": length}))
+    assert not network.states and not network.streamable and not network.stream_axes
+    notice = network.notices[0]
+    assert "each call starts afresh in layer 'steps'" in notice
+    assert f"since layer '{culprit}'" in notice and "--carry-state steps" in notice
+
+    asked = normalize(model, ModelOptions(dims={"t": length}, carry_state=("steps",)))
+    assert list(pairs(asked)) == ["lstm_h", "lstm_c"] and not asked.streamable
+    assert any(f"one long run: layer '{culprit}'" in notice for notice in asked.notices)
+
+
+def test_asking_for_an_unknown_layer_lists_the_known_ones():
+    with pytest.raises(UsageError, match=r"--carry-state other: .* 'a', 'c', 'y'"):
+        normalize(STACK, ModelOptions(dims={"t": 2}, carry_state=("other",)))
+
+
+def test_plain_onnx_keeps_the_pairs_and_their_reset_values():
+    network = normalize(STACK, ModelOptions(dims={"t": 2}))
+    again = normalize(to_onnx(unroll(network)), ModelOptions())
+    assert pairs(again) == pairs(network)
+    np.testing.assert_array_equal(again.states[0].reset, WEIGHTS["learned"])
+
+
+@pytest.mark.parametrize("mark", ["!", "CAM=", "AAAA"])
+def test_a_damaged_reset_value_is_refused(mark):
+    model = to_onnx(normalize(STACK, ModelOptions(dims={"t": 2})))
+    model.graph.input[1].metadata_props[1].value = mark
+    with pytest.raises(ModelError, match="'lstm_h'"):
+        normalize(model, ModelOptions())
 
 
 def test_the_first_turn_of_an_unrolled_loop_is_not_taken_for_its_state():

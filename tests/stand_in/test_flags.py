@@ -13,7 +13,7 @@ def test_every_spelling(flag):
     job = request(f"{flag}nets/2-layer.v1.onnx --emit-bundle out")
     assert (str(job.model), str(job.output)) == ("nets/2-layer.v1.onnx", "out")
     assert job.flags.name == "A2_layer_v1"
-    assert not job.options.lift_state
+    assert job.options.carry_state == ()
 
 
 def test_inputs_and_switches():
@@ -23,7 +23,7 @@ def test_inputs_and_switches():
     )
     shapes = {name: (shape.dims, shape.dtype) for name, shape in job.options.shapes.items()}
     assert shapes == {"a/b:0": ((1, 3), "float32"), "t": ((4,), "int64")}
-    assert not job.options.lift_state
+    assert job.options.carry_state == ()
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,5 @@ def longest_step(network: Network, primitives: list[Primitive]) -> int | None:
     nested = any(isinstance(primitive, Control) for primitive in primitives) or any(
         attribute.type in _SUBGRAPHS for node in graph for attribute in node.attributes.values()
     )
-    if not network.streamable or nested or given != looped or len(given) != 1 or given == {1}:
-        return None
-    return given.pop()
+    is_one_length = given == looped and len(given) == 1 and given != {1}
+    return given.pop() if network.allows_short_steps and is_one_length and not nested else None

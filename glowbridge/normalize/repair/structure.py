@@ -5,7 +5,7 @@ import onnx_ir as ir
 from glowbridge.network import describe_layer
 from glowbridge.normalize.parse import malformed
 from glowbridge.normalize.repair.patient import Patient
-from glowbridge.normalize.state.lift import state_parts
+from glowbridge.normalize.state.parts import state_parts
 from glowbridge.normalize.tidy import Names
 from glowbridge.normalize.values import name_of, operand
 from glowbridge.recurrence import RECURRENT_OPERATORS
@@ -70,9 +70,14 @@ def drop_undeclared_state(patient: Patient) -> None:
                 names.append(repr(start.name))
                 node.replace_input_with(index, None)
         if names:
+            meaning = (
+                "the layer's state, which starts at zero"
+                if patient.options.lift_state
+                else "zero in every call, as --no-state asks"
+            )
             patient.notices.append(
                 f"{describe_layer(node)} reads {' and '.join(names)}, which the model doesn't "
-                "declare: taken as the layer's state, which starts at zero."
+                f"declare: taken as {meaning}."
             )
 
 

@@ -1,54 +1,70 @@
-"""Gives each forward recurrent layer that starts from a constant its state as inputs and outputs.
+"""Turns the state of recurrent layers that start from a constant into inputs and outputs.
 
-The constant becomes the reset value, so a run after a reset computes what the model did. Nothing is
-lifted from a model that passes state of its own, except for state that it reads without declaring.
+The constant becomes the reset value, so a run after a reset computes what the model did. State is
+lifted if the model reads it by name, if the user asks, or if steps then equal one long run.
 """
 
+import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from glowbridge.errors import UsageError
 from glowbridge.network import State, constant_of, describe_layer, static_shape
 from glowbridge.normalize.builder import add_output
 from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.state.parts import initial_state, sequence_length, state_parts
+from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis
 from glowbridge.normalize.tidy import Names
 from glowbridge.normalize.values import dtype_of, name_of, operand, required, set_operand
+from glowbridge.options import ALL_LAYERS
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
-
-# Each part of a layer's state: the operand that starts it, and the output that ends it.
-_PARTS = {"h": (5, 1), "c": (6, 2)}
-
-
-def state_parts(node: ir.Node) -> dict[str, tuple[int, int]]:
-    return _PARTS if node.op_type == "LSTM" else {"h": _PARTS["h"]}
+from glowbridge.wording import listing
 
 
 def lift_states(draft: Draft) -> None:
     if not draft.options.lift_state:
         return
-    has_own_state = bool(draft.states)
+    layers = [node for node in draft.graph if node.op_type in RECURRENT_OPERATORS]
+    undeclared = {node: parts for node in layers if (parts := _undeclared_parts(draft, node))}
+    liftable = _liftable(draft, [node for node in layers if node not in undeclared], layers)
+    chosen = _choose(draft, liftable, undeclared)
     names = Names(map(name_of, (*draft.graph.inputs, *draft.graph.outputs)))
     counts: Counter[str] = Counter()
-    layers = [node for node in draft.graph if node.op_type in RECURRENT_OPERATORS]
-    continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
     for node in layers:
-        starts = [operand(node, index) for index, _ in state_parts(node).values()]
-        is_constant = [value is None or value.const_value is not None for value in starts]
+        if node in undeclared:
+            _lift(draft, node, undeclared[node], names)
+        elif node in liftable:
+            # Layers that aren't chosen count too, so that a name always means the same layer.
+            prefix = f"{node.op_type.lower()}{counts[node.op_type] or ''}"
+            counts[node.op_type] += 1
+            if node in chosen:
+                _lift(draft, node, {part: f"{prefix}_{part}" for part in state_parts(node)}, names)
+            else:
+                draft.unlifted_layers[name_of(node)] = sequence_length(node)
+
+
+def _undeclared_parts(draft: Draft, node: ir.Node) -> dict[str, str]:
+    return {
+        part: name
+        for part, (index, _) in state_parts(node).items()
+        if (name := draft.undeclared_state.get((name_of(node), index)))
+    }
+
+
+def _liftable(draft: Draft, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]) -> list[ir.Node]:
+    """Those of `nodes` whose whole state could be lifted. The others get a notice."""
+    continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
+    liftable = []
+    for node in nodes:
+        is_constant = [x is None or x.const_value is not None for x in initial_state(node)]
         if not any(is_constant):
             continue
-        undeclared = {
-            part: name
-            for part, (index, _) in state_parts(node).items()
-            if (name := draft.undeclared_state.get((name_of(node), index)))
-        }
-        if any(direction.reverse for direction in Recurrence.of(node).directions):
-            obstacle = "it reads its sequence backwards, so it can't stream"
-        elif undeclared:
-            _lift(draft, node, undeclared, names)
-            continue
-        elif has_own_state:
+        if _runs_backwards(node):
+            obstacle = "it reads its sequence backwards"
+        elif draft.states:
             obstacle = (
                 "the model passes state of its own, so no more is added. To carry this layer's "
                 "too, export it as an input and an output"
@@ -58,11 +74,50 @@ def lift_states(draft: Draft) -> None:
         elif not all(is_constant):
             obstacle = "the model supplies only a part of its state"
         else:
-            prefix = f"{node.op_type.lower()}{counts[node.op_type] or ''}"
-            _lift(draft, node, {part: f"{prefix}_{part}" for part in state_parts(node)}, names)
-            counts[node.op_type] += 1
+            liftable.append(node)
             continue
-        draft.notices.append(f"{describe_layer(node)} starts afresh in every step: {obstacle}.")
+        draft.notices.append(f"{describe_layer(node)} starts afresh in each call: {obstacle}.")
+    return liftable
+
+
+def _choose(
+    draft: Draft, liftable: Sequence[ir.Node], undeclared: Mapping[ir.Node, object]
+) -> Sequence[ir.Node]:
+    asked, advice = draft.options.carry_state, ""
+    reason = "only layers that run along time carry their state"
+    chosen = [node for name in asked or () for node in _called(name, liftable)]
+    if asked is None and liftable:
+        try:
+            chosen = find_time_axis(draft, liftable, {*liftable, *undeclared}).layers
+        except NotStreamable as obstacle:
+            reason = f"steps are not known to equal one long run, since {obstacle}"
+    elif draft.options.time_axes is None:
+        reason = "it was not asked to carry state"
+    elif not chosen:
+        reason = "with state carried, steps would not equal one long run of the model"
+    if left := [node for node in liftable if node not in chosen]:
+        if not chosen and (asked is None or draft.options.time_axes is not None):
+            flag = shlex.quote(name_of(left[0])) if len(left) == 1 else ALL_LAYERS
+            advice = f" To carry state all the same, pass --carry-state {flag}."
+        layers = listing(map(describe_layer, left))
+        draft.notices.append(f"each call starts afresh in {layers}: {reason}.{advice}")
+    return chosen
+
+
+def _called(name: str, liftable: Sequence[ir.Node]) -> list[ir.Node]:
+    """The layers that a `--carry-state` flag names: one, those of a PyTorch module, or all."""
+    found = [node for node in liftable if f"{node.name}/".startswith((f"{name}/", f"{name}."))]
+    if not found and name != ALL_LAYERS:
+        known = listing(repr(node.name) for node in liftable) or "none"
+        raise UsageError(
+            f"--carry-state {name}: no forward recurrent layer of that name starts from a "
+            f"constant state. The layers that it can name are: {known}"
+        )
+    return found or list(liftable)
+
+
+def _runs_backwards(node: ir.Node) -> bool:
+    return any(direction.reverse for direction in Recurrence.of(node).directions)
 
 
 def _starts_from_a_result(node: ir.Node) -> bool:
@@ -82,8 +137,8 @@ def _lift(draft: Draft, node: ir.Node, wishes: Mapping[str, str], names: Names) 
     """`wishes` has a name for each part that is to be lifted."""
     layer, parts = Recurrence.of(node), state_parts(node)
     first, second, _ = static_shape(layer.x)
-    hidden = static_shape(layer.state_weights)[-1]
-    shape = (first, 1, hidden) if layer.batch_first else (1, second, hidden)
+    directions, _, hidden = static_shape(layer.state_weights)
+    shape = (first, directions, hidden) if layer.batch_first else (directions, second, hidden)
     node.resize_outputs(1 + len(parts))
     for part, wish in wishes.items():
         start_index, end_index = parts[part]
@@ -96,6 +151,8 @@ def _lift(draft: Draft, node: ir.Node, wishes: Mapping[str, str], names: Names) 
             value.type, value.shape = layer.x.type, ir.Shape(shape)
         set_operand(node, start_index, start)
         draft.graph.inputs.append(start)
+        if _runs_backwards(node):
+            end = start  # Its final state belongs to no later step, so the input stays as it is.
         # An author who forgot to declare the inputs may well have declared the outputs.
         if (name_of(node), start_index) in draft.undeclared_state and end.is_graph_output():
             output_name = name_of(end)

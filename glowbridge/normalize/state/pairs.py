@@ -1,6 +1,7 @@
 """Pairs the state that a model passes in and out itself, and reports what is left unpaired.
 
-The user's flags come first, then what the graph shows, then names. Shape alone never makes a pair.
+The user's flags come first, then the model's marks, then what the graph shows, then names. Shape
+alone never makes a pair.
 """
 
 import shlex
@@ -27,6 +28,10 @@ def pair_states(draft: Draft) -> None:
     graph = draft.graph
     pairs = dict(draft.options.state_pairs)
     _check_flags(graph, pairs)
+    marked, draft.states = {state.input: state for state in draft.states}, []
+    for state in marked.values():
+        if state.output not in pairs.values():
+            pairs.setdefault(state.input, state.output)
     alike = _alike_outputs(graph)
     successors = find_successors(graph, [value for value in graph.inputs if alike[name_of(value)]])
     for name, outputs in successors.items():
@@ -48,7 +53,8 @@ def pair_states(draft: Draft) -> None:
 
     for value in graph.inputs:
         if (name := name_of(value)) in pairs:
-            reset = np.zeros(static_shape(value), dtype_of(value))
+            zeros = np.zeros(static_shape(value), dtype_of(value))
+            reset = marked[name].reset if name in marked else zeros
             draft.states.append(State(name, pairs[name], reset))
             if pairs[name] in successors.get(name, ()):
                 draft.proven_states.add(name)
@@ -78,7 +84,8 @@ def report_uncarried(draft: Draft) -> None:
     """Name each input that could be state, with the flag that would make it so."""
     if len(draft.graph.inputs) == len(draft.graph.outputs) == 1:
         return  # With these as its state, the model would take and give nothing.
-    settled_inputs = {state.input for state in draft.states} | set(draft.stream_axes)
+    timed = draft.options.time_axes or draft.stream_axes
+    settled_inputs = {state.input for state in draft.states} | set(timed)
     settled_outputs = {state.output for state in draft.states}
     for name, outputs in _alike_outputs(draft.graph).items():
         free = [output for output in outputs if output not in settled_outputs]

@@ -1,20 +1,23 @@
-"""Decides whether N short steps equal one long run, and along which axis of each tensor.
+"""Shows from the graph that N short steps equal one long run, and along which axis of each tensor.
 
-The time axis is traced back from the recurrent layers to the inputs, then forward through the whole
+The time axis is traced back from recurrent layers to the inputs, then forward through the whole
 graph. Whatever can't be shown to keep the steps apart counts as being in the way.
 """
 
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import onnx_ir as ir
 
-from glowbridge.network import describe_layer, static_shape
+from glowbridge.network import constant_of, describe_layer, static_shape
 from glowbridge.normalize.builder import FROM_SHAPE
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.axes import ELEMENTWISE, UNBOUNDED, follow_axis
-from glowbridge.normalize.state.lift import state_parts
+from glowbridge.normalize.state.parts import initial_state, sequence_length
 from glowbridge.normalize.state.successors import MOVES
-from glowbridge.normalize.values import integers_of, name_of, operand, required, slice_ranges
+from glowbridge.normalize.values import integers_of, name_of, required, slice_ranges
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 
 
@@ -26,33 +29,102 @@ class _Moment(Enum):
 # A value's time axis, or its moment. A value that has no role is the same at all times.
 _Roles = dict[ir.Value, int | _Moment]
 _MIXES = "mixes or depends on the positions of the sequence"
+_MOST_GUESSES = 16  # Each guess at the time axis takes one walk through the graph.
 
 
-class _Obstacle(Exception):
-    def __init__(self, node: ir.Node, cause: str = _MIXES) -> None:
-        super().__init__(f"{describe_layer(node)} {cause}")
+class NotStreamable(Exception):
+    """The message names the first layer in the way."""
+
+
+def _obstacle(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
+    return NotStreamable(f"{describe_layer(node)} {cause}")
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    axes: dict[str, int]  # of each input and output that has one
+    layers: list[ir.Node]  # the recurrent layers that run along it
 
 
 def find_stream_axes(draft: Draft) -> None:
-    graph = draft.graph
-    layers = [node for node in graph if node.op_type in RECURRENT_OPERATORS]
-    if not draft.states or (not layers and any(state.cache for state in draft.states)):
+    carried = _fed_by_state(draft)
+    if not carried or draft.options.time_axes is not None:
         return
-    state_inputs = {state.input for state in draft.states}
-    tensors = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
     try:
-        axes = _trace_back(graph, layers)
-        roles: _Roles = {value: axes[value] for value in graph.inputs if value in axes}
-        roles |= {tensors[name]: _Moment.START for name in state_inputs}
-        for node in graph:
-            _advance(node, roles)
-        _check_outputs(draft, roles)
-    except _Obstacle as obstacle:
+        found = find_time_axis(draft, carried)
+    except NotStreamable as obstacle:
         draft.notices.append(f"short steps may not equal one long run: {obstacle}.")
         return
-    for name, value in tensors.items():
-        if isinstance(role := roles.get(value), int):
-            draft.stream_axes[name] = role
+    draft.stream_axes.update(found.axes)
+    # A short step stops every recurrent layer early, so all of them have to run along time.
+    layers = sum(node.op_type in RECURRENT_OPERATORS for node in draft.graph)
+    draft.allows_short_steps = len(found.layers) == layers
+
+
+def find_time_axis(
+    draft: Draft, candidates: Sequence[ir.Node], liftable: Collection[ir.Node] = ()
+) -> TimeAxis:
+    """The one axis along which the model streams, among those that `candidates` run along.
+
+    The `liftable` layers count as carrying their state. Raises `NotStreamable`.
+    """
+    try:
+        return _trace(draft, candidates, liftable)
+    except NotStreamable as obstacle:
+        first = obstacle
+    # Some layers may run along another axis, such as frequency, and start afresh in each frame.
+    by_length = defaultdict(list)
+    for layer in candidates:
+        by_length[sequence_length(layer)].append(layer)
+    guesses = dict.fromkeys([*map(tuple, by_length.values()), *((node,) for node in candidates)])
+    found: dict[tuple[ir.Node, ...], TimeAxis] = {}
+    for guess in list(guesses)[:_MOST_GUESSES]:
+        try:
+            axis = _trace(draft, guess, liftable)
+        except NotStreamable:
+            continue
+        found.setdefault(tuple(axis.layers), axis)
+    if not found:
+        raise first
+    # A recurrent layer that sees one position a call is only of use if it runs along time.
+    single = [axis for layers, axis in found.items() if sequence_length(layers[0]) == 1]
+    best = single or list(found.values())
+    if len(best) > 1:
+        one, other = (describe_layer(axis.layers[0]) for axis in best[:2])
+        raise NotStreamable(f"{one} and {other} run along different axes, and either may be time")
+    return best[0]
+
+
+def _fed_by_state(draft: Draft) -> list[ir.Node]:
+    """The recurrent layers whose initial state comes from state inputs."""
+    names = {state.input for state in draft.states}
+    reached = {value for value in draft.graph.inputs if value.name in names}
+    for node in draft.graph:
+        if not reached.isdisjoint(node.inputs):
+            reached.update(node.outputs)
+    layers = (node for node in draft.graph if node.op_type in RECURRENT_OPERATORS)
+    return [node for node in layers if not reached.isdisjoint(initial_state(node))]
+
+
+def _trace(draft: Draft, guess: Sequence[ir.Node], liftable: Collection[ir.Node]) -> TimeAxis:
+    """Follow the axis that the layers in `guess` run along."""
+    graph = draft.graph
+    tensors = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
+    axes = _trace_back(graph, guess)
+    roles: _Roles = {value: axes[value] for value in graph.inputs if value in axes}
+    roles |= {tensors[state.input]: _Moment.START for state in draft.states}
+    along = []
+    for node in graph:
+        if node.op_type not in RECURRENT_OPERATORS:
+            _advance(node, roles)
+        elif _recur(node, roles, node in liftable):
+            along.append(node)
+    for node in guess:
+        if node not in along:
+            raise _obstacle(node, "doesn't run along the time axis of the inputs")
+    _check_outputs(draft, roles)
+    found = {name: roles.get(value) for name, value in tensors.items()}
+    return TimeAxis({name: role for name, role in found.items() if isinstance(role, int)}, along)
 
 
 def _check_outputs(draft: Draft, roles: _Roles) -> None:
@@ -61,35 +133,43 @@ def _check_outputs(draft: Draft, roles: _Roles) -> None:
         node, role = output.producer(), roles.get(output)
         is_next = carried.get(name_of(output)) in draft.proven_states and role is _Moment.END
         if node is not None and output.name in carried and not is_next:
-            raise _Obstacle(node, f"makes {output.name!r}, which is no recurrent layer's state")
+            raise _obstacle(node, f"makes {output.name!r}, which is no recurrent layer's state")
         if node is not None and role is _Moment.START:
-            raise _Obstacle(node, "returns the state from before the step")
+            raise _obstacle(node, "returns the state from before the step")
 
 
-def _trace_back(graph: ir.Graph, layers: list[ir.Node]) -> dict[ir.Value, int]:
+def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, int]:
     axes = {layer.x: int(layer.batch_first) for layer in map(Recurrence.of, layers)}
     for node in reversed(graph):
-        wanted = next((axes[output] for output in node.outputs if output in axes), None)
-        if wanted is None or node.op_type in RECURRENT_OPERATORS:
+        wanted = {output: axes[output] for output in node.outputs if output in axes}
+        if not wanted:
+            continue
+        if node.op_type in RECURRENT_OPERATORS:
+            layer, batches = Recurrence.of(node), _batch_axes(node)
+            is_batch = all(batches[output] == axis for output, axis in wanted.items())
+            axes.setdefault(layer.x, int(layer.batch_first != is_batch))
             continue
         origins = {
             value: axis
             for index, value in enumerate(node.inputs)
             if value is not None and value.const_value is None
             for axis in reversed(range(len(static_shape(value))))
-            if follow_axis(node, index, axis) == wanted
+            if follow_axis(node, index, axis) == next(iter(wanted.values()))
         }
         if not origins:
-            raise _Obstacle(node, "makes a recurrent layer's sequence axis, or works along it")
+            raise _obstacle(node, "makes a recurrent layer's sequence axis, or works along it")
         for value, axis in origins.items():
             axes.setdefault(value, axis)
     return axes
 
 
+def _batch_axes(node: ir.Node) -> dict[ir.Value, int]:
+    """Where each output of a recurrent layer has its batch."""
+    axes = (0, 0, 0) if Recurrence.of(node).batch_first else (2, 1, 1)
+    return dict(zip(node.outputs, axes, strict=False))
+
+
 def _advance(node: ir.Node, roles: _Roles) -> None:
-    if node.op_type in RECURRENT_OPERATORS:
-        _recur(node, roles)
-        return
     given = {index: roles[value] for index, value in enumerate(node.inputs) if value in roles}
     timed = {index: role for index, role in given.items() if isinstance(role, int)}
     result: int | _Moment
@@ -102,11 +182,11 @@ def _advance(node: ir.Node, roles: _Roles) -> None:
     elif timed == given:
         result = _time_axis(node, timed)
     else:
-        raise _Obstacle(node, "uses state outside a recurrent layer")
+        raise _obstacle(node, "uses state outside a recurrent layer")
     if not all(
         _is_timeless(node, index, result) for index in set(range(len(node.inputs))) - set(given)
     ):
-        raise _Obstacle(node)
+        raise _obstacle(node)
     roles.update(dict.fromkeys(node.outputs, result))
 
 
@@ -114,7 +194,7 @@ def _time_axis(node: ir.Node, timed: dict[int, int]) -> int:
     axes = {follow_axis(node, index, axis) for index, axis in timed.items()}
     axis = axes.pop()
     if axis is None or axes or (len(timed) > 1 and node.op_type not in {*ELEMENTWISE, "Concat"}):
-        raise _Obstacle(node)
+        raise _obstacle(node)
     return axis
 
 
@@ -147,20 +227,41 @@ def _takes_last(node: ir.Node, given: dict[int, int | _Moment]) -> bool:
     return is_along_time and integers_of(node.inputs[1]) == [-1]
 
 
-def _recur(node: ir.Node, roles: _Roles) -> None:
+def _recur(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
+    """Give a recurrent layer's outputs their roles, and say whether it runs along time."""
     layer = Recurrence.of(node)
     time = int(layer.batch_first)
-    starts = [operand(node, index) for index, _ in state_parts(node).values()]
+    given = [value for value in node.inputs if value in roles]
+    if not given:
+        return False
+    if given == [layer.x] and roles[layer.x] == 1 - time and _rows_start_alike(node):
+        roles.update(_batch_axes(node))
+        return False
+    starts = initial_state(node)
     weights = (layer.input_weights, layer.state_weights, layer.bias, layer.peepholes)
-    if any(direction.reverse for direction in layer.directions):
-        raise _Obstacle(node, "reads its sequence backwards")
-    if not all(start is not None and roles.get(start) is _Moment.START for start in starts):
-        raise _Obstacle(node, "has state that is not carried")
     if roles.get(layer.x) != time or any(value in roles for value in weights):
-        raise _Obstacle(node, "doesn't run along the time axis of the inputs")
-    if layer.lengths is not None:
-        is_whole = set(integers_of(layer.lengths) or []) == {static_shape(layer.x)[time]}
-        if not (is_whole and FROM_SHAPE in layer.lengths.meta):
-            raise _Obstacle(node, "has sequence lengths of its own")
+        raise _obstacle(node, "doesn't run along the time axis of the inputs")
+    if any(direction.reverse for direction in layer.directions):
+        raise _obstacle(node, "reads its sequence backwards")
+    if not is_liftable and not all(start and roles.get(start) is _Moment.START for start in starts):
+        raise _obstacle(node, "has state that is not carried")
+    if not _reads_whole_sequence(node):
+        raise _obstacle(node, "has sequence lengths of its own")
     roles.update(dict.fromkeys(node.outputs[1:], _Moment.END))
     roles[node.outputs[0]] = time
+    return True
+
+
+def _rows_start_alike(node: ir.Node) -> bool:
+    """Whether a layer treats every row of its batch alike, so that the batch may be time."""
+    batch = int(not Recurrence.of(node).batch_first)
+    starts = [constant_of(value) for value in initial_state(node) if value is not None]
+    alike = all(x is not None and (x == x.take([0], batch)).all() for x in starts)
+    return alike and _reads_whole_sequence(node)
+
+
+def _reads_whole_sequence(node: ir.Node) -> bool:
+    lengths = Recurrence.of(node).lengths
+    if lengths is None:
+        return True
+    return set(integers_of(lengths) or []) == {sequence_length(node)} and FROM_SHAPE in lengths.meta

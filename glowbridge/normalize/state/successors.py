@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from glowbridge.network import Array, constant_of, static_shape
 from glowbridge.normalize.evaluate import RESHAPES, evaluate
-from glowbridge.normalize.state.lift import state_parts
+from glowbridge.normalize.state.parts import state_parts
 from glowbridge.normalize.values import name_of, operand, required, slice_ranges
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 
