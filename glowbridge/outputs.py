@@ -1,8 +1,11 @@
 """The places that a user tells a command to write to."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
+from glowbridge.bundle.discovery import readable_manifests
+from glowbridge.bundle.transaction import exclusive
 from glowbridge.errors import BundleError, UsageError
 
 
@@ -16,10 +19,23 @@ def check_folder(folder: Path) -> None:
         raise BundleError(f"can't write into {folder}: {nearest} is read-only; choose another")
 
 
-def check_file(path: Path, made_from: Path) -> None:
+def check_file(path: Path, made_from: Iterable[Path]) -> None:
     """Raise unless `path` can be written without losing anything but an earlier result."""
     check_folder(path.parent)
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} is a folder or a device; give -o the name of a file")
-    if path.exists() and made_from.exists() and path.samefile(made_from):
-        raise UsageError(f"-o {path} would overwrite the file that it is made from; choose another")
+    if not path.parent.is_dir():
+        return
+    with exclusive(path.parent):
+        if not path.exists():
+            return
+        if not path.is_file():
+            raise UsageError(f"{path} is a folder or a device; give the name of a file")
+        if any(source.exists() and path.samefile(source) for source in made_from):
+            raise UsageError(
+                f"writing {path} would overwrite a file that it is made from; choose another name"
+            )
+        for manifest in readable_manifests(path.parent):
+            if path.name in (f"{manifest.name}.json", *manifest.checksums):
+                raise UsageError(
+                    f"writing {path} would overwrite a part of the bundle {manifest.name!r}; "
+                    "choose another name"
+                )

@@ -75,13 +75,14 @@ def compile_object(
     """Compile freestanding C++. The object records no folder, so equal sources give equal bytes."""
     command = [*_compiler(target, cc), *_FREESTANDING, *target.flags, *flags]
     command += ["-fPIC"] if target.position_independent else []
+    command += ["-g0"]  # Debug information would name this machine's folders.
     command += ["-c", source.name, "-o", str(output.absolute())]
     run_tool(command, f"compile {source.name}", source.parent)
 
 
 def link_relocatable(objects: Sequence[Path], output: Path) -> None:
-    """Join objects for any target into one, with no section groups left in it."""
-    command = [ZIG, "ld.lld", "-r", "--force-group-allocation", "-o", str(output)]
+    """Join objects for any target into one, with no section groups or debug data left in it."""
+    command = [ZIG, "ld.lld", "-r", "--force-group-allocation", "--strip-debug", "-o", str(output)]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
 
 

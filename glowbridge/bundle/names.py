@@ -7,6 +7,10 @@ import unicodedata
 
 from glowbridge.bundle.reserved import reserved_globally, system_headers
 
+# Make's built-in rules would rebuild NAME.o from a newer NAME.cpp, but they try NAME.C first. That
+# is a symbolic link to NAME.o, so it is never the newer of the two.
+MAKE_GUARD = ".C"
+
 _LONGEST = 64
 _OWN = "main std gb pybind11 constantWeight mutableWeight activations"
 _LINKER = "end etext edata"

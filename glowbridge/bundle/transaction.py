@@ -1,24 +1,53 @@
-"""Changes several files in a folder together or not at all."""
+"""Changes several files in a folder together or not at all, even if the process is killed.
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+An update works in a hidden subfolder, so that every move is a rename within one file system:
+
+1. The new files are written into `new/`.
+2. The old files move into `old/`. All of them leave before any new one arrives, so a build that
+   reads the folder meanwhile may miss a file, but never finds an old one beside a new one.
+3. The journal is written, with the checksum of each new file.
+4. The new files move into the folder.
+5. `old/` is renamed, which commits the update, and the subfolder is deleted.
+
+While `old/` exists, the update can be rolled back, and the next user of the folder does that.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+
+from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.locking import locked
+from glowbridge.errors import BundleError
+
+_UPDATE = ".glowbridge-update"
 
 
-def replace_files(folder: Path, files: Mapping[str, bytes], remove: Sequence[str]) -> None:
-    """Write `files` and delete `remove`. Any exception leaves the file system as it was."""
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Lock the folder, and roll back any update that a killed process left in it."""
+    with locked(folder) as is_first:
+        if is_first:
+            try:
+                _roll_back(folder)
+            except OSError as error:
+                raise BundleError(
+                    f"writing into {folder} was interrupted, and the earlier files can't be "
+                    f"restored: {error.strerror}; make the folder writable, or use a copy of it"
+                ) from error
+        yield
+
+
+@contextmanager
+def creating(folder: Path) -> Iterator[None]:
+    """Make the folder and its parents, and remove those again after an exception."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Inside the folder, so that every move is a rename within one file system.
-        with TemporaryDirectory(prefix=".glowbridge-", dir=folder) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
-            old.mkdir()
-            for name, contents in files.items():
-                (new / name).write_bytes(contents)
-            _swap(folder, new, old, list(files), remove)
+        yield
     except BaseException:
         for path in created:
             with suppress(OSError):
@@ -26,18 +55,60 @@ def replace_files(folder: Path, files: Mapping[str, bytes], remove: Sequence[str
         raise
 
 
-def _swap(folder: Path, new: Path, old: Path, write: Sequence[str], remove: Sequence[str]) -> None:
-    # All the old files leave before any new one arrives, so even a killed process mixes none.
+def replace_files(
+    folder: Path, files: Mapping[str, bytes], remove: Sequence[str], links: Mapping[str, str]
+) -> None:
+    """Write `files` and delete `remove`, in a folder that the caller holds with `exclusive`.
+
+    A file that is in `links` becomes a symbolic link to the file named there.
+    """
+    update = folder / _UPDATE
+    new, old = update / "new", update / "old"
+    update.mkdir()
     try:
-        for name in (*write, *remove):
-            with suppress(FileNotFoundError):
-                (folder / name).rename(old / name)
-        for name in write:
-            (new / name).rename(folder / name)
-    except BaseException:
-        for name in write:
-            if not (new / name).exists():
-                (folder / name).unlink()
+        new.mkdir()
+        for name, contents in files.items():
+            if name in links:
+                with suppress(OSError):  # Some file systems have no links, and bundles need none.
+                    (new / name).symlink_to(links[name])
+            else:
+                (new / name).write_bytes(contents)
+        if len(files) + len(remove) > 1:  # One rename is atomic by itself.
+            old.mkdir()
+            for name in (*files, *remove):
+                with suppress(FileNotFoundError):
+                    (folder / name).rename(old / name)
+            journal = {name: checksum(contents) for name, contents in files.items()}
+            (update / "journal.part").write_text(json.dumps(journal))
+            (update / "journal.part").rename(update / "journal")
+        for name in sorted(files, key=links.__contains__):  # A link follows its target.
+            if os.path.lexists(new / name):
+                (new / name).rename(folder / name)
+        if old.exists():
+            old.rename(update / "replaced")
+    finally:
+        _roll_back(folder)
+
+
+def _roll_back(folder: Path) -> None:
+    """Undo an update that was not committed. This can itself be killed and run again.
+
+    The user may have put files into the folder since, and those stay.
+    """
+    update = folder / _UPDATE
+    old, journal = update / "old", update / "journal"
+    if not update.is_dir() or update.is_symlink():
+        return
+    if old.is_dir() and not old.is_symlink():
+        if journal.exists():
+            arrived = json.loads(journal.read_bytes())
+            # Links go first, while the files that they point to can still be read.
+            for path in sorted(folder.iterdir(), key=Path.is_symlink, reverse=True):
+                is_listed = path.name in arrived and path.is_file()
+                if is_listed and checksum(path.read_bytes()) == arrived[path.name]:
+                    path.unlink()
+            journal.unlink()
         for path in list(old.iterdir()):
-            path.rename(folder / path.name)
-        raise
+            if not os.path.lexists(folder / path.name):
+                path.rename(folder / path.name)
+    shutil.rmtree(update, ignore_errors=True)  # A reader may lack the right, and can do without.

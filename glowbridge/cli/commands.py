@@ -59,6 +59,10 @@ def _compile(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder.")],
     given: flags.Given,
+    depfile: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="List the files that were read, as rules for Make or Ninja."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model into a bundle, and verify it."""
@@ -66,7 +70,7 @@ def _compile(
         options, build = parse_compile_flags(**given)
         from glowbridge.pipeline import compile_model
 
-        made = compile_model(model, None, output, options, build, progress)
+        made = compile_model(model, None, output, options, build, progress, depfile)
     reports.print_compilation(made, output, as_json)
     if made.verification.status == "failed":
         raise typer.Exit(1)
@@ -158,7 +162,7 @@ def _run(
 ) -> None:
     """Run a bundle once, on arrays from a file."""
     with working(as_json):
-        check_file(output, made_from=inputs)
+        check_file(output, made_from=[inputs, folder])
         arrays = read_arrays(inputs)
         bundle = glowbridge.load(folder)
         count = bundle._count_instructions(arrays) if instructions else None

@@ -26,12 +26,22 @@ def write_page(bundle: Path, file: Path | None) -> Path:
     if bundle.is_file() and bundle.suffix != ".json":
         raise UsageError(f"--html draws a bundle; compile {bundle} first, and give its folder")
     manifest = read_manifest(bundle)
-    file = file or folder_of(bundle) / f"{manifest.name}.html"
+    if file is None:
+        file = folder_of(bundle) / f"{manifest.name}.html"
+        if file.is_file() and not _is_earlier_page(file, manifest.name):
+            raise UsageError(
+                f"{file} was not written by glowbridge and would be overwritten; "
+                "move it, or name another file after --html"
+            )
     if file.suffix not in (".html", ".htm"):
         raise UsageError(f"--html takes a file whose name ends in .html, not {file}")
-    check_file(file, made_from=bundle)
+    check_file(file, made_from=[bundle])
     write_files({file.name: _render(manifest).encode()}, file.parent)
     return file
+
+
+def _is_earlier_page(file: Path, name: str) -> bool:
+    return f"<title>{name}: memory and cost</title>".encode() in file.read_bytes()
 
 
 def _render(manifest: Manifest) -> str:

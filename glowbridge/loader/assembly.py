@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from glowbridge.backends.objects import for_its_linker
+from glowbridge.bundle.checksums import checksum, with_own_checksum
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
-from glowbridge.bundle.folder import checksum
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, Tensor
 from glowbridge.bundle.stack import library_calls, stack_bound
 from glowbridge.errors import BlockedError, Blocker
@@ -19,6 +19,7 @@ from glowbridge.loader.spelling import accessor_names, macro_names
 from glowbridge.network import Network, static_shape
 from glowbridge.normalize import scalings_of
 from glowbridge.options import BuildOptions
+from glowbridge.reads import without_folders
 
 _WEIGHTS_TEXT_LIMIT = 16 << 20
 
@@ -89,8 +90,12 @@ def assemble(
     }
     if weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
         files[f"{name}.weights.txt"] = as_array_contents(constants)
+    for file in files:
+        if file.startswith((f"{name}.", f"{name}_")):
+            files[file] = with_own_checksum(files[file])
     checksums = {file: checksum(files[file]) for file in sorted(files)}
-    manifest = manifest.model_copy(update={"checksums": checksums})
+    notices = tuple(map(without_folders, manifest.notices))
+    manifest = manifest.model_copy(update={"checksums": checksums, "notices": notices})
     return {**files, f"{name}.json": manifest.file_contents()}
 
 

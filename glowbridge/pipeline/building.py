@@ -11,6 +11,7 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.names import bundle_name
 from glowbridge.flags import BuildFlags
 from glowbridge.loader import assemble
+from glowbridge.metadata import serialize_without_metadata
 from glowbridge.normalize import unroll
 from glowbridge.options import BuildOptions, GlowOptions
 from glowbridge.origin import Origin, quantized_file, reference_file
@@ -60,7 +61,7 @@ def build_files(
         compiled,
         build,
         source=Origin(source.kind, subject.options).record(),
-        extra_files={file: m.SerializeToString(deterministic=True) for file, m in kept.items()},
+        extra_files={file: serialize_without_metadata(model) for file, model in kept.items()},
         notices=(*source.notices, *network.notices),
         unrolled=flags.unroll,
         weights_text=flags.weights_text,

@@ -1,17 +1,21 @@
 """The jobs that write: `compile` and `normalize`."""
 
+import shlex
+import shutil
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from glowbridge.backends import glow
-from glowbridge.bundle.folder import read_manifest, write_files
+from glowbridge.bundle.folder import read_files, read_manifest, write_files
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.depfile import make_rules
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.flags import BuildFlags
 from glowbridge.limits import check_limits
 from glowbridge.loader import as_shipped
+from glowbridge.metadata import serialize_without_metadata
 from glowbridge.network import Network
 from glowbridge.normalize import to_onnx, unroll
 from glowbridge.options import ModelOptions
@@ -21,6 +25,7 @@ from glowbridge.pipeline.quantizing import Quantized, Quantizing, with_float_mod
 from glowbridge.pipeline.reading import choose_back_end, read_subject
 from glowbridge.progress import Progress, silent
 from glowbridge.quantize import Accuracy
+from glowbridge.reads import recording_reads
 from glowbridge.text import TextBuilder
 from glowbridge.verify import Subject, Verification, verify_bundle, with_tokenizer_checked
 
@@ -41,10 +46,41 @@ def compile_model(
     options: ModelOptions,
     flags: BuildFlags,
     progress: Progress = silent,
+    depfile: Path | None = None,
 ) -> Compilation:
     check_folder(output)
+    if depfile:
+        check_file(depfile, made_from=())
     if flags.glow:
         glow.find_program(flags.glow.program)  # before the slow steps
+    with recording_reads(model) as reads:
+        made, files = _build_and_verify(model, example_inputs, options, flags, progress)
+    if made.verification.status == "failed":
+        return made
+    if depfile:
+        check_file(depfile, made_from=reads.files)
+    write_files(files, output, reads.files)
+    if depfile:
+        written = [depfile, *(output / name for name in files)]
+        rules = make_rules(
+            output / f"{made.manifest.name}.json", reads, _named_files(options, flags), written
+        )
+        write_files({depfile.name: rules}, depfile.parent)
+    return made
+
+
+def _named_files(options: ModelOptions, flags: BuildFlags) -> list[object]:
+    """The arguments that may name a file which only native code or another program opens."""
+    programs = [glow.find_program(flags.glow.program)] if flags.glow else []
+    if flags.cc:
+        program, *arguments = shlex.split(flags.cc)
+        programs += [Path(word) for word in (shutil.which(program) or program, *arguments)]
+    return [*options.module_arguments.values(), *map(str, programs)]
+
+
+def _build_and_verify(
+    model: Any, example_inputs: Any, options: ModelOptions, flags: BuildFlags, progress: Progress
+) -> tuple[Compilation, dict[str, bytes]]:
     text = TextBuilder(flags.text) if flags.text else None
     subject = read_subject(
         model, example_inputs, options, progress, choose_back_end(bool(flags.glow))
@@ -58,17 +94,15 @@ def compile_model(
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         trial = Path(scratch)
         write_files(files, trial)
-        files = dict.fromkeys(files, b"")  # They hold the weights twice, and verifying needs room.
+        del files  # They hold the weights twice, and verifying needs room.
         manifest = read_manifest(trial)
         check_limits(manifest, flags.limits)
         verification = _verify(trial, subject, made, flags, progress)
         is_sound = verification.status != "failed"
         accuracy = quantizing.accuracy_of_bundle(trial) if quantizing and is_sound else None
-        files = {name: (trial / name).read_bytes() for name in files}
+        files = read_files(trial, manifest)
     manifest, files = as_shipped(manifest, files)
-    if is_sound:
-        write_files(files, output)
-    return Compilation(manifest, verification, accuracy)
+    return Compilation(manifest, verification, accuracy), files
 
 
 def _verify(
@@ -105,18 +139,20 @@ def normalize_model(
 ) -> tuple[Network, Accuracy | None]:
     if for_glow and not unrolled:
         raise UsageError("--for glow always unrolls, so it can't go with --no-unroll")
-    check_file(output, made_from=model)
-    if options.quantize and isinstance(options.quantize.calibration, Path):
-        check_file(output, made_from=options.quantize.calibration)
-    subject = read_subject(
-        model, None, options, progress, choose_back_end(True) if for_glow else None
-    )
-    quantizing = Quantizing(subject, options.quantize, progress) if options.quantize else None
+    check_file(output, made_from=[model])
+    with recording_reads(model) as reads:
+        subject = read_subject(
+            model, None, options, progress, choose_back_end(True) if for_glow else None
+        )
+        quantizing = Quantizing(subject, options.quantize, progress) if options.quantize else None
+    # A model's folder may hold an earlier result, which is no part of the model.
+    in_folder = (path for path in reads.folder_contents if path.suffix != ".onnx")
+    check_file(output, made_from=[*reads.files, *in_folder])
     network = quantizing.result.network if quantizing else subject.network
     if for_glow:
         network = glow.legalize_for_export(network)
     elif unrolled:
         network = unroll(network)
     accuracy = quantizing.accuracy_of_model() if quantizing else None
-    write_files({output.name: to_onnx(network).SerializeToString()}, output.parent)
+    write_files({output.name: serialize_without_metadata(to_onnx(network))}, output.parent)
     return replace(network, notices=(*subject.source.notices, *network.notices)), accuracy

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from glowbridge.bundle.folder import check_files, folder_of, read_file, read_manifest
+from glowbridge.bundle.folder import folder_of, read_file, read_manifest, snapshot
 from glowbridge.errors import UsageError
 from glowbridge.frontend import is_model_folder
 from glowbridge.inspection import Inspection, all_blockers, describe
@@ -37,9 +37,10 @@ def inspect_path(
         return describe(source, survey, all_blockers(survey, choose_back_end(for_glow)))
     if options != _NO_OPTIONS or for_glow:
         raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
-    kept = _read_again(path, progress=progress)
-    found = describe(kept.source, survey_network(kept.network, kept.options), blockers=())
-    return found.of_bundle(read_manifest(path))
+    with snapshot(path) as folder:
+        kept = _read_again(folder, progress=progress)
+        found = describe(kept.source, survey_network(kept.network, kept.options), blockers=())
+        return found.of_bundle(read_manifest(folder))
 
 
 def verify_again(
@@ -57,6 +58,18 @@ def verify_again(
     """
     if model is None and code != _NO_OPTIONS:
         raise UsageError("--module and --trust-pickle say how to read --model, which is missing")
+    with snapshot(folder) as copy:
+        return _verify_again(copy, model, inputs, code, pybind, progress)
+
+
+def _verify_again(
+    folder: Path,
+    model: Path | None,
+    inputs: Mapping[str, Array] | None,
+    code: ModelOptions,
+    pybind: bool,
+    progress: Progress,
+) -> Verification:
     given, manifest = _read_again(folder, model, code, progress), read_manifest(folder)
     original = cache(lambda: _read_again(folder) if model else given)
     own = cache(lambda: _as_compiled(folder, original()))
@@ -109,9 +122,11 @@ def _read_again(
     code: ModelOptions = _NO_OPTIONS,
     progress: Progress = silent,
 ) -> Subject:
-    """Read a bundle's model again, with the flags that it was compiled with."""
+    """Read a bundle's model again, with the flags that it was compiled with.
+
+    `folder` is a `snapshot`, so its files have been checked.
+    """
     manifest = read_manifest(folder)
-    check_files(folder_of(folder), manifest)
     kept = folder_of(folder) / reference_file(manifest.name)
     origin = Origin.of(manifest)
     options = origin.options_for_another(manifest, code) if model else origin.options

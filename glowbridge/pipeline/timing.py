@@ -9,7 +9,7 @@ from pathlib import Path
 from glowbridge import runtime
 from glowbridge.backends import glow
 from glowbridge.bench import Benchmark, Contest, bench_bundle
-from glowbridge.bundle.folder import write_files
+from glowbridge.bundle.folder import snapshot, write_files
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError, GlowbridgeError, UsageError, VerificationError
 from glowbridge.options import BuildOptions, GlowOptions
@@ -25,12 +25,13 @@ def bench_again(
     """Time a bundle beside its peers. Glow is one of them when the environment names it."""
     if tflite and not find_spec("ai_edge_litert"):
         raise UsageError("--tflite needs LiteRT; install it with: pip install 'glowbridge[bench]'")
-    bundle = runtime.load(folder)
-    if emulator := bundle._emulator:
-        emulator.refuse_timing()
-    manifest = bundle.manifest
-    contest = Contest(tflite=tflite, layers=_build_for_layers(manifest) if layers else None)
-    subject = reopen(folder, progress=progress)
+    with snapshot(folder) as copy:
+        bundle = runtime.load(copy)
+        if emulator := bundle._emulator:
+            emulator.refuse_timing()
+        manifest = bundle.manifest
+        contest = Contest(tflite=tflite, layers=_build_for_layers(manifest) if layers else None)
+        subject = reopen(copy, progress=progress)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         if manifest.backend != "glow" and os.environ.get(glow.ENVIRONMENT_VARIABLE):
             try:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from glowbridge.bundle.folder import folder_of, read_file, read_manifest
+from glowbridge.bundle.folder import folder_of, read_file, reading
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.errors import BundleError, UsageError
 from glowbridge.runtime.bundle import Bundle
@@ -27,8 +27,11 @@ def load(
     With `pybind`, build the bundle's own pybind11 module with CMake, and run through that.
     A bundle for another CPU runs under an emulator, which ends a call after `call_seconds`.
     """
-    manifest = read_manifest(Path(path))
-    folder = folder_of(Path(path)).absolute()
+    with reading(Path(path)) as manifest:
+        return _open(folder_of(Path(path)).absolute(), manifest, pybind, call_seconds)
+
+
+def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -> Bundle:
     if reason := why_not_runnable(manifest):
         raise BundleError(reason)
     target = target_of(manifest)
@@ -51,10 +54,10 @@ def load(
 
 def load_if_runnable(path: Path) -> Bundle:
     """As `load`, but a bundle that can't run here opens too, and refuses each call."""
-    manifest = read_manifest(path)
-    if reason := why_not_runnable(manifest):
-        return Bundle(folder_of(path).absolute(), manifest, ForeignRunner(reason))
-    return load(path)
+    with reading(path) as manifest:
+        if reason := why_not_runnable(manifest):
+            return Bundle(folder_of(path).absolute(), manifest, ForeignRunner(reason))
+        return load(path)
 
 
 def why_not_runnable(manifest: Manifest) -> str | None:

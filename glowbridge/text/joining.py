@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from glowbridge.bundle.folder import folder_of, read_file, read_manifest
+from glowbridge.bundle.folder import folder_of, read_file, reading
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.errors import BlockedError, Blocker, UsageError
 
@@ -15,12 +15,14 @@ class Encoder:
 
 
 def read_encoder(path: Path) -> Encoder:
-    manifest = read_manifest(path)
-    if manifest.text is None or manifest.text.encoder is not None:
-        raise UsageError(
-            f"--encoder {path} is no encoder of text; compile the encoder with --tokenizer FILE"
-        )
-    files = {name: read_file(folder_of(path), manifest, name) for name in manifest.checksums}
+    with reading(path) as manifest:
+        if manifest.text is None or manifest.text.encoder is not None:
+            raise UsageError(
+                f"--encoder {path} is no encoder of text; compile the encoder with --tokenizer FILE"
+            )
+        # Only the encoder's own manifest leads to its models, and older ones hold their metadata.
+        names = [name for name in manifest.checksums if not name.endswith(".onnx")]
+        files = {name: read_file(folder_of(path), manifest, name) for name in names}
     return Encoder(manifest, files)
 
 

@@ -85,7 +85,7 @@ def test_the_users_own_file_is_not_overwritten(bundles, tmp_path, file):
 
 def test_a_source_that_the_user_has_replaced_is_not_overwritten(bundles, folder):
     (folder / "CMakeLists.txt").write_text("project(mine)")
-    with pytest.raises(BundleError, match=r"CMakeLists\.txt was not written"):
+    with pytest.raises(BundleError, match=r"CMakeLists\.txt has changed since"):
         write_files(bundles["new"], folder)
 
 
@@ -106,8 +106,8 @@ def test_two_bundles_share_a_folder(bundles, folder):
 
 
 def test_a_shared_file_is_not_changed_under_another_bundle(bundles, folder):
-    with pytest.raises(BundleError, match=r"'net' .* needs a different CMakeLists\.txt"):
-        write_files({**bundles["other"], "CMakeLists.txt": b"# a later version"}, folder)
+    with pytest.raises(BundleError, match=r"'net' .* needs a different net\.hpp"):
+        write_files({**bundles["other"], "net.hpp": b"// of an encoder by that name"}, folder)
 
 
 def test_other_json_files_are_not_bundles(folder):

@@ -17,6 +17,7 @@ from glowbridge.backends.glow.program import find_program, read_log, run_program
 from glowbridge.backends.objects import code_size
 from glowbridge.bundle.compiled import Compiled, IndexCheck, aligned
 from glowbridge.errors import ToolError, UsageError
+from glowbridge.metadata import serialize_without_metadata
 from glowbridge.network import Network
 from glowbridge.normalize import to_onnx
 from glowbridge.normalize.values import byte_size, dtype_of, name_of
@@ -37,7 +38,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
     progress("legalizing for Glow")
     legal = legalize(network)
     arguments = _arguments(glow_entry_name(legal, build), build, options)
-    model = to_onnx(Network(legal.model)).SerializeToString(deterministic=True)
+    model = serialize_without_metadata(to_onnx(Network(legal.model)))
     # Generous: Glow holds several copies of the weights, and LLVM is slow on long graphs.
     seconds = options.timeout or 60 + len(legal.model.graph) // 4 + (len(model) >> 20)
     memory = (8 << 30) + 16 * len(model)

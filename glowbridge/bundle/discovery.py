@@ -1,0 +1,62 @@
+"""Finds and parses the manifests in a folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from glowbridge.bundle.manifest import FORMAT, Manifest
+from glowbridge.errors import BundleError
+
+AGAIN = "compile the model again"
+
+
+def _manifest_paths(folder: Path) -> list[Path]:
+    """The JSON files that lie beside a bundle's other files, as a user's own don't."""
+    return [
+        path
+        for path in sorted(folder.glob("*.json"))
+        if any((folder / f"{path.stem}{end}").exists() for end in (".weights.bin", ".bundle.cmake"))
+    ]
+
+
+def only_manifest(folder: Path) -> Path:
+    paths = _manifest_paths(folder)
+    if not paths:
+        raise BundleError(f"{folder} holds no bundle; `glowbridge compile MODEL -o DIR` makes one")
+    if len(paths) > 1:
+        names = ", ".join(path.stem for path in paths)
+        raise BundleError(
+            f"{folder} holds several bundles ({names}); give one's manifest, such as {paths[0]}"
+        )
+    return paths[0]
+
+
+def parse_manifest(path: Path) -> Manifest:
+    if path.suffix != ".json" and path.exists():
+        raise BundleError(f"{path} is not a bundle; give the folder that `compile -o` wrote")
+    try:
+        fields = json.loads(path.read_bytes())
+        written = fields.get("format") if isinstance(fields, dict) else None
+        if isinstance(written, int) and written > FORMAT:
+            raise BundleError(
+                f"{path} has format {written}, and this glowbridge reads up to {FORMAT}; "
+                f"upgrade glowbridge or {AGAIN}"
+            )
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+        raise BundleError(f"{path} is not a valid manifest ({cause}); {AGAIN}") from error
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{path} is not valid JSON ({error}); {AGAIN}") from error
+
+
+def readable_manifests(folder: Path) -> Iterator[Manifest]:
+    for path in _manifest_paths(folder):
+        with suppress(BundleError):
+            manifest = parse_manifest(path)
+            if manifest.name == path.stem:
+                yield manifest

@@ -1,0 +1,144 @@
+"""Decides which files of a folder a new bundle may replace or remove. The user's are never lost."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from glowbridge.bundle.checksums import BANNER, as_written, checksum, matches_own_checksum
+from glowbridge.bundle.discovery import readable_manifests
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.names import MAKE_GUARD
+from glowbridge.errors import BundleError
+
+_GLOW_BANNER = "Bundle API auto-generated header file"
+# Nobody edits these by hand, so a change is damage, and compiling again repairs it.
+_MACHINE_MADE = (".o", MAKE_GUARD, ".bin", ".weights.txt")
+# The bundles of a folder share these. Each version of them also serves all earlier bundles.
+_BACKWARD_COMPATIBLE = {
+    "CMakeLists.txt",
+    *(f"glowbridge_{part}.hpp" for part in ("cpu", "fingerprint", "module", "quantized", "tensor")),
+}
+_REMEDY = "move it away, or give the bundle another folder with -o"
+
+
+@dataclass(frozen=True)
+class Changes:
+    write: Mapping[str, bytes]
+    remove: list[str]
+
+
+def plan_changes(
+    folder: Path, name: str, files: Mapping[str, bytes], inputs: Collection[Path]
+) -> Changes:
+    """What writing the bundle `name` does to the folder. `inputs` are the files it is made from."""
+    others = {manifest.name: manifest for manifest in readable_manifests(folder)}
+    earlier = others.pop(name, None)
+    shared = {file: digest for other in others.values() for file, digest in other.checksums.items()}
+    listed = shared | (earlier.checksums if earlier else {})
+    manifests = _updated_manifests(folder, others.values(), files)
+    existing = _Existing(folder, name, listed, earlier is not None)
+    read = {path.resolve() for path in inputs}
+
+    for file in sorted(file for file in files if os.path.lexists(folder / file)):
+        path = folder / file
+        if path.resolve() in read and not (file in listed and path.read_bytes() == files[file]):
+            raise BundleError(f"{path} is an input, and would be overwritten; {_REMEDY}")
+        if not existing.is_generated(file, files[file]):
+            raise BundleError(f"{path} {existing.doubt(file)} and would be overwritten; {_REMEDY}")
+    stale = [
+        file
+        for file in sorted(listed.keys() - files.keys() - shared.keys())
+        if os.path.lexists(folder / file)
+        and (folder / file).resolve() not in read
+        and existing.is_generated(file)
+    ]
+    return Changes({**files, **manifests}, stale)
+
+
+def _updated_manifests(
+    folder: Path, others: Collection[Manifest], files: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """The manifests of the folder's other bundles, where a file that they share is upgraded."""
+    updated: dict[str, bytes] = {}
+    for other in others:
+        manifest = f"{other.name}.json"
+        for file in sorted(other.checksums.keys() & files.keys()):
+            before, after = other.checksums[file], checksum(files[file])
+            if before == after:
+                continue
+            if file not in _BACKWARD_COMPATIBLE:
+                raise BundleError(
+                    f"the bundle {other.name!r} in {folder} needs a different {file}; compile "
+                    "both into a new folder, or give this one a folder of its own with -o"
+                )
+            text = updated.get(manifest) or (folder / manifest).read_bytes()
+            updated[manifest] = text.replace(before.encode(), after.encode())
+    return updated
+
+
+@dataclass(frozen=True)
+class _Existing:
+    """The files that lie in the folder now."""
+
+    folder: Path
+    name: str
+    listed: Mapping[str, str]  # the checksums in all of the folder's manifests
+    has_manifest: bool
+
+    def is_generated(self, file: str, replacement: bytes | None = None) -> bool:
+        """Whether nothing of the user's is lost with this file."""
+        path = self.folder / file
+        if file == f"{self.name}{MAKE_GUARD}" and path.is_symlink():
+            return path.readlink() == Path(f"{self.name}.o")
+        if not path.is_file():
+            return False
+        if file in self.listed and file.endswith(_MACHINE_MADE):
+            return True
+        contents = path.read_bytes()
+        known = [self.listed.get(file), None if replacement is None else checksum(replacement)]
+        if any(digest and as_written(file, contents, digest) is not None for digest in known):
+            return True
+        if file in self.listed and (not contents or _is_lfs_pointer(contents, self.listed[file])):
+            return True
+        return matches_own_checksum(contents) or self._follows_from_header(file, contents)
+
+    def doubt(self, file: str) -> str:
+        """Why a file may be the user's."""
+        if file in self.listed:
+            return "has changed since glowbridge wrote it,"
+        if BANNER in _first_line(self.folder / file):
+            return "may have been edited, since no manifest holds its checksum,"
+        return "was not written by glowbridge"
+
+    def _follows_from_header(self, file: str, contents: bytes) -> bool:
+        """Glow writes no manifest, and ours can be damaged, but the header shows a bundle too."""
+        header = _first_line(self.folder / f"{self.name}.h")
+        ending = file.removeprefix(self.name)
+        if ending == ".json":
+            return self.has_manifest or (BANNER in header and not _is_other_json(contents))
+        if _GLOW_BANNER in header:
+            return ending in (".h", ".o", ".weights.bin", ".weights.txt")
+        always_written = (".o", MAKE_GUARD, ".weights.bin", ".weights.txt", ".reference.onnx")
+        return BANNER in header and not self.has_manifest and ending in always_written
+
+
+def _is_lfs_pointer(contents: bytes, digest: str) -> bool:
+    """Git LFS names the file that a pointer stands for by the checksum that manifests use."""
+    return contents.startswith(b"version ") and f"oid sha256:{digest}".encode() in contents[:200]
+
+
+def _is_other_json(contents: bytes) -> bool:
+    try:
+        fields = json.loads(contents)
+    except (ValueError, RecursionError):
+        return False
+    return not (isinstance(fields, dict) and "checksums" in fields)
+
+
+def _first_line(path: Path) -> str:
+    if not path.is_file():
+        return ""
+    with path.open(encoding="latin-1") as file:
+        return file.readline(200)

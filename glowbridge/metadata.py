@@ -1,0 +1,60 @@
+"""Removes what an exporter wrote about its own machine from a model that users will pass on.
+
+Doc strings and metadata hold paths, user names, source lines and stack traces. They can be
+attached to nearly every kind of ONNX message, and none of them changes what a model computes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+
+_OWN_PREFIX = "glowbridge."  # Our own marks in node metadata do change what is compiled.
+# A model's external data has been read in by now, so its locations are only leftovers.
+_REMOVED = ("doc_string", "external_data", "training_info")
+# These only label a model, and some exporters put the path of their input there.
+_LABELS = {
+    onnx.GraphProto: ("name",),
+    onnx.ModelProto: ("producer_name", "producer_version", "domain"),
+}
+
+
+def serialize_without_metadata(model: onnx.ModelProto) -> bytes:
+    """The bytes of the model as it can be shipped. `model` is left as it is."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    _remove_metadata(copy)
+    contents: bytes = copy.SerializeToString(deterministic=True)
+    return contents
+
+
+def _remove_metadata(model: onnx.ModelProto) -> None:
+    model.DiscardUnknownFields()
+    for message in _messages(model):
+        fields = message.DESCRIPTOR.fields_by_name
+        for name in _REMOVED:
+            if name in fields:
+                message.ClearField(name)
+        if "metadata_props" in fields:
+            entries = message.metadata_props
+            for index in reversed(range(len(entries))):
+                if not entries[index].key.startswith(_OWN_PREFIX):
+                    del entries[index]
+        for name in _LABELS.get(type(message), ()):
+            if "/" in (label := str(getattr(message, name))) or "\\" in label:
+                setattr(message, name, "model")
+
+
+def _messages(model: onnx.ModelProto) -> Iterator[Any]:
+    """Each message before those inside it. `ListFields` would copy the weights."""
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        yield message
+        for field in message.DESCRIPTOR.fields:
+            if field.message_type is None or field.message_type is onnx.TypeProto.DESCRIPTOR:
+                continue
+            if field.is_repeated:
+                pending += getattr(message, field.name)
+            elif message.HasField(field.name):
+                pending.append(getattr(message, field.name))
