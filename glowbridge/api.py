@@ -36,6 +36,7 @@ def compile(
     carry_state: Names = None,
     capacity: int | None = None,
     layout: str | None = None,
+    signature: str | None = None,
     input_tensor: Names = None,
     output_tensor: Names = None,
     quantize: str | None = None,

@@ -50,6 +50,7 @@ class ModelOptions:
     time_axes: Mapping[str, int] | None = None
     capacity: int | None = None  # of a decoder's cache, in tokens
     layout: Layout | None = None  # None keeps the model's
+    signature: str | None = None  # the entry point of a TensorFlow Lite model
     # Where to cut the model; empty keeps its own ends.
     input_tensors: tuple[str, ...] = ()
     output_tensors: tuple[str, ...] = ()

@@ -58,6 +58,7 @@ MODEL = [
         _Flag("--carry-state LAYER|all", "Carry this recurrent layer's state.", _REPEATED),
         _Flag("--capacity N", "The tokens that a decoder holds.", int),
         _Flag("--layout nhwc", "Make image inputs and outputs channels-last."),
+        _Flag("--signature NAME", "The entry point of a .tflite that has several."),
         _Flag("--input-tensor NAME", "Start the model at this tensor.", _REPEATED),
         _Flag("--output-tensor NAME", "End the model at this tensor.", _REPEATED),
     ),

@@ -34,6 +34,7 @@ def parse_model_flags(
     carry_state: Names = None,
     capacity: int | None = None,
     layout: str | None = None,
+    signature: str | None = None,
     input_tensor: Names = None,
     output_tensor: Names = None,
     quantize: str | None = None,
@@ -61,6 +62,7 @@ def parse_model_flags(
         carry_state=None if carry_state is None else _names(carry_state),
         capacity=capacity,
         layout=cast(Layout | None, layout),
+        signature=signature,
         input_tensors=_names(input_tensor),
         output_tensors=_names(output_tensor),
         quantize=parse_quantize_flags(quantize, calibration, _names(keep_float), int8_io),
@@ -83,6 +85,7 @@ def spell_model_flags(options: ModelOptions) -> dict[str, Any]:
         "no_state": not options.lift_state,
         "carry_state": options.carry_state,
         "layout": options.layout,
+        "signature": options.signature,
         "input_tensor": options.input_tensors,
         "output_tensor": options.output_tensors,
     }

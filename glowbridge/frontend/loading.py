@@ -25,6 +25,8 @@ _EXTRAS = {
 
 def load_model(model: object, example_inputs: object, options: ModelOptions) -> Source:
     """Read a path, a `ModelProto` or an `nn.Module`, leaving it as the caller had it."""
+    if options.signature is not None and not has_signatures(model):
+        raise UsageError("--signature is for a TensorFlow Lite model, which this is not")
     if example_inputs is None and not options.shapes and _is_causal_model(model):
         source = _read_causal_model(model, options)
     elif isinstance(model, str | os.PathLike) and is_model_folder(Path(model)):
@@ -45,6 +47,13 @@ def is_model_folder(path: Path) -> bool:
     """Whether Hugging Face's library saved it. A bundle called `config` has a manifest so named."""
     has_config, is_bundle = (os.access(path / f"config.{end}", os.F_OK) for end in ("json", "o"))
     return has_config and not is_bundle
+
+
+def has_signatures(model: object) -> bool:
+    """Whether it is a TensorFlow Lite file, the one format with entry points to choose from."""
+    if not isinstance(model, str | os.PathLike) or is_model_folder(Path(model)):
+        return False
+    return identify(Path(model)) is Format.TFLITE
 
 
 def _is_causal_model(model: Any) -> bool:

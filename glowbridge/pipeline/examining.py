@@ -9,7 +9,7 @@ import onnx
 
 from glowbridge.bundle.folder import folder_of, read_file, read_manifest, snapshot
 from glowbridge.errors import UsageError
-from glowbridge.frontend import is_model_folder
+from glowbridge.frontend import has_signatures, is_model_folder
 from glowbridge.inspection import Inspection, all_blockers, describe
 from glowbridge.network import Array
 from glowbridge.normalize import survey_network
@@ -132,4 +132,6 @@ def _read_again(
     options = origin.options_for_another(manifest, code) if model else origin.options
     if model and is_model_folder(model):
         options = replace(options, capacity=manifest.capacity)
+    if not has_signatures(model):  # An ONNX model is that one entry point already.
+        options = replace(options, signature=None)
     return read_subject(model or kept, None, options, progress)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from support.graphs import assert_close, noise, run
 
+import glowbridge
 from glowbridge import pipeline
-from glowbridge.errors import GlowbridgeError, ToolError
+from glowbridge.errors import GlowbridgeError, ToolError, UsageError
 from glowbridge.flags import parse_build_flags, parse_model_flags
 from glowbridge.frontend import load_model
 
@@ -124,3 +125,50 @@ def test_quantized_models_are_verified_against_tensorflow_lite(kind, tmp_path):
     else:
         assert found.quantized.layers >= 12
         assert kind == "float32" or (found.quantized.bit_exact and not made.manifest.float_layers)
+
+
+def with_signatures(folder, *names):
+    """The signature at place N gives `x * 2 ** (N + 1)`, which the later ones reach in a loop."""
+    tf = pytest.importorskip("tensorflow", reason="needs glowbridge[tensorflow]")
+
+    def doubling(trips):
+        def double(x):
+            step = lambda n, y: (n + 1, y * 2)  # noqa: E731
+            return {"y": tf.while_loop(lambda n, _: n < trips, step, (0, x))[1] if trips else x}
+
+        traced = tf.function(lambda x: {"y": double(x)["y"] * 2}, autograph=False)
+        return traced.get_concrete_function(tf.TensorSpec([3], name="x"))
+
+    signatures = {name: doubling(place) for place, name in enumerate(names)}
+    tf.saved_model.save(tf.Module(), str(folder / "saved"), signatures)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(folder / "saved"), [*names])
+    (folder / "net.tflite").write_bytes(converter.convert())
+    return folder / "net.tflite"
+
+
+@pytest.mark.slow
+def test_the_default_signature_is_taken_wherever_it_lies(tmp_path):
+    source, x = load(with_signatures(tmp_path, "encode", "serving_default", "zoom")), noise(3)
+    [output] = source.proto.graph.output
+    assert_computes(source, {"serving_default_x:0": x}, {output.name: x * 4})
+    assert "'encode'" in source.notices[0]
+
+
+@pytest.mark.slow
+def test_a_chosen_signature_is_compiled_and_verified_again(tmp_path):
+    path, x = with_signatures(tmp_path, "zoom", "decode"), noise(3)
+    with pytest.raises(UsageError, match=r"(?=.*'zoom')(?=.*'decode').*--signature NAME"):
+        load(path)
+    with pytest.raises(UsageError, match=r"no signature 'zom'. It has .*'zoom'"):
+        load(path, signature="zom")
+    bundle = glowbridge.compile(path, None, tmp_path / "out", signature="zoom")
+    [result] = bundle.run({"zoom_x:0": x}).values()
+    np.testing.assert_array_equal(result, x * 2)
+    for model in (None, path):
+        assert pipeline.verify_again(tmp_path / "out", model).status == "passed"
+
+
+def test_other_models_have_no_signatures(tmp_path):
+    (tmp_path / "net.onnx").write_bytes(b"\x08\x0a")
+    with pytest.raises(UsageError, match="--signature is for a TensorFlow Lite model"):
+        load(tmp_path / "net.onnx", signature="serving_default")

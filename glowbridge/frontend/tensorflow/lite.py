@@ -14,6 +14,7 @@ from glowbridge.frontend.ends import Step, select
 from glowbridge.frontend.tensorflow import hybrid
 from glowbridge.frontend.tensorflow.holding import Holder
 from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents
+from glowbridge.frontend.tensorflow.signatures import keep_signature
 from glowbridge.network import Array
 from glowbridge.options import ModelOptions
 
@@ -21,6 +22,7 @@ from glowbridge.options import ModelOptions
 class LiteModel:
     def __init__(self, path: Path, options: ModelOptions) -> None:
         model = flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes()))
+        self.notices = keep_signature(model, options.signature, path)
         graph = model.subgraphs[0]
         names = _name_tensors(graph)
 
@@ -33,9 +35,8 @@ class LiteModel:
         graph.inputs = [*map(names.index, selection.inputs)]
         graph.outputs = [*map(names.index, selection.outputs)]
         graph.operators = [graph.operators[index] for index in selection.steps]
-        model.signatureDefs = None  # They refer to the old ends.
         self.results = {names[index]: index for step in graph.operators for index in step.outputs}
-        self.notices = (hybrid.NOTICE,) if hybrid.hybrid_layers(model) else ()
+        self.notices += (hybrid.NOTICE,) if hybrid.hybrid_layers(model) else ()
         hybrid.leave_inputs_float(model)
         self._model, self._reference = model, hybrid.with_float_weights(model)
         self._interpreter = Interpreter(self._reference)

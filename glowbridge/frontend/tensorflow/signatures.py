@@ -1,0 +1,56 @@
+"""Chooses one of the entry points of a TensorFlow Lite model, which calls them signatures."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from glowbridge.errors import UsageError
+from glowbridge.wording import listing
+
+_DEFAULT = "serving_default"
+_MOST_LISTED = 32
+
+
+def keep_signature(model: Any, wanted: str | None, path: Path) -> tuple[str, ...]:
+    """Make its graph the model's first, and drop those that it doesn't call. Returns notices."""
+    graphs = {
+        (signature.signatureKey or b"").decode(errors="replace"): signature.subgraphIndex
+        for signature in model.signatureDefs or ()
+    }
+    names = listing(map(repr, graphs), _MOST_LISTED)
+    if wanted is not None and wanted not in graphs:
+        remedy = f"It has {names}" if graphs else "It has none, so leave out --signature"
+        raise UsageError(f"{path} has no signature {wanted!r}. {remedy}")
+    has_choice = wanted is None and len(graphs) > 1
+    if has_choice and _DEFAULT not in graphs:
+        raise UsageError(f"{path} has the signatures {names}. Choose one with --signature NAME")
+    chosen = _DEFAULT if has_choice else wanted
+    _keep_graph(model, next(iter(graphs.values()), 0) if chosen is None else graphs[chosen])
+    model.signatureDefs = None
+    if has_choice:
+        return (f"of the signatures {names}, this is {_DEFAULT!r}; --signature chooses another.",)
+    return ()
+
+
+def _keep_graph(model: Any, first: int) -> None:
+    order = [first]
+
+    def renumbered(index: int) -> int:
+        if index not in order:
+            order.append(index)
+        return order.index(index)
+
+    for index in order:  # which grows by the branches and loop bodies that are found
+        for options, field in _graph_references(model.subgraphs[index]):
+            old = getattr(options, field)
+            is_list = field.endswith("Indices")
+            setattr(options, field, [*map(renumbered, old)] if is_list else renumbered(old))
+    model.subgraphs = [model.subgraphs[index] for index in order]
+
+
+def _graph_references(graph: Any) -> Iterator[tuple[Any, str]]:
+    for operator in graph.operators or ():
+        for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):
+            for field in vars(options):
+                if field == "subgraph" or field.endswith(("SubgraphIndex", "SubgraphIndices")):
+                    yield options, field
