@@ -9,7 +9,7 @@ from glowbridge.errors import InputError
 from glowbridge.network import Array
 from glowbridge.runtime import Bundle
 from glowbridge.sessions import Refused
-from glowbridge.verify.compare import TOLERANCE, distance, scale_of
+from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.references import Reference
@@ -29,9 +29,11 @@ class Variety:
     def add(self, outputs: Arrays) -> None:
         for name, array in outputs.items():
             first = self._first.setdefault(name, array)
-            if array.size == 0 or (distance(array, first) > TOLERANCE * scale_of(first)).any():
+            if name not in self._varying and (
+                array.size == 0 or scaled_error(array, first) > TOLERANCE
+            ):
                 self._varying.add(name)
-            if array.size == 0 or not _is_saturated(array):
+            if name not in self._unsaturated and (array.size == 0 or not _is_saturated(array)):
                 self._unsaturated.add(name)
 
     def warnings(self) -> list[str]:
@@ -63,7 +65,8 @@ def check_calls(
             expected = reference.run(arrays)
             bundle.reset()
             actual = bundle.run(sample.arrays)
-            tally.add(actual, expected, partial(noise.of_call, reference, arrays, expected))
+            measure = partial(noise.of_call, reference, arrays, expected)
+            tally.add(actual, expected, measure, sample.is_silent)
             if resets.keys() - sample.arrays.keys():
                 bundle.step(sample.arrays)  # so that the next `reset` has something to undo
         except Refused as refusal:
@@ -72,7 +75,7 @@ def check_calls(
         except (Mismatch, InputError) as error:
             evidence = error.evidence(arrays) if isinstance(error, Mismatch) else None
             return tally.result(f"{error} ({sample.description})", evidence)
-        if variety is not None:
+        if variety is not None and not sample.is_silent:
             variety.add({key: array for key, array in expected.items() if key not in counters})
     return tally.result()
 
@@ -85,4 +88,4 @@ def _is_saturated(array: Array) -> bool:
     if array.dtype.kind != "f":
         return False
     size = np.abs(array)
-    return bool(((size <= TOLERANCE * size.max()) | (np.abs(size - 1) <= TOLERANCE)).all())
+    return bool(((size <= TOLERANCE * min(size.max(), 1)) | (np.abs(size - 1) <= TOLERANCE)).all())

@@ -6,18 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from glowbridge.network import Array
+from glowbridge.verify.scales import largest_finite, scales_of
 from glowbridge.verify.subject import Arrays
 
 # Pairs of outputs that differ by rounding alone, or None where the model has no one right answer.
 Trials = Iterable[tuple[Arrays, Arrays]] | None
 
-TOLERANCE = 1e-4  # of the reference's largest finite value
+TOLERANCE = 1e-4  # of each element's scale; see scales.py
 LOOSEST = 1e-2  # agreement within more than this proves nothing
 _NOISY_SHARE = 0.1  # of an array's elements may be noisier than that, from ties
+_NOISY_SHARE_OF_SMALL = 0.5  # the same, where each element is measured against its own scale
 # A few trials show only roughly how large noise can get, and less well the larger it is.
 MARGIN = 4
+LONE_MARGIN = 16  # for an element whose noise is not pooled with that of others
 _SWAMPED_MARGIN = 64
 _SMALLEST_PROBABILITY = 1e-36  # well clear of where `exp` underflows
+_MASKED = -9e3  # Attention masks and banned tokens get -1e4 or less.
 
 
 @dataclass(frozen=True)
@@ -28,60 +32,103 @@ class Allowance:
     proves: bool
 
 
-def scale_of(expected: Array) -> float:
-    return float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
-
-
 def distance(first: Array, second: Array) -> Array:
     """Element by element: infinite where only one is NaN or infinite, zero where both are."""
+    first, second = np.broadcast_arrays(first, second)
+    gaps, differs = np.zeros(first.shape), first != second
+    first, second = first[differs].astype(np.float64), second[differs].astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.abs(first.astype(np.float64) - second.astype(np.float64))
-    if first.dtype.kind != "f":
-        return np.asarray(np.maximum(gap, first != second))  # A double drops an int64's low bits.
-    same = (first == second) | (np.isnan(first) & np.isnan(second))
-    return np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
+        gap = np.abs(first - second)
+    gap[gap == 0] = 1  # A double drops an int64's low bits.
+    gap[np.isnan(gap)] = np.inf
+    gap[np.isnan(first) & np.isnan(second)] = 0
+    gaps[differs] = gap
+    return gaps
 
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The largest distance, as a share of the largest expected value."""
     if actual.shape != expected.shape:
         return np.inf
-    return float(distance(actual, expected).max(initial=0)) / (scale_of(expected) or 1)
+    return float(distance(actual, expected).max(initial=0)) / (largest_finite(expected) or 1)
 
 
-def plain_allowance(expected: Array) -> Allowance:
-    limit = TOLERANCE * scale_of(expected) if expected.dtype.kind == "f" else 0
-    return Allowance(limit, proves=expected.size == 0 or bool(np.isfinite(expected).any()))
+def scaled_error(actual: Array, expected: Array) -> float:
+    """The largest distance as a share of its element's scale, which no huge element can hide."""
+    if actual.shape != expected.shape:
+        return np.inf
+    return float(as_shares(distance(actual, expected), scales_of(expected)).max(initial=0))
 
 
-def noisy_allowances(expected: Array, pairs: Iterable[tuple[Array, Array]]) -> Iterator[Allowance]:
+def as_shares(gaps: Array, scales: Array | float) -> Array:
+    """An array of zeros has no scale, so its gaps stay absolute."""
+    with np.errstate(over="ignore"):
+        return np.asarray(gaps / np.where(scales, scales, 1))
+
+
+def plain_allowance(expected: Array, scales: Array | None = None) -> Allowance:
+    proves = expected.size == 0 or bool(np.isfinite(expected).any())
+    if expected.dtype.kind != "f":
+        return Allowance(0, proves)
+    return Allowance(TOLERANCE * (scales_of(expected) if scales is None else scales), proves)
+
+
+def noisy_allowances(
+    expected: Array, pairs: Iterable[tuple[Array, Array]], scales: Array | None = None
+) -> Iterator[Allowance]:
     """The allowance after each further pair of results that differ by rounding alone."""
+    scales = scales_of(expected) if scales is None else scales
     noise = np.zeros(expected.shape)
     for first, second in pairs:
         if first.shape == second.shape == expected.shape:
             noise = np.maximum(noise, distance(first, second))
-            yield _allowance_for(noise, expected)
+            yield _allowance_for(noise, expected, scales)
 
 
-def _allowance_for(noise: Array, expected: Array) -> Allowance:
+def _allowance_for(noise: Array, expected: Array, scales: Array) -> Allowance:
     if expected.dtype.kind != "f":
         tied = noise > 0
         return Allowance(np.where(tied, np.inf, 0), proves=tied.sum() <= _NOISY_SHARE * tied.size)
 
-    scale = scale_of(expected)
-    noisy = MARGIN * noise > LOOSEST * scale
-    swamped = noisy.sum() > _NOISY_SHARE * noisy.size
-    everywhere = _SWAMPED_MARGIN * scale_of(noise) if swamped else MARGIN * scale_of(noise[~noisy])
-    limit = np.maximum(MARGIN * noise, max(everywhere, TOLERANCE * scale))
-    return Allowance(limit, proves=not swamped and bool(np.isfinite(limit).all()))
+    # Each element must be within the noise of the whole array, and within that of its own scale.
+    overall, noisy = _pooled(noise, largest_finite(expected), MARGIN)
+    own, lost = _pooled(noise, scales, LONE_MARGIN)
+    limit, unmasked = np.minimum(overall, own), ~(expected <= _MASKED)
+    proves = (
+        noisy.sum() <= _NOISY_SHARE * noisy.size
+        and (lost & unmasked).sum() <= _NOISY_SHARE_OF_SMALL * unmasked.sum()
+        and np.isfinite(limit).all()
+    )
+    return Allowance(limit, bool(proves))
+
+
+def _pooled(noise: Array, scales: Array | float, margin: int) -> tuple[Array, Array]:
+    """Limits that share the largest relative noise, and the elements that are too noisy for it."""
+    noisy = MARGIN * noise > LOOSEST * scales
+    shares = as_shares(noise, scales)
+    if noisy.sum() > _NOISY_SHARE * noisy.size:
+        shared = _SWAMPED_MARGIN * largest_finite(shares)
+    else:
+        shared = MARGIN * largest_finite(shares[~noisy])
+    pooled = shared * np.where(scales, scales, 1).astype(np.float64)
+    return np.maximum(margin * noise, np.maximum(pooled, TOLERANCE * scales)), noisy
 
 
 def is_swamped(plain: Array, shaken: Iterable[Array]) -> bool:
     """Whether rounding has moved a state by more than a comparison can bear."""
-    limit = LOOSEST * max(scale_of(plain), 1)
+    limit = LOOSEST * max(largest_finite(plain), 1)
     return any(distance(plain, other).max(initial=0) > limit for other in shaken)
 
 
 def before_softmax(probabilities: Array) -> Array:
     """The logits up to a constant. They show errors that a saturated softmax hides."""
     return np.asarray(np.log(np.maximum(probabilities.astype(np.float64), _SMALLEST_PROBABILITY)))
+
+
+def scales_before_softmax(logs: Array) -> Array:
+    """A probability's relative error is its logarithm's absolute one, so no scale is below 1.
+
+    Classes that are masked or underflow are all alike, and must not set the scale of the others.
+    """
+    is_floor = logs <= np.log(_SMALLEST_PROBABILITY)
+    return np.asarray(np.fmax(scales_of(np.where(is_floor, 0, logs)), np.fmax(-logs, 1)))

@@ -16,7 +16,7 @@ from glowbridge.errors import GlowbridgeError
 from glowbridge.normalize import to_onnx
 from glowbridge.sessions import Refused
 from glowbridge.verify import probes
-from glowbridge.verify.compare import TOLERANCE, relative_error
+from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.modules import module_results
 from glowbridge.verify.references import Opened, Reference, open_closest, open_with_state
 from glowbridge.verify.report import Evidence, Fault, Stage
@@ -88,7 +88,7 @@ class Tracer:
             actual = self._probe_of(self._subject, export)(names)
             # A module may run many times, or return many tensors.
             errors = {
-                name: min(relative_error(actual[name], array) for array in alike)
+                name: min(scaled_error(actual[name], array) for array in alike)
                 for name in names
                 if (alike := [a for a in results[name] if a.shape == actual[name].shape])
             }
@@ -155,7 +155,7 @@ class Tracer:
 
     def _start(self, opened: Opened | None, actual: Arrays, wanted: Arrays) -> Search:
         name = self._evidence.output
-        error = relative_error(actual[name], wanted[name])
+        error = scaled_error(actual[name], wanted[name])
         return Search(layers_of(self._graph_of(opened)), name, error)
 
     def _graph_of(self, opened: Opened | None) -> onnx.ModelProto:
@@ -173,7 +173,7 @@ class Tracer:
         actual, wanted = later(names), earlier(names)
         return self._beyond_rounding(
             {
-                name: relative_error(actual[name], wanted[name])
+                name: scaled_error(actual[name], wanted[name])
                 for name in names
                 # A sequence comes as a list, and a helper's name may be that of another tensor.
                 if getattr(actual.get(name), "shape", -1) == getattr(wanted.get(name), "shape", -2)
@@ -190,4 +190,4 @@ class Tracer:
         return self._gap(actual, wanted) >= self._least
 
     def _gap(self, actual: Arrays, wanted: Arrays) -> float:
-        return relative_error(self._evidence.seen(actual), self._evidence.seen(wanted))
+        return scaled_error(self._evidence.seen(actual), self._evidence.seen(wanted))

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -11,6 +11,7 @@ from numpy.random import Generator
 from glowbridge.network import Array
 from glowbridge.normalize import Scaling
 from glowbridge.verify.ranges import Range, input_scaling, valid_range
+from glowbridge.verify.silence import ALL, Silence, for_calls, for_steps
 from glowbridge.verify.subject import Arrays, Subject
 
 _Shape = tuple[int, ...]
@@ -61,12 +62,22 @@ PATTERN_COUNT = len(_PATTERNS)
 class Sample:
     description: str
     arrays: Arrays
+    is_silent: bool = False  # Such a sample may show a fault, but brings few weights into play.
 
     def without_signs(self) -> "Sample":
-        arrays = {
-            k: np.asarray(abs(x)) if x.dtype.kind == "f" else x for k, x in self.arrays.items()
-        }
-        return Sample(f"{self.description}, made positive", arrays)
+        return self._with_floats(np.abs, "made positive")
+
+    def times(self, factor: float) -> "Sample":
+        return self._with_floats(lambda x: x * factor, f"times {factor:g}")
+
+    def _with_floats(self, change: Callable[[Array], Array], how: str) -> "Sample":
+        with np.errstate(over="ignore"):
+            floats = {
+                k: np.asarray(change(x)) for k, x in self.arrays.items() if x.dtype.kind == "f"
+            }
+        return replace(
+            self, description=f"{self.description}, {how}", arrays={**self.arrays, **floats}
+        )
 
 
 class Sampler:
@@ -74,6 +85,7 @@ class Sampler:
 
     def __init__(self, subject: Subject, *, with_state: bool = False, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
+        self._for_silence = np.random.default_rng([seed, 1])
         skipped = {} if with_state else subject.resets
         self._layouts = {k: layout for k, layout in subject.inputs.items() if k not in skipped}
         self._ranges = {str(v.name): valid_range(v) for v in subject.network.model.graph.inputs}
@@ -93,14 +105,42 @@ class Sampler:
         return max((math.ceil(len(r) / sizes[k]) for k, r in self._tables.items()), default=0)
 
     def samples(self, count: int, in_a_row: int = 1) -> Iterator[Sample]:
-        """`count` samples, changing the pattern after every `in_a_row` of them."""
-        for index in range(count):
+        """`count` samples with no silence, changing the pattern after every `in_a_row` of them."""
+        return self._drawn([None] * count, in_a_row)
+
+    def calls(self, count: int) -> Iterator[Sample]:
+        """The inputs of separate calls, some of them partly or wholly silent."""
+        return self._drawn(for_calls(count), 1)
+
+    def steps(self, count: int) -> Iterator[Sample]:
+        """A stream that stays with each pattern for a while, and pauses."""
+        return self._drawn(for_steps(count), max(count // PATTERN_COUNT, 1))
+
+    def _drawn(self, silences: Iterable[Silence | None], in_a_row: int) -> Iterator[Sample]:
+        for index, silence in enumerate(silences):
             pattern = _PATTERNS[index // in_a_row % PATTERN_COUNT]
-            arrays = {
-                name: np.asarray(self._draw(name, shape, pattern)).astype(dtype)
-                for name, (dtype, shape) in self._layouts.items()
-            }
-            yield Sample(f"random input {index + 1}, {pattern.name}", arrays)
+            arrays = {name: self._draw(name, s, pattern) for name, (_, s) in self._layouts.items()}
+            description = f"random input {index + 1}, {pattern.name}"
+            zeros = {k: zero for k in arrays if (zero := self._zero(k)) is not None}
+            if silence and zeros:
+                for name, zero in zeros.items():
+                    silent = silence.mask(self._for_silence, self._layouts[name][1])
+                    arrays[name] = np.where(silent, zero, arrays[name])
+                description += f", {silence.name}"
+            typed = {k: np.asarray(x).astype(self._layouts[k][0]) for k, x in arrays.items()}
+            yield Sample(
+                description, typed, is_silent=silence is ALL and len(zeros) == len(arrays) > 0
+            )
+
+    def _zero(self, name: str) -> int | None:
+        """What silence is in an input. Indices, masks, lengths and settings have none."""
+        found, scaling = self._ranges[name], self._scalings[name]
+        if found is None:
+            return 0
+        if found.indexes or found.mask or found.cases:
+            return None
+        zero = scaling.zero_point if scaling else 0
+        return zero if found.low <= zero <= found.high else None
 
     def _draw(self, name: str, shape: _Shape, pattern: _Pattern) -> Array:
         found = self._ranges[name]

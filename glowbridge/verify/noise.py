@@ -6,7 +6,6 @@ A right bundle is nearly always within the plain tolerance, so nothing here runs
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -81,40 +80,45 @@ class Noise:
         return nudged
 
 
-@dataclass
 class StreamNoise:
-    """The noise that grows in a stream: a plain run and shaken ones, each with its own state."""
+    """The noise that grows in a stream: a plain run and shaken ones, each with its own state.
 
-    noise: Noise
-    reference: Reference
-    start: Arrays
-    diverged: bool = False  # whether rounding alone has led to quite another state
-    _pending: list[Arrays] = field(default_factory=list)
-    _outputs: list[Arrays] = field(default_factory=list)
+    A run catches up with the stream only when its trial is needed, since one often suffices.
+    """
+
+    def __init__(self, noise: Noise, reference: Reference, start: Arrays) -> None:
+        self.diverged = False  # whether rounding alone has led to quite another state
+        self._noise, self._reference, self._start = noise, reference, start
+        self._steps: list[Arrays] = []
+        self._runs: dict[int, tuple[int, Arrays]] = {}  # the steps made, and the last outputs
 
     def record(self, arrays: Arrays) -> None:
-        self._pending.append(arrays)
+        self._steps.append(arrays)
 
     def trials(self) -> Trials:
         """The trials of the step recorded last."""
         try:
-            self._catch_up()
+            plain, _ = self._trial(1)
         except Refused:
             return []
-        plain, *shaken = self._outputs
-        return None if plain.get(UNDEFINED) else [(plain, other) for other in shaken]
 
-    def _catch_up(self) -> None:
-        carry = self.noise.subject.carry
-        for arrays in self._pending:
-            states = [*map(carry, self._outputs)] or [dict(self.start)] * (1 + _TWIN_TRIALS)
-            self._outputs = [
-                self.noise.run(self.reference, {**state, **arrays}, shaken=index > 0)
-                for index, state in enumerate(states)
-            ]
-            if self.start:
-                plain, *shaken = map(carry, self._outputs)
-                self.diverged |= any(
-                    is_swamped(plain[name], [other[name] for other in shaken]) for name in plain
-                )
-        self._pending.clear()
+        def trials() -> Iterator[tuple[Arrays, Arrays]]:
+            with suppress(Refused):
+                yield from map(self._trial, range(1, 1 + _TWIN_TRIALS))
+
+        return None if plain.get(UNDEFINED) else _OnDemand(trials())
+
+    def _trial(self, number: int) -> tuple[Arrays, Arrays]:
+        plain, shaken = self._catch_up(0), self._catch_up(number)
+        outputs = (state.output for state in self._noise.subject.network.states if self._start)
+        self.diverged |= any(is_swamped(plain[name], [shaken[name]]) for name in outputs)
+        return plain, shaken
+
+    def _catch_up(self, number: int) -> Arrays:
+        made, outputs = self._runs.get(number, (0, {}))
+        for arrays in self._steps[made:]:
+            state = self._noise.subject.carry(outputs) if made else self._start
+            outputs = self._noise.run(self._reference, {**state, **arrays}, shaken=number > 0)
+            made += 1
+            self._runs[number] = made, outputs
+        return outputs

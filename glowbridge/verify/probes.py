@@ -13,7 +13,7 @@ from glowbridge.bundle.folder import write_files
 from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.network import Network, static_shape
 from glowbridge.sessions import Session
-from glowbridge.verify.compare import relative_error
+from glowbridge.verify.compare import scaled_error
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.references import Opened, Reference, open_network
 from glowbridge.verify.subject import Arrays, Subject
@@ -68,7 +68,7 @@ def rounding_noise(subject: Subject, names: Iterable[str], arrays: Arrays) -> di
     reference = Reference("the normalized model", open_network(network).run)
     plain = noise.run(reference, arrays, shaken=False)
     shaken = [noise.run(reference, arrays, shaken=True) for _ in range(_NOISE_TRIALS)]
-    return {k: max(relative_error(other[k], plain[k]) for other in shaken) for k in plain}
+    return {k: max(scaled_error(other[k], plain[k]) for other in shaken) for k in plain}
 
 
 def _probed(network: Network, names: Iterable[str]) -> Network:

@@ -47,7 +47,8 @@ class OutputResult(_Record):
     before_softmax: bool
     compared: int  # calls on which the comparison proved something
     loosened: int  # those of them that needed the reference's noise
-    error: float  # the largest among them, as a share of the reference's largest value
+    error: float  # the largest among them, as a share of its element's scale
+    is_proved: bool = Field(default=True, exclude=True)  # by a call that was not all zeros
 
 
 class Check(_Record):
@@ -69,7 +70,7 @@ class Fault(_Record):
     layer: str | None = None  # the first that is known to differ
     operator: str | None = None
     tensor: str | None = None
-    error: float | None = None  # as a share of the tensor's largest value; None if not finite
+    error: float | None = None  # as a share of the element's scale; None if not finite
     steps: int | None = None  # the same, for a quantized tensor
     unchecked: tuple[str, ...] = ()  # the layers just before it that could not be compared
     note: str | None = None
@@ -82,7 +83,7 @@ class Fault(_Record):
             if self.steps is not None:
                 size = f"by {counted(self.steps, 'step')}"
             elif self.error is not None:
-                size = f"by {self.error:.1e} of its largest value"
+                size = f"by {self.error:.1e} of its scale"
             lines.append(
                 f"first layer {'known to differ' if self.unchecked else 'that differs'}: "
                 f"{self.layer!r} ({self.operator}), whose result {self.tensor!r} is off {size}"

@@ -1,7 +1,7 @@
 """Compares the outputs of one check's calls, and keeps the score."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -13,6 +13,7 @@ from glowbridge.verify.compare import Trials
 from glowbridge.verify.ranges import producer_before_rearranging
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check, Evidence, Fault, OutputResult
+from glowbridge.verify.scales import History, largest_finite, scales_of
 from glowbridge.verify.subject import Arrays
 from glowbridge.wording import spell_dims
 
@@ -41,6 +42,8 @@ class _Score:
     compared: int = 0
     loosened: int = 0
     error: float = 0.0
+    is_proved: bool = False
+    history: History = field(default_factory=History)
 
 
 class Tally:
@@ -56,8 +59,13 @@ class Tally:
         """The reference did not take a sample."""
         self._refusal = self._refusal or str(refusal)
 
-    def add(self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials]) -> set[str]:
-        """Score one call, or raise `Mismatch`. Returns the outputs that needed the noise."""
+    def add(
+        self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials], silent: bool = False
+    ) -> set[str]:
+        """Score one call, or raise `Mismatch`. Returns the outputs that needed the noise.
+
+        A `silent` call, on nothing but zeros, can fail but proves nothing by itself.
+        """
         self.calls += 1
         measure = cache(measure)
         loosened = set()
@@ -67,8 +75,11 @@ class Tally:
             if _layout(actual[name]) != _layout(wanted):
                 raise Mismatch(f"output {name!r} is {_layout(actual[name])}, not {_layout(wanted)}")
             for logits in (False, True) if name in self._softmaxes else (False,):
+                score = self._scores.setdefault((name, logits), _Score())
+                before = score.compared
                 if self._add_output(name, logits, actual[name], wanted, measure):
                     loosened.add(name)
+                score.is_proved |= score.compared > before and not silent
         return loosened
 
     def result(self, failure: str | None = None, evidence: Evidence | None = None) -> Check:
@@ -77,7 +88,14 @@ class Tally:
             reference=self._reference.description,
             calls=self.calls,
             outputs=tuple(
-                OutputResult(name=name, before_softmax=logits, **vars(score))
+                OutputResult(
+                    name=name,
+                    before_softmax=logits,
+                    compared=score.compared,
+                    loosened=score.loosened,
+                    error=score.error,
+                    is_proved=score.is_proved,
+                )
                 for (name, logits), score in self._scores.items()
             ),
             refusal=self._refusal,
@@ -90,10 +108,11 @@ class Tally:
     ) -> bool:
         view = compare.before_softmax if logits else np.asarray
         actual, wanted = view(actual), view(wanted)
-        score = self._scores.setdefault((name, logits), _Score())
+        score = self._scores[name, logits]
         gap = compare.distance(actual, wanted)
         exact = name in self._reference.exact
-        allowance = compare.plain_allowance(wanted)
+        scales = self._scales(name, logits, wanted, score.history)
+        allowance = compare.plain_allowance(wanted, scales)
         allowance = replace(allowance, limit=0) if exact else allowance
         loosened = not exact and bool((gap > allowance.limit).any())
         if loosened:
@@ -102,16 +121,17 @@ class Tally:
                 return True
             pairs = ((view(one[name]), view(other[name])) for one, other in trials if name in one)
             # Further trials could only loosen an allowance that is wide enough already.
-            for allowance in compare.noisy_allowances(wanted, pairs):
+            for allowance in compare.noisy_allowances(wanted, pairs, scales):
                 if not (gap > allowance.limit).any():
                     break
 
         wrong = gap > allowance.limit
         if allowance.proves or wrong.any():
             # Leave out ties, whose jumps say nothing about accuracy.
-            scale = compare.scale_of(wanted) or 1
-            measured = gap[wrong | (gap <= compare.LOOSEST * scale)]
-            score.error = max(score.error, compare.scale_of(measured) / scale)
+            differs = gap > 0
+            shares = compare.as_shares(gap[differs], scales[differs])
+            measured = shares[wrong[differs] | (shares <= compare.LOOSEST)]
+            score.error = max(score.error, largest_finite(measured))
         if wrong.any():
             what = f"output {name!r}" + (" before its softmax" if logits else "")
             how = _worst(actual, wanted, np.where(wrong, gap, 0), allowance)
@@ -119,6 +139,14 @@ class Tally:
         score.compared += allowance.proves
         score.loosened += allowance.proves and loosened
         return loosened
+
+    def _scales(self, name: str, logits: bool, wanted: Array, history: History) -> Array:
+        if logits:
+            return compare.scales_before_softmax(wanted)
+        if name in self._softmaxes or wanted.dtype.kind != "f":
+            # Small probabilities are compared by their logarithms, and integers must be equal.
+            return np.full(wanted.shape, largest_finite(wanted))
+        return scales_of(wanted, history.bound_after(wanted))
 
 
 def _worst(actual: Array, wanted: Array, gap: Array, allowance: compare.Allowance) -> str:

@@ -18,7 +18,7 @@ from glowbridge.verify.ranges import REARRANGING
 
 _PREFIX = "glowbridge.twin."
 SHAKE = _PREFIX + "shake"  # an added input: 1 shakes the results, 0 leaves them as they are
-# An added output: whether a NaN reached one of _OPEN_ON_NAN, or a float16 overflowed.
+# An added output: whether a value reached an operator that is open on it, or a float16 overflowed.
 UNDEFINED = _PREFIX + "undefined"
 
 _RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
@@ -54,6 +54,9 @@ _OPEN_ON_NAN = {
     *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK", "Hardmax"),
     *("Relu", "Clip", "HardSigmoid", "Sign", "Cast", "QuantizeLinear", *RECURRENT_OPERATORS),
 }
+# With an infinity among its terms, a sum is infinite or NaN depending on its padding and on what is
+# folded into it. ONNX Runtime's pools also start from the lowest finite number.
+_OPEN_ON_INFINITY = {*_SUMS, "MaxPool", "GlobalMaxPool"} - {"Softmax", "LogSoftmax", *_REDUCTIONS}
 
 
 def export_twin(network: Network) -> onnx.ModelProto:
@@ -91,6 +94,8 @@ class _Twin:
             if data is not None and data.dtype == ir.DataType.FLOAT:
                 if node.op_type in _OPEN_ON_NAN:
                     open_count = self._count("IsNaN", node.input[0], open_count)
+                if node.op_type in _OPEN_ON_INFINITY:
+                    open_count = self._count("IsInf", node.input[0], open_count)
                 if node.op_type in _SUMS:
                     node.input[0] = self._shaken(node.input[0], _RELATIVE_ERROR)
                 if node.op_type in RECURRENT_OPERATORS:

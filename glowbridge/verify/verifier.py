@@ -182,12 +182,12 @@ class _Verifier:
             return
 
         count = self._calls(PATTERN_COUNT, _CALLS)
-        samples = Sampler(subject, with_state=True, seed=1).samples(count)
+        samples = Sampler(subject, with_state=True, seed=1).calls(count)
         samples = self._counting("state", samples, count)
         yield check_calls("runs from random states", bundle, self._stepping, samples, noise)
 
         count = self._calls(2 * PATTERN_COUNT, _STEPS)
-        stream = list(Sampler(subject, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
+        stream = list(Sampler(subject, seed=2).steps(count))
         stepped = self._steps(stream)
         if not stepped.failure and _doubt(stepped):
             # One logarithm of a negative number spoils the state for good.
@@ -200,7 +200,7 @@ class _Verifier:
             yield check_decoding(bundle, run_sequence, self._stepping, stream, noise)
         if steps := bundle.manifest.steps:
             count = self._calls(PATTERN_COUNT, _CUT_SAMPLES)
-            samples = self._counting("short step", Sampler(subject, seed=3).samples(count), count)
+            samples = self._counting("short step", Sampler(subject, seed=3).calls(count), count)
             yield check_short_steps(bundle, steps, self._stepping, samples, noise)
         if subject.lifted and network.streamable:
             self._progress("verifying against one long run")
@@ -209,7 +209,7 @@ class _Verifier:
 
     def _runs(self, count: int) -> Check:
         name = "runs after reset" if self._subject.network.states else "runs"
-        drawn = self._with_example(Sampler(self._subject).samples(count))
+        drawn = self._with_example(Sampler(self._subject).calls(count))
         samples = self._counting("input", drawn, count)
         return check_calls(name, self._bundle, self._original, samples, self._noise, self._variety)
 
@@ -260,9 +260,9 @@ class _Verifier:
 
 def _doubt(check: Check) -> str | None:
     """Why a check that didn't fail has not proved anything either."""
-    if not check.calls:
+    if check.refusal and not any(output.is_proved for output in check.outputs) and check.calls < 2:
         return f"{check.name}: {check.reference} took none of the inputs: {check.refusal}"
-    proved = {output.name for output in check.outputs if output.compared}
+    proved = {output.name for output in check.outputs if output.is_proved}
     remedy = (
         "look for NaN and huge values in them"
         if check.name == _GIVEN

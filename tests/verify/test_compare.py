@@ -13,7 +13,8 @@ def passes(actual, expected, allowance):
 @pytest.mark.parametrize(
     ("actual", "same"),
     [
-        ([100.009, 0.009, nan, inf], True),
+        ([100.009, 0.00009, nan, inf], True),
+        ([100, 0.009, nan, inf], False),
         ([100.011, 0, nan, inf], False),
         ([100, nan, nan, inf], False),
         ([100, 0, 0, inf], False),
@@ -21,7 +22,7 @@ def passes(actual, expected, allowance):
         ([100, 0, nan, 3e38], False),
     ],
 )
-def test_floats_match_within_a_share_of_the_largest_finite_value(actual, same):
+def test_floats_match_within_a_share_of_their_scale(actual, same):
     expected = np.float32([100, 0, nan, inf])
     assert passes(actual, expected, plain_allowance(expected)) == same
 

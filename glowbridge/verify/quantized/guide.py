@@ -10,7 +10,7 @@ from glowbridge import runtime
 from glowbridge.errors import GlowbridgeError
 from glowbridge.network import Array
 from glowbridge.normalize.values import name_of
-from glowbridge.verify.compare import Trials, plain_allowance, relative_error
+from glowbridge.verify.compare import Trials, plain_allowance, relative_error, scaled_error
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.probes import Rebuild, load_rebuilt
 from glowbridge.verify.quantized import layers
@@ -99,7 +99,7 @@ class Guide:
 
     def fault(self, tensor: str, stage: Stage, ours: Array, theirs: Array) -> Fault:
         """In the layer that makes a point or an output."""
-        layer, error = self.statement.layers.get(tensor), relative_error(ours, theirs)
+        layer, error = self.statement.layers.get(tensor), scaled_error(ours, theirs)
         in_steps = ours.dtype.kind in "iu" and np.isfinite(error)
         return Fault(
             stage=stage,
@@ -118,7 +118,9 @@ class Guide:
         except GlowbridgeError as error:
             raise NoProbe(str(error)) from error
 
-    def _require(self, tensor: str, ours: Array, theirs: Array, limit: float, stage: Stage) -> None:
+    def _require(
+        self, tensor: str, ours: Array, theirs: Array, limit: layers.Limit, stage: Stage
+    ) -> None:
         if how := layers.difference(ours, theirs, limit):
             fault = self.fault(tensor, stage, ours, theirs)
             raise Mismatch(f"quantized tensor {tensor!r} {how}", tensor, fault=fault)
@@ -137,7 +139,7 @@ class Guide:
         self._check_steps(names, ours, theirs, stage)
         outputs = {name: ours.get(name, theirs[name]) for name in unguided if name in theirs}
         for name in outputs.keys() & ours.keys() - {*names.values()}:
-            limit = float(plain_allowance(theirs[name]).limit)
+            limit = plain_allowance(theirs[name]).limit
             self._require(name, ours[name], theirs[name], limit, stage)
         self._note_end_to_end(outputs, unguided)
         return outputs

@@ -7,14 +7,18 @@ import numpy as np
 
 from glowbridge.network import Array
 from glowbridge.sessions import Refused
-from glowbridge.verify.compare import MARGIN, TOLERANCE, Trials
+from glowbridge.verify.compare import LONE_MARGIN, MARGIN, TOLERANCE, Trials
 from glowbridge.verify.quantized.points import Point
+from glowbridge.verify.scales import scales_of
 from glowbridge.verify.subject import Arrays
 
 # An integer layer has half a step of its own to spend, on its bias or its multipliers. So it gives
 # one of the two neighbours of the real result, which a zero point that is off by one doesn't.
 _NEIGHBOUR = 0.999
 _NEAREST = 0.5
+_BYTE_ERROR = TOLERANCE * 255
+
+Limit = Array | float  # for each element, or for all
 
 
 def float_error(integers: Array) -> float:
@@ -30,41 +34,53 @@ def steps_allowed(integers: Array) -> int:
 
 def real_result(
     point: Point, ours: Array, tensors: Arrays, in_integers: bool, measure: Callable[[], Trials]
-) -> tuple[Array, float]:
+) -> tuple[Array, Limit]:
     """What is rounded at a point, from the opened network's `tensors`; and how far ours may be."""
     if not point.reals:
         return tensors[point.name], steps_allowed(ours)
     real = point.unrounded(tensors)
     if np.isnan(real).any():
         raise Refused(f"a NaN is quantized to {point.name!r}, which ONNX leaves open")
-    limit = _NEIGHBOUR if in_integers else _NEAREST + float_error(ours)
-    if largest_gap(ours, real) <= limit:
+    limit = _NEIGHBOUR if in_integers else _NEAREST + _error_before_rounding(ours, real)
+    gaps = _gaps(ours, real)
+    if (gaps <= limit).all():
         return real, limit
-    trials, noise = measure(), 0.0
+    trials, noise = measure(), np.zeros(real.shape)
     if trials is None:
         raise Refused("a NaN reaches an operator for which ONNX leaves the result open")
     for pair in trials:
         plain, shaken = (point.unrounded({**tensors, **trial}) for trial in pair)
-        noise = max(noise, MARGIN * largest_gap(plain, shaken))
-        if noise > _NEAREST:
+        noise = np.maximum(noise, _gaps(plain, shaken))
+        if MARGIN * noise.max() > _NEAREST:
             raise Refused(f"{point.name!r} is lost in rounding noise before it is quantized")
-        if largest_gap(ours, real) <= _NEAREST + noise:
+        # One noisy element must not excuse a quiet one.
+        pooled = np.minimum(MARGIN * noise.max(), LONE_MARGIN * scales_of(noise))
+        limit = np.maximum(limit, _NEAREST + pooled)
+        if (gaps <= limit).all():
             break
-    return real, max(limit, _NEAREST + noise)
+    return real, limit
 
 
-def difference(ours: Array, theirs: Array, limit: float) -> str | None:
+def _error_before_rounding(ours: Array, real: Array) -> Limit:
+    """With 16 bits the tolerance of the whole range is several steps, too many for small values."""
+    whole = float_error(ours)
+    if whole < _NEAREST:
+        return whole
+    return np.asarray(np.maximum(TOLERANCE * scales_of(real), _BYTE_ERROR))
+
+
+def difference(ours: Array, theirs: Array, limit: Limit) -> str | None:
     """The end of a sentence about a tensor, if they are further apart than `limit`."""
     if ours.shape != theirs.shape:
         return f"has the shape {[*ours.shape]}, not {[*theirs.shape]}"
     gaps = _gaps(ours, theirs)
     if not (gaps > limit).any():
         return None
-    place = np.unravel_index(np.argmax(gaps), gaps.shape)
+    place = np.unravel_index(np.argmax(np.where(gaps > limit, gaps, 0)), gaps.shape)
     return (
         f"differs in {np.count_nonzero(gaps > limit)} of {gaps.size} values; at "
         f"{[*map(int, place)]} it is {ours[place]:.7g} in place of {theirs[place]:.7g}, "
-        f"where {limit:.2g} is allowed"
+        f"where {np.broadcast_to(limit, gaps.shape)[place]:.2g} is allowed"
     )
 
 

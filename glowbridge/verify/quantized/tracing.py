@@ -8,7 +8,7 @@ from glowbridge.network import Network
 from glowbridge.normalize import to_onnx
 from glowbridge.normalize.values import name_of
 from glowbridge.verify import probes
-from glowbridge.verify.compare import TOLERANCE, relative_error
+from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.faults import STALE, STATE_FAULT, VANISHES, Making, Tracer
 from glowbridge.verify.quantized.guide import Guide
 from glowbridge.verify.references import Reference
@@ -43,7 +43,7 @@ class _Tracer:
         fresh = probes.run_rebuilt(self._making.rebuild, guide.opened.network, (), self._feeds)
         for real in map(name_of, guide.points[name].reals):
             is_float = real in fresh and real not in guide.points
-            if is_float and relative_error(fresh[real], self._normalized[real]) > TOLERANCE:
+            if is_float and scaled_error(fresh[real], self._normalized[real]) > TOLERANCE:
                 return self._in_float_layers(fresh, Evidence(self._feeds, real, logits=False))
         return fault
 
@@ -91,5 +91,5 @@ class _Tracer:
     def _agree(self, actual: Arrays, wanted: Arrays) -> bool:
         evidence = self._evidence
         is_exact = evidence.output in self._ours or wanted[evidence.output].dtype.kind != "f"
-        error = relative_error(evidence.seen(actual), evidence.seen(wanted))
+        error = scaled_error(evidence.seen(actual), evidence.seen(wanted))
         return error <= (0 if is_exact else TOLERANCE)
