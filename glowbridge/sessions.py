@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from glowbridge.indices import refusing_negative_indices
 from glowbridge.network import Array
 from glowbridge.unsigned import with_unsigned_weights
 
@@ -42,7 +43,8 @@ class Session:
         # From a file, because a session keeps the bytes that it is given.
         with TemporaryDirectory(prefix="glowbridge-") as scratch:
             path = Path(scratch, "model.onnx")
-            attempt(onnx.save, model if optimize else with_unsigned_weights(model), path)
+            exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
+            attempt(onnx.save, exact, path)
             load = partial(onnxruntime.InferenceSession, enable_fallback=False)
             try:
                 self.runtime = attempt(load, path, options, ["CPUExecutionProvider"])

@@ -19,7 +19,8 @@ GB_INLINE auto wrapping(T x) {
   }
 }
 
-// ONNX leaves division by zero open; here it gives zero.
+// Div and Mod refuse a zero divisor before they get here. It must still not trap, since a power of
+// zero passes one.
 template <class T>
 GB_INLINE T quotient(T a, T b) {
   if (kSigned<T> && b == static_cast<T>(-1)) return static_cast<T>(0u - wrapping(a));

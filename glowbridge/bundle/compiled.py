@@ -17,6 +17,7 @@ class Status(IntEnum):
     INDEX_OUT_OF_RANGE = 1  # a token outside its embedding table, say
     CAPACITY_EXCEEDED = 2  # a cache has no room for another step
     BAD_LENGTH = 3  # of a short step
+    DIVISION_BY_ZERO = 4  # of integers
 
 
 @dataclass(frozen=True)

@@ -197,9 +197,30 @@ def _hidden_size(_builder: Builder, node: ir.Node) -> None:
 _ALWAYS = 1 << 30
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
+
+def _clip_bounds(limited_by: np.dtype | None) -> _Rewrite:
+    """An absent bound is the largest finite float: of the data's type, unless one is given."""
+
+    def rewrite(_builder: Builder, node: ir.Node) -> None:
+        dtype = dtype_of(_data(node))
+        if dtype.kind != "f":
+            return
+        limits = np.finfo(dtype if limited_by is None else limited_by)
+        for index, bound in ((1, limits.min), (2, limits.max)):
+            if operand(node, index) is None:
+                with np.errstate(over="ignore"):
+                    set_operand(node, index, constant(bound, dtype))
+
+    return rewrite
+
+
 RULES: dict[str, tuple[Rule, ...]] = {
     "BatchNormalization": (Rule(9, _spatial_batch_norm), Rule(14, _inference_batch_norm)),
-    "Clip": (Rule(11, _to_operands("min", "max")),),
+    "Clip": (
+        Rule(11, _to_operands("min", "max")),
+        Rule(11, _clip_bounds(np.dtype(np.float32))),
+        Rule(_ALWAYS, _clip_bounds(None)),
+    ),
     "DFT": (Rule(20, _dft), Rule(_ALWAYS, _to_scalars(1, 2))),
     "Dropout": (Rule(12, _to_operands("ratio")),),
     "GridSample": (Rule(20, _grid_sample),),

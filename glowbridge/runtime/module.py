@@ -11,9 +11,9 @@ from types import ModuleType
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError, ToolError
+from glowbridge.errors import BundleError, InputError, ToolError
 from glowbridge.network import Array
-from glowbridge.runtime.runner import CapacityError, IndexOutOfRangeError
+from glowbridge.runtime.runner import DIVIDED_BY_ZERO, CapacityError, IndexOutOfRangeError
 from glowbridge.toolchain import run_tool
 
 _BUILD_INPUTS = (".o", ".weights.bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
@@ -35,6 +35,8 @@ class ModuleRunner:
             return dict(self._model.step(inputs) if carry else self._model.run(inputs))
         except IndexError as error:
             raise IndexOutOfRangeError from error
+        except ZeroDivisionError:
+            raise InputError(DIVIDED_BY_ZERO) from None
         except OverflowError as error:
             raise CapacityError from error
 

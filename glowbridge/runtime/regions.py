@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 
 from glowbridge.bundle.compiled import ALIGNMENT, Status
 from glowbridge.bundle.manifest import Manifest, Memory, Tensor
-from glowbridge.errors import BundleError
+from glowbridge.errors import BundleError, InputError
 from glowbridge.network import Array
-from glowbridge.runtime.runner import CapacityError, FaultError, IndexOutOfRangeError
+from glowbridge.runtime.runner import (
+    DIVIDED_BY_ZERO,
+    CapacityError,
+    FaultError,
+    IndexOutOfRangeError,
+)
 
 Bytes = NDArray[np.uint8]
 
@@ -127,5 +132,7 @@ class RegionRunner:
             raise IndexOutOfRangeError
         if status == Status.CAPACITY_EXCEEDED:
             raise CapacityError
+        if status == Status.DIVISION_BY_ZERO:
+            raise InputError(DIVIDED_BY_ZERO)
         if status != Status.SUCCESS:
             raise BundleError(f"the bundle returned {status}, which is no documented code")

@@ -6,6 +6,8 @@ from typing import Protocol
 from glowbridge.errors import BundleError
 from glowbridge.network import Array
 
+DIVIDED_BY_ZERO = "on these inputs, the model divides an integer by zero"
+
 
 class IndexOutOfRangeError(Exception):
     """The entry point returned `Status.INDEX_OUT_OF_RANGE`."""

@@ -187,11 +187,15 @@ class PythonModel {
   }
 
   static void raise_for(int status) {
-    constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2;
+    constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2, kDivisionByZero = 4;
     if (status == kIndexOutOfRange) {
       throw py::index_error("an index is out of range, such as a token outside its table");
     }
     if (status == kCapacityExceeded) throw std::overflow_error("the cache is full; call reset");
+    if (status == kDivisionByZero) {
+      py::set_error(PyExc_ZeroDivisionError, "the model divides an integer by zero");
+      throw py::error_already_set();
+    }
     if (status != 0) throw std::runtime_error("the model returned " + std::to_string(status));
   }
 

@@ -19,5 +19,5 @@ def append(layer: Layer, out: View) -> View:
     """Lower the ScatterElements that gives a cache's output, `out`."""
     build, (cache, index, entry) = layer.build, layer.inputs
     out.buffer.shares = cache.buffer
-    where = locate_elements(build, out, index, axis=0)
+    where = locate_elements(layer, out, index)
     return scatter(build, out, None, lambda _: where, load(entry))

@@ -96,6 +96,9 @@ def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
     if fmod or a.dtype.kind == "u":
         return rest
     signs_differ = AND(NOT_EQUAL(rest, 0), XOR(LESS(rest, 0), LESS(b, 0)))
+    if not is_integer(a.dtype):
+        zero = WHERE(LESS(b, 0), Literal(a.dtype, -0.0), Literal(a.dtype, 0.0))
+        rest = WHERE(EQUAL(rest, 0), zero, rest)
     return WHERE(signs_differ, rest + b, rest)
 
 

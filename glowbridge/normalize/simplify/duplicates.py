@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from glowbridge.network import constant_of
+from glowbridge.network import NO_NEGATIVE_INDICES, constant_of
 from glowbridge.normalize.builder import is_random
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.schemas import anonymous_proto
@@ -18,7 +18,8 @@ def merge_duplicates(draft: Draft) -> None:
     for node in draft.graph:
         if is_random(node):
             continue
-        key = anonymous_proto(node).SerializeToString(), *map(_identity, node.inputs)
+        is_strict = NO_NEGATIVE_INDICES in node.metadata_props
+        key = anonymous_proto(node).SerializeToString(), is_strict, *map(_identity, node.inputs)
         first = seen.setdefault(key, node)
         if first is not node:
             for repeated, original in zip(node.outputs, first.outputs, strict=True):

@@ -14,6 +14,7 @@ _PROBLEMS: dict[int, str] = {
     Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
     Status.CAPACITY_EXCEEDED: "the cache is full; shorten the text, lower --max-tokens, "
     "or compile with a larger --capacity",
+    Status.DIVISION_BY_ZERO: "on this text, the model divides an integer by zero",
     TextStatus.INVALID_UTF8: "the text is not valid UTF-8",
     TextStatus.UNKNOWN_TEXT: "the text holds something that is not in the vocabulary",
     TextStatus.EMPTY_TEXT: "the text is empty; the model needs at least one token",

@@ -19,6 +19,8 @@ static inline const char *glowbridge_describe(int status) {
   switch (status) {
     case 2:  // the model's GLOWBRIDGE_CAPACITY_EXCEEDED
       return "the cache is full: there are more tokens than the model was compiled for";
+    case 4:  // the model's GLOWBRIDGE_DIVISION_BY_ZERO
+      return "the model divided an integer by zero";
     case GLOWBRIDGE_INVALID_UTF8:
       return "the text is not valid UTF-8";
     case GLOWBRIDGE_UNKNOWN_TEXT:

@@ -1,10 +1,14 @@
-"""When a division by a constant may be a multiplication, which is faster and rounds twice."""
+"""What a divisor must be, and when its reciprocal may stand in, which is faster but less exact."""
 
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.builder import constant
+from glowbridge.backends.builtin.builder import Builder, UnsupportedError, constant
+from glowbridge.backends.builtin.expressions import is_integer, load
+from glowbridge.backends.builtin.functions import NOT_EQUAL
+from glowbridge.backends.builtin.primitives import CheckRange
 from glowbridge.backends.builtin.views import FLOAT, View
+from glowbridge.bundle.compiled import Status
 
 # These blur the last bit anyway.
 _ROUNDING = {"Conv", "ConvTranspose", "MatMul", "Gemm", "GlobalAveragePool", "AveragePool"}
@@ -12,6 +16,17 @@ _ROUNDING |= {"Erf", "Tanh", "Sigmoid", "Softmax"}
 # These hand it on, and don't turn it into a step as Floor, Cast or a comparison could.
 _PASSING = {"Add", "Mul", "Relu", "Reshape", "Transpose", "Concat", "MaxPool"}
 _MOST_FOLLOWED = 16
+
+
+def require_nonzero(build: Builder, divisor: View) -> None:
+    """An integer divisor of zero ends the run, or if it is known now the compilation."""
+    if not is_integer(divisor.dtype):
+        return
+    if not divisor.is_constant:
+        is_nonzero = build.map(NOT_EQUAL(load(divisor), 0), divisor.shape)
+        build.emit(CheckRange(is_nonzero, 1, 1, Status.DIVISION_BY_ZERO))
+    elif not divisor.array().all():
+        raise UnsupportedError("it divides integers by zero", "Correct the model")
 
 
 def as_factor(divisor: View, quotient: ir.Value) -> View | None:

@@ -15,7 +15,7 @@ from glowbridge.backends.builtin.expressions import (
     is_integer,
     load,
 )
-from glowbridge.backends.builtin.rules.division import as_factor
+from glowbridge.backends.builtin.rules.division import as_factor, require_nonzero
 from glowbridge.backends.builtin.rules.layer import Layer, declared_type, rule
 from glowbridge.backends.builtin.views import DOUBLE, INT64, View
 
@@ -32,7 +32,8 @@ def _chain(operation: Operation) -> Callable[..., Expr]:
 
 
 def _sign(x: Expr) -> Expr:
-    negative = x if x.dtype.kind == "u" else f.WHERE(f.LESS(x, 0), -1, x)
+    size = f.ABS(x) if x.dtype.kind == "f" else x  # NaN stays, and -0 gives 0.
+    negative = x if x.dtype.kind == "u" else f.WHERE(f.LESS(x, 0), -1, size)
     return f.WHERE(f.LESS(0, x), 1, negative)
 
 
@@ -73,7 +74,6 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Add": ADD,
     "Sub": SUBTRACT,
     "Mul": MULTIPLY,
-    "Mod": f.modulo,
     "Pow": _power,
     "Neg": f.NEGATE,
     "Abs": f.ABS,
@@ -135,8 +135,16 @@ def _elementwise(layer: Layer) -> View:
 @rule("Div")
 def _divide(layer: Layer) -> View:
     x, divisor = layer.inputs
+    require_nonzero(layer.build, divisor)
     factor = as_factor(divisor, layer.node.outputs[0])
     return layer.map(load(x) * load(factor) if factor else load(x) / load(divisor))
+
+
+@rule("Mod")
+def _modulo(layer: Layer) -> View:
+    x, divisor = layer.inputs
+    require_nonzero(layer.build, divisor)
+    return layer.map(f.modulo(load(x), load(divisor), layer.attribute("fmod", 0)))
 
 
 @rule("Where")
@@ -151,8 +159,9 @@ def _where(layer: Layer) -> View:
 @rule("Clip")
 def _clip(layer: Layer) -> View:
     x = load(layer.input(0))
-    for index, operation in ((1, f.AT_LEAST), (2, f.AT_MOST)):
-        if bound := layer.optional(index):
+    for index, operation, idle in ((1, f.AT_LEAST, -math.inf), (2, f.AT_MOST, math.inf)):
+        bound = layer.optional(index)
+        if bound and not (bound.is_constant and bound.array().item() == idle):
             x = operation(x, load(bound.permute(())))
     return layer.map(x)
 

@@ -113,14 +113,16 @@ def _look_up(build: Builder, x: View, axis: int, index: Expr, indices: View) -> 
     return build.store(allocate(rows.view.shape, x.dtype, order), rows)
 
 
-def locate_elements(build: Builder, x: View, indices: View, axis: int) -> tuple[View, Expr | None]:
+def locate_elements(layer: Layer, x: View, indices: View) -> tuple[View, Expr | None]:
     """Where GatherElements reads and ScatterElements writes."""
+    axis = layer.axis(0)
     others = [other for other in range(x.rank) if other != axis]
     if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in others):
         raise misfit(f"its indices {indices.shape} don't fit its data {x.shape}")
     for other in others:
         x = x.select(other, range(indices.shape[other]))
-    first, shift = locate(x, {axis: position(build, indices, x.shape[axis])})
+    lowest = lowest_index(layer.node, x.shape[axis])
+    first, shift = locate(x, {axis: position(layer.build, indices, x.shape[axis], lowest)})
     return first.broadcast(indices.shape), shift
 
 
@@ -150,7 +152,7 @@ def _gather_each(layer: Layer) -> View:
     if layer.node.op_type == "GatherND":
         first, shift = locate_slices(build, x, indices, layer.attribute("batch_dims", 0))
     else:
-        first, shift = locate_elements(build, x, indices, layer.axis(0))
+        first, shift = locate_elements(layer, x, indices)
     return build.store(allocate(first.shape, x.dtype), Load(x.dtype, first, shift))
 
 

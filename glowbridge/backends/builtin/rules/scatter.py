@@ -67,7 +67,7 @@ def _scatter(layer: Layer) -> View:
         if layer.node.op_type == "ScatterND":
             target, shift = locate_slices(build, out, indices)
         else:
-            target, shift = locate_elements(build, out, indices, layer.axis(0))
+            target, shift = locate_elements(layer, out, indices)
         if target.shape != updates.shape:
             raise misfit(f"its updates have the shape {updates.shape}, not {target.shape}")
         return target, shift
