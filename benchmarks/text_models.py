@@ -54,7 +54,9 @@ def tokenizers():
 
 def minilm(length=32):
     model, path = (hf_hub_download(MINILM, file) for file in ("onnx/model.onnx", "tokenizer.json"))
-    bundle = glowbridge.compile(model, tokenizer=path, dim={"sequence_length": length})
+    bundle = glowbridge.compile(
+        model, tokenizer=path, dim={"sequence_length": length}, truncate="right"
+    )
     library, session = Tokenizer.from_file(path), onnxruntime.InferenceSession(model)
     library.enable_padding(length=length)
     library.enable_truncation(length)

@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike
 
+from glowbridge.bundle.text import Role, Side
 from glowbridge.targets import Optimize, Target
 
 Layout = Literal["nhwc"]
+Split = Literal["characters", "words"]
 QuantizeMode = Literal["int8", "weights"]
 Calibration = Path | Mapping[str, ArrayLike]  # each input's samples, along a first axis
 DEFAULT_CAPACITY = 1024
@@ -76,8 +78,14 @@ class TextOptions:
     """How a bundle takes and gives text."""
 
     tokenizer: Path
+    split: Split | None = None  # how a plain vocabulary reads a text
+    unknown_token: str | None = None
     start_token: str | None = None
-    end_token: str | None = None
+    end_token: str | None = None  # an empty one turns a generator's stop token off
+    pad_token: str | None = None
+    pad: Side | Literal["none"] | None = None
+    truncate: Side | None = None
+    inputs: Mapping[str, Role] = field(default_factory=dict)
     encoder: Path | None = None  # the bundle that feeds this one, in a translator
 
 

@@ -18,6 +18,7 @@ from pydantic import (
 
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.plan import Plan
+from glowbridge.bundle.text import Text
 from glowbridge.network import FloatLayer
 
 FORMAT = 1
@@ -113,17 +114,6 @@ class Steps(_Record):
         if name not in self.axes:
             return array
         return array[(*[slice(None)] * self.axes[name], slice(length))]
-
-
-class Text(_Record):
-    """How a bundle with a tokenizer takes and gives text."""
-
-    vocabulary: NonNegativeInt  # how many ids there are
-    tokens: str  # the input that takes them
-    length: int | None  # to which a text is padded or cut; None when it goes through in steps
-    generates: bool
-    stop_token: int | None = None
-    encoder: _Identifier | None = None  # the bundle that a translator has taken in
 
 
 class Manifest(_Record):

@@ -1,6 +1,14 @@
 """What the writer and the readers of a text bundle share. interface.h gives C the same."""
 
+import math
+import re
+from dataclasses import dataclass
 from enum import IntEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
+
+Side = Literal["left", "right"]
 
 DEFAULT_DECODING = {
     "max_tokens": 64,
@@ -11,6 +19,17 @@ DEFAULT_DECODING = {
     "beams": 1,
     "length_penalty": 1,
 }
+ROLES = (
+    "tokens, mask, padding-mask, additive-mask, zeros, positions:FIRST, length, last-index "
+    "or encoder:NAME"
+)
+NO_TOKEN = -1  # pads a one-hot input with rows of zeros
+
+_ROLE = re.compile(
+    r"tokens|mask|padding-mask|additive-mask(:-\d{1,30}(e\d)?)?|zeros|positions:\d{1,9}|length"
+    r"|last-index|encoder:.+",
+    re.ASCII | re.DOTALL,
+)
 
 
 class TextStatus(IntEnum):
@@ -24,8 +43,87 @@ class TextStatus(IntEnum):
     WORKSPACE_TOO_SMALL = 21
     INVALID_DECODING = 22
     TEXT_TOO_LONG = 23
+    TEXT_TOO_SHORT = 24
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an input is filled with, as `--text-input NAME=ROLE` spells it."""
+
+    kind: str
+    argument: str = ""
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        if not isinstance(text, str) or not _ROLE.fullmatch(text):
+            raise ValueError(f"a role is one of {ROLES}")
+        kind, _, argument = text.partition(":")
+        return cls(kind, argument)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.argument}" if self.argument else self.kind
+
+    @property
+    def mask_values(self) -> tuple[float, float] | None:
+        """A mask's value at a token and at padding. None for an input that is no mask."""
+        if self.kind == "additive-mask":
+            return 0, float(self.argument) if self.argument else -math.inf
+        return {"mask": (1, 0), "padding-mask": (0, 1)}.get(self.kind)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether the input holds one number for the text, and not one for each token."""
+        return self.kind in ("length", "last-index")
+
+
+class Padding(BaseModel):
+    """How a short text is filled up to the compiled length."""
+
+    model_config = ConfigDict(frozen=True)
+
+    token: int
+    side: Side
+    requested: bool = False  # by the user or the tokenizer, whatever it does to the result
+    # "masked": no token in a padded place affects the result. "harmless": this token doesn't.
+    proof: Literal["masked", "harmless"] | None = None
+    outputs: tuple[str, ...] = ()  # with a proof, those that have entries for the padded places
+
+
+_RoleText = Annotated[str, AfterValidator(lambda text: str(Role.parse(text)))]
+
+
+class Text(BaseModel):
+    """The manifest's record of how a bundle with a tokenizer takes and gives text."""
+
+    model_config = ConfigDict(frozen=True)
+
+    vocabulary: NonNegativeInt  # how many ids there are
+    tokens: str  # the input that takes them
+    length: int | None  # the most tokens in a text; None when it goes through in steps
+    generates: bool
+    stop_token: int | None = None
+    # The bundle that a translator has taken in.
+    encoder: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    # The roles of the other inputs. It is None in a bundle of release 0.1.0, as are the keys below.
+    inputs: dict[str, _RoleText] | None = None
+    stated: tuple[str, ...] = ()  # the inputs whose roles the user gave
+    one_hot: bool = False
+    padding: Padding | None = None
+    truncation: Side | None = None  # where a long text is cut; None makes it an error
+    scores: str | None = None  # the output that a generator chooses from
+    other_stop_tokens: tuple[int, ...] = ()
+    first_token: int | None = None  # that a translator's decoder reads
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {name: Role.parse(role) for name, role in (self.inputs or {}).items()}
 
 
 def tokenizer_file(name: str) -> str:
     """Where the bundle called `name` keeps the tokenizer that its tables were made from."""
     return f"{name}.tokenizer.json"
+
+
+def encoder_file(name: str) -> str:
+    """Where the translator called `name` keeps its encoder's manifest."""
+    return f"{name}.encoder.json"

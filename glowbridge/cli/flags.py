@@ -81,8 +81,14 @@ BUILD = [
     *_panel(
         "Text",
         _Flag("--tokenizer FILE", "A tokenizer.json or a vocabulary.", Path),
+        _Flag("--split characters|words", "How a plain vocabulary reads a text."),
+        _Flag("--unknown-token TOKEN", "Stands for what a plain vocabulary lacks."),
         _Flag("--start-token TOKEN", "Begins each sequence."),
         _Flag("--end-token TOKEN", "Ends each sequence."),
+        _Flag("--pad-token TOKEN", "Pads a short text."),
+        _Flag("--pad right|left|none", "Pad a short text, even if that changes its result."),
+        _Flag("--truncate right|left", "Cut a text that is too long."),
+        _Flag("--text-input NAME=ROLE", "What an input gets, such as m=padding-mask.", _REPEATED),
         _Flag("--encoder DIR", "The bundle that feeds this decoder.", Path),
     ),
     *_panel(

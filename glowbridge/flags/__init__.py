@@ -1,6 +1,6 @@
 """Turns flags into options. The command line gives text; Python may give mappings instead."""
 
-from glowbridge.flags.build import BuildFlags, parse_build_flags, parse_glow_flags, parse_text_flags
+from glowbridge.flags.build import BuildFlags, parse_build_flags, parse_glow_flags
 from glowbridge.flags.compiling import parse_compile_flags
 from glowbridge.flags.model import (
     Assignments,
@@ -10,6 +10,7 @@ from glowbridge.flags.model import (
     spell_model_flags,
 )
 from glowbridge.flags.quantizing import CalibrationFlag
+from glowbridge.flags.text import parse_text_flags
 
 __all__ = [
     "Assignments",

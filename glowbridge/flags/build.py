@@ -91,17 +91,3 @@ def parse_glow_flags(
         if value:
             raise UsageError(f"{flag} is for --backend glow, not for the built-in back end")
     return None
-
-
-def parse_text_flags(
-    tokenizer: str | os.PathLike[str] | None,
-    start_token: str | None,
-    end_token: str | None,
-    encoder: str | os.PathLike[str] | None,
-) -> TextOptions | None:
-    if tokenizer is not None:
-        joined = None if encoder is None else Path(encoder)
-        return TextOptions(Path(tokenizer), start_token, end_token, joined)
-    if (start_token, end_token, encoder) != (None, None, None):
-        raise UsageError("--start-token, --end-token and --encoder need --tokenizer FILE")
-    return None

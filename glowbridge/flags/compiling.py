@@ -4,8 +4,9 @@ from collections.abc import Callable
 from inspect import signature
 from typing import Any, TypeVar
 
-from glowbridge.flags.build import BuildFlags, parse_build_flags, parse_glow_flags, parse_text_flags
+from glowbridge.flags.build import BuildFlags, parse_build_flags, parse_glow_flags
 from glowbridge.flags.model import parse_model_flags
+from glowbridge.flags.text import parse_text_flags
 from glowbridge.options import ModelOptions
 
 _T = TypeVar("_T")

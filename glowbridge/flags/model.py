@@ -54,10 +54,12 @@ def parse_model_flags(
     if module_arg and not module:
         raise UsageError("--module-arg gives arguments to --module, which is missing")
     return ModelOptions(
-        shapes=_parse("--shape", shape, _shape, "image=1x3x224x224 or tokens=1x16:int64"),
-        dims=_parse("--dim", dim, _dimension, "batch=4"),
-        constants=_parse("--const", const, _constant, "sr=16000 or size=[2,3]"),
-        state_pairs=_parse("--state", state, _tensor_name, "h=h_out"),
+        shapes=parse_assignments(
+            "--shape", shape, _shape, "image=1x3x224x224 or tokens=1x16:int64"
+        ),
+        dims=parse_assignments("--dim", dim, _dimension, "batch=4"),
+        constants=parse_assignments("--const", const, _constant, "sr=16000 or size=[2,3]"),
+        state_pairs=parse_assignments("--state", state, _tensor_name, "h=h_out"),
         lift_state=not no_state,
         carry_state=None if carry_state is None else _names(carry_state),
         capacity=capacity,
@@ -67,7 +69,7 @@ def parse_model_flags(
         output_tensors=_names(output_tensor),
         quantize=parse_quantize_flags(quantize, calibration, _names(keep_float), int8_io),
         module=module,
-        module_arguments=_parse("--module-arg", module_arg, _argument, "num_classes=10"),
+        module_arguments=parse_assignments("--module-arg", module_arg, _argument, "num_classes=10"),
         trust_pickle=trust_pickle,
     )
 
@@ -106,7 +108,7 @@ def _spell_shape(shape: InputShape) -> str:
     return spell_dims(shape.dims) + (f":{shape.dtype}" if shape.dtype else "")
 
 
-def _parse(
+def parse_assignments(
     flag: str, given: Assignments, convert: Callable[[Any], _T], example: str
 ) -> dict[str, _T]:
     def misuse(what: object) -> UsageError:

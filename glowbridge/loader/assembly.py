@@ -24,7 +24,7 @@ from glowbridge.reads import without_folders
 _WEIGHTS_TEXT_LIMIT = 16 << 20
 
 # Completes a manifest, and gives the files that go with what it added.
-Extension = Callable[[Manifest, Network], tuple[Manifest, Mapping[str, bytes]]]
+Extension = Callable[[Manifest], tuple[Manifest, Mapping[str, bytes]]]
 
 
 def assemble(
@@ -76,7 +76,7 @@ def assemble(
         source=source,
         plan=compiled.plan,
     )
-    manifest, added = extend(manifest, network) if extend else (manifest, {})
+    manifest, added = extend(manifest) if extend else (manifest, {})
     context = template_context(manifest, constants) | interface_context(network, manifest, build)
     sources = render_sources(context)
     object_code = with_interface(compiled.object_code, sources[f"{name}.h"], context, build)

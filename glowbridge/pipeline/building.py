@@ -10,14 +10,13 @@ from glowbridge.backends import builtin, glow
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.names import bundle_name
 from glowbridge.flags import BuildFlags
-from glowbridge.loader import assemble
+from glowbridge.loader import Extension, assemble
 from glowbridge.metadata import serialize_without_metadata
 from glowbridge.normalize import unroll
 from glowbridge.options import BuildOptions, GlowOptions
 from glowbridge.origin import Origin, quantized_file, reference_file
 from glowbridge.progress import Progress, silent
 from glowbridge.targets import resolve_target
-from glowbridge.text import TextBuilder
 from glowbridge.verify import Making, Subject
 
 
@@ -41,7 +40,7 @@ def build_files(
     subject: Subject,
     flags: BuildFlags,
     progress: Progress,
-    text: TextBuilder | None = None,
+    extend: Extension | None = None,
     quantized: onnx.ModelProto | None = None,
 ) -> dict[str, bytes]:
     """`quantized` is the model that the subject's network comes from, if not its source."""
@@ -65,5 +64,5 @@ def build_files(
         notices=(*source.notices, *network.notices),
         unrolled=flags.unroll,
         weights_text=flags.weights_text,
-        extend=text.extend if text else None,
+        extend=extend,
     )

@@ -1,5 +1,6 @@
 """The jobs that write: `compile` and `normalize`."""
 
+import os
 import shlex
 import shutil
 import tempfile
@@ -14,7 +15,7 @@ from glowbridge.depfile import make_rules
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.flags import BuildFlags
 from glowbridge.limits import check_limits
-from glowbridge.loader import as_shipped
+from glowbridge.loader import Extension, as_shipped
 from glowbridge.metadata import serialize_without_metadata
 from glowbridge.network import Network
 from glowbridge.normalize import to_onnx, unroll
@@ -26,8 +27,8 @@ from glowbridge.pipeline.reading import choose_back_end, read_subject
 from glowbridge.progress import Progress, silent
 from glowbridge.quantize import Accuracy
 from glowbridge.reads import recording_reads
-from glowbridge.text import TextBuilder
-from glowbridge.verify import Subject, Verification, verify_bundle, with_tokenizer_checked
+from glowbridge.text import Original, TextBuilder
+from glowbridge.verify import Subject, Verification, references, verify_bundle, with_text_checked
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ def _build_and_verify(
     quantizing = Quantizing(subject, options.quantize, progress) if options.quantize else None
     made = quantizing.result if quantizing else None
     compiled = quantizing.to_build if quantizing else subject
-    files = build_files(compiled, flags, progress, text, made.proto if made else None)
+    extend = _text_extension(text, subject, model) if text else None
+    files = build_files(compiled, flags, progress, extend, made.proto if made else None)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         trial = Path(scratch)
         write_files(files, trial)
@@ -115,7 +117,20 @@ def _verify(
     found = verify_bundle(folder, subject, pybind=flags.pybind, making=making, progress=progress)
     if quantized:
         found = with_float_model_checked(found, given, given, progress)
-    return with_tokenizer_checked(found, folder)
+    return with_text_checked(found, folder, given, progress)
+
+
+def _text_extension(text: TextBuilder, subject: Subject, model: Any) -> Extension:
+    """The original is loaded for this call alone, so that verifying has its room."""
+    is_file = isinstance(model, str | os.PathLike) and Path(model).is_file()
+    folder = Path(model).parent if is_file else None
+
+    def extend(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
+        network, config = subject.network, subject.source.config
+        original = Original(network, lambda: references.original(subject).run, config, folder)
+        return text.extend(original, manifest)
+
+    return extend
 
 
 def _with_own_tokenizer(subject: Subject) -> tuple[Subject, TextBuilder | None]:

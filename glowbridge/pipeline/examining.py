@@ -20,7 +20,7 @@ from glowbridge.pipeline.quantizing import Quantized, Quantizing, with_float_mod
 from glowbridge.pipeline.reading import choose_back_end, read_subject, survey_model
 from glowbridge.progress import Progress, silent
 from glowbridge.targets import TARGETS
-from glowbridge.verify import Subject, Verification, verify_bundle, with_tokenizer_checked
+from glowbridge.verify import Subject, Verification, verify_bundle, with_text_checked
 
 _NO_OPTIONS = ModelOptions()
 
@@ -85,7 +85,7 @@ def _verify_again(
     )
     if is_before and model:
         verification = with_float_model_checked(verification, original(), given, progress)
-    verification = with_tokenizer_checked(verification, folder)
+    verification = with_text_checked(verification, folder, given, progress)
     if model is None and Origin.of(manifest).kind != "onnx":
         return verification.noting(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "

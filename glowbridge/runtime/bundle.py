@@ -65,8 +65,7 @@ class Bundle:
 
     def run_text(self, text: str | bytes) -> dict[str, Array]:
         """The outputs for a text, from the initial state. Truncating it gives a warning."""
-        with self._handling_text() as runner:
-            outputs, dropped = runner.run(text)
+        outputs, dropped = self._run_text(text)
         if dropped:
             message = f"the text was truncated: {dropped} of its tokens don't fit the model"
             warnings.warn(message, stacklevel=2)
@@ -98,6 +97,16 @@ class Bundle:
             length_penalty=length_penalty,
         )
         return "".join(characters)
+
+    def _run_text(self, text: str | bytes) -> tuple[dict[str, Array], int]:
+        """The outputs, and how many tokens were cut off."""
+        with self._handling_text() as runner:
+            return runner.run(text, self.manifest.outputs)
+
+    def _tensors_after(self, text: str) -> dict[str, Array]:
+        """The inputs too, which a translator's decoder may take."""
+        with self._handling_text() as runner:
+            return runner.run(text, (*self.manifest.inputs, *self.manifest.outputs))[0]
 
     def _generate(self, prompt: str | bytes, write: Callable[[str], None], **how: object) -> None:
         with self._handling_text() as runner:

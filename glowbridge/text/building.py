@@ -1,86 +1,82 @@
-"""Decides what a text bundle does, and gathers its files."""
+"""Gathers the files that a text bundle has beside its model's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from glowbridge.bundle.manifest import Manifest, Text
-from glowbridge.bundle.text import tokenizer_file
-from glowbridge.errors import BlockedError, Blocker, ModelError, UsageError
-from glowbridge.network import Network
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import NO_TOKEN, Role, Text, encoder_file, tokenizer_file
+from glowbridge.errors import ModelError
 from glowbridge.options import TextOptions
-from glowbridge.text.joining import join, read_encoder
-from glowbridge.text.roles import FILLINGS, Roles, find_roles
+from glowbridge.sessions import Refused
+from glowbridge.text.joining import read_encoder
+from glowbridge.text.original import Original
+from glowbridge.text.planning import TextPlan, plan_text
 from glowbridge.text.sources import render_loader, render_tokenizer
+from glowbridge.text.special_tokens import id_of
 from glowbridge.text.tokenizer import read_vocabulary, translate
-from glowbridge.text.tokenizer.framing import Frame, frame_of, framed
+from glowbridge.text.tokenizer.framing import frame_of, framed
 from glowbridge.text.tokenizer.parts import UnsupportedError
 from glowbridge.text.tokenizer.spellings import spell_tokens
 from glowbridge.text.tokenizer.tables import Tables
 
-_STARTS = ("<s>", "<sos>", "<bos>", "<start>", "[sos]", "[bos]", "[start]")
-_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<end>", "[eos]", "[end]")
-_PADS = ("<pad>", "[pad]")
+_FILLINGS = {
+    "mask": "1 at the text's tokens and 0 at padding",
+    "padding-mask": "0 at the text's tokens and 1 at padding",
+    "additive-mask": "0 at the text's tokens and {} at padding",
+    "zeros": "zeros",
+    "positions": "each token's position, from {}",
+    "length": "the number of tokens",
+    "last-index": "the index of the last token",
+    "encoder": "the encoder's {!r}",
+}
 
 
 class TextBuilder:
     """Reads the tokenizer at once, so that a fault in it shows before the model is compiled."""
 
     def __init__(self, options: TextOptions) -> None:
-        self._vocabulary = read_vocabulary(options.tokenizer)
-        self._start = self._id_of("--start-token", options.start_token)
-        self._end = self._id_of("--end-token", options.end_token)
+        self._options = options
+        self._vocabulary = read_vocabulary(options.tokenizer, options.split, options.unknown_token)
+        id_of(self._vocabulary, "--start-token", options.start_token)
+        id_of(self._vocabulary, "--end-token", options.end_token or None)
+        id_of(self._vocabulary, "--pad-token", options.pad_token)
         self._encoder = None if options.encoder is None else read_encoder(options.encoder)
         with self._naming_the_file():
             self._translation = translate(self._vocabulary.library)
-            self._frame = frame_of(self._vocabulary.library)
+            frame_of(self._vocabulary.library)
 
-    def extend(self, manifest: Manifest, network: Network) -> tuple[Manifest, dict[str, bytes]]:
+    def extend(self, original: Original, manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
         """The manifest with its `text`, and the files that the bundle gains."""
-        vocabulary, library, encoder = self._vocabulary, self._vocabulary.library, self._encoder
-        joined = join(encoder.manifest, manifest) if encoder else []
-        roles = find_roles(manifest, network, vocabulary, {tensor.name for _, tensor in joined})
-        frame = self._frame.extended(self._start, None if roles.scores else self._end)
-        stop = vocabulary.find(*_ENDS) if self._end is None else self._end
-        text = Text(
-            vocabulary=vocabulary.size,
-            tokens=roles.tokens.name,
-            length=None if roles.streams else roles.length,
-            generates=roles.scores is not None,
-            stop_token=stop if roles.scores else None,
-            encoder=encoder.manifest.name if encoder else None,
-        )
+        library, encoder = self._vocabulary.library, self._encoder
+        plan = self._plan(original, manifest)
+        text = plan.text
         with self._naming_the_file():
-            if not roles.streams:
-                self._check_truncation(roles, frame)
-            spellings, spaced = spell_tokens(library, text.vocabulary) if roles.scores else ([], 0)
+            spellings, spaced = spell_tokens(library, text.vocabulary) if text.scores else ([], 0)
         tables = Tables()
         tables.strings("Spellings", spellings)
-        notices = [*manifest.notices, *self._notices(text, roles)]
-        notices += [f"the encoder's {a.name!r} fills the input {b.name!r}." for a, b in joined]
         # So that --max-flash sees them.
         code = (manifest.memory.code or 0) + self._translation.tables.size + tables.size
         code += encoder.manifest.memory.flash if encoder else 0
         memory = manifest.memory.model_copy(update={"code": code})
-        update = {"text": text, "notices": tuple(notices), "memory": memory}
-        manifest, padding = manifest.model_copy(update=update), library.padding or {}
-        loader = render_loader(
-            manifest,
-            spellings=tables.definitions,
-            roles=roles,
-            frame=frame,
-            spaced=spaced,
-            pad=self._pad(),
-            pads_left=padding.get("direction") == "left",
-            encoder=encoder.manifest if encoder else None,
-            joined=joined,
-            first_token=self._first_token(roles) if encoder else None,
-        )
+        notices = (*manifest.notices, *self._notices(text, manifest))
+        manifest = manifest.model_copy(update={"text": text, "notices": notices, "memory": memory})
+        source = encoder.manifest if encoder else None
         return manifest, {
             **(encoder.files if encoder else {}),
-            **loader,
-            **render_tokenizer(manifest.name, self._translation, frame),
-            tokenizer_file(manifest.name): framed(library, frame).to_str().encode(),
+            **({encoder_file(manifest.name): source.file_contents()} if source else {}),
+            **render_loader(manifest, plan, source, tables.definitions, bool(spaced)),
+            **render_tokenizer(manifest.name, self._translation, plan.frame),
+            tokenizer_file(manifest.name): framed(library, plan.frame).to_str().encode(),
         }
+
+    def _plan(self, original: Original, manifest: Manifest) -> TextPlan:
+        try:
+            return plan_text(manifest, original, self._options, self._vocabulary, self._encoder)
+        except Refused as refusal:
+            raise ModelError(
+                f"the model has to be run to see how it takes text, and that fails: {refusal}. "
+                "Check each --text-input; or compile without --tokenizer, and give the bundle ids"
+            ) from refusal
 
     @contextmanager
     def _naming_the_file(self) -> Iterator[None]:
@@ -92,47 +88,27 @@ class TextBuilder:
                 "compile without --tokenizer, and give the bundle token ids"
             ) from error
 
-    def _id_of(self, flag: str, token: str | None) -> int | None:
-        if token is None:
-            return None
-        ids: dict[str, int] = self._vocabulary.library.get_vocab()
-        if token not in ids:
-            raise UsageError(f"{flag} {token!r} is not a token of {self._vocabulary.path}")
-        return ids[token]
-
-    def _first_token(self, roles: Roles) -> int:
-        """What a decoder reads first."""
-        if roles.scores is None:
-            cause = "it needs state, and an output with a score for each token"
-            raise BlockedError([Blocker("the decoder", cause, "Export one step of it")])
-        found = (self._start, *self._frame.opening, self._vocabulary.find(*_STARTS))
-        first = next((token for token in found if token is not None), None)
-        if first is None:
-            raise UsageError("the decoder needs a token to start from; pass --start-token TOKEN")
-        return first
-
-    def _check_truncation(self, roles: Roles, frame: Frame) -> None:
-        if (self._vocabulary.library.truncation or {}).get("direction") == "left":
-            raise UnsupportedError("truncation from the left")
-        if roles.length <= len(frame.opening) + len(frame.closing):
-            cause = f"a length of {roles.length} leaves no room beside the special tokens"
-            remedy = f"Pass a longer one, such as --shape {roles.tokens.name}=1x128"
-            raise BlockedError([Blocker(f"input {roles.tokens.name!r}", cause, remedy)])
-
-    def _notices(self, text: Text, roles: Roles) -> Iterator[str]:
+    def _notices(self, text: Text, manifest: Manifest) -> Iterator[str]:
+        spell = self._vocabulary.library.id_to_token
         use = "translates" if text.encoder else "generates" if text.generates else "reads"
         yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."
+        if text.first_token is not None:
+            yield f"the decoder starts from the token {spell(text.first_token)!r}."
         if text.stop_token is not None:
-            token = self._vocabulary.library.id_to_token(text.stop_token)
-            yield f"generation stops at the token {token!r}; --end-token names another."
-        for tensor, kind in roles.companions:
-            yield f"going by its name, the input {tensor.name!r} gets {FILLINGS[kind]}."
-        if text.length is not None:
-            yield f"each text is padded or cut to {text.length} tokens."
-            if not any(kind in ("mask", "padding", "length") for _, kind in roles.companions):
-                pad = self._vocabulary.library.id_to_token(self._pad())
-                yield f"the model takes no mask or length, so padding with {pad!r} may affect it."
+            stops = " or ".join(repr(spell(i)) for i in (text.stop_token, *text.other_stop_tokens))
+            yield f"generation stops at the token {stops}; --end-token names another."
+        for name, role in text.roles.items():
+            yield f"the input {name!r} gets {_filling(role)}."
+        if padding := text.padding:
+            token = "zeros" if padding.token == NO_TOKEN else f"id {padding.token}"
+            why = "as requested" if padding.requested else "which leaves its result alone"
+            yield f"a short text is padded on the {padding.side} with {token}, {why}."
+        elif text.length and text.length > 1 and not manifest.steps:
+            yield f"a text of fewer than {text.length} tokens is an error."
+        if text.length:
+            fate = f"cut on the {text.truncation}" if text.truncation else "an error"
+            yield f"a text of more than {text.length} tokens is {fate}."
 
-    def _pad(self) -> int:
-        padding = self._vocabulary.library.padding or {}
-        return int(padding.get("pad_id", self._vocabulary.find(*_PADS) or 0))
+
+def _filling(role: Role) -> str:
+    return _FILLINGS[role.kind].format(role.argument or "-inf")

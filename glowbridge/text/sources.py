@@ -1,19 +1,26 @@
 """Renders a text bundle's tokenizer, loader and program."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.text import DEFAULT_DECODING
+from glowbridge.bundle.text import DEFAULT_DECODING, Role
 from glowbridge.loader.sources import render_templates
+from glowbridge.text.planning import TextPlan
 from glowbridge.text.tokenizer import Translation
 from glowbridge.text.tokenizer.framing import Frame
 from glowbridge.toolchain import CPP_ROOT
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _PREFIX = "glowbridge_text_"
+_VALUES = {
+    "mask": "present",
+    "padding-mask": "!present",
+    "length": "position % kLength + 1",
+    "last-index": "slot",
+}
 
 
 def render_tokenizer(name: str, translation: Translation, frame: Frame) -> dict[str, bytes]:
@@ -26,13 +33,44 @@ def render_tokenizer(name: str, translation: Translation, frame: Frame) -> dict[
     return sources
 
 
-def render_loader(manifest: Manifest, **facts: Any) -> dict[str, bytes]:
-    carried = {state.input for state in manifest.states}
+def render_loader(
+    manifest: Manifest,
+    plan: TextPlan,
+    encoder: Manifest | None,
+    spellings: Sequence[str],
+    spaced: bool,
+) -> dict[str, bytes]:
+    """`spellings` defines the table of generated tokens, which `spaced` joins with spaces."""
+    text, carried = plan.text, {state.input for state in manifest.states}
+    inputs = {tensor.name: tensor for tensor in manifest.inputs}
+    roles = [(inputs[name], role) for name, role in text.roles.items() if role.kind != "encoder"]
+    fillings = [
+        (tensor, 0 if role.is_scalar else "slot", _value(role))
+        for tensor, role in roles
+        if role.kind != "zeros"
+    ]
     context = {
         **dict(manifest),
-        **facts,
+        **vars(plan),
+        "tokens": inputs[text.tokens],
+        "scores": next((tensor for tensor in manifest.outputs if tensor.name == text.scores), None),
+        "fillings": fillings,
+        "zeroed": [tensor for tensor, role in roles if role.kind == "zeros"],
+        "encoder": encoder,
+        "joined": [(source, inputs[name]) for name, source in plan.joined.items()],
+        "spellings": spellings,
+        "spaced": spaced,
         "decoding": DEFAULT_DECODING,
         "state_inputs": [tensor for tensor in manifest.inputs if tensor.name in carried],
         "state_outputs": [state.output for state in manifest.states],
     }
     return render_templates(_TEMPLATES / "loader", context)
+
+
+def _value(role: Role) -> str:
+    """What the loader writes for one slot, in C++. A later write replaces a length or an index."""
+    if role.kind == "positions":
+        return f"position + {role.argument}"
+    if role.kind == "additive-mask":
+        return f"present ? 0.0 : {float(role.argument) if role.argument else '-__builtin_inf()'}"
+    return _VALUES[role.kind]

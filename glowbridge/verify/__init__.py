@@ -3,7 +3,7 @@
 from glowbridge.verify.faults import Making
 from glowbridge.verify.report import Verification
 from glowbridge.verify.subject import Subject
-from glowbridge.verify.tokenizer import with_tokenizer_checked
+from glowbridge.verify.text_path import with_text_checked
 from glowbridge.verify.verifier import verify_bundle
 
-__all__ = ["Making", "Subject", "Verification", "verify_bundle", "with_tokenizer_checked"]
+__all__ = ["Making", "Subject", "Verification", "verify_bundle", "with_text_checked"]

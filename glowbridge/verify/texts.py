@@ -48,4 +48,5 @@ def sample_texts(words: Sequence[str], added: Sequence[str], count: int) -> Iter
 
     yield ""
     for index in range(1, count):
-        yield "".join(piece(index % 4 == 0) for _ in range(draw.randint(1, 10)))
+        text = "".join(piece(index % 4 == 0) for _ in range(draw.randint(1, 10)))
+        yield text.lstrip("\ufeff")  # A bundle skips a byte-order mark, and the library reads it.

@@ -5,6 +5,8 @@ import json
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from support.graphs import noise, parse
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import glowbridge
 
@@ -144,3 +146,59 @@ def beam_search(logits_after, prompt, count, stop, beams, penalty):
             else:
                 open_.append((score, tokens))
     return max(closed, key=lambda pair: pair[0])[1]
+
+
+WORDS = ["<pad>", "<unk>", "good", "bad", "film", "not", "very", "long"]
+LENGTH = 6
+
+
+def word_ids(text):
+    return np.array([[WORDS.index(word) for word in text.split()]])
+
+
+def attention_classifier(inputs, bias, *, length="n", embed="x = Identity(words)", **weights):
+    """One head over a text of WORDS, which gives its result for the first token.
+
+    `inputs` follow the tokens, and `bias` makes what is added to the scores, in ONNX's syntax.
+    """
+    declared = ", ".join([f"int64[1,{length}] ids", *inputs]).replace("[1,n]", f"[1,{length}]")
+    text = f"""g ({declared}) => (float[1,5] y) {{
+      words = Gather(table, ids)
+      {embed}
+      {bias}
+      keys = Transpose<perm=[0,2,1]>(x)
+      scores = MatMul(x, keys)
+      biased = Add(scores, bias)
+      weights = Softmax(biased)
+      mixed = MatMul(weights, x)
+      y = Gather<axis=1>(mixed, index0)
+    }}"""
+    constants = {"zero": 0, "one": 1, "low": -1e9}
+    return parse(
+        text,
+        table=noise(len(WORDS), 5),
+        index0=np.int64(0),
+        index1=np.int64(1),
+        **{name: np.float32(value) for name, value in constants.items()},
+        **weights,
+    )
+
+
+def recurrent_classifier(ending, shape, direction="forward"):
+    """A GRU over a text of WORDS. `ending` makes `y` from its outputs `each` and its state `h`."""
+    sides = 2 if direction == "bidirectional" else 1
+    text = f"""g (int64[1,n] ids) => (float[{shape}] y) {{
+      words = Gather(table, ids)
+      x = Transpose<perm=[1,0,2]>(words)
+      each, h = GRU<hidden_size=5, direction="{direction}">(x, w, r)
+      {ending}
+    }}"""
+    weights = {"w": noise(sides, 15, 5), "r": noise(sides, 15, 5, seed=1)}
+    return parse(text, table=noise(len(WORDS), 5), **weights)
+
+
+def word_tokenizer():
+    """WORDS as a tokenizer.json, to which a test adds padding or truncation."""
+    library = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
+    library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return library

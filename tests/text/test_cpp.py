@@ -101,7 +101,7 @@ def test_a_generators_module(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_encoders_module_and_program(tmp_path, monkeypatch):
-    bundle = text_bundle(masked_encoder(3, 4), [*"abc"], tmp_path, name="text")
+    bundle = text_bundle(masked_encoder(3, 4), [*"abc"], tmp_path, name="text", truncate="right")
     text = built(bundle, tmp_path / "build", monkeypatch).Text()
     expected = bundle.run_text("abca")["embedding"]
     with pytest.warns(UserWarning, match="truncated: 2 of"):
@@ -109,3 +109,15 @@ def test_an_encoders_module_and_program(tmp_path, monkeypatch):
     printed = shell("sh", "-c", "echo abcabc | build/text_main 2>errors", cwd=tmp_path)
     np.testing.assert_array_equal(np.array(printed.split(), np.float32), expected.ravel())
     assert "truncated: 2 of" in (tmp_path / "errors").read_text()
+
+
+@pytest.mark.slow
+def test_the_module_and_the_program_refuse_a_long_text(tmp_path, monkeypatch):
+    bundle = text_bundle(masked_encoder(3, 4), [*"abc"], tmp_path, name="whole")
+    text = built(bundle, tmp_path / "build", monkeypatch).Text()
+    assert text.encode("\ufeffab") == [0, 1]
+    with pytest.raises(ValueError, match="--truncate"):
+        text.run_text("abcabc")
+    printed = shell("sh", "-c", "echo abcabc | build/whole_main 2>errors; echo $?", cwd=tmp_path)
+    assert printed == "\n1\n"
+    assert "line 1: the text has more tokens" in (tmp_path / "errors").read_text()

@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pytest
-from support.graphs import noise, parse
 from support.text_models import masked_encoder, session, text_bundle
 from support.tokenizers import SENTENCES, bert
 from tokenizers import Tokenizer
@@ -56,26 +55,3 @@ def test_a_length_with_no_room_for_text_is_refused(tmp_path):
 def test_a_bundle_without_a_tokenizer_names_the_flag():
     with pytest.raises(glowbridge.BundleError, match="--tokenizer"):
         glowbridge.compile(masked_encoder(5, 2), verify=False).encode("a")
-
-
-def echoing(name, dtype):
-    """A model that gives back the input that goes with its tokens."""
-    text = f"""g (int64[1,4] ids, {dtype}[1,4] {name}) => (float[1,4,2] rows, {dtype}[1,4] echo) {{
-      rows = Gather(table, ids)
-      echo = Identity({name})
-    }}"""
-    return parse(text, table=noise(3, 2))
-
-
-def test_pytorchs_padding_mask_is_true_at_padding(tmp_path):
-    bundle = text_bundle(echoing("src_key_padding_mask", "bool"), [*"abc"], tmp_path)
-    assert bundle.run_text("bca")["echo"].tolist() == [[False, False, False, True]]
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("padding_mask", "bool"), ("key_padding_mask", "float"), ("prototype", "float")],
-)
-def test_an_input_whose_role_is_unclear_is_refused(tmp_path, name, dtype):
-    with pytest.raises(glowbridge.BlockedError, match=name):
-        text_bundle(echoing(name, dtype), [*"abc"], tmp_path)

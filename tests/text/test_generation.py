@@ -1,5 +1,6 @@
 """Generated text equals what plain decoders make of one long ONNX Runtime run."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnx import helper
 from support.text_models import (
     beam_search,
     greedy,
@@ -130,6 +132,33 @@ def test_probabilities_and_a_stop_token(tmp_path, logits_after):
     assert stopping.generate(PROMPT, 12, beams=4) == spelled(expected)
 
 
+def test_generation_stops_at_any_end_token_of_the_configuration(tmp_path, logits_after):
+    first, second, *_ = dict.fromkeys(greedy(logits_after, IDS, 64)[1:])
+    config = {"eos_token_id": [second, first]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    model = language_model(len(LETTERS))
+    stopping = text_bundle(model, LETTERS, tmp_path, shape=ONE, verify=True)
+    assert stopping.generate(PROMPT) == spelled(greedy(logits_after, IDS, 64, first))
+    assert not {LETTERS[first], LETTERS[second]} & set(stopping.generate(PROMPT, beams=3))
+
+
+def test_two_likely_end_tokens_need_the_flag(tmp_path):
+    model, tokens = language_model(4), ["</s>", "<eos>", "a", "b"]
+    with pytest.raises(glowbridge.UsageError, match=r"both '</s>' and '<eos>'.*--end-token"):
+        text_bundle(model, tokens, tmp_path, shape=ONE)
+    assert (
+        text_bundle(model, tokens, tmp_path, shape=ONE, end_token="").manifest.text.stop_token
+        is None
+    )
+
+
+def test_probabilities_are_recognized_without_a_softmax_layer(tmp_path, logits_after):
+    model = language_model(len(LETTERS))
+    model.graph.node[-1].CopyFrom(helper.make_node("LogSoftmax", ["raw"], ["logarithms"]))
+    model.graph.node.append(helper.make_node("Exp", ["logarithms"], ["scores"]))
+    check_sampling(text_bundle(model, LETTERS, tmp_path, shape=ONE), logits_after(IDS), top_k=3)
+
+
 @pytest.mark.parametrize("kind", [gpt2, bert])
 def test_text_is_what_the_library_decodes(tmp_path, kind):
     """Random bytes split characters and break them, which must come out as the library has it."""
@@ -166,10 +195,11 @@ def test_bad_decoding_is_a_usage_error(bundle, how):
         bundle.generate(PROMPT, **how)
 
 
-def test_the_command_prints_only_the_new_text(bundle):
-    command = [sys.executable, "-m", "glowbridge", "generate", bundle.path, "--prompt", PROMPT]
+def test_the_command_prints_only_the_new_text_and_skips_a_byte_order_mark(bundle):
+    prompt = f"\ufeff{PROMPT}"
+    command = [sys.executable, "-m", "glowbridge", "generate", bundle.path, "--prompt", prompt]
     done = subprocess.run([*command, "--max-tokens", "30"], capture_output=True, check=True)
-    assert done.stdout.decode() == bundle.generate(PROMPT, 30)
+    assert done.stdout.decode() == bundle.generate(PROMPT, 30) == bundle.generate(prompt, 30)
 
 
 @pytest.mark.glow

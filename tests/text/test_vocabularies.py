@@ -19,9 +19,9 @@ FORMS = {
 }
 
 
-def read(folder, name, contents):
+def read(folder, name, contents, **flags):
     (folder / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    return read_vocabulary(folder / name)
+    return read_vocabulary(folder / name, **flags)
 
 
 def tokenizer_of(folder, tokens):
@@ -47,9 +47,63 @@ def test_words_split_at_white_space_and_keep_a_newline_token(tmp_path):
         tokenizer.encode("the dog")
 
 
+def test_a_byte_order_mark_is_no_part_of_a_text(tmp_path):
+    tokenizer = tokenizer_of(tmp_path, ["a", "\ufeff"])
+    assert tokenizer.encode("\ufeffa\ufeff") == [0, 1]
+    assert tokenizer.encode("\ufeff") == []
+
+
+@pytest.mark.parametrize(
+    ("tokens", "split", "text", "ids"),
+    [
+        (["<unk>", "PAD", "a", "c", "t"], "characters", "cat", [3, 2, 4]),
+        (["<unk>", "a", "b", "ch", "sh"], "characters", "chab", [3, 1, 2]),
+        (["<unk>", "a", "b", "ch", "sh"], "words", "ch a", [3, 1]),
+        (["<unk>", " ", "a", "cat", "sat"], "words", "a cat  sat", [2, 3, 4]),
+        (["<unk>", "cat\u00a0", "sat"], "words", "sat", [2]),
+    ],
+)
+def test_an_ambiguous_vocabulary_needs_the_flag(tmp_path, tokens, split, text, ids):
+    with pytest.raises(glowbridge.ModelError, match=f"--split {split}"):
+        read(tmp_path, "v.json", json.dumps(tokens))
+    assert read(tmp_path, "v.json", json.dumps(tokens), split=split).library.encode(text).ids == ids
+
+
+@pytest.mark.parametrize(
+    ("tokens", "text", "ids"),
+    [
+        (["PAD", " ", "P", "A", "D"], "PAD A", [2, 3, 4, 1, 3]),
+        (["<s>", "AA0", "AE1", "CH", "B", "K"], "K AE1 B", [5, 2, 4]),
+        (["PAD", "a", "cat", "sat", "1,000", "."], "a cat 1,000 .", [1, 2, 4, 5]),
+    ],
+)
+def test_a_clear_vocabulary_needs_none(tmp_path, tokens, text, ids):
+    assert read(tmp_path, "v.txt", "\n".join(tokens)).library.encode(text).ids == ids
+
+
+def test_the_unknown_token_can_be_named(tmp_path):
+    vocabulary = read(tmp_path, "v.txt", "<unk>\n[UNK]\ncat\n", unknown_token="[UNK]")
+    assert vocabulary.library.encode("cat dog").ids == [2, 1]
+    with pytest.raises(glowbridge.UsageError, match="'UNK' is not a token"):
+        read(tmp_path, "v.txt", "<unk>\ncat\n", unknown_token="UNK")
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "cause"),
     [
+        *(
+            ("v.txt", f"token{gap}id\nthe{gap}0\ncat{gap}1\n", "line 2, .* a token and a number")
+            for gap in (",", ";", "\t", " ", ", ")
+        ),
+        ("v.csv", "0,the\n1,cat\n", "line 1, '0,the', holds a token and a number"),
+        ("v.csv", '"the"\n"cat"\n', "quotes or delimiters"),
+        ("v.csv", "the,\ncat,\n", "quotes or delimiters"),
+        *(("v.txt", f"the\ncat{end}\n", "line 2, .* white space") for end in "\xa0\u3000\u200b"),
+        ("v.txt", "the\n\ufeffcat\n", "line 2, .* white space"),
+        ("v.txt", "<unk>\n[UNK]\ncat\n", "--unknown-token"),
+        ("v.json", '{"a": 0, "b": 1, "a": 2}', "key 'a' appears 2 times"),
+        ("v.json", '{"0": "a", "0": "b"}', "key '0' appears 2 times"),
+        ("v.json", '{"model": {"vocab": {"a": 0, "a": 1}}}', "key 'a' appears 2 times"),
         ("v.txt", "a\n\n\nb\n", "line 2 is empty"),
         ("v.txt", "the\ncat \n", "line 2, 'cat ', holds white space"),
         ("v.txt", "", "must hold 1"),

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     PreTrainedConfig,
-    PreTrainedModel,
 )
 
 from glowbridge.errors import ModelError
@@ -27,7 +25,9 @@ def from_model_folder(folder: Path, options: ModelOptions) -> Source:
     with blame(f"can't read the model in {folder}"), quiet():
         model, notices = _load(folder)
     source = from_causal_model(model, options)
-    return replace(source, text=_text(folder, model), notices=(*notices, *source.notices))
+    tokenizer = folder / "tokenizer.json"
+    text = TextOptions(tokenizer) if tokenizer.is_file() else None
+    return replace(source, text=text, notices=(*notices, *source.notices))
 
 
 def _load(folder: Path) -> tuple[Any, list[str]]:
@@ -64,14 +64,3 @@ def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
             "Load it in Python, and pass it to glowbridge.compile with example inputs"
         )
     return found
-
-
-def _text(folder: Path, model: PreTrainedModel) -> TextOptions | None:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        return None
-    end = model.generation_config.eos_token_id
-    first = next(iter(end), None) if isinstance(end, list) else end
-    with blame(f"can't read {path}"):
-        token = None if first is None else Tokenizer.from_file(str(path)).id_to_token(first)
-    return TextOptions(path, end_token=token)

@@ -21,8 +21,10 @@ _PROBLEMS: dict[int, str] = {
     TextStatus.RUN_TOO_LONG: "the text has over 128 combining marks, or spaces to strip, in a row",
     TextStatus.OUTPUT_TOO_SMALL: "the result is too long; lower --max-tokens",
     TextStatus.WORKSPACE_TOO_SMALL: "there is too little memory; lower --beams or --max-tokens",
-    TextStatus.TEXT_TOO_LONG: "the text has more tokens than the encoder takes; "
-    "split it, or compile the encoder with a longer --shape",
+    TextStatus.TEXT_TOO_LONG: "the text has more tokens than the model takes; split it, "
+    "or compile with a longer --shape, or with --truncate right unless it is a translator",
+    TextStatus.TEXT_TOO_SHORT: "the text has fewer tokens than the model takes, "
+    "and it was compiled with --pad none",
 }
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ class EmulatedLoader:
     def __init__(self, sources: Sources, manifest: Manifest, weights: Bytes, target: Target):
         self._sources, self._manifest = sources, manifest
         self._weights, self._target = weights, target
+        self._built: dict[bool, Sources] = {}
 
     def run_text(self, text: bytes) -> tuple[int, int, Region]:
         status, mutable = self._call(_Request(text_size=len(text)), text)
@@ -46,24 +48,33 @@ class EmulatedLoader:
         write(output[:-1].decode())
         return status
 
+    def _objects(self, *, generates: bool) -> AbstractContextManager[list[Path]]:
+        """The driver and the loader, which are compiled on first use."""
+        manifest = self._manifest
+        if generates not in self._built:
+            macros = {
+                "NAME": manifest.name,
+                "HEADER": f'"{manifest.name}.text.h"',
+                "MUTABLE_SIZE": manifest.memory.mutable,
+                "GENERATES": int(generates),
+            }
+            driver = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+            driver += Path(__file__).with_name("driver.cpp").read_text("utf-8")
+            sources = Sources({**self._sources.files, f"{_DRIVER}.cpp": driver.encode()})
+            with sources.objects([f"{_DRIVER}.cpp", *loader_files(manifest)], self._target) as made:
+                self._built[generates] = Sources({path.name: path.read_bytes() for path in made})
+        built = self._built[generates]
+        return built.objects(list(built.files), self._target)
+
     def _call(self, request: _Request, text: bytes) -> tuple[int, Region]:
         manifest, start = self._manifest, self._manifest.memory.mutable
-        macros = {
-            "NAME": manifest.name,
-            "HEADER": f'"{manifest.name}.text.h"',
-            "MUTABLE_SIZE": start,
-            "GENERATES": int(request.output_size > 0),
-        }
-        driver = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-        driver += Path(__file__).with_name("driver.cpp").read_text("utf-8")
-        sources = Sources({**self._sources.files, f"{_DRIVER}.cpp": driver.encode()})
-        with sources.objects([f"{_DRIVER}.cpp", *loader_files(manifest)], self._target) as objects:
+        with self._objects(generates=request.output_size > 0) as objects:
 
             def call(*, measuring: bool) -> tuple[int, Region]:
                 given = bytes(request) + text
                 size = aligned(start + len(given) + request.output_size + request.workspace_size)
                 memory = manifest.memory.model_copy(update={"mutable": size})
-                changes = {"name": _DRIVER, "entry": None, "memory": memory}
+                changes = {"name": _DRIVER, "entry": None, "steps": None, "memory": memory}
                 program = manifest.model_copy(update=changes)
                 loader = start_loader(objects, program, self._target, CALL_SECONDS)
                 constant, mutable, _ = loader.regions

@@ -1,10 +1,10 @@
 """What a Bundle does with text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 
-from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import TextStatus
 from glowbridge.errors import BundleError
 from glowbridge.network import Array
@@ -30,13 +30,13 @@ class TextRunner:
     def encode(self, text: str | bytes) -> list[int]:
         return self._tokenizer.encode(text)
 
-    def run(self, text: str | bytes) -> tuple[dict[str, Array], int]:
-        """The outputs, and how many tokens were cut off."""
+    def run(self, text: str | bytes, tensors: Iterable[Tensor]) -> tuple[dict[str, Array], int]:
+        """What these tensors hold afterwards, and how many tokens were cut off."""
         if self._text.encoder is not None:
             raise BundleError(f"{self._manifest.name} is a translator; call generate")
         status, dropped, mutable = self._loader.run_text(as_utf8(text))
         self._check(status, text)
-        return {t.name: mutable.view(t).copy() for t in self._manifest.outputs}, dropped
+        return {t.name: mutable.view(t).copy() for t in tensors}, dropped
 
     def generate(self, prompt: str | bytes, write: Callable[[str], None], **how: object) -> None:
         if not self._text.generates:

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
-from glowbridge.errors import ModelError
+from glowbridge.errors import ModelError, UsageError
+from glowbridge.options import Split
+from glowbridge.text.tokenizer.plain import AmbiguousError, plain_tokenizer, without_stray_spaces
 
 _LARGEST_FILE = 64 << 20
 _MOST_TOKENS = 1 << 22
-_MARKUP = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-_UNKNOWN = ("<unk>", "[unk]", "<oov>", "<unknown>")
-_PIECE = re.compile(r"(##|Ġ|▁)\w")
+_NUMBERED = re.compile(r".+[,;:|=\s]\s*\d+[,;]*|\d+[,;:|=\s].+")
+_DELIMITED = re.compile(r'.+[,;]|[,;].+|".+"|\'.+\'')
 _FORMS = "give a tokenizer.json, a token per line, a JSON list of tokens, or a JSON map of ids"
 
 
@@ -30,20 +31,30 @@ class Vocabulary:
     def size(self) -> int:
         return max(self.library.get_vocab().values(), default=-1) + 1
 
-    def find(self, *spellings: str) -> int | None:
-        """The id of the first of these that is a token, in lower or upper case."""
+    def spelled_like(self, *spellings: str) -> list[int]:
+        """The ids of those of these that are tokens, in lower or upper case."""
         cased = (case for spelling in spellings for case in (spelling, spelling.upper()))
-        return next((i for i in map(self.library.token_to_id, cased) if i is not None), None)
+        return [index for index in map(self.library.token_to_id, cased) if index is not None]
 
 
-def read_vocabulary(path: Path) -> Vocabulary:
+def read_vocabulary(
+    path: Path, split: Split | None = None, unknown_token: str | None = None
+) -> Vocabulary:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is over {_LARGEST_FILE >> 20} MB")
         text = path.read_text("utf-8-sig")
-        contents = json.loads(text) if path.suffix.lower() == ".json" else _lines(text)
+        is_json = path.suffix.lower() == ".json"
+        contents = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _lines(text)
         plain = not (isinstance(contents, dict) and isinstance(contents.get("model"), dict))
-        library = _from_ids(_ids(contents)) if plain else _from_json(text)
+        if plain:
+            library = plain_tokenizer(_ids(contents), split, unknown_token)
+        elif split is None and unknown_token is None:
+            library = _from_json(text)
+        else:
+            raise UsageError(f"{path} has its own rules; leave out --split and --unknown-token")
+        if unknown_token is not None and library.token_to_id(unknown_token) is None:
+            raise UsageError(f"--unknown-token {unknown_token!r} is not a token of {path}")
         vocabulary = Vocabulary(path, library, plain)
         if not 0 < vocabulary.size <= _MOST_TOKENS:
             raise ValueError(f"it must hold 1 to {_MOST_TOKENS} tokens")
@@ -51,6 +62,8 @@ def read_vocabulary(path: Path) -> Vocabulary:
         raise ModelError(f"can't read the tokenizer {path}: {error.strerror}; {_FORMS}") from error
     except UnicodeError as error:
         raise ModelError(f"the tokenizer {path} is not UTF-8 text; save it as that") from error
+    except AmbiguousError as error:
+        raise ModelError(f"can't use the tokenizer {path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"can't use the tokenizer {path}: {error}; {_FORMS}") from error
     return vocabulary
@@ -63,12 +76,28 @@ def _from_json(text: str) -> Tokenizer:
         raise ValueError(str(error)[:300]) from error
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's own reader keeps the last of two equal keys without a word."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        _refuse_repeats("key", (key for key, _ in pairs))
+    return found
+
+
 def _lines(text: str) -> list[str]:
     lines = text.rstrip("\n").split("\n") if text.strip("\n") else []
+    # One such line may be a token, such as "1,000". Most of a file in this form is a table.
+    for pattern, what in (
+        (_NUMBERED, "a token and a number, such as its id or count"),
+        (_DELIMITED, "a token with a spreadsheet's quotes or delimiters"),
+    ):
+        rows = [number for number, line in enumerate(lines, start=1) if pattern.fullmatch(line)]
+        if len(rows) > len(lines) / 2:
+            raise ValueError(f"line {rows[0]}, {lines[rows[0] - 1]!r:.60}, holds {what}")
     for number, line in enumerate(lines, start=1):
         if not line:
             raise ValueError(f"line {number} is empty (a newline token needs JSON)")
-        if len(line) > 1 and (" " in line or "\t" in line):  # stray, or before a count
+        if len(line) > 1 and (any(map(str.isspace, line)) or line != without_stray_spaces(line)):
             raise ValueError(f"line {number}, {line!r:.60}, holds white space (which needs JSON)")
     return lines
 
@@ -95,24 +124,3 @@ def _refuse_repeats(kind: str, items: Iterable[object]) -> None:
     for item, count in Counter(items).most_common(1):
         if count > 1:
             raise ValueError(f"the {kind} {item!r:.60} appears {count} times")
-
-
-def _from_ids(ids: dict[str, int]) -> Tokenizer:
-    """Characters, if the tokens can spell a text with its spaces; otherwise words."""
-    ordinary = [token for token in ids if not _MARKUP.fullmatch(token)]
-    pieces = [token for token in ordinary if _PIECE.match(token)]
-    if len(pieces) > len(ordinary) / 20:
-        raise ValueError(
-            f"tokens such as {pieces[0]!r} are pieces of words, which need their rules"
-        )
-    unknown = next((token for token in ids if token.lower() in _UNKNOWN), _UNKNOWN[0])
-    library = Tokenizer(models.WordLevel(ids, unknown))
-    if " " in ids or all(len(token) <= 1 for token in ordinary):
-        library.pre_tokenizer = pre_tokenizers.FixedLength(1)
-        library.decoder = decoders.Fuse()
-        whole = [token for token in ids if len(token) > 1]
-    else:
-        library.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        whole = [token for token in ids if token.isspace()]
-    library.add_tokens([AddedToken(token, normalized=False) for token in sorted(whole)])
-    return library

@@ -115,7 +115,7 @@ class BeamSearch {
     size_t kept = 0;
     for (size_t index = 0; index < next_.count; ++index) {
       const Extension extension = next_.last[index];
-      const bool stops = extension.token == decoding_.stop_token;
+      const bool stops = Sequence::stops_at(extension.token, decoding_.stop_token);
       if (!stops && length < decoding_.max_tokens) {
         spell_out(extension, length, tokens(next_, kept));
         __builtin_memcpy(state(next_, kept), state(open_, extension.parent), Sequence::kSavedSize);

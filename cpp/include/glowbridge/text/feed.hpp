@@ -2,12 +2,16 @@
 //
 //   model                      its loader
 //   kLength                    the tokens that one call takes
-//   kPad, kPadsLeft, kClosing  the padding, and how many tokens close a text and outlast truncation
+//   kShortSteps                whether `model.step(n)` takes fewer
+//   kPad, kPadding             the token that fills up a short text, and on which side
+//   kTruncation                on which side a long text is cut
+//   kOpening, kClosing         how many special tokens frame a text, and outlast truncation
 //   write(slot, token, position, present)   fills one slot of the inputs
 //
 // and, if it generates:
 //
 //   scores(slot)                   what follows the token in that slot
+//   stops_at(token, stop_token)    whether the token ends a generated text
 //   kStateSize, for_each_state(f)  calls f(bytes, size) on each input that a sequence depends on
 #ifndef GLOWBRIDGE_TEXT_FEED_HPP
 #define GLOWBRIDGE_TEXT_FEED_HPP
@@ -17,6 +21,8 @@
 
 namespace glowbridge::text {
 
+enum class Side { kNeither, kLeft, kRight };
+
 template <class Network>
 void start_afresh(Network &network) {
   network.model.reset();
@@ -24,27 +30,38 @@ void start_afresh(Network &network) {
     network.write(slot, Network::kPad, 0, false);
 }
 
-// One call on a text that is padded or cut to fit.
+// One call on a whole text. It runs at its true length, or is padded or cut as the network says.
 template <class Network>
-int run_padded(Network &network, Tokenizer &tokenizer, const char *text, size_t size, Arena arena,
-               size_t &dropped) {
+int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, size_t size,
+                    Arena arena, size_t &dropped) {
+  constexpr bool kPads = Network::kPadding != Side::kNeither;
   size_t count = 0;
   const int status = encode(tokenizer, text, size, arena, nullptr, 0, count);
   if (status != GLOWBRIDGE_OUTPUT_TOO_SMALL) return status != 0 ? status : GLOWBRIDGE_EMPTY_TEXT;
+  if (count > Network::kLength && Network::kTruncation == Side::kNeither)
+    return GLOWBRIDGE_TEXT_TOO_LONG;
+  if (count < Network::kLength && !kPads && !Network::kShortSteps) return GLOWBRIDGE_TEXT_TOO_SHORT;
+
   dropped = count > Network::kLength ? count - Network::kLength : 0;
-  const size_t first_slot = Network::kPadsLeft ? Network::kLength - (count - dropped) : 0;
-  const size_t resume = count - Network::kClosing;
+  const size_t length = count - dropped;
+  const size_t first_slot = Network::kPadding == Side::kLeft ? Network::kLength - length : 0;
+  const size_t first_dropped =
+      Network::kTruncation == Side::kLeft ? Network::kOpening : length - Network::kClosing;
   start_afresh(network);
   size_t index = 0, position = 0;
   for_each_token(tokenizer, text, size, arena, [&](int32_t token) {
-    if (index < resume - dropped || index >= resume) {
+    if (index < first_dropped || index >= first_dropped + dropped) {
       network.write(first_slot + position, token, position, true);
       ++position;
     }
     ++index;
     return 0;
   });
-  return network.model.run();
+  if constexpr (!kPads && Network::kShortSteps) {
+    return network.model.step(static_cast<int>(length));
+  } else {
+    return network.model.run();
+  }
 }
 
 // A `Sequence` for a model that carries state from call to call. The state moves on when a call's
@@ -74,6 +91,16 @@ class Stream {
 
   // Brings the outputs up to date with the last token.
   int flush() { return length_ % Network::kLength == 0 ? 0 : network_.model.run(); }
+
+  // As `flush`, but the model reads nothing past the last token. No token may follow.
+  int finish() {
+    const int rest = static_cast<int>(length_ % Network::kLength);
+    return rest == 0 ? 0 : network_.model.step(rest);
+  }
+
+  static bool stops_at(int32_t token, int32_t stop_token) {
+    return Network::stops_at(token, stop_token);
+  }
 
   void save(uint8_t *bytes) {
     for_each_part([&](void *part, size_t size) {

@@ -3,6 +3,7 @@
 //
 //   int append(int32_t token)    adds a token; returns 0 or a failure's code
 //   int predict(Scores &scores)  scores the next token, and leaves the sequence as it is
+//   stops_at(token, stop_token)  whether the token ends the text
 //   kSavedSize, save(bytes), restore(bytes)   copy the sequence out and in, for beam search alone
 #ifndef GLOWBRIDGE_TEXT_GENERATE_HPP
 #define GLOWBRIDGE_TEXT_GENERATE_HPP
@@ -70,7 +71,7 @@ int decode_token_by_token(Sequence &sequence, const glowbridge_decoding &decodin
     Scores scores;
     if (const int status = sequence.predict(scores)) return status;
     const int32_t token = choose(scores, decoding, random);
-    if (token == decoding.stop_token) break;
+    if (Sequence::stops_at(token, decoding.stop_token)) break;
     if (const int status = out(token)) return status;
     if (const int status = left > 1 ? sequence.append(token) : 0) return status;
   }

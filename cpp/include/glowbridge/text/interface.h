@@ -14,6 +14,7 @@
 #define GLOWBRIDGE_WORKSPACE_TOO_SMALL 21
 #define GLOWBRIDGE_INVALID_DECODING 22
 #define GLOWBRIDGE_TEXT_TOO_LONG 23
+#define GLOWBRIDGE_TEXT_TOO_SHORT 24
 
 static inline const char *glowbridge_describe(int status) {
   switch (status) {
@@ -37,7 +38,10 @@ static inline const char *glowbridge_describe(int status) {
       return "decoding needs a temperature of 0 or more, a top-p above 0 and up to 1, at least one "
              "beam, a length penalty from -4 to 4, and no sampling together with beams";
     case GLOWBRIDGE_TEXT_TOO_LONG:
-      return "the text has more tokens than the encoder was compiled for";
+      return "the text has more tokens than the model takes; split it, or compile with a longer "
+             "--shape, or with --truncate right unless it is a translator";
+    case GLOWBRIDGE_TEXT_TOO_SHORT:
+      return "the text has fewer tokens than the model takes, and it was compiled with --pad none";
     default:
       return "the model found an index out of range";
   }

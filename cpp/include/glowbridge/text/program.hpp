@@ -66,7 +66,7 @@ int for_each_line(bool supported, Handle handle) {
   bool failed = false;
   size_t number = 0;
   for (std::string line; std::getline(std::cin, line);) {
-    if (++number == 1 && line.rfind("\xEF\xBB\xBF", 0) == 0) line.erase(0, 3);
+    ++number;
     if (!line.empty() && line.back() == '\r') line.pop_back();
     if (const int status = handle(line)) {
       std::cerr << "error: line " << number << ": " << glowbridge_describe(status) << '\n';

@@ -119,6 +119,11 @@ class Chain<WordModel> {
 
 template <class... Stages>
 void tokenize(const char *text, size_t size, Arena arena, Tokens &tokens) {
+  // A byte-order mark says how a file is encoded, and is no part of its text.
+  if (size >= 3 && text[0] == '\xEF' && text[1] == '\xBB' && text[2] == '\xBF') {
+    text += 3;
+    size -= 3;
+  }
   Chain<Stages...> chain(arena, tokens);
   for_each_character(text, size, [&](uint32_t character) {
     if (character == Utf8Decoder::kInvalid) tokens.fail(GLOWBRIDGE_INVALID_UTF8);

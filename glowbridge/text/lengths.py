@@ -1,0 +1,216 @@
+"""Decides what happens to a text that is shorter or longer than the compiled length."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from glowbridge.bundle.compiled import aligned
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import NO_TOKEN, Padding, Side
+from glowbridge.errors import UsageError
+from glowbridge.options import TextOptions
+from glowbridge.sessions import Refused
+from glowbridge.text.feeding import Arrays, Slots, text_part
+from glowbridge.text.original import OTHER_LENGTH, SAME_LENGTH, largest_gap
+from glowbridge.text.probe import Probe, Roles, Sample
+from glowbridge.text.rewriting import with_other_embedding
+from glowbridge.text.roles import blocked
+from glowbridge.text.special_tokens import SpecialTokens
+from glowbridge.text.tokenizer import Vocabulary
+from glowbridge.text.tracing import compared_ids, embedding_rows
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The default is a text of any length that goes through in steps."""
+
+    most: int | None = None
+    padding: Padding | None = None
+    truncation: Side | None = None
+
+
+class LengthPlanner:
+    """For a bundle that takes several tokens in a call, and doesn't generate."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        roles: Roles,
+        options: TextOptions,
+        vocabulary: Vocabulary,
+        special: SpecialTokens,
+    ) -> None:
+        self._probe, self._roles, self._options, self._special = probe, roles, options, special
+        self._library, self._length = vocabulary.library, probe.feeder.length
+        self._size = vocabulary.size
+
+    def plan(self, manifest: Manifest) -> Lengths:
+        steps, length = manifest.steps, self._length
+        padding = self._requested_padding()
+        if padding is None and self._options.pad != "none" and length > 1 and not steps:
+            padding = self._harmless_padding() or self._refuse_padding()
+        if padding or not steps:
+            return Lengths(length, padding, self._truncation(range(length + 1)))
+        if not any(output.name in steps.axes for output in manifest.outputs):
+            truncation = self._truncation(range(length, length + 1))
+            return Lengths(length if truncation else None, None, truncation)
+        # Outputs with an entry for each token have room for one block only. Past a short text, a
+        # step repeats the last entry, so only padding lets a mask mark where the text ends.
+        if self._options.pad != "none" and any(role.mask_values for role in self._roles.values()):
+            padding = self._harmless_padding()
+        return Lengths(length, padding, self._truncation(range(length + 1)))
+
+    def _truncation(self, limits: range) -> Side | None:
+        """A tokenizer that keeps more tokens than the model takes doesn't say to cut there."""
+        rule = self._library.truncation
+        if self._options.truncate or not rule or rule["max_length"] not in limits:
+            return self._options.truncate
+        return "left" if rule["direction"] == "left" else "right"
+
+    def _requested_padding(self) -> Padding | None:
+        side, rule = self._options.pad, self._library.padding
+        # Padding to a batch's longest text leaves one text alone, and another length isn't ours.
+        fixed = rule and rule["length"] and aligned(rule["length"], rule["pad_to_multiple_of"] or 1)
+        if side == "none" or (side is None and fixed != self._length):
+            return None
+        side = side or self._special.padding_side()
+        tokens = list(self._named_pads(side))
+        if not tokens and self._probe.feeder.one_hot:
+            tokens = [NO_TOKEN]
+        elif not tokens and self._probe.hides_padding(self._roles, side):
+            tokens = [0]
+        if not tokens:
+            raise UsageError(
+                f"--pad {side} needs a token to pad with, and neither the model's configuration "
+                "nor the tokenizer names one; pass --pad-token TOKEN"
+            )
+        padding = self._proved(tokens[0], side) or Padding(token=tokens[0], side=side)
+        return padding.model_copy(update={"requested": True})
+
+    def _harmless_padding(self) -> Padding | None:
+        """A token and a side that leave the text's result as it is, if there are any."""
+        preferred = self._special.padding_side()
+        sides: list[Side] = [preferred, "left" if preferred == "right" else "right"]
+        for side in sides:
+            with suppress(Refused):
+                for token in self._named_pads(side) or self._unnamed_pads():
+                    if padding := self._proved(token, side):
+                        return padding
+        return None
+
+    def _named_pads(self, side: Side) -> list[int]:
+        """The padding token, if there is one. Where several are named, they must act alike."""
+        named, probe = self._special.pads(), self._probe
+        first = next(iter(named), None)
+        for token, source in named.items():
+            assert first is not None
+            for sample in probe.samples if token != first else ():
+                results = (
+                    probe.text_parts(sample.padded_with(each, side), self._roles)
+                    for each in (first, token)
+                )
+                if largest_gap(*results) > SAME_LENGTH:
+                    raise blocked(
+                        "the padding token",
+                        f"{named[first]} names {self._spelled(first)} and {source} names "
+                        f"{self._spelled(token)}, which give different results",
+                        "Name the one that the model was trained with, with --pad-token TOKEN",
+                    )
+        return list(named)[:1]
+
+    def _unnamed_pads(self) -> Iterator[int]:
+        """Any id will do that is shown to leave the result alone."""
+        yield from self._compared_ids()
+        yield NO_TOKEN if self._probe.feeder.one_hot else 0
+
+    def _compared_ids(self) -> list[int]:
+        compared = compared_ids(self._probe.original.network, self._probe.feeder.tokens)
+        return [token for token in dict.fromkeys(compared) if 0 <= token < self._size]
+
+    def _acts_like_any(self, token: int, side: Side) -> bool:
+        """Whether padding with it gives the result that padding with ordinary tokens does."""
+        probe, roles = self._probe, self._roles
+        return all(
+            largest_gap(
+                probe.text_parts(sample.padded_with(token, side), roles),
+                probe.text_parts(sample.padded(side)[0], roles),
+            )
+            <= SAME_LENGTH
+            for sample in probe.samples
+        )
+
+    def _proved(self, token: int, side: Side) -> Padding | None:
+        probe, roles = self._probe, self._roles
+        if not probe.reads_text(roles, side):
+            return None  # Results that never change can't show whether padding changes them.
+        is_masked = probe.hides_padding(roles, side) and self._acts_like_any(token, side)
+        outputs: set[str] = set()
+        is_compared = False
+        for sample in probe.samples:
+            slots = sample.padded_with(token, side)
+            padded, alone = probe.run(slots, roles), self._alone(sample)
+            if alone is None:
+                other = probe.run(sample.padded(side)[0], roles)
+                changed = (k for k in padded if largest_gap({k: padded[k]}, other) > SAME_LENGTH)
+                outputs.update(k for k in changed if self._length in padded[k].shape)
+                continue
+            parts = {name: text_part(padded[name], slots, alone[name]) for name in alone}
+            if largest_gap(alone, parts) > OTHER_LENGTH:
+                return None
+            outputs.update(name for name in alone if alone[name].shape != padded[name].shape)
+            is_compared = True
+        if not is_compared and is_masked:
+            # A model that treats another id apart, mask or no mask, may expect that as padding.
+            if not all(self._acts_like_any(other, side) for other in self._compared_ids()):
+                return None
+        elif not is_compared and not self._ignores_embedding(token, side):
+            return None
+        return Padding(
+            token=token,
+            side=side,
+            proof="masked" if is_masked else "harmless",
+            outputs=tuple(sorted(outputs)),
+        )
+
+    def _alone(self, sample: Sample) -> Arrays | None:
+        """The result at the true length, if the original takes that."""
+        probe = self._probe
+        alone = probe.original.run_if_able(probe.feeder.inputs(Slots.of(sample.ids), self._roles))
+        usual = probe.run(sample.padded("right")[0], self._roles)
+        # A bare `squeeze` drops the time axis of a single token.
+        return alone if alone and all(alone[k].ndim == usual[k].ndim for k in alone) else None
+
+    def _ignores_embedding(self, token: int, side: Side) -> bool:
+        """For a model of one length that finds the padding itself, by comparing ids."""
+        probe, network = self._probe, self._probe.original.network
+        tokens = probe.feeder.tokens
+        if not embedding_rows(network, tokens):
+            return False
+        samples = [sample for sample in probe.samples if token not in sample.ids]
+        swaps = (token, probe.other_than(token))
+        runs = [with_other_embedding(network, tokens, token, other) for other in swaps]
+        for slots in (sample.padded_with(token, side) for sample in samples):
+            inputs = probe.feeder.inputs(slots, self._roles)
+            parts = ({k: text_part(x, slots) for k, x in run(inputs).items()} for run in runs)
+            if largest_gap(*parts) > SAME_LENGTH:
+                return False
+        return bool(samples)
+
+    def _refuse_padding(self) -> Padding:
+        probe, length = self._probe, self._length
+        effect = (
+            "the padding affects its result"
+            if any(probe.reads_text(self._roles, side) for side in ("right", "left"))
+            else "every text tried gives one result, so nothing shows that padding is harmless"
+        )
+        raise blocked(
+            f"input {probe.feeder.tokens!r}",
+            f"the bundle takes exactly {length} tokens, so a shorter text needs padding, and "
+            + effect,
+            f"If the model was trained on texts padded to {length} tokens, pass --pad right or "
+            "--pad left, and --pad-token TOKEN if need be. --pad none refuses shorter texts. "
+            "Otherwise give the model a mask",
+        )
+
+    def _spelled(self, token: int) -> str:
+        return f"{self._library.id_to_token(token)!r} (id {token})"

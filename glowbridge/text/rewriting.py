@@ -1,0 +1,52 @@
+"""Edited copies of a network, for what changing its inputs can't show."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from glowbridge.network import Network
+from glowbridge.normalize import to_onnx
+from glowbridge.sessions import Session
+from glowbridge.text.feeding import Arrays
+from glowbridge.text.tracing import lookups, run_time_ranges
+
+_PREFIX = "glowbridge.probe."
+
+
+def with_fixed_ranges(network: Network, sample: Arrays) -> Callable[[Arrays], Arrays]:
+    """Each dynamic quantization keeps the scale and zero point that it has for `sample`."""
+    model = to_onnx(network)
+    graph, output_count = model.graph, len(model.graph.output)
+    names = run_time_ranges(network)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    measured = Session(model).run(sample)
+    del graph.output[output_count:]
+    graph.initializer.extend(numpy_helper.from_array(measured[name], name) for name in names)
+    for node in graph.node:
+        node.output[:] = [_PREFIX + name if name in names else name for name in node.output]
+    return Session(model).run
+
+
+def with_other_embedding(
+    network: Network, tokens: str, token: int, other: int
+) -> Callable[[Arrays], Arrays]:
+    """`token` gets the embedding of `other`. A layer that compares ids still sees `token`."""
+    index_types = {
+        node.outputs[0].name: indices.dtype.numpy()
+        for node, _ in lookups(network, tokens)
+        if (indices := node.inputs[1]) is not None and indices.dtype is not None
+    }
+    model = to_onnx(network)
+    graph = model.graph
+    for place, node in reversed([*enumerate(graph.node)]):
+        if (dtype := index_types.get(node.output[0])) is None:
+            continue
+        old, new, found, swapped = (f"{_PREFIX}{place}.{number}" for number in range(4))
+        for name, value in ((old, token), (new, other)):
+            graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
+        indices_name, node.input[1] = node.input[1], swapped
+        graph.node.insert(place, helper.make_node("Where", [found, new, indices_name], [swapped]))
+        graph.node.insert(place, helper.make_node("Equal", [indices_name, old], [found]))
+    return Session(model).run

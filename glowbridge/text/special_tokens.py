@@ -1,0 +1,127 @@
+"""Finds the tokens that pad, start and end a text, in the places where models name them."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from glowbridge.bundle.text import Side
+from glowbridge.errors import ModelError, UsageError
+from glowbridge.options import TextOptions
+from glowbridge.text.original import Original
+from glowbridge.text.tokenizer import Vocabulary
+from glowbridge.text.tokenizer.framing import Frame
+
+# Hugging Face's files, from the one that has the last word.
+_FILES = (
+    "generation_config.json",
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
+_STARTS = ("<s>", "<sos>", "<bos>", "<start>", "[sos]", "[bos]", "[start]")
+_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<end>", "[eos]", "[end]")
+_PADS = ("<pad>", "[pad]")
+
+
+def id_of(vocabulary: Vocabulary, flag: str, token: str | None) -> int | None:
+    """The id of the token that a flag names."""
+    if token is None:
+        return None
+    ids: dict[str, int] = vocabulary.library.get_vocab()
+    if token not in ids:
+        raise UsageError(f"{flag} {token!r} is not a token of {vocabulary.path}")
+    return ids[token]
+
+
+class SpecialTokens:
+    """The user's flags come first, then the configuration. A token's spelling comes last."""
+
+    def __init__(self, options: TextOptions, vocabulary: Vocabulary, original: Original) -> None:
+        self._options, self._vocabulary, self._original = options, vocabulary, original
+
+    def pads(self) -> dict[int, str]:
+        """Each id that is named as the padding token, and what names it."""
+        vocabulary = self._vocabulary
+        if (given := id_of(vocabulary, "--pad-token", self._options.pad_token)) is not None:
+            return {given: "--pad-token"}
+        named: dict[int, str] = {}
+        for ids, source in self._configured("pad_token"):
+            named.setdefault(ids[0], source)
+        if (padding := vocabulary.library.padding) and padding["pad_id"] < vocabulary.size:
+            named.setdefault(padding["pad_id"], vocabulary.path.name)
+        if named:
+            return named
+        # Keras numbers its words from 1, and keeps 0 for padding.
+        unused = [0] if vocabulary.library.id_to_token(0) is None else []
+        return dict.fromkeys(vocabulary.spelled_like(*_PADS) or unused, vocabulary.path.name)
+
+    def padding_side(self) -> Side:
+        """The side to try first."""
+        if padding := self._vocabulary.library.padding:
+            return "left" if padding["direction"] == "left" else "right"
+        is_left = any(config.get("padding_side") == "left" for _, config in self._configs)
+        return "left" if is_left else "right"
+
+    def stops(self) -> list[int]:
+        """The tokens that end a generated text."""
+        if (token := self._options.end_token) is not None:
+            given = id_of(self._vocabulary, "--end-token", token or None)
+            return [] if given is None else [given]
+        for ids, _ in self._configured("eos_token"):
+            return ids
+        return self._spelled(_ENDS, "--end-token")
+
+    def first(self, frame: Frame) -> int:
+        """The token that a translator's decoder starts from."""
+        given = id_of(self._vocabulary, "--start-token", self._options.start_token)
+        if given is not None:
+            return given
+        for ids, _ in self._configured("decoder_start_token"):
+            return ids[0]
+        if frame.opening:
+            return frame.opening[0]
+        for ids, _ in self._configured("bos_token"):
+            return ids[0]
+        for token in self._spelled(_STARTS, "--start-token"):
+            return token
+        raise UsageError("the decoder needs a token to start from; pass --start-token TOKEN")
+
+    def _spelled(self, spellings: tuple[str, ...], flag: str) -> list[int]:
+        found = self._vocabulary.spelled_like(*spellings)
+        if len(found) > 1:
+            one, other = map(self._vocabulary.library.id_to_token, found[:2])
+            raise UsageError(
+                f"{self._vocabulary.path} has both {one!r} and {other!r}; "
+                f"say which the model was trained with, with {flag} TOKEN"
+            )
+        return found
+
+    def _configured(self, key: str) -> Iterator[tuple[list[int], str]]:
+        """The ids that each configuration gives, by number or by spelling, and its name."""
+        library, size = self._vocabulary.library, self._vocabulary.size
+        for source, config in self._configs:
+            value = config.get(f"{key}_id", config.get(key))
+            value = value.get("content") if isinstance(value, dict) else value
+            value = library.token_to_id(value) if isinstance(value, str) else value
+            listed = value if isinstance(value, list | tuple) else [value]
+            if ids := [index for index in listed if type(index) is int and 0 <= index < size]:
+                yield ids, source
+
+    @cached_property
+    def _configs(self) -> list[tuple[str, dict[str, Any]]]:
+        configs = [("the module's config", dict(self._original.config))]
+        folders = dict.fromkeys(filter(None, (self._original.folder, self._vocabulary.path.parent)))
+        for path in (folder / name for name in _FILES for folder in folders):
+            if not path.is_file():
+                continue
+            try:
+                contents = json.loads(path.read_text("utf-8-sig"))
+            except (OSError, ValueError, RecursionError) as error:
+                raise ModelError(
+                    f"can't read {path}, which may name the model's special tokens: {error}; "
+                    "repair it, or move it out of that folder"
+                ) from error
+            if isinstance(contents, dict):
+                configs.append((path.name, contents))
+        return configs

@@ -1,0 +1,53 @@
+"""Writes seeded texts that a tokenizer turns into a chosen number of tokens."""
+
+import random
+from collections.abc import Collection
+
+from tokenizers import Tokenizer
+
+_WORDS = 400
+_ATTEMPTS = 40
+
+
+class TextWriter:
+    """`library` neither pads nor truncates. The words leave out the ids in `avoided`."""
+
+    def __init__(self, library: Tokenizer, avoided: Collection[int] = ()) -> None:
+        self._library, self._random = library, random.Random(0)
+        added = library.get_added_tokens_decoder()
+        unwanted = {*avoided, *(index for index, token in added.items() if token.special)}
+        ids = sorted(library.get_vocab().values())
+        ids = [index for index in ids if index not in unwanted] or ids
+        ids = self._random.sample(ids, min(len(ids), _WORDS))
+        words = {i: library.decode([i], skip_special_tokens=False).strip(" ") or " " for i in ids}
+        # A word that stays one token beside its like makes a text's length easy to foresee.
+        pools = {
+            joint: [
+                word
+                for index, word in words.items()
+                if word.isprintable() and self._ids(word + joint + word, False)[1:] == [index]
+            ]
+            for joint in (" ", "")
+        }
+        self._joint = max(pools, key=lambda joint: len(pools[joint]))
+        self._words = pools[self._joint] or list(words.values())
+
+    def write(self, length: int) -> tuple[str, list[int]]:
+        """A text and its ids, of which there are `length` or as near to that as was found."""
+        best: tuple[str, list[int]] = "", self._ids("")
+        count = max(length - len(best[1]), 1)
+        for _ in range(_ATTEMPTS):
+            text = self._joint.join(self._random.choices(self._words, k=count))
+            ids = self._ids(text)
+            if ids and (not best[1] or abs(len(ids) - length) < abs(len(best[1]) - length)):
+                best = text, ids
+            if best[1] and len(best[1]) == length:
+                break
+            count = max(count + length - len(ids), 1) if ids else count
+        return best
+
+    def _ids(self, text: str, framed: bool = True) -> list[int]:
+        try:
+            return list(self._library.encode(text, add_special_tokens=framed).ids)
+        except Exception:  # the library raises nothing narrower when its unknown token is missing
+            return []
