@@ -81,7 +81,12 @@ class Feeder:
 
 
 def text_part(output: Array, slots: Slots, like: Array | None = None) -> Array:
-    """An output without the entries of the padded places.
+    """An output without the entries of the padded places."""
+    return np.asarray(output[text_places(output, slots, like)])
+
+
+def text_places(output: Array, slots: Slots, like: Array | None = None) -> tuple[slice, ...]:
+    """Where an output holds the text's entries.
 
     `like` is the same output for the text alone. Without it, each axis as long as the call counts.
     """
@@ -90,8 +95,7 @@ def text_part(output: Array, slots: Slots, like: Array | None = None) -> Array:
     else:
         shape = list(like.shape if like.ndim == output.ndim else output.shape)
     pads_left = slots.text.start > 0
-    parts = (
+    return tuple(
         slice(max(size - kept, 0), None) if pads_left else slice(kept)
         for size, kept in zip(output.shape, shape, strict=True)
     )
-    return np.asarray(output[tuple(parts)])

@@ -36,9 +36,7 @@ class Encoder:
         if runtime.why_not_runnable(self.manifest):
             return None
         library = Tokenizer.from_buffer(self.files[tokenizer_file(self.manifest.name)])
-        most = self.text.length
-        is_exact = most is not None and not self.text.padding and not self.manifest.steps
-        text, ids = TextWriter(library).write(most if most and is_exact else (most or 8) // 2)
+        text, ids = TextWriter(library).write_for(self.manifest)
         return len(ids), runtime.load(self.path)._tensors_after(text)
 
 

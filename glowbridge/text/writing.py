@@ -5,8 +5,17 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
+from glowbridge.bundle.manifest import Manifest
+
 _WORDS = 400
 _ATTEMPTS = 40
+_SHORT = 4
+
+
+def exact_length(manifest: Manifest) -> int | None:
+    """The one length of text that a bundle takes, if it neither pads nor has short steps."""
+    text = manifest.text
+    return text.length if text and not text.padding and not manifest.steps else None
 
 
 class TextWriter:
@@ -45,6 +54,11 @@ class TextWriter:
                 break
             count = max(count + length - len(ids), 1) if ids else count
         return best
+
+    def write_for(self, manifest: Manifest) -> tuple[str, list[int]]:
+        """A text that the bundle takes whole. It is a short one, if the bundle takes those."""
+        most = manifest.text and manifest.text.length
+        return self.write(exact_length(manifest) or (most // 2 if most else _SHORT))
 
     def _ids(self, text: str, framed: bool = True) -> list[int]:
         try:

@@ -6,53 +6,60 @@ Where the length is fixed and the bundle claims to mask its padding, other token
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
-from glowbridge.bundle.manifest import Manifest
-from glowbridge.network import Array
+import numpy as np
+
 from glowbridge.sessions import attempt
-from glowbridge.text.feeding import Feeder, Slots, text_part
+from glowbridge.text.feeding import Slots, text_part, text_places
 from glowbridge.text.original import Original
 from glowbridge.verify import references
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.noise import Noise, StreamNoise
 from glowbridge.verify.subject import Arrays, Subject
+from glowbridge.verify.text_calls import TextCalls
 
 _SEQUENCE_AXIS = 1  # of a decoder's tokens and logits
 
 
 @dataclass(frozen=True)
 class Expected:
-    outputs: Arrays
-    part: Callable[[Arrays], Arrays]  # cuts a call's outputs down to what `outputs` covers
-    trials: Callable[[], Trials]  # of whole outputs, for the noise
+    """The original's outputs, which may cover only the text's part of a call's."""
+
+    parts: Arrays
+    slots: Slots
+    measure: Callable[[], Trials]  # the noise of the call's whole outputs
+
+    def aligned(self, outputs: Arrays) -> tuple[Arrays, Arrays]:
+        """A call's outputs and the expected ones, in the call's shapes, with zeros off the text."""
+        actual, wanted = {}, {}
+        for name in (name for name in self.parts if name in outputs):
+            whole, part = outputs[name], self.parts[name]
+            places = text_places(whole, self.slots, part)
+            actual[name], wanted[name] = np.zeros_like(whole), part
+            actual[name][places] = whole[places]
+            if whole[places].shape == part.shape:
+                wanted[name] = np.zeros(whole.shape, part.dtype)
+                wanted[name][places] = part
+        return actual, wanted
+
+    def trials(self) -> Trials:
+        trials = self.measure()
+        return None if trials is None else _AlignedTrials(self, trials)
 
 
-class TextCalls:
-    """The calls that a bundle's manifest says a text takes."""
+@dataclass(frozen=True)
+class _AlignedTrials:
+    """Each trial runs only once it is looked at."""
 
-    def __init__(self, manifest: Manifest, subject: Subject) -> None:
-        assert manifest.text is not None
-        self.text, self.axes = manifest.text, subject.network.stream_axes
-        self.roles = {k: role for k, role in self.text.roles.items() if role.kind != "encoder"}
-        tensors = {tensor.name: tensor for tensor in manifest.inputs}
-        self.feeder = Feeder(tensors, self.text.tokens, self.text.one_hot, self.axes)
+    expected: Expected
+    trials: Iterable[tuple[Arrays, Arrays]]
 
-    def slots(self, ids: Sequence[int]) -> list[Slots]:
-        length, padding = self.feeder.length, self.text.padding
-        if padding:
-            return [Slots.padded(ids, [padding.token] * (length - len(ids)), padding.side)]
-        return [Slots.of(ids[at : at + length], at) for at in range(0, len(ids), length)]
-
-    def inputs(self, slots: Slots) -> dict[str, Array]:
-        return self.feeder.inputs(slots, self.roles)
-
-    def full_inputs(self, slots: Slots) -> dict[str, Array]:
-        """For a call of the compiled length. A stream's outputs don't depend on later tokens."""
-        filler = (0,) * (self.feeder.length - len(slots.ids))
-        return self.inputs(Slots((*slots.ids, *filler), slots.text, slots.earlier))
+    def __iter__(self) -> Iterator[tuple[Arrays, Arrays]]:
+        for plain, perturbed in self.trials:
+            yield self.expected.aligned(plain)[0], self.expected.aligned(perturbed)[0]
 
 
 class TextReference:
@@ -65,60 +72,47 @@ class TextReference:
     def expected(self, ids: Sequence[int]) -> Expected | None:
         """None where the original can't take so many tokens, in one call or in several."""
         calls = self._calls.slots(ids)
-        return self._padded(ids, calls[0]) if self._calls.text.padding else self._whole(ids, calls)
+        if self._calls.text.padding:
+            return Expected(
+                self._padded(ids, calls[0]), calls[0], partial(self._noise_of, calls[0])
+            )
+        outputs = self._last_block(ids, calls)
+        return Expected(outputs, calls[-1], partial(self._drift_of, calls)) if outputs else None
 
-    def as_fed(self, ids: Sequence[int]) -> Arrays:
-        """Its outputs for the very inputs of a bundle that takes the text in one call."""
-        return self._run(self._calls.slots(ids)[0])
+    def run(self, slots: Slots) -> Arrays:
+        """Its outputs for the very inputs that the bundle gets."""
+        return self._original.run({**self._subject.resets, **self._calls.inputs(slots)})
 
-    def _padded(self, ids: Sequence[int], slots: Slots) -> Expected:
+    def _padded(self, ids: Sequence[int], slots: Slots) -> Arrays:
         padding = self._calls.text.padding
         assert padding is not None
-
-        def trials() -> Trials:
-            inputs = {**self._subject.resets, **self._calls.inputs(slots)}
-            return self._noise.of_call(self.reference, inputs, self.reference.run(inputs))
-
-        is_whole = len(ids) == len(slots.ids)
-        if (padding.proof or is_whole) and (alone := self._alone(ids)):
-            return Expected(
-                alone, lambda full: {k: text_part(full[k], slots, alone[k]) for k in alone}, trials
-            )
+        if (padding.proof or len(ids) == len(slots.ids)) and (alone := self._alone(ids)):
+            return alone
         if padding.proof != "masked":
-            return Expected(self._run(slots), lambda full: full, trials)
-
-        def part(full: Arrays) -> Arrays:
-            return {name: text_part(array, slots) for name, array in full.items()}
-
+            return self.run(slots)
         others = self._random.choices(ids, k=len(slots.ids) - len(ids))
-        return Expected(part(self._run(Slots.padded(ids, others, padding.side))), part, trials)
+        outputs = self.run(Slots.padded(ids, others, padding.side))
+        return {name: text_part(array, slots) for name, array in outputs.items()}
 
-    def _whole(self, ids: Sequence[int], calls: Sequence[Slots]) -> Expected | None:
-        axes, last = dict(self._calls.axes), len(calls[-1].ids)
+    def _last_block(self, ids: Sequence[int], calls: Sequence[Slots]) -> Arrays | None:
+        """From one run over the whole text or, failing that, from a run for each block."""
+        axes, tokens, last = self._calls.axes, self._calls.text.tokens, len(calls[-1].ids)
+        whole: Arrays | None = None
         if run_sequence := self._subject.source.run_sequence:
-            tokens = self._calls.text.tokens
-            row = self._calls.inputs(calls[0])[tokens].repeat(len(ids), _SEQUENCE_AXIS)
-            row[:] = ids
-            outputs: Arrays | None = attempt(run_sequence, {tokens: row})
-            axes = dict.fromkeys(outputs or (), _SEQUENCE_AXIS)
-        elif len(calls) == 1 or axes.keys() >= {self._calls.text.tokens, *self._calls.roles}:
-            outputs = self._alone(ids)
-        else:
-            outputs = None
-        if outputs:
-            outputs = _taken(outputs, axes, range(len(ids) - last, len(ids)))
-        elif last == self._calls.feeder.length:
-            outputs = self._stepped(calls)
-        else:
+            whole = attempt(run_sequence, {tokens: np.array([ids])})
+            axes = dict.fromkeys(whole or (), _SEQUENCE_AXIS)
+        elif len(calls) == 1 or axes.keys() >= {tokens, *self._calls.roles}:
+            whole = self._alone(ids)
+        places = range(len(ids) - last, len(ids))
+        if whole and all(whole[k].shape[axes[k]] == len(ids) for k in whole.keys() & axes.keys()):
+            return {k: x.take(places, axes[k]) if k in axes else x for k, x in whole.items()}
+        if last < self._calls.feeder.length:
             return None
-
-        def trials() -> Trials:
-            drift = StreamNoise(self._noise, self._stepping, self._subject.resets)
-            for slots in calls:
-                drift.record(self._calls.full_inputs(slots))
-            return drift.trials()
-
-        return Expected(outputs, lambda full: _taken(full, axes, range(last)), trials)
+        state: Arrays = self._subject.resets
+        for slots in calls:
+            outputs = self._stepping.run({**state, **self._calls.inputs(slots)})
+            state = self._subject.carry(outputs)
+        return outputs
 
     def _alone(self, ids: Sequence[int]) -> Arrays | None:
         """At the true length, without each input that the module can supply itself."""
@@ -133,20 +127,16 @@ class TextReference:
         fits = outputs and all(array.ndim == len(shapes[k][1]) for k, array in outputs.items())
         return outputs if fits else None
 
-    def _stepped(self, calls: Sequence[Slots]) -> Arrays:
-        state: Arrays = self._subject.resets
-        for slots in calls:
-            outputs = self._stepping.run({**state, **self._calls.inputs(slots)})
-            state = self._subject.carry(outputs)
-        return outputs
+    def _noise_of(self, slots: Slots) -> Trials:
+        inputs = {**self._subject.resets, **self._calls.inputs(slots)}
+        return self._noise.of_call(self.reference, inputs, self.reference.run(inputs))
 
-    def _run(self, slots: Slots) -> Arrays:
-        return self._original.run({**self._subject.resets, **self._calls.inputs(slots)})
+    def _drift_of(self, calls: Sequence[Slots]) -> Trials:
+        drift = StreamNoise(self._noise, self._stepping, self._subject.resets)
+        for slots in calls:
+            drift.record(self._calls.full_inputs(slots))
+        return drift.trials()
 
     @cached_property
     def _stepping(self) -> references.Reference:
         return references.with_state(self._subject, self.reference)
-
-
-def _taken(outputs: Arrays, axes: dict[str, int], places: range) -> Arrays:
-    return {k: x.take(places, axes[k]) if k in axes else x for k, x in outputs.items()}
