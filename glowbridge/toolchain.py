@@ -2,12 +2,13 @@
 
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import ziglang
 
 from glowbridge.errors import ToolError, UsageError
+from glowbridge.symbols import with_visibility
 from glowbridge.targets import Target
 
 ZIG = str(Path(ziglang.__file__).with_name("zig"))
@@ -80,13 +81,21 @@ def compile_object(
     run_tool(command, f"compile {source.name}", source.parent)
 
 
-def link_relocatable(objects: Sequence[Path], output: Path) -> None:
-    """Join objects for any target into one, with no section groups or debug data left in it."""
+def link_relocatable(
+    objects: Sequence[Path], output: Path, aliases: Mapping[str, str] | None = None
+) -> None:
+    """Join ELF objects into one, with no section groups or debug data left in it."""
     command = [ZIG, "ld.lld", "-r", "--force-group-allocation", "--strip-debug", "-o", str(output)]
+    command += [f"--defsym={alias}={symbol}" for alias, symbol in (aliases or {}).items()]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
 
 
 def link_shared(objects: Sequence[Path], output: Path) -> None:
-    """Link for this machine. The C library's symbols resolve in the process that loads it."""
+    """Link for this machine. The C library's symbols resolve in the process that loads it.
+
+    The objects are changed to export their hidden symbols, which Python has to look up.
+    """
+    for path in objects:
+        path.write_bytes(with_visibility(path.read_bytes(), hidden=False))
     command = [ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")

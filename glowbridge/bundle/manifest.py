@@ -122,6 +122,8 @@ class Manifest(_Record):
     format: int = FORMAT
     name: _Identifier
     entry: _Identifier | None = None  # the function behind `run`, where it is not `name`
+    # What the symbols' names end in, so that files of different compiles don't link.
+    compile_id: Annotated[str, Field(pattern=r"^[0-9a-f]+$")] | None = None
     backend: str
     target: str
     float_abi: str = "hard"

@@ -43,6 +43,11 @@ def bundle_name(text: str) -> str:
     return f"{name}_model" if _clashes(name) else name
 
 
+def weights_copy(name: str, compile_id: str) -> str:
+    """The copy of NAME.weights.bin that programs link. No stale file can have its name."""
+    return f"{name}.weights.{compile_id}.bin"
+
+
 def glow_spelling(name: str) -> str:
     """`name` as Glow makes an identifier of it."""
     spelling = re.sub(rb"\W", b"_", name.encode()).decode()

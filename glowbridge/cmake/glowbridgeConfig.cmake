@@ -1,8 +1,12 @@
-# glowbridge_add_bundle(<name> <model> [<flag of `glowbridge compile`>...] [DEPENDS <file>...])
+# glowbridge_add_bundle(<name> <model> [<flag of `glowbridge compile`>...] [DEPENDS <file or target>...])
 #
-# Compiles and verifies a model, and defines the library <name>. That happens while configuring,
-# since the bundle brings its own targets, and again when the model, a flag, a file under DEPENDS
-# or the version of glowbridge changes. Relative paths start at the current source folder.
+# Compiles and verifies a model, and defines the library <name>. It does so again when a flag
+# changes, or any file that the compile read. Relative paths start at the current source folder.
+#
+# A model that exists is compiled while configuring, since the bundle brings its own targets. One
+# that the build makes is compiled during the build.
+
+cmake_policy(VERSION 3.18...4.0)
 
 # This file lies in PREFIX/lib/pythonX.Y/site-packages/glowbridge/cmake.
 find_program(GLOWBRIDGE_EXECUTABLE glowbridge
@@ -15,31 +19,139 @@ endif()
 function(glowbridge_add_bundle name model)
   cmake_parse_arguments(PARSE_ARGV 2 given "" "" DEPENDS)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/glowbridge/${name}")
+  set(depfile "${folder}/inputs.d")
 
-  execute_process(COMMAND "${GLOWBRIDGE_EXECUTABLE}" --version OUTPUT_VARIABLE recipe)
-  string(APPEND recipe "${given_UNPARSED_ARGUMENTS}\n")
-  foreach(file IN LISTS model given_DEPENDS)
-    get_filename_component(file "${file}" ABSOLUTE)
-    file(SHA256 "${file}" digest)
-    string(APPEND recipe "${digest} ${file}\n")
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${file}")
+  # A file that an earlier build has made exists by now, so that is remembered.
+  set(inputs "")
+  set(is_generated FALSE)
+  foreach(input IN LISTS model given_DEPENDS)
+    get_filename_component(path "${input}" ABSOLUTE)
+    get_filename_component(built "${input}" ABSOLUTE BASE_DIR "${CMAKE_CURRENT_BINARY_DIR}")
+    get_source_file_property(has_command "${built}" GENERATED)
+    string(FIND "${path}" "${CMAKE_BINARY_DIR}/" place_in_build)
+    if(has_command)
+      set(path "${built}")
+    elseif(TARGET "${input}" AND inputs AND NOT EXISTS "${path}")
+      set(path "${input}")
+      set(has_command TRUE)
+    elseif(place_in_build EQUAL 0 AND NOT EXISTS "${path}")
+      set(GLOWBRIDGE_GENERATED "${GLOWBRIDGE_GENERATED};${path}" CACHE INTERNAL "")
+    endif()
+    if(has_command OR path IN_LIST GLOWBRIDGE_GENERATED)
+      set(is_generated TRUE)
+    endif()
+    list(APPEND inputs "${path}")
   endforeach()
 
+  list(GET inputs 0 path)
+  set(command "${GLOWBRIDGE_EXECUTABLE}" compile "${path}" -o "${folder}" --name "${name}"
+              --depfile "${depfile}" ${given_UNPARSED_ARGUMENTS})
+  if(is_generated)
+    _glowbridge_compile_while_building()
+  else()
+    _glowbridge_compile_while_configuring()
+  endif()
+endfunction()
+
+# This and the next function use the variables of glowbridge_add_bundle.
+function(_glowbridge_compile_while_configuring)
+  foreach(input IN LISTS inputs)
+    if(NOT EXISTS "${input}")
+      message(FATAL_ERROR "glowbridge_add_bundle(${name}): there is no ${input}. If the build makes "
+                          "it, put its add_custom_command first, or name its target under DEPENDS.")
+    endif()
+  endforeach()
+
+  _glowbridge_recipe(recipe files)
   set(last_recipe "")
-  if(EXISTS "${folder}/recipe.txt")
+  if(EXISTS "${folder}/recipe.txt" AND EXISTS "${folder}/${name}.json")
     file(READ "${folder}/recipe.txt" last_recipe)
   endif()
   if(NOT recipe STREQUAL last_recipe)
     message(STATUS "Compiling ${model} into the bundle ${name}")
-    execute_process(
-      COMMAND "${GLOWBRIDGE_EXECUTABLE}" compile "${model}" -o "${folder}" --name "${name}"
-              ${given_UNPARSED_ARGUMENTS}
-      WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
-      RESULT_VARIABLE status)
+    file(WRITE "${folder}/recipe.txt" "compiling\n")  # Its time is when the compile started.
+    execute_process(COMMAND ${command} WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+                    RESULT_VARIABLE status)
     if(NOT status EQUAL 0)
       message(FATAL_ERROR "glowbridge could not compile ${model} (${status}); its reason is above.")
     endif()
+    _glowbridge_recipe(recipe files)
+    foreach(file IN LISTS files)
+      if(NOT EXISTS "${file}")
+        message(WARNING "The bundle ${name} will not follow changes to ${file}: "
+                        "CMake can't watch a name with a semicolon or an unmatched bracket.")
+      elseif(NOT "${folder}/recipe.txt" IS_NEWER_THAN "${file}")
+        string(APPEND recipe "changed while compiling: ${file}\n")
+      endif()
+    endforeach()
     file(WRITE "${folder}/recipe.txt" "${recipe}")
   endif()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
   add_subdirectory("${folder}" "${folder}.build")
+endfunction()
+
+function(_glowbridge_compile_while_building)
+  if(CMAKE_VERSION VERSION_LESS 3.20)
+    message(FATAL_ERROR "glowbridge_add_bundle(${name}) needs CMake 3.20 for a model that the build makes.")
+  endif()
+  # Which files a bundle has is not known yet, so each possible one gets a fixed name in parts/.
+  set(roles model)
+  if(";${command};" MATCHES ";--encoder[=;]")
+    list(APPEND roles encoder)
+  endif()
+  set(endings cpp weights.cpp layers.cpp tokenizer.cpp text.cpp)
+  if(NOT "--emit-source" IN_LIST command)
+    list(APPEND endings o)
+  endif()
+  set(parts model.main.cpp)
+  foreach(role IN LISTS roles)
+    list(TRANSFORM endings PREPEND "${role}." OUTPUT_VARIABLE names)
+    list(APPEND parts ${names})
+  endforeach()
+  list(TRANSFORM parts PREPEND "${folder}/parts/" OUTPUT_VARIABLE sources)
+
+  set(package "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/generated")
+  string(REPLACE ";" "," joined_parts "${parts}")
+  add_custom_command(
+    OUTPUT "${folder}/${name}.json" "${folder}/${name}.h" "${folder}/${name}.hpp" ${sources}
+    COMMAND "${CMAKE_COMMAND}" -E rm -rf "${folder}"  # `clean` leaves half of a bundle there.
+    COMMAND ${command}
+    COMMAND "${CMAKE_COMMAND}" "-Dfolder=${folder}" "-Dname=${name}" "-Dparts=${joined_parts}"
+            -P "${package}/write_parts.cmake"
+    DEPENDS ${inputs}
+    DEPFILE "${depfile}"
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    COMMENT "Compiling ${model} into the bundle ${name}" VERBATIM)
+  add_custom_target(${name}_compile DEPENDS "${folder}/${name}.json")
+  add_subdirectory("${package}" "${folder}.build")
+endfunction()
+
+# Gives the files that the last compile read, and a text that changes if they or the command do.
+function(_glowbridge_recipe recipe_variable files_variable)
+  set(files ${inputs})
+  if(EXISTS "${depfile}")
+    # After the first rule, each file has an empty rule on a line of its own.
+    file(READ "${depfile}" rules)
+    string(FIND "${rules}" "\n\n" start)
+    string(SUBSTRING "${rules}" ${start} -1 rules)
+    string(STRIP "${rules}" rules)
+    string(REGEX REPLACE "\\\\([ #])" "\\1" rules "${rules}")
+    string(REPLACE "$$" "$" rules "${rules}\n")
+    string(REPLACE ":\n" ";" rules "${rules}")
+    list(APPEND files ${rules})
+    list(REMOVE_DUPLICATES files)
+  endif()
+  set(recipe "${command}\n")
+  foreach(file IN LISTS files)
+    set(contents missing)
+    if(IS_DIRECTORY "${file}")
+      string(REGEX REPLACE "[][*?]" "[\\0]" literal_folder "${file}")
+      file(GLOB contents LIST_DIRECTORIES false RELATIVE "${file}" "${literal_folder}/*")
+    elseif(EXISTS "${file}")
+      file(SHA256 "${file}" contents)
+    endif()
+    string(APPEND recipe "${contents} ${file}\n")
+  endforeach()
+  set(${recipe_variable} "${recipe}" PARENT_SCOPE)
+  set(${files_variable} "${files}" PARENT_SCOPE)
 endfunction()

@@ -10,16 +10,18 @@ from glowbridge.backends.objects import for_its_linker
 from glowbridge.bundle.checksums import checksum, with_own_checksum
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, Tensor
+from glowbridge.bundle.names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.stack import library_calls, stack_bound
 from glowbridge.errors import BlockedError, Blocker
-from glowbridge.loader.constants import as_array_contents, constant_region, region_size
+from glowbridge.loader.constants import as_array_contents, constant_region, region_size, state_pairs
 from glowbridge.loader.interface import interface_context, with_interface
-from glowbridge.loader.sources import render_sources, template_context
+from glowbridge.loader.sources import render_header, render_sources, template_context
 from glowbridge.loader.spelling import accessor_names, macro_names
 from glowbridge.network import Network, static_shape
 from glowbridge.normalize import scalings_of
 from glowbridge.options import BuildOptions
 from glowbridge.reads import without_folders
+from glowbridge.symbols import ID_LENGTH, with_compile_id
 
 _WEIGHTS_TEXT_LIMIT = 16 << 20
 
@@ -41,13 +43,17 @@ def assemble(
 ) -> dict[str, bytes]:
     """The bundle's files by name. `weights_text` asks for the C array however large it is."""
     name = build.name
-    constants, states = constant_region(compiled, network.states)
+    constants, states = constant_region(compiled), state_pairs(compiled, network.states)
     inputs, outputs = _tensors(network.model.graph, compiled, name)
     stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
     longest = compiled.longest_step
+    interface = repr(([t.model_dump() for t in (*inputs, *outputs, *states)], build.interface))
+    parts = (compiled.object_code, constants, interface.encode())
+    compile_id = checksum("".join(map(checksum, parts)).encode())[:ID_LENGTH]
     manifest = Manifest(
         name=name,
         entry=None if build.run_symbol == name else build.run_symbol,
+        compile_id=compile_id,
         backend=compiled.backend,
         target=build.target.name,
         float_abi=build.target.float_abi,
@@ -66,7 +72,7 @@ def assemble(
         ),
         inputs=inputs,
         outputs=outputs,
-        states=tuple(states),
+        states=states,
         streamable=network.streamable,
         steps=Steps(most=longest, axes=dict(network.stream_axes)) if longest else None,
         emitted_source=build.emit_source,
@@ -77,19 +83,9 @@ def assemble(
         plan=compiled.plan,
     )
     manifest, added = extend(manifest) if extend else (manifest, {})
-    context = template_context(manifest, constants) | interface_context(network, manifest, build)
-    sources = render_sources(context)
-    object_code = with_interface(compiled.object_code, sources[f"{name}.h"], context, build)
-    files = {
-        **added,
-        f"{name}.o": for_its_linker(object_code, build.target),
-        f"{name}.weights.bin": constants,
-        **sources,
-        **compiled.extra_files,
-        **extra_files,
-    }
+    files = {**added, **_own_files(network, compiled, build, manifest, constants), **extra_files}
     if weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
-        files[f"{name}.weights.txt"] = as_array_contents(constants)
+        files[f"{name}.weights.txt"] = as_array_contents(constants, manifest)
     for file in files:
         if file.startswith((f"{name}.", f"{name}_")):
             files[file] = with_own_checksum(files[file])
@@ -97,6 +93,27 @@ def assemble(
     notices = tuple(map(without_folders, manifest.notices))
     manifest = manifest.model_copy(update={"checksums": checksums, "notices": notices})
     return {**files, f"{name}.json": manifest.file_contents()}
+
+
+def _own_files(
+    network: Network, compiled: Compiled, build: BuildOptions, manifest: Manifest, constants: bytes
+) -> dict[str, bytes]:
+    """The object, the weights, and the sources that go with them."""
+    name, compile_id = manifest.name, str(manifest.compile_id)
+    context = template_context(manifest, constants, compiled.state)
+    context |= interface_context(network, manifest, build)
+    object_code = with_compile_id(compiled.object_code, compile_id)
+    object_code = with_interface(object_code, render_header(context), context, build)
+    object_code = for_its_linker(object_code, build.target)
+    context |= {"object_checksum": checksum(object_code), "weights_checksum": checksum(constants)}
+    return {
+        f"{name}.o": object_code,
+        **({} if build.emit_source else {f"{name}{MAKE_GUARD}": object_code}),
+        f"{name}.weights.bin": constants,
+        weights_copy(name, compile_id): constants,
+        **render_sources(context),
+        **{file: with_compile_id(data, compile_id) for file, data in compiled.extra_files.items()},
+    }
 
 
 def _tensors(

@@ -13,7 +13,10 @@ import numpy as np
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
+from glowbridge.bundle.names import weights_copy
+from glowbridge.bundle.state import StateLayout
 from glowbridge.loader.spelling import scaling_macro_names, string_literal
+from glowbridge.symbols import versioned
 from glowbridge.targets import TARGETS
 from glowbridge.toolchain import CPP_ROOT, OPTIMIZATION
 
@@ -29,6 +32,8 @@ _ENVIRONMENT = jinja2.Environment(
 )
 _ENVIRONMENT.filters.update(
     literal=string_literal,
+    versioned=versioned,
+    parameter_name=lambda declaration: declaration.split()[-1].lstrip("*"),
     product=math.prod,
     c_float=lambda number: np.format_float_scientific(np.float32(number), trim="0") + "f",
     c_type=ELEMENT_TYPES.__getitem__,
@@ -36,7 +41,9 @@ _ENVIRONMENT.filters.update(
 )
 
 
-def template_context(manifest: Manifest, constants: bytes) -> dict[str, Any]:
+def template_context(
+    manifest: Manifest, constants: bytes, state: StateLayout | None
+) -> dict[str, Any]:
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     outputs = {tensor.name: tensor for tensor in manifest.outputs}
     target = TARGETS[manifest.target]
@@ -48,12 +55,18 @@ def template_context(manifest: Manifest, constants: bytes) -> dict[str, Any]:
         "object_format": target.object_format,
         "position_independent": target.position_independent,
         "run_symbol": manifest.run_symbol,
+        "state": state,
+        "weights_copy": weights_copy(manifest.name, str(manifest.compile_id)),
         "Status": Status,
         "optimization": OPTIMIZATION[manifest.optimize],
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
         "scaled": [(t, *pair) for t, pair in zip(tensors, macros, strict=True) if t.scale],
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
     }
+
+
+def render_header(context: Mapping[str, Any]) -> bytes:
+    return _template(_TEMPLATES / "NAME.h.j2").render(context, banner=BANNER).encode()
 
 
 def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:

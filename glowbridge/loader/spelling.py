@@ -17,6 +17,7 @@ _SIZE_MACROS = (
 _SYMBOLS = (
     "run_n",
     "step_n",
+    "check_state",
     "carry",
     "repeat_last",
     "run",
@@ -28,7 +29,7 @@ _SYMBOLS = (
     "module",
 )
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
-_MEMBERS |= {"constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
+_MEMBERS |= {"ready_", "constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
 # The compiler's own names, and the macros of Glow's, our and Python's headers.
 _TAKEN_PREFIX = re.compile(r"_[A-Z_]|GLOW(BRIDGE)?_|(Py|PY|PYBIND11|HAVE|SIZEOF)_")
 

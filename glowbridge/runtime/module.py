@@ -16,7 +16,7 @@ from glowbridge.network import Array
 from glowbridge.runtime.runner import DIVIDED_BY_ZERO, CapacityError, IndexOutOfRangeError
 from glowbridge.toolchain import run_tool
 
-_BUILD_INPUTS = (".o", ".weights.bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
+_BUILD_INPUTS = (".o", ".bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
 
 
 class ModuleRunner:

@@ -9,6 +9,7 @@ from support.backend import Net, form
 from glowbridge.backends.builtin import compile_network
 from glowbridge.errors import BlockedError, InputError, ToolError
 from glowbridge.options import BuildOptions
+from glowbridge.symbols import versioned
 from glowbridge.targets import TARGETS
 
 
@@ -33,11 +34,13 @@ def every_kernel():
 
 
 @pytest.mark.parametrize("target", [t for t in TARGETS.values() if t.native], ids=lambda t: t.name)
-def test_it_exports_one_symbol_and_needs_only_the_c_library(target):
+def test_it_exports_one_function_and_needs_only_the_c_library(target):
     compiled = compile_network(every_kernel().network(), BuildOptions("net", target))
     table = ELFFile(io.BytesIO(compiled.object_code)).get_section_by_name(".symtab")
     public = [s for s in table.iter_symbols() if s["st_info"]["bind"] != "STB_LOCAL"]
-    assert [s.name for s in public if s["st_shndx"] != "SHN_UNDEF"] == ["net"]
+    defined = [s for s in public if s["st_shndx"] != "SHN_UNDEF"]
+    assert [s.name for s in defined] == ["net", versioned("net")]
+    assert {s["st_other"]["visibility"] for s in defined} == {"STV_HIDDEN"}
     needed = {s.name for s in public if s["st_shndx"] == "SHN_UNDEF"}
     assert needed <= {"memcpy", "memmove", "memset", "sinf"}
 

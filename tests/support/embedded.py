@@ -10,6 +10,7 @@ from glowbridge.bundle.folder import checksum, read_manifest
 from glowbridge.flags import parse_build_flags, parse_model_flags
 from glowbridge.pipeline import compile_model
 from glowbridge.runtime.foreign import obstacle, target_of
+from glowbridge.symbols import versioned
 from glowbridge.targets import TARGETS
 
 
@@ -48,7 +49,12 @@ def every_kernel(last="Tanh"):
 def plant_entry_point(folder, body):
     """Put faulty code in the object's place, as a faulty back end would."""
     source = folder / "faulty.cpp"
-    source.write_text(f'#include "net.h"\nint net(uint8_t *c, uint8_t *m, uint8_t *a) {{{body}}}')
+    linked = versioned("net", read_manifest(folder).compile_id)
+    source.write_text(
+        f'#include "net.h"\nint net(uint8_t *c, uint8_t *m, uint8_t *a) {{{body}}}\n'
+        f'extern "C" int plain(uint8_t *, uint8_t *, uint8_t *) __asm__("net") '
+        f'__attribute__((alias("{linked}")));'
+    )
     toolchain.compile_object(source, folder / "net.o", target_of(read_manifest(folder)), [])
     digest = checksum((folder / "net.o").read_bytes())
     edit_manifest(folder, lambda fields: fields["checksums"].update({"net.o": digest}))

@@ -15,7 +15,8 @@ from glowbridge.backends.builtin.primitives import CheckRange, Primitive, flatte
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.backends.builtin.views import Buffer
 from glowbridge.backends.objects import code_size
-from glowbridge.bundle.compiled import Compiled, IndexCheck, Status
+from glowbridge.bundle.compiled import Compiled, IndexCheck, Status, aligned
+from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.progress import Progress, silent
@@ -35,7 +36,10 @@ def compile_network(
     longest = longest_step(network, primitives)
     calls, regions = _arrange(primitives, program.inputs + program.outputs, build, bool(longest))
     checks = [p for p in flatten(primitives) if isinstance(p, CheckRange)]
-    source = emit(instrument(calls), regions.offsets, build, longest).encode()
+    input_offsets = {str(port.name): regions.offsets[port] for port in program.inputs}
+    marker = _marker_offset(program.inputs + program.outputs, regions)
+    state, constants = lay_out_state(network.states, input_offsets, regions.constants, marker)
+    source = emit(instrument(calls), regions.offsets, build, longest, state).encode()
     sources = {f"{build.name}.layers.cpp": source, KERNELS_HEADER: joined_kernels()}
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
@@ -43,11 +47,12 @@ def compile_network(
     return Compiled(
         backend="builtin",
         object_code=object_code,
-        constants=regions.constants,
-        input_offsets={str(port.name): regions.offsets[port] for port in program.inputs},
+        constants=constants,
+        input_offsets=input_offsets,
         output_offsets={str(port.name): regions.offsets[port] for port in program.outputs},
-        mutable_size=regions.mutable_size,
+        mutable_size=max(regions.mutable_size, marker + MARKER_SIZE if state else 0),
         activations_size=regions.activations.size,
+        state=state,
         activations_lower_bound=regions.activations.lower_bound,
         code_size=code_size(object_code),
         index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),
@@ -65,6 +70,14 @@ def _arrange(
     schedules = (schedule(order, build, any_length) for order in arrangements(primitives, build))
     arranged = ((calls, lay_out(calls, ports)) for calls in schedules)
     return min(arranged, key=lambda pair: pair[1].activations.size)
+
+
+def _marker_offset(ports: list[Buffer], regions: Regions) -> int:
+    """The state's marker costs nothing where it fits in the padding after an input or output."""
+    for port in ports:
+        if not port.shares and aligned(port.nbytes) - port.nbytes >= MARKER_SIZE:
+            return regions.offsets[port] + aligned(port.nbytes) - MARKER_SIZE
+    return regions.mutable_size
 
 
 def _compile(sources: dict[str, bytes], build: BuildOptions) -> bytes:

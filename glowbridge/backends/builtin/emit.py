@@ -18,7 +18,9 @@ from glowbridge.backends.builtin.calls import (
 from glowbridge.backends.builtin.cpp import C_TYPES, template
 from glowbridge.backends.builtin.views import Buffer, View
 from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.state import StateLayout
 from glowbridge.options import BuildOptions
+from glowbridge.symbols import versioned
 from glowbridge.toolchain import KERNELS_HEADER
 
 _TEMPLATES = Environment(
@@ -47,12 +49,15 @@ def emit(
     offsets: dict[Buffer, int],
     options: BuildOptions,
     longest_step: int | None,
+    state: StateLayout | None,
 ) -> str:
     speller = _Speller(offsets, fixed=options.optimize == "speed")
     main = speller.define(calls)
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
         longest_step=longest_step,
+        state=state if state and state.is_checked_by_object(options.interface) else None,
+        versioned=versioned,
         banner=BANNER,
         kernels=KERNELS_HEADER,
         descriptors=[(d.struct, name, _braced(d.members)) for d, name in speller.shapes.items()],

@@ -16,6 +16,7 @@ from glowbridge.backends.glow.naming import layer_in
 from glowbridge.backends.glow.program import find_program, read_log, run_program
 from glowbridge.backends.objects import code_size
 from glowbridge.bundle.compiled import Compiled, IndexCheck, aligned
+from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.errors import ToolError, UsageError
 from glowbridge.metadata import serialize_without_metadata
 from glowbridge.network import Network
@@ -37,7 +38,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
     program = find_program(options.program)
     progress("legalizing for Glow")
     legal = legalize(network)
-    arguments = _arguments(glow_entry_name(legal, build), build, options)
+    arguments = _arguments(glow_entry_name(legal, network, build), build, options)
     model = serialize_without_metadata(to_onnx(Network(legal.model)))
     # Generous: Glow holds several copies of the weights, and LLVM is slow on long graphs.
     seconds = options.timeout or 60 + len(legal.model.graph) // 4 + (len(model) >> 20)
@@ -54,7 +55,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
             if failure := run_program(program, arguments, folder, log, seconds, memory):
                 raise _GlowFailure(failure)
             kept = {f"{build.name}.glow.onnx": model} if options.keep_onnx else {}
-            return _collect(folder, network.model.graph, legal, build, kept)
+            return _collect(folder, network, legal, build, kept)
         except _GlowFailure as failure:
             raise _explain(str(failure), program, log, model, legal) from None
 
@@ -89,7 +90,7 @@ def _flag_name(argument: str) -> str:
 
 
 def _collect(
-    folder: Path, graph: ir.Graph, legal: Legalized, build: BuildOptions, kept: dict[str, bytes]
+    folder: Path, network: Network, legal: Legalized, build: BuildOptions, kept: dict[str, bytes]
 ) -> Compiled:
     paths = [folder / f"{_STEM}.{suffix}" for suffix in ("h", "o", "weights.bin")]
     if missing := [path.name for path in paths if not path.is_file()]:
@@ -101,23 +102,28 @@ def _collect(
     if absent := {*legal.outputs.values(), *([STATUS] if legal.index_checks else [])} - {*found}:
         raise _GlowFailure(f"left the output {min(absent)} out of its bundle")
 
+    graph = network.model.graph
     inputs, end = _offsets(graph.inputs, legal.inputs, header, header.mutable_size)
     outputs, end = _offsets(graph.outputs, legal.outputs, header, end)
     wide = {n: found[legal.inputs[n]] for n in legal.wide_inputs if legal.inputs[n] in found}
+    constants, marker = constants.ljust(header.constant_size, b"\0"), aligned(end, MARKER_SIZE)
+    state, constants = lay_out_state(network.states, inputs, constants, marker)
+    inner = glow_entry_name(legal, network, build)
     try:
         object_code = finish_object(
-            paths[1], glow_entry_name(legal, build), [*wide.values()], found.get(STATUS), build
+            paths[1], inner, [*wide.values()], found.get(STATUS), state, build
         )
     except ToolError as error:
         raise _GlowFailure(f"wrote an object that can't be linked: {error}") from error
     return Compiled(
         backend="glow",
         object_code=object_code,
-        constants=constants.ljust(header.constant_size, b"\0"),
+        constants=constants,
         input_offsets=inputs,
         output_offsets=outputs,
-        mutable_size=end,
+        mutable_size=marker + MARKER_SIZE if state else end,
         activations_size=header.activations_size,
+        state=state,
         code_size=code_size(object_code),
         index_checks=(*legal.index_checks, *_width_checks(wide, legal)),
         extra_files=kept,

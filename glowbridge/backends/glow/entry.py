@@ -8,7 +8,10 @@ import jinja2
 from glowbridge.backends.glow.header import Placeholder
 from glowbridge.backends.glow.legalize import Legalized
 from glowbridge.bundle.compiled import Status
+from glowbridge.bundle.state import StateLayout
+from glowbridge.network import Network
 from glowbridge.options import BuildOptions
+from glowbridge.symbols import versioned, with_visibility
 from glowbridge.toolchain import compile_object, link_relocatable
 
 _TEMPLATES = jinja2.Environment(
@@ -18,9 +21,11 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def glow_entry_name(legal: Legalized, build: BuildOptions) -> str:
+def glow_entry_name(legal: Legalized, network: Network, build: BuildOptions) -> str:
     """The bundle's own name, unless a wrapper takes it. No bundle's name has this prefix."""
-    return f"glowbridge_{build.name}" if legal.index_checks or legal.wide_inputs else build.name
+    has_reset_values = any(state.reset.tobytes().strip(b"\0") for state in network.states)
+    is_wrapped = legal.index_checks or legal.wide_inputs or has_reset_values
+    return f"glowbridge_{build.name}" if is_wrapped else build.name
 
 
 def finish_object(
@@ -28,6 +33,7 @@ def finish_object(
     inner: str,
     wide_inputs: Sequence[Placeholder],
     status: Placeholder | None,
+    state: StateLayout | None,
     build: BuildOptions,
 ) -> bytes:
     """Glow's object with an entry point that makes the checks, if the model needs any."""
@@ -38,6 +44,7 @@ def finish_object(
             inner=inner,
             wide_inputs=wide_inputs,
             status=status,
+            state=state if state and state.is_checked_by_object(build.interface) else None,
             out_of_range=Status.INDEX_OUT_OF_RANGE.value,
         )
         (folder / "entry.cpp").write_text(source)
@@ -45,5 +52,5 @@ def finish_object(
         compile_object(folder / "entry.cpp", objects[-1], build.target, ["-Os"])
     # Glow leaves private copies of kernels in groups that a linker shares between objects by
     # name, which would take them from the second bundle in a program. Linking dissolves those.
-    link_relocatable(objects, folder / "linked.o")
-    return (folder / "linked.o").read_bytes()
+    link_relocatable(objects, folder / "linked.o", {versioned(build.name): build.name})
+    return with_visibility((folder / "linked.o").read_bytes(), hidden=True)

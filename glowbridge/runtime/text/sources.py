@@ -23,9 +23,11 @@ class Sources:
 
     @classmethod
     def read(cls, folder: Path, manifest: Manifest) -> Self:
-        ends = (".h", ".hpp", ".cpp", ".o", ".weights", ".weights.bin")
-        names = {name for name in manifest.checksums if name.endswith(ends)}
-        names.discard(f"{manifest.name}.weights.bin")  # those are in memory already
+        ends = (".h", ".hpp", ".cpp", ".o", ".weights", ".bin")
+        own_weights = f"{manifest.name}.weights."  # Those are in memory already.
+        names = {
+            n for n in manifest.checksums if n.endswith(ends) and not n.startswith(own_weights)
+        }
         return cls({name: read_file(folder, manifest, name) for name in names})
 
     @contextmanager

@@ -1,0 +1,39 @@
+"""The names and the visibility of a bundle's symbols.
+
+Each function and the linked weights have a second name, which ends in an id of the compile, and
+the header links to that one. So parts of different compiles fail to link instead of giving wrong
+results. The plain names stay, for programs that declare the functions themselves.
+"""
+
+import io
+
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
+
+ID_LENGTH = 12
+_INFIX = "_from_compile_"
+# The id is a hash of the object, so back ends write this in its place.
+_PLACEHOLDER = "0" * ID_LENGTH
+_STV_DEFAULT, _STV_HIDDEN, _VISIBILITY_MASK = 0, 2, 3
+
+
+def versioned(symbol: str, compile_id: str = _PLACEHOLDER) -> str:
+    return f"{symbol}{_INFIX}{compile_id}"
+
+
+def with_compile_id(contents: bytes, compile_id: str) -> bytes:
+    """Fill in the id. It is as long as the placeholder, so this works on any object format."""
+    return contents.replace(versioned("").encode(), versioned("", compile_id).encode())
+
+
+def with_visibility(elf_object: bytes, *, hidden: bool) -> bytes:
+    """Hide or export every global symbol that the object defines, and export those it uses."""
+    elf, changed = ELFFile(io.BytesIO(elf_object)), bytearray(elf_object)
+    st_other = 5 if elf.elfclass == 64 else 13  # where a symbol's entry holds its visibility
+    for table in (s for s in elf.iter_sections() if isinstance(s, SymbolTableSection)):
+        for index in range(table["sh_info"], table.num_symbols()):  # Local symbols come first.
+            is_defined = table.get_symbol(index)["st_shndx"] != "SHN_UNDEF"
+            at = table["sh_offset"] + index * table["sh_entsize"] + st_other
+            changed[at] &= ~_VISIBILITY_MASK
+            changed[at] |= _STV_HIDDEN if hidden and is_defined else _STV_DEFAULT
+    return bytes(changed)
