@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from glowbridge.bundle.checksums import BANNER, as_written, checksum, matches_own_checksum
 from glowbridge.bundle.discovery import readable_manifests
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.names import MAKE_GUARD
+from glowbridge.bundle.names import MAKE_GUARD, weights_copy
 from glowbridge.errors import BundleError
 
 _GLOW_BANNER = "Bundle API auto-generated header file"
@@ -36,7 +37,7 @@ def plan_changes(
     others = {manifest.name: manifest for manifest in readable_manifests(folder)}
     earlier = others.pop(name, None)
     shared = {file: digest for other in others.values() for file, digest in other.checksums.items()}
-    listed = shared | (earlier.checksums if earlier else {})
+    listed = shared | (earlier.checksums if earlier else _named_by_header(folder, name))
     manifests = _updated_manifests(folder, others.values(), files)
     existing = _Existing(folder, name, listed, earlier is not None)
     read = {path.resolve() for path in inputs}
@@ -55,6 +56,14 @@ def plan_changes(
         and existing.is_generated(file)
     ]
     return Changes({**files, **manifests}, stale)
+
+
+def _named_by_header(folder: Path, name: str) -> dict[str, str]:
+    """Without a manifest, only the header tells what the copy of the weights is called."""
+    header = folder / f"{name}.h"
+    text = header.read_text("latin-1") if header.is_file() else ""
+    found = re.search(rf"#define GLOWBRIDGE_COMPILE_ID_{name} 0x(\w+)", text)
+    return {weights_copy(name, found[1]): ""} if found else {}
 
 
 def _updated_manifests(

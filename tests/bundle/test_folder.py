@@ -51,7 +51,8 @@ def test_a_manifest_cannot_have_files_outside_its_folder_removed(bundles, folder
 )
 def test_a_failure_at_any_point_changes_nothing(bundles, folder, method, failure, reported):
     real = getattr(Path, method)
-    for failing_call in range(len(bundles["new"]) * (2 if method == "rename" else 1)):
+    written = len(bundles["new"]) - 1  # One file is a link.
+    for failing_call in range(2 * len(bundles["new"]) + 2 if method == "rename" else written):
         for place in (folder, folder / "not" / "yet"):
             calls = itertools.count(-failing_call)
 
@@ -146,7 +147,7 @@ def test_what_is_no_bundle_is_explained(folder):
 
 def test_every_changed_or_missing_file_is_named(bundles, folder, tmp_path):
     manifest = read_manifest(folder)
-    for file in bundles["old"].keys() - {"net.json"}:
+    for file in bundles["old"].keys() - {"net.json", "net.C"}:  # That link may be lost.
         copy = shutil.copytree(folder, tmp_path / f"{file}-copy")
         (copy / file).write_bytes(bundles["old"][file] + b" ")
         with pytest.raises(BundleError, match=f"{file} has changed"):

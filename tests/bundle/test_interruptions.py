@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.bundles import contents, printed_rows, program, shell, token_model, token_stream
+from support.programs import FILES, STREAM
 
 import glowbridge
 from glowbridge import pipeline
@@ -18,18 +19,6 @@ from glowbridge.errors import BundleError
 from glowbridge.options import ModelOptions
 
 KILLER = Path(__file__).with_name("killer.py")
-PROGRAM = r"""
-#include <stdio.h>
-#include "net.hpp"
-static net_bundle::Storage storage;
-int main() {
-  net_bundle::Model model(storage);
-  model.token()[0] = 3;
-  model.reset();
-  model.step();
-  for (int i = 0; i < 4; ++i) printf("%.9g ", model.y()[i]);
-}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +26,7 @@ def root(tmp_path_factory):
     """The old bundle has a file that the new one lacks, and lies beside a file of the user's."""
     root = tmp_path_factory.mktemp("bundles")
     glowbridge.compile(token_model(0), output=root / "old", name="net", quantize="weights")
-    glowbridge.compile(token_model(1, length=2), output=root / "new", name="net", verify=False)
+    glowbridge.compile(token_model(1), output=root / "new", name="net", verify=False)
     for folder in ("old", "new"):
         (root / folder / "notes.txt").write_text("mine")
     return root
@@ -135,19 +124,18 @@ def test_restoring_keeps_what_the_user_wrote_after_the_kill(root, half_written):
 
 
 def test_a_build_of_a_half_written_folder_fails_or_is_right(root, interrupted, tmp_path):
-    (tmp_path / "main.cpp").write_text(PROGRAM)
-    sources = ["out/net.cpp", "out/net.weights.cpp", "out/net.o"]
-    command = [program("g++"), "-I", "out", "main.cpp", *sources]
+    (tmp_path / "main.cpp").write_text(STREAM)
+    command = [program("g++"), "-I", "out", "main.cpp", *FILES]
     states = {frozenset(visible(folder).items()): folder for folder in interrupted}
     built = 0
     for folder in states.values():
-        if not all((folder / Path(source).name).exists() for source in sources):
+        if not all((folder / Path(source).name).exists() for source in FILES):
             continue
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         copy(folder, tmp_path / "out")
         if subprocess.run(command, cwd=tmp_path, capture_output=True, check=False).returncode == 0:
             is_new = visible(folder)["net.o"] == (root / "new" / "net.o").read_bytes()
-            expected = token_stream([3], seed=int(is_new))
+            expected = token_stream([3, 7], seed=int(is_new))
             np.testing.assert_allclose(printed_rows(shell(tmp_path / "a.out")), expected, atol=0.02)
             built += 1
     assert built >= 2
