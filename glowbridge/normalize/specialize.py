@@ -1,16 +1,18 @@
 """Makes the first draft: the model for one set of input shapes, or all that stands in the way."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from glowbridge.errors import BlockedError, Blocker
+from glowbridge.normalize.auto_pad import AutoPads, Convention
 from glowbridge.normalize.batch import Batch
 from glowbridge.normalize.bind import Signature, Symbol
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.extensions import DYNAMIC_LSTM_NOTICE
 from glowbridge.normalize.functions import check_inlined_size
-from glowbridge.normalize.repair.annotations import stale_annotations
+from glowbridge.normalize.repair.annotations import count_contradictions, stale_annotations
 from glowbridge.normalize.repair.patient import Patient
 from glowbridge.normalize.schemas import BLOCKER
 from glowbridge.normalize.sweep import sweep
@@ -21,6 +23,7 @@ from glowbridge.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
 from glowbridge.state_marks import marked_states
 
 _TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
+_MOST_RETRIES = 64  # Each sweeps the whole model again.
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,44 @@ class Attempt:
     graph: ir.Graph
     blockers: list[Blocker]
     notices: list[str]
+    pads: AutoPads
 
 
 def specialize(patient: Patient) -> Draft:
     """A draft in which every shape is a number."""
     model, options = patient.model, patient.options
-    made = attempt(model, options)
+    made = _as_declared(patient)
     if made.blockers:
         batch = Batch(model.graph, made.graph, options)
         raise BlockedError(batch.explained(made.blockers, lambda o: attempt(model, o).blockers))
     return first_draft(patient, made)
+
+
+def _as_declared(patient: Patient) -> Attempt:
+    """Where ONNX's tools disagree on a layer's shape, take the one that fits the file best.
+
+    The file shows its choice in the shapes that it declares, and in what later layers can take.
+    """
+
+    def misfit(made: Attempt) -> tuple[int, int]:
+        return len(made.blockers), count_contradictions(patient, made.graph)
+
+    best = attempt(patient.model, patient.options)
+    layers = best.pads.alternatives
+    # One tool made most files, so all the layers are first changed together.
+    tools = dict.fromkeys(tool for found in layers.values() for tool in found)
+    changes = [dict.fromkeys(layers, tool) for tool in tools]
+    if len(layers) > 1:
+        changes += [{k: tool} for k, found in layers.items() for tool in ("specification", *found)]
+    retries = 0
+    for change in changes:
+        if retries == _MOST_RETRIES or not any(misfit(best)):
+            break
+        chosen = best.pads.chosen
+        if any(chosen.get(layer, "specification") != tool for layer, tool in change.items()):
+            other = attempt(patient.model, patient.options, chosen={**chosen, **change})
+            best, retries = min(best, other, key=misfit), retries + 1
+    return best
 
 
 def first_draft(patient: Patient, made: Attempt) -> Draft:
@@ -57,7 +88,12 @@ def first_draft(patient: Patient, made: Attempt) -> Draft:
     )
 
 
-def attempt(model: ir.Model, options: ModelOptions, open_size: int | None = None) -> Attempt:
+def attempt(
+    model: ir.Model,
+    options: ModelOptions,
+    open_size: int | None = None,
+    chosen: Mapping[str, Convention] | None = None,
+) -> Attempt:
     """`open_size` stands in for the dimensions that are open and no batch."""
     check_inlined_size(model)
     signature = Signature(model.graph, options)
@@ -66,11 +102,12 @@ def attempt(model: ir.Model, options: ModelOptions, open_size: int | None = None
     if open_size is not None:
         guesses = dict.fromkeys(signature.open_symbols(), open_size) | guesses
     binding = signature.bind(guesses, sequences)
-    graph = sweep(model, binding.inputs)
+    pads = AutoPads(chosen or {})
+    graph = sweep(model, binding.inputs, pads)
     remove_dead_nodes(graph)
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]
     replaced = [DYNAMIC_LSTM_NOTICE] if DYNAMIC_LSTM in _operators(model) else []
-    return Attempt(graph, blockers, [*binding.notices, *replaced])
+    return Attempt(graph, blockers, [*binding.notices, *replaced, *pads.notices.values()], pads)
 
 
 def _operators(model: ir.Model) -> set[str]:
@@ -86,7 +123,7 @@ def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
 
     def lengths(varied: list[Symbol]) -> dict[str, int]:
         guesses = dict.fromkeys(symbols, 1) | dict.fromkeys(varied, _TRIAL_SIZE)
-        return _sequence_lengths(sweep(model, signature.bind(guesses).inputs))
+        return _sequence_lengths(sweep(model, signature.bind(guesses).inputs, AutoPads()))
 
     base = lengths([])
 

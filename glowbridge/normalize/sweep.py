@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from glowbridge.errors import Blocker, ModelError
 from glowbridge.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
+from glowbridge.normalize.auto_pad import AutoPads
 from glowbridge.normalize.builder import (
     DATA_DEPENDENT,
     SHAPE_READERS,
@@ -48,14 +49,14 @@ class _Scope:
     metadata: Mapping[str, str] = field(default_factory=dict)  # for each of its nodes
 
 
-def sweep(model: ir.Model, inputs: Mapping[str, ir.Value]) -> ir.Graph:
+def sweep(model: ir.Model, inputs: Mapping[str, ir.Value], pads: AutoPads) -> ir.Graph:
     """The flat graph. `inputs` holds a new input or a constant for each of the model's inputs."""
-    return _Sweep(model).run(inputs)
+    return _Sweep(model, pads).run(inputs)
 
 
 class _Sweep:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
+    def __init__(self, model: ir.Model, pads: AutoPads) -> None:
+        self._model, self._pads = model, pads
         self._builder = Builder(model.graph.name)
         self._control = Control(self._builder)
         # Placeholders' outputs that would be constants if the shapes were known.
@@ -138,6 +139,7 @@ class _Sweep:
 
         results: Sequence[Item | None] | None = upgrade(self._builder, node)
         if results is None:
+            self._pads.make_explicit(self._builder, node)
             results = elide(self._builder, node)
         if results is None and (function := standard_function(node)):
             node.metadata_props.setdefault(PART_OF, f"{node.op_type} {node.name}")

@@ -43,6 +43,17 @@ def stale_annotations(patient: Patient, specialized: ir.Graph) -> list[str]:
     return [f"stale shape annotations were dropped: {listing(stale)}."] if stale else []
 
 
+def count_contradictions(patient: Patient, specialized: ir.Graph) -> int:
+    """How many of the sizes that the model declares are others in `specialized`."""
+    return sum(
+        isinstance(dim, int) and dim != size
+        for value in _results(specialized)
+        for dim, size in zip(
+            patient.annotations.get(str(value.name), ()), value.shape or (), strict=False
+        )
+    )
+
+
 def _spell(shape: ir.Shape) -> str:
     return spell_dims(written_dims(shape))
 

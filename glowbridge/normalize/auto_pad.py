@@ -1,0 +1,193 @@
+"""Turns `auto_pad` into explicit padding where ONNX's tools don't agree on what it means.
+
+The specification, ONNX Runtime and ONNX's shape inference can each give a convolution or a pool
+another shape. The explicit form means the same to all of them, and to both back ends.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import onnx_ir as ir
+
+from glowbridge.network import describe_layer, static_shape
+from glowbridge.normalize.builder import Builder
+from glowbridge.normalize.values import integers, name_of, required
+from glowbridge.wording import spell_dims
+
+Convention = Literal["specification", "runtime", "inference"]
+# The key in the metadata of a layer whose shape is the file's, and not the specification's.
+SHAPE_AS_DECLARED = "glowbridge.shape_as_declared"
+
+_TOOLS: dict[Convention, str] = {
+    "specification": "by the ONNX specification",
+    "runtime": "in ONNX Runtime",
+    "inference": "by ONNX's shape inference",
+}
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+_WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
+
+
+@dataclass(frozen=True)
+class _Axis:
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    output_padding: int
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def same_padding(self, reach: int) -> int:
+        """What gives one window for each stride. It is negative if they leave elements over."""
+        return (math.ceil(self.size / self.stride) - 1) * self.stride + reach - self.size
+
+    def windows(self, padding: int, ceil_mode: bool) -> int:
+        count = (self.size + padding - self.reach) / self.stride + 1
+        return math.ceil(count) if ceil_mode else math.floor(count)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What one convention makes of a layer, along each spatial axis."""
+
+    sizes: tuple[int, ...]
+    padding: tuple[int, ...]  # at both ends together
+    ceil_mode: bool = False
+
+
+@dataclass
+class AutoPads:
+    """Follows the `chosen` convention for each layer by name, and else the specification."""
+
+    chosen: Mapping[str, Convention] = field(default_factory=dict)
+    # For each layer met so far, the conventions that give it another shape than the specification.
+    alternatives: dict[str, list[Convention]] = field(default_factory=dict)
+    notices: dict[str, str] = field(default_factory=dict)
+
+    def make_explicit(self, builder: Builder, node: ir.Node) -> None:
+        mode = node.attributes.get_string("auto_pad", "NOTSET") if _has_windows(node) else "NOTSET"
+        axes = _axes(node) if mode in ("VALID", "SAME_UPPER", "SAME_LOWER") else []
+        if not axes or not (readings := _readings(node, mode, axes)):
+            return
+        name, standard = name_of(node), readings["specification"]
+        others = {tool: r for tool, r in readings.items() if r.sizes != standard.sizes}
+        reading = others.get(self.chosen.get(name, "specification"), standard)
+        if others:
+            self.alternatives[name] = [*others]
+            shapes: dict[Convention, _Reading] = {"specification": standard, **others}
+            found = ", ".join(f"{spell_dims(r.sizes)} {_TOOLS[t]}" for t, r in shapes.items())
+            followed = "the specification" if reading is standard else "the model's own shapes"
+            self.notices[name] = (
+                f"the size of the result of {describe_layer(node)} is {found}; "
+                f"the bundle follows {followed} and gives {spell_dims(reading.sizes)}."
+            )
+        elif node.op_type in _POOLS and mode != "VALID" and any(a.reach > a.taps for a in axes):
+            self.notices[name] = (
+                f"ONNX Runtime pads {describe_layer(node)} as if it had no dilations; "
+                "the bundle follows the specification."
+            )
+        if reading is not standard:
+            node.metadata_props[SHAPE_AS_DECLARED] = "true"
+        _rewrite(builder, node, mode, axes, reading)
+
+
+def _has_windows(node: ir.Node) -> bool:
+    return not node.domain and (node.op_type in _POOLS or node.op_type in _WEIGHTS_AT)
+
+
+def _axes(node: ir.Node) -> list[_Axis]:
+    """Empty where the attributes are invalid, which shape inference then reports."""
+    sizes = static_shape(required(node.inputs[0]))[2:]
+    if node.op_type in _POOLS:
+        taps = node.attributes.get_ints("kernel_shape", ())
+    else:
+        taps = static_shape(required(node.inputs[_WEIGHTS_AT[node.op_type]]))[2:]
+    strides, dilations, extras = (
+        node.attributes.get_ints(name) or [default] * len(sizes)
+        for name, default in (("strides", 1), ("dilations", 1), ("output_padding", 0))
+    )
+    columns = sizes, taps, strides, dilations, extras
+    if {*map(len, columns)} != {len(sizes)} or min((*taps, *strides, *dilations), default=0) < 1:
+        return []
+    return [_Axis(*numbers) for numbers in zip(*columns, strict=True)]
+
+
+def _readings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
+    """Empty for a layer that every tool reads alike."""
+    if node.op_type == "ConvTranspose":
+        is_sized = mode == "VALID" or node.attributes.get_ints("output_shape")
+        return {} if is_sized else _transposed_readings(axes)
+    is_pool, ceil_mode = node.op_type in _POOLS, bool(node.attributes.get_int("ceil_mode", 0))
+    needed = [0 if mode == "VALID" else a.same_padding(a.reach) for a in axes]
+    is_dilated = mode != "VALID" and any(a.reach > a.taps for a in axes)
+    # ONNX Runtime takes negative padding literally, where it shifts the windows or is refused.
+    if not (ceil_mode or is_dilated or min(needed) < (0 if is_pool else -1)):
+        return {}
+    padding = tuple(max(amount, 0) for amount in needed)
+    sizes = tuple(a.windows(p, ceil_mode=False) for a, p in zip(axes, padding, strict=True))
+    readings: dict[Convention, _Reading] = {"specification": _Reading(sizes, padding)}
+    if is_pool and (runtime := _pool_in_runtime(mode, axes, ceil_mode)):
+        readings["runtime"] = runtime
+    return readings
+
+
+def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Reading | None:
+    """It pads for the kernel without its dilations, and applies `ceil_mode` in every mode."""
+    sizes, padding = [], []
+    for axis in axes:
+        amount = 0 if mode == "VALID" else axis.same_padding(axis.taps)
+        count = axis.windows(amount, ceil_mode)
+        if count < 1 or amount < -1 or count != axis.windows(max(amount, 0), ceil_mode):
+            return None  # No explicit padding gives that.
+        before, _ = _split(max(amount, 0), mode)
+        starts_in_padding = (count - 1) * axis.stride >= axis.size + before
+        sizes.append(count - starts_in_padding)
+        padding.append(max(amount, 0))
+    return _Reading(tuple(sizes), tuple(padding), ceil_mode)
+
+
+def _transposed_readings(axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
+    """The specification asks for `size * stride` results, even if that takes negative padding."""
+
+    def reading(padding: Sequence[int]) -> _Reading:
+        whole = [(a.size - 1) * a.stride + a.reach + a.output_padding for a in axes]
+        return _Reading(tuple(n - p for n, p in zip(whole, padding, strict=True)), tuple(padding))
+
+    needed = [a.reach + a.output_padding - a.stride for a in axes]
+    readings: dict[Convention, _Reading] = {
+        "specification": reading(needed),
+        "runtime": reading([max(amount, 0) for amount in needed]),
+        "inference": reading([max(a.reach - a.stride, 0) for a in axes]),
+    }
+    if readings["inference"] == readings["runtime"]:
+        del readings["inference"]
+    return readings if len({*readings.values()}) > 1 else {}
+
+
+def _split(padding: int, mode: str) -> tuple[int, int]:
+    less, more = padding // 2, padding - padding // 2
+    return (less, more) if mode == "SAME_UPPER" else (more, less)
+
+
+def _rewrite(
+    builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Reading
+) -> None:
+    befores, afters = map(list, zip(*(_split(p, mode) for p in reading.padding), strict=True))
+    if node.op_type == "ConvTranspose":
+        # Negative padding adds results. At the start, a further input of zero makes room for them.
+        added = [int(before < 0) for before in befores]
+        if any(added):
+            amounts = integers([0, 0, *added, 0, 0, *[0] * len(axes)])
+            node.replace_input_with(0, builder.op("Pad", node.inputs[0], amounts))
+        befores = [b + a.stride * n for b, a, n in zip(befores, axes, added, strict=True)]
+        extras = [a.output_padding - min(after, 0) for a, after in zip(axes, afters, strict=True)]
+        node.attributes.add(ir.AttrInt64s("output_padding", extras))
+        afters = [max(after, 0) for after in afters]
+    node.attributes.pop("auto_pad")
+    if not reading.ceil_mode:
+        node.attributes.pop("ceil_mode", None)
+    node.attributes.add(ir.AttrInt64s("pads", befores + afters))
