@@ -17,7 +17,7 @@ from glowbridge.runtime import Bundle
 from glowbridge.sessions import Refused
 from glowbridge.verify import Subject
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.references import open_closest
+from glowbridge.verify.references import open_for_timing
 
 _REBUILT_DIFFERENTLY = (
     "the layers are those of a new build, whose calls differ from this bundle's: "
@@ -99,7 +99,7 @@ def _prepare(
     for sample in Sampler(subject).samples(PATTERN_COUNT):
         try:
             expected = bundle.run(sample.arrays)
-            opened = open_closest(subject, optimize=True)
+            opened = open_for_timing(subject)
             job = Job(subject, opened, {**subject.resets, **sample.arrays}, contest.tflite)
             peers, notes = open_peers(job, expected)
             for name, rival in contest.rivals.items():

@@ -16,6 +16,7 @@ from glowbridge.options import ModelOptions
 from glowbridge.sessions import Refused
 from glowbridge.verify import Subject, references
 from glowbridge.verify.compare import TOLERANCE, relative_error
+from glowbridge.verify.engines import open_network
 from glowbridge.verify.inputs import Sampler
 from glowbridge.verify.streams import join_steps, split_long_run
 from glowbridge.verify.subject import Arrays
@@ -129,7 +130,7 @@ def _draw_steps(subject: Subject, axes: _Axes) -> list[Arrays]:
 
 
 def _error_of_steps(subject: Subject, steps: Sequence[Arrays], expected: Sequence[Arrays]) -> float:
-    session = references.open_network(subject.network)
+    session = open_network(subject.network)
     state, errors = subject.resets, []
     for inputs, wanted in zip(steps, expected, strict=True):
         outputs = session.run({**inputs, **state})

@@ -4,6 +4,6 @@ from glowbridge.verify.faults import Making
 from glowbridge.verify.report import Verification
 from glowbridge.verify.subject import Subject
 from glowbridge.verify.text_path import with_text_checked
-from glowbridge.verify.verifier import verify_bundle
+from glowbridge.verify.verdict import verify_bundle
 
 __all__ = ["Making", "Subject", "Verification", "verify_bundle", "with_text_checked"]

@@ -8,12 +8,12 @@ from glowbridge.network import Network, static_shape
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.foreign import target_of
 from glowbridge.targets import runs_here
+from glowbridge.verify.doubts import WAY_OUT
 from glowbridge.verify.quantized import find_points
 from glowbridge.verify.report import Emulated, Verification
 
 # In seconds as the target's row estimates them, so that no count depends on a clock.
 _ALL_CHECKS = 15
-_LONGEST_REPEATED_CALL = 30
 _LONGEST_CALL = 300
 _LONGEST_COUNTED_CALL = 3
 _GLOW_EXTRA = 0.6  # for a million multiply-adds, which take Glow's code more instructions
@@ -56,10 +56,9 @@ class EmulatedBudget:
         return min(CALL_SECONDS, round(60 + _RUNAWAY_FACTOR * self._call))
 
     def calls(self, most: int, runs: int) -> int:
-        """For one check. It takes two to see an output change, or a state carried."""
+        """For one check. It takes two to see a state carried, or an input that is partly silent."""
         sample = runs * self._call * (_STATEFUL_CALLS if self._stateful else 1)
-        least = 2 if self._stateful or self._call <= _LONGEST_REPEATED_CALL else 1
-        return max(least, min(most, int(_ALL_CHECKS / sample)))
+        return max(2, min(most, int(_ALL_CHECKS / sample)))
 
     def completed(
         self, verification: Verification, runner: EmulatedRunner, manifest: Manifest
@@ -71,17 +70,17 @@ class EmulatedBudget:
         if self._call <= _LONGEST_COUNTED_CALL:
             runner.reset()  # A full cache would end the run at once.
             instructions = runner.count_instructions({})
-        used, bound, warnings = runner.stack_used, manifest.memory.stack, verification.warnings
+        used, bound = runner.stack_used, manifest.memory.stack
         if used is not None and bound is not None and used > bound:
-            warnings += (
+            return Verification.failed(
                 f"the stack reached {used:,} bytes, past its static bound of {bound:,}, so the "
-                "manifest's figure is too low; reserve more than was reached",
+                f"manifest's figure is too low. {WAY_OUT}"
             )
         emulated = Emulated(
             emulator=runner.emulation.emulator, stack_used=used, instructions=instructions
         )
         update = {"runner": f"the {emulated.emulator} emulator", "emulated": emulated}
-        return verification.model_copy(update={**update, "warnings": warnings})
+        return verification.model_copy(update=update)
 
 
 def _in_integers(manifest: Manifest, network: Network) -> bool:

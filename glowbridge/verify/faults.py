@@ -7,7 +7,7 @@ neighbours that disagree are then compared layer by layer.
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx
@@ -48,6 +48,15 @@ class Making:
     subject: Callable[[], Subject]  # not the reference's after `verify --model`
     rebuild: probes.Rebuild
 
+    def beside(self, given: Subject, judged: Subject) -> "Making":
+        """For tracing against `judged`, which is `given` with another engine."""
+
+        def subject() -> Subject:
+            own = self.subject()
+            return judged if own is given else replace(own, engine=judged.engine)
+
+        return replace(self, subject=subject)
+
 
 class Tracer:
     def __init__(
@@ -76,7 +85,7 @@ class Tracer:
         unnormalized = kept.run(own, arrays)
         if self._differ(unnormalized, exported):
             return self._in_model(given, kept, self._start(given, unnormalized, exported))
-        normalized = probes.run_normalized(own.network, (), arrays)
+        normalized = probes.run_normalized(own, (), arrays)
         if self._differ(normalized, unnormalized):
             return self._in_normalize(kept, self._start(kept, normalized, unnormalized))
         return self._in_back_end(self._start(None, self._shipped, normalized))
@@ -163,11 +172,11 @@ class Tracer:
 
     def _probe_of(self, subject: Subject, opened: Opened) -> _Probe:
         if opened.model is None:
-            return partial(probes.run_normalized, subject.network, arrays=self._arrays)
+            return partial(probes.run_normalized, subject, arrays=self._arrays)
         return partial(probes.run_given, subject, opened, arrays=self._arrays)
 
     def _run_normalized(self, names: Sequence[str]) -> Arrays:
-        return probes.run_normalized(self._own.network, names, self._arrays)
+        return probes.run_normalized(self._own, names, self._arrays)
 
     def _compare(self, later: _Probe, earlier: _Probe, names: Sequence[str]) -> dict[str, float]:
         actual, wanted = later(names), earlier(names)

@@ -56,6 +56,7 @@ _PATTERNS = (
     _Pattern("noise in -0.3..0.3", lambda r, s: r.uniform(-0.3, 0.3, s), Range(1, 100), 30),
 )
 PATTERN_COUNT = len(_PATTERNS)
+_FACTORS = (1e-3, 1e2, 1e-6, 1e-8, 1e3)
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,11 @@ class Sampler:
     def steps(self, count: int) -> Iterator[Sample]:
         """A stream that stays with each pattern for a while, and pauses."""
         return self._drawn(for_steps(count), max(count // PATTERN_COUNT, 1))
+
+    def rescaled(self, count: int) -> Iterator[Sample]:
+        """Samples whose floats are far smaller or larger than the patterns make them."""
+        for sample, factor in zip(self.samples(count), itertools.cycle(_FACTORS)):
+            yield sample.times(factor)
 
     def _drawn(self, silences: Iterable[Silence | None], in_a_row: int) -> Iterator[Sample]:
         for index, silence in enumerate(silences):

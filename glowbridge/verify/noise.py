@@ -13,7 +13,8 @@ import numpy as np
 from glowbridge.network import Array
 from glowbridge.sessions import Refused, Session
 from glowbridge.verify.compare import Trials, is_swamped
-from glowbridge.verify.references import Reference, open_network
+from glowbridge.verify.engines import open_network
+from glowbridge.verify.references import Reference
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.twin import SHAKE, UNDEFINED, export_twin
 

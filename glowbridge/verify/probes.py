@@ -12,10 +12,10 @@ from glowbridge import runtime
 from glowbridge.bundle.folder import write_files
 from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.network import Network, static_shape
-from glowbridge.sessions import Session
 from glowbridge.verify.compare import scaled_error
+from glowbridge.verify.engines import open_normalized
 from glowbridge.verify.noise import Noise
-from glowbridge.verify.references import Opened, Reference, open_network
+from glowbridge.verify.references import Opened, Reference
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.variants import with_outputs
 
@@ -44,11 +44,11 @@ def probes_at_once(network: Network) -> int:
 
 def run_given(subject: Subject, opened: Opened, names: Iterable[str], arrays: Arrays) -> Arrays:
     assert opened.model is not None
-    return replace(opened, session=Session(with_outputs(opened.model, names))).run(subject, arrays)
+    return opened.with_model(with_outputs(opened.model, names), subject).run(subject, arrays)
 
 
-def run_normalized(network: Network, names: Iterable[str], arrays: Arrays) -> Arrays:
-    return open_network(_probed(network, names)).run(arrays)
+def run_normalized(subject: Subject, names: Iterable[str], arrays: Arrays) -> Arrays:
+    return open_normalized(_probed(subject.network, names), subject.engine).run(arrays)
 
 
 def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays) -> Arrays:
@@ -65,7 +65,7 @@ def rounding_noise(subject: Subject, names: Iterable[str], arrays: Arrays) -> di
     """How far rounding alone moves each of these tensors that the normalized model has."""
     network = _probed(subject.network, names)
     noise = Noise(replace(subject, network=network))
-    reference = Reference("the normalized model", open_network(network).run)
+    reference = Reference("the normalized model", open_normalized(network, subject.engine).run)
     plain = noise.run(reference, arrays, shaken=False)
     shaken = [noise.run(reference, arrays, shaken=True) for _ in range(_NOISE_TRIALS)]
     return {k: max(scaled_error(other[k], plain[k]) for other in shaken) for k in plain}

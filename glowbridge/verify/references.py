@@ -1,20 +1,22 @@
-"""What a bundle is compared with: the model as given, or else the closest thing that runs."""
+"""What a bundle is compared with: the model as given, in the first thing that runs it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import onnx
 
-from glowbridge.network import Array, Network
-from glowbridge.normalize import repaired_onnx, to_onnx, unroll
+from glowbridge.network import Array
+from glowbridge.normalize import repaired_onnx
 from glowbridge.recurrence import DYNAMIC_LSTM
 from glowbridge.sessions import Refused, Session, attempt
 from glowbridge.verify.compare import Trials
+from glowbridge.verify.edits import Altered, require_unaltered
+from glowbridge.verify.engines import Loaded, load, name_of_engine, open_network, open_normalized
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.subject import Arrays, Subject
+from glowbridge.verify.subject import Arrays, Engine, Subject
 from glowbridge.verify.variants import (
     with_float_lstms,
     with_oldest_versions,
@@ -38,14 +40,19 @@ class Reference:
 
 @dataclass(frozen=True)
 class Opened:
-    session: Session
+    session: Loaded
     description: str
     note: str | None
     model: onnx.ModelProto | None  # with the user's layers; None if the normalized one stands in
+    engine: Engine = "runtime"
 
     @property
     def runs_as(self) -> str:
-        return f"ONNX Runtime on {self.description}"
+        return f"{name_of_engine(self.engine)} on {self.description}"
+
+    def with_model(self, model: onnx.ModelProto, subject: Subject) -> "Opened":
+        """An edited form of the model, in the same engine."""
+        return replace(self, session=load(model, self.engine, subject.network))
 
     def feeds(self, subject: Subject, arrays: Arrays) -> Arrays:
         """What the session takes for the bundle's inputs."""
@@ -61,7 +68,7 @@ class Opened:
 def original(subject: Subject) -> Reference:
     run_module = subject.source.run_original
     if run_module is None:
-        return _in_onnx_runtime(open_closest(subject), subject)
+        return _as_reference(open_closest(subject), subject)
 
     def run(arrays: Arrays) -> Arrays:
         return subject.to_bundle_layout(attempt(run_module, feeds_of_original(subject, arrays)))
@@ -77,56 +84,77 @@ def feeds_of_original(subject: Subject, arrays: Arrays) -> Arrays:
 
 def with_state(subject: Subject, given: Reference) -> Reference:
     """A reference that takes and returns every state tensor; `given` if that one does."""
-    return _in_onnx_runtime(open_with_state(subject), subject) if subject.lifted else given
+    return _as_reference(open_with_state(subject), subject) if subject.lifted else given
 
 
 def of_any_length(subject: Subject) -> Reference:
     """The ONNX model without the length that it declares. Raises `Refused` if there is none."""
-    model = open_closest(subject).model
-    if model is None:
-        raise Refused("only the normalized model runs")
-    model, (_, caveat) = with_shapes_open(model), _comparable(subject.source.proto)
-    opened = Opened(Session(model), f"the model with its length left open{caveat}", None, model)
-    return _in_onnx_runtime(opened, subject)
+    closest, (_, caveat) = open_closest(subject), _comparable(subject.source.proto)
+    assert closest.model is not None
+    opened = closest.with_model(with_shapes_open(closest.model), subject)
+    description = f"the model with its length left open{caveat}"
+    return _as_reference(replace(opened, description=description, note=None), subject)
 
 
 def open_with_state(subject: Subject) -> Opened:
     given, caveat = _comparable(subject.source.proto)
-    for model, is_repaired in _models(subject, given):
+    for model, is_repaired, engine in _candidates(subject, given):
         what = "export" if subject.source.run_original else "original"
         what = "repaired model" if is_repaired else what
         description = f"the {what} with its state exposed{caveat}"
         if (exposed := with_state_exposed(model, subject.network)) is not None:
             with suppress(Refused):
-                opened = Opened(Session(exposed), description, None, exposed)
+                session = load(exposed, engine, subject.network)
+                opened = Opened(session, description, None, exposed, engine)
                 return opened if is_repaired else _tried(opened, subject)
-    note = "the original's state could not be exposed, so the normalized model stands in for it"
-    return Opened(open_network(subject.network), "the normalized model", note, None)
+    note = (
+        "the original's state could not be exposed, so steps are compared with the normalized "
+        "model, and only runs from the initial state with the original"
+    )
+    session = open_normalized(subject.network, subject.engine)
+    return Opened(session, "the normalized model", note, None, subject.engine)
 
 
-def open_closest(subject: Subject, *, optimize: bool = False) -> Opened:
-    """Load the ONNX model as given or, failing that, what is nearest to it.
+def open_closest(subject: Subject) -> Opened:
+    """Load the ONNX model as given or, failing that, with the least edit that lets it run."""
+    given, caveat = _comparable(subject.source.proto)
+    opened = _first_that_loads(subject, given, partial(load, network=subject.network))
+    return replace(opened, description=opened.description + caveat)
 
-    `optimize` is for timing, which leaves the layers as they are.
-    """
-    cause, proto = None, subject.source.proto
-    given, caveat = (proto, "") if optimize else _comparable(proto)
-    for model, is_repaired in _models(subject, given):
+
+def open_for_timing(subject: Subject) -> Opened:
+    """In ONNX Runtime with its optimizations, and with the model's layers as they are."""
+
+    def optimized(model: onnx.ModelProto, engine: Engine) -> Session:
+        if engine != "runtime":
+            raise Refused("only ONNX Runtime is timed")
+        return Session(model, optimize=True)
+
+    try:
+        return _first_that_loads(subject, subject.source.proto, optimized)
+    except Refused as refusal:
+        note = f"{refusal}, so it runs the normalized model"
+    return Opened(open_network(subject.network, optimize=True), "the normalized model", note, None)
+
+
+def _first_that_loads(
+    subject: Subject, given: onnx.ModelProto, loader: Callable[[onnx.ModelProto, Engine], Loaded]
+) -> Opened:
+    cause, own = None, subject.source.description
+    for model, is_repaired, engine in _candidates(subject, given):
         if is_repaired:
-            description, instead = "the repaired model", "it with its repairs, and no other change"
-        elif cause:
-            description, instead = "the relabelled model", "it labelled with older versions"
+            description, instead = "the repaired model", " with its repairs, and no other change"
+        elif model is not given:
+            description, instead = "the relabelled model", " labelled with older versions"
         else:
-            description = instead = subject.source.description
+            description, instead = own, ""
+        note = cause and f"{cause}, so {name_of_engine(engine)} runs it{instead}"
         try:
-            note = cause and f"{cause}, so it runs {instead}"
-            opened = Opened(Session(model, optimize=optimize), description + caveat, note, model)
+            opened = Opened(loader(model, engine), description, note, model, engine)
             return opened if is_repaired else _tried(opened, subject)
         except Refused as refusal:
-            cause = cause or f"ONNX Runtime can't load {subject.source.description} ({refusal})"
-    session = open_network(subject.network, optimize=optimize)
-    note = f"{cause}, so it runs the normalized model, and normalizing itself goes unchecked"
-    return Opened(session, "the normalized model", note, None)
+            cause = cause or f"{name_of_engine(engine)} can't load {own} ({refusal})"
+    raise Refused(cause)
 
 
 def _comparable(given: onnx.ModelProto) -> tuple[onnx.ModelProto, str]:
@@ -135,14 +163,21 @@ def _comparable(given: onnx.ModelProto) -> tuple[onnx.ModelProto, str]:
     return model, "" if model is given else f", but with float LSTMs for {DYNAMIC_LSTM}"
 
 
-def _models(subject: Subject, given: onnx.ModelProto) -> Iterator[tuple[onnx.ModelProto, bool]]:
-    """The model in ever more edited forms, and whether each is a repaired one."""
-    yield given, False
-    yield with_oldest_versions(given), False
-    if subject.network.repaired:
-        repaired = repaired_onnx(given, subject.options)
-        yield repaired, True
-        yield with_oldest_versions(repaired), True
+def _candidates(
+    subject: Subject, given: onnx.ModelProto
+) -> Iterator[tuple[onnx.ModelProto, bool, Engine]]:
+    """The model in ever more edited forms, whether each is repaired, and what is to run it."""
+    engine, is_repaired = subject.engine, subject.network.repaired
+    if engine != "judge":
+        yield given, False, engine
+        yield with_oldest_versions(given), False, engine
+    model = repaired_onnx(given, subject.options) if is_repaired else given
+    if is_repaired:
+        require_unaltered(given, model, "repairing")
+    if is_repaired and engine != "judge":
+        yield model, True, engine
+        yield with_oldest_versions(model), True, engine
+    yield model, is_repaired, "judge"
 
 
 def _tried(opened: Opened, subject: Subject) -> Opened:
@@ -158,18 +193,6 @@ def _tried(opened: Opened, subject: Subject) -> Opened:
     raise last
 
 
-def open_network(
-    network: Network,
-    export: Callable[[Network], onnx.ModelProto] = to_onnx,
-    *,
-    optimize: bool = False,
-) -> Session:
-    try:
-        return Session(export(network), optimize=optimize)
-    except Refused:  # ONNX Runtime lacks some forms of the recurrent layers.
-        return Session(export(unroll(network)), optimize=optimize)
-
-
 def constant_inputs(subject: Subject) -> dict[str, Array]:
     """The `--const` values, in the types and shapes that the model declares for them."""
     constants = {}
@@ -178,7 +201,10 @@ def constant_inputs(subject: Subject) -> dict[str, Array]:
             continue
         tensor = declared.type.tensor_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        value = np.asarray(subject.options.constants[declared.name]).astype(dtype)
+        content = np.asarray(subject.options.constants[declared.name])
+        value = content.astype(dtype)
+        if dtype.kind in "iub" and not np.array_equal(value, content):
+            raise Altered(f"the value of --const {declared.name} does not survive as {dtype}")
         if given := subject.options.shapes.get(declared.name):
             shape = list(given.dims)
         else:
@@ -190,6 +216,6 @@ def constant_inputs(subject: Subject) -> dict[str, Array]:
     return constants
 
 
-def _in_onnx_runtime(opened: Opened, subject: Subject) -> Reference:
+def _as_reference(opened: Opened, subject: Subject) -> Reference:
     run = partial(opened.run, subject)
     return Reference(opened.runs_as, run, opened.note, opened=opened)

@@ -137,10 +137,15 @@ class Verification(_Record):
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    reference_at_fault: bool = False  # whether a second judge sided with the bundle
 
     @classmethod
     def not_run(cls, reason: str) -> Self:
         return cls(status="unverified", reason=reason)
+
+    @classmethod
+    def failed(cls, reason: str) -> Self:
+        return cls(status="failed", reason=reason)
 
     def noting(self, note: str) -> Self:
         return self.model_copy(update={"notes": (*self.notes, note)})
@@ -162,4 +167,8 @@ class Verification(_Record):
         if quantized := self.quantized:
             exact = "bit for bit equal to the integer arithmetic"
             found = f"{exact if quantized.bit_exact else found}; {quantized.summary}"
+        if self.reference_at_fault:
+            found += (
+                "; the reference, ONNX Runtime, was at fault, and onnx.reference took its place"
+            )
         return f"verification passed: {calls} calls through {self.runner}, {found}"

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from glowbridge.frontend import Source
-from glowbridge.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Array, Network, static_shape
+from glowbridge.network import Array, Network, static_shape
 from glowbridge.options import ModelOptions
 
 Arrays = Mapping[str, Array]
 Layout = tuple[np.dtype[Any], tuple[int, ...]]
+# What runs ONNX models: ONNX Runtime, `onnx.reference`, or that as a check on ONNX Runtime.
+Engine = Literal["runtime", "judge", "second opinion"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Subject:
     source: Source
     options: ModelOptions
     network: Network
+    engine: Engine = "runtime"
 
     @property
     def inputs(self) -> dict[str, Layout]:
@@ -46,15 +49,16 @@ class Subject:
 
     def to_model_layout(self, arrays: Arrays) -> dict[str, Array]:
         """The bundle's arrays as the model as given takes them."""
-        return self._transposed(arrays, TO_CHANNELS_FIRST)
+        return self._with_channels_moved(arrays, -1, 1)
 
     def to_bundle_layout(self, arrays: Arrays) -> dict[str, Array]:
-        return self._transposed(arrays, TO_CHANNELS_LAST)
+        return self._with_channels_moved(arrays, 1, -1)
 
-    def _transposed(self, arrays: Arrays, order: tuple[int, ...]) -> dict[str, Array]:
+    def _with_channels_moved(self, arrays: Arrays, start: int, end: int) -> dict[str, Array]:
+        """This doesn't use the compiler's permutations, and so checks them."""
         images = self.network.channels_last
         return {
-            name: array.transpose(order) if name in images and array.ndim == len(order) else array
+            name: np.moveaxis(array, start, end) if name in images and array.ndim == 4 else array
             for name, array in arrays.items()
         }
 

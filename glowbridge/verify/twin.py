@@ -24,6 +24,7 @@ UNDEFINED = _PREFIX + "undefined"
 _RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
 _ABSOLUTE_ERROR = 2.0**-23
 _SUBNORMAL_ERROR = 2.0**-148  # which a later logarithm magnifies
+_TIE_BREAKER = 2.0**-100
 _ERROR_PER_TERM, _LONG_SUM_ERROR = 2.0**-27, 2.0**-15
 # Enough to move any float16 to a neighbour now and then: relative, and for the smallest numbers.
 _HALF_ERRORS = 2.0**-10.5, 2.0**-24.5
@@ -46,6 +47,7 @@ _SUMS = {
     *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "GroupNormalization"),
     *("RMSNormalization", *RECURRENT_OPERATORS),
 }
+ROUNDING_FREELY = frozenset(_SUMS | _APPROXIMATED)  # Each implementation rounds them its own way.
 # Whatever else gives float16 may or may not round: runtimes keep float32 between such operators.
 _EXACT = REARRANGING | {"Concat", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "MaxPool"}
 _MASKING = {"Add", "Sub", "Cast"}  # whose infinities may be meant, for a softmax
@@ -98,6 +100,8 @@ class _Twin:
                     open_count = self._count("IsInf", node.input[0], open_count)
                 if node.op_type in _SUMS:
                     node.input[0] = self._shaken(node.input[0], _RELATIVE_ERROR)
+                if node.op_type == "TopK":  # PyTorch gives equal values in no set order.
+                    node.input[0] = self._shaken(node.input[0], _RELATIVE_ERROR, _TIE_BREAKER)
                 if node.op_type in RECURRENT_OPERATORS:
                     self._shake_gates(node, Recurrence.of(layer))
             for attribute in node.attribute:
@@ -121,7 +125,7 @@ class _Twin:
         operator = layer.op_type
         if result.dtype == ir.DataType.FLOAT16 and operator not in _EXACT:
             return self._shaken_half
-        if result.dtype != ir.DataType.FLOAT or operator not in _SUMS | _APPROXIMATED:
+        if result.dtype != ir.DataType.FLOAT or operator not in ROUNDING_FREELY:
             return None
         absolute = _ABSOLUTE_ERROR if operator in _ABSOLUTE else 0
         if operator in ("Exp", "Softmax"):

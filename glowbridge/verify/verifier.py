@@ -1,125 +1,58 @@
-"""Decides which checks a bundle gets, and what their results add up to."""
+"""Decides which checks a bundle gets, and runs them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
+from itertools import chain, islice
 
 import numpy as np
 
 from glowbridge import runtime
-from glowbridge.bundle.folder import checksum, read_manifest
-from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.errors import GlowbridgeError
-from glowbridge.progress import Progress, silent
-from glowbridge.runtime.emulators import CALL_SECONDS
-from glowbridge.runtime.runner import FaultError
+from glowbridge.progress import Progress
 from glowbridge.sessions import Refused
 from glowbridge.verify import references
 from glowbridge.verify.budget import calls_within_budget
 from glowbridge.verify.calls import Variety, check_calls
 from glowbridge.verify.decoders import check_decoding
+from glowbridge.verify.doubts import GIVEN, WAY_OUT, doubt_about, never_compared
 from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.faults import Making, Tracer
 from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.lengths import check_short_steps
 from glowbridge.verify.noise import Noise
-from glowbridge.verify.quantized import Guide, NoProbe, find_points, trace_quantized
-from glowbridge.verify.report import Check, Fault, Verification
+from glowbridge.verify.quantized import Guide, trace_quantized
+from glowbridge.verify.report import Check, Verification
 from glowbridge.verify.streams import Swamped, check_long_run, check_steps
-from glowbridge.verify.subject import Arrays, Layout, Subject
-from glowbridge.wording import spell_dims
+from glowbridge.verify.subject import Arrays, Subject
 
-_GIVEN = "the given inputs"
 _CALLS = 64
 _STEPS = 256
 _CUT_SAMPLES = 10
 _GUIDED_WORK = 3  # A call runs the model three times, beside the statement.
-_FOREIGN = (
-    "other tools or flags made this object, and it rounds otherwise than a fresh build, so only "
-    "its outputs are compared; compile it again to have each quantized layer checked"
-)
+_FURTHER_TRIES = 8  # under an emulator, where each has only a few calls
 
 
-def verify_bundle(
-    folder: Path,
-    subject: Subject,
-    inputs: Arrays | None = None,
-    *,
-    pybind: bool = False,
-    making: Making | None = None,
-    progress: Progress = silent,
-) -> Verification:
-    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`.
+class Verifier:
+    """One round of checks, with the references in the engine of `subject`."""
 
-    Given `making`, a failure is traced to its stage and layer.
-    """
-    manifest = read_manifest(folder)
-    if difference := _interface_difference(manifest, subject):
-        return Verification(status="failed", reason=difference)
-    budget = EmulatedBudget.of(manifest, subject.network)
-    if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
-        return Verification.not_run(reason)
-    progress("building the pybind11 module" if pybind else "loading the bundle")
-    seconds = budget.runaway_seconds if budget else CALL_SECONDS
-    bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
-    runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
-    verifier = partial(_Verifier, bundle, subject, budget, progress, making)
-    try:
-        guide = _guide(subject, making, progress)
-        verification = verifier(guide).verify(inputs, runner)
-        if guide and making and verification.status == "failed" and _is_foreign(manifest, making):
-            unguided = verifier(None).verify(inputs, runner)
-            if unguided.status != "failed":
-                verification = unguided.noting(_FOREIGN)
-        if budget and bundle._emulator:
-            return budget.completed(verification, bundle._emulator, manifest)
-        return verification
-    except FaultError as fault:
-        return Verification(status="failed", reason=str(fault))
-    except Refused as refusal:
-        return Verification.not_run(f"ONNX Runtime can't load the model to compare with: {refusal}")
-    except NoProbe as error:
-        return Verification.not_run(f"no bundle that shows its quantized tensors runs: {error}")
-
-
-def _guide(subject: Subject, making: Making | None, progress: Progress) -> Guide | None:
-    if not find_points(subject.network):
-        return None
-    progress("preparing to compare the quantized layers")
-    return Guide(subject, making.rebuild if making else None)
-
-
-def _is_foreign(manifest: Manifest, making: Making) -> bool:
-    """Whether another version or another compiler made the bundle's object."""
-    file = f"{manifest.name}.o"
-    with suppress(GlowbridgeError):
-        fresh = making.rebuild(making.subject().network)
-        return checksum(fresh[file]) != manifest.checksums[file]
-    return False
-
-
-class _Verifier:
     def __init__(
         self,
         bundle: runtime.Bundle,
         subject: Subject,
         budget: EmulatedBudget | None,
         progress: Progress,
-        making: Making | None,
         guide: Guide | None,
     ) -> None:
-        self._making = making
-        self._guide = guide
+        self.guide = guide
         self._budget = budget
         self._bundle = bundle
-        self._subject = subject
+        self.subject = subject
         self._progress = progress
         self._noise = Noise(subject)
         self._variety = Variety()
         self._notes: list[str | None] = []
         progress("loading the reference")
-        self._original = references.original(subject)
+        self._original = self._plain = references.original(subject)
         self._stepping = references.with_state(subject, self._original)
         if guide:
             self._original = guide.leading(self._original)
@@ -127,91 +60,146 @@ class _Verifier:
 
     def verify(self, inputs: Arrays | None, runner: str) -> Verification:
         self._notes += [self._original.note, self._stepping.note]
-        checks = []
+        checks, doubt = [], None
         for check in self._checks(inputs):
             checks.append(check)
-            if check.failure:
+            if check.failure or (doubt := doubt_about(check)):
                 break
         last = checks[-1]
-        failure = last.failure and f"{last.name}, against {last.reference}: {last.failure}"
-        doubt = next(filter(None, map(_doubt, checks)), None)
-        fault = self._trace(last, self._making) if self._making else None
+        reason: str | None
+        if last.failure:
+            reason = f"{last.name}, against {last.reference}: {last.failure}"
+        else:
+            doubt = doubt or never_compared(checks, self.subject.outputs)
+            reason = doubt if doubt is None or last.name == GIVEN else f"{doubt}. {WAY_OUT}"
         return Verification(
-            status="failed" if failure else "unverified" if doubt else "passed",
-            reason=failure or doubt,
-            fault=fault,
+            status="failed" if reason else "passed",
+            reason=reason,
             runner=runner,
-            quantized=self._guide.findings() if self._guide and not failure else None,
+            quantized=self.guide.findings() if self.guide and not reason else None,
             checks=tuple(checks),
-            warnings=() if failure else tuple(self._variety.warnings()),
+            warnings=() if reason else tuple(self._variety.warnings()),
             notes=tuple(dict.fromkeys(filter(None, self._notes))),
         )
 
-    def _trace(self, check: Check, making: Making) -> Fault | None:
+    def traced(self, failed: Verification, making: Making) -> Verification:
+        """With the stage and the layer that its last check's failure comes from."""
+        check = failed.checks[-1]
         if check.evidence is None:
-            return None
+            return failed
         self._progress("looking for the first layer that differs")
-        exposed = check.reference != self._original.description
-        reference = self._stepping if exposed else self._original
+        reference = self._stepping if self.used_state(check) else self._original
         try:
             shipped = self._bundle.run(check.evidence.arrays)
-            if self._guide:
-                return trace_quantized(shipped, self._guide, reference, making, check.evidence)
-            tracer = Tracer(shipped, self._subject, making, check.evidence)
-            return tracer.trace(reference, with_state=exposed)
+            if self.guide:
+                fault = trace_quantized(shipped, self.guide, reference, making, check.evidence)
+            else:
+                tracer = Tracer(shipped, self.subject, making, check.evidence)
+                fault = tracer.trace(reference, with_state=self.used_state(check))
         except (Refused, GlowbridgeError) as error:
-            self._notes.append(f"the failure could not be traced to a layer: {error}")
-            return None
+            return failed.noting(f"the failure could not be traced to a layer: {error}")
+        return failed.model_copy(update={"fault": fault})
+
+    def used_state(self, check: Check) -> bool:
+        """Whether a check's reference was the one with the state exposed."""
+        return check.reference != self._original.description
 
     def _checks(self, inputs: Arrays | None) -> Iterator[Check]:
-        bundle, subject, noise = self._bundle, self._subject, self._noise
+        bundle, subject, noise = self._bundle, self.subject, self._noise
         network = subject.network
         if inputs is not None:
             bundle.run(inputs)  # Arrays that don't fit are the user's mistake, not the bundle's.
             typed = {k: np.asarray(array, subject.inputs[k][0]) for k, array in inputs.items()}
             reference = self._stepping if subject.lifted & typed.keys() else self._original
-            given = [Sample(_GIVEN, typed)]
-            yield check_calls(_GIVEN, bundle, reference, given, noise, self._variety)
+            given = [Sample(GIVEN, typed)]
+            yield check_calls(GIVEN, bundle, reference, given, noise, self._variety)
 
         count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(subject).calls_to_cover_tables))
-        runs = self._runs(count)
-        if count < _CALLS and not self._budget and not runs.failure and _doubt(runs):
-            runs = self._runs(_CALLS)  # Few may suit a model that takes settings beside its data.
+        runs = self._runs(self._with_example(Sampler(subject).calls(count)), count)
+        further = self._further_samples(count)
+        while doubt_about(runs) and (samples := next(further, None)):
+            tried = self._runs(samples, len(samples))
+            runs = runs if doubt_about(tried) and tried.calls <= runs.calls else tried
         yield runs
+        if self._variety.warnings() and (scaled := self._at_other_scales(count)):
+            yield scaled
+        if self.guide and (end_to_end := self.guide.end_to_end_check()):
+            yield end_to_end
         if not network.states:
             return
 
         count = self._calls(PATTERN_COUNT, _CALLS)
-        samples = Sampler(subject, with_state=True, seed=1).calls(count)
-        samples = self._counting("state", samples, count)
-        yield check_calls("runs from random states", bundle, self._stepping, samples, noise)
+        drawn = self._counting(
+            "state", Sampler(subject, with_state=True, seed=1).calls(count), count
+        )
+        from_states = check_calls("runs from random states", bundle, self._stepping, drawn, noise)
+        if doubt := doubt_about(from_states):
+            # Not every array is a valid state. The stream has valid ones, and must compare all.
+            self._notes.append(f"{doubt}. The stream of steps is the only check of other states")
+        else:
+            yield from_states
 
-        count = self._calls(2 * PATTERN_COUNT, _STEPS)
-        stream = list(Sampler(subject, seed=2).steps(count))
-        stepped = self._steps(stream)
-        if not stepped.failure and _doubt(stepped):
-            # One logarithm of a negative number spoils the state for good.
-            stream = [sample.without_signs() for sample in stream]
-            stepped = self._steps(stream)
+        for stream in self._streams(self._calls(2 * PATTERN_COUNT, _STEPS)):
+            if not doubt_about(stepped := self._steps(stream)):
+                break
         yield stepped
         if (run_sequence := subject.source.run_sequence) and (room := bundle.manifest.capacity):
             self._progress("verifying against one long run")
             stream = list(Sampler(subject, seed=3).samples(min(self._calls(_CALLS, room), room)))
             yield check_decoding(bundle, run_sequence, self._stepping, stream, noise)
         if steps := bundle.manifest.steps:
-            count = self._calls(PATTERN_COUNT, _CUT_SAMPLES)
-            samples = self._counting("short step", Sampler(subject, seed=3).calls(count), count)
-            yield check_short_steps(bundle, steps, self._stepping, samples, noise)
+            count = min(self._calls(PATTERN_COUNT, _CUT_SAMPLES), len(stream))
+            # The stream's inputs are of a kind that the model is known to take.
+            drawn = self._counting("short step", stream[:: len(stream) // count][:count], count)
+            yield check_short_steps(bundle, steps, self._stepping, drawn, noise)
         if subject.lifted and network.streamable:
             self._progress("verifying against one long run")
             if check := self._long_run(stream):
                 yield check
 
-    def _runs(self, count: int) -> Check:
-        name = "runs after reset" if self._subject.network.states else "runs"
-        drawn = self._with_example(Sampler(self._subject).calls(count))
-        samples = self._counting("input", drawn, count)
+    def _runs(self, samples: Iterable[Sample], count: int, name: str | None = None) -> Check:
+        name = name or ("runs after reset" if self.subject.network.states else "runs")
+        samples = self._counting("input", samples, count)
         return check_calls(name, self._bundle, self._original, samples, self._noise, self._variety)
+
+    def _further_samples(self, count: int) -> Iterator[list[Sample]]:
+        """Few inputs may suit a model that takes settings beside its data, or logarithms of it."""
+        sampler = Sampler(self.subject)
+        if not self._budget:
+            if count < _CALLS:
+                yield [*sampler.samples(_CALLS)]
+            yield [*sampler.rescaled(_CALLS)]
+            return
+        usable = filter(self._is_usable, chain(sampler.samples(_CALLS), sampler.rescaled(_CALLS)))
+        for _ in range(_FURTHER_TRIES):
+            yield [*islice(usable, count)]
+
+    def _is_usable(self, sample: Sample) -> bool:
+        """The reference tells this far sooner than an emulator would."""
+        try:
+            outputs = self._plain.run({**self.subject.resets, **sample.arrays})
+        except Refused:
+            return False
+        return all(not array.size or np.isfinite(array).any() for array in outputs.values())
+
+    def _at_other_scales(self, count: int) -> Check | None:
+        """Much smaller or larger inputs may move an output that is constant or saturated."""
+        if not any(dtype.kind == "f" for dtype, _ in self.subject.inputs.values()):
+            return None
+        count = min(count, 2 * PATTERN_COUNT)
+        check = self._runs(Sampler(self.subject).rescaled(count), count, "runs at other scales")
+        return None if doubt_about(check) else check
+
+    def _streams(self, count: int) -> Iterator[list[Sample]]:
+        """The usual stream, then others for a model that it doesn't suit."""
+        stream = list(Sampler(self.subject, seed=2).steps(count))
+        yield stream
+        # One logarithm of a negative number or of zero spoils the state for good.
+        stream = list(Sampler(self.subject, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
+        yield [sample.without_signs() for sample in stream]
+        for example in self._with_example(()):
+            arrays = {k: x for k, x in example.arrays.items() if k not in self.subject.resets}
+            yield [Sample(example.description, arrays)] * count
 
     def _steps(self, stream: list[Sample]) -> Check:
         samples = self._counting("step", stream, len(stream))
@@ -223,14 +211,14 @@ class _Verifier:
 
         cause = "it is fixed to the length of one step"
         try:
-            if not self._guide:
+            if not self.guide:
                 return against(self._original)
             cause = "a quantized model is compared layer by layer, at the compiled length"
         except Swamped:
             cause = "rounding noise swamps its result"
         except Refused:
             with suppress(Refused, Swamped):
-                check = against(references.of_any_length(self._subject))
+                check = against(references.of_any_length(self.subject))
                 if not check.failure:
                     return check
                 # Its layers may count on the declared length, so this is no fault of the bundle.
@@ -240,15 +228,15 @@ class _Verifier:
 
     def _calls(self, least: int, most: int) -> int:
         if self._budget:
-            return self._budget.calls(most, runs=2 if self._guide and self._guide.is_probed else 1)
-        runs = _GUIDED_WORK if self._guide else 1
-        return calls_within_budget(self._subject.network, least, most, runs)
+            return self._budget.calls(most, runs=2 if self.guide and self.guide.probe else 1)
+        runs = _GUIDED_WORK if self.guide else 1
+        return calls_within_budget(self.subject.network, least, most, runs)
 
     def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        layouts = self._subject.inputs
-        examples = self._subject.to_bundle_layout(self._subject.source.examples)
+        layouts = self.subject.inputs
+        examples = self.subject.to_bundle_layout(self.subject.source.examples)
         fitting = {k: v for k, v in examples.items() if layouts.get(k) == (v.dtype, v.shape)}
-        if fitting and fitting.keys() >= layouts.keys() - self._subject.resets.keys():
+        if fitting and fitting.keys() >= layouts.keys() - self.subject.resets.keys():
             yield Sample("the example inputs", fitting)
         yield from samples
 
@@ -256,42 +244,3 @@ class _Verifier:
         for number, sample in enumerate(samples, 1):
             self._progress(f"verifying {what} {min(number, count)}/{count}")
             yield sample
-
-
-def _doubt(check: Check) -> str | None:
-    """Why a check that didn't fail has not proved anything either."""
-    if check.refusal and not any(output.is_proved for output in check.outputs) and check.calls < 2:
-        return f"{check.name}: {check.reference} took none of the inputs: {check.refusal}"
-    proved = {output.name for output in check.outputs if output.is_proved}
-    remedy = (
-        "look for NaN and huge values in them"
-        if check.name == _GIVEN
-        else "if an input is a setting, fix it with --const"
-    )
-    for output in check.outputs:
-        if output.name not in proved:
-            return (
-                f"{check.name}: on every input, the reference's output {output.name!r} is not "
-                f"finite or is lost in its own rounding noise; {remedy}"
-            )
-    return None
-
-
-def _interface_difference(manifest: Manifest, subject: Subject) -> str | None:
-    def of_bundle(tensors: Iterable[Tensor]) -> dict[str, Layout]:
-        return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
-
-    def spell(layout: Layout | None) -> str:
-        return f"{layout[0]} {spell_dims(layout[1])}" if layout else "absent"
-
-    for role, built, modelled in (
-        ("input", of_bundle(manifest.inputs), subject.inputs),
-        ("output", of_bundle(manifest.outputs), subject.outputs),
-    ):
-        for name in {**built, **modelled}:
-            if built.get(name) != modelled.get(name):
-                return (
-                    f"{role} {name!r} is {spell(built.get(name))} in the bundle "
-                    f"and {spell(modelled.get(name))} in the model"
-                )
-    return None

@@ -49,7 +49,6 @@ def test_the_maths_library_is_linked(tmp_path, target, function):
     needs_emulator(target)
     verification = compiled(every_kernel(function).model(), tmp_path, target).verification
     assert verification.status == "passed", verification.summary
-    assert not [warning for warning in verification.warnings if "stack" in warning]
 
 
 @pytest.mark.glow
@@ -129,10 +128,11 @@ def test_an_instruction_that_the_cpu_lacks_is_reported(tmp_path):
         glowbridge.load(tmp_path).run(X)
 
 
-def test_a_stack_bound_that_is_too_low_is_reported(tmp_path):
+def test_a_stack_bound_that_is_too_low_fails_verification(tmp_path):
     compiled(small_models.dense(), tmp_path, "cortex-m4", verify=False)
     edit_manifest(tmp_path, lambda fields: fields["memory"].update(stack=4))
-    assert any("past its static bound of 4" in w for w in verify_again(tmp_path).warnings)
+    verification = verify_again(tmp_path)
+    assert verification.status == "failed" and "past its static bound of 4" in verification.reason
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", pytest.param("rv32imc", marks=pytest.mark.slow)])
@@ -170,7 +170,7 @@ def test_slower_arithmetic_gets_fewer_calls_and_then_none():
     network = every_kernel().network()
     budgets = [EmulatedBudget(network, seconds) for seconds in (1, 1e3, 1e4, 1e6)]
     counts = [budget.calls(64, runs=1) for budget in budgets]
-    assert 64 == counts[0] > counts[1] > counts[2] >= 1
+    assert 64 == counts[0] > counts[1] > counts[2] >= 2
     assert [budget.refusal is not None for budget in budgets] == [False, False, False, True]
 
 

@@ -15,7 +15,7 @@ from glowbridge.normalize.extensions import recurrent
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.reading import read_subject
 from glowbridge.progress import silent
-from glowbridge.verify.references import open_closest
+from glowbridge.verify.references import open_for_timing
 from glowbridge.verify.variants import with_float_lstms
 
 STEPS, BATCH, WIDTH = 5, 2, 8  # Inputs are as wide as the state, so that swapped weights fit.
@@ -154,4 +154,4 @@ def test_verification_catches_weights_that_are_read_wrongly(tmp_path, monkeypatc
 
 def test_the_real_operator_is_what_is_timed(tmp_path):
     subject = read_subject(tagger(tmp_path, ["LSTM"]), None, ModelOptions(), silent)
-    assert open_closest(subject, optimize=True).model is subject.source.proto
+    assert open_for_timing(subject).model is subject.source.proto

@@ -9,7 +9,7 @@ from support.small_models import model_of, node, random_weights
 
 from glowbridge.flags import parse_build_flags, parse_model_flags
 from glowbridge.pipeline import compile_model, verify_again
-from glowbridge.verify import budget
+from glowbridge.verify import budget, emulated
 
 
 @pytest.fixture
@@ -77,14 +77,6 @@ def test_a_model_newer_than_onnx_runtime_is_relabelled(verified):
     assert "can't load the model as given" in verification.notes[0]
 
 
-def test_the_report_says_when_only_the_normalized_model_runs(verified):
-    weights = random_weights(W=(1, 32, 3), R=(1, 32, 8))
-    layer = node("LSTM", ["x", "W", "R"], ["y"], hidden_size=8, layout=1)
-    verification = verified(model_of([layer], {"x": [2, 5, 3]}, {"y": [2, 5, 1, 8]}, weights))
-    assert verification.status == "passed"
-    assert "normalizing itself goes unchecked" in verification.notes[0]
-
-
 def test_a_constant_input_reaches_the_reference_again_later(verified, tmp_path):
     model = model_of([node("Mul", ["x", "gain"], ["y"])], {"x": [2], "gain": [1]}, {"y": [2]})
     assert verified(model, const="gain=2.5").status == "passed"
@@ -103,11 +95,28 @@ def test_a_model_for_positive_inputs_passes(verified):
     assert verification.status == "passed"
 
 
-def test_an_output_that_is_never_finite_is_unverified(verified):
+def test_an_output_that_is_never_finite_fails(verified, tmp_path):
     nodes = [node("Sub", ["x", "x"], ["zero"]), node("Div", ["zero", "zero"], ["y"])]
     verification = verified(model_of(nodes, {"x": [4]}, {"y": [4]}))
-    assert verification.status == "unverified"
-    assert "not finite" in verification.reason
+    assert verification.status == "failed"
+    assert "not finite" in verification.reason and "--no-verify" in verification.reason
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_output_that_is_finite_only_on_zeros_fails(verified):
+    nodes = [node("Abs", ["x"], ["a"]), node("Neg", ["a"], ["n"]), node("Sqrt", ["n"], ["root"])]
+    nodes.append(node("ReduceSum", ["root"], ["y"]))
+    verification = verified(model_of(nodes, {"x": [64]}, {"y": [1]}))
+    assert verification.status == "failed"
+    assert "every input but the one of all zeros" in verification.reason
+
+
+@pytest.mark.parametrize("target", ["host", "cortex-m4"])
+def test_a_model_for_far_larger_inputs_gets_them(verified, monkeypatch, target):
+    monkeypatch.setattr(emulated, "_ALL_CHECKS", 0)
+    nodes = [node("Sub", ["hertz", "lowest"], ["above"]), node("Sqrt", ["above"], ["y"])]
+    model = model_of(nodes, {"hertz": [2]}, {"y": [2]}, {"lowest": np.float32(4000)})
+    assert verified(model, target=target).status == "passed"
 
 
 def test_more_inputs_are_tried_when_the_first_few_show_nothing(verified, monkeypatch):
@@ -118,11 +127,13 @@ def test_more_inputs_are_tried_when_the_first_few_show_nothing(verified, monkeyp
     assert (verification.status, verification.checks[0].calls) == ("passed", 64)
 
 
-def test_no_usable_input_is_unverified_until_there_is_an_example(verified):
+def test_no_usable_input_fails_until_there_is_an_example(verified, tmp_path):
     nodes = [node("Mul", ["i", "factor"], ["rows"]), node("Gather", ["table", "rows"], ["y"])]
     weights = random_weights(table=(3, 2)) | {"factor": np.int64(1000)}
     model = model_of(nodes, {"i": ([64], "int64")}, {"y": [64, 2]}, weights)
-    assert "took none of the inputs" in verified(model).reason
+    verification = verified(model)
+    assert verification.status == "failed" and not any(tmp_path.iterdir())
+    assert "took none of the inputs" in verification.reason and "--no-verify" in verification.reason
     assert verified(model, {"i": np.zeros(64, np.int64)}).status == "passed"
 
 
@@ -137,7 +148,7 @@ def test_outputs_that_hide_errors_get_a_warning(verified):
     (warning,) = verified(small_models.classifier(lead=30)).warnings
     assert "'scores' is constant" in warning
 
-    weights = random_weights(w=(4, 3), scale=1e7)
+    weights = random_weights(w=(4, 3), scale=1e12)
     nodes = [node("MatMul", ["x", "w"], ["product"]), node("Tanh", ["product"], ["y"])]
     (warning,) = verified(model_of(nodes, {"x": [1, 4]}, {"y": [1, 3]}, weights)).warnings
     assert "'y' is saturated" in warning
@@ -175,7 +186,7 @@ def test_a_model_that_loads_but_only_runs_once_repaired(verified):
 def test_given_inputs_that_show_nothing_are_blamed(verified, tmp_path):
     verified(model_of([node("Neg", ["x"], ["y"])], {"x": [4]}, {"y": [4]}))
     verification = verify_again(tmp_path, inputs={"x": np.full(4, np.nan, np.float32)})
-    assert verification.status == "unverified"
+    assert verification.status == "failed"
     assert "look for NaN" in verification.reason
 
 

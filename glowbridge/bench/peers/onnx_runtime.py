@@ -12,6 +12,7 @@ from glowbridge.verify.subject import Arrays
 
 def prepare(job: Job) -> Peer:
     session = job.opened.session
+    assert isinstance(session, Session)
     return Peer(
         f"ONNX Runtime {onnxruntime.__version__}",
         _bound(session, job.feeds),

@@ -11,9 +11,11 @@ from glowbridge.errors import GlowbridgeError
 from glowbridge.network import Array
 from glowbridge.normalize.values import name_of
 from glowbridge.verify.compare import Trials, plain_allowance, relative_error, scaled_error
+from glowbridge.verify.engines import name_of_engine, open_normalized
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.probes import Rebuild, load_rebuilt
 from glowbridge.verify.quantized import layers
+from glowbridge.verify.quantized.end_to_end import check_end_to_end
 from glowbridge.verify.quantized.holding import Held, hold_onnx, hold_original
 from glowbridge.verify.quantized.points import (
     before_final_softmaxes,
@@ -23,12 +25,10 @@ from glowbridge.verify.quantized.points import (
 )
 from glowbridge.verify.quantized.statement import Statement
 from glowbridge.verify.ranges import output_step
-from glowbridge.verify.references import Reference, open_closest, open_network
-from glowbridge.verify.report import Fault, Quantized, Stage
+from glowbridge.verify.references import Reference, open_closest
+from glowbridge.verify.report import Check, Fault, Quantized, Stage
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.tally import Mismatch
-
-_NORMALIZED = "ONNX Runtime on the normalized model"
 
 
 class NoProbe(Exception):
@@ -41,40 +41,53 @@ class Guide:
     A probe also shows what goes into a final softmax, which hides errors where it saturates.
     """
 
-    def __init__(self, subject: Subject, rebuild: Rebuild | None) -> None:
+    def __init__(
+        self, subject: Subject, rebuild: Rebuild | None, probe: runtime.Bundle | None = None
+    ) -> None:
+        """`probe` is that of an earlier guide to the same network."""
         self.subject = subject
         self.points = find_points(subject.network)
         self.statement = Statement(subject.network, self.points.keys())
         self.opened = replace(subject, network=opened_at_points(subject.network))
-        self.normalized = Reference(_NORMALIZED, open_network(self.opened.network).run)
+        self.normalized = Reference(
+            f"{name_of_engine(subject.engine)} on the normalized model",
+            open_normalized(self.opened.network, subject.engine).run,
+        )
         self._noise = Noise(self.opened)
         self._unstated = [name for name in self.points if name not in self.statement.stated]
         logits = before_final_softmaxes(subject.network, self.points) if rebuild else []
         shown = [*self.points] if self._unstated else logits
-        self._probe = self._load_probe(rebuild, shown) if shown else None
+        self.probe = probe or (self._load_probe(rebuild, shown) if shown else None)
         self._step_sizes = {name_of(v): output_step(v) for v in subject.network.model.graph.outputs}
         self._is_bit_exact = not self._unstated and self.statement.stated >= self._step_sizes.keys()
+        self._unheld: Reference | None = None  # a reference that could not be held to our integers
         self._layer_steps, self._output_steps, self._output_errors = 0, [0], [0.0]
 
     @property
-    def is_probed(self) -> bool:
-        return self._probe is not None
+    def has_float_layers(self) -> bool:
+        """Whether what the bundle gives may depend on how its compiler rounds."""
+        return not self._is_bit_exact
 
     def leading(self, plain: Reference) -> Reference:
         """What to compare with in place of `plain`."""
         subject, points, note = self.subject, self.points.values(), plain.note
         model = None if plain.opened else hold_original(subject, plain, points)
         model = model or hold_onnx(subject, plain.opened or open_closest(subject), points)
-        description = model.description if model else _NORMALIZED
+        description = model.description if model else self.normalized.description
         if description != plain.description:
+            self._unheld = plain
             note = (
                 f"{plain.description} doesn't show every quantized tensor, so the layers are "
-                f"compared with {description}, and the steps that led to it go unchecked"
+                f"compared with {description}, and only the outputs with the former"
             )
         exact = frozenset(self.statement.stated & self._step_sizes.keys())
         if self._is_bit_exact:
             description = f"the integer arithmetic and {description}"
         return Reference(description, partial(self._run, plain, model), note, exact, self._trials)
+
+    def end_to_end_check(self) -> Check | None:
+        """Where the layers were not compared with the original, this ties the two together."""
+        return check_end_to_end(self.subject, self._unheld) if self._unheld else None
 
     def findings(self) -> Quantized:
         sizes = self._step_sizes
@@ -89,7 +102,7 @@ class Guide:
 
     def integers(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
         """Our value of each point and stated output; and all that the probe gave."""
-        probed = self._probe.run(arrays) if self._probe else {}
+        probed = self.probe.run(arrays) if self.probe else {}
         found = {name: probed[name] for name in self._unstated}
         return {**found, **self.statement.run({**arrays, **found})}, probed
 

@@ -1,14 +1,14 @@
 """Runs the user's model with its layers reading our integers in place of its own."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx
 from onnx import helper
 
 from glowbridge.normalize.values import dtype_of, name_of
 from glowbridge.protos import walk
-from glowbridge.sessions import Session, attempt
+from glowbridge.sessions import attempt
 from glowbridge.verify.quantized.points import Point, held
 from glowbridge.verify.references import Opened, Reference, feeds_of_original
 from glowbridge.verify.report import Stage
@@ -61,7 +61,7 @@ def hold_onnx(subject: Subject, opened: Opened, points: Collection[Point]) -> He
     stand_ins = {firsts[name]: held(name) for name in names.values()}
     for node in walk(model.graph.node):
         node.input[:] = [stand_ins.get(firsts.get(name, name), name) for name in node.input]
-    cut = replace(opened, session=Session(model))
+    cut = opened.with_model(model, subject)
 
     def run(arrays: Arrays, ours: Arrays) -> Arrays:
         stand_ins = {held(name): array for name, array in subject.to_model_layout(ours).items()}

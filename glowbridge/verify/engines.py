@@ -1,0 +1,51 @@
+"""Loads an ONNX model into whatever runs a subject's references."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import onnx
+
+from glowbridge.network import Network, static_shape
+from glowbridge.normalize import SHAPE_AS_DECLARED, to_onnx, unroll
+from glowbridge.sessions import Refused, Session
+from glowbridge.verify.judge import Evaluator, SecondOpinion
+from glowbridge.verify.subject import Engine
+
+RUNTIME, JUDGE = "ONNX Runtime", "onnx.reference"  # as reports name them
+Loaded = Session | Evaluator | SecondOpinion
+
+
+def load(model: onnx.ModelProto, engine: Engine, network: Network) -> Loaded:
+    if engine == "runtime":
+        return Session(model)
+    sizes = {
+        str(node.name): static_shape(node.outputs[0])[2:]
+        for node in network.model.graph.all_nodes()
+        if SHAPE_AS_DECLARED in node.metadata_props
+    }
+    return (Evaluator if engine == "judge" else SecondOpinion)(model, sizes)
+
+
+def name_of_engine(engine: Engine) -> str:
+    return RUNTIME if engine == "runtime" else JUDGE
+
+
+def open_normalized(network: Network, engine: Engine) -> Loaded:
+    """The normalized model shares its passes with the bundle, so it is never the only reference."""
+    with suppress(Refused):
+        if engine == "runtime":
+            return open_network(network)
+        return load(to_onnx(network), engine, network)
+    return load(to_onnx(network), "judge", network)
+
+
+def open_network(
+    network: Network,
+    export: Callable[[Network], onnx.ModelProto] = to_onnx,
+    *,
+    optimize: bool = False,
+) -> Session:
+    try:
+        return Session(export(network), optimize=optimize)
+    except Refused:  # ONNX Runtime lacks some forms of the recurrent layers.
+        return Session(export(unroll(network)), optimize=optimize)

@@ -1,0 +1,84 @@
+"""Compares what a manifest says of the tensors with the model. Running the code can't show it."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.normalize import Scaling, scalings_of
+from glowbridge.verify.ranges import REARRANGING
+from glowbridge.verify.subject import Layout, Subject
+from glowbridge.wording import spell_dims
+
+
+def manifest_difference(manifest: Manifest, subject: Subject) -> str | None:
+    for compare in (_tensors, _states, _scalings):
+        for what, built, modelled in compare(manifest, subject):
+            if built != modelled:
+                return f"{what} is {built} in the bundle and {modelled} in the model"
+    return None
+
+
+_Comparisons = Iterator[tuple[str, str, str]]
+
+
+def _tensors(manifest: Manifest, subject: Subject) -> _Comparisons:
+    def of_bundle(tensors: Iterable[Tensor]) -> dict[str, Layout]:
+        return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
+
+    def spell(layout: Layout | None) -> str:
+        return f"{layout[0]} {spell_dims(layout[1])}" if layout else "absent"
+
+    for role, built, modelled in (
+        ("input", of_bundle(manifest.inputs), subject.inputs),
+        ("output", of_bundle(manifest.outputs), subject.outputs),
+    ):
+        for name in {**built, **modelled}:
+            yield f"{role} {name!r}", spell(built.get(name)), spell(modelled.get(name))
+
+
+def _states(manifest: Manifest, subject: Subject) -> _Comparisons:
+    built = {state.input: f"carried from {state.output!r}" for state in manifest.states}
+    modelled = {state.input: f"carried from {state.output!r}" for state in subject.network.states}
+    for name in {**built, **modelled}:
+        yield f"input {name!r}", built.get(name, "no state"), modelled.get(name, "no state")
+
+
+def _scalings(manifest: Manifest, subject: Subject) -> _Comparisons:
+    def spell(scaling: Scaling | None) -> str:
+        if scaling is None:
+            return "unscaled"
+        return f"scaled by {np.float32(scaling.scale)!s} from the zero point {scaling.zero_point}"
+
+    found = scalings_of(subject.network.model.graph)
+    for tensor in (*manifest.inputs, *manifest.outputs):
+        built = spell(Scaling(tensor.scale, tensor.zero_point or 0) if tensor.scale else None)
+        yield f"tensor {tensor.name!r}", built, spell(found.get(tensor.name))
+        # The compiler found those, so the file itself is read as well.
+        for scaling in _written(subject.source.proto.graph, tensor.name) if tensor.scale else ():
+            yield f"tensor {tensor.name!r}", built, spell(scaling)
+
+
+def _written(graph: onnx.GraphProto, name: str) -> Iterator[Scaling]:
+    """The constants of the conversion that makes a tensor, or of those that read it."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    makers = {output: node for node in graph.node for output in node.output}
+    if maker := makers.get(name):
+        while maker and maker.op_type in REARRANGING:
+            maker = makers.get(maker.input[0])
+        conversions = [maker] if maker and maker.op_type == "QuantizeLinear" else []
+    else:
+        names, conversions = {name}, []
+        for node in graph.node:
+            if node.op_type in REARRANGING and node.input[0] in names:
+                names.update(node.output)
+            elif node.op_type == "DequantizeLinear" and node.input[0] in names:
+                conversions.append(node)
+    for node in conversions:
+        tensors = [constants.get(operand) for operand in filter(None, node.input[1:])]
+        if all(tensor and tensor.data_type for tensor in tensors):
+            scale, zero = (*(numpy_helper.to_array(t).flat[0] for t in tensors if t), 0)[:2]
+            yield Scaling(float(scale), int(zero))

@@ -1,0 +1,61 @@
+"""Compares the outputs of the normalized model and of an original that hides quantized tensors.
+
+Each is left to its own roundings, so a single call may differ by any amount. But a fault in the
+steps between them shows on most calls, and a rounding that falls the other way does not, unless it
+does so on the normalized model too when that is shaken.
+"""
+
+from contextlib import suppress
+from statistics import median_low
+
+from glowbridge.sessions import Refused
+from glowbridge.verify.compare import MARGIN, TOLERANCE, relative_error
+from glowbridge.verify.engines import open_normalized
+from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
+from glowbridge.verify.noise import Noise
+from glowbridge.verify.references import Reference
+from glowbridge.verify.report import Check, OutputResult
+from glowbridge.verify.subject import Subject
+
+# Another framework, or a fused operator, has integer arithmetic of its own in every layer.
+_OTHER_ARITHMETIC = 0.05
+
+
+def check_end_to_end(subject: Subject, original: Reference) -> Check:
+    normalized = Reference("", open_normalized(subject.network, subject.engine).run)
+    noise, calls, refusal = Noise(subject), 0, None
+    errors: dict[str, list[float]] = {}
+    noises: dict[str, float] = {}
+    for sample in Sampler(subject, seed=4).samples(PATTERN_COUNT):
+        arrays = {**subject.resets, **sample.arrays}
+        try:
+            expected, actual = original.run(arrays), normalized.run(arrays)
+        except Refused as error:
+            refusal = refusal or str(error)
+            continue
+        calls += 1
+        shaken = actual
+        with suppress(Refused):
+            shaken = noise.run(normalized, arrays, shaken=True)
+        for name in expected.keys() & actual.keys():
+            errors.setdefault(name, []).append(relative_error(actual[name], expected[name]))
+            noises[name] = max(noises.get(name, 0), relative_error(shaken[name], actual[name]))
+
+    model = original.opened and original.opened.model
+    is_standard = model and not any(entry.domain for entry in model.graph.node)
+    least = TOLERANCE if is_standard else _OTHER_ARITHMETIC
+    usual = {name: median_low(found) for name, found in sorted(errors.items())}
+    wrong = (name for name, error in usual.items() if error > max(least, MARGIN * noises[name]))
+    worst = next(wrong, None)
+    return Check(
+        name="the normalized model, end to end",
+        reference=original.description,
+        calls=calls,
+        outputs=tuple(
+            OutputResult(name=k, before_softmax=False, compared=calls, loosened=0, error=error)
+            for k, error in usual.items()
+        ),
+        refusal=refusal,
+        failure=worst
+        and f"on most inputs, output {worst!r} has a relative error of {usual[worst]:.1e}",
+    )

@@ -1,0 +1,167 @@
+"""Verifies a bundle, and asks again in other ways before it blames the bundle."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from glowbridge import runtime
+from glowbridge.bundle.folder import checksum, read_manifest
+from glowbridge.errors import GlowbridgeError
+from glowbridge.progress import Progress, silent
+from glowbridge.runtime.emulators import CALL_SECONDS
+from glowbridge.runtime.runner import FaultError
+from glowbridge.sessions import Refused
+from glowbridge.verify import references
+from glowbridge.verify.compare import TOLERANCE, scaled_error
+from glowbridge.verify.doubts import WAY_OUT, took_no_input
+from glowbridge.verify.edits import Altered
+from glowbridge.verify.emulated import EmulatedBudget
+from glowbridge.verify.engines import JUDGE, RUNTIME
+from glowbridge.verify.faults import Making
+from glowbridge.verify.judge import Undecided
+from glowbridge.verify.manifests import manifest_difference
+from glowbridge.verify.quantized import Guide, NoProbe, find_points
+from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.subject import Arrays, Subject
+from glowbridge.verify.verifier import Verifier
+
+_FOREIGN = (
+    "other tools or flags made this object, and its float layers round otherwise than a fresh "
+    "build's, so only its outputs are compared; compile it again to have each layer checked"
+)
+
+
+def verify_bundle(
+    folder: Path,
+    subject: Subject,
+    inputs: Arrays | None = None,
+    *,
+    pybind: bool = False,
+    making: Making | None = None,
+    progress: Progress = silent,
+) -> Verification:
+    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`.
+
+    Given `making`, a failure is traced to its stage and layer.
+    """
+    manifest = read_manifest(folder)
+    if difference := manifest_difference(manifest, subject):
+        return Verification.failed(difference)
+    budget = EmulatedBudget.of(manifest, subject.network)
+    if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
+        return Verification.not_run(reason)
+    progress("building the pybind11 module" if pybind else "loading the bundle")
+    seconds = budget.runaway_seconds if budget else CALL_SECONDS
+    bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
+    runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
+    try:
+        verification = _Trial(bundle, budget, inputs, runner, making, progress).verdict(subject)
+        if budget and bundle._emulator:
+            return budget.completed(verification, bundle._emulator, manifest)
+        return verification
+    except (FaultError, Altered) as fault:
+        return Verification.failed(str(fault))
+    except (Refused, Undecided) as cause:
+        return Verification.failed(f"the reference can't be run: {cause}. {WAY_OUT}")
+    except NoProbe as cause:
+        reason = f"no bundle that shows its quantized tensors could be built: {cause}"
+        return Verification.failed(f"{reason}. {WAY_OUT}")
+
+
+@dataclass(frozen=True)
+class _Round:
+    verifier: Verifier
+    result: Verification
+
+    @property
+    def last(self) -> Check:
+        return self.result.checks[-1]
+
+    def noting(self, note: str) -> "_Round":
+        return replace(self, result=self.result.noting(note))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Each further round repeats all the checks, so the bundle must agree with one reference."""
+
+    bundle: runtime.Bundle
+    budget: EmulatedBudget | None
+    inputs: Arrays | None
+    runner: str
+    making: Making | None
+    progress: Progress
+
+    def verdict(self, subject: Subject) -> Verification:
+        found = self._round(subject)
+        if found.result.status == "failed" and RUNTIME in found.last.reference:
+            if found.last.failure:
+                found = self._second_opinion(found)
+            elif took_no_input(found.last):
+                found = self._without_runtime(found)
+        if not found.last.failure or self.making is None:
+            return found.result
+        judged, guide = found.verifier.subject, found.verifier.guide
+        if guide and guide.has_float_layers and self._is_foreign(self.making):
+            unguided = Verifier(self.bundle, judged, self.budget, self.progress, None)
+            if (result := unguided.verify(self.inputs, self.runner)).status == "passed":
+                return result.noting(_FOREIGN)
+        return found.verifier.traced(found.result, self.making.beside(subject, judged))
+
+    def _round(self, subject: Subject, before: _Round | None = None) -> _Round:
+        guide = None
+        if find_points(subject.network):
+            self.progress("preparing to compare the quantized layers")
+            probe = before.verifier.guide.probe if before and before.verifier.guide else None
+            guide = Guide(subject, self.making.rebuild if self.making else None, probe)
+        verifier = Verifier(self.bundle, subject, self.budget, self.progress, guide)
+        return _Round(verifier, verifier.verify(self.inputs, self.runner))
+
+    def _second_opinion(self, first: _Round) -> _Round:
+        self.progress(f"asking {JUDGE} for a second opinion")
+        subject = replace(first.verifier.subject, engine="second opinion")
+        try:
+            if _judges_agree(first, subject):
+                return first.noting(f"on that call, {JUDGE} agrees with {RUNTIME}")
+            second = self._round(subject, first)
+        except (Refused, Undecided) as cause:
+            return first.noting(f"there is no second opinion: {cause}")
+        if second.result.status == "passed":
+            result = second.result.model_copy(update={"reference_at_fault": True})
+            return replace(second, result=result).noting(
+                f"the reference was at fault: the bundle agrees with {JUDGE}, which computes each "
+                f"layer in float64, and both differ from {RUNTIME} ({first.result.reason})"
+            )
+        calls, calls_before = (sum(c.calls for c in r.result.checks) for r in (second, first))
+        if second.last.failure and calls > calls_before:
+            return second.noting(f"{RUNTIME} is at fault on an earlier call, so {JUDGE} is used")
+        return first.noting(f"the bundle does not pass against {JUDGE} either")
+
+    def _without_runtime(self, first: _Round) -> _Round:
+        """ONNX Runtime loads some models that it then can't run."""
+        with suppress(Refused):
+            second = self._round(replace(first.verifier.subject, engine="judge"), first)
+            if not took_no_input(second.last):
+                cause = f"{RUNTIME} took none of the inputs ({first.last.refusal})"
+                return second.noting(f"{cause}, so {JUDGE} runs the model")
+        return first.noting(f"{JUDGE} took none of them either")
+
+    def _is_foreign(self, making: Making) -> bool:
+        """Whether another version or another compiler made the bundle's object."""
+        manifest = self.bundle.manifest
+        file = f"{manifest.name}.o"
+        with suppress(GlowbridgeError):
+            fresh = making.rebuild(making.subject().network)
+            return checksum(fresh[file]) != manifest.checksums.get(file)
+        return False
+
+
+def _judges_agree(first: _Round, judged: Subject) -> bool:
+    """On the call that failed. This spares a wrong bundle a whole second round."""
+    evidence, verifier = first.last.evidence, first.verifier
+    if evidence is None or verifier.guide:
+        return False
+    with_state = verifier.used_state(first.last)
+    open_model = references.open_with_state if with_state else references.open_closest
+    one, other = (open_model(s).run(s, evidence.arrays) for s in (verifier.subject, judged))
+    return all(scaled_error(other[name], one[name]) <= TOLERANCE / 100 for name in one)
