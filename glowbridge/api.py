@@ -43,6 +43,7 @@ def compile(
     calibration: CalibrationFlag = None,
     keep_float: Names = None,
     int8_io: bool = False,
+    accept_accuracy_loss: bool = False,
     module: str | None = None,
     module_arg: Assignments = None,
     trust_pickle: bool = False,
@@ -78,8 +79,9 @@ def compile(
 
     The keywords are the flags of `glowbridge compile`. Without `output`, the bundle lies in a
     temporary folder for as long as the returned object lives. Notices, and the accuracy of a
-    model that is quantized here, go to the `glowbridge` logger. A bundle that fails verification
-    raises `VerificationError` and is not written.
+    model that is quantized here, go to the `glowbridge` logger. A bundle that fails verification,
+    or that quantizing takes below the accuracy limit, raises `VerificationError` and is not
+    written.
     """
     keywords = {key: value for key, value in locals().items() if key not in _NOT_FLAGS}
     options, flags = parse_compile_flags(**keywords | {"verify": verify and not no_verify})

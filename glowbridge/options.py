@@ -34,6 +34,7 @@ class QuantizeOptions:
     calibration: Calibration | None = None
     keep_float: tuple[str, ...] = ()
     int8_io: bool = False
+    accept_accuracy_loss: bool = False
 
 
 @dataclass(frozen=True)

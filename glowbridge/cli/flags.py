@@ -69,6 +69,7 @@ MODEL = [
         _Flag("--calibration DATA.npz", "Samples of each input, along a first axis.", Path),
         _Flag("--keep-float LAYER", "Leave this layer as it is.", _REPEATED),
         _Flag("--int8-io", "Make the inputs and outputs int8 too."),
+        _Flag("--accept-accuracy-loss", "Write it even below the accuracy limit."),
     ),
 ]
 BACKEND = _panel(

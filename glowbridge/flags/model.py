@@ -41,6 +41,7 @@ def parse_model_flags(
     calibration: CalibrationFlag = None,
     keep_float: Names = None,
     int8_io: bool = False,
+    accept_accuracy_loss: bool = False,
     module: str | None = None,
     module_arg: Assignments = None,
     trust_pickle: bool = False,
@@ -67,7 +68,9 @@ def parse_model_flags(
         signature=signature,
         input_tensors=_names(input_tensor),
         output_tensors=_names(output_tensor),
-        quantize=parse_quantize_flags(quantize, calibration, _names(keep_float), int8_io),
+        quantize=parse_quantize_flags(
+            quantize, calibration, _names(keep_float), int8_io, accept_accuracy_loss
+        ),
         module=module,
         module_arguments=parse_assignments("--module-arg", module_arg, _argument, "num_classes=10"),
         trust_pickle=trust_pickle,

@@ -14,7 +14,11 @@ CalibrationFlag = str | os.PathLike[str] | Mapping[str, ArrayLike] | None
 
 
 def parse_quantize_flags(
-    quantize: str | None, calibration: CalibrationFlag, keep_float: tuple[str, ...], int8_io: bool
+    quantize: str | None,
+    calibration: CalibrationFlag,
+    keep_float: tuple[str, ...],
+    int8_io: bool,
+    accept_accuracy_loss: bool,
 ) -> QuantizeOptions | None:
     if quantize not in (None, *get_args(QuantizeMode)):
         raise UsageError(f"--quantize takes int8 or weights, not {quantize!r}")
@@ -26,13 +30,17 @@ def parse_quantize_flags(
         if calibration is not None or keep_float:
             flag = "--keep-float" if keep_float else "--calibration"
             raise UsageError(f"{flag} needs --quantize int8 or --quantize weights")
+        if accept_accuracy_loss:
+            raise UsageError("--accept-accuracy-loss needs --quantize int8 or --quantize weights")
         return None
     if quantize == "int8" and calibration is None:
         raise UsageError(
             "--quantize int8 needs --calibration DATA.npz, with samples of each input; "
             "--quantize weights needs none"
         )
-    return QuantizeOptions(cast(QuantizeMode, quantize), _data(calibration), keep_float, int8_io)
+    return QuantizeOptions(
+        cast(QuantizeMode, quantize), _data(calibration), keep_float, int8_io, accept_accuracy_loss
+    )
 
 
 def _data(given: CalibrationFlag) -> Calibration | None:

@@ -102,6 +102,8 @@ def _build_and_verify(
         verification = _verify(trial, subject, made, flags, progress)
         is_sound = verification.status != "failed"
         accuracy = quantizing.accuracy_of_bundle(trial) if quantizing and is_sound else None
+        if quantizing and accuracy:
+            quantizing.require_accuracy(accuracy)
         files = read_files(trial, manifest)
     manifest, files = as_shipped(manifest, files)
     return Compilation(manifest, verification, accuracy), files
@@ -169,5 +171,7 @@ def normalize_model(
     elif unrolled:
         network = unroll(network)
     accuracy = quantizing.accuracy_of_model() if quantizing else None
+    if quantizing and accuracy:
+        quantizing.require_accuracy(accuracy)
     write_files({output.name: serialize_without_metadata(to_onnx(network))}, output.parent)
     return replace(network, notices=(*subject.source.notices, *network.notices)), accuracy

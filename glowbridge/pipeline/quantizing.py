@@ -1,9 +1,10 @@
 """What `--quantize` adds to a job: a second model, which is the one that gets compiled."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +12,7 @@ import onnx
 
 from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest, write_files
-from glowbridge.errors import InputError, ModelError
+from glowbridge.errors import InputError, ModelError, VerificationError
 from glowbridge.flags import BuildFlags
 from glowbridge.frontend import Source
 from glowbridge.network import Network
@@ -20,11 +21,18 @@ from glowbridge.options import ModelOptions, QuantizeOptions
 from glowbridge.pipeline.building import build_files, making_of
 from glowbridge.progress import Progress
 from glowbridge.quantize import (
+    ON_REAL_SAMPLES,
+    ON_SEEDED_SAMPLES,
+    WITH_MARGIN,
     Accuracy,
+    Comparison,
+    Grade,
+    LayerLoss,
     Quantizer,
     Run,
     Samples,
     compare_outputs,
+    find_layers_to_keep,
     open_model,
     read_samples,
 )
@@ -70,6 +78,8 @@ class Quantizing:
                 f"the model's input {min(quantized)!r} is quantized already; leave --quantize out"
             )
         self._samples = _samples(original, options)
+        is_seeded = self._samples.description == "seeded"
+        self._limits = ON_SEEDED_SAMPLES if is_seeded else ON_REAL_SAMPLES
         progress("quantizing")
         self._quantizer = Quantizer(original.network, options, self._samples.calibrating)
         proto, own_notices = self._quantizer.quantized()
@@ -94,13 +104,32 @@ class Quantizing:
         with _built_here(self.result.subject, self._progress) as (twin, _):
             return self._accuracy(runtime.load(twin).run, "the bundle, built for this machine,")
 
+    def require_accuracy(self, accuracy: Accuracy) -> None:
+        """Refuse a model below the limits, unless the user accepts it."""
+        if not accuracy.warnings or self._options.accept_accuracy_loss:
+            return
+        lines = [*accuracy.warnings, *self._samples.notices]
+        if not accuracy.keep_float and not self._samples.has_wild:
+            others = "without --int8-io" if self._options.int8_io else "--quantize weights"
+            others = "the float model" if self._options.mode == "weights" else others
+            lines.append(f"no choice of layers for --keep-float was found to mend it; try {others}")
+        if self._samples.description == "seeded":
+            lines.append("--calibration DATA.npz measures this on real samples instead")
+        lines.append("--accept-accuracy-loss writes it as it is")
+        heading = "the quantized model is below the accuracy limit, so nothing was written:"
+        raise VerificationError("\n  ".join([heading, *lines]) + f"\n{accuracy.summary}")
+
     def _accuracy(self, run: Run, what: str) -> Accuracy:
         samples = self._samples
-        if self._options.int8_io:
-            run = self._with_float_ends(run)
         self._progress("comparing with the float model")
-        outputs = compare_outputs(self._original.network, run, samples.compared)
+        outputs = [found.judged(self._limits) for found in self._compare(run, self.result)]
         self._progress("ranking the layers")
+        layers = self._quantizer.rank_layers(samples.compared)
+        keep_float = []
+        # With wild samples the data is at fault, and no layer.
+        if any(output.shortfall for output in outputs) and not samples.has_wild:
+            self._progress("searching for layers to keep in float")
+            keep_float = find_layers_to_keep(partial(self._rank_keeping, layers), self._grade)
         return Accuracy(
             mode=self._options.mode,
             measured_on=what,
@@ -108,12 +137,36 @@ class Quantizing:
             sample_kind=samples.description,
             calibration_samples=len(samples.calibrating),
             outputs=outputs,
-            layers=self._quantizer.rank_layers(samples.compared),
-            has_wild_samples=samples.has_wild,
+            layers=layers,
+            keep_float=keep_float,
         )
 
-    def _with_float_ends(self, run: Run) -> Run:
-        floats, steps = self._original, self.result.subject
+    def _rank_keeping(self, as_it_is: list[LayerLoss], kept: Sequence[str]) -> list[str]:
+        try:
+            ranked = self._quantizer.keeping(kept).rank_layers if kept else lambda _: as_it_is
+            return [loss.layer for loss in ranked(self._samples.compared)]
+        except ModelError:  # Nothing is left to quantize.
+            return []
+
+    def _grade(self, kept: Sequence[str]) -> Grade:
+        quantizer = self._quantizer.keeping(kept)
+        try:
+            made = Quantized.of(self._original, quantizer.quantized()[0], quantizer.kept)
+        except ModelError:  # Nothing is left to quantize.
+            return Grade.FAILS
+        found = self._compare(open_model(made.network), made)
+        if any(output.judged(self._limits).shortfall for output in found):
+            return Grade.FAILS
+        is_close = any(output.judged(WITH_MARGIN).shortfall for output in found)
+        return Grade.PASSES if is_close else Grade.HAS_MARGIN
+
+    def _compare(self, run: Run, made: Quantized) -> list[Comparison]:
+        if self._options.int8_io:
+            run = self._with_float_ends(run, made)
+        return compare_outputs(self._original.network, run, self._samples.compared)
+
+    def _with_float_ends(self, run: Run, made: Quantized) -> Run:
+        floats, steps = self._original, made.subject
         were, are = floats.inputs | floats.outputs, steps.inputs | steps.outputs
         scalings = scalings_of(steps.network.model.graph)
         changed = {name: scalings[name] for name in are if are[name] != were[name]}

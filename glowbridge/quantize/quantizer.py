@@ -1,8 +1,10 @@
 """Quantizes one network."""
 
+import copy
 import difflib
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from typing import Self
 
 import onnx
 import onnx_ir as ir
@@ -44,6 +46,12 @@ class Quantizer:
         self.kept = frozenset(x for name in options.keep_float for x in _layers_called(name, names))
         if options.mode == "int8":
             self._ranges = calibrate(self._network, samples)
+
+    def keeping(self, layers: Sequence[str]) -> Self:
+        """One that leaves these layers as they are too, with no need to calibrate again."""
+        other = copy.copy(self)
+        other.kept = self.kept.union(layers)
+        return other
 
     def quantized(self) -> tuple[onnx.ModelProto, list[str]]:
         """The model in QDQ form, with the network's inputs, outputs and state; and notices."""

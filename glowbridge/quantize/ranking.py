@@ -13,8 +13,10 @@ from glowbridge.cost import multiply_adds
 from glowbridge.network import Array, Network, static_shape
 from glowbridge.normalize.tidy import to_model
 from glowbridge.normalize.values import byte_size, constant, name_of
-from glowbridge.quantize.accuracy import Difference, LayerLoss, decibels, results_of
+from glowbridge.quantize.accuracy import LayerLoss, results_of
+from glowbridge.quantize.differences import Difference
 from glowbridge.quantize.editing import insert_after, new_node, take_over
+from glowbridge.quantize.limits import ON_REAL_SAMPLES, decibels
 from glowbridge.quantize.rounding import Rounding
 from glowbridge.quantize.running import Arrays, open_model, stream
 
@@ -51,6 +53,11 @@ def rank_layers(
     ]
 
 
+def _loss(difference: Difference) -> float:
+    """The noise in a channel that becomes zero is as large as its signal."""
+    return max(difference.share, float(difference.zeroed >= ON_REAL_SAMPLES.zeroed))
+
+
 def _cost(network: Network) -> int:
     graph = network.model.graph
     values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs if v.name)]
@@ -81,7 +88,7 @@ class _Trials:
                 actual = self._run(inputs, group)
                 for name, difference in of_group.items():
                     difference.add(actual[name], expected[name])
-        shares = [max(each.share for each in of_group.values()) for of_group in differences]
+        shares = [max(map(_loss, of_group.values())) for of_group in differences]
         return sorted(zip(shares, groups, strict=True), key=lambda pair: -pair[0])
 
     def _run(self, inputs: Arrays, quantized: _Group = ()) -> Arrays:

@@ -40,7 +40,8 @@ def bundle_of(model, **flags):
 )
 def test_silence_stays_what_it_was(body, flags):
     model, feeds = model_of(f"{POWER} {body}"), {"x": np.zeros((1, 8), np.float32)}
-    actual = bundle_of(model, **flags).run(feeds)["y"]
+    # A divisor near zero makes some of these inaccurate on other inputs than silence.
+    actual = bundle_of(model, accept_accuracy_loss=True, **flags).run(feeds)["y"]
     np.testing.assert_allclose(actual, run(model, feeds)["y"], atol=0.05)
 
 

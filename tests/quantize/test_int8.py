@@ -186,7 +186,7 @@ def test_the_ranking_finds_the_layer_to_keep():
     model = perceptron(change=spoil(1))
     accuracy = quantized(model).accuracy_of_model()
     assert accuracy.layers[0].layer == "fc1"
-    assert "--keep-float with 'fc1'" in accuracy.warnings[0]
+    assert accuracy.keep_float == ["fc1"]
     spared = quantized(model, keep_float="fc1").accuracy_of_model()
     assert accuracy.outputs[0].snr_db < 10 < 25 < spared.outputs[0].snr_db
     assert not spared.warnings

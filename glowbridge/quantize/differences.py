@@ -1,0 +1,128 @@
+"""The ways in which a quantized output can differ from the float one, summed over the samples."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from glowbridge.network import Array
+
+_MASKED = -1000  # A score this many times lower than the best stands for minus infinity.
+_NOTICEABLE = 0.01  # An error below this moves no probability or logit by much.
+_FEWEST_FOR_VARIANCE = 4
+_SIZEABLE = 0.1  # Values that reach this are more than rounding residue.
+_TIE_SHARE = 0.1  # of the usual lead of the best score over the median
+_TIE_IN_PROBABILITY, _TIE_SHARE_OF_SIZE = 0.02, 0.05
+
+
+@dataclass
+class Difference:
+    """Only values that are finite in the float model count, and no masked scores."""
+
+    signal: float = 0
+    noise: float = 0
+    total: float = 0
+    count: int = 0
+    not_finite: int = 0
+    _peaks: dict[int, Array] = field(default_factory=dict)  # of both sides' slices along each axis
+
+    def add(self, actual: Array, expected: Array) -> None:
+        counted = np.isfinite(expected) & ~(is_masked(expected) & is_masked(actual))
+        wanted = expected[counted].astype(np.float64)
+        self.count += wanted.size
+        self.not_finite += int(np.sum(~np.isfinite(actual[counted])))
+        self.signal += float(np.square(wanted).sum())
+        self.total += float(wanted.sum())
+        with np.errstate(over="ignore"):
+            self.noise += float(np.square(np.nan_to_num(actual[counted]) - wanted).sum())
+        if expected.dtype.kind == "f" and wanted.size:
+            sizes = np.where(counted, np.abs([actual, expected]), 0)
+            for axis, length in enumerate(expected.shape):
+                peaks = np.moveaxis(sizes, axis + 1, 1).reshape(2, length, -1).max(axis=2)
+                self._peaks[axis] = np.maximum(peaks, self._peaks.get(axis, 0))
+
+    @property
+    def share(self) -> float:
+        """The noise's power over the signal's."""
+        if not self.signal:
+            return math.inf if self.noise else 0
+        return self.noise / self.signal
+
+    @property
+    def share_of_variance(self) -> float:
+        """The same without the output's mean, since a large offset hides any noise."""
+        variance = self.signal - self.total**2 / max(self.count, 1)
+        varies = self.count >= _FEWEST_FOR_VARIANCE and variance > 1e-12 * self.signal
+        return self.noise / variance if varies and self.noise > self.count * _NOTICEABLE**2 else 0
+
+    @property
+    def zeroed(self) -> float:
+        """The share of channels that are always zero now, as scores are beside pixel positions."""
+        shares = [
+            float(np.mean(actual[sizeable] == 0))
+            for actual, expected in self._peaks.values()
+            if (sizeable := expected >= _SIZEABLE).any()
+        ]
+        return max(shares, default=0)
+
+
+def is_masked(scores: Array) -> Array:
+    if scores.dtype.kind != "f":
+        return np.zeros(scores.shape, bool)
+    best = float(scores.max(initial=-np.inf, where=np.isfinite(scores)))
+    return np.asarray(scores.astype(np.float64) < _MASKED * max(abs(best), 1))
+
+
+class Answers:
+    """The classes that an output picks. Integers are classes, and an image has none."""
+
+    def __init__(self, time_axis: int | None) -> None:
+        self._time_axis = time_axis
+        self._differ: list[Array] = []
+        # In the float model's scores: how far the new choice lies below the best, and the median.
+        self._gaps: list[Array] = []
+        self._leads: list[Array] = []
+        self._sizes: list[float] = []
+        self._are_probabilities = True
+
+    def add(self, actual: Array, expected: Array) -> None:
+        if expected.dtype.kind != "f":
+            self._differ.append(np.ravel(actual != expected))
+        elif (axis := self._class_axis(expected)) is not None and np.isfinite(expected).any():
+            actual, expected = (
+                np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (actual, expected)
+            )
+            self._differ.append(actual.argmax(1) != expected.argmax(1))
+            self._add_scores(actual.argmax(1), expected.astype(np.float64))
+
+    def _add_scores(self, chosen: Array, expected: Array) -> None:
+        scores = np.ma.masked_array(expected, ~np.isfinite(expected) | is_masked(expected))
+        best = scores.max(axis=1)
+        self._gaps.append((best - expected[np.arange(len(chosen)), chosen]).filled(0))
+        median = np.ma.median(scores, axis=1)  # type: ignore[no-untyped-call]
+        self._leads.append((best - median).compressed())
+        self._sizes.append(float(np.sqrt(np.square(scores).mean())))
+        self._are_probabilities &= bool(scores.min() >= 0 and scores.max() <= 1)
+
+    def _class_axis(self, output: Array) -> int | None:
+        long = [axis for axis, n in enumerate(output.shape) if n > 1 and axis != self._time_axis]
+        return None if not long or (output.ndim > 3 and len(long) > 1) else long[-1]
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._differ))
+
+    @property
+    def changed(self) -> int:
+        return int(sum(differ.sum() for differ in self._differ))
+
+    @property
+    def clearly_changed(self) -> int | None:
+        """Without the near ties, which any rounding flips. None if there are no scores to tell."""
+        if not self._gaps:
+            return None
+        least = _TIE_IN_PROBABILITY
+        if not self._are_probabilities:
+            least = min(least, _TIE_SHARE_OF_SIZE * float(np.median(self._sizes)))
+        tie = max(least, _TIE_SHARE * float(np.median(np.concatenate(self._leads))))
+        return int(np.sum(np.concatenate(self._gaps) > tie))

@@ -1,0 +1,38 @@
+"""Searches for a few layers that restore a model's accuracy when they stay float."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+
+_MOST_ROUNDS = 8  # Each doubles the number of layers.
+_MOST_RECHECKED = 8
+
+
+class Grade(IntEnum):
+    FAILS = 0
+    PASSES = 1
+    HAS_MARGIN = 2
+
+
+def find_layers_to_keep(
+    rank: Callable[[Sequence[str]], list[str]], grade: Callable[[Sequence[str]], Grade]
+) -> list[str]:
+    """Both functions take the layers that stay float. The result is empty if none were found."""
+    kept: list[str] = []
+    best: list[str] = []
+    best_grade = Grade.FAILS
+    for _ in range(_MOST_ROUNDS):
+        # Ranking again finds the layers whose noise the worst ones drowned.
+        ranked = [layer for layer in rank(kept) if layer not in kept]
+        if not ranked:
+            break
+        # One layer has to be left, or nothing would be quantized.
+        kept = kept + ranked[: max(min(len(kept), len(ranked) // 2), 1)]
+        had_passed = bool(best)
+        if (found := grade(kept)) > best_grade:
+            best, best_grade = kept, found
+        if best_grade is Grade.HAS_MARGIN or had_passed:
+            break
+    for layer in reversed(best[-_MOST_RECHECKED:]):
+        if (fewer := [other for other in best if other != layer]) and grade(fewer) >= best_grade:
+            best = fewer
+    return best
