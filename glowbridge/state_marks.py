@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from glowbridge.errors import ModelError
 from glowbridge.network import Array, State, static_shape
 
-NEXT_VALUE = "glowbridge.next_value"  # the name of the output that is carried to this input
+_NEXT_VALUE = "glowbridge.next_value"  # the name of the output that is carried to this input
 _RESET_VALUE = "glowbridge.reset_value"  # a TensorProto in Base64, or absent for zeros
 
 
@@ -23,11 +23,22 @@ def mark_states(model: onnx.ModelProto, states: Iterable[State]) -> None:
     for state in states:
         if state.input not in inputs:
             continue
-        marks = {NEXT_VALUE: state.output}
+        marks = {_NEXT_VALUE: state.output}
         if state.reset.tobytes().strip(b"\0"):
             tensor = onnx.numpy_helper.from_array(state.reset)
             marks[_RESET_VALUE] = base64.b64encode(tensor.SerializeToString()).decode()
         onnx.helper.set_metadata_props(inputs[state.input], marks)
+
+
+def marked_pairs(graph: onnx.GraphProto) -> dict[str, str]:
+    """The output that is carried to each state input."""
+    outputs = {value.name for value in graph.output}
+    return {
+        value.name: mark.value
+        for value in graph.input
+        for mark in value.metadata_props
+        if mark.key == _NEXT_VALUE and mark.value in outputs
+    }
 
 
 def marked_states(marked: ir.Graph, graph: ir.Graph) -> list[State]:
@@ -36,7 +47,7 @@ def marked_states(marked: ir.Graph, graph: ir.Graph) -> list[State]:
     outputs = {value.name: value for value in graph.outputs}
     states = []
     for value in marked.inputs:
-        before, after = inputs.get(value.name), outputs.get(value.metadata_props.get(NEXT_VALUE))
+        before, after = inputs.get(value.name), outputs.get(value.metadata_props.get(_NEXT_VALUE))
         if before is None or after is None:
             continue
         assert before.dtype is not None

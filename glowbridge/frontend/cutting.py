@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,8 @@ from glowbridge.errors import UsageError
 from glowbridge.frontend.ends import Selection, Step, select
 from glowbridge.frontend.source import Source
 from glowbridge.options import ModelOptions
+from glowbridge.protos import reads, upstream
+from glowbridge.state_marks import marked_pairs
 from glowbridge.wording import listing
 
 _Types = Mapping[str, onnx.TypeProto]
@@ -25,8 +27,19 @@ def cut(source: Source, options: ModelOptions) -> Source:
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value.name for value in graph.input if value.name not in weights]
     outputs = [value.name for value in graph.output]
-    steps = [Step(list(_reads(node)), node.output) for node in graph.node]
+    steps = [Step(list(reads(node)), node.output) for node in graph.node]
     selection = select(steps, inputs, outputs, options)
+    # The state that the remaining layers read still has to be carried.
+    pairs = marked_pairs(graph)
+    needed = upstream(graph, selection.outputs, pairs, starts=set(selection.inputs) - set(inputs))
+    carried = [out for name, out in pairs.items() if name in needed]
+    ends = [
+        name for name in selection.outputs if options.output_tensors or name not in pairs.values()
+    ]
+    if carried or ends != selection.outputs:
+        selection = select(
+            steps, inputs, outputs, replace(options, output_tensors=(*ends, *carried))
+        )
     if set(selection.inputs) <= set(inputs) and selection.outputs == outputs:
         return source
     notice = (
@@ -38,22 +51,11 @@ def cut(source: Source, options: ModelOptions) -> Source:
         proto=_extract(source.proto, selection, options),
         examples={name: item for name, item in source.examples.items() if name in selection.inputs},
         run_original=None,
+        run_calls=None,
         inner_tensors=None,
         notices=(*source.notices, notice),
         dropped_inputs=source.dropped_inputs | set(inputs).difference(selection.inputs),
     )
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """A node's operands, and what its branches and bodies take from around them."""
-    yield from node.input
-    for attribute in node.attribute:
-        for body in (attribute.g, *attribute.graphs):
-            own = {value.name for value in (*body.input, *body.initializer)}
-            own.update(name for inner in body.node for name in inner.output)
-            used = [name for inner in body.node for name in _reads(inner)]
-            used += [value.name for value in body.output]
-            yield from (name for name in used if name not in own)
 
 
 def _extract(
@@ -61,7 +63,7 @@ def _extract(
 ) -> onnx.ModelProto:
     graph, types = model.graph, _infer_types(model, options)
     nodes = [graph.node[index] for index in selection.steps]
-    needed = {name for node in nodes for name in _reads(node)}.union(selection.outputs)
+    needed = {name for node in nodes for name in reads(node)}.union(selection.outputs)
     declared = {value.name: value for value in graph.input}
     inputs = [declared.get(name) or _new_input(name, types, options) for name in selection.inputs]
     weights = [tensor for tensor in graph.initializer if tensor.name in needed]

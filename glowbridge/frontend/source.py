@@ -1,6 +1,6 @@
 """What the front end hands on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -8,6 +8,8 @@ import onnx
 
 from glowbridge.network import Array
 from glowbridge.options import ModelOptions, TextOptions
+
+_Arrays = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Source:
     # Runs a model that wasn't given as ONNX in its own framework, on tensors named as in `proto`.
     # A PyTorch module gets its own default, or else None, for an input that is missing.
     run_original: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
+    # For a module that changes as it runs: makes consecutive calls from its initial state, on these
+    # inputs, passing each output in the mapping's values to the input in its keys.
+    run_calls: Callable[[Sequence[_Arrays], Mapping[str, str]], Sequence[_Arrays]] | None = None
     notices: tuple[str, ...] = ()
     # Inputs that a cut removed. Flags may name them, to give the shapes at the cut.
     dropped_inputs: frozenset[str] = frozenset()

@@ -8,11 +8,11 @@ import numpy as np
 from glowbridge.errors import InputError
 from glowbridge.network import Array
 from glowbridge.runtime import Bundle
-from glowbridge.sessions import Refused
+from glowbridge.sessions import Refused, attempt
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise, StreamNoise
-from glowbridge.verify.references import Reference
+from glowbridge.verify.references import Reference, feeds_of_original
 from glowbridge.verify.report import Check
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.tally import Mismatch, Tally
@@ -87,6 +87,30 @@ def check_long_run(
     if not check.failure and not all(output.compared for output in check.outputs):
         raise Swamped
     return check
+
+
+def check_consecutive_calls(
+    bundle: Bundle,
+    original: Reference,
+    stepping: Reference,
+    samples: Sequence[Sample],
+    noise: Noise,
+) -> Check:
+    """Compare steps with calls of a PyTorch module that keeps its state by its own means.
+
+    The other checks put values into the state that glowbridge found, and can't see what it missed.
+    """
+    subject, steps = noise.subject, [sample.arrays for sample in samples]
+    assert subject.source.run_calls is not None
+    tally = Tally("steps against consecutive calls", original, subject.network)
+    feeds = [feeds_of_original(subject, {**subject.resets, **arrays}) for arrays in steps]
+    pairs = {state.input: state.output for state in subject.network.states}
+    try:
+        expected = [*map(subject.to_bundle_layout, attempt(subject.source.run_calls, feeds, pairs))]
+    except Refused as refusal:
+        tally.skip(refusal)
+        expected = []
+    return _compare_steps(bundle, tally, stepping, steps[: len(expected)], expected, noise)
 
 
 def _compare_steps(

@@ -142,14 +142,16 @@ def test_the_module_is_left_as_it_was_and_the_export_is_quiet_and_repeatable(cap
     generator = torch.get_rng_state()
 
     first, second = (load_model(module, x, ModelOptions()) for _ in range(2))
-    assert_close(run(first.proto, {"x": x}), first.run_original({"x": x}))
+    assert_close(
+        run(first.proto, {"x": x, "calls": np.zeros((), "f")}), first.run_original({"x": x})
+    )
 
     assert [part.training for part in module.modules()] == modes
     assert all(torch.equal(tensors[name], tensor) for name, tensor in module.state_dict().items())
     assert torch.equal(torch.get_rng_state(), generator)
     assert first.proto.SerializeToString() == second.proto.SerializeToString()
     assert b".py" not in first.proto.SerializeToString()
-    assert "'calls'" in first.notices[0]
+    assert names(first.proto.graph.input) == ["x", "calls"]
     assert capfd.readouterr() == ("", "")
 
 

@@ -7,6 +7,7 @@ import warnings
 from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -15,9 +16,9 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
+from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
-from glowbridge.frontend.pytorch.tensors import Call, name_outputs
 from glowbridge.network import NO_NEGATIVE_INDICES
 
 _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
@@ -27,20 +28,21 @@ _SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
 class _Flat(torch.nn.Module):
     """The call as a function from tensors to tensors, so that their order is known."""
 
-    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+    def __init__(self, module: torch.nn.Module, call: FlatCall) -> None:
         super().__init__()
         self.training = False
         self.module, self._call = module, call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(name_outputs(self._call.apply(self.module, tensors), {}).values())
+        given = dict(zip(self._call.inputs, tensors, strict=True))
+        outputs = self._call.with_state(self.module, given, tracing=True)
+        return tuple(outputs[name] for name in self._call.output_names)
 
 
-def export(
-    module: torch.nn.Module, call: Call, output_names: Sequence[str]
-) -> tuple[onnx.ModelProto, list[str]]:
-    """The export, and notices about it."""
-    flat, notices = _Flat(module, call), []
+def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, list[str]]:
+    """The export of a borrowed module, and notices about it."""
+    call = replace(call, state=call.state.with_plain_attributes(module))
+    flat, output_names, notices = _Flat(module, call), call.output_names, []
     tensors = tuple(tensor.clone() for tensor in call.inputs.values())
     with quiet():
         if isinstance(module, torch.jit.ScriptModule) or is_quantized(module):

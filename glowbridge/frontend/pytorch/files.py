@@ -1,6 +1,5 @@
 """Makes a module of each kind of PyTorch file, and reads that."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,6 @@ from glowbridge.frontend.pytorch.user_code import UserCode
 from glowbridge.frontend.pytorch.weights import ambiguous, load_weights
 from glowbridge.frontend.source import Source
 from glowbridge.frontend.wording import blame
-from glowbridge.network import Array
 from glowbridge.options import ModelOptions
 
 
@@ -62,13 +60,13 @@ def _with_user_code(
                 keeps_versions=found is not Format.SAFETENSORS,
             )
         source = from_module(module, examples, options)
-
-    def run_original(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        assert source.run_original is not None
-        with code.active():
-            return source.run_original(inputs)
-
-    return replace(source, run_original=run_original, notices=(*notices, *source.notices))
+    # As a decorator, `active` lets `forward` import the user's modules in later calls too.
+    return replace(
+        source,
+        run_original=source.run_original and code.active()(source.run_original),
+        run_calls=source.run_calls and code.active()(source.run_calls),
+        notices=(*notices, *source.notices),
+    )
 
 
 def _open(path: Path, found: Format, options: ModelOptions, code: UserCode | None = None) -> object:

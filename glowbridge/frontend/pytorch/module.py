@@ -1,7 +1,7 @@
 """Reads an `nn.Module` in eval mode, and leaves it as the caller had it."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,19 +9,25 @@ import torch
 from glowbridge.errors import ModelError
 from glowbridge.frontend.pytorch.borrowing import borrowed
 from glowbridge.frontend.pytorch.export import class_name, export
+from glowbridge.frontend.pytorch.flat_call import FlatCall
+from glowbridge.frontend.pytorch.program import Program
 from glowbridge.frontend.pytorch.quantized import (
     is_quantized,
     refuse_observers,
     without_observers,
 )
-from glowbridge.frontend.pytorch.state_names import StateNames
-from glowbridge.frontend.pytorch.tensors import Call, name_outputs
+from glowbridge.frontend.pytorch.state.carried import Tensors
+from glowbridge.frontend.pytorch.state.discovery import AFRESH
+from glowbridge.frontend.pytorch.state.finding import find_state, name_results
+from glowbridge.frontend.pytorch.state.marking import mark_needed_state
+from glowbridge.frontend.pytorch.state.snapshot import Snapshot
+from glowbridge.frontend.pytorch.tensors import Call
 from glowbridge.frontend.pytorch.token_config import token_config
-from glowbridge.frontend.pytorch.tracing import TraceGuard
 from glowbridge.frontend.source import Source
 from glowbridge.frontend.wording import blame
 from glowbridge.network import Array
 from glowbridge.options import ModelOptions
+from glowbridge.wording import listing
 
 _EXPORT_REMEDY = (
     "forward has to take one path for all inputs of this shape: use torch.where in place of an "
@@ -37,59 +43,100 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     module = _unwrapped(module)
     name = class_name(module)
     _refuse_lazy_layers(module)
-    remedy, is_traced = _EXPORT_REMEDY, is_quantized(module)
-    if is_traced:
+    if isinstance(module, Program) and module.decomposed and options.lift_state:
+        raise ModelError(
+            f"run_decompositions() took the recurrent layer {module.decomposed[0]!r} apart, so "
+            "its state can't be found. Save the program without that step, or pass --no-state"
+        )
+    remedy = _EXPORT_REMEDY
+    if is_quantized(module):
         with blame(f"{name} can't be copied, to turn its observers off"):
             module, remedy = without_observers(module), _QUANTIZED_REMEDY
     else:
         refuse_observers(module)
     with blame(f"can't tell what {name} takes"):
         call = Call(module, examples, options)
+        # A program's tensors go by the names that they had in the module that it was made from.
+        saved = Snapshot(
+            {"": module.program if isinstance(module, Program) else module} | call.rest
+        )
+
+    hint = "--shape makes floats unless told, as in NAME=1x16:int64" if examples is None else ""
+    with blame(f"{name} fails on its example inputs", hint):
+        results = name_results(module, saved, call)
+    with blame(f"{name} fails when it is called again"):
+        flat, changes = find_state(module, saved, call, results, options)
+    if numbers := listing(repr(name) for name, x in flat.state.resets.items() if x.ndim == 0):
+        remedy = (
+            f"forward changes {numbers} and reads it again, so that is state and not a constant. "
+            "Use it only in arithmetic or as an index, not in an `if`, a slice or a shape, "
+            + AFRESH
+        )
+    with blame(f"PyTorch can't export {name} to ONNX", remedy), borrowed(module, saved) as lent:
+        proto, notices = export(lent, flat)
+    mark_needed_state(proto, flat, options)
+
+    original = _Original(module, saved, flat, {value.name for value in proto.graph.output}, options)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
-
-    types_hint = (
-        "--shape makes floats unless told, as in NAME=1x16:int64" if examples is None else ""
+    return Source(
+        proto,
+        name,
+        "pytorch",
+        examples={} if examples is None else arrays,
+        run_original=original.run,
+        run_calls=original.run_calls if changes and options.lift_state else None,
+        notices=tuple(notices),
+        config=token_config(module),
     )
-    with (
-        blame(f"{name} fails on its example inputs", types_hint),
-        borrowed(module) as (lent, changed),
-    ):
-        clones = {key: tensor.clone() for key, tensor in call.inputs.items()}
-        guard = TraceGuard(clones.values()) if is_traced else nullcontext()
-        with guard, StateNames(clones) as states:
-            result = call.apply(lent, list(clones.values()))
-        output_names = states.rename(name_outputs(result, call.inputs))
-    with (
-        blame(f"PyTorch can't export {name} to ONNX", remedy),
-        borrowed(module) as (lent, _),
-    ):
-        proto, notices = export(lent, call, output_names)
-    notices += [
-        f"forward changes {path!r}, which the bundle doesn't keep unless it is a recurrent "
-        "layer's lifted state. To carry it, pass it to forward and return it."
-        for path in changed
-    ]
 
-    def run_original(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        with blame(f"{name} fails on its inputs"), borrowed(module) as (lent, _):
-            tensors: list[torch.Tensor | None] = []
-            for key, example in call.inputs.items():
-                if key not in inputs and key not in options.constants:
-                    tensors.append(None)  # This shows what the module does without the argument.
-                    continue
-                content = (
-                    inputs[key]
-                    if key in inputs
-                    else np.reshape(options.constants[key], example.shape)
-                )
-                tensors.append(torch.from_numpy(np.array(content, order="C")).to(example))
-            outputs = name_outputs(call.apply(lent, tensors), call.inputs).values()
-            results = (tensor.numpy(force=True).copy() for tensor in outputs)
-            return dict(zip(output_names, results, strict=True))
 
-    given = {} if examples is None else arrays
-    config = token_config(module)
-    return Source(proto, name, "pytorch", given, run_original, tuple(notices), config=config)
+@dataclass(frozen=True)
+class _Original:
+    """Runs the module on arrays that are named as in its export."""
+
+    module: torch.nn.Module
+    saved: Snapshot
+    flat: FlatCall
+    output_names: Collection[str]
+    options: ModelOptions
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        failure = f"{class_name(self.module)} fails on its inputs"
+        with blame(failure), borrowed(self.module, self.saved) as lent:
+            return self._arrays(self.flat.with_state(lent, self._tensors(inputs), tracing=False))
+
+    def run_calls(
+        self, steps: Sequence[Mapping[str, Array]], pairs: Mapping[str, str]
+    ) -> list[dict[str, Array]]:
+        results: list[dict[str, Array]] = []
+        with borrowed(self.module, self.saved) as lent:
+            for inputs in steps:
+                last = results[-1] if results else {}
+                passed = {name: last[output] for name, output in pairs.items() if output in last}
+                try:
+                    with blame(f"{class_name(self.module)} fails in call {len(results) + 1}"):
+                        outputs = self.flat.forward(lent, self._tensors({**inputs, **passed}))
+                except ModelError:
+                    if not results:
+                        raise
+                    break
+                results.append(self._arrays(outputs))
+        return results
+
+    def _tensors(self, inputs: Mapping[str, Array]) -> Tensors:
+        tensors = {}
+        for name, example in self.flat.inputs.items():
+            if name in inputs:
+                content = inputs[name]
+            elif name in self.options.constants:
+                content = np.reshape(self.options.constants[name], example.shape)
+            else:
+                continue
+            tensors[name] = torch.from_numpy(np.array(content, order="C")).to(example)
+        return tensors
+
+    def _arrays(self, outputs: Tensors) -> dict[str, Array]:
+        return {k: x.numpy(force=True).copy() for k, x in outputs.items() if k in self.output_names}
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:

@@ -8,6 +8,7 @@ import torch
 
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.frontend.pytorch.program_vetting import vet_archive
+from glowbridge.frontend.pytorch.recomposing import recompose_recurrent_layers
 from glowbridge.frontend.wording import blame
 
 
@@ -19,6 +20,7 @@ class Program(torch.nn.Module):
         # Guards are Python source from the file. Without them, input shapes are still checked.
         self.program = program.module(check_guards=False)
         del self.program.train, self.program.eval  # These only raise.
+        self.decomposed = recompose_recurrent_layers(self.program)
         arguments, keywords = program.example_inputs or _zero_inputs(program)
         signature = program.module_call_graph[0].signature
         names = (signature and signature.forward_arg_names) or []

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,38 +19,47 @@ class Call:
 
     def __init__(self, module: torch.nn.Module, examples: object, options: ModelOptions) -> None:
         self._arguments = _bind(_signature(module), examples, options)
-        self.inputs: dict[str, torch.Tensor] = {}
-
-        def record(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            while name in self.inputs:
-                name += "_"
-            # A copy, since the exporter would take one tensor given twice for one input.
-            self.inputs[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
-            return tensor
-
-        self._substitute(record)
+        # Copies, since the exporter would take one tensor given twice for one input.
+        self.inputs = {
+            name: tensor.detach().clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.tensors_in(self._arguments).items()
+        }
         if not self.inputs:
             raise UsageError("the example inputs hold no tensor or array")
 
-    def apply(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor | None]) -> object:
-        """Call the module with these tensors, in the order of `inputs`. None takes the default."""
-        arguments = self.arguments(tensors)
-        return module(*arguments.args, **arguments.kwargs)
+    @property
+    def rest(self) -> dict[str, object]:
+        """The arguments without their tensors. Every call gets these same objects."""
+        return dict(self.arguments(None for _ in self.inputs).arguments)
+
+    def tensors_in(self, arguments: inspect.BoundArguments) -> dict[str, torch.Tensor]:
+        tensors: dict[str, torch.Tensor] = {}
+
+        def record(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            while name in tensors:
+                name += "_"
+            tensors[name] = tensor
+            return tensor
+
+        _substitute(arguments, record)
+        return tensors
 
     def arguments(self, tensors: Iterable[torch.Tensor | None]) -> inspect.BoundArguments:
+        """With these tensors, in the order of `inputs`. None takes the parameter's default."""
         remaining = iter(tensors)
-        return self._substitute(lambda _name, _example: next(remaining))
+        return _substitute(self._arguments, lambda _name, _example: next(remaining))
 
-    def _substitute(self, visit: _Visitor) -> inspect.BoundArguments:
-        result = self._arguments.signature.bind_partial()
-        for name, item in self._arguments.arguments.items():
-            parameter = result.signature.parameters[name]
-            is_keywords = parameter.kind is parameter.VAR_KEYWORD
-            value = _map_tensors(item, "" if is_keywords else name, visit)
-            if value is None and item is not None and parameter.default is not parameter.empty:
-                value = parameter.default
-            result.arguments[name] = value
-        return result
+
+def _substitute(arguments: inspect.BoundArguments, visit: _Visitor) -> inspect.BoundArguments:
+    result = arguments.signature.bind_partial()
+    for name, item in arguments.arguments.items():
+        parameter = result.signature.parameters[name]
+        is_keywords = parameter.kind is parameter.VAR_KEYWORD
+        value = _map_tensors(item, "" if is_keywords else name, visit)
+        if value is None and item is not None and parameter.default is not parameter.empty:
+            value = parameter.default
+        result.arguments[name] = value
+    return result
 
 
 def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:

@@ -82,7 +82,7 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
 
 def report_uncarried(draft: Draft) -> None:
     """Name each input that could be state, with the flag that would make it so."""
-    if len(draft.graph.inputs) == len(draft.graph.outputs) == 1:
+    if len(draft.graph.inputs) == len(draft.graph.outputs) == len(draft.states) + 1:
         return  # With these as its state, the model would take and give nothing.
     timed = draft.options.time_axes or draft.stream_axes
     settled_inputs = {state.input for state in draft.states} | set(timed)
