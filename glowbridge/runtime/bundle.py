@@ -21,8 +21,7 @@ class Bundle:
     """A compiled model with its own state, which starts reset.
 
     Give inputs by keyword, or as one mapping where their names are not identifiers. State inputs
-    are optional. A call that fails leaves the state as it was. An output that is updated in place
-    may come as a read-only view, which later calls change.
+    are optional. A call that fails leaves the state as it was. Outputs are new arrays.
     """
 
     def __init__(

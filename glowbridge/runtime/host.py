@@ -34,9 +34,6 @@ class HostRunner(RegionRunner):
         except RuntimeError as error:
             raise BundleError(f"can't load {folder / name}.o: {error}") from error
         super().__init__(manifest, weights, Regions(*regions), self._library)
-        for output in (state.output for state in manifest.states if state.in_place):
-            self._lent[output] = self._outputs[output].view()
-            self._lent[output].flags.writeable = False
 
     def time_calls(self, count: int) -> float:
         self._check(self._library.run())

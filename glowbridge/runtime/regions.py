@@ -83,7 +83,13 @@ class RegionRunner:
         self._inputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.inputs}
         self._outputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.outputs}
         self._state = {state.input for state in manifest.states}
-        self._lent: dict[str, Array] = {}  # the outputs that are returned without a copy
+        after = {state.input: state.output for state in manifest.states}
+        # For each cache that starts empty, the output that counts its entries.
+        self._cache_lengths = {
+            state.output: after[state.length]
+            for state in manifest.states
+            if state.in_place and state.length and state.reset_offset is None
+        }
         for name in self._inputs.keys() - self._state:
             self._inputs[name][...] = 0
         self.reset()
@@ -98,14 +104,24 @@ class RegionRunner:
             length = self._steps.length_of(inputs)
             self._regions.activations.contents.view(np.int32)[0] = length  # see objects.py
             outputs = {name: self._steps.first(length, name, x) for name, x in outputs.items()}
+        self._is_state_given |= not self._state.isdisjoint(inputs)
         with self._given(inputs) as overwritten:
             self._check(self._loader.step() if carry else self._loader.run())
             if carry:
                 overwritten.clear()
-            lent = {} if overwritten else self._lent
-            return {k: lent[k] if k in lent else view.copy() for k, view in outputs.items()}
+            return {name: self._copy(name, view) for name, view in outputs.items()}
+
+    def _copy(self, name: str, view: Array) -> Array:
+        if name not in self._cache_lengths or self._is_state_given:
+            return view.copy()
+        # The rest of a cache is still zero, and copying all of it would slow down every step.
+        length = self._outputs[self._cache_lengths[name]].item()
+        copy = np.zeros(view.shape, view.dtype)
+        copy[:length] = view[:length]
+        return copy
 
     def reset(self) -> None:
+        self._is_state_given = False
         self._regions.activations.contents.fill(_POISON)
         self._loader.reset()
 

@@ -55,9 +55,8 @@ def check_calls(
 ) -> Check:
     """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
     resets = noise.subject.resets
-    states = noise.subject.network.states
-    lengths = {state.cache.length for state in states if state.cache}
-    counters = {state.output for state in states if state.input in lengths}  # always 1 from reset
+    # A state such as a counter is always the same after a reset, and other checks vary it.
+    carried = {state.output for state in noise.subject.network.states}
     tally = Tally(name, reference, noise.subject.network)
     for sample in samples:
         arrays = {**resets, **sample.arrays}
@@ -76,7 +75,7 @@ def check_calls(
             evidence = error.evidence(arrays) if isinstance(error, Mismatch) else None
             return tally.result(f"{error} ({sample.description})", evidence)
         if variety is not None and not sample.is_silent:
-            variety.add({key: array for key, array in expected.items() if key not in counters})
+            variety.add({key: array for key, array in expected.items() if key not in carried})
     return tally.result()
 
 

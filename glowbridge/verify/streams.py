@@ -90,11 +90,7 @@ def check_long_run(
 
 
 def check_consecutive_calls(
-    bundle: Bundle,
-    original: Reference,
-    stepping: Reference,
-    samples: Sequence[Sample],
-    noise: Noise,
+    bundle: Bundle, original: Reference, samples: Sequence[Sample], noise: Noise
 ) -> Check:
     """Compare steps with calls of a PyTorch module that keeps its state by its own means.
 
@@ -110,7 +106,7 @@ def check_consecutive_calls(
     except Refused as refusal:
         tally.skip(refusal)
         expected = []
-    return _compare_steps(bundle, tally, stepping, steps[: len(expected)], expected, noise)
+    return _compare_steps(bundle, tally, original, steps[: len(expected)], expected, noise)
 
 
 def _compare_steps(

@@ -22,7 +22,7 @@ from glowbridge.verify.lengths import check_short_steps
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.quantized import Guide, trace_quantized
 from glowbridge.verify.report import Check, Verification
-from glowbridge.verify.streams import Swamped, check_long_run, check_steps
+from glowbridge.verify.streams import Swamped, check_consecutive_calls, check_long_run, check_steps
 from glowbridge.verify.subject import Arrays, Subject
 
 _CALLS = 64
@@ -125,6 +125,8 @@ class Verifier:
             yield scaled
         if self.guide and (end_to_end := self.guide.end_to_end_check()):
             yield end_to_end
+        if subject.source.run_calls and not subject.lifted and not self.guide:
+            yield self._consecutive_calls()
         if not network.states:
             return
 
@@ -156,6 +158,14 @@ class Verifier:
             self._progress("verifying against one long run")
             if check := self._long_run(stream):
                 yield check
+
+    def _consecutive_calls(self) -> Check:
+        self._progress("verifying against consecutive calls")
+        for stream in self._streams(self._calls(2 * PATTERN_COUNT, _STEPS)):
+            check = check_consecutive_calls(self._bundle, self._original, stream, self._noise)
+            if not doubt_about(check):
+                break
+        return check
 
     def _runs(self, samples: Iterable[Sample], count: int, name: str | None = None) -> Check:
         name = name or ("runs after reset" if self.subject.network.states else "runs")

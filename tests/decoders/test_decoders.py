@@ -103,9 +103,20 @@ def test_a_tied_embedding_is_stored_once(bundle, model):
 
 def test_run_writes_only_the_entry_past_the_length(bundle):
     for token in TEXT[:3]:
-        before = bundle.step(input_ids=[[token]])["present_key_1"].copy()
+        before = bundle.step(input_ids=[[token]])["present_key_1"]
     after = bundle.run(input_ids=[[7]])["present_key_1"]
     assert np.flatnonzero((after != before).any(axis=(1, 2))).tolist() == [3]
+
+
+def test_a_returned_cache_can_be_kept_and_given_back(bundle):
+    kept = bundle.step(input_ids=[[TEXT[0]]])
+    copies = {name: array.copy() for name, array in kept.items()}
+    expected = bundle.step(input_ids=[[TEXT[1]]])["logits"]
+    bundle.reset()
+    bundle.step(input_ids=[[TEXT[2]]])
+    np.testing.assert_equal(kept, copies)
+    past = {state.input: kept[state.output] for state in bundle.manifest.states}
+    np.testing.assert_array_equal(bundle.step(past, input_ids=[[TEXT[1]]])["logits"], expected)
 
 
 def test_runs_and_failed_steps_leave_the_sequence_as_it_was(bundle, model):

@@ -13,7 +13,9 @@ from torch import nn
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.errors import ModelError
+from glowbridge.errors import ModelError, VerificationError
+from glowbridge.frontend.pytorch.state.carried import ModuleState
+from glowbridge.frontend.pytorch.state.discovery import Discovery
 
 STEPS = 6
 CALLS = 0
@@ -223,6 +225,12 @@ def test_no_state_starts_every_call_from_the_module_as_it_is():
     expected = module(torch.from_numpy(x)).detach()
     for _ in range(2):
         np.testing.assert_allclose(bundle.step(x=x)["output"], expected, atol=1e-6)
+
+
+def test_verification_sees_state_that_was_missed(monkeypatch):
+    monkeypatch.setattr(Discovery, "state", lambda *_: ModuleState())
+    with pytest.raises(VerificationError, match=r"consecutive calls.*step 2"):
+        glowbridge.compile(Made(assigned, level=torch.ones(1, 3)), noise(1, 3))
 
 
 def growing(self, x):

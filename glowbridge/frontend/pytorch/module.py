@@ -77,6 +77,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     mark_needed_state(proto, flat, options)
 
     original = _Original(module, saved, flat, {value.name for value in proto.graph.output}, options)
+    is_frozen = not options.lift_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     return Source(
         proto,
@@ -84,7 +85,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
         "pytorch",
         examples={} if examples is None else arrays,
         run_original=original.run,
-        run_calls=original.run_calls if changes and options.lift_state else None,
+        run_calls=original.run_calls if changes and not is_frozen else None,
         notices=tuple(notices),
         config=token_config(module),
     )
