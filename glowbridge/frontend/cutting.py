@@ -53,6 +53,7 @@ def cut(source: Source, options: ModelOptions) -> Source:
         run_original=None,
         run_calls=None,
         inner_tensors=None,
+        uncut=source,
         notices=(*source.notices, notice),
         dropped_inputs=source.dropped_inputs | set(inputs).difference(selection.inputs),
     )

@@ -45,6 +45,7 @@ class Source:
     # The special tokens that a module's configuration names, under Hugging Face's keys.
     config: Mapping[str, object] = field(default_factory=dict)
     inner_tensors: InnerTensors | None = None
+    uncut: "Source | None" = None  # the whole model, where `proto` is a part of it
     description: str = "the model as given"  # what reports call `proto`
 
     def without_dropped(self, options: ModelOptions) -> ModelOptions:

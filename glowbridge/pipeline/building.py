@@ -12,6 +12,7 @@ from glowbridge.bundle.names import bundle_name
 from glowbridge.flags import BuildFlags
 from glowbridge.loader import Extension, assemble
 from glowbridge.metadata import serialize_without_metadata
+from glowbridge.network import Network
 from glowbridge.normalize import unroll
 from glowbridge.options import BuildOptions, GlowOptions
 from glowbridge.origin import Origin, quantized_file, reference_file
@@ -33,7 +34,15 @@ def flags_like(manifest: Manifest) -> BuildFlags:
 
 def making_of(own: Callable[[], Subject], flags: BuildFlags) -> Making:
     own = cache(own)
-    return Making(own, lambda network: build_files(replace(own(), network=network), flags, silent))
+
+    def rebuild(network: Network) -> dict[str, bytes]:
+        return build_files(replace(own(), network=network), flags, silent)
+
+    def rebuild_for_host(network: Network) -> dict[str, bytes]:
+        here = BuildFlags(flags.name, resolve_target("host"), flags.optimize, unroll=flags.unroll)
+        return build_files(replace(own(), network=network), here, silent)
+
+    return Making(own, rebuild, for_host=Making(own, rebuild_for_host))
 
 
 def build_files(

@@ -190,7 +190,7 @@ def with_float_model_checked(
         return verification
     with _built_here(own, progress) as (folder, flags):
         before = verify_bundle(
-            folder, given, making=making_of(lambda: own, flags), progress=progress
+            folder, given, making=making_of(lambda: own, flags), progress=progress, ships=False
         )
     label = "before quantizing"
     checks = [

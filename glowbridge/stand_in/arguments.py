@@ -24,6 +24,7 @@ _FLAGS: dict[str, str | None] = {
     "mattr": "+FEATURE,-FEATURE",
     "mabi": "ABI",
     "float-abi": "default|soft|hard",
+    "no-verify": None,  # ours, since a failed verification names it
     "verbose": None,
     "version": None,
     "help": None,

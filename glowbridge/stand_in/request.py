@@ -50,6 +50,7 @@ def make_request(arguments: Arguments) -> Request:
         weights_text=not interface.dynamic,
         target=target,
         float_abi=float_abi,
+        verify="no-verify" not in arguments,
     )
     options = parse_model_flags(
         shape=_shapes(arguments.get("model-input", [])),

@@ -47,6 +47,7 @@ class Making:
 
     subject: Callable[[], Subject]  # not the reference's after `verify --model`
     rebuild: probes.Rebuild
+    for_host: "Making | None" = None  # the nearest build that this machine runs
 
     def beside(self, given: Subject, judged: Subject) -> "Making":
         """For tracing against `judged`, which is `given` with another engine."""

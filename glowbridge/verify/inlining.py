@@ -19,7 +19,7 @@ def bring_out(model: onnx.ModelProto, layers: Collection[str]) -> None:
         node = pending.pop()
         function, prefix = functions.get((node.domain, node.op_type)), f"{layer_name(node)}/"
         branches = [a.g for a in node.attribute if node.op_type == "If" and _holds(a.g, layers)]
-        if function and any(name.startswith(prefix) for name in layers):
+        if function and any(f"{name}/".startswith(prefix) for name in layers):
             pending += reversed(_call(node, function, prefix))
         elif len(branches) == 1:
             model.graph.initializer.extend(branches[0].initializer)
@@ -44,7 +44,10 @@ def _call(call: onnx.NodeProto, function: onnx.FunctionProto, prefix: str) -> li
     arguments = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
     body = onnx.GraphProto(node=function.node)
     _bind(body, prefix, operands, arguments)
-    results = (operands.get(name, prefix + name) for name in function.output)
+    results = [operands.get(name, prefix + name) for name in function.output]
+    for node in body.node:
+        if results[0] in node.output:  # The compiler names this layer after the call.
+            node.name = layer_name(call)
     return [*body.node, *_copies(results, call.output)]
 
 
@@ -75,4 +78,4 @@ def _bind(
 
 def _copies(results: Iterable[str], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     pairs = zip(results, outputs, strict=False)
-    return [helper.make_node("Identity", [a], [b]) for a, b in pairs if b and a != b]
+    return [helper.make_node("Identity", [a], [b], f"{b} (copy)") for a, b in pairs if b and a != b]

@@ -43,8 +43,8 @@ def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelPr
     copy = _copy(model)
     graph = copy.graph
     lifted = [state for state in network.states if state.lifted_from is not None]
-    if hidden := {str(state.lifted_from) for state in lifted} - {*map(layer_name, graph.node)}:
-        bring_out(copy, hidden)
+    if lifted:
+        bring_out(copy, {str(state.lifted_from) for state in lifted})
     layers = [[n for n in graph.node if layer_name(n) == state.lifted_from] for state in lifted]
     outputs = {value.name for value in graph.output}
     added = {name for state in lifted for name in (state.input, state.output)} - outputs

@@ -3,23 +3,24 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from glowbridge import runtime
-from glowbridge.bundle.folder import checksum, read_manifest
+from glowbridge.bundle.folder import checksum, read_manifest, write_files
 from glowbridge.errors import GlowbridgeError
 from glowbridge.progress import Progress, silent
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
 from glowbridge.sessions import Refused
-from glowbridge.verify import references
+from glowbridge.verify import references, shipped
 from glowbridge.verify.compare import TOLERANCE, scaled_error
+from glowbridge.verify.cuts import with_cut_checked
 from glowbridge.verify.doubts import WAY_OUT, took_no_input
 from glowbridge.verify.edits import Altered
 from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.engines import JUDGE, RUNTIME
 from glowbridge.verify.faults import Making
 from glowbridge.verify.judge import Undecided
-from glowbridge.verify.manifests import manifest_difference
 from glowbridge.verify.quantized import Guide, NoProbe, find_points
 from glowbridge.verify.report import Check, Verification
 from glowbridge.verify.subject import Arrays, Subject
@@ -39,23 +40,35 @@ def verify_bundle(
     pybind: bool = False,
     making: Making | None = None,
     progress: Progress = silent,
+    ships: bool = True,
 ) -> Verification:
     """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`.
 
-    Given `making`, a failure is traced to its stage and layer.
+    Given `making`, a failure is traced to its stage and layer. A bundle that never `ships` is built
+    only to check a network, so its files for programs are left alone.
     """
     manifest = read_manifest(folder)
-    if difference := manifest_difference(manifest, subject):
+    difference = shipped.manifest_difference(manifest, subject)
+    if ships and not difference:
+        progress("checking the headers and the weights")
+        difference = shipped.weights_difference(folder, manifest)
+        difference = difference or shipped.headers_difference(folder, manifest)
+    if difference:
         return Verification.failed(difference)
     budget = EmulatedBudget.of(manifest, subject.network)
     if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
-        return Verification.not_run(reason)
+        return _on_this_machine(reason, subject, inputs, making and making.for_host, progress)
     progress("building the pybind11 module" if pybind else "loading the bundle")
     seconds = budget.runaway_seconds if budget else CALL_SECONDS
     bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     try:
         verification = _Trial(bundle, budget, inputs, runner, making, progress).verdict(subject)
+        if verification.status == "failed":
+            return verification
+        if difference := shipped.glow_interface_difference(bundle, subject, seconds):
+            return Verification.failed(difference)
+        verification = with_cut_checked(verification, subject)
         if budget and bundle._emulator:
             return budget.completed(verification, bundle._emulator, manifest)
         return verification
@@ -66,6 +79,30 @@ def verify_bundle(
     except NoProbe as cause:
         reason = f"no bundle that shows its quantized tensors could be built: {cause}"
         return Verification.failed(f"{reason}. {WAY_OUT}")
+
+
+def _on_this_machine(
+    reason: str, subject: Subject, inputs: Arrays | None, making: Making | None, progress: Progress
+) -> Verification:
+    """A bundle that can't run here stays unverified, but all up to its own code can be checked."""
+    if making is None:
+        return Verification.not_run(reason)
+    progress("building the same network for this machine")
+    with TemporaryDirectory(prefix="glowbridge-") as scratch:
+        try:
+            write_files(making.rebuild(making.subject().network), Path(scratch))
+        except GlowbridgeError as error:
+            note = f"the network could not be built for this machine either: {error}"
+            return Verification.not_run(reason).noting(note)
+        found = verify_bundle(
+            Path(scratch), subject, inputs, making=making, progress=progress, ships=False
+        )
+    label = "built for this machine"
+    checks = tuple(c.model_copy(update={"name": f"{label}: {c.name}"}) for c in found.checks)
+    if found.status == "failed":
+        return found.model_copy(update={"checks": checks, "reason": f"{label}: {found.reason}"})
+    reason = f"{reason}. The same network, {label}, passed"
+    return found.model_copy(update={"checks": checks, "status": "unverified", "reason": reason})
 
 
 @dataclass(frozen=True)

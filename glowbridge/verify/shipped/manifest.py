@@ -54,6 +54,8 @@ def _scalings(manifest: Manifest, subject: Subject) -> _Comparisons:
 
     found = scalings_of(subject.network.model.graph)
     for tensor in (*manifest.inputs, *manifest.outputs):
+        if tensor.scale is None and manifest.compile_id is None:
+            continue  # The oldest bundles record no scales.
         built = spell(Scaling(tensor.scale, tensor.zero_point or 0) if tensor.scale else None)
         yield f"tensor {tensor.name!r}", built, spell(found.get(tensor.name))
         # The compiler found those, so the file itself is read as well.

@@ -1,0 +1,35 @@
+"""Compares the other forms of the weights with NAME.weights.bin, which is what gets run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from glowbridge.bundle.folder import read_file
+from glowbridge.bundle.manifest import Manifest
+
+
+def weights_difference(folder: Path, manifest: Manifest) -> str | None:
+    stem, checksums = f"{manifest.name}.weights.", manifest.checksums
+    binary, text = f"{stem}bin", f"{stem}txt"
+    copies = (file for file in checksums if file.startswith(stem) and file.endswith(".bin"))
+    wrong = next((file for file in copies if checksums[file] != checksums[binary]), None)
+    if wrong is None and text in checksums:
+        is_same = _bytes_in(read_file(folder, manifest, text)) == read_file(
+            folder, manifest, binary
+        )
+        wrong = None if is_same else text
+    return wrong and f"{wrong} holds other weights than {binary}"
+
+
+def _bytes_in(text: bytes) -> bytes | None:
+    """The elements of an array initializer like `0X3F, 0X80,`, between preprocessor lines."""
+    start = 0
+    while text.startswith(b"#", start):
+        start = text.find(b"\n", start) + 1 or len(text)
+    items = text[start:].removesuffix(b"#endif\n").translate(None, b" \n")
+    try:
+        table = np.frombuffer(items, np.uint8).reshape(-1, len(b"0X3F,"))
+        is_regular = (table[:, [0, 1, 4]] == [*b"0X,"]).all()
+        return bytes.fromhex(table[:, 2:4].tobytes().decode()) if is_regular else None
+    except ValueError:
+        return None
