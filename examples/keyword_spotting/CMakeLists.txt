@@ -8,16 +8,14 @@ if(NOT IS_ABSOLUTE "${MODEL}")
   message(FATAL_ERROR "Pass -DMODEL=FILE, the absolute path of a keyword spotting model")
 endif()
 
-# Compiles the model, verifies it on an emulated Cortex-M4, and stops here if it can't fit.
-find_program(GLOWBRIDGE glowbridge REQUIRED)
-set(bundle "${PROJECT_BINARY_DIR}/bundle")
-execute_process(COMMAND "${GLOWBRIDGE}" compile "${MODEL}" -o "${bundle}" --name kws
-                        --target cortex-m4 --max-ram 112KiB --max-flash 448KiB
-                COMMAND_ERROR_IS_FATAL ANY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${MODEL}")
+find_program(GLOWBRIDGE_EXECUTABLE glowbridge REQUIRED)
+execute_process(COMMAND "${GLOWBRIDGE_EXECUTABLE}" --cmake-dir OUTPUT_VARIABLE package
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(glowbridge CONFIG REQUIRED PATHS "${package}" NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
 
+# Compiles the model, verifies it on an emulated Cortex-M4, and stops here if it can't fit.
 set(kws_WEIGHTS_SECTION .weights)  # which board.ld places
-add_subdirectory("${bundle}" kws)
+glowbridge_add_bundle(kws "${MODEL}" --target cortex-m4 --max-ram 112KiB --max-flash 448KiB)
 
 add_executable(firmware main.cpp startup.cpp)
 target_compile_features(firmware PRIVATE cxx_std_17)
@@ -26,6 +24,7 @@ target_link_options(firmware PRIVATE -T "${PROJECT_SOURCE_DIR}/board.ld" LINKER:
                     --specs=nano.specs --specs=rdimon.specs -u _printf_float)
 
 # Each model names its tensors differently. Firmware for one model would spell them out.
+get_target_property(bundle kws SOURCE_DIR)
 file(READ "${bundle}/kws.json" manifest)
 string(JSON features GET "${manifest}" inputs 0 accessor)
 string(JSON scores GET "${manifest}" outputs 0 accessor)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.backend import Net
 from support.bundles import printed_rows, program, shell, token_model, token_stream
+from support.programs import failure
 
 import glowbridge
 from glowbridge.errors import UsageError, VerificationError
@@ -59,7 +60,7 @@ def test_source_replaces_the_object_and_verifies_again(project):
 
 
 def test_cmake_builds_it(project):
-    shell(program("cmake"), "-S", project, "-B", project / "build")
+    shell(program("cmake"), "-S", project, "-B", project / "build", "-DCMAKE_CXX_FLAGS=-Ofast")
     shell(program("cmake"), "--build", project / "build")
     rows = printed_rows(shell(project / "build" / "app"))
     np.testing.assert_allclose(rows, token_stream([3, 4]), atol=1e-5)
@@ -70,6 +71,18 @@ def test_it_runs_without_gnu_extensions(project):
     shell(program("g++"), *PLAIN, "-I", project / "out", *sources, "-o", project / "plain")
     rows = printed_rows(shell(project / "plain"))
     np.testing.assert_allclose(rows, token_stream([3, 4]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-ffast-math"], "fast math changes"),
+        (["-ffinite-math-only"], "fast math changes"),
+        (["-U__BYTE_ORDER__", "-D__BYTE_ORDER__=__ORDER_BIG_ENDIAN__"], "little-endian"),
+    ],
+)
+def test_settings_that_would_change_the_results_fail_the_build(project, flags, message):
+    assert message in failure("g++", "-E", *flags, "out/net.layers.cpp", "-o", "e", cwd=project)
 
 
 def test_no_extension_is_left_in_its_text(tmp_path):

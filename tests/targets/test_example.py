@@ -42,5 +42,5 @@ def test_the_firmware_prints_what_onnx_runtime_computes(tmp_path):
     assert lines[last] == f"heard: {words[expected.argmax()]}"
     with (build / "firmware").open("rb") as firmware:
         section = ELFFile(firmware).get_section_by_name(".weights")
-        assert section.data() == (build / "bundle" / "kws.weights.bin").read_bytes()
+        assert section.data() == (build / "glowbridge/kws" / "kws.weights.bin").read_bytes()
         assert section["sh_addr"] < 512 << 10  # in flash
