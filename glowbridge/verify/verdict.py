@@ -27,8 +27,8 @@ from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.verifier import Verifier
 
 _FOREIGN = (
-    "other tools or flags made this object, and its float layers round otherwise than a fresh "
-    "build's, so only its outputs are compared; compile it again to have each layer checked"
+    "other tools or flags made this object, and it rounds otherwise than a fresh build, so only "
+    "its outputs are compared; compile it again to have each quantized layer checked"
 )
 
 
@@ -139,7 +139,7 @@ class _Trial:
         if not found.last.failure or self.making is None:
             return found.result
         judged, guide = found.verifier.subject, found.verifier.guide
-        if guide and guide.has_float_layers and self._is_foreign(self.making):
+        if guide and self._is_foreign(self.making):
             unguided = Verifier(self.bundle, judged, self.budget, self.progress, None)
             if (result := unguided.verify(self.inputs, self.runner)).status == "passed":
                 return result.noting(_FOREIGN)

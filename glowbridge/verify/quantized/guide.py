@@ -63,11 +63,6 @@ class Guide:
         self._unheld: Reference | None = None  # a reference that could not be held to our integers
         self._layer_steps, self._output_steps, self._output_errors = 0, [0], [0.0]
 
-    @property
-    def has_float_layers(self) -> bool:
-        """Whether what the bundle gives may depend on how its compiler rounds."""
-        return not self._is_bit_exact
-
     def leading(self, plain: Reference) -> Reference:
         """What to compare with in place of `plain`."""
         subject, points, note = self.subject, self.points.values(), plain.note
