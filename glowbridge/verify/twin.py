@@ -56,9 +56,10 @@ _OPEN_ON_NAN = {
     *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK", "Hardmax"),
     *("Relu", "Clip", "HardSigmoid", "Sign", "Cast", "QuantizeLinear", *RECURRENT_OPERATORS),
 }
+_DEFINED_ON_INFINITY = {"Softmax", "LogSoftmax", "ReduceLogSumExp", *_REDUCTIONS}
 # With an infinity among its terms, a sum is infinite or NaN depending on its padding and on what is
 # folded into it. ONNX Runtime's pools also start from the lowest finite number.
-_OPEN_ON_INFINITY = {*_SUMS, "MaxPool", "GlobalMaxPool"} - {"Softmax", "LogSoftmax", *_REDUCTIONS}
+_OPEN_ON_INFINITY = {*_SUMS, "MaxPool", "GlobalMaxPool"} - _DEFINED_ON_INFINITY
 
 
 def export_twin(network: Network) -> onnx.ModelProto:
