@@ -1,7 +1,4 @@
-"""Records which files a job reads, so that none is overwritten and build tools can watch them.
-
-Python reports every file that it opens to audit hooks, whichever library or format asks for it.
-"""
+"""Records which files a job reads, so that none is overwritten and build tools can watch them."""
 
 import os
 import sys
@@ -17,12 +14,10 @@ from typing import Any
 
 @dataclass
 class Reads:
+    model: Path | None  # its file or folder, if it has one
+    every_file: bool
     opened: dict[str, Path] = field(default_factory=dict)  # as it was spelt, and in full
-    given: list[Path] = field(default_factory=list)  # the model, if it is a file or a folder
     executed: list[CodeType] = field(default_factory=list)  # the modules that were imported
-
-    def add(self, path: str | os.PathLike[str]) -> None:
-        self.opened[os.fspath(path)] = Path(path).absolute()
 
     @property
     def files(self) -> set[Path]:
@@ -31,7 +26,7 @@ class Reads:
 
     @property
     def folders(self) -> set[Path]:
-        return {path for path in self.given if path.is_dir()}
+        return {self.model.absolute()} if self.model and self.model.is_dir() else set()
 
     @property
     def folder_contents(self) -> set[Path]:
@@ -44,37 +39,52 @@ _current: ContextVar[Reads | None] = ContextVar("reads", default=None)
 
 
 @contextmanager
-def recording_reads(model: object) -> Iterator[Reads]:
-    """Record what this thread reads. `model` is recorded too, if it is a path."""
-    _install_hook()
-    reads = Reads()
-    if isinstance(model, str | os.PathLike):
-        reads.add(Path(model))
-        reads.given.append(Path(model).absolute())
+def recording_reads(model: object, *, every_file: bool) -> Iterator[Reads]:
+    """Record the model's path, and the files that this thread gives to `note_read`.
+
+    With `every_file`, record all that Python opens as well, whichever library asks for it. That
+    takes an audit hook, which slows the process for good. So only the command line asks for it.
+    """
+    if every_file:
+        _install_hook()
+    reads = Reads(Path(model) if isinstance(model, str | os.PathLike) else None, every_file)
     token = _current.set(reads)
     try:
+        if reads.model:
+            note_read(reads.model)
         yield reads
     finally:
         _current.reset(token)
 
 
+def note_read(path: str | os.PathLike[str]) -> None:
+    """Call this for an input that could lie in the output folder under a bundle's file name."""
+    if reads := _current.get():
+        reads.opened[os.fspath(path)] = Path(path).absolute()
+
+
 def without_folders(text: str) -> str:
-    """`text` with each path that the current job has read cut down to its last name."""
-    reads = _current.get() or Reads()
-    spellings = {*reads.opened, *map(str, reads.opened.values())}
-    found = [spelling for spelling in spellings if os.sep in spelling and spelling in text]
-    for spelling in sorted(found, key=len, reverse=True):
-        text = text.replace(spelling, Path(spelling).name or spelling)
+    """`text`, with only the last name of each path at or beside one that the job has read."""
+    opened = reads.opened if (reads := _current.get()) else {}
+    paths = {*map(Path, opened), *opened.values()}
+    # Layers are named like paths, so only the names that a folder really holds are shortened.
+    for folder in {*paths, *(path.parent for path in paths)}:
+        if folder.name and f"{folder}{os.sep}" in text:
+            with suppress(OSError):
+                paths.update(folder.iterdir())
+    found = [path for path in paths if len(path.parts) > 1 and str(path) in text]
+    for path in sorted(found, key=lambda path: len(str(path)), reverse=True):
+        text = text.replace(str(path), path.name)
     return text
 
 
 @cache
 def _install_hook() -> None:
-    sys.addaudithook(_on_event)  # Python has no way to remove one.
+    sys.addaudithook(_on_event)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "exec") or (reads := _current.get()) is None:
+    if event not in ("open", "exec") or not (reads := _current.get()) or not reads.every_file:
         return
     if event == "exec":
         reads.executed.append(arguments[0])
@@ -82,4 +92,4 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     path, _, flags = arguments
     if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_TRUNC):
         with suppress(OSError):  # An exception here would fail the caller's `open`.
-            reads.add(os.fsdecode(path))
+            note_read(os.fsdecode(path))

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.frontend.source import Source
 from glowbridge.network import Array
+from glowbridge.reads import note_read
 
 _OLDEST_OPSET = 7
 _MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
@@ -107,6 +108,7 @@ def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str)
         raise ModelError(f"{subject}, which is too short ({size} bytes). Copy the data file again")
     if length > room:
         raise ModelError(f"{model} has more than the limit of 2 GiB of weights")
+    note_read(location)
     with file.open("rb") as stream:
         stream.seek(offset)
         return stream.read(length)

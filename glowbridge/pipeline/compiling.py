@@ -54,7 +54,7 @@ def compile_model(
         check_file(depfile, made_from=())
     if flags.glow:
         glow.find_program(flags.glow.program)  # before the slow steps
-    with recording_reads(model) as reads:
+    with recording_reads(model, every_file=depfile is not None) as reads:
         made, files = _build_and_verify(model, example_inputs, options, flags, progress)
     if made.verification.status == "failed":
         return made
@@ -157,7 +157,7 @@ def normalize_model(
     if for_glow and not unrolled:
         raise UsageError("--for glow always unrolls, so it can't go with --no-unroll")
     check_file(output, made_from=[model])
-    with recording_reads(model) as reads:
+    with recording_reads(model, every_file=True) as reads:
         subject = read_subject(
             model, None, options, progress, choose_back_end(True) if for_glow else None
         )

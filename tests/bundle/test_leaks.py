@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import tokenizers
 from onnx import TensorProto, helper, numpy_helper
 from support.bundles import contents, program, token_model
 from support.graphs import noise, run
@@ -141,9 +142,22 @@ def test_a_pytorch_export_and_a_tokenizer_leave_no_path(home):
     assert_clean(home / "out", "model.reference.onnx", "model.tokenizer.json")
 
 
-def test_a_notice_names_a_file_without_its_folder(home):
+@pytest.mark.parametrize("model", [".", "model.onnx"])
+def test_a_notice_names_a_file_without_its_folder(home, model):
     (home / "tokenizer.json").write_text("{}")
-    with recording_reads(home):
-        (home / "tokenizer.json").read_text()
-        notice = without_folders(f"the tokenizer {home}/tokenizer.json fails at /encoder/Conv")
-    assert notice == "the tokenizer tokenizer.json fails at /encoder/Conv"
+    with recording_reads(home / model, every_file=False):
+        notice = without_folders(f"the tokenizer {home}/tokenizer.json fails at /tmp/Conv")
+    assert notice == "the tokenizer tokenizer.json fails at /tmp/Conv"
+
+
+@pytest.mark.slow
+def test_a_model_folder_whose_tokenizer_is_left_out_leaves_no_path(home):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 3, "n_positions": 4, "n_embd": 4, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(home / "tiny")
+    unsupported = tokenizers.models.Unigram([(letter, 0.0) for letter in "abc"], 0)
+    tokenizers.Tokenizer(unsupported).save(str(home / "tiny/tokenizer.json"))
+    bundle = glowbridge.compile(home / "tiny", output=home / "out", name="net", verify=False)
+    assert any("the tokenizer tokenizer.json" in notice for notice in bundle.manifest.notices)
+    assert_clean(home / "out", "net.json")

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from glowbridge.errors import ModelError, UsageError
 from glowbridge.options import Split
+from glowbridge.reads import note_read
 from glowbridge.text.tokenizer.plain import AmbiguousError, plain_tokenizer, without_stray_spaces
 
 _LARGEST_FILE = 64 << 20
@@ -40,6 +41,7 @@ class Vocabulary:
 def read_vocabulary(
     path: Path, split: Split | None = None, unknown_token: str | None = None
 ) -> Vocabulary:
+    note_read(path)
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise ValueError(f"it is over {_LARGEST_FILE >> 20} MB")
