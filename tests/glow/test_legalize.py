@@ -115,6 +115,23 @@ def test_an_index_outside_its_table_is_reported_and_not_followed(token, fails):
     assert run_legalized(legal, {"tokens": np.array([1, token])})[STATUS].tolist() == [fails]
 
 
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+@pytest.mark.parametrize(("divisor", "status"), [(0, 4), (-1, 0), (3, 0)])
+def test_an_integer_divisor_of_zero_is_reported(operator, divisor, status):
+    legal = legalize(network_of(graph("int32[2] a, int32[2] b", f"{operator}(a, b)")))
+    feeds = {"a": np.int32([7, 7]), "b": np.int32([1, divisor])}
+    assert run_legalized(legal, feeds)[STATUS].tolist() == [status]
+
+
+def test_an_absent_bound_of_clip_stops_an_infinity():
+    model = graph("float[3] x", "yhigh = Clip(x, , $f[1;])\nylow = Clip(x, $f[2;])")
+    legal, feeds = legalize(network_of(model)), {"x": np.float32([-np.inf, 0, np.inf])}
+    results = run_legalized(legal, feeds)
+    for name, expected in run(model, feeds).items():
+        assert np.isfinite(expected).all()
+        np.testing.assert_array_equal(results[legal.outputs[name]], expected)
+
+
 def test_everything_that_glow_cannot_take_is_listed_together():
     lines = """yfirst = Atan(x)
         ysecond = IsInf(x)

@@ -69,8 +69,10 @@ def test_whole_quotients_are_exact():
 
 def test_integer_division_never_traps():
     bundle = build(graph("int32[3] a, int32[3] b", "y = Div(a, b)"), verify=False)
-    a, b = np.array([[7, -(2**31), -7], [0, -1, 2]], np.int32)
-    assert bundle.run(a=a, b=b)["y"].tolist() == [0, -(2**31), -3]
+    a, b = np.array([[7, -(2**31), -7], [1, -1, 2]], np.int32)
+    assert bundle.run(a=a, b=b)["y"].tolist() == [7, -(2**31), -3]
+    with pytest.raises(glowbridge.InputError, match="divides an integer by zero"):
+        bundle.run(a=a, b=b - 1)
 
 
 @pytest.mark.parametrize("tokens", [[5, -6], [2**31 - 1, -(2**31)], [2**32 + 1, -(2**63)]])

@@ -67,6 +67,7 @@ CASES = {
         + """Gelu<approximate="tanh">(x)
         Clip(x, $f[-.5;], $f[1;])
         Clip(x, , $f[1;])
+        Mod<fmod=1>(x, $f[-1;])
         Clip(x, $f[1;], $f[-1;])
         PRelu(x, $w[37])
         Pow(x, $f[3;])

@@ -99,7 +99,7 @@ def _collect(
     if header is None or len(constants) > header.constant_size:
         raise _GlowFailure("wrote a header that doesn't describe a bundle")
     found = header.placeholders
-    if absent := {*legal.outputs.values(), *([STATUS] if legal.index_checks else [])} - {*found}:
+    if absent := {*legal.outputs.values(), *([STATUS] if legal.has_status else [])} - {*found}:
         raise _GlowFailure(f"left the output {min(absent)} out of its bundle")
 
     graph = network.model.graph

@@ -24,7 +24,7 @@ _TEMPLATES = jinja2.Environment(
 def glow_entry_name(legal: Legalized, network: Network, build: BuildOptions) -> str:
     """The bundle's own name, unless a wrapper takes it. No bundle's name has this prefix."""
     has_reset_values = any(state.reset.tobytes().strip(b"\0") for state in network.states)
-    is_wrapped = legal.index_checks or legal.wide_inputs or has_reset_values
+    is_wrapped = legal.has_status or legal.wide_inputs or has_reset_values
     return f"glowbridge_{build.name}" if is_wrapped else build.name
 
 

@@ -18,7 +18,7 @@ from glowbridge.normalize.schemas import BASE_OPSET
 from glowbridge.normalize.tidy import remove_dead_nodes, to_model
 from glowbridge.normalize.values import name_of
 
-STATUS = "status_of_indices"  # a float output, which is 0 unless an index was out of range
+STATUS = "status_of_checks"  # a float output, with the code that the entry point returns
 
 _QUANTIZED = {
     *("QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"),
@@ -41,16 +41,18 @@ class Legalized:
     inputs: dict[str, str]
     outputs: dict[str, str]
     index_checks: tuple[IndexCheck, ...]
+    has_status: bool
     wide_inputs: tuple[str, ...]  # the int64 ones, of which Glow reads only 32 bits
 
 
 def legalize(network: Network) -> Legalized:
-    """For `compile_network`: with names of our own, and a STATUS output if indices are checked."""
+    """For `compile_network`: with names of our own, and a STATUS output if values are checked."""
     rewritten = _rewrite(network)
     if rewritten.guards:
         rewritten.builder.layer = STATUS
         flags = [
-            guard.failed.cast(FLOAT).reshape([guard.failed.size]) for guard in rewritten.guards
+            guard.failed.cast(FLOAT).reshape([guard.failed.size]) * guard.status.value
+            for guard in rewritten.guards
         ]
         add_output(rewritten.builder.graph, STATUS, reduce("Max", concat(flags, 0), [0]).value)
     inputs = map(name_of, rewritten.builder.graph.inputs)
@@ -65,6 +67,10 @@ def legalize_for_export(network: Network) -> Network:
     notices = [
         f"layer {layer!r} reads row 0 for an index outside its table, since Glow reports no errors"
         for layer in dict.fromkeys(check.layer for check in legal.index_checks)
+    ]
+    notices += [
+        f"layer {layer!r} gives a number for a divisor of 0, since Glow reports no errors"
+        for layer in dict.fromkeys(guard.layer for guard in rewritten.guards if not guard.check)
     ]
     graph, written = network.model.graph, rewritten.builder.graph
     for role, originals, names, ports in (
@@ -115,5 +121,5 @@ def _finish(rewritten: Rewritten, inputs: dict[str, str], outputs: dict[str, str
         run(graph)
     model = to_model(graph)
     model.opset_imports[""], model.ir_version = forms.OPSET, forms.IR_VERSION
-    checks = tuple(guard.check for guard in rewritten.guards)
-    return Legalized(model, inputs, outputs, checks, wide)
+    checks = tuple(guard.check for guard in rewritten.guards if guard.check)
+    return Legalized(model, inputs, outputs, checks, bool(rewritten.guards), wide)

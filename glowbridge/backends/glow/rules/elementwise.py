@@ -66,10 +66,17 @@ def _round(x: Tensor) -> Tensor:
 
 
 def _remainder(x: Tensor, y: Tensor, fmod: int = 0) -> Tensor:
-    if x.dtype == FLOAT:
-        raise unsupported("the exact remainder of floats")
-    rest = (x - x / y * y) * (~y.equals(0)).cast(x.dtype)
+    rest = _float_remainder(x, y) if x.dtype == FLOAT else x - x / y * y
     return rest if fmod else (~rest.equals(0) & ~(rest < 0).equals(y < 0)).select(rest + y, rest)
+
+
+def _float_remainder(x: Tensor, y: Tensor) -> Tensor:
+    """It has the sign of `x`. Only by a whole power of two is every step of this exact."""
+    known = y.content
+    if known is None or (abs(np.frexp(known)[0]) != 0.5).any() or (abs(known) < 1).any():
+        raise unsupported("the exact remainder of floats, unless by a constant 1, 2, 4 and so on")
+    quotient = x / y
+    return x - (quotient < 0).select(quotient.map("Ceil"), quotient.map("Floor")) * y
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
@@ -87,7 +94,6 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "And": operator.and_,
     "Celu": lambda x, alpha=1.0: _elu(x / alpha) * alpha,
     "Cosh": lambda x: (x - math.log(2)).map("Exp") + (-x - math.log(2)).map("Exp"),
-    "Div": operator.truediv,
     "Elu": _elu,
     "Equal": Tensor.equals,
     "Gelu": _gelu,
@@ -100,7 +106,6 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "Max": _chain(Tensor.at_least),
     "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
     "Min": _chain(Tensor.at_most),
-    "Mod": _remainder,
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Or": operator.or_,
@@ -128,14 +133,30 @@ def _formula(layer: Layer) -> Tensor:
     return _FORMULAS[op_type](*layer.inputs, **attributes)
 
 
+@rule("Div")
+def _divide(layer: Layer) -> Tensor:
+    return layer.input(0) / layer.divisor()
+
+
+@rule("Mod")
+def _modulo(layer: Layer) -> Tensor:
+    return _remainder(layer.input(0), layer.divisor(), layer.attribute("fmod", 0))
+
+
 @rule("Cast")
 def _cast(layer: Layer) -> Tensor:
     return layer.input(0).cast(computed_type(dtype_of(layer.node.outputs[0])))
 
 
+def _bound(layer: Layer, index: int, idle: float) -> Tensor | None:
+    bound = layer.optional(index)
+    is_idle = bound is not None and bound.content is not None and bound.content.item() == idle
+    return None if is_idle else bound
+
+
 @rule("Clip")
 def _clip(layer: Layer) -> Tensor:
-    x, low, high = layer.input(0), layer.optional(1), layer.optional(2)
+    x, low, high = layer.input(0), _bound(layer, 1, -math.inf), _bound(layer, 2, math.inf)
     known = [b.content.item() for b in (low, high) if b is not None and b.content is not None]
     # Glow merges clips in a row as if their ranges overlapped, which those around 0 do.
     if x.dtype == FLOAT and len(known) == 2 and known[0] <= 0 < known[1]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.glow.tensor import INT, Tensor, computed_type
-from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.bundle.compiled import IndexCheck, Status
 from glowbridge.network import Array, constant_of, lowest_index, static_shape
 from glowbridge.normalize.builder import Builder
 from glowbridge.normalize.schemas import Refusal
@@ -17,10 +17,15 @@ from glowbridge.normalize.values import constant, dtype_of, name_of, operand, re
 
 @dataclass(frozen=True)
 class Guard:
-    """Indices that are checked at run time, and which of them failed."""
+    """Values that are checked at run time, and which of them failed."""
 
-    check: IndexCheck
+    layer: str
     failed: Tensor
+    check: IndexCheck | None = None  # None for a divisor
+
+    @property
+    def status(self) -> Status:
+        return Status.INDEX_OUT_OF_RANGE if self.check else Status.DIVISION_BY_ZERO
 
 
 def unsupported(what: str) -> Refusal:
@@ -78,15 +83,24 @@ class Layer:
 
     def checked(self, indices: Tensor, length: int) -> Tensor:
         """Indices into `length` rows, none negative. One outside them is noted and reads row 0."""
+        lowest = lowest_index(self.node, length)
         if (known := indices.content) is not None:
-            if known.min() < -length or known.max() >= length:
+            if known.min() < lowest or known.max() >= length:
                 raise Refusal(f"an index lies outside its {length} rows", "Correct the model")
             return indices.lift(np.mod(known, length))
-        lowest = lowest_index(self.node, length)
         failed = (indices < lowest) | (indices > length - 1)
         check = IndexCheck(name_of(self.node), lowest, length - 1, _input_behind(indices))
-        self.guards.append(Guard(check, failed))
+        self.guards.append(Guard(check.layer, failed, check))
         return (indices + (indices < 0).cast(INT) * length) * (~failed).cast(INT)
+
+    def divisor(self) -> Tensor:
+        """The second operand. An integer zero is noted, or if it is known now refused."""
+        divisor = self.input(1)
+        if divisor.dtype == INT and divisor.content is None:
+            self.guards.append(Guard(name_of(self.node), divisor.equals(0)))
+        elif divisor.dtype == INT and not np.all(divisor.content):
+            raise Refusal("it divides integers by zero", "Correct the model")
+        return divisor
 
 
 def computed_at_run_time(role: str) -> Refusal:
