@@ -14,12 +14,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import glowbridge
 from glowbridge import pipeline
 from glowbridge.backends import glow
+from glowbridge.backends.builtin import compile_network
 from glowbridge.errors import BlockedError, InputError, ModelError, UsageError
 from glowbridge.flags import parse_build_flags
 from glowbridge.frontend import load_model
 from glowbridge.frontend.decoder import step
 from glowbridge.frontend.decoder.folder import _load
-from glowbridge.options import ModelOptions
+from glowbridge.options import BuildOptions, ModelOptions
+from glowbridge.targets import resolve_target
 
 CAPACITY, POSITIONS, WORDS = 21, 32, 101
 COMMON = {
@@ -96,9 +98,14 @@ def test_the_cache_is_in_place_and_no_activation_is_as_large(bundle):
         assert manifest.memory.activations < tensors[state.input].nbytes
 
 
-def test_a_tied_embedding_is_stored_once(bundle, model):
-    weights = 4 * sum(parameter.numel() for parameter in model.parameters())
-    assert bundle.manifest.memory.constant < weights + model.lm_head.weight.nbytes / 2
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v4"])
+def test_a_tied_embedding_is_stored_once(bundle, model, target):
+    """It counts the table's own numbers, since padding grows with a target's vectors."""
+    build = BuildOptions("net", resolve_target(target), "speed")
+    constants = compile_network(pipeline.reopen(bundle.path).network, build).constants
+    table = model.lm_head.weight.detach().numpy()
+    stored = np.isin(np.frombuffer(constants, np.float32), table).sum()
+    assert table.size <= stored < 1.1 * table.size
 
 
 def test_run_writes_only_the_entry_past_the_length(bundle):
