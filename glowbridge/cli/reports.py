@@ -39,8 +39,8 @@ def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
         print_labelled("notice", manifest.notices)
         if any(state.lifted or state.reset_offset is not None for state in manifest.states):
             print_line(
-                f"notice: the state lies in the mutable region, so firmware has to zero that or "
-                f"call {manifest.name}_reset before its first call of {manifest.name}"
+                f"notice: the state lies in the mutable region, so firmware that doesn't zero it "
+                f"has to call {manifest.name}_reset before its first call of {manifest.name}"
             )
         if made.accuracy:
             print_accuracy(made.accuracy)

@@ -10,6 +10,7 @@ from support.small_models import model_of, node, random_weights
 
 import glowbridge
 from glowbridge import VerificationError, pipeline
+from glowbridge.backends import builtin
 from glowbridge.loader import assembly
 
 MODELS = {
@@ -87,13 +88,12 @@ def test_a_dropped_state_update_is_caught(monkeypatch, model, state):
 
 
 def test_a_wrong_reset_value_is_caught(monkeypatch):
-    assemble = pipeline.building.assemble
+    lay_out_state = builtin.lay_out_state
 
-    def faulty(network, *arguments, **keywords):
-        states = tuple(replace(state, reset=state.reset + 1) for state in network.states)
-        return assemble(replace(network, states=states), *arguments, **keywords)
+    def faulty(states, *arguments):
+        return lay_out_state([replace(s, reset=s.reset + 1) for s in states], *arguments)
 
-    monkeypatch.setattr(pipeline.building, "assemble", faulty)
+    monkeypatch.setattr(builtin, "lay_out_state", faulty)
     with pytest.raises(VerificationError, match="runs after reset"):
         glowbridge.compile(small_models.recurrent())
 
