@@ -17,6 +17,9 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from glowbridge.frontend.pytorch.flat_call import FlatCall
+from glowbridge.frontend.pytorch.operators.finishing import open_absent_bounds, take_strict_lookups
+from glowbridge.frontend.pytorch.operators.programs import TRANSLATIONS, check_indices
+from glowbridge.frontend.pytorch.operators.scripts import corrected_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
 from glowbridge.network import NO_NEGATIVE_INDICES
@@ -55,6 +58,7 @@ def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, li
             _name_after_modules(model.graph, [*call.inputs, *output_names])
         _name_interface(model.graph, [*call.inputs, *output_names])
         model.graph.name = class_name(module)
+        open_absent_bounds(model)
         _strip_metadata(model)
         return ir.serde.serialize_model(model), notices
 
@@ -64,13 +68,14 @@ def class_name(module: torch.nn.Module) -> str:
 
 
 def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentCalls) -> ir.Model:
+    check_indices(program)
     exported = torch.onnx.export(
         program,
         dynamo=True,
         # Folding is normalize's job, and it needs to see which constants come from a length.
         optimize=False,
         verbose=False,
-        custom_translation_table=recurrent.translations(),
+        custom_translation_table=TRANSLATIONS | recurrent.translations(),
     )
     assert exported is not None
     return exported.model
@@ -79,9 +84,10 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentC
 def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[str]) -> ir.Model:
     stream: Any = io.BytesIO()
     traced = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
-    torch.onnx.export(
-        traced, tensors, stream, dynamo=False, opset_version=_SCRIPT_OPSET, input_names=names
-    )
+    with corrected_symbolics(_SCRIPT_OPSET):
+        torch.onnx.export(
+            traced, tensors, stream, dynamo=False, opset_version=_SCRIPT_OPSET, input_names=names
+        )
     model = ir.serde.deserialize_model(onnx.load_model_from_string(stream.getvalue()))
     # This exporter drops the inputs that nothing reads.
     kept = {value.name: value for value in model.graph.inputs}
@@ -145,15 +151,11 @@ def _name_interface(graph: ir.Graph, interface: Sequence[str]) -> None:
 
 
 def _strip_metadata(model: ir.Model) -> None:
-    """Stack traces hold paths and addresses. Only the mark of an embedding is left."""
-    embeddings = [
-        node
-        for node in model.graph
-        if "aten.embedding.default" in node.metadata_props.get("pkg.torch.onnx.fx_node", "")
-    ]
+    """Stack traces hold paths and addresses. Only the mark of a strict lookup is left."""
+    lookups = take_strict_lookups(model)
     NameFixPass()(model)
     ClearMetadataAndDocStringPass()(model)
-    for node in embeddings:
+    for node in lookups:
         node.metadata_props[NO_NEGATIVE_INDICES] = "true"
     model.metadata_props.clear()
     for graph in model.graphs():

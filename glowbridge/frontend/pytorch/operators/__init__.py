@@ -1,0 +1,1 @@
+"""Exports the operators for which PyTorch's exporters change a result or drop an error."""
