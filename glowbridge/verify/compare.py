@@ -21,6 +21,7 @@ MARGIN = 4
 LONE_MARGIN = 16  # for an element whose noise is not pooled with that of others
 _SWAMPED_MARGIN = 64
 _SMALLEST_PROBABILITY = 1e-36  # well clear of where `exp` underflows
+_HUGE = 1e30  # A result this large shows that the non-finite ones beside it come from overflow.
 _MASKED = -9e3  # Attention masks and banned tokens get -1e4 or less.
 
 
@@ -44,6 +45,12 @@ def distance(first: Array, second: Array) -> Array:
     gap[np.isnan(first) & np.isnan(second)] = 0
     gaps[differs] = gap
     return gaps
+
+
+def has_overflowed(expected: Array) -> bool:
+    """Which elements then overflow, and whether to NaN, depends on the order of each sum."""
+    is_huge = expected.dtype.kind == "f" and largest_finite(np.maximum(expected, 0)) > _HUGE
+    return is_huge and not np.isfinite(expected).all()
 
 
 def relative_error(actual: Array, expected: Array) -> float:

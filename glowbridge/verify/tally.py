@@ -116,7 +116,7 @@ class Tally:
         allowance = replace(allowance, limit=0) if exact else allowance
         loosened = not exact and bool((gap > allowance.limit).any())
         if loosened:
-            trials = measure()
+            trials = None if compare.has_overflowed(wanted) else measure()
             if trials is None:
                 return True
             pairs = ((view(one[name]), view(other[name])) for one, other in trials if name in one)

@@ -11,6 +11,7 @@ from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline import verify_again
 from glowbridge.sessions import Session
+from glowbridge.verify.compare import has_overflowed
 from glowbridge.verify.twin import SHAKE, export_twin
 
 
@@ -62,3 +63,9 @@ def test_the_twin_covers_the_drift_of_a_long_sum():
     x = np.tile(1 + noise(64) / 8, (2048, 1))
     drift = np.abs(np.cumsum(x, axis=0)[-1] / 2048 / x[0] - 1).max()
     assert drift / 4 < shaking(model, x=x) < 1e-4
+
+
+def test_only_huge_values_beside_ones_that_are_not_finite_show_an_overflow():
+    assert has_overflowed(np.float32([3e37, np.nan, -np.inf]))
+    assert not has_overflowed(np.float32([3e37, 1]))
+    assert not has_overflowed(np.float32([np.finfo(np.float32).min, -np.inf, 1]))
