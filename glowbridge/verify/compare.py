@@ -20,6 +20,7 @@ _NOISY_SHARE_OF_SMALL = 0.5  # the same, where each element is measured against 
 MARGIN = 4
 LONE_MARGIN = 16  # for an element whose noise is not pooled with that of others
 _SWAMPED_MARGIN = 64
+_OUTLIER_SHARE, _OUTLIER_FACTOR = 0.01, 10
 _SMALLEST_PROBABILITY = 1e-36  # well clear of where `exp` underflows
 _HUGE = 1e30  # A result this large shows that the non-finite ones beside it come from overflow.
 _MASKED = -9e3  # Attention masks and banned tokens get -1e4 or less.
@@ -31,6 +32,14 @@ class Allowance:
 
     limit: Array | float
     proves: bool
+    # No model of the noise is complete. So a few small elements may go up to this limit.
+    outlier_limit: Array | float = 0
+
+    def exceeded_by(self, gaps: Array) -> Array:
+        wrong = np.asarray(gaps > self.limit)
+        if 0 < wrong.sum() <= _OUTLIER_SHARE * np.count_nonzero(gaps):
+            return np.asarray(wrong & (gaps > self.outlier_limit))
+        return wrong
 
 
 def distance(first: Array, second: Array) -> Array:
@@ -106,7 +115,7 @@ def _allowance_for(noise: Array, expected: Array, scales: Array) -> Allowance:
         and (lost & unmasked).sum() <= _NOISY_SHARE_OF_SMALL * unmasked.sum()
         and np.isfinite(limit).all()
     )
-    return Allowance(limit, bool(proves))
+    return Allowance(limit, bool(proves), np.minimum(overall, _OUTLIER_FACTOR * own))
 
 
 def _pooled(noise: Array, scales: Array | float, margin: int) -> tuple[Array, Array]:

@@ -122,10 +122,10 @@ class Tally:
             pairs = ((view(one[name]), view(other[name])) for one, other in trials if name in one)
             # Further trials could only loosen an allowance that is wide enough already.
             for allowance in compare.noisy_allowances(wanted, pairs, scales):
-                if not (gap > allowance.limit).any():
+                if not allowance.exceeded_by(gap).any():
                     break
 
-        wrong = gap > allowance.limit
+        wrong = allowance.exceeded_by(gap)
         if allowance.proves or wrong.any():
             # Leave out ties, whose jumps say nothing about accuracy.
             differs = gap > 0

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from glowbridge.network import Network, static_shape
 from glowbridge.normalize import to_onnx
+from glowbridge.normalize.values import name_of, required
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.verify.ranges import REARRANGING
 
@@ -24,6 +25,7 @@ UNDEFINED = _PREFIX + "undefined"
 _RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
 _ABSOLUTE_ERROR = 2.0**-23
 _SUBNORMAL_ERROR = 2.0**-148  # which a later logarithm magnifies
+_POSITION_ERROR = 2.0**-24  # for each element of an axis
 _TIE_BREAKER = 2.0**-100
 _ERROR_PER_TERM, _LONG_SUM_ERROR = 2.0**-27, 2.0**-15
 # Enough to move any float16 to a neighbour now and then: relative, and for the smallest numbers.
@@ -81,6 +83,10 @@ def _relative_error(layer: ir.Node) -> float:
     return max(_RELATIVE_ERROR, min(terms * _ERROR_PER_TERM, _LONG_SUM_ERROR))
 
 
+def _mode(layer: ir.Node) -> str:
+    return layer.attributes.get_string("mode", "nearest" if layer.op_type == "Resize" else "linear")
+
+
 class _Twin:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._graph = graph
@@ -128,6 +134,10 @@ class _Twin:
             return self._shaken_half
         if result.dtype != ir.DataType.FLOAT or operator not in ROUNDING_FREELY:
             return None
+        if operator in ("Resize", "GridSample") and "nearest" not in _mode(layer):
+            return partial(self._shaken_samples, layer=layer)
+        if operator in RECURRENT_OPERATORS and not Recurrence.of(layer).batch_first:
+            return partial(self._shaken_state, layer=Recurrence.of(layer))
         absolute = _ABSOLUTE_ERROR if operator in _ABSOLUTE else 0
         if operator in ("Exp", "Softmax"):
             absolute = _SUBNORMAL_ERROR
@@ -144,6 +154,27 @@ class _Twin:
         factor = self._emit("Add", self._one, self._random(value, relative))
         result = self._emit("Mul", value, factor)
         return self._emit("Add", result, self._random(value, absolute)) if absolute else result
+
+    def _shaken_state(self, value: str, layer: Recurrence) -> str:
+        """A closed gate is zero only to absolute accuracy, so a little of a large state leaks."""
+        for start in filter(None, (layer.initial_h, layer.initial_c)):
+            leak = self._emit("Mul", self._random(value, _ABSOLUTE_ERROR), name_of(start))
+            value = self._emit("Add", value, leak)
+        return self._shaken(value, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
+
+    def _shaken_samples(self, value: str, layer: ir.Node) -> str:
+        """A sample's position rounds too, which mixes in a little of a larger neighbour."""
+        data = required(layer.inputs[0])
+        before, after = static_shape(data), static_shape(layer.outputs[0])
+        pairs = enumerate(zip(before, after, strict=True))
+        axes = [axis for axis, (old, new) in pairs if old != new or axis > 1] or [0]
+        name = self._name()
+        self._graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), name))
+        largest = self._emit("ReduceMax", self._emit("Abs", value), name)
+        error = self._random(value, _POSITION_ERROR * max(before[axis] for axis in axes))
+        moved = self._emit("Add", value, self._emit("Mul", error, largest))
+        is_finite = self._emit("Less", largest, self._constant(np.inf))
+        return self._shaken(self._emit("Where", is_finite, moved, value), _RELATIVE_ERROR)
 
     def _shaken_half(self, value: str) -> str:
         wide = self._emit("Cast", value, to=onnx.TensorProto.FLOAT)

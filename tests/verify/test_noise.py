@@ -69,3 +69,13 @@ def test_only_huge_values_beside_ones_that_are_not_finite_show_an_overflow():
     assert has_overflowed(np.float32([3e37, np.nan, -np.inf]))
     assert not has_overflowed(np.float32([3e37, 1]))
     assert not has_overflowed(np.float32([np.finfo(np.float32).min, -np.inf, 1]))
+
+
+def test_the_twin_lets_a_large_state_leak_through_a_closed_gate():
+    text = """g (float[1,1,1] x, float[1,1,64] c) => (float[1,1,64] y) {
+        all, h, y = LSTM<hidden_size=64>(x, w, r, "", "", "", c)
+    }"""
+    model = parse(text, w=np.full((1, 256, 1), -50, np.float32), r=np.zeros((1, 256, 64), "f"))
+    twin = Session(export_twin(normalize(model, ModelOptions(lift_state=False))))
+    feeds = {"x": np.ones((1, 1, 1), "f"), "c": np.full((1, 1, 64), 255, "f"), SHAKE: np.float32(1)}
+    assert 1e-5 < np.abs(twin.run(feeds)["y"]).max() < 1e-4

@@ -128,3 +128,22 @@ def test_ties_that_silence_makes_are_no_fault_in_a_pytorch_top_k():
     x = noise(4, 16)
     result = glowbridge.compile(Best(), torch.tensor(x)).run(x=x)["output"]
     np.testing.assert_array_equal(result, np.argsort(-x)[:, :3])
+
+
+def test_the_rounding_of_positions_beside_silence_is_no_fault():
+    class Larger(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.interpolate(x, scale_factor=1.7, mode="linear")
+
+    x = torch.tensor(noise(1, 2, 300))
+    result = glowbridge.compile(Larger(), x).run(x=x.numpy())["output"]
+    np.testing.assert_allclose(result, Larger()(x), atol=2e-4)
+
+
+def test_only_a_few_small_elements_may_be_outliers():
+    expected = with_a_quiet(0)
+    (allowance,) = noisy_allowances(expected, [(expected, expected)])
+    gaps, quiet = np.full(expected.shape, 1e-9), allowance.limit[5, 0]
+    for count, factor, passes in [(4, 5, True), (4, 20, False), (64, 5, False)]:
+        gaps[5] = np.where(np.arange(64) < count, factor * quiet, 0)
+        assert allowance.exceeded_by(gaps).any() != passes
