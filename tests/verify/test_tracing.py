@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge import VerificationError, pipeline
+from glowbridge.backends import builtin
 from glowbridge.cli.commands import app
 from glowbridge.verify.search import Layer, Search
 
@@ -105,13 +106,12 @@ def test_a_fault_in_normalizing(monkeypatch):
 
 
 def test_a_fault_in_the_loader(monkeypatch):
-    assemble = pipeline.building.assemble
+    lay_out_state = builtin.lay_out_state
 
-    def faulty(network, *arguments, **keywords):
-        states = tuple(replace(state, reset=state.reset + 1) for state in network.states)
-        return assemble(replace(network, states=states), *arguments, **keywords)
+    def faulty(states, *arguments):
+        return lay_out_state([replace(s, reset=s.reset + 1) for s in states], *arguments)
 
-    monkeypatch.setattr(pipeline.building, "assemble", faulty)
+    monkeypatch.setattr(builtin, "lay_out_state", faulty)
     assert "stage: loader" in failure_of(small_models.recurrent())
 
 
