@@ -200,3 +200,29 @@ def test_the_kept_export_refuses_the_computed_indices_that_pytorch_does(tmp_path
     assert pipeline.verify_again(bundle.path).status == "passed"
     with pytest.raises(InputError, match="out of range"):
         run(bundle, examples[0], -2 * examples[1])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_atan2_has_pytorchs_value_on_the_axes(tmp_path, way):
+    class Angle(nn.Module):
+        def forward(self, y, x):
+            return torch.atan2(y, x)
+
+    values = torch.tensor([0.0, -0.0, 1.0, -2.0, torch.inf, -torch.inf, torch.nan])
+    y, x = (grid.flatten() for grid in torch.meshgrid(values, values, indexing="ij"))
+    bundle = compiled(Angle(), (torch.randn(49), torch.randn(49)), way, tmp_path)
+    np.testing.assert_allclose(run(bundle, y, x)[0], torch.atan2(y, x), atol=1e-6)
+
+
+def test_the_phase_of_a_spectrogram_compiles_and_is_pytorchs():
+    class Phase(nn.Module):
+        def forward(self, x):
+            return torch.stft(x, 64, 16, window=torch.hann_window(64), return_complex=True).angle()
+
+    x = torch.randn(1, 128, generator=torch.Generator().manual_seed(0))
+    bundle = glowbridge.compile(Phase(), x)
+    # The last bin is real, so rounding decides between pi and -pi there.
+    np.testing.assert_allclose(
+        run(bundle, x)[0][:, 2:-2, 1:-1], Phase()(x)[:, 2:-2, 1:-1], atol=1e-3
+    )
+    np.testing.assert_array_equal(np.sin(run(bundle, 0 * x)[0]).round(5), 0)

@@ -18,7 +18,11 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.operators.finishing import open_absent_bounds, take_strict_lookups
-from glowbridge.frontend.pytorch.operators.programs import TRANSLATIONS, check_indices
+from glowbridge.frontend.pytorch.operators.programs import (
+    TRANSLATIONS,
+    check_indices,
+    corrected_angles,
+)
 from glowbridge.frontend.pytorch.operators.scripts import corrected_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
@@ -69,14 +73,15 @@ def class_name(module: torch.nn.Module) -> str:
 
 def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentCalls) -> ir.Model:
     check_indices(program)
-    exported = torch.onnx.export(
-        program,
-        dynamo=True,
-        # Folding is normalize's job, and it needs to see which constants come from a length.
-        optimize=False,
-        verbose=False,
-        custom_translation_table=TRANSLATIONS | recurrent.translations(),
-    )
+    with corrected_angles():
+        exported = torch.onnx.export(
+            program,
+            dynamo=True,
+            # Folding is normalize's job, and it needs to see which constants come from a length.
+            optimize=False,
+            verbose=False,
+            custom_translation_table=TRANSLATIONS | recurrent.translations(),
+        )
     assert exported is not None
     return exported.model
 

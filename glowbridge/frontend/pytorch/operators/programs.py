@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset18
+from onnxscript.function_libs.torch_lib.ops import core
 from torch.fx import Graph, GraphModule, Node
 
+from glowbridge.frontend.pytorch.operators.angles import atan2
 from glowbridge.frontend.pytorch.operators.bags import embedding_bag
 from glowbridge.frontend.pytorch.operators.division import Division, Value, result_type
 
@@ -72,6 +76,13 @@ TRANSLATIONS: dict[Any, Callable[..., Value]] = {
     _aten._embedding_bag.default: embedding_bag,
     _aten._embedding_bag_forward_only.default: embedding_bag,
 }
+
+
+def corrected_angles() -> AbstractContextManager[object]:
+    """The table takes no translation for a complex `angle`, but that and `atan2` share a helper."""
+    return patch.object(
+        core, "_atan2", lambda y, x, dtype: atan2(_op, _constant, y, x), create=True
+    )
 
 
 def _shape(node: Node, position: int) -> torch.Size:

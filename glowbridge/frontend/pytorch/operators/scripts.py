@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch.onnx._internal.torchscript_exporter import _type_utils, registration
 
+from glowbridge.frontend.pytorch.operators.angles import atan2
 from glowbridge.frontend.pytorch.operators.division import Division, Value, result_type
 from glowbridge.frontend.pytorch.operators.finishing import MARKER_DOMAIN
 
@@ -56,6 +57,10 @@ def _div(default: _Symbolic, g: Any, *operands: Value) -> Value:
         return default(g, *operands)
     is_floor = operands[2].node().s("value") == "floor"
     return _divided(Division.floor if is_floor else Division.trunc, default, g, *operands)
+
+
+def _atan2(_default: _Symbolic, g: Any, y: Value, x: Value) -> Value:
+    return atan2(g.op, partial(_constant, g), y, x)
 
 
 def _marked(g: Any, indices: Value) -> Value:
@@ -123,6 +128,7 @@ _WRAPPERS: dict[str, _Symbolic] = {
     "floor_divide": partial(_divided, Division.floor),
     "floordiv": partial(_divided, Division.floor),
     "div": _div,
+    "atan2": _atan2,
     "one_hot": _one_hot,
     "index": _index,
     "index_add": _index_add,
