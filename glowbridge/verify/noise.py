@@ -18,7 +18,8 @@ from glowbridge.verify.references import Reference
 from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.twin import SHAKE, UNDEFINED, export_twin
 
-_TWIN_TRIALS = 8
+# A tie falls the other way in half of the trials, and an output may hold thousands of ties.
+_TWIN_TRIALS, _STREAM_TRIALS = 24, 8
 _NUDGED_TRIALS = 2
 _SEED = 1
 
@@ -105,7 +106,7 @@ class StreamNoise:
 
         def trials() -> Iterator[tuple[Arrays, Arrays]]:
             with suppress(Refused):
-                yield from map(self._trial, range(1, 1 + _TWIN_TRIALS))
+                yield from map(self._trial, range(1, 1 + _STREAM_TRIALS))
 
         return None if plain.get(UNDEFINED) else _OnDemand(trials())
 

@@ -147,6 +147,9 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
         return None
     if operator in ("Div", "Mod"):
         return Range(low=1)
+    if operator == "Pow" and dtype_of(first).kind != "f":
+        # ONNX doesn't say what a fraction or an overflow gives, so even a float tries just these.
+        return Range(0, 2, indexes=True)
     if operator == "ReverseSequence":
         return Range(1, static_shape(first)[node.attributes.get_int("time_axis", 0)])
     if operator == "MaxUnpool":

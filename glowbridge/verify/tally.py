@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import Array, Network
+from glowbridge.network import Array, Network, static_shape
 from glowbridge.verify import compare
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.ranges import producer_before_rearranging
@@ -52,6 +52,8 @@ class Tally:
         self._reference = reference
         self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
         self._scores: dict[tuple[str, bool], _Score] = {}
+        # With no values to take, a model has one result, so even an infinity proves it right.
+        self._has_one_result = all(0 in static_shape(v) for v in network.model.graph.inputs)
         self._refusal: str | None = None
         self.calls = 0
 
@@ -114,6 +116,7 @@ class Tally:
         scales = self._scales(name, logits, wanted, score.history)
         allowance = compare.plain_allowance(wanted, scales)
         allowance = replace(allowance, limit=0) if exact else allowance
+        allowance = replace(allowance, proves=allowance.proves or self._has_one_result)
         loosened = not exact and bool((gap > allowance.limit).any())
         if loosened:
             trials = None if compare.has_overflowed(wanted) else measure()

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from glowbridge.network import Network, static_shape
+from glowbridge.network import Network, constant_of, static_shape
 from glowbridge.normalize import to_onnx
-from glowbridge.normalize.values import name_of, required
+from glowbridge.normalize.values import name_of, operand, required
 from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.verify.ranges import REARRANGING
 
@@ -33,10 +33,13 @@ _HALF_ERRORS = 2.0**-10.5, 2.0**-24.5
 _BIAS = 3  # among a recurrent layer's inputs
 
 # Results that are differences of numbers near 1, and so have only absolute accuracy near 0.
-_ABSOLUTE = {"Sigmoid", "Softplus", "Elu", "Selu", "Celu", "LogSoftmax", *RECURRENT_OPERATORS}
+_ABSOLUTE = {
+    *("Sigmoid", "Softplus", "Elu", "Selu", "Celu", "Gelu", "Mish", "LogSoftmax"),
+    *RECURRENT_OPERATORS,
+}
 # Results that IEEE 754 fixes, such as those of Add, are the same everywhere and are left alone.
 _APPROXIMATED = {
-    *("Exp", "Log", "Pow", "Tanh", "Erf", "Gelu", "Mish", "Sin", "Cos", "Tan", "Sinh", "Cosh"),
+    *("Exp", "Log", "Pow", "Tanh", "Erf", "Sin", "Cos", "Tan", "Sinh", "Cosh"),
     *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh", *_ABSOLUTE),
 }
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare", "GlobalAveragePool"}
@@ -135,7 +138,10 @@ class _Twin:
         if result.dtype != ir.DataType.FLOAT or operator not in ROUNDING_FREELY:
             return None
         if operator in ("Resize", "GridSample") and "nearest" not in _mode(layer):
-            return partial(self._shaken_samples, layer=layer)
+            return self._position_shaker(layer)
+        if operator in ("DFT", "STFT"):
+            axis = constant_of(operand(layer, 2)) if operator == "DFT" else None
+            return partial(self._shaken_bins, axes=[-2 if axis is None else int(axis), -1])
         if operator in RECURRENT_OPERATORS and not Recurrence.of(layer).batch_first:
             return partial(self._shaken_state, layer=Recurrence.of(layer))
         absolute = _ABSOLUTE_ERROR if operator in _ABSOLUTE else 0
@@ -162,19 +168,32 @@ class _Twin:
             value = self._emit("Add", value, leak)
         return self._shaken(value, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
 
-    def _shaken_samples(self, value: str, layer: ir.Node) -> str:
+    def _position_shaker(self, layer: ir.Node) -> Callable[[str], str]:
         """A sample's position rounds too, which mixes in a little of a larger neighbour."""
-        data = required(layer.inputs[0])
-        before, after = static_shape(data), static_shape(layer.outputs[0])
+        before, after = static_shape(required(layer.inputs[0])), static_shape(layer.outputs[0])
         pairs = enumerate(zip(before, after, strict=True))
         axes = [axis for axis, (old, new) in pairs if old != new or axis > 1] or [0]
-        name = self._name()
-        self._graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), name))
-        largest = self._emit("ReduceMax", self._emit("Abs", value), name)
-        error = self._random(value, _POSITION_ERROR * max(before[axis] for axis in axes))
-        moved = self._emit("Add", value, self._emit("Mul", error, largest))
+        share = _POSITION_ERROR * max(before[axis] for axis in axes)
+        return partial(self._shaken_samples, axes=axes, share=share)
+
+    def _shaken_samples(self, value: str, axes: list[int], share: float) -> str:
+        largest = self._largest(value, axes)
+        moved = self._emit("Add", value, self._emit("Mul", self._random(value, share), largest))
         is_finite = self._emit("Less", largest, self._constant(np.inf))
         return self._shaken(self._emit("Where", is_finite, moved, value), _RELATIVE_ERROR)
+
+    def _shaken_bins(self, value: str, axes: list[int]) -> str:
+        """A part that is lost in its frame's rounding may have either sign, and so move a phase."""
+        rounding = self._emit("Mul", self._largest(value, axes), self._constant(_RELATIVE_ERROR))
+        is_lost = self._emit("Less", self._emit("Abs", value), rounding)
+        moved = self._emit("Add", value, self._emit("Mul", self._random(value, 2.0), rounding))
+        kept = self._emit("Where", is_lost, moved, value)
+        return self._shaken(kept, _RELATIVE_ERROR, _TIE_BREAKER)
+
+    def _largest(self, value: str, axes: list[int]) -> str:
+        name = self._name()
+        self._graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), name))
+        return self._emit("ReduceMax", self._emit("Abs", value), name)
 
     def _shaken_half(self, value: str) -> str:
         wide = self._emit("Cast", value, to=onnx.TensorProto.FLOAT)

@@ -109,3 +109,9 @@ def test_indices_stay_within_their_operator_s_range(signature, layer, ends):
     model = parse(f"g ({signature}) => (float[] y) {{ {layer} }}", opset=24)
     indices = drawn(model, "i")
     assert (indices.min(), indices.max()) == ends
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float"])
+def test_an_integer_gets_exponents_with_a_defined_result(dtype):
+    model = parse(f"g (int32[4] x, {dtype}[4] i) => (int32[4] y) {{ y = Pow(x, i) }}")
+    assert set(drawn(model, "i").ravel()) == {0, 1, 2}

@@ -5,6 +5,7 @@ judge has the least rounding error that the model allows, and overflows where th
 Runtime takes the layers for which `onnx.reference` is slow, known to be wrong, or has no code.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,7 +76,7 @@ class Layer:
         self.op_type, self.input, self.output = node.op_type, node.input, node.output
         self._node, self._parameters, self._load, self._context = node, parameters, load, context
         self._opsets: Mapping[str, int] = parameters["opsets"]
-        self._operators: dict[bytes, Any] = {}
+        self._operators: dict[bytes, Callable[..., Operands]] = {}
 
     def need_context(self) -> bool:
         return False
@@ -130,12 +131,17 @@ class Layer:
             count = 1 if node.op_type == "Resize" else len(operands)
             wide = [x.astype(np.float64) if _is_of(x, narrow) else x for x in operands[:count]]
             operands = [*wide, *operands[count:]]
+        results = self._operator(node, operands)(*operands)
+        return [x.astype(narrow) if is_widened and _is_of(x, np.float64) else x for x in results]
+
+    def _operator(self, node: onnx.NodeProto, operands: Operands) -> Callable[..., Operands]:
+        if node.op_type == "Erf":  # Its own has only float32's precision, whatever the type.
+            return lambda x: [np.vectorize(math.erf, otypes=[x.dtype])(x)]
         key = node.SerializeToString() if node is not self._node else b""
         if key not in self._operators:
             types = [_type_of(x) for x in operands]
-            self._operators[key] = self._load(node, types)(node, self._parameters)
-        results = self._operators[key].run(*operands)
-        return [x.astype(narrow) if is_widened and _is_of(x, np.float64) else x for x in results]
+            self._operators[key] = self._load(node, types)(node, self._parameters).run
+        return self._operators[key]
 
     def _in_runtime(self, node: onnx.NodeProto, operands: Operands) -> Operands:
         feeds = {name: x for name, x in zip(node.input, operands, strict=True) if name}
