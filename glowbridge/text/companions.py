@@ -27,6 +27,7 @@ _ADDITIVE_MASKS = (Role("additive-mask"), Role("additive-mask", "-1e9"))
 _LENGTHS = (Role("length"), Role("last-index"))
 _SIDES: tuple[Side, ...] = ("right", "left")
 _MOST_MASKS = 3  # The fillings to try grow exponentially with their number.
+_TEXTS_FOR_LABELS = 24
 _SEGMENTS = 2  # A tokenizer's type ids tell the two texts of a pair apart.
 
 
@@ -132,16 +133,23 @@ def _settle(
 ) -> Role | None:
     """A module that can do without the input shows what belongs in it."""
     feeder, others = probe.feeder, {k: role for k, role in held.items() if k != tensor.name}
-    slots = Slots.of(probe.draw(feeder.length))
-    default = probe.original.run_if_able(feeder.inputs(slots, others))
-    if default is None:
-        return mask or (_ZEROS if _holds_type_ids(probe, tensor) else None)
-    gaps = {}
-    for role in [mask] if mask else _default_roles(probe, tensor, pads):
-        with suppress(Refused):
-            gaps[role] = largest_gap(default, probe.run(slots, others | {tensor.name: role}))
+    candidates = [mask] if mask else list(_default_roles(probe, tensor, pads))
+    gaps = dict.fromkeys(candidates, 0.0)
+    for _ in range(_TEXTS_FOR_LABELS if probe.original.gives_labels and not mask else 1):
+        slots = Slots.of(probe.draw(feeder.length))
+        default = probe.original.run_if_able(feeder.inputs(slots, others))
+        if default is None:
+            return mask or (_ZEROS if _holds_type_ids(probe, tensor) else None)
+        results = {}
+        for role in gaps:
+            with suppress(Refused):
+                results[role] = probe.run(slots, others | {tensor.name: role})
+        gaps = {role: max(gaps[role], largest_gap(default, results[role])) for role in results}
+        gaps = {role: gap for role, gap in gaps.items() if gap <= OTHER_LENGTH}
     best = min(gaps, key=gaps.__getitem__, default=None)
-    return best if best and gaps[best] <= OTHER_LENGTH else None
+    # Equal labels leave open which of two fillings is meant, if the scores behind them differ.
+    rivals = (largest_gap(results[best], results[role]) for role in gaps if best)
+    return best if max(rivals, default=0) <= 2 * OTHER_LENGTH else None
 
 
 def _default_roles(probe: Probe, tensor: Tensor, pads: Sequence[int]) -> Iterator[Role]:

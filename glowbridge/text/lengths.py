@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
@@ -18,6 +19,8 @@ from glowbridge.text.roles import blocked
 from glowbridge.text.special_tokens import SpecialTokens
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tracing import compared_ids, embedding_rows
+
+_SHARE = 0.01  # of the text's own effect, which the padding's effect must stay below
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class LengthPlanner:
         sides: list[Side] = [preferred, "left" if preferred == "right" else "right"]
         for side in sides:
             with suppress(Refused):
-                for token in self._named_pads(side) or self._unnamed_pads():
+                for token in dict.fromkeys(self._possible_pads(side)):
                     if padding := self._proved(token, side):
                         return padding
         return None
@@ -101,10 +104,11 @@ class LengthPlanner:
     def _named_pads(self, side: Side) -> list[int]:
         """The padding token, if there is one. Where several are named, they must act alike."""
         named, probe = self._special.pads(), self._probe
-        first = next(iter(named), None)
-        for token, source in named.items():
-            assert first is not None
-            for sample in probe.samples if token != first else ():
+        if not named:
+            return []
+        first, *others = named
+        for token in others:
+            for sample in probe.samples:
                 results = (
                     probe.text_parts(sample.padded_with(each, side), self._roles)
                     for each in (first, token)
@@ -112,16 +116,18 @@ class LengthPlanner:
                 if largest_gap(*results) > SAME_LENGTH:
                     raise blocked(
                         "the padding token",
-                        f"{named[first]} names {self._spelled(first)} and {source} names "
+                        f"{named[first]} names {self._spelled(first)} and {named[token]} names "
                         f"{self._spelled(token)}, which give different results",
                         "Name the one that the model was trained with, with --pad-token TOKEN",
                     )
-        return list(named)[:1]
+        return [first]
 
-    def _unnamed_pads(self) -> Iterator[int]:
-        """Any id will do that is shown to leave the result alone."""
-        yield from self._compared_ids()
-        yield NO_TOKEN if self._probe.feeder.one_hot else 0
+    def _possible_pads(self, side: Side) -> Iterator[int]:
+        """Unless the user names one, any id will do that is shown to leave the result alone."""
+        yield from self._named_pads(side)
+        if self._options.pad_token is None:
+            yield from self._compared_ids()
+            yield NO_TOKEN if self._probe.feeder.one_hot else 0
 
     def _compared_ids(self) -> list[int]:
         compared = compared_ids(self._probe.original.network, self._probe.feeder.tokens)
@@ -146,6 +152,10 @@ class LengthPlanner:
         is_masked = probe.hides_padding(roles, side) and self._acts_like_any(token, side)
         outputs: set[str] = set()
         is_compared = False
+        # A model whose result hardly moves at all must not hide the padding's effect in rounding.
+        allowed = OTHER_LENGTH
+        if not is_masked:
+            allowed = min(allowed, max(SAME_LENGTH, _SHARE * max(probe.text_effects(roles, side))))
         for sample in probe.samples:
             slots = sample.padded_with(token, side)
             padded, alone = probe.run(slots, roles), self._alone(sample)
@@ -155,10 +165,10 @@ class LengthPlanner:
                 outputs.update(k for k in changed if self._length in padded[k].shape)
                 continue
             parts = {name: text_part(padded[name], slots, alone[name]) for name in alone}
-            if largest_gap(alone, parts) > OTHER_LENGTH:
+            if largest_gap(alone, parts) > allowed:
                 return None
             outputs.update(name for name in alone if alone[name].shape != padded[name].shape)
-            is_compared = True
+            is_compared = not probe.original.gives_labels
         if not is_compared and is_masked:
             # A model that treats another id apart, mask or no mask, may expect that as padding.
             if not all(self._acts_like_any(other, side) for other in self._compared_ids()):
@@ -169,7 +179,9 @@ class LengthPlanner:
             token=token,
             side=side,
             proof="masked" if is_masked else "harmless",
-            outputs=tuple(sorted(outputs)),
+            outputs=tuple(
+                str(v.name) for v in probe.original.network.model.graph.outputs if v.name in outputs
+            ),
         )
 
     def _alone(self, sample: Sample) -> Arrays | None:
@@ -196,10 +208,10 @@ class LengthPlanner:
                 return False
         return bool(samples)
 
-    def _refuse_padding(self) -> Padding:
+    def _refuse_padding(self) -> NoReturn:
         probe, length = self._probe, self._length
         effect = (
-            "the padding affects its result"
+            "the padded places reach the model's result"
             if any(probe.reads_text(self._roles, side) for side in ("right", "left"))
             else "every text tried gives one result, so nothing shows that padding is harmless"
         )

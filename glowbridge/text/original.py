@@ -11,8 +11,8 @@ import numpy as np
 from glowbridge.network import Array, Network
 from glowbridge.sessions import Refused
 from glowbridge.text.feeding import Arrays
-from glowbridge.text.rewriting import with_fixed_ranges
-from glowbridge.text.tracing import rounds_activations, run_time_ranges
+from glowbridge.text.rewriting import for_probing
+from glowbridge.text.tracing import rounds_activations, run_time_ranges, scores_behind_labels
 
 Run = Callable[[Arrays], Arrays]  # which may raise `Refused`
 
@@ -29,19 +29,28 @@ class Original:
     load: Callable[[], Run]
     config: Mapping[str, object] = field(default_factory=dict)  # a module's own
     folder: Path | None = None  # of its file
-    _steady: Run | None = None
+    _edited: Run | None = None
 
     @cached_property
     def _run(self) -> Run:
         return self.load()
 
+    @cached_property
+    def gives_labels(self) -> bool:
+        """A label stays the same under most changes, so equal labels prove little."""
+        return bool(scores_behind_labels(self.network))
+
     def run(self, inputs: Arrays) -> Arrays:
         """Dynamic quantization lets any place affect how the others round, so it is held still."""
-        if not run_time_ranges(self.network):
+        return self.probe(inputs) if run_time_ranges(self.network) else self._run(inputs)
+
+    def probe(self, inputs: Arrays) -> Arrays:
+        """As `run`, with the scores behind any labels as further outputs."""
+        if not (self.gives_labels or run_time_ranges(self.network)):
             return self._run(inputs)
-        if self._steady is None:
-            self._steady = with_fixed_ranges(self.network, inputs)
-        return self._steady(inputs)
+        if self._edited is None:
+            self._edited = for_probing(self.network, inputs)
+        return self._edited(inputs)
 
     def run_if_able(self, inputs: Arrays) -> Arrays | None:
         """For a call that it need not take: at another length, or with an input left out."""

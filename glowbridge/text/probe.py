@@ -17,6 +17,7 @@ Roles = Mapping[str, Role]
 # One question takes at most this many multiply-adds, unless the fewest texts need more.
 _BUDGET = 1e9
 _FEWEST_TEXTS, _MOST_TEXTS = 3, 12
+_MOST_REMEMBERED = 128 << 20  # bytes of earlier results
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Probe:
         self._ordinary = _ordinary_ids(vocabulary, special.union(pads))
         self._random = random.Random(0)
         self._results: dict[tuple[object, ...], Arrays] = {}
+        self._remembered = 0
         self.samples = list(self._samples())
 
     def draw(self, count: int) -> list[int]:
@@ -65,7 +67,10 @@ class Probe:
             whole = Slots.of(slots.ids)
             inputs = self.feeder.inputs(slots, roles)
             inputs |= {name: self.feeder.filled(name, roles[name], whole) for name in unaware}
-            self._results[key] = self.original.run(inputs)
+            if self._remembered > _MOST_REMEMBERED:
+                self._results, self._remembered = {}, 0
+            self._results[key] = self.original.probe(inputs)
+            self._remembered += sum(array.nbytes for array in self._results[key].values())
         return self._results[key]
 
     def hides_padding(self, roles: Roles, side: Side) -> bool:
@@ -77,14 +82,14 @@ class Probe:
         return True
 
     def reads_text(self, roles: Roles, side: Side) -> bool:
-        """Whether another text of the same length gives another result."""
+        return any(effect > SAME_LENGTH for effect in self.text_effects(roles, side))
+
+    def text_effects(self, roles: Roles, side: Side) -> Iterator[float]:
+        """How far the result moves for another text of the same length."""
         for sample in self.samples:
             slots = sample.padded(side)[0]
             other = Slots.padded(sample.other_ids, sample.fillers[0], side)
-            results = (self.text_parts(each, roles) for each in (slots, other))
-            if largest_gap(*results) > SAME_LENGTH:
-                return True
-        return False
+            yield largest_gap(*(self.text_parts(each, roles) for each in (slots, other)))
 
     def text_parts(self, slots: Slots, roles: Roles) -> Arrays:
         return {name: text_part(array, slots) for name, array in self.run(slots, roles).items()}

@@ -10,22 +10,22 @@ from glowbridge.network import Network
 from glowbridge.normalize import to_onnx
 from glowbridge.sessions import Session
 from glowbridge.text.feeding import Arrays
-from glowbridge.text.tracing import lookups, run_time_ranges
+from glowbridge.text.tracing import lookups, run_time_ranges, scores_behind_labels
 
 _PREFIX = "glowbridge.probe."
 
 
-def with_fixed_ranges(network: Network, sample: Arrays) -> Callable[[Arrays], Arrays]:
-    """Each dynamic quantization keeps the scale and zero point that it has for `sample`."""
-    model = to_onnx(network)
+def for_probing(network: Network, sample: Arrays) -> Callable[[Arrays], Arrays]:
+    """It also gives the scores behind its labels, and quantizes at the ranges of `sample`."""
+    model = _with_scores(network)
     graph, output_count = model.graph, len(model.graph.output)
-    names = run_time_ranges(network)
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    measured = Session(model).run(sample)
-    del graph.output[output_count:]
-    graph.initializer.extend(numpy_helper.from_array(measured[name], name) for name in names)
-    for node in graph.node:
-        node.output[:] = [_PREFIX + name if name in names else name for name in node.output]
+    if names := run_time_ranges(network):
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        measured = Session(model).run(sample)
+        del graph.output[output_count:]
+        graph.initializer.extend(numpy_helper.from_array(measured[name], name) for name in names)
+        for node in graph.node:
+            node.output[:] = [_PREFIX + name if name in names else name for name in node.output]
     return Session(model).run
 
 
@@ -38,7 +38,7 @@ def with_other_embedding(
         for node, _ in lookups(network, tokens)
         if (indices := node.inputs[1]) is not None and indices.dtype is not None
     }
-    model = to_onnx(network)
+    model = _with_scores(network)
     graph = model.graph
     for place, node in reversed([*enumerate(graph.node)]):
         if (dtype := index_types.get(node.output[0])) is None:
@@ -50,3 +50,11 @@ def with_other_embedding(
         graph.node.insert(place, helper.make_node("Where", [found, new, indices_name], [swapped]))
         graph.node.insert(place, helper.make_node("Equal", [indices_name, old], [found]))
     return Session(model).run
+
+
+def _with_scores(network: Network) -> onnx.ModelProto:
+    model = to_onnx(network)
+    given = {output.name for output in model.graph.output}
+    names = (name for name in scores_behind_labels(network) if name not in given)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return model

@@ -11,6 +11,7 @@ _MOVES = frozenset(
     {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
     | {"Squeeze", "Transpose", "Unsqueeze", "Pad", "Clip"}
 )
+_ROUNDS = frozenset({"Ceil", "Floor", "Hardmax", "Round", "Sign"})
 _SUMS = frozenset({"Add", "Sum"})
 
 
@@ -28,6 +29,32 @@ def run_time_ranges(network: Network) -> set[str]:
         for value in node.inputs[1:]
         if value is not None and value.producer() is not None
     }
+
+
+def scores_behind_labels(network: Network) -> list[str]:
+    """The last floats before each output that an argmax, a threshold or rounding has coarsened."""
+
+    def is_coarse(value: ir.Value) -> bool:
+        node = value.producer()
+        if node is None or value.dtype is None:
+            return False
+        if not value.dtype.is_floating_point() or node.op_type in _ROUNDS:
+            return True
+        return node.op_type in _MOVES and node.inputs[0] is not None and is_coarse(node.inputs[0])
+
+    pending = [value for value in network.model.graph.outputs if is_coarse(value)]
+    seen, found = set(pending), []
+    while pending:
+        node = pending.pop().producer()
+        for value in node.inputs if node else ():
+            if value is None or value in seen or value.producer() is None:
+                continue
+            seen.add(value)
+            if is_coarse(value):
+                pending.append(value)
+            else:
+                found.append(str(value.name))
+    return found
 
 
 def is_read(network: Network, name: str) -> bool:

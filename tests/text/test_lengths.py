@@ -20,6 +20,16 @@ LAST = recurrent_classifier("y = Tanh(h)", "1,1,5")
 TAGGER = recurrent_classifier("y = Tanh(each)", "n,1,1,5")
 MEAN = recurrent_classifier("y = ReduceMean<axes=[0], keepdims=0>(each)", "1,1,5")
 BOTH_WAYS = recurrent_classifier("y = Tanh(h)", "2,1,5", "bidirectional")
+# Its label is nearly always the same, with padding or without.
+LABEL = recurrent_classifier(
+    """mean = ReduceMean<axes=[0], keepdims=0>(each)
+    first = ReduceMax<axes=[2], keepdims=0>(mean)
+    limit = Constant<value_float=-0.5>()
+    above = Greater(first, limit)
+    counted = Cast<to=1>(above)
+    y = Identity(counted)""",
+    "1,1",
+)
 SHORT, LONG = "good film", "not very good not very bad very long film"
 
 
@@ -52,6 +62,7 @@ def test_outputs_for_each_token_limit_the_length(tmp_path):
     ("model", "flags"),
     [
         (MEAN, {}),
+        (LABEL, {}),
         (BOTH_WAYS, {}),
         (LAST, {"unroll": True}),
         pytest.param(
@@ -63,7 +74,7 @@ def test_outputs_for_each_token_limit_the_length(tmp_path):
             ],
         ),
     ],
-    ids=["mean", "bidirectional", "unrolled", "glow"],
+    ids=["mean", "label", "bidirectional", "unrolled", "glow"],
 )
 def test_padding_that_changes_the_result_is_refused(tmp_path, model, flags):
     with pytest.raises(glowbridge.BlockedError, match="--pad right"):
@@ -73,6 +84,12 @@ def test_padding_that_changes_the_result_is_refused(tmp_path, model, flags):
 
 def test_padding_that_comes_too_late_to_matter_needs_no_flag(tmp_path):
     assert_reads_as(compiled(TAGGER, tmp_path, unroll=True, verify=True), TAGGER, SHORT, SHORT)
+
+
+def test_labels_are_padded_where_the_scores_behind_them_allow_it(tmp_path):
+    ending = "best = ArgMax<axis=3, keepdims=0>(each)\n y = Cast<to=1>(best)"
+    model = recurrent_classifier(ending, "n,1,1")
+    assert_reads_as(compiled(model, tmp_path, unroll=True, verify=True), model, SHORT, SHORT)
 
 
 def test_the_user_may_ask_to_pad_and_to_cut(tmp_path):

@@ -72,11 +72,11 @@ def test_a_mask_is_found_through_dynamic_quantization(tmp_path):
 
 @pytest.mark.parametrize("length", ["n", LENGTH])
 def test_a_model_that_finds_the_padding_itself_gets_its_id(tmp_path, length):
-    """Its id is 7, though the vocabulary has nothing that says so."""
+    """Its id is 7, though another token is spelled like padding."""
     bias = "is_padding = Equal(ids, pad)\n bias = Where(is_padding, low, zero)"
     model = attention_classifier([], bias, length=length, pad=np.int64(7))
     flags = {"dim": {"n": LENGTH}} if length == "n" else {}
-    bundle = text_bundle(model, ["nothing", *WORDS[1:]], tmp_path, verify=True, **flags)
+    bundle = text_bundle(model, WORDS, tmp_path, verify=True, **flags)
     expected = run(attention_classifier([], bias, pad=np.int64(7)), {"ids": word_ids("bad film")})
     np.testing.assert_allclose(bundle.run_text("bad film")["y"], expected["y"], atol=1e-5)
 

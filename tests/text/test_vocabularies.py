@@ -97,6 +97,8 @@ def test_the_unknown_token_can_be_named(tmp_path):
         ),
         ("v.csv", "0,the\n1,cat\n", "line 1, '0,the', holds a token and a number"),
         ("v.csv", '"the"\n"cat"\n', "quotes or delimiters"),
+        ("v.csv", "the,noun\ncat,noun\n", "quotes or delimiters"),
+        ("v.csv", 'the\ncat\n","\n', "line 3, .* quotes"),
         ("v.csv", "the,\ncat,\n", "quotes or delimiters"),
         *(("v.txt", f"the\ncat{end}\n", "line 2, .* white space") for end in "\xa0\u3000\u200b"),
         ("v.txt", "the\n\ufeffcat\n", "line 2, .* white space"),

@@ -18,7 +18,8 @@ from glowbridge.text.tokenizer.plain import AmbiguousError, plain_tokenizer, wit
 _LARGEST_FILE = 64 << 20
 _MOST_TOKENS = 1 << 22
 _NUMBERED = re.compile(r".+[,;:|=\s]\s*\d+[,;]*|\d+[,;:|=\s].+")
-_DELIMITED = re.compile(r'.+[,;]|[,;].+|".+"|\'.+\'')
+_DELIMITED = re.compile(r'.+[,;].*|[,;].+|".+"|\'.+\'')
+_QUOTED = re.compile(r'".+"')
 _FORMS = "give a tokenizer.json, a token per line, a JSON list of tokens, or a JSON map of ids"
 
 
@@ -48,6 +49,8 @@ def read_vocabulary(
         text = path.read_text("utf-8-sig")
         is_json = path.suffix.lower() == ".json"
         contents = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _lines(text)
+        if path.suffix.lower() == ".csv":
+            _refuse_quotes(contents)
         plain = not (isinstance(contents, dict) and isinstance(contents.get("model"), dict))
         if plain:
             library = plain_tokenizer(_ids(contents), split, unknown_token)
@@ -91,7 +94,7 @@ def _lines(text: str) -> list[str]:
     # One such line may be a token, such as "1,000". Most of a file in this form is a table.
     for pattern, what in (
         (_NUMBERED, "a token and a number, such as its id or count"),
-        (_DELIMITED, "a token with a spreadsheet's quotes or delimiters"),
+        (_DELIMITED, "a spreadsheet's quotes or delimiters"),
     ):
         rows = [number for number, line in enumerate(lines, start=1) if pattern.fullmatch(line)]
         if len(rows) > len(lines) / 2:
@@ -102,6 +105,13 @@ def _lines(text: str) -> list[str]:
         if len(line) > 1 and (any(map(str.isspace, line)) or line != without_stray_spaces(line)):
             raise ValueError(f"line {number}, {line!r:.60}, holds white space (which needs JSON)")
     return lines
+
+
+def _refuse_quotes(lines: list[str]) -> None:
+    """A spreadsheet quotes only the few tokens that need it, such as a comma."""
+    for number, line in enumerate(lines, start=1):
+        if _QUOTED.fullmatch(line):
+            raise ValueError(f"line {number}, {line!r:.60}, holds a spreadsheet's quotes")
 
 
 def _ids(contents: Any) -> dict[str, int]:
