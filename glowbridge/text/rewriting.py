@@ -53,8 +53,11 @@ def with_other_embedding(
 
 
 def _with_scores(network: Network) -> onnx.ModelProto:
+    """It has the original's outputs, which lifted state is not, and the scores behind them."""
     model = to_onnx(network)
-    given = {output.name for output in model.graph.output}
-    names = (name for name in scores_behind_labels(network) if name not in given)
+    lifted = {state.output for state in network.states if state.lifted_from is not None}
+    names = [output.name for output in model.graph.output if output.name not in lifted]
+    del model.graph.output[:]
+    names = list(dict.fromkeys([*names, *scores_behind_labels(network)]))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     return model
