@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from support.bundles import WARNINGS, program, shell
 from support.graphs import noise, parse
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -121,6 +122,10 @@ def text_bundle(model, vocabulary, folder, **flags):
     path.write_text(json.dumps(vocabulary) if isinstance(vocabulary, list) else vocabulary.to_str())
     flags = {"name": "net", "verify": False, **flags}
     return glowbridge.compile(model, output=folder / "bundle", tokenizer=path, **flags)
+
+
+def assert_loader_has_no_warnings(bundle):
+    shell(program("g++"), "-std=c++17", *WARNINGS, "-fsyntax-only", "net.text.cpp", cwd=bundle.path)
 
 
 def greedy(logits_after, prompt, count, stop=None):

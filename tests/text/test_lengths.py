@@ -8,6 +8,7 @@ from support.graphs import run
 from support.text_models import (
     LENGTH,
     WORDS,
+    assert_loader_has_no_warnings,
     recurrent_classifier,
     text_bundle,
     word_ids,
@@ -49,6 +50,7 @@ def test_a_recurrent_classifier_reads_each_token_and_no_more(tmp_path, target):
     for count in range(1, len(words)) if target == "host" else (2, 13):
         text = " ".join(words[:count])
         assert_reads_as(bundle, LAST, text, text)
+    assert_loader_has_no_warnings(bundle)
 
 
 def test_outputs_for_each_token_limit_the_length(tmp_path):
@@ -56,6 +58,7 @@ def test_outputs_for_each_token_limit_the_length(tmp_path):
     assert_reads_as(bundle, TAGGER, SHORT, SHORT)
     with pytest.raises(glowbridge.InputError, match="--truncate"):
         bundle.run_text(LONG)
+    assert_loader_has_no_warnings(bundle)
 
 
 @pytest.mark.parametrize(
@@ -125,6 +128,7 @@ def test_without_padding_only_the_exact_length_runs(tmp_path):
     for text, cause in ((SHORT, "fewer tokens"), (LONG, "more tokens")):
         with pytest.raises(glowbridge.InputError, match=cause):
             bundle.run_text(text)
+    assert_loader_has_no_warnings(bundle)
 
 
 def test_padding_needs_a_token(tmp_path):

@@ -5,7 +5,14 @@ import json
 import numpy as np
 import pytest
 from support.graphs import noise, parse, run
-from support.text_models import LENGTH, WORDS, attention_classifier, text_bundle, word_ids
+from support.text_models import (
+    LENGTH,
+    WORDS,
+    assert_loader_has_no_warnings,
+    attention_classifier,
+    text_bundle,
+    word_ids,
+)
 
 import glowbridge
 
@@ -49,6 +56,7 @@ def test_a_mask_or_length_is_found_under_a_misleading_name(tmp_path, declared, b
     model = attention_classifier([declared], bias.replace("NAME", name))
     bundle = compiled(model, tmp_path, verify=True)
     assert_equals_model(bundle, model, lambda n: {name: unpadded(n)})
+    assert_loader_has_no_warnings(bundle)
 
 
 def test_a_mask_is_found_in_a_model_of_one_length(tmp_path):
