@@ -12,7 +12,7 @@ import numpy as np
 
 from glowbridge.network import Array
 from glowbridge.sessions import Refused, Session
-from glowbridge.verify.compare import Trials, is_swamped
+from glowbridge.verify.compare import LOOSEST, Trials, is_swamped, relative_error
 from glowbridge.verify.engines import open_network
 from glowbridge.verify.references import Reference
 from glowbridge.verify.subject import Arrays, Subject
@@ -56,7 +56,21 @@ class Noise:
                 with suppress(Refused):
                     yield expected, reference.run(self._nudged(arrays))
 
-        return None if plain and plain.get(UNDEFINED) else _OnDemand(trials())
+        is_open = plain and plain.get(UNDEFINED) and self._is_the_models_own(plain, expected)
+        return None if is_open else _OnDemand(trials())
+
+    def _is_the_models_own(self, plain: Arrays, expected: Arrays) -> bool:
+        """Whether a NaN or an infinity in the twin is in the original too, as far as can be told.
+
+        The twin is made from the normalized model, so a fault in that must not excuse itself.
+        """
+        floats = {name: array for name, array in expected.items() if array.dtype.kind == "f"}
+        is_finite = all(np.isfinite(array).all() for array in floats.values())
+        if not is_finite or self.subject.source.kind == "tensorflow":  # Its layers may drop a NaN.
+            return True
+        return all(
+            relative_error(plain[name], floats[name]) <= LOOSEST for name in floats if name in plain
+        )
 
     def run(self, reference: Reference, arrays: Arrays, *, shaken: bool) -> Arrays:
         """Run the twin or, if ONNX Runtime can't load that, `reference`."""

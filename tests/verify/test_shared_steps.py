@@ -189,3 +189,18 @@ def test_crossed_names_of_glows_state(tmp_path, monkeypatch):
 @pytest.mark.parametrize("flags", [(), ("-target=thumbv7em-none-eabihf", "-mcpu=cortex-m4")])
 def test_what_glows_flags_add_passes_when_it_is_right(tmp_path, flags):
     assert as_glow(tmp_path, *flags).status == "passed"
+
+
+def test_a_nan_that_normalizing_brings_in_does_not_excuse_itself(monkeypatch):
+    """A NaN that reaches a Relu leaves the result open, but here the model as given has none."""
+    text = """g (float[4,8] x) => (float[4,8] y) {
+        norm = ReduceL2<axes=[1]>(x)
+        held = Max(norm, floor)
+        unit = Div(x, held)
+        y = Relu(unit)
+    }"""
+    in_normalizing(
+        monkeypatch, lambda g: edit_weights(g.initializers["floor"], lambda x: x.fill(0))
+    )
+    with pytest.raises(VerificationError, match="stage: normalize"):
+        glowbridge.compile(parse(text, floor=np.float32([1e-12])))
