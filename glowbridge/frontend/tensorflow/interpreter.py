@@ -33,7 +33,6 @@ class Interpreter:
         )
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Each run starts afresh, since variables would carry over."""
         interpreter = self._open()
         for name, index in self._inputs.items():
             interpreter.resize_tensor_input(index, inputs[name].shape)

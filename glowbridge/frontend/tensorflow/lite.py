@@ -8,12 +8,14 @@ from typing import Any
 import onnx
 import tensorflow as tf
 import tf2onnx
+from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
+from glowbridge.errors import ModelError
 from glowbridge.frontend.ends import Step, select
 from glowbridge.frontend.tensorflow import hybrid
 from glowbridge.frontend.tensorflow.holding import Holder
-from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents
+from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents, operator_codes
 from glowbridge.frontend.tensorflow.signatures import keep_signature
 from glowbridge.network import Array
 from glowbridge.options import ModelOptions
@@ -35,6 +37,7 @@ class LiteModel:
         graph.inputs = [*map(names.index, selection.inputs)]
         graph.outputs = [*map(names.index, selection.outputs)]
         graph.operators = [graph.operators[index] for index in selection.steps]
+        _refuse_variables(model, path)
         self.results = {names[index]: index for step in graph.operators for index in step.outputs}
         self.notices += (hybrid.NOTICE,) if hybrid.hybrid_layers(model) else ()
         hybrid.leave_inputs_float(model)
@@ -65,6 +68,19 @@ class LiteModel:
         if names not in self._holders:
             self._holders[names] = Holder(self._reference, {k: self.results[k] for k in given})
         return self._holders[names].run(inputs, given)
+
+
+def _refuse_variables(model: Any, path: Path) -> None:
+    """They keep their values from one call to the next, which the conversion would lose."""
+    codes, graph = operator_codes(model), model.subgraphs[0]
+    for step in graph.operators:
+        is_read = codes[step.opcodeIndex] == schema.BuiltinOperator.READ_VARIABLE
+        if is_read or any(graph.tensors[index].isVariable for index in step.inputs if index >= 0):
+            raise ModelError(
+                f"layer {graph.tensors[step.outputs[0]].name.decode()!r} of {path} reads a "
+                "variable, which is not supported. Convert the model with its weights as "
+                "constants, and any state as inputs and outputs"
+            )
 
 
 def _name_tensors(graph: Any) -> list[str]:
