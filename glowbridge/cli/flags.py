@@ -45,7 +45,7 @@ CODE = _panel(
     _Flag(
         "--module-arg NAME=VALUE", "An argument for --module, such as num_classes=10.", _REPEATED
     ),
-    _Flag("--trust-pickle", "Open a pickled module, which runs code from the file."),
+    _Flag("--trust-pickle", "Open a PyTorch file that can run code or touch files."),
 )
 MODEL = [
     *_panel(
