@@ -39,8 +39,7 @@ def with_text_checked(
     """The verification of the bundle at `path`, with that of its text functions if it has any."""
     text = read_manifest(path).text
     verification = with_tokenizer_checked(verification, path)
-    # Where no check ran, either the bundle or its reference can't run here.
-    if text is None or verification.status == "failed" or not verification.checks:
+    if text is None or verification.status != "passed":  # An unverified one can't run here.
         return verification
     if text.inputs is None:
         return verification.model_copy(update={"warnings": (*verification.warnings, _UNRECORDED)})

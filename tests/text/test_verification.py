@@ -95,6 +95,12 @@ def test_it_fails_though_the_manifest_agrees_with_it(encoders, tmp_path, old, ne
     assert_fails_on_texts(copy)
 
 
+def test_a_bundle_that_cannot_run_here_is_written_unverified(tmp_path):
+    model, flags = model_of(LENGTH), {"target": "windows-arm64", "text_input": "pos=positions:2"}
+    bundle = text_bundle(model, WORDS, tmp_path, verify=True, **flags)
+    assert pipeline.verify_again(bundle.path).status == "unverified"
+
+
 class OwnPositions(torch.nn.Module):
     def __init__(self):
         super().__init__()
