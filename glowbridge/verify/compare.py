@@ -32,13 +32,14 @@ class Allowance:
 
     limit: Array | float
     proves: bool
-    # No model of the noise is complete. So a few small elements may go up to this limit.
-    outlier_limit: Array | float = 0
+    # No model of the noise is complete. So a few small elements may go further, up to this.
+    ceiling: Array | float = 0
 
     def exceeded_by(self, gaps: Array) -> Array:
         wrong = np.asarray(gaps > self.limit)
-        if 0 < wrong.sum() <= _OUTLIER_SHARE * np.count_nonzero(gaps):
-            return np.asarray(wrong & (gaps > self.outlier_limit))
+        count = np.count_nonzero(wrong)
+        if count and count <= _OUTLIER_SHARE * np.count_nonzero(gaps):
+            wrong &= gaps > np.minimum(_OUTLIER_FACTOR * self.limit, self.ceiling)
         return wrong
 
 
@@ -69,6 +70,11 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(distance(actual, expected).max(initial=0)) / (largest_finite(expected) or 1)
 
 
+def largest_unmasked(expected: Array) -> float:
+    """What a report's relative error is a share of."""
+    return largest_finite(expected[expected > _MASKED]) or largest_finite(expected) or 1
+
+
 def scaled_error(actual: Array, expected: Array) -> float:
     """The largest distance as a share of its element's scale, which no huge element can hide."""
     if actual.shape != expected.shape:
@@ -86,7 +92,8 @@ def plain_allowance(expected: Array, scales: Array | None = None) -> Allowance:
     proves = expected.size == 0 or bool(np.isfinite(expected).any())
     if expected.dtype.kind != "f":
         return Allowance(0, proves)
-    return Allowance(TOLERANCE * (scales_of(expected) if scales is None else scales), proves)
+    limit = TOLERANCE * (scales_of(expected) if scales is None else scales)
+    return Allowance(limit, proves, ceiling=float(limit.max(initial=0)))
 
 
 def noisy_allowances(
@@ -115,7 +122,7 @@ def _allowance_for(noise: Array, expected: Array, scales: Array) -> Allowance:
         and (lost & unmasked).sum() <= _NOISY_SHARE_OF_SMALL * unmasked.sum()
         and np.isfinite(limit).all()
     )
-    return Allowance(limit, bool(proves), np.minimum(overall, _OUTLIER_FACTOR * own))
+    return Allowance(limit, bool(proves), overall)
 
 
 def _pooled(noise: Array, scales: Array | float, margin: int) -> tuple[Array, Array]:

@@ -47,7 +47,7 @@ class OutputResult(_Record):
     before_softmax: bool
     compared: int  # calls on which the comparison proved something
     loosened: int  # those of them that needed the reference's noise
-    error: float  # the largest among them, as a share of its element's scale
+    error: float  # the largest among them, as a share of the largest value that is no mask
     is_proved: bool = Field(default=True, exclude=True)  # by a call that was not all zeros
 
 

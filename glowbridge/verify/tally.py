@@ -117,7 +117,7 @@ class Tally:
         allowance = compare.plain_allowance(wanted, scales)
         allowance = replace(allowance, limit=0) if exact else allowance
         allowance = replace(allowance, proves=allowance.proves or self._has_one_result)
-        loosened = not exact and bool((gap > allowance.limit).any())
+        loosened = not exact and bool(allowance.exceeded_by(gap).any())
         if loosened:
             trials = None if compare.has_overflowed(wanted) else measure()
             if trials is None:
@@ -132,9 +132,11 @@ class Tally:
         if allowance.proves or wrong.any():
             # Leave out ties, whose jumps say nothing about accuracy.
             differs = gap > 0
-            shares = compare.as_shares(gap[differs], scales[differs])
-            measured = shares[wrong[differs] | (shares <= compare.LOOSEST)]
-            score.error = max(score.error, largest_finite(measured))
+            gaps, values = gap[differs], np.abs(wanted[differs].astype(np.float64))
+            if gaps.size:
+                shares = gaps / np.fmax(compare.largest_unmasked(wanted), np.nan_to_num(values))
+                measured = shares[wrong[differs] | (shares <= compare.LOOSEST)]
+                score.error = max(score.error, largest_finite(measured))
         if wrong.any():
             what = f"output {name!r}" + (" before its softmax" if logits else "")
             how = _worst(actual, wanted, np.where(wrong, gap, 0), allowance)
