@@ -168,7 +168,7 @@ def test_a_missing_emulator_leaves_the_bundle_unverified(tmp_path, monkeypatch):
 
 def test_slower_arithmetic_gets_fewer_calls_and_then_none():
     network = every_kernel().network()
-    budgets = [EmulatedBudget(network, seconds) for seconds in (1, 1e3, 1e4, 1e6)]
+    budgets = [EmulatedBudget(network, seconds) for seconds in (1, 3e2, 1e4, 1e6)]
     counts = [budget.calls(64, runs=1) for budget in budgets]
     assert 64 == counts[0] > counts[1] > counts[2] >= 2
     assert [budget.refusal is not None for budget in budgets] == [False, False, False, True]
