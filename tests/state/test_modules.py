@@ -280,12 +280,16 @@ def test_state_in_torchscript_is_refused_by_name():
         def __init__(self):
             super().__init__()
             self.register_buffer("level", torch.ones(1, 3))
+            self.calls = 0
 
         def forward(self, x):
-            return self.level.add_(x) * 2
+            self.calls += 1
+            return self.level.add_(x) * self.calls
 
-    with pytest.raises(ModelError, match=r"'level'.*TorchScript"):
-        glowbridge.compile(torch.jit.script(Smoother()), noise(1, 3))
+    module = torch.jit.script(Smoother())
+    with pytest.raises(ModelError, match=r"'level', 'calls'.*TorchScript"):
+        glowbridge.compile(module, noise(1, 3))
+    assert module.calls == 0 and (module.level == 1).all()
 
 
 class Accumulating(nn.Module):

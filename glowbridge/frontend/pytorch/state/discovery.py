@@ -37,9 +37,9 @@ class Discovery:
         self._firsts: list[Tensors] = []  # the results of a first call, for each set of inputs
         after, changed = [], set()
         for given in inputs:
-            with borrowed(module, saved):
+            with borrowed(module, saved) as lent:
                 start = saved.values()
-                self._firsts.append(_copies(forward(module, given)))
+                self._firsts.append(_copies(forward(lent, given)))
                 after.append(saved.values())
             for place in start.keys() | after[-1].keys():
                 if not self._at(start, place).is_untouched(self._at(after[-1], place)):
@@ -51,8 +51,8 @@ class Discovery:
         saved.forget_unchanged_parameters()
 
     def is_repeatable(self) -> bool:
-        with borrowed(self._module, self._saved):
-            return agree(self._forward(self._module, self._inputs[1]), self._firsts[1])
+        with borrowed(self._module, self._saved) as lent:
+            return agree(self._forward(lent, self._inputs[1]), self._firsts[1])
 
     def state(self, taken: Collection[str]) -> ModuleState:
         """The state, under names that aren't `taken`. Raises if some of it can't be carried."""
