@@ -155,6 +155,20 @@ def test_the_module_is_left_as_it_was_and_the_export_is_quiet_and_repeatable(cap
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_transformer_encoder_computes_its_padded_positions_as_in_training():
+    class Encoder(Language):
+        def forward(self, tokens):
+            return self.recurrent(self.embed(tokens), src_key_padding_mask=tokens == 0)
+
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    module, tokens = Encoder(nn.TransformerEncoder(layer, 1)), np.int64([[3, 5, 0, 0]])
+    source = load_model(module, None, ModelOptions({"tokens": InputShape((1, 4), "int64")}))
+    expected = {"output": module(torch.from_numpy(tokens)).detach().numpy()}
+    assert_close(source.run_original({"tokens": tokens}), expected)
+    assert_close(run(source.proto, {"tokens": tokens}), expected)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x

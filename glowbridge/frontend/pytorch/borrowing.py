@@ -17,9 +17,14 @@ def borrowed(module: torch.nn.Module, saved: Snapshot | None = None) -> Iterator
         module = copy.deepcopy(module)
     # Some layers, such as LoRA's, rewrite their weights when they leave training mode.
     saved = saved or Snapshot({"": module}, with_parameters=module.training)
+    # The fast path of nn.TransformerEncoder gives other numbers at padded positions than training
+    # and the export do, and fails on a row that is all padding.
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             module.eval()
             yield module
     finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
         saved.restore()
