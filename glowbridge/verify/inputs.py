@@ -118,9 +118,14 @@ class Sampler:
         return self._drawn(for_steps(count), max(count // PATTERN_COUNT, 1))
 
     def rescaled(self, count: int) -> Iterator[Sample]:
-        """Samples whose floats are far smaller or larger than the patterns make them."""
+        """Samples whose floats are far smaller or larger than the patterns make them.
+
+        Where they are smaller, so are integers of no known range, which may be codes or counts.
+        """
+        free = [name for name in self._layouts if self._ranges[name] and self._zero(name) == 0]
         for sample, factor in zip(self.samples(count), itertools.cycle(_FACTORS)):
-            yield sample.times(factor)
+            bits = {name: np.asarray(sample.arrays[name] % 2) for name in free if factor < 1}
+            yield replace(sample, arrays={**sample.arrays, **bits}).times(factor)
 
     def _drawn(self, silences: Iterable[Silence | None], in_a_row: int) -> Iterator[Sample]:
         for index, silence in enumerate(silences):

@@ -81,8 +81,9 @@ class Noise:
 
     @cached_property
     def _twin(self) -> Session | None:
+        own = self.subject.network
         try:
-            return open_network(self.subject.network, export_twin)
+            return open_network(own, lambda network: export_twin(network, network is not own))
         except Refused:
             return None
 

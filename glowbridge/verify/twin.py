@@ -67,9 +67,10 @@ _DEFINED_ON_INFINITY = {"Softmax", "LogSoftmax", "ReduceLogSumExp", *_REDUCTIONS
 _OPEN_ON_INFINITY = {*_SUMS, "MaxPool", "GlobalMaxPool"} - _DEFINED_ON_INFINITY
 
 
-def export_twin(network: Network) -> onnx.ModelProto:
+def export_twin(network: Network, is_unrolled: bool = False) -> onnx.ModelProto:
+    """A recurrent layer's `tanh` has only absolute accuracy, and keeps that when `is_unrolled`."""
     model = to_onnx(network)
-    twin = _Twin(model.graph)
+    twin = _Twin(model.graph, _ABSOLUTE | {"Tanh"} if is_unrolled else _ABSOLUTE)
     open_count = twin.rewrite(network.model.graph, model.graph)
     scalar = (onnx.TensorProto.FLOAT, ())
     model.graph.node.append(helper.make_node("Identity", [open_count], [UNDEFINED]))
@@ -91,8 +92,8 @@ def _mode(layer: ir.Node) -> str:
 
 
 class _Twin:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
+    def __init__(self, graph: onnx.GraphProto, absolute: set[str]) -> None:
+        self._graph, self._absolute = graph, absolute
         self._nodes: list[onnx.NodeProto] = []
         self._names = 0
         self._one = self._constant(1)
@@ -144,7 +145,7 @@ class _Twin:
             return partial(self._shaken_bins, axes=[-2 if axis is None else int(axis), -1])
         if operator in RECURRENT_OPERATORS and not Recurrence.of(layer).batch_first:
             return partial(self._shaken_state, layer=Recurrence.of(layer))
-        absolute = _ABSOLUTE_ERROR if operator in _ABSOLUTE else 0
+        absolute = _ABSOLUTE_ERROR if operator in self._absolute else 0
         if operator in ("Exp", "Softmax"):
             absolute = _SUBNORMAL_ERROR
         return partial(self._shaken, relative=_relative_error(layer), absolute=absolute)

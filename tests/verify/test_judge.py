@@ -140,3 +140,13 @@ def test_the_evaluator_agrees_with_onnx_runtime_on_ordinary_layers():
     model = every_kernel().model()
     feeds = {model.graph.input[0].name: np.int64([[1, 6, 0, 2, 5]])}
     assert_close(Evaluator(model, {}).run(feeds), run(model, feeds))
+
+
+def test_a_mask_of_minus_infinity_is_right_where_onnx_runtime_has_the_lowest_float(tmp_path):
+    text = """g (float[1,1,3,4] q, float[1,1,3,4] k, float[1,1,3,4] v)
+        => (float[1,1,3,4] y, float[1,1,3,3] scores) {
+        y, "", "", scores = Attention<is_causal=1, qk_matmul_output_mode=2>(q, k, v)
+    }"""
+    assert verified(parse(text, opset=23), tmp_path).status == "passed"
+    x = noise(1, 1, 3, 4)
+    assert glowbridge.load(tmp_path).run(q=x, k=x, v=x)["scores"][0, 0, 0, 2] == -np.inf

@@ -210,3 +210,10 @@ def test_the_logarithm_of_a_subnormal_probability_is_noise(verified):
 
     torch.manual_seed(0)
     assert verified(Scores(8, 8, 3, padding=1), torch.randn(1, 8, 32)).status == "passed"
+
+
+def test_integers_that_must_be_small_are_made_so(verified):
+    nodes = [node("Cast", ["i"], ["wide"], to=7), node("Abs", ["wide"], ["rows"])]
+    nodes.append(node("Gather", ["table", "rows"], ["y"]))
+    model = model_of(nodes, {"i": ([64], "uint8")}, {"y": [64, 2]}, random_weights(table=(3, 2)))
+    assert verified(model).status == "passed"

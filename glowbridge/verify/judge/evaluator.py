@@ -70,6 +70,12 @@ class SecondOpinion:
 
 
 def _where_finite(second: Array, first: Array) -> Array:
-    if not isinstance(second, np.ndarray) or second.dtype.kind != "f":
+    if (
+        not isinstance(second, np.ndarray)
+        or second.dtype.kind != "f"
+        or second.shape != first.shape
+    ):
         return second
-    return np.where(np.isfinite(second), second, first) if second.shape == first.shape else second
+    # ONNX Runtime masks with the lowest float where the specification has minus infinity.
+    is_mask = np.isneginf(second) & (first == np.finfo(first.dtype).min)
+    return np.where(np.isfinite(second) | is_mask, second, first)
