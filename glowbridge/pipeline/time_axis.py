@@ -15,7 +15,7 @@ from glowbridge.network import Network
 from glowbridge.options import ModelOptions
 from glowbridge.sessions import Refused
 from glowbridge.verify import Subject, references
-from glowbridge.verify.compare import TOLERANCE, relative_error
+from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.engines import open_network
 from glowbridge.verify.inputs import Sampler
 from glowbridge.verify.streams import join_steps, split_long_run
@@ -140,4 +140,4 @@ def _error_of_steps(subject: Subject, steps: Sequence[Arrays], expected: Sequenc
 
 
 def _error(actual: Arrays, expected: Arrays) -> float:
-    return float(np.max([0, *(relative_error(actual[k], array) for k, array in expected.items())]))
+    return float(np.max([0, *(scaled_error(actual[k], array) for k, array in expected.items())]))
