@@ -9,7 +9,7 @@ pybind11_add_module(_native NO_EXTRAS cpp/bindings/native.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 target_include_directories(_native PRIVATE cpp/include)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
-install(TARGETS _native DESTINATION glowbridge)
+install(TARGETS _native DESTINATION glowbridge/core)
 
 # Bundles are compiled from these at run time. An editable install reads them from the checkout.
 if(NOT SKBUILD_STATE STREQUAL "editable")

@@ -38,6 +38,7 @@ test: .venv/.installed-dev
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 	$(IN_VENV) pytest -n 2
 
 test-slow: .venv/.installed-dev

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from glowbridge.errors import (
+from glowbridge.core.errors import (
     BlockedError,
     BundleError,
     GlowbridgeError,

@@ -1,4 +1,4 @@
-// glowbridge._native: calls a bundle's C functions from Python.
+// glowbridge.core._native: calls a bundle's C functions from Python.
 #include <dlfcn.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>

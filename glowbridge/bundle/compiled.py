@@ -6,7 +6,6 @@ from enum import IntEnum
 from typing import TYPE_CHECKING
 
 from glowbridge.bundle.plan import Plan
-from glowbridge.network import FloatLayer
 
 if TYPE_CHECKING:
     from glowbridge.bundle.state import StateLayout
@@ -36,6 +35,15 @@ class IndexCheck:
 
 
 @dataclass(frozen=True)
+class FloatLayer:
+    """A layer of a quantized model that doesn't run in integers."""
+
+    layer: str
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Compiled:
     """An object that exports `int NAME(constantWeight, mutableWeight, activations)`.
 
@@ -43,7 +51,6 @@ class Compiled:
     function starts by checking the state.
     """
 
-    backend: str
     object_code: bytes
     constants: bytes  # the weights, then the reset values that `state` locates
     # Where each input and output lies in the mutable region: dense, row-major, in its own type.

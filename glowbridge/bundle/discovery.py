@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from glowbridge.bundle.manifest import FORMAT, Manifest
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 
 AGAIN = "compile the model again"
 

@@ -9,11 +9,11 @@ from tempfile import TemporaryDirectory
 
 from glowbridge.bundle.checksums import BANNER, as_written, checksum
 from glowbridge.bundle.discovery import AGAIN, only_manifest, parse_manifest
+from glowbridge.bundle.file_names import MAKE_GUARD
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.names import MAKE_GUARD
 from glowbridge.bundle.ownership import Changes, plan_changes
 from glowbridge.bundle.transaction import creating, exclusive, replace_files
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 
 __all__ = [
     "BANNER",

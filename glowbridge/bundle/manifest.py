@@ -16,10 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from glowbridge.bundle.compiled import IndexCheck
+from glowbridge.bundle.compiled import FloatLayer, IndexCheck
 from glowbridge.bundle.plan import Plan
 from glowbridge.bundle.text import Text
-from glowbridge.network import FloatLayer
 
 FORMAT = 1
 

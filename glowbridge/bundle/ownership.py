@@ -9,9 +9,9 @@ from pathlib import Path
 
 from glowbridge.bundle.checksums import BANNER, as_written, checksum, matches_own_checksum
 from glowbridge.bundle.discovery import readable_manifests
+from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.names import MAKE_GUARD, weights_copy
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 
 _GLOW_BANNER = "Bundle API auto-generated header file"
 # Nobody edits these by hand, so a change is damage, and compiling again repairs it.

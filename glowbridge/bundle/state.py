@@ -12,7 +12,7 @@ from pathlib import Path
 import jinja2
 
 from glowbridge.bundle.compiled import Status, aligned
-from glowbridge.network import State
+from glowbridge.graph.network import State
 from glowbridge.options import Interface
 
 MARKER_SIZE = 4

@@ -1,14 +1,11 @@
 """What the writer and the readers of a text bundle share. interface.h gives C the same."""
 
-import math
-import re
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
 
-Side = Literal["left", "right"]
+from glowbridge.options.text import Role, Side
 
 DEFAULT_DECODING = {
     "max_tokens": 64,
@@ -19,17 +16,7 @@ DEFAULT_DECODING = {
     "beams": 1,
     "length_penalty": 1,
 }
-ROLES = (
-    "tokens, mask, padding-mask, additive-mask, zeros, positions:FIRST, length, last-index "
-    "or encoder:NAME"
-)
 NO_TOKEN = -1  # pads a one-hot input with rows of zeros
-
-_ROLE = re.compile(
-    r"tokens|mask|padding-mask|additive-mask(:-\d{1,30}(e\d)?)?|zeros|positions:\d{1,9}|length"
-    r"|last-index|encoder:.+",
-    re.ASCII | re.DOTALL,
-)
 
 
 class TextStatus(IntEnum):
@@ -44,36 +31,6 @@ class TextStatus(IntEnum):
     INVALID_DECODING = 22
     TEXT_TOO_LONG = 23
     TEXT_TOO_SHORT = 24
-
-
-@dataclass(frozen=True)
-class Role:
-    """What an input is filled with, as `--text-input NAME=ROLE` spells it."""
-
-    kind: str
-    argument: str = ""
-
-    @classmethod
-    def parse(cls, text: object) -> Self:
-        if not isinstance(text, str) or not _ROLE.fullmatch(text):
-            raise ValueError(f"a role is one of {ROLES}")
-        kind, _, argument = text.partition(":")
-        return cls(kind, argument)
-
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.argument}" if self.argument else self.kind
-
-    @property
-    def mask_values(self) -> tuple[float, float] | None:
-        """A mask's value at a token and at padding. None for an input that is no mask."""
-        if self.kind == "additive-mask":
-            return 0, float(self.argument) if self.argument else -math.inf
-        return {"mask": (1, 0), "padding-mask": (0, 1)}.get(self.kind)
-
-    @property
-    def is_scalar(self) -> bool:
-        """Whether the input holds one number for the text, and not one for each token."""
-        return self.kind in ("length", "last-index")
 
 
 class Padding(BaseModel):
@@ -117,13 +74,3 @@ class Text(BaseModel):
     @property
     def roles(self) -> dict[str, Role]:
         return {name: Role.parse(role) for name, role in (self.inputs or {}).items()}
-
-
-def tokenizer_file(name: str) -> str:
-    """Where the bundle called `name` keeps the tokenizer that its tables were made from."""
-    return f"{name}.tokenizer.json"
-
-
-def encoder_file(name: str) -> str:
-    """Where the translator called `name` keeps its encoder's manifest."""
-    return f"{name}.encoder.json"

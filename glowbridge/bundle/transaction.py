@@ -21,7 +21,7 @@ from pathlib import Path
 
 from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.locking import locked
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 
 _UPDATE = ".glowbridge-update"
 

@@ -10,11 +10,11 @@ from typer import Option
 from glowbridge.cli import flags
 from glowbridge.cli.reports import print_labelled
 from glowbridge.cli.terminal import print_json, print_line, print_table, working
-from glowbridge.wording import spell_dims
+from glowbridge.core.wording import spell_dims
 
 if TYPE_CHECKING:
-    from glowbridge.bench import Benchmark
-    from glowbridge.bench.breakdown import Breakdown, CallTime
+    from glowbridge.tools.bench import Benchmark
+    from glowbridge.tools.bench.breakdown import Breakdown, CallTime
 
 _LONGEST_TITLE = 56
 
@@ -35,7 +35,7 @@ def bench(
 ) -> None:
     """Time a bundle beside ONNX Runtime, and beside OpenVINO and Glow where they are at hand."""
     with working(as_json) as progress:
-        from glowbridge.pipeline import bench_again
+        from glowbridge.tools.bench import bench_again
 
         benchmark = bench_again(folder, progress, layers=layers, tflite=tflite)
     _print_benchmark(benchmark, as_json)

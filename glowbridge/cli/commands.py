@@ -8,15 +8,21 @@ import typer
 from typer import Option
 
 import glowbridge
-from glowbridge.arrays import read_arrays, write_arrays
+from glowbridge.bundle.destinations import check_file
+from glowbridge.bundle.folder import write_files
 from glowbridge.cli import flags, reports, text
 from glowbridge.cli.bench import bench
+from glowbridge.cli.glow_compatible.command import RAW_ARGUMENTS, model_compiler
 from glowbridge.cli.inspection import Html, PageFile, draw, print_inspection
-from glowbridge.cli.model_compiler import RAW_ARGUMENTS, model_compiler
 from glowbridge.cli.targets import print_targets
 from glowbridge.cli.terminal import working
-from glowbridge.flags import parse_compile_flags, parse_glow_flags, parse_model_flags
-from glowbridge.outputs import check_file
+from glowbridge.core.arrays import as_npz, read_arrays
+from glowbridge.options import (
+    COMPILE_OPTIONS,
+    MODEL_OPTIONS,
+    parse_build_options,
+    parse_model_options,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -54,7 +60,7 @@ def _glowbridge(
 
 
 @app.command("compile")
-@flags.taking(*flags.MODEL, *flags.BUILD)
+@flags.taking(*COMPILE_OPTIONS)
 def _compile(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder.")],
@@ -67,7 +73,7 @@ def _compile(
 ) -> None:
     """Compile a model into a bundle, and verify it."""
     with working(as_json) as progress:
-        options, build = parse_compile_flags(**given)
+        options, build = parse_model_options(**given), parse_build_options(**given)
         from glowbridge.pipeline import compile_model
 
         made = compile_model(model, None, output, options, build, progress, depfile)
@@ -77,7 +83,7 @@ def _compile(
 
 
 @app.command("normalize")
-@flags.taking(*flags.MODEL)
+@flags.taking(*MODEL_OPTIONS)
 def _normalize(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx")],
@@ -90,17 +96,17 @@ def _normalize(
 ) -> None:
     """Write the model as plain ONNX, with static shapes and named state."""
     with working(as_json) as progress:
-        options = parse_model_flags(**given)
+        options = parse_model_options(**given)
         from glowbridge.pipeline import normalize_model
 
         network, accuracy = normalize_model(
-            model, output, options, unrolled=unroll, for_glow=tool == "glow", progress=progress
+            model, output, options, unrolled=unroll, tool=tool, progress=progress
         )
     reports.print_network(network, accuracy, output, as_json)
 
 
 @app.command("inspect")
-@flags.taking(*flags.MODEL, *flags.BACKEND)
+@flags.taking(*MODEL_OPTIONS, "--backend")
 def _inspect(
     path: Annotated[Path, typer.Argument(metavar="MODEL|DIR", help="A model or a bundle.")],
     given: flags.Given,
@@ -113,18 +119,17 @@ def _inspect(
         draw(path, file, html, as_json)
         return
     with working(as_json) as progress:
-        for_glow = parse_glow_flags(given.pop("backend"), None, None, None, False) is not None
-        options = parse_model_flags(**given)
-        from glowbridge.pipeline import inspect_path
+        options, backend = parse_model_options(**given), parse_build_options(**given).backend
+        from glowbridge.tools.inspect import inspect_path
 
-        found = inspect_path(path, options, for_glow=for_glow, progress=progress)
+        found = inspect_path(path, options, backend, progress)
     print_inspection(found, as_json)
     if found.blockers:
         raise typer.Exit(1)
 
 
 @app.command("verify")
-@flags.taking(*flags.CODE, *flags.PYBIND)
+@flags.taking("--module", "--module-arg", "--trust-pickle", "--pybind")
 def _verify(
     folder: flags.BundlePath,
     given: flags.Given,
@@ -140,8 +145,7 @@ def _verify(
     """Compare a bundle with its model again."""
     with working(as_json) as progress:
         arrays = read_arrays(inputs) if inputs else None
-        pybind = given.pop("pybind")
-        code = parse_model_flags(**given)
+        code, pybind = parse_model_options(**given), given["pybind"]
         from glowbridge.pipeline import verify_again
 
         verification = verify_again(folder, model, arrays, code, pybind=pybind, progress=progress)
@@ -166,7 +170,7 @@ def _run(
         arrays = read_arrays(inputs)
         bundle = glowbridge.load(folder)
         count = bundle._count_instructions(arrays) if instructions else None
-        write_arrays(bundle.run(arrays), output)
+        write_files({output.name: as_npz(bundle.run(arrays))}, output.parent)
     reports.print_outputs(bundle.manifest, output, count, as_json)
 
 

@@ -10,10 +10,10 @@ from typer import Argument, Option
 from glowbridge.cli.quantization import print_float_layers
 from glowbridge.cli.reports import print_labelled, print_memory, print_tensors
 from glowbridge.cli.terminal import print_json, print_line, print_table, working
-from glowbridge.errors import UsageError
+from glowbridge.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from glowbridge.inspection import Inspection
+    from glowbridge.tools.inspect import Inspection
 
 Html = Annotated[bool, Option("--html", help="Draw a bundle's memory plan and layers as a page.")]
 PageFile = Annotated[
@@ -25,7 +25,7 @@ def draw(bundle: Path, file: Path | None, html: bool, as_json: bool) -> None:
     with working(as_json):
         if not html:
             raise UsageError(f"inspect takes one model or bundle; for a page, write --html {file}")
-        from glowbridge.inspection.page import write_page
+        from glowbridge.tools.inspect.page import write_page
 
         page = write_page(bundle, file)
     if as_json:

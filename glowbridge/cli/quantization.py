@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from glowbridge.cli.terminal import print_line, print_table
-from glowbridge.wording import listing
+from glowbridge.core.wording import listing
 
 if TYPE_CHECKING:
-    from glowbridge.network import FloatLayer
+    from glowbridge.bundle.compiled import FloatLayer
     from glowbridge.quantize import Accuracy
 
 _MOST_LISTED = 12

@@ -10,10 +10,10 @@ from glowbridge.bundle.manifest import Manifest, Memory
 from glowbridge.cli.quantization import print_accuracy, print_float_layers
 from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
-from glowbridge.wording import spell_dims
+from glowbridge.core.wording import spell_dims
 
 if TYPE_CHECKING:
-    from glowbridge.network import Network
+    from glowbridge.graph.network import Network
     from glowbridge.pipeline import Compilation
     from glowbridge.quantize import Accuracy
     from glowbridge.verify import Verification
@@ -52,7 +52,7 @@ def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
 
 
 def print_network(network: Network, accuracy: Accuracy | None, output: Path, as_json: bool) -> None:
-    from glowbridge.inspection import ports_of  # Slow to import, and `run` has no use for it.
+    from glowbridge.tools.inspect import ports_of
 
     graph = network.model.graph
     inputs, outputs = ports_of(graph, graph.inputs), ports_of(graph, graph.outputs)

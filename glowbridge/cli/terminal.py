@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from glowbridge.errors import GlowbridgeError, UsageError
-from glowbridge.progress import Progress
+from glowbridge.core.errors import GlowbridgeError, UsageError
+from glowbridge.core.progress import Progress
 
 _PIPED_WIDTH = 100_000  # a file has no edge to fold names at
 _SECONDS_BETWEEN_LINES = 2.0

@@ -5,7 +5,7 @@ import zipfile
 from enum import Enum
 from pathlib import Path
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 
 
 class Format(Enum):

@@ -8,12 +8,12 @@ from typing import Any
 
 import onnx
 
-from glowbridge.errors import ToolError, UsageError
-from glowbridge.frontend.cutting import cut
+from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.frontend.formats import Format, identify
 from glowbridge.frontend.onnx_model import from_file, from_proto
-from glowbridge.frontend.source import Source
 from glowbridge.frontend.tensorflow.reader import from_tensorflow_file
+from glowbridge.graph.source import Source
+from glowbridge.graph.transforms.cutting import cut
 from glowbridge.options import ModelOptions
 
 _EXTRAS = {

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 
-from glowbridge.errors import ModelError, UsageError
-from glowbridge.frontend.source import Source
-from glowbridge.network import Array
-from glowbridge.reads import note_read
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.core.reads import note_read
+from glowbridge.graph.source import Source
 
 _OLDEST_OPSET = 7
 _MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF

@@ -11,14 +11,12 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from glowbridge.network import describe_layer, static_shape
-from glowbridge.normalize.builder import Builder
-from glowbridge.normalize.values import integers, name_of, required
-from glowbridge.wording import spell_dims
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer, static_shape
+from glowbridge.graph.values import integers, name_of, required
 
 Convention = Literal["specification", "runtime", "inference"]
-# The key in the metadata of a layer whose shape is the file's, and not the specification's.
-SHAPE_AS_DECLARED = "glowbridge.shape_as_declared"
 
 _TOOLS: dict[Convention, str] = {
     "specification": "by the ONNX specification",

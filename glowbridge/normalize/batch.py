@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from glowbridge.errors import Blocker
-from glowbridge.network import describe_layer
+from glowbridge.core.errors import Blocker
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.builder import FROM_SHAPE
+from glowbridge.graph.network import describe_layer
+from glowbridge.graph.schemas import BLOCKER
+from glowbridge.graph.values import integers_of, name_of, operand
 from glowbridge.normalize.bind import Symbol, declared_dims
-from glowbridge.normalize.builder import FROM_SHAPE
-from glowbridge.normalize.schemas import BLOCKER
-from glowbridge.normalize.values import integers_of, name_of, operand
 from glowbridge.options import InputShape, ModelOptions
-from glowbridge.wording import spell_dims
 
 _MAX_TRIALS = 4
 

@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from glowbridge.errors import Blocker, ModelError, UsageError
-from glowbridge.normalize.consistency import check_size
-from glowbridge.normalize.schemas import Refusal
-from glowbridge.normalize.values import constant, dtype_of, name_of
+from glowbridge.core.errors import Blocker, ModelError, UsageError
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.consistency import check_size
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.values import constant, dtype_of, name_of
 from glowbridge.options import ModelOptions
-from glowbridge.wording import spell_dims
 
 # An open dimension: its name in the model, or else its input and axis.
 Symbol = str | tuple[str, int]

@@ -11,15 +11,15 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
-from glowbridge.normalize.builder import Builder, add_output, detach
-from glowbridge.normalize.consistency import check_consistency
-from glowbridge.normalize.schemas import BASE_OPSET, BLOCKER, Refusal, misfit
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.builder import Builder, add_output, detach
+from glowbridge.graph.consistency import check_consistency
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, misfit
+from glowbridge.graph.subgraphs import close, formal
+from glowbridge.graph.tidy import remove_dead_nodes
+from glowbridge.graph.values import constant, integers, integers_of, name_of
 from glowbridge.normalize.sequences import Item
-from glowbridge.normalize.subgraphs import close, formal
-from glowbridge.normalize.tidy import remove_dead_nodes
-from glowbridge.normalize.values import constant, integers, integers_of, name_of
-from glowbridge.wording import spell_dims
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
-from glowbridge.normalize.builder import SHAPE_READERS, Builder
-from glowbridge.normalize.values import constant, integers
+from glowbridge.graph.builder import SHAPE_READERS, Builder
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.values import constant, integers
 
 
 def count_nonzero(builder: Builder, node: ir.Node, operand: ir.Value) -> ir.Value | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from glowbridge.network import State
+from glowbridge.graph.network import State
 from glowbridge.options import ModelOptions
 
 
@@ -23,4 +23,6 @@ class Draft:
     unlifted_layers: dict[str, int] = field(default_factory=dict)
     channels_last: set[str] = field(default_factory=set)
     repaired: bool = False
-    undeclared_state: dict[tuple[str, int], str] = field(default_factory=dict)  # as in `Patient`
+    undeclared_state: dict[tuple[str, int], str] = field(
+        default_factory=dict
+    )  # as in `RepairContext`

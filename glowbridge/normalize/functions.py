@@ -7,9 +7,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from glowbridge.errors import ModelError
-from glowbridge.network import static_shape
-from glowbridge.normalize.schemas import (
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.schemas import (
     Refusal,
     anonymous_proto,
     default_attributes,
@@ -17,7 +17,7 @@ from glowbridge.normalize.schemas import (
     schema_of,
     type_proto,
 )
-from glowbridge.normalize.values import required
+from glowbridge.graph.values import required
 
 MAX_NODES = 200_000
 MAX_NESTING = 64

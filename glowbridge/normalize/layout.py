@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from glowbridge.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.axes import ELEMENTWISE
+from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.schemas import BASE_OPSET
+from glowbridge.graph.values import name_of, permutation, redirect
 from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.schemas import BASE_OPSET
-from glowbridge.normalize.state.axes import ELEMENTWISE
-from glowbridge.normalize.values import name_of, permutation, redirect
-from glowbridge.recurrence import RECURRENT_OPERATORS
-from glowbridge.wording import spell_dims
 
 _FIRST, _LAST = 1, 3
 _COLOUR_COUNTS = (1, 3, 4)

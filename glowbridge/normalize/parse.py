@@ -5,8 +5,8 @@ import logging
 import onnx
 import onnx_ir as ir
 
-from glowbridge.errors import ModelError
-from glowbridge.protos import layer_name
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.protos import layer_name
 
 
 def parse(proto: onnx.ModelProto) -> ir.Model:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize.builder import Builder, data_dependent_shape
-from glowbridge.normalize.schemas import Refusal, misfit
-from glowbridge.normalize.values import constant, integers, integers_of
+from glowbridge.graph.builder import Builder, data_dependent_shape
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.schemas import Refusal, misfit
+from glowbridge.graph.values import constant, integers, integers_of
 
 Item = ir.Value | list[ir.Value]
 

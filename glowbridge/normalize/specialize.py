@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from glowbridge.errors import BlockedError, Blocker
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
+from glowbridge.graph.schemas import BLOCKER
+from glowbridge.graph.state_marks import marked_states
+from glowbridge.graph.tidy import name_nodes, remove_dead_nodes
+from glowbridge.graph.values import name_of
 from glowbridge.normalize.auto_pad import AutoPads, Convention
 from glowbridge.normalize.batch import Batch
 from glowbridge.normalize.bind import Signature, Symbol
@@ -13,14 +18,9 @@ from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.extensions import DYNAMIC_LSTM_NOTICE
 from glowbridge.normalize.functions import check_inlined_size
 from glowbridge.normalize.repair.annotations import count_contradictions, stale_annotations
-from glowbridge.normalize.repair.patient import Patient
-from glowbridge.normalize.schemas import BLOCKER
+from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.sweep import sweep
-from glowbridge.normalize.tidy import name_nodes, remove_dead_nodes
-from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions
-from glowbridge.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
-from glowbridge.state_marks import marked_states
 
 _TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
 _MOST_RETRIES = 64  # Each sweeps the whole model again.
@@ -36,26 +36,26 @@ class Attempt:
     pads: AutoPads
 
 
-def specialize(patient: Patient) -> Draft:
+def specialize(context: RepairContext) -> Draft:
     """A draft in which every shape is a number."""
-    model, options = patient.model, patient.options
-    made = _as_declared(patient)
+    model, options = context.model, context.options
+    made = _as_declared(context)
     if made.blockers:
         batch = Batch(model.graph, made.graph, options)
         raise BlockedError(batch.explained(made.blockers, lambda o: attempt(model, o).blockers))
-    return first_draft(patient, made)
+    return first_draft(context, made)
 
 
-def _as_declared(patient: Patient) -> Attempt:
+def _as_declared(context: RepairContext) -> Attempt:
     """Where ONNX's tools disagree on a layer's shape, take the one that fits the file best.
 
     The file shows its choice in the shapes that it declares, and in what later layers can take.
     """
 
     def misfit(made: Attempt) -> tuple[int, int]:
-        return len(made.blockers), count_contradictions(patient, made.graph)
+        return len(made.blockers), count_contradictions(context, made.graph)
 
-    best = attempt(patient.model, patient.options)
+    best = attempt(context.model, context.options)
     layers = best.pads.alternatives
     # One tool made most files, so all the layers are first changed together.
     tools = dict.fromkeys(tool for found in layers.values() for tool in found)
@@ -68,23 +68,23 @@ def _as_declared(patient: Patient) -> Attempt:
             break
         chosen = best.pads.chosen
         if any(chosen.get(layer, "specification") != tool for layer, tool in change.items()):
-            other = attempt(patient.model, patient.options, chosen={**chosen, **change})
+            other = attempt(context.model, context.options, chosen={**chosen, **change})
             best, retries = min(best, other, key=misfit), retries + 1
     return best
 
 
-def first_draft(patient: Patient, made: Attempt) -> Draft:
+def first_draft(context: RepairContext, made: Attempt) -> Draft:
     graph = made.graph
     name_nodes(graph)
-    repairs = [*patient.notices, *stale_annotations(patient, graph)]
-    batch = Batch(patient.model.graph, graph, patient.options)
+    repairs = [*context.notices, *stale_annotations(context, graph)]
+    batch = Batch(context.model.graph, graph, context.options)
     return Draft(
         graph,
-        patient.options,
+        context.options,
         notices=[*repairs, *made.notices, *batch.notices()],
-        states=marked_states(patient.model.graph, graph),
+        states=marked_states(context.model.graph, graph),
         repaired=bool(repairs),
-        undeclared_state=patient.undeclared_state,
+        undeclared_state=context.undeclared_state,
     )
 
 

@@ -8,17 +8,17 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from glowbridge.errors import Blocker, UsageError
-from glowbridge.network import Network
-from glowbridge.normalize.builder import SHAPE_READERS, detach
+from glowbridge.core.errors import Blocker, UsageError
+from glowbridge.graph.builder import SHAPE_READERS, detach
+from glowbridge.graph.network import Network
+from glowbridge.graph.schemas import BLOCKER, find_schema
+from glowbridge.graph.tidy import to_model
+from glowbridge.graph.values import name_of
 from glowbridge.normalize.extensions import is_extension
 from glowbridge.normalize.passes import finish
 from glowbridge.normalize.repair import repair
-from glowbridge.normalize.repair.patient import Patient
-from glowbridge.normalize.schemas import BLOCKER, find_schema
+from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.specialize import Attempt, attempt, first_draft
-from glowbridge.normalize.tidy import to_model
-from glowbridge.normalize.values import name_of
 from glowbridge.options import ModelOptions
 
 _STAND_IN_SIZES = (64, 512)  # A window of audio doesn't fit the first.
@@ -50,34 +50,34 @@ def survey_network(network: Network, options: ModelOptions) -> Survey:
 def survey_blocked(
     proto: onnx.ModelProto, options: ModelOptions, blockers: Sequence[Blocker]
 ) -> Survey:
-    patient = repair(proto, options)
-    source, made = patient.model.graph, attempt(patient.model, options)
-    inputs = _ends(made.graph.inputs, source.inputs, patient)
-    outputs = _ends(made.graph.outputs, source.outputs, patient)
-    notices = [*patient.notices, *made.notices]
+    context = repair(proto, options)
+    source, made = context.model.graph, attempt(context.model, options)
+    inputs = _ends(made.graph.inputs, source.inputs, context)
+    outputs = _ends(made.graph.outputs, source.outputs, context)
+    notices = [*context.notices, *made.notices]
     if any(value.shape is None for value in made.graph.inputs):
-        made = _with_stand_ins(patient)
+        made = _with_stand_ins(context)
     unshaped = [*_unshaped_layers(made.graph, source)]
     return Survey(
-        options, _shaped_part(patient, made), inputs, outputs, notices, blockers, unshaped
+        options, _shaped_part(context, made), inputs, outputs, notices, blockers, unshaped
     )
 
 
-def _with_stand_ins(patient: Patient) -> Attempt:
+def _with_stand_ins(context: RepairContext) -> Attempt:
     tried = []
     for size in _STAND_IN_SIZES:
-        tried.append(attempt(patient.model, patient.options, size))
+        tried.append(attempt(context.model, context.options, size))
         if not tried[-1].blockers:
             break
     return min(tried, key=lambda made: len(made.blockers))
 
 
 def _ends(
-    found: Sequence[ir.Value], declared: Sequence[ir.Value], patient: Patient
+    found: Sequence[ir.Value], declared: Sequence[ir.Value], context: RepairContext
 ) -> list[ir.Value]:
     """Inputs or outputs as they were worked out, or else as the model declares them."""
     written = {
-        value.name: (value.type, patient.annotations.get(name_of(value), value.shape))
+        value.name: (value.type, context.annotations.get(name_of(value), value.shape))
         for value in declared
     }
     ends = []
@@ -112,11 +112,11 @@ def _is_replaced(operator: str) -> bool:
     return is_function or operator in _REPLACED or "Sequence" in operator or "Optional" in operator
 
 
-def _shaped_part(patient: Patient, made: Attempt) -> Network:
+def _shaped_part(context: RepairContext, made: Attempt) -> Network:
     graph = made.graph
     if not made.blockers:
         with suppress(UsageError):  # A `--state` pair may not fit the stand-ins.
-            return finish(first_draft(patient, made))
+            return finish(first_draft(context, made))
     placeholders = [node for node in graph if BLOCKER in node.meta]
     wanted = [*graph.outputs, *(value for node in placeholders for value in node.inputs if value)]
     for values, kept in ((graph.inputs, [*graph.inputs]), (graph.outputs, wanted)):

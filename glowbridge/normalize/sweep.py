@@ -15,10 +15,8 @@ from functools import partial
 
 import onnx_ir as ir
 
-from glowbridge.errors import Blocker, ModelError
-from glowbridge.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
-from glowbridge.normalize.auto_pad import AutoPads
-from glowbridge.normalize.builder import (
+from glowbridge.core.errors import Blocker, ModelError
+from glowbridge.graph.builder import (
     DATA_DEPENDENT,
     SHAPE_READERS,
     Builder,
@@ -26,16 +24,18 @@ from glowbridge.normalize.builder import (
     data_dependent_shape,
     detach,
 )
+from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
+from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
+from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
+from glowbridge.graph.values import integers_of, name_of
+from glowbridge.normalize.auto_pad import AutoPads
 from glowbridge.normalize.control import Control
 from glowbridge.normalize.counting import count_nonzero
 from glowbridge.normalize.extensions import is_extension, spell_out
 from glowbridge.normalize.functions import standard_function
-from glowbridge.normalize.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.normalize.sequences import Item, on_sequence
-from glowbridge.normalize.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
 from glowbridge.normalize.trivial import elide, read_tensor
 from glowbridge.normalize.upgrade import upgrade
-from glowbridge.normalize.values import integers_of, name_of
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize.builder import Builder
-from glowbridge.normalize.schemas import Refusal
-from glowbridge.normalize.values import constant, integers, integers_of, operand, required
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.values import constant, integers, integers_of, operand, required
 
 _NUMBERS = {
     "value_float": np.float32,

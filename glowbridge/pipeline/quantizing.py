@@ -12,14 +12,16 @@ import onnx
 
 from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest, write_files
-from glowbridge.errors import InputError, ModelError, VerificationError
-from glowbridge.flags import BuildFlags
-from glowbridge.frontend import Source
-from glowbridge.network import Network
-from glowbridge.normalize import normalize, scalings_of
-from glowbridge.options import ModelOptions, QuantizeOptions
-from glowbridge.pipeline.building import build_files, making_of
-from glowbridge.progress import Progress
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import InputError, ModelError, VerificationError
+from glowbridge.core.progress import Progress
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import Network
+from glowbridge.graph.quantization import scalings_of
+from glowbridge.graph.source import Source
+from glowbridge.normalize import normalize
+from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
+from glowbridge.pipeline.building import build_files, recipe_for
 from glowbridge.quantize import (
     ON_REAL_SAMPLES,
     ON_SEEDED_SAMPLES,
@@ -37,11 +39,10 @@ from glowbridge.quantize import (
     read_samples,
 )
 from glowbridge.targets import TARGETS, resolve_target, runs_here
-from glowbridge.verify import Subject, Verification, verify_bundle
+from glowbridge.verify import Verification, verify_bundle
 from glowbridge.verify.inputs import Sampler
-from glowbridge.verify.subject import Arrays
 
-_AS_IT_IS = ModelOptions(lift_state=False)
+_AS_IT_IS = ModelOptions(no_state=True)
 _SEEDED_SAMPLES = 32
 
 
@@ -54,24 +55,24 @@ class Quantized:
     name: str
 
     @classmethod
-    def of(cls, original: Subject, proto: onnx.ModelProto, kept_float: Iterable[str]) -> Self:
+    def of(cls, original: LoadedModel, proto: onnx.ModelProto, kept_float: Iterable[str]) -> Self:
         model = normalize(proto, _AS_IT_IS).model
         network = replace(original.network, model=model, kept_float=frozenset(kept_float))
         return cls(proto, network, original.source.name)
 
     @property
-    def subject(self) -> Subject:
+    def loaded(self) -> LoadedModel:
         """To verify against. This model passes its own state, and has the bundle's layout."""
         states = tuple(replace(state, lifted_from=None) for state in self.network.states)
-        network = replace(self.network, states=states, channels_last=frozenset(), repaired=False)
+        network = replace(self.network, states=states, channels_last=frozenset(), repair=None)
         source = Source(self.proto, self.name, "onnx", description="the quantized model")
-        return Subject(source, _AS_IT_IS, network)
+        return LoadedModel(source, _AS_IT_IS, network)
 
 
 class Quantizing:
     """Making one quantizes the model."""
 
-    def __init__(self, original: Subject, options: QuantizeOptions, progress: Progress) -> None:
+    def __init__(self, original: LoadedModel, options: QuantizeOptions, progress: Progress) -> None:
         self._original, self._options, self._progress = original, options, progress
         if quantized := scalings_of(original.network.model.graph).keys() & original.inputs:
             raise ModelError(
@@ -88,7 +89,7 @@ class Quantizing:
         self.result = replace(made, network=replace(made.network, notices=notices))
 
     @property
-    def to_build(self) -> Subject:
+    def to_build(self) -> LoadedModel:
         """What the bundle records: the model as given, with the quantized network."""
         quantize = replace(self._options, keep_float=tuple(self._quantizer.kept))
         options = replace(self._original.options, quantize=quantize)
@@ -101,7 +102,7 @@ class Quantizing:
         if runs_here(TARGETS[read_manifest(folder).target]):
             return self._accuracy(runtime.load(folder).run, "the bundle")
         # An emulator would take long over all the samples.
-        with _built_here(self.result.subject, self._progress) as (twin, _):
+        with _built_here(self.result.loaded, self._progress) as (twin, _):
             return self._accuracy(runtime.load(twin).run, "the bundle, built for this machine,")
 
     def require_accuracy(self, accuracy: Accuracy) -> None:
@@ -166,7 +167,7 @@ class Quantizing:
         return compare_outputs(self._original.network, run, self._samples.compared)
 
     def _with_float_ends(self, run: Run, made: Quantized) -> Run:
-        floats, steps = self._original, made.subject
+        floats, steps = self._original, made.loaded
         were, are = floats.inputs | floats.outputs, steps.inputs | steps.outputs
         scalings = scalings_of(steps.network.model.graph)
         changed = {name: scalings[name] for name in are if are[name] != were[name]}
@@ -180,7 +181,7 @@ class Quantizing:
 
 
 def with_float_model_checked(
-    verification: Verification, own: Subject, given: Subject, progress: Progress
+    verification: Verification, own: LoadedModel, given: LoadedModel, progress: Progress
 ) -> Verification:
     """A quantized bundle is verified against the quantized model, so that is not the whole way.
 
@@ -188,9 +189,9 @@ def with_float_model_checked(
     """
     if verification.status == "failed":
         return verification
-    with _built_here(own, progress) as (folder, flags):
+    with _built_here(own, progress) as (folder, build):
         before = verify_bundle(
-            folder, given, making=making_of(lambda: own, flags), progress=progress, ships=False
+            folder, given, recipe=recipe_for(lambda: own, build), progress=progress, ships=False
         )
     label = "before quantizing"
     checks = [
@@ -206,14 +207,14 @@ def with_float_model_checked(
 
 
 @contextmanager
-def _built_here(subject: Subject, progress: Progress) -> Iterator[tuple[Path, BuildFlags]]:
-    flags = BuildFlags(None, resolve_target("host"), "speed")
+def _built_here(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path, BuildOptions]]:
+    build = BuildOptions(target=resolve_target("host"))
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        write_files(build_files(subject, flags, progress), Path(scratch))
-        yield Path(scratch), flags
+        write_files(build_files(loaded, build, progress), Path(scratch))
+        yield Path(scratch), build
 
 
-def _samples(original: Subject, options: QuantizeOptions) -> Samples:
+def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
     if options.calibration is not None:
         network, fixed = original.network, original.options.constants
         return read_samples(options.calibration, network, fixed, hold_out=options.mode == "int8")

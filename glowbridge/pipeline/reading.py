@@ -1,44 +1,35 @@
 """From a model as the user gave it to a normalized one, or to all that blocks it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from glowbridge.backends import glow
-from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.rules import RULES as BUILTIN_RULES
-from glowbridge.backends.glow.rules import RULES as GLOW_RULES
-from glowbridge.errors import BlockedError
-from glowbridge.flags import resolve_state_names
-from glowbridge.frontend import Source, load_model
-from glowbridge.inspection import BackEnd, all_blockers
+from glowbridge.backends import Backend
+from glowbridge.core.errors import BlockedError
+from glowbridge.core.progress import Progress
+from glowbridge.frontend import load_model
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.source import Source
 from glowbridge.normalize import normalize, survey_blocked, survey_network
 from glowbridge.options import InputShape, ModelOptions
+from glowbridge.pipeline.blockers import all_blockers
 from glowbridge.pipeline.shape_order import Reading, read_in_either_order
 from glowbridge.pipeline.time_axis import with_time_axis_measured
-from glowbridge.progress import Progress
-from glowbridge.recurrence import RECURRENT_OPERATORS
-from glowbridge.verify import Subject
 
 
-def choose_back_end(for_glow: bool) -> BackEnd:
-    if for_glow:  # which gets recurrent layers unrolled
-        return BackEnd("Glow", glow.legalize, {*GLOW_RULES, *RECURRENT_OPERATORS})
-    return BackEnd("the built-in back end", lower, BUILTIN_RULES)
-
-
-def read_subject(
+def load_and_normalize(
     model: Any,
     example_inputs: Any,
     options: ModelOptions,
     progress: Progress,
-    back_end: BackEnd | None = None,
-) -> Subject:
-    """If the model doesn't normalize, the error names what `back_end` would refuse as well."""
+    backend: Backend | None = None,
+) -> LoadedModel:
+    """If the model doesn't normalize, the error names what `backend` would refuse as well."""
     source, survey = survey_model(model, example_inputs, options, progress)
     if survey.blockers:
-        raise BlockedError(all_blockers(survey, back_end) if back_end else survey.blockers)
-    return Subject(source, survey.options, survey.network)
+        raise BlockedError(all_blockers(survey, backend) if backend else survey.blockers)
+    return LoadedModel(source, survey.options, survey.network)
 
 
 def survey_model(
@@ -55,11 +46,11 @@ def _read_once(
     options = _completed(options, source)
     progress("normalizing")
     try:
-        subject = Subject(source, options, normalize(source.proto, options))
+        loaded = LoadedModel(source, options, normalize(source.proto, options))
     except BlockedError as error:
         return source, survey_blocked(source.proto, options, error.blockers)
-    subject = with_time_axis_measured(subject, partial(normalize, source.proto))
-    return source, survey_network(subject.network, subject.options)
+    loaded = with_time_axis_measured(loaded, partial(normalize, source.proto))
+    return source, survey_network(loaded.network, loaded.options)
 
 
 def _completed(options: ModelOptions, source: Source) -> ModelOptions:
@@ -73,3 +64,14 @@ def _completed(options: ModelOptions, source: Source) -> ModelOptions:
     return resolve_state_names(
         source.without_dropped(replace(options, shapes={**shapes, **options.shapes})), inputs
     )
+
+
+def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> ModelOptions:
+    """Both sides of `--state IN=OUT` may hold `=`, so the model's inputs decide where it splits."""
+    pairs = {}
+    for name, output in options.state_pairs.items():
+        text = f"{name}={output}"
+        fitting = [candidate for candidate in inputs if text.startswith(f"{candidate}=")]
+        chosen = name if name in inputs else max(fitting, key=len, default=name)
+        pairs[chosen] = text[len(chosen) + 1 :]
+    return replace(options, state_pairs=pairs)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations, islice
 
-from glowbridge.errors import ModelError, UsageError
-from glowbridge.frontend import Source
-from glowbridge.network import TO_CHANNELS_FIRST
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.graph.network import TO_CHANNELS_FIRST
+from glowbridge.graph.source import Source
 from glowbridge.normalize import Survey
 from glowbridge.options import ModelOptions
 

@@ -11,15 +11,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from glowbridge.network import Network
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import Network
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.options import ModelOptions
-from glowbridge.sessions import Refused
-from glowbridge.verify import Subject, references
+from glowbridge.verify import references
 from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.engines import open_network
 from glowbridge.verify.inputs import Sampler
 from glowbridge.verify.streams import join_steps, split_long_run
-from glowbridge.verify.subject import Arrays
 
 _STEPS = 3
 _MOST_GUESSES = 24
@@ -29,44 +30,46 @@ _Axes = Mapping[str, int]
 
 
 def with_time_axis_measured(
-    subject: Subject, normalize: Callable[[ModelOptions], Network]
-) -> Subject:
+    loaded: LoadedModel, normalize: Callable[[ModelOptions], Network]
+) -> LoadedModel:
     """The subject, normalized again if running the original overturns what the graph showed."""
-    options, network = subject.options, subject.network
+    options, network = loaded.options, loaded.network
     if options.time_axes is not None:
-        return subject
-    if network.streamable and subject.source.run_original and _is_refuted(subject):
+        return loaded
+    if network.streamable and loaded.source.run_original and _is_refuted(loaded):
         options = replace(options, carry_state=options.carry_state or (), time_axes={})
-        return replace(subject, options=options, network=normalize(options))
+        return replace(loaded, options=options, network=normalize(options))
     if network.unlifted_layers and not network.states and options.carry_state is None:
-        found = _search(subject, normalize)
-        return found or replace(subject, options=replace(options, time_axes={}))
-    return subject
+        found = _search(loaded, normalize)
+        return found or replace(loaded, options=replace(options, time_axes={}))
+    return loaded
 
 
-def _is_refuted(subject: Subject) -> bool:
+def _is_refuted(loaded: LoadedModel) -> bool:
     """Whether the original takes the steps joined, and clearly gives something else."""
-    axes = subject.network.stream_axes
-    original, steps = references.original(subject).run, _draw_steps(subject, axes)
+    axes = loaded.network.stream_axes
+    original, steps = references.original(loaded).run, _draw_steps(loaded, axes)
     try:
-        expected = split_long_run(original(join_steps(steps, axes)), _STEPS, subject, axes)
+        expected = split_long_run(original(join_steps(steps, axes)), _STEPS, loaded, axes)
         # One call shows how far rounding alone parts the two.
-        rounding = _error_of_steps(subject, steps[:1], [original({**subject.resets, **steps[0]})])
-        return _error_of_steps(subject, steps, expected) > _CLEARLY * max(TOLERANCE, 10 * rounding)
+        rounding = _error_of_steps(loaded, steps[:1], [original({**loaded.resets, **steps[0]})])
+        return _error_of_steps(loaded, steps, expected) > _CLEARLY * max(TOLERANCE, 10 * rounding)
     except Refused:
         return False
 
 
-def _search(subject: Subject, normalize: Callable[[ModelOptions], Network]) -> Subject | None:
+def _search(
+    loaded: LoadedModel, normalize: Callable[[ModelOptions], Network]
+) -> LoadedModel | None:
     """The subject with some layers' state lifted, if exactly one choice matches a long run."""
-    lengths = subject.network.unlifted_layers
+    lengths = loaded.network.unlifted_layers
     alike = (tuple(k for k in lengths if lengths[k] == length) for length in lengths.values())
     choices = dict.fromkeys([tuple(lengths), *alike, *((name,) for name in lengths)])
-    found: dict[tuple[str, ...], Subject] = {}
-    for axes, steps, expected in _long_runs_with_memory(subject):
+    found: dict[tuple[str, ...], LoadedModel] = {}
+    for axes, steps, expected in _long_runs_with_memory(loaded):
         for layers in itertools.islice(choices, _MOST_GUESSES):
-            options = replace(subject.options, carry_state=layers, time_axes=axes)
-            lifted = replace(subject, options=options, network=normalize(options))
+            options = replace(loaded.options, carry_state=layers, time_axes=axes)
+            lifted = replace(loaded, options=options, network=normalize(options))
             with suppress(Refused):
                 if _error_of_steps(lifted, steps, expected) <= TOLERANCE:
                     found.setdefault(layers, lifted)
@@ -78,21 +81,21 @@ def _search(subject: Subject, normalize: Callable[[ModelOptions], Network]) -> S
 
 
 def _long_runs_with_memory(
-    subject: Subject,
+    loaded: LoadedModel,
 ) -> Iterator[tuple[_Axes, Sequence[Arrays], Sequence[Arrays]]]:
     """Each way to join the inputs under which later steps depend on earlier ones, and not the
     reverse: the axes, the steps' inputs, and their shares of the long run's outputs."""
     try:
-        is_framework = subject.source.run_original is not None
-        original = (references.original if is_framework else references.of_any_length)(subject).run
+        is_framework = loaded.source.run_original is not None
+        original = (references.original if is_framework else references.of_any_length)(loaded).run
     except Refused:
         return
-    for given in itertools.islice(_input_axes(subject), _MOST_GUESSES):
-        steps = _draw_steps(subject, given)
+    for given in itertools.islice(_input_axes(loaded), _MOST_GUESSES):
+        steps = _draw_steps(loaded, given)
         try:
             whole = original(join_steps(steps, given))
-            axes = {**given, **_output_axes(subject, whole)}
-            expected = split_long_run(whole, _STEPS, subject, axes)
+            axes = {**given, **_output_axes(loaded, whole)}
+            expected = split_long_run(whole, _STEPS, loaded, axes)
             first, last = (_error(original(steps[at]), expected[at]) for at in (0, -1))
         except Refused:
             continue
@@ -100,9 +103,9 @@ def _long_runs_with_memory(
             yield axes, steps, expected
 
 
-def _input_axes(subject: Subject) -> Iterator[_Axes]:
+def _input_axes(loaded: LoadedModel) -> Iterator[_Axes]:
     """Guesses at the time axis: one axis of an input, and those of its size in the others."""
-    shapes = {name: shape for name, (_, shape) in subject.inputs.items()}
+    shapes = {name: shape for name, (_, shape) in loaded.inputs.items()}
     for size in sorted({size for shape in shapes.values() for size in shape}):
         fitting = [
             [*(axis for axis in reversed(range(len(shape))) if shape[axis] == size), None]
@@ -113,28 +116,30 @@ def _input_axes(subject: Subject) -> Iterator[_Axes]:
                 yield axes
 
 
-def _output_axes(subject: Subject, whole: Arrays) -> dict[str, int]:
+def _output_axes(loaded: LoadedModel, whole: Arrays) -> dict[str, int]:
     return {
         name: axis
-        for name, (_, shape) in subject.outputs.items()
+        for name, (_, shape) in loaded.outputs.items()
         for axis, (short, long) in enumerate(zip(shape, whole[name].shape, strict=False))
         if short != long
     }
 
 
-def _draw_steps(subject: Subject, axes: _Axes) -> list[Arrays]:
+def _draw_steps(loaded: LoadedModel, axes: _Axes) -> list[Arrays]:
     """Inputs without a time axis hold for the whole run."""
-    steps = [sample.arrays for sample in Sampler(subject).samples(_STEPS, in_a_row=_STEPS)]
+    steps = [sample.arrays for sample in Sampler(loaded).samples(_STEPS, in_a_row=_STEPS)]
     steady = {name: array for name, array in steps[0].items() if name not in axes}
-    return [{**subject.resets, **step, **steady} for step in steps]
+    return [{**loaded.resets, **step, **steady} for step in steps]
 
 
-def _error_of_steps(subject: Subject, steps: Sequence[Arrays], expected: Sequence[Arrays]) -> float:
-    session = open_network(subject.network)
-    state, errors = subject.resets, []
+def _error_of_steps(
+    loaded: LoadedModel, steps: Sequence[Arrays], expected: Sequence[Arrays]
+) -> float:
+    session = open_network(loaded.network)
+    state, errors = loaded.resets, []
     for inputs, wanted in zip(steps, expected, strict=True):
         outputs = session.run({**inputs, **state})
-        state = subject.carry(outputs)
+        state = loaded.carry(outputs)
         errors.append(_error(outputs, wanted))
     return max(errors)
 

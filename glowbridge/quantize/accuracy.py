@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
-from glowbridge.network import Network
-from glowbridge.normalize.values import name_of
+from glowbridge.graph.network import Network
+from glowbridge.graph.values import name_of
 from glowbridge.quantize.differences import Answers, Difference
 from glowbridge.quantize.limits import Limits, decibels
 from glowbridge.quantize.running import Arrays, Run, open_model, stream

@@ -11,8 +11,8 @@ from operator import or_
 
 import onnx_ir as ir
 
-from glowbridge.network import State
-from glowbridge.normalize.values import name_of
+from glowbridge.graph.network import State
+from glowbridge.graph.values import name_of
 from glowbridge.quantize.floors import floored_paths
 from glowbridge.quantize.kinds import Kind, is_product, kind_of, variables
 from glowbridge.quantize.ranges import Range

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _MASKED = -1000  # A score this many times lower than the best stands for minus infinity.
 _NOTICEABLE = 0.01  # An error below this moves no probability or logit by much.

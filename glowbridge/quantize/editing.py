@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from glowbridge.network import Network
-from glowbridge.normalize.schemas import BASE_OPSET
+from glowbridge.graph.network import Network
+from glowbridge.graph.schemas import BASE_OPSET
 
 
 def editable_copy(network: Network) -> ir.Graph:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from glowbridge.network import Array, constant_of
-from glowbridge.normalize.values import operand
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import constant_of
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.values import operand
 from glowbridge.quantize.kinds import BIAS, is_product, variables
-from glowbridge.recurrence import RECURRENT_OPERATORS
 
 _NEVER_ZERO = {"Exp", "Sigmoid", "Softmax", "Softplus"}
 

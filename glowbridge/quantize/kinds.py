@@ -5,11 +5,10 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize.integers.layers import LAYERS
-from glowbridge.normalize.integers.movement import moved_operands
-from glowbridge.normalize.state.axes import ELEMENTWISE
-from glowbridge.normalize.values import operand, required
+from glowbridge.graph.axes import ELEMENTWISE, moved_operands
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.values import operand, required
+from glowbridge.quantize.fusion.layers import LAYERS
 from glowbridge.quantize.weights import is_roundable, weights_of
 
 BIAS = 2  # among the operands of Conv and Gemm

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from glowbridge.normalize import Scaling
-from glowbridge.normalize.subgraphs import subgraphs
-from glowbridge.normalize.values import name_of, operand
+from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.subgraphs import subgraphs
+from glowbridge.graph.values import name_of, operand
 from glowbridge.quantize.choosing import Choice
 from glowbridge.quantize.kinds import BIAS, Kind, rounded_operands, sole_reader, variables
 from glowbridge.quantize.ranges import Range

@@ -3,12 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize.builder import detach
-from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.simplify.affine import fold_affine
-from glowbridge.normalize.values import constant, integers, name_of, required
-from glowbridge.options import ModelOptions
+from glowbridge.graph.builder import detach
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.transforms.affine import fold_affine
+from glowbridge.graph.values import constant, integers, name_of, required
 from glowbridge.quantize.editing import insert_before, new_node
 
 
@@ -16,7 +14,7 @@ def prepare(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "MatMul" and _is_dense(node):
             node.op_type = "Gemm"  # which takes in the bias and the batch norm after it
-    fold_affine(Draft(graph, ModelOptions()))
+    fold_affine(graph)
     for node in graph:
         if node.op_type == "BatchNormalization" and len(node.outputs) == 1:
             _as_depthwise(graph, node)

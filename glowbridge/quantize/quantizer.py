@@ -9,11 +9,12 @@ from typing import Self
 import onnx
 import onnx_ir as ir
 
-from glowbridge.errors import ModelError, UsageError
-from glowbridge.network import Network
-from glowbridge.normalize import to_onnx
-from glowbridge.normalize.tidy import to_model
-from glowbridge.normalize.values import byte_size, name_of
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.core.wording import listing
+from glowbridge.graph.network import Network
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.tidy import to_model
+from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import LayerLoss
 from glowbridge.quantize.choosing import Choice, choose_layers
@@ -26,7 +27,6 @@ from glowbridge.quantize.ranking import rank_layers
 from glowbridge.quantize.rounding import Rounder
 from glowbridge.quantize.running import Arrays
 from glowbridge.quantize.weights import weights_of
-from glowbridge.wording import listing
 
 _NOTABLE_SHARE = 0.1
 

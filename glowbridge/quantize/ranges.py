@@ -10,9 +10,11 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.quantization.quant_utils import compute_scale_zp
 
-from glowbridge.network import Array, Network
-from glowbridge.normalize import Scaling, to_onnx
-from glowbridge.normalize.values import name_of
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import Network
+from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.values import name_of
 from glowbridge.quantize.running import Arrays, open_model, stream
 
 _LOWEST, _HIGHEST = np.array(-128, np.int8), np.array(127, np.int8)

@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.cost import multiply_adds
-from glowbridge.network import Array, Network, static_shape
-from glowbridge.normalize.tidy import to_model
-from glowbridge.normalize.values import byte_size, constant, name_of
+from glowbridge.core.arrays import Array
+from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.tidy import to_model
+from glowbridge.graph.values import byte_size, constant, name_of
 from glowbridge.quantize.accuracy import LayerLoss, results_of
 from glowbridge.quantize.differences import Difference
 from glowbridge.quantize.editing import insert_after, new_node, take_over

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.errors import ModelError
-from glowbridge.network import Array, constant_of, static_shape
-from glowbridge.normalize import Scaling
-from glowbridge.normalize.values import constant, name_of, required
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.values import constant, name_of, required
 from glowbridge.quantize.editing import insert_after, insert_before, new_node, take_over
 from glowbridge.quantize.plan import IntegerLayer, Plan
 from glowbridge.quantize.ranges import Range

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
 
-from glowbridge.errors import InputError, ModelError
-from glowbridge.network import Array, Network
-from glowbridge.normalize import to_onnx, unroll
-from glowbridge.sessions import Refused, Session
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import InputError, ModelError
+from glowbridge.graph.network import Network
+from glowbridge.graph.onnx_runtime.session import Refused, Session
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.transforms.unroll import unroll
 
 Arrays = Mapping[str, Array]
 Run = Callable[[Arrays], Arrays]  # takes every input, state included

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from glowbridge.arrays import read_arrays
-from glowbridge.errors import InputError
-from glowbridge.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Array, Network, static_shape
-from glowbridge.normalize.values import dtype_of, name_of
+from glowbridge.core.arrays import Array, read_arrays
+from glowbridge.core.errors import InputError
+from glowbridge.core.wording import listing, spell_dims
+from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
+from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
 from glowbridge.quantize.running import Arrays
-from glowbridge.wording import listing, spell_dims
 
 _HELD_OUT_SHARE = 5  # one sample in so many
 _FEW = 20

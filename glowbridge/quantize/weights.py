@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import Array, constant_of, static_shape
-from glowbridge.normalize.values import constant, name_of, required
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.values import constant, name_of, required
 from glowbridge.quantize.editing import new_node
-from glowbridge.recurrence import RECURRENT_OPERATORS
 
 _LIMIT = 127
 _LEAST_SCALE = 2.0**-60  # so that its product with an activation's scale is a normal float

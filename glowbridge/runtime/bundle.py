@@ -9,8 +9,8 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError, InputError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BundleError, InputError
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.runner import CapacityError, IndexOutOfRangeError, Runner

@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
-from glowbridge import _native
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError
+from glowbridge.core import _native
+from glowbridge.core.errors import BundleError
 from glowbridge.runtime import emulators
 from glowbridge.targets import FLOAT_ABIS, Target, runs_here
 

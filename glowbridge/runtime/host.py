@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from glowbridge import _native, toolchain
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError
+from glowbridge.core import _native
+from glowbridge.core.errors import BundleError
 from glowbridge.runtime.objects import build_objects, loader_functions
 from glowbridge.runtime.regions import Region, RegionRunner, Regions, guarded_size, region_sizes
-from glowbridge.targets import TARGETS
+from glowbridge.targets import TARGETS, toolchain
 
 
 class HostRunner(RegionRunner):

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.manifest import Manifest, Steps, Tensor
-from glowbridge.errors import InputError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import InputError
 
 _MOST_LAYERS_NAMED = 5
 

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from glowbridge.bundle.folder import folder_of, read_file, reading
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError, UsageError
+from glowbridge.core.errors import BundleError, UsageError
 from glowbridge.runtime.bundle import Bundle
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.foreign import ForeignRunner, obstacle, target_of

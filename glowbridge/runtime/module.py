@@ -11,10 +11,10 @@ from types import ModuleType
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError, InputError, ToolError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BundleError, InputError, ToolError
 from glowbridge.runtime.runner import DIVIDED_BY_ZERO, CapacityError, IndexOutOfRangeError
-from glowbridge.toolchain import run_tool
+from glowbridge.targets.toolchain import run_tool
 
 _BUILD_INPUTS = (".o", ".bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
 

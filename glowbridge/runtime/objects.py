@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from glowbridge import toolchain
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.targets import Target
+from glowbridge.targets import Target, toolchain
 
 # Runners pass only the three regions, so a step's length comes in the activations' first bytes.
 _STEP_OF_GIVEN_LENGTH = """

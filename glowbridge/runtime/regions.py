@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from glowbridge.bundle.compiled import ALIGNMENT, Status
 from glowbridge.bundle.manifest import Manifest, Memory, Tensor
-from glowbridge.errors import BundleError, InputError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BundleError, InputError
 from glowbridge.runtime.runner import (
     DIVIDED_BY_ZERO,
     CapacityError,

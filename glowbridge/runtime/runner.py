@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from glowbridge.errors import BundleError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BundleError
 
 DIVIDED_BY_ZERO = "on these inputs, the model divides an integer by zero"
 

@@ -4,7 +4,7 @@ import platform
 import sys
 from dataclasses import replace
 
-from glowbridge.errors import UsageError
+from glowbridge.core.errors import UsageError
 from glowbridge.targets.table import ROWS
 from glowbridge.targets.target import Dot, Emulation, Helpers, Optimize, Target
 
@@ -30,7 +30,7 @@ TARGETS = {name: next(iter(rows.values())) for name, rows in FLOAT_ABIS.items()}
 
 def runs_here(target: Target) -> bool:
     """Whether this machine can execute the target's code directly."""
-    from glowbridge import _native
+    from glowbridge.core import _native
 
     return (
         target.native

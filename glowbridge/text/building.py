@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from glowbridge.bundle.file_names import encoder_file, tokenizer_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.text import NO_TOKEN, Role, Text, encoder_file, tokenizer_file
-from glowbridge.errors import ModelError
+from glowbridge.bundle.text import NO_TOKEN, Text
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.options import TextOptions
-from glowbridge.sessions import Refused
+from glowbridge.options.text import Role
 from glowbridge.text.joining import read_encoder
 from glowbridge.text.original import Original
 from glowbridge.text.planning import TextPlan, plan_text

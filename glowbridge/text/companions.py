@@ -11,9 +11,9 @@ from contextlib import suppress
 import numpy as np
 
 from glowbridge.bundle.manifest import Tensor
-from glowbridge.bundle.text import Role, Side
-from glowbridge.errors import BlockedError, Blocker, UsageError
-from glowbridge.sessions import Refused
+from glowbridge.core.errors import BlockedError, Blocker, UsageError
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.options.text import Role, Side
 from glowbridge.text.feeding import Slots
 from glowbridge.text.original import OTHER_LENGTH, SAME_LENGTH, largest_gap, relative_gaps
 from glowbridge.text.probe import Probe, Roles

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from glowbridge.bundle.manifest import Tensor
-from glowbridge.bundle.text import Role, Side
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.options.text import Role, Side
 
 Arrays = Mapping[str, Array]
 

@@ -9,16 +9,18 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from glowbridge import runtime
+from glowbridge.bundle.file_names import tokenizer_file
 from glowbridge.bundle.folder import folder_of, read_file, reading
 from glowbridge.bundle.manifest import Manifest, Tensor
-from glowbridge.bundle.text import Role, Text, tokenizer_file
-from glowbridge.errors import UsageError
+from glowbridge.bundle.text import Text
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import listing
+from glowbridge.options.text import Role
 from glowbridge.text.feeding import Arrays, Slots
 from glowbridge.text.original import OTHER_LENGTH, SAME_LENGTH, largest_gap
 from glowbridge.text.probe import Probe, Roles
 from glowbridge.text.roles import blocked, role_flag
 from glowbridge.text.writing import TextWriter
-from glowbridge.wording import listing
 
 Joined = Mapping[str, Tensor]  # the encoder's tensor for each input of the decoder that gets one
 

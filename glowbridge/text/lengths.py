@@ -7,10 +7,11 @@ from typing import NoReturn
 
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.text import NO_TOKEN, Padding, Side
-from glowbridge.errors import UsageError
+from glowbridge.bundle.text import NO_TOKEN, Padding
+from glowbridge.core.errors import UsageError
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.options import TextOptions
-from glowbridge.sessions import Refused
+from glowbridge.options.text import Side
 from glowbridge.text.feeding import Arrays, Slots, text_part
 from glowbridge.text.original import OTHER_LENGTH, SAME_LENGTH, largest_gap
 from glowbridge.text.probe import Probe, Roles, Sample

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from glowbridge.network import Array, Network
-from glowbridge.sessions import Refused
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import Network
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.text.feeding import Arrays
 from glowbridge.text.rewriting import for_probing
 from glowbridge.text.tracing import rounds_activations, run_time_ranges, scores_behind_labels

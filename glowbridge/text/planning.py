@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from glowbridge.bundle.manifest import Manifest, Tensor
-from glowbridge.bundle.text import Role, Text
-from glowbridge.errors import UsageError
+from glowbridge.bundle.text import Text
+from glowbridge.core.errors import UsageError
 from glowbridge.options import TextOptions
+from glowbridge.options.text import Role
 from glowbridge.text.companions import find_companions
 from glowbridge.text.feeding import Slots
 from glowbridge.text.joining import Encoder, Joined, check_padding_is_unread, join, sample_inputs

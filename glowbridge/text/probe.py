@@ -4,8 +4,8 @@ import random
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from glowbridge.bundle.text import Role, Side
-from glowbridge.cost import multiply_adds
+from glowbridge.graph.cost import multiply_adds
+from glowbridge.options.text import Role, Side
 from glowbridge.text.feeding import Arrays, Feeder, Slots, text_part
 from glowbridge.text.original import SAME_LENGTH, Original, largest_gap
 from glowbridge.text.tokenizer import Vocabulary

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from glowbridge.network import Network
-from glowbridge.normalize import to_onnx
-from glowbridge.sessions import Session
+from glowbridge.graph.network import Network
+from glowbridge.graph.onnx_runtime.session import Session
+from glowbridge.graph.serializing import to_onnx
 from glowbridge.text.feeding import Arrays
 from glowbridge.text.tracing import lookups, run_time_ranges, scores_behind_labels
 

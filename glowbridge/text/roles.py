@@ -7,14 +7,14 @@ import numpy as np
 
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest, Tensor
-from glowbridge.bundle.text import Role
-from glowbridge.errors import BlockedError, Blocker, UsageError
-from glowbridge.network import Network
+from glowbridge.core.errors import BlockedError, Blocker, UsageError
+from glowbridge.core.wording import listing
+from glowbridge.graph.network import Network
+from glowbridge.options.text import Role
 from glowbridge.text.feeding import Feeder
 from glowbridge.text.original import Original
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tracing import embedding_rows
-from glowbridge.wording import listing
 
 _EMBEDDING_PADDING = 128
 

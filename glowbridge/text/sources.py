@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.loader.sources import render_templates
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.text import DEFAULT_DECODING, Role
-from glowbridge.loader.sources import render_templates
+from glowbridge.bundle.text import DEFAULT_DECODING
+from glowbridge.options.text import Role
+from glowbridge.targets.toolchain import CPP_ROOT
 from glowbridge.text.planning import TextPlan
 from glowbridge.text.tokenizer import Translation
 from glowbridge.text.tokenizer.framing import Frame
-from glowbridge.toolchain import CPP_ROOT
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _PREFIX = "glowbridge_text_"

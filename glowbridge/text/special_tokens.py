@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from glowbridge.bundle.text import Side
-from glowbridge.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.options import TextOptions
+from glowbridge.options.text import Side
 from glowbridge.text.original import Original
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tokenizer.framing import Frame

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from glowbridge.network import Network, constant_of, static_shape
+from glowbridge.graph.network import Network, constant_of, static_shape
 
 # These move the values of their first input about, and leave them as they are.
 _MOVES = frozenset(

@@ -4,8 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from glowbridge.cost import multiply_adds
-from glowbridge.network import Network, static_shape
+from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.network import Network, static_shape
 
 # In multiply-adds, or what takes as long. The budget is about a second on one core.
 _BUDGET = 2e10

@@ -5,16 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from glowbridge.errors import InputError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.runtime import Bundle
-from glowbridge.sessions import Refused
 from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check
-from glowbridge.verify.subject import Arrays
 from glowbridge.verify.tally import Mismatch, Tally
 
 
@@ -54,10 +53,10 @@ def check_calls(
     variety: Variety | None = None,
 ) -> Check:
     """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
-    resets = noise.subject.resets
+    resets = noise.loaded.resets
     # A state such as a counter is always the same after a reset, and other checks vary it.
-    carried = {state.output for state in noise.subject.network.states}
-    tally = Tally(name, reference, noise.subject.network)
+    carried = {state.output for state in noise.loaded.network.states}
+    tally = Tally(name, reference, noise.loaded.network)
     for sample in samples:
         arrays = {**resets, **sample.arrays}
         try:

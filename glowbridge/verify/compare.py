@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.verify.scales import largest_finite, scales_of
-from glowbridge.verify.subject import Arrays
 
 # Pairs of outputs that differ by rounding alone, or None where the model has no one right answer.
 Trials = Iterable[tuple[Arrays, Arrays]] | None

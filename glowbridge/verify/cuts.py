@@ -11,16 +11,16 @@ from functools import partial
 import numpy as np
 import onnx
 
-from glowbridge.frontend import Source
-from glowbridge.frontend.cutting import cut
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.source import Source
+from glowbridge.graph.transforms.cutting import cut
 from glowbridge.options import ModelOptions
-from glowbridge.sessions import Refused, Session, attempt
 from glowbridge.verify.compare import LOOSEST, TOLERANCE, relative_error, scaled_error
 from glowbridge.verify.doubts import WAY_OUT
 from glowbridge.verify.edits import require_unaltered
 from glowbridge.verify.report import Fault, Verification
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.variants import with_oldest_versions
 
 # The noise of layers that aren't compiled is unknown. So the limits are wider than usual, and a tie
@@ -31,8 +31,8 @@ _LIMIT, _QUANTIZED_LIMIT = 10 * TOLERANCE, 0.1
 _Agree = Callable[[Array, Array], bool]
 
 
-def with_cut_checked(verification: Verification, subject: Subject) -> Verification:
-    part, whole = subject.source, subject.source.uncut
+def with_cut_checked(verification: Verification, loaded: LoadedModel) -> Verification:
+    part, whole = loaded.source, loaded.source.uncut
     if whole is None:
         return verification
     require_unaltered(whole.proto, part.proto, "cutting")
@@ -40,7 +40,7 @@ def with_cut_checked(verification: Verification, subject: Subject) -> Verificati
         return verification
     is_quantized = any(node.op_type == "QuantizeLinear" for node in whole.proto.graph.node)
     agree = _agree_quantized if is_quantized else _agree
-    samples, refusals = [*_samples(whole, subject)], []
+    samples, refusals = [*_samples(whole, loaded)], []
     # What was cut away may be the very part that is exported wrongly, or that can't be run.
     for results in (_at_the_ends(whole, samples, agree), _at_the_cut(whole, part, samples, agree)):
         try:
@@ -63,14 +63,14 @@ def _agree_quantized(actual: Array, wanted: Array) -> bool:
     return relative_error(actual, wanted) <= _QUANTIZED_LIMIT
 
 
-def _samples(whole: Source, subject: Subject) -> Iterator[Arrays]:
+def _samples(whole: Source, loaded: LoadedModel) -> Iterator[Arrays]:
     """The examples, then others like them. Whole numbers may be indices, and only move."""
     random = np.random.default_rng(0)
     weights = {tensor.name for tensor in whole.proto.graph.initializer}
     first = {
         value.name: whole.examples[value.name]
         if value.name in whole.examples
-        else _drawn(value, subject, random)
+        else _drawn(value, loaded, random)
         for value in whole.proto.graph.input
         if value.name not in weights
     }
@@ -84,11 +84,11 @@ def _samples(whole: Source, subject: Subject) -> Iterator[Arrays]:
         }
 
 
-def _drawn(value: onnx.ValueInfoProto, subject: Subject, random: np.random.Generator) -> Array:
-    tensor, given = value.type.tensor_type, subject.options.shapes.get(value.name)
+def _drawn(value: onnx.ValueInfoProto, loaded: LoadedModel, random: np.random.Generator) -> Array:
+    tensor, given = value.type.tensor_type, loaded.options.shapes.get(value.name)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    if value.name in subject.options.constants:
-        return np.asarray(subject.options.constants[value.name], dtype)
+    if value.name in loaded.options.constants:
+        return np.asarray(loaded.options.constants[value.name], dtype)
     shape = given.dims if given else [max(dim.dim_value, 1) for dim in tensor.shape.dim]
     return np.asarray(random.uniform(0, 2, shape)).astype(dtype)
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from glowbridge.errors import InputError
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.graph.onnx_runtime.session import attempt
 from glowbridge.runtime import Bundle
-from glowbridge.sessions import attempt
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise, StreamNoise
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check
-from glowbridge.verify.subject import Arrays
 from glowbridge.verify.tally import Mismatch, Tally
 
 _SEQUENCE_AXIS = 1
@@ -25,13 +25,13 @@ def check_decoding(
     noise: Noise,
 ) -> Check:
     """The cache starts full of NaNs, which show if anything past its length is used."""
-    subject, steps = noise.subject, [sample.arrays for sample in samples]
+    loaded, steps = noise.loaded, [sample.arrays for sample in samples]
     joined = {key: np.concatenate([s[key] for s in steps], _SEQUENCE_AXIS) for key in steps[0]}
     whole = attempt(run_sequence, joined)
     original = Reference("transformers", run_sequence)
-    tally = Tally("steps against one long run", original, subject.network)
-    drift = StreamNoise(noise, stepping, subject.resets)
-    stale = {s.input: np.full_like(s.reset, np.nan) for s in subject.network.states if s.cache}
+    tally = Tally("steps against one long run", original, loaded.network)
+    drift = StreamNoise(noise, stepping, loaded.resets)
+    stale = {s.input: np.full_like(s.reset, np.nan) for s in loaded.network.states if s.cache}
     bundle.reset()
     for index, arrays in enumerate(steps):
         drift.record(arrays)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import onnx
 from onnx import helper, numpy_helper
 
-from glowbridge.protos import layer_name, walk
+from glowbridge.graph.protos import layer_name, walk
 
 _Graph = onnx.GraphProto
 

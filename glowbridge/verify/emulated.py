@@ -3,8 +3,8 @@
 import math
 
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.cost import multiply_adds
-from glowbridge.network import Network, static_shape
+from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.network import Network, static_shape
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.foreign import target_of
 from glowbridge.targets import runs_here
@@ -38,7 +38,7 @@ class EmulatedBudget:
         target = target_of(manifest)
         if target is None or target.emulation is None or runs_here(target):
             return None
-        extra = _GLOW_EXTRA if manifest.backend == "glow" else 0
+        extra = 0 if manifest.plan.calls else _GLOW_EXTRA
         seconds = target.emulation.seconds + extra
         return cls(network, min(seconds, _INTEGERS) if _in_integers(manifest, network) else seconds)
 

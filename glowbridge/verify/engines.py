@@ -5,11 +5,12 @@ from contextlib import suppress
 
 import onnx
 
-from glowbridge.network import Network, static_shape
-from glowbridge.normalize import SHAPE_AS_DECLARED, to_onnx, unroll
-from glowbridge.sessions import Refused, Session
+from glowbridge.graph.loaded_model import Engine
+from glowbridge.graph.network import SHAPE_AS_DECLARED, Network, static_shape
+from glowbridge.graph.onnx_runtime.session import Refused, Session
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.transforms.unroll import unroll
 from glowbridge.verify.judge import Evaluator, SecondOpinion
-from glowbridge.verify.subject import Engine
 
 RUNTIME, JUDGE = "ONNX Runtime", "onnx.reference"  # as reports name them
 Loaded = Session | Evaluator | SecondOpinion

@@ -12,16 +12,17 @@ from functools import partial
 
 import onnx
 
-from glowbridge.errors import GlowbridgeError
-from glowbridge.normalize import to_onnx
-from glowbridge.sessions import Refused
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.serializing import to_onnx
 from glowbridge.verify import probes
 from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.modules import module_results
 from glowbridge.verify.references import Opened, Reference, open_closest, open_with_state
 from glowbridge.verify.report import Evidence, Fault, Stage
 from glowbridge.verify.search import Abandoned, Compare, Search, layers_of
-from glowbridge.verify.subject import Arrays, Subject
 
 _SHARE = 0.25  # of the whole error; one of the four stages has at least this much
 _SMALLEST_ERROR = TOLERANCE / 10  # later layers may magnify it
@@ -42,35 +43,35 @@ _Probe = Callable[[Sequence[str]], Arrays]
 
 
 @dataclass(frozen=True)
-class Making:
+class BuildRecipe:
     """How the bundle under test was made."""
 
-    subject: Callable[[], Subject]  # not the reference's after `verify --model`
+    loaded: Callable[[], LoadedModel]  # not the reference's after `verify --model`
     rebuild: probes.Rebuild
-    for_host: "Making | None" = None  # the nearest build that this machine runs
+    for_host: "BuildRecipe | None" = None  # the nearest build that this machine runs
 
-    def beside(self, given: Subject, judged: Subject) -> "Making":
+    def beside(self, given: LoadedModel, judged: LoadedModel) -> "BuildRecipe":
         """For tracing against `judged`, which is `given` with another engine."""
 
-        def subject() -> Subject:
-            own = self.subject()
+        def loaded() -> LoadedModel:
+            own = self.loaded()
             return judged if own is given else replace(own, engine=judged.engine)
 
-        return replace(self, subject=subject)
+        return replace(self, loaded=loaded)
 
 
 class Tracer:
     def __init__(
-        self, shipped: Arrays, subject: Subject, making: Making, evidence: Evidence
+        self, shipped: Arrays, loaded: LoadedModel, recipe: BuildRecipe, evidence: Evidence
     ) -> None:
-        self._subject, self._own, self._rebuild = subject, making.subject(), making.rebuild
+        self._loaded, self._own, self._rebuild = loaded, recipe.loaded(), recipe.rebuild
         self._evidence, self._arrays = evidence, evidence.arrays
         self._shipped = shipped
         self._deadline = time.monotonic() + _SECONDS
 
     def trace(self, reference: Reference, *, with_state: bool) -> Fault:
         """`with_state` says that the reference is one that had lifted state exposed."""
-        subject, own, arrays = self._subject, self._own, self._arrays
+        loaded, own, arrays = self._loaded, self._own, self._arrays
         expected = reference.run(arrays)
         whole = self._gap(self._shipped, expected)
         if whole <= (TOLERANCE if expected[self._evidence.output].dtype.kind == "f" else 0):
@@ -78,11 +79,11 @@ class Tracer:
         self._least = _SHARE * whole
 
         open_model = open_with_state if with_state else open_closest
-        given = open_model(subject)
-        exported = given.run(subject, arrays)
+        given = open_model(loaded)
+        exported = given.run(loaded, arrays)
         if self._differ(exported, expected):
             return self._in_export(reference, given, self._start(given, exported, expected))
-        kept = given if own is subject else open_model(own)
+        kept = given if own is loaded else open_model(own)
         unnormalized = kept.run(own, arrays)
         if self._differ(unnormalized, exported):
             return self._in_model(given, kept, self._start(given, unnormalized, exported))
@@ -95,7 +96,7 @@ class Tracer:
         results = module_results(search.layers, partial(reference.run, self._arrays))
 
         def compare(names: Sequence[str]) -> dict[str, float]:
-            actual = self._probe_of(self._subject, export)(names)
+            actual = self._probe_of(self._loaded, export)(names)
             # A module may run many times, or return many tensors.
             errors = {
                 name: min(scaled_error(actual[name], array) for array in alike)
@@ -107,7 +108,7 @@ class Tracer:
         return self._narrow("export", search, compare, results)
 
     def _in_model(self, given: Opened, kept: Opened, search: Search) -> Fault:
-        probe, own_probe = self._probe_of(self._subject, given), self._probe_of(self._own, kept)
+        probe, own_probe = self._probe_of(self._loaded, given), self._probe_of(self._own, kept)
         shared = layers_of(self._graph_of(kept))
         return self._narrow("model", search, partial(self._compare, own_probe, probe), shared)
 
@@ -171,10 +172,10 @@ class Tracer:
     def _graph_of(self, opened: Opened | None) -> onnx.ModelProto:
         return (opened and opened.model) or to_onnx(self._own.network)
 
-    def _probe_of(self, subject: Subject, opened: Opened) -> _Probe:
+    def _probe_of(self, loaded: LoadedModel, opened: Opened) -> _Probe:
         if opened.model is None:
-            return partial(probes.run_normalized, subject, arrays=self._arrays)
-        return partial(probes.run_given, subject, opened, arrays=self._arrays)
+            return partial(probes.run_normalized, loaded, arrays=self._arrays)
+        return partial(probes.run_given, loaded, opened, arrays=self._arrays)
 
     def _run_normalized(self, names: Sequence[str]) -> Arrays:
         return probes.run_normalized(self._own, names, self._arrays)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import onnx
 from onnx import helper
 
-from glowbridge.protos import layer_name, walk
+from glowbridge.graph.protos import layer_name, walk
 
 
 def bring_out(model: onnx.ModelProto, layers: Collection[str]) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from glowbridge.network import Array
-from glowbridge.normalize import Scaling
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.quantization import Scaling
 from glowbridge.verify.ranges import Range, input_scaling, valid_range
 from glowbridge.verify.silence import ALL, Silence, for_calls, for_steps
-from glowbridge.verify.subject import Arrays, Subject
 
 _Shape = tuple[int, ...]
 _FEW = 1 << 16  # A range narrower than this is drawn from whole.
@@ -84,13 +84,13 @@ class Sample:
 class Sampler:
     """Draws values for a model's inputs; the same ones for the same seed."""
 
-    def __init__(self, subject: Subject, *, with_state: bool = False, seed: int = 0) -> None:
+    def __init__(self, loaded: LoadedModel, *, with_state: bool = False, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
         self._for_silence = np.random.default_rng([seed, 1])
-        skipped = {} if with_state else subject.resets
-        self._layouts = {k: layout for k, layout in subject.inputs.items() if k not in skipped}
-        self._ranges = {str(v.name): valid_range(v) for v in subject.network.model.graph.inputs}
-        self._scalings = {str(v.name): input_scaling(v) for v in subject.network.model.graph.inputs}
+        skipped = {} if with_state else loaded.resets
+        self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
+        self._ranges = {str(v.name): valid_range(v) for v in loaded.network.model.graph.inputs}
+        self._scalings = {str(v.name): input_scaling(v) for v in loaded.network.model.graph.inputs}
         self._tables = {
             name: np.arange(found.low, found.high + 1)
             for name in self._layouts

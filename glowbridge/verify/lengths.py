@@ -7,15 +7,14 @@ from itertools import cycle, pairwise
 import numpy as np
 
 from glowbridge.bundle.manifest import Steps
-from glowbridge.errors import InputError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.runtime import Bundle
-from glowbridge.sessions import Refused
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check
-from glowbridge.verify.subject import Arrays
 from glowbridge.verify.tally import Mismatch, Tally
 
 
@@ -26,11 +25,11 @@ def check_short_steps(
 
     Each piece starts from the state that the one before left, so that state is checked too.
     """
-    tally = Tally("short steps", reference, noise.subject.network)
+    tally = Tally("short steps", reference, noise.loaded.network)
     most = steps.most
     cuttings = [(1, most // 2), (most - 1,), (most // 3, most - 1), (1,), (2 * most // 3,)]
     for sample, cuts in zip(samples, cycle(cuttings), strict=False):
-        arrays = {**noise.subject.resets, **sample.arrays}
+        arrays = {**noise.loaded.resets, **sample.arrays}
         pieces = [range(*ends) for ends in pairwise(sorted({0, *cuts, most}))]
         try:
             expected = reference.run(arrays)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 from glowbridge.verify.search import Layer
 
 

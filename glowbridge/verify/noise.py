@@ -10,12 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
-from glowbridge.network import Array
-from glowbridge.sessions import Refused, Session
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused, Session
 from glowbridge.verify.compare import LOOSEST, Trials, is_swamped, relative_error
 from glowbridge.verify.engines import open_network
 from glowbridge.verify.references import Reference
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.twin import SHAKE, UNDEFINED, export_twin
 
 # A tie falls the other way in half of the trials, and an output may hold thousands of ties.
@@ -36,8 +36,8 @@ class _OnDemand:
 
 
 class Noise:
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded = loaded
         self._random = np.random.default_rng(_SEED)
 
     def of_call(self, reference: Reference, arrays: Arrays, expected: Arrays) -> Trials:
@@ -66,7 +66,7 @@ class Noise:
         """
         floats = {name: array for name, array in expected.items() if array.dtype.kind == "f"}
         is_finite = all(np.isfinite(array).all() for array in floats.values())
-        if not is_finite or self.subject.source.kind == "tensorflow":  # Its layers may drop a NaN.
+        if not is_finite or self.loaded.source.kind == "tensorflow":  # Its layers may drop a NaN.
             return True
         return all(
             relative_error(plain[name], floats[name]) <= LOOSEST for name in floats if name in plain
@@ -81,7 +81,7 @@ class Noise:
 
     @cached_property
     def _twin(self) -> Session | None:
-        own = self.subject.network
+        own = self.loaded.network
         try:
             return open_network(own, lambda network: export_twin(network, network is not own))
         except Refused:
@@ -127,14 +127,14 @@ class StreamNoise:
 
     def _trial(self, number: int) -> tuple[Arrays, Arrays]:
         plain, shaken = self._catch_up(0), self._catch_up(number)
-        outputs = (state.output for state in self._noise.subject.network.states if self._start)
+        outputs = (state.output for state in self._noise.loaded.network.states if self._start)
         self.diverged |= any(is_swamped(plain[name], [shaken[name]]) for name in outputs)
         return plain, shaken
 
     def _catch_up(self, number: int) -> Arrays:
         made, outputs = self._runs.get(number, (0, {}))
         for arrays in self._steps[made:]:
-            state = self._noise.subject.carry(outputs) if made else self._start
+            state = self._noise.loaded.carry(outputs) if made else self._start
             outputs = self._noise.run(self._reference, {**state, **arrays}, shaken=number > 0)
             made += 1
             self._runs[number] = made, outputs

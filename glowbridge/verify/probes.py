@@ -11,12 +11,13 @@ import onnx_ir as ir
 from glowbridge import runtime
 from glowbridge.bundle.folder import write_files
 from glowbridge.bundle.manifest import ELEMENT_TYPES
-from glowbridge.network import Network, static_shape
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import Network, static_shape
 from glowbridge.verify.compare import scaled_error
 from glowbridge.verify.engines import open_normalized
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.references import Opened, Reference
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.variants import with_outputs
 
 # The files of a network's bundle, from the back end and the flags that made the one under test.
@@ -42,13 +43,13 @@ def probes_at_once(network: Network) -> int:
     return max(2, min(_MAX_PROBES, _MAX_PROBED_ELEMENTS // max(1, *sizes, 1)))
 
 
-def run_given(subject: Subject, opened: Opened, names: Iterable[str], arrays: Arrays) -> Arrays:
+def run_given(loaded: LoadedModel, opened: Opened, names: Iterable[str], arrays: Arrays) -> Arrays:
     assert opened.model is not None
-    return opened.with_model(with_outputs(opened.model, names), subject).run(subject, arrays)
+    return opened.with_model(with_outputs(opened.model, names), loaded).run(loaded, arrays)
 
 
-def run_normalized(subject: Subject, names: Iterable[str], arrays: Arrays) -> Arrays:
-    return open_normalized(_probed(subject.network, names), subject.engine).run(arrays)
+def run_normalized(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> Arrays:
+    return open_normalized(_probed(loaded.network, names), loaded.engine).run(arrays)
 
 
 def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays) -> Arrays:
@@ -61,11 +62,11 @@ def load_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str]) -> ru
         return runtime.load(scratch)
 
 
-def rounding_noise(subject: Subject, names: Iterable[str], arrays: Arrays) -> dict[str, float]:
+def rounding_noise(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> dict[str, float]:
     """How far rounding alone moves each of these tensors that the normalized model has."""
-    network = _probed(subject.network, names)
-    noise = Noise(replace(subject, network=network))
-    reference = Reference("the normalized model", open_normalized(network, subject.engine).run)
+    network = _probed(loaded.network, names)
+    noise = Noise(replace(loaded, network=network))
+    reference = Reference("the normalized model", open_normalized(network, loaded.engine).run)
     plain = noise.run(reference, arrays, shaken=False)
     shaken = [noise.run(reference, arrays, shaken=True) for _ in range(_NOISE_TRIALS)]
     return {k: max(scaled_error(other[k], plain[k]) for other in shaken) for k in plain}

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize import Scaling, scaling_at
-from glowbridge.normalize.values import dtype_of, required
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.quantization import Scaling, scaling_at
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.values import dtype_of, required
 
 # Operators whose results are values of their first input, in another arrangement.
 REARRANGING = frozenset(

@@ -8,15 +8,14 @@ from functools import partial
 import numpy as np
 import onnx
 
-from glowbridge.network import Array
-from glowbridge.normalize import repaired_onnx
-from glowbridge.recurrence import DYNAMIC_LSTM
-from glowbridge.sessions import Refused, Session, attempt
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import Engine, LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.recurrence import DYNAMIC_LSTM
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.edits import Altered, require_unaltered
 from glowbridge.verify.engines import Loaded, load, name_of_engine, open_network, open_normalized
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.subject import Arrays, Engine, Subject
 from glowbridge.verify.variants import (
     with_float_lstms,
     with_oldest_versions,
@@ -50,79 +49,79 @@ class Opened:
     def runs_as(self) -> str:
         return f"{name_of_engine(self.engine)} on {self.description}"
 
-    def with_model(self, model: onnx.ModelProto, subject: Subject) -> "Opened":
+    def with_model(self, model: onnx.ModelProto, loaded: LoadedModel) -> "Opened":
         """An edited form of the model, in the same engine."""
-        return replace(self, session=load(model, self.engine, subject.network))
+        return replace(self, session=load(model, self.engine, loaded.network))
 
-    def feeds(self, subject: Subject, arrays: Arrays) -> Arrays:
+    def feeds(self, loaded: LoadedModel, arrays: Arrays) -> Arrays:
         """What the session takes for the bundle's inputs."""
         if self.model is None:
             return arrays
-        return {**subject.to_model_layout(arrays), **constant_inputs(subject)}
+        return {**loaded.to_model_layout(arrays), **constant_inputs(loaded)}
 
-    def run(self, subject: Subject, arrays: Arrays) -> Arrays:
-        outputs = self.session.run(self.feeds(subject, arrays))
-        return outputs if self.model is None else subject.to_bundle_layout(outputs)
+    def run(self, loaded: LoadedModel, arrays: Arrays) -> Arrays:
+        outputs = self.session.run(self.feeds(loaded, arrays))
+        return outputs if self.model is None else loaded.to_bundle_layout(outputs)
 
 
-def original(subject: Subject) -> Reference:
-    run_module = subject.source.run_original
+def original(loaded: LoadedModel) -> Reference:
+    run_module = loaded.source.run_original
     if run_module is None:
-        return _as_reference(open_closest(subject), subject)
+        return _as_reference(open_closest(loaded), loaded)
 
     def run(arrays: Arrays) -> Arrays:
-        return subject.to_bundle_layout(attempt(run_module, feeds_of_original(subject, arrays)))
+        return loaded.to_bundle_layout(attempt(run_module, feeds_of_original(loaded, arrays)))
 
-    return Reference("PyTorch" if subject.source.kind == "pytorch" else "TensorFlow", run)
+    return Reference("PyTorch" if loaded.source.kind == "pytorch" else "TensorFlow", run)
 
 
-def feeds_of_original(subject: Subject, arrays: Arrays) -> Arrays:
+def feeds_of_original(loaded: LoadedModel, arrays: Arrays) -> Arrays:
     """What the model takes in its own framework for the bundle's inputs."""
-    own = {name: array for name, array in arrays.items() if name not in subject.lifted}
-    return {**subject.to_model_layout(own), **constant_inputs(subject)}
+    own = {name: array for name, array in arrays.items() if name not in loaded.lifted}
+    return {**loaded.to_model_layout(own), **constant_inputs(loaded)}
 
 
-def with_state(subject: Subject, given: Reference) -> Reference:
+def with_state(loaded: LoadedModel, given: Reference) -> Reference:
     """A reference that takes and returns every state tensor; `given` if that one does."""
-    return _as_reference(open_with_state(subject), subject) if subject.lifted else given
+    return _as_reference(open_with_state(loaded), loaded) if loaded.lifted else given
 
 
-def of_any_length(subject: Subject) -> Reference:
+def of_any_length(loaded: LoadedModel) -> Reference:
     """The ONNX model without the length that it declares. Raises `Refused` if there is none."""
-    closest, (_, caveat) = open_closest(subject), _comparable(subject.source.proto)
+    closest, (_, caveat) = open_closest(loaded), _comparable(loaded.source.proto)
     assert closest.model is not None
-    opened = closest.with_model(with_shapes_open(closest.model), subject)
+    opened = closest.with_model(with_shapes_open(closest.model), loaded)
     description = f"the model with its length left open{caveat}"
-    return _as_reference(replace(opened, description=description, note=None), subject)
+    return _as_reference(replace(opened, description=description, note=None), loaded)
 
 
-def open_with_state(subject: Subject) -> Opened:
-    given, caveat = _comparable(subject.source.proto)
-    for model, is_repaired, engine in _candidates(subject, given):
-        what = "export" if subject.source.run_original else "original"
+def open_with_state(loaded: LoadedModel) -> Opened:
+    given, caveat = _comparable(loaded.source.proto)
+    for model, is_repaired, engine in _candidates(loaded, given):
+        what = "export" if loaded.source.run_original else "original"
         what = "repaired model" if is_repaired else what
         description = f"the {what} with its state exposed{caveat}"
-        if (exposed := with_state_exposed(model, subject.network)) is not None:
+        if (exposed := with_state_exposed(model, loaded.network)) is not None:
             with suppress(Refused):
-                session = load(exposed, engine, subject.network)
+                session = load(exposed, engine, loaded.network)
                 opened = Opened(session, description, None, exposed, engine)
-                return opened if is_repaired else _tried(opened, subject)
+                return opened if is_repaired else _tried(opened, loaded)
     note = (
         "the original's state could not be exposed, so steps are compared with the normalized "
         "model, and only runs from the initial state with the original"
     )
-    session = open_normalized(subject.network, subject.engine)
-    return Opened(session, "the normalized model", note, None, subject.engine)
+    session = open_normalized(loaded.network, loaded.engine)
+    return Opened(session, "the normalized model", note, None, loaded.engine)
 
 
-def open_closest(subject: Subject) -> Opened:
+def open_closest(loaded: LoadedModel) -> Opened:
     """Load the ONNX model as given or, failing that, with the least edit that lets it run."""
-    given, caveat = _comparable(subject.source.proto)
-    opened = _first_that_loads(subject, given, partial(load, network=subject.network))
+    given, caveat = _comparable(loaded.source.proto)
+    opened = _first_that_loads(loaded, given, partial(load, network=loaded.network))
     return replace(opened, description=opened.description + caveat)
 
 
-def open_for_timing(subject: Subject) -> Opened:
+def open_for_timing(loaded: LoadedModel) -> Opened:
     """In ONNX Runtime with its optimizations, and with the model's layers as they are."""
 
     def optimized(model: onnx.ModelProto, engine: Engine) -> Session:
@@ -131,17 +130,17 @@ def open_for_timing(subject: Subject) -> Opened:
         return Session(model, optimize=True)
 
     try:
-        return _first_that_loads(subject, subject.source.proto, optimized)
+        return _first_that_loads(loaded, loaded.source.proto, optimized)
     except Refused as refusal:
         note = f"{refusal}, so it runs the normalized model"
-    return Opened(open_network(subject.network, optimize=True), "the normalized model", note, None)
+    return Opened(open_network(loaded.network, optimize=True), "the normalized model", note, None)
 
 
 def _first_that_loads(
-    subject: Subject, given: onnx.ModelProto, loader: Callable[[onnx.ModelProto, Engine], Loaded]
+    loaded: LoadedModel, given: onnx.ModelProto, loader: Callable[[onnx.ModelProto, Engine], Loaded]
 ) -> Opened:
-    cause, own = None, subject.source.description
-    for model, is_repaired, engine in _candidates(subject, given):
+    cause, own = None, loaded.source.description
+    for model, is_repaired, engine in _candidates(loaded, given):
         if is_repaired:
             description, instead = "the repaired model", " with its repairs, and no other change"
         elif model is not given:
@@ -151,7 +150,7 @@ def _first_that_loads(
         note = cause and f"{cause}, so {name_of_engine(engine)} runs it{instead}"
         try:
             opened = Opened(loader(model, engine), description, note, model, engine)
-            return opened if is_repaired else _tried(opened, subject)
+            return opened if is_repaired else _tried(opened, loaded)
         except Refused as refusal:
             cause = cause or f"{name_of_engine(engine)} can't load {own} ({refusal})"
     raise Refused(cause)
@@ -164,14 +163,15 @@ def _comparable(given: onnx.ModelProto) -> tuple[onnx.ModelProto, str]:
 
 
 def _candidates(
-    subject: Subject, given: onnx.ModelProto
+    loaded: LoadedModel, given: onnx.ModelProto
 ) -> Iterator[tuple[onnx.ModelProto, bool, Engine]]:
     """The model in ever more edited forms, whether each is repaired, and what is to run it."""
-    engine, is_repaired = subject.engine, subject.network.repaired
+    engine, repair = loaded.engine, loaded.network.repair
+    is_repaired = repair is not None
     if engine != "judge":
         yield given, False, engine
         yield with_oldest_versions(given), False, engine
-    model = repaired_onnx(given, subject.options) if is_repaired else given
+    model = repair(given) if repair else given
     if is_repaired:
         require_unaltered(given, model, "repairing")
     if is_repaired and engine != "judge":
@@ -180,35 +180,35 @@ def _candidates(
     yield model, is_repaired, "judge"
 
 
-def _tried(opened: Opened, subject: Subject) -> Opened:
+def _tried(opened: Opened, loaded: LoadedModel) -> Opened:
     """ONNX Runtime loads some models that need repair, and then refuses every input."""
-    if not subject.network.repaired:
+    if not loaded.network.repair:
         return opened
-    for sample in Sampler(subject).samples(PATTERN_COUNT):
+    for sample in Sampler(loaded).samples(PATTERN_COUNT):
         try:
-            opened.run(subject, {**subject.resets, **sample.arrays})
+            opened.run(loaded, {**loaded.resets, **sample.arrays})
             return opened
         except Refused as refusal:
             last = refusal
     raise last
 
 
-def constant_inputs(subject: Subject) -> dict[str, Array]:
+def constant_inputs(loaded: LoadedModel) -> dict[str, Array]:
     """The `--const` values, in the types and shapes that the model declares for them."""
     constants = {}
-    for declared in subject.source.proto.graph.input:
-        if declared.name not in subject.options.constants:
+    for declared in loaded.source.proto.graph.input:
+        if declared.name not in loaded.options.constants:
             continue
         tensor = declared.type.tensor_type
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        content = np.asarray(subject.options.constants[declared.name])
+        content = np.asarray(loaded.options.constants[declared.name])
         value = content.astype(dtype)
         if dtype.kind in "iub" and not np.array_equal(value, content):
             raise Altered(f"the value of --const {declared.name} does not survive as {dtype}")
-        if given := subject.options.shapes.get(declared.name):
+        if given := loaded.options.shapes.get(declared.name):
             shape = list(given.dims)
         else:
-            dims = subject.options.dims
+            dims = loaded.options.dims
             shape = [max(d.dim_value, 0) or dims.get(d.dim_param, -1) for d in tensor.shape.dim]
         if value.ndim != len(shape) and tensor.HasField("shape"):  # A flag's value is flat.
             value = value.reshape([1] * len(shape) if value.size == 1 else shape)
@@ -216,6 +216,6 @@ def constant_inputs(subject: Subject) -> dict[str, Array]:
     return constants
 
 
-def _as_reference(opened: Opened, subject: Subject) -> Reference:
-    run = partial(opened.run, subject)
+def _as_reference(opened: Opened, loaded: LoadedModel) -> Reference:
+    run = partial(opened.run, loaded)
     return Reference(opened.runs_as, run, opened.note, opened=opened)

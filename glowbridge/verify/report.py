@@ -5,10 +5,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.wording import counted, listing
 from glowbridge.verify.compare import before_softmax
-from glowbridge.verify.subject import Arrays
-from glowbridge.wording import counted, listing
 
 Stage = Literal["export", "model", "normalize", "integers", "back end", "loader"]
 

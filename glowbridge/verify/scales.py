@@ -7,7 +7,7 @@ hide every error in the rest. So an element takes the scale of the elements that
 
 import numpy as np
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _GAP = 5  # This many powers of two with no element in them separate two groups.
 _HEADROOM = 4  # With it, normally distributed values all take about the size of their largest.

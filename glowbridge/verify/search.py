@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import onnx
 
-from glowbridge.protos import layer_name, walk
+from glowbridge.graph.protos import layer_name, walk
 
 # Each of the named tensors that could be compared: its error, or 0 if that is only rounding.
 Compare = Callable[[Sequence[str]], Mapping[str, float]]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _Shape = tuple[int, ...]
 _SILENT_CALL = 8  # The least number of calls on the host, so it is always made there.

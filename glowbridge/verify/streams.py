@@ -5,18 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from glowbridge.errors import InputError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused, attempt
 from glowbridge.runtime import Bundle
-from glowbridge.sessions import Refused, attempt
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.inputs import Sample
 from glowbridge.verify.noise import Noise, StreamNoise
 from glowbridge.verify.references import Reference, feeds_of_original
 from glowbridge.verify.report import Check
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.tally import Mismatch, Tally
-from glowbridge.wording import spell_dims
 
 _STEPS_BETWEEN_RUNS = 16
 
@@ -35,10 +35,10 @@ def check_steps(
     Every step is then still compared tightly, and a dropped update still shows. A guided reference
     takes it over at every step, since the least drift could move a rounding.
     """
-    subject = noise.subject
-    tally = Tally("a stream of steps", reference, subject.network)
-    carried = {state.output for state in subject.network.states}
-    state, guided = subject.resets, reference.guided_trials
+    loaded = noise.loaded
+    tally = Tally("a stream of steps", reference, loaded.network)
+    carried = {state.output for state in loaded.network.states}
+    state, guided = loaded.resets, reference.guided_trials
     drift = StreamNoise(noise, reference, state)
     bundle.reset()
     for sample in samples:
@@ -60,7 +60,7 @@ def check_steps(
         except (Mismatch, InputError) as error:
             evidence = error.evidence(arrays) if isinstance(error, Mismatch) else None
             return tally.result(f"{error} (step {step})", evidence)
-        state = subject.carry(actual if drifted else expected)
+        state = loaded.carry(actual if drifted else expected)
         if drifted:
             drift = StreamNoise(noise, reference, state)
     return tally.result()
@@ -74,14 +74,14 @@ def check_long_run(
     noise: Noise,
 ) -> Check:
     """Compare steps with one run of the original over them all. Raises `Refused` if it won't."""
-    subject = noise.subject
-    axes = subject.network.stream_axes
+    loaded = noise.loaded
+    axes = loaded.network.stream_axes
     # An input without a time axis, such as a speaker's identity, holds for the whole run.
     steady = {name: array for name, array in samples[0].arrays.items() if name not in axes}
     steps = [{**sample.arrays, **steady} for sample in samples]
-    whole = original.run({**subject.resets, **join_steps(steps, axes)})
-    expected = split_long_run(whole, len(steps), subject, axes)
-    tally = Tally("steps against one long run", original, subject.network)
+    whole = original.run({**loaded.resets, **join_steps(steps, axes)})
+    expected = split_long_run(whole, len(steps), loaded, axes)
+    tally = Tally("steps against one long run", original, loaded.network)
     advice = "; if this model is not meant to be run in pieces, pass --no-state"
     check = _compare_steps(bundle, tally, stepping, steps, expected, noise, advice)
     if not check.failure and not all(output.compared for output in check.outputs):
@@ -96,13 +96,13 @@ def check_consecutive_calls(
 
     The other checks put values into the state that glowbridge found, and can't see what it missed.
     """
-    subject, steps = noise.subject, [sample.arrays for sample in samples]
-    assert subject.source.run_calls is not None
-    tally = Tally("steps against consecutive calls", original, subject.network)
-    feeds = [feeds_of_original(subject, {**subject.resets, **arrays}) for arrays in steps]
-    pairs = {state.input: state.output for state in subject.network.states}
+    loaded, steps = noise.loaded, [sample.arrays for sample in samples]
+    assert loaded.source.run_calls is not None
+    tally = Tally("steps against consecutive calls", original, loaded.network)
+    feeds = [feeds_of_original(loaded, {**loaded.resets, **arrays}) for arrays in steps]
+    pairs = {state.input: state.output for state in loaded.network.states}
     try:
-        expected = [*map(subject.to_bundle_layout, attempt(subject.source.run_calls, feeds, pairs))]
+        expected = [*map(loaded.to_bundle_layout, attempt(loaded.source.run_calls, feeds, pairs))]
     except Refused as refusal:
         tally.skip(refusal)
         expected = []
@@ -119,7 +119,7 @@ def _compare_steps(
     advice: str = "",
 ) -> Check:
     """Compare steps with results that are known, until rounding alone would have parted them."""
-    drift = StreamNoise(noise, stepping, noise.subject.resets)
+    drift = StreamNoise(noise, stepping, noise.loaded.resets)
     bundle.reset()
     for number, (arrays, wanted) in enumerate(zip(steps, expected, strict=True), 1):
         drift.record(arrays)
@@ -146,11 +146,11 @@ def join_steps(steps: Sequence[Arrays], axes: Mapping[str, int]) -> dict[str, Ar
 
 
 def split_long_run(
-    whole: Arrays, count: int, subject: Subject, axes: Mapping[str, int]
+    whole: Arrays, count: int, loaded: LoadedModel, axes: Mapping[str, int]
 ) -> list[dict[str, Array]]:
     """A long run's outputs, step by step. One without a time axis belongs to the last step."""
     steps: list[dict[str, Array]] = [{} for _ in range(count)]
-    for name, (_, shape) in subject.outputs.items():
+    for name, (_, shape) in loaded.outputs.items():
         if name not in whole:
             continue
         axis = axes.get(name)

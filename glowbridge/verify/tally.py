@@ -7,15 +7,15 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import Array, Network, static_shape
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.network import Network, static_shape
 from glowbridge.verify import compare
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.ranges import producer_before_rearranging
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check, Evidence, Fault, OutputResult
 from glowbridge.verify.scales import History, largest_finite, scales_of
-from glowbridge.verify.subject import Arrays
-from glowbridge.wording import spell_dims
 
 
 class Mismatch(Exception):

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from glowbridge.bundle.file_names import tokenizer_file
 from glowbridge.bundle.folder import read_file
-from glowbridge.bundle.text import tokenizer_file
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.runtime import Bundle
 from glowbridge.text.feeding import Feeder, Slots
-from glowbridge.verify.subject import Arrays, Subject
 
 
 class TextCalls:
-    def __init__(self, bundle: Bundle, subject: Subject) -> None:
+    def __init__(self, bundle: Bundle, loaded: LoadedModel) -> None:
         manifest = bundle.manifest
         assert manifest.text is not None
-        self.bundle, self.text, self.axes = bundle, manifest.text, subject.network.stream_axes
+        self.bundle, self.text, self.axes = bundle, manifest.text, loaded.network.stream_axes
         self.roles = {k: role for k, role in self.text.roles.items() if role.kind != "encoder"}
         tensors = {tensor.name: tensor for tensor in manifest.inputs}
         self.feeder = Feeder(tensors, self.text.tokens, self.text.one_hot, self.axes)

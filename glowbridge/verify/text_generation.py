@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from glowbridge import runtime
+from glowbridge.bundle.file_names import encoder_file
 from glowbridge.bundle.folder import checksum
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.text import encoder_file
+from glowbridge.core.arrays import Arrays
 from glowbridge.text.writing import TextWriter
-from glowbridge.verify.subject import Arrays
 from glowbridge.verify.tally import Mismatch
 from glowbridge.verify.text_calls import TextCalls
 

@@ -7,17 +7,18 @@ import numpy as np
 
 from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest
-from glowbridge.errors import InputError
-from glowbridge.progress import Progress, silent
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.runtime.runner import FaultError
-from glowbridge.sessions import Refused
 from glowbridge.text.feeding import text_part
 from glowbridge.text.tracing import rounds_activations
 from glowbridge.text.writing import TextWriter, exact_length
 from glowbridge.verify.budget import calls_within_budget
 from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.report import Check, Verification
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.tally import Mismatch, Tally
 from glowbridge.verify.text_calls import TextCalls
 from glowbridge.verify.text_generation import check_generation
@@ -34,7 +35,7 @@ _UNRECORDED = (
 
 
 def with_text_checked(
-    verification: Verification, path: Path, subject: Subject, progress: Progress = silent
+    verification: Verification, path: Path, loaded: LoadedModel, progress: Progress = silent
 ) -> Verification:
     """The verification of the bundle at `path`, with that of its text functions if it has any."""
     text = read_manifest(path).text
@@ -44,7 +45,7 @@ def with_text_checked(
     if text.inputs is None:
         return verification.model_copy(update={"warnings": (*verification.warnings, _UNRECORDED)})
     progress("verifying texts")
-    check = _TextChecker(runtime.load(path), subject).check()
+    check = _TextChecker(runtime.load(path), loaded).check()
     update: dict[str, object] = {"checks": (*verification.checks, check)}
     if check.failure:
         reason = f"{check.name}, against {check.reference}: {check.failure}"
@@ -61,17 +62,17 @@ class _TextChecker:
     is compared with itself, on the inputs that the bundle gets.
     """
 
-    def __init__(self, bundle: runtime.Bundle, subject: Subject) -> None:
-        self._bundle, self._calls = bundle, TextCalls(bundle, subject)
+    def __init__(self, bundle: runtime.Bundle, loaded: LoadedModel) -> None:
+        self._bundle, self._calls = bundle, TextCalls(bundle, loaded)
         self._text, self._library = self._calls.text, self._calls.library(bundle.manifest.name)
-        self._reference = TextReference(self._calls, subject)
-        self._is_quantized = bool(subject.options.quantize) or rounds_activations(subject.network)
-        self._tally = Tally("texts", self._reference.reference, subject.network)
-        emulated = EmulatedBudget.of(bundle.manifest, subject.network)
+        self._reference = TextReference(self._calls, loaded)
+        self._is_quantized = bool(loaded.options.quantize) or rounds_activations(loaded.network)
+        self._tally = Tally("texts", self._reference.reference, loaded.network)
+        emulated = EmulatedBudget.of(bundle.manifest, loaded.network)
         self._budget = (
             emulated.calls(_FEWEST_CALLS, runs=2)
             if emulated
-            else calls_within_budget(subject.network, _FEWEST_CALLS, _MOST_CALLS, runs=2)
+            else calls_within_budget(loaded.network, _FEWEST_CALLS, _MOST_CALLS, runs=2)
         )
 
     def check(self) -> Check:

@@ -12,13 +12,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from glowbridge.sessions import attempt
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import attempt
 from glowbridge.text.feeding import Slots, text_part, text_places
 from glowbridge.text.original import Original
 from glowbridge.verify import references
 from glowbridge.verify.compare import Trials
 from glowbridge.verify.noise import Noise, StreamNoise
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.text_calls import TextCalls
 
 _SEQUENCE_AXIS = 1  # of a decoder's tokens and logits
@@ -63,10 +64,10 @@ class _AlignedTrials:
 
 
 class TextReference:
-    def __init__(self, calls: TextCalls, subject: Subject) -> None:
-        self._calls, self._subject, self._noise = calls, subject, Noise(subject)
-        self.reference = references.original(subject)
-        self._original = Original(subject.network, lambda: self.reference.run)
+    def __init__(self, calls: TextCalls, loaded: LoadedModel) -> None:
+        self._calls, self._loaded, self._noise = calls, loaded, Noise(loaded)
+        self.reference = references.original(loaded)
+        self._original = Original(loaded.network, lambda: self.reference.run)
         self._random = random.Random(0)
 
     def expected(self, ids: Sequence[int]) -> Expected | None:
@@ -81,7 +82,7 @@ class TextReference:
 
     def run(self, slots: Slots) -> Arrays:
         """Its outputs for the very inputs that the bundle gets."""
-        return self._original.run({**self._subject.resets, **self._calls.inputs(slots)})
+        return self._original.run({**self._loaded.resets, **self._calls.inputs(slots)})
 
     def _padded(self, ids: Sequence[int], slots: Slots) -> Arrays:
         padding = self._calls.text.padding
@@ -98,7 +99,7 @@ class TextReference:
         """From one run over the whole text or, failing that, from a run for each block."""
         axes, tokens, last = self._calls.axes, self._calls.text.tokens, len(calls[-1].ids)
         whole: Arrays | None = None
-        if run_sequence := self._subject.source.run_sequence:
+        if run_sequence := self._loaded.source.run_sequence:
             whole = attempt(run_sequence, {tokens: np.array([ids])})
             axes = dict.fromkeys(whole or (), _SEQUENCE_AXIS)
         elif len(calls) == 1 or axes.keys() >= {tokens, *self._calls.roles}:
@@ -108,35 +109,35 @@ class TextReference:
             return {k: x.take(places, axes[k]) if k in axes else x for k, x in whole.items()}
         if last < self._calls.feeder.length:
             return None
-        state: Arrays = self._subject.resets
+        state: Arrays = self._loaded.resets
         for slots in calls:
             outputs = self._stepping.run({**state, **self._calls.inputs(slots)})
-            state = self._subject.carry(outputs)
+            state = self._loaded.carry(outputs)
         return outputs
 
     def _alone(self, ids: Sequence[int]) -> Arrays | None:
         """At the true length, without each input that the module can supply itself."""
-        inputs = {**self._subject.resets, **self._calls.inputs(Slots.of(ids))}
+        inputs = {**self._loaded.resets, **self._calls.inputs(Slots.of(ids))}
         outputs = self._original.run_if_able(inputs)
         for name in sorted(self._calls.roles.keys() - set(self._calls.text.stated)):
             fewer = {key: array for key, array in inputs.items() if key != name}
             if outputs and (without := self._original.run_if_able(fewer)):
                 inputs, outputs = fewer, without
         # A bare `squeeze` drops the time axis of a single token.
-        shapes = self._subject.outputs
+        shapes = self._loaded.outputs
         fits = outputs and all(array.ndim == len(shapes[k][1]) for k, array in outputs.items())
         return outputs if fits else None
 
     def _noise_of(self, slots: Slots) -> Trials:
-        inputs = {**self._subject.resets, **self._calls.inputs(slots)}
+        inputs = {**self._loaded.resets, **self._calls.inputs(slots)}
         return self._noise.of_call(self.reference, inputs, self.reference.run(inputs))
 
     def _drift_of(self, calls: Sequence[Slots]) -> Trials:
-        drift = StreamNoise(self._noise, self._stepping, self._subject.resets)
+        drift = StreamNoise(self._noise, self._stepping, self._loaded.resets)
         for slots in calls:
             drift.record(self._calls.full_inputs(slots))
         return drift.trials()
 
     @cached_property
     def _stepping(self) -> references.Reference:
-        return references.with_state(self._subject, self.reference)
+        return references.with_state(self._loaded, self.reference)

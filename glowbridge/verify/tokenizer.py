@@ -4,8 +4,9 @@ from pathlib import Path
 
 import tokenizers
 
+from glowbridge.bundle.file_names import tokenizer_file
 from glowbridge.bundle.folder import folder_of, read_file, read_manifest
-from glowbridge.bundle.text import TextStatus, tokenizer_file
+from glowbridge.bundle.text import TextStatus
 from glowbridge.runtime.text import Sources, Tokenizer
 from glowbridge.verify.report import Verification
 from glowbridge.verify.texts import sample_texts

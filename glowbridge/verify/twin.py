@@ -11,11 +11,11 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from glowbridge.network import Network, constant_of, static_shape
-from glowbridge.normalize import to_onnx
-from glowbridge.normalize.values import name_of, operand, required
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.verify.ranges import REARRANGING
+from glowbridge.graph.axes import REARRANGING
+from glowbridge.graph.network import Network, constant_of, static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.values import name_of, operand, required
 
 _PREFIX = "glowbridge.twin."
 SHAKE = _PREFIX + "shake"  # an added input: 1 shakes the results, 0 leaves them as they are

@@ -6,9 +6,9 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from glowbridge.network import Network
-from glowbridge.protos import layer_name, walk
-from glowbridge.recurrence import DYNAMIC_LSTM
+from glowbridge.graph.network import Network
+from glowbridge.graph.protos import layer_name, walk
+from glowbridge.graph.recurrence import DYNAMIC_LSTM
 from glowbridge.verify.inlining import bring_out
 
 _STANDARD_DOMAINS = ("", "ai.onnx")

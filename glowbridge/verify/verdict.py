@@ -7,11 +7,13 @@ from tempfile import TemporaryDirectory
 
 from glowbridge import runtime
 from glowbridge.bundle.folder import checksum, read_manifest, write_files
-from glowbridge.errors import GlowbridgeError
-from glowbridge.progress import Progress, silent
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
-from glowbridge.sessions import Refused
 from glowbridge.verify import references, shipped
 from glowbridge.verify.compare import TOLERANCE, scaled_error
 from glowbridge.verify.cuts import with_cut_checked
@@ -19,11 +21,10 @@ from glowbridge.verify.doubts import WAY_OUT, took_no_input
 from glowbridge.verify.edits import Altered
 from glowbridge.verify.emulated import EmulatedBudget
 from glowbridge.verify.engines import JUDGE, RUNTIME
-from glowbridge.verify.faults import Making
+from glowbridge.verify.faults import BuildRecipe
 from glowbridge.verify.judge import Undecided
 from glowbridge.verify.quantized import Guide, NoProbe, find_points
 from glowbridge.verify.report import Check, Verification
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.verifier import Verifier
 
 _FOREIGN = (
@@ -34,11 +35,11 @@ _FOREIGN = (
 
 def verify_bundle(
     folder: Path,
-    subject: Subject,
+    loaded: LoadedModel,
     inputs: Arrays | None = None,
     *,
     pybind: bool = False,
-    making: Making | None = None,
+    recipe: BuildRecipe | None = None,
     progress: Progress = silent,
     ships: bool = True,
 ) -> Verification:
@@ -48,27 +49,27 @@ def verify_bundle(
     only to check a network, so its files for programs are left alone.
     """
     manifest = read_manifest(folder)
-    difference = shipped.manifest_difference(manifest, subject)
+    difference = shipped.manifest_difference(manifest, loaded)
     if ships and not difference:
         progress("checking the headers and the weights")
         difference = shipped.weights_difference(folder, manifest)
         difference = difference or shipped.headers_difference(folder, manifest)
     if difference:
         return Verification.failed(difference)
-    budget = EmulatedBudget.of(manifest, subject.network)
+    budget = EmulatedBudget.of(manifest, loaded.network)
     if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
-        return _on_this_machine(reason, subject, inputs, making and making.for_host, progress)
+        return _on_this_machine(reason, loaded, inputs, recipe and recipe.for_host, progress)
     progress("building the pybind11 module" if pybind else "loading the bundle")
     seconds = budget.runaway_seconds if budget else CALL_SECONDS
     bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     try:
-        verification = _Trial(bundle, budget, inputs, runner, making, progress).verdict(subject)
+        verification = _Trial(bundle, budget, inputs, runner, recipe, progress).verdict(loaded)
         if verification.status == "failed":
             return verification
-        if difference := shipped.glow_interface_difference(bundle, subject, seconds):
+        if difference := shipped.glow_interface_difference(bundle, loaded, seconds):
             return Verification.failed(difference)
-        verification = with_cut_checked(verification, subject)
+        verification = with_cut_checked(verification, loaded)
         if budget and bundle._emulator:
             return budget.completed(verification, bundle._emulator, manifest)
         return verification
@@ -82,20 +83,24 @@ def verify_bundle(
 
 
 def _on_this_machine(
-    reason: str, subject: Subject, inputs: Arrays | None, making: Making | None, progress: Progress
+    reason: str,
+    loaded: LoadedModel,
+    inputs: Arrays | None,
+    recipe: BuildRecipe | None,
+    progress: Progress,
 ) -> Verification:
     """A bundle that can't run here stays unverified, but all up to its own code can be checked."""
-    if making is None:
+    if recipe is None:
         return Verification.not_run(reason)
     progress("building the same network for this machine")
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         try:
-            write_files(making.rebuild(making.subject().network), Path(scratch))
+            write_files(recipe.rebuild(recipe.loaded().network), Path(scratch))
         except GlowbridgeError as error:
             note = f"the network could not be built for this machine either: {error}"
             return Verification.not_run(reason).noting(note)
         found = verify_bundle(
-            Path(scratch), subject, inputs, making=making, progress=progress, ships=False
+            Path(scratch), loaded, inputs, recipe=recipe, progress=progress, ships=False
         )
     label = "built for this machine"
     checks = tuple(c.model_copy(update={"name": f"{label}: {c.name}"}) for c in found.checks)
@@ -126,41 +131,41 @@ class _Trial:
     budget: EmulatedBudget | None
     inputs: Arrays | None
     runner: str
-    making: Making | None
+    recipe: BuildRecipe | None
     progress: Progress
 
-    def verdict(self, subject: Subject) -> Verification:
-        found = self._round(subject)
+    def verdict(self, loaded: LoadedModel) -> Verification:
+        found = self._round(loaded)
         if found.result.status == "failed" and RUNTIME in found.last.reference:
             if found.last.failure:
                 found = self._second_opinion(found)
             elif took_no_input(found.last):
                 found = self._without_runtime(found)
-        if not found.last.failure or self.making is None:
+        if not found.last.failure or self.recipe is None:
             return found.result
-        judged, guide = found.verifier.subject, found.verifier.guide
-        if guide and self._is_foreign(self.making):
+        judged, guide = found.verifier.loaded, found.verifier.guide
+        if guide and self._is_foreign(self.recipe):
             unguided = Verifier(self.bundle, judged, self.budget, self.progress, None)
             if (result := unguided.verify(self.inputs, self.runner)).status == "passed":
                 return result.noting(_FOREIGN)
-        return found.verifier.traced(found.result, self.making.beside(subject, judged))
+        return found.verifier.traced(found.result, self.recipe.beside(loaded, judged))
 
-    def _round(self, subject: Subject, before: _Round | None = None) -> _Round:
+    def _round(self, loaded: LoadedModel, before: _Round | None = None) -> _Round:
         guide = None
-        if find_points(subject.network):
+        if find_points(loaded.network):
             self.progress("preparing to compare the quantized layers")
             probe = before.verifier.guide.probe if before and before.verifier.guide else None
-            guide = Guide(subject, self.making.rebuild if self.making else None, probe)
-        verifier = Verifier(self.bundle, subject, self.budget, self.progress, guide)
+            guide = Guide(loaded, self.recipe.rebuild if self.recipe else None, probe)
+        verifier = Verifier(self.bundle, loaded, self.budget, self.progress, guide)
         return _Round(verifier, verifier.verify(self.inputs, self.runner))
 
     def _second_opinion(self, first: _Round) -> _Round:
         self.progress(f"asking {JUDGE} for a second opinion")
-        subject = replace(first.verifier.subject, engine="second opinion")
+        loaded = replace(first.verifier.loaded, engine="second opinion")
         try:
-            if _judges_agree(first, subject):
+            if _judges_agree(first, loaded):
                 return first.noting(f"on that call, {JUDGE} agrees with {RUNTIME}")
-            second = self._round(subject, first)
+            second = self._round(loaded, first)
         except (Refused, Undecided) as cause:
             return first.noting(f"there is no second opinion: {cause}")
         if second.result.status == "passed":
@@ -177,28 +182,28 @@ class _Trial:
     def _without_runtime(self, first: _Round) -> _Round:
         """ONNX Runtime loads some models that it then can't run."""
         with suppress(Refused):
-            second = self._round(replace(first.verifier.subject, engine="judge"), first)
+            second = self._round(replace(first.verifier.loaded, engine="judge"), first)
             if not took_no_input(second.last):
                 cause = f"{RUNTIME} took none of the inputs ({first.last.refusal})"
                 return second.noting(f"{cause}, so {JUDGE} runs the model")
         return first.noting(f"{JUDGE} took none of them either")
 
-    def _is_foreign(self, making: Making) -> bool:
+    def _is_foreign(self, recipe: BuildRecipe) -> bool:
         """Whether another version or another compiler made the bundle's object."""
         manifest = self.bundle.manifest
         file = f"{manifest.name}.o"
         with suppress(GlowbridgeError):
-            fresh = making.rebuild(making.subject().network)
+            fresh = recipe.rebuild(recipe.loaded().network)
             return checksum(fresh[file]) != manifest.checksums.get(file)
         return False
 
 
-def _judges_agree(first: _Round, judged: Subject) -> bool:
+def _judges_agree(first: _Round, judged: LoadedModel) -> bool:
     """On the call that failed. This spares a wrong bundle a whole second round."""
     evidence, verifier = first.last.evidence, first.verifier
     if evidence is None or verifier.guide:
         return False
     with_state = verifier.used_state(first.last)
     open_model = references.open_with_state if with_state else references.open_closest
-    one, other = (open_model(s).run(s, evidence.arrays) for s in (verifier.subject, judged))
+    one, other = (open_model(s).run(s, evidence.arrays) for s in (verifier.loaded, judged))
     return all(scaled_error(other[name], one[name]) <= TOLERANCE / 100 for name in one)

@@ -7,23 +7,24 @@ from itertools import chain, islice
 import numpy as np
 
 from glowbridge import runtime
-from glowbridge.errors import GlowbridgeError
-from glowbridge.progress import Progress
-from glowbridge.sessions import Refused
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.core.progress import Progress
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.verify import references
 from glowbridge.verify.budget import calls_within_budget
 from glowbridge.verify.calls import Variety, check_calls
 from glowbridge.verify.decoders import check_decoding
 from glowbridge.verify.doubts import GIVEN, WAY_OUT, doubt_about, never_compared
 from glowbridge.verify.emulated import EmulatedBudget
-from glowbridge.verify.faults import Making, Tracer
+from glowbridge.verify.faults import BuildRecipe, Tracer
 from glowbridge.verify.inputs import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.lengths import check_short_steps
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.quantized import Guide, trace_quantized
 from glowbridge.verify.report import Check, Verification
 from glowbridge.verify.streams import Swamped, check_consecutive_calls, check_long_run, check_steps
-from glowbridge.verify.subject import Arrays, Subject
 
 _CALLS = 64
 _STEPS = 256
@@ -33,12 +34,12 @@ _FURTHER_TRIES = 8  # under an emulator, where each has only a few calls
 
 
 class Verifier:
-    """One round of checks, with the references in the engine of `subject`."""
+    """One round of checks, with the references in the engine of `loaded`."""
 
     def __init__(
         self,
         bundle: runtime.Bundle,
-        subject: Subject,
+        loaded: LoadedModel,
         budget: EmulatedBudget | None,
         progress: Progress,
         guide: Guide | None,
@@ -46,17 +47,17 @@ class Verifier:
         self.guide = guide
         self._budget = budget
         self._bundle = bundle
-        self.subject = subject
+        self.loaded = loaded
         self._progress = progress
-        self._noise = Noise(subject)
+        self._noise = Noise(loaded)
         self._variety = Variety()
         self._notes: list[str | None] = []
         progress("loading the reference")
-        self._original = self._plain = references.original(subject)
-        self._stepping = references.with_state(subject, self._original)
+        self._original = self._plain = references.original(loaded)
+        self._stepping = references.with_state(loaded, self._original)
         if guide:
             self._original = guide.leading(self._original)
-            self._stepping = guide.leading(self._stepping) if subject.lifted else self._original
+            self._stepping = guide.leading(self._stepping) if loaded.lifted else self._original
 
     def verify(self, inputs: Arrays | None, runner: str) -> Verification:
         self._notes += [self._original.note, self._stepping.note]
@@ -70,7 +71,7 @@ class Verifier:
         if last.failure:
             reason = f"{last.name}, against {last.reference}: {last.failure}"
         else:
-            doubt = doubt or never_compared(checks, self.subject.outputs)
+            doubt = doubt or never_compared(checks, self.loaded.outputs)
             reason = doubt if doubt is None or last.name == GIVEN else f"{doubt}. {WAY_OUT}"
         return Verification(
             status="failed" if reason else "passed",
@@ -82,7 +83,7 @@ class Verifier:
             notes=tuple(dict.fromkeys(filter(None, self._notes))),
         )
 
-    def traced(self, failed: Verification, making: Making) -> Verification:
+    def traced(self, failed: Verification, recipe: BuildRecipe) -> Verification:
         """With the stage and the layer that its last check's failure comes from."""
         check = failed.checks[-1]
         if check.evidence is None:
@@ -92,9 +93,9 @@ class Verifier:
         try:
             shipped = self._bundle.run(check.evidence.arrays)
             if self.guide:
-                fault = trace_quantized(shipped, self.guide, reference, making, check.evidence)
+                fault = trace_quantized(shipped, self.guide, reference, recipe, check.evidence)
             else:
-                tracer = Tracer(shipped, self.subject, making, check.evidence)
+                tracer = Tracer(shipped, self.loaded, recipe, check.evidence)
                 fault = tracer.trace(reference, with_state=self.used_state(check))
         except (Refused, GlowbridgeError) as error:
             return failed.noting(f"the failure could not be traced to a layer: {error}")
@@ -105,17 +106,17 @@ class Verifier:
         return check.reference != self._original.description
 
     def _checks(self, inputs: Arrays | None) -> Iterator[Check]:
-        bundle, subject, noise = self._bundle, self.subject, self._noise
-        network = subject.network
+        bundle, loaded, noise = self._bundle, self.loaded, self._noise
+        network = loaded.network
         if inputs is not None:
             bundle.run(inputs)  # Arrays that don't fit are the user's mistake, not the bundle's.
-            typed = {k: np.asarray(array, subject.inputs[k][0]) for k, array in inputs.items()}
-            reference = self._stepping if subject.lifted & typed.keys() else self._original
+            typed = {k: np.asarray(array, loaded.inputs[k][0]) for k, array in inputs.items()}
+            reference = self._stepping if loaded.lifted & typed.keys() else self._original
             given = [Sample(GIVEN, typed)]
             yield check_calls(GIVEN, bundle, reference, given, noise, self._variety)
 
-        count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(subject).calls_to_cover_tables))
-        runs = self._runs(self._with_example(Sampler(subject).calls(count)), count)
+        count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(loaded).calls_to_cover_tables))
+        runs = self._runs(self._with_example(Sampler(loaded).calls(count)), count)
         further = self._further_samples(count)
         while doubt_about(runs) and (samples := next(further, None)):
             tried = self._runs(samples, len(samples))
@@ -125,14 +126,14 @@ class Verifier:
             yield scaled
         if self.guide and (end_to_end := self.guide.end_to_end_check()):
             yield end_to_end
-        if subject.source.run_calls and not subject.lifted and not self.guide:
+        if loaded.source.run_calls and not loaded.lifted and not self.guide:
             yield self._consecutive_calls()
         if not network.states:
             return
 
         count = self._calls(PATTERN_COUNT, _CALLS)
         drawn = self._counting(
-            "state", Sampler(subject, with_state=True, seed=1).calls(count), count
+            "state", Sampler(loaded, with_state=True, seed=1).calls(count), count
         )
         from_states = check_calls("runs from random states", bundle, self._stepping, drawn, noise)
         if doubt := doubt_about(from_states):
@@ -145,16 +146,16 @@ class Verifier:
             if not doubt_about(stepped := self._steps(stream)):
                 break
         yield stepped
-        if (run_sequence := subject.source.run_sequence) and (room := bundle.manifest.capacity):
+        if (run_sequence := loaded.source.run_sequence) and (room := bundle.manifest.capacity):
             self._progress("verifying against one long run")
-            stream = list(Sampler(subject, seed=3).samples(min(self._calls(_CALLS, room), room)))
+            stream = list(Sampler(loaded, seed=3).samples(min(self._calls(_CALLS, room), room)))
             yield check_decoding(bundle, run_sequence, self._stepping, stream, noise)
         if steps := bundle.manifest.steps:
             count = min(self._calls(PATTERN_COUNT, _CUT_SAMPLES), len(stream))
             # The stream's inputs are of a kind that the model is known to take.
             drawn = self._counting("short step", stream[:: len(stream) // count][:count], count)
             yield check_short_steps(bundle, steps, self._stepping, drawn, noise)
-        if subject.lifted and network.streamable:
+        if loaded.lifted and network.streamable:
             self._progress("verifying against one long run")
             if check := self._long_run(stream):
                 yield check
@@ -168,13 +169,13 @@ class Verifier:
         return check
 
     def _runs(self, samples: Iterable[Sample], count: int, name: str | None = None) -> Check:
-        name = name or ("runs after reset" if self.subject.network.states else "runs")
+        name = name or ("runs after reset" if self.loaded.network.states else "runs")
         samples = self._counting("input", samples, count)
         return check_calls(name, self._bundle, self._original, samples, self._noise, self._variety)
 
     def _further_samples(self, count: int) -> Iterator[list[Sample]]:
         """Few inputs may suit a model that takes settings beside its data, or logarithms of it."""
-        sampler = Sampler(self.subject)
+        sampler = Sampler(self.loaded)
         if not self._budget:
             if count < _CALLS:
                 yield [*sampler.samples(_CALLS)]
@@ -187,28 +188,28 @@ class Verifier:
     def _is_usable(self, sample: Sample) -> bool:
         """The reference tells this far sooner than an emulator would."""
         try:
-            outputs = self._plain.run({**self.subject.resets, **sample.arrays})
+            outputs = self._plain.run({**self.loaded.resets, **sample.arrays})
         except Refused:
             return False
         return all(not array.size or np.isfinite(array).any() for array in outputs.values())
 
     def _at_other_scales(self, count: int) -> Check | None:
         """Much smaller or larger inputs may move an output that is constant or saturated."""
-        if not any(dtype.kind == "f" for dtype, _ in self.subject.inputs.values()):
+        if not any(dtype.kind == "f" for dtype, _ in self.loaded.inputs.values()):
             return None
         count = min(count, 2 * PATTERN_COUNT)
-        check = self._runs(Sampler(self.subject).rescaled(count), count, "runs at other scales")
+        check = self._runs(Sampler(self.loaded).rescaled(count), count, "runs at other scales")
         return None if doubt_about(check) else check
 
     def _streams(self, count: int) -> Iterator[list[Sample]]:
         """The usual stream, then others for a model that it doesn't suit."""
-        stream = list(Sampler(self.subject, seed=2).steps(count))
+        stream = list(Sampler(self.loaded, seed=2).steps(count))
         yield stream
         # One logarithm of a negative number or of zero spoils the state for good.
-        stream = list(Sampler(self.subject, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
+        stream = list(Sampler(self.loaded, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
         yield [sample.without_signs() for sample in stream]
         for example in self._with_example(()):
-            arrays = {k: x for k, x in example.arrays.items() if k not in self.subject.resets}
+            arrays = {k: x for k, x in example.arrays.items() if k not in self.loaded.resets}
             yield [Sample(example.description, arrays)] * count
 
     def _steps(self, stream: list[Sample]) -> Check:
@@ -228,7 +229,7 @@ class Verifier:
             cause = "rounding noise swamps its result"
         except Refused:
             with suppress(Refused, Swamped):
-                check = against(references.of_any_length(self.subject))
+                check = against(references.of_any_length(self.loaded))
                 if not check.failure:
                     return check
                 # Its layers may count on the declared length, so this is no fault of the bundle.
@@ -240,13 +241,13 @@ class Verifier:
         if self._budget:
             return self._budget.calls(most, runs=2 if self.guide and self.guide.probe else 1)
         runs = _GUIDED_WORK if self.guide else 1
-        return calls_within_budget(self.subject.network, least, most, runs)
+        return calls_within_budget(self.loaded.network, least, most, runs)
 
     def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        layouts = self.subject.inputs
-        examples = self.subject.to_bundle_layout(self.subject.source.examples)
+        layouts = self.loaded.inputs
+        examples = self.loaded.to_bundle_layout(self.loaded.source.examples)
         fitting = {k: v for k, v in examples.items() if layouts.get(k) == (v.dtype, v.shape)}
-        if fitting and fitting.keys() >= layouts.keys() - self.subject.resets.keys():
+        if fitting and fitting.keys() >= layouts.keys() - self.loaded.resets.keys():
             yield Sample("the example inputs", fitting)
         yield from samples
 

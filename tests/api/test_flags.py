@@ -1,11 +1,17 @@
+import inspect
 import json
 
 import numpy as np
 import pytest
 
+import glowbridge
 from glowbridge import UsageError
-from glowbridge.flags import parse_model_flags, resolve_state_names, spell_model_flags
-from glowbridge.options import InputShape
+from glowbridge.options import (
+    InputShape,
+    parse_model_options,
+)
+from glowbridge.options.table import spell_fields
+from glowbridge.pipeline.reading import resolve_state_names
 
 
 @pytest.mark.parametrize(
@@ -19,7 +25,7 @@ from glowbridge.options import InputShape
     ],
 )
 def test_shapes(given, name, shape):
-    assert parse_model_flags(shape=given).shapes == {name: shape}
+    assert parse_model_options(shape=given).shapes == {name: shape}
 
 
 @pytest.mark.parametrize(
@@ -27,7 +33,7 @@ def test_shapes(given, name, shape):
     [("16000", 16000), ("-0.5", -0.5), ("true", True), ("1,2", [1, 2]), ("[[1],[2]]", [[1], [2]])],
 )
 def test_constants(text, value):
-    assert parse_model_flags(const=f"a=b={text}").constants["a=b"].tolist() == value
+    assert parse_model_options(const=f"a=b={text}").constants["a=b"].tolist() == value
 
 
 @pytest.mark.parametrize(
@@ -43,15 +49,25 @@ def test_constants(text, value):
 )
 def test_a_wrong_value_names_its_flag(flag, given):
     with pytest.raises(UsageError, match=f"--{flag}"):
-        parse_model_flags(**{flag: given})
+        parse_model_options(**{flag: given})
 
 
 def test_the_model_decides_where_a_state_pair_splits():
-    options = parse_model_flags(state="h=0=out=0")
+    options = parse_model_options(state="h=0=out=0")
     assert resolve_state_names(options, {"x", "h=0"}).state_pairs == {"h=0": "out=0"}
 
 
+def test_the_api_lists_its_options_and_refuses_others():
+    assert {"shape", "no_state", "max_ram"} < inspect.signature(
+        glowbridge.compile
+    ).parameters.keys()
+    with pytest.raises(TypeError, match="'shapes'"):
+        glowbridge.compile("net.onnx", shapes={})
+
+
 def test_flags_survive_the_manifest():
-    options = parse_model_flags("x=1x2:int32", "n=3", {"c": -np.inf}, "h=g", no_state=True)
-    recorded = json.dumps(spell_model_flags(options), allow_nan=False)
-    assert parse_model_flags(**json.loads(recorded)) == options
+    options = parse_model_options(
+        shape="x=1x2:int32", dim="n=3", const={"c": -np.inf}, state="h=g", no_state=True
+    )
+    recorded = json.dumps(spell_fields(options), allow_nan=False)
+    assert parse_model_options(**json.loads(recorded)) == options

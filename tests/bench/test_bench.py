@@ -11,11 +11,11 @@ from support.small_models import model_of, node, random_weights
 from typer.testing import CliRunner
 
 import glowbridge
-from glowbridge.bench import turns
-from glowbridge.bench.work import Work, work_of_model
 from glowbridge.cli.commands import app
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
+from glowbridge.tools.bench import turns
+from glowbridge.tools.bench.work import Work, work_of_model
 
 needs_litert = pytest.mark.skipif(not find_spec("ai_edge_litert"), reason="needs LiteRT")
 needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")

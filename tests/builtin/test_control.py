@@ -4,8 +4,9 @@ from support.backend import HOST, form, load_bundle
 from support.graphs import assert_close, noise, operators, parse, run, run_network
 
 from glowbridge.backends.builtin import compile_network
-from glowbridge.errors import BlockedError, InputError
-from glowbridge.normalize import normalize, unroll
+from glowbridge.core.errors import BlockedError, InputError
+from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.normalize import normalize
 from glowbridge.normalize.control import MAX_DEPTH
 from glowbridge.options import ModelOptions
 
@@ -39,7 +40,7 @@ NESTED = """g (float[4, 9] x, float[5, 9] table, int64[4] rows, float limit)
 
 
 def network_of(model):
-    return normalize(model, ModelOptions(lift_state=False))
+    return normalize(model, ModelOptions(no_state=True))
 
 
 def nested(trips=6):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.backend import HOST, Net, form
 
-from glowbridge.errors import BlockedError, InputError
+from glowbridge.core.errors import BlockedError, InputError
 
 BOTH = [pytest.param(HOST, id="speed"), pytest.param(form("size", lanes=1), id="scalar-size")]
 

@@ -6,8 +6,8 @@ from support.backend import form
 from support.graphs import normalize_checked, parse, run
 from support.quantized_nets import QuantizedNet
 
-from glowbridge.integers import Factor
-from glowbridge.normalize import in_integers
+from glowbridge.graph.integer_layers import FixedPointMultiplier
+from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.quantized.statement import Statement
 
 # The first has the fused multiply-add of x86, where the CPU does.
@@ -16,7 +16,7 @@ FORMS = [form(), form("size", features=()), form("size", lanes=1)]
 
 def check(net):
     """Every form gives the same bytes, of which few differ from ONNX Runtime's, and by one step."""
-    assert in_integers(net.network()).float_layers == ()
+    assert fuse_qdq(net.network()).float_layers == ()
     expected = run(net.model(), net.feeds)
     first, *others = (net.bundle(options).run(net.feeds) for options in FORMS)
     for name, wanted in expected.items():
@@ -139,7 +139,7 @@ def test_qlinear_operators():
 def test_random_networks_equal_the_stated_arithmetic(seed):
     net = QuantizedNet(seed)
     net.chain(10)
-    assert in_integers(net.network()).float_layers == ()
+    assert fuse_qdq(net.network()).float_layers == ()
     expected = Statement(net.network(), ()).run(net.feeds)
     assert max(len(np.unique(result)) for result in expected.values()) > 2
     for options in FORMS:
@@ -207,7 +207,7 @@ def test_a_float_result_still_has_8_bit_weights():
 def test_a_layer_left_in_float_is_named_with_the_reason(build, operator, reason):
     net = QuantizedNet(7)
     build(net)
-    reasons = {layer.operator: layer.reason for layer in in_integers(net.network()).float_layers}
+    reasons = {layer.operator: layer.reason for layer in fuse_qdq(net.network()).float_layers}
     assert reason in reasons[operator]
 
 
@@ -217,7 +217,7 @@ def test_a_layer_that_is_spelt_out_is_named_once():
         [back] d = DequantizeLinear(q, s, z)
         [soft] y = Softsign(d)
     }""")
-    layers = in_integers(normalize_checked(model)).float_layers
+    layers = fuse_qdq(normalize_checked(model)).float_layers
     assert [(found.layer, found.operator) for found in layers] == [
         ("dynamic", "DynamicQuantizeLinear"),
         ("back", "DequantizeLinear"),
@@ -227,7 +227,7 @@ def test_a_layer_that_is_spelt_out_is_named_once():
 
 def test_a_factor_is_close_and_never_gives_a_tie():
     real = np.concatenate([2.0 ** np.arange(-40, 8), np.geomspace(1e-12, 200, 500)])
-    factor = Factor.of(real)
+    factor = FixedPointMultiplier.of(real)
     stated = np.ldexp(factor.multiplier.astype(float), -factor.shift - factor.drop)
     np.testing.assert_allclose(stated, real, rtol=2**-23)
     assert (factor.multiplier % 2).all()

@@ -8,7 +8,7 @@ from support.backend import HOST
 from support.graphs import parse
 
 from glowbridge.backends.builtin import compile_network
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

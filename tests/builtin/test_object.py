@@ -7,10 +7,10 @@ from elftools.elf.elffile import ELFFile
 from support.backend import Net, form
 
 from glowbridge.backends.builtin import compile_network
-from glowbridge.errors import BlockedError, InputError, ToolError
+from glowbridge.core.errors import BlockedError, InputError, ToolError
 from glowbridge.options import BuildOptions
-from glowbridge.symbols import versioned
 from glowbridge.targets import TARGETS
+from glowbridge.targets.symbols import versioned
 
 
 def every_kernel():

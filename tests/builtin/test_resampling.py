@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.backend import Net
 
-from glowbridge.errors import BlockedError
+from glowbridge.core.errors import BlockedError
 
 MAPPINGS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

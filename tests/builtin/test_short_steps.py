@@ -9,7 +9,7 @@ from support.graphs import run
 import glowbridge
 from glowbridge import runtime
 from glowbridge.backends.builtin.schedule import recurrent
-from glowbridge.errors import InputError, VerificationError
+from glowbridge.core.errors import InputError, VerificationError
 
 MOST = 30  # more than one chunk of projected input
 

@@ -7,7 +7,7 @@ from support.backend import FORMS, Net
 from support.graphs import run
 
 import glowbridge
-from glowbridge.errors import BlockedError, InputError
+from glowbridge.core.errors import BlockedError, InputError
 
 VALUES = np.float32([0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.3, -0.3, 2, -2, 3e38, -3e38])
 LEFT, RIGHT = (array.ravel() for array in np.meshgrid(VALUES, VALUES))

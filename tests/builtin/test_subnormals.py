@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support.backend import HOST, Net, form, load_bundle
 
-from glowbridge.errors import InputError
-from glowbridge.flags import parse_model_flags
+from glowbridge.core.errors import InputError
 from glowbridge.normalize import normalize
+from glowbridge.options import parse_model_options
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
 TINY = np.float32(1e-40)
@@ -19,7 +19,7 @@ def is_subnormal(x):
 
 
 def stateful(net, pairs, build=HOST):
-    options = parse_model_flags(state=[f"{before}={after}" for before, after in pairs])
+    options = parse_model_options(state=[f"{before}={after}" for before, after in pairs])
     return load_bundle(normalize(net.model(), options), build)
 
 

@@ -8,7 +8,7 @@ from support.bundles import contents, edit_manifest, token_model
 
 import glowbridge
 from glowbridge.bundle.folder import check_files, read_manifest, write_files
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 
 
 @pytest.fixture(scope="module")

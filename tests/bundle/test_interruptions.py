@@ -15,8 +15,9 @@ from support.programs import FILES, STREAM
 import glowbridge
 from glowbridge import pipeline
 from glowbridge.bundle.folder import read_manifest, reading, write_files
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 from glowbridge.options import ModelOptions
+from glowbridge.tools.inspect import inspect_path
 
 KILLER = Path(__file__).with_name("killer.py")
 
@@ -107,7 +108,7 @@ def test_restoring_can_be_killed_too(root, half_written, tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    [glowbridge.load, pipeline.verify_again, lambda f: pipeline.inspect_path(f, ModelOptions())],
+    [glowbridge.load, pipeline.verify_again, lambda f: inspect_path(f, ModelOptions())],
     ids=["load", "verify", "inspect"],
 )
 def test_every_command_restores_the_folder(root, half_written, command):

@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge.cli.commands import app
-from glowbridge.metadata import serialize_without_metadata
-from glowbridge.network import NO_NEGATIVE_INDICES
-from glowbridge.reads import recording_reads, without_folders
+from glowbridge.core.reads import recording_reads, without_folders
+from glowbridge.graph.metadata import serialize_without_metadata
+from glowbridge.graph.network import NO_NEGATIVE_INDICES
 
 MARKER = "private_marker"
 TRACE = f'File "/home/{MARKER}/net.py", line 3, in forward'

@@ -4,7 +4,7 @@ import re
 import pytest
 from support.bundles import program, shell
 
-from glowbridge.bundle.names import bundle_name
+from glowbridge.targets.identifiers import bundle_name
 
 HEADERS = """assert complex ctype dirent dlfcn errno fcntl fenv inttypes limits locale math pthread
 signal stddef stdint stdio stdlib string strings sys/mman sys/socket sys/stat time unistd wchar"""

@@ -16,6 +16,7 @@ import glowbridge
 from glowbridge import pipeline, runtime
 from glowbridge.bundle.folder import read_manifest
 from glowbridge.options import ModelOptions
+from glowbridge.tools.inspect import inspect_path
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.zip"))
 
@@ -46,6 +47,6 @@ def test_it_runs_and_verifies(released, name, x, tolerance):
 
 
 def test_it_is_inspected(released):
-    found = pipeline.inspect_path(released("lstm"), ModelOptions())
+    found = inspect_path(released("lstm"), ModelOptions())
     assert [state.input for state in found.states] == ["lstm_h", "lstm_c"]
     assert found.bundle.target == "x86-64" and not found.float_layers

@@ -14,7 +14,7 @@ import glowbridge
 from glowbridge import pipeline
 from glowbridge.bundle.folder import check_files, checksum, read_manifest, write_files
 from glowbridge.cli.commands import app
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 
 RELEASED = Path(__file__).with_name("released") / "0.1.0.zip"
 GLOW_HEADER = "// Bundle API auto-generated header file. Do not edit!\n"

@@ -15,12 +15,11 @@ import glowbridge
 from glowbridge import pipeline
 from glowbridge.backends import glow
 from glowbridge.backends.builtin import compile_network
-from glowbridge.errors import BlockedError, InputError, ModelError, UsageError
-from glowbridge.flags import parse_build_flags
+from glowbridge.core.errors import BlockedError, InputError, ModelError, UsageError
 from glowbridge.frontend import load_model
 from glowbridge.frontend.decoder import step
 from glowbridge.frontend.decoder.folder import _load
-from glowbridge.options import BuildOptions, ModelOptions
+from glowbridge.options import BuildOptions, ModelOptions, parse_build_options
 from glowbridge.targets import resolve_target
 
 CAPACITY, POSITIONS, WORDS = 21, 32, 101
@@ -271,6 +270,6 @@ def test_narrow_weights_are_widened(model):
 
 @pytest.mark.slow
 def test_instructions_are_counted_with_room_in_the_cache(tmp_path):
-    options, flags = ModelOptions(capacity=4), parse_build_flags(name=None, target="cortex-m4")
+    options, flags = ModelOptions(capacity=4), parse_build_options(name=None, target="cortex-m4")
     made = pipeline.compile_model(tiny("gpt2"), None, tmp_path, options, flags)
     assert made.verification.emulated.instructions > WORDS * COMMON["hidden_size"]

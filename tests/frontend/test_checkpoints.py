@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import glowbridge
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend.pytorch.checkpoint import find_weights
 from glowbridge.frontend.pytorch.unpickling import load_trusted, load_weights_only
 from glowbridge.frontend.pytorch.weights import load_weights

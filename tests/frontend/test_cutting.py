@@ -4,9 +4,9 @@ import torch
 from support.graphs import assert_close, noise, parse, run
 
 import glowbridge
-from glowbridge.errors import UsageError
-from glowbridge.flags import parse_model_flags
+from glowbridge.core.errors import UsageError
 from glowbridge.frontend import load_model
+from glowbridge.options import parse_model_options
 from glowbridge.pipeline import verify_again
 
 W = noise(4, 3)
@@ -22,7 +22,7 @@ WRAPPED = parse(
 
 
 def load(model, **flags):
-    return load_model(model, None, parse_model_flags(**flags))
+    return load_model(model, None, parse_model_options(**flags))
 
 
 def names(values):

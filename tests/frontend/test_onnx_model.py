@@ -6,7 +6,7 @@ import onnx
 import pytest
 from support.graphs import noise, parse
 
-from glowbridge.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.frontend import load_model
 from glowbridge.options import ModelOptions
 

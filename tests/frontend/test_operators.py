@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.errors import InputError
+from glowbridge.core.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"

@@ -6,7 +6,7 @@ import torch
 from support.graphs import assert_close, noise, operators, run, run_network
 from torch import nn
 
-from glowbridge.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.frontend import load_model
 from glowbridge.normalize import normalize
 from glowbridge.options import InputShape, ModelOptions

@@ -14,12 +14,12 @@ import torch
 from support.graphs import assert_close, noise, run
 from torch import nn
 
-from glowbridge.errors import GlowbridgeError, ModelError, ToolError
-from glowbridge.flags import parse_model_flags
+from glowbridge.core.errors import GlowbridgeError, ModelError, ToolError
 from glowbridge.frontend import load_model
 from glowbridge.frontend.pytorch.checkpoint import find_weights
 from glowbridge.frontend.pytorch.unpickling import load_weights_only
 from glowbridge.frontend.pytorch.weights import load_weights
+from glowbridge.options import parse_model_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:pickle_load_args")
 
@@ -80,7 +80,7 @@ def code(tmp_path):
 
 
 def load(path, **flags):
-    return load_model(path, None, parse_model_flags(**{"shape": "x=2x4", **flags}))
+    return load_model(path, None, parse_model_options(**{"shape": "x=2x4", **flags}))
 
 
 def saved(content, folder, **how):

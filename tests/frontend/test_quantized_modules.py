@@ -9,7 +9,7 @@ from support.graphs import noise, run
 from torch import nn
 from torch.ao import quantization
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend import load_model
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.options import ModelOptions
@@ -51,7 +51,7 @@ def test_the_module_is_left_observing():
     assert module.training
 
 
-class Scaled(nn.Module):
+class QuantizedProduct(nn.Module):
     def __init__(self, factor):
         super().__init__()
         self.net, self.factor = trained(version=0), factor
@@ -78,11 +78,11 @@ def through_a_copy(module, x):
 )
 def test_a_value_that_tracing_would_fix_is_refused(factor):
     with pytest.raises(ModelError, match=r"line \d+ of test_quantized_modules.py makes a Python"):
-        load_model(Scaled(factor), X[:1], ModelOptions())
+        load_model(QuantizedProduct(factor), X[:1], ModelOptions())
 
 
 def test_shapes_and_settings_may_be_python_values():
-    module = Scaled(lambda module, x: float(module.gain) if x.shape[1] == 2 else 1)
+    module = QuantizedProduct(lambda module, x: float(module.gain) if x.shape[1] == 2 else 1)
     source = load_model(module, X[:1], ModelOptions())
     [actual] = run(source.proto, {"x": X[1:2].numpy()}).values()
     step = float(module.net.module[3].activation_post_process.scale)

@@ -4,9 +4,9 @@ import torch
 from support.graphs import assert_close, noise, run_network
 from torch import nn
 
-from glowbridge.flags import parse_model_flags
 from glowbridge.frontend import load_model
 from glowbridge.normalize import normalize
+from glowbridge.options import parse_model_options
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def seeded():
 
 
 def read(module, *shapes, **flags):
-    options = parse_model_flags(shape=shapes, **flags)
+    options = parse_model_options(shape=shapes, **flags)
     source = load_model(module, None, options)
     return source, normalize(source.proto, options)
 

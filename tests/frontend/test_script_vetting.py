@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge.cli.commands import app
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend.pytorch.script_vetting import vet_script
 from glowbridge.frontend.pytorch.vetting import is_harmless
 

@@ -6,15 +6,15 @@ from support.graphs import assert_close, noise, run
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.errors import GlowbridgeError, ToolError, UsageError
-from glowbridge.flags import parse_build_flags, parse_model_flags
+from glowbridge.core.errors import GlowbridgeError, ToolError, UsageError
 from glowbridge.frontend import load_model
+from glowbridge.options import parse_build_options, parse_model_options
 
 KERNEL, IMAGE = noise(1, 1, 3, 2), noise(1, 5, 4, 3)
 
 
 def load(path, **flags):
-    return load_model(path, None, parse_model_flags(**flags))
+    return load_model(path, None, parse_model_options(**flags))
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def quantized(tf, kind):
 def test_quantized_models_are_verified_against_tensorflow_lite(kind, tmp_path):
     tf = pytest.importorskip("tensorflow", reason="needs glowbridge[tensorflow]")
     (tmp_path / "net.tflite").write_bytes(quantized(tf, kind))
-    flags = parse_model_flags(), parse_build_flags(name="net", target="host")
+    flags = parse_model_options(), parse_build_options(name="net", target="host")
     made = pipeline.compile_model(tmp_path / "net.tflite", None, tmp_path / "out", *flags)
     found = made.verification
     assert (found.status, found.notes) == ("passed", ()), found.summary

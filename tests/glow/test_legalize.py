@@ -12,7 +12,7 @@ from support.graphs import assert_close, run
 
 from glowbridge.backends.glow import legalize, legalize_for_export
 from glowbridge.backends.glow.legalize import STATUS
-from glowbridge.errors import BlockedError
+from glowbridge.core.errors import BlockedError
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
@@ -50,7 +50,7 @@ CONSTANT_OPERANDS = {"Clip": 3, "Reshape": 2, "Slice": 4, "Tile": 2}
 
 
 def network_of(model):
-    return normalize(model, ModelOptions(lift_state=False))
+    return normalize(model, ModelOptions(no_state=True))
 
 
 def proto_of(legal):

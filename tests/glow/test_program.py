@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge.cli.commands import app
-from glowbridge.errors import BlockedError, ToolError, UsageError
+from glowbridge.core.errors import BlockedError, ToolError, UsageError
 
 MODEL = graph("float[4] x", "ysquashed = Tanh(x)")
 

@@ -13,7 +13,7 @@ from support.graphs import assert_close, run
 
 import glowbridge
 from glowbridge.backends.glow import driver
-from glowbridge.errors import InputError, ToolError, VerificationError
+from glowbridge.core.errors import InputError, ToolError, VerificationError
 
 pytestmark = pytest.mark.glow
 

@@ -14,7 +14,7 @@ from support.bundles import (
 )
 
 import glowbridge
-from glowbridge.loader import assembly
+from glowbridge.bundle.loader import assembly
 
 REGIONS = """
 #include <stdio.h>

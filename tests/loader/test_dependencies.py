@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge.cli.commands import app
-from glowbridge.toolchain import CPP_ROOT
+from glowbridge.targets.toolchain import CPP_ROOT
 
 COMMAND = Path(sys.executable).with_name("glowbridge")
 PACKAGE = Path(glowbridge.__file__).parent
@@ -68,7 +68,7 @@ def test_data_samples_and_glowbridge_itself_are_listed(tmp_path):
     for _ in range(2):  # The second time, the earlier bundle is read, but is no input.
         listed = listed_by_compile(tmp_path, tmp_path / "my model.onnx", *flags)
         assert own(listed, tmp_path) == {"my model.onnx", "my model.data", "samples.npz"}
-    assert {PACKAGE / "loader/assembly.py", CPP_ROOT / "kernels/tile.hpp"} <= listed
+    assert {PACKAGE / "bundle/loader/assembly.py", CPP_ROOT / "kernels/tile.hpp"} <= listed
 
 
 def test_the_tokenizer_and_the_encoder_are_listed(tmp_path):

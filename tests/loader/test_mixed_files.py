@@ -10,9 +10,9 @@ from support.bundles import WARNINGS, printed_rows, program, shell, token_model,
 from support.programs import FILES, PROJECT, STREAM, failure, place
 
 import glowbridge
-from glowbridge.errors import ToolError
+from glowbridge.core.errors import ToolError
 from glowbridge.targets import TARGETS
-from glowbridge.toolchain import compile_object
+from glowbridge.targets.toolchain import compile_object
 
 BUILD = ["-I", "out", "main.cpp", *FILES]
 COMPILERS = pytest.mark.parametrize("compiler", ["g++", "clang++"])

@@ -6,7 +6,8 @@ from support.bundles import WARNINGS, program, shell
 from support.graphs import parse, run
 
 import glowbridge
-from glowbridge.normalize import Scaling, normalize, scalings_of
+from glowbridge.graph.quantization import Scaling, scalings_of
+from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
 GRIDS = {

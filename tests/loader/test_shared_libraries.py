@@ -14,11 +14,11 @@ from support.text_models import language_model
 import glowbridge
 from glowbridge.backends.glow.entry import finish_object
 from glowbridge.bundle.state import lay_out_state
-from glowbridge.network import State
+from glowbridge.graph.network import State
 from glowbridge.options import BuildOptions
-from glowbridge.symbols import versioned
 from glowbridge.targets import TARGETS, resolve_target
-from glowbridge.toolchain import compile_object
+from glowbridge.targets.symbols import versioned
+from glowbridge.targets.toolchain import compile_object
 
 # Nothing is inlined at -O0, and the library's own templates are instantiated on the bundle's types.
 PLUGIN = r"""

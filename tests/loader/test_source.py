@@ -9,7 +9,7 @@ from support.bundles import printed_rows, program, shell, token_model, token_str
 from support.programs import failure
 
 import glowbridge
-from glowbridge.errors import UsageError, VerificationError
+from glowbridge.core.errors import UsageError, VerificationError
 from glowbridge.pipeline import verify_again
 
 PROJECT = """

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge.cli.commands import app
-from glowbridge.errors import BundleError, ModelError
+from glowbridge.core.errors import BundleError, ModelError
 
 HOSTILE = '</title><script>alert("x")</script>'
 

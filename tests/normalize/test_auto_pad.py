@@ -11,7 +11,7 @@ from support.graphs import noise, parse, run
 from support.small_models import model_of, node
 
 import glowbridge
-from glowbridge.sessions import Refused, Session
+from glowbridge.graph.onnx_runtime.session import Refused, Session
 
 POOLS = {"MaxPool": np.max, "AveragePool": np.mean, "LpPool": np.linalg.norm}
 MODES = ("VALID", "SAME_UPPER", "SAME_LOWER")

@@ -3,9 +3,9 @@ import shlex
 import pytest
 from support.graphs import noise, normalize_checked, parse
 
-from glowbridge.errors import BlockedError
-from glowbridge.flags import parse_model_flags
+from glowbridge.core.errors import BlockedError
 from glowbridge.normalize import normalize
+from glowbridge.options import parse_model_options
 
 
 def flattening(target, batch="batch", rows=6):
@@ -38,18 +38,18 @@ def with_fixed_state():
 )
 def test_a_fixed_batch_size_is_explained_with_a_flag_that_works(model, flags, layer, remedy):
     with pytest.raises(BlockedError) as caught:
-        normalize(model, parse_model_flags(**flags))
+        normalize(model, parse_model_options(**flags))
     [blocker] = caught.value.blockers
     assert blocker.subject == f"layer {layer}"
     assert "fixes the batch size" in blocker.cause
     assert f"Pass {remedy}," in blocker.remedy
     flag, value = shlex.split(remedy)
-    normalize_checked(model, **vars(parse_model_flags(**{flag.removeprefix("--"): value})))
+    normalize_checked(model, **vars(parse_model_options(**{flag.removeprefix("--"): value})))
 
 
 def test_a_misfit_that_no_batch_size_mends_is_not_put_down_to_it():
     with pytest.raises(BlockedError, match=r"layer 'y' \(MatMul\): it can't take operands"):
-        normalize(flattening([-1, 6], rows=7), parse_model_flags(dim="batch=4"))
+        normalize(flattening([-1, 6], rows=7), parse_model_options(dim="batch=4"))
 
 
 def test_samples_that_are_run_together_get_a_notice():

@@ -1,7 +1,7 @@
 import pytest
 from support.graphs import noise, normalize_checked, parse
 
-from glowbridge.errors import BlockedError, UsageError
+from glowbridge.core.errors import BlockedError, UsageError
 from glowbridge.normalize import normalize
 from glowbridge.options import InputShape, ModelOptions
 

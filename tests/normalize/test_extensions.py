@@ -5,7 +5,7 @@ import onnx
 import pytest
 from support.graphs import assert_close, noise, normalize_checked, operators, run, run_network
 
-from glowbridge.errors import BlockedError
+from glowbridge.core.errors import BlockedError
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

@@ -5,10 +5,12 @@ import onnx
 import pytest
 from support.graphs import noise
 
-from glowbridge.errors import BlockedError
-from glowbridge.normalize import in_integers, normalize, to_onnx
+from glowbridge.core.errors import BlockedError
+from glowbridge.graph.onnx_runtime.session import Session
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
-from glowbridge.sessions import Session
+from glowbridge.quantize import fuse_qdq
 
 RANDOM = np.random.default_rng(0)
 
@@ -90,7 +92,7 @@ def compared(model, x):
 def test_operators_on_steps_run_in_integers(dtype, shape, layer):
     x = RANDOM.integers(0, 256, [*map(int, shape.split(","))]).astype(dtype)
     network = compared(model_of(dtype, f"{dtype}[{shape}]", f"y = {layer}"), x)
-    assert in_integers(network).float_layers == ()
+    assert fuse_qdq(network).float_layers == ()
 
 
 @pytest.mark.parametrize(

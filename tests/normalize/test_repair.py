@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from support.graphs import assert_close, draw_inputs, noise, operators, parse, run, run_network
 
-from glowbridge.errors import BlockedError
-from glowbridge.normalize import normalize, repaired_onnx
+from glowbridge.core.errors import BlockedError
+from glowbridge.normalize import normalize
+from glowbridge.normalize.repair import repaired_onnx
 from glowbridge.options import InputShape, ModelOptions
 
 
@@ -15,9 +16,9 @@ def assert_repaired_to(broken, sound, notice, **options):
     expected = run(sound, feeds)
     assert_close(run_network(network, feeds), expected)
     assert_close(run(repaired_onnx(broken, options), feeds), expected)
-    assert network.repaired
+    assert network.repair
     assert any(notice in text for text in network.notices), network.notices
-    assert not normalize(sound, options).repaired
+    assert not normalize(sound, options).repair
     assert broken.SerializeToString() == before
     return network
 
@@ -119,7 +120,7 @@ def test_undeclared_state_keeps_its_names(inputs, outputs, pairs):
 
 
 def test_undeclared_state_is_zero_without_state():
-    network = normalize(recurrent(), ModelOptions(lift_state=False))
+    network = normalize(recurrent(), ModelOptions(no_state=True))
     feeds = {"x": noise(5, 2, 3), **dict.fromkeys(("h0", "c0"), np.zeros((1, 2, 4), "f"))}
     assert not network.states
     sound = recurrent(", float[1, 2, 4] h0, float[1, 2, 4] c0")

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from support.graphs import assert_close, noise, normalize_checked, parse, run, run_network
 
-from glowbridge.errors import ModelError, UsageError
-from glowbridge.normalize import normalize, to_onnx, unroll
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.normalize import normalize
 from glowbridge.normalize.state.naming import names_match
 from glowbridge.options import ModelOptions
 
@@ -56,7 +58,7 @@ def test_constant_state_is_lifted_under_the_documented_names():
 
 
 def test_lifting_can_be_turned_off():
-    assert normalize_checked(STACK, dims={"t": 2}, lift_state=False).states == ()
+    assert normalize_checked(STACK, dims={"t": 2}, no_state=True).states == ()
 
 
 def test_lifted_names_avoid_the_models_own():

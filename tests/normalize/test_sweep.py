@@ -3,8 +3,9 @@ import onnx
 import pytest
 from support.graphs import noise, normalize_checked, operators, parse
 
-from glowbridge.errors import BlockedError, ModelError
-from glowbridge.normalize import normalize, to_onnx
+from glowbridge.core.errors import BlockedError, ModelError
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
 

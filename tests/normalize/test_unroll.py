@@ -4,8 +4,10 @@ import pytest
 from onnx import helper
 from support.graphs import assert_close, noise, operators, run, run_network
 
-from glowbridge.errors import BlockedError
-from glowbridge.normalize import normalize, to_onnx, unroll
+from glowbridge.core.errors import BlockedError
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}

@@ -5,9 +5,9 @@ import onnx
 import pytest
 from support.graphs import noise, normalize_checked, parse
 
-from glowbridge.errors import BlockedError
+from glowbridge.core.errors import BlockedError
+from glowbridge.graph.schemas import default_attributes
 from glowbridge.normalize import normalize
-from glowbridge.normalize.schemas import default_attributes
 from glowbridge.normalize.upgrade import RULES
 from glowbridge.options import ModelOptions
 

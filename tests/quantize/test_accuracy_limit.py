@@ -11,7 +11,7 @@ from support.quantizing import perceptron, quantizing, samples_for
 
 import glowbridge
 from glowbridge.cli import main
-from glowbridge.errors import UsageError, VerificationError
+from glowbridge.core.errors import UsageError, VerificationError
 
 
 def badly_scaled(weights):

@@ -6,7 +6,7 @@ from support.graphs import noise, parse, run
 from support.quantizing import quantizing, samples_for
 
 import glowbridge
-from glowbridge.normalize import in_integers
+from glowbridge.quantize import fuse_qdq
 
 WEIGHTS = {
     "w": noise(8, 8) / 3,
@@ -55,7 +55,7 @@ def test_an_int8_output_is_not_the_divisor():
 def test_a_floor_within_one_table_stays_in_integers():
     model = model_of("a = MatMul(x, w) b = Abs(a) e = Add(b, one) d = Div(a, e) y = MatMul(d, w)")
     made = quantizing(model, quantize="int8", calibration=samples_for(model), int8_io=True)
-    assert in_integers(made.result.network).float_layers == ()
+    assert fuse_qdq(made.result.network).float_layers == ()
 
 
 def test_the_report_counts_what_rounding_made_infinite():

@@ -9,7 +9,8 @@ from support.graphs import noise, parse, run, run_network
 from support.quantizing import decibels, perceptron, quantizing, samples_for
 
 import glowbridge
-from glowbridge.normalize import in_integers, scalings_of
+from glowbridge.graph.quantization import scalings_of
+from glowbridge.quantize import fuse_qdq
 
 WEIGHTS = {
     "k": noise(4, 4, 3, 3) / 3,
@@ -39,7 +40,7 @@ def quantized(model, **flags):
 
 
 def in_float(made):
-    layers = in_integers(made.result.network).float_layers
+    layers = fuse_qdq(made.result.network).float_layers
     return [layer for layer in layers if not layer.operator.endswith("uantizeLinear")]
 
 
@@ -93,7 +94,7 @@ def test_an_output_may_feed_later_layers():
 
 def test_an_input_that_nothing_reads_stays_float():
     made = quantized(model_of(f"{IMAGE}, float[2] spare", "y = Conv(x, k)"), int8_io=True)
-    assert [dtype.name for dtype, _ in made.result.subject.inputs.values()] == ["int8", "float32"]
+    assert [dtype.name for dtype, _ in made.result.loaded.inputs.values()] == ["int8", "float32"]
     assert made.accuracy_of_model().outputs[0].snr_db > 25
 
 

@@ -7,9 +7,8 @@ from support.graphs import noise, parse
 from support.quantizing import perceptron, quantizing
 
 from glowbridge import InputError, ModelError, UsageError
-from glowbridge.flags import parse_model_flags
 from glowbridge.normalize import normalize
-from glowbridge.options import ModelOptions
+from glowbridge.options import ModelOptions, parse_model_options
 from glowbridge.quantize import read_samples
 
 X = noise(30, 12)
@@ -165,7 +164,7 @@ def test_files_that_are_not_plain_arrays(tmp_path):
 )
 def test_flags_that_do_not_go_together(flags, message):
     with pytest.raises(UsageError, match=message):
-        parse_model_flags(**flags)
+        parse_model_options(**flags)
 
 
 def test_a_missing_input_that_could_be_state_gets_the_flag():

@@ -12,7 +12,8 @@ from support.graphs import draw_inputs, noise, parse, run, run_network
 from support.quantizing import decibels, perceptron, quantizing
 
 import glowbridge
-from glowbridge.normalize import normalize, unroll
+from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
 DEMO = Path(__file__).parents[2] / "models" / "char_lstm"

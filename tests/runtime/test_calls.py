@@ -5,7 +5,7 @@ import pytest
 from support.bundles import AWKWARD_NAMES, negating_model, program, token_model, token_stream
 
 import glowbridge
-from glowbridge.errors import InputError
+from glowbridge.core.errors import InputError
 from glowbridge.runtime import load
 
 

@@ -4,7 +4,7 @@ from support.bundles import token_model
 from support.graphs import parse
 
 import glowbridge
-from glowbridge.errors import InputError
+from glowbridge.core.errors import InputError
 
 
 @pytest.fixture(scope="module")

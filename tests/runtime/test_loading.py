@@ -8,8 +8,8 @@ from support.bundles import edit_manifest, program, token_model, token_stream
 from support.embedded import plant_entry_point
 
 import glowbridge
-from glowbridge import _native
-from glowbridge.errors import BundleError, ToolError
+from glowbridge.core import _native
+from glowbridge.core.errors import BundleError, ToolError
 from glowbridge.runtime import load
 from glowbridge.runtime.foreign import obstacle
 from glowbridge.targets import TARGETS

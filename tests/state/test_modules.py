@@ -13,7 +13,7 @@ from torch import nn
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.errors import ModelError, VerificationError
+from glowbridge.core.errors import ModelError, VerificationError
 from glowbridge.frontend.pytorch.state.carried import ModuleState
 from glowbridge.frontend.pytorch.state.discovery import Discovery
 

@@ -6,10 +6,10 @@ import torch
 from support.graphs import assert_close, noise, run_network
 from torch import nn
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.core.progress import silent
 from glowbridge.options import ModelOptions
-from glowbridge.pipeline.reading import read_subject
-from glowbridge.progress import silent
+from glowbridge.pipeline.reading import load_and_normalize
 
 
 class Around(nn.Module):
@@ -24,7 +24,7 @@ class Around(nn.Module):
 def read(module, examples, folder, **options):
     program = torch.export.export(module.eval(), examples).run_decompositions()
     torch.export.save(program, folder / "net.pt2")
-    return read_subject(folder / "net.pt2", None, ModelOptions(**options), silent).network
+    return load_and_normalize(folder / "net.pt2", None, ModelOptions(**options), silent).network
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,4 @@ def test_a_layer_that_cannot_be_put_back_is_refused(tmp_path):
 
     with pytest.raises(ModelError, match=r"run_decompositions.*--no-state"):
         read(Computed(), (torch.zeros(2, 1, 4),), tmp_path)
-    assert not read(Computed(), (torch.zeros(2, 1, 4),), tmp_path, lift_state=False).states
+    assert not read(Computed(), (torch.zeros(2, 1, 4),), tmp_path, no_state=True).states

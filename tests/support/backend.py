@@ -13,7 +13,7 @@ from support.graphs import run
 import glowbridge
 from glowbridge.backends.builtin import compile_network
 from glowbridge.bundle.folder import write_files
-from glowbridge.loader import assemble
+from glowbridge.bundle.loader import assemble
 from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.targets import resolve_target
@@ -39,7 +39,7 @@ FORMS = [
 
 def load_bundle(network, build=HOST):
     compiled = compile_network(network, build)
-    extras = {"source": {}, "extra_files": {}, "notices": (), "weights_text": False}
+    extras = {"source": {}, "extra_files": {}, "notices": ()}
     with tempfile.TemporaryDirectory() as folder:
         write_files(assemble(network, compiled, build, **extras), Path(folder))
         return glowbridge.load(folder)
@@ -96,7 +96,7 @@ class Net:
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def network(self):
-        return normalize(self.model(), ModelOptions(lift_state=False))
+        return normalize(self.model(), ModelOptions(no_state=True))
 
     def compile(self, build=HOST):
         return compile_network(self.network(), build)

@@ -5,13 +5,12 @@ from support.backend import Net
 from support.bundles import edit_manifest
 
 import glowbridge
-from glowbridge import toolchain
 from glowbridge.bundle.folder import checksum, read_manifest
-from glowbridge.flags import parse_build_flags, parse_model_flags
+from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model
 from glowbridge.runtime.foreign import obstacle, target_of
-from glowbridge.symbols import versioned
-from glowbridge.targets import TARGETS
+from glowbridge.targets import TARGETS, toolchain
+from glowbridge.targets.symbols import versioned
 
 
 def needs_emulator(name):
@@ -21,10 +20,8 @@ def needs_emulator(name):
 
 def compiled(model, folder, target, **flags):
     """The manifest and the verification, which `glowbridge.compile` doesn't return."""
-    defaults = dict.fromkeys(("optimize", "cc")) | {"name": "net", "verify": True}
-    defaults |= dict.fromkeys(("unroll", "weights_text", "pybind"), False)
-    build = parse_build_flags(target=target, **defaults | flags)
-    return compile_model(model, None, folder, parse_model_flags(), build)
+    build = parse_build_options(target=target, name="net", **flags)
+    return compile_model(model, None, folder, parse_model_options(), build)
 
 
 def unverified(model, folder, target, **flags):

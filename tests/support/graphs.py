@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from glowbridge.normalize import normalize, to_onnx
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
 

@@ -8,15 +8,15 @@ from onnx.helper import make_node as node
 from support.graphs import noise
 from support.small_models import model_of, random_weights
 
-from glowbridge.flags import parse_model_flags
+from glowbridge.core.progress import silent
+from glowbridge.options import parse_model_options
 from glowbridge.pipeline.quantizing import Quantizing
-from glowbridge.pipeline.reading import read_subject
-from glowbridge.progress import silent
+from glowbridge.pipeline.reading import load_and_normalize
 
 
 def quantizing(model, **flags):
-    options = parse_model_flags(**flags)
-    made = Quantizing(read_subject(model, None, options, silent), options.quantize, silent)
+    options = parse_model_options(**flags)
+    made = Quantizing(load_and_normalize(model, None, options, silent), options.quantize, silent)
     onnx.checker.check_model(made.result.proto, full_check=True)
     return made
 

@@ -6,7 +6,7 @@ from support import small_models
 from support.embedded import compiled, needs_emulator, plant_entry_point
 
 import glowbridge
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 from glowbridge.pipeline import verify_again
 
 # For each instruction, the alignment that Armv7-M needs of the address in r2.

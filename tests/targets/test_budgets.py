@@ -6,12 +6,12 @@ from support import small_models
 from support.embedded import compiled
 from typer.testing import CliRunner
 
-from glowbridge.bundle.stack import HELPER_ALLOWANCE, stack_bound
 from glowbridge.cli.commands import app
-from glowbridge.errors import ModelError, UsageError
-from glowbridge.limits import parse_limits
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.options import parse_build_options
 from glowbridge.targets import TARGETS, resolve_target
-from glowbridge.toolchain import compile_object
+from glowbridge.targets.stack import HELPER_ALLOWANCE, stack_bound
+from glowbridge.targets.toolchain import compile_object
 
 
 @pytest.mark.parametrize(
@@ -19,13 +19,13 @@ from glowbridge.toolchain import compile_object
     [(100, 100), ("64KiB", 65536), ("64k", 65536), ("64 kB", 64000), ("1.5MiB", 3 << 19)],
 )
 def test_sizes(text, size):
-    assert parse_limits(text, None).ram == size
+    assert parse_build_options(max_ram=text).max_ram == size
 
 
 @pytest.mark.parametrize("text", ["", "-1", "KiB", "64 parsecs", "1e9", True])
 def test_unreadable_sizes(text):
     with pytest.raises(UsageError, match="--max-flash"):
-        parse_limits(None, text)
+        parse_build_options(max_flash=text)
 
 
 def test_a_limit_is_exact_and_nothing_is_written_past_it(tmp_path):

@@ -10,11 +10,11 @@ from unicorn import UC_HOOK_CODE
 
 import glowbridge
 from glowbridge import runtime
-from glowbridge.errors import BundleError, InputError
-from glowbridge.options import GlowOptions
-from glowbridge.pipeline import bench_again, verify_again
+from glowbridge.core.errors import BundleError, InputError
+from glowbridge.pipeline import verify_again
 from glowbridge.targets import resolve_target, runs_here
 from glowbridge.targets.table import ROWS
+from glowbridge.tools.bench import bench_again
 from glowbridge.verify.emulated import EmulatedBudget
 
 X = {"x": np.ones((1, 4), np.float32)}
@@ -58,7 +58,7 @@ def test_the_maths_library_is_linked(tmp_path, target, function):
 def test_a_bundle_from_glow_is_verified(tmp_path, target):
     if not os.environ.get("GLOW_MODEL_COMPILER"):
         pytest.skip("GLOW_MODEL_COMPILER is not set")
-    made = compiled(small_models.classifier(), tmp_path, target, glow=GlowOptions())
+    made = compiled(small_models.classifier(), tmp_path, target, backend="glow")
     assert made.verification.status == "passed", made.verification.summary
     assert made.manifest.memory.stack is None
     assert made.verification.emulated.stack_used > 0

@@ -8,9 +8,9 @@ from support.bundles import WARNINGS, program, shell, token_model
 from support.embedded import compiled, every_kernel, unverified
 
 import glowbridge
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 from glowbridge.targets import TARGETS, resolve_target
-from glowbridge.toolchain import ZIG, compile_object
+from glowbridge.targets.toolchain import ZIG, compile_object
 
 MAIN = """
 #include "net.hpp"

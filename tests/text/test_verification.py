@@ -12,7 +12,7 @@ from support.text_models import LENGTH, WORDS, attention_classifier, language_mo
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.bundle.text import Role
+from glowbridge.options.text import Role
 from glowbridge.text import planning
 
 # It needs its mask for the attention, and its padding id to count the tokens.

@@ -9,12 +9,11 @@ from support.quantizing import decibels
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.flags import parse_build_flags
+from glowbridge.core.progress import silent
 from glowbridge.normalize import normalize
 from glowbridge.normalize.extensions import recurrent
-from glowbridge.options import ModelOptions
-from glowbridge.pipeline.reading import read_subject
-from glowbridge.progress import silent
+from glowbridge.options import ModelOptions, parse_build_options
+from glowbridge.pipeline.reading import load_and_normalize
 from glowbridge.verify.references import open_for_timing
 from glowbridge.verify.variants import with_float_lstms
 
@@ -125,7 +124,7 @@ def tagger(folder, operators, direction="forward", **how):
 
 
 def compiled(path):
-    flags = parse_build_flags(name=None, target="host")
+    flags = parse_build_options(name=None, target="host")
     return pipeline.compile_model(path, None, path.parent / "out", ModelOptions(), flags)
 
 
@@ -153,5 +152,5 @@ def test_verification_catches_weights_that_are_read_wrongly(tmp_path, monkeypatc
 
 
 def test_the_real_operator_is_what_is_timed(tmp_path):
-    subject = read_subject(tagger(tmp_path, ["LSTM"]), None, ModelOptions(), silent)
-    assert open_for_timing(subject).model is subject.source.proto
+    loaded = load_and_normalize(tagger(tmp_path, ["LSTM"]), None, ModelOptions(), silent)
+    assert open_for_timing(loaded).model is loaded.source.proto

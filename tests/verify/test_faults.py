@@ -11,7 +11,7 @@ from support.small_models import model_of, node, random_weights
 import glowbridge
 from glowbridge import VerificationError, pipeline
 from glowbridge.backends import builtin
-from glowbridge.loader import assembly
+from glowbridge.bundle.loader import assembly
 
 MODELS = {
     "classifier": small_models.classifier,

@@ -5,21 +5,21 @@ from support.graphs import parse
 from support.small_models import model_of, node, random_weights
 
 from glowbridge.frontend import load_model
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
-from glowbridge.sessions import Session
-from glowbridge.verify import Subject
 from glowbridge.verify.inputs import Sampler
 
 
 def drawn(model, name, count=64):
     """The values drawn for one input, after checking that ONNX Runtime takes every sample."""
     options = ModelOptions()
-    subject = Subject(load_model(model, None, options), options, normalize(model, options))
-    samples = [sample.arrays for sample in Sampler(subject).samples(count)]
+    loaded = LoadedModel(load_model(model, None, options), options, normalize(model, options))
+    samples = [sample.arrays for sample in Sampler(loaded).samples(count)]
     session = Session(model)
     for arrays in samples:
-        session.run(subject.resets | arrays)
+        session.run(loaded.resets | arrays)
     return np.stack([arrays[name] for arrays in samples])
 
 

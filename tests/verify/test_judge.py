@@ -9,7 +9,7 @@ from support.faults import edit_weights, plant, wrong_weight
 from support.graphs import assert_close, noise, parse, run
 
 import glowbridge
-from glowbridge.sessions import Refused, Session
+from glowbridge.graph.onnx_runtime.session import Refused, Session
 from glowbridge.verify.judge import Evaluator, layers
 
 

@@ -6,11 +6,11 @@ from support.faults import edit_weights, plant
 from support.graphs import noise, parse
 
 import glowbridge
-from glowbridge.errors import VerificationError
+from glowbridge.core.errors import VerificationError
+from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline import verify_again
-from glowbridge.sessions import Session
 from glowbridge.verify.compare import has_overflowed
 from glowbridge.verify.twin import SHAKE, export_twin
 
@@ -76,6 +76,6 @@ def test_the_twin_lets_a_large_state_leak_through_a_closed_gate():
         all, h, y = LSTM<hidden_size=64>(x, w, r, "", "", "", c)
     }"""
     model = parse(text, w=np.full((1, 256, 1), -50, np.float32), r=np.zeros((1, 256, 64), "f"))
-    twin = Session(export_twin(normalize(model, ModelOptions(lift_state=False))))
+    twin = Session(export_twin(normalize(model, ModelOptions(no_state=True))))
     feeds = {"x": np.ones((1, 1, 1), "f"), "c": np.full((1, 1, 64), 255, "f"), SHAKE: np.float32(1)}
     assert 1e-5 < np.abs(twin.run(feeds)["y"]).max() < 1e-4

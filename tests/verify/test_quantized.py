@@ -12,11 +12,10 @@ from support.graphs import noise, parse
 import glowbridge
 from glowbridge import VerificationError, pipeline
 from glowbridge.backends import builtin
-from glowbridge.flags import parse_build_flags
-from glowbridge.integers import RECORD
-from glowbridge.normalize import in_integers
-from glowbridge.options import ModelOptions
-from glowbridge.progress import silent
+from glowbridge.core.progress import silent
+from glowbridge.graph.integer_layers import RECORD
+from glowbridge.options import ModelOptions, parse_build_options
+from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
 from glowbridge.verify.quantized import statement
 
@@ -77,7 +76,7 @@ MODELS = {
 
 
 def verification_of(model, folder, unroll=False, target="host", **options):
-    flags = parse_build_flags(name="net", target=target, unroll=unroll)
+    flags = parse_build_options(name="net", target=target, unroll=unroll)
     return pipeline.compile_model(model, None, folder, ModelOptions(**options), flags).verification
 
 
@@ -174,14 +173,14 @@ def test_the_shipped_object_is_checked_and_not_only_its_probe(monkeypatch):
 
 def test_a_wrong_integer_form_is_caught_though_the_bundle_equals_it(monkeypatch, tmp_path):
     def off_by_one(network):
-        network = in_integers(network)
+        network = fuse_qdq(network)
         meta = next(node for node in network.model.graph if node.name == "second").meta
         steps = meta[RECORD].steps
         meta[RECORD] = replace(meta[RECORD], steps=replace(steps, zero=steps.zero + 1))
         return network
 
-    monkeypatch.setattr(statement, "in_integers", off_by_one)
-    monkeypatch.setitem(builtin.lower.__globals__, "in_integers", off_by_one)
+    monkeypatch.setattr(statement, "fuse_qdq", off_by_one)
+    monkeypatch.setitem(builtin.lower.__globals__, "fuse_qdq", off_by_one)
     fault = verification_of(MODELS["integers"](), tmp_path).fault
     assert (fault.stage, fault.layer, fault.steps) == ("integers", "second", 1)
 
@@ -307,7 +306,7 @@ def test_an_object_from_other_tools_is_checked_by_its_outputs(monkeypatch, tmp_p
 def test_quantized_inputs_range_from_a_few_steps_to_all(zero):
     text = "net (int8[500] x) => (float[500] y) { y = DequantizeLinear(x, scale, zero) }"
     model = parse(text, scale=np.float32(7), zero=np.int8(zero))
-    subject = pipeline.reading.read_subject(model, None, ModelOptions(), silent)
-    samples = Sampler(subject).samples(PATTERN_COUNT)
+    loaded = pipeline.reading.load_and_normalize(model, None, ModelOptions(), silent)
+    samples = Sampler(loaded).samples(PATTERN_COUNT)
     reaches = [np.abs(sample.arrays["x"].astype(int) - zero).max() for sample in samples]
     assert 0 < min(reaches) < 12 and max(reaches) >= 127

@@ -10,11 +10,14 @@ from support.faults import edit_weights, plant, wrong_weight
 from support.graphs import noise, parse
 
 import glowbridge
-from glowbridge import VerificationError, pipeline, stand_in
-from glowbridge.frontend import cutting
+from glowbridge import VerificationError, pipeline
+from glowbridge.bundle.loader import interface
+from glowbridge.cli.glow_compatible.arguments import parse_arguments
+from glowbridge.cli.glow_compatible.request import make_request
 from glowbridge.frontend.pytorch import export
-from glowbridge.loader import interface
-from glowbridge.normalize import bind, layout, repair, scales
+from glowbridge.graph import quantization as scales
+from glowbridge.graph.transforms import cutting
+from glowbridge.normalize import bind, layout, repair
 from glowbridge.pipeline import compile_model
 
 
@@ -44,8 +47,8 @@ def test_a_repair_that_changes_a_weight(monkeypatch):
     nodes = [small_models.node("Conv", ["x", "w"], ["y"], strides=[2])]
     model = small_models.model_of(nodes, {"x": [1, 2, 7, 7]}, {"y": None}, {"w": noise(2, 2, 3, 3)})
 
-    def spoil(patient):
-        edit_weights(patient.model.graph.initializers["w"], lambda array: array.fill(1))
+    def spoil(context):
+        edit_weights(context.model.graph.initializers["w"], lambda array: array.fill(1))
 
     monkeypatch.setattr(repair, "_REPAIRS", (*repair._REPAIRS, spoil))
     with pytest.raises(VerificationError, match="repairing the model changed the weights 'w'"):
@@ -154,8 +157,8 @@ def as_glow(tmp_path, *flags):
     onnx.save(small_models.recurrent(), tmp_path / "net.onnx")
     words = [f"-model={tmp_path / 'net.onnx'}", f"-emit-bundle={tmp_path / 'out'}", *flags]
     words += ["-onnx-export-rnn-states", "-bundle-api=dynamic"]
-    job = stand_in.make_request(stand_in.parse_arguments(words))
-    return compile_model(job.model, None, job.output, job.options, job.flags).verification
+    job = make_request(parse_arguments(words))
+    return compile_model(job.model, None, job.output, job.options, job.build).verification
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import parser
 
-from glowbridge.sessions import Session
+from glowbridge.graph.onnx_runtime.session import Session
 
 TYPES = [("uint8", "int8"), ("int8", "int8"), ("uint8", "uint8")]
 LAYERS = {

@@ -7,7 +7,7 @@ import torch
 from support import small_models
 from support.small_models import model_of, node, random_weights
 
-from glowbridge.flags import parse_build_flags, parse_model_flags
+from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model, verify_again
 from glowbridge.verify import budget, emulated
 
@@ -15,7 +15,7 @@ from glowbridge.verify import budget, emulated
 @pytest.fixture
 def verified(tmp_path):
     def compile_and_verify(model, examples=None, target="host", unroll=False, **flags):
-        build = parse_build_flags(
+        build = parse_build_options(
             name="net",
             target=target,
             optimize="speed",
@@ -25,7 +25,7 @@ def verified(tmp_path):
             verify=True,
             pybind=False,
         )
-        made = compile_model(model, examples, tmp_path, parse_model_flags(**flags), build)
+        made = compile_model(model, examples, tmp_path, parse_model_options(**flags), build)
         return made.verification
 
     return compile_and_verify

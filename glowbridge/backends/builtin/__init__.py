@@ -1,7 +1,9 @@
 """The built-in back end: lower -> rewrite -> tile and pack -> plan memory -> emit."""
 
+import shlex
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from glowbridge.backends.builtin.calls import Call
@@ -12,15 +14,25 @@ from glowbridge.backends.builtin.memory.regions import Regions, lay_out
 from glowbridge.backends.builtin.passes import arrangements, optimize
 from glowbridge.backends.builtin.portable import joined_kernels
 from glowbridge.backends.builtin.primitives import CheckRange, Primitive, flatten
+from glowbridge.backends.builtin.rules import RULES
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.backends.builtin.views import Buffer
-from glowbridge.backends.objects import code_size
 from glowbridge.bundle.compiled import Compiled, IndexCheck, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
-from glowbridge.network import Network
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
-from glowbridge.progress import Progress, silent
-from glowbridge.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
+from glowbridge.targets.objects import code_size
+from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
+
+TITLE = "the built-in back end"
+OPERATORS: Collection[str] = RULES
+check_network = lower
+
+
+def programs(build: BuildOptions) -> list[Path]:
+    """Any word of `--cc` may name a file, such as a script or a file of flags."""
+    return [Path(shutil.which(word) or word) for word in shlex.split(build.cc or "")]
 
 
 def compile_network(
@@ -45,7 +57,6 @@ def compile_network(
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
     object_code = _compile(sources, build)
     return Compiled(
-        backend="builtin",
         object_code=object_code,
         constants=constants,
         input_offsets=input_offsets,

@@ -17,7 +17,7 @@ from glowbridge.backends.builtin.expressions import (
 )
 from glowbridge.backends.builtin.primitives import Block, Map, Primitive, Reduce
 from glowbridge.backends.builtin.views import Buffer, DType, View, inverse
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 # Kernels index with `int`, and some add a margin to a tensor's length.
 MAX_ELEMENTS = 2**30

@@ -20,8 +20,8 @@ from glowbridge.backends.builtin.views import Buffer, View
 from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.state import StateLayout
 from glowbridge.options import BuildOptions
-from glowbridge.symbols import versioned
-from glowbridge.toolchain import KERNELS_HEADER
+from glowbridge.targets.symbols import versioned
+from glowbridge.targets.toolchain import KERNELS_HEADER
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, "."),

@@ -8,7 +8,7 @@ every tensor repeats its last real position, and a layer that takes the last one
 import onnx_ir as ir
 
 from glowbridge.backends.builtin.primitives import Control, Primitive, Recurrent
-from glowbridge.network import Network, static_shape
+from glowbridge.graph.network import Network, static_shape
 
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 

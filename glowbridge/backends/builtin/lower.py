@@ -13,9 +13,10 @@ from glowbridge.backends.builtin.functions import cast
 from glowbridge.backends.builtin.primitives import Primitive
 from glowbridge.backends.builtin.rules import RULES, Layer, misfit
 from glowbridge.backends.builtin.views import HALF, Buffer, DType, View, working_type
-from glowbridge.errors import BlockedError, Blocker
-from glowbridge.network import FloatLayer, Network, constant_of, describe_layer, static_shape
-from glowbridge.normalize import in_integers
+from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
+from glowbridge.quantize import fuse_qdq
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Program:
 
 def lower(network: Network) -> Program:
     """Raises one error that names every layer that can't be built."""
-    network = in_integers(network)
-    graph = network.model.graph
+    fused = fuse_qdq(network)
+    graph = fused.model.graph
     lowering = _Lowering()
     build = lowering.build
     inputs = {value: view for value in graph.inputs if (view := lowering.port(value, "input"))}
@@ -54,7 +55,7 @@ def lower(network: Network) -> Program:
         if value not in lowering.caches:
             build.store(out, cast(load(lowering.view_of(value)), out.dtype))
     given, made = ([view.buffer for view in views.values()] for views in (inputs, outputs))
-    return Program(build.primitives, given, made, network.float_layers)
+    return Program(build.primitives, given, made, fused.float_layers)
 
 
 class _Lowering:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glowbridge.backends.builtin.views import FLOAT, View
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _BYTE = np.iinfo(np.int8)
 

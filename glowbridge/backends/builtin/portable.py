@@ -4,7 +4,7 @@ import re
 from graphlib import TopologicalSorter
 
 from glowbridge.bundle.folder import BANNER
-from glowbridge.toolchain import CPP_ROOT
+from glowbridge.targets.toolchain import CPP_ROOT
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 

@@ -10,7 +10,7 @@ from typing import Literal
 from glowbridge.backends.builtin.expressions import RESULT, Expr, Operation, loads, replace_views
 from glowbridge.backends.builtin.views import View
 from glowbridge.bundle.compiled import Status
-from glowbridge.integers import Factor, Steps
+from glowbridge.graph.integer_layers import FixedPointMultiplier, ZeroPointAndClamp
 
 _WRITTEN = {"written": True}
 
@@ -203,8 +203,8 @@ class Requantize(Primitive):
 
     out: View = field(metadata=_WRITTEN)
     sums: View
-    factor: Factor
-    steps: Steps
+    factor: FixedPointMultiplier
+    steps: ZeroPointAndClamp
 
 
 @dataclass(eq=False)
@@ -222,7 +222,7 @@ class RequantizedConvolution(Primitive):
     windows: tuple[Window, ...]
     groups: int
     is_depthwise: bool
-    factor: Factor
+    factor: FixedPointMultiplier
     zero: int
 
 

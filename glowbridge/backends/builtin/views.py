@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]

@@ -14,16 +14,16 @@ from glowbridge.backends.glow.header import Header, parse_header
 from glowbridge.backends.glow.legalize import STATUS, Legalized, legalize
 from glowbridge.backends.glow.naming import layer_in
 from glowbridge.backends.glow.program import find_program, read_log, run_program
-from glowbridge.backends.objects import code_size
 from glowbridge.bundle.compiled import Compiled, IndexCheck, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
-from glowbridge.errors import ToolError, UsageError
-from glowbridge.metadata import serialize_without_metadata
-from glowbridge.network import Network
-from glowbridge.normalize import to_onnx
-from glowbridge.normalize.values import byte_size, dtype_of, name_of
+from glowbridge.core.errors import ToolError, UsageError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.metadata import serialize_without_metadata
+from glowbridge.graph.network import Network
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.values import byte_size, dtype_of, name_of
 from glowbridge.options import BuildOptions, GlowOptions
-from glowbridge.progress import Progress, silent
+from glowbridge.targets.objects import code_size
 
 _MODEL, _LOG, _STEM = "model.onnx", "model-compiler.log", "bundle"
 _ALIASES = {"m": "model", "target-feature": "mattr"}
@@ -34,7 +34,7 @@ class _GlowFailure(Exception):
 
 
 def compile_network(network: Network, build: BuildOptions, progress: Progress = silent) -> Compiled:
-    options = build.glow or GlowOptions()
+    options = build.glow
     program = find_program(options.program)
     progress("legalizing for Glow")
     legal = legalize(network)
@@ -116,7 +116,6 @@ def _collect(
     except ToolError as error:
         raise _GlowFailure(f"wrote an object that can't be linked: {error}") from error
     return Compiled(
-        backend="glow",
         object_code=object_code,
         constants=constants,
         input_offsets=inputs,

@@ -9,10 +9,10 @@ from glowbridge.backends.glow.header import Placeholder
 from glowbridge.backends.glow.legalize import Legalized
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.state import StateLayout
-from glowbridge.network import Network
+from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
-from glowbridge.symbols import versioned, with_visibility
-from glowbridge.toolchain import compile_object, link_relocatable
+from glowbridge.targets.symbols import versioned, with_visibility
+from glowbridge.targets.toolchain import compile_object, link_relocatable
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."),

@@ -6,8 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.glow.workarounds import derived_node
-from glowbridge.network import Array, constant_of, static_shape
-from glowbridge.normalize.values import integers, integers_of
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.values import integers, integers_of
 
 # The importer reads every operator in this opset's form, whatever the file declares.
 OPSET = 11

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from glowbridge.backends.glow.tensor import BOOL, INT, MAX_RANK, Operand, Tensor
-from glowbridge.network import Array
-from glowbridge.normalize.values import integers
+from glowbridge.core.arrays import Array
+from glowbridge.graph.values import integers
 
 
 def resized(shape: Sequence[int], axis: int, *lengths: int) -> tuple[int, ...]:

@@ -10,13 +10,13 @@ from glowbridge.backends.glow.rewrite import Rewritten, rewrite
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT
 from glowbridge.bundle.compiled import IndexCheck
-from glowbridge.errors import BlockedError, Blocker
-from glowbridge.network import Network, describe_layer, static_shape
-from glowbridge.normalize import unroll
-from glowbridge.normalize.builder import add_output
-from glowbridge.normalize.schemas import BASE_OPSET
-from glowbridge.normalize.tidy import remove_dead_nodes, to_model
-from glowbridge.normalize.values import name_of
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.builder import add_output
+from glowbridge.graph.network import Network, describe_layer, static_shape
+from glowbridge.graph.schemas import BASE_OPSET
+from glowbridge.graph.tidy import remove_dead_nodes, to_model
+from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.values import name_of
 
 STATUS = "status_of_checks"  # a float output, with the code that the entry point returns
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from glowbridge.backends.glow.rewrite import LAYER
-from glowbridge.network import describe_layer
-from glowbridge.normalize.tidy import Names
-from glowbridge.normalize.values import name_of
+from glowbridge.graph.network import describe_layer
+from glowbridge.graph.tidy import Names
+from glowbridge.graph.values import name_of
 
 _LONGEST_HINT = 48
 # Glow names the nodes that it derives after ours, with more before and after.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from glowbridge.errors import ToolError
+from glowbridge.core.errors import ToolError
 
 ENVIRONMENT_VARIABLE = "GLOW_MODEL_COMPILER"
 

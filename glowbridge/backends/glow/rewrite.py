@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from glowbridge.backends.glow.rules import RULES, Guard, Layer, read
 from glowbridge.backends.glow.tensor import INT, MAX_RANK, Tensor, computed_type
-from glowbridge.errors import BlockedError, Blocker
-from glowbridge.network import constant_of, describe_layer, static_shape
-from glowbridge.normalize.builder import Builder
-from glowbridge.normalize.schemas import Refusal
-from glowbridge.normalize.values import constant, dtype_of, is_used, name_of
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.network import constant_of, describe_layer, static_shape
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.values import constant, dtype_of, is_used, name_of
 
 LAYER = "layer"  # the key in a new node's `meta` for the node of the network that it stands for
 

@@ -15,10 +15,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from glowbridge.network import Array, constant_of, static_shape
-from glowbridge.normalize.builder import Builder
-from glowbridge.normalize.schemas import Refusal
-from glowbridge.normalize.values import constant, dtype_of, required
+from glowbridge.core.arrays import Array
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.values import constant, dtype_of, required
 
 MAX_RANK = 6
 FLOAT, INT, BOOL = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.bool_)

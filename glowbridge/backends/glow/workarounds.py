@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.glow.tensor import BOOL, FLOAT
-from glowbridge.network import constant_of, static_shape
-from glowbridge.normalize.schemas import BASE_OPSET
-from glowbridge.normalize.values import constant, dtype_of, integers, redirect, required
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.schemas import BASE_OPSET
+from glowbridge.graph.values import constant, dtype_of, integers, redirect, required
 
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 # The operators that never write over an operand. Glow may run any other in place.

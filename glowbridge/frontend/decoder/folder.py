@@ -11,14 +11,14 @@ from transformers import (
     PreTrainedConfig,
 )
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing
 from glowbridge.frontend.decoder.misfits import check_loading
 from glowbridge.frontend.decoder.model import from_causal_model
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.pytorch.export import quiet
-from glowbridge.frontend.source import Source
-from glowbridge.frontend.wording import blame
+from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions, TextOptions
-from glowbridge.wording import listing
 
 
 def from_model_folder(folder: Path, options: ModelOptions) -> Source:

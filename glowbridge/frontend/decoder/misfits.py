@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError
-from glowbridge.wording import listing, spell_dims
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing, spell_dims
 
 # Earlier versions of transformers saved these, and today's work them out from the configuration.
 _DERIVED = re.compile(

@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from transformers import PreTrainedModel
 
-from glowbridge.errors import UsageError
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import UsageError
 from glowbridge.frontend.decoder.step import LOGITS, TOKENS, Step
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.pytorch.borrowing import borrowed
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.pytorch.module import from_module
-from glowbridge.frontend.source import Source
-from glowbridge.frontend.wording import blame
-from glowbridge.network import Array
+from glowbridge.graph.source import Source
 from glowbridge.options import DEFAULT_CAPACITY, ModelOptions
 
 

@@ -18,7 +18,7 @@ from transformers.cache_utils import (
 )
 from transformers.masking_utils import eager_mask
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 
 TOKENS, LOGITS = "input_ids", "logits"
 _ATTENTION = "glowbridge"

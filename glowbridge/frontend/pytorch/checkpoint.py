@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glowbridge.wording import listing, spell_dims
+from glowbridge.core.wording import listing, spell_dims
 
 _MAX_DEPTH = 3
 _EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns

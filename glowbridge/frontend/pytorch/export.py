@@ -26,7 +26,7 @@ from glowbridge.frontend.pytorch.operators.programs import (
 from glowbridge.frontend.pytorch.operators.scripts import corrected_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
-from glowbridge.network import NO_NEGATIVE_INDICES
+from glowbridge.graph.network import NO_NEGATIVE_INDICES
 
 _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
 _SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes

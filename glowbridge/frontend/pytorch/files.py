@@ -7,7 +7,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.formats import Format
 from glowbridge.frontend.pytorch.checkpoint import Weights, describe, find_modules, find_weights
 from glowbridge.frontend.pytorch.export import quiet
@@ -18,8 +19,7 @@ from glowbridge.frontend.pytorch.tensors import with_shapes
 from glowbridge.frontend.pytorch.unpickling import load_trusted, load_weights_only
 from glowbridge.frontend.pytorch.user_code import UserCode
 from glowbridge.frontend.pytorch.weights import ambiguous, load_weights
-from glowbridge.frontend.source import Source
-from glowbridge.frontend.wording import blame
+from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
 
 

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.pytorch.borrowing import borrowed
 from glowbridge.frontend.pytorch.export import class_name, export
 from glowbridge.frontend.pytorch.flat_call import FlatCall
@@ -23,11 +26,8 @@ from glowbridge.frontend.pytorch.state.marking import mark_needed_state
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
 from glowbridge.frontend.pytorch.tensors import Call
 from glowbridge.frontend.pytorch.token_config import token_config
-from glowbridge.frontend.source import Source
-from glowbridge.frontend.wording import blame
-from glowbridge.network import Array
+from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
-from glowbridge.wording import listing
 
 _EXPORT_REMEDY = (
     "forward has to take one path for all inputs of this shape: use torch.where in place of an "
@@ -43,7 +43,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     module = _unwrapped(module)
     name = class_name(module)
     _refuse_lazy_layers(module)
-    if isinstance(module, Program) and module.decomposed and options.lift_state:
+    if isinstance(module, Program) and module.decomposed and not options.no_state:
         raise ModelError(
             f"run_decompositions() took the recurrent layer {module.decomposed[0]!r} apart, so "
             "its state can't be found. Save the program without that step, or pass --no-state"
@@ -77,7 +77,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     mark_needed_state(proto, flat, options)
 
     original = _Original(module, saved, flat, {value.name for value in proto.graph.output}, options)
-    is_frozen = not options.lift_state or not options.constants.keys().isdisjoint(flat.pairs)
+    is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     return Source(
         proto,

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.pytorch.program_vetting import vet_archive
 from glowbridge.frontend.pytorch.recomposing import recompose_recurrent_layers
-from glowbridge.frontend.wording import blame
 
 
 class Program(torch.nn.Module):

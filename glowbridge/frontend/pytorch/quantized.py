@@ -11,7 +11,7 @@ from torch.ao.quantization import (
     ObserverBase,
 )
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 
 _PACKAGES = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 

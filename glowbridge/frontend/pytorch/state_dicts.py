@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing, spell_dims
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.pytorch.checkpoint import Weights
 from glowbridge.frontend.pytorch.unpickling import was_skipped
-from glowbridge.frontend.wording import blame
-from glowbridge.wording import listing, spell_dims
 
 
 def converts_checkpoints(module: torch.nn.Module) -> bool:

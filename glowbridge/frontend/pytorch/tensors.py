@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from glowbridge.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.options import ModelOptions
 
 _Visitor = Callable[[str, torch.Tensor], torch.Tensor | None]

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 
 _TO_PYTHON = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{kind}__" for kind in ("bool", "int", "float", "index", "array", "contains")

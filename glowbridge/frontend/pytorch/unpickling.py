@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError
-from glowbridge.frontend.wording import blame
+from glowbridge.core.errors import ModelError
+from glowbridge.frontend.failures import blame
 
 _MARK = "_glowbridge_stand_in"
 

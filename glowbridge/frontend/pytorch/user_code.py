@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import UsageError
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import closest
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.pytorch.export import quiet
-from glowbridge.frontend.wording import blame, closest
 
 
 class UserCode:

@@ -15,10 +15,10 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing
 from glowbridge.frontend.pytorch.checkpoint import Metadata, Weights
 from glowbridge.frontend.pytorch.state_dicts import load_strictly
-from glowbridge.wording import listing
 
 Build = Callable[[], torch.nn.Module]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 
 _NAMESPACES = frozenset({"aten", "prim", "quantized", "torchvision"})
 # An operator needs text to name a file. Under these names, text is an option or a message.

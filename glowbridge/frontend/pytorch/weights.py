@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing
 from glowbridge.frontend.pytorch.checkpoint import Weights
 from glowbridge.frontend.pytorch.key_prefixes import KeyReader, is_whole
 from glowbridge.frontend.pytorch.state_dicts import (
@@ -20,7 +21,6 @@ from glowbridge.frontend.pytorch.versions import (
     is_same,
     load_unversioned,
 )
-from glowbridge.wording import listing
 
 _MOST_ATTEMPTS = 12
 

@@ -13,9 +13,9 @@ import tensorflow as tf
 import tf2onnx
 from tensorflow.python.framework import op_def_registry
 
-from glowbridge.errors import ModelError, UsageError
-from glowbridge.frontend.ends import Step, select
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.graph.transforms.selection import Step, select
 from glowbridge.options import ModelOptions
 
 _NO_RESULTS = frozenset({"Assert", "Const", "NoOp", "Placeholder", "PlaceholderWithDefault"})

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from glowbridge.core.arrays import Array
 from glowbridge.frontend.tensorflow.interpreter import Interpreter
-from glowbridge.network import Array
 
 _Order = tuple[int, ...]
 

@@ -10,7 +10,7 @@ from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.python import schema_util
 from tensorflow.lite.tools import flatbuffer_utils
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 
 def file_contents(model: Any) -> bytes:

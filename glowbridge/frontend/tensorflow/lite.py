@@ -11,13 +11,13 @@ import tf2onnx
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
-from glowbridge.errors import ModelError
-from glowbridge.frontend.ends import Step, select
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend.tensorflow import hybrid
 from glowbridge.frontend.tensorflow.holding import Holder
 from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents, operator_codes
 from glowbridge.frontend.tensorflow.signatures import keep_signature
-from glowbridge.network import Array
+from glowbridge.graph.transforms.selection import Step, select
 from glowbridge.options import ModelOptions
 
 

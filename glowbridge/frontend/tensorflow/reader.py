@@ -16,10 +16,10 @@ from typing import Any
 
 import onnx
 
-from glowbridge.errors import GlowbridgeError, ToolError
+from glowbridge.core.errors import GlowbridgeError, ToolError
 from glowbridge.frontend.formats import Format
 from glowbridge.frontend.onnx_model import name_examples
-from glowbridge.frontend.source import InnerTensors, Source
+from glowbridge.graph.source import InnerTensors, Source
 from glowbridge.options import ModelOptions
 
 _WORKER = "glowbridge.frontend.tensorflow.worker"

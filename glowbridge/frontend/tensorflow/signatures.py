@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from glowbridge.errors import UsageError
-from glowbridge.wording import listing
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import listing
 
 _DEFAULT = "serving_default"
 _MOST_LISTED = 32

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from glowbridge.errors import GlowbridgeError
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.frontend.failures import blame
 from glowbridge.frontend.formats import Format
-from glowbridge.frontend.wording import blame
 from glowbridge.options import ModelOptions
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from glowbridge.normalize.builder import Builder
-from glowbridge.normalize.schemas import Refusal, find_schema
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.schemas import Refusal, find_schema
+from glowbridge.graph.values import constant, dtype_of
 from glowbridge.normalize.sequences import Item
-from glowbridge.normalize.values import constant, dtype_of
 
 _T = TypeVar("_T")
 

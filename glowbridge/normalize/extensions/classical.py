@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.schemas import misfit
+from glowbridge.graph.values import constant
 from glowbridge.normalize.extensions.call import Call, defines, unsupported
-from glowbridge.normalize.schemas import misfit
-from glowbridge.normalize.values import constant
 
 _ML = "ai.onnx.ml"
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
 from glowbridge.normalize.extensions.call import Call, defines, unsupported
 
 MICROSOFT = "com.microsoft"

@@ -11,12 +11,12 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.schemas import BASE_OPSET, misfit
+from glowbridge.graph.values import constant, dtype_of, integers
 from glowbridge.normalize.extensions.call import Call, defines, unsupported
 from glowbridge.normalize.extensions.fused import MICROSOFT, WINDOW
 from glowbridge.normalize.extensions.transformers import attend, embed
-from glowbridge.normalize.schemas import BASE_OPSET, misfit
-from glowbridge.normalize.values import constant, dtype_of, integers
 
 _POOLING = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 _ONE_AXIS_SOFTMAX = 13  # the first opset whose Softmax leaves the later axes apart

@@ -6,12 +6,12 @@ the rounding approximates, so the layer streams like any other.
 
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.recurrence import DYNAMIC_LSTM
+from glowbridge.graph.schemas import BASE_OPSET, misfit
+from glowbridge.graph.values import integers
 from glowbridge.normalize.extensions.call import Call, defines
 from glowbridge.normalize.extensions.fused import MICROSOFT
-from glowbridge.normalize.schemas import BASE_OPSET, misfit
-from glowbridge.normalize.values import integers
-from glowbridge.recurrence import DYNAMIC_LSTM
 
 DYNAMIC_LSTM_NOTICE = (
     f"{DYNAMIC_LSTM} layers keep their 8-bit weights and read their input and state as floats, "

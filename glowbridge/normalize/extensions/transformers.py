@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.schemas import misfit
+from glowbridge.graph.values import constant, integers
 from glowbridge.normalize.extensions.call import Call, defines, unsupported
 from glowbridge.normalize.extensions.fused import MICROSOFT
-from glowbridge.normalize.schemas import misfit
-from glowbridge.normalize.values import constant, integers
 
 _FUSED_EPSILON = 1e-12
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from glowbridge.normalize.parse import parse
 from glowbridge.normalize.repair.annotations import drop_annotations, open_negative_dimensions
 from glowbridge.normalize.repair.attributes import fit_attribute_lengths
-from glowbridge.normalize.repair.patient import Patient
+from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.repair.structure import (
     drop_undeclared_state,
     number_namesakes,
@@ -29,12 +29,12 @@ _REPAIRS = (
 )
 
 
-def repair(proto: onnx.ModelProto, options: ModelOptions) -> Patient:
+def repair(proto: onnx.ModelProto, options: ModelOptions) -> RepairContext:
     """`proto` is only read."""
-    patient = Patient(parse(proto), options)
+    context = RepairContext(parse(proto), options)
     for mend in _REPAIRS:
-        mend(patient)
-    return patient
+        mend(context)
+    return context
 
 
 def repaired_onnx(proto: onnx.ModelProto, options: ModelOptions) -> onnx.ModelProto:

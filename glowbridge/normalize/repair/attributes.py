@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from glowbridge.network import describe_layer
-from glowbridge.normalize.repair.patient import Patient
-from glowbridge.normalize.values import operand
-from glowbridge.wording import listing
+from glowbridge.core.wording import listing
+from glowbridge.graph.network import describe_layer
+from glowbridge.graph.values import operand
+from glowbridge.normalize.repair.context import RepairContext
 
 # Each operator's operand that holds its filters.
 _WINDOWED = {
@@ -23,14 +23,14 @@ _PER_AXIS = {
 }
 
 
-def fit_attribute_lengths(patient: Patient) -> None:
-    model, changes = patient.model, []
+def fit_attribute_lengths(context: RepairContext) -> None:
+    model, changes = context.model, []
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if not node.domain and node.op_type in _WINDOWED:
                 changes += _fit_layer(node)
     if changes:
-        patient.notices.append(f"attributes of the wrong length were repaired: {listing(changes)}.")
+        context.notices.append(f"attributes of the wrong length were repaired: {listing(changes)}.")
 
 
 def _fit_layer(node: ir.Node) -> list[str]:

@@ -2,20 +2,20 @@
 
 import onnx_ir as ir
 
-from glowbridge.network import describe_layer
+from glowbridge.core.wording import listing
+from glowbridge.graph.network import describe_layer
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.tidy import Names
+from glowbridge.graph.values import name_of, operand
 from glowbridge.normalize.parse import malformed
-from glowbridge.normalize.repair.patient import Patient
+from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.state.parts import state_parts
-from glowbridge.normalize.tidy import Names
-from glowbridge.normalize.values import name_of, operand
-from glowbridge.recurrence import RECURRENT_OPERATORS
-from glowbridge.wording import listing
 
 _UNLISTED_WEIGHTS_IR_VERSION = 4  # before which every weight had to be an input too
 
 
-def sort_nodes(patient: Patient) -> None:
-    graph = patient.model.graph
+def sort_nodes(context: RepairContext) -> None:
+    graph = context.model.graph
     places = {node: place for place, node in enumerate(graph.all_nodes())}
     early = [
         describe_layer(node)
@@ -27,55 +27,55 @@ def sort_nodes(patient: Patient) -> None:
     except ValueError as error:
         raise malformed(error) from error
     if early:
-        patient.notices.append(
+        context.notices.append(
             f"the layers were sorted, since some came before what they read: {listing(early)}."
         )
 
 
-def number_namesakes(patient: Patient) -> None:
+def number_namesakes(context: RepairContext) -> None:
     names, renamed = Names(), []
-    for node in patient.model.graph:
+    for node in context.model.graph:
         wish = name_of(node)
         node.name = names.claim(wish)
         if node.name != wish:
             renamed.append(repr(node.name))
     if renamed:
-        patient.notices.append(f"layers that shared a name were numbered: {listing(renamed)}.")
+        context.notices.append(f"layers that shared a name were numbered: {listing(renamed)}.")
 
 
-def unlist_weights(patient: Patient) -> None:
+def unlist_weights(context: RepairContext) -> None:
     """A weight stays an input only for `--const` to replace it."""
-    model = patient.model
-    inputs, replaced = list(model.graph.inputs), patient.options.constants
+    model = context.model
+    inputs, replaced = list(model.graph.inputs), context.options.constants
     weights = {v: repr(v.name) for v in inputs if v.is_initializer() and v.name not in replaced}
     if weights:
         model.graph.inputs.clear()
         model.graph.inputs.extend(value for value in inputs if value not in weights)
         model.ir_version = max(model.ir_version, _UNLISTED_WEIGHTS_IR_VERSION)
-        patient.notices.append(
+        context.notices.append(
             f"weights that are listed as inputs are compiled in: {listing([*weights.values()])}."
         )
 
 
-def drop_undeclared_state(patient: Patient) -> None:
+def drop_undeclared_state(context: RepairContext) -> None:
     """The layer then starts from zero, and `lift_states` declares the state once it has a shape."""
-    for node in patient.model.graph:
+    for node in context.model.graph:
         if node.domain or node.op_type not in RECURRENT_OPERATORS:
             continue
         names = []
         for index, _ in state_parts(node).values():
             start = operand(node, index)
             if start is not None and _is_undeclared(start):
-                patient.undeclared_state[name_of(node), index] = name_of(start)
+                context.undeclared_state[name_of(node), index] = name_of(start)
                 names.append(repr(start.name))
                 node.replace_input_with(index, None)
         if names:
             meaning = (
                 "the layer's state, which starts at zero"
-                if patient.options.lift_state
+                if not context.options.no_state
                 else "zero in every call, as --no-state asks"
             )
-            patient.notices.append(
+            context.notices.append(
                 f"{describe_layer(node)} reads {' and '.join(names)}, which the model doesn't "
                 f"declare: taken as {meaning}."
             )

@@ -4,18 +4,17 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from glowbridge.network import NO_NEGATIVE_INDICES, constant_of
-from glowbridge.normalize.builder import is_random
-from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.schemas import anonymous_proto
-from glowbridge.normalize.values import redirect
+from glowbridge.graph.builder import is_random
+from glowbridge.graph.network import NO_NEGATIVE_INDICES, constant_of
+from glowbridge.graph.schemas import anonymous_proto
+from glowbridge.graph.values import redirect
 
 _SMALL = 64  # constants of up to this many elements are compared by content
 
 
-def merge_duplicates(draft: Draft) -> None:
+def merge_duplicates(graph: ir.Graph) -> None:
     seen: dict[Hashable, ir.Node] = {}
-    for node in draft.graph:
+    for node in graph:
         if is_random(node):
             continue
         is_strict = NO_NEGATIVE_INDICES in node.metadata_props

@@ -6,15 +6,14 @@ channels with their pixels. That costs a channels-last image a copy each way; a 
 
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
-from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.values import integers, required
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.values import integers, required
 
 _CHANNEL_MULTIPLE = 8  # Groups that don't fill vectors are better served by the copies.
 
 
-def split_groups(draft: Draft) -> None:
-    for norm in draft.graph:
+def split_groups(graph: ir.Graph) -> None:
+    for norm in graph:
         if norm.op_type != "InstanceNormalization":
             continue
         merged, result = required(norm.inputs[0]), norm.outputs[0]

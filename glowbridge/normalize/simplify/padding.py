@@ -2,14 +2,13 @@
 
 import onnx_ir as ir
 
-from glowbridge.network import constant_of
-from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.values import operand, pad_amounts, redirect, required
+from glowbridge.graph.network import constant_of
+from glowbridge.graph.values import operand, pad_amounts, redirect, required
 
 
-def fold_padding(draft: Draft) -> None:
+def fold_padding(graph: ir.Graph) -> None:
     # Last to first, so that a convolution takes in a whole chain of them.
-    for node in reversed(draft.graph):
+    for node in reversed(graph):
         amounts = pad_amounts(node) if node.op_type == "Pad" else None
         if amounts is None:
             continue

@@ -2,12 +2,11 @@
 
 import onnx_ir as ir
 
-from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.values import permutation, redirect, required
+from glowbridge.graph.values import permutation, redirect, required
 
 
-def merge_transposes(draft: Draft) -> None:
-    for node in draft.graph:
+def merge_transposes(graph: ir.Graph) -> None:
+    for node in graph:
         if node.op_type != "Transpose":
             continue
         order = permutation(node)

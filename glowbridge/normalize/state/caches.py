@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from glowbridge.network import Cache, State, static_shape
+from glowbridge.graph.network import Cache, State, static_shape
+from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
+from glowbridge.graph.values import integers_of, name_of, required
 from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.evaluate import RESHAPES
-from glowbridge.normalize.values import integers_of, name_of, required
 
 
 def find_caches(draft: Draft) -> None:

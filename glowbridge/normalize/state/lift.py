@@ -11,21 +11,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.errors import UsageError
-from glowbridge.network import State, constant_of, describe_layer, static_shape
-from glowbridge.normalize.builder import add_output
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import listing
+from glowbridge.graph.builder import add_output
+from glowbridge.graph.network import State, constant_of, describe_layer, static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.tidy import Names
+from glowbridge.graph.values import dtype_of, name_of, operand, required, set_operand
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.parts import initial_state, sequence_length, state_parts
 from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis
-from glowbridge.normalize.tidy import Names
-from glowbridge.normalize.values import dtype_of, name_of, operand, required, set_operand
 from glowbridge.options import ALL_LAYERS
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.wording import listing
 
 
 def lift_states(draft: Draft) -> None:
-    if not draft.options.lift_state:
+    if draft.options.no_state:
         return
     layers = [node for node in draft.graph if node.op_type in RECURRENT_OPERATORS]
     undeclared = {node: parts for node in layers if (parts := _undeclared_parts(draft, node))}

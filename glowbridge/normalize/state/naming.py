@@ -1,6 +1,6 @@
 """The ways in which people name an input and the output that holds its next value."""
 
-from glowbridge.wording import name_words
+from glowbridge.core.wording import name_words
 
 _EARLIER = frozenset({"past", "prev", "previous", "old", "init", "initial"})
 _LATER = frozenset({"out", "output", "present", "new", "next", "updated", "final"})

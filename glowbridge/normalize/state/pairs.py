@@ -10,15 +10,15 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.errors import UsageError
-from glowbridge.network import State, static_shape
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.network import State, static_shape
+from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.values import dtype_of, name_of, required
 from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.evaluate import RESHAPES
 from glowbridge.normalize.state.naming import names_match, sounds_like_state
 from glowbridge.normalize.state.successors import find_successors
-from glowbridge.normalize.values import dtype_of, name_of, required
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.wording import spell_dims
 
 _MAX_SUGGESTIONS = 4
 _FILTERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", *RECURRENT_OPERATORS}

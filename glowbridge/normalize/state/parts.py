@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from glowbridge.network import static_shape
-from glowbridge.normalize.values import operand
-from glowbridge.recurrence import Recurrence
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.recurrence import Recurrence
+from glowbridge.graph.values import operand
 
 # Each part of a layer's state: the operand that starts it, and the output that ends it.
 _PARTS = {"h": (5, 1), "c": (6, 2)}

@@ -11,14 +11,14 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from glowbridge.network import constant_of, describe_layer, static_shape
-from glowbridge.normalize.builder import FROM_SHAPE
+from glowbridge.graph.axes import ELEMENTWISE, UNBOUNDED, follow_axis
+from glowbridge.graph.builder import FROM_SHAPE
+from glowbridge.graph.network import constant_of, describe_layer, static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.values import integers_of, name_of, required, slice_ranges
 from glowbridge.normalize.draft import Draft
-from glowbridge.normalize.state.axes import ELEMENTWISE, UNBOUNDED, follow_axis
 from glowbridge.normalize.state.parts import initial_state, sequence_length
 from glowbridge.normalize.state.successors import MOVES
-from glowbridge.normalize.values import integers_of, name_of, required, slice_ranges
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 
 
 class _Moment(Enum):

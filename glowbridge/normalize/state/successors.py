@@ -12,11 +12,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import Array, constant_of, static_shape
-from glowbridge.normalize.evaluate import RESHAPES, evaluate
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.onnx_runtime.evaluate import RESHAPES, evaluate
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.values import name_of, operand, required, slice_ranges
 from glowbridge.normalize.state.parts import state_parts
-from glowbridge.normalize.values import name_of, operand, required, slice_ranges
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
 
 MOVES = RESHAPES | {"Transpose", "Slice", "Gather", "Split", "Concat"}
 _SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")

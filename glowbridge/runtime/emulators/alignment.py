@@ -11,7 +11,7 @@ from unicorn import arm_const as arm
 from unicorn.unicorn_const import UC_HOOK_CODE
 from unicorn.unicorn_py3.unicorn import Uc, uclib
 
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 from glowbridge.runtime.emulators.hooks import add_hook
 
 _REGISTERS = np.array([getattr(arm, f"UC_ARM_REG_R{number}") for number in range(16)])

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from unicorn.unicorn_py3.unicorn import Uc, UcError, uclib
 
-from glowbridge import toolchain
-from glowbridge.network import Array
-from glowbridge.targets import resolve_target
+from glowbridge.core.arrays import Array
+from glowbridge.targets import resolve_target, toolchain
 
 
 def add_hook(cpu: Uc, kind: int, function: str, data: Array, code: range) -> Callable[[], None]:

@@ -15,9 +15,9 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 from platformdirs import user_cache_path
 
-from glowbridge.errors import ToolError
+from glowbridge.core.errors import ToolError
 from glowbridge.targets import Helpers, Target
-from glowbridge.toolchain import ZIG, ZIG_LIB, run_tool
+from glowbridge.targets.toolchain import ZIG, ZIG_LIB, run_tool
 
 _BUILD = ("-OReleaseFast", "-ffunction-sections", "-fdata-sections", "-fstrip", "-fno-builtin")
 

@@ -13,16 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from glowbridge import toolchain
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError, ToolError
+from glowbridge.core.errors import BundleError, ToolError
 from glowbridge.runtime.emulators.linking import link_elf
 from glowbridge.runtime.emulators.machine import GAP, BadAccess
 from glowbridge.runtime.emulators.watchdog import bounded
 from glowbridge.runtime.objects import loader_functions
 from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.runner import FaultError
-from glowbridge.targets import Target
+from glowbridge.targets import Target, toolchain
 
 # As server.hpp has them.
 _REQUEST, _ANSWER = struct.Struct("<5Q"), struct.Struct("<2Q")

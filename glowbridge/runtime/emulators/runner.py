@@ -8,8 +8,8 @@ from typing import NoReturn, Protocol
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BundleError
 from glowbridge.runtime.objects import build_objects
 from glowbridge.runtime.regions import Loader, RegionRunner, Regions
 from glowbridge.targets import Target

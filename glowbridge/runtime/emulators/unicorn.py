@@ -16,7 +16,7 @@ from unicorn.unicorn_py3.unicorn import Uc, UcError
 
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError
+from glowbridge.core.errors import BundleError
 from glowbridge.runtime.emulators.alignment import AlignmentCheck
 from glowbridge.runtime.emulators.counting import count_instructions
 from glowbridge.runtime.emulators.linking import link_elf

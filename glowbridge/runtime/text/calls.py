@@ -7,7 +7,7 @@ import numpy as np
 
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.text import TextStatus
-from glowbridge.errors import InputError
+from glowbridge.core.errors import InputError
 from glowbridge.runtime.regions import Bytes
 
 _PROBLEMS: dict[int, str] = {

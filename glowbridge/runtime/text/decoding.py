@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from glowbridge.bundle.text import DEFAULT_DECODING
-from glowbridge.errors import UsageError
+from glowbridge.core.errors import UsageError
 
 _LARGEST_COUNT = 2**32 - 1
 _RANGES = {

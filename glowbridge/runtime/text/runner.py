@@ -6,8 +6,8 @@ from pathlib import Path
 
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import TextStatus
-from glowbridge.errors import BundleError
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BundleError
 from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.text.calls import as_utf8, check
 from glowbridge.runtime.text.decoding import parse_decoding

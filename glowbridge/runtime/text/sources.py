@@ -8,11 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
-from glowbridge import toolchain
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError
-from glowbridge.targets import Target, resolve_target
+from glowbridge.core.errors import BundleError
+from glowbridge.targets import Target, resolve_target, toolchain
 
 
 @dataclass(frozen=True)

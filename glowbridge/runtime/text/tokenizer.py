@@ -4,7 +4,7 @@ import ctypes
 from ctypes import byref, c_size_t
 
 from glowbridge.bundle.text import TextStatus
-from glowbridge.errors import InputError
+from glowbridge.core.errors import InputError
 from glowbridge.runtime.text.calls import Memory, as_utf8, check, size_from
 from glowbridge.runtime.text.sources import Sources
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from glowbridge.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.core.reads import note_read
 from glowbridge.options import Split
-from glowbridge.reads import note_read
 from glowbridge.text.tokenizer.plain import AmbiguousError, plain_tokenizer, without_stray_spaces
 
 _LARGEST_FILE = 64 << 20

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from glowbridge.network import Array
-from glowbridge.sessions import Refused, Session, attempt
+from glowbridge.core.arrays import Array
+from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
 from glowbridge.verify.judge.layers import Context, Layer, Undecided
 from glowbridge.verify.judge.windows import Sizes
 

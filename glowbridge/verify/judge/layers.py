@@ -16,10 +16,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from glowbridge.network import Array
-from glowbridge.protos import layer_name
-from glowbridge.recurrence import RECURRENT_OPERATORS
-from glowbridge.sessions import Refused, Session, attempt
+from glowbridge.core.arrays import Array
+from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.protos import layer_name
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.verify.judge.windows import POOLS, WINDOWED, Sizes, run_windows
 from glowbridge.verify.twin import ROUNDING_FREELY
 from glowbridge.verify.variants import with_oldest_versions

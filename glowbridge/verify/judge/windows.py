@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from glowbridge.network import Array
-from glowbridge.protos import layer_name
+from glowbridge.core.arrays import Array
+from glowbridge.graph.protos import layer_name
 
 POOLS = ("MaxPool", "AveragePool", "LpPool")
 _WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}

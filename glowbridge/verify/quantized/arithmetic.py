@@ -6,25 +6,33 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.integers import SOFTMAX_SHIFT, Exponential, Scaled, Table, Weighted, record_of
-from glowbridge.network import Array, static_shape
-from glowbridge.normalize.values import dtype_of
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import (
+    SOFTMAX_SHIFT,
+    LookupTable,
+    QuantizedAdd,
+    QuantizedProduct,
+    QuantizedSoftmax,
+    record_of,
+)
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.values import dtype_of
 
 
 def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
     record = record_of(node)
     wide = [operand.astype(np.int64) for operand in operands]
     match record:
-        case Table():
+        case LookupTable():
             return np.asarray(record.results[wide[0] - np.iinfo(operands[0].dtype).min])
-        case Scaled():
+        case QuantizedProduct():
             centred = [x - zero for x, zero in zip(wide, record.zeros, strict=True)]
             sums, factor = _sums(node, *centred) + record.bias, record.factor
             steps = _rounded((sums >> factor.drop) * factor.multiplier, factor.shift)
-        case Weighted():
+        case QuantizedAdd():
             terms = zip(wide, record.zeros, record.multipliers, strict=True)
             steps = _rounded(sum((x - zero) * times for x, zero, times in terms), record.shift)
-        case Exponential():
+        case QuantizedSoftmax():
             axis = node.attributes.get_int("axis", -1)
             powers = record.powers.astype(np.int64)[wide[0].max(axis, keepdims=True) - wide[0]]
             shares = record.gain // powers.sum(axis, keepdims=True)

@@ -8,26 +8,26 @@ does so on the normalized model too when that is shaken.
 from contextlib import suppress
 from statistics import median_low
 
-from glowbridge.sessions import Refused
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.verify.compare import MARGIN, TOLERANCE, relative_error
 from glowbridge.verify.engines import open_normalized
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
 from glowbridge.verify.noise import Noise
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Check, OutputResult
-from glowbridge.verify.subject import Subject
 
 # Another framework, or a fused operator, has integer arithmetic of its own in every layer.
 _OTHER_ARITHMETIC = 0.05
 
 
-def check_end_to_end(subject: Subject, original: Reference) -> Check:
-    normalized = Reference("", open_normalized(subject.network, subject.engine).run)
-    noise, calls, refusal = Noise(subject), 0, None
+def check_end_to_end(loaded: LoadedModel, original: Reference) -> Check:
+    normalized = Reference("", open_normalized(loaded.network, loaded.engine).run)
+    noise, calls, refusal = Noise(loaded), 0, None
     errors: dict[str, list[float]] = {}
     noises: dict[str, float] = {}
-    for sample in Sampler(subject, seed=4).samples(PATTERN_COUNT):
-        arrays = {**subject.resets, **sample.arrays}
+    for sample in Sampler(loaded, seed=4).samples(PATTERN_COUNT):
+        arrays = {**loaded.resets, **sample.arrays}
         try:
             expected, actual = original.run(arrays), normalized.run(arrays)
         except Refused as error:

@@ -7,9 +7,10 @@ from functools import cache, partial
 import numpy as np
 
 from glowbridge import runtime
-from glowbridge.errors import GlowbridgeError
-from glowbridge.network import Array
-from glowbridge.normalize.values import name_of
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.values import name_of
 from glowbridge.verify.compare import Trials, plain_allowance, relative_error, scaled_error
 from glowbridge.verify.engines import name_of_engine, open_normalized
 from glowbridge.verify.noise import Noise
@@ -27,7 +28,6 @@ from glowbridge.verify.quantized.statement import Statement
 from glowbridge.verify.ranges import output_step
 from glowbridge.verify.references import Reference, open_closest
 from glowbridge.verify.report import Check, Fault, Quantized, Stage
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.tally import Mismatch
 
 
@@ -42,32 +42,32 @@ class Guide:
     """
 
     def __init__(
-        self, subject: Subject, rebuild: Rebuild | None, probe: runtime.Bundle | None = None
+        self, loaded: LoadedModel, rebuild: Rebuild | None, probe: runtime.Bundle | None = None
     ) -> None:
         """`probe` is that of an earlier guide to the same network."""
-        self.subject = subject
-        self.points = find_points(subject.network)
-        self.statement = Statement(subject.network, self.points.keys())
-        self.opened = replace(subject, network=opened_at_points(subject.network))
+        self.loaded = loaded
+        self.points = find_points(loaded.network)
+        self.statement = Statement(loaded.network, self.points.keys())
+        self.opened = replace(loaded, network=opened_at_points(loaded.network))
         self.normalized = Reference(
-            f"{name_of_engine(subject.engine)} on the normalized model",
-            open_normalized(self.opened.network, subject.engine).run,
+            f"{name_of_engine(loaded.engine)} on the normalized model",
+            open_normalized(self.opened.network, loaded.engine).run,
         )
         self._noise = Noise(self.opened)
         self._unstated = [name for name in self.points if name not in self.statement.stated]
-        logits = before_final_softmaxes(subject.network, self.points) if rebuild else []
+        logits = before_final_softmaxes(loaded.network, self.points) if rebuild else []
         shown = [*self.points] if self._unstated else logits
         self.probe = probe or (self._load_probe(rebuild, shown) if shown else None)
-        self._step_sizes = {name_of(v): output_step(v) for v in subject.network.model.graph.outputs}
+        self._step_sizes = {name_of(v): output_step(v) for v in loaded.network.model.graph.outputs}
         self._is_bit_exact = not self._unstated and self.statement.stated >= self._step_sizes.keys()
         self._unheld: Reference | None = None  # a reference that could not be held to our integers
         self._layer_steps, self._output_steps, self._output_errors = 0, [0], [0.0]
 
     def leading(self, plain: Reference) -> Reference:
         """What to compare with in place of `plain`."""
-        subject, points, note = self.subject, self.points.values(), plain.note
-        model = None if plain.opened else hold_original(subject, plain, points)
-        model = model or hold_onnx(subject, plain.opened or open_closest(subject), points)
+        loaded, points, note = self.loaded, self.points.values(), plain.note
+        model = None if plain.opened else hold_original(loaded, plain, points)
+        model = model or hold_onnx(loaded, plain.opened or open_closest(loaded), points)
         description = model.description if model else self.normalized.description
         if description != plain.description:
             self._unheld = plain
@@ -82,7 +82,7 @@ class Guide:
 
     def end_to_end_check(self) -> Check | None:
         """Where the layers were not compared with the original, this ties the two together."""
-        return check_end_to_end(self.subject, self._unheld) if self._unheld else None
+        return check_end_to_end(self.loaded, self._unheld) if self._unheld else None
 
     def findings(self) -> Quantized:
         sizes = self._step_sizes
@@ -122,7 +122,7 @@ class Guide:
         if rebuild is None:
             raise NoProbe("it is not known how to build one")
         try:
-            return load_rebuilt(rebuild, self.subject.network, names)
+            return load_rebuilt(rebuild, self.loaded.network, names)
         except GlowbridgeError as error:
             raise NoProbe(str(error)) from error
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import onnx
 from onnx import helper
 
-from glowbridge.normalize.values import dtype_of, name_of
-from glowbridge.protos import walk
-from glowbridge.sessions import attempt
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import attempt
+from glowbridge.graph.protos import walk
+from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.verify.quantized.points import Point, held
 from glowbridge.verify.references import Opened, Reference, feeds_of_original
 from glowbridge.verify.report import Stage
-from glowbridge.verify.subject import Arrays, Subject
 from glowbridge.verify.variants import with_outputs
 
 _SMALL = 1024  # bytes of a constant that is compared by content
@@ -31,21 +32,23 @@ class Held:
     run: Callable[[Arrays, Arrays], Arrays]
 
 
-def hold_original(subject: Subject, original: Reference, points: Collection[Point]) -> Held | None:
+def hold_original(
+    loaded: LoadedModel, original: Reference, points: Collection[Point]
+) -> Held | None:
     """In the model's own framework; None if that can't show every point."""
-    inner = subject.source.inner_tensors
+    inner = loaded.source.inner_tensors
     if inner is None or (names := _spelt_as_in(inner.names, points)) is None:
         return None
 
     def run(arrays: Arrays, ours: Arrays) -> Arrays:
-        feeds = feeds_of_original(subject, arrays)
-        results = attempt(inner.run_holding, feeds, subject.to_model_layout(ours))
-        return subject.to_bundle_layout(results)
+        feeds = feeds_of_original(loaded, arrays)
+        results = attempt(inner.run_holding, feeds, loaded.to_model_layout(ours))
+        return loaded.to_bundle_layout(results)
 
     return Held(original.description, "export", names, run)
 
 
-def hold_onnx(subject: Subject, opened: Opened, points: Collection[Point]) -> Held | None:
+def hold_onnx(loaded: LoadedModel, opened: Opened, points: Collection[Point]) -> Held | None:
     """None if normalizing brought a point to light, as when it takes a branch."""
     if opened.model is None:
         return None
@@ -61,11 +64,11 @@ def hold_onnx(subject: Subject, opened: Opened, points: Collection[Point]) -> He
     stand_ins = {firsts[name]: held(name) for name in names.values()}
     for node in walk(model.graph.node):
         node.input[:] = [stand_ins.get(firsts.get(name, name), name) for name in node.input]
-    cut = opened.with_model(model, subject)
+    cut = opened.with_model(model, loaded)
 
     def run(arrays: Arrays, ours: Arrays) -> Arrays:
-        stand_ins = {held(name): array for name, array in subject.to_model_layout(ours).items()}
-        return cut.run(subject, {**arrays, **stand_ins})
+        stand_ins = {held(name): array for name, array in loaded.to_model_layout(ours).items()}
+        return cut.run(loaded, {**arrays, **stand_ins})
 
     return Held(opened.runs_as, "normalize", names, run)
 

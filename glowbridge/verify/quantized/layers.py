@@ -5,12 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from glowbridge.network import Array
-from glowbridge.sessions import Refused
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.verify.compare import LONE_MARGIN, MARGIN, TOLERANCE, Trials
 from glowbridge.verify.quantized.points import Point
 from glowbridge.verify.scales import scales_of
-from glowbridge.verify.subject import Arrays
 
 # An integer layer has half a step of its own to spend, on its bias or its multipliers. So it gives
 # one of the two neighbours of the real result, which a zero point that is off by one doesn't.

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.network import Array, Network, constant_of
-from glowbridge.normalize.evaluate import RESHAPES
-from glowbridge.normalize.values import dtype_of, name_of, operand, redirect, required
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.network import Network, constant_of
+from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
+from glowbridge.graph.values import dtype_of, name_of, operand, redirect, required
 from glowbridge.verify.quantized import arithmetic
-from glowbridge.verify.subject import Arrays
 
 ROUNDING = frozenset({"QuantizeLinear", "QLinearConv", "QLinearMatMul"})
 _LOSSLESS = RESHAPES | {"Transpose"}

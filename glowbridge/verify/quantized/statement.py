@@ -7,16 +7,16 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from glowbridge.integers import DOMAIN
-from glowbridge.network import Array, Network, constant_of
-from glowbridge.normalize import in_integers
-from glowbridge.normalize.integers.grids import BYTES
-from glowbridge.normalize.integers.movement import REARRANGING, moved_operands
-from glowbridge.normalize.subgraphs import subgraphs
-from glowbridge.normalize.values import dtype_of, name_of
-from glowbridge.sessions import Session
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.axes import REARRANGING, moved_operands
+from glowbridge.graph.integer_layers import DOMAIN
+from glowbridge.graph.network import Network, constant_of
+from glowbridge.graph.onnx_runtime.session import Session
+from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.subgraphs import subgraphs
+from glowbridge.graph.values import dtype_of, name_of
+from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.quantized import arithmetic
-from glowbridge.verify.subject import Arrays
 
 _CONVERSIONS = {"QuantizeLinear": arithmetic.quantize, "DequantizeLinear": arithmetic.dequantize}
 
@@ -27,7 +27,7 @@ class Statement:
     """Integer layers, conversions and rearrangements are exact. Float arithmetic is not."""
 
     def __init__(self, network: Network, points: Collection[str]) -> None:
-        self._model = in_integers(network).model
+        self._model = fuse_qdq(network).model
         graph = self._model.graph
         self.layers = {name_of(value): node for node in graph for value in node.outputs}
         known, exact = {*graph.inputs, *graph.initializers.values()}, []

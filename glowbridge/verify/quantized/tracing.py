@@ -4,30 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from glowbridge.network import Network
-from glowbridge.normalize import to_onnx
-from glowbridge.normalize.values import name_of
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.network import Network
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.values import name_of
 from glowbridge.verify import probes
 from glowbridge.verify.compare import TOLERANCE, scaled_error
-from glowbridge.verify.faults import STALE, STATE_FAULT, VANISHES, Making, Tracer
+from glowbridge.verify.faults import STALE, STATE_FAULT, VANISHES, BuildRecipe, Tracer
 from glowbridge.verify.quantized.guide import Guide
 from glowbridge.verify.references import Reference
 from glowbridge.verify.report import Evidence, Fault, Stage
-from glowbridge.verify.subject import Arrays
 
 
 def trace_quantized(
-    shipped: Arrays, guide: Guide, reference: Reference, making: Making, evidence: Evidence
+    shipped: Arrays, guide: Guide, reference: Reference, recipe: BuildRecipe, evidence: Evidence
 ) -> Fault:
-    tracer = _Tracer(guide, making, evidence)
+    tracer = _Tracer(guide, recipe, evidence)
     if evidence.fault:
         return tracer.from_point(evidence.fault)
     return tracer.from_output(shipped, reference.run(evidence.arrays))
 
 
 class _Tracer:
-    def __init__(self, guide: Guide, making: Making, evidence: Evidence) -> None:
-        self._guide, self._making, self._evidence = guide, making, evidence
+    def __init__(self, guide: Guide, recipe: BuildRecipe, evidence: Evidence) -> None:
+        self._guide, self._recipe, self._evidence = guide, recipe, evidence
         self._ours, _ = guide.integers(evidence.arrays)
         self._feeds = guide.holding(evidence.arrays, self._ours)
         self._normalized = guide.normalized.run(self._feeds)
@@ -38,9 +38,9 @@ class _Tracer:
         if fault.stage != "back end":
             return fault
         if name in guide.statement.stated:
-            probed = self._build(guide.subject.network, [*guide.points])
+            probed = self._build(guide.loaded.network, [*guide.points])
             return self._first_wrong_point(probed, "back end") or fault
-        fresh = probes.run_rebuilt(self._making.rebuild, guide.opened.network, (), self._feeds)
+        fresh = probes.run_rebuilt(self._recipe.rebuild, guide.opened.network, (), self._feeds)
         for real in map(name_of, guide.points[name].reals):
             is_float = real in fresh and real not in guide.points
             if is_float and scaled_error(fresh[real], self._normalized[real]) > TOLERANCE:
@@ -48,7 +48,7 @@ class _Tracer:
         return fault
 
     def from_output(self, shipped: Arrays, expected: Arrays) -> Fault:
-        guide, name, own = self._guide, self._evidence.output, self._making.subject()
+        guide, name, own = self._guide, self._evidence.output, self._recipe.loaded()
 
         def in_output(stage: Stage, note: str | None = None) -> Fault:
             fault = guide.fault(name, stage, shipped[name], expected[name])
@@ -58,7 +58,7 @@ class _Tracer:
             return STATE_FAULT
         if name not in self._ours and self._agree(shipped, self._normalized):
             return in_output("normalize", "the error may start in a float layer before it")
-        stage: Stage = "back end" if own is guide.subject else "model"
+        stage: Stage = "back end" if own is guide.loaded else "model"
         probed = self._build(own.network, [*guide.points])
         if fault := self._first_wrong_point(probed, stage):
             return fault
@@ -79,14 +79,14 @@ class _Tracer:
     def _in_float_layers(self, wrong: Arrays, evidence: Evidence) -> Fault:
         """With every point held, what is left is a float model, and is traced as one."""
         opened = self._guide.opened
-        network = replace(opened.network, channels_last=frozenset(), repaired=False)
+        network = replace(opened.network, channels_last=frozenset(), repair=None)
         source = replace(opened.source, proto=to_onnx(network), run_original=None)
-        subject = replace(opened, source=source, network=network)
-        tracer = Tracer(wrong, subject, Making(lambda: subject, self._making.rebuild), evidence)
+        loaded = replace(opened, source=source, network=network)
+        tracer = Tracer(wrong, loaded, BuildRecipe(lambda: loaded, self._recipe.rebuild), evidence)
         return tracer.trace(self._guide.normalized, with_state=False)
 
     def _build(self, network: Network, names: list[str]) -> Arrays:
-        return probes.run_rebuilt(self._making.rebuild, network, names, self._evidence.arrays)
+        return probes.run_rebuilt(self._recipe.rebuild, network, names, self._evidence.arrays)
 
     def _agree(self, actual: Arrays, wanted: Arrays) -> bool:
         evidence = self._evidence

@@ -14,11 +14,11 @@ import numpy as np
 from glowbridge import runtime
 from glowbridge.bundle.folder import checksum, read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.errors import BundleError, InputError
-from glowbridge.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.core.errors import BundleError, InputError
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.runtime.runner import FaultError
 from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.subject import Subject
 
 _ENTRY_POINT = re.compile(
     r"^int (\w+)\(uint8_t \*\w+, uint8_t \*\w+, uint8_t \*\w+\)", re.MULTILINE
@@ -46,7 +46,7 @@ static bool glowbridge_lists(const char *name, uint64_t offset, uint64_t size) {
 
 
 def glow_interface_difference(
-    bundle: runtime.Bundle, subject: Subject, seconds: float
+    bundle: runtime.Bundle, loaded: LoadedModel, seconds: float
 ) -> str | None:
     """`seconds` bounds an emulated call."""
     manifest, name = bundle.manifest, bundle.manifest.name
@@ -56,7 +56,7 @@ def glow_interface_difference(
     if not carrying and not has_table:
         return None
     exported = {macro: (part, target) for macro, part, target in _EXPORTED_STATE.findall(header)}
-    if wrong := next(_misnamed_states(manifest, subject, exported), None):
+    if wrong := next(_misnamed_states(manifest, loaded, exported), None):
         return f"the macro {wrong} is not the offset of that part of a recurrent layer's state"
 
     entry = min(carrying, default=manifest.run_symbol)
@@ -69,7 +69,7 @@ def glow_interface_difference(
     )
     through_glow, steps = _load_with(bundle, source, seconds), 0
     bundle.reset()
-    for sample in Sampler(subject).samples(PATTERN_COUNT):
+    for sample in Sampler(loaded).samples(PATTERN_COUNT):
         try:
             expected = bundle.step(sample.arrays) if carrying else bundle.run(sample.arrays)
         except InputError:
@@ -90,10 +90,10 @@ def glow_interface_difference(
 
 
 def _misnamed_states(
-    manifest: Manifest, subject: Subject, exported: dict[str, tuple[str, str]]
+    manifest: Manifest, loaded: LoadedModel, exported: dict[str, tuple[str, str]]
 ) -> Iterator[str]:
     macros = {tensor.name: tensor.macro for tensor in manifest.inputs}
-    layers = [n for n in subject.network.model.graph if n.op_type in RECURRENT_OPERATORS]
+    layers = [n for n in loaded.network.model.graph if n.op_type in RECURRENT_OPERATORS]
     unnamed = [
         (part, macros.get(str(start.name)))
         for layer in map(Recurrence.of, layers)

@@ -11,16 +11,16 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from glowbridge import _native, toolchain
 from glowbridge.bundle.compiled import ALIGNMENT
 from glowbridge.bundle.folder import read_file
+from glowbridge.bundle.loader.sources import render_templates
+from glowbridge.bundle.loader.spelling import scaling_macro_names
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
-from glowbridge.errors import ToolError
-from glowbridge.loader.sources import render_templates
-from glowbridge.loader.spelling import scaling_macro_names
+from glowbridge.core import _native
+from glowbridge.core.errors import ToolError
 from glowbridge.runtime.foreign import target_of
 from glowbridge.runtime.regions import Region, guarded_size
-from glowbridge.targets import resolve_target
+from glowbridge.targets import resolve_target, toolchain
 
 # Larger weights are linked by the same lines, and would only take long to assemble.
 _MOST_LINKED = 16 << 20

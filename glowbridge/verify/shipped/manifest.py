@@ -7,15 +7,15 @@ import onnx
 from onnx import numpy_helper
 
 from glowbridge.bundle.manifest import Manifest, Tensor
-from glowbridge.normalize import Scaling, scalings_of
-from glowbridge.verify.ranges import REARRANGING
-from glowbridge.verify.subject import Layout, Subject
-from glowbridge.wording import spell_dims
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.axes import REARRANGING
+from glowbridge.graph.loaded_model import Layout, LoadedModel
+from glowbridge.graph.quantization import Scaling, scalings_of
 
 
-def manifest_difference(manifest: Manifest, subject: Subject) -> str | None:
+def manifest_difference(manifest: Manifest, loaded: LoadedModel) -> str | None:
     for compare in (_tensors, _states, _scalings):
-        for what, built, modelled in compare(manifest, subject):
+        for what, built, modelled in compare(manifest, loaded):
             if built != modelled:
                 return f"{what} is {built} in the bundle and {modelled} in the model"
     return None
@@ -24,7 +24,7 @@ def manifest_difference(manifest: Manifest, subject: Subject) -> str | None:
 _Comparisons = Iterator[tuple[str, str, str]]
 
 
-def _tensors(manifest: Manifest, subject: Subject) -> _Comparisons:
+def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
     def of_bundle(tensors: Iterable[Tensor]) -> dict[str, Layout]:
         return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
 
@@ -32,34 +32,34 @@ def _tensors(manifest: Manifest, subject: Subject) -> _Comparisons:
         return f"{layout[0]} {spell_dims(layout[1])}" if layout else "absent"
 
     for role, built, modelled in (
-        ("input", of_bundle(manifest.inputs), subject.inputs),
-        ("output", of_bundle(manifest.outputs), subject.outputs),
+        ("input", of_bundle(manifest.inputs), loaded.inputs),
+        ("output", of_bundle(manifest.outputs), loaded.outputs),
     ):
         for name in {**built, **modelled}:
             yield f"{role} {name!r}", spell(built.get(name)), spell(modelled.get(name))
 
 
-def _states(manifest: Manifest, subject: Subject) -> _Comparisons:
+def _states(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
     built = {state.input: f"carried from {state.output!r}" for state in manifest.states}
-    modelled = {state.input: f"carried from {state.output!r}" for state in subject.network.states}
+    modelled = {state.input: f"carried from {state.output!r}" for state in loaded.network.states}
     for name in {**built, **modelled}:
         yield f"input {name!r}", built.get(name, "no state"), modelled.get(name, "no state")
 
 
-def _scalings(manifest: Manifest, subject: Subject) -> _Comparisons:
+def _scalings(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
     def spell(scaling: Scaling | None) -> str:
         if scaling is None:
             return "unscaled"
         return f"scaled by {np.float32(scaling.scale)!s} from the zero point {scaling.zero_point}"
 
-    found = scalings_of(subject.network.model.graph)
+    found = scalings_of(loaded.network.model.graph)
     for tensor in (*manifest.inputs, *manifest.outputs):
         if tensor.scale is None and manifest.compile_id is None:
             continue  # The oldest bundles record no scales.
         built = spell(Scaling(tensor.scale, tensor.zero_point or 0) if tensor.scale else None)
         yield f"tensor {tensor.name!r}", built, spell(found.get(tensor.name))
         # The compiler found those, so the file itself is read as well.
-        for scaling in _written(subject.source.proto.graph, tensor.name) if tensor.scale else ():
+        for scaling in _written(loaded.source.proto.graph, tensor.name) if tensor.scale else ():
             yield f"tensor {tensor.name!r}", built, spell(scaling)
 
 

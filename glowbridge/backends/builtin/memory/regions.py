@@ -9,7 +9,7 @@ from glowbridge.backends.builtin.memory.planner import Block, Plan, plan
 from glowbridge.backends.builtin.views import Buffer
 from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 
 # Smaller constants are not worth a cache line each.
 _SMALL_ALIGNMENT = 8

@@ -11,7 +11,7 @@ from glowbridge.backends.builtin.passes.pruning import drop_dead_channels
 from glowbridge.backends.builtin.passes.strips import in_cached_strips, in_strips
 from glowbridge.backends.builtin.passes.tabulating import tabulate_inputs
 from glowbridge.backends.builtin.primitives import Primitive
-from glowbridge.network import Network
+from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from glowbridge.backends.builtin.expressions import DIVIDE, Apply, Expr, Literal, walk
 from glowbridge.backends.builtin.primitives import Control, Primitive, Recurrent, flatten
 from glowbridge.backends.builtin.views import Buffer, View
-from glowbridge.network import State
+from glowbridge.graph.network import State
 
 # These give the same for a subnormal as for zero, to within a subnormal. Log and Less don't.
 _INSENSITIVE = {"Add", "Sub", "Mul", "Neg", "Abs", "Max", "Min", "Clip", "Tanh", "Sigmoid", "Erf"}

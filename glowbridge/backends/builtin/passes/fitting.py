@@ -14,7 +14,7 @@ from glowbridge.backends.builtin.schedule.cores import LEAST_SHIFT, SPARE_BITS, 
 from glowbridge.backends.builtin.schedule.dots import dense_dot
 from glowbridge.backends.builtin.schedule.integer_convolution import shifted_bias
 from glowbridge.backends.builtin.views import FLOAT, INT8, INT32, DType, Shape, View
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
 
 _SATURATING_SUM = 1 << 18  # at a factor that needs a shorter shift, and small enough to scale up

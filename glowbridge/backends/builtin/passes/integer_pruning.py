@@ -13,8 +13,8 @@ from glowbridge.backends.builtin.builder import allocate, constant
 from glowbridge.backends.builtin.primitives import IntegerConvolution, Primitive, Requantize
 from glowbridge.backends.builtin.views import Buffer, View
 from glowbridge.bundle.compiled import aligned
-from glowbridge.integers import Factor
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import FixedPointMultiplier
 
 _WORD = 4  # channels, which cores without vectors take at once
 
@@ -104,7 +104,7 @@ def _prune(chain: list[_Layer], reader: IntegerConvolution, multiple: int) -> No
     reader.weights = constant(weights.take(kept, axis=-2))
     for layer, following in zip(chain, [*(link.sums for link in chain[1:]), reader], strict=True):
         sums, scaling = layer.sums, layer.scaling
-        scaling.factor = Factor(*(part[kept] for part in layer.factor()))
+        scaling.factor = FixedPointMultiplier(*(part[kept] for part in layer.factor()))
         sums.weights, sums.bias = (
             constant(v.array()[..., kept]) for v in (sums.weights, sums.bias)
         )

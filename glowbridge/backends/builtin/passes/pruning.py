@@ -33,7 +33,7 @@ from glowbridge.backends.builtin.primitives import (
 )
 from glowbridge.backends.builtin.views import FLOAT, Buffer, View
 from glowbridge.bundle.compiled import aligned
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _NEGLIGIBLE = 2.0**-80  # of a layer's largest weight
 # Between the two layers, nothing may be able to make up for that.

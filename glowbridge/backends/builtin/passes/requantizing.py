@@ -15,7 +15,7 @@ from glowbridge.backends.builtin.primitives import (
 )
 from glowbridge.backends.builtin.schedule.cores import Core
 from glowbridge.backends.builtin.views import INT8, Buffer, View
-from glowbridge.integers import Factor
+from glowbridge.graph.integer_layers import FixedPointMultiplier
 
 
 def join_requantization(primitives: list[Primitive], core: Core) -> list[Primitive]:
@@ -63,7 +63,9 @@ def _join(build: Builder, layer: IntegerConvolution, last: Requantize) -> bool:
     operands = layer.x, layer.weights, layer.bias, layer.fill, layer.windows, layer.groups
     result = View.dense(saturated.buffer, layer.out.shape)
     build.emit(
-        RequantizedConvolution(result, *operands, layer.is_depthwise, Factor(*tables), steps.zero)
+        RequantizedConvolution(
+            result, *operands, layer.is_depthwise, FixedPointMultiplier(*tables), steps.zero
+        )
     )
     if is_held:
         build.store(out, i.clamped(i.retyped(load(saturated)), steps.low, steps.high, out.dtype))

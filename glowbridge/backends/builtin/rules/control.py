@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.primitives import Block, Branch, Loop
 from glowbridge.backends.builtin.rules.layer import Layer, declared_type, rule
 from glowbridge.backends.builtin.rules.scatter import scatter
 from glowbridge.backends.builtin.views import INT64, View, working_type
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
 
 # From the counter and the state: the next state, followed by what this trip adds to each stack.
 _Trip = Callable[[View, list[View]], list[View]]

@@ -11,7 +11,7 @@ from glowbridge.backends.builtin.rules.layer import Layer, misfit, rule
 from glowbridge.backends.builtin.rules.products import product
 from glowbridge.backends.builtin.rules.windows import slide
 from glowbridge.backends.builtin.views import FLOAT, View
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 # One matrix grows with the square of the length: at its limit, to 64 MB for a real signal.
 _LONGEST_PLAIN = 4096

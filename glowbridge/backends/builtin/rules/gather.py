@@ -12,7 +12,8 @@ from glowbridge.backends.builtin.narrowing import Narrowed, narrowed
 from glowbridge.backends.builtin.primitives import CheckRange
 from glowbridge.backends.builtin.rules.layer import Layer, misfit, rule
 from glowbridge.backends.builtin.views import FLOAT, INT32, View
-from glowbridge.network import Array, lowest_index
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import lowest_index
 
 # Up to this many evenly spaced runs of indices are copied as slices, without a table.
 _MAX_RUNS = 4

@@ -14,24 +14,24 @@ from glowbridge.backends.builtin.rules.integer_sums import Bytes, convolution_su
 from glowbridge.backends.builtin.rules.layer import Layer, rule
 from glowbridge.backends.builtin.rules.windows import read_windows, slide
 from glowbridge.backends.builtin.views import INT32, INT64, View
-from glowbridge.integers import (
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import (
     DOMAIN,
     SOFTMAX_SHIFT,
-    Exponential,
-    Scaled,
-    Steps,
-    Table,
-    Weighted,
+    LookupTable,
+    QuantizedAdd,
+    QuantizedProduct,
+    QuantizedSoftmax,
+    ZeroPointAndClamp,
     record_of,
 )
-from glowbridge.network import Array
 
 _MOST_COMPOSED = 16  # tables in a row that become one
 
 
-def _scaled(layer: Layer) -> Scaled:
+def _scaled(layer: Layer) -> QuantizedProduct:
     record = record_of(layer.node)
-    assert isinstance(record, Scaled)
+    assert isinstance(record, QuantizedProduct)
     return record
 
 
@@ -72,14 +72,14 @@ def _average(layer: Layer) -> View:
     return _requantized(layer, build.reshape(sums, layer.shape))
 
 
-def _held(layer: Layer, steps: Steps, result: Expr) -> View:
+def _held(layer: Layer, steps: ZeroPointAndClamp, result: Expr) -> View:
     return layer.map(i.clamped(i.plus(result, steps.zero), steps.low, steps.high, layer.dtype))
 
 
 @rule(f"{DOMAIN}.Sum")
 def _weighted_sum(layer: Layer) -> View:
     record = record_of(layer.node)
-    assert isinstance(record, Weighted)
+    assert isinstance(record, QuantizedAdd)
     terms = zip(layer.inputs, record.multipliers, strict=True)
     total = functools.reduce(i.PLUS, (i.TIMES(i.retyped(load(x)), m) for x, m in terms))
     offset = (1 << (record.shift - 1)) - int(np.dot(record.zeros, record.multipliers))
@@ -105,14 +105,14 @@ def _lookup(layer: Layer) -> View:
 
 def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
     record, source = record_of(node), node.inputs[0]
-    assert isinstance(record, Table) and source is not None
+    assert isinstance(record, LookupTable) and source is not None
     return source, record.results
 
 
 @rule(f"{DOMAIN}.Softmax")
 def _softmax(layer: Layer) -> View:
     record, build = record_of(layer.node), layer.build
-    assert isinstance(record, Exponential)
+    assert isinstance(record, QuantizedSoftmax)
     x, axes = layer.input(0), [layer.axis(-1)]
     peak = build.reduce(i.LARGER, -128, i.retyped(load(x)), x.shape, axes)
     power = f.cast(_looked_up(record.powers, load(peak) - i.retyped(load(x))), INT64)

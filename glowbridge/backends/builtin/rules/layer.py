@@ -9,7 +9,8 @@ import onnx_ir as ir
 from glowbridge.backends.builtin.builder import Builder, UnsupportedError
 from glowbridge.backends.builtin.expressions import Expr
 from glowbridge.backends.builtin.views import FLOAT, DType, Shape, View, working_type
-from glowbridge.network import Array, static_shape
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import static_shape
 
 _T = TypeVar("_T")
 _LONGEST_LIST = 1 << 24

@@ -12,7 +12,7 @@ from glowbridge.backends.builtin.functions import cast
 from glowbridge.backends.builtin.rules.gather import counting, take
 from glowbridge.backends.builtin.rules.layer import Layer, rule
 from glowbridge.backends.builtin.views import Shape, View
-from glowbridge.network import static_shape
+from glowbridge.graph.network import static_shape
 
 _SHORT_AXIS = 4  # A shorter one is not worth keeping innermost.
 

@@ -11,7 +11,7 @@ from glowbridge.backends.builtin.expressions import RESULT, Expr, load
 from glowbridge.backends.builtin.primitives import CheckRange, Recurrent
 from glowbridge.backends.builtin.rules.layer import Layer, rule
 from glowbridge.backends.builtin.views import FLOAT, View
-from glowbridge.recurrence import RECURRENT_OPERATORS, Direction, Recurrence
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Direction, Recurrence
 
 _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Relu": f.relu,

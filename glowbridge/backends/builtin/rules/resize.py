@@ -13,7 +13,7 @@ from glowbridge.backends.builtin.expressions import ADD, Expr, load
 from glowbridge.backends.builtin.rules.gather import pick
 from glowbridge.backends.builtin.rules.layer import Layer, misfit, rule
 from glowbridge.backends.builtin.views import FLOAT, INT32, View
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _Number = TypeVar("_Number", Array, Expr)
 

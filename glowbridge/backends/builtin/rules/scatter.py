@@ -28,7 +28,7 @@ from glowbridge.backends.builtin.rules.gather import (
 from glowbridge.backends.builtin.rules.layer import Layer, misfit, rule
 from glowbridge.backends.builtin.rules.windows import per_axis, slide
 from glowbridge.backends.builtin.views import BOOL, DOUBLE, INT32, INT64, Shape, View
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 # Given the result, where the updates go in it: Scatter's `target` and `shift`.
 _Locator = Callable[[View], tuple[View, Expr | None]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from glowbridge.backends.builtin.views import INT32
-from glowbridge.integers import MULTIPLIER_BITS, Factor
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import MULTIPLIER_BITS, FixedPointMultiplier
 from glowbridge.targets import Target
 
 SPARE_BITS = 31 - MULTIPLIER_BITS  # below a multiplier, once it fills an int32
@@ -59,13 +59,15 @@ def core_of(target: Target) -> Core | None:
     return _CORES.get(target.dot, _PLAIN if target.lanes == 1 else None)
 
 
-def first_shifts(factor: Factor) -> Array:
+def first_shifts(factor: FixedPointMultiplier) -> Array:
     """To the left, of the sums, which leaves the rest of each factor to `gb::rescale`."""
     shifts: Array = np.maximum(LEAST_SHIFT - factor.shift, 0) - factor.drop
     return shifts
 
 
-def pack_panels(weights: Array, bias: Array, factor: Factor, zero: int, layout: Layout) -> Array:
+def pack_panels(
+    weights: Array, bias: Array, factor: FixedPointMultiplier, zero: int, layout: Layout
+) -> Array:
     """From int8 (depth, groups, filters), and the other arrays' one number for each filter."""
     depth, groups, filters = weights.shape
     starts = np.minimum(np.arange(0, filters, layout.width), filters - layout.width)

@@ -13,7 +13,7 @@ from glowbridge.backends.builtin.schedule.dots import dots_of
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.tiling import Tiling
 from glowbridge.backends.builtin.views import INT16, INT32
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 _POINTS, _SIDE, _VECTORS = 36, 4, 2
 _LARGEST_SUM = 2**25 - 1

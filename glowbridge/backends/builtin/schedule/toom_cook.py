@@ -8,7 +8,7 @@ import numpy as np
 
 from glowbridge.backends.builtin.cpp import template
 from glowbridge.backends.builtin.schedule.windows import Axis
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 # For each number of points, the positive ones in eighths. Their `_error_growth` is near the least,
 # and the factors that the kernel derives from them are exact floats.

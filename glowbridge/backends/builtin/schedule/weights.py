@@ -12,7 +12,7 @@ from glowbridge.backends.builtin.schedule.lookahead import shares
 from glowbridge.backends.builtin.schedule.packing import pack, whole_vectors
 from glowbridge.backends.builtin.schedule.tiling import Tiling, choose_tiling
 from glowbridge.backends.builtin.views import FLOAT, View
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 # A run-time operand larger than this is worth packing, once it is read by enough tiles.
 _UNPACKED_BYTES = 32 << 10

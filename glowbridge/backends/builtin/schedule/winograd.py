@@ -19,7 +19,7 @@ from glowbridge.backends.builtin.schedule.toom_cook import Transform, transforme
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.backends.builtin.views import FLOAT, View
 from glowbridge.bundle.compiled import aligned
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 from glowbridge.targets import Target
 
 # Larger tiles round more. Sums are shorter too, so the error measures a few times the direct one's.

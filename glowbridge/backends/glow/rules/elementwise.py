@@ -11,8 +11,8 @@ from glowbridge.backends.glow.layout import expand
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT, MAX_RANK, Tensor, computed_type
-from glowbridge.normalize.schemas import Refusal
-from glowbridge.normalize.values import constant, dtype_of, required
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.values import constant, dtype_of, required
 
 _NATIVE = (
     *("Ceil", "Cos", "Erf", "Exp", "Floor", "LeakyRelu", "Log"),

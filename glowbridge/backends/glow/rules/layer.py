@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from glowbridge.backends.glow.tensor import INT, Tensor, computed_type
 from glowbridge.bundle.compiled import IndexCheck, Status
-from glowbridge.network import Array, constant_of, lowest_index, static_shape
-from glowbridge.normalize.builder import Builder
-from glowbridge.normalize.schemas import Refusal
-from glowbridge.normalize.values import constant, dtype_of, name_of, operand, required
+from glowbridge.core.arrays import Array
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.network import constant_of, lowest_index, static_shape
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.values import constant, dtype_of, name_of, operand, required
 
 
 @dataclass(frozen=True)

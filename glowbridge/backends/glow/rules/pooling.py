@@ -16,7 +16,7 @@ from glowbridge.backends.glow.rules.windows import (
     sliding_windows,
 )
 from glowbridge.backends.glow.tensor import Tensor
-from glowbridge.network import Array
+from glowbridge.core.arrays import Array
 
 
 def _taps(window: Window, count: int) -> Array:

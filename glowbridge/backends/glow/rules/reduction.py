@@ -10,7 +10,7 @@ import onnx_ir as ir
 from glowbridge.backends.glow.layout import around, concat, cut, flip, pad
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import BOOL, FLOAT, INT, Tensor
-from glowbridge.normalize.values import integers
+from glowbridge.graph.values import integers
 
 
 def reduce(kind: str, x: Tensor, axes: Collection[int]) -> Tensor:

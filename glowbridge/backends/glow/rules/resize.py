@@ -13,8 +13,9 @@ import onnx_ir as ir
 from glowbridge.backends.glow.layout import along, take
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
-from glowbridge.network import Array, constant_of
-from glowbridge.normalize.values import constant, integers
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import constant_of
+from glowbridge.graph.values import constant, integers
 
 _LONGEST_INTERPOLATED = 4096  # the probe is a square of this side
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from glowbridge.indices import INDEXING
+from glowbridge.graph.onnx_runtime.indices import INDEXING
 
 MARKER_DOMAIN = "glowbridge"  # of a node that hands on indices which may not be negative
 

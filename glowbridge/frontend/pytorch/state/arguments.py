@@ -6,7 +6,7 @@ from inspect import BoundArguments
 
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend.pytorch.borrowing import borrowed
 from glowbridge.frontend.pytorch.state.carried import Tensors
 from glowbridge.frontend.pytorch.state.discovery import AFRESH, agree

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend.pytorch.borrowing import borrowed
 from glowbridge.frontend.pytorch.state.carried import NUMBER_TYPES, ModuleState, Tensors, Variable
 from glowbridge.frontend.pytorch.state.places import Place, has_attributes, is_array

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from glowbridge.errors import ModelError
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing
 from glowbridge.frontend.pytorch.borrowing import borrowed
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.quantized import is_quantized
@@ -17,7 +18,6 @@ from glowbridge.frontend.pytorch.state.snapshot import Snapshot, same_values
 from glowbridge.frontend.pytorch.tensors import Call, name_outputs
 from glowbridge.frontend.pytorch.tracing import TraceGuard
 from glowbridge.options import ModelOptions
-from glowbridge.wording import listing
 
 
 def name_results(module: torch.nn.Module, saved: Snapshot, call: Call) -> list[str]:
@@ -46,7 +46,7 @@ def find_state(
         )
     updated = watched.output_names(results, call.inputs)
     changes, state = bool(discovery.changed or updated), ModuleState()
-    if options.lift_state:
+    if not options.no_state:
         watched.refuse_growing_arguments(module, inputs[1])
         if isinstance(module, torch.jit.ScriptModule):
             changes |= _refuse_script_state(module, watched, inputs[1])

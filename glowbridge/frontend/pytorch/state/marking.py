@@ -7,17 +7,17 @@ import numpy as np
 import onnx
 
 from glowbridge.frontend.pytorch.flat_call import FlatCall
-from glowbridge.network import State
+from glowbridge.graph.network import State
+from glowbridge.graph.protos import upstream
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.state_marks import mark_states
 from glowbridge.options import ModelOptions
-from glowbridge.protos import upstream
-from glowbridge.recurrence import RECURRENT_OPERATORS
-from glowbridge.state_marks import mark_states
 
 _WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", *RECURRENT_OPERATORS})
 
 
 def mark_needed_state(model: onnx.ModelProto, flat: FlatCall, options: ModelOptions) -> None:
-    graph, pairs = model.graph, flat.pairs if options.lift_state else {}
+    graph, pairs = model.graph, flat.pairs if not options.no_state else {}
     pairs = {name: output for name, output in pairs.items() if name not in options.constants}
     if _is_preprocessing(graph, flat) and not options.state_pairs:
         pairs = {name: output for name, output in pairs.items() if name not in flat.updated}

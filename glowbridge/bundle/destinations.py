@@ -1,0 +1,41 @@
+"""The places that a user tells a command to write to."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from glowbridge.bundle.discovery import readable_manifests
+from glowbridge.bundle.transaction import exclusive
+from glowbridge.core.errors import BundleError, UsageError
+
+
+def check_folder(folder: Path) -> None:
+    """Raise unless `folder` can be made or written into: before the long work, not after it."""
+    absolute = folder.absolute()
+    nearest = next(path for path in (absolute, *absolute.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise BundleError(f"can't write into {folder}: {nearest} is not a folder; choose another")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise BundleError(f"can't write into {folder}: {nearest} is read-only; choose another")
+
+
+def check_file(path: Path, made_from: Iterable[Path]) -> None:
+    """Raise unless `path` can be written without losing anything but an earlier result."""
+    check_folder(path.parent)
+    if not path.parent.is_dir():
+        return
+    with exclusive(path.parent):
+        if not path.exists():
+            return
+        if not path.is_file():
+            raise UsageError(f"{path} is a folder or a device; give the name of a file")
+        if any(source.exists() and path.samefile(source) for source in made_from):
+            raise UsageError(
+                f"writing {path} would overwrite a file that it is made from; choose another name"
+            )
+        for manifest in readable_manifests(path.parent):
+            if path.name in (f"{manifest.name}.json", *manifest.checksums):
+                raise UsageError(
+                    f"writing {path} would overwrite a part of the bundle {manifest.name!r}; "
+                    "choose another name"
+                )

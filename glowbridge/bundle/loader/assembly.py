@@ -1,0 +1,158 @@
+"""Gathers every file of a bundle."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import onnx_ir as ir
+
+from glowbridge.bundle.checksums import checksum, with_own_checksum
+from glowbridge.bundle.compiled import ALIGNMENT, Compiled
+from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
+from glowbridge.bundle.loader.constants import (
+    as_array_contents,
+    constant_region,
+    region_size,
+    state_pairs,
+)
+from glowbridge.bundle.loader.interface import interface_context, with_interface
+from glowbridge.bundle.loader.sources import render_header, render_sources, template_context
+from glowbridge.bundle.loader.spelling import accessor_names, macro_names
+from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, Tensor
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.core.reads import without_folders
+from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.quantization import scalings_of
+from glowbridge.options import BuildOptions
+from glowbridge.targets.objects import for_its_linker
+from glowbridge.targets.stack import library_calls, stack_bound
+from glowbridge.targets.symbols import ID_LENGTH, with_compile_id
+
+_WEIGHTS_TEXT_LIMIT = 16 << 20
+
+# Completes a manifest, and gives the files that go with what it added.
+Extension = Callable[[Manifest], tuple[Manifest, Mapping[str, bytes]]]
+
+
+def assemble(
+    network: Network,
+    compiled: Compiled,
+    build: BuildOptions,
+    *,
+    source: dict[str, Any],
+    extra_files: Mapping[str, bytes],
+    notices: Sequence[str],
+    extend: Extension | None = None,
+) -> dict[str, bytes]:
+    """The bundle's files by name."""
+    name = build.name
+    constants, states = constant_region(compiled), state_pairs(compiled, network.states)
+    inputs, outputs = _tensors(network.model.graph, compiled, name)
+    stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
+    longest = compiled.longest_step
+    interface = repr(([t.model_dump() for t in (*inputs, *outputs, *states)], build.interface))
+    parts = (compiled.object_code, constants, interface.encode())
+    compile_id = checksum("".join(map(checksum, parts)).encode())[:ID_LENGTH]
+    manifest = Manifest(
+        name=name,
+        entry=None if build.run_symbol == name else build.run_symbol,
+        compile_id=compile_id,
+        backend=build.backend,
+        target=build.target.name,
+        float_abi=build.target.float_abi,
+        cpu_features=build.target.features,
+        library_calls=library_calls(compiled.object_code, build.target),
+        optimize=build.optimize,
+        unrolled=build.unroll,
+        memory=Memory(
+            constant=len(constants),
+            mutable=region_size(compiled.mutable_size),
+            activations=region_size(compiled.activations_size),
+            alignment=ALIGNMENT,
+            activations_lower_bound=compiled.activations_lower_bound,
+            code=compiled.code_size,
+            stack=None if build.emit_source else stack,
+        ),
+        inputs=inputs,
+        outputs=outputs,
+        states=states,
+        streamable=network.streamable,
+        steps=Steps(most=longest, axes=dict(network.stream_axes)) if longest else None,
+        emitted_source=build.emit_source,
+        index_checks=compiled.index_checks,
+        float_layers=compiled.float_layers,
+        notices=tuple(notices),
+        source=source,
+        plan=compiled.plan,
+    )
+    manifest, added = extend(manifest) if extend else (manifest, {})
+    files = {**added, **_own_files(network, compiled, build, manifest, constants), **extra_files}
+    if build.weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
+        files[f"{name}.weights.txt"] = as_array_contents(constants, manifest)
+    for file in files:
+        if file.startswith((f"{name}.", f"{name}_")):
+            files[file] = with_own_checksum(files[file])
+    checksums = {file: checksum(files[file]) for file in sorted(files)}
+    notices = tuple(map(without_folders, manifest.notices))
+    manifest = manifest.model_copy(update={"checksums": checksums, "notices": notices})
+    return {**files, f"{name}.json": manifest.file_contents()}
+
+
+def _own_files(
+    network: Network, compiled: Compiled, build: BuildOptions, manifest: Manifest, constants: bytes
+) -> dict[str, bytes]:
+    """The object, the weights, and the sources that go with them."""
+    name, compile_id = manifest.name, str(manifest.compile_id)
+    context = template_context(manifest, constants, compiled.state)
+    context |= interface_context(network, manifest, build)
+    object_code = with_compile_id(compiled.object_code, compile_id)
+    object_code = with_interface(object_code, render_header(context), context, build)
+    object_code = for_its_linker(object_code, build.target)
+    context |= {"object_checksum": checksum(object_code), "weights_checksum": checksum(constants)}
+    return {
+        f"{name}.o": object_code,
+        **({} if build.emit_source else {f"{name}{MAKE_GUARD}": object_code}),
+        f"{name}.weights.bin": constants,
+        weights_copy(name, compile_id): constants,
+        **render_sources(context),
+        **{file: with_compile_id(data, compile_id) for file, data in compiled.extra_files.items()},
+    }
+
+
+def _tensors(
+    graph: ir.Graph, compiled: Compiled, bundle: str
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    # A graph may list one output twice.
+    inputs, outputs = (
+        {str(value.name): value for value in values} for values in (graph.inputs, graph.outputs)
+    )
+    names = [*inputs, *outputs]
+    values = [*inputs.values(), *outputs.values()]
+    offsets = [*map(compiled.input_offsets.__getitem__, inputs)]
+    offsets += map(compiled.output_offsets.__getitem__, outputs)
+    spellings = zip(macro_names(bundle, names), accessor_names(bundle, names), strict=True)
+    scalings = {name: asdict(scaling) for name, scaling in scalings_of(graph).items()}
+    tensors = tuple(
+        Tensor(
+            name=name,
+            dtype=_dtype(value),
+            shape=static_shape(value),
+            offset=offset,
+            macro=macro,
+            accessor=accessor,
+            **scalings.get(name, {}),
+        )
+        for name, value, offset, (macro, accessor) in zip(
+            names, values, offsets, spellings, strict=True
+        )
+    )
+    return tensors[: len(inputs)], tensors[len(inputs) :]
+
+
+def _dtype(value: ir.Value) -> str:
+    assert value.dtype is not None, f"{value.name} has no type"
+    dtype = value.dtype.numpy().name
+    if dtype not in ELEMENT_TYPES:
+        cause = f"a bundle can't take or give {dtype}"
+        raise BlockedError([Blocker(f"tensor {value.name!r}", cause, "Cast it inside the model")])
+    return dtype

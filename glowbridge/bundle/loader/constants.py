@@ -1,0 +1,58 @@
+"""The constant region: a back end's weights, followed by the state's reset values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glowbridge.bundle.compiled import ALIGNMENT, Compiled, aligned
+from glowbridge.bundle.manifest import Manifest, StatePair
+from glowbridge.graph.network import State
+
+_BYTES_PER_LINE = 20
+_ITEMS = np.array([b" 0X%02X," % byte for byte in range(256)])
+_CHECK = """\
+#if defined(_GLOW_BUNDLE_COMMON_DEFS) && GLOWBRIDGE_COMPILE_ID_{name} != 0x{compile_id}
+#error "{name}.weights.txt needs the {name}.h of its own compile to be included before it"
+#else
+"""
+
+
+def region_size(used: int) -> int:
+    """Never zero, which no C array can be, and a multiple that `aligned_alloc` takes."""
+    return max(ALIGNMENT, aligned(used))
+
+
+def constant_region(compiled: Compiled) -> bytes:
+    return compiled.constants.ljust(region_size(len(compiled.constants)), b"\0")
+
+
+def state_pairs(compiled: Compiled, states: Sequence[State]) -> tuple[StatePair, ...]:
+    reset_values, pairs = compiled.state.reset_values if compiled.state else {}, []
+    for state in states:
+        value = reset_values.get(state.input)
+        shared = compiled.input_offsets[state.input] == compiled.output_offsets[state.output]
+        pairs.append(
+            StatePair(
+                input=state.input,
+                output=state.output,
+                lifted=state.lifted_from is not None,
+                reset_offset=value.constant_offset if value else None,
+                in_place=shared and state.cache is not None,
+                length=state.cache.length if state.cache else None,
+                capacity=state.cache.capacity if state.cache else None,
+            )
+        )
+    return tuple(pairs)
+
+
+def as_array_contents(region: bytes, manifest: Manifest) -> bytes:
+    """The text that goes between a C array's braces: Glow's form, inside a check of the header.
+
+    A truncated copy lacks the final `#endif`, so it doesn't compile either.
+    """
+    opening = _CHECK.format(name=manifest.name, compile_id=manifest.compile_id).encode()
+    values = np.frombuffer(region, np.uint8)
+    whole = len(values) - len(values) % _BYTES_PER_LINE
+    lines = np.full((whole // _BYTES_PER_LINE, _BYTES_PER_LINE * _ITEMS.itemsize + 1), b"\n")
+    lines[:, :-1] = _ITEMS[values[:whole].reshape(-1, _BYTES_PER_LINE)].view("S1")
+    return b"".join([opening, lines.data, _ITEMS[values[whole:]].data, b"\n#endif\n"])

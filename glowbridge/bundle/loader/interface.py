@@ -1,0 +1,67 @@
+"""The parts of Glow's C interface that only its own flags ask for."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from glowbridge.bundle.loader.sources import render_templates
+from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.core.errors import BlockedError, Blocker, UsageError
+from glowbridge.graph.network import Network, describe_layer
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.options import BuildOptions
+from glowbridge.targets.identifiers import glow_spelling
+from glowbridge.targets.toolchain import compile_object, link_relocatable
+
+_TEMPLATES = Path(__file__).parent / "templates" / "interface"
+
+
+def interface_context(network: Network, manifest: Manifest, build: BuildOptions) -> dict[str, Any]:
+    states = _exported_states(network, manifest) if build.interface.carries_state else {}
+    return {"interface": build.interface, "exported_states": states}
+
+
+def _exported_states(network: Network, manifest: Manifest) -> dict[str, Tensor]:
+    """Each recurrent layer's state, under the name that `-onnx-export-rnn-states` gives it."""
+    carried = {state.input for state in manifest.states}
+    tensors = {tensor.name: tensor for tensor in manifest.inputs if tensor.name in carried}
+    names, blockers = {}, []
+    for node in network.model.graph:
+        if node.op_type not in RECURRENT_OPERATORS:
+            continue
+        layer = Recurrence.of(node)
+        starts = {"h": layer.initial_h} | ({"c": layer.initial_c} if layer.kind == "LSTM" else {})
+        # An unnamed layer has its output's name here, and its operator's before that in Glow.
+        stem = f"{node.op_type}_{node.name}" if node.name == node.outputs[0].name else node.name
+        found = {part: tensors.get(str(start and start.name)) for part, start in starts.items()}
+        names.update({glow_spelling(f"{stem}.Y_{p}"): t for p, t in found.items() if t})
+        if not all(found.values()):
+            cause = "-onnx-export-rnn-states needs a forward layer whose state is its own"
+            remedy = (
+                f"Leave the flag out; {manifest.name}_step carries the state that a model passes"
+            )
+            blockers.append(Blocker(describe_layer(node), cause, remedy))
+    if blockers:
+        raise BlockedError(blockers)
+    return names
+
+
+def with_interface(
+    object_code: bytes, header: bytes, context: Mapping[str, Any], build: BuildOptions
+) -> bytes:
+    """Link the additions into the object, since firmware written for Glow links nothing else."""
+    if not (build.interface.dynamic or build.interface.carries_state):
+        return object_code
+    if build.target.object_format != "ELF":
+        raise UsageError("-bundle-api=dynamic and -onnx-export-rnn-states need an ELF target")
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+        folder = Path(scratch)
+        model, extra, linked = (folder / f"{stem}.o" for stem in ("model", "extra", "linked"))
+        model.write_bytes(object_code)
+        (folder / f"{build.name}.h").write_bytes(header)
+        source = folder / "interface.cpp"
+        source.write_bytes(render_templates(_TEMPLATES, context)[source.name])
+        compile_object(source, extra, build.target, ["-Os"])
+        link_relocatable([model, extra], linked)
+        return linked.read_bytes()

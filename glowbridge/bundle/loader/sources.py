@@ -1,0 +1,91 @@
+"""Renders the header, the loader, its Python module and their CMake files."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from glowbridge.bundle.compiled import Status
+from glowbridge.bundle.file_names import weights_copy
+from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.loader.spelling import scaling_macro_names, string_literal
+from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
+from glowbridge.bundle.state import StateLayout
+from glowbridge.targets import TARGETS
+from glowbridge.targets.symbols import versioned
+from glowbridge.targets.toolchain import CPP_ROOT, OPTIMIZATION
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_GLOW_TYPES = {"float32": "float", "int32": "index32", "int64": "index64"}
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_TEMPLATES),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_ENVIRONMENT.filters.update(
+    literal=string_literal,
+    versioned=versioned,
+    parameter_name=lambda declaration: declaration.split()[-1].lstrip("*"),
+    product=math.prod,
+    c_float=lambda number: np.format_float_scientific(np.float32(number), trim="0") + "f",
+    c_type=ELEMENT_TYPES.__getitem__,
+    glow_type=lambda dtype: _GLOW_TYPES.get(dtype, dtype),
+)
+
+
+def template_context(
+    manifest: Manifest, constants: bytes, state: StateLayout | None
+) -> dict[str, Any]:
+    inputs = {tensor.name: tensor for tensor in manifest.inputs}
+    outputs = {tensor.name: tensor for tensor in manifest.outputs}
+    target = TARGETS[manifest.target]
+    tensors = (*manifest.inputs, *manifest.outputs)
+    macros = scaling_macro_names(manifest.name, [tensor.name for tensor in tensors])
+    return {
+        **dict(manifest),
+        "NAME": manifest.name.upper(),
+        "object_format": target.object_format,
+        "position_independent": target.position_independent,
+        "run_symbol": manifest.run_symbol,
+        "state": state,
+        "weights_copy": weights_copy(manifest.name, str(manifest.compile_id)),
+        "Status": Status,
+        "optimization": OPTIMIZATION[manifest.optimize],
+        "fingerprint": f"0x{zlib.crc32(constants):08x}",
+        "scaled": [(t, *pair) for t, pair in zip(tensors, macros, strict=True) if t.scale],
+        "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
+    }
+
+
+def render_header(context: Mapping[str, Any]) -> bytes:
+    return _template(_TEMPLATES / "NAME.h.j2").render(context, banner=BANNER).encode()
+
+
+def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
+    """One file for each template, and a copy of each header that they include."""
+    sources = render_templates(_TEMPLATES, context)
+    for header in sorted((CPP_ROOT / "include" / "glowbridge").glob("*.hpp")):
+        sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n".encode() + header.read_bytes()
+    return sources
+
+
+def render_templates(folder: Path, context: Mapping[str, Any]) -> dict[str, bytes]:
+    """A file for each template in `folder`, with the context's `name` in place of NAME."""
+    sources = {}
+    for path in sorted(folder.glob("*.j2")):
+        text = _template(path).render(context, banner=BANNER)
+        sources[path.stem.replace("NAME", context["name"])] = text.encode()
+    return sources
+
+
+@cache
+def _template(path: Path) -> jinja2.Template:
+    return _ENVIRONMENT.from_string(path.read_text("utf-8"))

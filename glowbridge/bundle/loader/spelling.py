@@ -1,0 +1,93 @@
+"""How tensors' names, which can hold anything, are written in C and C++."""
+
+import re
+from collections.abc import Sequence, Set
+
+from glowbridge.bundle.manifest import ELEMENT_TYPES
+from glowbridge.targets.identifiers import glow_spelling
+from glowbridge.targets.reserved import reserved_everywhere, reserved_globally
+
+_SIZE_MACROS = (
+    "CONSTANT_MEM_SIZE",
+    "MUTABLE_MEM_SIZE",
+    "ACTIVATIONS_MEM_SIZE",
+    "MEM_ALIGN",
+    "MAX_STEPS",
+)
+_SYMBOLS = (
+    "run_n",
+    "step_n",
+    "check_state",
+    "carry",
+    "repeat_last",
+    "run",
+    "config",
+    "reset",
+    "step",
+    "linked_weights",
+    "bundle",
+    "module",
+)
+_MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
+_MEMBERS |= {"ready_", "constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
+# The compiler's own names, and the macros of Glow's, our and Python's headers.
+_TAKEN_PREFIX = re.compile(r"_[A-Z_]|GLOW(BRIDGE)?_|(Py|PY|PYBIND11|HAVE|SIZEOF)_")
+
+
+def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
+    """The header's macro for each tensor's offset."""
+    prefix = f"{bundle.upper()}_"
+    taken = reserved_globally() | _header_names(bundle)
+    return _distinct([(prefix + name, prefix + glow_spelling(name)) for name in tensors], taken)
+
+
+def scaling_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[str, str]]:
+    """The header's macros for each tensor's scale and zero point, should it have them."""
+    offsets = macro_names(bundle, tensors)
+    wanted = [
+        f"{macro.rstrip('_')}_{part}" for macro in offsets for part in ("SCALE", "ZERO_POINT")
+    ]
+    taken = reserved_globally() | _header_names(bundle) | {*offsets}
+    names = _distinct([(name, name) for name in wanted], taken)
+    return list(zip(names[::2], names[1::2], strict=True))
+
+
+def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
+    """The member of `Model` for each tensor."""
+    taken = reserved_everywhere() | _header_names(bundle)
+    taken |= {*_MEMBERS, *macro_names(bundle, tensors)}
+    taken |= {macro for pair in scaling_macro_names(bundle, tensors) for macro in pair}
+    spellings = (glow_spelling(name) for name in tensors)
+    wanted = (f"A{name}" if _TAKEN_PREFIX.match(name) else name for name in spellings)
+    return _distinct(list(zip(tensors, wanted, strict=True)), taken)
+
+
+def string_literal(text: str) -> str:
+    """`text` in quotes and plain ASCII, safe as a literal and in a `//` comment."""
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], text.encode())
+    return f'"{escaped.decode()}"'
+
+
+def _header_names(bundle: str) -> set[str]:
+    macros = {f"{bundle.upper()}_{macro}" for macro in _SIZE_MACROS}
+    return macros | {f"{bundle}_{symbol}" for symbol in _SYMBOLS}
+
+
+def _distinct(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]:
+    """Settle (original, wanted) pairs. Unchanged names choose first; a loser gets a number."""
+    used = set(taken)
+    settled: dict[int, str] = {}
+    for index in sorted(range(len(names)), key=lambda index: names[index][0] != names[index][1]):
+        wanted = names[index][1]
+        if wanted not in used:
+            settled[index] = wanted
+            used.add(wanted)
+    numbers: dict[str, int] = {}
+    for index, (_, wanted) in enumerate(names):
+        while index not in settled:
+            numbers[wanted] = numbers.get(wanted, 0) + 1
+            numbered = f"{wanted.removesuffix('_')}_{numbers[wanted]}"
+            if numbered not in used:
+                settled[index] = numbered
+                used.add(numbered)
+    return [settled[index] for index in range(len(names))]

@@ -1,0 +1,1 @@
+"""`glowbridge model-compiler`: a Glow-compatible command line for the built-in back end."""

@@ -1,0 +1,1 @@
+"""What every other package uses: errors, progress, wording, arrays and the host system."""

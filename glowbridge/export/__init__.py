@@ -1,0 +1,26 @@
+"""Gives the normalized network in the forms that other tools read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from glowbridge.backends import BACKENDS, Backend, glow
+from glowbridge.core.errors import UsageError
+from glowbridge.graph.network import Network
+from glowbridge.graph.transforms.unroll import unroll
+
+
+@dataclass(frozen=True)
+class OnnxDialect:
+    """The ONNX that one tool reads correctly."""
+
+    convert: Callable[[Network], Network]
+    backend: Backend | None = None  # whose blockers apply to it too
+
+
+def onnx_dialect(tool: str | None, *, unrolled: bool) -> OnnxDialect:
+    """For `normalize --for TOOL`. Without a tool, it is plain ONNX."""
+    if tool is None:
+        return OnnxDialect(unroll if unrolled else lambda network: network)
+    if not unrolled:
+        raise UsageError(f"--for {tool} always unrolls, so it can't go with --no-unroll")
+    return OnnxDialect(glow.legalize_for_export, BACKENDS[tool])

@@ -1,0 +1,157 @@
+"""Builds a graph in which every value has a shape and nothing constant is left to compute."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.consistency import check_consistency
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset
+from glowbridge.graph.values import byte_size, constant, dtype_of, integers, required
+
+# Operators whose output's size depends on the values of their operands.
+DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
+SHAPE_READERS = frozenset({"Shape", "Size"})
+# The key in `meta` of a constant that might be another if an input had another length.
+FROM_SHAPE = "from_shape"
+
+# How much larger than its operands a folded constant may be: each one, and all together.
+_MAX_GROWTH = 16 << 20
+_MAX_TOTAL_GROWTH = 256 << 20
+
+
+def data_dependent_shape() -> Refusal:
+    return Refusal(
+        "the shape of its output depends on the data",
+        "Fix the input that decides it with --const, or export the model without this layer",
+    )
+
+
+class Builder:
+    """Appends nodes to `graph`. Helper nodes and values are named after `layer`."""
+
+    def __init__(self, name: str | None) -> None:
+        self.graph = ir.Graph([], [], nodes=[], name=name or "model")
+        self.layer = ""
+        self._growth = 0
+
+    def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+        """The one output of an opset 21 operator."""
+        return self.add(ir.node(op_type, operands, attributes, version=BASE_OPSET))[0]
+
+    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        if static_shape(value) == tuple(shape):
+            return value
+        return self.op("Reshape", value, integers(shape), allowzero=1 if 0 in shape else None)
+
+    def split(self, value: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
+        if len(sizes) == 1:
+            return [value]
+        operands = [value, integers(sizes)]
+        node = ir.node(
+            "Split", operands, {"axis": axis}, num_outputs=len(sizes), version=BASE_OPSET
+        )
+        return self.add(node)
+
+    def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
+        return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
+
+    def add(self, node: ir.Node) -> list[ir.Value]:
+        """The outputs of a node whose operands have shapes: its own, or constants."""
+        node.name = node.name or f"{self.layer}/{node.op_type}"
+        try:
+            known = _annotate(node)
+            if known:
+                check_consistency(node)
+            contents = self._fold(node, known)
+            if contents is None and not known:
+                raise data_dependent_shape()
+        except Refusal:
+            detach(node)
+            raise
+        if contents is None:
+            for output in node.outputs:
+                output.name = node.name
+            self.graph.append(node)
+            return list(node.outputs)
+        results = [constant(content, name=node.name) for content in contents]
+        # A Range or a Slice is how a table of positions is cut to the length of a sequence.
+        if node.op_type in {*SHAPE_READERS, "Range", "Slice"} or any(
+            value is not None and FROM_SHAPE in value.meta for value in node.inputs
+        ):
+            for result in results:
+                result.meta[FROM_SHAPE] = True
+        detach(node)
+        return results
+
+    def _fold(self, node: ir.Node, shapes_known: bool) -> list[Array] | None:
+        if node.op_type in SHAPE_READERS:
+            shape = np.array(static_shape(required(node.inputs[0])), np.int64)
+            axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
+            return [shape[axes] if node.op_type == "Shape" else np.asarray(shape.prod())]
+        operands = [value for value in node.inputs if value is not None]
+        if _stays_at_run_time(node) or any(value.const_value is None for value in operands):
+            return None
+        if shapes_known:
+            growth = sum(map(byte_size, node.outputs)) - sum(map(byte_size, operands))
+            if growth > max(0, min(_MAX_GROWTH, _MAX_TOTAL_GROWTH - self._growth)):
+                return None
+            self._growth += max(growth, 0)
+        elif node.op_type not in DATA_DEPENDENT:  # whose outputs are bounded by their operands
+            return None
+        contents = evaluate(node, [constant_of(value) for value in node.inputs])
+        # The runtime hands back a few types as raw bytes, and departs from ONNX on a few shapes.
+        agrees = contents is not None and all(
+            content.dtype == dtype_of(output) and output.shape in (None, content.shape)
+            for content, output in zip(contents, node.outputs, strict=True)
+        )
+        return contents if agrees else None
+
+
+def add_output(graph: ir.Graph, name: str, value: ir.Value) -> None:
+    """Make a value an output under `name`, through an Identity if it already has another role."""
+    is_same_input = value.is_graph_input() and value.name == name
+    if not is_same_input and (value.producer() is None or value.is_graph_output()):
+        copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=graph).outputs[0]
+        copy.type, copy.shape = value.type, value.shape
+        value = copy
+    value.name = name
+    graph.outputs.append(value)
+
+
+def detach(node: ir.Node) -> None:
+    """Stop a node that is in no graph from counting as a use of its operands."""
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+
+
+def is_random(node: ir.Node) -> bool:
+    return node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Dropout")
+
+
+def _stays_at_run_time(node: ir.Node) -> bool:
+    # Quantized weights are meant to be stored as integers.
+    return is_random(node) or node.op_type == "DequantizeLinear"
+
+
+def _annotate(node: ir.Node) -> bool:
+    """Give the outputs their types, and say whether all their dimensions are numbers."""
+    known, types = True, infer_outputs(node)
+    lower_opset(node, types)
+    for output, inferred in zip(node.outputs, types, strict=True):
+        tensor = inferred.tensor_type
+        if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+            raise Refusal(
+                "its output is not a tensor of numbers", "Export the model without this layer"
+            )
+        output.dtype = ir.DataType(tensor.elem_type)
+        if tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
+            output.shape = ir.Shape([dim.dim_value for dim in tensor.shape.dim])
+        else:
+            known = False
+    return known

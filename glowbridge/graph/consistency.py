@@ -1,0 +1,108 @@
+"""Checks on operands that ONNX's shape inference leaves out and later stages rely on."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.schemas import Refusal, misfit
+from glowbridge.graph.values import byte_size, operand, required
+
+MAX_TENSOR_BYTES = 2 << 30
+
+
+def check_consistency(node: ir.Node) -> None:
+    """Refuse a node, whose output shapes are known, if its operands disagree."""
+    for output in node.outputs:
+        shape = static_shape(output)
+        if any(size < 0 for size in shape):
+            raise misfit(node.inputs, f"its output would be {spell_dims(shape)}")
+        check_size(output)
+    if node.op_type in _CHECKS:
+        _CHECKS[node.op_type](node)
+
+
+def check_size(value: ir.Value) -> None:
+    if byte_size(value) > MAX_TENSOR_BYTES:
+        raise Refusal(
+            f"a tensor of shape {spell_dims(static_shape(value))} is past the limit of 2 GiB",
+            "Compile the model for smaller inputs",
+        )
+
+
+def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
+    if value is not None and static_shape(value) != tuple(shape):
+        raise misfit(node.inputs, f"its {role} should be {spell_dims(shape)}")
+
+
+def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
+    return static_shape(required(node.inputs[index]))
+
+
+def _reshape(node: ir.Node) -> None:
+    shape = static_shape(node.outputs[0])
+    if math.prod(_shape(node, 0)) != math.prod(shape):
+        raise misfit(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
+
+
+def _convolution(node: ir.Node, weights_at: int = 1, bias_at: int | None = 2) -> None:
+    channels, weights = _shape(node, 0)[1], _shape(node, weights_at)
+    groups = node.attributes.get_int("group", 1)
+    expected = weights[0] if node.op_type == "ConvTranspose" else weights[1] * groups
+    if channels != expected or groups < 1 or weights[0] % groups:
+        raise misfit(node.inputs, f"its weights are for {expected} channels in {groups} group(s)")
+    result = static_shape(node.outputs[0])
+    if 0 in (*_shape(node, 0)[1:], *result[2:]):
+        raise misfit(node.inputs, "its input is too small for its window")
+    if bias_at is not None:
+        _expect(node, "bias", operand(node, bias_at), result[1:2])
+
+
+def _gemm(node: ir.Node) -> None:
+    left = _shape(node, 0)[0 if node.attributes.get_int("transA", 0) else 1]
+    right = _shape(node, 1)[1 if node.attributes.get_int("transB", 0) else 0]
+    if left != right:
+        raise misfit(node.inputs, f"its weights are for {right} features, not {left}")
+    if operand(node, 2) is not None:
+        pairs = zip(_shape(node, 2)[::-1], static_shape(node.outputs[0])[::-1], strict=False)
+        if len(_shape(node, 2)) > 2 or any(size not in (1, full) for size, full in pairs):
+            raise misfit(node.inputs, "its bias doesn't broadcast to its output")
+
+
+def _batch_norm(node: ir.Node) -> None:
+    for statistic in node.inputs[1:]:
+        _expect(node, "parameters", statistic, _shape(node, 0)[1:2] or (1,))
+
+
+def _recurrent(node: ir.Node) -> None:
+    layer = Recurrence.of(node)
+    first, second, features = static_shape(layer.x)
+    batch = first if layer.batch_first else second
+    count, hidden = len(layer.directions), node.attributes.get_int("hidden_size", 0)
+    if 0 in (first, second, hidden):
+        raise misfit(node.inputs, "its sequence is empty")
+    rows = layer.gates * hidden
+    state = (batch, count, hidden) if layer.batch_first else (count, batch, hidden)
+    _expect(node, "input weights", layer.input_weights, (count, rows, features))
+    _expect(node, "recurrent weights", layer.state_weights, (count, rows, hidden))
+    _expect(node, "bias", layer.bias, (count, 2 * rows))
+    _expect(node, "sequence lengths", layer.lengths, (batch,))
+    _expect(node, "initial state", layer.initial_h, state)
+    _expect(node, "initial cell state", layer.initial_c, state)
+    _expect(node, "peepholes", layer.peepholes, (count, 3 * hidden))
+
+
+_CHECKS: dict[str, Callable[[ir.Node], None]] = {
+    "Reshape": _reshape,
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "ConvInteger": partial(_convolution, bias_at=None),
+    "QLinearConv": partial(_convolution, weights_at=3, bias_at=8),
+    "Gemm": _gemm,
+    "BatchNormalization": _batch_norm,
+    **dict.fromkeys(RECURRENT_OPERATORS, _recurrent),
+}

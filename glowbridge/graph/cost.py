@@ -1,0 +1,39 @@
+"""The multiply-adds of a normalized layer's convolutions and matrix products."""
+
+import math
+
+import onnx_ir as ir
+
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+
+
+def multiply_adds(node: ir.Node) -> int:
+    shapes = [static_shape(value) for value in node.inputs if value is not None]
+    if node.op_type in RECURRENT_OPERATORS:
+        return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
+    match node.op_type:
+        case "Conv" | "ConvInteger":
+            terms = math.prod(shapes[1][1:])
+        case "QLinearConv":
+            terms = math.prod(shapes[3][1:])
+        case "ConvTranspose":
+            return math.prod(shapes[0]) * math.prod(shapes[1][1:])
+        case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "Gemm":
+            terms = shapes[0][0 if node.attributes.get_int("transA", 0) else -1]
+        case "Einsum" if len(shapes) > 1:
+            terms = _summed_terms(node.attributes.get_string("equation", ""), shapes)
+        case _:
+            return 0
+    return terms * math.prod(static_shape(node.outputs[0]))
+
+
+def _summed_terms(equation: str, shapes: list[tuple[int, ...]]) -> int:
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for term, shape in zip(operands.split(","), shapes, strict=True):
+        before, _, after = term.partition("...")
+        sizes.update(zip(before, shape, strict=False))
+        sizes.update(zip(after[::-1], shape[::-1], strict=False))
+    kept = result if arrow else [label for label in sizes if operands.count(label) == 1]
+    return math.prod(size for label, size in sizes.items() if label not in kept)

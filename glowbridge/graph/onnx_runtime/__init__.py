@@ -1,0 +1,1 @@
+"""Runs ONNX models and single nodes in ONNX Runtime."""

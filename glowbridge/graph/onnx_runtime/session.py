@@ -1,0 +1,62 @@
+"""ONNX Runtime on one thread, with its failures as one exception."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.onnx_runtime.indices import refusing_negative_indices
+from glowbridge.graph.onnx_runtime.unsigned import with_unsigned_weights
+
+_LOG_ONLY_FATAL = 4
+
+
+class Refused(Exception):
+    """A reference won't load a model, or won't take an input."""
+
+
+def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Call into ONNX Runtime or a user's module, whose errors share no base class."""
+    try:
+        return action(*arguments)
+    except Exception as error:
+        raise Refused(" ".join(str(error).split())[:300]) from error
+
+
+class Session:
+    """A loaded model. Optimization is for timing only: it can change what a graph means."""
+
+    def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
+        levels = onnxruntime.GraphOptimizationLevel
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = (
+            levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+        )
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = _LOG_ONLY_FATAL
+        # From a file, because a session keeps the bytes that it is given.
+        with TemporaryDirectory(prefix="glowbridge-") as scratch:
+            path = Path(scratch, "model.onnx")
+            exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
+            attempt(onnx.save, exact, path)
+            load = partial(onnxruntime.InferenceSession, enable_fallback=False)
+            try:
+                self.runtime = attempt(load, path, options, ["CPUExecutionProvider"])
+            except Refused as refusal:  # whose text goes into reports
+                raise Refused(str(refusal).replace(str(path), path.name)) from refusal
+        self._inputs = {value.name for value in model.graph.input}
+        self.outputs = [value.name for value in model.graph.output]
+
+    def select(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Those of `arrays` that this model takes."""
+        return {name: np.asarray(array) for name, array in arrays.items() if name in self._inputs}
+
+    def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        results = attempt(self.runtime.run, self.outputs, self.select(arrays))
+        return dict(zip(self.outputs, results, strict=True))

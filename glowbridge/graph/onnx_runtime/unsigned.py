@@ -1,0 +1,88 @@
+"""Keeps ONNX Runtime's integer products exact.
+
+On x86 without VNNI, it multiplies uint8 by int8 with an instruction that saturates at 16 bits.
+With both operands unsigned it doesn't, and adding 128 to an operand and to its zero point leaves
+the result's meaning as it was.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from glowbridge.graph.protos import walk
+
+_PREFIX = "glowbridge.unsigned."
+_Slots = tuple[int, int]  # of an operand and of its zero point
+
+# The first operand, or None where the operator makes it uint8 itself; then the weights.
+_PRODUCTS: dict[str, tuple[_Slots | None, _Slots]] = {
+    "MatMulInteger": ((0, 2), (1, 3)),
+    "ConvInteger": ((0, 2), (1, 3)),
+    "QLinearMatMul": ((0, 2), (3, 5)),
+    "QLinearConv": ((0, 2), (3, 5)),
+    "QGemm": ((0, 2), (3, 5)),
+    "MatMulIntegerToFloat": ((0, 4), (1, 5)),
+    "DynamicQuantizeMatMul": (None, (1, 3)),
+    "QAttention": ((0, 6), (1, 7)),
+}
+
+
+def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model` itself if it has no such product, or else a copy."""
+    if not any(node.op_type in _PRODUCTS for node in walk(model.graph.node)):
+        return model
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    _Rewriter().rewrite(copy.graph)
+    return copy
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self._types: dict[str, int] = {}
+        self._names = 0
+
+    def rewrite(self, graph: onnx.GraphProto) -> None:
+        declared = (*graph.input, *graph.value_info)
+        self._types.update((value.name, value.type.tensor_type.elem_type) for value in declared)
+        self._types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
+        nodes: list[onnx.NodeProto] = []
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    self.rewrite(attribute.g)
+                elif node.op_type == "Constant":
+                    self._types[node.output[0]] = attribute.t.data_type
+            if node.op_type == "DynamicQuantizeLinear":
+                self._types[node.output[0]] = self._types[node.output[2]] = TensorProto.UINT8
+            if node.op_type in _PRODUCTS:
+                first, weights = _PRODUCTS[node.op_type]
+                is_unsigned = first is None or self._has_type(node, first, TensorProto.UINT8)
+                if is_unsigned and self._has_type(node, weights, TensorProto.INT8):
+                    self._make_unsigned(node, weights, nodes)
+            nodes.append(node)
+        rewritten = onnx.GraphProto(node=nodes)
+        del graph.node[:]
+        graph.node.extend(rewritten.node)
+
+    def _has_type(self, node: onnx.NodeProto, slots: _Slots, element: int) -> bool:
+        return any(self._types.get(node.input[s]) == element for s in slots if s < len(node.input))
+
+    def _make_unsigned(
+        self, node: onnx.NodeProto, slots: _Slots, nodes: list[onnx.NodeProto]
+    ) -> None:
+        def emit(operator: str, *inputs: str, **attributes: Any) -> str:
+            self._names += 1
+            name = f"{_PREFIX}{self._names}"
+            nodes.append(helper.make_node(operator, inputs, [name], **attributes))
+            return name
+
+        offset = emit("Constant", value=numpy_helper.from_array(np.array(128, np.int32)))
+        node.input.extend([""] * (max(slots) + 1 - len(node.input)))
+        for slot in slots:
+            shifted = offset
+            if node.input[slot]:
+                shifted = emit("Add", emit("Cast", node.input[slot], to=TensorProto.INT32), offset)
+            node.input[slot] = emit("Cast", shifted, to=TensorProto.UINT8)

@@ -1,0 +1,127 @@
+"""One reading of an LSTM, GRU or RNN node, for unrolling and for the fused cell alike."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import onnx_ir as ir
+
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.network import describe_layer
+
+# Gates lie in the weights in ONNX's order: input, output, forget, cell; update, reset, hidden.
+_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+_DEFAULT_ACTIVATIONS = {
+    "LSTM": ("Sigmoid", "Tanh", "Tanh"),
+    "GRU": ("Sigmoid", "Tanh"),
+    "RNN": ("Tanh",),
+}
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+# The defaults of the parameters that each activation takes: alpha, then beta.
+_PARAMETERS: dict[str, tuple[float, ...]] = {
+    "Relu": (),
+    "Tanh": (),
+    "Sigmoid": (),
+    "Softsign": (),
+    "Softplus": (),
+    "LeakyRelu": (0.01,),
+    "ThresholdedRelu": (1.0,),
+    "Elu": (1.0,),
+    "HardSigmoid": (0.2, 0.5),
+    "Affine": (1.0, 0.0),
+    "ScaledTanh": (1.0, 1.0),
+}
+
+RECURRENT_OPERATORS = frozenset(_GATES)
+DYNAMIC_LSTM = "DynamicQuantizeLSTM"  # ONNX Runtime's own, which normalizing makes an LSTM
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    parameters: dict[str, float]  # "alpha" and "beta", where it takes them
+
+
+@dataclass(frozen=True)
+class Direction:
+    reverse: bool
+    activations: tuple[Activation, ...]  # ONNX's f, g and h
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A recurrent layer's operands (None where absent) and attributes."""
+
+    kind: str
+    x: ir.Value
+    input_weights: ir.Value
+    state_weights: ir.Value
+    bias: ir.Value | None
+    lengths: ir.Value | None
+    initial_h: ir.Value | None
+    initial_c: ir.Value | None
+    peepholes: ir.Value | None
+    directions: tuple[Direction, ...]
+    batch_first: bool
+    clip: float | None
+    input_forget: bool
+    linear_before_reset: bool
+
+    @property
+    def gates(self) -> int:
+        return _GATES[self.kind]
+
+    @classmethod
+    def of(cls, node: ir.Node) -> Self:
+        x, weights, state_weights, bias, lengths, h, c, peepholes = (*node.inputs, *[None] * 8)[:8]
+        if x is None or weights is None or state_weights is None:
+            raise _malformed(node, "it lacks its input or its weights")
+        attributes = node.attributes
+        return cls(
+            node.op_type,
+            x,
+            weights,
+            state_weights,
+            bias,
+            lengths,
+            h,
+            c,
+            peepholes,
+            _directions(node),
+            batch_first=bool(attributes.get_int("layout", 0)),
+            clip=attributes.get_float("clip"),
+            input_forget=bool(attributes.get_int("input_forget", 0)),
+            linear_before_reset=bool(attributes.get_int("linear_before_reset", 0)),
+        )
+
+
+def _directions(node: ir.Node) -> tuple[Direction, ...]:
+    direction = node.attributes.get_string("direction", "forward")
+    if direction not in _DIRECTIONS:
+        raise _malformed(node, f"its direction {direction!r} is none of {', '.join(_DIRECTIONS)}")
+    reverses = _DIRECTIONS[direction]
+    defaults = _DEFAULT_ACTIVATIONS[node.op_type]
+    names = node.attributes.get_strings("activations") or defaults * len(reverses)
+    count = len(defaults)
+    if len(names) < count * len(reverses):
+        raise _malformed(node, f"it lists {len(names)} activations, not {count * len(reverses)}")
+
+    # Each activation that takes a parameter consumes the next one in the list.
+    given = {
+        key: iter(node.attributes.get_floats(f"activation_{key}", ())) for key in ("alpha", "beta")
+    }
+    spellings = {name.lower(): name for name in _PARAMETERS}
+    activations = []
+    for written in names:
+        name = spellings.get(written.lower())
+        if name is None:
+            raise _malformed(node, f"its activation {written!r} is not one that ONNX defines")
+        pairs = zip(given, _PARAMETERS[name], strict=False)
+        activations.append(Activation(name, {key: next(given[key], own) for key, own in pairs}))
+    return tuple(
+        Direction(reverse, tuple(activations[index * count : (index + 1) * count]))
+        for index, reverse in enumerate(reverses)
+    )
+
+
+def _malformed(node: ir.Node, cause: str) -> BlockedError:
+    return BlockedError([Blocker(describe_layer(node), cause, "Export the model again")])

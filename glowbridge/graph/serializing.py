@@ -1,0 +1,19 @@
+"""Writes a network as plain ONNX."""
+
+import onnx
+import onnx_ir as ir
+
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.network import Network
+from glowbridge.graph.state_marks import mark_states
+from glowbridge.graph.values import byte_size
+
+
+def to_onnx(network: Network) -> onnx.ModelProto:
+    """The same network always gives the same bytes."""
+    weights = sum(map(byte_size, network.model.graph.initializers.values()))
+    if weights > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ModelError("the normalized model has more than the limit of 2 GiB of weights")
+    model = ir.serde.serialize_model(network.model)
+    mark_states(model, network.states)
+    return model

@@ -1,0 +1,84 @@
+"""Leaves a graph with no dead nodes, its constants as initializers, and every name unique."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import onnx
+import onnx_ir as ir
+
+from glowbridge.graph.builder import detach
+from glowbridge.graph.schemas import BASE_OPSET, schema_of
+from glowbridge.graph.subgraphs import reopen, subgraphs
+from glowbridge.graph.values import is_used, name_of
+
+_IR_VERSION = 10  # opset 21's
+
+
+class Names:
+    """Hands out names, with a number after any that is taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts: Counter[str] = Counter()
+
+    def claim(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            self._counts[wish] += 1
+            name = f"{wish}_{self._counts[wish]}"
+        self._taken.add(name)
+        return name
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    dead = []
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)):
+            detach(node)
+            dead.append(node)
+    graph.remove(dead)
+
+
+def name_nodes(graph: ir.Graph) -> None:
+    names = Names()
+    for node in graph.all_nodes():
+        node.name = names.claim(name_of(node))
+
+
+def to_model(graph: ir.Graph) -> ir.Model:
+    """Tidy the graph, and wrap it with the opsets that its nodes need."""
+    remove_dead_nodes(graph)
+    name_nodes(graph)
+    value_names = Names(map(name_of, (*graph.inputs, *graph.outputs)))
+    opsets = graph.opset_imports
+    opsets[""] = BASE_OPSET
+    for node in graph.all_nodes():
+        reopen(node)
+        for port in (v for inner in subgraphs(node) for v in (*inner.inputs, *inner.outputs)):
+            port.name = value_names.claim(name_of(port))
+        opsets[node.domain] = max(opsets.get(node.domain, 0), node.version or 0)
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.const_value is not None and not value.is_initializer():
+                value.name = value_names.claim(value.name or f"{node.name}/operand{index}")
+                graph.register_initializer(value)
+        _name_outputs(node, value_names)
+    for node in graph.all_nodes():
+        node.version = None  # the model's opset now speaks for all
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    version = max(_IR_VERSION, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
+    return ir.Model(graph, ir_version=version, producer_name="glowbridge")
+
+
+def _name_outputs(node: ir.Node, names: Names) -> None:
+    """Optional outputs that nothing reads get no name, so that nobody computes them."""
+    option = onnx.defs.OpSchema.FormalParameterOption.Optional
+    optional = {i for i, output in enumerate(schema_of(node).outputs) if output.option == option}
+    if node.attributes.get_int("training_mode", 0):  # where batch norm must name all three
+        optional = set()
+    for index, output in enumerate(node.outputs):
+        if index in optional and not is_used(output):
+            output.name = ""
+        elif not output.is_graph_output():
+            output.name = names.claim(output.name or name_of(node))
+    while not node.outputs[-1].name:
+        node.resize_outputs(len(node.outputs) - 1)

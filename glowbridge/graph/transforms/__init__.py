@@ -1,0 +1,1 @@
+"""Rewrites of a graph that more than one stage needs."""

@@ -1,0 +1,106 @@
+"""Folds batch norm, and arithmetic with a constant per channel, into the layer before it.
+
+The layer is a convolution or Gemm with constant weights whose result nothing else reads. It keeps
+its name, and its result takes the name of the last value folded into it.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.builder import detach
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.values import constant, name_of, operand, required, set_operand
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_Affine = tuple[Array, Array]  # a scale and a shift for each channel
+
+
+def fold_affine(graph: ir.Graph) -> None:
+    for layer in graph:
+        if layer.op_type in _LAYERS and layer.outputs[0].dtype in (
+            ir.DataType.FLOAT,
+            ir.DataType.DOUBLE,
+        ):
+            while _fold_next(graph, layer):
+                pass
+
+
+def _fold_next(graph: ir.Graph, layer: ir.Node) -> bool:
+    result = layer.outputs[0]
+    if result.is_graph_output() or len(result.uses()) != 1:
+        return False
+    [(follower, index)] = result.uses()
+    with np.errstate(all="ignore"):
+        affine = _as_affine(follower, index)
+        if affine is None or not _apply(layer, *affine):
+            return False
+    result.name = follower.outputs[0].name
+    follower.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
+    detach(follower)
+    graph.remove(follower)
+    return True
+
+
+def _as_affine(node: ir.Node, index: int) -> _Affine | None:
+    """What the node does to its operand `index`, if that is to scale and shift each channel."""
+    shape = static_shape(required(node.inputs[index]))
+    others = [constant_of(value) for at, value in enumerate(node.inputs) if at != index]
+    constants = [content for content in others if content is not None]
+    if len(constants) != len(others) or static_shape(node.outputs[0]) != shape:
+        return None
+    if node.op_type == "BatchNormalization" and not node.attributes.get_int("training_mode", 0):
+        gain, offset, mean, variance = (content.astype(np.float64) for content in constants)
+        scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        return scale, offset - mean * scale
+    if node.op_type not in ("Add", "Sub", "Mul", "Div"):
+        return None
+    sizes = (1,) * (len(shape) - constants[0].ndim) + constants[0].shape
+    if constants[0].size != sizes[1]:
+        return None
+    amount = np.broadcast_to(constants[0].ravel(), shape[1]).astype(np.float64)
+    one, zero = np.ones(shape[1]), np.zeros(shape[1])
+    match node.op_type, index:
+        case "Add", _:
+            return one, amount
+        case "Sub", _:
+            return (one, -amount) if index == 0 else (-one, amount)
+        case "Mul", _:
+            return amount, zero
+        case "Div", 0:
+            return 1 / amount, zero
+    return None
+
+
+def _apply(layer: ir.Node, scale: Array, shift: Array) -> bool:
+    weights, bias = required(layer.inputs[1]), operand(layer, 2)
+    old_weights = constant_of(weights)
+    old_bias = np.zeros(()) if bias is None else constant_of(bias)
+    if old_weights is None or old_bias is None:
+        return False
+    new_weights = old_weights
+    if (scale != 1).any():
+        if len(weights.uses()) > 1:  # the bundle would hold them twice
+            return False
+        new_weights = _scale_channels(layer, old_weights, scale.astype(old_weights.dtype))
+    beta = layer.attributes.get_float("beta", 1.0)
+    new_bias = (beta * old_bias * scale + shift).astype(old_weights.dtype)
+    if not (np.isfinite(new_weights).all() and np.isfinite(new_bias).all()):
+        return False
+    if new_weights is not old_weights:
+        layer.replace_input_with(1, constant(new_weights, name=weights.name))
+    set_operand(layer, 2, constant(new_bias, name=f"{name_of(layer)}/bias"))
+    layer.attributes.pop("beta", None)
+    return True
+
+
+def _scale_channels(layer: ir.Node, weights: Array, scale: Array) -> Array:
+    if layer.op_type == "ConvTranspose":  # [group, input channel, output channel, taps]
+        groups = layer.attributes.get_int("group", 1)
+        view = weights.reshape(groups, weights.shape[0] // groups, weights.shape[1], -1)
+        scaled: Array = view * scale.reshape(groups, 1, -1, 1)
+    elif layer.op_type == "Gemm" and not layer.attributes.get_int("transB", 0):
+        scaled = weights * scale
+    else:
+        scaled = weights * scale.reshape(-1, *[1] * (weights.ndim - 1))
+    return scaled.reshape(weights.shape)

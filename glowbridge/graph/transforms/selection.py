@@ -1,0 +1,69 @@
+"""What `--input-tensor` and `--output-tensor` select, in a graph of any framework."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import closest, listing
+from glowbridge.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Step:
+    """A layer, by the names of its tensors."""
+
+    reads: Sequence[str]
+    writes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Selection:
+    inputs: list[str]
+    outputs: list[str]
+    steps: list[int]  # the positions of the layers between them, in order
+
+
+def select(
+    steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str], options: ModelOptions
+) -> Selection:
+    """The part that the outputs need. The model's own inputs stay where it still reads them."""
+    writers = {name: index for index, step in enumerate(steps) for name in step.writes if name}
+    known = {*inputs, *writers}
+    starts = _resolve("--input-tensor", options.input_tensors, known)
+    ends = _resolve("--output-tensor", options.output_tensors, known) or list(outputs)
+    reached = _reach(ends, set(starts), {name: steps[index] for name, index in writers.items()})
+    for name in starts:
+        if name in ends:
+            raise UsageError(f"--input-tensor {name!r} is an output too, which leaves no layers")
+        if name not in reached:
+            raise UsageError(
+                f"--input-tensor {name!r} has no effect on {listing(map(repr, ends))}. "
+                "Name a tensor that comes before the outputs"
+            )
+    own = [name for name in inputs if name in reached]
+    kept = {writers[name] for name in reached.difference(starts) if name in writers}
+    return Selection(list(dict.fromkeys([*starts, *own])), ends, sorted(kept))
+
+
+def _resolve(flag: str, names: Iterable[str], known: Collection[str]) -> list[str]:
+    resolved = []
+    for name in names:
+        # TensorFlow's users name an operation for its first result.
+        spellings = [spelling for spelling in (name, f"{name}:0") if spelling in known]
+        if not spellings:
+            raise UsageError(
+                f"{flag} names {name!r}, but the model has no such tensor. "
+                f"The closest are {closest(name, known)}"
+            )
+        resolved.append(spellings[0])
+    return list(dict.fromkeys(resolved))
+
+
+def _reach(ends: Iterable[str], starts: Collection[str], writers: Mapping[str, Step]) -> set[str]:
+    reached, pending = set(), list(ends)
+    while pending:
+        if (name := pending.pop()) not in reached:
+            reached.add(name)
+            if name in writers and name not in starts:
+                pending.extend(writers[name].reads)
+    return reached

@@ -1,0 +1,156 @@
+"""Rewrites LSTM, GRU and RNN layers into matrix products and element-wise operators.
+
+The steps share their weights, and the input's projection is one product ahead of them all.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.builder import Builder, add_output, detach
+from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.schemas import Refusal
+from glowbridge.graph.subgraphs import CONTROL_OPERATORS, copy_subgraphs
+from glowbridge.graph.tidy import to_model
+from glowbridge.graph.transforms.cells import CELLS
+from glowbridge.graph.values import Operands, constant, dtype_of, name_of
+
+MAX_STEPS = 4096  # over all layers and directions
+
+
+def unroll(network: Network) -> Network:
+    """A copy of the network with no recurrent layers, and the same inputs, outputs and state."""
+    source = network.model.graph
+    _check_steps(source)
+    builder = Builder(source.name)
+    copies = {value: _copy(value) for value in (*source.inputs, *source.initializers.values())}
+    builder.graph.inputs.extend(copies[value] for value in source.inputs)
+    for node in source:
+        builder.layer = name_of(node)
+        operands = [None if value is None else copies[value] for value in node.inputs]
+        try:
+            if node.op_type in RECURRENT_OPERATORS:
+                results = _unroll_layer(builder, node, operands)
+            elif node.op_type in CONTROL_OPERATORS:
+                results = _copy_control(builder, node, operands, copies)
+            else:
+                results = builder.add(_with_operands(node, operands))
+        except Refusal as refusal:
+            blocker = Blocker(describe_layer(node), refusal.cause, refusal.remedy)
+            raise BlockedError([blocker]) from refusal
+        for output, result in zip(node.outputs, results, strict=False):
+            copies[output] = result
+            result.name = output.name or result.name
+    for output in source.outputs:
+        add_output(builder.graph, name_of(output), copies[output])
+    return replace(network, model=to_model(builder.graph))
+
+
+def _check_steps(graph: ir.Graph) -> None:
+    total = 0
+    for node in graph:
+        if node.op_type in RECURRENT_OPERATORS:
+            layer = Recurrence.of(node)
+            total += static_shape(layer.x)[layer.batch_first] * len(layer.directions)
+            if total > MAX_STEPS:
+                cause = (
+                    f"unrolling it makes {total:,} steps in all, past the limit of {MAX_STEPS:,}"
+                )
+                remedy = "Use a shorter sequence, or keep the layer whole"
+                raise BlockedError([Blocker(describe_layer(node), cause, remedy)])
+
+
+def _copy(value: ir.Value) -> ir.Value:
+    content = constant_of(value)
+    if content is not None:
+        return constant(content, name=value.name)
+    return ir.Value(name=value.name, type=value.type, shape=ir.Shape(static_shape(value)))
+
+
+def _with_operands(node: ir.Node, operands: Operands) -> ir.Node:
+    assert node.graph is not None
+    return ir.Node(
+        node.domain,
+        node.op_type,
+        operands,
+        list(node.attributes.values()),
+        num_outputs=len(node.outputs),
+        version=node.graph.opset_imports[node.domain],
+        name=node.name,
+    )
+
+
+def _copy_control(
+    builder: Builder, node: ir.Node, operands: Operands, copies: dict[ir.Value, ir.Value]
+) -> list[ir.Value]:
+    """Recurrent layers inside a loop or a branch stay whole."""
+    copy = _with_operands(node, operands)
+    copy_subgraphs(copy, copies)
+    for output, original in zip(copy.outputs, node.outputs, strict=True):
+        output.type, output.shape = original.type, original.shape
+    builder.graph.append(copy)
+    return list(copy.outputs)
+
+
+def _unroll_layer(builder: Builder, node: ir.Node, operands: Operands) -> list[ir.Value]:
+    """The layer's Y, Y_h and Y_c."""
+    copy = _with_operands(node, operands)
+    layer = Recurrence.of(copy)
+    detach(copy)
+    x = builder.op("Transpose", layer.x, perm=[1, 0, 2]) if layer.batch_first else layer.x
+    steps, batch, features = static_shape(x)
+    hidden = static_shape(layer.state_weights)[-1]
+    rows = builder.reshape(x, (steps * batch, features))
+    runs = [
+        _run(builder, layer, rows, steps, direction, f"{node.name}/")
+        for direction in range(len(layer.directions))
+    ]
+
+    builder.layer = name_of(node)
+    sequences = [builder.reshape(run[0], (steps, 1, batch, hidden)) for run in runs]
+    y = builder.concat(sequences, axis=1)
+    results = [builder.op("Transpose", y, perm=[2, 0, 1, 3]) if layer.batch_first else y]
+    shape = (batch, 1, hidden) if layer.batch_first else (1, batch, hidden)
+    for ends in zip(*(run[1:] for run in runs), strict=True):
+        parts = [builder.reshape(end, shape) for end in ends]
+        results.append(builder.concat(parts, axis=int(layer.batch_first)))
+    return results
+
+
+def _run(
+    builder: Builder, layer: Recurrence, rows: ir.Value, steps: int, direction: int, prefix: str
+) -> list[ir.Value]:
+    """One direction: its results as rows in time order, then each part of its last state."""
+    reverse = layer.directions[direction].reverse
+    prefix += "reverse" if reverse else "forward"
+    builder.layer = prefix
+    cell = CELLS[layer.kind](builder, layer, direction)
+    batch = static_shape(rows)[0] // steps
+    projections = builder.split(cell.project(rows), 0, [batch] * steps)
+    zeros = constant(np.zeros((batch, cell.hidden), dtype_of(rows)))
+    index, axis = constant(direction, np.int64), int(layer.batch_first)
+    state = [
+        zeros if start is None else builder.op("Gather", start, index, axis=axis)
+        for start in (layer.initial_h, layer.initial_c)[: cell.state_count]
+    ]
+    lengths = None if layer.lengths is None else builder.reshape(layer.lengths, (batch, 1))
+
+    def within(step: int, new: list[ir.Value], old: list[ir.Value]) -> list[ir.Value]:
+        """`new` for the sequences that reach the step, and `old` for the others."""
+        known = constant_of(lengths)
+        if lengths is None or (known is not None and (known > step).all()):
+            return new
+        running = builder.op("Greater", lengths, constant(step, dtype_of(lengths)))
+        return [builder.op("Where", running, a, b) for a, b in zip(new, old, strict=False)]
+
+    results = [zeros] * steps
+    for step in reversed(range(steps)) if reverse else range(steps):
+        builder.layer = f"{prefix}{step}"
+        updated = cell.step(projections[step], state)
+        results[step], *state = within(step, [updated[0], *updated], [zeros, *state])
+    builder.layer = prefix
+    # ONNX Runtime ends an empty sequence in zeros, not in its initial state.
+    return [builder.concat(results, axis=0), *within(0, state, [zeros, zeros])]

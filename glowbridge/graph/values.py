@@ -1,0 +1,105 @@
+"""Small operations on values that several passes share."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import ArrayLike, DTypeLike
+
+from glowbridge.graph.network import constant_of, static_shape
+
+Operands = list[ir.Value | None]
+
+
+def constant(
+    content: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None
+) -> ir.Value:
+    """A new constant. `tidy` makes initializers of those that stay in use."""
+    tensor = ir.Tensor(np.asarray(content, dtype))
+    return ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+    )
+
+
+def integers(numbers: Iterable[int]) -> ir.Value:
+    """A constant list of sizes, axes or indices."""
+    return constant(list(numbers), np.int64)
+
+
+def integers_of(value: ir.Value | None) -> list[int] | None:
+    """The elements of a constant; None if it is absent or computed at run time."""
+    content = constant_of(value)
+    return None if content is None else [int(number) for number in content.flat]
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional operand."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def set_operand(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
+
+
+def redirect(old: ir.Value, new: ir.Value) -> None:
+    """Make the nodes that read `old` read `new`. If `old` is a graph output, it stays one."""
+    for node, index in old.uses():
+        node.replace_input_with(index, new)
+
+
+def permutation(transpose: ir.Node) -> list[int]:
+    rank = len(static_shape(transpose.outputs[0]))
+    return [axis % rank for axis in transpose.attributes.get_ints("perm", range(rank)[::-1])]
+
+
+def pad_amounts(pad: ir.Node) -> list[tuple[int, int]] | None:
+    """What a Pad adds before and after each axis; None if that is decided at run time."""
+    rank = len(static_shape(pad.outputs[0]))
+    pads = integers_of(operand(pad, 1))
+    axes = range(rank) if operand(pad, 3) is None else integers_of(operand(pad, 3))
+    if pads is None or axes is None:
+        return None
+    amounts = [(0, 0)] * rank
+    for index, axis in enumerate(axes):
+        amounts[axis] = pads[index], pads[index + len(axes)]
+    return amounts
+
+
+def required(value: ir.Value | None) -> ir.Value:
+    """An operand that the operator's schema demands, on a node that was checked against it."""
+    assert value is not None
+    return value
+
+
+def name_of(item: ir.Value | ir.Node) -> str:
+    return item.name or ""
+
+
+def dtype_of(value: ir.Value) -> np.dtype:
+    assert value.dtype is not None, f"{value.name} has no type"
+    return value.dtype.numpy()
+
+
+def byte_size(value: ir.Value) -> int:
+    return math.prod(static_shape(value)) * dtype_of(value).itemsize
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def written_dims(shape: ir.Shape) -> list[int | str]:
+    """A shape as a model declares it: an open dimension is its name, or else `?`."""
+    return [dim if isinstance(dim, int) else str(dim.value or "?") for dim in shape]
+
+
+def slice_ranges(node: ir.Node) -> dict[int, slice] | None:
+    """What a Slice takes of each axis that it names; None if that is decided at run time."""
+    if any(value is not None and value.const_value is None for value in node.inputs[1:]):
+        return None
+    starts, ends, axes, steps = (integers_of(operand(node, index)) or [] for index in range(1, 5))
+    rank = len(static_shape(required(node.inputs[0])))
+    bounds = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+    return {axis % rank: slice(start, end, step) for axis, start, end, step in bounds}

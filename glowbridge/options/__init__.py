@@ -1,0 +1,39 @@
+"""Every option, declared once as a field. The command line and the Python API are made from these.
+
+CMake hands its arguments to the command line, and a bundle records the model's options by flag.
+"""
+
+from glowbridge.options.build import BuildOptions, GlowOptions, Interface, parse_build_options
+from glowbridge.options.model import (
+    ALL_LAYERS,
+    DEFAULT_CAPACITY,
+    Calibration,
+    ModelOptions,
+    QuantizeOptions,
+    parse_model_options,
+)
+from glowbridge.options.table import Option, options_of
+from glowbridge.options.text import Split, TextOptions
+from glowbridge.options.values import InputShape
+
+MODEL_OPTIONS = options_of(ModelOptions, QuantizeOptions)
+COMPILE_OPTIONS = [*MODEL_OPTIONS, *options_of(TextOptions, BuildOptions, GlowOptions)]
+
+__all__ = [
+    "ALL_LAYERS",
+    "COMPILE_OPTIONS",
+    "DEFAULT_CAPACITY",
+    "MODEL_OPTIONS",
+    "BuildOptions",
+    "Calibration",
+    "GlowOptions",
+    "InputShape",
+    "Interface",
+    "ModelOptions",
+    "Option",
+    "QuantizeOptions",
+    "Split",
+    "TextOptions",
+    "parse_build_options",
+    "parse_model_options",
+]

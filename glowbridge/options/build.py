@@ -1,0 +1,123 @@
+"""The options that say how to build and check a bundle. They leave its results as they are."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from glowbridge.core.errors import UsageError
+from glowbridge.options.table import TEXT, option, parse_fields, refuse_given
+from glowbridge.options.text import TextOptions, parse_text_options
+from glowbridge.options.values import BYTES, PATH, SECONDS, SWITCH, WORDS
+from glowbridge.targets import Optimize, Target, portable_target, resolve_target
+from glowbridge.targets.identifiers import bundle_name
+
+
+@dataclass(frozen=True)
+class GlowOptions:
+    PANEL: ClassVar = "Glow"
+
+    program: Path | None = option(
+        "--model-compiler PATH", "Glow's model-compiler; implies --backend glow.", PATH
+    )
+    arguments: tuple[str, ...] = option(
+        "--glow-arg ARG", "One more argument for model-compiler.", WORDS
+    )
+    timeout: float | None = option(
+        "--glow-timeout SECONDS", "How long model-compiler may take.", SECONDS
+    )
+    keep_onnx: bool = option("--keep-onnx", "Keep what Glow was given, as NAME.glow.onnx.", SWITCH)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What the flags of Glow's model-compiler can change about a bundle's C interface."""
+
+    entry: str | None = None  # the entry point, where it isn't named like the files
+    dynamic: bool = False  # whether a table describes the regions at run time
+    carries_state: bool = False  # whether the entry point is a step
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    PANEL: ClassVar = "Build"
+
+    name: str = option(
+        "--name NAME",
+        "The entry point's name and the files' stem; by default, the model's.",
+        replace(TEXT, empty=str),
+    )
+    target: Target = option("--target CPU", "One of `glowbridge targets`; host by default.")
+    optimize: Optimize = option(
+        "--optimize speed|size",
+        "What to favour; by default, size on microcontrollers.",
+        replace(TEXT, empty=lambda: "speed"),
+    )
+    cc: str | None = option("--cc COMMAND", "Build with this C++ compiler.")
+    # This is the user's wish. `target` has the ABI that is in force.
+    float_abi: str | None = option("--float-abi hard|softfp|soft", "The firmware's float ABI.")
+    max_ram: int | None = option("--max-ram SIZE", "Fail above this RAM, such as 64KiB.", BYTES)
+    max_flash: int | None = option(
+        "--max-flash SIZE", "Fail above this much code and weights.", BYTES
+    )
+    emit_source: bool = option("--emit-source", "Write portable C++ in place of NAME.o.", SWITCH)
+    unroll: bool = option("--unroll", "Unroll recurrent layers over time.", SWITCH)
+    weights_text: bool = option(
+        "--weights-text", "Write NAME.weights.txt even above 16 MB.", SWITCH
+    )
+    backend: str = option(
+        "--backend builtin|glow",
+        "What makes the object; builtin by default.",
+        replace(TEXT, empty=lambda: "builtin"),
+    )
+    verify: bool = option(
+        "--verify/--no-verify",
+        "Compare the bundle with the model.",
+        replace(SWITCH, empty=lambda: True),
+    )
+    pybind: bool = option(
+        "--pybind", "Verify through the bundle's own pybind11 module; needs a compiler.", SWITCH
+    )
+    glow: GlowOptions = field(default_factory=GlowOptions)
+    text: TextOptions | None = None
+    interface: Interface = field(default_factory=Interface)
+
+    @property
+    def run_symbol(self) -> str:
+        """The function that computes the outputs and leaves the state as it is."""
+        if self.interface.carries_state:
+            return f"{self.name}_run"
+        return self.interface.entry or self.name
+
+
+def parse_build_options(**given: Any) -> BuildOptions:
+    """From the keywords of the Python API. Those of other options are ignored."""
+    parsed = parse_fields(BuildOptions, given)
+    if "name" in parsed and (usable := bundle_name(str(parsed["name"]))) != parsed["name"]:
+        raise UsageError(
+            f"--name {parsed['name']!r} can't name a C function and its files; try --name {usable}"
+        )
+    cpu = parsed.get("target", "host")
+    parsed["target"] = row = resolve_target(cpu, parsed.get("float_abi"))
+    if parsed.get("emit_source") and cpu == "host":
+        parsed["target"] = row = portable_target()
+    parsed.setdefault("optimize", row.optimize)
+    build = BuildOptions(**parsed | _parse_backend(parsed, given), text=parse_text_options(given))
+    if build.pybind and not build.verify:
+        raise UsageError("--pybind chooses how to verify, so it can't go with --no-verify")
+    if build.emit_source and build.text:
+        raise UsageError("--emit-source can't go with --tokenizer; leave one of them out")
+    return build
+
+
+def _parse_backend(parsed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that choose the back end, which takes only its own options."""
+    glow = parse_fields(GlowOptions, given)
+    if parsed.get("backend", "glow" if "program" in glow else "builtin") == "builtin":
+        refuse_given(GlowOptions, glow, "is for --backend glow, not for the built-in back end")
+        return {}
+    if "cc" in parsed:
+        raise UsageError("--cc is for the built-in back end; Glow compiles with its own LLVM")
+    if parsed.get("emit_source"):
+        raise UsageError("--emit-source is for the built-in back end; Glow writes only objects")
+    return {"backend": "glow", "glow": GlowOptions(**glow)}

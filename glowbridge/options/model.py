@@ -1,0 +1,129 @@
+"""The options that say how to read a model. They change what the bundle computes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from numpy.typing import ArrayLike
+
+from glowbridge.core.errors import UsageError
+from glowbridge.options import values
+from glowbridge.options.table import option, parse_fields, refuse_given
+from glowbridge.options.values import NAMES, SWITCH, InputShape, assignments
+
+Calibration = Path | Mapping[str, ArrayLike]  # each input's samples, along a first axis
+DEFAULT_CAPACITY = 1024
+ALL_LAYERS = "all"  # as the value of `--carry-state`
+
+
+@dataclass(frozen=True)
+class QuantizeOptions:
+    PANEL: ClassVar = "Quantizing"
+
+    mode: Literal["int8", "weights"] = option(
+        "--quantize int8|weights", "Compute in int8, or only store the weights in it."
+    )
+    calibration: Calibration | None = option(
+        "--calibration DATA.npz", "Samples of each input, along a first axis.", values.SAMPLES
+    )
+    keep_float: tuple[str, ...] = option("--keep-float LAYER", "Leave this layer as it is.", NAMES)
+    int8_io: bool = option("--int8-io", "Make the inputs and outputs int8 too.", SWITCH)
+    accept_accuracy_loss: bool = option(
+        "--accept-accuracy-loss", "Write it even below the accuracy limit.", SWITCH
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    PANEL: ClassVar = "Model"
+
+    shapes: Mapping[str, InputShape] = option(
+        "--shape NAME=SHAPE",
+        "An input's shape, such as image=1x3x224x224.",
+        values.SHAPES,
+        recorded=True,
+    )
+    dims: Mapping[str, int] = option(
+        "--dim NAME=N",
+        "A named dimension's size, such as batch=4.",
+        assignments(values.dimension, "batch=4"),
+        recorded=True,
+    )
+    constants: Mapping[str, ArrayLike] = option(
+        "--const NAME=VALUE",
+        "Fix an input's value, such as sr=16000.",
+        values.CONSTANTS,
+        recorded=True,
+    )
+    state_pairs: Mapping[str, str] = option(
+        "--state IN=OUT",
+        "Carry the output OUT to the input IN at each step.",
+        assignments(values.tensor_name, "h=h_out"),
+        recorded=True,
+    )
+    no_state: bool = option("--no-state", "Start every call afresh.", SWITCH, recorded=True)
+    # None picks the layers that run along time.
+    carry_state: tuple[str, ...] | None = option(
+        "--carry-state LAYER|all",
+        "Carry this recurrent layer's state.",
+        replace(NAMES, empty=lambda: None),
+        recorded=True,
+    )
+    capacity: int | None = option(
+        "--capacity N", "The tokens that a decoder holds.", values.TOKEN_COUNT
+    )
+    layout: Literal["nhwc"] | None = option(
+        "--layout nhwc", "Make image inputs and outputs channels-last.", recorded=True
+    )
+    signature: str | None = option(
+        "--signature NAME", "The entry point of a .tflite that has several.", recorded=True
+    )
+    input_tensors: tuple[str, ...] = option(
+        "--input-tensor NAME", "Start the model at this tensor.", NAMES, recorded=True
+    )
+    output_tensors: tuple[str, ...] = option(
+        "--output-tensor NAME", "End the model at this tensor.", NAMES, recorded=True
+    )
+    # The next three run the user's code, so a bundle must never record them.
+    module: str | None = option(
+        "--module FILE.py:Class", "Run this code to build the network for PyTorch weights."
+    )
+    module_arguments: Mapping[str, Any] = option(
+        "--module-arg NAME=VALUE",
+        "An argument for --module, such as num_classes=10.",
+        assignments(values.python_literal, "num_classes=10"),
+    )
+    trust_pickle: bool = option(
+        "--trust-pickle", "Open a PyTorch file that can run code or touch files.", SWITCH
+    )
+    quantize: QuantizeOptions | None = None
+    # Each tensor's time axis, as running the model showed it. None leaves that to the graph, and
+    # an empty mapping says that steps don't equal one long run.
+    time_axes: Mapping[str, int] | None = None
+
+
+def parse_model_options(**given: Any) -> ModelOptions:
+    """From the keywords of the Python API. Those of other options are ignored."""
+    options = ModelOptions(**parse_fields(ModelOptions, given), quantize=_parse_quantize(given))
+    if options.no_state and options.carry_state:
+        raise UsageError("--no-state and --carry-state contradict each other; keep one")
+    if options.module_arguments and not options.module:
+        raise UsageError("--module-arg gives arguments to --module, which is missing")
+    return options
+
+
+def _parse_quantize(given: Mapping[str, Any]) -> QuantizeOptions | None:
+    parsed = parse_fields(QuantizeOptions, given)
+    options = QuantizeOptions(**parsed)
+    if options.int8_io and options.mode != "int8":
+        raise UsageError("--int8-io needs --quantize int8")
+    if "mode" not in parsed:
+        refuse_given(QuantizeOptions, parsed, "needs --quantize int8 or --quantize weights")
+        return None
+    if options.mode == "int8" and options.calibration is None:
+        raise UsageError(
+            "--quantize int8 needs --calibration DATA.npz, with samples of each input; "
+            "--quantize weights needs none"
+        )
+    return options

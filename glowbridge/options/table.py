@@ -1,0 +1,101 @@
+"""Declares an option on a dataclass field, and parses what the user gave for all such fields."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from inspect import Parameter
+from typing import Any
+
+from glowbridge.core.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How an option's value is given. `parse` takes the flag and the value, text or Python."""
+
+    parse: Callable[[str, Any], Any]
+    command_line_type: Any = str
+    empty: Callable[[], Any] = lambda: None  # gives the field's value when the option is left out
+    spell: Callable[[Any], Any] = lambda value: value  # for JSON, in a form that `parse` reads
+
+
+@dataclass(frozen=True)
+class Option:
+    usage: (
+        str  # the flag, then a placeholder for its value or the choices, as in `--pad left|right`
+    )
+    help: str
+    kind: Kind
+    panel: str  # its heading in `--help`
+    is_recorded: bool  # whether a bundle keeps it, to read its model again
+
+    @property
+    def flag(self) -> str:
+        return self.usage.split()[0].partition("/")[0]
+
+    @property
+    def keyword(self) -> str:
+        """Its name in the Python API."""
+        return self.flag.removeprefix("--").replace("-", "_")
+
+    def parameter(self, annotation: object = Parameter.empty) -> Parameter:
+        """It as a parameter of a function. None leaves the option out."""
+        default = self.kind.empty() if self.kind.command_line_type is bool else None
+        return Parameter(
+            self.keyword, Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+        )
+
+    def parse(self, value: object) -> Any:
+        choices = self.usage.partition(" ")[2].split("|")
+        if choices[0].islower() and value not in choices:
+            raise UsageError(f"{self.flag} takes {' or '.join(choices)}, not {value!r:.200}")
+        return self.kind.parse(self.flag, value)
+
+
+TEXT = Kind(lambda _flag, value: value)
+
+
+def option(usage: str, help: str, kind: Kind = TEXT, *, recorded: bool = False) -> Any:
+    """A dataclass field that users set with this flag, or with the keyword of the same name."""
+    return field(default_factory=kind.empty, metadata={"option": (usage, help, kind, recorded)})
+
+
+def options_of(*records: Any) -> list[Option]:
+    return [declared for record in records for declared in _by_field(record).values()]
+
+
+def parse_fields(record: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of those fields of the dataclass `record` whose options are given."""
+    return {
+        name: declared.parse(given[declared.keyword])
+        for name, declared in _by_field(record).items()
+        if given.get(declared.keyword) is not None
+    }
+
+
+def spell_fields(options: Any) -> dict[str, Any]:
+    """The recorded options as JSON, under the keywords that `parse_fields` takes."""
+    return {
+        declared.keyword: declared.kind.spell(getattr(options, name))
+        for name, declared in _by_field(options).items()
+        if declared.is_recorded
+    }
+
+
+def refuse_given(record: Any, parsed: Mapping[str, Any], reason: str) -> None:
+    """Raise for the first option of `record` that is set, since what they all need is missing."""
+    for name, declared in _by_field(record).items():
+        if parsed.get(name) not in (None, False, (), {}):
+            raise UsageError(f"{declared.flag} {reason}")
+
+
+def refuse_unknown(keywords: Iterable[str], known: Collection[Option], function: str) -> None:
+    for keyword in sorted(set(keywords) - {declared.keyword for declared in known}):
+        raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}")
+
+
+def _by_field(record: Any) -> dict[str, Option]:
+    declared = {f.name: f.metadata["option"] for f in fields(record) if "option" in f.metadata}
+    return {
+        name: Option(usage, help, kind, record.PANEL, is_recorded)
+        for name, (usage, help, kind, is_recorded) in declared.items()
+    }

@@ -1,0 +1,85 @@
+"""The options that say how a bundle takes and gives text."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from glowbridge.options.table import option, parse_fields, refuse_given
+from glowbridge.options.values import PATH, assignments
+
+Split = Literal["characters", "words"]
+Side = Literal["left", "right"]
+ROLES = (
+    "tokens, mask, padding-mask, additive-mask, zeros, positions:FIRST, length, last-index "
+    "or encoder:NAME"
+)
+_ROLE = re.compile(
+    r"tokens|mask|padding-mask|additive-mask(:-\d{1,30}(e\d)?)?|zeros|positions:\d{1,9}|length"
+    r"|last-index|encoder:.+",
+    re.ASCII | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Role:
+    """What an input is filled with, as `--text-input NAME=ROLE` spells it."""
+
+    kind: str
+    argument: str = ""
+
+    @classmethod
+    def parse(cls, text: object) -> Self:
+        if not isinstance(text, str) or not _ROLE.fullmatch(text):
+            raise ValueError(f"a role is one of {ROLES}")
+        kind, _, argument = text.partition(":")
+        return cls(kind, argument)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.argument}" if self.argument else self.kind
+
+    @property
+    def mask_values(self) -> tuple[float, float] | None:
+        """A mask's value at a token and at padding. None for an input that is no mask."""
+        if self.kind == "additive-mask":
+            return 0, float(self.argument) if self.argument else -math.inf
+        return {"mask": (1, 0), "padding-mask": (0, 1)}.get(self.kind)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether the input holds one number for the text, and not one for each token."""
+        return self.kind in ("length", "last-index")
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    PANEL: ClassVar = "Text"
+
+    tokenizer: Path = option("--tokenizer FILE", "A tokenizer.json or a vocabulary.", PATH)
+    split: Split | None = option("--split characters|words", "How a plain vocabulary reads a text.")
+    unknown_token: str | None = option(
+        "--unknown-token TOKEN", "Stands for what a plain vocabulary lacks."
+    )
+    start_token: str | None = option("--start-token TOKEN", "Begins each sequence.")
+    end_token: str | None = option("--end-token TOKEN", "Ends each sequence; '' never stops.")
+    pad_token: str | None = option("--pad-token TOKEN", "Pads a short text.")
+    pad: Side | Literal["none"] | None = option(
+        "--pad right|left|none", "Pad a short text, even if that changes its result."
+    )
+    truncate: Side | None = option("--truncate right|left", "Cut a text that is too long.")
+    inputs: Mapping[str, Role] = option(
+        "--text-input NAME=ROLE",
+        "What an input gets, such as m=padding-mask.",
+        assignments(Role.parse, f"mask=padding-mask, with one of {ROLES}"),
+    )
+    encoder: Path | None = option("--encoder DIR", "The bundle that feeds this decoder.", PATH)
+
+
+def parse_text_options(given: Mapping[str, Any]) -> TextOptions | None:
+    parsed = parse_fields(TextOptions, given)
+    if "tokenizer" in parsed:
+        return TextOptions(**parsed)
+    refuse_given(TextOptions, parsed, "needs --tokenizer FILE")
+    return None

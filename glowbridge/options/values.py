@@ -1,0 +1,171 @@
+"""The kinds of value that options take. The command line gives text; Python may give objects."""
+
+import ast
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import UsageError
+from glowbridge.core.wording import SCALAR, spell_dims
+from glowbridge.options.table import Kind
+
+_NUMERIC_KINDS = "biuf"
+_LARGEST_DIMENSION = 2**31 - 1
+_MOST_TOKENS = 2**20
+# K and M alone are binary, as in linker scripts and data sheets.
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
+    prefix + ending: 1024**power
+    for power, prefix in enumerate("kmg", start=1)
+    for ending in ("", "ib")
+}
+
+
+@dataclass(frozen=True)
+class InputShape:
+    """The value of one `--shape` flag."""
+
+    dims: tuple[int, ...]
+    dtype: str | None = None
+
+    def __str__(self) -> str:
+        return spell_dims(self.dims) + (f":{self.dtype}" if self.dtype else "")
+
+
+def assignments(
+    convert: Callable[[Any], Any], example: str, spell: Callable[[Any], Any] = lambda value: value
+) -> Kind:
+    """A repeatable NAME=VALUE flag. In Python it is a mapping, one such text or several."""
+
+    def misuse(flag: str, what: object) -> UsageError:
+        return UsageError(f"can't read {flag} {what!r:.200}; write it like {flag} {example}")
+
+    def split(flag: str, text: object) -> tuple[str, str]:
+        if not isinstance(text, str) or "=" not in text:
+            raise misuse(flag, text)
+        name, _, value = text.rpartition("=")
+        return name, value
+
+    def parse(flag: str, given: Any) -> dict[str, Any]:
+        is_mapping, parsed = isinstance(given, Mapping), {}
+        for name, value in given.items() if is_mapping else (split(flag, x) for x in _items(given)):
+            if name in parsed:
+                raise UsageError(f"{flag} names {name!r} twice; keep one")
+            try:
+                parsed[tensor_name(name)] = convert(value)
+            except (ValueError, TypeError, RecursionError) as error:
+                raise misuse(flag, f"{name}={value}") from error
+        return parsed
+
+    return Kind(parse, list[str], dict, lambda all: {k: spell(all[k]) for k in sorted(all)})
+
+
+def tensor_name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(value)
+    return value
+
+
+def dimension(value: object) -> int:
+    text = str(value)
+    if not re.fullmatch("[0-9]+", text) or not 0 < int(text) <= _LARGEST_DIMENSION:
+        raise ValueError(value)
+    return int(text)
+
+
+def python_literal(value: Any) -> Any:
+    """Text is a Python literal where it reads as one."""
+    try:
+        return ast.literal_eval(value) if isinstance(value, str) else value
+    except (ValueError, SyntaxError):
+        return value
+
+
+def _shape(value: Any) -> InputShape:
+    if not isinstance(value, str):
+        return InputShape(tuple(map(dimension, value)))
+    sizes, typed, dtype = value.partition(":")
+    dims = () if sizes == SCALAR else tuple(map(dimension, sizes.split("x")))
+    if not typed:
+        return InputShape(dims)
+    if dtype not in np.sctypeDict or np.dtype(dtype).kind not in _NUMERIC_KINDS:
+        raise ValueError(dtype)
+    # NumPy's `float` is a double, where C's, Glow's and PyTorch's is not.
+    return InputShape(dims, "float32" if dtype == "float" else np.dtype(dtype).name)
+
+
+def _constant(value: Any) -> Array:
+    if isinstance(value, str):
+        bare_list = "," in value and not value.startswith("[")
+        text = value.replace("True", "true").replace("False", "false")
+        value = json.loads(f"[{text}]" if bare_list else text)
+    array = np.asarray(value)
+    if array.dtype.kind not in _NUMERIC_KINDS:
+        raise ValueError(value)
+    return array
+
+
+def _items(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+
+
+def _words(flag: str, given: Any) -> tuple[str, ...]:
+    if not all(isinstance(word, str) for word in _items(given)):
+        raise UsageError(f"{flag} takes names, not {given!r:.200}")
+    return _items(given)
+
+
+def _path(flag: str, given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"{flag} takes a path, not a {type(given).__name__}")
+    return Path(given)
+
+
+def _samples(flag: str, given: Any) -> object:
+    if not isinstance(given, Mapping | str | os.PathLike):
+        raise UsageError(
+            f"{flag} takes a .npz file, or a mapping from each input's name to its samples, "
+            f"not a {type(given).__name__}"
+        )
+    return given if isinstance(given, Mapping) else Path(given)
+
+
+def _tokens(flag: str, given: Any) -> int:
+    if type(given) is not int or not 1 < given <= _MOST_TOKENS:
+        raise UsageError(f"{flag} takes 2 to {_MOST_TOKENS} tokens, not {given!r}")
+    return given
+
+
+def _seconds(flag: str, given: float) -> float:
+    if not 0 < given < math.inf:
+        raise UsageError(f"{flag} takes a number of seconds above 0, not {given}")
+    return given
+
+
+def _bytes(flag: str, given: object) -> int:
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?([a-z]*)", str(given).lower())
+    if not found or found[2] not in _UNITS:
+        raise UsageError(f"can't read {flag} {given!r:.200}; write it like {flag} 64KiB or 65536")
+    return int(Decimal(found[1]) * _UNITS[found[2]])
+
+
+SWITCH = Kind(lambda _flag, given: bool(given), bool, bool)
+WORDS = Kind(_words, list[str], tuple)
+NAMES = Kind(lambda flag, given: tuple(dict.fromkeys(_words(flag, given))), list[str], tuple)
+PATH = Kind(_path, Path)
+SAMPLES = Kind(_samples, Path)
+TOKEN_COUNT = Kind(_tokens, int)
+SECONDS = Kind(_seconds, float)
+BYTES = Kind(_bytes)
+SHAPES = assignments(_shape, "image=1x3x224x224 or tokens=1x16:int64", str)
+CONSTANTS = assignments(
+    _constant, "sr=16000 or size=[2,3]", lambda value: json.dumps(np.asarray(value).tolist())
+)

@@ -1,0 +1,26 @@
+"""Puts a back end's blockers beside those that normalizing found."""
+
+from glowbridge.backends import Backend
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.network import describe_layer
+from glowbridge.normalize import Survey
+
+
+def all_blockers(survey: Survey, backend: Backend) -> list[Blocker]:
+    found: list[Blocker] = []
+    try:
+        if survey.network.model.graph.outputs:
+            backend.check_network(survey.network)
+    except BlockedError as error:
+        found += error.blockers
+    found += [
+        Blocker(
+            describe_layer(node),
+            f"{backend.TITLE} doesn't have this operator",
+            "Replace it in the model with operators that it has",
+        )
+        for node in survey.unshaped
+        if node.domain or node.op_type not in backend.OPERATORS
+    ]
+    blamed = {blocker.subject for blocker in survey.blockers}
+    return [*survey.blockers, *(blocker for blocker in found if blocker.subject not in blamed)]

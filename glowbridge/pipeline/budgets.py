@@ -1,0 +1,57 @@
+"""Checks a bundle against `--max-ram` and `--max-flash`, and says what takes the room."""
+
+from collections.abc import Iterable
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.plan import PlannedCall
+from glowbridge.core.errors import ModelError
+from glowbridge.options import BuildOptions
+
+_MOST_NAMED = 4
+
+
+def check_limits(manifest: Manifest, build: BuildOptions) -> None:
+    """Raise if the bundle doesn't fit, naming every limit that it passes."""
+    memory = manifest.memory
+    excesses = [
+        f"it needs {needed:,} bytes of {kind}, which is {needed - limit:,} more than "
+        f"--max-{kind.lower()} {limit:,}: {describe(manifest)}"
+        for kind, needed, limit, describe in (
+            ("RAM", memory.ram, build.max_ram, _describe_ram),
+            ("flash", memory.flash, build.max_flash, _describe_flash),
+        )
+        if limit is not None and needed > limit
+    ]
+    if excesses:
+        advice = "Raise the limit or shrink the model"
+        if manifest.optimize == "speed" and manifest.plan.calls:
+            advice += ", or try --optimize size"
+        lines = [f"the bundle doesn't fit {manifest.target}, so nothing was written:", *excesses]
+        raise ModelError("\n  ".join(lines) + f"\n{advice}.")
+
+
+def _describe_ram(manifest: Manifest) -> str:
+    """What the RAM is spent on."""
+    memory, plan = manifest.memory, manifest.plan
+    shares = f"{memory.activations:,} of activations and {memory.mutable:,} of inputs and outputs"
+    live = [buffer for buffer in plan.buffers if buffer.first <= plan.peak <= buffer.last]
+    if not live:
+        return shares
+    held = _largest((buffer.size, plan.calls[buffer.first]) for buffer in live)
+    return f"{shares}\n    the peak is at {_name(plan.calls[plan.peak])}, and holds{held}"
+
+
+def _describe_flash(manifest: Manifest) -> str:
+    shares = f"{manifest.memory.constant:,} of weights and {manifest.memory.code or 0:,} of code"
+    largest = _largest((call.weights, call) for call in manifest.plan.calls if call.weights)
+    return f"{shares}\n    the largest weights are{largest}" if largest else shares
+
+
+def _largest(costs: Iterable[tuple[int, PlannedCall]]) -> str:
+    """A line for each of the first few."""
+    ranked = sorted(costs, key=lambda cost: -cost[0])[:_MOST_NAMED]
+    return "".join(f"\n      {size:,} for {_name(call)}" for size, call in ranked)
+
+
+def _name(call: PlannedCall) -> str:
+    return " + ".join(map(repr, call.layers[:_MOST_NAMED])) or call.title

@@ -1,0 +1,5 @@
+"""Finds the layers between DequantizeLinear and QuantizeLinear, and states them in integers."""
+
+from glowbridge.quantize.fusion.rewrite import fuse_qdq
+
+__all__ = ["fuse_qdq"]

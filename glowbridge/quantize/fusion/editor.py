@@ -1,0 +1,107 @@
+"""The graph while its layers become integer ones."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import DOMAIN, RECORD, Record
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.tidy import Names
+from glowbridge.graph.values import constant, dtype_of, name_of
+from glowbridge.quantize.fusion.grids import Quantized, StaysFloat, Wanted
+
+Shape = tuple[int, ...]
+
+
+class Editor:
+    """New nodes go in before `cursor`. Those that nothing comes to read are dropped in the end."""
+
+    def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
+        self.graph = graph
+        self._kept_float = kept_float
+        self.cursor: ir.Node | None = None
+        self.known: dict[ir.Value, Quantized] = {}  # the floats that integers stand for exactly
+        results = (value for node in graph.all_nodes() for value in node.outputs)
+        self._names = Names(map(name_of, (*graph.inputs, *graph.initializers.values(), *results)))
+
+    def constant(self, content: Array) -> ir.Value:
+        value = constant(content, name=self._names.claim("glowbridge.constant"))
+        self.graph.register_initializer(value)
+        return value
+
+    def add(
+        self,
+        layer: ir.Node,
+        operator: str,
+        operands: Sequence[ir.Value | None],
+        dtype: DTypeLike,
+        attributes: Mapping[str, Any] | None = None,
+        shapes: Sequence[Shape] | None = None,
+    ) -> ir.Node:
+        """A node that stands in for `layer`, by default with results of the same shapes."""
+        shapes = shapes or [static_shape(value) for value in layer.outputs]
+        node = ir.node(operator, operands, attributes, num_outputs=len(shapes), name=layer.name)
+        node.metadata_props.update(layer.metadata_props)
+        for value, shape in zip(node.outputs, shapes, strict=True):
+            value.name = self._names.claim(f"{layer.name}/{operator}")
+            value.dtype, value.shape = ir.DataType.from_numpy(np.dtype(dtype)), ir.Shape(shape)
+        assert self.cursor is not None
+        self.graph.insert_before(self.cursor, node)
+        return node
+
+    def integer_layer(
+        self,
+        layer: ir.Node,
+        operator: str,
+        operands: Sequence[ir.Value],
+        wanted: Wanted,
+        record: Record,
+        attributes: Mapping[str, Any] | None = None,
+        shape: Shape | None = None,
+    ) -> ir.Value:
+        shapes = None if shape is None else [shape]
+        node = self.add(layer, operator, operands, wanted.dtype, attributes, shapes)
+        node.domain, node.meta[RECORD] = DOMAIN, record
+        return node.outputs[0]
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """The readers of `old` read `new`, under the old name."""
+        producer = old.producer()
+        assert producer is not None
+        if new.producer() is None or new.uses() or new.is_graph_output():
+            new = self.add(producer, "Identity", [new], dtype_of(new)).outputs[0]
+        new.name, old.name = old.name, self._names.claim("glowbridge.replaced")
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def require_not_kept(self, node: ir.Node) -> None:
+        if node.name in self._kept_float:
+            raise StaysFloat("--keep-float names it")
+
+    def bytes_of(self, value: ir.Value | None) -> Quantized:
+        found = self.known.get(value) if value else None
+        if found is None:
+            what = "a constant" if value and value.const_value is not None else "an operand"
+            raise StaysFloat(f"it has {what} that isn't quantized")
+        if (dtype := dtype_of(found.integers)) not in BYTES:
+            raise StaysFloat(f"it has an operand of {dtype}, not of 8-bit integers")
+        return found
+
+    def activation(self, value: ir.Value | None) -> Quantized:
+        """An operand with one scale and one zero point."""
+        found = self.bytes_of(value)
+        if not found.is_uniform:
+            raise StaysFloat("it has an operand with a scale for each channel")
+        return found
+
+    def real_constant(self, value: ir.Value | None) -> Array | None:
+        """In float64, whether or not it is stored as integers."""
+        found = self.known.get(value) if value else None
+        content = constant_of(found.integers if found else value)
+        if content is None:
+            return None
+        return found.real(content) if found else content.astype(np.float64)

@@ -1,0 +1,131 @@
+"""The integer forms of sums, element-wise products, averages and softmax."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import (
+    SOFTMAX_SHIFT,
+    FixedPointMultiplier,
+    QuantizedAdd,
+    QuantizedProduct,
+    QuantizedSoftmax,
+)
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.schemas import BASE_OPSET
+from glowbridge.graph.values import constant, integers_of, operand, required
+from glowbridge.quantize.fusion.editor import Editor
+from glowbridge.quantize.fusion.grids import Quantized, StaysFloat, Wanted, squeezed
+
+_SUM_BITS = 22  # of a Sum's multipliers together, so that it stays within 32 bits
+_LEAST_SUM_SHIFT = 10  # with less, rounding the multipliers could cost a step
+_POWER_BITS = 24
+_MOST_TERMS = 2**31 // 256
+_NO_BIAS = np.zeros((), np.int32)
+
+
+def weighted_sum(
+    editor: Editor,
+    node: ir.Node,
+    terms: Sequence[tuple[int, Quantized]],
+    wanted: Wanted,
+    shape: tuple[int, ...] | None = None,
+) -> ir.Value:
+    """`terms` come with their signs."""
+    factors = [sign * float(term.scale) / wanted.scale for sign, term in terms]
+    shift = min(_SUM_BITS - math.frexp(sum(map(abs, factors)))[1], 30)
+    if shift < _LEAST_SUM_SHIFT:
+        raise StaysFloat("the steps of its result are far finer than those of its operands")
+    zeros = tuple(int(term.zero) for _, term in terms)
+    record = QuantizedAdd(zeros, tuple(round(x * 2**shift) for x in factors), shift, wanted.steps)
+    operands = [term.integers for _, term in terms]
+    return editor.integer_layer(node, "Sum", operands, wanted, record, shape=shape)
+
+
+def _add(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+    if len(node.inputs) > 2:
+        raise StaysFloat("it has more than two operands")
+    signs = (1, -1 if node.op_type == "Sub" else 1)
+    terms = list(zip(signs, map(editor.activation, node.inputs), strict=False))
+    return weighted_sum(editor, node, terms, wanted)
+
+
+def _multiply(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+    a, b = map(editor.activation, node.inputs)
+    factor = FixedPointMultiplier.of(a.scale * b.scale / wanted.scale)
+    record = QuantizedProduct((a.zero, b.zero), _NO_BIAS, factor, wanted.steps)
+    return editor.integer_layer(node, "Mul", [a.integers, b.integers], wanted, record)
+
+
+def _average(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+    x = editor.activation(node.inputs[0])
+    shape = static_shape(x.integers)
+    axes = _averaged_axes(node, shape)
+    attributes: dict[str, Any]
+    if axes is None:
+        operator, attributes, counts = "AveragePool", dict(node.attributes), _counts(node, shape)
+    else:
+        operator, counts = "ReduceMean", np.array(math.prod(shape[axis] for axis in axes))
+        attributes = {"axes": axes, "keepdims": int(node.attributes.get_int("keepdims") != 0)}
+    if counts.max() > _MOST_TERMS:
+        raise StaysFloat("its sums could overflow 32 bits")
+    record = QuantizedProduct(
+        (x.zero,), _NO_BIAS, FixedPointMultiplier.of(x.scale / wanted.scale / counts), wanted.steps
+    )
+    return editor.integer_layer(node, operator, [x.integers], wanted, record, attributes)
+
+
+def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
+    """None for a window that slides or is padded."""
+    if node.op_type == "ReduceMean":
+        axes = integers_of(operand(node, 1))
+        is_identity = node.attributes.get_int("noop_with_empty_axes") == 1
+        if not axes and (is_identity or operand(node, 1) is not None):
+            raise StaysFloat("it doesn't list its axes")
+        return sorted({axis % len(shape) for axis in axes or range(len(shape))})
+    whole = tuple(node.attributes.get_ints("kernel_shape", shape[2:])) == shape[2:]
+    single = set(static_shape(node.outputs[0])[2:]) == {1}
+    padded = any(node.attributes.get_ints("pads", ()))
+    return list(range(2, len(shape))) if whole and single and not padded else None
+
+
+def _counts(pool: ir.Node, shape: tuple[int, ...]) -> Array:
+    """What each window's sum is divided by: on ones, the ratio of its sum to its average."""
+    ones = np.ones((1, 1, *shape[2:]), np.float32)
+    window: dict[str, Any] = {k: a for k, a in pool.attributes.items() if k != "count_include_pad"}
+    summing = ir.node("LpPool", [constant(ones)], {**window, "p": 1}, version=BASE_OPSET)
+    averaging = ir.node("AveragePool", [constant(ones)], pool.attributes, version=BASE_OPSET)
+    sums, averages = evaluate(summing, [ones]), evaluate(averaging, [ones])
+    result = static_shape(pool.outputs[0])[2:]
+    if not (sums and averages and sums[0].shape[2:] == averages[0].shape[2:] == result):
+        raise StaysFloat("ONNX and its runtime disagree on its windows")
+    return squeezed(np.rint(np.where(sums[0] > 0, sums[0] / np.maximum(averages[0], 1e-30), 1)))
+
+
+def _softmax(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+    x = editor.activation(node.inputs[0])
+    gain = round(2**SOFTMAX_SHIFT / wanted.scale)
+    length = static_shape(required(node.inputs[0]))[node.attributes.get_int("axis", -1)]
+    # Each power is rounded, and all of those errors together must stay below half a step.
+    if gain >= 2**62 or length / wanted.scale > 2**_POWER_BITS:
+        raise StaysFloat("the steps of its result are too fine for the length of its axis")
+    powers = np.rint(np.exp(-x.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
+    record = QuantizedSoftmax(powers, gain, wanted.steps)
+    return editor.integer_layer(node, "Softmax", [x.integers], wanted, record, node.attributes)
+
+
+LAYERS: dict[str, Callable[[Editor, ir.Node, Wanted], ir.Value]] = {
+    "Add": _add,
+    "Sub": _add,
+    "Sum": _add,
+    "Mul": _multiply,
+    "AveragePool": _average,
+    "GlobalAveragePool": _average,
+    "ReduceMean": _average,
+    "Softmax": _softmax,
+}

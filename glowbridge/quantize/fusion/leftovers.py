@@ -1,0 +1,47 @@
+"""Names the layers of a quantized model that still compute in float."""
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+
+from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.graph.axes import REARRANGING
+from glowbridge.graph.network import PART_OF
+from glowbridge.graph.values import name_of
+from glowbridge.quantize.fusion.spelling import QLINEAR
+
+_CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_SUMMING = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
+
+
+def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[FloatLayer, ...]:
+    """`reasons` has why a layer between conversions got no integer form."""
+    found: dict[str, FloatLayer] = {}
+    summing = {name_of(node): _SUMMING[node.op_type] for node in graph if node.op_type in _SUMMING}
+    for node in _computing_in_float(graph):
+        whole = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
+        operator, name = whole.split(" ", 1)
+        # A layer that was spelt out is named once, by the part that says most.
+        if name in summing:
+            found[name] = FloatLayer(
+                name, summing[name], "its sums are integers, but its result isn't"
+            )
+        elif node.op_type not in _CONVERSIONS or name not in found:
+            found[name] = FloatLayer(name, operator, reasons.get(node) or _plain_reason(operator))
+    return tuple(found.values())
+
+
+def _computing_in_float(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph.all_nodes():
+        varying = [value for value in node.inputs if value and value.const_value is None]
+        has_floats = any(x.dtype and x.dtype.is_floating_point() for x in (*varying, *node.outputs))
+        if varying and has_floats and node.op_type not in REARRANGING:
+            yield node
+
+
+def _plain_reason(operator: str) -> str:
+    if operator in QLINEAR:
+        return "its sums are integers, but its scales are not one constant for each channel"
+    if operator in _CONVERSIONS:
+        return "it converts between floats and integers"
+    return "the model doesn't quantize its result"

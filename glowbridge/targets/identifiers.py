@@ -1,0 +1,55 @@
+"""The bundle's name, which is at once a C function, a header, a CMake target and a module."""
+
+import hashlib
+import keyword
+import re
+import unicodedata
+
+from glowbridge.targets.reserved import reserved_globally, system_headers
+
+_LONGEST = 64
+_OWN = "main std gb pybind11 constantWeight mutableWeight activations"
+_LINKER = "end etext edata"
+_CMAKE = """
+    all clean depend help install test package package_source preinstall edit_cache rebuild_cache
+    list_install_components debug optimized general ALL_BUILD ZERO_CHECK RUN_TESTS INSTALL PACKAGE
+    PUBLIC PRIVATE INTERFACE Makefile
+"""
+_PYTHON_TYPES = "digit sdigit twodigits stwodigits getter setter destructor inquiry"
+_TAKEN = frozenset(f"{_OWN} {_LINKER} {_CMAKE} {_PYTHON_TYPES}".split())
+# File names and macro prefixes, which clash in either case.
+_TAKEN_IN_ANY_CASE = re.compile(
+    r"glow|python|frameobject|pythread|cxxabi|con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE
+)
+# Whole families of names, which no suffix can leave.
+_TAKEN_PREFIX = re.compile(r"\d|Py[A-Z_]|(?i:glowbridge(_|$))")
+
+
+def bundle_name(text: str) -> str:
+    """A C identifier like `text` that clashes with nothing; `text` itself if it is one."""
+    letters = "".join(
+        c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
+    )
+    name = re.sub(r"[^A-Za-z0-9_]+", "_", letters).strip("_") or "model"
+    if _TAKEN_PREFIX.match(name):
+        name = f"model_{name}"
+    if len(name) > _LONGEST:
+        digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+        name = f"{name[: _LONGEST - len(digest) - 1].rstrip('_')}_{digest}"
+    return f"{name}_model" if _clashes(name) else name
+
+
+def glow_spelling(name: str) -> str:
+    """`name` as Glow makes an identifier of it."""
+    spelling = re.sub(rb"\W", b"_", name.encode()).decode()
+    return spelling if re.match(r"\D", spelling) else f"A{spelling}"
+
+
+def _clashes(name: str) -> bool:
+    return (
+        name in _TAKEN
+        or keyword.iskeyword(name)
+        or bool(_TAKEN_IN_ANY_CASE.fullmatch(name))
+        or name in reserved_globally()
+        or name.lower() in system_headers()
+    )

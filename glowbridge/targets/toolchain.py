@@ -1,0 +1,101 @@
+"""Runs the C++ compiler: the `ziglang` package's Clang, or the user's `--cc`."""
+
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import ziglang
+
+from glowbridge.core.errors import ToolError, UsageError
+from glowbridge.targets import Target
+from glowbridge.targets.symbols import with_visibility
+
+ZIG = str(Path(ziglang.__file__).with_name("zig"))
+ZIG_LIB = Path(ziglang.__file__).with_name("lib")
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the C++ inside the package; a checkout has it beside.
+CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent / "cpp"
+
+KERNELS_HEADER = "glowbridge_kernels.hpp"  # all the kernels, as generated source includes them
+OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
+
+_FREESTANDING = (
+    "-std=c++17",
+    "-ffreestanding",
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fno-stack-protector",
+    "-fno-asynchronous-unwind-tables",
+    "-fno-math-errno",
+)
+# What the stack bound is read from: a section for each function, and its frame's size.
+_RECORD_FRAMES = ("-ffunction-sections", "-fno-unique-section-names", "-fstack-size-section")
+
+
+def run_tool(command: Sequence[str | Path], purpose: str, folder: Path | None = None) -> str:
+    """Run a program in `folder` and return what it printed."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+    except OSError as error:
+        raise ToolError(f"can't start {command[0]} to {purpose}: {error.strerror}") from error
+    if done.returncode:
+        raise ToolError(
+            f"{Path(command[0]).name} failed to {purpose} (status {done.returncode}):\n"
+            + done.stdout[:4000]
+        )
+    return done.stdout
+
+
+def _compiler(target: Target, cc: str | None) -> list[str]:
+    if cc is None:
+        # Only within one expression, so that each ONNX operator still rounds its own result.
+        contraction = "-ffp-contract=on"
+        headers = ["-nostdinc", "-isystem", str(ZIG_LIB / "include")]
+        frames = () if target.frame_slack is None else _RECORD_FRAMES
+        return [ZIG, "clang", "-target", target.triple, contraction, *headers, *frames]
+    try:
+        program, *arguments = shlex.split(cc)
+    except ValueError as error:
+        raise UsageError(f"--cc takes a compiler's command, such as g++, not {cc!r}") from error
+    return [str(Path(program).absolute()) if "/" in program else program, *arguments]
+
+
+def compile_object(
+    source: Path, output: Path, target: Target, flags: Sequence[str], cc: str | None = None
+) -> None:
+    """Compile freestanding C++. The object records no folder, so equal sources give equal bytes."""
+    command = [*_compiler(target, cc), *_FREESTANDING, *target.flags, *flags]
+    command += ["-fPIC"] if target.position_independent else []
+    command += ["-g0"]  # Debug information would name this machine's folders.
+    command += ["-c", source.name, "-o", str(output.absolute())]
+    run_tool(command, f"compile {source.name}", source.parent)
+
+
+def link_relocatable(
+    objects: Sequence[Path], output: Path, aliases: Mapping[str, str] | None = None
+) -> None:
+    """Join ELF objects into one, with no section groups or debug data left in it."""
+    command = [ZIG, "ld.lld", "-r", "--force-group-allocation", "--strip-debug", "-o", str(output)]
+    command += [f"--defsym={alias}={symbol}" for alias, symbol in (aliases or {}).items()]
+    run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
+
+
+def link_shared(objects: Sequence[Path], output: Path) -> None:
+    """Link for this machine. The C library's symbols resolve in the process that loads it.
+
+    The objects are changed to export their hidden symbols, which Python has to look up.
+    """
+    for path in objects:
+        path.write_bytes(with_visibility(path.read_bytes(), hidden=False))
+    command = [ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
+    run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")

@@ -1,0 +1,111 @@
+"""One bundle against its peers, on one thread and the same input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from glowbridge.bundle.manifest import Memory
+from glowbridge.core.errors import InputError, ModelError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.options import BuildOptions
+from glowbridge.runtime import Bundle
+from glowbridge.tools.bench.breakdown import Breakdown, Profiler
+from glowbridge.tools.bench.peers import Job, Peer, open_peers
+from glowbridge.tools.bench.turns import TURNS, Timer, median_seconds
+from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
+from glowbridge.verify.references import open_for_timing
+
+_REBUILT_DIFFERENTLY = (
+    "the layers are those of a new build, whose calls differ from this bundle's: "
+    "it was compiled with --unroll, or by another version"
+)
+
+
+@dataclass(frozen=True)
+class Contest:
+    """What to time beside the bundle and the runtimes that are installed."""
+
+    rivals: Mapping[str, Bundle] = field(default_factory=dict)  # by the name of what made them
+    tflite: Path | None = None  # the same model for LiteRT
+    layers: BuildOptions | None = None  # how to build the model again, to time each layer
+    notes: tuple[str, ...] = ()
+
+
+class PeerTime(BaseModel):
+    name: str
+    seconds: float  # of one call, without `overhead_seconds`
+    overhead_seconds: float  # of one call of an empty model
+    speedup: float  # above 1 where the bundle is faster
+    memory: Memory | None  # of a peer that is a bundle too
+
+
+class Benchmark(BaseModel):
+    name: str
+    target: str
+    turns: int
+    seconds: float  # of one call of the entry point
+    memory: Memory
+    peers: tuple[PeerTime, ...]
+    layers: Breakdown | None
+    notes: tuple[str, ...]
+
+
+def bench_bundle(
+    bundle: Bundle, loaded: LoadedModel, contest: Contest, progress: Progress = silent
+) -> Benchmark:
+    progress("loading the peers")
+    job, peers, notes = _prepare(bundle, loaded, contest)
+    own = bundle._time_calls
+    timers = [own, *(timer for peer in peers for timer in (peer.model, peer.empty) if timer)]
+    profiler = None
+    if contest.layers:
+        profiler = Profiler(loaded.network, contest.layers, job.inputs, progress)
+        timers += profiler.timers
+        if profiler.probed.plan != bundle.manifest.plan:
+            notes.append(_REBUILT_DIFFERENTLY)
+    medians = median_seconds(timers, progress)
+    return Benchmark(
+        name=bundle.manifest.name,
+        target=bundle.manifest.target,
+        turns=TURNS,
+        seconds=medians[own],
+        memory=bundle.manifest.memory,
+        peers=tuple(_time_of(peer, medians, medians[own]) for peer in peers),
+        layers=profiler.breakdown(medians) if profiler else None,
+        notes=(*contest.notes, *notes),
+    )
+
+
+def _time_of(peer: Peer, medians: Mapping[Timer, float], own: float) -> PeerTime:
+    overhead = medians[peer.empty] if peer.empty else 0
+    net = max(medians[peer.model] - overhead, 0)
+    return PeerTime(
+        name=peer.name,
+        seconds=net,
+        overhead_seconds=overhead,
+        speedup=net / own,
+        memory=peer.memory,
+    )
+
+
+def _prepare(
+    bundle: Bundle, loaded: LoadedModel, contest: Contest
+) -> tuple[Job, list[Peer], list[str]]:
+    """Give the bundle and its peers the first sample that it and ONNX Runtime both take."""
+    for sample in Sampler(loaded).samples(PATTERN_COUNT):
+        try:
+            expected = bundle.run(sample.arrays)
+            opened = open_for_timing(loaded)
+            job = Job(loaded, opened, {**loaded.resets, **sample.arrays}, contest.tflite)
+            peers, notes = open_peers(job, expected)
+            for name, rival in contest.rivals.items():
+                rival.run(sample.arrays)
+                peers.append(Peer(name, rival._time_calls, memory=rival.manifest.memory))
+            return job, peers, notes
+        except (Refused, InputError) as error:
+            cause = error
+    raise ModelError(f"found no input on which to time {bundle.manifest.name}: {cause}")

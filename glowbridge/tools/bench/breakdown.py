@@ -1,0 +1,107 @@
+"""Where a bundle's time goes, and how far each part is from what this core can do."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel
+
+from glowbridge.backends.builtin.calls import Call
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.progress import Progress
+from glowbridge.graph.network import Network
+from glowbridge.options import BuildOptions
+from glowbridge.tools.bench.machine import Loop, Machine
+from glowbridge.tools.bench.probes import ProbedBuild
+from glowbridge.tools.bench.turns import TURN_SECONDS, Timer, median_seconds
+from glowbridge.tools.bench.work import Work, work_of_call, work_of_model
+
+
+class Peaks(BaseModel):
+    """For each second."""
+
+    float_multiply_adds: float
+    int8_multiply_adds: float
+    weight_bytes: float  # from the cache that holds this model's weights
+
+
+class Floor(BaseModel):
+    """The time of the arithmetic at its peak, or of one pass over the memory if that is longer."""
+
+    seconds: float
+    bound_by: Literal["float arithmetic", "int8 arithmetic", "memory"]
+    multiply_adds: int
+    weights: int  # bytes read
+
+
+class CallTime(BaseModel):
+    layers: tuple[str, ...]
+    kernel: str
+    shape: tuple[int, ...] | None  # of its result
+    seconds: float
+    share: float  # of all the calls' time
+    floor: Floor
+
+
+class Breakdown(BaseModel):
+    peaks: Peaks
+    floor: Floor  # of the model, whose memory is its weights alone
+    calls: tuple[CallTime, ...]
+
+
+class Profiler:
+    """Its `timers` take turns with the bundle, and `breakdown` then reads their medians."""
+
+    def __init__(
+        self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
+    ) -> None:
+        self.probed = ProbedBuild(network, build, inputs, progress)
+        self._machine, self._work = Machine(build.target), work_of_model(network)
+        weights = self._machine.reading(self._work.weights)
+        self._loops = self._machine.floats, self._machine.integers, weights
+        self.timers: tuple[Timer, ...] = (self.probed, *self._loops)
+
+    def breakdown(self, medians: Mapping[Timer, float]) -> Breakdown:
+        floats, integers, weights = (loop.work / medians[loop] for loop in self._loops)
+        peaks = Peaks(float_multiply_adds=floats, int8_multiply_adds=integers, weight_bytes=weights)
+        works = [work_of_call(call) for call in self.probed.calls]
+        passes = self._seconds_to_read({work.tensors for work in works})
+        times = self.probed.median_seconds()
+        total = sum(times) or 1
+        calls = (
+            _describe(call, seconds, seconds / total, _floor(work, peaks, passes[work.tensors]))
+            for call, seconds, work in zip(self.probed.calls, times, works, strict=True)
+        )
+        return Breakdown(peaks=peaks, floor=_floor(self._work, peaks), calls=tuple(calls))
+
+    def _seconds_to_read(self, sizes: set[int]) -> dict[int, float]:
+        """At the speed of the power of four below each size."""
+        rungs = {size: 4 ** (max(size.bit_length() - 1, 0) // 2) for size in sizes}
+        loops: dict[int, Loop] = {rung: self._machine.reading(rung) for rung in rungs.values()}
+        medians = median_seconds(loops.values(), turn_seconds=TURN_SECONDS / 20)
+        return {size: size * medians[loops[at]] / loops[at].work for size, at in rungs.items()}
+
+
+def _floor(work: Work, peaks: Peaks, tensor_seconds: float = 0) -> Floor:
+    floats = work.float_multiply_adds / peaks.float_multiply_adds
+    integers = work.int8_multiply_adds / peaks.int8_multiply_adds
+    memory = work.weights / peaks.weight_bytes + tensor_seconds
+    arithmetic: Literal["float arithmetic", "int8 arithmetic"]
+    arithmetic = "int8 arithmetic" if integers > floats else "float arithmetic"
+    return Floor(
+        seconds=max(floats + integers, memory),
+        bound_by=arithmetic if floats + integers > memory else "memory",
+        multiply_adds=work.float_multiply_adds + work.int8_multiply_adds,
+        weights=work.weights,
+    )
+
+
+def _describe(call: Call, seconds: float, share: float, floor: Floor) -> CallTime:
+    shape = call.result.shape if call.result else None
+    return CallTime(
+        layers=call.layers,
+        kernel=call.kernel,
+        shape=shape,
+        seconds=seconds,
+        share=share,
+        floor=floor,
+    )

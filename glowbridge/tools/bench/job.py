@@ -1,0 +1,63 @@
+"""The job of `bench`."""
+
+import os
+import tempfile
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from glowbridge import runtime
+from glowbridge.backends import glow
+from glowbridge.bundle.folder import snapshot, write_files
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.core.errors import BundleError, GlowbridgeError, UsageError, VerificationError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.options import BuildOptions
+from glowbridge.pipeline.building import build_files, build_options_of
+from glowbridge.pipeline.examining import reopen
+from glowbridge.tools.bench.benchmark import Benchmark, Contest, bench_bundle
+from glowbridge.verify import verify_bundle
+
+
+def bench_again(
+    folder: Path, progress: Progress = silent, *, layers: bool = False, tflite: Path | None = None
+) -> Benchmark:
+    """Time a bundle beside its peers. Glow is one of them when the environment names it."""
+    if tflite and not find_spec("ai_edge_litert"):
+        raise UsageError("--tflite needs LiteRT; install it with: pip install 'glowbridge[bench]'")
+    with snapshot(folder) as copy:
+        bundle = runtime.load(copy)
+        if emulator := bundle._emulator:
+            emulator.refuse_timing()
+        manifest = bundle.manifest
+        contest = Contest(tflite=tflite, layers=_build_for_layers(manifest) if layers else None)
+        loaded = reopen(copy, progress=progress)
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+        if manifest.plan.calls and os.environ.get(glow.ENVIRONMENT_VARIABLE):
+            try:
+                rival = _build_with_glow(loaded, manifest, Path(scratch), progress)
+                contest = replace(contest, rivals={"Glow": rival})
+            except GlowbridgeError as error:
+                contest = replace(contest, notes=(f"Glow is left out: {error}",))
+        return bench_bundle(bundle, loaded, contest, progress)
+
+
+def _build_for_layers(manifest: Manifest) -> BuildOptions:
+    if not manifest.plan.calls:
+        raise BundleError(
+            "--layers times the built-in back end's kernel calls, and Glow made this bundle; "
+            "leave the flag out, or compile with --backend builtin"
+        )
+    return build_options_of(manifest)
+
+
+def _build_with_glow(
+    loaded: LoadedModel, like: Manifest, folder: Path, progress: Progress
+) -> runtime.Bundle:
+    build = replace(build_options_of(like), optimize="speed", backend="glow")
+    write_files(build_files(loaded, build, progress), folder)
+    verification = verify_bundle(folder, loaded, progress=progress)
+    if verification.status == "failed":
+        raise VerificationError(verification.summary)
+    return runtime.load(folder)

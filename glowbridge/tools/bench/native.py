@@ -1,0 +1,27 @@
+"""Builds the C++ beside this file into libraries that this process calls."""
+
+import ctypes
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from glowbridge.bundle.compiled import ALIGNMENT
+from glowbridge.runtime.regions import Bytes
+from glowbridge.targets import Target, toolchain
+
+
+def load_library(source: str, target: Target, *flags: str, joined: bytes = b"") -> ctypes.CDLL:
+    """`joined` is an object to link with it."""
+    with TemporaryDirectory(prefix="glowbridge-") as scratch:
+        own, other, library = (Path(scratch, name) for name in ("own.o", "other.o", "bench.so"))
+        toolchain.compile_object(Path(__file__).with_name(source), own, target, ["-O3", *flags])
+        other.write_bytes(joined)
+        toolchain.link_shared([own, other] if joined else [own], library)
+        return ctypes.CDLL(str(library))
+
+
+def aligned_bytes(size: int) -> Bytes:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    block.fill(0)  # Pages that were never written would all be one page of the cache.
+    return block[-block.ctypes.data % ALIGNMENT :][:size]

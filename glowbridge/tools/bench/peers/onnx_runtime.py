@@ -1,0 +1,37 @@
+"""ONNX Runtime, with full graph optimization and I/O binding."""
+
+from functools import partial
+
+import onnxruntime
+
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, Job, Peer, empty_model
+from glowbridge.tools.bench.turns import Timer, timer_of
+
+
+def prepare(job: Job) -> Peer:
+    session = job.opened.session
+    assert isinstance(session, Session)
+    return Peer(
+        f"ONNX Runtime {onnxruntime.__version__}",
+        _bound(session, job.feeds),
+        _bound(Session(empty_model(), optimize=True), EMPTY_INPUTS),
+        session.run(job.feeds),
+    )
+
+
+def _bound(session: Session, inputs: Arrays) -> Timer:
+    """Calls that neither convert inputs nor allocate outputs."""
+    binding = session.runtime.io_binding()
+    allocate = onnxruntime.OrtValue.ortvalue_from_shape_and_type
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array.copy())
+    for name, array in session.run(inputs).items():
+        binding.bind_ortvalue_output(name, allocate(array.shape, array.dtype))
+    run = partial(session.runtime.run_with_iobinding, binding)
+    try:
+        attempt(run)
+    except Refused:  # An output can't be bound where the model declares another shape for it.
+        return timer_of(partial(session.runtime.run, session.outputs, inputs))
+    return timer_of(run)

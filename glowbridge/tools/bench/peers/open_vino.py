@@ -1,0 +1,47 @@
+"""OpenVINO, in float32 and with every shape fixed."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from onnx import ModelProto
+
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.serializing import to_onnx
+from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, Job, Peer, empty_model
+from glowbridge.tools.bench.turns import Timer, timer_of
+
+_SETTINGS = {
+    "PERFORMANCE_HINT": "LATENCY",
+    "INFERENCE_PRECISION_HINT": "f32",
+    "INFERENCE_NUM_THREADS": 1,
+    "ENABLE_CPU_PINNING": False,
+}
+# Importing OpenVINO's model converter reports the import to Intel. The runtime works without it.
+_NEVER_IMPORTED = ("openvino.tools.ovc", "openvino_telemetry")
+
+
+def prepare(job: Job) -> Peer:
+    model, outputs = _compiled(job.opened.model or to_onnx(job.loaded.network), job.feeds)
+    empty, _ = _compiled(empty_model(), EMPTY_INPUTS)
+    return Peer(f"OpenVINO {version('openvino')}", model, empty, outputs)
+
+
+def _import_runtime() -> Any:
+    for name in _NEVER_IMPORTED:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    return import_module("openvino")
+
+
+def _compiled(proto: ModelProto, inputs: Arrays) -> tuple[Timer, Arrays]:
+    core = _import_runtime().Core()
+    model = core.read_model(proto.SerializeToString())
+    taken = {name: inputs[name] for port in model.inputs for name in port.names & inputs.keys()}
+    model.reshape({name: list(array.shape) for name, array in taken.items()})
+    request = core.compile_model(model, "CPU", _SETTINGS).create_infer_request()
+    results = request.infer(taken).to_tuple()
+    names = (value.name for value in proto.graph.output)
+    timer = timer_of(partial(request.infer, share_outputs=True))
+    return timer, dict(zip(names, results, strict=True))

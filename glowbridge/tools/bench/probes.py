@@ -1,0 +1,51 @@
+"""Times each kernel call in place, in a second build of the model that has probes between them."""
+
+import numpy as np
+
+from glowbridge.backends import builtin
+from glowbridge.backends.builtin.calls import Call
+from glowbridge.backends.builtin.probes import with_probes
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import BundleError
+from glowbridge.core.progress import Progress
+from glowbridge.graph.network import Network
+from glowbridge.options import BuildOptions
+from glowbridge.tools.bench.native import aligned_bytes, load_library
+
+_KEPT_RUNS = 64  # of each turn
+
+
+class ProbedBuild:
+    """A Timer, which remembers what each of `calls` took."""
+
+    def __init__(
+        self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
+    ) -> None:
+        self.calls: list[Call] = []
+        compiled = builtin.compile_network(network, build, progress, self._instrument)
+        self.plan = compiled.plan
+        entry = f"-DGB_ENTRY={build.run_symbol}"
+        self._library = load_library("probes.cpp", build.target, entry, joined=compiled.object_code)
+        sizes = len(compiled.constants), compiled.mutable_size, compiled.activations_size
+        weights, io, _ = self._regions = [aligned_bytes(size) for size in sizes]
+        weights[:] = np.frombuffer(compiled.constants, np.uint8)
+        for name, offset in compiled.input_offsets.items():
+            io[offset:][: inputs[name].nbytes] = np.frombuffer(inputs[name].tobytes(), np.uint8)
+        self._runs: list[Array] = []
+
+    def __call__(self, count: int) -> float:
+        stamps = np.zeros((count, len(self.calls) + 3), np.int64)
+        regions = (region.ctypes for region in self._regions)
+        if status := self._library.glowbridge_record(count, stamps.ctypes, *regions):
+            raise BundleError(f"the build that times each layer returned {status}")
+        self._runs.append(np.diff(stamps[-_KEPT_RUNS:]) / 1e9)
+        return float(stamps[-1, -1] - stamps[0, 0]) / 1e9
+
+    def median_seconds(self) -> list[float]:
+        """Of each call, without what a probe takes."""
+        *calls, _, probe = np.median(np.concatenate(self._runs), axis=0).tolist()
+        return [max(seconds - probe, 0) for seconds in calls]
+
+    def _instrument(self, calls: list[Call]) -> list[Call]:
+        self.calls = calls
+        return with_probes(calls)

@@ -1,0 +1,51 @@
+"""Timing on a noisy machine: contenders take short turns, so that the noise falls on all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+
+from glowbridge.core.progress import Progress, silent
+
+# Makes that many calls, and returns the seconds that they took.
+Timer = Callable[[int], float]
+
+TURNS = 15
+TURN_SECONDS = 0.04
+_SLOW_SECONDS = 0.25  # A call this long warms the caches itself, and evens out its own noise.
+_SLOW_TURNS = range(0, TURNS, 3)
+
+
+def timer_of(call: Callable[[], object]) -> Timer:
+    def timer(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return time.perf_counter() - start
+
+    return timer
+
+
+def median_seconds(
+    timers: Iterable[Timer], progress: Progress = silent, turn_seconds: float = TURN_SECONDS
+) -> dict[Timer, float]:
+    """For each timer, the median over the turns of the time of one call."""
+    estimates = {timer: _estimate(timer, turn_seconds) for timer in timers}
+    times: dict[Timer, list[float]] = {timer: [] for timer in estimates}
+    for turn in range(TURNS):
+        progress(f"timing turn {turn + 1}/{TURNS}")
+        for timer, estimate in estimates.items():
+            if estimate < _SLOW_SECONDS:
+                timer(1)  # The previous contender has emptied the caches.
+            elif turn not in _SLOW_TURNS:
+                continue
+            count = max(1, round(turn_seconds / estimate))
+            times[timer].append(timer(count) / count)
+    return {timer: statistics.median(own) for timer, own in times.items()}
+
+
+def _estimate(timer: Timer, turn_seconds: float) -> float:
+    timer(2)  # First calls allocate, and fault pages in.
+    count = 1
+    while (seconds := timer(count)) < turn_seconds / 4:
+        count *= 4
+    return seconds / count

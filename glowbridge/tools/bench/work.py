@@ -1,0 +1,65 @@
+"""The work that can't be avoided: that of a whole model, and that of one kernel call."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.calls import Call
+from glowbridge.backends.builtin.views import INT8, INT16, UINT8, Buffer
+from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.subgraphs import CONTROL_OPERATORS
+
+_INTEGER_PRODUCTS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+_LOOK_UPS = {"Gather", "GatherElements", "GatherND"}
+
+
+@dataclass(frozen=True)
+class Work:
+    float_multiply_adds: int
+    int8_multiply_adds: int
+    weights: int  # bytes read
+    tensors: int = 0  # other bytes read or written
+
+
+def work_of_model(network: Network) -> Work:
+    """As the graph states it. With a branch or loop, it depends on the data and none is counted."""
+    if any(node.op_type in CONTROL_OPERATORS for node in network.model.graph):
+        return Work(0, 0, 0)
+    floats = integers = 0
+    weights: dict[ir.Value, int] = {}
+    for node in network.model.graph:
+        if node.op_type in _INTEGER_PRODUCTS or all(map(_is_dequantized, node.inputs[:2])):
+            integers += multiply_adds(node)
+        else:
+            floats += multiply_adds(node)
+        for value in node.inputs:
+            if value is not None and value.const_value is not None:
+                weights[value] = max(weights.get(value, 0), _bytes_read(node, value))
+    return Work(floats, integers, sum(weights.values()))
+
+
+def _is_dequantized(value: ir.Value | None) -> bool:
+    producer = None if value is None else value.producer()
+    return producer is not None and producer.op_type == "DequantizeLinear"
+
+
+def _bytes_read(node: ir.Node, constant: ir.Value) -> int:
+    assert constant.dtype is not None
+    count = math.prod(static_shape(constant))
+    if node.op_type in _LOOK_UPS and constant is node.inputs[0]:
+        count = min(count, math.prod(static_shape(node.outputs[0])))
+    return math.ceil(count * constant.dtype.itemsize)
+
+
+def work_of_call(call: Call) -> Work:
+    touched: dict[Buffer, int] = {}
+    for view in set(call.views()):
+        touched[view.buffer] = min(touched.get(view.buffer, 0) + view.footprint, view.buffer.size)
+    sizes = {buffer: count * buffer.dtype.itemsize for buffer, count in touched.items()}
+    weights = sum(size for buffer, size in sizes.items() if buffer.role == "constant")
+    # PMADDWD reads its bytes widened.
+    in_int8 = any(b.role != "constant" and b.dtype in (INT8, UINT8, INT16) for b in sizes)
+    floats, integers = (0, call.multiply_adds) if in_int8 else (call.multiply_adds, 0)
+    return Work(floats, integers, weights, sum(sizes.values()) - weights)

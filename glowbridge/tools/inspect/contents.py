@@ -1,0 +1,107 @@
+"""Counts and lists what a model holds."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated
+
+import onnx
+import onnx_ir as ir
+from pydantic import BaseModel
+
+from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory
+from glowbridge.core.errors import Blocker
+from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.protos import walk
+from glowbridge.graph.quantization import Scaling, scalings_of
+from glowbridge.graph.source import Source
+from glowbridge.graph.values import name_of, written_dims
+from glowbridge.normalize import Survey
+from glowbridge.quantize import fuse_qdq
+
+_NOT_WEIGHTS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)  # shapes, indices and masks
+
+
+class Port(BaseModel):
+    name: str
+    dtype: str | None
+    shape: list[int | str] | None  # an open dimension is its name, or "?"
+    scale: Annotated[float | None, IF_GIVEN] = None
+    zero_point: Annotated[int | None, IF_GIVEN] = None
+
+
+class Pair(BaseModel):
+    input: str
+    output: str
+
+
+class Build(BaseModel):
+    backend: str
+    target: str
+    optimize: str
+    memory: Memory
+
+
+class Inspection(BaseModel):
+    name: str
+    kind: str
+    inputs: list[Port]
+    outputs: list[Port]
+    states: list[Pair]
+    operators: dict[str, int]  # of the model as given, the most frequent first
+    parameters: int
+    multiply_adds: int | None  # in one call; None until every shape is known
+    float_layers: list[FloatLayer]  # of a quantized model
+    notices: list[str]
+    blockers: list[Blocker]
+    bundle: Build | None = None
+
+    def of_bundle(self, manifest: Manifest) -> "Inspection":
+        """The same for the bundle that keeps this model."""
+        facts = manifest.model_dump()
+        keys = "name", "inputs", "outputs", "states", "float_layers", "notices"
+        own = {key: facts[key] for key in keys}
+        return Inspection(**{**dict(self), **own, "kind": facts["source"]["kind"], "bundle": facts})
+
+
+def describe(source: Source, survey: Survey, blockers: Sequence[Blocker]) -> Inspection:
+    proto, network = source.proto, survey.network
+    nodes = [*walk([*proto.graph.node, *(node for f in proto.functions for node in f.node)])]
+    operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
+    return Inspection(
+        name=source.name,
+        kind=source.kind,
+        inputs=ports_of(network.model.graph, survey.inputs),
+        outputs=ports_of(network.model.graph, survey.outputs),
+        states=[Pair(input=state.input, output=state.output) for state in network.states],
+        operators=dict(operators.most_common()),
+        parameters=_count_parameters(proto.graph, nodes),
+        multiply_adds=None if survey.blockers else sum(map(multiply_adds, network.model.graph)),
+        float_layers=[] if blockers else [*fuse_qdq(network).float_layers],
+        notices=[*source.notices, *survey.notices],
+        blockers=[*blockers],
+    )
+
+
+def ports_of(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[Port]:
+    scalings = scalings_of(graph)
+    return [_port(value, scalings.get(name_of(value))) for value in ends]
+
+
+def _port(value: ir.Value, scaling: Scaling | None) -> Port:
+    is_typed = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
+    return Port(
+        name=name_of(value),
+        dtype=value.dtype.numpy().name if is_typed and value.dtype else None,
+        shape=None if value.shape is None else written_dims(value.shape),
+        **(asdict(scaling) if scaling else {}),
+    )
+
+
+def _count_parameters(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> int:
+    tensors = [*graph.initializer]
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        tensors += [*attribute.g.initializer, attribute.t]
+    return sum(math.prod(t.dims) for t in tensors if t.dims and t.data_type not in _NOT_WEIGHTS)

@@ -1,0 +1,35 @@
+"""The job of `inspect`."""
+
+from pathlib import Path
+
+from glowbridge.backends import BACKENDS
+from glowbridge.bundle.folder import read_manifest, snapshot
+from glowbridge.core.errors import UsageError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.frontend import is_model_folder
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.normalize import survey_network
+from glowbridge.options import ModelOptions
+from glowbridge.pipeline.blockers import all_blockers
+from glowbridge.pipeline.examining import read_again
+from glowbridge.pipeline.quantizing import Quantizing
+from glowbridge.pipeline.reading import survey_model
+from glowbridge.tools.inspect.contents import Inspection, describe
+
+
+def inspect_path(
+    path: Path, options: ModelOptions, backend: str = "builtin", progress: Progress = silent
+) -> Inspection:
+    if is_model_folder(path) or (not path.is_dir() and path.suffix != ".json"):
+        source, survey = survey_model(path, None, options, progress)
+        if options.quantize and not survey.blockers:
+            loaded = LoadedModel(source, survey.options, survey.network)
+            network = Quantizing(loaded, options.quantize, progress).result.network
+            survey = survey_network(network, survey.options)
+        return describe(source, survey, all_blockers(survey, BACKENDS[backend]))
+    if options != ModelOptions() or backend != "builtin":
+        raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
+    with snapshot(path) as folder:
+        kept = read_again(folder, progress=progress)
+        found = describe(kept.source, survey_network(kept.network, kept.options), blockers=())
+        return found.of_bundle(read_manifest(folder))
