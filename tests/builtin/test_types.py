@@ -5,8 +5,8 @@ from onnx import TensorProto
 from support.backend import Net, form
 from support.graphs import run
 
+from glowbridge.backends.builtin.ir.primitives import MatMul
 from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.primitives import MatMul
 
 
 def test_every_half_converts_as_in_numpy():

@@ -1,7 +1,7 @@
 import numpy as np
 from support.backend import Net
 
-from glowbridge.backends.builtin.builder import constant
+from glowbridge.backends.builtin.ir.builder import constant
 
 
 def random_view(random, shape):

@@ -2,10 +2,10 @@ import pytest
 from support.graphs import assert_close, draw_inputs, noise, operators, parse, run, run_network
 
 import glowbridge
-from glowbridge.backends.builtin.expressions import Load
+from glowbridge.backends.builtin.ir.expressions import Load
+from glowbridge.backends.builtin.ir.primitives import Map
 from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.passes.fuse import fuse
-from glowbridge.backends.builtin.primitives import Map
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

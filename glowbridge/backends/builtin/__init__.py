@@ -6,17 +6,17 @@ import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from glowbridge.backends.builtin.calls import Call
 from glowbridge.backends.builtin.emit import emit
-from glowbridge.backends.builtin.lengths import longest_step
+from glowbridge.backends.builtin.emit.portable import joined_kernels
+from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.primitives import CheckRange, Primitive, flatten
+from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.lower import lower
+from glowbridge.backends.builtin.lower.rules import RULES
 from glowbridge.backends.builtin.memory.regions import Regions, lay_out
 from glowbridge.backends.builtin.passes import arrangements, optimize
-from glowbridge.backends.builtin.portable import joined_kernels
-from glowbridge.backends.builtin.primitives import CheckRange, Primitive, flatten
-from glowbridge.backends.builtin.rules import RULES
+from glowbridge.backends.builtin.passes.short_steps import longest_step
 from glowbridge.backends.builtin.schedule import schedule
-from glowbridge.backends.builtin.views import Buffer
 from glowbridge.bundle.compiled import Compiled, IndexCheck, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.progress import Progress, silent

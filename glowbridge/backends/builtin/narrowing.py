@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glowbridge.backends.builtin.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.core.arrays import Array
 
 _BYTE = np.iinfo(np.int8)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from glowbridge.backends.builtin.calls import Call
+from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.progress import Progress
 from glowbridge.graph.network import Network

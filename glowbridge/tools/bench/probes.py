@@ -3,8 +3,8 @@
 import numpy as np
 
 from glowbridge.backends import builtin
-from glowbridge.backends.builtin.calls import Call
-from glowbridge.backends.builtin.probes import with_probes
+from glowbridge.backends.builtin.emit.probes import with_probes
+from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError
 from glowbridge.core.progress import Progress

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.calls import Call
-from glowbridge.backends.builtin.views import INT8, INT16, UINT8, Buffer
+from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.views import INT8, INT16, UINT8, Buffer
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS

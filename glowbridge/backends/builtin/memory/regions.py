@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glowbridge.backends.builtin.calls import Call
+from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.memory.planner import Block, Plan, plan
-from glowbridge.backends.builtin.views import Buffer
 from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
 from glowbridge.core.errors import ModelError

@@ -1,5 +1,6 @@
 """Rewrites of the primitives, one in each module, and the order in which they run."""
 
+from glowbridge.backends.builtin.ir.primitives import Primitive
 from glowbridge.backends.builtin.passes.exact_floats import depthwise_on_floats
 from glowbridge.backends.builtin.passes.feedback import flush_feedback
 from glowbridge.backends.builtin.passes.fitting import fit_to_target
@@ -10,7 +11,6 @@ from glowbridge.backends.builtin.passes.ordering import in_frugal_order
 from glowbridge.backends.builtin.passes.pruning import drop_dead_channels
 from glowbridge.backends.builtin.passes.strips import in_cached_strips, in_strips
 from glowbridge.backends.builtin.passes.tabulating import tabulate_inputs
-from glowbridge.backends.builtin.primitives import Primitive
 from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
 

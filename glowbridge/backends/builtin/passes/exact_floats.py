@@ -5,16 +5,16 @@ PMADDWD needs its taps shuffled into pairs, which takes longer than multiplying 
 
 import numpy as np
 
-from glowbridge.backends.builtin import integer_functions as i
-from glowbridge.backends.builtin.builder import Builder, allocate, constant
-from glowbridge.backends.builtin.expressions import RESULT, load
-from glowbridge.backends.builtin.primitives import (
+from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import RESULT, load
+from glowbridge.backends.builtin.ir.primitives import (
     Channelwise,
     IntegerConvolution,
     Primitive,
     Requantize,
 )
-from glowbridge.backends.builtin.views import FLOAT
+from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.options import BuildOptions
 from glowbridge.targets import Target
 

@@ -7,9 +7,9 @@ All other work sees subnormals as ONNX does.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from glowbridge.backends.builtin.expressions import DIVIDE, Apply, Expr, Literal, walk
-from glowbridge.backends.builtin.primitives import Control, Primitive, Recurrent, flatten
-from glowbridge.backends.builtin.views import Buffer, View
+from glowbridge.backends.builtin.ir.expressions import DIVIDE, Apply, Expr, Literal, walk
+from glowbridge.backends.builtin.ir.primitives import Control, Primitive, Recurrent, flatten
+from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.graph.network import State
 
 # These give the same for a subnormal as for zero, to within a subnormal. Log and Less don't.

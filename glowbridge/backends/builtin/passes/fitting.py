@@ -4,16 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from glowbridge.backends.builtin import integer_functions as i
-from glowbridge.backends.builtin.builder import Builder, allocate, constant
-from glowbridge.backends.builtin.expressions import Expr, Literal, Load, load
-from glowbridge.backends.builtin.functions import cast
+from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Load, load
+from glowbridge.backends.builtin.ir.functions import cast
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primitive, Requantize
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, Shape, View
+from glowbridge.backends.builtin.isa.cores import LEAST_SHIFT, SPARE_BITS, core_of
+from glowbridge.backends.builtin.isa.dots import dense_dot, shifted_bias
 from glowbridge.backends.builtin.passes.requantizing import join_requantization
-from glowbridge.backends.builtin.primitives import IntegerConvolution, Primitive, Requantize
-from glowbridge.backends.builtin.schedule.cores import LEAST_SHIFT, SPARE_BITS, core_of
-from glowbridge.backends.builtin.schedule.dots import dense_dot
-from glowbridge.backends.builtin.schedule.integer_convolution import shifted_bias
-from glowbridge.backends.builtin.views import FLOAT, INT8, INT32, DType, Shape, View
 from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Set
 from dataclasses import replace
 
-from glowbridge.backends.builtin.expressions import (
+from glowbridge.backends.builtin.ir.expressions import (
     COSTLY,
     Expr,
     Load,
@@ -15,7 +15,7 @@ from glowbridge.backends.builtin.expressions import (
     replace_views,
     walk,
 )
-from glowbridge.backends.builtin.primitives import (
+from glowbridge.backends.builtin.ir.primitives import (
     Attention,
     Control,
     IntegerConvolution,
@@ -26,7 +26,7 @@ from glowbridge.backends.builtin.primitives import (
     Reduce,
     Softmax,
 )
-from glowbridge.backends.builtin.views import INT32, Buffer, View
+from glowbridge.backends.builtin.ir.views import INT32, Buffer, View
 
 # Keeps fusion linear in the graph's size, and a fused loop within the registers.
 _MAX_NODES = 64

@@ -9,9 +9,9 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import allocate, constant
-from glowbridge.backends.builtin.primitives import IntegerConvolution, Primitive, Requantize
-from glowbridge.backends.builtin.views import Buffer, View
+from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primitive, Requantize
+from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import FixedPointMultiplier

@@ -3,9 +3,9 @@
 Attention over a cache then costs what the cache's length does, whatever its capacity.
 """
 
-from glowbridge.backends.builtin.expressions import Apply, Literal, Load
-from glowbridge.backends.builtin.functions import WHERE
-from glowbridge.backends.builtin.primitives import Map, MaskedMatMul, MatMul, Primitive
+from glowbridge.backends.builtin.ir.expressions import Apply, Literal, Load
+from glowbridge.backends.builtin.ir.functions import WHERE
+from glowbridge.backends.builtin.ir.primitives import Map, MaskedMatMul, MatMul, Primitive
 
 
 def skip_masked(primitives: list[Primitive]) -> list[Primitive]:

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from glowbridge.backends.builtin.primitives import Control, Primitive
-from glowbridge.backends.builtin.views import Buffer, View
+from glowbridge.backends.builtin.ir.primitives import Control, Primitive
+from glowbridge.backends.builtin.ir.views import Buffer, View
 
 
 def in_frugal_order(primitives: list[Primitive]) -> list[Primitive]:

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from glowbridge.backends.builtin import functions as f
-from glowbridge.backends.builtin.builder import allocate, constant
-from glowbridge.backends.builtin.expressions import (
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.expressions import (
     ADD,
     DIVIDE,
     MULTIPLY,
@@ -24,14 +24,14 @@ from glowbridge.backends.builtin.expressions import (
     replace_views,
     walk,
 )
-from glowbridge.backends.builtin.primitives import (
+from glowbridge.backends.builtin.ir.primitives import (
     Channelwise,
     Convolution,
     MatMul,
     Primitive,
     Producer,
 )
-from glowbridge.backends.builtin.views import FLOAT, Buffer, View
+from glowbridge.backends.builtin.ir.views import FLOAT, Buffer, View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
 

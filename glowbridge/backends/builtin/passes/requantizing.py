@@ -4,17 +4,17 @@ from dataclasses import astuple, replace
 
 import numpy as np
 
-from glowbridge.backends.builtin import integer_functions as i
-from glowbridge.backends.builtin.builder import Builder, constant
-from glowbridge.backends.builtin.expressions import Argument, load
-from glowbridge.backends.builtin.primitives import (
+from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir.builder import Builder, constant
+from glowbridge.backends.builtin.ir.expressions import Argument, load
+from glowbridge.backends.builtin.ir.primitives import (
     IntegerConvolution,
     Primitive,
     Requantize,
     RequantizedConvolution,
 )
-from glowbridge.backends.builtin.schedule.cores import Core
-from glowbridge.backends.builtin.views import INT8, Buffer, View
+from glowbridge.backends.builtin.ir.views import INT8, Buffer, View
+from glowbridge.backends.builtin.isa.cores import Core
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 
 

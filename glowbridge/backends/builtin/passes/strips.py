@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
-from glowbridge.backends.builtin.builder import allocate
-from glowbridge.backends.builtin.expressions import replace_views
-from glowbridge.backends.builtin.primitives import (
+from glowbridge.backends.builtin.ir.builder import allocate
+from glowbridge.backends.builtin.ir.expressions import replace_views
+from glowbridge.backends.builtin.ir.primitives import (
     Channelwise,
     Convolution,
     MatMul,
     Primitive,
     Producer,
 )
-from glowbridge.backends.builtin.views import View
+from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.targets import Target
 

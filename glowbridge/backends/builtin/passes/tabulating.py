@@ -5,8 +5,8 @@ The projected table is larger than the embedding, so this belongs to `--optimize
 
 from dataclasses import replace
 
-from glowbridge.backends.builtin.builder import Builder, allocate
-from glowbridge.backends.builtin.expressions import (
+from glowbridge.backends.builtin.ir.builder import Builder, allocate
+from glowbridge.backends.builtin.ir.expressions import (
     MULTIPLY,
     Apply,
     Literal,
@@ -15,9 +15,9 @@ from glowbridge.backends.builtin.expressions import (
     replace_views,
     varying,
 )
+from glowbridge.backends.builtin.ir.primitives import Map, Primitive, Recurrent
+from glowbridge.backends.builtin.ir.views import INT32, View
 from glowbridge.backends.builtin.passes.fuse import seen_through
-from glowbridge.backends.builtin.primitives import Map, Primitive, Recurrent
-from glowbridge.backends.builtin.views import INT32, View
 from glowbridge.options import BuildOptions
 
 _LARGEST_TABLE = 1 << 21  # floats, for one direction of one layer

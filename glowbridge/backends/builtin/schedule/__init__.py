@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from glowbridge.backends.builtin import primitives as p
-from glowbridge.backends.builtin.calls import Body, Call
+from glowbridge.backends.builtin.ir import primitives as p
+from glowbridge.backends.builtin.ir.calls import Body, Call
+from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
     attention,
     channelwise,
@@ -18,7 +19,6 @@ from glowbridge.backends.builtin.schedule import (
     recurrent,
 )
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.views import View
 from glowbridge.options import BuildOptions
 
 

@@ -2,15 +2,15 @@
 
 import math
 
-from glowbridge.backends.builtin.builder import allocate
-from glowbridge.backends.builtin.calls import Call, Descriptor
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.functors import Space, functor
-from glowbridge.backends.builtin.primitives import Attention
+from glowbridge.backends.builtin.ir.builder import allocate
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.primitives import Attention
+from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.matmul import matmul_shape
 from glowbridge.backends.builtin.schedule.weights import prepared
-from glowbridge.backends.builtin.views import FLOAT
 
 # Enough rows to repay bringing each panel of keys or values into the first-level cache.
 _BLOCK_ROWS = 24

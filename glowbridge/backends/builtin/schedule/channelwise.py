@@ -1,14 +1,14 @@
 """Schedules `channelwise.hpp`."""
 
-from glowbridge.backends.builtin.calls import Aggregate, Call, Descriptor
-from glowbridge.backends.builtin.cpp import C_TYPES, template
-from glowbridge.backends.builtin.expressions import COSTLY, cost
-from glowbridge.backends.builtin.primitives import Channelwise
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
+from glowbridge.backends.builtin.ir.cpp import C_TYPES, template
+from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
+from glowbridge.backends.builtin.ir.primitives import Channelwise
+from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import Axis, window_axes
-from glowbridge.backends.builtin.views import FLOAT
 from glowbridge.targets import Target
 
 _MAX_UNROLLED_TAPS = 7

@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 
-from glowbridge.backends.builtin.builder import Builder
-from glowbridge.backends.builtin.calls import Functor
-from glowbridge.backends.builtin.functors import Space, functor
-from glowbridge.backends.builtin.primitives import Producer
-from glowbridge.backends.builtin.views import View
+from glowbridge.backends.builtin.ir.builder import Builder
+from glowbridge.backends.builtin.ir.calls import Functor
+from glowbridge.backends.builtin.ir.primitives import Producer
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.options import BuildOptions
 
 

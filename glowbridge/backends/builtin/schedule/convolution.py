@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from glowbridge.backends.builtin.calls import Call
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.primitives import Convolution
+from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.direct import direct
 from glowbridge.backends.builtin.schedule.narrow import narrow_cycles, schedule_narrow

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import constant
-from glowbridge.backends.builtin.calls import Descriptor, Numbers
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.primitives import Convolution
+from glowbridge.backends.builtin.ir.builder import constant
+from glowbridge.backends.builtin.ir.calls import Descriptor, Numbers
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.primitives import Convolution
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.lookahead import shares
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling
 from glowbridge.backends.builtin.schedule.windows import is_padded, window_axes
-from glowbridge.backends.builtin.views import FLOAT, View
 
 # Where tiles keep to one line: its pixels, and the multiply-adds for one result.
 _LONG_LINE = 16

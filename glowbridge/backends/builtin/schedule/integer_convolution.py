@@ -3,16 +3,13 @@
 import math
 from functools import cache
 
-import numpy as np
-
-from glowbridge.backends.builtin import integer_functions as i
-from glowbridge.backends.builtin.builder import Builder, allocate, constant
-from glowbridge.backends.builtin.calls import Call, Descriptor, Numbers
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.expressions import load
-from glowbridge.backends.builtin.primitives import IntegerConvolution, Window
+from glowbridge.backends.builtin.ir.builder import allocate
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Window
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.isa.dots import Dot, dense_dot, shifted_bias
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.dots import Dot, dense_dot
 from glowbridge.backends.builtin.schedule.integer_depthwise import schedule_depthwise
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.integer_winograd import schedule_winograd
@@ -24,7 +21,6 @@ from glowbridge.backends.builtin.schedule.tiling import (
 )
 from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import window_axes
-from glowbridge.backends.builtin.views import INT32, View
 from glowbridge.targets import Target
 
 # A core that starts four vector instructions and two loads a cycle, two of them multiplications.
@@ -87,22 +83,6 @@ def _has_room(x: View, extra: int) -> bool:
     """Whether the buffer goes on for `extra` elements after the last of `x`."""
     spans = ((n - 1) * max(step, 0) for n, step in zip(x.shape, x.strides, strict=True))
     return x.offset + sum(spans) + extra < x.buffer.size
-
-
-def shifted_bias(build: Builder, primitive: IntegerConvolution, offset: int) -> View:
-    """The bias that gives the same sums once each input has gained `offset`."""
-    weights, bias = primitive.weights, primitive.bias
-    if not offset:
-        return bias
-    axes = tuple(range(weights.rank - 1))
-    if weights.is_constant:
-        totals = constant(weights.array().sum(axes, INT32))
-    else:
-        totals = build.reduce(i.PLUS, 0, i.retyped(load(weights)), weights.shape, axes)
-        totals = totals.permute([weights.rank - 1])
-    if totals.is_constant and bias.is_constant:
-        return constant((bias.array() - offset * totals.array().astype(np.int64)).astype(INT32))
-    return build.map(i.PLUS(load(bias), i.TIMES(load(totals), -offset)), bias.shape)
 
 
 def _choose_tiling(rows: int, columns: int, dot: Dot, context: Context) -> Tiling:

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import Builder, constant
-from glowbridge.backends.builtin.calls import Call, Descriptor
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.expressions import COSTLY, cost
-from glowbridge.backends.builtin.primitives import IntegerConvolution
+from glowbridge.backends.builtin.ir.builder import Builder, constant
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.isa.dots import dots_of
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.dots import dots_of
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.tiling import Tiling
 from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import Axis, window_axes
-from glowbridge.backends.builtin.views import View
 
 _MAX_UNROLLED_TAPS = 32
 _MOST_PIXELS = 6

@@ -1,10 +1,10 @@
 """Lays 8-bit weights out in the order that a dot product reads them."""
 
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.isa.dots import Dot
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.dots import Dot
 from glowbridge.backends.builtin.schedule.packing import pack, whole_vectors
 from glowbridge.backends.builtin.schedule.tiling import Tiling
-from glowbridge.backends.builtin.views import View
 
 
 def pack_groups(matrices: View, dot: Dot, tiling: Tiling, context: Context) -> tuple[View, int]:

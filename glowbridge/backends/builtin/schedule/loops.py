@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from glowbridge.backends.builtin.calls import Descriptor
-from glowbridge.backends.builtin.views import View
+from glowbridge.backends.builtin.ir.calls import Descriptor
+from glowbridge.backends.builtin.ir.views import View
 
 Axes = Sequence[int]
 

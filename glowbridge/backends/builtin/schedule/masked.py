@@ -2,8 +2,8 @@
 
 import math
 
-from glowbridge.backends.builtin.calls import Call, Descriptor
-from glowbridge.backends.builtin.primitives import MaskedMatMul
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.primitives import MaskedMatMul
 from glowbridge.backends.builtin.schedule.context import Context
 
 

@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from glowbridge.backends.builtin.calls import Call
-from glowbridge.backends.builtin.expressions import is_vectorizable, loads
-from glowbridge.backends.builtin.functors import Space, functor
-from glowbridge.backends.builtin.primitives import Convolution
+from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.expressions import is_vectorizable, loads
+from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.direct import convolution_shape, line_pitch
+from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.packing import whole_vectors
 from glowbridge.backends.builtin.schedule.windows import with_padded_input
 from glowbridge.bundle.compiled import aligned

@@ -2,13 +2,13 @@
 
 import math
 
-from glowbridge.backends.builtin.calls import Call, Descriptor, Functor
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.expressions import Argument, Expr, load
-from glowbridge.backends.builtin.functors import Space, function, functor
-from glowbridge.backends.builtin.primitives import Scan, Sort
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Functor
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.expressions import Argument, Expr, load
+from glowbridge.backends.builtin.ir.primitives import Scan, Sort
+from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.views import View
+from glowbridge.backends.builtin.schedule.functors import Space, function, functor
 
 
 def _by_element(expr: Expr, out: View | None, rank: int, context: Context) -> Functor:

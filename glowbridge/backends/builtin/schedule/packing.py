@@ -1,8 +1,8 @@
 """Lays weights out in the order that a tile reads them; `tile.hpp` describes it."""
 
-from glowbridge.backends.builtin.builder import allocate
+from glowbridge.backends.builtin.ir.builder import allocate
+from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.views import View
 
 
 def whole_vectors(view: View, context: Context) -> View:

@@ -1,8 +1,8 @@
 """Maps, reductions and the row kernels: loops whose shape follows their operands' layout."""
 
-from glowbridge.backends.builtin.calls import Call, Descriptor
-from glowbridge.backends.builtin.cpp import literal, template
-from glowbridge.backends.builtin.expressions import (
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.cpp import literal, template
+from glowbridge.backends.builtin.ir.expressions import (
     COSTLY,
     Argument,
     Expr,
@@ -13,9 +13,8 @@ from glowbridge.backends.builtin.expressions import (
     loads,
     varying,
 )
-from glowbridge.backends.builtin.functions import AND, LESS_OR_EQUAL
-from glowbridge.backends.builtin.functors import Space, function, functor
-from glowbridge.backends.builtin.primitives import (
+from glowbridge.backends.builtin.ir.functions import AND, LESS_OR_EQUAL
+from glowbridge.backends.builtin.ir.primitives import (
     CheckRange,
     Map,
     Reduce,
@@ -23,10 +22,11 @@ from glowbridge.backends.builtin.primitives import (
     Softmax,
     Standardize,
 )
+from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.functors import Space, function, functor
 from glowbridge.backends.builtin.schedule.loops import count, counted, split
 from glowbridge.backends.builtin.schedule.transpose import as_transposition
-from glowbridge.backends.builtin.views import FLOAT, INT32, View
 
 # Fewer columns than this, such as an image's three colours, waste most of a vector.
 _FEW_COLUMNS = 4

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import allocate, constant
-from glowbridge.backends.builtin.calls import Aggregate, Call, Descriptor, Operand
-from glowbridge.backends.builtin.functors import function
-from glowbridge.backends.builtin.primitives import Recurrent
+from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Operand
+from glowbridge.backends.builtin.ir.primitives import Recurrent
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.functors import function
 from glowbridge.backends.builtin.schedule.lookahead import stays_cached
 from glowbridge.backends.builtin.schedule.packing import whole_vectors
 from glowbridge.backends.builtin.schedule.weights import prepared
-from glowbridge.backends.builtin.views import FLOAT, View
 
 _SMALL_BYTES = 8 << 10  # a part of the first-level cache
 

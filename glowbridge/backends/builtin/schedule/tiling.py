@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache
 
-from glowbridge.backends.builtin.cpp import template
+from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.lookahead import stays_cached
 from glowbridge.targets import Target

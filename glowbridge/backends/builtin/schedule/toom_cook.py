@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from glowbridge.backends.builtin.cpp import template
+from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.schedule.windows import Axis
 from glowbridge.core.arrays import Array
 

@@ -1,18 +1,18 @@
 """Schedules `transpose.hpp`."""
 
-from glowbridge.backends.builtin.calls import Call
-from glowbridge.backends.builtin.expressions import (
+from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.expressions import (
     RESULT,
     Expr,
     is_vectorizable,
     loads,
     replace_loads,
 )
-from glowbridge.backends.builtin.functors import Space, functor
-from glowbridge.backends.builtin.primitives import Map
+from glowbridge.backends.builtin.ir.primitives import Map
+from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.loops import Axes, count, counted, split
-from glowbridge.backends.builtin.views import FLOAT
 
 _FEWEST_TILES = 8  # that repay the code
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import allocate, constant
-from glowbridge.backends.builtin.calls import Aggregate
+from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.calls import Aggregate
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.narrowing import Narrowed, narrowed
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.lookahead import shares
 from glowbridge.backends.builtin.schedule.packing import pack, whole_vectors
 from glowbridge.backends.builtin.schedule.tiling import Tiling, choose_tiling
-from glowbridge.backends.builtin.views import FLOAT, View
 from glowbridge.core.arrays import Array
 
 # A run-time operand larger than this is worth packing, once it is read by enough tiles.

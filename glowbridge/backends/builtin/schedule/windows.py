@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from glowbridge.backends.builtin.builder import Builder
-from glowbridge.backends.builtin.primitives import Convolution, Window
-from glowbridge.backends.builtin.views import View
+from glowbridge.backends.builtin.ir.builder import Builder
+from glowbridge.backends.builtin.ir.primitives import Convolution, Window
+from glowbridge.backends.builtin.ir.views import View
 
 
 class Axis(NamedTuple):

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glowbridge.backends.builtin.builder import allocate, constant
-from glowbridge.backends.builtin.calls import Aggregate, Call, Descriptor, Numbers
-from glowbridge.backends.builtin.cpp import template
-from glowbridge.backends.builtin.primitives import Convolution
+from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Numbers
+from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.primitives import Convolution
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.direct import direct
 from glowbridge.backends.builtin.schedule.lookahead import shares, stays_cached
@@ -17,7 +18,6 @@ from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import choose_tiling
 from glowbridge.backends.builtin.schedule.toom_cook import Transform, transformed, transforms
 from glowbridge.backends.builtin.schedule.windows import window_axes
-from glowbridge.backends.builtin.views import FLOAT, View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
 from glowbridge.targets import Target

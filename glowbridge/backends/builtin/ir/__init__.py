@@ -1,0 +1,1 @@
+"""The IR that every stage shares: primitives on strided views, and then kernel calls."""

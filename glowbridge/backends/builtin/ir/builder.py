@@ -1,0 +1,172 @@
+"""Appends primitives to a program. Data movement on constants happens here and now."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.expressions import (
+    Argument,
+    Expr,
+    Literal,
+    Operation,
+    load,
+    loads,
+    replace_views,
+)
+from glowbridge.backends.builtin.ir.primitives import Block, Map, Primitive, Reduce
+from glowbridge.backends.builtin.ir.views import Buffer, DType, View, inverse
+from glowbridge.core.arrays import Array
+
+# Kernels index with `int`, and some add a margin to a tensor's length.
+MAX_ELEMENTS = 2**30
+_MAX_TERMS = 2**31 - 1024
+
+
+class UnsupportedError(Exception):
+    """The layer being built asks for something that the back end doesn't do."""
+
+    def __init__(self, cause: str, remedy: str = "Export the model without it") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+
+def constant(array: Array) -> View:
+    data = np.ascontiguousarray(array).reshape(-1)
+    return View.dense(Buffer(data.dtype, data.size, "constant", data=data), array.shape)
+
+
+def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise UnsupportedError(
+            f"it needs a tensor of shape {tuple(shape)}, over the limit of {MAX_ELEMENTS} elements",
+            "Use smaller inputs",
+        )
+    return View.dense(Buffer(dtype, math.prod(shape)), shape, order)
+
+
+def dominant_order(views: Sequence[View], rank: int) -> Sequence[int]:
+    """The layout of the largest operand, so that element-wise work keeps what a kernel chose."""
+    largest = max(views, key=lambda view: (not view.is_constant, view.footprint), default=None)
+    return range(rank) if largest is None else largest.memory_order
+
+
+class Builder:
+    def __init__(self, layers: tuple[str, ...] = ()) -> None:
+        self.primitives: list[Primitive] = []
+        self.layers = layers  # the user's names for what is being built
+        self.tables: dict[tuple[int, ...], View] = {}  # a constant of each shape that is looked up
+
+    def emit(self, primitive: Primitive) -> None:
+        primitive.layers = self.layers
+        if any(view.size for view in primitive.writes() or primitive.reads()):
+            self.primitives.append(primitive)
+
+    @contextmanager
+    def block(self, results: Sequence[View] = ()) -> Iterator[Block]:
+        """What is built meanwhile goes into the block, and not the program."""
+        block = Block([], list(results))
+        outer, self.primitives = self.primitives, block.primitives
+        try:
+            yield block
+        finally:
+            self.primitives = outer
+
+    def store(self, out: View, expr: Expr) -> View:
+        self.emit(Map(out, expr=replace_views(expr, lambda view: view.broadcast(out.shape))))
+        return out
+
+    def map(self, expr: Expr, shape: Sequence[int]) -> View:
+        """Evaluate `expr`, with its views broadcast to `shape`."""
+        views = [node.view.broadcast(shape) for node in loads(expr)]
+        return self.store(allocate(shape, expr.dtype, dominant_order(views, len(shape))), expr)
+
+    def reduce(
+        self,
+        combine: Operation,
+        identity: float,
+        term: Expr,
+        shape: Sequence[int],
+        axes: Sequence[int],
+    ) -> View:
+        """Combine `term` along `axes` of `shape`, which stay with a length of 1."""
+        if math.prod(shape) > _MAX_TERMS:
+            cause = f"it reduces {math.prod(shape)} terms, over the limit of {_MAX_TERMS}"
+            raise UnsupportedError(cause, "Use smaller inputs, or float32")
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        reduced = sorted(axes)
+        term = replace_views(term, lambda view: view.broadcast(shape).permute([*kept, *reduced]))
+        views = [node.view.permute(range(len(kept))) for node in loads(term)]
+        out = allocate([shape[a] for a in kept], term.dtype, dominant_order(views, len(kept)))
+        if lengths := tuple(shape[axis] for axis in reduced):
+            if math.prod(lengths):
+                self.emit(Reduce(out, term, lengths, combine, identity, expr=Argument(term.dtype)))
+            else:
+                self.store(out, Literal(term.dtype, identity))
+        else:
+            self.store(out, term)
+        for axis in reduced:
+            out = out.insert_axis(axis)
+        return out
+
+    def assemble(self, out: View, pieces: Sequence[tuple[View, View]]) -> View:
+        """Fill a new buffer from (destination, source) pairs that cover it without overlap."""
+        if all(source.is_constant for _, source in pieces):
+            out.buffer.role, out.buffer.data = "constant", np.empty(out.buffer.size, out.dtype)
+            for destination, source in pieces:
+                destination.array()[...] = source.array()
+            if any(source.scales for _, source in pieces):
+                out.buffer.scales = constant(np.zeros(out.buffer.size, out.dtype)).buffer
+                for destination, source in pieces:
+                    if destination.scales and source.scales:
+                        destination.scales.array()[...] = source.scales.array()
+        else:
+            for destination, source in pieces:
+                self.store(destination, load(source))
+        return out
+
+    def contiguous(self, view: View) -> View:
+        if view.is_contiguous:
+            return view
+        out = allocate(view.shape, view.dtype)
+        return self.assemble(out, [(out, view)])
+
+    def reshape(self, view: View, shape: Sequence[int]) -> View:
+        reshaped = view.reshape(shape) or self.contiguous(view).reshape(shape)
+        assert reshaped is not None
+        return reshaped
+
+    def as_rows(self, view: View, axes: Sequence[int]) -> tuple[View, list[int]]:
+        """A contiguous view with `axes` last, and the permutation that puts them back."""
+        order = [*(axis for axis in view.memory_order if axis not in axes), *axes]
+        return self.contiguous(view.permute(order)), inverse(order)
+
+    def concat(self, views: Sequence[View], axis: int) -> View:
+        if len(views) == 1:
+            return views[0]
+        shape = list(views[0].shape)
+        shape[axis] = sum(view.shape[axis] for view in views)
+        out = allocate(shape, views[0].dtype, dominant_order(views, len(shape)))
+        pieces, start = [], 0
+        for view in views:
+            pieces.append((out.select(axis, range(start, start + view.shape[axis])), view))
+            start += view.shape[axis]
+        return self.assemble(out, pieces)
+
+    def pad(
+        self, view: View, margins: Sequence[tuple[int, int]], value: View | None = None
+    ) -> View:
+        """Surround `view` with a scalar, by default zero."""
+        if not any(before or after for before, after in margins):
+            return view
+        value = value or constant(np.zeros((), view.dtype))
+        shape = [before + n + after for n, (before, after) in zip(view.shape, margins, strict=True)]
+        inside = out = allocate(shape, view.dtype, view.memory_order)
+        pieces = []
+        for axis, (before, after) in enumerate(margins):
+            end = shape[axis] - after
+            pieces.append((inside.select(axis, range(before)), value))
+            pieces.append((inside.select(axis, range(end, shape[axis])), value))
+            inside = inside.select(axis, range(before, end))
+        return self.assemble(out, [*pieces, (inside, view)])

@@ -1,0 +1,71 @@
+"""The program after scheduling: a list of kernel calls on buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from glowbridge.backends.builtin.ir.views import View
+
+Numbers = tuple["int | Numbers", ...]
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A kernel's shape: one of its structs, and the members in order."""
+
+    struct: str
+    members: Numbers
+
+
+@dataclass(frozen=True)
+class Functor:
+    """A generated struct. Calls whose `definition` is the same share one type."""
+
+    title: str
+    definition: str
+    members: tuple["Operand", ...] = ()
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    """One of the kernels' own structs; a Functor or Aggregate among `types` stands for its type."""
+
+    struct: str
+    types: tuple["str | bool | Functor | Aggregate", ...] = ()
+    members: tuple["Operand", ...] = ()
+
+
+@dataclass(frozen=True)
+class Body:
+    """Calls that a kernel makes any number of times."""
+
+    calls: tuple["Call", ...]
+
+
+# A View is passed as a pointer to its first element, None as a null pointer, a str as it is.
+Operand = View | Descriptor | Functor | Aggregate | Body | str | None
+
+
+@dataclass
+class Call:
+    kernel: str  # with its template arguments
+    operands: tuple[Operand, ...]
+    layers: tuple[str, ...] = ()
+    result: View | None = None
+    may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
+    fallible: bool = False  # whether it returns a status, which ends the run unless it is 0
+    # An operand that `result` can run into, if its buffer starts this many bytes lower or more.
+    may_trail: tuple[View, int] | None = None
+    multiply_adds: int = 0
+    flushes: bool = False  # whether it runs with subnormals counting as zero
+
+    def inner(self) -> list["Call"]:
+        return [call for body in self.operands if isinstance(body, Body) for call in body.calls]
+
+    def views(self) -> Iterator[View]:
+        pending = list(reversed(self.operands))
+        while pending:
+            operand = pending.pop()
+            if isinstance(operand, View):
+                yield operand
+            elif isinstance(operand, Functor | Aggregate):
+                pending.extend(reversed(operand.members))

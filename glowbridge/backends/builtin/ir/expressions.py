@@ -1,0 +1,175 @@
+"""Element-wise expressions: the bodies of maps, and the epilogues of every other primitive."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.views import BOOL, FLOAT, INT8, INT16, INT32, UINT8, DType, View
+
+# From this cost up, code is kept out of unrolled tiles and is never computed twice.
+COSTLY = 12
+LANE_INTEGERS = (INT8, UINT8, INT16, INT32)  # the types that a lane of `gb::Ints` holds
+
+
+@dataclass(frozen=True)
+class Operation:
+    """C++ with `{}` or `{0}` for operands. On floats and bools it must work on vectors too."""
+
+    name: str
+    code: str
+    cost: int = 1  # roughly, vector instructions
+    result: DType | None = None  # None: that of the last operand
+    integer_code: str | None = None  # where integers need another form
+    double_code: str | None = None  # and where doubles do
+    vector_code: str | None = None  # given where it works on vectors of integers too
+
+    def __call__(self, *operands: "Expr | float") -> "Expr":
+        """A plain number takes the type of the last operand that has one."""
+        dtype = [operand.dtype for operand in operands if isinstance(operand, Expr)][-1]
+        typed = tuple(x if isinstance(x, Expr) else Literal(dtype, x) for x in operands)
+        return Apply(dtype if self.result is None else self.result, self, typed)
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    dtype: DType
+
+    @property
+    def children(self) -> tuple["Expr", ...]:
+        return ()
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return ADD(self, other)
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return SUBTRACT(self, other)
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return MULTIPLY(self, other)
+
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return DIVIDE(self, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Expr):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Argument(Expr):
+    """A value that the kernel passes in: in an epilogue, the primitive's own result."""
+
+    position: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """An element of `view`; with `shift`, the one that many further on in its buffer."""
+
+    view: View
+    shift: Expr | None = None
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return () if self.shift is None else (self.shift,)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Expr):
+    operation: Operation
+    operands: tuple[Expr, ...]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
+def _arithmetic(name: str, symbol: str) -> Operation:
+    wrapping = f"gb::wrapping({{}}) {symbol} gb::wrapping({{}})"
+    return Operation(name, f"{{}} {symbol} {{}}", integer_code=wrapping)
+
+
+ADD = _arithmetic("Add", "+")
+SUBTRACT = _arithmetic("Sub", "-")
+MULTIPLY = _arithmetic("Mul", "*")
+DIVIDE = Operation("Div", "{} / {}", cost=4, integer_code="gb::quotient({}, {})")
+RESULT = Argument(FLOAT)
+
+
+def load(view: View) -> Expr:
+    if view.is_constant and view.size and view.footprint == 1:
+        return Literal(view.dtype, view.array().flat[0].item())
+    return Load(view.dtype, view)
+
+
+def walk(expr: Expr) -> list[Expr]:
+    """Each node once, operands first."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen:
+            for child in node.children:
+                visit(child)
+            seen[node] = None
+
+    visit(expr)
+    return list(seen)
+
+
+def loads(expr: Expr) -> list[Load]:
+    return [node for node in walk(expr) if isinstance(node, Load)]
+
+
+def cost(expr: Expr) -> int:
+    return sum(node.operation.cost for node in walk(expr) if isinstance(node, Apply))
+
+
+def replace_loads(expr: Expr, change: Callable[[Load], Expr]) -> Expr:
+    done: dict[Expr, Expr] = {}
+    for node in walk(expr):
+        if isinstance(node, Load):
+            done[node] = change(replace(node, shift=node.shift and done[node.shift]))
+        elif isinstance(node, Apply):
+            done[node] = replace(node, operands=tuple(done[x] for x in node.operands))
+        else:
+            done[node] = node
+    return done[expr]
+
+
+def replace_views(expr: Expr, change: Callable[[View], View]) -> Expr:
+    return replace_loads(expr, lambda node: replace(node, view=change(node.view)))
+
+
+def varying(expr: Expr, axes: Iterable[int]) -> set[Expr]:
+    """The nodes whose value changes along `axes`."""
+    axes = tuple(axes)
+    found: set[Expr] = set()
+    for node in walk(expr):
+        moves = isinstance(node, Load) and any(node.view.strides[axis] for axis in axes)
+        if moves or isinstance(node, Argument) or found.intersection(node.children):
+            found.add(node)
+    return found
+
+
+def is_vectorizable(expr: Expr, axes: Iterable[int]) -> bool:
+    """Vectors hold floats or bools, or small integers for the operations that take them.
+
+    Other types may only feed in as one value for all lanes.
+    """
+    vectors = varying(expr, axes)
+
+    def has_lanes(node: Expr) -> bool:
+        if isinstance(node, Apply):
+            integers = LANE_INTEGERS if node.operation.vector_code else ()
+            return all(x.dtype in (FLOAT, BOOL, *integers) for x in (node, *node.operands))
+        return node.dtype in (FLOAT, BOOL, *LANE_INTEGERS) and vectors.isdisjoint(node.children)
+
+    if is_integer(expr.dtype) and isinstance(expr, Load | Literal):
+        return False  # The compiler does better on a plain copy of integers.
+    return expr.dtype in (FLOAT, BOOL, *LANE_INTEGERS) and all(map(has_lanes, vectors))
+
+
+def is_integer(dtype: DType) -> bool:
+    return np.issubdtype(dtype, np.integer)

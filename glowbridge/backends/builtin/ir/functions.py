@@ -1,0 +1,160 @@
+"""The element-wise functions that more than one rule builds on."""
+
+import math
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.cpp import C_TYPES
+from glowbridge.backends.builtin.ir.expressions import (
+    DIVIDE,
+    LANE_INTEGERS,
+    Expr,
+    Literal,
+    Operation,
+    is_integer,
+)
+from glowbridge.backends.builtin.ir.integer_functions import TO_FLOAT, retyped
+from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, FLOAT, HALF, INT32, DType
+
+LESS = Operation("Less", "{} < {}", result=BOOL)
+LESS_OR_EQUAL = Operation("LessOrEqual", "{} <= {}", result=BOOL)
+EQUAL = Operation("Equal", "{} == {}", result=BOOL)
+NOT_EQUAL = Operation("NotEqual", "{} != {}", result=BOOL)
+AND = Operation("And", "{} & {}")
+OR = Operation("Or", "{} | {}")
+XOR = Operation("Xor", "{} ^ {}")
+WHERE = Operation("Where", "{} ? {} : {}")
+
+MAX = Operation("Max", "gb::max({}, {})", cost=3)
+MIN = Operation("Min", "gb::min({}, {})", cost=3)
+# Cheaper than MAX and MIN, since a bound that is NaN is ignored.
+AT_LEAST = Operation("Clip", "gb::at_least({}, {})")
+AT_MOST = Operation("Clip", "gb::at_most({}, {})")
+
+NEGATE = Operation("Neg", "-{}", integer_code="0u - gb::wrapping({})")
+ABS = Operation("Abs", "gb::abs({})", integer_code="{0} < 0 ? 0u - gb::wrapping({0}) : {0}")
+SQRT = Operation("Sqrt", "gb::sqrt({})", cost=6)
+EXP = Operation("Exp", "gb::exp({})", cost=20)
+LOG = Operation("Log", "gb::log({})", cost=28)
+TANH = Operation("Tanh", "gb::tanh({})", cost=18)
+ERF = Operation("Erf", "gb::erf({})", cost=20)
+SIGMOID = Operation("Sigmoid", "gb::sigmoid({})", cost=26)
+
+
+def per_lane(name: str, function: str, operands: int = 1, cost: int = 100) -> Operation:
+    """A C maths function, applied to one lane after the other."""
+    call = f"[](auto... x) {{{{ return GB_LIBRARY({function}f)(x...); }}}}"
+    slots = ", ".join(["{}"] * operands)
+    code, double_code = f"gb::per_lane({call}, {slots})", f"GB_LIBRARY({function})({slots})"
+    return Operation(name, code, cost, double_code=double_code)
+
+
+FLOOR = per_lane("Floor", "floor", cost=1)
+ROUND = per_lane("Round", "rint", cost=1)
+POWER = Operation("Pow", "gb::raised({}, {})", cost=100, double_code="GB_LIBRARY(pow)({}, {})")
+_FLOAT_REMAINDER = per_lane("Mod", "fmod", operands=2)
+_INTEGER_REMAINDER = Operation("Mod", "gb::remainder({}, {})")
+_TO_HALF = Operation("Cast", "gb::to_half({})", cost=10, result=HALF)
+_AS_IF_HALF = Operation("Cast", "gb::as_if_half({})", cost=9)
+_FROM_HALF = Operation("Cast", "gb::from_half({})", cost=6, result=FLOAT)
+
+
+def limits(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value."""
+    if is_integer(dtype):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype == BOOL else (-math.inf, math.inf)
+
+
+def cast(x: Expr, dtype: DType) -> Expr:
+    if x.dtype == dtype:
+        return x
+    if x.dtype == HALF:
+        return cast(_FROM_HALF(x), dtype)
+    if dtype == HALF:
+        return _TO_HALF(cast(x, DOUBLE))
+    if dtype == BOOL:
+        return NOT_EQUAL(x, 0)
+    if x.dtype == BOOL:
+        return WHERE(x, Literal(dtype, 1), Literal(dtype, 0))
+    if x.dtype in LANE_INTEGERS and dtype in (INT32, FLOAT):
+        return retyped(x) if dtype == INT32 else TO_FLOAT(retyped(x))
+    convert = "gb::to_integer" if x.dtype.kind == "f" and is_integer(dtype) else "static_cast"
+    return Operation("Cast", f"{convert}<{C_TYPES[dtype]}>({{}})", result=dtype)(x)
+
+
+def rounded_to(x: Expr, dtype: DType) -> Expr:
+    """A cast to one of a model's types, in the type that is computed with."""
+    if dtype != HALF:
+        return cast(x, dtype)
+    return _AS_IF_HALF(x) if x.dtype == FLOAT else cast(cast(x, HALF), FLOAT)
+
+
+def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
+    """Has the sign of `b`, or with `fmod` that of `a`."""
+    rest = (_INTEGER_REMAINDER if is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    signs_differ = AND(NOT_EQUAL(rest, 0), XOR(LESS(rest, 0), LESS(b, 0)))
+    if not is_integer(a.dtype):
+        zero = WHERE(LESS(b, 0), Literal(a.dtype, -0.0), Literal(a.dtype, 0.0))
+        rest = WHERE(EQUAL(rest, 0), zero, rest)
+    return WHERE(signs_differ, rest + b, rest)
+
+
+def raised(x: Expr, exponent: float) -> Expr:
+    if exponent in (1, 2, 3, 4):
+        return x if exponent == 1 else raised(x, exponent - 1) * x
+    if exponent == -1:
+        return reciprocal(x)
+    if exponent == 0.5:  # unlike a root, for -0 and minus infinity
+        return WHERE(EQUAL(x, -math.inf), math.inf, ABS(SQRT(x)))
+    return POWER(x, exponent)
+
+
+def root(x: Expr, degree: float) -> Expr:
+    return SQRT(x) if degree == 2 else raised(x, 1 / degree)
+
+
+def clip(x: Expr, low: float, high: float) -> Expr:
+    return AT_MOST(AT_LEAST(x, low), high)
+
+
+def reciprocal(x: Expr) -> Expr:
+    return DIVIDE(1, x)
+
+
+def relu(x: Expr) -> Expr:
+    return AT_LEAST(x, 0)
+
+
+def leaky_relu(x: Expr, alpha: Expr | float = 0.01) -> Expr:
+    return WHERE(LESS(x, 0), x * alpha, x)
+
+
+def thresholded_relu(x: Expr, alpha: float = 1.0) -> Expr:
+    return WHERE(LESS(alpha, x), x, 0)
+
+
+def hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
+    return clip(x * alpha + beta, 0, 1)
+
+
+def elu(x: Expr, alpha: float = 1.0) -> Expr:
+    # exp(x) - 1 by way of tanh, which keeps its precision near zero.
+    half = TANH(x * 0.5)
+    return WHERE(LESS(x, 0), half * (-2 * alpha) / (half - 1), x)
+
+
+def softsign(x: Expr) -> Expr:
+    return x / (ABS(x) + 1)
+
+
+def log_of_one_plus(x: Expr) -> Expr:
+    """For a finite `x` of at least zero, corrected for what the sum rounds away."""
+    rounded = x + 1
+    return LOG(rounded) + (x - (rounded - 1)) / rounded
+
+
+def softplus(x: Expr) -> Expr:
+    return relu(x) + log_of_one_plus(EXP(NEGATE(ABS(x))))

@@ -1,0 +1,336 @@
+"""The few operations that every ONNX operator is built from. They say what, not how.
+
+Images are channels-last here: (batch, *spatial, channels).
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Operation, loads, replace_views
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.bundle.compiled import Status
+from glowbridge.graph.integer_layers import FixedPointMultiplier, ZeroPointAndClamp
+
+_WRITTEN = {"written": True}
+
+
+@dataclass(eq=False)
+class Primitive:
+    layers: tuple[str, ...] = field(default=(), kw_only=True)  # the user's names for it
+    flushes: bool = field(default=False, kw_only=True)  # whether subnormals may count as zero
+
+    def _members(self, written: bool) -> list[object]:
+        return [getattr(self, f.name) for f in fields(self) if ("written" in f.metadata) == written]
+
+    def writes(self) -> list[View]:
+        return [member for member in self._members(written=True) if isinstance(member, View)]
+
+    def reads(self) -> list[View]:
+        members = self._members(written=False)
+        loaded = [node.view for x in members if isinstance(x, Expr) for node in loads(x)]
+        return [member for member in members if isinstance(member, View)] + loaded
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        for name, member in list(vars(self).items()):
+            if isinstance(member, View):
+                setattr(self, name, change(member))
+            elif isinstance(member, Expr):
+                setattr(self, name, replace_views(member, change))
+
+
+@dataclass(eq=False)
+class Producer(Primitive):
+    """Stores `expr` to each element of `out`. The views in `expr` have the shape of `out`.
+
+    Except in a Map, `expr` is an epilogue: its Argument is the primitive's own result.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    expr: Expr = field(default=RESULT, kw_only=True)
+
+    def elementwise_reads(self) -> list[View]:
+        """The reads of which element `i` is not needed once element `i` of `out` is written."""
+        return [node.view for node in loads(self.expr) if node.shift is None]
+
+
+@dataclass(eq=False)
+class Map(Producer):
+    """Only `expr`: element-wise maths, copies between layouts, and gathers."""
+
+
+@dataclass(eq=False)
+class Reduce(Producer):
+    """`term` has the axes of `out`, then those of `reduced`."""
+
+    term: Expr
+    reduced: tuple[int, ...]
+    combine: Operation
+    identity: float
+
+
+@dataclass(eq=False)
+class Scan(Producer):
+    """Each element of `x` combined with all before it on the last axis."""
+
+    x: View
+    combine: Operation
+
+
+@dataclass(eq=False)
+class Sort(Primitive):
+    """The int64 positions of the first few of `x`'s last axis, in order; `out` is contiguous."""
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+    descending: bool
+
+
+@dataclass(eq=False)
+class Scatter(Primitive):
+    """Fills `out` with `initial`, then stores each `update`, or combines it with what is there.
+
+    An update goes `shift` further on than its element of `target`, a view of `out`'s buffer.
+    Without `initial` it is one trip of a Loop, whose trips together fill `out`, or `out` is a
+    cache that keeps its other entries.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    initial: Expr | None
+    target: View = field(metadata=_WRITTEN)
+    shift: Expr | None
+    update: Expr
+    combine: Operation | None = None
+
+
+@dataclass(eq=False)
+class MatMul(Producer):
+    """(*batch, rows, depth) times (*batch, depth, columns)."""
+
+    a: View
+    b: View
+
+
+@dataclass(eq=False)
+class Attention(Producer):
+    """`queries` times `keys` with the epilogue `score`, each row's softmax, times `values`."""
+
+    queries: View
+    keys: View
+    score: Expr
+    values: View
+
+
+@dataclass(eq=False)
+class MaskedMatMul(Primitive):
+    """A MatMul whose `b` counts as zero where `mask` is false. `out` is contiguous.
+
+    `mask` varies along the columns alone or the depth alone; `b` is contiguous along the other.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    a: View
+    b: View
+    mask: View
+    masks_columns: bool
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one axis, tap `t` of output `o` reads input `o * stride + t * dilation - pad`."""
+
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: int = 0
+
+    def positions(self, output: int) -> range:
+        start = output * self.stride - self.pad
+        return range(start, start + self.taps * self.dilation, self.dilation)
+
+    def margins(self, inputs: int, outputs: int) -> tuple[int, int]:
+        """How far it reads before and after the input."""
+        return max(self.pad, 0), max(self.positions(outputs - 1)[-1] + 1 - inputs, 0)
+
+
+@dataclass(eq=False)
+class Convolution(Producer):
+    """`weights` is (*taps, channels of a group, filters of all groups)."""
+
+    x: View
+    weights: View
+    windows: tuple[Window, ...]
+    groups: int
+
+
+@dataclass(eq=False)
+class Channelwise(Producer):
+    """A window over at most two axes of each channel, which must be contiguous in `x`."""
+
+    x: View
+    windows: tuple[Window, ...]
+    kind: Literal["Depthwise", "SumPool", "MaxPool"]
+    weights: View | None = None  # of Depthwise: (*taps, channels)
+
+
+@dataclass(eq=False)
+class IntegerConvolution(Producer):
+    """A Convolution of 8-bit `x` and int8 `weights`, whose int32 sums start from `bias`.
+
+    Padding has the value of the scalar `fill`. The weights of a depthwise one may be int16.
+    """
+
+    x: View
+    weights: View
+    bias: View
+    fill: View
+    windows: tuple[Window, ...]
+    groups: int
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.x.shape[-1] == self.out.shape[-1] and self.x.rank <= 4
+
+    @property
+    def margins(self) -> list[tuple[int, int]]:
+        lengths = zip(self.windows, self.x.shape[1:], self.out.shape[1:], strict=False)
+        return [window.margins(inputs, outputs) for window, inputs, outputs in lengths]
+
+
+@dataclass(eq=False)
+class Requantize(Primitive):
+    """Scales int32 sums to 8 bits. `fitting.py` makes it the Map that suits the target."""
+
+    out: View = field(metadata=_WRITTEN)
+    sums: View
+    factor: FixedPointMultiplier
+    steps: ZeroPointAndClamp
+
+
+@dataclass(eq=False)
+class RequantizedConvolution(Primitive):
+    """An IntegerConvolution of constants and its Requantize, which saturates to a contiguous `out`.
+
+    `factor` has one number for each filter.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+    weights: View
+    bias: View
+    fill: View
+    windows: tuple[Window, ...]
+    groups: int
+    is_depthwise: bool
+    factor: FixedPointMultiplier
+    zero: int
+
+
+@dataclass(eq=False)
+class Standardize(Producer):
+    """Brings the last axis of a contiguous `x` to a mean of zero and a variance of one."""
+
+    x: View
+    epsilon: float
+
+    def elementwise_reads(self) -> list[View]:
+        return [self.x, *super().elementwise_reads()]
+
+
+@dataclass(eq=False)
+class Softmax(Primitive):
+    """Over the last axis; both views are contiguous."""
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+
+
+@dataclass(eq=False, kw_only=True)
+class Recurrent(Primitive):
+    """One direction of a recurrent layer. Gates are in ONNX's order; states are contiguous."""
+
+    kind: str
+    y: View | None = field(metadata=_WRITTEN)  # (steps, batch, hidden), units contiguous
+    h: View = field(metadata=_WRITTEN)  # (batch, hidden)
+    c: View | None = field(metadata=_WRITTEN)
+    x: View  # (steps, batch, inputs), or with an `embedding` one int32 that picks its row
+    embedding: View | None = None  # constant (rows, inputs)
+    input_weights: View  # (inputs, gates, hidden)
+    state_weights: View  # (hidden, gates, hidden)
+    bias: View  # (gates, hidden)
+    candidate_bias: View | None  # (hidden), which a GRU keeps apart from `bias`
+    peepholes: View | None  # (3, hidden)
+    initial_h: View | None
+    initial_c: View | None
+    active: View | None  # contiguous bools (steps, batch); false past a sequence's end
+    activations: tuple[Expr, ...]  # of an Argument alone
+    input_forget: bool
+    linear_before_reset: bool
+
+
+@dataclass(eq=False)
+class CheckRange(Primitive):
+    """Ends the run with an error unless every value lies in `low..high`."""
+
+    values: View
+    low: int
+    high: int
+    status: Status = Status.INDEX_OUT_OF_RANGE
+
+
+@dataclass(eq=False)
+class Block:
+    """Primitives that run together. Of what they write, only `results` is read from outside."""
+
+    primitives: list[Primitive]
+    results: list[View]
+
+
+@dataclass(eq=False)
+class Control(Primitive):
+    """Writes `outs` by running its blocks. Only these may write an element more than once."""
+
+    outs: list[View]
+    blocks: tuple[Block, ...]
+
+    def inner(self) -> Iterator[Primitive]:
+        return (primitive for block in self.blocks for primitive in block.primitives)
+
+    def writes(self) -> list[View]:
+        return self.outs
+
+    def reads(self) -> list[View]:
+        return super().reads() + [view for inner in self.inner() for view in inner.reads()]
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        super().replace_views(change)
+        self.outs = list(map(change, self.outs))
+        for inner in self.inner():
+            inner.replace_views(change)
+
+
+@dataclass(eq=False)
+class Branch(Control):
+    """Runs its first block if `condition` holds, and otherwise its second."""
+
+    condition: View
+
+
+@dataclass(eq=False)
+class Loop(Control):
+    """Its blocks set the state, make one trip, and copy that trip's new state over the old.
+
+    The last two run `trips` times, or until `proceed` is false. `counter` is one int64.
+    """
+
+    trips: int
+    counter: View
+    proceed: View
+
+
+def flatten(primitives: list[Primitive]) -> Iterator[Primitive]:
+    """Each primitive, followed by those inside it."""
+    for primitive in primitives:
+        yield primitive
+        if isinstance(primitive, Control):
+            yield from flatten(list(primitive.inner()))

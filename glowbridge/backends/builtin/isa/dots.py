@@ -1,0 +1,70 @@
+"""The dot products of `dot.hpp` and its siblings, and which of them each target uses."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir.builder import Builder, constant
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
+from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, DType, View
+from glowbridge.targets import Target
+
+
+@dataclass(frozen=True)
+class Dot:
+    struct: str
+    input: DType
+    group: int
+    instructions: int  # of one `add`
+    weight_instructions: int  # that a vector of weights takes, beside its load
+    parts: int = 1  # into which a vector of weights is cut, each with its share of every lane
+    at_once: int = 1  # vectors of products that wait to be added
+
+    def offset(self, dtype: DType) -> int:
+        """What a value of this type gains on becoming an input."""
+        return 0 if self.input.itemsize > 1 else np.iinfo(self.input).min - np.iinfo(dtype).min
+
+
+_PLAIN = Dot("PlainDot", INT8, 1, 1, 0)
+_PAIRS = Dot("PairDot", INT16, 2, 2, 1)
+_QUADS = Dot("QuadDot", UINT8, 4, 1, 0)
+_NEON_PAIRS = Dot("NeonDot<1>", INT8, 2, 2, 0, at_once=4)
+_NEON_QUADS = Dot("NeonDot<2>", INT8, 4, 3, 0, parts=2, at_once=4)
+
+# For dense layers, and for depthwise ones.
+_DOTS = {
+    **dict.fromkeys(("sse2", "avx2", "avx512", "simd128"), (_PAIRS, _PAIRS)),
+    **dict.fromkeys(("avx-vnni", "avx512-vnni"), (_QUADS, _PAIRS)),
+    "neon": (_NEON_PAIRS, _PLAIN),
+    "neon-dot": (Dot("NeonQuadDot", INT8, 4, 1, 0), _PLAIN),
+}
+
+
+def dots_of(target: Target) -> tuple[Dot, Dot]:
+    plain = _PLAIN, _PLAIN
+    return _DOTS.get(target.dot, plain) if target.lanes > 1 else plain
+
+
+def dense_dot(target: Target, weights: View) -> Dot:
+    dot, _ = dots_of(target)
+    if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
+        return _NEON_QUADS
+    return dot
+
+
+def shifted_bias(build: Builder, primitive: IntegerConvolution, offset: int) -> View:
+    """The bias that gives the same sums once each input has gained `offset`."""
+    weights, bias = primitive.weights, primitive.bias
+    if not offset:
+        return bias
+    axes = tuple(range(weights.rank - 1))
+    if weights.is_constant:
+        totals = constant(weights.array().sum(axes, INT32))
+    else:
+        totals = build.reduce(i.PLUS, 0, i.retyped(load(weights)), weights.shape, axes)
+        totals = totals.permute([weights.rank - 1])
+    if totals.is_constant and bias.is_constant:
+        return constant((bias.array() - offset * totals.array().astype(np.int64)).astype(INT32))
+    return build.map(i.PLUS(load(bias), i.TIMES(load(totals), -offset)), bias.shape)

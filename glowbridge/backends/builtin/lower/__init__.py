@@ -1,0 +1,146 @@
+"""Turns a network's nodes into primitives, by one rule for each operator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir.cpp import C_TYPES
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.functions import cast
+from glowbridge.backends.builtin.ir.primitives import Primitive
+from glowbridge.backends.builtin.ir.views import HALF, Buffer, DType, View, working_type
+from glowbridge.backends.builtin.lower.caches import append, require_room
+from glowbridge.backends.builtin.lower.rules import RULES, Layer, misfit
+from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
+from glowbridge.quantize import fuse_qdq
+
+
+@dataclass(frozen=True)
+class Program:
+    primitives: list[Primitive]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    float_layers: tuple[FloatLayer, ...]
+
+
+def lower(network: Network) -> Program:
+    """Raises one error that names every layer that can't be built."""
+    fused = fuse_qdq(network)
+    graph = fused.model.graph
+    lowering = _Lowering()
+    build = lowering.build
+    inputs = {value: view for value in graph.inputs if (view := lowering.port(value, "input"))}
+    outputs = {value: view for value in graph.outputs if (view := lowering.port(value, "output"))}
+    for value, view in inputs.items():
+        build.layers = (str(value.name),)
+        dtype = working_type(view.dtype)
+        widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
+        lowering.views[value] = widened
+    ends = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
+    # Float16 is widened as a whole, so such a cache is copied like any state.
+    caches = {state.output for state in network.states if state.cache and state.reset.dtype != HALF}
+    for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
+        require_room(build, ends[cache.length], cache.capacity)
+    lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
+    lowering.visit(graph)
+    if lowering.blockers:
+        raise BlockedError(lowering.blockers)
+
+    build.layers = ()
+    for value, out in outputs.items():
+        if value not in lowering.caches:
+            build.store(out, cast(load(lowering.view_of(value)), out.dtype))
+    given, made = ([view.buffer for view in views.values()] for views in (inputs, outputs))
+    return Program(build.primitives, given, made, fused.float_layers)
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.build = Builder()
+        self.views: dict[ir.Value, View] = {}
+        self.caches: dict[ir.Value, View] = {}  # the outputs that are updated in place
+        self.blockers: list[Blocker] = []
+
+    def port(self, value: ir.Value, role: str) -> View | None:
+        try:
+            view = allocate(static_shape(value), _element_type(value))
+        except UnsupportedError as error:
+            self.blockers.append(Blocker(f"{role} {value.name!r}", error.cause, error.remedy))
+            return None
+        view.buffer.role = "input" if role == "input" else "output"
+        view.buffer.name = value.name
+        return view
+
+    def view_of(self, value: ir.Value) -> View:
+        # A value whose layer was refused gets a stand-in, so that later layers are still tried.
+        if value not in self.views:
+            array = constant_of(value)
+            if array is None:
+                self.views[value] = _new_view(value)
+            else:
+                self.views[value] = constant(array.astype(working_type(array.dtype), copy=False))
+        return self.views[value]
+
+    def visit(self, graph: ir.Graph) -> None:
+        for node in graph:
+            self.build.layers = (node.name or node.op_type,)
+            layer = Layer(node, self.build, self.view_of, self._inline)
+            try:
+                if cache := self.caches.get(node.outputs[0]):
+                    self.views[node.outputs[0]] = append(layer, cache)
+                else:
+                    self.views.update(_lower_node(layer))
+            except UnsupportedError as error:
+                self.blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
+
+    def _inline(self, graph: ir.Graph, inputs: Sequence[View]) -> list[View]:
+        layers = self.build.layers
+        self.views.update(zip(graph.inputs, inputs, strict=True))
+        self.visit(graph)
+        self.build.layers = layers
+        return [self.view_of(value) for value in graph.outputs]
+
+
+def _element_type(value: ir.Value) -> DType:
+    if isinstance(value.type, ir.TensorType) and (dtype := value.type.dtype.numpy()) in C_TYPES:
+        return dtype
+    raise UnsupportedError(
+        f"{value.name!r} has the type {str(value.type).lower()}, which the back end lacks",
+        "Export the model with float16, float32, float64, integer and bool tensors",
+    )
+
+
+def _new_view(value: ir.Value) -> View:
+    return allocate(static_shape(value), working_type(_element_type(value)))
+
+
+def _lower_node(layer: Layer) -> dict[ir.Value, View]:
+    node = layer.node
+    rule = RULES.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+    if rule is None:
+        raise UnsupportedError(
+            "the built-in back end doesn't have this operator",
+            "Replace it in the model with operators that it has",
+        )
+    wanted = {i: _new_view(value) for i, value in enumerate(node.outputs) if layer.wants(i)}
+    for value in filter(None, node.inputs):
+        _element_type(value)
+    if not any(view.size for view in wanted.values()):
+        return {node.outputs[i]: view for i, view in wanted.items()}
+
+    built = rule(layer)
+    results = [built] if isinstance(built, View) else built
+    found = {}
+    for i, expected in wanted.items():
+        result = results[i] if i < len(results) else None
+        if result is None:
+            raise UnsupportedError(f"its output {node.outputs[i].name!r} is not supported")
+        assert result.dtype == expected.dtype, node.name
+        if result.shape != expected.shape:
+            raise misfit(f"it computes the shape {result.shape}, but ONNX infers {expected.shape}")
+        found[node.outputs[i]] = result
+    return found

@@ -1,0 +1,23 @@
+"""Updates a cache in place: its output lies where its input does, and gets only the new entry."""
+
+from glowbridge.backends.builtin.ir.builder import Builder
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.primitives import CheckRange
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.lower.rules import Layer
+from glowbridge.backends.builtin.lower.rules.gather import locate_elements
+from glowbridge.backends.builtin.lower.rules.scatter import scatter
+from glowbridge.bundle.compiled import Status
+
+
+def require_room(build: Builder, length: View, capacity: int) -> None:
+    build.layers = (str(length.buffer.name),)
+    build.emit(CheckRange(length, 0, capacity - 1, Status.CAPACITY_EXCEEDED))
+
+
+def append(layer: Layer, out: View) -> View:
+    """Lower the ScatterElements that gives a cache's output, `out`."""
+    build, (cache, index, entry) = layer.build, layer.inputs
+    out.buffer.shares = cache.buffer
+    where = locate_elements(layer, out, index)
+    return scatter(build, out, None, lambda _: where, load(entry))

@@ -1,0 +1,106 @@
+"""If, Loop and Scan. Normalize has seen to it that every trip and branch gives the same shapes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import Expr, Load, load
+from glowbridge.backends.builtin.ir.primitives import Block, Branch, Loop
+from glowbridge.backends.builtin.ir.views import INT64, View, working_type
+from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
+from glowbridge.backends.builtin.lower.rules.scatter import scatter
+from glowbridge.graph.network import static_shape
+
+# From the counter and the state: the next state, followed by what this trip adds to each stack.
+_Trip = Callable[[View, list[View]], list[View]]
+
+
+@rule("If")
+def _branch(layer: Layer) -> list[View]:
+    build, outputs = layer.build, layer.node.outputs
+    outs = [allocate(static_shape(y), working_type(declared_type(y))) for y in outputs]
+    blocks = []
+    for name in ("then_branch", "else_branch"):
+        with build.block(outs) as block:
+            results = layer.inline(layer.node.attributes[name].as_graph(), [])
+            for out, result in zip(outs, results, strict=True):
+                build.store(out, load(result))
+        blocks.append(block)
+    build.emit(Branch(outs, tuple(blocks), layer.input(0)))
+    return outs
+
+
+@rule("Loop")
+def _loop(layer: Layer) -> list[View]:
+    body = layer.node.attributes["body"].as_graph()
+
+    def trip(counter: View, state: list[View]) -> list[View]:
+        return layer.inline(body, [counter.broadcast(static_shape(body.inputs[0])), *state])
+
+    trips = max(layer.integers(0)[0], 0)
+    return _repeat(layer.build, trips, layer.inputs[1:], trip, conditional=True)[1:]
+
+
+@rule("Scan")
+def _scan(layer: Layer) -> list[View]:
+    build, body = layer.build, layer.node.attributes["body"].as_graph()
+    carried = len(layer.inputs) - layer.attribute("num_scan_inputs", 1)
+
+    def orientations(side: str, count: int) -> list[tuple[int, int]]:
+        axes, flips = (
+            layer.attribute(f"scan_{side}_{x}", [0] * count) for x in ("axes", "directions")
+        )
+        return list(zip(axes, flips, strict=True))
+
+    sequences = []
+    scanned = layer.inputs[carried:]
+    for x, (axis, flip) in zip(scanned, orientations("input", len(scanned)), strict=True):
+        sequences.append((x.flip(axis) if flip else x).move_axis(axis, 0))
+
+    def trip(counter: View, state: list[View]) -> list[View]:
+        items = [Load(x.dtype, *_row(x, counter)) for x in sequences]
+        return layer.inline(body, [*state, *(build.map(x, x.view.shape) for x in items)])
+
+    results = _repeat(build, sequences[0].shape[0], layer.inputs[:carried], trip, conditional=False)
+    stacks = results[carried:]
+    return results[:carried] + [
+        (y.flip(0) if flip else y).move_axis(0, axis)
+        for y, (axis, flip) in zip(stacks, orientations("output", len(stacks)), strict=True)
+    ]
+
+
+def _row(stack: View, counter: View) -> tuple[View, Expr]:
+    return stack.at(0, 0), load(counter) * stack.strides[0]
+
+
+def _copies(build: Builder, pairs: Sequence[tuple[View, View]]) -> Block:
+    with build.block([out for out, _ in pairs]) as block:
+        for out, source in pairs:
+            build.store(out, load(source))
+    return block
+
+
+def _repeat(
+    build: Builder, trips: int, initial: list[View], trip: _Trip, *, conditional: bool
+) -> list[View]:
+    """The last state, then the stacks. If `conditional`, the first state says whether to go on."""
+    counter = allocate((), INT64)
+    state = [allocate(x.shape, x.dtype, x.memory_order) for x in initial]
+    entry = _copies(build, list(zip(state, initial, strict=True)))
+    carries, stacks = [], []
+    with build.block() as body:
+        results = trip(counter, state)
+        for old, new in zip(state, results, strict=False):
+            # By way of a copy, since a new state may be a view of an old one.
+            if new != old:
+                spare = allocate(old.shape, old.dtype, old.memory_order)
+                carries.append((old, build.store(spare, load(new))))
+        for item in results[len(state) :]:
+            stack = allocate((trips, *item.shape), item.dtype)
+            stacks.append(scatter(build, stack, None, lambda out: _row(out, counter), load(item)))
+        body.results += [*(spare for _, spare in carries), *stacks]
+    proceed = state[0] if conditional else constant(np.array(True))
+    blocks = entry, body, _copies(build, carries)
+    build.emit(Loop([*state, *stacks], blocks, trips, counter, proceed))
+    return [*state, *stacks]

@@ -1,0 +1,191 @@
+"""Convolution, and its transpose as one convolution for each phase of the stride."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate
+from glowbridge.backends.builtin.ir.expressions import ADD, RESULT, Literal, load
+from glowbridge.backends.builtin.ir.primitives import Channelwise, Convolution, MatMul, Window
+from glowbridge.backends.builtin.ir.views import FLOAT, Shape, View
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+from glowbridge.backends.builtin.lower.rules.windows import (
+    contiguous_channels,
+    per_axis,
+    read_windows,
+    slide,
+)
+from glowbridge.bundle.compiled import aligned
+
+# An input with fewer channels is read in whatever layout it has.
+_FEW_CHANNELS = 8
+# A matrix product of so few columns leaves its vectors empty, and a convolution need not.
+_FEW_FILTERS = 4
+
+
+def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
+    """The channels-last input, and the number of groups."""
+    groups = layer.attribute("group", 1)
+    if x.rank > 5:
+        raise UnsupportedError("it has more than three spatial axes")
+    x = x.move_axis(1, -1)
+    few = x.shape[-1] < _FEW_CHANNELS and groups == 1
+    return x if few else contiguous_channels(layer.build, x), groups
+
+
+@rule("Conv")
+def _convolution(layer: Layer) -> View:
+    return convolve(layer, layer.input(0), layer.input(1), layer.optional(2))
+
+
+def convolve(layer: Layer, x: View, weights: View, bias: View | None) -> View:
+    """By the layer's attributes, with everything in ONNX's axis order."""
+    x, groups = _channels_last(layer, x)
+    windows, _ = read_windows(layer, weights.shape[2:])
+    out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
+    weights = weights.permute([*range(2, x.rank), 1, 0])
+    _convolve(layer.build, out, x, weights, bias, windows, groups)
+    return out.move_axis(-1, 1)
+
+
+def _convolve(
+    build: Builder,
+    out: View,
+    x: View,
+    weights: View,
+    bias: View | None,
+    windows: Sequence[Window],
+    groups: int,
+) -> None:
+    """Pick the primitive. The views are laid out as for Convolution."""
+    offset = load(bias.broadcast(out.shape)) if bias else None
+    trimmed = []
+    for axis, window in enumerate(windows):
+        live = _live_taps(window, x.shape[1 + axis], out.shape[1 + axis])
+        weights = weights.select(axis, live)
+        trimmed.append(
+            replace(window, taps=len(live), pad=window.pad - live.start * window.dilation)
+        )
+    if not weights.size:
+        build.store(out, offset or Literal(out.dtype, 0))
+        return
+    if out.dtype != FLOAT:
+        sums = load(_sums_of_products(build, out.shape, x, weights, trimmed, groups))
+        build.store(out, sums + offset if offset else sums)
+        return
+
+    expr = RESULT + offset if offset else RESULT
+    pointwise = all((w.taps, w.stride, w.pad) == (1, 1, 0) for w in trimmed)
+    narrow = out.shape[-1] <= _FEW_FILTERS < math.prod(out.shape[:-1])
+    if groups > 1 and groups == x.shape[-1] and len(windows) <= 2:
+        repeated = x.insert_axis(-1, out.shape[-1] // groups)
+        x = contiguous_channels(build, build.reshape(repeated, (*x.shape[:-1], out.shape[-1])))
+        build.emit(Channelwise(out, x, tuple(trimmed), "Depthwise", weights.at(-2, 0), expr=expr))
+    elif groups == 1 and pointwise and not narrow and x.shape[:-1] == out.shape[:-1]:
+        matrices = weights.broadcast((*out.shape[:-2], *weights.shape[-2:]))
+        build.emit(MatMul(out, x, matrices, expr=expr))
+    else:
+        build.emit(Convolution(out, x, weights, tuple(trimmed), groups, expr=expr))
+
+
+def _sums_of_products(
+    build: Builder, shape: Shape, x: View, weights: View, windows: Sequence[Window], groups: int
+) -> View:
+    """A convolution as a reduction, for the types that have no kernel."""
+    *pixels, filters = shape
+    *taps, channels, _ = weights.shape
+    seen = slide(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
+    # Both become (*pixels, *taps, channels, groups, filters of a group).
+    seen = build.reshape(seen.move_axis(len(pixels), -1), (*pixels, *taps, groups, channels, 1))
+    weights = build.reshape(weights, (*taps, channels, groups, filters // groups))
+    term = load(seen.move_axis(-2, -3)) * load(weights)
+    summed = range(len(pixels), seen.rank - 2)
+    return build.reshape(build.reduce(ADD, 0, term, (*pixels, *weights.shape), summed), shape)
+
+
+def _live_taps(window: Window, inputs: int, outputs: int) -> range:
+    """Without the taps at either end that only ever see padding."""
+    highest_start = window.positions(outputs - 1).start
+    first = max(-(highest_start // window.dilation), 0)
+    return range(first, min((inputs - 1 + window.pad) // window.dilation + 1, window.taps))
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """The outputs at one remainder of the stride are a plain convolution with some of the taps."""
+
+    remainder: int
+    taps: range
+    window: Window
+
+
+@rule("ConvTranspose")
+def _transposed_convolution(layer: Layer) -> View:
+    build, weights, bias = layer.build, layer.input(1), layer.optional(2)
+    x, groups = _channels_last(layer, layer.input(0))
+    rank, filters = x.rank - 2, layer.shape[1]
+    grouped = build.reshape(weights, (groups, x.shape[-1] // groups, *weights.shape[1:]))
+    grouped = grouped.permute([*range(3, 3 + rank), 1, 0, 2])
+    weights = build.reshape(grouped, (*grouped.shape[:-2], filters))
+
+    windows = _transposed_windows(layer)
+    # The result is built in whole strides, and cropped afterwards.
+    starts = [window.pad % window.stride for window in windows]
+    ends = [start + length for start, length in zip(starts, layer.shape[2:], strict=True)]
+    lengths = [aligned(end, window.stride) for end, window in zip(ends, windows, strict=True)]
+    out = allocate((x.shape[0], *lengths, filters), x.dtype)
+
+    # Along the last axis, neighbouring phases with one window are just more filters.
+    *outer_phases, last_phases = map(_phases, windows)
+    wide = build.reshape(
+        out, (*out.shape[:-2], lengths[-1] // len(last_phases), len(last_phases) * filters)
+    )
+    for _, group in itertools.groupby(last_phases, lambda p: p.window if groups == 1 else p):
+        batch = list(group)
+        columns = range(batch[0].remainder * filters, (batch[-1].remainder + 1) * filters)
+        batch_weights = build.concat([weights.select(rank - 1, p.taps) for p in batch], axis=-1)
+        batch_bias = bias and build.concat([bias] * len(batch), axis=0)
+        for outer in itertools.product(*outer_phases):
+            part, taps = wide.select(-1, columns), batch_weights
+            for axis, phase in enumerate(outer):
+                part = part.select(
+                    1 + axis, range(phase.remainder, lengths[axis], windows[axis].stride)
+                )
+                taps = taps.select(axis, phase.taps)
+            _convolve(
+                build, part, x, taps, batch_bias, [p.window for p in (*outer, batch[0])], groups
+            )
+
+    for axis, (start, end) in enumerate(zip(starts, ends, strict=True), start=1):
+        out = out.select(axis, range(start, end))
+    return out.move_axis(-1, 1)
+
+
+def _transposed_windows(layer: Layer) -> list[Window]:
+    """Here tap `t` of input `i` adds to output `i * stride + t * dilation - pad`."""
+    windows, _ = read_windows(layer, layer.input(1).shape[2:])
+    mode = layer.attribute("auto_pad", "NOTSET")
+    if not (mode.startswith("SAME") or layer.attribute("output_shape", ())):
+        return windows
+    extra = per_axis(layer, "output_padding", 0, len(windows))
+    for axis, window in enumerate(windows):
+        reach = replace(window, pad=0).positions(layer.input(0).shape[2 + axis] - 1)[-1]
+        excess = max(reach + 1 + extra[axis] - layer.shape[2 + axis], 0)
+        pad = excess // 2 if mode == "SAME_UPPER" else excess - excess // 2
+        windows[axis] = replace(window, pad=pad)
+    return windows
+
+
+def _phases(window: Window) -> list[_Phase]:
+    common = math.gcd(window.stride, window.dilation)
+    phases = []
+    for remainder in range(window.stride):
+        landing = [
+            t for t in range(window.taps) if t * window.dilation % window.stride == remainder
+        ]
+        last = max(landing, default=0)
+        taps = range(last, min(landing, default=1) - 1, -(window.stride // common))
+        pad = last * window.dilation // window.stride - window.pad // window.stride
+        phases.append(_Phase(remainder, taps, Window(len(taps), 1, window.dilation // common, pad)))
+    return phases

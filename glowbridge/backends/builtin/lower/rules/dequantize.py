@@ -1,0 +1,55 @@
+"""DequantizeLinear, and how any operator's scales and zero points line up with its tensors."""
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import Builder, constant
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View
+from glowbridge.backends.builtin.lower.rules.gather import take
+from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+
+
+def aligned(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
+    """A scale or zero point, made to broadcast against `shape`."""
+    view = layer.optional(index)
+    if view is None or view.size == 1:
+        return view and view.permute(())
+    block, given = layer.attribute("block_size", 0), view.shape
+    if -len(shape) <= axis < len(shape):
+        length = shape[axis]
+        if block > 0 and view.rank == len(shape) and given[axis] == -(-length // block):
+            view = take(layer.build, view, np.arange(length) // block, axis % len(shape))
+        elif view.rank == 1:
+            view = view.extend(len(shape) - axis % len(shape))
+        pairs = zip(view.shape[::-1], shape[::-1], strict=False)
+        if view.rank <= len(shape) and all(own in (1, full) for own, full in pairs):
+            return view
+    raise misfit(f"its scale or zero point {given} doesn't fit axis {axis} of {shape}")
+
+
+def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:
+    return aligned(layer, index, shape, axis) or layer.input(index)
+
+
+def centred(build: Builder, x: View, zero: View | None, dtype: DType) -> View:
+    """Weights stay constants, so that they can be packed ahead of time."""
+    zero = zero or constant(np.zeros((), x.dtype))
+    if x.is_constant and zero.is_constant:
+        return constant(np.subtract(x.array(), zero.array(), dtype=dtype))
+    return build.map(f.cast(load(x), dtype) - f.cast(load(zero), dtype), x.shape)
+
+
+@rule("DequantizeLinear")
+def _dequantize(layer: Layer) -> View:
+    x, axis = layer.input(0), layer.attribute("axis", 1)
+    steps = centred(layer.build, x, aligned(layer, 2, x.shape, axis), FLOAT)
+    scale = scale_of(layer, 1, x.shape, axis)
+    if steps.is_constant and scale.is_constant:
+        with np.errstate(all="ignore"):
+            weights = constant(np.asarray(steps.array() * scale.array()))
+        if x.dtype.itemsize == 1:
+            # Kernels that can read bytes find them again from this: see `narrowing.py`.
+            weights.buffer.scales = constant(scale.broadcast(x.shape).array()).buffer
+        return weights
+    return layer.map(load(steps) * load(scale))

@@ -1,0 +1,100 @@
+"""Einsum, as one matrix product for each operand after the first."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from glowbridge.backends.builtin.ir.builder import Builder
+from glowbridge.backends.builtin.ir.expressions import ADD, load
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.products import product
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A view whose axes have distinct labels. Those of length 1 are left out, to broadcast."""
+
+    view: View
+    labels: list[str]
+
+    def arranged(self, labels: Sequence[str]) -> View:
+        view = self.view.permute([self.labels.index(x) for x in labels if x in self.labels])
+        for axis, label in enumerate(labels):
+            view = view if label in self.labels else view.insert_axis(axis)
+        return view
+
+
+@rule("Einsum")
+def _einsum(layer: Layer) -> View:
+    build, inputs = layer.build, layer.inputs
+    sources, arrow, target = layer.attribute("equation", "").replace(" ", "").partition("->")
+    spellings = sources.split(",")
+    labels = [_labels(text, x.rank) for text, x in zip(spellings, inputs, strict=True)]
+    if not arrow:
+        counts = Counter(filter(str.isalpha, sources))
+        target = "..." + "".join(sorted(letter for letter in counts if counts[letter] == 1))
+    wanted = _labels(target, len(layer.shape))
+
+    lengths: dict[str, int] = {}
+    for own, x in zip(labels, inputs, strict=True):
+        for label, length in zip(own, x.shape, strict=True):
+            if length != 1 and lengths.setdefault(label, length) != length:
+                raise misfit(f"its axis {label} has the lengths {lengths[label]} and {length}")
+    result, *rest = map(_term, inputs, labels)
+    while rest:
+        other, *rest = rest
+        needed = {*wanted, *(label for term in rest for label in term.labels)}
+        result = _contract(build, result, other, needed, lengths)
+    return _summed(build, result, wanted).arranged(wanted)
+
+
+def _labels(text: str, rank: int) -> list[str]:
+    """The axes under an ellipsis are numbered from its end."""
+    before, ellipsis, after = text.partition("...")
+    hidden = rank - len(before) - len(after)
+    if hidden < 0 or (hidden and not ellipsis):
+        raise misfit(f"{text!r} in its equation doesn't name {rank} axes")
+    return [*before, *map(str, range(hidden, 0, -1)), *after]
+
+
+def _term(x: View, labels: Sequence[str]) -> _Term:
+    """A label that repeats walks the diagonal."""
+    lengths: dict[str, int] = {}
+    strides: Counter[str] = Counter()
+    for label, length, stride in zip(labels, x.shape, x.strides, strict=True):
+        if length != 1:
+            lengths[label] = length
+            strides[label] += stride
+    view = View(x.buffer, tuple(lengths.values()), tuple(strides.values()), x.offset)
+    return _Term(view, list(lengths))
+
+
+def _summed(build: Builder, term: _Term, needed: Collection[str]) -> _Term:
+    """Over the axes that are not needed."""
+    x, axes = term.view, [i for i, label in enumerate(term.labels) if label not in needed]
+    return _term(build.reduce(ADD, 0, load(x), x.shape, axes), term.labels) if axes else term
+
+
+def _contract(
+    build: Builder, a: _Term, b: _Term, needed: set[str], lengths: dict[str, int]
+) -> _Term:
+    a, b = _summed(build, a, {*needed, *b.labels}), _summed(build, b, {*needed, *a.labels})
+    batch = [label for label in a.labels if label in b.labels and label in needed]
+    depth = [label for label in a.labels if label not in needed]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+    labels = [*batch, *rows, *columns]
+    shape = [lengths[label] for label in labels]
+    if not depth:
+        return _Term(build.map(load(a.arranged(labels)) * load(b.arranged(labels)), shape), labels)
+
+    def matrices(term: _Term, first: list[str], second: list[str]) -> View:
+        sides = (math.prod(lengths[label] for label in side) for side in (first, second))
+        return build.reshape(
+            term.arranged([*batch, *first, *second]), (*shape[: len(batch)], *sides)
+        )
+
+    result = product(build, matrices(a, rows, depth), matrices(b, depth, columns))
+    return _Term(build.reshape(result, shape), labels)

@@ -1,0 +1,172 @@
+"""Operators that are one expression of their broadcast inputs."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.expressions import (
+    ADD,
+    MULTIPLY,
+    SUBTRACT,
+    Expr,
+    Literal,
+    Operation,
+    is_integer,
+    load,
+)
+from glowbridge.backends.builtin.ir.views import DOUBLE, INT64, View
+from glowbridge.backends.builtin.lower.rules.division import as_factor, require_nonzero
+from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
+
+_NOT = Operation("Not", "!{}")
+_INTEGER_POWER = Operation("Pow", "gb::power({1}, {0})", cost=20)  # the exponent comes first
+_SINE = Operation("Sin", "gb::sine({})", cost=20, double_code="GB_LIBRARY(sin)({})")
+_COSINE = Operation("Cos", "gb::cosine({})", cost=20, double_code="GB_LIBRARY(cos)({})")
+_ARC_TANGENT = Operation("Atan", "gb::arc_tangent({})", cost=20, double_code="GB_LIBRARY(atan)({})")
+_LIBRARY = ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+
+
+def _chain(operation: Operation) -> Callable[..., Expr]:
+    return lambda *operands: functools.reduce(operation, operands)
+
+
+def _sign(x: Expr) -> Expr:
+    size = f.ABS(x) if x.dtype.kind == "f" else x  # NaN stays, and -0 gives 0.
+    negative = x if x.dtype.kind == "u" else f.WHERE(f.LESS(x, 0), -1, size)
+    return f.WHERE(f.LESS(0, x), 1, negative)
+
+
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        curve = f.TANH((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        curve = f.ERF(x * math.sqrt(0.5))
+    return x * 0.5 * (curve + 1)
+
+
+def _selu(x: Expr, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Expr:
+    return f.elu(x, alpha) * gamma
+
+
+def _celu(x: Expr, alpha: float = 1.0) -> Expr:
+    return f.WHERE(f.LESS(x, 0), (f.EXP(x / alpha) - 1) * alpha, x)
+
+
+def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    # Nothing equals NaN.
+    low = f.EQUAL(x, -math.inf if detect_negative else math.nan)
+    return f.OR(low, f.EQUAL(x, math.inf if detect_positive else math.nan))
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if isinstance(exponent, Literal) and (base.dtype.kind == "f" or exponent.value in (1, 2, 3, 4)):
+        return f.raised(base, exponent.value)
+    if not is_integer(base.dtype):
+        return f.POWER(base, f.cast(exponent, base.dtype))
+    if is_integer(exponent.dtype):
+        return _INTEGER_POWER(f.cast(exponent, INT64), base)
+    return f.cast(f.POWER(f.cast(base, DOUBLE), f.cast(exponent, DOUBLE)), base.dtype)
+
+
+# Each is called with the node's inputs, then its attributes by name.
+_ANY_TYPE: dict[str, Callable[..., Expr]] = {
+    "Add": ADD,
+    "Sub": SUBTRACT,
+    "Mul": MULTIPLY,
+    "Pow": _power,
+    "Neg": f.NEGATE,
+    "Abs": f.ABS,
+    "Sign": _sign,
+    "Sum": _chain(ADD),
+    "Max": _chain(f.MAX),
+    "Min": _chain(f.MIN),
+    "Relu": f.relu,
+    "PRelu": f.leaky_relu,
+    "Equal": f.EQUAL,
+    "Less": f.LESS,
+    "LessOrEqual": f.LESS_OR_EQUAL,
+    "Greater": lambda a, b: f.LESS(b, a),
+    "GreaterOrEqual": lambda a, b: f.LESS_OR_EQUAL(b, a),
+    "Not": _NOT,
+    "And": f.AND,
+    "Or": f.OR,
+    "Xor": f.XOR,
+}
+_FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
+    "Mean": lambda *terms: _chain(ADD)(*terms) / len(terms),
+    "Reciprocal": f.reciprocal,
+    "Sqrt": f.SQRT,
+    "Exp": f.EXP,
+    "Log": f.LOG,
+    "Tanh": f.TANH,
+    "Erf": f.ERF,
+    "Sigmoid": f.SIGMOID,
+    "Sin": _SINE,
+    "Cos": _COSINE,
+    "Atan": _ARC_TANGENT,
+    "Floor": f.FLOOR,
+    "Ceil": f.per_lane("Ceil", "ceil", cost=1),
+    "Round": f.ROUND,
+    **{name: f.per_lane(name, name.lower()) for name in (*_LIBRARY, "Expm1", "Log1p")},
+    "IsNaN": lambda x: f.NOT_EQUAL(x, x),
+    "IsInf": _is_infinite,
+    "LeakyRelu": f.leaky_relu,
+    "HardSigmoid": f.hard_sigmoid,
+    "HardSwish": lambda x: x * f.hard_sigmoid(x, 1 / 6, 0.5),
+    "Elu": f.elu,
+    "Selu": _selu,
+    "Celu": _celu,
+    "Gelu": _gelu,
+    "Softplus": f.softplus,
+}
+
+
+@rule(*_ANY_TYPE, *_FLOAT_ONLY)
+def _elementwise(layer: Layer) -> View:
+    operator = layer.node.op_type
+    if operator in _FLOAT_ONLY:
+        layer.reals(0)
+    attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
+    function = _ANY_TYPE.get(operator) or _FLOAT_ONLY[operator]
+    return layer.map(function(*map(load, layer.inputs), **attributes))
+
+
+@rule("Div")
+def _divide(layer: Layer) -> View:
+    x, divisor = layer.inputs
+    require_nonzero(layer.build, divisor)
+    factor = as_factor(divisor, layer.node.outputs[0])
+    return layer.map(load(x) * load(factor) if factor else load(x) / load(divisor))
+
+
+@rule("Mod")
+def _modulo(layer: Layer) -> View:
+    x, divisor = layer.inputs
+    require_nonzero(layer.build, divisor)
+    return layer.map(f.modulo(load(x), load(divisor), layer.attribute("fmod", 0)))
+
+
+@rule("Where")
+def _where(layer: Layer) -> View:
+    condition, then, otherwise = layer.inputs
+    # Attention's guard against fully masked rows is usually such a condition.
+    if condition.is_constant and condition.array().all() == condition.array().any():
+        return (then if condition.array().all() else otherwise).broadcast(layer.shape)
+    return layer.map(f.WHERE(*map(load, layer.inputs)))
+
+
+@rule("Clip")
+def _clip(layer: Layer) -> View:
+    x = load(layer.input(0))
+    for index, operation, idle in ((1, f.AT_LEAST, -math.inf), (2, f.AT_MOST, math.inf)):
+        bound = layer.optional(index)
+        if bound and not (bound.is_constant and bound.array().item() == idle):
+            x = operation(x, load(bound.permute(())))
+    return layer.map(x)
+
+
+@rule("Cast")
+def _cast(layer: Layer) -> View:
+    x, dtype = layer.input(0), declared_type(layer.node.outputs[0])
+    return x if x.dtype == dtype else layer.map(f.rounded_to(load(x), dtype))

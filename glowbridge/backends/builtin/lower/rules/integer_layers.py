@@ -1,0 +1,126 @@
+"""The layers of `glowbridge.integers`."""
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir.builder import allocate, constant, dominant_order
+from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load
+from glowbridge.backends.builtin.ir.primitives import Requantize
+from glowbridge.backends.builtin.ir.views import INT32, INT64, View
+from glowbridge.backends.builtin.lower.rules.integer_sums import (
+    Bytes,
+    convolution_sums,
+    matmul_sums,
+)
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+from glowbridge.backends.builtin.lower.rules.windows import read_windows, slide
+from glowbridge.core.arrays import Array
+from glowbridge.graph.integer_layers import (
+    DOMAIN,
+    SOFTMAX_SHIFT,
+    LookupTable,
+    QuantizedAdd,
+    QuantizedProduct,
+    QuantizedSoftmax,
+    ZeroPointAndClamp,
+    record_of,
+)
+
+_MOST_COMPOSED = 16  # tables in a row that become one
+
+
+def _scaled(layer: Layer) -> QuantizedProduct:
+    record = record_of(layer.node)
+    assert isinstance(record, QuantizedProduct)
+    return record
+
+
+def _requantized(layer: Layer, sums: View) -> View:
+    record = _scaled(layer)
+    out = allocate(sums.shape, layer.dtype, dominant_order([sums], sums.rank))
+    layer.build.emit(Requantize(out, sums, record.factor, record.steps))
+    return out
+
+
+@rule(f"{DOMAIN}.Conv", f"{DOMAIN}.MatMul")
+def _product(layer: Layer) -> View:
+    record = _scaled(layer)
+    x, weights = (
+        Bytes(view, constant(np.asarray(zero, view.dtype)))
+        for view, zero in zip(layer.inputs, record.zeros, strict=True)
+    )
+    sums = convolution_sums if layer.node.op_type == "Conv" else matmul_sums
+    return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
+
+
+@rule(f"{DOMAIN}.Mul")
+def _multiply(layer: Layer) -> View:
+    a, b = map(i.less, layer.inputs, map(int, _scaled(layer).zeros))
+    return _requantized(layer, layer.map(i.TIMES(a, b)))
+
+
+@rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool")
+def _average(layer: Layer) -> View:
+    build, x, zero = layer.build, layer.input(0), int(_scaled(layer).zeros[0])
+    axes = list(layer.attribute("axes", ()))
+    if layer.node.op_type == "AveragePool":
+        windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
+        axes = [x.rank + axis for axis in range(len(windows))]
+        x = slide(build, x, dict(enumerate(windows, start=2)), layer.shape, zero)
+    total = build.reduce(i.PLUS, 0, i.retyped(load(x)), x.shape, axes)
+    sums = build.map(i.plus(load(total), -zero * (x.size // total.size)), total.shape)
+    return _requantized(layer, build.reshape(sums, layer.shape))
+
+
+def _held(layer: Layer, steps: ZeroPointAndClamp, result: Expr) -> View:
+    return layer.map(i.clamped(i.plus(result, steps.zero), steps.low, steps.high, layer.dtype))
+
+
+@rule(f"{DOMAIN}.Sum")
+def _weighted_sum(layer: Layer) -> View:
+    record = record_of(layer.node)
+    assert isinstance(record, QuantizedAdd)
+    terms = zip(layer.inputs, record.multipliers, strict=True)
+    total = functools.reduce(i.PLUS, (i.TIMES(i.retyped(load(x)), m) for x, m in terms))
+    offset = (1 << (record.shift - 1)) - int(np.dot(record.zeros, record.multipliers))
+    return _held(layer, record.steps, i.SHIFT_RIGHT(i.plus(total, offset), record.shift))
+
+
+def _looked_up(table: Array, index: Expr) -> Expr:
+    return Load(table.dtype, constant(table).at(0, 0), index)
+
+
+@rule(f"{DOMAIN}.Lookup")
+def _lookup(layer: Layer) -> View:
+    source, results = _table_of(layer.node)
+    for _ in range(_MOST_COMPOSED):
+        before = source.producer()
+        if before is None or (before.domain, before.op_type) != (DOMAIN, "Lookup"):
+            break
+        source, indices = _table_of(before)
+        results = results[indices.astype(int) - np.iinfo(indices.dtype).min]
+    x = layer.view_of(source)
+    return layer.map(_looked_up(results, i.less(x, np.iinfo(x.dtype).min)))
+
+
+def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
+    record, source = record_of(node), node.inputs[0]
+    assert isinstance(record, LookupTable) and source is not None
+    return source, record.results
+
+
+@rule(f"{DOMAIN}.Softmax")
+def _softmax(layer: Layer) -> View:
+    record, build = record_of(layer.node), layer.build
+    assert isinstance(record, QuantizedSoftmax)
+    x, axes = layer.input(0), [layer.axis(-1)]
+    peak = build.reduce(i.LARGER, -128, i.retyped(load(x)), x.shape, axes)
+    power = f.cast(_looked_up(record.powers, load(peak) - i.retyped(load(x))), INT64)
+    total = build.reduce(ADD, 0, power, x.shape, axes)
+    share = build.map(Literal(INT64, record.gain) / load(total), total.shape)
+    steps = i.SHIFT_RIGHT(power * load(share) + (1 << (SOFTMAX_SHIFT - 1)), SOFTMAX_SHIFT)
+    return _held(layer, record.steps, f.cast(steps, INT32))

@@ -1,0 +1,159 @@
+"""Exact sums of products of 8-bit tensors, each less its zero point.
+
+The kernels multiply the bytes as they are, and the zero points are made up for afterwards:
+`sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import Argument, Load, load
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Window
+from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, Shape, View
+from glowbridge.backends.builtin.lower.rules.layer import Layer
+from glowbridge.backends.builtin.lower.rules.windows import read_windows
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """An 8-bit tensor, and a zero point of its type that broadcasts against it."""
+
+    view: View
+    zero: View
+
+    @staticmethod
+    def of(view: View, zero: View | None) -> "Bytes":
+        if view.dtype not in (INT8, UINT8):
+            raise UnsupportedError(f"it is supported on int8 and uint8, not {view.dtype}")
+        return Bytes(view, zero or constant(np.zeros((), view.dtype)))
+
+
+def convolution_sums(layer: Layer, x: Bytes, weights: Bytes, bias: View | None = None) -> View:
+    """By the layer's attributes, in ONNX's axis order. `bias` has one int32 for each filter."""
+    if x.view.rank > 5:
+        raise UnsupportedError("it has more than three spatial axes")
+    if x.zero.size != 1:
+        raise UnsupportedError("its input has more than one zero point")
+    filters, _, *taps = weights.view.shape
+    windows, _ = read_windows(layer, taps)
+    zeros = layer.build.reshape(weights.zero, [weights.zero.size]).broadcast([filters])
+    sums = _convolve(
+        layer.build,
+        (layer.shape[0], *layer.shape[2:], filters),
+        Bytes(x.view.move_axis(1, -1), x.zero.permute(())),
+        Bytes(weights.view.permute([*range(2, x.view.rank), 1, 0]), zeros),
+        bias,
+        windows,
+        layer.attribute("group", 1),
+    )
+    return sums.move_axis(-1, 1)
+
+
+def matmul_sums(layer: Layer, a: Bytes, b: Bytes, bias: View | None = None) -> View:
+    """In the shape of the layer's output. `bias` has one int32 for each column, or one for all."""
+    build = layer.build
+    left = a.view.insert_axis(0) if a.view.rank == 1 else a.view
+    right = b.view.insert_axis(1) if b.view.rank == 1 else b.view
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    rows, (depth, columns) = left.shape[-2], right.shape[-2:]
+    # Where `b` differs along the batch, each of its matrices is a group of a convolution.
+    groups = 1 if math.prod(right.shape[:-2]) == 1 else math.prod(batch)
+    own = batch if groups > 1 else right.shape[:-2]
+
+    def by_row(view: View, width: int) -> View:
+        whole = view.broadcast((*batch, rows, width))
+        whole = whole.move_axis(-2, 0) if groups > 1 else whole
+        return build.reshape(whole, (1, math.prod(batch) * rows // groups, groups * width))
+
+    def by_column(view: View, height: int) -> View:
+        whole = view.broadcast((*own, height, columns)).move_axis(-2, 0)
+        return build.reshape(whole, (1, height, groups * columns))
+
+    x = by_row(left, depth)
+    sums = _convolve(
+        build,
+        (*x.shape[:2], groups * columns),
+        Bytes(x, a.zero.permute(()) if a.zero.size == 1 else by_row(a.zero, columns)),
+        Bytes(by_column(right, depth), by_column(b.zero, 1).permute([2])),
+        bias and by_column(bias, 1).permute([2]),
+        [Window()],
+        groups,
+    )
+    if groups > 1:
+        sums = build.reshape(sums, (rows, *batch, columns)).move_axis(0, -2)
+    return build.reshape(sums, layer.shape)
+
+
+def _convolve(
+    build: Builder,
+    shape: Shape,
+    x: Bytes,
+    weights: Bytes,
+    bias: View | None,
+    windows: Sequence[Window],
+    groups: int,
+) -> View:
+    """Laid out as for IntegerConvolution. The zero point of `x` broadcasts against the result."""
+    filters, depth = shape[-1], math.prod(weights.view.shape[:-1])
+    bias = (bias or constant(np.zeros((), INT32))).broadcast([filters])
+    if not depth:
+        return build.map(load(bias), shape)
+    is_depthwise = 1 < groups == x.view.shape[-1] == filters and len(windows) <= 2
+    signed, excess = _signed(build, weights, is_depthwise)
+    fill = x.zero if x.zero.size == 1 else constant(np.zeros((), x.view.dtype))
+
+    def raw_sums(factors: View, start: View) -> View:
+        out = allocate((*shape[:-1], factors.shape[-1]), INT32)
+        operands = x.view, factors, start, fill, tuple(windows), groups
+        build.emit(IntegerConvolution(out, *operands, expr=Argument(INT32)))
+        return out
+
+    totals = build.reshape(signed, (depth, filters))
+    if totals.is_constant and excess.is_constant:
+        lost = depth * excess.array().astype(np.int64) - totals.array().sum(0, np.int64)
+        totals = constant(lost.astype(INT32))
+    else:
+        summed = build.reduce(i.PLUS, 0, i.retyped(load(totals)), totals.shape, [0]).at(0, 0)
+        lost_sum = i.PLUS(i.TIMES(load(excess), depth), i.TIMES(load(summed), -1))
+        totals = build.map(lost_sum, [filters])
+    for_zero = i.TIMES(i.retyped(load(x.zero)), load(totals))
+
+    if all(view.is_constant for view in (x.zero, totals, bias)) and x.zero.size == 1:
+        start = bias.array() + x.zero.array().astype(np.int64) * totals.array()
+        sums = load(raw_sums(signed, constant(start.astype(INT32))))
+    elif x.zero.size == 1:
+        sums = load(raw_sums(signed, build.map(i.PLUS(load(bias), for_zero), [filters])))
+    else:
+        sums = i.PLUS(load(raw_sums(signed, bias)), for_zero)
+    if not excess.is_constant or excess.array().any():
+        ones = constant(np.full((*signed.shape[:-1], groups), -1, INT8))
+        seen = raw_sums(ones, constant(np.zeros(groups, INT32))).insert_axis(-1, filters // groups)
+        sums = i.PLUS(sums, i.TIMES(load(build.reshape(seen, shape)), load(excess)))
+    return sums.view if isinstance(sums, Load) else build.map(sums, shape)
+
+
+def _signed(build: Builder, weights: Bytes, may_widen: bool) -> tuple[View, View]:
+    """The weights as the kernels take them, and for each filter the zero point that they keep."""
+    view, zero = weights.view, weights.zero
+    middle = 128 if view.dtype == UINT8 else 0
+    if view.is_constant and zero.is_constant:
+        centred = np.subtract(view.array(), zero.array(), dtype=INT16)
+        fits = centred.min() >= -128 and centred.max() <= 127
+        if fits or may_widen:
+            return constant(centred.astype(INT8) if fits else centred), constant(
+                np.zeros(zero.shape, INT32)
+            )
+
+    def moved(source: View, dtype: np.dtype) -> View:
+        if source.is_constant:
+            return constant(np.subtract(source.array(), middle, dtype=INT16).astype(dtype))
+        if source.dtype == dtype:
+            return source
+        return build.map(i.retyped(i.less(source, middle), dtype), source.shape)
+
+    return moved(view, INT8), moved(zero, INT32)

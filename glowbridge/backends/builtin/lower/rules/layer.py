@@ -1,0 +1,140 @@
+"""What a rule is given, and the table that rules enter themselves in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError
+from glowbridge.backends.builtin.ir.expressions import Expr
+from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View, working_type
+from glowbridge.core.arrays import Array
+from glowbridge.graph.network import static_shape
+
+_T = TypeVar("_T")
+_LONGEST_LIST = 1 << 24
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node being lowered. Its inputs are views in ONNX's axis order, with any strides."""
+
+    node: ir.Node
+    build: Builder
+    view_of: Callable[[ir.Value], View]
+    inline: Callable[[ir.Graph, Sequence[View]], list[View]]  # builds a subgraph on these inputs
+
+    @property
+    def inputs(self) -> list[View]:
+        return [self.view_of(value) for value in self.node.inputs if value is not None]
+
+    def optional(self, index: int) -> View | None:
+        value = self.node.inputs[index] if index < len(self.node.inputs) else None
+        return None if value is None else self.view_of(value)
+
+    def input(self, index: int) -> View:
+        view = self.optional(index)
+        if view is None:
+            raise UnsupportedError(f"it lacks its input number {index}", "Export the model again")
+        return view
+
+    def floats(self, index: int) -> View:
+        """An input of an operator that is built for float32 alone."""
+        view = self.input(index)
+        if view.dtype != FLOAT:
+            raise UnsupportedError(
+                f"it is supported on float32, not {view.dtype}", "Cast its input"
+            )
+        return view
+
+    def reals(self, index: int) -> View:
+        """An input of an operator that is built for floating-point types alone."""
+        view = self.input(index)
+        if view.dtype.kind != "f":
+            raise UnsupportedError(f"it is supported on floats, not {view.dtype}", "Cast its input")
+        return view
+
+    def constant(self, index: int) -> Array | None:
+        """An optional input that has to be known now."""
+        view = self.optional(index)
+        if view is not None and not view.is_constant:
+            name = cast(ir.Value, self.node.inputs[index]).name
+            raise UnsupportedError(
+                f"its input {name!r} is only known at run time",
+                "Make it a constant, with --const if it comes from an input of the model",
+            )
+        return None if view is None else view.array()
+
+    def integers(self, index: int, default: Sequence[int] = ()) -> list[int]:
+        array = self.constant(index)
+        return list(default) if array is None else [int(x) for x in array.reshape(-1)]
+
+    def attribute(self, name: str, default: _T) -> _T:
+        found = self.node.attributes.get(name)
+        return default if found is None else cast(_T, found.value)
+
+    def axis(self, default: int) -> int:
+        """The `axis` attribute, counted from the front of the first input."""
+        return self.attribute("axis", default) % self.input(0).rank
+
+    def choice(self, name: str, choices: Sequence[str]) -> str:
+        """An attribute that is one of `choices`, by default the first."""
+        chosen = self.attribute(name, choices[0])
+        if chosen not in choices:
+            raise misfit(f"its {name} is {chosen!r}, not one of {', '.join(choices)}")
+        return chosen
+
+    def wants(self, index: int) -> bool:
+        """Whether anything reads this output."""
+        outputs = self.node.outputs
+        return index < len(outputs) and bool(
+            outputs[index].uses() or outputs[index].is_graph_output()
+        )
+
+    @property
+    def shape(self) -> Shape:
+        """Of the first output."""
+        return static_shape(self.node.outputs[0])
+
+    def listed_length(self, axis: int) -> int:
+        """Of an axis of the first output, for each place of which the rule lists a source."""
+        if self.shape[axis] > _LONGEST_LIST:
+            cause = f"its output's axis {axis} is longer than the limit of {_LONGEST_LIST:,}"
+            raise UnsupportedError(cause, "Use smaller inputs")
+        return self.shape[axis]
+
+    @property
+    def dtype(self) -> DType:
+        """Of the first output."""
+        return working_type(declared_type(self.node.outputs[0]))
+
+    def map(self, expr: Expr) -> View:
+        """Evaluate `expr` in the shape of the first output."""
+        return self.build.map(expr, self.shape)
+
+
+def declared_type(value: ir.Value | None) -> DType:
+    """The type in the model, which for float16 is not that of the value's view."""
+    assert value is not None and value.dtype is not None
+    return value.dtype.numpy()
+
+
+def misfit(cause: str) -> UnsupportedError:
+    """For operands that ONNX's shape inference lets through, though the operator forbids them."""
+    return UnsupportedError(cause, "Check its attributes and the shapes of its inputs")
+
+
+Rule = Callable[[Layer], View | Sequence[View | None]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*operators: str) -> Callable[[Rule], Rule]:
+    """The function returns a view for each output, or raises UnsupportedError."""
+
+    def register(function: Rule) -> Rule:
+        assert RULES.keys().isdisjoint(operators), operators
+        RULES.update(dict.fromkeys(operators, function))
+        return function
+
+    return register

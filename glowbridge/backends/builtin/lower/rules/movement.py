@@ -1,0 +1,160 @@
+"""Operators that only rearrange. Most are a new view, and cost nothing."""
+
+import itertools
+import math
+import operator
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.functions import cast
+from glowbridge.backends.builtin.ir.views import Shape, View
+from glowbridge.backends.builtin.lower.rules.gather import counting, take
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+from glowbridge.graph.network import static_shape
+
+_SHORT_AXIS = 4  # A shorter one is not worth keeping innermost.
+
+
+@rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def _reshape(layer: Layer) -> View:
+    x = layer.input(0)
+    if x.is_constant or x.reshape(layer.shape):
+        return layer.build.reshape(x, layer.shape)
+    copy = allocate(x.shape, x.dtype, _order_for_reshaping(x, layer.shape))
+    return layer.build.reshape(layer.build.store(copy, load(x)), layer.shape)
+
+
+def _order_for_reshaping(x: View, shape: Shape) -> list[int]:
+    """Row-major within each group of axes that the new shape merges, and as in `x` among groups.
+
+    So an image whose channels are shuffled, say, stays channels-last.
+    """
+    cuts = set(itertools.accumulate(shape, operator.mul))
+    groups: list[list[int]] = [[]]
+    for axis, reached in enumerate(itertools.accumulate(x.shape, operator.mul)):
+        groups[-1].append(axis)
+        if reached in cuts:
+            groups.append([])
+
+    def finest_stride(group: list[int]) -> float:
+        long = [axis for axis in group if x.shape[axis] >= _SHORT_AXIS and x.strides[axis]]
+        return min((abs(x.strides[axis]) for axis in long), default=math.inf)
+
+    return [axis for group in sorted(groups, key=finest_stride, reverse=True) for axis in group]
+
+
+@rule("Transpose")
+def _transpose(layer: Layer) -> View:
+    x = layer.input(0)
+    return x.permute(layer.attribute("perm", range(x.rank)[::-1]))
+
+
+def _at_run_time(layer: Layer, x: View) -> View:
+    """A constant that folding left is too large to store once it is repeated."""
+    return layer.build.map(load(x), x.shape) if x.is_constant else x
+
+
+@rule("Expand")
+def _expand(layer: Layer) -> View:
+    return _at_run_time(layer, layer.input(0)).broadcast(layer.shape)
+
+
+@rule("ConstantOfShape")
+def _fill(layer: Layer) -> View:
+    value = layer.node.attributes.get_tensor("value")
+    scalar = np.asarray(0 if value is None else value.numpy(), layer.dtype).reshape(())
+    return _at_run_time(layer, constant(scalar)).broadcast(layer.shape)
+
+
+@rule("Range")
+def _range(layer: Layer) -> View:
+    """Short ones are folded, so this one is long, and is counted in rows to keep it unstored."""
+    (length,), start, step = layer.shape, layer.input(0), layer.input(2)
+    width = math.isqrt(length) + 1
+    place = counting(width, 0, 2) * width + counting(width, 1, 2)
+    square = layer.build.map(load(start) + cast(place, layer.dtype) * load(step), (width, width))
+    return layer.build.reshape(square, (width * width,)).select(0, range(length))
+
+
+@rule("Tile")
+def _tile(layer: Layer) -> View:
+    x = _at_run_time(layer, layer.input(0))
+    for axis, repeats in enumerate(layer.integers(1)):
+        x = x.insert_axis(2 * axis, repeats)
+    return layer.build.reshape(x, layer.shape)
+
+
+@rule("Slice")
+def _slice(layer: Layer) -> View:
+    x, starts = layer.input(0), layer.integers(1)
+    axes, steps = layer.integers(3, range(len(starts))), layer.integers(4, [1] * len(starts))
+    for start, axis, step in zip(starts, axes, steps, strict=True):
+        length = x.shape[axis]
+        first = min(max(start + length if start < 0 else start, 0), length - 1)
+        x = x.select(axis, range(first, first + step * layer.shape[axis], step))
+    return x
+
+
+@rule("Split")
+def _split(layer: Layer) -> list[View]:
+    axis = layer.axis(0)
+    lengths = [static_shape(value)[axis] for value in layer.node.outputs]
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [layer.input(0).select(axis, range(start, end)) for start, end in bounds]
+
+
+@rule("Concat")
+def _concat(layer: Layer) -> View:
+    views, axis = [view for view in layer.inputs if view.size], layer.axis(0)
+    interleaves = all(math.prod(view.shape[axis:]) == 1 for view in views)
+    if interleaves and not layer.node.outputs[0].is_graph_output():
+        # Each stays in one piece, which saves a store for every element.
+        planes = [view.move_axis(axis, 0) for view in views]
+        return layer.build.concat(planes, 0).move_axis(0, axis)
+    return layer.build.concat(views, axis)
+
+
+@rule("Pad")
+def _pad(layer: Layer) -> View:
+    x, amounts = layer.input(0), layer.integers(1)
+    axes = layer.integers(3, range(x.rank))
+    margins = [(0, 0)] * x.rank
+    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
+        x = x.select(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
+        margins[axis] = (max(before, 0), max(after, 0))
+    mode = layer.attribute("mode", "constant")
+    if mode == "constant":
+        given = layer.optional(2)
+        value = given.permute(()) if given and given.size else constant(np.zeros((), x.dtype))
+        # Negative amounts can take away more than all of the input.
+        return layer.build.pad(x, margins, value) if x.size else value.broadcast(layer.shape)
+    if mode not in ("reflect", "edge", "wrap") or not x.size:
+        raise UnsupportedError(f"it can't pad a tensor of shape {x.shape} in the mode {mode!r}")
+    for axis, margin in enumerate(margins):
+        if any(margin):
+            places = np.arange(layer.listed_length(axis) - sum(margin))
+            x = take(layer.build, x, np.pad(places, margin, mode), axis)  # type: ignore[call-overload]
+    return x
+
+
+@rule("DepthToSpace")
+def _depth_to_space(layer: Layer) -> View:
+    batch, _, height, width = layer.input(0).shape
+    block, channels = layer.attribute("blocksize", 1), layer.shape[1]
+    if layer.attribute("mode", "DCR") == "DCR":
+        depth, order = (block, block, channels), (0, 3, 4, 1, 5, 2)
+    else:
+        depth, order = (channels, block, block), (0, 1, 4, 2, 5, 3)
+    blocks = layer.build.reshape(layer.input(0), (batch, *depth, height, width))
+    return layer.build.reshape(blocks.permute(order), layer.shape)
+
+
+@rule("SpaceToDepth")
+def _space_to_depth(layer: Layer) -> View:
+    batch, channels = layer.input(0).shape[:2]
+    block, (height, width) = layer.attribute("blocksize", 1), layer.shape[2:]
+    order = (0, 3, 5, 1, 2, 4) if layer.attribute("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    blocks = layer.build.reshape(layer.input(0), (batch, channels, height, block, width, block))
+    return layer.build.reshape(blocks.permute(order), layer.shape)

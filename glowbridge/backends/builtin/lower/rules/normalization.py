@@ -1,0 +1,127 @@
+"""Softmax and the normalization layers."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import ADD, Expr, load
+from glowbridge.backends.builtin.ir.primitives import Softmax, Standardize, Window
+from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.reduction import largest, mean, total
+from glowbridge.backends.builtin.lower.rules.windows import slide
+
+_EPSILON = 1e-5
+
+
+@rule("Softmax")
+def _softmax(layer: Layer) -> View:
+    x, axes = layer.reals(0), [layer.axis(-1)]
+    if x.dtype != FLOAT:
+        powers = load(layer.map(f.EXP(load(x) - largest(layer.build, x, axes))))
+        return layer.map(powers / total(layer.build, powers, x.shape, axes))
+    x, restore = layer.build.as_rows(x, axes)
+    out = allocate(x.shape, FLOAT)
+    layer.build.emit(Softmax(out, x))
+    return out.permute(restore)
+
+
+@rule("LogSoftmax")
+def _log_softmax(layer: Layer) -> View:
+    x, axes = layer.reals(0), [layer.axis(-1)]
+    shifted = load(x) - largest(layer.build, x, axes)
+    # The largest element's power of 1 is kept apart, or it would round away a small loss.
+    is_peak = f.EQUAL(shifted, 0)
+    peaks = total(layer.build, f.cast(is_peak, x.dtype), x.shape, axes)
+    others = total(layer.build, f.WHERE(is_peak, 0, f.EXP(shifted)), x.shape, axes)
+    logarithm = f.log_of_one_plus(others + (peaks - 1))
+    return layer.map(shifted - load(layer.build.map(logarithm, _reduced(x, axes))))
+
+
+@rule("LayerNormalization")
+def _layer_normalization(layer: Layer) -> list[View]:
+    x, build = layer.reals(0), layer.build
+    axes = range(layer.axis(-1), x.rank)
+    average, factor = statistics = _statistics(layer, x, axes)
+    y = (load(x) - load(average)) * load(factor)
+    if x.dtype == FLOAT:
+        rows, restore = build.as_rows(x, axes)
+        flat = build.reshape(rows, (*rows.shape[: axes[0]], math.prod(x.shape[axes[0] :])))
+        out = allocate(flat.shape, FLOAT)
+        build.emit(Standardize(out, flat, layer.attribute("epsilon", _EPSILON)))
+        y = load(build.reshape(out, rows.shape).permute(restore))
+    y *= load(layer.input(1))
+    if bias := layer.optional(2):
+        y += load(bias)
+    # The statistics are float32 whatever the input is.
+    return [layer.map(y), *(build.map(f.cast(load(s), FLOAT), s.shape) for s in statistics)]
+
+
+@rule("InstanceNormalization")
+def _instance_normalization(layer: Layer) -> View:
+    x = layer.reals(0)
+    average, factor = map(load, _statistics(layer, x, range(2, x.rank)))
+    scale, bias = (_per_channel(layer.input(i), x) for i in (1, 2))
+    return layer.map((load(x) - average) * factor * scale + bias)
+
+
+@rule("BatchNormalization")
+def _batch_normalization(layer: Layer) -> View:
+    if layer.attribute("training_mode", 0):
+        raise UnsupportedError("it is in training mode", "Export the model in eval mode")
+    x, scale, bias, average, variance = (layer.reals(i) for i in range(5))
+    epsilon = layer.attribute("epsilon", _EPSILON)
+    if scale.is_constant and variance.is_constant:
+        with np.errstate(all="ignore"):
+            factor = constant(scale.array() / np.sqrt(variance.array() + epsilon))
+    else:
+        deviation = f.cast(f.SQRT(load(variance) + epsilon), scale.dtype)
+        factor = layer.build.map(load(scale) / deviation, scale.shape)
+    centred = load(x) - _per_channel(average, x)
+    return layer.map(centred * _per_channel(factor, x) + _per_channel(bias, x))
+
+
+@rule("LpNormalization")
+def _lp_normalization(layer: Layer) -> View:
+    x, axes, p = layer.reals(0), [layer.axis(-1)], layer.attribute("p", 2)
+    if p not in (1, 2):
+        raise misfit(f"its p is {p}, not 1 or 2")
+    # Scaled to a largest element of 1, so that the powers neither overflow nor vanish.
+    peak = load(layer.build.reduce(f.MAX, 0, f.ABS(load(x)), x.shape, axes))
+    scaled = load(x) / f.WHERE(f.AND(f.LESS(0, peak), f.LESS(peak, math.inf)), peak, 1)
+    norm = f.root(total(layer.build, f.raised(f.ABS(scaled), p), x.shape, axes), p)
+    divisor = layer.build.map(f.WHERE(f.EQUAL(norm, 0), 1, norm), _reduced(x, axes))
+    return layer.map(scaled / load(divisor))
+
+
+@rule("LRN")
+def _local_response_normalization(layer: Layer) -> View:
+    x, size = layer.reals(0), layer.attribute("size", 1)
+    if size < 1 or x.rank < 2:
+        raise misfit(f"it can't take {size} channels at a time of the shape {x.shape}")
+    near = slide(layer.build, x, {1: Window(size, pad=(size - 1) // 2)}, x.shape)
+    squares = load(near) * load(near)
+    sums = layer.build.reshape(layer.build.reduce(ADD, 0, squares, near.shape, [x.rank]), x.shape)
+    base = load(sums) * (layer.attribute("alpha", 1e-4) / size) + layer.attribute("bias", 1.0)
+    return layer.map(load(x) * f.EXP(f.LOG(base) * -layer.attribute("beta", 0.75)))
+
+
+def _reduced(x: View, axes: Sequence[int]) -> list[int]:
+    return [1 if axis in axes else length for axis, length in enumerate(x.shape)]
+
+
+def _statistics(layer: Layer, x: View, axes: Sequence[int]) -> tuple[View, View]:
+    """The mean, and the inverse of the standard deviation."""
+    build, shape = layer.build, _reduced(x, axes)
+    average = build.map(mean(build, load(x), x.shape, axes), shape)
+    deviation = load(x) - load(average)
+    variance = mean(build, deviation * deviation, x.shape, axes)
+    factor = f.reciprocal(f.SQRT(variance + layer.attribute("epsilon", _EPSILON)))
+    return average, build.map(factor, shape)
+
+
+def _per_channel(values: View, x: View) -> Expr:
+    return f.cast(load(values.extend(max(x.rank - 1, 1))), x.dtype)

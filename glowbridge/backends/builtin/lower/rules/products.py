@@ -1,0 +1,76 @@
+"""Matrix products."""
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.builder import Builder, allocate
+from glowbridge.backends.builtin.ir.expressions import ADD, load
+from glowbridge.backends.builtin.ir.primitives import MatMul
+from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+
+# So few columns would leave a vector nearly empty; dot products along the depth fill it.
+_FEW_COLUMNS = 2
+_LONG_DEPTH = 16
+
+
+def product(build: Builder, a: View, b: View) -> View:
+    """(..., rows, depth) times (..., depth, columns), with the leading axes broadcast."""
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    if a.is_constant and not b.is_constant:
+        if a.size > rows * depth and b.size == depth * columns:
+            stacked = build.reshape(a, (a.size // depth, depth))
+            result = product(build, stacked, b.permute([b.rank - 2, b.rank - 1]))
+            return build.reshape(result, (*batch, rows, columns))
+        if rows > _FEW_COLUMNS:
+            # Only the right operand is packed ahead of time.
+            return _transposed(product(build, _transposed(b), _transposed(a)))
+    narrow = columns <= _FEW_COLUMNS and depth >= _LONG_DEPTH
+    if a.dtype != FLOAT or depth == 0 or narrow or _is_tied(build, a, b):
+        right = build.contiguous(_transposed(b)) if b.is_constant else _transposed(b)
+        term = load(a.insert_axis(-2)) * load(right.insert_axis(-3))
+        shape = (*batch, rows, columns, depth)
+        return build.reduce(ADD, 0, term, shape, [len(shape) - 1]).at(-1, 0)
+    out = allocate((*batch, rows, columns), FLOAT)
+    build.emit(
+        MatMul(out, a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns)))
+    )
+    return out
+
+
+def _is_tied(build: Builder, a: View, b: View) -> bool:
+    """Whether one vector meets an embedding. Left unpacked, the two uses share their bytes."""
+    table = build.tables.get(_transposed(b).shape)
+    if table is None or not b.is_constant or a.size != a.shape[-1] or a.size < _LONG_DEPTH:
+        return False
+    return bool(np.array_equal(table.array(), _transposed(b).array()))
+
+
+def _transposed(matrices: View) -> View:
+    return matrices.move_axis(-1, -2)
+
+
+@rule("MatMul")
+def _matmul(layer: Layer) -> View:
+    return matmul(layer, layer.input(0), layer.input(1))
+
+
+def matmul(layer: Layer, a: View, b: View) -> View:
+    """In the shape of the layer's output. Either operand may be a vector."""
+    a = a.insert_axis(0) if a.rank == 1 else a
+    b = b.insert_axis(1) if b.rank == 1 else b
+    return layer.build.reshape(product(layer.build, a, b), layer.shape)
+
+
+@rule("Gemm")
+def _gemm(layer: Layer) -> View:
+    a, b = layer.reals(0), layer.reals(1)
+    a = _transposed(a) if layer.attribute("transA", 0) else a
+    b = _transposed(b) if layer.attribute("transB", 0) else b
+    alpha, beta = layer.attribute("alpha", 1.0), layer.attribute("beta", 1.0)
+    y = load(product(layer.build, a, b))
+    if alpha != 1:
+        y *= alpha
+    if (c := layer.optional(2)) and beta:
+        y += load(c) if beta == 1 else load(c) * beta
+    return layer.map(y)

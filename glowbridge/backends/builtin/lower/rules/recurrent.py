@@ -1,0 +1,128 @@
+"""LSTM, GRU and RNN, as one Recurrent primitive for each direction."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, load
+from glowbridge.backends.builtin.ir.primitives import CheckRange, Recurrent
+from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Direction, Recurrence
+
+_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    "Relu": f.relu,
+    "Tanh": f.TANH,
+    "Sigmoid": f.SIGMOID,
+    "Softsign": f.softsign,
+    "Softplus": f.softplus,
+    "LeakyRelu": f.leaky_relu,
+    "ThresholdedRelu": f.thresholded_relu,
+    "Elu": f.elu,
+    "HardSigmoid": f.hard_sigmoid,
+    "Affine": lambda x, alpha, beta: x * alpha + beta,
+    "ScaledTanh": lambda x, alpha, beta: f.TANH(x * beta) * alpha,
+}
+
+
+@rule(*RECURRENT_OPERATORS)
+def _recurrent(layer: Layer) -> list[View | None]:
+    recurrence, build = Recurrence.of(layer.node), layer.build
+    x = layer.floats(0).permute((1, 0, 2)) if recurrence.batch_first else layer.floats(0)
+    (steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
+    count = len(recurrence.directions)
+
+    h = allocate((count, batch, hidden), FLOAT)
+    c = allocate(h.shape, FLOAT) if recurrence.kind == "LSTM" else None
+    lengths = layer.optional(4)
+    # Directions lie side by side, as the next layer usually wants them.
+    y = allocate((steps, count, batch, hidden), FLOAT, order=(0, 2, 1, 3))
+    writes_y = layer.wants(0) and (steps > 1 or lengths is not None)
+    active = lengths and _active_steps(layer, lengths, steps)
+    for index in range(count):
+        own_y = y.at(1, index) if writes_y else None
+        own_states = h.at(0, index), c and c.at(0, index)
+        build.emit(_direction(layer, recurrence, index, x, active, own_y, *own_states))
+
+    y = y if writes_y else h.insert_axis(0, steps)
+    states = [h, c] if c else [h]
+    if lengths:
+        # As in ONNX Runtime, an empty sequence ends in a state of zero.
+        empty = f.EQUAL(load(lengths.insert_axis(-1)), 0)
+        states = [build.map(f.WHERE(empty, 0, load(state)), h.shape) for state in states]
+    if recurrence.batch_first:
+        return [y.permute((2, 0, 1, 3)), *(state.permute((1, 0, 2)) for state in states)]
+    return [y, *states]
+
+
+def _active_steps(layer: Layer, lengths: View, steps: int) -> View:
+    layer.build.emit(CheckRange(lengths, 0, steps))
+    step = constant(np.arange(steps, dtype=lengths.dtype)).insert_axis(-1)
+    return layer.build.map(f.LESS(load(step), load(lengths)), (steps, lengths.size))
+
+
+def _activations(direction: Direction, clip: float | None) -> tuple[Expr, ...]:
+    # As in ONNX Runtime, `clip` bounds the gates' sums and not an LSTM's cell.
+    gate = RESULT if clip is None else f.clip(RESULT, -clip, clip)
+    return tuple(
+        _ACTIVATIONS[activation.name](x, **activation.parameters)
+        for activation, x in zip(direction.activations, (gate, gate, RESULT), strict=False)
+    )
+
+
+def _direction(
+    layer: Layer,
+    recurrence: Recurrence,
+    index: int,
+    x: View,
+    active: View | None,
+    y: View | None,
+    h: View,
+    c: View | None,
+) -> Recurrent:
+    build, direction = layer.build, recurrence.directions[index]
+    gates, hidden = recurrence.gates, h.shape[-1]
+    if direction.reverse:
+        x, active, y = x.flip(0), active and active.flip(0), y and y.flip(0)
+
+    def part(value: ir.Value, *shape: int) -> View:
+        return build.reshape(layer.view_of(value).at(0, index), shape)
+
+    def initial(value: ir.Value | None) -> View | None:
+        if value is None:
+            return None
+        state = layer.view_of(value).at(int(recurrence.batch_first), index)
+        return None if state.is_constant and not state.array().any() else build.contiguous(state)
+
+    zeros = constant(np.zeros((2, gates, hidden), FLOAT))
+    biases = part(recurrence.bias, *zeros.shape) if recurrence.bias else zeros
+    of_input, of_state, candidate_bias = biases.at(0, 0), biases.at(0, 1), None
+    if recurrence.kind == "GRU":
+        candidate_bias = of_state.at(0, 2)
+        of_state = build.pad(of_state.select(0, range(2)), [(0, 1), (0, 0)])
+    if biases.is_constant:
+        bias = constant(of_input.array() + of_state.array())
+    else:
+        bias = build.map(load(of_input) + load(of_state), of_input.shape)
+
+    return Recurrent(
+        kind=recurrence.kind,
+        y=y,
+        h=h,
+        c=c,
+        x=x,
+        input_weights=part(recurrence.input_weights, gates, hidden, x.shape[-1]).move_axis(-1, 0),
+        state_weights=part(recurrence.state_weights, gates, hidden, hidden).move_axis(-1, 0),
+        bias=bias,
+        candidate_bias=candidate_bias,
+        peepholes=part(recurrence.peepholes, 3, hidden) if recurrence.peepholes else None,
+        initial_h=initial(recurrence.initial_h),
+        initial_c=initial(recurrence.initial_c),
+        active=active and build.contiguous(active),
+        activations=_activations(direction, recurrence.clip),
+        input_forget=recurrence.input_forget,
+        linear_before_reset=recurrence.linear_before_reset,
+    )

@@ -1,0 +1,151 @@
+"""Resize, one axis at a time, from tables of positions and weights that are worked out here."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import ADD, Expr, load
+from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
+from glowbridge.backends.builtin.lower.rules.gather import pick
+from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.core.arrays import Array
+
+_Number = TypeVar("_Number", Array, Expr)
+
+_CROP = "tf_crop_and_resize"
+_MAPPINGS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
+    *("align_corners", "asymmetric", _CROP),
+)
+_TIE = 1e-6  # so near to halfway, only rounding has broken the tie
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+# Up to this many taps are written out; the long filters of antialiasing are a loop.
+_MAX_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    inputs: int
+    scale: float
+    sources: Array  # where each output lies among the inputs
+
+
+def cubic(distance: _Number, a: float) -> tuple[_Number, _Number]:
+    """The weight of a tap at a distance of up to 1, and at one from 1 to 2."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    return near, (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+@rule("Resize")
+def _resize(layer: Layer) -> View:
+    build, mode = layer.build, layer.choice("mode", ("nearest", "linear", "cubic"))
+    x = layer.input(0) if mode == "nearest" else layer.reals(0)
+    mapping = layer.choice("coordinate_transformation_mode", _MAPPINGS)
+    axes = _read_axes(layer, mapping)
+    if mode == "nearest":
+        rounding = _ROUNDINGS[layer.choice("nearest_mode", list(_ROUNDINGS))]
+        nearest = {
+            axis.index: _table(rounding(axis.sources).clip(0, axis.inputs - 1), INT32, axis, x.rank)
+            for axis in axes
+        }
+        x = build.store(allocate(layer.shape, x.dtype, x.memory_order), pick(x, nearest))
+    else:
+        # The last pass is the largest, and along an outer axis it works on whole vectors.
+        for axis in sorted(axes, key=lambda a: (a.scale > 1, abs(x.strides[a.index]))):
+            x = _filter(build, x, axis, *_taps(layer, axis, mode))
+    for axis in axes if mapping == _CROP else ():
+        outside = _table((axis.sources < 0) | (axis.sources > axis.inputs - 1), bool, axis, x.rank)
+        x = layer.map(f.WHERE(outside, layer.attribute("extrapolation_value", 0.0), load(x)))
+    return x
+
+
+def _read_axes(layer: Layer, mapping: str) -> list[_Axis]:
+    """Those that change."""
+    shape = layer.input(0).shape
+    if 0 in shape:
+        raise misfit("its input is empty")
+    indices = [index % len(shape) for index in layer.attribute("axes", range(len(shape)))]
+    scales = layer.constant(2)
+    if scales is None:
+        scales = np.divide(layer.integers(3), [shape[index] for index in indices])
+        policy = layer.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
+        if policy != "stretch":
+            scales[:] = scales.min() if policy == "not_larger" else scales.max()
+    region = layer.constant(1) if mapping == _CROP else None
+    region = np.repeat([0, 1], len(indices)) if region is None else region
+    if region.size != 2 * len(indices) or not np.isfinite(region).all():
+        raise misfit(f"its region is {region.tolist()}")
+    axes = []
+    for index, scale, bounds in zip(indices, scales, region.reshape(2, -1).T, strict=True):
+        if scale != 1 or bounds.tolist() != [0, 1]:
+            sources = _sources(mapping, shape[index], layer.listed_length(index), scale, bounds)
+            axes.append(_Axis(index, shape[index], float(scale), sources.astype(np.float64)))
+    return axes
+
+
+def _sources(mapping: str, inputs: int, outputs: int, scale: float, bounds: Array) -> Array:
+    # In float32 as in ONNX Runtime, since rounding decides which of two neighbours is nearest.
+    at, factor = np.arange(outputs, dtype=FLOAT), np.float32(scale)
+    if mapping == "asymmetric":
+        return np.asarray(at / factor)
+    if mapping == "align_corners":
+        return np.asarray(at * (inputs - 1) / max(outputs - 1, 1))
+    if mapping == _CROP:
+        start, end = bounds.astype(FLOAT)
+        if outputs == 1:
+            return np.array([(start + end) * (inputs - 1) / 2])
+        return np.asarray(start * (inputs - 1) + at * (end - start) * (inputs - 1) / (outputs - 1))
+    if mapping == "pytorch_half_pixel" and outputs == 1:
+        return at
+    if mapping == "half_pixel_symmetric":
+        offset = inputs / 2 * (1 - outputs / (factor * inputs))
+        return np.asarray(offset + (at.astype(np.float64) + 0.5) / factor - 0.5, FLOAT)
+    return np.asarray((at + 0.5) / factor - 0.5)
+
+
+def _taps(layer: Layer, axis: _Axis, mode: str) -> tuple[Array, Array]:
+    """Positions and weights, each (outputs, taps)."""
+    narrowing = min(axis.scale, 1) if layer.attribute("antialias", 0) else 1
+    reach = int(np.ceil((1 if mode == "linear" else 2) / narrowing))
+    positions = np.floor(axis.sources)[:, None] + np.arange(1 - reach, 1 + reach)
+    distance = np.abs(positions - axis.sources[:, None]) * narrowing
+    if mode == "linear":
+        weights = np.maximum(1 - distance, 0)
+    else:
+        pieces = cubic(distance, layer.attribute("cubic_coeff_a", -0.75))
+        weights = np.select([distance <= 1, distance < 2], pieces)
+    inside = positions.clip(0, axis.inputs - 1)
+    if layer.attribute("exclude_outside", 0):
+        weights *= inside == positions
+    sums = weights.sum(axis=1, keepdims=True)
+    return inside, weights / np.where(sums == 0, 1, sums)
+
+
+def _table(values: Array, dtype: np.typing.DTypeLike, axis: _Axis, rank: int) -> Expr:
+    return load(constant(values.astype(dtype)).extend(rank - axis.index))
+
+
+def _filter(build: Builder, x: View, axis: _Axis, positions: Array, weights: Array) -> View:
+    def weighted(source: View, at: Array, weight: Array) -> Expr:
+        tap = pick(source, {axis.index: _table(at, INT32, axis, source.rank)})
+        return tap * _table(weight, x.dtype, axis, source.rank)
+
+    (outputs, taps), before, after = weights.shape, x.shape[: axis.index], x.shape[axis.index + 1 :]
+    if taps > _MAX_UNROLLED_TAPS:
+        inner = axis.index + 1
+        term = weighted(x.insert_axis(inner), positions, weights)
+        return build.reduce(ADD, 0, term, (*before, outputs, taps, *after), [inner]).at(inner, 0)
+    terms = [weighted(x, at, weight) for at, weight in zip(positions.T, weights.T, strict=True)]
+    out = allocate((*before, outputs, *after), x.dtype, x.memory_order)
+    return build.store(out, functools.reduce(ADD, terms))

@@ -1,0 +1,83 @@
+"""GridSample: each axis's taps are worked out once for a point, and serve all its channels."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir.expressions import ADD, SUBTRACT, Expr, Literal, load
+from glowbridge.backends.builtin.ir.views import INT32, DType, View
+from glowbridge.backends.builtin.lower.rules.gather import pick
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+from glowbridge.backends.builtin.lower.rules.resize import cubic
+from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels
+
+# Where the taps lie, from the rounded coordinate.
+_OFFSETS = {"linear": (0, 1), "nearest": (0,), "cubic": (-1, 0, 1, 2)}
+_CUBIC_A = -0.75
+
+
+@dataclass(frozen=True)
+class _Tap:
+    position: Expr
+    weight: Expr | None
+    inside: Expr | None  # where this is false, the tap reads zero
+
+
+@rule("GridSample")
+def _grid_sample(layer: Layer) -> View:
+    x, grid = layer.reals(0), layer.reals(1)
+    if x.rank > 5 or not x.size:
+        raise UnsupportedError(f"it samples from 1 to 3 axes, not the shape {x.shape}")
+    x = contiguous_channels(layer.build, x.move_axis(1, -1))
+    # The grid lists the innermost axis first.
+    axes = range(1, x.rank - 1)
+    taps = [_taps(layer, grid.at(-1, axes[-1] - axis), x.shape[axis], x.dtype) for axis in axes]
+    out = allocate((*grid.shape[:-1], x.shape[-1]), x.dtype)
+    return layer.build.store(out, _interpolate(x, taps, {})).move_axis(-1, 1)
+
+
+def _interpolate(x: View, taps: Sequence[Sequence[_Tap]], fixed: Mapping[int, Expr]) -> Expr:
+    """Over the axes after those whose positions are `fixed`."""
+    if len(fixed) == len(taps):
+        return pick(x, fixed)
+    terms = []
+    for tap in taps[len(fixed)]:
+        value = _interpolate(x, taps, {**fixed, 1 + len(fixed): tap.position})
+        value = f.WHERE(tap.inside, value, 0) if tap.inside else value
+        terms.append(value * tap.weight if tap.weight else value)
+    return functools.reduce(ADD, terms)
+
+
+def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_Tap]:
+    mode, corners = layer.choice("mode", list(_OFFSETS)), layer.attribute("align_corners", 0)
+    padding = layer.choice("padding_mode", ("zeros", "border", "reflection"))
+    offsets = constant(np.array(_OFFSETS[mode], dtype))
+
+    def for_each_tap(expr: Expr) -> list[Expr]:
+        table = layer.build.map(expr, (*coordinates.shape, offsets.size))
+        return [load(table.select(-1, range(tap, tap + 1))) for tap in range(offsets.size)]
+
+    unit = f.cast(load(coordinates.insert_axis(-1)), dtype) + 1
+    at = unit / 2 * (length - 1) if corners else (unit * length - 1) / 2
+    base = f.ROUND(at) if mode == "nearest" else f.FLOOR(at)
+    place = base + load(offsets)
+    distance = f.ABS(at - base - load(offsets))
+    weights: Sequence[Expr | None] = [None] * offsets.size
+    inside = weights
+    if mode == "linear":
+        weights = for_each_tap(SUBTRACT(1, distance))
+    elif mode == "cubic":
+        weights = for_each_tap(f.WHERE(f.LESS(distance, 1), *cubic(distance, _CUBIC_A)))
+    if padding == "zeros":
+        inside = for_each_tap(f.AND(f.LESS_OR_EQUAL(0, place), f.LESS(place, length)))
+    elif padding == "reflection":
+        period = max(2 * (length - 1), 1) if corners else 2 * length
+        place = f.modulo(place, Literal(dtype, period))
+        place = f.WHERE(f.LESS(place, length), place, SUBTRACT(period - (not corners), place))
+    # Bounded as integers, so that not even a NaN leads outside.
+    positions = for_each_tap(f.clip(f.cast(place, INT32), 0, length - 1))
+    return list(map(_Tap, positions, weights, inside))

@@ -1,0 +1,178 @@
+"""Writing at positions that another tensor gives."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate
+from glowbridge.backends.builtin.ir.expressions import (
+    ADD,
+    MULTIPLY,
+    Expr,
+    Literal,
+    Operation,
+    is_integer,
+    load,
+    replace_views,
+)
+from glowbridge.backends.builtin.ir.primitives import Scatter, Window
+from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, INT64, Shape, View
+from glowbridge.backends.builtin.lower.rules.gather import (
+    checked,
+    counting,
+    locate,
+    locate_elements,
+    locate_slices,
+)
+from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.windows import per_axis, slide
+from glowbridge.core.arrays import Array
+
+# Given the result, where the updates go in it: Scatter's `target` and `shift`.
+_Locator = Callable[[View], tuple[View, Expr | None]]
+
+_REDUCTIONS = {"none": None, "add": ADD, "mul": MULTIPLY, "max": f.MAX, "min": f.MIN}
+_ON_BOOLS = {"none": None, "add": f.OR, "mul": f.AND, "max": f.OR, "min": f.AND}
+
+
+def scatter(
+    build: Builder,
+    out: View,
+    initial: Expr | None,
+    where: _Locator,
+    update: Expr,
+    combine: Operation | None = None,
+) -> View:
+    target, shift = where(out)
+
+    def spread(expr: Expr, shape: Shape) -> Expr:
+        return replace_views(expr, lambda view: view.broadcast(shape))
+
+    if target.size:
+        shift, update = shift and spread(shift, target.shape), spread(update, target.shape)
+        initial = initial and spread(initial, out.shape)
+        build.emit(Scatter(out, initial, target, shift, update, combine))
+    elif initial:
+        build.store(out, initial)
+    return out
+
+
+@rule("ScatterElements", "ScatterND")
+def _scatter(layer: Layer) -> View:
+    build, (data, indices, updates) = layer.build, layer.inputs
+
+    def where(out: View) -> tuple[View, Expr | None]:
+        if layer.node.op_type == "ScatterND":
+            target, shift = locate_slices(build, out, indices)
+        else:
+            target, shift = locate_elements(layer, out, indices)
+        if target.shape != updates.shape:
+            raise misfit(f"its updates have the shape {updates.shape}, not {target.shape}")
+        return target, shift
+
+    def combined(initial: Expr, update: Expr, combine: Operation | None) -> View:
+        return scatter(build, allocate(data.shape, update.dtype), initial, where, update, combine)
+
+    reduction = layer.choice("reduction", [*_REDUCTIONS, "mean"])
+    if reduction == "none" and layer.node.op_type == "ScatterND" and indices.is_constant:
+        where(data)  # which checks the shapes and the indices
+        if box := _box(indices.array(), data.shape):
+            return _with_box_replaced(build, data, box, updates)
+    if reduction != "mean":
+        combine = (_ON_BOOLS if data.dtype == BOOL else _REDUCTIONS)[reduction]
+        return combined(load(data), load(updates), combine)
+
+    wide = INT64 if is_integer(data.dtype) else DOUBLE
+    if data.dtype in (BOOL, INT64, np.uint64):
+        raise UnsupportedError(f"it has no wider type to sum {data.dtype} in", "Cast its input")
+    sums = load(combined(f.cast(load(data), wide), f.cast(load(updates), wide), ADD))
+    counts = load(combined(Literal(wide, 1), Literal(wide, 1), ADD))
+    if wide == INT64:
+        sums -= f.modulo(sums, counts)
+    return layer.map(f.cast(sums / counts, data.dtype))
+
+
+def _box(indices: Array, shape: Shape) -> list[range]:
+    """The slices of `x[a:b, c:d] = y`, which PyTorch exports as a list of every position."""
+    lengths = shape[: indices.shape[-1]]
+    if not indices.size:
+        return []
+    listed = indices.reshape(-1, len(lengths)) % lengths
+    first, extent = listed[0], listed[-1] - listed[0] + 1
+    if extent.min() < 1 or math.prod(extent.tolist()) != len(listed):
+        return []
+    is_box = np.array_equal(listed - first, np.indices(extent).reshape(len(lengths), -1).T)
+    return list(map(range, first.tolist(), (first + extent).tolist())) if is_box else []
+
+
+def _with_box_replaced(build: Builder, data: View, box: list[range], updates: View) -> View:
+    inside = out = allocate(data.shape, data.dtype, data.memory_order)
+    pieces = []
+    for axis, chosen in enumerate(box):
+        for kept in (range(chosen.start), range(chosen.stop, data.shape[axis])):
+            pieces.append((inside.select(axis, kept), data.select(axis, kept)))
+        inside, data = inside.select(axis, chosen), data.select(axis, chosen)
+    return build.assemble(out, [*pieces, (inside, build.reshape(updates, inside.shape))])
+
+
+@rule("TensorScatter")
+def _tensor_scatter(layer: Layer) -> View:
+    cache, update, starts, axis = layer.input(0), layer.input(1), layer.optional(2), layer.axis(-2)
+    room, count = cache.shape[axis], update.shape[axis] if update.rank == cache.rank else -1
+    fits = 0 <= count <= room and cache.select(axis, range(count)).shape == update.shape
+    if not fits or axis == 0 or (starts and starts.shape != cache.shape[:1]):
+        raise misfit(f"its update {update.shape} or its indices don't fit its cache {cache.shape}")
+    place = counting(count, axis, cache.rank)
+    if starts and layer.choice("mode", ("linear", "circular")) == "circular":
+        start = f.cast(f.modulo(load(starts.extend(cache.rank)), Literal(INT64, room)), INT32)
+        place = f.modulo(place + start, Literal(INT32, room), fmod=1)
+    elif starts:
+        place += checked(layer.build, starts.extend(cache.rank), 0, room - count)
+
+    def where(out: View) -> tuple[View, Expr | None]:
+        first, shift = locate(out, {axis: place})
+        return first.broadcast(update.shape), shift
+
+    out = allocate(cache.shape, cache.dtype)
+    return scatter(layer.build, out, load(cache), where, load(update))
+
+
+@rule("MaxUnpool")
+def _max_unpool(layer: Layer) -> View:
+    x, indices = layer.input(0), layer.input(1)
+    if indices.shape != x.shape:
+        raise misfit(f"its indices {indices.shape} don't fit its input {x.shape}")
+    flat = allocate([math.prod(layer.shape)], x.dtype)
+    shift = checked(layer.build, indices, 0, flat.size - 1)
+    target = flat.at(0, 0).broadcast(x.shape)
+    scatter(layer.build, flat, Literal(x.dtype, 0), lambda _: (target, shift), load(x))
+    return layer.build.reshape(flat, layer.shape)
+
+
+@rule("Col2Im")
+def _columns_to_image(layer: Layer) -> View:
+    build, columns, taps = layer.build, layer.input(0), layer.integers(2)
+    (batch, channels, *image), rank = layer.shape, len(taps)
+    strides, dilations = (per_axis(layer, name, 1, rank) for name in ("strides", "dilations"))
+    pads = per_axis(layer, "pads", 0, 2 * rank)
+    if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
+        raise misfit("its blocks, strides, dilations or pads are too small")
+    windows = list(map(Window, taps, strides, dilations))
+    padded = [n + pads[axis] + pads[rank + axis] for axis, n in enumerate(image)]
+    blocks = [
+        (n - 1 - w.positions(0)[-1]) // w.stride + 1 for n, w in zip(padded, windows, strict=True)
+    ]
+    if min(blocks) < 1 or columns.shape[1:] != (channels * math.prod(taps), math.prod(blocks)):
+        raise misfit(f"its input {columns.shape} is not the blocks of an image of {tuple(image)}")
+
+    out = allocate((batch, channels, *padded), columns.dtype)
+    seen = slide(build, out, dict(enumerate(windows, start=2)), (batch, channels, *blocks))
+    target = seen.permute([0, 1, *range(2 + rank, seen.rank), *range(2, 2 + rank)])
+    update = load(build.reshape(columns, target.shape))
+    add = f.OR if out.dtype == BOOL else ADD
+    scatter(build, out, Literal(out.dtype, 0), lambda _: (target, None), update, add)
+    for axis, length in enumerate(image):
+        out = out.select(2 + axis, range(pads[axis], pads[axis] + length))
+    return out

@@ -1,0 +1,25 @@
+"""Decides whether a bundle can take a step that is shorter than the compiled one.
+
+In a streamable network only the recurrent layers mix positions. A short step repeats its last
+position to the end of each input, and these layers stop there and repeat their last result. So
+every tensor repeats its last real position, and a layer that takes the last one gets that.
+"""
+
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.ir.primitives import Control, Primitive, Recurrent
+from glowbridge.graph.network import Network, static_shape
+
+_SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def longest_step(network: Network, primitives: list[Primitive]) -> int | None:
+    """None where every step has to have the compiled length."""
+    graph, axes = network.model.graph, network.stream_axes
+    given = {static_shape(x)[axes[x.name]] for x in graph.inputs if x.name and x.name in axes}
+    looped = {layer.x.shape[0] for layer in primitives if isinstance(layer, Recurrent)}
+    nested = any(isinstance(primitive, Control) for primitive in primitives) or any(
+        attribute.type in _SUBGRAPHS for node in graph for attribute in node.attributes.values()
+    )
+    is_one_length = given == looped and len(given) == 1 and given != {1}
+    return given.pop() if network.allows_short_steps and is_one_length and not nested else None
