@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.consistency import check_consistency
+from glowbridge.graph.editor import detach
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.onnx_runtime.evaluate import evaluate
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset
@@ -111,23 +112,6 @@ class Builder:
             for content, output in zip(contents, node.outputs, strict=True)
         )
         return contents if agrees else None
-
-
-def add_output(graph: ir.Graph, name: str, value: ir.Value) -> None:
-    """Make a value an output under `name`, through an Identity if it already has another role."""
-    is_same_input = value.is_graph_input() and value.name == name
-    if not is_same_input and (value.producer() is None or value.is_graph_output()):
-        copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=graph).outputs[0]
-        copy.type, copy.shape = value.type, value.shape
-        value = copy
-    value.name = name
-    graph.outputs.append(value)
-
-
-def detach(node: ir.Node) -> None:
-    """Stop a node that is in no graph from counting as a use of its operands."""
-    for index in range(len(node.inputs)):
-        node.replace_input_with(index, None)
 
 
 def is_random(node: ir.Node) -> bool:

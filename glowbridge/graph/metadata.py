@@ -9,6 +9,8 @@ from typing import Any
 
 import onnx
 
+from glowbridge.graph.protos import copy_model
+
 _OWN_PREFIX = "glowbridge."  # Our own marks in node metadata do change what is compiled.
 # A model's external data has been read in by now, so its locations are only leftovers.
 _REMOVED = ("doc_string", "external_data", "training_info")
@@ -21,8 +23,7 @@ _LABELS = {
 
 def serialize_without_metadata(model: onnx.ModelProto) -> bytes:
     """The bytes of the model as it can be shipped. `model` is left as it is."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = copy_model(model)
     _remove_metadata(copy)
     contents: bytes = copy.SerializeToString(deterministic=True)
     return contents

@@ -1,8 +1,12 @@
 """Readings of the ONNX message that several stages share."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
 
 
 def layer_name(node: onnx.NodeProto) -> str:
@@ -51,3 +55,56 @@ def upstream(
             elif carried and name in carried:
                 pending.append(carried[name])
     return reached
+
+
+def copy_model(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def expose(graph: onnx.GraphProto, names: Iterable[str]) -> None:
+    """Adds the named tensors to the graph's outputs, unless they are there already."""
+    present = {value.name for value in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in present)
+
+
+def set_nodes(graph: onnx.GraphProto | onnx.FunctionProto, nodes: Iterable[onnx.NodeProto]) -> None:
+    """Replaces the graph's nodes with `nodes`, which may include some of its own."""
+    copies = onnx.GraphProto(node=nodes).node
+    del graph.node[:]
+    graph.node.extend(copies)
+
+
+class NodeEmitter:
+    """Inserts nodes into an ONNX message, for models that must be run as the user gave them.
+
+    Such a model has no shapes to rely on, so `builder.py` and `editor.py` don't apply to it.
+    """
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self.count = 0  # of the names that were handed out
+        self.nodes: list[onnx.NodeProto] = []
+
+    def new_name(self) -> str:
+        self.count += 1
+        return f"{self._prefix}{self.count}"
+
+    def __call__(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        """Emits a node, and returns the name of its one output."""
+        output = self.new_name()
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, content: ArrayLike, dtype: DTypeLike) -> str:
+        return self("Constant", value=numpy_helper.from_array(np.array(content, dtype)))
+
+    def visit(self, graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+        """Yields each node of `graph`. What the caller emits meanwhile goes in before that node."""
+        outer, self.nodes = self.nodes, []
+        for node in graph.node:
+            yield node
+            self.nodes.append(node)
+        set_nodes(graph, self.nodes)
+        self.nodes = outer

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from glowbridge.graph.values import set_operand
+from glowbridge.graph.editor import set_operand
 
 CONTROL_OPERATORS = frozenset({"If", "Loop", "Scan"})
 _CAPTURES = "captures"  # the key in a closed node's `meta`: how many operands were added

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from glowbridge.graph.builder import detach
+from glowbridge.graph.editor import detach
 from glowbridge.graph.schemas import BASE_OPSET, schema_of
 from glowbridge.graph.subgraphs import reopen, subgraphs
 from glowbridge.graph.values import is_used, name_of

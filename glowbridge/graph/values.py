@@ -38,17 +38,6 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
-def set_operand(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    node.resize_inputs(max(len(node.inputs), index + 1))
-    node.replace_input_with(index, value)
-
-
-def redirect(old: ir.Value, new: ir.Value) -> None:
-    """Make the nodes that read `old` read `new`. If `old` is a graph output, it stays one."""
-    for node, index in old.uses():
-        node.replace_input_with(index, new)
-
-
 def permutation(transpose: ir.Node) -> list[int]:
     rank = len(static_shape(transpose.outputs[0]))
     return [axis % rank for axis in transpose.attributes.get_ints("perm", range(rank)[::-1])]

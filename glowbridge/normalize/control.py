@@ -12,8 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.wording import spell_dims
-from glowbridge.graph.builder import Builder, add_output, detach
+from glowbridge.graph.builder import Builder
 from glowbridge.graph.consistency import check_consistency
+from glowbridge.graph.editor import add_output, append_identity, detach
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, misfit
 from glowbridge.graph.subgraphs import close, formal
@@ -221,9 +222,7 @@ def _check_alike(first: Sequence[ir.Value], second: Sequence[ir.Value], when: st
 def _finish(graph: ir.Graph, results: Sequence[Item | None]) -> None:
     """Give a subgraph its outputs, or refuse it for the first layer in it that was refused."""
     for value in _tensors(results):
-        copy = ir.node("Identity", [value], version=BASE_OPSET, name=graph.name, graph=graph)
-        copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
-        add_output(graph, f"{graph.name}/result", copy.outputs[0])
+        add_output(graph, f"{graph.name}/result", append_identity(graph, value, graph.name))
     remove_dead_nodes(graph)
     for node in graph:
         if blocker := node.meta.get(BLOCKER):

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.axes import ELEMENTWISE
+from glowbridge.graph.editor import insert_before, new_node, redirect
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
-from glowbridge.graph.schemas import BASE_OPSET
-from glowbridge.graph.values import name_of, permutation, redirect
+from glowbridge.graph.values import name_of, permutation
 from glowbridge.normalize.draft import Draft
 
 _FIRST, _LAST = 1, 3
@@ -73,8 +73,7 @@ def _record(draft: Draft, role: str, value: ir.Value) -> None:
 def _new_input(graph: ir.Graph, old: ir.Value) -> ir.Value:
     new = ir.Value(name=old.name, type=old.type, shape=_permuted(old, TO_CHANNELS_LAST))
     node = _transpose(new, TO_CHANNELS_FIRST, f"{old.name}/nchw")
-    graph.insert_before(graph[0], node)
-    redirect(old, node.outputs[0])
+    redirect(old, insert_before(graph[0], node))
     return new
 
 
@@ -88,11 +87,8 @@ def _new_output(old: ir.Value) -> ir.Value:
 
 
 def _transpose(value: ir.Value, order: Sequence[int], name: str) -> ir.Node:
-    result = ir.Value(name=name, type=value.type, shape=_permuted(value, order))
-    attributes = {"perm": list(order)}
-    return ir.node(
-        "Transpose", [value], attributes, outputs=[result], version=BASE_OPSET, name=name
-    )
+    shape = _permuted(value, order).numpy()
+    return new_node("Transpose", [value], name, shape, value.dtype, perm=list(order))
 
 
 def _permuted(value: ir.Value, order: Sequence[int]) -> ir.Shape:

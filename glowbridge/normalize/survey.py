@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, UsageError
-from glowbridge.graph.builder import SHAPE_READERS, detach
+from glowbridge.graph.builder import SHAPE_READERS
+from glowbridge.graph.editor import detach
 from glowbridge.graph.network import Network
 from glowbridge.graph.schemas import BLOCKER, find_schema
 from glowbridge.graph.tidy import to_model

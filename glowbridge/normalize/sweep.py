@@ -16,14 +16,8 @@ from functools import partial
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, ModelError
-from glowbridge.graph.builder import (
-    DATA_DEPENDENT,
-    SHAPE_READERS,
-    Builder,
-    add_output,
-    data_dependent_shape,
-    detach,
-)
+from glowbridge.graph.builder import DATA_DEPENDENT, SHAPE_READERS, Builder, data_dependent_shape
+from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs

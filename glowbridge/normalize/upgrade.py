@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.builder import Builder, detach
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.editor import detach, set_operand
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, misfit
-from glowbridge.graph.values import constant, dtype_of, integers, operand, required, set_operand
+from glowbridge.graph.values import constant, dtype_of, integers, operand, required
 
 # Edits the node in place and returns None, or builds and returns the values that replace it.
 _Rewrite = Callable[[Builder, ir.Node], list[ir.Value] | None]

@@ -3,11 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.builder import detach
+from glowbridge.graph.editor import insert_before, new_node, replace_node
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.transforms.affine import fold_affine
 from glowbridge.graph.values import constant, integers, name_of, required
-from glowbridge.quantize.editing import insert_before, new_node
 
 
 def prepare(graph: ir.Graph) -> None:
@@ -17,7 +16,7 @@ def prepare(graph: ir.Graph) -> None:
     fold_affine(graph)
     for node in graph:
         if node.op_type == "BatchNormalization" and len(node.outputs) == 1:
-            _as_depthwise(graph, node)
+            _as_depthwise(node)
 
 
 def _is_dense(product: ir.Node) -> bool:
@@ -25,9 +24,9 @@ def _is_dense(product: ir.Node) -> bool:
     return ranks == {2} and constant_of(product.inputs[1]) is not None
 
 
-def _as_depthwise(graph: ir.Graph, norm: ir.Node) -> None:
+def _as_depthwise(norm: ir.Node) -> None:
     """A batch norm with no layer to fold into is a convolution, with a scale for each channel."""
-    x, name, old = required(norm.inputs[0]), name_of(norm), norm.outputs[0]
+    x, name = required(norm.inputs[0]), name_of(norm)
     given = [array for array in map(constant_of, norm.inputs[1:]) if array is not None]
     shape = static_shape(x)
     if len(given) < 4 or x.dtype != ir.DataType.FLOAT or len(shape) < 2:
@@ -45,8 +44,4 @@ def _as_depthwise(graph: ir.Graph, norm: ir.Node) -> None:
         return insert_before(norm, new_node("Reshape", [value, integers(to)], f"{name}/shape", to))
 
     layer = new_node("Conv", [reshaped(x, image), taps, bias], name, image, group=shape[1])
-    new = reshaped(insert_before(norm, layer), shape)
-    new.name = old.name
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    detach(norm)
-    graph.remove(norm)
+    replace_node(norm, reshaped(insert_before(norm, layer), shape))

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.wording import listing
+from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.tidy import to_model
@@ -18,7 +19,6 @@ from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import LayerLoss
 from glowbridge.quantize.choosing import Choice, choose_layers
-from glowbridge.quantize.editing import editable_copy
 from glowbridge.quantize.kinds import is_product, variables
 from glowbridge.quantize.plan import make_plan
 from glowbridge.quantize.preparing import prepare

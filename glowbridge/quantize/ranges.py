@@ -12,6 +12,7 @@ from onnxruntime.quantization.quant_utils import compute_scale_zp
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import Network
+from glowbridge.graph.protos import expose
 from glowbridge.graph.quantization import Scaling
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.values import name_of
@@ -56,9 +57,8 @@ def calibrate(network: Network, samples: Iterable[Arrays]) -> dict[str, Range]:
 
     def with_all_outputs(network: Network) -> onnx.ModelProto:
         model = to_onnx(network)
-        known = {value.name for value in model.graph.output}
-        known |= {value.name for value in model.graph.input}
-        model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in ranges if n not in known)
+        inputs = {value.name for value in model.graph.input}
+        expose(model.graph, (name for name in ranges if name not in inputs))
         return model
 
     for inputs, outputs in stream(network, open_model(network, with_all_outputs), samples):

@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.editor import insert_after, new_node, replace_value
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.tidy import to_model
 from glowbridge.graph.values import byte_size, constant, name_of
 from glowbridge.quantize.accuracy import LayerLoss, results_of
 from glowbridge.quantize.differences import Difference
-from glowbridge.quantize.editing import insert_after, new_node, take_over
 from glowbridge.quantize.limits import ON_REAL_SAMPLES, decibels
 from glowbridge.quantize.rounding import Rounding
 from glowbridge.quantize.running import Arrays, open_model, stream
@@ -108,4 +108,4 @@ def _add_switches(graph: ir.Graph, places: Mapping[Rounding, int]) -> None:
         operands = [switch.outputs[0], rounded, rounding.exact]
         choice = new_node("Where", operands, f"{name}/choice", static_shape(rounded))
         insert_after(rounded, [switch, choice])
-        take_over(rounded, choice.outputs[0], but=[choice])
+        replace_value(rounded, choice.outputs[0], skip=[choice])

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
+from glowbridge.graph.editor import insert_after, insert_before, new_node, replace_value
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.quantization import Scaling
 from glowbridge.graph.values import constant, name_of, required
-from glowbridge.quantize.editing import insert_after, insert_before, new_node, take_over
 from glowbridge.quantize.plan import IntegerLayer, Plan
 from glowbridge.quantize.ranges import Range
 from glowbridge.quantize.weights import Weights, dequantizer
@@ -55,7 +55,7 @@ class Rounder:
         if old not in self._rounded.values():
             self._require_scaling(old, "output")
             rounded = self._tensor(old)
-            take_over(old, rounded, but=old.consumers())
+            replace_value(old, rounded, skip=old.consumers())
         steps = graph.outputs[index] = _steps_of(rounded)
         steps.name, rounded.name = rounded.name, f"{rounded.name}/real"
 
@@ -107,7 +107,7 @@ class Rounder:
         rounded = self._tensor(value)
         quantizer = _steps_of(rounded).producer()
         others = [n for n in value.consumers() if n in self._integer_nodes or n is quantizer]
-        take_over(value, rounded, but=others)
+        replace_value(value, rounded, skip=others)
         return rounded
 
     def _tensor(self, value: ir.Value) -> ir.Value:

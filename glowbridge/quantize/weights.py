@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import new_node
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.values import constant, name_of, required
-from glowbridge.quantize.editing import new_node
 
 _LIMIT = 127
 _LEAST_SCALE = 2.0**-60  # so that its product with an activation's scale is a normal float

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import Session
+from glowbridge.graph.protos import NodeEmitter, expose
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.text.feeding import Arrays
 from glowbridge.text.tracing import lookups, run_time_ranges, scores_behind_labels
@@ -20,7 +20,7 @@ def for_probing(network: Network, sample: Arrays) -> Callable[[Arrays], Arrays]:
     model = _with_scores(network)
     graph, output_count = model.graph, len(model.graph.output)
     if names := run_time_ranges(network):
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        expose(graph, names)
         measured = Session(model).run(sample)
         del graph.output[output_count:]
         graph.initializer.extend(numpy_helper.from_array(measured[name], name) for name in names)
@@ -39,16 +39,11 @@ def with_other_embedding(
         if (indices := node.inputs[1]) is not None and indices.dtype is not None
     }
     model = _with_scores(network)
-    graph = model.graph
-    for place, node in reversed([*enumerate(graph.node)]):
-        if (dtype := index_types.get(node.output[0])) is None:
-            continue
-        old, new, found, swapped = (f"{_PREFIX}{place}.{number}" for number in range(4))
-        for name, value in ((old, token), (new, other)):
-            graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
-        indices_name, node.input[1] = node.input[1], swapped
-        graph.node.insert(place, helper.make_node("Where", [found, new, indices_name], [swapped]))
-        graph.node.insert(place, helper.make_node("Equal", [indices_name, old], [found]))
+    emit = NodeEmitter(_PREFIX)
+    for node in emit.visit(model.graph):
+        if (dtype := index_types.get(node.output[0])) is not None:
+            is_token = emit("Equal", node.input[1], emit.constant(token, dtype))
+            node.input[1] = emit("Where", is_token, emit.constant(other, dtype), node.input[1])
     return Session(model).run
 
 
@@ -58,6 +53,5 @@ def _with_scores(network: Network) -> onnx.ModelProto:
     lifted = {state.output for state in network.states if state.lifted_from is not None}
     names = [output.name for output in model.graph.output if output.name not in lifted]
     del model.graph.output[:]
-    names = list(dict.fromkeys([*names, *scores_behind_labels(network)]))
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    expose(model.graph, dict.fromkeys([*names, *scores_behind_labels(network)]))
     return model

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import onnx
 from onnx import helper
 
-from glowbridge.graph.protos import layer_name, walk
+from glowbridge.graph.protos import layer_name, set_nodes, walk
 
 
 def bring_out(model: onnx.ModelProto, layers: Collection[str]) -> None:
@@ -27,9 +27,7 @@ def bring_out(model: onnx.ModelProto, layers: Collection[str]) -> None:
             pending += reversed([*branches[0].node, *_copies(results, node.output)])
         else:
             done.append(node)
-    nodes = onnx.GraphProto(node=done).node
-    del model.graph.node[:]
-    model.graph.node.extend(nodes)
+    set_nodes(model.graph, done)
 
 
 def _holds(branch: onnx.GraphProto, layers: Collection[str]) -> bool:

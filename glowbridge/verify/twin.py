@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from glowbridge.graph.axes import REARRANGING
 from glowbridge.graph.network import Network, constant_of, static_shape
+from glowbridge.graph.protos import NodeEmitter, set_nodes
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.values import name_of, operand, required
@@ -94,13 +94,12 @@ def _mode(layer: ir.Node) -> str:
 class _Twin:
     def __init__(self, graph: onnx.GraphProto, absolute: set[str]) -> None:
         self._graph, self._absolute = graph, absolute
-        self._nodes: list[onnx.NodeProto] = []
-        self._names = 0
+        self._emit = NodeEmitter(_PREFIX)
         self._one = self._constant(1)
 
     def rewrite(self, source: ir.Graph, graph: onnx.GraphProto) -> str:
         """Shake `graph`, the export of `source`. Returns its part of `UNDEFINED`."""
-        outer, self._nodes = self._nodes, []
+        outer, self._emit.nodes = self._emit.nodes, []
         open_count = self._constant(0)
         for layer, node in zip(source, graph.node, strict=True):
             data = layer.inputs[0] if layer.inputs else None
@@ -118,18 +117,17 @@ class _Twin:
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self.rewrite(layer.attributes[attribute.name].as_graph(), attribute.g)
-            self._nodes.append(node)
+            self._emit.nodes.append(node)
             for index, name in enumerate(node.output):
                 if name and (shake := self._shaker(layer, layer.outputs[index])):
-                    node.output[index] = self._name()
+                    node.output[index] = self._emit.new_name()
                     shaken = shake(node.output[index])
-                    self._nodes.append(helper.make_node("Identity", [shaken], [name]))
+                    self._emit.nodes.append(helper.make_node("Identity", [shaken], [name]))
                     if shake == self._shaken_half and node.op_type not in _MASKING:
                         wide = self._emit("Cast", name, to=onnx.TensorProto.FLOAT)
                         open_count = self._count("IsInf", wide, open_count)
-        nodes, self._nodes = onnx.GraphProto(node=self._nodes).node, outer
-        del graph.node[:]
-        graph.node.extend(nodes)
+        set_nodes(graph, self._emit.nodes)
+        self._emit.nodes = outer
         return open_count
 
     def _shaker(self, layer: ir.Node, result: ir.Value) -> Callable[[str], str] | None:
@@ -192,7 +190,7 @@ class _Twin:
         return self._shaken(kept, _RELATIVE_ERROR, _TIE_BREAKER)
 
     def _largest(self, value: str, axes: list[int]) -> str:
-        name = self._name()
+        name = self._emit.new_name()
         self._graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), name))
         return self._emit("ReduceMax", self._emit("Abs", value), name)
 
@@ -201,7 +199,7 @@ class _Twin:
         return self._emit("Cast", self._shaken(wide, *_HALF_ERRORS), to=onnx.TensorProto.FLOAT16)
 
     def _random(self, like: str, size: float) -> str:
-        seed = float(self._names)
+        seed = float(self._emit.count)
         drawn = self._emit("RandomUniformLike", like, low=-size, high=size, seed=seed)
         return self._emit("Mul", drawn, SHAKE)
 
@@ -209,16 +207,7 @@ class _Twin:
         flags = self._emit("Cast", self._emit(test, value), to=onnx.TensorProto.FLOAT)
         return self._emit("Add", so_far, self._emit("ReduceSum", flags, keepdims=0))
 
-    def _emit(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        output = self._name()
-        self._nodes.append(helper.make_node(operator, inputs, [output], **attributes))
-        return output
-
     def _constant(self, number: ArrayLike) -> str:
-        name = self._name()
+        name = self._emit.new_name()
         self._graph.initializer.append(numpy_helper.from_array(np.array(number, np.float32), name))
         return name
-
-    def _name(self) -> str:
-        self._names += 1
-        return f"{_PREFIX}{self._names}"

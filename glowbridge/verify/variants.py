@@ -1,13 +1,13 @@
 """The smallest edits that let the model as given serve as a reference."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from glowbridge.graph.network import Network
-from glowbridge.graph.protos import layer_name, walk
+from glowbridge.graph.protos import NodeEmitter, copy_model, expose, layer_name, walk
 from glowbridge.graph.recurrence import DYNAMIC_LSTM
 from glowbridge.verify.inlining import bring_out
 
@@ -21,7 +21,7 @@ _INITIAL_H = 5  # a recurrent layer's initial state starts at this input, its fi
 
 def with_oldest_versions(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same graph under the oldest opset in which each of its operators is the same one."""
-    copy = _copy(model)
+    copy = copy_model(model)
     copy.ir_version = min(copy.ir_version, _IR_VERSION)
     imports = [*copy.opset_import, *(entry for f in copy.functions for entry in f.opset_import)]
     standard = [entry for entry in imports if entry.domain in _STANDARD_DOMAINS]
@@ -40,7 +40,7 @@ def with_oldest_versions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelProto | None:
     """`model` with the network's lifted state as inputs and outputs, if its layers can be found."""
-    copy = _copy(model)
+    copy = copy_model(model)
     graph = copy.graph
     lifted = [state for state in network.states if state.lifted_from is not None]
     if lifted:
@@ -92,15 +92,17 @@ def with_float_lstms(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     if not any(_is_dynamic_lstm(node) for body in _bodies(model) for node in body.node):
         return model
-    copy = _copy(model)
-    for body in _bodies(copy):
-        for place, node in reversed([*enumerate(body.node)]):
+    copy = copy_model(model)
+    emit = NodeEmitter(f"{_PREFIX}lstm.")
+    for body in reversed(_bodies(copy)):  # Inner bodies go first, as `visit` copies the nodes.
+        for node in emit.visit(body):
             if _is_dynamic_lstm(node):
-                w, r = _float_weights(node, 1, scale_at=8), _float_weights(node, 2, scale_at=10)
+                w, r = (
+                    _float_weights(emit, node, 1, scale_at=8),
+                    _float_weights(emit, node, 2, scale_at=10),
+                )
                 node.op_type, node.domain = "LSTM", ""
-                node.input[:] = [node.input[0], w[-1].output[0], r[-1].output[0], *node.input[3:8]]
-                for step in reversed([*w, *r]):
-                    body.node.insert(place, step)
+                node.input[:] = [node.input[0], w, r, *node.input[3:8]]
     return copy
 
 
@@ -109,23 +111,15 @@ def _is_dynamic_lstm(node: onnx.NodeProto) -> bool:
     return node.op_type == DYNAMIC_LSTM and len(node.input) == _DYNAMIC_LSTM_OPERANDS
 
 
-def _float_weights(layer: onnx.NodeProto, at: int, scale_at: int) -> list[onnx.NodeProto]:
-    """In operators that every opset has. The last node gives the weights."""
-    nodes: list[onnx.NodeProto] = []
-
-    def emit(operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{_PREFIX}{next(filter(None, layer.output), '')}.{at}.{len(nodes)}"
-        nodes.append(helper.make_node(operator, inputs, [name], **attributes))
-        return name
-
+def _float_weights(emit: NodeEmitter, layer: onnx.NodeProto, at: int, scale_at: int) -> str:
+    """Emits the dequantization in operators that every opset has, and returns its name."""
     steps, scale, zero = (
         emit("Cast", layer.input[slot], to=TensorProto.FLOAT)
         for slot in (at, scale_at, scale_at + 1)
     )
-    columns = emit("Constant", value=helper.make_tensor("", TensorProto.INT64, [3], [0, 1, -1]))
+    columns = emit.constant([0, 1, -1], np.int64)
     centred = emit("Sub", steps, emit("Reshape", zero, columns))
-    emit("Transpose", emit("Mul", centred, emit("Reshape", scale, columns)), perm=[0, 2, 1])
-    return nodes
+    return emit("Transpose", emit("Mul", centred, emit("Reshape", scale, columns)), perm=[0, 2, 1])
 
 
 def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
@@ -136,7 +130,7 @@ def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto
 
 def with_shapes_open(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` without the shapes that it declares, so that it takes whatever its layers do."""
-    copy = _copy(model)
+    copy = copy_model(model)
     del copy.graph.value_info[:]
     for value in (*copy.graph.input, *copy.graph.output):
         value.type.tensor_type.ClearField("shape")
@@ -145,9 +139,8 @@ def with_shapes_open(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
     """`model` with the tensors called `names` among its outputs."""
-    copy = _copy(model)
-    present = {value.name for value in copy.graph.output}
-    copy.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in present)
+    copy = copy_model(model)
+    expose(copy.graph, names)
     return copy
 
 
@@ -164,9 +157,3 @@ def _rename_inner_tensors(graph: onnx.GraphProto, names: Collection[str]) -> Non
             value.name = renamed(value.name)
         for tensor in each.initializer:
             tensor.name = renamed(tensor.name)
-
-
-def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy

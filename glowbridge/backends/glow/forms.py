@@ -5,8 +5,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.backends.glow.workarounds import derived_node
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.values import integers, integers_of
 
@@ -28,11 +28,9 @@ def splat_numbers(graph: ir.Graph) -> None:
         for index, value in enumerate(node.inputs):
             number = constant_of(value)
             if number is not None and _can_splat(number, node.op_type):
-                fill = ir.tensor(number.reshape(1))
-                splat = derived_node(node, "ConstantOfShape", [integers(shape)], shape, value=fill)
-                splat.outputs[0].type = ir.TensorType(fill.dtype)
-                node.prepend(splat)
-                node.replace_input_with(index, splat.outputs[0])
+                sizes, fill = [integers(shape)], {"value": ir.tensor(number.reshape(1))}
+                splat = derived_node(node, "ConstantOfShape", sizes, shape, number.dtype, fill)
+                node.replace_input_with(index, insert_before(node, splat))
 
 
 def _can_splat(number: Array, op_type: str) -> bool:

@@ -11,9 +11,8 @@ from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.core.errors import BlockedError, Blocker
-from glowbridge.graph.builder import add_output
+from glowbridge.graph.editor import add_output, append_identity
 from glowbridge.graph.network import Network, describe_layer, static_shape
-from glowbridge.graph.schemas import BASE_OPSET
 from glowbridge.graph.tidy import remove_dead_nodes, to_model
 from glowbridge.graph.transforms.unroll import unroll
 from glowbridge.graph.values import name_of
@@ -114,9 +113,7 @@ def _finish(rewritten: Rewritten, inputs: dict[str, str], outputs: dict[str, str
         port.name = inputs[name_of(port)]
     # Each output gets an Identity, so that the passes see it as one more reader.
     for name, value in rewritten.outputs.items():
-        copy = ir.node("Identity", [value], version=BASE_OPSET, name=name, graph=graph).outputs[0]
-        copy.type, copy.shape = value.type, value.shape
-        add_output(graph, outputs[name], copy)
+        add_output(graph, outputs[name], append_identity(graph, value, name))
     for run in _PASSES:
         run(graph)
     model = to_model(graph)

@@ -1,14 +1,12 @@
 """Keeps a graph clear of patterns that Glow's optimizer gets wrong. Results stay the same."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.glow.tensor import BOOL, FLOAT
+from glowbridge.graph.editor import derived_node, insert_before, redirect
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.schemas import BASE_OPSET
-from glowbridge.graph.values import constant, dtype_of, integers, redirect, required
+from glowbridge.graph.values import constant, dtype_of, integers, required
 
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 # The operators that never write over an operand. Glow may run any other in place.
@@ -69,25 +67,11 @@ def hide_tables_from_convolutions(graph: ir.Graph) -> None:
         index = next((index for index, table in enumerate(tables) if table is None), 0)
         x = required(node.inputs[index])
         raised = (1,) * (5 - len(static_shape(x))) + static_shape(x)
-        node.prepend(before := derived_node(node, "Reshape", [x, integers(raised)], raised))
-        node.replace_input_with(index, before.outputs[0])
+        before = derived_node(node, "Reshape", [x, integers(raised)], raised)
+        node.replace_input_with(index, insert_before(node, before))
         after = derived_node(node, "Reshape", [None, integers(shape)], shape)
         result.shape = ir.Shape((1, *shape))
         _interpose(node, after, operand_count=1)
-
-
-def derived_node(
-    origin: ir.Node,
-    op_type: str,
-    operands: list[ir.Value | None],
-    shape: tuple[int, ...],
-    **attributes: Any,
-) -> ir.Node:
-    """A node for the same layer as `origin`, and of its type, that is not yet in the graph."""
-    node = ir.node(op_type, operands, attributes, name=origin.name, version=BASE_OPSET)
-    node.meta.update(origin.meta)
-    node.outputs[0].type, node.outputs[0].shape = origin.outputs[0].type, ir.Shape(shape)
-    return node
 
 
 def _computed_operands(node: ir.Node) -> set[ir.Value]:
@@ -100,11 +84,11 @@ def _is_shared(value: ir.Value) -> bool:
 
 def _copy_for_readers(node: ir.Node) -> None:
     """Through an operator of two operands, which Glow neither removes nor moves a Reshape past."""
-    dtype, shape = dtype_of(node.outputs[0]), static_shape(node.outputs[0])
+    dtype = dtype_of(node.outputs[0])
     if op_type := {FLOAT: "Max", BOOL: "And"}.get(dtype):
-        _interpose(node, derived_node(node, op_type, [None, None], shape), operand_count=2)
+        _interpose(node, derived_node(node, op_type, [None, None]), operand_count=2)
     else:
-        copy = derived_node(node, "Mul", [None, constant(np.ones(1, dtype))], shape)
+        copy = derived_node(node, "Mul", [None, constant(np.ones(1, dtype))])
         _interpose(node, copy, operand_count=1)
 
 

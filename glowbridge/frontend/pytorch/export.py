@@ -26,6 +26,7 @@ from glowbridge.frontend.pytorch.operators.programs import (
 from glowbridge.frontend.pytorch.operators.scripts import corrected_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
+from glowbridge.graph.editor import append_identity
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
 
 _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
@@ -148,9 +149,7 @@ def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
 def _name_interface(graph: ir.Graph, interface: Sequence[str]) -> None:
     # A tensor may be returned twice, or be an input as well, and needs a name for each role.
     for index, output in enumerate(graph.outputs):
-        [copy] = ir.node("Identity", [output], graph=graph).outputs
-        copy.type, copy.shape = output.type, output.shape
-        graph.outputs[index] = copy
+        graph.outputs[index] = append_identity(graph, output)
     for value, name in zip((*graph.inputs, *graph.outputs), interface, strict=True):
         value.name = name
 

@@ -4,14 +4,11 @@ ONNX counts a negative index from the end, so an export marks the nodes that mus
 read that mark. For ONNX Runtime, such an index is replaced with one that is out of range.
 """
 
-from itertools import count
-
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
 
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
-from glowbridge.graph.protos import walk
+from glowbridge.graph.protos import NodeEmitter, copy_model, walk
 
 _LOSSES = frozenset({"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"})
 # The operators that can have the mark. The indices are the second operand of each.
@@ -23,9 +20,8 @@ def refusing_negative_indices(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` itself if it has no marked node, or else a copy."""
     if not any(map(_is_marked, walk(model.graph.node))):
         return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    _rewrite(copy.graph, count())
+    copy = copy_model(model)
+    _rewrite(copy.graph, NodeEmitter("glowbridge.indices."))
     return copy
 
 
@@ -35,29 +31,17 @@ def _is_marked(node: onnx.NodeProto) -> bool:
     )
 
 
-def _rewrite(graph: onnx.GraphProto, numbers: "count[int]") -> None:
-    nodes: list[onnx.NodeProto] = []
-
-    def emit(operator: str, *inputs: str, **attributes: object) -> str:
-        name = f"glowbridge.indices.{next(numbers)}"
-        nodes.append(helper.make_node(operator, inputs, [name], **attributes))  # type: ignore[arg-type]
-        return name
-
-    def number(value: int) -> str:
-        return emit("Constant", value=numpy_helper.from_array(np.array(value, np.int64)))
-
-    for node in graph.node:
+def _rewrite(graph: onnx.GraphProto, emit: NodeEmitter) -> None:
+    for node in emit.visit(graph):
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                _rewrite(attribute.g, numbers)
+                _rewrite(attribute.g, emit)
         if _is_marked(node):
             indices = emit("Cast", node.input[1], to=onnx.TensorProto.INT64)
-            is_refused = emit("Less", indices, number(0))
+            is_refused = emit("Less", indices, emit.constant(0, np.int64))
             for ignored in (a.i for a in node.attribute if a.name == "ignore_index"):
-                is_other = emit("Not", emit("Equal", indices, number(ignored)))
+                is_other = emit("Not", emit("Equal", indices, emit.constant(ignored, np.int64)))
                 is_refused = emit("And", is_refused, is_other)
-            node.input[1] = emit("Where", is_refused, number(_OUT_OF_RANGE), indices)
-        nodes.append(node)
-    rewritten = onnx.GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(rewritten.node)
+            node.input[1] = emit(
+                "Where", is_refused, emit.constant(_OUT_OF_RANGE, np.int64), indices
+            )

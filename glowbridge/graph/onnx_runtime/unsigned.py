@@ -5,13 +5,11 @@ With both operands unsigned it doesn't, and adding 128 to an operand and to its 
 the result's meaning as it was.
 """
 
-from typing import Any
-
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
-from glowbridge.graph.protos import walk
+from glowbridge.graph.protos import NodeEmitter, copy_model, walk
 
 _PREFIX = "glowbridge.unsigned."
 _Slots = tuple[int, int]  # of an operand and of its zero point
@@ -33,8 +31,7 @@ def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     """`model` itself if it has no such product, or else a copy."""
     if not any(node.op_type in _PRODUCTS for node in walk(model.graph.node)):
         return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = copy_model(model)
     _Rewriter().rewrite(copy.graph)
     return copy
 
@@ -42,14 +39,13 @@ def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 class _Rewriter:
     def __init__(self) -> None:
         self._types: dict[str, int] = {}
-        self._names = 0
+        self._emit = NodeEmitter(_PREFIX)
 
     def rewrite(self, graph: onnx.GraphProto) -> None:
         declared = (*graph.input, *graph.value_info)
         self._types.update((value.name, value.type.tensor_type.elem_type) for value in declared)
         self._types.update((tensor.name, tensor.data_type) for tensor in graph.initializer)
-        nodes: list[onnx.NodeProto] = []
-        for node in graph.node:
+        for node in self._emit.visit(graph):
             for attribute in node.attribute:
                 if attribute.HasField("g"):
                     self.rewrite(attribute.g)
@@ -61,25 +57,14 @@ class _Rewriter:
                 first, weights = _PRODUCTS[node.op_type]
                 is_unsigned = first is None or self._has_type(node, first, TensorProto.UINT8)
                 if is_unsigned and self._has_type(node, weights, TensorProto.INT8):
-                    self._make_unsigned(node, weights, nodes)
-            nodes.append(node)
-        rewritten = onnx.GraphProto(node=nodes)
-        del graph.node[:]
-        graph.node.extend(rewritten.node)
+                    self._make_unsigned(node, weights)
 
     def _has_type(self, node: onnx.NodeProto, slots: _Slots, element: int) -> bool:
         return any(self._types.get(node.input[s]) == element for s in slots if s < len(node.input))
 
-    def _make_unsigned(
-        self, node: onnx.NodeProto, slots: _Slots, nodes: list[onnx.NodeProto]
-    ) -> None:
-        def emit(operator: str, *inputs: str, **attributes: Any) -> str:
-            self._names += 1
-            name = f"{_PREFIX}{self._names}"
-            nodes.append(helper.make_node(operator, inputs, [name], **attributes))
-            return name
-
-        offset = emit("Constant", value=numpy_helper.from_array(np.array(128, np.int32)))
+    def _make_unsigned(self, node: onnx.NodeProto, slots: _Slots) -> None:
+        emit = self._emit
+        offset = emit.constant(128, np.int32)
         node.input.extend([""] * (max(slots) + 1 - len(node.input)))
         for slot in slots:
             shifted = offset

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.builder import detach
+from glowbridge.graph.editor import replace_node, set_operand
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.values import constant, name_of, operand, required, set_operand
+from glowbridge.graph.values import constant, name_of, operand, required
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _Affine = tuple[Array, Array]  # a scale and a shift for each channel
@@ -22,11 +22,11 @@ def fold_affine(graph: ir.Graph) -> None:
             ir.DataType.FLOAT,
             ir.DataType.DOUBLE,
         ):
-            while _fold_next(graph, layer):
+            while _fold_next(layer):
                 pass
 
 
-def _fold_next(graph: ir.Graph, layer: ir.Node) -> bool:
+def _fold_next(layer: ir.Node) -> bool:
     result = layer.outputs[0]
     if result.is_graph_output() or len(result.uses()) != 1:
         return False
@@ -35,10 +35,7 @@ def _fold_next(graph: ir.Graph, layer: ir.Node) -> bool:
         affine = _as_affine(follower, index)
         if affine is None or not _apply(layer, *affine):
             return False
-    result.name = follower.outputs[0].name
-    follower.outputs[0].replace_all_uses_with(result, replace_graph_outputs=True)
-    detach(follower)
-    graph.remove(follower)
+    replace_node(follower, result)
     return True
 
 

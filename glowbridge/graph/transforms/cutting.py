@@ -11,7 +11,7 @@ from onnx import helper
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import listing
-from glowbridge.graph.protos import reads, upstream
+from glowbridge.graph.protos import copy_model, reads, upstream
 from glowbridge.graph.source import Source
 from glowbridge.graph.state_marks import marked_pairs
 from glowbridge.graph.transforms.selection import Selection, Step, select
@@ -89,8 +89,7 @@ def _extract(
 
 def _infer_types(model: onnx.ModelProto, options: ModelOptions) -> _Types:
     """Annotations give element types, even past unknown operators, but their shapes go stale."""
-    trial = onnx.ModelProto()
-    trial.CopyFrom(model)
+    trial = copy_model(model)
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in (*trial.graph.value_info, *trial.graph.output):
         if value.type.HasField("tensor_type") and value.name not in weights:

@@ -9,7 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
-from glowbridge.graph.builder import Builder, add_output, detach
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.schemas import Refusal

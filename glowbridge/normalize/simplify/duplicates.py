@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from glowbridge.graph.builder import is_random
+from glowbridge.graph.editor import redirect
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, constant_of
 from glowbridge.graph.schemas import anonymous_proto
-from glowbridge.graph.values import redirect
 
 _SMALL = 64  # constants of up to this many elements are compared by content
 

@@ -2,8 +2,9 @@
 
 import onnx_ir as ir
 
+from glowbridge.graph.editor import redirect
 from glowbridge.graph.network import constant_of
-from glowbridge.graph.values import operand, pad_amounts, redirect, required
+from glowbridge.graph.values import operand, pad_amounts, required
 
 
 def fold_padding(graph: ir.Graph) -> None:

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from glowbridge.graph.values import permutation, redirect, required
+from glowbridge.graph.editor import redirect
+from glowbridge.graph.values import permutation, required
 
 
 def merge_transposes(graph: ir.Graph) -> None:

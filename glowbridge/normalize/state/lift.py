@@ -13,11 +13,11 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import listing
-from glowbridge.graph.builder import add_output
+from glowbridge.graph.editor import add_output, set_operand
 from glowbridge.graph.network import State, constant_of, describe_layer, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.tidy import Names
-from glowbridge.graph.values import dtype_of, name_of, operand, required, set_operand
+from glowbridge.graph.values import dtype_of, name_of, operand, required
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.parts import initial_state, sequence_length, state_parts
 from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis

@@ -8,8 +8,9 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.integer_layers import DOMAIN, RECORD, Record
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of
 from glowbridge.graph.quantization import BYTES
 from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import constant, dtype_of, name_of
@@ -41,17 +42,14 @@ class Editor:
         operands: Sequence[ir.Value | None],
         dtype: DTypeLike,
         attributes: Mapping[str, Any] | None = None,
-        shapes: Sequence[Shape] | None = None,
+        shape: Shape | None = None,
     ) -> ir.Node:
         """A node that stands in for `layer`, by default with results of the same shapes."""
-        shapes = shapes or [static_shape(value) for value in layer.outputs]
-        node = ir.node(operator, operands, attributes, num_outputs=len(shapes), name=layer.name)
-        node.metadata_props.update(layer.metadata_props)
-        for value, shape in zip(node.outputs, shapes, strict=True):
+        node = derived_node(layer, operator, operands, shape, dtype, attributes)
+        for value in node.outputs:
             value.name = self._names.claim(f"{layer.name}/{operator}")
-            value.dtype, value.shape = ir.DataType.from_numpy(np.dtype(dtype)), ir.Shape(shape)
         assert self.cursor is not None
-        self.graph.insert_before(self.cursor, node)
+        insert_before(self.cursor, node)
         return node
 
     def integer_layer(
@@ -64,8 +62,7 @@ class Editor:
         attributes: Mapping[str, Any] | None = None,
         shape: Shape | None = None,
     ) -> ir.Value:
-        shapes = None if shape is None else [shape]
-        node = self.add(layer, operator, operands, wanted.dtype, attributes, shapes)
+        node = self.add(layer, operator, operands, wanted.dtype, attributes, shape)
         node.domain, node.meta[RECORD] = DOMAIN, record
         return node.outputs[0]
 

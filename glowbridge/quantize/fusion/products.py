@@ -116,7 +116,7 @@ def _transposed(editor: Editor, node: ir.Node, matrix: Quantized) -> Quantized:
     if (content := constant_of(old)) is not None:
         new = editor.constant(content.T)
     else:
-        new = editor.add(node, "Transpose", [old], dtype_of(old), shapes=[shape]).outputs[0]
+        new = editor.add(node, "Transpose", [old], dtype_of(old), shape=shape).outputs[0]
     return Quantized(new, *(squeezed(np.atleast_2d(a).T) for a in (matrix.scale, matrix.zero)))
 
 

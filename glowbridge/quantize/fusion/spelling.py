@@ -22,8 +22,8 @@ def spell_out(editor: Editor, node: ir.Node) -> None:
         return
 
     def real(integers: ir.Value, *grid: ir.Value, axis: int) -> ir.Value:
-        operands, shapes = [integers, *grid], [static_shape(integers)]
-        added = editor.add(node, "DequantizeLinear", operands, np.float32, {"axis": axis}, shapes)
+        operands, shape = [integers, *grid], static_shape(integers)
+        added = editor.add(node, "DequantizeLinear", operands, np.float32, {"axis": axis}, shape)
         return added.outputs[0]
 
     channels = 0 if node.op_type == "QLinearConv" else -1

@@ -28,7 +28,7 @@ def as_convolution(editor: Editor, node: ir.Node) -> list[ir.Node]:
 
     def add(operator: str, shape: Sequence[int], *given: Any, **attributes: Any) -> ir.Value:
         operands = [v if isinstance(v, ir.Value) else editor.constant(np.asarray(v)) for v in given]
-        nodes.append(editor.add(node, operator, operands, np.float32, attributes, [tuple(shape)]))
+        nodes.append(editor.add(node, operator, operands, np.float32, attributes, tuple(shape)))
         return nodes[-1].outputs[0]
 
     # Each output of the plain convolution gives a whole stride; the excess is cut off at the end.

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from glowbridge.graph.editor import insert_before
 from glowbridge.graph.onnx_runtime.indices import INDEXING
 
 MARKER_DOMAIN = "glowbridge"  # of a node that hands on indices which may not be negative
@@ -64,15 +65,12 @@ def open_absent_bounds(model: ir.Model) -> None:
         dtype = _element_type(clip)
         if dtype is None or not dtype.is_floating_point():
             continue
-        assert clip.graph is not None
         clip.resize_inputs(3)
         for slot, bound in ((1, -np.inf), (2, np.inf)):
             if clip.inputs[slot] is None:
                 value = ir.tensor(np.array(bound, dtype.numpy()))
-                clip.graph.insert_before(
-                    clip, constant := ir.node("Constant", [], {"value": value})
-                )
-                clip.replace_input_with(slot, constant.outputs[0])
+                constant = ir.node("Constant", [], {"value": value})
+                clip.replace_input_with(slot, insert_before(clip, constant))
 
 
 def _element_type(clip: ir.Node) -> ir.DataType | None:
