@@ -3,7 +3,7 @@ import pytest
 from support.backend import FORMS, HOST, Net
 
 from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.passes.fuse import fuse
+from glowbridge.backends.builtin.passes.fusion import fuse
 
 
 def primitives(net):

@@ -26,9 +26,11 @@ def pack_tightly(monkeypatch, share=1.0):
         offsets, used = [], 0
         spans = [block.size for block in blocks]  # of each block and all that trail it
         trails = {
-            i: b.may_trail
+            i: b.may_overlap
             for i, b in enumerate(blocks)
-            if b.may_trail and blocks[b.may_trail[0]].last == b.first and b.may_trail[1] < b.size
+            if b.may_overlap
+            and blocks[b.may_overlap[0]].last == b.first
+            and b.may_overlap[1] < b.size
         }
         for index, (other, _) in reversed(trails.items()):
             spans[other] += spans[index]

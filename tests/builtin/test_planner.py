@@ -42,7 +42,7 @@ def test_nothing_needs_nothing():
 def trailing_chain(draw, length, most):
     sizes = [draw.randint(1, most) for _ in range(length)]
     return [
-        Block(size, i, i + 1, may_trail=(i - 1, draw.randint(0, size)) if i else None)
+        Block(size, i, i + 1, may_overlap=(i - 1, draw.randint(0, size)) if i else None)
         for i, size in enumerate(sizes)
     ]
 
@@ -50,7 +50,9 @@ def trailing_chain(draw, length, most):
 def is_valid(blocks, offsets):
     for (i, a), (j, b) in itertools.combinations(enumerate(blocks), 2):
         lead = (
-            b.may_trail[1] if b.may_trail and (b.may_trail[0], a.last) == (i, b.first) else b.size
+            b.may_overlap[1]
+            if b.may_overlap and (b.may_overlap[0], a.last) == (i, b.first)
+            else b.size
         )
         if b.first <= a.last and offsets[i] - lead < offsets[j] < offsets[i] + a.size:
             return False

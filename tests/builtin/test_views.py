@@ -8,7 +8,7 @@ def random_view(random, shape):
     view = constant(np.arange(np.prod(shape)).reshape(shape))
     for axis, length in enumerate(shape):
         if random.random() < 0.3:
-            view = view.select(
+            view = view.slice(
                 axis, range(length)[random.integers(length) :: random.choice([2, -1])]
             )
     return view.permute(random.permutation(len(shape))) if random.random() < 0.5 else view
@@ -20,7 +20,7 @@ def test_a_view_through_another_equals_the_view_of_a_copy():
     for _ in range(2000):
         inner = random_view(random, random.choice([1, 2, 3, 4, 6], 4))
         outer = random_view(random, random.permutation(inner.shape))
-        if composed := inner.through(outer):
+        if composed := inner.compose(outer):
             expressed += 1
             np.testing.assert_array_equal(composed.array(), inner.array().flatten()[outer.array()])
     assert 500 < expressed < 2000

@@ -5,7 +5,7 @@ import glowbridge
 from glowbridge.backends.builtin.ir.expressions import Load
 from glowbridge.backends.builtin.ir.primitives import Map
 from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.passes.fuse import fuse
+from glowbridge.backends.builtin.passes.fusion import fuse
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

@@ -86,7 +86,7 @@ def _arrange(
 def _marker_offset(ports: list[Buffer], regions: Regions) -> int:
     """The state's marker costs nothing where it fits in the padding after an input or output."""
     for port in ports:
-        if not port.shares and aligned(port.nbytes) - port.nbytes >= MARKER_SIZE:
+        if not port.alias_of and aligned(port.nbytes) - port.nbytes >= MARKER_SIZE:
             return regions.offsets[port] + aligned(port.nbytes) - MARKER_SIZE
     return regions.mutable_size
 

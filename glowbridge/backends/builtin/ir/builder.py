@@ -16,7 +16,7 @@ from glowbridge.backends.builtin.ir.expressions import (
     replace_views,
 )
 from glowbridge.backends.builtin.ir.primitives import Block, Map, Primitive, Reduce
-from glowbridge.backends.builtin.ir.views import Buffer, DType, View, inverse
+from glowbridge.backends.builtin.ir.views import Buffer, DType, View, inverse_permutation
 from glowbridge.core.arrays import Array
 
 # Kernels index with `int`, and some add a margin to a tensor's length.
@@ -46,7 +46,7 @@ def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = N
     return View.dense(Buffer(dtype, math.prod(shape)), shape, order)
 
 
-def dominant_order(views: Sequence[View], rank: int) -> Sequence[int]:
+def preferred_layout(views: Sequence[View], rank: int) -> Sequence[int]:
     """The layout of the largest operand, so that element-wise work keeps what a kernel chose."""
     largest = max(views, key=lambda view: (not view.is_constant, view.footprint), default=None)
     return range(rank) if largest is None else largest.memory_order
@@ -56,7 +56,9 @@ class Builder:
     def __init__(self, layers: tuple[str, ...] = ()) -> None:
         self.primitives: list[Primitive] = []
         self.layers = layers  # the user's names for what is being built
-        self.tables: dict[tuple[int, ...], View] = {}  # a constant of each shape that is looked up
+        self.embeddings: dict[
+            tuple[int, ...], View
+        ] = {}  # a constant of each shape that is looked up
 
     def emit(self, primitive: Primitive) -> None:
         primitive.layers = self.layers
@@ -80,7 +82,7 @@ class Builder:
     def map(self, expr: Expr, shape: Sequence[int]) -> View:
         """Evaluate `expr`, with its views broadcast to `shape`."""
         views = [node.view.broadcast(shape) for node in loads(expr)]
-        return self.store(allocate(shape, expr.dtype, dominant_order(views, len(shape))), expr)
+        return self.store(allocate(shape, expr.dtype, preferred_layout(views, len(shape))), expr)
 
     def reduce(
         self,
@@ -98,7 +100,7 @@ class Builder:
         reduced = sorted(axes)
         term = replace_views(term, lambda view: view.broadcast(shape).permute([*kept, *reduced]))
         views = [node.view.permute(range(len(kept))) for node in loads(term)]
-        out = allocate([shape[a] for a in kept], term.dtype, dominant_order(views, len(kept)))
+        out = allocate([shape[a] for a in kept], term.dtype, preferred_layout(views, len(kept)))
         if lengths := tuple(shape[axis] for axis in reduced):
             if math.prod(lengths):
                 self.emit(Reduce(out, term, lengths, combine, identity, expr=Argument(term.dtype)))
@@ -140,17 +142,17 @@ class Builder:
     def as_rows(self, view: View, axes: Sequence[int]) -> tuple[View, list[int]]:
         """A contiguous view with `axes` last, and the permutation that puts them back."""
         order = [*(axis for axis in view.memory_order if axis not in axes), *axes]
-        return self.contiguous(view.permute(order)), inverse(order)
+        return self.contiguous(view.permute(order)), inverse_permutation(order)
 
     def concat(self, views: Sequence[View], axis: int) -> View:
         if len(views) == 1:
             return views[0]
         shape = list(views[0].shape)
         shape[axis] = sum(view.shape[axis] for view in views)
-        out = allocate(shape, views[0].dtype, dominant_order(views, len(shape)))
+        out = allocate(shape, views[0].dtype, preferred_layout(views, len(shape)))
         pieces, start = [], 0
         for view in views:
-            pieces.append((out.select(axis, range(start, start + view.shape[axis])), view))
+            pieces.append((out.slice(axis, range(start, start + view.shape[axis])), view))
             start += view.shape[axis]
         return self.assemble(out, pieces)
 
@@ -166,7 +168,7 @@ class Builder:
         pieces = []
         for axis, (before, after) in enumerate(margins):
             end = shape[axis] - after
-            pieces.append((inside.select(axis, range(before)), value))
-            pieces.append((inside.select(axis, range(end, shape[axis])), value))
-            inside = inside.select(axis, range(before, end))
+            pieces.append((inside.slice(axis, range(before)), value))
+            pieces.append((inside.slice(axis, range(end, shape[axis])), value))
+            inside = inside.slice(axis, range(before, end))
         return self.assemble(out, [*pieces, (inside, view)])

@@ -54,7 +54,7 @@ class Call:
     may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
     fallible: bool = False  # whether it returns a status, which ends the run unless it is 0
     # An operand that `result` can run into, if its buffer starts this many bytes lower or more.
-    may_trail: tuple[View, int] | None = None
+    may_overlap: tuple[View, int] | None = None
     multiply_adds: int = 0
     flushes: bool = False  # whether it runs with subnormals counting as zero
 

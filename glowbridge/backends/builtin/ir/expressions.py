@@ -66,14 +66,14 @@ class Argument(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Load(Expr):
-    """An element of `view`; with `shift`, the one that many further on in its buffer."""
+    """An element of `view`; with `offset`, the one that many further on in its buffer."""
 
     view: View
-    shift: Expr | None = None
+    offset: Expr | None = None
 
     @property
     def children(self) -> tuple[Expr, ...]:
-        return () if self.shift is None else (self.shift,)
+        return () if self.offset is None else (self.offset,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ def replace_loads(expr: Expr, change: Callable[[Load], Expr]) -> Expr:
     done: dict[Expr, Expr] = {}
     for node in walk(expr):
         if isinstance(node, Load):
-            done[node] = change(replace(node, shift=node.shift and done[node.shift]))
+            done[node] = change(replace(node, offset=node.offset and done[node.offset]))
         elif isinstance(node, Apply):
             done[node] = replace(node, operands=tuple(done[x] for x in node.operands))
         else:

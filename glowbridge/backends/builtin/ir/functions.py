@@ -13,7 +13,7 @@ from glowbridge.backends.builtin.ir.expressions import (
     Operation,
     is_integer,
 )
-from glowbridge.backends.builtin.ir.integer_functions import TO_FLOAT, retyped
+from glowbridge.backends.builtin.ir.integer_functions import TO_FLOAT, int_cast
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, FLOAT, HALF, INT32, DType
 
 LESS = Operation("Less", "{} < {}", result=BOOL)
@@ -28,8 +28,8 @@ WHERE = Operation("Where", "{} ? {} : {}")
 MAX = Operation("Max", "gb::max({}, {})", cost=3)
 MIN = Operation("Min", "gb::min({}, {})", cost=3)
 # Cheaper than MAX and MIN, since a bound that is NaN is ignored.
-AT_LEAST = Operation("Clip", "gb::at_least({}, {})")
-AT_MOST = Operation("Clip", "gb::at_most({}, {})")
+CLAMP_MIN = Operation("Clip", "gb::at_least({}, {})")
+CLAMP_MAX = Operation("Clip", "gb::at_most({}, {})")
 
 NEGATE = Operation("Neg", "-{}", integer_code="0u - gb::wrapping({})")
 ABS = Operation("Abs", "gb::abs({})", integer_code="{0} < 0 ? 0u - gb::wrapping({0}) : {0}")
@@ -55,7 +55,7 @@ POWER = Operation("Pow", "gb::raised({}, {})", cost=100, double_code="GB_LIBRARY
 _FLOAT_REMAINDER = per_lane("Mod", "fmod", operands=2)
 _INTEGER_REMAINDER = Operation("Mod", "gb::remainder({}, {})")
 _TO_HALF = Operation("Cast", "gb::to_half({})", cost=10, result=HALF)
-_AS_IF_HALF = Operation("Cast", "gb::as_if_half({})", cost=9)
+_ROUND_TO_HALF = Operation("Cast", "gb::as_if_half({})", cost=9)
 _FROM_HALF = Operation("Cast", "gb::from_half({})", cost=6, result=FLOAT)
 
 
@@ -78,7 +78,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype == BOOL:
         return WHERE(x, Literal(dtype, 1), Literal(dtype, 0))
     if x.dtype in LANE_INTEGERS and dtype in (INT32, FLOAT):
-        return retyped(x) if dtype == INT32 else TO_FLOAT(retyped(x))
+        return int_cast(x) if dtype == INT32 else TO_FLOAT(int_cast(x))
     convert = "gb::to_integer" if x.dtype.kind == "f" and is_integer(dtype) else "static_cast"
     return Operation("Cast", f"{convert}<{C_TYPES[dtype]}>({{}})", result=dtype)(x)
 
@@ -87,7 +87,7 @@ def rounded_to(x: Expr, dtype: DType) -> Expr:
     """A cast to one of a model's types, in the type that is computed with."""
     if dtype != HALF:
         return cast(x, dtype)
-    return _AS_IF_HALF(x) if x.dtype == FLOAT else cast(cast(x, HALF), FLOAT)
+    return _ROUND_TO_HALF(x) if x.dtype == FLOAT else cast(cast(x, HALF), FLOAT)
 
 
 def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
@@ -102,9 +102,9 @@ def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
     return WHERE(signs_differ, rest + b, rest)
 
 
-def raised(x: Expr, exponent: float) -> Expr:
+def power(x: Expr, exponent: float) -> Expr:
     if exponent in (1, 2, 3, 4):
-        return x if exponent == 1 else raised(x, exponent - 1) * x
+        return x if exponent == 1 else power(x, exponent - 1) * x
     if exponent == -1:
         return reciprocal(x)
     if exponent == 0.5:  # unlike a root, for -0 and minus infinity
@@ -113,11 +113,11 @@ def raised(x: Expr, exponent: float) -> Expr:
 
 
 def root(x: Expr, degree: float) -> Expr:
-    return SQRT(x) if degree == 2 else raised(x, 1 / degree)
+    return SQRT(x) if degree == 2 else power(x, 1 / degree)
 
 
 def clip(x: Expr, low: float, high: float) -> Expr:
-    return AT_MOST(AT_LEAST(x, low), high)
+    return CLAMP_MAX(CLAMP_MIN(x, low), high)
 
 
 def reciprocal(x: Expr) -> Expr:
@@ -125,7 +125,7 @@ def reciprocal(x: Expr) -> Expr:
 
 
 def relu(x: Expr) -> Expr:
-    return AT_LEAST(x, 0)
+    return CLAMP_MIN(x, 0)
 
 
 def leaky_relu(x: Expr, alpha: Expr | float = 0.01) -> Expr:
@@ -150,11 +150,11 @@ def softsign(x: Expr) -> Expr:
     return x / (ABS(x) + 1)
 
 
-def log_of_one_plus(x: Expr) -> Expr:
+def log1p(x: Expr) -> Expr:
     """For a finite `x` of at least zero, corrected for what the sum rounds away."""
     rounded = x + 1
     return LOG(rounded) + (x - (rounded - 1)) / rounded
 
 
 def softplus(x: Expr) -> Expr:
-    return relu(x) + log_of_one_plus(EXP(NEGATE(ABS(x))))
+    return relu(x) + log1p(EXP(NEGATE(ABS(x))))

@@ -11,18 +11,18 @@ def _lanewise(name: str, code: str, cost: int = 1, result: DType | None = None) 
     return Operation(name, code, cost, result, vector_code=code)
 
 
-PLUS = _lanewise("Add", "gb::plus({}, {})")
-TIMES = _lanewise("Mul", "gb::times({}, {})")
+ADD = _lanewise("Add", "gb::plus({}, {})")
+MULTIPLY = _lanewise("Mul", "gb::times({}, {})")
 SHIFT_RIGHT = _lanewise("Shift", "{} >> {}")
-LARGER = _lanewise("Max", "gb::at_least({}, {})")
-SMALLER = _lanewise("Min", "gb::at_most({}, {})")
+MAX = _lanewise("Max", "gb::at_least({}, {})")
+MIN = _lanewise("Min", "gb::at_most({}, {})")
 RESCALE = _lanewise("Rescale", "gb::rescale({}, {}, {}, {})", cost=5)
 RESCALE_FUSED = _lanewise("Rescale", "gb::rescale_fused({}, {}, {}, {}, {})", 3, INT32)
-ROUND_WITHIN = _lanewise("Round", "gb::round_within({}, {}, {})", 4, INT32)
+ROUND_CLAMP = _lanewise("Round", "gb::round_within({}, {}, {})", 4, INT32)
 TO_FLOAT = _lanewise("Cast", "gb::to_float({})", result=FLOAT)
 
 
-def retyped(x: Expr, dtype: DType = INT32) -> Expr:
+def int_cast(x: Expr, dtype: DType = INT32) -> Expr:
     """Between integer types of up to 32 bits, for values that both hold."""
     if x.dtype == dtype:
         return x
@@ -31,18 +31,18 @@ def retyped(x: Expr, dtype: DType = INT32) -> Expr:
     return Operation("", f"static_cast<{C_TYPES[dtype]}>({{}})", 0, dtype, vector_code="{}")(x)
 
 
-def less(x: View, zero: int) -> Expr:
+def minus_zero_point(x: View, zero: int) -> Expr:
     """As int32."""
-    return plus(retyped(load(x)), -zero)
+    return add_constant(int_cast(load(x)), -zero)
 
 
-def plus(x: Expr, number: int) -> Expr:
-    return PLUS(x, wrapped(number)) if number else x
+def add_constant(x: Expr, number: int) -> Expr:
+    return ADD(x, wrap_int32(number)) if number else x
 
 
-def wrapped(number: int) -> int:
+def wrap_int32(number: int) -> int:
     return int(np.int64(number).astype(np.int32))
 
 
-def clamped(x: Expr, low: int, high: int, dtype: DType) -> Expr:
-    return retyped(SMALLER(LARGER(x, low), high), dtype)
+def clamp(x: Expr, low: int, high: int, dtype: DType) -> Expr:
+    return int_cast(MIN(MAX(x, low), high), dtype)

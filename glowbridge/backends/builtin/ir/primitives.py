@@ -18,7 +18,9 @@ _WRITTEN = {"written": True}
 @dataclass(eq=False)
 class Primitive:
     layers: tuple[str, ...] = field(default=(), kw_only=True)  # the user's names for it
-    flushes: bool = field(default=False, kw_only=True)  # whether subnormals may count as zero
+    flush_denormals: bool = field(
+        default=False, kw_only=True
+    )  # whether subnormals may count as zero
 
     def _members(self, written: bool) -> list[object]:
         return [getattr(self, f.name) for f in fields(self) if ("written" in f.metadata) == written]
@@ -51,7 +53,7 @@ class Producer(Primitive):
 
     def elementwise_reads(self) -> list[View]:
         """The reads of which element `i` is not needed once element `i` of `out` is written."""
-        return [node.view for node in loads(self.expr) if node.shift is None]
+        return [node.view for node in loads(self.expr) if node.offset is None]
 
 
 @dataclass(eq=False)
@@ -90,7 +92,7 @@ class Sort(Primitive):
 class Scatter(Primitive):
     """Fills `out` with `initial`, then stores each `update`, or combines it with what is there.
 
-    An update goes `shift` further on than its element of `target`, a view of `out`'s buffer.
+    An update goes `offset` further on than its element of `target`, a view of `out`'s buffer.
     Without `initial` it is one trip of a Loop, whose trips together fill `out`, or `out` is a
     cache that keeps its other entries.
     """
@@ -98,7 +100,7 @@ class Scatter(Primitive):
     out: View = field(metadata=_WRITTEN)
     initial: Expr | None
     target: View = field(metadata=_WRITTEN)
-    shift: Expr | None
+    offset: Expr | None
     update: Expr
     combine: Operation | None = None
 
@@ -204,7 +206,7 @@ class Requantize(Primitive):
     out: View = field(metadata=_WRITTEN)
     sums: View
     factor: FixedPointMultiplier
-    steps: ZeroPointAndClamp
+    zero_and_clamp: ZeroPointAndClamp
 
 
 @dataclass(eq=False)
@@ -287,7 +289,7 @@ class Block:
 
 
 @dataclass(eq=False)
-class Control(Primitive):
+class ControlFlow(Primitive):
     """Writes `outs` by running its blocks. Only these may write an element more than once."""
 
     outs: list[View]
@@ -310,27 +312,27 @@ class Control(Primitive):
 
 
 @dataclass(eq=False)
-class Branch(Control):
+class Branch(ControlFlow):
     """Runs its first block if `condition` holds, and otherwise its second."""
 
     condition: View
 
 
 @dataclass(eq=False)
-class Loop(Control):
+class Loop(ControlFlow):
     """Its blocks set the state, make one trip, and copy that trip's new state over the old.
 
-    The last two run `trips` times, or until `proceed` is false. `counter` is one int64.
+    The last two run `trip_count` times, or until `condition` is false. `counter` is one int64.
     """
 
-    trips: int
+    trip_count: int
     counter: View
-    proceed: View
+    condition: View
 
 
 def flatten(primitives: list[Primitive]) -> Iterator[Primitive]:
     """Each primitive, followed by those inside it."""
     for primitive in primitives:
         yield primitive
-        if isinstance(primitive, Control):
+        if isinstance(primitive, ControlFlow):
             yield from flatten(list(primitive.inner()))

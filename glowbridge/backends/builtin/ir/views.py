@@ -22,7 +22,7 @@ INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 
 
-def working_type(dtype: DType) -> DType:
+def compute_type(dtype: DType) -> DType:
     """What a model's tensor of this type is computed in."""
     return FLOAT if dtype == HALF else dtype
 
@@ -37,7 +37,7 @@ class Buffer:
     name: str | None = None  # of an input or output
     data: Array | None = None  # of a constant: flat and contiguous
     scales: "Buffer | None" = None  # of dequantized weights: what each is a whole multiple of
-    shares: "Buffer | None" = None  # of a cache's output: the input whose entries it keeps
+    alias_of: "Buffer | None" = None  # of a cache's output: the input whose entries it keeps
 
     @property
     def nbytes(self) -> int:
@@ -135,7 +135,7 @@ class View:
         order.insert(destination % self.rank, source % self.rank)
         return self.permute(order)
 
-    def select(self, axis: int, indices: range) -> "View":
+    def slice(self, axis: int, indices: range) -> "View":
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = len(indices), self.strides[axis] * indices.step
         offset = self.offset + (indices[0] * self.strides[axis] if indices else 0)
@@ -144,10 +144,10 @@ class View:
     def at(self, axis: int, index: int) -> "View":
         """One position along an axis, which goes away."""
         others = [other for other in range(self.rank) if other != axis % self.rank]
-        return self.select(axis, range(index, index + 1)).permute(others)
+        return self.slice(axis, range(index, index + 1)).permute(others)
 
     def flip(self, axis: int) -> "View":
-        return self.select(axis, range(self.shape[axis])[::-1])
+        return self.slice(axis, range(self.shape[axis])[::-1])
 
     def insert_axis(self, axis: int, length: int = 1) -> "View":
         """Repeat along a new axis."""
@@ -155,7 +155,7 @@ class View:
         shape = (*self.shape[:axis], length, *self.shape[axis:])
         return replace(self, shape=shape, strides=(*self.strides[:axis], 0, *self.strides[axis:]))
 
-    def extend(self, rank: int) -> "View":
+    def expand_rank(self, rank: int) -> "View":
         """With axes of length 1 after its own, so that it broadcasts from the front."""
         added = rank - self.rank
         return replace(self, shape=self.shape + (1,) * added, strides=self.strides + (0,) * added)
@@ -168,9 +168,9 @@ class View:
     def reshape(self, shape: Sequence[int]) -> "View | None":
         """None where strides can't express the new shape."""
         assert math.prod(shape) == self.size, (self.shape, shape)
-        return self.through(View.dense(self.buffer, shape))
+        return self.compose(View.dense(self.buffer, shape))
 
-    def through(self, outer: "View") -> "View | None":
+    def compose(self, outer: "View") -> "View | None":
         """What `outer` would see if its buffer were a row-major copy of this view.
 
         None where that takes more than strides: when an axis of `outer` crosses from one of this
@@ -185,9 +185,9 @@ class View:
         strides = []
         for length, stride in zip(outer.shape, outer.strides, strict=True):
             run = next((i for i, span in enumerate(spans) if span <= abs(stride)), len(runs) - 1)
-            step, misfit = divmod(stride, spans[run])
+            step, remainder = divmod(stride, spans[run])
             (highest if step > 0 else lowest)[run] += step * (length - 1)
-            if misfit or lowest[run] < 0 or highest[run] >= runs[run][0]:
+            if remainder or lowest[run] < 0 or highest[run] >= runs[run][0]:
                 return None
             strides.append(step * runs[run][1])
         offset = self.offset + sum(i * stride for i, (_, stride) in zip(start, runs, strict=True))
@@ -200,6 +200,6 @@ class View:
         return np.lib.stride_tricks.as_strided(self.buffer.data[self.offset :], self.shape, strides)
 
 
-def inverse(order: Sequence[int]) -> list[int]:
+def inverse_permutation(order: Sequence[int]) -> list[int]:
     """The permutation that undoes `order`."""
     return sorted(range(len(order)), key=order.__getitem__)

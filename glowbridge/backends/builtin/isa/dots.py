@@ -63,8 +63,8 @@ def shifted_bias(build: Builder, primitive: IntegerConvolution, offset: int) -> 
     if weights.is_constant:
         totals = constant(weights.array().sum(axes, INT32))
     else:
-        totals = build.reduce(i.PLUS, 0, i.retyped(load(weights)), weights.shape, axes)
+        totals = build.reduce(i.ADD, 0, i.int_cast(load(weights)), weights.shape, axes)
         totals = totals.permute([weights.rank - 1])
     if totals.is_constant and bias.is_constant:
         return constant((bias.array() - offset * totals.array().astype(np.int64)).astype(INT32))
-    return build.map(i.PLUS(load(bias), i.TIMES(load(totals), -offset)), bias.shape)
+    return build.map(i.ADD(load(bias), i.MULTIPLY(load(totals), -offset)), bias.shape)

@@ -10,9 +10,9 @@ from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.primitives import Primitive
-from glowbridge.backends.builtin.ir.views import HALF, Buffer, DType, View, working_type
-from glowbridge.backends.builtin.lower.caches import append, require_room
-from glowbridge.backends.builtin.lower.rules import RULES, Layer, misfit
+from glowbridge.backends.builtin.ir.views import HALF, Buffer, DType, View, compute_type
+from glowbridge.backends.builtin.lower.caches import append, check_capacity
+from glowbridge.backends.builtin.lower.rules import RULES, Layer, invalid_layer
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
@@ -37,14 +37,14 @@ def lower(network: Network) -> Program:
     outputs = {value: view for value in graph.outputs if (view := lowering.port(value, "output"))}
     for value, view in inputs.items():
         build.layers = (str(value.name),)
-        dtype = working_type(view.dtype)
+        dtype = compute_type(view.dtype)
         widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
         lowering.views[value] = widened
     ends = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
     # Float16 is widened as a whole, so such a cache is copied like any state.
     caches = {state.output for state in network.states if state.cache and state.reset.dtype != HALF}
     for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
-        require_room(build, ends[cache.length], cache.capacity)
+        check_capacity(build, ends[cache.length], cache.capacity)
     lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
     lowering.visit(graph)
     if lowering.blockers:
@@ -82,7 +82,7 @@ class _Lowering:
             if array is None:
                 self.views[value] = _new_view(value)
             else:
-                self.views[value] = constant(array.astype(working_type(array.dtype), copy=False))
+                self.views[value] = constant(array.astype(compute_type(array.dtype), copy=False))
         return self.views[value]
 
     def visit(self, graph: ir.Graph) -> None:
@@ -115,7 +115,7 @@ def _element_type(value: ir.Value) -> DType:
 
 
 def _new_view(value: ir.Value) -> View:
-    return allocate(static_shape(value), working_type(_element_type(value)))
+    return allocate(static_shape(value), compute_type(_element_type(value)))
 
 
 def _lower_node(layer: Layer) -> dict[ir.Value, View]:
@@ -126,7 +126,7 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
             "the built-in back end doesn't have this operator",
             "Replace it in the model with operators that it has",
         )
-    wanted = {i: _new_view(value) for i, value in enumerate(node.outputs) if layer.wants(i)}
+    wanted = {i: _new_view(value) for i, value in enumerate(node.outputs) if layer.is_used(i)}
     for value in filter(None, node.inputs):
         _element_type(value)
     if not any(view.size for view in wanted.values()):
@@ -141,6 +141,8 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
             raise UnsupportedError(f"its output {node.outputs[i].name!r} is not supported")
         assert result.dtype == expected.dtype, node.name
         if result.shape != expected.shape:
-            raise misfit(f"it computes the shape {result.shape}, but ONNX infers {expected.shape}")
+            raise invalid_layer(
+                f"it computes the shape {result.shape}, but ONNX infers {expected.shape}"
+            )
         found[node.outputs[i]] = result
     return found

@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.lower.rules.scatter import scatter
 from glowbridge.bundle.compiled import Status
 
 
-def require_room(build: Builder, length: View, capacity: int) -> None:
+def check_capacity(build: Builder, length: View, capacity: int) -> None:
     build.layers = (str(length.buffer.name),)
     build.emit(CheckRange(length, 0, capacity - 1, Status.CAPACITY_EXCEEDED))
 
@@ -18,6 +18,6 @@ def require_room(build: Builder, length: View, capacity: int) -> None:
 def append(layer: Layer, out: View) -> View:
     """Lower the ScatterElements that gives a cache's output, `out`."""
     build, (cache, index, entry) = layer.build, layer.inputs
-    out.buffer.shares = cache.buffer
+    out.buffer.alias_of = cache.buffer
     where = locate_elements(layer, out, index)
     return scatter(build, out, None, lambda _: where, load(entry))

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from glowbridge.backends.builtin.memory.placement import Puzzle, first_fit, search
+from glowbridge.backends.builtin.memory.placement import InterferenceGraph, first_fit, search
 from glowbridge.bundle.compiled import aligned
 
 _SEARCHES = 12
@@ -20,7 +20,7 @@ class Block:
     # Blocks, by index, that step `first` can read while it writes this one over them.
     may_overwrite: tuple[int, ...] = ()
     # A block that this one may run into, and the least distance that it must start below it.
-    may_trail: tuple[int, int] | None = None
+    may_overlap: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,35 +41,35 @@ _ORDERS: tuple[Callable[[Block], tuple[int, int]], ...] = (
 
 def plan(blocks: Sequence[Block], alignment: int) -> Plan:
     """The best of several greedy placements, and then of searches under ever lower ceilings."""
-    merged, homes = _merge_overwrites(blocks, alignment)
-    puzzle, fullest, peak = _puzzle(merged)
-    bound = _bound_with_drift(puzzle, fullest, alignment)
+    merged, merged_into = _merge_overwrites(blocks, alignment)
+    graph, peak_size, peak = _interference_graph(merged)
+    bound = _bound_for_overlap_chains(graph, peak_size, alignment)
     orders = [sorted(range(len(merged)), key=[*map(key, merged)].__getitem__) for key in _ORDERS]
-    greedy = (first_fit(puzzle, order, ceiling) for order in orders for ceiling in (None, bound))
+    greedy = (first_fit(graph, order, ceiling) for order in orders for ceiling in (None, bound))
     best = next(greedy)
-    while puzzle.extent(best) > bound and (offsets := next(greedy, None)):
-        best = min(best, offsets, key=puzzle.extent)
+    while graph.arena_size(best) > bound and (offsets := next(greedy, None)):
+        best = min(best, offsets, key=graph.arena_size)
 
     floor = ceiling = bound
     for _ in range(_SEARCHES):
-        if floor >= puzzle.extent(best):
+        if floor >= graph.arena_size(best):
             break
-        if found := search(puzzle, orders[-1], ceiling) or search(puzzle, orders[1], ceiling):
+        if found := search(graph, orders[-1], ceiling) or search(graph, orders[1], ceiling):
             best = found
         else:
             floor = ceiling + alignment
-        ceiling = (floor + puzzle.extent(best)) // (2 * alignment) * alignment
-    return Plan(tuple(best[home] for home in homes), puzzle.extent(best), bound, peak)
+        ceiling = (floor + graph.arena_size(best)) // (2 * alignment) * alignment
+    return Plan(tuple(best[target] for target in merged_into), graph.arena_size(best), bound, peak)
 
 
 def _merge_overwrites(blocks: Sequence[Block], alignment: int) -> tuple[list[Block], list[int]]:
     """Join each block to one that it may overwrite and that ends as it begins."""
     merged: list[Block] = []
-    homes = [0] * len(blocks)
+    merged_into = [0] * len(blocks)
     taken: set[int] = set()
 
-    def claim(other: int, step: int) -> bool:
-        free = blocks[other].first < blocks[other].last == step and other not in taken
+    def claim(other: int, call: int) -> bool:
+        free = blocks[other].first < blocks[other].last == call and other not in taken
         if free:
             taken.add(other)
         return free
@@ -79,60 +79,71 @@ def _merge_overwrites(blocks: Sequence[Block], alignment: int) -> tuple[list[Blo
         size = aligned(block.size, alignment)
         for other in block.may_overwrite:
             if claim(other, block.first):
-                home = homes[index] = homes[other]
-                size = max(size, merged[home].size)
-                merged[home] = replace(merged[home], size=size, last=block.last)
+                target = merged_into[index] = merged_into[other]
+                size = max(size, merged[target].size)
+                merged[target] = replace(merged[target], size=size, last=block.last)
                 break
         else:
-            trail = None
-            if block.may_trail and claim(block.may_trail[0], block.first):
-                other, lead = block.may_trail
-                trail = homes[other], min(aligned(lead, alignment), size)
-            homes[index] = len(merged)
-            merged.append(Block(size, block.first, block.last, may_trail=trail))
-    return merged, homes
+            overlap = None
+            if block.may_overlap and claim(block.may_overlap[0], block.first):
+                other, distance = block.may_overlap
+                overlap = merged_into[other], min(aligned(distance, alignment), size)
+            merged_into[index] = len(merged)
+            merged.append(Block(size, block.first, block.last, may_overlap=overlap))
+    return merged, merged_into
 
 
-def _puzzle(blocks: Sequence[Block]) -> tuple[Puzzle, int, int]:
+def _interference_graph(blocks: Sequence[Block]) -> tuple[InterferenceGraph, int, int]:
     """For blocks in order of their first step. Also the most that a step needs, and which does."""
-    rivals: list[list[int]] = []
+    neighbours: list[list[int]] = []
     live: list[int] = []
-    fullest = peak = shared = 0
+    peak_size = peak = shared = 0
     for index, block in enumerate(blocks):
         live = [other for other in live if blocks[other].last >= block.first]
-        rivals.append(list(live))
+        neighbours.append(list(live))
         for other in live:
-            rivals[other].append(index)
+            neighbours[other].append(index)
         live.append(index)
         if index and blocks[index - 1].first < block.first:
             shared = 0
-        if block.may_trail:
-            other, lead = block.may_trail
-            shared += min(block.size - lead, blocks[other].size)
-        if (needed := sum(blocks[other].size for other in live) - shared) > fullest:
-            fullest, peak = needed, block.first
-    leads = [dict([block.may_trail] if block.may_trail else []) for block in blocks]
-    return Puzzle([block.size for block in blocks], rivals, leads), fullest, peak
+        if block.may_overlap:
+            other, distance = block.may_overlap
+            shared += min(block.size - distance, blocks[other].size)
+        if (needed := sum(blocks[other].size for other in live) - shared) > peak_size:
+            peak_size, peak = needed, block.first
+    distances = [dict([block.may_overlap] if block.may_overlap else []) for block in blocks]
+    return (
+        InterferenceGraph([block.size for block in blocks], neighbours, distances),
+        peak_size,
+        peak,
+    )
 
 
-def _bound_with_drift(puzzle: Puzzle, fullest: int, alignment: int) -> int:
-    """The least room, from `fullest` up, for each chain of trailing blocks taken alone.
+def _bound_for_overlap_chains(graph: InterferenceGraph, peak_size: int, alignment: int) -> int:
+    """The least room, from `peak_size` up, for each chain of trailing blocks taken alone.
 
     Each link of a chain lies lower than the one before, until there is room to start above it.
     """
 
-    links = [(later, *link) for later, leads in enumerate(puzzle.leads) for link in leads.items()]
+    links = [
+        (later, *link)
+        for later, distances in enumerate(graph.distances)
+        for link in distances.items()
+    ]
 
     def holds_chains(room: int) -> bool:
         reach: dict[int, tuple[int, int]] = {}  # the lowest and highest offset of a block
-        for later, earlier, lead in reversed(links):
-            low, high = reach.get(later, (0, room - puzzle.sizes[later]))
-            size = puzzle.sizes[earlier]
-            fits_below, fits_above = size <= high, low + lead + size <= room
+        for later, earlier, distance in reversed(links):
+            low, high = reach.get(later, (0, room - graph.sizes[later]))
+            size = graph.sizes[earlier]
+            fits_below, fits_above = size <= high, low + distance + size <= room
             if not (fits_below or fits_above):
                 return False
-            reach[earlier] = 0 if fits_below else low + lead, (room if fits_above else high) - size
+            reach[earlier] = (
+                0 if fits_below else low + distance,
+                (room if fits_above else high) - size,
+            )
         return True
 
-    rooms = range(fullest, 2 * fullest + alignment, alignment)
+    rooms = range(peak_size, 2 * peak_size + alignment, alignment)
     return rooms[bisect_left(rooms, True, key=holds_chains)]

@@ -25,27 +25,27 @@ class Regions:
     recorded: record.Plan  # for the manifest
 
 
-def lay_out(calls: Sequence[Call], ports: Sequence[Buffer]) -> Regions:
-    """`ports` are the inputs and outputs."""
-    calls, steps = _lifetimes(calls)
-    offsets, constants = _lay_out_constants([b for b in steps if b.role == "constant"])
+def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
+    """`io_buffers` are the inputs and outputs."""
+    calls, lifetimes = _lifetimes(calls)
+    offsets, constants = _lay_out_constants([b for b in lifetimes if b.role == "constant"])
     mutable_size = 0
-    for port in ports:
-        offsets[port] = offsets[port.shares] if port.shares else mutable_size
-        mutable_size += 0 if port.shares else aligned(port.nbytes)
+    for buffer in io_buffers:
+        offsets[buffer] = offsets[buffer.alias_of] if buffer.alias_of else mutable_size
+        mutable_size += 0 if buffer.alias_of else aligned(buffer.nbytes)
 
-    temporaries = {b: i for i, b in enumerate(b for b in steps if b.role == "activation")}
+    temporaries = {b: i for i, b in enumerate(b for b in lifetimes if b.role == "activation")}
     blocks = []
     for buffer in temporaries:
-        first, last = steps[buffer]
+        first, last = lifetimes[buffer]
         call = calls[first]
         is_result = call.result is not None and call.result.buffer is buffer
         shared = call.may_overwrite if is_result else ()
         indices = tuple(temporaries[view.buffer] for view in shared if view.buffer in temporaries)
-        trail = None
-        if is_result and call.may_trail and call.may_trail[0].buffer in temporaries:
-            trail = temporaries[call.may_trail[0].buffer], call.may_trail[1]
-        blocks.append(Block(buffer.nbytes, first, last, indices, trail))
+        overlap = None
+        if is_result and call.may_overlap and call.may_overlap[0].buffer in temporaries:
+            overlap = temporaries[call.may_overlap[0].buffer], call.may_overlap[1]
+        blocks.append(Block(buffer.nbytes, first, last, indices, overlap))
     activations = plan(blocks, ALIGNMENT)
     _check_size("inputs and outputs", mutable_size)
     _check_size("activations", activations.size)
@@ -103,16 +103,16 @@ def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[in
 
     for call in calls:
         visit(call)
-    steps: dict[Buffer, tuple[int, int]] = {}
-    for step, call in enumerate(flat):
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
+    for index, call in enumerate(flat):
         for view in call.views():
-            steps[view.buffer] = steps.get(view.buffer, (step,))[0], step
+            lifetimes[view.buffer] = lifetimes.get(view.buffer, (index,))[0], index
     for start, end in spans:
         for buffer in {view.buffer for call in flat[start:end] for view in call.views()}:
-            first, last = steps[buffer]
+            first, last = lifetimes[buffer]
             if first < start or last > end:
-                steps[buffer] = min(first, start), max(last, end)
-    return flat, steps
+                lifetimes[buffer] = min(first, start), max(last, end)
+    return flat, lifetimes
 
 
 def _lay_out_constants(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], bytes]:

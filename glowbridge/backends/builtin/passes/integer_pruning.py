@@ -30,7 +30,7 @@ class _Layer:
         return [np.resize(part, filters) for part in astuple(self.scaling.factor)]
 
 
-def drop_unread_channels(primitives: list[Primitive], lanes: int) -> None:
+def prune_integer_channels(primitives: list[Primitive], lanes: int) -> None:
     """What is left fills whole vectors."""
     reads = Counter(view.buffer for primitive in primitives for view in primitive.reads())
     layers = _layers(primitives, reads)
@@ -64,7 +64,7 @@ def _layers(primitives: list[Primitive], reads: Counter[Buffer]) -> list[_Layer]
 
 
 def _silence_constant_filters(layer: _Layer) -> None:
-    sums, steps = layer.sums, layer.scaling.steps
+    sums, clamp = layer.sums, layer.scaling.zero_and_clamp
     weights, limits = sums.weights.array(), np.iinfo(sums.x.dtype)
     axes = tuple(range(weights.ndim - 1))
     gains, losses = (side(weights, 0).sum(axes, np.int64) for side in (np.maximum, np.minimum))
@@ -73,7 +73,7 @@ def _silence_constant_filters(layer: _Layer) -> None:
     )
     multiplier, shift, drop = (part.astype(np.int64) for part in layer.factor())
     scaled = ((ends >> drop) * multiplier + (1 << shift >> 1)) >> shift
-    low, high = np.clip(scaled + steps.zero, steps.low, steps.high)
+    low, high = np.clip(scaled + clamp.zero, clamp.low, clamp.high)
     if (fixed := low == high).any():
         sums.weights = constant(np.where(fixed, 0, weights))
         sums.bias = constant(np.where(fixed, ends[0], sums.bias.array()).astype(sums.bias.dtype))

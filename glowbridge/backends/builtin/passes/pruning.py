@@ -38,12 +38,23 @@ from glowbridge.core.arrays import Array
 _NEGLIGIBLE = 2.0**-80  # of a layer's largest weight
 # Between the two layers, nothing may be able to make up for that.
 _MODERATE = 2.0**10
-_TAME = {ADD, SUBTRACT, MULTIPLY, f.AT_LEAST, f.AT_MOST, f.LESS, f.WHERE, f.SIGMOID, f.TANH, f.ERF}
+_TAME = {
+    ADD,
+    SUBTRACT,
+    MULTIPLY,
+    f.CLAMP_MIN,
+    f.CLAMP_MAX,
+    f.LESS,
+    f.WHERE,
+    f.SIGMOID,
+    f.TANH,
+    f.ERF,
+}
 
 _Dense = MatMul | Convolution
 
 
-def drop_dead_channels(primitives: list[Primitive], lanes: int) -> None:
+def prune_channels(primitives: list[Primitive], lanes: int) -> None:
     """What is left fills whole vectors."""
     reads = Counter(view.buffer for primitive in primitives for view in primitive.reads())
     private: dict[Buffer, Producer] = {
@@ -147,7 +158,7 @@ def _stays_moderate(expr: Expr) -> Array | bool:
     for node in walk(expr):
         match node:
             case Load():
-                moderate = moderate & (node.shift is None and _is_moderate(node.view))
+                moderate = moderate & (node.offset is None and _is_moderate(node.view))
             case Literal():
                 moderate = moderate & (abs(node.value) <= _MODERATE)
             case Apply(operands=(_, Literal(value=divisor))) if node.operation == DIVIDE:

@@ -7,7 +7,7 @@ every tensor repeats its last real position, and a layer that takes the last one
 
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.ir.primitives import Control, Primitive, Recurrent
+from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive, Recurrent
 from glowbridge.graph.network import Network, static_shape
 
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -18,7 +18,7 @@ def longest_step(network: Network, primitives: list[Primitive]) -> int | None:
     graph, axes = network.model.graph, network.stream_axes
     given = {static_shape(x)[axes[x.name]] for x in graph.inputs if x.name and x.name in axes}
     looped = {layer.x.shape[0] for layer in primitives if isinstance(layer, Recurrent)}
-    nested = any(isinstance(primitive, Control) for primitive in primitives) or any(
+    nested = any(isinstance(primitive, ControlFlow) for primitive in primitives) or any(
         attribute.type in _SUBGRAPHS for node in graph for attribute in node.attributes.values()
     )
     is_one_length = given == looped and len(given) == 1 and given != {1}

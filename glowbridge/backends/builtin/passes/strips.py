@@ -78,16 +78,16 @@ class _Pair:
     def split(self) -> Iterator[Primitive]:
         expand, slide = self.expand, self.slide
         for rows, read in self.strips():
-            strip = allocate(slide.x.select(_ROWS, read).shape, slide.x.dtype)
+            strip = allocate(slide.x.slice(_ROWS, read).shape, slide.x.dtype)
             if isinstance(expand, MatMul):
-                a, b = (view.select(_ROWS, read) for view in (expand.a, expand.b))
+                a, b = (view.slice(_ROWS, read) for view in (expand.a, expand.b))
                 yield replace(_on_rows(expand, read), out=strip, a=a, b=b)
             else:
                 yield replace(_window_on_rows(expand, read), out=strip)
             yield replace(_window_on_rows(slide, rows), x=strip)
 
 
-def in_strips(primitives: list[Primitive]) -> list[Primitive]:
+def strips_for_size(primitives: list[Primitive]) -> list[Primitive]:
     """Split the pointwise layers whose result would otherwise be the largest thing in memory."""
     pairs = [
         pair
@@ -107,7 +107,7 @@ def in_strips(primitives: list[Primitive]) -> list[Primitive]:
     return _split(primitives, chosen)
 
 
-def in_cached_strips(primitives: list[Primitive], target: Target) -> list[Primitive]:
+def strips_for_cache(primitives: list[Primitive], target: Target) -> list[Primitive]:
     """Split the layers whose result would leave the cache, where strips hardly overlap."""
     chosen = []
     for whole in _pairs(primitives):
@@ -156,11 +156,11 @@ def _rows_read(layer: Convolution | Channelwise, rows: range) -> range:
 def _window_on_rows(layer: _W, rows: range) -> _W:
     read, (window, line) = _rows_read(layer, rows), layer.windows
     moved = replace(window, pad=read.start - window.positions(rows.start).start)
-    return replace(_on_rows(layer, rows), x=layer.x.select(_ROWS, read), windows=(moved, line))
+    return replace(_on_rows(layer, rows), x=layer.x.slice(_ROWS, read), windows=(moved, line))
 
 
 def _on_rows(producer: _P, rows: range) -> _P:
     def select(view: View) -> View:
-        return view.select(_ROWS, rows)
+        return view.slice(_ROWS, rows)
 
     return replace(producer, out=select(producer.out), expr=replace_views(producer.expr, select))

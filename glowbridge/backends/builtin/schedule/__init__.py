@@ -31,7 +31,7 @@ def _schedule_loop(loop: p.Loop, context: Context) -> Call:
     entry, trip, latch = (block.primitives for block in loop.blocks)
     body = Body(tuple(_schedule(trip + latch, context)))
     context.build.primitives += entry
-    return Call("loop", (str(loop.trips), loop.counter, loop.proceed, body), fallible=True)
+    return Call("loop", (str(loop.trip_count), loop.counter, loop.condition, body), fallible=True)
 
 
 _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
@@ -70,7 +70,7 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     """The primitive's own call, after any copies that bring its operands into shape."""
     context.build.layers = primitive.layers
     call = _SCHEDULERS[type(primitive)](primitive, context)
-    call.layers, call.flushes = primitive.layers, primitive.flushes
+    call.layers, call.flushes = primitive.layers, primitive.flush_denormals
     if isinstance(primitive, p.Producer):
         call.result, call.may_overwrite = primitive.out, _overwritable(primitive)
     copies, context.build.primitives = context.build.primitives, []

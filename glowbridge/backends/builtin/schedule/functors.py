@@ -149,9 +149,9 @@ class _Writer:
             name, declared = f"in{len(self._addresses)}", f"const {C_TYPES[node.dtype]}*"
             self._addresses[node.view] = self._address(node.view, name, declared)
         address = self._addresses[node.view]
-        if node.shift:
+        if node.offset:
             self._titles["Gather"] = None
-            address += f" + {self._names[node.shift]}"
+            address += f" + {self._names[node.offset]}"
         if node in self._vectors:
             return f"gb::load{_suffix(node.view)}({address}, {self._lanes(node.view)})"
         return f"*({address})"

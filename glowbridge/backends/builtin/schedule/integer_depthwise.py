@@ -60,10 +60,10 @@ def _in_groups(build: Builder, taps: View, group: int) -> View:
     lines, length, channels = taps.shape
     grouped, whole = lines - lines % group, length - length % group
     stacked = build.reshape(
-        taps.select(0, range(grouped)), (lines // group, group, length, channels)
+        taps.slice(0, range(grouped)), (lines // group, group, length, channels)
     )
     parts = [build.reshape(stacked.move_axis(1, 2), (grouped * length, channels))]
     nothing = constant(np.zeros((-length % group, channels), taps.dtype))
     for line in (taps.at(0, index) for index in range(grouped, lines)):
-        parts += [line.select(0, range(whole)), nothing, line.select(0, range(whole, length))]
+        parts += [line.slice(0, range(whole)), nothing, line.slice(0, range(whole, length))]
     return build.concat([part for part in parts if part.size], axis=0)

@@ -35,7 +35,7 @@ def pack(
         shape = (count, depth // group, parts, share, panels, width // lanes, lanes)
         down = width * group, lanes * share, 1
         strides = (depth * columns, *down, depth * width, lanes * group, share)
-        source = padded.select(2, range(first, first + panels * width))
+        source = padded.slice(2, range(first, first + panels * width))
         pieces.append(
             (View(out.buffer, shape, strides, first * depth), context.build.reshape(source, shape))
         )

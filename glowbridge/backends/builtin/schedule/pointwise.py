@@ -49,7 +49,7 @@ def schedule_map(primitive: Map, context: Context) -> Call:
 
 
 def schedule_scatter(primitive: Scatter, context: Context) -> Call:
-    target, shift, expr = primitive.target, primitive.shift, primitive.update
+    target, shift, expr = primitive.target, primitive.offset, primitive.update
     if primitive.initial:
         context.build.store(primitive.out, primitive.initial)
     present = Load(target.dtype, target, shift)

@@ -85,7 +85,7 @@ def _projected_rows(weights: View, context: Context) -> int:
 def _cell(primitive: Recurrent, context: Context) -> Aggregate:
     weights = primitive.state_weights
     if primitive.kind == "GRU" and not primitive.linear_before_reset:
-        parts = [weights.select(1, range(2)), weights.select(1, range(2, 3))]
+        parts = [weights.slice(1, range(2)), weights.slice(1, range(2, 3))]
     else:
         parts = [weights]
     batch = primitive.h.shape[0]
@@ -111,7 +111,7 @@ def _cell(primitive: Recurrent, context: Context) -> Aggregate:
 
 
 def _candidate_first(gates: View, context: Context) -> View:
-    parts = [gates.select(-2, range(2, 3)), gates.select(-2, range(2))]
+    parts = [gates.slice(-2, range(2, 3)), gates.slice(-2, range(2))]
     return context.build.concat(parts, axis=-2)
 
 

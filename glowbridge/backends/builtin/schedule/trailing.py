@@ -21,7 +21,7 @@ def trailing(
     in_order = out.is_contiguous and out.covers_buffer and min(x.strides) >= 0
     read_once = sum(view.buffer is x.buffer for view in call.views()) == 1
     if not context.for_speed and in_order and read_once:
-        call.may_trail = x, max(_lead(x, out, windows, block), 0)
+        call.may_overlap = x, max(_lead(x, out, windows, block), 0)
     return call
 
 

@@ -25,7 +25,7 @@ def as_transposition(primitive: Map, rows: Axes, columns: Axes, context: Context
         return None
     source = crossing[0].view
     term: Expr
-    if all(node.view == source and not node.shift for node in crossing):
+    if all(node.view == source and not node.offset for node in crossing):
         term, rest = crossing[0], replace_loads(expr, lambda x: RESULT if x.view == source else x)
     else:
         term, rest = expr, RESULT

@@ -14,7 +14,7 @@ from glowbridge.backends.builtin.lower.rules.windows import (
     contiguous_channels,
     per_axis,
     read_windows,
-    slide,
+    unfold,
 )
 from glowbridge.bundle.compiled import aligned
 
@@ -36,7 +36,7 @@ def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
 
 @rule("Conv")
 def _convolution(layer: Layer) -> View:
-    return convolve(layer, layer.input(0), layer.input(1), layer.optional(2))
+    return convolve(layer, layer.input(0), layer.input(1), layer.optional_input(2))
 
 
 def convolve(layer: Layer, x: View, weights: View, bias: View | None) -> View:
@@ -63,7 +63,7 @@ def _convolve(
     trimmed = []
     for axis, window in enumerate(windows):
         live = _live_taps(window, x.shape[1 + axis], out.shape[1 + axis])
-        weights = weights.select(axis, live)
+        weights = weights.slice(axis, live)
         trimmed.append(
             replace(window, taps=len(live), pad=window.pad - live.start * window.dilation)
         )
@@ -95,7 +95,7 @@ def _sums_of_products(
     """A convolution as a reduction, for the types that have no kernel."""
     *pixels, filters = shape
     *taps, channels, _ = weights.shape
-    seen = slide(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
+    seen = unfold(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
     # Both become (*pixels, *taps, channels, groups, filters of a group).
     seen = build.reshape(seen.move_axis(len(pixels), -1), (*pixels, *taps, groups, channels, 1))
     weights = build.reshape(weights, (*taps, channels, groups, filters // groups))
@@ -122,7 +122,7 @@ class _Phase:
 
 @rule("ConvTranspose")
 def _transposed_convolution(layer: Layer) -> View:
-    build, weights, bias = layer.build, layer.input(1), layer.optional(2)
+    build, weights, bias = layer.build, layer.input(1), layer.optional_input(2)
     x, groups = _channels_last(layer, layer.input(0))
     rank, filters = x.rank - 2, layer.shape[1]
     grouped = build.reshape(weights, (groups, x.shape[-1] // groups, *weights.shape[1:]))
@@ -144,21 +144,21 @@ def _transposed_convolution(layer: Layer) -> View:
     for _, group in itertools.groupby(last_phases, lambda p: p.window if groups == 1 else p):
         batch = list(group)
         columns = range(batch[0].remainder * filters, (batch[-1].remainder + 1) * filters)
-        batch_weights = build.concat([weights.select(rank - 1, p.taps) for p in batch], axis=-1)
+        batch_weights = build.concat([weights.slice(rank - 1, p.taps) for p in batch], axis=-1)
         batch_bias = bias and build.concat([bias] * len(batch), axis=0)
         for outer in itertools.product(*outer_phases):
-            part, taps = wide.select(-1, columns), batch_weights
+            part, taps = wide.slice(-1, columns), batch_weights
             for axis, phase in enumerate(outer):
-                part = part.select(
+                part = part.slice(
                     1 + axis, range(phase.remainder, lengths[axis], windows[axis].stride)
                 )
-                taps = taps.select(axis, phase.taps)
+                taps = taps.slice(axis, phase.taps)
             _convolve(
                 build, part, x, taps, batch_bias, [p.window for p in (*outer, batch[0])], groups
             )
 
     for axis, (start, end) in enumerate(zip(starts, ends, strict=True), start=1):
-        out = out.select(axis, range(start, end))
+        out = out.slice(axis, range(start, end))
     return out.move_axis(-1, 1)
 
 

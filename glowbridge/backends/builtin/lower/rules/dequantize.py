@@ -7,12 +7,12 @@ from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import take
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
 
 def aligned(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
     """A scale or zero point, made to broadcast against `shape`."""
-    view = layer.optional(index)
+    view = layer.optional_input(index)
     if view is None or view.size == 1:
         return view and view.permute(())
     block, given = layer.attribute("block_size", 0), view.shape
@@ -21,11 +21,11 @@ def aligned(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
         if block > 0 and view.rank == len(shape) and given[axis] == -(-length // block):
             view = take(layer.build, view, np.arange(length) // block, axis % len(shape))
         elif view.rank == 1:
-            view = view.extend(len(shape) - axis % len(shape))
+            view = view.expand_rank(len(shape) - axis % len(shape))
         pairs = zip(view.shape[::-1], shape[::-1], strict=False)
         if view.rank <= len(shape) and all(own in (1, full) for own, full in pairs):
             return view
-    raise misfit(f"its scale or zero point {given} doesn't fit axis {axis} of {shape}")
+    raise invalid_layer(f"its scale or zero point {given} doesn't fit axis {axis} of {shape}")
 
 
 def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:

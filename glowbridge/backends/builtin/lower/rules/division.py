@@ -29,7 +29,7 @@ def require_nonzero(build: Builder, divisor: View) -> None:
         raise UnsupportedError("it divides integers by zero", "Correct the model")
 
 
-def as_factor(divisor: View, quotient: ir.Value) -> View | None:
+def safe_reciprocal(divisor: View, quotient: ir.Value) -> View | None:
     """The reciprocal, if nothing that reads `quotient` depends on its last bit."""
     if not divisor.is_constant or divisor.dtype != FLOAT or divisor.size != 1:
         return None

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from glowbridge.backends.builtin.ir.builder import Builder
 from glowbridge.backends.builtin.ir.expressions import ADD, load
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
-from glowbridge.backends.builtin.lower.rules.products import product
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.backends.builtin.lower.rules.matmul import product
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ def _einsum(layer: Layer) -> View:
     for own, x in zip(labels, inputs, strict=True):
         for label, length in zip(own, x.shape, strict=True):
             if length != 1 and lengths.setdefault(label, length) != length:
-                raise misfit(f"its axis {label} has the lengths {lengths[label]} and {length}")
+                raise invalid_layer(
+                    f"its axis {label} has the lengths {lengths[label]} and {length}"
+                )
     result, *rest = map(_term, inputs, labels)
     while rest:
         other, *rest = rest
@@ -55,7 +57,7 @@ def _labels(text: str, rank: int) -> list[str]:
     before, ellipsis, after = text.partition("...")
     hidden = rank - len(before) - len(after)
     if hidden < 0 or (hidden and not ellipsis):
-        raise misfit(f"{text!r} in its equation doesn't name {rank} axes")
+        raise invalid_layer(f"{text!r} in its equation doesn't name {rank} axes")
     return [*before, *map(str, range(hidden, 0, -1)), *after]
 
 

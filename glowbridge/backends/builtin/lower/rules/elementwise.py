@@ -16,7 +16,7 @@ from glowbridge.backends.builtin.ir.expressions import (
     load,
 )
 from glowbridge.backends.builtin.ir.views import DOUBLE, INT64, View
-from glowbridge.backends.builtin.lower.rules.division import as_factor, require_nonzero
+from glowbridge.backends.builtin.lower.rules.division import require_nonzero, safe_reciprocal
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
 
 _NOT = Operation("Not", "!{}")
@@ -61,7 +61,7 @@ def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) ->
 
 def _power(base: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, Literal) and (base.dtype.kind == "f" or exponent.value in (1, 2, 3, 4)):
-        return f.raised(base, exponent.value)
+        return f.power(base, exponent.value)
     if not is_integer(base.dtype):
         return f.POWER(base, f.cast(exponent, base.dtype))
     if is_integer(exponent.dtype):
@@ -126,7 +126,7 @@ _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
 def _elementwise(layer: Layer) -> View:
     operator = layer.node.op_type
     if operator in _FLOAT_ONLY:
-        layer.reals(0)
+        layer.float_input(0)
     attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
     function = _ANY_TYPE.get(operator) or _FLOAT_ONLY[operator]
     return layer.map(function(*map(load, layer.inputs), **attributes))
@@ -136,7 +136,7 @@ def _elementwise(layer: Layer) -> View:
 def _divide(layer: Layer) -> View:
     x, divisor = layer.inputs
     require_nonzero(layer.build, divisor)
-    factor = as_factor(divisor, layer.node.outputs[0])
+    factor = safe_reciprocal(divisor, layer.node.outputs[0])
     return layer.map(load(x) * load(factor) if factor else load(x) / load(divisor))
 
 
@@ -159,8 +159,8 @@ def _where(layer: Layer) -> View:
 @rule("Clip")
 def _clip(layer: Layer) -> View:
     x = load(layer.input(0))
-    for index, operation, idle in ((1, f.AT_LEAST, -math.inf), (2, f.AT_MOST, math.inf)):
-        bound = layer.optional(index)
+    for index, operation, idle in ((1, f.CLAMP_MIN, -math.inf), (2, f.CLAMP_MAX, math.inf)):
+        bound = layer.optional_input(index)
         if bound and not (bound.is_constant and bound.array().item() == idle):
             x = operation(x, load(bound.permute(())))
     return layer.map(x)

@@ -8,9 +8,9 @@ from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, al
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import MatMul, Window
 from glowbridge.backends.builtin.ir.views import FLOAT, View
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
-from glowbridge.backends.builtin.lower.rules.products import product
-from glowbridge.backends.builtin.lower.rules.windows import slide
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.backends.builtin.lower.rules.matmul import product
+from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 
 # One matrix grows with the square of the length: at its limit, to 64 MB for a real signal.
@@ -21,7 +21,7 @@ _LEAST_FACTOR, _GREATEST_FACTOR = 4, 1024
 
 @rule("DFT")
 def _dft(layer: Layer) -> View:
-    x = layer.reals(0)
+    x = layer.float_input(0)
     axis = layer.integers(2, [-2])[0] % x.rank
     inverse, onesided = (bool(layer.attribute(name, 0)) for name in ("inverse", "onesided"))
     default = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
@@ -32,25 +32,25 @@ def _dft(layer: Layer) -> View:
 
 @rule("STFT")
 def _stft(layer: Layer) -> View:
-    build, x, window = layer.build, layer.reals(0), layer.optional(2)
+    build, x, window = layer.build, layer.float_input(0), layer.optional_input(2)
     step, length = (
         layer.integers(1)[0],
         layer.integers(3, [window.size if window else x.shape[1]])[0],
     )
     if step < 1 or not 0 < length <= x.shape[1] or (window and window.shape != (length,)):
-        raise misfit(f"its window and its frames of {length} don't fit its signal {x.shape}")
+        raise invalid_layer(f"its window and its frames of {length} don't fit its signal {x.shape}")
     shape = (x.shape[0], (x.shape[1] - length) // step + 1, x.shape[2])
-    frames = slide(build, x, {1: Window(length, step)}, shape).move_axis(-1, -2)
+    frames = unfold(build, x, {1: Window(length, step)}, shape).move_axis(-1, -2)
     if window:
         out = allocate(frames.shape, x.dtype)
-        frames = build.store(out, load(frames) * load(window.extend(2)))
+        frames = build.store(out, load(frames) * load(window.expand_rank(2)))
     return _transform(build, frames, length, False, bool(layer.attribute("onesided", 1)))
 
 
 def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bool) -> View:
     """Of (..., samples, 1 or 2 parts), cut or padded with zeros to `length`."""
     if length < 1 or x.shape[-1] not in (1, 2):
-        raise misfit(f"it can't transform the shape {x.shape} to a length of {length}")
+        raise invalid_layer(f"it can't transform the shape {x.shape} to a length of {length}")
     inner = _inner_factor(length) if x.dtype == FLOAT else 1
     if length > (_LONGEST_FACTORED if inner > 1 else _LONGEST_PLAIN):
         raise UnsupportedError(
@@ -59,11 +59,11 @@ def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bo
             "Cut the model after it, and transform the signal yourself",
         )
     half, to_real = length // 2 + 1, inverse and onesided
-    x = x.select(-2, range(min(x.shape[-2], half if to_real else length)))
+    x = x.slice(-2, range(min(x.shape[-2], half if to_real else length)))
     *outer, samples, parts = x.shape
     if to_real:  # each stands for its mirror image too, unless it is its own
         counts = np.where(2 * np.arange(samples) % length, 2, 1).astype(x.dtype)
-        x = build.map(load(x) * load(constant(counts).extend(2)), x.shape)
+        x = build.map(load(x) * load(constant(counts).expand_rank(2)), x.shape)
     turns = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length)
     # What the real and the imaginary part of a sample add to those of a bin, at each phase.
     table = np.array([[turns.real, turns.imag], [-turns.imag, turns.real]], x.dtype)
@@ -122,4 +122,4 @@ def _in_two_stages(
 
     phases = b[:, None] * np.add.outer(c, d * outer)[:, None, :]
     spectra = _turned(build, halfway.move_axis(1, 0), last, phases).move_axis(0, -1)
-    return build.reshape(spectra, (signals, last.shape[1], len(d) * outer)).select(2, range(bins))
+    return build.reshape(spectra, (signals, last.shape[1], len(d) * outer)).slice(2, range(bins))

@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, al
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.primitives import CheckRange
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.narrowing import Narrowed, narrowed
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import lowest_index
@@ -19,7 +19,7 @@ from glowbridge.graph.network import lowest_index
 _MAX_RUNS = 4
 
 
-def checked(build: Builder, values: View, low: int, high: int) -> Expr:
+def checked_index(build: Builder, values: View, low: int, high: int) -> Expr:
     """Integers as int32. One outside `low..high` ends the run, or if known now the compilation."""
     if not values.is_constant:
         build.emit(CheckRange(values, low, high))
@@ -28,26 +28,26 @@ def checked(build: Builder, values: View, low: int, high: int) -> Expr:
     return f.cast(load(values), INT32)
 
 
-def position(build: Builder, indices: View, length: int, lowest: int | None = None) -> Expr:
+def wrapped_index(build: Builder, indices: View, length: int, lowest: int | None = None) -> Expr:
     """Checked indices into an axis, of which the negative ones count from its end."""
-    index = checked(build, indices, -length if lowest is None else lowest, length - 1)
+    index = checked_index(build, indices, -length if lowest is None else lowest, length - 1)
     return f.WHERE(f.LESS(index, 0), index + length, index)
 
 
-def counting(length: int, axis: int, rank: int) -> Expr:
+def iota(length: int, axis: int, rank: int) -> Expr:
     """Each element's own position along one axis."""
-    return load(constant(np.arange(length, dtype=INT32)).extend(rank - axis))
+    return load(constant(np.arange(length, dtype=INT32)).expand_rank(rank - axis))
 
 
 def locate(x: View, positions: Mapping[int, Expr]) -> tuple[View, Expr | None]:
     """`x` with the given axes cut to their first element, and the shift from there."""
     steps = [index * x.strides[axis] for axis, index in positions.items()]
     for axis in positions:
-        x = x.select(axis, range(1))
+        x = x.slice(axis, range(1))
     return x, functools.reduce(ADD, steps) if steps else None
 
 
-def pick(x: View, positions: Mapping[int, Expr]) -> Expr:
+def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
     """`x` at valid int32 positions along some axes. They broadcast against its other axes."""
     return Load(x.dtype, *locate(x, positions))
 
@@ -55,8 +55,8 @@ def pick(x: View, positions: Mapping[int, Expr]) -> Expr:
 @rule("Gather")
 def _gather(layer: Layer) -> View:
     build, x, indices, axis = layer.build, layer.input(0), layer.input(1), layer.axis(0)
-    lined_up, rows = indices.extend(indices.rank + x.rank - axis - 1), x.shape[axis]
-    index = position(build, lined_up, rows, lowest_index(layer.node, rows))
+    lined_up, rows = indices.expand_rank(indices.rank + x.rank - axis - 1), x.shape[axis]
+    index = wrapped_index(build, lined_up, rows, lowest_index(layer.node, rows))
     if indices.is_constant:
         known = indices.array().reshape(-1) % rows
         return build.reshape(take(build, x, known, axis), layer.shape)
@@ -64,7 +64,7 @@ def _gather(layer: Layer) -> View:
     if found := narrowed(x, shared=others) or narrowed(x, shared=[axis]):
         return _look_up_bytes(build, found, axis, index, indices)
     if x.is_constant:
-        build.tables.setdefault(x.shape, x)
+        build.embeddings.setdefault(x.shape, x)
     return _look_up(build, x, axis, index, indices)
 
 
@@ -77,14 +77,14 @@ def take(build: Builder, x: View, indices: Array, axis: int) -> View:
         step, first = int(steps[0]) if len(steps) else 1, int(rest[0])
         count = int(np.argmin(np.append(steps == step, False))) + 1
         if step:
-            parts.append(x.select(axis, range(first, first + count * step, step)))
+            parts.append(x.slice(axis, range(first, first + count * step, step)))
         else:
             parts.append(x.at(axis, first).insert_axis(axis, count))
         rest = rest[count:]
     if not len(rest):
         return build.concat(parts, axis)
     table = constant(indices.astype(INT32))
-    return _look_up(build, x, axis, load(table.extend(x.rank - axis)), table)
+    return _look_up(build, x, axis, load(table.expand_rank(x.rank - axis)), table)
 
 
 def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
@@ -119,12 +119,12 @@ def locate_elements(layer: Layer, x: View, indices: View) -> tuple[View, Expr | 
     axis = layer.axis(0)
     others = [other for other in range(x.rank) if other != axis]
     if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in others):
-        raise misfit(f"its indices {indices.shape} don't fit its data {x.shape}")
+        raise invalid_layer(f"its indices {indices.shape} don't fit its data {x.shape}")
     for other in others:
-        x = x.select(other, range(indices.shape[other]))
+        x = x.slice(other, range(indices.shape[other]))
     lowest = lowest_index(layer.node, x.shape[axis])
-    first, shift = locate(x, {axis: position(layer.build, indices, x.shape[axis], lowest)})
-    return first.broadcast(indices.shape), shift
+    first, offset = locate(x, {axis: wrapped_index(layer.build, indices, x.shape[axis], lowest)})
+    return first.broadcast(indices.shape), offset
 
 
 def locate_slices(
@@ -134,27 +134,27 @@ def locate_slices(
     *outer, count = indices.shape
     batch, indexed = tuple(outer[:batch_axes]), range(batch_axes, batch_axes + count)
     if batch_axes < 0 or indexed.stop > x.rank or batch != x.shape[:batch_axes]:
-        raise misfit(f"its indices {indices.shape} don't fit its data {x.shape}")
+        raise invalid_layer(f"its indices {indices.shape} don't fit its data {x.shape}")
     rank = len(outer) + x.rank - indexed.stop
     positions = {
-        axis: position(build, indices.at(-1, i).extend(rank), x.shape[axis])
+        axis: wrapped_index(build, indices.at(-1, i).expand_rank(rank), x.shape[axis])
         for i, axis in enumerate(indexed)
     }
-    first, shift = locate(x, positions)
+    first, offset = locate(x, positions)
     first = first.permute([axis for axis in range(x.rank) if axis not in indexed])
     for length in reversed(outer[batch_axes:]):
         first = first.insert_axis(batch_axes, length)
-    return first, shift
+    return first, offset
 
 
 @rule("GatherElements", "GatherND")
 def _gather_each(layer: Layer) -> View:
     build, x, indices = layer.build, layer.input(0), layer.input(1)
     if layer.node.op_type == "GatherND":
-        first, shift = locate_slices(build, x, indices, layer.attribute("batch_dims", 0))
+        first, offset = locate_slices(build, x, indices, layer.attribute("batch_dims", 0))
     else:
-        first, shift = locate_elements(layer, x, indices)
-    return build.store(allocate(first.shape, x.dtype), Load(x.dtype, first, shift))
+        first, offset = locate_elements(layer, x, indices)
+    return build.store(allocate(first.shape, x.dtype), Load(x.dtype, first, offset))
 
 
 @rule("ReverseSequence")
@@ -162,8 +162,10 @@ def _reverse_sequence(layer: Layer) -> View:
     x, lengths = layer.input(0), layer.input(1)
     time, batch = layer.attribute("time_axis", 0), layer.attribute("batch_axis", 1)
     if {time, batch} != {0, 1} or lengths.shape != (x.shape[batch],):
-        raise misfit(f"its axes and its lengths {lengths.shape} don't fit its input {x.shape}")
-    length = checked(layer.build, lengths.extend(x.rank - batch), 0, x.shape[time])
-    step = counting(x.shape[time], time, x.rank)
+        raise invalid_layer(
+            f"its axes and its lengths {lengths.shape} don't fit its input {x.shape}"
+        )
+    length = checked_index(layer.build, lengths.expand_rank(x.rank - batch), 0, x.shape[time])
+    step = iota(x.shape[time], time, x.rank)
     source = f.WHERE(f.LESS(step, length), length - step - 1, step)
-    return layer.build.store(allocate(x.shape, x.dtype, x.memory_order), pick(x, {time: source}))
+    return layer.build.store(allocate(x.shape, x.dtype, x.memory_order), load_at(x, {time: source}))

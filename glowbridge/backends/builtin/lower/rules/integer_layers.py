@@ -7,17 +7,17 @@ import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir import integer_functions as i
-from glowbridge.backends.builtin.ir.builder import allocate, constant, dominant_order
+from glowbridge.backends.builtin.ir.builder import allocate, constant, preferred_layout
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.primitives import Requantize
 from glowbridge.backends.builtin.ir.views import INT32, INT64, View
-from glowbridge.backends.builtin.lower.rules.integer_sums import (
-    Bytes,
-    convolution_sums,
-    matmul_sums,
+from glowbridge.backends.builtin.lower.rules.integer_products import (
+    QuantizedOperand,
+    integer_convolution,
+    integer_matmul,
 )
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
-from glowbridge.backends.builtin.lower.rules.windows import read_windows, slide
+from glowbridge.backends.builtin.lower.rules.windows import read_windows, unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import (
     DOMAIN,
@@ -41,7 +41,7 @@ def _scaled(layer: Layer) -> QuantizedProduct:
 
 def _requantized(layer: Layer, sums: View) -> View:
     record = _scaled(layer)
-    out = allocate(sums.shape, layer.dtype, dominant_order([sums], sums.rank))
+    out = allocate(sums.shape, layer.dtype, preferred_layout([sums], sums.rank))
     layer.build.emit(Requantize(out, sums, record.factor, record.steps))
     return out
 
@@ -50,17 +50,17 @@ def _requantized(layer: Layer, sums: View) -> View:
 def _product(layer: Layer) -> View:
     record = _scaled(layer)
     x, weights = (
-        Bytes(view, constant(np.asarray(zero, view.dtype)))
+        QuantizedOperand(view, constant(np.asarray(zero, view.dtype)))
         for view, zero in zip(layer.inputs, record.zeros, strict=True)
     )
-    sums = convolution_sums if layer.node.op_type == "Conv" else matmul_sums
+    sums = integer_convolution if layer.node.op_type == "Conv" else integer_matmul
     return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
 
 
 @rule(f"{DOMAIN}.Mul")
 def _multiply(layer: Layer) -> View:
-    a, b = map(i.less, layer.inputs, map(int, _scaled(layer).zeros))
-    return _requantized(layer, layer.map(i.TIMES(a, b)))
+    a, b = map(i.minus_zero_point, layer.inputs, map(int, _scaled(layer).zeros))
+    return _requantized(layer, layer.map(i.MULTIPLY(a, b)))
 
 
 @rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool")
@@ -70,14 +70,16 @@ def _average(layer: Layer) -> View:
     if layer.node.op_type == "AveragePool":
         windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
         axes = [x.rank + axis for axis in range(len(windows))]
-        x = slide(build, x, dict(enumerate(windows, start=2)), layer.shape, zero)
-    total = build.reduce(i.PLUS, 0, i.retyped(load(x)), x.shape, axes)
-    sums = build.map(i.plus(load(total), -zero * (x.size // total.size)), total.shape)
+        x = unfold(build, x, dict(enumerate(windows, start=2)), layer.shape, zero)
+    total = build.reduce(i.ADD, 0, i.int_cast(load(x)), x.shape, axes)
+    sums = build.map(i.add_constant(load(total), -zero * (x.size // total.size)), total.shape)
     return _requantized(layer, build.reshape(sums, layer.shape))
 
 
 def _held(layer: Layer, steps: ZeroPointAndClamp, result: Expr) -> View:
-    return layer.map(i.clamped(i.plus(result, steps.zero), steps.low, steps.high, layer.dtype))
+    return layer.map(
+        i.clamp(i.add_constant(result, steps.zero), steps.low, steps.high, layer.dtype)
+    )
 
 
 @rule(f"{DOMAIN}.Sum")
@@ -85,9 +87,9 @@ def _weighted_sum(layer: Layer) -> View:
     record = record_of(layer.node)
     assert isinstance(record, QuantizedAdd)
     terms = zip(layer.inputs, record.multipliers, strict=True)
-    total = functools.reduce(i.PLUS, (i.TIMES(i.retyped(load(x)), m) for x, m in terms))
+    total = functools.reduce(i.ADD, (i.MULTIPLY(i.int_cast(load(x)), m) for x, m in terms))
     offset = (1 << (record.shift - 1)) - int(np.dot(record.zeros, record.multipliers))
-    return _held(layer, record.steps, i.SHIFT_RIGHT(i.plus(total, offset), record.shift))
+    return _held(layer, record.steps, i.SHIFT_RIGHT(i.add_constant(total, offset), record.shift))
 
 
 def _looked_up(table: Array, index: Expr) -> Expr:
@@ -104,7 +106,7 @@ def _lookup(layer: Layer) -> View:
         source, indices = _table_of(before)
         results = results[indices.astype(int) - np.iinfo(indices.dtype).min]
     x = layer.view_of(source)
-    return layer.map(_looked_up(results, i.less(x, np.iinfo(x.dtype).min)))
+    return layer.map(_looked_up(results, i.minus_zero_point(x, np.iinfo(x.dtype).min)))
 
 
 def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
@@ -118,8 +120,8 @@ def _softmax(layer: Layer) -> View:
     record, build = record_of(layer.node), layer.build
     assert isinstance(record, QuantizedSoftmax)
     x, axes = layer.input(0), [layer.axis(-1)]
-    peak = build.reduce(i.LARGER, -128, i.retyped(load(x)), x.shape, axes)
-    power = f.cast(_looked_up(record.powers, load(peak) - i.retyped(load(x))), INT64)
+    peak = build.reduce(i.MAX, -128, i.int_cast(load(x)), x.shape, axes)
+    power = f.cast(_looked_up(record.powers, load(peak) - i.int_cast(load(x))), INT64)
     total = build.reduce(ADD, 0, power, x.shape, axes)
     share = build.map(Literal(INT64, record.gain) / load(total), total.shape)
     steps = i.SHIFT_RIGHT(power * load(share) + (1 << (SOFTMAX_SHIFT - 1)), SOFTMAX_SHIFT)

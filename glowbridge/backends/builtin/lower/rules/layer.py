@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError
 from glowbridge.backends.builtin.ir.expressions import Expr
-from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View, working_type
+from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View, compute_type
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import static_shape
 
@@ -29,17 +29,17 @@ class Layer:
     def inputs(self) -> list[View]:
         return [self.view_of(value) for value in self.node.inputs if value is not None]
 
-    def optional(self, index: int) -> View | None:
+    def optional_input(self, index: int) -> View | None:
         value = self.node.inputs[index] if index < len(self.node.inputs) else None
         return None if value is None else self.view_of(value)
 
     def input(self, index: int) -> View:
-        view = self.optional(index)
+        view = self.optional_input(index)
         if view is None:
             raise UnsupportedError(f"it lacks its input number {index}", "Export the model again")
         return view
 
-    def floats(self, index: int) -> View:
+    def float32_input(self, index: int) -> View:
         """An input of an operator that is built for float32 alone."""
         view = self.input(index)
         if view.dtype != FLOAT:
@@ -48,7 +48,7 @@ class Layer:
             )
         return view
 
-    def reals(self, index: int) -> View:
+    def float_input(self, index: int) -> View:
         """An input of an operator that is built for floating-point types alone."""
         view = self.input(index)
         if view.dtype.kind != "f":
@@ -57,7 +57,7 @@ class Layer:
 
     def constant(self, index: int) -> Array | None:
         """An optional input that has to be known now."""
-        view = self.optional(index)
+        view = self.optional_input(index)
         if view is not None and not view.is_constant:
             name = cast(ir.Value, self.node.inputs[index]).name
             raise UnsupportedError(
@@ -82,10 +82,10 @@ class Layer:
         """An attribute that is one of `choices`, by default the first."""
         chosen = self.attribute(name, choices[0])
         if chosen not in choices:
-            raise misfit(f"its {name} is {chosen!r}, not one of {', '.join(choices)}")
+            raise invalid_layer(f"its {name} is {chosen!r}, not one of {', '.join(choices)}")
         return chosen
 
-    def wants(self, index: int) -> bool:
+    def is_used(self, index: int) -> bool:
         """Whether anything reads this output."""
         outputs = self.node.outputs
         return index < len(outputs) and bool(
@@ -97,7 +97,7 @@ class Layer:
         """Of the first output."""
         return static_shape(self.node.outputs[0])
 
-    def listed_length(self, axis: int) -> int:
+    def table_length(self, axis: int) -> int:
         """Of an axis of the first output, for each place of which the rule lists a source."""
         if self.shape[axis] > _LONGEST_LIST:
             cause = f"its output's axis {axis} is longer than the limit of {_LONGEST_LIST:,}"
@@ -107,7 +107,7 @@ class Layer:
     @property
     def dtype(self) -> DType:
         """Of the first output."""
-        return working_type(declared_type(self.node.outputs[0]))
+        return compute_type(declared_type(self.node.outputs[0]))
 
     def map(self, expr: Expr) -> View:
         """Evaluate `expr` in the shape of the first output."""
@@ -120,7 +120,7 @@ def declared_type(value: ir.Value | None) -> DType:
     return value.dtype.numpy()
 
 
-def misfit(cause: str) -> UnsupportedError:
+def invalid_layer(cause: str) -> UnsupportedError:
     """For operands that ONNX's shape inference lets through, though the operator forbids them."""
     return UnsupportedError(cause, "Check its attributes and the shapes of its inputs")
 

@@ -3,20 +3,20 @@
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, load
 from glowbridge.backends.builtin.ir.views import INT64, Shape, View
-from glowbridge.backends.builtin.lower.rules.gather import counting
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.gather import iota
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
 
 def _diagonal(shape: Shape) -> Expr:
     """How far above the main diagonal each element of the last two axes lies."""
-    return f.cast(counting(shape[-1], 1, 2) - counting(shape[-2], 0, 2), INT64)
+    return f.cast(iota(shape[-1], 1, 2) - iota(shape[-2], 0, 2), INT64)
 
 
 @rule("Trilu")
 def _triangle(layer: Layer) -> View:
-    x, given = layer.input(0), layer.optional(1)
+    x, given = layer.input(0), layer.optional_input(1)
     if given and given.size != 1:
-        raise misfit(f"its k has the shape {given.shape}")
+        raise invalid_layer(f"its k has the shape {given.shape}")
     k, diagonal = load(given.permute(())) if given else Literal(INT64, 0), _diagonal(x.shape)
     low, high = (k, diagonal) if layer.attribute("upper", 1) else (diagonal, k)
     return layer.map(f.WHERE(f.LESS_OR_EQUAL(low, high), load(x), 0))
@@ -35,5 +35,5 @@ def _one_hot(layer: Layer) -> View:
     index = f.cast(load(layer.input(0).insert_axis(axis)), INT64)
     if layer.input(0).dtype.kind != "u":
         index = f.WHERE(f.LESS(index, 0), index + depth, index)
-    is_hot = f.EQUAL(index, f.cast(counting(depth, axis, rank), INT64))
+    is_hot = f.EQUAL(index, f.cast(iota(depth, axis, rank), INT64))
     return layer.map(f.WHERE(is_hot, load(values.at(0, 1)), load(values.at(0, 0))))

@@ -10,19 +10,19 @@ from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, c
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, load
 from glowbridge.backends.builtin.ir.primitives import Softmax, Standardize, Window
 from glowbridge.backends.builtin.ir.views import FLOAT, View
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
-from glowbridge.backends.builtin.lower.rules.reduction import largest, mean, total
-from glowbridge.backends.builtin.lower.rules.windows import slide
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.backends.builtin.lower.rules.reduction import reduce_max, reduce_mean, reduce_sum
+from glowbridge.backends.builtin.lower.rules.windows import unfold
 
 _EPSILON = 1e-5
 
 
 @rule("Softmax")
 def _softmax(layer: Layer) -> View:
-    x, axes = layer.reals(0), [layer.axis(-1)]
+    x, axes = layer.float_input(0), [layer.axis(-1)]
     if x.dtype != FLOAT:
-        powers = load(layer.map(f.EXP(load(x) - largest(layer.build, x, axes))))
-        return layer.map(powers / total(layer.build, powers, x.shape, axes))
+        powers = load(layer.map(f.EXP(load(x) - reduce_max(layer.build, x, axes))))
+        return layer.map(powers / reduce_sum(layer.build, powers, x.shape, axes))
     x, restore = layer.build.as_rows(x, axes)
     out = allocate(x.shape, FLOAT)
     layer.build.emit(Softmax(out, x))
@@ -31,19 +31,19 @@ def _softmax(layer: Layer) -> View:
 
 @rule("LogSoftmax")
 def _log_softmax(layer: Layer) -> View:
-    x, axes = layer.reals(0), [layer.axis(-1)]
-    shifted = load(x) - largest(layer.build, x, axes)
+    x, axes = layer.float_input(0), [layer.axis(-1)]
+    shifted = load(x) - reduce_max(layer.build, x, axes)
     # The largest element's power of 1 is kept apart, or it would round away a small loss.
     is_peak = f.EQUAL(shifted, 0)
-    peaks = total(layer.build, f.cast(is_peak, x.dtype), x.shape, axes)
-    others = total(layer.build, f.WHERE(is_peak, 0, f.EXP(shifted)), x.shape, axes)
-    logarithm = f.log_of_one_plus(others + (peaks - 1))
+    peaks = reduce_sum(layer.build, f.cast(is_peak, x.dtype), x.shape, axes)
+    others = reduce_sum(layer.build, f.WHERE(is_peak, 0, f.EXP(shifted)), x.shape, axes)
+    logarithm = f.log1p(others + (peaks - 1))
     return layer.map(shifted - load(layer.build.map(logarithm, _reduced(x, axes))))
 
 
 @rule("LayerNormalization")
 def _layer_normalization(layer: Layer) -> list[View]:
-    x, build = layer.reals(0), layer.build
+    x, build = layer.float_input(0), layer.build
     axes = range(layer.axis(-1), x.rank)
     average, factor = statistics = _statistics(layer, x, axes)
     y = (load(x) - load(average)) * load(factor)
@@ -54,7 +54,7 @@ def _layer_normalization(layer: Layer) -> list[View]:
         build.emit(Standardize(out, flat, layer.attribute("epsilon", _EPSILON)))
         y = load(build.reshape(out, rows.shape).permute(restore))
     y *= load(layer.input(1))
-    if bias := layer.optional(2):
+    if bias := layer.optional_input(2):
         y += load(bias)
     # The statistics are float32 whatever the input is.
     return [layer.map(y), *(build.map(f.cast(load(s), FLOAT), s.shape) for s in statistics)]
@@ -62,7 +62,7 @@ def _layer_normalization(layer: Layer) -> list[View]:
 
 @rule("InstanceNormalization")
 def _instance_normalization(layer: Layer) -> View:
-    x = layer.reals(0)
+    x = layer.float_input(0)
     average, factor = map(load, _statistics(layer, x, range(2, x.rank)))
     scale, bias = (_per_channel(layer.input(i), x) for i in (1, 2))
     return layer.map((load(x) - average) * factor * scale + bias)
@@ -72,7 +72,7 @@ def _instance_normalization(layer: Layer) -> View:
 def _batch_normalization(layer: Layer) -> View:
     if layer.attribute("training_mode", 0):
         raise UnsupportedError("it is in training mode", "Export the model in eval mode")
-    x, scale, bias, average, variance = (layer.reals(i) for i in range(5))
+    x, scale, bias, average, variance = (layer.float_input(i) for i in range(5))
     epsilon = layer.attribute("epsilon", _EPSILON)
     if scale.is_constant and variance.is_constant:
         with np.errstate(all="ignore"):
@@ -86,23 +86,23 @@ def _batch_normalization(layer: Layer) -> View:
 
 @rule("LpNormalization")
 def _lp_normalization(layer: Layer) -> View:
-    x, axes, p = layer.reals(0), [layer.axis(-1)], layer.attribute("p", 2)
+    x, axes, p = layer.float_input(0), [layer.axis(-1)], layer.attribute("p", 2)
     if p not in (1, 2):
-        raise misfit(f"its p is {p}, not 1 or 2")
+        raise invalid_layer(f"its p is {p}, not 1 or 2")
     # Scaled to a largest element of 1, so that the powers neither overflow nor vanish.
     peak = load(layer.build.reduce(f.MAX, 0, f.ABS(load(x)), x.shape, axes))
     scaled = load(x) / f.WHERE(f.AND(f.LESS(0, peak), f.LESS(peak, math.inf)), peak, 1)
-    norm = f.root(total(layer.build, f.raised(f.ABS(scaled), p), x.shape, axes), p)
+    norm = f.root(reduce_sum(layer.build, f.power(f.ABS(scaled), p), x.shape, axes), p)
     divisor = layer.build.map(f.WHERE(f.EQUAL(norm, 0), 1, norm), _reduced(x, axes))
     return layer.map(scaled / load(divisor))
 
 
 @rule("LRN")
 def _local_response_normalization(layer: Layer) -> View:
-    x, size = layer.reals(0), layer.attribute("size", 1)
+    x, size = layer.float_input(0), layer.attribute("size", 1)
     if size < 1 or x.rank < 2:
-        raise misfit(f"it can't take {size} channels at a time of the shape {x.shape}")
-    near = slide(layer.build, x, {1: Window(size, pad=(size - 1) // 2)}, x.shape)
+        raise invalid_layer(f"it can't take {size} channels at a time of the shape {x.shape}")
+    near = unfold(layer.build, x, {1: Window(size, pad=(size - 1) // 2)}, x.shape)
     squares = load(near) * load(near)
     sums = layer.build.reshape(layer.build.reduce(ADD, 0, squares, near.shape, [x.rank]), x.shape)
     base = load(sums) * (layer.attribute("alpha", 1e-4) / size) + layer.attribute("bias", 1.0)
@@ -116,12 +116,12 @@ def _reduced(x: View, axes: Sequence[int]) -> list[int]:
 def _statistics(layer: Layer, x: View, axes: Sequence[int]) -> tuple[View, View]:
     """The mean, and the inverse of the standard deviation."""
     build, shape = layer.build, _reduced(x, axes)
-    average = build.map(mean(build, load(x), x.shape, axes), shape)
+    average = build.map(reduce_mean(build, load(x), x.shape, axes), shape)
     deviation = load(x) - load(average)
-    variance = mean(build, deviation * deviation, x.shape, axes)
+    variance = reduce_mean(build, deviation * deviation, x.shape, axes)
     factor = f.reciprocal(f.SQRT(variance + layer.attribute("epsilon", _EPSILON)))
     return average, build.map(factor, shape)
 
 
 def _per_channel(values: View, x: View) -> Expr:
-    return f.cast(load(values.extend(max(x.rank - 1, 1))), x.dtype)
+    return f.cast(load(values.expand_rank(max(x.rank - 1, 1))), x.dtype)

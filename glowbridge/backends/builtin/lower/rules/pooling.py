@@ -10,32 +10,36 @@ import numpy as np
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, RESULT, Argument, load
-from glowbridge.backends.builtin.ir.integer_functions import retyped
+from glowbridge.backends.builtin.ir.integer_functions import int_cast
 from glowbridge.backends.builtin.ir.primitives import Channelwise, Window
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, INT64, UINT8, View
-from glowbridge.backends.builtin.lower.rules.gather import pick
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
-from glowbridge.backends.builtin.lower.rules.reduction import largest, mean, total
-from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels, read_windows, slide
+from glowbridge.backends.builtin.lower.rules.gather import load_at
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.backends.builtin.lower.rules.reduction import reduce_max, reduce_mean, reduce_sum
+from glowbridge.backends.builtin.lower.rules.windows import (
+    contiguous_channels,
+    read_windows,
+    unfold,
+)
 
 
 @rule("GlobalAveragePool")
 def _global_average_pool(layer: Layer) -> View:
-    x = layer.reals(0)
-    return layer.map(mean(layer.build, load(x), x.shape, range(2, x.rank)))
+    x = layer.float_input(0)
+    return layer.map(reduce_mean(layer.build, load(x), x.shape, range(2, x.rank)))
 
 
 @rule("GlobalMaxPool")
 def _global_max_pool(layer: Layer) -> View:
-    x = layer.reals(0)
-    return layer.map(largest(layer.build, x, range(2, x.rank)))
+    x = layer.float_input(0)
+    return layer.map(reduce_max(layer.build, x, range(2, x.rank)))
 
 
 @rule("MaxPool")
 def _max_pool(layer: Layer) -> list[View | None]:
     windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
     peaks = _pool(layer, layer.input(0), windows, "MaxPool")
-    return [peaks, _find_peaks(layer, windows, peaks) if layer.wants(1) else None]
+    return [peaks, _find_peaks(layer, windows, peaks) if layer.is_used(1) else None]
 
 
 def _find_peaks(layer: Layer, windows: Sequence[Window], peaks: View) -> View:
@@ -44,28 +48,28 @@ def _find_peaks(layer: Layer, windows: Sequence[Window], peaks: View) -> View:
     area, spatial = math.prod(x.shape[2:]), dict(enumerate(windows, start=2))
     places = np.arange(area, dtype=INT32)
     last = area - 1
-    seen = slide(build, x, spatial, peaks.shape)
+    seen = unfold(build, x, spatial, peaks.shape)
     numbered = constant(places.reshape(1, 1, *x.shape[2:]))
-    place = load(slide(build, numbered, spatial, (1, 1, *peaks.shape[2:]), fill=last))
-    is_peak = f.EQUAL(load(seen), load(peaks.extend(seen.rank)))
+    place = load(unfold(build, numbered, spatial, (1, 1, *peaks.shape[2:]), fill=last))
+    is_peak = f.EQUAL(load(seen), load(peaks.expand_rank(seen.rank)))
     term = f.WHERE(f.OR(is_peak, f.NOT_EQUAL(load(seen), load(seen))), place, last)
     taps = range(x.rank, seen.rank)
     first = load(build.reshape(build.reduce(f.MIN, last, term, seen.shape, taps), peaks.shape))
     if layer.attribute("storage_order", 0):
         by_columns = constant(places.reshape(x.shape[2:], order="F").ravel())
-        first = pick(by_columns, {0: first})
+        first = load_at(by_columns, {0: first})
     planes = np.arange(x.size // area, dtype=INT64).reshape(x.shape[:2]) * area
-    return layer.map(f.cast(first, INT64) + load(constant(planes).extend(x.rank)))
+    return layer.map(f.cast(first, INT64) + load(constant(planes).expand_rank(x.rank)))
 
 
 @rule("LpPool", "GlobalLpPool")
 def _lp_pool(layer: Layer) -> View:
-    x, p = layer.reals(0), layer.attribute("p", 2)
+    x, p = layer.float_input(0), layer.attribute("p", 2)
     if p < 1:
-        raise misfit(f"its p is {p}")
-    powers = f.raised(f.ABS(load(x)), p)
+        raise invalid_layer(f"its p is {p}")
+    powers = f.power(f.ABS(load(x)), p)
     if layer.node.op_type == "GlobalLpPool":
-        return layer.map(f.root(total(layer.build, powers, x.shape, range(2, x.rank)), p))
+        return layer.map(f.root(reduce_sum(layer.build, powers, x.shape, range(2, x.rank)), p))
     windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
     sums = _pool(layer, layer.build.map(powers, x.shape), windows, "SumPool")
     return layer.map(f.root(load(sums), p))
@@ -73,11 +77,11 @@ def _lp_pool(layer: Layer) -> View:
 
 @rule("AveragePool")
 def _average_pool(layer: Layer) -> View:
-    x = layer.reals(0)
+    x = layer.float_input(0)
     windows, end_pads = read_windows(layer, layer.attribute("kernel_shape", ()))
     whole = [w.positions(0) == range(n) for w, n in zip(windows, x.shape[2:], strict=True)]
     if all(whole) and set(layer.shape[2:]) == {1}:
-        return layer.map(mean(layer.build, load(x), x.shape, range(2, x.rank)))
+        return layer.map(reduce_mean(layer.build, load(x), x.shape, range(2, x.rank)))
 
     counts = []
     for axis, (window, end_pad) in enumerate(zip(windows, end_pads, strict=True), start=2):
@@ -111,12 +115,12 @@ def _pool(
     is_plane = x.dtype == FLOAT and x.shape[1] == 1
     if len(windows) > 2 or is_plane or not (x.dtype == FLOAT or of_bytes):
         combine, identity = (f.MAX, f.limits(x.dtype)[0]) if kind == "MaxPool" else (ADD, 0)
-        seen = slide(build, x, dict(enumerate(windows, start=2)), layer.shape, identity)
+        seen = unfold(build, x, dict(enumerate(windows, start=2)), layer.shape, identity)
         taps = range(x.rank, seen.rank)
         pooled = build.reduce(combine, identity, load(seen), seen.shape, taps)
         return build.reshape(pooled, layer.shape)
     x = contiguous_channels(build, x.move_axis(1, -1))
     out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
-    expr = retyped(Argument(INT32), x.dtype) if of_bytes else RESULT
+    expr = int_cast(Argument(INT32), x.dtype) if of_bytes else RESULT
     build.emit(Channelwise(out, x, tuple(windows), kind, expr=expr))
     return out.move_axis(-1, 1)

@@ -9,58 +9,58 @@ from glowbridge.backends.builtin.ir.builder import UnsupportedError
 from glowbridge.backends.builtin.ir.expressions import SUBTRACT, Expr, Literal, load
 from glowbridge.backends.builtin.ir.views import FLOAT, HALF, INT32, View
 from glowbridge.backends.builtin.lower.rules.dequantize import aligned, scale_of
-from glowbridge.backends.builtin.lower.rules.integer_sums import (
-    Bytes,
-    convolution_sums,
-    matmul_sums,
+from glowbridge.backends.builtin.lower.rules.integer_products import (
+    QuantizedOperand,
+    integer_convolution,
+    integer_matmul,
 )
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
 
 
-def _quantized(layer: Layer, steps: Expr, zero: View | None) -> View:
-    offset = i.retyped(load(zero)) if zero else Literal(INT32, 0)
+def _quantized(layer: Layer, levels: Expr, zero: View | None) -> View:
+    offset = i.int_cast(load(zero)) if zero else Literal(INT32, 0)
     limits = np.iinfo(layer.dtype)
     low, high = (SUBTRACT(limit, f.cast(offset, FLOAT)) for limit in (limits.min, limits.max))
-    return layer.map(i.retyped(i.PLUS(i.ROUND_WITHIN(steps, low, high), offset), layer.dtype))
+    return layer.map(i.int_cast(i.ADD(i.ROUND_CLAMP(levels, low, high), offset), layer.dtype))
 
 
 @rule("QuantizeLinear")
 def _quantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
-    steps = f.cast(load(x), FLOAT) / f.cast(load(scale_of(layer, 1, x.shape, axis)), FLOAT)
+    levels = f.cast(load(x), FLOAT) / f.cast(load(scale_of(layer, 1, x.shape, axis)), FLOAT)
     precision = declared_type(layer.node.inputs[1])
     if stated := layer.attribute("precision", 0):
         precision = ir.DataType(stated).numpy()
     if precision not in (FLOAT, HALF):
         raise UnsupportedError(f"it divides in float32 or float16, not {precision}")
-    return _quantized(layer, f.rounded_to(steps, precision), aligned(layer, 2, x.shape, axis))
+    return _quantized(layer, f.rounded_to(levels, precision), aligned(layer, 2, x.shape, axis))
 
 
-def _operand(layer: Layer, index: int, zero: int, axis: int) -> Bytes:
+def _operand(layer: Layer, index: int, zero: int, axis: int) -> QuantizedOperand:
     view = layer.input(index)
-    return Bytes.of(view, aligned(layer, zero, view.shape, axis))
+    return QuantizedOperand.of(view, aligned(layer, zero, view.shape, axis))
 
 
 @rule("MatMulInteger")
-def _integer_matmul(layer: Layer) -> View:
-    return matmul_sums(layer, _operand(layer, 0, 2, -2), _operand(layer, 1, 3, -1))
+def _matmul_integer(layer: Layer) -> View:
+    return integer_matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 1, 3, -1))
 
 
 @rule("ConvInteger")
-def _integer_convolution(layer: Layer) -> View:
-    return convolution_sums(layer, _operand(layer, 0, 2, 0), _operand(layer, 1, 3, 0))
+def _conv_integer(layer: Layer) -> View:
+    return integer_convolution(layer, _operand(layer, 0, 2, 0), _operand(layer, 1, 3, 0))
 
 
 @rule("QLinearMatMul")
 def _quantized_matmul(layer: Layer) -> View:
-    sums = matmul_sums(layer, _operand(layer, 0, 2, -2), _operand(layer, 3, 5, -1))
+    sums = integer_matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 3, 5, -1))
     return _requantized(layer, sums, axes=(-2, -1))
 
 
 @rule("QLinearConv")
 def _quantized_convolution(layer: Layer) -> View:
     operands = _operand(layer, 0, 2, 0), _operand(layer, 3, 5, 0)
-    sums = convolution_sums(layer, *operands, aligned(layer, 8, layer.shape[1:2], 0))
+    sums = integer_convolution(layer, *operands, aligned(layer, 8, layer.shape[1:2], 0))
     return _requantized(layer, sums, axes=(0, 1))
 
 

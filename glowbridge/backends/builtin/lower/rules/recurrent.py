@@ -31,16 +31,20 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
 @rule(*RECURRENT_OPERATORS)
 def _recurrent(layer: Layer) -> list[View | None]:
     recurrence, build = Recurrence.of(layer.node), layer.build
-    x = layer.floats(0).permute((1, 0, 2)) if recurrence.batch_first else layer.floats(0)
+    x = (
+        layer.float32_input(0).permute((1, 0, 2))
+        if recurrence.batch_first
+        else layer.float32_input(0)
+    )
     (steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
     count = len(recurrence.directions)
 
     h = allocate((count, batch, hidden), FLOAT)
     c = allocate(h.shape, FLOAT) if recurrence.kind == "LSTM" else None
-    lengths = layer.optional(4)
+    lengths = layer.optional_input(4)
     # Directions lie side by side, as the next layer usually wants them.
     y = allocate((steps, count, batch, hidden), FLOAT, order=(0, 2, 1, 3))
-    writes_y = layer.wants(0) and (steps > 1 or lengths is not None)
+    writes_y = layer.is_used(0) and (steps > 1 or lengths is not None)
     active = lengths and _active_steps(layer, lengths, steps)
     for index in range(count):
         own_y = y.at(1, index) if writes_y else None
@@ -102,7 +106,7 @@ def _direction(
     of_input, of_state, candidate_bias = biases.at(0, 0), biases.at(0, 1), None
     if recurrence.kind == "GRU":
         candidate_bias = of_state.at(0, 2)
-        of_state = build.pad(of_state.select(0, range(2)), [(0, 1), (0, 0)])
+        of_state = build.pad(of_state.slice(0, range(2)), [(0, 1), (0, 0)])
     if biases.is_constant:
         bias = constant(of_input.array() + of_state.array())
     else:

@@ -11,8 +11,8 @@ from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, load
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
-from glowbridge.backends.builtin.lower.rules.gather import pick
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.gather import load_at
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.core.arrays import Array
 
 _Number = TypeVar("_Number", Array, Expr)
@@ -50,7 +50,7 @@ def cubic(distance: _Number, a: float) -> tuple[_Number, _Number]:
 @rule("Resize")
 def _resize(layer: Layer) -> View:
     build, mode = layer.build, layer.choice("mode", ("nearest", "linear", "cubic"))
-    x = layer.input(0) if mode == "nearest" else layer.reals(0)
+    x = layer.input(0) if mode == "nearest" else layer.float_input(0)
     mapping = layer.choice("coordinate_transformation_mode", _MAPPINGS)
     axes = _read_axes(layer, mapping)
     if mode == "nearest":
@@ -59,7 +59,7 @@ def _resize(layer: Layer) -> View:
             axis.index: _table(rounding(axis.sources).clip(0, axis.inputs - 1), INT32, axis, x.rank)
             for axis in axes
         }
-        x = build.store(allocate(layer.shape, x.dtype, x.memory_order), pick(x, nearest))
+        x = build.store(allocate(layer.shape, x.dtype, x.memory_order), load_at(x, nearest))
     else:
         # The last pass is the largest, and along an outer axis it works on whole vectors.
         for axis in sorted(axes, key=lambda a: (a.scale > 1, abs(x.strides[a.index]))):
@@ -74,7 +74,7 @@ def _read_axes(layer: Layer, mapping: str) -> list[_Axis]:
     """Those that change."""
     shape = layer.input(0).shape
     if 0 in shape:
-        raise misfit("its input is empty")
+        raise invalid_layer("its input is empty")
     indices = [index % len(shape) for index in layer.attribute("axes", range(len(shape)))]
     scales = layer.constant(2)
     if scales is None:
@@ -85,11 +85,11 @@ def _read_axes(layer: Layer, mapping: str) -> list[_Axis]:
     region = layer.constant(1) if mapping == _CROP else None
     region = np.repeat([0, 1], len(indices)) if region is None else region
     if region.size != 2 * len(indices) or not np.isfinite(region).all():
-        raise misfit(f"its region is {region.tolist()}")
+        raise invalid_layer(f"its region is {region.tolist()}")
     axes = []
     for index, scale, bounds in zip(indices, scales, region.reshape(2, -1).T, strict=True):
         if scale != 1 or bounds.tolist() != [0, 1]:
-            sources = _sources(mapping, shape[index], layer.listed_length(index), scale, bounds)
+            sources = _sources(mapping, shape[index], layer.table_length(index), scale, bounds)
             axes.append(_Axis(index, shape[index], float(scale), sources.astype(np.float64)))
     return axes
 
@@ -133,12 +133,12 @@ def _taps(layer: Layer, axis: _Axis, mode: str) -> tuple[Array, Array]:
 
 
 def _table(values: Array, dtype: np.typing.DTypeLike, axis: _Axis, rank: int) -> Expr:
-    return load(constant(values.astype(dtype)).extend(rank - axis.index))
+    return load(constant(values.astype(dtype)).expand_rank(rank - axis.index))
 
 
 def _filter(build: Builder, x: View, axis: _Axis, positions: Array, weights: Array) -> View:
     def weighted(source: View, at: Array, weight: Array) -> Expr:
-        tap = pick(source, {axis.index: _table(at, INT32, axis, source.rank)})
+        tap = load_at(source, {axis.index: _table(at, INT32, axis, source.rank)})
         return tap * _table(weight, x.dtype, axis, source.rank)
 
     (outputs, taps), before, after = weights.shape, x.shape[: axis.index], x.shape[axis.index + 1 :]

@@ -20,17 +20,17 @@ from glowbridge.backends.builtin.ir.expressions import (
 from glowbridge.backends.builtin.ir.primitives import Scatter, Window
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, INT64, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import (
-    checked,
-    counting,
+    checked_index,
+    iota,
     locate,
     locate_elements,
     locate_slices,
 )
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
-from glowbridge.backends.builtin.lower.rules.windows import per_axis, slide
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.backends.builtin.lower.rules.windows import per_axis, unfold
 from glowbridge.core.arrays import Array
 
-# Given the result, where the updates go in it: Scatter's `target` and `shift`.
+# Given the result, where the updates go in it: Scatter's `target` and `offset`.
 _Locator = Callable[[View], tuple[View, Expr | None]]
 
 _REDUCTIONS = {"none": None, "add": ADD, "mul": MULTIPLY, "max": f.MAX, "min": f.MIN}
@@ -45,15 +45,15 @@ def scatter(
     update: Expr,
     combine: Operation | None = None,
 ) -> View:
-    target, shift = where(out)
+    target, offset = where(out)
 
     def spread(expr: Expr, shape: Shape) -> Expr:
         return replace_views(expr, lambda view: view.broadcast(shape))
 
     if target.size:
-        shift, update = shift and spread(shift, target.shape), spread(update, target.shape)
+        offset, update = offset and spread(offset, target.shape), spread(update, target.shape)
         initial = initial and spread(initial, out.shape)
-        build.emit(Scatter(out, initial, target, shift, update, combine))
+        build.emit(Scatter(out, initial, target, offset, update, combine))
     elif initial:
         build.store(out, initial)
     return out
@@ -65,12 +65,12 @@ def _scatter(layer: Layer) -> View:
 
     def where(out: View) -> tuple[View, Expr | None]:
         if layer.node.op_type == "ScatterND":
-            target, shift = locate_slices(build, out, indices)
+            target, offset = locate_slices(build, out, indices)
         else:
-            target, shift = locate_elements(layer, out, indices)
+            target, offset = locate_elements(layer, out, indices)
         if target.shape != updates.shape:
-            raise misfit(f"its updates have the shape {updates.shape}, not {target.shape}")
-        return target, shift
+            raise invalid_layer(f"its updates have the shape {updates.shape}, not {target.shape}")
+        return target, offset
 
     def combined(initial: Expr, update: Expr, combine: Operation | None) -> View:
         return scatter(build, allocate(data.shape, update.dtype), initial, where, update, combine)
@@ -112,28 +112,35 @@ def _with_box_replaced(build: Builder, data: View, box: list[range], updates: Vi
     pieces = []
     for axis, chosen in enumerate(box):
         for kept in (range(chosen.start), range(chosen.stop, data.shape[axis])):
-            pieces.append((inside.select(axis, kept), data.select(axis, kept)))
-        inside, data = inside.select(axis, chosen), data.select(axis, chosen)
+            pieces.append((inside.slice(axis, kept), data.slice(axis, kept)))
+        inside, data = inside.slice(axis, chosen), data.slice(axis, chosen)
     return build.assemble(out, [*pieces, (inside, build.reshape(updates, inside.shape))])
 
 
 @rule("TensorScatter")
 def _tensor_scatter(layer: Layer) -> View:
-    cache, update, starts, axis = layer.input(0), layer.input(1), layer.optional(2), layer.axis(-2)
+    cache, update, starts, axis = (
+        layer.input(0),
+        layer.input(1),
+        layer.optional_input(2),
+        layer.axis(-2),
+    )
     room, count = cache.shape[axis], update.shape[axis] if update.rank == cache.rank else -1
-    fits = 0 <= count <= room and cache.select(axis, range(count)).shape == update.shape
+    fits = 0 <= count <= room and cache.slice(axis, range(count)).shape == update.shape
     if not fits or axis == 0 or (starts and starts.shape != cache.shape[:1]):
-        raise misfit(f"its update {update.shape} or its indices don't fit its cache {cache.shape}")
-    place = counting(count, axis, cache.rank)
+        raise invalid_layer(
+            f"its update {update.shape} or its indices don't fit its cache {cache.shape}"
+        )
+    place = iota(count, axis, cache.rank)
     if starts and layer.choice("mode", ("linear", "circular")) == "circular":
-        start = f.cast(f.modulo(load(starts.extend(cache.rank)), Literal(INT64, room)), INT32)
+        start = f.cast(f.modulo(load(starts.expand_rank(cache.rank)), Literal(INT64, room)), INT32)
         place = f.modulo(place + start, Literal(INT32, room), fmod=1)
     elif starts:
-        place += checked(layer.build, starts.extend(cache.rank), 0, room - count)
+        place += checked_index(layer.build, starts.expand_rank(cache.rank), 0, room - count)
 
     def where(out: View) -> tuple[View, Expr | None]:
-        first, shift = locate(out, {axis: place})
-        return first.broadcast(update.shape), shift
+        first, offset = locate(out, {axis: place})
+        return first.broadcast(update.shape), offset
 
     out = allocate(cache.shape, cache.dtype)
     return scatter(layer.build, out, load(cache), where, load(update))
@@ -143,11 +150,11 @@ def _tensor_scatter(layer: Layer) -> View:
 def _max_unpool(layer: Layer) -> View:
     x, indices = layer.input(0), layer.input(1)
     if indices.shape != x.shape:
-        raise misfit(f"its indices {indices.shape} don't fit its input {x.shape}")
+        raise invalid_layer(f"its indices {indices.shape} don't fit its input {x.shape}")
     flat = allocate([math.prod(layer.shape)], x.dtype)
-    shift = checked(layer.build, indices, 0, flat.size - 1)
+    offset = checked_index(layer.build, indices, 0, flat.size - 1)
     target = flat.at(0, 0).broadcast(x.shape)
-    scatter(layer.build, flat, Literal(x.dtype, 0), lambda _: (target, shift), load(x))
+    scatter(layer.build, flat, Literal(x.dtype, 0), lambda _: (target, offset), load(x))
     return layer.build.reshape(flat, layer.shape)
 
 
@@ -158,21 +165,23 @@ def _columns_to_image(layer: Layer) -> View:
     strides, dilations = (per_axis(layer, name, 1, rank) for name in ("strides", "dilations"))
     pads = per_axis(layer, "pads", 0, 2 * rank)
     if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
-        raise misfit("its blocks, strides, dilations or pads are too small")
+        raise invalid_layer("its blocks, strides, dilations or pads are too small")
     windows = list(map(Window, taps, strides, dilations))
     padded = [n + pads[axis] + pads[rank + axis] for axis, n in enumerate(image)]
     blocks = [
         (n - 1 - w.positions(0)[-1]) // w.stride + 1 for n, w in zip(padded, windows, strict=True)
     ]
     if min(blocks) < 1 or columns.shape[1:] != (channels * math.prod(taps), math.prod(blocks)):
-        raise misfit(f"its input {columns.shape} is not the blocks of an image of {tuple(image)}")
+        raise invalid_layer(
+            f"its input {columns.shape} is not the blocks of an image of {tuple(image)}"
+        )
 
     out = allocate((batch, channels, *padded), columns.dtype)
-    seen = slide(build, out, dict(enumerate(windows, start=2)), (batch, channels, *blocks))
+    seen = unfold(build, out, dict(enumerate(windows, start=2)), (batch, channels, *blocks))
     target = seen.permute([0, 1, *range(2 + rank, seen.rank), *range(2, 2 + rank)])
     update = load(build.reshape(columns, target.shape))
     add = f.OR if out.dtype == BOOL else ADD
     scatter(build, out, Literal(out.dtype, 0), lambda _: (target, None), update, add)
     for axis, length in enumerate(image):
-        out = out.select(2 + axis, range(pads[axis], pads[axis] + length))
+        out = out.slice(2 + axis, range(pads[axis], pads[axis] + length))
     return out

@@ -40,7 +40,7 @@ def contiguous_channels(build: Builder, x: View) -> View:
     return x if x.shape[-1] == 1 or x.strides[-1] == 1 else build.contiguous(x)
 
 
-def slide(
+def unfold(
     build: Builder, x: View, windows: Mapping[int, Window], shape: Sequence[int], fill: float = 0
 ) -> View:
     """What windows along some axes see: a view of `shape`, then an axis of taps for each window."""

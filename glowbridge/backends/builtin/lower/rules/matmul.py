@@ -40,7 +40,7 @@ def product(build: Builder, a: View, b: View) -> View:
 
 def _is_tied(build: Builder, a: View, b: View) -> bool:
     """Whether one vector meets an embedding. Left unpacked, the two uses share their bytes."""
-    table = build.tables.get(_transposed(b).shape)
+    table = build.embeddings.get(_transposed(b).shape)
     if table is None or not b.is_constant or a.size != a.shape[-1] or a.size < _LONG_DEPTH:
         return False
     return bool(np.array_equal(table.array(), _transposed(b).array()))
@@ -64,13 +64,13 @@ def matmul(layer: Layer, a: View, b: View) -> View:
 
 @rule("Gemm")
 def _gemm(layer: Layer) -> View:
-    a, b = layer.reals(0), layer.reals(1)
+    a, b = layer.float_input(0), layer.float_input(1)
     a = _transposed(a) if layer.attribute("transA", 0) else a
     b = _transposed(b) if layer.attribute("transB", 0) else b
     alpha, beta = layer.attribute("alpha", 1.0), layer.attribute("beta", 1.0)
     y = load(product(layer.build, a, b))
     if alpha != 1:
         y *= alpha
-    if (c := layer.optional(2)) and beta:
+    if (c := layer.optional_input(2)) and beta:
         y += load(c) if beta == 1 else load(c) * beta
     return layer.map(y)

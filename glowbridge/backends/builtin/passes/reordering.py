@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from glowbridge.backends.builtin.ir.primitives import Control, Primitive
+from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive
 from glowbridge.backends.builtin.ir.views import Buffer, View
 
 
-def in_frugal_order(primitives: list[Primitive]) -> list[Primitive]:
+def reorder_for_memory(primitives: list[Primitive]) -> list[Primitive]:
     """The model's own order, unless finishing one branch before the next is begun needs less."""
     needs = _dependencies(primitives)
     orders = [_depth_first(primitives, needs, backward) for backward in (False, True)]
@@ -26,9 +26,9 @@ def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive
         written = [view.buffer for view in primitive.writes()]
         last_writer.update(dict.fromkeys(written, primitive))
         if (
-            isinstance(primitive, Control)
+            isinstance(primitive, ControlFlow)
             or not written
-            or any(buffer.shares for buffer in written)
+            or any(buffer.alias_of for buffer in written)
         ):
             needs[primitive] += since_fence
             fence, since_fence = [primitive], []

@@ -20,20 +20,22 @@ from glowbridge.backends.builtin.lower.rules.windows import read_windows
 
 
 @dataclass(frozen=True)
-class Bytes:
+class QuantizedOperand:
     """An 8-bit tensor, and a zero point of its type that broadcasts against it."""
 
     view: View
     zero: View
 
     @staticmethod
-    def of(view: View, zero: View | None) -> "Bytes":
+    def of(view: View, zero: View | None) -> "QuantizedOperand":
         if view.dtype not in (INT8, UINT8):
             raise UnsupportedError(f"it is supported on int8 and uint8, not {view.dtype}")
-        return Bytes(view, zero or constant(np.zeros((), view.dtype)))
+        return QuantizedOperand(view, zero or constant(np.zeros((), view.dtype)))
 
 
-def convolution_sums(layer: Layer, x: Bytes, weights: Bytes, bias: View | None = None) -> View:
+def integer_convolution(
+    layer: Layer, x: QuantizedOperand, weights: QuantizedOperand, bias: View | None = None
+) -> View:
     """By the layer's attributes, in ONNX's axis order. `bias` has one int32 for each filter."""
     if x.view.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
@@ -45,8 +47,8 @@ def convolution_sums(layer: Layer, x: Bytes, weights: Bytes, bias: View | None =
     sums = _convolve(
         layer.build,
         (layer.shape[0], *layer.shape[2:], filters),
-        Bytes(x.view.move_axis(1, -1), x.zero.permute(())),
-        Bytes(weights.view.permute([*range(2, x.view.rank), 1, 0]), zeros),
+        QuantizedOperand(x.view.move_axis(1, -1), x.zero.permute(())),
+        QuantizedOperand(weights.view.permute([*range(2, x.view.rank), 1, 0]), zeros),
         bias,
         windows,
         layer.attribute("group", 1),
@@ -54,7 +56,9 @@ def convolution_sums(layer: Layer, x: Bytes, weights: Bytes, bias: View | None =
     return sums.move_axis(-1, 1)
 
 
-def matmul_sums(layer: Layer, a: Bytes, b: Bytes, bias: View | None = None) -> View:
+def integer_matmul(
+    layer: Layer, a: QuantizedOperand, b: QuantizedOperand, bias: View | None = None
+) -> View:
     """In the shape of the layer's output. `bias` has one int32 for each column, or one for all."""
     build = layer.build
     left = a.view.insert_axis(0) if a.view.rank == 1 else a.view
@@ -78,8 +82,8 @@ def matmul_sums(layer: Layer, a: Bytes, b: Bytes, bias: View | None = None) -> V
     sums = _convolve(
         build,
         (*x.shape[:2], groups * columns),
-        Bytes(x, a.zero.permute(()) if a.zero.size == 1 else by_row(a.zero, columns)),
-        Bytes(by_column(right, depth), by_column(b.zero, 1).permute([2])),
+        QuantizedOperand(x, a.zero.permute(()) if a.zero.size == 1 else by_row(a.zero, columns)),
+        QuantizedOperand(by_column(right, depth), by_column(b.zero, 1).permute([2])),
         bias and by_column(bias, 1).permute([2]),
         [Window()],
         groups,
@@ -92,8 +96,8 @@ def matmul_sums(layer: Layer, a: Bytes, b: Bytes, bias: View | None = None) -> V
 def _convolve(
     build: Builder,
     shape: Shape,
-    x: Bytes,
-    weights: Bytes,
+    x: QuantizedOperand,
+    weights: QuantizedOperand,
     bias: View | None,
     windows: Sequence[Window],
     groups: int,
@@ -118,26 +122,26 @@ def _convolve(
         lost = depth * excess.array().astype(np.int64) - totals.array().sum(0, np.int64)
         totals = constant(lost.astype(INT32))
     else:
-        summed = build.reduce(i.PLUS, 0, i.retyped(load(totals)), totals.shape, [0]).at(0, 0)
-        lost_sum = i.PLUS(i.TIMES(load(excess), depth), i.TIMES(load(summed), -1))
+        summed = build.reduce(i.ADD, 0, i.int_cast(load(totals)), totals.shape, [0]).at(0, 0)
+        lost_sum = i.ADD(i.MULTIPLY(load(excess), depth), i.MULTIPLY(load(summed), -1))
         totals = build.map(lost_sum, [filters])
-    for_zero = i.TIMES(i.retyped(load(x.zero)), load(totals))
+    for_zero = i.MULTIPLY(i.int_cast(load(x.zero)), load(totals))
 
     if all(view.is_constant for view in (x.zero, totals, bias)) and x.zero.size == 1:
         start = bias.array() + x.zero.array().astype(np.int64) * totals.array()
         sums = load(raw_sums(signed, constant(start.astype(INT32))))
     elif x.zero.size == 1:
-        sums = load(raw_sums(signed, build.map(i.PLUS(load(bias), for_zero), [filters])))
+        sums = load(raw_sums(signed, build.map(i.ADD(load(bias), for_zero), [filters])))
     else:
-        sums = i.PLUS(load(raw_sums(signed, bias)), for_zero)
+        sums = i.ADD(load(raw_sums(signed, bias)), for_zero)
     if not excess.is_constant or excess.array().any():
         ones = constant(np.full((*signed.shape[:-1], groups), -1, INT8))
         seen = raw_sums(ones, constant(np.zeros(groups, INT32))).insert_axis(-1, filters // groups)
-        sums = i.PLUS(sums, i.TIMES(load(build.reshape(seen, shape)), load(excess)))
+        sums = i.ADD(sums, i.MULTIPLY(load(build.reshape(seen, shape)), load(excess)))
     return sums.view if isinstance(sums, Load) else build.map(sums, shape)
 
 
-def _signed(build: Builder, weights: Bytes, may_widen: bool) -> tuple[View, View]:
+def _signed(build: Builder, weights: QuantizedOperand, may_widen: bool) -> tuple[View, View]:
     """The weights as the kernels take them, and for each filter the zero point that they keep."""
     view, zero = weights.view, weights.zero
     middle = 128 if view.dtype == UINT8 else 0
@@ -154,6 +158,6 @@ def _signed(build: Builder, weights: Bytes, may_widen: bool) -> tuple[View, View
             return constant(np.subtract(source.array(), middle, dtype=INT16).astype(dtype))
         if source.dtype == dtype:
             return source
-        return build.map(i.retyped(i.less(source, middle), dtype), source.shape)
+        return build.map(i.int_cast(i.minus_zero_point(source, middle), dtype), source.shape)
 
     return moved(view, INT8), moved(zero, INT32)

@@ -22,7 +22,7 @@ _EXACT = 1 << 24
 _LEAST_PIXELS = 16  # that repay widening the weights, which stay bytes in the bundle
 
 
-def depthwise_on_floats(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
+def depthwise_in_float(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
     """The sums change their type, which the fused rescaling of `fitting.py` takes as it is."""
     target = options.target
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
@@ -59,8 +59,8 @@ def _rebuild(build: Builder, layer: IntegerConvolution) -> bool:
     bias = layer.bias.array() + zero * by_channel.sum(0)
     if (np.abs(bias) + 255 * np.abs(by_channel).sum(0)).max() > _EXACT:
         return False
-    x = build.store(allocate(layer.x.shape, FLOAT), i.TO_FLOAT(i.less(layer.x, zero)))
-    weights = build.map(i.TO_FLOAT(i.retyped(load(taps))), taps.shape)
+    x = build.store(allocate(layer.x.shape, FLOAT), i.TO_FLOAT(i.minus_zero_point(layer.x, zero)))
+    weights = build.map(i.TO_FLOAT(i.int_cast(load(taps))), taps.shape)
     layer.out.buffer.dtype = FLOAT
     sums = RESULT + load(constant(bias.astype(FLOAT)).broadcast(layer.out.shape))
     build.emit(Channelwise(layer.out, x, layer.windows, "Depthwise", weights, expr=sums))

@@ -17,7 +17,7 @@ from glowbridge.backends.builtin.ir.expressions import (
 )
 from glowbridge.backends.builtin.ir.primitives import (
     Attention,
-    Control,
+    ControlFlow,
     IntegerConvolution,
     Map,
     MatMul,
@@ -36,7 +36,7 @@ _MAPS_TO_REQUANTIZE = 2  # one makes up for zero points, and one scales
 def fuse(primitives: list[Primitive], results: Set[Buffer] = frozenset()) -> list[Primitive]:
     """Nothing moves into or out of a block, and the `results` of one stay where they are."""
     for control in primitives:
-        for block in control.blocks if isinstance(control, Control) else ():
+        for block in control.blocks if isinstance(control, ControlFlow) else ():
             block.primitives = fuse(block.primitives, {view.buffer for view in block.results})
     primitives = _drop_unused(primitives, results)
     # Sums of integers are four times the size of what they become, so they are never stored.
@@ -106,7 +106,7 @@ def _inlined(producer: Map, expr: Expr) -> Expr | None:
     views = {node.view for node in uses}
     recomputes = sum(view.size for view in views) > producer.out.size
     if (
-        any(node.shift for node in uses)
+        any(node.offset for node in uses)
         or (recomputes and producer.expr.children)
         or len(walk(expr)) + len(views) * len(walk(producer.expr)) > _MAX_NODES
         or _would_slow(producer.expr, expr)
@@ -115,7 +115,7 @@ def _inlined(producer: Map, expr: Expr) -> Expr | None:
         return None
     bodies = {}
     for view in views:
-        moved = seen_through([node.view for node in loads(producer.expr)], producer.out, view)
+        moved = reindex([node.view for node in loads(producer.expr)], producer.out, view)
         if moved is None:
             return None
         bodies[view] = replace_views(producer.expr, moved.__getitem__)
@@ -128,9 +128,9 @@ def _would_slow(costly: Expr, other: Expr) -> bool:
     return cost(costly) >= COSTLY and not is_vectorizable(other, axes)
 
 
-def seen_through(views: list[View], whole: View, other: View) -> dict[View, View] | None:
+def reindex(views: list[View], whole: View, other: View) -> dict[View, View] | None:
     """Restate `views`, which are indexed like `whole`, for another view of `whole`'s buffer."""
-    moved = {view: view.permute(whole.memory_order).through(other) for view in views}
+    moved = {view: view.permute(whole.memory_order).compose(other) for view in views}
     found = {view: new for view, new in moved.items() if new is not None}
     return found if len(found) == len(moved) else None
 
@@ -159,9 +159,9 @@ def _attach_epilogues(
 def _attach(producer: Producer, consumer: Map) -> bool:
     uses = [node for node in loads(consumer.expr) if node.view.buffer is producer.out.buffer]
     whole = uses[0].view
-    if not whole.covers_buffer or any(node.shift or node.view != whole for node in uses):
+    if not whole.covers_buffer or any(node.offset or node.view != whole for node in uses):
         return False
-    moved = seen_through([consumer.out, *consumer.reads()], whole, producer.out)
+    moved = reindex([consumer.out, *consumer.reads()], whole, producer.out)
     if moved is None:
         return False
     expr = replace_loads(
@@ -227,7 +227,7 @@ def _write_in_place_of_copies(primitives: list[Primitive], results: Set[Buffer])
 
     kept = []
     for copy in primitives:
-        if isinstance(copy, Map) and isinstance(copy.expr, Load) and copy.expr.shift is None:
+        if isinstance(copy, Map) and isinstance(copy.expr, Load) and copy.expr.offset is None:
             source, destination = rehoused(copy.expr.view), rehoused(copy.out)
             if (
                 source.buffer.role == "activation"

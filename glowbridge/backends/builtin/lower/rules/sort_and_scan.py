@@ -9,8 +9,8 @@ from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, MULTIPLY, SUBTRACT, Argument, load
 from glowbridge.backends.builtin.ir.primitives import Scan, Sort
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, INT64, View
-from glowbridge.backends.builtin.lower.rules.gather import counting, pick
-from glowbridge.backends.builtin.lower.rules.layer import Layer, misfit, rule
+from glowbridge.backends.builtin.lower.rules.gather import iota, load_at
+from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
 # Two reductions work on vectors, where a ranking takes one element at a time.
 _WORTH_TWO_PASSES = 4096
@@ -20,7 +20,7 @@ _LONGEST_COUNTED = 1 << 16  # They need a table of positions.
 def _ranking(build: Builder, x: View, axis: int, count: int, descending: bool) -> View:
     """The positions of the first `count` elements along `axis`."""
     if count > x.shape[axis]:
-        raise misfit(f"it asks for {count} of {x.shape[axis]} elements")
+        raise invalid_layer(f"it asks for {count} of {x.shape[axis]} elements")
     rows = x.move_axis(axis, -1)
     out = allocate((*rows.shape[:-1], count), INT64)
     build.emit(Sort(out, rows, descending))
@@ -32,13 +32,15 @@ def _first_extreme(build: Builder, x: View, axis: int, largest: bool) -> View:
     length = x.shape[axis]
     if x.dtype != FLOAT or x.size < _WORTH_TWO_PASSES or length > _LONGEST_COUNTED:
         return _ranking(build, x, axis, 1, largest)
-    combine, identity = (f.MAX, -math.inf) if largest else (f.AT_MOST, math.inf)
+    combine, identity = (f.MAX, -math.inf) if largest else (f.CLAMP_MAX, math.inf)
     extreme = build.reduce(combine, identity, load(x), x.shape, [axis])
     matches = f.EQUAL(load(x), load(extreme))
     if largest:
         matches = f.OR(matches, f.NOT_EQUAL(load(x), load(x)))
-    places = load(constant(np.arange(length, dtype=FLOAT)).extend(x.rank - axis))
-    first = load(build.reduce(f.AT_MOST, length, f.WHERE(matches, places, length), x.shape, [axis]))
+    places = load(constant(np.arange(length, dtype=FLOAT)).expand_rank(x.rank - axis))
+    first = load(
+        build.reduce(f.CLAMP_MAX, length, f.WHERE(matches, places, length), x.shape, [axis])
+    )
     return build.map(f.cast(f.WHERE(f.LESS(first, length), first, 0), INT64), extreme.shape)
 
 
@@ -46,7 +48,7 @@ def _first_extreme(build: Builder, x: View, axis: int, largest: bool) -> View:
 def _top_k(layer: Layer) -> list[View]:
     x, axis, largest = layer.input(0), layer.axis(-1), bool(layer.attribute("largest", 1))
     indices = _ranking(layer.build, x, axis, layer.shape[axis], largest)
-    return [layer.map(pick(x, {axis: f.cast(load(indices), INT32)})), indices]
+    return [layer.map(load_at(x, {axis: f.cast(load(indices), INT32)})), indices]
 
 
 @rule("ArgMax", "ArgMin")
@@ -65,19 +67,19 @@ def _arg_extreme(layer: Layer) -> View:
 def _hardmax(layer: Layer) -> View:
     x, axis = layer.input(0), layer.axis(-1)
     first = f.cast(load(_first_extreme(layer.build, x, axis, largest=True)), INT32)
-    return layer.map(f.cast(f.EQUAL(counting(x.shape[axis], axis, x.rank), first), x.dtype))
+    return layer.map(f.cast(f.EQUAL(iota(x.shape[axis], axis, x.rank), first), x.dtype))
 
 
 @rule("CumSum", "CumProd")
 def _running_total(layer: Layer) -> View:
     build, x, axes = layer.build, layer.input(0), layer.integers(1)
     if len(axes) != 1 or not -x.rank <= axes[0] < x.rank:
-        raise misfit(f"its input {x.shape} has no axis {axes}")
+        raise invalid_layer(f"its input {x.shape} has no axis {axes}")
     combine, identity = (ADD, 0) if layer.node.op_type == "CumSum" else (MULTIPLY, 1)
     axis, reverse = axes[0] % x.rank, layer.attribute("reverse", 0)
     skipped = 1 if layer.attribute("exclusive", 0) else 0
 
-    x = (x.flip(axis) if reverse else x).select(axis, range(x.shape[axis] - skipped))
+    x = (x.flip(axis) if reverse else x).slice(axis, range(x.shape[axis] - skipped))
     out = allocate(x.shape, x.dtype, x.memory_order)
     build.emit(
         Scan(out.move_axis(axis, -1), x.move_axis(axis, -1), combine, expr=Argument(x.dtype))

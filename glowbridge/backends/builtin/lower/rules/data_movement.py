@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, c
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.views import Shape, View
-from glowbridge.backends.builtin.lower.rules.gather import counting, take
+from glowbridge.backends.builtin.lower.rules.gather import iota, take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.network import static_shape
 
@@ -73,9 +73,9 @@ def _range(layer: Layer) -> View:
     """Short ones are folded, so this one is long, and is counted in rows to keep it unstored."""
     (length,), start, step = layer.shape, layer.input(0), layer.input(2)
     width = math.isqrt(length) + 1
-    place = counting(width, 0, 2) * width + counting(width, 1, 2)
+    place = iota(width, 0, 2) * width + iota(width, 1, 2)
     square = layer.build.map(load(start) + cast(place, layer.dtype) * load(step), (width, width))
-    return layer.build.reshape(square, (width * width,)).select(0, range(length))
+    return layer.build.reshape(square, (width * width,)).slice(0, range(length))
 
 
 @rule("Tile")
@@ -93,7 +93,7 @@ def _slice(layer: Layer) -> View:
     for start, axis, step in zip(starts, axes, steps, strict=True):
         length = x.shape[axis]
         first = min(max(start + length if start < 0 else start, 0), length - 1)
-        x = x.select(axis, range(first, first + step * layer.shape[axis], step))
+        x = x.slice(axis, range(first, first + step * layer.shape[axis], step))
     return x
 
 
@@ -102,7 +102,7 @@ def _split(layer: Layer) -> list[View]:
     axis = layer.axis(0)
     lengths = [static_shape(value)[axis] for value in layer.node.outputs]
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [layer.input(0).select(axis, range(start, end)) for start, end in bounds]
+    return [layer.input(0).slice(axis, range(start, end)) for start, end in bounds]
 
 
 @rule("Concat")
@@ -122,11 +122,11 @@ def _pad(layer: Layer) -> View:
     axes = layer.integers(3, range(x.rank))
     margins = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        x = x.select(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
+        x = x.slice(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
         margins[axis] = (max(before, 0), max(after, 0))
     mode = layer.attribute("mode", "constant")
     if mode == "constant":
-        given = layer.optional(2)
+        given = layer.optional_input(2)
         value = given.permute(()) if given and given.size else constant(np.zeros((), x.dtype))
         # Negative amounts can take away more than all of the input.
         return layer.build.pad(x, margins, value) if x.size else value.broadcast(layer.shape)
@@ -134,7 +134,7 @@ def _pad(layer: Layer) -> View:
         raise UnsupportedError(f"it can't pad a tensor of shape {x.shape} in the mode {mode!r}")
     for axis, margin in enumerate(margins):
         if any(margin):
-            places = np.arange(layer.listed_length(axis) - sum(margin))
+            places = np.arange(layer.table_length(axis) - sum(margin))
             x = take(layer.build, x, np.pad(places, margin, mode), axis)  # type: ignore[call-overload]
     return x
 

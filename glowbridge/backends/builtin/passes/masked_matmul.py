@@ -8,7 +8,7 @@ from glowbridge.backends.builtin.ir.functions import WHERE
 from glowbridge.backends.builtin.ir.primitives import Map, MaskedMatMul, MatMul, Primitive
 
 
-def skip_masked(primitives: list[Primitive]) -> list[Primitive]:
+def fuse_masked_matmuls(primitives: list[Primitive]) -> list[Primitive]:
     """This comes before fusion, which drops the maps that nothing reads any more."""
     maps = {p.out.buffer: p for p in primitives if isinstance(p, Map) and p.out.covers_buffer}
 
@@ -24,10 +24,10 @@ def _merged(product: MatMul, masking: Map) -> MaskedMatMul | None:
     match masking.expr:
         case Apply(
             operation=operation,
-            operands=(Load(shift=None) as test, Load(shift=None) as kept, Literal(value=0)),
+            operands=(Load(offset=None) as test, Load(offset=None) as kept, Literal(value=0)),
         ) if operation is WHERE:
             order = masking.out.memory_order
-            mask, b = (x.view.permute(order).through(product.b) for x in (test, kept))
+            mask, b = (x.view.permute(order).compose(product.b) for x in (test, kept))
         case _:
             return None
     if mask is None or b is None:

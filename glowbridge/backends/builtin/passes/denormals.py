@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from glowbridge.backends.builtin.ir.expressions import DIVIDE, Apply, Expr, Literal, walk
-from glowbridge.backends.builtin.ir.primitives import Control, Primitive, Recurrent, flatten
+from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive, Recurrent, flatten
 from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.graph.network import State
 
@@ -18,14 +18,14 @@ _INSENSITIVE = {"Add", "Sub", "Mul", "Neg", "Abs", "Max", "Min", "Clip", "Tanh",
 _Views = Callable[[Primitive], list[View]]
 
 
-def flush_feedback(primitives: list[Primitive], states: Sequence[State]) -> None:
+def flush_denormals(primitives: list[Primitive], states: Sequence[State]) -> None:
     fed_by = _reached(primitives, [s.input for s in states], _reads, _writes)
     feeding = _reached(primitives[::-1], [s.output for s in states], _writes, _reads)
     for primitive in primitives:
         on_a_loop = bool(fed_by[primitive] & feeding[primitive])
-        primitive.flushes = on_a_loop and _is_insensitive(primitive)
+        primitive.flush_denormals = on_a_loop and _is_insensitive(primitive)
     for primitive in flatten(primitives):
-        primitive.flushes |= isinstance(primitive, Recurrent)
+        primitive.flush_denormals |= isinstance(primitive, Recurrent)
 
 
 def _reads(primitive: Primitive) -> list[View]:
@@ -54,7 +54,7 @@ def _reached(
 
 def _is_insensitive(primitive: Primitive) -> bool:
     expressions = [member for member in vars(primitive).values() if isinstance(member, Expr)]
-    return not isinstance(primitive, Control) and all(
+    return not isinstance(primitive, ControlFlow) and all(
         node.operation.name in _INSENSITIVE
         or (node.operation is DIVIDE and isinstance(node.operands[1], Literal))
         for expr in expressions

@@ -12,7 +12,7 @@ from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primit
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, Shape, View
 from glowbridge.backends.builtin.isa.cores import LEAST_SHIFT, SPARE_BITS, core_of
 from glowbridge.backends.builtin.isa.dots import dense_dot, shifted_bias
-from glowbridge.backends.builtin.passes.requantizing import join_requantization
+from glowbridge.backends.builtin.passes.requantization import fuse_requantization
 from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
 
@@ -20,9 +20,9 @@ _SATURATING_SUM = 1 << 18  # at a factor that needs a shorter shift, and small e
 _ROUNDER = 1.5 * 2**23  # `gb::kRounder`
 
 
-def fit_to_target(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
+def legalize(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
     if core := core_of(options.target):
-        primitives = join_requantization(primitives, core)
+        primitives = fuse_requantization(primitives, core)
     build = Builder()
     prepared: dict[object, View] = {}
     for primitive in primitives:
@@ -37,13 +37,13 @@ def fit_to_target(primitives: list[Primitive], options: BuildOptions) -> list[Pr
 
 
 def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
-    factor, steps, dtype = primitive.factor, primitive.steps, primitive.out.dtype
+    factor, clamp, dtype = primitive.factor, primitive.zero_and_clamp, primitive.out.dtype
 
     def table(numbers: Array, stored: DType) -> Expr:
         """For size even one number is data, so that layers share their code."""
         view = constant(np.asarray(numbers, stored))
         loaded = load(view) if options.optimize == "speed" else Load(stored, view)
-        return loaded if stored == FLOAT else i.retyped(loaded)
+        return loaded if stored == FLOAT else i.int_cast(loaded)
 
     shift_type = INT32 if options.optimize == "speed" else INT8
     sums = load(primitive.sums)
@@ -51,17 +51,17 @@ def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
         sums = i.SHIFT_RIGHT(sums, table(factor.drop, shift_type))
     if "fma" in options.target.features and options.target.lanes > 1:
         real = table(np.ldexp(factor.multiplier.astype(np.float64), -factor.shift), FLOAT)
-        bounds = (Literal(FLOAT, _ROUNDER + n) for n in (steps.zero, steps.low, steps.high))
-        return i.retyped(i.RESCALE_FUSED(cast(sums, FLOAT), real, *bounds), dtype)
+        bounds = (Literal(FLOAT, _ROUNDER + n) for n in (clamp.zero, clamp.low, clamp.high))
+        return i.int_cast(i.RESCALE_FUSED(cast(sums, FLOAT), real, *bounds), dtype)
 
     raised = np.maximum(LEAST_SHIFT - factor.shift, 0)
     if raised.any():
         limit = np.where(raised > 0, _SATURATING_SUM, np.iinfo(INT32).max)
-        held = i.SMALLER(i.LARGER(sums, table(-limit, INT32)), table(limit, INT32))
-        sums = i.TIMES(held, table(1 << raised, INT32))
+        held = i.MIN(i.MAX(sums, table(-limit, INT32)), table(limit, INT32))
+        sums = i.MULTIPLY(held, table(1 << raised, INT32))
     multiplier = table(factor.multiplier << SPARE_BITS, INT32)
     shift = table(factor.shift + raised - LEAST_SHIFT, shift_type)
-    return i.clamped(i.RESCALE(sums, multiplier, shift, steps.zero), steps.low, steps.high, dtype)
+    return i.clamp(i.RESCALE(sums, multiplier, shift, clamp.zero), clamp.low, clamp.high, dtype)
 
 
 def _with_direct_input(
@@ -81,7 +81,9 @@ def _with_direct_input(
 
     key = x, primitive.fill, dtype, room, *margins
     if key not in prepared:
-        inside, fill = (i.retyped(i.less(view, -offset), dtype) for view in (x, primitive.fill))
+        inside, fill = (
+            i.int_cast(i.minus_zero_point(view, -offset), dtype) for view in (x, primitive.fill)
+        )
         prepared[key] = _framed(build, inside, x.shape, fill, margins, room)
     windows = tuple(replace(window, pad=min(window.pad, 0)) for window in primitive.windows)
     bias = shifted_bias(build, primitive, offset)
@@ -104,7 +106,7 @@ def _framed(
     for axis, (before, after) in enumerate(margins):
         end = outer[axis] - after
         for border in (range(before), range(end, outer[axis])):
-            build.store(rest.select(axis, border), fill)
-        rest = rest.select(axis, range(before, end))
+            build.store(rest.slice(axis, border), fill)
+        rest = rest.slice(axis, range(before, end))
     build.store(rest, inside)
     return whole

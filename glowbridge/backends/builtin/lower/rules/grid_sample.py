@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, SUBTRACT, Expr, Literal, load
 from glowbridge.backends.builtin.ir.views import INT32, DType, View
-from glowbridge.backends.builtin.lower.rules.gather import pick
+from glowbridge.backends.builtin.lower.rules.gather import load_at
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.resize import cubic
 from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels
@@ -29,7 +29,7 @@ class _Tap:
 
 @rule("GridSample")
 def _grid_sample(layer: Layer) -> View:
-    x, grid = layer.reals(0), layer.reals(1)
+    x, grid = layer.float_input(0), layer.float_input(1)
     if x.rank > 5 or not x.size:
         raise UnsupportedError(f"it samples from 1 to 3 axes, not the shape {x.shape}")
     x = contiguous_channels(layer.build, x.move_axis(1, -1))
@@ -43,7 +43,7 @@ def _grid_sample(layer: Layer) -> View:
 def _interpolate(x: View, taps: Sequence[Sequence[_Tap]], fixed: Mapping[int, Expr]) -> Expr:
     """Over the axes after those whose positions are `fixed`."""
     if len(fixed) == len(taps):
-        return pick(x, fixed)
+        return load_at(x, fixed)
     terms = []
     for tap in taps[len(fixed)]:
         value = _interpolate(x, taps, {**fixed, 1 + len(fixed): tap.position})
@@ -59,7 +59,7 @@ def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_T
 
     def for_each_tap(expr: Expr) -> list[Expr]:
         table = layer.build.map(expr, (*coordinates.shape, offsets.size))
-        return [load(table.select(-1, range(tap, tap + 1))) for tap in range(offsets.size)]
+        return [load(table.slice(-1, range(tap, tap + 1))) for tap in range(offsets.size)]
 
     unit = f.cast(load(coordinates.insert_axis(-1)), dtype) + 1
     at = unit / 2 * (length - 1) if corners else (unit * length - 1) / 2

@@ -17,13 +17,13 @@ from glowbridge.backends.builtin.ir.expressions import (
 )
 from glowbridge.backends.builtin.ir.primitives import Map, Primitive, Recurrent
 from glowbridge.backends.builtin.ir.views import INT32, View
-from glowbridge.backends.builtin.passes.fuse import seen_through
+from glowbridge.backends.builtin.passes.fusion import reindex
 from glowbridge.options import BuildOptions
 
 _LARGEST_TABLE = 1 << 21  # floats, for one direction of one layer
 
 
-def tabulate_inputs(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
+def precompute_projections(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
     """This comes before fusion, which drops the look-ups that nothing reads any more."""
     if options.optimize != "speed":
         return primitives
@@ -40,10 +40,10 @@ def tabulate_inputs(primitives: list[Primitive], options: BuildOptions) -> list[
 def _tabulated(build: Builder, layer: Recurrent, look_up: Map) -> Recurrent | None:
     x, weights, inputs = layer.x, layer.input_weights, layer.x.shape[-1]
     match look_up.expr:
-        case Load(view=first, shift=Apply(operands=(index, Literal(value=pitch))) as shift) if (
-            shift.operation is MULTIPLY and pitch == inputs
+        case Load(view=first, offset=Apply(operands=(index, Literal(value=pitch))) as offset) if (
+            offset.operation is MULTIPLY and pitch == inputs
         ):
-            moved = seen_through([node.view for node in loads(look_up.expr)], look_up.out, x)
+            moved = reindex([node.view for node in loads(look_up.expr)], look_up.out, x)
         case _:
             return None
     if moved is None or moved[first] != View(first.buffer, x.shape, (0, 0, 1)):
@@ -55,5 +55,5 @@ def _tabulated(build: Builder, layer: Recurrent, look_up: Map) -> Recurrent | No
     if not (floats and pays) or varying(index, [2]):
         return None
     positions = allocate((*x.shape[:2], 1), INT32)
-    build.store(positions, replace_views(index, lambda view: view.select(2, range(1))))
+    build.store(positions, replace_views(index, lambda view: view.slice(2, range(1))))
     return replace(layer, x=positions, embedding=View.dense(first.buffer, (rows, inputs)))

@@ -7,7 +7,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import Expr, Load, load
 from glowbridge.backends.builtin.ir.primitives import Block, Branch, Loop
-from glowbridge.backends.builtin.ir.views import INT64, View, working_type
+from glowbridge.backends.builtin.ir.views import INT64, View, compute_type
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
 from glowbridge.backends.builtin.lower.rules.scatter import scatter
 from glowbridge.graph.network import static_shape
@@ -19,7 +19,7 @@ _Trip = Callable[[View, list[View]], list[View]]
 @rule("If")
 def _branch(layer: Layer) -> list[View]:
     build, outputs = layer.build, layer.node.outputs
-    outs = [allocate(static_shape(y), working_type(declared_type(y))) for y in outputs]
+    outs = [allocate(static_shape(y), compute_type(declared_type(y))) for y in outputs]
     blocks = []
     for name in ("then_branch", "else_branch"):
         with build.block(outs) as block:

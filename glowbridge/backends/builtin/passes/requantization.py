@@ -18,7 +18,7 @@ from glowbridge.backends.builtin.isa.cores import Core
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 
 
-def join_requantization(primitives: list[Primitive], core: Core) -> list[Primitive]:
+def fuse_requantization(primitives: list[Primitive], core: Core) -> list[Primitive]:
     """The sums that are no longer read are left for fusion to drop."""
     build = Builder()
     makers: dict[Buffer, IntegerConvolution] = {}  # of each buffer of sums
@@ -57,16 +57,16 @@ def _join(build: Builder, layer: IntegerConvolution, last: Requantize) -> bool:
             return False
         tables.append(by_pixel[0].copy())
 
-    steps, out, limits = last.steps, last.out, np.iinfo(last.out.dtype)
-    is_held = (steps.low, steps.high) != (limits.min, limits.max)
+    clamp, out, limits = last.zero_and_clamp, last.out, np.iinfo(last.out.dtype)
+    is_held = (clamp.low, clamp.high) != (limits.min, limits.max)
     saturated = replace(out, buffer=Buffer(out.dtype, out.size)) if is_held else out
     operands = layer.x, layer.weights, layer.bias, layer.fill, layer.windows, layer.groups
     result = View.dense(saturated.buffer, layer.out.shape)
     build.emit(
         RequantizedConvolution(
-            result, *operands, layer.is_depthwise, FixedPointMultiplier(*tables), steps.zero
+            result, *operands, layer.is_depthwise, FixedPointMultiplier(*tables), clamp.zero
         )
     )
     if is_held:
-        build.store(out, i.clamped(i.retyped(load(saturated)), steps.low, steps.high, out.dtype))
+        build.store(out, i.clamp(i.int_cast(load(saturated)), clamp.low, clamp.high, out.dtype))
     return True
