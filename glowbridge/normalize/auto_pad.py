@@ -15,6 +15,7 @@ from glowbridge.core.wording import spell_dims
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer, static_shape
 from glowbridge.graph.values import integers, name_of, required
+from glowbridge.graph.windows import Window, auto_pad, set_pads, split_padding
 
 Convention = Literal["specification", "runtime", "inference"]
 
@@ -30,21 +31,16 @@ _WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3
 @dataclass(frozen=True)
 class _Axis:
     size: int
-    taps: int
-    stride: int
-    dilation: int
+    window: Window
     output_padding: int
 
-    @property
-    def reach(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def same_padding(self, reach: int) -> int:
+    def same_padding(self, span: int) -> int:
         """What gives one window for each stride. It is negative if they leave elements over."""
-        return (math.ceil(self.size / self.stride) - 1) * self.stride + reach - self.size
+        stride = self.window.stride
+        return (math.ceil(self.size / stride) - 1) * stride + span - self.size
 
     def windows(self, padding: int, ceil_mode: bool) -> int:
-        count = (self.size + padding - self.reach) / self.stride + 1
+        count = (self.size + padding - self.window.span()) / self.window.stride + 1
         return math.ceil(count) if ceil_mode else math.floor(count)
 
 
@@ -67,7 +63,7 @@ class AutoPads:
     notices: dict[str, str] = field(default_factory=dict)
 
     def make_explicit(self, builder: Builder, node: ir.Node) -> None:
-        mode = node.attributes.get_string("auto_pad", "NOTSET") if _has_windows(node) else "NOTSET"
+        mode = (_has_windows(node) and auto_pad(node)) or "NOTSET"
         axes = _axes(node) if mode in ("VALID", "SAME_UPPER", "SAME_LOWER") else []
         if not axes or not (readings := _readings(node, mode, axes)):
             return
@@ -83,7 +79,7 @@ class AutoPads:
                 f"the size of the result of {describe_layer(node)} is {found}; "
                 f"the bundle follows {followed} and gives {spell_dims(reading.sizes)}."
             )
-        elif node.op_type in _POOLS and mode != "VALID" and any(a.reach > a.taps for a in axes):
+        elif node.op_type in _POOLS and mode != "VALID" and _is_dilated(axes):
             self.notices[name] = (
                 f"ONNX Runtime pads {describe_layer(node)} as if it had no dilations; "
                 "the bundle follows the specification."
@@ -95,6 +91,10 @@ class AutoPads:
 
 def _has_windows(node: ir.Node) -> bool:
     return not node.domain and (node.op_type in _POOLS or node.op_type in _WEIGHTS_AT)
+
+
+def _is_dilated(axes: Sequence[_Axis]) -> bool:
+    return any(axis.window.span() > axis.window.taps for axis in axes)
 
 
 def _axes(node: ir.Node) -> list[_Axis]:
@@ -111,7 +111,7 @@ def _axes(node: ir.Node) -> list[_Axis]:
     columns = sizes, taps, strides, dilations, extras
     if {*map(len, columns)} != {len(sizes)} or min((*taps, *strides, *dilations), default=0) < 1:
         return []
-    return [_Axis(*numbers) for numbers in zip(*columns, strict=True)]
+    return list(map(_Axis, sizes, map(Window, taps, strides, dilations), extras))
 
 
 def _readings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
@@ -120,8 +120,8 @@ def _readings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Conventio
         is_sized = mode == "VALID" or node.attributes.get_ints("output_shape")
         return {} if is_sized else _transposed_readings(axes)
     is_pool, ceil_mode = node.op_type in _POOLS, bool(node.attributes.get_int("ceil_mode", 0))
-    needed = [0 if mode == "VALID" else a.same_padding(a.reach) for a in axes]
-    is_dilated = mode != "VALID" and any(a.reach > a.taps for a in axes)
+    needed = [0 if mode == "VALID" else a.same_padding(a.window.span()) for a in axes]
+    is_dilated = mode != "VALID" and _is_dilated(axes)
     # ONNX Runtime takes negative padding literally, where it shifts the windows or is refused.
     if not (ceil_mode or is_dilated or min(needed) < (0 if is_pool else -1)):
         return {}
@@ -137,12 +137,12 @@ def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Read
     """It pads for the kernel without its dilations, and applies `ceil_mode` in every mode."""
     sizes, padding = [], []
     for axis in axes:
-        amount = 0 if mode == "VALID" else axis.same_padding(axis.taps)
+        amount = 0 if mode == "VALID" else axis.same_padding(axis.window.taps)
         count = axis.windows(amount, ceil_mode)
         if count < 1 or amount < -1 or count != axis.windows(max(amount, 0), ceil_mode):
             return None  # No explicit padding gives that.
-        before, _ = _split(max(amount, 0), mode)
-        starts_in_padding = (count - 1) * axis.stride >= axis.size + before
+        before, _ = split_padding(max(amount, 0), mode)
+        starts_in_padding = (count - 1) * axis.window.stride >= axis.size + before
         sizes.append(count - starts_in_padding)
         padding.append(max(amount, 0))
     return _Reading(tuple(sizes), tuple(padding), ceil_mode)
@@ -152,40 +152,36 @@ def _transposed_readings(axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
     """The specification asks for `size * stride` results, even if that takes negative padding."""
 
     def reading(padding: Sequence[int]) -> _Reading:
-        whole = [(a.size - 1) * a.stride + a.reach + a.output_padding for a in axes]
+        whole = [a.window.span(a.size) + a.output_padding for a in axes]
         return _Reading(tuple(n - p for n, p in zip(whole, padding, strict=True)), tuple(padding))
 
-    needed = [a.reach + a.output_padding - a.stride for a in axes]
+    needed = [a.window.span() + a.output_padding - a.window.stride for a in axes]
     readings: dict[Convention, _Reading] = {
         "specification": reading(needed),
         "runtime": reading([max(amount, 0) for amount in needed]),
-        "inference": reading([max(a.reach - a.stride, 0) for a in axes]),
+        "inference": reading([max(a.window.span() - a.window.stride, 0) for a in axes]),
     }
     if readings["inference"] == readings["runtime"]:
         del readings["inference"]
     return readings if len({*readings.values()}) > 1 else {}
 
 
-def _split(padding: int, mode: str) -> tuple[int, int]:
-    less, more = padding // 2, padding - padding // 2
-    return (less, more) if mode == "SAME_UPPER" else (more, less)
-
-
 def _rewrite(
     builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Reading
 ) -> None:
-    befores, afters = map(list, zip(*(_split(p, mode) for p in reading.padding), strict=True))
+    befores, afters = map(
+        list, zip(*(split_padding(p, mode) for p in reading.padding), strict=True)
+    )
     if node.op_type == "ConvTranspose":
         # Negative padding adds results. At the start, a further input of zero makes room for them.
         added = [int(before < 0) for before in befores]
         if any(added):
             amounts = integers([0, 0, *added, 0, 0, *[0] * len(axes)])
             node.replace_input_with(0, builder.op("Pad", node.inputs[0], amounts))
-        befores = [b + a.stride * n for b, a, n in zip(befores, axes, added, strict=True)]
+        befores = [b + a.window.stride * n for b, a, n in zip(befores, axes, added, strict=True)]
         extras = [a.output_padding - min(after, 0) for a, after in zip(axes, afters, strict=True)]
         node.attributes.add(ir.AttrInt64s("output_padding", extras))
         afters = [max(after, 0) for after in afters]
-    node.attributes.pop("auto_pad")
     if not reading.ceil_mode:
         node.attributes.pop("ceil_mode", None)
-    node.attributes.add(ir.AttrInt64s("pads", befores + afters))
+    set_pads(node, befores + afters)

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from glowbridge.graph.editor import redirect
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.values import operand, pad_amounts, required
+from glowbridge.graph.windows import auto_pad, set_pads
 
 
 def fold_padding(graph: ir.Graph) -> None:
@@ -30,11 +31,10 @@ def _adds_zeros(pad: ir.Node) -> bool:
 
 def _absorb(convolution: ir.Node, data: ir.Value, amounts: list[tuple[int, int]]) -> None:
     attributes = convolution.attributes
-    mode = attributes.get_string("auto_pad", "NOTSET")
-    if mode != "NOTSET" and (mode != "VALID" or "pads" in attributes):
+    mode = auto_pad(convolution)
+    if mode is not None and (mode != "VALID" or "pads" in attributes):
         return
     added = [before for before, _ in amounts] + [after for _, after in amounts]
     own = attributes.get_ints("pads", [0] * len(added))
-    attributes.pop("auto_pad", None)
-    attributes.add(ir.AttrInt64s("pads", [a + b for a, b in zip(own, added, strict=True)]))
+    set_pads(convolution, [a + b for a, b in zip(own, added, strict=True)])
     convolution.replace_input_with(0, data)

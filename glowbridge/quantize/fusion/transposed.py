@@ -10,6 +10,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.values import operand, required
+from glowbridge.graph.windows import auto_pad
 from glowbridge.quantize.fusion.editor import Editor
 from glowbridge.quantize.fusion.grids import Quantized, StaysFloat
 
@@ -56,7 +57,7 @@ def _window(node: ir.Node, rank: int) -> tuple[list[int], list[int]]:
     if (
         attributes.get_int("group") not in (None, 1)
         or set(attributes.get_ints("dilations", [1])) != {1}
-        or attributes.get_string("auto_pad", "NOTSET") != "NOTSET"
+        or auto_pad(node) is not None
         or attributes.get_ints("output_shape")
         or min(pads) < 0
     ):

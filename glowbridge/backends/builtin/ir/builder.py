@@ -18,18 +18,18 @@ from glowbridge.backends.builtin.ir.expressions import (
 from glowbridge.backends.builtin.ir.primitives import Block, Map, Primitive, Reduce
 from glowbridge.backends.builtin.ir.views import Buffer, DType, View, inverse_permutation
 from glowbridge.core.arrays import Array
+from glowbridge.graph.schemas import Refusal
 
 # Kernels index with `int`, and some add a margin to a tensor's length.
 MAX_ELEMENTS = 2**30
 _MAX_TERMS = 2**31 - 1024
 
 
-class UnsupportedError(Exception):
+class UnsupportedError(Refusal):
     """The layer being built asks for something that the back end doesn't do."""
 
     def __init__(self, cause: str, remedy: str = "Export the model without it") -> None:
         super().__init__(cause, remedy)
-        self.cause, self.remedy = cause, remedy
 
 
 def constant(array: Array) -> View:

@@ -11,6 +11,7 @@ from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Operation, 
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import Status
 from glowbridge.graph.integer_layers import FixedPointMultiplier, ZeroPointAndClamp
+from glowbridge.graph.windows import Window
 
 _WRITTEN = {"written": True}
 
@@ -135,24 +136,6 @@ class MaskedMatMul(Primitive):
     b: View
     mask: View
     masks_columns: bool
-
-
-@dataclass(frozen=True)
-class Window:
-    """Along one axis, tap `t` of output `o` reads input `o * stride + t * dilation - pad`."""
-
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    pad: int = 0
-
-    def positions(self, output: int) -> range:
-        start = output * self.stride - self.pad
-        return range(start, start + self.taps * self.dilation, self.dilation)
-
-    def margins(self, inputs: int, outputs: int) -> tuple[int, int]:
-        """How far it reads before and after the input."""
-        return max(self.pad, 0), max(self.positions(outputs - 1)[-1] + 1 - inputs, 0)
 
 
 @dataclass(eq=False)

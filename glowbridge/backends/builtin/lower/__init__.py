@@ -16,6 +16,7 @@ from glowbridge.backends.builtin.lower.rules import RULES, Layer, invalid_layer
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
+from glowbridge.graph.schemas import Refusal
 from glowbridge.quantize import fuse_qdq
 
 
@@ -94,7 +95,7 @@ class _Lowering:
                     self.views[node.outputs[0]] = append(layer, cache)
                 else:
                     self.views.update(_lower_node(layer))
-            except UnsupportedError as error:
+            except Refusal as error:
                 self.blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
 
     def _inline(self, graph: ir.Graph, inputs: Sequence[View]) -> list[View]:

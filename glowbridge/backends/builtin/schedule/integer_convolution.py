@@ -6,7 +6,7 @@ from functools import cache
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.cpp import template
-from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Window
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.isa.dots import Dot, dense_dot, shifted_bias
 from glowbridge.backends.builtin.schedule.context import Context
@@ -21,6 +21,7 @@ from glowbridge.backends.builtin.schedule.tiling import (
 )
 from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import window_axes
+from glowbridge.graph.windows import Window
 from glowbridge.targets import Target
 
 # A core that starts four vector instructions and two loads a cycle, two of them multiplications.

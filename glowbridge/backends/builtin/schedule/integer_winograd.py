@@ -7,13 +7,14 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import template
-from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Window
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT16, INT32
 from glowbridge.backends.builtin.isa.dots import dots_of
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.tiling import Tiling
 from glowbridge.core.arrays import Array
+from glowbridge.graph.windows import Window
 
 _POINTS, _SIDE, _VECTORS = 36, 4, 2
 _LARGEST_SUM = 2**25 - 1

@@ -4,12 +4,13 @@ import math
 
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.cpp import template
-from glowbridge.backends.builtin.ir.primitives import MatMul, Window
+from glowbridge.backends.builtin.ir.primitives import MatMul
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.tiling import block_rows
 from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.weights import Weights, prepared
+from glowbridge.graph.windows import Window
 
 
 def schedule_matmul(primitive: MatMul, context: Context) -> Call:

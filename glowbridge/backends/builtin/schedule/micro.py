@@ -7,12 +7,13 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import template
-from glowbridge.backends.builtin.ir.primitives import RequantizedConvolution, Window
+from glowbridge.backends.builtin.ir.primitives import RequantizedConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT32, INT64
 from glowbridge.backends.builtin.isa.cores import Core, core_of, first_shifts, pack_panels
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import window_axes
+from glowbridge.graph.windows import Window
 
 _LOOP_WORDS = 4  # that a core may keep after the rows in its room
 _LONGEST_RUN = 32  # of pixels; it bounds the margin, and how far a result stays behind its input

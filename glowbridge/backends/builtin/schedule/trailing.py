@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from glowbridge.backends.builtin.ir.calls import Call
-from glowbridge.backends.builtin.ir.primitives import Window
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.graph.windows import Window
 
 
 def trailing(

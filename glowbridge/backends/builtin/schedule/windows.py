@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from glowbridge.backends.builtin.ir.builder import Builder
-from glowbridge.backends.builtin.ir.primitives import Convolution, Window
+from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.ir.views import View
+from glowbridge.graph.windows import Window
 
 
 class Axis(NamedTuple):

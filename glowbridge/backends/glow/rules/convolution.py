@@ -6,13 +6,9 @@ import numpy as np
 
 from glowbridge.backends.glow.layout import pad
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
-from glowbridge.backends.glow.rules.windows import (
-    as_image,
-    image_attributes,
-    read_windows,
-    sliding_windows,
-)
+from glowbridge.backends.glow.rules.windows import as_image, image_attributes
 from glowbridge.backends.glow.tensor import Tensor
+from glowbridge.graph.windows import read_windows
 
 
 def _image_and_weights(layer: Layer) -> tuple[Tensor, Tensor]:
@@ -24,7 +20,7 @@ def _image_and_weights(layer: Layer) -> tuple[Tensor, Tensor]:
 @rule("Conv")
 def _convolution(layer: Layer) -> Tensor:
     x, weights = _image_and_weights(layer)
-    attributes = image_attributes(sliding_windows(layer, layer.input(1).shape[2:]))
+    attributes = image_attributes(*read_windows(layer.node, layer.input(1).shape[2:]))
     bias = filter(None, [layer.optional(2)])
     return x.emit("Conv", weights, *bias, group=layer.attribute("group", 1), **attributes)
 
@@ -33,22 +29,17 @@ def _convolution(layer: Layer) -> Tensor:
 def _transposed_convolution(layer: Layer) -> Tensor:
     """Glow computes the whole result, which is then cropped or extended."""
     x, weights = _image_and_weights(layer)
-    counts, lengths = layer.input(0).shape[2:], layer.shape[2:]
-    mode = layer.attribute("auto_pad", "NOTSET")
-    if layer.attribute("output_shape") and mode != "SAME_UPPER":
-        mode = "SAME_LOWER"
-    extras = layer.attribute("output_padding") or [0] * len(lengths)
-    unextended = [length - extra for length, extra in zip(lengths, extras, strict=True)]
-    windows = read_windows(layer, layer.input(1).shape[2:], unextended, counts, mode)
+    lengths = layer.shape[2:]
+    windows, _ = read_windows(layer.node, layer.input(1).shape[2:])
     axes = range(4 - len(lengths), 4)
     for axis, window in zip(axes, windows, strict=True):  # Glow takes no stride past the kernel
         weights = pad(weights, axis, 0, max(window.stride - window.taps, 0))
     attributes = image_attributes(
-        [replace(w, taps=max(w.taps, w.stride), before=0, after=0) for w in windows]
+        [replace(w, taps=max(w.taps, w.stride), pad=0) for w in windows], [0, 0]
     )
     bias = layer.optional(2) or x.lift(np.zeros(layer.shape[1]))
     y = x.emit("ConvTranspose", weights, bias, group=layer.attribute("group", 1), **attributes)
     fill = bias.reshape((bias.size, 1, 1))
     for axis, window, length in zip(axes, windows, lengths, strict=True):
-        y = pad(y, axis, -window.before, window.before + length - y.shape[axis], fill)
+        y = pad(y, axis, -window.pad, window.pad + length - y.shape[axis], fill)
     return y

@@ -7,8 +7,8 @@ from glowbridge.backends.glow.rules.elementwise import log1p
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.pooling import slide
 from glowbridge.backends.glow.rules.reduction import mean, reduce
-from glowbridge.backends.glow.rules.windows import Window
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
+from glowbridge.graph.windows import Window
 
 
 @rule("Softmax", "LogSoftmax")
@@ -68,6 +68,6 @@ def _batch_norm(layer: Layer) -> Tensor:
 @rule("LRN")
 def _local_response_norm(layer: Layer) -> Tensor:
     x, size = layer.input(0), layer.attribute("size")
-    squares = slide("Sum", x * x, 1, Window(size, before=(size - 1) // 2), x.shape[1])
+    squares = slide("Sum", x * x, 1, Window(size, pad=(size - 1) // 2), x.shape[1])
     base: Tensor = squares * (layer.attribute("alpha", 1e-4) / size) + layer.attribute("bias", 1.0)
     return x * base.map("Pow", -layer.attribute("beta", 0.75))

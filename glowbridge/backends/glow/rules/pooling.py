@@ -1,22 +1,16 @@
 """Pooling. Glow's has two spatial axes, and ignores `ceil_mode` and `dilations`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from glowbridge.backends.glow.layout import along, pad, resized, take
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import mean, reduce
-from glowbridge.backends.glow.rules.windows import (
-    Window,
-    as_image,
-    image_attributes,
-    sliding_windows,
-)
+from glowbridge.backends.glow.rules.windows import as_image, image_attributes
 from glowbridge.backends.glow.tensor import Tensor
 from glowbridge.core.arrays import Array
+from glowbridge.graph.windows import Window, read_windows
 
 
 def _taps(window: Window, count: int) -> Array:
@@ -26,35 +20,31 @@ def _taps(window: Window, count: int) -> Array:
 
 def slide(kind: str, x: Tensor, axis: int, window: Window, count: int) -> Tensor:
     """The Sum or Max of `count` windows along one axis."""
-    after = window.reach(count) - window.before - x.shape[axis]
-    padded = pad(x, axis, window.before, after, -math.inf if kind == "Max" else 0)
+    after = window.span(count) - window.pad - x.shape[axis]
+    padded = pad(x, axis, window.pad, after, -math.inf if kind == "Max" else 0)
     windows = take(padded, axis, _taps(window, count))
     return reduce(kind, windows, [axis + 1]).reshape(resized(x.shape, axis, count))
-
-
-def _overhanging(layer: Layer, windows: Sequence[Window]) -> list[Window]:
-    """With the padding at the end that the last window needs, which is how `ceil_mode` works."""
-    axes = zip(windows, layer.input(0).shape[2:], layer.shape[2:], strict=True)
-    return [replace(w, after=max(w.reach(count) - w.before - n, 0)) for w, n, count in axes]
 
 
 @rule("MaxPool", "AveragePool")
 def _pool(layer: Layer) -> Tensor:
     x, op_type = layer.input(0), layer.node.op_type
-    declared = sliding_windows(layer, layer.attribute("kernel_shape"))
-    needed = _overhanging(layer, declared)
+    windows, end_pads = read_windows(layer.node)
+    # `ceil_mode` amounts to whatever padding the last window needs at the end.
+    axes = zip(windows, x.shape[2:], layer.shape[2:], strict=True)
+    needed = [window.margins(inputs, outputs)[1] for window, inputs, outputs in axes]
     counts_padding = layer.attribute("count_include_pad", 0)
     if len(needed) <= 2 and all(
-        window.dilation == 1 and not (counts_padding and window.after > given.after)
-        for window, given in zip(needed, declared, strict=True)
+        window.dilation == 1 and not (counts_padding and overhang > declared)
+        for window, overhang, declared in zip(windows, needed, end_pads, strict=True)
     ):
         flags = {"count_include_pad": 1} if counts_padding else {}
-        return as_image(x).emit(op_type, **image_attributes(needed), **flags)
-    for axis, window in enumerate(declared, start=2):
-        count, end = layer.shape[axis], window.before + x.shape[axis]
+        return as_image(x).emit(op_type, **image_attributes(windows, needed), **flags)
+    for axis, window in enumerate(windows, start=2):
+        count, end = layer.shape[axis], window.pad + x.shape[axis]
         x = slide("Max" if op_type == "MaxPool" else "Sum", x, axis, window, count)
         if op_type == "AveragePool":
-            low, high = (0, end + window.after) if counts_padding else (window.before, end)
+            low, high = (0, end + end_pads[axis - 2]) if counts_padding else (window.pad, end)
             taps = _taps(window, count)
             if counts_padding and window.dilation > 1 and taps.max() >= high:
                 # ONNX and its runtime disagree on how many elements such a window has.
@@ -67,7 +57,7 @@ def _pool(layer: Layer) -> Tensor:
 def _norm_pool(layer: Layer) -> Tensor:
     power = layer.attribute("p", 2)
     x = abs(layer.input(0)).map("Pow", power)
-    for axis, window in enumerate(sliding_windows(layer, layer.attribute("kernel_shape")), start=2):
+    for axis, window in enumerate(read_windows(layer.node)[0], start=2):
         x = slide("Sum", x, axis, window, layer.shape[axis])
     return x.map("Pow", 1 / power)
 

@@ -7,16 +7,12 @@ from dataclasses import dataclass, replace
 
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate
 from glowbridge.backends.builtin.ir.expressions import ADD, RESULT, Literal, load
-from glowbridge.backends.builtin.ir.primitives import Channelwise, Convolution, MatMul, Window
+from glowbridge.backends.builtin.ir.primitives import Channelwise, Convolution, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, Shape, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
-from glowbridge.backends.builtin.lower.rules.windows import (
-    contiguous_channels,
-    per_axis,
-    read_windows,
-    unfold,
-)
+from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels, unfold
 from glowbridge.bundle.compiled import aligned
+from glowbridge.graph.windows import Window, read_windows
 
 # An input with fewer channels is read in whatever layout it has.
 _FEW_CHANNELS = 8
@@ -42,7 +38,7 @@ def _convolution(layer: Layer) -> View:
 def convolve(layer: Layer, x: View, weights: View, bias: View | None) -> View:
     """By the layer's attributes, with everything in ONNX's axis order."""
     x, groups = _channels_last(layer, x)
-    windows, _ = read_windows(layer, weights.shape[2:])
+    windows, _ = read_windows(layer.node, weights.shape[2:])
     out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
     weights = weights.permute([*range(2, x.rank), 1, 0])
     _convolve(layer.build, out, x, weights, bias, windows, groups)
@@ -129,7 +125,7 @@ def _transposed_convolution(layer: Layer) -> View:
     grouped = grouped.permute([*range(3, 3 + rank), 1, 0, 2])
     weights = build.reshape(grouped, (*grouped.shape[:-2], filters))
 
-    windows = _transposed_windows(layer)
+    windows, _ = read_windows(layer.node, layer.input(1).shape[2:])
     # The result is built in whole strides, and cropped afterwards.
     starts = [window.pad % window.stride for window in windows]
     ends = [start + length for start, length in zip(starts, layer.shape[2:], strict=True)]
@@ -160,21 +156,6 @@ def _transposed_convolution(layer: Layer) -> View:
     for axis, (start, end) in enumerate(zip(starts, ends, strict=True), start=1):
         out = out.slice(axis, range(start, end))
     return out.move_axis(-1, 1)
-
-
-def _transposed_windows(layer: Layer) -> list[Window]:
-    """Here tap `t` of input `i` adds to output `i * stride + t * dilation - pad`."""
-    windows, _ = read_windows(layer, layer.input(1).shape[2:])
-    mode = layer.attribute("auto_pad", "NOTSET")
-    if not (mode.startswith("SAME") or layer.attribute("output_shape", ())):
-        return windows
-    extra = per_axis(layer, "output_padding", 0, len(windows))
-    for axis, window in enumerate(windows):
-        reach = replace(window, pad=0).positions(layer.input(0).shape[2 + axis] - 1)[-1]
-        excess = max(reach + 1 + extra[axis] - layer.shape[2 + axis], 0)
-        pad = excess // 2 if mode == "SAME_UPPER" else excess - excess // 2
-        windows[axis] = replace(window, pad=pad)
-    return windows
 
 
 def _phases(window: Window) -> list[_Phase]:

@@ -6,12 +6,13 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.primitives import MatMul, Window
+from glowbridge.backends.builtin.ir.primitives import MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.lower.rules.matmul import product
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
+from glowbridge.graph.windows import Window
 
 # One matrix grows with the square of the length: at its limit, to 64 MB for a real signal.
 _LONGEST_PLAIN = 4096

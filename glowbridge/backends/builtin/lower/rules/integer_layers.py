@@ -17,7 +17,7 @@ from glowbridge.backends.builtin.lower.rules.integer_products import (
     integer_matmul,
 )
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
-from glowbridge.backends.builtin.lower.rules.windows import read_windows, unfold
+from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import (
     DOMAIN,
@@ -29,6 +29,7 @@ from glowbridge.graph.integer_layers import (
     ZeroPointAndClamp,
     record_of,
 )
+from glowbridge.graph.windows import read_windows
 
 _MOST_COMPOSED = 16  # tables in a row that become one
 
@@ -68,7 +69,7 @@ def _average(layer: Layer) -> View:
     build, x, zero = layer.build, layer.input(0), int(_scaled(layer).zeros[0])
     axes = list(layer.attribute("axes", ()))
     if layer.node.op_type == "AveragePool":
-        windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
+        windows, _ = read_windows(layer.node)
         axes = [x.rank + axis for axis in range(len(windows))]
         x = unfold(build, x, dict(enumerate(windows, start=2)), layer.shape, zero)
     total = build.reduce(i.ADD, 0, i.int_cast(load(x)), x.shape, axes)

@@ -13,10 +13,10 @@ import numpy as np
 from glowbridge.backends.builtin.ir import integer_functions as i
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import Argument, Load, load
-from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Window
+from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, Shape, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer
-from glowbridge.backends.builtin.lower.rules.windows import read_windows
+from glowbridge.graph.windows import Window, read_windows
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def integer_convolution(
     if x.zero.size != 1:
         raise UnsupportedError("its input has more than one zero point")
     filters, _, *taps = weights.view.shape
-    windows, _ = read_windows(layer, taps)
+    windows, _ = read_windows(layer.node, taps)
     zeros = layer.build.reshape(weights.zero, [weights.zero.size]).broadcast([filters])
     sums = _convolve(
         layer.build,

@@ -8,11 +8,12 @@ import numpy as np
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, load
-from glowbridge.backends.builtin.ir.primitives import Softmax, Standardize, Window
+from glowbridge.backends.builtin.ir.primitives import Softmax, Standardize
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.lower.rules.reduction import reduce_max, reduce_mean, reduce_sum
 from glowbridge.backends.builtin.lower.rules.windows import unfold
+from glowbridge.graph.windows import Window
 
 _EPSILON = 1e-5
 

@@ -11,16 +11,13 @@ from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, RESULT, Argument, load
 from glowbridge.backends.builtin.ir.integer_functions import int_cast
-from glowbridge.backends.builtin.ir.primitives import Channelwise, Window
+from glowbridge.backends.builtin.ir.primitives import Channelwise
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, INT64, UINT8, View
 from glowbridge.backends.builtin.lower.rules.gather import load_at
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.lower.rules.reduction import reduce_max, reduce_mean, reduce_sum
-from glowbridge.backends.builtin.lower.rules.windows import (
-    contiguous_channels,
-    read_windows,
-    unfold,
-)
+from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels, unfold
+from glowbridge.graph.windows import Window, read_windows
 
 
 @rule("GlobalAveragePool")
@@ -37,7 +34,7 @@ def _global_max_pool(layer: Layer) -> View:
 
 @rule("MaxPool")
 def _max_pool(layer: Layer) -> list[View | None]:
-    windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
+    windows, _ = read_windows(layer.node)
     peaks = _pool(layer, layer.input(0), windows, "MaxPool")
     return [peaks, _find_peaks(layer, windows, peaks) if layer.is_used(1) else None]
 
@@ -70,7 +67,7 @@ def _lp_pool(layer: Layer) -> View:
     powers = f.power(f.ABS(load(x)), p)
     if layer.node.op_type == "GlobalLpPool":
         return layer.map(f.root(reduce_sum(layer.build, powers, x.shape, range(2, x.rank)), p))
-    windows, _ = read_windows(layer, layer.attribute("kernel_shape", ()))
+    windows, _ = read_windows(layer.node)
     sums = _pool(layer, layer.build.map(powers, x.shape), windows, "SumPool")
     return layer.map(f.root(load(sums), p))
 
@@ -78,7 +75,7 @@ def _lp_pool(layer: Layer) -> View:
 @rule("AveragePool")
 def _average_pool(layer: Layer) -> View:
     x = layer.float_input(0)
-    windows, end_pads = read_windows(layer, layer.attribute("kernel_shape", ()))
+    windows, end_pads = read_windows(layer.node)
     whole = [w.positions(0) == range(n) for w, n in zip(windows, x.shape[2:], strict=True)]
     if all(whole) and set(layer.shape[2:]) == {1}:
         return layer.map(reduce_mean(layer.build, load(x), x.shape, range(2, x.rank)))

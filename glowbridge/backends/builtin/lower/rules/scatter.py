@@ -17,7 +17,7 @@ from glowbridge.backends.builtin.ir.expressions import (
     load,
     replace_views,
 )
-from glowbridge.backends.builtin.ir.primitives import Scatter, Window
+from glowbridge.backends.builtin.ir.primitives import Scatter
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, INT64, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import (
     checked_index,
@@ -27,8 +27,9 @@ from glowbridge.backends.builtin.lower.rules.gather import (
     locate_slices,
 )
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
-from glowbridge.backends.builtin.lower.rules.windows import per_axis, unfold
+from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
+from glowbridge.graph.windows import per_axis, unpadded_windows
 
 # Given the result, where the updates go in it: Scatter's `target` and `offset`.
 _Locator = Callable[[View], tuple[View, Expr | None]]
@@ -162,15 +163,11 @@ def _max_unpool(layer: Layer) -> View:
 def _columns_to_image(layer: Layer) -> View:
     build, columns, taps = layer.build, layer.input(0), layer.integers(2)
     (batch, channels, *image), rank = layer.shape, len(taps)
-    strides, dilations = (per_axis(layer, name, 1, rank) for name in ("strides", "dilations"))
-    pads = per_axis(layer, "pads", 0, 2 * rank)
-    if min(*taps, *strides, *dilations) < 1 or min(pads) < 0:
+    windows, pads = unpadded_windows(layer.node, taps), per_axis(layer.node, "pads", 0, 2 * rank)
+    if min(min(w.taps, w.stride, w.dilation) for w in windows) < 1 or min(pads) < 0:
         raise invalid_layer("its blocks, strides, dilations or pads are too small")
-    windows = list(map(Window, taps, strides, dilations))
     padded = [n + pads[axis] + pads[rank + axis] for axis, n in enumerate(image)]
-    blocks = [
-        (n - 1 - w.positions(0)[-1]) // w.stride + 1 for n, w in zip(padded, windows, strict=True)
-    ]
+    blocks = [(n - w.span()) // w.stride + 1 for n, w in zip(padded, windows, strict=True)]
     if min(blocks) < 1 or columns.shape[1:] != (channels * math.prod(taps), math.prod(blocks)):
         raise invalid_layer(
             f"its input {columns.shape} is not the blocks of an image of {tuple(image)}"

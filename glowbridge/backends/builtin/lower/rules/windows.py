@@ -1,38 +1,12 @@
-"""Reads the attributes that convolution and pooling share."""
+"""Views of the input that the convolution and pooling rules share."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, constant
-from glowbridge.backends.builtin.ir.primitives import Window
+from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.lower.rules.layer import Layer
-
-
-def per_axis(layer: Layer, name: str, default: int, count: int) -> Sequence[int]:
-    values = layer.attribute(name, ()) or (default,) * count
-    if len(values) != count:
-        cause = f"its attribute {name!r} has {len(values)} values, not {count}"
-        raise UnsupportedError(cause, "Export the model again")
-    return values
-
-
-def read_windows(layer: Layer, taps: Sequence[int]) -> tuple[list[Window], list[int]]:
-    """The window along each spatial axis, and the padding declared at that axis's end."""
-    rank = len(taps)
-    strides, dilations = (per_axis(layer, name, 1, rank) for name in ("strides", "dilations"))
-    mode = layer.attribute("auto_pad", "NOTSET")
-    pads = [0] * 2 * rank if mode == "VALID" else list(per_axis(layer, "pads", 0, 2 * rank))
-    windows = []
-    for axis in range(rank):
-        if mode.startswith("SAME"):
-            reach = (layer.shape[2 + axis] - 1) * strides[axis] + (taps[axis] - 1) * dilations[axis]
-            excess = max(reach + 1 - layer.input(0).shape[2 + axis], 0)
-            pads[axis] = excess // 2 if mode == "SAME_UPPER" else excess - excess // 2
-            pads[rank + axis] = excess - pads[axis]
-        windows.append(Window(taps[axis], strides[axis], dilations[axis], pads[axis]))
-    return windows, pads[rank:]
+from glowbridge.graph.windows import Window
 
 
 def contiguous_channels(build: Builder, x: View) -> View:
