@@ -24,7 +24,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import glowbridge
-from glowbridge.verify.tokenizer import first_difference
+from glowbridge.verify.text.tokenizer import first_difference
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.text_models import beam_search

@@ -14,7 +14,7 @@ from glowbridge.options import ModelOptions
 
 Layout = tuple[np.dtype[Any], tuple[int, ...]]
 # What runs ONNX models: ONNX Runtime, `onnx.reference`, or that as a check on ONNX Runtime.
-Engine = Literal["runtime", "judge", "second opinion"]
+Engine = Literal["onnxruntime", "onnx.reference", "cross-check"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class LoadedModel:
     source: Source
     options: ModelOptions
     network: Network
-    engine: Engine = "runtime"
+    engine: Engine = "onnxruntime"
 
     @property
     def inputs(self) -> dict[str, Layout]:

@@ -69,7 +69,7 @@ def _verify_again(
         verification = with_float_model_checked(verification, original(), given, progress)
     verification = with_text_checked(verification, folder, given, progress)
     if model is None and Origin.of(manifest).kind != "onnx":
-        return verification.noting(
+        return verification.with_note(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "
             "TensorFlow graph, so the export itself is not checked here"
         )

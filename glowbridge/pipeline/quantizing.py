@@ -40,7 +40,7 @@ from glowbridge.quantize import (
 )
 from glowbridge.targets import TARGETS, resolve_target, runs_here
 from glowbridge.verify import Verification, verify_bundle
-from glowbridge.verify.inputs import Sampler
+from glowbridge.verify.inputs.sampler import Sampler
 
 _AS_IT_IS = ModelOptions(no_state=True)
 _SEEDED_SAMPLES = 32

@@ -16,11 +16,11 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.options import ModelOptions
-from glowbridge.verify import references
-from glowbridge.verify.compare import TOLERANCE, scaled_error
-from glowbridge.verify.engines import open_network
-from glowbridge.verify.inputs import Sampler
-from glowbridge.verify.streams import join_steps, split_long_run
+from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
+from glowbridge.verify.inputs.sampler import Sampler
+from glowbridge.verify.references.engines import open_network
+from glowbridge.verify.references.loading import any_length_reference, original_reference
+from glowbridge.verify.state.streams import join_steps, split_long_run
 
 _STEPS = 3
 _MOST_GUESSES = 24
@@ -48,7 +48,7 @@ def with_time_axis_measured(
 def _is_refuted(loaded: LoadedModel) -> bool:
     """Whether the original takes the steps joined, and clearly gives something else."""
     axes = loaded.network.stream_axes
-    original, steps = references.original(loaded).run, _draw_steps(loaded, axes)
+    original, steps = original_reference(loaded).run, _draw_steps(loaded, axes)
     try:
         expected = split_long_run(original(join_steps(steps, axes)), _STEPS, loaded, axes)
         # One call shows how far rounding alone parts the two.
@@ -87,7 +87,7 @@ def _long_runs_with_memory(
     reverse: the axes, the steps' inputs, and their shares of the long run's outputs."""
     try:
         is_framework = loaded.source.run_original is not None
-        original = (references.original if is_framework else references.of_any_length)(loaded).run
+        original = (original_reference if is_framework else any_length_reference)(loaded).run
     except Refused:
         return
     for given in itertools.islice(_input_axes(loaded), _MOST_GUESSES):

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.wording import counted, listing
-from glowbridge.verify.compare import before_softmax
+from glowbridge.verify.comparison.tolerance import before_softmax
 
 Stage = Literal["export", "model", "normalize", "integers", "back end", "loader"]
 
@@ -22,7 +22,7 @@ _COMPARED: dict[Stage, str] = {
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FailedCall:
     """A call that failed."""
 
     arrays: Arrays  # every input, with the state that the reference had
@@ -59,7 +59,7 @@ class Check(_Record):
     outputs: tuple[OutputResult, ...]
     refusal: str | None = None  # why the reference first skipped an input
     failure: str | None = None
-    evidence: InstanceOf[Evidence] | None = Field(default=None, exclude=True, repr=False)
+    failed_call: InstanceOf[FailedCall] | None = Field(default=None, exclude=True, repr=False)
 
 
 class Fault(_Record):
@@ -146,7 +146,7 @@ class Verification(_Record):
     def failed(cls, reason: str) -> Self:
         return cls(status="failed", reason=reason)
 
-    def noting(self, note: str) -> Self:
+    def with_note(self, note: str) -> Self:
         return self.model_copy(update={"notes": (*self.notes, note)})
 
     @property

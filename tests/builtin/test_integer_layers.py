@@ -8,7 +8,7 @@ from support.quantized_nets import QuantizedNet
 
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 from glowbridge.quantize import fuse_qdq
-from glowbridge.verify.quantized.statement import Statement
+from glowbridge.verify.quantized.integer_reference import IntegerReference
 
 # The first has the fused multiply-add of x86, where the CPU does.
 FORMS = [form(), form("size", features=()), form("size", lanes=1)]
@@ -140,7 +140,7 @@ def test_random_networks_equal_the_stated_arithmetic(seed):
     net = QuantizedNet(seed)
     net.chain(10)
     assert fuse_qdq(net.network()).float_layers == ()
-    expected = Statement(net.network(), ()).run(net.feeds)
+    expected = IntegerReference(net.network(), ()).run(net.feeds)
     assert max(len(np.unique(result)) for result in expected.values()) > 2
     for options in FORMS:
         net.check(options, expected)
@@ -165,7 +165,7 @@ def test_channels_that_are_switched_off_cost_nothing(options):
     # Only the filters that are too weak to matter read the other channels.
     reading = weights(64, 64, 1, 1) * (live | ~live[:, None])[..., None, None]
     net.quantized("Identity", layer(x, reading, np.where(live, 0.002, 1e-9)))
-    bundle = net.check(options, Statement(net.network(), ()).run(net.feeds))
+    bundle = net.check(options, IntegerReference(net.network(), ()).run(net.feeds))
     products = sum(call.multiply_adds for call in bundle.manifest.plan.calls)
     assert products <= 36 * (8 + 9 + 64) * max(8, options.target.lanes)
 

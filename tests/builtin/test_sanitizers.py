@@ -11,7 +11,7 @@ from support.quantized_nets import QuantizedNet
 
 from glowbridge.backends.builtin.memory import regions
 from glowbridge.backends.builtin.memory.planner import Plan
-from glowbridge.verify.quantized.statement import Statement
+from glowbridge.verify.quantized.integer_reference import IntegerReference
 
 # Regions come from files and the mutable one goes back. The listed gaps of the activations are
 # off limits, so an access just past any one buffer shows as well.
@@ -166,6 +166,6 @@ def test_integer_layers_with_a_gap_after_every_buffer(optimize, dot, tmp_path, m
     net = QuantizedNet(len(dot))
     net.chain(8, channels=3)
     net.quantized("Conv", net.real(1, 16, 13, 18), net.weights(29, 16, 3, 3), pads=[1] * 4)
-    expected = Statement(net.network(), ()).run(net.feeds)
+    expected = IntegerReference(net.network(), ()).run(net.feeds)
     build = form(optimize, lanes=1 if dot == "scalar" else 8, dot=dot)
     check(net, build, tmp_path, gaps=True, expected=expected)

@@ -10,7 +10,7 @@ from glowbridge.runtime import text as runtime
 from glowbridge.text.sources import render_tokenizer
 from glowbridge.text.tokenizer import translate
 from glowbridge.text.tokenizer.framing import frame_of
-from glowbridge.verify.texts import sample_texts
+from glowbridge.verify.text.samples import sample_texts
 
 SENTENCES = [
     "The naïve café isn't open; we'll come back at 10:30, and they've agreed.",

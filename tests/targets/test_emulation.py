@@ -15,7 +15,7 @@ from glowbridge.pipeline import verify_again
 from glowbridge.targets import resolve_target, runs_here
 from glowbridge.targets.table import ROWS
 from glowbridge.tools.bench import bench_again
-from glowbridge.verify.emulated import EmulatedBudget
+from glowbridge.verify.budget import EmulatedBudget
 
 X = {"x": np.ones((1, 4), np.float32)}
 # A scalar form and a vector one, which share one build of their helpers.

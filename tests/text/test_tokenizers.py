@@ -10,7 +10,7 @@ import glowbridge
 from glowbridge.bundle.text import TextStatus
 from glowbridge.text.tokenizer import translate
 from glowbridge.text.tokenizer.parts import UnsupportedError
-from glowbridge.verify.tokenizer import first_difference
+from glowbridge.verify.text.tokenizer import first_difference
 
 SLOW = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from support.graphs import parse, run
 
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
-from glowbridge.verify.quantized.statement import Statement
+from glowbridge.verify.quantized.integer_reference import IntegerReference
 
 LAYERS = [
     "Conv<group=2, pads=[1,0,2,1], strides=[2,1], dilations=[1,2]>(a, k)",
@@ -49,7 +49,7 @@ def test_a_layer_is_within_one_step(layer, dtype):
     weights |= {"doubling": np.float32([1, 1, 2, 2]), "margins": np.int64([0, 0, 1, 0, 0, 0, 0, 2])}
     model = parse(text, zero=np.array(low + 120, dtype), **scales, **weights)
     feeds = {"x": draw(2, 4, 7, 8)}
-    ours = Statement(normalize(model, ModelOptions()), ()).run(feeds)["y"]
+    ours = IntegerReference(normalize(model, ModelOptions()), ()).run(feeds)["y"]
     theirs = run(model, feeds)["y"]
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     assert len(np.unique(theirs)) > 8

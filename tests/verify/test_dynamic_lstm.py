@@ -14,8 +14,8 @@ from glowbridge.normalize import normalize
 from glowbridge.normalize.extensions import recurrent
 from glowbridge.options import ModelOptions, parse_build_options
 from glowbridge.pipeline.reading import load_and_normalize
-from glowbridge.verify.references import open_for_timing
-from glowbridge.verify.variants import with_float_lstms
+from glowbridge.verify.references.loading import open_for_timing
+from glowbridge.verify.references.model_edits import with_float_lstms
 
 STEPS, BATCH, WIDTH = 5, 2, 8  # Inputs are as wide as the state, so that swapped weights fit.
 NEAR = 32  # decibels

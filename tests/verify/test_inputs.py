@@ -9,7 +9,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
-from glowbridge.verify.inputs import Sampler
+from glowbridge.verify.inputs.sampler import Sampler
 
 
 def drawn(model, name, count=64):

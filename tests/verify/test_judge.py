@@ -10,7 +10,7 @@ from support.graphs import assert_close, noise, parse, run
 
 import glowbridge
 from glowbridge.graph.onnx_runtime.session import Refused, Session
-from glowbridge.verify.judge import Evaluator, layers
+from glowbridge.verify.references.onnx_reference import Evaluator, layers
 
 
 def verified(model, folder):

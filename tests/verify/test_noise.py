@@ -11,8 +11,8 @@ from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline import verify_again
-from glowbridge.verify.compare import has_overflowed
-from glowbridge.verify.twin import SHAKE, export_twin
+from glowbridge.verify.comparison.perturbed_model import PERTURB, export_perturbed
+from glowbridge.verify.comparison.tolerance import has_overflowed
 
 
 def half_inside():
@@ -44,8 +44,8 @@ def test_float16_noise_hides_no_wrong_weight(tmp_path, monkeypatch):
 
 def shaking(model, **feeds):
     """The largest share by which the twin moves an element of `y`."""
-    twin = Session(export_twin(normalize(model, ModelOptions())))
-    plain, shaken = (twin.run(feeds | {SHAKE: np.float32(on)})["y"] for on in (0, 1))
+    twin = Session(export_perturbed(normalize(model, ModelOptions())))
+    plain, shaken = (twin.run(feeds | {PERTURB: np.float32(on)})["y"] for on in (0, 1))
     return np.abs(shaken / plain - 1).max()
 
 
@@ -76,6 +76,10 @@ def test_the_twin_lets_a_large_state_leak_through_a_closed_gate():
         all, h, y = LSTM<hidden_size=64>(x, w, r, "", "", "", c)
     }"""
     model = parse(text, w=np.full((1, 256, 1), -50, np.float32), r=np.zeros((1, 256, 64), "f"))
-    twin = Session(export_twin(normalize(model, ModelOptions(no_state=True))))
-    feeds = {"x": np.ones((1, 1, 1), "f"), "c": np.full((1, 1, 64), 255, "f"), SHAKE: np.float32(1)}
+    twin = Session(export_perturbed(normalize(model, ModelOptions(no_state=True))))
+    feeds = {
+        "x": np.ones((1, 1, 1), "f"),
+        "c": np.full((1, 1, 64), 255, "f"),
+        PERTURB: np.float32(1),
+    }
     assert 1e-5 < np.abs(twin.run(feeds)["y"]).max() < 1e-4

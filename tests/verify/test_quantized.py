@@ -16,8 +16,8 @@ from glowbridge.core.progress import silent
 from glowbridge.graph.integer_layers import RECORD
 from glowbridge.options import ModelOptions, parse_build_options
 from glowbridge.quantize import fuse_qdq
-from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.quantized import statement
+from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
+from glowbridge.verify.quantized import integer_reference
 
 BYTES = np.random.default_rng(0).integers(-127, 128, 4096).astype(np.int8)
 GRIDS = {"x": (0.02, 3), "a": (0.03, -128), "b": (0.025, -5), "c": (0.04, 9)}
@@ -179,7 +179,7 @@ def test_a_wrong_integer_form_is_caught_though_the_bundle_equals_it(monkeypatch,
         meta[RECORD] = replace(meta[RECORD], steps=replace(steps, zero=steps.zero + 1))
         return network
 
-    monkeypatch.setattr(statement, "fuse_qdq", off_by_one)
+    monkeypatch.setattr(integer_reference, "fuse_qdq", off_by_one)
     monkeypatch.setitem(builtin.lower.__globals__, "fuse_qdq", off_by_one)
     fault = verification_of(MODELS["integers"](), tmp_path).fault
     assert (fault.stage, fault.layer, fault.steps) == ("integers", "second", 1)

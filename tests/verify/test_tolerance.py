@@ -10,9 +10,13 @@ from support.graphs import noise, parse
 
 import glowbridge
 from glowbridge.pipeline import verify_again
-from glowbridge.verify import budget, emulated
-from glowbridge.verify.compare import noisy_allowances, plain_allowance
-from glowbridge.verify.silence import ALL, for_calls, for_steps
+from glowbridge.verify import budget
+from glowbridge.verify.comparison.tolerance import default_tolerance, noise_tolerances
+from glowbridge.verify.inputs.zero_patterns import (
+    ALL_ZEROS,
+    zero_patterns_for_calls,
+    zero_patterns_for_steps,
+)
 
 LOWEST = np.finfo(np.float32).min
 
@@ -48,21 +52,21 @@ def test_small_elements_keep_a_small_tolerance_with_or_without_noise(name):
     if "quiet" in name:
         small = np.abs(expected).max(int("channel" in name), keepdims=True) < 1
         small = np.broadcast_to(small, expected.shape)
-    (noisy,) = noisy_allowances(expected, [(expected, expected * np.float32(1 - 2**-21))])
-    for allowance in (plain_allowance(expected), noisy):
-        assert allowance.proves
-        assert allowance.limit[small].max() < 5e-3 * max(np.abs(expected[small]).max(), 0.1)
+    (noisy,) = noise_tolerances(expected, [(expected, expected * np.float32(1 - 2**-21))])
+    for tolerance in (default_tolerance(expected), noisy):
+        assert tolerance.is_conclusive
+        assert tolerance.limit[small].max() < 5e-3 * max(np.abs(expected[small]).max(), 0.1)
 
 
 def test_values_that_are_small_by_chance_keep_the_tolerance_of_the_rest():
     arrays = (noise(1, 4096, seed=seed) for seed in range(100))
-    assert sum(plain_allowance(array).limit.min() > 1e-5 for array in arrays) >= 90
+    assert sum(default_tolerance(array).limit.min() > 1e-5 for array in arrays) >= 90
 
 
 def test_masked_elements_do_not_count_as_compared_where_the_others_are_noise():
     expected = masked(950, -1e9)
-    (allowance,) = noisy_allowances(expected, [(expected, expected + 1)])
-    assert not allowance.proves
+    (tolerance,) = noise_tolerances(expected, [(expected, expected + 1)])
+    assert not tolerance.is_conclusive
 
 
 def head(weights, offsets, last="Identity"):
@@ -98,9 +102,9 @@ def test_a_fault_behind_a_saturated_output_shows_at_another_scale(tmp_path, monk
 
 @pytest.mark.parametrize("count", [2, 3, 8, 64])
 def test_even_a_few_calls_have_silence(count):
-    for silences in (for_calls(count), for_steps(count)):
+    for silences in (zero_patterns_for_calls(count), zero_patterns_for_steps(count)):
         assert len(silences) == count and silences[0] is None and any(silences)
-        assert (ALL in silences) == (count > 2)
+        assert (ALL_ZEROS in silences) == (count > 2)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +118,7 @@ def test_a_fault_that_only_silence_shows(tmp_path, monkeypatch, target, axes):
         y = Div(x, held)
     }}"""
     monkeypatch.setattr(budget, "_BUDGET", 0)
-    monkeypatch.setattr(emulated, "_ALL_CHECKS", 0)
+    monkeypatch.setattr(budget, "_ALL_CHECKS", 0)
     plant(monkeypatch, lambda g: edit_weights(g.initializers["floor"], lambda x: x.fill(0)))
     verification = compiled(parse(text, floor=np.float32([1e-12])), tmp_path, target).verification
     assert "gives nan" in verification.reason
@@ -142,8 +146,8 @@ def test_the_rounding_of_positions_beside_silence_is_no_fault():
 
 def test_only_a_few_small_elements_may_be_outliers():
     expected = with_a_quiet(0)
-    (allowance,) = noisy_allowances(expected, [(expected, expected)])
-    gaps, quiet = np.full(expected.shape, 1e-9), allowance.limit[5, 0]
+    (tolerance,) = noise_tolerances(expected, [(expected, expected)])
+    gaps, quiet = np.full(expected.shape, 1e-9), tolerance.limit[5, 0]
     for count, factor, passes in [(4, 5, True), (4, 20, False), (64, 5, False)]:
         gaps[5] = np.where(np.arange(64) < count, factor * quiet, 0)
-        assert allowance.exceeded_by(gaps).any() != passes
+        assert tolerance.exceeded_by(gaps).any() != passes

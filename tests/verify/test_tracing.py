@@ -15,7 +15,7 @@ import glowbridge
 from glowbridge import VerificationError, pipeline
 from glowbridge.backends import builtin
 from glowbridge.cli.commands import app
-from glowbridge.verify.search import Layer, Search
+from glowbridge.verify.localization.bisection import Bisection, Layer
 
 
 def spoil(array):
@@ -183,7 +183,7 @@ def test_a_long_graph_takes_few_rounds(first):
         rounds.append(len(names))
         return {name: float(int(name) >= first) for name in names}
 
-    search = Search(layers, "4999", 1.0)
+    search = Bisection(layers, "4999", 1.0)
     search.narrow(compare, layers, at_once=64)
     assert (search.tensor, search.suspects()) == (str(first), [])
     assert len(rounds) <= 4

@@ -9,7 +9,7 @@ from support.small_models import model_of, node, random_weights
 
 from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model, verify_again
-from glowbridge.verify import budget, emulated
+from glowbridge.verify import budget
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_an_output_that_is_finite_only_on_zeros_fails(verified):
 
 @pytest.mark.parametrize("target", ["host", "cortex-m4"])
 def test_a_model_for_far_larger_inputs_gets_them(verified, monkeypatch, target):
-    monkeypatch.setattr(emulated, "_ALL_CHECKS", 0)
+    monkeypatch.setattr(budget, "_ALL_CHECKS", 0)
     nodes = [node("Sub", ["hertz", "lowest"], ["above"]), node("Sqrt", ["above"], ["y"])]
     model = model_of(nodes, {"hertz": [2]}, {"y": [2]}, {"lowest": np.float32(4000)})
     assert verified(model, target=target).status == "passed"

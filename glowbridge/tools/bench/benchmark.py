@@ -16,8 +16,8 @@ from glowbridge.runtime import Bundle
 from glowbridge.tools.bench.breakdown import Breakdown, Profiler
 from glowbridge.tools.bench.peers import Job, Peer, open_peers
 from glowbridge.tools.bench.turns import TURNS, Timer, median_seconds
-from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.references import open_for_timing
+from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
+from glowbridge.verify.references.loading import open_for_timing
 
 _REBUILT_DIFFERENTLY = (
     "the layers are those of a new build, whose calls differ from this bundle's: "

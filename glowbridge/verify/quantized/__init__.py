@@ -5,8 +5,8 @@ tells a right bundle from a wrong one. The reference is therefore held to the bu
 wherever the model rounds, and each layer is compared on the same input.
 """
 
-from glowbridge.verify.quantized.guide import Guide, NoProbe
-from glowbridge.verify.quantized.points import find_points
-from glowbridge.verify.quantized.tracing import trace_quantized
+from glowbridge.verify.quantized.layerwise import LayerwiseChecker, ProbeUnavailable
+from glowbridge.verify.quantized.localization import localize_quantized
+from glowbridge.verify.quantized.tensors import find_quantized_tensors
 
-__all__ = ["Guide", "NoProbe", "find_points", "trace_quantized"]
+__all__ = ["LayerwiseChecker", "ProbeUnavailable", "find_quantized_tensors", "localize_quantized"]

@@ -35,10 +35,10 @@ def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
         case QuantizedSoftmax():
             axis = node.attributes.get_int("axis", -1)
             powers = record.powers.astype(np.int64)[wide[0].max(axis, keepdims=True) - wide[0]]
-            shares = record.gain // powers.sum(axis, keepdims=True)
-            steps = _rounded(powers * shares, SOFTMAX_SHIFT)
-    held = np.clip(steps + record.steps.zero, record.steps.low, record.steps.high)
-    return np.asarray(held, dtype_of(node.outputs[0])).reshape(static_shape(node.outputs[0]))
+            fractions = record.gain // powers.sum(axis, keepdims=True)
+            steps = _rounded(powers * fractions, SOFTMAX_SHIFT)
+    clamped = np.clip(steps + record.steps.zero, record.steps.low, record.steps.high)
+    return np.asarray(clamped, dtype_of(node.outputs[0])).reshape(static_shape(node.outputs[0]))
 
 
 def quantize(node: ir.Node, x: Array, scale: Array, zero: Array | None = None) -> Array:

@@ -10,11 +10,11 @@ from statistics import median_low
 
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import Refused
-from glowbridge.verify.compare import MARGIN, TOLERANCE, relative_error
-from glowbridge.verify.engines import open_normalized
-from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
-from glowbridge.verify.noise import Noise
-from glowbridge.verify.references import Reference
+from glowbridge.verify.comparison.noise import NoiseEstimator
+from glowbridge.verify.comparison.tolerance import MARGIN, TOLERANCE, relative_error
+from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
+from glowbridge.verify.references.engines import open_normalized
+from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check, OutputResult
 
 # Another framework, or a fused operator, has integer arithmetic of its own in every layer.
@@ -23,7 +23,7 @@ _OTHER_ARITHMETIC = 0.05
 
 def check_end_to_end(loaded: LoadedModel, original: Reference) -> Check:
     normalized = Reference("", open_normalized(loaded.network, loaded.engine).run)
-    noise, calls, refusal = Noise(loaded), 0, None
+    noise, calls, refusal = NoiseEstimator(loaded), 0, None
     errors: dict[str, list[float]] = {}
     noises: dict[str, float] = {}
     for sample in Sampler(loaded, seed=4).samples(PATTERN_COUNT):
@@ -34,12 +34,12 @@ def check_end_to_end(loaded: LoadedModel, original: Reference) -> Check:
             refusal = refusal or str(error)
             continue
         calls += 1
-        shaken = actual
+        perturbed = actual
         with suppress(Refused):
-            shaken = noise.run(normalized, arrays, shaken=True)
+            perturbed = noise.run(normalized, arrays, perturbed=True)
         for name in expected.keys() & actual.keys():
             errors.setdefault(name, []).append(relative_error(actual[name], expected[name]))
-            noises[name] = max(noises.get(name, 0), relative_error(shaken[name], actual[name]))
+            noises[name] = max(noises.get(name, 0), relative_error(perturbed[name], actual[name]))
 
     model = original.opened and original.opened.model
     is_standard = model and not any(entry.domain for entry in model.graph.node)

@@ -18,7 +18,7 @@ from glowbridge.core.errors import BundleError, InputError
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.runtime.runner import FaultError
-from glowbridge.verify.inputs import PATTERN_COUNT, Sampler
+from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
 
 _ENTRY_POINT = re.compile(
     r"^int (\w+)\(uint8_t \*\w+, uint8_t \*\w+, uint8_t \*\w+\)", re.MULTILINE
@@ -63,7 +63,7 @@ def glow_interface_difference(
     aliases = {macro: target for macro, (_, target) in exported.items()}
     source = _SOURCE.format(
         table_lookup=_TABLE_LOOKUP.format(config=f"{name}_config") if has_table else "",
-        is_table_right=" && ".join(_table_facts(manifest, aliases)) if has_table else "true",
+        is_table_right=" && ".join(_table_conditions(manifest, aliases)) if has_table else "true",
         wrapper=_WRAPPER,
         entry=entry,
     )
@@ -106,7 +106,7 @@ def _misnamed_states(
             yield macro
 
 
-def _table_facts(manifest: Manifest, aliases: dict[str, str]) -> Iterator[str]:
+def _table_conditions(manifest: Manifest, aliases: dict[str, str]) -> Iterator[str]:
     config, memory = f"{manifest.name}_config", manifest.memory
     yield f"{config}.constantWeightVarsMemSize == {memory.constant}u"
     yield f"{config}.mutableWeightVarsMemSize == {memory.mutable}u"

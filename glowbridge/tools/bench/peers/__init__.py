@@ -7,7 +7,7 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.graph.onnx_runtime.session import Refused, attempt
 from glowbridge.tools.bench.peers import litert, onnx_runtime, open_vino
 from glowbridge.tools.bench.peers.peer import Job, Peer
-from glowbridge.verify.compare import relative_error
+from glowbridge.verify.comparison.tolerance import relative_error
 
 __all__ = ["Job", "Peer", "open_peers"]
 

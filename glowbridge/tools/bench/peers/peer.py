@@ -10,7 +10,7 @@ from glowbridge.bundle.manifest import Memory
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.tools.bench.turns import Timer
-from glowbridge.verify.references import Opened
+from glowbridge.verify.references.loading import ReferenceSession
 
 EMPTY_INPUTS = {"x": np.zeros(1, np.float32)}
 
@@ -18,7 +18,7 @@ EMPTY_INPUTS = {"x": np.zeros(1, np.float32)}
 @dataclass(frozen=True)
 class Job:
     loaded: LoadedModel
-    opened: Opened  # the model as given, or the nearest to it that ONNX Runtime loads
+    opened: ReferenceSession  # the model as given, or the nearest to it that ONNX Runtime loads
     inputs: Arrays  # the bundle's, with its state
     tflite: Path | None  # the same model for LiteRT
 

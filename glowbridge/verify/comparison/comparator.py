@@ -1,0 +1,175 @@
+"""Compares the outputs of one check's calls, and keeps the score."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.network import Network, static_shape
+from glowbridge.verify.comparison import tolerance
+from glowbridge.verify.comparison.scales import ScaleHistory, largest_finite, scales_of
+from glowbridge.verify.comparison.tolerance import Trials
+from glowbridge.verify.inputs.ranges import producer_before_rearranging
+from glowbridge.verify.references.loading import Reference
+from glowbridge.verify.report import Check, FailedCall, Fault, OutputResult
+
+
+class Mismatch(Exception):
+    """The bundle is wrong; the message says how."""
+
+    def __init__(
+        self,
+        message: str,
+        output: str | None = None,
+        logits: bool = False,
+        fault: Fault | None = None,
+    ) -> None:
+        super().__init__(message)
+        self._output, self._logits, self._fault = output, logits, fault
+
+    def failed_call(self, arrays: Arrays) -> FailedCall | None:
+        if self._output is None:
+            return None
+        return FailedCall(arrays, self._output, self._logits, self._fault)
+
+
+@dataclass
+class _OutputStats:
+    compared: int = 0
+    loosened: int = 0
+    error: float = 0.0
+    is_proved: bool = False
+    history: ScaleHistory = field(default_factory=ScaleHistory)
+
+
+class Comparator:
+    def __init__(self, name: str, reference: Reference, network: Network) -> None:
+        self._name = name
+        self._reference = reference
+        self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
+        self._stats: dict[tuple[str, bool], _OutputStats] = {}
+        # With no values to take, a model has one result, so even an infinity proves it right.
+        self._has_one_result = all(0 in static_shape(v) for v in network.model.graph.inputs)
+        self._refusal: str | None = None
+        self.calls = 0
+
+    def skip(self, refusal: Exception) -> None:
+        """The reference did not take a sample."""
+        self._refusal = self._refusal or str(refusal)
+
+    def add(
+        self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials], silent: bool = False
+    ) -> set[str]:
+        """Score one call, or raise `Mismatch`. Returns the outputs that needed the noise.
+
+        A `silent` call, on nothing but zeros, can fail but proves nothing by itself.
+        """
+        self.calls += 1
+        measure = cache(measure)
+        loosened = set()
+        for name, wanted in expected.items():
+            if name not in actual:
+                raise Mismatch(f"the bundle has no output {name!r}")
+            if _layout(actual[name]) != _layout(wanted):
+                raise Mismatch(f"output {name!r} is {_layout(actual[name])}, not {_layout(wanted)}")
+            for logits in (False, True) if name in self._softmaxes else (False,):
+                stats = self._stats.setdefault((name, logits), _OutputStats())
+                before = stats.compared
+                if self._add_output(name, logits, actual[name], wanted, measure):
+                    loosened.add(name)
+                stats.is_proved |= stats.compared > before and not silent
+        return loosened
+
+    def result(self, failure: str | None = None, failed_call: FailedCall | None = None) -> Check:
+        return Check(
+            name=self._name,
+            reference=self._reference.description,
+            calls=self.calls,
+            outputs=tuple(
+                OutputResult(
+                    name=name,
+                    before_softmax=logits,
+                    compared=stats.compared,
+                    loosened=stats.loosened,
+                    error=stats.error,
+                    is_proved=stats.is_proved,
+                )
+                for (name, logits), stats in self._stats.items()
+            ),
+            refusal=self._refusal,
+            failure=failure,
+            failed_call=failed_call,
+        )
+
+    def _add_output(
+        self, name: str, logits: bool, actual: Array, wanted: Array, measure: Callable[[], Trials]
+    ) -> bool:
+        view = tolerance.before_softmax if logits else np.asarray
+        actual, wanted = view(actual), view(wanted)
+        stats = self._stats[name, logits]
+        gap = tolerance.distance(actual, wanted)
+        exact = name in self._reference.exact
+        scales = self._scales(name, logits, wanted, stats.history)
+        allowed = tolerance.default_tolerance(wanted, scales)
+        allowed = replace(allowed, limit=0) if exact else allowed
+        allowed = replace(allowed, is_conclusive=allowed.is_conclusive or self._has_one_result)
+        loosened = not exact and bool(allowed.exceeded_by(gap).any())
+        if loosened:
+            trials = None if tolerance.has_overflowed(wanted) else measure()
+            if trials is None:
+                return True
+            pairs = ((view(one[name]), view(other[name])) for one, other in trials if name in one)
+            # Further trials could only loosen an allowance that is wide enough already.
+            for allowed in tolerance.noise_tolerances(wanted, pairs, scales):
+                if not allowed.exceeded_by(gap).any():
+                    break
+
+        wrong = allowed.exceeded_by(gap)
+        if allowed.is_conclusive or wrong.any():
+            # Leave out ties, whose jumps say nothing about accuracy.
+            differs = gap > 0
+            gaps, values = gap[differs], np.abs(wanted[differs].astype(np.float64))
+            if gaps.size:
+                fractions = gaps / np.fmax(
+                    tolerance.largest_unmasked(wanted), np.nan_to_num(values)
+                )
+                measured = fractions[wrong[differs] | (fractions <= tolerance.MAX_TOLERANCE)]
+                stats.error = max(stats.error, largest_finite(measured))
+        if wrong.any():
+            what = f"output {name!r}" + (" before its softmax" if logits else "")
+            how = _worst(actual, wanted, np.where(wrong, gap, 0), allowed)
+            raise Mismatch(f"{what} {how}", name, logits)
+        stats.compared += allowed.is_conclusive
+        stats.loosened += allowed.is_conclusive and loosened
+        return loosened
+
+    def _scales(self, name: str, logits: bool, wanted: Array, history: ScaleHistory) -> Array:
+        if logits:
+            return tolerance.scales_before_softmax(wanted)
+        if name in self._softmaxes or wanted.dtype.kind != "f":
+            # Small probabilities are compared by their logarithms, and integers must be equal.
+            return np.full(wanted.shape, largest_finite(wanted))
+        return scales_of(wanted, history.bound_after(wanted))
+
+
+def _worst(actual: Array, wanted: Array, gap: Array, allowed: tolerance.Tolerance) -> str:
+    place = np.unravel_index(np.argmax(gap), gap.shape)
+    limit = np.broadcast_to(allowed.limit, gap.shape)[place]
+    return (
+        f"differs in {np.count_nonzero(gap)} of {gap.size} values; at {[*map(int, place)]} the "
+        f"bundle gives {actual[place]:.7g} and the reference {wanted[place]:.7g}, "
+        f"where {limit:.2g} is allowed"
+    )
+
+
+def _layout(array: Array) -> str:
+    return f"{array.dtype} {spell_dims(array.shape)}"
+
+
+def _is_softmax(value: ir.Value) -> bool:
+    node = producer_before_rearranging(value)
+    return node is not None and node.op_type == "Softmax" and value.dtype == ir.DataType.FLOAT

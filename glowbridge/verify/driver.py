@@ -1,0 +1,221 @@
+"""Verifies a bundle, and asks again in other ways before it blames the bundle."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from glowbridge import runtime
+from glowbridge.bundle.folder import checksum, read_manifest, write_files
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.runtime.emulators import CALL_SECONDS
+from glowbridge.runtime.runner import FaultError
+from glowbridge.verify import shipped
+from glowbridge.verify.budget import EmulatedBudget
+from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
+from glowbridge.verify.inconclusive import NO_VERIFY_HINT, took_no_input
+from glowbridge.verify.localization.localizer import BuildRecipe
+from glowbridge.verify.quantized import LayerwiseChecker, ProbeUnavailable, find_quantized_tensors
+from glowbridge.verify.references.cut_models import with_cut_checked
+from glowbridge.verify.references.engines import ONNX_REFERENCE, ONNX_RUNTIME
+from glowbridge.verify.references.integrity import AlteredModel
+from glowbridge.verify.references.loading import open_closest, open_with_state
+from glowbridge.verify.references.onnx_reference import EvaluatorError
+from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.verifier import Verifier
+
+_OTHER_TOOLCHAIN = (
+    "other tools or flags made this object, and it rounds otherwise than a fresh build, so only "
+    "its outputs are compared; compile it again to have each quantized layer checked"
+)
+
+
+def verify_bundle(
+    folder: Path,
+    loaded: LoadedModel,
+    inputs: Arrays | None = None,
+    *,
+    pybind: bool = False,
+    recipe: BuildRecipe | None = None,
+    progress: Progress = silent,
+    ships: bool = True,
+) -> Verification:
+    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`.
+
+    Given `making`, a failure is traced to its stage and layer. A bundle that never `ships` is built
+    only to check a network, so its files for programs are left alone.
+    """
+    manifest = read_manifest(folder)
+    difference = shipped.manifest_difference(manifest, loaded)
+    if ships and not difference:
+        progress("checking the headers and the weights")
+        difference = shipped.weights_difference(folder, manifest)
+        difference = difference or shipped.headers_difference(folder, manifest)
+    if difference:
+        return Verification.failed(difference)
+    budget = EmulatedBudget.of(manifest, loaded.network)
+    if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
+        return _on_this_machine(reason, loaded, inputs, recipe and recipe.for_host, progress)
+    progress("building the pybind11 module" if pybind else "loading the bundle")
+    seconds = budget.timeout_seconds if budget else CALL_SECONDS
+    bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
+    runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
+    try:
+        verification = _Driver(bundle, budget, inputs, runner, recipe, progress).run(loaded)
+        if verification.status == "failed":
+            return verification
+        if difference := shipped.glow_interface_difference(bundle, loaded, seconds):
+            return Verification.failed(difference)
+        verification = with_cut_checked(verification, loaded)
+        if budget and bundle._emulator:
+            return budget.with_measurements(verification, bundle._emulator, manifest)
+        return verification
+    except (FaultError, AlteredModel) as fault:
+        return Verification.failed(str(fault))
+    except (Refused, EvaluatorError) as cause:
+        return Verification.failed(f"the reference can't be run: {cause}. {NO_VERIFY_HINT}")
+    except ProbeUnavailable as cause:
+        reason = f"no bundle that shows its quantized tensors could be built: {cause}"
+        return Verification.failed(f"{reason}. {NO_VERIFY_HINT}")
+
+
+def _on_this_machine(
+    reason: str,
+    loaded: LoadedModel,
+    inputs: Arrays | None,
+    recipe: BuildRecipe | None,
+    progress: Progress,
+) -> Verification:
+    """A bundle that can't run here stays unverified, but all up to its own code can be checked."""
+    if recipe is None:
+        return Verification.not_run(reason)
+    progress("building the same network for this machine")
+    with TemporaryDirectory(prefix="glowbridge-") as scratch:
+        try:
+            write_files(recipe.rebuild(recipe.loaded().network), Path(scratch))
+        except GlowbridgeError as error:
+            note = f"the network could not be built for this machine either: {error}"
+            return Verification.not_run(reason).with_note(note)
+        found = verify_bundle(
+            Path(scratch), loaded, inputs, recipe=recipe, progress=progress, ships=False
+        )
+    label = "built for this machine"
+    checks = tuple(c.model_copy(update={"name": f"{label}: {c.name}"}) for c in found.checks)
+    if found.status == "failed":
+        return found.model_copy(update={"checks": checks, "reason": f"{label}: {found.reason}"})
+    reason = f"{reason}. The same network, {label}, passed"
+    return found.model_copy(update={"checks": checks, "status": "unverified", "reason": reason})
+
+
+@dataclass(frozen=True)
+class _Round:
+    verifier: Verifier
+    result: Verification
+
+    @property
+    def last(self) -> Check:
+        return self.result.checks[-1]
+
+    def with_note(self, note: str) -> "_Round":
+        return replace(self, result=self.result.with_note(note))
+
+
+@dataclass(frozen=True)
+class _Driver:
+    """Each further round repeats all the checks, so the bundle must agree with one reference."""
+
+    bundle: runtime.Bundle
+    budget: EmulatedBudget | None
+    inputs: Arrays | None
+    runner: str
+    recipe: BuildRecipe | None
+    progress: Progress
+
+    def run(self, loaded: LoadedModel) -> Verification:
+        found = self._round(loaded)
+        if found.result.status == "failed" and ONNX_RUNTIME in found.last.reference:
+            if found.last.failure:
+                found = self._cross_check(found)
+            elif took_no_input(found.last):
+                found = self._without_runtime(found)
+        if not found.last.failure or self.recipe is None:
+            return found.result
+        reference_model, layerwise = found.verifier.loaded, found.verifier.layerwise
+        if layerwise and self._differs_from_fresh_build(self.recipe):
+            end_to_end = Verifier(self.bundle, reference_model, self.budget, self.progress, None)
+            if (result := end_to_end.verify(self.inputs, self.runner)).status == "passed":
+                return result.with_note(_OTHER_TOOLCHAIN)
+        return found.verifier.with_fault_localized(
+            found.result, self.recipe.for_engine_of(loaded, reference_model)
+        )
+
+    def _round(self, loaded: LoadedModel, before: _Round | None = None) -> _Round:
+        layerwise = None
+        if find_quantized_tensors(loaded.network):
+            self.progress("preparing to compare the quantized layers")
+            probe = (
+                before.verifier.layerwise.probe if before and before.verifier.layerwise else None
+            )
+            layerwise = LayerwiseChecker(
+                loaded, self.recipe.rebuild if self.recipe else None, probe
+            )
+        verifier = Verifier(self.bundle, loaded, self.budget, self.progress, layerwise)
+        return _Round(verifier, verifier.verify(self.inputs, self.runner))
+
+    def _cross_check(self, first: _Round) -> _Round:
+        self.progress(f"asking {ONNX_REFERENCE} for a second opinion")
+        loaded = replace(first.verifier.loaded, engine="cross-check")
+        try:
+            if _engines_agree(first, loaded):
+                return first.with_note(f"on that call, {ONNX_REFERENCE} agrees with {ONNX_RUNTIME}")
+            second = self._round(loaded, first)
+        except (Refused, EvaluatorError) as cause:
+            return first.with_note(f"there is no second opinion: {cause}")
+        if second.result.status == "passed":
+            result = second.result.model_copy(update={"reference_at_fault": True})
+            return replace(second, result=result).with_note(
+                f"the reference was at fault: the bundle agrees with {ONNX_REFERENCE}, which "
+                f"computes each layer in float64, and both differ from {ONNX_RUNTIME} "
+                f"({first.result.reason})"
+            )
+        calls, calls_before = (sum(c.calls for c in r.result.checks) for r in (second, first))
+        if second.last.failure and calls > calls_before:
+            return second.with_note(
+                f"{ONNX_RUNTIME} is at fault on an earlier call, so {ONNX_REFERENCE} is used"
+            )
+        return first.with_note(f"the bundle does not pass against {ONNX_REFERENCE} either")
+
+    def _without_runtime(self, first: _Round) -> _Round:
+        """ONNX Runtime loads some models that it then can't run."""
+        with suppress(Refused):
+            second = self._round(replace(first.verifier.loaded, engine="onnx.reference"), first)
+            if not took_no_input(second.last):
+                cause = f"{ONNX_RUNTIME} took none of the inputs ({first.last.refusal})"
+                return second.with_note(f"{cause}, so {ONNX_REFERENCE} runs the model")
+        return first.with_note(f"{ONNX_REFERENCE} took none of them either")
+
+    def _differs_from_fresh_build(self, recipe: BuildRecipe) -> bool:
+        """Whether another version or another compiler made the bundle's object."""
+        manifest = self.bundle.manifest
+        file = f"{manifest.name}.o"
+        with suppress(GlowbridgeError):
+            fresh = recipe.rebuild(recipe.loaded().network)
+            return checksum(fresh[file]) != manifest.checksums.get(file)
+        return False
+
+
+def _engines_agree(first: _Round, reference_model: LoadedModel) -> bool:
+    """On the call that failed. This spares a wrong bundle a whole second round."""
+    failed_call, verifier = first.last.failed_call, first.verifier
+    if failed_call is None or verifier.layerwise:
+        return False
+    with_state = verifier.used_state(first.last)
+    open_model = open_with_state if with_state else open_closest
+    one, other = (
+        open_model(s).run(s, failed_call.arrays) for s in (verifier.loaded, reference_model)
+    )
+    return all(scaled_error(other[name], one[name]) <= TOLERANCE / 100 for name in one)

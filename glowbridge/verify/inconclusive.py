@@ -1,0 +1,46 @@
+"""When checks that found no difference have not proved anything either."""
+
+from collections.abc import Iterable, Sequence
+
+from glowbridge.verify.report import Check
+
+USER_INPUTS = "the given inputs"
+NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
+
+
+def took_no_input(check: Check) -> bool:
+    """Taking only the input of all zeros is as good as taking none."""
+    is_proved = any(output.is_proved for output in check.outputs)
+    return not check.calls or (check.calls == 1 and bool(check.refusal) and not is_proved)
+
+
+def why_inconclusive(check: Check) -> str | None:
+    if check.failure:
+        return None
+    if took_no_input(check):
+        taken = "none of the inputs" + (" but the one of all zeros" if check.calls else "")
+        return f"{check.name}: {check.reference} took {taken}: {check.refusal}"
+    proved = _proved([check])
+    remedy = (
+        "look for NaN and huge values in them"
+        if check.name == USER_INPUTS
+        else "if an input is a setting, fix it with --const"
+    )
+    for output in check.outputs:
+        if output.name not in proved:
+            inputs = "every input" + (" but the one of all zeros" if output.compared else "")
+            return (
+                f"{check.name}: on {inputs}, the reference's output {output.name!r} is not "
+                f"finite or is lost in its own rounding noise; {remedy}"
+            )
+    return None
+
+
+def never_compared(checks: Sequence[Check], outputs: Iterable[str]) -> str | None:
+    proved = _proved(checks)
+    missing = next((name for name in outputs if name not in proved), None)
+    return missing and f"output {missing!r} was never compared, since no reference gives it"
+
+
+def _proved(checks: Iterable[Check]) -> set[str]:
+    return {output.name for check in checks for output in check.outputs if output.is_proved}

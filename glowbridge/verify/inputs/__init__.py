@@ -1,0 +1,1 @@
+"""Generates the seeded test inputs on which a bundle is compared with its reference."""

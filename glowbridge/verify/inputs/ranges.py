@@ -1,0 +1,170 @@
+"""Finds the values that an input may take, from what the graph does with it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.quantization import Scaling, scaling_at
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.values import dtype_of, required
+
+# Operators whose results are values of their first input, in another arrangement.
+REARRANGING = frozenset(
+    ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split")
+) | {"Expand", "Tile", "Gather", "GatherElements", "GatherND"}
+_WITH_SCALE = {"QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"}
+_UNBOUNDED = 2**62
+_MOST_CASES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Range:
+    """Whole numbers from `low` to `high`, inclusive."""
+
+    low: int = -_UNBOUNDED
+    high: int = _UNBOUNDED
+    indexes: bool = False  # they select rows of a table, each of which is worth trying
+    mask: bool = False
+    cases: frozenset[int] = frozenset()  # values that the graph tests for, as in `rate == 16000`
+
+    def __and__(self, other: "Range") -> "Range":
+        low = max(self.low, other.low)
+        return Range(low, max(low, min(self.high, other.high)), self.indexes or other.indexes)
+
+
+def valid_range(value: ir.Value) -> Range | None:
+    """The range of an input that holds whole numbers, or None for one that holds any floats."""
+    assert value.dtype is not None
+    dtype = value.dtype.numpy()
+    if dtype.kind == "b":
+        return Range(0, 1, mask=True)
+
+    found, masks = Range(), "mask" in str(value.name).lower()
+    cases: set[int] = set()
+    for node, slot, least, most in _uses(value):
+        cases.update(case - least for case in _tested_for(node, slot))
+        if limit := _limit(node, slot):
+            found &= Range(limit.low - least, limit.high - most, limit.indexes)
+        masks |= least == most == 0 and _reads_mask(node, slot)
+    if dtype.kind not in "iu":
+        # Keras passes tokens as floats.
+        return found if found.indexes else None
+    if masks and found == Range():
+        return Range(0, 1, mask=True)
+    found &= Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    return replace(found, cases=frozenset(c for c in cases if found.low <= c <= found.high))
+
+
+def input_scaling(value: ir.Value) -> Scaling | None:
+    """Of an input that is quantized, or that the model quantizes at once."""
+    readers = (node for node, slot, least, most in _uses(value) if slot == least == most == 0)
+    return next((scaling_at(node, 1) for node in readers if node.op_type in _WITH_SCALE), None)
+
+
+def output_scale(value: ir.Value) -> float | None:
+    """The distance between neighbouring values of a quantized output."""
+    if dtype_of(value).kind in "iu":
+        return 1 if dtype_of(value).itemsize <= 2 else None
+    node = producer_before_rearranging(value)
+    scaling = scaling_at(node, 1) if node and node.op_type == "DequantizeLinear" else None
+    return scaling.scale if scaling else None
+
+
+def producer_before_rearranging(value: ir.Value) -> ir.Node | None:
+    node = value.producer()
+    while node is not None and node.op_type in REARRANGING:
+        node = required(node.inputs[0]).producer()
+    return node
+
+
+def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
+    """Each operand that holds the input's values, with the least and most added on the way."""
+    pending, seen = [(start, 0, 0)], {start}
+    while pending:
+        value, least, most = pending.pop()
+        for node, slot in value.uses():
+            yield node, slot, least, most
+            added = _added_by(node, slot)
+            holders = _body_inputs(node, slot) if added is None else node.outputs
+            fresh = [holder for holder in holders if holder not in seen]
+            seen.update(fresh)
+            low, high = added or (0, 0)
+            pending += [(holder, least + low, most + high) for holder in fresh]
+
+
+def _body_inputs(node: ir.Node, slot: int) -> Sequence[ir.Value]:
+    """What an operand of a loop is called inside it. A Loop's first is its bound, not its count."""
+    if node.op_type == "Scan" or (node.op_type == "Loop" and slot > 0):
+        return [node.attributes["body"].as_graph().inputs[slot]]
+    return []
+
+
+def _tested_for(node: ir.Node, slot: int) -> list[int]:
+    others = constant_of(node.inputs[1 - slot]) if node.op_type == "Equal" else None
+    if others is None:
+        return []
+    return [int(case) for case in np.unique(others)[:_MOST_CASES] if np.isfinite(case)]
+
+
+def _added_by(node: ir.Node, slot: int) -> tuple[int, int] | None:
+    """The least and most that a node adds to an operand, if that is all it does to the values."""
+    operator = node.op_type
+    if operator == "Cast":
+        return None if node.outputs[0].dtype == ir.DataType.BOOL else (0, 0)
+    if operator == "Concat" or (operator == "Where" and slot > 0):
+        return 0, 0
+    if operator in REARRANGING or operator == "Pad":
+        return (0, 0) if slot == 0 else None
+    if operator == "Add" or (operator == "Sub" and slot == 0):
+        offset = constant_of(node.inputs[1 - slot])
+        if offset is not None and offset.size and np.isfinite(offset).all():
+            least, most = int(offset.min()), int(offset.max())
+            return (least, most) if operator == "Add" else (-most, -least)
+    return None
+
+
+def _limit(node: ir.Node, slot: int) -> Range | None:
+    operator = node.op_type
+    if operator in RECURRENT_OPERATORS:
+        layer = Recurrence.of(node)
+        is_length = node.inputs[slot] is layer.lengths
+        return Range(1, static_shape(layer.x)[layer.batch_first]) if is_length else None
+    first = node.inputs[0]
+    if first is None:
+        return None
+    if operator == "OneHot" and slot == 0 and (depth := constant_of(node.inputs[1])) is not None:
+        return Range(0, int(depth.item()) - 1, indexes=True)
+    if operator == "TensorScatter" and slot == 2 and (update := node.inputs[1]) is not None:
+        if node.attributes.get_string("mode") == "circular":
+            return Range(low=0)
+        axis = node.attributes.get_int("axis", -2)
+        return Range(0, static_shape(first)[axis] - static_shape(update)[axis], indexes=True)
+    if slot != 1:
+        return None
+    if operator in ("Div", "Mod"):
+        return Range(low=1)
+    if operator == "Pow" and dtype_of(first).kind != "f":
+        # ONNX doesn't say what a fraction or an overflow gives, so even a float tries just these.
+        return Range(0, 2, indexes=True)
+    if operator == "ReverseSequence":
+        return Range(1, static_shape(first)[node.attributes.get_int("time_axis", 0)])
+    if operator == "MaxUnpool":
+        return Range(0, math.prod(static_shape(node.outputs[0])) - 1, indexes=True)
+    if operator in ("Gather", "GatherElements", "ScatterElements"):
+        rows = static_shape(first)[node.attributes.get_int("axis", 0)]
+        return Range(0, rows - 1, indexes=True)
+    if operator in ("GatherND", "ScatterND") and (indices := node.inputs[1]) is not None:
+        axes = static_shape(first)[node.attributes.get_int("batch_dims", 0) :]
+        return Range(0, min(axes[: static_shape(indices)[-1]], default=1) - 1, indexes=True)
+    return None
+
+
+def _reads_mask(node: ir.Node, slot: int) -> bool:
+    if node.op_type == "Cast":
+        return node.outputs[0].dtype == ir.DataType.BOOL
+    minuend = constant_of(node.inputs[0]) if node.op_type == "Sub" and slot == 1 else None
+    return minuend is not None and bool((minuend == 1).all())

@@ -1,0 +1,200 @@
+"""Seeded inputs. No one scale suits every model, so the samples take turns at several."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.random import Generator
+
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.quantization import Scaling
+from glowbridge.verify.inputs.ranges import Range, input_scaling, valid_range
+from glowbridge.verify.inputs.zero_patterns import (
+    ALL_ZEROS,
+    ZeroPattern,
+    zero_patterns_for_calls,
+    zero_patterns_for_steps,
+)
+
+_Shape = tuple[int, ...]
+_NARROW_RANGE = 1 << 16  # A range narrower than this is drawn from whole.
+_LARGEST_TABLE = 1 << 22  # to go through row by row
+
+
+def _patches(random: Generator, shape: _Shape) -> Array:
+    """Values in 0..1 that are alike in patches. Pooling averages plain noise away, but not this."""
+    layers = []
+    for _ in range(2):
+        cells = [round(max(size, 1) ** random.random()) for size in shape]
+        picks = [np.arange(size) * count // size for size, count in zip(shape, cells, strict=True)]
+        layers.append(np.asarray(random.random(cells))[np.ix_(*picks)])
+    return np.asarray(0.7 * layers[0] + 0.25 * layers[1] + 0.05 * random.random(shape))
+
+
+def _around_zero(steps: Array, scaling: Scaling, whole: Range | None) -> Array:
+    """Steps that all have one sign take the wider side of the zero point."""
+    if whole is None:
+        return steps * scaling.scale
+    sign = 1 if whole.high - scaling.zero_point >= (whole.high - whole.low) // 2 else -1
+    return np.asarray(np.clip(np.rint(scaling.zero_point + sign * steps), whole.low, whole.high))
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    name: str
+    floats: Callable[[Generator, _Shape], Array]
+    integers: Range  # for those whose use in the graph sets no bounds
+    steps: float  # of a quantized input, for each unit of `floats`
+
+
+_PATTERNS = (
+    _Pattern("unit noise", lambda r, s: r.standard_normal(s), Range(-9, 9), 20),
+    _Pattern("patches in 0..1", _patches, Range(0, 1), 128),
+    _Pattern("small noise", lambda r, s: 0.03 * r.standard_normal(s), Range(0, 3), 100),
+    _Pattern("patches in 0..255", lambda r, s: 255 * _patches(r, s), Range(0, 255), 1),
+    _Pattern("patches in -2..2", lambda r, s: 4 * _patches(r, s) - 2, Range(-128, 127), 40),
+    _Pattern("noise in 0..1", lambda r, s: r.random(s), Range(0, 9), 255),
+    _Pattern("large noise", lambda r, s: 10 * r.standard_normal(s), Range(-32768, 32767), 8),
+    _Pattern("noise in -0.3..0.3", lambda r, s: r.uniform(-0.3, 0.3, s), Range(1, 100), 30),
+)
+PATTERN_COUNT = len(_PATTERNS)
+_FACTORS = (1e-3, 1e2, 1e-6, 1e-8, 1e3)
+
+
+@dataclass(frozen=True)
+class Sample:
+    description: str
+    arrays: Arrays
+    is_all_zeros: bool = False  # Such a sample may show a fault, but brings few weights into play.
+
+    def without_signs(self) -> "Sample":
+        return self._with_floats(np.abs, "made positive")
+
+    def times(self, factor: float) -> "Sample":
+        return self._with_floats(lambda x: x * factor, f"times {factor:g}")
+
+    def _with_floats(self, change: Callable[[Array], Array], how: str) -> "Sample":
+        with np.errstate(over="ignore"):
+            floats = {
+                k: np.asarray(change(x)) for k, x in self.arrays.items() if x.dtype.kind == "f"
+            }
+        return replace(
+            self, description=f"{self.description}, {how}", arrays={**self.arrays, **floats}
+        )
+
+
+class Sampler:
+    """Draws values for a model's inputs; the same ones for the same seed."""
+
+    def __init__(self, loaded: LoadedModel, *, with_state: bool = False, seed: int = 0) -> None:
+        self._random = np.random.default_rng(seed)
+        self._zero_random = np.random.default_rng([seed, 1])
+        skipped = {} if with_state else loaded.resets
+        self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
+        self._ranges = {str(v.name): valid_range(v) for v in loaded.network.model.graph.inputs}
+        self._scalings = {str(v.name): input_scaling(v) for v in loaded.network.model.graph.inputs}
+        self._tables = {
+            name: np.arange(found.low, found.high + 1)
+            for name in self._layouts
+            if (found := self._ranges[name]) and found.indexes
+            if found.high - found.low < _LARGEST_TABLE
+        }
+        self._rows = {name: self._shuffled_forever(rows) for name, rows in self._tables.items()}
+
+    @property
+    def calls_to_cover_tables(self) -> int:
+        """After this many samples, every row of every table has been looked up."""
+        sizes = {name: max(math.prod(self._layouts[name][1]), 1) for name in self._tables}
+        return max((math.ceil(len(r) / sizes[k]) for k, r in self._tables.items()), default=0)
+
+    def samples(self, count: int, in_a_row: int = 1) -> Iterator[Sample]:
+        """`count` samples with no silence, changing the pattern after every `in_a_row` of them."""
+        return self._drawn([None] * count, in_a_row)
+
+    def calls(self, count: int) -> Iterator[Sample]:
+        """The inputs of separate calls, some of them partly or wholly silent."""
+        return self._drawn(zero_patterns_for_calls(count), 1)
+
+    def steps(self, count: int) -> Iterator[Sample]:
+        """A stream that stays with each pattern for a while, and pauses."""
+        return self._drawn(zero_patterns_for_steps(count), max(count // PATTERN_COUNT, 1))
+
+    def rescaled(self, count: int) -> Iterator[Sample]:
+        """Samples whose floats are far smaller or larger than the patterns make them.
+
+        Where they are smaller, so are integers of no known range, which may be codes or counts.
+        """
+        free = [name for name in self._layouts if self._ranges[name] and self._zero(name) == 0]
+        for sample, factor in zip(self.samples(count), itertools.cycle(_FACTORS)):
+            bits = {name: np.asarray(sample.arrays[name] % 2) for name in free if factor < 1}
+            yield replace(sample, arrays={**sample.arrays, **bits}).times(factor)
+
+    def _drawn(
+        self, zero_patterns: Iterable[ZeroPattern | None], in_a_row: int
+    ) -> Iterator[Sample]:
+        for index, zero_pattern in enumerate(zero_patterns):
+            pattern = _PATTERNS[index // in_a_row % PATTERN_COUNT]
+            arrays = {name: self._draw(name, s, pattern) for name, (_, s) in self._layouts.items()}
+            description = f"random input {index + 1}, {pattern.name}"
+            zeros = {k: zero for k in arrays if (zero := self._zero(k)) is not None}
+            if zero_pattern and zeros:
+                for name, zero in zeros.items():
+                    silent = zero_pattern.mask(self._zero_random, self._layouts[name][1])
+                    arrays[name] = np.where(silent, zero, arrays[name])
+                description += f", {zero_pattern.name}"
+            typed = {k: np.asarray(x).astype(self._layouts[k][0]) for k, x in arrays.items()}
+            yield Sample(
+                description,
+                typed,
+                is_all_zeros=zero_pattern is ALL_ZEROS and len(zeros) == len(arrays) > 0,
+            )
+
+    def _zero(self, name: str) -> int | None:
+        """What silence is in an input. Indices, masks, lengths and settings have none."""
+        found, scaling = self._ranges[name], self._scalings[name]
+        if found is None:
+            return 0
+        if found.indexes or found.mask or found.cases:
+            return None
+        zero = scaling.zero_point if scaling else 0
+        return zero if found.low <= zero <= found.high else None
+
+    def _draw(self, name: str, shape: _Shape, pattern: _Pattern) -> Array:
+        found = self._ranges[name]
+        if (scaling := self._scalings[name]) and name not in self._rows:
+            steps = pattern.steps * pattern.floats(self._random, shape)
+            return _around_zero(steps, scaling, found)
+        if found is None:
+            return pattern.floats(self._random, shape)
+        if name in self._rows:
+            rows = itertools.islice(self._rows[name], math.prod(shape))
+            return np.fromiter(rows, np.int64).reshape(shape)
+        if found.mask:
+            return self._mask(shape)
+        chosen = (
+            found
+            if found.high - found.low < _NARROW_RANGE or found.indexes
+            else found & pattern.integers
+        )
+        drawn = self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
+        if not found.cases:
+            return drawn
+        cases = self._random.choice(sorted(found.cases), shape)
+        return np.where(self._random.random(shape) < self._random.uniform(0, 1.5), cases, drawn)
+
+    def _mask(self, shape: _Shape) -> Array:
+        mask = np.asarray(self._random.random(shape) < self._random.uniform(0.3, 1.2))
+        if mask.size > 1:  # A single value is a switch, to be tried both ways.
+            # A softmax over a row with nothing in it has no answer.
+            mask[..., 0] |= ~mask.any(axis=-1) if shape[-1] > 1 else not mask.any()
+        return mask
+
+    def _shuffled_forever(self, rows: Array) -> Iterator[int]:
+        """The two ends first, then the others in a random order, and so on for ever."""
+        yield from np.unique(rows[[0, -1]])
+        yield from self._random.permutation(rows[1:-1])
+        while True:
+            yield from self._random.permutation(rows)

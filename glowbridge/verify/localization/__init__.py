@@ -1,0 +1,1 @@
+"""Fault localization: finds the compiler stage and the layer that cause a failed check."""

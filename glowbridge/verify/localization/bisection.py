@@ -1,0 +1,90 @@
+"""Finds the first tensor in which two versions of a model differ, looking at a few at a time."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import onnx
+
+from glowbridge.graph.protos import layer_name, walk
+
+# Each of the named tensors that could be compared: its error, or 0 if that is only rounding.
+Compare = Callable[[Sequence[str]], Mapping[str, float]]
+
+_MAX_ROUNDS = 6
+
+
+class BisectionStopped(Exception):
+    """A comparison can't narrow the search any further; the message says why."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    operator: str
+    operands: tuple[str, ...]
+
+
+def layers_of(model: onnx.ModelProto) -> dict[str, Layer]:
+    """The layer that makes each tensor that depends on an input, in the model's order."""
+    layers, readers = {}, dict[str, list[str]]()
+    for node in model.graph.node:
+        operands = tuple(name for inner in walk([node]) for name in inner.input if name)
+        results = [name for name in node.output if name]
+        layers.update(dict.fromkeys(results, Layer(layer_name(node), node.op_type, operands)))
+        for name in operands:
+            readers.setdefault(name, []).extend(results)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    pending = [value.name for value in model.graph.input if value.name not in weights]
+    varying = {value.name for value in model.graph.output}
+    while pending:
+        results = readers.pop(pending.pop(), [])
+        varying.update(results)
+        pending += results
+    return {name: layer for name, layer in layers.items() if name in varying}
+
+
+@dataclass
+class Bisection:
+    """Starts from an output that is wrong, and works towards the inputs."""
+
+    layers: Mapping[str, Layer]
+    tensor: str  # the first that is known to differ
+    error: float
+    _errors: dict[str, float] = field(default_factory=dict)
+
+    def narrow(self, compare: Compare, comparable: Collection[str], at_once: int) -> None:
+        untried = set(comparable)
+        for _ in range(_MAX_ROUNDS):
+            suspects = [name for name in self.suspects() if name in untried]
+            if not suspects:
+                return
+            # Counted from the end, so that the layer's own operands are soon among them.
+            chosen = suspects[:: -((len(suspects) - 1) // at_once + 1)][::-1]
+            untried.difference_update(chosen)
+            self._errors.update(compare(chosen))
+            if first := next((name for name in chosen if self._errors.get(name)), None):
+                self.tensor, self.error = first, self._errors[first]
+
+    def suspects(self) -> list[str]:
+        """The tensors that lead to `tensor` and may be wrong as well.
+
+        What leads to a right tensor is taken to be right, unless the layer itself reads it.
+        """
+        if self.tensor not in self.layers:
+            return []
+        earlier = takewhile(self.tensor.__ne__, self.layers)
+        right = {name for name in earlier if self._errors.get(name) == 0}
+        found = self._ancestors([self.tensor]) - self._ancestors(right)
+        found.update(self.layers[self.tensor].operands)
+        return [name for name in self.layers if name in found and self._errors.get(name) != 0]
+
+    def _ancestors(self, names: Iterable[str]) -> set[str]:
+        found: set[str] = set()
+        pending = [*names]
+        while pending:
+            operands = self.layers[pending.pop()].operands
+            fresh = {name for name in operands if name in self.layers} - found
+            found |= fresh
+            pending += fresh
+        return found

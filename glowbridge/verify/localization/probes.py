@@ -1,0 +1,82 @@
+"""Runs each version of a model with some of its inner tensors as further outputs."""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from glowbridge import runtime
+from glowbridge.bundle.folder import write_files
+from glowbridge.bundle.manifest import ELEMENT_TYPES
+from glowbridge.core.arrays import Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import Network, static_shape
+from glowbridge.verify.comparison.noise import NoiseEstimator
+from glowbridge.verify.comparison.tolerance import scaled_error
+from glowbridge.verify.references.engines import open_normalized
+from glowbridge.verify.references.loading import Reference, ReferenceSession
+from glowbridge.verify.references.model_edits import with_outputs
+
+# The files of a network's bundle, from the back end and the flags that made the one under test.
+Rebuild = Callable[[Network], Mapping[str, bytes]]
+
+_MAX_PROBES = 64
+_MAX_PROBED_ELEMENTS = 1 << 25
+_NOISE_TRIALS = 2
+
+
+def inner_tensors(network: Network) -> dict[str, ir.Value]:
+    """The layers' results that a bundle could give out."""
+    return {
+        value.name: value
+        for node in network.model.graph
+        for value in node.outputs
+        if value.name and value.dtype is not None and value.dtype.numpy().name in ELEMENT_TYPES
+    }
+
+
+def probes_at_once(network: Network) -> int:
+    sizes = (math.prod(static_shape(value)) for value in inner_tensors(network).values())
+    return max(2, min(_MAX_PROBES, _MAX_PROBED_ELEMENTS // max(1, *sizes, 1)))
+
+
+def run_given(
+    loaded: LoadedModel, opened: ReferenceSession, names: Iterable[str], arrays: Arrays
+) -> Arrays:
+    assert opened.model is not None
+    return opened.with_model(with_outputs(opened.model, names), loaded).run(loaded, arrays)
+
+
+def run_normalized(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> Arrays:
+    return open_normalized(_probed(loaded.network, names), loaded.engine).run(arrays)
+
+
+def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays) -> Arrays:
+    return load_rebuilt(rebuild, network, names).run(arrays)
+
+
+def load_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str]) -> runtime.Bundle:
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+        write_files(rebuild(_probed(network, names)), Path(scratch))
+        return runtime.load(scratch)
+
+
+def rounding_noise(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> dict[str, float]:
+    """How far rounding alone moves each of these tensors that the normalized model has."""
+    network = _probed(loaded.network, names)
+    noise = NoiseEstimator(replace(loaded, network=network))
+    reference = Reference("the normalized model", open_normalized(network, loaded.engine).run)
+    plain = noise.run(reference, arrays, perturbed=False)
+    perturbed = [noise.run(reference, arrays, perturbed=True) for _ in range(_NOISE_TRIALS)]
+    return {k: max(scaled_error(other[k], plain[k]) for other in perturbed) for k in plain}
+
+
+def _probed(network: Network, names: Iterable[str]) -> Network:
+    probed = replace(network, model=network.model.clone())
+    tensors = inner_tensors(probed)
+    wanted = [tensors[name] for name in names if name in tensors]
+    probed.model.graph.outputs.extend([value for value in wanted if not value.is_graph_output()])
+    return probed

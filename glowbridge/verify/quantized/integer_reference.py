@@ -1,0 +1,103 @@
+"""Works out the tensors of a quantized network that have only one right value."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.axes import REARRANGING, moved_operands
+from glowbridge.graph.integer_layers import DOMAIN
+from glowbridge.graph.network import Network, constant_of
+from glowbridge.graph.onnx_runtime.session import Session
+from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.subgraphs import subgraphs
+from glowbridge.graph.values import dtype_of, name_of
+from glowbridge.quantize import fuse_qdq
+from glowbridge.verify.quantized import arithmetic
+
+_CONVERSIONS = {"QuantizeLinear": arithmetic.quantize, "DequantizeLinear": arithmetic.dequantize}
+
+_Evaluate = Callable[[Sequence[Array | None]], list[Array]]
+
+
+class IntegerReference:
+    """Integer layers, conversions and rearrangements are exact. Float arithmetic is not."""
+
+    def __init__(self, network: Network, quantized: Collection[str]) -> None:
+        self._model = fuse_qdq(network).model
+        graph = self._model.graph
+        self.layers = {name_of(value): node for node in graph for value in node.outputs}
+        known, exact = {*graph.inputs, *graph.initializers.values()}, []
+        for node in graph:
+            if _is_exact(node) and known.issuperset(filter(None, node.inputs)):
+                exact.append(node)
+                known.update(node.outputs)
+            known.update(value for value in node.outputs if value.name in quantized)
+        wanted = {*quantized, *map(name_of, graph.outputs)}
+        self.exact_names = wanted & {name_of(value) for node in exact for value in node.outputs}
+        needed, self._steps = set(self.exact_names), list[tuple[ir.Node, _Evaluate]]()
+        for node in reversed(exact):
+            if not needed.isdisjoint(map(name_of, node.outputs)):
+                needed.update(map(name_of, filter(None, node.inputs)))
+                self._steps.append((node, self._step(node)))
+        self._steps.reverse()
+
+    def run(self, arrays: Arrays) -> dict[str, Array]:
+        """The `exact_names` points and outputs, from the inputs and the other points."""
+        known = dict(arrays)
+        for node, step in self._steps:
+            operands = [known.get(name_of(v), constant_of(v)) if v else None for v in node.inputs]
+            known.update(zip(map(name_of, node.outputs), step(operands), strict=True))
+        return {name: known[name] for name in self.exact_names}
+
+    def _step(self, node: ir.Node) -> _Evaluate:
+        if node.domain == DOMAIN:
+            return lambda xs: [arithmetic.integer_layer(node, [x for x in xs if x is not None])]
+        if convert := _CONVERSIONS.get(node.op_type):
+            return lambda xs: [convert(node, *xs)]  # type: ignore[arg-type]
+        return _SingleOperator(node, self._model.opset_imports[""]).run
+
+
+class _SingleOperator:
+    """One operator under ONNX Runtime, on floats where it moves bytes: some lack int8."""
+
+    def __init__(self, node: ir.Node, opset: int) -> None:
+        self._node, self._moves_bytes = node, _moves_bytes(node)
+        inputs, outputs = (
+            [self._declared(value) for value in dict.fromkeys(values) if value]
+            for values in (node.inputs, node.outputs)
+        )
+        graph = helper.make_graph([ir.serde.serialize_node(node)], "layer", inputs, outputs)
+        opsets = [helper.make_opsetid("", opset)]
+        self._session = Session(helper.make_model_gen_version(graph, opset_imports=opsets))
+
+    def run(self, operands: Sequence[Array | None]) -> list[Array]:
+        given = zip(self._node.inputs, operands, strict=True)
+        feeds = {name_of(v): np.asarray(x, self._type(v)) for v, x in given if v}
+        results = self._session.run(feeds)
+        return [results[name_of(v)].astype(dtype_of(v)) for v in self._node.outputs]
+
+    def _declared(self, value: ir.Value) -> onnx.ValueInfoProto:
+        element = helper.np_dtype_to_tensor_dtype(self._type(value))
+        return helper.make_tensor_value_info(name_of(value), element, None)
+
+    def _type(self, value: ir.Value) -> np.dtype:
+        is_widened = self._moves_bytes and dtype_of(value) in BYTES
+        return np.dtype(np.float32) if is_widened else dtype_of(value)
+
+
+def _moves_bytes(node: ir.Node) -> bool:
+    return dtype_of(node.outputs[0]) in BYTES and bool(moved_operands(node))
+
+
+def _is_exact(node: ir.Node) -> bool:
+    if subgraphs(node) or not all(value.name for value in node.outputs):
+        return False
+    types = {dtype_of(value) for value in (*node.inputs, *node.outputs) if value}
+    floats = {dtype.name for dtype in types if dtype.kind not in "iub"}
+    if node.op_type in _CONVERSIONS or node.op_type in REARRANGING:
+        return floats <= {"float32"}
+    return not floats or _moves_bytes(node)

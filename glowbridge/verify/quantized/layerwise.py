@@ -1,0 +1,214 @@
+"""A reference that follows our integers from point to point, and checks each on the way."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+
+from glowbridge import runtime
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import GlowbridgeError
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.values import name_of
+from glowbridge.verify.comparison.comparator import Mismatch
+from glowbridge.verify.comparison.noise import NoiseEstimator
+from glowbridge.verify.comparison.tolerance import (
+    Trials,
+    default_tolerance,
+    relative_error,
+    scaled_error,
+)
+from glowbridge.verify.inputs.ranges import output_scale
+from glowbridge.verify.localization.probes import Rebuild, load_rebuilt
+from glowbridge.verify.quantized import tolerance
+from glowbridge.verify.quantized.end_to_end import check_end_to_end
+from glowbridge.verify.quantized.injection import (
+    InjectedModel,
+    inject_into_onnx,
+    inject_into_original,
+)
+from glowbridge.verify.quantized.integer_reference import IntegerReference
+from glowbridge.verify.quantized.tensors import (
+    before_final_softmaxes,
+    cut_at_quantized_tensors,
+    find_quantized_tensors,
+    injected_name,
+)
+from glowbridge.verify.references.engines import name_of_engine, open_normalized
+from glowbridge.verify.references.loading import Reference, open_closest
+from glowbridge.verify.report import Check, Fault, Quantized, Stage
+
+
+class ProbeUnavailable(Exception):
+    """The bundle that shows the points can't be had; the message says why."""
+
+
+class LayerwiseChecker:
+    """Our integers are the statement's. Where float layers lead to a point, only the compiled code
+    knows how it rounds, so they come from a probe: a second bundle with the points as outputs.
+    A probe also shows what goes into a final softmax, which hides errors where it saturates.
+    """
+
+    def __init__(
+        self, loaded: LoadedModel, rebuild: Rebuild | None, probe: runtime.Bundle | None = None
+    ) -> None:
+        """`probe` is that of an earlier guide to the same network."""
+        self.loaded = loaded
+        self.quantized = find_quantized_tensors(loaded.network)
+        self.integer_reference = IntegerReference(loaded.network, self.quantized.keys())
+        self.cut_model = replace(loaded, network=cut_at_quantized_tensors(loaded.network))
+        self.normalized = Reference(
+            f"{name_of_engine(loaded.engine)} on the normalized model",
+            open_normalized(self.cut_model.network, loaded.engine).run,
+        )
+        self._noise = NoiseEstimator(self.cut_model)
+        self._probed_names = [
+            name for name in self.quantized if name not in self.integer_reference.exact_names
+        ]
+        logits = before_final_softmaxes(loaded.network, self.quantized) if rebuild else []
+        shown = [*self.quantized] if self._probed_names else logits
+        self.probe = probe or (self._load_probe(rebuild, shown) if shown else None)
+        self._output_scales = {
+            name_of(v): output_scale(v) for v in loaded.network.model.graph.outputs
+        }
+        self._is_bit_exact = (
+            not self._probed_names
+            and self.integer_reference.exact_names >= self._output_scales.keys()
+        )
+        self._end_to_end_reference: Reference | None = (
+            None  # a reference that could not be held to our integers
+        )
+        self._layer_levels, self._output_levels, self._output_errors = 0, [0], [0.0]
+
+    def reference_for(self, plain: Reference) -> Reference:
+        """What to compare with in place of `plain`."""
+        loaded, quantized, note = self.loaded, self.quantized.values(), plain.note
+        model = None if plain.opened else inject_into_original(loaded, plain, quantized)
+        model = model or inject_into_onnx(loaded, plain.opened or open_closest(loaded), quantized)
+        description = model.description if model else self.normalized.description
+        if description != plain.description:
+            self._end_to_end_reference = plain
+            note = (
+                f"{plain.description} doesn't show every quantized tensor, so the layers are "
+                f"compared with {description}, and only the outputs with the former"
+            )
+        exact = frozenset(self.integer_reference.exact_names & self._output_scales.keys())
+        if self._is_bit_exact:
+            description = f"the integer arithmetic and {description}"
+        return Reference(description, partial(self._run, plain, model), note, exact, self._trials)
+
+    def end_to_end_check(self) -> Check | None:
+        """Where the layers were not compared with the original, this ties the two together."""
+        return (
+            check_end_to_end(self.loaded, self._end_to_end_reference)
+            if self._end_to_end_reference
+            else None
+        )
+
+    def report(self) -> Quantized:
+        sizes = self._output_scales
+        return Quantized(
+            bit_exact=self._is_bit_exact,
+            layers=len(self.quantized),
+            exact_layers=len(self.quantized) - len(self._probed_names),
+            layer_steps=self._layer_levels,
+            end_to_end_steps=max(self._output_levels) if any(sizes.values()) else None,
+            end_to_end_error=None if all(sizes.values()) else max(self._output_errors),
+        )
+
+    def integers(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
+        """Our value of each point and stated output; and all that the probe gave."""
+        probed = self.probe.run(arrays) if self.probe else {}
+        found = {name: probed[name] for name in self._probed_names}
+        return {**found, **self.integer_reference.run({**arrays, **found})}, probed
+
+    def injected_inputs(self, arrays: Arrays, ours: Arrays) -> dict[str, Array]:
+        """The inputs of the opened network."""
+        return {**arrays, **{injected_name(name): ours[name] for name in self.quantized}}
+
+    def fault(self, tensor: str, stage: Stage, ours: Array, theirs: Array) -> Fault:
+        """In the layer that makes a point or an output."""
+        layer, error = self.integer_reference.layers.get(tensor), scaled_error(ours, theirs)
+        in_levels = ours.dtype.kind in "iu" and np.isfinite(error)
+        return Fault(
+            stage=stage,
+            layer=layer.name if layer else None,
+            operator=layer.op_type if layer else None,
+            tensor=tensor,
+            error=error if np.isfinite(error) else None,
+            steps=round(tolerance.largest_gap(ours, theirs)) if in_levels else None,
+        )
+
+    def _load_probe(self, rebuild: Rebuild | None, names: list[str]) -> runtime.Bundle:
+        if rebuild is None:
+            raise ProbeUnavailable("it is not known how to build one")
+        try:
+            return load_rebuilt(rebuild, self.loaded.network, names)
+        except GlowbridgeError as error:
+            raise ProbeUnavailable(str(error)) from error
+
+    def _require(
+        self, tensor: str, ours: Array, theirs: Array, limit: tolerance.Limit, stage: Stage
+    ) -> None:
+        if how := tolerance.difference(ours, theirs, limit):
+            fault = self.fault(tensor, stage, ours, theirs)
+            raise Mismatch(f"quantized tensor {tensor!r} {how}", tensor, fault=fault)
+
+    def _run(self, plain: Reference, model: InjectedModel | None, arrays: Arrays) -> Arrays:
+        end_to_end = plain.run(arrays)
+        ours, probed = self.integers(arrays)
+        feeds = self.injected_inputs(arrays, ours)
+        theirs = normalized = self.normalized.run(feeds)
+        self._check_rounding(feeds, ours, probed, normalized)
+        names = model.names if model else {name: name for name in self.quantized}
+        ours = {**{name: normalized[name] for name in names.values()}, **ours}
+        if model:
+            theirs = model.run(arrays, {name: ours[name] for name in names.values()})
+        stage = model.stage if model else "integers"
+        self._check_levels(names, ours, theirs, stage)
+        outputs = {name: ours.get(name, theirs[name]) for name in end_to_end if name in theirs}
+        for name in outputs.keys() & ours.keys() - {*names.values()}:
+            limit = default_tolerance(theirs[name]).limit
+            self._require(name, ours[name], theirs[name], limit, stage)
+        self._note_end_to_end(outputs, end_to_end)
+        return outputs
+
+    def _check_rounding(
+        self, feeds: Arrays, ours: Arrays, probed: Arrays, normalized: Arrays
+    ) -> None:
+        measure = cache(partial(self._noise.of_call, self.normalized, feeds, normalized))
+        tensors = {**feeds, **normalized, **{name: ours[name] for name in self.quantized}}
+        for name, tensor in self.quantized.items():
+            stated = name in self.integer_reference.exact_names
+            if stated and name in probed:
+                self._require(name, probed[name], ours[name], 0, "back end")
+            known = tensors if tensor.float_operands else normalized
+            real, limit = tolerance.real_result(tensor, ours[name], known, stated, measure)
+            self._require(name, ours[name], real, limit, "integers" if stated else "back end")
+
+    def _check_levels(
+        self, names: Mapping[str, str], ours: Arrays, theirs: Arrays, stage: Stage
+    ) -> None:
+        gaps: dict[str | None, float] = {}
+        for tensor in self.quantized.values():
+            name = names[tensor.name]
+            moved = gaps.get(tensor.zero_point, 0)  # One that is found at run time takes all along.
+            limit = tolerance.levels_allowed(ours[name]) + moved
+            self._require(tensor.name, ours[name], theirs[name], limit, stage)
+            gaps[tensor.name] = tolerance.largest_gap(ours[name], theirs[name])
+            self._layer_levels = max(self._layer_levels, round(gaps[tensor.name] - moved))
+
+    def _note_end_to_end(self, outputs: Arrays, end_to_end: Arrays) -> None:
+        for name in outputs.keys() & self._output_scales.keys():
+            pair, size = (outputs[name], end_to_end[name]), self._output_scales[name]
+            if not np.isfinite(error := relative_error(*pair)):
+                continue
+            if size:
+                self._output_levels.append(round(tolerance.largest_gap(*pair) / size))
+            else:
+                self._output_errors.append(error)
+
+    def _trials(self, arrays: Arrays) -> Trials:
+        feeds = self.injected_inputs(arrays, self.integers(arrays)[0])
+        return self._noise.of_call(self.normalized, feeds, self.normalized.run(feeds))

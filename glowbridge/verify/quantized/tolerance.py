@@ -1,0 +1,95 @@
+"""When our integers at a point count as right."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.verify.comparison.scales import scales_of
+from glowbridge.verify.comparison.tolerance import MARGIN, PER_ELEMENT_MARGIN, TOLERANCE, Trials
+from glowbridge.verify.quantized.tensors import QuantizedTensor
+
+# An integer layer has half a step of its own to spend, on its bias or its multipliers. So it gives
+# one of the two neighbours of the real result, which a zero point that is off by one doesn't.
+_NEIGHBOUR = 0.999
+_NEAREST = 0.5
+_BYTE_ERROR = TOLERANCE * 255
+
+Limit = Array | float  # for each element, or for all
+
+
+def float_error(integers: Array) -> float:
+    """The usual tolerance of a float layer, in steps."""
+    limits = np.iinfo(integers.dtype)
+    return TOLERANCE * (limits.max - limits.min)
+
+
+def levels_allowed(integers: Array) -> int:
+    """One, unless the steps are finer than the tolerance, as with 16 bits."""
+    return math.ceil(float_error(integers))
+
+
+def real_result(
+    tensor: QuantizedTensor,
+    ours: Array,
+    tensors: Arrays,
+    is_integer_layer: bool,
+    measure: Callable[[], Trials],
+) -> tuple[Array, Limit]:
+    """What is rounded at a point, from the opened network's `tensors`; and how far ours may be."""
+    if not tensor.float_operands:
+        return tensors[tensor.name], levels_allowed(ours)
+    real = tensor.unrounded(tensors)
+    if np.isnan(real).any():
+        raise Refused(f"a NaN is quantized to {tensor.name!r}, which ONNX leaves open")
+    limit = _NEIGHBOUR if is_integer_layer else _NEAREST + _error_before_rounding(ours, real)
+    gaps = _gaps(ours, real)
+    if (gaps <= limit).all():
+        return real, limit
+    trials, noise = measure(), np.zeros(real.shape)
+    if trials is None:
+        raise Refused("a NaN reaches an operator for which ONNX leaves the result open")
+    for pair in trials:
+        plain, perturbed = (tensor.unrounded({**tensors, **trial}) for trial in pair)
+        noise = np.maximum(noise, _gaps(plain, perturbed))
+        if MARGIN * noise.max() > _NEAREST:
+            raise Refused(f"{tensor.name!r} is lost in rounding noise before it is quantized")
+        # One noisy element must not excuse a quiet one.
+        pooled = np.minimum(MARGIN * noise.max(), PER_ELEMENT_MARGIN * scales_of(noise))
+        limit = np.maximum(limit, _NEAREST + pooled)
+        if (gaps <= limit).all():
+            break
+    return real, limit
+
+
+def _error_before_rounding(ours: Array, real: Array) -> Limit:
+    """With 16 bits the tolerance of the whole range is several steps, too many for small values."""
+    whole = float_error(ours)
+    if whole < _NEAREST:
+        return whole
+    return np.asarray(np.maximum(TOLERANCE * scales_of(real), _BYTE_ERROR))
+
+
+def difference(ours: Array, theirs: Array, limit: Limit) -> str | None:
+    """The end of a sentence about a tensor, if they are further apart than `limit`."""
+    if ours.shape != theirs.shape:
+        return f"has the shape {[*ours.shape]}, not {[*theirs.shape]}"
+    gaps = _gaps(ours, theirs)
+    if not (gaps > limit).any():
+        return None
+    place = np.unravel_index(np.argmax(np.where(gaps > limit, gaps, 0)), gaps.shape)
+    return (
+        f"differs in {np.count_nonzero(gaps > limit)} of {gaps.size} values; at "
+        f"{[*map(int, place)]} it is {ours[place]:.7g} in place of {theirs[place]:.7g}, "
+        f"where {np.broadcast_to(limit, gaps.shape)[place]:.2g} is allowed"
+    )
+
+
+def largest_gap(ours: Array, theirs: Array) -> float:
+    return float(_gaps(ours, theirs).max(initial=0))
+
+
+def _gaps(ours: Array, theirs: Array) -> Array:
+    return np.asarray(np.abs(ours.astype(np.float64) - theirs))

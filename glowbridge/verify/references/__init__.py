@@ -1,0 +1,1 @@
+"""The references: ways to run the user's model, whose results a bundle must match."""

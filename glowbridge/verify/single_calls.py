@@ -1,0 +1,89 @@
+"""Checks of single calls."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.runtime import Bundle
+from glowbridge.verify.comparison.comparator import Comparator, Mismatch
+from glowbridge.verify.comparison.noise import NoiseEstimator
+from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
+from glowbridge.verify.inputs.sampler import Sample
+from glowbridge.verify.references.loading import Reference
+from glowbridge.verify.report import Check
+
+
+class OutputVariation:
+    """Notices outputs that say little about the weights, because no input moves them."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, Array] = {}
+        self._varying: set[str] = set()
+        self._unsaturated: set[str] = set()
+
+    def add(self, outputs: Arrays) -> None:
+        for name, array in outputs.items():
+            first = self._first.setdefault(name, array)
+            if name not in self._varying and (
+                array.size == 0 or scaled_error(array, first) > TOLERANCE
+            ):
+                self._varying.add(name)
+            if name not in self._unsaturated and (array.size == 0 or not _is_saturated(array)):
+                self._unsaturated.add(name)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"output {name!r} is {'saturated' if name in self._varying else 'constant'} on every "
+            "input tried, which can hide an error; try real data with `glowbridge verify --inputs`"
+            for name in self._first
+            if name not in self._varying or name not in self._unsaturated
+        ]
+
+
+def check_calls(
+    name: str,
+    bundle: Bundle,
+    reference: Reference,
+    samples: Iterable[Sample],
+    noise: NoiseEstimator,
+    variation: OutputVariation | None = None,
+) -> Check:
+    """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
+    resets = noise.loaded.resets
+    # A state such as a counter is always the same after a reset, and other checks vary it.
+    carried = {state.output for state in noise.loaded.network.states}
+    comparator = Comparator(name, reference, noise.loaded.network)
+    for sample in samples:
+        arrays = {**resets, **sample.arrays}
+        try:
+            expected = reference.run(arrays)
+            bundle.reset()
+            actual = bundle.run(sample.arrays)
+            measure = partial(noise.of_call, reference, arrays, expected)
+            comparator.add(actual, expected, measure, sample.is_all_zeros)
+            if resets.keys() - sample.arrays.keys():
+                bundle.step(sample.arrays)  # so that the next `reset` has something to undo
+        except Refused as refusal:
+            comparator.skip(refusal)
+            continue
+        except (Mismatch, InputError) as error:
+            failed_call = error.failed_call(arrays) if isinstance(error, Mismatch) else None
+            return comparator.result(f"{error} ({sample.description})", failed_call)
+        if variation is not None and not sample.is_all_zeros:
+            variation.add({key: array for key, array in expected.items() if key not in carried})
+    return comparator.result()
+
+
+def _is_saturated(array: Array) -> bool:
+    """Whether every value is at an end of a sigmoid, softmax or tanh, or of 8-bit integers."""
+    if array.dtype in (np.int8, np.uint8):
+        limits = np.iinfo(array.dtype)
+        return bool(np.isin(array, (limits.min, limits.max)).all())
+    if array.dtype.kind != "f":
+        return False
+    size = np.abs(array)
+    return bool(((size <= TOLERANCE * min(size.max(), 1)) | (np.abs(size - 1) <= TOLERANCE)).all())

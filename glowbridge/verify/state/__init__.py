@@ -1,0 +1,1 @@
+"""Checks of a stateful bundle over many steps."""

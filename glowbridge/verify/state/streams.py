@@ -1,0 +1,165 @@
+"""Checks of many steps in a row."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.core.wording import spell_dims
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused, attempt
+from glowbridge.runtime import Bundle
+from glowbridge.verify.comparison.comparator import Comparator, Mismatch
+from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
+from glowbridge.verify.comparison.tolerance import Trials
+from glowbridge.verify.inputs.sampler import Sample
+from glowbridge.verify.references.loading import Reference, feeds_of_original
+from glowbridge.verify.report import Check
+
+_STEPS_BETWEEN_RUNS = 16
+
+
+class IllConditioned(Exception):
+    """Rounding noise leaves nothing of a long run to compare."""
+
+
+def check_steps(
+    bundle: Bundle, reference: Reference, samples: Iterable[Sample], noise: NoiseEstimator
+) -> Check:
+    """Step the bundle beside a reference that carries its own state.
+
+    In a chaotic recurrence, rounding alone soon parts the two. So when the states have drifted
+    past the tolerance, and no further than noise explains, the reference takes over the bundle's.
+    Every step is then still compared tightly, and a dropped update still shows. A guided reference
+    takes it over at every step, since the least drift could move a rounding.
+    """
+    loaded = noise.loaded
+    comparator = Comparator("a stream of steps", reference, loaded.network)
+    carried = {state.output for state in loaded.network.states}
+    state, layerwise_trials = loaded.resets, reference.layerwise_trials
+    drift = StreamNoiseEstimator(noise, reference, state)
+    bundle.reset()
+    for sample in samples:
+        arrays = {**state, **sample.arrays}
+        step = comparator.calls + 1
+        try:
+            expected = reference.run(arrays)
+            if not all(np.isfinite(expected[name]).all() for name in carried):
+                raise Refused("its state is no longer finite")
+            drift.record(sample.arrays)
+            if step % _STEPS_BETWEEN_RUNS == 0:
+                bundle.run(sample.arrays)  # which has to leave the state alone
+            actual = bundle.step(sample.arrays)
+            measure = partial(layerwise_trials, arrays) if layerwise_trials else drift.trials
+            drifted = comparator.add(actual, expected, measure) & carried or layerwise_trials
+        except Refused as refusal:
+            comparator.skip(refusal)
+            continue
+        except (Mismatch, InputError) as error:
+            failed_call = error.failed_call(arrays) if isinstance(error, Mismatch) else None
+            return comparator.result(f"{error} (step {step})", failed_call)
+        state = loaded.carry(actual if drifted else expected)
+        if drifted:
+            drift = StreamNoiseEstimator(noise, reference, state)
+    return comparator.result()
+
+
+def check_long_run(
+    bundle: Bundle,
+    original: Reference,
+    stateful: Reference,
+    samples: Sequence[Sample],
+    noise: NoiseEstimator,
+) -> Check:
+    """Compare steps with one run of the original over them all. Raises `Refused` if it won't."""
+    loaded = noise.loaded
+    axes = loaded.network.stream_axes
+    # An input without a time axis, such as a speaker's identity, holds for the whole run.
+    steady = {name: array for name, array in samples[0].arrays.items() if name not in axes}
+    steps = [{**sample.arrays, **steady} for sample in samples]
+    whole = original.run({**loaded.resets, **join_steps(steps, axes)})
+    expected = split_long_run(whole, len(steps), loaded, axes)
+    comparator = Comparator("steps against one long run", original, loaded.network)
+    advice = "; if this model is not meant to be run in pieces, pass --no-state"
+    check = _compare_steps(bundle, comparator, stateful, steps, expected, noise, advice)
+    if not check.failure and not all(output.compared for output in check.outputs):
+        raise IllConditioned
+    return check
+
+
+def check_consecutive_calls(
+    bundle: Bundle, original: Reference, samples: Sequence[Sample], noise: NoiseEstimator
+) -> Check:
+    """Compare steps with calls of a PyTorch module that keeps its state by its own means.
+
+    The other checks put values into the state that glowbridge found, and can't see what it missed.
+    """
+    loaded, steps = noise.loaded, [sample.arrays for sample in samples]
+    assert loaded.source.run_calls is not None
+    comparator = Comparator("steps against consecutive calls", original, loaded.network)
+    feeds = [feeds_of_original(loaded, {**loaded.resets, **arrays}) for arrays in steps]
+    pairs = {state.input: state.output for state in loaded.network.states}
+    try:
+        expected = [*map(loaded.to_bundle_layout, attempt(loaded.source.run_calls, feeds, pairs))]
+    except Refused as refusal:
+        comparator.skip(refusal)
+        expected = []
+    return _compare_steps(bundle, comparator, original, steps[: len(expected)], expected, noise)
+
+
+def _compare_steps(
+    bundle: Bundle,
+    comparator: Comparator,
+    stateful: Reference,
+    steps: Sequence[Arrays],
+    expected: Sequence[Arrays],
+    noise: NoiseEstimator,
+    advice: str = "",
+) -> Check:
+    """Compare steps with results that are known, until rounding alone would have parted them."""
+    drift = StreamNoiseEstimator(noise, stateful, noise.loaded.resets)
+    bundle.reset()
+    for number, (arrays, wanted) in enumerate(zip(steps, expected, strict=True), 1):
+        drift.record(arrays)
+        try:
+            comparator.add(bundle.step(arrays), wanted, partial(_until_diverged, drift))
+        except (Mismatch, InputError) as error:
+            return comparator.result(f"{error} (step {number}){advice}")
+        if drift.diverged:
+            break
+    return comparator.result()
+
+
+def _until_diverged(drift: StreamNoiseEstimator) -> Trials:
+    trials = drift.trials()
+    return None if drift.diverged else trials
+
+
+def join_steps(steps: Sequence[Arrays], axes: Mapping[str, int]) -> dict[str, Array]:
+    """The inputs of one long run. An input without a time axis keeps its first value."""
+    return {
+        name: np.concatenate([step[name] for step in steps], axes[name]) if name in axes else first
+        for name, first in steps[0].items()
+    }
+
+
+def split_long_run(
+    whole: Arrays, count: int, loaded: LoadedModel, axes: Mapping[str, int]
+) -> list[dict[str, Array]]:
+    """A long run's outputs, step by step. One without a time axis belongs to the last step."""
+    steps: list[dict[str, Array]] = [{} for _ in range(count)]
+    for name, (_, shape) in loaded.outputs.items():
+        if name not in whole:
+            continue
+        axis = axes.get(name)
+        long_shape = tuple(size * count if at == axis else size for at, size in enumerate(shape))
+        if whole[name].shape != long_shape:
+            raise Refused(f"its output {name!r} is then not {spell_dims(long_shape)}")
+        if axis is None:
+            steps[-1][name] = whole[name]
+        else:
+            for step, piece in zip(steps, np.split(whole[name], count, axis), strict=True):
+                step[name] = piece
+    return steps

@@ -1,0 +1,161 @@
+"""Checks a text bundle's whole path, from a string to the model's outputs or to a new string."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from glowbridge import runtime
+from glowbridge.bundle.folder import read_manifest
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.core.progress import Progress, silent
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.runtime.runner import FaultError
+from glowbridge.text.feeding import text_part
+from glowbridge.text.tracing import rounds_activations
+from glowbridge.text.writing import TextWriter, exact_length
+from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
+from glowbridge.verify.comparison.comparator import Comparator, Mismatch
+from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.text.generation import check_generation
+from glowbridge.verify.text.reference import TextReference
+from glowbridge.verify.text.tensor_calls import TensorCalls
+from glowbridge.verify.text.tokenizer import with_tokenizer_checked
+
+_FEWEST_CALLS, _MOST_CALLS = 12, 200
+_FEWEST_NEW_TOKENS, _MOST_NEW_TOKENS = 2, 6
+_BYTE_ORDER_MARK = "\ufeff"
+_UNRECORDED = (
+    "an earlier release wrote this bundle, and didn't check how it feeds a text to the model, so "
+    "its text functions are not verified; compile it again"
+)
+
+
+def with_text_checked(
+    verification: Verification, path: Path, loaded: LoadedModel, progress: Progress = silent
+) -> Verification:
+    """The verification of the bundle at `path`, with that of its text functions if it has any."""
+    text = read_manifest(path).text
+    verification = with_tokenizer_checked(verification, path)
+    if text is None or verification.status != "passed":  # An unverified one can't run here.
+        return verification
+    if text.inputs is None:
+        return verification.model_copy(update={"warnings": (*verification.warnings, _UNRECORDED)})
+    progress("verifying texts")
+    check = _TextChecker(runtime.load(path), loaded).check()
+    update: dict[str, object] = {"checks": (*verification.checks, check)}
+    if check.failure:
+        reason = f"{check.name}, against {check.reference}: {check.failure}"
+        update |= {"status": "failed", "reason": reason}
+    return verification.model_copy(update=update)
+
+
+class _TextChecker:
+    """Each text has two comparisons.
+
+    The bundle's tensors, filled in NumPy with the library's ids, must give exactly what the text
+    function gives. That holds for every bundle, since the other checks cover its arithmetic. And
+    the original must give the same for the text, unless the bundle is quantized. Then the original
+    is compared with itself, on the inputs that the bundle gets.
+    """
+
+    def __init__(self, bundle: runtime.Bundle, loaded: LoadedModel) -> None:
+        self._bundle, self._calls = bundle, TensorCalls(bundle, loaded)
+        self._text, self._library = self._calls.text, self._calls.library(bundle.manifest.name)
+        self._reference = TextReference(self._calls, loaded)
+        self._is_quantized = bool(loaded.options.quantize) or rounds_activations(loaded.network)
+        self._comparator = Comparator("texts", self._reference.reference, loaded.network)
+        emulated = EmulatedBudget.of(bundle.manifest, loaded.network)
+        self._budget = (
+            emulated.calls(_FEWEST_CALLS, runs=2)
+            if emulated
+            else calls_within_budget(loaded.network, _FEWEST_CALLS, _MOST_CALLS, runs=2)
+        )
+
+    def check(self) -> Check:
+        results, where = [], ""
+        try:
+            for text, ids in () if self._text.encoder else self._texts():
+                where = f" (on the text {text!a:.200})"
+                results.append((ids, self._check_text(text, ids)))
+            where = ""
+            self._check_outputs_vary(results)
+            if self._text.generates:
+                is_cheap = self._budget >= _FEWEST_CALLS
+                check_generation(self._calls, _MOST_NEW_TOKENS if is_cheap else _FEWEST_NEW_TOKENS)
+                self._comparator.calls += 1
+        except (Mismatch, InputError, FaultError, Refused) as error:
+            return self._comparator.result(f"{error}{where}")
+        return self._comparator.result()
+
+    def _texts(self) -> Iterator[tuple[str, list[int]]]:
+        """The most telling lengths come first. Three are equal, to show that the tokens matter."""
+        manifest, padding, full = (
+            self._bundle.manifest,
+            self._text.padding,
+            self._calls.feeder.length,
+        )
+        writer = TextWriter(self._library, [padding.token] if padding else [])
+        half = exact_length(manifest) or max(full // 2, 2)
+        lengths = [half, full, half, full + 1, half, 1, max(full - 1, 3)]
+        lengths += [2 * full + 3, full // 4 + 1, 3 * full // 4 + 4, 3 * full + 8, 40]
+        calls = 0
+        for number, length in enumerate(lengths):
+            text, ids = writer.write(length)
+            calls += 1 if self._text.length else len(self._calls.slots(ids))
+            if calls > self._budget and number > 1:
+                return
+            if ids and len(ids) <= (manifest.capacity or len(ids)):
+                yield _BYTE_ORDER_MARK * (number == 1) + text, ids
+
+    def _check_text(self, text: str, ids: list[int]) -> Arrays | None:
+        """Returns the text's part of the outputs, or None if the bundle rightly refuses it."""
+        most, least = self._text.length or len(ids), exact_length(self._bundle.manifest) or 0
+        if len(ids) < least or (len(ids) > most and not self._text.truncation):
+            try:
+                self._bundle._run_text(text)
+            except InputError:
+                return None
+            raise Mismatch(f"the bundle takes {len(ids)} tokens, which it should refuse")
+        kept = self._truncated(text, most) if len(ids) > most else ids
+        actual, dropped = self._bundle._run_text(text)
+        if dropped != len(ids) - len(kept):
+            raise Mismatch(f"the bundle drops {dropped} tokens, and not {len(ids) - len(kept)}")
+        last = self._calls.slots(kept)[-1]
+        for name, array in self._calls.run(kept, {}).items():
+            if not np.array_equal(text_part(actual[name], last, array), array, equal_nan=True):
+                raise Mismatch(
+                    f"output {name!r} is not what the model's tensors give when they are filled "
+                    "with the library's ids, as the manifest describes"
+                )
+        is_comparable = not self._is_quantized or self._text.padding
+        if is_comparable and (expected := self._reference.expected(kept)):
+            outputs = self._reference.run(last) if self._is_quantized else actual
+            results = {k: x for k, x in outputs.items() if k in self._calls.results(kept)}
+            self._comparator.add(*expected.aligned(results), expected.trials)
+        else:
+            self._comparator.calls += 1
+        return {name: text_part(actual[name], last) for name in self._calls.results(kept)}
+
+    def _truncated(self, text: str, length: int) -> list[int]:
+        self._library.enable_truncation(length, direction=self._text.truncation or "right")
+        ids = list(self._library.encode(text.removeprefix(_BYTE_ORDER_MARK)).ids)
+        self._library.no_truncation()
+        return ids
+
+    def _check_outputs_vary(self, results: Sequence[tuple[list[int], Arrays | None]]) -> None:
+        """A mask that hides the text would hide it from the original too."""
+        roles = self._calls.roles
+        if not any(roles[name].mask_values for name in roles.keys() - set(self._text.stated)):
+            return
+        alike = [x for ids, x in results if x and len(ids) == len(results[0][0])]
+        distinct = {tuple(ids) for ids, _ in results if len(ids) == len(results[0][0])}
+        # A label may well be the same for a few texts, and so may a coarsely quantized score.
+        if len(distinct) < 2 or not alike or self._is_quantized:
+            return
+        first = alike[0]
+        has_floats = any(array.dtype.kind == "f" for array in first.values())
+        if has_floats and all(np.array_equal(x[k], first[k]) for x in alike for k in first):
+            raise Mismatch("different texts give one result, so a mask hides the text")

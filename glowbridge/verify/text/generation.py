@@ -1,0 +1,71 @@
+"""Checks `generate` against the highest scores that the bundle's tensors give."""
+
+import tempfile
+from pathlib import Path
+
+from glowbridge import runtime
+from glowbridge.bundle.file_names import encoder_file
+from glowbridge.bundle.folder import checksum
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.core.arrays import Arrays
+from glowbridge.text.writing import TextWriter
+from glowbridge.verify.comparison.comparator import Mismatch
+from glowbridge.verify.text.tensor_calls import TensorCalls
+
+
+def check_generation(calls: TensorCalls, new_tokens: int) -> None:
+    """Raises `Mismatch`, with the prompt."""
+    text, manifest = calls.text, calls.bundle.manifest
+    library = calls.library(manifest.name)
+    given: Arrays = {}
+    if text.first_token is None:
+        prompt, start = TextWriter(library).write(2)
+    else:
+        prompt, given = _encoded(calls)
+        start = [text.first_token]
+    count = min(new_tokens, (manifest.capacity or len(start) + new_tokens) - len(start))
+    if not start or count < 1:
+        return
+    assert text.scores is not None
+    ids = list(start)
+    for _ in range(count):
+        rows = calls.run(ids, given)[text.scores].reshape(len(calls.slots(ids)[-1].ids), -1)
+        token = int(rows[-1, : text.vocabulary].argmax())
+        if token in (text.stop_token, *text.other_stop_tokens):
+            break
+        ids.append(token)
+    actual = calls.bundle.generate(prompt, count)
+    wanted = library.decode(ids).removeprefix(library.decode(start))
+    # At the start of a text, the library leaves out a joining space, and keeps a piece's "##".
+    if actual.lstrip(" #") != wanted.lstrip(" #"):
+        raise Mismatch(
+            f"for the prompt {prompt!a:.100} it generates {actual!a:.100}, "
+            f"and its scores give {wanted!a:.100}"
+        )
+
+
+def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:
+    """A text, and what a translator's encoder hands to the decoder for it."""
+    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+        encoder = runtime.load(_unpacked_encoder(calls, Path(scratch)))
+    prompt, _ = TextWriter(calls.library(encoder.manifest.name)).write_for(encoder.manifest)
+    tensors = encoder._tensors_after(prompt)
+    return prompt, {
+        name: tensors[role.argument].reshape(calls.feeder.tensors[name].shape)
+        for name, role in calls.text.roles.items()
+        if role.kind == "encoder"
+    }
+
+
+def _unpacked_encoder(calls: TensorCalls, folder: Path) -> Path:
+    """The encoder as a bundle of its own again. The headers are the translator's."""
+    translator = calls.bundle.manifest
+    encoder = Manifest.model_validate_json(calls.read(encoder_file(translator.name)))
+    checksums = {}
+    for name in encoder.checksums.keys() & translator.checksums.keys():
+        contents = calls.read(name)
+        (folder / name).write_bytes(contents)
+        checksums[name] = checksum(contents)
+    path = folder / f"{encoder.name}.json"
+    path.write_bytes(encoder.model_copy(update={"checksums": checksums}).file_contents())
+    return path

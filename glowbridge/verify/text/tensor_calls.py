@@ -1,0 +1,68 @@
+"""Gives a bundle token ids through its tensors, as its manifest says that the text loader does."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from glowbridge.bundle.file_names import tokenizer_file
+from glowbridge.bundle.folder import read_file
+from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.runtime import Bundle
+from glowbridge.text.feeding import Feeder, Slots
+
+
+class TensorCalls:
+    def __init__(self, bundle: Bundle, loaded: LoadedModel) -> None:
+        manifest = bundle.manifest
+        assert manifest.text is not None
+        self.bundle, self.text, self.axes = bundle, manifest.text, loaded.network.stream_axes
+        self.roles = {k: role for k, role in self.text.roles.items() if role.kind != "encoder"}
+        tensors = {tensor.name: tensor for tensor in manifest.inputs}
+        self.feeder = Feeder(tensors, self.text.tokens, self.text.one_hot, self.axes)
+
+    def read(self, file: str) -> bytes:
+        return read_file(self.bundle.path, self.bundle.manifest, file)
+
+    def library(self, name: str) -> Tokenizer:
+        """The tokenizer of the bundle, or of its encoder."""
+        return Tokenizer.from_buffer(self.read(tokenizer_file(name)))
+
+    def slots(self, ids: Sequence[int]) -> list[Slots]:
+        """One for each call."""
+        length, padding = self.feeder.length, self.text.padding
+        if padding:
+            return [Slots.padded(ids, [padding.token] * (length - len(ids)), padding.side)]
+        return [Slots.of(ids[at : at + length], at) for at in range(0, len(ids), length)]
+
+    def inputs(self, slots: Slots) -> dict[str, Array]:
+        return self.feeder.inputs(slots, self.roles)
+
+    def full_inputs(self, slots: Slots) -> dict[str, Array]:
+        """For a call of the compiled length. A stream's outputs don't depend on later tokens."""
+        filler = (0,) * (self.feeder.length - len(slots.ids))
+        return self.inputs(Slots((*slots.ids, *filler), slots.text, slots.earlier))
+
+    def results(self, ids: Sequence[int]) -> set[str]:
+        """The outputs that hold a result for these tokens."""
+        manifest = self.bundle.manifest
+        caches = {state.output for state in manifest.states if state.capacity}
+        names = {tensor.name for tensor in manifest.outputs} - caches
+        # Without short steps, a generator's state runs past the end of the text.
+        runs_past = len(self.slots(ids)[-1].ids) < self.feeder.length and not manifest.steps
+        return names & self.axes.keys() if runs_past else names
+
+    def run(self, ids: Sequence[int], given: Arrays) -> Arrays:
+        """The results of the last call. `given` is what an encoder supplies."""
+        manifest = self.bundle.manifest
+        carried = {state.input for state in manifest.states}
+        fill = self.inputs if manifest.steps else self.full_inputs
+        self.bundle.reset()
+        for slots in self.slots(ids):
+            outputs = self.bundle.step({**given, **fill(slots)})
+            given = {name: array for name, array in given.items() if name not in carried}
+        axes = {} if self.text.padding else self.axes
+        return {
+            name: outputs[name].take(slots.text, axes[name]) if name in axes else outputs[name]
+            for name in sorted(self.results(ids))
+        }
