@@ -1,8 +1,10 @@
-// A product, a softmax along its rows, and a second product, for a few rows at a time.
+// Fused attention: softmax(score(queries x keys)) x values, for a block of query rows at a time.
+// Only that block's scores are stored, so they stay in the cache.
 //
-// The scores of those rows stay in the cache, and no others are stored. Both shapes have the same
-// batch and rows, and `block_rows` says how many are taken at once. `score` is an epilogue that
-// returns its result.
+// `queries` is (batch, rows, depth). `keys` and `values` are weight readers (weight_readers.hpp).
+// `score` is an epilogue that returns its result, which is where scaling and masking happen.
+//
+// Both products must have the same batch and rows. `scores` must hold `block_rows` rows of scores.
 #pragma once
 
 #include "matmul.hpp"
@@ -11,13 +13,15 @@
 namespace gb {
 namespace {
 
+// The shapes of the product with the keys and of the product with the values.
 struct AttentionShape {
   MatMulShape keys, values;
 };
 
+// The first product's epilogue. It applies `score` and stores the result in the block's scores.
 template <class Score>
-struct IntoScores {
-  static constexpr bool kShort = Score::kShort;
+struct StoreScores {
+  static constexpr bool kCheap = Score::kCheap;
   const Score& score;
   float* scores;
   int first_row, columns;
@@ -33,18 +37,18 @@ template <class KeyTiles, class ValueTiles, class Shape, class Keys, class Value
 GB_KERNEL void attention(Shape shape, const float* queries, Keys keys, Values values, float* scores,
                          Score score, Epilogue epilogue) {
   const AttentionShape& s = *shape;
-  MatMulShape scoring = s.keys, mixing = s.values;
+  MatMulShape scoring = s.keys, weighting = s.values;
   GB_NO_UNROLL
   for (int head = 0; head < s.keys.batch; ++head) {
     GB_NO_UNROLL
     for (int row = 0; row < s.keys.rows; row += s.keys.block_rows) {
       const int first = head * s.keys.rows + row, columns = s.keys.columns;
-      scoring.rows = mixing.rows = at_most(s.keys.rows - row, s.keys.block_rows);
-      multiply<KeyTiles>(scoring, queries + head * s.keys.a_batch + row * s.keys.a_row,
-                         in_batch(keys, s.keys, head),
-                         IntoScores<Score>{score, scores, first, columns});
+      scoring.rows = weighting.rows = at_most(s.keys.rows - row, s.keys.block_rows);
+      multiply<KeyTiles>(scoring, queries + head * s.keys.a_batch_pitch + row * s.keys.a_row_pitch,
+                         batch_item(keys, s.keys, head),
+                         StoreScores<Score>{score, scores, first, columns});
       softmax_rows(scoring.rows, columns, scores, scores);
-      multiply<ValueTiles>(mixing, scores, in_batch(values, s.values, head), epilogue, first);
+      multiply<ValueTiles>(weighting, scores, batch_item(values, s.values, head), epilogue, first);
     }
   }
 }

@@ -1,7 +1,10 @@
-// Windows that keep channels apart: depthwise convolution and pooling, over two axes.
+// Sliding windows that treat each channel separately: float depthwise convolution, sum pooling, and
+// max pooling of floats or 8-bit integers.
 //
-// The input's channels are contiguous. Taps outside the input are left out. Depthwise weights are
-// packed in panels of channels (see tile.hpp) as wide as a tile, whose rows are the taps.
+// The input is (batch, y, x, channels), and its channels must be contiguous. Taps that fall outside
+// the input are skipped. Depthwise weights are packed (see tile.hpp) as a matrix whose rows are the
+// taps and whose columns are the channels, in panels as wide as the kernel's tile. The epilogue's
+// rows are the output pixels, and its columns the channels.
 #pragma once
 
 #include "integer_vector.hpp"
@@ -16,7 +19,7 @@ struct ChannelwiseShape {
   int channels;
 };
 
-// Each kind of window has the total that it starts from, and a way to add one tap to it.
+// Each kind of window defines the initial value of its total, and how one tap is added to it.
 struct Depthwise {
   const float* weights;
   GB_INLINE static Vec start() { return Vec{}; }
@@ -43,7 +46,7 @@ struct MaxPool {
 };
 
 template <class Byte>
-struct ByteMaxPool {
+struct IntegerMaxPool {
   GB_INLINE static Ints start() { return splat(int32_t{Byte(-1) < 0 ? -128 : 0}); }
   template <class Lanes>
   GB_INLINE static Ints add(Ints total, const Byte* x, Lanes lanes, int) {
@@ -51,12 +54,12 @@ struct ByteMaxPool {
   }
 };
 
-// `kPixels` neighbours in one output line. When the compiler unrolls the `kTaps` of a window's
-// line (0 leaves them a loop), neighbours share their loads.
+// Computes `kPixels` neighbouring pixels of one output line. `kTaps` is the window's width, or 0 to
+// keep a loop over it. When that loop is unrolled, neighbouring pixels share their loads.
 template <int kPixels, int kTaps, bool kAtEdge, class T, class Window, class Epilogue>
-GB_INLINE void slide(const ChannelwiseShape& s, const T* image, int line, int out_x,
-                     const Window& window, const Epilogue& epilogue) {
-  const int y0 = s.y.start(digit(line, 1, s.y.outputs)), x0 = s.x.start(out_x);
+GB_INLINE void window_tile(const ChannelwiseShape& s, const T* image, int line, int out_x,
+                           const Window& window, const Epilogue& epilogue) {
+  const int y0 = s.y.start(unravel(line, 1, s.y.outputs)), x0 = s.x.start(out_x);
   for_each_vector(s.channels, [&](int channel, auto lanes) GB_INLINED {
     decltype(Window::start()) totals[kPixels];
     GB_UNROLL
@@ -64,14 +67,14 @@ GB_INLINE void slide(const ChannelwiseShape& s, const T* image, int line, int ou
 
     for (int tap_y = 0; tap_y < s.y.taps; ++tap_y) {
       const int y = y0 + tap_y * s.y.dilation;
-      if (!s.y.holds(y)) continue;
+      if (!s.y.contains(y)) continue;
       const T* row = image + y * s.y.pitch + channel;
       const auto add_tap = [&](int tap_x) GB_INLINED {
         const int weight = (channel * s.y.taps + tap_y * kLanes) * s.x.taps + tap_x * kLanes;
         GB_UNROLL
         for (int p = 0; p < kPixels; ++p) {
           const ptrdiff_t x = ptrdiff_t{x0} + (p * s.x.stride + tap_x * s.x.dilation);
-          if (kAtEdge && !s.x.holds(static_cast<int>(x))) continue;
+          if (kAtEdge && !s.x.contains(static_cast<int>(x))) continue;
           totals[p] = window.add(totals[p], row + x * s.x.pitch, lanes, weight);
         }
       };
@@ -89,32 +92,36 @@ GB_INLINE void slide(const ChannelwiseShape& s, const T* image, int line, int ou
   });
 }
 
-// Each output line is `kLead` tiles that may touch the left edge, `kInside` that touch none, the
-// rest, and a last tile of `kTailPixels`. Counting them here lets the edge tests fold away.
-// Tiles go in order, each through all channels, which `trailing.py` relies on.
-template <int kPixels, int kTaps, int kLead, int kInside, int kTailPixels, class Shape, class T,
-          class Window, class Epilogue>
+// The kernel for `--optimize speed`. An output line consists of `kLeftTiles` tiles that may touch
+// the left edge, `kInnerTiles` that touch no edge, the remaining whole tiles, and a last tile of
+// `kTailPixels`. With these counts known at compile time, the interior has no bounds checks.
+//
+// Tiles are written in order, each with all its channels. `schedule/overlap.py` relies on that.
+template <int kPixels, int kTaps, int kLeftTiles, int kInnerTiles, int kTailPixels, class Shape,
+          class T, class Window, class Epilogue>
 GB_KERNEL void channelwise(Shape shape, const T* input, Window window, Epilogue epilogue) {
   const ChannelwiseShape& s = *shape;
   GB_NO_UNROLL
   for (int line = 0; line < s.batch * s.y.outputs; ++line) {
-    const T* image = input + digit(line, s.y.outputs) * s.batch_pitch;
+    const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
     const auto tiles = [&](int first, int end, auto at_edge) GB_INLINED {
       GB_NO_UNROLL
       for (int tile = first; tile < end; ++tile) {
-        slide<kPixels, kTaps, at_edge.value>(s, image, line, tile * kPixels, window, epilogue);
+        window_tile<kPixels, kTaps, at_edge.value>(s, image, line, tile * kPixels, window,
+                                                   epilogue);
       }
     };
-    if constexpr (kLead > 0) tiles(0, kLead, Count<true>{});
-    if constexpr (kInside > 0) tiles(kLead, kLead + kInside, Count<false>{});
-    tiles(kLead + kInside, s.x.outputs / kPixels, Count<true>{});
+    if constexpr (kLeftTiles > 0) tiles(0, kLeftTiles, Constant<true>{});
+    if constexpr (kInnerTiles > 0) tiles(kLeftTiles, kLeftTiles + kInnerTiles, Constant<false>{});
+    tiles(kLeftTiles + kInnerTiles, s.x.outputs / kPixels, Constant<true>{});
     if constexpr (kTailPixels > 0) {
-      slide<kTailPixels, kTaps, true>(s, image, line, s.x.outputs - kTailPixels, window, epilogue);
+      window_tile<kTailPixels, kTaps, true>(s, image, line, s.x.outputs - kTailPixels, window,
+                                            epilogue);
     }
   }
 }
 
-// One pixel's totals for `kVectors` of channels, which share the tests at the edges.
+// Computes one pixel's totals for `kVectors` vectors of channels, which share the bounds checks.
 template <int kVectors, class T, class Lanes, class Window, class Total>
 GB_SHARED void pool_pixel(const ChannelwiseShape& s, const T* image, int y0, int x0,
                           int channel, Lanes lanes, Window window, Total* out) {
@@ -124,7 +131,7 @@ GB_SHARED void pool_pixel(const ChannelwiseShape& s, const T* image, int y0, int
   int weight = channel * s.y.taps * s.x.taps;
   for (int y = y0; y < y0 + s.y.taps * s.y.dilation; y += s.y.dilation) {
     for (int x = x0; x < x0 + s.x.taps * s.x.dilation; x += s.x.dilation) {
-      if (s.y.holds(y) && s.x.holds(x)) {
+      if (s.y.contains(y) && s.x.contains(x)) {
         const T* pixel = image + (y * s.y.pitch + x * s.x.pitch + channel);
         GB_UNROLL
         for (int v = 0; v < kVectors; ++v) {
@@ -138,15 +145,15 @@ GB_SHARED void pool_pixel(const ChannelwiseShape& s, const T* image, int y0, int
   for (int v = 0; v < kVectors; ++v) out[v] = totals[v];
 }
 
-// The form that layers share when size counts. Pixels go in order, each through all channels.
-// Unless `kVectors` is 1, the channels must fill whole vectors.
+// The kernel for `--optimize size`, which all layers share. Pixels are written in order, each with
+// all its channels. Unless `kVectors` is 1, the channels must fill whole vectors.
 template <int kVectors, class Shape, class T, class Window, class Epilogue>
 GB_KERNEL void shared_channelwise(Shape shape, const T* input, Window window,
                                   Epilogue epilogue) {
   const ChannelwiseShape& s = *shape;
   for (int line = 0, pixel = 0; line < s.batch * s.y.outputs; ++line) {
-    const T* image = input + digit(line, s.y.outputs) * s.batch_pitch;
-    const int y0 = s.y.start(digit(line, 1, s.y.outputs));
+    const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
+    const int y0 = s.y.start(unravel(line, 1, s.y.outputs));
     for (int out_x = 0; out_x < s.x.outputs; ++out_x, ++pixel) {
       const int x0 = s.x.start(out_x);
       for (int channel = 0, count; channel < s.channels; channel += count) {
@@ -164,7 +171,7 @@ GB_KERNEL void shared_channelwise(Shape shape, const T* input, Window window,
           }
         }
         for_each_vector(count, [&](int first, auto lanes) GB_INLINED {
-          epilogue(pixel, channel + first, lanes, totals[digit(first, kLanes)]);
+          epilogue(pixel, channel + first, lanes, totals[unravel(first, kLanes)]);
         });
       }
     }

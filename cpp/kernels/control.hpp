@@ -1,4 +1,5 @@
-// Branches and loops. Like the layers inside them, they return 0 or the status that ends the run.
+// Control flow for ONNX's If and Loop. The bodies are generated functions. Like those functions,
+// `branch` and `loop` return 0, or the error status that ends the run.
 #pragma once
 
 #include "vector.hpp"
@@ -6,7 +7,7 @@
 namespace gb {
 namespace {
 
-// Generated functions, to be run in order.
+// Runs generated functions in order, and stops at the first that returns an error.
 template <auto... kParts>
 struct Block {
   uint8_t *weights, *io, *work;
@@ -23,7 +24,8 @@ GB_INLINE int branch(const bool* condition, Then then, Otherwise otherwise) {
   return *condition ? then() : otherwise();
 }
 
-// The body can read `counter`, and can end the loop early by clearing `proceed`.
+// Runs `body` at most `trips` times. The body can read `counter`, and can end the loop early by
+// clearing `proceed`.
 template <class Body>
 GB_INLINE int loop(int32_t trips, int64_t* counter, const bool* proceed, Body body) {
   GB_NO_UNROLL

@@ -1,9 +1,12 @@
-// Direct convolution over up to three axes: a tile's rows are output pixels, its columns filters.
+// Direct float convolution over up to three spatial axes, with groups and without an im2col buffer.
+// The rows of a register tile are output pixels, and its columns are filters.
 //
-// Each group's weights are packed (see tile.hpp) as a matrix whose rows go by tap, then by channel.
+// The input is (batch, z, y, x, channels) with any strides. Each group's weights are packed (see
+// tile.hpp) as one matrix, whose rows are ordered by tap and then by channel. If any tap falls
+// outside the input, the channels must be contiguous and `zeros` must hold one group's channels.
 #pragma once
 
-#include "lookahead.hpp"
+#include "prefetch.hpp"
 
 namespace gb {
 namespace {
@@ -17,16 +20,18 @@ struct ConvolutionShape {
   GB_INLINE int depth() const { return z.taps * y.taps * x.taps * channels; }
 };
 
-// With `kPadded`, a tap outside the input reads `zeros`, which is as long as a pixel's channels.
-// With `kByLine`, each line of the result is tiled alone, so a tile's pixels share one address.
-// That repays a short last tile where windows are small. `kShares` is for the Lookahead.
-template <bool kIsPadded, bool kIsByLine, int kShareCount>
-struct Walk {
+// The compile-time options of `convolution`. With `kPadded`, a tap outside the input reads `zeros`.
+// With `kByLine`, each output line is tiled separately, so that a tile's pixels share one base
+// address; for small windows that is worth a short last tile in each line. prefetch.hpp explains
+// the shares.
+template <bool kIsPadded, bool kIsByLine, int kPrefetchShares>
+struct ConvolutionMode {
   static constexpr bool kPadded = kIsPadded, kByLine = kIsByLine;
-  static constexpr int kShares = kShareCount;
+  static constexpr int kShares = kPrefetchShares;
 };
 
-template <class W, class T>
+// Returns the sums of one register tile, for the output pixels from `first_pixel` on.
+template <class Mode, class T>
 GB_SHARED T convolve_tile(const ConvolutionShape& s, int line, int first_pixel, const float* input,
                           const float* zeros, const float* panel, int share) {
   constexpr int kOutside = -(1 << 30);
@@ -34,29 +39,29 @@ GB_SHARED T convolve_tile(const ConvolutionShape& s, int line, int first_pixel, 
   int z0[T::kRows], y0[T::kRows], x0[T::kRows];
   GB_UNROLL
   for (int r = 0; r < T::kRows; ++r) {
-    if (W::kByLine && r > 0) {
+    if (Mode::kByLine && r > 0) {
       z0[r] = z0[0], y0[r] = y0[0], x0[r] = x0[0] + r * s.x.stride;
       origin[r] = origin[0] + r * s.x.stride * s.x.pitch;
       continue;
     }
     const int pixel = first_pixel + r;
-    if (!W::kByLine) line = digit(pixel, s.x.outputs);
-    x0[r] = s.x.start(W::kByLine ? pixel : pixel - line * s.x.outputs);
-    y0[r] = s.y.start(digit(line, 1, s.y.outputs));
-    z0[r] = s.z.start(digit(line, s.y.outputs, s.z.outputs));
-    origin[r] = digit(line, s.y.outputs * s.z.outputs) * s.batch_pitch + z0[r] * s.z.pitch +
+    if (!Mode::kByLine) line = unravel(pixel, s.x.outputs);
+    x0[r] = s.x.start(Mode::kByLine ? pixel : pixel - line * s.x.outputs);
+    y0[r] = s.y.start(unravel(line, 1, s.y.outputs));
+    z0[r] = s.z.start(unravel(line, s.y.outputs, s.z.outputs));
+    origin[r] = unravel(line, s.y.outputs * s.z.outputs) * s.batch_pitch + z0[r] * s.z.pitch +
                 y0[r] * s.y.pitch + x0[r] * s.x.pitch;
   }
   T tile;
-  Lookahead<T, W::kShares> weights(panel, s.depth(), share);
+  PanelPrefetcher<T, Mode::kShares> weights(panel, s.depth(), share);
   GB_NO_UNROLL
   for (int tap_line = 0; tap_line < s.z.taps * s.y.taps; ++tap_line) {
-    const int dz = s.z.taps > 1 ? digit(tap_line, s.y.taps) * s.z.dilation : 0;
-    const int dy = (s.z.taps > 1 ? digit(tap_line, 1, s.y.taps) : tap_line) * s.y.dilation;
+    const int dz = s.z.taps > 1 ? unravel(tap_line, s.y.taps) * s.z.dilation : 0;
+    const int dy = (s.z.taps > 1 ? unravel(tap_line, 1, s.y.taps) : tap_line) * s.y.dilation;
     int starts[T::kRows];
     GB_UNROLL
     for (int r = 0; r < T::kRows; ++r) {
-      const bool in_z = s.z.holds(z0[r] + dz), in_y = s.y.holds(y0[r] + dy);
+      const bool in_z = s.z.contains(z0[r] + dz), in_y = s.y.contains(y0[r] + dy);
       starts[r] = in_z && in_y ? x0[r] : kOutside;
     }
     GB_NO_UNROLL
@@ -65,15 +70,16 @@ GB_SHARED T convolve_tile(const ConvolutionShape& s, int line, int first_pixel, 
       const float* runs[T::kRows];
       GB_UNROLL
       for (int r = 0; r < T::kRows; ++r) {
-        runs[r] = !W::kPadded || s.x.holds(starts[r] + dx) ? input + (origin[r] + shift) : zeros;
+        runs[r] =
+            !Mode::kPadded || s.x.contains(starts[r] + dx) ? input + (origin[r] + shift) : zeros;
       }
       weights.accumulate(tile, runs, s.channel_pitch, s.channels);
     }
   }
-  return T(tile);  // a copy, or the sums would live in the caller's memory
+  return T(tile);  // Without this copy, the sums would live in the caller's memory.
 }
 
-template <class Tiles, class W, class Shape, class Epilogue>
+template <class Tiles, class Mode, class Shape, class Epilogue>
 GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros,
                            const float* weights, Epilogue epilogue) {
   const ConvolutionShape& s = *shape;
@@ -82,16 +88,17 @@ GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros,
   for (int group = 0; group < s.groups; ++group) {
     const int first = group * s.filters;
     GB_NO_UNROLL
-    for (int line = 0; line < (W::kByLine ? lines : 1); ++line) {
+    for (int line = 0; line < (Mode::kByLine ? lines : 1); ++line) {
       const auto body = [&](auto tile, int pixel, int filter) GB_INLINED {
-        const float* panel = weights + (group * whole_vectors(s.filters) + filter) * s.depth();
-        const int share = W::kShares ? digit(pixel, Tiles::kRows, W::kShares) : 0;
+        const float* panel = weights + (group * round_up_to_lanes(s.filters) + filter) * s.depth();
+        const int share = Mode::kShares ? unravel(pixel, Tiles::kRows, Mode::kShares) : 0;
         const int row = line * s.x.outputs + pixel;
-        convolve_tile<W, decltype(tile)>(s, line, pixel, input + group * s.group_pitch, zeros,
-                                         panel, share)
+        convolve_tile<Mode, decltype(tile)>(s, line, pixel, input + group * s.group_pitch, zeros,
+                                            panel, share)
             .template finish<Tiles::kRagged>(epilogue, row, first + filter, first + s.filters);
       };
-      for_each_tile<Tiles>((W::kByLine ? 1 : lines) * s.x.outputs, s.filters, s.block_rows, body);
+      for_each_tile<Tiles>((Mode::kByLine ? 1 : lines) * s.x.outputs, s.filters, s.block_rows,
+                           body);
     }
   }
 }

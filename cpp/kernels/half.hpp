@@ -1,5 +1,6 @@
-// IEEE half precision, as a type to store and never to compute in. The conversions are written
-// out, since a compiler's own need a run-time library that not every toolchain has.
+// IEEE half precision as a storage type, with conversions to and from float. No arithmetic is done
+// in it. The conversions are written out because a compiler's own need a run-time library that not
+// every toolchain has.
 #pragma once
 
 #include "maths.hpp"
@@ -18,7 +19,7 @@ inline float from_half(Half x) {
   return from_bits(sign | ((rest << 13) + (rebias << 23)));
 }
 
-// Rounds to the nearest, and ties to even. It takes a double so that those round only once too.
+// Rounds to nearest, with ties to even. It takes a double so that doubles are rounded only once.
 inline Half to_half(double x) {
   const uint64_t bits = bit_cast<uint64_t>(x), one = 1;
   const int exponent = static_cast<int>(bits >> 52 & 0x7ffu) - 1023;
@@ -35,13 +36,14 @@ inline Half to_half(double x) {
   return {static_cast<uint16_t>((bits >> 48 & 0x8000u) | rest)};
 }
 
-// As `from_half(to_half(x))`, for a float or a Vec.
+// Returns the same as `from_half(to_half(x))`, for a float or a Vec.
 template <class V>
-GB_INLINE V as_if_half(V x) {
+GB_INLINE V round_to_half(V x) {
   // Adding a power of two 2^13 times as large rounds away the 13 digits that a half lacks.
   const V size = abs(x);
-  const V rounder = from_bits(to_bits(at_least(size, like(x, 0x1p-14f))) & 0x7f800000u) * 0x1p13f;
-  const V rounded = size >= 65520.0f ? like(x, kInfinity) : size + rounder - rounder;
+  const V rounder =
+      from_bits(to_bits(at_least(size, splat_like(x, 0x1p-14f))) & 0x7f800000u) * 0x1p13f;
+  const V rounded = size >= 65520.0f ? splat_like(x, kInfinity) : size + rounder - rounder;
   return from_bits(to_bits(rounded) | (to_bits(x) & 0x80000000u));
 }
 

@@ -1,4 +1,5 @@
-// Integer operations whose plain C++ forms can trap or are undefined on some inputs.
+// Scalar integer operations that are defined for every input. Their plain C++ forms can trap, or
+// are undefined on overflow. Generated element-wise code calls these.
 #pragma once
 
 #include "vector.hpp"
@@ -9,7 +10,7 @@ namespace {
 template <class T>
 constexpr bool kSigned = static_cast<T>(-1) < T{};
 
-// Sums, differences and products are formed on this, so that they wrap around.
+// Converts to an unsigned type, in which sums, differences and products wrap around.
 template <class T>
 GB_INLINE auto wrapping(T x) {
   if constexpr (sizeof(T) > sizeof(uint32_t)) {
@@ -19,21 +20,21 @@ GB_INLINE auto wrapping(T x) {
   }
 }
 
-// Div and Mod refuse a zero divisor before they get here. It must still not trap, since a power of
-// zero passes one.
+// Divides, rounding toward zero. Div and Mod report a zero divisor before they get here. It must
+// still not trap, because `power` passes one for a base of zero.
 template <class T>
 GB_INLINE T quotient(T a, T b) {
   if (kSigned<T> && b == static_cast<T>(-1)) return static_cast<T>(0u - wrapping(a));
   return b == 0 ? T{} : static_cast<T>(a / b);
 }
 
-// Has the sign of `a`.
+// The result has the sign of `a`, as in C.
 template <class T>
 GB_INLINE T remainder(T a, T b) {
   return b == 0 || (kSigned<T> && b == static_cast<T>(-1)) ? T{} : static_cast<T>(a % b);
 }
 
-// A negative exponent gives the quotient, rounded toward zero.
+// A negative exponent gives the reciprocal, rounded toward zero.
 template <class T>
 GB_INLINE T power(T base, int64_t exponent) {
   auto result = wrapping(T{1}), factor = wrapping(exponent < 0 ? quotient(T{1}, base) : base);
@@ -54,7 +55,7 @@ GB_INLINE T shift_right(T x, T count) {
   return kSigned<T> ? static_cast<T>(x >> (8 * sizeof(T) - 1)) : T{};
 }
 
-// Rounds toward zero and saturates; NaN gives zero.
+// Converts to an integer, rounding toward zero and saturating. NaN gives zero.
 template <class T, class Real>
 GB_INLINE T to_integer(Real x) {
   constexpr T high = static_cast<T>(~uint64_t{} >> (64 - 8 * sizeof(T) + kSigned<T>));

@@ -1,10 +1,14 @@
-// Convolutions and matrix products of 8-bit integers. A tile's rows are pixels, its columns filters.
+// Direct convolution and matrix product of 8-bit integers with int32 sums, for CPUs with vectors.
+// The rows of a register tile are output pixels, and its columns are filters. The epilogue gets the
+// sums, and usually requantizes them.
 //
-// Weights are packed in panels as in tile.hpp, but an element is `Dot::kGroup` neighbours along the
-// depth. Sums start from `bias`, which is padded to whole vectors for each group.
+// Weights are packed in panels as in tile.hpp, except that one element is `Dot::kGroup` consecutive
+// weights along the depth. Sums start from `bias`, which is padded to whole vectors for each group.
+// The input must have the type `Dot::Input`, contiguous channels and no taps outside it;
+// im2col_convolution.hpp takes all other inputs.
 #pragma once
 
-#include "dot.hpp"
+#include "dot_product.hpp"
 #include "tile.hpp"
 
 namespace gb {
@@ -20,21 +24,21 @@ struct IntegerConvolutionShape {
   GB_INLINE constexpr int pixels() const { return batch * z.outputs * y.outputs * x.outputs; }
 };
 
-// Where the window of an output pixel starts.
-struct Corner {
+// The input position at which the window of an output pixel starts.
+struct WindowOrigin {
   int z, y, x, offset;
 
-  GB_INLINE Corner(const IntegerConvolutionShape& s, int pixel) {
+  GB_INLINE WindowOrigin(const IntegerConvolutionShape& s, int pixel) {
     const int line = s.x.outputs, plane = s.y.outputs * line;
-    x = s.x.start(digit(pixel, 1, line));
-    y = s.y.start(digit(pixel, line, s.y.outputs));
-    z = s.z.start(digit(pixel, plane, s.z.outputs));
-    offset = digit(pixel, plane * s.z.outputs) * s.batch_pitch + z * s.z.pitch + y * s.y.pitch +
+    x = s.x.start(unravel(pixel, 1, line));
+    y = s.y.start(unravel(pixel, line, s.y.outputs));
+    z = s.z.start(unravel(pixel, plane, s.z.outputs));
+    offset = unravel(pixel, plane * s.z.outputs) * s.batch_pitch + z * s.z.pitch + y * s.y.pitch +
              x * s.x.pitch;
   }
 };
 
-// Calls `body(dz, dy, dx, offset)` with each tap's distance from the corner.
+// Calls `body(dz, dy, dx, offset)` with each tap's distance from the window's origin.
 template <class Body>
 GB_INLINE void for_each_tap(const IntegerConvolutionShape& s, Body body) {
   GB_NO_UNROLL
@@ -49,6 +53,7 @@ GB_INLINE void for_each_tap(const IntegerConvolutionShape& s, Body body) {
   }
 }
 
+// The int32 accumulators of `kRows` rows by `kVectors` vectors, which stay in registers.
 template <class Dot, int kRows, int kVectors>
 struct IntegerTile {
   static constexpr int kColumns = kVectors * kLanes;
@@ -62,7 +67,8 @@ struct IntegerTile {
     }
   }
 
-  // Reads each run up to a whole group, and returns where the panel goes on.
+  // Adds the products of `runs` with the panel's next rows, and returns the rest of the panel. Each
+  // run is read past `length`, up to a whole group.
   template <class Weight>
   GB_INLINE const Weight* accumulate(const typename Dot::Input* const (&runs)[kRows],
                                      const Weight* panel, int length) {
@@ -79,7 +85,7 @@ struct IntegerTile {
     return panel;
   }
 
-  // Hands the sums to the epilogue, up to the column `end`.
+  // Passes the sums to the epilogue, up to the column `end`.
   template <bool kRagged, class Epilogue>
   GB_INLINE void finish(const Epilogue& epilogue, int row, int column, int end) const {
     if (finish_unrolled<kRagged, kVectors>(epilogue, sums, row, column, end)) return;
@@ -89,29 +95,30 @@ struct IntegerTile {
   }
 };
 
-// For an input of Dot::Input that needs no padding. Each tap is a run of `channels`, which is read
-// up to a whole group: the weights there are zero, and the buffer has room.
+// Each tap reads `channels` inputs, rounded up to a whole group. The extra weights must be zero,
+// and the input's buffer must have room for the extra reads.
 template <class Dot, class Tiles, class Shape, class Epilogue>
-GB_KERNEL void direct_convolution(Shape shape, const typename Dot::Input* input,
-                                  const int8_t* weights, const int32_t* bias, Epilogue epilogue) {
+GB_KERNEL void integer_convolution(Shape shape, const typename Dot::Input* input,
+                                   const int8_t* weights, const int32_t* bias, Epilogue epilogue) {
   const IntegerConvolutionShape& s = *shape;
   GB_NO_UNROLL
   for (int group = 0; group < s.groups; ++group, input += s.group_pitch) {
-    const int first = group * s.filters, packed = group * whole_vectors(s.filters);
-    const auto body = [&](auto like, int pixel, int filter) GB_INLINED {
-      constexpr int kRows = decltype(like)::kRows;
-      int corners[kRows];
+    const int first = group * s.filters, packed = group * round_up_to_lanes(s.filters);
+    const auto body = [&](auto tile_type, int pixel, int filter) GB_INLINED {
+      constexpr int kRows = decltype(tile_type)::kRows;
+      int origins[kRows];
       GB_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const bool in_line = !kFavourSize && r > 0 && s.x.outputs % Tiles::kRows == 0;
-        corners[r] = in_line ? corners[0] + r * s.x.stride * s.x.pitch : Corner(s, pixel + r).offset;
+        origins[r] =
+            in_line ? origins[0] + r * s.x.stride * s.x.pitch : WindowOrigin(s, pixel + r).offset;
       }
-      IntegerTile<Dot, kRows, decltype(like)::kColumns / kLanes> tile(bias + packed + filter);
+      IntegerTile<Dot, kRows, decltype(tile_type)::kColumns / kLanes> tile(bias + packed + filter);
       const int8_t* panel = weights + (packed + filter) * s.depth;
       for_each_tap(s, [&](int, int, int, int offset) GB_INLINED {
         const typename Dot::Input* runs[kRows];
         GB_UNROLL
-        for (int r = 0; r < kRows; ++r) runs[r] = input + corners[r] + offset;
+        for (int r = 0; r < kRows; ++r) runs[r] = input + origins[r] + offset;
         panel = tile.accumulate(runs, panel, s.channels);
       });
       tile.template finish<Tiles::kRagged>(epilogue, pixel, first + filter, first + s.filters);

@@ -1,7 +1,8 @@
-// Vectors of integers, and the steps of the arithmetic that docs/quantization.md states.
+// Vectors of integers, and the requantization arithmetic that docs/quantization.md specifies.
 //
-// An Ints has as many lanes as a Vec, each of 32 bits whatever the type in memory. The functions
-// take a plain int32_t as well. Only those that name a float use one.
+// An Ints has as many lanes as a Vec. Each lane has 32 bits, whatever the type in memory. The
+// functions also take a plain int32_t. They use no floating point unless a float is among their
+// arguments or results.
 #pragma once
 
 #include "integer.hpp"
@@ -29,11 +30,11 @@ GB_INLINE auto load_vector(const T* from) {
 GB_INLINE Ints splat(int32_t x) { return Ints{} + x; }
 
 template <class T, class Lanes>
-GB_INLINE Ints load_integers(const T* from, Lanes lanes, int step = 1) {
+GB_INLINE Ints load_integers(const T* from, Lanes lanes, int stride = 1) {
   Ints x = {};
   GB_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (i < lanes.count) x[i] = from[i * step];
+    if (i < lanes.count) x[i] = from[i * stride];
   }
   return x;
 }
@@ -41,11 +42,11 @@ GB_INLINE Ints load_integers(const T* from, Lanes lanes, int step = 1) {
 template <class T>
 GB_INLINE Ints load_integers(const T* from, Whole) {
 #if GB_LANES == 4 && defined(__ARM_NEON)
-  // Unlike copied bytes, these are known not to alias what `store_integers` writes.
+  // Unlike a memcpy, typed loads are known not to alias what `store_integers` writes.
   if constexpr (sizeof(T) == 4) return Ints{from[0], from[1], from[2], from[3]};
 #if !defined(__aarch64__)
   if constexpr (sizeof(T) == 1) {
-    // Clang would take the four bytes through the stack.
+    // Without this, Clang moves the four bytes through the stack.
     const auto twice = VectorOf<int32_t, 2>::Type{} + bit_cast<int32_t>(load_vector<kLanes>(from));
     Ints x;
     if constexpr (kSigned<T>) {
@@ -61,10 +62,10 @@ GB_INLINE Ints load_integers(const T* from, Whole) {
 }
 
 template <class T, class Lanes>
-GB_INLINE void store_integers(T* to, Ints x, Lanes lanes, int step = 1) {
+GB_INLINE void store_integers(T* to, Ints x, Lanes lanes, int stride = 1) {
   GB_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (i < lanes.count) to[i * step] = static_cast<T>(x[i]);
+    if (i < lanes.count) to[i * stride] = static_cast<T>(x[i]);
   }
 }
 
@@ -73,7 +74,7 @@ GB_INLINE void store_integers(T* to, Ints x, Whole) {
   const auto narrow = __builtin_convertvector(x, typename VectorOf<T, kLanes>::Type);
 #if defined(__ARM_NEON) && !defined(__OPTIMIZE_SIZE__)
   if constexpr (sizeof narrow == 4) {
-    // As bytes they might alias anything, and the epilogue's tables would be loaded each time.
+    // A store of bytes may alias anything, which would make the epilogue reload its tables.
     typedef float Unaligned __attribute__((aligned(1)));
     *reinterpret_cast<Unaligned*>(to) = bit_cast<float>(narrow);
     return;
@@ -116,20 +117,20 @@ GB_INLINE uint32_t to_bits(int32_t x) { return static_cast<uint32_t>(x); }
 GB_INLINE int32_t to_signed(uint32_t x) { return static_cast<int32_t>(x); }
 GB_INLINE float to_float(int32_t x) { return static_cast<float>(x); }
 
-// These wrap around, so a total is right whenever it fits, in whatever order it is formed.
+// These wrap around, so a total that fits is right in whatever order it is summed.
 template <class V>
-GB_INLINE V plus(V a, V b) {
+GB_INLINE V wrapping_add(V a, V b) {
   return to_signed(to_bits(a) + to_bits(b));
 }
 template <class V>
-GB_INLINE V times(V a, V b) {
+GB_INLINE V wrapping_multiply(V a, V b) {
   return to_signed(to_bits(a) * to_bits(b));
 }
 
-// The upper half of the 64-bit product.
-GB_INLINE int32_t times_high(int32_t a, int32_t b) {
+// Returns the upper half of the 64-bit product.
+GB_INLINE int32_t multiply_high(int32_t a, int32_t b) {
 #if defined(__thumb__) && !defined(__thumb2__)
-  // From halves, since a long product is a call there.
+  // A 64-bit product is a library call on Thumb-1, so this builds it from 16-bit halves.
   const int32_t a_low = a & 0xffff, b_low = b & 0xffff;
   const int32_t first = (a >> 16) * b_low + to_signed(to_bits(a_low) * to_bits(b_low) >> 16);
   const int32_t second = a_low * (b >> 16) + (first & 0xffff);
@@ -140,7 +141,7 @@ GB_INLINE int32_t times_high(int32_t a, int32_t b) {
 }
 
 #if GB_LANES > 1
-GB_INLINE Ints times_high(Ints a, Ints b) {
+GB_INLINE Ints multiply_high(Ints a, Ints b) {
 #if GB_LANES == 4 && defined(__ARM_FEATURE_MVE)
   __asm__("vmulh.s32 %q0, %q1, %q2" : "=w"(a) : "w"(a), "w"(b));
   return a;
@@ -152,16 +153,16 @@ GB_INLINE Ints times_high(Ints a, Ints b) {
 }
 #endif
 
-// `sum * multiplier / 2^(33 + shift)`, rounded to nearest, plus `zero`.
+// Returns `sum * multiplier / 2^(33 + shift)`, rounded to nearest, plus the zero point.
 template <class V>
-GB_INLINE V rescale(V sum, V multiplier, V shift, V zero) {
-  return ((times_high(sum, multiplier) >> shift) + (zero + zero + 1)) >> 1;
+GB_INLINE V rescale(V sum, V multiplier, V shift, V zero_point) {
+  return ((multiply_high(sum, multiplier) >> shift) + (zero_point + zero_point + 1)) >> 1;
 }
 
 #if GB_LANES == 4 && defined(__ARM_NEON)
 // SQDMULH doubles the product, and every multiplier is even. A shift by `~shift` is one of
 // `shift + 1` to the right, which SRSHL rounds.
-GB_INLINE Ints rescale(Ints sum, Ints multiplier, Ints shift, Ints zero) {
+GB_INLINE Ints rescale(Ints sum, Ints multiplier, Ints shift, Ints zero_point) {
 #if defined(__aarch64__)
   __asm__("sqdmulh %0.4s, %1.4s, %2.4s" : "=w"(sum) : "w"(sum), "w"(multiplier >> 1));
   __asm__("srshl %0.4s, %1.4s, %2.4s" : "=w"(sum) : "w"(sum), "w"(~shift));
@@ -169,25 +170,26 @@ GB_INLINE Ints rescale(Ints sum, Ints multiplier, Ints shift, Ints zero) {
   __asm__("vqdmulh.s32 %q0, %q1, %q2" : "=w"(sum) : "w"(sum), "w"(multiplier >> 1));
   __asm__("vrshl.s32 %q0, %q1, %q2" : "=w"(sum) : "w"(sum), "w"(~shift));
 #endif
-  return sum + zero;
+  return sum + zero_point;
 }
 #endif
 
-// The integer that adding kRounder has left in a float's low bits.
+// Returns the integer that adding kRounder has left in a float's low bits.
 template <class V>
 GB_INLINE auto rounded_integer(V x) {
   return to_signed(to_bits(x) - to_bits(kRounder));
 }
 
-// The same bits as `rescale` and a clamp, in half the instructions on x86: a fused multiply-add
-// rounds the exact product once, and the factor's odd significand rules out a tie. `zero`, `low`
-// and `high` come with kRounder added.
+// Gives the same bits as `rescale` and a clamp, in half the instructions on x86. A fused
+// multiply-add rounds the exact product once, and the factor's odd significand rules out a tie.
+// `zero_point`, `low` and `high` must have kRounder added.
 template <class F>
-GB_INLINE auto rescale_fused(F sum, F factor, F zero, F low, F high) {
+GB_INLINE auto rescale_fused(F sum, F factor, F zero_point, F low, F high) {
   const auto fused = [](float a, float b, float c) GB_INLINED { return GB_LIBRARY(fmaf)(a, b, c); };
-  // Compared as integers, which leaves the float units free. A negative float is below both bounds.
+  // The clamp compares bits as integers, which leaves the float units free. A negative float is
+  // below both bounds.
   const auto bits = [](F x) GB_INLINED { return to_signed(to_bits(x)); };
-  const auto result = bits(per_lane(fused, sum, factor, zero));
+  const auto result = bits(per_lane(fused, sum, factor, zero_point));
   return rounded_integer(from_bits(to_bits(at_most(at_least(result, bits(low)), bits(high)))));
 }
 

@@ -1,14 +1,16 @@
-// A 3x3 convolution of 8-bit integers in a quarter of the multiplications, and still exact.
+// An exact 3x3 convolution of 8-bit integers by Winograd's method, in a quarter of the
+// multiplications.
 //
-// This is Winograd's F(4x4, 3x3) at the points 0, 1, -1, 2, -2 and infinity, with the weights'
-// transform scaled to whole numbers. Both transforms then fit 16 bits, and a result comes out 576
-// times too large, modulo 2^32. That can be undone for any sum that fits 26 bits.
+// This is F(4x4, 3x3) at the points 0, 1, -1, 2, -2 and infinity, with the weight transform scaled
+// to whole numbers. Both transforms then fit 16 bits, and a result comes out 576 times too large,
+// the inverse of 9, modulo 2^32. That factor can be divided out as long as every sum fits 26 bits.
 //
-// The input is padded, contiguous and widened. Weights stay bytes, packed as for the direct kernel
-// with one run for each tap, and are transformed on every run, six points at a time.
+// The input must be contiguous, already padded, and widened to int16. Stride and dilation must be
+// 1. The weights stay int8, packed as in integer_convolution.hpp with one run for each tap, and are
+// transformed on every run, six points at a time.
 #pragma once
 
-#include "dot_x86.hpp"
+#include "dot_product_x86.hpp"
 #include "integer_convolution.hpp"
 
 #if GB_LANES > 1
@@ -18,7 +20,7 @@ namespace {
 struct IntegerWinogradShape {
   int batch, height, width;  // of the result
   int line_pitch, batch_pitch;
-  int channels, filters;  // the channels fill whole vectors of pairs
+  int channels, filters;  // `channels` must be a multiple of 2 * kLanes
   int block_tiles;
   int input_pitch, product_pitch;  // from one point to the next, in the scratch
 
@@ -26,22 +28,24 @@ struct IntegerWinogradShape {
   GB_INLINE constexpr int tiles_across() const { return (width + 3) / 4; }
 };
 
-namespace four_by_four {
+namespace f4x4 {
 
-struct TilePlace {
+// The image and the first output pixel of a 4x4 tile.
+struct TileOrigin {
   int image, y, x;
 
-  GB_INLINE TilePlace(const IntegerWinogradShape& s, int tile)
-      : image(digit(tile, s.tiles_down() * s.tiles_across())),
-        y(4 * digit(tile, s.tiles_across(), s.tiles_down())),
-        x(4 * digit(tile, 1, s.tiles_across())) {}
+  GB_INLINE TileOrigin(const IntegerWinogradShape& s, int tile)
+      : image(unravel(tile, s.tiles_down() * s.tiles_across())),
+        y(4 * unravel(tile, s.tiles_across(), s.tiles_down())),
+        x(4 * unravel(tile, 1, s.tiles_across())) {}
 };
 
-using Pairs = PairDot::Pairs;
+using Pairs = PmaddwdDot::Pairs;
 constexpr int kPairs = 2 * kLanes, kPoints = 6;
 
 GB_INLINE void store_pairs(int16_t* to, Pairs x) { GB_COPY_BYTES(to, &x, sizeof x); }
 
+// The input transform along one axis.
 GB_INLINE void inputs_to_points(const Pairs (&d)[kPoints], Pairs (&p)[kPoints]) {
   const Pairs even = d[4] - d[2], odd = d[3] - d[1];
   const Pairs near_even = d[4] - 4 * d[2], near_odd = d[3] - 4 * d[1];
@@ -53,7 +57,8 @@ GB_INLINE void inputs_to_points(const Pairs (&d)[kPoints], Pairs (&p)[kPoints]) 
   p[5] = d[5] - d[3] - 4 * odd;
 }
 
-// The last point lacks a factor of 4, which would not fit.
+// The weight transform along one axis. The last point lacks a factor of 4, which would not fit 16
+// bits; the output transform applies it.
 GB_INLINE Pairs weights_at_point(int point, const Pairs (&g)[3]) {
   switch (point) {
     case 0: return 6 * g[0];
@@ -65,6 +70,7 @@ GB_INLINE Pairs weights_at_point(int point, const Pairs (&g)[3]) {
   }
 }
 
+// The output transform along one axis.
 GB_INLINE void points_to_results(const Bits (&m)[kPoints], Bits (&y)[4]) {
   const Bits near_even = m[1] + m[2], near_odd = m[1] - m[2];
   const Bits even = m[3] + m[4], odd = (m[3] - m[4]) * 2;
@@ -74,8 +80,9 @@ GB_INLINE void points_to_results(const Bits (&m)[kPoints], Bits (&y)[4]) {
   y[3] = near_odd + (odd + m[5]) * 4;
 }
 
-// A tile that overhangs repeats the last pixels, which reach only the results that are dropped.
-GB_INLINE void transform_tile(const IntegerWinogradShape& s, const int16_t* input, TilePlace at,
+// Transforms one tile's inputs. A tile that overhangs the image repeats the last pixels, which
+// affect only outputs that are dropped.
+GB_INLINE void transform_tile(const IntegerWinogradShape& s, const int16_t* input, TileOrigin at,
                               int16_t* to) {
   input += at.image * s.batch_pitch + at.y * s.line_pitch + at.x * s.channels;
   const int last_y = s.height % 4 ? s.height + 1 - at.y : kPoints;
@@ -105,7 +112,7 @@ GB_INLINE void transform_tile(const IntegerWinogradShape& s, const int16_t* inpu
   }
 }
 
-// A panel whose taps have `size` weights each, at the six points of one line.
+// Transforms a panel, in which each tap has `size` weights, to the six points of one line.
 GB_INLINE void transform_panel(const int8_t* panel, int size, int line, int16_t* to) {
   GB_NO_UNROLL
   for (int k = 0; k < size; k += kPairs) {
@@ -115,7 +122,7 @@ GB_INLINE void transform_panel(const int8_t* panel, int size, int line, int16_t*
       Pairs down[3];
       GB_UNROLL
       for (int y = 0; y < 3; ++y) {
-        down[y] = bit_cast<Pairs>(PairDot::weights(panel + (3 * y + x) * size + k));
+        down[y] = bit_cast<Pairs>(PmaddwdDot::weights(panel + (3 * y + x) * size + k));
       }
       across[x] = weights_at_point(line, down);
     }
@@ -130,7 +137,7 @@ GB_INLINE void multiply_tiles(const IntegerWinogradShape& s, const int16_t* inpu
   const int16_t* runs[kRows];
   GB_UNROLL
   for (int r = 0; r < kRows; ++r) runs[r] = inputs + r * s.channels;
-  IntegerTile<PairDot, kRows, kVectors> tile;
+  IntegerTile<PmaddwdDot, kRows, kVectors> tile;
   tile.accumulate(runs, weights, s.channels);
   GB_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
@@ -138,11 +145,11 @@ GB_INLINE void multiply_tiles(const IntegerWinogradShape& s, const int16_t* inpu
   }
 }
 
-// One vector of filters, from its products at all the points.
+// Transforms the products of one vector of filters back, and passes the sums to the epilogue.
 template <class Lanes, class Epilogue>
-GB_INLINE void finish_tile(const IntegerWinogradShape& s, const int32_t* products, TilePlace at,
+GB_INLINE void finish_tile(const IntegerWinogradShape& s, const int32_t* products, TileOrigin at,
                            int filter, Lanes lanes, Ints bias, const Epilogue& epilogue) {
-  constexpr uint32_t kNinth = 0x38e38e39;  // modulo 2^32
+  constexpr uint32_t kNinth = 0x38e38e39;  // the inverse of 9, modulo 2^32
   Bits columns[kPoints][4], points[kPoints], results[4];
   GB_UNROLL
   for (int j = 0; j < kPoints; ++j) {
@@ -161,20 +168,21 @@ GB_INLINE void finish_tile(const IntegerWinogradShape& s, const int32_t* product
     GB_UNROLL
     for (int x = 0; x < 4; ++x) {
       if (s.width % 4 && at.x + x >= s.width) break;
-      epilogue(row + x, filter, lanes, plus(to_signed(results[x] * kNinth) >> 6, bias));
+      epilogue(row + x, filter, lanes, wrapping_add(to_signed(results[x] * kNinth) >> 6, bias));
     }
   }
 }
 
 }  // namespace four_by_four
 
-// Filters go in panels of `kVectors`, and tiles `kRows` at a time; `block_tiles` is a multiple.
-// The scratch: `inputs` and `products` have a block at 36 points, and `line` a panel at six.
+// Filters are taken in panels of `kVectors` vectors, and tiles `kRows` at a time. `block_tiles`
+// must be a multiple of `kRows`. There are three scratch buffers: `inputs` and `products` hold a
+// block of tiles at all 36 points, and `line` holds one panel of weights at six points.
 template <int kRows, int kVectors, class Shape, class Epilogue>
 GB_KERNEL void integer_winograd(Shape shape, const int16_t* input, const int8_t* weights,
                                 const int32_t* bias, int16_t* inputs, int16_t* line,
                                 int32_t* products, Epilogue epilogue) {
-  namespace f = four_by_four;
+  namespace f = f4x4;
   constexpr int kColumns = kVectors * kLanes;
   const IntegerWinogradShape& s = *shape;
   const int tiles = s.batch * s.tiles_down() * s.tiles_across(), size = s.channels * kColumns;
@@ -183,7 +191,7 @@ GB_KERNEL void integer_winograd(Shape shape, const int16_t* input, const int8_t*
     const int count = at_most(s.block_tiles, tiles - first);
     GB_NO_UNROLL
     for (int t = 0; t < count; ++t) {
-      f::transform_tile(s, input, f::TilePlace(s, first + t), inputs + t * s.channels);
+      f::transform_tile(s, input, f::TileOrigin(s, first + t), inputs + t * s.channels);
     }
     GB_NO_UNROLL
     for (int filter = 0; filter < s.filters; filter += kColumns) {
@@ -208,7 +216,7 @@ GB_KERNEL void integer_winograd(Shape shape, const int16_t* input, const int8_t*
       for (int t = 0; t < count; ++t) {
         const int columns = s.filters % kColumns ? at_most(kColumns, s.filters - filter) : kColumns;
         for_each_vector(columns, [&](int column, auto lanes) GB_INLINED {
-          f::finish_tile(s, products + t * kColumns + column, f::TilePlace(s, first + t),
+          f::finish_tile(s, products + t * kColumns + column, f::TileOrigin(s, first + t),
                          filter + column, lanes, load_integers(bias + filter + column, Whole{}),
                          epilogue);
         });

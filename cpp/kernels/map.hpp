@@ -1,8 +1,10 @@
-// Loops over generated element-wise code.
+// The loops that run generated element-wise code, and the calling convention of that code.
 //
-// Generated functors see a tensor as rows and columns. They are called as `f(row, column, lanes)`,
-// or as an epilogue `f(row, column, lanes, result)`, and do their own loads and stores.
-// `kVectorized` says whether `lanes` is Whole and Part, or One.
+// A generated functor (see `schedule/functors.py`) sees a tensor as rows and columns, and does its
+// own loads and stores. It is called as `f(row, column, lanes)`. An epilogue is a functor that also
+// takes a kernel's result: `f(row, column, lanes, result)`. If the functor is `kVectorized`,
+// `lanes` is Whole or Part; otherwise it is One. `kCheap` says that its code is short enough to
+// unroll.
 #pragma once
 
 #include "shape.hpp"
@@ -10,32 +12,32 @@
 namespace gb {
 namespace {
 
-struct Grid {
+struct LoopShape {
   int rows, columns;
 };
 
-// Runs in order, so a scatter's body may read what it stored before.
+// Calls `body` on every element in order, so a scatter's body may read what it stored before.
 template <class Shape, class Body>
 GB_KERNEL void map(Shape shape, Body body) {
-  const Grid grid = *shape;
+  const LoopShape s = *shape;
   GB_NO_UNROLL
-  for (int row = 0; row < grid.rows; ++row) {
+  for (int row = 0; row < s.rows; ++row) {
     if constexpr (Body::kVectorized) {
-      for_each_vector(grid.columns, [&](int column, auto lanes) GB_INLINED {
+      for_each_vector(s.columns, [&](int column, auto lanes) GB_INLINED {
         body(row, column, lanes);
       });
     } else {
-      for (int column = 0; column < grid.columns; ++column) body(row, column, One{});
+      for (int column = 0; column < s.columns; ++column) body(row, column, One{});
     }
   }
 }
 
-// 0 if `test` is true everywhere, and otherwise `status`.
+// Returns 0 if `test` is true for every element, and `status` otherwise.
 template <class Shape, class Test>
 GB_KERNEL int require(Shape shape, Test test, int status) {
-  const Grid grid = *shape;
-  for (int row = 0; row < grid.rows; ++row) {
-    for (int column = 0; column < grid.columns; ++column) {
+  const LoopShape s = *shape;
+  for (int row = 0; row < s.rows; ++row) {
+    for (int column = 0; column < s.columns; ++column) {
       if (!test(row, column, One{})) return status;
     }
   }

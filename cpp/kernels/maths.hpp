@@ -1,7 +1,8 @@
-// Element-wise functions, each for a plain value and for a Vec alike.
+// Element-wise float functions. Each is a template that takes a float or a Vec.
 //
-// NaN stays NaN and infinities give their limits. The polynomials are minimax fits of relative
-// error; in float arithmetic, exp, log, tanh, erf and sigmoid are within 5e-7 of the true value.
+// NaN stays NaN, and infinities give the function's limits. The polynomials are minimax fits of
+// relative error. In float arithmetic, exp, log, tanh, erf and sigmoid are within 5e-7 of the true
+// value.
 #pragma once
 
 #include "vector.hpp"
@@ -21,13 +22,13 @@ GB_INLINE double tanh(double x) { return GB_LIBRARY(tanh)(x); }
 GB_INLINE double erf(double x) { return GB_LIBRARY(erf)(x); }
 GB_INLINE double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
-// `value` in the type of the first argument.
+// Returns `value` in the type of the first argument.
 template <class V>
-GB_INLINE V like(V, float value) {
+GB_INLINE V splat_like(V, float value) {
   return value - V{};
 }
 
-// These two expect a bound that is a number, and are then one instruction on most CPUs.
+// The bound of these two must not be NaN. They are then one instruction on most CPUs.
 template <class V>
 GB_INLINE V at_least(V x, V low) {
   return x < low ? low : x;
@@ -37,6 +38,7 @@ GB_INLINE V at_most(V x, V high) {
   return x > high ? high : x;
 }
 
+// These two return NaN if either operand is NaN.
 template <class V>
 GB_INLINE V max(V a, V b) {
   return b != b ? b : at_least(a, b);
@@ -52,15 +54,15 @@ GB_INLINE V abs(V x) {
 }
 
 template <class V>
-GB_INLINE V within(V x, float bound) {
-  return at_most(at_least(x, like(x, -bound)), like(x, bound));
+GB_INLINE V clamp_magnitude(V x, float bound) {
+  return at_most(at_least(x, splat_like(x, -bound)), splat_like(x, bound));
 }
 
-// Coefficients from the constant term up.
+// Evaluates a polynomial whose coefficients are listed from the constant term up.
 template <class V, class... Higher>
 GB_INLINE V polynomial(V x, float constant, Higher... higher) {
   if constexpr (sizeof...(higher) == 0) {
-    return like(x, constant);
+    return splat_like(x, constant);
   } else {
     return polynomial(x, higher...) * x + constant;
   }
@@ -68,17 +70,18 @@ GB_INLINE V polynomial(V x, float constant, Higher... higher) {
 
 // Adding this rounds a small float to an integer, and leaves that in the low bits.
 constexpr float kRounder = 0x1.8p23f;
-// ln 2 in two parts, the first so short that its product with an exponent is exact.
+// ln 2 is split in two parts. The first is so short that its product with an exponent is exact.
 constexpr float kLn2High = 0x1.62e4p-1f;
 constexpr float kLn2Low = 1.428606820e-6f;
 
-// e^x as `power` times 2^n, where the low bits of `exponent` are n + 127 + `raise`.
+// The range reduction of exp: e^x is `power` times 2^n, and the low bits of `exponent` hold n + 127
+// + `raise`.
 template <class V>
-struct Reduced {
+struct ExpReduction {
   V power;
   decltype(to_bits(V{})) exponent;
 
-  GB_INLINE explicit Reduced(V x, float raise = 0.0f) {
+  GB_INLINE explicit ExpReduction(V x, float raise = 0.0f) {
     const float rounder = kRounder + 127.0f + raise;
     const V rounded = x * 1.442695041f + rounder;
     const V n = rounded - rounder;
@@ -93,17 +96,18 @@ template <class V>
 inline V exp(V x) {
   // Masked attention scores would otherwise underflow, which some CPUs do very slowly.
   const auto vanishes = x < -104.0f;
-  const Reduced<V> t(vanishes ? V{} : at_most(x, like(x, 89.0f)));
-  // 2^n as two factors, since it may lie outside the normal range when the result does not.
+  const ExpReduction<V> t(vanishes ? V{} : at_most(x, splat_like(x, 89.0f)));
+  // 2^n is applied as two factors, since it may be outside the normal range when the result is not.
   const auto exponents = t.exponent - (to_bits(kRounder) - 127u);
   const auto half = exponents >> 1;
   return vanishes ? V{} : t.power * from_bits(half << 23) * from_bits((exponents - half) << 23);
 }
 
-// e^x times 2^32, for an `x` of at most zero. It is zero only where e^x itself rounds to zero.
+// Returns e^x times 2^32, for an `x` of at most zero. It is zero only where e^x itself rounds to
+// zero.
 template <class V>
-GB_INLINE V raised_exp(V x) {
-  const Reduced<V> t(at_least(x, like(x, -110.2f)), 32.0f);
+GB_INLINE V scaled_exp(V x) {
+  const ExpReduction<V> t(at_least(x, splat_like(x, -110.2f)), 32.0f);
   return t.power * from_bits(t.exponent << 23);
 }
 
@@ -115,41 +119,42 @@ inline V log(V x) {
   const auto bits = to_bits(subnormal ? x * 0x1p23f : x) + (to_bits(1.0f) - root_half);
   const V m = from_bits((bits & 0x7fffffu) + root_half);
   const V biased = from_bits((bits >> 23) + to_bits(kRounder)) - kRounder;
-  const V n = biased - (subnormal ? like(x, 150.0f) : like(x, 127.0f));
+  const V n = biased - (subnormal ? splat_like(x, 150.0f) : splat_like(x, 127.0f));
   const V s = (m - 1.0f) / (m + 1.0f);
   const V series = polynomial(s * s, 1.0f, 3.333338824e-1f, 1.998876348e-1f, 1.493607771e-1f);
   const V result = n * kLn2High + ((s + s) * series + n * kLn2Low);
-  const V not_positive = x == 0.0f ? like(x, -kInfinity) : like(x, kNan);
+  const V not_positive = x == 0.0f ? splat_like(x, -kInfinity) : splat_like(x, kNan);
   return x > 0.0f ? (x < kInfinity ? result : x) : not_positive;
 }
 
-// Both ratios below pass 1 before their input's bound, so that they saturate exactly.
+// The rational functions of tanh and erf pass 1 before their input's bound, so they saturate
+// exactly.
 template <class V>
 inline V tanh(V x) {
-  x = within(x, 11.0f);
+  x = clamp_magnitude(x, 11.0f);
   const V z = x * x;
   const V p = polynomial(z, 1.0f, 1.338102806e-1f, 3.495590923e-3f, 2.060912514e-5f,
                          1.335471468e-8f);
   const V q = polynomial(z, 1.0f, 4.671434366e-1f, 2.587699303e-2f, 3.285639254e-4f,
                          7.776581376e-7f);
-  return within(x * p / q, 1.0f);
+  return clamp_magnitude(x * p / q, 1.0f);
 }
 
 template <class V>
 inline V erf(V x) {
-  x = within(x, 4.5f);
+  x = clamp_magnitude(x, 4.5f);
   const V z = x * x;
   const V p = polynomial(z, 1.128379146f, 1.904067470e-1f, 5.274876460e-2f, 3.765630044e-3f,
                          2.848831981e-4f, 2.050087512e-6f);
   const V q = polynomial(z, 1.0f, 5.020763269e-1f, 1.141092315e-1f, 1.496924285e-2f,
                          1.162539006e-3f, 3.809174205e-5f);
-  return within(x * p / q, 1.0f);
+  return clamp_magnitude(x * p / q, 1.0f);
 }
 
 template <class V>
 inline V sigmoid(V x) {
   // 2^n needs only one factor here: beyond these bounds it is lost in the sum, or infinite.
-  const Reduced<V> t(at_most(at_least(-x, like(x, -87.0f)), like(x, 89.0f)));
+  const ExpReduction<V> t(at_most(at_least(-x, splat_like(x, -87.0f)), splat_like(x, 89.0f)));
   return 1.0f / (t.power * from_bits(t.exponent << 23) + 1.0f);
 }
 

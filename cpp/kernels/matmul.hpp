@@ -1,43 +1,46 @@
-// Matrix products. `a` may have any strides, and `b` is one of the forms in panels.hpp.
+// Batched float matrix products: (batch, rows, depth) times (batch, depth, columns).
+//
+// `a` may have any strides. `b` is a weight reader (weight_readers.hpp), whose data must be packed
+// for the same tiling. The epilogue's rows run through the whole batch.
 #pragma once
 
-#include "bytes.hpp"
+#include "int8_weights.hpp"
 
 namespace gb {
 namespace {
 
 struct MatMulShape {
-  int rows, columns, depth, block_rows;
-  int a_row, a_step, b_row;
-  int batch, a_batch, b_batch;
+  int rows, columns, depth, block_rows;         // `for_each_tile` explains `block_rows`
+  int a_row_pitch, a_depth_pitch, b_row_pitch;  // `b_row_pitch` is 0 if `b` is packed
+  int batch, a_batch_pitch, b_batch_pitch;
 };
 
 template <class T, class Weights>
 GB_SHARED T multiply_tile(const MatMulShape& s, const float* a, Weights b, int row, int column,
-                          int turn) {
+                          int tile_index) {
   const float* runs[T::kRows];
   GB_UNROLL
-  for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row + r * s.a_row;
+  for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row_pitch + r * s.a_row_pitch;
   T tile;
-  b.accumulate(tile, runs, Panel{column, s.depth, s.a_step, s.b_row, turn});
-  return T(tile);  // a copy, or the sums would live in the caller's memory
+  b.accumulate(tile, runs, Panel{column, s.depth, s.a_depth_pitch, s.b_row_pitch, tile_index});
+  return T(tile);  // Without this copy, the sums would live in the caller's memory.
 }
 
-// One product, whose rows the epilogue knows as `first_row` onward.
+// Computes one product of the batch. The epilogue sees its rows numbered from `first_row`.
 template <class Tiles, class Weights, class Epilogue>
 GB_SHARED void multiply(const MatMulShape& s, const float* a, Weights b, const Epilogue& epilogue,
                         int first_row = 0, bool backward = false) {
   const auto body = [&](auto tile, int row, int column) GB_INLINED {
-    const int turn = kFavourSize ? 0 : digit(digit(row, 1, s.block_rows), Tiles::kRows);
-    multiply_tile<decltype(tile)>(s, a, b, row, column, turn)
+    const int tile_index = kFavourSize ? 0 : unravel(unravel(row, 1, s.block_rows), Tiles::kRows);
+    multiply_tile<decltype(tile)>(s, a, b, row, column, tile_index)
         .template finish<Tiles::kRagged>(epilogue, first_row + row, column, s.columns);
   };
   for_each_tile<Tiles>(s.rows, s.columns, s.block_rows, body, backward);
 }
 
 template <class Weights>
-GB_INLINE Weights in_batch(Weights b, const MatMulShape& s, int index) {
-  b.data += index * s.b_batch;
+GB_INLINE Weights batch_item(Weights b, const MatMulShape& s, int index) {
+  b.data += index * s.b_batch_pitch;
   return b;
 }
 
@@ -46,11 +49,11 @@ GB_KERNEL void matmul(Shape shape, const float* a, Weights b, Epilogue epilogue)
   const MatMulShape& s = *shape;
   GB_NO_UNROLL
   for (int i = 0; i < s.batch; ++i) {
-    multiply<Tiles>(s, a + i * s.a_batch, in_batch(b, s, i), epilogue, i * s.rows);
+    multiply<Tiles>(s, a + i * s.a_batch_pitch, batch_item(b, s, i), epilogue, i * s.rows);
   }
 }
 
-// A right operand with its tiling, for kernels that make several products.
+// A weight reader together with its tiling, for kernels that compute several different products.
 template <class Tiles, class Weights>
 struct Matrix {
   Weights weights;

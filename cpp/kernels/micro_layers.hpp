@@ -1,9 +1,12 @@
-// A microcontroller's int8 convolutions and matrix products, over a core of micro.hpp.
+// The int8 convolutions and matrix products of microcontrollers. These are the outer loops, around
+// a microkernel (microkernel.hpp) that multiplies and requantizes.
 //
-// They have up to two spatial axes and a contiguous result, whose pixels they write in order.
+// The input is (batch, y, x, channels), and the output must be contiguous. Output pixels are
+// written in order. `fill` points to the padding value. A layer must have at least as many filters
+// as one panel, and the channels of a depthwise layer's input must be contiguous.
 #pragma once
 
-#include "micro.hpp"
+#include "microkernel.hpp"
 #include "shape.hpp"
 
 namespace gb {
@@ -14,15 +17,15 @@ struct MicroConvolutionShape {
   Axis y, x;
   int groups, channels, channel_pitch, filters;  // channels and filters of one group
   int depth;                                     // of the packed weights
-  int row_pitch;  // between the pixels of an input that is used as it lies, or else 0
+  int row_pitch;  // between input pixels if they are read in place, or 0 to use im2col
 };
 
-// Copies each output pixel's window in turn to one row. Unsigned bytes lose 128 on the way, for
-// which the bias makes up.
-template <class Core, class T>
-class WindowReader {
+// Copies the window of one output pixel after another into a row. It subtracts 128 from unsigned
+// inputs, and the packed bias compensates for that.
+template <class Microkernel, class T>
+class Im2col {
  public:
-  GB_INLINE WindowReader(const MicroConvolutionShape& s, const T* input, T fill)
+  GB_INLINE Im2col(const MicroConvolutionShape& s, const T* input, T fill)
       : s_(s), image_(input), fill_(fill) {}
 
   GB_KERNEL void next(int8_t* row) {
@@ -33,9 +36,9 @@ class WindowReader {
     auto* to = reinterpret_cast<uint8_t*>(row);
     if (is_dense && x0 >= 0 && x_end <= s.x.inputs && y0 >= 0 && y_end <= s.y.inputs) {
       const auto* from = reinterpret_cast<const uint8_t*>(image_ + y0 * s.y.pitch + x0 * s.x.pitch);
-      const int step = s.y.dilation * s.y.pitch;
-      for (int left = s.y.taps;; from += step, to += line) {
-        Core::copy(to, from, line);
+      const int stride = s.y.dilation * s.y.pitch;
+      for (int left = s.y.taps;; from += stride, to += line) {
+        Microkernel::copy(to, from, line);
         if (!--left) break;
       }
     } else {
@@ -57,13 +60,13 @@ class WindowReader {
 
  private:
   GB_INLINE void copy_tap(uint8_t* to, int y, int x) const {
-    const bool inside = s_.y.holds(y) && s_.x.holds(x);
+    const bool inside = s_.y.contains(y) && s_.x.contains(x);
     const T* tap = inside ? image_ + (y * s_.y.pitch + x * s_.x.pitch) : &fill_;
     const auto* from = reinterpret_cast<const uint8_t*>(tap);
-    const int step = inside ? s_.channel_pitch : 0, channels = s_.channels;
-    if (step == 1) return Core::copy(to, from, channels);
+    const int stride = inside ? s_.channel_pitch : 0, channels = s_.channels;
+    if (stride == 1) return Microkernel::copy(to, from, channels);
     GB_NO_UNROLL
-    for (int c = 0; c < channels; ++c) to[c] = from[c * step];
+    for (int c = 0; c < channels; ++c) to[c] = from[c * stride];
   }
 
   const MicroConvolutionShape& s_;
@@ -72,20 +75,21 @@ class WindowReader {
   int y_ = 0, x_ = 0;
 };
 
-// `patches` has `depth` bytes for each row of a tile, and `room` is the core's.
-template <class Core, class Shape, class T, class Out>
+// `patches` must hold `depth` bytes for each row of a tile. `scratch` is for the microkernel's
+// `prepare`.
+template <class Microkernel, class Shape, class T, class Out>
 GB_KERNEL void micro_convolution(Shape shape, const T* input, const T* fill, const int32_t* weights,
-                                 int8_t* patches, int32_t* room, Out* out) {
+                                 int8_t* patches, int32_t* scratch, Out* out) {
   const MicroConvolutionShape& s = *shape;
   const int pixels = s.batch * s.y.outputs * s.x.outputs, columns = s.groups * s.filters;
-  const int panels = digit(s.filters + Core::kFilters - 1, Core::kFilters);
+  const int panels = unravel(s.filters + Microkernel::kFilters - 1, Microkernel::kFilters);
   GB_NO_UNROLL
   for (int group = 0; group < s.groups; ++group) {
     const T* channels = input + group * s.channels * s.channel_pitch;
-    const int32_t* packed = weights + group * panels * panel_words<Core::kFilters>(s.depth);
-    WindowReader<Core, T> windows(s, channels, *fill);
+    const int32_t* packed = weights + group * panels * panel_words<Microkernel::kFilters>(s.depth);
+    Im2col<Microkernel, T> windows(s, channels, *fill);
     const int length = s.y.taps * s.x.taps * s.channels;
-    Rows rows{patches, s.row_pitch ? s.row_pitch : s.depth, length, s.depth, room};
+    Rows rows{patches, s.row_pitch ? s.row_pitch : s.depth, length, s.depth, scratch};
     int pixel = 0;
     const auto tiles = [&](auto height) GB_INLINED {
       constexpr int kHeight = decltype(height)::value;
@@ -97,16 +101,17 @@ GB_KERNEL void micro_convolution(Shape shape, const T* input, const T* fill, con
           GB_NO_UNROLL
           for (int r = 0; r < kHeight; ++r) windows.next(patches + r * s.depth);
         }
-        Core::template prepare<kHeight>(rows);
+        Microkernel::template prepare<kHeight>(rows);
         const auto multiply = [&](const auto& some, int) GB_INLINED {
-          Core::template multiply<kHeight>(rows, some);
+          Microkernel::template multiply<kHeight>(rows, some);
         };
         Out* const first = out + pixel * columns + group * s.filters;
-        for_each_stretch<Core::kFilters>(packed, s.depth, s.filters, first, columns, multiply);
+        for_each_panel_range<Microkernel::kFilters>(packed, s.depth, s.filters, first, columns,
+                                                    multiply);
       }
     };
-    tiles(Count<Core::kRows>{});
-    tiles(Count<1>{});
+    tiles(Constant<Microkernel::kRows>{});
+    tiles(Constant<1>{});
   }
 }
 
@@ -116,23 +121,23 @@ struct MicroDepthwiseShape {
   int channels;
   int first_inside, end_inside;  // the pixels of an output line whose windows touch neither side
   int longest_run;
-  int margin_size;
+  int padding_size;
 };
 
-// Taps outside the input read `margin`, which is as long as a run that has any. `table` has room
-// for a pointer to each tap. `kTaps` is their number, or 0 to leave them a loop. `kShifts` says
-// whether any multiplier has a first shift.
-template <class Core, int kTaps, bool kShifts, class Shape, class T, class Out>
+// Taps outside the input read `padding`, which must be as long as any run that has such taps.
+// `table` must have room for a pointer to each tap. `kTaps` is the number of taps, or 0 to keep a
+// loop over them. `kShifts` says whether any multiplier has a pre-shift.
+template <class Microkernel, int kTaps, bool kShifts, class Shape, class T, class Out>
 GB_KERNEL void micro_depthwise(Shape shape, const T* input, const T* fill, const int32_t* weights,
-                               void* table, T* margin, Out* out) {
+                               void* table, T* padding, Out* out) {
   const MicroDepthwiseShape s = *shape;
   const T outside = *fill;
-  for (int i = 0; i < s.margin_size; ++i) margin[i] = outside;
+  for (int i = 0; i < s.padding_size; ++i) padding[i] = outside;
   const T** taps = static_cast<const T**>(table);
-  Run<T> run{taps, s.y.taps * s.x.taps, 0, s.x.stride * s.x.pitch, 0};
-  const auto slide = [&](const auto& panels, int first) GB_INLINED {
+  PixelRun<T> run{taps, s.y.taps * s.x.taps, 0, s.x.stride * s.x.pitch, 0};
+  const auto depthwise = [&](const auto& panels, int first) GB_INLINED {
     run.first_channel = first;
-    Core::template slide<kTaps, kShifts>(run, panels);
+    Microkernel::template depthwise<kTaps, kShifts>(run, panels);
   };
   GB_NO_UNROLL
   for (int image = 0; image < s.batch; ++image) {
@@ -148,11 +153,12 @@ GB_KERNEL void micro_depthwise(Shape shape, const T* input, const T* fill, const
           const int offset = image * s.batch_pitch + y * s.y.pitch;
           GB_NO_UNROLL
           for (int x = s.x.start(pixel), j = s.x.taps; j; --j, x += s.x.dilation) {
-            *tap++ = s.y.holds(y) && s.x.holds(x) ? input + (offset + x * s.x.pitch) : margin;
+            *tap++ =
+                s.y.contains(y) && s.x.contains(x) ? input + (offset + x * s.x.pitch) : padding;
           }
         }
-        for_each_stretch<Core::kChannels>(weights, run.tap_count, s.channels, out, s.channels,
-                                          slide);
+        for_each_panel_range<Microkernel::kChannels>(weights, run.tap_count, s.channels, out,
+                                                     s.channels, depthwise);
         out += run.pixels * s.channels;
       }
     }

@@ -1,4 +1,7 @@
-// Kernels that scale each row of a dense matrix by statistics of that row. `x` may be the output.
+// Softmax, and the standardization inside layer normalization. Both scale each row of a matrix by
+// statistics of that row.
+//
+// `x` must be dense (rows, columns). The output may be the same memory as `x`.
 #pragma once
 
 #include "map.hpp"
@@ -10,13 +13,15 @@ namespace {
 template <class Term>
 GB_INLINE float sum_run(int count, Term term) {
   const auto add = [](Vec a, Vec b) GB_INLINED { return a + b; };
-  return fold_lanes(combine_run(count, 0.0f, add, term), add);
+  return reduce_lanes(combine_run(count, 0.0f, add, term), add);
 }
 
-// Each pass over a row waits for the one before, so a few rows take each pass together.
+// Each pass over a row depends on the one before. Taking a few rows through each pass together
+// hides that latency.
 constexpr int kRowsTogether = kLanes > 1 ? 8 : 1;
 
-// Calls each `pass(row, centre, scale)` in turn for every row; the two floats carry over.
+// Calls each `pass(row, centre, scale)` in turn for every row. The two floats carry a row's
+// statistics from one pass to the next.
 template <class... Passes>
 GB_INLINE void for_each_row(int rows, Passes... passes) {
   GB_NO_UNROLL
@@ -39,11 +44,11 @@ GB_INLINE void softmax_rows(int rows, int columns, const float* x, float* out) {
   const auto find_peak = [&](int row, float& peak, float&) GB_INLINED {
     const float* run = x + row * columns;
     const auto input = [&](int i, auto lanes) GB_INLINED { return load(run + i, lanes); };
-    peak = fold_lanes(combine_run(columns, -kInfinity, larger, input), larger);
+    peak = reduce_lanes(combine_run(columns, -kInfinity, larger, input), larger);
   };
   const auto sum_powers = [&](int row, float peak, float& scale) GB_INLINED {
     scale = 1.0f / sum_run(columns, [&](int i, auto lanes) GB_INLINED {
-      const Vec power = raised_exp(load(x + row * columns + i, lanes) - peak);
+      const Vec power = scaled_exp(load(x + row * columns + i, lanes) - peak);
       store(out + row * columns + i, power, lanes);
       return power;
     });
@@ -59,14 +64,14 @@ GB_INLINE void softmax_rows(int rows, int columns, const float* x, float* out) {
 
 template <class Shape>
 GB_KERNEL void softmax(Shape shape, const float* x, float* out) {
-  const Grid s = *shape;
+  const LoopShape s = *shape;
   softmax_rows(s.rows, s.columns, x, out);
 }
 
-// Gives the epilogue each row with a mean of zero and a variance of one.
+// Passes each row to the epilogue, shifted and scaled to a mean of zero and a variance of one.
 template <class Shape, class Epilogue>
 GB_KERNEL void standardize(Shape shape, const float* x, float epsilon, Epilogue epilogue) {
-  const Grid s = *shape;
+  const LoopShape s = *shape;
   const float count = static_cast<float>(s.columns);
   const auto input = [&](int row, int i, auto lanes) GB_INLINED {
     return load(x + row * s.columns + i, lanes);

@@ -1,4 +1,5 @@
-// Only the build that `glowbridge bench --layers` makes calls this, between one layer and the next.
+// Declares the timing probe. Only the build that `glowbridge bench --layers` makes calls it,
+// between one kernel call and the next.
 #pragma once
 
 extern "C" void glowbridge_probe();

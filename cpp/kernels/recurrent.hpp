@@ -1,69 +1,79 @@
-// One direction of a recurrent layer: a loop over time around a fused cell.
+// One direction of an RNN, LSTM or GRU layer: the loop over time, around a cell from
+// recurrent_cells.hpp.
 //
-// The input is projected into `gates`, `chunk` steps at a time; the cell adds the rest.
+// `x` is (time count * batch, inputs). It is projected into the scratch buffer `gates`, `chunk`
+// time steps at a time, and the cell then adds the product of the state. `h` is the contiguous
+// state (batch, hidden). `y` gets the state after each time step, and its hidden units must be
+// contiguous.
 #pragma once
 
-#include "cells.hpp"
+#include "recurrent_cells.hpp"
 
 namespace gb {
 namespace {
 
-// Stands in for the input's Matrix, where the input picks one of the products in `table`.
+// Replaces the input's Matrix when the input is an index into an embedding. `table` holds the
+// precomputed projection of each row of the embedding.
 struct Tabulated {
   const float* table;
 
-  GB_INLINE void apply(const MatMulShape& s, const int32_t* picks, const AddInto& epilogue) const {
+  GB_INLINE void apply(const MatMulShape& s, const int32_t* indices,
+                       const AddAndStore& epilogue) const {
     for (int row = 0; row < s.rows; ++row) {
-      const float* product = table + picks[row * s.a_row] * s.columns;
+      const float* product = table + indices[row * s.a_row_pitch] * s.columns;
       for (int i = 0; i < s.columns; i += kLanes) epilogue(row, i, Whole{}, load(product + i));
     }
   }
 };
 
-// `initial_h`, `y` and `active` may be null. Where `active[step][item]` is false, the state stays
-// as it is and the output is zero. Steps go backward when the strides of `x` and `y` are negative.
-// Only the first `length` steps are taken, and the rest of `y` repeats the last of them.
-template <class Shape, class X, class M, class Cell>
-GB_KERNEL void recurrent(Shape shape, const X* x, M matrix, const float* bias,
+// `initial_h`, `y` and `active` may be null. Where `active[time][item]` is false, the state stays
+// as it is and the output is zero. Time runs backward when the strides of `x` and `y` are negative.
+// Only the first `length` time steps are computed, and the rest of `y` repeats the last of them.
+template <class Shape, class Input, class InputMatrix, class Cell>
+GB_KERNEL void recurrent(Shape shape, const Input* x, InputMatrix input_matrix, const float* bias,
                          const bool* active, const float* initial_h, float* h, float* y,
                          float* gates, Cell cell, int length) {
   const RecurrentShape& s = *shape;
   const int row = Cell::kSlots * s.slot(), columns = Cell::kInputSlots * s.slot();
-  start_state(s, initial_h, h);
-  cell.start(s);
+  initialize_state(s, initial_h, h);
+  cell.initialize(s);
   GB_NO_UNROLL
   for (int first = 0; first < length; first += s.chunk) {
-    const int steps = at_most(s.chunk, s.steps - first), rows = steps * s.batch;
-    const MatMulShape projection{rows, columns, s.inputs, s.chunk * s.batch, s.x_row, s.x_step,
-                                 0, 1, 0, 0};
-    matrix.apply(projection, x + first * s.batch * s.x_row, AddInto{gates, row, bias, 0});
-    const int end = at_most(first + steps, length);
+    const int count = at_most(s.chunk, s.time_steps - first), rows = count * s.batch;
+    const MatMulShape projection{
+        rows, columns, s.inputs, s.chunk * s.batch, s.x_row_pitch, s.x_depth_pitch, 0, 1, 0, 0};
+    input_matrix.apply(projection, x + first * s.batch * s.x_row_pitch,
+                       AddAndStore{gates, row, bias, 0});
+    const int end = at_most(first + count, length);
     GB_NO_UNROLL
-    for (int step = first; step < end; ++step) {
-      float* step_gates = gates + (step - first) * s.batch * row;
-      cell.mix(s, step, h, step_gates);
+    for (int time = first; time < end; ++time) {
+      float* time_gates = gates + (time - first) * s.batch * row;
+      cell.project(s, time, h, time_gates);
       GB_NO_UNROLL
       for (int item = 0; item < s.batch; ++item) {
-        const bool runs = !active || active[step * s.batch + item];
-        float* own = step_gates + item * row;
-        if (runs) for_each_units(s, own, item, [&](auto units) GB_INLINED { cell.open(units); });
-        for_each_units(s, own, item, [&](auto units) GB_INLINED {
+        const bool runs = !active || active[time * s.batch + item];
+        float* own = time_gates + item * row;
+        if (runs) for_each_unit(s, own, item, [&](auto units) GB_INLINED { cell.activate(units); });
+        for_each_unit(s, own, item, [&](auto units) GB_INLINED {
           Vec next = {};
           if (runs) {
-            next = cell.next(units, h);
+            next = cell.next_state(units, h);
             store(h + units.in_state, next, units.lanes);
           }
-          if (y) store(y + step * s.y_step + item * s.y_batch + units.first, next, units.lanes);
+          if (y) {
+            store(y + time * s.y_time_pitch + item * s.y_batch_pitch + units.first, next,
+                  units.lanes);
+          }
         });
       }
     }
   }
   if (!y) return;
-  for (int step = length; step < s.steps; ++step) {
+  for (int time = length; time < s.time_steps; ++time) {
     for (int item = 0; item < s.batch; ++item) {
       for_each_vector(s.hidden, [&](int unit, auto lanes) GB_INLINED {
         const Vec last = load(h + item * s.hidden + unit, lanes);
-        store(y + step * s.y_step + item * s.y_batch + unit, last, lanes);
+        store(y + time * s.y_time_pitch + item * s.y_batch_pitch + unit, last, lanes);
       });
     }
   }

@@ -1,7 +1,8 @@
-// Reductions of a generated term, by a generated `combine(a, b)` that starts from `identity`.
+// Reductions. The elements come from a generated functor `term` (see map.hpp), and are combined by
+// a generated `combine(a, b)`, starting from `identity`.
 //
-// Terms are combined in blocks and the blocks with each other, so that rounding errors in a long
-// sum grow with the block's length and not the sum's.
+// Elements are combined in blocks, and then the blocks with each other. So the rounding error of a
+// long sum grows with the length of a block, not with that of the sum.
 #pragma once
 
 #include "integer_vector.hpp"
@@ -40,7 +41,7 @@ GB_INLINE T combine_all(int count, T identity, Combine combine, Term term) {
   return total;
 }
 
-// Combines a run of `count` floats, which `term(first, lanes)` gives, lane by lane.
+// Combines `count` floats lane by lane. `term(first, lanes)` loads them.
 template <class Combine, class Term>
 GB_INLINE Vec combine_run(int count, float identity, Combine combine, Term term) {
   Vec total = combine_all(count / kLanes, splat(identity), combine,
@@ -54,9 +55,9 @@ GB_INLINE Vec combine_run(int count, float identity, Combine combine, Term term)
   return total;
 }
 
-// As `combine_all`, in one chain, for terms that are long themselves.
+// Does what `combine_all` does in one chain, for terms that are long computations themselves.
 template <class T, class Combine, class Term>
-GB_INLINE T combine_in_turn(int count, T identity, Combine combine, Term term) {
+GB_INLINE T combine_serially(int count, T identity, Combine combine, Term term) {
   T total = identity, block = identity;
   GB_NO_UNROLL
   for (int i = 0; i < count; ++i) {
@@ -69,7 +70,7 @@ GB_INLINE T combine_in_turn(int count, T identity, Combine combine, Term term) {
   return count > kReduceBlock ? combine(total, block) : block;
 }
 
-// Reduces the columns too: one result for each row.
+// Reduces over both the depth and the columns, which gives one result for each row.
 template <class T, class Shape, class Combine, class Term, class Epilogue>
 GB_KERNEL void reduce_rows(Shape shape, T identity, Combine combine, Term term, Epilogue epilogue) {
   const ReduceShape s = *shape;
@@ -86,15 +87,15 @@ GB_KERNEL void reduce_rows(Shape shape, T identity, Combine combine, Term term, 
       }
     };
     if constexpr (Term::kVectorized) {
-      const Vec total = combine_in_turn(s.depth, splat(identity), combine, line);
-      epilogue(row, 0, One{}, fold_lanes(total, combine));
+      const Vec total = combine_serially(s.depth, splat(identity), combine, line);
+      epilogue(row, 0, One{}, reduce_lanes(total, combine));
     } else {
-      epilogue(row, 0, One{}, combine_in_turn(s.depth, identity, combine, line));
+      epilogue(row, 0, One{}, combine_serially(s.depth, identity, combine, line));
     }
   }
 }
 
-// Gives the epilogue a vector of results, or each of them if it has no vector form.
+// Passes a vector of results to the epilogue, one at a time if the epilogue is not vectorized.
 template <class Epilogue, class Lanes, class V>
 GB_INLINE void finish_columns(const Epilogue& epilogue, int row, int column, Lanes lanes, V totals) {
   if constexpr (Epilogue::kVectorized) {
@@ -127,7 +128,7 @@ GB_INLINE void combine_side_by_side(V (&totals)[kWidth], int count, V identity, 
   }
 }
 
-// Keeps the columns, and works on `kWidth` vectors of them at a time.
+// Reduces over the depth and keeps the columns. It works on `kWidth` vectors of columns at a time.
 template <int kWidth, class T, class Shape, class Combine, class Term, class Epilogue>
 GB_KERNEL void reduce_columns(Shape shape, T identity, Combine combine, Term term,
                               Epilogue epilogue) {

@@ -1,7 +1,9 @@
-// How a kernel learns its shapes and finds its operands.
+// Shape descriptors and index arithmetic, which all kernels share.
 //
-// Every kernel dereferences a `Shape`. Given a pointer to a descriptor, one copy of the kernel
-// serves many layers. Given `Fixed<descriptor>`, every bound is a compile-time constant.
+// Every kernel takes a `Shape` and dereferences it to get its descriptor. If `Shape` is a pointer,
+// one copy of the kernel serves many layers. If it is `StaticShape<descriptor>`, every bound is a
+// compile-time constant. A pitch is a distance in memory, in elements. A tap is one position of a
+// sliding window.
 #pragma once
 
 #include "vector.hpp"
@@ -10,34 +12,37 @@ namespace gb {
 namespace {
 
 template <const auto& kDescriptor>
-struct Fixed {
+struct StaticShape {
   GB_INLINE constexpr const auto& operator*() const { return kDescriptor; }
 };
 
+// Passes a compile-time integer to a generic lambda, like std::integral_constant.
 template <int kValue>
-struct Count {
+struct Constant {
   static constexpr int value = kValue;
 };
 
-// One spatial axis of a sliding window. Tap `t` of output `o` reads position
-// `o * stride + t * dilation - pad`, which lies `pitch` floats after the one before it.
+// One spatial axis of a sliding window. Tap `t` of output `o` reads input position `o * stride + t
+// * dilation - pad`. Neighbouring input positions are `pitch` elements apart.
 struct Axis {
   int inputs, outputs, taps, stride, dilation, pad, pitch;
 
   GB_INLINE constexpr int start(int output) const { return output * stride - pad; }
-  GB_INLINE constexpr bool holds(int position) const {
+  GB_INLINE constexpr bool contains(int position) const {
     return static_cast<unsigned>(position) < static_cast<unsigned>(inputs);
   }
 };
 
-// The index along one axis of a row-major position: `inner` is the product of the later axes.
-GB_INLINE int digit(int position, unsigned inner) {
+// Returns one coordinate of a flat row-major position, like NumPy's unravel_index. `inner` is the
+// product of the later axes' sizes. `size` is the axis's own, which the first axis doesn't need.
+GB_INLINE int unravel(int position, unsigned inner) {
   return static_cast<int>(static_cast<unsigned>(position) / inner);
 }
-GB_INLINE int digit(int position, unsigned inner, unsigned size) {
+GB_INLINE int unravel(int position, unsigned inner, unsigned size) {
   return static_cast<int>(static_cast<unsigned>(position) / inner % size);
 }
 
+// Returns the tensor that starts `offset` bytes into one of the bundle's memory regions.
 template <class T>
 GB_INLINE T* at(uint8_t* region, size_t offset) {
   return reinterpret_cast<T*>(region + offset);

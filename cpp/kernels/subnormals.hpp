@@ -1,4 +1,5 @@
-// Keeps a state that decays on silence from slowing the arithmetic down.
+// A scope guard that flushes subnormal (denormal) floats to zero. Without it, a recurrent state
+// that decays on silent input would slow the arithmetic down.
 #pragma once
 
 #include "vector.hpp"
@@ -6,8 +7,8 @@
 namespace gb {
 namespace {
 
-// While one lives, subnormal operands and results count as zero on x86, whose cores can take over
-// a hundred cycles for each. Other CPUs are left as they are.
+// While an object of this class lives, subnormal operands and results count as zero on x86, where
+// each can otherwise take over a hundred cycles. It does nothing on other CPUs.
 class FlushSubnormals {
 #if defined(__GNUC__) && defined(__SSE2__)
  public:

@@ -1,8 +1,10 @@
-// The register tile behind matrix products, convolutions and recurrent cells.
+// The register tile and the loop over tiles, which float matrix products, convolutions and
+// recurrent cells share. A tile accumulates a few rows by a few vectors of columns of the result.
 //
-// Packed weights (`packing.py` writes them) are the matrix's columns, padded with zeros to whole
-// vectors and cut into panels: as many of `kVectors` vectors as fit, then of `kTailVectors`. A
-// panel holds its rows one after the other, so the panel of column `c` starts at `c * depth`.
+// Weights are a (depth, columns) matrix that `schedule/packing.py` packs as follows. The columns
+// are padded with zeros to whole vectors, and cut into panels: as many panels of `kVectors` vectors
+// as fit, then panels of `kTailVectors`. A panel stores its rows one after the other, so the panel
+// that starts at column `c` starts at element `c * depth`.
 #pragma once
 
 #include "maths.hpp"
@@ -11,8 +13,8 @@
 namespace gb {
 namespace {
 
-// GB_SHARED marks the large parts of a kernel. When size counts they stay apart, so that all layers
-// share the arithmetic whatever their epilogue, and all tiles share the epilogue.
+// GB_SHARED marks the large parts of a kernel. When optimizing for size they are not inlined, so
+// that all layers share the arithmetic whatever their epilogue, and all tiles share the epilogue.
 #if defined(__OPTIMIZE_SIZE__)
 #define GB_SHARED GB_KERNEL
 constexpr bool kFavourSize = true;
@@ -21,8 +23,9 @@ constexpr bool kFavourSize = true;
 constexpr bool kFavourSize = false;
 #endif
 
-// The main tile and the one that repeats over what is left; 0 where nothing is.
-// `kRagged` says that the last vector of columns may be a partial one.
+// The size of the main tile, and of the tail tile that is repeated over the remaining rows and
+// columns. A tail size is 0 if nothing remains. `kRagged` says that the last vector of columns may
+// be a partial one.
 template <int kTileRows, int kTileVectors, int kRestRows, int kRestVectors, bool kIsRagged>
 struct Tiling {
   static constexpr int kRows = kTileRows, kVectors = kTileVectors;
@@ -30,27 +33,28 @@ struct Tiling {
   static constexpr bool kRagged = kIsRagged;
 };
 
-GB_INLINE constexpr int whole_vectors(int floats) {
+GB_INLINE constexpr int round_up_to_lanes(int floats) {
   return (floats + kLanes - 1) / kLanes * kLanes;
 }
 
-// Hands `rows` rows of `count` sums, which lie `vectors` apart, to the epilogue.
+// Passes `rows` rows of `count` sums to the epilogue. The rows are `vectors` vectors apart.
 template <bool kRagged, class Epilogue, class Sum>
 GB_SHARED void finish_rows(const Epilogue& epilogue, const Sum* sums, int vectors, int row,
                            int rows, int column, int count) {
   GB_NO_UNROLL
   for (int r = 0; r < rows; ++r, sums += vectors) {
     for_each_vector(kRagged ? count : vectors * kLanes, [&](int first, auto lanes) GB_INLINED {
-      epilogue(row + r, column + first, lanes, sums[digit(first, kLanes)]);
+      epilogue(row + r, column + first, lanes, sums[unravel(first, kLanes)]);
     });
   }
 }
 
-// The same straight from registers, if the epilogue is short and the tile stops by column `end`.
+// Passes the sums to the epilogue straight from registers, if the epilogue is cheap and the tile
+// ends by column `end`. Returns whether it did.
 template <bool kRagged, int kVectors, class Epilogue, class Sum, int kCount>
 GB_INLINE bool finish_unrolled(const Epilogue& epilogue, const Sum (&sums)[kCount], int row,
                                int column, int end) {
-  if constexpr (Epilogue::kShort && !kFavourSize) {
+  if constexpr (Epilogue::kCheap && !kFavourSize) {
     if (!kRagged || column + kVectors * kLanes <= end) {
       GB_UNROLL
       for (int i = 0; i < kCount; ++i) {
@@ -73,15 +77,16 @@ struct Tile {
     for (int i = 0; i < kRows * kVectors; ++i) sums[i] = Vec{};
   }
 
-  // Adds the product of `kRows` runs of `a` with `depth` rows, whose vectors are `weights(k, v)`.
+  // Adds the product of `kRows` rows of `a` with `depth` rows of weights. `weights(k, v)` loads
+  // vector `v` of row `k`.
   template <class Weights>
-  GB_INLINE void accumulate(const float* const (&a)[kRows], int a_step, int depth,
+  GB_INLINE void accumulate(const float* const (&a)[kRows], int a_depth_pitch, int depth,
                             Weights weights) {
     for (ptrdiff_t k = 0; k < depth; ++k) {
       Vec row[kVectors];
       GB_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Vec factor = splat(a[r][k * a_step]);
+        const Vec factor = splat(a[r][k * a_depth_pitch]);
         GB_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           if (r == 0) row[v] = weights(k, v);
@@ -91,14 +96,15 @@ struct Tile {
     }
   }
 
-  // The same, for rows of `b` that lie `b_step` floats apart.
-  GB_INLINE void accumulate(const float* const (&a)[kRows], int a_step, const float* b, int b_step,
-                            int depth) {
-    accumulate(a, a_step, depth,
-               [&](ptrdiff_t k, int v) GB_INLINED { return load(b + k * b_step + v * kLanes); });
+  // Does the same for weights in memory, whose rows are `b_row_pitch` floats apart.
+  GB_INLINE void accumulate(const float* const (&a)[kRows], int a_depth_pitch, const float* b,
+                            int b_row_pitch, int depth) {
+    accumulate(a, a_depth_pitch, depth, [&](ptrdiff_t k, int v) GB_INLINED {
+      return load(b + k * b_row_pitch + v * kLanes);
+    });
   }
 
-  // Hands the sums to the epilogue, up to the column `end`.
+  // Passes the sums to the epilogue, up to the column `end`.
   template <bool kRagged, class Epilogue>
   GB_INLINE void finish(const Epilogue& epilogue, int row, int column, int end) const {
     if (finish_unrolled<kRagged, kVectors>(epilogue, sums, row, column, end)) return;
@@ -109,8 +115,9 @@ struct Tile {
   }
 };
 
+// Calls `body` for each tile of one panel, from `row` to `end`.
 template <class Tiles, int kVectors, class Body>
-GB_INLINE void down_panel(int row, int end, int column, Body body) {
+GB_INLINE void for_each_tile_in_panel(int row, int end, int column, Body body) {
   GB_NO_UNROLL
   for (; row + Tiles::kRows <= end; row += Tiles::kRows) {
     body(Tile<Tiles::kRows, kVectors>{}, row, column);
@@ -124,14 +131,15 @@ GB_INLINE void down_panel(int row, int end, int column, Body body) {
 }
 
 // Calls `body(tile, row, column)` with a tile of the right type for each part of the result. Every
-// panel is applied to `block_rows` rows, a multiple of the tile's, before later rows are touched.
-// A result overwrites its input on the strength of this order: see `trailing.py`.
-// Going `backward` through the main panels finds those cached that the last sweep ended with.
+// panel is applied to a block of `block_rows` rows, a multiple of the tile's, before later rows are
+// touched. `schedule/overlap.py` relies on this order to let a result overwrite its input. With
+// `backward` the main panels are visited in reverse, starting with those that the previous call
+// left in the cache.
 template <class Tiles, class Body>
 GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body,
                              bool backward = false) {
   constexpr int kPanel = Tiles::kVectors * kLanes;
-  const int padded = whole_vectors(columns);
+  const int padded = round_up_to_lanes(columns);
   GB_NO_UNROLL
   for (int row = 0; row < rows; row += block_rows) {
     const int end = at_most(row + block_rows, rows);
@@ -139,12 +147,12 @@ GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body,
     GB_NO_UNROLL
     for (; column + kPanel <= padded; column += kPanel) {
       const int mirrored = padded - padded % kPanel - kPanel - column;
-      down_panel<Tiles, Tiles::kVectors>(row, end, backward ? mirrored : column, body);
+      for_each_tile_in_panel<Tiles, Tiles::kVectors>(row, end, backward ? mirrored : column, body);
     }
     if constexpr (Tiles::kTailVectors > 0) {
       GB_NO_UNROLL
       for (; column < columns; column += Tiles::kTailVectors * kLanes) {
-        down_panel<Tiles, Tiles::kTailVectors>(row, end, column, body);
+        for_each_tile_in_panel<Tiles, Tiles::kTailVectors>(row, end, column, body);
       }
     }
   }

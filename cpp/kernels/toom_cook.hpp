@@ -1,9 +1,10 @@
-// Winograd's transforms along one axis. Those of the weights are in `toom_cook.py`.
+// The Toom-Cook input and output transforms along one axis, for winograd.hpp. The weight transform
+// is applied at compile time, by `schedule/toom_cook.py`.
 //
 // `kOutputs` neighbouring outputs of a window of `kTaps` read `kPoints` inputs. Inputs and weights
 // are both transformed to that many points, multiplied point by point, and transformed back. The
 // points are 0, each of `kEighths` / 8 followed by its negative, and infinity if one more is
-// needed. With a single point the transforms do nothing, which suits an axis that stays direct.
+// needed. With a single point the transforms do nothing, so that axis is convolved directly.
 #pragma once
 
 #include "vector.hpp"
@@ -17,8 +18,8 @@ struct ToomCook {
   static constexpr int kPoints = kOutputs + kTaps - 1, kPairs = sizeof...(kEighths);
   static constexpr float kRoots[] = {(kEighths / 8.0f)..., 0};
 
-  // Applies to every other element the product of (z - root^2), over all pairs but `kSkipped`,
-  // where z steps to the next such element.
+  // Applies a filter to every second element of `x`. The filter is the product of (z - root^2) over
+  // all pairs of points but `kSkipped`, where z is a shift by two elements.
   template <int kSkipped>
   GB_INLINE static Vec filter(const Vec* x) {
     float factors[kPairs + 1] = {1};
@@ -38,7 +39,7 @@ struct ToomCook {
     return sum;
   }
 
-  // The points of a pair share all but their last step.
+  // The input transform. The two points of a pair share all but their last addition.
   template <int kPair = 0>
   GB_INLINE static void to_points(const Vec (&x)[kPoints], Vec (&points)[kPoints]) {
     if constexpr (kPair < kPairs) {
@@ -52,6 +53,7 @@ struct ToomCook {
     }
   }
 
+  // The output transform.
   GB_INLINE static void to_outputs(const Vec (&points)[kPoints], Vec (&y)[kOutputs]) {
     GB_UNROLL
     for (int i = 0; i < kOutputs; ++i) y[i] = -Vec{};  // adding to -0 takes no instruction

@@ -1,6 +1,8 @@
-// A map whose input and output are contiguous along different axes.
+// A tiled transpose with fused element-wise code, for a map whose input and output are contiguous
+// along different axes. It exists only for CPUs with vectors.
 //
-// Square tiles are read along one axis, turned in registers and written along the other.
+// Square tiles of floats are read along one axis by the functor `term`, transposed in registers,
+// and written along the other axis by the epilogue.
 #pragma once
 
 #include "shape.hpp"
@@ -18,7 +20,7 @@ struct TransposeShape {
 // Tiles are visited in bands this many elements wide, so that cache lines are used up once fetched.
 constexpr int kTransposeBand = 16;
 
-// Lane `i` of the result is lane `Pattern::source(i)` of `a` followed by `b`.
+// Lane `i` of the result is lane `Pattern::source(i)` of the concatenation of `a` and `b`.
 template <class Pattern, int... kSources, class V>
 GB_INLINE V shuffled(V a, V b) {
   if constexpr (sizeof...(kSources) < kLanes) {
@@ -32,7 +34,8 @@ GB_INLINE V shuffled(V a, V b) {
   }
 }
 
-// Of each pair of runs of `kRun` lanes, the first or the second: that of `a`, then that of `b`.
+// A shuffle pattern. From each pair of runs of `kRun` lanes it takes the first run, or the second,
+// first from `a` and then from `b`.
 template <int kRun, bool kSecond>
 struct AlternateRuns {
   static constexpr int source(int i) {
@@ -40,7 +43,8 @@ struct AlternateRuns {
   }
 };
 
-// Swaps the corners of every square of twice `kRun` lanes, then of ever larger ones.
+// Transposes a tile by swapping the off-diagonal blocks of every square of `2 * kRun` lanes, and
+// then those of ever larger squares.
 template <int kRun = 1, class V>
 GB_INLINE void transpose_tile(V (&tile)[kLanes]) {
   if constexpr (kRun < kLanes) {
@@ -55,10 +59,10 @@ GB_INLINE void transpose_tile(V (&tile)[kLanes]) {
   }
 }
 
-// Calls `body(i)` for each lane, unrolled if it is short.
-template <bool kShort, class Lanes, class Body>
+// Calls `body(i)` for each lane. The loop is unrolled if the body is cheap.
+template <bool kCheap, class Lanes, class Body>
 GB_INLINE void for_each_lane(Lanes lanes, Body body) {
-  if constexpr (kShort) {
+  if constexpr (kCheap) {
     GB_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       if (i < lanes.count) body(i);
@@ -74,18 +78,18 @@ GB_KERNEL void transpose(Shape shape, Term term, Epilogue epilogue) {
   const TransposeShape s = *shape;
   GB_NO_UNROLL
   for (int n = 0; n < s.count; ++n) {
-    const auto turn = [&](int y, auto down, int x, auto across) GB_INLINED {
+    const auto move_tile = [&](int y, auto down, int x, auto across) GB_INLINED {
       Vec tile[kLanes] = {};
-      for_each_lane<Term::kShort>(
+      for_each_lane<Term::kCheap>(
           down, [&](int i) GB_INLINED { tile[i] = term(n * s.height + y + i, x, across); });
       transpose_tile(tile);
-      for_each_lane<Epilogue::kShort>(
+      for_each_lane<Epilogue::kCheap>(
           across, [&](int i) GB_INLINED { epilogue(n * s.width + x + i, y, down, tile[i]); });
     };
     const auto band = [&](int first, int end, auto across) GB_INLINED {
       for_each_vector(s.height, [&](int y, auto down) GB_INLINED {
         GB_NO_UNROLL
-        for (int x = first; x < end; x += kLanes) turn(y, down, x, across);
+        for (int x = first; x < end; x += kLanes) move_tile(y, down, x, across);
       });
     };
     const int whole = s.width - s.width % kLanes;

@@ -1,9 +1,10 @@
-// The thin layer that float kernels are written over.
+// The portable SIMD layer that all kernels are written over: the vector type Vec, its loads and
+// stores, and the compiler-specific macros.
 //
-// GB_LANES is the number of floats in a Vec. Above 1 it is a compiler vector (GCC, Clang); at 1 it
-// is a plain float, for any C++17 compiler. Nothing here reads or writes past the lanes asked for,
-// and nothing needs alignment. All kernels have internal linkage, so that bundles built for
-// different CPUs can share a program.
+// The including file must define GB_LANES, the number of floats in a Vec. Above 1, Vec is a vector
+// extension type of GCC and Clang. At 1 it is a plain float, for any C++17 compiler. Nothing here
+// reads or writes past the lanes asked for, and nothing needs alignment. All kernels have internal
+// linkage, so that bundles built for different CPUs can be linked into one program.
 #pragma once
 
 #include <stddef.h>
@@ -38,7 +39,7 @@ namespace {
 
 constexpr int kLanes = GB_LANES;
 
-// How many lanes an access covers: a whole Vec, its first `count`, or one plain value.
+// These tags say how many lanes an access covers: a whole Vec, its first `count`, or one scalar.
 struct Whole {
   static constexpr int count = kLanes;
 };
@@ -55,7 +56,7 @@ GB_INLINE To bit_cast(From from) {
   return to;
 }
 
-// Scalar code uses the same vocabulary as vector code.
+// These overloads let the same template work on scalars and on vectors.
 GB_INLINE uint32_t to_bits(float x) { return bit_cast<uint32_t>(x); }
 GB_INLINE float from_bits(uint32_t x) { return bit_cast<float>(x); }
 template <class Function, class... Rest>
@@ -103,13 +104,14 @@ GB_INLINE void set_lane(T& x, int, T value) {
 
 #endif
 
-// Loads floats as a Vec or bools as a Mask, `step` elements apart. Other lanes are zero.
+// Loads floats as a Vec or bools as a Mask, from elements that are `stride` apart. The other lanes
+// are zero.
 template <class T, class Lanes>
-GB_INLINE auto load(const T* from, Lanes lanes, int step = 1) {
+GB_INLINE auto load(const T* from, Lanes lanes, int stride = 1) {
   auto x = splat(T{});
   GB_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (i < lanes.count) set_lane(x, i, from[i * step]);
+    if (i < lanes.count) set_lane(x, i, from[i * stride]);
   }
   return x;
 }
@@ -121,17 +123,16 @@ GB_INLINE Vec load(const float* from, Whole = {}) {
 }
 
 template <class T, class V, class Lanes>
-GB_INLINE void store(T* to, V x, Lanes lanes, int step = 1) {
+GB_INLINE void store(T* to, V x, Lanes lanes, int stride = 1) {
   GB_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (i < lanes.count) to[i * step] = lane(x, i);
+    if (i < lanes.count) to[i * stride] = lane(x, i);
   }
 }
 
 GB_INLINE void store(float* to, Vec x, Whole = {}) { GB_COPY_BYTES(to, &x, sizeof x); }
 
-// `x`, with `fill` in the lanes that are not covered.
-GB_INLINE Vec fill_rest(Vec x, Whole, float) { return x; }
+// Returns `x` with `fill` in the lanes that are not covered.
 GB_INLINE Vec fill_rest(Vec x, Part lanes, float fill) {
   Vec index = {};
   GB_UNROLL
@@ -139,9 +140,9 @@ GB_INLINE Vec fill_rest(Vec x, Part lanes, float fill) {
   return index < static_cast<float>(lanes.count) ? x : splat(fill);
 }
 
-// Combines all lanes pairwise.
+// Reduces the lanes to one float, pairwise.
 template <class Combine>
-GB_INLINE float fold_lanes(Vec x, Combine combine) {
+GB_INLINE float reduce_lanes(Vec x, Combine combine) {
   GB_UNROLL
   for (int half = kLanes / 2; half > 0; half /= 2) {
     Vec swapped = x;

@@ -1,38 +1,40 @@
-// Winograd's minimal filtering: a convolution over one or two axes, in fewer multiplications.
+// Float convolution over one or two spatial axes by Winograd's minimal filtering algorithm, which
+// takes fewer multiplications than the direct one.
 //
-// The result is cut into tiles. What a tile reads is transformed to a few points; at each point
-// the channels are multiplied by a matrix of weights; and the products are transformed back.
-// The transformed weights are packed (see tile.hpp) as one matrix for each point. A window that is
-// strided, or longer than the transform's, is a sum of pieces, and a matrix's rows go by piece,
-// then by channel.
+// The output is cut into tiles. Each tile's inputs are transformed to a few points (toom_cook.hpp).
+// At each point, the channels are multiplied by a matrix of weights, and the products are then
+// transformed back. A window that is strided, or longer than the transform's, is split into pieces
+// whose results are summed. The transformed weights are packed (see tile.hpp) as one matrix for
+// each point, whose rows are ordered by piece and then by channel.
 //
-// The input is contiguous. The transforms spread a NaN, an infinity or the rounding error of a
-// large number over its tile. So an input that holds one of those, or silence beside sound, goes to
-// the direct kernel.
+// The input must be contiguous (batch, y, x, channels), and there is one group. The transforms
+// spread a NaN, an infinity or the rounding error of a large number over a whole tile. So
+// dynamic_range.hpp checks the input on each run, and an input that fails goes to the direct
+// kernel.
 #pragma once
 
 #include "convolution.hpp"
-#include "loudness.hpp"
+#include "dynamic_range.hpp"
 #include "toom_cook.hpp"
 
 namespace gb {
 namespace {
 
-// The outputs of a tile lie `dilation` apart, with those of other tiles between them. The taps of a
-// piece lie `stride` apart in the same way.
+// An axis with its number of tiles and of pieces. The outputs of a tile are `dilation` apart,
+// interleaved with those of other tiles. The taps of a piece are `stride` apart in the same way.
 struct TiledAxis : Axis {
   int tiles, pieces;
 
   template <class Transform>
   GB_INLINE int first_output(int tile) const {
-    return digit(tile, dilation) * dilation * Transform::kOutputs + digit(tile, 1, dilation);
+    return unravel(tile, dilation) * dilation * Transform::kOutputs + unravel(tile, 1, dilation);
   }
   template <class Transform>
   GB_INLINE int first_input(int tile, int piece) const {
-    const int tap = digit(piece, stride) * stride * Transform::kTaps + digit(piece, 1, stride);
+    const int tap = unravel(piece, stride) * stride * Transform::kTaps + unravel(piece, 1, stride);
     return start(first_output<Transform>(tile)) + tap * dilation;
   }
-  GB_INLINE int step() const { return stride * dilation; }
+  GB_INLINE int spacing() const { return stride * dilation; }
 };
 
 // The scratch holds a block of tiles: for each point a matrix of transformed inputs, `input_pitch`
@@ -46,7 +48,8 @@ struct WinogradShape {
   GB_INLINE int image() const { return y.inputs * x.inputs * channels; }
 };
 
-// One vector of channels, to all the points. `read(dy, dx)` gives it, at a place within the tile.
+// Transforms one vector of channels to all the points. `read(dy, dx)` loads it from a position
+// within the tile.
 template <class Y, class X, class Read>
 GB_INLINE void transform_vector(const WinogradShape& s, Read read, float* to) {
   Vec lines[Y::kPoints][X::kPoints];
@@ -55,7 +58,7 @@ GB_INLINE void transform_vector(const WinogradShape& s, Read read, float* to) {
   for (int i = 0; i < Y::kPoints; ++i) {
     Vec line[X::kPoints];
     GB_UNROLL
-    for (int j = 0; j < X::kPoints; ++j) line[j] = read(i * s.y.step(), j * s.x.step());
+    for (int j = 0; j < X::kPoints; ++j) line[j] = read(i * s.y.spacing(), j * s.x.spacing());
     X::to_points(line, lines[i]);
   }
   GB_UNROLL
@@ -71,17 +74,18 @@ GB_INLINE void transform_vector(const WinogradShape& s, Read read, float* to) {
   }
 }
 
-// Transforms the piece that starts at (`y0`, `x0`), and returns how many pieces that covered: away
-// from the edges, those that start at neighbouring pixels are one run of channels. It writes whole
-// vectors, so a run's last one spills into the next, or past the block's end.
+// Transforms the piece that starts at (`y0`, `x0`), and returns how many pieces that covered. Away
+// from the edges, pieces that start at neighbouring pixels are transformed together, as one run of
+// channels. Whole vectors are written, so a run's last vector spills into the next run, or past the
+// end of the block.
 template <class Y, class X>
 GB_INLINE int transform_piece(const WinogradShape& s, const float* image, int y0, int x0,
                               int neighbours, float* to) {
-  const int y1 = y0 + (Y::kPoints - 1) * s.y.step(), x1 = x0 + (X::kPoints - 1) * s.x.step();
+  const int y1 = y0 + (Y::kPoints - 1) * s.y.spacing(), x1 = x0 + (X::kPoints - 1) * s.x.spacing();
   const int run = neighbours * s.channels;
   const ptrdiff_t origin = ptrdiff_t{y0} * s.y.pitch + ptrdiff_t{x0} * s.x.pitch;
   if (y0 >= 0 && x0 >= 0 && y1 < s.y.inputs && x1 + neighbours <= s.x.inputs &&
-      y1 * s.y.pitch + x1 * s.x.pitch + whole_vectors(run) <= s.image()) {
+      y1 * s.y.pitch + x1 * s.x.pitch + round_up_to_lanes(run) <= s.image()) {
     GB_NO_UNROLL
     for (int channel = 0; channel < run; channel += kLanes) {
       const auto read = [&](int dy, int dx) GB_INLINED {
@@ -94,7 +98,7 @@ GB_INLINE int transform_piece(const WinogradShape& s, const float* image, int y0
   for_each_vector(s.channels, [&](int channel, auto lanes) GB_INLINED {
     const auto read = [&](int dy, int dx) GB_INLINED {
       const ptrdiff_t place = origin + channel + (dy * s.y.pitch + dx * s.x.pitch);
-      return s.y.holds(y0 + dy) && s.x.holds(x0 + dx) ? load(image + place, lanes) : Vec{};
+      return s.y.contains(y0 + dy) && s.x.contains(x0 + dx) ? load(image + place, lanes) : Vec{};
     };
     transform_vector<Y, X>(s, read, to + channel);
   });
@@ -106,14 +110,14 @@ GB_KERNEL void transform_inputs(Shape shape, const float* input, int first, int 
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
   for (int tile = first; tile < end; ++tile) {
-    const float* image = input + digit(tile, s.y.tiles * s.x.tiles) * s.image();
+    const float* image = input + unravel(tile, s.y.tiles * s.x.tiles) * s.image();
     GB_NO_UNROLL
     for (int down = 0; down < s.y.pieces; ++down, to += s.x.pieces * s.channels) {
-      const int y0 = s.y.first_input<Y>(digit(tile, s.x.tiles, s.y.tiles), down);
+      const int y0 = s.y.first_input<Y>(unravel(tile, s.x.tiles, s.y.tiles), down);
       GB_NO_UNROLL
       for (int piece = 0; piece < s.x.pieces;) {
-        const int x0 = s.x.first_input<X>(digit(tile, 1, s.x.tiles), piece);
-        const int phases = at_most(s.x.stride - digit(piece, 1, s.x.stride), s.x.pieces - piece);
+        const int x0 = s.x.first_input<X>(unravel(tile, 1, s.x.tiles), piece);
+        const int phases = at_most(s.x.stride - unravel(piece, 1, s.x.stride), s.x.pieces - piece);
         const int neighbours = s.x.dilation == 1 ? phases : 1;
         piece += transform_piece<Y, X>(s, image, y0, x0, neighbours, to + piece * s.channels);
       }
@@ -121,9 +125,9 @@ GB_KERNEL void transform_inputs(Shape shape, const float* input, int first, int 
   }
 }
 
-// The epilogue that stores sums as they are.
-struct Keep {
-  static constexpr bool kShort = true;
+// An epilogue that stores the sums unchanged.
+struct StoreSums {
+  static constexpr bool kCheap = true;
   float* out;
   int pitch;
 
@@ -133,20 +137,20 @@ struct Keep {
   }
 };
 
-template <int kPoints, class Tiles, int kShares, class Shape>
+template <int kPoints, class Tiles, int kPrefetchShares, class Shape>
 GB_KERNEL void multiply_points(Shape shape, const float* inputs, const float* weights, int rows,
                                float* products) {
   const WinogradShape& s = *shape;
-  const int depth = s.y.pieces * s.x.pieces * s.channels, columns = whole_vectors(s.filters);
+  const int depth = s.y.pieces * s.x.pieces * s.channels, columns = round_up_to_lanes(s.filters);
   const auto body = [&](auto tile, int row, int column) GB_INLINED {
     using T = decltype(tile);
     const float* runs[T::kRows];
     GB_UNROLL
     for (int r = 0; r < T::kRows; ++r) runs[r] = inputs + row * depth + r * depth;
-    Lookahead<T, kShares>(weights + column * depth, depth, digit(row, Tiles::kRows))
+    PanelPrefetcher<T, kPrefetchShares>(weights + column * depth, depth, unravel(row, Tiles::kRows))
         .accumulate(tile, runs, 1, depth);
-    const Keep keep{products + row * columns + column, columns};
-    tile.template finish<false>(keep, 0, 0, T::kColumns);
+    const StoreSums store_sums{products + row * columns + column, columns};
+    tile.template finish<false>(store_sums, 0, 0, T::kColumns);
   };
   GB_NO_UNROLL
   for (int point = 0; point < kPoints; ++point) {
@@ -159,9 +163,9 @@ GB_KERNEL void multiply_points(Shape shape, const float* inputs, const float* we
 template <class Y, class X, class Epilogue>
 GB_INLINE void finish_tile(const WinogradShape& s, int tile, const float* products,
                            const Epilogue& epilogue) {
-  const int y0 = s.y.first_output<Y>(digit(tile, s.x.tiles, s.y.tiles));
-  const int x0 = s.x.first_output<X>(digit(tile, 1, s.x.tiles));
-  const int first = (digit(tile, s.y.tiles * s.x.tiles) * s.y.outputs + y0) * s.x.outputs + x0;
+  const int y0 = s.y.first_output<Y>(unravel(tile, s.x.tiles, s.y.tiles));
+  const int x0 = s.x.first_output<X>(unravel(tile, 1, s.x.tiles));
+  const int first = (unravel(tile, s.y.tiles * s.x.tiles) * s.y.outputs + y0) * s.x.outputs + x0;
   for_each_vector(s.filters, [&](int filter, auto lanes) GB_INLINED {
     Vec columns[X::kPoints][Y::kOutputs];
     GB_UNROLL
@@ -195,29 +199,29 @@ GB_KERNEL void finish_tiles(Shape shape, int first, int end, const float* produc
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
   for (int tile = first; tile < end; ++tile) {
-    finish_tile<Y, X>(s, tile, products + (tile - first) * whole_vectors(s.filters), epilogue);
+    finish_tile<Y, X>(s, tile, products + (tile - first) * round_up_to_lanes(s.filters), epilogue);
   }
 }
 
-// The same layer for `convolution`, whose template arguments it takes.
-template <class Tiles, class W>
-struct Direct {
+// The operands and template arguments with which `convolution` computes the same layer.
+template <class Tiles, class Mode>
+struct DirectFallback {
   const float *zeros, *weights;
 
   template <class Shape, class Epilogue>
   GB_INLINE void run(Shape shape, const float* input, const Epilogue& epilogue) const {
-    convolution<Tiles, W>(shape, input, zeros, weights, epilogue);
+    convolution<Tiles, Mode>(shape, input, zeros, weights, epilogue);
   }
 };
 
-template <class Y, class X, class Tiles, int kShares, class Shape, class DirectShape,
+template <class Y, class X, class Tiles, int kPrefetchShares, class Shape, class DirectShape,
           class Fallback, class Epilogue>
 GB_KERNEL void winograd(Shape shape, const float* input, const float* weights, float* scratch,
                         DirectShape direct_shape, Fallback direct, Epilogue epilogue) {
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
   for (int i = 0; i < s.batch; ++i) {
-    if (is_even(s.y, s.x, input + i * s.image(), s.channels)) continue;
+    if (has_small_dynamic_range(s.y, s.x, input + i * s.image(), s.channels)) continue;
     return direct.run(direct_shape, input, epilogue);
   }
 
@@ -228,7 +232,8 @@ GB_KERNEL void winograd(Shape shape, const float* input, const float* weights, f
   for (int first = 0; first < tiles; first += s.block_tiles) {
     const int end = at_most(first + s.block_tiles, tiles);
     transform_inputs<Y, X>(shape, input, first, end, scratch);
-    multiply_points<kPoints, Tiles, kShares>(shape, scratch, weights, end - first, products);
+    multiply_points<kPoints, Tiles, kPrefetchShares>(shape, scratch, weights, end - first,
+                                                     products);
     finish_tiles<Y, X>(shape, first, end, products, epilogue);
   }
 }

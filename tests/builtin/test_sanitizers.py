@@ -141,7 +141,7 @@ def test_the_kernels_that_only_speed_uses(tmp_path, monkeypatch):
     net.node("Conv", net.input(1, 3, 39, 41), net.noise(48, 3, 7, 7), strides=[2, 2])
     net.node("MaxPool", net.input(1, 1, 5, 19), kernel_shape=[2, 3], pads=[0, 1, 1, 1])
     kernels = [call.kernel for call in net.compile(form(lanes=8)).plan.calls]
-    assert (kernels.count("winograd"), kernels.count("narrow_convolution")) == (2, 1)
+    assert (kernels.count("winograd"), kernels.count("few_filter_convolution")) == (2, 1)
     check(net, form(lanes=8), tmp_path, gaps=True)
 
 

@@ -53,7 +53,7 @@ def test_convolution_with_few_filters(build):
     net.node("ConvTranspose", net.input(1, 24, 5, 17), net.noise(24, 1, 4, 4), strides=[2, 2])
     kernels = [call.kernel for call in net.check(build).manifest.plan.calls]
     if build.optimize == "speed" and build.target.lanes > 1:
-        assert kernels.count("narrow_convolution") >= 5
+        assert kernels.count("few_filter_convolution") >= 5
 
 
 @pytest.mark.parametrize("build", FORMS)

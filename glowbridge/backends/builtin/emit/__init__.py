@@ -116,7 +116,7 @@ class _Speller:
                 return f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
             case Descriptor():
                 name = self.shapes.setdefault(operand, f"kShape{len(self.shapes)}")
-                return f"Fixed<{name}>{{}}" if self._fixed else f"&{name}"
+                return f"StaticShape<{name}>{{}}" if self._fixed else f"&{name}"
             case Body():
                 return f"Block<{', '.join(self.define(operand.calls))}>{{weights, io, work}}"
         return self._type_of(operand) + self._members_of(operand)

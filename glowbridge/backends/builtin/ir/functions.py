@@ -51,11 +51,11 @@ def per_lane(name: str, function: str, operands: int = 1, cost: int = 100) -> Op
 
 FLOOR = per_lane("Floor", "floor", cost=1)
 ROUND = per_lane("Round", "rint", cost=1)
-POWER = Operation("Pow", "gb::raised({}, {})", cost=100, double_code="GB_LIBRARY(pow)({}, {})")
+POWER = Operation("Pow", "gb::pow({}, {})", cost=100, double_code="GB_LIBRARY(pow)({}, {})")
 _FLOAT_REMAINDER = per_lane("Mod", "fmod", operands=2)
 _INTEGER_REMAINDER = Operation("Mod", "gb::remainder({}, {})")
 _TO_HALF = Operation("Cast", "gb::to_half({})", cost=10, result=HALF)
-_ROUND_TO_HALF = Operation("Cast", "gb::as_if_half({})", cost=9)
+_ROUND_TO_HALF = Operation("Cast", "gb::round_to_half({})", cost=9)
 _FROM_HALF = Operation("Cast", "gb::from_half({})", cost=6, result=FLOAT)
 
 

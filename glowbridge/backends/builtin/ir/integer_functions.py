@@ -11,8 +11,8 @@ def _lanewise(name: str, code: str, cost: int = 1, result: DType | None = None) 
     return Operation(name, code, cost, result, vector_code=code)
 
 
-ADD = _lanewise("Add", "gb::plus({}, {})")
-MULTIPLY = _lanewise("Mul", "gb::times({}, {})")
+ADD = _lanewise("Add", "gb::wrapping_add({}, {})")
+MULTIPLY = _lanewise("Mul", "gb::wrapping_multiply({}, {})")
 SHIFT_RIGHT = _lanewise("Shift", "{} >> {}")
 MAX = _lanewise("Max", "gb::at_least({}, {})")
 MIN = _lanewise("Min", "gb::at_most({}, {})")

@@ -10,8 +10,8 @@ from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primitive, Requantize
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, Shape, View
-from glowbridge.backends.builtin.isa.cores import LEAST_SHIFT, SPARE_BITS, core_of
-from glowbridge.backends.builtin.isa.dots import dense_dot, shifted_bias
+from glowbridge.backends.builtin.isa.dot_products import dense_dot_product, shifted_bias
+from glowbridge.backends.builtin.isa.microkernels import MIN_SHIFT, SPARE_BITS, microkernel_for
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
 from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
@@ -21,7 +21,7 @@ _ROUNDER = 1.5 * 2**23  # `gb::kRounder`
 
 
 def legalize(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
-    if core := core_of(options.target):
+    if core := microkernel_for(options.target):
         primitives = fuse_requantization(primitives, core)
     build = Builder()
     prepared: dict[object, View] = {}
@@ -54,13 +54,13 @@ def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
         bounds = (Literal(FLOAT, _ROUNDER + n) for n in (clamp.zero, clamp.low, clamp.high))
         return i.int_cast(i.RESCALE_FUSED(cast(sums, FLOAT), real, *bounds), dtype)
 
-    raised = np.maximum(LEAST_SHIFT - factor.shift, 0)
+    raised = np.maximum(MIN_SHIFT - factor.shift, 0)
     if raised.any():
         limit = np.where(raised > 0, _SATURATING_SUM, np.iinfo(INT32).max)
         held = i.MIN(i.MAX(sums, table(-limit, INT32)), table(limit, INT32))
         sums = i.MULTIPLY(held, table(1 << raised, INT32))
     multiplier = table(factor.multiplier << SPARE_BITS, INT32)
-    shift = table(factor.shift + raised - LEAST_SHIFT, shift_type)
+    shift = table(factor.shift + raised - MIN_SHIFT, shift_type)
     return i.clamp(i.RESCALE(sums, multiplier, shift, clamp.zero), clamp.low, clamp.high, dtype)
 
 
@@ -71,7 +71,7 @@ def _with_direct_input(
     prepared: dict[object, View],
 ) -> IntegerConvolution:
     """With a padded copy of the input, in the dot product's type. The layer before writes it."""
-    x, dot = primitive.x, dense_dot(options.target, primitive.weights)
+    x, dot = primitive.x, dense_dot_product(options.target, primitive.weights)
     dtype, offset = (x.dtype, 0) if primitive.is_depthwise else (dot.input, dot.offset(x.dtype))
     margins = [(0, 0), *primitive.margins, (0, 0)]
     is_ragged = not primitive.is_depthwise and x.shape[-1] // primitive.groups % dot.group

@@ -14,11 +14,11 @@ from glowbridge.backends.builtin.ir.primitives import (
     RequantizedConvolution,
 )
 from glowbridge.backends.builtin.ir.views import INT8, Buffer, View
-from glowbridge.backends.builtin.isa.cores import Core
+from glowbridge.backends.builtin.isa.microkernels import Microkernel
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 
 
-def fuse_requantization(primitives: list[Primitive], core: Core) -> list[Primitive]:
+def fuse_requantization(primitives: list[Primitive], core: Microkernel) -> list[Primitive]:
     """The sums that are no longer read are left for fusion to drop."""
     build = Builder()
     makers: dict[Buffer, IntegerConvolution] = {}  # of each buffer of sums
@@ -34,7 +34,7 @@ def fuse_requantization(primitives: list[Primitive], core: Core) -> list[Primiti
     return build.primitives
 
 
-def _suits(layer: IntegerConvolution, core: Core) -> bool:
+def _suits(layer: IntegerConvolution, core: Microkernel) -> bool:
     filters, layout = layer.out.shape[-1], core.depthwise if layer.is_depthwise else core.dense
     return (
         len(layer.windows) <= 2

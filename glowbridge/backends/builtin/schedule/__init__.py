@@ -14,9 +14,9 @@ from glowbridge.backends.builtin.schedule import (
     masked,
     matmul,
     micro,
-    order,
     pointwise,
     recurrent,
+    scan_sort,
 )
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.options import BuildOptions
@@ -41,8 +41,8 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Standardize: pointwise.schedule_standardize,
     p.CheckRange: pointwise.schedule_check,
     p.Scatter: pointwise.schedule_scatter,
-    p.Scan: order.schedule_scan,
-    p.Sort: order.schedule_sort,
+    p.Scan: scan_sort.schedule_scan,
+    p.Sort: scan_sort.schedule_sort,
     p.Branch: _schedule_branch,
     p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,

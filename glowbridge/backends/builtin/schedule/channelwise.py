@@ -6,8 +6,8 @@ from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
 from glowbridge.backends.builtin.ir.primitives import Channelwise
 from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.packing import pack
-from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import Axis, window_axes
 from glowbridge.targets import Target
 
@@ -29,14 +29,14 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
 
     window = Aggregate(primitive.kind)
     if x.dtype != FLOAT:
-        window = Aggregate(f"Byte{primitive.kind}", (C_TYPES[x.dtype],))
+        window = Aggregate(f"Integer{primitive.kind}", (C_TYPES[x.dtype],))
     if primitive.weights:
         matrix = context.build.reshape(primitive.weights, (1, rows.taps * line.taps, channels))
         window = Aggregate(primitive.kind, members=(pack(matrix, vectors, 1, context),))
     shape = Descriptor("ChannelwiseShape", (x.shape[0], x.strides[0], rows, line, channels))
     call = Call(kernel, (shape, x, window, context.epilogue(primitive)))
     call.multiply_adds = primitive.out.size * rows.taps * line.taps if primitive.weights else 0
-    return trailing(call, x, primitive.out, primitive.windows, pixels, context)
+    return allow_overlap(call, x, primitive.out, primitive.windows, pixels, context)
 
 
 def _shared_vectors(channels: int, target: Target) -> int:

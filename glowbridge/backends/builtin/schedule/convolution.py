@@ -7,9 +7,9 @@ from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.direct import direct
-from glowbridge.backends.builtin.schedule.narrow import narrow_cycles, schedule_narrow
-from glowbridge.backends.builtin.schedule.trailing import trailing
+from glowbridge.backends.builtin.schedule.direct_convolution import direct
+from glowbridge.backends.builtin.schedule.few_filters import narrow_cycles, schedule_narrow
+from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import is_padded, with_padded_input
 from glowbridge.backends.builtin.schedule.winograd import choose_winograd
 
@@ -39,4 +39,4 @@ def _schedule_direct(primitive: Convolution, context: Context) -> Call:
     call = Call(template("convolution", *kernel.arguments), operands)
     if primitive.groups > 1:  # each is a pass of its own over the whole input
         return call
-    return trailing(call, x, primitive.out, primitive.windows, kernel.block_rows, context)
+    return allow_overlap(call, x, primitive.out, primitive.windows, kernel.block_rows, context)

@@ -48,7 +48,7 @@ def functor(
     short = fixed and cost(expr) + writer.lane_moves < COSTLY
     flags = [
         f"[[maybe_unused]] static constexpr bool kVectorized = {literal(space.vectorized, BOOL)};",
-        f"[[maybe_unused]] static constexpr bool kShort = {literal(short, BOOL)};",
+        f"[[maybe_unused]] static constexpr bool kCheap = {literal(short, BOOL)};",
     ]
     return writer.finish(flags, types, parameters)
 
@@ -166,7 +166,7 @@ class _Writer:
                 inner = math.prod(n for n, _ in runs[i + 1 :])
                 bounds = [inner, length] if i else [inner]
                 digit = ", ".join(map(self._number, bounds)) if len(runs) > 1 else None
-                terms.append(self._times(f"gb::digit(row, {digit})" if digit else "row", stride))
+                terms.append(self._times(f"gb::unravel(row, {digit})" if digit else "row", stride))
         if step := self._step(view):
             terms.append(self._times("column", step))
         return " + ".join(terms)

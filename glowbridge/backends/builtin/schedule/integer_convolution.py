@@ -8,18 +8,18 @@ from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.isa.dots import Dot, dense_dot, shifted_bias
+from glowbridge.backends.builtin.isa.dot_products import Dot, dense_dot_product, shifted_bias
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.integer_depthwise import schedule_depthwise
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.integer_winograd import schedule_winograd
+from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.tiling import (
     Tiling,
     block_rows,
     cheapest_tiling,
     choose_tiling,
 )
-from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.graph.windows import Window
 from glowbridge.targets import Target
@@ -34,7 +34,7 @@ def schedule_integer_convolution(primitive: IntegerConvolution, context: Context
     if call := schedule_winograd(primitive, context):
         return call
     x, out, windows, groups = primitive.x, primitive.out, primitive.windows, primitive.groups
-    build, dot = context.build, dense_dot(context.target, primitive.weights)
+    build, dot = context.build, dense_dot_product(context.target, primitive.weights)
     channels, filters = x.shape[-1] // groups, out.shape[-1] // groups
     pixels, taps = math.prod(out.shape[:-1]), math.prod(window.taps for window in windows)
 
@@ -57,11 +57,11 @@ def schedule_integer_convolution(primitive: IntegerConvolution, context: Context
     patches = allocate([tiling.rows, depth], dot.input)
     operands = (x, weights, bias) if direct else (x, primitive.fill, weights, bias, patches)
     kernel = template(
-        "direct_convolution" if direct else "patch_convolution", dot.struct, str(tiling)
+        "integer_convolution" if direct else "im2col_convolution", dot.struct, str(tiling)
     )
     call = Call(kernel, (shape, *operands, context.epilogue(primitive)))
     call.multiply_adds = out.size * taps * channels
-    return trailing(call, x, out, windows, block, context) if groups == 1 else call
+    return allow_overlap(call, x, out, windows, block, context) if groups == 1 else call
 
 
 def _walk(primitive: IntegerConvolution) -> tuple[Numbers, int, int]:

@@ -8,11 +8,11 @@ from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.isa.dots import dots_of
+from glowbridge.backends.builtin.isa.dot_products import dot_products_for
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
+from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.tiling import Tiling
-from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.windows import Axis, window_axes
 
 _MAX_UNROLLED_TAPS = 32
@@ -23,7 +23,7 @@ def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
     build, out, channels = context.build, primitive.out, primitive.groups
     x = primitive.x if primitive.x.strides[-1] == 1 else build.contiguous(primitive.x)
     padded = any(map(any, primitive.margins)) or not context.for_speed
-    _, dot = dots_of(context.target)
+    _, dot = dot_products_for(context.target)
     rows, line = window_axes(x, out, primitive.windows, count=2)
     if line.inputs == line.outputs == line.taps == 1 and not line.pad:
         rows, line = Axis(), rows  # Neighbours share their loads along the line.
@@ -52,7 +52,7 @@ def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
         context.epilogue(primitive),
     )
     call = Call(kernel, operands, multiply_adds=out.size * rows.taps * line.taps)
-    return trailing(call, x, out, primitive.windows, pixels, context)
+    return allow_overlap(call, x, out, primitive.windows, pixels, context)
 
 
 def _in_groups(build: Builder, taps: View, group: int) -> View:

@@ -1,7 +1,7 @@
 """Lays 8-bit weights out in the order that a dot product reads them."""
 
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.isa.dots import Dot
+from glowbridge.backends.builtin.isa.dot_products import Dot
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack, whole_vectors
 from glowbridge.backends.builtin.schedule.tiling import Tiling

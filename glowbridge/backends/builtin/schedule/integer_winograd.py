@@ -9,7 +9,7 @@ from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT16, INT32
-from glowbridge.backends.builtin.isa.dots import dots_of
+from glowbridge.backends.builtin.isa.dot_products import dot_products_for
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.tiling import Tiling
@@ -27,9 +27,9 @@ _WEIGHT_COST, _INPUT_COST, _RESULT_COST = 6, 250, 250
 
 def schedule_winograd(primitive: IntegerConvolution, context: Context) -> Call | None:
     x, out, build, lanes = primitive.x, primitive.out, context.build, context.target.lanes
-    dot, _ = dots_of(context.target)
+    dot, _ = dot_products_for(context.target)
     channels, filters, columns = x.shape[-1], out.shape[-1], _VECTORS * lanes
-    if not (context.for_speed and dot.struct == "PairDot" and _suits(primitive, lanes)):
+    if not (context.for_speed and dot.struct == "PmaddwdDot" and _suits(primitive, lanes)):
         return None
     tiles = out.shape[0] * math.prod(-(-length // _SIDE) for length in out.shape[1:3])
     rows = min(range(1, 7), key=lambda height: -(-tiles // height) * (height + 0.5))

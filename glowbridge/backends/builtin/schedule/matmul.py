@@ -7,8 +7,8 @@ from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import MatMul
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.tiling import block_rows
-from glowbridge.backends.builtin.schedule.trailing import trailing
 from glowbridge.backends.builtin.schedule.weights import Weights, prepared
 from glowbridge.graph.windows import Window
 
@@ -32,7 +32,7 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     call = Call(template("matmul", str(weights.tiling)), operands)
     call.multiply_adds = primitive.out.size * depth
     out = primitive.out.reshape((count, rows, columns))
-    return trailing(call, a, out, [Window()], block, context) if out else call
+    return allow_overlap(call, a, out, [Window()], block, context) if out else call
 
 
 def matmul_shape(a: View, b: Weights, columns: int, block: int) -> Numbers:

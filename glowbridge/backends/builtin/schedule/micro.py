@@ -9,9 +9,14 @@ from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import RequantizedConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT32, INT64
-from glowbridge.backends.builtin.isa.cores import Core, core_of, first_shifts, pack_panels
+from glowbridge.backends.builtin.isa.microkernels import (
+    Microkernel,
+    first_shifts,
+    microkernel_for,
+    pack_panels,
+)
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.trailing import trailing
+from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.graph.windows import Window
 
@@ -20,7 +25,7 @@ _LONGEST_RUN = 32  # of pixels; it bounds the margin, and how far a result stays
 
 
 def schedule_requantized(layer: RequantizedConvolution, context: Context) -> Call:
-    core = core_of(context.target)
+    core = microkernel_for(context.target)
     assert core is not None
     call = (_depthwise if layer.is_depthwise else _dense)(layer, core, context)
     call.result = layer.out
@@ -28,7 +33,7 @@ def schedule_requantized(layer: RequantizedConvolution, context: Context) -> Cal
     return call
 
 
-def _dense(layer: RequantizedConvolution, core: Core, context: Context) -> Call:
+def _dense(layer: RequantizedConvolution, core: Microkernel, context: Context) -> Call:
     x, out, groups = layer.x, layer.out, layer.groups
     channels, filters = x.shape[-1] // groups, out.shape[-1] // groups
     matrices = layer.weights.array().reshape(-1, groups, filters)
@@ -55,10 +60,10 @@ def _dense(layer: RequantizedConvolution, core: Core, context: Context) -> Call:
     kernel = template("micro_convolution", core.struct)
     call = Call(kernel, (shape, x, layer.fill, weights, patches, room, out))
     # Each group is a pass of its own over the whole input.
-    return trailing(call, x, out, layer.windows, rows, context) if groups == 1 else call
+    return allow_overlap(call, x, out, layer.windows, rows, context) if groups == 1 else call
 
 
-def _depthwise(layer: RequantizedConvolution, core: Core, context: Context) -> Call:
+def _depthwise(layer: RequantizedConvolution, core: Microkernel, context: Context) -> Call:
     x, out, channels = layer.x, layer.out, layer.groups
     if x.strides[-1] != 1 or min(x.strides) < 0:
         x = context.build.contiguous(x)
@@ -84,4 +89,4 @@ def _depthwise(layer: RequantizedConvolution, core: Core, context: Context) -> C
     call = Call(kernel, (shape, x, layer.fill, constant(weights), *scratch, out))
     # A last panel that repeats channels is a second pass over the run.
     block = longest_run if channels % core.depthwise.width else 1
-    return trailing(call, x, out, layer.windows, block, context)
+    return allow_overlap(call, x, out, layer.windows, block, context)

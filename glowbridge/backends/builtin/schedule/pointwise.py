@@ -45,7 +45,7 @@ def schedule_map(primitive: Map, context: Context) -> Call:
             rows, columns = [*outer, *columns], inner
     space = Space(rows, columns, is_vectorizable(expr, columns))
     body = functor(expr, out, space, fixed=context.for_speed)
-    return Call("map", (counted("Grid", out.shape, rows, columns), body))
+    return Call("map", (counted("LoopShape", out.shape, rows, columns), body))
 
 
 def schedule_scatter(primitive: Scatter, context: Context) -> Call:
@@ -62,7 +62,7 @@ def schedule_scatter(primitive: Scatter, context: Context) -> Call:
     regular = bool(target.pitch(columns)) and not (shift and varying(shift, columns))
     space = Space(rows, columns, regular and is_vectorizable(expr, columns))
     body = functor(expr, target, space, fixed=context.for_speed, shift=shift)
-    return Call("map", (counted("Grid", target.shape, rows, columns), body))
+    return Call("map", (counted("LoopShape", target.shape, rows, columns), body))
 
 
 def schedule_check(primitive: CheckRange, context: Context) -> Call:
@@ -72,7 +72,7 @@ def schedule_check(primitive: CheckRange, context: Context) -> Call:
         LESS_OR_EQUAL(primitive.low, load(values)), LESS_OR_EQUAL(load(values), primitive.high)
     )
     body = functor(test, None, Space(rows, columns, vectorized=False), fixed=context.for_speed)
-    grid = counted("Grid", values.shape, rows, columns)
+    grid = counted("LoopShape", values.shape, rows, columns)
     return Call("require", (grid, body, str(primitive.status.value)), fallible=True)
 
 
@@ -130,7 +130,7 @@ def _width(term: Expr, columns: int, context: Context) -> int:
 
 
 def _rows_of(x: View) -> Descriptor:
-    return counted("Grid", x.shape, range(x.rank - 1), [x.rank - 1])
+    return counted("LoopShape", x.shape, range(x.rank - 1), [x.rank - 1])
 
 
 def schedule_softmax(primitive: Softmax, _context: Context) -> Call:

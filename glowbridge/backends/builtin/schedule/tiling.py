@@ -20,7 +20,7 @@ _MAX_ROWS = 8
 _MAX_VECTORS = 16
 # AVX multiplies by a vector in memory, without a register to load it into.
 _LANES_WITH_MEMORY_OPERANDS = 8
-# The widest tile that `Parted` feeds from two streams.
+# The widest tile that `SplitKWeights` feeds from two streams.
 _STREAMED_VECTORS = 7
 
 

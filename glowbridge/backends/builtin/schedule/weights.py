@@ -43,14 +43,14 @@ class Weights:
             once = context.for_speed and block_rows > tiling.rows
             widened = allocate([self.depth, tiling.vectors * target.lanes], FLOAT) if once else None
             members = (self.data, self.scales, self.zeros, widened)
-            return Aggregate("Bytes", (f"Coding::{self.coding}", once), members)
+            return Aggregate("Int8Weights", (f"Encoding::{self.coding}", once), members)
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
             if block_rows == tiling.rows == 1 and target.registers >= _REGISTERS_FOR_PARTS:
-                return Aggregate("Parted", (), (self.data,))
+                return Aggregate("SplitKWeights", (), (self.data,))
             floats = self.batch_pitch or self.data.size
             if count := shares(floats, block_rows, tiling.rows, target):
-                return Aggregate("Streamed", (str(count),), (self.data,))
-        return Aggregate("Floats", (), (self.data,))
+                return Aggregate("PrefetchedWeights", (str(count),), (self.data,))
+        return Aggregate("FloatWeights", (), (self.data,))
 
     def as_matrix(self, block_rows: int, context: Context) -> Aggregate:
         form = self.form(block_rows, context)
@@ -93,18 +93,18 @@ def _bytes(found: Narrowed, rows: int, context: Context) -> Weights:
 
     # A column of zeros may have any scale, which would magnify its neighbour's rounding error.
     scales = per_column(found.scales * (found.steps != found.zeros).any(axis=0))
-    zeros = per_column(found.zeros) if coding == "kOffset" else None
+    zeros = per_column(found.zeros) if coding == "kAsymmetric" else None
     packed = pack(steps.insert_axis(0), tiling.vectors, tiling.tail_vectors, context)
     return Weights(tiling, depth, packed, 0, coding=coding, scales=scales, zeros=zeros)
 
 
 def _coding(found: Narrowed, rows: int, context: Context) -> str:
     if found.zeros.any():
-        return "kOffset"
+        return "kAsymmetric"
     lanes = context.target.lanes
     roomy = context.target.registers > _CHAINED_VECTORS and found.scales.size >= _GROUP * lanes
     pays = context.for_speed and rows == 1 and lanes > 1 and roomy
-    return "kChained" if pays and found.steps.min() > np.iinfo(np.int8).min else "kPlain"
+    return "kChained" if pays and found.steps.min() > np.iinfo(np.int8).min else "kSymmetric"
 
 
 def _chained_panels(steps: Array, width: int, lanes: int) -> Array:

@@ -12,7 +12,7 @@ from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.direct import direct
+from glowbridge.backends.builtin.schedule.direct_convolution import direct
 from glowbridge.backends.builtin.schedule.lookahead import shares, stays_cached
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import choose_tiling
@@ -123,7 +123,7 @@ class Winograd:
         fetchers = shares(self.weight_floats, block, tiling.rows, self.target)
         kernel = template("winograd", str(self.y), str(self.x), str(tiling), fetchers)
         plain = direct(primitive, context)
-        fallback = Aggregate("Direct", plain.arguments, (plain.zeros, plain.weights))
+        fallback = Aggregate("DirectFallback", plain.arguments, (plain.zeros, plain.weights))
         operands = (Descriptor("WinogradShape", members), primitive.x, weights, scratch)
         return Call(kernel, (*operands, plain.shape, fallback, context.epilogue(primitive)))
 

@@ -21,9 +21,9 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, 
 
 _NOT = Operation("Not", "!{}")
 _INTEGER_POWER = Operation("Pow", "gb::power({1}, {0})", cost=20)  # the exponent comes first
-_SINE = Operation("Sin", "gb::sine({})", cost=20, double_code="GB_LIBRARY(sin)({})")
-_COSINE = Operation("Cos", "gb::cosine({})", cost=20, double_code="GB_LIBRARY(cos)({})")
-_ARC_TANGENT = Operation("Atan", "gb::arc_tangent({})", cost=20, double_code="GB_LIBRARY(atan)({})")
+_SINE = Operation("Sin", "gb::sin({})", cost=20, double_code="GB_LIBRARY(sin)({})")
+_COSINE = Operation("Cos", "gb::cos({})", cost=20, double_code="GB_LIBRARY(cos)({})")
+_ARC_TANGENT = Operation("Atan", "gb::atan({})", cost=20, double_code="GB_LIBRARY(atan)({})")
 _LIBRARY = ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 
 

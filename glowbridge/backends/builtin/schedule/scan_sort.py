@@ -19,7 +19,7 @@ def _by_element(expr: Expr, out: View | None, rank: int, context: Context) -> Fu
 def schedule_scan(primitive: Scan, context: Context) -> Call:
     x = primitive.x
     operands = (
-        Descriptor("Grid", (math.prod(x.shape[:-1]), x.shape[-1])),
+        Descriptor("LoopShape", (math.prod(x.shape[:-1]), x.shape[-1])),
         function(primitive.combine(Argument(x.dtype, 0), Argument(x.dtype, 1)), arguments=2),
         _by_element(load(x), None, x.rank, context),
         _by_element(primitive.expr, primitive.out, x.rank, context),

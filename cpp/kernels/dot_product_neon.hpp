@@ -1,22 +1,22 @@
-// The dot products of NEON, on 64-bit and 32-bit Arm; dot.hpp has their form.
+// The 8-bit dot products of NEON, for 64-bit and 32-bit Arm. dot_product.hpp has the interface.
 //
-// Their assembly is volatile, because compilers otherwise move loads ahead until sums spill.
+// The assembly is volatile, because compilers otherwise hoist loads until the sums spill.
 #pragma once
 
-#include "dot.hpp"
+#include "dot_product.hpp"
 
 #if GB_LANES == 4 && defined(__ARM_NEON)
 namespace gb {
 namespace {
 
-// As a float, four bytes are loaded straight into a lane.
+// Loads four bytes as a float, which puts them straight into a vector lane.
 GB_INLINE float load_lane(const int8_t* from) { return bit_cast<float>(load_vector<4>(from)); }
 
-// Forms 16-bit products, `kParts` to an element, and adds each two neighbours to a lane. Two parts
-// fit as long as no weight is -128. A vector of weights has every lane's first pair, and then every
-// lane's second.
+// A dot product for CPUs without SDOT. It sums `kParts` products in each 16-bit element, then adds
+// pairs of elements to the 32-bit lanes. With two parts, no weight may be -128, or the sum could
+// overflow. A vector of weights holds every lane's first pair, and then every lane's second.
 template <int kParts>
-struct NeonDot {
+struct NeonWideningDot {
   using Input = int8_t;
   static constexpr int kGroup = 2 * kParts;
 #if defined(__aarch64__)
@@ -79,9 +79,11 @@ struct NeonDot {
   }
 };
 
-// Each step is taken for several vectors in turn, since these CPUs wait for a result in order.
+// Each instruction is issued for several vectors in turn, because these in-order CPUs would
+// otherwise stall on its result.
 template <int kParts, class Inputs, class Weights, int kVectors>
-GB_INLINE void add_row(NeonDot<kParts> dot, Ints* sums, Inputs x, const Weights (&w)[kVectors]) {
+GB_INLINE void add_row(NeonWideningDot<kParts> dot, Ints* sums, Inputs x,
+                       const Weights (&w)[kVectors]) {
   constexpr int kAtOnce = 4;
   GB_UNROLL
   for (int first = 0; first < kVectors; first += kAtOnce) {
@@ -99,8 +101,8 @@ GB_INLINE void add_row(NeonDot<kParts> dot, Ints* sums, Inputs x, const Weights 
 }
 
 #if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
-// SDOT, which takes the inputs from one lane.
-struct NeonQuadDot {
+// A dot product with SDOT, which reads its four inputs from one lane.
+struct NeonSdot {
   using Input = int8_t;
   static constexpr int kGroup = 4;
 

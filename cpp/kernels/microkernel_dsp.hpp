@@ -1,34 +1,36 @@
-// The core for Arm's DSP extension, whose SMLAD adds two 16-bit products; micro.hpp has the form.
+// The int8 microkernel for Arm's DSP extension (Cortex-M4, M7 and M33), whose SMLAD instruction
+// adds two 16-bit products. microkernel.hpp has the interface and the layout of a panel.
 //
-// SXTB16 widens a word's bytes 0 and 2, or 1 and 3. So rows are widened to those pairs, and of each
-// eight weights the middle two pairs are swapped, which puts a sum's two factors two bytes apart.
+// SXTB16 widens bytes 0 and 2 of a word, or bytes 1 and 3. So `prepare` widens the rows to those
+// pairs. In each block of eight weights, the packer swaps the middle two pairs, which puts the two
+// weights of one SMLAD two bytes apart. A dense layer's depth must be a multiple of 4.
 #pragma once
 
-#include "micro.hpp"
+#include "microkernel.hpp"
 
 #if defined(__ARM_FEATURE_DSP) && defined(__thumb2__)
 namespace gb {
 namespace {
 
-struct DspCore {
+struct DspMicrokernel {
   static constexpr int kRows = 4, kFilters = 2, kChannels = 4;
 
   GB_INLINE static void copy(uint8_t* to, const uint8_t* from, int count) {
-    if (count < 4) return PlainCore::copy(to, from, count);
+    if (count < 4) return GenericMicrokernel::copy(to, from, count);
     const uint8_t* const last = from + count - 4;
     GB_COPY_BYTES(to + count - 4, last, 4);
     do {
       GB_COPY_BYTES(to, from, 4);
       to += 4, from += 4;
-      keep_whole(to), keep_whole(from);
+      pin_to_register(to), pin_to_register(from);
     } while (from < last);
   }
 
-  // Interleaves the rows' pairs, so that one pointer walks them all.
+  // Widens the rows and interleaves their pairs, so that one pointer walks them all.
   template <int kHeight>
   GB_KERNEL static void prepare(const Rows& rows) {
     const int pitch = rows.pitch;
-    int32_t* to = rows.room;
+    int32_t* to = rows.scratch;
     const int8_t* from = rows.first;
     const int8_t* const end = from + rows.depth;
     do {
@@ -46,25 +48,25 @@ struct DspCore {
   template <int kHeight, class Out>
   GB_INLINE static void multiply(const Rows& rows, const Panels<Out>& panels) {
     if constexpr (kHeight == 1) {
-      multiply_row(rows.room, rows.depth, panels);
+      multiply_row(rows.scratch, rows.depth, panels);
     } else {
-      multiply_tile(rows.room, rows.depth, panels);
+      multiply_tile(rows.scratch, rows.depth, panels);
     }
   }
 
   template <int kTaps, bool kShifts, class T, class Out>
-  GB_KERNEL static void slide(const Run<T>& run, const Panels<Out>& panels) {
+  GB_KERNEL static void depthwise(const PixelRun<T>& run, const Panels<Out>& panels) {
     GB_NO_UNROLL
     for (int pixel = 0; pixel < run.pixels; ++pixel) {
       const int32_t* panel = panels.first;
       Out* out = panels.out + pixel * panels.out_pitch;
-      int at = run.first_channel + pixel * run.step;
+      int at = run.first_channel + pixel * run.pixel_pitch;
       const int end = at + panels.count * kChannels;
       do {
-        keep_whole(at);
+        pin_to_register(at);
         int32_t sums[kChannels];
-        next_two(panel, sums[0], sums[1]);
-        next_two(panel, sums[2], sums[3]);
+        load_two_words(panel, sums[0], sums[1]);
+        load_two_words(panel, sums[2], sums[3]);
         const T* const* tap = run.taps;
         if constexpr (kTaps > 0) {
           GB_UNROLL
@@ -90,16 +92,16 @@ struct DspCore {
     return word;
   }
 
-  // Compilers seldom choose this instruction by themselves. Its place among the stores is kept by
-  // the operand that names what it reads.
+  // Loads two words with LDRD, which compilers seldom choose by themselves. The memory operand
+  // keeps the load in order with the stores.
   template <class Word>
-  GB_INLINE static void next_two(const Word*& from, Word& first, Word& second) {
+  GB_INLINE static void load_two_words(const Word*& from, Word& first, Word& second) {
     __asm__("ldrd %0, %1, [%2], #8"
             : "=&r"(first), "=&r"(second), "+r"(from)
             : "m"(*reinterpret_cast<const Word(*)[2]>(from)));
   }
 
-  // Bytes `kFirst` and `kFirst + 2`, as the halves of a word.
+  // Widens bytes `kFirst` and `kFirst + 2` to the two halves of a word.
   template <int kFirst, class T = int8_t>
   GB_INLINE static int32_t pair(int32_t word) {
     if constexpr (kSigned<T>) {
@@ -115,10 +117,10 @@ struct DspCore {
   }
 
   template <class Out, bool kShifts>
-  GB_INLINE static Out finish(int32_t sum, int32_t multiplier, int32_t ending) {
-    if constexpr (kShifts) take_first_shift(sum, multiplier);
-    __asm__("smmla %0, %0, %1, %2" : "+r"(sum) : "r"(multiplier), "r"(ending >> 8));
-    __asm__("asr %0, %0, %1" : "+r"(sum) : "r"(ending));  // which reads only the low byte
+  GB_INLINE static Out finish(int32_t sum, int32_t multiplier, int32_t offset_shift) {
+    if constexpr (kShifts) apply_pre_shift(sum, multiplier);
+    __asm__("smmla %0, %0, %1, %2" : "+r"(sum) : "r"(multiplier), "r"(offset_shift >> 8));
+    __asm__("asr %0, %0, %1" : "+r"(sum) : "r"(offset_shift));  // which reads only the low byte
     if constexpr (kSigned<Out>) {
       __asm__("ssat %0, #8, %0" : "+r"(sum));
     } else {
@@ -131,12 +133,12 @@ struct DspCore {
   GB_INLINE static void add_two_taps(int32_t (&sums)[kChannels], const T* const*& taps, int at,
                                      const int32_t*& panel) {
     const T *first, *second;
-    next_two<const T*>(taps, first, second);
+    load_two_words<const T*>(taps, first, second);
     const int32_t a = word_at(first + at), b = word_at(second + at);
     int32_t x[2], w[2];
     __asm__("pkhbt %0, %1, %2, lsl #16" : "=r"(x[0]) : "r"(a), "r"(b));
     __asm__("pkhtb %0, %2, %1, asr #16" : "=r"(x[1]) : "r"(a), "r"(b));
-    next_two(panel, w[0], w[1]);
+    load_two_words(panel, w[0], w[1]);
     GB_UNROLL
     for (int i = 0; i < 2; ++i) {
       add_pair(sums[2 * i], pair<0, T>(x[i]), pair<0>(w[i]));
@@ -161,11 +163,11 @@ struct DspCore {
     GB_NO_UNROLL
     for (Out* out = panels.out; out != end; out += kFilters, panel += 2 * kFilters) {
       int32_t sums[kFilters], x[2], w[2];
-      next_two(panel, sums[0], sums[1]);
+      load_two_words(panel, sums[0], sums[1]);
       const int32_t* pairs = row;
       const auto add_group = [&]() GB_INLINED {
-        next_two(pairs, x[0], x[1]);
-        next_two(panel, w[0], w[1]);
+        load_two_words(pairs, x[0], x[1]);
+        load_two_words(panel, w[0], w[1]);
         GB_UNROLL
         for (int i = 0; i < 2; ++i) {
           add_pair(sums[0], x[i], pair<0>(w[i]));
@@ -183,12 +185,13 @@ struct DspCore {
     }
   }
 
-  // Four rows by two filters: 13 instructions for 16 products, in all 14 registers. So what the
-  // loops need besides lies after the rows, and in three words of stack that `frame_slack` covers.
-  // r0 walks the rows and r1 the panels. The sums are r4, r6, r8, r10 and r5, r7, r9, r11.
+  // Computes four rows by two filters, in 13 instructions for 16 products. That takes all 14
+  // registers, so the loops keep their other variables after the rows, and in three words of stack
+  // that the target's `frame_slack` covers. r0 walks the rows and r1 the panels. The sums are in
+  // r4, r6, r8, r10 and r5, r7, r9, r11.
   template <class Out>
   GB_KERNEL static void multiply_tile(int32_t* rows, int depth, const Panels<Out>& panels) {
-    constexpr int kStepBytes = 13 * 4, kStepsATurn = 8;
+    constexpr int kBlockBytes = 13 * 4, kUnroll = 8;
     int32_t* const after = rows + 2 * depth;
     after[0] = bit_cast<int32_t>(panels.out);
     after[1] = panels.out_pitch;
@@ -197,8 +200,9 @@ struct DspCore {
     register auto* r0 __asm__("r0") = rows;
     register auto* r1 __asm__("r1") = panels.first;
     register auto* r2 __asm__("r2") = after;
-    // The first step stands apart, and the first turn starts as far in as makes the last one whole.
-    register int r3 __asm__("r3") = ((1 - (depth >> 1)) & (kStepsATurn - 1)) * kStepBytes;
+    // The loop is unrolled eight times, after a first block that starts from the biases. Its first
+    // iteration is entered partway, as in Duff's device, so that the last one is whole.
+    register int r3 __asm__("r3") = ((1 - (depth >> 1)) & (kUnroll - 1)) * kBlockBytes;
     __asm__ volatile(R"(
       .macro gb_two_rows a, b, c, d, from_a, from_b, from_c, from_d
         ldrd r12, lr, [r0], #8
@@ -212,7 +216,7 @@ struct DspCore {
         sxtb16 r2, r3
         sxtb16 r3, r3, ror #8
       .endm
-      .macro gb_finish multiplier, ending, sums:vararg
+      .macro gb_finish multiplier, offset_shift, sums:vararg
         lsls r0, \multiplier, #25
         beq 6f
         bic \multiplier, \multiplier, #127
@@ -229,10 +233,10 @@ struct DspCore {
           asr \sum, \sum, r0
         .endr
       6:
-        asr r0, \ending, #8
+        asr r0, \offset_shift, #8
         .irp sum, \sums
           smmla \sum, \sum, \multiplier, r0
-          asr \sum, \sum, \ending
+          asr \sum, \sum, \offset_shift
           .if %c[is_signed]
             ssat \sum, #8, \sum
           .else
@@ -253,7 +257,7 @@ struct DspCore {
         gb_two_rows r8, r9, r10, r11, r10, r11, r10, r11
         ldr pc, [sp, #4]
       2:
-        .rept %c[steps]
+        .rept %c[unroll]
           gb_weights
           gb_two_rows r4, r5, r6, r7, r4, r5, r6, r7
           gb_two_rows r8, r9, r10, r11, r8, r9, r10, r11
@@ -287,7 +291,7 @@ struct DspCore {
       .purgem gb_finish
     )"
                      : "+r"(r0), "+r"(r1), "+r"(r2), "+r"(r3)
-                     : [is_signed] "n"(int{kSigned<Out>}), [steps] "n"(kStepsATurn)
+                     : [is_signed] "n"(int{kSigned<Out>}), [unroll] "n"(kUnroll)
                      // r7 may be the frame pointer, which can't be listed here.
                      : "r4", "r5", "r6", "r8", "r9", "r10", "r11", "r12", "lr", "cc", "memory");
   }

@@ -1,19 +1,20 @@
-// The form of a core: the innermost loops of a microcontroller's int8 layers, and the plain one.
+// The interface of a microkernel, which is the innermost loops of a microcontroller's int8 layers,
+// and a generic version for any CPU. micro_layers.hpp has the loops around it.
 //
-// These kernels requantize by themselves and take no epilogue, so one copy serves every layer.
-// `schedule/cores.py` describes each core to the packer. Weights lie in panels of a few filters:
+// A microkernel requantizes by itself and takes no epilogue, so one copy of it serves every layer.
+// `isa/microkernels.py` packs the weights, in panels of a few filters:
+//   int32 biases[], int8 weights[depth][], int32 multipliers[], int32 offset_shifts[]
 //
-//   int32 biases[], int8 weights[depth][], int32 multipliers[], int32 endings[]
+// A multiplier is the fixed-point multiplier of `rescale`. Its low 7 bits, which are otherwise
+// zero, hold the pre-shift: a signed left shift that is applied to the sum first. An offset_shift
+// is `offset << 8 | shift`. The result is `(multiply_high(sum, multiplier) + offset) >> shift`,
+// saturated to its type.
 //
-// A multiplier is that of `rescale`, and its low 7 bits, which are otherwise zero, hold a signed
-// shift to the left that the sum takes first. An ending is `offset << 8 | shift`, and a result is
-// `(times_high(sum, multiplier) + offset) >> shift`, saturated to its type.
-//
-// A core has the sizes `kRows`, `kFilters` and `kChannels`, and:
-//   copy(to, from, count)                 of bytes, at any alignment
-//   prepare<kHeight>(rows)                once for each `kRows` rows, or 1, before their panels
-//   multiply<kHeight>(rows, panels)       dense: panels of `kFilters`
-//   slide<kTaps, kShifts>(run, panels)    depthwise: panels of `kChannels`, whose depth is the taps
+// A microkernel has the tile sizes `kRows`, `kFilters` and `kChannels`, and these functions:
+//   copy(to, from, count)                   copies bytes at any alignment
+//   prepare<kHeight>(rows)                  repacks `kRows` rows, or 1, before `multiply`
+//   multiply<kHeight>(rows, panels)         multiplies the rows by panels of `kFilters` filters
+//   depthwise<kTaps, kShifts>(run, panels)  applies panels of `kChannels`, whose depth is the taps
 #pragma once
 
 #include "integer.hpp"
@@ -22,21 +23,23 @@
 namespace gb {
 namespace {
 
-constexpr int32_t kFirstShiftBits = 0x7f;
+constexpr int32_t kPreShiftBits = 0x7f;
 
+// The input rows of one tile.
 struct Rows {
   const int8_t* first;
-  int pitch, length, depth;  // `depth` is the weights', which are zero past `length`
-  int32_t* room;  // for the form in which the core wants them
+  int pitch, length, depth;  // the weights have `depth` rows, which are zero past `length`
+  int32_t* scratch;          // where `prepare` puts the repacked rows
 };
 
 // Neighbouring pixels of one output line, whose windows have the same taps outside the input.
 template <class T>
-struct Run {
+struct PixelRun {
   const T* const* taps;  // where each tap of the first pixel has its channel 0
-  int tap_count, pixels, step, first_channel;
+  int tap_count, pixels, pixel_pitch, first_channel;
 };
 
+// Consecutive panels of weights, and where their results go.
 template <class Out>
 struct Panels {
   const int32_t* first;
@@ -50,11 +53,11 @@ GB_INLINE int panel_words(int depth) {
   return 3 * kWidth + (depth * kWidth >> 2);
 }
 
-// Calls `body(panels, first_column)` for the whole panels, and then for one that ends with the last
-// of `columns`, and so repeats a few.
+// Calls `body(panels, first_column)` for the whole panels. If columns are left over, it is called
+// again for one panel that ends at the last column, and so computes a few columns twice.
 template <int kWidth, class Out, class Body>
-GB_INLINE void for_each_stretch(const int32_t* weights, int depth, int columns, Out* out,
-                                int out_pitch, Body body) {
+GB_INLINE void for_each_panel_range(const int32_t* weights, int depth, int columns, Out* out,
+                                    int out_pitch, Body body) {
   Panels<Out> panels{weights, static_cast<int>(unsigned(columns) / kWidth), out, out_pitch};
   for (int first = 0;; first = columns - kWidth) {
     body(panels, first);
@@ -65,32 +68,33 @@ GB_INLINE void for_each_stretch(const int32_t* weights, int depth, int columns, 
   }
 }
 
-// Has a value in one register at this point. Compilers otherwise hold it as several terms, or form
-// many values long before their use, and spill.
+// Forces a value into one register at this point. Compilers otherwise keep it as several terms, or
+// compute many values long before their use, and then spill.
 template <class T>
-GB_INLINE void keep_whole([[maybe_unused]] T& value) {
+GB_INLINE void pin_to_register([[maybe_unused]] T& value) {
 #if defined(__GNUC__)
   __asm__ volatile("" : "+r"(value));
 #endif
 }
 
-GB_INLINE void take_first_shift(int32_t& sum, int32_t& multiplier) {
-  if (!(multiplier & kFirstShiftBits)) return;
-  constexpr int32_t kSaturating = 1 << 18;  // at any factor that needs a shift to the left
+GB_INLINE void apply_pre_shift(int32_t& sum, int32_t& multiplier) {
+  if (!(multiplier & kPreShiftBits)) return;
+  constexpr int32_t kSaturating = 1 << 18;  // saturates at any factor that needs a left shift
   const int left = to_signed(to_bits(multiplier) << 25) >> 25;
-  multiplier &= ~kFirstShiftBits;
+  multiplier &= ~kPreShiftBits;
   sum = left < 0 ? sum >> -left : at_most(at_least(sum, -kSaturating), kSaturating) * (1 << left);
 }
 
 template <class Out, bool kShifts = true>
-GB_INLINE Out requantize(int32_t sum, int32_t multiplier, int32_t ending) {
-  if constexpr (kShifts) take_first_shift(sum, multiplier);
+GB_INLINE Out requantize(int32_t sum, int32_t multiplier, int32_t offset_shift) {
+  if constexpr (kShifts) apply_pre_shift(sum, multiplier);
   constexpr int32_t kLow = kSigned<Out> ? -128 : 0;
-  const int32_t steps = (times_high(sum, multiplier) + (ending >> 8)) >> (ending & 31);
-  return static_cast<Out>(at_most(at_least(steps, kLow), kLow + 255));
+  const int32_t level =
+      (multiply_high(sum, multiplier) + (offset_shift >> 8)) >> (offset_shift & 31);
+  return static_cast<Out>(at_most(at_least(level, kLow), kLow + 255));
 }
 
-struct PlainCore {
+struct GenericMicrokernel {
   static constexpr int kRows = 4, kFilters = 4, kChannels = 4;
 
   GB_INLINE static void copy(uint8_t* to, const uint8_t* from, int count) {
@@ -117,15 +121,15 @@ struct PlainCore {
   }
 
   template <int kTaps, bool kShifts, class T, class Out>
-  GB_KERNEL static void slide(const Run<T> run, const Panels<Out> panels) {
+  GB_KERNEL static void depthwise(const PixelRun<T> run, const Panels<Out> panels) {
     GB_NO_UNROLL
     for (int pixel = 0; pixel < run.pixels; ++pixel) {
       const int32_t* panel = panels.first;
       Out* out = panels.out + pixel * panels.out_pitch;
-      const int first = run.first_channel + pixel * run.step;
+      const int first = run.first_channel + pixel * run.pixel_pitch;
       GB_NO_UNROLL
       for (int at = first; at < first + panels.count * kChannels; at += kChannels) {
-        keep_whole(at);
+        pin_to_register(at);
         int32_t sums[kChannels];
         GB_UNROLL
         for (int c = 0; c < kChannels; ++c) sums[c] = *panel++;
@@ -134,7 +138,7 @@ struct PlainCore {
           const T* x = *tap + at;
           const auto* w = reinterpret_cast<const int8_t*>(panel++);
           GB_UNROLL
-          for (int c = 0; c < kChannels; ++c) sums[c] = plus(sums[c], int32_t{x[c] * w[c]});
+          for (int c = 0; c < kChannels; ++c) sums[c] = wrapping_add(sums[c], int32_t{x[c] * w[c]});
         } while (++tap != run.taps + run.tap_count);
         GB_UNROLL
         for (int c = 0; c < kChannels; ++c) {
@@ -146,18 +150,19 @@ struct PlainCore {
   }
 
  protected:
-  // One filter's results, down a tile.
+  // Requantizes and stores one filter's sums, for all rows of a tile.
   template <int kHeight, class Out>
-  GB_INLINE static void finish(const int32_t* sums, int32_t multiplier, int32_t ending, Out* out,
-                               int out_pitch) {
+  GB_INLINE static void finish(const int32_t* sums, int32_t multiplier, int32_t offset_shift,
+                               Out* out, int out_pitch) {
     GB_NO_UNROLL
     for (const int32_t* end = sums + kHeight; sums != end; ++sums, out += out_pitch) {
-      *out = requantize<Out>(*sums, multiplier, ending);
+      *out = requantize<Out>(*sums, multiplier, offset_shift);
     }
   }
 
  private:
-  // Returns the panel's multipliers. It stands apart, so that the sums have the registers.
+  // Computes a tile's sums, and returns a pointer to the panel's multipliers. It is not inlined, so
+  // that the sums get all the registers.
   template <int kHeight>
   GB_KERNEL static const int32_t* add_products(int32_t* results, const Rows& rows,
                                                const int32_t* panel) {
@@ -175,7 +180,7 @@ struct PlainCore {
       GB_UNROLL
       for (int r = 0; r < kHeight; ++r) {
         if (r) row += pitch;
-        keep_whole(row);
+        pin_to_register(row);
         inputs[r] = *row;
       }
       GB_UNROLL
@@ -183,9 +188,9 @@ struct PlainCore {
         int32_t weight = w[f];
         GB_UNROLL
         for (int r = 0; r < kHeight; ++r) {
-          keep_whole(weight);
-          sums[f * kHeight + r] = plus(sums[f * kHeight + r], inputs[r] * weight);
-          keep_whole(sums[f * kHeight + r]);
+          pin_to_register(weight);
+          sums[f * kHeight + r] = wrapping_add(sums[f * kHeight + r], inputs[r] * weight);
+          pin_to_register(sums[f * kHeight + r]);
         }
       }
     } while (++x != end);

@@ -1,19 +1,21 @@
-// The core for Helium; micro.hpp has the form.
+// The int8 microkernel for Arm's Helium (MVE) vectors, as on Cortex-M55. microkernel.hpp has the
+// interface and the layout of a panel.
 //
-// A dense panel has each filter's 16 weights of a group side by side, for VMLADAVA. A depthwise one
-// has its int32s for the even channels and then for the odd ones, as VMULLB and VMULLT part them.
+// In a dense panel, each filter's 16 weights of a group are consecutive, as VMLADAVA needs, so the
+// depth must be a multiple of 16. In a depthwise panel, the int32 values of the even channels come
+// before those of the odd ones, because VMULLB and VMULLT separate them that way.
 #pragma once
 
-#include "micro.hpp"
+#include "microkernel.hpp"
 
 #if defined(__ARM_FEATURE_MVE) && GB_LANES == 4
 namespace gb {
 namespace {
 
-struct HeliumCore {
+struct HeliumMicrokernel {
   static constexpr int kRows = 8, kFilters = 4, kChannels = 8;
 
-  // These loops predicate their last turn, which then touches nothing past the count.
+  // The loops here are tail-predicated, so their last iteration touches nothing past the count.
   GB_INLINE static void copy(uint8_t* to, const uint8_t* from, int count) {
     Ints bytes;
     __asm__ volatile(R"(
@@ -41,28 +43,28 @@ struct HeliumCore {
       const int8_t* row = rows.first;
       if constexpr (kHeight == 1) {
         const Ints sums = add_products(row, length, panel);
-        store_four(top, Scaling<true>(panel, kFilters)(sums));
+        store_four(top, Requantizer<true>(panel, kFilters)(sums));
         panel += 2 * kFilters;
       } else {
-        const Scaling<true> scaling(panel + kFilters + rows.depth, kFilters);
+        const Requantizer<true> requantizer(panel + kFilters + rows.depth, kFilters);
         Out* out = top;
         Out* const bottom = top + kHeight * pitch;
         do {
-          keep_whole(out);
+          pin_to_register(out);
           const int32_t* weights = panel;
-          store_four(out, scaling(add_products(row, length, weights)));
+          store_four(out, requantizer(add_products(row, length, weights)));
           row += row_pitch;
         } while ((out += pitch) != bottom);
         panel += panel_words<kFilters>(rows.depth);
       }
-      keep_whole(top);
+      pin_to_register(top);
     } while ((top += kFilters) != end);
   }
 
   template <int kTaps, bool kShifts, class T, class Out>
-  GB_KERNEL static void slide(const Run<T>& run, const Panels<Out>& panels) {
+  GB_KERNEL static void depthwise(const PixelRun<T>& run, const Panels<Out>& panels) {
     const int words = panel_words<kChannels>(run.tap_count), pitch = panels.out_pitch;
-    const int step = run.step;
+    const int pixel_pitch = run.pixel_pitch;
     const T* const* const taps = run.taps;
     GB_NO_UNROLL
     for (int index = 0; index < panels.count; ++index) {
@@ -71,9 +73,9 @@ struct HeliumCore {
       Out* const end = out + run.pixels * pitch;
       int at = run.first_channel + index * kChannels;
       do {
-        keep_whole(at);
+        pin_to_register(at);
         const int32_t* next = panel;
-        keep_whole(next);
+        pin_to_register(next);
         Ints even = load_integers(next, Whole{}), odd = load_integers(next + kLanes, Whole{});
         next += kChannels;
         if constexpr (kTaps > 0) {
@@ -83,39 +85,39 @@ struct HeliumCore {
           GB_NO_UNROLL
           for (int i = 0; i < run.tap_count; ++i) add_tap(even, odd, taps[i] + at, next);
         }
-        even = Scaling<kShifts>(next, kChannels)(even);
-        odd = Scaling<kShifts>(next + kLanes, kChannels)(odd);
+        even = Requantizer<kShifts>(next, kChannels)(even);
+        odd = Requantizer<kShifts>(next + kLanes, kChannels)(odd);
         __asm__("vqmovnb.s32 %q0, %q0\n\tvqmovnt.s32 %q0, %q1" : "+&w"(even) : "w"(odd));
         __asm__ volatile("vstrb.16 %q0, [%1]" ::"w"(saturated<Out>(even)), "l"(out) : "memory");
-        at += step;
+        at += pixel_pitch;
       } while ((out += pitch) != end);
     }
   }
 
  private:
   template <bool kShifts>
-  struct Scaling {
-    Ints first_shift, multiplier, offset, shift;
+  struct Requantizer {
+    Ints pre_shift, multiplier, offset, shift;
 
-    GB_INLINE Scaling(const int32_t* multipliers, int width) {
-      const Ints ending = load_integers(multipliers + width, Whole{});
+    GB_INLINE Requantizer(const int32_t* multipliers, int width) {
+      const Ints offset_shift = load_integers(multipliers + width, Whole{});
       multiplier = load_integers(multipliers, Whole{});
-      first_shift = to_signed(to_bits(multiplier) << 25) >> 25;
-      if constexpr (kShifts) multiplier &= ~kFirstShiftBits;
-      offset = ending >> 8;
-      shift = -ending;  // VSHL reads only the low byte
+      pre_shift = to_signed(to_bits(multiplier) << 25) >> 25;
+      if constexpr (kShifts) multiplier &= ~kPreShiftBits;
+      offset = offset_shift >> 8;
+      shift = -offset_shift;  // VSHL reads only the low byte
     }
 
     GB_INLINE Ints operator()(Ints sums) const {
       // Where this saturates, so does the result.
-      if constexpr (kShifts) __asm__("vqshl.s32 %q0, %q0, %q1" : "+w"(sums) : "w"(first_shift));
-      sums = times_high(sums, multiplier) + offset;
+      if constexpr (kShifts) __asm__("vqshl.s32 %q0, %q0, %q1" : "+w"(sums) : "w"(pre_shift));
+      sums = multiply_high(sums, multiplier) + offset;
       __asm__("vshl.s32 %q0, %q0, %q1" : "+w"(sums) : "w"(shift));
       return sums;
     }
   };
 
-  // Each 16-bit lane, in its low byte.
+  // Saturates each 16-bit lane into its low byte.
   template <class Out>
   GB_INLINE static Ints saturated(Ints halves) {
     if constexpr (kSigned<Out>) {
@@ -148,12 +150,13 @@ struct HeliumCore {
   }
 
   template <class Out>
-  GB_INLINE static void store_four(Out* out, Ints steps) {
-    __asm__("vqmovnb.s32 %q0, %q0" : "+w"(steps));
-    __asm__ volatile("vstrb.32 %q0, [%1]" ::"w"(saturated<Out>(steps)), "l"(out) : "memory");
+  GB_INLINE static void store_four(Out* out, Ints levels) {
+    __asm__("vqmovnb.s32 %q0, %q0" : "+w"(levels));
+    __asm__ volatile("vstrb.32 %q0, [%1]" ::"w"(saturated<Out>(levels)), "l"(out) : "memory");
   }
 
-  // Leaves `panel` at its multipliers. VMLADAVA adds to an even register.
+  // Returns one row's sums for four filters, and advances `panel` to its multipliers. VMLADAVA can
+  // only add to an even-numbered register.
   GB_INLINE static Ints add_products(const int8_t* row, int length, const int32_t*& panel) {
     Ints x, w;
     __asm__ volatile(R"(

@@ -1,16 +1,17 @@
-// The core for Cortex-M0+; micro.hpp has the form.
+// The int8 microkernel for Cortex-M0+. microkernel.hpp has the interface and the layout of a panel.
 //
-// Only eight of its registers can load or multiply, but any can add, which compilers don't use.
-// Rows are widened to interleaved words, so that one instruction loads several.
+// Only eight of this CPU's registers can load or multiply, but any can add. Compilers don't use
+// that, so the inner loop is assembly. `prepare` widens the rows to interleaved words, so that one
+// instruction loads several. A dense layer's depth must be a multiple of 4.
 #pragma once
 
-#include "micro.hpp"
+#include "microkernel.hpp"
 
 #if defined(__thumb__)
 namespace gb {
 namespace {
 
-struct ThumbCore : PlainCore {
+struct ThumbMicrokernel : GenericMicrokernel {
   static constexpr int kFilters = 1;
 
   template <int kHeight>
@@ -18,7 +19,7 @@ struct ThumbCore : PlainCore {
     GB_NO_UNROLL
     for (int r = 0; r < kHeight; ++r) {
       const int8_t* row = rows.first + r * rows.pitch;
-      int32_t* to = rows.room + r;
+      int32_t* to = rows.scratch + r;
       GB_NO_UNROLL
       for (const int8_t* end = row + rows.depth; row != end; row += 4, to += 4 * kHeight) {
         GB_UNROLL
@@ -35,7 +36,7 @@ struct ThumbCore : PlainCore {
       const int32_t bias = *panel;
       panel += 1 + (rows.depth >> 2);
       int32_t sums[kRows];
-      add_products<kHeight>(sums, bias, rows.room, panel, -rows.depth);
+      add_products<kHeight>(sums, bias, rows.scratch, panel, -rows.depth);
       finish<kHeight>(sums, panel[0], panel[1], panels.out + column, panels.out_pitch);
     }
   }

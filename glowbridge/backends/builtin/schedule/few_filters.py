@@ -7,7 +7,7 @@ from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.backends.builtin.ir.expressions import is_vectorizable, loads
 from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.direct import convolution_shape, line_pitch
+from glowbridge.backends.builtin.schedule.direct_convolution import convolution_shape, line_pitch
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.packing import whole_vectors
 from glowbridge.backends.builtin.schedule.windows import with_padded_input
@@ -50,7 +50,7 @@ def schedule_narrow(primitive: Convolution, context: Context) -> Call:
     space = Space([*range(columns.start), out.rank - 1], columns, vectorized=True)
     epilogue = functor(primitive.expr, out, space, fixed=True)
     shape = convolution_shape(primitive, math.prod(out.shape[axis] for axis in columns), pitch)
-    return Call("narrow_convolution", (shape, primitive.x, weights, epilogue))
+    return Call("few_filter_convolution", (shape, primitive.x, weights, epilogue))
 
 
 def _span_axes(primitive: Convolution) -> range:

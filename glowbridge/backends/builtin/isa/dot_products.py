@@ -27,28 +27,28 @@ class Dot:
         return 0 if self.input.itemsize > 1 else np.iinfo(self.input).min - np.iinfo(dtype).min
 
 
-_PLAIN = Dot("PlainDot", INT8, 1, 1, 0)
-_PAIRS = Dot("PairDot", INT16, 2, 2, 1)
-_QUADS = Dot("QuadDot", UINT8, 4, 1, 0)
-_NEON_PAIRS = Dot("NeonDot<1>", INT8, 2, 2, 0, at_once=4)
-_NEON_QUADS = Dot("NeonDot<2>", INT8, 4, 3, 0, parts=2, at_once=4)
+_PLAIN = Dot("GenericDot", INT8, 1, 1, 0)
+_PAIRS = Dot("PmaddwdDot", INT16, 2, 2, 1)
+_QUADS = Dot("VnniDot", UINT8, 4, 1, 0)
+_NEON_PAIRS = Dot("NeonWideningDot<1>", INT8, 2, 2, 0, at_once=4)
+_NEON_QUADS = Dot("NeonWideningDot<2>", INT8, 4, 3, 0, parts=2, at_once=4)
 
 # For dense layers, and for depthwise ones.
 _DOTS = {
     **dict.fromkeys(("sse2", "avx2", "avx512", "simd128"), (_PAIRS, _PAIRS)),
     **dict.fromkeys(("avx-vnni", "avx512-vnni"), (_QUADS, _PAIRS)),
     "neon": (_NEON_PAIRS, _PLAIN),
-    "neon-dot": (Dot("NeonQuadDot", INT8, 4, 1, 0), _PLAIN),
+    "neon-dot": (Dot("NeonSdot", INT8, 4, 1, 0), _PLAIN),
 }
 
 
-def dots_of(target: Target) -> tuple[Dot, Dot]:
+def dot_products_for(target: Target) -> tuple[Dot, Dot]:
     plain = _PLAIN, _PLAIN
     return _DOTS.get(target.dot, plain) if target.lanes > 1 else plain
 
 
-def dense_dot(target: Target, weights: View) -> Dot:
-    dot, _ = dots_of(target)
+def dense_dot_product(target: Target, weights: View) -> Dot:
+    dot, _ = dot_products_for(target)
     if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
         return _NEON_QUADS
     return dot

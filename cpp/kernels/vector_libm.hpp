@@ -1,7 +1,7 @@
-// Vector forms of C's sinf, cosf, atanf and powf.
+// Vector versions of the C library's sinf, cosf, atanf and powf, for generated element-wise code.
 //
-// Plain values go to the C library. So does a vector with a lane that is out of the ordinary, which
-// leaves the library to say what huge angles, infinities and negative bases give.
+// Scalars go to the C library. So does a vector in which any lane is outside the usual range, so
+// the library decides what huge angles, infinities and negative bases give.
 #pragma once
 
 #include "maths.hpp"
@@ -9,10 +9,10 @@
 namespace gb {
 namespace {
 
-GB_INLINE float sine(float x) { return GB_LIBRARY(sinf)(x); }
-GB_INLINE float cosine(float x) { return GB_LIBRARY(cosf)(x); }
-GB_INLINE float arc_tangent(float x) { return GB_LIBRARY(atanf)(x); }
-GB_INLINE float raised(float x, float y) { return GB_LIBRARY(powf)(x, y); }
+GB_INLINE float sin(float x) { return GB_LIBRARY(sinf)(x); }
+GB_INLINE float cos(float x) { return GB_LIBRARY(cosf)(x); }
+GB_INLINE float atan(float x) { return GB_LIBRARY(atanf)(x); }
+GB_INLINE float pow(float x, float y) { return GB_LIBRARY(powf)(x, y); }
 
 #if GB_LANES > 1
 
@@ -23,32 +23,33 @@ GB_INLINE bool all_lanes(Mask mask) {
   return all < 0;
 }
 
-// Out of line, so that the calls don't make the usual path save its registers.
+// Calls a scalar function on each lane. It is not inlined, so that the usual path doesn't have to
+// save its registers.
 template <class Function, class... Vectors>
-GB_KERNEL Vec by_library(Function function, Vectors... operands) {
+GB_KERNEL Vec call_per_lane(Function function, Vectors... operands) {
   return per_lane(function, operands...);
 }
 
-// The sine of `x` plus `kQuarters` quarter turns, for 0 or 1 of them; within 3e-7.
+// Returns the sine of `x` plus `kQuarters` quarter turns (0 or 1), to within 3e-7.
 template <int kQuarters>
 GB_INLINE Vec shifted_sine(Vec x) {
   if (!all_lanes(abs(x) < 8192.0f)) {
-    return by_library([](float angle) { return kQuarters ? cosine(angle) : sine(angle); }, x);
+    return call_per_lane([](float angle) { return kQuarters ? cos(angle) : sin(angle); }, x);
   }
   const Vec half_turns = x * 0.318309886f + 0.5f * kQuarters + kRounder;
   const Vec n = (half_turns - kRounder) * 2.0f - float{kQuarters};
-  // A quarter turn in four parts, the first three so short that their products with n are exact.
+  // Pi/2 is split in four parts. The first three are so short that their products with n are exact.
   const Vec r = x - n * 0x1.92p0f - n * 0x1.fb4p-12f - n * 0x1.444p-24f - n * 0x1.68c234p-39f;
   const Vec y = r * polynomial(r * r, 1.0f, -1.666665939e-1f, 8.333061852e-3f, -1.980925947e-4f,
                                2.604979328e-6f);
-  return from_bits(to_bits(within(y, 1.0f)) ^ to_bits(half_turns) << 31);
+  return from_bits(to_bits(clamp_magnitude(y, 1.0f)) ^ to_bits(half_turns) << 31);
 }
 
-inline Vec sine(Vec x) { return shifted_sine<0>(x); }
-inline Vec cosine(Vec x) { return shifted_sine<1>(x); }
+inline Vec sin(Vec x) { return shifted_sine<0>(x); }
+inline Vec cos(Vec x) { return shifted_sine<1>(x); }
 
-// Within 3e-7.
-inline Vec arc_tangent(Vec x) {
+// The result is within 3e-7 of the true value.
+inline Vec atan(Vec x) {
   const Mask steep = abs(x) > 1.0f;
   const Vec t = steep ? 1.0f / abs(x) : abs(x);
   const Vec angle = t * polynomial(t * t, 1.0f, -3.333315274e-1f, 1.999377281e-1f, -1.421105509e-1f,
@@ -59,11 +60,11 @@ inline Vec arc_tangent(Vec x) {
 
 #if defined(__x86_64__) || defined(__aarch64__)
 
-// Worked out in doubles to 1e-10, so that a power which a float can hold comes out exactly.
-inline Vec raised(Vec x, Vec y) {
+// This is computed in doubles to 1e-10, so that a power which a float can hold comes out exactly.
+inline Vec pow(Vec x, Vec y) {
   const Mask zero = (to_bits(x) == 0u) & (y > 0.0f);
   if (!all_lanes(zero | ((x > 0.0f) & (x < kInfinity) & (abs(y) < kInfinity)))) {
-    return by_library([](float base, float exponent) { return raised(base, exponent); }, x, y);
+    return call_per_lane([](float base, float exponent) { return pow(base, exponent); }, x, y);
   }
   typedef double Wide __attribute__((vector_size(8 * GB_LANES)));
   typedef uint64_t WideBits __attribute__((vector_size(8 * GB_LANES)));
@@ -94,8 +95,8 @@ inline Vec raised(Vec x, Vec y) {
 #else
 
 // Without vectors of doubles, the library is faster.
-inline Vec raised(Vec x, Vec y) {
-  return by_library([](float base, float exponent) { return raised(base, exponent); }, x, y);
+inline Vec pow(Vec x, Vec y) {
+  return call_per_lane([](float base, float exponent) { return pow(base, exponent); }, x, y);
 }
 
 #endif

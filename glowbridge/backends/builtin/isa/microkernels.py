@@ -10,7 +10,7 @@ from glowbridge.graph.integer_layers import MULTIPLIER_BITS, FixedPointMultiplie
 from glowbridge.targets import Target
 
 SPARE_BITS = 31 - MULTIPLIER_BITS  # below a multiplier, once it fills an int32
-LEAST_SHIFT = 33 - SPARE_BITS  # that `gb::rescale` can do
+MIN_SHIFT = 33 - SPARE_BITS  # that `gb::rescale` can do
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Core:
+class Microkernel:
     struct: str
     rows: int
     group: int  # a dense layer's depth is a multiple of this
@@ -36,14 +36,20 @@ class Core:
 
 _PAIRED = (0, 1, 4, 5, 2, 3, 6, 7)
 _BY_FILTER = tuple(4 * step + column for column in range(4) for step in range(16))
-_PLAIN = Core("PlainCore", 4, 1, Layout(4), Layout(4))
+_PLAIN = Microkernel("GenericMicrokernel", 4, 1, Layout(4), Layout(4))
 _CORES = {
-    "thumb": Core("ThumbCore", 4, 4, Layout(1), _PLAIN.depthwise, room_bytes=4),
-    "dsp": Core(
-        "DspCore", 4, 4, Layout(2, _PAIRED), Layout(4, _PAIRED), room_bytes=2, unrolled_taps=(9,)
+    "thumb": Microkernel("ThumbMicrokernel", 4, 4, Layout(1), _PLAIN.depthwise, room_bytes=4),
+    "dsp": Microkernel(
+        "DspMicrokernel",
+        4,
+        4,
+        Layout(2, _PAIRED),
+        Layout(4, _PAIRED),
+        room_bytes=2,
+        unrolled_taps=(9,),
     ),
-    "helium": Core(
-        "HeliumCore",
+    "helium": Microkernel(
+        "HeliumMicrokernel",
         8,
         16,
         Layout(4, _BY_FILTER),
@@ -54,14 +60,14 @@ _CORES = {
 }
 
 
-def core_of(target: Target) -> Core | None:
+def microkernel_for(target: Target) -> Microkernel | None:
     """None where the kernels over vectors do better."""
     return _CORES.get(target.dot, _PLAIN if target.lanes == 1 else None)
 
 
 def first_shifts(factor: FixedPointMultiplier) -> Array:
     """To the left, of the sums, which leaves the rest of each factor to `gb::rescale`."""
-    shifts: Array = np.maximum(LEAST_SHIFT - factor.shift, 0) - factor.drop
+    shifts: Array = np.maximum(MIN_SHIFT - factor.shift, 0) - factor.drop
     return shifts
 
 
@@ -74,7 +80,7 @@ def pack_panels(
     columns = np.add.outer(np.add.outer(np.arange(groups) * filters, starts), range(layout.width))
     columns = columns.reshape(-1, layout.width)
 
-    shift = np.maximum(factor.shift - LEAST_SHIFT, 0)
+    shift = np.maximum(factor.shift - MIN_SHIFT, 0)
     multipliers = factor.multiplier << SPARE_BITS | first_shifts(factor) % 2**SPARE_BITS
     endings = (2 * zero + 1) << shift << 8 | shift + 1
     bias, multipliers, endings = (

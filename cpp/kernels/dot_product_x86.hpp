@@ -1,16 +1,17 @@
-// The dot products of x86; dot.hpp has their form. PMADDUBSW is not used, since it saturates.
+// The 8-bit dot products of x86 and WebAssembly. dot_product.hpp has the interface. PMADDUBSW is
+// not used, because it saturates.
 //
-// Each `add` is also stated in plain vector code, for a width that the CPU lacks.
+// Each `add` has a fallback in plain vector code, for a vector width that the CPU lacks.
 #pragma once
 
-#include "dot.hpp"
+#include "dot_product.hpp"
 
 #if GB_LANES > 1
 namespace gb {
 namespace {
 
-// PMADDWD, on inputs that were widened to 16 bits.
-struct PairDot {
+// A dot product with PMADDWD. Its inputs must already be widened to 16 bits.
+struct PmaddwdDot {
   using Input = int16_t;
   static constexpr int kGroup = 2;
   using Pairs = VectorOf<int16_t, 2 * kLanes>::Type;
@@ -34,7 +35,7 @@ struct PairDot {
     return (load_integers(pixels[0], lanes) & 0xffff) | load_integers(pixels[1], lanes) * 0x10000;
   }
 
-  // As assembly, because compilers reorder sums of integers until they spill.
+  // This is assembly because compilers reorder integer sums until they spill.
   GB_INLINE static Ints add(Ints sums, Ints x, Ints w) {
 #if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
     Ints products;
@@ -47,16 +48,16 @@ struct PairDot {
     return sums;
 #elif GB_LANES == 4 && defined(__wasm_simd128__)  // which has the same instruction
     const auto products = __builtin_wasm_dot_s_i32x4_i16x8(bit_cast<Pairs>(x), bit_cast<Pairs>(w));
-    return plus(sums, bit_cast<Ints>(products));
+    return wrapping_add(sums, bit_cast<Ints>(products));
 #else
     const auto low = [](Ints pairs) GB_INLINED { return to_signed(to_bits(pairs) << 16) >> 16; };
-    return plus(sums, low(x) * low(w) + (x >> 16) * (w >> 16));
+    return wrapping_add(sums, low(x) * low(w) + (x >> 16) * (w >> 16));
 #endif
   }
 };
 
-// VNNI's VPDPBUSD, whose inputs are unsigned.
-struct QuadDot {
+// A dot product with VNNI's VPDPBUSD, whose inputs are unsigned.
+struct VnniDot {
   using Input = uint8_t;
   static constexpr int kGroup = 4;
 
@@ -73,7 +74,7 @@ struct QuadDot {
 #else
     GB_UNROLL
     for (int bit = 0; bit < 32; bit += 8) {
-      sums = plus(sums, (x >> bit & 0xff) * (to_signed(to_bits(w) << (24 - bit)) >> 24));
+      sums = wrapping_add(sums, (x >> bit & 0xff) * (to_signed(to_bits(w) << (24 - bit)) >> 24));
     }
 #endif
     return sums;

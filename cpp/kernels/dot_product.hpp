@@ -1,10 +1,11 @@
-// The form of a dot product of 8-bit integers, and the one that every CPU has.
+// The interface of an 8-bit dot product instruction, and a generic version for any CPU. The integer
+// kernels take one as their `Dot` parameter, and `isa/dot_products.py` chooses it.
 //
-// Each lane of `add(sums, x, w)` gains the products of `kGroup` inputs with as many weights, exactly.
-//   inputs(p)       the `kGroup` Inputs at `p`, in every lane
-//   weights(p)      `kGroup` neighbouring weights for each lane
-//   taps(p, lanes)  for each lane, its channel of each of the `kGroup` pixels at `p`
-// `schedule/dots.py` says which one a target uses.
+// A `Dot` has an `Input` type, a group size `kGroup`, and these functions:
+//   inputs(p)        loads the `kGroup` inputs at `p` into every lane
+//   weights(p)       loads `kGroup` consecutive weights for each lane
+//   taps(p, lanes)   loads, for each lane, its channel of the `kGroup` pixels in `p` (depthwise)
+//   add(sums, x, w)  adds the `kGroup` products of each lane to its int32 sum, exactly
 #pragma once
 
 #include "integer_vector.hpp"
@@ -12,7 +13,7 @@
 namespace gb {
 namespace {
 
-struct PlainDot {
+struct GenericDot {
   using Input = int8_t;
   static constexpr int kGroup = 1;
 
@@ -25,7 +26,7 @@ struct PlainDot {
   GB_INLINE static Ints taps(const T* const (&pixels)[kGroup], Lanes lanes) {
     return load_integers(pixels[0], lanes);
   }
-  GB_INLINE static Ints add(Ints sums, Ints x, Ints w) { return plus(sums, x * w); }
+  GB_INLINE static Ints add(Ints sums, Ints x, Ints w) { return wrapping_add(sums, x * w); }
 };
 
 // Adds one input's products to a row of a tile. A dot product may overload this in place of `add`.
@@ -35,7 +36,7 @@ GB_INLINE void add_row(Dot, Ints* sums, Inputs x, const Weights (&w)[kVectors]) 
   for (int v = 0; v < kVectors; ++v) sums[v] = Dot::add(sums[v], x, w[v]);
 }
 
-// The 32 bits at `from`, in every lane.
+// Loads the 32 bits at `from` into every lane.
 GB_INLINE Ints splat_word(const void* from) {
   int32_t word;
   GB_COPY_BYTES(&word, from, sizeof word);

@@ -14,7 +14,7 @@ from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.graph.windows import Window
 
 
-def trailing(
+def allow_overlap(
     call: Call, x: View, out: View, windows: Sequence[Window], block: int, context: Context
 ) -> Call:
     """Let `out` run into `x`. Both are (batch, *spatial, channels), with a window on each axis."""

@@ -49,7 +49,7 @@ def direct(primitive: Convolution, context: Context) -> Direct:
     shape = convolution_shape(primitive, block, None if padded else line_pitch(primitive))
     fetchers = shares(depth * filters, min(block, pixels), tiling.rows, context.target)
     walk = (padded, by_line, fetchers) if context.for_speed else (True, False, 0)
-    return Direct((str(tiling), template("Walk", *walk)), shape, zeros, weights, block)
+    return Direct((str(tiling), template("ConvolutionMode", *walk)), shape, zeros, weights, block)
 
 
 def line_pitch(primitive: Convolution) -> int | None:

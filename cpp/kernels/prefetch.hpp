@@ -1,0 +1,64 @@
+// Software prefetching for packed weights (see tile.hpp) that are too large to stay in the cache.
+//
+// Without it, the first tile to use a panel would wait for memory, and the other tiles would leave
+// memory idle. So each of the `kShares` tiles that use a panel prefetches its share of the next
+// panel, which follows it in memory. With `kShares` of 0, nothing is prefetched.
+#pragma once
+
+#include "tile.hpp"
+
+namespace gb {
+namespace {
+
+constexpr int kCacheLineFloats = 16;
+
+// A prefetch is only a hint, so it can't fault wherever it points.
+GB_INLINE void prefetch([[maybe_unused]] const float* base, [[maybe_unused]] ptrdiff_t offset) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + 4 * offset));
+#endif
+}
+
+// Reads one panel for one tile of type `T`, and prefetches as it goes.
+template <class T, int kShares>
+class PanelPrefetcher {
+ public:
+  GB_INLINE PanelPrefetcher(const float* panel, int depth, int share)
+      : weights_(panel), ahead_(depth * (T::kColumns + share * kRate)) {}
+
+  // Does what `Tile::accumulate` does, with the panel's next `depth` rows.
+  GB_INLINE void accumulate(T& tile, const float* const (&a)[T::kRows], int a_depth_pitch,
+                            int depth) {
+    if constexpr (kShares == 0) {
+      tile.accumulate(a, a_depth_pitch, weights_, T::kColumns, depth);
+      weights_ += depth * T::kColumns;
+    } else {
+      int done = 0;
+      GB_NO_UNROLL
+      for (; done + kBurst <= depth; done += kBurst) burst(tile, a, a_depth_pitch, done, kBurst);
+      if (done < depth) burst(tile, a, a_depth_pitch, done, depth - done);
+    }
+  }
+
+ private:
+  static constexpr int kBurst = 4;
+  // How many floats to prefetch for each row that is read.
+  static constexpr int kRate = kShares ? (T::kColumns + kShares - 1) / kShares : 0;
+
+  GB_INLINE void burst(T& tile, const float* const (&a)[T::kRows], int a_depth_pitch,
+                       ptrdiff_t done, int depth) {
+    for (int i = 0; i < depth * kRate; i += kCacheLineFloats) prefetch(weights_, ahead_ + i);
+    const float* runs[T::kRows];
+    GB_UNROLL
+    for (int r = 0; r < T::kRows; ++r) runs[r] = a[r] + done * a_depth_pitch;
+    tile.accumulate(runs, a_depth_pitch, weights_, T::kColumns, depth);
+    weights_ += depth * T::kColumns;
+    ahead_ += depth * (kRate - T::kColumns);
+  }
+
+  const float* weights_;
+  ptrdiff_t ahead_;  // how far the next prefetch is ahead of `weights_`
+};
+
+}  // namespace
+}  // namespace gb
