@@ -1,5 +1,5 @@
 """Reads each kind of model and returns it as ONNX, otherwise as it was given."""
 
-from glowbridge.frontend.loading import has_signatures, is_model_folder, load_model
+from glowbridge.frontend.loader import has_signatures, is_model_folder, load_model
 
 __all__ = ["has_signatures", "is_model_folder", "load_model"]

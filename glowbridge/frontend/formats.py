@@ -50,9 +50,9 @@ def identify(path: Path) -> Format:
     head = _read_head(path)
     if head.startswith(b"PK\x03\x04"):
         return _identify_archive(path)
-    for signature, found in _SIGNATURES:
+    for signature, kind in _SIGNATURES:
         if re.match(signature, head, re.DOTALL):
-            return found
+            return kind
     for signature, explanation in _NOT_MODELS:
         if re.match(signature, head):
             raise ModelError(f"{path} is {explanation}")
@@ -79,9 +79,9 @@ def _identify_archive(path: Path) -> Format:
         raise ModelError(
             f"{path} is a zip archive such as PyTorch saves, but truncated. Download it again"
         ) from error
-    for record, found in _RECORDS.items():
+    for record, kind in _RECORDS.items():
         if record in records:
-            return found
+            return kind
     raise ModelError(
         f"{path} is a zip archive that PyTorch didn't save. Unpack it, and pass the model inside"
     )

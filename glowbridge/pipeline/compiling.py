@@ -26,7 +26,7 @@ from glowbridge.pipeline.depfile import make_rules
 from glowbridge.pipeline.quantizing import Quantized, Quantizing, with_float_model_checked
 from glowbridge.pipeline.reading import load_and_normalize
 from glowbridge.quantize import Accuracy
-from glowbridge.text import Original, TextBuilder
+from glowbridge.text import ReferenceModel, TextBuilder
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
 from glowbridge.verify.references.loading import original_reference
 
@@ -121,7 +121,7 @@ def _text_extension(text: TextBuilder, loaded: LoadedModel, model: Any) -> Exten
 
     def extend(manifest: Manifest) -> tuple[Manifest, dict[str, bytes]]:
         network, config = loaded.network, loaded.source.config
-        original = Original(network, lambda: original_reference(loaded).run, config, folder)
+        original = ReferenceModel(network, lambda: original_reference(loaded).run, config, folder)
         return text.extend(original, manifest)
 
     return extend

@@ -1,6 +1,6 @@
 """Gives a bundle its tokenizer, and a loader that takes and gives text."""
 
-from glowbridge.text.building import TextBuilder
-from glowbridge.text.original import Original
+from glowbridge.text.builder import TextBuilder
+from glowbridge.text.reference_model import ReferenceModel
 
-__all__ = ["Original", "TextBuilder"]
+__all__ = ["ReferenceModel", "TextBuilder"]

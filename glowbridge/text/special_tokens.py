@@ -8,9 +8,9 @@ from typing import Any
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Side
-from glowbridge.text.original import Original
+from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.tokenizer import Vocabulary
-from glowbridge.text.tokenizer.framing import Frame
+from glowbridge.text.tokenizer.post_processor import Template
 
 # Hugging Face's files, from the one that has the last word.
 _FILES = (
@@ -28,7 +28,7 @@ def id_of(vocabulary: Vocabulary, flag: str, token: str | None) -> int | None:
     """The id of the token that a flag names."""
     if token is None:
         return None
-    ids: dict[str, int] = vocabulary.library.get_vocab()
+    ids: dict[str, int] = vocabulary.tokenizer.get_vocab()
     if token not in ids:
         raise UsageError(f"{flag} {token!r} is not a token of {vocabulary.path}")
     return ids[token]
@@ -37,7 +37,9 @@ def id_of(vocabulary: Vocabulary, flag: str, token: str | None) -> int | None:
 class SpecialTokens:
     """The user's flags come first, then the configuration. A token's spelling comes last."""
 
-    def __init__(self, options: TextOptions, vocabulary: Vocabulary, original: Original) -> None:
+    def __init__(
+        self, options: TextOptions, vocabulary: Vocabulary, original: ReferenceModel
+    ) -> None:
         self._options, self._vocabulary, self._original = options, vocabulary, original
 
     def pads(self) -> dict[int, str]:
@@ -48,17 +50,17 @@ class SpecialTokens:
         named: dict[int, str] = {}
         for ids, source in self._configured("pad_token"):
             named.setdefault(ids[0], source)
-        if (padding := vocabulary.library.padding) and padding["pad_id"] < vocabulary.size:
+        if (padding := vocabulary.tokenizer.padding) and padding["pad_id"] < vocabulary.size:
             named.setdefault(padding["pad_id"], vocabulary.path.name)
         if named:
             return named
         # Keras numbers its words from 1, and keeps 0 for padding.
-        unused = [0] if vocabulary.library.id_to_token(0) is None else []
-        return dict.fromkeys(vocabulary.spelled_like(*_PADS) or unused, vocabulary.path.name)
+        unused = [0] if vocabulary.tokenizer.id_to_token(0) is None else []
+        return dict.fromkeys(vocabulary.ids_of(*_PADS) or unused, vocabulary.path.name)
 
     def padding_side(self) -> Side:
         """The side to try first."""
-        if padding := self._vocabulary.library.padding:
+        if padding := self._vocabulary.tokenizer.padding:
             return "left" if padding["direction"] == "left" else "right"
         is_left = any(config.get("padding_side") == "left" for _, config in self._configs)
         return "left" if is_left else "right"
@@ -70,27 +72,27 @@ class SpecialTokens:
             return [] if given is None else [given]
         for ids, _ in self._configured("eos_token"):
             return ids
-        return self._spelled(_ENDS, "--end-token")
+        return self._by_name(_ENDS, "--end-token")
 
-    def first(self, frame: Frame) -> int:
+    def first(self, template: Template) -> int:
         """The token that a translator's decoder starts from."""
         given = id_of(self._vocabulary, "--start-token", self._options.start_token)
         if given is not None:
             return given
         for ids, _ in self._configured("decoder_start_token"):
             return ids[0]
-        if frame.opening:
-            return frame.opening[0]
+        if template.prefix:
+            return template.prefix[0]
         for ids, _ in self._configured("bos_token"):
             return ids[0]
-        for token in self._spelled(_STARTS, "--start-token"):
+        for token in self._by_name(_STARTS, "--start-token"):
             return token
         raise UsageError("the decoder needs a token to start from; pass --start-token TOKEN")
 
-    def _spelled(self, spellings: tuple[str, ...], flag: str) -> list[int]:
-        found = self._vocabulary.spelled_like(*spellings)
+    def _by_name(self, tokens: tuple[str, ...], flag: str) -> list[int]:
+        found = self._vocabulary.ids_of(*tokens)
         if len(found) > 1:
-            one, other = map(self._vocabulary.library.id_to_token, found[:2])
+            one, other = map(self._vocabulary.tokenizer.id_to_token, found[:2])
             raise UsageError(
                 f"{self._vocabulary.path} has both {one!r} and {other!r}; "
                 f"say which the model was trained with, with {flag} TOKEN"
@@ -99,11 +101,11 @@ class SpecialTokens:
 
     def _configured(self, key: str) -> Iterator[tuple[list[int], str]]:
         """The ids that each configuration gives, by number or by spelling, and its name."""
-        library, size = self._vocabulary.library, self._vocabulary.size
+        tokenizer, size = self._vocabulary.tokenizer, self._vocabulary.size
         for source, config in self._configs:
             value = config.get(f"{key}_id", config.get(key))
             value = value.get("content") if isinstance(value, dict) else value
-            value = library.token_to_id(value) if isinstance(value, str) else value
+            value = tokenizer.token_to_id(value) if isinstance(value, str) else value
             listed = value if isinstance(value, list | tuple) else [value]
             if ids := [index for index in listed if type(index) is int and 0 <= index < size]:
                 yield ids, source

@@ -161,8 +161,10 @@ def test_the_folders_tokenizer_generates_what_transformers_does(bundle, model):
 @pytest.mark.slow
 def test_verification_compares_with_the_original_and_not_only_its_step(monkeypatch):
     """A wrong attention function gives a step that agrees with its own export."""
-    attend = step._attend
-    monkeypatch.setattr(step, "_attend", lambda *given, **_: attend(*given, scaling=1.0))
+    attend = step._grouped_query_attention
+    monkeypatch.setattr(
+        step, "_grouped_query_attention", lambda *given, **_: attend(*given, scaling=1.0)
+    )
     with pytest.raises(glowbridge.VerificationError, match="one long run, against transformers"):
         glowbridge.compile(tiny("gpt2", num_hidden_layers=1), capacity=4)
 

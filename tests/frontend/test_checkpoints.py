@@ -12,9 +12,9 @@ from torch.nn.utils import parametrizations
 
 import glowbridge
 from glowbridge.core.errors import ModelError
-from glowbridge.frontend.pytorch.checkpoint import find_weights
-from glowbridge.frontend.pytorch.unpickling import load_trusted, load_weights_only
-from glowbridge.frontend.pytorch.weights import load_weights
+from glowbridge.frontend.pytorch.checkpoint.selection import load_weights
+from glowbridge.frontend.pytorch.checkpoint.state_dicts import find_state_dicts
+from glowbridge.frontend.pytorch.safety.pickles import load_trusted, load_weights_only
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:pickle_load_args")
 
@@ -70,7 +70,7 @@ class Extra(nn.Module):
         self.state = state
 
 
-class Holder(nn.Module):
+class TensorOverrider(nn.Module):
     def __init__(self, **parts):
         super().__init__()
         for name, part in parts.items():
@@ -84,14 +84,16 @@ class Holder(nn.Module):
 
 def nested():
     # A layer of its own is called `module`, as a wrapper's is.
-    return Holder(first=Versioned(), norm=nn.BatchNorm1d(3), block=Holder(module=Versioned()))
+    return TensorOverrider(
+        first=Versioned(), norm=nn.BatchNorm1d(3), block=TensorOverrider(module=Versioned())
+    )
 
 
 @pytest.fixture
 def loaded(tmp_path):
     def load(build, content):
         torch.save(content, path := tmp_path / "saved.pth")
-        return load_weights(build, find_weights(load_weights_only(path)), path)[0]
+        return load_weights(build, find_state_dicts(load_weights_only(path)), path)[0]
 
     return load
 
@@ -100,7 +102,7 @@ def loaded(tmp_path):
 def through_safetensors(tmp_path):
     def load(build, module):
         safetensors.torch.save_model(module, path := tmp_path / "saved.safetensors")
-        tables = find_weights(safetensors.torch.load_file(path))
+        tables = find_state_dicts(safetensors.torch.load_file(path))
         return load_weights(build, tables, path, keeps_versions=False)[0]
 
     return load
@@ -114,9 +116,11 @@ WRAPPINGS = {
     "plain": lambda module: module.state_dict(),
     "nested": lambda module: {"epoch": 3, "run": {"state_dict": module.state_dict()}},
     "parallel": lambda module: nn.DataParallel(module).state_dict(),
-    "compiled": lambda module: Holder(_orig_mod=nn.DataParallel(module)).state_dict(),
-    "prefixed": lambda module: Holder(net=Holder(body=module)).state_dict(),
-    "lightning": lambda module: {"state": Holder(model=module, loss=nn.PReLU()).state_dict()},
+    "compiled": lambda module: TensorOverrider(_orig_mod=nn.DataParallel(module)).state_dict(),
+    "prefixed": lambda module: TensorOverrider(net=TensorOverrider(body=module)).state_dict(),
+    "lightning": lambda module: {
+        "state": TensorOverrider(model=module, loss=nn.PReLU()).state_dict()
+    },
 }
 
 
@@ -156,7 +160,7 @@ def test_safetensors_is_refused_where_the_version_matters(build, changed, throug
 
 
 def spectral():
-    return Holder(mix=nn.utils.spectral_norm(nn.Linear(3, 3)), norm=nn.BatchNorm1d(3))
+    return TensorOverrider(mix=nn.utils.spectral_norm(nn.Linear(3, 3)), norm=nn.BatchNorm1d(3))
 
 
 @pytest.mark.parametrize("build", [Insisting, spectral])
@@ -177,8 +181,8 @@ def test_a_plain_dict_loads_as_in_pytorch(loaded):
 )
 @pytest.mark.parametrize("wrapping", ["plain", "nested", "parallel", "lightning"])
 def test_extra_state_is_loaded(wrapping, state, loaded):
-    saved = Holder(mix=nn.Linear(3, 3), extra=Extra(state))
-    build = lambda: Holder(mix=nn.Linear(3, 3), extra=Extra(torch.zeros(1)))  # noqa: E731
+    saved = TensorOverrider(mix=nn.Linear(3, 3), extra=Extra(state))
+    build = lambda: TensorOverrider(mix=nn.Linear(3, 3), extra=Extra(torch.zeros(1)))  # noqa: E731
     assert repr(loaded(build, WRAPPINGS[wrapping](saved)).extra.state) == repr(state)
 
 
@@ -192,7 +196,7 @@ def test_extra_state_alone_and_where_it_does_not_fit(loaded):
 def test_extra_state_is_never_a_stand_in(state, loaded, tmp_path):
     with pytest.raises(ModelError, match=r"'_extra_state'.*--trust-pickle"):
         loaded(Extra, Extra(state).state_dict())
-    tables = find_weights(load_trusted(path := tmp_path / "saved.pth", None))
+    tables = find_state_dicts(load_trusted(path := tmp_path / "saved.pth", None))
     assert repr(load_weights(Extra, tables, path)[0].state) == repr(state)
 
 
@@ -238,7 +242,7 @@ def test_two_old_checkpoints_in_one_file_are_rivals(loaded):
 
 
 def tied(share):
-    module = Holder(first=nn.Linear(3, 3), second=nn.Linear(3, 3))
+    module = TensorOverrider(first=nn.Linear(3, 3), second=nn.Linear(3, 3))
     module.second.weight = share(module.first.weight)
     return module
 

@@ -16,9 +16,9 @@ from torch import nn
 
 from glowbridge.core.errors import GlowbridgeError, ModelError, ToolError
 from glowbridge.frontend import load_model
-from glowbridge.frontend.pytorch.checkpoint import find_weights
-from glowbridge.frontend.pytorch.unpickling import load_weights_only
-from glowbridge.frontend.pytorch.weights import load_weights
+from glowbridge.frontend.pytorch.checkpoint.selection import load_weights
+from glowbridge.frontend.pytorch.checkpoint.state_dicts import find_state_dicts
+from glowbridge.frontend.pytorch.safety.pickles import load_weights_only
 from glowbridge.options import parse_model_options
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:pickle_load_args")
@@ -93,7 +93,7 @@ def prefixed(prefix, module):
 
 
 def filled(path):
-    return load_weights(lambda: Twin(seed=9), find_weights(load_weights_only(path)), path)
+    return load_weights(lambda: Twin(seed=9), find_state_dicts(load_weights_only(path)), path)
 
 
 def assert_computes(source, module, x=X):
@@ -156,8 +156,8 @@ def test_half_precision_from_a_gpu(tmp_path, monkeypatch):
         (prefixed("model.", Twin()) | prefixed("ema.", Twin(seed=1)), "'model.'.*'ema.'"),
     ],
 )
-def test_rival_weights_are_named(content, places, tmp_path):
-    with pytest.raises(ModelError, match=f"several.*{places}"):
+def test_rival_weights_are_named(content, locations, tmp_path):
+    with pytest.raises(ModelError, match=f"several.*{locations}"):
         filled(saved(content, tmp_path))
 
 

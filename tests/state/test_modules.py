@@ -14,8 +14,8 @@ from torch import nn
 import glowbridge
 from glowbridge import pipeline
 from glowbridge.core.errors import ModelError, VerificationError
-from glowbridge.frontend.pytorch.state.carried import ModuleState
-from glowbridge.frontend.pytorch.state.discovery import Discovery
+from glowbridge.frontend.pytorch.state.discovery import StateDiscovery
+from glowbridge.frontend.pytorch.state.module_state import ModuleState
 
 STEPS = 6
 CALLS = 0
@@ -228,7 +228,7 @@ def test_no_state_starts_every_call_from_the_module_as_it_is():
 
 
 def test_verification_sees_state_that_was_missed(monkeypatch):
-    monkeypatch.setattr(Discovery, "state", lambda *_: ModuleState())
+    monkeypatch.setattr(StateDiscovery, "state", lambda *_: ModuleState())
     with pytest.raises(VerificationError, match=r"consecutive calls.*step 2"):
         glowbridge.compile(Made(assigned, level=torch.ones(1, 3)), noise(1, 3))
 

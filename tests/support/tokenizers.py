@@ -7,9 +7,9 @@ from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
 from glowbridge.runtime import text as runtime
-from glowbridge.text.sources import render_tokenizer
-from glowbridge.text.tokenizer import translate
-from glowbridge.text.tokenizer.framing import frame_of
+from glowbridge.text.codegen import render_tokenizer
+from glowbridge.text.tokenizer import lower_tokenizer
+from glowbridge.text.tokenizer.post_processor import template_of
 from glowbridge.verify.text.samples import sample_texts
 
 SENTENCES = [
@@ -88,7 +88,7 @@ KINDS = [bert, gpt2, roberta, character_bpe, word_level]
 
 
 def sources_of(library):
-    return runtime.Sources(render_tokenizer("net", translate(library), frame_of(library)))
+    return runtime.Sources(render_tokenizer("net", lower_tokenizer(library), template_of(library)))
 
 
 @cache

@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 import glowbridge
 from glowbridge.bundle.text import TextStatus
-from glowbridge.text.tokenizer import translate
-from glowbridge.text.tokenizer.parts import UnsupportedError
+from glowbridge.text.tokenizer import lower_tokenizer
+from glowbridge.text.tokenizer.components import UnsupportedError
 from glowbridge.verify.text.tokenizer import first_difference
 
 SLOW = pytest.mark.slow
@@ -98,8 +98,8 @@ def test_an_unsupported_feature_is_refused_by_name(part, value, name):
     else:
         setattr(library, part, value)
     with pytest.raises(UnsupportedError, match=name):
-        translate(library)
+        lower_tokenizer(library)
 
 
 def test_a_tokenizer_gets_only_the_tables_that_it_needs():
-    assert translate(Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))).tables.size < 32
+    assert lower_tokenizer(Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))).tables.size < 32

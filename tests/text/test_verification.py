@@ -13,7 +13,7 @@ from support.text_models import LENGTH, WORDS, attention_classifier, language_mo
 import glowbridge
 from glowbridge import pipeline
 from glowbridge.options.text import Role
-from glowbridge.text import planning
+from glowbridge.text import plan
 
 # It needs its mask for the attention, and its padding id to count the tokens.
 BIAS = "bias = Where(m, low, zero)"
@@ -112,9 +112,7 @@ class OwnPositions(torch.nn.Module):
 
 
 def test_a_wrong_guess_is_not_shared_with_the_reference(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        planning, "find_companions", lambda *_: {"positions": Role("positions", "0")}
-    )
+    monkeypatch.setattr(plan, "infer_roles", lambda *_: {"positions": Role("positions", "0")})
     shapes = dict.fromkeys(("tokens", "positions"), f"1x{LENGTH}:int64")
     with pytest.raises(glowbridge.VerificationError, match="texts, against PyTorch"):
         text_bundle(OwnPositions(), WORDS, tmp_path, shape=shapes, verify=True)

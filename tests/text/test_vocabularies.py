@@ -25,14 +25,14 @@ def read(folder, name, contents, **flags):
 
 
 def tokenizer_of(folder, tokens):
-    return Tokenizer(sources_of(read(folder, "v.json", json.dumps(tokens)).library), "net")
+    return Tokenizer(sources_of(read(folder, "v.json", json.dumps(tokens)).tokenizer), "net")
 
 
 @pytest.mark.parametrize("windows", [False, True])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_ids(tmp_path, name, windows):
     text = "\ufeff" + FORMS[name].replace("\n", "\r\n") if windows else FORMS[name]
-    assert read(tmp_path, name, text).library.get_vocab() == {t: i for i, t in enumerate(TOKENS)}
+    assert read(tmp_path, name, text).tokenizer.get_vocab() == {t: i for i, t in enumerate(TOKENS)}
 
 
 def test_awkward_characters_survive(tmp_path):
@@ -66,7 +66,9 @@ def test_a_byte_order_mark_is_no_part_of_a_text(tmp_path):
 def test_an_ambiguous_vocabulary_needs_the_flag(tmp_path, tokens, split, text, ids):
     with pytest.raises(glowbridge.ModelError, match=f"--split {split}"):
         read(tmp_path, "v.json", json.dumps(tokens))
-    assert read(tmp_path, "v.json", json.dumps(tokens), split=split).library.encode(text).ids == ids
+    assert (
+        read(tmp_path, "v.json", json.dumps(tokens), split=split).tokenizer.encode(text).ids == ids
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,12 +80,12 @@ def test_an_ambiguous_vocabulary_needs_the_flag(tmp_path, tokens, split, text, i
     ],
 )
 def test_a_clear_vocabulary_needs_none(tmp_path, tokens, text, ids):
-    assert read(tmp_path, "v.txt", "\n".join(tokens)).library.encode(text).ids == ids
+    assert read(tmp_path, "v.txt", "\n".join(tokens)).tokenizer.encode(text).ids == ids
 
 
 def test_the_unknown_token_can_be_named(tmp_path):
     vocabulary = read(tmp_path, "v.txt", "<unk>\n[UNK]\ncat\n", unknown_token="[UNK]")
-    assert vocabulary.library.encode("cat dog").ids == [2, 1]
+    assert vocabulary.tokenizer.encode("cat dog").ids == [2, 1]
     with pytest.raises(glowbridge.UsageError, match="'UNK' is not a token"):
         read(tmp_path, "v.txt", "<unk>\ncat\n", unknown_token="UNK")
 

@@ -1,28 +1,25 @@
 """Reads what `save_pretrained` writes. It runs no code from the folder, and downloads nothing."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    PreTrainedConfig,
-)
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing
-from glowbridge.frontend.decoder.misfits import check_loading
+from glowbridge.core.wording import listing, spell_dims
 from glowbridge.frontend.decoder.model import from_causal_model
-from glowbridge.frontend.failures import blame
+from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions, TextOptions
 
 
 def from_model_folder(folder: Path, options: ModelOptions) -> Source:
-    with blame(f"can't read the model in {folder}"), quiet():
+    with wrap_errors(f"can't read the model in {folder}"), quiet():
         model, notices = _load(folder)
     source = from_causal_model(model, options)
     tokenizer = folder / "tokenizer.json"
@@ -44,7 +41,7 @@ def _load(folder: Path) -> tuple[Any, list[str]]:
         ignore_mismatched_sizes=True,  # so that they are reported with the other misfits
         output_loading_info=True,
     )
-    return model, check_loading(model, report, folder)
+    return model, _check_loading(model, report, folder)
 
 
 def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
@@ -64,3 +61,35 @@ def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
             "Load it in Python, and pass it to glowbridge.compile with example inputs"
         )
     return found
+
+
+# Earlier versions of transformers saved these, and today's work them out from the configuration.
+_DERIVED = re.compile(
+    r"(.*\.)?(masked_bias|causal_mask|inv_freq|cos_cached|sin_cached|position_ids|_float_tensor)"
+)
+# Training puts these beside the language model's own head, on the same hidden states.
+_OTHER_HEAD = re.compile(r"v_head|value_head|multiple_choice_head|score|classifier|mtp")
+
+
+def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Path) -> list[str]:
+    """`report` is the loading information of `from_pretrained`. Returns notices."""
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    buffers |= {name.partition(".")[2] for name in buffers}  # as a base model saves them
+    unused = sorted(
+        key for key in report["unexpected_keys"] if not (key in buffers or _DERIVED.fullmatch(key))
+    )
+    heads = [key for key in unused if _OTHER_HEAD.fullmatch(key.partition(".")[0])]
+    problems = {
+        "missing from the weights": [*map(repr, sorted(report["missing_keys"]))],
+        "not in the model that it describes": [repr(key) for key in unused if key not in heads],
+        "of another shape": [
+            f"{key!r} ({spell_dims(saved)} in the weights, {spell_dims(expected)} in the model)"
+            for key, saved, expected in sorted(report["mismatched_keys"])
+        ],
+    }
+    if lines := [f"  {problem}: {listing(keys)}" for problem, keys in problems.items() if keys]:
+        heading = f"the weights in {folder} don't match its config.json:"
+        remedy = "Use the config.json that was saved with them, or download the model again"
+        raise ModelError("\n".join([heading, *lines, remedy]))
+    names = listing(map(repr, heads), 4)
+    return [f"the bundle gives the logits, and leaves out another head: {names}."] if heads else []

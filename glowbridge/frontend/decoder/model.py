@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import UsageError
-from glowbridge.frontend.decoder.step import LOGITS, TOKENS, Step
-from glowbridge.frontend.failures import blame
-from glowbridge.frontend.pytorch.borrowing import borrowed
+from glowbridge.frontend.decoder.step import LOGITS, TOKENS, DecoderStep
+from glowbridge.frontend.errors import wrap_errors
+from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.pytorch.module import from_module
 from glowbridge.graph.source import Source
@@ -24,13 +24,13 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
         notices.append(f"{name} is compiled and verified with its weights widened to float32.")
         model = copy.deepcopy(model)
         torch.nn.Module.float(model)
-    step = Step(model, _capacity(model, options.capacity))
-    with blame(f"{name} fails on one token"), borrowed(model), quiet():
+    step = DecoderStep(model, _capacity(model, options.capacity))
+    with wrap_errors(f"{name} fails on one token"), eval_mode(model), quiet():
         examples = step.examples()
     source = from_module(step, examples, options)
 
     def run_sequence(inputs: Mapping[str, Array]) -> dict[str, Array]:
-        with blame(f"{name} fails on its inputs"), borrowed(model), quiet():
+        with wrap_errors(f"{name} fails on its inputs"), eval_mode(model), quiet():
             result = model(
                 input_ids=torch.tensor(inputs[TOKENS]), use_cache=False, return_dict=True
             )
@@ -41,13 +41,13 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
     )
 
 
-def _capacity(model: PreTrainedModel, wanted: int | None) -> int:
-    most: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if wanted is None:
-        return min(most or DEFAULT_CAPACITY, DEFAULT_CAPACITY)
-    if most and wanted > most:
+def _capacity(model: PreTrainedModel, capacity: int | None) -> int:
+    limit: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if capacity is None:
+        return min(limit or DEFAULT_CAPACITY, DEFAULT_CAPACITY)
+    if limit and capacity > limit:
         raise UsageError(
-            f"--capacity {wanted} is more than the {most} positions that {type(model).__name__} "
-            f"has; pass at most {most}"
+            f"--capacity {capacity} is more than the {limit} positions that "
+            f"{type(model).__name__} has; pass at most {limit}"
         )
-    return wanted
+    return capacity

@@ -24,7 +24,7 @@ TOKENS, LOGITS = "input_ids", "logits"
 _ATTENTION = "glowbridge"
 
 
-class Step(torch.nn.Module):
+class DecoderStep(torch.nn.Module):
     """Takes a token and the `past_` tensors, and gives the logits and the `present_` ones."""
 
     def __init__(self, model: PreTrainedModel, capacity: int) -> None:
@@ -54,10 +54,12 @@ class Step(torch.nn.Module):
         token, length = past.pop(TOKENS), past.pop("past_length")
         filled = (torch.arange(self._capacity) <= length).reshape(-1, 1, 1)
         layers = [
-            _FixedLayer(past[f"past_key_{index}"], past[f"past_value_{index}"], length, filled)
+            _StaticCacheLayer(
+                past[f"past_key_{index}"], past[f"past_value_{index}"], length, filled
+            )
             for index in range(len(past) // 2)
         ]
-        with _grouped_attention(self.model):
+        with _use_grouped_attention(self.model):
             result = self.model(
                 input_ids=token,
                 position_ids=length.reshape(1, 1),
@@ -67,18 +69,18 @@ class Step(torch.nn.Module):
             )
         outputs = {LOGITS: result.logits, "present_length": length + 1}
         for index, layer in enumerate(layers):
-            outputs[f"present_key_{index}"], outputs[f"present_value_{index}"] = layer.stores
+            outputs[f"present_key_{index}"], outputs[f"present_value_{index}"] = layer.buffers
         return outputs
 
 
-class _FixedLayer(CacheLayerMixin):
+class _StaticCacheLayer(CacheLayerMixin):
     is_compileable = True
 
     def __init__(
         self, keys: torch.Tensor, values: torch.Tensor, length: torch.Tensor, filled: torch.Tensor
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.stores, self._length, self._filled = [keys, values], length, filled
+        self.buffers, self._length, self._filled = [keys, values], length, filled
         self.is_initialized = True
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
@@ -88,14 +90,14 @@ class _FixedLayer(CacheLayerMixin):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         entries = (states[0].transpose(0, 1) for states in (key_states, value_states))
-        self.stores = [
-            store.scatter(0, self._length.expand(entry.shape), entry)
-            for store, entry in zip(self.stores, entries, strict=True)
+        self.buffers = [
+            buffer.scatter(0, self._length.expand(entry.shape), entry)
+            for buffer, entry in zip(self.buffers, entries, strict=True)
         ]
         # An attention mask alone would let a NaN past the length through.
         keys, values = (
-            torch.where(self._filled, store, 0.0).transpose(0, 1).unsqueeze(0)
-            for store in self.stores
+            torch.where(self._filled, buffer, 0.0).transpose(0, 1).unsqueeze(0)
+            for buffer in self.buffers
         )
         return keys, values
 
@@ -110,9 +112,9 @@ class _FixedLayer(CacheLayerMixin):
 
 
 @contextmanager
-def _grouped_attention(model: PreTrainedModel) -> Iterator[None]:
+def _use_grouped_attention(model: PreTrainedModel) -> Iterator[None]:
     """A model that predates the attention interface keeps its own attention."""
-    AttentionInterface.register(_ATTENTION, _attend)
+    AttentionInterface.register(_ATTENTION, _grouped_query_attention)
     AttentionMaskInterface.register(_ATTENTION, eager_mask)
     before = model.config._attn_implementation
     model.config._attn_implementation = _ATTENTION if model._supports_attention_backend else before
@@ -122,7 +124,7 @@ def _grouped_attention(model: PreTrainedModel) -> Iterator[None]:
         model.config._attn_implementation = before
 
 
-def _attend(
+def _grouped_query_attention(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,

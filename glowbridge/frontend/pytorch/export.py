@@ -17,15 +17,11 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from glowbridge.frontend.pytorch.flat_call import FlatCall
-from glowbridge.frontend.pytorch.operators.finishing import open_absent_bounds, take_strict_lookups
-from glowbridge.frontend.pytorch.operators.programs import (
-    TRANSLATIONS,
-    check_indices,
-    corrected_angles,
-)
-from glowbridge.frontend.pytorch.operators.scripts import corrected_symbolics
+from glowbridge.frontend.pytorch.operators.dynamo import TRANSLATIONS, check_indices, patch_atan2
+from glowbridge.frontend.pytorch.operators.onnx_fixups import fill_clip_bounds, take_strict_lookups
+from glowbridge.frontend.pytorch.operators.recurrent import RecurrentExport
+from glowbridge.frontend.pytorch.operators.torchscript import patch_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
-from glowbridge.frontend.pytorch.recurrent_calls import RecurrentCalls
 from glowbridge.graph.editor import append_identity
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
 
@@ -57,13 +53,13 @@ def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, li
             model = _export_script(flat, tensors, list(call.inputs))
         else:
             program = torch.export.export(flat, tensors, strict=False)
-            recurrent = RecurrentCalls(program)
+            recurrent = RecurrentExport(program)
             model = _export_program(program, recurrent)
             notices = recurrent.notices()
             _name_after_modules(model.graph, [*call.inputs, *output_names])
         _name_interface(model.graph, [*call.inputs, *output_names])
         model.graph.name = class_name(module)
-        open_absent_bounds(model)
+        fill_clip_bounds(model)
         _strip_metadata(model)
         return ir.serde.serialize_model(model), notices
 
@@ -72,9 +68,9 @@ def class_name(module: torch.nn.Module) -> str:
     return str(getattr(module, "original_name", type(module).__name__))
 
 
-def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentCalls) -> ir.Model:
+def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentExport) -> ir.Model:
     check_indices(program)
-    with corrected_angles():
+    with patch_atan2():
         exported = torch.onnx.export(
             program,
             dynamo=True,
@@ -90,7 +86,7 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentC
 def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[str]) -> ir.Model:
     stream: Any = io.BytesIO()
     traced = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
-    with corrected_symbolics(_SCRIPT_OPSET):
+    with patch_symbolics(_SCRIPT_OPSET):
         torch.onnx.export(
             traced, tensors, stream, dynamo=False, opset_version=_SCRIPT_OPSET, input_names=names
         )

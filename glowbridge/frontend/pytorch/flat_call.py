@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from glowbridge.frontend.pytorch.state.carried import ModuleState, Tensors
-from glowbridge.frontend.pytorch.tensors import Call, name_outputs
+from glowbridge.frontend.pytorch.forward_signature import ExampleCall, name_outputs
+from glowbridge.frontend.pytorch.state.module_state import ModuleState, Tensors
 
 
 @dataclass(frozen=True)
 class FlatCall:
-    call: Call
+    call: ExampleCall
     result_names: Sequence[str]  # of the tensors that `forward` returns
     # For each argument that `forward` updates in place, the output that has its new value.
     updated: Mapping[str, str] = field(default_factory=dict)

@@ -9,23 +9,18 @@ import torch
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
 from glowbridge.core.wording import listing
-from glowbridge.frontend.failures import blame
-from glowbridge.frontend.pytorch.borrowing import borrowed
+from glowbridge.frontend.errors import wrap_errors
+from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import class_name, export
+from glowbridge.frontend.pytorch.exported_program import Program
 from glowbridge.frontend.pytorch.flat_call import FlatCall
-from glowbridge.frontend.pytorch.program import Program
-from glowbridge.frontend.pytorch.quantized import (
-    is_quantized,
-    refuse_observers,
-    without_observers,
-)
-from glowbridge.frontend.pytorch.state.carried import Tensors
-from glowbridge.frontend.pytorch.state.discovery import AFRESH
-from glowbridge.frontend.pytorch.state.finding import find_state, name_results
-from glowbridge.frontend.pytorch.state.marking import mark_needed_state
+from glowbridge.frontend.pytorch.forward_signature import ExampleCall
+from glowbridge.frontend.pytorch.quantized import is_quantized, refuse_observers, without_observers
+from glowbridge.frontend.pytorch.state.analysis import find_output_names, find_state
+from glowbridge.frontend.pytorch.state.annotation import annotate_state
+from glowbridge.frontend.pytorch.state.discovery import NO_STATE_HINT
+from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
-from glowbridge.frontend.pytorch.tensors import Call
-from glowbridge.frontend.pytorch.token_config import token_config
 from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
 
@@ -50,33 +45,38 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
         )
     remedy = _EXPORT_REMEDY
     if is_quantized(module):
-        with blame(f"{name} can't be copied, to turn its observers off"):
+        with wrap_errors(f"{name} can't be copied, to turn its observers off"):
             module, remedy = without_observers(module), _QUANTIZED_REMEDY
     else:
         refuse_observers(module)
-    with blame(f"can't tell what {name} takes"):
-        call = Call(module, examples, options)
+    with wrap_errors(f"can't tell what {name} takes"):
+        call = ExampleCall(module, examples, options)
         # A program's tensors go by the names that they had in the module that it was made from.
         saved = Snapshot(
             {"": module.program if isinstance(module, Program) else module} | call.rest
         )
 
     hint = "--shape makes floats unless told, as in NAME=1x16:int64" if examples is None else ""
-    with blame(f"{name} fails on its example inputs", hint):
-        results = name_results(module, saved, call)
-    with blame(f"{name} fails when it is called again"):
+    with wrap_errors(f"{name} fails on its example inputs", hint):
+        results = find_output_names(module, saved, call)
+    with wrap_errors(f"{name} fails when it is called again"):
         flat, changes = find_state(module, saved, call, results, options)
     if numbers := listing(repr(name) for name, x in flat.state.resets.items() if x.ndim == 0):
         remedy = (
             f"forward changes {numbers} and reads it again, so that is state and not a constant. "
             "Use it only in arithmetic or as an index, not in an `if`, a slice or a shape, "
-            + AFRESH
+            + NO_STATE_HINT
         )
-    with blame(f"PyTorch can't export {name} to ONNX", remedy), borrowed(module, saved) as lent:
-        proto, notices = export(lent, flat)
-    mark_needed_state(proto, flat, options)
+    with (
+        wrap_errors(f"PyTorch can't export {name} to ONNX", remedy),
+        eval_mode(module, saved) as net,
+    ):
+        proto, notices = export(net, flat)
+    annotate_state(proto, flat, options)
 
-    original = _Original(module, saved, flat, {value.name for value in proto.graph.output}, options)
+    original = _EagerRunner(
+        module, saved, flat, {value.name for value in proto.graph.output}, options
+    )
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     return Source(
@@ -92,7 +92,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
 
 
 @dataclass(frozen=True)
-class _Original:
+class _EagerRunner:
     """Runs the module on arrays that are named as in its export."""
 
     module: torch.nn.Module
@@ -103,20 +103,20 @@ class _Original:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         failure = f"{class_name(self.module)} fails on its inputs"
-        with blame(failure), borrowed(self.module, self.saved) as lent:
-            return self._arrays(self.flat.with_state(lent, self._tensors(inputs), tracing=False))
+        with wrap_errors(failure), eval_mode(self.module, self.saved) as net:
+            return self._arrays(self.flat.with_state(net, self._tensors(inputs), tracing=False))
 
     def run_calls(
         self, steps: Sequence[Mapping[str, Array]], pairs: Mapping[str, str]
     ) -> list[dict[str, Array]]:
         results: list[dict[str, Array]] = []
-        with borrowed(self.module, self.saved) as lent:
+        with eval_mode(self.module, self.saved) as net:
             for inputs in steps:
                 last = results[-1] if results else {}
                 passed = {name: last[output] for name, output in pairs.items() if output in last}
                 try:
-                    with blame(f"{class_name(self.module)} fails in call {len(results) + 1}"):
-                        outputs = self.flat.forward(lent, self._tensors({**inputs, **passed}))
+                    with wrap_errors(f"{class_name(self.module)} fails in call {len(results) + 1}"):
+                        outputs = self.flat.forward(net, self._tensors({**inputs, **passed}))
                 except ModelError:
                     if not results:
                         raise
@@ -152,3 +152,18 @@ def _refuse_lazy_layers(module: torch.nn.Module) -> None:
     for path, part in module.named_modules():
         if any(map(torch.nn.parameter.is_lazy, (*part.parameters(False), *part.buffers(False)))):
             raise ModelError(f"layer {path!r} is lazy and has no weights yet. Run the module once")
+
+
+_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+
+
+def token_config(module: torch.nn.Module) -> dict[str, object]:
+    """Users often wrap such a model, so inner modules count too. The outermost one wins."""
+    found: dict[str, object] = {}
+    for part in module.modules():
+        for config in (vars(part).get("generation_config"), vars(part).get("config")):
+            for key in _KEYS:
+                value = config.get(key) if isinstance(config, dict) else getattr(config, key, None)
+                if value is not None:
+                    found.setdefault(key, value)
+    return found

@@ -33,14 +33,14 @@ def refuse_observers(module: torch.nn.Module) -> None:
 
 def without_observers(module: torch.nn.Module) -> torch.nn.Module:
     """A copy whose scales stay as they are. Observers would move them even in eval mode."""
-    twin = copy.deepcopy(module)
-    for part in twin.modules():
+    frozen = copy.deepcopy(module)
+    for part in frozen.modules():
         if isinstance(part, FakeQuantizeBase):
             part.disable_observer()
         if isinstance(part, FusedMovingAvgObsFakeQuantize):
             # It has no ONNX form. With nothing to observe, its base class does the same.
             part.forward = partial(FakeQuantize.forward, part)  # type: ignore[method-assign]
-    return twin
+    return frozen
 
 
 def _is_converted(part: torch.nn.Module) -> bool:

@@ -14,7 +14,7 @@ import torch
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import closest
-from glowbridge.frontend.failures import blame
+from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.export import quiet
 
 
@@ -47,7 +47,7 @@ class UserCode:
             with quiet():
                 yield
         finally:
-            added = [name for name in sys.modules.keys() - before if self._is_users(name)]
+            added = [name for name in sys.modules.keys() - before if self._is_user_module(name)]
             self._modules = {name: sys.modules.pop(name) for name in added}
             sys.path, sys.dont_write_bytecode = path, no_bytecode
 
@@ -55,7 +55,7 @@ class UserCode:
     def namespace(self) -> ModuleType:
         """The Python module. The first use imports it, and has to be while `active`."""
         importlib.invalidate_caches()
-        with blame(f"{self._flag} can't be imported"):
+        with wrap_errors(f"{self._flag} can't be imported"):
             if self._file is None:
                 return importlib.import_module(self._location)
             name = ".".join(self._file.relative_to(_package_root(self._file)).with_suffix("").parts)
@@ -78,20 +78,20 @@ class UserCode:
                 )
             factory = getattr(factory, name)
         remedy = "Its arguments are given as --module-arg NAME=VALUE"
-        with blame(f"{self._flag} fails", remedy), torch.random.fork_rng(devices=[]):
+        with wrap_errors(f"{self._flag} fails", remedy), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # for tensors that are drawn here and are not among the weights
             module = factory if isinstance(factory, torch.nn.Module) else factory(**arguments)
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"{self._flag} gives {type(module).__name__}, not a torch.nn.Module")
         return module
 
-    def _is_users(self, name: str) -> bool:
+    def _is_user_module(self, name: str) -> bool:
         """By where its top package lies: a virtual environment may be inside these folders."""
         spec = getattr(sys.modules.get(name.partition(".")[0]), "__spec__", None)
         if spec is None or spec.name == "glowbridge":
             return False
-        places = spec.submodule_search_locations or [spec.origin or ""]
-        return any(Path(place).parent in self._folders for place in places)
+        paths = spec.submodule_search_locations or [spec.origin or ""]
+        return any(Path(path).parent in self._folders for path in paths)
 
 
 def _package_root(file: Path) -> Path:

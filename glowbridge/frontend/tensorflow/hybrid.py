@@ -17,7 +17,7 @@ NOTICE = (
     "Lite first rounds them to 8 bits. The reference is TensorFlow Lite with the weights as floats."
 )
 _OPERATORS = schema.BuiltinOperator
-_PRODUCTS = {
+_WEIGHTED_OPERATORS = {
     *(_OPERATORS.CONV_2D, _OPERATORS.DEPTHWISE_CONV_2D, _OPERATORS.TRANSPOSE_CONV),
     *(_OPERATORS.FULLY_CONNECTED, _OPERATORS.BATCH_MATMUL),
 }
@@ -31,7 +31,7 @@ def hybrid_layers(model: Any) -> list[tuple[Any, Any]]:
         (graph, layer)
         for graph in model.subgraphs
         for layer in graph.operators
-        if codes[layer.opcodeIndex] in _PRODUCTS
+        if codes[layer.opcodeIndex] in _WEIGHTED_OPERATORS
         and graph.tensors[layer.inputs[_WEIGHTS]].type == schema.TensorType.INT8
         and graph.tensors[layer.outputs[0]].type == schema.TensorType.FLOAT32
     ]
@@ -48,10 +48,12 @@ def with_float_weights(model: Any) -> Any:
     model = copy.deepcopy(model)
     for graph, layer in hybrid_layers(model):
         weights = copy.copy(graph.tensors[layer.inputs[_WEIGHTS]])
-        grid, shape = weights.quantization, weights.shape
-        along = [-1 if axis == grid.quantizedDimension else 1 for axis in range(len(shape))]
-        steps = np.frombuffer(model.buffers[weights.buffer].data, np.int8).reshape(shape)
-        real = (steps - np.reshape(grid.zeroPoint, along)) * np.reshape(grid.scale, along)
+        parameters, shape = weights.quantization, weights.shape
+        along = [-1 if axis == parameters.quantizedDimension else 1 for axis in range(len(shape))]
+        levels = np.frombuffer(model.buffers[weights.buffer].data, np.int8).reshape(shape)
+        real = (levels - np.reshape(parameters.zeroPoint, along)) * np.reshape(
+            parameters.scale, along
+        )
         buffer = schema.BufferT()
         buffer.data = np.frombuffer(real.astype(np.float32).tobytes(), np.uint8)
         weights.type, weights.quantization = schema.TensorType.FLOAT32, None

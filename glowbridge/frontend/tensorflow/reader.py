@@ -26,20 +26,20 @@ _WORKER = "glowbridge.frontend.tensorflow.worker"
 
 
 def from_tensorflow_file(
-    path: Path, found: Format, examples: object, options: ModelOptions
+    path: Path, kind: Format, examples: object, options: ModelOptions
 ) -> Source:
     worker = _Worker(path)
-    content, dropped, results, notices = worker.ask(path, found, options)
+    content, dropped, results, notices = worker.request(path, kind, options)
     proto = onnx.load_model_from_string(content)
     return Source(
         proto,
         path.stem,
         "tensorflow",
         name_examples(proto, examples),
-        run_original=partial(worker.ask, "run"),
+        run_original=partial(worker.request, "run"),
         notices=notices,
         dropped_inputs=dropped,
-        inner_tensors=InnerTensors(results, partial(worker.ask, "run_holding")),
+        inner_tensors=InnerTensors(results, partial(worker.request, "run_holding")),
     )
 
 
@@ -58,10 +58,10 @@ class _Worker:
         )
         weakref.finalize(self, _stop, self._process)
 
-    def ask(self, *request: object) -> Any:
+    def request(self, *arguments: object) -> Any:
         assert self._process.stdin is not None and self._process.stdout is not None
         try:
-            pickle.dump(request, self._process.stdin)
+            pickle.dump(arguments, self._process.stdin)
             self._process.stdin.flush()
             answer = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:

@@ -8,7 +8,7 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import listing
 
 _DEFAULT = "serving_default"
-_MOST_LISTED = 32
+_MAX_LISTED = 32
 
 
 def keep_signature(model: Any, wanted: str | None, path: Path) -> tuple[str, ...]:
@@ -17,7 +17,7 @@ def keep_signature(model: Any, wanted: str | None, path: Path) -> tuple[str, ...
         (signature.signatureKey or b"").decode(errors="replace"): signature.subgraphIndex
         for signature in model.signatureDefs or ()
     }
-    names = listing(map(repr, graphs), _MOST_LISTED)
+    names = listing(map(repr, graphs), _MAX_LISTED)
     if wanted is not None and wanted not in graphs:
         remedy = f"It has {names}" if graphs else "It has none, so leave out --signature"
         raise UsageError(f"{path} has no signature {wanted!r}. {remedy}")

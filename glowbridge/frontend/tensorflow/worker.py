@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from glowbridge.core.errors import GlowbridgeError
-from glowbridge.frontend.failures import blame
+from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.formats import Format
 from glowbridge.options import ModelOptions
 
 if TYPE_CHECKING:
-    from glowbridge.frontend.tensorflow.frozen import FrozenGraph
-    from glowbridge.frontend.tensorflow.lite import LiteModel
+    from glowbridge.frontend.tensorflow.frozen_graph import FrozenGraph
+    from glowbridge.frontend.tensorflow.tflite import LiteModel
 
 _OPSET = 17
 
 
-def _open(path: Path, found: Format, options: ModelOptions) -> "FrozenGraph | LiteModel":
-    with blame("TensorFlow can't be imported", "Run: pip install 'glowbridge[tensorflow]'"):
-        from glowbridge.frontend.tensorflow.frozen import FrozenGraph
-        from glowbridge.frontend.tensorflow.lite import LiteModel
-    with blame(f"TensorFlow can't read {path}", "Download or export it again"):
-        return (LiteModel if found is Format.TFLITE else FrozenGraph)(path, options)
+def _open(path: Path, kind: Format, options: ModelOptions) -> "FrozenGraph | LiteModel":
+    with wrap_errors("TensorFlow can't be imported", "Run: pip install 'glowbridge[tensorflow]'"):
+        from glowbridge.frontend.tensorflow.frozen_graph import FrozenGraph
+        from glowbridge.frontend.tensorflow.tflite import LiteModel
+    with wrap_errors(f"TensorFlow can't read {path}", "Download or export it again"):
+        return (LiteModel if kind is Format.TFLITE else FrozenGraph)(path, options)
 
 
 def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
@@ -31,11 +31,11 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
         pickle.dump(content, answers)
         answers.flush()
 
-    path, found, options = pickle.load(requests)
+    path, kind, options = pickle.load(requests)
     try:
-        model = _open(path, found, options)
+        model = _open(path, kind, options)
         remedy = "Pre- and post-processing can be cut off with --input-tensor or --output-tensor"
-        with blame(f"tf2onnx can't convert {path}", remedy):
+        with wrap_errors(f"tf2onnx can't convert {path}", remedy):
             proto = model.convert(_OPSET)
     except GlowbridgeError as error:
         answer(error)
@@ -46,7 +46,7 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
     while True:
         method, *arguments = pickle.load(requests)
         try:
-            with blame(f"TensorFlow fails to run {path}"):
+            with wrap_errors(f"TensorFlow fails to run {path}"):
                 answer(getattr(model, method)(*arguments))
         except GlowbridgeError as error:
             answer(error)

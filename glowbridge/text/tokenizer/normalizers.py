@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from tokenizers import normalizers
 
-from glowbridge.text.tokenizer import probing
-from glowbridge.text.tokenizer.parts import Part, UnsupportedError, flattened
-from glowbridge.text.tokenizer.probing import Replacements
+from glowbridge.text.tokenizer import unicode_data
+from glowbridge.text.tokenizer.components import Component, UnsupportedError, flatten_sequence
 from glowbridge.text.tokenizer.tables import Tables
+from glowbridge.text.tokenizer.unicode_data import Replacements
 
 _CHARACTER_BY_CHARACTER = ("Lowercase", "StripAccents", "Nmt")
 _FORMS = ("NFD", "NFKD", "NFC", "NFKC")
@@ -22,20 +22,20 @@ class _Marks:
     compose: bool
 
 
-def normalizer_stages(normalizer: Part | None, tables: Tables) -> tuple[list[str], int]:
+def normalizer_stages(normalizer: Component | None, tables: Tables) -> tuple[list[str], int]:
     """The stages, and the most bytes that they make of one."""
     # Replacements, with what happens to the marks between each and the next.
     changes: list[Replacements] = [{}]
     marks: list[_Marks] = []
-    for part in flattened(normalizer, "normalizers"):
-        for step in _steps(part):
-            if isinstance(step, _Marks):
-                marks.append(step)
+    for part in flatten_sequence(normalizer, "normalizers"):
+        for operation in _operations(part):
+            if isinstance(operation, _Marks):
+                marks.append(operation)
                 changes.append({})
             else:
-                changes[-1] = _one_after_another(changes[-1], step)
-    for index, step in enumerate(marks):
-        if not step.compose:
+                changes[-1] = _compose(changes[-1], operation)
+    for index, operation in enumerate(marks):
+        if not operation.compose:
             _strip_early(changes, index)
 
     stages, growth = [], 1
@@ -49,34 +49,36 @@ def normalizer_stages(normalizer: Part | None, tables: Tables) -> tuple[list[str
     return stages, growth
 
 
-def _steps(part: Part) -> Iterator[Replacements | _Marks]:
+def _operations(part: Component) -> Iterator[Replacements | _Marks]:
     kind = part["type"]
     if kind in _CHARACTER_BY_CHARACTER:
-        yield probing.replacements(getattr(normalizers, kind)())
+        yield unicode_data.replacements(getattr(normalizers, kind)())
     elif kind in _FORMS:
-        yield probing.decompositions(compatible="K" in kind)
+        yield unicode_data.decompositions(compatible="K" in kind)
         yield _Marks(compose=kind.endswith("C"))
     elif kind == "BertNormalizer":
         lowercase = part["lowercase"]
         strip = lowercase if part["strip_accents"] is None else part["strip_accents"]
         cleaning = part["clean_text"], part["handle_chinese_chars"]
-        yield probing.replacements(normalizers.BertNormalizer(*cleaning, False, False))
+        yield unicode_data.replacements(normalizers.BertNormalizer(*cleaning, False, False))
         if strip:
-            yield from _steps({"type": "NFD"})
-        yield probing.replacements(normalizers.BertNormalizer(False, False, strip, lowercase))
+            yield from _operations({"type": "NFD"})
+        yield unicode_data.replacements(normalizers.BertNormalizer(False, False, strip, lowercase))
     else:
         raise UnsupportedError(f"the normalizer {kind}")
 
 
-def _one_after_another(first: Replacements, second: Replacements) -> Replacements:
+def _compose(first: Replacements, second: Replacements) -> Replacements:
     return second | {point: result.translate(second) for point, result in first.items()}
 
 
 def _strip_early(changes: list[Replacements], index: int) -> None:
     """Marks that are about to be dropped need no sorting, so a run of them can be of any length."""
-    decomposed, following = probing.decompositions(compatible=False), changes[index + 1]
-    doomed = {ord(mark): "" for mark in probing.mark_ranks() if following.get(ord(mark)) == ""}
-    changes[index] = _one_after_another(changes[index], doomed)
+    decomposed, following = unicode_data.decompositions(compatible=False), changes[index + 1]
+    dropped = {
+        ord(mark): "" for mark in unicode_data.mark_ranks() if following.get(ord(mark)) == ""
+    }
+    changes[index] = _compose(changes[index], dropped)
     changes[index + 1] = {p: result for p, result in following.items() if p not in decomposed}
 
 
@@ -85,10 +87,10 @@ def _growth(character: str, result: str) -> int:
 
 
 def _mark_stages(marks: _Marks, tables: Tables) -> list[str]:
-    ranks = probing.mark_ranks()
-    classes = tables.ranges("MarkClasses", (ranks.get(c, 0) for c in probing.CHARACTERS))
+    ranks = unicode_data.mark_ranks()
+    classes = tables.ranges("MarkClasses", (ranks.get(c, 0) for c in unicode_data.CHARACTERS))
     stages = ["DecomposeHangul", f"OrderMarks<{classes}>"]
     if marks.compose:
-        pairs = tables.pairs("Composites", "uint32_t", 3, probing.composites())
+        pairs = tables.pairs("Composites", "uint32_t", 3, unicode_data.composites())
         stages.append(f"Compose<{classes}, {pairs}>")
     return stages

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from glowbridge.text.tokenizer.probing import POINTS, Replacements
+from glowbridge.text.tokenizer.unicode_data import POINTS, Replacements
 
 _PER_LINE = 16
 

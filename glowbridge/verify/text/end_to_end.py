@@ -13,9 +13,9 @@ from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import Refused
 from glowbridge.runtime.runner import FaultError
-from glowbridge.text.feeding import text_part
-from glowbridge.text.tracing import rounds_activations
-from glowbridge.text.writing import TextWriter, exact_length
+from glowbridge.text.feeder import strip_padding
+from glowbridge.text.graph_queries import quantizes_activations
+from glowbridge.text.sample_texts import TextSampler, exact_length
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.report import Check, Verification
@@ -65,7 +65,7 @@ class _TextChecker:
         self._bundle, self._calls = bundle, TensorCalls(bundle, loaded)
         self._text, self._library = self._calls.text, self._calls.library(bundle.manifest.name)
         self._reference = TextReference(self._calls, loaded)
-        self._is_quantized = bool(loaded.options.quantize) or rounds_activations(loaded.network)
+        self._is_quantized = bool(loaded.options.quantize) or quantizes_activations(loaded.network)
         self._comparator = Comparator("texts", self._reference.reference, loaded.network)
         emulated = EmulatedBudget.of(bundle.manifest, loaded.network)
         self._budget = (
@@ -97,13 +97,13 @@ class _TextChecker:
             self._text.padding,
             self._calls.feeder.length,
         )
-        writer = TextWriter(self._library, [padding.token] if padding else [])
+        writer = TextSampler(self._library, [padding.token] if padding else [])
         half = exact_length(manifest) or max(full // 2, 2)
         lengths = [half, full, half, full + 1, half, 1, max(full - 1, 3)]
         lengths += [2 * full + 3, full // 4 + 1, 3 * full // 4 + 4, 3 * full + 8, 40]
         calls = 0
         for number, length in enumerate(lengths):
-            text, ids = writer.write(length)
+            text, ids = writer.sample(length)
             calls += 1 if self._text.length else len(self._calls.slots(ids))
             if calls > self._budget and number > 1:
                 return
@@ -125,7 +125,7 @@ class _TextChecker:
             raise Mismatch(f"the bundle drops {dropped} tokens, and not {len(ids) - len(kept)}")
         last = self._calls.slots(kept)[-1]
         for name, array in self._calls.run(kept, {}).items():
-            if not np.array_equal(text_part(actual[name], last, array), array, equal_nan=True):
+            if not np.array_equal(strip_padding(actual[name], last, array), array, equal_nan=True):
                 raise Mismatch(
                     f"output {name!r} is not what the model's tensors give when they are filled "
                     "with the library's ids, as the manifest describes"
@@ -137,7 +137,7 @@ class _TextChecker:
             self._comparator.add(*expected.aligned(results), expected.trials)
         else:
             self._comparator.calls += 1
-        return {name: text_part(actual[name], last) for name in self._calls.results(kept)}
+        return {name: strip_padding(actual[name], last) for name in self._calls.results(kept)}
 
     def _truncated(self, text: str, length: int) -> list[int]:
         self._library.enable_truncation(length, direction=self._text.truncation or "right")

@@ -8,7 +8,7 @@ from glowbridge.bundle.file_names import encoder_file
 from glowbridge.bundle.folder import checksum
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.arrays import Arrays
-from glowbridge.text.writing import TextWriter
+from glowbridge.text.sample_texts import TextSampler
 from glowbridge.verify.comparison.comparator import Mismatch
 from glowbridge.verify.text.tensor_calls import TensorCalls
 
@@ -19,7 +19,7 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
     library = calls.library(manifest.name)
     given: Arrays = {}
     if text.first_token is None:
-        prompt, start = TextWriter(library).write(2)
+        prompt, start = TextSampler(library).sample(2)
     else:
         prompt, given = _encoded(calls)
         start = [text.first_token]
@@ -48,7 +48,7 @@ def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:
     """A text, and what a translator's encoder hands to the decoder for it."""
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         encoder = runtime.load(_unpacked_encoder(calls, Path(scratch)))
-    prompt, _ = TextWriter(calls.library(encoder.manifest.name)).write_for(encoder.manifest)
+    prompt, _ = TextSampler(calls.library(encoder.manifest.name)).sample_for(encoder.manifest)
     tensors = encoder._tensors_after(prompt)
     return prompt, {
         name: tensors[role.argument].reshape(calls.feeder.tensors[name].shape)

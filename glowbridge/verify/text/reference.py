@@ -15,8 +15,8 @@ import numpy as np
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import attempt
-from glowbridge.text.feeding import Slots, text_part, text_places
-from glowbridge.text.original import Original
+from glowbridge.text.feeder import TokenBlock, strip_padding, unpadded_slices
+from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.references.loading import Reference, original_reference, stateful_reference
@@ -30,7 +30,7 @@ class Expected:
     """The original's outputs, which may cover only the text's part of a call's."""
 
     parts: Arrays
-    slots: Slots
+    slots: TokenBlock
     measure: Callable[[], Trials]  # the noise of the call's whole outputs
 
     def aligned(self, outputs: Arrays) -> tuple[Arrays, Arrays]:
@@ -38,7 +38,7 @@ class Expected:
         actual, wanted = {}, {}
         for name in (name for name in self.parts if name in outputs):
             whole, part = outputs[name], self.parts[name]
-            places = text_places(whole, self.slots, part)
+            places = unpadded_slices(whole, self.slots, part)
             actual[name], wanted[name] = np.zeros_like(whole), part
             actual[name][places] = whole[places]
             if whole[places].shape == part.shape:
@@ -67,7 +67,7 @@ class TextReference:
     def __init__(self, calls: TensorCalls, loaded: LoadedModel) -> None:
         self._calls, self._loaded, self._noise = calls, loaded, NoiseEstimator(loaded)
         self.reference = original_reference(loaded)
-        self._original = Original(loaded.network, lambda: self.reference.run)
+        self._original = ReferenceModel(loaded.network, lambda: self.reference.run)
         self._random = random.Random(0)
 
     def expected(self, ids: Sequence[int]) -> Expected | None:
@@ -80,11 +80,11 @@ class TextReference:
         outputs = self._last_block(ids, calls)
         return Expected(outputs, calls[-1], partial(self._drift_of, calls)) if outputs else None
 
-    def run(self, slots: Slots) -> Arrays:
+    def run(self, slots: TokenBlock) -> Arrays:
         """Its outputs for the very inputs that the bundle gets."""
         return self._original.run({**self._loaded.resets, **self._calls.inputs(slots)})
 
-    def _padded(self, ids: Sequence[int], slots: Slots) -> Arrays:
+    def _padded(self, ids: Sequence[int], slots: TokenBlock) -> Arrays:
         padding = self._calls.text.padding
         assert padding is not None
         if (padding.proof or len(ids) == len(slots.ids)) and (unpadded := self._unpadded(ids)):
@@ -92,10 +92,10 @@ class TextReference:
         if padding.proof != "masked":
             return self.run(slots)
         others = self._random.choices(ids, k=len(slots.ids) - len(ids))
-        outputs = self.run(Slots.padded(ids, others, padding.side))
-        return {name: text_part(array, slots) for name, array in outputs.items()}
+        outputs = self.run(TokenBlock.padded(ids, others, padding.side))
+        return {name: strip_padding(array, slots) for name, array in outputs.items()}
 
-    def _last_block(self, ids: Sequence[int], calls: Sequence[Slots]) -> Arrays | None:
+    def _last_block(self, ids: Sequence[int], calls: Sequence[TokenBlock]) -> Arrays | None:
         """From one run over the whole text or, failing that, from a run for each block."""
         axes, tokens, last = self._calls.axes, self._calls.text.tokens, len(calls[-1].ids)
         whole: Arrays | None = None
@@ -117,22 +117,22 @@ class TextReference:
 
     def _unpadded(self, ids: Sequence[int]) -> Arrays | None:
         """At the true length, without each input that the module can supply itself."""
-        inputs = {**self._loaded.resets, **self._calls.inputs(Slots.of(ids))}
-        outputs = self._original.run_if_able(inputs)
+        inputs = {**self._loaded.resets, **self._calls.inputs(TokenBlock.of(ids))}
+        outputs = self._original.try_run(inputs)
         for name in sorted(self._calls.roles.keys() - set(self._calls.text.stated)):
             fewer = {key: array for key, array in inputs.items() if key != name}
-            if outputs and (without := self._original.run_if_able(fewer)):
+            if outputs and (without := self._original.try_run(fewer)):
                 inputs, outputs = fewer, without
         # A bare `squeeze` drops the time axis of a single token.
         shapes = self._loaded.outputs
         fits = outputs and all(array.ndim == len(shapes[k][1]) for k, array in outputs.items())
         return outputs if fits else None
 
-    def _noise_of(self, slots: Slots) -> Trials:
+    def _noise_of(self, slots: TokenBlock) -> Trials:
         inputs = {**self._loaded.resets, **self._calls.inputs(slots)}
         return self._noise.of_call(self.reference, inputs, self.reference.run(inputs))
 
-    def _drift_of(self, calls: Sequence[Slots]) -> Trials:
+    def _drift_of(self, calls: Sequence[TokenBlock]) -> Trials:
         drift = StreamNoiseEstimator(self._noise, self._stateful, self._loaded.resets)
         for slots in calls:
             drift.record(self._calls.full_inputs(slots))

@@ -9,7 +9,7 @@ from glowbridge.bundle.folder import read_file
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.runtime import Bundle
-from glowbridge.text.feeding import Feeder, Slots
+from glowbridge.text.feeder import Feeder, TokenBlock
 
 
 class TensorCalls:
@@ -28,20 +28,20 @@ class TensorCalls:
         """The tokenizer of the bundle, or of its encoder."""
         return Tokenizer.from_buffer(self.read(tokenizer_file(name)))
 
-    def slots(self, ids: Sequence[int]) -> list[Slots]:
+    def slots(self, ids: Sequence[int]) -> list[TokenBlock]:
         """One for each call."""
         length, padding = self.feeder.length, self.text.padding
         if padding:
-            return [Slots.padded(ids, [padding.token] * (length - len(ids)), padding.side)]
-        return [Slots.of(ids[at : at + length], at) for at in range(0, len(ids), length)]
+            return [TokenBlock.padded(ids, [padding.token] * (length - len(ids)), padding.side)]
+        return [TokenBlock.of(ids[at : at + length], at) for at in range(0, len(ids), length)]
 
-    def inputs(self, slots: Slots) -> dict[str, Array]:
+    def inputs(self, slots: TokenBlock) -> dict[str, Array]:
         return self.feeder.inputs(slots, self.roles)
 
-    def full_inputs(self, slots: Slots) -> dict[str, Array]:
+    def full_inputs(self, slots: TokenBlock) -> dict[str, Array]:
         """For a call of the compiled length. A stream's outputs don't depend on later tokens."""
         filler = (0,) * (self.feeder.length - len(slots.ids))
-        return self.inputs(Slots((*slots.ids, *filler), slots.text, slots.earlier))
+        return self.inputs(TokenBlock((*slots.ids, *filler), slots.text, slots.offset))
 
     def results(self, ids: Sequence[int]) -> set[str]:
         """The outputs that hold a result for these tokens."""

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from glowbridge.frontend.pytorch.state.places import (
-    ABSENT,
+from glowbridge.frontend.pytorch.state.references import (
     CONTAINERS,
-    MOST_ITEMS,
-    Place,
-    Reachable,
+    MAX_ITEMS,
+    MISSING,
+    ObjectGraph,
+    Reference,
     is_array,
 )
 
@@ -65,9 +65,9 @@ class Value:
 
 class Snapshot:
     def __init__(self, roots: Mapping[str, object], *, with_parameters: bool = True) -> None:
-        self._reachable = found = Reachable(roots)
+        self._graph = found = ObjectGraph(roots)
         self._containers = [(item, _shallow_copy(item)) for item in found.containers]
-        self._places = [(place, place.get()) for place in found.single_places]
+        self._refs = [(ref, ref.get()) for ref in found.single_refs]
         self._arrays: dict[int, tuple[Any, Any, Any]] = {
             id(array): (array, getattr(array, "data", None), _copy(array))
             for array in found.arrays
@@ -80,8 +80,8 @@ class Snapshot:
             if not _same_items(container, saved):
                 container.clear()
                 (container.update if hasattr(container, "update") else container.extend)(saved)
-        for place, item in self._places:
-            place.set(item)
+        for ref, item in self._refs:
+            ref.set(item)
         for key, (array, memory, saved) in self._arrays.items():
             if same_values(array, saved):
                 continue
@@ -99,10 +99,10 @@ class Snapshot:
             if key in self._changed or not isinstance(entry[0], torch.nn.Parameter)
         }
 
-    def values(self) -> dict[Place, Value]:
-        return {place: self.value(place.get()) for place in self._reachable.places()}
+    def values(self) -> dict[Reference, Value]:
+        return {ref: self.value(ref.get()) for ref in self._graph.refs()}
 
-    def value(self, item: object = ABSENT) -> Value:
+    def value(self, item: object = MISSING) -> Value:
         paths, structure = flatten(item)
         leaves = [self._leaf(leaf) for _, leaf in paths]
         return Value(item, structure, [key for key, _ in paths], leaves)
@@ -125,7 +125,7 @@ def flatten(item: object) -> tuple[list[tuple[str, Any]], pytree.TreeSpec]:
     def is_leaf(part: Any) -> bool:
         if not isinstance(part, CONTAINERS):
             return False
-        if len(part) > MOST_ITEMS or id(part) in opened:  # The latter may hold itself.
+        if len(part) > MAX_ITEMS or id(part) in opened:  # The latter may hold itself.
             return True
         opened[id(part)] = part
         return False
@@ -158,5 +158,5 @@ def _same_items(one: Any, other: Any) -> bool:
     if len(one) != len(other) or isinstance(one, set):
         return len(one) == len(other) and bool(one == other)
     if isinstance(one, dict):
-        return all(other.get(key, ABSENT) is item for key, item in one.items())
+        return all(other.get(key, MISSING) is item for key, item in one.items())
     return all(a is b for a, b in zip(one, other, strict=True))

@@ -1,0 +1,130 @@
+"""Picks the reader for a model. PyTorch and TensorFlow are imported only for their own models."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from glowbridge.core.errors import ToolError, UsageError
+from glowbridge.frontend.formats import Format, identify
+from glowbridge.frontend.onnx_model import from_file, from_proto
+from glowbridge.frontend.tensorflow.reader import from_tensorflow_file
+from glowbridge.graph.source import Source
+from glowbridge.graph.transforms.cutting import cut
+from glowbridge.options import ModelOptions
+
+_EXTRAS = {
+    "torch": ("torch", "onnxscript", "safetensors"),
+    "transformers": ("torch", "onnxscript", "transformers"),
+    "tensorflow": ("tensorflow", "tf2onnx"),
+}
+
+
+def load_model(model: object, example_inputs: object, options: ModelOptions) -> Source:
+    """Read a path, a `ModelProto` or an `nn.Module`, leaving it as the caller had it."""
+    if options.signature is not None and not has_signatures(model):
+        raise UsageError("--signature is for a TensorFlow Lite model, which this is not")
+    if example_inputs is None and not options.shapes and _is_causal_model(model):
+        source = _read_causal_model(model, options)
+    elif isinstance(model, str | os.PathLike) and is_model_folder(Path(model)):
+        source = _read_model_folder(Path(model), example_inputs, options)
+    elif options.capacity is not None:
+        raise UsageError(
+            "--capacity is for a Hugging Face causal language model, given as its folder or as "
+            "an object without example inputs"
+        )
+    elif isinstance(model, str | os.PathLike):
+        source = _read_file(Path(model), example_inputs, options)
+    else:
+        source = _read_object(model, example_inputs, options)
+    return cut(source, options)
+
+
+def is_model_folder(path: Path) -> bool:
+    """Whether Hugging Face's library saved it. A bundle called `config` has a manifest so named."""
+    has_config, is_bundle = (os.access(path / f"config.{end}", os.F_OK) for end in ("json", "o"))
+    return has_config and not is_bundle
+
+
+def has_signatures(model: object) -> bool:
+    """Whether it is a TensorFlow Lite file, the one format with entry points to choose from."""
+    if not isinstance(model, str | os.PathLike) or is_model_folder(Path(model)):
+        return False
+    return identify(Path(model)) is Format.TFLITE
+
+
+def _is_causal_model(model: Any) -> bool:
+    # Whoever holds such a model has imported the library.
+    library = sys.modules.get("transformers")
+    if library is None or not isinstance(model, library.PreTrainedModel):
+        return False
+    return bool(model.can_generate() and not model.config.is_encoder_decoder)
+
+
+def _read_causal_model(model: Any, options: ModelOptions) -> Source:
+    subject = f"the model is a {type(model).__name__}"
+    _refuse_module_flag(subject, options)
+    _require("transformers", subject)
+    from glowbridge.frontend.decoder.model import from_causal_model
+
+    return from_causal_model(model, options)
+
+
+def _read_model_folder(folder: Path, example_inputs: object, options: ModelOptions) -> Source:
+    subject = f"{folder} is a Hugging Face model"
+    _refuse_module_flag(subject, options)
+    if example_inputs is not None:
+        raise UsageError(f"{subject}, which takes one token at a time. Leave out the examples")
+    _require("transformers", subject)
+    from glowbridge.frontend.decoder.folder import from_model_folder
+
+    return from_model_folder(folder, options)
+
+
+def _read_file(path: Path, example_inputs: object, options: ModelOptions) -> Source:
+    kind = identify(path)
+    subject = f"{path} is {kind.value}"
+    if kind not in (Format.CHECKPOINT, Format.SAFETENSORS):
+        _refuse_module_flag(subject, options)
+    if kind is Format.ONNX:
+        return from_file(path, example_inputs)
+    if kind in (Format.TFLITE, Format.FROZEN_GRAPH):
+        _require("tensorflow", subject)
+        return from_tensorflow_file(path, kind, example_inputs, options)
+    _require("torch", subject)
+    from glowbridge.frontend.pytorch.files import from_pytorch_file
+
+    return from_pytorch_file(path, kind, example_inputs, options)
+
+
+def _read_object(model: object, example_inputs: object, options: ModelOptions) -> Source:
+    subject = f"the model is a {type(model).__name__}"
+    if isinstance(model, onnx.ModelProto):
+        _refuse_module_flag(subject, options)
+        return from_proto(model, example_inputs)
+    # Whoever holds a module has imported torch.
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        _refuse_module_flag(subject, options)
+        _require("torch", subject)
+        from glowbridge.frontend.pytorch.module import from_module
+
+        return from_module(model, example_inputs, options)
+    raise UsageError(
+        f"a model is a path, an onnx.ModelProto or a torch.nn.Module, not {type(model).__name__}"
+    )
+
+
+def _refuse_module_flag(subject: str, options: ModelOptions) -> None:
+    if options.module:
+        raise UsageError(f"{subject}, which holds its own layers. Leave out --module")
+
+
+def _require(extra: str, subject: str) -> None:
+    if missing := [package for package in _EXTRAS[extra] if find_spec(package) is None]:
+        raise ToolError(
+            f"{subject}, and reading it needs {' and '.join(missing)}. "
+            f"Run: pip install 'glowbridge[{extra}]'"
+        )

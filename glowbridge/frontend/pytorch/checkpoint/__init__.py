@@ -1,0 +1,1 @@
+"""Loads the weights in a checkpoint into the module that `--module` builds."""

@@ -1,0 +1,108 @@
+"""Finds the weights inside a checkpoint, and says what they show of their network."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from glowbridge.core.wording import listing, spell_dims
+
+_MAX_DEPTH = 3
+_EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
+
+# By each submodule's path, what it recorded about itself, such as its version.
+Metadata = Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class StateDict:
+    """One `state_dict` in a checkpoint."""
+
+    location: str  # as it is indexed: "['ema']['module']", or "" for the whole file
+    entries: Mapping[str, Any]
+    metadata: Metadata | None = None
+    prefix: str = ""  # taken off the keys
+    dropped: tuple[str, ...] = ()  # the keys without that prefix
+
+    @cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {key: item for key, item in self.entries.items() if isinstance(item, torch.Tensor)}
+
+    @cached_property
+    def required(self) -> dict[str, Any]:
+        """The entries that a module has to take. Others, such as an epoch, may lie beside them."""
+        return {
+            key: item
+            for key, item in self.entries.items()
+            if isinstance(item, torch.Tensor) or key.endswith(_EXTRA_STATE)
+        }
+
+    def __str__(self) -> str:
+        keys = f"the keys that start with {self.prefix!r}" if self.prefix else ""
+        return " in ".join(filter(None, [keys, self.location])) or "the top level"
+
+
+def find_modules(content: object) -> dict[str, torch.nn.Module]:
+    """The pickled modules, by their place."""
+    return {
+        location: item for location, item in _walk(content) if isinstance(item, torch.nn.Module)
+    }
+
+
+def find_state_dicts(content: object) -> list[StateDict]:
+    found = []
+    for location, item in _walk(content):
+        entries = item.state_dict() if isinstance(item, torch.nn.Module) else item
+        if isinstance(entries, Mapping):
+            named = {key: value for key, value in entries.items() if isinstance(key, str)}
+            weights = StateDict(location, named, getattr(entries, "_metadata", None))
+            found += [weights] if weights.required else []
+    return found
+
+
+def describe(weights: StateDict) -> str:
+    if not weights.tensors:
+        return f"no tensors, only {listing(map(repr, weights.required))}"
+    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in weights.tensors.items():
+        path, _, role = key.rpartition(".")
+        layers[path][role] = tensor
+    kinds = Counter(filter(None, map(_layer_type, layers.values())))
+    keys = list(weights.tensors)
+    matrices = [key for key in keys if weights.tensors[key].ndim > 1] or keys
+    first, last = (
+        f"{key!r} ({spell_dims(weights.tensors[key].shape)})" for key in (matrices[0], matrices[-1])
+    )
+    numbers = sum(tensor.numel() for tensor in weights.tensors.values())
+    counts = listing(f"{count} {kind}" for kind, count in kinds.most_common())
+    return (
+        f"{len(keys)} tensors of {numbers:,} numbers in all, from {first} to {last}, in the layers "
+        f"{listing(repr(path) for path in layers)}"
+        + (f". By their shapes, those are: {counts}" if counts else "")
+    )
+
+
+def _walk(item: object, location: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """An optimizer keeps its tensors under numbers, which are not followed."""
+    yield location, item
+    if depth < _MAX_DEPTH and isinstance(item, Mapping | list | tuple):
+        is_mapping = isinstance(item, Mapping)
+        for key, part in item.items() if isinstance(item, Mapping) else enumerate(item):
+            if not is_mapping or (isinstance(key, str) and not key.endswith(_EXTRA_STATE)):
+                yield from _walk(part, f"{location}[{key!r}]", depth + 1)
+
+
+def _layer_type(layer: Mapping[str, torch.Tensor]) -> str | None:
+    if "running_mean" in layer:
+        return "batch norm"
+    if any(role.startswith("weight_hh") for role in layer):
+        return "recurrent"
+    if "weight" not in layer:
+        return None
+    rank = layer["weight"].ndim
+    if rank > 2:
+        return f"convolution ({rank - 2}-D)"
+    return "linear or embedding" if rank == 2 else "normalization or scaling"

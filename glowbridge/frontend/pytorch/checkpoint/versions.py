@@ -1,0 +1,129 @@
+"""Loads weights that were saved without their metadata.
+
+A module can convert the checkpoints of its earlier versions, and tells them apart by the version in
+a `state_dict`'s metadata. Without that, the weights are loaded as each version in turn, to see
+whether it matters.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from glowbridge.core.errors import ModelError
+from glowbridge.core.wording import listing
+from glowbridge.frontend.pytorch.checkpoint.state_dicts import Metadata, StateDict
+from glowbridge.frontend.pytorch.checkpoint.strict_load import load_strictly
+
+Build = Callable[[], torch.nn.Module]
+
+_MAX_VERSIONS = 6
+_PLAIN = torch.Tensor | bool | int | float | str | torch.dtype | None
+_LAZY = UninitializedBuffer | UninitializedParameter
+
+
+class UnknownVersionError(ModelError):
+    """The weights fit the module, but in more than one way."""
+
+
+def load_unversioned(
+    build: Build, weights: StateDict, path: Path, *, keeps_versions: bool
+) -> tuple[torch.nn.Module, list[str]]:
+    """The module and notices. Where the format `keeps_versions`, PyTorch's own reading decides."""
+    loaded, errors, differing = None, [], []
+    first: dict[str, Any] = {}
+    for metadata in _possible_metadata(build()):
+        module = build()
+        before = _attributes(module)
+        try:
+            load_strictly(module, replace(weights, metadata=metadata), path)
+        except ModelError as error:
+            errors.append(error)
+            continue
+        outcome = _outcome(module, before)
+        first = first or outcome
+        differing += _differences(first, outcome)
+        loaded = module, metadata
+    if loaded is None:
+        raise errors[-1]
+    module, metadata = loaded
+    if not differing:
+        if metadata is not None:  # A later attempt failed, perhaps on this very object.
+            load_strictly(module := build(), replace(weights, metadata=metadata), path)
+        return module, []
+    name, keys = type(module).__name__, listing(map(repr, dict.fromkeys(differing)), 4)
+    problem = f"{path} doesn't record which version of {name} saved it, and that changes {keys}"
+    if keeps_versions and metadata is None:
+        return module, [f"{problem}. It is loaded as load_state_dict does, with no version."]
+    raise UnknownVersionError(
+        f"{problem}. Load it into the module in Python, check the results, and save it with "
+        "torch.save(module.state_dict(), FILE), which records the version"
+    )
+
+
+def _possible_metadata(module: torch.nn.Module) -> Iterator[Metadata | None]:
+    """That of today's module, then of its earlier versions, and last none at all."""
+    own: Metadata = getattr(module.state_dict(), "_metadata", {})
+    yield own
+    versions = {path: v for path, entry in own.items() if type(v := entry.get("version")) is int}
+    for back in range(1, min(max(versions.values(), default=1), _MAX_VERSIONS)):
+        older = {path: {**own[path], "version": max(v - back, 1)} for path, v in versions.items()}
+        yield {**own, **older}
+    yield None
+
+
+def _plain_values(nested: object) -> dict[str, Any]:
+    leaves = tree_leaves_with_path(nested)
+    return {
+        str(location[0].key) + keystr(location[1:]): item  # type: ignore[attr-defined]
+        for location, item in leaves
+        if isinstance(item, _PLAIN) and not isinstance(item, _LAZY)
+    }
+
+
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Copies of what a hook may set outside the `state_dict`, each layer's class among it."""
+    found = {}
+    for path, part in module.named_modules():
+        own = {key: item for key, item in vars(part).items() if key != "_parameters"}
+        for key, item in {**own.pop("_buffers", {}), **own, "": type(part).__name__}.items():
+            found[f"{path}.{key}".strip(".")] = item
+    return _copied(_plain_values(found))
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: item.detach().clone() if isinstance(item, torch.Tensor) else copy.copy(item)
+        for key, item in values.items()
+    }
+
+
+def _outcome(module: torch.nn.Module, before: dict[str, Any]) -> dict[str, Any]:
+    """What loading did. Attributes that it left alone may differ from one build to the next."""
+    after = _attributes(module)
+    changed = {key: after.get(key) for key in _differences(before, after)}
+    return changed | _copied(_plain_values(dict(module.state_dict())))
+
+
+def _differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    return [
+        key
+        for key in one | other
+        if key not in one or key not in other or not is_same(one[key], other[key])
+    ]
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Equality of tensors or plain values, under which NaN equals NaN."""
+    if isinstance(one, str | torch.dtype) or isinstance(other, str | torch.dtype):
+        return type(one) is type(other) and one == other
+    try:
+        torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
+    except (AssertionError, TypeError):
+        return False
+    return True

@@ -1,0 +1,139 @@
+"""The corrections for the exporter that reads `torch.export` programs."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset18
+from onnxscript.function_libs.torch_lib.ops import core
+from torch.fx import Graph, GraphModule, Node
+
+from glowbridge.frontend.pytorch.operators.arithmetic import Division, Value, atan2, result_type
+from glowbridge.frontend.pytorch.operators.embedding_bag import embedding_bag
+
+_aten = torch.ops.aten
+
+
+def _translate_division(method: Callable[[Division, Value, Value], Value]) -> Callable[..., Value]:
+    def translate(self: Any, other: Any) -> Value:
+        dtype = result_type(*map(_describe, (self, other)))
+        to = ir.DataType.from_numpy(dtype)
+        a, b = (
+            _op("Cast", x, to=to)
+            if isinstance(x, ir.Value)
+            else _constant(np.array(x).astype(dtype))
+            for x in (self, other)
+        )
+        return method(Division(_op, _constant, dtype), a, b)
+
+    return translate
+
+
+def _op(name: str, *operands: Value, **attributes: object) -> Value:
+    return getattr(opset18, name)(*operands, **attributes)
+
+
+def _constant(array: np.ndarray) -> Value:
+    return _op("Constant", value=ir.tensor(array))
+
+
+def _describe(operand: Any) -> Any:
+    if not isinstance(operand, ir.Value):
+        return operand
+    assert operand.dtype is not None and operand.shape is not None
+    return getattr(torch, operand.dtype.numpy().name), not operand.shape.rank()
+
+
+def _divide(self: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return _true_division(self, other)
+    return _translate_division(Division.floor if rounding_mode == "floor" else Division.trunc)(
+        self, other
+    )
+
+
+def _true_division(self: Any, other: Any) -> Value:
+    if result_type(*map(_describe, (self, other))).kind != "f":
+        self = opset18.Cast(self, to=ir.DataType.FLOAT)
+        self.dtype, self.shape = ir.DataType.FLOAT, ir.Shape([None])
+    return _translate_division(lambda division, a, b: division.op("Div", a, b))(self, other)
+
+
+TRANSLATIONS: dict[Any, Callable[..., Value]] = {
+    _aten.remainder.Tensor: _translate_division(Division.remainder),
+    _aten.remainder.Scalar: _translate_division(Division.remainder),
+    _aten.remainder.Scalar_Tensor: _translate_division(Division.remainder),
+    _aten.floor_divide.default: _translate_division(Division.floor),
+    _aten.floor_divide.Scalar: _translate_division(Division.floor),
+    _aten.div.Tensor_mode: _divide,
+    _aten.div.Scalar_mode: _divide,
+    _aten.embedding_bag.default: embedding_bag,
+    _aten.embedding_bag.padding_idx: embedding_bag,
+    _aten._embedding_bag.default: embedding_bag,
+    _aten._embedding_bag_forward_only.default: embedding_bag,
+}
+
+
+def patch_atan2() -> AbstractContextManager[object]:
+    """The table takes no translation for a complex `angle`, but that and `atan2` share a helper."""
+    return patch.object(
+        core, "_atan2", lambda y, x, dtype: atan2(_op, _constant, y, x), create=True
+    )
+
+
+def _shape(node: Node, position: int) -> torch.Size:
+    operand: Any = node.args[position]
+    return torch.Size(operand.meta["val"].shape)
+
+
+def _along_dim(node: Node) -> int:
+    dim: Any = node.args[1]
+    return (_shape(node, 0) or (1,))[dim]
+
+
+def _unpooled_size(node: Node) -> int:
+    sizes: Any = node.args[2]
+    return math.prod(sizes)
+
+
+# These lose their identity in the export. Each has the place of its indices, and their limit.
+_INDEXING: dict[Any, tuple[int, Callable[[Node], int]]] = {
+    _aten.one_hot: (0, lambda node: node.meta["val"].shape[-1]),
+    _aten.max_unpool2d: (1, _unpooled_size),
+    _aten.max_unpool3d: (1, _unpooled_size),
+    **dict.fromkeys((_aten.index_add, _aten.index_add_), (2, _along_dim)),
+    **dict.fromkeys((_aten.index_copy, _aten.index_copy_), (2, _along_dim)),
+    **dict.fromkeys((_aten.index_reduce, _aten.index_reduce_), (2, _along_dim)),
+}
+
+
+def check_indices(program: torch.export.ExportedProgram) -> None:
+    """Pass such indices through an embedding of 0, 1, 2 and so on, which refuses all others."""
+    for module in program.graph_module.modules():
+        if not isinstance(module, GraphModule):
+            continue
+        for node in list(module.graph.nodes):
+            if found := _INDEXING.get(getattr(node.target, "overloadpacket", None)):
+                position, limit = found
+                if isinstance(count := limit(node), int):  # and not one that the data decides
+                    node.update_arg(position, _bounds_checked(module.graph, node, position, count))
+        module.recompile()
+
+
+def _bounds_checked(graph: Graph, reader: Node, position: int, count: int) -> Node:
+    indices: Any = reader.args[position]
+
+    def call(target: Any, *arguments: Any, **keywords: Any) -> Node:
+        node = graph.call_function(target, arguments, keywords)
+        node.meta.update(reader.meta, val=indices.meta["val"])  # to be named after its layer
+        return node
+
+    with graph.inserting_before(reader):
+        numbers = call(_aten.arange.default, count, dtype=indices.meta["val"].dtype)
+        table = call(_aten.unsqueeze.default, numbers, 1)
+        return call(_aten.squeeze.dim, call(_aten.embedding.default, table, indices), -1)

@@ -1,0 +1,155 @@
+"""The corrections for the TorchScript exporter, as wrappers of its symbolic functions."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch.onnx._internal.torchscript_exporter import _type_utils, registration
+
+from glowbridge.frontend.pytorch.operators.arithmetic import Division, Value, atan2, result_type
+from glowbridge.frontend.pytorch.operators.onnx_fixups import MARKER_DOMAIN
+
+_Symbolic = Callable[..., Value]
+_Method = Callable[[Division, Value, Value], Value]
+_FIRST_OPSET = 9
+_INT64 = onnx.TensorProto.INT64
+
+
+def _is_constant(value: Value) -> bool:
+    return bool(value.node().kind() == "onnx::Constant")
+
+
+def _constant(g: Any, content: object) -> Value:
+    return g.op("Constant", value_t=torch.from_numpy(np.array(content)))
+
+
+def _describe(value: Value) -> Any:
+    """None if the exporter doesn't know the type. A Python number is a constant scalar by now."""
+    if _is_constant(value) and not (tensor := value.node().t("value")).ndim:
+        return tensor.item()
+    kinds = _type_utils.JitScalarType
+    kind = kinds.from_value(value, kinds.UNDEFINED)
+    is_scalar = not isinstance(value.type(), torch.TensorType) or value.type().dim() == 0
+    return None if kind == kinds.UNDEFINED else (kind.dtype(), is_scalar)
+
+
+def _division_symbolic(method: _Method, default: _Symbolic, g: Any, *operands: Value) -> Value:
+    def op(name: str, *inputs: Value, **attributes: int) -> Value:
+        return g.op(name, *inputs, **{f"{key}_i": item for key, item in attributes.items()})
+
+    described = [*map(_describe, operands[:2])]
+    if None in described:
+        return default(g, *operands)
+    dtype = result_type(*described)
+    a, b = (op("Cast", x, to=onnx.helper.np_dtype_to_tensor_dtype(dtype)) for x in operands[:2])
+    return method(Division(op, partial(_constant, g), dtype), a, b)
+
+
+def _div(default: _Symbolic, g: Any, *operands: Value) -> Value:
+    has_mode = len(operands) > 2 and _is_constant(operands[2])
+    if not has_mode or operands[2].node().kindOf("value") != "s":
+        return default(g, *operands)
+    is_floor = operands[2].node().s("value") == "floor"
+    return _division_symbolic(Division.floor if is_floor else Division.trunc, default, g, *operands)
+
+
+def _atan2(_default: _Symbolic, g: Any, y: Value, x: Value) -> Value:
+    return atan2(g.op, partial(_constant, g), y, x)
+
+
+def _mark_non_negative(g: Any, indices: Value) -> Value:
+    if _is_constant(indices):
+        return indices
+    return g.op(f"{MARKER_DOMAIN}::NonNegative", indices).setType(indices.type())
+
+
+def _non_negative(position: int, default: _Symbolic, g: Any, *operands: Value) -> Value:
+    marked = _mark_non_negative(g, operands[position])
+    return default(g, *operands[:position], marked, *operands[position + 1 :])
+
+
+def _bounds_checked(g: Any, indices: Value, count: Value) -> Value:
+    """The indices as rows of 0, 1, 2 and so on, which checks them and makes them positive."""
+    numbers = g.op("Range", _constant(g, 0), g.op("Cast", count, to_i=_INT64), _constant(g, 1))
+    return g.op("Gather", numbers, indices)
+
+
+def _one_hot(default: _Symbolic, g: Any, indices: Value, classes: Value) -> Value:
+    return default(g, _bounds_checked(g, _mark_non_negative(g, indices), classes), classes)
+
+
+def _scatter_reduce(
+    default: _Symbolic, g: Any, data: Value, dim: Value, indices: Value, *rest: Value
+) -> Value:
+    """The exporter hands these indices through a branch, where the mark would be lost."""
+    if data.type().dim() != 0:
+        indices = _bounds_checked(
+            g, _mark_non_negative(g, indices), g.op("Gather", g.op("Shape", data), dim)
+        )
+    return default(g, data, dim, indices, *rest)
+
+
+def _index_add(default: _Symbolic, g: Any, *operands: Value) -> Value:
+    """The exporter keeps only the last of the terms that go to one place."""
+    data, dim, indices, source, *alpha = operands
+    rank, indices = data.type().dim(), _mark_non_negative(g, indices)
+    if not rank or not _is_constant(dim):
+        return default(g, data, dim, indices, source, *alpha)
+    axis = int(dim.node().t("value")) % rank
+    along = g.op("Reshape", indices, _constant(g, [-1 if a == axis else 1 for a in range(rank)]))
+    positions = g.op("Expand", along, g.op("Shape", source))
+    terms = g.op("Mul", source, g.op("CastLike", alpha[0], source)) if alpha else source
+    return g.op("ScatterElements", data, positions, terms, axis_i=axis, reduction_s="add")
+
+
+def _index(default: _Symbolic, g: Any, data: Value, listed: Value) -> Value:
+    """The exporter makes one flat index of several, in which one axis spills into the next."""
+    parts = [*listed.node().inputs()] if listed.node().kind() == "prim::ListConstruct" else []
+    given = [axis for axis, part in enumerate(parts) if not part.node().mustBeNone()]
+    is_mask = any(parts[axis].type().scalarType() in ("Bool", "Byte") for axis in given)
+    if len(given) < 2 or is_mask:
+        return default(g, data, listed)
+    for axis in given:
+        length = g.op("Gather", g.op("Shape", data), _constant(g, axis))
+        parts[axis] = _bounds_checked(g, parts[axis], length)
+    return default(g, data, g.op("prim::ListConstruct", *parts).setType(listed.type()))
+
+
+_INDICES_AT = {
+    1: ("embedding", "embedding_bag", "cross_entropy_loss", "nll_loss", "nll_loss_nd"),
+    2: ("gather", "index_select", "index_copy", "scatter", "scatter_add"),
+}
+_WRAPPERS: dict[str, _Symbolic] = {
+    "remainder": partial(_division_symbolic, Division.remainder),
+    "floor_divide": partial(_division_symbolic, Division.floor),
+    "floordiv": partial(_division_symbolic, Division.floor),
+    "div": _div,
+    "atan2": _atan2,
+    "one_hot": _one_hot,
+    "index": _index,
+    "index_add": _index_add,
+    "scatter_reduce": _scatter_reduce,
+    **{name: partial(_non_negative, at) for at, names in _INDICES_AT.items() for name in names},
+}
+
+
+@contextlib.contextmanager
+def patch_symbolics(opset: int) -> Iterator[None]:
+    """The exporter has one table for the process, so the caller's own entries are put back."""
+    for version in range(_FIRST_OPSET, opset + 1):  # It fills its table only when it first runs.
+        importlib.import_module(f"{registration.__package__}.symbolic_opset{version}")
+    registry: Any = registration.registry
+    with contextlib.ExitStack() as undo:
+        for name, wrapper in _WRAPPERS.items():
+            group = registry.get_function_group(f"aten::{name}")
+            default = group.get(opset)
+            if group._functions.overridden(opset):
+                undo.callback(group.add_custom, default, opset)
+            undo.callback(group.remove_custom, opset)
+            group.add_custom(partial(wrapper, default), opset)
+        yield

@@ -1,0 +1,61 @@
+"""What the checks of TorchScript and `torch.export` archives share: the harmless operators."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from glowbridge.core.errors import ModelError
+
+_NAMESPACES = frozenset({"aten", "prim", "quantized", "torchvision"})
+# An operator needs text to name a file. Under these names, text is an option or a message.
+_OPTIONS = """UPLO activation algorithm api_name approximate assert_msg cls device_type driver
+    equation indexing interpolation message mode msg norm ord p pad_mode padding padding_side reduce
+    rounding_mode side type"""
+# Under these, it is an operand of a method of strings, lists or dicts.
+_OPERANDS = """a b chars dict el fillchar idx ind input inputs item key l new old s self separator
+    string substr t to_add values"""
+_TEXT_ARGUMENTS = frozenset(f"{_OPTIONS} {_OPERANDS}".split())
+# Others that take any arguments run Python, compiled code or remote calls.
+_VARIADIC = frozenset(
+    {"aten::einsum", "aten::format", "aten::percentFormat", "aten::has_torch_function"}
+    | {"prim::Print", "prim::tolist"}
+)
+
+
+class UnsafeError(Exception):
+    """Holds a phrase for what was found."""
+
+
+@contextlib.contextmanager
+def report_unsafe(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnsafeError as found:
+        raise ModelError(
+            f"{path} holds {found}, which is not known to be harmless, so opening it could run any "
+            "code or touch files. If you trust its source, add --trust-pickle"
+        ) from None
+
+
+@cache
+def is_safe_operator(namespace: str, name: str) -> bool:
+    """Whether PyTorch has this operator, and every form of it only computes with its operands."""
+    if namespace not in _NAMESPACES:
+        return False
+    schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")
+    return bool(schemas) and all(map(_only_computes, schemas))
+
+
+def _only_computes(schema: Any) -> bool:
+    if "..." in str(schema).partition("->")[0] and schema.name not in _VARIADIC:
+        return False
+    for argument in schema.arguments:
+        kinds = re.findall(r"\w+", str(argument.type))
+        if "RRef" in kinds or ("str" in kinds and argument.name not in _TEXT_ARGUMENTS):
+            return False
+    return True

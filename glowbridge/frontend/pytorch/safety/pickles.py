@@ -1,0 +1,110 @@
+"""Opens what `torch.save` wrote. Only `--trust-pickle` lets the file run code."""
+
+import pickle
+import re
+import sys
+from collections import OrderedDict
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from glowbridge.core.errors import ModelError
+from glowbridge.frontend.errors import wrap_errors
+
+_STUB_MARK = "_glowbridge_stand_in"
+
+
+class _Ignored:
+    """Takes the place of a training run's settings and scores, which aren't needed."""
+
+    def __init__(self, *_arguments: object) -> None:
+        pass
+
+    def __setstate__(self, _state: object) -> None:
+        pass
+
+
+class _DictStub:
+    """Takes the place of a subclass of dict, since PyTorch's unpickler fills only its own."""
+
+    def __new__(cls, *_arguments: object) -> Any:
+        stub: OrderedDict[Any, Any] = OrderedDict()
+        vars(stub)[_STUB_MARK] = True
+        return stub
+
+
+_IGNORED = {
+    "argparse": "Namespace",
+    "builtins": "bool dict float frozenset int list range slice str tuple",
+    "datetime": "date datetime timedelta timezone",
+    "numpy": "dtype ndarray",
+    "numpy._core.multiarray": "_reconstruct scalar",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode",
+    "pathlib": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
+    "pathlib._local": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
+    "torch.torch_version": "TorchVersion",
+    "types": "SimpleNamespace",
+    "typing": "Any",
+}
+_DICTIONARIES = (
+    "collections.defaultdict",
+    "easydict.EasyDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+    "yacs.config.CfgNode",
+)
+_STUBS: list[Any] = [
+    *(
+        (_Ignored, f"{package}.{name}")
+        for package, names in _IGNORED.items()
+        for name in names.split()
+    ),
+    *((_DictStub, name) for name in _DICTIONARIES),
+]
+
+
+def load_weights_only(path: Path) -> object:
+    with wrap_errors(f"{path} is damaged, or PyTorch didn't save it", "Download or save it again"):
+        try:
+            with torch.serialization.safe_globals(_STUBS):
+                # Python 2 wrote bytes as text. latin1 reads any, despite the warning it draws.
+                return torch.load(path, "cpu", weights_only=True, encoding="latin1")
+        except pickle.UnpicklingError as error:
+            found = re.search(r"GLOBAL (\S+)", str(error))
+            what = f"the Python object {found[1]!r}" if found else "more than tensors"
+            raise ModelError(
+                f"{path} is a pickle that holds {what}, so opening it could run any code. If you "
+                "trust its source, add --trust-pickle. Otherwise ask for the model's state_dict"
+            ) from error
+
+
+def contains_stub(content: object) -> bool:
+    """Whether `load_weights_only` put a stand-in anywhere inside this."""
+    pending, seen = [content], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, _Ignored) or item is _Ignored or hasattr(item, _STUB_MARK):
+            return True
+        if isinstance(item, dict | list | tuple | set) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
+    return False
+
+
+def load_trusted(path: Path, script: ModuleType | None) -> object:
+    """`script` has the classes that were in `__main__` when the file was saved."""
+    remedy = "If it needs a class of yours, name that with --module FILE.py:Class"
+    main = sys.modules["__main__"]
+    with wrap_errors(f"{path} can't be unpickled", remedy):
+        sys.modules["__main__"] = script or main
+        try:
+            return torch.load(path, "cpu", weights_only=False, encoding="latin1")
+        finally:
+            sys.modules["__main__"] = main

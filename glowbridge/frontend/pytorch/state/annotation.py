@@ -1,0 +1,50 @@
+"""Marks the state in a module's export, and removes the state that no result depends on."""
+
+from collections.abc import Collection, MutableSequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from glowbridge.frontend.pytorch.flat_call import FlatCall
+from glowbridge.graph.network import State
+from glowbridge.graph.protos import upstream
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.state_marks import mark_states
+from glowbridge.options import ModelOptions
+
+_WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", *RECURRENT_OPERATORS})
+
+
+def annotate_state(model: onnx.ModelProto, flat: FlatCall, options: ModelOptions) -> None:
+    graph, pairs = model.graph, flat.pairs if not options.no_state else {}
+    pairs = {name: output for name, output in pairs.items() if name not in options.constants}
+    if _is_preprocessing(graph, flat) and not options.state_pairs:
+        pairs = {name: output for name, output in pairs.items() if name not in flat.updated}
+    outputs = {*flat.result_names, *options.state_pairs.values()}
+    needed = upstream(graph, [*outputs, *(pairs[k] for k in flat.updated if k in pairs)], pairs)
+    if unneeded := set(flat.output_names) - needed:
+        _remove(graph.output, unneeded)
+        _remove(graph.input, flat.state.resets.keys() - needed)
+        for index in reversed(range(len(graph.node))):
+            if needed.isdisjoint(graph.node[index].output):
+                del graph.node[index]
+    resets = {name: np.zeros_like(flat.inputs[name].numpy(force=True)) for name in flat.updated}
+    resets |= {name: tensor.numpy(force=True) for name, tensor in flat.state.resets.items()}
+    mark_states(model, (State(name, output, resets[name]) for name, output in pairs.items()))
+
+
+def _is_preprocessing(graph: onnx.GraphProto, flat: FlatCall) -> bool:
+    """Whether a network's only input is overwritten before any layer with weights, as by
+    `x -= mean` or an in-place ReLU. It is then the data, and state would leave it none."""
+    if len(flat.call.inputs) != 1 or not flat.updated:
+        return False
+    before = upstream(graph, flat.updated.values())
+    weighted = [node for node in graph.node if node.op_type in _WEIGHTED]
+    return bool(weighted) and all(before.isdisjoint(node.output) for node in weighted)
+
+
+def _remove(values: MutableSequence[Any], names: Collection[str]) -> None:
+    for index in reversed(range(len(values))):
+        if values[index].name in names:
+            del values[index]

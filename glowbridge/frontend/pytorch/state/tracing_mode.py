@@ -1,0 +1,56 @@
+"""Makes the tensors that stand for a module's state in an export act as the originals do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class StateTracingMode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: list[torch.Tensor] = []  # the tensors that stand for Python numbers
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if getattr(func, "__self__", None) is torch.Tensor.data:
+            # The exporter would lose track of what is written through `.data`.
+            return args[0].copy_(args[1]) if name == "__set__" else args[0]
+        if name in ("__getitem__", "__setitem__") and _has_tensor_index(args[1]):
+            return _index(*args)
+        operands = [item for item in args if isinstance(item, torch.Tensor)]
+        of_numbers = operands and all(any(x is n for n in self.numbers) for x in operands)
+        if of_numbers and args[0] is operands[0] and name.endswith("_"):
+            # For a Python number, `n += 1` leaves other references to it as they are.
+            args = (args[0].clone(), *args[1:])
+        result = func(*args, **(kwargs or {}))
+        if of_numbers and isinstance(result, torch.Tensor) and result.ndim == 0:
+            self.numbers.append(result)
+        return result
+
+
+def _parts(index: object) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _has_tensor_index(index: object) -> bool:
+    """Whether an index holds tensors, each a single integer, such as a ring buffer's pointer."""
+    for part in _parts(index):
+        if isinstance(part, slice) and any(map(torch.is_tensor, (part.start, part.stop))):
+            raise ValueError("the bounds of a slice change from call to call")
+    tensors = [part for part in _parts(index) if isinstance(part, torch.Tensor)]
+    return bool(tensors) and all(x.ndim == 0 and x.dtype == torch.int64 for x in tensors)
+
+
+def _index(tensor: torch.Tensor, index: object, *value: Any) -> torch.Tensor | None:
+    """The exporter needs the value of a single integer, but takes a list of one at run time."""
+    fixed = tuple(0 if isinstance(part, torch.Tensor) else part for part in _parts(index))
+    listed = tuple(part[None] if isinstance(part, torch.Tensor) else part for part in _parts(index))
+    shape, taken = tensor[fixed].shape, tensor[listed]
+    if not value:
+        return taken.reshape(shape)
+    tensor[listed] = torch.zeros_like(taken).reshape(shape).copy_(value[0]).reshape(taken.shape)
+    return None

@@ -1,0 +1,96 @@
+"""A TensorFlow Lite model. It is cut first, so that tf2onnx and the interpreter see the same."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import tensorflow as tf
+import tf2onnx
+from tensorflow.lite.python import schema_py_generated as schema
+from tensorflow.lite.tools import flatbuffer_utils
+
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError
+from glowbridge.frontend.tensorflow import hybrid
+from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents, operator_codes
+from glowbridge.frontend.tensorflow.signatures import keep_signature
+from glowbridge.frontend.tensorflow.tensor_overrides import TensorOverrider
+from glowbridge.graph.transforms.selection import Step, select
+from glowbridge.options import ModelOptions
+
+
+class LiteModel:
+    def __init__(self, path: Path, options: ModelOptions) -> None:
+        model = flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes()))
+        self.notices = keep_signature(model, options.signature, path)
+        graph = model.subgraphs[0]
+        names = _name_tensors(graph)
+
+        def named(indices: Any) -> list[str]:
+            return [names[index] for index in indices if index >= 0]  # -1 is an absent operand.
+
+        steps = [Step(named(step.inputs), named(step.outputs)) for step in graph.operators]
+        selection = select(steps, named(graph.inputs), named(graph.outputs), options)
+        self.dropped_inputs = frozenset(named(graph.inputs)).difference(selection.inputs)
+        graph.inputs = [*map(names.index, selection.inputs)]
+        graph.outputs = [*map(names.index, selection.outputs)]
+        graph.operators = [graph.operators[index] for index in selection.steps]
+        _refuse_variables(model, path)
+        self.results = {names[index]: index for step in graph.operators for index in step.outputs}
+        self.notices += (hybrid.NOTICE,) if hybrid.hybrid_layers(model) else ()
+        hybrid.leave_inputs_float(model)
+        self._model, self._reference = model, hybrid.with_float_weights(model)
+        self._interpreter = Interpreter(self._reference)
+        self._overriders: dict[frozenset[str], TensorOverrider] = {}
+
+    def convert(self, opset: int) -> onnx.ModelProto:
+        with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch, tf.Graph().as_default():
+            file = Path(scratch, "model.tflite")
+            file.write_bytes(file_contents(self._model))
+            graph = tf2onnx.tfonnx.process_tf_graph(
+                None, tflite_path=str(file), opset=opset, continue_on_error=True
+            )
+        optimizers = dict(tf2onnx.optimizer._get_optimizers())
+        del optimizers["q_dq_optimizer"]  # It drops the names by which the layers are compared.
+        graph = tf2onnx.optimizer.optimize_graph(graph, optimizers=optimizers)
+        proto: onnx.ModelProto = graph.make_model("")
+        return proto
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._interpreter.run(inputs)
+
+    def run_holding(
+        self, inputs: Mapping[str, Array], given: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        names = frozenset(given)
+        if names not in self._overriders:
+            self._overriders[names] = TensorOverrider(
+                self._reference, {k: self.results[k] for k in given}
+            )
+        return self._overriders[names].run(inputs, given)
+
+
+def _refuse_variables(model: Any, path: Path) -> None:
+    """They keep their values from one call to the next, which the conversion would lose."""
+    codes, graph = operator_codes(model), model.subgraphs[0]
+    for step in graph.operators:
+        is_read = codes[step.opcodeIndex] == schema.BuiltinOperator.READ_VARIABLE
+        if is_read or any(graph.tensors[index].isVariable for index in step.inputs if index >= 0):
+            raise ModelError(
+                f"layer {graph.tensors[step.outputs[0]].name.decode()!r} of {path} reads a "
+                "variable, which is not supported. Convert the model with its weights as "
+                "constants, and any state as inputs and outputs"
+            )
+
+
+def _name_tensors(graph: Any) -> list[str]:
+    """Make the names unique, as ONNX needs: TensorFlow Lite refers to tensors by number."""
+    names: dict[str, None] = {}
+    for index, tensor in enumerate(graph.tensors):
+        name = (tensor.name or b"").decode(errors="replace")
+        while not name or name in names:
+            name += f"_{index}"
+        tensor.name, names[name] = name.encode(), None
+    return list(names)

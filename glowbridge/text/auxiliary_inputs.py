@@ -1,0 +1,210 @@
+"""Finds what the inputs beside the tokens mean, from the graph and by running the model.
+
+Names are never used: `mask` may mark the text or the padding, and `pos` may be parts of speech.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from glowbridge.bundle.manifest import Tensor
+from glowbridge.core.errors import BlockedError, Blocker, UsageError
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.options.text import Role, Side
+from glowbridge.text.feeder import TokenBlock
+from glowbridge.text.graph_queries import embedding_rows, embeddings_are_summed, is_read
+from glowbridge.text.probe import Probe, Roles
+from glowbridge.text.reference_model import (
+    LOOSE_TOLERANCE,
+    TIGHT_TOLERANCE,
+    max_error,
+    relative_errors,
+)
+from glowbridge.text.token_io import role_flag
+
+_ZEROS = Role("zeros")
+_MASKS = (Role("mask"), Role("padding-mask"))
+# The finite one is for a causal model, where a row of minus infinities would give NaN.
+_ADDITIVE_MASKS = (Role("additive-mask"), Role("additive-mask", "-1e9"))
+_LENGTHS = (Role("length"), Role("last-index"))
+_SIDES: tuple[Side, ...] = ("right", "left")
+_MAX_MASKS = 3  # The fillings to try grow exponentially with their number.
+_TEXTS_FOR_LABELS = 24
+_SEGMENTS = 2  # A tokenizer's type ids tell the two texts of a pair apart.
+
+
+def infer_roles(
+    probe: Probe, tensors: Sequence[Tensor], stated: Roles, pads: Sequence[int]
+) -> dict[str, Role]:
+    """A role for each of `tensors`. `pads` are the ids that may be the padding token."""
+    network = probe.original.network
+    roles = {t.name: _validated(probe, t, stated[t.name]) for t in tensors if t.name in stated}
+    roles |= {t.name: _ZEROS for t in tensors if not is_read(network, t.name)} | roles
+    unknown = [tensor for tensor in tensors if tensor.name not in roles]
+    masks = _find_masks(probe, unknown, roles)
+    # An input that is still unknown is held at zero while another is looked at.
+    assumed = dict.fromkeys((tensor.name for tensor in unknown), _ZEROS) | roles | masks
+    unresolved = []
+    # Masks come last, since a module without its mask may read more into its positions.
+    for tensor in sorted(unknown, key=lambda tensor: tensor.name in masks):
+        role = _resolve_role(probe, tensor, assumed, masks.get(tensor.name), pads)
+        if role is None:
+            unresolved.append(tensor)
+        else:
+            assumed[tensor.name] = role
+    if unresolved:
+        raise BlockedError(_unresolved_error(probe, tensor) for tensor in unresolved)
+    return {tensor.name: assumed[tensor.name] for tensor in tensors}
+
+
+def _validated(probe: Probe, tensor: Tensor, role: Role) -> Role:
+    length, flag = probe.feeder.length, role_flag(tensor.name, role)
+    size = 1 if role.is_scalar else length
+    rows = embedding_rows(probe.original.network, tensor.name) or math.inf
+    if role.kind == "encoder":
+        raise UsageError(f"{flag} needs --encoder DIR")
+    if role != _ZEROS and math.prod(tensor.shape) != size:
+        raise UsageError(f"{flag} fills {size} values, but the input has the shape {tensor.shape}")
+    if role != _ZEROS and role not in _MASKS and tensor.dtype == "bool":
+        raise UsageError(f"{flag} can't fill an input of type bool")
+    if tensor.dtype == "float16" or (role.kind == "additive-mask" and "float" not in tensor.dtype):
+        raise UsageError(f"{flag} can't fill an input of type {tensor.dtype}")
+    if role.kind == "positions" and int(role.argument) + length > rows:
+        raise UsageError(f"{flag}: {length} positions from there don't fit its {rows} embeddings")
+    return role
+
+
+def _mask_roles(probe: Probe, tensor: Tensor) -> Sequence[Role]:
+    """The ways in which an input of this type and shape could mark the padding."""
+    size = math.prod(tensor.shape)
+    if tensor.dtype == "float16" or embedding_rows(probe.original.network, tensor.name):
+        return ()
+    if size == probe.feeder.length:
+        return (*_MASKS, *_ADDITIVE_MASKS) if "float" in tensor.dtype else _MASKS
+    return _LENGTHS if size == 1 and tensor.dtype != "bool" else ()
+
+
+def _find_masks(probe: Probe, unknown: Sequence[Tensor], known: Roles) -> dict[str, Role]:
+    """The masks and lengths are filled so as to hide the padding, and not the text."""
+    choices = {t.name: roles for t in unknown if (roles := _mask_roles(probe, t))}
+    if not probe.samples or len(choices) > _MAX_MASKS:
+        return {}
+    assumed = dict.fromkeys((tensor.name for tensor in unknown), _ZEROS) | dict(known)
+    for count in range(len(choices), 0, -1):
+        for names in itertools.combinations(choices, count):
+            for chosen in itertools.product(*(choices[name] for name in names)):
+                masks = dict(zip(names, chosen, strict=True))
+                if any(_are_masks(probe, assumed | masks, names, side) for side in _SIDES):
+                    return masks
+    return {}
+
+
+def _are_masks(probe: Probe, roles: Roles, names: Sequence[str], side: Side) -> bool:
+    with suppress(Refused):
+        return (
+            probe.ignores_padding(roles, side)
+            and probe.reads_text(roles, side)
+            and all(_mask_has_effect(probe, roles, name, names, side) for name in names)
+        )
+    return False
+
+
+def _mask_has_effect(
+    probe: Probe, roles: Roles, name: str, masks: Sequence[str], side: Side
+) -> bool:
+    """A causal model ignores padding on the right whatever an input holds, which proves nothing.
+
+    So the padding has to reach more of the outputs when this input doesn't mark it: with the
+    other masks marking it or, since they may do the same job, without them.
+    """
+
+    def affected(block: Sequence[TokenBlock], unmasked: set[str]) -> int:
+        first, second = (probe.run(each, roles, unmasked) for each in block)
+        errors = (relative_errors(first[key], second[key]) for key in first)
+        return sum(int(np.count_nonzero(error > TIGHT_TOLERANCE)) for error in errors)
+
+    return any(
+        affected(block, others | {name}) > affected(block, others)
+        for block in (sample.padded(side) for sample in probe.samples)
+        for others in (set(), set(masks) - {name})
+    )
+
+
+def _resolve_role(
+    probe: Probe, tensor: Tensor, assumed: Roles, mask: Role | None, pads: Sequence[int]
+) -> Role | None:
+    """A module that can do without the input shows what belongs in it."""
+    feeder, others = probe.feeder, {k: role for k, role in assumed.items() if k != tensor.name}
+    candidates = [mask] if mask else list(_default_roles(probe, tensor, pads))
+    errors = dict.fromkeys(candidates, 0.0)
+    for _ in range(_TEXTS_FOR_LABELS if probe.original.outputs_labels and not mask else 1):
+        block = TokenBlock.of(probe.draw(feeder.length))
+        default = probe.original.try_run(feeder.inputs(block, others))
+        if default is None:
+            return mask or (_ZEROS if _holds_type_ids(probe, tensor) else None)
+        results = {}
+        for role in errors:
+            with suppress(Refused):
+                results[role] = probe.run(block, others | {tensor.name: role})
+        errors = {role: max(errors[role], max_error(default, results[role])) for role in results}
+        errors = {role: error for role, error in errors.items() if error <= LOOSE_TOLERANCE}
+    best = min(errors, key=errors.__getitem__, default=None)
+    # Equal labels leave open which of two fillings is meant, if the scores behind them differ.
+    differences = (max_error(results[best], results[role]) for role in errors if best)
+    return best if max(differences, default=0) <= 2 * LOOSE_TOLERANCE else None
+
+
+def _default_roles(probe: Probe, tensor: Tensor, pads: Sequence[int]) -> Iterator[Role]:
+    # With one token a call, a first position looks the same as a zero.
+    if math.prod(tensor.shape) != probe.feeder.length or probe.feeder.length == 1:
+        return
+    if embedding_rows(probe.original.network, tensor.name):
+        yield _ZEROS
+    if tensor.dtype not in ("bool", "float16"):
+        # RoBERTa and its kin count from just past the padding token's id.
+        firsts = dict.fromkeys((0, 1, 2, *(pad + 1 for pad in pads)))
+        yield from (Role("positions", str(first)) for first in firsts)
+
+
+def _holds_type_ids(probe: Probe, tensor: Tensor) -> bool:
+    """Whether it picks one of two embeddings to add to the token's. One text has the first."""
+    network, feeder = probe.original.network, probe.feeder
+    return (
+        math.prod(tensor.shape) == feeder.length
+        and (embedding_rows(network, tensor.name) or math.inf) <= _SEGMENTS
+        and embeddings_are_summed(network, feeder.tokens, tensor.name)
+    )
+
+
+def _unresolved_error(probe: Probe, tensor: Tensor) -> Blocker:
+    name = tensor.name
+    otherwise = (
+        f"fix it with --const {name}=VALUE, carry it with --state {name}=OUTPUT, "
+        "or fill it with --encoder DIR"
+    )
+    if rows := embedding_rows(probe.original.network, name):
+        cause = f"it indexes {rows} embeddings, and nothing shows what they stand for"
+        remedy = (
+            f"For positions, pass {role_flag(name, 'positions:0')}, or positions:2 where they "
+            f"start past a padding id of 1, as in RoBERTa; for type ids, {role_flag(name, 'zeros')}"
+            f"; otherwise {otherwise}"
+        )
+    elif roles := _mask_roles(probe, tensor):
+        cause = "running the model doesn't show what it means"
+        remedy = (
+            f"Say so with {role_flag(name, 'ROLE')}, where ROLE is "
+            + (
+                "length or last-index"
+                if roles == _LENGTHS
+                else "mask (1 at the text), padding-mask (1 at padding), additive-mask (0 at the "
+                "text, -inf at padding), positions:FIRST or zeros"
+            )
+            + f"; otherwise {otherwise}"
+        )
+    else:
+        cause = f"it is no mask, type, position or length of the tokens in {probe.feeder.tokens!r}"
+        remedy = otherwise[0].upper() + otherwise[1:]
+    return Blocker(f"input {name!r}", cause, remedy)

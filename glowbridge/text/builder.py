@@ -1,0 +1,124 @@
+"""Gathers the files that a text bundle has beside its model's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from glowbridge.bundle.file_names import encoder_file, tokenizer_file
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import NO_TOKEN, Text
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.options import TextOptions
+from glowbridge.options.text import Role
+from glowbridge.text.codegen import render_loader, render_tokenizer
+from glowbridge.text.encoder_decoder import read_encoder
+from glowbridge.text.plan import TextPlan, plan_text
+from glowbridge.text.reference_model import ReferenceModel
+from glowbridge.text.special_tokens import id_of
+from glowbridge.text.tokenizer import lower_tokenizer, read_vocabulary
+from glowbridge.text.tokenizer.components import UnsupportedError
+from glowbridge.text.tokenizer.decoders import decode_tokens
+from glowbridge.text.tokenizer.post_processor import template_of, with_template
+from glowbridge.text.tokenizer.tables import Tables
+
+_ROLE_DESCRIPTIONS = {
+    "mask": "1 at the text's tokens and 0 at padding",
+    "padding-mask": "0 at the text's tokens and 1 at padding",
+    "additive-mask": "0 at the text's tokens and {} at padding",
+    "zeros": "zeros",
+    "positions": "each token's position, from {}",
+    "length": "the number of tokens",
+    "last-index": "the index of the last token",
+    "encoder": "the encoder's {!r}",
+}
+
+
+class TextBuilder:
+    """Reads the tokenizer at once, so that a fault in it shows before the model is compiled."""
+
+    def __init__(self, options: TextOptions) -> None:
+        self._options = options
+        self._vocabulary = read_vocabulary(options.tokenizer, options.split, options.unknown_token)
+        id_of(self._vocabulary, "--start-token", options.start_token)
+        id_of(self._vocabulary, "--end-token", options.end_token or None)
+        id_of(self._vocabulary, "--pad-token", options.pad_token)
+        self._encoder = None if options.encoder is None else read_encoder(options.encoder)
+        with self._report_unsupported():
+            self._pipeline = lower_tokenizer(self._vocabulary.tokenizer)
+            template_of(self._vocabulary.tokenizer)
+
+    def extend(
+        self, original: ReferenceModel, manifest: Manifest
+    ) -> tuple[Manifest, dict[str, bytes]]:
+        """The manifest with its `text`, and the files that the bundle gains."""
+        tokenizer, encoder = self._vocabulary.tokenizer, self._encoder
+        plan = self._plan(original, manifest)
+        text = plan.text
+        with self._report_unsupported():
+            token_bytes, spaced = (
+                decode_tokens(tokenizer, text.vocabulary) if text.scores else ([], 0)
+            )
+        tables = Tables()
+        tables.strings("Spellings", token_bytes)
+        # So that --max-flash sees them.
+        code = (manifest.memory.code or 0) + self._pipeline.tables.size + tables.size
+        code += encoder.manifest.memory.flash if encoder else 0
+        memory = manifest.memory.model_copy(update={"code": code})
+        notices = (*manifest.notices, *self._notices(text, manifest))
+        manifest = manifest.model_copy(update={"text": text, "notices": notices, "memory": memory})
+        source = encoder.manifest if encoder else None
+        return manifest, {
+            **(encoder.files if encoder else {}),
+            **({encoder_file(manifest.name): source.file_contents()} if source else {}),
+            **render_loader(manifest, plan, source, tables.definitions, bool(spaced)),
+            **render_tokenizer(manifest.name, self._pipeline, plan.template),
+            tokenizer_file(manifest.name): with_template(tokenizer, plan.template)
+            .to_str()
+            .encode(),
+        }
+
+    def _plan(self, original: ReferenceModel, manifest: Manifest) -> TextPlan:
+        try:
+            return plan_text(manifest, original, self._options, self._vocabulary, self._encoder)
+        except Refused as refusal:
+            raise ModelError(
+                f"the model has to be run to see how it takes text, and that fails: {refusal}. "
+                "Check each --text-input; or compile without --tokenizer, and give the bundle ids"
+            ) from refusal
+
+    @contextmanager
+    def _report_unsupported(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            raise ModelError(
+                f"the tokenizer {self._vocabulary.path} uses {error}, which is not supported; "
+                "compile without --tokenizer, and give the bundle token ids"
+            ) from error
+
+    def _notices(self, text: Text, manifest: Manifest) -> Iterator[str]:
+        token_of = self._vocabulary.tokenizer.id_to_token
+        use = "translates" if text.encoder else "generates" if text.generates else "reads"
+        yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."
+        if text.first_token is not None:
+            yield f"the decoder starts from the token {token_of(text.first_token)!r}."
+        if text.stop_token is not None:
+            stops = " or ".join(
+                repr(token_of(i)) for i in (text.stop_token, *text.other_stop_tokens)
+            )
+            yield f"generation stops at the token {stops}; --end-token names another."
+        for name, role in text.roles.items():
+            yield f"the input {name!r} gets {_describe(role)}."
+        if padding := text.padding:
+            token = "zeros" if padding.token == NO_TOKEN else f"id {padding.token}"
+            why = "as requested" if padding.requested else "which leaves its result alone"
+            yield f"a short text is padded on the {padding.side} with {token}, {why}."
+        elif text.length and text.length > 1 and not manifest.steps:
+            yield f"a text of fewer than {text.length} tokens is an error."
+        if text.length:
+            outcome = f"cut on the {text.truncation}" if text.truncation else "an error"
+            yield f"a text of more than {text.length} tokens is {outcome}."
+
+
+def _describe(role: Role) -> str:
+    return _ROLE_DESCRIPTIONS[role.kind].format(role.argument or "-inf")

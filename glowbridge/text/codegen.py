@@ -1,0 +1,79 @@
+"""Renders a text bundle's tokenizer, loader and program."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.loader.sources import render_templates
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import DEFAULT_DECODING
+from glowbridge.options.text import Role
+from glowbridge.targets.toolchain import CPP_ROOT
+from glowbridge.text.plan import TextPlan
+from glowbridge.text.tokenizer import TokenizerPipeline
+from glowbridge.text.tokenizer.post_processor import Template
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_PREFIX = "glowbridge_text_"
+_VALUES = {
+    "mask": "present",
+    "padding-mask": "!present",
+    "length": "position % kLength + 1",
+    "last-index": "slot",
+}
+
+
+def render_tokenizer(
+    name: str, pipeline: TokenizerPipeline, template: Template
+) -> dict[str, bytes]:
+    """The tokenizer, which needs no model, and a copy of each header that text bundles include."""
+    context = {"name": name, "pipeline": pipeline, "template": template}
+    sources = render_templates(_TEMPLATES / "tokenizer", context)
+    for header in sorted((CPP_ROOT / "include" / "glowbridge" / "text").iterdir()):
+        text = re.sub('(?m)^#include "', rf"\g<0>{_PREFIX}", header.read_text("utf-8"))
+        sources[_PREFIX + header.name] = f"// {BANNER}\n{text}".encode()
+    return sources
+
+
+def render_loader(
+    manifest: Manifest,
+    plan: TextPlan,
+    encoder: Manifest | None,
+    token_bytes: Sequence[str],
+    spaced: bool,
+) -> dict[str, bytes]:
+    """`token_bytes` defines the table of generated tokens, which `spaced` joins with spaces."""
+    text, carried = plan.text, {state.input for state in manifest.states}
+    inputs = {tensor.name: tensor for tensor in manifest.inputs}
+    roles = [(inputs[name], role) for name, role in text.roles.items() if role.kind != "encoder"]
+    role_writes = [
+        (tensor, 0 if role.is_scalar else "slot", _value(role))
+        for tensor, role in roles
+        if role.kind != "zeros"
+    ]
+    context = {
+        **dict(manifest),
+        **vars(plan),
+        "tokens": inputs[text.tokens],
+        "scores": next((tensor for tensor in manifest.outputs if tensor.name == text.scores), None),
+        "role_writes": role_writes,
+        "zeroed": [tensor for tensor, role in roles if role.kind == "zeros"],
+        "encoder": encoder,
+        "bindings": [(source, inputs[name]) for name, source in plan.bindings.items()],
+        "token_bytes": token_bytes,
+        "spaced": spaced,
+        "decoding": DEFAULT_DECODING,
+        "state_inputs": [tensor for tensor in manifest.inputs if tensor.name in carried],
+        "state_outputs": [state.output for state in manifest.states],
+    }
+    return render_templates(_TEMPLATES / "loader", context)
+
+
+def _value(role: Role) -> str:
+    """What the loader writes for one slot, in C++. A later write replaces a length or an index."""
+    if role.kind == "positions":
+        return f"position + {role.argument}"
+    if role.kind == "additive-mask":
+        return f"present ? 0.0 : {float(role.argument) if role.argument else '-__builtin_inf()'}"
+    return _VALUES[role.kind]

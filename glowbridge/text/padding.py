@@ -1,0 +1,232 @@
+"""Decides what happens to a text that is shorter or longer than the compiled length."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+from glowbridge.bundle.compiled import aligned
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import NO_TOKEN, Padding
+from glowbridge.core.errors import UsageError
+from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.options import TextOptions
+from glowbridge.options.text import Side
+from glowbridge.text.feeder import Arrays, TokenBlock, strip_padding
+from glowbridge.text.graph_queries import compared_ids, embedding_rows
+from glowbridge.text.instrumentation import with_other_embedding
+from glowbridge.text.probe import Probe, Roles, Sample
+from glowbridge.text.reference_model import LOOSE_TOLERANCE, TIGHT_TOLERANCE, max_error
+from glowbridge.text.special_tokens import SpecialTokens
+from glowbridge.text.token_io import blocked
+from glowbridge.text.tokenizer import Vocabulary
+
+_MAX_PADDING_EFFECT = 0.01  # of the text's own effect, which the padding's effect must stay below
+
+
+@dataclass(frozen=True)
+class LengthPolicy:
+    """The default is a text of any length that goes through in steps."""
+
+    max_length: int | None = None
+    padding: Padding | None = None
+    truncation: Side | None = None
+
+
+class LengthPlanner:
+    """For a bundle that takes several tokens in a call, and doesn't generate."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        roles: Roles,
+        options: TextOptions,
+        vocabulary: Vocabulary,
+        special: SpecialTokens,
+    ) -> None:
+        self._probe, self._roles, self._options, self._special = probe, roles, options, special
+        self._tokenizer, self._length = vocabulary.tokenizer, probe.feeder.length
+        self._size = vocabulary.size
+
+    def plan(self, manifest: Manifest) -> LengthPolicy:
+        steps, length = manifest.steps, self._length
+        padding = self._requested_padding()
+        if padding is None and self._options.pad != "none" and length > 1 and not steps:
+            padding = self._harmless_padding() or self._refuse_padding()
+        if padding or not steps:
+            return LengthPolicy(length, padding, self._truncation(range(length + 1)))
+        if not any(output.name in steps.axes for output in manifest.outputs):
+            truncation = self._truncation(range(length, length + 1))
+            return LengthPolicy(length if truncation else None, None, truncation)
+        # Outputs with an entry for each token have room for one block only. Past a short text, a
+        # step repeats the last entry, so only padding lets a mask mark where the text ends.
+        if self._options.pad != "none" and any(role.mask_values for role in self._roles.values()):
+            padding = self._harmless_padding()
+        return LengthPolicy(length, padding, self._truncation(range(length + 1)))
+
+    def _truncation(self, limits: range) -> Side | None:
+        """A tokenizer that keeps more tokens than the model takes doesn't say to cut there."""
+        rule = self._tokenizer.truncation
+        if self._options.truncate or not rule or rule["max_length"] not in limits:
+            return self._options.truncate
+        return "left" if rule["direction"] == "left" else "right"
+
+    def _requested_padding(self) -> Padding | None:
+        side, rule = self._options.pad, self._tokenizer.padding
+        # Padding to a batch's longest text leaves one text alone, and another length isn't ours.
+        fixed = rule and rule["length"] and aligned(rule["length"], rule["pad_to_multiple_of"] or 1)
+        if side == "none" or (side is None and fixed != self._length):
+            return None
+        side = side or self._special.padding_side()
+        tokens = list(self._named_pads(side))
+        if not tokens and self._probe.feeder.one_hot:
+            tokens = [NO_TOKEN]
+        elif not tokens and self._probe.ignores_padding(self._roles, side):
+            tokens = [0]
+        if not tokens:
+            raise UsageError(
+                f"--pad {side} needs a token to pad with, and neither the model's configuration "
+                "nor the tokenizer names one; pass --pad-token TOKEN"
+            )
+        padding = self._verify_padding(tokens[0], side) or Padding(token=tokens[0], side=side)
+        return padding.model_copy(update={"requested": True})
+
+    def _harmless_padding(self) -> Padding | None:
+        """A token and a side that leave the text's result as it is, if there are any."""
+        preferred = self._special.padding_side()
+        sides: list[Side] = [preferred, "left" if preferred == "right" else "right"]
+        for side in sides:
+            with suppress(Refused):
+                for token in dict.fromkeys(self._possible_pads(side)):
+                    if padding := self._verify_padding(token, side):
+                        return padding
+        return None
+
+    def _named_pads(self, side: Side) -> list[int]:
+        """The padding token, if there is one. Where several are named, they must act alike."""
+        named, probe = self._special.pads(), self._probe
+        if not named:
+            return []
+        first, *others = named
+        for token in others:
+            for sample in probe.samples:
+                results = (
+                    probe.run_unpadded(sample.padded_with(each, side), self._roles)
+                    for each in (first, token)
+                )
+                if max_error(*results) > TIGHT_TOLERANCE:
+                    raise blocked(
+                        "the padding token",
+                        f"{named[first]} names {self._describe(first)} and {named[token]} names "
+                        f"{self._describe(token)}, which give different results",
+                        "Name the one that the model was trained with, with --pad-token TOKEN",
+                    )
+        return [first]
+
+    def _possible_pads(self, side: Side) -> Iterator[int]:
+        """Unless the user names one, any id will do that is shown to leave the result alone."""
+        yield from self._named_pads(side)
+        if self._options.pad_token is None:
+            yield from self._compared_ids()
+            yield NO_TOKEN if self._probe.feeder.one_hot else 0
+
+    def _compared_ids(self) -> list[int]:
+        compared = compared_ids(self._probe.original.network, self._probe.feeder.tokens)
+        return [token for token in dict.fromkeys(compared) if 0 <= token < self._size]
+
+    def _matches_random_padding(self, token: int, side: Side) -> bool:
+        """Whether padding with it gives the result that padding with ordinary tokens does."""
+        probe, roles = self._probe, self._roles
+        return all(
+            max_error(
+                probe.run_unpadded(sample.padded_with(token, side), roles),
+                probe.run_unpadded(sample.padded(side)[0], roles),
+            )
+            <= TIGHT_TOLERANCE
+            for sample in probe.samples
+        )
+
+    def _verify_padding(self, token: int, side: Side) -> Padding | None:
+        probe, roles = self._probe, self._roles
+        if not probe.reads_text(roles, side):
+            return None  # Results that never change can't show whether padding changes them.
+        is_masked = probe.ignores_padding(roles, side) and self._matches_random_padding(token, side)
+        outputs: set[str] = set()
+        is_compared = False
+        # A model whose result hardly moves at all must not hide the padding's effect in rounding.
+        allowed = LOOSE_TOLERANCE
+        if not is_masked:
+            allowed = min(
+                allowed,
+                max(TIGHT_TOLERANCE, _MAX_PADDING_EFFECT * max(probe.text_effects(roles, side))),
+            )
+        for sample in probe.samples:
+            block = sample.padded_with(token, side)
+            padded, alone = probe.run(block, roles), self._run_at_true_length(sample)
+            if alone is None:
+                other = probe.run(sample.padded(side)[0], roles)
+                changed = (k for k in padded if max_error({k: padded[k]}, other) > TIGHT_TOLERANCE)
+                outputs.update(k for k in changed if self._length in padded[k].shape)
+                continue
+            parts = {name: strip_padding(padded[name], block, alone[name]) for name in alone}
+            if max_error(alone, parts) > allowed:
+                return None
+            outputs.update(name for name in alone if alone[name].shape != padded[name].shape)
+            is_compared = not probe.original.outputs_labels
+        if not is_compared and is_masked:
+            # A model that treats another id apart, mask or no mask, may expect that as padding.
+            if not all(self._matches_random_padding(other, side) for other in self._compared_ids()):
+                return None
+        elif not is_compared and not self._ignores_embedding(token, side):
+            return None
+        return Padding(
+            token=token,
+            side=side,
+            proof="masked" if is_masked else "harmless",
+            outputs=tuple(
+                str(v.name) for v in probe.original.network.model.graph.outputs if v.name in outputs
+            ),
+        )
+
+    def _run_at_true_length(self, sample: Sample) -> Arrays | None:
+        """The result at the true length, if the original takes that."""
+        probe = self._probe
+        alone = probe.original.try_run(probe.feeder.inputs(TokenBlock.of(sample.ids), self._roles))
+        usual = probe.run(sample.padded("right")[0], self._roles)
+        # A bare `squeeze` drops the time axis of a single token.
+        return alone if alone and all(alone[k].ndim == usual[k].ndim for k in alone) else None
+
+    def _ignores_embedding(self, token: int, side: Side) -> bool:
+        """For a model of one length that finds the padding itself, by comparing ids."""
+        probe, network = self._probe, self._probe.original.network
+        tokens = probe.feeder.tokens
+        if not embedding_rows(network, tokens):
+            return False
+        samples = [sample for sample in probe.samples if token not in sample.ids]
+        swaps = (token, probe.other_than(token))
+        runs = [with_other_embedding(network, tokens, token, other) for other in swaps]
+        for block in (sample.padded_with(token, side) for sample in samples):
+            inputs = probe.feeder.inputs(block, self._roles)
+            parts = ({k: strip_padding(x, block) for k, x in run(inputs).items()} for run in runs)
+            if max_error(*parts) > TIGHT_TOLERANCE:
+                return False
+        return bool(samples)
+
+    def _refuse_padding(self) -> NoReturn:
+        probe, length = self._probe, self._length
+        effect = (
+            "the padded places reach the model's result"
+            if any(probe.reads_text(self._roles, side) for side in ("right", "left"))
+            else "every text tried gives one result, so nothing shows that padding is harmless"
+        )
+        raise blocked(
+            f"input {probe.feeder.tokens!r}",
+            f"the bundle takes exactly {length} tokens, so a shorter text needs padding, and "
+            + effect,
+            f"If the model was trained on texts padded to {length} tokens, pass --pad right or "
+            "--pad left, and --pad-token TOKEN if need be. --pad none refuses shorter texts. "
+            "Otherwise give the model a mask",
+        )
+
+    def _describe(self, token: int) -> str:
+        return f"{self._tokenizer.id_to_token(token)!r} (id {token})"

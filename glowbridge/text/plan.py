@@ -1,0 +1,148 @@
+"""Decides how a model takes text, and records that for the manifest."""
+
+from dataclasses import dataclass, replace
+
+from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.bundle.text import Text
+from glowbridge.core.errors import UsageError
+from glowbridge.options import TextOptions
+from glowbridge.options.text import Role
+from glowbridge.text.auxiliary_inputs import infer_roles
+from glowbridge.text.encoder_decoder import (
+    Bindings,
+    Encoder,
+    check_padding_is_unread,
+    join,
+    sample_inputs,
+)
+from glowbridge.text.feeder import TokenBlock
+from glowbridge.text.padding import LengthPlanner, LengthPolicy
+from glowbridge.text.probe import Probe, Roles
+from glowbridge.text.reference_model import ReferenceModel
+from glowbridge.text.special_tokens import SpecialTokens, id_of
+from glowbridge.text.token_io import blocked, find_scores, find_tokens, role_flag
+from glowbridge.text.tokenizer import Vocabulary
+from glowbridge.text.tokenizer.post_processor import Template, template_of
+
+_SUM_TOLERANCE = 0.05  # A quantized softmax sums to 1 only roughly.
+
+
+@dataclass(frozen=True)
+class TextPlan:
+    """The manifest's record, and what else the loader is made from."""
+
+    text: Text
+    length: int  # the tokens in one call
+    template: Template
+    bindings: Bindings
+    probabilities: bool  # whether the scores are those, and not logits
+
+
+def plan_text(
+    manifest: Manifest,
+    original: ReferenceModel,
+    options: TextOptions,
+    vocabulary: Vocabulary,
+    encoder: Encoder | None,
+) -> TextPlan:
+    stated = options.inputs
+    special = SpecialTokens(options, vocabulary, original)
+    feeder = find_tokens(manifest, original, vocabulary, stated)
+    scores = find_scores(manifest, original.network, feeder, vocabulary.size)
+    if encoder and not scores:
+        cause = "it needs state, and an output with a score for each token"
+        raise blocked("the decoder", cause, "Export one step of it")
+    streams = scores is not None or (feeder.length == 1 and bool(manifest.states))
+    own_template = template_of(vocabulary.tokenizer)
+    template = own_template.extended(
+        id_of(vocabulary, "--start-token", options.start_token),
+        None if scores else id_of(vocabulary, "--end-token", options.end_token or None),
+    )
+    if streams:
+        _check_streaming(manifest, options)
+
+    bindings = join(encoder, manifest, feeder.tokens, stated) if encoder else {}
+    _check_stated_state(manifest, stated, bindings)
+    if encoder:
+        given = sample_inputs(encoder, bindings, feeder.tensors)
+        feeder = replace(feeder, fixed={**feeder.fixed, **given})
+    others = [t for t in manifest.inputs if t.name not in {feeder.tokens, *feeder.fixed}]
+    pads = list(special.pads()) if others or not streams else []
+    probe = Probe(original, feeder, vocabulary, template, pads)
+    if not streams and not manifest.steps:
+        _check_room(probe, template)
+    roles = infer_roles(probe, others, stated, pads)
+    if encoder:
+        check_padding_is_unread(encoder, bindings, probe, roles)
+
+    planner = LengthPlanner(probe, roles, options, vocabulary, special)
+    lengths = LengthPolicy() if streams else planner.plan(manifest)
+    if lengths.max_length:
+        _check_room(probe, template)
+    stops = special.stops() if scores else []
+    if encoder and not stops and options.end_token is None:
+        raise UsageError(
+            "nothing names the token that ends a translation; pass --end-token TOKEN, "
+            "or --end-token '' if there is none"
+        )
+    from_encoder = {name: Role("encoder", source.name) for name, source in bindings.items()}
+    text = Text(
+        vocabulary=vocabulary.size,
+        tokens=feeder.tokens,
+        length=lengths.max_length,
+        generates=scores is not None,
+        stop_token=next(iter(stops), None),
+        encoder=encoder.manifest.name if encoder else None,
+        inputs={name: str(role) for name, role in (roles | from_encoder).items()},
+        stated=tuple(sorted(stated)),
+        one_hot=feeder.one_hot,
+        padding=lengths.padding,
+        truncation=lengths.truncation,
+        scores=scores.name if scores else None,
+        other_stop_tokens=tuple(stops[1:]),
+        first_token=special.first(own_template) if encoder else None,
+    )
+    probabilities = scores is not None and _are_probabilities(probe, roles, scores)
+    return TextPlan(text, feeder.length, template, bindings, probabilities)
+
+
+def _check_streaming(manifest: Manifest, options: TextOptions) -> None:
+    if not manifest.streamable and any(state.lifted for state in manifest.states):
+        raise blocked(
+            "the model",
+            "it mixes positions outside its recurrent layers, so it can't go token by token",
+            "Export it with all of its state as inputs and outputs, or pass --no-state",
+        )
+    if options.pad not in (None, "none") or options.truncate:
+        raise UsageError(
+            "this model reads a text of any length in steps; leave out --pad and --truncate"
+        )
+
+
+def _check_stated_state(manifest: Manifest, stated: Roles, bindings: Bindings) -> None:
+    for state in manifest.states:
+        role = stated.get(state.input)
+        is_reset = role == Role("zeros") and state.reset_offset is None
+        if role and state.input not in bindings and not is_reset:
+            raise UsageError(
+                f"{role_flag(state.input, role)}: that input is state, which starts from its "
+                "reset value or from an encoder"
+            )
+
+
+def _check_room(probe: Probe, template: Template) -> None:
+    tokens, length = probe.feeder.tokens, probe.feeder.length
+    if length <= len(template.prefix) + len(template.suffix):
+        cause = f"a length of {length} leaves no room beside the special tokens"
+        remedy = f"Pass a longer one, such as --shape {tokens}=1x128"
+        raise blocked(f"input {tokens!r}", cause, remedy)
+
+
+def _are_probabilities(probe: Probe, roles: Roles, scores: Tensor) -> bool:
+    """A model can end in a softmax in many ways, such as `exp(log_softmax(x))`."""
+    length = probe.feeder.length
+    for _ in range(3):
+        rows = probe.run(TokenBlock.of(probe.draw(length)), roles)[scores.name].reshape(length, -1)
+        if (rows < 0).any() or not (abs(rows.sum(axis=1) - 1) < _SUM_TOLERANCE).all():
+            return False
+    return True

@@ -1,0 +1,67 @@
+"""Writes seeded texts that a tokenizer turns into a chosen number of tokens."""
+
+import random
+from collections.abc import Collection
+
+from tokenizers import Tokenizer
+
+from glowbridge.bundle.manifest import Manifest
+
+_WORDS = 400
+_ATTEMPTS = 40
+_SHORT = 4
+
+
+def exact_length(manifest: Manifest) -> int | None:
+    """The one length of text that a bundle takes, if it neither pads nor has short steps."""
+    text = manifest.text
+    return text.length if text and not text.padding and not manifest.steps else None
+
+
+class TextSampler:
+    """`tokenizer` neither pads nor truncates. The words leave out the ids in `avoided`."""
+
+    def __init__(self, tokenizer: Tokenizer, avoided: Collection[int] = ()) -> None:
+        self._tokenizer, self._random = tokenizer, random.Random(0)
+        added = tokenizer.get_added_tokens_decoder()
+        unwanted = {*avoided, *(index for index, token in added.items() if token.special)}
+        ids = sorted(tokenizer.get_vocab().values())
+        ids = [index for index in ids if index not in unwanted] or ids
+        ids = self._random.sample(ids, min(len(ids), _WORDS))
+        words = {i: tokenizer.decode([i], skip_special_tokens=False).strip(" ") or " " for i in ids}
+        # A word that stays one token beside its like makes a text's length easy to foresee.
+        pools = {
+            separator: [
+                word
+                for index, word in words.items()
+                if word.isprintable() and self._ids(word + separator + word, False)[1:] == [index]
+            ]
+            for separator in (" ", "")
+        }
+        self._separator = max(pools, key=lambda separator: len(pools[separator]))
+        self._words = pools[self._separator] or list(words.values())
+
+    def sample(self, length: int) -> tuple[str, list[int]]:
+        """A text and its ids, of which there are `length` or as near to that as was found."""
+        best: tuple[str, list[int]] = "", self._ids("")
+        count = max(length - len(best[1]), 1)
+        for _ in range(_ATTEMPTS):
+            text = self._separator.join(self._random.choices(self._words, k=count))
+            ids = self._ids(text)
+            if ids and (not best[1] or abs(len(ids) - length) < abs(len(best[1]) - length)):
+                best = text, ids
+            if best[1] and len(best[1]) == length:
+                break
+            count = max(count + length - len(ids), 1) if ids else count
+        return best
+
+    def sample_for(self, manifest: Manifest) -> tuple[str, list[int]]:
+        """A text that the bundle takes whole. It is a short one, if the bundle takes those."""
+        most = manifest.text and manifest.text.length
+        return self.sample(exact_length(manifest) or (most // 2 if most else _SHORT))
+
+    def _ids(self, text: str, special_tokens: bool = True) -> list[int]:
+        try:
+            return list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
+        except Exception:  # the library raises nothing narrower when its unknown token is missing
+            return []

@@ -1,0 +1,63 @@
+"""A whole tokenizer as a chain of C++ stages."""
+
+import json
+from dataclasses import dataclass
+
+from tokenizers import Tokenizer
+
+from glowbridge.text.tokenizer import unicode_data
+from glowbridge.text.tokenizer.components import (
+    MAX_LOOKAHEAD,
+    Component,
+    UnsupportedError,
+    flatten_sequence,
+)
+from glowbridge.text.tokenizer.models import model_stage
+from glowbridge.text.tokenizer.normalizers import normalizer_stages
+from glowbridge.text.tokenizer.pre_tokenizers import pre_tokenizer_stages
+from glowbridge.text.tokenizer.tables import Tables
+
+
+@dataclass(frozen=True)
+class TokenizerPipeline:
+    stages: list[str]  # C++ types
+    tables: Tables  # that they name
+    pieces_per_byte: int  # of workspace, for the longest word; 0 when the model needs none
+
+
+def lower_tokenizer(tokenizer: Tokenizer) -> TokenizerPipeline:
+    description, tables = json.loads(tokenizer.to_str()), Tables()
+    # First, since it is the likeliest refusal and the rest takes seconds.
+    model = model_stage(description["model"], tables)
+    normalizing, growth = normalizer_stages(description["normalizer"], tables)
+    splitters = list(flatten_sequence(description["pre_tokenizer"], "pretokenizers"))
+    added = description["added_tokens"]
+    normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+    stages = [
+        *_added_tokens({t["content"]: t for t in added if not t["normalized"]}, tables),
+        *normalizing,
+        *_added_tokens({normalize(t["content"]): t for t in added if t["normalized"]}, tables),
+        *(stage for splitter in splitters for stage in pre_tokenizer_stages(splitter, tables)),
+        model,
+    ]
+    # Each stand-in for a byte is itself up to two bytes to a second byte-level stage.
+    growth <<= max(0, sum(splitter["type"] == "ByteLevel" for splitter in splitters) - 1)
+    is_bpe = description["model"]["type"] == "BPE"
+    return TokenizerPipeline(stages, tables, growth if is_bpe else 0)
+
+
+def _added_tokens(tokens: dict[str, Component], tables: Tables) -> list[str]:
+    if not tokens:
+        return []
+    for text, token in tokens.items():
+        name = f"the added token {token['content']!r:.60}"
+        if token["single_word"]:
+            raise UnsupportedError(f"single_word on {name}")
+        if not 0 < len(text) <= MAX_LOOKAHEAD:
+            raise UnsupportedError(f"{name}, which normalizes to {len(text)} characters")
+    values = {text: 4 * t["id"] + t["lstrip"] + 2 * t["rstrip"] for text, t in tokens.items()}
+    strips = any(value % 4 for value in values.values())
+    spaces = unicode_data.members(r"\s") if strips else frozenset()
+    lexicon = tables.lexicon("Added", values)
+    ranges = tables.ranges("Spaces", (int(c in spaces) for c in unicode_data.CHARACTERS))
+    return [f"AddedTokens<{lexicon}, {max(map(len, tokens))}, {ranges}>"]

@@ -1,0 +1,95 @@
+"""Makes a library tokenizer of a plain vocabulary, which lists tokens and has no rules."""
+
+import re
+from collections.abc import Collection
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from glowbridge.options import Split
+
+_BRACKETED = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+# Special tokens that are often written without brackets.
+_BARE = re.compile(r"_*(PAD|UNK|OOV|SOS|BOS|EOS|GO|START|END|MASK|CLS|SEP|BLANK)_*", re.IGNORECASE)
+_UNKNOWN = ("<unk>", "[unk]", "<oov>", "<unknown>")
+_PIECE = re.compile(r"(##|Ġ|▁)\w")
+_STRAY_SPACE = re.compile(r"\A[\s\u200b\u2060\ufeff]+|[\s\u200b\u2060\ufeff]+\Z")
+
+
+class AmbiguousError(Exception):
+    """The vocabulary has two readings. The message names the flag that settles it."""
+
+
+def without_stray_spaces(token: str) -> str:
+    """Zero-width spaces count too, since nobody can see them in an editor."""
+    return _STRAY_SPACE.sub("", token)
+
+
+def plain_tokenizer(ids: dict[str, int], split: Split | None, unknown: str | None) -> Tokenizer:
+    ordinary = [token for token in ids if not _BRACKETED.fullmatch(token)]
+    pieces = [token for token in ordinary if _PIECE.match(token)]
+    if len(pieces) > len(ordinary) / 20:
+        raise ValueError(
+            f"tokens such as {pieces[0]!r} are pieces of words, which need their rules"
+        )
+    if split is None:
+        _refuse_stray_spaces(ids)
+        split = _infer_split(ordinary)
+    tokenizer = Tokenizer(
+        models.WordLevel(ids, _unknown_token(ids) if unknown is None else unknown)
+    )
+    if split == "characters":
+        tokenizer.pre_tokenizer = pre_tokenizers.FixedLength(1)
+        tokenizer.decoder = decoders.Fuse()
+        # "PADDLE" is six letters, even where the padding token is called PAD.
+        whole = [token for token in ids if len(token) > 1 and not _is_bare_special(token)]
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        whole = [token for token in ids if token.isspace() and token != " "]
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in sorted(whole)])
+    return tokenizer
+
+
+def _is_bare_special(token: str) -> bool:
+    """In lower case and without underscores, such a token may be an ordinary word."""
+    return bool(_BARE.fullmatch(token)) and (token.isupper() or not token.isalpha())
+
+
+def _infer_split(tokens: Collection[str]) -> Split:
+    longer = [token for token in tokens if len(token) > 1 and not token.isspace()]
+    if " " in tokens:
+        words = [t for t in longer if any(map(str.isalnum, t)) and not _is_bare_special(t)]
+        if not words:
+            return "characters"
+        evidence = f"it has a space, but also longer tokens such as {words[0]!r:.60}"
+    elif not longer:
+        return "characters"
+    else:
+        letters = [token for token in tokens if len(token) == 1 and token.isalnum()]
+        if sum(not _BARE.fullmatch(token) for token in longer) > len(letters):
+            return "words"
+        evidence = f"it has single characters, but also longer tokens such as {longer[0]!r:.60}"
+    raise AmbiguousError(
+        f"it could hold characters or words, since {evidence}; "
+        "pass --split characters or --split words"
+    )
+
+
+def _refuse_stray_spaces(tokens: Collection[str]) -> None:
+    for token in tokens:
+        bare = without_stray_spaces(token)
+        if bare and bare not in tokens:
+            raise AmbiguousError(
+                f"the token {token!a:.60} has white space at an end, so {bare!r:.60} would be "
+                "unknown; remove the space or, if it belongs there, pass --split words or "
+                "--split characters"
+            )
+
+
+def _unknown_token(tokens: Collection[str]) -> str:
+    found = [token for token in tokens if token.lower() in _UNKNOWN]
+    if len(found) > 1:
+        raise AmbiguousError(
+            f"both {found[0]!r} and {found[1]!r} could stand for unknown text; "
+            "name one with --unknown-token TOKEN"
+        )
+    return found[0] if found else _UNKNOWN[0]

@@ -1,0 +1,67 @@
+"""A tokenizer's pre-tokenizer as stages of split.hpp."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from tokenizers import pre_tokenizers
+
+from glowbridge.text.tokenizer import unicode_data
+from glowbridge.text.tokenizer.components import Component, UnsupportedError
+from glowbridge.text.tokenizer.tables import Tables
+
+_BY_KIND_OF_CHARACTER = (
+    "BertPreTokenizer",
+    "CharDelimiterSplit",
+    "Digits",
+    "Punctuation",
+    "Split",
+    "Whitespace",
+    "WhitespaceSplit",
+)
+_ONE_CHARACTER = re.compile(r"|\.|\\\w|\\p\{\w+\}|\[[^\[\]]+\]")
+_ALONE = 1
+
+# A byte-level vocabulary shows a visible Latin-1 byte as itself, and numbers the rest from 256.
+_HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+BYTES_TO_UNICODE = [256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte for byte in range(256)]
+
+
+def pre_tokenizer_stages(part: Component, tables: Tables) -> Iterator[str]:
+    kind = part["type"]
+    if kind == "ByteLevel":
+        if part["add_prefix_space"]:
+            yield "LeadingSpace"
+        if part["use_regex"]:
+            yield f"SplitLikeGpt2<{tables.ranges('Kinds', _gpt2_kinds())}>"
+        yield f"SpellBytes<{tables.array('StandIns', 'uint16_t', BYTES_TO_UNICODE)}>"
+    elif kind == "FixedLength" and part["length"] == 1:
+        yield f"Split<{tables.ranges('Kinds', [_ALONE] * len(unicode_data.POINTS))}>"
+    elif kind in _BY_KIND_OF_CHARACTER:
+        _check_by_character(part)
+        yield f"Split<{tables.ranges('Kinds', _kinds(json.dumps(part)))}>"
+    else:
+        raise UnsupportedError(f"the pre-tokenizer {kind}")
+
+
+def _check_by_character(part: Component) -> None:
+    name = f"the pre-tokenizer {part['type']}"
+    if part.get("behavior", "").startswith("Merged"):
+        raise UnsupportedError(f"{name} with the behavior {part['behavior']}")
+    for syntax, pattern in part.get("pattern", {}).items():
+        if not (len(pattern) <= 1 if syntax == "String" else _ONE_CHARACTER.fullmatch(pattern)):
+            raise UnsupportedError(f"{name} with a pattern of more than one character")
+
+
+@cache
+def _kinds(description: str) -> list[int]:
+    splitter = pre_tokenizers.Whitespace()
+    splitter.__setstate__(description.encode())  # the library's only reader for a single part
+    return unicode_data.split_kinds(splitter)
+
+
+def _gpt2_kinds() -> Iterator[int]:
+    classes = enumerate((r"\s", r"\p{L}", r"\p{N}"), start=1)
+    kinds = {member: kind for kind, name in classes for member in unicode_data.members(name)}
+    return (kinds.get(character, 0) for character in unicode_data.CHARACTERS)
