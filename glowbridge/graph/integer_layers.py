@@ -14,7 +14,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 
 DOMAIN = "glowbridge"
-RECORD = "glowbridge.integer_layer"  # the key in a node's `meta`
+PARAMETERS = "glowbridge.integer_layer"  # the key in a node's `meta`
 
 MULTIPLIER_BITS = 24
 LONGEST_SHIFT = 39  # so that a sum which needs over 24 bits saturates
@@ -24,14 +24,14 @@ _LARGEST_FACTOR = 512  # any sum but zero saturates from half of this on
 
 @dataclass(frozen=True)
 class FixedPointMultiplier:
-    """Scales a sum `s` to `((s >> drop) * multiplier + 2**(shift - 1)) >> shift`.
+    """Scales a sum `s` to `((s >> pre_shift) * multiplier + 2**(shift - 1)) >> shift`.
 
     The int32 arrays broadcast against the layer's result.
     """
 
     multiplier: Array
     shift: Array
-    drop: Array
+    pre_shift: Array
 
     @classmethod
     def of(cls, real: Array) -> Self:
@@ -39,8 +39,8 @@ class FixedPointMultiplier:
         # An odd multiplier never gives a tie, short of saturation.
         multiplier = np.ldexp(fraction, MULTIPLIER_BITS).astype(np.int32) | 1
         shift = MULTIPLIER_BITS - exponent
-        drop = np.clip(shift - LONGEST_SHIFT, 0, 31)
-        parts = multiplier, np.minimum(shift, LONGEST_SHIFT), drop
+        pre_shift = np.clip(shift - LONGEST_SHIFT, 0, 31)
+        parts = multiplier, np.minimum(shift, LONGEST_SHIFT), pre_shift
         return cls(*(np.asarray(part, np.int32) for part in parts))
 
 
@@ -48,7 +48,7 @@ class FixedPointMultiplier:
 class ZeroPointAndClamp:
     """A result is its steps plus `zero`, held to `low..high`. That fuses a Relu or a Clip."""
 
-    zero: int
+    zero_point: int
     low: int
     high: int
 
@@ -61,20 +61,20 @@ class QuantizedProduct:
     and leave the division to `factor`. ReduceMean has the attributes `axes` and `keepdims`.
     """
 
-    zeros: tuple[Array, ...]  # each broadcasts against its operand
+    zero_points: tuple[Array, ...]  # each broadcasts against its operand
     bias: Array  # int32, which broadcasts against the result
     factor: FixedPointMultiplier
-    steps: ZeroPointAndClamp
+    clamp: ZeroPointAndClamp
 
 
 @dataclass(frozen=True)
 class QuantizedAdd:
     """Sum: `(sum((x - zero) * multiplier) + 2**(shift - 1)) >> shift`, of one operand or two."""
 
-    zeros: tuple[int, ...]
+    zero_points: tuple[int, ...]
     multipliers: tuple[int, ...]
     shift: int
-    steps: ZeroPointAndClamp
+    clamp: ZeroPointAndClamp
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class QuantizedSoftmax:
 
     powers: Array  # 256 of int32
     gain: int
-    steps: ZeroPointAndClamp
+    clamp: ZeroPointAndClamp
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ class LookupTable:
     results: Array
 
 
-Record = QuantizedProduct | QuantizedAdd | QuantizedSoftmax | LookupTable
+LayerParameters = QuantizedProduct | QuantizedAdd | QuantizedSoftmax | LookupTable
 
 
-def record_of(node: ir.Node) -> Record:
-    record: Record = node.meta[RECORD]
-    return record
+def parameters_of(node: ir.Node) -> LayerParameters:
+    parameters: LayerParameters = node.meta[PARAMETERS]
+    return parameters

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.axes import moved_operands
@@ -20,54 +21,77 @@ _READ = {"DequantizeLinear": (0,), "QLinearConv": (0, 3), "QLinearMatMul": (0, 3
 _WRITTEN = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """The real values `(steps - zero_point) * scale`."""
+@dataclass(init=False, eq=False)
+class QuantizationParameters:
+    """Maps integers to real values as `(integer - zero_point) * scale`.
 
-    scale: float
-    zero_point: int
+    Both arrays broadcast against the tensor. They have no axes if it is quantized per tensor.
+    """
 
-    def quantize(self, real: Array, dtype: DTypeLike) -> Array:
-        steps = np.rint(real / np.float32(self.scale)) + self.zero_point
+    scale: Array  # float64
+    zero_point: Array  # int64
+
+    def __init__(self, scale: ArrayLike, zero_point: ArrayLike) -> None:
+        self.scale = np.asarray(scale, np.float64)
+        self.zero_point = np.asarray(zero_point, np.int64)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantizationParameters) and self.as_dict() == other.as_dict()
+
+    def __hash__(self) -> int:
+        return hash((*self.scale.flat, *self.zero_point.flat))
+
+    @property
+    def is_per_tensor(self) -> bool:
+        return self.scale.ndim == self.zero_point.ndim == 0
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns both fields as plain Python numbers or lists, for JSON."""
+        return {"scale": self.scale.tolist(), "zero_point": self.zero_point.tolist()}
+
+    def quantize(self, real: ArrayLike, dtype: DTypeLike) -> Array:
+        """Rounds and saturates like QuantizeLinear, in float32. NaN gives the lowest integer."""
+        with np.errstate(all="ignore"):
+            levels = np.rint(np.asarray(real, np.float32) / self.scale.astype(np.float32))
         limits = np.iinfo(np.dtype(dtype).name)
-        return np.asarray(np.clip(steps, limits.min, limits.max), dtype)
+        return np.asarray(np.fmin(np.fmax(levels + self.zero_point, limits.min), limits.max), dtype)
 
-    def dequantize(self, steps: Array) -> Array:
-        return np.asarray((steps.astype(np.float32) - self.zero_point) * np.float32(self.scale))
+    def dequantize(self, integers: Array, dtype: DTypeLike = np.float32) -> Array:
+        return np.asarray((integers - self.zero_point) * self.scale, dtype)
 
 
-def scalings_of(graph: ir.Graph) -> dict[str, Scaling]:
+def io_quantization(graph: ir.Graph) -> dict[str, QuantizationParameters]:
     """Of each input and output on whose one scale and zero point all the nearest layers agree."""
     ends = [(value, _as_read(value)) for value in graph.inputs]
     ends += [(value, _as_written(value)) for value in graph.outputs]
     return {
-        name_of(value): scaling
+        name_of(value): params
         for value, search in ends
         if dtype_of(value).kind in "iu" and dtype_of(value).itemsize <= 2
-        if len(found := set(search)) == 1 and (scaling := found.pop())
+        if len(found := set(search)) == 1 and (params := found.pop())
     }
 
 
-def _as_read(start: ir.Value) -> Iterator[Scaling | None]:
+def _as_read(start: ir.Value) -> Iterator[QuantizationParameters | None]:
     reached = [start]
     seen: set[ir.Node] = set()
     for value in reached:
         for node, index in value.uses():
             if index in _READ.get(node.op_type, ()):
-                yield scaling_at(node, index + 1)
+                yield quantization_at(node, index + 1)
             elif node not in seen and value in _passed_on(node):
                 seen.add(node)
                 reached += node.outputs
 
 
-def _as_written(end: ir.Value) -> Iterator[Scaling | None]:
+def _as_written(end: ir.Value) -> Iterator[QuantizationParameters | None]:
     reached = [end]
     seen: set[ir.Node] = set()
     for value in reached:
         if (node := value.producer()) is None:
             yield from _as_read(value)
         elif node.op_type in _WRITTEN:
-            yield scaling_at(node, _WRITTEN[node.op_type])
+            yield quantization_at(node, _WRITTEN[node.op_type])
         elif not _passed_on(node):
             yield None
         elif node not in seen:
@@ -82,11 +106,11 @@ def _passed_on(node: ir.Node) -> list[ir.Value]:
     return moved_operands(node)
 
 
-def scaling_at(node: ir.Node, at: int) -> Scaling | None:
+def quantization_at(node: ir.Node, at: int) -> QuantizationParameters | None:
     """From the scale at this operand and the zero point after it, if each is one constant."""
     scale, given = constant_of(node.inputs[at]), operand(node, at + 1)
     zero = np.zeros(()) if given is None else constant_of(given)
     if scale is None or zero is None or {np.unique(scale).size, np.unique(zero).size} != {1}:
         return None
-    found = Scaling(float(scale.flat[0]), int(zero.flat[0]))
-    return found if 0 < found.scale < np.inf else None
+    params = QuantizationParameters(scale.flat[0], zero.flat[0])
+    return params if 0 < params.scale < np.inf else None

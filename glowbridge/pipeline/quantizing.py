@@ -17,7 +17,7 @@ from glowbridge.core.errors import InputError, ModelError, VerificationError
 from glowbridge.core.progress import Progress
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network
-from glowbridge.graph.quantization import scalings_of
+from glowbridge.graph.quantization import io_quantization
 from glowbridge.graph.source import Source
 from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
@@ -74,7 +74,7 @@ class Quantizing:
 
     def __init__(self, original: LoadedModel, options: QuantizeOptions, progress: Progress) -> None:
         self._original, self._options, self._progress = original, options, progress
-        if quantized := scalings_of(original.network.model.graph).keys() & original.inputs:
+        if quantized := io_quantization(original.network.model.graph).keys() & original.inputs:
             raise ModelError(
                 f"the model's input {min(quantized)!r} is quantized already; leave --quantize out"
             )
@@ -169,7 +169,7 @@ class Quantizing:
     def _with_float_ends(self, run: Run, made: Quantized) -> Run:
         floats, steps = self._original, made.loaded
         were, are = floats.inputs | floats.outputs, steps.inputs | steps.outputs
-        scalings = scalings_of(steps.network.model.graph)
+        scalings = io_quantization(steps.network.model.graph)
         changed = {name: scalings[name] for name in are if are[name] != were[name]}
 
         def converting(inputs: Arrays) -> Arrays:

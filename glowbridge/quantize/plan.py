@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.subgraphs import subgraphs
 from glowbridge.graph.values import name_of, operand
 from glowbridge.quantize.choosing import Choice
@@ -42,7 +42,7 @@ class WeightedLayer:
 class Plan:
     integer_layers: list[IntegerLayer]
     weighted_layers: list[WeightedLayer]
-    scalings: dict[ir.Value, Scaling]
+    scalings: dict[ir.Value, QuantizationParameters]
 
 
 def make_plan(
@@ -104,7 +104,7 @@ def _integer_layers(choice: Choice, kept: Collection[str]) -> list[IntegerLayer]
 
 def _scalings(
     graph: ir.Graph, choice: Choice, ranges: Mapping[str, Range]
-) -> dict[ir.Value, Scaling]:
+) -> dict[ir.Value, QuantizationParameters]:
     """Tensors that are only moved or clamped share a scaling, so that nothing is rounded twice."""
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     covered = {value: found for value in values if (found := ranges.get(name_of(value)))}

@@ -13,7 +13,7 @@ from onnxruntime.quantization.quant_utils import compute_scale_zp
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import Network
 from glowbridge.graph.protos import expose
-from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.values import name_of
 from glowbridge.quantize.running import Arrays, open_model, stream
@@ -42,11 +42,11 @@ class Range:
         return self.high - self.low < _LARGEST
 
     @property
-    def scaling(self) -> Scaling:
+    def scaling(self) -> QuantizationParameters:
         """The finest that fits it into int8."""
         low, high = (np.array(end, np.float32) for end in (self.low, self.high))
         zero, scale = compute_scale_zp(low, high, _LOWEST, _HIGHEST, min_real_range=1 / _LARGEST)
-        return Scaling(float(scale) if high > low else 1.0, int(zero))
+        return QuantizationParameters(scale if high > low else 1.0, zero)
 
 
 def calibrate(network: Network, samples: Iterable[Arrays]) -> dict[str, Range]:

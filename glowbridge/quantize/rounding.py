@@ -10,7 +10,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.editor import insert_after, insert_before, new_node, replace_value
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import constant, name_of, required
 from glowbridge.quantize.plan import IntegerLayer, Plan
 from glowbridge.quantize.ranges import Range
@@ -87,9 +87,10 @@ class Rounder:
         head, x = layer.operands[0]
         bias = np.asarray(constant_of(exact), np.float64)
         bias = np.broadcast_to(bias, (*bias.shape[:-1], weights.channels))
-        scales = weights.scales_beside(bias, self._scalings[x].scale)
+        input_scale = float(self._scalings[x].scale)
+        scales = weights.scales_beside(bias, input_scale)
         self._round_weights(head, weights, scales, head)
-        scales = scales * self._scalings[x].scale
+        scales = scales * input_scale
         steps = np.rint(bias / scales).astype(np.int32)
         rounded = dequantizer(name_of(exact), steps, scales, bias.ndim - 1)
         self._use(head, adder, exact, insert_before(adder, rounded))
@@ -140,7 +141,7 @@ def _rounded_alone(value: ir.Value, content: Array) -> ir.Node:
     return new_node("DequantizeLinear", operands, f"{name}/real", content.shape)
 
 
-def _operands(scaling: Scaling, name: str) -> list[ir.Value]:
+def _operands(scaling: QuantizationParameters, name: str) -> list[ir.Value]:
     return [
         constant(scaling.scale, np.float32, f"{name}/scale"),
         constant(scaling.zero_point, np.int8, f"{name}/zero_point"),

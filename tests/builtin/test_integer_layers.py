@@ -228,6 +228,6 @@ def test_a_layer_that_is_spelt_out_is_named_once():
 def test_a_factor_is_close_and_never_gives_a_tie():
     real = np.concatenate([2.0 ** np.arange(-40, 8), np.geomspace(1e-12, 200, 500)])
     factor = FixedPointMultiplier.of(real)
-    stated = np.ldexp(factor.multiplier.astype(float), -factor.shift - factor.drop)
+    stated = np.ldexp(factor.multiplier.astype(float), -factor.shift - factor.pre_shift)
     np.testing.assert_allclose(stated, real, rtol=2**-23)
     assert (factor.multiplier % 2).all()

@@ -6,7 +6,7 @@ from support.bundles import WARNINGS, program, shell
 from support.graphs import parse, run
 
 import glowbridge
-from glowbridge.graph.quantization import Scaling, scalings_of
+from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
@@ -35,13 +35,13 @@ def bundle():
 
 def found(body):
     model = parse(f"g (int8[2,4] x) => (y) {{ {body} }}", **GRIDS)
-    return scalings_of(normalize(model, ModelOptions()).model.graph)
+    return io_quantization(normalize(model, ModelOptions()).model.graph)
 
 
 def test_scalings_are_found_only_where_they_are_certain():
-    grid = Scaling(0.25, -3)
+    grid = QuantizationParameters(0.25, -3)
     assert found("y = QLinearMatMul(x, a, az, w, b, az, a, az)") == {"x": grid, "y": grid}
-    assert found("y = DequantizeLinear(x, a)") == {"x": Scaling(0.25, 0)}
+    assert found("y = DequantizeLinear(x, a)") == {"x": QuantizationParameters(0.25, 0)}
     assert not found("y = DequantizeLinear(x, each)")
     assert not found("n = Neg(x) y = DequantizeLinear(n, a)")
     assert not found("p = DequantizeLinear(x, a) q = DequantizeLinear(x, b) y = Add(p, q)")

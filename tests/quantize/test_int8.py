@@ -9,7 +9,7 @@ from support.graphs import noise, parse, run, run_network
 from support.quantizing import decibels, perceptron, quantizing, samples_for
 
 import glowbridge
-from glowbridge.graph.quantization import scalings_of
+from glowbridge.graph.quantization import io_quantization
 from glowbridge.quantize import fuse_qdq
 
 WEIGHTS = {
@@ -146,7 +146,7 @@ def test_nothing_on_the_way_from_a_state_to_its_next_value_is_rounded():
     data = {"x": noise(40, 1, 6)}
     network = quantizing(model, quantize="int8", calibration=data, int8_io=True).result.network
     assert [(state.input, state.output) for state in network.states] == [("h", "h_out")]
-    assert scalings_of(network.model.graph).keys() == {"x", "y"}
+    assert io_quantization(network.model.graph).keys() == {"x", "y"}
     x, h = np.zeros((1, 6), np.int8), noise(1, 6)
     moved = [run_network(network, {"x": x, "h": h + nudge})["h_out"] for nudge in (0, 1e-4)]
     assert 0 < np.abs(moved[0] - moved[1]).max() < 1e-3

@@ -13,7 +13,7 @@ import glowbridge
 from glowbridge import VerificationError, pipeline
 from glowbridge.backends import builtin
 from glowbridge.core.progress import silent
-from glowbridge.graph.integer_layers import RECORD
+from glowbridge.graph.integer_layers import PARAMETERS
 from glowbridge.options import ModelOptions, parse_build_options
 from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
@@ -175,8 +175,9 @@ def test_a_wrong_integer_form_is_caught_though_the_bundle_equals_it(monkeypatch,
     def off_by_one(network):
         network = fuse_qdq(network)
         meta = next(node for node in network.model.graph if node.name == "second").meta
-        steps = meta[RECORD].steps
-        meta[RECORD] = replace(meta[RECORD], steps=replace(steps, zero=steps.zero + 1))
+        clamp = meta[PARAMETERS].clamp
+        clamp = replace(clamp, zero_point=clamp.zero_point + 1)
+        meta[PARAMETERS] = replace(meta[PARAMETERS], clamp=clamp)
         return network
 
     monkeypatch.setattr(integer_reference, "fuse_qdq", off_by_one)

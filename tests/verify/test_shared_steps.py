@@ -106,7 +106,12 @@ def test_a_constant_that_is_converted_wrongly(monkeypatch):
 
 def test_a_scale_that_is_read_wrongly(monkeypatch):
     text = "g (int8[4] x) => (float[4] y) { r = DequantizeLinear(x, scale) y = Tanh(r) }"
-    after(monkeypatch, scales, "scaling_at", lambda found: scales.Scaling(2 * found.scale, 0))
+    after(
+        monkeypatch,
+        scales,
+        "quantization_at",
+        lambda found: scales.QuantizationParameters(2 * found.scale, 0),
+    )
     with pytest.raises(VerificationError, match=r"scaled by 0.04 .* scaled by 0.02"):
         glowbridge.compile(parse(text, scale=np.float32(0.02)))
 

@@ -1,7 +1,6 @@
 """Gathers every file of a bundle."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +21,7 @@ from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, T
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.reads import without_folders
 from glowbridge.graph.network import Network, static_shape
-from glowbridge.graph.quantization import scalings_of
+from glowbridge.graph.quantization import io_quantization
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import for_its_linker
 from glowbridge.targets.stack import library_calls, stack_bound
@@ -131,7 +130,7 @@ def _tensors(
     offsets = [*map(compiled.input_offsets.__getitem__, inputs)]
     offsets += map(compiled.output_offsets.__getitem__, outputs)
     spellings = zip(macro_names(bundle, names), accessor_names(bundle, names), strict=True)
-    scalings = {name: asdict(scaling) for name, scaling in scalings_of(graph).items()}
+    scalings = {name: params.as_dict() for name, params in io_quantization(graph).items()}
     tensors = tuple(
         Tensor(
             name=name,

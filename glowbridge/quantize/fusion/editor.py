@@ -9,12 +9,12 @@ from numpy.typing import DTypeLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node, insert_before
-from glowbridge.graph.integer_layers import DOMAIN, RECORD, Record
+from glowbridge.graph.integer_layers import DOMAIN, PARAMETERS, LayerParameters
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.quantization import BYTES
 from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import constant, dtype_of, name_of
-from glowbridge.quantize.fusion.grids import Quantized, StaysFloat, Wanted
+from glowbridge.quantize.fusion.grids import OutputSpec, QuantizedValue, StaysFloat
 
 Shape = tuple[int, ...]
 
@@ -26,7 +26,9 @@ class Editor:
         self.graph = graph
         self._kept_float = kept_float
         self.cursor: ir.Node | None = None
-        self.known: dict[ir.Value, Quantized] = {}  # the floats that integers stand for exactly
+        self.known: dict[
+            ir.Value, QuantizedValue
+        ] = {}  # the floats that integers stand for exactly
         results = (value for node in graph.all_nodes() for value in node.outputs)
         self._names = Names(map(name_of, (*graph.inputs, *graph.initializers.values(), *results)))
 
@@ -57,13 +59,13 @@ class Editor:
         layer: ir.Node,
         operator: str,
         operands: Sequence[ir.Value],
-        wanted: Wanted,
-        record: Record,
+        output: OutputSpec,
+        record: LayerParameters,
         attributes: Mapping[str, Any] | None = None,
         shape: Shape | None = None,
     ) -> ir.Value:
-        node = self.add(layer, operator, operands, wanted.dtype, attributes, shape)
-        node.domain, node.meta[RECORD] = DOMAIN, record
+        node = self.add(layer, operator, operands, output.dtype, attributes, shape)
+        node.domain, node.meta[PARAMETERS] = DOMAIN, record
         return node.outputs[0]
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
@@ -79,7 +81,7 @@ class Editor:
         if node.name in self._kept_float:
             raise StaysFloat("--keep-float names it")
 
-    def bytes_of(self, value: ir.Value | None) -> Quantized:
+    def bytes_of(self, value: ir.Value | None) -> QuantizedValue:
         found = self.known.get(value) if value else None
         if found is None:
             what = "a constant" if value and value.const_value is not None else "an operand"
@@ -88,10 +90,10 @@ class Editor:
             raise StaysFloat(f"it has an operand of {dtype}, not of 8-bit integers")
         return found
 
-    def activation(self, value: ir.Value | None) -> Quantized:
+    def activation(self, value: ir.Value | None) -> QuantizedValue:
         """An operand with one scale and one zero point."""
         found = self.bytes_of(value)
-        if not found.is_uniform:
+        if not found.params.is_per_tensor:
             raise StaysFloat("it has an operand with a scale for each channel")
         return found
 
@@ -101,4 +103,4 @@ class Editor:
         content = constant_of(found.integers if found else value)
         if content is None:
             return None
-        return found.real(content) if found else content.astype(np.float64)
+        return found.params.dequantize(content, np.float64) if found else content.astype(np.float64)

@@ -1,14 +1,15 @@
 """What the integers of a quantized tensor stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import ZeroPointAndClamp
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.quantization import BYTES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, operand, required
 
 
@@ -17,44 +18,41 @@ class StaysFloat(Exception):
 
 
 @dataclass(frozen=True)
-class Quantized:
-    """The real tensor `(integers - zero) * scale`. Both arrays broadcast against the integers."""
+class QuantizedValue:
+    """An integer tensor in the graph, with the parameters that give its real values."""
 
     integers: ir.Value
-    scale: Array  # float64
-    zero: Array  # int64
-
-    @property
-    def is_uniform(self) -> bool:
-        return self.scale.ndim == self.zero.ndim == 0
-
-    def real(self, integers: Array) -> Array:
-        return np.asarray((integers - self.zero) * self.scale)
+    params: QuantizationParameters
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """The integers that a QuantizeLinear asks for."""
+class OutputSpec:
+    """The integers that a layer has to produce: their type, per-tensor parameters and bounds."""
 
     dtype: np.dtype
-    scale: float
-    steps: ZeroPointAndClamp
+    params: QuantizationParameters
+    low: int
+    high: int
 
-    def round(self, real: Array) -> Array:
-        """As QuantizeLinear does, which divides in float32. NaN gives the lowest."""
-        with np.errstate(all="ignore"):
-            whole = np.rint(np.asarray(real, np.float32) / np.float32(self.scale))
-        held = np.fmin(np.fmax(whole + self.steps.zero, self.steps.low), self.steps.high)
-        return np.asarray(held, self.dtype)
+    @property
+    def scale(self) -> float:
+        return float(self.params.scale)
 
-    def within(self, low: float, high: float) -> "Wanted":
-        """What to ask of the operand of a Clip."""
-        bounds = self.round(np.array([min(low, high), high]))
-        return Wanted(self.dtype, self.scale, ZeroPointAndClamp(self.steps.zero, *map(int, bounds)))
+    @property
+    def clamp(self) -> ZeroPointAndClamp:
+        return ZeroPointAndClamp(int(self.params.zero_point), self.low, self.high)
 
     @property
     def is_clipped(self) -> bool:
-        return self.steps.high - self.steps.low < 255
+        return self.high - self.low < 255
+
+    def quantize(self, real: ArrayLike) -> Array:
+        return np.asarray(self.params.quantize(real, self.dtype).clip(self.low, self.high))
+
+    def with_clip(self, low: float, high: float) -> "OutputSpec":
+        """Fuses a Clip with these real bounds, and returns the spec for its input."""
+        lowest, highest = self.quantize([min(low, high), high]).tolist()
+        return replace(self, low=lowest, high=highest)
 
 
 def squeezed(array: Array) -> Array:
@@ -65,7 +63,7 @@ def squeezed(array: Array) -> Array:
     return array.reshape(()) if array.size == 1 else array
 
 
-def read_grid(node: ir.Node, integers: ir.Value) -> Quantized:
+def read_parameters(node: ir.Node, integers: ir.Value) -> QuantizationParameters:
     """From the operands of a QuantizeLinear or DequantizeLinear."""
     shape, axis = static_shape(integers), node.attributes.get_int("axis", 1)
     given = [operand(node, 1), operand(node, 2)]
@@ -84,19 +82,15 @@ def read_grid(node: ir.Node, integers: ir.Value) -> Quantized:
             raise StaysFloat("it is quantized in blocks")
         return squeezed(array.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape))))
 
-    return Quantized(
-        integers, along_axis(scale).astype(np.float64), along_axis(zero).astype(np.int64)
-    )
+    return QuantizationParameters(along_axis(scale), along_axis(zero))
 
 
-def wanted_by(quantize: ir.Node) -> Wanted:
+def output_spec(quantize: ir.Node) -> OutputSpec:
     dtype = dtype_of(quantize.outputs[0])
     if dtype not in BYTES:
         raise StaysFloat(f"its result is {dtype}, not 8-bit integers")
-    grid = read_grid(quantize, quantize.outputs[0])
-    if not grid.is_uniform:
+    params = read_parameters(quantize, quantize.outputs[0])
+    if not params.is_per_tensor:
         raise StaysFloat("its result has a scale for each channel")
     limits = np.iinfo(dtype)
-    return Wanted(
-        dtype, float(grid.scale), ZeroPointAndClamp(int(grid.zero), limits.min, limits.max)
-    )
+    return OutputSpec(dtype, params, limits.min, limits.max)

@@ -20,7 +20,7 @@ from glowbridge.graph.onnx_runtime.evaluate import evaluate
 from glowbridge.graph.schemas import BASE_OPSET
 from glowbridge.graph.values import constant, integers_of, operand, required
 from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import Quantized, StaysFloat, Wanted, squeezed
+from glowbridge.quantize.fusion.grids import OutputSpec, QuantizedValue, StaysFloat, squeezed
 
 _SUM_BITS = 22  # of a Sum's multipliers together, so that it stays within 32 bits
 _LEAST_SUM_SHIFT = 10  # with less, rounding the multipliers could cost a step
@@ -32,37 +32,39 @@ _NO_BIAS = np.zeros((), np.int32)
 def weighted_sum(
     editor: Editor,
     node: ir.Node,
-    terms: Sequence[tuple[int, Quantized]],
-    wanted: Wanted,
+    terms: Sequence[tuple[int, QuantizedValue]],
+    output: OutputSpec,
     shape: tuple[int, ...] | None = None,
 ) -> ir.Value:
     """`terms` come with their signs."""
-    factors = [sign * float(term.scale) / wanted.scale for sign, term in terms]
+    factors = [sign * float(term.params.scale) / output.scale for sign, term in terms]
     shift = min(_SUM_BITS - math.frexp(sum(map(abs, factors)))[1], 30)
     if shift < _LEAST_SUM_SHIFT:
         raise StaysFloat("the steps of its result are far finer than those of its operands")
-    zeros = tuple(int(term.zero) for _, term in terms)
-    record = QuantizedAdd(zeros, tuple(round(x * 2**shift) for x in factors), shift, wanted.steps)
+    zeros = tuple(int(term.params.zero_point) for _, term in terms)
+    record = QuantizedAdd(zeros, tuple(round(x * 2**shift) for x in factors), shift, output.clamp)
     operands = [term.integers for _, term in terms]
-    return editor.integer_layer(node, "Sum", operands, wanted, record, shape=shape)
+    return editor.integer_layer(node, "Sum", operands, output, record, shape=shape)
 
 
-def _add(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+def _add(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
     if len(node.inputs) > 2:
         raise StaysFloat("it has more than two operands")
     signs = (1, -1 if node.op_type == "Sub" else 1)
     terms = list(zip(signs, map(editor.activation, node.inputs), strict=False))
-    return weighted_sum(editor, node, terms, wanted)
+    return weighted_sum(editor, node, terms, output)
 
 
-def _multiply(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+def _multiply(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
     a, b = map(editor.activation, node.inputs)
-    factor = FixedPointMultiplier.of(a.scale * b.scale / wanted.scale)
-    record = QuantizedProduct((a.zero, b.zero), _NO_BIAS, factor, wanted.steps)
-    return editor.integer_layer(node, "Mul", [a.integers, b.integers], wanted, record)
+    factor = FixedPointMultiplier.of(a.params.scale * b.params.scale / output.scale)
+    record = QuantizedProduct(
+        (a.params.zero_point, b.params.zero_point), _NO_BIAS, factor, output.clamp
+    )
+    return editor.integer_layer(node, "Mul", [a.integers, b.integers], output, record)
 
 
-def _average(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+def _average(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
     x = editor.activation(node.inputs[0])
     shape = static_shape(x.integers)
     axes = _averaged_axes(node, shape)
@@ -75,9 +77,12 @@ def _average(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
     if counts.max() > _MOST_TERMS:
         raise StaysFloat("its sums could overflow 32 bits")
     record = QuantizedProduct(
-        (x.zero,), _NO_BIAS, FixedPointMultiplier.of(x.scale / wanted.scale / counts), wanted.steps
+        (x.params.zero_point,),
+        _NO_BIAS,
+        FixedPointMultiplier.of(x.params.scale / output.scale / counts),
+        output.clamp,
     )
-    return editor.integer_layer(node, operator, [x.integers], wanted, record, attributes)
+    return editor.integer_layer(node, operator, [x.integers], output, record, attributes)
 
 
 def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
@@ -107,19 +112,19 @@ def _counts(pool: ir.Node, shape: tuple[int, ...]) -> Array:
     return squeezed(np.rint(np.where(sums[0] > 0, sums[0] / np.maximum(averages[0], 1e-30), 1)))
 
 
-def _softmax(editor: Editor, node: ir.Node, wanted: Wanted) -> ir.Value:
+def _softmax(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
     x = editor.activation(node.inputs[0])
-    gain = round(2**SOFTMAX_SHIFT / wanted.scale)
+    gain = round(2**SOFTMAX_SHIFT / output.scale)
     length = static_shape(required(node.inputs[0]))[node.attributes.get_int("axis", -1)]
     # Each power is rounded, and all of those errors together must stay below half a step.
-    if gain >= 2**62 or length / wanted.scale > 2**_POWER_BITS:
+    if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
         raise StaysFloat("the steps of its result are too fine for the length of its axis")
-    powers = np.rint(np.exp(-x.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
-    record = QuantizedSoftmax(powers, gain, wanted.steps)
-    return editor.integer_layer(node, "Softmax", [x.integers], wanted, record, node.attributes)
+    powers = np.rint(np.exp(-x.params.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
+    record = QuantizedSoftmax(powers, gain, output.clamp)
+    return editor.integer_layer(node, "Softmax", [x.integers], output, record, node.attributes)
 
 
-LAYERS: dict[str, Callable[[Editor, ir.Node, Wanted], ir.Value]] = {
+LAYERS: dict[str, Callable[[Editor, ir.Node, OutputSpec], ir.Value]] = {
     "Add": _add,
     "Sub": _add,
     "Sum": _add,

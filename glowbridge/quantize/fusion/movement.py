@@ -1,7 +1,7 @@
 """Layers that only move or pick elements. They do the same to the integers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -10,10 +10,10 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.axes import moved_operands
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
-from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.quantization import BYTES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, permutation
 from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import Quantized, squeezed
+from glowbridge.quantize.fusion.grids import QuantizedValue, squeezed
 
 _PAD_VALUE = 2
 
@@ -39,18 +39,21 @@ def follow(editor: Editor, node: ir.Node) -> None:
     content = constant_of(first.integers)
     if content is not None and node.op_type in {*RESHAPES, "Transpose"}:
         editor.known[node.outputs[0]] = _rearranged(editor, node, first, content)
-    elif dtype_of(first.integers) in BYTES and all(_same_grid(first, x) for x in sources):
-        results = move(editor, node, [source.integers for source in sources], int(first.zero))
+    elif dtype_of(first.integers) in BYTES and all(_same_quantization(first, x) for x in sources):
+        zero_point = int(first.params.zero_point)
+        results = move(editor, node, [source.integers for source in sources], zero_point)
         for value, integers in zip(node.outputs, results, strict=True):
             editor.known[value] = replace(first, integers=integers)
 
 
-def _same_grid(a: Quantized, b: Quantized) -> bool:
-    grids = [(dtype_of(x.integers), x.scale, x.zero) for x in (a, b) if x.is_uniform]
-    return len(grids) == 2 and grids[0] == grids[1]
+def _same_quantization(a: QuantizedValue, b: QuantizedValue) -> bool:
+    is_same_type = dtype_of(a.integers) == dtype_of(b.integers)
+    return is_same_type and a.params.is_per_tensor and a.params == b.params
 
 
-def _rearranged(editor: Editor, node: ir.Node, weights: Quantized, content: Array) -> Quantized:
+def _rearranged(
+    editor: Editor, node: ir.Node, weights: QuantizedValue, content: Array
+) -> QuantizedValue:
     """Weights take their scales along."""
 
     def rearrange(array: Array) -> Array:
@@ -59,5 +62,5 @@ def _rearranged(editor: Editor, node: ir.Node, weights: Quantized, content: Arra
             return whole.transpose(permutation(node))
         return whole.reshape(static_shape(node.outputs[0]))
 
-    scale, zero = (squeezed(rearrange(array)) for array in (weights.scale, weights.zero))
-    return Quantized(editor.constant(rearrange(content)), scale, zero)
+    params = QuantizationParameters(*(squeezed(rearrange(a)) for a in astuple(weights.params)))
+    return QuantizedValue(editor.constant(rearrange(content)), params)

@@ -1,7 +1,7 @@
 """Convolutions and matrix products, with the scaling and the bias that follow them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import FixedPointMultiplier, QuantizedProduct
 from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import dtype_of, operand
 from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import Quantized, StaysFloat, Wanted, squeezed
+from glowbridge.quantize.fusion.grids import OutputSpec, QuantizedValue, StaysFloat, squeezed
 
 PRODUCTS = frozenset({"Conv", "MatMul", "Gemm"})
 _MOST_AFFINE_LAYERS = 4
@@ -26,8 +27,8 @@ class Product:
     """A layer's result as `sums * unit + offset`. The arrays broadcast against that result."""
 
     layer: ir.Node
-    x: Quantized
-    weights: Quantized
+    x: QuantizedValue
+    weights: QuantizedValue
     unit: Array
     offset: Array
 
@@ -105,19 +106,24 @@ def _read_product(editor: Editor, node: ir.Node) -> Product:
     product = Product(node, x, weights, np.ones(()), bias * beta)
     rank = len(static_shape(weights.integers))
     channel = rank - 1 if product.is_convolution else 0 if rank > 1 else -1
-    if not all(product.varies_by_channel_alone(a, channel) for a in (weights.scale, weights.zero)):
+    if not all(product.varies_by_channel_alone(a, channel) for a in astuple(weights.params)):
         raise StaysFloat("the scale of its weights varies along the sum")
     offset = product.by_channel(bias) if product.is_convolution else product.offset
-    return replace(product, unit=product.by_channel(weights.scale) * x.scale * alpha, offset=offset)
+    return replace(
+        product,
+        unit=product.by_channel(weights.params.scale) * x.params.scale * alpha,
+        offset=offset,
+    )
 
 
-def _transposed(editor: Editor, node: ir.Node, matrix: Quantized) -> Quantized:
+def _transposed(editor: Editor, node: ir.Node, matrix: QuantizedValue) -> QuantizedValue:
     old, shape = matrix.integers, static_shape(matrix.integers)[::-1]
     if (content := constant_of(old)) is not None:
         new = editor.constant(content.T)
     else:
         new = editor.add(node, "Transpose", [old], dtype_of(old), shape=shape).outputs[0]
-    return Quantized(new, *(squeezed(np.atleast_2d(a).T) for a in (matrix.scale, matrix.zero)))
+    arrays = (squeezed(np.atleast_2d(a).T) for a in astuple(matrix.params))
+    return QuantizedValue(new, QuantizationParameters(*arrays))
 
 
 def _reach(product: Product) -> Array:
@@ -126,17 +132,19 @@ def _reach(product: Product) -> Array:
     content = constant_of(weights.integers)
     if content is None or (not product.is_convolution and len(shape) != 2):
         return np.array(255 * 255 * math.prod(shape[axis] for axis in product.summed))
-    sizes = np.abs(content - weights.zero.astype(np.int16)).sum(product.summed, np.int64)
+    sizes = np.abs(content - weights.params.zero_point.astype(np.int16)).sum(
+        product.summed, np.int64
+    )
     return 255 * product.by_channel(sizes)
 
 
-def requantized(editor: Editor, product: Product, wanted: Wanted) -> ir.Value:
+def requantized(editor: Editor, product: Product, output: OutputSpec) -> ir.Value:
     channel = len(static_shape(product.layer.outputs[0])) - 2 if product.is_convolution else 0
     if not all(product.varies_by_channel_alone(a, channel) for a in (product.unit, product.offset)):
         raise StaysFloat("its bias or its scaling differs within a channel")
     weights, reach = product.weights.integers, _reach(product)
     factor, offset = (
-        squeezed(np.asarray(a / wanted.scale)) for a in (product.unit, product.offset)
+        squeezed(np.asarray(a / output.scale)) for a in (product.unit, product.offset)
     )
     with np.errstate(all="ignore"):
         fits = np.abs(offset / factor) + reach < _INT32_MAX
@@ -145,7 +153,7 @@ def requantized(editor: Editor, product: Product, wanted: Wanted) -> ir.Value:
         content = constant_of(weights)
         if content is not None and idle.any() and (product.is_convolution or content.ndim == 2):
             rows = idle.reshape(-1, *[1] * (content.ndim - 1) * product.is_convolution)
-            zero = product.weights.zero.astype(content.dtype)
+            zero = product.weights.params.zero_point.astype(content.dtype)
             weights, fits = editor.constant(np.where(rows, zero, content)), fits | idle
             factor = np.where(idle, _CONSTANT_FACTOR, factor)
             offset = np.where(idle, np.clip(offset, -512, 512), offset)
@@ -154,16 +162,16 @@ def requantized(editor: Editor, product: Product, wanted: Wanted) -> ir.Value:
             raise StaysFloat("its sums could overflow 32 bits")
         if not (np.abs(bias * factor - offset) <= 2 * _NEGLIGIBLE_STEPS).all():
             raise StaysFloat("its bias is finer than the steps of its sums")
-    zeros = product.x.zero, product.weights.zero
+    zeros = product.x.params.zero_point, product.weights.params.zero_point
     record = QuantizedProduct(
-        zeros, np.asarray(bias, np.int32), FixedPointMultiplier.of(factor), wanted.steps
+        zeros, np.asarray(bias, np.int32), FixedPointMultiplier.of(factor), output.clamp
     )
     operator, operands = (
         "Conv" if product.is_convolution else "MatMul",
         [product.x.integers, weights],
     )
     return editor.integer_layer(
-        product.layer, operator, operands, wanted, record, product.attributes
+        product.layer, operator, operands, output, record, product.attributes
     )
 
 
@@ -175,7 +183,7 @@ def dequantized(editor: Editor, node: ir.Node) -> ir.Value:
         raise StaysFloat("its sums could overflow 32 bits")
     operands = [product.x.integers, product.weights.integers]
     for source in (product.x, product.weights):
-        zero = source.zero.astype(dtype_of(source.integers))
+        zero = source.params.zero_point.astype(dtype_of(source.integers))
         operands.append(editor.constant(zero.reshape(-1) if zero.ndim else zero))
     operator = "ConvInteger" if product.is_convolution else "MatMulInteger"
     result = editor.add(node, operator, operands, np.int32, product.attributes).outputs[0]

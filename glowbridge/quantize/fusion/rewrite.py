@@ -18,7 +18,13 @@ from glowbridge.graph.tidy import remove_dead_nodes
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import movement
 from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import StaysFloat, Wanted, read_grid, wanted_by
+from glowbridge.quantize.fusion.grids import (
+    OutputSpec,
+    QuantizedValue,
+    StaysFloat,
+    output_spec,
+    read_parameters,
+)
 from glowbridge.quantize.fusion.layers import LAYERS, weighted_sum
 from glowbridge.quantize.fusion.leftovers import float_layers
 from glowbridge.quantize.fusion.products import PRODUCTS, dequantized, find_product, requantized
@@ -61,7 +67,7 @@ class _Rewriter:
         self._graph = graph
         self._editor = Editor(graph, kept_float)
         self._tables = Tables(self._editor)
-        self._made: dict[tuple[ir.Value, Wanted], ir.Value] = {}
+        self._made: dict[tuple[ir.Value, OutputSpec], ir.Value] = {}
         self._reasons: dict[ir.Node, str] = {}
 
     def rewrite(self) -> dict[ir.Node, str]:
@@ -96,7 +102,10 @@ class _Rewriter:
         editor = self._editor
         if node.op_type == "DequantizeLinear":
             if dtype_of(node.outputs[0]) == np.float32:
-                editor.known[node.outputs[0]] = read_grid(node, required(node.inputs[0]))
+                integers = required(node.inputs[0])
+                editor.known[node.outputs[0]] = QuantizedValue(
+                    integers, read_parameters(node, integers)
+                )
         elif node.op_type == "QuantizeLinear":
             source = required(node.inputs[0])
             if dtype_of(source) == np.float32:
@@ -112,54 +121,56 @@ class _Rewriter:
 
     def _quantize(self, node: ir.Node, source: ir.Value) -> None:
         try:
-            wanted = wanted_by(node)
+            output = output_spec(node)
         except StaysFloat as reason:
             self._reasons.setdefault(source.producer() or node, str(reason))
             return
         with suppress(StaysFloat):  # whose layer has noted the reason
-            self._editor.replace(node.outputs[0], self._integers(source, wanted, _LONGEST_CHAIN))
+            self._editor.replace(node.outputs[0], self._integers(source, output, _LONGEST_CHAIN))
 
-    def _integers(self, value: ir.Value, wanted: Wanted, budget: int) -> ir.Value:
-        key = value, wanted
+    def _integers(self, value: ir.Value, output: OutputSpec, budget: int) -> ir.Value:
+        key = value, output
         if key not in self._made:
-            self._made[key] = self._make(value, wanted, budget)
+            self._made[key] = self._make(value, output, budget)
         return self._made[key]
 
-    def _make(self, value: ir.Value, wanted: Wanted, budget: int) -> ir.Value:
+    def _make(self, value: ir.Value, output: OutputSpec, budget: int) -> ir.Value:
         editor, node = self._editor, value.producer()
         if (content := editor.real_constant(value)) is not None:
-            return editor.constant(wanted.round(content))
+            return editor.constant(output.quantize(content))
         if node is None or not budget:
             raise StaysFloat("it has an operand that isn't quantized")
         try:
             editor.require_not_kept(node)
             if value in editor.known:
-                return self._rescaled(node, value, wanted)
+                return self._rescaled(node, value, output)
             if bounds := _clip_bounds(editor, node):
-                return self._integers(required(node.inputs[0]), wanted.within(*bounds), budget - 1)
+                return self._integers(
+                    required(node.inputs[0]), output.with_clip(*bounds), budget - 1
+                )
             if len(node.outputs) == 1 and (moved := moved_operands(node)):
-                operands = [self._integers(x, wanted, budget - 1) for x in moved]
-                return movement.move(editor, node, operands, int(wanted.round(np.zeros(()))))[0]
-            return self._computed(node, wanted)
+                operands = [self._integers(x, output, budget - 1) for x in moved]
+                return movement.move(editor, node, operands, int(output.quantize(0)))[0]
+            return self._computed(node, output)
         except StaysFloat as reason:
             self._reasons.setdefault(node, str(reason))
             raise StaysFloat("it follows a float layer") from None
 
-    def _rescaled(self, node: ir.Node, value: ir.Value, wanted: Wanted) -> ir.Value:
+    def _rescaled(self, node: ir.Node, value: ir.Value, output: OutputSpec) -> ir.Value:
         known = self._editor.activation(value)
-        grid = dtype_of(known.integers), float(known.scale), int(known.zero)
-        if grid == (wanted.dtype, wanted.scale, wanted.steps.zero) and not wanted.is_clipped:
+        is_same_type = dtype_of(known.integers) == output.dtype
+        if is_same_type and known.params == output.params and not output.is_clipped:
             return known.integers
-        return weighted_sum(self._editor, node, [(1, known)], wanted, static_shape(value))
+        return weighted_sum(self._editor, node, [(1, known)], output, static_shape(value))
 
-    def _computed(self, node: ir.Node, wanted: Wanted) -> ir.Value:
+    def _computed(self, node: ir.Node, output: OutputSpec) -> ir.Value:
         editor = self._editor
         if product := find_product(editor, node):
-            return requantized(editor, product, wanted)
-        if looked_up := self._tables.look_up(node, wanted):
+            return requantized(editor, product, output)
+        if looked_up := self._tables.look_up(node, output):
             return looked_up
         if layer := LAYERS.get(node.op_type):
-            return layer(editor, node, wanted)
+            return layer(editor, node, output)
         raise StaysFloat("its operator has no integer form")
 
 

@@ -14,7 +14,7 @@ from glowbridge.graph.quantization import BYTES
 from glowbridge.graph.schemas import BASE_OPSET, Refusal
 from glowbridge.graph.values import constant, dtype_of
 from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import Wanted
+from glowbridge.quantize.fusion.grids import OutputSpec
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,19 @@ class Tables:
         if results:
             self._functions[node.outputs[0]] = _Function(sources.pop(), results[0])
 
-    def look_up(self, node: ir.Node, wanted: Wanted) -> ir.Value | None:
+    def look_up(self, node: ir.Node, output: OutputSpec) -> ir.Value | None:
         if function := self._functions.get(node.outputs[0]):
-            record = LookupTable(wanted.round(function.results))
-            return self._editor.integer_layer(node, "Lookup", [function.source], wanted, record)
+            record = LookupTable(output.quantize(function.results))
+            return self._editor.integer_layer(node, "Lookup", [function.source], output, record)
         return None
 
     def _function(self, value: ir.Value) -> _Function | None:
         known = self._editor.known.get(value)
         if known is None or known.integers.const_value is not None:
             return self._functions.get(value)
-        if not known.is_uniform or (dtype := dtype_of(known.integers)) not in BYTES:
+        if not known.params.is_per_tensor or (dtype := dtype_of(known.integers)) not in BYTES:
             return None
-        results = known.real(np.arange(256) + np.iinfo(dtype).min).astype(np.float32)
+        results = known.params.dequantize(np.arange(256) + np.iinfo(dtype).min)
         return _Function(known.integers, results)
 
     def _scalar(self, value: ir.Value | None) -> Array | None:

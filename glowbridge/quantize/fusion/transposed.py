@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,15 @@ from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.values import operand, required
 from glowbridge.graph.windows import auto_pad
 from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import Quantized, StaysFloat
+from glowbridge.quantize.fusion.grids import QuantizedValue, StaysFloat
 
 
 def as_convolution(editor: Editor, node: ir.Node) -> list[ir.Node]:
     """Replaces the layer, and returns the new nodes in order."""
     x, result = required(node.inputs[0]), static_shape(node.outputs[0])
     editor.activation(x)
-    batch, filters, *wanted = result
-    strides, pads = _window(node, len(wanted))
+    batch, filters, *sizes = result
+    strides, pads = _window(node, len(sizes))
     bias = editor.real_constant(node.inputs[2]) if operand(node, 2) else np.zeros(filters)
     if bias is None:
         raise StaysFloat("its bias is only known at run time")
@@ -33,8 +34,8 @@ def as_convolution(editor: Editor, node: ir.Node) -> list[ir.Node]:
         return nodes[-1].outputs[0]
 
     # Each output of the plain convolution gives a whole stride; the excess is cut off at the end.
-    given, axes = static_shape(x)[2:], range(len(wanted))
-    lengths = [max(-(-(pads[a] + wanted[a]) // strides[a]), given[a]) for a in axes]
+    given, axes = static_shape(x)[2:], range(len(sizes))
+    lengths = [max(-(-(pads[a] + sizes[a]) // strides[a]), given[a]) for a in axes]
     margins = [taps - 1 for taps in integers.shape[2:]] + [lengths[a] - given[a] for a in axes]
     weights = add("DequantizeLinear", integers.shape, integers, *grid, axis=0)
     biases = np.tile(bias, math.prod(strides)).astype(np.float32)
@@ -45,7 +46,7 @@ def as_convolution(editor: Editor, node: ir.Node) -> list[ir.Node]:
     y = add("Transpose", [shape[axis] for axis in order], y, perm=order)
     shape = [batch, filters, *(lengths[a] * strides[a] for a in axes)]
     y = add("Reshape", shape, y, shape)
-    y = add("Slice", result, y, pads, np.add(pads, wanted), [2 + a for a in axes])
+    y = add("Slice", result, y, pads, np.add(pads, sizes), [2 + a for a in axes])
     editor.replace(node.outputs[0], y)
     return nodes
 
@@ -65,7 +66,7 @@ def _window(node: ir.Node, rank: int) -> tuple[list[int], list[int]]:
     return list(attributes.get_ints("strides", [1] * rank)), pads
 
 
-def _by_phase(weights: Quantized, strides: Sequence[int]) -> tuple[Array, Array, Array]:
+def _by_phase(weights: QuantizedValue, strides: Sequence[int]) -> tuple[Array, Array, Array]:
     """The plain convolution's weights, and the scale and zero point of each of its filters."""
     content = constant_of(weights.integers)
     if content is None:
@@ -73,16 +74,14 @@ def _by_phase(weights: Quantized, strides: Sequence[int]) -> tuple[Array, Array,
     channels, filters, *taps = content.shape
     if any(
         a.ndim and a.shape[-1 - len(taps) :] != (filters, *[1] * len(taps))
-        for a in (weights.scale, weights.zero)
+        for a in astuple(weights.params)
     ):
         raise StaysFloat("the scale of its weights varies along the sum")
-    scale, zero = (
-        np.resize(a, filters * math.prod(strides)) for a in (weights.scale, weights.zero)
-    )
+    scale, zero = (np.resize(a, filters * math.prod(strides)) for a in astuple(weights.params))
 
     counts = [-(-length // stride) for length, stride in zip(taps, strides, strict=True)]
     whole = np.empty((channels, filters, *np.multiply(counts, strides)), content.dtype)
-    whole[...] = weights.zero
+    whole[...] = weights.params.zero_point
     whole[tuple(map(slice, content.shape))] = content
     split = whole.reshape(channels, filters, *np.ravel([counts, strides], order="F"))
     steps = tuple(range(2, split.ndim, 2))

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Annotated
 
 import onnx
@@ -15,7 +14,7 @@ from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory
 from glowbridge.core.errors import Blocker
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.protos import walk
-from glowbridge.graph.quantization import Scaling, scalings_of
+from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 from glowbridge.graph.source import Source
 from glowbridge.graph.values import name_of, written_dims
 from glowbridge.normalize import Survey
@@ -86,17 +85,17 @@ def describe(source: Source, survey: Survey, blockers: Sequence[Blocker]) -> Ins
 
 
 def ports_of(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[Port]:
-    scalings = scalings_of(graph)
+    scalings = io_quantization(graph)
     return [_port(value, scalings.get(name_of(value))) for value in ends]
 
 
-def _port(value: ir.Value, scaling: Scaling | None) -> Port:
+def _port(value: ir.Value, scaling: QuantizationParameters | None) -> Port:
     is_typed = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
     return Port(
         name=name_of(value),
         dtype=value.dtype.numpy().name if is_typed and value.dtype else None,
         shape=None if value.shape is None else written_dims(value.shape),
-        **(asdict(scaling) if scaling else {}),
+        **(scaling.as_dict() if scaling else {}),
     )
 
 

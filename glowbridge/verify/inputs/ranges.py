@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.quantization import Scaling, scaling_at
+from glowbridge.graph.quantization import QuantizationParameters, quantization_at
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.values import dtype_of, required
 
@@ -59,10 +59,10 @@ def valid_range(value: ir.Value) -> Range | None:
     return replace(found, cases=frozenset(c for c in cases if found.low <= c <= found.high))
 
 
-def input_scaling(value: ir.Value) -> Scaling | None:
+def input_scaling(value: ir.Value) -> QuantizationParameters | None:
     """Of an input that is quantized, or that the model quantizes at once."""
     readers = (node for node, slot, least, most in _uses(value) if slot == least == most == 0)
-    return next((scaling_at(node, 1) for node in readers if node.op_type in _WITH_SCALE), None)
+    return next((quantization_at(node, 1) for node in readers if node.op_type in _WITH_SCALE), None)
 
 
 def output_scale(value: ir.Value) -> float | None:
@@ -70,8 +70,8 @@ def output_scale(value: ir.Value) -> float | None:
     if dtype_of(value).kind in "iu":
         return 1 if dtype_of(value).itemsize <= 2 else None
     node = producer_before_rearranging(value)
-    scaling = scaling_at(node, 1) if node and node.op_type == "DequantizeLinear" else None
-    return scaling.scale if scaling else None
+    scaling = quantization_at(node, 1) if node and node.op_type == "DequantizeLinear" else None
+    return float(scaling.scale) if scaling else None
 
 
 def producer_before_rearranging(value: ir.Value) -> ir.Node | None:

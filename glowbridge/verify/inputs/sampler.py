@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.quantization import Scaling
+from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.verify.inputs.ranges import Range, input_scaling, valid_range
 from glowbridge.verify.inputs.zero_patterns import (
     ALL_ZEROS,
@@ -34,12 +34,14 @@ def _patches(random: Generator, shape: _Shape) -> Array:
     return np.asarray(0.7 * layers[0] + 0.25 * layers[1] + 0.05 * random.random(shape))
 
 
-def _around_zero(steps: Array, scaling: Scaling, whole: Range | None) -> Array:
+def _around_zero(steps: Array, scaling: QuantizationParameters, whole: Range | None) -> Array:
     """Steps that all have one sign take the wider side of the zero point."""
     if whole is None:
-        return steps * scaling.scale
-    sign = 1 if whole.high - scaling.zero_point >= (whole.high - whole.low) // 2 else -1
-    return np.asarray(np.clip(np.rint(scaling.zero_point + sign * steps), whole.low, whole.high))
+        return steps * float(scaling.scale)
+    sign = 1 if whole.high - int(scaling.zero_point) >= (whole.high - whole.low) // 2 else -1
+    return np.asarray(
+        np.clip(np.rint(int(scaling.zero_point) + sign * steps), whole.low, whole.high)
+    )
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ class Sampler:
             return 0
         if found.indexes or found.mask or found.cases:
             return None
-        zero = scaling.zero_point if scaling else 0
+        zero = int(scaling.zero_point) if scaling else 0
         return zero if found.low <= zero <= found.high else None
 
     def _draw(self, name: str, shape: _Shape, pattern: _Pattern) -> Array:

@@ -13,31 +13,31 @@ from glowbridge.graph.integer_layers import (
     QuantizedAdd,
     QuantizedProduct,
     QuantizedSoftmax,
-    record_of,
+    parameters_of,
 )
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.values import dtype_of
 
 
 def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
-    record = record_of(node)
+    record = parameters_of(node)
     wide = [operand.astype(np.int64) for operand in operands]
     match record:
         case LookupTable():
             return np.asarray(record.results[wide[0] - np.iinfo(operands[0].dtype).min])
         case QuantizedProduct():
-            centred = [x - zero for x, zero in zip(wide, record.zeros, strict=True)]
+            centred = [x - zero for x, zero in zip(wide, record.zero_points, strict=True)]
             sums, factor = _sums(node, *centred) + record.bias, record.factor
-            steps = _rounded((sums >> factor.drop) * factor.multiplier, factor.shift)
+            steps = _rounded((sums >> factor.pre_shift) * factor.multiplier, factor.shift)
         case QuantizedAdd():
-            terms = zip(wide, record.zeros, record.multipliers, strict=True)
+            terms = zip(wide, record.zero_points, record.multipliers, strict=True)
             steps = _rounded(sum((x - zero) * times for x, zero, times in terms), record.shift)
         case QuantizedSoftmax():
             axis = node.attributes.get_int("axis", -1)
             powers = record.powers.astype(np.int64)[wide[0].max(axis, keepdims=True) - wide[0]]
             fractions = record.gain // powers.sum(axis, keepdims=True)
             steps = _rounded(powers * fractions, SOFTMAX_SHIFT)
-    clamped = np.clip(steps + record.steps.zero, record.steps.low, record.steps.high)
+    clamped = np.clip(steps + record.clamp.zero_point, record.clamp.low, record.clamp.high)
     return np.asarray(clamped, dtype_of(node.outputs[0])).reshape(static_shape(node.outputs[0]))
 
 

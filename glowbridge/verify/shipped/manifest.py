@@ -10,7 +10,7 @@ from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.axes import REARRANGING
 from glowbridge.graph.loaded_model import Layout, LoadedModel
-from glowbridge.graph.quantization import Scaling, scalings_of
+from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 
 
 def manifest_difference(manifest: Manifest, loaded: LoadedModel) -> str | None:
@@ -47,23 +47,25 @@ def _states(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
 
 
 def _scalings(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
-    def spell(scaling: Scaling | None) -> str:
+    def spell(scaling: QuantizationParameters | None) -> str:
         if scaling is None:
             return "unscaled"
         return f"scaled by {np.float32(scaling.scale)!s} from the zero point {scaling.zero_point}"
 
-    found = scalings_of(loaded.network.model.graph)
+    found = io_quantization(loaded.network.model.graph)
     for tensor in (*manifest.inputs, *manifest.outputs):
         if tensor.scale is None and manifest.compile_id is None:
             continue  # The oldest bundles record no scales.
-        built = spell(Scaling(tensor.scale, tensor.zero_point or 0) if tensor.scale else None)
+        built = spell(
+            QuantizationParameters(tensor.scale, tensor.zero_point or 0) if tensor.scale else None
+        )
         yield f"tensor {tensor.name!r}", built, spell(found.get(tensor.name))
         # The compiler found those, so the file itself is read as well.
         for scaling in _written(loaded.source.proto.graph, tensor.name) if tensor.scale else ():
             yield f"tensor {tensor.name!r}", built, spell(scaling)
 
 
-def _written(graph: onnx.GraphProto, name: str) -> Iterator[Scaling]:
+def _written(graph: onnx.GraphProto, name: str) -> Iterator[QuantizationParameters]:
     """The constants of the conversion that makes a tensor, or of those that read it."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
@@ -83,4 +85,4 @@ def _written(graph: onnx.GraphProto, name: str) -> Iterator[Scaling]:
         tensors = [constants.get(operand) for operand in filter(None, node.input[1:])]
         if all(tensor and tensor.data_type for tensor in tensors):
             scale, zero = (*(numpy_helper.to_array(t).flat[0] for t in tensors if t), 0)[:2]
-            yield Scaling(float(scale), int(zero))
+            yield QuantizationParameters(float(scale), int(zero))

@@ -67,7 +67,7 @@ def microkernel_for(target: Target) -> Microkernel | None:
 
 def first_shifts(factor: FixedPointMultiplier) -> Array:
     """To the left, of the sums, which leaves the rest of each factor to `gb::rescale`."""
-    shifts: Array = np.maximum(MIN_SHIFT - factor.shift, 0) - factor.drop
+    shifts: Array = np.maximum(MIN_SHIFT - factor.shift, 0) - factor.pre_shift
     return shifts
 
 

@@ -28,7 +28,9 @@ def depthwise_in_float(primitives: list[Primitive], options: BuildOptions) -> li
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
         return primitives
     scaled = {
-        p.sums.buffer for p in primitives if isinstance(p, Requantize) and not p.factor.drop.any()
+        p.sums.buffer
+        for p in primitives
+        if isinstance(p, Requantize) and not p.factor.pre_shift.any()
     }
     build = Builder()
     for primitive in primitives:

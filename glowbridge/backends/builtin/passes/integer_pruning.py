@@ -73,7 +73,7 @@ def _silence_constant_filters(layer: _Layer) -> None:
     )
     multiplier, shift, drop = (part.astype(np.int64) for part in layer.factor())
     scaled = ((ends >> drop) * multiplier + (1 << shift >> 1)) >> shift
-    low, high = np.clip(scaled + clamp.zero, clamp.low, clamp.high)
+    low, high = np.clip(scaled + clamp.zero_point, clamp.low, clamp.high)
     if (fixed := low == high).any():
         sums.weights = constant(np.where(fixed, 0, weights))
         sums.bias = constant(np.where(fixed, ends[0], sums.bias.array()).astype(sums.bias.dtype))

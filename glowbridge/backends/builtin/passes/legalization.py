@@ -47,11 +47,11 @@ def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
 
     shift_type = INT32 if options.optimize == "speed" else INT8
     sums = load(primitive.sums)
-    if factor.drop.any():
-        sums = i.SHIFT_RIGHT(sums, table(factor.drop, shift_type))
+    if factor.pre_shift.any():
+        sums = i.SHIFT_RIGHT(sums, table(factor.pre_shift, shift_type))
     if "fma" in options.target.features and options.target.lanes > 1:
         real = table(np.ldexp(factor.multiplier.astype(np.float64), -factor.shift), FLOAT)
-        bounds = (Literal(FLOAT, _ROUNDER + n) for n in (clamp.zero, clamp.low, clamp.high))
+        bounds = (Literal(FLOAT, _ROUNDER + n) for n in (clamp.zero_point, clamp.low, clamp.high))
         return i.int_cast(i.RESCALE_FUSED(cast(sums, FLOAT), real, *bounds), dtype)
 
     raised = np.maximum(MIN_SHIFT - factor.shift, 0)
@@ -61,7 +61,9 @@ def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
         sums = i.MULTIPLY(held, table(1 << raised, INT32))
     multiplier = table(factor.multiplier << SPARE_BITS, INT32)
     shift = table(factor.shift + raised - MIN_SHIFT, shift_type)
-    return i.clamp(i.RESCALE(sums, multiplier, shift, clamp.zero), clamp.low, clamp.high, dtype)
+    return i.clamp(
+        i.RESCALE(sums, multiplier, shift, clamp.zero_point), clamp.low, clamp.high, dtype
+    )
 
 
 def _with_direct_input(

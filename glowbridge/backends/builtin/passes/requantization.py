@@ -64,7 +64,7 @@ def _join(build: Builder, layer: IntegerConvolution, last: Requantize) -> bool:
     result = View.dense(saturated.buffer, layer.out.shape)
     build.emit(
         RequantizedConvolution(
-            result, *operands, layer.is_depthwise, FixedPointMultiplier(*tables), clamp.zero
+            result, *operands, layer.is_depthwise, FixedPointMultiplier(*tables), clamp.zero_point
         )
     )
     if is_held:

@@ -27,7 +27,7 @@ from glowbridge.graph.integer_layers import (
     QuantizedProduct,
     QuantizedSoftmax,
     ZeroPointAndClamp,
-    record_of,
+    parameters_of,
 )
 from glowbridge.graph.windows import read_windows
 
@@ -35,7 +35,7 @@ _MOST_COMPOSED = 16  # tables in a row that become one
 
 
 def _scaled(layer: Layer) -> QuantizedProduct:
-    record = record_of(layer.node)
+    record = parameters_of(layer.node)
     assert isinstance(record, QuantizedProduct)
     return record
 
@@ -43,7 +43,7 @@ def _scaled(layer: Layer) -> QuantizedProduct:
 def _requantized(layer: Layer, sums: View) -> View:
     record = _scaled(layer)
     out = allocate(sums.shape, layer.dtype, preferred_layout([sums], sums.rank))
-    layer.build.emit(Requantize(out, sums, record.factor, record.steps))
+    layer.build.emit(Requantize(out, sums, record.factor, record.clamp))
     return out
 
 
@@ -52,7 +52,7 @@ def _product(layer: Layer) -> View:
     record = _scaled(layer)
     x, weights = (
         QuantizedOperand(view, constant(np.asarray(zero, view.dtype)))
-        for view, zero in zip(layer.inputs, record.zeros, strict=True)
+        for view, zero in zip(layer.inputs, record.zero_points, strict=True)
     )
     sums = integer_convolution if layer.node.op_type == "Conv" else integer_matmul
     return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
@@ -60,13 +60,13 @@ def _product(layer: Layer) -> View:
 
 @rule(f"{DOMAIN}.Mul")
 def _multiply(layer: Layer) -> View:
-    a, b = map(i.minus_zero_point, layer.inputs, map(int, _scaled(layer).zeros))
+    a, b = map(i.minus_zero_point, layer.inputs, map(int, _scaled(layer).zero_points))
     return _requantized(layer, layer.map(i.MULTIPLY(a, b)))
 
 
 @rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool")
 def _average(layer: Layer) -> View:
-    build, x, zero = layer.build, layer.input(0), int(_scaled(layer).zeros[0])
+    build, x, zero = layer.build, layer.input(0), int(_scaled(layer).zero_points[0])
     axes = list(layer.attribute("axes", ()))
     if layer.node.op_type == "AveragePool":
         windows, _ = read_windows(layer.node)
@@ -79,18 +79,18 @@ def _average(layer: Layer) -> View:
 
 def _held(layer: Layer, steps: ZeroPointAndClamp, result: Expr) -> View:
     return layer.map(
-        i.clamp(i.add_constant(result, steps.zero), steps.low, steps.high, layer.dtype)
+        i.clamp(i.add_constant(result, steps.zero_point), steps.low, steps.high, layer.dtype)
     )
 
 
 @rule(f"{DOMAIN}.Sum")
 def _weighted_sum(layer: Layer) -> View:
-    record = record_of(layer.node)
+    record = parameters_of(layer.node)
     assert isinstance(record, QuantizedAdd)
     terms = zip(layer.inputs, record.multipliers, strict=True)
     total = functools.reduce(i.ADD, (i.MULTIPLY(i.int_cast(load(x)), m) for x, m in terms))
-    offset = (1 << (record.shift - 1)) - int(np.dot(record.zeros, record.multipliers))
-    return _held(layer, record.steps, i.SHIFT_RIGHT(i.add_constant(total, offset), record.shift))
+    offset = (1 << (record.shift - 1)) - int(np.dot(record.zero_points, record.multipliers))
+    return _held(layer, record.clamp, i.SHIFT_RIGHT(i.add_constant(total, offset), record.shift))
 
 
 def _looked_up(table: Array, index: Expr) -> Expr:
@@ -111,14 +111,14 @@ def _lookup(layer: Layer) -> View:
 
 
 def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
-    record, source = record_of(node), node.inputs[0]
+    record, source = parameters_of(node), node.inputs[0]
     assert isinstance(record, LookupTable) and source is not None
     return source, record.results
 
 
 @rule(f"{DOMAIN}.Softmax")
 def _softmax(layer: Layer) -> View:
-    record, build = record_of(layer.node), layer.build
+    record, build = parameters_of(layer.node), layer.build
     assert isinstance(record, QuantizedSoftmax)
     x, axes = layer.input(0), [layer.axis(-1)]
     peak = build.reduce(i.MAX, -128, i.int_cast(load(x)), x.shape, axes)
@@ -126,4 +126,4 @@ def _softmax(layer: Layer) -> View:
     total = build.reduce(ADD, 0, power, x.shape, axes)
     share = build.map(Literal(INT64, record.gain) / load(total), total.shape)
     steps = i.SHIFT_RIGHT(power * load(share) + (1 << (SOFTMAX_SHIFT - 1)), SOFTMAX_SHIFT)
-    return _held(layer, record.steps, f.cast(steps, INT32))
+    return _held(layer, record.clamp, f.cast(steps, INT32))
