@@ -19,7 +19,7 @@ def print_targets(as_json: bool) -> None:
             ", ".join(target["float_abis"]),
             target["vectors"] or "",
             target["optimize"],
-            target["runs_with"] or f"no: {target['obstacle']}",
+            target["runs_with"] or f"no: {target['why_unsupported']}",
         )
         for target in targets
     ]
@@ -36,9 +36,11 @@ def print_library_calls(manifest: Manifest) -> None:
 
 
 def _describe(target: Target) -> dict[str, Any]:
-    from glowbridge.runtime.foreign import obstacle  # Slow to import, and --help has no use for it.
+    from glowbridge.runtime.unsupported import (
+        why_unsupported,  # Slow to import, and --help has no use for it.
+    )
 
-    reason = obstacle(target)
+    reason = why_unsupported(target)
     runner = target.emulation.emulator if target.emulation and not reason else None
     return {
         "name": target.name,
@@ -49,5 +51,5 @@ def _describe(target: Target) -> dict[str, Any]:
         "vectors": target.vectors,
         "optimize": target.optimize,
         "runs_with": "native" if runs_here(target) else runner,
-        "obstacle": reason,
+        "why_unsupported": reason,
     }

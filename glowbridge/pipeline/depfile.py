@@ -9,9 +9,9 @@ from importlib.util import source_from_cache
 from pathlib import Path
 from types import CodeType
 
+from glowbridge.core import host
 from glowbridge.core.reads import Reads
 
-_SYSTEM = ("/proc/", "/sys/", "/dev/")
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -50,7 +50,7 @@ def _dependencies(reads: Reads, arguments: Iterable[object]) -> set[Path]:
         path.resolve() if ".." in path.parts else path
         for path in found
         if os.path.isfile(path)  # noqa: PTH113 (it takes any text, however long)
-        and not str(path).startswith(_SYSTEM)
+        and not str(path).startswith(host.VIRTUAL_FOLDERS)
         and (not path.is_relative_to(standard) or "site-packages" in path.parts)
     }
 

@@ -59,7 +59,7 @@ class Bundle:
 
     def encode(self, text: str | bytes) -> list[int]:
         """The token ids of a text, special tokens included, neither padded nor truncated."""
-        with self._handling_text() as runner:
+        with self._text_runner() as runner:
             return runner.encode(text)
 
     def run_text(self, text: str | bytes) -> dict[str, Array]:
@@ -99,20 +99,22 @@ class Bundle:
 
     def _run_text(self, text: str | bytes) -> tuple[dict[str, Array], int]:
         """The outputs, and how many tokens were cut off."""
-        with self._handling_text() as runner:
+        with self._text_runner() as runner:
             return runner.run(text, self.manifest.outputs)
 
     def _tensors_after(self, text: str) -> dict[str, Array]:
         """The inputs too, which a translator's decoder may take."""
-        with self._handling_text() as runner:
+        with self._text_runner() as runner:
             return runner.run(text, (*self.manifest.inputs, *self.manifest.outputs))[0]
 
-    def _generate(self, prompt: str | bytes, write: Callable[[str], None], **how: object) -> None:
-        with self._handling_text() as runner:
-            runner.generate(prompt, write, **how)
+    def _generate(
+        self, prompt: str | bytes, write: Callable[[str], None], **options: object
+    ) -> None:
+        with self._text_runner() as runner:
+            runner.generate(prompt, write, **options)
 
     @contextmanager
-    def _handling_text(self) -> Iterator[TextRunner]:
+    def _text_runner(self) -> Iterator[TextRunner]:
         if self._text is None:
             raise BundleError(
                 f"this machine can't run the bundle, which is for {self.manifest.target}"

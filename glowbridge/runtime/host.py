@@ -24,9 +24,8 @@ class HostRunner(RegionRunner):
             Region.within(title, np.empty(guarded_size(size), np.uint8), size)
             for title, size in region_sizes(manifest.memory).items()
         ]
-        path = scratch / f"{name}.so"
         objects = build_objects(folder, manifest, TARGETS[manifest.target], scratch)
-        toolchain.link_shared(objects, path)
+        path = toolchain.link_shared(objects)
         try:
             self._library = _native.Library(
                 os.fsencode(path), loader_functions(manifest), *(r.contents for r in regions)

@@ -10,12 +10,12 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, UsageError
 from glowbridge.runtime.bundle import Bundle
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
-from glowbridge.runtime.foreign import ForeignRunner, obstacle, target_of
 from glowbridge.runtime.host import HostRunner
-from glowbridge.runtime.module import ModuleRunner
+from glowbridge.runtime.pybind_module import PybindRunner
 from glowbridge.runtime.regions import RegionRunner
 from glowbridge.runtime.runner import Runner
 from glowbridge.runtime.text import TextRunner
+from glowbridge.runtime.unsupported import UnsupportedRunner, target_of, why_unsupported
 from glowbridge.targets import runs_here
 
 
@@ -44,7 +44,7 @@ def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         runner: Runner
         if runs_here(target):
-            runner = (ModuleRunner if pybind else HostRunner)(folder, manifest, Path(scratch))
+            runner = (PybindRunner if pybind else HostRunner)(folder, manifest, Path(scratch))
         else:
             runner = EmulatedRunner(folder, manifest, target, Path(scratch), call_seconds)
     if manifest.text is None or not isinstance(runner, RegionRunner):
@@ -56,12 +56,12 @@ def load_if_runnable(path: Path) -> Bundle:
     """As `load`, but a bundle that can't run here opens too, and refuses each call."""
     with reading(path) as manifest:
         if reason := why_not_runnable(manifest):
-            return Bundle(folder_of(path).absolute(), manifest, ForeignRunner(reason))
+            return Bundle(folder_of(path).absolute(), manifest, UnsupportedRunner(reason))
         return load(path)
 
 
 def why_not_runnable(manifest: Manifest) -> str | None:
-    cause = obstacle(target_of(manifest))
+    cause = why_unsupported(target_of(manifest))
     return cause and f"the bundle is for {manifest.target}, which this machine can't run: {cause}"
 
 

@@ -105,7 +105,7 @@ class RegionRunner:
             self._regions.activations.contents.view(np.int32)[0] = length  # see objects.py
             outputs = {name: self._steps.first(length, name, x) for name, x in outputs.items()}
         self._is_state_given |= not self._state.isdisjoint(inputs)
-        with self._given(inputs) as overwritten:
+        with self._with_inputs(inputs) as overwritten:
             self._check(self._loader.step() if carry else self._loader.run())
             if carry:
                 overwritten.clear()
@@ -126,7 +126,7 @@ class RegionRunner:
         self._loader.reset()
 
     @contextmanager
-    def _given(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+    def _with_inputs(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
         """Write the inputs. The state that they overwrite is yielded, and put back afterwards."""
         # All of it, since a call at a given length also overwrites an entry of a cache.
         saved = () if self._state.isdisjoint(inputs) else self._state

@@ -1,9 +1,8 @@
 """The CPUs that a bundle can be built for. A new target is a new row in `table.py`."""
 
-import platform
-import sys
 from dataclasses import replace
 
+from glowbridge.core import host
 from glowbridge.core.errors import UsageError
 from glowbridge.targets.table import ROWS
 from glowbridge.targets.target import Dot, Emulation, Helpers, Optimize, Target
@@ -34,8 +33,8 @@ def runs_here(target: Target) -> bool:
 
     return (
         target.native
-        and sys.platform == "linux"
-        and target.machine == platform.machine()
+        and host.CAN_LOAD_ELF
+        and target.machine == host.MACHINE
         and set(target.features) <= set(_native.cpu_features())
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ziglang
 
+from glowbridge.core import host
 from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.targets import Target
 from glowbridge.targets.symbols import with_visibility
@@ -90,12 +91,14 @@ def link_relocatable(
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
 
 
-def link_shared(objects: Sequence[Path], output: Path) -> None:
+def link_shared(objects: Sequence[Path]) -> Path:
     """Link for this machine. The C library's symbols resolve in the process that loads it.
 
     The objects are changed to export their hidden symbols, which Python has to look up.
     """
     for path in objects:
         path.write_bytes(with_visibility(path.read_bytes(), hidden=False))
+    output = objects[0].with_suffix(host.SHARED_LIBRARY_SUFFIX)
     command = [ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
+    return output

@@ -8,7 +8,7 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
-from glowbridge.runtime.foreign import target_of
+from glowbridge.runtime.unsupported import target_of
 from glowbridge.targets import runs_here
 from glowbridge.verify.inconclusive import NO_VERIFY_HINT
 from glowbridge.verify.quantized import find_quantized_tensors

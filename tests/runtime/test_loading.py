@@ -11,7 +11,7 @@ import glowbridge
 from glowbridge.core import _native
 from glowbridge.core.errors import BundleError, ToolError
 from glowbridge.runtime import load
-from glowbridge.runtime.foreign import obstacle
+from glowbridge.runtime.unsupported import why_unsupported
 from glowbridge.targets import TARGETS
 
 
@@ -50,7 +50,7 @@ def test_a_manifest_with_too_small_a_region_is_not_run(folder):
         load(folder)
 
 
-@pytest.mark.parametrize("target", ["z80", *(n for n, t in TARGETS.items() if obstacle(t))])
+@pytest.mark.parametrize("target", ["z80", *(n for n, t in TARGETS.items() if why_unsupported(t))])
 def test_code_for_another_cpu_is_not_run(folder, target):
     edit_manifest(folder, lambda fields: fields.update(target=target))
     with pytest.raises(BundleError, match=f"is for {target}, which this machine can't run"):

@@ -8,13 +8,13 @@ import glowbridge
 from glowbridge.bundle.folder import checksum, read_manifest
 from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model
-from glowbridge.runtime.foreign import obstacle, target_of
+from glowbridge.runtime.unsupported import target_of, why_unsupported
 from glowbridge.targets import TARGETS, toolchain
 from glowbridge.targets.symbols import versioned
 
 
 def needs_emulator(name):
-    if reason := obstacle(TARGETS[name]):
+    if reason := why_unsupported(TARGETS[name]):
         pytest.skip(f"{name} can't run here: {reason}")
 
 

@@ -72,7 +72,7 @@ def test_utf8_is_invalid_exactly_where_python_says():
     edges = b"\x00\x7f\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xe0\xed\xf0\xf4\xf5"
     for data in map(bytes, itertools.product(edges, edges, b"a\x80", b"a\xbf\xc2")):
         valid = data.decode(errors="ignore").encode() == data
-        assert tokenizer.attempt(data)[0] == (0 if valid else TextStatus.INVALID_UTF8), data
+        assert tokenizer.try_encode(data)[0] == (0 if valid else TextStatus.INVALID_UTF8), data
     with pytest.raises(glowbridge.InputError, match="UTF-8"):
         tokenizer.encode("half a pair: \ud83d")
 

@@ -1,9 +1,7 @@
 """Runs Glow's model-compiler within limits, and says how it ended."""
 
-import contextlib
 import os
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -11,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
+from glowbridge.core import host
 from glowbridge.core.errors import ToolError
 
 ENVIRONMENT_VARIABLE = "GLOW_MODEL_COMPILER"
@@ -55,13 +54,6 @@ def run_program(
     memory: int,
 ) -> str | None:
     """Run it in `folder`, with its output in `log`. Returns what went wrong, if anything."""
-
-    def set_limits() -> None:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        current = resource.getrlimit(resource.RLIMIT_DATA)[0]
-        if current == resource.RLIM_INFINITY or current > memory:
-            resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-
     try:
         process = subprocess.Popen(
             [program, *arguments],
@@ -71,7 +63,7 @@ def run_program(
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-            preexec_fn=set_limits,
+            preexec_fn=lambda: host.limit_own_process(memory),
         )
     except OSError as error:
         return f"can't be started: {error.strerror}"
@@ -80,8 +72,7 @@ def run_program(
     except subprocess.TimeoutExpired:
         return f"did not finish in {seconds:g} s and was stopped; --glow-timeout allows it longer"
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        host.kill_process_group(process.pid)
         process.wait()
     return _describe_failure(status, read_log(log), memory) if status else None
 

@@ -1,9 +1,9 @@
 """Finds the target whose code runs on the CPU that Glow's flags describe, under the same ABI."""
 
-import platform
 from dataclasses import dataclass
 
 from glowbridge.cli.glow_compatible.arguments import Arguments
+from glowbridge.core import host
 from glowbridge.core.errors import UsageError
 from glowbridge.targets import FLOAT_ABIS, TARGETS
 
@@ -34,7 +34,7 @@ class _Cpu:
 
     @property
     def machine(self) -> str:
-        first = self.triple.partition("-")[0] or platform.machine()
+        first = self.triple.partition("-")[0] or host.MACHINE
         first = {"x86": "x86_64", "amd64": "x86_64", "arm64": "aarch64"}.get(first, first)
         return "arm" if first.startswith(("arm", "thumb")) else first
 

@@ -31,8 +31,6 @@ def add_hook(cpu: Uc, kind: int, function: str, data: Array, code: range) -> Cal
 @cache
 def _library() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        source = Path(__file__).with_name("hooks.cpp")
-        code, library = Path(scratch, "hooks.o"), Path(scratch, "hooks.so")
+        source, code = Path(__file__).with_name("hooks.cpp"), Path(scratch, "hooks.o")
         toolchain.compile_object(source, code, resolve_target("host"), ["-O2"])
-        toolchain.link_shared([code], library)
-        return ctypes.CDLL(str(library))
+        return ctypes.CDLL(str(toolchain.link_shared([code])))

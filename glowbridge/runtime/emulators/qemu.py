@@ -1,23 +1,23 @@
 """CPUs that Unicorn lacks, in a QEMU process that shares one sparse file of memory with this."""
 
-import mmap
 import os
-import resource
 import signal
 import struct
 import subprocess
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.core import host
 from glowbridge.core.errors import BundleError, ToolError
 from glowbridge.runtime.emulators.linking import link_elf
 from glowbridge.runtime.emulators.machine import GAP, BadAccess
-from glowbridge.runtime.emulators.watchdog import bounded
+from glowbridge.runtime.emulators.watchdog import run_with_timeout
 from glowbridge.runtime.objects import loader_functions
 from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.runner import FaultError
@@ -56,7 +56,7 @@ def _on_board(objects: Sequence[Path], names: Sequence[str], target: Target, fil
     program, functions = link_elf([*objects, server], names, target, [f"--image-base={_DDR}"])
     reset_vector = folder / "glowbridge_reset.bin"
     reset_vector.write_bytes(struct.pack("<2I", _DDR + _PROGRAM_SIZE, functions[_START]))
-    memory = f"id=ddr,size={_SHARED_SIZE},mem-path=/proc/self/fd/{file},share=on"
+    memory = f"id=ddr,size={_SHARED_SIZE},mem-path={host.descriptor_path(file)},share=on"
     return [
         *("-machine", f"{target.emulation.cpu},memory-backend=ddr"),
         *("-object", f"memory-backend-file,{memory}"),
@@ -74,7 +74,7 @@ def _compile_server(source: str, macros: Mapping[str, int], target: Target, fold
 
 
 class QemuMachine:
-    page_size = mmap.PAGESIZE
+    page_size = host.PAGE_SIZE
 
     def __init__(
         self, objects: Sequence[Path], manifest: Manifest, target: Target, seconds: float
@@ -83,10 +83,9 @@ class QemuMachine:
         self._name, self._seconds = target.emulation.emulator, seconds
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close)
-        file = os.memfd_create("glowbridge")
+        file, mapping = host.shared_memory(_SHARED_SIZE)
         cleanup.callback(os.close, file)
-        os.ftruncate(file, _SHARED_SIZE)
-        self._shared = np.frombuffer(mmap.mmap(file, _SHARED_SIZE), np.uint8)
+        self._shared = np.frombuffer(mapping, np.uint8)
         self._free = _PROGRAM_SIZE + GAP
 
         launch = _on_board if self._name == "qemu-system-arm" else _as_process
@@ -104,7 +103,7 @@ class QemuMachine:
             )
         )
         cleanup.callback(self._process.kill)
-        resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
+        host.disable_core_dumps(self._process.pid)
 
     def map(self, size: int, writable: bool) -> tuple[int, Bytes]:
         offset, self._free = self._free, self._free + size + GAP
@@ -114,9 +113,9 @@ class QemuMachine:
             address = self._request("glowbridge_map", [offset, size, writable], 0)
         except (FaultError, BadAccess) as error:
             assert self._process.stderr is not None
-            said = self._process.stderr.read().decode(errors="replace").strip()
+            message = self._process.stderr.read().decode(errors="replace").strip()
             raise ToolError(
-                f"{self._name} didn't start; it needs version 7 or later: {said}"
+                f"{self._name} didn't start; it needs version 7 or later: {message}"
             ) from error
         return address, self._shared[offset : offset + size]
 
@@ -143,8 +142,9 @@ class QemuMachine:
             raise FaultError(f"it has ended {self._name}; load the bundle again")
         with suppress(BrokenPipeError):
             requests.write(_REQUEST.pack(*arguments, self._functions[function], stack_top))
-        answer = bounded(
-            lambda: answers.read(_ANSWER.size), process.kill, self._seconds, self._processor_time
+        clock = partial(host.process_cpu_seconds, process.pid)
+        answer = run_with_timeout(
+            lambda: answers.read(_ANSWER.size), process.kill, self._seconds, clock
         )
         if len(answer) < _ANSWER.size:
             cause = signal.strsignal(-status) if (status := process.wait()) < 0 else "an exit"
@@ -156,7 +156,3 @@ class QemuMachine:
         if outcome == _BAD_ACCESS:
             raise BadAccess(value, "read or wrote")
         raise FaultError("it stopped on an illegal instruction, a misaligned access or a trap")
-
-    def _processor_time(self) -> float:
-        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")  # user and system

@@ -25,7 +25,7 @@ class _Emulated(Loader, Protocol):
     def count_instructions(self) -> int | None: ...
 
 
-def missing(target: Target) -> str | None:
+def missing_dependency(target: Target) -> str | None:
     """What has to be installed before the target's emulator can run; None if nothing."""
     assert target.emulation is not None
     emulator = target.emulation.emulator
@@ -57,7 +57,7 @@ class EmulatedRunner(RegionRunner):
 
     def count_instructions(self, inputs: Mapping[str, Array]) -> int | None:
         """Of one run, where the emulator can count. Inputs that are left out stay as they were."""
-        with self._given(inputs):
+        with self._with_inputs(inputs):
             return self._emulated.count_instructions()
 
     def time_calls(self, count: int) -> float:

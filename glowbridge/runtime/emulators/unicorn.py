@@ -21,7 +21,7 @@ from glowbridge.runtime.emulators.alignment import AlignmentCheck
 from glowbridge.runtime.emulators.counting import count_instructions
 from glowbridge.runtime.emulators.linking import link_elf
 from glowbridge.runtime.emulators.machine import GAP, BadAccess
-from glowbridge.runtime.emulators.watchdog import bounded
+from glowbridge.runtime.emulators.watchdog import run_with_timeout
 from glowbridge.runtime.objects import loader_functions
 from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.runner import FaultError
@@ -42,7 +42,7 @@ class _Architecture:
     arguments: tuple[int, int, int]  # the first also holds the result
     stack: int
     link: int
-    counter: int
+    program_counter: int
     enable_floats: Callable[[Uc, str], None]
     mode_bit: int = 0  # of a code address
 
@@ -111,8 +111,8 @@ class UnicornMachine:
             raise BundleError("the bundle's regions are too large for the emulator's 32-bit memory")
         block = np.empty(size, np.uint8)
         self._blocks.append(block)
-        rights = uc.UC_PROT_READ | (uc.UC_PROT_WRITE if writable else 0)
-        self._cpu.mem_map_ptr(address, size, rights, block.ctypes.data)
+        permissions = uc.UC_PROT_READ | (uc.UC_PROT_WRITE if writable else 0)
+        self._cpu.mem_map_ptr(address, size, permissions, block.ctypes.data)
         return address, block
 
     def call(self, function: str, arguments: Sequence[int], stack_top: int) -> int:
@@ -124,14 +124,14 @@ class UnicornMachine:
         self._accesses.clear()
         start = self._functions[function]
         try:
-            bounded(lambda: cpu.emu_start(start, _RETURN), cpu.emu_stop, self._seconds)
+            run_with_timeout(lambda: cpu.emu_start(start, _RETURN), cpu.emu_stop, self._seconds)
         except UcError as error:
             self._raise_if_misaligned()
             if self._accesses:
                 raise self._accesses[0] from None
             raise self._fault("an illegal instruction, a misaligned access or a trap") from error
         self._raise_if_misaligned()
-        if cpu.reg_read(architecture.counter) != _RETURN:
+        if cpu.reg_read(architecture.program_counter) != _RETURN:
             raise self._fault("an instruction that halts the CPU")
         return int(np.uint64(cpu.reg_read(architecture.arguments[0])).astype(np.int32))
 
@@ -147,10 +147,10 @@ class UnicornMachine:
         for segment in elf.iter_segments("PT_LOAD"):
             start, flags = segment["p_vaddr"], segment["p_flags"]
             pages = range(start - start % _PAGE, aligned(start + segment["p_memsz"], _PAGE))
-            rights = uc.UC_PROT_READ | (uc.UC_PROT_WRITE if flags & P_FLAGS.PF_W else 0)
+            permissions = uc.UC_PROT_READ | (uc.UC_PROT_WRITE if flags & P_FLAGS.PF_W else 0)
             if flags & P_FLAGS.PF_X:
-                rights, self._code = rights | uc.UC_PROT_EXEC, pages
-            self._cpu.mem_map(pages.start, len(pages), rights)
+                permissions, self._code = permissions | uc.UC_PROT_EXEC, pages
+            self._cpu.mem_map(pages.start, len(pages), permissions)
             self._cpu.mem_write(start, segment.data())
 
     def _raise_if_misaligned(self) -> None:
@@ -161,7 +161,7 @@ class UnicornMachine:
             )
 
     def _fault(self, cause: str) -> FaultError:
-        address = self._cpu.reg_read(self._architecture.counter)
+        address = self._cpu.reg_read(self._architecture.program_counter)
         return FaultError(f"on {self._target.name}, it stopped near {address:#x} on {cause}")
 
 

@@ -14,7 +14,7 @@ import wasmtime
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.runtime.emulators.linking import link
-from glowbridge.runtime.emulators.watchdog import bounded
+from glowbridge.runtime.emulators.watchdog import run_with_timeout
 from glowbridge.runtime.objects import loader_functions
 from glowbridge.runtime.regions import Region, Regions, guarded_size, region_sizes
 from glowbridge.runtime.runner import FaultError
@@ -73,7 +73,7 @@ class WasmLoader:
         before = zlib.crc32(constants)
         self._store.set_epoch_deadline(1)
         try:
-            status = bounded(
+            status = run_with_timeout(
                 lambda: function(self._store, *arguments),
                 self._engine.increment_epoch,
                 self._seconds,

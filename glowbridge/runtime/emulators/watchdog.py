@@ -1,23 +1,17 @@
 """Bounds an emulated call, and lets Ctrl-C end it."""
 
-import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from glowbridge.core import host
 from glowbridge.runtime.runner import FaultError
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.1
 
 
-def _own_clock() -> Callable[[], float]:
-    clock = time.pthread_getcpuclockid(threading.get_ident())
-    return lambda: time.clock_gettime(clock)
-
-
-def bounded(
+def run_with_timeout(
     work: Callable[[], _T],
     stop: Callable[[], object],
     seconds: float,
@@ -28,7 +22,7 @@ def bounded(
     The default is that thread's processor time, so that a busy machine stops nothing early.
     """
     with ThreadPoolExecutor(1) as thread:
-        clock = clock or thread.submit(_own_clock).result()
+        clock = clock or thread.submit(host.thread_cpu_clock).result()
         deadline = clock() + seconds
         result = thread.submit(work)
         try:

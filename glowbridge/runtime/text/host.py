@@ -10,8 +10,8 @@ import numpy as np
 
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.runtime.regions import Bytes, Region, guarded_size, region_sizes
-from glowbridge.runtime.text.calls import Memory, size_from
 from glowbridge.runtime.text.decoding import Decoding
+from glowbridge.runtime.text.ffi import Memory, call_size_function
 from glowbridge.runtime.text.sources import Sources, loader_files
 
 _Writer = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, c_size_t)
@@ -31,31 +31,33 @@ class HostLoader:
 
     def run_text(self, text: bytes) -> tuple[int, int, Region]:
         size, dropped = c_size_t(len(text)), c_size_t()
-        needed = size_from(self._library[f"{self._name}_encode_workspace_size"], size)
+        needed = call_size_function(self._library[f"{self._name}_encode_workspace_size"], size)
         status = self._call("run_text", needed, text, size, byref(dropped))
         return status, dropped.value, self._regions[0]
 
     def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
         characters: SimpleQueue[bytes | None] = SimpleQueue()
-        verdict = _CONTINUE
+        reply = _CONTINUE
 
         def receive(_user: int, character: int, length: int) -> int:
             characters.put(ctypes.string_at(character, length))
-            return verdict
+            return reply
 
-        size, how, writer = c_size_t(len(prompt)), byref(decoding), _Writer(receive)
-        needed = size_from(self._library[f"{self._name}_generate_workspace_size"], size, how)
+        size, settings, writer = c_size_t(len(prompt)), byref(decoding), _Writer(receive)
+        needed = call_size_function(
+            self._library[f"{self._name}_generate_workspace_size"], size, settings
+        )
         # In another thread, since no exception can pass through C: not even Ctrl-C's.
         with ThreadPoolExecutor(1) as thread:
             try:
                 call = thread.submit(
-                    self._call, "generate", needed, prompt, size, how, writer, None
+                    self._call, "generate", needed, prompt, size, settings, writer, None
                 )
                 call.add_done_callback(lambda _: characters.put(None))
                 for character in iter(characters.get, None):
                     write(character.decode())
             finally:
-                verdict = _STOP
+                reply = _STOP
         return call.result()
 
     def _call(self, function: str, workspace_size: int, *arguments: object) -> int:

@@ -40,10 +40,8 @@ class Sources:
     def library(self, names: Sequence[str]) -> ctypes.CDLL:
         """The named files, loaded into this process."""
         with self.objects(names, resolve_target("host")) as objects:
-            path = objects[0].with_suffix(".so")
-            toolchain.link_shared(objects, path)
             try:
-                return ctypes.CDLL(str(path))
+                return ctypes.CDLL(str(toolchain.link_shared(objects)))
             except OSError as error:
                 raise BundleError(f"can't load {names[0]}: {error}") from error
 

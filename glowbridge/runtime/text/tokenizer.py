@@ -5,7 +5,7 @@ from ctypes import byref, c_size_t
 
 from glowbridge.bundle.text import TextStatus
 from glowbridge.core.errors import InputError
-from glowbridge.runtime.text.calls import Memory, as_utf8, check, size_from
+from glowbridge.runtime.text.ffi import Memory, as_utf8, call_size_function, check
 from glowbridge.runtime.text.sources import Sources
 
 
@@ -17,7 +17,7 @@ class Tokenizer:
 
     def encode(self, text: str | bytes) -> list[int]:
         data = as_utf8(text)
-        status, ids = self.attempt(data)
+        status, ids = self.try_encode(data)
         if status == TextStatus.UNKNOWN_TEXT:
             raise InputError(
                 f"the text holds {self._first_unknown(data)!r:.80}, which is not in the "
@@ -26,10 +26,10 @@ class Tokenizer:
         check(status)
         return ids
 
-    def attempt(self, data: bytes) -> tuple[int, list[int]]:
+    def try_encode(self, data: bytes) -> tuple[int, list[int]]:
         """The status and the ids."""
         size, count = c_size_t(len(data)), c_size_t(len(data))
-        memory = Memory().with_workspace(size_from(self._workspace_size, size))
+        memory = Memory().with_workspace(call_size_function(self._workspace_size, size))
         status: int = TextStatus.OUTPUT_TOO_SMALL
         while status == TextStatus.OUTPUT_TOO_SMALL:
             ids = (ctypes.c_int32 * count.value)()
@@ -40,7 +40,7 @@ class Tokenizer:
         """A word, or a character where the vocabulary is one of characters."""
 
         def fails(piece: str) -> bool:
-            return self.attempt(piece.encode())[0] == TextStatus.UNKNOWN_TEXT
+            return self.try_encode(piece.encode())[0] == TextStatus.UNKNOWN_TEXT
 
         text = data.decode(errors="replace")
         word = next(filter(fails, dict.fromkeys(text.split())), text)

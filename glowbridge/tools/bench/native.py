@@ -14,11 +14,10 @@ from glowbridge.targets import Target, toolchain
 def load_library(source: str, target: Target, *flags: str, joined: bytes = b"") -> ctypes.CDLL:
     """`joined` is an object to link with it."""
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
-        own, other, library = (Path(scratch, name) for name in ("own.o", "other.o", "bench.so"))
+        own, other = Path(scratch, "bench.o"), Path(scratch, "other.o")
         toolchain.compile_object(Path(__file__).with_name(source), own, target, ["-O3", *flags])
         other.write_bytes(joined)
-        toolchain.link_shared([own, other] if joined else [own], library)
-        return ctypes.CDLL(str(library))
+        return ctypes.CDLL(str(toolchain.link_shared([own, other] if joined else [own])))
 
 
 def aligned_bytes(size: int) -> Bytes:

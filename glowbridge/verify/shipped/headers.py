@@ -18,8 +18,8 @@ from glowbridge.bundle.loader.spelling import scaling_macro_names
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.core import _native
 from glowbridge.core.errors import ToolError
-from glowbridge.runtime.foreign import target_of
 from glowbridge.runtime.regions import Region, guarded_size
+from glowbridge.runtime.unsupported import target_of
 from glowbridge.targets import resolve_target, toolchain
 
 # Larger weights are linked by the same lines, and would only take long to assemble.
@@ -118,10 +118,10 @@ def _evaluate(
         "expectations": expectations,
         "is_linked": is_linked,
     }
-    source, code, library = (scratch / f"glowbridge-facts.{end}" for end in ("cpp", "o", "so"))
+    source, code = scratch / "glowbridge-facts.cpp", scratch / "glowbridge-facts.o"
     source.write_bytes(render_templates(Path(__file__).parent, context)["headers.cpp"])
     toolchain.compile_object(source, code, resolve_target("host"), ["-O0"])
-    toolchain.link_shared([code], library)
+    library = toolchain.link_shared([code])
 
     size = len(weights) or ALIGNMENT
     constants = Region.within("weights", np.empty(guarded_size(size), np.uint8), size).contents

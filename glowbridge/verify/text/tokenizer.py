@@ -34,7 +34,7 @@ def first_difference(compiled: Tokenizer, library: tokenizers.Tokenizer, count: 
     words = [library.decode([index], skip_special_tokens=False) for index in ids]
     added = sorted(token.content for token in library.get_added_tokens_decoder().values())
     for text in sample_texts(words, added, count):
-        status, found = compiled.attempt(text.encode())
+        status, found = compiled.try_encode(text.encode())
         if status == TextStatus.RUN_TOO_LONG:  # a refusal, and so no silent difference
             continue
         actual = TextStatus(status).name if status else found

@@ -14,14 +14,14 @@ def target_of(manifest: Manifest) -> Target | None:
     return FLOAT_ABIS.get(manifest.target, {}).get(manifest.float_abi)
 
 
-def obstacle(target: Target | None) -> str | None:
+def why_unsupported(target: Target | None) -> str | None:
     """Why this machine can neither run nor emulate the target, and what to do; None if it can."""
     if target is None:
         return "this version of glowbridge doesn't know that target; upgrade it"
     if runs_here(target):
         return None
     if target.emulation:
-        return emulators.missing(target)
+        return emulators.missing_dependency(target)
     if target.object_format != "ELF":
         return f"no emulator here loads {target.object_format} objects"
     lacking = [name for name in target.features if name not in _native.cpu_features()]
@@ -29,7 +29,7 @@ def obstacle(target: Target | None) -> str | None:
     return f"this CPU {cause}; use another machine, or --target host"
 
 
-class ForeignRunner:
+class UnsupportedRunner:
     """The Runner that refuses."""
 
     def __init__(self, reason: str) -> None:

@@ -10,7 +10,7 @@ from glowbridge.bundle.text import TextStatus
 from glowbridge.core.errors import InputError
 from glowbridge.runtime.regions import Bytes
 
-_PROBLEMS: dict[int, str] = {
+_MESSAGES: dict[int, str] = {
     Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
     Status.CAPACITY_EXCEEDED: "the cache is full; shorten the text, lower --max-tokens, "
     "or compile with a larger --capacity",
@@ -44,7 +44,7 @@ class Memory(ctypes.Structure):
         try:
             memory.block = block = np.empty(size, np.uint8)  # pages that stay unused cost nothing
         except (MemoryError, ValueError, OverflowError):
-            raise InputError(_PROBLEMS[TextStatus.WORKSPACE_TOO_SMALL]) from None
+            raise InputError(_MESSAGES[TextStatus.WORKSPACE_TOO_SMALL]) from None
         memory.workspace, memory.workspace_size = block.ctypes.data, size
         return memory
 
@@ -53,7 +53,7 @@ class Memory(ctypes.Structure):
         return cls(*(region.ctypes.data for region in regions))
 
 
-def size_from(function: Any, *arguments: Any) -> int:
+def call_size_function(function: Any, *arguments: Any) -> int:
     """Call a function that returns a `size_t`."""
     function.restype = ctypes.c_size_t
     return int(function(*arguments))
@@ -68,4 +68,4 @@ def as_utf8(text: str | bytes) -> bytes:
 
 def check(status: int) -> None:
     if status != Status.SUCCESS:
-        raise InputError(_PROBLEMS.get(status, f"the bundle returned the code {status}"))
+        raise InputError(_MESSAGES.get(status, f"the bundle returned the code {status}"))

@@ -11,6 +11,7 @@ from types import ModuleType
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.core import host
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import BundleError, InputError, ToolError
 from glowbridge.runtime.runner import DIVIDED_BY_ZERO, CapacityError, IndexOutOfRangeError
@@ -19,7 +20,7 @@ from glowbridge.targets.toolchain import run_tool
 _BUILD_INPUTS = (".o", ".bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
 
 
-class ModuleRunner:
+class PybindRunner:
     """The Runner that calls `NAME_module.Model`."""
 
     def __init__(self, folder: Path, manifest: Manifest, scratch: Path) -> None:
@@ -64,7 +65,7 @@ def _build(sources: Path, name: str) -> Path:
     options += [f"-DCMAKE_REQUIRE_FIND_PACKAGE_{package}=ON" for package in ("Python", "pybind11")]
     run_tool([cmake, "-S", sources, "-B", build, *options], f"configure {name}")
     run_tool([cmake, "--build", build, "--target", name], f"build {name}")
-    return next(build.rglob(f"{name}*.so"))
+    return next(build.rglob(f"{name}*{host.SHARED_LIBRARY_SUFFIX}"))
 
 
 def _import(name: str, path: Path) -> ModuleType:
