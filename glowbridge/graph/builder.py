@@ -66,7 +66,7 @@ class Builder:
         """The outputs of a node whose operands have shapes: its own, or constants."""
         node.name = node.name or f"{self.layer}/{node.op_type}"
         try:
-            known = _annotate(node)
+            known = _infer_types(node)
             if known:
                 check_consistency(node)
             contents = self._fold(node, known)
@@ -96,7 +96,7 @@ class Builder:
             axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
             return [shape[axes] if node.op_type == "Shape" else np.asarray(shape.prod())]
         operands = [value for value in node.inputs if value is not None]
-        if _stays_at_run_time(node) or any(value.const_value is None for value in operands):
+        if _must_not_fold(node) or any(value.const_value is None for value in operands):
             return None
         if shapes_known:
             growth = sum(map(byte_size, node.outputs)) - sum(map(byte_size, operands))
@@ -118,12 +118,12 @@ def is_random(node: ir.Node) -> bool:
     return node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Dropout")
 
 
-def _stays_at_run_time(node: ir.Node) -> bool:
+def _must_not_fold(node: ir.Node) -> bool:
     # Quantized weights are meant to be stored as integers.
     return is_random(node) or node.op_type == "DequantizeLinear"
 
 
-def _annotate(node: ir.Node) -> bool:
+def _infer_types(node: ir.Node) -> bool:
     """Give the outputs their types, and say whether all their dimensions are numbers."""
     known, types = True, infer_outputs(node)
     lower_opset(node, types)

@@ -17,9 +17,9 @@ DOMAIN = "glowbridge"
 PARAMETERS = "glowbridge.integer_layer"  # the key in a node's `meta`
 
 MULTIPLIER_BITS = 24
-LONGEST_SHIFT = 39  # so that a sum which needs over 24 bits saturates
+_MAX_SHIFT = 39  # so that a sum which needs over 24 bits saturates
 SOFTMAX_SHIFT = 44
-_LARGEST_FACTOR = 512  # any sum but zero saturates from half of this on
+_MAX_FACTOR = 512  # any sum but zero saturates from half of this on
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class FixedPointMultiplier:
 
     @classmethod
     def of(cls, real: Array) -> Self:
-        fraction, exponent = np.frexp(np.minimum(real, _LARGEST_FACTOR))
+        fraction, exponent = np.frexp(np.minimum(real, _MAX_FACTOR))
         # An odd multiplier never gives a tie, short of saturation.
         multiplier = np.ldexp(fraction, MULTIPLIER_BITS).astype(np.int32) | 1
         shift = MULTIPLIER_BITS - exponent
-        pre_shift = np.clip(shift - LONGEST_SHIFT, 0, 31)
-        parts = multiplier, np.minimum(shift, LONGEST_SHIFT), pre_shift
+        pre_shift = np.clip(shift - _MAX_SHIFT, 0, 31)
+        parts = multiplier, np.minimum(shift, _MAX_SHIFT), pre_shift
         return cls(*(np.asarray(part, np.int32) for part in parts))
 
 

@@ -13,12 +13,12 @@ from glowbridge.graph.axes import moved_operands
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.values import dtype_of, name_of, operand
 
-BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
+EIGHT_BIT_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))
 
 # The operands that hold steps, and the one that has a result's scale. A scale follows its tensor,
 # and a zero point its scale.
-_READ = {"DequantizeLinear": (0,), "QLinearConv": (0, 3), "QLinearMatMul": (0, 3)}
-_WRITTEN = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
+_QUANTIZED_INPUTS = {"DequantizeLinear": (0,), "QLinearConv": (0, 3), "QLinearMatMul": (0, 3)}
+_OUTPUT_SCALE_INDEX = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
 @dataclass(init=False, eq=False)
@@ -62,53 +62,53 @@ class QuantizationParameters:
 
 def io_quantization(graph: ir.Graph) -> dict[str, QuantizationParameters]:
     """Of each input and output on whose one scale and zero point all the nearest layers agree."""
-    ends = [(value, _as_read(value)) for value in graph.inputs]
-    ends += [(value, _as_written(value)) for value in graph.outputs]
+    searches = [(value, _from_consumers(value)) for value in graph.inputs]
+    searches += [(value, _from_producers(value)) for value in graph.outputs]
     return {
         name_of(value): params
-        for value, search in ends
+        for value, search in searches
         if dtype_of(value).kind in "iu" and dtype_of(value).itemsize <= 2
         if len(found := set(search)) == 1 and (params := found.pop())
     }
 
 
-def _as_read(start: ir.Value) -> Iterator[QuantizationParameters | None]:
+def _from_consumers(start: ir.Value) -> Iterator[QuantizationParameters | None]:
     reached = [start]
     seen: set[ir.Node] = set()
     for value in reached:
         for node, index in value.uses():
-            if index in _READ.get(node.op_type, ()):
+            if index in _QUANTIZED_INPUTS.get(node.op_type, ()):
                 yield quantization_at(node, index + 1)
-            elif node not in seen and value in _passed_on(node):
+            elif node not in seen and value in _pass_through_operands(node):
                 seen.add(node)
                 reached += node.outputs
 
 
-def _as_written(end: ir.Value) -> Iterator[QuantizationParameters | None]:
+def _from_producers(end: ir.Value) -> Iterator[QuantizationParameters | None]:
     reached = [end]
     seen: set[ir.Node] = set()
     for value in reached:
         if (node := value.producer()) is None:
-            yield from _as_read(value)
-        elif node.op_type in _WRITTEN:
-            yield quantization_at(node, _WRITTEN[node.op_type])
-        elif not _passed_on(node):
+            yield from _from_consumers(value)
+        elif node.op_type in _OUTPUT_SCALE_INDEX:
+            yield quantization_at(node, _OUTPUT_SCALE_INDEX[node.op_type])
+        elif not _pass_through_operands(node):
             yield None
         elif node not in seen:
             seen.add(node)
-            reached += _passed_on(node)
+            reached += _pass_through_operands(node)
 
 
-def _passed_on(node: ir.Node) -> list[ir.Value]:
+def _pass_through_operands(node: ir.Node) -> list[ir.Value]:
     """The operands whose steps are those of the results."""
     if node.op_type in ("Pad", "Clip", "Relu"):
         return [*filter(None, node.inputs[:1])]
     return moved_operands(node)
 
 
-def quantization_at(node: ir.Node, at: int) -> QuantizationParameters | None:
+def quantization_at(node: ir.Node, index: int) -> QuantizationParameters | None:
     """From the scale at this operand and the zero point after it, if each is one constant."""
-    scale, given = constant_of(node.inputs[at]), operand(node, at + 1)
+    scale, given = constant_of(node.inputs[index]), operand(node, index + 1)
     zero = np.zeros(()) if given is None else constant_of(given)
     if scale is None or zero is None or {np.unique(scale).size, np.unique(zero).size} != {1}:
         return None

@@ -23,7 +23,7 @@ from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.pipeline.budgets import check_limits
 from glowbridge.pipeline.building import build_files, recipe_for
 from glowbridge.pipeline.depfile import make_rules
-from glowbridge.pipeline.quantizing import Quantized, Quantizing, with_float_model_checked
+from glowbridge.pipeline.quantization import QuantizationJob, QuantizedModel, verify_float_model
 from glowbridge.pipeline.reading import load_and_normalize
 from glowbridge.quantize import Accuracy
 from glowbridge.text import ReferenceModel, TextBuilder
@@ -76,7 +76,7 @@ def _build_and_verify(
     loaded = load_and_normalize(model, example_inputs, options, progress, BACKENDS[build.backend])
     if text is None and not build.emit_source:
         loaded, text = _with_own_tokenizer(loaded)
-    quantizing = Quantizing(loaded, options.quantize, progress) if options.quantize else None
+    quantizing = QuantizationJob(loaded, options.quantize, progress) if options.quantize else None
     made = quantizing.result if quantizing else None
     compiled = quantizing.to_build if quantizing else loaded
     extend = _text_extension(text, loaded, model) if text else None
@@ -100,7 +100,7 @@ def _build_and_verify(
 def _verify(
     folder: Path,
     given: LoadedModel,
-    quantized: Quantized | None,
+    quantized: QuantizedModel | None,
     build: BuildOptions,
     progress: Progress,
 ) -> Verification:
@@ -110,7 +110,7 @@ def _verify(
     recipe = recipe_for(lambda: loaded, build)
     found = verify_bundle(folder, loaded, pybind=build.pybind, recipe=recipe, progress=progress)
     if quantized:
-        found = with_float_model_checked(found, given, given, progress)
+        found = verify_float_model(found, given, given, progress)
     return with_text_checked(found, folder, given, progress)
 
 
@@ -150,7 +150,9 @@ def normalize_model(
     check_file(output, made_from=[model])
     with recording_reads(model, every_file=True) as reads:
         loaded = load_and_normalize(model, None, options, progress, dialect.backend)
-        quantizing = Quantizing(loaded, options.quantize, progress) if options.quantize else None
+        quantizing = (
+            QuantizationJob(loaded, options.quantize, progress) if options.quantize else None
+        )
     # A model's folder may hold an earlier result, which is no part of the model.
     in_folder = (path for path in reads.folder_contents if path.suffix != ".onnx")
     check_file(output, made_from=[*reads.files, *in_folder])

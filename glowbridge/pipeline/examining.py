@@ -17,7 +17,7 @@ from glowbridge.frontend import has_signatures, is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.building import build_options_of, recipe_for
-from glowbridge.pipeline.quantizing import Quantized, with_float_model_checked
+from glowbridge.pipeline.quantization import QuantizedModel, verify_float_model
 from glowbridge.pipeline.reading import load_and_normalize
 from glowbridge.targets import TARGETS
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
@@ -66,7 +66,7 @@ def _verify_again(
         folder, loaded, inputs, pybind=pybind, recipe=recipe, progress=progress
     )
     if is_before and model:
-        verification = with_float_model_checked(verification, original(), given, progress)
+        verification = verify_float_model(verification, original(), given, progress)
     verification = with_text_checked(verification, folder, given, progress)
     if model is None and Origin.of(manifest).kind != "onnx":
         return verification.with_note(
@@ -91,7 +91,7 @@ def _as_compiled(folder: Path, original: LoadedModel) -> LoadedModel:
     manifest = read_manifest(folder)
     kept = read_file(folder_of(folder), manifest, quantized_file(manifest.name))
     proto = onnx.load_model_from_string(kept)
-    return Quantized.of(original, proto, original.options.quantize.keep_float).loaded
+    return QuantizedModel.of(original, proto, original.options.quantize.keep_float).loaded
 
 
 def _conversions(loaded: LoadedModel) -> int:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
+from glowbridge.core.arrays import Arrays
 from glowbridge.graph.network import Network
 from glowbridge.graph.values import name_of
-from glowbridge.quantize.differences import Answers, Difference
-from glowbridge.quantize.limits import Limits, decibels
-from glowbridge.quantize.running import Arrays, Run, open_model, stream
+from glowbridge.quantize.execution import Run, open_model, run_samples
+from glowbridge.quantize.limits import AccuracyLimits, decibels
+from glowbridge.quantize.metrics import ErrorStats, Top1Stats
 
-_MOST_RANKED = 8  # in a report that isn't JSON
+_MAX_LISTED_LAYERS = 8  # in a report that isn't JSON
 
 
 class OutputAccuracy(BaseModel):
@@ -61,7 +62,7 @@ class Accuracy(BaseModel):
 
     @property
     def worst(self) -> list[LayerLoss]:
-        return self.layers[:_MOST_RANKED]
+        return self.layers[:_MAX_LISTED_LAYERS]
 
     @property
     def summary(self) -> str:
@@ -83,7 +84,7 @@ class Accuracy(BaseModel):
         )
 
 
-def results_of(network: Network) -> list[str]:
+def result_names(network: Network) -> list[str]:
     """The outputs other than state, if there are any."""
     names = [*dict.fromkeys(map(name_of, network.model.graph.outputs))]
     carried = {state.output for state in network.states}
@@ -95,27 +96,27 @@ class Comparison:
     """Of one output, over all the samples."""
 
     name: str
-    answers: Answers
-    difference: Difference = field(default_factory=Difference)
+    top1: Top1Stats
+    errors: ErrorStats = field(default_factory=ErrorStats)
 
-    def judged(self, limits: Limits) -> OutputAccuracy:
-        answers, share = self.answers, self.difference.share
+    def check(self, limits: AccuracyLimits) -> OutputAccuracy:
+        top1, ratio = self.top1, self.errors.noise_to_signal
         return OutputAccuracy(
             name=self.name,
-            snr_db=decibels(share) if share else None,
-            top1_agreement=round(1 - answers.changed / answers.count, 4) if answers.count else None,
-            not_finite=self.difference.not_finite,
-            shortfall=limits.shortfall(self.difference, answers),
-            is_measured=bool(self.difference.count),
+            snr_db=decibels(ratio) if ratio else None,
+            top1_agreement=round(1 - top1.changed / top1.count, 4) if top1.count else None,
+            not_finite=self.errors.not_finite,
+            shortfall=limits.shortfall(self.errors, top1),
+            is_measured=bool(self.errors.count),
         )
 
 
 def compare_outputs(network: Network, run: Run, samples: Sequence[Arrays]) -> list[Comparison]:
     """Compare `run` with the float `network`. Each carries its own state, so any drift shows."""
-    found = [Comparison(x, Answers(network.stream_axes.get(x))) for x in results_of(network)]
-    streams = stream(network, run, samples), stream(network, open_model(network), samples)
+    found = [Comparison(x, Top1Stats(network.stream_axes.get(x))) for x in result_names(network)]
+    streams = run_samples(network, run, samples), run_samples(network, open_model(network), samples)
     for (_, actual), (_, expected) in zip(*streams, strict=True):
         for output in found:
-            output.difference.add(actual[output.name], expected[output.name])
-            output.answers.add(actual[output.name], expected[output.name])
+            output.errors.add(actual[output.name], expected[output.name])
+            output.top1.add(actual[output.name], expected[output.name])
     return found

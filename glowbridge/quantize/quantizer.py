@@ -9,6 +9,7 @@ from typing import Self
 import onnx
 import onnx_ir as ir
 
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.wording import listing
 from glowbridge.graph.editor import editable_copy
@@ -18,17 +19,16 @@ from glowbridge.graph.tidy import to_model
 from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import LayerLoss
-from glowbridge.quantize.choosing import Choice, choose_layers
-from glowbridge.quantize.kinds import is_product, variables
+from glowbridge.quantize.calibration import Range, calibrate
 from glowbridge.quantize.plan import make_plan
-from glowbridge.quantize.preparing import prepare
-from glowbridge.quantize.ranges import Range, calibrate
-from glowbridge.quantize.ranking import rank_layers
-from glowbridge.quantize.rounding import Rounder
-from glowbridge.quantize.running import Arrays
+from glowbridge.quantize.preprocessing import preprocess
+from glowbridge.quantize.qdq_insertion import QdqInserter
+from glowbridge.quantize.roles import activations, is_product
+from glowbridge.quantize.selection import Selection, select_layers
+from glowbridge.quantize.sensitivity import rank_layers
 from glowbridge.quantize.weights import weights_of
 
-_NOTABLE_SHARE = 0.1
+_NOTABLE_FRACTION = 0.1
 
 
 class Quantizer:
@@ -40,14 +40,14 @@ class Quantizer:
         self._network, self._options = network, options
         self._ranges: dict[str, Range] = {}
         if options.mode == "int8":
-            prepare(graph := editable_copy(network))
+            preprocess(graph := editable_copy(network))
             self._network = replace(network, model=to_model(graph))
         names = {name_of(node) for node in self._network.model.graph.all_nodes()}
-        self.kept = frozenset(x for name in options.keep_float for x in _layers_called(name, names))
+        self.kept = frozenset(x for name in options.keep_float for x in _match_layers(name, names))
         if options.mode == "int8":
             self._ranges = calibrate(self._network, samples)
 
-    def keeping(self, layers: Sequence[str]) -> Self:
+    def with_kept(self, layers: Sequence[str]) -> Self:
         """One that leaves these layers as they are too, with no need to calibrate again."""
         other = copy.copy(self)
         other.kept = self.kept.union(layers)
@@ -55,49 +55,49 @@ class Quantizer:
 
     def quantized(self) -> tuple[onnx.ModelProto, list[str]]:
         """The model in QDQ form, with the network's inputs, outputs and state; and notices."""
-        graph, choice, rounder = self._rounded_copy()
+        graph, selection, inserter = self._qdq_copy()
         if self._options.int8_io:
-            self._make_ends_int8(graph, rounder)
+            self._make_io_int8(graph, inserter)
         model = to_onnx(Network(to_model(graph)))
         if self._options.mode == "weights":
-            return model, _float_convolutions(graph)
-        notices = _out_of_range(self._network.model.graph, self._ranges, self.kept)
-        if not choice.kinds:
+            return model, _float_convolution_notices(graph)
+        notices = _unbounded_range_notices(self._network.model.graph, self._ranges, self.kept)
+        if not selection.roles:
             notices.append(
                 "--quantize int8 makes no layer compute in integers; only weights shrink"
             )
         return model, notices
 
     def rank_layers(self, samples: Sequence[Arrays]) -> list[LayerLoss]:
-        graph, _, rounder = self._rounded_copy()
-        return rank_layers(self._network, graph, rounder.roundings, samples)
+        graph, _, inserter = self._qdq_copy()
+        return rank_layers(self._network, graph, inserter.fake_quants, samples)
 
-    def _rounded_copy(self) -> tuple[ir.Graph, Choice, Rounder]:
+    def _qdq_copy(self) -> tuple[ir.Graph, Selection, QdqInserter]:
         graph, kept = editable_copy(self._network), self.kept
-        choice = Choice()
+        selection = Selection()
         if self._options.mode == "int8":
-            choice = choose_layers(graph, self._network.states, self._ranges, kept)
-        rounder = Rounder(make_plan(graph, choice, self._ranges, kept))
-        if not rounder.roundings:
-            causes = _out_of_range(graph, self._ranges, kept)
+            selection = select_layers(graph, self._network.states, self._ranges, kept)
+        inserter = QdqInserter(make_plan(graph, selection, self._ranges, kept))
+        if not inserter.fake_quants:
+            causes = _unbounded_range_notices(graph, self._ranges, kept)
             raise ModelError(
                 f"--quantize int8 quantizes nothing: {causes[0]}"
                 if causes
-                else _why_nothing(graph, self._options)
+                else _why_nothing_is_quantized(graph, self._options)
             )
-        return graph, choice, rounder
+        return graph, selection, inserter
 
-    def _make_ends_int8(self, graph: ir.Graph, rounder: Rounder) -> None:
-        staying = {name for state in self._network.states for name in (state.input, state.output)}
-        staying |= {name_of(x) for x in graph.inputs if x.is_graph_output() or not x.uses()}
-        ends = (graph.inputs, rounder.make_input_int8), (graph.outputs, rounder.make_output_int8)
-        for values, make_int8 in ends:
+    def _make_io_int8(self, graph: ir.Graph, inserter: QdqInserter) -> None:
+        unchanged = {name for state in self._network.states for name in (state.input, state.output)}
+        unchanged |= {name_of(x) for x in graph.inputs if x.is_graph_output() or not x.uses()}
+        sides = (graph.inputs, inserter.make_input_int8), (graph.outputs, inserter.make_output_int8)
+        for values, make_int8 in sides:
             for index in range(len(values)):
-                if values[index].dtype == ir.DataType.FLOAT and values[index].name not in staying:
+                if values[index].dtype == ir.DataType.FLOAT and values[index].name not in unchanged:
                     make_int8(graph, index)
 
 
-def _layers_called(name: str, layers: Set[str]) -> list[str]:
+def _match_layers(name: str, layers: Set[str]) -> list[str]:
     """The one of this name, or else those of the module: `fc` has `fc/Gemm` and `/fc/MatMul`."""
     if name in layers:
         return [name]
@@ -112,21 +112,23 @@ def _layers_called(name: str, layers: Set[str]) -> list[str]:
     )
 
 
-def _float_convolutions(graph: ir.Graph) -> list[str]:
+def _float_convolution_notices(graph: ir.Graph) -> list[str]:
     left = {w.value for node in graph if node.op_type == "Conv" for w in weights_of(node)}
     size = sum(map(byte_size, left))
-    if size < _NOTABLE_SHARE * sum(map(byte_size, graph.initializers.values())):
+    if size < _NOTABLE_FRACTION * sum(map(byte_size, graph.initializers.values())):
         return []
     return [f"{size:,} bytes of convolutions' weights stay float; --quantize int8 takes them too"]
 
 
-def _out_of_range(graph: ir.Graph, ranges: Mapping[str, Range], kept: Set[str]) -> list[str]:
+def _unbounded_range_notices(
+    graph: ir.Graph, ranges: Mapping[str, Range], kept: Set[str]
+) -> list[str]:
     unbounded = {name for name, found in ranges.items() if not found.is_bounded}
     layers = [
         repr(node.name)
         for node in graph
         if is_product(node) and node.name not in kept
-        if any(value.name in unbounded for value in (*variables(node), *node.outputs))
+        if any(value.name in unbounded for value in (*activations(node), *node.outputs))
     ]
     if not layers:
         return []
@@ -136,7 +138,7 @@ def _out_of_range(graph: ir.Graph, ranges: Mapping[str, Range], kept: Set[str]) 
     ]
 
 
-def _why_nothing(graph: ir.Graph, options: QuantizeOptions) -> str:
+def _why_nothing_is_quantized(graph: ir.Graph, options: QuantizeOptions) -> str:
     operators = {node.op_type for node in graph.all_nodes()}
     if any("quantize" in name.lower() or name.startswith("QLinear") for name in operators):
         return "the model is quantized already; leave --quantize out"

@@ -8,29 +8,28 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from glowbridge.core.arrays import Array, read_arrays
+from glowbridge.core.arrays import Array, Arrays, read_arrays
 from glowbridge.core.errors import InputError
 from glowbridge.core.wording import listing, spell_dims
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
-from glowbridge.quantize.running import Arrays
 
-_HELD_OUT_SHARE = 5  # one sample in so many
-_FEW = 20
-_WILD = 16  # times the others' largest value, which leaves them half of their 8 bits
-_WILD_SHARE = 20  # More than one sample in so many are a part of the data.
+_HOLD_OUT_EVERY = 5  # one sample in so many
+_FEW_SAMPLES = 20
+_OUTLIER_RATIO = 16  # times the others' largest value, which leaves them half of their 8 bits
+_SAMPLES_PER_OUTLIER = 20  # More than one sample in so many are a part of the data.
 
 
 @dataclass(frozen=True)
 class Samples:
     """Each is the inputs of one call."""
 
-    calibrating: Sequence[Arrays]
-    compared: Sequence[Arrays]
+    calibration: Sequence[Arrays]
+    evaluation: Sequence[Arrays]
     description: str  # of those that are compared
     notices: Sequence[str] = ()
-    has_wild: bool = False  # a few reach far beyond the others
+    has_outliers: bool = False  # a few reach far beyond the others
 
 
 def read_samples(
@@ -40,7 +39,7 @@ def read_samples(
     given = read_arrays(data) if isinstance(data, Path) else data
     notices: list[str] = []
     try:
-        stacks = _stacks({k: v for k, v in given.items() if k not in fixed}, network, notices)
+        stacks = _stack_inputs({k: v for k, v in given.items() if k not in fixed}, network, notices)
     except InputError as error:
         where = data if isinstance(data, Path) else "the calibration data"
         raise InputError(f"{where}: {error}") from error
@@ -54,29 +53,31 @@ def read_samples(
             "flattered; give a hundred or more"
         )
         return Samples(samples, samples, "calibration", notices)
-    if count < _FEW:
+    if count < _FEW_SAMPLES:
         notices.append(f"{count} calibration samples may miss values; give a hundred or more")
     if all((stack == stack.flat[:1]).all() for stack in stacks.values()):
         notices.append("the calibration data holds one value throughout; give real samples")
-    wild = [notice for name in stacks if (notice := _wild_samples(name, stacks[name]))]
+    outliers = [notice for name in stacks if (notice := _outlier_notice(name, stacks[name]))]
     held = _held_out(count, in_order=any(state.input not in stacks for state in network.states))
-    calibrating = [sample for at, sample in enumerate(samples) if at not in held]
-    compared = [samples[at] for at in held]
-    return Samples(calibrating, compared, "held-out", notices + wild, has_wild=bool(wild))
+    calibration = [sample for at, sample in enumerate(samples) if at not in held]
+    evaluation = [samples[at] for at in held]
+    return Samples(
+        calibration, evaluation, "held-out", notices + outliers, has_outliers=bool(outliers)
+    )
 
 
-def _wild_samples(name: str, stack: Array) -> str | None:
+def _outlier_notice(name: str, stack: Array) -> str | None:
     """A notice of the few samples that reach far beyond all the others, if there are any."""
     if stack.dtype.kind != "f":
         return None
     rows = stack.reshape(len(stack), -1)
     peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1)).astype(np.float64)
     order = np.argsort(-peaks, kind="stable")
-    for count in range(max(len(peaks) // _WILD_SHARE, 1), 0, -1):
-        if 0 < _WILD * (usual := peaks[order[count]]) < peaks[order[count - 1]]:
-            wild = f"sample{'s' * (count > 1)} {listing(map(str, sorted(order[:count])))}"
+    for count in range(max(len(peaks) // _SAMPLES_PER_OUTLIER, 1), 0, -1):
+        if 0 < _OUTLIER_RATIO * (usual := peaks[order[count]]) < peaks[order[count - 1]]:
+            which = f"sample{'s' * (count > 1)} {listing(map(str, sorted(order[:count])))}"
             return (
-                f"the calibration data for {name!r} reaches {peaks.max():.3g} in {wild} (counted "
+                f"the calibration data for {name!r} reaches {peaks.max():.3g} in {which} (counted "
                 f"from 0), but only {usual:.3g} in the others. One int8 scale can't serve both, "
                 "whichever layers stay float; remove or clip such values"
             )
@@ -85,12 +86,12 @@ def _wild_samples(name: str, stack: Array) -> str | None:
 
 def _held_out(count: int, *, in_order: bool) -> range:
     """Spread over the data, which may be sorted by class. A stream gives up its end."""
-    if in_order or count < _HELD_OUT_SHARE:
-        return range(count - max(count // _HELD_OUT_SHARE, 1), count)
-    return range(_HELD_OUT_SHARE - 1, count, _HELD_OUT_SHARE)
+    if in_order or count < _HOLD_OUT_EVERY:
+        return range(count - max(count // _HOLD_OUT_EVERY, 1), count)
+    return range(_HOLD_OUT_EVERY - 1, count, _HOLD_OUT_EVERY)
 
 
-def _stacks(
+def _stack_inputs(
     given: Mapping[str, ArrayLike], network: Network, notices: list[str]
 ) -> dict[str, Array]:
     """For each input, its samples along a new first axis."""
@@ -107,15 +108,15 @@ def _stacks(
         raise InputError(f"it has no array {missing[0]!r}. {fix}")
     stacks = {}
     for name, content in given.items():
-        array = _checked(inputs[name], content)
-        stacks[name] = _stacked(inputs[name], array, name in network.channels_last, notices)
+        array = _check_array(inputs[name], content)
+        stacks[name] = _stack_samples(inputs[name], array, name in network.channels_last, notices)
     if len({len(stack) for stack in stacks.values()}) != 1:
         counts = listing(f"{len(stack):,} for {name!r}" for name, stack in stacks.items())
         raise InputError(f"each input needs as many samples, but there are {counts or 'none'}")
     return stacks
 
 
-def _checked(value: ir.Value, content: ArrayLike) -> Array:
+def _check_array(value: ir.Value, content: ArrayLike) -> Array:
     name, dtype = value.name, dtype_of(value)
     try:
         array = np.asarray(content)
@@ -135,11 +136,11 @@ def _checked(value: ir.Value, content: ArrayLike) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def _stacked(value: ir.Value, array: Array, channels_last: bool, notices: list[str]) -> Array:
+def _stack_samples(value: ir.Value, array: Array, channels_last: bool, notices: list[str]) -> Array:
     shape = static_shape(value)
-    stack = _in_shape(array, shape)
+    stack = _reshape_samples(array, shape)
     if stack is None and channels_last:
-        stack = _in_shape(array, tuple(shape[axis] for axis in TO_CHANNELS_FIRST))
+        stack = _reshape_samples(array, tuple(shape[axis] for axis in TO_CHANNELS_FIRST))
         if stack is not None:
             stack = stack.transpose(0, *(axis + 1 for axis in TO_CHANNELS_LAST))
     if stack is None:
@@ -153,7 +154,7 @@ def _stacked(value: ir.Value, array: Array, channels_last: bool, notices: list[s
     return stack
 
 
-def _in_shape(array: Array, shape: tuple[int, ...]) -> Array | None:
+def _reshape_samples(array: Array, shape: tuple[int, ...]) -> Array | None:
     """A sample may lack axes of length 1, or be one row of a batch."""
     if array.shape == shape or (array.ndim and _lacks_only_ones(array.shape[1:], shape)):
         return array.reshape(-1, *shape)

@@ -11,10 +11,10 @@ from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.values import constant, name_of, required
 
-_LIMIT = 127
-_LEAST_SCALE = 2.0**-60  # so that its product with an activation's scale is a normal float
-_LARGEST_WEIGHT = 2.0**60  # beyond lie the stand-ins for infinity that masks hold
-_LARGEST_BIAS = 2**28  # in steps; the rest of an int32 is left to the products
+_MAX_LEVEL = 127
+_MIN_SCALE = 2.0**-60  # so that its product with an activation's scale is a normal float
+_MAX_WEIGHT = 2.0**60  # beyond lie the stand-ins for infinity that masks hold
+_MAX_BIAS = 2**28  # in steps; the rest of an int32 is left to the products
 
 
 @dataclass(frozen=True)
@@ -37,44 +37,44 @@ class Weights:
     def scales(self) -> Array:
         others = tuple(axis for axis in range(self.array.ndim) if axis != self.axis)
         largest = np.maximum(self.array.max(others), -self.array.min(others))
-        scales: Array = (largest / _LIMIT).astype(np.float32)
+        scales: Array = (largest / _MAX_LEVEL).astype(np.float32)
         # A channel of zeros takes an ordinary scale.
-        return np.asarray(np.where(scales > _LEAST_SCALE, scales, scales.max() or 1), np.float32)
+        return np.asarray(np.where(scales > _MIN_SCALE, scales, scales.max() or 1), np.float32)
 
-    def scales_beside(self, bias: Array, input_scale: float) -> Array:
+    def scales_for_bias(self, bias: Array, input_scale: float) -> Array:
         """Coarser for a channel whose bias would otherwise overflow."""
         largest = np.abs(bias).reshape(-1, self.channels).max(axis=0).astype(np.float64)
-        least = largest / input_scale / _LARGEST_BIAS
+        least = largest / input_scale / _MAX_BIAS
         return np.asarray(np.maximum(self.scales(), least), np.float32)
 
-    def dequantizer(self, scales: Array) -> ir.Node:
+    def dequantize_node(self, scales: Array) -> ir.Node:
         trailing = (1,) * (self.array.ndim - self.axis - 1)
-        steps = np.rint(self.array / scales.reshape(-1, *trailing)).clip(-_LIMIT, _LIMIT)
-        return dequantizer(name_of(self.value), steps.astype(np.int8), scales, self.axis)
+        levels = np.rint(self.array / scales.reshape(-1, *trailing)).clip(-_MAX_LEVEL, _MAX_LEVEL)
+        return dequantize_node(name_of(self.value), levels.astype(np.int8), scales, self.axis)
 
 
-def dequantizer(name: str, steps: Array, scales: Array, axis: int) -> ir.Node:
+def dequantize_node(name: str, levels: Array, scales: Array, axis: int) -> ir.Node:
     """The node that gives a symmetric constant its real values."""
     operands = [
-        constant(steps, name=f"{name}/{steps.dtype}"),
+        constant(levels, name=f"{name}/{levels.dtype}"),
         constant(scales, name=f"{name}/scale"),
-        constant(np.zeros(scales.shape, steps.dtype), name=f"{name}/zero_point"),
+        constant(np.zeros(scales.shape, levels.dtype), name=f"{name}/zero_point"),
     ]
-    return new_node("DequantizeLinear", operands, f"{name}/real", steps.shape, axis=axis)
+    return new_node("DequantizeLinear", operands, f"{name}/real", levels.shape, axis=axis)
 
 
 def weights_of(node: ir.Node) -> list[Weights]:
     """The float32 weights of a convolution, a product, a recurrent layer or an embedding."""
     found = [Weights(i, required(node.inputs[i]), axis) for i, axis in _channel_axes(node).items()]
-    return [w for w in found if is_roundable(w.value) and w.array.ndim > 1]
+    return [w for w in found if is_quantizable(w.value) and w.array.ndim > 1]
 
 
-def is_roundable(value: ir.Value | None) -> bool:
+def is_quantizable(value: ir.Value | None) -> bool:
     """Whether this is a float32 constant of ordinary numbers."""
     array = constant_of(value)
     if array is None or array.dtype != np.float32 or not array.size:
         return False
-    return bool(array.min() > -_LARGEST_WEIGHT and array.max() < _LARGEST_WEIGHT)
+    return bool(array.min() > -_MAX_WEIGHT and array.max() < _MAX_WEIGHT)
 
 
 def _channel_axes(node: ir.Node) -> dict[int, int]:

@@ -32,15 +32,15 @@ def with_value(value):
 @pytest.mark.parametrize("array", [X, X[:, None], X.astype(">f4")])
 def test_every_fifth_sample_is_held_out(array):
     samples = read({"x": array})
-    np.testing.assert_array_equal(rows(samples.compared), X[4::5], strict=True)
-    np.testing.assert_array_equal(rows(samples.calibrating), np.delete(X, np.s_[4::5], 0))
+    np.testing.assert_array_equal(rows(samples.evaluation), X[4::5], strict=True)
+    np.testing.assert_array_equal(rows(samples.calibration), np.delete(X, np.s_[4::5], 0))
     assert not samples.notices
 
 
 def test_a_sample_may_lack_any_axes_of_length_one():
     model = parse("g (float[1,1,3,1,4] x) => (y) { y = Relu(x) }")
     for shape in [(30, 3, 4), (30, 1, 3, 4), (30, 3, 1, 4)]:
-        [first, *_] = read({"x": X.reshape(shape)}, model).compared
+        [first, *_] = read({"x": X.reshape(shape)}, model).evaluation
         np.testing.assert_array_equal(first["x"], X[4].reshape(1, 1, 3, 1, 4), strict=True)
     for shape in [(30, 4, 3), (30, 12), (120, 3), (30, 3, 4, 1)]:
         with pytest.raises(InputError, match="has the shape"):
@@ -81,12 +81,12 @@ def test_an_output_that_overflows_is_not_called_accurate():
 def test_a_stream_gives_up_its_end():
     steps = noise(30, 2, 1, 3)
     samples = read({"x": steps[:, :, 0]}, small_models.recurrent())
-    np.testing.assert_array_equal([sample["x"] for sample in samples.compared], steps[24:])
+    np.testing.assert_array_equal([sample["x"] for sample in samples.evaluation], steps[24:])
 
 
 def test_rows_fill_batches():
     samples = read({"x": X}, perceptron(batch=4))
-    assert len(samples.calibrating) + len(samples.compared) == 7
+    assert len(samples.calibration) + len(samples.evaluation) == 7
     assert "the last 2 rows of 'x'" in samples.notices[0]
 
 
@@ -94,7 +94,9 @@ def test_images_may_be_in_either_layout():
     images = noise(25, 3, 12, 12)
     for given in (images, images.transpose(0, 2, 3, 1)):
         samples = read({"image": given}, small_models.classifier(), layout="nhwc")
-        np.testing.assert_array_equal(samples.compared[0]["image"][0], images[4].transpose(1, 2, 0))
+        np.testing.assert_array_equal(
+            samples.evaluation[0]["image"][0], images[4].transpose(1, 2, 0)
+        )
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_images_may_be_in_either_layout():
 def test_poor_data_gets_a_notice(array, notice, kind):
     samples = read({"x": array})
     assert notice in samples.notices[0] and samples.description == kind
-    assert samples.calibrating and samples.compared
+    assert samples.calibration and samples.evaluation
 
 
 @pytest.mark.parametrize(

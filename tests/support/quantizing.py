@@ -10,13 +10,15 @@ from support.small_models import model_of, random_weights
 
 from glowbridge.core.progress import silent
 from glowbridge.options import parse_model_options
-from glowbridge.pipeline.quantizing import Quantizing
+from glowbridge.pipeline.quantization import QuantizationJob
 from glowbridge.pipeline.reading import load_and_normalize
 
 
 def quantizing(model, **flags):
     options = parse_model_options(**flags)
-    made = Quantizing(load_and_normalize(model, None, options, silent), options.quantize, silent)
+    made = QuantizationJob(
+        load_and_normalize(model, None, options, silent), options.quantize, silent
+    )
     onnx.checker.check_model(made.result.proto, full_check=True)
     return made
 

@@ -1,5 +1,5 @@
 """Finds the layers between DequantizeLinear and QuantizeLinear, and states them in integers."""
 
-from glowbridge.quantize.fusion.rewrite import fuse_qdq
+from glowbridge.quantize.fusion.rewriter import fuse_qdq
 
 __all__ = ["fuse_qdq"]

@@ -10,40 +10,46 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.axes import moved_operands
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
-from glowbridge.graph.quantization import BYTES, QuantizationParameters
+from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, permutation
-from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import QuantizedValue, squeezed
+from glowbridge.quantize.fusion.context import FusionContext
+from glowbridge.quantize.fusion.quantized_values import QuantizedValue, unbroadcast
 
 _PAD_VALUE = 2
 
 
-def move(editor: Editor, node: ir.Node, moved: Sequence[ir.Value], zero: int) -> list[ir.Value]:
+def emit_on_integers(
+    context: FusionContext, node: ir.Node, moved: Sequence[ir.Value], zero: int
+) -> list[ir.Value]:
     """The layer on integers, of which `zero` is the one to pad with."""
     dtype, operator = dtype_of(moved[0]), node.op_type
     operands = [*moved, *node.inputs[len(moved) :]]
     if operator == "Pad":
-        operands[_PAD_VALUE : _PAD_VALUE + 1] = [editor.constant(np.array(zero, dtype))]
+        operands[_PAD_VALUE : _PAD_VALUE + 1] = [context.constant(np.array(zero, dtype))]
     elif operator == "GlobalMaxPool":
         operator = "ReduceMax"
-        operands.append(editor.constant(np.arange(2, len(static_shape(moved[0])), dtype=np.int64)))
-    return list(editor.add(node, operator, operands, dtype, node.attributes).outputs)
+        operands.append(context.constant(np.arange(2, len(static_shape(moved[0])), dtype=np.int64)))
+    return list(context.add(node, operator, operands, dtype, node.attributes).outputs)
 
 
-def follow(editor: Editor, node: ir.Node) -> None:
+def propagate(context: FusionContext, node: ir.Node) -> None:
     """Note the integers of a layer's results, if those of its operands are known."""
-    sources = [editor.known[x] for x in moved_operands(node) if x in editor.known]
+    sources = [context.quantized[x] for x in moved_operands(node) if x in context.quantized]
     if not sources or len(sources) < len(moved_operands(node)):
         return
     first = sources[0]
     content = constant_of(first.integers)
     if content is not None and node.op_type in {*RESHAPES, "Transpose"}:
-        editor.known[node.outputs[0]] = _rearranged(editor, node, first, content)
-    elif dtype_of(first.integers) in BYTES and all(_same_quantization(first, x) for x in sources):
+        context.quantized[node.outputs[0]] = _rearranged(context, node, first, content)
+    elif dtype_of(first.integers) in EIGHT_BIT_TYPES and all(
+        _same_quantization(first, x) for x in sources
+    ):
         zero_point = int(first.params.zero_point)
-        results = move(editor, node, [source.integers for source in sources], zero_point)
+        results = emit_on_integers(
+            context, node, [source.integers for source in sources], zero_point
+        )
         for value, integers in zip(node.outputs, results, strict=True):
-            editor.known[value] = replace(first, integers=integers)
+            context.quantized[value] = replace(first, integers=integers)
 
 
 def _same_quantization(a: QuantizedValue, b: QuantizedValue) -> bool:
@@ -52,7 +58,7 @@ def _same_quantization(a: QuantizedValue, b: QuantizedValue) -> bool:
 
 
 def _rearranged(
-    editor: Editor, node: ir.Node, weights: QuantizedValue, content: Array
+    context: FusionContext, node: ir.Node, weights: QuantizedValue, content: Array
 ) -> QuantizedValue:
     """Weights take their scales along."""
 
@@ -62,5 +68,5 @@ def _rearranged(
             return whole.transpose(permutation(node))
         return whole.reshape(static_shape(node.outputs[0]))
 
-    params = QuantizationParameters(*(squeezed(rearrange(a)) for a in astuple(weights.params)))
-    return QuantizedValue(editor.constant(rearrange(content)), params)
+    params = QuantizationParameters(*(unbroadcast(rearrange(a)) for a in astuple(weights.params)))
+    return QuantizedValue(context.constant(rearrange(content)), params)

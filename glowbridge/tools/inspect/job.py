@@ -12,7 +12,7 @@ from glowbridge.normalize import survey_network
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.blockers import all_blockers
 from glowbridge.pipeline.examining import read_again
-from glowbridge.pipeline.quantizing import Quantizing
+from glowbridge.pipeline.quantization import QuantizationJob
 from glowbridge.pipeline.reading import survey_model
 from glowbridge.tools.inspect.contents import Inspection, describe
 
@@ -24,7 +24,7 @@ def inspect_path(
         source, survey = survey_model(path, None, options, progress)
         if options.quantize and not survey.blockers:
             loaded = LoadedModel(source, survey.options, survey.network)
-            network = Quantizing(loaded, options.quantize, progress).result.network
+            network = QuantizationJob(loaded, options.quantize, progress).result.network
             survey = survey_network(network, survey.options)
         return describe(source, survey, all_blockers(survey, BACKENDS[backend]))
     if options != ModelOptions() or backend != "builtin":

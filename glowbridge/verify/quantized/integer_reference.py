@@ -12,7 +12,7 @@ from glowbridge.graph.axes import REARRANGING, moved_operands
 from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, constant_of
 from glowbridge.graph.onnx_runtime.session import Session
-from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.quantization import EIGHT_BIT_TYPES
 from glowbridge.graph.subgraphs import subgraphs
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.quantize import fuse_qdq
@@ -85,12 +85,12 @@ class _SingleOperator:
         return helper.make_tensor_value_info(name_of(value), element, None)
 
     def _type(self, value: ir.Value) -> np.dtype:
-        is_widened = self._moves_bytes and dtype_of(value) in BYTES
+        is_widened = self._moves_bytes and dtype_of(value) in EIGHT_BIT_TYPES
         return np.dtype(np.float32) if is_widened else dtype_of(value)
 
 
 def _moves_bytes(node: ir.Node) -> bool:
-    return dtype_of(node.outputs[0]) in BYTES and bool(moved_operands(node))
+    return dtype_of(node.outputs[0]) in EIGHT_BIT_TYPES and bool(moved_operands(node))
 
 
 def _is_exact(node: ir.Node) -> bool:

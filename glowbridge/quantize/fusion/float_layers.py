@@ -8,38 +8,44 @@ from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.graph.axes import REARRANGING
 from glowbridge.graph.network import PART_OF
 from glowbridge.graph.values import name_of
-from glowbridge.quantize.fusion.spelling import QLINEAR
+from glowbridge.quantize.fusion.qlinear import QLINEAR
 
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-_SUMMING = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
+_INTEGER_PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 
 
 def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[FloatLayer, ...]:
     """`reasons` has why a layer between conversions got no integer form."""
     found: dict[str, FloatLayer] = {}
-    summing = {name_of(node): _SUMMING[node.op_type] for node in graph if node.op_type in _SUMMING}
-    for node in _computing_in_float(graph):
-        whole = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
-        operator, name = whole.split(" ", 1)
+    integer_products = {
+        name_of(node): _INTEGER_PRODUCTS[node.op_type]
+        for node in graph
+        if node.op_type in _INTEGER_PRODUCTS
+    }
+    for node in _float_nodes(graph):
+        layer = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
+        operator, name = layer.split(" ", 1)
         # A layer that was spelt out is named once, by the part that says most.
-        if name in summing:
+        if name in integer_products:
             found[name] = FloatLayer(
-                name, summing[name], "its sums are integers, but its result isn't"
+                name, integer_products[name], "its sums are integers, but its result isn't"
             )
         elif node.op_type not in _CONVERSIONS or name not in found:
-            found[name] = FloatLayer(name, operator, reasons.get(node) or _plain_reason(operator))
+            found[name] = FloatLayer(name, operator, reasons.get(node) or _default_reason(operator))
     return tuple(found.values())
 
 
-def _computing_in_float(graph: ir.Graph) -> Iterator[ir.Node]:
+def _float_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph.all_nodes():
-        varying = [value for value in node.inputs if value and value.const_value is None]
-        has_floats = any(x.dtype and x.dtype.is_floating_point() for x in (*varying, *node.outputs))
-        if varying and has_floats and node.op_type not in REARRANGING:
+        activations = [value for value in node.inputs if value and value.const_value is None]
+        has_floats = any(
+            x.dtype and x.dtype.is_floating_point() for x in (*activations, *node.outputs)
+        )
+        if activations and has_floats and node.op_type not in REARRANGING:
             yield node
 
 
-def _plain_reason(operator: str) -> str:
+def _default_reason(operator: str) -> str:
     if operator in QLINEAR:
         return "its sums are integers, but its scales are not one constant for each channel"
     if operator in _CONVERSIONS:

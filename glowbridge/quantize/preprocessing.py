@@ -9,7 +9,7 @@ from glowbridge.graph.transforms.affine import fold_affine
 from glowbridge.graph.values import constant, integers, name_of, required
 
 
-def prepare(graph: ir.Graph) -> None:
+def preprocess(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "MatMul" and _is_dense(node):
             node.op_type = "Gemm"  # which takes in the bias and the batch norm after it

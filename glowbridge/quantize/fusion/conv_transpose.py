@@ -12,32 +12,34 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.values import operand, required
 from glowbridge.graph.windows import auto_pad
-from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import QuantizedValue, StaysFloat
+from glowbridge.quantize.fusion.context import FusionContext
+from glowbridge.quantize.fusion.quantized_values import CannotFuse, QuantizedValue
 
 
-def as_convolution(editor: Editor, node: ir.Node) -> list[ir.Node]:
+def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.Node]:
     """Replaces the layer, and returns the new nodes in order."""
     x, result = required(node.inputs[0]), static_shape(node.outputs[0])
-    editor.activation(x)
+    context.activation(x)
     batch, filters, *sizes = result
     strides, pads = _window(node, len(sizes))
-    bias = editor.real_constant(node.inputs[2]) if operand(node, 2) else np.zeros(filters)
+    bias = context.real_constant(node.inputs[2]) if operand(node, 2) else np.zeros(filters)
     if bias is None:
-        raise StaysFloat("its bias is only known at run time")
-    integers, *grid = _by_phase(editor.bytes_of(node.inputs[1]), strides)
+        raise CannotFuse("its bias is only known at run time")
+    integers, *params = _split_into_phases(context.eight_bit_operand(node.inputs[1]), strides)
     nodes: list[ir.Node] = []
 
     def add(operator: str, shape: Sequence[int], *given: Any, **attributes: Any) -> ir.Value:
-        operands = [v if isinstance(v, ir.Value) else editor.constant(np.asarray(v)) for v in given]
-        nodes.append(editor.add(node, operator, operands, np.float32, attributes, tuple(shape)))
+        operands = [
+            v if isinstance(v, ir.Value) else context.constant(np.asarray(v)) for v in given
+        ]
+        nodes.append(context.add(node, operator, operands, np.float32, attributes, tuple(shape)))
         return nodes[-1].outputs[0]
 
     # Each output of the plain convolution gives a whole stride; the excess is cut off at the end.
     given, axes = static_shape(x)[2:], range(len(sizes))
     lengths = [max(-(-(pads[a] + sizes[a]) // strides[a]), given[a]) for a in axes]
     margins = [taps - 1 for taps in integers.shape[2:]] + [lengths[a] - given[a] for a in axes]
-    weights = add("DequantizeLinear", integers.shape, integers, *grid, axis=0)
+    weights = add("DequantizeLinear", integers.shape, integers, *params, axis=0)
     biases = np.tile(bias, math.prod(strides)).astype(np.float32)
     y = add("Conv", (batch, len(integers), *lengths), x, weights, biases, pads=margins)
     shape = [batch, *strides, filters, *lengths]
@@ -47,7 +49,7 @@ def as_convolution(editor: Editor, node: ir.Node) -> list[ir.Node]:
     shape = [batch, filters, *(lengths[a] * strides[a] for a in axes)]
     y = add("Reshape", shape, y, shape)
     y = add("Slice", result, y, pads, np.add(pads, sizes), [2 + a for a in axes])
-    editor.replace(node.outputs[0], y)
+    context.replace(node.outputs[0], y)
     return nodes
 
 
@@ -62,28 +64,34 @@ def _window(node: ir.Node, rank: int) -> tuple[list[int], list[int]]:
         or attributes.get_ints("output_shape")
         or min(pads) < 0
     ):
-        raise StaysFloat("it is grouped or dilated, or doesn't state its padding")
+        raise CannotFuse("it is grouped or dilated, or doesn't state its padding")
     return list(attributes.get_ints("strides", [1] * rank)), pads
 
 
-def _by_phase(weights: QuantizedValue, strides: Sequence[int]) -> tuple[Array, Array, Array]:
+def _split_into_phases(
+    weights: QuantizedValue, strides: Sequence[int]
+) -> tuple[Array, Array, Array]:
     """The plain convolution's weights, and the scale and zero point of each of its filters."""
     content = constant_of(weights.integers)
     if content is None:
-        raise StaysFloat("its weights are only known at run time")
+        raise CannotFuse("its weights are only known at run time")
     channels, filters, *taps = content.shape
     if any(
         a.ndim and a.shape[-1 - len(taps) :] != (filters, *[1] * len(taps))
         for a in astuple(weights.params)
     ):
-        raise StaysFloat("the scale of its weights varies along the sum")
+        raise CannotFuse("the scale of its weights varies along the sum")
     scale, zero = (np.resize(a, filters * math.prod(strides)) for a in astuple(weights.params))
 
     counts = [-(-length // stride) for length, stride in zip(taps, strides, strict=True)]
-    whole = np.empty((channels, filters, *np.multiply(counts, strides)), content.dtype)
-    whole[...] = weights.params.zero_point
-    whole[tuple(map(slice, content.shape))] = content
-    split = whole.reshape(channels, filters, *np.ravel([counts, strides], order="F"))
-    steps = tuple(range(2, split.ndim, 2))
-    phased = np.flip(split, steps).transpose(*(axis + 1 for axis in steps), 1, 0, *steps)
-    return phased.reshape(-1, channels, *counts), scale.astype(np.float32), zero.astype(whole.dtype)
+    padded = np.empty((channels, filters, *np.multiply(counts, strides)), content.dtype)
+    padded[...] = weights.params.zero_point
+    padded[tuple(map(slice, content.shape))] = content
+    split = padded.reshape(channels, filters, *np.ravel([counts, strides], order="F"))
+    tap_axes = tuple(range(2, split.ndim, 2))
+    phased = np.flip(split, tap_axes).transpose(*(axis + 1 for axis in tap_axes), 1, 0, *tap_axes)
+    return (
+        phased.reshape(-1, channels, *counts),
+        scale.astype(np.float32),
+        zero.astype(padded.dtype),
+    )

@@ -8,77 +8,79 @@ import onnx_ir as ir
 from glowbridge.graph.axes import ELEMENTWISE, moved_operands
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.values import operand, required
-from glowbridge.quantize.fusion.layers import LAYERS
-from glowbridge.quantize.weights import is_roundable, weights_of
+from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
+from glowbridge.quantize.weights import is_quantizable, weights_of
 
 BIAS = 2  # among the operands of Conv and Gemm
 
 
-class Kind(Enum):
+class Role(Enum):
     PRODUCT = auto()  # of a tensor and weights: what quantizing is for
     BIAS = auto()  # the Add that completes a MatMul
     CLAMP = auto()  # a Relu or Clip that the layer before it can apply
     MOVE = auto()  # rearranges or picks elements, so it loses nothing
-    FUNCTION = auto()  # element-wise on one tensor; a run of these becomes one table
+    LOOKUP = auto()  # element-wise on one tensor; a run of these becomes one table
     ARITHMETIC = auto()
 
 
 def is_product(node: ir.Node) -> bool:
-    if node.op_type not in ("Conv", "Gemm", "MatMul") or not variables(node):
+    if node.op_type not in ("Conv", "Gemm", "MatMul") or not activations(node):
         return False
     bias = operand(node, BIAS)
-    return [w.index for w in weights_of(node)] == [1] and (bias is None or is_roundable(bias))
+    return [w.index for w in weights_of(node)] == [1] and (bias is None or is_quantizable(bias))
 
 
-def kind_of(
-    node: ir.Node, earlier: Mapping[ir.Node, Kind], arguments: Mapping[ir.Value, ir.Value]
-) -> Kind | None:
+def role_of(
+    node: ir.Node, earlier: Mapping[ir.Node, Role], lookup_inputs: Mapping[ir.Value, ir.Value]
+) -> Role | None:
     """`arguments` has the tensor that each result of an earlier FUNCTION is a function of."""
     if is_product(node):
-        return Kind.PRODUCT
-    tensors = variables(node)
+        return Role.PRODUCT
+    tensors = activations(node)
     if moved := moved_operands(node):
         return (
-            Kind.MOVE if tensors and set(tensors) <= set(moved) and _are_ordinary(moved) else None
+            Role.MOVE
+            if tensors and set(tensors) <= set(moved) and _are_quantizable(moved)
+            else None
         )
-    if not tensors or not _are_ordinary(rounded_operands(node, Kind.ARITHMETIC)):
+    if not tensors or not _are_quantizable(quantized_operands(node, Role.ARITHMETIC)):
         return None
     before = tensors[0].producer()
-    if len(tensors) == 1 and before is not None and before in earlier and sole_reader(tensors[0]):
-        if node.op_type in ("Relu", "Clip") and earlier[before] is not Kind.FUNCTION:
-            return Kind.CLAMP
-        if earlier[before] is Kind.PRODUCT and _adds_bias(node, before):
-            return Kind.BIAS
-    if node.op_type in ELEMENTWISE and len({arguments.get(x, x) for x in tensors}) == 1:
+    if len(tensors) == 1 and before is not None and before in earlier and sole_consumer(tensors[0]):
+        if node.op_type in ("Relu", "Clip") and earlier[before] is not Role.LOOKUP:
+            return Role.CLAMP
+        if earlier[before] is Role.PRODUCT and _adds_bias(node, before):
+            return Role.BIAS
+    if node.op_type in ELEMENTWISE and len({lookup_inputs.get(x, x) for x in tensors}) == 1:
         scalars = all(set(static_shape(x)) <= {1} for x in node.inputs if x and x not in tensors)
         if scalars and static_shape(tensors[0]) == static_shape(node.outputs[0]):
-            return Kind.FUNCTION
-    is_arithmetic = node.op_type in (*LAYERS, "MatMul") and len(node.inputs) <= 2
-    return Kind.ARITHMETIC if is_arithmetic else None
+            return Role.LOOKUP
+    is_arithmetic = node.op_type in (*FUSION_RULES, "MatMul") and len(node.inputs) <= 2
+    return Role.ARITHMETIC if is_arithmetic else None
 
 
-def rounded_operands(node: ir.Node, kind: Kind) -> list[ir.Value]:
+def quantized_operands(node: ir.Node, role: Role) -> list[ir.Value]:
     """Its operands that are int8 with one scale, constants among them."""
-    if kind is Kind.MOVE:
+    if role is Role.MOVE:
         return moved_operands(node)
-    if kind is Kind.ARITHMETIC:
+    if role is Role.ARITHMETIC:
         return [x for x in node.inputs if x and x.dtype == ir.DataType.FLOAT]
-    return variables(node)
+    return activations(node)
 
 
-def variables(node: ir.Node) -> list[ir.Value]:
+def activations(node: ir.Node) -> list[ir.Value]:
     """Its operands that hold data and aren't constants."""
     indexed = node.op_type.startswith("Gather")
     return [x for x in node.inputs[: 1 if indexed else None] if x and x.const_value is None]
 
 
-def sole_reader(value: ir.Value) -> ir.Node | None:
-    readers = value.consumers()
-    return readers[0] if len(readers) == 1 and not value.is_graph_output() else None
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
 
 
-def _are_ordinary(operands: list[ir.Value]) -> bool:
-    return all(constant_of(x) is None or is_roundable(x) for x in operands)
+def _are_quantizable(operands: list[ir.Value]) -> bool:
+    return all(constant_of(x) is None or is_quantizable(x) for x in operands)
 
 
 def _adds_bias(node: ir.Node, product: ir.Node) -> bool:

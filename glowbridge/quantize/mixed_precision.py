@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
-_MOST_ROUNDS = 8  # Each doubles the number of layers.
-_MOST_RECHECKED = 8
+_MAX_ROUNDS = 8  # Each doubles the number of layers.
+_MAX_RECHECKED = 8
 
 
 class Grade(IntEnum):
@@ -20,7 +20,7 @@ def find_layers_to_keep(
     kept: list[str] = []
     best: list[str] = []
     best_grade = Grade.FAILS
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         # Ranking again finds the layers whose noise the worst ones drowned.
         ranked = [layer for layer in rank(kept) if layer not in kept]
         if not ranked:
@@ -32,7 +32,7 @@ def find_layers_to_keep(
             best, best_grade = kept, found
         if best_grade is Grade.HAS_MARGIN or had_passed:
             break
-    for layer in reversed(best[-_MOST_RECHECKED:]):
+    for layer in reversed(best[-_MAX_RECHECKED:]):
         if (fewer := [other for other in best if other != layer]) and grade(fewer) >= best_grade:
             best = fewer
     return best

@@ -19,18 +19,23 @@ from glowbridge.graph.network import static_shape
 from glowbridge.graph.onnx_runtime.evaluate import evaluate
 from glowbridge.graph.schemas import BASE_OPSET
 from glowbridge.graph.values import constant, integers_of, operand, required
-from glowbridge.quantize.fusion.editor import Editor
-from glowbridge.quantize.fusion.grids import OutputSpec, QuantizedValue, StaysFloat, squeezed
+from glowbridge.quantize.fusion.context import FusionContext
+from glowbridge.quantize.fusion.quantized_values import (
+    CannotFuse,
+    OutputSpec,
+    QuantizedValue,
+    unbroadcast,
+)
 
 _SUM_BITS = 22  # of a Sum's multipliers together, so that it stays within 32 bits
-_LEAST_SUM_SHIFT = 10  # with less, rounding the multipliers could cost a step
+_MIN_SUM_SHIFT = 10  # with less, rounding the multipliers could cost a step
 _POWER_BITS = 24
-_MOST_TERMS = 2**31 // 256
+_MAX_TERMS = 2**31 // 256
 _NO_BIAS = np.zeros((), np.int32)
 
 
-def weighted_sum(
-    editor: Editor,
+def emit_scaled_sum(
+    context: FusionContext,
     node: ir.Node,
     terms: Sequence[tuple[int, QuantizedValue]],
     output: OutputSpec,
@@ -39,50 +44,56 @@ def weighted_sum(
     """`terms` come with their signs."""
     factors = [sign * float(term.params.scale) / output.scale for sign, term in terms]
     shift = min(_SUM_BITS - math.frexp(sum(map(abs, factors)))[1], 30)
-    if shift < _LEAST_SUM_SHIFT:
-        raise StaysFloat("the steps of its result are far finer than those of its operands")
+    if shift < _MIN_SUM_SHIFT:
+        raise CannotFuse("the steps of its result are far finer than those of its operands")
     zeros = tuple(int(term.params.zero_point) for _, term in terms)
-    record = QuantizedAdd(zeros, tuple(round(x * 2**shift) for x in factors), shift, output.clamp)
+    parameters = QuantizedAdd(
+        zeros, tuple(round(x * 2**shift) for x in factors), shift, output.clamp
+    )
     operands = [term.integers for _, term in terms]
-    return editor.integer_layer(node, "Sum", operands, output, record, shape=shape)
+    return context.integer_layer(node, "Sum", operands, output, parameters, shape=shape)
 
 
-def _add(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
+def _add(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     if len(node.inputs) > 2:
-        raise StaysFloat("it has more than two operands")
+        raise CannotFuse("it has more than two operands")
     signs = (1, -1 if node.op_type == "Sub" else 1)
-    terms = list(zip(signs, map(editor.activation, node.inputs), strict=False))
-    return weighted_sum(editor, node, terms, output)
+    terms = list(zip(signs, map(context.activation, node.inputs), strict=False))
+    return emit_scaled_sum(context, node, terms, output)
 
 
-def _multiply(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
-    a, b = map(editor.activation, node.inputs)
+def _multiply(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
+    a, b = map(context.activation, node.inputs)
     factor = FixedPointMultiplier.of(a.params.scale * b.params.scale / output.scale)
-    record = QuantizedProduct(
+    parameters = QuantizedProduct(
         (a.params.zero_point, b.params.zero_point), _NO_BIAS, factor, output.clamp
     )
-    return editor.integer_layer(node, "Mul", [a.integers, b.integers], output, record)
+    return context.integer_layer(node, "Mul", [a.integers, b.integers], output, parameters)
 
 
-def _average(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
-    x = editor.activation(node.inputs[0])
+def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
+    x = context.activation(node.inputs[0])
     shape = static_shape(x.integers)
     axes = _averaged_axes(node, shape)
     attributes: dict[str, Any]
     if axes is None:
-        operator, attributes, counts = "AveragePool", dict(node.attributes), _counts(node, shape)
+        operator, attributes, counts = (
+            "AveragePool",
+            dict(node.attributes),
+            _window_divisors(node, shape),
+        )
     else:
         operator, counts = "ReduceMean", np.array(math.prod(shape[axis] for axis in axes))
         attributes = {"axes": axes, "keepdims": int(node.attributes.get_int("keepdims") != 0)}
-    if counts.max() > _MOST_TERMS:
-        raise StaysFloat("its sums could overflow 32 bits")
-    record = QuantizedProduct(
+    if counts.max() > _MAX_TERMS:
+        raise CannotFuse("its sums could overflow 32 bits")
+    parameters = QuantizedProduct(
         (x.params.zero_point,),
         _NO_BIAS,
         FixedPointMultiplier.of(x.params.scale / output.scale / counts),
         output.clamp,
     )
-    return editor.integer_layer(node, operator, [x.integers], output, record, attributes)
+    return context.integer_layer(node, operator, [x.integers], output, parameters, attributes)
 
 
 def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
@@ -91,7 +102,7 @@ def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
         axes = integers_of(operand(node, 1))
         is_identity = node.attributes.get_int("noop_with_empty_axes") == 1
         if not axes and (is_identity or operand(node, 1) is not None):
-            raise StaysFloat("it doesn't list its axes")
+            raise CannotFuse("it doesn't list its axes")
         return sorted({axis % len(shape) for axis in axes or range(len(shape))})
     whole = tuple(node.attributes.get_ints("kernel_shape", shape[2:])) == shape[2:]
     single = set(static_shape(node.outputs[0])[2:]) == {1}
@@ -99,7 +110,7 @@ def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
     return list(range(2, len(shape))) if whole and single and not padded else None
 
 
-def _counts(pool: ir.Node, shape: tuple[int, ...]) -> Array:
+def _window_divisors(pool: ir.Node, shape: tuple[int, ...]) -> Array:
     """What each window's sum is divided by: on ones, the ratio of its sum to its average."""
     ones = np.ones((1, 1, *shape[2:]), np.float32)
     window: dict[str, Any] = {k: a for k, a in pool.attributes.items() if k != "count_include_pad"}
@@ -108,23 +119,23 @@ def _counts(pool: ir.Node, shape: tuple[int, ...]) -> Array:
     sums, averages = evaluate(summing, [ones]), evaluate(averaging, [ones])
     result = static_shape(pool.outputs[0])[2:]
     if not (sums and averages and sums[0].shape[2:] == averages[0].shape[2:] == result):
-        raise StaysFloat("ONNX and its runtime disagree on its windows")
-    return squeezed(np.rint(np.where(sums[0] > 0, sums[0] / np.maximum(averages[0], 1e-30), 1)))
+        raise CannotFuse("ONNX and its runtime disagree on its windows")
+    return unbroadcast(np.rint(np.where(sums[0] > 0, sums[0] / np.maximum(averages[0], 1e-30), 1)))
 
 
-def _softmax(editor: Editor, node: ir.Node, output: OutputSpec) -> ir.Value:
-    x = editor.activation(node.inputs[0])
+def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
+    x = context.activation(node.inputs[0])
     gain = round(2**SOFTMAX_SHIFT / output.scale)
     length = static_shape(required(node.inputs[0]))[node.attributes.get_int("axis", -1)]
     # Each power is rounded, and all of those errors together must stay below half a step.
     if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
-        raise StaysFloat("the steps of its result are too fine for the length of its axis")
+        raise CannotFuse("the steps of its result are too fine for the length of its axis")
     powers = np.rint(np.exp(-x.params.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
-    record = QuantizedSoftmax(powers, gain, output.clamp)
-    return editor.integer_layer(node, "Softmax", [x.integers], output, record, node.attributes)
+    parameters = QuantizedSoftmax(powers, gain, output.clamp)
+    return context.integer_layer(node, "Softmax", [x.integers], output, parameters, node.attributes)
 
 
-LAYERS: dict[str, Callable[[Editor, ir.Node, OutputSpec], ir.Value]] = {
+FUSION_RULES: dict[str, Callable[[FusionContext, ir.Node, OutputSpec], ir.Value]] = {
     "Add": _add,
     "Sub": _add,
     "Sum": _add,

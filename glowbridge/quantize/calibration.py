@@ -10,16 +10,16 @@ import onnx
 import onnx_ir as ir
 from onnxruntime.quantization.quant_utils import compute_scale_zp
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.network import Network
 from glowbridge.graph.protos import expose
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.values import name_of
-from glowbridge.quantize.running import Arrays, open_model, stream
+from glowbridge.quantize.execution import open_model, run_samples
 
 _LOWEST, _HIGHEST = np.array(-128, np.int8), np.array(127, np.int8)
-_LARGEST = 2.0**60
+_MAX_RANGE = 2.0**60
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Range:
 
     @property
     def is_bounded(self) -> bool:
-        return self.high - self.low < _LARGEST
+        return self.high - self.low < _MAX_RANGE
 
     @property
-    def scaling(self) -> QuantizationParameters:
+    def params(self) -> QuantizationParameters:
         """The finest that fits it into int8."""
         low, high = (np.array(end, np.float32) for end in (self.low, self.high))
-        zero, scale = compute_scale_zp(low, high, _LOWEST, _HIGHEST, min_real_range=1 / _LARGEST)
+        zero, scale = compute_scale_zp(low, high, _LOWEST, _HIGHEST, min_real_range=1 / _MAX_RANGE)
         return QuantizationParameters(scale if high > low else 1.0, zero)
 
 
@@ -61,7 +61,7 @@ def calibrate(network: Network, samples: Iterable[Arrays]) -> dict[str, Range]:
         expose(model.graph, (name for name in ranges if name not in inputs))
         return model
 
-    for inputs, outputs in stream(network, open_model(network, with_all_outputs), samples):
+    for inputs, outputs in run_samples(network, open_model(network, with_all_outputs), samples):
         tensors = {**inputs, **outputs}
         for name in ranges:
             ranges[name] |= Range.of(tensors[name])

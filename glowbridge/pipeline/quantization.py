@@ -23,9 +23,9 @@ from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
 from glowbridge.pipeline.building import build_files, recipe_for
 from glowbridge.quantize import (
-    ON_REAL_SAMPLES,
-    ON_SEEDED_SAMPLES,
-    WITH_MARGIN,
+    REAL_SAMPLE_LIMITS,
+    SEEDED_SAMPLE_LIMITS,
+    STRICT_LIMITS,
     Accuracy,
     Comparison,
     Grade,
@@ -42,12 +42,12 @@ from glowbridge.targets import TARGETS, resolve_target, runs_here
 from glowbridge.verify import Verification, verify_bundle
 from glowbridge.verify.inputs.sampler import Sampler
 
-_AS_IT_IS = ModelOptions(no_state=True)
+_NO_STATE_DETECTION = ModelOptions(no_state=True)
 _SEEDED_SAMPLES = 32
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedModel:
     """`network` is `proto` normalized, with all that was learnt of the original's state."""
 
     proto: onnx.ModelProto
@@ -56,7 +56,7 @@ class Quantized:
 
     @classmethod
     def of(cls, original: LoadedModel, proto: onnx.ModelProto, kept_float: Iterable[str]) -> Self:
-        model = normalize(proto, _AS_IT_IS).model
+        model = normalize(proto, _NO_STATE_DETECTION).model
         network = replace(original.network, model=model, kept_float=frozenset(kept_float))
         return cls(proto, network, original.source.name)
 
@@ -66,10 +66,10 @@ class Quantized:
         states = tuple(replace(state, lifted_from=None) for state in self.network.states)
         network = replace(self.network, states=states, channels_last=frozenset(), repair=None)
         source = Source(self.proto, self.name, "onnx", description="the quantized model")
-        return LoadedModel(source, _AS_IT_IS, network)
+        return LoadedModel(source, _NO_STATE_DETECTION, network)
 
 
-class Quantizing:
+class QuantizationJob:
     """Making one quantizes the model."""
 
     def __init__(self, original: LoadedModel, options: QuantizeOptions, progress: Progress) -> None:
@@ -80,13 +80,13 @@ class Quantizing:
             )
         self._samples = _samples(original, options)
         is_seeded = self._samples.description == "seeded"
-        self._limits = ON_SEEDED_SAMPLES if is_seeded else ON_REAL_SAMPLES
+        self._limits = SEEDED_SAMPLE_LIMITS if is_seeded else REAL_SAMPLE_LIMITS
         progress("quantizing")
-        self._quantizer = Quantizer(original.network, options, self._samples.calibrating)
+        self._quantizer = Quantizer(original.network, options, self._samples.calibration)
         proto, own_notices = self._quantizer.quantized()
-        made = Quantized.of(original, proto, self._quantizer.kept)
-        notices = (*made.network.notices, *self._samples.notices, *own_notices)
-        self.result = replace(made, network=replace(made.network, notices=notices))
+        model = QuantizedModel.of(original, proto, self._quantizer.kept)
+        notices = (*model.network.notices, *self._samples.notices, *own_notices)
+        self.result = replace(model, network=replace(model.network, notices=notices))
 
     @property
     def to_build(self) -> LoadedModel:
@@ -102,15 +102,17 @@ class Quantizing:
         if runs_here(TARGETS[read_manifest(folder).target]):
             return self._accuracy(runtime.load(folder).run, "the bundle")
         # An emulator would take long over all the samples.
-        with _built_here(self.result.loaded, self._progress) as (twin, _):
-            return self._accuracy(runtime.load(twin).run, "the bundle, built for this machine,")
+        with _host_build(self.result.loaded, self._progress) as (host_bundle, _):
+            return self._accuracy(
+                runtime.load(host_bundle).run, "the bundle, built for this machine,"
+            )
 
     def require_accuracy(self, accuracy: Accuracy) -> None:
         """Refuse a model below the limits, unless the user accepts it."""
         if not accuracy.warnings or self._options.accept_accuracy_loss:
             return
         lines = [*accuracy.warnings, *self._samples.notices]
-        if not accuracy.keep_float and not self._samples.has_wild:
+        if not accuracy.keep_float and not self._samples.has_outliers:
             others = "without --int8-io" if self._options.int8_io else "--quantize weights"
             others = "the float model" if self._options.mode == "weights" else others
             lines.append(f"no choice of layers for --keep-float was found to mend it; try {others}")
@@ -123,64 +125,64 @@ class Quantizing:
     def _accuracy(self, run: Run, what: str) -> Accuracy:
         samples = self._samples
         self._progress("comparing with the float model")
-        outputs = [found.judged(self._limits) for found in self._compare(run, self.result)]
+        outputs = [found.check(self._limits) for found in self._compare(run, self.result)]
         self._progress("ranking the layers")
-        layers = self._quantizer.rank_layers(samples.compared)
+        layers = self._quantizer.rank_layers(samples.evaluation)
         keep_float = []
         # With wild samples the data is at fault, and no layer.
-        if any(output.shortfall for output in outputs) and not samples.has_wild:
+        if any(output.shortfall for output in outputs) and not samples.has_outliers:
             self._progress("searching for layers to keep in float")
-            keep_float = find_layers_to_keep(partial(self._rank_keeping, layers), self._grade)
+            keep_float = find_layers_to_keep(partial(self._rank_with_kept, layers), self._grade)
         return Accuracy(
             mode=self._options.mode,
             measured_on=what,
-            samples=len(samples.compared),
+            samples=len(samples.evaluation),
             sample_kind=samples.description,
-            calibration_samples=len(samples.calibrating),
+            calibration_samples=len(samples.calibration),
             outputs=outputs,
             layers=layers,
             keep_float=keep_float,
         )
 
-    def _rank_keeping(self, as_it_is: list[LayerLoss], kept: Sequence[str]) -> list[str]:
+    def _rank_with_kept(self, ranking: list[LayerLoss], kept: Sequence[str]) -> list[str]:
         try:
-            ranked = self._quantizer.keeping(kept).rank_layers if kept else lambda _: as_it_is
-            return [loss.layer for loss in ranked(self._samples.compared)]
+            ranked = self._quantizer.with_kept(kept).rank_layers if kept else lambda _: ranking
+            return [loss.layer for loss in ranked(self._samples.evaluation)]
         except ModelError:  # Nothing is left to quantize.
             return []
 
     def _grade(self, kept: Sequence[str]) -> Grade:
-        quantizer = self._quantizer.keeping(kept)
+        quantizer = self._quantizer.with_kept(kept)
         try:
-            made = Quantized.of(self._original, quantizer.quantized()[0], quantizer.kept)
+            model = QuantizedModel.of(self._original, quantizer.quantized()[0], quantizer.kept)
         except ModelError:  # Nothing is left to quantize.
             return Grade.FAILS
-        found = self._compare(open_model(made.network), made)
-        if any(output.judged(self._limits).shortfall for output in found):
+        found = self._compare(open_model(model.network), model)
+        if any(output.check(self._limits).shortfall for output in found):
             return Grade.FAILS
-        is_close = any(output.judged(WITH_MARGIN).shortfall for output in found)
+        is_close = any(output.check(STRICT_LIMITS).shortfall for output in found)
         return Grade.PASSES if is_close else Grade.HAS_MARGIN
 
-    def _compare(self, run: Run, made: Quantized) -> list[Comparison]:
+    def _compare(self, run: Run, model: QuantizedModel) -> list[Comparison]:
         if self._options.int8_io:
-            run = self._with_float_ends(run, made)
-        return compare_outputs(self._original.network, run, self._samples.compared)
+            run = self._with_float_io(run, model)
+        return compare_outputs(self._original.network, run, self._samples.evaluation)
 
-    def _with_float_ends(self, run: Run, made: Quantized) -> Run:
-        floats, steps = self._original, made.loaded
-        were, are = floats.inputs | floats.outputs, steps.inputs | steps.outputs
-        scalings = io_quantization(steps.network.model.graph)
-        changed = {name: scalings[name] for name in are if are[name] != were[name]}
+    def _with_float_io(self, run: Run, model: QuantizedModel) -> Run:
+        floats, int8 = self._original, model.loaded
+        before, after = floats.inputs | floats.outputs, int8.inputs | int8.outputs
+        params = io_quantization(int8.network.model.graph)
+        changed = {name: params[name] for name in after if after[name] != before[name]}
 
         def converting(inputs: Arrays) -> Arrays:
-            given = {k: changed[k].quantize(inputs[k], are[k][0]) for k in changed if k in inputs}
+            given = {k: changed[k].quantize(inputs[k], after[k][0]) for k in changed if k in inputs}
             outputs = run({**inputs, **given})
             return {k: changed[k].dequantize(v) if k in changed else v for k, v in outputs.items()}
 
         return converting
 
 
-def with_float_model_checked(
+def verify_float_model(
     verification: Verification, own: LoadedModel, given: LoadedModel, progress: Progress
 ) -> Verification:
     """A quantized bundle is verified against the quantized model, so that is not the whole way.
@@ -189,7 +191,7 @@ def with_float_model_checked(
     """
     if verification.status == "failed":
         return verification
-    with _built_here(own, progress) as (folder, build):
+    with _host_build(own, progress) as (folder, build):
         before = verify_bundle(
             folder, given, recipe=recipe_for(lambda: own, build), progress=progress, ships=False
         )
@@ -207,7 +209,7 @@ def with_float_model_checked(
 
 
 @contextmanager
-def _built_here(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path, BuildOptions]]:
+def _host_build(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path, BuildOptions]]:
     build = BuildOptions(target=resolve_target("host"))
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         write_files(build_files(loaded, build, progress), Path(scratch))
@@ -220,7 +222,7 @@ def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
         return read_samples(options.calibration, network, fixed, hold_out=options.mode == "int8")
     run = open_model(original.network)
 
-    def is_taken(arrays: Arrays) -> bool:
+    def is_accepted(arrays: Arrays) -> bool:
         try:
             run({**original.resets, **arrays})
         except InputError:
@@ -228,4 +230,4 @@ def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
         return True
 
     drawn = (sample.arrays for sample in Sampler(original).samples(_SEEDED_SAMPLES))
-    return Samples((), [*filter(is_taken, drawn)], "seeded")
+    return Samples((), [*filter(is_accepted, drawn)], "seeded")

@@ -7,16 +7,16 @@ import numpy as np
 
 from glowbridge.core.arrays import Array
 
-_MASKED = -1000  # A score this many times lower than the best stands for minus infinity.
-_NOTICEABLE = 0.01  # An error below this moves no probability or logit by much.
-_FEWEST_FOR_VARIANCE = 4
-_SIZEABLE = 0.1  # Values that reach this are more than rounding residue.
-_TIE_SHARE = 0.1  # of the usual lead of the best score over the median
-_TIE_IN_PROBABILITY, _TIE_SHARE_OF_SIZE = 0.02, 0.05
+_MASKED_RATIO = -1000  # A score this many times lower than the best stands for minus infinity.
+_MIN_NOTICEABLE_ERROR = 0.01  # An error below this moves no probability or logit by much.
+_MIN_VALUES_FOR_VARIANCE = 4
+_MIN_CHANNEL_PEAK = 0.1  # Values that reach this are more than rounding residue.
+_TIE_FRACTION_OF_LEAD = 0.1  # of the usual lead of the best score over the median
+_TIE_IN_PROBABILITY, _TIE_FRACTION_OF_RMS = 0.02, 0.05
 
 
 @dataclass
-class Difference:
+class ErrorStats:
     """Only values that are finite in the float model count, and no masked scores."""
 
     signal: float = 0
@@ -28,52 +28,56 @@ class Difference:
 
     def add(self, actual: Array, expected: Array) -> None:
         counted = np.isfinite(expected) & ~(is_masked(expected) & is_masked(actual))
-        wanted = expected[counted].astype(np.float64)
-        self.count += wanted.size
+        reference = expected[counted].astype(np.float64)
+        self.count += reference.size
         self.not_finite += int(np.sum(~np.isfinite(actual[counted])))
-        self.signal += float(np.square(wanted).sum())
-        self.total += float(wanted.sum())
+        self.signal += float(np.square(reference).sum())
+        self.total += float(reference.sum())
         with np.errstate(over="ignore"):
-            self.noise += float(np.square(np.nan_to_num(actual[counted]) - wanted).sum())
-        if expected.dtype.kind == "f" and wanted.size:
+            self.noise += float(np.square(np.nan_to_num(actual[counted]) - reference).sum())
+        if expected.dtype.kind == "f" and reference.size:
             sizes = np.where(counted, np.abs([actual, expected]), 0)
             for axis, length in enumerate(expected.shape):
                 peaks = np.moveaxis(sizes, axis + 1, 1).reshape(2, length, -1).max(axis=2)
                 self._peaks[axis] = np.maximum(peaks, self._peaks.get(axis, 0))
 
     @property
-    def share(self) -> float:
+    def noise_to_signal(self) -> float:
         """The noise's power over the signal's."""
         if not self.signal:
             return math.inf if self.noise else 0
         return self.noise / self.signal
 
     @property
-    def share_of_variance(self) -> float:
+    def noise_to_variance(self) -> float:
         """The same without the output's mean, since a large offset hides any noise."""
         variance = self.signal - self.total**2 / max(self.count, 1)
-        varies = self.count >= _FEWEST_FOR_VARIANCE and variance > 1e-12 * self.signal
-        return self.noise / variance if varies and self.noise > self.count * _NOTICEABLE**2 else 0
+        varies = self.count >= _MIN_VALUES_FOR_VARIANCE and variance > 1e-12 * self.signal
+        return (
+            self.noise / variance
+            if varies and self.noise > self.count * _MIN_NOTICEABLE_ERROR**2
+            else 0
+        )
 
     @property
-    def zeroed(self) -> float:
+    def zeroed_channels(self) -> float:
         """The share of channels that are always zero now, as scores are beside pixel positions."""
-        shares = [
+        fractions = [
             float(np.mean(actual[sizeable] == 0))
             for actual, expected in self._peaks.values()
-            if (sizeable := expected >= _SIZEABLE).any()
+            if (sizeable := expected >= _MIN_CHANNEL_PEAK).any()
         ]
-        return max(shares, default=0)
+        return max(fractions, default=0)
 
 
 def is_masked(scores: Array) -> Array:
     if scores.dtype.kind != "f":
         return np.zeros(scores.shape, bool)
     best = float(scores.max(initial=-np.inf, where=np.isfinite(scores)))
-    return np.asarray(scores.astype(np.float64) < _MASKED * max(abs(best), 1))
+    return np.asarray(scores.astype(np.float64) < _MASKED_RATIO * max(abs(best), 1))
 
 
-class Answers:
+class Top1Stats:
     """The classes that an output picks. Integers are classes, and an image has none."""
 
     def __init__(self, time_axis: int | None) -> None:
@@ -82,7 +86,7 @@ class Answers:
         # In the float model's scores: how far the new choice lies below the best, and the median.
         self._gaps: list[Array] = []
         self._leads: list[Array] = []
-        self._sizes: list[float] = []
+        self._rms: list[float] = []
         self._are_probabilities = True
 
     def add(self, actual: Array, expected: Array) -> None:
@@ -101,7 +105,7 @@ class Answers:
         self._gaps.append((best - expected[np.arange(len(chosen)), chosen]).filled(0))
         median = np.ma.median(scores, axis=1)  # type: ignore[no-untyped-call]
         self._leads.append((best - median).compressed())
-        self._sizes.append(float(np.sqrt(np.square(scores).mean())))
+        self._rms.append(float(np.sqrt(np.square(scores).mean())))
         self._are_probabilities &= bool(scores.min() >= 0 and scores.max() <= 1)
 
     def _class_axis(self, output: Array) -> int | None:
@@ -123,6 +127,6 @@ class Answers:
             return None
         least = _TIE_IN_PROBABILITY
         if not self._are_probabilities:
-            least = min(least, _TIE_SHARE_OF_SIZE * float(np.median(self._sizes)))
-        tie = max(least, _TIE_SHARE * float(np.median(np.concatenate(self._leads))))
+            least = min(least, _TIE_FRACTION_OF_RMS * float(np.median(self._rms)))
+        tie = max(least, _TIE_FRACTION_OF_LEAD * float(np.median(np.concatenate(self._leads))))
         return int(np.sum(np.concatenate(self._gaps) > tie))

@@ -1,17 +1,16 @@
 """Runs a model over samples."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError, ModelError
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import Refused, Session
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.transforms.unroll import unroll
 
-Arrays = Mapping[str, Array]
 Run = Callable[[Arrays], Arrays]  # takes every input, state included
 
 
@@ -40,7 +39,7 @@ def _open(network: Network, export: Callable[[Network], onnx.ModelProto]) -> Ses
         return Session(export(unroll(network)))
 
 
-def stream(
+def run_samples(
     network: Network, run: Run, samples: Iterable[Arrays]
 ) -> Iterator[tuple[Arrays, Arrays]]:
     """Each call's inputs and outputs. Samples are successive steps, unless they give the state."""
@@ -48,8 +47,8 @@ def stream(
     capacity = min((state.cache.capacity for state in states if state.cache), default=None)
     outputs: Arrays = {}
     for count, sample in enumerate(samples):
-        goes_on = count % capacity if capacity else count
-        carried = {s.input: outputs[s.output] if goes_on else s.reset for s in states}
+        continues = count % capacity if capacity else count
+        carried = {s.input: outputs[s.output] if continues else s.reset for s in states}
         inputs = {**carried, **sample}
         outputs = run(inputs)
         yield inputs, outputs

@@ -13,28 +13,28 @@ import onnx_ir as ir
 
 from glowbridge.graph.network import State
 from glowbridge.graph.values import name_of
-from glowbridge.quantize.floors import floored_paths
-from glowbridge.quantize.kinds import Kind, is_product, kind_of, variables
-from glowbridge.quantize.ranges import Range
+from glowbridge.quantize.calibration import Range
+from glowbridge.quantize.epsilon_guards import guarded_paths
+from glowbridge.quantize.roles import Role, activations, is_product, role_of
 
-_MASKED = -1000  # Scores this low are meant as minus infinity, and would swamp the others.
+_MASKED_SCORE = -1000  # Scores this low are meant as minus infinity, and would swamp the others.
 
 
 @dataclass
-class Choice:
-    kinds: dict[ir.Node, Kind] = field(default_factory=dict)  # in the graph's order
+class Selection:
+    roles: dict[ir.Node, Role] = field(default_factory=dict)  # in the graph's order
     # The tensor that each result of a FUNCTION is a function of.
-    arguments: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    lookup_inputs: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
 
-def choose_layers(
+def select_layers(
     graph: ir.Graph, states: Collection[State], ranges: Mapping[str, Range], kept: Collection[str]
-) -> Choice:
+) -> Selection:
     feeding_back = _on_feedback_paths(graph, states)
     carried = {name for state in states for name in (state.input, state.output)}
 
     def is_allowed(node: ir.Node) -> bool:
-        found = [ranges.get(name_of(value)) for value in (*variables(node), *node.outputs)]
+        found = [ranges.get(name_of(value)) for value in (*activations(node), *node.outputs)]
         if node.name in kept or node in feeding_back or not all(r and r.is_bounded for r in found):
             return False
         if any(value.name in carried for value in node.outputs):
@@ -43,51 +43,57 @@ def choose_layers(
 
     allowed = [node for node in graph if is_allowed(node)]
     inputs = {value for value in graph.inputs if value.name not in carried}
-    paths = list(floored_paths(graph))
+    paths = list(guarded_paths(graph))
     while True:
-        choice = _choose(allowed, inputs)
+        selection = _select(allowed, inputs)
         at_risk = {
             node
             for path in paths
             # Nothing is rounded inside one table.
-            if any(choice.kinds.get(node) is not Kind.FUNCTION for node in path)
+            if any(selection.roles.get(node) is not Role.LOOKUP for node in path)
             for node in path
         }
-        if at_risk.isdisjoint(choice.kinds):
-            return choice
+        if at_risk.isdisjoint(selection.roles):
+            return selection
         allowed = [node for node in allowed if node not in at_risk]
 
 
-def _choose(allowed: list[ir.Node], inputs: set[ir.Value]) -> Choice:
-    int8 = inputs | {variables(node)[0] for node in allowed if is_product(node)}
-    choice = Choice()
+def _select(allowed: list[ir.Node], inputs: set[ir.Value]) -> Selection:
+    int8 = inputs | {activations(node)[0] for node in allowed if is_product(node)}
+    selection = Selection()
     for node in allowed:
-        tensors = variables(node)
-        if int8.issuperset(tensors) and (kind := kind_of(node, choice.kinds, choice.arguments)):
-            choice.kinds[node] = kind
+        tensors = activations(node)
+        if int8.issuperset(tensors) and (
+            role := role_of(node, selection.roles, selection.lookup_inputs)
+        ):
+            selection.roles[node] = role
             int8.update(node.outputs)
-            if kind is Kind.FUNCTION:
-                choice.arguments[node.outputs[0]] = choice.arguments.get(tensors[0], tensors[0])
-    _drop_pointless(choice.kinds)
-    return choice
+            if role is Role.LOOKUP:
+                selection.lookup_inputs[node.outputs[0]] = selection.lookup_inputs.get(
+                    tensors[0], tensors[0]
+                )
+    _drop_unprofitable(selection.roles)
+    return selection
 
 
 def _masks_scores(node: ir.Node, ranges: Mapping[str, Range]) -> bool:
-    is_scores = any(reader.op_type == "Softmax" for reader in node.successors())
-    return is_scores and node.op_type == "Add" and ranges[name_of(node.outputs[0])].low < _MASKED
+    is_scores = any(consumer.op_type == "Softmax" for consumer in node.successors())
+    return (
+        is_scores and node.op_type == "Add" and ranges[name_of(node.outputs[0])].low < _MASKED_SCORE
+    )
 
 
-def _drop_pointless(kinds: dict[ir.Node, Kind]) -> None:
+def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:
     after_products = set()
-    for node, kind in kinds.items():
-        if kind is Kind.PRODUCT or any(x.producer() in after_products for x in variables(node)):
+    for node, role in roles.items():
+        if role is Role.PRODUCT or any(x.producer() in after_products for x in activations(node)):
             after_products.add(node)
-    for node, kind in reversed([*kinds.items()]):
-        is_free = kind not in (Kind.FUNCTION, Kind.ARITHMETIC)
+    for node, role in reversed([*roles.items()]):
+        is_free = role not in (Role.LOOKUP, Role.ARITHMETIC)
         is_last = any(value.is_graph_output() for value in node.outputs)
-        is_needed = any(reader in kinds for reader in node.successors())
+        is_needed = any(consumer in roles for consumer in node.successors())
         if not (is_needed or (node in after_products and (is_free or is_last))):
-            del kinds[node]
+            del roles[node]
 
 
 def _on_feedback_paths(graph: ir.Graph, states: Collection[State]) -> set[ir.Node]:

@@ -13,33 +13,33 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.values import operand
-from glowbridge.quantize.kinds import BIAS, is_product, variables
+from glowbridge.quantize.roles import BIAS, activations, is_product
 
 _NEVER_ZERO = {"Exp", "Sigmoid", "Softmax", "Softplus"}
 
 
-def floored_paths(graph: ir.Graph) -> Iterator[set[ir.Node]]:
+def guarded_paths(graph: ir.Graph) -> Iterator[set[ir.Node]]:
     """For each such divisor or logarithm, it and all the layers back to what sets its floor."""
-    floored: dict[ir.Node, list[ir.Node]] = defaultdict(list)  # and the layers it has that from
+    guarded: dict[ir.Node, list[ir.Node]] = defaultdict(list)  # and the layers it has that from
     for node in graph:
-        if _sets_floor(node):
-            floored[node] = []
-        elif _passes_floor_on(node):
-            for x in variables(node):
-                if (source := x.producer()) is not None and source in floored:
-                    floored[node].append(source)
+        if _adds_epsilon(node):
+            guarded[node] = []
+        elif _preserves_epsilon(node):
+            for x in activations(node):
+                if (source := x.producer()) is not None and source in guarded:
+                    guarded[node].append(source)
     for node in graph:
-        value = _must_not_be_zero(node)
-        if value is not None and (last := value.producer()) is not None and last in floored:
+        value = _nonzero_operand(node)
+        if value is not None and (last := value.producer()) is not None and last in guarded:
             path, pending = {node}, [last]
             while pending:
                 if (layer := pending.pop()) not in path:
                     path.add(layer)
-                    pending += floored[layer]
+                    pending += guarded[layer]
             yield path
 
 
-def _must_not_be_zero(node: ir.Node) -> ir.Value | None:
+def _nonzero_operand(node: ir.Node) -> ir.Value | None:
     if node.op_type == "Pow":
         exponent = constant_of(node.inputs[1])
         return node.inputs[0] if exponent is None or (exponent < 0).any() else None
@@ -47,9 +47,9 @@ def _must_not_be_zero(node: ir.Node) -> ir.Value | None:
     return None if index is None else node.inputs[index]
 
 
-def _sets_floor(node: ir.Node) -> bool:
+def _adds_epsilon(node: ir.Node) -> bool:
     if is_product(node):
-        return _is_averaging(node) and _is_positive(constant_of(operand(node, BIAS)))
+        return _has_nonnegative_weights(node) and _is_positive(constant_of(operand(node, BIAS)))
     if node.op_type == "Clip":
         return _is_positive(constant_of(operand(node, 1)))
     if node.op_type in ("Add", "Sum", "Max", "Where"):
@@ -57,13 +57,13 @@ def _sets_floor(node: ir.Node) -> bool:
     return node.op_type in _NEVER_ZERO
 
 
-def _passes_floor_on(node: ir.Node) -> bool:
+def _preserves_epsilon(node: ir.Node) -> bool:
     if is_product(node):
-        return _is_averaging(node)
+        return _has_nonnegative_weights(node)
     return node.op_type not in ("Log", *RECURRENT_OPERATORS) and "Normalization" not in node.op_type
 
 
-def _is_averaging(product: ir.Node) -> bool:
+def _has_nonnegative_weights(product: ir.Node) -> bool:
     """As a bank of mel filters is. Other weights can cancel."""
     weights = constant_of(product.inputs[1])
     return weights is not None and bool((weights >= 0).all())

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import ZeroPointAndClamp
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.quantization import BYTES, QuantizationParameters
+from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, operand, required
 
 
-class StaysFloat(Exception):
+class CannotFuse(Exception):
     """Its text is the reason, as the report gives it."""
 
 
@@ -55,7 +55,7 @@ class OutputSpec:
         return replace(self, low=lowest, high=highest)
 
 
-def squeezed(array: Array) -> Array:
+def unbroadcast(array: Array) -> Array:
     """With a length of 1 along each axis where it doesn't vary; a scalar if it never does."""
     for axis in range(array.ndim):
         first = array.take([0], axis)
@@ -68,29 +68,29 @@ def read_parameters(node: ir.Node, integers: ir.Value) -> QuantizationParameters
     shape, axis = static_shape(integers), node.attributes.get_int("axis", 1)
     given = [operand(node, 1), operand(node, 2)]
     if any(value is not None and value.const_value is None for value in given):
-        raise StaysFloat("its scale is only known at run time")
+        raise CannotFuse("its scale is only known at run time")
     scale, zero = (np.zeros(()) if x is None else x for x in map(constant_of, given))
     if dtype_of(required(given[0])) != np.float32 or dtype_of(integers).kind not in "iu":
-        raise StaysFloat("it doesn't convert between float32 and whole bytes")
+        raise CannotFuse("it doesn't convert between float32 and whole bytes")
     if not all(shape) or not (np.isfinite(scale) & (scale > 0)).all():
-        raise StaysFloat("it is empty, or its scale isn't a positive number")
+        raise CannotFuse("it is empty, or its scale isn't a positive number")
 
     def along_axis(array: Array) -> Array:
         if array.size == 1:
             return array.reshape(())
         if array.ndim > 1 or not -len(shape) <= axis < len(shape) or array.size != shape[axis]:
-            raise StaysFloat("it is quantized in blocks")
-        return squeezed(array.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape))))
+            raise CannotFuse("it is quantized in blocks")
+        return unbroadcast(array.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape))))
 
     return QuantizationParameters(along_axis(scale), along_axis(zero))
 
 
 def output_spec(quantize: ir.Node) -> OutputSpec:
     dtype = dtype_of(quantize.outputs[0])
-    if dtype not in BYTES:
-        raise StaysFloat(f"its result is {dtype}, not 8-bit integers")
+    if dtype not in EIGHT_BIT_TYPES:
+        raise CannotFuse(f"its result is {dtype}, not 8-bit integers")
     params = read_parameters(quantize, quantize.outputs[0])
     if not params.is_per_tensor:
-        raise StaysFloat("its result has a scale for each channel")
+        raise CannotFuse("its result has a scale for each channel")
     limits = np.iinfo(dtype)
     return OutputSpec(dtype, params, limits.min, limits.max)

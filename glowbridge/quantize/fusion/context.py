@@ -11,22 +11,22 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.integer_layers import DOMAIN, PARAMETERS, LayerParameters
 from glowbridge.graph.network import constant_of
-from glowbridge.graph.quantization import BYTES
+from glowbridge.graph.quantization import EIGHT_BIT_TYPES
 from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import constant, dtype_of, name_of
-from glowbridge.quantize.fusion.grids import OutputSpec, QuantizedValue, StaysFloat
+from glowbridge.quantize.fusion.quantized_values import CannotFuse, OutputSpec, QuantizedValue
 
 Shape = tuple[int, ...]
 
 
-class Editor:
+class FusionContext:
     """New nodes go in before `cursor`. Those that nothing comes to read are dropped in the end."""
 
     def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
         self.graph = graph
         self._kept_float = kept_float
-        self.cursor: ir.Node | None = None
-        self.known: dict[
+        self.insertion_point: ir.Node | None = None
+        self.quantized: dict[
             ir.Value, QuantizedValue
         ] = {}  # the floats that integers stand for exactly
         results = (value for node in graph.all_nodes() for value in node.outputs)
@@ -50,8 +50,8 @@ class Editor:
         node = derived_node(layer, operator, operands, shape, dtype, attributes)
         for value in node.outputs:
             value.name = self._names.claim(f"{layer.name}/{operator}")
-        assert self.cursor is not None
-        insert_before(self.cursor, node)
+        assert self.insertion_point is not None
+        insert_before(self.insertion_point, node)
         return node
 
     def integer_layer(
@@ -60,12 +60,12 @@ class Editor:
         operator: str,
         operands: Sequence[ir.Value],
         output: OutputSpec,
-        record: LayerParameters,
+        parameters: LayerParameters,
         attributes: Mapping[str, Any] | None = None,
         shape: Shape | None = None,
     ) -> ir.Value:
         node = self.add(layer, operator, operands, output.dtype, attributes, shape)
-        node.domain, node.meta[PARAMETERS] = DOMAIN, record
+        node.domain, node.meta[PARAMETERS] = DOMAIN, parameters
         return node.outputs[0]
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
@@ -79,27 +79,27 @@ class Editor:
 
     def require_not_kept(self, node: ir.Node) -> None:
         if node.name in self._kept_float:
-            raise StaysFloat("--keep-float names it")
+            raise CannotFuse("--keep-float names it")
 
-    def bytes_of(self, value: ir.Value | None) -> QuantizedValue:
-        found = self.known.get(value) if value else None
+    def eight_bit_operand(self, value: ir.Value | None) -> QuantizedValue:
+        found = self.quantized.get(value) if value else None
         if found is None:
             what = "a constant" if value and value.const_value is not None else "an operand"
-            raise StaysFloat(f"it has {what} that isn't quantized")
-        if (dtype := dtype_of(found.integers)) not in BYTES:
-            raise StaysFloat(f"it has an operand of {dtype}, not of 8-bit integers")
+            raise CannotFuse(f"it has {what} that isn't quantized")
+        if (dtype := dtype_of(found.integers)) not in EIGHT_BIT_TYPES:
+            raise CannotFuse(f"it has an operand of {dtype}, not of 8-bit integers")
         return found
 
     def activation(self, value: ir.Value | None) -> QuantizedValue:
         """An operand with one scale and one zero point."""
-        found = self.bytes_of(value)
+        found = self.eight_bit_operand(value)
         if not found.params.is_per_tensor:
-            raise StaysFloat("it has an operand with a scale for each channel")
+            raise CannotFuse("it has an operand with a scale for each channel")
         return found
 
     def real_constant(self, value: ir.Value | None) -> Array | None:
         """In float64, whether or not it is stored as integers."""
-        found = self.known.get(value) if value else None
+        found = self.quantized.get(value) if value else None
         content = constant_of(found.integers if found else value)
         if content is None:
             return None

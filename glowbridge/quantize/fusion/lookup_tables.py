@@ -1,0 +1,73 @@
+"""Any element-wise function of one 8-bit tensor is a table of 256 results."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.axes import ELEMENTWISE
+from glowbridge.graph.integer_layers import LookupTable
+from glowbridge.graph.network import static_shape
+from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.quantization import EIGHT_BIT_TYPES
+from glowbridge.graph.schemas import BASE_OPSET, Refusal
+from glowbridge.graph.values import constant, dtype_of
+from glowbridge.quantize.fusion.context import FusionContext
+from glowbridge.quantize.fusion.quantized_values import OutputSpec
+
+
+@dataclass(frozen=True)
+class _Table:
+    source: ir.Value  # the integers
+    results: Array  # for each of their values, from the lowest up
+
+
+class LookupTables:
+    def __init__(self, context: FusionContext) -> None:
+        self._context = context
+        self._tables: dict[ir.Value, _Table] = {}
+
+    def propagate(self, node: ir.Node) -> None:
+        """Note the layer's results, if its operands are scalars or functions of one tensor."""
+        if node.op_type not in ELEMENTWISE:
+            return
+        tables = {x: found for x in node.inputs if x and (found := self._table_of(x))}
+        sources = {table.source for table in tables.values()}
+        if len(sources) != 1 or static_shape(*sources) != static_shape(node.outputs[0]):
+            return
+        operands = [tables[x].results if x in tables else self._scalar(x) for x in node.inputs]
+        if any(x and array is None for x, array in zip(node.inputs, operands, strict=True)):
+            return
+        values = [None if array is None else constant(array) for array in operands]
+        probe = ir.node(node.op_type, values, node.attributes, version=BASE_OPSET)
+        try:
+            results = evaluate(probe, operands)
+        except Refusal:  # on integers that may never occur
+            return
+        if results:
+            self._tables[node.outputs[0]] = _Table(sources.pop(), results[0])
+
+    def emit_lookup(self, node: ir.Node, output: OutputSpec) -> ir.Value | None:
+        if table := self._tables.get(node.outputs[0]):
+            parameters = LookupTable(output.quantize(table.results))
+            return self._context.integer_layer(node, "Lookup", [table.source], output, parameters)
+        return None
+
+    def _table_of(self, value: ir.Value) -> _Table | None:
+        quantized = self._context.quantized.get(value)
+        if quantized is None or quantized.integers.const_value is not None:
+            return self._tables.get(value)
+        if (
+            not quantized.params.is_per_tensor
+            or (dtype := dtype_of(quantized.integers)) not in EIGHT_BIT_TYPES
+        ):
+            return None
+        results = quantized.params.dequantize(np.arange(256) + np.iinfo(dtype).min)
+        return _Table(quantized.integers, results)
+
+    def _scalar(self, value: ir.Value | None) -> Array | None:
+        if value is None or set(static_shape(value)) - {1}:
+            return None
+        content = self._context.real_constant(value)
+        return None if content is None else content.reshape(()).astype(dtype_of(value))

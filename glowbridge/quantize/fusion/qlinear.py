@@ -1,0 +1,41 @@
+"""Spells QLinearConv and QLinearMatMul as the float layer between its conversions."""
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.values import dtype_of, operand, required
+from glowbridge.quantize.fusion.context import FusionContext
+
+QLINEAR = {"QLinearConv": "Conv", "QLinearMatMul": "MatMul"}
+_BIAS = 8
+
+
+def decompose_qlinear(context: FusionContext, node: ir.Node) -> None:
+    """Only where the integer layers can take it: its own rule has the other forms."""
+    x, x_scale, x_zero, w, w_scale, w_zero, *y_params = map(required, node.inputs[:_BIAS])
+    constants = [x_scale, x_zero, w_scale, w_zero, *y_params, *filter(None, node.inputs[_BIAS:])]
+    if any(value.const_value is None for value in constants):
+        return
+    scales = [np.asarray(constant_of(value)) for value in (x_scale, w_scale, y_params[0])]
+    if any(s.dtype != np.float32 or s.ndim > 1 for s in scales) or scales[0].size > 1:
+        return
+
+    def dequantize(integers: ir.Value, *params: ir.Value, axis: int) -> ir.Value:
+        operands, shape = [integers, *params], static_shape(integers)
+        added = context.add(node, "DequantizeLinear", operands, np.float32, {"axis": axis}, shape)
+        return added.outputs[0]
+
+    channels = 0 if node.op_type == "QLinearConv" else -1
+    operands = [
+        dequantize(x, x_scale, x_zero, axis=0),
+        dequantize(w, w_scale, w_zero, axis=channels),
+    ]
+    if bias := operand(node, _BIAS):
+        operands.append(
+            dequantize(bias, context.constant(np.asarray(scales[0] * scales[1])), axis=0)
+        )
+    result = context.add(node, QLINEAR[node.op_type], operands, np.float32, node.attributes)
+    old = node.outputs[0]
+    new = context.add(node, "QuantizeLinear", [*result.outputs, *y_params], dtype_of(old))
+    context.replace(old, new.outputs[0])

@@ -1,0 +1,197 @@
+"""One walk: integers are followed forward from each DequantizeLinear, and asked for backward from
+each QuantizeLinear. A float layer that is still read afterwards stays.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.graph.axes import moved_operands
+from glowbridge.graph.integer_layers import DOMAIN
+from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.tidy import remove_dead_nodes
+from glowbridge.graph.values import dtype_of, operand, required
+from glowbridge.quantize.fusion import movement
+from glowbridge.quantize.fusion.arithmetic import FUSION_RULES, emit_scaled_sum
+from glowbridge.quantize.fusion.context import FusionContext
+from glowbridge.quantize.fusion.conv_transpose import decompose_conv_transpose
+from glowbridge.quantize.fusion.float_layers import float_layers
+from glowbridge.quantize.fusion.lookup_tables import LookupTables
+from glowbridge.quantize.fusion.products import (
+    PRODUCTS,
+    emit_float_product,
+    emit_quantized_product,
+    match_product,
+)
+from glowbridge.quantize.fusion.qlinear import QLINEAR, decompose_qlinear
+from glowbridge.quantize.fusion.quantized_values import (
+    CannotFuse,
+    OutputSpec,
+    QuantizedValue,
+    output_spec,
+    read_parameters,
+)
+
+_QUANTIZED_OPERATORS = {
+    "QuantizeLinear",
+    "DynamicQuantizeLinear",
+    "ConvInteger",
+    "MatMulInteger",
+    *QLINEAR,
+}
+_MAX_CHAIN = 32  # of layers that only move or clip, before a QuantizeLinear
+
+
+@dataclass(frozen=True)
+class FusedModel:
+    model: ir.Model
+    float_layers: tuple[FloatLayer, ...] = ()
+
+
+def fuse_qdq(network: Network) -> FusedModel:
+    """The model with integer layers for its QDQ patterns. It is a copy, if there are any.
+
+    The result of each QuantizeLinear keeps its name.
+    """
+    if not any(map(_quantizes_activations, network.model.graph.all_nodes())):
+        return FusedModel(network.model)
+    graph = network.model.graph.clone()
+    graph.opset_imports[DOMAIN] = 1
+    reasons = _Rewriter(graph, network.kept_float).rewrite()
+    model = ir.Model(graph, ir_version=network.model.ir_version)
+    return FusedModel(model, float_layers(graph, reasons))
+
+
+def _quantizes_activations(node: ir.Node) -> bool:
+    if node.op_type == "DequantizeLinear":
+        return required(node.inputs[0]).const_value is None
+    return node.op_type in _QUANTIZED_OPERATORS
+
+
+class _Rewriter:
+    def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
+        self._graph = graph
+        self._context = FusionContext(graph, kept_float)
+        self._tables = LookupTables(self._context)
+        self._cache: dict[tuple[ir.Value, OutputSpec], ir.Value] = {}
+        self._reasons: dict[ir.Node, str] = {}
+
+    def rewrite(self) -> dict[ir.Node, str]:
+        """Returns why layers stayed as they were."""
+        context = self._context
+        for node in self._walk():
+            if node.op_type in QLINEAR:
+                decompose_qlinear(context, node)
+        for node in self._walk():
+            try:
+                self._visit(node)
+            except CannotFuse as reason:
+                self._reasons.setdefault(node, str(reason))
+        for node in self._walk():
+            with suppress(CannotFuse):
+                if node.op_type in PRODUCTS and not node.domain:
+                    context.replace(node.outputs[0], emit_float_product(context, node))
+        remove_dead_nodes(self._graph)
+        for name, value in list(self._graph.initializers.items()):
+            if not value.uses():
+                del self._graph.initializers[name]
+        return self._reasons
+
+    def _walk(self) -> Iterator[ir.Node]:
+        """The live nodes, with the editor's cursor at each."""
+        remove_dead_nodes(self._graph)
+        for node in list(self._graph):
+            self._context.insertion_point = node
+            yield node
+
+    def _visit(self, node: ir.Node) -> None:
+        context = self._context
+        if node.op_type == "DequantizeLinear":
+            if dtype_of(node.outputs[0]) == np.float32:
+                integers = required(node.inputs[0])
+                context.quantized[node.outputs[0]] = QuantizedValue(
+                    integers, read_parameters(node, integers)
+                )
+        elif node.op_type == "QuantizeLinear":
+            source = required(node.inputs[0])
+            if dtype_of(source) == np.float32:
+                self._fuse_quantize(node, source)
+        elif node.op_type == "ConvTranspose":
+            context.require_not_kept(node)
+            for part in decompose_conv_transpose(context, node):
+                self._visit(part)
+        else:
+            context.require_not_kept(node)
+            movement.propagate(context, node)
+            self._tables.propagate(node)
+
+    def _fuse_quantize(self, node: ir.Node, source: ir.Value) -> None:
+        try:
+            output = output_spec(node)
+        except CannotFuse as reason:
+            self._reasons.setdefault(source.producer() or node, str(reason))
+            return
+        with suppress(CannotFuse):  # whose layer has noted the reason
+            self._context.replace(node.outputs[0], self._integers_for(source, output, _MAX_CHAIN))
+
+    def _integers_for(self, value: ir.Value, output: OutputSpec, depth: int) -> ir.Value:
+        key = value, output
+        if key not in self._cache:
+            self._cache[key] = self._emit(value, output, depth)
+        return self._cache[key]
+
+    def _emit(self, value: ir.Value, output: OutputSpec, depth: int) -> ir.Value:
+        context, node = self._context, value.producer()
+        if (content := context.real_constant(value)) is not None:
+            return context.constant(output.quantize(content))
+        if node is None or not depth:
+            raise CannotFuse("it has an operand that isn't quantized")
+        try:
+            context.require_not_kept(node)
+            if value in context.quantized:
+                return self._emit_rescale(node, value, output)
+            if bounds := _clip_bounds(context, node):
+                return self._integers_for(
+                    required(node.inputs[0]), output.with_clip(*bounds), depth - 1
+                )
+            if len(node.outputs) == 1 and (moved := moved_operands(node)):
+                operands = [self._integers_for(x, output, depth - 1) for x in moved]
+                return movement.emit_on_integers(context, node, operands, int(output.quantize(0)))[
+                    0
+                ]
+            return self._emit_layer(node, output)
+        except CannotFuse as reason:
+            self._reasons.setdefault(node, str(reason))
+            raise CannotFuse("it follows a float layer") from None
+
+    def _emit_rescale(self, node: ir.Node, value: ir.Value, output: OutputSpec) -> ir.Value:
+        source = self._context.activation(value)
+        is_same_type = dtype_of(source.integers) == output.dtype
+        if is_same_type and source.params == output.params and not output.is_clipped:
+            return source.integers
+        return emit_scaled_sum(self._context, node, [(1, source)], output, static_shape(value))
+
+    def _emit_layer(self, node: ir.Node, output: OutputSpec) -> ir.Value:
+        context = self._context
+        if product := match_product(context, node):
+            return emit_quantized_product(context, product, output)
+        if looked_up := self._tables.emit_lookup(node, output):
+            return looked_up
+        if layer := FUSION_RULES.get(node.op_type):
+            return layer(context, node, output)
+        raise CannotFuse("its operator has no integer form")
+
+
+def _clip_bounds(context: FusionContext, node: ir.Node) -> tuple[float, float] | None:
+    if node.op_type != "Clip":
+        return (0, math.inf) if node.op_type == "Relu" else None
+    low, high = (
+        context.real_constant(node.inputs[index]) if operand(node, index) else np.array(default)
+        for index, default in ((1, -math.inf), (2, math.inf))
+    )
+    return None if low is None or high is None else (low.item(), high.item())

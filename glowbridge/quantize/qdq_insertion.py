@@ -1,0 +1,158 @@
+"""Puts QuantizeLinear and DequantizeLinear around the layers that a plan names."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.core.arrays import Array
+from glowbridge.core.errors import ModelError
+from glowbridge.graph.editor import insert_after, insert_before, new_node, replace_value
+from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.quantization import QuantizationParameters
+from glowbridge.graph.values import constant, name_of, required
+from glowbridge.quantize.calibration import Range
+from glowbridge.quantize.plan import IntegerLayer, Plan
+from glowbridge.quantize.weights import Weights, dequantize_node
+
+_INT8 = ir.DataType.INT8
+
+
+@dataclass(frozen=True)
+class FakeQuant:
+    """A float tensor, and the result of the DequantizeLinear that stands in for it."""
+
+    exact: ir.Value
+    rounded: ir.Value
+
+
+class QdqInserter:
+    """Edits the graph of a plan. `roundings` has those that each layer has a part in."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.fake_quants: dict[ir.Node, list[FakeQuant]] = defaultdict(list)
+        self._params = plan.params
+        self._activations: dict[ir.Value, ir.Value] = {}
+        self._weights: dict[tuple[ir.Value, int, bytes], ir.Value] = {}
+        self._integer_nodes = {node for layer in plan.integer_layers for node in layer.nodes}
+        for layer in plan.integer_layers:
+            self._quantize_integer_layer(layer)
+        for weight_only in plan.weight_only_layers:
+            for weights in weight_only.weights:
+                self._quantize_weights(
+                    weight_only.node, weights, weights.scales(), weight_only.outer
+                )
+
+    def make_input_int8(self, graph: ir.Graph, index: int) -> None:
+        old = graph.inputs[index]
+        self._require_parameters(old, "input")
+        rounded = self._quantize_result(old)
+        integers = _integers_of(rounded)
+        graph.inputs[index] = ir.val(name_of(old), _INT8, static_shape(old))
+        integers.replace_all_uses_with(graph.inputs[index])
+
+    def make_output_int8(self, graph: ir.Graph, index: int) -> None:
+        old = rounded = graph.outputs[index]
+        if old not in self._activations.values():
+            self._require_parameters(old, "output")
+            rounded = self._quantize_activation(old)
+            replace_value(old, rounded, skip=old.consumers())
+        integers = graph.outputs[index] = _integers_of(rounded)
+        integers.name, rounded.name = rounded.name, f"{rounded.name}/real"
+
+    def _require_parameters(self, value: ir.Value, role: str) -> None:
+        if value not in self._params:
+            raise ModelError(
+                f"--int8-io: the {role} {value.name!r} holds NaN or an infinity on the "
+                "calibration data, so it can't be int8; leave the flag out"
+            )
+
+    def _quantize_integer_layer(self, layer: IntegerLayer) -> None:
+        head = layer.nodes[0]
+        for node, value in layer.operands:
+            if (content := constant_of(value)) is None:
+                self._connect(head, node, value, self._quantize_activation(value))
+            else:
+                self._connect(
+                    head, node, value, insert_before(node, _quantize_constant(value, content))
+                )
+        if layer.weights and layer.bias:
+            self._quantize_weights_and_bias(layer, layer.weights, *layer.bias)
+        elif layer.weights:
+            self._quantize_weights(head, layer.weights, layer.weights.scales(), head)
+        self.fake_quants[head] += [
+            FakeQuant(value, self._quantize_result(value)) for value in layer.results
+        ]
+        if layer.only_moves:  # Its neighbours answer for these roundings.
+            del self.fake_quants[head]
+
+    def _quantize_weights_and_bias(
+        self, layer: IntegerLayer, weights: Weights, adder: ir.Node, exact: ir.Value
+    ) -> None:
+        head, x = layer.operands[0]
+        bias = np.asarray(constant_of(exact), np.float64)
+        bias = np.broadcast_to(bias, (*bias.shape[:-1], weights.channels))
+        input_scale = float(self._params[x].scale)
+        scales = weights.scales_for_bias(bias, input_scale)
+        self._quantize_weights(head, weights, scales, head)
+        scales = scales * input_scale
+        integers = np.rint(bias / scales).astype(np.int32)
+        rounded = dequantize_node(name_of(exact), integers, scales, bias.ndim - 1)
+        self._connect(head, adder, exact, insert_before(adder, rounded))
+
+    def _quantize_weights(
+        self, node: ir.Node, weights: Weights, scales: Array, outer: ir.Node
+    ) -> None:
+        key = weights.value, weights.axis, scales.tobytes()
+        if key not in self._weights:
+            self._weights[key] = insert_before(outer, weights.dequantize_node(scales))
+        self._connect(node, node, weights.value, self._weights[key])
+
+    def _quantize_result(self, value: ir.Value) -> ir.Value:
+        """Round a tensor for the float layers that read it, and for the graph's outputs."""
+        rounded = self._quantize_activation(value)
+        quantizer = _integers_of(rounded).producer()
+        others = [n for n in value.consumers() if n in self._integer_nodes or n is quantizer]
+        replace_value(value, rounded, skip=others)
+        return rounded
+
+    def _quantize_activation(self, value: ir.Value) -> ir.Value:
+        if value not in self._activations:
+            name, shape = name_of(value), static_shape(value)
+            operands = _parameter_constants(self._params[value], name)
+            integers = new_node("QuantizeLinear", [value, *operands], f"{name}/int8", shape, _INT8)
+            real = new_node(
+                "DequantizeLinear", [*integers.outputs, *operands], f"{name}/real", shape
+            )
+            insert_after(value, [integers, real])
+            self._activations[value] = real.outputs[0]
+        return self._activations[value]
+
+    def _connect(
+        self, head: ir.Node, consumer: ir.Node, exact: ir.Value, rounded: ir.Value
+    ) -> None:
+        for index, value in enumerate(consumer.inputs):
+            if value is exact:
+                consumer.replace_input_with(index, rounded)
+        self.fake_quants[head].append(FakeQuant(exact, rounded))
+
+
+def _integers_of(rounded: ir.Value) -> ir.Value:
+    dequantize = rounded.producer()
+    assert dequantize is not None
+    return required(dequantize.inputs[0])
+
+
+def _quantize_constant(value: ir.Value, content: Array) -> ir.Node:
+    name, params = name_of(value), Range.of(content).params
+    integers = constant(params.quantize(content, np.int8), name=f"{name}/int8")
+    operands = [integers, *_parameter_constants(params, name)]
+    return new_node("DequantizeLinear", operands, f"{name}/real", content.shape)
+
+
+def _parameter_constants(params: QuantizationParameters, name: str) -> list[ir.Value]:
+    return [
+        constant(params.scale, np.float32, f"{name}/scale"),
+        constant(params.zero_point, np.int8, f"{name}/zero_point"),
+    ]
