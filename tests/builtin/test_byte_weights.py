@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from support.backend import FORMS, HOST, Net, form
 
+from glowbridge.backends.builtin.ir.primitives import MatMul
+from glowbridge.backends.builtin.lower import lower
+
 WIDE = pytest.param(form(lanes=16, registers=32), id="wide")
 # The type, its range, and whether it has zero points.
 KINDS = [("int8", -127, 127, False), ("int8", -128, 127, False), ("uint8", 0, 255, True)]
@@ -70,6 +73,24 @@ def test_weights_take_a_byte_each(build, kind):
     net = Net()
     count = _layers(net, kind)
     assert net.check(build).manifest.memory.constant < 1.25 * count
+
+
+def test_lowering_never_expands_weights_to_floats():
+    net = Net()
+    moved = net.node("Transpose", dequantized(net, 256, 16, 64, axis=0), perm=[2, 1, 0])
+    net.node("MatMul", net.input(1, 1024), net.node("Reshape", moved, [1024, 256]))
+    [product] = [p for p in lower(net.network()).primitives if isinstance(p, MatMul)]
+    assert product.b.buffer.data is None
+    assert product.b.int8.values.dtype == np.int8
+
+
+def test_joined_weights_and_negative_scales_stay_bytes():
+    net = Net()
+    values = net.random.integers(-128, 128, (200, 64)).astype(np.int8)
+    negative = net.node("DequantizeLinear", values, np.linspace(-0.01, 0.01, 64, dtype=np.float32))
+    parts = [negative, *(dequantized(net, 200, 64, axis=1, kind=kind) for kind in KINDS)]
+    net.node("MatMul", net.input(2, 200), net.node("Concat", *parts, axis=1))
+    assert net.check().manifest.memory.constant < 1.25 * 200 * 256
 
 
 def test_other_forms_become_floats():

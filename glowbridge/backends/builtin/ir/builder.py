@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -50,6 +51,21 @@ def preferred_layout(views: Sequence[View], rank: int) -> Sequence[int]:
     """The layout of the largest operand, so that element-wise work keeps what a kernel chose."""
     largest = max(views, key=lambda view: (not view.is_constant, view.footprint), default=None)
     return range(rank) if largest is None else largest.memory_order
+
+
+def _fill_constant(buffer: Buffer, pieces: Sequence[tuple[View, View]]) -> None:
+    """Copy constants into `buffer`, which stays quantized if all but its zero padding was."""
+    buffer.role = "constant"
+    floats = [source for _, source in pieces if not source.buffer.int8_parts]
+    if len(floats) == len(pieces) or any(x.array().view(np.int32).any() for x in floats):
+        buffer.data = np.empty(buffer.size, buffer.dtype)
+        for destination, source in pieces:
+            destination.array()[...] = source.array()
+        return
+    buffer.int8_parts = [constant(np.zeros(buffer.size, t)) for t in (np.int8, np.int8, np.float32)]
+    for destination, source in pieces:
+        for part, array in zip(buffer.int8_parts, source.int8 or (), strict=False):
+            replace(destination, buffer=part.buffer).array()[...] = array
 
 
 class Builder:
@@ -115,14 +131,7 @@ class Builder:
     def assemble(self, out: View, pieces: Sequence[tuple[View, View]]) -> View:
         """Fill a new buffer from (destination, source) pairs that cover it without overlap."""
         if all(source.is_constant for _, source in pieces):
-            out.buffer.role, out.buffer.data = "constant", np.empty(out.buffer.size, out.dtype)
-            for destination, source in pieces:
-                destination.array()[...] = source.array()
-            if any(source.scales for _, source in pieces):
-                out.buffer.scales = constant(np.zeros(out.buffer.size, out.dtype)).buffer
-                for destination, source in pieces:
-                    if destination.scales and source.scales:
-                        destination.scales.array()[...] = source.scales.array()
+            _fill_constant(out.buffer, pieces)
         else:
             for destination, source in pieces:
                 self.store(destination, load(source))

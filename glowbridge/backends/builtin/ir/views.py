@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.core.arrays import Array
 
 DType = np.dtype[Any]
@@ -36,7 +37,9 @@ class Buffer:
     role: Literal["activation", "constant", "input", "output"] = "activation"
     name: str | None = None  # of an input or output
     data: Array | None = None  # of a constant: flat and contiguous
-    scales: "Buffer | None" = None  # of dequantized weights: what each is a whole multiple of
+    # A quantized constant has no `data`. These are the parts of its `Int8Constant`, as views of one
+    # shape whose row-major order is the order of this buffer.
+    int8_parts: "Sequence[View]" = ()
     alias_of: "Buffer | None" = None  # of a cache's output: the input whose entries it keeps
 
     @property
@@ -89,9 +92,15 @@ class View:
         return self.buffer.role == "constant"
 
     @property
-    def scales(self) -> "View | None":
-        """The scale of each element of dequantized weights."""
-        return replace(self, buffer=self.buffer.scales) if self.buffer.scales else None
+    def int8(self) -> Int8Constant | None:
+        """The elements of a quantized constant, as the model stores them."""
+
+        def select(part: View) -> Array:
+            found = part.compose(self)
+            return found.array() if found else self._strided(part.array().flatten())
+
+        parts = self.buffer.int8_parts
+        return Int8Constant(*map(select, parts)) if parts else None
 
     @property
     def memory_order(self) -> Shape:
@@ -194,10 +203,15 @@ class View:
         return View(self.buffer, outer.shape, tuple(strides), offset)
 
     def array(self) -> Array:
-        """The elements of a constant, without a copy."""
+        """The elements of a constant. Only a quantized one is copied, to dequantize it."""
+        if quantized := self.int8:
+            return quantized.dequantize()
         assert self.buffer.data is not None
-        strides = [stride * self.dtype.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(self.buffer.data[self.offset :], self.shape, strides)
+        return self._strided(self.buffer.data)
+
+    def _strided(self, flat: Array) -> Array:
+        strides = [stride * flat.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, strides)
 
 
 def inverse_permutation(order: Sequence[int]) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from glowbridge.backends.builtin.ir.calls import Call
-from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.backends.builtin.memory.planner import Block, Plan, plan
 from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
@@ -122,8 +122,7 @@ def _lay_out_constants(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], by
     known: dict[bytes, int] = {}
     offsets = {}
     for buffer in buffers:
-        assert buffer.data is not None
-        contents = buffer.data.data
+        contents = View.dense(buffer, [buffer.size]).array().data
         digest = hashlib.sha256(contents).digest()
         if digest not in known:
             start = aligned(size, ALIGNMENT if buffer.nbytes >= ALIGNMENT else _SMALL_ALIGNMENT)

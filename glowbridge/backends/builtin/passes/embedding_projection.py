@@ -49,7 +49,7 @@ def _tabulated(build: Builder, layer: Recurrent, look_up: Map) -> Recurrent | No
     if moved is None or moved[first] != View(first.buffer, x.shape, (0, 0, 1)):
         return None
     index, rows = replace_views(index, moved.__getitem__), first.buffer.size // inputs
-    floats = all(view.is_constant and not view.scales for view in (first, weights))
+    floats = all(view.is_constant and not view.buffer.int8_parts for view in (first, weights))
     # The table may hold one float for each multiply-add that it saves in a run.
     pays = rows <= x.size and rows * layer.bias.size <= _LARGEST_TABLE
     if not (floats and pays) or varying(index, [2]):

@@ -6,8 +6,8 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate
+from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.backends.builtin.ir.views import FLOAT, View
-from glowbridge.backends.builtin.narrowing import Narrowed, narrowed
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.lookahead import shares
 from glowbridge.backends.builtin.schedule.packing import pack, whole_vectors
@@ -60,9 +60,10 @@ class Weights:
 def prepared(b: View, rows: int, context: Context) -> Weights:
     """(count, depth, columns), for products with `rows` rows."""
     count, depth, columns = b.shape
-    if count == 1 and b.scales:
+    if count == 1 and b.buffer.int8_parts:
         if (b, rows) not in context.prepared:
-            found = narrowed(b.at(0, 0), shared=[0])
+            stored = b.at(0, 0).int8
+            found = stored and stored.per_channel(shared=[0])
             context.prepared[b, rows] = found and _bytes(found, rows, context)
         if isinstance(weights := context.prepared[b, rows], Weights):
             return weights
@@ -76,9 +77,9 @@ def prepared(b: View, rows: int, context: Context) -> Weights:
     return Weights(tiling, depth, packed, packed.size // count if count > 1 else 0)
 
 
-def _bytes(found: Narrowed, rows: int, context: Context) -> Weights:
-    (depth, columns), lanes = found.steps.shape, context.target.lanes
-    steps = whole_vectors(constant(found.steps), context)
+def _bytes(found: Int8Constant, rows: int, context: Context) -> Weights:
+    (depth, columns), lanes = found.values.shape, context.target.lanes
+    steps = whole_vectors(constant(found.values), context)
     coding = _coding(found, rows, context)
     if coding == "kChained":
         vectors = steps.shape[1] // lanes
@@ -92,19 +93,19 @@ def _bytes(found: Narrowed, rows: int, context: Context) -> Weights:
         return whole_vectors(constant(values), context)
 
     # A column of zeros may have any scale, which would magnify its neighbour's rounding error.
-    scales = per_column(found.scales * (found.steps != found.zeros).any(axis=0))
-    zeros = per_column(found.zeros) if coding == "kAsymmetric" else None
+    scales = per_column(found.scale * (found.values != found.zero_point).any(axis=0))
+    zeros = per_column(found.zero_point) if coding == "kAsymmetric" else None
     packed = pack(steps.insert_axis(0), tiling.vectors, tiling.tail_vectors, context)
     return Weights(tiling, depth, packed, 0, coding=coding, scales=scales, zeros=zeros)
 
 
-def _coding(found: Narrowed, rows: int, context: Context) -> str:
-    if found.zeros.any():
+def _coding(found: Int8Constant, rows: int, context: Context) -> str:
+    if found.zero_point.any():
         return "kAsymmetric"
     lanes = context.target.lanes
-    roomy = context.target.registers > _CHAINED_VECTORS and found.scales.size >= _GROUP * lanes
+    roomy = context.target.registers > _CHAINED_VECTORS and found.scale.size >= _GROUP * lanes
     pays = context.for_speed and rows == 1 and lanes > 1 and roomy
-    return "kChained" if pays and found.steps.min() > np.iinfo(np.int8).min else "kSymmetric"
+    return "kChained" if pays and found.values.min() > np.iinfo(np.int8).min else "kSymmetric"
 
 
 def _chained_panels(steps: Array, width: int, lanes: int) -> Array:

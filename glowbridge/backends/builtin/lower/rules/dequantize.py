@@ -5,7 +5,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, Buffer, DType, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
@@ -43,13 +43,20 @@ def centred(build: Builder, x: View, zero: View | None, dtype: DType) -> View:
 @rule("DequantizeLinear")
 def _dequantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
-    steps = centred(layer.build, x, aligned(layer, 2, x.shape, axis), FLOAT)
+    zero = aligned(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))
     scale = scale_of(layer, 1, x.shape, axis)
+    if x.dtype.itemsize == 1 and all(view.is_constant for view in (x, zero, scale)):
+        parts = [view.broadcast(x.shape) for view in (_as_int8(x), _as_int8(zero), scale)]
+        return View.dense(Buffer(FLOAT, x.size, "constant", int8_parts=parts), x.shape)
+    steps = centred(layer.build, x, zero, FLOAT)
     if steps.is_constant and scale.is_constant:
         with np.errstate(all="ignore"):
-            weights = constant(np.asarray(steps.array() * scale.array()))
-        if x.dtype.itemsize == 1:
-            # Kernels that can read bytes find them again from this: see `narrowing.py`.
-            weights.buffer.scales = constant(scale.broadcast(x.shape).array()).buffer
-        return weights
+            return constant(np.asarray(steps.array() * scale.array()))
     return layer.map(load(steps) * load(scale))
+
+
+def _as_int8(view: View) -> View:
+    """Subtracting 128 from both the values and the zero point leaves their difference as it is."""
+    if view.dtype == INT8:
+        return view
+    return constant(np.subtract(view.array(), 128, dtype=np.int16).astype(INT8))

@@ -8,10 +8,10 @@ import numpy as np
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load
+from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.backends.builtin.ir.primitives import CheckRange
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
-from glowbridge.backends.builtin.narrowing import Narrowed, narrowed
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import lowest_index
 
@@ -61,7 +61,7 @@ def _gather(layer: Layer) -> View:
         known = indices.array().reshape(-1) % rows
         return build.reshape(take(build, x, known, axis), layer.shape)
     others = [other for other in range(x.rank) if other != axis]
-    if found := narrowed(x, shared=others) or narrowed(x, shared=[axis]):
+    if (table := x.int8) and (found := table.per_channel(others) or table.per_channel([axis])):
         return _look_up_bytes(build, found, axis, index, indices)
     if x.is_constant:
         build.embeddings.setdefault(x.shape, x)
@@ -94,14 +94,16 @@ def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
     return Load(x.dtype, first_row, index * x.strides[axis])
 
 
-def _look_up_bytes(build: Builder, table: Narrowed, axis: int, index: Expr, indices: View) -> View:
+def _look_up_bytes(
+    build: Builder, table: Int8Constant, axis: int, index: Expr, indices: View
+) -> View:
     def rows(array: Array) -> Expr:
         if array.min() == array.max():
             return Literal(FLOAT, array.flat[0].item())
         return f.cast(_rows_at(constant(array), axis, index, indices), FLOAT)
 
-    steps = _rows_at(constant(table.steps), axis, index, indices)
-    values = (f.cast(steps, FLOAT) - rows(table.zeros)) * rows(table.scales)
+    steps = _rows_at(constant(table.values), axis, index, indices)
+    values = (f.cast(steps, FLOAT) - rows(table.zero_point)) * rows(table.scale)
     return build.store(allocate(steps.view.shape, FLOAT), values)
 
 
