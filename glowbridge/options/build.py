@@ -61,6 +61,9 @@ class BuildOptions:
         "--max-flash SIZE", "Fail above this much code and weights.", BYTES
     )
     emit_source: bool = option("--emit-source", "Write portable C++ in place of NAME.o.", SWITCH)
+    dump_ir: Path | None = option(
+        "--dump-ir DIR", "Write the back end's IR into this folder, after each pass.", PATH
+    )
     unroll: bool = option("--unroll", "Unroll recurrent layers over time.", SWITCH)
     weights_text: bool = option(
         "--weights-text", "Write NAME.weights.txt even above 16 MB.", SWITCH
@@ -120,4 +123,6 @@ def _parse_backend(parsed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         raise UsageError("--cc is for the built-in back end; Glow compiles with its own LLVM")
     if parsed.get("emit_source"):
         raise UsageError("--emit-source is for the built-in back end; Glow writes only objects")
+    if "dump_ir" in parsed:
+        raise UsageError("--dump-ir is for the built-in back end; Glow has an IR of its own")
     return {"backend": "glow", "glow": GlowOptions(**glow)}

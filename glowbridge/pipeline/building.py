@@ -37,7 +37,7 @@ def recipe_for(own: Callable[[], LoadedModel], build: BuildOptions) -> BuildReci
     own = cache(own)
 
     def rebuild(network: Network) -> dict[str, bytes]:
-        return build_files(replace(own(), network=network), build, silent)
+        return build_files(replace(own(), network=network), replace(build, dump_ir=None), silent)
 
     def rebuild_for_host(network: Network) -> dict[str, bytes]:
         here = BuildOptions(build.name, resolve_target("host"), build.optimize, unroll=build.unroll)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from glowbridge.backends import BACKENDS
+from glowbridge.backends.builtin.passes import check_dump_folder
 from glowbridge.bundle.destinations import check_file, check_folder
 from glowbridge.bundle.folder import read_files, read_manifest, write_files
 from glowbridge.bundle.loader import Extension, as_shipped
@@ -50,6 +51,9 @@ def compile_model(
     depfile: Path | None = None,
 ) -> Compilation:
     check_folder(output)
+    if build.dump_ir:
+        check_folder(build.dump_ir)
+        check_dump_folder(build.dump_ir)
     if depfile:
         check_file(depfile, made_from=())
     programs = BACKENDS[build.backend].programs(build)  # A missing one shows before the slow steps.

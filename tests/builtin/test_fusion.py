@@ -7,7 +7,7 @@ from glowbridge.backends.builtin.passes.fusion import fuse
 
 
 def primitives(net):
-    return [type(primitive).__name__ for primitive in fuse(lower(net.network()).primitives)]
+    return [type(primitive).__name__ for primitive in fuse(lower(net.network()), HOST)]
 
 
 def test_a_residual_block_is_two_convolutions():

@@ -1,4 +1,5 @@
 import pytest
+from support.backend import HOST
 from support.graphs import assert_close, draw_inputs, noise, operators, parse, run, run_network
 
 import glowbridge
@@ -100,7 +101,7 @@ def test_no_transposing_pass_is_left_in_a_bundle(given):
     def transposing(network):
         return [
             primitive
-            for primitive in fuse(lower(network).primitives)
+            for primitive in fuse(lower(network), HOST)
             for view in primitive.reads()
             if isinstance(primitive, Map) and not view.is_constant
             if isinstance(primitive.expr, Load) or view.memory_order != primitive.out.memory_order
@@ -111,7 +112,7 @@ def test_no_transposing_pass_is_left_in_a_bundle(given):
 
 def test_without_the_layout_there_is_such_a_pass():
     network = normalize(model("y = Conv(x, deep)", "1, 12, 9, 10"), ModelOptions())
-    first, *_ = fuse(lower(network).primitives)
+    first, *_ = fuse(lower(network), HOST)
     assert isinstance(first, Map)
     assert isinstance(first.expr, Load)
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from glowbridge.backends.builtin.emit import emit
 from glowbridge.backends.builtin.emit.portable import joined_kernels
 from glowbridge.backends.builtin.ir.calls import Call
-from glowbridge.backends.builtin.ir.primitives import CheckRange, Primitive, flatten
+from glowbridge.backends.builtin.ir.primitives import CheckRange, flatten
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.lower.rules import RULES
 from glowbridge.backends.builtin.memory.regions import Regions, lay_out
-from glowbridge.backends.builtin.passes import arrangements, optimize
+from glowbridge.backends.builtin.passes import after_pass, optimize
 from glowbridge.backends.builtin.passes.short_steps import longest_step
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.bundle.compiled import Compiled, IndexCheck, Status, aligned
@@ -43,11 +44,12 @@ def compile_network(
 ) -> Compiled:
     """`instrument` may add calls once memory is planned, as timing each layer needs."""
     progress("fusing layers and packing weights")
-    program = lower(network)
-    primitives = optimize(program.primitives, network, build)
-    longest = longest_step(network, primitives)
-    calls, regions = _arrange(primitives, program.inputs + program.outputs, build, bool(longest))
-    checks = [p for p in flatten(primitives) if isinstance(p, CheckRange)]
+    candidates = optimize(lower(network), build)
+    longest = longest_step(candidates[0])
+    planned = (_schedule_and_plan(each, build, bool(longest)) for each in candidates)
+    program, calls, regions = min(planned, key=lambda plan: plan[2].activations.size)
+    after_pass("final", program, build)
+    checks = [p for p in flatten(program.primitives) if isinstance(p, CheckRange)]
     input_offsets = {str(port.name): regions.offsets[port] for port in program.inputs}
     marker = _marker_offset(program.inputs + program.outputs, regions)
     state, constants = lay_out_state(network.states, input_offsets, regions.constants, marker)
@@ -74,13 +76,11 @@ def compile_network(
     )
 
 
-def _arrange(
-    primitives: list[Primitive], ports: list[Buffer], build: BuildOptions, any_length: bool
-) -> tuple[list[Call], Regions]:
-    """Another order than the model's is kept only if its plan is smaller."""
-    schedules = (schedule(order, build, any_length) for order in arrangements(primitives, build))
-    arranged = ((calls, lay_out(calls, ports)) for calls in schedules)
-    return min(arranged, key=lambda pair: pair[1].activations.size)
+def _schedule_and_plan(
+    program: Program, build: BuildOptions, any_length: bool
+) -> tuple[Program, list[Call], Regions]:
+    calls = schedule(program.primitives, build, any_length)
+    return program, calls, lay_out(calls, program.inputs + program.outputs)
 
 
 def _marker_offset(ports: list[Buffer], regions: Regions) -> int:

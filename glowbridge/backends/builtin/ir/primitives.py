@@ -5,7 +5,7 @@ Images are channels-last here: (batch, *spatial, channels).
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
-from typing import Literal
+from typing import ClassVar, Literal
 
 from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Operation, loads, replace_views
 from glowbridge.backends.builtin.ir.views import View
@@ -275,6 +275,7 @@ class Block:
 class ControlFlow(Primitive):
     """Writes `outs` by running its blocks. Only these may write an element more than once."""
 
+    LABELS: ClassVar[tuple[str, ...]]  # what the printer calls its blocks
     outs: list[View]
     blocks: tuple[Block, ...]
 
@@ -298,6 +299,7 @@ class ControlFlow(Primitive):
 class Branch(ControlFlow):
     """Runs its first block if `condition` holds, and otherwise its second."""
 
+    LABELS = ("then", "else")
     condition: View
 
 
@@ -308,6 +310,7 @@ class Loop(ControlFlow):
     The last two run `trip_count` times, or until `condition` is false. `counter` is one int64.
     """
 
+    LABELS = ("entry", "body", "latch")
     trip_count: int
     counter: View
     condition: View

@@ -1,7 +1,6 @@
 """Turns a network's nodes into primitives, by one rule for each operator."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -9,23 +8,14 @@ from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, al
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import cast
-from glowbridge.backends.builtin.ir.primitives import Primitive
-from glowbridge.backends.builtin.ir.views import HALF, Buffer, DType, View, compute_type
+from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.views import HALF, DType, View, compute_type
 from glowbridge.backends.builtin.lower.caches import append, check_capacity
 from glowbridge.backends.builtin.lower.rules import RULES, Layer, invalid_layer
-from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
 from glowbridge.graph.schemas import Refusal
 from glowbridge.quantize import fuse_qdq
-
-
-@dataclass(frozen=True)
-class Program:
-    primitives: list[Primitive]
-    inputs: list[Buffer]
-    outputs: list[Buffer]
-    float_layers: tuple[FloatLayer, ...]
 
 
 def lower(network: Network) -> Program:
@@ -56,7 +46,7 @@ def lower(network: Network) -> Program:
         if value not in lowering.caches:
             build.store(out, cast(load(lowering.view_of(value)), out.dtype))
     given, made = ([view.buffer for view in views.values()] for views in (inputs, outputs))
-    return Program(build.primitives, given, made, fused.float_layers)
+    return Program(build.primitives, given, made, network, fused.float_layers)
 
 
 class _Lowering:

@@ -1,6 +1,16 @@
-"""Rewrites of the primitives, one in each module, and the order in which they run."""
+"""The pass pipeline, which rewrites the primitives between lowering and scheduling.
+
+To add a pass, write a module with a function of the type `Pass`, and list it in `PASSES`.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 
 from glowbridge.backends.builtin.ir.primitives import Primitive
+from glowbridge.backends.builtin.ir.printer import print_program
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.passes.denormals import flush_denormals
 from glowbridge.backends.builtin.passes.embedding_projection import precompute_projections
 from glowbridge.backends.builtin.passes.float_depthwise import depthwise_in_float
@@ -10,26 +20,82 @@ from glowbridge.backends.builtin.passes.legalization import legalize
 from glowbridge.backends.builtin.passes.masked_matmul import fuse_masked_matmuls
 from glowbridge.backends.builtin.passes.pruning import prune_channels
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
-from glowbridge.backends.builtin.passes.strips import strips_for_cache, strips_for_size
-from glowbridge.graph.network import Network
+from glowbridge.backends.builtin.passes.requantization import fuse_requantization
+from glowbridge.backends.builtin.passes.strips import split_into_strips
+from glowbridge.core.errors import UsageError
 from glowbridge.options import BuildOptions
 
+# A pass returns the program's new primitives. It may change those that it was given.
+Pass = Callable[[Program, BuildOptions], list[Primitive]]
 
-def optimize(primitives: list[Primitive], network: Network, build: BuildOptions) -> list[Primitive]:
-    """The passes that come before fusion leave it to drop what they no longer read."""
-    prune_integer_channels(primitives, build.target.lanes)
-    primitives = legalize(depthwise_in_float(primitives, build), build)
-    primitives = precompute_projections(primitives, build)
-    primitives = fuse(fuse_masked_matmuls(primitives))
-    flush_denormals(primitives, network.states)
-    prune_channels(primitives, build.target.lanes)
-    return primitives
+# The passes before `fuse` leave dead primitives behind, for it to remove.
+PASSES: tuple[Pass, ...] = (
+    prune_integer_channels,
+    depthwise_in_float,
+    fuse_requantization,
+    legalize,
+    precompute_projections,
+    fuse_masked_matmuls,
+    fuse,
+    flush_denormals,
+    prune_channels,
+    reorder_for_memory,  # This one and the next change nothing in place: see `optimize`.
+    split_into_strips,
+)
+_STAGES = ("lower", *(run.__name__ for run in PASSES), "final")
+_DUMP_FILES = {stage: f"{number:02}-{stage}.ir" for number, stage in enumerate(_STAGES)}
+_DUMP_HEADER = b"# glowbridge IR: "
 
 
-def arrangements(primitives: list[Primitive], build: BuildOptions) -> list[list[Primitive]]:
-    """The orders that are worth planning memory for, the model's own first."""
-    if build.optimize == "speed":
-        return [strips_for_cache(primitives, build.target)]
-    frugal = reorder_for_memory(primitives)
-    orders = [primitives] if frugal == primitives else [primitives, frugal]
-    return list(map(strips_for_size, orders))
+def optimize(program: Program, options: BuildOptions) -> list[Program]:
+    """Run the passes, and return one or two candidates, with the model's own order first.
+
+    Only the memory planner can tell whether reordering pays, so the caller chooses between them.
+    """
+
+    def apply(run: Pass, before: Program) -> Program:
+        after = replace(before, primitives=run(before, options))
+        after_pass(run.__name__, after, options)
+        return after
+
+    after_pass("lower", program, options)
+    *common, reorder, last = PASSES
+    for run in common:
+        program = apply(run, program)
+    reordered = apply(reorder, program)
+    candidates = [program] if reordered.primitives == program.primitives else [program, reordered]
+    return [apply(last, candidate) for candidate in candidates]
+
+
+def after_pass(stage: str, program: Program, options: BuildOptions) -> None:
+    for observe in OBSERVERS:
+        observe(stage, program, options)
+
+
+def _dump(stage: str, program: Program, options: BuildOptions) -> None:
+    if not (folder := options.dump_ir):
+        return
+    path = folder / _DUMP_FILES[stage]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # If it is a link to a dump that was kept, that one stays.
+        path.write_bytes(_DUMP_HEADER + f"{stage}\n{print_program(program)}".encode())
+    except OSError as error:
+        raise UsageError(
+            f"can't write {path}: {error.strerror}; give --dump-ir another folder"
+        ) from error
+
+
+# These see the IR after lowering and after each pass. The tests add their checker.
+OBSERVERS = [_dump]
+
+
+def check_dump_folder(folder: Path) -> None:
+    """Raise if dumping the IR into `folder` would replace anything but an earlier dump."""
+    for path in filter(os.path.lexists, map(folder.joinpath, _DUMP_FILES.values())):
+        is_readable = path.is_file() and os.access(path, os.R_OK)
+        if not (is_readable and path.read_bytes().startswith(_DUMP_HEADER)):
+            raise UsageError(
+                f"--dump-ir would overwrite {path}, which is not an earlier dump; "
+                "move it, or choose another folder"
+            )

@@ -5,49 +5,39 @@ All other work sees subnormals as ONNX does.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
 
 from glowbridge.backends.builtin.ir.expressions import DIVIDE, Apply, Expr, Literal, walk
 from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive, Recurrent, flatten
-from glowbridge.backends.builtin.ir.views import Buffer, View
-from glowbridge.graph.network import State
+from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.options import BuildOptions
 
 # These give the same for a subnormal as for zero, to within a subnormal. Log and Less don't.
 _INSENSITIVE = {"Add", "Sub", "Mul", "Neg", "Abs", "Max", "Min", "Clip", "Tanh", "Sigmoid", "Erf"}
 
-_Views = Callable[[Primitive], list[View]]
 
-
-def flush_denormals(primitives: list[Primitive], states: Sequence[State]) -> None:
-    fed_by = _reached(primitives, [s.input for s in states], _reads, _writes)
-    feeding = _reached(primitives[::-1], [s.output for s in states], _writes, _reads)
+def flush_denormals(program: Program, _options: BuildOptions) -> list[Primitive]:
+    primitives, states = program.primitives, program.network.states
+    fed_by = _reachable(primitives, [state.input for state in states], backward=False)
+    feeding = _reachable(primitives, [state.output for state in states], backward=True)
     for primitive in primitives:
-        on_a_loop = bool(fed_by[primitive] & feeding[primitive])
-        primitive.flush_denormals = on_a_loop and _is_insensitive(primitive)
+        in_feedback_loop = bool(fed_by[primitive] & feeding[primitive])
+        primitive.flush_denormals = in_feedback_loop and _is_insensitive(primitive)
     for primitive in flatten(primitives):
         primitive.flush_denormals |= isinstance(primitive, Recurrent)
+    return primitives
 
 
-def _reads(primitive: Primitive) -> list[View]:
-    return primitive.reads()
-
-
-def _writes(primitive: Primitive) -> list[View]:
-    return primitive.writes()
-
-
-def _reached(
-    primitives: Iterable[Primitive], ports: Sequence[str], sources: _Views, sinks: _Views
-) -> dict[Primitive, int]:
-    """For each primitive, a bit for each of the ports that lead to it."""
-    bits: dict[str | None, int] = {name: 1 << i for i, name in enumerate(ports)}
+def _reachable(order: list[Primitive], names: list[str], backward: bool) -> dict[Primitive, int]:
+    """Return, for each primitive, a bit for each named buffer from which data flow reaches it."""
+    bits: dict[str | None, int] = {name: 1 << i for i, name in enumerate(names)}
     carried: defaultdict[Buffer, int] = defaultdict(int)
-    found = {}
-    for primitive in primitives:
-        found[primitive] = 0
-        for view in sources(primitive):
+    found = dict.fromkeys(order, 0)
+    for primitive in reversed(order) if backward else order:
+        reads, writes = primitive.reads(), primitive.writes()
+        for view in writes if backward else reads:
             found[primitive] |= carried[view.buffer] | bits.get(view.buffer.name, 0)
-        for view in sinks(primitive):
+        for view in reads if backward else writes:
             carried[view.buffer] |= found[primitive]
     return found
 

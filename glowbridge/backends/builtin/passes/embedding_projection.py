@@ -16,6 +16,7 @@ from glowbridge.backends.builtin.ir.expressions import (
     varying,
 )
 from glowbridge.backends.builtin.ir.primitives import Map, Primitive, Recurrent
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, View
 from glowbridge.backends.builtin.passes.fusion import reindex
 from glowbridge.options import BuildOptions
@@ -23,13 +24,12 @@ from glowbridge.options import BuildOptions
 _LARGEST_TABLE = 1 << 21  # floats, for one direction of one layer
 
 
-def precompute_projections(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
+def precompute_projections(program: Program, options: BuildOptions) -> list[Primitive]:
     """This comes before fusion, which drops the look-ups that nothing reads any more."""
     if options.optimize != "speed":
-        return primitives
-    maps = {p.out.buffer: p for p in primitives if isinstance(p, Map) and p.out.covers_buffer}
-    build = Builder()
-    for primitive in primitives:
+        return program.primitives
+    maps, build = program.maps_by_result(), Builder()
+    for primitive in program.primitives:
         if isinstance(primitive, Recurrent) and primitive.x.buffer in maps:
             build.layers = primitive.layers
             primitive = _tabulated(build, primitive, maps[primitive.x.buffer]) or primitive

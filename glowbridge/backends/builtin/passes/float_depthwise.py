@@ -14,6 +14,7 @@ from glowbridge.backends.builtin.ir.primitives import (
     Primitive,
     Requantize,
 )
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.options import BuildOptions
 from glowbridge.targets import Target
@@ -22,9 +23,9 @@ _EXACT = 1 << 24
 _LEAST_PIXELS = 16  # that repay widening the weights, which stay bytes in the bundle
 
 
-def depthwise_in_float(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
+def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitive]:
     """The sums change their type, which the fused rescaling of `fitting.py` takes as it is."""
-    target = options.target
+    primitives, target = program.primitives, options.target
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
         return primitives
     scaled = {

@@ -26,18 +26,26 @@ from glowbridge.backends.builtin.ir.primitives import (
     Reduce,
     Softmax,
 )
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, Buffer, View
+from glowbridge.options import BuildOptions
 
 # Keeps fusion linear in the graph's size, and a fused loop within the registers.
 _MAX_NODES = 64
 _MAPS_TO_REQUANTIZE = 2  # one makes up for zero points, and one scales
 
 
-def fuse(primitives: list[Primitive], results: Set[Buffer] = frozenset()) -> list[Primitive]:
+def fuse(program: Program, _options: BuildOptions) -> list[Primitive]:
+    return _fuse_block(program.primitives, set())
+
+
+def _fuse_block(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
     """Nothing moves into or out of a block, and the `results` of one stay where they are."""
     for control in primitives:
         for block in control.blocks if isinstance(control, ControlFlow) else ():
-            block.primitives = fuse(block.primitives, {view.buffer for view in block.results})
+            block.primitives = _fuse_block(
+                block.primitives, {view.buffer for view in block.results}
+            )
     primitives = _drop_unused(primitives, results)
     # Sums of integers are four times the size of what they become, so they are never stored.
     for _ in range(_MAPS_TO_REQUANTIZE):

@@ -4,17 +4,18 @@ Training can switch a filter off: its result is then one value whatever the inpu
 that are left give its channel weights of zero.
 """
 
-from collections import Counter
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primitive, Requantize
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import FixedPointMultiplier
+from glowbridge.options import BuildOptions
 
 _WORD = 4  # channels, which cores without vectors take at once
 
@@ -30,21 +31,19 @@ class _Layer:
         return [np.resize(part, filters) for part in astuple(self.scaling.factor)]
 
 
-def prune_integer_channels(primitives: list[Primitive], lanes: int) -> None:
-    """What is left fills whole vectors."""
-    reads = Counter(view.buffer for primitive in primitives for view in primitive.reads())
-    layers = _layers(primitives, reads)
+def prune_integer_channels(program: Program, options: BuildOptions) -> list[Primitive]:
+    single_use = program.single_use_buffers()
+    layers = _layers(program.primitives, single_use)
     for layer in layers:
         _silence_constant_filters(layer)
-    private = {
-        layer.scaling.out.buffer: layer for layer in layers if reads[layer.scaling.out.buffer] == 1
-    }
+    private = {x.scaling.out.buffer: x for x in layers if x.scaling.out.buffer in single_use}
     for reader in reversed(layers):
         if chain := _chain(reader.sums, private):
-            _prune(chain, reader.sums, max(lanes, _WORD))
+            _prune(chain, reader.sums, max(options.target.lanes, _WORD))
+    return program.primitives
 
 
-def _layers(primitives: list[Primitive], reads: Counter[Buffer]) -> list[_Layer]:
+def _layers(primitives: list[Primitive], single_use: set[Buffer]) -> list[_Layer]:
     """Those with constant weights, whose bytes lie as their sums do."""
     products = {
         p.out.buffer: p
@@ -56,7 +55,7 @@ def _layers(primitives: list[Primitive], reads: Counter[Buffer]) -> list[_Layer]
         for p in primitives
         if isinstance(p, Requantize)
         and p.sums.buffer in products
-        and reads[p.sums.buffer] == 1
+        and p.sums.buffer in single_use
         and (products[p.sums.buffer].groups == 1 or products[p.sums.buffer].is_depthwise)
         and p.sums.covers_buffer
         and p.sums.strides == p.out.strides

@@ -9,10 +9,10 @@ from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primitive, Requantize
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, Shape, View
 from glowbridge.backends.builtin.isa.dot_products import dense_dot_product, shifted_bias
-from glowbridge.backends.builtin.isa.microkernels import MIN_SHIFT, SPARE_BITS, microkernel_for
-from glowbridge.backends.builtin.passes.requantization import fuse_requantization
+from glowbridge.backends.builtin.isa.microkernels import MIN_SHIFT, SPARE_BITS
 from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
 
@@ -20,12 +20,10 @@ _SATURATING_SUM = 1 << 18  # at a factor that needs a shorter shift, and small e
 _ROUNDER = 1.5 * 2**23  # `gb::kRounder`
 
 
-def legalize(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
-    if core := microkernel_for(options.target):
-        primitives = fuse_requantization(primitives, core)
+def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
     build = Builder()
     prepared: dict[object, View] = {}
-    for primitive in primitives:
+    for primitive in program.primitives:
         build.layers = primitive.layers
         if isinstance(primitive, Requantize):
             build.store(primitive.out, _requantized(primitive, options))

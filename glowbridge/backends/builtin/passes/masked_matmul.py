@@ -6,21 +6,19 @@ Attention over a cache then costs what the cache's length does, whatever its cap
 from glowbridge.backends.builtin.ir.expressions import Apply, Literal, Load
 from glowbridge.backends.builtin.ir.functions import WHERE
 from glowbridge.backends.builtin.ir.primitives import Map, MaskedMatMul, MatMul, Primitive
+from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.options import BuildOptions
 
 
-def fuse_masked_matmuls(primitives: list[Primitive]) -> list[Primitive]:
-    """This comes before fusion, which drops the maps that nothing reads any more."""
-    maps = {p.out.buffer: p for p in primitives if isinstance(p, Map) and p.out.covers_buffer}
+def fuse_masked_matmuls(program: Program, _options: BuildOptions) -> list[Primitive]:
+    maps = program.maps_by_result()
+    return [_merged(primitive, maps) or primitive for primitive in program.primitives]
 
-    def skipping(primitive: Primitive) -> Primitive | None:
-        if isinstance(primitive, MatMul) and primitive.b.buffer in maps:
-            return _merged(primitive, maps[primitive.b.buffer])
+
+def _merged(product: Primitive, maps: dict[Buffer, Map]) -> MaskedMatMul | None:
+    if not (isinstance(product, MatMul) and (masking := maps.get(product.b.buffer))):
         return None
-
-    return [skipping(primitive) or primitive for primitive in primitives]
-
-
-def _merged(product: MatMul, masking: Map) -> MaskedMatMul | None:
     match masking.expr:
         case Apply(
             operation=operation,

@@ -4,7 +4,6 @@ Weight decay can take all of a filter's weights to 1e-30 or to zero, and with th
 read its channel in the next layer. Such a channel adds far less than the sums' own rounding.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -31,9 +30,11 @@ from glowbridge.backends.builtin.ir.primitives import (
     Primitive,
     Producer,
 )
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, Buffer, View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
+from glowbridge.options import BuildOptions
 
 _NEGLIGIBLE = 2.0**-80  # of a layer's largest weight
 # Between the two layers, nothing may be able to make up for that.
@@ -54,17 +55,14 @@ _TAME = {
 _Dense = MatMul | Convolution
 
 
-def prune_channels(primitives: list[Primitive], lanes: int) -> None:
-    """What is left fills whole vectors."""
-    reads = Counter(view.buffer for primitive in primitives for view in primitive.reads())
-    private: dict[Buffer, Producer] = {
-        p.out.buffer: p
-        for p in primitives
-        if isinstance(p, Producer) and (p.out.buffer.role, reads[p.out.buffer]) == ("activation", 1)
-    }
-    for reader in primitives:
+def prune_channels(program: Program, options: BuildOptions) -> list[Primitive]:
+    single_use = program.single_use_buffers()
+    producers = (p for p in program.primitives if isinstance(p, Producer))
+    private = {p.out.buffer: p for p in producers if p.out.buffer in single_use}
+    for reader in program.primitives:
         if isinstance(reader, _Dense) and (chain := _chain(reader, private)):
-            _prune(*chain, reader, lanes)
+            _prune(*chain, reader, options.target.lanes)
+    return program.primitives
 
 
 def _chain(

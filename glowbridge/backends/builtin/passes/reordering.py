@@ -4,11 +4,16 @@ from collections import Counter
 from collections.abc import Iterable
 
 from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer, View
+from glowbridge.options import BuildOptions
 
 
-def reorder_for_memory(primitives: list[Primitive]) -> list[Primitive]:
+def reorder_for_memory(program: Program, options: BuildOptions) -> list[Primitive]:
     """The model's own order, unless finishing one branch before the next is begun needs less."""
+    primitives = program.primitives
+    if options.optimize == "speed":
+        return primitives
     needs = _dependencies(primitives)
     orders = [_depth_first(primitives, needs, backward) for backward in (False, True)]
     return min([primitives, *orders], key=_peak)

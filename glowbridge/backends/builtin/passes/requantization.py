@@ -13,16 +13,20 @@ from glowbridge.backends.builtin.ir.primitives import (
     Requantize,
     RequantizedConvolution,
 )
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT8, Buffer, View
-from glowbridge.backends.builtin.isa.microkernels import Microkernel
+from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkernel_for
 from glowbridge.graph.integer_layers import FixedPointMultiplier
+from glowbridge.options import BuildOptions
 
 
-def fuse_requantization(primitives: list[Primitive], core: Microkernel) -> list[Primitive]:
+def fuse_requantization(program: Program, options: BuildOptions) -> list[Primitive]:
     """The sums that are no longer read are left for fusion to drop."""
+    if not (core := microkernel_for(options.target)):
+        return program.primitives
     build = Builder()
     makers: dict[Buffer, IntegerConvolution] = {}  # of each buffer of sums
-    for primitive in primitives:
+    for primitive in program.primitives:
         match primitive:
             case IntegerConvolution(expr=Argument()) if _suits(primitive, core):
                 makers[primitive.out.buffer] = primitive

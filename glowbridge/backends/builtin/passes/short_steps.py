@@ -7,14 +7,16 @@ every tensor repeats its last real position, and a layer that takes the last one
 
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive, Recurrent
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.backends.builtin.ir.primitives import ControlFlow, Recurrent
+from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.graph.network import static_shape
 
 _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
-def longest_step(network: Network, primitives: list[Primitive]) -> int | None:
+def longest_step(program: Program) -> int | None:
     """None where every step has to have the compiled length."""
+    network, primitives = program.network, program.primitives
     graph, axes = network.model.graph, network.stream_axes
     given = {static_shape(x)[axes[x.name]] for x in graph.inputs if x.name and x.name in axes}
     looped = {layer.x.shape[0] for layer in primitives if isinstance(layer, Recurrent)}

@@ -3,8 +3,7 @@
 The tensor between them is then never whole. Rows that two strips share are computed twice.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
@@ -18,8 +17,10 @@ from glowbridge.backends.builtin.ir.primitives import (
     Primitive,
     Producer,
 )
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import aligned
+from glowbridge.options import BuildOptions
 from glowbridge.targets import Target
 
 _ROWS = 1  # the axis, in (batch, rows, columns, channels)
@@ -87,30 +88,35 @@ class _Pair:
             yield replace(_window_on_rows(slide, rows), x=strip)
 
 
-def strips_for_size(primitives: list[Primitive]) -> list[Primitive]:
+def split_into_strips(program: Program, options: BuildOptions) -> list[Primitive]:
+    for_speed = options.optimize == "speed"
+    replacements: dict[Primitive, list[Primitive]] = {}
+    for pair in _pairs_for_cache(program, options.target) if for_speed else _pairs_for_ram(program):
+        replacements |= {pair.expand: [], pair.slide: list(pair.split())}
+    return [new for old in program.primitives for new in replacements.get(old, [old])]
+
+
+def _pairs_for_ram(program: Program) -> Iterator[_Pair]:
     """Split the pointwise layers whose result would otherwise be the largest thing in memory."""
     pairs = [
         pair
-        for pair in _pairs(primitives)
+        for pair in _pairs(program)
         if isinstance(pair.expand, MatMul)
         and pair.is_splittable
         and pair.striped_bytes <= _WORTHWHILE * pair.whole_bytes
     ]
     middles = {pair.expand.out.buffer for pair in pairs}
-    others = {view.buffer for primitive in primitives for view in primitive.writes()} - middles
+    others = {view.buffer for p in program.primitives for view in p.writes()} - middles
     needed = max((buffer.nbytes for buffer in others if buffer.role == "activation"), default=0)
-    chosen = []
     for pair in sorted(pairs, key=lambda pair: -pair.whole_bytes):
         if pair.whole_bytes > needed:
-            chosen.append(pair)
+            yield pair
             needed = max(needed, pair.striped_bytes)
-    return _split(primitives, chosen)
 
 
-def strips_for_cache(primitives: list[Primitive], target: Target) -> list[Primitive]:
+def _pairs_for_cache(program: Program, target: Target) -> Iterator[_Pair]:
     """Split the layers whose result would leave the cache, where strips hardly overlap."""
-    chosen = []
-    for whole in _pairs(primitives):
+    for whole in _pairs(program):
         slide = whole.slide
         fitting = target.cache_bytes // 2 // (whole.row_bytes * slide.windows[0].stride)
         step = max(fitting, -(-slide.out.shape[_ROWS] // _MOST_STRIPS))
@@ -121,26 +127,18 @@ def strips_for_cache(primitives: list[Primitive], target: Target) -> list[Primit
             and computed <= (1 + _MOST_RECOMPUTED) * slide.x.shape[_ROWS]
             and pair.is_splittable
         ):
-            chosen.append(pair)
-    return _split(primitives, chosen)
+            yield pair
 
 
-def _split(primitives: list[Primitive], pairs: Iterable[_Pair]) -> list[Primitive]:
-    replacements: dict[Primitive, list[Primitive]] = {}
-    for pair in pairs:
-        replacements |= {pair.expand: [], pair.slide: list(pair.split())}
-    return [new for primitive in primitives for new in replacements.get(primitive, [primitive])]
-
-
-def _pairs(primitives: list[Primitive]) -> Iterator[_Pair]:
-    reads = Counter(view.buffer for primitive in primitives for view in primitive.reads())
-    for expand, slide in pairwise(primitives):
+def _pairs(program: Program) -> Iterator[_Pair]:
+    single_use = program.single_use_buffers()
+    for expand, slide in pairwise(program.primitives):
         if not (isinstance(expand, MatMul | Convolution) and isinstance(slide, Channelwise)):
             continue
         middle = expand.out
         if (
             (middle, middle.rank, middle.shape[0]) == (slide.x, 4, 1)
-            and (middle.buffer.role, reads[middle.buffer]) == ("activation", 1)
+            and middle.buffer in single_use
             and middle.covers_buffer
             and (expand.b if isinstance(expand, MatMul) else expand.weights).is_constant
         ):
