@@ -13,11 +13,9 @@ from glowbridge.graph.editor import detach
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.onnx_runtime.evaluate import evaluate
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset
-from glowbridge.graph.values import byte_size, constant, dtype_of, integers, required
+from glowbridge.graph.traits import Trait, has_trait
+from glowbridge.graph.values import byte_size, constant, dtype_of, input_shape, integers
 
-# Operators whose output's size depends on the values of their operands.
-DATA_DEPENDENT = frozenset({"NonZero", "Unique", "Compress", "NonMaxSuppression"})
-SHAPE_READERS = frozenset({"Shape", "Size"})
 # The key in `meta` of a constant that might be another if an input had another length.
 FROM_SHAPE = "from_shape"
 
@@ -82,7 +80,7 @@ class Builder:
             return list(node.outputs)
         results = [constant(content, name=node.name) for content in contents]
         # A Range or a Slice is how a table of positions is cut to the length of a sequence.
-        if node.op_type in {*SHAPE_READERS, "Range", "Slice"} or any(
+        if node.op_type in {"Shape", "Size", "Range", "Slice"} or any(
             value is not None and FROM_SHAPE in value.meta for value in node.inputs
         ):
             for result in results:
@@ -91,8 +89,8 @@ class Builder:
         return results
 
     def _fold(self, node: ir.Node, shapes_known: bool) -> list[Array] | None:
-        if node.op_type in SHAPE_READERS:
-            shape = np.array(static_shape(required(node.inputs[0])), np.int64)
+        if has_trait(node, Trait.READS_SHAPE):
+            shape = np.array(input_shape(node), np.int64)
             axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
             return [shape[axes] if node.op_type == "Shape" else np.asarray(shape.prod())]
         operands = [value for value in node.inputs if value is not None]
@@ -103,7 +101,9 @@ class Builder:
             if growth > max(0, min(_MAX_GROWTH, _MAX_TOTAL_GROWTH - self._growth)):
                 return None
             self._growth += max(growth, 0)
-        elif node.op_type not in DATA_DEPENDENT:  # whose outputs are bounded by their operands
+        elif not has_trait(
+            node, Trait.DATA_DEPENDENT
+        ):  # whose outputs are bounded by their operands
             return None
         contents = evaluate(node, [constant_of(value) for value in node.inputs])
         # The runtime hands back a few types as raw bytes, and departs from ONNX on a few shapes.
@@ -114,13 +114,9 @@ class Builder:
         return contents if agrees else None
 
 
-def is_random(node: ir.Node) -> bool:
-    return node.op_type.startswith("Random") or node.op_type in ("Multinomial", "Dropout")
-
-
 def _must_not_fold(node: ir.Node) -> bool:
     # Quantized weights are meant to be stored as integers.
-    return is_random(node) or node.op_type == "DequantizeLinear"
+    return has_trait(node, Trait.RANDOM) or node.op_type == "DequantizeLinear"
 
 
 def _infer_types(node: ir.Node) -> bool:

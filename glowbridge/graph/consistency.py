@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import onnx_ir as ir
 
@@ -10,7 +9,13 @@ from glowbridge.core.wording import spell_dims
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.schemas import Refusal, misfit
-from glowbridge.graph.values import byte_size, operand, required
+from glowbridge.graph.traits import (
+    Trait,
+    operator_info,
+    operators_with,
+    weights_shape,
+)
+from glowbridge.graph.values import byte_size, input_shape, operand
 
 MAX_TENSOR_BYTES = 2 << 30
 
@@ -39,43 +44,39 @@ def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[in
         raise misfit(node.inputs, f"its {role} should be {spell_dims(shape)}")
 
 
-def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
-    return static_shape(required(node.inputs[index]))
-
-
 def _reshape(node: ir.Node) -> None:
     shape = static_shape(node.outputs[0])
-    if math.prod(_shape(node, 0)) != math.prod(shape):
+    if math.prod(input_shape(node, 0)) != math.prod(shape):
         raise misfit(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
 
 
-def _convolution(node: ir.Node, weights_at: int = 1, bias_at: int | None = 2) -> None:
-    channels, weights = _shape(node, 0)[1], _shape(node, weights_at)
+def _convolution(node: ir.Node) -> None:
+    channels, weights = input_shape(node, 0)[1], weights_shape(node)
     groups = node.attributes.get_int("group", 1)
     expected = weights[0] if node.op_type == "ConvTranspose" else weights[1] * groups
     if channels != expected or groups < 1 or weights[0] % groups:
         raise misfit(node.inputs, f"its weights are for {expected} channels in {groups} group(s)")
     result = static_shape(node.outputs[0])
-    if 0 in (*_shape(node, 0)[1:], *result[2:]):
+    if 0 in (*input_shape(node, 0)[1:], *result[2:]):
         raise misfit(node.inputs, "its input is too small for its window")
-    if bias_at is not None:
-        _expect(node, "bias", operand(node, bias_at), result[1:2])
+    if (bias := operator_info(node).bias) is not None:
+        _expect(node, "bias", operand(node, bias), result[1:2])
 
 
 def _gemm(node: ir.Node) -> None:
-    left = _shape(node, 0)[0 if node.attributes.get_int("transA", 0) else 1]
-    right = _shape(node, 1)[1 if node.attributes.get_int("transB", 0) else 0]
+    left = input_shape(node, 0)[0 if node.attributes.get_int("transA", 0) else 1]
+    right = input_shape(node, 1)[1 if node.attributes.get_int("transB", 0) else 0]
     if left != right:
         raise misfit(node.inputs, f"its weights are for {right} features, not {left}")
     if operand(node, 2) is not None:
-        pairs = zip(_shape(node, 2)[::-1], static_shape(node.outputs[0])[::-1], strict=False)
-        if len(_shape(node, 2)) > 2 or any(size not in (1, full) for size, full in pairs):
+        pairs = zip(input_shape(node, 2)[::-1], static_shape(node.outputs[0])[::-1], strict=False)
+        if len(input_shape(node, 2)) > 2 or any(size not in (1, full) for size, full in pairs):
             raise misfit(node.inputs, "its bias doesn't broadcast to its output")
 
 
 def _batch_norm(node: ir.Node) -> None:
     for statistic in node.inputs[1:]:
-        _expect(node, "parameters", statistic, _shape(node, 0)[1:2] or (1,))
+        _expect(node, "parameters", statistic, input_shape(node, 0)[1:2] or (1,))
 
 
 def _recurrent(node: ir.Node) -> None:
@@ -98,10 +99,7 @@ def _recurrent(node: ir.Node) -> None:
 
 _CHECKS: dict[str, Callable[[ir.Node], None]] = {
     "Reshape": _reshape,
-    "Conv": _convolution,
-    "ConvTranspose": _convolution,
-    "ConvInteger": partial(_convolution, bias_at=None),
-    "QLinearConv": partial(_convolution, weights_at=3, bias_at=8),
+    **dict.fromkeys(operators_with(Trait.CONVOLUTION), _convolution),
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,
     **dict.fromkeys(RECURRENT_OPERATORS, _recurrent),

@@ -6,25 +6,27 @@ import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+    weights_shape,
+)
 
 
 def multiply_adds(node: ir.Node) -> int:
     shapes = [static_shape(value) for value in node.inputs if value is not None]
     if node.op_type in RECURRENT_OPERATORS:
         return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
-    match node.op_type:
-        case "Conv" | "ConvInteger":
-            terms = math.prod(shapes[1][1:])
-        case "QLinearConv":
-            terms = math.prod(shapes[3][1:])
-        case "ConvTranspose":
-            return math.prod(shapes[0]) * math.prod(shapes[1][1:])
-        case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "Gemm":
-            terms = shapes[0][0 if node.attributes.get_int("transA", 0) else -1]
-        case "Einsum" if len(shapes) > 1:
-            terms = _summed_terms(node.attributes.get_string("equation", ""), shapes)
-        case _:
-            return 0
+    if node.op_type == "ConvTranspose":
+        return math.prod(shapes[0]) * math.prod(shapes[1][1:])
+    if has_trait(node, Trait.CONVOLUTION):
+        terms = math.prod(weights_shape(node)[1:])
+    elif has_trait(node, Trait.MATMUL):
+        terms = shapes[0][0 if node.attributes.get_int("transA", 0) else -1]
+    elif node.op_type == "Einsum" and len(shapes) > 1:
+        terms = _summed_terms(node.attributes.get_string("equation", ""), shapes)
+    else:
+        return 0
     return terms * math.prod(static_shape(node.outputs[0]))
 
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.axes import moved_operands
 from glowbridge.graph.network import constant_of
+from glowbridge.graph.traits import moved_operands
 from glowbridge.graph.values import dtype_of, name_of, operand
 
 EIGHT_BIT_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))

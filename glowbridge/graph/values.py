@@ -38,6 +38,10 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def input_shape(node: ir.Node, index: int = 0) -> tuple[int, ...]:
+    return static_shape(required(node.inputs[index]))
+
+
 def permutation(transpose: ir.Node) -> list[int]:
     rank = len(static_shape(transpose.outputs[0]))
     return [axis % rank for axis in transpose.attributes.get_ints("perm", range(rank)[::-1])]
@@ -89,6 +93,6 @@ def slice_ranges(node: ir.Node) -> dict[int, slice] | None:
     if any(value is not None and value.const_value is None for value in node.inputs[1:]):
         return None
     starts, ends, axes, steps = (integers_of(operand(node, index)) or [] for index in range(1, 5))
-    rank = len(static_shape(required(node.inputs[0])))
+    rank = len(input_shape(node))
     bounds = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
     return {axis % rank: slice(start, end, step) for axis, start, end, step in bounds}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.schemas import Refusal
-from glowbridge.graph.values import required
+from glowbridge.graph.values import input_shape
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _padding(node: ir.Node, windows: Sequence[Window]) -> list[tuple[int, int]]:
         pads = [0] * 2 * rank if mode == "VALID" else per_axis(node, "pads", 0, 2 * rank)
         return list(zip(pads[:rank], pads[rank:], strict=True))
     # The padding is whatever gives the output its inferred shape.
-    inputs: Sequence[int] = static_shape(required(node.inputs[0]))[2:]
+    inputs: Sequence[int] = input_shape(node)[2:]
     outputs = static_shape(node.outputs[0])[2:]
     if is_transposed:
         extras = per_axis(node, "output_padding", 0, rank)

@@ -13,8 +13,13 @@ import onnx_ir as ir
 
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.builder import Builder
-from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer, static_shape
-from glowbridge.graph.values import integers, name_of, required
+from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+    weights_shape,
+)
+from glowbridge.graph.values import input_shape, integers, name_of
 from glowbridge.graph.windows import Window, auto_pad, set_pads, split_padding
 
 Convention = Literal["specification", "runtime", "inference"]
@@ -24,8 +29,6 @@ _TOOLS: dict[Convention, str] = {
     "runtime": "in ONNX Runtime",
     "inference": "by ONNX's shape inference",
 }
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
-_WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class AutoPads:
                 f"the size of the result of {describe_layer(node)} is {found}; "
                 f"the bundle follows {followed} and gives {spell_dims(reading.sizes)}."
             )
-        elif node.op_type in _POOLS and mode != "VALID" and _is_dilated(axes):
+        elif has_trait(node, Trait.POOL) and mode != "VALID" and _is_dilated(axes):
             self.notices[name] = (
                 f"ONNX Runtime pads {describe_layer(node)} as if it had no dilations; "
                 "the bundle follows the specification."
@@ -90,7 +93,7 @@ class AutoPads:
 
 
 def _has_windows(node: ir.Node) -> bool:
-    return not node.domain and (node.op_type in _POOLS or node.op_type in _WEIGHTS_AT)
+    return not node.domain and (has_trait(node, Trait.POOL | Trait.CONVOLUTION))
 
 
 def _is_dilated(axes: Sequence[_Axis]) -> bool:
@@ -99,11 +102,11 @@ def _is_dilated(axes: Sequence[_Axis]) -> bool:
 
 def _axes(node: ir.Node) -> list[_Axis]:
     """Empty where the attributes are invalid, which shape inference then reports."""
-    sizes = static_shape(required(node.inputs[0]))[2:]
-    if node.op_type in _POOLS:
+    sizes = input_shape(node)[2:]
+    if has_trait(node, Trait.POOL):
         taps = node.attributes.get_ints("kernel_shape", ())
     else:
-        taps = static_shape(required(node.inputs[_WEIGHTS_AT[node.op_type]]))[2:]
+        taps = weights_shape(node)[2:]
     strides, dilations, extras = (
         node.attributes.get_ints(name) or [default] * len(sizes)
         for name, default in (("strides", 1), ("dilations", 1), ("output_padding", 0))
@@ -119,7 +122,7 @@ def _readings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Conventio
     if node.op_type == "ConvTranspose":
         is_sized = mode == "VALID" or node.attributes.get_ints("output_shape")
         return {} if is_sized else _transposed_readings(axes)
-    is_pool, ceil_mode = node.op_type in _POOLS, bool(node.attributes.get_int("ceil_mode", 0))
+    is_pool, ceil_mode = has_trait(node, Trait.POOL), bool(node.attributes.get_int("ceil_mode", 0))
     needed = [0 if mode == "VALID" else a.same_padding(a.window.span()) for a in axes]
     is_dilated = mode != "VALID" and _is_dilated(axes)
     # ONNX Runtime takes negative padding literally, where it shifts the windows or is refused.

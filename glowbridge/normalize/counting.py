@@ -2,15 +2,16 @@
 
 import onnx_ir as ir
 
-from glowbridge.graph.builder import SHAPE_READERS, Builder
+from glowbridge.graph.builder import Builder
 from glowbridge.graph.network import static_shape
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import constant, integers
 
 
 def count_nonzero(builder: Builder, node: ir.Node, operand: ir.Value) -> ir.Value | None:
     """The result of `node`, if it reads the shape of what a NonZero finds at run time."""
     source = operand.producer()
-    if node.op_type not in SHAPE_READERS or source is None or source.op_type != "NonZero":
+    if not has_trait(node, Trait.READS_SHAPE) or source is None or source.op_type != "NonZero":
         return None
     if len(source.inputs) != 1 or (x := source.inputs[0]) is None or not x.shape:
         return None

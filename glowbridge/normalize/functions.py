@@ -17,6 +17,10 @@ from glowbridge.graph.schemas import (
     schema_of,
     type_proto,
 )
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+)
 from glowbridge.graph.values import required
 
 MAX_NODES = 200_000
@@ -63,7 +67,7 @@ def standard_function(node: ir.Node) -> ir.Function | None:
 def _is_kept_whole(node: ir.Node) -> bool:
     if node.op_type == "Gemm":  # which takes other ranks from opset 29 on
         return all(len(static_shape(required(matrix))) == 2 for matrix in node.inputs[:2])
-    return node.op_type in _KEPT_WHOLE or node.op_type.startswith("Reduce")
+    return node.op_type in _KEPT_WHOLE or has_trait(node, Trait.REDUCTION)
 
 
 def check_inlined_size(model: ir.Model) -> None:

@@ -9,30 +9,17 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from glowbridge.core.wording import spell_dims
-from glowbridge.graph.axes import ELEMENTWISE
 from glowbridge.graph.editor import insert_before, new_node, redirect
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+)
 from glowbridge.graph.values import name_of, permutation
 from glowbridge.normalize.draft import Draft
 
 _FIRST, _LAST = 1, 3
 _COLOUR_COUNTS = (1, 3, 4)
-# Their first operand and their result are images, with the channels first.
-_SPATIAL = frozenset(
-    {"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv", "GridSample", "RoiAlign"}
-    | {"MaxPool", "AveragePool", "LpPool", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"}
-    | {"BatchNormalization", "InstanceNormalization", "GroupNormalization", "LRN"}
-    | {"DepthToSpace", "SpaceToDepth"}
-)
-# Their tensors are stacks of matrices or sequences.
-_NOT_SPATIAL = frozenset({"MatMul", "MatMulInteger", "QLinearMatMul", "Einsum", "Attention"})
-# Each axis means the same in their operands and results of rank 4.
-_KEEP_AXES = frozenset(
-    {*ELEMENTWISE, "Identity", "Cast", "QuantizeLinear", "DequantizeLinear"}
-    | {"Concat", "Split", "Slice", "Pad", "Resize", "Tile", "Expand", "Gather", "ArgMax", "ArgMin"}
-    | {"Softmax", "LogSoftmax", "LayerNormalization", "LpNormalization"}
-)
 
 
 def set_layout(draft: Draft) -> None:
@@ -99,10 +86,10 @@ def _channel_axes(graph: ir.Graph) -> dict[ir.Value, int | None]:
     """None stands for a tensor that is known to be no image."""
     axes: dict[ir.Value, int | None] = {}
     for node in graph:
-        if node.op_type in _SPATIAL:
+        if has_trait(node, Trait.NCHW):
             axes.update(dict.fromkeys(filter(None, (node.inputs[0], node.outputs[0])), _FIRST))
     for node in graph:
-        if node.op_type in _NOT_SPATIAL | RECURRENT_OPERATORS:
+        if has_trait(node, Trait.NO_IMAGE):
             axes.update({value: None for value in _tensors(node) if value not in axes})
     pending = deque(filter(_has_rank_4, axes))
     seen: set[ir.Node] = set()
@@ -122,7 +109,7 @@ def _across(
 ) -> Iterator[tuple[ir.Value, int | None]]:
     """The channel axes of the node's tensors, given that of one of them."""
     for other in _tensors(node):
-        if node.op_type in _KEEP_AXES or node.op_type.startswith("Reduce"):
+        if has_trait(node, Trait.KEEPS_LAYOUT):
             yield other, axis
         elif axis is None and node.op_type in ("Transpose", "Reshape"):
             yield other, None

@@ -9,11 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, UsageError
-from glowbridge.graph.builder import SHAPE_READERS
 from glowbridge.graph.editor import detach
 from glowbridge.graph.network import Network
 from glowbridge.graph.schemas import BLOCKER, find_schema
 from glowbridge.graph.tidy import to_model
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import name_of
 from glowbridge.normalize.extensions import is_extension
 from glowbridge.normalize.passes import finish
@@ -96,7 +96,7 @@ def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
         if BLOCKER not in node.meta:
             continue
         operands = [value for value in node.inputs if value and value.const_value is None]
-        if node.op_type in SHAPE_READERS or (
+        if has_trait(node, Trait.READS_SHAPE) or (
             foldable.issuperset(operands) and not node.meta[BLOCKER]
         ):
             foldable.update(node.outputs)

@@ -16,11 +16,12 @@ from functools import partial
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, ModelError
-from glowbridge.graph.builder import DATA_DEPENDENT, SHAPE_READERS, Builder, data_dependent_shape
+from glowbridge.graph.builder import Builder, data_dependent_shape
 from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import integers_of, name_of
 from glowbridge.normalize.auto_pad import AutoPads
 from glowbridge.normalize.control import Control
@@ -182,10 +183,10 @@ class _Sweep:
             operands = list(tensors)
         elif (count := count_nonzero(self._builder, node, tensors[0])) is not None:
             return [count]
-        foldable = node.op_type in SHAPE_READERS or all(
+        foldable = has_trait(node, Trait.READS_SHAPE) or all(
             value.const_value is not None or value in self._unfolded for value in tensors
         )
-        if node.op_type in DATA_DEPENDENT and not foldable:
+        if has_trait(node, Trait.DATA_DEPENDENT) and not foldable:
             raise data_dependent_shape()
         results = self._placeholder(node.op_type, operands, len(node.outputs), None)
         if foldable:

@@ -15,7 +15,11 @@ from glowbridge.graph.editor import detach, set_operand
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, misfit
-from glowbridge.graph.values import constant, dtype_of, integers, operand, required
+from glowbridge.graph.traits import (
+    Trait,
+    operators_with,
+)
+from glowbridge.graph.values import constant, dtype_of, input_shape, integers, operand, required
 
 # Edits the node in place and returns None, or builds and returns the values that replace it.
 _Rewrite = Callable[[Builder, ir.Node], list[ir.Value] | None]
@@ -191,12 +195,11 @@ def _pad_axes(builder: Builder, node: ir.Node) -> None:
 
 def _hidden_size(_builder: Builder, node: ir.Node) -> None:
     """The attribute is optional, but shape inference needs it."""
-    if "hidden_size" not in node.attributes and (shape := static_shape(required(node.inputs[2]))):
+    if "hidden_size" not in node.attributes and (shape := input_shape(node, 2)):
         node.attributes.add(ir.AttrInt64("hidden_size", shape[-1]))
 
 
 _ALWAYS = 1 << 30
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
 
 def _clip_bounds(limited_by: np.dtype | None) -> _Rewrite:
@@ -228,7 +231,6 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "GroupNormalization": (Rule(21, _group_norm),),
     "Pad": (Rule(11, _to_operands("pads", "value")), Rule(_ALWAYS, _pad_axes)),
     "Range": (Rule(_ALWAYS, _to_scalars(0, 1, 2)),),
-    "ReduceSum": (Rule(13, _to_operands("axes")),),
     "Resize": (Rule(11, _resize_10), Rule(_ALWAYS, _resize_11)),
     "RoiAlign": (Rule(16, _roi_align),),
     "STFT": (Rule(_ALWAYS, _stft), Rule(_ALWAYS, _to_scalars(1, 3))),
@@ -239,8 +241,9 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "TopK": (Rule(10, _to_operands("k")),),
     "Unsqueeze": (Rule(13, _to_operands("axes")),),
     "Upsample": (Rule(9, _to_operands("scales")), Rule(_ALWAYS, _resize_10)),
-    **{f"Reduce{kind}": (Rule(18, _to_operands("axes")),) for kind in _REDUCTIONS},
+    **dict.fromkeys(operators_with(Trait.REDUCTION), (Rule(18, _to_operands("axes")),)),
+    "ReduceSum": (Rule(13, _to_operands("axes")),),  # It changed before the other reductions.
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), (Rule(13, _softmax),)),
-    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), (Rule(22, _pool),)),
+    **dict.fromkeys(operators_with(Trait.POOL), (Rule(22, _pool),)),
     **dict.fromkeys(sorted(RECURRENT_OPERATORS), (Rule(_ALWAYS, _hidden_size),)),
 }

@@ -5,8 +5,13 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from glowbridge.graph.axes import ELEMENTWISE, moved_operands
 from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.traits import (
+    ELEMENTWISE,
+    Trait,
+    has_trait,
+    moved_operands,
+)
 from glowbridge.graph.values import operand, required
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
 from glowbridge.quantize.weights import is_quantizable, weights_of
@@ -70,7 +75,7 @@ def quantized_operands(node: ir.Node, role: Role) -> list[ir.Value]:
 
 def activations(node: ir.Node) -> list[ir.Value]:
     """Its operands that hold data and aren't constants."""
-    indexed = node.op_type.startswith("Gather")
+    indexed = has_trait(node, Trait.GATHER)
     return [x for x in node.inputs[: 1 if indexed else None] if x and x.const_value is None]
 
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import new_node
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.traits import operator_info
 from glowbridge.graph.values import constant, name_of, required
 
 _MAX_LEVEL = 127
@@ -65,7 +65,8 @@ def dequantize_node(name: str, levels: Array, scales: Array, axis: int) -> ir.No
 
 def weights_of(node: ir.Node) -> list[Weights]:
     """The float32 weights of a convolution, a product, a recurrent layer or an embedding."""
-    found = [Weights(i, required(node.inputs[i]), axis) for i, axis in _channel_axes(node).items()]
+    axes = operator_info(node).channel_axes(node)
+    found = [Weights(i, required(node.inputs[i]), axis) for i, axis in axes.items()]
     return [w for w in found if is_quantizable(w.value) and w.array.ndim > 1]
 
 
@@ -75,20 +76,3 @@ def is_quantizable(value: ir.Value | None) -> bool:
     if array is None or array.dtype != np.float32 or not array.size:
         return False
     return bool(array.min() > -_MAX_WEIGHT and array.max() < _MAX_WEIGHT)
-
-
-def _channel_axes(node: ir.Node) -> dict[int, int]:
-    """For each operand that may be weights."""
-    if node.op_type in RECURRENT_OPERATORS:
-        return {1: 1, 2: 1}  # Two directions share their scales.
-    match node.op_type:
-        case "Conv":
-            return {1: 0}
-        case "Gemm":
-            return {1: 1 - node.attributes.get_int("transB", 0)}
-        case "MatMul":
-            left, right = (len(static_shape(required(value))) for value in node.inputs)
-            return {0: left - 2, 1: right - 1}
-        case "Gather" if node.attributes.get_int("axis", 0) == 0:
-            return {0: 0}
-    return {}

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from glowbridge.graph.network import Network, constant_of, static_shape
+from glowbridge.graph.traits import RESHAPES
 
 # These move the values of their first input about, and leave them as they are.
-_DATA_MOVEMENT = frozenset(
-    {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
-    | {"Squeeze", "Transpose", "Unsqueeze", "Pad", "Clip"}
-)
+_PASS_THROUGH = RESHAPES | {
+    "Cast",
+    "Clip",
+    "Expand",
+    "Gather",
+    "Pad",
+    "Slice",
+    "Split",
+    "Transpose",
+}
 _ROUNDS = frozenset({"Ceil", "Floor", "Hardmax", "Round", "Sign"})
 _SUMS = frozenset({"Add", "Sum"})
 
@@ -41,7 +48,7 @@ def label_scores(network: Network) -> list[str]:
         if not value.dtype.is_floating_point() or node.op_type in _ROUNDS:
             return True
         return (
-            node.op_type in _DATA_MOVEMENT
+            node.op_type in _PASS_THROUGH
             and node.inputs[0] is not None
             and is_discrete(node.inputs[0])
         )
@@ -108,7 +115,7 @@ def _consumers(network: Network, name: str) -> Iterator[tuple[ir.Node, int]]:
         for node, index in pending.pop().uses():
             yield node, index
             is_choice = node.op_type == "Concat" or (node.op_type == "Where" and index > 0)
-            if is_choice or (node.op_type in _DATA_MOVEMENT and index == 0):
+            if is_choice or (node.op_type in _PASS_THROUGH and index == 0):
                 pending += [value for value in node.outputs if value not in seen]
                 seen.update(node.outputs)
 
@@ -130,7 +137,7 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _sums(network: Network, name: str) -> set[ir.Node]:
     """The additions that this input's embeddings reach through scaling, rounding and moving."""
-    through = _DATA_MOVEMENT | _SUMS | {"Mul", "QuantizeLinear", "DequantizeLinear"}
+    through = _PASS_THROUGH | _SUMS | {"Mul", "QuantizeLinear", "DequantizeLinear"}
     pending = [node for node, _ in embedding_lookups(network, name)]
     reached: set[ir.Node] = set()
     while pending:

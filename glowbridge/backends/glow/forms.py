@@ -8,6 +8,10 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+)
 from glowbridge.graph.values import integers, integers_of
 
 # The importer reads every operator in this opset's form, whatever the file declares.
@@ -45,6 +49,6 @@ def _can_splat(number: Array, op_type: str) -> bool:
 def axes_to_attributes(graph: ir.Graph) -> None:
     """Of the operators that the rules emit, only the reductions had another form in `OPSET`."""
     for node in graph:
-        if node.op_type.startswith("Reduce"):
+        if has_trait(node, Trait.REDUCTION):
             node.attributes.add(ir.AttrInt64s("axes", integers_of(node.inputs[1]) or []))
             node.resize_inputs(1)

@@ -14,15 +14,15 @@ from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.editor import add_output, append_identity
 from glowbridge.graph.network import Network, describe_layer, static_shape
 from glowbridge.graph.tidy import remove_dead_nodes, to_model
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+)
 from glowbridge.graph.transforms.unroll import unroll
 from glowbridge.graph.values import name_of
 
 STATUS = "status_of_checks"  # a float output, with the code that the entry point returns
 
-_QUANTIZED = {
-    *("QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"),
-    *("ConvInteger", "MatMulInteger"),
-}
 _PASSES = (
     remove_dead_nodes,
     workarounds.hide_tables_from_convolutions,
@@ -96,7 +96,7 @@ def _rewrite(network: Network) -> Rewritten:
         cause = "it is a cache, and Glow can't store at a position known only at run time"
         raise BlockedError([Blocker(f"state {cached[0]!r}", cause, "Use the built-in back end")])
     nodes = network.model.graph.all_nodes()
-    if quantized := next((node for node in nodes if node.op_type in _QUANTIZED), None):
+    if quantized := next((node for node in nodes if has_trait(node, Trait.QUANTIZED)), None):
         cause = (
             "the model is quantized, and Glow's importer takes neither integer biases nor scales "
             "for each channel"

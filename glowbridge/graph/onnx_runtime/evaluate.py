@@ -12,9 +12,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.schemas import Refusal, anonymous_proto
-
-# Operators that leave the elements in their order.
-RESHAPES = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+from glowbridge.graph.traits import (
+    RESHAPES,
+)
 
 _LOAD_ERRORS = (runtime_errors.NotImplemented, runtime_errors.InvalidGraph, runtime_errors.Fail)
 _RUN_ERRORS = (runtime_errors.InvalidArgument, runtime_errors.RuntimeException, runtime_errors.Fail)

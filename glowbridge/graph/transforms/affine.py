@@ -10,7 +10,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import replace_node, set_operand
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.values import constant, name_of, operand, required
+from glowbridge.graph.values import constant, input_shape, name_of, operand, required
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _Affine = tuple[Array, Array]  # a scale and a shift for each channel
@@ -41,7 +41,7 @@ def _fold_next(layer: ir.Node) -> bool:
 
 def _as_affine(node: ir.Node, index: int) -> _Affine | None:
     """What the node does to its operand `index`, if that is to scale and shift each channel."""
-    shape = static_shape(required(node.inputs[index]))
+    shape = input_shape(node, index)
     others = [constant_of(value) for at, value in enumerate(node.inputs) if at != index]
     constants = [content for content in others if content is not None]
     if len(constants) != len(others) or static_shape(node.outputs[0]) != shape:

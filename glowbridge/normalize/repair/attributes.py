@@ -4,15 +4,14 @@ import onnx_ir as ir
 
 from glowbridge.core.wording import listing
 from glowbridge.graph.network import describe_layer
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+    operator_info,
+)
 from glowbridge.graph.values import operand
 from glowbridge.normalize.repair.context import RepairContext
 
-# Each operator's operand that holds its filters.
-_WINDOWED = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger"), 1),
-    "QLinearConv": 3,
-    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool")),
-}
 # The number that leaves an axis as it is, and how many numbers each axis takes.
 _PER_AXIS = {
     "kernel_shape": (1, 1),
@@ -27,7 +26,7 @@ def fit_attribute_lengths(context: RepairContext) -> None:
     model, changes = context.model, []
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
-            if not node.domain and node.op_type in _WINDOWED:
+            if not node.domain and has_trait(node, Trait.CONVOLUTION | Trait.POOL):
                 changes += _fit_layer(node)
     if changes:
         context.notices.append(f"attributes of the wrong length were repaired: {listing(changes)}.")
@@ -58,7 +57,7 @@ def _fit_layer(node: ir.Node) -> list[str]:
 
 def _filter_taps(node: ir.Node) -> tuple[int, ...]:
     """The spatial sizes of the layer's filters; none if it has none, or computes them."""
-    index = _WINDOWED[node.op_type]
+    index = operator_info(node).weights
     filters = None if index is None else operand(node, index)
     if filters is not None and (source := filters.producer()) and source.inputs:
         filters = source.inputs[0] if source.op_type == "DequantizeLinear" else None

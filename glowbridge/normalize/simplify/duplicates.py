@@ -4,10 +4,10 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from glowbridge.graph.builder import is_random
 from glowbridge.graph.editor import redirect
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, constant_of
 from glowbridge.graph.schemas import anonymous_proto
+from glowbridge.graph.traits import Trait, has_trait
 
 _SMALL = 64  # constants of up to this many elements are compared by content
 
@@ -15,7 +15,7 @@ _SMALL = 64  # constants of up to this many elements are compared by content
 def merge_duplicates(graph: ir.Graph) -> None:
     seen: dict[Hashable, ir.Node] = {}
     for node in graph:
-        if is_random(node):
+        if has_trait(node, Trait.RANDOM):
             continue
         is_strict = NO_NEGATIVE_INDICES in node.metadata_props
         key = anonymous_proto(node).SerializeToString(), is_strict, *map(_identity, node.inputs)

@@ -7,7 +7,7 @@ channels with their pixels. That costs a channels-last image a copy each way; a 
 import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.values import integers, required
+from glowbridge.graph.values import input_shape, integers, required
 
 _CHANNEL_MULTIPLE = 8  # Groups that don't fill vectors are better served by the copies.
 
@@ -32,7 +32,7 @@ def _only_reader(value: ir.Value) -> ir.Node | None:
 
 
 def _split_shape(reshape: ir.Node) -> tuple[int, ...] | None:
-    image, merged = static_shape(required(reshape.inputs[0])), static_shape(reshape.outputs[0])
+    image, merged = input_shape(reshape), static_shape(reshape.outputs[0])
     if not 3 <= len(image) <= 5 or 0 in image or image[0] != merged[0]:
         return None
     batch, channels, *pixels = image

@@ -10,7 +10,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from glowbridge.graph.network import Cache, State, static_shape
-from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
+from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import integers_of, name_of, required
 from glowbridge.normalize.draft import Draft
 

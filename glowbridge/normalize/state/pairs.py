@@ -13,15 +13,17 @@ import onnx_ir as ir
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.network import State, static_shape
-from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.traits import (
+    RESHAPES,
+    WEIGHTED,
+)
 from glowbridge.graph.values import dtype_of, name_of, required
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.naming import names_match, sounds_like_state
 from glowbridge.normalize.state.successors import find_successors
 
 _MAX_SUGGESTIONS = 4
-_FILTERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", *RECURRENT_OPERATORS}
 
 
 def pair_states(draft: Draft) -> None:
@@ -67,7 +69,7 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
     that has layers with weights.
     """
     if len(graph.inputs) == 1:
-        filters = any(node.op_type in _FILTERS for node in graph)
+        filters = any(node.op_type in WEIGHTED for node in graph)
         return {name_of(graph.inputs[0])} if filters else set()
     sequences: set[ir.Value | None] = set()
     for node in reversed(graph):

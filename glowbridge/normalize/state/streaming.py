@@ -11,11 +11,12 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from glowbridge.graph.axes import ELEMENTWISE, UNBOUNDED, follow_axis
+from glowbridge.graph.axes import UNBOUNDED
 from glowbridge.graph.builder import FROM_SHAPE
 from glowbridge.graph.network import constant_of, describe_layer, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.values import integers_of, name_of, required, slice_ranges
+from glowbridge.graph.traits import ELEMENTWISE, follow_axis
+from glowbridge.graph.values import input_shape, integers_of, name_of, slice_ranges
 from glowbridge.normalize.draft import Draft
 from glowbridge.normalize.state.parts import initial_state, sequence_length
 from glowbridge.normalize.state.successors import MOVES
@@ -222,7 +223,7 @@ def _takes_last(node: ir.Node, given: dict[int, int | _Moment]) -> bool:
     if node.op_type == "Slice":
         taken = (slice_ranges(node) or {}).get(axis, slice(0))
         return (taken.start, taken.step) == (-1, 1) and taken.stop >= UNBOUNDED
-    rank = len(static_shape(required(node.inputs[0])))
+    rank = len(input_shape(node))
     is_along_time = node.op_type == "Gather" and node.attributes.get_int("axis", 0) % rank == axis
     return is_along_time and integers_of(node.inputs[1]) == [-1]
 

@@ -14,11 +14,14 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.onnx_runtime.evaluate import RESHAPES, evaluate
+from glowbridge.graph.onnx_runtime.evaluate import evaluate
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.values import name_of, operand, required, slice_ranges
+from glowbridge.graph.traits import RESHAPES
+from glowbridge.graph.values import input_shape, name_of, operand, required, slice_ranges
 from glowbridge.normalize.state.parts import state_parts
 
+# The data movement that state is traced through. It leaves out the operators that pad or repeat
+# elements, and the rarer gathers and shuffles.
 MOVES = RESHAPES | {"Transpose", "Slice", "Gather", "Split", "Concat"}
 _SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 _MAX_ELEMENTS = 1 << 27  # numbered in all; what lies past that is left to names and flags
@@ -156,7 +159,7 @@ def _join_after_dropping(node: ir.Node) -> _Update | None:
 
 def _kept(cut: ir.Node, join: ir.Node) -> tuple[range, int]:
     """The unbroken part of a Concat's axis that a Slice keeps, if any, and the axis's size."""
-    shape = static_shape(required(cut.inputs[0]))
+    shape = input_shape(cut)
     axis = join.attributes.get_int("axis", 0) % len(shape)
     ranges = {at: range(shape[at])[taken] for at, taken in (slice_ranges(cut) or {}).items()}
     kept = ranges.pop(axis, range(0))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 
 from glowbridge.bundle.compiled import FloatLayer
-from glowbridge.graph.axes import REARRANGING
 from glowbridge.graph.network import PART_OF
+from glowbridge.graph.traits import DATA_MOVEMENT
 from glowbridge.graph.values import name_of
 from glowbridge.quantize.fusion.qlinear import QLINEAR
 
@@ -41,7 +41,7 @@ def _float_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         has_floats = any(
             x.dtype and x.dtype.is_floating_point() for x in (*activations, *node.outputs)
         )
-        if activations and has_floats and node.op_type not in REARRANGING:
+        if activations and has_floats and node.op_type not in DATA_MOVEMENT:
             yield node
 
 

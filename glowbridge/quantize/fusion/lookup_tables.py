@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.axes import ELEMENTWISE
 from glowbridge.graph.integer_layers import LookupTable
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.onnx_runtime.evaluate import evaluate
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES
 from glowbridge.graph.schemas import BASE_OPSET, Refusal
+from glowbridge.graph.traits import ELEMENTWISE
 from glowbridge.graph.values import constant, dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.quantized_values import OutputSpec

@@ -7,10 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.axes import moved_operands
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
+from glowbridge.graph.traits import RESHAPES, moved_operands
 from glowbridge.graph.values import dtype_of, permutation
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.quantized_values import QuantizedValue, unbroadcast

@@ -10,9 +10,10 @@ from glowbridge.backends.builtin.ir.views import INT8, INT16, UINT8, Buffer
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS
-
-_INTEGER_PRODUCTS = {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
-_LOOK_UPS = {"Gather", "GatherElements", "GatherND"}
+from glowbridge.graph.traits import (
+    Trait,
+    has_trait,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def work_of_model(network: Network) -> Work:
     floats = integers = 0
     weights: dict[ir.Value, int] = {}
     for node in network.model.graph:
-        if node.op_type in _INTEGER_PRODUCTS or all(map(_is_dequantized, node.inputs[:2])):
+        if has_trait(node, Trait.QUANTIZED) or all(map(_is_dequantized, node.inputs[:2])):
             integers += multiply_adds(node)
         else:
             floats += multiply_adds(node)
@@ -48,7 +49,7 @@ def _is_dequantized(value: ir.Value | None) -> bool:
 def _bytes_read(node: ir.Node, constant: ir.Value) -> int:
     assert constant.dtype is not None
     count = math.prod(static_shape(constant))
-    if node.op_type in _LOOK_UPS and constant is node.inputs[0]:
+    if has_trait(node, Trait.GATHER) and constant is node.inputs[0]:
         count = min(count, math.prod(static_shape(node.outputs[0])))
     return math.ceil(count * constant.dtype.itemsize)
 

@@ -10,11 +10,11 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 
-from glowbridge.graph.axes import REARRANGING
 from glowbridge.graph.network import Network, constant_of, static_shape
 from glowbridge.graph.protos import NodeEmitter, set_nodes
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.traits import DATA_MOVEMENT
 from glowbridge.graph.values import name_of, operand, required
 
 _PREFIX = "glowbridge.twin."
@@ -54,7 +54,7 @@ _SUMS = {
 }
 INEXACT_OPERATORS = frozenset(_SUMS | _APPROXIMATED)  # Each implementation rounds them its own way.
 # Whatever else gives float16 may or may not round: runtimes keep float32 between such operators.
-_EXACT = REARRANGING | {"Concat", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "MaxPool"}
+_EXACT = DATA_MOVEMENT | {"Concat", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "MaxPool"}
 _MASKING = {"Add", "Sub", "Cast"}  # whose infinities may be meant, for a softmax
 # ONNX doesn't say what these make of a NaN, and implementations differ.
 _UNDEFINED_ON_NAN = {

@@ -8,12 +8,12 @@ import onnx_ir as ir
 from onnx import helper
 
 from glowbridge.core.arrays import Array, Arrays
-from glowbridge.graph.axes import REARRANGING, moved_operands
 from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, constant_of
 from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES
 from glowbridge.graph.subgraphs import subgraphs
+from glowbridge.graph.traits import DATA_MOVEMENT, moved_operands
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.quantized import arithmetic
@@ -98,6 +98,6 @@ def _is_exact(node: ir.Node) -> bool:
         return False
     types = {dtype_of(value) for value in (*node.inputs, *node.outputs) if value}
     floats = {dtype.name for dtype in types if dtype.kind not in "iub"}
-    if node.op_type in _CONVERSIONS or node.op_type in REARRANGING:
+    if node.op_type in _CONVERSIONS or node.op_type in DATA_MOVEMENT:
         return floats <= {"float32"}
     return not floats or _moves_bytes(node)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.editor import redirect
 from glowbridge.graph.network import Network, constant_of
-from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
+from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import dtype_of, name_of, operand, required
 from glowbridge.verify.quantized import arithmetic
 

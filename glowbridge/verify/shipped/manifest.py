@@ -8,9 +8,9 @@ from onnx import numpy_helper
 
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.core.wording import spell_dims
-from glowbridge.graph.axes import REARRANGING
 from glowbridge.graph.loaded_model import Layout, LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters, io_quantization
+from glowbridge.graph.traits import DATA_MOVEMENT
 
 
 def manifest_difference(manifest: Manifest, loaded: LoadedModel) -> str | None:
@@ -71,13 +71,13 @@ def _written(graph: onnx.GraphProto, name: str) -> Iterator[QuantizationParamete
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
     makers = {output: node for node in graph.node for output in node.output}
     if maker := makers.get(name):
-        while maker and maker.op_type in REARRANGING:
+        while maker and maker.op_type in DATA_MOVEMENT:
             maker = makers.get(maker.input[0])
         conversions = [maker] if maker and maker.op_type == "QuantizeLinear" else []
     else:
         names, conversions = {name}, []
         for node in graph.node:
-            if node.op_type in REARRANGING and node.input[0] in names:
+            if node.op_type in DATA_MOVEMENT and node.input[0] in names:
                 names.update(node.output)
             elif node.op_type == "DequantizeLinear" and node.input[0] in names:
                 conversions.append(node)

@@ -8,7 +8,7 @@ from glowbridge.backends.glow import layout
 from glowbridge.backends.glow.rules.layer import Layer, computed_at_run_time, rule
 from glowbridge.backends.glow.tensor import BOOL, Tensor
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.onnx_runtime.evaluate import RESHAPES
+from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import pad_amounts, permutation, slice_ranges
 
 

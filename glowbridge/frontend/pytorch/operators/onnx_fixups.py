@@ -8,6 +8,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from glowbridge.graph.editor import insert_before
 from glowbridge.graph.onnx_runtime.indices import INDEXING
+from glowbridge.graph.traits import RESHAPES
 
 MARKER_DOMAIN = "glowbridge"  # of a node that hands on indices which may not be negative
 
@@ -16,16 +17,7 @@ _STRICT = re.compile(
     r"target=torch\.ops\.aten\.(embedding|gather|index_select|scatter(_add|_reduce)?"
     r"|_?embedding_bag\w*|nll_loss\w*|cross_entropy_loss)\."
 )
-_DATA_MOVEMENT = {
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Unsqueeze",
-}
+_DATA_MOVEMENT = RESHAPES | {"Cast", "Expand", "Slice"}
 
 
 def take_strict_lookups(model: ir.Model) -> list[ir.Node]:

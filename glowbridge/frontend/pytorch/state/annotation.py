@@ -9,11 +9,11 @@ import onnx
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.graph.network import State
 from glowbridge.graph.protos import upstream
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.state_marks import mark_states
+from glowbridge.graph.traits import (
+    WEIGHTED,
+)
 from glowbridge.options import ModelOptions
-
-_WEIGHTED = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", *RECURRENT_OPERATORS})
 
 
 def annotate_state(model: onnx.ModelProto, flat: FlatCall, options: ModelOptions) -> None:
@@ -40,7 +40,7 @@ def _is_preprocessing(graph: onnx.GraphProto, flat: FlatCall) -> bool:
     if len(flat.call.inputs) != 1 or not flat.updated:
         return False
     before = upstream(graph, flat.updated.values())
-    weighted = [node for node in graph.node if node.op_type in _WEIGHTED]
+    weighted = [node for node in graph.node if node.op_type in WEIGHTED]
     return bool(weighted) and all(before.isdisjoint(node.output) for node in weighted)
 
 
