@@ -1,4 +1,8 @@
-"""Builds a graph in which every value has a shape and nothing constant is left to compute."""
+"""Builds a new graph node by node, with shape inference and constant folding.
+
+Every value that it returns has a type and a static shape. Normalization, unrolling and the Glow
+back end build their graphs with it. To change an existing graph, use `editor.py`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,15 +20,16 @@ from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_o
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import byte_size, constant, dtype_of, input_shape, integers
 
-# The key in `meta` of a constant that might be another if an input had another length.
+# This key in a folded constant's `meta` says that its value may depend on an input's shape.
 FROM_SHAPE = "from_shape"
 
-# How much larger than its operands a folded constant may be: each one, and all together.
+# Folding may enlarge the constants by this many bytes for one node, and for the whole graph.
 _MAX_GROWTH = 16 << 20
 _MAX_TOTAL_GROWTH = 256 << 20
 
 
 def data_dependent_shape() -> Refusal:
+    """Returns the refusal for a layer whose output shape is only known at run time."""
     return Refusal(
         "the shape of its output depends on the data",
         "Fix the input that decides it with --const, or export the model without this layer",
@@ -32,7 +37,7 @@ def data_dependent_shape() -> Refusal:
 
 
 class Builder:
-    """Appends nodes to `graph`. Helper nodes and values are named after `layer`."""
+    """Appends nodes to `graph`. New nodes without a name are named after `layer`."""
 
     def __init__(self, name: str | None) -> None:
         self.graph = ir.Graph([], [], nodes=[], name=name or "model")
@@ -40,7 +45,7 @@ class Builder:
         self._growth = 0
 
     def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
-        """The one output of an opset 21 operator."""
+        """Adds an operator of opset 21, and returns its one output."""
         return self.add(ir.node(op_type, operands, attributes, version=BASE_OPSET))[0]
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
@@ -61,7 +66,11 @@ class Builder:
         return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
 
     def add(self, node: ir.Node) -> list[ir.Value]:
-        """The outputs of a node whose operands have shapes: its own, or constants."""
+        """Adds a node whose inputs have shapes, and returns its outputs.
+
+        If the node can be folded, it is dropped and the results are constants. An invalid node
+        raises `Refusal`.
+        """
         node.name = node.name or f"{self.layer}/{node.op_type}"
         try:
             known = _infer_types(node)
@@ -79,7 +88,7 @@ class Builder:
             self.graph.append(node)
             return list(node.outputs)
         results = [constant(content, name=node.name) for content in contents]
-        # A Range or a Slice is how a table of positions is cut to the length of a sequence.
+        # Exporters use Range and Slice to cut a table of positions to the length of a sequence.
         if node.op_type in {"Shape", "Size", "Range", "Slice"} or any(
             value is not None and FROM_SHAPE in value.meta for value in node.inputs
         ):
@@ -89,6 +98,7 @@ class Builder:
         return results
 
     def _fold(self, node: ir.Node, shapes_known: bool) -> list[Array] | None:
+        """Returns the contents of the node's outputs, or None if it has to run at run time."""
         if has_trait(node, Trait.READS_SHAPE):
             shape = np.array(input_shape(node), np.int64)
             axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
@@ -101,12 +111,10 @@ class Builder:
             if growth > max(0, min(_MAX_GROWTH, _MAX_TOTAL_GROWTH - self._growth)):
                 return None
             self._growth += max(growth, 0)
-        elif not has_trait(
-            node, Trait.DATA_DEPENDENT
-        ):  # whose outputs are bounded by their operands
+        elif not has_trait(node, Trait.DATA_DEPENDENT):  # Their inputs bound their outputs' size.
             return None
         contents = evaluate(node, [constant_of(value) for value in node.inputs])
-        # The runtime hands back a few types as raw bytes, and departs from ONNX on a few shapes.
+        # ONNX Runtime returns a few types as raw bytes, and departs from ONNX on a few shapes.
         agrees = contents is not None and all(
             content.dtype == dtype_of(output) and output.shape in (None, content.shape)
             for content, output in zip(contents, node.outputs, strict=True)
@@ -115,12 +123,12 @@ class Builder:
 
 
 def _must_not_fold(node: ir.Node) -> bool:
-    # Quantized weights are meant to be stored as integers.
+    # Folding a DequantizeLinear would store quantized weights as floats.
     return has_trait(node, Trait.RANDOM) or node.op_type == "DequantizeLinear"
 
 
 def _infer_types(node: ir.Node) -> bool:
-    """Give the outputs their types, and say whether all their dimensions are numbers."""
+    """Sets the outputs' types and shapes, and returns whether all the shapes are static."""
     known, types = True, infer_outputs(node)
     lower_opset(node, types)
     for output, inferred in zip(node.outputs, types, strict=True):

@@ -1,8 +1,9 @@
-"""The layers that run in integers, with every number that they need.
+"""The integer layers that QDQ fusion produces, and the parameters of their arithmetic.
 
-`docs/quantization.md` states the arithmetic. Such a layer is a node of the domain `DOMAIN` that
-takes and gives 8-bit tensors. It has the attributes of the ONNX operator of its name, and one of
-the records below in its `meta`.
+Such a layer is a node of the domain `DOMAIN` with 8-bit inputs and outputs. It has the attributes
+of the ONNX operator of the same name, and one of the records below in its `meta`. The built-in back
+end lowers these nodes, and verification evaluates them in NumPy. `docs/quantization.md` specifies
+the arithmetic.
 """
 
 from dataclasses import dataclass
@@ -17,16 +18,17 @@ DOMAIN = "glowbridge"
 PARAMETERS = "glowbridge.integer_layer"  # the key in a node's `meta`
 
 MULTIPLIER_BITS = 24
-_MAX_SHIFT = 39  # so that a sum which needs over 24 bits saturates
+_MAX_SHIFT = 39  # With this limit, a sum that needs more than 24 bits saturates.
 SOFTMAX_SHIFT = 44
-_MAX_FACTOR = 512  # any sum but zero saturates from half of this on
+_MAX_FACTOR = 512  # From half of this on, every sum but zero saturates.
 
 
 @dataclass(frozen=True)
 class FixedPointMultiplier:
-    """Scales a sum `s` to `((s >> pre_shift) * multiplier + 2**(shift - 1)) >> shift`.
+    """Multiplies a sum by a real factor in integer arithmetic.
 
-    The int32 arrays broadcast against the layer's result.
+    The sum `s` becomes `((s >> pre_shift) * multiplier + 2**(shift - 1)) >> shift`. The fields are
+    int32 arrays that broadcast against the layer's output.
     """
 
     multiplier: Array
@@ -35,8 +37,9 @@ class FixedPointMultiplier:
 
     @classmethod
     def of(cls, real: Array) -> Self:
+        """Approximates each real factor with a multiplier of 24 bits."""
         fraction, exponent = np.frexp(np.minimum(real, _MAX_FACTOR))
-        # An odd multiplier never gives a tie, short of saturation.
+        # With an odd multiplier, no result that doesn't saturate is a rounding tie.
         multiplier = np.ldexp(fraction, MULTIPLIER_BITS).astype(np.int32) | 1
         shift = MULTIPLIER_BITS - exponent
         pre_shift = np.clip(shift - _MAX_SHIFT, 0, 31)
@@ -46,7 +49,10 @@ class FixedPointMultiplier:
 
 @dataclass(frozen=True)
 class ZeroPointAndClamp:
-    """A result is its steps plus `zero`, held to `low..high`. That fuses a Relu or a Clip."""
+    """The last stage of a layer: add the output's zero point, then clamp to `low..high`.
+
+    Bounds that are narrower than the type's come from a fused Relu or Clip.
+    """
 
     zero_point: int
     low: int
@@ -55,21 +61,25 @@ class ZeroPointAndClamp:
 
 @dataclass(frozen=True)
 class QuantizedProduct:
-    """Conv, MatMul, Mul, AveragePool, ReduceMean: an exact sum plus `bias`, scaled by `factor`.
+    """A Conv, MatMul, Mul, AveragePool or ReduceMean: an exact sum plus `bias`, times `factor`.
 
-    Operands count less their `zeros`, and padding counts as nothing. The two averages only sum,
-    and leave the division to `factor`. ReduceMean has the attributes `axes` and `keepdims`.
+    Each input's zero point is subtracted first, and padding adds nothing to the sum. The two
+    averages only add up, and `factor` includes the division. ReduceMean has the attributes `axes`
+    and `keepdims`.
     """
 
-    zero_points: tuple[Array, ...]  # each broadcasts against its operand
-    bias: Array  # int32, which broadcasts against the result
+    zero_points: tuple[Array, ...]  # Each broadcasts against its input.
+    bias: Array  # It is int32, and broadcasts against the output.
     factor: FixedPointMultiplier
     clamp: ZeroPointAndClamp
 
 
 @dataclass(frozen=True)
 class QuantizedAdd:
-    """Sum: `(sum((x - zero) * multiplier) + 2**(shift - 1)) >> shift`, of one operand or two."""
+    """A Sum of one or two inputs, which serves for Add, Sub and rescaling.
+
+    It computes `(sum((x - zero_point) * multiplier) + 2**(shift - 1)) >> shift`.
+    """
 
     zero_points: tuple[int, ...]
     multipliers: tuple[int, ...]
@@ -79,16 +89,16 @@ class QuantizedAdd:
 
 @dataclass(frozen=True)
 class QuantizedSoftmax:
-    """Softmax: with `e = powers[max(x) - x]`, `(e * (gain // sum(e)) + 2**43) >> 44`."""
+    """A Softmax: `(e * (gain // sum(e)) + 2**43) >> 44`, where `e = powers[max(x) - x]`."""
 
-    powers: Array  # 256 of int32
+    powers: Array  # 256 int32 values of the exponential function
     gain: int
     clamp: ZeroPointAndClamp
 
 
 @dataclass(frozen=True)
 class LookupTable:
-    """Lookup: `results[x - lowest]`, where `lowest` is the least value of the operand's type."""
+    """A Lookup: `results[x - lowest]`, where `lowest` is the least value of the input's type."""
 
     results: Array
 
@@ -97,5 +107,6 @@ LayerParameters = QuantizedProduct | QuantizedAdd | QuantizedSoftmax | LookupTab
 
 
 def parameters_of(node: ir.Node) -> LayerParameters:
+    """Returns the parameters of a node that is an integer layer."""
     parameters: LayerParameters = node.meta[PARAMETERS]
     return parameters

@@ -1,4 +1,7 @@
-"""Finds what the integers of a quantized input or output stand for."""
+"""Quantization parameters (scale and zero point), and how to read them from a graph.
+
+The quantizer, QDQ fusion, the manifest and verification all use this one record.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +18,9 @@ from glowbridge.graph.values import dtype_of, name_of, operand
 
 EIGHT_BIT_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))
 
-# The operands that hold steps, and the one that has a result's scale. A scale follows its tensor,
-# and a zero point its scale.
+# The indices of each operator's integer inputs. Each is followed by its scale and zero point.
 _QUANTIZED_INPUTS = {"DequantizeLinear": (0,), "QLinearConv": (0, 3), "QLinearMatMul": (0, 3)}
+# The index of the input that holds the output's scale. The zero point follows it.
 _OUTPUT_SCALE_INDEX = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
@@ -61,7 +64,10 @@ class QuantizationParameters:
 
 
 def io_quantization(graph: ir.Graph) -> dict[str, QuantizationParameters]:
-    """Of each input and output on whose one scale and zero point all the nearest layers agree."""
+    """Returns the parameters of the graph's quantized inputs and outputs, by name.
+
+    A tensor is listed only if all the nearest layers agree on one scale and one zero point.
+    """
     searches = [(value, _from_consumers(value)) for value in graph.inputs]
     searches += [(value, _from_producers(value)) for value in graph.outputs]
     return {
@@ -73,6 +79,7 @@ def io_quantization(graph: ir.Graph) -> dict[str, QuantizationParameters]:
 
 
 def _from_consumers(start: ir.Value) -> Iterator[QuantizationParameters | None]:
+    """Yields the parameters of each layer that reads these integers, or None if unknown."""
     reached = [start]
     seen: set[ir.Node] = set()
     for value in reached:
@@ -85,6 +92,7 @@ def _from_consumers(start: ir.Value) -> Iterator[QuantizationParameters | None]:
 
 
 def _from_producers(end: ir.Value) -> Iterator[QuantizationParameters | None]:
+    """Yields the parameters of each layer that wrote these integers, or None if unknown."""
     reached = [end]
     seen: set[ir.Node] = set()
     for value in reached:
@@ -100,14 +108,17 @@ def _from_producers(end: ir.Value) -> Iterator[QuantizationParameters | None]:
 
 
 def _pass_through_operands(node: ir.Node) -> list[ir.Value]:
-    """The operands whose steps are those of the results."""
+    """Returns the inputs whose integers reach the node's outputs on the same scale."""
     if node.op_type in ("Pad", "Clip", "Relu"):
         return [*filter(None, node.inputs[:1])]
     return moved_operands(node)
 
 
 def quantization_at(node: ir.Node, index: int) -> QuantizationParameters | None:
-    """From the scale at this operand and the zero point after it, if each is one constant."""
+    """Reads the scale at input `index` and the zero point after it.
+
+    Returns None unless each is a single constant, and the scale is positive and finite.
+    """
     scale, given = constant_of(node.inputs[index]), operand(node, index + 1)
     zero = np.zeros(()) if given is None else constant_of(given)
     if scale is None or zero is None or {np.unique(scale).size, np.unique(zero).size} != {1}:

@@ -1,4 +1,8 @@
-"""What `--quantize` adds to a job: a second model, which is the one that gets compiled."""
+"""The part of the pipeline that `--quantize` adds.
+
+It quantizes the loaded model, and the quantized model is then compiled in its place. It also
+measures the result against the float model, and refuses one that is below the accuracy limits.
+"""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,7 +52,7 @@ _SEEDED_SAMPLES = 32
 
 @dataclass(frozen=True)
 class QuantizedModel:
-    """`network` is `proto` normalized, with all that was learnt of the original's state."""
+    """A QDQ model. `network` is `proto` normalized, with the original's state information."""
 
     proto: onnx.ModelProto
     network: Network
@@ -62,7 +66,7 @@ class QuantizedModel:
 
     @property
     def loaded(self) -> LoadedModel:
-        """To verify against. This model passes its own state, and has the bundle's layout."""
+        """The model to verify against. Its state is explicit, and it has the bundle's layout."""
         states = tuple(replace(state, lifted_from=None) for state in self.network.states)
         network = replace(self.network, states=states, channels_last=frozenset(), repair=None)
         source = Source(self.proto, self.name, "onnx", description="the quantized model")
@@ -70,7 +74,10 @@ class QuantizedModel:
 
 
 class QuantizationJob:
-    """Making one quantizes the model."""
+    """Quantizes a model and measures its accuracy.
+
+    The constructor calibrates and quantizes the model, and sets `result`.
+    """
 
     def __init__(self, original: LoadedModel, options: QuantizeOptions, progress: Progress) -> None:
         self._original, self._options, self._progress = original, options, progress
@@ -90,15 +97,17 @@ class QuantizationJob:
 
     @property
     def to_build(self) -> LoadedModel:
-        """What the bundle records: the model as given, with the quantized network."""
+        """The model that the bundle records: the original source with the quantized network."""
         quantize = replace(self._options, keep_float=tuple(self._quantizer.kept))
         options = replace(self._original.options, quantize=quantize)
         return replace(self._original, options=options, network=self.result.network)
 
     def accuracy_of_model(self) -> Accuracy:
+        """Measures the quantized model in ONNX Runtime."""
         return self._accuracy(open_model(self.result.network), "the quantized model")
 
     def accuracy_of_bundle(self, folder: Path) -> Accuracy:
+        """Measures the bundle, or a build for the host if the bundle is for another CPU."""
         if runs_here(TARGETS[read_manifest(folder).target]):
             return self._accuracy(runtime.load(folder).run, "the bundle")
         # An emulator would take long over all the samples.
@@ -108,7 +117,7 @@ class QuantizationJob:
             )
 
     def require_accuracy(self, accuracy: Accuracy) -> None:
-        """Refuse a model below the limits, unless the user accepts it."""
+        """Refuses a model below the limits, unless the user accepts the loss."""
         if not accuracy.warnings or self._options.accept_accuracy_loss:
             return
         lines = [*accuracy.warnings, *self._samples.notices]
@@ -129,7 +138,7 @@ class QuantizationJob:
         self._progress("ranking the layers")
         layers = self._quantizer.rank_layers(samples.evaluation)
         keep_float = []
-        # With wild samples the data is at fault, and no layer.
+        # With outliers the data is at fault, so keeping layers in float wouldn't help.
         if any(output.shortfall for output in outputs) and not samples.has_outliers:
             self._progress("searching for layers to keep in float")
             keep_float = find_layers_to_keep(partial(self._rank_with_kept, layers), self._grade)
@@ -169,6 +178,7 @@ class QuantizationJob:
         return compare_outputs(self._original.network, run, self._samples.evaluation)
 
     def _with_float_io(self, run: Run, model: QuantizedModel) -> Run:
+        """Wraps a model with int8 inputs and outputs, so that it takes and returns floats."""
         floats, int8 = self._original, model.loaded
         before, after = floats.inputs | floats.outputs, int8.inputs | int8.outputs
         params = io_quantization(int8.network.model.graph)
@@ -185,9 +195,10 @@ class QuantizationJob:
 def verify_float_model(
     verification: Verification, own: LoadedModel, given: LoadedModel, progress: Progress
 ) -> Verification:
-    """A quantized bundle is verified against the quantized model, so that is not the whole way.
+    """Extends a quantized bundle's verification to the stages before quantization.
 
-    The float network that was quantized, `own`, is compiled too and verified against `given`.
+    The bundle was only compared with the quantized model. So the float network that was quantized,
+    `own`, is compiled too and verified against `given`.
     """
     if verification.status == "failed":
         return verification
@@ -210,6 +221,7 @@ def verify_float_model(
 
 @contextmanager
 def _host_build(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path, BuildOptions]]:
+    """Builds a bundle for the host in a temporary folder."""
     build = BuildOptions(target=resolve_target("host"))
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         write_files(build_files(loaded, build, progress), Path(scratch))
@@ -217,6 +229,7 @@ def _host_build(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path,
 
 
 def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
+    """Returns the user's samples, or else seeded random ones that the model accepts."""
     if options.calibration is not None:
         network, fixed = original.network, original.options.constants
         return read_samples(options.calibration, network, fixed, hold_out=options.mode == "int8")

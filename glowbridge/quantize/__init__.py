@@ -1,4 +1,8 @@
-"""Turns a float network into a quantized ONNX model, and measures what that costs in accuracy."""
+"""Post-training quantization (`--quantize`), and fusion of QDQ patterns into integer layers.
+
+`Quantizer` turns a normalized float network into an ONNX model in QDQ form, and `accuracy.py`
+measures what that costs. `fusion/` applies to any QDQ model, whoever quantized it.
+"""
 
 from glowbridge.quantize.accuracy import Accuracy, Comparison, LayerLoss, compare_outputs
 from glowbridge.quantize.execution import Run, open_model

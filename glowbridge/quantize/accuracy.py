@@ -1,4 +1,7 @@
-"""How far a quantized model's outputs lie from the float model's."""
+"""Compares a quantized model's outputs with the float model's, and holds the accuracy report.
+
+The command line prints the report, and `--json` gives its fields under `quantization`.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -13,14 +16,16 @@ from glowbridge.quantize.execution import Run, open_model, run_samples
 from glowbridge.quantize.limits import AccuracyLimits, decibels
 from glowbridge.quantize.metrics import ErrorStats, Top1Stats
 
-_MAX_LISTED_LAYERS = 8  # in a report that isn't JSON
+_MAX_LISTED_LAYERS = 8  # The JSON report lists them all.
 
 
 class OutputAccuracy(BaseModel):
+    """The report's row for one output."""
+
     name: str
-    snr_db: float | None  # None where there is no difference
+    snr_db: float | None  # None if the outputs are identical
     top1_agreement: float | None  # None for an output that has no axis of classes
-    not_finite: int  # values, where the float model's are finite
+    not_finite: int  # how many values are NaN or infinite where the float model's are finite
     shortfall: str | None  # how it falls below the limits, if it does
     is_measured: bool = Field(exclude=True)  # False if the float model gave nothing finite
 
@@ -38,20 +43,24 @@ class OutputAccuracy(BaseModel):
 
 
 class LayerLoss(BaseModel):
+    """The report's row for one layer of the sensitivity ranking."""
+
     layer: str
     operator: str
-    snr_db: float  # of the outputs, with this layer alone quantized
+    snr_db: float  # the outputs' SNR when only this layer is quantized
 
 
 class Accuracy(BaseModel):
+    """The report of what quantization costs."""
+
     mode: str
     measured_on: str  # what ran the quantized model
     samples: int
     sample_kind: str  # held-out, calibration, given or seeded
     calibration_samples: int
     outputs: list[OutputAccuracy]
-    layers: list[LayerLoss]  # the one that loses most comes first
-    keep_float: list[str] = []  # after a shortfall, the layers that were found to mend it
+    layers: list[LayerLoss]  # The most sensitive layer comes first.
+    keep_float: list[str] = []  # After a shortfall, keeping these layers in float meets the limits.
 
     @property
     def heading(self) -> str:
@@ -72,7 +81,7 @@ class Accuracy(BaseModel):
 
     @property
     def warnings(self) -> list[str]:
-        """Unless the user accepts them, these fail the build."""
+        """The messages for outputs below the limits. They fail the build unless accepted."""
         found = [
             f"quantizing changes the output {output.name!r} too much: {output.shortfall}"
             for output in self.outputs
@@ -85,7 +94,7 @@ class Accuracy(BaseModel):
 
 
 def result_names(network: Network) -> list[str]:
-    """The outputs other than state, if there are any."""
+    """Returns the names of the outputs that aren't state, or of all if each one is state."""
     names = [*dict.fromkeys(map(name_of, network.model.graph.outputs))]
     carried = {state.output for state in network.states}
     return [name for name in names if name not in carried] or names
@@ -93,13 +102,14 @@ def result_names(network: Network) -> list[str]:
 
 @dataclass
 class Comparison:
-    """Of one output, over all the samples."""
+    """The statistics of one output over all the samples."""
 
     name: str
     top1: Top1Stats
     errors: ErrorStats = field(default_factory=ErrorStats)
 
     def check(self, limits: AccuracyLimits) -> OutputAccuracy:
+        """Checks the statistics against the limits, and returns the report's row."""
         top1, ratio = self.top1, self.errors.noise_to_signal
         return OutputAccuracy(
             name=self.name,
@@ -112,7 +122,7 @@ class Comparison:
 
 
 def compare_outputs(network: Network, run: Run, samples: Sequence[Arrays]) -> list[Comparison]:
-    """Compare `run` with the float `network`. Each carries its own state, so any drift shows."""
+    """Compares `run` with the float `network`. Each carries its own state, so any drift shows."""
     found = [Comparison(x, Top1Stats(network.stream_axes.get(x))) for x in result_names(network)]
     streams = run_samples(network, run, samples), run_samples(network, open_model(network), samples)
     for (_, actual), (_, expected) in zip(*streams, strict=True):

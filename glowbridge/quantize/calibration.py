@@ -1,4 +1,4 @@
-"""The values that each tensor takes on the samples, and the scaling that covers them."""
+"""Min-max calibration: runs the float model on samples, and records each tensor's range."""
 
 import math
 from collections.abc import Iterable
@@ -24,13 +24,17 @@ _MAX_RANGE = 2.0**60
 
 @dataclass(frozen=True)
 class Range:
-    """It always holds zero, which padding needs to be exact."""
+    """The least and the greatest value of a tensor.
+
+    It always includes zero, which has to be represented exactly for padding.
+    """
 
     low: float = 0
     high: float = 0
 
     @classmethod
     def of(cls, array: Array) -> Self:
+        """Returns the array's range, which is unbounded if it holds a NaN."""
         low, high = float(array.min(initial=0)), float(array.max(initial=0))
         return cls(-math.inf, math.inf) if math.isnan(low) else cls(low, high)
 
@@ -43,14 +47,14 @@ class Range:
 
     @property
     def params(self) -> QuantizationParameters:
-        """The finest that fits it into int8."""
+        """The asymmetric int8 parameters with the smallest scale that covers the range."""
         low, high = (np.array(end, np.float32) for end in (self.low, self.high))
         zero, scale = compute_scale_zp(low, high, _LOWEST, _HIGHEST, min_real_range=1 / _MAX_RANGE)
         return QuantizationParameters(scale if high > low else 1.0, zero)
 
 
 def calibrate(network: Network, samples: Iterable[Arrays]) -> dict[str, Range]:
-    """The range of each float32 input and result, by name."""
+    """Returns the range of each float32 input and activation, by name."""
     graph = network.model.graph
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     ranges = {name_of(v): Range() for v in values if v.name and v.dtype == ir.DataType.FLOAT}

@@ -1,7 +1,8 @@
-"""Finds the layers that keep a divisor or a logarithm's operand away from zero.
+"""Finds the layers that keep a divisor or a logarithm's input away from zero.
 
-In `x / sqrt(power + 1e-6)`, one rounding after the sum would lose the 1e-6, and silence would give
-NaN. Calibration data seldom shows that, so it is read from the graph.
+In `x / sqrt(power + 1e-6)`, quantizing the sum would lose the epsilon, and silence would give NaN.
+Calibration data seldom shows that, so it is read from the graph. `selection.py` keeps these layers
+in float.
 """
 
 from collections import defaultdict
@@ -19,8 +20,9 @@ _NEVER_ZERO = {"Exp", "Sigmoid", "Softmax", "Softplus"}
 
 
 def guarded_paths(graph: ir.Graph) -> Iterator[set[ir.Node]]:
-    """For each such divisor or logarithm, it and all the layers back to what sets its floor."""
-    guarded: dict[ir.Node, list[ir.Node]] = defaultdict(list)  # and the layers it has that from
+    """Yields each such division or logarithm, with all layers back to its epsilon."""
+    # Maps each layer whose output is kept above zero to the producers that it owes this to.
+    guarded: dict[ir.Node, list[ir.Node]] = defaultdict(list)
     for node in graph:
         if _adds_epsilon(node):
             guarded[node] = []
@@ -40,6 +42,7 @@ def guarded_paths(graph: ir.Graph) -> Iterator[set[ir.Node]]:
 
 
 def _nonzero_operand(node: ir.Node) -> ir.Value | None:
+    """Returns the input at which a zero would make the node's result infinite or NaN."""
     if node.op_type == "Pow":
         exponent = constant_of(node.inputs[1])
         return node.inputs[0] if exponent is None or (exponent < 0).any() else None
@@ -48,6 +51,7 @@ def _nonzero_operand(node: ir.Node) -> ir.Value | None:
 
 
 def _adds_epsilon(node: ir.Node) -> bool:
+    """Whether the node may be what keeps a value above zero."""
     if is_product(node):
         return _has_nonnegative_weights(node) and _is_positive(constant_of(operand(node, BIAS)))
     if node.op_type == "Clip":
@@ -64,7 +68,7 @@ def _preserves_epsilon(node: ir.Node) -> bool:
 
 
 def _has_nonnegative_weights(product: ir.Node) -> bool:
-    """As a bank of mel filters is. Other weights can cancel."""
+    """A mel filter bank is an example. Weights of both signs could cancel an epsilon."""
     weights = constant_of(product.inputs[1])
     return weights is not None and bool((weights >= 0).all())
 

@@ -1,4 +1,4 @@
-"""Runs a model over samples."""
+"""Runs a network on samples in ONNX Runtime, for calibration and for measuring accuracy."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,11 +11,11 @@ from glowbridge.graph.onnx_runtime.session import Refused, Session
 from glowbridge.graph.serializing import to_onnx
 from glowbridge.graph.transforms.unroll import unroll
 
-Run = Callable[[Arrays], Arrays]  # takes every input, state included
+Run = Callable[[Arrays], Arrays]  # It takes every input, state included.
 
 
 def open_model(network: Network, export: Callable[[Network], onnx.ModelProto] = to_onnx) -> Run:
-    """The network under ONNX Runtime."""
+    """Returns a function that runs the network, as `export` writes it, in ONNX Runtime."""
     try:
         session = _open(network, export)
     except Refused as refusal:
@@ -42,7 +42,11 @@ def _open(network: Network, export: Callable[[Network], onnx.ModelProto]) -> Ses
 def run_samples(
     network: Network, run: Run, samples: Iterable[Arrays]
 ) -> Iterator[tuple[Arrays, Arrays]]:
-    """Each call's inputs and outputs. Samples are successive steps, unless they give the state."""
+    """Runs each sample, and yields the inputs and outputs of that call.
+
+    State is carried from one sample to the next, unless the samples supply it. It is reset whenever
+    a cache is full.
+    """
     states = network.states
     capacity = min((state.cache.capacity for state in states if state.cache), default=None)
     outputs: Arrays = {}

@@ -1,4 +1,4 @@
-"""The least accuracy that a quantized model must keep."""
+"""The accuracy that a quantized model must keep, or else the build fails."""
 
 import math
 from dataclasses import dataclass
@@ -6,25 +6,29 @@ from dataclasses import dataclass
 from glowbridge.quantize.metrics import ErrorStats, Top1Stats
 
 _MIN_DECIBELS = -99.9
-_MIN_CHANGES = 2  # One answer is too large a share of a few samples.
+_MIN_CHANGES = 2  # With few samples, a single changed prediction would exceed any limit.
 
 
 def decibels(ratio: float) -> float:
+    """Converts a noise-to-signal power ratio into a signal-to-noise ratio in dB."""
     return round(max(-10 * math.log10(ratio), _MIN_DECIBELS), 1)
 
 
 @dataclass(frozen=True)
 class AccuracyLimits:
-    snr_db: float
-    variance_db: float  # the signal-to-noise without the output's mean
-    changed: float  # the share of top-1 answers, near ties aside
-    zeroed_channels: float  # the share of an output's channels
-    # Integers that differ may be other classes, or neighbouring levels of an image.
+    """Thresholds on the statistics of `metrics.py`, which apply to each output."""
+
+    snr_db: float  # the least signal-to-noise ratio
+    variance_db: float  # the same, with the output's mean removed from the signal
+    changed: float  # the fraction of top-1 predictions that may change, near ties aside
+    zeroed_channels: float  # the fraction of an output's channels that fails it if they become zero
+    # An integer output fails only if it misses both of these, since a changed integer may be
+    # another class or only a neighbouring level of an image.
     changed_integers: float = 0.25
     integer_db: float = 20
 
     def shortfall(self, errors: ErrorStats, top1: Top1Stats) -> str | None:
-        """How an output falls below these limits, if it does."""
+        """Describes how an output falls below these limits, or returns None if it meets them."""
         if errors.not_finite:
             return f"{errors.not_finite:,} of its values become NaN or infinite"
         snr = decibels(errors.noise_to_signal) if errors.noise_to_signal else math.inf

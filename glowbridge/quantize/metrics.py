@@ -1,4 +1,8 @@
-"""The ways in which a quantized output can differ from the float one, summed over the samples."""
+"""Accumulates error statistics between a quantized and a float output, sample by sample.
+
+`ErrorStats` measures the noise, and `Top1Stats` counts changed predictions. `limits.py` decides
+whether they are acceptable.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -11,20 +15,21 @@ _MASKED_RATIO = -1000  # A score this many times lower than the best stands for 
 _MIN_NOTICEABLE_ERROR = 0.01  # An error below this moves no probability or logit by much.
 _MIN_VALUES_FOR_VARIANCE = 4
 _MIN_CHANNEL_PEAK = 0.1  # Values that reach this are more than rounding residue.
-_TIE_FRACTION_OF_LEAD = 0.1  # of the usual lead of the best score over the median
+_TIE_FRACTION_OF_LEAD = 0.1  # The lead is how far the best score usually lies above the median.
 _TIE_IN_PROBABILITY, _TIE_FRACTION_OF_RMS = 0.02, 0.05
 
 
 @dataclass
 class ErrorStats:
-    """Only values that are finite in the float model count, and no masked scores."""
+    """Sums of signal and noise. Masked scores and non-finite float results are left out."""
 
     signal: float = 0
     noise: float = 0
     total: float = 0
     count: int = 0
     not_finite: int = 0
-    _peaks: dict[int, Array] = field(default_factory=dict)  # of both sides' slices along each axis
+    # For each axis, the largest magnitude at each index, in the quantized and the float output.
+    _peaks: dict[int, Array] = field(default_factory=dict)
 
     def add(self, actual: Array, expected: Array) -> None:
         counted = np.isfinite(expected) & ~(is_masked(expected) & is_masked(actual))
@@ -43,14 +48,14 @@ class ErrorStats:
 
     @property
     def noise_to_signal(self) -> float:
-        """The noise's power over the signal's."""
+        """The noise's power divided by the signal's."""
         if not self.signal:
             return math.inf if self.noise else 0
         return self.noise / self.signal
 
     @property
     def noise_to_variance(self) -> float:
-        """The same without the output's mean, since a large offset hides any noise."""
+        """The same ratio without the output's mean, since a large offset hides any noise."""
         variance = self.signal - self.total**2 / max(self.count, 1)
         varies = self.count >= _MIN_VALUES_FOR_VARIANCE and variance > 1e-12 * self.signal
         return (
@@ -61,7 +66,11 @@ class ErrorStats:
 
     @property
     def zeroed_channels(self) -> float:
-        """The share of channels that are always zero now, as scores are beside pixel positions."""
+        """The fraction of channels that quantization makes always zero, along the worst axis.
+
+        This happens when small values share a scale with large ones, as a detector's scores do with
+        its pixel coordinates.
+        """
         fractions = [
             float(np.mean(actual[sizeable] == 0))
             for actual, expected in self._peaks.values()
@@ -71,6 +80,7 @@ class ErrorStats:
 
 
 def is_masked(scores: Array) -> Array:
+    """Marks the scores that are so far below the best that they stand for minus infinity."""
     if scores.dtype.kind != "f":
         return np.zeros(scores.shape, bool)
     best = float(scores.max(initial=-np.inf, where=np.isfinite(scores)))
@@ -78,12 +88,16 @@ def is_masked(scores: Array) -> Array:
 
 
 class Top1Stats:
-    """The classes that an output picks. Integers are classes, and an image has none."""
+    """Counts changed top-1 predictions.
+
+    Each element of an integer output counts as a class. An output shaped like an image has none.
+    """
 
     def __init__(self, time_axis: int | None) -> None:
         self._time_axis = time_axis
         self._differ: list[Array] = []
-        # In the float model's scores: how far the new choice lies below the best, and the median.
+        # Both are in the float model's scores. A gap is the distance from the best score to that
+        # of the quantized model's choice, and a lead is that from the best to the median.
         self._gaps: list[Array] = []
         self._leads: list[Array] = []
         self._rms: list[float] = []
@@ -122,7 +136,10 @@ class Top1Stats:
 
     @property
     def clearly_changed(self) -> int | None:
-        """Without the near ties, which any rounding flips. None if there are no scores to tell."""
+        """Counts the changes that aren't near ties, which any rounding flips.
+
+        It is None if the output has no scores to tell ties by.
+        """
         if not self._gaps:
             return None
         least = _TIE_IN_PROBABILITY

@@ -1,13 +1,19 @@
-"""Searches for a few layers that restore a model's accuracy when they stay float."""
+"""Searches for a few layers that restore a model's accuracy when they stay in float.
+
+It runs when a quantized model is below the accuracy limits. The error suggests what it finds as
+`--keep-float` flags.
+"""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
-_MAX_ROUNDS = 8  # Each doubles the number of layers.
+_MAX_ROUNDS = 8  # Each round doubles the number of kept layers.
 _MAX_RECHECKED = 8
 
 
 class Grade(IntEnum):
+    """How a quantized model compares with the accuracy limits."""
+
     FAILS = 0
     PASSES = 1
     HAS_MARGIN = 2
@@ -16,12 +22,17 @@ class Grade(IntEnum):
 def find_layers_to_keep(
     rank: Callable[[Sequence[str]], list[str]], grade: Callable[[Sequence[str]], Grade]
 ) -> list[str]:
-    """Both functions take the layers that stay float. The result is empty if none were found."""
+    """Returns layers that make the model pass when kept in float, or an empty list.
+
+    Both callbacks take the layers that stay in float. `rank` orders the others by sensitivity, and
+    `grade` measures the model. The worst layers are added in rounds, and then those that prove
+    unnecessary are removed again.
+    """
     kept: list[str] = []
     best: list[str] = []
     best_grade = Grade.FAILS
     for _ in range(_MAX_ROUNDS):
-        # Ranking again finds the layers whose noise the worst ones drowned.
+        # Ranking again finds the layers whose noise was hidden by that of the worst ones.
         ranked = [layer for layer in rank(kept) if layer not in kept]
         if not ranked:
             break

@@ -1,4 +1,8 @@
-"""Which tensors of a graph are rounded, and with which scalings."""
+"""Plans which tensors of a graph get quantized, and with which parameters.
+
+It groups the layers that `selection.py` chose into those that fuse, and finds the float layers that
+get int8 weights only. `qdq_insertion.py` then carries the plan out.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,13 +17,13 @@ from glowbridge.quantize.roles import BIAS, Role, activations, quantized_operand
 from glowbridge.quantize.selection import Selection
 from glowbridge.quantize.weights import Weights, weights_of
 
-_MIN_CHANNELS = 3  # Fewer are dot products, on float weights.
+_MIN_CHANNELS = 3  # A layer with fewer runs as dot products, which need float weights.
 _PROBABILITIES = Range(0, 1)
 
 
 @dataclass
 class IntegerLayer:
-    """A node, and those after it that run as one with it. Nothing is rounded between them."""
+    """A node and those after it that fuse with it. Nothing is quantized between them."""
 
     nodes: list[ir.Node] = field(default_factory=list)
     operands: list[tuple[ir.Node, ir.Value]] = field(default_factory=list)
@@ -31,15 +35,17 @@ class IntegerLayer:
 
 @dataclass(frozen=True)
 class WeightOnlyLayer:
-    """It computes in float, from int8 weights."""
+    """A layer that computes in float from int8 weights."""
 
     node: ir.Node
-    outer: ir.Node  # the loop or branch that it lies in, or else itself
+    outer: ir.Node  # the loop or branch that contains the node, or else the node itself
     weights: list[Weights]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The layers to quantize, and the parameters of every activation with a bounded range."""
+
     integer_layers: list[IntegerLayer]
     weight_only_layers: list[WeightOnlyLayer]
     params: dict[ir.Value, QuantizationParameters]
@@ -61,7 +67,10 @@ def make_plan(
 
 
 def _is_smaller_as_int8(node: ir.Node, weights: Weights) -> bool:
-    """Beside float activations, only the kernels of matrix products and tables read int8."""
+    """Whether int8 weights would shrink the bundle, for a layer with float activations.
+
+    Only matrix products and table lookups read int8 weights, so a convolution must be pointwise.
+    """
     if node.op_type == "Conv":
         numbers, group = node.attributes.get_ints, node.attributes.get_int("group", 1)
         sizes = {group, *weights.array.shape[2:], *numbers("strides", ())}
@@ -71,6 +80,8 @@ def _is_smaller_as_int8(node: ir.Node, weights: Weights) -> bool:
 
 
 def _integer_layers(selection: Selection, kept: Collection[str]) -> list[IntegerLayer]:
+    """Groups the selected nodes, and lists the tensors to quantize at each group's edge."""
+
     def is_fused(value: ir.Value, consumer: ir.Node) -> bool:
         role = selection.roles.get(consumer)
         is_within_table = role is Role.LOOKUP and value in selection.lookup_inputs
@@ -79,7 +90,8 @@ def _integer_layers(selection: Selection, kept: Collection[str]) -> list[Integer
     def is_quantized(result: ir.Value, role: Role) -> bool:
         consumers = [consumer for consumer in result.consumers() if not is_fused(result, consumer)]
         if role in (Role.PRODUCT, Role.BIAS):
-            # Float layers get its exact sums. Keeping one, though, leaves its neighbours alone.
+            # A float consumer reads the exact sums. One that `--keep-float` names reads the
+            # quantized output instead, so that keeping it leaves its neighbours as they were.
             consumers = [
                 consumer
                 for consumer in consumers
@@ -109,7 +121,10 @@ def _integer_layers(selection: Selection, kept: Collection[str]) -> list[Integer
 def _assign_parameters(
     graph: ir.Graph, selection: Selection, ranges: Mapping[str, Range]
 ) -> dict[ir.Value, QuantizationParameters]:
-    """Tensors that are only moved or clamped share a scaling, so that nothing is rounded twice."""
+    """Chooses each activation's parameters from its range.
+
+    Tensors that are only moved or clamped share their parameters, so that nothing is rounded twice.
+    """
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     chosen = {value: found for value in values if (found := ranges.get(name_of(value)))}
     for node, role in reversed(selection.roles.items()):

@@ -1,4 +1,8 @@
-"""Restates float layers in the forms that quantize best, with the same results."""
+"""Rewrites float layers into equivalent forms that quantize better, before calibration.
+
+Dense layers become Gemm, biases and batch norms are folded into the layer before them, and any
+other batch norm becomes a depthwise convolution.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +16,7 @@ from glowbridge.graph.values import constant, integers, name_of, required
 def preprocess(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "MatMul" and _is_dense(node):
-            node.op_type = "Gemm"  # which takes in the bias and the batch norm after it
+            node.op_type = "Gemm"  # `fold_affine` can fold a bias or batch norm into a Gemm.
     fold_affine(graph)
     for node in graph:
         if node.op_type == "BatchNormalization" and len(node.outputs) == 1:
@@ -25,7 +29,7 @@ def _is_dense(product: ir.Node) -> bool:
 
 
 def _as_depthwise(norm: ir.Node) -> None:
-    """A batch norm with no layer to fold into is a convolution, with a scale for each channel."""
+    """Replaces a batch norm with a depthwise Conv, whose weights get a scale for each channel."""
     x, name = required(norm.inputs[0]), name_of(norm)
     given = [array for array in map(constant_of, norm.inputs[1:]) if array is not None]
     shape = static_shape(x)

@@ -1,4 +1,8 @@
-"""Puts QuantizeLinear and DequantizeLinear around the layers that a plan names."""
+"""Carries out a quantization plan by inserting QuantizeLinear and DequantizeLinear nodes.
+
+Activations get a pair of them. Weights and biases are stored as integers, behind a
+DequantizeLinear. The layers themselves stay float operators until QDQ fusion.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -21,14 +25,17 @@ _INT8 = ir.DataType.INT8
 
 @dataclass(frozen=True)
 class FakeQuant:
-    """A float tensor, and the result of the DequantizeLinear that stands in for it."""
+    """A float tensor, and the output of the DequantizeLinear that replaces it."""
 
     exact: ir.Value
     rounded: ir.Value
 
 
 class QdqInserter:
-    """Edits the graph of a plan. `roundings` has those that each layer has a part in."""
+    """The constructor edits the plan's graph in place.
+
+    `fake_quants` lists the tensors that are quantized for each layer, for sensitivity analysis.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.fake_quants: dict[ir.Node, list[FakeQuant]] = defaultdict(list)
@@ -45,6 +52,7 @@ class QdqInserter:
                 )
 
     def make_input_int8(self, graph: ir.Graph, index: int) -> None:
+        """Replaces a float input with its int8 form, for `--int8-io`."""
         old = graph.inputs[index]
         self._require_parameters(old, "input")
         rounded = self._quantize_result(old)
@@ -53,6 +61,7 @@ class QdqInserter:
         integers.replace_all_uses_with(graph.inputs[index])
 
     def make_output_int8(self, graph: ir.Graph, index: int) -> None:
+        """Replaces a float output with its int8 form, for `--int8-io`."""
         old = rounded = graph.outputs[index]
         if old not in self._activations.values():
             self._require_parameters(old, "output")
@@ -84,7 +93,7 @@ class QdqInserter:
         self.fake_quants[head] += [
             FakeQuant(value, self._quantize_result(value)) for value in layer.results
         ]
-        if layer.only_moves:  # Its neighbours answer for these roundings.
+        if layer.only_moves:  # The ranking attributes this noise to its neighbours.
             del self.fake_quants[head]
 
     def _quantize_weights_and_bias(
@@ -110,7 +119,7 @@ class QdqInserter:
         self._connect(node, node, weights.value, self._weights[key])
 
     def _quantize_result(self, value: ir.Value) -> ir.Value:
-        """Round a tensor for the float layers that read it, and for the graph's outputs."""
+        """Quantizes a tensor, and connects its float consumers and the graph's outputs to that."""
         rounded = self._quantize_activation(value)
         quantizer = _integers_of(rounded).producer()
         others = [n for n in value.consumers() if n in self._integer_nodes or n is quantizer]
@@ -118,6 +127,7 @@ class QdqInserter:
         return rounded
 
     def _quantize_activation(self, value: ir.Value) -> ir.Value:
+        """Inserts the tensor's QDQ pair once, and returns the dequantized value."""
         if value not in self._activations:
             name, shape = name_of(value), static_shape(value)
             operands = _parameter_constants(self._params[value], name)
@@ -132,6 +142,7 @@ class QdqInserter:
     def _connect(
         self, head: ir.Node, consumer: ir.Node, exact: ir.Value, rounded: ir.Value
     ) -> None:
+        """Makes `consumer` read `rounded` instead of `exact`, on account of the layer `head`."""
         for index, value in enumerate(consumer.inputs):
             if value is exact:
                 consumer.replace_input_with(index, rounded)
@@ -145,6 +156,7 @@ def _integers_of(rounded: ir.Value) -> ir.Value:
 
 
 def _quantize_constant(value: ir.Value, content: Array) -> ir.Node:
+    """Quantizes a constant per tensor, and returns its DequantizeLinear."""
     name, params = name_of(value), Range.of(content).params
     integers = constant(params.quantize(content, np.int8), name=f"{name}/int8")
     operands = [integers, *_parameter_constants(params, name)]

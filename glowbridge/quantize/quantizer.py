@@ -1,4 +1,8 @@
-"""Quantizes one network."""
+"""Quantizes a normalized float network into an ONNX model in QDQ form.
+
+For `--quantize int8` the stages are preprocessing, calibration, layer selection, planning and QDQ
+insertion. `--quantize weights` needs only the last two.
+"""
 
 import copy
 import difflib
@@ -32,7 +36,10 @@ _NOTABLE_FRACTION = 0.1
 
 
 class Quantizer:
-    """Making one calibrates it. `kept` has the layers that it leaves as they are."""
+    """Quantizes one network. The constructor calibrates it on `samples`.
+
+    `kept` has the names of the layers that stay in float.
+    """
 
     def __init__(
         self, network: Network, options: QuantizeOptions, samples: Sequence[Arrays]
@@ -48,13 +55,13 @@ class Quantizer:
             self._ranges = calibrate(self._network, samples)
 
     def with_kept(self, layers: Sequence[str]) -> Self:
-        """One that leaves these layers as they are too, with no need to calibrate again."""
+        """Returns a quantizer that also keeps these layers in float, and shares the calibration."""
         other = copy.copy(self)
         other.kept = self.kept.union(layers)
         return other
 
     def quantized(self) -> tuple[onnx.ModelProto, list[str]]:
-        """The model in QDQ form, with the network's inputs, outputs and state; and notices."""
+        """Returns the QDQ model, with the network's inputs, outputs and state, and notices."""
         graph, selection, inserter = self._qdq_copy()
         if self._options.int8_io:
             self._make_io_int8(graph, inserter)
@@ -69,6 +76,7 @@ class Quantizer:
         return model, notices
 
     def rank_layers(self, samples: Sequence[Arrays]) -> list[LayerLoss]:
+        """Ranks the quantized layers by sensitivity, the worst first."""
         graph, _, inserter = self._qdq_copy()
         return rank_layers(self._network, graph, inserter.fake_quants, samples)
 
@@ -98,7 +106,10 @@ class Quantizer:
 
 
 def _match_layers(name: str, layers: Set[str]) -> list[str]:
-    """The one of this name, or else those of the module: `fc` has `fc/Gemm` and `/fc/MatMul`."""
+    """Resolves a `--keep-float` name to the layer of that name, or else to a module's layers.
+
+    For example, `fc` matches `fc/Gemm` and `/fc/MatMul`.
+    """
     if name in layers:
         return [name]
     if found := [x for x in layers if x.lstrip("/").startswith((f"{name}/", f"{name}."))]:

@@ -1,4 +1,8 @@
-"""What a float layer would be among integer ones."""
+"""Classifies float layers by the role that each would have among integer layers.
+
+The roles mirror what QDQ fusion can fuse. `selection.py` and `plan.py` use them to decide where
+QuantizeLinear and DequantizeLinear go.
+"""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -16,19 +20,20 @@ from glowbridge.graph.values import operand, required
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
 from glowbridge.quantize.weights import is_quantizable, weights_of
 
-BIAS = 2  # among the operands of Conv and Gemm
+BIAS = 2  # the index of the bias among the inputs of Conv and Gemm
 
 
 class Role(Enum):
-    PRODUCT = auto()  # of a tensor and weights: what quantizing is for
+    PRODUCT = auto()  # a convolution or matrix product with weights
     BIAS = auto()  # the Add that completes a MatMul
     CLAMP = auto()  # a Relu or Clip that the layer before it can apply
     MOVE = auto()  # rearranges or picks elements, so it loses nothing
-    LOOKUP = auto()  # element-wise on one tensor; a run of these becomes one table
-    ARITHMETIC = auto()
+    LOOKUP = auto()  # element-wise on one tensor; a chain of these becomes one table
+    ARITHMETIC = auto()  # any other layer with an integer form, such as Add or Softmax
 
 
 def is_product(node: ir.Node) -> bool:
+    """Whether the node is a convolution or matrix product of an activation with weights."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or not activations(node):
         return False
     bias = operand(node, BIAS)
@@ -38,7 +43,11 @@ def is_product(node: ir.Node) -> bool:
 def role_of(
     node: ir.Node, earlier: Mapping[ir.Node, Role], lookup_inputs: Mapping[ir.Value, ir.Value]
 ) -> Role | None:
-    """`arguments` has the tensor that each result of an earlier FUNCTION is a function of."""
+    """Returns the node's role, or None if it has no integer form.
+
+    `earlier` has the layers that are selected so far, and `lookup_inputs` maps the output of each
+    LOOKUP among them to the tensor that indexes its table.
+    """
     if is_product(node):
         return Role.PRODUCT
     tensors = activations(node)
@@ -65,7 +74,7 @@ def role_of(
 
 
 def quantized_operands(node: ir.Node, role: Role) -> list[ir.Value]:
-    """Its operands that are int8 with one scale, constants among them."""
+    """Returns the node's inputs that get quantized per tensor, constants among them."""
     if role is Role.MOVE:
         return moved_operands(node)
     if role is Role.ARITHMETIC:
@@ -74,12 +83,13 @@ def quantized_operands(node: ir.Node, role: Role) -> list[ir.Value]:
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
-    """Its operands that hold data and aren't constants."""
+    """Returns the node's inputs that are neither constants nor a Gather's indices."""
     indexed = has_trait(node, Trait.GATHER)
     return [x for x in node.inputs[: 1 if indexed else None] if x and x.const_value is None]
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """Returns the only node that reads `value`, unless that is a graph output as well."""
     consumers = value.consumers()
     return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
 

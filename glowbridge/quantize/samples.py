@@ -1,4 +1,7 @@
-"""Checks calibration data against a network's inputs, and holds some of it out."""
+"""Reads the `--calibration` data, checks it against the network's inputs, and splits it.
+
+One part calibrates the model, and the rest is held out to measure its accuracy.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,27 +18,30 @@ from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Networ
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
 
-_HOLD_OUT_EVERY = 5  # one sample in so many
+_HOLD_OUT_EVERY = 5
 _FEW_SAMPLES = 20
-_OUTLIER_RATIO = 16  # times the others' largest value, which leaves them half of their 8 bits
-_SAMPLES_PER_OUTLIER = 20  # More than one sample in so many are a part of the data.
+_OUTLIER_RATIO = 16  # An outlier this much larger leaves the other samples 4 of their 8 bits.
+_SAMPLES_PER_OUTLIER = 20  # Large values that are more frequent than this aren't outliers.
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Each is the inputs of one call."""
+    """The samples for calibration and for evaluation. Each has the inputs of one call."""
 
     calibration: Sequence[Arrays]
     evaluation: Sequence[Arrays]
-    description: str  # of those that are compared
+    description: str  # where the evaluation samples come from, such as "held-out"
     notices: Sequence[str] = ()
-    has_outliers: bool = False  # a few reach far beyond the others
+    has_outliers: bool = False
 
 
 def read_samples(
     data: Calibration, network: Network, fixed: Mapping[str, object], *, hold_out: bool
 ) -> Samples:
-    """Arrays for the inputs that are `fixed` by `--const` are passed over."""
+    """Reads and checks the data. Arrays for inputs that `--const` has `fixed` are ignored.
+
+    Without `hold_out`, all the samples serve for evaluation.
+    """
     given = read_arrays(data) if isinstance(data, Path) else data
     notices: list[str] = []
     try:
@@ -67,7 +73,7 @@ def read_samples(
 
 
 def _outlier_notice(name: str, stack: Array) -> str | None:
-    """A notice of the few samples that reach far beyond all the others, if there are any."""
+    """Returns a notice if a few samples have far larger values than all the others."""
     if stack.dtype.kind != "f":
         return None
     rows = stack.reshape(len(stack), -1)
@@ -85,7 +91,11 @@ def _outlier_notice(name: str, stack: Array) -> str | None:
 
 
 def _held_out(count: int, *, in_order: bool) -> range:
-    """Spread over the data, which may be sorted by class. A stream gives up its end."""
+    """Returns the indices of the held-out samples.
+
+    They are spread over the data, which may be sorted by class. Samples that are consecutive steps
+    (`in_order`) are held out at the end instead.
+    """
     if in_order or count < _HOLD_OUT_EVERY:
         return range(count - max(count // _HOLD_OUT_EVERY, 1), count)
     return range(_HOLD_OUT_EVERY - 1, count, _HOLD_OUT_EVERY)
@@ -94,7 +104,7 @@ def _held_out(count: int, *, in_order: bool) -> range:
 def _stack_inputs(
     given: Mapping[str, ArrayLike], network: Network, notices: list[str]
 ) -> dict[str, Array]:
-    """For each input, its samples along a new first axis."""
+    """Returns each input's samples, stacked along a new first axis."""
     inputs = {name_of(value): value for value in network.model.graph.inputs}
     states = {state.input for state in network.states}
     needed = [name for name in inputs if name not in states] or [*inputs]
@@ -155,7 +165,10 @@ def _stack_samples(value: ir.Value, array: Array, channels_last: bool, notices: 
 
 
 def _reshape_samples(array: Array, shape: tuple[int, ...]) -> Array | None:
-    """A sample may lack axes of length 1, or be one row of a batch."""
+    """Reshapes the array to `(N, *shape)`, or returns None if it doesn't fit.
+
+    A sample may lack axes of length 1, or be one row of a batch.
+    """
     if array.shape == shape or (array.ndim and _lacks_only_ones(array.shape[1:], shape)):
         return array.reshape(-1, *shape)
     if array.ndim == len(shape) > 1 and array.shape[1:] == shape[1:] and len(array) > shape[0]:

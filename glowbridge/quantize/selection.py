@@ -1,7 +1,8 @@
-"""Chooses the layers that get int8 activations.
+"""Selects the layers that compute in integers under `--quantize int8`.
 
-Every product with weights does. Another layer does if its operands are int8 anyway, and if that
-spares a later layer, or an output, a trip through float.
+A convolution or matrix product with weights is selected unless a rule in `select_layers` excludes
+it. Another layer is selected if its inputs are int8 anyway, and if that saves a conversion to float
+and back before a later integer layer or an output.
 """
 
 from collections.abc import Collection, Mapping
@@ -17,19 +18,27 @@ from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.epsilon_guards import guarded_paths
 from glowbridge.quantize.roles import Role, activations, is_product, role_of
 
-_MASKED_SCORE = -1000  # Scores this low are meant as minus infinity, and would swamp the others.
+_MASKED_SCORE = -1000  # A score this low stands for minus infinity, and would dominate the range.
 
 
 @dataclass
 class Selection:
+    """The selected layers, each with its role."""
+
     roles: dict[ir.Node, Role] = field(default_factory=dict)  # in the graph's order
-    # The tensor that each result of a FUNCTION is a function of.
+    # Maps the output of each LOOKUP layer to the tensor that indexes its table.
     lookup_inputs: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
 
 def select_layers(
     graph: ir.Graph, states: Collection[State], ranges: Mapping[str, Range], kept: Collection[str]
 ) -> Selection:
+    """Selects the integer layers, given the calibrated `ranges`.
+
+    A layer stays in float if it is in `kept`, has an unbounded range, lies on a state's feedback
+    path, adds an attention mask, or would lose an epsilon to rounding. Of the layers that write a
+    state, only products are selected.
+    """
     feeding_back = _on_feedback_paths(graph, states)
     carried = {name for state in states for name in (state.input, state.output)}
 
@@ -49,7 +58,7 @@ def select_layers(
         at_risk = {
             node
             for path in paths
-            # Nothing is rounded inside one table.
+            # A path that becomes one lookup table is safe, as nothing is rounded inside it.
             if any(selection.roles.get(node) is not Role.LOOKUP for node in path)
             for node in path
         }
@@ -84,6 +93,7 @@ def _masks_scores(node: ir.Node, ranges: Mapping[str, Range]) -> bool:
 
 
 def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:
+    """Deselects the layers for which integers would save no conversion."""
     after_products = set()
     for node, role in roles.items():
         if role is Role.PRODUCT or any(x.producer() in after_products for x in activations(node)):
@@ -97,8 +107,8 @@ def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:
 
 
 def _on_feedback_paths(graph: ir.Graph, states: Collection[State]) -> set[ir.Node]:
-    """The layers between a state and its own next value, where rounding would pile up."""
-    # Each state is one bit.
+    """Returns the layers between a state and its next value, where rounding would accumulate."""
+    # Sets of states are bit masks: those that a value depends on, and those that a node feeds.
     bits = {name: 1 << at for at, s in enumerate(states) for name in (s.input, s.output)}
     read = {value: bits.get(name_of(value), 0) for value in graph.inputs}
     for node in graph:

@@ -1,6 +1,7 @@
-"""Ranks layers by the noise that each one brings to the outputs when it alone is quantized.
+"""Sensitivity analysis: ranks layers by the output noise when each alone is quantized.
 
-One model serves for all: an added input switches each rounding on or off.
+The ranking goes into the accuracy report, and guides the search in `mixed_precision.py`. One ONNX
+Runtime session serves all trials: an added input switches each tensor's quantization on or off.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ from glowbridge.quantize.qdq_insertion import FakeQuant
 _SWITCHES = "glowbridge.switches"
 _MAX_SINGLE_TRIALS = 80
 _GROUPS, _GROUPS_KEPT = 16, 4
-_BUDGET, _BYTE_COST, _NODE_COST = 4e10, 8, 200_000  # in the time of a multiply-add
+_BUDGET, _BYTE_COST, _NODE_COST = 4e10, 8, 200_000  # The unit is one multiply-add's time.
 _MIN_SAMPLES, _MAX_SAMPLES = 2, 32
 
 _Group = Sequence[ir.Node]
@@ -36,12 +37,12 @@ def rank_layers(
     fake_quants: Mapping[ir.Node, Sequence[FakeQuant]],
     samples: Sequence[Arrays],
 ) -> list[LayerLoss]:
-    """`graph` is a quantized copy of `network`, and is used up."""
+    """Ranks the layers, the worst first. `graph` is a QDQ copy of `network`, and gets modified."""
     layers = list(fake_quants)
     count = _BUDGET / _cost(network) / min(len(layers), _MAX_SINGLE_TRIALS)
     samples = samples[: int(np.clip(count, _MIN_SAMPLES, _MAX_SAMPLES))]
     trials = _Trials(network, graph, fake_quants, samples)
-    while len(layers) > _MAX_SINGLE_TRIALS:  # Trying each would take quadratic time.
+    while len(layers) > _MAX_SINGLE_TRIALS:  # Trying each alone would take quadratic time.
         size = -(-len(layers) // _GROUPS)
         groups = [layers[start : start + size] for start in range(0, len(layers), size)]
         layers = [
@@ -55,13 +56,14 @@ def rank_layers(
 
 
 def _loss(errors: ErrorStats) -> float:
-    """The noise in a channel that becomes zero is as large as its signal."""
+    """Returns the noise-to-signal ratio, but at least 1 if too many channels become zero."""
     return max(
         errors.noise_to_signal, float(errors.zeroed_channels >= REAL_SAMPLE_LIMITS.zeroed_channels)
     )
 
 
 def _cost(network: Network) -> int:
+    """Estimates the time of one run, in multiply-adds."""
     graph = network.model.graph
     values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs if v.name)]
     overhead = _BYTE_COST * sum(map(byte_size, values)) + _NODE_COST * len(graph)
@@ -69,6 +71,8 @@ def _cost(network: Network) -> int:
 
 
 class _Trials:
+    """Runs the model with only some of its layers quantized."""
+
     def __init__(
         self,
         network: Network,
@@ -83,7 +87,7 @@ class _Trials:
         self._session = open_model(replace(network, model=to_model(graph)))
 
     def worst_first(self, groups: Sequence[_Group]) -> list[tuple[float, _Group]]:
-        """Each group after its noise, as a share of the outputs' power."""
+        """Returns each group's loss when it alone is quantized, paired with the group."""
         names = result_names(self._network)
         errors = [{name: ErrorStats() for name in names} for _ in groups]
         for inputs, expected in run_samples(self._network, self._run, self._samples):
@@ -101,6 +105,7 @@ class _Trials:
 
 
 def _add_switches(graph: ir.Graph, indices: Mapping[FakeQuant, int]) -> None:
+    """Adds a Where after each quantized tensor, which picks it or the exact one."""
     flag = ir.DataType.BOOL
     switches = ir.val(_SWITCHES, flag, [len(indices)])
     graph.inputs.append(switches)

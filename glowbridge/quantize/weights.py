@@ -1,4 +1,7 @@
-"""Finds a layer's weights, and rounds them to symmetric int8 with a scale for each channel."""
+"""Finds a layer's weights, and quantizes them to symmetric int8 with a scale for each channel.
+
+Both modes of `--quantize` treat weights this way.
+"""
 
 from dataclasses import dataclass
 
@@ -12,14 +15,14 @@ from glowbridge.graph.traits import operator_info
 from glowbridge.graph.values import constant, name_of, required
 
 _MAX_LEVEL = 127
-_MIN_SCALE = 2.0**-60  # so that its product with an activation's scale is a normal float
-_MAX_WEIGHT = 2.0**60  # beyond lie the stand-ins for infinity that masks hold
-_MAX_BIAS = 2**28  # in steps; the rest of an int32 is left to the products
+_MIN_SCALE = 2.0**-60  # Its product with an activation's scale must be a normal float.
+_MAX_WEIGHT = 2.0**60  # Larger numbers stand for infinity, as in attention masks.
+_MAX_BIAS = 2**28  # This is in levels. The rest of the int32 range is left to the products.
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A constant operand, and the axis along which its output channels lie."""
+    """A node's constant input at `index`, with its output channels along `axis`."""
 
     index: int
     value: ir.Value
@@ -35,26 +38,28 @@ class Weights:
         return static_shape(self.value)[self.axis]
 
     def scales(self) -> Array:
+        """Returns the scales that map each channel's largest magnitude to 127."""
         others = tuple(axis for axis in range(self.array.ndim) if axis != self.axis)
         largest = np.maximum(self.array.max(others), -self.array.min(others))
         scales: Array = (largest / _MAX_LEVEL).astype(np.float32)
-        # A channel of zeros takes an ordinary scale.
+        # A channel of zeros takes the largest scale of the others, or 1.
         return np.asarray(np.where(scales > _MIN_SCALE, scales, scales.max() or 1), np.float32)
 
     def scales_for_bias(self, bias: Array, input_scale: float) -> Array:
-        """Coarser for a channel whose bias would otherwise overflow."""
+        """Returns the scales, enlarged for each channel whose int32 bias would overflow."""
         largest = np.abs(bias).reshape(-1, self.channels).max(axis=0).astype(np.float64)
         least = largest / input_scale / _MAX_BIAS
         return np.asarray(np.maximum(self.scales(), least), np.float32)
 
     def dequantize_node(self, scales: Array) -> ir.Node:
+        """Quantizes the weights, and returns their DequantizeLinear."""
         trailing = (1,) * (self.array.ndim - self.axis - 1)
         levels = np.rint(self.array / scales.reshape(-1, *trailing)).clip(-_MAX_LEVEL, _MAX_LEVEL)
         return dequantize_node(name_of(self.value), levels.astype(np.int8), scales, self.axis)
 
 
 def dequantize_node(name: str, levels: Array, scales: Array, axis: int) -> ir.Node:
-    """The node that gives a symmetric constant its real values."""
+    """Makes the DequantizeLinear of a constant that is quantized symmetrically along `axis`."""
     operands = [
         constant(levels, name=f"{name}/{levels.dtype}"),
         constant(scales, name=f"{name}/scale"),
@@ -64,14 +69,14 @@ def dequantize_node(name: str, levels: Array, scales: Array, axis: int) -> ir.No
 
 
 def weights_of(node: ir.Node) -> list[Weights]:
-    """The float32 weights of a convolution, a product, a recurrent layer or an embedding."""
+    """Returns the float32 weights of a convolution, product, recurrent layer or embedding."""
     axes = operator_info(node).channel_axes(node)
     found = [Weights(i, required(node.inputs[i]), axis) for i, axis in axes.items()]
     return [w for w in found if is_quantizable(w.value) and w.array.ndim > 1]
 
 
 def is_quantizable(value: ir.Value | None) -> bool:
-    """Whether this is a float32 constant of ordinary numbers."""
+    """Whether the value is a float32 constant without NaN, infinities or huge numbers."""
     array = constant_of(value)
     if array is None or array.dtype != np.float32 or not array.size:
         return False

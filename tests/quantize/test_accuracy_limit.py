@@ -1,4 +1,4 @@
-"""A quantized model below the accuracy limit is not written, and the error says what mends it."""
+"""A quantized model below the accuracy limit is not written, and the error says how to fix it."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""What keeps a divisor or a logarithm from zero survives quantizing."""
+"""Quantization keeps the epsilon that guards a division or a logarithm against zero."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Calibration data: the forms that are taken, and the errors for the others."""
+"""The forms of calibration data that are accepted, and the errors for the others."""
 
 import numpy as np
 import pytest

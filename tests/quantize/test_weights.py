@@ -1,4 +1,4 @@
-"""`--quantize weights`."""
+"""`--quantize weights` stores weights as int8, and leaves the arithmetic in float."""
 
 import json
 import runpy

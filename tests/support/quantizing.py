@@ -1,4 +1,4 @@
-"""Float models to quantize, and the shortest way to do so."""
+"""Float models for the quantization tests, and a helper that quantizes one without compiling."""
 
 from itertools import pairwise
 

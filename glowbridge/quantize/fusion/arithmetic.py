@@ -1,4 +1,8 @@
-"""The integer forms of sums, element-wise products, averages and softmax."""
+"""QDQ fusion rules for Add, Sub, Mul, averages and Softmax.
+
+Each rule computes a layer's fixed-point parameters and emits the integer layer, or raises
+`CannotFuse`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,8 +31,8 @@ from glowbridge.quantize.fusion.quantized_values import (
     unbroadcast,
 )
 
-_SUM_BITS = 22  # of a Sum's multipliers together, so that it stays within 32 bits
-_MIN_SUM_SHIFT = 10  # with less, rounding the multipliers could cost a step
+_SUM_BITS = 22  # A Sum's multipliers add up to this many bits, so that it fits in 32.
+_MIN_SUM_SHIFT = 10  # With less, rounding the multipliers could cost one level.
 _POWER_BITS = 24
 _MAX_TERMS = 2**31 // 256
 _NO_BIAS = np.zeros((), np.int32)
@@ -41,7 +45,7 @@ def emit_scaled_sum(
     output: OutputSpec,
     shape: tuple[int, ...] | None = None,
 ) -> ir.Value:
-    """`terms` come with their signs."""
+    """Emits the sum of one or two `terms`, each of which is a sign and a quantized value."""
     factors = [sign * float(term.params.scale) / output.scale for sign, term in terms]
     shift = min(_SUM_BITS - math.frexp(sum(map(abs, factors)))[1], 30)
     if shift < _MIN_SUM_SHIFT:
@@ -97,7 +101,7 @@ def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
 
 
 def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
-    """None for a window that slides or is padded."""
+    """Returns the axes that are averaged whole, or None for a window that slides or is padded."""
     if node.op_type == "ReduceMean":
         axes = integers_of(operand(node, 1))
         is_identity = node.attributes.get_int("noop_with_empty_axes") == 1
@@ -111,7 +115,7 @@ def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
 
 
 def _window_divisors(pool: ir.Node, shape: tuple[int, ...]) -> Array:
-    """What each window's sum is divided by: on ones, the ratio of its sum to its average."""
+    """Returns what each window's sum is divided by, found by pooling a tensor of ones."""
     ones = np.ones((1, 1, *shape[2:]), np.float32)
     window: dict[str, Any] = {k: a for k, a in pool.attributes.items() if k != "count_include_pad"}
     summing = ir.node("LpPool", [constant(ones)], {**window, "p": 1}, version=BASE_OPSET)
@@ -127,7 +131,7 @@ def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
     x = context.activation(node.inputs[0])
     gain = round(2**SOFTMAX_SHIFT / output.scale)
     length = static_shape(required(node.inputs[0]))[node.attributes.get_int("axis", -1)]
-    # Each power is rounded, and all of those errors together must stay below half a step.
+    # Each power is rounded, and all of those errors together must stay below half a level.
     if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
         raise CannotFuse("the steps of its result are too fine for the length of its axis")
     powers = np.rint(np.exp(-x.params.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)

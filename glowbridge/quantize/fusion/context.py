@@ -1,4 +1,8 @@
-"""The graph while its layers become integer ones."""
+"""The state that all the rules of QDQ fusion share.
+
+It knows which float values have an exact integer form, checks a layer's operands, and inserts new
+nodes under unique names.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,19 +24,19 @@ Shape = tuple[int, ...]
 
 
 class FusionContext:
-    """New nodes go in before `cursor`. Those that nothing comes to read are dropped in the end."""
+    """New nodes go in before `insertion_point`. Those that stay unused are removed in the end."""
 
     def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
         self.graph = graph
         self._kept_float = kept_float
         self.insertion_point: ir.Node | None = None
-        self.quantized: dict[
-            ir.Value, QuantizedValue
-        ] = {}  # the floats that integers stand for exactly
+        # The integer form of each float value that is known to have an exact one.
+        self.quantized: dict[ir.Value, QuantizedValue] = {}
         results = (value for node in graph.all_nodes() for value in node.outputs)
         self._names = Names(map(name_of, (*graph.inputs, *graph.initializers.values(), *results)))
 
     def constant(self, content: Array) -> ir.Value:
+        """Adds an initializer with a unique name."""
         value = constant(content, name=self._names.claim("glowbridge.constant"))
         self.graph.register_initializer(value)
         return value
@@ -46,7 +50,7 @@ class FusionContext:
         attributes: Mapping[str, Any] | None = None,
         shape: Shape | None = None,
     ) -> ir.Node:
-        """A node that stands in for `layer`, by default with results of the same shapes."""
+        """Inserts a node that does part of the work of `layer`, by default with its shapes."""
         node = derived_node(layer, operator, operands, shape, dtype, attributes)
         for value in node.outputs:
             value.name = self._names.claim(f"{layer.name}/{operator}")
@@ -64,12 +68,13 @@ class FusionContext:
         attributes: Mapping[str, Any] | None = None,
         shape: Shape | None = None,
     ) -> ir.Value:
+        """Inserts an integer layer for `layer`, and returns its output."""
         node = self.add(layer, operator, operands, output.dtype, attributes, shape)
         node.domain, node.meta[PARAMETERS] = DOMAIN, parameters
         return node.outputs[0]
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """The readers of `old` read `new`, under the old name."""
+        """Replaces `old` everywhere with `new`, which takes over its name."""
         producer = old.producer()
         assert producer is not None
         if new.producer() is None or new.uses() or new.is_graph_output():
@@ -82,6 +87,7 @@ class FusionContext:
             raise CannotFuse("--keep-float names it")
 
     def eight_bit_operand(self, value: ir.Value | None) -> QuantizedValue:
+        """Returns the int8 or uint8 form of a float value, or raises `CannotFuse`."""
         found = self.quantized.get(value) if value else None
         if found is None:
             what = "a constant" if value and value.const_value is not None else "an operand"
@@ -91,14 +97,14 @@ class FusionContext:
         return found
 
     def activation(self, value: ir.Value | None) -> QuantizedValue:
-        """An operand with one scale and one zero point."""
+        """Like `eight_bit_operand`, but the value must be quantized per tensor."""
         found = self.eight_bit_operand(value)
         if not found.params.is_per_tensor:
             raise CannotFuse("it has an operand with a scale for each channel")
         return found
 
     def real_constant(self, value: ir.Value | None) -> Array | None:
-        """In float64, whether or not it is stored as integers."""
+        """Returns a constant's real values in float64, or None if the value isn't a constant."""
         found = self.quantized.get(value) if value else None
         content = constant_of(found.integers if found else value)
         if content is None:

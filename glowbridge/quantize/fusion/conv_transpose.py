@@ -1,4 +1,8 @@
-"""A transposed convolution is a plain one that has filters for each phase of the stride."""
+"""Decomposes a quantized ConvTranspose into a Conv, which QDQ fusion can then take.
+
+This is the sub-pixel form: the Conv has one set of filters for each phase of the stride, and a
+reshape and a transpose interleave their outputs.
+"""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +39,7 @@ def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.N
         nodes.append(context.add(node, operator, operands, np.float32, attributes, tuple(shape)))
         return nodes[-1].outputs[0]
 
-    # Each output of the plain convolution gives a whole stride; the excess is cut off at the end.
+    # Each position of the Conv gives a whole stride of outputs. The final Slice crops the excess.
     given, axes = static_shape(x)[2:], range(len(sizes))
     lengths = [max(-(-(pads[a] + sizes[a]) // strides[a]), given[a]) for a in axes]
     margins = [taps - 1 for taps in integers.shape[2:]] + [lengths[a] - given[a] for a in axes]
@@ -54,7 +58,7 @@ def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.N
 
 
 def _window(node: ir.Node, rank: int) -> tuple[list[int], list[int]]:
-    """The strides, and what is cut from the start of each axis."""
+    """Returns the strides, and how much is cropped from the start of each axis."""
     attributes = node.attributes
     pads = list(attributes.get_ints("pads", [0] * rank)[:rank])
     if (
@@ -71,7 +75,7 @@ def _window(node: ir.Node, rank: int) -> tuple[list[int], list[int]]:
 def _split_into_phases(
     weights: QuantizedValue, strides: Sequence[int]
 ) -> tuple[Array, Array, Array]:
-    """The plain convolution's weights, and the scale and zero point of each of its filters."""
+    """Returns the Conv's weights, and the scale and the zero point of each of its filters."""
     content = constant_of(weights.integers)
     if content is None:
         raise CannotFuse("its weights are only known at run time")

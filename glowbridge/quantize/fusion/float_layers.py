@@ -1,4 +1,7 @@
-"""Names the layers of a quantized model that still compute in float."""
+"""Lists the layers that still compute in float after QDQ fusion, each with the reason.
+
+The list goes into the manifest, and into the reports of `compile` and `inspect`.
+"""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +18,7 @@ _INTEGER_PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 
 
 def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[FloatLayer, ...]:
-    """`reasons` has why a layer between conversions got no integer form."""
+    """Lists the float layers. `reasons` says why fusion gave up on those that it tried."""
     found: dict[str, FloatLayer] = {}
     integer_products = {
         name_of(node): _INTEGER_PRODUCTS[node.op_type]
@@ -25,7 +28,7 @@ def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[Float
     for node in _float_nodes(graph):
         layer = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
         operator, name = layer.split(" ", 1)
-        # A layer that was spelt out is named once, by the part that says most.
+        # A decomposed layer is listed once, with the reason of its most informative part.
         if name in integer_products:
             found[name] = FloatLayer(
                 name, integer_products[name], "its sums are integers, but its result isn't"

@@ -1,4 +1,8 @@
-"""Any element-wise function of one 8-bit tensor is a table of 256 results."""
+"""QDQ fusion for element-wise functions, such as Sigmoid or a decomposed GELU.
+
+Any chain of element-wise layers on one 8-bit tensor has only 256 possible results. They are
+computed here with ONNX Runtime, and the chain becomes one table lookup.
+"""
 
 from dataclasses import dataclass
 
@@ -19,17 +23,21 @@ from glowbridge.quantize.fusion.quantized_values import OutputSpec
 
 @dataclass(frozen=True)
 class _Table:
-    source: ir.Value  # the integers
-    results: Array  # for each of their values, from the lowest up
+    """A float value as a function of one 8-bit tensor."""
+
+    source: ir.Value  # the 8-bit tensor
+    results: Array  # one for each of its 256 values, from the lowest up
 
 
 class LookupTables:
+    """Tracks the float values that are functions of one 8-bit tensor."""
+
     def __init__(self, context: FusionContext) -> None:
         self._context = context
         self._tables: dict[ir.Value, _Table] = {}
 
     def propagate(self, node: ir.Node) -> None:
-        """Note the layer's results, if its operands are scalars or functions of one tensor."""
+        """Tabulates the node's output, if its inputs are scalars or functions of one tensor."""
         if node.op_type not in ELEMENTWISE:
             return
         tables = {x: found for x in node.inputs if x and (found := self._table_of(x))}
@@ -43,12 +51,13 @@ class LookupTables:
         probe = ir.node(node.op_type, values, node.attributes, version=BASE_OPSET)
         try:
             results = evaluate(probe, operands)
-        except Refusal:  # on integers that may never occur
+        except Refusal:  # It may fail on integers that never occur, so this is no error.
             return
         if results:
             self._tables[node.outputs[0]] = _Table(sources.pop(), results[0])
 
     def emit_lookup(self, node: ir.Node, output: OutputSpec) -> ir.Value | None:
+        """Emits a Lookup for the node's output, or returns None if it has no table."""
         if table := self._tables.get(node.outputs[0]):
             parameters = LookupTable(output.quantize(table.results))
             return self._context.integer_layer(node, "Lookup", [table.source], output, parameters)

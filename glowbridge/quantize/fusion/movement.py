@@ -1,4 +1,7 @@
-"""Layers that only move or pick elements. They do the same to the integers."""
+"""QDQ fusion for layers that only move or select elements, such as Reshape and MaxPool.
+
+They don't change the scale, so the same operator can run on the integers.
+"""
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -20,7 +23,7 @@ _PAD_VALUE = 2
 def emit_on_integers(
     context: FusionContext, node: ir.Node, moved: Sequence[ir.Value], zero: int
 ) -> list[ir.Value]:
-    """The layer on integers, of which `zero` is the one to pad with."""
+    """Emits the layer with the integer inputs `moved`. A Pad fills with `zero`."""
     dtype, operator = dtype_of(moved[0]), node.op_type
     operands = [*moved, *node.inputs[len(moved) :]]
     if operator == "Pad":
@@ -32,7 +35,7 @@ def emit_on_integers(
 
 
 def propagate(context: FusionContext, node: ir.Node) -> None:
-    """Note the integers of a layer's results, if those of its operands are known."""
+    """Records the integer form of a layer's outputs, if that of its inputs is known."""
     sources = [context.quantized[x] for x in moved_operands(node) if x in context.quantized]
     if not sources or len(sources) < len(moved_operands(node)):
         return
@@ -59,7 +62,7 @@ def _same_quantization(a: QuantizedValue, b: QuantizedValue) -> bool:
 def _rearranged(
     context: FusionContext, node: ir.Node, weights: QuantizedValue, content: Array
 ) -> QuantizedValue:
-    """Weights take their scales along."""
+    """Folds a reshape or a transpose of quantized weights, and of their parameters with them."""
 
     def rearrange(array: Array) -> Array:
         whole = np.broadcast_to(array, content.shape)

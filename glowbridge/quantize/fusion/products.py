@@ -1,4 +1,8 @@
-"""Convolutions and matrix products, with the scaling and the bias that follow them."""
+"""QDQ fusion for Conv, MatMul and Gemm.
+
+A constant bias, factor or batch norm after the product is folded into the integer layer's bias and
+multiplier. If the model doesn't quantize the result, only the sums are computed in integers.
+"""
 
 import math
 from dataclasses import astuple, dataclass, replace
@@ -29,7 +33,10 @@ _CONSTANT_FACTOR = 2.0**-12
 
 @dataclass(frozen=True)
 class Product:
-    """A layer's result as `sums * unit + offset`. The arrays broadcast against that result."""
+    """A matched product, whose real result is `integer_sums * sum_scale + offset`.
+
+    Both arrays broadcast against that result.
+    """
 
     layer: ir.Node
     x: QuantizedValue
@@ -47,16 +54,17 @@ class Product:
 
     @property
     def reduction_axes(self) -> tuple[int, ...]:
-        """The axes of the weights."""
+        """The axes of the weights that the product sums over."""
         rank = len(static_shape(self.weights.integers))
         return tuple(range(1, rank)) if self.is_convolution else (max(rank - 2, 0),)
 
     def per_channel(self, array: Array) -> Array:
-        """One number for each channel of the weights, lined up with the result's."""
+        """Reshapes one number for each output channel to broadcast against the result."""
         rank = len(static_shape(self.layer.outputs[0]))
         return unbroadcast(array.reshape(-1, *[1] * (rank - 2) * self.is_convolution))
 
     def is_per_channel(self, array: Array, channel_from_end: int) -> bool:
+        """Whether the array varies along no axis but this one, counted from the last."""
         lengths = enumerate(reversed(unbroadcast(array).shape))
         return all(length == 1 or place == channel_from_end for place, length in lengths)
 
@@ -64,7 +72,7 @@ class Product:
 def match_product(
     context: FusionContext, node: ir.Node, depth: int = _MAX_AFFINE_LAYERS
 ) -> Product | None:
-    """The product that `node` is, or that it scales and shifts by constants."""
+    """Matches a product followed by up to `depth` constant affine layers, ending at `node`."""
     context.require_not_kept(node)
     if node.op_type in PRODUCTS:
         return _read_product(context, node)
@@ -81,7 +89,7 @@ def match_product(
 
 
 def _read_affine(context: FusionContext, node: ir.Node) -> tuple[ir.Value, Array, Array] | None:
-    """The operand, what it is multiplied by, and what is added then."""
+    """Matches `x * gain + offset` with constants, and returns `x`, `gain` and `offset`."""
     if node.op_type not in ("Add", "Mul", "BatchNormalization") or len(node.outputs) > 1:
         return None
     activations = [x for x in node.inputs if x and context.real_constant(x) is None]
@@ -134,7 +142,7 @@ def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -
 
 
 def _sum_bound(product: Product) -> Array:
-    """The largest size that a sum of each channel can have."""
+    """Returns the largest magnitude that each channel's sum can have."""
     weights, shape = product.weights, static_shape(product.weights.integers)
     content = constant_of(weights.integers)
     if content is None or (not product.is_convolution and len(shape) != 2):
@@ -148,6 +156,7 @@ def _sum_bound(product: Product) -> Array:
 def emit_quantized_product(
     context: FusionContext, product: Product, output: OutputSpec
 ) -> ir.Value:
+    """Emits the product as one integer layer, and returns its 8-bit output."""
     channel = len(static_shape(product.layer.outputs[0])) - 2 if product.is_convolution else 0
     if not all(product.is_per_channel(a, channel) for a in (product.sum_scale, product.offset)):
         raise CannotFuse("its bias or its scaling differs within a channel")
@@ -157,7 +166,8 @@ def emit_quantized_product(
     )
     with np.errstate(all="ignore"):
         fits = np.abs(offset / factor) + bound < _INT32_MAX
-        # A pruned channel has a bias that is huge in units of its tiny weights. It is a constant.
+        # A pruned channel's bias overflows in units of its tiny weights. Such a channel becomes a
+        # constant: its weights are zeroed, and it gets a factor with which the bias fits.
         dead = ~fits & (np.abs(factor) * bound < _NEGLIGIBLE_LEVELS) & np.isfinite(offset)
         content = constant_of(weights)
         if content is not None and dead.any() and (product.is_convolution or content.ndim == 2):
@@ -185,7 +195,7 @@ def emit_quantized_product(
 
 
 def emit_float_product(context: FusionContext, node: ir.Node) -> ir.Value:
-    """A product whose result is float still forms its sums in integers."""
+    """Emits a product with integer sums and a float32 output, and returns that output."""
     context.require_not_kept(node)
     product = _read_product(context, node)
     if _sum_bound(product).max() > _INT32_MAX:

@@ -1,4 +1,4 @@
-"""Spells QLinearConv and QLinearMatMul as the float layer between its conversions."""
+"""Decomposes QLinearConv and QLinearMatMul into QDQ form, so that fusion sees one form only."""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,7 +12,10 @@ _BIAS = 8
 
 
 def decompose_qlinear(context: FusionContext, node: ir.Node) -> None:
-    """Only where the integer layers can take it: its own rule has the other forms."""
+    """Replaces the node with a float layer between DequantizeLinear and QuantizeLinear.
+
+    A form that no integer layer supports is left for the operator's own lowering rule.
+    """
     x, x_scale, x_zero, w, w_scale, w_zero, *y_params = map(required, node.inputs[:_BIAS])
     constants = [x_scale, x_zero, w_scale, w_zero, *y_params, *filter(None, node.inputs[_BIAS:])]
     if any(value.const_value is None for value in constants):

@@ -1,4 +1,8 @@
-"""What the integers of a quantized tensor stand for."""
+"""Describes quantized tensors during QDQ fusion.
+
+A `QuantizedValue` is what a DequantizeLinear offers to the layers after it, and an `OutputSpec` is
+what a QuantizeLinear asks of the layer before it.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -14,7 +18,7 @@ from glowbridge.graph.values import dtype_of, operand, required
 
 
 class CannotFuse(Exception):
-    """Its text is the reason, as the report gives it."""
+    """A layer has to stay in float. The message is the reason that the report gives."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class OutputSpec:
 
 
 def unbroadcast(array: Array) -> Array:
-    """With a length of 1 along each axis where it doesn't vary; a scalar if it never does."""
+    """Shrinks each axis along which the array is constant to 1. A uniform one becomes a scalar."""
     for axis in range(array.ndim):
         first = array.take([0], axis)
         array = first if array.strides[axis] == 0 or (array == first).all() else array
@@ -64,7 +68,7 @@ def unbroadcast(array: Array) -> Array:
 
 
 def read_parameters(node: ir.Node, integers: ir.Value) -> QuantizationParameters:
-    """From the operands of a QuantizeLinear or DequantizeLinear."""
+    """Reads a QuantizeLinear's or DequantizeLinear's parameters, shaped to fit `integers`."""
     shape, axis = static_shape(integers), node.attributes.get_int("axis", 1)
     given = [operand(node, 1), operand(node, 2)]
     if any(value is not None and value.const_value is None for value in given):
@@ -86,6 +90,7 @@ def read_parameters(node: ir.Node, integers: ir.Value) -> QuantizationParameters
 
 
 def output_spec(quantize: ir.Node) -> OutputSpec:
+    """Returns what a QuantizeLinear produces, if an integer layer can produce that too."""
     dtype = dtype_of(quantize.outputs[0])
     if dtype not in EIGHT_BIT_TYPES:
         raise CannotFuse(f"its result is {dtype}, not 8-bit integers")

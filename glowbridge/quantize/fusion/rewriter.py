@@ -1,5 +1,8 @@
-"""One walk: integers are followed forward from each DequantizeLinear, and asked for backward from
-each QuantizeLinear. A float layer that is still read afterwards stays.
+"""Drives QDQ fusion over a graph.
+
+In one walk, integer forms are propagated forward from each DequantizeLinear, and each
+QuantizeLinear requests its integers backward from the layers before it. A float layer stays in the
+graph if something still reads it afterwards.
 """
 
 import math
@@ -44,19 +47,21 @@ _QUANTIZED_OPERATORS = {
     "MatMulInteger",
     *QLINEAR,
 }
-_MAX_CHAIN = 32  # of layers that only move or clip, before a QuantizeLinear
+_MAX_CHAIN = 32  # The most layers that only move or clip between a layer and its QuantizeLinear.
 
 
 @dataclass(frozen=True)
 class FusedModel:
+    """A model with integer layers, and the list of its layers that stay in float."""
+
     model: ir.Model
     float_layers: tuple[FloatLayer, ...] = ()
 
 
 def fuse_qdq(network: Network) -> FusedModel:
-    """The model with integer layers for its QDQ patterns. It is a copy, if there are any.
+    """Replaces the network's QDQ patterns with integer layers, in a copy if there are any.
 
-    The result of each QuantizeLinear keeps its name.
+    The output of each QuantizeLinear keeps its name.
     """
     if not any(map(_quantizes_activations, network.model.graph.all_nodes())):
         return FusedModel(network.model)
@@ -82,7 +87,7 @@ class _Rewriter:
         self._reasons: dict[ir.Node, str] = {}
 
     def rewrite(self) -> dict[ir.Node, str]:
-        """Returns why layers stayed as they were."""
+        """Fuses the graph in place, and returns the reason for each layer that it gave up on."""
         context = self._context
         for node in self._walk():
             if node.op_type in QLINEAR:
@@ -103,7 +108,7 @@ class _Rewriter:
         return self._reasons
 
     def _walk(self) -> Iterator[ir.Node]:
-        """The live nodes, with the editor's cursor at each."""
+        """Yields the live nodes, and moves the insertion point to each."""
         remove_dead_nodes(self._graph)
         for node in list(self._graph):
             self._context.insertion_point = node
@@ -136,7 +141,7 @@ class _Rewriter:
         except CannotFuse as reason:
             self._reasons.setdefault(source.producer() or node, str(reason))
             return
-        with suppress(CannotFuse):  # whose layer has noted the reason
+        with suppress(CannotFuse):  # `_emit` has recorded the reason.
             self._context.replace(node.outputs[0], self._integers_for(source, output, _MAX_CHAIN))
 
     def _integers_for(self, value: ir.Value, output: OutputSpec, depth: int) -> ir.Value:
@@ -146,6 +151,7 @@ class _Rewriter:
         return self._cache[key]
 
     def _emit(self, value: ir.Value, output: OutputSpec, depth: int) -> ir.Value:
+        """Emits the layers that compute the float `value` directly as the integers of `output`."""
         context, node = self._context, value.producer()
         if (content := context.real_constant(value)) is not None:
             return context.constant(output.quantize(content))
