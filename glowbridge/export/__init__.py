@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from glowbridge.backends import BACKENDS, Backend, glow
 from glowbridge.core.errors import UsageError
 from glowbridge.graph.network import Network
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.transforms.unrolling import unroll
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.consistency import check_consistency
 from glowbridge.graph.editor import detach
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import byte_size, constant, dtype_of, input_shape, integers

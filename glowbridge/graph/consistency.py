@@ -8,7 +8,7 @@ import onnx_ir as ir
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.schemas import Refusal, misfit
+from glowbridge.graph.schemas import Refusal, shape_mismatch
 from glowbridge.graph.traits import (
     Trait,
     operator_info,
@@ -25,7 +25,7 @@ def check_consistency(node: ir.Node) -> None:
     for output in node.outputs:
         shape = static_shape(output)
         if any(size < 0 for size in shape):
-            raise misfit(node.inputs, f"its output would be {spell_dims(shape)}")
+            raise shape_mismatch(node.inputs, f"its output would be {spell_dims(shape)}")
         check_size(output)
     if node.op_type in _CHECKS:
         _CHECKS[node.op_type](node)
@@ -41,13 +41,13 @@ def check_size(value: ir.Value) -> None:
 
 def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
     if value is not None and static_shape(value) != tuple(shape):
-        raise misfit(node.inputs, f"its {role} should be {spell_dims(shape)}")
+        raise shape_mismatch(node.inputs, f"its {role} should be {spell_dims(shape)}")
 
 
 def _reshape(node: ir.Node) -> None:
     shape = static_shape(node.outputs[0])
     if math.prod(input_shape(node, 0)) != math.prod(shape):
-        raise misfit(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
+        raise shape_mismatch(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
 
 
 def _convolution(node: ir.Node) -> None:
@@ -55,10 +55,12 @@ def _convolution(node: ir.Node) -> None:
     groups = node.attributes.get_int("group", 1)
     expected = weights[0] if node.op_type == "ConvTranspose" else weights[1] * groups
     if channels != expected or groups < 1 or weights[0] % groups:
-        raise misfit(node.inputs, f"its weights are for {expected} channels in {groups} group(s)")
+        raise shape_mismatch(
+            node.inputs, f"its weights are for {expected} channels in {groups} group(s)"
+        )
     result = static_shape(node.outputs[0])
     if 0 in (*input_shape(node, 0)[1:], *result[2:]):
-        raise misfit(node.inputs, "its input is too small for its window")
+        raise shape_mismatch(node.inputs, "its input is too small for its window")
     if (bias := operator_info(node).bias) is not None:
         _expect(node, "bias", operand(node, bias), result[1:2])
 
@@ -67,11 +69,11 @@ def _gemm(node: ir.Node) -> None:
     left = input_shape(node, 0)[0 if node.attributes.get_int("transA", 0) else 1]
     right = input_shape(node, 1)[1 if node.attributes.get_int("transB", 0) else 0]
     if left != right:
-        raise misfit(node.inputs, f"its weights are for {right} features, not {left}")
+        raise shape_mismatch(node.inputs, f"its weights are for {right} features, not {left}")
     if operand(node, 2) is not None:
         pairs = zip(input_shape(node, 2)[::-1], static_shape(node.outputs[0])[::-1], strict=False)
         if len(input_shape(node, 2)) > 2 or any(size not in (1, full) for size, full in pairs):
-            raise misfit(node.inputs, "its bias doesn't broadcast to its output")
+            raise shape_mismatch(node.inputs, "its bias doesn't broadcast to its output")
 
 
 def _batch_norm(node: ir.Node) -> None:
@@ -85,7 +87,7 @@ def _recurrent(node: ir.Node) -> None:
     batch = first if layer.batch_first else second
     count, hidden = len(layer.directions), node.attributes.get_int("hidden_size", 0)
     if 0 in (first, second, hidden):
-        raise misfit(node.inputs, "its sequence is empty")
+        raise shape_mismatch(node.inputs, "its sequence is empty")
     rows = layer.gates * hidden
     state = (batch, count, hidden) if layer.batch_first else (count, batch, hidden)
     _expect(node, "input weights", layer.input_weights, (count, rows, features))

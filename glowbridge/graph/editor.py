@@ -16,7 +16,7 @@ from glowbridge.graph.schemas import BASE_OPSET
 
 
 def editable_copy(network: Network) -> ir.Graph:
-    """Copies the network's graph for editing. `tidy.to_model` makes a model of it again.
+    """Copies the network's graph for editing. `cleanup.to_model` makes it a model again.
 
     The copy shares the weights, which are plain constants in it instead of initializers.
     """

@@ -31,7 +31,7 @@ class Refusal(Exception):
         self.cause, self.remedy = cause, remedy
 
 
-def misfit(operands: Sequence[ir.Value | None], detail: str) -> Refusal:
+def shape_mismatch(operands: Sequence[ir.Value | None], detail: str) -> Refusal:
     shapes = ", ".join(spell_dims(static_shape(value)) for value in operands if value is not None)
     return Refusal(
         f"it can't take operands of shape {shapes}: {detail}",
@@ -164,7 +164,7 @@ def _infer(
         )
     except _INFERENCE_ERRORS as error:
         detail = str(error).strip().splitlines()[0].rpartition("Error] ")[2].rstrip(". ")
-        raise misfit(node.inputs, detail) from error
+        raise shape_mismatch(node.inputs, detail) from error
     if node.op_type == "MaxUnpool" and "in2" in contents:  # which inference doesn't read
         stated = onnx.numpy_helper.to_array(contents["in2"]).reshape(-1).tolist()
         return [onnx.helper.make_tensor_type_proto(inferred["out0"].tensor_type.elem_type, stated)]

@@ -35,17 +35,17 @@ def substitute(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value | None]
                 node.replace_input_with(index, replacements[value])
 
 
-def formal(like: ir.Value) -> ir.Value:
+def value_like(like: ir.Value) -> ir.Value:
     """A subgraph's input of the same type and shape."""
     return ir.Value(name=like.name, type=like.type, shape=like.shape)
 
 
-def close(node: ir.Node) -> None:
+def lift_captures(node: ir.Node) -> None:
     captures = list(dict.fromkeys(v for graph in subgraphs(node) for v in outer_values(graph)))
     for graph in subgraphs(node):
-        formals = {value: formal(value) for value in captures}
-        substitute(graph, formals)
-        graph.inputs.extend(formals.values())
+        parameters = {value: value_like(value) for value in captures}
+        substitute(graph, parameters)
+        graph.inputs.extend(parameters.values())
         # Distinct names, so that two nodes that are written out alike are alike.
         for index, value in enumerate(graph.inputs):
             value.name = f"{graph.name}/input{index}"
@@ -54,7 +54,7 @@ def close(node: ir.Node) -> None:
     node.meta[_CAPTURES] = len(captures)
 
 
-def reopen(node: ir.Node) -> None:
+def restore_captures(node: ir.Node) -> None:
     """Make a closed node plain ONNX again."""
     if count := node.meta.pop(_CAPTURES, 0):
         for graph in subgraphs(node):

@@ -48,7 +48,7 @@ class _Axis:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Interpretation:
     """What one convention makes of a layer, along each spatial axis."""
 
     sizes: tuple[int, ...]
@@ -68,14 +68,14 @@ class AutoPads:
     def make_explicit(self, builder: Builder, node: ir.Node) -> None:
         mode = (_has_windows(node) and auto_pad(node)) or "NOTSET"
         axes = _axes(node) if mode in ("VALID", "SAME_UPPER", "SAME_LOWER") else []
-        if not axes or not (readings := _readings(node, mode, axes)):
+        if not axes or not (readings := _interpretations(node, mode, axes)):
             return
         name, standard = name_of(node), readings["specification"]
         others = {tool: r for tool, r in readings.items() if r.sizes != standard.sizes}
         reading = others.get(self.chosen.get(name, "specification"), standard)
         if others:
             self.alternatives[name] = [*others]
-            shapes: dict[Convention, _Reading] = {"specification": standard, **others}
+            shapes: dict[Convention, _Interpretation] = {"specification": standard, **others}
             found = ", ".join(f"{spell_dims(r.sizes)} {_TOOLS[t]}" for t, r in shapes.items())
             followed = "the specification" if reading is standard else "the model's own shapes"
             self.notices[name] = (
@@ -117,11 +117,13 @@ def _axes(node: ir.Node) -> list[_Axis]:
     return list(map(_Axis, sizes, map(Window, taps, strides, dilations), extras))
 
 
-def _readings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
+def _interpretations(
+    node: ir.Node, mode: str, axes: Sequence[_Axis]
+) -> dict[Convention, _Interpretation]:
     """Empty for a layer that every tool reads alike."""
     if node.op_type == "ConvTranspose":
         is_sized = mode == "VALID" or node.attributes.get_ints("output_shape")
-        return {} if is_sized else _transposed_readings(axes)
+        return {} if is_sized else _transposed_interpretations(axes)
     is_pool, ceil_mode = has_trait(node, Trait.POOL), bool(node.attributes.get_int("ceil_mode", 0))
     needed = [0 if mode == "VALID" else a.same_padding(a.window.span()) for a in axes]
     is_dilated = mode != "VALID" and _is_dilated(axes)
@@ -130,13 +132,13 @@ def _readings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Conventio
         return {}
     padding = tuple(max(amount, 0) for amount in needed)
     sizes = tuple(a.windows(p, ceil_mode=False) for a, p in zip(axes, padding, strict=True))
-    readings: dict[Convention, _Reading] = {"specification": _Reading(sizes, padding)}
+    readings: dict[Convention, _Interpretation] = {"specification": _Interpretation(sizes, padding)}
     if is_pool and (runtime := _pool_in_runtime(mode, axes, ceil_mode)):
         readings["runtime"] = runtime
     return readings
 
 
-def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Reading | None:
+def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Interpretation | None:
     """It pads for the kernel without its dilations, and applies `ceil_mode` in every mode."""
     sizes, padding = [], []
     for axis in axes:
@@ -148,18 +150,20 @@ def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Read
         starts_in_padding = (count - 1) * axis.window.stride >= axis.size + before
         sizes.append(count - starts_in_padding)
         padding.append(max(amount, 0))
-    return _Reading(tuple(sizes), tuple(padding), ceil_mode)
+    return _Interpretation(tuple(sizes), tuple(padding), ceil_mode)
 
 
-def _transposed_readings(axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
+def _transposed_interpretations(axes: Sequence[_Axis]) -> dict[Convention, _Interpretation]:
     """The specification asks for `size * stride` results, even if that takes negative padding."""
 
-    def reading(padding: Sequence[int]) -> _Reading:
+    def reading(padding: Sequence[int]) -> _Interpretation:
         whole = [a.window.span(a.size) + a.output_padding for a in axes]
-        return _Reading(tuple(n - p for n, p in zip(whole, padding, strict=True)), tuple(padding))
+        return _Interpretation(
+            tuple(n - p for n, p in zip(whole, padding, strict=True)), tuple(padding)
+        )
 
     needed = [a.window.span() + a.output_padding - a.window.stride for a in axes]
-    readings: dict[Convention, _Reading] = {
+    readings: dict[Convention, _Interpretation] = {
         "specification": reading(needed),
         "runtime": reading([max(amount, 0) for amount in needed]),
         "inference": reading([max(a.window.span() - a.window.stride, 0) for a in axes]),
@@ -170,7 +174,7 @@ def _transposed_readings(axes: Sequence[_Axis]) -> dict[Convention, _Reading]:
 
 
 def _rewrite(
-    builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Reading
+    builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Interpretation
 ) -> None:
     befores, afters = map(
         list, zip(*(split_padding(p, mode) for p in reading.padding), strict=True)

@@ -16,18 +16,18 @@ from glowbridge.graph.traits import (
     has_trait,
 )
 from glowbridge.graph.values import name_of, permutation
-from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.context import PassContext
 
 _FIRST, _LAST = 1, 3
 _COLOUR_COUNTS = (1, 3, 4)
 
 
-def set_layout(draft: Draft) -> None:
-    if draft.options.layout is None:
+def set_layout(context: PassContext) -> None:
+    if context.options.layout is None:
         return
-    graph = draft.graph
+    graph = context.graph
     axes = _channel_axes(graph)
-    carried = {name for state in draft.states for name in (state.input, state.output)}
+    carried = {name for state in context.states for name in (state.input, state.output)}
     images = 0
     for role, values in (("input", graph.inputs), ("output", graph.outputs)):
         for index, value in enumerate(list(values)):
@@ -38,21 +38,21 @@ def set_layout(draft: Draft) -> None:
             images += axis in (_FIRST, _LAST)
             if axis == _FIRST:
                 values[index] = _new_input(graph, value) if role == "input" else _new_output(value)
-                _record(draft, role, values[index])
+                _record(context, role, values[index])
             elif axis == _LAST:
-                draft.notices.append(f"{role} {name!r} is channels-last already.")
+                context.notices.append(f"{role} {name!r} is channels-last already.")
             else:
-                draft.notices.append(f"{role} {name!r} is no image, so it keeps its layout.")
+                context.notices.append(f"{role} {name!r} is no image, so it keeps its layout.")
     if not images:
-        draft.notices.append("--layout nhwc changes nothing: no input or output is an image.")
+        context.notices.append("--layout nhwc changes nothing: no input or output is an image.")
 
 
-def _record(draft: Draft, role: str, value: ir.Value) -> None:
+def _record(context: PassContext, role: str, value: ir.Value) -> None:
     name = name_of(value)
-    draft.channels_last.add(name)
-    if name in draft.stream_axes:
-        draft.stream_axes[name] = TO_CHANNELS_LAST.index(draft.stream_axes[name])
-    draft.notices.append(
+    context.channels_last.add(name)
+    if name in context.stream_axes:
+        context.stream_axes[name] = TO_CHANNELS_LAST.index(context.stream_axes[name])
+    context.notices.append(
         f"{role} {name!r} is now channels-last, {spell_dims(static_shape(value))}."
     )
 

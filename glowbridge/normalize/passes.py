@@ -6,24 +6,24 @@ from functools import partial
 import onnx
 import onnx_ir as ir
 
+from glowbridge.graph.cleanup import remove_dead_nodes, to_model
 from glowbridge.graph.network import Network
-from glowbridge.graph.tidy import remove_dead_nodes, to_model
-from glowbridge.graph.transforms.affine import fold_affine
-from glowbridge.normalize.draft import Draft
+from glowbridge.graph.transforms.affine_folding import fold_affine
+from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.layout import set_layout
 from glowbridge.normalize.repair import repair, repaired_onnx
-from glowbridge.normalize.simplify.duplicates import merge_duplicates
-from glowbridge.normalize.simplify.groups import split_groups
+from glowbridge.normalize.simplify.common_subexpressions import eliminate_common_subexpressions
+from glowbridge.normalize.simplify.group_norm import split_group_norms
 from glowbridge.normalize.simplify.padding import fold_padding
 from glowbridge.normalize.simplify.transposes import merge_transposes
-from glowbridge.normalize.specialize import specialize
+from glowbridge.normalize.specialization import specialize
 from glowbridge.normalize.state.caches import find_caches
-from glowbridge.normalize.state.lift import lift_states
-from glowbridge.normalize.state.pairs import pair_states, report_uncarried
+from glowbridge.normalize.state.lifting import lift_states
+from glowbridge.normalize.state.pairing import pair_states, report_uncarried
 from glowbridge.normalize.state.streaming import find_stream_axes
 from glowbridge.options import ModelOptions
 
-_PASSES: tuple[Callable[[Draft], None], ...] = (
+_PASSES: tuple[Callable[[PassContext], None], ...] = (
     pair_states,
     lift_states,
     find_caches,
@@ -33,34 +33,34 @@ _PASSES: tuple[Callable[[Draft], None], ...] = (
 )
 _SIMPLIFICATIONS: tuple[Callable[[ir.Graph], None], ...] = (
     merge_transposes,
-    split_groups,
+    split_group_norms,
     fold_padding,
     fold_affine,
-    merge_duplicates,
+    eliminate_common_subexpressions,
 )
 
 
 def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:
     """The model as a back end wants it, with its recurrent layers kept. `proto` is only read."""
-    return finish(specialize(repair(proto, options)))
+    return run_passes(specialize(repair(proto, options)))
 
 
-def finish(draft: Draft) -> Network:
+def run_passes(context: PassContext) -> Network:
     for run in _PASSES:
-        run(draft)
-        remove_dead_nodes(draft.graph)
+        run(context)
+        remove_dead_nodes(context.graph)
     for simplify in _SIMPLIFICATIONS:
-        simplify(draft.graph)
-        remove_dead_nodes(draft.graph)
-    stream_axes = draft.options.time_axes or draft.stream_axes
+        simplify(context.graph)
+        remove_dead_nodes(context.graph)
+    stream_axes = context.options.time_axes or context.stream_axes
     return Network(
-        to_model(draft.graph),
-        states=tuple(draft.states),
+        to_model(context.graph),
+        states=tuple(context.states),
         streamable=bool(stream_axes),
         stream_axes=stream_axes,
-        allows_short_steps=draft.allows_short_steps,
-        unlifted_layers=draft.unlifted_layers,
-        notices=tuple(draft.notices),
-        channels_last=frozenset(draft.channels_last),
-        repair=partial(repaired_onnx, options=draft.options) if draft.repaired else None,
+        allows_short_steps=context.allows_short_steps,
+        unlifted_layers=context.unlifted_layers,
+        notices=tuple(context.notices),
+        channels_last=frozenset(context.channels_last),
+        repair=partial(repaired_onnx, options=context.options) if context.repaired else None,
     )

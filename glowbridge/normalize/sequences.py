@@ -10,13 +10,15 @@ import onnx_ir as ir
 
 from glowbridge.graph.builder import Builder, data_dependent_shape
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.schemas import Refusal, misfit
+from glowbridge.graph.schemas import Refusal, shape_mismatch
 from glowbridge.graph.values import constant, integers, integers_of
 
-Item = ir.Value | list[ir.Value]
+AnyValue = ir.Value | list[ir.Value]
 
 
-def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]) -> Item | None:
+def fold_sequence_op(
+    builder: Builder, node: ir.Node, operands: Sequence[AnyValue | None]
+) -> AnyValue | None:
     """The result of a node that makes or reads a sequence; None for any other node."""
     attributes = node.attributes
     match node.op_type, operands:
@@ -50,7 +52,7 @@ def on_sequence(builder: Builder, node: ir.Node, operands: Sequence[Item | None]
     return None
 
 
-def _position(given: Sequence[Item | None], length: int, default: int, last: int) -> int:
+def _position(given: Sequence[AnyValue | None], length: int, default: int, last: int) -> int:
     """An optional operand that is a place in a sequence, counted from the front."""
     value = next((item for item in given if isinstance(item, ir.Value)), None)
     index = [default] if value is None else integers_of(value)
@@ -59,13 +61,13 @@ def _position(given: Sequence[Item | None], length: int, default: int, last: int
     return index[0] + length if index[0] < 0 else index[0]
 
 
-def _split(builder: Builder, node: ir.Node, data: ir.Value, sizes: ir.Value | None) -> Item:
+def _split(builder: Builder, node: ir.Node, data: ir.Value, sizes: ir.Value | None) -> AnyValue:
     axis, shape = node.attributes.get_int("axis", 0), static_shape(data)
     content = np.array(1) if sizes is None else constant_of(sizes)
     if content is None:
         raise data_dependent_shape()
     if not -len(shape) <= axis < len(shape) or (content.ndim == 0 and content < 1):
-        raise misfit([data], f"axis {axis} can't be split by {content}")
+        raise shape_mismatch([data], f"axis {axis} can't be split by {content}")
     lengths = content.tolist()
     if content.ndim == 0:
         lengths = [min(lengths, shape[axis] - start) for start in range(0, shape[axis], lengths)]

@@ -3,14 +3,14 @@
 from glowbridge.backends import Backend
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.network import describe_layer
-from glowbridge.normalize import Survey
+from glowbridge.normalize import Analysis
 
 
-def all_blockers(survey: Survey, backend: Backend) -> list[Blocker]:
+def all_blockers(analysis: Analysis, backend: Backend) -> list[Blocker]:
     found: list[Blocker] = []
     try:
-        if survey.network.model.graph.outputs:
-            backend.check_network(survey.network)
+        if analysis.network.model.graph.outputs:
+            backend.check_network(analysis.network)
     except BlockedError as error:
         found += error.blockers
     found += [
@@ -19,8 +19,8 @@ def all_blockers(survey: Survey, backend: Backend) -> list[Blocker]:
             f"{backend.TITLE} doesn't have this operator",
             "Replace it in the model with operators that it has",
         )
-        for node in survey.unshaped
+        for node in analysis.unshaped
         if node.domain or node.op_type not in backend.OPERATORS
     ]
-    blamed = {blocker.subject for blocker in survey.blockers}
-    return [*survey.blockers, *(blocker for blocker in found if blocker.subject not in blamed)]
+    blamed = {blocker.subject for blocker in analysis.blockers}
+    return [*analysis.blockers, *(blocker for blocker in found if blocker.subject not in blamed)]

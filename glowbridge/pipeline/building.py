@@ -15,7 +15,7 @@ from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
 from glowbridge.graph.network import Network
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.options import BuildOptions
 from glowbridge.targets import resolve_target
 from glowbridge.targets.identifiers import bundle_name

@@ -19,7 +19,7 @@ from glowbridge.export import onnx_dialect
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
 from glowbridge.graph.network import Network
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.pipeline.budgets import check_limits
 from glowbridge.pipeline.building import build_files, recipe_for

@@ -11,7 +11,7 @@ from glowbridge.core.progress import Progress
 from glowbridge.frontend import load_model
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.source import Source
-from glowbridge.normalize import normalize, survey_blocked, survey_network
+from glowbridge.normalize import analyze_blocked, analyze_network, normalize
 from glowbridge.options import InputShape, ModelOptions
 from glowbridge.pipeline.blockers import all_blockers
 from glowbridge.pipeline.shape_order import Reading, read_in_either_order
@@ -26,13 +26,13 @@ def load_and_normalize(
     backend: Backend | None = None,
 ) -> LoadedModel:
     """If the model doesn't normalize, the error names what `backend` would refuse as well."""
-    source, survey = survey_model(model, example_inputs, options, progress)
-    if survey.blockers:
-        raise BlockedError(all_blockers(survey, backend) if backend else survey.blockers)
-    return LoadedModel(source, survey.options, survey.network)
+    source, analysis = analyze_model(model, example_inputs, options, progress)
+    if analysis.blockers:
+        raise BlockedError(all_blockers(analysis, backend) if backend else analysis.blockers)
+    return LoadedModel(source, analysis.options, analysis.network)
 
 
-def survey_model(
+def analyze_model(
     model: Any, example_inputs: Any, options: ModelOptions, progress: Progress
 ) -> Reading:
     return read_in_either_order(partial(_read_once, model, example_inputs, progress), options)
@@ -48,9 +48,9 @@ def _read_once(
     try:
         loaded = LoadedModel(source, options, normalize(source.proto, options))
     except BlockedError as error:
-        return source, survey_blocked(source.proto, options, error.blockers)
+        return source, analyze_blocked(source.proto, options, error.blockers)
     loaded = with_time_axis_measured(loaded, partial(normalize, source.proto))
-    return source, survey_network(loaded.network, loaded.options)
+    return source, analyze_network(loaded.network, loaded.options)
 
 
 def _completed(options: ModelOptions, source: Source) -> ModelOptions:

@@ -7,10 +7,10 @@ from itertools import combinations, islice
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.graph.network import TO_CHANNELS_FIRST
 from glowbridge.graph.source import Source
-from glowbridge.normalize import Survey
+from glowbridge.normalize import Analysis
 from glowbridge.options import ModelOptions
 
-Reading = tuple[Source, Survey]
+Reading = tuple[Source, Analysis]
 
 _MAX_READINGS = 8
 
@@ -19,14 +19,14 @@ def read_in_either_order(read: Callable[[ModelOptions], Reading], options: Model
     errors, blocked = [], []
     for names in islice(_choices(options), _MAX_READINGS):
         try:
-            source, survey = read(_with_channels_first(options, names))
+            source, analysis = read(_with_channels_first(options, names))
         except (UsageError, ModelError) as error:
             errors.append(error)
             continue
-        if survey.blockers:
-            blocked.append((source, survey))
-        elif survey.network.channels_last.issuperset(names):
-            return source, survey
+        if analysis.blockers:
+            blocked.append((source, analysis))
+        elif analysis.network.channels_last.issuperset(names):
+            return source, analysis
     if not blocked:
         raise errors[0]
     return min(blocked, key=lambda reading: len(reading[1].blockers))

@@ -14,7 +14,7 @@ import numpy as np
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import ModelOptions
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.inputs.sampler import Sampler
@@ -54,7 +54,7 @@ def _is_refuted(loaded: LoadedModel) -> bool:
         # One call shows how far rounding alone parts the two.
         rounding = _error_of_steps(loaded, steps[:1], [original({**loaded.resets, **steps[0]})])
         return _error_of_steps(loaded, steps, expected) > _CLEARLY * max(TOLERANCE, 10 * rounding)
-    except Refused:
+    except RunError:
         return False
 
 
@@ -70,7 +70,7 @@ def _search(
         for layers in itertools.islice(choices, _MOST_GUESSES):
             options = replace(loaded.options, carry_state=layers, time_axes=axes)
             lifted = replace(loaded, options=options, network=normalize(options))
-            with suppress(Refused):
+            with suppress(RunError):
                 if _error_of_steps(lifted, steps, expected) <= TOLERANCE:
                     found.setdefault(layers, lifted)
                     break
@@ -88,7 +88,7 @@ def _long_runs_with_memory(
     try:
         is_framework = loaded.source.run_original is not None
         original = (original_reference if is_framework else any_length_reference)(loaded).run
-    except Refused:
+    except RunError:
         return
     for given in itertools.islice(_input_axes(loaded), _MOST_GUESSES):
         steps = _draw_steps(loaded, given)
@@ -97,7 +97,7 @@ def _long_runs_with_memory(
             axes = {**given, **_output_axes(loaded, whole)}
             expected = split_long_run(whole, _STEPS, loaded, axes)
             first, last = (_error(original(steps[at]), expected[at]) for at in (0, -1))
-        except Refused:
+        except RunError:
             continue
         if first <= TOLERANCE and last > _CLEARLY * TOLERANCE:
             yield axes, steps, expected

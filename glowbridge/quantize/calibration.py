@@ -14,7 +14,7 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.network import Network
 from glowbridge.graph.protos import expose
 from glowbridge.graph.quantization import QuantizationParameters
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.values import name_of
 from glowbridge.quantize.execution import open_model, run_samples
 

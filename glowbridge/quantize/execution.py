@@ -7,9 +7,9 @@ import onnx
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError, ModelError
 from glowbridge.graph.network import Network
-from glowbridge.graph.onnx_runtime.session import Refused, Session
-from glowbridge.graph.serializing import to_onnx
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.onnx_runtime.session import RunError, Session
+from glowbridge.graph.serialization import to_onnx
+from glowbridge.graph.transforms.unrolling import unroll
 
 Run = Callable[[Arrays], Arrays]  # It takes every input, state included.
 
@@ -18,7 +18,7 @@ def open_model(network: Network, export: Callable[[Network], onnx.ModelProto] = 
     """Returns a function that runs the network, as `export` writes it, in ONNX Runtime."""
     try:
         session = _open(network, export)
-    except Refused as refusal:
+    except RunError as refusal:
         raise ModelError(
             f"--quantize runs the model in ONNX Runtime, which can't load it: {refusal}"
         ) from refusal
@@ -26,7 +26,7 @@ def open_model(network: Network, export: Callable[[Network], onnx.ModelProto] = 
     def run(arrays: Arrays) -> Arrays:
         try:
             return session.run(arrays)
-        except Refused as refusal:
+        except RunError as refusal:
             raise InputError(f"the model refuses one of the samples: {refusal}") from refusal
 
     return run
@@ -35,7 +35,7 @@ def open_model(network: Network, export: Callable[[Network], onnx.ModelProto] = 
 def _open(network: Network, export: Callable[[Network], onnx.ModelProto]) -> Session:
     try:
         return Session(export(network))
-    except Refused:  # ONNX Runtime lacks some forms of the recurrent layers.
+    except RunError:  # ONNX Runtime lacks some forms of the recurrent layers.
         return Session(export(unroll(network)))
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.editor import insert_before, new_node, replace_node
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.transforms.affine import fold_affine
+from glowbridge.graph.transforms.affine_folding import fold_affine
 from glowbridge.graph.values import constant, integers, name_of, required
 
 

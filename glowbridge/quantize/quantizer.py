@@ -16,10 +16,10 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.wording import listing
+from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
-from glowbridge.graph.serializing import to_onnx
-from glowbridge.graph.tidy import to_model
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import LayerLoss

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.editor import insert_after, new_node, replace_value
 from glowbridge.graph.network import Network, static_shape
-from glowbridge.graph.tidy import to_model
 from glowbridge.graph.values import byte_size, constant, name_of
 from glowbridge.quantize.accuracy import LayerLoss, result_names
 from glowbridge.quantize.execution import open_model, run_samples

@@ -12,7 +12,7 @@ import numpy as np
 
 from glowbridge.bundle.manifest import Tensor
 from glowbridge.core.errors import BlockedError, Blocker, UsageError
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options.text import Role, Side
 from glowbridge.text.feeder import TokenBlock
 from glowbridge.text.graph_queries import embedding_rows, embeddings_are_summed, is_read
@@ -103,7 +103,7 @@ def _find_masks(probe: Probe, unknown: Sequence[Tensor], known: Roles) -> dict[s
 
 
 def _are_masks(probe: Probe, roles: Roles, names: Sequence[str], side: Side) -> bool:
-    with suppress(Refused):
+    with suppress(RunError):
         return (
             probe.ignores_padding(roles, side)
             and probe.reads_text(roles, side)
@@ -147,7 +147,7 @@ def _resolve_role(
             return mask or (_ZEROS if _holds_type_ids(probe, tensor) else None)
         results = {}
         for role in errors:
-            with suppress(Refused):
+            with suppress(RunError):
                 results[role] = probe.run(block, others | {tensor.name: role})
         errors = {role: max(errors[role], max_error(default, results[role])) for role in results}
         errors = {role: error for role, error in errors.items() if error <= LOOSE_TOLERANCE}

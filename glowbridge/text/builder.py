@@ -7,7 +7,7 @@ from glowbridge.bundle.file_names import encoder_file, tokenizer_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.text import NO_TOKEN, Text
 from glowbridge.core.errors import ModelError
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Role
 from glowbridge.text.codegen import render_loader, render_tokenizer
@@ -80,7 +80,7 @@ class TextBuilder:
     def _plan(self, original: ReferenceModel, manifest: Manifest) -> TextPlan:
         try:
             return plan_text(manifest, original, self._options, self._vocabulary, self._encoder)
-        except Refused as refusal:
+        except RunError as refusal:
             raise ModelError(
                 f"the model has to be run to see how it takes text, and that fails: {refusal}. "
                 "Check each --text-input; or compile without --tokenizer, and give the bundle ids"

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.graph.protos import NodeEmitter, expose
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.text.feeder import Arrays
 from glowbridge.text.graph_queries import (
     dynamic_quantization_parameters,

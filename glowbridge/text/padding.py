@@ -9,7 +9,7 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.text import NO_TOKEN, Padding
 from glowbridge.core.errors import UsageError
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Side
 from glowbridge.text.feeder import Arrays, TokenBlock, strip_padding
@@ -96,7 +96,7 @@ class LengthPlanner:
         preferred = self._special.padding_side()
         sides: list[Side] = [preferred, "left" if preferred == "right" else "right"]
         for side in sides:
-            with suppress(Refused):
+            with suppress(RunError):
                 for token in dict.fromkeys(self._possible_pads(side)):
                     if padding := self._verify_padding(token, side):
                         return padding

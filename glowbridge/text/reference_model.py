@@ -10,7 +10,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import Network
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.text.feeder import Arrays
 from glowbridge.text.graph_queries import (
     dynamic_quantization_parameters,
@@ -19,7 +19,7 @@ from glowbridge.text.graph_queries import (
 )
 from glowbridge.text.instrumentation import instrumented
 
-Run = Callable[[Arrays], Arrays]  # which may raise `Refused`
+Run = Callable[[Arrays], Arrays]  # which may raise `RunError`
 
 # Two runs at one length do the same arithmetic. At two lengths, sums come in another order.
 TIGHT_TOLERANCE, LOOSE_TOLERANCE = 1e-6, 1e-4
@@ -64,7 +64,7 @@ class ReferenceModel:
     def try_run(self, inputs: Arrays) -> Arrays | None:
         """For a call that it need not take: at another length, or with an input left out."""
         if not quantizes_activations(self.network):  # which would magnify a change in the last bit
-            with suppress(Refused):
+            with suppress(RunError):
                 return self._run(inputs)
         return None
 

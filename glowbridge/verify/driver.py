@@ -11,7 +11,7 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
 from glowbridge.verify import shipped
@@ -76,7 +76,7 @@ def verify_bundle(
         return verification
     except (FaultError, AlteredModel) as fault:
         return Verification.failed(str(fault))
-    except (Refused, EvaluatorError) as cause:
+    except (RunError, EvaluatorError) as cause:
         return Verification.failed(f"the reference can't be run: {cause}. {NO_VERIFY_HINT}")
     except ProbeUnavailable as cause:
         reason = f"no bundle that shows its quantized tensors could be built: {cause}"
@@ -173,7 +173,7 @@ class _Driver:
             if _engines_agree(first, loaded):
                 return first.with_note(f"on that call, {ONNX_REFERENCE} agrees with {ONNX_RUNTIME}")
             second = self._round(loaded, first)
-        except (Refused, EvaluatorError) as cause:
+        except (RunError, EvaluatorError) as cause:
             return first.with_note(f"there is no second opinion: {cause}")
         if second.result.status == "passed":
             result = second.result.model_copy(update={"reference_at_fault": True})
@@ -191,7 +191,7 @@ class _Driver:
 
     def _without_runtime(self, first: _Round) -> _Round:
         """ONNX Runtime loads some models that it then can't run."""
-        with suppress(Refused):
+        with suppress(RunError):
             second = self._round(replace(first.verifier.loaded, engine="onnx.reference"), first)
             if not took_no_input(second.last):
                 cause = f"{ONNX_RUNTIME} took none of the inputs ({first.last.refusal})"

@@ -7,7 +7,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator
@@ -67,7 +67,7 @@ def check_calls(
             comparator.add(actual, expected, measure, sample.is_all_zeros)
             if resets.keys() - sample.arrays.keys():
                 bundle.step(sample.arrays)  # so that the next `reset` has something to undo
-        except Refused as refusal:
+        except RunError as refusal:
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:

@@ -11,7 +11,7 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.inconclusive import (
@@ -119,7 +119,7 @@ class Verifier:
             else:
                 localizer = Localizer(shipped, self.loaded, recipe, check.failed_call)
                 fault = localizer.localize(reference, with_state=self.used_state(check))
-        except (Refused, GlowbridgeError) as error:
+        except (RunError, GlowbridgeError) as error:
             return failed.with_note(f"the failure could not be traced to a layer: {error}")
         return failed.model_copy(update={"fault": fault})
 
@@ -217,7 +217,7 @@ class Verifier:
         """The reference tells this far sooner than an emulator would."""
         try:
             outputs = self._plain.run({**self.loaded.resets, **sample.arrays})
-        except Refused:
+        except RunError:
             return False
         return all(not array.size or np.isfinite(array).any() for array in outputs.values())
 
@@ -255,8 +255,8 @@ class Verifier:
             cause = "a quantized model is compared layer by layer, at the compiled length"
         except IllConditioned:
             cause = "rounding noise swamps its result"
-        except Refused:
-            with suppress(Refused, IllConditioned):
+        except RunError:
+            with suppress(RunError, IllConditioned):
                 check = against(any_length_reference(self.loaded))
                 if not check.failure:
                     return check

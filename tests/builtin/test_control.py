@@ -5,9 +5,9 @@ from support.graphs import assert_close, noise, operators, parse, run, run_netwo
 
 from glowbridge.backends.builtin import compile_network
 from glowbridge.core.errors import BlockedError, InputError
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.normalize import normalize
-from glowbridge.normalize.control import MAX_DEPTH
+from glowbridge.normalize.control_flow import MAX_DEPTH
 from glowbridge.options import ModelOptions
 
 NESTED = """g (float[4, 9] x, float[5, 9] table, int64[4] rows, float limit)

@@ -11,7 +11,7 @@ from support.glow_cases import CASES, feeds_for, graph
 from support.graphs import assert_close, run
 
 from glowbridge.backends.glow import legalize, legalize_for_export
-from glowbridge.backends.glow.legalize import STATUS
+from glowbridge.backends.glow.legalization import STATUS
 from glowbridge.core.errors import BlockedError
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions

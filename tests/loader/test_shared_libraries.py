@@ -12,7 +12,7 @@ from support.programs import FILES
 from support.text_models import language_model
 
 import glowbridge
-from glowbridge.backends.glow.entry import finish_object
+from glowbridge.backends.glow.entry_point import finish_object
 from glowbridge.bundle.state import lay_out_state
 from glowbridge.graph.network import State
 from glowbridge.options import BuildOptions

@@ -11,7 +11,7 @@ from support.graphs import noise, parse, run
 from support.small_models import model_of, node
 
 import glowbridge
-from glowbridge.graph.onnx_runtime.session import Refused, Session
+from glowbridge.graph.onnx_runtime.session import RunError, Session
 
 POOLS = {"MaxPool": np.max, "AveragePool": np.mean, "LpPool": np.linalg.norm}
 MODES = ("VALID", "SAME_UPPER", "SAME_LOWER")
@@ -102,7 +102,7 @@ def test_shapes_that_onnx_runtime_gave_the_file_are_followed(tmp_path):
     for case in window_cases(POOLS, QUICK[:3]) + TRANSPOSED:
         try:
             (result,) = Session(many_layers([case])).run({"x": X}).values()
-        except Refused:
+        except RunError:
             continue
         inferred = onnx.shape_inference.infer_shapes(many_layers([case])).graph.output[0]
         is_dilated_same = case[2]["auto_pad"] != "VALID" and case[2].get("dilations", [1]) != [1]

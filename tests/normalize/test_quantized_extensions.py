@@ -7,7 +7,7 @@ from support.graphs import noise
 
 from glowbridge.core.errors import BlockedError
 from glowbridge.graph.onnx_runtime.session import Session
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 from glowbridge.quantize import fuse_qdq

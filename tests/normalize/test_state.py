@@ -3,8 +3,8 @@ import pytest
 from support.graphs import assert_close, noise, normalize_checked, parse, run, run_network
 
 from glowbridge.core.errors import ModelError, UsageError
-from glowbridge.graph.serializing import to_onnx
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.serialization import to_onnx
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.normalize import normalize
 from glowbridge.normalize.state.naming import names_match
 from glowbridge.options import ModelOptions

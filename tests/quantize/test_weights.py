@@ -12,7 +12,7 @@ from support.graphs import draw_inputs, noise, parse, run, run_network
 from support.quantizing import decibels, perceptron, quantizing
 
 import glowbridge
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

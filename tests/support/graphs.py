@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

@@ -9,7 +9,7 @@ from support.faults import edit_weights, plant, wrong_weight
 from support.graphs import assert_close, noise, parse, run
 
 import glowbridge
-from glowbridge.graph.onnx_runtime.session import Refused, Session
+from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.verify.references.onnx_reference import Evaluator, layers
 
 
@@ -86,7 +86,7 @@ def test_the_judge_cannot_excuse_a_call_by_having_no_answer(tmp_path, monkeypatc
             return run_all(self, arrays)
         if answer == "NaN":
             return {"y": np.full(8, np.nan, np.float32)}
-        raise Refused("too large")
+        raise RunError("too large")
 
     monkeypatch.setattr(Evaluator, "run", giving_up)
     assert verified(parse(text, most=np.float32([200])), tmp_path).status == "failed"
@@ -127,7 +127,7 @@ def test_a_fault_in_normalizing_such_a_model_is_caught(tmp_path, monkeypatch):
 
 def test_a_model_that_nothing_can_run_fails(tmp_path, monkeypatch):
     def refuse(*_arguments, **_keywords):
-        raise Refused("no kernel for Tanh")
+        raise RunError("no kernel for Tanh")
 
     monkeypatch.setattr(Session, "__init__", refuse)
     monkeypatch.setattr(Evaluator, "__init__", refuse)

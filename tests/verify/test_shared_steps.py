@@ -17,7 +17,7 @@ from glowbridge.cli.glow_compatible.request import make_request
 from glowbridge.frontend.pytorch import export
 from glowbridge.graph import quantization as scales
 from glowbridge.graph.transforms import cutting
-from glowbridge.normalize import bind, layout, repair
+from glowbridge.normalize import binding, layout, repair
 from glowbridge.pipeline import compile_model
 
 
@@ -99,7 +99,9 @@ def test_a_layout_that_swaps_height_and_width(monkeypatch):
 
 def test_a_constant_that_is_converted_wrongly(monkeypatch):
     model = parse("g (int32[2] x, int32[1] gain) => (int32[2] y) { y = Mul(x, gain) }")
-    monkeypatch.setattr(bind, "_convert", lambda content, dtype: np.asarray(content).astype(dtype))
+    monkeypatch.setattr(
+        binding, "_convert", lambda content, dtype: np.asarray(content).astype(dtype)
+    )
     with pytest.raises(VerificationError, match="--const gain"):
         glowbridge.compile(model, const="gain=2.5")
 

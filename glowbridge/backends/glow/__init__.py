@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from glowbridge.backends.glow.driver import compile_network
-from glowbridge.backends.glow.legalize import legalize, legalize_for_export
-from glowbridge.backends.glow.program import ENVIRONMENT_VARIABLE, find_program
+from glowbridge.backends.glow.legalization import legalize, legalize_for_export
+from glowbridge.backends.glow.model_compiler import ENVIRONMENT_VARIABLE, find_program
 from glowbridge.backends.glow.rules import RULES
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.options import BuildOptions

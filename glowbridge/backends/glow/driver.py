@@ -9,18 +9,18 @@ from typing import IO
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.backends.glow.entry import finish_object, glow_entry_name
+from glowbridge.backends.glow.entry_point import finish_object, glow_entry_name
 from glowbridge.backends.glow.header import Header, parse_header
-from glowbridge.backends.glow.legalize import STATUS, Legalized, legalize
+from glowbridge.backends.glow.legalization import STATUS, Legalized, legalize
+from glowbridge.backends.glow.model_compiler import find_program, read_log, run_program
 from glowbridge.backends.glow.naming import layer_in
-from glowbridge.backends.glow.program import find_program, read_log, run_program
 from glowbridge.bundle.compiled import Compiled, IndexCheck, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.metadata import serialize_without_metadata
 from glowbridge.graph.network import Network
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.values import byte_size, dtype_of, name_of
 from glowbridge.options import BuildOptions, GlowOptions
 from glowbridge.targets.objects import code_size
@@ -72,7 +72,7 @@ def _arguments(entry: str, build: BuildOptions, options: GlowOptions) -> list[st
         *(f"-network-name={_STEM}", f"-main-entry-name={entry}"),
         f"-relocation-model={'pic' if target.position_independent else 'static'}",
         *(f"-target={target.triple}", *target.glow_flags),
-        "-const-fold-ops=false",  # which would store what `splat_numbers` leaves to run time
+        "-const-fold-ops=false",  # which would store what `splat_scalars` leaves to run time
     ]
     taken = {*map(_flag_name, own), "mattr"}
     for argument in options.arguments:

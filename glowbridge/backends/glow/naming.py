@@ -5,33 +5,33 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from glowbridge.backends.glow.rewrite import LAYER
+from glowbridge.backends.glow.lowering import LAYER
+from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.network import describe_layer
-from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import name_of
 
-_LONGEST_HINT = 48
+_MAX_NAME_LENGTH = 48
 # Glow names the nodes that it derives after ours, with more before and after.
 _NODE_TAG = re.compile(r"gbn(\d{1,9})_")
 _UNKNOWN_OPERATOR = re.compile(r"load operator (\w+)")
 
 
-def _hint(name: str) -> str:
+def _short_name(name: str) -> str:
     """Enough of a name to know it by. Glow gives two underscores in a row a meaning."""
-    return "_".join(re.findall("[A-Za-z0-9]+", name))[-_LONGEST_HINT:].strip("_") or "x"
+    return "_".join(re.findall("[A-Za-z0-9]+", name))[-_MAX_NAME_LENGTH:].strip("_") or "x"
 
 
-def tagged_ports(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
+def tagged_io_names(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
     """Names for the inputs and for the outputs that nothing in Glow can clash with."""
     return [
-        {name: f"{role}{index}_{_hint(name)}" for index, name in enumerate(names)}
+        {name: f"{role}{index}_{_short_name(name)}" for index, name in enumerate(names)}
         for role, names in (("input", inputs), ("output", outputs))
     ]
 
 
-def natural_ports(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
+def original_io_names(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
     """The user's names, with a number after one that Glow would spell like an earlier one."""
-    spellings = Names()
+    spellings = UniqueNames()
 
     def distinct(name: str) -> str:
         spelling = re.sub(rb"\W", b"_", name.encode()).decode()
@@ -40,10 +40,10 @@ def natural_ports(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[st
     return [{name: distinct(name) for name in names} for names in (inputs, outputs)]
 
 
-def name_interior(graph: ir.Graph) -> None:
+def name_nodes_and_values(graph: ir.Graph) -> None:
     """Number the nodes, and name what they read and write after them."""
     for index, node in enumerate(graph):
-        node.name = f"gbn{index}_{_hint(name_of(node.meta.get(LAYER, node)))}"
+        node.name = f"gbn{index}_{_short_name(name_of(node.meta.get(LAYER, node)))}"
         for place, value in enumerate(node.inputs):
             if value is not None and value.const_value is not None:
                 value.name = f"{node.name}_c{place}"

@@ -68,13 +68,13 @@ class Tensor:
         values = [other.value if isinstance(other, Tensor) else other for other in others]
         return Tensor(self.builder, self.builder.op(op_type, self.value, *values, **attributes))
 
-    def lift(self, operand: Operand, dtype: DTypeLike | None = None) -> "Tensor":
+    def as_tensor(self, operand: Operand, dtype: DTypeLike | None = None) -> "Tensor":
         """A number or an array as a constant, by default of this tensor's type."""
         if isinstance(operand, Tensor):
             return operand
         return Tensor(self.builder, constant(operand, dtype or self.dtype))
 
-    def unshaped(self) -> "Tensor":
+    def before_reshape(self) -> "Tensor":
         """The same elements before any Reshape."""
         producer = self.value.producer()
         if producer is None or producer.op_type != "Reshape":
@@ -84,12 +84,12 @@ class Tensor:
     def reshape(self, shape: Sequence[int]) -> "Tensor":
         if self.shape == tuple(shape):
             return self
-        return Tensor(self.builder, self.builder.reshape(self.unshaped().value, shape))
+        return Tensor(self.builder, self.builder.reshape(self.before_reshape().value, shape))
 
     def map(self, op_type: str, *others: Operand, **attributes: Any) -> "Tensor":
         """An element-wise operator. Numbers take the type of the last tensor."""
         typed = next((x for x in reversed(others) if isinstance(x, Tensor)), self)
-        operands = [self, *map(typed.lift, others)]
+        operands = [self, *map(typed.as_tensor, others)]
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         if not all(1 <= x.rank <= MAX_RANK for x in operands):
             operands = _within_rank(operands, shape)
@@ -105,51 +105,51 @@ class Tensor:
     def equals(self, other: Operand) -> "Tensor":
         return ~self.map("Xor", other) if self.dtype == BOOL else self.map("Equal", other)
 
-    def select(self, chosen: Operand, otherwise: Operand) -> "Tensor":
+    def where(self, chosen: Operand, otherwise: Operand) -> "Tensor":
         """`chosen` where this is true. One of the two is a tensor."""
         typed = next(x for x in (chosen, otherwise) if isinstance(x, Tensor))
-        chosen, otherwise = typed.lift(chosen), typed.lift(otherwise)
+        chosen, otherwise = typed.as_tensor(chosen), typed.as_tensor(otherwise)
         if typed.dtype == FLOAT:
             return self.map("Where", chosen, otherwise)
         if typed.dtype == BOOL:
             return self & chosen | ~self & otherwise
         return self.cast(INT) * chosen + (~self).cast(INT) * otherwise
 
-    def at_least(self, other: "Tensor | float") -> "Tensor":
-        return self.map("Max", other) if self.dtype == FLOAT else (self < other).select(other, self)
+    def maximum(self, other: "Tensor | float") -> "Tensor":
+        return self.map("Max", other) if self.dtype == FLOAT else (self < other).where(other, self)
 
-    def at_most(self, other: "Tensor | float") -> "Tensor":
-        return self.map("Min", other) if self.dtype == FLOAT else (self > other).select(other, self)
+    def minimum(self, other: "Tensor | float") -> "Tensor":
+        return self.map("Min", other) if self.dtype == FLOAT else (self > other).where(other, self)
 
     def __add__(self, other: Operand) -> "Tensor":
         return self.map("Add", other)
 
     def __sub__(self, other: Operand) -> "Tensor":
-        return self.map("Sub", other) if self.dtype == FLOAT else self + -self.lift(other)
+        return self.map("Sub", other) if self.dtype == FLOAT else self + -self.as_tensor(other)
 
     def __mul__(self, other: Operand) -> "Tensor":
         return self.map("Mul", other)
 
     def __truediv__(self, other: Operand) -> "Tensor":
         """Integers round towards zero, and give 0 for a divisor of 0."""
-        divisor = self.lift(other)
+        divisor = self.as_tensor(other)
         known = divisor.content
         if self.dtype == FLOAT or (known is not None and (known > 0).all()):
             return self.map("Div", divisor)
         traps = divisor.equals(0) | divisor.equals(-1)  # a CPU's division faults on these
-        return traps.select(self * divisor, self.map("Div", traps.select(1, divisor)))
+        return traps.where(self * divisor, self.map("Div", traps.where(1, divisor)))
 
     def __neg__(self) -> "Tensor":
         return self.map("Neg") if self.dtype == FLOAT else self * -1
 
     def __abs__(self) -> "Tensor":
-        return self.map("Abs") if self.dtype == FLOAT else self.at_least(-self)
+        return self.map("Abs") if self.dtype == FLOAT else self.maximum(-self)
 
     def __lt__(self, other: "Tensor | float") -> "Tensor":
         return self.map("Less", other)
 
     def __gt__(self, other: "Tensor | float") -> "Tensor":
-        return self.lift(other) < self
+        return self.as_tensor(other) < self
 
     def __and__(self, other: Operand) -> "Tensor":
         return self.map("And", other)

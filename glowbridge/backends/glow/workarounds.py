@@ -25,7 +25,7 @@ _OUT_OF_PLACE = frozenset(
 )
 
 
-def copy_lingering_views(graph: ir.Graph) -> None:
+def copy_aliased_reshapes(graph: ir.Graph) -> None:
     """Glow can overwrite a tensor in place while a Reshape of it is still to be read.
 
     So such a view is copied at once. Glow also moves a Reshape below an operator of one operand,
@@ -52,7 +52,7 @@ def copy_lingering_views(graph: ir.Graph) -> None:
             _copy_for_readers(node)
 
 
-def hide_tables_from_convolutions(graph: ir.Graph) -> None:
+def prevent_bias_folding(graph: ir.Graph) -> None:
     """Glow takes any constant of four axes after a convolution to be one number for each channel.
 
     Arithmetic with a larger constant is therefore done on five axes.
@@ -71,7 +71,7 @@ def hide_tables_from_convolutions(graph: ir.Graph) -> None:
         node.replace_input_with(index, insert_before(node, before))
         after = derived_node(node, "Reshape", [None, integers(shape)], shape)
         result.shape = ir.Shape((1, *shape))
-        _interpose(node, after, operand_count=1)
+        _insert_on_output(node, after, operand_count=1)
 
 
 def _computed_operands(node: ir.Node) -> set[ir.Value]:
@@ -86,13 +86,13 @@ def _copy_for_readers(node: ir.Node) -> None:
     """Through an operator of two operands, which Glow neither removes nor moves a Reshape past."""
     dtype = dtype_of(node.outputs[0])
     if op_type := {FLOAT: "Max", BOOL: "And"}.get(dtype):
-        _interpose(node, derived_node(node, op_type, [None, None]), operand_count=2)
+        _insert_on_output(node, derived_node(node, op_type, [None, None]), operand_count=2)
     else:
         copy = derived_node(node, "Mul", [None, constant(np.ones(1, dtype))])
-        _interpose(node, copy, operand_count=1)
+        _insert_on_output(node, copy, operand_count=1)
 
 
-def _interpose(node: ir.Node, new: ir.Node, operand_count: int) -> None:
+def _insert_on_output(node: ir.Node, new: ir.Node, operand_count: int) -> None:
     """Put `new` between a node and its readers, with the node's result as its first operands."""
     redirect(node.outputs[0], new.outputs[0])
     for index in range(operand_count):

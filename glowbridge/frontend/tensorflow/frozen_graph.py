@@ -15,7 +15,7 @@ from tensorflow.python.framework import op_def_registry
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError, UsageError
-from glowbridge.graph.transforms.selection import Step, select
+from glowbridge.graph.transforms.selection import NodeTensors, select
 from glowbridge.options import ModelOptions
 
 _NO_RESULTS = frozenset({"Assert", "Const", "NoOp", "Placeholder", "PlaceholderWithDefault"})
@@ -38,7 +38,7 @@ class FrozenGraph:
         self.dropped_inputs = frozenset(placeholders).difference(self._inputs)
 
         self._graph = tf.compat.v1.GraphDef(versions=whole.versions, library=whole.library)
-        kept = [nodes[index] for index in selection.steps]
+        kept = [nodes[index] for index in selection.nodes]
         self._graph.node.extend(node for node in kept if node.op != "Placeholder")
         self._graph.node.extend(_placeholder(whole, name, options) for name in self._inputs)
         _detach(self._graph)
@@ -60,14 +60,14 @@ def _tensor(operand: str) -> str:
     return operand if ":" in operand else f"{operand}:0"
 
 
-def _steps(nodes: Sequence[Any], wanted: Iterable[str]) -> list[Step]:
+def _steps(nodes: Sequence[Any], wanted: Iterable[str]) -> list[NodeTensors]:
     """A node doesn't list its results, so they are its first and those that something asks for."""
     reads = [[_tensor(name) for name in node.input if name[0] != "^"] for node in nodes]
     results = defaultdict(set)
     for tensor in (*map(_tensor, wanted), *(name for names in reads for name in names)):
         results[tensor.rpartition(":")[0]].add(tensor)
     return [
-        Step(names, sorted({f"{node.name}:0", *results[node.name]}))
+        NodeTensors(names, sorted({f"{node.name}:0", *results[node.name]}))
         for node, names in zip(nodes, reads, strict=True)
     ]
 

@@ -17,7 +17,7 @@ from glowbridge.frontend.tensorflow import hybrid
 from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents, operator_codes
 from glowbridge.frontend.tensorflow.signatures import keep_signature
 from glowbridge.frontend.tensorflow.tensor_overrides import TensorOverrider
-from glowbridge.graph.transforms.selection import Step, select
+from glowbridge.graph.transforms.selection import NodeTensors, select
 from glowbridge.options import ModelOptions
 
 
@@ -31,12 +31,12 @@ class LiteModel:
         def named(indices: Any) -> list[str]:
             return [names[index] for index in indices if index >= 0]  # -1 is an absent operand.
 
-        steps = [Step(named(step.inputs), named(step.outputs)) for step in graph.operators]
+        steps = [NodeTensors(named(step.inputs), named(step.outputs)) for step in graph.operators]
         selection = select(steps, named(graph.inputs), named(graph.outputs), options)
         self.dropped_inputs = frozenset(named(graph.inputs)).difference(selection.inputs)
         graph.inputs = [*map(names.index, selection.inputs)]
         graph.outputs = [*map(names.index, selection.outputs)]
-        graph.operators = [graph.operators[index] for index in selection.steps]
+        graph.operators = [graph.operators[index] for index in selection.nodes]
         _refuse_variables(model, path)
         self.results = {names[index]: index for step in graph.operators for index in step.outputs}
         self.notices += (hybrid.NOTICE,) if hybrid.hybrid_layers(model) else ()

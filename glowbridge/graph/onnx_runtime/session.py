@@ -11,22 +11,22 @@ import onnx
 import onnxruntime
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.onnx_runtime.indices import refusing_negative_indices
-from glowbridge.graph.onnx_runtime.unsigned import with_unsigned_weights
+from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
+from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
 
 _LOG_ONLY_FATAL = 4
 
 
-class Refused(Exception):
+class RunError(Exception):
     """A reference won't load a model, or won't take an input."""
 
 
-def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
     """Call into ONNX Runtime or a user's module, whose errors share no base class."""
     try:
         return action(*arguments)
     except Exception as error:
-        raise Refused(" ".join(str(error).split())[:300]) from error
+        raise RunError(" ".join(str(error).split())[:300]) from error
 
 
 class Session:
@@ -44,12 +44,12 @@ class Session:
         with TemporaryDirectory(prefix="glowbridge-") as scratch:
             path = Path(scratch, "model.onnx")
             exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
-            attempt(onnx.save, exact, path)
+            guarded(onnx.save, exact, path)
             load = partial(onnxruntime.InferenceSession, enable_fallback=False)
             try:
-                self.runtime = attempt(load, path, options, ["CPUExecutionProvider"])
-            except Refused as refusal:  # whose text goes into reports
-                raise Refused(str(refusal).replace(str(path), path.name)) from refusal
+                self.runtime = guarded(load, path, options, ["CPUExecutionProvider"])
+            except RunError as refusal:  # whose text goes into reports
+                raise RunError(str(refusal).replace(str(path), path.name)) from refusal
         self._inputs = {value.name for value in model.graph.input}
         self.outputs = [value.name for value in model.graph.output]
 
@@ -58,5 +58,5 @@ class Session:
         return {name: np.asarray(array) for name, array in arrays.items() if name in self._inputs}
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        results = attempt(self.runtime.run, self.outputs, self.select(arrays))
+        results = guarded(self.runtime.run, self.outputs, self.select(arrays))
         return dict(zip(self.outputs, results, strict=True))

@@ -21,48 +21,48 @@ class Cell(ABC):
         self.hidden = static_shape(layer.state_weights)[-1]
         self._builder, self._op, self._layer = builder, builder.op, layer
         self._direction = direction
-        self._numbers: dict[float, ir.Value] = {}
-        self._state_weights = self._op("Transpose", self._own(layer.state_weights))
+        self._scalars: dict[float, ir.Value] = {}
+        self._state_weights = self._op("Transpose", self._for_direction(layer.state_weights))
         # The input's bias and the state's.
-        self._biases = [] if layer.bias is None else self._parts(self._own(layer.bias), 2)
+        self._biases = [] if layer.bias is None else self._parts(self._for_direction(layer.bias), 2)
         self._prepare()
 
     def project(self, rows: ir.Value) -> ir.Value:
         """What the inputs and the biases add to the gates."""
-        weights = self._op("Transpose", self._own(self._layer.input_weights))
+        weights = self._op("Transpose", self._for_direction(self._layer.input_weights))
         product = self._op("MatMul", rows, weights)
         return self._op("Add", product, self._op("Add", *self._biases)) if self._biases else product
 
     @abstractmethod
-    def step(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
+    def forward(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
         """The next state, `h` first."""
 
     def _prepare(self) -> None:  # noqa: B027
         """Split off the weights that only this kind of cell has."""
 
-    def _own(self, stacked: ir.Value) -> ir.Value:
+    def _for_direction(self, stacked: ir.Value) -> ir.Value:
         return self._op("Gather", stacked, constant(self._direction, np.int64))
 
     def _parts(self, value: ir.Value, count: int) -> list[ir.Value]:
         *others, size = static_shape(value)
         return self._builder.split(value, len(others), [size // count] * count)
 
-    def _number(self, number: float) -> ir.Value:
-        if number not in self._numbers:
-            self._numbers[number] = constant(number, dtype_of(self._layer.x))
-        return self._numbers[number]
+    def _scalar(self, number: float) -> ir.Value:
+        if number not in self._scalars:
+            self._scalars[number] = constant(number, dtype_of(self._layer.x))
+        return self._scalars[number]
 
     def _accumulate(self, total: ir.Value, h: ir.Value, weights: ir.Value) -> ir.Value:
         return self._op("Add", total, self._op("MatMul", h, weights))
 
     def _gate(self, which: int, x: ir.Value) -> ir.Value:
         if (limit := self._layer.clip) is not None:
-            x = self._op("Clip", x, self._number(-limit), self._number(limit))
+            x = self._op("Clip", x, self._scalar(-limit), self._scalar(limit))
         return self._activate(which, x)
 
     def _activate(self, which: int, x: ir.Value) -> ir.Value:
         activation = self._layer.directions[self._direction].activations[which]
-        op, number, parameters = self._op, self._number, activation.parameters
+        op, number, parameters = self._op, self._scalar, activation.parameters
         match activation.name:
             case "Affine":
                 scaled = op("Mul", x, number(parameters["alpha"]))
@@ -77,19 +77,19 @@ class Cell(ABC):
         return op(activation.name, x, **parameters)
 
 
-class _Plain(Cell):
-    def step(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
+class _RnnCell(Cell):
+    def forward(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
         return [self._gate(0, self._accumulate(projection, state[0], self._state_weights))]
 
 
-class _LongShortTerm(Cell):
+class _LstmCell(Cell):
     state_count = 2
 
     def _prepare(self) -> None:
         stacked = self._layer.peepholes
-        self._peepholes = [] if stacked is None else self._parts(self._own(stacked), 3)
+        self._peepholes = [] if stacked is None else self._parts(self._for_direction(stacked), 3)
 
-    def step(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
+    def forward(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
         op, (h, c) = self._op, state
         sums = self._parts(self._accumulate(projection, h, self._state_weights), 4)
 
@@ -98,43 +98,45 @@ class _LongShortTerm(Cell):
                 return self._gate(0, sums[index])
             return self._gate(0, op("Add", sums[index], op("Mul", self._peepholes[index], cell)))
 
-        admit = gate(0, c)
-        keep = op("Sub", self._number(1), admit) if self._layer.input_forget else gate(2, c)
-        c = op("Add", op("Mul", keep, c), op("Mul", admit, self._gate(1, sums[3])))
+        input_gate = gate(0, c)
+        forget_gate = (
+            op("Sub", self._scalar(1), input_gate) if self._layer.input_forget else gate(2, c)
+        )
+        c = op("Add", op("Mul", forget_gate, c), op("Mul", input_gate, self._gate(1, sums[3])))
         # As in ONNX Runtime, `clip` bounds the gates and not the cell.
         return [op("Mul", gate(1, c), self._activate(2, c)), c]
 
 
-class _Gated(Cell):
+class _GruCell(Cell):
     def _prepare(self) -> None:
         self._candidate_bias = None
-        self._gate_weights, self._candidate_weights = self._sides(self._state_weights)
+        self._gate_weights, self._candidate_weights = self._split_candidate(self._state_weights)
         if self._biases and self._layer.linear_before_reset:
             # The reset gate scales this part of the bias, so it can't join the projection.
-            gate_bias, self._candidate_bias = self._sides(self._biases[1])
+            gate_bias, self._candidate_bias = self._split_candidate(self._biases[1])
             zeros = constant(np.zeros(self.hidden, dtype_of(gate_bias)))
             self._biases[1] = self._builder.concat([gate_bias, zeros], axis=0)
 
-    def _sides(self, value: ir.Value) -> list[ir.Value]:
+    def _split_candidate(self, value: ir.Value) -> list[ir.Value]:
         """The columns of the two gates, and those of the candidate."""
         last = len(static_shape(value)) - 1
         return self._builder.split(value, last, [2 * self.hidden, self.hidden])
 
-    def step(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
+    def forward(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
         op, [h] = self._op, state
-        gates, total = self._sides(projection)
+        gates, total = self._split_candidate(projection)
         update, reset = self._parts(
             self._gate(0, self._accumulate(gates, h, self._gate_weights)), 2
         )
         if self._layer.linear_before_reset:
-            recalled = op("MatMul", h, self._candidate_weights)
+            recurrent = op("MatMul", h, self._candidate_weights)
             if self._candidate_bias is not None:
-                recalled = op("Add", recalled, self._candidate_bias)
-            total = op("Add", total, op("Mul", reset, recalled))
+                recurrent = op("Add", recurrent, self._candidate_bias)
+            total = op("Add", total, op("Mul", reset, recurrent))
         else:
             total = self._accumulate(total, op("Mul", reset, h), self._candidate_weights)
-        fresh = op("Mul", op("Sub", self._number(1), update), self._gate(1, total))
-        return [op("Add", fresh, op("Mul", update, h))]
+        candidate = op("Mul", op("Sub", self._scalar(1), update), self._gate(1, total))
+        return [op("Add", candidate, op("Mul", update, h))]
 
 
-CELLS: dict[str, type[Cell]] = {"RNN": _Plain, "LSTM": _LongShortTerm, "GRU": _Gated}
+CELLS: dict[str, type[Cell]] = {"RNN": _RnnCell, "LSTM": _LstmCell, "GRU": _GruCell}

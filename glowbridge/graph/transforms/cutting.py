@@ -14,7 +14,7 @@ from glowbridge.core.wording import listing
 from glowbridge.graph.protos import copy_model, reads, upstream
 from glowbridge.graph.source import Source
 from glowbridge.graph.state_marks import marked_pairs
-from glowbridge.graph.transforms.selection import Selection, Step, select
+from glowbridge.graph.transforms.selection import NodeTensors, Selection, select
 from glowbridge.options import ModelOptions
 
 _Types = Mapping[str, onnx.TypeProto]
@@ -27,8 +27,8 @@ def cut(source: Source, options: ModelOptions) -> Source:
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value.name for value in graph.input if value.name not in weights]
     outputs = [value.name for value in graph.output]
-    steps = [Step(list(reads(node)), node.output) for node in graph.node]
-    selection = select(steps, inputs, outputs, options)
+    nodes = [NodeTensors(list(reads(node)), node.output) for node in graph.node]
+    selection = select(nodes, inputs, outputs, options)
     # The state that the remaining layers read still has to be carried.
     pairs = marked_pairs(graph)
     needed = upstream(graph, selection.outputs, pairs, starts=set(selection.inputs) - set(inputs))
@@ -38,7 +38,7 @@ def cut(source: Source, options: ModelOptions) -> Source:
     ]
     if carried or ends != selection.outputs:
         selection = select(
-            steps, inputs, outputs, replace(options, output_tensors=(*ends, *carried))
+            nodes, inputs, outputs, replace(options, output_tensors=(*ends, *carried))
         )
     if set(selection.inputs) <= set(inputs) and selection.outputs == outputs:
         return source
@@ -63,7 +63,7 @@ def _extract(
     model: onnx.ModelProto, selection: Selection, options: ModelOptions
 ) -> onnx.ModelProto:
     graph, types = model.graph, _infer_types(model, options)
-    nodes = [graph.node[index] for index in selection.steps]
+    nodes = [graph.node[index] for index in selection.nodes]
     needed = {name for node in nodes for name in reads(node)}.union(selection.outputs)
     declared = {value.name: value for value in graph.input}
     inputs = [declared.get(name) or _new_input(name, types, options) for name in selection.inputs]

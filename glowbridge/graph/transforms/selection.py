@@ -9,7 +9,7 @@ from glowbridge.options import ModelOptions
 
 
 @dataclass(frozen=True)
-class Step:
+class NodeTensors:
     """A layer, by the names of its tensors."""
 
     reads: Sequence[str]
@@ -20,18 +20,21 @@ class Step:
 class Selection:
     inputs: list[str]
     outputs: list[str]
-    steps: list[int]  # the positions of the layers between them, in order
+    nodes: list[int]  # the positions of the layers between them, in order
 
 
 def select(
-    steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str], options: ModelOptions
+    nodes: Sequence[NodeTensors],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    options: ModelOptions,
 ) -> Selection:
     """The part that the outputs need. The model's own inputs stay where it still reads them."""
-    writers = {name: index for index, step in enumerate(steps) for name in step.writes if name}
+    writers = {name: index for index, node in enumerate(nodes) for name in node.writes if name}
     known = {*inputs, *writers}
     starts = _resolve("--input-tensor", options.input_tensors, known)
     ends = _resolve("--output-tensor", options.output_tensors, known) or list(outputs)
-    reached = _reach(ends, set(starts), {name: steps[index] for name, index in writers.items()})
+    reached = _reach(ends, set(starts), {name: nodes[index] for name, index in writers.items()})
     for name in starts:
         if name in ends:
             raise UsageError(f"--input-tensor {name!r} is an output too, which leaves no layers")
@@ -59,7 +62,9 @@ def _resolve(flag: str, names: Iterable[str], known: Collection[str]) -> list[st
     return list(dict.fromkeys(resolved))
 
 
-def _reach(ends: Iterable[str], starts: Collection[str], writers: Mapping[str, Step]) -> set[str]:
+def _reach(
+    ends: Iterable[str], starts: Collection[str], writers: Mapping[str, NodeTensors]
+) -> set[str]:
     reached, pending = set(), list(ends)
     while pending:
         if (name := pending.pop()) not in reached:

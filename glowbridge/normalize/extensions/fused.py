@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
-from glowbridge.normalize.extensions.call import Call, defines, unsupported
+from glowbridge.normalize.extensions.registry import Call, decomposition, unsupported
 
 MICROSOFT = "com.microsoft"
 WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
@@ -19,23 +19,23 @@ _ACTIVATIONS = {
 def _activated(call: Call, x: ir.Value, parameters: dict[str, float]) -> ir.Value:
     name = call.attribute("activation", "")
     if name == "Clip" and {"alpha", "beta"} <= parameters.keys():
-        return call.op("Clip", x, *(call.number(parameters[end], x) for end in ("alpha", "beta")))
+        return call.op("Clip", x, *(call.scalar(parameters[end], x) for end in ("alpha", "beta")))
     if name and name not in _ACTIVATIONS:
         raise unsupported(f"the activation {name!r}")
     return call.op(name, x, **{k: parameters.get(k) for k in _ACTIVATIONS[name]}) if name else x
 
 
-@defines(MICROSOFT, "FusedConv")
+@decomposition(MICROSOFT, "FusedConv")
 def _convolution(call: Call) -> list[ir.Value]:
-    y = call.op("Conv", call.input(0), call.input(1), call.optional(2), **call.others(*WINDOW))
+    y = call.op("Conv", call.input(0), call.input(1), call.optional(2), **call.attributes(*WINDOW))
     numbers: tuple[float, ...] = call.attribute("activation_params", ())
     parameters = dict(zip(("alpha", "beta"), numbers, strict=False))
     return [_activated(call, call.plus(y, 3), parameters)]
 
 
-@defines(MICROSOFT, "FusedGemm")
+@decomposition(MICROSOFT, "FusedGemm")
 def _gemm(call: Call) -> list[ir.Value]:
-    attributes = call.others("alpha", "beta", "transA", "transB")
+    attributes = call.attributes("alpha", "beta", "transA", "transB")
     y = call.op("Gemm", call.input(0), call.input(1), call.optional(2), **attributes)
     parameters = {
         name: call.attribute(f"activation_{name}", 0.0)
@@ -45,7 +45,7 @@ def _gemm(call: Call) -> list[ir.Value]:
     return [_activated(call, y, parameters)]
 
 
-@defines(MICROSOFT, "FusedMatMul", "TransposeMatMul")
+@decomposition(MICROSOFT, "FusedMatMul", "TransposeMatMul")
 def _product(call: Call) -> list[ir.Value]:
     factors = []
     for index, side in enumerate("AB"):
@@ -57,17 +57,17 @@ def _product(call: Call) -> list[ir.Value]:
             order = order[:-2] + order[-2:][::-1]
         factors.append(factor if order == plain else call.op("Transpose", factor, perm=order))
     y, alpha = call.op("MatMul", *factors), call.attribute("alpha", 1.0)
-    return [y if alpha == 1 else call.op("Mul", y, call.number(alpha, y))]
+    return [y if alpha == 1 else call.op("Mul", y, call.scalar(alpha, y))]
 
 
-@defines(MICROSOFT, "Gelu", "BiasGelu", "FastGelu")
+@decomposition(MICROSOFT, "Gelu", "BiasGelu", "FastGelu")
 def _gelu(call: Call) -> list[ir.Value]:
     form = "tanh" if call.node.op_type == "FastGelu" else "none"
     return [call.op("Gelu", call.plus(call.input(0), 1), approximate=form)]
 
 
-@defines(MICROSOFT, "QuickGelu")
+@decomposition(MICROSOFT, "QuickGelu")
 def _quick_gelu(call: Call) -> list[ir.Value]:
     x = call.input(0)
-    scaled = call.op("Mul", x, call.number(call.attribute("alpha", 1.702), x))
+    scaled = call.op("Mul", x, call.scalar(call.attribute("alpha", 1.702), x))
     return [call.op("Mul", x, call.op("Sigmoid", scaled))]

@@ -12,10 +12,10 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.schemas import BASE_OPSET, misfit
+from glowbridge.graph.schemas import BASE_OPSET, shape_mismatch
 from glowbridge.graph.values import constant, dtype_of, integers
-from glowbridge.normalize.extensions.call import Call, defines, unsupported
 from glowbridge.normalize.extensions.fused import MICROSOFT, WINDOW
+from glowbridge.normalize.extensions.registry import Call, decomposition, unsupported
 from glowbridge.normalize.extensions.transformers import attend, embed
 
 _POOLING = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
@@ -28,20 +28,20 @@ def _scalar_if_single(call: Call, value: ir.Value | None) -> ir.Value | None:
 
 
 def _dequantized(
-    call: Call, steps: ir.Value, scale: ir.Value, zero: ir.Value | None = None, axis: int = 1
+    call: Call, levels: ir.Value, scale: ir.Value, zero: ir.Value | None = None, axis: int = 1
 ) -> ir.Value:
-    grid = (_scalar_if_single(call, value) for value in (scale, zero))
-    return call.op("DequantizeLinear", steps, *grid, axis=axis)
+    params = (_scalar_if_single(call, value) for value in (scale, zero))
+    return call.op("DequantizeLinear", levels, *params, axis=axis)
 
 
-def _real(call: Call, at: int, axis: int = 1) -> ir.Value:
+def _float_input(call: Call, at: int, axis: int = 1) -> ir.Value:
     return _dequantized(call, call.input(at), call.input(at + 1), call.optional(at + 2), axis)
 
 
-def _rounded(call: Call, real: ir.Value, scale_at: int, like: int = 0) -> list[ir.Value]:
+def _quantized(call: Call, real: ir.Value, scale_at: int, like: int = 0) -> list[ir.Value]:
     zero = call.optional(scale_at + 1) or constant(0, dtype_of(call.input(like)))
-    grid = (_scalar_if_single(call, value) for value in (call.input(scale_at), zero))
-    return [call.op("QuantizeLinear", real, *grid)]
+    params = (_scalar_if_single(call, value) for value in (call.input(scale_at), zero))
+    return [call.op("QuantizeLinear", real, *params)]
 
 
 def _channels_first(call: Call, x: ir.Value) -> ir.Value:
@@ -57,71 +57,80 @@ def _channels_back(call: Call, x: ir.Value) -> ir.Value:
     return call.op("Transpose", x, perm=[0, *range(2, len(static_shape(x))), 1])
 
 
-@defines(MICROSOFT, "QuantizeLinear", "DequantizeLinear")
+@decomposition(MICROSOFT, "QuantizeLinear", "DequantizeLinear")
 def _conversion(call: Call) -> list[ir.Value]:
-    grid = (_scalar_if_single(call, value) for value in (call.input(1), call.optional(2)))
-    return [call.op(call.node.op_type, call.input(0), *grid, **call.others("axis"))]
+    params = (_scalar_if_single(call, value) for value in (call.input(1), call.optional(2)))
+    return [call.op(call.node.op_type, call.input(0), *params, **call.attributes("axis"))]
 
 
-@defines(MICROSOFT, "QLinearSigmoid", "QLinearLeakyRelu")
+@decomposition(MICROSOFT, "QLinearSigmoid", "QLinearLeakyRelu")
 def _unary(call: Call) -> list[ir.Value]:
     operator = call.node.op_type.removeprefix("QLinear")
-    return _rounded(call, call.op(operator, _real(call, 0), **call.others("alpha")), 3)
+    return _quantized(call, call.op(operator, _float_input(call, 0), **call.attributes("alpha")), 3)
 
 
-@defines(MICROSOFT, "QLinearAdd", "QLinearMul")
+@decomposition(MICROSOFT, "QLinearAdd", "QLinearMul")
 def _binary(call: Call) -> list[ir.Value]:
     operator = call.node.op_type.removeprefix("QLinear")
-    return _rounded(call, call.op(operator, _real(call, 0), _real(call, 3)), 6)
+    return _quantized(call, call.op(operator, _float_input(call, 0), _float_input(call, 3)), 6)
 
 
-@defines(MICROSOFT, "QLinearWhere")
+@decomposition(MICROSOFT, "QLinearWhere")
 def _where(call: Call) -> list[ir.Value]:
-    return _rounded(call, call.op("Where", call.input(0), _real(call, 1), _real(call, 4)), 7, 1)
+    return _quantized(
+        call, call.op("Where", call.input(0), _float_input(call, 1), _float_input(call, 4)), 7, 1
+    )
 
 
-@defines(MICROSOFT, "QLinearConcat")
+@decomposition(MICROSOFT, "QLinearConcat")
 def _concat(call: Call) -> list[ir.Value]:
-    parts = [_real(call, at) for at in range(2, max(len(call.operands), 3), 3)]
-    return _rounded(call, call.op("Concat", *parts, axis=call.attribute("axis", 0)), 0, like=2)
+    parts = [_float_input(call, at) for at in range(2, max(len(call.operands), 3), 3)]
+    return _quantized(call, call.op("Concat", *parts, axis=call.attribute("axis", 0)), 0, like=2)
 
 
-@defines(MICROSOFT, "QLinearAveragePool", "QLinearGlobalAveragePool")
+@decomposition(MICROSOFT, "QLinearAveragePool", "QLinearGlobalAveragePool")
 def _average(call: Call) -> list[ir.Value]:
-    operator, x = call.node.op_type.removeprefix("QLinear"), _channels_first(call, _real(call, 0))
-    [steps] = _rounded(call, call.op(operator, x, **call.others(*_POOLING)), 3)
-    return [_channels_back(call, steps)]
+    operator, x = (
+        call.node.op_type.removeprefix("QLinear"),
+        _channels_first(call, _float_input(call, 0)),
+    )
+    [levels] = _quantized(call, call.op(operator, x, **call.attributes(*_POOLING)), 3)
+    return [_channels_back(call, levels)]
 
 
-@defines(MICROSOFT, "QLinearSoftmax")
+@decomposition(MICROSOFT, "QLinearSoftmax")
 def _softmax(call: Call) -> list[ir.Value]:
-    x, axis = _real(call, 0), call.attribute("axis", -1)
+    x, axis = _float_input(call, 0), call.attribute("axis", -1)
     shape = static_shape(x)
     if call.attribute("opset", _ONE_AXIS_SOFTMAX) < _ONE_AXIS_SOFTMAX:
         x, axis = call.op("Flatten", x, axis=axis), -1
-    [steps] = _rounded(call, call.op("Softmax", x, axis=axis), 3)
-    return [call.builder.reshape(steps, shape)]
+    [levels] = _quantized(call, call.op("Softmax", x, axis=axis), 3)
+    return [call.builder.reshape(levels, shape)]
 
 
-@defines(MICROSOFT, "QLinearConv")
+@decomposition(MICROSOFT, "QLinearConv")
 def _convolution(call: Call) -> list[ir.Value]:
     x, others = _channels_first(call, call.input(0)), map(call.input, range(1, 8))
-    y = call.op("QLinearConv", x, *others, call.optional(8), **call.others(*WINDOW))
+    y = call.op("QLinearConv", x, *others, call.optional(8), **call.attributes(*WINDOW))
     return [_channels_back(call, y)]
 
 
-@defines(MICROSOFT, "QGemm")
+@decomposition(MICROSOFT, "QGemm")
 def _gemm(call: Call) -> list[ir.Value]:
     """The bias counts in steps of the sums, so `alpha` scales it too."""
     columns = 0 if call.attribute("transB", 0) else 1
-    a, b, alpha = _real(call, 0), _real(call, 3, columns), call.attribute("alpha", 1.0)
+    a, b, alpha = (
+        _float_input(call, 0),
+        _float_input(call, 3, columns),
+        call.attribute("alpha", 1.0),
+    )
     if len(static_shape(b)) != 2:
-        raise misfit([b], "its weights should be a matrix")
+        raise shape_mismatch([b], "its weights should be a matrix")
     if bias := call.optional(6):
         bias = call.op("Expand", bias, integers([static_shape(b)[columns]]))
         bias = _dequantized(call, bias, call.op("Mul", call.input(1), call.input(4)), axis=-1)
-    y = call.op("Gemm", a, b, bias, alpha=alpha, beta=alpha, **call.others("transA", "transB"))
-    return _rounded(call, y, 7) if call.optional(7) else [y]
+    y = call.op("Gemm", a, b, bias, alpha=alpha, beta=alpha, **call.attributes("transA", "transB"))
+    return _quantized(call, y, 7) if call.optional(7) else [y]
 
 
 def _scaled_sums(call: Call, a: list[ir.Value | None], b: list[ir.Value | None]) -> ir.Value:
@@ -130,30 +139,30 @@ def _scaled_sums(call: Call, a: list[ir.Value | None], b: list[ir.Value | None])
     return call.op("Mul", real, call.op("Mul", *(_scalar_if_single(call, x[1]) for x in (a, b))))
 
 
-def _triple(call: Call, steps: int, scale: int, zero: int) -> list[ir.Value | None]:
-    return [call.input(steps), call.input(scale), call.optional(zero)]
+def _triple(call: Call, levels: int, scale: int, zero: int) -> list[ir.Value | None]:
+    return [call.input(levels), call.input(scale), call.optional(zero)]
 
 
-@defines(MICROSOFT, "MatMulIntegerToFloat")
+@decomposition(MICROSOFT, "MatMulIntegerToFloat")
 def _integer_product(call: Call) -> list[ir.Value]:
     if dtype_of(call.input(2)) != np.float32:
         raise unsupported("scales that aren't float32")
     return [call.plus(_scaled_sums(call, _triple(call, 0, 2, 4), _triple(call, 1, 3, 5)), 6)]
 
 
-@defines(MICROSOFT, "DynamicQuantizeMatMul")
+@decomposition(MICROSOFT, "DynamicQuantizeMatMul")
 def _dynamic_product(call: Call) -> list[ir.Value]:
     node = ir.node("DynamicQuantizeLinear", [call.input(0)], num_outputs=3, version=BASE_OPSET)
     return [call.plus(_scaled_sums(call, [*call.builder.add(node)], _triple(call, 1, 2, 3)), 4)]
 
 
-@defines(MICROSOFT, "QAttention")
+@decomposition(MICROSOFT, "QAttention")
 def _attention(call: Call) -> list[ir.Value]:
     packed = call.plus(_scaled_sums(call, _triple(call, 0, 3, 6), _triple(call, 1, 4, 7)), 2)
     return attend(call, packed, mask=call.optional(5), past=call.optional(8), offsets=None)
 
 
-@defines(MICROSOFT, "QEmbedLayerNormalization")
+@decomposition(MICROSOFT, "QEmbedLayerNormalization")
 def _embedding(call: Call) -> Sequence[ir.Value | None]:
     """Its five tables come first, then their scales, then their zero points."""
     tables = [

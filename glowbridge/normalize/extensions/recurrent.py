@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import DYNAMIC_LSTM
-from glowbridge.graph.schemas import BASE_OPSET, misfit
+from glowbridge.graph.schemas import BASE_OPSET, shape_mismatch
 from glowbridge.graph.values import integers
-from glowbridge.normalize.extensions.call import Call, defines
 from glowbridge.normalize.extensions.fused import MICROSOFT
+from glowbridge.normalize.extensions.registry import Call, decomposition
 
 DYNAMIC_LSTM_NOTICE = (
     f"{DYNAMIC_LSTM} layers keep their 8-bit weights and read their input and state as floats, "
@@ -24,13 +24,13 @@ _ATTRIBUTES = (
 )
 
 
-@defines(MICROSOFT, DYNAMIC_LSTM)
+@decomposition(MICROSOFT, DYNAMIC_LSTM)
 def _dynamic_lstm(call: Call) -> list[ir.Value]:
     """An LSTM's operands, then a scale and a zero point for each of the two sets of weights."""
     w, r = _weights(call, 1, scale_at=8), _weights(call, 2, scale_at=10)
     operands = [call.input(0), w, r, *map(call.optional, range(3, 8))]
     hidden = call.attribute("hidden_size", static_shape(r)[-1])
-    attributes = {**call.others(*_ATTRIBUTES), "hidden_size": hidden}
+    attributes = {**call.attributes(*_ATTRIBUTES), "hidden_size": hidden}
     count = len(call.node.outputs)
     node = ir.node("LSTM", operands, attributes, num_outputs=count, version=BASE_OPSET)
     return call.builder.add(node)
@@ -38,18 +38,18 @@ def _dynamic_lstm(call: Call) -> list[ir.Value]:
 
 def _weights(call: Call, at: int, scale_at: int) -> ir.Value:
     """They are stored transposed, with a scale for each direction or for each row of each."""
-    steps, grid = call.input(at), [call.input(scale_at), call.input(scale_at + 1)]
-    if len(static_shape(steps)) != 3:
-        raise misfit([steps], "its weights should have three axes")
-    directions, features, rows = static_shape(steps)
+    levels, params = call.input(at), [call.input(scale_at), call.input(scale_at + 1)]
+    if len(static_shape(levels)) != 3:
+        raise shape_mismatch([levels], "its weights should have three axes")
+    directions, features, rows = static_shape(levels)
 
     def for_each_row(value: ir.Value) -> ir.Value:
         if static_shape(value) not in ((directions,), (directions, rows)):
-            raise misfit([steps, value], "its scales or zero points don't fit its weights")
+            raise shape_mismatch([levels, value], "its scales or zero points don't fit its weights")
         value = call.op("Expand", call.op("Flatten", value), integers([directions, rows]))
         return call.builder.reshape(value, [directions * rows])
 
     # DequantizeLinear has scales along one axis, so the directions' rows are stacked for it.
-    stacked = call.op("Flatten", call.op("Transpose", steps, perm=[0, 2, 1]), axis=2)
-    real = call.op("DequantizeLinear", stacked, *map(for_each_row, grid), axis=0)
+    stacked = call.op("Flatten", call.op("Transpose", levels, perm=[0, 2, 1]), axis=2)
+    real = call.op("DequantizeLinear", stacked, *map(for_each_row, params), axis=0)
     return call.builder.reshape(real, [directions, rows, features])

@@ -4,21 +4,21 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.schemas import misfit
+from glowbridge.graph.schemas import shape_mismatch
 from glowbridge.graph.values import constant, integers
-from glowbridge.normalize.extensions.call import Call, defines, unsupported
 from glowbridge.normalize.extensions.fused import MICROSOFT
+from glowbridge.normalize.extensions.registry import Call, decomposition, unsupported
 
 _FUSED_EPSILON = 1e-12
 
 
-@defines("", "LayerNormalization")
+@decomposition("", "LayerNormalization")
 def _layer_norm(call: Call) -> list[ir.Value]:
     operands = call.input(0), call.input(1), call.optional(2)
-    return [call.op("LayerNormalization", *operands, **call.others("axis", "epsilon"))]
+    return [call.op("LayerNormalization", *operands, **call.attributes("axis", "epsilon"))]
 
 
-@defines("", "SimplifiedLayerNormalization")
+@decomposition("", "SimplifiedLayerNormalization")
 def _simplified_layer_norm(call: Call) -> list[ir.Value]:
     axis, epsilon = call.attribute("axis", -1), call.attribute("epsilon", 1e-5)
     return [_root_mean_square_norm(call, call.input(0), call.input(1), axis, epsilon)]
@@ -29,13 +29,13 @@ def _root_mean_square_norm(
 ) -> ir.Value:
     rank = len(static_shape(x))
     if not -rank <= axis < rank:
-        raise misfit([x], f"it has no axis {axis}")
+        raise shape_mismatch([x], f"it has no axis {axis}")
     mean = call.op("ReduceMean", call.op("Mul", x, x), integers(range(axis % rank, rank)))
-    root = call.op("Sqrt", call.op("Add", mean, call.number(epsilon, x)))
+    root = call.op("Sqrt", call.op("Add", mean, call.scalar(epsilon, x)))
     return call.op("Mul", call.op("Div", x, root), scale)
 
 
-@defines(MICROSOFT, "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+@decomposition(MICROSOFT, "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def _skip_layer_norm(call: Call) -> list[ir.Value | None]:
     total, scale = call.op("Add", call.input(0), call.input(1)), call.input(2)
     epsilon = call.attribute("epsilon", _FUSED_EPSILON)
@@ -48,11 +48,11 @@ def _skip_layer_norm(call: Call) -> list[ir.Value | None]:
     return [y, None, None, total]
 
 
-@defines(MICROSOFT, "EmbedLayerNormalization")
+@decomposition(MICROSOFT, "EmbedLayerNormalization")
 def embed(call: Call) -> list[ir.Value]:
     tokens = call.input(0)
     if len(static_shape(tokens)) != 2:
-        raise misfit([tokens], "its tokens should be a batch of sequences")
+        raise shape_mismatch([tokens], "its tokens should be a batch of sequences")
     batch, length = static_shape(tokens)
     places = call.optional(8) or integers(range(length))
     total = call.op(
@@ -64,12 +64,12 @@ def embed(call: Call) -> list[ir.Value]:
     y = call.op("LayerNormalization", total, call.input(5), call.input(6), epsilon=epsilon)
     lengths = constant(np.zeros(batch, np.int32))
     if mask := call.optional(7):
-        kept = call.op("Cast", call.op("Equal", mask, call.number(1, mask)), to=ir.DataType.INT32)
+        kept = call.op("Cast", call.op("Equal", mask, call.scalar(1, mask)), to=ir.DataType.INT32)
         lengths = call.op("ReduceSum", kept, integers([1]), keepdims=0)
     return [y, lengths, total]
 
 
-@defines(MICROSOFT, "Attention")
+@decomposition(MICROSOFT, "Attention")
 def _attention(call: Call) -> list[ir.Value]:
     packed = call.plus(call.op("MatMul", call.input(0), call.input(1)), 2)
     return attend(call, packed, *map(call.optional, (3, 4, 5)))
@@ -91,7 +91,7 @@ def attend(
     shape, heads = static_shape(packed), call.attribute("num_heads", 0)
     widths = call.attribute("qkv_hidden_sizes", tuple(size // 3 for size in shape[-1:] * 3))
     if len(shape) != 3 or len(widths) != 3 or heads < 1 or min(widths) < heads:
-        raise misfit([packed], f"they aren't queries, keys and values for {heads} heads")
+        raise shape_mismatch([packed], f"they aren't queries, keys and values for {heads} heads")
     batch, length, _ = shape
     query, key, value = (
         call.op("Transpose", call.builder.reshape(part, (batch, length, heads, -1)), perm=order)
@@ -102,11 +102,11 @@ def attend(
         )
     )
     scale = call.attribute("scale", 0.0) or (widths[0] // heads) ** -0.5
-    scores = call.op("Mul", call.op("MatMul", query, key), call.number(scale, query))
+    scores = call.op("Mul", call.op("MatMul", query, key), call.scalar(scale, query))
     if mask:
-        penalty = call.number(call.attribute("mask_filter_value", -10000.0), query)
+        penalty = call.scalar(call.attribute("mask_filter_value", -10000.0), query)
         kept = _kept_keys(call, mask, batch, length)
-        scores = call.op("Add", scores, call.op("Where", kept, call.number(0, query), penalty))
+        scores = call.op("Add", scores, call.op("Where", kept, call.scalar(0, query), penalty))
     scores = call.op("Add", scores, offsets) if offsets else scores
     mixed = call.op("MatMul", call.op("Softmax", scores), value)
     joined = call.op("Transpose", mixed, perm=[0, 2, 1, 3])
@@ -120,4 +120,4 @@ def _kept_keys(call: Call, mask: ir.Value, batch: int, length: int) -> ir.Value:
         raise unsupported("a mask of this shape")
     spread = call.builder.reshape(mask, (batch, 1, *(1, 1, *shape[1:])[-2:]))
     least = np.arange(length) if len(shape) == 1 else 0
-    return call.op("Greater", spread, call.number(least, mask))
+    return call.op("Greater", spread, call.scalar(least, mask))

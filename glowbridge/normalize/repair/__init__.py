@@ -6,22 +6,22 @@ A repaired model keeps its layers, opset and weights, so it can still serve as a
 import onnx
 import onnx_ir as ir
 
-from glowbridge.normalize.parse import parse
+from glowbridge.normalize.parsing import parse
 from glowbridge.normalize.repair.annotations import drop_annotations, open_negative_dimensions
 from glowbridge.normalize.repair.attributes import fit_attribute_lengths
 from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.repair.structure import (
     drop_undeclared_state,
-    number_namesakes,
+    make_node_names_unique,
+    remove_weight_inputs,
     sort_nodes,
-    unlist_weights,
 )
 from glowbridge.options import ModelOptions
 
 _REPAIRS = (
     sort_nodes,
-    number_namesakes,
-    unlist_weights,
+    make_node_names_unique,
+    remove_weight_inputs,
     drop_undeclared_state,
     fit_attribute_lengths,
     open_negative_dimensions,
@@ -32,8 +32,8 @@ _REPAIRS = (
 def repair(proto: onnx.ModelProto, options: ModelOptions) -> RepairContext:
     """`proto` is only read."""
     context = RepairContext(parse(proto), options)
-    for mend in _REPAIRS:
-        mend(context)
+    for fix in _REPAIRS:
+        fix(context)
     return context
 
 

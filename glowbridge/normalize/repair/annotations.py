@@ -33,7 +33,7 @@ def drop_annotations(context: RepairContext) -> None:
 def stale_annotations(context: RepairContext, specialized: ir.Graph) -> list[str]:
     """A notice, if the model's annotations contradict the shapes in `specialized`."""
     stale = [
-        f"{value.name!r} is {_spell(value.shape)}, not {_spell(written)}"
+        f"{value.name!r} is {_format_shape(value.shape)}, not {_format_shape(written)}"
         for node in specialized
         for value in node.outputs
         if value.shape is not None
@@ -54,7 +54,7 @@ def count_contradictions(context: RepairContext, specialized: ir.Graph) -> int:
     )
 
 
-def _spell(shape: ir.Shape) -> str:
+def _format_shape(shape: ir.Shape) -> str:
     return spell_dims(written_dims(shape))
 
 

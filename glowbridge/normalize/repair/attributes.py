@@ -45,11 +45,11 @@ def _fit_layer(node: ir.Node) -> list[str]:
         neutral, sides = _PER_AXIS[name]
         if not rank or len(numbers) == rank * sides:
             continue
-        readings = _readings(numbers, rank, neutral, sides)
+        meanings = _possible_meanings(numbers, rank, neutral, sides)
         if name == "kernel_shape":
-            readings &= {taps}
-        if len(readings) == 1:
-            meant = list(readings.pop())
+            meanings &= {taps}
+        if len(meanings) == 1:
+            meant = list(meanings.pop())
             node.attributes.add(ir.AttrInt64s(name, meant))
             changes.append(f"{name} of {describe_layer(node)} from {numbers} to {meant}")
     return changes
@@ -65,7 +65,9 @@ def _filter_taps(node: ir.Node) -> tuple[int, ...]:
     return () if tensor is None else tuple(tensor.shape.numpy()[2:])
 
 
-def _readings(numbers: list[int], rank: int, neutral: int, sides: int) -> set[tuple[int, ...]]:
+def _possible_meanings(
+    numbers: list[int], rank: int, neutral: int, sides: int
+) -> set[tuple[int, ...]]:
     """All that the exporter could have meant."""
     if len(numbers) < rank * sides:
         alike = set(numbers or [neutral])

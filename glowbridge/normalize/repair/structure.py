@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from glowbridge.core.wording import listing
+from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
-from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import name_of, operand
-from glowbridge.normalize.parse import malformed
+from glowbridge.normalize.parsing import malformed
 from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.state.parts import state_parts
 
@@ -32,18 +32,18 @@ def sort_nodes(context: RepairContext) -> None:
         )
 
 
-def number_namesakes(context: RepairContext) -> None:
-    names, renamed = Names(), []
+def make_node_names_unique(context: RepairContext) -> None:
+    names, renamed = UniqueNames(), []
     for node in context.model.graph:
-        wish = name_of(node)
-        node.name = names.claim(wish)
-        if node.name != wish:
+        preferred = name_of(node)
+        node.name = names.claim(preferred)
+        if node.name != preferred:
             renamed.append(repr(node.name))
     if renamed:
         context.notices.append(f"layers that shared a name were numbered: {listing(renamed)}.")
 
 
-def unlist_weights(context: RepairContext) -> None:
+def remove_weight_inputs(context: RepairContext) -> None:
     """A weight stays an input only for `--const` to replace it."""
     model = context.model
     inputs, replaced = list(model.graph.inputs), context.options.constants

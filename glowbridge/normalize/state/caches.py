@@ -12,14 +12,14 @@ import onnx_ir as ir
 from glowbridge.graph.network import Cache, State, static_shape
 from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import integers_of, name_of, required
-from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.context import PassContext
 
 
-def find_caches(draft: Draft) -> None:
-    ends = {name_of(value): value for value in (*draft.graph.inputs, *draft.graph.outputs)}
+def find_caches(context: PassContext) -> None:
+    ends = {name_of(value): value for value in (*context.graph.inputs, *context.graph.outputs)}
     lengths = {
         ends[state.input]
-        for state in draft.states
+        for state in context.states
         if _counts_steps(ends[state.input], ends[state.output])
     }
 
@@ -30,9 +30,9 @@ def find_caches(draft: Draft) -> None:
             return state
         return replace(state, cache=Cache(name_of(length), static_shape(before)[0]))
 
-    draft.states = [marked(state) for state in draft.states]
-    for cache, count in Counter(state.cache for state in draft.states if state.cache).items():
-        draft.notices.append(
+    context.states = [marked(state) for state in context.states]
+    for cache, count in Counter(state.cache for state in context.states if state.cache).items():
+        context.notices.append(
             f"{count} state tensors are a cache with room for {cache.capacity} steps, "
             f"which {cache.length!r} counts."
         )

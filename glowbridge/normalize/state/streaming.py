@@ -17,27 +17,27 @@ from glowbridge.graph.network import constant_of, describe_layer, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.traits import ELEMENTWISE, follow_axis
 from glowbridge.graph.values import input_shape, integers_of, name_of, slice_ranges
-from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.parts import initial_state, sequence_length
 from glowbridge.normalize.state.successors import MOVES
 
 
-class _Moment(Enum):
+class _Boundary(Enum):
     START = auto()  # state from before the first position
     END = auto()  # made from the last position alone
 
 
 # A value's time axis, or its moment. A value that has no role is the same at all times.
-_Roles = dict[ir.Value, int | _Moment]
+_Roles = dict[ir.Value, int | _Boundary]
 _MIXES = "mixes or depends on the positions of the sequence"
-_MOST_GUESSES = 16  # Each guess at the time axis takes one walk through the graph.
+_MAX_GUESSES = 16  # Each guess at the time axis takes one walk through the graph.
 
 
 class NotStreamable(Exception):
     """The message names the first layer in the way."""
 
 
-def _obstacle(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
+def _not_streamable(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
     return NotStreamable(f"{describe_layer(node)} {cause}")
 
 
@@ -47,30 +47,30 @@ class TimeAxis:
     layers: list[ir.Node]  # the recurrent layers that run along it
 
 
-def find_stream_axes(draft: Draft) -> None:
-    carried = _fed_by_state(draft)
-    if not carried or draft.options.time_axes is not None:
+def find_stream_axes(context: PassContext) -> None:
+    carried = _fed_by_state(context)
+    if not carried or context.options.time_axes is not None:
         return
     try:
-        found = find_time_axis(draft, carried)
+        found = find_time_axis(context, carried)
     except NotStreamable as obstacle:
-        draft.notices.append(f"short steps may not equal one long run: {obstacle}.")
+        context.notices.append(f"short steps may not equal one long run: {obstacle}.")
         return
-    draft.stream_axes.update(found.axes)
+    context.stream_axes.update(found.axes)
     # A short step stops every recurrent layer early, so all of them have to run along time.
-    layers = sum(node.op_type in RECURRENT_OPERATORS for node in draft.graph)
-    draft.allows_short_steps = len(found.layers) == layers
+    layers = sum(node.op_type in RECURRENT_OPERATORS for node in context.graph)
+    context.allows_short_steps = len(found.layers) == layers
 
 
 def find_time_axis(
-    draft: Draft, candidates: Sequence[ir.Node], liftable: Collection[ir.Node] = ()
+    context: PassContext, candidates: Sequence[ir.Node], liftable: Collection[ir.Node] = ()
 ) -> TimeAxis:
     """The one axis along which the model streams, among those that `candidates` run along.
 
     The `liftable` layers count as carrying their state. Raises `NotStreamable`.
     """
     try:
-        return _trace(draft, candidates, liftable)
+        return _trace(context, candidates, liftable)
     except NotStreamable as obstacle:
         first = obstacle
     # Some layers may run along another axis, such as frequency, and start afresh in each frame.
@@ -79,9 +79,9 @@ def find_time_axis(
         by_length[sequence_length(layer)].append(layer)
     guesses = dict.fromkeys([*map(tuple, by_length.values()), *((node,) for node in candidates)])
     found: dict[tuple[ir.Node, ...], TimeAxis] = {}
-    for guess in list(guesses)[:_MOST_GUESSES]:
+    for guess in list(guesses)[:_MAX_GUESSES]:
         try:
-            axis = _trace(draft, guess, liftable)
+            axis = _trace(context, guess, liftable)
         except NotStreamable:
             continue
         found.setdefault(tuple(axis.layers), axis)
@@ -96,47 +96,51 @@ def find_time_axis(
     return best[0]
 
 
-def _fed_by_state(draft: Draft) -> list[ir.Node]:
+def _fed_by_state(context: PassContext) -> list[ir.Node]:
     """The recurrent layers whose initial state comes from state inputs."""
-    names = {state.input for state in draft.states}
-    reached = {value for value in draft.graph.inputs if value.name in names}
-    for node in draft.graph:
+    names = {state.input for state in context.states}
+    reached = {value for value in context.graph.inputs if value.name in names}
+    for node in context.graph:
         if not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
-    layers = (node for node in draft.graph if node.op_type in RECURRENT_OPERATORS)
+    layers = (node for node in context.graph if node.op_type in RECURRENT_OPERATORS)
     return [node for node in layers if not reached.isdisjoint(initial_state(node))]
 
 
-def _trace(draft: Draft, guess: Sequence[ir.Node], liftable: Collection[ir.Node]) -> TimeAxis:
+def _trace(
+    context: PassContext, guess: Sequence[ir.Node], liftable: Collection[ir.Node]
+) -> TimeAxis:
     """Follow the axis that the layers in `guess` run along."""
-    graph = draft.graph
+    graph = context.graph
     tensors = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
     axes = _trace_back(graph, guess)
     roles: _Roles = {value: axes[value] for value in graph.inputs if value in axes}
-    roles |= {tensors[state.input]: _Moment.START for state in draft.states}
+    roles |= {tensors[state.input]: _Boundary.START for state in context.states}
     along = []
     for node in graph:
         if node.op_type not in RECURRENT_OPERATORS:
-            _advance(node, roles)
-        elif _recur(node, roles, node in liftable):
+            _visit(node, roles)
+        elif _visit_recurrent(node, roles, node in liftable):
             along.append(node)
     for node in guess:
         if node not in along:
-            raise _obstacle(node, "doesn't run along the time axis of the inputs")
-    _check_outputs(draft, roles)
+            raise _not_streamable(node, "doesn't run along the time axis of the inputs")
+    _check_outputs(context, roles)
     found = {name: roles.get(value) for name, value in tensors.items()}
     return TimeAxis({name: role for name, role in found.items() if isinstance(role, int)}, along)
 
 
-def _check_outputs(draft: Draft, roles: _Roles) -> None:
-    carried = {state.output: state.input for state in draft.states}
-    for output in draft.graph.outputs:
+def _check_outputs(context: PassContext, roles: _Roles) -> None:
+    carried = {state.output: state.input for state in context.states}
+    for output in context.graph.outputs:
         node, role = output.producer(), roles.get(output)
-        is_next = carried.get(name_of(output)) in draft.proven_states and role is _Moment.END
+        is_next = carried.get(name_of(output)) in context.proven_states and role is _Boundary.END
         if node is not None and output.name in carried and not is_next:
-            raise _obstacle(node, f"makes {output.name!r}, which is no recurrent layer's state")
-        if node is not None and role is _Moment.START:
-            raise _obstacle(node, "returns the state from before the step")
+            raise _not_streamable(
+                node, f"makes {output.name!r}, which is no recurrent layer's state"
+            )
+        if node is not None and role is _Boundary.START:
+            raise _not_streamable(node, "returns the state from before the step")
 
 
 def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, int]:
@@ -158,7 +162,9 @@ def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, in
             if follow_axis(node, index, axis) == next(iter(wanted.values()))
         }
         if not origins:
-            raise _obstacle(node, "makes a recurrent layer's sequence axis, or works along it")
+            raise _not_streamable(
+                node, "makes a recurrent layer's sequence axis, or works along it"
+            )
         for value, axis in origins.items():
             axes.setdefault(value, axis)
     return axes
@@ -170,24 +176,25 @@ def _batch_axes(node: ir.Node) -> dict[ir.Value, int]:
     return dict(zip(node.outputs, axes, strict=False))
 
 
-def _advance(node: ir.Node, roles: _Roles) -> None:
+def _visit(node: ir.Node, roles: _Roles) -> None:
     given = {index: roles[value] for index, value in enumerate(node.inputs) if value in roles}
     timed = {index: role for index, role in given.items() if isinstance(role, int)}
-    result: int | _Moment
+    result: int | _Boundary
     if not given:
         return
-    if all(role is _Moment.END for role in given.values()) or _takes_last(node, given):
-        result = _Moment.END
-    elif all(role is _Moment.START for role in given.values()) and node.op_type in MOVES:
-        result = _Moment.START
+    if all(role is _Boundary.END for role in given.values()) or _takes_last(node, given):
+        result = _Boundary.END
+    elif all(role is _Boundary.START for role in given.values()) and node.op_type in MOVES:
+        result = _Boundary.START
     elif timed == given:
         result = _time_axis(node, timed)
     else:
-        raise _obstacle(node, "uses state outside a recurrent layer")
+        raise _not_streamable(node, "uses state outside a recurrent layer")
     if not all(
-        _is_timeless(node, index, result) for index in set(range(len(node.inputs))) - set(given)
+        _is_time_invariant(node, index, result)
+        for index in set(range(len(node.inputs))) - set(given)
     ):
-        raise _obstacle(node)
+        raise _not_streamable(node)
     roles.update(dict.fromkeys(node.outputs, result))
 
 
@@ -195,28 +202,28 @@ def _time_axis(node: ir.Node, timed: dict[int, int]) -> int:
     axes = {follow_axis(node, index, axis) for index, axis in timed.items()}
     axis = axes.pop()
     if axis is None or axes or (len(timed) > 1 and node.op_type not in {*ELEMENTWISE, "Concat"}):
-        raise _obstacle(node)
+        raise _not_streamable(node)
     return axis
 
 
-def _is_timeless(node: ir.Node, index: int, result: int | _Moment) -> bool:
+def _is_time_invariant(node: ir.Node, index: int, result: int | _Boundary) -> bool:
     """Whether an operand without a role would act alike on every position of a longer sequence."""
     value = node.inputs[index]
     if value is None:
         return True
     if node.op_type == "Concat":
-        return result is _Moment.END and FROM_SHAPE not in value.meta
+        return result is _Boundary.END and FROM_SHAPE not in value.meta
     if node.op_type not in ELEMENTWISE and (node.op_type, index) != ("Gemm", 2):
         return True
     if FROM_SHAPE in value.meta:
         return False
-    if isinstance(result, _Moment):
+    if isinstance(result, _Boundary):
         return True
     from_end = len(static_shape(node.outputs[0])) - result
     return from_end > len(static_shape(value)) or static_shape(value)[-from_end] == 1
 
 
-def _takes_last(node: ir.Node, given: dict[int, int | _Moment]) -> bool:
+def _takes_last(node: ir.Node, given: dict[int, int | _Boundary]) -> bool:
     axis = given.get(0)
     if len(given) != 1 or not isinstance(axis, int):
         return False
@@ -228,7 +235,7 @@ def _takes_last(node: ir.Node, given: dict[int, int | _Moment]) -> bool:
     return is_along_time and integers_of(node.inputs[1]) == [-1]
 
 
-def _recur(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
+def _visit_recurrent(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
     """Give a recurrent layer's outputs their roles, and say whether it runs along time."""
     layer = Recurrence.of(node)
     time = int(layer.batch_first)
@@ -241,14 +248,16 @@ def _recur(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
     starts = initial_state(node)
     weights = (layer.input_weights, layer.state_weights, layer.bias, layer.peepholes)
     if roles.get(layer.x) != time or any(value in roles for value in weights):
-        raise _obstacle(node, "doesn't run along the time axis of the inputs")
+        raise _not_streamable(node, "doesn't run along the time axis of the inputs")
     if any(direction.reverse for direction in layer.directions):
-        raise _obstacle(node, "reads its sequence backwards")
-    if not is_liftable and not all(start and roles.get(start) is _Moment.START for start in starts):
-        raise _obstacle(node, "has state that is not carried")
+        raise _not_streamable(node, "reads its sequence backwards")
+    if not is_liftable and not all(
+        start and roles.get(start) is _Boundary.START for start in starts
+    ):
+        raise _not_streamable(node, "has state that is not carried")
     if not _reads_whole_sequence(node):
-        raise _obstacle(node, "has sequence lengths of its own")
-    roles.update(dict.fromkeys(node.outputs[1:], _Moment.END))
+        raise _not_streamable(node, "has sequence lengths of its own")
+    roles.update(dict.fromkeys(node.outputs[1:], _Boundary.END))
     roles[node.outputs[0]] = time
     return True
 

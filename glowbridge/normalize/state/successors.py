@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import input_shape, name_of, operand, required, slice_ranges
@@ -67,7 +67,7 @@ class _Trace:
         if not any(value in self.numbers for value in node.inputs):
             return
         if node.op_type in RECURRENT_OPERATORS:
-            self._recur(node)
+            self._visit_recurrent(node)
         elif (state := self._updated_by(node)) is not None:
             self.numbers[node.outputs[0]] = -abs(self.numbers[state])
         elif node.op_type in MOVES:
@@ -99,7 +99,7 @@ class _Trace:
             moved = evaluate(node, [*operands, *map(constant_of, settings)])
             self.numbers.update(zip(node.outputs, moved or [], strict=False))
 
-    def _recur(self, node: ir.Node) -> None:
+    def _visit_recurrent(self, node: ir.Node) -> None:
         layer = Recurrence.of(node)
         for start_index, end_index in state_parts(node).values():
             start = operand(node, start_index)
@@ -121,11 +121,11 @@ class _Trace:
             return None
         else:
             found = shift
-        state, news = found
+        state, new_data = found
         if state not in self.numbers or static_shape(state) != static_shape(node.outputs[0]):
             return None
-        brings_news = self._sources_of(news) & ~self._sources[state]
-        return state if brings_news or (self.numbers[state] < 0).all() else None
+        has_new_data = self._sources_of(new_data) & ~self._sources[state]
+        return state if has_new_data or (self.numbers[state] < 0).all() else None
 
 
 _Update = tuple[ir.Value, Sequence[ir.Value | None]]  # the state, and the data that enters it
@@ -148,12 +148,12 @@ def _join_after_dropping(node: ir.Node) -> _Update | None:
     """`concat(state[k:], new)` or `concat(new, state[:-k])`."""
     if node.op_type != "Concat":
         return None
-    for end, news in ((0, node.inputs[1:]), (-1, node.inputs[:-1])):
+    for end, new_data in ((0, node.inputs[1:]), (-1, node.inputs[:-1])):
         cut = required(node.inputs[end]).producer()
         if cut is not None and cut.op_type == "Slice":
             kept, whole = _kept(cut, node)
             if kept and (kept.stop == whole if end == 0 else kept.start == 0):
-                return required(cut.inputs[0]), news
+                return required(cut.inputs[0]), new_data
     return None
 
 

@@ -20,7 +20,7 @@ from glowbridge.graph.integer_layers import (
     QuantizedSoftmax,
 )
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.schemas import BASE_OPSET
 from glowbridge.graph.values import constant, integers_of, operand, required
 from glowbridge.quantize.fusion.context import FusionContext

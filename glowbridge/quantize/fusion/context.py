@@ -12,11 +12,11 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.integer_layers import DOMAIN, PARAMETERS, LayerParameters
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES
-from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import constant, dtype_of, name_of
 from glowbridge.quantize.fusion.quantized_values import CannotFuse, OutputSpec, QuantizedValue
 
@@ -33,7 +33,9 @@ class FusionContext:
         # The integer form of each float value that is known to have an exact one.
         self.quantized: dict[ir.Value, QuantizedValue] = {}
         results = (value for node in graph.all_nodes() for value in node.outputs)
-        self._names = Names(map(name_of, (*graph.inputs, *graph.initializers.values(), *results)))
+        self._names = UniqueNames(
+            map(name_of, (*graph.inputs, *graph.initializers.values(), *results))
+        )
 
     def constant(self, content: Array) -> ir.Value:
         """Adds an initializer with a unique name."""

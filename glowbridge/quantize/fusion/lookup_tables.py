@@ -12,7 +12,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import LookupTable
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.onnx_runtime.evaluate import evaluate
+from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES
 from glowbridge.graph.schemas import BASE_OPSET, Refusal
 from glowbridge.graph.traits import ELEMENTWISE

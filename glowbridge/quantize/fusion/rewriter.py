@@ -14,9 +14,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, static_shape
-from glowbridge.graph.tidy import remove_dead_nodes
 from glowbridge.graph.traits import moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import movement

@@ -10,7 +10,7 @@ from glowbridge.bundle.manifest import Memory
 from glowbridge.core.errors import InputError, ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import BuildOptions
 from glowbridge.runtime import Bundle
 from glowbridge.tools.bench.breakdown import Breakdown, Profiler
@@ -106,6 +106,6 @@ def _prepare(
                 rival.run(sample.arrays)
                 peers.append(Peer(name, rival._time_calls, memory=rival.manifest.memory))
             return job, peers, notes
-        except (Refused, InputError) as error:
+        except (RunError, InputError) as error:
             cause = error
     raise ModelError(f"found no input on which to time {bundle.manifest.name}: {cause}")

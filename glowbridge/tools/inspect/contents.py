@@ -17,7 +17,7 @@ from glowbridge.graph.protos import walk
 from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 from glowbridge.graph.source import Source
 from glowbridge.graph.values import name_of, written_dims
-from glowbridge.normalize import Survey
+from glowbridge.normalize import Analysis
 from glowbridge.quantize import fuse_qdq
 
 _NOT_WEIGHTS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)  # shapes, indices and masks
@@ -65,21 +65,21 @@ class Inspection(BaseModel):
         return Inspection(**{**dict(self), **own, "kind": facts["source"]["kind"], "bundle": facts})
 
 
-def describe(source: Source, survey: Survey, blockers: Sequence[Blocker]) -> Inspection:
-    proto, network = source.proto, survey.network
+def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) -> Inspection:
+    proto, network = source.proto, analysis.network
     nodes = [*walk([*proto.graph.node, *(node for f in proto.functions for node in f.node)])]
     operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
     return Inspection(
         name=source.name,
         kind=source.kind,
-        inputs=ports_of(network.model.graph, survey.inputs),
-        outputs=ports_of(network.model.graph, survey.outputs),
+        inputs=ports_of(network.model.graph, analysis.inputs),
+        outputs=ports_of(network.model.graph, analysis.outputs),
         states=[Pair(input=state.input, output=state.output) for state in network.states],
         operators=dict(operators.most_common()),
         parameters=_count_parameters(proto.graph, nodes),
-        multiply_adds=None if survey.blockers else sum(map(multiply_adds, network.model.graph)),
+        multiply_adds=None if analysis.blockers else sum(map(multiply_adds, network.model.graph)),
         float_layers=[] if blockers else [*fuse_qdq(network).float_layers],
-        notices=[*source.notices, *survey.notices],
+        notices=[*source.notices, *analysis.notices],
         blockers=[*blockers],
     )
 

@@ -8,12 +8,12 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.frontend import is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.normalize import survey_network
+from glowbridge.normalize import analyze_network
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.blockers import all_blockers
 from glowbridge.pipeline.examining import read_again
 from glowbridge.pipeline.quantization import QuantizationJob
-from glowbridge.pipeline.reading import survey_model
+from glowbridge.pipeline.reading import analyze_model
 from glowbridge.tools.inspect.contents import Inspection, describe
 
 
@@ -21,15 +21,15 @@ def inspect_path(
     path: Path, options: ModelOptions, backend: str = "builtin", progress: Progress = silent
 ) -> Inspection:
     if is_model_folder(path) or (not path.is_dir() and path.suffix != ".json"):
-        source, survey = survey_model(path, None, options, progress)
-        if options.quantize and not survey.blockers:
-            loaded = LoadedModel(source, survey.options, survey.network)
+        source, analysis = analyze_model(path, None, options, progress)
+        if options.quantize and not analysis.blockers:
+            loaded = LoadedModel(source, analysis.options, analysis.network)
             network = QuantizationJob(loaded, options.quantize, progress).result.network
-            survey = survey_network(network, survey.options)
-        return describe(source, survey, all_blockers(survey, BACKENDS[backend]))
+            analysis = analyze_network(network, analysis.options)
+        return describe(source, analysis, all_blockers(analysis, BACKENDS[backend]))
     if options != ModelOptions() or backend != "builtin":
         raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
     with snapshot(path) as folder:
         kept = read_again(folder, progress=progress)
-        found = describe(kept.source, survey_network(kept.network, kept.options), blockers=())
+        found = describe(kept.source, analyze_network(kept.network, kept.options), blockers=())
         return found.of_bundle(read_manifest(folder))

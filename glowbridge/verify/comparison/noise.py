@@ -12,7 +12,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused, Session
+from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.verify.comparison.perturbed_model import PERTURB, UNDEFINED, export_perturbed
 from glowbridge.verify.comparison.tolerance import (
     MAX_TOLERANCE,
@@ -49,16 +49,16 @@ class NoiseEstimator:
         if reference.layerwise_trials:
             return reference.layerwise_trials(arrays)
         plain = None
-        with suppress(Refused):
+        with suppress(RunError):
             plain = self.run(reference, arrays, perturbed=False)
 
         def trials() -> Iterator[tuple[Arrays, Arrays]]:
             for _ in range(_PERTURBED_TRIALS):
-                with suppress(Refused):
+                with suppress(RunError):
                     if plain is not None:
                         yield plain, self.run(reference, arrays, perturbed=True)
             for _ in range(_INPUT_TRIALS):
-                with suppress(Refused):
+                with suppress(RunError):
                     yield expected, reference.run(self._moved_by_one_ulp(arrays))
 
         is_undefined = (
@@ -93,7 +93,7 @@ class NoiseEstimator:
         own = self.loaded.network
         try:
             return open_network(own, lambda network: export_perturbed(network, network is not own))
-        except Refused:
+        except RunError:
             return None
 
     def _moved_by_one_ulp(self, arrays: Arrays) -> dict[str, Array]:
@@ -127,11 +127,11 @@ class StreamNoiseEstimator:
         """The trials of the step recorded last."""
         try:
             plain, _ = self._trial(1)
-        except Refused:
+        except RunError:
             return []
 
         def trials() -> Iterator[tuple[Arrays, Arrays]]:
-            with suppress(Refused):
+            with suppress(RunError):
                 yield from map(self._trial, range(1, 1 + _STREAM_TRIALS))
 
         return None if plain.get(UNDEFINED) else _LazyTrials(trials())

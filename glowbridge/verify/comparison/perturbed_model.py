@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from glowbridge.graph.network import Network, constant_of, static_shape
 from glowbridge.graph.protos import NodeEmitter, set_nodes
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.traits import DATA_MOVEMENT
 from glowbridge.graph.values import name_of, operand, required
 

@@ -15,8 +15,8 @@ import onnx
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.onnx_runtime.session import RunError
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.localization import probes
 from glowbridge.verify.localization.bisection import Bisection, BisectionStopped, Compare, layers_of
@@ -163,7 +163,7 @@ class Localizer:
             bisection.narrow(compare, comparable, probes.probes_at_once(self._own.network))
         except BisectionStopped as reason:
             note = str(reason)
-        except (Refused, GlowbridgeError) as error:
+        except (RunError, GlowbridgeError) as error:
             note = f"inner tensors could not be compared: {error}"
         layer = bisection.layers.get(bisection.tensor)
         unchecked = (bisection.layers[name].name for name in bisection.suspects())

@@ -9,7 +9,7 @@ from contextlib import suppress
 from statistics import median_low
 
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import MARGIN, TOLERANCE, relative_error
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
@@ -30,12 +30,12 @@ def check_end_to_end(loaded: LoadedModel, original: Reference) -> Check:
         arrays = {**loaded.resets, **sample.arrays}
         try:
             expected, actual = original.run(arrays), normalized.run(arrays)
-        except Refused as error:
+        except RunError as error:
             refusal = refusal or str(error)
             continue
         calls += 1
         perturbed = actual
-        with suppress(Refused):
+        with suppress(RunError):
             perturbed = noise.run(normalized, arrays, perturbed=True)
         for name in expected.keys() & actual.keys():
             errors.setdefault(name, []).append(relative_error(actual[name], expected[name]))

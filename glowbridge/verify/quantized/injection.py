@@ -8,7 +8,7 @@ from onnx import helper
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import attempt
+from glowbridge.graph.onnx_runtime.session import guarded
 from glowbridge.graph.protos import walk
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.verify.quantized.tensors import QuantizedTensor, injected_name
@@ -42,7 +42,7 @@ def inject_into_original(
 
     def run(arrays: Arrays, ours: Arrays) -> Arrays:
         feeds = feeds_of_original(loaded, arrays)
-        results = attempt(inner.run_holding, feeds, loaded.to_model_layout(ours))
+        results = guarded(inner.run_holding, feeds, loaded.to_model_layout(ours))
         return loaded.to_bundle_layout(results)
 
     return InjectedModel(original.description, "export", names, run)

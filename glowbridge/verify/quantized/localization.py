@@ -6,7 +6,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.network import Network
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.values import name_of
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.localization import probes

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from glowbridge.core.arrays import Array, Arrays
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.verify.comparison.scales import scales_of
 from glowbridge.verify.comparison.tolerance import MARGIN, PER_ELEMENT_MARGIN, TOLERANCE, Trials
 from glowbridge.verify.quantized.tensors import QuantizedTensor
@@ -43,19 +43,19 @@ def real_result(
         return tensors[tensor.name], levels_allowed(ours)
     real = tensor.unrounded(tensors)
     if np.isnan(real).any():
-        raise Refused(f"a NaN is quantized to {tensor.name!r}, which ONNX leaves open")
+        raise RunError(f"a NaN is quantized to {tensor.name!r}, which ONNX leaves open")
     limit = _NEIGHBOUR if is_integer_layer else _NEAREST + _error_before_rounding(ours, real)
     gaps = _gaps(ours, real)
     if (gaps <= limit).all():
         return real, limit
     trials, noise = measure(), np.zeros(real.shape)
     if trials is None:
-        raise Refused("a NaN reaches an operator for which ONNX leaves the result open")
+        raise RunError("a NaN reaches an operator for which ONNX leaves the result open")
     for pair in trials:
         plain, perturbed = (tensor.unrounded({**tensors, **trial}) for trial in pair)
         noise = np.maximum(noise, _gaps(plain, perturbed))
         if MARGIN * noise.max() > _NEAREST:
-            raise Refused(f"{tensor.name!r} is lost in rounding noise before it is quantized")
+            raise RunError(f"{tensor.name!r} is lost in rounding noise before it is quantized")
         # One noisy element must not excuse a quiet one.
         pooled = np.minimum(MARGIN * noise.max(), PER_ELEMENT_MARGIN * scales_of(noise))
         limit = np.maximum(limit, _NEAREST + pooled)

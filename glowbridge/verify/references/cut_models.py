@@ -13,7 +13,7 @@ import onnx
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.graph.source import Source
 from glowbridge.graph.transforms.cutting import cut
 from glowbridge.options import ModelOptions
@@ -51,7 +51,7 @@ def with_cut_checked(verification: Verification, loaded: LoadedModel) -> Verific
         try:
             if 2 * sum(results) > len(samples):
                 return verification.with_note("the export that was cut agrees with PyTorch")
-        except Refused as refusal:
+        except RunError as refusal:
             refusals.append(refusal)
     if len(refusals) > 1:
         reason = f"the export that was cut can't be compared with PyTorch: {refusals[1]}"
@@ -106,7 +106,7 @@ def _at_the_ends(whole: Source, samples: list[Arrays], agree: _Agree) -> Iterato
     assert whole.run_original is not None
     session = Session(with_oldest_versions(whole.proto))
     for arrays in samples:
-        expected, actual = attempt(whole.run_original, arrays), session.run(arrays)
+        expected, actual = guarded(whole.run_original, arrays), session.run(arrays)
         yield all(agree(actual[name], expected[name]) for name in expected.keys() & actual.keys())
 
 
@@ -143,5 +143,5 @@ def _tensors_during(run: Callable[[], Arrays], sizes: Collection[int]) -> list[A
             return result
 
     with Recorder():  # type: ignore[no-untyped-call]
-        outputs = attempt(run)
+        outputs = guarded(run)
     return [*found, *outputs.values()]

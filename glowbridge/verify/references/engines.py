@@ -7,9 +7,9 @@ import onnx
 
 from glowbridge.graph.loaded_model import Engine
 from glowbridge.graph.network import SHAPE_AS_DECLARED, Network, static_shape
-from glowbridge.graph.onnx_runtime.session import Refused, Session
-from glowbridge.graph.serializing import to_onnx
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.onnx_runtime.session import RunError, Session
+from glowbridge.graph.serialization import to_onnx
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.verify.references.onnx_reference import CrossCheckEvaluator, Evaluator
 
 ONNX_RUNTIME, ONNX_REFERENCE = "ONNX Runtime", "onnx.reference"  # as reports name them
@@ -33,7 +33,7 @@ def name_of_engine(engine: Engine) -> str:
 
 def open_normalized(network: Network, engine: Engine) -> EngineSession:
     """The normalized model shares its passes with the bundle, so it is never the only reference."""
-    with suppress(Refused):
+    with suppress(RunError):
         if engine == "onnxruntime":
             return open_network(network)
         return load(to_onnx(network), engine, network)
@@ -48,5 +48,5 @@ def open_network(
 ) -> Session:
     try:
         return Session(export(network), optimize=optimize)
-    except Refused:  # ONNX Runtime lacks some forms of the recurrent layers.
+    except RunError:  # ONNX Runtime lacks some forms of the recurrent layers.
         return Session(export(unroll(network)), optimize=optimize)

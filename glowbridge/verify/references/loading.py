@@ -10,7 +10,7 @@ import onnx
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import Engine, LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.graph.recurrence import DYNAMIC_LSTM
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
@@ -32,7 +32,7 @@ from glowbridge.verify.references.model_edits import (
 
 @dataclass(frozen=True)
 class Reference:
-    """`run` takes all of the bundle's inputs, ignores those it lacks, and may raise `Refused`."""
+    """`run` takes all of the bundle's inputs, ignores those it lacks, and may raise `RunError`."""
 
     description: str
     run: Callable[[Arrays], Arrays]
@@ -76,7 +76,7 @@ def original_reference(loaded: LoadedModel) -> Reference:
         return _as_reference(open_closest(loaded), loaded)
 
     def run(arrays: Arrays) -> Arrays:
-        return loaded.to_bundle_layout(attempt(run_module, feeds_of_original(loaded, arrays)))
+        return loaded.to_bundle_layout(guarded(run_module, feeds_of_original(loaded, arrays)))
 
     return Reference("PyTorch" if loaded.source.kind == "pytorch" else "TensorFlow", run)
 
@@ -93,7 +93,7 @@ def stateful_reference(loaded: LoadedModel, given: Reference) -> Reference:
 
 
 def any_length_reference(loaded: LoadedModel) -> Reference:
-    """The ONNX model without the length that it declares. Raises `Refused` if there is none."""
+    """The ONNX model without the length that it declares. Raises `RunError` if there is none."""
     closest, (_, caveat) = open_closest(loaded), _comparable(loaded.source.proto)
     assert closest.model is not None
     opened = closest.with_model(with_dynamic_shapes(closest.model), loaded)
@@ -108,7 +108,7 @@ def open_with_state(loaded: LoadedModel) -> ReferenceSession:
         what = "repaired model" if is_repaired else what
         description = f"the {what} with its state exposed{caveat}"
         if (exposed := with_state_exposed(model, loaded.network)) is not None:
-            with suppress(Refused):
+            with suppress(RunError):
                 session = load(exposed, engine, loaded.network)
                 opened = ReferenceSession(session, description, None, exposed, engine)
                 return opened if is_repaired else _require_runnable(opened, loaded)
@@ -132,12 +132,12 @@ def open_for_timing(loaded: LoadedModel) -> ReferenceSession:
 
     def optimized(model: onnx.ModelProto, engine: Engine) -> Session:
         if engine != "onnxruntime":
-            raise Refused("only ONNX Runtime is timed")
+            raise RunError("only ONNX Runtime is timed")
         return Session(model, optimize=True)
 
     try:
         return _first_that_loads(loaded, loaded.source.proto, optimized)
-    except Refused as refusal:
+    except RunError as refusal:
         note = f"{refusal}, so it runs the normalized model"
     return ReferenceSession(
         open_network(loaded.network, optimize=True), "the normalized model", note, None
@@ -161,9 +161,9 @@ def _first_that_loads(
         try:
             opened = ReferenceSession(loader(model, engine), description, note, model, engine)
             return opened if is_repaired else _require_runnable(opened, loaded)
-        except Refused as refusal:
+        except RunError as refusal:
             cause = cause or f"{name_of_engine(engine)} can't load {own} ({refusal})"
-    raise Refused(cause)
+    raise RunError(cause)
 
 
 def _comparable(given: onnx.ModelProto) -> tuple[onnx.ModelProto, str]:
@@ -198,7 +198,7 @@ def _require_runnable(opened: ReferenceSession, loaded: LoadedModel) -> Referenc
         try:
             opened.run(loaded, {**loaded.resets, **sample.arrays})
             return opened
-        except Refused as refusal:
+        except RunError as refusal:
             last = refusal
     raise last
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError
-from glowbridge.graph.onnx_runtime.session import attempt
+from glowbridge.graph.onnx_runtime.session import guarded
 from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
@@ -27,7 +27,7 @@ def check_decoding(
     """The cache starts full of NaNs, which show if anything past its length is used."""
     loaded, steps = noise.loaded, [sample.arrays for sample in samples]
     joined = {key: np.concatenate([s[key] for s in steps], _SEQUENCE_AXIS) for key in steps[0]}
-    whole = attempt(run_sequence, joined)
+    whole = guarded(run_sequence, joined)
     original = Reference("transformers", run_sequence)
     comparator = Comparator("steps against one long run", original, loaded.network)
     drift = StreamNoiseEstimator(noise, stateful, loaded.resets)

@@ -9,7 +9,7 @@ import numpy as np
 from glowbridge.bundle.manifest import Steps
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator
@@ -39,7 +39,7 @@ def check_short_steps(
             expected = reference.run(arrays)
             actual = _in_pieces(bundle, steps, sample.arrays, pieces)
             comparator.add(actual, expected, partial(noise.of_call, reference, arrays, expected))
-        except Refused as refusal:
+        except RunError as refusal:
             comparator.skip(refusal)
         except (Mismatch, InputError) as error:
             return comparator.result(f"{error} (in steps of {[len(piece) for piece in pieces]})")

@@ -9,7 +9,7 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, guarded
 from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
@@ -47,14 +47,14 @@ def check_steps(
         try:
             expected = reference.run(arrays)
             if not all(np.isfinite(expected[name]).all() for name in carried):
-                raise Refused("its state is no longer finite")
+                raise RunError("its state is no longer finite")
             drift.record(sample.arrays)
             if step % _STEPS_BETWEEN_RUNS == 0:
                 bundle.run(sample.arrays)  # which has to leave the state alone
             actual = bundle.step(sample.arrays)
             measure = partial(layerwise_trials, arrays) if layerwise_trials else drift.trials
             drifted = comparator.add(actual, expected, measure) & carried or layerwise_trials
-        except Refused as refusal:
+        except RunError as refusal:
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
@@ -73,7 +73,7 @@ def check_long_run(
     samples: Sequence[Sample],
     noise: NoiseEstimator,
 ) -> Check:
-    """Compare steps with one run of the original over them all. Raises `Refused` if it won't."""
+    """Compare steps with one run of the original over them all. Raises `RunError` if it won't."""
     loaded = noise.loaded
     axes = loaded.network.stream_axes
     # An input without a time axis, such as a speaker's identity, holds for the whole run.
@@ -102,8 +102,8 @@ def check_consecutive_calls(
     feeds = [feeds_of_original(loaded, {**loaded.resets, **arrays}) for arrays in steps]
     pairs = {state.input: state.output for state in loaded.network.states}
     try:
-        expected = [*map(loaded.to_bundle_layout, attempt(loaded.source.run_calls, feeds, pairs))]
-    except Refused as refusal:
+        expected = [*map(loaded.to_bundle_layout, guarded(loaded.source.run_calls, feeds, pairs))]
+    except RunError as refusal:
         comparator.skip(refusal)
         expected = []
     return _compare_steps(bundle, comparator, original, steps[: len(expected)], expected, noise)
@@ -156,7 +156,7 @@ def split_long_run(
         axis = axes.get(name)
         long_shape = tuple(size * count if at == axis else size for at, size in enumerate(shape))
         if whole[name].shape != long_shape:
-            raise Refused(f"its output {name!r} is then not {spell_dims(long_shape)}")
+            raise RunError(f"its output {name!r} is then not {spell_dims(long_shape)}")
         if axis is None:
             steps[-1][name] = whole[name]
         else:

@@ -11,7 +11,7 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.runner import FaultError
 from glowbridge.text.feeder import strip_padding
 from glowbridge.text.graph_queries import quantizes_activations
@@ -86,7 +86,7 @@ class _TextChecker:
                 is_cheap = self._budget >= _FEWEST_CALLS
                 check_generation(self._calls, _MOST_NEW_TOKENS if is_cheap else _FEWEST_NEW_TOKENS)
                 self._comparator.calls += 1
-        except (Mismatch, InputError, FaultError, Refused) as error:
+        except (Mismatch, InputError, FaultError, RunError) as error:
             return self._comparator.result(f"{error}{where}")
         return self._comparator.result()
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.onnx_runtime.session import attempt
+from glowbridge.graph.onnx_runtime.session import guarded
 from glowbridge.text.feeder import TokenBlock, strip_padding, unpadded_slices
 from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
@@ -100,7 +100,7 @@ class TextReference:
         axes, tokens, last = self._calls.axes, self._calls.text.tokens, len(calls[-1].ids)
         whole: Arrays | None = None
         if run_sequence := self._loaded.source.run_sequence:
-            whole = attempt(run_sequence, {tokens: np.array([ids])})
+            whole = guarded(run_sequence, {tokens: np.array([ids])})
             axes = dict.fromkeys(whole or (), _SEQUENCE_AXIS)
         elif len(calls) == 1 or axes.keys() >= {tokens, *self._calls.roles}:
             whole = self._unpadded(ids)

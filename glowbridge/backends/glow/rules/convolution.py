@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from glowbridge.backends.glow.layout import pad
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.windows import as_image, image_attributes
 from glowbridge.backends.glow.tensor import Tensor
+from glowbridge.backends.glow.tensor_ops import pad
 from glowbridge.graph.windows import read_windows
 
 
@@ -37,7 +37,7 @@ def _transposed_convolution(layer: Layer) -> Tensor:
     attributes = image_attributes(
         [replace(w, taps=max(w.taps, w.stride), pad=0) for w in windows], [0, 0]
     )
-    bias = layer.optional(2) or x.lift(np.zeros(layer.shape[1]))
+    bias = layer.optional(2) or x.as_tensor(np.zeros(layer.shape[1]))
     y = x.emit("ConvTranspose", weights, bias, group=layer.attribute("group", 1), **attributes)
     fill = bias.reshape((bias.size, 1, 1))
     for axis, window, length in zip(axes, windows, lengths, strict=True):

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from glowbridge.backends.glow.layout import expand
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT, MAX_RANK, Tensor, computed_type
+from glowbridge.backends.glow.tensor_ops import expand
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, dtype_of, required
 
@@ -44,7 +44,7 @@ def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
 
 def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return (x < 0).select((x.at_most(0).map("Exp") - 1) * alpha, x)
+    return (x < 0).where((x.minimum(0).map("Exp") - 1) * alpha, x)
 
 
 def _selu(
@@ -55,7 +55,7 @@ def _selu(
 
 def log1p(x: Tensor) -> Tensor:
     """Of a number that isn't negative. `1 + x` loses a small one, where the series doesn't."""
-    return (x < 2e-3).select(x - x * x * 0.5, (x + 1).map("Log"))
+    return (x < 2e-3).where(x - x * x * 0.5, (x + 1).map("Log"))
 
 
 def _round(x: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def _round(x: Tensor) -> Tensor:
 
 def _remainder(x: Tensor, y: Tensor, fmod: int = 0) -> Tensor:
     rest = _float_remainder(x, y) if x.dtype == FLOAT else x - x / y * y
-    return rest if fmod else (~rest.equals(0) & ~(rest < 0).equals(y < 0)).select(rest + y, rest)
+    return rest if fmod else (~rest.equals(0) & ~(rest < 0).equals(y < 0)).where(rest + y, rest)
 
 
 def _float_remainder(x: Tensor, y: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _float_remainder(x: Tensor, y: Tensor) -> Tensor:
     if known is None or (abs(np.frexp(known)[0]) != 0.5).any() or (abs(known) < 1).any():
         raise unsupported("the exact remainder of floats, unless by a constant 1, 2, 4 and so on")
     quotient = x / y
-    return x - (quotient < 0).select(quotient.map("Ceil"), quotient.map("Floor")) * y
+    return x - (quotient < 0).where(quotient.map("Ceil"), quotient.map("Floor")) * y
 
 
 def _power(x: Tensor, y: Tensor) -> Tensor:
@@ -103,23 +103,23 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6),
     "Less": operator.lt,
     "LessOrEqual": lambda x, y: (x < y) | x.equals(y),
-    "Max": _chain(Tensor.at_least),
+    "Max": _chain(Tensor.maximum),
     "Mean": lambda *xs: functools.reduce(operator.add, xs) / len(xs),
-    "Min": _chain(Tensor.at_most),
+    "Min": _chain(Tensor.minimum),
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Or": operator.or_,
-    "PRelu": lambda x, slope: (x < 0).select(x * slope, x),
+    "PRelu": lambda x, slope: (x < 0).where(x * slope, x),
     "Pow": _power,
-    "Relu": lambda x: x.map("Relu") if x.dtype == FLOAT else x.at_least(0),
+    "Relu": lambda x: x.map("Relu") if x.dtype == FLOAT else x.maximum(0),
     "Round": _round,
     "Selu": _selu,
-    "Sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
-    "Softplus": lambda x: x.at_least(0) + log1p((-abs(x)).map("Exp")),
+    "Sign": lambda x: (x > 0).where(1, (x < 0).where(-1, x)),
+    "Softplus": lambda x: x.maximum(0) + log1p((-abs(x)).map("Exp")),
     "Sub": operator.sub,
     "Sum": _chain(operator.add),
     "Tan": lambda x: x.map("Sin") / x.map("Cos"),
-    "Where": Tensor.select,
+    "Where": Tensor.where,
     "Xor": lambda x, y: x.map("Xor", y),
 }
 
@@ -148,10 +148,12 @@ def _cast(layer: Layer) -> Tensor:
     return layer.input(0).cast(computed_type(dtype_of(layer.node.outputs[0])))
 
 
-def _bound(layer: Layer, index: int, idle: float) -> Tensor | None:
+def _bound(layer: Layer, index: int, unbounded: float) -> Tensor | None:
     bound = layer.optional(index)
-    is_idle = bound is not None and bound.content is not None and bound.content.item() == idle
-    return None if is_idle else bound
+    is_unbounded = (
+        bound is not None and bound.content is not None and bound.content.item() == unbounded
+    )
+    return None if is_unbounded else bound
 
 
 @rule("Clip")
@@ -161,14 +163,14 @@ def _clip(layer: Layer) -> Tensor:
     # Glow merges clips in a row as if their ranges overlapped, which those around 0 do.
     if x.dtype == FLOAT and len(known) == 2 and known[0] <= 0 < known[1]:
         return _clamp(x, *known)
-    x = x if low is None else x.at_least(low)
-    return x if high is None else x.at_most(high)
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
 
 
 @rule("IsNaN", "IsInf")
 def _is_not_finite(layer: Layer) -> Tensor:
     """Only the test that PyTorch's attention makes, for a row that is masked throughout."""
-    softmax = layer.input(0).unshaped().value.producer()
+    softmax = layer.input(0).before_reshape().value.producer()
     if layer.node.op_type != "IsNaN" or softmax is None or softmax.op_type != "Softmax":
         raise Refusal(
             "Glow's kernels assume that every number is finite",

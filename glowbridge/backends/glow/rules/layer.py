@@ -67,7 +67,7 @@ class Layer:
     def optional(self, index: int) -> Tensor | None:
         return None if operand(self.node, index) is None else self.input(index)
 
-    def known(self, index: int, role: str) -> Array | None:
+    def constant_input(self, index: int, role: str) -> Array | None:
         """An operand that must be constant, unless it is absent."""
         value = operand(self.node, index)
         content = None if value is None else constant_of(self.values[value])
@@ -82,13 +82,13 @@ class Layer:
     def axis(self, default: int) -> int:
         return int(self.attribute("axis", default)) % self.input(0).rank
 
-    def checked(self, indices: Tensor, length: int) -> Tensor:
+    def checked_indices(self, indices: Tensor, length: int) -> Tensor:
         """Indices into `length` rows, none negative. One outside them is noted and reads row 0."""
         lowest = lowest_index(self.node, length)
         if (known := indices.content) is not None:
             if known.min() < lowest or known.max() >= length:
                 raise Refusal(f"an index lies outside its {length} rows", "Correct the model")
-            return indices.lift(np.mod(known, length))
+            return indices.as_tensor(np.mod(known, length))
         failed = (indices < lowest) | (indices > length - 1)
         check = IndexCheck(name_of(self.node), lowest, length - 1, _input_behind(indices))
         self.guards.append(Guard(check.layer, failed, check))

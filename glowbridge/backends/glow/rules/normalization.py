@@ -2,19 +2,19 @@
 
 from collections.abc import Collection
 
-from glowbridge.backends.glow.layout import around
 from glowbridge.backends.glow.rules.elementwise import log1p
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.pooling import slide
 from glowbridge.backends.glow.rules.reduction import mean, reduce
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
+from glowbridge.backends.glow.tensor_ops import as_3d
 from glowbridge.graph.windows import Window
 
 
 @rule("Softmax", "LogSoftmax")
 def _softmax(layer: Layer) -> Tensor:
     """Glow's Softmax flattens its input, so it means the same only on the rows of a matrix."""
-    x = around(layer.input(0), layer.axis(-1))
+    x = as_3d(layer.input(0), layer.axis(-1))
     if layer.node.op_type == "Softmax" and x.shape[2] == 1:
         return x.reshape(x.shape[:2]).emit("Softmax", axis=1)
     shifted = x - reduce("Max", x, [1])
@@ -24,8 +24,8 @@ def _softmax(layer: Layer) -> Tensor:
     # The total less the 1 of one maximum, which would swallow a confident row's other terms.
     is_lower = shifted < 0
     maxima = reduce("Sum", (~is_lower).cast(FLOAT), [1])
-    ties = (maxima > 1).select(maxima - 1, 0)
-    return shifted - log1p(reduce("Sum", is_lower.select(powers, 0), [1]) + ties)
+    ties = (maxima > 1).where(maxima - 1, 0)
+    return shifted - log1p(reduce("Sum", is_lower.where(powers, 0), [1]) + ties)
 
 
 def _inverse_deviation(layer: Layer, variance: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from glowbridge.backends.glow.layout import along, pad, resized, take
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import mean, reduce
 from glowbridge.backends.glow.rules.windows import as_image, image_attributes
 from glowbridge.backends.glow.tensor import Tensor
+from glowbridge.backends.glow.tensor_ops import along_axis, pad, replace_axis, take
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window, read_windows
 
@@ -23,7 +23,7 @@ def slide(kind: str, x: Tensor, axis: int, window: Window, count: int) -> Tensor
     after = window.span(count) - window.pad - x.shape[axis]
     padded = pad(x, axis, window.pad, after, -math.inf if kind == "Max" else 0)
     windows = take(padded, axis, _taps(window, count))
-    return reduce(kind, windows, [axis + 1]).reshape(resized(x.shape, axis, count))
+    return reduce(kind, windows, [axis + 1]).reshape(replace_axis(x.shape, axis, count))
 
 
 @rule("MaxPool", "AveragePool")
@@ -49,7 +49,7 @@ def _pool(layer: Layer) -> Tensor:
             if counts_padding and window.dilation > 1 and taps.max() >= high:
                 # ONNX and its runtime disagree on how many elements such a window has.
                 raise unsupported("the average of a dilated window that overhangs its padding")
-            x = x / along(((low <= taps) & (taps < high)).sum(axis=1).clip(1), axis, x.rank)
+            x = x / along_axis(((low <= taps) & (taps < high)).sum(axis=1).clip(1), axis, x.rank)
     return x
 
 

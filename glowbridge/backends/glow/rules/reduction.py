@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from glowbridge.backends.glow.layout import around, concat, cut, flip, pad
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import BOOL, FLOAT, INT, Tensor
+from glowbridge.backends.glow.tensor_ops import as_3d, concat, flip, pad, slice_axis
 from glowbridge.graph.values import integers
 
 
@@ -39,8 +39,8 @@ def _reduce_middle(kind: str, x: Tensor) -> Tensor:
     combine = operator.add if kind == "Sum" else operator.mul
     while (length := x.shape[1]) > 1:
         half = length // 2
-        paired = combine(cut(x, 1, 0, half), cut(x, 1, half, 2 * half))
-        x = concat([paired, cut(x, 1, 2 * half, length)], 1)
+        paired = combine(slice_axis(x, 1, 0, half), slice_axis(x, 1, half, 2 * half))
+        x = concat([paired, slice_axis(x, 1, 2 * half, length)], 1)
     return x
 
 
@@ -50,7 +50,7 @@ def mean(x: Tensor, axes: Collection[int]) -> Tensor:
 
 def _log_sum_exp(x: Tensor, axes: Collection[int]) -> Tensor:
     # A finite shift, so that a row of infinities doesn't become NaN.
-    shift = reduce("Max", x, axes).at_least(-1e38).at_most(1e38)
+    shift = reduce("Max", x, axes).maximum(-1e38).minimum(1e38)
     return reduce("Sum", (x - shift).map("Exp"), axes).map("Log") + shift
 
 
@@ -73,7 +73,7 @@ _IN_FLOATS: dict[str, _Formula] = {
 
 @rule(*_ANY_TYPE, *_IN_FLOATS)
 def _reduction(layer: Layer) -> Tensor:
-    x, listed, op_type = layer.input(0), layer.known(1, "axes"), layer.node.op_type
+    x, listed, op_type = layer.input(0), layer.constant_input(1, "axes"), layer.node.op_type
     axes = set() if listed is None else {int(axis) % x.rank for axis in listed.flat}
     if not axes and not layer.attribute("noop_with_empty_axes"):
         axes = set(range(x.rank))
@@ -84,7 +84,7 @@ def _reduction(layer: Layer) -> Tensor:
 
 @rule("ArgMax", "ArgMin")
 def _position_of_extreme(layer: Layer) -> Tensor:
-    x, op_type = around(layer.input(0), layer.axis(0)), layer.node.op_type
+    x, op_type = as_3d(layer.input(0), layer.axis(0)), layer.node.op_type
     if x.dtype == INT:  # which floats can't all tell apart
         x, op_type = x.equals(reduce(op_type.removeprefix("Arg"), x, [1])).cast(FLOAT), "ArgMax"
     from_end = layer.attribute("select_last_index")
@@ -94,9 +94,9 @@ def _position_of_extreme(layer: Layer) -> Tensor:
 
 @rule("CumSum")
 def _running_sum(layer: Layer) -> Tensor:
-    x, axis = layer.input(0), layer.known(1, "axis")
+    x, axis = layer.input(0), layer.constant_input(1, "axis")
     assert axis is not None
-    x = around(x, int(axis.item()) % x.rank)
+    x = as_3d(x, int(axis.item()) % x.rank)
     direction, length = -1 if layer.attribute("reverse") else 1, x.shape[1]
 
     def shifted(x: Tensor, distance: int) -> Tensor:

@@ -10,9 +10,9 @@ import operator
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.backends.glow.layout import along, take
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
+from glowbridge.backends.glow.tensor_ops import along_axis, take
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.values import constant, integers
@@ -22,7 +22,7 @@ _LONGEST_INTERPOLATED = 4096  # the probe is a square of this side
 
 @rule("Resize")
 def _resize(layer: Layer) -> Tensor:
-    x, scales = layer.input(0), layer.known(2, "scales")
+    x, scales = layer.input(0), layer.constant_input(2, "scales")
     if layer.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise unsupported("a resize that crops")
     if layer.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
@@ -38,7 +38,7 @@ def _resize(layer: Layer) -> Tensor:
         elif x.dtype != FLOAT or length > _LONGEST_INTERPOLATED:
             raise unsupported(f"interpolating integers, or over {_LONGEST_INTERPOLATED} elements")
         else:
-            x = _mix(x, axis, _probe(layer, np.eye(length), wanted, scale))
+            x = _interpolate(x, axis, _probe(layer, np.eye(length), wanted, scale))
     return x
 
 
@@ -56,9 +56,11 @@ def _probe(layer: Layer, rows: Array, length: int, scale: float | None) -> Array
     return result
 
 
-def _mix(x: Tensor, axis: int, weights: Array) -> Tensor:
+def _interpolate(x: Tensor, axis: int, weights: Array) -> Tensor:
     """`weights[i, j]` is the share of old row `i` in new row `j`."""
     used = np.argsort(weights == 0, axis=0, kind="stable")[: (weights != 0).sum(axis=0).max()]
     columns = np.arange(weights.shape[1])
-    terms = (take(x, axis, rows) * along(weights[rows, columns], axis, x.rank) for rows in used)
+    terms = (
+        take(x, axis, rows) * along_axis(weights[rows, columns], axis, x.rank) for rows in used
+    )
     return functools.reduce(operator.add, terms)

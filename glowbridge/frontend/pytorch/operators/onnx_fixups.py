@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from glowbridge.graph.editor import insert_before
-from glowbridge.graph.onnx_runtime.indices import INDEXING
+from glowbridge.graph.onnx_runtime.negative_indices import INDEXING
 from glowbridge.graph.traits import RESHAPES
 
 MARKER_DOMAIN = "glowbridge"  # of a node that hands on indices which may not be negative

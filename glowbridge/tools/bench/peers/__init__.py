@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 
 from glowbridge.core.arrays import Arrays
-from glowbridge.graph.onnx_runtime.session import Refused, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, guarded
 from glowbridge.tools.bench.peers import litert, onnx_runtime, open_vino
 from glowbridge.tools.bench.peers.peer import Job, Peer
 from glowbridge.verify.comparison.tolerance import relative_error
@@ -18,7 +18,7 @@ _WORTH_A_NOTE, _WRONG = 0.01, 0.25
 def open_peers(job: Job, expected: Arrays) -> tuple[list[Peer], list[str]]:
     """The peers that compute about what is `expected`, and notes. ONNX Runtime is always first.
 
-    Raises `Refused` if that one doesn't take the job's inputs.
+    Raises `RunError` if that one doesn't take the job's inputs.
     """
     baseline = onnx_runtime.prepare(job)
     peers, notes = [], [job.opened.note] if job.opened.note else []
@@ -42,8 +42,8 @@ def _others(job: Job, notes: list[str]) -> Iterator[Peer]:
         wanted["LiteRT"] = litert.prepare
     for title, prepare in wanted.items():
         try:
-            yield attempt(prepare, job)
-        except Refused as refusal:
+            yield guarded(prepare, job)
+        except RunError as refusal:
             notes.append(f"{title} is left out: {refusal}")
 
 

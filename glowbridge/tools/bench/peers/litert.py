@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from glowbridge.core.arrays import Arrays
-from glowbridge.graph.onnx_runtime.session import Refused
+from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.tools.bench.peers.peer import Job, Peer
 from glowbridge.tools.bench.turns import timer_of
 
@@ -38,7 +38,7 @@ def _interpreter(contents: bytes) -> Any:
 def _paired(arrays: Arrays, ports: list[dict[str, Any]], what: str) -> dict[str, dict[str, Any]]:
     """By name where the two files agree on the names, and otherwise in order."""
     if len(ports) != len(arrays):
-        raise Refused(f"its file has {len(ports)} {what}, and the model has {len(arrays)}")
+        raise RunError(f"its file has {len(ports)} {what}, and the model has {len(arrays)}")
     named = {port["name"]: port for port in ports}
     return named if named.keys() == arrays.keys() else dict(zip(arrays, ports, strict=True))
 

@@ -5,7 +5,7 @@ from functools import partial
 import onnxruntime
 
 from glowbridge.core.arrays import Arrays
-from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, Job, Peer, empty_model
 from glowbridge.tools.bench.turns import Timer, timer_of
 
@@ -31,7 +31,7 @@ def _bound(session: Session, inputs: Arrays) -> Timer:
         binding.bind_ortvalue_output(name, allocate(array.shape, array.dtype))
     run = partial(session.runtime.run_with_iobinding, binding)
     try:
-        attempt(run)
-    except Refused:  # An output can't be bound where the model declares another shape for it.
+        guarded(run)
+    except RunError:  # An output can't be bound where the model declares another shape for it.
         return timer_of(partial(session.runtime.run, session.outputs, inputs))
     return timer_of(run)

@@ -9,7 +9,7 @@ from typing import Any
 from onnx import ModelProto
 
 from glowbridge.core.arrays import Arrays
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, Job, Peer, empty_model
 from glowbridge.tools.bench.turns import Timer, timer_of
 

@@ -10,7 +10,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.verify.references.onnx_reference.layers import Context, EvaluatorError, Layer
 from glowbridge.verify.references.onnx_reference.windows import Sizes
 
@@ -30,7 +30,7 @@ class Evaluator:
                     return load(node, input_types)
                 return partial(Layer, load=load, context=context)
 
-        self._evaluator = attempt(Nested, model)
+        self._evaluator = guarded(Nested, model)
         self._inputs = {value.name for value in model.graph.input}
         self.outputs = [value.name for value in model.graph.output]
 
@@ -40,7 +40,7 @@ class Evaluator:
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                results = attempt(self._evaluator.run, self.outputs, self.select(arrays))
+                results = guarded(self._evaluator.run, self.outputs, self.select(arrays))
         finally:
             self._context.check_time()  # Running out of time is no refusal of this input.
         return dict(zip(self.outputs, results, strict=True))
@@ -57,14 +57,14 @@ class CrossCheckEvaluator:
         self.outputs, self.select = self._first.outputs, self._first.select
         try:
             self._second = Evaluator(model, sizes)
-        except Refused as refusal:
+        except RunError as refusal:
             raise EvaluatorError(f"onnx.reference can't load the model: {refusal}") from refusal
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         first = self._first.run(arrays)
         try:
             second = self._second.run(arrays)
-        except Refused as refusal:
+        except RunError as refusal:
             raise EvaluatorError(f"onnx.reference can't run the model: {refusal}") from refusal
         return {name: _where_finite(array, first[name]) for name, array in second.items()}
 

@@ -17,7 +17,7 @@ import onnx
 from onnx import helper
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.onnx_runtime.session import Refused, Session, attempt
+from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.graph.protos import layer_name
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.verify.comparison.perturbed_model import INEXACT_OPERATORS
@@ -53,7 +53,7 @@ class Context:
 
     sizes: Sizes
     spent: float = 0  # seconds
-    sessions: dict[bytes, Session | Refused] = field(default_factory=dict)
+    sessions: dict[bytes, Session | RunError] = field(default_factory=dict)
 
     def check_time(self) -> None:
         if self.spent > _SECONDS:
@@ -98,9 +98,9 @@ class Layer:
         for runner in self._runners(node, operands):
             try:
                 return runner(node, operands)
-            except Refused as refusal:
+            except RunError as refusal:
                 causes.append(refusal)
-        raise Refused(f"layer {layer_name(node)!r} ({node.op_type}) can't be run: {causes[0]}")
+        raise RunError(f"layer {layer_name(node)!r} ({node.op_type}) can't be run: {causes[0]}")
 
     def _runners(
         self, node: onnx.NodeProto, operands: Operands
@@ -112,7 +112,7 @@ class Layer:
         if runtime_first:
             yield self._in_runtime
         if is_able:
-            yield partial(attempt, self._in_float64)
+            yield partial(guarded, self._in_float64)
         if not runtime_first:
             yield self._in_runtime
 
@@ -157,11 +157,11 @@ class Layer:
         if key not in sessions:
             try:
                 sessions[key] = Session(with_oldest_versions(model))
-            except Refused as refusal:
+            except RunError as refusal:
                 sessions[key] = refusal
-        if isinstance(session := sessions[key], Refused):
-            raise Refused(str(session))
-        results = attempt(session.runtime.run, session.outputs, feeds)
+        if isinstance(session := sessions[key], RunError):
+            raise RunError(str(session))
+        results = guarded(session.runtime.run, session.outputs, feeds)
         named = dict(zip(session.outputs, results, strict=True))
         return [named.get(name) for name in node.output]
 

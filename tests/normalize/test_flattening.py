@@ -4,7 +4,7 @@ import pytest
 from support.graphs import noise, normalize_checked, operators, parse
 
 from glowbridge.core.errors import BlockedError, ModelError
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

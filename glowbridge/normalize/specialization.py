@@ -6,28 +6,28 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.cleanup import name_nodes, remove_dead_nodes
 from glowbridge.graph.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BLOCKER
 from glowbridge.graph.state_marks import marked_states
-from glowbridge.graph.tidy import name_nodes, remove_dead_nodes
 from glowbridge.graph.values import name_of
 from glowbridge.normalize.auto_pad import AutoPads, Convention
-from glowbridge.normalize.batch import Batch
-from glowbridge.normalize.bind import Signature, Symbol
-from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.batch_size import BatchSizeCheck
+from glowbridge.normalize.binding import Signature, Symbol
+from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.extensions import DYNAMIC_LSTM_NOTICE
+from glowbridge.normalize.flattening import flatten
 from glowbridge.normalize.functions import check_inlined_size
 from glowbridge.normalize.repair.annotations import count_contradictions, stale_annotations
 from glowbridge.normalize.repair.context import RepairContext
-from glowbridge.normalize.sweep import sweep
 from glowbridge.options import ModelOptions
 
 _TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
-_MOST_RETRIES = 64  # Each sweeps the whole model again.
+_MAX_RETRIES = 64  # Each sweeps the whole model again.
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Specialization:
     """A flat graph. Each blocker leaves the layers that follow from it without shapes."""
 
     graph: ir.Graph
@@ -36,26 +36,28 @@ class Attempt:
     pads: AutoPads
 
 
-def specialize(context: RepairContext) -> Draft:
+def specialize(repaired: RepairContext) -> PassContext:
     """A draft in which every shape is a number."""
-    model, options = context.model, context.options
-    made = _as_declared(context)
-    if made.blockers:
-        batch = Batch(model.graph, made.graph, options)
-        raise BlockedError(batch.explained(made.blockers, lambda o: attempt(model, o).blockers))
-    return first_draft(context, made)
+    model, options = repaired.model, repaired.options
+    result = _as_declared(repaired)
+    if result.blockers:
+        batch = BatchSizeCheck(model.graph, result.graph, options)
+        raise BlockedError(
+            batch.explain(result.blockers, lambda o: try_specialize(model, o).blockers)
+        )
+    return make_context(repaired, result)
 
 
-def _as_declared(context: RepairContext) -> Attempt:
+def _as_declared(repaired: RepairContext) -> Specialization:
     """Where ONNX's tools disagree on a layer's shape, take the one that fits the file best.
 
     The file shows its choice in the shapes that it declares, and in what later layers can take.
     """
 
-    def misfit(made: Attempt) -> tuple[int, int]:
-        return len(made.blockers), count_contradictions(context, made.graph)
+    def badness(result: Specialization) -> tuple[int, int]:
+        return len(result.blockers), count_contradictions(repaired, result.graph)
 
-    best = attempt(context.model, context.options)
+    best = try_specialize(repaired.model, repaired.options)
     layers = best.pads.alternatives
     # One tool made most files, so all the layers are first changed together.
     tools = dict.fromkeys(tool for found in layers.values() for tool in found)
@@ -64,36 +66,36 @@ def _as_declared(context: RepairContext) -> Attempt:
         changes += [{k: tool} for k, found in layers.items() for tool in ("specification", *found)]
     retries = 0
     for change in changes:
-        if retries == _MOST_RETRIES or not any(misfit(best)):
+        if retries == _MAX_RETRIES or not any(badness(best)):
             break
         chosen = best.pads.chosen
         if any(chosen.get(layer, "specification") != tool for layer, tool in change.items()):
-            other = attempt(context.model, context.options, chosen={**chosen, **change})
-            best, retries = min(best, other, key=misfit), retries + 1
+            other = try_specialize(repaired.model, repaired.options, chosen={**chosen, **change})
+            best, retries = min(best, other, key=badness), retries + 1
     return best
 
 
-def first_draft(context: RepairContext, made: Attempt) -> Draft:
-    graph = made.graph
+def make_context(repaired: RepairContext, result: Specialization) -> PassContext:
+    graph = result.graph
     name_nodes(graph)
-    repairs = [*context.notices, *stale_annotations(context, graph)]
-    batch = Batch(context.model.graph, graph, context.options)
-    return Draft(
+    repairs = [*repaired.notices, *stale_annotations(repaired, graph)]
+    batch = BatchSizeCheck(repaired.model.graph, graph, repaired.options)
+    return PassContext(
         graph,
-        context.options,
-        notices=[*repairs, *made.notices, *batch.notices()],
-        states=marked_states(context.model.graph, graph),
+        repaired.options,
+        notices=[*repairs, *result.notices, *batch.notices()],
+        states=marked_states(repaired.model.graph, graph),
         repaired=bool(repairs),
-        undeclared_state=context.undeclared_state,
+        undeclared_state=repaired.undeclared_state,
     )
 
 
-def attempt(
+def try_specialize(
     model: ir.Model,
     options: ModelOptions,
     open_size: int | None = None,
     chosen: Mapping[str, Convention] | None = None,
-) -> Attempt:
+) -> Specialization:
     """`open_size` stands in for the dimensions that are open and no batch."""
     check_inlined_size(model)
     signature = Signature(model.graph, options)
@@ -103,11 +105,13 @@ def attempt(
         guesses = dict.fromkeys(signature.open_symbols(), open_size) | guesses
     binding = signature.bind(guesses, sequences)
     pads = AutoPads(chosen or {})
-    graph = sweep(model, binding.inputs, pads)
+    graph = flatten(model, binding.inputs, pads)
     remove_dead_nodes(graph)
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]
     replaced = [DYNAMIC_LSTM_NOTICE] if DYNAMIC_LSTM in _operators(model) else []
-    return Attempt(graph, blockers, [*binding.notices, *replaced, *pads.notices.values()], pads)
+    return Specialization(
+        graph, blockers, [*binding.notices, *replaced, *pads.notices.values()], pads
+    )
 
 
 def _operators(model: ir.Model) -> set[str]:
@@ -123,7 +127,7 @@ def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
 
     def lengths(varied: list[Symbol]) -> dict[str, int]:
         guesses = dict.fromkeys(symbols, 1) | dict.fromkeys(varied, _TRIAL_SIZE)
-        return _sequence_lengths(sweep(model, signature.bind(guesses).inputs, AutoPads()))
+        return _sequence_lengths(flatten(model, signature.bind(guesses).inputs, AutoPads()))
 
     base = lengths([])
 

@@ -14,7 +14,7 @@ from glowbridge.graph.builder import Builder
 from glowbridge.graph.editor import detach, set_operand
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
-from glowbridge.graph.schemas import BASE_OPSET, Refusal, misfit
+from glowbridge.graph.schemas import BASE_OPSET, Refusal, shape_mismatch
 from glowbridge.graph.traits import (
     Trait,
     operators_with,
@@ -73,7 +73,7 @@ def _softmax(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     shape = static_shape(_data(node))
     axis = node.attributes.get_int("axis", 1)
     if not -len(shape) <= axis < len(shape):
-        raise misfit(node.inputs, f"it has no axis {axis}")
+        raise shape_mismatch(node.inputs, f"it has no axis {axis}")
     long_axes = [index for index in range(axis % len(shape), len(shape)) if shape[index] != 1]
     if len(long_axes) <= 1:
         node.attributes.add(ir.AttrInt64("axis", long_axes[0] if long_axes else len(shape) - 1))

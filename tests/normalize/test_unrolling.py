@@ -5,8 +5,8 @@ from onnx import helper
 from support.graphs import assert_close, noise, operators, run, run_network
 
 from glowbridge.core.errors import BlockedError
-from glowbridge.graph.serializing import to_onnx
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.serialization import to_onnx
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 

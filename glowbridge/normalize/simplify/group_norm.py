@@ -12,7 +12,7 @@ from glowbridge.graph.values import input_shape, integers, required
 _CHANNEL_MULTIPLE = 8  # Groups that don't fill vectors are better served by the copies.
 
 
-def split_groups(graph: ir.Graph) -> None:
+def split_group_norms(graph: ir.Graph) -> None:
     for norm in graph:
         if norm.op_type != "InstanceNormalization":
             continue

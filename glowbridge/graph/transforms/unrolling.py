@@ -10,22 +10,22 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.builder import Builder
+from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, copy_subgraphs
-from glowbridge.graph.tidy import to_model
 from glowbridge.graph.transforms.cells import CELLS
 from glowbridge.graph.values import Operands, constant, dtype_of, name_of
 
-MAX_STEPS = 4096  # over all layers and directions
+MAX_TIME_STEPS = 4096  # over all layers and directions
 
 
 def unroll(network: Network) -> Network:
     """A copy of the network with no recurrent layers, and the same inputs, outputs and state."""
     source = network.model.graph
-    _check_steps(source)
+    _check_time_steps(source)
     builder = Builder(source.name)
     copies = {value: _copy(value) for value in (*source.inputs, *source.initializers.values())}
     builder.graph.inputs.extend(copies[value] for value in source.inputs)
@@ -50,16 +50,15 @@ def unroll(network: Network) -> Network:
     return replace(network, model=to_model(builder.graph))
 
 
-def _check_steps(graph: ir.Graph) -> None:
+def _check_time_steps(graph: ir.Graph) -> None:
     total = 0
     for node in graph:
         if node.op_type in RECURRENT_OPERATORS:
             layer = Recurrence.of(node)
             total += static_shape(layer.x)[layer.batch_first] * len(layer.directions)
-            if total > MAX_STEPS:
-                cause = (
-                    f"unrolling it makes {total:,} steps in all, past the limit of {MAX_STEPS:,}"
-                )
+            if total > MAX_TIME_STEPS:
+                limit = f"the limit of {MAX_TIME_STEPS:,}"
+                cause = f"unrolling it makes {total:,} steps in all, past {limit}"
                 remedy = "Use a shorter sequence, or keep the layer whole"
                 raise BlockedError([Blocker(describe_layer(node), cause, remedy)])
 
@@ -106,7 +105,7 @@ def _unroll_layer(builder: Builder, node: ir.Node, operands: Operands) -> list[i
     hidden = static_shape(layer.state_weights)[-1]
     rows = builder.reshape(x, (steps * batch, features))
     runs = [
-        _run(builder, layer, rows, steps, direction, f"{node.name}/")
+        _unroll_direction(builder, layer, rows, steps, direction, f"{node.name}/")
         for direction in range(len(layer.directions))
     ]
 
@@ -121,7 +120,7 @@ def _unroll_layer(builder: Builder, node: ir.Node, operands: Operands) -> list[i
     return results
 
 
-def _run(
+def _unroll_direction(
     builder: Builder, layer: Recurrence, rows: ir.Value, steps: int, direction: int, prefix: str
 ) -> list[ir.Value]:
     """One direction: its results as rows in time order, then each part of its last state."""
@@ -139,7 +138,7 @@ def _run(
     ]
     lengths = None if layer.lengths is None else builder.reshape(layer.lengths, (batch, 1))
 
-    def within(step: int, new: list[ir.Value], old: list[ir.Value]) -> list[ir.Value]:
+    def masked(step: int, new: list[ir.Value], old: list[ir.Value]) -> list[ir.Value]:
         """`new` for the sequences that reach the step, and `old` for the others."""
         known = constant_of(lengths)
         if lengths is None or (known is not None and (known > step).all()):
@@ -150,8 +149,8 @@ def _run(
     results = [zeros] * steps
     for step in reversed(range(steps)) if reverse else range(steps):
         builder.layer = f"{prefix}{step}"
-        updated = cell.step(projections[step], state)
-        results[step], *state = within(step, [updated[0], *updated], [zeros, *state])
+        updated = cell.forward(projections[step], state)
+        results[step], *state = masked(step, [updated[0], *updated], [zeros, *state])
     builder.layer = prefix
     # ONNX Runtime ends an empty sequence in zeros, not in its initial state.
-    return [builder.concat(results, axis=0), *within(0, state, [zeros, zeros])]
+    return [builder.concat(results, axis=0), *masked(0, state, [zeros, zeros])]

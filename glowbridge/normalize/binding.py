@@ -96,7 +96,7 @@ class Signature:
     def _describe(self, name: str) -> str:
         value = self._inputs[name]
         dims = declared_dims(value)
-        shape = "any shape" if dims is None else _spell(dims)
+        shape = "any shape" if dims is None else _format_dims(dims)
         return f"input {name!r} ({dtype_of(value).name}, {shape})"
 
     def _check_names(self, options: ModelOptions) -> None:
@@ -186,7 +186,7 @@ def _names(dims: Iterable[int | Symbol]) -> list[str]:
     return list(dict.fromkeys(dim for dim in dims if isinstance(dim, str)))
 
 
-def _spell(dims: _Dims) -> str:
+def _format_dims(dims: _Dims) -> str:
     return f"[{', '.join('?' if isinstance(dim, tuple) else str(dim) for dim in dims)}]"
 
 
@@ -194,7 +194,7 @@ def _open_shape(name: str, dims: _Dims | None, sequences: Collection[Symbol]) ->
     if dims is None:
         flag = shlex.quote(f"{name}=NxN")
         return Refusal("the model doesn't give its shape", f"Add --shape {flag}, one size per axis")
-    cause = f"its shape {_spell(dims)} is open"
+    cause = f"its shape {_format_dims(dims)} is open"
     if any(dim in sequences for dim in dims):
         cause += " along a recurrent layer's sequence axis"
     pattern = spell_dims(dim if isinstance(dim, int) else "N" for dim in dims)

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from glowbridge.backends.glow.header import Placeholder
-from glowbridge.backends.glow.legalize import Legalized
+from glowbridge.backends.glow.legalization import Legalized
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.state import StateLayout
 from glowbridge.graph.network import Network

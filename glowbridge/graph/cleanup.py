@@ -8,24 +8,24 @@ import onnx_ir as ir
 
 from glowbridge.graph.editor import detach
 from glowbridge.graph.schemas import BASE_OPSET, schema_of
-from glowbridge.graph.subgraphs import reopen, subgraphs
+from glowbridge.graph.subgraphs import restore_captures, subgraphs
 from glowbridge.graph.values import is_used, name_of
 
 _IR_VERSION = 10  # opset 21's
 
 
-class Names:
+class UniqueNames:
     """Hands out names, with a number after any that is taken."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._counts: Counter[str] = Counter()
 
-    def claim(self, wish: str) -> str:
-        name = wish
+    def claim(self, preferred: str) -> str:
+        name = preferred
         while name in self._taken:
-            self._counts[wish] += 1
-            name = f"{wish}_{self._counts[wish]}"
+            self._counts[preferred] += 1
+            name = f"{preferred}_{self._counts[preferred]}"
         self._taken.add(name)
         return name
 
@@ -40,7 +40,7 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
 
 
 def name_nodes(graph: ir.Graph) -> None:
-    names = Names()
+    names = UniqueNames()
     for node in graph.all_nodes():
         node.name = names.claim(name_of(node))
 
@@ -49,11 +49,11 @@ def to_model(graph: ir.Graph) -> ir.Model:
     """Tidy the graph, and wrap it with the opsets that its nodes need."""
     remove_dead_nodes(graph)
     name_nodes(graph)
-    value_names = Names(map(name_of, (*graph.inputs, *graph.outputs)))
+    value_names = UniqueNames(map(name_of, (*graph.inputs, *graph.outputs)))
     opsets = graph.opset_imports
     opsets[""] = BASE_OPSET
     for node in graph.all_nodes():
-        reopen(node)
+        restore_captures(node)
         for port in (v for inner in subgraphs(node) for v in (*inner.inputs, *inner.outputs)):
             port.name = value_names.claim(name_of(port))
         opsets[node.domain] = max(opsets.get(node.domain, 0), node.version or 0)
@@ -69,7 +69,7 @@ def to_model(graph: ir.Graph) -> ir.Model:
     return ir.Model(graph, ir_version=version, producer_name="glowbridge")
 
 
-def _name_outputs(node: ir.Node, names: Names) -> None:
+def _name_outputs(node: ir.Node, names: UniqueNames) -> None:
     """Optional outputs that nothing reads get no name, so that nobody computes them."""
     option = onnx.defs.OpSchema.FormalParameterOption.Optional
     optional = {i for i, output in enumerate(schema_of(node).outputs) if output.option == option}

@@ -10,31 +10,31 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.values import integers
 
 
-def resized(shape: Sequence[int], axis: int, *lengths: int) -> tuple[int, ...]:
+def replace_axis(shape: Sequence[int], axis: int, *lengths: int) -> tuple[int, ...]:
     """The shape with `lengths` in place of one axis."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
-def around(x: Tensor, axis: int) -> Tensor:
+def as_3d(x: Tensor, axis: int) -> Tensor:
     """As three axes: all before this one, this one, and all after."""
     return x.reshape((math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
 
 
-def along(values: Array, axis: int, rank: int) -> Array:
+def along_axis(values: Array, axis: int, rank: int) -> Array:
     """A list, shaped to broadcast along one axis."""
     return values.reshape(-1, *[1] * (rank - axis - 1))
 
 
-def cut(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    shape = resized(x.shape, axis, stop - start)
+def slice_axis(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    shape = replace_axis(x.shape, axis, stop - start)
     if shape == x.shape:
         return x
     if start == stop:
-        return x.lift(np.zeros(shape))
+        return x.as_tensor(np.zeros(shape))
     if x.dtype == BOOL:
-        return cut(x.cast(INT), axis, start, stop).cast(BOOL)
+        return slice_axis(x.cast(INT), axis, start, stop).cast(BOOL)
     if x.rank > MAX_RANK:
-        return cut(around(x, axis), 1, start, stop).reshape(shape)
+        return slice_axis(as_3d(x, axis), 1, start, stop).reshape(shape)
     return x.emit("Slice", integers([start]), integers([stop]), integers([axis]))
 
 
@@ -42,16 +42,18 @@ def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     """Glow neither checks nor wraps an index, so each must lie in `0..length - 1`."""
     if x.dtype == BOOL:
         return gather(x.cast(INT), axis, indices).cast(BOOL)
-    rows = around(x, axis).emit("Gather", indices.reshape([indices.size]), axis=1)
-    return rows.reshape(resized(x.shape, axis, *indices.shape))
+    rows = as_3d(x, axis).emit("Gather", indices.reshape([indices.size]), axis=1)
+    return rows.reshape(replace_axis(x.shape, axis, *indices.shape))
 
 
 def take(x: Tensor, axis: int, indices: Array) -> Tensor:
     """`gather` at known indices."""
     if (np.diff(indices.ravel()) != 1).any():
-        return gather(x, axis, x.lift(indices, INT))
+        return gather(x, axis, x.as_tensor(indices, INT))
     first = int(indices.flat[0])
-    return cut(x, axis, first, first + indices.size).reshape(resized(x.shape, axis, *indices.shape))
+    return slice_axis(x, axis, first, first + indices.size).reshape(
+        replace_axis(x.shape, axis, *indices.shape)
+    )
 
 
 def flip(x: Tensor, axis: int) -> Tensor:
@@ -63,7 +65,7 @@ def positions(x: Tensor) -> Array:
     return np.arange(x.size, dtype=INT).reshape(x.shape)
 
 
-def pick(x: Tensor, table: Array) -> Tensor:
+def take_flat(x: Tensor, table: Array) -> Tensor:
     """The elements at known `positions`."""
     return take(x.reshape([x.size]), 0, table)
 
@@ -74,7 +76,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if moved == sorted(moved):
         return x.reshape(shape)
     if x.dtype == INT or len(moved) > MAX_RANK:  # Glow can't transpose integers
-        return pick(x, positions(x).transpose(order))
+        return take_flat(x, positions(x).transpose(order))
     if x.rank > MAX_RANK:
         kept = sorted(moved)
         squeezed = x.reshape([x.shape[axis] for axis in kept])
@@ -87,8 +89,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     if not others:
         return first
     if first.rank > MAX_RANK:
-        joined = concat([around(part, axis) for part in parts], 1)
-        return joined.reshape(resized(first.shape, axis, joined.shape[1]))
+        joined = concat([as_3d(part, axis) for part in parts], 1)
+        return joined.reshape(replace_axis(first.shape, axis, joined.shape[1]))
     return first.emit("Concat", *others, axis=axis)
 
 
@@ -97,8 +99,8 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
         return x.emit("Tile", integers(repeats))
     for axis, count in enumerate(repeats):
         if count > 1:
-            shape = resized(x.shape, axis, x.shape[axis] * count)
-            x = tile(around(x, axis), (1, count, 1)).reshape(shape)
+            shape = replace_axis(x.shape, axis, x.shape[axis] * count)
+            x = tile(as_3d(x, axis), (1, count, 1)).reshape(shape)
     return x
 
 
@@ -109,9 +111,9 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Tensor:
     """A negative amount crops."""
-    x = cut(x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
+    x = slice_axis(x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
 
     def border(count: int) -> list[Tensor]:
-        return [expand(x.lift(fill), resized(x.shape, axis, count))] if count > 0 else []
+        return [expand(x.as_tensor(fill), replace_axis(x.shape, axis, count))] if count > 0 else []
 
     return concat([*border(before), x, *border(after)], axis)

@@ -9,26 +9,26 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, UsageError
+from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import detach
 from glowbridge.graph.network import Network
 from glowbridge.graph.schemas import BLOCKER, find_schema
-from glowbridge.graph.tidy import to_model
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import name_of
 from glowbridge.normalize.extensions import is_extension
-from glowbridge.normalize.passes import finish
+from glowbridge.normalize.passes import run_passes
 from glowbridge.normalize.repair import repair
 from glowbridge.normalize.repair.context import RepairContext
-from glowbridge.normalize.specialize import Attempt, attempt, first_draft
+from glowbridge.normalize.specialization import Specialization, make_context, try_specialize
 from glowbridge.options import ModelOptions
 
-_STAND_IN_SIZES = (64, 512)  # A window of audio doesn't fit the first.
+_TRIAL_SIZES = (64, 512)  # A window of audio doesn't fit the first.
 # Normalizing may replace these once it knows the shapes.
 _REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If", "Loop", "Scan")
 
 
 @dataclass(frozen=True)
-class Survey:
+class Analysis:
     """If there are blockers, `network` is only for a back end to find its own in.
 
     It then has stand-ins for open dimensions, and lacks the layers that are still `unshaped`.
@@ -43,49 +43,49 @@ class Survey:
     unshaped: Sequence[ir.Node] = ()
 
 
-def survey_network(network: Network, options: ModelOptions) -> Survey:
+def analyze_network(network: Network, options: ModelOptions) -> Analysis:
     graph = network.model.graph
-    return Survey(options, network, graph.inputs, graph.outputs, network.notices)
+    return Analysis(options, network, graph.inputs, graph.outputs, network.notices)
 
 
-def survey_blocked(
+def analyze_blocked(
     proto: onnx.ModelProto, options: ModelOptions, blockers: Sequence[Blocker]
-) -> Survey:
-    context = repair(proto, options)
-    source, made = context.model.graph, attempt(context.model, options)
-    inputs = _ends(made.graph.inputs, source.inputs, context)
-    outputs = _ends(made.graph.outputs, source.outputs, context)
-    notices = [*context.notices, *made.notices]
-    if any(value.shape is None for value in made.graph.inputs):
-        made = _with_stand_ins(context)
-    unshaped = [*_unshaped_layers(made.graph, source)]
-    return Survey(
-        options, _shaped_part(context, made), inputs, outputs, notices, blockers, unshaped
+) -> Analysis:
+    repaired = repair(proto, options)
+    source, result = repaired.model.graph, try_specialize(repaired.model, options)
+    inputs = _describe_io(result.graph.inputs, source.inputs, repaired)
+    outputs = _describe_io(result.graph.outputs, source.outputs, repaired)
+    notices = [*repaired.notices, *result.notices]
+    if any(value.shape is None for value in result.graph.inputs):
+        result = _with_trial_sizes(repaired)
+    unshaped = [*_unshaped_layers(result.graph, source)]
+    return Analysis(
+        options, _shaped_part(repaired, result), inputs, outputs, notices, blockers, unshaped
     )
 
 
-def _with_stand_ins(context: RepairContext) -> Attempt:
+def _with_trial_sizes(repaired: RepairContext) -> Specialization:
     tried = []
-    for size in _STAND_IN_SIZES:
-        tried.append(attempt(context.model, context.options, size))
+    for size in _TRIAL_SIZES:
+        tried.append(try_specialize(repaired.model, repaired.options, size))
         if not tried[-1].blockers:
             break
-    return min(tried, key=lambda made: len(made.blockers))
+    return min(tried, key=lambda result: len(result.blockers))
 
 
-def _ends(
-    found: Sequence[ir.Value], declared: Sequence[ir.Value], context: RepairContext
+def _describe_io(
+    found: Sequence[ir.Value], declared: Sequence[ir.Value], repaired: RepairContext
 ) -> list[ir.Value]:
     """Inputs or outputs as they were worked out, or else as the model declares them."""
     written = {
-        value.name: (value.type, context.annotations.get(name_of(value), value.shape))
+        value.name: (value.type, repaired.annotations.get(name_of(value), value.shape))
         for value in declared
     }
-    ends = []
+    described = []
     for value in found:
         kind, shape = written[value.name] if value.shape is None else (value.type, value.shape)
-        ends.append(ir.Value(name=value.name, type=kind, shape=shape))
-    return ends
+        described.append(ir.Value(name=value.name, type=kind, shape=shape))
+    return described
 
 
 def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
@@ -113,11 +113,11 @@ def _is_replaced(operator: str) -> bool:
     return is_function or operator in _REPLACED or "Sequence" in operator or "Optional" in operator
 
 
-def _shaped_part(context: RepairContext, made: Attempt) -> Network:
-    graph = made.graph
-    if not made.blockers:
+def _shaped_part(repaired: RepairContext, result: Specialization) -> Network:
+    graph = result.graph
+    if not result.blockers:
         with suppress(UsageError):  # A `--state` pair may not fit the stand-ins.
-            return finish(first_draft(context, made))
+            return run_passes(make_context(repaired, result))
     placeholders = [node for node in graph if BLOCKER in node.meta]
     wanted = [*graph.outputs, *(value for node in placeholders for value in node.inputs if value)]
     for values, kept in ((graph.inputs, [*graph.inputs]), (graph.outputs, wanted)):

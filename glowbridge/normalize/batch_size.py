@@ -12,13 +12,13 @@ from glowbridge.graph.builder import FROM_SHAPE
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.schemas import BLOCKER
 from glowbridge.graph.values import integers_of, name_of, operand
-from glowbridge.normalize.bind import Symbol, declared_dims
+from glowbridge.normalize.binding import Symbol, declared_dims
 from glowbridge.options import InputShape, ModelOptions
 
 _MAX_TRIALS = 4
 
 
-class Batch:
+class BatchSizeCheck:
     """The open leading dimensions of a model's inputs, as they were bound in `graph`."""
 
     def __init__(self, source: ir.Graph, graph: ir.Graph, options: ModelOptions) -> None:
@@ -32,49 +32,52 @@ class Batch:
         leading = (axes[0] for axes in self._inputs.values() if len(axes) > 1)
         self._sizes: dict[Symbol, int] = {d: n for d, n in leading if not isinstance(d, int)}
 
-    def explained(
-        self, blockers: list[Blocker], try_out: Callable[[ModelOptions], list[Blocker]]
+    def explain(
+        self, blockers: list[Blocker], retry: Callable[[ModelOptions], list[Blocker]]
     ) -> list[Blocker]:
         """`blockers`, with those that another batch size removes put down to the batch size."""
         if len(set(self._sizes.values())) != 1:
             return blockers
         [size] = set(self._sizes.values())
-        trials = {n: node for n, node in self._suspects(blockers) if n > 0 and n != size}
+        trials = {n: node for n, node in self._candidate_sizes(blockers) if n > 0 and n != size}
         for other, blocked in list(trials.items())[:_MAX_TRIALS]:
             options = self._resized(other)
-            left = try_out(options)
+            left = retry(options)
             if {blocker.subject for blocker in left} < {blocker.subject for blocker in blockers}:
-                reshapes = (r for r in self._reshapes(blocked) if _fixed_lead(r) == other)
+                reshapes = (r for r in self._reshapes(blocked) if _fixed_leading_dim(r) == other)
                 culprit = next(map(describe_layer, reshapes), blocked.meta[BLOCKER].subject)
                 cause = f"it fixes the batch size at {other}, and the inputs' is {size}"
-                remedy = f"Pass {self._spell(options)}, or export the model with an open batch size"
+                flags = self._format_flags(options)
+                remedy = f"Pass {flags}, or export the model with an open batch size"
                 return [Blocker(culprit, cause, remedy), *left]
         return blockers
 
     def notices(self) -> list[str]:
         """A Reshape to a batch of one need not fail: it may run the samples together instead."""
         sizes = set(self._sizes.values()) - {1}
-        if all(_lead(output) in sizes for output in self._graph.outputs):
+        if all(_leading_dim(output) in sizes for output in self._graph.outputs):
             return []
         return [
             f"{describe_layer(node)} fixes the batch size at 1, so it runs the "
-            f"{_lead(node.inputs[0])} samples together. If the model is meant for one at a time, "
-            f"pass {self._spell(self._resized(1))}."
+            f"{_leading_dim(node.inputs[0])} samples together. If the model is meant for one at "
+            f"a time, pass {self._format_flags(self._resized(1))}."
             for node in self._graph
-            if _fixed_lead(node) == 1 and _lead(node.inputs[0]) in sizes
+            if _fixed_leading_dim(node) == 1 and _leading_dim(node.inputs[0]) in sizes
         ][:1]
 
-    def _suspects(self, blockers: list[Blocker]) -> Iterator[tuple[int, ir.Node]]:
+    def _candidate_sizes(self, blockers: list[Blocker]) -> Iterator[tuple[int, ir.Node]]:
         """Sizes that the first layer with operands that don't fit might have been exported for."""
         blocked = (node for node in self._graph if node.meta.get(BLOCKER) in blockers)
-        node = next((n for n in blocked if all(_lead(v) is not None for v in n.inputs)), None)
+        node = next(
+            (n for n in blocked if all(_leading_dim(v) is not None for v in n.inputs)), None
+        )
         if node is None:
             return
-        sizes = [*map(_fixed_lead, [node, *self._reshapes(node)]), 1]
+        sizes = [*map(_fixed_leading_dim, [node, *self._reshapes(node)]), 1]
         for value in filter(None, node.inputs):
             if value.const_value is not None and value.shape is not None:
                 sizes += value.shape.numpy()[:2]  # a recurrent layer's state has it second
-        sizes += map(_lead, node.inputs)
+        sizes += map(_leading_dim, node.inputs)
         yield from ((size, node) for size in sizes if size is not None)
 
     def _reshapes(self, last: ir.Node) -> list[ir.Node]:
@@ -83,8 +86,8 @@ class Batch:
         for node in reversed(self._graph):
             if node in needed:
                 needed.update(node.predecessors())
-                lead = _lead(operand(node, 0))
-                if node is not last and _fixed_lead(node) and lead in self._sizes.values():
+                lead = _leading_dim(operand(node, 0))
+                if node is not last and _fixed_leading_dim(node) and lead in self._sizes.values():
                     found.append(node)
         return found[::-1]
 
@@ -98,7 +101,7 @@ class Batch:
             dims.update({s: size for s in named if s in dims or name not in self._options.shapes})
         return replace(self._options, shapes=shapes, dims=dims)
 
-    def _spell(self, options: ModelOptions) -> str:
+    def _format_flags(self, options: ModelOptions) -> str:
         """The flags in which `options` differ from the user's."""
         given = self._options
         flags = [("--dim", f"{k}={n}") for k, n in options.dims.items() if n != given.dims.get(k)]
@@ -110,12 +113,12 @@ class Batch:
         return " ".join(map(shlex.join, flags))
 
 
-def _lead(value: ir.Value | None) -> int | None:
+def _leading_dim(value: ir.Value | None) -> int | None:
     """The first dimension; 0 for a scalar, and None without a shape."""
     return None if value is None or value.shape is None else (*value.shape.numpy(), 0)[0]
 
 
-def _fixed_lead(node: ir.Node) -> int | None:
+def _fixed_leading_dim(node: ir.Node) -> int | None:
     """The first dimension of a Reshape's result, if the model has it written as a number."""
     target = operand(node, 1) if node.op_type == "Reshape" else None
     if target is None or FROM_SHAPE in target.meta:

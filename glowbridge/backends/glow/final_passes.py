@@ -23,7 +23,7 @@ _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Pow", "Max", "Min", "Less", "Eq
 _LARGEST_SPLAT = 1e30  # it also assumes that there are no infinities to compare or select
 
 
-def splat_numbers(graph: ir.Graph) -> None:
+def splat_scalars(graph: ir.Graph) -> None:
     """Glow would store a broadcast number once for each element, but not a ConstantOfShape."""
     for node in graph:
         shape = static_shape(node.outputs[0])

@@ -9,7 +9,7 @@ from glowbridge.options import ModelOptions
 
 
 @dataclass
-class Draft:
+class PassContext:
     """Passes edit `graph` in place and add what they learn to the other fields."""
 
     graph: ir.Graph

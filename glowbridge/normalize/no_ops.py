@@ -16,7 +16,7 @@ _NUMBERS = {
 }
 
 
-def elide(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
+def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     """The values that stand for such a layer's outputs; None for any other layer."""
     if node.op_type == "Constant":
         return [_read_constant(node)]

@@ -20,7 +20,7 @@ _LONGEST_MESSAGE = 600
 _ZEROED_HEAP = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _LOG_TAIL = 1 << 20
 # What Glow says before it aborts, the most telling first.
-_COMPLAINTS = (
+_ERROR_PATTERNS = (
     r"^Unsupported node found.*(?:\n\w+ : .*)*",
     r"^.*(?=\nFor comparison)",
     r"^Error message: (?:.*\n(?=[ \t]))*.*$",
@@ -86,7 +86,7 @@ def read_log(log: IO[bytes]) -> str:
 def _describe_failure(status: int, log: str, memory: int) -> str:
     if "bad_alloc" in log or "out of memory" in log:
         return f"ran out of memory, of which it may take {memory >> 20} MiB"
-    for pattern in _COMPLAINTS:
+    for pattern in _ERROR_PATTERNS:
         if found := re.search(pattern, log, re.MULTILINE):
             return f"refused the model: {_one_line(found[0])}"
     ending = f"failed with status {status}"

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.schemas import Refusal, find_schema
 from glowbridge.graph.values import constant, dtype_of
-from glowbridge.normalize.sequences import Item
+from glowbridge.normalize.sequences import AnyValue
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ class Call:
 
     builder: Builder
     node: ir.Node
-    operands: Sequence[Item | None]
+    operands: Sequence[AnyValue | None]
 
     def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.builder.op(op_type, *operands, **attributes)
@@ -47,11 +47,11 @@ class Call:
             raise Refusal(f"its attribute {name} is of the wrong type")
         return value
 
-    def others(self, *names: str) -> dict[str, Any]:
+    def attributes(self, *names: str) -> dict[str, Any]:
         """Those of the named attributes that the layer has."""
         return {name: found for name, found in self.node.attributes.items() if name in names}
 
-    def number(self, content: ArrayLike, like: ir.Value) -> ir.Value:
+    def scalar(self, content: ArrayLike, like: ir.Value) -> ir.Value:
         with np.errstate(over="ignore"):
             return constant(content, dtype_of(like))
 
@@ -68,13 +68,13 @@ def unsupported(what: str) -> Refusal:
 
 
 # Gives a value for each output, or None for one that only training uses.
-_Definition = Callable[[Call], Sequence[ir.Value | None]]
-_DEFINITIONS: dict[tuple[str, str], _Definition] = {}
+_Decomposition = Callable[[Call], Sequence[ir.Value | None]]
+_DECOMPOSITIONS: dict[tuple[str, str], _Decomposition] = {}
 
 
-def defines(domain: str, *operators: str) -> Callable[[_Definition], _Definition]:
-    def register(definition: _Definition) -> _Definition:
-        _DEFINITIONS.update({(domain, operator): definition for operator in operators})
+def decomposition(domain: str, *operators: str) -> Callable[[_Decomposition], _Decomposition]:
+    def register(definition: _Decomposition) -> _Decomposition:
+        _DECOMPOSITIONS.update({(domain, operator): definition for operator in operators})
         return definition
 
     return register
@@ -83,13 +83,13 @@ def defines(domain: str, *operators: str) -> Callable[[_Definition], _Definition
 def is_extension(node: ir.Node) -> bool:
     """ONNX Runtime put a few of its own among the standard operators, before ONNX had them."""
     is_standard = not node.domain and find_schema(node.op_type, node.version or 0) is not None
-    return (node.domain, node.op_type) in _DEFINITIONS and not is_standard
+    return (node.domain, node.op_type) in _DECOMPOSITIONS and not is_standard
 
 
-def spell_out(
-    builder: Builder, node: ir.Node, operands: Sequence[Item | None]
+def decompose(
+    builder: Builder, node: ir.Node, operands: Sequence[AnyValue | None]
 ) -> Sequence[ir.Value | None]:
-    results = _DEFINITIONS[node.domain, node.op_type](Call(builder, node, operands))
+    results = _DECOMPOSITIONS[node.domain, node.op_type](Call(builder, node, operands))
     for index, output in enumerate(node.outputs):
         if output.name and (index >= len(results) or results[index] is None):
             raise unsupported(f"its output number {index}")

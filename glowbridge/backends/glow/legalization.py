@@ -4,32 +4,32 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from glowbridge.backends.glow import forms, naming, workarounds
-from glowbridge.backends.glow.layout import concat
-from glowbridge.backends.glow.rewrite import Rewritten, rewrite
+from glowbridge.backends.glow import final_passes, naming, workarounds
+from glowbridge.backends.glow.lowering import Lowered, lower
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT
+from glowbridge.backends.glow.tensor_ops import concat
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.cleanup import remove_dead_nodes, to_model
 from glowbridge.graph.editor import add_output, append_identity
 from glowbridge.graph.network import Network, describe_layer, static_shape
-from glowbridge.graph.tidy import remove_dead_nodes, to_model
 from glowbridge.graph.traits import (
     Trait,
     has_trait,
 )
-from glowbridge.graph.transforms.unroll import unroll
+from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.values import name_of
 
 STATUS = "status_of_checks"  # a float output, with the code that the entry point returns
 
 _PASSES = (
     remove_dead_nodes,
-    workarounds.hide_tables_from_convolutions,
-    workarounds.copy_lingering_views,
-    forms.splat_numbers,
-    forms.axes_to_attributes,
-    naming.name_interior,
+    workarounds.prevent_bias_folding,
+    workarounds.copy_aliased_reshapes,
+    final_passes.splat_scalars,
+    final_passes.axes_to_attributes,
+    naming.name_nodes_and_values,
 )
 
 
@@ -46,32 +46,32 @@ class Legalized:
 
 def legalize(network: Network) -> Legalized:
     """For `compile_network`: with names of our own, and a STATUS output if values are checked."""
-    rewritten = _rewrite(network)
-    if rewritten.guards:
-        rewritten.builder.layer = STATUS
+    lowered = _lower(network)
+    if lowered.guards:
+        lowered.builder.layer = STATUS
         flags = [
             guard.failed.cast(FLOAT).reshape([guard.failed.size]) * guard.status.value
-            for guard in rewritten.guards
+            for guard in lowered.guards
         ]
-        add_output(rewritten.builder.graph, STATUS, reduce("Max", concat(flags, 0), [0]).value)
-    inputs = map(name_of, rewritten.builder.graph.inputs)
-    return _finish(rewritten, *naming.tagged_ports(inputs, rewritten.outputs))
+        add_output(lowered.builder.graph, STATUS, reduce("Max", concat(flags, 0), [0]).value)
+    inputs = map(name_of, lowered.builder.graph.inputs)
+    return _finish(lowered, *naming.tagged_io_names(inputs, lowered.outputs))
 
 
 def legalize_for_export(network: Network) -> Network:
     """For a Glow that the user runs: with the user's names, and notices of what differs."""
-    rewritten = _rewrite(network)
-    inputs = map(name_of, rewritten.builder.graph.inputs)
-    legal = _finish(rewritten, *naming.natural_ports(inputs, rewritten.outputs))
+    lowered = _lower(network)
+    inputs = map(name_of, lowered.builder.graph.inputs)
+    legal = _finish(lowered, *naming.original_io_names(inputs, lowered.outputs))
     notices = [
         f"layer {layer!r} reads row 0 for an index outside its table, since Glow reports no errors"
         for layer in dict.fromkeys(check.layer for check in legal.index_checks)
     ]
     notices += [
         f"layer {layer!r} gives a number for a divisor of 0, since Glow reports no errors"
-        for layer in dict.fromkeys(guard.layer for guard in rewritten.guards if not guard.check)
+        for layer in dict.fromkeys(guard.layer for guard in lowered.guards if not guard.check)
     ]
-    graph, written = network.model.graph, rewritten.builder.graph
+    graph, written = network.model.graph, lowered.builder.graph
     for role, originals, names, ports in (
         ("input", graph.inputs, legal.inputs, written.inputs),
         ("output", graph.outputs, legal.outputs, written.outputs),
@@ -91,7 +91,7 @@ def legalize_for_export(network: Network) -> Network:
     return replace(network, model=legal.model, states=states, notices=(*network.notices, *notices))
 
 
-def _rewrite(network: Network) -> Rewritten:
+def _lower(network: Network) -> Lowered:
     if cached := [state.input for state in network.states if state.cache]:
         cause = "it is a cache, and Glow can't store at a position known only at run time"
         raise BlockedError([Blocker(f"state {cached[0]!r}", cause, "Use the built-in back end")])
@@ -103,20 +103,20 @@ def _rewrite(network: Network) -> Rewritten:
         )
         remedy = "Use --backend builtin, or give Glow the float model without --quantize"
         raise BlockedError([Blocker(describe_layer(quantized), cause, remedy)])
-    return rewrite(unroll(network).model.graph)
+    return lower(unroll(network).model.graph)
 
 
-def _finish(rewritten: Rewritten, inputs: dict[str, str], outputs: dict[str, str]) -> Legalized:
-    graph = rewritten.builder.graph
+def _finish(lowered: Lowered, inputs: dict[str, str], outputs: dict[str, str]) -> Legalized:
+    graph = lowered.builder.graph
     wide = tuple(name_of(port) for port in graph.inputs if port.dtype == ir.DataType.INT64)
     for port in graph.inputs:
         port.name = inputs[name_of(port)]
     # Each output gets an Identity, so that the passes see it as one more reader.
-    for name, value in rewritten.outputs.items():
+    for name, value in lowered.outputs.items():
         add_output(graph, outputs[name], append_identity(graph, value, name))
     for run in _PASSES:
         run(graph)
     model = to_model(graph)
-    model.opset_imports[""], model.ir_version = forms.OPSET, forms.IR_VERSION
-    checks = tuple(guard.check for guard in rewritten.guards if guard.check)
-    return Legalized(model, inputs, outputs, checks, bool(rewritten.guards), wide)
+    model.opset_imports[""], model.ir_version = final_passes.OPSET, final_passes.IR_VERSION
+    checks = tuple(guard.check for guard in lowered.guards if guard.check)
+    return Legalized(model, inputs, outputs, checks, bool(lowered.guards), wide)

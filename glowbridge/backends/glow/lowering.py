@@ -18,7 +18,7 @@ LAYER = "layer"  # the key in a new node's `meta` for the node of the network th
 
 
 @dataclass(frozen=True)
-class Rewritten:
+class Lowered:
     """A graph with its inputs in place. Inputs and outputs of no elements are left out."""
 
     builder: Builder
@@ -26,45 +26,45 @@ class Rewritten:
     guards: list[Guard]
 
 
-def rewrite(source: ir.Graph) -> Rewritten:
+def lower(source: ir.Graph) -> Lowered:
     """Raises one error that names everything that Glow can't be given."""
     builder, guards, blockers = Builder(source.name), list[Guard](), []
     weights = ((value, constant_of(value)) for value in source.initializers.values())
     values = {value: constant(content) for value, content in weights if content is not None}
     for value in source.inputs:
         try:
-            values[value] = _enter(builder, value)
+            values[value] = _lower_input(builder, value)
         except Refusal as refusal:
             blockers.append(Blocker(f"input {value.name!r}", refusal.cause, refusal.remedy))
-            values[value] = _stand_in(value)
+            values[value] = _dummy(value)
     for node in source:
         builder.layer = name_of(node)
         try:
             values.update(_apply_rule(Layer(node, builder, values, guards)))
         except Refusal as refusal:
             blockers.append(Blocker(describe_layer(node), refusal.cause, refusal.remedy))
-            values.update({value: _stand_in(value) for value in node.outputs if is_used(value)})
+            values.update({value: _dummy(value) for value in node.outputs if is_used(value)})
         for new in reversed(builder.graph):
             if new.meta.setdefault(LAYER, node) is not node:
                 break
     outputs = {}
     for value in filter(_has_elements, source.outputs):
         try:
-            outputs[name_of(value)] = _leave(read(builder, values, value), dtype_of(value))
+            outputs[name_of(value)] = _lower_output(read(builder, values, value), dtype_of(value))
         except Refusal as refusal:
             blockers.append(Blocker(f"output {value.name!r}", refusal.cause, refusal.remedy))
     if not outputs and not blockers:
         blockers.append(Blocker("the model", "its outputs are all empty", "Check the input shapes"))
     if blockers:
         raise BlockedError(blockers)
-    return Rewritten(builder, outputs, guards)
+    return Lowered(builder, outputs, guards)
 
 
 def _apply_rule(layer: Layer) -> dict[ir.Value, ir.Value]:
     node = layer.node
     wanted = {index: value for index, value in enumerate(node.outputs) if is_used(value)}
     if not any(map(_has_elements, wanted.values())):
-        return {value: _stand_in(value) for value in wanted.values()}
+        return {value: _dummy(value) for value in wanted.values()}
     if node.domain or node.op_type not in RULES:
         raise Refusal(
             "Glow lacks this operator, and it can't be written with those that Glow has",
@@ -85,7 +85,7 @@ def _has_elements(value: ir.Value) -> bool:
     return 0 not in static_shape(value)
 
 
-def _stand_in(value: ir.Value) -> ir.Value:
+def _dummy(value: ir.Value) -> ir.Value:
     """For a value that is empty, or that was refused, so that later layers are still tried."""
     dtype = INT if dtype_of(value) == np.int64 else dtype_of(value)
     if not _has_elements(value):
@@ -94,20 +94,20 @@ def _stand_in(value: ir.Value) -> ir.Value:
     return ir.Value(name=value.name, type=element, shape=value.shape)
 
 
-def _port_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _io_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape if 1 <= len(shape) <= MAX_RANK else (math.prod(shape),)
 
 
-def _enter(builder: Builder, original: ir.Value) -> ir.Value:
+def _lower_input(builder: Builder, original: ir.Value) -> ir.Value:
     if not _has_elements(original) or not is_used(original):
-        return _stand_in(original)
+        return _dummy(original)
     dtype, shape = computed_type(dtype_of(original)), static_shape(original)
-    port = ir.Value(name=original.name, type=original.type, shape=ir.Shape(_port_shape(shape)))
+    port = ir.Value(name=original.name, type=original.type, shape=ir.Shape(_io_shape(shape)))
     builder.graph.inputs.append(port)
     return Tensor(builder, port).cast(dtype).reshape(shape).value
 
 
-def _leave(x: Tensor, dtype: np.dtype) -> ir.Value:
-    x = x.reshape(_port_shape(x.shape))
+def _lower_output(x: Tensor, dtype: np.dtype) -> ir.Value:
+    x = x.reshape(_io_shape(x.shape))
     # Without the sum, Glow may merge this cast with one from bool, and has no kernel for that.
     return (x if x.dtype == dtype else (x + 0).cast(dtype)).value

@@ -19,22 +19,22 @@ from glowbridge.graph.traits import (
     WEIGHTED,
 )
 from glowbridge.graph.values import dtype_of, name_of, required
-from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.naming import names_match, sounds_like_state
 from glowbridge.normalize.state.successors import find_successors
 
 _MAX_SUGGESTIONS = 4
 
 
-def pair_states(draft: Draft) -> None:
-    graph = draft.graph
-    pairs = dict(draft.options.state_pairs)
+def pair_states(context: PassContext) -> None:
+    graph = context.graph
+    pairs = dict(context.options.state_pairs)
     _check_flags(graph, pairs)
-    marked, draft.states = {state.input: state for state in draft.states}, []
+    marked, context.states = {state.input: state for state in context.states}, []
     for state in marked.values():
         if state.output not in pairs.values():
             pairs.setdefault(state.input, state.output)
-    alike = _alike_outputs(graph)
+    alike = _matching_outputs(graph)
     successors = find_successors(graph, [value for value in graph.inputs if alike[name_of(value)]])
     for name, outputs in successors.items():
         free = [output for output in outputs if output not in pairs.values()]
@@ -57,9 +57,9 @@ def pair_states(draft: Draft) -> None:
         if (name := name_of(value)) in pairs:
             zeros = np.zeros(static_shape(value), dtype_of(value))
             reset = marked[name].reset if name in marked else zeros
-            draft.states.append(State(name, pairs[name], reset))
+            context.states.append(State(name, pairs[name], reset))
             if pairs[name] in successors.get(name, ()):
-                draft.proven_states.add(name)
+                context.proven_states.add(name)
 
 
 def _data_inputs(graph: ir.Graph) -> set[str]:
@@ -82,18 +82,18 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
     return {name_of(value) for value in graph.inputs if value in sequences}
 
 
-def report_uncarried(draft: Draft) -> None:
+def report_uncarried(context: PassContext) -> None:
     """Name each input that could be state, with the flag that would make it so."""
-    if len(draft.graph.inputs) == len(draft.graph.outputs) == len(draft.states) + 1:
+    if len(context.graph.inputs) == len(context.graph.outputs) == len(context.states) + 1:
         return  # With these as its state, the model would take and give nothing.
-    timed = draft.options.time_axes or draft.stream_axes
-    settled_inputs = {state.input for state in draft.states} | set(timed)
-    settled_outputs = {state.output for state in draft.states}
-    for name, outputs in _alike_outputs(draft.graph).items():
+    timed = context.options.time_axes or context.stream_axes
+    settled_inputs = {state.input for state in context.states} | set(timed)
+    settled_outputs = {state.output for state in context.states}
+    for name, outputs in _matching_outputs(context.graph).items():
         free = [output for output in outputs if output not in settled_outputs]
         if free and name not in settled_inputs:
             flags = [f"--state {shlex.quote(f'{name}={out}')}" for out in free[:_MAX_SUGGESTIONS]]
-            draft.notices.append(
+            context.notices.append(
                 f"input {name!r} has the shape and type of an output, but is not carried from step "
                 f"to step. If it is state, add {' or '.join(flags)}."
             )
@@ -103,7 +103,7 @@ def _kind(value: ir.Value) -> str:
     return f"{dtype_of(value).name} {spell_dims(static_shape(value))}"
 
 
-def _alike_outputs(graph: ir.Graph) -> dict[str, list[str]]:
+def _matching_outputs(graph: ir.Graph) -> dict[str, list[str]]:
     """For each input, the outputs of its shape and type that aren't just that input again."""
     by_kind: dict[str, list[ir.Value]] = {}
     for output in graph.outputs:

@@ -12,7 +12,7 @@ from glowbridge.graph.traits import Trait, has_trait
 _SMALL = 64  # constants of up to this many elements are compared by content
 
 
-def merge_duplicates(graph: ir.Graph) -> None:
+def eliminate_common_subexpressions(graph: ir.Graph) -> None:
     seen: dict[Hashable, ir.Node] = {}
     for node in graph:
         if has_trait(node, Trait.RANDOM):

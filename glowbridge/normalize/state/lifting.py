@@ -13,48 +13,52 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import listing
+from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import add_output, set_operand
 from glowbridge.graph.network import State, constant_of, describe_layer, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.tidy import Names
 from glowbridge.graph.values import dtype_of, name_of, operand, required
-from glowbridge.normalize.draft import Draft
+from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.parts import initial_state, sequence_length, state_parts
 from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis
 from glowbridge.options import ALL_LAYERS
 
 
-def lift_states(draft: Draft) -> None:
-    if draft.options.no_state:
+def lift_states(context: PassContext) -> None:
+    if context.options.no_state:
         return
-    layers = [node for node in draft.graph if node.op_type in RECURRENT_OPERATORS]
-    undeclared = {node: parts for node in layers if (parts := _undeclared_parts(draft, node))}
-    liftable = _liftable(draft, [node for node in layers if node not in undeclared], layers)
-    chosen = _choose(draft, liftable, undeclared)
-    names = Names(map(name_of, (*draft.graph.inputs, *draft.graph.outputs)))
+    layers = [node for node in context.graph if node.op_type in RECURRENT_OPERATORS]
+    undeclared = {node: parts for node in layers if (parts := _undeclared_parts(context, node))}
+    liftable = _liftable(context, [node for node in layers if node not in undeclared], layers)
+    chosen = _choose(context, liftable, undeclared)
+    names = UniqueNames(map(name_of, (*context.graph.inputs, *context.graph.outputs)))
     counts: Counter[str] = Counter()
     for node in layers:
         if node in undeclared:
-            _lift(draft, node, undeclared[node], names)
+            _lift(context, node, undeclared[node], names)
         elif node in liftable:
             # Layers that aren't chosen count too, so that a name always means the same layer.
             prefix = f"{node.op_type.lower()}{counts[node.op_type] or ''}"
             counts[node.op_type] += 1
             if node in chosen:
-                _lift(draft, node, {part: f"{prefix}_{part}" for part in state_parts(node)}, names)
+                _lift(
+                    context, node, {part: f"{prefix}_{part}" for part in state_parts(node)}, names
+                )
             else:
-                draft.unlifted_layers[name_of(node)] = sequence_length(node)
+                context.unlifted_layers[name_of(node)] = sequence_length(node)
 
 
-def _undeclared_parts(draft: Draft, node: ir.Node) -> dict[str, str]:
+def _undeclared_parts(context: PassContext, node: ir.Node) -> dict[str, str]:
     return {
         part: name
         for part, (index, _) in state_parts(node).items()
-        if (name := draft.undeclared_state.get((name_of(node), index)))
+        if (name := context.undeclared_state.get((name_of(node), index)))
     }
 
 
-def _liftable(draft: Draft, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]) -> list[ir.Node]:
+def _liftable(
+    context: PassContext, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]
+) -> list[ir.Node]:
     """Those of `nodes` whose whole state could be lifted. The others get a notice."""
     continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
     liftable = []
@@ -64,7 +68,7 @@ def _liftable(draft: Draft, nodes: Sequence[ir.Node], layers: Sequence[ir.Node])
             continue
         if _runs_backwards(node):
             obstacle = "it reads its sequence backwards"
-        elif draft.states:
+        elif context.states:
             obstacle = (
                 "the model passes state of its own, so no more is added. To carry this layer's "
                 "too, export it as an input and an output"
@@ -76,35 +80,35 @@ def _liftable(draft: Draft, nodes: Sequence[ir.Node], layers: Sequence[ir.Node])
         else:
             liftable.append(node)
             continue
-        draft.notices.append(f"{describe_layer(node)} starts afresh in each call: {obstacle}.")
+        context.notices.append(f"{describe_layer(node)} starts afresh in each call: {obstacle}.")
     return liftable
 
 
 def _choose(
-    draft: Draft, liftable: Sequence[ir.Node], undeclared: Mapping[ir.Node, object]
+    context: PassContext, liftable: Sequence[ir.Node], undeclared: Mapping[ir.Node, object]
 ) -> Sequence[ir.Node]:
-    asked, advice = draft.options.carry_state, ""
+    asked, advice = context.options.carry_state, ""
     reason = "only layers that run along time carry their state"
-    chosen = [node for name in asked or () for node in _called(name, liftable)]
+    chosen = [node for name in asked or () for node in _named_layers(name, liftable)]
     if asked is None and liftable:
         try:
-            chosen = find_time_axis(draft, liftable, {*liftable, *undeclared}).layers
+            chosen = find_time_axis(context, liftable, {*liftable, *undeclared}).layers
         except NotStreamable as obstacle:
             reason = f"steps are not known to equal one long run, since {obstacle}"
-    elif draft.options.time_axes is None:
+    elif context.options.time_axes is None:
         reason = "it was not asked to carry state"
     elif not chosen:
         reason = "with state carried, steps would not equal one long run of the model"
     if left := [node for node in liftable if node not in chosen]:
-        if not chosen and (asked is None or draft.options.time_axes is not None):
+        if not chosen and (asked is None or context.options.time_axes is not None):
             flag = shlex.quote(name_of(left[0])) if len(left) == 1 else ALL_LAYERS
             advice = f" To carry state all the same, pass --carry-state {flag}."
         layers = listing(map(describe_layer, left))
-        draft.notices.append(f"each call starts afresh in {layers}: {reason}.{advice}")
+        context.notices.append(f"each call starts afresh in {layers}: {reason}.{advice}")
     return chosen
 
 
-def _called(name: str, liftable: Sequence[ir.Node]) -> list[ir.Node]:
+def _named_layers(name: str, liftable: Sequence[ir.Node]) -> list[ir.Node]:
     """The layers that a `--carry-state` flag names: one, those of a PyTorch module, or all."""
     found = [node for node in liftable if f"{node.name}/".startswith((f"{name}/", f"{name}."))]
     if not found and name != ALL_LAYERS:
@@ -133,31 +137,33 @@ def _weights(node: ir.Node) -> bytes | ir.Value:
     return weights if weights.const_value is None else weights.const_value.tobytes()
 
 
-def _lift(draft: Draft, node: ir.Node, wishes: Mapping[str, str], names: Names) -> None:
-    """`wishes` has a name for each part that is to be lifted."""
+def _lift(
+    context: PassContext, node: ir.Node, preferred_names: Mapping[str, str], names: UniqueNames
+) -> None:
+    """`preferred_names` has a name for each part that is to be lifted."""
     layer, parts = Recurrence.of(node), state_parts(node)
     first, second, _ = static_shape(layer.x)
     directions, _, hidden = static_shape(layer.state_weights)
     shape = (first, directions, hidden) if layer.batch_first else (directions, second, hidden)
     node.resize_outputs(1 + len(parts))
-    for part, wish in wishes.items():
+    for part, preferred in preferred_names.items():
         start_index, end_index = parts[part]
         reset = constant_of(operand(node, start_index))
         if reset is None:
             reset = np.zeros(shape, dtype_of(layer.x))
-        input_name = names.claim(wish)
+        input_name = names.claim(preferred)
         start, end = ir.Value(name=input_name), node.outputs[end_index]
         for value in (start, end):
             value.type, value.shape = layer.x.type, ir.Shape(shape)
         set_operand(node, start_index, start)
-        draft.graph.inputs.append(start)
+        context.graph.inputs.append(start)
         if _runs_backwards(node):
             end = start  # Its final state belongs to no later step, so the input stays as it is.
         # An author who forgot to declare the inputs may well have declared the outputs.
-        if (name_of(node), start_index) in draft.undeclared_state and end.is_graph_output():
+        if (name_of(node), start_index) in context.undeclared_state and end.is_graph_output():
             output_name = name_of(end)
         else:
             output_name = names.claim(f"{input_name}_out")
-            add_output(draft.graph, output_name, end)
-        draft.states.append(State(input_name, output_name, reset, lifted_from=node.name))
-        draft.proven_states.add(input_name)
+            add_output(context.graph, output_name, end)
+        context.states.append(State(input_name, output_name, reset, lifted_from=node.name))
+        context.proven_states.add(input_name)

@@ -8,7 +8,7 @@ from support.graphs import noise, normalize_checked, parse
 from glowbridge.core.errors import BlockedError
 from glowbridge.graph.schemas import default_attributes
 from glowbridge.normalize import normalize
-from glowbridge.normalize.upgrade import RULES
+from glowbridge.normalize.opset_upgrade import RULES
 from glowbridge.options import ModelOptions
 
 WEIGHTS = {

@@ -13,31 +13,31 @@ import onnx_ir as ir
 
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.builder import Builder
+from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.consistency import check_consistency
 from glowbridge.graph.editor import add_output, append_identity, detach
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, misfit
-from glowbridge.graph.subgraphs import close, formal
-from glowbridge.graph.tidy import remove_dead_nodes
+from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, shape_mismatch
+from glowbridge.graph.subgraphs import lift_captures, value_like
 from glowbridge.graph.values import constant, integers, integers_of, name_of
-from glowbridge.normalize.sequences import Item
+from glowbridge.normalize.sequences import AnyValue
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24
 MAX_UNROLLED_NODES = 20_000  # over all loops
 
 # Sweeps a subgraph of the model, on the given inputs, into the builder's graph.
-Walk = Callable[[ir.Graph, Sequence[Item | None]], list[Item | None]]
+Walk = Callable[[ir.Graph, Sequence[AnyValue | None]], list[AnyValue | None]]
 
 
-class Control:
+class ControlFlowBuilder:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._depth = self._unrolled = 0
 
     def build(
-        self, node: ir.Node, operands: Sequence[Item | None], walk: Walk
-    ) -> Sequence[Item | None]:
+        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
+    ) -> Sequence[AnyValue | None]:
         """What stands for the outputs of `node`, which has no operands attached yet."""
         if self._depth == MAX_DEPTH:
             raise Refusal(f"loops and branches nest deeper than the limit of {MAX_DEPTH}")
@@ -49,7 +49,9 @@ class Control:
             self._depth -= 1
             self._builder.layer = name_of(node)
 
-    def _branch(self, node: ir.Node, operands: Sequence[Item | None], walk: Walk) -> list[ir.Value]:
+    def _branch(
+        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
+    ) -> list[ir.Value]:
         (condition,) = _tensors(operands[:1])
         _check_condition(condition)
         graphs = {}
@@ -58,14 +60,16 @@ class Control:
                 with self._subgraph(node, name, []) as graphs[name]:
                     _finish(graphs[name], walk(node.attributes[name].as_graph(), []))
             then, otherwise = (graph.outputs for graph in graphs.values())
-            _check_alike(then, otherwise, "from one branch to the other")
+            _check_same_types(then, otherwise, "from one branch to the other")
         except Refusal as refusal:
             _discard(*graphs.values())
             cause = f"it branches at run time, and {refusal.cause}"
-            raise Refusal(cause, f"Fix {_decider(condition)} with --const") from refusal
-        return self._add(node, [condition], graphs, list(map(formal, then)))
+            raise Refusal(cause, f"Fix {_condition_source(condition)} with --const") from refusal
+        return self._add(node, [condition], graphs, list(map(value_like, then)))
 
-    def _scan(self, node: ir.Node, operands: Sequence[Item | None], walk: Walk) -> list[ir.Value]:
+    def _scan(
+        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
+    ) -> list[ir.Value]:
         if (node.version or 0) < 9:
             raise Refusal("it has opset 8's form", "Export the model with opset 9 or later")
         tensors, count = _tensors(operands), node.attributes.get_int("num_scan_inputs", 0)
@@ -75,22 +79,22 @@ class Control:
         for x, axis in zip(tensors[-count:], _axes(node, "input", count), strict=True):
             shape = list(static_shape(x))
             if not -len(shape) <= axis < len(shape):
-                raise misfit([x], f"it has no axis {axis}")
+                raise shape_mismatch([x], f"it has no axis {axis}")
             lengths.add(shape.pop(axis))
             items.append(ir.Value(name=x.name, type=x.type, shape=ir.Shape(shape)))
         if len(lengths) > 1:
-            raise misfit(tensors, "its sequences differ in length")
-        with self._subgraph(node, "body", [*map(formal, state), *items]) as body:
+            raise shape_mismatch(tensors, "its sequences differ in length")
+        with self._subgraph(node, "body", [*map(value_like, state), *items]) as body:
             _finish(body, walk(node.attributes["body"].as_graph(), body.inputs))
-            _check_alike(state, body.outputs[: len(state)], "from one trip to the next")
+            _check_same_types(state, body.outputs[: len(state)], "from one trip to the next")
             rows, trips = body.outputs[len(state) :], lengths.pop()
             axes = _axes(node, "output", len(rows))
             stacks = [_stack(row, trips, axis) for row, axis in zip(rows, axes, strict=True)]
-        return self._add(node, tensors, {"body": body}, [*map(formal, state), *stacks])
+        return self._add(node, tensors, {"body": body}, [*map(value_like, state), *stacks])
 
     def _loop(
-        self, node: ir.Node, operands: Sequence[Item | None], walk: Walk
-    ) -> Sequence[Item | None]:
+        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
+    ) -> Sequence[AnyValue | None]:
         limit, condition, *state = [*operands, None, None][: max(len(operands), 2)]
         trips = integers_of(limit) if isinstance(limit, ir.Value) else None
         if not trips or trips[0] > MAX_TRIPS:
@@ -112,26 +116,28 @@ class Control:
         self, node: ir.Node, trips: int, carried: list[ir.Value], walk: Walk
     ) -> list[ir.Value]:
         source = node.attributes["body"].as_graph()
-        with self._subgraph(node, "body", list(map(formal, [_count(source, 0), *carried]))) as body:
+        with self._subgraph(
+            node, "body", list(map(value_like, [_count(source, 0), *carried]))
+        ) as body:
             results = walk(source, body.inputs)
             (proceed,) = _tensors(results[:1] or [None])
             goes_on = proceed is body.inputs[1] or integers_of(proceed) == [1]
             if proceed.shape is not None:
                 results[0] = self._builder.reshape(proceed, static_shape(carried[0]))
             _finish(body, results)
-            _check_alike(carried, body.outputs[: len(carried)], "from one trip to the next")
+            _check_same_types(carried, body.outputs[: len(carried)], "from one trip to the next")
             stacks = [_stack(row, trips, 0) for row in body.outputs[len(carried) :]]
             if stacks and not (goes_on and integers_of(carried[0]) == [1]):
                 raise Refusal(
                     "it can stop early, so the length of what it stacks depends on the data",
                     "Export the model with a loop that always makes all its trips",
                 )
-        outputs = [*map(formal, carried[1:]), *stacks]
+        outputs = [*map(value_like, carried[1:]), *stacks]
         return self._add(node, [constant(trips, np.int64), *carried], {"body": body}, outputs)
 
     def _unroll_loop(
-        self, node: ir.Node, trips: int, carried: Sequence[Item | None], walk: Walk
-    ) -> list[Item | None] | None:
+        self, node: ir.Node, trips: int, carried: Sequence[AnyValue | None], walk: Walk
+    ) -> list[AnyValue | None] | None:
         """None unless each trip's condition is a constant, and all that it makes has a shape."""
         source, builder = node.attributes["body"].as_graph(), self._builder
         size, rows = 1 + sum(1 for _ in source.all_nodes()), []
@@ -143,8 +149,8 @@ class Control:
                 return None
             self._unrolled += size
             results = walk(source, [_count(source, trip), *carried])
-            made = [v for item in results for v in (item if isinstance(item, list) else [item])]
-            if len(results) < len(carried) or any(v is None or v.shape is None for v in made):
+            values = [v for item in results for v in (item if isinstance(item, list) else [item])]
+            if len(results) < len(carried) or any(v is None or v.shape is None for v in values):
                 return None
             carried, row = results[: len(carried)], results[len(carried) :]
             rows.append([builder.op("Unsqueeze", value, integers([0])) for value in _tensors(row)])
@@ -174,7 +180,7 @@ class Control:
         attributes: dict[str, ir.Attr | ir.Graph] = {**original.attributes, **graphs}
         node = ir.node(original.op_type, operands, attributes, outputs=outputs, version=BASE_OPSET)
         node.name = original.name
-        close(node)
+        lift_captures(node)
         try:
             if len(outputs) < len(original.outputs):
                 raise Refusal("its subgraph has too few outputs")
@@ -186,7 +192,7 @@ class Control:
         return outputs
 
 
-def _decider(value: ir.Value) -> str:
+def _condition_source(value: ir.Value) -> str:
     """The input that a condition comes from, if it comes from one alone."""
     while (node := value.producer()) is not None:
         variables = {x for x in node.inputs if x is not None and x.const_value is None}
@@ -196,7 +202,7 @@ def _decider(value: ir.Value) -> str:
     return f"the input {value.name!r}"
 
 
-def _tensors(items: Sequence[Item | None]) -> list[ir.Value]:
+def _tensors(items: Sequence[AnyValue | None]) -> list[ir.Value]:
     if not all(isinstance(item, ir.Value) for item in items):
         raise Refusal("it passes on something other than a tensor", "Export the model without it")
     return cast(list[ir.Value], list(items))
@@ -204,10 +210,10 @@ def _tensors(items: Sequence[Item | None]) -> list[ir.Value]:
 
 def _check_condition(value: ir.Value) -> None:
     if value.dtype != ir.DataType.BOOL or set(static_shape(value)) - {1}:
-        raise misfit([value], "its condition should be one bool")
+        raise shape_mismatch([value], "its condition should be one bool")
 
 
-def _check_alike(first: Sequence[ir.Value], second: Sequence[ir.Value], when: str) -> None:
+def _check_same_types(first: Sequence[ir.Value], second: Sequence[ir.Value], when: str) -> None:
     before, after = (
         ", ".join(f"{spell_dims(static_shape(v))} {str(v.dtype).lower()}" for v in values)
         for values in (first, second)
@@ -219,7 +225,7 @@ def _check_alike(first: Sequence[ir.Value], second: Sequence[ir.Value], when: st
         )
 
 
-def _finish(graph: ir.Graph, results: Sequence[Item | None]) -> None:
+def _finish(graph: ir.Graph, results: Sequence[AnyValue | None]) -> None:
     """Give a subgraph its outputs, or refuse it for the first layer in it that was refused."""
     for value in _tensors(results):
         add_output(graph, f"{graph.name}/result", append_identity(graph, value, graph.name))
@@ -254,6 +260,6 @@ def _axes(scan: ir.Node, side: str, count: int) -> Sequence[int]:
 def _stack(row: ir.Value, trips: int, axis: int) -> ir.Value:
     shape = list(static_shape(row))
     if not -len(shape) - 1 <= axis <= len(shape):
-        raise misfit([row], f"it can't stack them along axis {axis}")
+        raise shape_mismatch([row], f"it can't stack them along axis {axis}")
     shape.insert(axis % (len(shape) + 1), trips)
     return ir.Value(name=row.name, type=row.type, shape=ir.Shape(shape))

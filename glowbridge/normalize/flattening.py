@@ -24,13 +24,13 @@ from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraph
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import integers_of, name_of
 from glowbridge.normalize.auto_pad import AutoPads
-from glowbridge.normalize.control import Control
-from glowbridge.normalize.counting import count_nonzero
-from glowbridge.normalize.extensions import is_extension, spell_out
+from glowbridge.normalize.control_flow import ControlFlowBuilder
+from glowbridge.normalize.extensions import decompose, is_extension
 from glowbridge.normalize.functions import standard_function
-from glowbridge.normalize.sequences import Item, on_sequence
-from glowbridge.normalize.trivial import elide, read_tensor
-from glowbridge.normalize.upgrade import upgrade
+from glowbridge.normalize.no_ops import eliminate_no_op, read_tensor
+from glowbridge.normalize.nonzero_count import count_nonzero
+from glowbridge.normalize.opset_upgrade import upgrade
+from glowbridge.normalize.sequences import AnyValue, fold_sequence_op
 
 
 @dataclass(frozen=True)
@@ -40,22 +40,22 @@ class _Scope:
     opsets: Mapping[str, int]
     prefix: str = ""
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
-    copies: MutableMapping[ir.Value, Item | None] = field(default_factory=dict)
+    copies: MutableMapping[ir.Value, AnyValue | None] = field(default_factory=dict)
     metadata: Mapping[str, str] = field(default_factory=dict)  # for each of its nodes
 
 
-def sweep(model: ir.Model, inputs: Mapping[str, ir.Value], pads: AutoPads) -> ir.Graph:
+def flatten(model: ir.Model, inputs: Mapping[str, ir.Value], pads: AutoPads) -> ir.Graph:
     """The flat graph. `inputs` holds a new input or a constant for each of the model's inputs."""
-    return _Sweep(model, pads).run(inputs)
+    return _Flattener(model, pads).run(inputs)
 
 
-class _Sweep:
+class _Flattener:
     def __init__(self, model: ir.Model, pads: AutoPads) -> None:
         self._model, self._pads = model, pads
         self._builder = Builder(model.graph.name)
-        self._control = Control(self._builder)
+        self._control = ControlFlowBuilder(self._builder)
         # Placeholders' outputs that would be constants if the shapes were known.
-        self._unfolded: set[ir.Value] = set()
+        self._foldable: set[ir.Value] = set()
 
     def run(self, inputs: Mapping[str, ir.Value]) -> ir.Graph:
         source, graph = self._model.graph, self._builder.graph
@@ -69,21 +69,21 @@ class _Sweep:
             add_output(graph, name_of(original), result)
         return graph
 
-    def _walk(self, graph: ir.Graph, scope: _Scope) -> list[Item | None]:
+    def _walk(self, graph: ir.Graph, scope: _Scope) -> list[AnyValue | None]:
         for node in graph:
             self._visit(node, scope)
         return [self._look_up(value, scope, "an output") for value in graph.outputs]
 
     def _enter(
-        self, scope: _Scope, graph: ir.Graph, inputs: Sequence[Item | None]
-    ) -> list[Item | None]:
+        self, scope: _Scope, graph: ir.Graph, inputs: Sequence[AnyValue | None]
+    ) -> list[AnyValue | None]:
         """Walk a subgraph, and leave no trace of it in the scope around it."""
         if len(inputs) != len(graph.inputs):
             raise Refusal(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
         own = dict(zip(graph.inputs, inputs, strict=True))
         return self._walk(graph, replace(scope, copies=ChainMap(own, scope.copies)))
 
-    def _look_up(self, value: ir.Value | None, scope: _Scope, reader: str) -> Item | None:
+    def _look_up(self, value: ir.Value | None, scope: _Scope, reader: str) -> AnyValue | None:
         if value is None:
             return None
         if value not in scope.copies:
@@ -101,7 +101,7 @@ class _Sweep:
         layer = describe_layer(node)
         operands = [self._look_up(value, scope, layer) for value in original.inputs]
         self._builder.layer = name_of(node)
-        results: Sequence[Item | None]
+        results: Sequence[AnyValue | None]
         try:
             results = self._translate(node, operands, scope)
         except Refusal as refusal:
@@ -110,12 +110,12 @@ class _Sweep:
             results = self._placeholder(node.op_type, operands, len(node.outputs), blocker)
         for output, result in zip(original.outputs, results, strict=False):
             scope.copies[output] = result
-            if isinstance(result, ir.Value) and output.name and not _holds(operands, result):
-                _christen(result, scope.prefix + output.name, name_of(node))
+            if isinstance(result, ir.Value) and output.name and not _is_operand(operands, result):
+                _rename_result(result, scope.prefix + output.name, name_of(node))
 
     def _translate(
-        self, node: ir.Node, operands: list[Item | None], scope: _Scope
-    ) -> Sequence[Item | None]:
+        self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
+    ) -> Sequence[AnyValue | None]:
         """What stands for the outputs of `node`, which has no operands attached yet."""
         if function := self._model.functions.get(node.op_identifier()):
             return self._call(function, node, operands)
@@ -123,19 +123,19 @@ class _Sweep:
         if not is_extension(node):
             check_signature(node, [value is not None for value in operands])
         elif all(value.shape is not None for value in tensors):
-            return spell_out(self._builder, node, operands)
+            return decompose(self._builder, node, operands)
         if node.op_type in CONTROL_OPERATORS or any(v.shape is None for v in tensors):
-            return self._branch_or_postpone(node, operands, scope)
-        if (item := on_sequence(self._builder, node, operands)) is not None:
+            return self._control_flow_or_placeholder(node, operands, scope)
+        if (item := fold_sequence_op(self._builder, node, operands)) is not None:
             return [item]
         node.resize_inputs(len(operands))
         for index, value in enumerate(operands):
             node.replace_input_with(index, value if isinstance(value, ir.Value) else None)
 
-        results: Sequence[Item | None] | None = upgrade(self._builder, node)
+        results: Sequence[AnyValue | None] | None = upgrade(self._builder, node)
         if results is None:
             self._pads.make_explicit(self._builder, node)
-            results = elide(self._builder, node)
+            results = eliminate_no_op(self._builder, node)
         if results is None and (function := standard_function(node)):
             node.metadata_props.setdefault(PART_OF, f"{node.op_type} {node.name}")
             results = self._call(function, node, node.inputs)
@@ -145,8 +145,8 @@ class _Sweep:
         return results
 
     def _call(
-        self, function: ir.Function, node: ir.Node, operands: Sequence[Item | None]
-    ) -> list[Item | None]:
+        self, function: ir.Function, node: ir.Node, operands: Sequence[AnyValue | None]
+    ) -> list[AnyValue | None]:
         if len(operands) > len(function.inputs) or len(node.outputs) > len(function.outputs):
             raise Refusal("it has more operands or outputs than its definition")
         defaults = {
@@ -164,9 +164,9 @@ class _Sweep:
         wanted = function.outputs[: len(node.outputs)]
         return [self._look_up(value, scope, "an output") for value in wanted]
 
-    def _branch_or_postpone(
-        self, node: ir.Node, operands: list[Item | None], scope: _Scope
-    ) -> Sequence[Item | None]:
+    def _control_flow_or_placeholder(
+        self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
+    ) -> Sequence[AnyValue | None]:
         """Handle control flow, and blame a layer after a placeholder only for its own faults."""
         tensors = [value for value in operands if isinstance(value, ir.Value)]
         if node.op_type == "If" and (condition := integers_of(tensors[0])):
@@ -184,17 +184,17 @@ class _Sweep:
         elif (count := count_nonzero(self._builder, node, tensors[0])) is not None:
             return [count]
         foldable = has_trait(node, Trait.READS_SHAPE) or all(
-            value.const_value is not None or value in self._unfolded for value in tensors
+            value.const_value is not None or value in self._foldable for value in tensors
         )
         if has_trait(node, Trait.DATA_DEPENDENT) and not foldable:
             raise data_dependent_shape()
         results = self._placeholder(node.op_type, operands, len(node.outputs), None)
         if foldable:
-            self._unfolded.update(results)
+            self._foldable.update(results)
         return results
 
     def _placeholder(
-        self, op_type: str, operands: Sequence[Item | None], count: int, blocker: Blocker | None
+        self, op_type: str, operands: Sequence[AnyValue | None], count: int, blocker: Blocker | None
     ) -> list[ir.Value]:
         tensors = [value for value in operands if isinstance(value, ir.Value)]
         node = ir.node(op_type, tensors, num_outputs=count, graph=self._builder.graph)
@@ -231,11 +231,11 @@ def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
     )
 
 
-def _holds(operands: Sequence[Item | None], value: ir.Value) -> bool:
+def _is_operand(operands: Sequence[AnyValue | None], value: ir.Value) -> bool:
     return any(value is item or (isinstance(item, list) and value in item) for item in operands)
 
 
-def _christen(value: ir.Value, name: str, layer: str) -> None:
+def _rename_result(value: ir.Value, name: str, layer: str) -> None:
     """Give a layer's result, and the helper node that ends the layer, the user's names."""
     producer = value.producer()
     if not value.is_graph_input():
