@@ -1,4 +1,7 @@
-"""The object that `glowbridge.compile` and `glowbridge.load` return."""
+"""`Bundle`, the object that `glowbridge.compile` and `glowbridge.load` return.
+
+It validates the caller's inputs, serializes calls with a lock, and leaves execution to a `Runner`.
+"""
 
 import threading
 import warnings
@@ -27,7 +30,7 @@ class Bundle:
     def __init__(
         self, path: Path, manifest: Manifest, runner: Runner, text: TextRunner | None = None
     ) -> None:
-        self.path = path  # the folder
+        self.path = path  # The bundle's folder.
         self.manifest = manifest
         self._runner = runner
         self._text = text
@@ -98,20 +101,18 @@ class Bundle:
         return "".join(characters)
 
     def _run_text(self, text: str | bytes) -> tuple[dict[str, Array], int]:
-        """The outputs, and how many tokens were cut off."""
+        """Return the outputs, and the number of tokens that truncation dropped."""
         with self._text_runner() as runner:
             return runner.run(text, self.manifest.outputs)
 
     def _tensors_after(self, text: str) -> dict[str, Array]:
-        """The inputs too, which a translator's decoder may take."""
+        """Run a text and return the inputs as well as the outputs: a decoder may need either."""
         with self._text_runner() as runner:
             return runner.run(text, (*self.manifest.inputs, *self.manifest.outputs))[0]
 
-    def _generate(
-        self, prompt: str | bytes, write: Callable[[str], None], **options: object
-    ) -> None:
+    def _generate(self, prompt: str | bytes, write: Callable[[str], None], **flags: object) -> None:
         with self._text_runner() as runner:
-            runner.generate(prompt, write, **options)
+            runner.generate(prompt, write, **flags)
 
     @contextmanager
     def _text_runner(self) -> Iterator[TextRunner]:
@@ -129,7 +130,7 @@ class Bundle:
         return self._runner if isinstance(self._runner, EmulatedRunner) else None
 
     def _count_instructions(self, arrays: Mapping[str, ArrayLike]) -> int:
-        """Of one emulated `run`."""
+        """The number of instructions that one emulated `run` executes."""
         inputs = checked_inputs(self.manifest, arrays, {})
         with self._running(inputs):
             count = self._emulator.count_instructions(inputs) if self._emulator else None
@@ -151,6 +152,7 @@ class Bundle:
 
     @contextmanager
     def _running(self, inputs: Mapping[str, Array]) -> Iterator[None]:
+        """Hold the lock, and turn the entry point's error codes into messages for the user."""
         with self._lock:
             try:
                 yield

@@ -1,29 +1,28 @@
-"""Runs a bundle's object and loader in this process, with no compiler installed."""
+"""Runs a bundle natively in this process, which is the default where the CPU allows it.
+
+The bundle's object and its C loader are linked into a shared library with the bundled Zig
+toolchain, so no compiler has to be installed.
+"""
 
 import os
 from pathlib import Path
-
-import numpy as np
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core import _native
 from glowbridge.core.errors import BundleError
 from glowbridge.runtime.objects import build_objects, loader_functions
-from glowbridge.runtime.regions import Region, RegionRunner, Regions, guarded_size, region_sizes
+from glowbridge.runtime.regions import Region, RegionRunner, Regions, region_sizes
 from glowbridge.targets import TARGETS, toolchain
 
 
 class HostRunner(RegionRunner):
-    """The Runner that calls the loader's C functions through the package's own extension."""
+    """A `Runner` that calls the loader's C functions through the `_native` extension."""
 
     def __init__(self, folder: Path, manifest: Manifest, scratch: Path) -> None:
         name = manifest.name
         weights = read_file(folder, manifest, f"{name}.weights.bin")
-        regions = [
-            Region.within(title, np.empty(guarded_size(size), np.uint8), size)
-            for title, size in region_sizes(manifest.memory).items()
-        ]
+        regions = [Region.allocate(*item) for item in region_sizes(manifest.memory).items()]
         objects = build_objects(folder, manifest, TARGETS[manifest.target], scratch)
         path = toolchain.link_shared(objects)
         try:

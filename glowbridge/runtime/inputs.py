@@ -1,4 +1,4 @@
-"""Checks what a caller gives a bundle, and explains what is wrong with it."""
+"""Validates the inputs that a caller gives a `Bundle`, and words the errors about them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,9 +19,10 @@ def checked_inputs(
     arrays: Mapping[str, ArrayLike],
     steps: Steps | None = None,
 ) -> dict[str, Array]:
-    """Every input that the bundle needs and any state that was given, in its shape and type.
+    """Return the given inputs as arrays, or raise `InputError` for a wrong name, type or shape.
 
-    Given `steps`, inputs may be shorter along their time axis, all by as much.
+    State inputs are optional. With `steps`, inputs may be shorter along their time axis, as long as
+    they all have the same length.
     """
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
     if mapping is None:
@@ -57,7 +58,7 @@ def checked_inputs(
 
 
 def describe_bad_index(checks: Sequence[IndexCheck], inputs: Mapping[str, Array]) -> str:
-    """Why the entry point found an index out of range."""
+    """Explain which input or layer made the entry point report an index out of range."""
     suspects = []
     for check in checks:
         if check.input is None or check.input not in inputs:
@@ -89,7 +90,8 @@ def _typed(tensor: Tensor, value: ArrayLike) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {_describe(tensor)} was not given an array: {error}") from error
     if not hasattr(value, "dtype"):
-        if tensor.scale is not None and array.dtype.kind == "f":  # 1.0 may well be a real value
+        # A float such as 1.0 could be meant as a real value, not as a quantized one.
+        if tensor.scale is not None and array.dtype.kind == "f":
             raise _wrong_type(tensor, array)
         array = _from_python(tensor, array)
     elif array.dtype.newbyteorder("=") != tensor.dtype:
@@ -113,7 +115,7 @@ def _wrong_type(tensor: Tensor, array: Array) -> InputError:
 
 
 def _from_python(tensor: Tensor, array: Array) -> Array:
-    """Python's numbers have no width of their own, so any type that holds them will do."""
+    """Convert Python numbers, which have no fixed width, to the tensor's type if they fit it."""
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"input {_describe(tensor)} was given {array.dtype.name} values, not such numbers"
@@ -121,7 +123,8 @@ def _from_python(tensor: Tensor, array: Array) -> Array:
     with np.errstate(all="ignore"):
         converted = array.astype(tensor.dtype)
     if array.dtype.kind == converted.dtype.kind == "f":
-        lost = np.isinf(converted) != np.isinf(array)  # 0.1 may round, but nothing may overflow
+        # Rounding is acceptable, but overflow is not.
+        lost = np.isinf(converted) != np.isinf(array)
     else:
         lost = converted.astype(object) != array.astype(object)
     if np.any(lost):

@@ -1,4 +1,4 @@
-"""Opens a bundle's folder."""
+"""Opens a bundle's folder, and chooses the `Runner` that can execute it on this machine."""
 
 import os
 import re
@@ -22,10 +22,10 @@ from glowbridge.targets import runs_here
 def load(
     path: str | os.PathLike[str], *, pybind: bool = False, call_seconds: float = CALL_SECONDS
 ) -> Bundle:
-    """Open the bundle in a folder, or the one whose manifest `path` is.
+    """Open the bundle in the folder `path`, or the one whose manifest is the file `path`.
 
-    With `pybind`, build the bundle's own pybind11 module with CMake, and run through that.
-    A bundle for another CPU runs under an emulator, which ends a call after `call_seconds`.
+    With `pybind`, build the bundle's own pybind11 module with CMake, and run through that. A bundle
+    for another CPU runs under an emulator, which stops a call after `call_seconds`.
     """
     with reading(Path(path)) as manifest:
         return _open(folder_of(Path(path)).absolute(), manifest, pybind, call_seconds)
@@ -39,8 +39,8 @@ def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -
     if pybind and not runs_here(target):
         raise UsageError(f"--pybind builds for this machine, but the bundle is for {target.name}")
     _check_against_header(folder, manifest)
-    # The runner builds from copies in a new folder: nothing that later happens to the bundle's
-    # reaches it, and dlopen can't answer with an earlier library of the same path.
+    # The runner builds from copies in a new folder. So later changes to the bundle's folder can't
+    # affect it, and dlopen can't return a library that it loaded earlier from the same path.
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         runner: Runner
         if runs_here(target):
@@ -53,7 +53,7 @@ def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -
 
 
 def load_if_runnable(path: Path) -> Bundle:
-    """As `load`, but a bundle that can't run here opens too, and refuses each call."""
+    """Like `load`, but a bundle that can't run here opens too, and raises on each call."""
     with reading(path) as manifest:
         if reason := why_not_runnable(manifest):
             return Bundle(folder_of(path).absolute(), manifest, UnsupportedRunner(reason))
@@ -66,7 +66,10 @@ def why_not_runnable(manifest: Manifest) -> str | None:
 
 
 def _check_against_header(folder: Path, manifest: Manifest) -> None:
-    """No checksum covers the manifest, and a wrong size in it would let the code overrun."""
+    """Compare the manifest's sizes and offsets with the header's.
+
+    No checksum covers the manifest, and a wrong size in it would let the code overrun its memory.
+    """
     header = read_file(folder, manifest, f"{manifest.name}.h").decode()
     defined = dict(re.findall(r"#define (\w+) (\d+)", header))
     prefix, memory = manifest.name.upper(), manifest.memory

@@ -1,4 +1,4 @@
-"""The two objects that every runner links: the shipped one, and its loader."""
+"""Builds the two object files that the runners link: the bundle's code and its C loader."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.targets import Target, toolchain
 
-# Runners pass only the three regions, so a step's length comes in the activations' first bytes.
+# Runners pass only the three regions, so this wrapper reads a step's length from the first bytes of
+# the activations.
 _STEP_OF_GIVEN_LENGTH = """
 extern "C" int {name}_step_given(uint8_t *constants, uint8_t *tensors, uint8_t *activations) {{
   const int32_t length = *reinterpret_cast<volatile int32_t *>(activations);
@@ -17,6 +18,8 @@ extern "C" int {name}_step_given(uint8_t *constants, uint8_t *tensors, uint8_t *
 
 
 def build_objects(folder: Path, manifest: Manifest, target: Target, scratch: Path) -> list[Path]:
+    """Copy or compile the two objects into `scratch`, and return their paths."""
+
     def copy(name: str, added: str = "") -> Path:
         (scratch / name).write_bytes(read_file(folder, manifest, name) + added.encode())
         return scratch / name
@@ -36,6 +39,6 @@ def build_objects(folder: Path, manifest: Manifest, target: Target, scratch: Pat
 
 
 def loader_functions(manifest: Manifest) -> tuple[str, str, str]:
-    """The symbols of run, step and reset."""
+    """The symbol names of the run, step and reset functions."""
     step = "step_given" if manifest.steps else "step"
     return manifest.run_symbol, f"{manifest.name}_{step}", f"{manifest.name}_reset"

@@ -1,4 +1,8 @@
-"""Runs a bundle through its own pybind11 module, built as a user would build it."""
+"""Runs a bundle through its own pybind11 module, built with CMake as a user would build it.
+
+This is what `--pybind` selects. It tests the generated bindings and CMake files as well as the
+object.
+"""
 
 import importlib.util
 import os
@@ -21,7 +25,7 @@ _BUILD_INPUTS = (".o", ".bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
 
 
 class PybindRunner:
-    """The Runner that calls `NAME_module.Model`."""
+    """A `Runner` that calls the generated class `NAME_module.Model`."""
 
     def __init__(self, folder: Path, manifest: Manifest, scratch: Path) -> None:
         for file in manifest.checksums:

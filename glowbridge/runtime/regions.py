@@ -1,4 +1,8 @@
-"""Runs a bundle whose three regions this process can see, whichever CPU executes it."""
+"""A bundle's three memory regions (constants, mutable tensors, activations) as NumPy arrays.
+
+`RegionRunner` writes inputs into them, calls the loader and reads the outputs. The native runner
+and the emulators share it. Guard bytes around each region catch out-of-bounds writes.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -7,25 +11,22 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from glowbridge.bundle.compiled import ALIGNMENT, Status
+from glowbridge.bundle.compiled import ALIGNMENT
 from glowbridge.bundle.manifest import Manifest, Memory, Tensor
 from glowbridge.core.arrays import Array
-from glowbridge.core.errors import BundleError, InputError
-from glowbridge.runtime.runner import (
-    DIVIDED_BY_ZERO,
-    CapacityError,
-    FaultError,
-    IndexOutOfRangeError,
-)
+from glowbridge.runtime.runner import FaultError, raise_for_status
 
 Bytes = NDArray[np.uint8]
 
-_POISON = 0xFF  # repeated, a NaN of any width
+_POISON = 0xFF  # Repeated, this byte is a NaN of any float type.
 _GUARD = 1024
 
 
 class Region:
-    """`size` bytes of a block whose rest is a guard, all poisoned so that a stray read shows."""
+    """`size` bytes within a block whose other bytes are guards.
+
+    The whole block starts poisoned, so that reading an uninitialized byte gives a NaN.
+    """
 
     def __init__(self, name: str, block: Bytes, start: int, size: int) -> None:
         block.fill(_POISON)
@@ -35,8 +36,13 @@ class Region:
 
     @classmethod
     def within(cls, name: str, block: Bytes, size: int) -> "Region":
-        """Aligned between two guards, in a block of `guarded_size(size)` bytes."""
+        """An aligned region between two guards, in a block of `guarded_size(size)` bytes."""
         return cls(name, block, _GUARD + -(block.ctypes.data + _GUARD) % ALIGNMENT, size)
+
+    @classmethod
+    def allocate(cls, name: str, size: int) -> "Region":
+        """A new region in this process's memory."""
+        return cls.within(name, np.empty(guarded_size(size), np.uint8), size)
 
     def view(self, tensor: Tensor) -> Array:
         place = self.contents[tensor.offset : tensor.offset + tensor.nbytes]
@@ -52,7 +58,7 @@ def guarded_size(size: int) -> int:
 
 
 def region_sizes(memory: Memory) -> dict[str, int]:
-    """By name, in the order of the entry point's arguments."""
+    """The size of each region by name, in the order of the entry point's arguments."""
     return {
         "constant region": memory.constant,
         "mutable region": memory.mutable,
@@ -75,7 +81,7 @@ class Loader(Protocol):
 
 
 class RegionRunner:
-    """All of a Runner but timing."""
+    """The part of a `Runner` that works on the regions. Subclasses add `time_calls`."""
 
     def __init__(self, manifest: Manifest, weights: bytes, regions: Regions, loader: Loader):
         self._regions, self._loader, self._steps = regions, loader, manifest.steps
@@ -102,7 +108,8 @@ class RegionRunner:
         outputs = self._outputs
         if carry and self._steps:
             length = self._steps.length_of(inputs)
-            self._regions.activations.contents.view(np.int32)[0] = length  # see objects.py
+            # The wrapper in objects.py reads the length from here.
+            self._regions.activations.contents.view(np.int32)[0] = length
             outputs = {name: self._steps.first(length, name, x) for name, x in outputs.items()}
         self._is_state_given |= not self._state.isdisjoint(inputs)
         with self._with_inputs(inputs) as overwritten:
@@ -127,8 +134,12 @@ class RegionRunner:
 
     @contextmanager
     def _with_inputs(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-        """Write the inputs. The state that they overwrite is yielded, and put back afterwards."""
-        # All of it, since a call at a given length also overwrites an entry of a cache.
+        """Write the inputs, and afterwards restore the state that they overwrote.
+
+        The saved state is yielded, so that the caller can clear it to keep the new state.
+        """
+        # Save all of the state, since a call with a given cache length also overwrites a cache
+        # entry.
         saved = () if self._state.isdisjoint(inputs) else self._state
         overwritten = {name: self._inputs[name].copy() for name in saved}
         try:
@@ -144,11 +155,4 @@ class RegionRunner:
     def _check(self, status: int) -> None:
         for region in self._regions:
             region.check_guards()
-        if status == Status.INDEX_OUT_OF_RANGE:
-            raise IndexOutOfRangeError
-        if status == Status.CAPACITY_EXCEEDED:
-            raise CapacityError
-        if status == Status.DIVISION_BY_ZERO:
-            raise InputError(DIVIDED_BY_ZERO)
-        if status != Status.SUCCESS:
-            raise BundleError(f"the bundle returned {status}, which is no documented code")
+        raise_for_status(status)

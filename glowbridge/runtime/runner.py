@@ -1,10 +1,14 @@
-"""What a Bundle needs from whatever executes its code."""
+"""The `Runner` protocol, through which a `Bundle` executes its code, and the runners' errors.
+
+The implementations are in `host.py`, `pybind_module.py`, `emulators/` and `unsupported.py`.
+"""
 
 from collections.abc import Mapping
 from typing import Protocol
 
+from glowbridge.bundle.compiled import Status
 from glowbridge.core.arrays import Array
-from glowbridge.core.errors import BundleError
+from glowbridge.core.errors import BundleError, InputError
 
 DIVIDED_BY_ZERO = "on these inputs, the model divides an integer by zero"
 
@@ -18,10 +22,22 @@ class CapacityError(Exception):
 
 
 class FaultError(BundleError):
-    """The bundle's code did what no input may make it do."""
+    """The bundle's code misbehaved in a way that no input should cause, such as a stray write."""
 
     def __str__(self) -> str:
         return f"the bundle's code is faulty: {super().__str__()}"
+
+
+def raise_for_status(status: int) -> None:
+    """Raise the exception that corresponds to a status code of the entry point, if any."""
+    if status == Status.INDEX_OUT_OF_RANGE:
+        raise IndexOutOfRangeError
+    if status == Status.CAPACITY_EXCEEDED:
+        raise CapacityError
+    if status == Status.DIVISION_BY_ZERO:
+        raise InputError(DIVIDED_BY_ZERO)
+    if status != Status.SUCCESS:
+        raise BundleError(f"the bundle returned {status}, which is no documented code")
 
 
 class Runner(Protocol):

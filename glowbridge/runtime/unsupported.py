@@ -1,4 +1,4 @@
-"""Bundles for a CPU that can't be run on this machine."""
+"""Explains why this machine can neither run nor emulate a bundle's target."""
 
 from typing import NoReturn
 
@@ -10,12 +10,12 @@ from glowbridge.targets import FLOAT_ABIS, Target, runs_here
 
 
 def target_of(manifest: Manifest) -> Target | None:
-    """None for a target that this version doesn't know."""
+    """The bundle's target, or None if this version doesn't know it."""
     return FLOAT_ABIS.get(manifest.target, {}).get(manifest.float_abi)
 
 
 def why_unsupported(target: Target | None) -> str | None:
-    """Why this machine can neither run nor emulate the target, and what to do; None if it can."""
+    """Why this machine can't run or emulate the target, with a remedy; None if it can."""
     if target is None:
         return "this version of glowbridge doesn't know that target; upgrade it"
     if runs_here(target):
@@ -30,7 +30,7 @@ def why_unsupported(target: Target | None) -> str | None:
 
 
 class UnsupportedRunner:
-    """The Runner that refuses."""
+    """A `Runner` that raises `BundleError` on every call."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason

@@ -1,4 +1,7 @@
-"""Runs a bundle's shipped object and compares it with the model as it was given."""
+"""Verification: runs a compiled bundle and compares it with the user's original model.
+
+This is the last stage of a compile, and all of `glowbridge verify`. Start reading at `driver.py`.
+"""
 
 from glowbridge.verify.driver import verify_bundle
 from glowbridge.verify.localization.localizer import BuildRecipe

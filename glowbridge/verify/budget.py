@@ -1,8 +1,10 @@
-"""How many calls a check makes. It follows from the model, never from a clock."""
+"""Decides how many calls each check can afford, on the host and under an emulator.
+
+The counts come from an estimate of the model's work and never from a clock, so that verification
+gives the same result on a slow machine as on a fast one.
+"""
 
 import math
-
-import onnx_ir as ir
 
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.graph.cost import multiply_adds
@@ -10,61 +12,64 @@ from glowbridge.graph.network import Network, static_shape
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.unsupported import target_of
 from glowbridge.targets import runs_here
-from glowbridge.verify.inconclusive import NO_VERIFY_HINT
-from glowbridge.verify.quantized import find_quantized_tensors
-from glowbridge.verify.report import Emulated, Verification
+from glowbridge.verify.quantized.tensors import find_quantized_tensors
+from glowbridge.verify.report import NO_VERIFY_HINT, Emulated, Verification
 
-# In multiply-adds, or what takes as long. The budget is about a second on one core.
+# Costs on the host, in multiply-adds. The budget for a check is about a second on one core.
 _BUDGET = 2e10
 _CALL = 5e6
 _LAYER = 5e4
 _ELEMENT = 20
 
-# In seconds as the target's row estimates them, so that no count depends on a clock.
+# Limits under an emulator, in seconds as estimated from the table of targets.
 _ALL_CHECKS = 15
 _LONGEST_CALL = 300
 _LONGEST_COUNTED_CALL = 3
-_GLOW_EXTRA = 0.6  # for a million multiply-adds, which take Glow's code more instructions
-_INTEGERS = 0.2  # for a million multiply-adds of bytes, which need no floating-point unit
-_EMULATED_ELEMENT = 3  # the multiply-adds that writing one result is worth
+# Extra seconds for a million multiply-adds, for which Glow's code needs more instructions.
+_GLOW_EXTRA = 0.6
+_INTEGERS = 0.2  # Seconds for a million 8-bit multiply-adds, which need no floating-point unit.
+_EMULATED_ELEMENT = 3  # Writing one element costs as much as this many multiply-adds.
 _TIMEOUT_FACTOR = 50
-_STATEFUL_CALLS = 5  # for each sample: a run and a step, a random state, and two streams
+# Each sample costs a run and a step, a call from a random state, and two streams.
+_STATEFUL_CALLS = 5
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def calls_within_budget(network: Network, least: int, most: int, runs: int = 1) -> int:
-    """`runs` says how many times over each call works the network out."""
-    work = _CALL + runs * sum(_work(node) for node in network.model.graph)
+    """The number of calls for one check on the host. Each call runs the network `runs` times."""
+    work = _CALL + runs * (_LAYER * len(network.model.graph) + _work(network, _ELEMENT))
     return max(least, min(most, int(_BUDGET / work)))
 
 
-def _work(node: ir.Node) -> float:
-    results = sum(math.prod(static_shape(v)) for v in node.outputs if v.shape is not None)
-    return _LAYER + _ELEMENT * results + multiply_adds(node)
+def _work(network: Network, element_cost: int) -> float:
+    """The network's multiply-adds, with `element_cost` more for each element that it writes."""
+    graph = network.model.graph
+    results = (value for node in graph for value in node.outputs if value.shape is not None)
+    elements = sum(math.prod(static_shape(value)) for value in results)
+    return sum(map(multiply_adds, graph)) + element_cost * elements
 
 
 class EmulatedBudget:
+    """The limits on verifying a bundle under an emulator, from the estimated time of a call."""
+
     def __init__(self, network: Network, seconds_per_million: float) -> None:
-        graph = network.model.graph
-        results = (value for node in graph for value in node.outputs if value.shape is not None)
-        work = sum(map(multiply_adds, graph))
-        work += _EMULATED_ELEMENT * sum(math.prod(static_shape(value)) for value in results)
-        self._call = max(work, 1) / 1e6 * seconds_per_million
+        self._call = max(_work(network, _EMULATED_ELEMENT), 1) / 1e6 * seconds_per_million
         self._stateful = bool(network.states)
 
     @classmethod
     def of(cls, manifest: Manifest, network: Network) -> "EmulatedBudget | None":
-        """None where no emulator is involved."""
+        """The budget for a bundle, or None if it does not run under an emulator."""
         target = target_of(manifest)
         if target is None or target.emulation is None or runs_here(target):
             return None
-        extra = 0 if manifest.plan.calls else _GLOW_EXTRA
-        seconds = target.emulation.seconds + extra
-        return cls(
-            network, min(seconds, _INTEGERS) if _is_integer_only(manifest, network) else seconds
-        )
+        seconds = target.emulation.seconds + (0 if manifest.plan.calls else _GLOW_EXTRA)
+        only_converts = all(layer.operator in _CONVERSIONS for layer in manifest.float_layers)
+        is_integer = only_converts and find_quantized_tensors(network)
+        return cls(network, min(seconds, _INTEGERS) if is_integer else seconds)
 
     @property
     def refusal(self) -> str | None:
+        """Why the bundle is too slow to emulate, or None if it isn't."""
         if self._call <= _LONGEST_CALL:
             return None
         return (
@@ -77,14 +82,17 @@ class EmulatedBudget:
         return min(CALL_SECONDS, round(60 + _TIMEOUT_FACTOR * self._call))
 
     def calls(self, most: int, runs: int) -> int:
-        """For one check. It takes two to see a state carried, or an input that is partly silent."""
+        """The number of calls for one check.
+
+        It is at least two, so that state is carried once and one input is partly zero.
+        """
         sample = runs * self._call * (_STATEFUL_CALLS if self._stateful else 1)
         return max(2, min(most, int(_ALL_CHECKS / sample)))
 
     def with_measurements(
         self, verification: Verification, runner: EmulatedRunner, manifest: Manifest
     ) -> Verification:
-        """With what the emulator measured."""
+        """Add the stack use and the instruction count, or fail if the stack passed its bound."""
         if verification.status == "failed":
             return verification
         instructions = None
@@ -97,17 +105,7 @@ class EmulatedBudget:
                 f"the stack reached {used:,} bytes, past its static bound of {bound:,}, so the "
                 f"manifest's figure is too low. {NO_VERIFY_HINT}"
             )
-        emulated = Emulated(
-            emulator=runner.emulation.emulator, stack_used=used, instructions=instructions
-        )
-        update = {"runner": f"the {emulated.emulator} emulator", "emulated": emulated}
+        emulator = runner.emulation.emulator
+        emulated = Emulated(emulator=emulator, stack_used=used, instructions=instructions)
+        update = {"runner": f"the {emulator} emulator", "emulated": emulated}
         return verification.model_copy(update=update)
-
-
-def _is_integer_only(manifest: Manifest, network: Network) -> bool:
-    """Whether the bundle is a quantized one that at most converts floats."""
-    in_float = {layer.operator for layer in manifest.float_layers}
-    return bool(find_quantized_tensors(network)) and in_float <= {
-        "QuantizeLinear",
-        "DequantizeLinear",
-    }

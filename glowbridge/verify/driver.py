@@ -1,4 +1,9 @@
-"""Verifies a bundle, and asks again in other ways before it blames the bundle."""
+"""The entry point of verification.
+
+It checks the bundle's files, loads the bundle and runs a `Verifier` on it. If a check against ONNX
+Runtime fails, the checks are repeated against `onnx.reference`, in case ONNX Runtime is the one
+that is wrong. A failure that remains is localized to a compiler stage and a layer.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,18 +19,22 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
-from glowbridge.verify import shipped
 from glowbridge.verify.budget import EmulatedBudget
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
-from glowbridge.verify.inconclusive import NO_VERIFY_HINT, took_no_input
+from glowbridge.verify.inconclusive import took_no_input
 from glowbridge.verify.localization.localizer import BuildRecipe
-from glowbridge.verify.quantized import LayerwiseChecker, ProbeUnavailable, find_quantized_tensors
+from glowbridge.verify.quantized.layerwise import LayerwiseChecker, ProbeUnavailable
+from glowbridge.verify.quantized.tensors import find_quantized_tensors
 from glowbridge.verify.references.cut_models import with_cut_checked
 from glowbridge.verify.references.engines import ONNX_REFERENCE, ONNX_RUNTIME
 from glowbridge.verify.references.integrity import AlteredModel
 from glowbridge.verify.references.loading import open_closest, open_with_state
-from glowbridge.verify.references.onnx_reference import EvaluatorError
-from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.references.onnx_reference.layers import EvaluatorError
+from glowbridge.verify.report import NO_VERIFY_HINT, Check, Verification
+from glowbridge.verify.shipped.glow_interface import glow_interface_difference
+from glowbridge.verify.shipped.headers import headers_difference
+from glowbridge.verify.shipped.manifest import manifest_difference
+from glowbridge.verify.shipped.weights import weights_difference
 from glowbridge.verify.verifier import Verifier
 
 _OTHER_TOOLCHAIN = (
@@ -44,17 +53,16 @@ def verify_bundle(
     progress: Progress = silent,
     ships: bool = True,
 ) -> Verification:
-    """Compare the bundle in `folder` with `subject`, on seeded inputs and on `inputs`.
+    """Compare the bundle in `folder` with the model `loaded`, on seeded inputs and on `inputs`.
 
-    Given `making`, a failure is traced to its stage and layer. A bundle that never `ships` is built
-    only to check a network, so its files for programs are left alone.
+    With a `recipe`, a failure is localized to its stage and layer. `ships` is false for a temporary
+    bundle that only serves to check a network, and its headers and weight copies are then skipped.
     """
     manifest = read_manifest(folder)
-    difference = shipped.manifest_difference(manifest, loaded)
+    difference = manifest_difference(manifest, loaded)
     if ships and not difference:
         progress("checking the headers and the weights")
-        difference = shipped.weights_difference(folder, manifest)
-        difference = difference or shipped.headers_difference(folder, manifest)
+        difference = weights_difference(folder, manifest) or headers_difference(folder, manifest)
     if difference:
         return Verification.failed(difference)
     budget = EmulatedBudget.of(manifest, loaded.network)
@@ -68,7 +76,7 @@ def verify_bundle(
         verification = _Driver(bundle, budget, inputs, runner, recipe, progress).run(loaded)
         if verification.status == "failed":
             return verification
-        if difference := shipped.glow_interface_difference(bundle, loaded, seconds):
+        if difference := glow_interface_difference(bundle, loaded, seconds):
             return Verification.failed(difference)
         verification = with_cut_checked(verification, loaded)
         if budget and bundle._emulator:
@@ -79,7 +87,7 @@ def verify_bundle(
     except (RunError, EvaluatorError) as cause:
         return Verification.failed(f"the reference can't be run: {cause}. {NO_VERIFY_HINT}")
     except ProbeUnavailable as cause:
-        reason = f"no bundle that shows its quantized tensors could be built: {cause}"
+        reason = f"no bundle that outputs its quantized tensors could be built: {cause}"
         return Verification.failed(f"{reason}. {NO_VERIFY_HINT}")
 
 
@@ -90,7 +98,10 @@ def _on_this_machine(
     recipe: BuildRecipe | None,
     progress: Progress,
 ) -> Verification:
-    """A bundle that can't run here stays unverified, but all up to its own code can be checked."""
+    """Verify a host build of the same network, in place of a bundle that can't run here.
+
+    That checks every stage but the target's own code, so the best result is "unverified".
+    """
     if recipe is None:
         return Verification.not_run(reason)
     progress("building the same network for this machine")
@@ -113,6 +124,8 @@ def _on_this_machine(
 
 @dataclass(frozen=True)
 class _Round:
+    """One complete run of the checks, and its result."""
+
     verifier: Verifier
     result: Verification
 
@@ -126,7 +139,11 @@ class _Round:
 
 @dataclass(frozen=True)
 class _Driver:
-    """Each further round repeats all the checks, so the bundle must agree with one reference."""
+    """Runs the checks, and repeats them with another reference engine where that could help.
+
+    Every round repeats all the checks, so a bundle passes only if it agrees with one reference
+    throughout.
+    """
 
     bundle: runtime.Bundle
     budget: EmulatedBudget | None
@@ -144,37 +161,33 @@ class _Driver:
                 found = self._without_runtime(found)
         if not found.last.failure or self.recipe is None:
             return found.result
-        reference_model, layerwise = found.verifier.loaded, found.verifier.layerwise
+        checked, layerwise = found.verifier.loaded, found.verifier.layerwise
         if layerwise and self._differs_from_fresh_build(self.recipe):
-            end_to_end = Verifier(self.bundle, reference_model, self.budget, self.progress, None)
+            end_to_end = Verifier(self.bundle, checked, self.budget, self.progress, None)
             if (result := end_to_end.verify(self.inputs, self.runner)).status == "passed":
                 return result.with_note(_OTHER_TOOLCHAIN)
-        return found.verifier.with_fault_localized(
-            found.result, self.recipe.for_engine_of(loaded, reference_model)
-        )
+        recipe = self.recipe.for_engine_of(loaded, checked)
+        return found.verifier.with_fault_localized(found.result, recipe)
 
-    def _round(self, loaded: LoadedModel, before: _Round | None = None) -> _Round:
+    def _round(self, loaded: LoadedModel, earlier: LayerwiseChecker | None = None) -> _Round:
         layerwise = None
         if find_quantized_tensors(loaded.network):
             self.progress("preparing to compare the quantized layers")
-            probe = (
-                before.verifier.layerwise.probe if before and before.verifier.layerwise else None
-            )
-            layerwise = LayerwiseChecker(
-                loaded, self.recipe.rebuild if self.recipe else None, probe
-            )
+            rebuild = self.recipe.rebuild if self.recipe else None
+            layerwise = LayerwiseChecker(loaded, rebuild, earlier)
         verifier = Verifier(self.bundle, loaded, self.budget, self.progress, layerwise)
         return _Round(verifier, verifier.verify(self.inputs, self.runner))
 
     def _cross_check(self, first: _Round) -> _Round:
-        self.progress(f"asking {ONNX_REFERENCE} for a second opinion")
+        """Decide whether a failure is ONNX Runtime's fault, by comparing with `onnx.reference`."""
+        self.progress(f"cross-checking with {ONNX_REFERENCE}")
         loaded = replace(first.verifier.loaded, engine="cross-check")
         try:
             if _engines_agree(first, loaded):
                 return first.with_note(f"on that call, {ONNX_REFERENCE} agrees with {ONNX_RUNTIME}")
-            second = self._round(loaded, first)
+            second = self._round(loaded, first.verifier.layerwise)
         except (RunError, EvaluatorError) as cause:
-            return first.with_note(f"there is no second opinion: {cause}")
+            return first.with_note(f"the reference could not be cross-checked: {cause}")
         if second.result.status == "passed":
             result = second.result.model_copy(update={"reference_at_fault": True})
             return replace(second, result=result).with_note(
@@ -184,15 +197,15 @@ class _Driver:
             )
         calls, calls_before = (sum(c.calls for c in r.result.checks) for r in (second, first))
         if second.last.failure and calls > calls_before:
-            return second.with_note(
-                f"{ONNX_RUNTIME} is at fault on an earlier call, so {ONNX_REFERENCE} is used"
-            )
+            note = f"{ONNX_RUNTIME} is at fault on an earlier call, so {ONNX_REFERENCE} is used"
+            return second.with_note(note)
         return first.with_note(f"the bundle does not pass against {ONNX_REFERENCE} either")
 
     def _without_runtime(self, first: _Round) -> _Round:
-        """ONNX Runtime loads some models that it then can't run."""
+        """Retry with `onnx.reference` alone: ONNX Runtime loads some models that it can't run."""
         with suppress(RunError):
-            second = self._round(replace(first.verifier.loaded, engine="onnx.reference"), first)
+            loaded = replace(first.verifier.loaded, engine="onnx.reference")
+            second = self._round(loaded, first.verifier.layerwise)
             if not took_no_input(second.last):
                 cause = f"{ONNX_RUNTIME} took none of the inputs ({first.last.refusal})"
                 return second.with_note(f"{cause}, so {ONNX_REFERENCE} runs the model")
@@ -208,14 +221,14 @@ class _Driver:
         return False
 
 
-def _engines_agree(first: _Round, reference_model: LoadedModel) -> bool:
-    """On the call that failed. This spares a wrong bundle a whole second round."""
-    failed_call, verifier = first.last.failed_call, first.verifier
-    if failed_call is None or verifier.layerwise:
+def _engines_agree(first: _Round, checked: LoadedModel) -> bool:
+    """Whether ONNX Runtime and `onnx.reference` give the same result on the call that failed.
+
+    If they do, the bundle is wrong, and a second round would be wasted.
+    """
+    call, verifier = first.last.failed_call, first.verifier
+    if call is None or verifier.layerwise:
         return False
-    with_state = verifier.used_state(first.last)
-    open_model = open_with_state if with_state else open_closest
-    one, other = (
-        open_model(s).run(s, failed_call.arrays) for s in (verifier.loaded, reference_model)
-    )
+    open_model = open_with_state if verifier.used_state(first.last) else open_closest
+    one, other = (open_model(s).run(s, call.arrays) for s in (verifier.loaded, checked))
     return all(scaled_error(other[name], one[name]) <= TOLERANCE / 100 for name in one)

@@ -1,20 +1,24 @@
-"""When checks that found no difference have not proved anything either."""
+"""Detects checks that found no difference but did not show that the bundle is right either.
+
+That happens when the reference rejects the inputs, or when its outputs are all NaN or lost in
+rounding noise. The verifier then tries other inputs, and fails if none help.
+"""
 
 from collections.abc import Iterable, Sequence
 
 from glowbridge.verify.report import Check
 
-USER_INPUTS = "the given inputs"
-NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
+GIVEN_INPUTS = "the given inputs"
 
 
 def took_no_input(check: Check) -> bool:
-    """Taking only the input of all zeros is as good as taking none."""
+    """Whether the reference rejected every input, or accepted only the all-zero one."""
     is_proved = any(output.is_proved for output in check.outputs)
     return not check.calls or (check.calls == 1 and bool(check.refusal) and not is_proved)
 
 
 def why_inconclusive(check: Check) -> str | None:
+    """The reason why a check that did not fail proves nothing, or None if it proves something."""
     if check.failure:
         return None
     if took_no_input(check):
@@ -23,7 +27,7 @@ def why_inconclusive(check: Check) -> str | None:
     proved = _proved([check])
     remedy = (
         "look for NaN and huge values in them"
-        if check.name == USER_INPUTS
+        if check.name == GIVEN_INPUTS
         else "if an input is a setting, fix it with --const"
     )
     for output in check.outputs:
@@ -37,6 +41,7 @@ def why_inconclusive(check: Check) -> str | None:
 
 
 def never_compared(checks: Sequence[Check], outputs: Iterable[str]) -> str | None:
+    """A message about the first output that no check compared conclusively, if there is one."""
     proved = _proved(checks)
     missing = next((name for name in outputs if name not in proved), None)
     return missing and f"output {missing!r} was never compared, since no reference gives it"

@@ -1,4 +1,8 @@
-"""What verification found."""
+"""The result of verification, as `--json` prints it and the Python API returns it.
+
+A `Verification` holds a `Check` for each way in which the bundle was called, and a `Fault` if a
+failure was localized. Their field names are public.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -10,6 +14,7 @@ from glowbridge.core.wording import counted, listing
 from glowbridge.verify.comparison.tolerance import before_softmax
 
 Stage = Literal["export", "model", "normalize", "integers", "back end", "loader"]
+NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
 
 _COMPARED: dict[Stage, str] = {
     "export": "the ONNX export differs from the model in its own framework",
@@ -23,15 +28,15 @@ _COMPARED: dict[Stage, str] = {
 
 @dataclass(frozen=True)
 class FailedCall:
-    """A call that failed."""
+    """The inputs and the wrong output of a call that failed, from which it can be repeated."""
 
-    arrays: Arrays  # every input, with the state that the reference had
+    arrays: Arrays  # Every input, including the state that the reference had.
     output: str
-    logits: bool  # whether the error showed only before the output's softmax
-    fault: "Fault | None" = None  # where the check itself could tell
+    logits: bool = False  # True if the error showed only before the output's softmax.
+    fault: "Fault | None" = None  # This is set if the check itself could localize the fault.
 
     def seen(self, outputs: Arrays) -> Array:
-        """The output that failed, as the check saw it."""
+        """The output that failed, in the form in which the check compared it."""
         return before_softmax(outputs[self.output]) if self.logits else outputs[self.output]
 
 
@@ -40,14 +45,15 @@ class _Record(BaseModel):
 
 
 class OutputResult(_Record):
-    """How one output fared in one check."""
+    """The statistics of one output in one check."""
 
     name: str
     before_softmax: bool
-    compared: int  # calls on which the comparison proved something
-    loosened: int  # those of them that needed the reference's noise
-    error: float  # the largest among them, as a share of the largest value that is no mask
-    is_proved: bool = Field(default=True, exclude=True)  # by a call that was not all zeros
+    compared: int  # The number of calls on which the comparison was conclusive.
+    loosened: int  # How many of those needed a tolerance widened by rounding noise.
+    error: float  # The largest error in them, relative to the largest value that is no mask.
+    # True if a call was conclusive whose input was not all zeros.
+    is_proved: bool = Field(default=True, exclude=True)
 
 
 class Check(_Record):
@@ -57,21 +63,21 @@ class Check(_Record):
     reference: str
     calls: int
     outputs: tuple[OutputResult, ...]
-    refusal: str | None = None  # why the reference first skipped an input
+    refusal: str | None = None  # The first reason that the reference gave for rejecting an input.
     failure: str | None = None
     failed_call: InstanceOf[FailedCall] | None = Field(default=None, exclude=True, repr=False)
 
 
 class Fault(_Record):
-    """Where the error of a failed call comes from."""
+    """The compiler stage, and if possible the layer, that caused a failed call's error."""
 
     stage: Stage
-    layer: str | None = None  # the first that is known to differ
+    layer: str | None = None  # The first layer that is known to differ.
     operator: str | None = None
     tensor: str | None = None
-    error: float | None = None  # as a share of the element's scale; None if not finite
-    steps: int | None = None  # the same, for a quantized tensor
-    unchecked: tuple[str, ...] = ()  # the layers just before it that could not be compared
+    error: float | None = None  # Relative to the element's scale, or None if it is not finite.
+    steps: int | None = None  # For a quantized tensor, the error in quantization levels.
+    unchecked: tuple[str, ...] = ()  # The layers just before it that could not be compared.
     note: str | None = None
 
     @property
@@ -80,7 +86,7 @@ class Fault(_Record):
         if self.layer is not None:
             size = "in a NaN, an infinity or its shape"
             if self.steps is not None:
-                size = f"by {counted(self.steps, 'step')}"
+                size = f"by {counted(self.steps, 'quantization level')}"
             elif self.error is not None:
                 size = f"by {self.error:.1e} of its scale"
             lines.append(
@@ -94,41 +100,46 @@ class Fault(_Record):
 
 
 class Emulated(_Record):
-    """What an emulator measured of the entry point; None where it didn't."""
+    """What an emulator measured of the entry point. A field is None if it can't measure that."""
 
     emulator: str
-    stack_used: int | None  # the high-water mark over all runs, in bytes
-    instructions: int | None  # of one run, on the last input
+    stack_used: int | None  # The high-water mark over all runs, in bytes.
+    instructions: int | None  # The count for one run, on the last input.
 
 
 class Quantized(_Record):
     """How a quantized model's layers and outputs compare with the reference's."""
 
-    bit_exact: bool  # whether every output was held to equal the integer arithmetic's
-    layers: int  # those that round to integers; each was compared on the same input
-    exact_layers: int  # those of them that follow no float layer, and so have one right result
-    layer_steps: int  # the largest difference in any of them
-    # With the reference left to its own roundings. These are reported, and decide nothing.
-    end_to_end_steps: int | None  # over the quantized outputs
-    end_to_end_error: float | None  # over the others, as a share of the largest value
+    bit_exact: bool  # True if every output had to equal the integer reference's exactly.
+    layers: int  # The number of layers with an integer result. Each was compared on the same input.
+    # How many of them follow no float layer, and so have exactly one right result.
+    exact_layers: int
+    layer_steps: int  # The largest difference in any of them, in quantization levels.
+    # These two compare with a reference that does its own rounding throughout. They are only
+    # reported, and can't fail a bundle.
+    end_to_end_steps: int | None  # The largest difference in a quantized output, in levels.
+    # The largest in any other output, relative to its largest value.
+    end_to_end_error: float | None
 
     @property
     def summary(self) -> str:
         ends = []  # Both are there if only some outputs are quantized.
         if self.end_to_end_steps is not None:
-            ends.append(counted(self.end_to_end_steps, "step"))
+            ends.append(counted(self.end_to_end_steps, "level"))
         if self.end_to_end_error is not None:
             ends.append(f"a relative error of {self.end_to_end_error:.1e}")
         return (
-            f"{counted(self.layers, 'quantized layer')} within {counted(self.layer_steps, 'step')} "
-            f"of the reference on the same input; "
+            f"{counted(self.layers, 'quantized layer')} within "
+            f"{counted(self.layer_steps, 'level')} of the reference on the same input; "
             f"end to end, rounding adds up to {' and '.join(ends)}"
         )
 
 
 class Verification(_Record):
+    """The overall result of verifying a bundle."""
+
     status: Literal["passed", "failed", "unverified"]
-    reason: str | None = None  # why it didn't pass
+    reason: str | None = None  # Why it did not pass.
     fault: Fault | None = None
     runner: str | None = None
     emulated: Emulated | None = None
@@ -136,7 +147,8 @@ class Verification(_Record):
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    reference_at_fault: bool = False  # whether a second judge sided with the bundle
+    # True if `onnx.reference` agreed with the bundle and ONNX Runtime did not.
+    reference_at_fault: bool = False
 
     @classmethod
     def not_run(cls, reason: str) -> Self:

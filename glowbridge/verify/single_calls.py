@@ -1,4 +1,4 @@
-"""Checks of single calls."""
+"""The basic check: separate calls of `run`, each compared with the reference on the same input."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -18,7 +18,7 @@ from glowbridge.verify.report import Check
 
 
 class OutputVariation:
-    """Notices outputs that say little about the weights, because no input moves them."""
+    """Warns of outputs that are constant or saturated on every input, and so hide errors."""
 
     def __init__(self) -> None:
         self._first: dict[str, Array] = {}
@@ -29,7 +29,7 @@ class OutputVariation:
         for name, array in outputs.items():
             first = self._first.setdefault(name, array)
             if name not in self._varying and (
-                array.size == 0 or scaled_error(array, first) > TOLERANCE
+                not array.size or scaled_error(array, first) > TOLERANCE
             ):
                 self._varying.add(name)
             if name not in self._unsaturated and (array.size == 0 or not _is_saturated(array)):
@@ -54,7 +54,8 @@ def check_calls(
 ) -> Check:
     """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
     resets = noise.loaded.resets
-    # A state such as a counter is always the same after a reset, and other checks vary it.
+    # A state such as a counter is always the same after a reset, so it gets no warning. Other
+    # checks vary it.
     carried = {state.output for state in noise.loaded.network.states}
     comparator = Comparator(name, reference, noise.loaded.network)
     for sample in samples:
@@ -66,20 +67,20 @@ def check_calls(
             measure = partial(noise.of_call, reference, arrays, expected)
             comparator.add(actual, expected, measure, sample.is_all_zeros)
             if resets.keys() - sample.arrays.keys():
-                bundle.step(sample.arrays)  # so that the next `reset` has something to undo
+                # Change the state, so that the next `reset` has something to undo.
+                bundle.step(sample.arrays)
         except RunError as refusal:
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
-            failed_call = error.failed_call(arrays) if isinstance(error, Mismatch) else None
-            return comparator.result(f"{error} ({sample.description})", failed_call)
+            return comparator.failure(error, sample.description, arrays)
         if variation is not None and not sample.is_all_zeros:
             variation.add({key: array for key, array in expected.items() if key not in carried})
     return comparator.result()
 
 
 def _is_saturated(array: Array) -> bool:
-    """Whether every value is at an end of a sigmoid, softmax or tanh, or of 8-bit integers."""
+    """Whether every value is at a limit of a sigmoid, softmax or tanh, or of an 8-bit type."""
     if array.dtype in (np.int8, np.uint8):
         limits = np.iinfo(array.dtype)
         return bool(np.isin(array, (limits.min, limits.max)).all())

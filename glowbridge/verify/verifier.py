@@ -1,4 +1,9 @@
-"""Decides which checks a bundle gets, and runs them."""
+"""Chooses the checks that apply to a bundle, and runs them in order until one fails.
+
+Every bundle gets single calls on seeded inputs. A stateful bundle also gets calls from random
+states and the checks in `state/`. `driver.py` runs one `Verifier` for each reference engine that it
+tries.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,41 +19,28 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.noise import NoiseEstimator
-from glowbridge.verify.inconclusive import (
-    NO_VERIFY_HINT,
-    USER_INPUTS,
-    never_compared,
-    why_inconclusive,
-)
+from glowbridge.verify.inconclusive import GIVEN_INPUTS, never_compared, why_inconclusive
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.localization.localizer import BuildRecipe, Localizer
-from glowbridge.verify.quantized import LayerwiseChecker, localize_quantized
-from glowbridge.verify.references.loading import (
-    Reference,
-    any_length_reference,
-    original_reference,
-    stateful_reference,
-)
-from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.quantized.layerwise import LayerwiseChecker
+from glowbridge.verify.quantized.localization import QuantizedLocalizer
+from glowbridge.verify.references import loading
+from glowbridge.verify.report import NO_VERIFY_HINT, Check, Verification
 from glowbridge.verify.single_calls import OutputVariation, check_calls
+from glowbridge.verify.state import streams
 from glowbridge.verify.state.decoding import check_decoding
 from glowbridge.verify.state.short_steps import check_short_steps
-from glowbridge.verify.state.streams import (
-    IllConditioned,
-    check_consecutive_calls,
-    check_long_run,
-    check_steps,
-)
 
 _CALLS = 64
 _STEPS = 256
 _SHORT_STEP_SAMPLES = 10
-_LAYERWISE_RUNS = 3  # A call runs the model three times, beside the statement.
-_FURTHER_TRIES = 8  # under an emulator, where each has only a few calls
+# A layer-by-layer call runs the model three times, and the integer reference too.
+_LAYERWISE_RUNS = 3
+_FURTHER_TRIES = 8  # The number of retries under an emulator, where each has only a few calls.
 
 
 class Verifier:
-    """One round of checks, with the references in the engine of `loaded`."""
+    """One round of checks, whose ONNX references run in `loaded.engine`."""
 
     def __init__(
         self,
@@ -67,32 +59,27 @@ class Verifier:
         self._variation = OutputVariation()
         self._notes: list[str | None] = []
         progress("loading the reference")
-        self._original = self._plain = original_reference(loaded)
-        self._stateful = stateful_reference(loaded, self._original)
+        self._original = self._plain = loading.original_reference(loaded)
+        self._stateful = loading.stateful_reference(loaded, self._original)
         if layerwise:
             self._original = layerwise.reference_for(self._original)
-            self._stateful = (
-                layerwise.reference_for(self._stateful) if loaded.lifted else self._original
-            )
+            lifted = layerwise.reference_for(self._stateful) if loaded.lifted else None
+            self._stateful = lifted or self._original
 
     def verify(self, inputs: Arrays | None, runner: str) -> Verification:
+        """Run the checks until one fails or is inconclusive. `runner` is for the report."""
         self._notes += [self._original.note, self._stateful.note]
-        checks, inconclusive = [], None
+        checks, why_not = [], None
         for check in self._checks(inputs):
             checks.append(check)
-            if check.failure or (inconclusive := why_inconclusive(check)):
+            if check.failure or (why_not := why_inconclusive(check)):
                 break
         last = checks[-1]
-        reason: str | None
+        reason = why_not or never_compared(checks, self.loaded.outputs)
         if last.failure:
             reason = f"{last.name}, against {last.reference}: {last.failure}"
-        else:
-            inconclusive = inconclusive or never_compared(checks, self.loaded.outputs)
-            reason = (
-                inconclusive
-                if inconclusive is None or last.name == USER_INPUTS
-                else f"{inconclusive}. {NO_VERIFY_HINT}"
-            )
+        elif reason and last.name != GIVEN_INPUTS:
+            reason += f". {NO_VERIFY_HINT}"
         return Verification(
             status="failed" if reason else "passed",
             reason=reason,
@@ -104,20 +91,19 @@ class Verifier:
         )
 
     def with_fault_localized(self, failed: Verification, recipe: BuildRecipe) -> Verification:
-        """With the stage and the layer that its last check's failure comes from."""
+        """Add the stage and the layer that caused the last check to fail."""
         check = failed.checks[-1]
-        if check.failed_call is None:
+        if (call := check.failed_call) is None:
             return failed
         self._progress("looking for the first layer that differs")
         reference = self._stateful if self.used_state(check) else self._original
         try:
-            shipped = self._bundle.run(check.failed_call.arrays)
+            shipped = self._bundle.run(call.arrays)
             if self.layerwise:
-                fault = localize_quantized(
-                    shipped, self.layerwise, reference, recipe, check.failed_call
-                )
+                quantized = QuantizedLocalizer(self.layerwise, recipe, call)
+                fault = quantized.localize(shipped, reference)
             else:
-                localizer = Localizer(shipped, self.loaded, recipe, check.failed_call)
+                localizer = Localizer(shipped, self.loaded, recipe, call)
                 fault = localizer.localize(reference, with_state=self.used_state(check))
         except (RunError, GlowbridgeError) as error:
             return failed.with_note(f"the failure could not be traced to a layer: {error}")
@@ -129,13 +115,13 @@ class Verifier:
 
     def _checks(self, inputs: Arrays | None) -> Iterator[Check]:
         bundle, loaded, noise = self._bundle, self.loaded, self._noise
-        network = loaded.network
         if inputs is not None:
-            bundle.run(inputs)  # Arrays that don't fit are the user's mistake, not the bundle's.
+            # This raises if the user's arrays don't fit, which is no failure of the bundle.
+            bundle.run(inputs)
             typed = {k: np.asarray(array, loaded.inputs[k][0]) for k, array in inputs.items()}
             reference = self._stateful if loaded.lifted & typed.keys() else self._original
-            given = [Sample(USER_INPUTS, typed)]
-            yield check_calls(USER_INPUTS, bundle, reference, given, noise, self._variation)
+            given = [Sample(GIVEN_INPUTS, typed)]
+            yield check_calls(GIVEN_INPUTS, bundle, reference, given, noise, self._variation)
 
         count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(loaded).calls_to_cover_tables))
         runs = self._runs(self._with_example(Sampler(loaded).calls(count)), count)
@@ -150,19 +136,17 @@ class Verifier:
             yield end_to_end
         if loaded.source.run_calls and not loaded.lifted and not self.layerwise:
             yield self._consecutive_calls()
-        if not network.states:
+        if not loaded.network.states:
             return
 
         count = self._calls(PATTERN_COUNT, _CALLS)
-        drawn = self._with_progress(
-            "state", Sampler(loaded, with_state=True, seed=1).calls(count), count
-        )
+        states = Sampler(loaded, with_state=True, seed=1).calls(count)
+        drawn = self._with_progress("state", states, count)
         from_states = check_calls("runs from random states", bundle, self._stateful, drawn, noise)
-        if inconclusive := why_inconclusive(from_states):
-            # Not every array is a valid state. The stream has valid ones, and must compare all.
-            self._notes.append(
-                f"{inconclusive}. The stream of steps is the only check of other states"
-            )
+        if why_not := why_inconclusive(from_states):
+            # A random array may not be a valid state. The stream of steps below reaches only valid
+            # states, and that check must be conclusive.
+            self._notes.append(f"{why_not}. The stream of steps is the only check of other states")
         else:
             yield from_states
 
@@ -176,12 +160,11 @@ class Verifier:
             yield check_decoding(bundle, run_sequence, self._stateful, stream, noise)
         if steps := bundle.manifest.steps:
             count = min(self._calls(PATTERN_COUNT, _SHORT_STEP_SAMPLES), len(stream))
-            # The stream's inputs are of a kind that the model is known to take.
-            drawn = self._with_progress(
-                "short step", stream[:: len(stream) // count][:count], count
-            )
+            # Reuse the stream's inputs, since the model is known to accept them.
+            spread = stream[:: len(stream) // count][:count]
+            drawn = self._with_progress("short step", spread, count)
             yield check_short_steps(bundle, steps, self._stateful, drawn, noise)
-        if loaded.lifted and network.streamable:
+        if loaded.lifted and loaded.network.streamable:
             self._progress("verifying against one long run")
             if check := self._long_run(stream):
                 yield check
@@ -189,20 +172,23 @@ class Verifier:
     def _consecutive_calls(self) -> Check:
         self._progress("verifying against consecutive calls")
         for stream in self._streams(self._calls(2 * PATTERN_COUNT, _STEPS)):
-            check = check_consecutive_calls(self._bundle, self._original, stream, self._noise)
+            check = streams.check_consecutive_calls(
+                self._bundle, self._original, stream, self._noise
+            )
             if not why_inconclusive(check):
                 break
         return check
 
     def _runs(self, samples: Iterable[Sample], count: int, name: str | None = None) -> Check:
         name = name or ("runs after reset" if self.loaded.network.states else "runs")
-        samples = self._with_progress("input", samples, count)
-        return check_calls(
-            name, self._bundle, self._original, samples, self._noise, self._variation
-        )
+        drawn = self._with_progress("input", samples, count)
+        return check_calls(name, self._bundle, self._original, drawn, self._noise, self._variation)
 
     def _further_samples(self, count: int) -> Iterator[list[Sample]]:
-        """Few inputs may suit a model that takes settings beside its data, or logarithms of it."""
+        """Yield more batches of samples, to try when the first batch was inconclusive.
+
+        A model that takes settings beside its data, or logarithms of it, accepts few random inputs.
+        """
         sampler = Sampler(self.loaded)
         if not self._budget:
             if count < _CALLS:
@@ -214,7 +200,7 @@ class Verifier:
             yield [*islice(usable, count)]
 
     def _is_usable(self, sample: Sample) -> bool:
-        """The reference tells this far sooner than an emulator would."""
+        """Whether the reference gives finite outputs, which is quicker to try than the emulator."""
         try:
             outputs = self._plain.run({**self.loaded.resets, **sample.arrays})
         except RunError:
@@ -222,7 +208,7 @@ class Verifier:
         return all(not array.size or np.isfinite(array).any() for array in outputs.values())
 
     def _at_other_scales(self, count: int) -> Check | None:
-        """Much smaller or larger inputs may move an output that is constant or saturated."""
+        """Try much smaller and larger inputs, which may move a constant or saturated output."""
         if not any(dtype.kind == "f" for dtype, _ in self.loaded.inputs.values()):
             return None
         count = min(count, 2 * PATTERN_COUNT)
@@ -230,10 +216,10 @@ class Verifier:
         return None if why_inconclusive(check) else check
 
     def _streams(self, count: int) -> Iterator[list[Sample]]:
-        """The usual stream, then others for a model that it doesn't suit."""
-        stream = list(Sampler(self.loaded, seed=2).steps(count))
-        yield stream
-        # One logarithm of a negative number or of zero spoils the state for good.
+        """Yield the usual stream of inputs, then fallbacks for a model that can't take it."""
+        yield list(Sampler(self.loaded, seed=2).steps(count))
+        # One logarithm of a negative number or of zero leaves a NaN or an infinity in the state
+        # forever.
         stream = list(Sampler(self.loaded, seed=2).samples(count, max(count // PATTERN_COUNT, 1)))
         yield [sample.without_signs() for sample in stream]
         for example in self._with_example(()):
@@ -242,38 +228,43 @@ class Verifier:
 
     def _steps(self, stream: list[Sample]) -> Check:
         samples = self._with_progress("step", stream, len(stream))
-        return check_steps(self._bundle, self._stateful, samples, self._noise)
+        return streams.check_steps(self._bundle, self._stateful, samples, self._noise)
 
     def _long_run(self, stream: list[Sample]) -> Check | None:
-        def against(reference: Reference) -> Check:
-            return check_long_run(self._bundle, reference, self._stateful, stream, self._noise)
+        """Compare the steps with one long run of the original, or note why that can't be done."""
+
+        def against(reference: loading.Reference) -> Check:
+            return streams.check_long_run(
+                self._bundle, reference, self._stateful, stream, self._noise
+            )
 
         cause = "it is fixed to the length of one step"
         try:
             if not self.layerwise:
                 return against(self._original)
             cause = "a quantized model is compared layer by layer, at the compiled length"
-        except IllConditioned:
-            cause = "rounding noise swamps its result"
+        except streams.IllConditioned:
+            cause = "it is ill-conditioned, so its result is lost in rounding noise"
         except RunError:
-            with suppress(RunError, IllConditioned):
-                check = against(any_length_reference(self.loaded))
+            with suppress(RunError, streams.IllConditioned):
+                check = against(loading.any_length_reference(self.loaded))
                 if not check.failure:
                     return check
-                # Its layers may count on the declared length, so this is no fault of the bundle.
+                # The model's layers may rely on the declared length, so the bundle is not to blame.
                 cause += ", and computes something else when given more"
         self._notes.append(f"the steps are not compared with one long run of the original: {cause}")
         return None
 
     def _calls(self, least: int, most: int) -> int:
+        """The number of calls that a check can afford."""
         if self._budget:
-            return self._budget.calls(
-                most, runs=2 if self.layerwise and self.layerwise.probe else 1
-            )
+            runs = 2 if self.layerwise and self.layerwise.probe else 1
+            return self._budget.calls(most, runs)
         runs = _LAYERWISE_RUNS if self.layerwise else 1
         return calls_within_budget(self.loaded.network, least, most, runs)
 
     def _with_example(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Yield the user's example inputs, if they fit the bundle, and then `samples`."""
         layouts = self.loaded.inputs
         examples = self.loaded.to_bundle_layout(self.loaded.source.examples)
         fitting = {k: v for k, v in examples.items() if layouts.get(k) == (v.dtype, v.shape)}

@@ -1,4 +1,4 @@
-"""Both runners keep the same promises."""
+"""Tests that `run`, `step` and `reset` behave the same through the host and pybind11 runners."""
 
 import numpy as np
 import pytest

@@ -1,3 +1,5 @@
+"""Tests how a `Bundle` converts its inputs, and its errors for wrong ones."""
+
 import numpy as np
 import pytest
 from support.bundles import token_model

@@ -1,3 +1,5 @@
+"""Tests opening a bundle, including damaged ones and ones for a CPU that can't run here."""
+
 import shutil
 import sysconfig
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The NumPy statement against ONNX Runtime, with no bundle involved."""
+"""Tests the NumPy integer reference against ONNX Runtime, with no bundle involved."""
 
 import numpy as np
 import pytest

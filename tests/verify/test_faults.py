@@ -1,4 +1,4 @@
-"""Verification can fail: each fault is built into a real object, with valid checksums."""
+"""Tests that verification fails for faults built into a real object with valid checksums."""
 
 from dataclasses import replace
 

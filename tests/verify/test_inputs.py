@@ -1,3 +1,5 @@
+"""Tests the seeded inputs that verification draws, and the valid ranges that it infers for them."""
+
 import numpy as np
 import pytest
 from support import small_models

@@ -1,4 +1,4 @@
-"""Quantized bundles: right ones pass however they round, and wrong ones don't."""
+"""Tests that right quantized bundles pass however they round, and that wrong ones fail."""
 
 from dataclasses import replace
 

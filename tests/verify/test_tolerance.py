@@ -1,4 +1,4 @@
-"""No huge element hides an error in the others, and silence is tried."""
+"""Tests that no huge element hides an error in the others, and that zero inputs are tried."""
 
 import numpy as np
 import onnx
@@ -14,8 +14,8 @@ from glowbridge.verify import budget
 from glowbridge.verify.comparison.tolerance import default_tolerance, noise_tolerances
 from glowbridge.verify.inputs.zero_patterns import (
     ALL_ZEROS,
-    zero_patterns_for_calls,
-    zero_patterns_for_steps,
+    for_calls,
+    for_steps,
 )
 
 LOWEST = np.finfo(np.float32).min
@@ -101,17 +101,17 @@ def test_a_fault_behind_a_saturated_output_shows_at_another_scale(tmp_path, monk
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 64])
-def test_even_a_few_calls_have_silence(count):
-    for silences in (zero_patterns_for_calls(count), zero_patterns_for_steps(count)):
-        assert len(silences) == count and silences[0] is None and any(silences)
-        assert (ALL_ZEROS in silences) == (count > 2)
+def test_even_a_few_calls_have_zeros(count):
+    for patterns in (for_calls(count), for_steps(count)):
+        assert len(patterns) == count and patterns[0] is None and any(patterns)
+        assert (ALL_ZEROS in patterns) == (count > 2)
 
 
 @pytest.mark.parametrize(
     ("target", "axes"), [("host", [0, 1]), ("host", [0]), ("cortex-m4", [0]), ("cortex-m4", [1])]
 )
-def test_a_fault_that_only_silence_shows(tmp_path, monkeypatch, target, axes):
-    """Without the floor, a silent frame or channel is 0 / 0. The least number of calls finds it."""
+def test_a_fault_that_only_zeros_show(tmp_path, monkeypatch, target, axes):
+    """Without the floor, an all-zero frame or channel is 0 / 0. The fewest calls find it."""
     text = f"""g (float[16,16] x) => (float[16,16] y) {{
         norm = ReduceL2<axes={axes}>(x)
         held = Max(norm, floor)
@@ -124,7 +124,7 @@ def test_a_fault_that_only_silence_shows(tmp_path, monkeypatch, target, axes):
     assert "gives nan" in verification.reason
 
 
-def test_ties_that_silence_makes_are_no_fault_in_a_pytorch_top_k():
+def test_ties_that_zeros_make_are_no_fault_in_a_pytorch_top_k():
     class Best(torch.nn.Module):
         def forward(self, x):
             return x.topk(3)[1]
@@ -134,7 +134,7 @@ def test_ties_that_silence_makes_are_no_fault_in_a_pytorch_top_k():
     np.testing.assert_array_equal(result, np.argsort(-x)[:, :3])
 
 
-def test_the_rounding_of_positions_beside_silence_is_no_fault():
+def test_the_rounding_of_positions_beside_zeros_is_no_fault():
     class Larger(torch.nn.Module):
         def forward(self, x):
             return torch.nn.functional.interpolate(x, scale_factor=1.7, mode="linear")

@@ -1,3 +1,5 @@
+"""Tests that the reference sums 8-bit products exactly, for any mix of signed and unsigned."""
+
 import itertools
 
 import numpy as np

@@ -1,4 +1,7 @@
-"""Runs the shipped object of a bundle for another CPU. Each emulator is imported when needed."""
+"""Runs a bundle for another CPU under an emulator: Unicorn, QEMU or wasmtime.
+
+Each emulator is imported only when it is needed. Start reading at `runner.py`.
+"""
 
 from glowbridge.runtime.emulators.runner import CALL_SECONDS, EmulatedRunner, missing_dependency
 

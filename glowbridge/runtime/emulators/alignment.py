@@ -15,8 +15,8 @@ from glowbridge.core.arrays import Array
 from glowbridge.runtime.emulators.hooks import add_hook
 
 _REGISTERS = np.array([getattr(arm, f"UC_ARM_REG_R{number}") for number in range(16)])
-_SP, _PC = 13, 15  # As bases, both are aligned by the hardware.
-_FAULTY_INSTRUCTION = 3  # the index of that field of `Alignments` in hooks.cpp
+_SP, _PC = 13, 15  # The hardware keeps both aligned when they are base registers.
+_FAULTY_INSTRUCTION = 3  # The index of that field in hooks.cpp's `Alignments`.
 
 
 class AlignmentCheck:
@@ -36,12 +36,17 @@ class AlignmentCheck:
 
 
 def _rules(first: Array) -> Array:
-    """Decode a Thumb instruction at each halfword: its base register, and the bits to be zero."""
+    """Decode a Thumb instruction at each halfword of the code.
+
+    Returns pairs of bytes: the instruction's base register, and the low bits that must be zero in
+    it.
+    """
     second = np.append(first[1:], 0)
     short_multiple = first >> 12 == 0b1100  # the 16-bit LDM and STM
     multiple = first & 0xFE40 == 0xE800
     dual = (first & 0xFE40 == 0xE840) & (first & 0x0120 != 0)  # LDRD and STRD
-    exclusive = (first & 0xFFE0 == 0xE840) & (second >> 12 != _PC)  # TT has the PC there
+    # The TT instruction has the PC in that field.
+    exclusive = (first & 0xFFE0 == 0xE840) & (second >> 12 != _PC)
     # VLDR, VSTR, VLDM and VSTM. With P, U and W all clear, the encoding is VMOV's.
     floating = (first & 0xFE00 == 0xEC00) & (first & 0x01A0 != 0) & (second & 0x0E00 == 0x0A00)
     # Narrow exclusives, load-acquires and store-releases, but not the table branches beside them.

@@ -1,4 +1,8 @@
-"""Counts the instructions that Unicorn executes, which are not cycles."""
+"""Counts the instructions that Unicorn executes, for `run --instructions` and the report.
+
+A hook counts the entries to each basic block, and the blocks are decoded afterwards. The result is
+not a cycle count.
+"""
 
 from collections.abc import Callable
 
@@ -17,8 +21,8 @@ _LENGTHS: dict[str, Callable[[int], int]] = {
 
 
 def count_instructions(cpu: Uc, machine: str, code: range, run: Callable[[], object]) -> int:
-    """Those that `run` has `cpu` execute. `code` holds the addresses of the whole program."""
-    counts = np.zeros(1 + len(code), np.uint64)  # the `Counts` of hooks.cpp
+    """Count the instructions that `cpu` executes during `run`. `code` spans the whole program."""
+    counts = np.zeros(1 + len(code), np.uint64)  # This is laid out as hooks.cpp's `Counts`.
     counts[0] = code.start
     remove_hook = add_hook(cpu, UC_HOOK_BLOCK, "count_block", counts, code)
     try:

@@ -1,7 +1,8 @@
-// Unicorn's hooks for each basic block and each instruction. In Python they would take hours.
+// Hooks that Unicorn calls for each basic block or instruction: one counts instructions for
+// counting.py, and one checks alignment for alignment.py. In Python they would take hours.
 #include <stdint.h>
 
-// For each halfword of the program, the times that a block started there, and its length.
+// For each halfword of the program, how often a block started there, and its size in bytes.
 struct Counts {
   uint64_t first_address;
   struct {
@@ -15,15 +16,15 @@ extern "C" void count_block(void *, uint64_t address, uint32_t size, Counts *cou
   block.size = size;
 }
 
-// For each halfword of the program, what an instruction that starts there needs of its address.
+// For each halfword of the program, the alignment that an instruction starting there requires.
 struct Alignments {
   int (*read_register)(void *cpu, int id, void *value);
   int (*stop)(void *cpu);
   uint64_t first_address;
-  uint64_t faulty_instruction;  // zero until one is found
+  uint64_t faulty_instruction;  // Its address, or zero until one is found.
   struct {
-    uint8_t base_register;  // Unicorn's number for it
-    uint8_t low_bits;       // these must be zero in the register
+    uint8_t base_register;  // Unicorn's id of the register.
+    uint8_t low_bits;       // These bits must be zero in the register.
   } rules[];
 };
 

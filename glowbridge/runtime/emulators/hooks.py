@@ -1,4 +1,8 @@
-"""Installs the hooks of hooks.cpp. Unicorn's own `hook_add` takes only Python functions."""
+"""Compiles the C++ hooks in hooks.cpp and installs them in Unicorn.
+
+Unicorn's own `hook_add` takes only Python functions, which are far too slow to call for each
+instruction.
+"""
 
 import ctypes
 import tempfile
@@ -13,7 +17,7 @@ from glowbridge.targets import resolve_target, toolchain
 
 
 def add_hook(cpu: Uc, kind: int, function: str, data: Array, code: range) -> Callable[[], None]:
-    """Have `function` called with `data` at the addresses in `code`. Returns what undoes this."""
+    """Call `function` with `data` at the addresses in `code`. Return a function that removes it."""
     hook = ctypes.c_size_t()
     callback = ctypes.cast(getattr(_library(), function), ctypes.c_void_p)
     arguments = ctypes.byref(hook), kind, callback, data.ctypes.data, code.start, code.stop - 1

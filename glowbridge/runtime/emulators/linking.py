@@ -1,7 +1,7 @@
-"""Links a bundle for an emulator, against the real helpers and maths functions of its target.
+"""Links a bundle into a program for an emulator, with its target's compiler-rt and libm.
 
-`ziglang` carries their sources. Each library takes seconds to build, so it is built only when a
-program needs it, and kept in the user's cache.
+`ziglang` carries the sources of both. Each library takes seconds to build, so it is built only when
+a program needs it, and is kept in the user's cache.
 """
 
 import hashlib
@@ -19,11 +19,15 @@ from glowbridge.core.errors import ToolError
 from glowbridge.targets import Helpers, Target
 from glowbridge.targets.toolchain import ZIG, ZIG_LIB, run_tool
 
-_BUILD = ("-OReleaseFast", "-ffunction-sections", "-fdata-sections", "-fstrip", "-fno-builtin")
+_BUILD = ("-OReleaseFast", "-ffunction-sections", "-fdata-sections", "-fstrip")
+_STANDALONE = ("-fno-builtin", "-fno-compiler-rt")
 
 
 def link(linker: Sequence[str], objects: Sequence[Path], target: Target) -> Path:
-    """The program, beside the objects. `linker` is a command of `zig`, with its flags."""
+    """Link a program beside the objects, and return its path. `linker` is a `zig` subcommand.
+
+    Libraries are added one at a time, for as long as symbols are undefined.
+    """
     assert target.emulation is not None
     output = objects[0].with_suffix(".linked")
     command: list[str | Path] = [ZIG, *linker, "--gc-sections", "-o", output, *objects]
@@ -41,7 +45,7 @@ def link(linker: Sequence[str], objects: Sequence[Path], target: Target) -> Path
 def link_elf(
     objects: Sequence[Path], functions: Sequence[str], target: Target, placement: Sequence[str] = ()
 ) -> tuple[Path, dict[str, int]]:
-    """A static program that starts at the first function, and the address of each."""
+    """Link a static program that starts at `functions[0]`. Return it and their addresses."""
     flags = ["-static", "-z", "separate-loadable-segments", f"--entry={functions[0]}"]
     flags += placement
     path = link(["ld.lld", *flags, *(f"--undefined={name}" for name in functions)], objects, target)
@@ -56,12 +60,12 @@ def _compiler_helpers(helpers: Helpers) -> Path:
 
 
 def _maths(helpers: Helpers) -> Path:
-    """Part of the maths library is written in Zig, and the rest is musl's."""
+    """Build libm, part of which is written in Zig while the rest is musl's."""
     musl = ZIG_LIB / "libc" / "musl"
     folders = [musl / "arch" / "generic", musl / "src" / "include", musl / "src" / "internal"]
     flags = ["-std=c99", "-w", "-ffreestanding", "-D_XOPEN_SOURCE=700"]
     flags += [f"-I{folder}" for folder in folders]
-    # Those that end in "l" are for long double, and the compiler's helpers have fma.
+    # Files whose names end in "l" are for long double, and compiler-rt already has fma.
     files = [f for f in (musl / "src" / "math").glob("*[!l].c") if f.stem not in ("fma", "fmaf")]
     files.append(musl / "src" / "fenv" / "fenv.c")
     sources = ["-lc", "-fsingle-threaded", str(ZIG_LIB / "c.zig"), "-cflags", *flags, "--"]
@@ -71,16 +75,8 @@ def _maths(helpers: Helpers) -> Path:
 
 
 def _library(name: str, triple: str, cpu: str, sources: Sequence[str]) -> Path:
-    arguments = [
-        "build-lib",
-        "-target",
-        triple,
-        "-mcpu",
-        cpu,
-        *_BUILD,
-        "-fno-compiler-rt",
-        *sources,
-    ]
+    """Build a static library, or find it in the cache."""
+    arguments = ["build-lib", "-target", triple, "-mcpu", cpu, *_BUILD, *_STANDALONE, *sources]
     recipe = " ".join([version("ziglang"), *arguments]).replace(str(ZIG_LIB), "")
     folder = user_cache_path("glowbridge")
     path = folder / f"{name}-{triple}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.a"

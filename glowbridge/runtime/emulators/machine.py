@@ -1,7 +1,8 @@
-"""A bundle in the memory of an emulated CPU that has pages.
+"""Places a bundle's regions and stack in an emulated CPU's memory, and calls its functions.
 
-Each region ends where its last page does, and nothing is mapped after it, so the first byte past
-the end faults. What is left of its first page is a poisoned guard.
+Unicorn and QEMU implement the `Machine` protocol. Each region ends where its last page does, and
+nothing is mapped after it, so the first byte past the end faults. The rest of its first page is a
+poisoned guard.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,13 +18,13 @@ from glowbridge.runtime.objects import loader_functions
 from glowbridge.runtime.regions import Bytes, Region, Regions, region_sizes
 from glowbridge.runtime.runner import FaultError
 
-GAP = 1 << 24  # of unmapped addresses on each side of a mapping
+GAP = 1 << 24  # This many bytes stay unmapped on each side of a mapping.
 _STACK = 256 << 10
 _PAINT = 0xA5
 
 
 class BadAccess(Exception):
-    """A read or write of memory that doesn't allow it."""
+    """The emulated code accessed an unmapped or protected address."""
 
     def __init__(self, address: int, verb: str) -> None:
         super().__init__(address, verb)
@@ -36,13 +37,13 @@ class Machine(Protocol):
     page_size: int
 
     def map(self, size: int, writable: bool) -> tuple[int, Bytes]:
-        """Whole pages between gaps: their address, and this process's writable view of them."""
+        """Map whole pages between gaps. Return their address, and our own writable view."""
 
     def call(self, function: str, arguments: Sequence[int], stack_top: int) -> int:
-        """Raises `BadAccess` or `FaultError`."""
+        """Call a function and return its result, or raise `BadAccess` or `FaultError`."""
 
     def count(self, function: str, arguments: Sequence[int], stack_top: int) -> int | None:
-        """The instructions that such a call executes, if this emulator can tell."""
+        """Make the same call, and return its instruction count if this emulator can count."""
 
 
 @dataclass(frozen=True)
@@ -56,18 +57,18 @@ class _Span:
 
 
 class MachineLoader:
+    """The bundle's run, step and reset functions on a `Machine`."""
+
     def __init__(self, machine: Machine, manifest: Manifest) -> None:
         self._machine = machine
         self._run, self._step, self._reset = loader_functions(manifest)
         self._spans: list[_Span] = []
+        constant, *others = region_sizes(manifest.memory).items()
         self.regions = Regions(
-            *(
-                self._place(name, size, writable=index > 0)
-                for index, (name, size) in enumerate(region_sizes(manifest.memory).items())
-            )
+            self._place(*constant, writable=False), *(self._place(*region) for region in others)
         )
         self._arguments = [span.start for span in self._spans]
-        self._stack = self._place("stack", _STACK, writable=True).contents
+        self._stack = self._place("stack", _STACK).contents
         self._stack_top = self._spans[-1].end
         self.stack_used: int | None = None
 
@@ -87,13 +88,14 @@ class MachineLoader:
 
     @contextmanager
     def _measuring_stack(self) -> Iterator[None]:
+        """Paint the stack before a call, and afterwards find the deepest byte that changed."""
         self._stack.fill(_PAINT)
         yield
         touched = np.flatnonzero(self._stack != _PAINT)
         used = _STACK - int(touched[0]) if len(touched) else 0
         self.stack_used = max(self.stack_used or 0, used)
 
-    def _place(self, name: str, size: int, writable: bool) -> Region:
+    def _place(self, name: str, size: int, writable: bool = True) -> Region:
         address, block = self._machine.map(aligned(size, self._machine.page_size), writable)
         self._spans.append(_Span(name, address + len(block) - size, address + len(block)))
         return Region(name, block, len(block) - size, size)

@@ -1,4 +1,8 @@
-"""CPUs that Unicorn lacks, in a QEMU process that shares one sparse file of memory with this."""
+"""Emulates the CPUs that Unicorn lacks (Cortex-M55 and 64-bit RISC-V) in a QEMU process.
+
+A small server (`server.hpp`) is linked with the bundle, and takes calls over QEMU's standard input
+and output. The regions are in a sparse file that both processes map.
+"""
 
 import os
 import signal
@@ -23,23 +27,25 @@ from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.runner import FaultError
 from glowbridge.targets import Target, toolchain
 
-# As server.hpp has them.
+# These must match the messages in server.hpp.
 _REQUEST, _ANSWER = struct.Struct("<5Q"), struct.Struct("<2Q")
 _RETURNED, _BAD_ACCESS = 0, 1
 _START = "glowbridge_start"
 
-_SHARED_SIZE = 2 << 30  # the board's DDR
-_DDR, _PROGRAM_SIZE = 0x6000_0000, 16 << 20  # at whose start the board's program lies
+_SHARED_SIZE = 2 << 30  # The size of the board's DDR memory.
+_DDR, _PROGRAM_SIZE = 0x6000_0000, 16 << 20  # The board's program lies at the start of the DDR.
 # QEMU's time is made to advance by 2 ** shift nanoseconds an instruction, so a clock counts them.
 _TIME_SHIFT, _CLOCK_GIGAHERTZ = 8, 0.032
 _TICKS, _RETURN = "glowbridge_ticks", "glowbridge_return"
 
-_Launch = tuple[list[str | Path], dict[str, int]]  # QEMU's arguments, and the functions' addresses
+# QEMU's arguments, and the address of each function.
+_Launch = tuple[list[str | Path], dict[str, int]]
 
 
 def _as_process(
     objects: Sequence[Path], names: Sequence[str], target: Target, file: int
 ) -> _Launch:
+    """Link the bundle as a Linux program for QEMU's user mode."""
     assert target.emulation is not None
     macros = {"SHARED_FILE": file, "SHARED_SIZE": _SHARED_SIZE}
     server = _compile_server("server_linux.cpp", macros, target, objects[0].parent)
@@ -48,6 +54,7 @@ def _as_process(
 
 
 def _on_board(objects: Sequence[Path], names: Sequence[str], target: Target, file: int) -> _Launch:
+    """Link the bundle as firmware for QEMU's MPS3 board."""
     assert target.emulation is not None
     folder = objects[0].parent
     macros = {"DDR": _DDR, "PROGRAM_SIZE": _PROGRAM_SIZE}
@@ -74,6 +81,8 @@ def _compile_server(source: str, macros: Mapping[str, int], target: Target, fold
 
 
 class QemuMachine:
+    """A `Machine` in a QEMU child process."""
+
     page_size = host.PAGE_SIZE
 
     def __init__(
@@ -123,7 +132,7 @@ class QemuMachine:
         return int(np.uint64(self._request(function, arguments, stack_top)).astype(np.int32))
 
     def count(self, function: str, arguments: Sequence[int], stack_top: int) -> int | None:
-        """Only on the board: a process would need a plugin, which distributions leave out."""
+        """Count instructions on the board. User mode would need a plugin that is seldom built."""
         if _TICKS not in self._functions:
             return None
 

@@ -1,4 +1,4 @@
-"""The Runner over any of the emulators."""
+"""The `Runner` for emulated bundles, which picks the emulator that the target names."""
 
 import importlib.util
 import shutil
@@ -14,7 +14,7 @@ from glowbridge.runtime.objects import build_objects
 from glowbridge.runtime.regions import Loader, RegionRunner, Regions
 from glowbridge.targets import Target
 
-# The processor time after which a call counts as a runaway, unless the caller knows better.
+# The default limit on the CPU time of one emulated call.
 CALL_SECONDS = 900.0
 
 
@@ -26,7 +26,7 @@ class _Emulated(Loader, Protocol):
 
 
 def missing_dependency(target: Target) -> str | None:
-    """What has to be installed before the target's emulator can run; None if nothing."""
+    """Say what must be installed before the target's emulator can run, or return None."""
     assert target.emulation is not None
     emulator = target.emulation.emulator
     if emulator.startswith("qemu") and not shutil.which(emulator):
@@ -56,7 +56,7 @@ class EmulatedRunner(RegionRunner):
         return self._emulated.stack_used
 
     def count_instructions(self, inputs: Mapping[str, Array]) -> int | None:
-        """Of one run, where the emulator can count. Inputs that are left out stay as they were."""
+        """Count one run's instructions, if the emulator can. Omitted inputs keep their values."""
         with self._with_inputs(inputs):
             return self._emulated.count_instructions()
 
@@ -73,6 +73,7 @@ class EmulatedRunner(RegionRunner):
 def start_loader(
     objects: list[Path], manifest: Manifest, target: Target, seconds: float
 ) -> _Emulated:
+    """Link the objects, and load them into the target's emulator."""
     from glowbridge.runtime.emulators.machine import MachineLoader
 
     assert target.emulation is not None

@@ -1,12 +1,13 @@
-// The program that QEMU runs beside a bundle. It makes the calls that arrive on QEMU's standard
-// input, and answers each on its standard output: a result, or a fault, after which it ends.
+// The main loop of the program that qemu.py links with a bundle and runs in QEMU. It reads call
+// requests from QEMU's standard input, and writes each result to its standard output. After a
+// fault, it reports the fault and exits.
 #pragma once
 
 #include <stdint.h>
 
 using Word = uintptr_t;
 
-// Each platform's file defines these.
+// server_linux.cpp and server_mps3.cpp each define these.
 extern "C" Word glowbridge_call(Word, Word, Word, const Word *function_and_stack);
 bool glowbridge_receive(void *bytes, Word size);
 void glowbridge_send(const void *bytes, Word size);
@@ -23,7 +24,8 @@ void answer(Outcome outcome, Word value) {
 }
 
 void serve() {
-  uint64_t request[5];  // three arguments, a function, and the top of a stack or 0 for this one
+  // A request holds three arguments, a function, and the top of a stack (0 keeps the current one).
+  uint64_t request[5];
   while (glowbridge_receive(request, sizeof request)) {
     const auto word = [&](int index) { return static_cast<Word>(request[index]); };
     const Word callee[] = {word(3), word(4)};

@@ -1,4 +1,5 @@
-// The server as a 64-bit RISC-V Linux process.
+// The platform part of server.hpp for a 64-bit RISC-V Linux process under QEMU's user mode.
+// It has no C library, so it makes its system calls directly.
 #include "server.hpp"
 
 extern "C" Word glowbridge_syscall(Word, Word, Word, Word, Word, Word, Word number);
@@ -42,7 +43,7 @@ void on_fault(int, const SignalInfo *info, void *) {
   system_call(kExit, 0);
 }
 
-// On a stack of its own, since the fault may be an overflow of the bundle's.
+// The handler runs on its own stack, since the fault may be an overflow of the bundle's stack.
 void catch_faults() {
   constexpr Word kSegmentationFault = 11, kWithInfo = 4, kOnStack = 0x08000000, kMaskBytes = 8;
   alignas(16) static char memory[64 << 10];
@@ -60,7 +61,7 @@ bool glowbridge_receive(void *bytes, Word size) {
 
 void glowbridge_send(const void *bytes, Word size) { system_call(kWrite, 1, address(bytes), size); }
 
-// Gives the bundle part of the shared file, and returns its address.
+// Makes part of the shared file accessible to the bundle, and returns its address.
 extern "C" Word glowbridge_map(Word offset, Word size, Word writable) {
   constexpr Word kReadable = 1, kWritable = 2, kShared = 1, kProtect = 226;
   static Word base = 0;

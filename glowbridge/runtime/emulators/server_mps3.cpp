@@ -1,5 +1,5 @@
-// The server as firmware for the Cortex-M55 of an MPS3 AN547 board, whose DDR is the shared file.
-// It talks through semihosting, and guards the regions with the MPU.
+// The platform part of server.hpp as firmware for the Cortex-M55 of QEMU's MPS3 AN547 board, whose
+// DDR is the shared file. It does its I/O through semihosting, and guards the regions with the MPU.
 #include "server.hpp"
 
 extern "C" Word glowbridge_semihost(Word operation, const Word *arguments);
@@ -39,7 +39,7 @@ enum Register : Word {
   kMpuAttributes = 0xe000edc0,
 };
 
-constexpr Word kGranule = 32;  // of the MPU
+constexpr Word kGranule = 32;  // The MPU's granularity, in bytes.
 
 volatile Word &at(Register place) { return *reinterpret_cast<volatile Word *>(place); }
 
@@ -74,7 +74,7 @@ alignas(1024) void (*const kVectors[])() = {nullptr, nullptr, nullptr, on_fault}
 
 bool glowbridge_receive(void *bytes, Word size) {
   const Word arguments[] = {input, address(bytes), size};
-  return glowbridge_semihost(kRead, arguments) == 0;  // the bytes left unread
+  return glowbridge_semihost(kRead, arguments) == 0;  // It returns the number of unread bytes.
 }
 
 void glowbridge_send(const void *bytes, Word size) {

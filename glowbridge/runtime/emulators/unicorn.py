@@ -1,8 +1,9 @@
-"""Arm and RISC-V CPUs in this process, under Unicorn."""
+"""Emulates Arm and 32-bit RISC-V CPUs in this process with Unicorn, as a `Machine`."""
 
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,23 +29,27 @@ from glowbridge.runtime.runner import FaultError
 from glowbridge.targets import Target
 
 _PAGE = 4096
-_RETURN = 0x8000  # below the program; emulation ends on arriving here
-_FIRST_DATA, _LAST_DATA = 0x2000_0000, 0xE000_0000  # Cortex-M keeps the addresses above
-# Unicorn lets these cores access any address. Its Cortex-M0 faults as the hardware does.
+_RETURN = 0x8000  # Calls return to this address below the program, which ends the emulation.
+# Cortex-M reserves the addresses above this range.
+_FIRST_DATA, _LAST_DATA = 0x2000_0000, 0xE000_0000
+# Unicorn allows any misaligned access on these cores, so `alignment.py` checks them. Its Cortex-M0
+# faults as the hardware does.
 _UNCHECKED_ALIGNMENT = ("CORTEX_M4", "CORTEX_M7", "CORTEX_M33")
 
 
 @dataclass(frozen=True)
 class _Architecture:
+    """Unicorn's constants and the calling convention for one instruction set."""
+
     arch: int
     mode: int
     model: Callable[[str], int]
-    arguments: tuple[int, int, int]  # the first also holds the result
+    arguments: tuple[int, int, int]  # The argument registers. The first also holds the result.
     stack: int
     link: int
     program_counter: int
     enable_floats: Callable[[Uc, str], None]
-    mode_bit: int = 0  # of a code address
+    mode_bit: int = 0  # The Thumb bit of a code address.
 
 
 def _enable_vfp(cpu: Uc, model: str) -> None:
@@ -95,7 +100,8 @@ class UnicornMachine:
         cpu.ctl_set_cpu_model(architecture.model(target.emulation.cpu))
         architecture.enable_floats(cpu, target.emulation.cpu)
 
-        self._blocks: list[Bytes] = []  # which Unicorn points into
+        # Unicorn holds pointers into these, so they must stay alive.
+        self._blocks: list[Bytes] = []
         self._free = _FIRST_DATA
         self._accesses: list[BadAccess] = []
         cpu.hook_add(uc.UC_HOOK_MEM_INVALID, _record_access, self._accesses)
@@ -136,12 +142,8 @@ class UnicornMachine:
         return int(np.uint64(cpu.reg_read(architecture.arguments[0])).astype(np.int32))
 
     def count(self, function: str, arguments: Sequence[int], stack_top: int) -> int:
-        return count_instructions(
-            self._cpu,
-            self._target.machine,
-            self._code,
-            lambda: self.call(function, arguments, stack_top),
-        )
+        run = partial(self.call, function, arguments, stack_top)
+        return count_instructions(self._cpu, self._target.machine, self._code, run)
 
     def _load(self, elf: ELFFile) -> None:
         for segment in elf.iter_segments("PT_LOAD"):

@@ -1,11 +1,12 @@
-"""WebAssembly under wasmtime.
+"""Runs a WebAssembly bundle under wasmtime.
 
-Its memory has no pages to unmap or protect. So the regions lie between poisoned guards, and the
-constant one is compared after each call.
+WebAssembly's memory has no pages to unmap or protect. So the regions lie between poisoned guards,
+and the constant region's checksum is compared after each call.
 """
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,8 @@ _PAGE = 1 << 16
 
 
 class WasmLoader:
-    stack_used: int | None = None  # most of it is the engine's, which doesn't show it
+    # Most of the stack belongs to the engine, which doesn't expose it.
+    stack_used: int | None = None
 
     def __init__(
         self, objects: Sequence[Path], manifest: Manifest, target: Target, seconds: float
@@ -64,7 +66,7 @@ class WasmLoader:
         self._call(self._reset, self._arguments[:2])
 
     def count_instructions(self) -> None:
-        """An engine compiles WebAssembly's instructions into others, so no count would hold."""
+        """Return None: an engine recompiles WebAssembly, so no count would be meaningful."""
 
     def _call(self, name: str, arguments: Sequence[int]) -> int:
         function = self._exports[name]
@@ -72,16 +74,12 @@ class WasmLoader:
         constants = self.regions.constant.contents.data
         before = zlib.crc32(constants)
         self._store.set_epoch_deadline(1)
+        call = partial(function, self._store, *arguments)
         try:
-            status = run_with_timeout(
-                lambda: function(self._store, *arguments),
-                self._engine.increment_epoch,
-                self._seconds,
-            )
+            status = run_with_timeout(call, self._engine.increment_epoch, self._seconds)
         except wasmtime.Trap as trap:
-            raise FaultError(
-                f"wasmtime stopped it: {trap.message.splitlines()[-1].strip()}"
-            ) from None
+            cause = trap.message.splitlines()[-1].strip()
+            raise FaultError(f"wasmtime stopped it: {cause}") from None
         if zlib.crc32(constants) != before:
             raise FaultError("it wrote to its constant region")
         return int(status or 0)

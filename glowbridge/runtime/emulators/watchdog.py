@@ -1,4 +1,4 @@
-"""Bounds an emulated call, and lets Ctrl-C end it."""
+"""Puts a time limit on an emulated call, and lets Ctrl-C interrupt it."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,9 +17,9 @@ def run_with_timeout(
     seconds: float,
     clock: Callable[[], float] | None = None,
 ) -> _T:
-    """Run `work` in a thread, and `stop` it after `seconds` on `clock`.
+    """Run `work` in a thread, and call `stop` if it takes more than `seconds` on `clock`.
 
-    The default is that thread's processor time, so that a busy machine stops nothing early.
+    The default clock is that thread's CPU time, so that a busy machine causes no early timeout.
     """
     with ThreadPoolExecutor(1) as thread:
         clock = clock or thread.submit(host.thread_cpu_clock).result()

@@ -1,4 +1,8 @@
-"""Calls a text bundle's C functions. Tokenizing and decoding happen only there."""
+"""Calls a text bundle's C functions from Python: `encode`, `run_text` and `generate`.
+
+Tokenizing and decoding happen only in the bundle's own C++, so Python gets the same results as a C
+program.
+"""
 
 from glowbridge.runtime.text.decoding import Decoding, parse_decoding
 from glowbridge.runtime.text.runner import TextRunner

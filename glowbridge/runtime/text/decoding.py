@@ -1,4 +1,4 @@
-"""How to choose tokens: the arguments of `generate`, checked."""
+"""Validates the decoding options of `generate` (sampling and beam search), and packs them for C."""
 
 import ctypes
 import numbers
@@ -20,7 +20,7 @@ _RANGES = {
 
 
 class Decoding(ctypes.Structure):
-    """C's `glowbridge_decoding`."""
+    """Mirrors the C struct `glowbridge_decoding`."""
 
     _fields_ = (
         ("max_tokens", ctypes.c_uint32),
@@ -35,7 +35,7 @@ class Decoding(ctypes.Structure):
 
 
 def parse_decoding(stop_token: int | None, **given: Any) -> Decoding:
-    """None takes the default. Asking for top-k or top-p is asking to sample."""
+    """Check the options. None selects the default, and top-k or top-p turns sampling on."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
         low, high = _RANGES[name]

@@ -1,6 +1,6 @@
-// Gives a text function the form of a bundle's entry point, so that every emulator can call it.
-// The mutable region is the model's, then a Request, the text, the output and the workspace.
-// NAME, HEADER, MUTABLE_SIZE and GENERATES are defined before this.
+// Wraps a text function in the signature of a bundle's entry point, so that emulators can call it.
+// The mutable region holds the model's tensors, a Request, the text, the output and the workspace.
+// emulated.py defines NAME, HEADER, MUTABLE_SIZE and GENERATES in front of this file.
 #include HEADER
 
 #include "glowbridge_text_buffer.hpp"
@@ -24,8 +24,8 @@ Request &request_in(uint8_t *mutables) {
 
 extern "C" int glowbridge_text(uint8_t *weights, uint8_t *mutables, uint8_t *activations) {
   Request &request = request_in(mutables);
-  char *const text = reinterpret_cast<char *>(&request + 1), *const output =
-                                                                 text + request.text_size;
+  char *const text = reinterpret_cast<char *>(&request + 1);
+  char *const output = text + request.text_size;
   uint8_t *const workspace = reinterpret_cast<uint8_t *>(output + request.output_size);
   const glowbridge_memory memory{weights, mutables, activations, workspace, request.workspace_size};
 #if GENERATES
@@ -42,7 +42,7 @@ extern "C" int glowbridge_text(uint8_t *weights, uint8_t *mutables, uint8_t *act
 #endif
 }
 
-// Returns the workspace that the request needs.
+// Returns the size of the workspace that the request needs.
 extern "C" int glowbridge_text_step(uint8_t *, uint8_t *mutables, uint8_t *) {
   const Request &request = request_in(mutables);
 #if GENERATES

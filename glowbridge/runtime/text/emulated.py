@@ -1,4 +1,8 @@
-"""Runs a text loader under its target's emulator, through driver.cpp."""
+"""Runs a bundle's text functions under its target's emulator.
+
+The emulators can only call functions with the entry point's signature, so `driver.cpp` wraps the
+text functions in that form, and their arguments travel in the mutable region.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -20,6 +24,8 @@ _OUTPUT_SIZE = 1 << 20
 
 
 class _Request(ctypes.Structure):
+    """Mirrors `Request` in driver.cpp."""
+
     _fields_ = (
         ("decoding", Decoding),
         ("text_size", ctypes.c_uint32),
@@ -49,7 +55,7 @@ class EmulatedLoader:
         return status
 
     def _objects(self, *, generates: bool) -> AbstractContextManager[list[Path]]:
-        """The driver and the loader, which are compiled on first use."""
+        """The object files of the driver and the text loader, which are compiled on first use."""
         manifest = self._manifest
         if generates not in self._built:
             macros = {
@@ -67,6 +73,7 @@ class EmulatedLoader:
         return built.objects(list(built.files), self._target)
 
     def _call(self, request: _Request, text: bytes) -> tuple[int, Region]:
+        """Ask the driver for the workspace size, then make the call with that much memory."""
         manifest, start = self._manifest, self._manifest.memory.mutable
         with self._objects(generates=request.output_size > 0) as objects:
 
@@ -83,7 +90,8 @@ class EmulatedLoader:
                 result = loader.step() if measuring else loader.run()
                 for region in loader.regions:
                     region.check_guards()
-                self._loader = loader  # whose memory the result views
+                # Keep the loader alive, since the result is a view of its memory.
+                self._loader = loader
                 return result, mutable
 
             request.workspace_size, _ = call(measuring=True)

@@ -1,4 +1,4 @@
-"""The arguments and results of the C functions."""
+"""The ctypes structures and status codes that the text functions' callers share."""
 
 import ctypes
 from typing import Any
@@ -29,7 +29,7 @@ _MESSAGES: dict[int, str] = {
 
 
 class Memory(ctypes.Structure):
-    """C's `glowbridge_memory`."""
+    """Mirrors the C struct `glowbridge_memory`."""
 
     _fields_ = (
         ("weights", ctypes.c_void_p),
@@ -40,9 +40,10 @@ class Memory(ctypes.Structure):
     )
 
     def with_workspace(self, size: int) -> "Memory":
+        """A copy that owns a new workspace of `size` bytes."""
         memory = Memory.from_buffer_copy(self)
         try:
-            memory.block = block = np.empty(size, np.uint8)  # pages that stay unused cost nothing
+            memory.block = block = np.empty(size, np.uint8)  # Pages that stay unused cost nothing.
         except (MemoryError, ValueError, OverflowError):
             raise InputError(_MESSAGES[TextStatus.WORKSPACE_TOO_SMALL]) from None
         memory.workspace, memory.workspace_size = block.ctypes.data, size
@@ -60,12 +61,13 @@ def call_size_function(function: Any, *arguments: Any) -> int:
 
 
 def as_utf8(text: str | bytes) -> bytes:
-    """A lone surrogate, which is how Python holds a bad byte, stays invalid."""
+    """Encode a text. A lone surrogate, which is how Python holds a bad byte, stays invalid."""
     if not isinstance(text, str | bytes):
         raise InputError(f"a text is a str or bytes, not {type(text).__name__}")
     return text.encode(errors="surrogatepass") if isinstance(text, str) else text
 
 
 def check(status: int) -> None:
+    """Raise `InputError` with an explanation unless `status` is success."""
     if status != Status.SUCCESS:
         raise InputError(_MESSAGES.get(status, f"the bundle returned the code {status}"))

@@ -1,4 +1,4 @@
-"""Runs a text loader in this process."""
+"""Runs a bundle's text functions natively in this process, through ctypes."""
 
 import ctypes
 from collections.abc import Callable
@@ -6,10 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t
 from queue import SimpleQueue
 
-import numpy as np
-
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.runtime.regions import Bytes, Region, guarded_size, region_sizes
+from glowbridge.runtime.regions import Bytes, Region, region_sizes
 from glowbridge.runtime.text.decoding import Decoding
 from glowbridge.runtime.text.ffi import Memory, call_size_function
 from glowbridge.runtime.text.sources import Sources, loader_files
@@ -22,11 +20,8 @@ class HostLoader:
     def __init__(self, sources: Sources, manifest: Manifest, weights: Bytes) -> None:
         self._name, self._library = manifest.name, sources.library(loader_files(manifest))
         _, *writable = region_sizes(manifest.memory).items()
-        self._regions = [
-            Region.within(title, np.empty(guarded_size(size), np.uint8), size)
-            for title, size in writable
-        ]
-        self._weights = weights  # keeps the pointer valid
+        self._regions = [Region.allocate(name, size) for name, size in writable]
+        self._weights = weights  # This keeps the pointer in `_memory` valid.
         self._memory = Memory.of(weights, *(region.contents for region in self._regions))
 
     def run_text(self, text: bytes) -> tuple[int, int, Region]:
@@ -47,12 +42,12 @@ class HostLoader:
         needed = call_size_function(
             self._library[f"{self._name}_generate_workspace_size"], size, settings
         )
-        # In another thread, since no exception can pass through C: not even Ctrl-C's.
+        # The C function runs in another thread, since no exception can pass through C, not even
+        # Ctrl-C's.
         with ThreadPoolExecutor(1) as thread:
             try:
-                call = thread.submit(
-                    self._call, "generate", needed, prompt, size, settings, writer, None
-                )
+                arguments = prompt, size, settings, writer, None
+                call = thread.submit(self._call, "generate", needed, *arguments)
                 call.add_done_callback(lambda _: characters.put(None))
                 for character in iter(characters.get, None):
                     write(character.decode())

@@ -1,4 +1,4 @@
-"""What a Bundle does with text."""
+"""Implements a `Bundle`'s text methods, natively or under an emulator as the target requires."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -19,7 +19,7 @@ from glowbridge.targets import Target, runs_here
 
 
 class TextRunner:
-    """Shares the bundle's weights, and has its own state. It builds each part on first use."""
+    """Shares the bundle's weights but has its own state. Each part is compiled on first use."""
 
     def __init__(self, folder: Path, manifest: Manifest, weights: Bytes, target: Target) -> None:
         assert manifest.text is not None
@@ -31,16 +31,17 @@ class TextRunner:
         return self._tokenizer.encode(text)
 
     def run(self, text: str | bytes, tensors: Iterable[Tensor]) -> tuple[dict[str, Array], int]:
-        """What these tensors hold afterwards, and how many tokens were cut off."""
+        """Run a text.
+
+        Return the contents of `tensors` afterwards, and the number of dropped tokens.
+        """
         if self._text.encoder is not None:
             raise BundleError(f"{self._manifest.name} is a translator; call generate")
         status, dropped, mutable = self._loader.run_text(as_utf8(text))
         self._check(status, text)
         return {t.name: mutable.view(t).copy() for t in tensors}, dropped
 
-    def generate(
-        self, prompt: str | bytes, write: Callable[[str], None], **options: object
-    ) -> None:
+    def generate(self, prompt: str | bytes, write: Callable[[str], None], **flags: object) -> None:
         if not self._text.generates:
             raise BundleError(
                 f"{self._manifest.name} can't generate: that needs state that carries from token "
@@ -48,12 +49,12 @@ class TextRunner:
                 "tokens. An encoder takes its text through run_text. For a language model, leave "
                 "out --no-state, or pair its state with --state IN=OUT"
             )
-        decoding = parse_decoding(self._text.stop_token, **options)
+        decoding = parse_decoding(self._text.stop_token, **flags)
         self._check(self._loader.generate(as_utf8(prompt), decoding, write), prompt)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        """The one that reads a caller's text."""
+        """The tokenizer for the caller's text, which in a translator is the encoder's."""
         return Tokenizer(self._sources, self._text.encoder or self._manifest.name)
 
     @cached_property
@@ -64,5 +65,5 @@ class TextRunner:
 
     def _check(self, status: int, text: str | bytes) -> None:
         if status == TextStatus.UNKNOWN_TEXT:
-            self.encode(text)  # which names the culprit
+            self.encode(text)  # This raises an error that names the unknown word.
         check(status)

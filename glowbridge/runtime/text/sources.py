@@ -1,4 +1,4 @@
-"""Builds a text bundle's C++ for a CPU."""
+"""Compiles a text bundle's C++ sources into object files, or into a library for this process."""
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from glowbridge.targets import Target, resolve_target, toolchain
 
 @dataclass(frozen=True)
 class Sources:
-    """Copies, so that nothing that later happens to the bundle's folder reaches a build."""
+    """Copies of the bundle's files, so that later changes to its folder can't affect a build."""
 
     files: Mapping[str, bytes]
 
@@ -24,21 +24,19 @@ class Sources:
     def read(cls, folder: Path, manifest: Manifest) -> Self:
         ends = (".h", ".hpp", ".cpp", ".o", ".weights", ".bin")
         own_weights = f"{manifest.name}.weights."  # Those are in memory already.
-        names = {
-            n for n in manifest.checksums if n.endswith(ends) and not n.startswith(own_weights)
-        }
-        return cls({name: read_file(folder, manifest, name) for name in names})
+        names = (name for name in manifest.checksums if not name.startswith(own_weights))
+        return cls({n: read_file(folder, manifest, n) for n in names if n.endswith(ends)})
 
     @contextmanager
     def objects(self, names: Sequence[str], target: Target) -> Iterator[list[Path]]:
-        """The object of each named file, in a new folder."""
+        """Compile the named files in a temporary folder, and yield the objects' paths."""
         with TemporaryDirectory(prefix="glowbridge-") as scratch:
             for name, contents in self.files.items():
                 Path(scratch, name).write_bytes(contents)
             yield [_compiled(Path(scratch, name), target) for name in names]
 
     def library(self, names: Sequence[str]) -> ctypes.CDLL:
-        """The named files, loaded into this process."""
+        """Compile the named files for the host, and load them into this process."""
         with self.objects(names, resolve_target("host")) as objects:
             try:
                 return ctypes.CDLL(str(toolchain.link_shared(objects)))
@@ -47,7 +45,7 @@ class Sources:
 
 
 def loader_files(manifest: Manifest) -> list[str]:
-    """All that the text functions need, but the bundle's own weights."""
+    """The files that the text functions need, apart from the bundle's own weights."""
     assert manifest.text is not None
     ends = (".text.cpp", ".tokenizer.cpp", ".cpp", ".o")
     names = [manifest.name + end for end in ends]

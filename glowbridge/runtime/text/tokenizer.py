@@ -1,4 +1,7 @@
-"""A bundle's tokenizer. It is plain C++, so it runs here whatever the bundle's target is."""
+"""Compiles a bundle's C++ tokenizer for the host, and calls it through ctypes.
+
+It is portable C++, so it runs natively whatever the bundle's target is.
+"""
 
 import ctypes
 from ctypes import byref, c_size_t
@@ -27,7 +30,7 @@ class Tokenizer:
         return ids
 
     def try_encode(self, data: bytes) -> tuple[int, list[int]]:
-        """The status and the ids."""
+        """Return the status and the ids, without raising."""
         size, count = c_size_t(len(data)), c_size_t(len(data))
         memory = Memory().with_workspace(call_size_function(self._workspace_size, size))
         status: int = TextStatus.OUTPUT_TOO_SMALL
@@ -37,7 +40,7 @@ class Tokenizer:
         return status, ids[: count.value]
 
     def _first_unknown(self, data: bytes) -> str:
-        """A word, or a character where the vocabulary is one of characters."""
+        """The first word that can't be encoded, or character in a character-level vocabulary."""
 
         def fails(piece: str) -> bool:
             return self.try_encode(piece.encode())[0] == TextStatus.UNKNOWN_TEXT

@@ -1,7 +1,12 @@
-"""Compares the outputs of one check's calls, and keeps the score."""
+"""Compares the bundle's outputs with the reference's, call by call, for one check.
 
+Each output is first compared within the default tolerance. Only if that fails is the model's
+rounding noise measured, and the tolerance widened to it.
+"""
+
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -15,26 +20,15 @@ from glowbridge.verify.comparison.scales import ScaleHistory, largest_finite, sc
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.inputs.ranges import producer_before_rearranging
 from glowbridge.verify.references.loading import Reference
-from glowbridge.verify.report import Check, FailedCall, Fault, OutputResult
+from glowbridge.verify.report import Check, FailedCall, OutputResult
 
 
 class Mismatch(Exception):
-    """The bundle is wrong; the message says how."""
+    """The bundle's result differs from the reference's. The message says how."""
 
-    def __init__(
-        self,
-        message: str,
-        output: str | None = None,
-        logits: bool = False,
-        fault: Fault | None = None,
-    ) -> None:
+    def __init__(self, message: str, call: FailedCall | None = None) -> None:
         super().__init__(message)
-        self._output, self._logits, self._fault = output, logits, fault
-
-    def failed_call(self, arrays: Arrays) -> FailedCall | None:
-        if self._output is None:
-            return None
-        return FailedCall(arrays, self._output, self._logits, self._fault)
+        self.call = call  # Its `arrays` are empty until `Comparator.failure` fills them in.
 
 
 @dataclass
@@ -43,30 +37,34 @@ class _OutputStats:
     loosened: int = 0
     error: float = 0.0
     is_proved: bool = False
-    history: ScaleHistory = field(default_factory=ScaleHistory)
 
 
 class Comparator:
+    """Compares the calls of one check, and accumulates their statistics into a `Check`."""
+
     def __init__(self, name: str, reference: Reference, network: Network) -> None:
         self._name = name
         self._reference = reference
         self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
-        self._stats: dict[tuple[str, bool], _OutputStats] = {}
-        # With no values to take, a model has one result, so even an infinity proves it right.
+        self._stats = defaultdict[tuple[str, bool], _OutputStats](_OutputStats)
+        self._histories = defaultdict[str, ScaleHistory](ScaleHistory)
+        # A model whose inputs are all empty has only one result, so even an infinite one is
+        # conclusive.
         self._has_one_result = all(0 in static_shape(v) for v in network.model.graph.inputs)
         self._refusal: str | None = None
         self.calls = 0
 
     def skip(self, refusal: Exception) -> None:
-        """The reference did not take a sample."""
+        """Record that the reference rejected a sample."""
         self._refusal = self._refusal or str(refusal)
 
     def add(
-        self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials], silent: bool = False
+        self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials], zeros: bool = False
     ) -> set[str]:
-        """Score one call, or raise `Mismatch`. Returns the outputs that needed the noise.
+        """Compare one call, or raise `Mismatch`. Return the outputs that needed a wider tolerance.
 
-        A `silent` call, on nothing but zeros, can fail but proves nothing by itself.
+        `measure` is called only if the rounding noise is needed. `zeros` marks a call on all-zero
+        inputs, which can fail but is not enough to prove the bundle right.
         """
         self.calls += 1
         measure = cache(measure)
@@ -77,11 +75,11 @@ class Comparator:
             if _layout(actual[name]) != _layout(wanted):
                 raise Mismatch(f"output {name!r} is {_layout(actual[name])}, not {_layout(wanted)}")
             for logits in (False, True) if name in self._softmaxes else (False,):
-                stats = self._stats.setdefault((name, logits), _OutputStats())
+                stats = self._stats[name, logits]
                 before = stats.compared
                 if self._add_output(name, logits, actual[name], wanted, measure):
                     loosened.add(name)
-                stats.is_proved |= stats.compared > before and not silent
+                stats.is_proved |= stats.compared > before and not zeros
         return loosened
 
     def result(self, failure: str | None = None, failed_call: FailedCall | None = None) -> Check:
@@ -90,14 +88,7 @@ class Comparator:
             reference=self._reference.description,
             calls=self.calls,
             outputs=tuple(
-                OutputResult(
-                    name=name,
-                    before_softmax=logits,
-                    compared=stats.compared,
-                    loosened=stats.loosened,
-                    error=stats.error,
-                    is_proved=stats.is_proved,
-                )
+                OutputResult(name=name, before_softmax=logits, **vars(stats))
                 for (name, logits), stats in self._stats.items()
             ),
             refusal=self._refusal,
@@ -105,15 +96,21 @@ class Comparator:
             failed_call=failed_call,
         )
 
+    def failure(self, error: Exception, where: str, arrays: Arrays) -> Check:
+        """The result of a check that ended with `error` on the call whose inputs were `arrays`."""
+        call = error.call if isinstance(error, Mismatch) else None
+        return self.result(f"{error} ({where})", call and replace(call, arrays=arrays))
+
     def _add_output(
         self, name: str, logits: bool, actual: Array, wanted: Array, measure: Callable[[], Trials]
     ) -> bool:
+        """Compare one output, or its logits, and return whether it needed a wider tolerance."""
         view = tolerance.before_softmax if logits else np.asarray
         actual, wanted = view(actual), view(wanted)
         stats = self._stats[name, logits]
         gap = tolerance.distance(actual, wanted)
         exact = name in self._reference.exact
-        scales = self._scales(name, logits, wanted, stats.history)
+        scales = self._scales(name, logits, wanted)
         allowed = tolerance.default_tolerance(wanted, scales)
         allowed = replace(allowed, limit=0) if exact else allowed
         allowed = replace(allowed, is_conclusive=allowed.is_conclusive or self._has_one_result)
@@ -123,37 +120,37 @@ class Comparator:
             if trials is None:
                 return True
             pairs = ((view(one[name]), view(other[name])) for one, other in trials if name in one)
-            # Further trials could only loosen an allowance that is wide enough already.
+            # Stop at the first tolerance that is wide enough, since more trials could only widen
+            # it.
             for allowed in tolerance.noise_tolerances(wanted, pairs, scales):
                 if not allowed.exceeded_by(gap).any():
                     break
 
         wrong = allowed.exceeded_by(gap)
         if allowed.is_conclusive or wrong.any():
-            # Leave out ties, whose jumps say nothing about accuracy.
+            # The reported error leaves out the jumps that ties cause, which say nothing about
+            # accuracy.
             differs = gap > 0
             gaps, values = gap[differs], np.abs(wanted[differs].astype(np.float64))
             if gaps.size:
-                fractions = gaps / np.fmax(
-                    tolerance.largest_unmasked(wanted), np.nan_to_num(values)
-                )
-                measured = fractions[wrong[differs] | (fractions <= tolerance.MAX_TOLERANCE)]
+                errors = gaps / np.fmax(tolerance.largest_unmasked(wanted), np.nan_to_num(values))
+                measured = errors[wrong[differs] | (errors <= tolerance.MAX_TOLERANCE)]
                 stats.error = max(stats.error, largest_finite(measured))
         if wrong.any():
             what = f"output {name!r}" + (" before its softmax" if logits else "")
             how = _worst(actual, wanted, np.where(wrong, gap, 0), allowed)
-            raise Mismatch(f"{what} {how}", name, logits)
+            raise Mismatch(f"{what} {how}", FailedCall({}, name, logits))
         stats.compared += allowed.is_conclusive
         stats.loosened += allowed.is_conclusive and loosened
         return loosened
 
-    def _scales(self, name: str, logits: bool, wanted: Array, history: ScaleHistory) -> Array:
+    def _scales(self, name: str, logits: bool, wanted: Array) -> Array:
         if logits:
             return tolerance.scales_before_softmax(wanted)
         if name in self._softmaxes or wanted.dtype.kind != "f":
             # Small probabilities are compared by their logarithms, and integers must be equal.
             return np.full(wanted.shape, largest_finite(wanted))
-        return scales_of(wanted, history.bound_after(wanted))
+        return scales_of(wanted, self._histories[name].bound_after(wanted))
 
 
 def _worst(actual: Array, wanted: Array, gap: Array, allowed: tolerance.Tolerance) -> str:

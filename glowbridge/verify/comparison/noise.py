@@ -1,6 +1,8 @@
-"""Measures how far rounding alone moves the model's outputs. It never looks at the bundle's.
+"""Measures the model's rounding noise: how far rounding alone moves its outputs.
 
-A right bundle is nearly always within the plain tolerance, so nothing here runs until one isn't.
+Each trial runs the perturbed model (`perturbed_model.py`) with and without its perturbation. The
+bundle's own outputs are never used, so a wrong bundle can't widen its tolerance. A right bundle is
+nearly always within the default tolerance, so nothing here runs until one is not.
 """
 
 import itertools
@@ -13,24 +15,21 @@ import numpy as np
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError, Session
+from glowbridge.verify.comparison import tolerance
 from glowbridge.verify.comparison.perturbed_model import PERTURB, UNDEFINED, export_perturbed
-from glowbridge.verify.comparison.tolerance import (
-    MAX_TOLERANCE,
-    Trials,
-    has_diverged,
-    relative_error,
-)
+from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.references.engines import open_network
 from glowbridge.verify.references.loading import Reference
 
-# A tie falls the other way in half of the trials, and an output may hold thousands of ties.
+# Many trials are needed: a tie flips in only half of them, and an output may hold thousands of
+# ties.
 _PERTURBED_TRIALS, _STREAM_TRIALS = 24, 8
 _INPUT_TRIALS = 2
 _SEED = 1
 
 
 class _LazyTrials:
-    """Trials that run when they are first looked at, and are remembered."""
+    """An iterable that runs each trial when it is first needed, and caches the result."""
 
     def __init__(self, trials: Iterator[tuple[Arrays, Arrays]]) -> None:
         self._trials = trials
@@ -41,11 +40,14 @@ class _LazyTrials:
 
 
 class NoiseEstimator:
+    """Measures the rounding noise of single calls of one model."""
+
     def __init__(self, loaded: LoadedModel) -> None:
         self.loaded = loaded
         self._random = np.random.default_rng(_SEED)
 
     def of_call(self, reference: Reference, arrays: Arrays, expected: Arrays) -> Trials:
+        """The trials for one call, or None if ONNX leaves its result undefined."""
         if reference.layerwise_trials:
             return reference.layerwise_trials(arrays)
         plain = None
@@ -61,28 +63,29 @@ class NoiseEstimator:
                 with suppress(RunError):
                     yield expected, reference.run(self._moved_by_one_ulp(arrays))
 
-        is_undefined = (
-            plain and plain.get(UNDEFINED) and self._original_is_undefined_too(plain, expected)
-        )
-        return None if is_undefined else _LazyTrials(trials())
+        undefined = plain and plain.get(UNDEFINED) and self._original_agrees(plain, expected)
+        return None if undefined else _LazyTrials(trials())
 
-    def _original_is_undefined_too(self, plain: Arrays, expected: Arrays) -> bool:
-        """Whether a NaN or an infinity in the twin is in the original too, as far as can be told.
+    def _original_agrees(self, plain: Arrays, expected: Arrays) -> bool:
+        """Whether a NaN or an infinity in the perturbed model also arises in the original.
 
-        The twin is made from the normalized model, so a fault in that must not excuse itself.
+        The perturbed model is made from the normalized one, so a fault in normalizing could
+        otherwise excuse itself. The answer is inferred from the outputs, since the original's inner
+        tensors are hidden.
         """
         floats = {name: array for name, array in expected.items() if array.dtype.kind == "f"}
         is_finite = all(np.isfinite(array).all() for array in floats.values())
-        if not is_finite or self.loaded.source.kind == "tensorflow":  # Its layers may drop a NaN.
+        # TensorFlow's layers may drop a NaN.
+        if not is_finite or self.loaded.source.kind == "tensorflow":
             return True
         return all(
-            relative_error(plain[name], floats[name]) <= MAX_TOLERANCE
+            tolerance.relative_error(plain[name], floats[name]) <= tolerance.MAX_TOLERANCE
             for name in floats
             if name in plain
         )
 
     def run(self, reference: Reference, arrays: Arrays, *, perturbed: bool) -> Arrays:
-        """Run the twin or, if ONNX Runtime can't load that, `reference`."""
+        """Run the perturbed model, or `reference` if ONNX Runtime can't load that."""
         arrays = self._moved_by_one_ulp(arrays) if perturbed else arrays
         if self._perturbed_model is None:
             return reference.run(arrays)
@@ -97,34 +100,34 @@ class NoiseEstimator:
             return None
 
     def _moved_by_one_ulp(self, arrays: Arrays) -> dict[str, Array]:
-        """Move each float by one unit in the last place. Whole numbers may be indices, and stay."""
-        moved_arrays = dict(arrays)
+        """Move each float by one ULP, except whole numbers, which may be indices."""
+        moved = dict(arrays)
         for name, array in arrays.items():
             if array.dtype.kind == "f":
                 towards = self._random.choice([-np.inf, np.inf], array.shape).astype(array.dtype)
-                moved_arrays[name] = np.where(
-                    array == array.round(), array, np.nextafter(array, towards)
-                )
-        return moved_arrays
+                moved[name] = np.where(array == array.round(), array, np.nextafter(array, towards))
+        return moved
 
 
 class StreamNoiseEstimator:
-    """The noise that grows in a stream: a plain run and shaken ones, each with its own state.
+    """Measures the rounding noise that builds up in the state over a stream of steps.
 
-    A run catches up with the stream only when its trial is needed, since one often suffices.
+    It keeps one plain run and several perturbed ones, each with its own state. A run catches up
+    with the stream only when its trial is needed, since one trial is often enough.
     """
 
     def __init__(self, noise: NoiseEstimator, reference: Reference, start: Arrays) -> None:
-        self.diverged = False  # whether rounding alone has led to quite another state
+        self.diverged = False  # True once rounding alone has led to a very different state.
         self._noise, self._reference, self._start = noise, reference, start
         self._steps: list[Arrays] = []
-        self._runs: dict[int, tuple[int, Arrays]] = {}  # the steps made, and the last outputs
+        # For each run, the number of steps that it has made and its last outputs.
+        self._runs: dict[int, tuple[int, Arrays]] = {}
 
     def record(self, arrays: Arrays) -> None:
         self._steps.append(arrays)
 
     def trials(self) -> Trials:
-        """The trials of the step recorded last."""
+        """The trials for the step that was recorded last."""
         try:
             plain, _ = self._trial(1)
         except RunError:
@@ -139,7 +142,9 @@ class StreamNoiseEstimator:
     def _trial(self, number: int) -> tuple[Arrays, Arrays]:
         plain, perturbed = self._catch_up(0), self._catch_up(number)
         outputs = (state.output for state in self._noise.loaded.network.states if self._start)
-        self.diverged |= any(has_diverged(plain[name], [perturbed[name]]) for name in outputs)
+        self.diverged |= any(
+            tolerance.has_diverged(plain[name], [perturbed[name]]) for name in outputs
+        )
         return plain, perturbed
 
     def _catch_up(self, number: int) -> Arrays:

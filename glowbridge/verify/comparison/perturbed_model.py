@@ -1,4 +1,9 @@
-"""A twin of the model that rounds differently on every run, to show what rounding can change."""
+"""Builds the perturbed model: a copy of the network with random rounding errors injected.
+
+Each operator that an implementation may round in its own way gets noise of a few units in the last
+place. `noise.py` runs the copy in ONNX Runtime to see how far that moves the outputs, which tells
+an ill-conditioned result from a wrong one.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,32 +23,35 @@ from glowbridge.graph.traits import DATA_MOVEMENT
 from glowbridge.graph.values import name_of, operand, required
 
 _PREFIX = "glowbridge.twin."
-PERTURB = _PREFIX + "shake"  # an added input: 1 shakes the results, 0 leaves them as they are
-# An added output: whether a value reached an operator that is open on it, or a float16 overflowed.
+PERTURB = _PREFIX + "shake"  # An added input: 1 turns the noise on, and 0 turns it off.
+# An added output. It is nonzero if a NaN or an infinity reached an operator whose result for it is
+# undefined, or if a float16 value overflowed.
 UNDEFINED = _PREFIX + "undefined"
 
-_RELATIVE_ERROR = 2.0**-21  # 4 units in the last place: a long sum, or a fast `exp`
+_RELATIVE_ERROR = 2.0**-21  # 4 units in the last place, as from a long sum or a fast `exp`.
 _ABSOLUTE_ERROR = 2.0**-23
-_SUBNORMAL_ERROR = 2.0**-148  # which a later logarithm magnifies
-_POSITION_ERROR = 2.0**-24  # for each element of an axis
+_SUBNORMAL_ERROR = 2.0**-148  # A later logarithm magnifies this.
+_POSITION_ERROR = 2.0**-24  # A sampling position has this error for each element of its axis.
 _TIE_BREAKER = 2.0**-100
 _ERROR_PER_TERM, _LONG_SUM_ERROR = 2.0**-27, 2.0**-15
-# Enough to move any float16 to a neighbour now and then: relative, and for the smallest numbers.
+# These are enough to move any float16 to a neighbour now and then. The first is relative, and the
+# second is absolute, for the smallest numbers.
 _HALF_ERRORS = 2.0**-10.5, 2.0**-24.5
-_BIAS = 3  # among a recurrent layer's inputs
+_BIAS = 3  # The index of a recurrent layer's bias input.
 
-# Results that are differences of numbers near 1, and so have only absolute accuracy near 0.
+# These operators subtract numbers near 1, so a result near 0 has only absolute accuracy.
 _ABSOLUTE = {
     *("Sigmoid", "Softplus", "Elu", "Selu", "Celu", "Gelu", "Mish", "LogSoftmax"),
     *RECURRENT_OPERATORS,
 }
-# Results that IEEE 754 fixes, such as those of Add, are the same everywhere and are left alone.
+# Libraries approximate these functions. Operators whose results IEEE 754 fixes, such as Add, are
+# the same everywhere and get no noise.
 _APPROXIMATED = {
     *("Exp", "Log", "Pow", "Tanh", "Erf", "Sin", "Cos", "Tan", "Sinh", "Cosh"),
     *("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh", *_ABSOLUTE),
 }
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare", "GlobalAveragePool"}
-# A sum's error follows the size of its terms, not of its result, so the terms are shaken too.
+# A sum's error follows the size of its terms, not of its result, so the terms are perturbed too.
 _SUMS = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "DFT", "STFT", "Attention", "CumSum"),
     *("AveragePool", "LpPool", "GlobalLpPool", "LRN", "Resize", "GridSample"),
@@ -52,10 +60,12 @@ _SUMS = {
     *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "GroupNormalization"),
     *("RMSNormalization", *RECURRENT_OPERATORS),
 }
-INEXACT_OPERATORS = frozenset(_SUMS | _APPROXIMATED)  # Each implementation rounds them its own way.
-# Whatever else gives float16 may or may not round: runtimes keep float32 between such operators.
+# Each implementation rounds these in its own way.
+INEXACT_OPERATORS = frozenset(_SUMS | _APPROXIMATED)
+# Any other operator with a float16 result may or may not round it, since runtimes keep float32
+# between such operators.
 _EXACT = DATA_MOVEMENT | {"Concat", "Pad", "Where", "Neg", "Abs", "Relu", "Clip", "MaxPool"}
-_MASKING = {"Add", "Sub", "Cast"}  # whose infinities may be meant, for a softmax
+_MASKING = {"Add", "Sub", "Cast"}  # An infinity from these may be an intended mask for a softmax.
 # ONNX doesn't say what these make of a NaN, and implementations differ.
 _UNDEFINED_ON_NAN = {
     *("MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK", "Hardmax"),
@@ -68,7 +78,11 @@ _UNDEFINED_ON_INFINITY = {*_SUMS, "MaxPool", "GlobalMaxPool"} - _DEFINED_ON_INFI
 
 
 def export_perturbed(network: Network, is_unrolled: bool = False) -> onnx.ModelProto:
-    """A recurrent layer's `tanh` has only absolute accuracy, and keeps that when `is_unrolled`."""
+    """Export the network to ONNX with noise injected, and with `PERTURB` and `UNDEFINED` added.
+
+    `is_unrolled` says that recurrent layers were unrolled. Their `tanh` has only absolute accuracy,
+    so the resulting Tanh nodes get an absolute error too.
+    """
     model = to_onnx(network)
     perturber = _Perturber(model.graph, _ABSOLUTE | {"Tanh"} if is_unrolled else _ABSOLUTE)
     undefined_count = perturber.rewrite(network.model.graph, model.graph)
@@ -80,7 +94,7 @@ def export_perturbed(network: Network, is_unrolled: bool = False) -> onnx.ModelP
 
 
 def _relative_error(layer: ir.Node) -> float:
-    """Like terms round alike, so the error of their running sum grows with their number."""
+    """A layer's relative error. It grows with a sum's length, since similar terms round alike."""
     if layer.op_type not in _REDUCTIONS or (data := layer.inputs[0]) is None:
         return _RELATIVE_ERROR
     terms = math.prod(static_shape(data)) / max(math.prod(static_shape(layer.outputs[0])), 1)
@@ -92,13 +106,15 @@ def _mode(layer: ir.Node) -> str:
 
 
 class _Perturber:
+    """Inserts the nodes that add noise around the operators of an ONNX graph."""
+
     def __init__(self, graph: onnx.GraphProto, absolute: set[str]) -> None:
         self._graph, self._absolute = graph, absolute
         self._emit = NodeEmitter(_PREFIX)
         self._one = self._constant(1)
 
     def rewrite(self, source: ir.Graph, graph: onnx.GraphProto) -> str:
-        """Shake `graph`, the export of `source`. Returns its part of `UNDEFINED`."""
+        """Perturb `graph`, the export of `source`, and return the name of its `UNDEFINED` count."""
         outer, self._emit.nodes = self._emit.nodes, []
         undefined_count = self._constant(0)
         for layer, node in zip(source, graph.node, strict=True):
@@ -131,6 +147,7 @@ class _Perturber:
         return undefined_count
 
     def _perturbation_for(self, layer: ir.Node, result: ir.Value) -> Callable[[str], str] | None:
+        """The function that adds noise to a layer's result, or None if the result is exact."""
         operator = layer.op_type
         if result.dtype == ir.DataType.FLOAT16 and operator not in _EXACT:
             return self._perturbed_half
@@ -149,7 +166,7 @@ class _Perturber:
         return partial(self._perturbed, relative=_relative_error(layer), absolute=absolute)
 
     def _perturb_gates(self, node: onnx.NodeProto, layer: Recurrence) -> None:
-        """Gates round at every step, out of reach. Shaking their bias has the same effect."""
+        """Perturb a recurrent layer's bias, which stands for the hidden rounding of its gates."""
         directions, rows, _ = static_shape(layer.input_weights)
         node.input.extend([""] * (_BIAS + 1 - len(node.input)))
         bias = node.input[_BIAS] or self._constant(np.zeros((directions, 2 * rows)))
@@ -168,7 +185,7 @@ class _Perturber:
         return self._perturbed(value, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
 
     def _position_perturbation(self, layer: ir.Node) -> Callable[[str], str]:
-        """A sample's position rounds too, which mixes in a little of a larger neighbour."""
+        """Model the rounding of a sampling position, which mixes in some of a larger neighbour."""
         before, after = static_shape(required(layer.inputs[0])), static_shape(layer.outputs[0])
         pairs = enumerate(zip(before, after, strict=True))
         axes = [axis for axis, (old, new) in pairs if old != new or axis > 1] or [0]
@@ -182,7 +199,7 @@ class _Perturber:
         return self._perturbed(self._emit("Where", is_finite, moved, value), _RELATIVE_ERROR)
 
     def _perturbed_bins(self, value: str, axes: list[int]) -> str:
-        """A part that is lost in its frame's rounding may have either sign, and so move a phase."""
+        """Perturb a spectrum. A part below its frame's rounding error may flip sign and phase."""
         rounding = self._emit("Mul", self._largest(value, axes), self._constant(_RELATIVE_ERROR))
         is_lost = self._emit("Less", self._emit("Abs", value), rounding)
         moved = self._emit("Add", value, self._emit("Mul", self._random(value, 2.0), rounding))

@@ -1,8 +1,9 @@
-"""The scale against which each element's error is measured.
+"""Chooses the scale against which each element's error is measured.
 
-An element's own size won't do: one that lies near zero by chance has the rounding error of its
-larger neighbours. The array's largest value won't do either: a masked logit or a loud channel would
-hide every error in the rest. So an element takes the scale of the elements that are like it.
+An element's own magnitude is too strict: one that lies near zero by chance has the rounding error
+of its larger neighbours. The array's largest value is too lax: a masked logit or one large channel
+would hide every error in the rest. So each element takes the scale of the elements that resemble
+it.
 """
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from glowbridge.core.arrays import Array
 
 _GAP = 5  # This many powers of two with no element in them separate two groups.
-_HEADROOM = 4  # With it, normally distributed values all take about the size of their largest.
+# With this factor, normally distributed values all get about the scale of their largest.
+_HEADROOM = 4
 _ENOUGH = 4  # The largest of fewer values than this may well be small by chance.
 _MOST_REMEMBERED = 1 << 16
 # Networks compute with numbers near 1, so their results have an absolute error however small they
@@ -23,9 +25,9 @@ def largest_finite(array: Array) -> float:
 
 
 def scales_of(array: Array, bound: Array | None = None) -> Array:
-    """For each element, a scale between its own size and the array's largest finite value.
+    """For each element, a scale between its own magnitude and the array's largest finite one.
 
-    `bound` is what a `ScaleHistory` knows of the elements.
+    `bound` is an upper limit from a `ScaleHistory`.
     """
     sizes = _magnitudes(array)
     largest = sizes.max(initial=0)
@@ -49,7 +51,7 @@ class ScaleHistory:
         self._counts: Array = np.zeros((), np.int64)
 
     def bound_after(self, array: Array) -> Array | None:
-        """Add a call. Returns the most that each scale may be, as a share of the largest value."""
+        """Record a call, and return an upper bound on each scale, relative to the largest value."""
         if array.size > _MOST_REMEMBERED:
             return None
         sizes = _magnitudes(array)
@@ -59,7 +61,7 @@ class ScaleHistory:
 
 
 def _magnitudes(array: Array) -> Array:
-    """Magnitudes, with zero for NaN and infinity."""
+    """The absolute values, with zero in place of NaN and infinity."""
     sizes = np.array(array, np.float32 if array.dtype == np.float32 else np.float64)
     np.abs(sizes, out=sizes)
     sizes[~np.isfinite(sizes)] = 0
@@ -67,9 +69,10 @@ def _magnitudes(array: Array) -> Array:
 
 
 def _by_distribution(sizes: Array) -> Array:
-    """Of values that spread up to `s`, a share of about `x / s` is below `x` by chance.
+    """Estimate each element's scale from a histogram of the binary exponents.
 
-    So where a share `p` of a group is below `x`, those elements spread up to about `x / p`.
+    Of values that spread up to `s`, a fraction of about `x / s` is below `x` by chance. So where a
+    fraction `p` of a group is below `x`, those elements spread up to about `x / p`.
     """
     places = np.flatnonzero(sizes)
     _, exponents = np.frexp(sizes[places])

@@ -1,4 +1,8 @@
-"""Finds the values that an input may take, from what the graph does with it."""
+"""Infers the values that an input may validly take, from how the graph uses it.
+
+For example, an input that indexes a table must stay within its rows, and a divisor can't be zero.
+The sampler draws from these ranges. The module also finds the quantization of inputs and outputs.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +17,7 @@ from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.values import dtype_of, required
 
 # Operators whose results are values of their first input, in another arrangement.
-REARRANGING = frozenset(
+_REARRANGING = frozenset(
     ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split")
 ) | {"Expand", "Tile", "Gather", "GatherElements", "GatherND"}
 _WITH_SCALE = {"QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"}
@@ -27,13 +31,15 @@ class Range:
 
     low: int = -_UNBOUNDED
     high: int = _UNBOUNDED
-    indexes: bool = False  # they select rows of a table, each of which is worth trying
+    # True if the values select rows of a table, each of which is worth trying.
+    is_index: bool = False
     mask: bool = False
-    cases: frozenset[int] = frozenset()  # values that the graph tests for, as in `rate == 16000`
+    # The values that the graph tests for, as in `rate == 16000`.
+    cases: frozenset[int] = frozenset()
 
     def __and__(self, other: "Range") -> "Range":
         low = max(self.low, other.low)
-        return Range(low, max(low, min(self.high, other.high)), self.indexes or other.indexes)
+        return Range(low, max(low, min(self.high, other.high)), self.is_index or other.is_index)
 
 
 def valid_range(value: ir.Value) -> Range | None:
@@ -48,19 +54,19 @@ def valid_range(value: ir.Value) -> Range | None:
     for node, slot, least, most in _uses(value):
         cases.update(case - least for case in _tested_for(node, slot))
         if limit := _limit(node, slot):
-            found &= Range(limit.low - least, limit.high - most, limit.indexes)
+            found &= Range(limit.low - least, limit.high - most, limit.is_index)
         masks |= least == most == 0 and _reads_mask(node, slot)
     if dtype.kind not in "iu":
         # Keras passes tokens as floats.
-        return found if found.indexes else None
+        return found if found.is_index else None
     if masks and found == Range():
         return Range(0, 1, mask=True)
     found &= Range(int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     return replace(found, cases=frozenset(c for c in cases if found.low <= c <= found.high))
 
 
-def input_scaling(value: ir.Value) -> QuantizationParameters | None:
-    """Of an input that is quantized, or that the model quantizes at once."""
+def input_quantization(value: ir.Value) -> QuantizationParameters | None:
+    """The quantization of an input that is quantized, or that the model quantizes at once."""
     readers = (node for node, slot, least, most in _uses(value) if slot == least == most == 0)
     return next((quantization_at(node, 1) for node in readers if node.op_type in _WITH_SCALE), None)
 
@@ -70,19 +76,23 @@ def output_scale(value: ir.Value) -> float | None:
     if dtype_of(value).kind in "iu":
         return 1 if dtype_of(value).itemsize <= 2 else None
     node = producer_before_rearranging(value)
-    scaling = quantization_at(node, 1) if node and node.op_type == "DequantizeLinear" else None
-    return float(scaling.scale) if scaling else None
+    found = quantization_at(node, 1) if node and node.op_type == "DequantizeLinear" else None
+    return float(found.scale) if found else None
 
 
 def producer_before_rearranging(value: ir.Value) -> ir.Node | None:
+    """The node that computes a tensor's values, looking through reshapes, slices and the like."""
     node = value.producer()
-    while node is not None and node.op_type in REARRANGING:
+    while node is not None and node.op_type in _REARRANGING:
         node = required(node.inputs[0]).producer()
     return node
 
 
 def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
-    """Each operand that holds the input's values, with the least and most added on the way."""
+    """Yield each use of the input's values: the node, the operand's index, and an offset range.
+
+    The range is the least and the most that was added to the values on the way there.
+    """
     pending, seen = [(start, 0, 0)], {start}
     while pending:
         value, least, most = pending.pop()
@@ -97,7 +107,7 @@ def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
 
 
 def _body_inputs(node: ir.Node, slot: int) -> Sequence[ir.Value]:
-    """What an operand of a loop is called inside it. A Loop's first is its bound, not its count."""
+    """The body's input for an operand of a loop. A Loop's first operand, its limit, has none."""
     if node.op_type == "Scan" or (node.op_type == "Loop" and slot > 0):
         return [node.attributes["body"].as_graph().inputs[slot]]
     return []
@@ -117,7 +127,7 @@ def _added_by(node: ir.Node, slot: int) -> tuple[int, int] | None:
         return None if node.outputs[0].dtype == ir.DataType.BOOL else (0, 0)
     if operator == "Concat" or (operator == "Where" and slot > 0):
         return 0, 0
-    if operator in REARRANGING or operator == "Pad":
+    if operator in _REARRANGING or operator == "Pad":
         return (0, 0) if slot == 0 else None
     if operator == "Add" or (operator == "Sub" and slot == 0):
         offset = constant_of(node.inputs[1 - slot])
@@ -128,6 +138,7 @@ def _added_by(node: ir.Node, slot: int) -> tuple[int, int] | None:
 
 
 def _limit(node: ir.Node, slot: int) -> Range | None:
+    """The range that a node requires of its operand at `slot`, if any."""
     operator = node.op_type
     if operator in RECURRENT_OPERATORS:
         layer = Recurrence.of(node)
@@ -137,33 +148,35 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
     if first is None:
         return None
     if operator == "OneHot" and slot == 0 and (depth := constant_of(node.inputs[1])) is not None:
-        return Range(0, int(depth.item()) - 1, indexes=True)
+        return Range(0, int(depth.item()) - 1, is_index=True)
     if operator == "TensorScatter" and slot == 2 and (update := node.inputs[1]) is not None:
         if node.attributes.get_string("mode") == "circular":
             return Range(low=0)
         axis = node.attributes.get_int("axis", -2)
-        return Range(0, static_shape(first)[axis] - static_shape(update)[axis], indexes=True)
+        return Range(0, static_shape(first)[axis] - static_shape(update)[axis], is_index=True)
     if slot != 1:
         return None
     if operator in ("Div", "Mod"):
         return Range(low=1)
     if operator == "Pow" and dtype_of(first).kind != "f":
-        # ONNX doesn't say what a fraction or an overflow gives, so even a float tries just these.
-        return Range(0, 2, indexes=True)
+        # ONNX doesn't define an integer power that is fractional or overflows, so even a float
+        # exponent only takes these values.
+        return Range(0, 2, is_index=True)
     if operator == "ReverseSequence":
         return Range(1, static_shape(first)[node.attributes.get_int("time_axis", 0)])
     if operator == "MaxUnpool":
-        return Range(0, math.prod(static_shape(node.outputs[0])) - 1, indexes=True)
+        return Range(0, math.prod(static_shape(node.outputs[0])) - 1, is_index=True)
     if operator in ("Gather", "GatherElements", "ScatterElements"):
         rows = static_shape(first)[node.attributes.get_int("axis", 0)]
-        return Range(0, rows - 1, indexes=True)
+        return Range(0, rows - 1, is_index=True)
     if operator in ("GatherND", "ScatterND") and (indices := node.inputs[1]) is not None:
         axes = static_shape(first)[node.attributes.get_int("batch_dims", 0) :]
-        return Range(0, min(axes[: static_shape(indices)[-1]], default=1) - 1, indexes=True)
+        return Range(0, min(axes[: static_shape(indices)[-1]], default=1) - 1, is_index=True)
     return None
 
 
 def _reads_mask(node: ir.Node, slot: int) -> bool:
+    """Whether a node treats its operand as a mask, by casting it to bool or computing `1 - x`."""
     if node.op_type == "Cast":
         return node.outputs[0].dtype == ir.DataType.BOOL
     minuend = constant_of(node.inputs[0]) if node.op_type == "Sub" and slot == 1 else None

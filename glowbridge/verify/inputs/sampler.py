@@ -1,4 +1,9 @@
-"""Seeded inputs. No one scale suits every model, so the samples take turns at several."""
+"""Draws seeded random inputs for a model.
+
+No one distribution suits every model, so the samples rotate through several patterns: noise and
+patches at various scales. Integer inputs stay within the ranges that `ranges.py` infers, and some
+samples are partly zero (`zero_patterns.py`).
+"""
 
 import itertools
 import math
@@ -11,21 +16,17 @@ from numpy.random import Generator
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters
-from glowbridge.verify.inputs.ranges import Range, input_scaling, valid_range
-from glowbridge.verify.inputs.zero_patterns import (
-    ALL_ZEROS,
-    ZeroPattern,
-    zero_patterns_for_calls,
-    zero_patterns_for_steps,
-)
+from glowbridge.verify.inputs import zero_patterns
+from glowbridge.verify.inputs.ranges import Range, input_quantization, valid_range
+from glowbridge.verify.inputs.zero_patterns import ZeroPattern
 
 _Shape = tuple[int, ...]
-_NARROW_RANGE = 1 << 16  # A range narrower than this is drawn from whole.
-_LARGEST_TABLE = 1 << 22  # to go through row by row
+_NARROW_RANGE = 1 << 16  # A range narrower than this is sampled in full, whatever the pattern.
+_LARGEST_TABLE = 1 << 22  # Every row of a look-up table up to this size is tried in turn.
 
 
 def _patches(random: Generator, shape: _Shape) -> Array:
-    """Values in 0..1 that are alike in patches. Pooling averages plain noise away, but not this."""
+    """Values in 0..1 that form patches. Pooling would average plain noise away, but not these."""
     layers = []
     for _ in range(2):
         cells = [round(max(size, 1) ** random.random()) for size in shape]
@@ -34,22 +35,25 @@ def _patches(random: Generator, shape: _Shape) -> Array:
     return np.asarray(0.7 * layers[0] + 0.25 * layers[1] + 0.05 * random.random(shape))
 
 
-def _around_zero(steps: Array, scaling: QuantizationParameters, whole: Range | None) -> Array:
-    """Steps that all have one sign take the wider side of the zero point."""
+def _around_zero(levels: Array, quantization: QuantizationParameters, whole: Range | None) -> Array:
+    """Turn offsets from the zero point, in quantization levels, into an input's values.
+
+    For an integer input they point to the wider side of the zero point, which matters when they all
+    have one sign.
+    """
     if whole is None:
-        return steps * float(scaling.scale)
-    sign = 1 if whole.high - int(scaling.zero_point) >= (whole.high - whole.low) // 2 else -1
-    return np.asarray(
-        np.clip(np.rint(int(scaling.zero_point) + sign * steps), whole.low, whole.high)
-    )
+        return levels * float(quantization.scale)
+    zero = int(quantization.zero_point)
+    sign = 1 if whole.high - zero >= (whole.high - whole.low) // 2 else -1
+    return np.asarray(np.clip(np.rint(zero + sign * levels), whole.low, whole.high))
 
 
 @dataclass(frozen=True)
 class _Pattern:
     name: str
     floats: Callable[[Generator, _Shape], Array]
-    integers: Range  # for those whose use in the graph sets no bounds
-    steps: float  # of a quantized input, for each unit of `floats`
+    integers: Range  # The range for integer inputs that the graph does not bound.
+    levels: float  # The quantization levels that one unit of `floats` spans in a quantized input.
 
 
 _PATTERNS = (
@@ -68,9 +72,12 @@ _FACTORS = (1e-3, 1e2, 1e-6, 1e-8, 1e3)
 
 @dataclass(frozen=True)
 class Sample:
+    """The inputs of one call, with a description for error messages."""
+
     description: str
     arrays: Arrays
-    is_all_zeros: bool = False  # Such a sample may show a fault, but brings few weights into play.
+    # An all-zero sample may show a fault, but exercises few of the weights.
+    is_all_zeros: bool = False
 
     def without_signs(self) -> "Sample":
         return self._with_floats(np.abs, "made positive")
@@ -79,17 +86,14 @@ class Sample:
         return self._with_floats(lambda x: x * factor, f"times {factor:g}")
 
     def _with_floats(self, change: Callable[[Array], Array], how: str) -> "Sample":
+        floats = {k: x for k, x in self.arrays.items() if x.dtype.kind == "f"}
         with np.errstate(over="ignore"):
-            floats = {
-                k: np.asarray(change(x)) for k, x in self.arrays.items() if x.dtype.kind == "f"
-            }
-        return replace(
-            self, description=f"{self.description}, {how}", arrays={**self.arrays, **floats}
-        )
+            arrays = {**self.arrays, **{k: np.asarray(change(x)) for k, x in floats.items()}}
+        return replace(self, description=f"{self.description}, {how}", arrays=arrays)
 
 
 class Sampler:
-    """Draws values for a model's inputs; the same ones for the same seed."""
+    """Draws values for a model's inputs. The same seed always gives the same values."""
 
     def __init__(self, loaded: LoadedModel, *, with_state: bool = False, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
@@ -97,11 +101,13 @@ class Sampler:
         skipped = {} if with_state else loaded.resets
         self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
         self._ranges = {str(v.name): valid_range(v) for v in loaded.network.model.graph.inputs}
-        self._scalings = {str(v.name): input_scaling(v) for v in loaded.network.model.graph.inputs}
+        self._quantization = {
+            str(v.name): input_quantization(v) for v in loaded.network.model.graph.inputs
+        }
         self._tables = {
             name: np.arange(found.low, found.high + 1)
             for name in self._layouts
-            if (found := self._ranges[name]) and found.indexes
+            if (found := self._ranges[name]) and found.is_index
             if found.high - found.low < _LARGEST_TABLE
         }
         self._rows = {name: self._shuffled_forever(rows) for name, rows in self._tables.items()}
@@ -113,62 +119,63 @@ class Sampler:
         return max((math.ceil(len(r) / sizes[k]) for k, r in self._tables.items()), default=0)
 
     def samples(self, count: int, in_a_row: int = 1) -> Iterator[Sample]:
-        """`count` samples with no silence, changing the pattern after every `in_a_row` of them."""
+        """`count` samples without zero patterns. The distribution changes every `in_a_row`."""
         return self._drawn([None] * count, in_a_row)
 
     def calls(self, count: int) -> Iterator[Sample]:
-        """The inputs of separate calls, some of them partly or wholly silent."""
-        return self._drawn(zero_patterns_for_calls(count), 1)
+        """Inputs for separate calls, some of which are partly or wholly zero."""
+        return self._drawn(zero_patterns.for_calls(count), 1)
 
     def steps(self, count: int) -> Iterator[Sample]:
-        """A stream that stays with each pattern for a while, and pauses."""
-        return self._drawn(zero_patterns_for_steps(count), max(count // PATTERN_COUNT, 1))
+        """A stream's inputs, which keep each distribution for a while and have all-zero pauses."""
+        return self._drawn(zero_patterns.for_steps(count), max(count // PATTERN_COUNT, 1))
 
     def rescaled(self, count: int) -> Iterator[Sample]:
-        """Samples whose floats are far smaller or larger than the patterns make them.
+        """Samples whose floats are far smaller or larger than usual.
 
-        Where they are smaller, so are integers of no known range, which may be codes or counts.
+        Where the floats are smaller, integers with no known range become 0 or 1, since they may be
+        codes or counts.
         """
         free = [name for name in self._layouts if self._ranges[name] and self._zero(name) == 0]
         for sample, factor in zip(self.samples(count), itertools.cycle(_FACTORS)):
             bits = {name: np.asarray(sample.arrays[name] % 2) for name in free if factor < 1}
             yield replace(sample, arrays={**sample.arrays, **bits}).times(factor)
 
-    def _drawn(
-        self, zero_patterns: Iterable[ZeroPattern | None], in_a_row: int
-    ) -> Iterator[Sample]:
-        for index, zero_pattern in enumerate(zero_patterns):
+    def _drawn(self, choices: Iterable[ZeroPattern | None], in_a_row: int) -> Iterator[Sample]:
+        for index, choice in enumerate(choices):
             pattern = _PATTERNS[index // in_a_row % PATTERN_COUNT]
             arrays = {name: self._draw(name, s, pattern) for name, (_, s) in self._layouts.items()}
             description = f"random input {index + 1}, {pattern.name}"
             zeros = {k: zero for k in arrays if (zero := self._zero(k)) is not None}
-            if zero_pattern and zeros:
+            if choice and zeros:
                 for name, zero in zeros.items():
-                    silent = zero_pattern.mask(self._zero_random, self._layouts[name][1])
-                    arrays[name] = np.where(silent, zero, arrays[name])
-                description += f", {zero_pattern.name}"
+                    mask = choice.mask(self._zero_random, self._layouts[name][1])
+                    arrays[name] = np.where(mask, zero, arrays[name])
+                description += f", {choice.name}"
             typed = {k: np.asarray(x).astype(self._layouts[k][0]) for k, x in arrays.items()}
             yield Sample(
                 description,
                 typed,
-                is_all_zeros=zero_pattern is ALL_ZEROS and len(zeros) == len(arrays) > 0,
+                is_all_zeros=choice is zero_patterns.ALL_ZEROS and len(zeros) == len(arrays) > 0,
             )
 
     def _zero(self, name: str) -> int | None:
-        """What silence is in an input. Indices, masks, lengths and settings have none."""
-        found, scaling = self._ranges[name], self._scalings[name]
+        """The value that stands for zero in an input; None for indices, masks, lengths and
+        settings.
+        """
+        found, quantization = self._ranges[name], self._quantization[name]
         if found is None:
             return 0
-        if found.indexes or found.mask or found.cases:
+        if found.is_index or found.mask or found.cases:
             return None
-        zero = int(scaling.zero_point) if scaling else 0
+        zero = int(quantization.zero_point) if quantization else 0
         return zero if found.low <= zero <= found.high else None
 
     def _draw(self, name: str, shape: _Shape, pattern: _Pattern) -> Array:
         found = self._ranges[name]
-        if (scaling := self._scalings[name]) and name not in self._rows:
-            steps = pattern.steps * pattern.floats(self._random, shape)
-            return _around_zero(steps, scaling, found)
+        if (quantization := self._quantization[name]) and name not in self._rows:
+            levels = pattern.levels * pattern.floats(self._random, shape)
+            return _around_zero(levels, quantization, found)
         if found is None:
             return pattern.floats(self._random, shape)
         if name in self._rows:
@@ -178,7 +185,7 @@ class Sampler:
             return self._mask(shape)
         chosen = (
             found
-            if found.high - found.low < _NARROW_RANGE or found.indexes
+            if found.high - found.low < _NARROW_RANGE or found.is_index
             else found & pattern.integers
         )
         drawn = self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
@@ -190,12 +197,12 @@ class Sampler:
     def _mask(self, shape: _Shape) -> Array:
         mask = np.asarray(self._random.random(shape) < self._random.uniform(0.3, 1.2))
         if mask.size > 1:  # A single value is a switch, to be tried both ways.
-            # A softmax over a row with nothing in it has no answer.
+            # Keep one element of each row, since a softmax over a fully masked row is undefined.
             mask[..., 0] |= ~mask.any(axis=-1) if shape[-1] > 1 else not mask.any()
         return mask
 
     def _shuffled_forever(self, rows: Array) -> Iterator[int]:
-        """The two ends first, then the others in a random order, and so on for ever."""
+        """Yield the first and last rows, then the rest in random order, then reshuffle forever."""
         yield from np.unique(rows[[0, -1]])
         yield from self._random.permutation(rows[1:-1])
         while True:

@@ -1,6 +1,7 @@
-"""Where seeded inputs are exactly zero. Real signals pause and real images have black borders.
+"""Chooses where the seeded inputs are exactly zero, as in a pause or an image's black border.
 
-Noise never holds a zero, so it can't show what a bundle does with `0 / 0`, `log(0)` or a tie.
+Random noise never holds a zero, so by itself it can't show what a bundle does with `0 / 0`,
+`log(0)` or a tie.
 """
 
 from collections.abc import Callable
@@ -12,14 +13,15 @@ from numpy.random import Generator
 from glowbridge.core.arrays import Array
 
 _Shape = tuple[int, ...]
-_ALL_ZEROS_CALL = 8  # The least number of calls on the host, so it is always made there.
+_ALL_ZEROS_CALL = 8  # The all-zero call comes no later than this, the fewest calls on the host.
 _PAUSES = 16  # Each of a stream's two pauses is this many times shorter than the stream.
 
 
 @dataclass(frozen=True)
 class ZeroPattern:
     name: str
-    mask: Callable[[Generator, _Shape], Array]  # true where an input of that shape is silent
+    # Returns true where an input of the given shape is to be zero.
+    mask: Callable[[Generator, _Shape], Array]
 
 
 def _along(axis: int, shape: _Shape, chosen: Array) -> Array:
@@ -27,7 +29,7 @@ def _along(axis: int, shape: _Shape, chosen: Array) -> Array:
 
 
 def _stretch(random: Generator, shape: _Shape, leading: bool) -> Array:
-    """Along one axis. The longer an axis is, the more likely it is to be time."""
+    """A mask of the start or the end of one axis. Longer axes are likelier to be time."""
     weights = np.array([max(size - 1, 0) for size in shape], float)
     if not weights.any():
         return np.asarray(False)
@@ -37,33 +39,37 @@ def _stretch(random: Generator, shape: _Shape, leading: bool) -> Array:
 
 
 def _gaps(random: Generator, shape: _Shape) -> Array:
-    """Every kind at once, for when there is room for only one sample with silence."""
-    silent = _stretch(random, shape, leading=False) | (random.random(shape) < 0.05)
+    """A mask with every kind of gap at once, for when the budget allows only one such sample."""
+    mask = _stretch(random, shape, leading=False) | (random.random(shape) < 0.05)
     for axis, size in enumerate(shape):
         if size > 1:  # A whole channel, frame or row.
-            silent = silent | _along(axis, shape, np.arange(size) == random.integers(size))
-    return np.asarray(silent)
+            mask = mask | _along(axis, shape, np.arange(size) == random.integers(size))
+    return np.asarray(mask)
 
 
 ALL_ZEROS = ZeroPattern("made all zeros", lambda _random, _shape: np.asarray(True))
-_GAPS = ZeroPattern("with silent channels, frames and elements", _gaps)
-_LEADING = ZeroPattern("with a silent start", lambda r, s: _stretch(r, s, leading=True))
-_TRAILING = ZeroPattern("with a silent end", lambda r, s: _stretch(r, s, leading=False))
+_GAPS = ZeroPattern("with some channels, frames and elements zero", _gaps)
+_LEADING = ZeroPattern("with zeros at the start", lambda r, s: _stretch(r, s, leading=True))
+_TRAILING = ZeroPattern("with zeros at the end", lambda r, s: _stretch(r, s, leading=False))
 _SPARSE = ZeroPattern("with most elements zero", lambda r, s: np.asarray(r.random(s) < 0.8))
-# Eleven shares no factor with the number of patterns, so each kind meets each pattern in time.
+# The length, eleven, is coprime with the sampler's number of distributions, so every pair of them
+# occurs eventually.
 _ROTATION = (None, _GAPS, None, None, _LEADING, None, _TRAILING, None, None, _SPARSE, None)
 
 
-def zero_patterns_for_calls(count: int) -> list[ZeroPattern | None]:
-    """Two calls already have one that is partly silent, and three have one of all zeros."""
+def for_calls(count: int) -> list[ZeroPattern | None]:
+    """The zero pattern of each call.
+
+    Two calls include a partly zero one, and three an all-zero one.
+    """
     zero_patterns = _rotating(count)
     if count > 2:
         zero_patterns[min(count, _ALL_ZEROS_CALL) - 1] = ALL_ZEROS
     return zero_patterns
 
 
-def zero_patterns_for_steps(count: int) -> list[ZeroPattern | None]:
-    """A stream pauses in the middle and at the end, when the state has a value to carry."""
+def for_steps(count: int) -> list[ZeroPattern | None]:
+    """The zero pattern of each step. A stream pauses midway and at its end, once it has state."""
     pause = max(count // _PAUSES, 1)
     zero_patterns = [None] * (pause - 1) + _rotating(count - pause + 1)
     if count > 2:

@@ -1,4 +1,8 @@
-"""Finds the first tensor in which two versions of a model differ, looking at a few at a time."""
+"""Searches a graph for the first tensor in which two versions of a model differ.
+
+Comparing tensors may need a rebuild of the bundle, so each round compares a batch that is spread
+evenly over the remaining suspects. `localizer.py` supplies the comparison.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,14 +12,14 @@ import onnx
 
 from glowbridge.graph.protos import layer_name, walk
 
-# Each of the named tensors that could be compared: its error, or 0 if that is only rounding.
+# Returns the error of each named tensor that could be compared, or 0 if it is only rounding.
 Compare = Callable[[Sequence[str]], Mapping[str, float]]
 
 _MAX_ROUNDS = 6
 
 
 class BisectionStopped(Exception):
-    """A comparison can't narrow the search any further; the message says why."""
+    """A comparison can't narrow the search any further. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Layer:
 
 
 def layers_of(model: onnx.ModelProto) -> dict[str, Layer]:
-    """The layer that makes each tensor that depends on an input, in the model's order."""
+    """Map each output, and each tensor that depends on an input, to its layer, in graph order."""
     layers, readers = {}, dict[str, list[str]]()
     for node in model.graph.node:
         operands = tuple(name for inner in walk([node]) for name in inner.input if name)
@@ -46,20 +50,21 @@ def layers_of(model: onnx.ModelProto) -> dict[str, Layer]:
 
 @dataclass
 class Bisection:
-    """Starts from an output that is wrong, and works towards the inputs."""
+    """The state of a search that starts at a wrong output and works towards the inputs."""
 
     layers: Mapping[str, Layer]
-    tensor: str  # the first that is known to differ
+    tensor: str  # The earliest tensor that is known to differ.
     error: float
     _errors: dict[str, float] = field(default_factory=dict)
 
     def narrow(self, compare: Compare, comparable: Collection[str], at_once: int) -> None:
+        """Move `tensor` back to the earliest wrong one, comparing up to `at_once` in each round."""
         untried = set(comparable)
         for _ in range(_MAX_ROUNDS):
             suspects = [name for name in self.suspects() if name in untried]
             if not suspects:
                 return
-            # Counted from the end, so that the layer's own operands are soon among them.
+            # Stride from the end, so that the layer's own operands are soon among the chosen ones.
             chosen = suspects[:: -((len(suspects) - 1) // at_once + 1)][::-1]
             untried.difference_update(chosen)
             self._errors.update(compare(chosen))
@@ -67,9 +72,10 @@ class Bisection:
                 self.tensor, self.error = first, self._errors[first]
 
     def suspects(self) -> list[str]:
-        """The tensors that lead to `tensor` and may be wrong as well.
+        """The ancestors of `tensor` that may be wrong as well.
 
-        What leads to a right tensor is taken to be right, unless the layer itself reads it.
+        The ancestors of a correct tensor are assumed to be correct, unless the layer reads them
+        directly.
         """
         if self.tensor not in self.layers:
             return []

@@ -1,4 +1,7 @@
-"""Runs each version of a model with some of its inner tensors as further outputs."""
+"""Runs each version of a model with some of its intermediate tensors added as outputs.
+
+Fault localization uses these probes to compare layers, and so does the check of quantized models.
+"""
 
 import math
 import tempfile
@@ -20,7 +23,7 @@ from glowbridge.verify.references.engines import open_normalized
 from glowbridge.verify.references.loading import Reference, ReferenceSession
 from glowbridge.verify.references.model_edits import with_outputs
 
-# The files of a network's bundle, from the back end and the flags that made the one under test.
+# Compiles a network into a bundle's files, with the back end and flags of the bundle under test.
 Rebuild = Callable[[Network], Mapping[str, bytes]]
 
 _MAX_PROBES = 64
@@ -29,7 +32,7 @@ _NOISE_TRIALS = 2
 
 
 def inner_tensors(network: Network) -> dict[str, ir.Value]:
-    """The layers' results that a bundle could give out."""
+    """The layers' results, by name, whose types a bundle can have as outputs."""
     return {
         value.name: value
         for node in network.model.graph
@@ -39,6 +42,7 @@ def inner_tensors(network: Network) -> dict[str, ir.Value]:
 
 
 def probes_at_once(network: Network) -> int:
+    """How many tensors one probe may output, given the size of the largest."""
     sizes = (math.prod(static_shape(value)) for value in inner_tensors(network).values())
     return max(2, min(_MAX_PROBES, _MAX_PROBED_ELEMENTS // max(1, *sizes, 1)))
 
@@ -46,6 +50,7 @@ def probes_at_once(network: Network) -> int:
 def run_given(
     loaded: LoadedModel, opened: ReferenceSession, names: Iterable[str], arrays: Arrays
 ) -> Arrays:
+    """Run the ONNX model as the user gave it, with the tensors `names` as extra outputs."""
     assert opened.model is not None
     return opened.with_model(with_outputs(opened.model, names), loaded).run(loaded, arrays)
 
@@ -59,13 +64,14 @@ def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays
 
 
 def load_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str]) -> runtime.Bundle:
+    """Compile and load a bundle of `network` that has the tensors `names` as extra outputs."""
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         write_files(rebuild(_probed(network, names)), Path(scratch))
         return runtime.load(scratch)
 
 
 def rounding_noise(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> dict[str, float]:
-    """How far rounding alone moves each of these tensors that the normalized model has."""
+    """The scaled error that rounding alone causes in each named tensor of the normalized model."""
     network = _probed(loaded.network, names)
     noise = NoiseEstimator(replace(loaded, network=network))
     reference = Reference("the normalized model", open_normalized(network, loaded.engine).run)

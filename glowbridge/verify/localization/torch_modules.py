@@ -1,7 +1,7 @@
-"""Matches what a PyTorch model's modules return with the tensors of its export.
+"""Matches the results of a PyTorch model's submodules with the tensors of its ONNX export.
 
-The export's layers are named `path.of.module/Operator`, so a tensor that is read outside the module
-that made it is one of that module's results.
+This localizes a fault in the export. The export's layers are named `path.of.module/Operator`, so a
+tensor that is read outside the module that made it is one of that module's results.
 """
 
 import sys
@@ -14,7 +14,7 @@ from glowbridge.verify.localization.bisection import Layer
 
 
 def module_results(layers: Mapping[str, Layer], run: Callable[[], Any]) -> dict[str, list[Array]]:
-    """For each such tensor, all that its module returns during `run`."""
+    """Map each tensor that leaves a module to all the arrays that the module returns in `run`."""
     returned = _record(run)
     results = {}
     for reader in layers.values():
@@ -30,7 +30,8 @@ def _path(layer: Layer) -> str:
 
 
 def _record(run: Callable[[], Any]) -> dict[str, list[Array]]:
-    torch = sys.modules.get("torch")  # which a PyTorch model has brought in
+    """Call `run` with a forward hook, and return each submodule's results by its path."""
+    torch = sys.modules.get("torch")  # If the model is a PyTorch one, torch is already imported.
     if torch is None:
         return {}
     returned: dict[Any, list[Array]] = defaultdict(list)
@@ -48,5 +49,6 @@ def _record(run: Callable[[], Any]) -> dict[str, list[Array]]:
 
     with torch.nn.modules.module.register_module_forward_hook(keep):
         run()
-    members = finished[-1].named_modules() if finished else ()  # the outermost finishes last
+    # The outermost module finishes last.
+    members = finished[-1].named_modules() if finished else ()
     return {path: returned[module] for path, module in members if path and module in returned}

@@ -1,12 +1,7 @@
-"""Verifies a model that rounds its activations to integers.
+"""Verifies a model that quantizes its activations, layer by layer.
 
-One rounding that falls the other way changes all that follows it, so no tolerance on the outputs
-tells a right bundle from a wrong one. The reference is therefore held to the bundle's integers
-wherever the model rounds, and each layer is compared on the same input.
+One rounding that goes the other way changes everything after it, so no tolerance on the outputs can
+tell a right bundle from a wrong one. Instead, the bundle's integers are injected into the reference
+wherever the model quantizes, so that each layer is compared on the same input. Start at
+`layerwise.py`.
 """
-
-from glowbridge.verify.quantized.layerwise import LayerwiseChecker, ProbeUnavailable
-from glowbridge.verify.quantized.localization import localize_quantized
-from glowbridge.verify.quantized.tensors import find_quantized_tensors
-
-__all__ = ["LayerwiseChecker", "ProbeUnavailable", "find_quantized_tensors", "localize_quantized"]

@@ -1,4 +1,8 @@
-"""The integer arithmetic in plain NumPy. It shares no code with a back end."""
+"""The arithmetic of quantized layers in plain NumPy, for the integer reference.
+
+It deliberately shares no code with a back end, not even the window arithmetic, since it is what the
+back ends are checked against.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +24,7 @@ from glowbridge.graph.values import dtype_of
 
 
 def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
+    """Compute one fused integer layer exactly as its fixed-point parameters specify."""
     record = parameters_of(node)
     wide = [operand.astype(np.int64) for operand in operands]
     match record:
@@ -28,44 +33,44 @@ def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
         case QuantizedProduct():
             centred = [x - zero for x, zero in zip(wide, record.zero_points, strict=True)]
             sums, factor = _sums(node, *centred) + record.bias, record.factor
-            steps = _rounded((sums >> factor.pre_shift) * factor.multiplier, factor.shift)
+            levels = _rounded((sums >> factor.pre_shift) * factor.multiplier, factor.shift)
         case QuantizedAdd():
             terms = zip(wide, record.zero_points, record.multipliers, strict=True)
-            steps = _rounded(sum((x - zero) * times for x, zero, times in terms), record.shift)
+            levels = _rounded(sum((x - zero) * times for x, zero, times in terms), record.shift)
         case QuantizedSoftmax():
             axis = node.attributes.get_int("axis", -1)
             powers = record.powers.astype(np.int64)[wide[0].max(axis, keepdims=True) - wide[0]]
             fractions = record.gain // powers.sum(axis, keepdims=True)
-            steps = _rounded(powers * fractions, SOFTMAX_SHIFT)
-    clamped = np.clip(steps + record.clamp.zero_point, record.clamp.low, record.clamp.high)
+            levels = _rounded(powers * fractions, SOFTMAX_SHIFT)
+    clamped = np.clip(levels + record.clamp.zero_point, record.clamp.low, record.clamp.high)
     return np.asarray(clamped, dtype_of(node.outputs[0])).reshape(static_shape(node.outputs[0]))
 
 
 def quantize(node: ir.Node, x: Array, scale: Array, zero: Array | None = None) -> Array:
     with np.errstate(all="ignore"):
-        steps = np.rint(x / _aligned(node, scale)) + _aligned(node, zero)
-        return np.asarray(_within_type(node, steps), dtype_of(node.outputs[0]))
+        levels = np.rint(x / _aligned(node, scale)) + _aligned(node, zero)
+        return np.asarray(_within_type(node, levels), dtype_of(node.outputs[0]))
 
 
 def dequantize(node: ir.Node, x: Array, scale: Array, zero: Array | None = None) -> Array:
-    steps = x.astype(np.int64) - _aligned(node, zero)
-    return np.asarray(steps.astype(np.float32) * _aligned(node, scale))
+    levels = x.astype(np.int64) - _aligned(node, zero)
+    return np.asarray(levels.astype(np.float32) * _aligned(node, scale))
 
 
 def unrounded(node: ir.Node, x: Array, scale: Array, zero: Array | None = None) -> Array:
-    """What a QuantizeLinear would give if it didn't round."""
+    """The result of a QuantizeLinear before it is rounded, in quantization levels."""
     with np.errstate(all="ignore"):
-        steps = x.astype(np.float64) / _aligned(node, scale) + _aligned(node, zero)
-    return _within_type(node, steps)
+        levels = x.astype(np.float64) / _aligned(node, scale) + _aligned(node, zero)
+    return _within_type(node, levels)
 
 
-def _within_type(node: ir.Node, steps: Array) -> Array:
+def _within_type(node: ir.Node, levels: Array) -> Array:
     limits = np.iinfo(dtype_of(node.outputs[0]))
-    return np.asarray(np.clip(steps, limits.min, limits.max))
+    return np.asarray(np.clip(levels, limits.min, limits.max))
 
 
 def _aligned(node: ir.Node, parameter: Array | None) -> Array:
-    """A scale or a zero point, so that it broadcasts against the node's result."""
+    """Reshape a scale or a zero point so that it broadcasts against the node's result."""
     if parameter is None or parameter.size == 1:
         return np.zeros((), np.int8) if parameter is None else parameter.reshape(())
     shape = static_shape(node.outputs[0])
@@ -76,10 +81,12 @@ def _aligned(node: ir.Node, parameter: Array | None) -> Array:
 
 
 def _rounded(product: Array | int, shift: Array | int) -> Array:
+    """Shift right, rounding to the nearest integer with ties upward."""
     return np.asarray((product + (np.int64(1) << (shift - 1))) >> shift)
 
 
 def _sums(node: ir.Node, x: Array, *others: Array) -> Array:
+    """The layer's accumulators, from operands whose zero points were already subtracted."""
     match node.op_type:
         case "Conv":
             return _convolve(node, x, others[0])
@@ -97,7 +104,10 @@ def _sums(node: ir.Node, x: Array, *others: Array) -> Array:
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    """Exact, and far faster in float64: each term is below 2**16, so no sum nears 2**53."""
+    """Multiply in float64, which is much faster and still exact.
+
+    Each term is below 2**16, so no sum comes near 2**53.
+    """
     return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
 
 
@@ -112,7 +122,7 @@ def _convolve(node: ir.Node, x: Array, weights: Array) -> Array:
 
 
 def _taps(node: ir.Node, x: Array, kernel: Sequence[int]) -> Iterator[Array]:
-    """What lies under each place of the kernel, in every window. Padding is zeros."""
+    """For each kernel position, yield the input under it in every window. Padding is zeros."""
     rank, mode = len(kernel), node.attributes.get_string("auto_pad", "NOTSET")
     counts = np.array(static_shape(node.outputs[0])[2:])
     strides = np.array(node.attributes.get_ints("strides", [1] * rank))

@@ -1,8 +1,9 @@
-"""Compares the outputs of the normalized model and of an original that hides quantized tensors.
+"""Compares the normalized model with an original that can't expose its quantized tensors.
 
-Each is left to its own roundings, so a single call may differ by any amount. But a fault in the
-steps between them shows on most calls, and a rounding that falls the other way does not, unless it
-does so on the normalized model too when that is shaken.
+Only the outputs can be compared, and each model rounds in its own way, so a single call may differ
+by any amount. The check therefore uses the median error: a fault in the export or in normalizing
+shows on most calls, and a flipped rounding does not. Where flips are that common, they also show in
+the perturbed model, and widen the tolerance.
 """
 
 from contextlib import suppress
@@ -17,7 +18,8 @@ from glowbridge.verify.references.engines import open_normalized
 from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check, OutputResult
 
-# Another framework, or a fused operator, has integer arithmetic of its own in every layer.
+# The tolerance for another framework or a fused operator, which has its own integer arithmetic in
+# every layer.
 _OTHER_ARITHMETIC = 0.05
 
 

@@ -1,6 +1,10 @@
-"""Runs the user's model with its layers reading our integers in place of its own."""
+"""Runs the user's model with the bundle's integers injected in place of its quantized tensors.
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+Each layer of the model then has the same input as in the bundle, so that `layerwise.py` can compare
+their results without rounding differences building up.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
@@ -16,26 +20,28 @@ from glowbridge.verify.references.loading import Reference, ReferenceSession, fe
 from glowbridge.verify.references.model_edits import with_outputs
 from glowbridge.verify.report import Stage
 
-_SMALL = 1024  # bytes of a constant that is compared by content
+_SMALL = 1024  # A constant of up to this many bytes is compared by its content.
 
 
 @dataclass(frozen=True)
 class InjectedModel:
-    """`run` takes the bundle's inputs and our value of each tensor among `names`.
+    """A model whose layers read injected values of its quantized tensors.
 
-    It returns the outputs, and what the model itself makes of each of those tensors.
+    `run` takes the bundle's inputs and the value to inject for each tensor in `names`. It returns
+    the model's outputs, and the value that the model itself computes for each of those tensors.
     """
 
     description: str
-    stage: Stage  # to blame where only this model disagrees
-    names: Mapping[str, str]  # for each point, one of its spellings that the model has too
+    stage: Stage  # The stage to blame if only this model disagrees.
+    # Maps each quantized tensor to the name of a view of it that this model has.
+    names: Mapping[str, str]
     run: Callable[[Arrays, Arrays], Arrays]
 
 
 def inject_into_original(
     loaded: LoadedModel, original: Reference, quantized: Collection[QuantizedTensor]
 ) -> InjectedModel | None:
-    """In the model's own framework; None if that can't show every point."""
+    """Inject in the model's own framework, or return None if it can't expose every tensor."""
     inner = loaded.source.inner_tensors
     if inner is None or (names := _names_in(inner.names, quantized)) is None:
         return None
@@ -51,7 +57,10 @@ def inject_into_original(
 def inject_into_onnx(
     loaded: LoadedModel, opened: ReferenceSession, quantized: Collection[QuantizedTensor]
 ) -> InjectedModel | None:
-    """None if normalizing brought a point to light, as when it takes a branch."""
+    """Inject into the ONNX model, or return None if it lacks one of the quantized tensors.
+
+    That happens when normalizing moved the tensor out of a subgraph, as when it inlines a branch.
+    """
     if opened.model is None:
         return None
     made = {name for node in opened.model.graph.node for name in node.output}
@@ -60,10 +69,8 @@ def inject_into_onnx(
     model = with_outputs(opened.model, names.values())
     for tensor in quantized:
         element = helper.np_dtype_to_tensor_dtype(dtype_of(tensor.value))
-        placeholder = helper.make_tensor_value_info(
-            injected_name(names[tensor.name]), element, None
-        )
-        model.graph.input.append(placeholder)
+        name = injected_name(names[tensor.name])
+        model.graph.input.append(helper.make_tensor_value_info(name, element, None))
     firsts = _common_subexpressions(model.graph)
     placeholders = {firsts[name]: injected_name(name) for name in names.values()}
     for node in walk(model.graph.node):
@@ -71,17 +78,16 @@ def inject_into_onnx(
     cut = opened.with_model(model, loaded)
 
     def run(arrays: Arrays, ours: Arrays) -> Arrays:
-        placeholders = {
-            injected_name(name): array for name, array in loaded.to_model_layout(ours).items()
-        }
-        return cut.run(loaded, {**arrays, **placeholders})
+        injected = {injected_name(k): x for k, x in loaded.to_model_layout(ours).items()}
+        return cut.run(loaded, {**arrays, **injected})
 
     return InjectedModel(opened.full_description, "normalize", names, run)
 
 
 def _names_in(
-    known: Collection[str], quantized: Collection[QuantizedTensor]
+    known: Collection[str], quantized: Iterable[QuantizedTensor]
 ) -> dict[str, str] | None:
+    """Map each tensor to the first of its views that is `known`, or return None if one has none."""
     names = {}
     for tensor in quantized:
         views = [name for name in map(name_of, tensor.views()) if name in known]
@@ -92,7 +98,7 @@ def _names_in(
 
 
 def _common_subexpressions(graph: onnx.GraphProto) -> dict[str, str]:
-    """For each result, the first that is computed alike. Normalizing makes one point of those."""
+    """Map each result to the first that is computed identically, as normalizing merges them."""
     contents: dict[str, Hashable] = {
         tensor.name: (tensor.data_type, *tensor.dims, onnx.numpy_helper.to_array(tensor).tobytes())
         for tensor in graph.initializer

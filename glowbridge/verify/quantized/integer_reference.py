@@ -1,4 +1,8 @@
-"""Works out the tensors of a quantized network that have only one right value."""
+"""The integer reference: computes each tensor of a quantized network that has one right value.
+
+The bundle must match these tensors bit for bit. Integer layers and conversions are computed in
+NumPy (`arithmetic.py`), and the other exact operators, such as reshapes, in ONNX Runtime.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -24,7 +28,11 @@ _Evaluate = Callable[[Sequence[Array | None]], list[Array]]
 
 
 class IntegerReference:
-    """Integer layers, conversions and rearrangements are exact. Float arithmetic is not."""
+    """Evaluates the exact parts of a network: integer layers, conversions and rearrangements.
+
+    Float arithmetic is not exact, so a quantized tensor that follows it has to be supplied to
+    `run`.
+    """
 
     def __init__(self, network: Network, quantized: Collection[str]) -> None:
         self._model = fuse_qdq(network).model
@@ -38,22 +46,22 @@ class IntegerReference:
             known.update(value for value in node.outputs if value.name in quantized)
         wanted = {*quantized, *map(name_of, graph.outputs)}
         self.exact_names = wanted & {name_of(value) for node in exact for value in node.outputs}
-        needed, self._steps = set(self.exact_names), list[tuple[ir.Node, _Evaluate]]()
+        needed, self._schedule = set(self.exact_names), list[tuple[ir.Node, _Evaluate]]()
         for node in reversed(exact):
             if not needed.isdisjoint(map(name_of, node.outputs)):
                 needed.update(map(name_of, filter(None, node.inputs)))
-                self._steps.append((node, self._step(node)))
-        self._steps.reverse()
+                self._schedule.append((node, self._evaluator(node)))
+        self._schedule.reverse()
 
     def run(self, arrays: Arrays) -> dict[str, Array]:
-        """The `exact_names` points and outputs, from the inputs and the other points."""
+        """Compute the tensors in `exact_names`, from the inputs and the other quantized tensors."""
         known = dict(arrays)
-        for node, step in self._steps:
+        for node, evaluate in self._schedule:
             operands = [known.get(name_of(v), constant_of(v)) if v else None for v in node.inputs]
-            known.update(zip(map(name_of, node.outputs), step(operands), strict=True))
+            known.update(zip(map(name_of, node.outputs), evaluate(operands), strict=True))
         return {name: known[name] for name in self.exact_names}
 
-    def _step(self, node: ir.Node) -> _Evaluate:
+    def _evaluator(self, node: ir.Node) -> _Evaluate:
         if node.domain == DOMAIN:
             return lambda xs: [arithmetic.integer_layer(node, [x for x in xs if x is not None])]
         if convert := _CONVERSIONS.get(node.op_type):
@@ -62,7 +70,10 @@ class IntegerReference:
 
 
 class _SingleOperator:
-    """One operator under ONNX Runtime, on floats where it moves bytes: some lack int8."""
+    """Runs one operator in ONNX Runtime.
+
+    An operator that only moves 8-bit values runs on floats, since ONNX Runtime lacks int8 for some.
+    """
 
     def __init__(self, node: ir.Node, opset: int) -> None:
         self._node, self._moves_bytes = node, _moves_bytes(node)

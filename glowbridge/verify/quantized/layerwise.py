@@ -1,4 +1,8 @@
-"""A reference that follows our integers from point to point, and checks each on the way."""
+"""Checks a quantized bundle layer by layer, while acting as an ordinary `Reference`.
+
+On each call it obtains the bundle's value of every quantized tensor, injects those values into the
+reference model, and checks each layer's result. The usual checks then compare the outputs.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,76 +25,66 @@ from glowbridge.verify.comparison.tolerance import (
 )
 from glowbridge.verify.inputs.ranges import output_scale
 from glowbridge.verify.localization.probes import Rebuild, load_rebuilt
-from glowbridge.verify.quantized import tolerance
+from glowbridge.verify.quantized import injection, tensors, tolerance
 from glowbridge.verify.quantized.end_to_end import check_end_to_end
-from glowbridge.verify.quantized.injection import (
-    InjectedModel,
-    inject_into_onnx,
-    inject_into_original,
-)
+from glowbridge.verify.quantized.injection import InjectedModel
 from glowbridge.verify.quantized.integer_reference import IntegerReference
-from glowbridge.verify.quantized.tensors import (
-    before_final_softmaxes,
-    cut_at_quantized_tensors,
-    find_quantized_tensors,
-    injected_name,
-)
-from glowbridge.verify.references.engines import name_of_engine, open_normalized
+from glowbridge.verify.references.engines import engine_name, open_normalized
 from glowbridge.verify.references.loading import Reference, open_closest
-from glowbridge.verify.report import Check, Fault, Quantized, Stage
+from glowbridge.verify.report import Check, FailedCall, Fault, Quantized, Stage
 
 
 class ProbeUnavailable(Exception):
-    """The bundle that shows the points can't be had; the message says why."""
+    """No bundle that outputs the quantized tensors can be built. The message says why."""
 
 
 class LayerwiseChecker:
-    """Our integers are the statement's. Where float layers lead to a point, only the compiled code
-    knows how it rounds, so they come from a probe: a second bundle with the points as outputs.
-    A probe also shows what goes into a final softmax, which hides errors where it saturates.
+    """Obtains the bundle's quantized tensors ("ours") and compares them with a model's ("theirs").
+
+    Where a tensor has one right value, ours comes from the integer reference, which the bundle must
+    equal. After a float layer, only the compiled code knows how it rounds, so ours comes from a
+    probe: a second bundle with the quantized tensors as outputs. A probe also exposes the input of
+    a final softmax, which hides errors where it saturates.
     """
 
     def __init__(
-        self, loaded: LoadedModel, rebuild: Rebuild | None, probe: runtime.Bundle | None = None
+        self, loaded: LoadedModel, rebuild: Rebuild | None, earlier: "LayerwiseChecker | None"
     ) -> None:
-        """`probe` is that of an earlier guide to the same network."""
+        """`earlier` is a checker of the same network, whose probe is reused."""
         self.loaded = loaded
-        self.quantized = find_quantized_tensors(loaded.network)
+        self.quantized = tensors.find_quantized_tensors(loaded.network)
         self.integer_reference = IntegerReference(loaded.network, self.quantized.keys())
-        self.cut_model = replace(loaded, network=cut_at_quantized_tensors(loaded.network))
+        self.cut_model = replace(loaded, network=tensors.cut_at_quantized_tensors(loaded.network))
         self.normalized = Reference(
-            f"{name_of_engine(loaded.engine)} on the normalized model",
+            f"{engine_name(loaded.engine)} on the normalized model",
             open_normalized(self.cut_model.network, loaded.engine).run,
         )
         self._noise = NoiseEstimator(self.cut_model)
-        self._probed_names = [
-            name for name in self.quantized if name not in self.integer_reference.exact_names
-        ]
-        logits = before_final_softmaxes(loaded.network, self.quantized) if rebuild else []
+        exact, outputs = self.integer_reference.exact_names, loaded.network.model.graph.outputs
+        self._probed_names = [name for name in self.quantized if name not in exact]
+        logits = tensors.before_final_softmaxes(loaded.network, self.quantized) if rebuild else []
         shown = [*self.quantized] if self._probed_names else logits
-        self.probe = probe or (self._load_probe(rebuild, shown) if shown else None)
-        self._output_scales = {
-            name_of(v): output_scale(v) for v in loaded.network.model.graph.outputs
-        }
-        self._is_bit_exact = (
-            not self._probed_names
-            and self.integer_reference.exact_names >= self._output_scales.keys()
-        )
-        self._end_to_end_reference: Reference | None = (
-            None  # a reference that could not be held to our integers
-        )
+        self.probe: runtime.Bundle | None = earlier.probe if earlier else None
+        if shown and not self.probe:
+            self.probe = self._load_probe(rebuild, shown)
+        self._output_scales = {name_of(v): output_scale(v) for v in outputs}
+        self._is_bit_exact = not self._probed_names and exact >= self._output_scales.keys()
+        # A reference into which the bundle's integers can't be injected, if there is one.
+        self._opaque: Reference | None = None
         self._layer_levels, self._output_levels, self._output_errors = 0, [0], [0.0]
 
     def reference_for(self, plain: Reference) -> Reference:
-        """What to compare with in place of `plain`."""
+        """Wrap `plain` in a reference that checks every quantized layer on each call."""
         loaded, quantized, note = self.loaded, self.quantized.values(), plain.note
-        model = None if plain.opened else inject_into_original(loaded, plain, quantized)
-        model = model or inject_into_onnx(loaded, plain.opened or open_closest(loaded), quantized)
+        model = None if plain.opened else injection.inject_into_original(loaded, plain, quantized)
+        model = model or injection.inject_into_onnx(
+            loaded, plain.opened or open_closest(loaded), quantized
+        )
         description = model.description if model else self.normalized.description
         if description != plain.description:
-            self._end_to_end_reference = plain
+            self._opaque = plain
             note = (
-                f"{plain.description} doesn't show every quantized tensor, so the layers are "
+                f"{plain.description} doesn't expose every quantized tensor, so the layers are "
                 f"compared with {description}, and only the outputs with the former"
             )
         exact = frozenset(self.integer_reference.exact_names & self._output_scales.keys())
@@ -99,36 +93,32 @@ class LayerwiseChecker:
         return Reference(description, partial(self._run, plain, model), note, exact, self._trials)
 
     def end_to_end_check(self) -> Check | None:
-        """Where the layers were not compared with the original, this ties the two together."""
-        return (
-            check_end_to_end(self.loaded, self._end_to_end_reference)
-            if self._end_to_end_reference
-            else None
-        )
+        """If the layers could not be compared with the original, compare the outputs with it."""
+        return check_end_to_end(self.loaded, self._opaque) if self._opaque else None
 
     def report(self) -> Quantized:
-        sizes = self._output_scales
+        scales = self._output_scales
         return Quantized(
             bit_exact=self._is_bit_exact,
             layers=len(self.quantized),
             exact_layers=len(self.quantized) - len(self._probed_names),
             layer_steps=self._layer_levels,
-            end_to_end_steps=max(self._output_levels) if any(sizes.values()) else None,
-            end_to_end_error=None if all(sizes.values()) else max(self._output_errors),
+            end_to_end_steps=max(self._output_levels) if any(scales.values()) else None,
+            end_to_end_error=None if all(scales.values()) else max(self._output_errors),
         )
 
     def integers(self, arrays: Arrays) -> tuple[Arrays, Arrays]:
-        """Our value of each point and stated output; and all that the probe gave."""
+        """Return our value of each quantized tensor and exact output, and the probe's outputs."""
         probed = self.probe.run(arrays) if self.probe else {}
         found = {name: probed[name] for name in self._probed_names}
         return {**found, **self.integer_reference.run({**arrays, **found})}, probed
 
     def injected_inputs(self, arrays: Arrays, ours: Arrays) -> dict[str, Array]:
-        """The inputs of the opened network."""
-        return {**arrays, **{injected_name(name): ours[name] for name in self.quantized}}
+        """The inputs of `cut_model`: the bundle's, and our value of each quantized tensor."""
+        return {**arrays, **{tensors.injected_name(name): ours[name] for name in self.quantized}}
 
     def fault(self, tensor: str, stage: Stage, ours: Array, theirs: Array) -> Fault:
-        """In the layer that makes a point or an output."""
+        """A fault in the layer that produces `tensor`, which is a quantized tensor or an output."""
         layer, error = self.integer_reference.layers.get(tensor), scaled_error(ours, theirs)
         in_levels = ours.dtype.kind in "iu" and np.isfinite(error)
         return Fault(
@@ -151,9 +141,10 @@ class LayerwiseChecker:
     def _require(
         self, tensor: str, ours: Array, theirs: Array, limit: tolerance.Limit, stage: Stage
     ) -> None:
+        """Raise `Mismatch` unless the two values of `tensor` are within `limit`."""
         if how := tolerance.difference(ours, theirs, limit):
-            fault = self.fault(tensor, stage, ours, theirs)
-            raise Mismatch(f"quantized tensor {tensor!r} {how}", tensor, fault=fault)
+            call = FailedCall({}, tensor, fault=self.fault(tensor, stage, ours, theirs))
+            raise Mismatch(f"quantized tensor {tensor!r} {how}", call)
 
     def _run(self, plain: Reference, model: InjectedModel | None, arrays: Arrays) -> Arrays:
         end_to_end = plain.run(arrays)
@@ -177,35 +168,39 @@ class LayerwiseChecker:
     def _check_rounding(
         self, feeds: Arrays, ours: Arrays, probed: Arrays, normalized: Arrays
     ) -> None:
+        """Check that each of ours is a valid rounding of the normalized model's real value."""
         measure = cache(partial(self._noise.of_call, self.normalized, feeds, normalized))
-        tensors = {**feeds, **normalized, **{name: ours[name] for name in self.quantized}}
+        values = {**feeds, **normalized, **{name: ours[name] for name in self.quantized}}
         for name, tensor in self.quantized.items():
-            stated = name in self.integer_reference.exact_names
-            if stated and name in probed:
+            is_exact = name in self.integer_reference.exact_names
+            if is_exact and name in probed:
                 self._require(name, probed[name], ours[name], 0, "back end")
-            known = tensors if tensor.float_operands else normalized
-            real, limit = tolerance.real_result(tensor, ours[name], known, stated, measure)
-            self._require(name, ours[name], real, limit, "integers" if stated else "back end")
+            known = values if tensor.rounding_inputs else normalized
+            real, limit = tolerance.real_result(tensor, ours[name], known, is_exact, measure)
+            self._require(name, ours[name], real, limit, "integers" if is_exact else "back end")
 
     def _check_levels(
         self, names: Mapping[str, str], ours: Arrays, theirs: Arrays, stage: Stage
     ) -> None:
+        """Check that each of ours is within a quantization level or so of the model's own."""
         gaps: dict[str | None, float] = {}
         for tensor in self.quantized.values():
             name = names[tensor.name]
-            moved = gaps.get(tensor.zero_point, 0)  # One that is found at run time takes all along.
+            # If a zero point that is computed at run time differs, every value shifts with it.
+            moved = gaps.get(tensor.zero_point, 0)
             limit = tolerance.levels_allowed(ours[name]) + moved
             self._require(tensor.name, ours[name], theirs[name], limit, stage)
             gaps[tensor.name] = tolerance.largest_gap(ours[name], theirs[name])
             self._layer_levels = max(self._layer_levels, round(gaps[tensor.name] - moved))
 
     def _note_end_to_end(self, outputs: Arrays, end_to_end: Arrays) -> None:
+        """Record for the report how far the outputs are from the reference's without injection."""
         for name in outputs.keys() & self._output_scales.keys():
-            pair, size = (outputs[name], end_to_end[name]), self._output_scales[name]
+            pair, scale = (outputs[name], end_to_end[name]), self._output_scales[name]
             if not np.isfinite(error := relative_error(*pair)):
                 continue
-            if size:
-                self._output_levels.append(round(tolerance.largest_gap(*pair) / size))
+            if scale:
+                self._output_levels.append(round(tolerance.largest_gap(*pair) / scale))
             else:
                 self._output_errors.append(error)
 

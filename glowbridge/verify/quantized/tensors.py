@@ -1,4 +1,8 @@
-"""The points at which a network rounds to integers, and the network cut open there."""
+"""Finds a network's quantized tensors, where it rounds to integers, and cuts the network there.
+
+In the cut network each quantized tensor is an output, and its consumers read a new input, into
+which the bundle's value is injected.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -16,18 +20,20 @@ from glowbridge.verify.quantized import arithmetic
 ROUNDING = frozenset({"QuantizeLinear", "QLinearConv", "QLinearMatMul"})
 _LOSSLESS = RESHAPES | {"Transpose"}
 _AROUND_SOFTMAX = _LOSSLESS | {"Softmax", "QuantizeLinear", "DequantizeLinear"}
-_ZERO_POINT = 2  # among the operands of a QuantizeLinear
+_ZERO_POINT = 2  # The index of a QuantizeLinear's zero point.
 
 
 def injected_name(name: str) -> str:
-    """The input that takes the place of a point for the layers that read it."""
-    return f"{name} (held)"
+    """The name of the input that replaces a quantized tensor for its consumers."""
+    return f"{name} (injected)"
 
 
 @dataclass(frozen=True)
 class QuantizedTensor:
+    """An integer tensor that results from rounding real values."""
+
     value: ir.Value
-    rounding: ir.Node  # one of ROUNDING, or the Round in a zero point that is found at run time
+    rounding: ir.Node  # One of `ROUNDING`, or the Round that computes a zero point at run time.
 
     @property
     def name(self) -> str:
@@ -40,23 +46,23 @@ class QuantizedTensor:
         return zero.name if zero else None
 
     @property
-    def float_operands(self) -> list[ir.Value]:
-        """What `unrounded` reads. A QLinear operator doesn't show its result before rounding."""
+    def rounding_inputs(self) -> list[ir.Value]:
+        """The tensors that `unrounded` needs; none for a QLinear operator, which hides them."""
         hidden = self.rounding.op_type.startswith("QLinear")
         return [] if hidden else [value for value in self.rounding.inputs if value]
 
     def unrounded(self, tensors: Arrays) -> Array:
-        """In steps, from the tensors of the opened network."""
+        """The value before rounding, in quantization levels, from the cut network's `tensors`."""
         operands = [
             tensors[name_of(v)] if (content := constant_of(v)) is None else content
-            for v in self.float_operands
+            for v in self.rounding_inputs
         ]
         if self.rounding.op_type == "Round":
             return operands[0].astype(np.float64)
         return arithmetic.unrounded(self.rounding, *operands)
 
     def views(self) -> list[ir.Value]:
-        """The point, then the tensors that are only the same elements in another shape."""
+        """This tensor, followed by those that are only reshapes or transposes of it."""
         found = [self.value]
         for value in found:
             found += [node.outputs[0] for node in value.consumers() if node.op_type in _LOSSLESS]
@@ -64,19 +70,16 @@ class QuantizedTensor:
 
 
 def find_quantized_tensors(network: Network) -> dict[str, QuantizedTensor]:
-    """In the network's order. Those in the body of a loop or a branch are out of reach."""
-    quantized = {}
+    """The quantized tensors by name, in graph order, except those inside loops and branches."""
+    found = []
     for node in network.model.graph:
         if node.op_type in ROUNDING and dtype_of(node.outputs[0]).kind in "iu":
-            for tensor in filter(
-                None, (_dynamic_zero_point(node), QuantizedTensor(node.outputs[0], node))
-            ):
-                quantized[tensor.name] = tensor
-    return quantized
+            found += [_dynamic_zero_point(node), QuantizedTensor(node.outputs[0], node)]
+    return {tensor.name: tensor for tensor in found if tensor}
 
 
 def _dynamic_zero_point(node: ir.Node) -> QuantizedTensor | None:
-    """As in DynamicQuantizeLinear."""
+    """The node's zero point, if it is rounded at run time as in DynamicQuantizeLinear."""
     zero = operand(node, _ZERO_POINT)
     cast = zero.producer() if zero else None
     if zero is None or cast is None or cast.op_type != "Cast":
@@ -86,7 +89,7 @@ def _dynamic_zero_point(node: ir.Node) -> QuantizedTensor | None:
 
 
 def before_final_softmaxes(network: Network, quantized: Collection[str]) -> list[str]:
-    """The points that hold the logits, for each output that is a quantized softmax."""
+    """The names of the quantized logits, for each output that is a quantized softmax."""
     found = []
     for value in network.model.graph.outputs:
         past_softmax = False
@@ -101,16 +104,15 @@ def before_final_softmaxes(network: Network, quantized: Collection[str]) -> list
 
 def cut_at_quantized_tensors(network: Network) -> Network:
     """Make each quantized tensor an output, and have its consumers read a new input instead."""
-    opened = replace(network, model=network.model.clone())
-    graph, quantized = opened.model.graph, find_quantized_tensors(opened).values()
-    shown = [value for tensor in quantized for value in (*tensor.float_operands, *tensor.views())]
+    cut = replace(network, model=network.model.clone())
+    graph, quantized = cut.model.graph, find_quantized_tensors(cut).values()
+    shown = [value for tensor in quantized for value in (*tensor.rounding_inputs, *tensor.views())]
     graph.outputs.extend(
         value for value in dict.fromkeys(shown) if value.producer() and not value.is_graph_output()
     )
     for tensor in quantized:
-        placeholder = ir.Value(
-            name=injected_name(tensor.name), type=tensor.value.type, shape=tensor.value.shape
-        )
+        name, value = injected_name(tensor.name), tensor.value
+        placeholder = ir.Value(name=name, type=value.type, shape=value.shape)
         graph.inputs.append(placeholder)
-        redirect(tensor.value, placeholder)
-    return opened
+        redirect(value, placeholder)
+    return cut

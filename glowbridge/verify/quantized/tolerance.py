@@ -1,4 +1,7 @@
-"""When our integers at a point count as right."""
+"""The tolerances of the layer-by-layer check, in quantization levels.
+
+"Ours" is the bundle's value of a quantized tensor, and "theirs" is the reference's.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,23 +14,23 @@ from glowbridge.verify.comparison.scales import scales_of
 from glowbridge.verify.comparison.tolerance import MARGIN, PER_ELEMENT_MARGIN, TOLERANCE, Trials
 from glowbridge.verify.quantized.tensors import QuantizedTensor
 
-# An integer layer has half a step of its own to spend, on its bias or its multipliers. So it gives
-# one of the two neighbours of the real result, which a zero point that is off by one doesn't.
+# An integer layer may lose half a level by rounding its bias or its multipliers. So it must give
+# one of the two integers next to the real result. A zero point that is off by one fails this.
 _NEIGHBOUR = 0.999
 _NEAREST = 0.5
 _BYTE_ERROR = TOLERANCE * 255
 
-Limit = Array | float  # for each element, or for all
+Limit = Array | float  # A limit for each element, or one for all.
 
 
 def float_error(integers: Array) -> float:
-    """The usual tolerance of a float layer, in steps."""
+    """The default tolerance of a float layer, in quantization levels."""
     limits = np.iinfo(integers.dtype)
     return TOLERANCE * (limits.max - limits.min)
 
 
 def levels_allowed(integers: Array) -> int:
-    """One, unless the steps are finer than the tolerance, as with 16 bits."""
+    """One level, or more where levels are finer than the float tolerance, as with 16 bits."""
     return math.ceil(float_error(integers))
 
 
@@ -38,8 +41,12 @@ def real_result(
     is_integer_layer: bool,
     measure: Callable[[], Trials],
 ) -> tuple[Array, Limit]:
-    """What is rounded at a point, from the opened network's `tensors`; and how far ours may be."""
-    if not tensor.float_operands:
+    """Return a quantized tensor's value before rounding, and how far ours may be from it.
+
+    `tensors` are those of the cut network. The limit is widened by rounding noise only if it has to
+    be.
+    """
+    if not tensor.rounding_inputs:
         return tensors[tensor.name], levels_allowed(ours)
     real = tensor.unrounded(tensors)
     if np.isnan(real).any():
@@ -65,7 +72,11 @@ def real_result(
 
 
 def _error_before_rounding(ours: Array, real: Array) -> Limit:
-    """With 16 bits the tolerance of the whole range is several steps, too many for small values."""
+    """The error that the float layers before a rounding may have, in levels.
+
+    With 16 bits, a tolerance relative to the whole range is several levels, which is too lax for
+    small values.
+    """
     whole = float_error(ours)
     if whole < _NEAREST:
         return whole
@@ -73,7 +84,7 @@ def _error_before_rounding(ours: Array, real: Array) -> Limit:
 
 
 def difference(ours: Array, theirs: Array, limit: Limit) -> str | None:
-    """The end of a sentence about a tensor, if they are further apart than `limit`."""
+    """Describe where two values of a tensor differ by more than `limit`, or return None."""
     if ours.shape != theirs.shape:
         return f"has the shape {[*ours.shape]}, not {[*theirs.shape]}"
     gaps = _gaps(ours, theirs)

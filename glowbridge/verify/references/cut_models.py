@@ -1,7 +1,8 @@
-"""Ties a model that was cut to the whole one.
+"""Checks a model that was cut to a subgraph (`--output-tensor` and the like) against the whole.
 
-PyTorch can't run a part of a module, so that part's export is the bundle's reference. Here the part
-is checked to be the whole export's, and that export is compared with PyTorch.
+PyTorch can't run part of a module, so the reference for such a bundle is the cut ONNX export. That
+leaves two links to check here: that cutting changed no layer, and that the whole export agrees with
+PyTorch.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -17,26 +18,21 @@ from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.graph.source import Source
 from glowbridge.graph.transforms.cutting import cut
 from glowbridge.options import ModelOptions
-from glowbridge.verify.comparison.tolerance import (
-    MAX_TOLERANCE,
-    TOLERANCE,
-    relative_error,
-    scaled_error,
-)
-from glowbridge.verify.inconclusive import NO_VERIFY_HINT
+from glowbridge.verify.comparison import tolerance
 from glowbridge.verify.references.integrity import require_unaltered
 from glowbridge.verify.references.model_edits import with_oldest_versions
-from glowbridge.verify.report import Fault, Verification
+from glowbridge.verify.report import NO_VERIFY_HINT, Fault, Verification
 
-# The noise of layers that aren't compiled is unknown. So the limits are wider than usual, and a tie
-# may spoil a minority of the samples.
+# The rounding noise of layers that aren't compiled is unknown. So the limits are wider than usual,
+# and a minority of the samples may differ, as they can at a tie.
 _SAMPLES = 5
-_LIMIT, _QUANTIZED_LIMIT = 10 * TOLERANCE, 0.1
+_LIMIT, _QUANTIZED_LIMIT = 10 * tolerance.TOLERANCE, 0.1
 
 _Agree = Callable[[Array, Array], bool]
 
 
 def with_cut_checked(verification: Verification, loaded: LoadedModel) -> Verification:
+    """Add this check to `verification` if the model was cut."""
     part, whole = loaded.source, loaded.source.uncut
     if whole is None:
         return verification
@@ -44,10 +40,11 @@ def with_cut_checked(verification: Verification, loaded: LoadedModel) -> Verific
     if whole.run_original is None:
         return verification
     is_quantized = any(node.op_type == "QuantizeLinear" for node in whole.proto.graph.node)
-    agree = _agree_quantized if is_quantized else _agree
+    agree = partial(_agree, is_quantized=is_quantized)
     samples, refusals = [*_samples(whole, loaded)], []
-    # What was cut away may be the very part that is exported wrongly, or that can't be run.
-    for results in (_at_the_ends(whole, samples, agree), _at_the_cut(whole, part, samples, agree)):
+    # Either comparison is enough, since the part that was cut away may be the very one that is
+    # exported wrongly or can't be run.
+    for results in (_at_outputs(whole, samples, agree), _at_cut(whole, part, samples, agree)):
         try:
             if 2 * sum(results) > len(samples):
                 return verification.with_note("the export that was cut agrees with PyTorch")
@@ -56,30 +53,28 @@ def with_cut_checked(verification: Verification, loaded: LoadedModel) -> Verific
     if len(refusals) > 1:
         reason = f"the export that was cut can't be compared with PyTorch: {refusals[1]}"
         return Verification.failed(f"{reason}. {NO_VERIFY_HINT}")
-    reason = "the export that was cut differs from PyTorch"
-    return Verification(
-        status="failed", reason=f"{reason}. {NO_VERIFY_HINT}", fault=Fault(stage="export")
-    )
+    reason = f"the export that was cut differs from PyTorch. {NO_VERIFY_HINT}"
+    return Verification(status="failed", reason=reason, fault=Fault(stage="export"))
 
 
-def _agree(actual: Array, wanted: Array) -> bool:
-    return (
-        relative_error(actual, wanted) <= _LIMIT and scaled_error(actual, wanted) <= MAX_TOLERANCE
-    )
-
-
-def _agree_quantized(actual: Array, wanted: Array) -> bool:
-    return relative_error(actual, wanted) <= _QUANTIZED_LIMIT
+def _agree(actual: Array, wanted: Array, is_quantized: bool) -> bool:
+    error = tolerance.relative_error(actual, wanted)
+    if is_quantized:
+        return error <= _QUANTIZED_LIMIT
+    return error <= _LIMIT and tolerance.scaled_error(actual, wanted) <= tolerance.MAX_TOLERANCE
 
 
 def _samples(whole: Source, loaded: LoadedModel) -> Iterator[Arrays]:
-    """The examples, then others like them. Whole numbers may be indices, and only move."""
+    """Yield the example inputs, then variations.
+
+    Whole numbers may be indices, so are only shuffled.
+    """
     random = np.random.default_rng(0)
     weights = {tensor.name for tensor in whole.proto.graph.initializer}
     first = {
         value.name: whole.examples[value.name]
         if value.name in whole.examples
-        else _drawn(value, loaded, random)
+        else _random_input(value, loaded, random)
         for value in whole.proto.graph.input
         if value.name not in weights
     }
@@ -93,7 +88,9 @@ def _samples(whole: Source, loaded: LoadedModel) -> Iterator[Arrays]:
         }
 
 
-def _drawn(value: onnx.ValueInfoProto, loaded: LoadedModel, random: np.random.Generator) -> Array:
+def _random_input(
+    value: onnx.ValueInfoProto, loaded: LoadedModel, random: np.random.Generator
+) -> Array:
     tensor, given = value.type.tensor_type, loaded.options.shapes.get(value.name)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     if value.name in loaded.options.constants:
@@ -102,7 +99,8 @@ def _drawn(value: onnx.ValueInfoProto, loaded: LoadedModel, random: np.random.Ge
     return np.asarray(random.uniform(0, 2, shape)).astype(dtype)
 
 
-def _at_the_ends(whole: Source, samples: list[Arrays], agree: _Agree) -> Iterator[bool]:
+def _at_outputs(whole: Source, samples: list[Arrays], agree: _Agree) -> Iterator[bool]:
+    """For each sample, yield whether the whole export's outputs agree with PyTorch's."""
     assert whole.run_original is not None
     session = Session(with_oldest_versions(whole.proto))
     for arrays in samples:
@@ -110,10 +108,8 @@ def _at_the_ends(whole: Source, samples: list[Arrays], agree: _Agree) -> Iterato
         yield all(agree(actual[name], expected[name]) for name in expected.keys() & actual.keys())
 
 
-def _at_the_cut(
-    whole: Source, part: Source, samples: list[Arrays], agree: _Agree
-) -> Iterator[bool]:
-    """Each result of the part must be one of the tensors that PyTorch computes."""
+def _at_cut(whole: Source, part: Source, samples: list[Arrays], agree: _Agree) -> Iterator[bool]:
+    """For each sample, yield whether each output of the part is a tensor that PyTorch computes."""
     assert whole.run_original is not None
     ends = tuple(value.name for value in part.proto.graph.output)
     front = cut(whole, ModelOptions(output_tensors=ends))
@@ -127,7 +123,7 @@ def _at_the_cut(
 
 
 def _tensors_during(run: Callable[[], Arrays], sizes: Collection[int]) -> list[Array]:
-    """The outputs of `run`, and each operator's results that have one of these sizes."""
+    """The outputs of `run`, and every PyTorch operator's result whose size is in `sizes`."""
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -1,4 +1,8 @@
-"""Loads an ONNX model into whatever runs a subject's references."""
+"""Loads an ONNX model into the engine that runs the references.
+
+The engine is ONNX Runtime by default. It is `onnx.reference` where ONNX Runtime can't run the
+model, and both when a failure is cross-checked.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,9 +14,9 @@ from glowbridge.graph.network import SHAPE_AS_DECLARED, Network, static_shape
 from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.transforms.unrolling import unroll
-from glowbridge.verify.references.onnx_reference import CrossCheckEvaluator, Evaluator
+from glowbridge.verify.references.onnx_reference.evaluator import CrossCheckEvaluator, Evaluator
 
-ONNX_RUNTIME, ONNX_REFERENCE = "ONNX Runtime", "onnx.reference"  # as reports name them
+ONNX_RUNTIME, ONNX_REFERENCE = "ONNX Runtime", "onnx.reference"  # Reports use these names.
 EngineSession = Session | Evaluator | CrossCheckEvaluator
 
 
@@ -27,12 +31,15 @@ def load(model: onnx.ModelProto, engine: Engine, network: Network) -> EngineSess
     return (Evaluator if engine == "onnx.reference" else CrossCheckEvaluator)(model, sizes)
 
 
-def name_of_engine(engine: Engine) -> str:
+def engine_name(engine: Engine) -> str:
     return ONNX_RUNTIME if engine == "onnxruntime" else ONNX_REFERENCE
 
 
 def open_normalized(network: Network, engine: Engine) -> EngineSession:
-    """The normalized model shares its passes with the bundle, so it is never the only reference."""
+    """Load the normalized model, falling back to `onnx.reference` if `engine` can't.
+
+    This model went through the same passes as the bundle, so it is never the only reference.
+    """
     with suppress(RunError):
         if engine == "onnxruntime":
             return open_network(network)
@@ -46,6 +53,7 @@ def open_network(
     *,
     optimize: bool = False,
 ) -> Session:
+    """Load a network into ONNX Runtime, with its recurrent layers unrolled if necessary."""
     try:
         return Session(export(network), optimize=optimize)
     except RunError:  # ONNX Runtime lacks some forms of the recurrent layers.

@@ -1,4 +1,8 @@
-"""Brings layers out of functions and branches, so that their state can be made an input."""
+"""Inlines the functions and branches that contain given layers, in an ONNX model.
+
+`model_edits.py` needs a recurrent layer in the main graph to make its state an input. This shares
+no code with the compiler's own inlining.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -9,9 +13,10 @@ from glowbridge.graph.protos import layer_name, set_nodes, walk
 
 
 def inline_layers(model: onnx.ModelProto, layers: Collection[str]) -> None:
-    """Inline what holds the named layers. Their names start with those of the calls around them.
+    """Inline the calls and branches that contain the named layers.
 
-    State is lifted only from a branch that is always taken, so that branch replaces its `If`.
+    A layer's name starts with the names of the calls around it. State is lifted only from a branch
+    that is always taken, so that branch replaces its `If`.
     """
     functions = {(function.domain, function.name): function for function in model.functions}
     pending, done = list(reversed(model.graph.node)), []
@@ -36,6 +41,7 @@ def _contains(branch: onnx.GraphProto, layers: Collection[str]) -> bool:
 
 
 def _call(call: onnx.NodeProto, function: onnx.FunctionProto, prefix: str) -> list[onnx.NodeProto]:
+    """The nodes that replace one call of a function."""
     operands = dict.fromkeys(["", *function.input], "") | dict(
         zip(function.input, call.input, strict=False)
     )
@@ -55,6 +61,7 @@ def _bind(
     operands: Mapping[str, str],
     arguments: Mapping[str, onnx.AttributeProto],
 ) -> None:
+    """Prefix the names in a function's body, and substitute the call's operands and attributes."""
     for value in (*graph.input, *graph.output, *graph.value_info):
         value.name = operands.get(value.name, prefix + value.name)
     for tensor in graph.initializer:

@@ -1,6 +1,7 @@
-"""Checks that cutting or repairing a model left its layers and weights as they were.
+"""Checks that cutting or repairing a model left its layers and weights unchanged.
 
-The bundle and its reference both start from the edited model, so no comparison of theirs could.
+The bundle and its reference both start from the edited model, so comparing the two could never find
+a fault in the edit.
 """
 
 from collections.abc import Iterator
@@ -14,13 +15,17 @@ _Graph = onnx.GraphProto
 
 
 class AlteredModel(Exception):
-    """A step that the bundle shares with its reference changed what the model computes."""
+    """An edit that the bundle shares with its reference changed what the model computes."""
 
 
-def require_unaltered(given: onnx.ModelProto, edited: onnx.ModelProto, step: str) -> None:
-    """`edited` may lack layers, operands that nothing defines, and lists of the wrong length."""
+def require_unaltered(given: onnx.ModelProto, edited: onnx.ModelProto, edit: str) -> None:
+    """Raise `AlteredModel` if `edited` differs from `given` by more than a cut or a repair.
+
+    Those may remove layers, drop operands that nothing defines, and fix attribute lists of the
+    wrong length.
+    """
     if change := next(_changes(given.graph, edited.graph), None):
-        raise AlteredModel(f"{step} the model changed {change}, which is a fault in glowbridge")
+        raise AlteredModel(f"{edit} the model changed {change}, which is a fault in glowbridge")
 
 
 def _changes(given: _Graph, edited: _Graph) -> Iterator[str]:
@@ -28,10 +33,10 @@ def _changes(given: _Graph, edited: _Graph) -> Iterator[str]:
     for tensor in edited.initializer:
         if tensor.name not in weights or not _same_tensor(tensor, weights[tensor.name]):
             yield f"the weights {tensor.name!r}"
-    makers = {name: node for node in given.node for name in node.output if name}
-    defined = {*makers, *weights, *(value.name for value in given.input)}
+    producers = {name: node for node in given.node for name in node.output if name}
+    defined = {*producers, *weights, *(value.name for value in given.input)}
     for node in edited.node:
-        originals = [makers[name] for name in node.output if name in makers]
+        originals = [producers[name] for name in node.output if name in producers]
         if not originals or not _same_layer(node, originals[0], defined):
             yield f"layer {layer_name(node)!r}"
 

@@ -1,4 +1,9 @@
-"""What a bundle is compared with: the model as given, in the first thing that runs it."""
+"""Creates the references that a bundle is compared with.
+
+The reference is the user's model in its own framework where there is one, and otherwise the ONNX
+model in ONNX Runtime. If that can't load the model, ever more edited forms of it are tried, and
+finally `onnx.reference`. The report says which was used.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,53 +19,53 @@ from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.graph.recurrence import DYNAMIC_LSTM
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
-from glowbridge.verify.references.engines import (
-    EngineSession,
-    load,
-    name_of_engine,
-    open_network,
-    open_normalized,
-)
+from glowbridge.verify.references import engines, model_edits
+from glowbridge.verify.references.engines import EngineSession
 from glowbridge.verify.references.integrity import AlteredModel, require_unaltered
-from glowbridge.verify.references.model_edits import (
-    with_dynamic_shapes,
-    with_float_lstms,
-    with_oldest_versions,
-    with_state_exposed,
-)
+
+_Loader = Callable[[onnx.ModelProto, Engine], EngineSession]
 
 
 @dataclass(frozen=True)
 class Reference:
-    """`run` takes all of the bundle's inputs, ignores those it lacks, and may raise `RunError`."""
+    """A way to compute the expected outputs.
+
+    `run` takes all of the bundle's inputs, ignores those that it lacks, and raises `RunError`
+    if it can't take them.
+    """
 
     description: str
     run: Callable[[Arrays], Arrays]
-    note: str | None = None  # why it is not the model as given
-    exact: frozenset[str] = frozenset()  # the outputs that have to be equal
-    # Measures the noise of a call, for a reference that is held to a quantized bundle's integers.
+    note: str | None = None  # Why this is not the model as the user gave it, if it isn't.
+    exact: frozenset[str] = frozenset()  # The outputs that must match bit for bit.
+    # Measures a call's rounding noise. Only the layer-by-layer reference of a quantized model has
+    # this.
     layerwise_trials: Callable[[Arrays], Trials] | None = None
-    opened: "ReferenceSession | None" = None  # None for a framework
+    # This is None if PyTorch or TensorFlow runs the model.
+    opened: "ReferenceSession | None" = None
 
 
 @dataclass(frozen=True)
 class ReferenceSession:
+    """An ONNX model that is loaded in an engine, and how the report describes it."""
+
     session: EngineSession
     description: str
     note: str | None
-    model: onnx.ModelProto | None  # with the user's layers; None if the normalized one stands in
+    # The model with the user's layers, or None if the normalized model is used instead.
+    model: onnx.ModelProto | None
     engine: Engine = "onnxruntime"
 
     @property
     def full_description(self) -> str:
-        return f"{name_of_engine(self.engine)} on {self.description}"
+        return f"{engines.engine_name(self.engine)} on {self.description}"
 
     def with_model(self, model: onnx.ModelProto, loaded: LoadedModel) -> "ReferenceSession":
-        """An edited form of the model, in the same engine."""
-        return replace(self, session=load(model, self.engine, loaded.network))
+        """A session for an edited form of the model, in the same engine."""
+        return replace(self, session=engines.load(model, self.engine, loaded.network))
 
     def feeds(self, loaded: LoadedModel, arrays: Arrays) -> Arrays:
-        """What the session takes for the bundle's inputs."""
+        """Convert the bundle's inputs into the session's."""
         if self.model is None:
             return arrays
         return {**loaded.to_model_layout(arrays), **constant_inputs(loaded)}
@@ -71,6 +76,7 @@ class ReferenceSession:
 
 
 def original_reference(loaded: LoadedModel) -> Reference:
+    """The user's model in its own framework, or else the closest ONNX form that loads."""
     run_module = loaded.source.run_original
     if run_module is None:
         return _as_reference(open_closest(loaded), loaded)
@@ -82,53 +88,54 @@ def original_reference(loaded: LoadedModel) -> Reference:
 
 
 def feeds_of_original(loaded: LoadedModel, arrays: Arrays) -> Arrays:
-    """What the model takes in its own framework for the bundle's inputs."""
+    """Convert the bundle's inputs into those of the model in its own framework."""
     own = {name: array for name, array in arrays.items() if name not in loaded.lifted}
     return {**loaded.to_model_layout(own), **constant_inputs(loaded)}
 
 
 def stateful_reference(loaded: LoadedModel, given: Reference) -> Reference:
-    """A reference that takes and returns every state tensor; `given` if that one does."""
+    """A reference that takes and returns every state tensor. That is `given` if it already does."""
     return _as_reference(open_with_state(loaded), loaded) if loaded.lifted else given
 
 
 def any_length_reference(loaded: LoadedModel) -> Reference:
-    """The ONNX model without the length that it declares. Raises `RunError` if there is none."""
+    """The ONNX model without its declared shapes. Raises `RunError` if that doesn't load."""
     closest, (_, caveat) = open_closest(loaded), _comparable(loaded.source.proto)
     assert closest.model is not None
-    opened = closest.with_model(with_dynamic_shapes(closest.model), loaded)
+    opened = closest.with_model(model_edits.with_dynamic_shapes(closest.model), loaded)
     description = f"the model with its length left open{caveat}"
     return _as_reference(replace(opened, description=description, note=None), loaded)
 
 
 def open_with_state(loaded: LoadedModel) -> ReferenceSession:
+    """Load the ONNX model with its lifted state exposed, or else the normalized model."""
     given, caveat = _comparable(loaded.source.proto)
     for model, is_repaired, engine in _candidates(loaded, given):
         what = "export" if loaded.source.run_original else "original"
         what = "repaired model" if is_repaired else what
         description = f"the {what} with its state exposed{caveat}"
-        if (exposed := with_state_exposed(model, loaded.network)) is not None:
+        if (exposed := model_edits.with_state_exposed(model, loaded.network)) is not None:
             with suppress(RunError):
-                session = load(exposed, engine, loaded.network)
+                session = engines.load(exposed, engine, loaded.network)
                 opened = ReferenceSession(session, description, None, exposed, engine)
                 return opened if is_repaired else _require_runnable(opened, loaded)
     note = (
         "the original's state could not be exposed, so steps are compared with the normalized "
         "model, and only runs from the initial state with the original"
     )
-    session = open_normalized(loaded.network, loaded.engine)
+    session = engines.open_normalized(loaded.network, loaded.engine)
     return ReferenceSession(session, "the normalized model", note, None, loaded.engine)
 
 
 def open_closest(loaded: LoadedModel) -> ReferenceSession:
     """Load the ONNX model as given or, failing that, with the least edit that lets it run."""
     given, caveat = _comparable(loaded.source.proto)
-    opened = _first_that_loads(loaded, given, partial(load, network=loaded.network))
+    opened = _first_that_loads(loaded, given, partial(engines.load, network=loaded.network))
     return replace(opened, description=opened.description + caveat)
 
 
 def open_for_timing(loaded: LoadedModel) -> ReferenceSession:
-    """In ONNX Runtime with its optimizations, and with the model's layers as they are."""
+    """Load the model's own layers into ONNX Runtime with optimizations on, for `bench`."""
 
     def optimized(model: onnx.ModelProto, engine: Engine) -> Session:
         if engine != "onnxruntime":
@@ -139,15 +146,12 @@ def open_for_timing(loaded: LoadedModel) -> ReferenceSession:
         return _first_that_loads(loaded, loaded.source.proto, optimized)
     except RunError as refusal:
         note = f"{refusal}, so it runs the normalized model"
-    return ReferenceSession(
-        open_network(loaded.network, optimize=True), "the normalized model", note, None
-    )
+    session = engines.open_network(loaded.network, optimize=True)
+    return ReferenceSession(session, "the normalized model", note, None)
 
 
 def _first_that_loads(
-    loaded: LoadedModel,
-    given: onnx.ModelProto,
-    loader: Callable[[onnx.ModelProto, Engine], EngineSession],
+    loaded: LoadedModel, given: onnx.ModelProto, loader: _Loader
 ) -> ReferenceSession:
     cause, own = None, loaded.source.description
     for model, is_repaired, engine in _candidates(loaded, given):
@@ -157,41 +161,44 @@ def _first_that_loads(
             description, instead = "the relabelled model", " labelled with older versions"
         else:
             description, instead = own, ""
-        note = cause and f"{cause}, so {name_of_engine(engine)} runs it{instead}"
+        note = cause and f"{cause}, so {engines.engine_name(engine)} runs it{instead}"
         try:
             opened = ReferenceSession(loader(model, engine), description, note, model, engine)
             return opened if is_repaired else _require_runnable(opened, loaded)
         except RunError as refusal:
-            cause = cause or f"{name_of_engine(engine)} can't load {own} ({refusal})"
+            cause = cause or f"{engines.engine_name(engine)} can't load {own} ({refusal})"
     raise RunError(cause)
 
 
 def _comparable(given: onnx.ModelProto) -> tuple[onnx.ModelProto, str]:
-    """The model that a bundle is meant to equal, and what a description of it has to add."""
-    model = with_float_lstms(given)
+    """Return the model that a bundle should equal, and a suffix for its description."""
+    model = model_edits.with_float_lstms(given)
     return model, "" if model is given else f", but with float LSTMs for {DYNAMIC_LSTM}"
 
 
 def _candidates(
     loaded: LoadedModel, given: onnx.ModelProto
 ) -> Iterator[tuple[onnx.ModelProto, bool, Engine]]:
-    """The model in ever more edited forms, whether each is repaired, and what is to run it."""
+    """Yield ever more edited forms of the model, with whether each is repaired and its engine."""
     engine, repair = loaded.engine, loaded.network.repair
     is_repaired = repair is not None
     if engine != "onnx.reference":
         yield given, False, engine
-        yield with_oldest_versions(given), False, engine
+        yield model_edits.with_oldest_versions(given), False, engine
     model = repair(given) if repair else given
     if is_repaired:
         require_unaltered(given, model, "repairing")
     if is_repaired and engine != "onnx.reference":
         yield model, True, engine
-        yield with_oldest_versions(model), True, engine
+        yield model_edits.with_oldest_versions(model), True, engine
     yield model, is_repaired, "onnx.reference"
 
 
 def _require_runnable(opened: ReferenceSession, loaded: LoadedModel) -> ReferenceSession:
-    """ONNX Runtime loads some models that need repair, and then refuses every input."""
+    """Return `opened` if it accepts some input, and otherwise raise `RunError`.
+
+    ONNX Runtime loads some models that need repair, and then rejects every input.
+    """
     if not loaded.network.repair:
         return opened
     for sample in Sampler(loaded).samples(PATTERN_COUNT):

@@ -1,4 +1,8 @@
-"""The smallest edits that let the model as given serve as a reference."""
+"""Minimal edits that let the user's ONNX model serve as a reference.
+
+They relabel its opset, expose its state or inner tensors, or drop its declared shapes. None uses
+the compiler's passes, since those are what is being checked.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -13,14 +17,15 @@ from glowbridge.verify.references.inlining import inline_layers
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _PREFIX = "glowbridge.inner."
-_OLDEST_OPSET = 7  # that ONNX Runtime runs
-_IR_VERSION = 10  # has functions and every element type that a bundle can hold
+_OLDEST_OPSET = 7  # This is the oldest opset that ONNX Runtime runs.
+_IR_VERSION = 10  # This version has functions, and every element type that a bundle can hold.
 _DYNAMIC_LSTM_OPERANDS = 12
-_INITIAL_H = 5  # a recurrent layer's initial state starts at this input, its final one at output 1
+# A recurrent layer's initial state starts at this input, and its final state at output 1.
+_INITIAL_H = 5
 
 
 def with_oldest_versions(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The same graph under the oldest opset in which each of its operators is the same one."""
+    """A copy labelled with the oldest opset in which each of its operators means the same."""
     copy = copy_model(model)
     copy.ir_version = min(copy.ir_version, _IR_VERSION)
     imports = [*copy.opset_import, *(entry for f in copy.functions for entry in f.opset_import)]
@@ -39,7 +44,7 @@ def with_oldest_versions(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelProto | None:
-    """`model` with the network's lifted state as inputs and outputs, if its layers can be found."""
+    """A copy with the lifted state as inputs and outputs, or None if its layers can't be found."""
     copy = copy_model(model)
     graph = copy.graph
     lifted = [state for state in network.states if state.lifted_from is not None]
@@ -49,7 +54,8 @@ def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelPr
     outputs = {value.name for value in graph.output}
     added = {name for state in lifted for name in (state.input, state.output)} - outputs
     weights = {tensor.name for tensor in graph.initializer}
-    if any(value.name in added - weights for value in graph.input):  # one that `--const` feeds
+    # `--const` feeds such an input.
+    if any(value.name in added - weights for value in graph.input):
         return None
     _rename_inner_tensors(graph, added)
     values = {value.name: value for value in network.model.graph.inputs}
@@ -85,10 +91,10 @@ def _runs_backwards(layer: onnx.NodeProto) -> bool:
 
 
 def with_float_lstms(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model` with an LSTM for each dynamically quantized one, or itself if it has none.
+    """A copy with a float LSTM for each dynamically quantized one, or `model` if it has none.
 
-    Those round their state inside each step, where they can't be held to a bundle's integers.
-    This shares no code with normalizing's form of them, and so checks it.
+    Those quantize their state inside each time step, where the bundle's integers can't be injected.
+    This shares no code with the normalizing pass that does the same, and so checks it.
     """
     if not any(_is_dynamic_lstm(node) for body in _bodies(model) for node in body.node):
         return model
@@ -107,18 +113,18 @@ def with_float_lstms(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _is_dynamic_lstm(node: onnx.NodeProto) -> bool:
-    """One that lacks operands can only be a layer that no output needs."""
+    """Whether to replace a node. One that lacks operands must be dead code, and is left alone."""
     return node.op_type == DYNAMIC_LSTM and len(node.input) == _DYNAMIC_LSTM_OPERANDS
 
 
 def _float_weights(emit: NodeEmitter, layer: onnx.NodeProto, at: int, scale_at: int) -> str:
-    """Emits the dequantization in operators that every opset has, and returns its name."""
-    steps, scale, zero = (
+    """Nodes that dequantize an LSTM's weights in any opset. The last one gives the result."""
+    levels, scale, zero = (
         emit("Cast", layer.input[slot], to=TensorProto.FLOAT)
         for slot in (at, scale_at, scale_at + 1)
     )
     columns = emit.constant([0, 1, -1], np.int64)
-    centred = emit("Sub", steps, emit("Reshape", zero, columns))
+    centred = emit("Sub", levels, emit("Reshape", zero, columns))
     return emit("Transpose", emit("Mul", centred, emit("Reshape", scale, columns)), perm=[0, 2, 1])
 
 
@@ -129,7 +135,7 @@ def _bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto
 
 
 def with_dynamic_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model` without the shapes that it declares, so that it takes whatever its layers do."""
+    """A copy without declared shapes, which accepts any shape that its layers do."""
     copy = copy_model(model)
     del copy.graph.value_info[:]
     for value in (*copy.graph.input, *copy.graph.output):

@@ -1,7 +1,8 @@
-"""Checks what the flags of Glow's model-compiler add to a bundle.
+"""Checks the interface that the Glow-compatible command line adds to a bundle.
 
-They add an entry point that carries the state, macros that name the state as Glow does, and a table
-of the tensors. A copy of the bundle, whose `run` goes through these, must equal the bundle itself.
+That is an entry point that carries the state, macros that name the state as Glow does, and a symbol
+table of the tensors. A copy of the bundle whose `run` goes through these must give the same results
+as the bundle itself.
 """
 
 import re
@@ -48,7 +49,7 @@ static bool glowbridge_lists(const char *name, uint64_t offset, uint64_t size) {
 def glow_interface_difference(
     bundle: runtime.Bundle, loaded: LoadedModel, seconds: float
 ) -> str | None:
-    """`seconds` bounds an emulated call."""
+    """Describe the first fault in that interface, if any. `seconds` limits an emulated call."""
     manifest, name = bundle.manifest, bundle.manifest.name
     header = read_file(bundle.path, manifest, f"{name}.h").decode()
     carrying = {*_ENTRY_POINT.findall(header)} - {manifest.run_symbol, f"{name}_step"}
@@ -92,6 +93,7 @@ def glow_interface_difference(
 def _misnamed_states(
     manifest: Manifest, loaded: LoadedModel, exported: dict[str, tuple[str, str]]
 ) -> Iterator[str]:
+    """Yield each Glow-style macro that does not refer to the state tensor that its name says."""
     macros = {tensor.name: tensor.macro for tensor in manifest.inputs}
     layers = [n for n in loaded.network.model.graph if n.op_type in RECURRENT_OPERATORS]
     unnamed = [
@@ -107,6 +109,7 @@ def _misnamed_states(
 
 
 def _table_conditions(manifest: Manifest, aliases: dict[str, str]) -> Iterator[str]:
+    """Yield C++ conditions that all hold if the symbol table agrees with the manifest."""
     config, memory = f"{manifest.name}_config", manifest.memory
     yield f"{config}.constantWeightVarsMemSize == {memory.constant}u"
     yield f"{config}.mutableWeightVarsMemSize == {memory.mutable}u"
@@ -119,6 +122,7 @@ def _table_conditions(manifest: Manifest, aliases: dict[str, str]) -> Iterator[s
 
 
 def _load_with(bundle: runtime.Bundle, source: str, seconds: float) -> runtime.Bundle:
+    """Load a copy of the bundle with `source` added to its loader, and the wrapper as its entry."""
     manifest = bundle.manifest
     loader = f"{manifest.name}.cpp"
     extended = read_file(bundle.path, manifest, loader) + source.encode()

@@ -1,11 +1,12 @@
-"""Builds a program on NAME.hpp and the linked weights, and compares what it sees with the manifest.
+"""Checks the generated headers and the linked weights, by compiling a C++ program against them.
 
-The program is for this machine, with stubs for the model's functions, so it suits every target.
+The program (`headers.cpp.j2`) evaluates offsets, shapes, types and so on, and each must be what the
+manifest says. It is built for the host with stubs for the model's functions, so the check works for
+every target.
 """
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,29 +19,26 @@ from glowbridge.bundle.loader.spelling import scaling_macro_names
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.core import _native
 from glowbridge.core.errors import ToolError
-from glowbridge.runtime.regions import Region, guarded_size
+from glowbridge.runtime.regions import Region
 from glowbridge.runtime.unsupported import target_of
 from glowbridge.targets import resolve_target, toolchain
 
-# Larger weights are linked by the same lines, and would only take long to assemble.
+# Larger weights are not checked: the same lines link them, and they would take long to assemble.
 _MOST_LINKED = 16 << 20
 _PROGRAM = "glowbridge_read_facts"
 
-
-@dataclass(frozen=True)
-class _Expectation:
-    what: str
-    expression: str  # in C++, within headers.cpp.j2
-    expected: float
+# A description, a C++ expression within headers.cpp.j2, and the value that it must have.
+_Expectation = tuple[str, str, float]
 
 
 def headers_difference(folder: Path, manifest: Manifest) -> str | None:
+    """Describe the first value on which the headers and the manifest disagree, if any."""
     name, target = manifest.name, target_of(manifest)
     is_small = manifest.memory.constant <= _MOST_LINKED
     is_linked = is_small and target is not None and target.object_format == "ELF"
     expectations = [
         *_tensor_expectations(manifest),
-        *_other_expectations(manifest, is_small, is_linked),
+        *_model_expectations(manifest, is_small, is_linked),
     ]
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         for file in manifest.checksums:
@@ -52,9 +50,9 @@ def headers_difference(folder: Path, manifest: Manifest) -> str | None:
             found = _evaluate(Path(scratch), manifest, expectations, weights, is_linked)
         except ToolError as error:
             return f"a program that uses {name}.hpp does not build: {error}"
-    for check, value in zip(expectations, found, strict=True):
-        if value != check.expected:
-            return f"in a C++ program, {check.what} is {value:.9g} and not {check.expected:.9g}"
+    for (what, _, expected), value in zip(expectations, found, strict=True):
+        if value != expected:
+            return f"in a C++ program, {what} is {value:.9g} and not {expected:.9g}"
     return None
 
 
@@ -63,43 +61,37 @@ def _tensor_expectations(manifest: Manifest) -> Iterator[_Expectation]:
     macros = scaling_macro_names(manifest.name, [tensor.name for tensor in tensors])
     for tensor, (scale, zero_point) in zip(tensors, macros, strict=True):
         view, of = f"model.{tensor.accessor}()", f"of {tensor.name!r}"
-        yield _Expectation(f"the macro {tensor.macro}", tensor.macro, tensor.offset)
-        yield _Expectation(
-            f"the offset {of}", f"(const uint8_t *){view}.data() - tensors", tensor.offset
-        )
+        yield f"the macro {tensor.macro}", tensor.macro, tensor.offset
+        yield f"the offset {of}", f"(const uint8_t *){view}.data() - tensors", tensor.offset
         is_right = f"glowbridge_holds<{ELEMENT_TYPES[tensor.dtype]}>({view}.data())"
-        yield _Expectation(f"whether the type {of} is {tensor.dtype}", is_right, True)
-        yield _Expectation(f"the rank {of}", f"{view}.rank()", len(tensor.shape))
+        yield f"whether the type {of} is {tensor.dtype}", is_right, True
+        yield f"the rank {of}", f"{view}.rank()", len(tensor.shape)
         for axis, size in enumerate(tensor.shape):
-            yield _Expectation(f"axis {axis} {of}", f"{view}.dim({axis})", size)
+            yield f"axis {axis} {of}", f"{view}.dim({axis})", size
         if tensor.scale:
             for expression in (scale, f"{view}.scale()"):
-                yield _Expectation(f"the scale {of}", expression, float(np.float32(tensor.scale)))
+                yield f"the scale {of}", expression, float(np.float32(tensor.scale))
             for expression in (zero_point, f"{view}.zero_point()"):
-                yield _Expectation(f"the zero point {of}", expression, tensor.zero_point or 0)
+                yield f"the zero point {of}", expression, tensor.zero_point or 0
 
 
-def _other_expectations(
+def _model_expectations(
     manifest: Manifest, is_small: bool, is_linked: bool
 ) -> Iterator[_Expectation]:
     prefix, memory = manifest.name.upper(), manifest.memory
-    yield _Expectation("the regions' alignment", f"{prefix}_MEM_ALIGN", memory.alignment)
-    yield _Expectation(
-        "the size of the mutable region", "sizeof(Storage::mutable_region)", memory.mutable
-    )
-    yield _Expectation(
-        "the size of the activations", "sizeof(Storage::activations)", memory.activations
-    )
+    yield "the regions' alignment", f"{prefix}_MEM_ALIGN", memory.alignment
+    yield "the size of the mutable region", "sizeof(Storage::mutable_region)", memory.mutable
+    yield "the size of the activations", "sizeof(Storage::activations)", memory.activations
     calls = ["run()", "step()", "reset()", *(["step(1)"] if manifest.steps else [])]
     for number, call in enumerate(calls, 1):
         reached = f"(glowbridge_called = 0, model.{call}, glowbridge_called == {number})"
-        yield _Expectation(f"whether {call} calls its own C function", reached, True)
+        yield f"whether {call} calls its own C function", reached, True
     if is_small:
         accepts = f"Model::check_weights(weights, {memory.constant})"
-        yield _Expectation("whether check_weights accepts the weights", accepts, True)
+        yield "whether check_weights accepts the weights", accepts, True
     if is_linked:
         differs = f"__builtin_memcmp({manifest.name}_linked_weights, weights, {memory.constant})"
-        yield _Expectation("whether the linked weights are the verified ones", f"!{differs}", True)
+        yield "whether the linked weights are the verified ones", f"!{differs}", True
 
 
 def _evaluate(
@@ -109,6 +101,7 @@ def _evaluate(
     weights: bytes,
     is_linked: bool,
 ) -> list[float]:
+    """Build and run the program, and return the value of each expectation's expression."""
     name = manifest.name
     context = {
         **dict(manifest),
@@ -123,8 +116,7 @@ def _evaluate(
     toolchain.compile_object(source, code, resolve_target("host"), ["-O0"])
     library = toolchain.link_shared([code])
 
-    size = len(weights) or ALIGNMENT
-    constants = Region.within("weights", np.empty(guarded_size(size), np.uint8), size).contents
+    constants = Region.allocate("weights", len(weights) or ALIGNMENT).contents
     constants[: len(weights)] = np.frombuffer(weights, np.uint8)
     found = np.zeros(len(expectations))
     regions = constants, np.zeros(manifest.memory.mutable, np.uint8), found.view(np.uint8)

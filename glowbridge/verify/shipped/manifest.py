@@ -1,4 +1,7 @@
-"""Compares what a manifest says of the tensors with the model. Running the code can't show it."""
+"""Checks the manifest's tensors, states and quantization parameters against the model.
+
+Running the bundle can't reveal a mistake in these.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -14,7 +17,8 @@ from glowbridge.graph.traits import DATA_MOVEMENT
 
 
 def manifest_difference(manifest: Manifest, loaded: LoadedModel) -> str | None:
-    for compare in (_tensors, _states, _scalings):
+    """Describe the first way in which the manifest differs from the model, if any."""
+    for compare in (_tensors, _states, _quantization):
         for what, built, modelled in compare(manifest, loaded):
             if built != modelled:
                 return f"{what} is {built} in the bundle and {modelled} in the model"
@@ -28,7 +32,7 @@ def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
     def of_bundle(tensors: Iterable[Tensor]) -> dict[str, Layout]:
         return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
 
-    def spell(layout: Layout | None) -> str:
+    def describe(layout: Layout | None) -> str:
         return f"{layout[0]} {spell_dims(layout[1])}" if layout else "absent"
 
     for role, built, modelled in (
@@ -36,7 +40,7 @@ def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
         ("output", of_bundle(manifest.outputs), loaded.outputs),
     ):
         for name in {**built, **modelled}:
-            yield f"{role} {name!r}", spell(built.get(name)), spell(modelled.get(name))
+            yield f"{role} {name!r}", describe(built.get(name)), describe(modelled.get(name))
 
 
 def _states(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
@@ -46,34 +50,36 @@ def _states(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
         yield f"input {name!r}", built.get(name, "no state"), modelled.get(name, "no state")
 
 
-def _scalings(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
-    def spell(scaling: QuantizationParameters | None) -> str:
-        if scaling is None:
+def _quantization(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
+    def describe(given: QuantizationParameters | None) -> str:
+        if given is None:
             return "unscaled"
-        return f"scaled by {np.float32(scaling.scale)!s} from the zero point {scaling.zero_point}"
+        return f"scaled by {np.float32(given.scale)!s} from the zero point {given.zero_point}"
 
     found = io_quantization(loaded.network.model.graph)
     for tensor in (*manifest.inputs, *manifest.outputs):
         if tensor.scale is None and manifest.compile_id is None:
             continue  # The oldest bundles record no scales.
-        built = spell(
-            QuantizationParameters(tensor.scale, tensor.zero_point or 0) if tensor.scale else None
-        )
-        yield f"tensor {tensor.name!r}", built, spell(found.get(tensor.name))
-        # The compiler found those, so the file itself is read as well.
-        for scaling in _written(loaded.source.proto.graph, tensor.name) if tensor.scale else ():
-            yield f"tensor {tensor.name!r}", built, spell(scaling)
+        zero = tensor.zero_point or 0
+        built = describe(QuantizationParameters(tensor.scale, zero) if tensor.scale else None)
+        yield f"tensor {tensor.name!r}", built, describe(found.get(tensor.name))
+        # The parameters above were found by the compiler's own code, so check the model file as
+        # well.
+        for given in (
+            _parameters_in_file(loaded.source.proto.graph, tensor.name) if tensor.scale else ()
+        ):
+            yield f"tensor {tensor.name!r}", built, describe(given)
 
 
-def _written(graph: onnx.GraphProto, name: str) -> Iterator[QuantizationParameters]:
-    """The constants of the conversion that makes a tensor, or of those that read it."""
+def _parameters_in_file(graph: onnx.GraphProto, name: str) -> Iterator[QuantizationParameters]:
+    """Yield the parameters of the node that quantizes a tensor, or of those that dequantize it."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-    makers = {output: node for node in graph.node for output in node.output}
-    if maker := makers.get(name):
-        while maker and maker.op_type in DATA_MOVEMENT:
-            maker = makers.get(maker.input[0])
-        conversions = [maker] if maker and maker.op_type == "QuantizeLinear" else []
+    producers = {output: node for node in graph.node for output in node.output}
+    if producer := producers.get(name):
+        while producer and producer.op_type in DATA_MOVEMENT:
+            producer = producers.get(producer.input[0])
+        conversions = [producer] if producer and producer.op_type == "QuantizeLinear" else []
     else:
         names, conversions = {name}, []
         for node in graph.node:

@@ -1,4 +1,4 @@
-"""Compares the other forms of the weights with NAME.weights.bin, which is what gets run."""
+"""Checks that the other copies of the weights equal NAME.weights.bin, the one that is run."""
 
 from pathlib import Path
 
@@ -9,20 +9,19 @@ from glowbridge.bundle.manifest import Manifest
 
 
 def weights_difference(folder: Path, manifest: Manifest) -> str | None:
+    """Name the first weights file whose contents differ, if any."""
     stem, checksums = f"{manifest.name}.weights.", manifest.checksums
     binary, text = f"{stem}bin", f"{stem}txt"
     copies = (file for file in checksums if file.startswith(stem) and file.endswith(".bin"))
     wrong = next((file for file in copies if checksums[file] != checksums[binary]), None)
     if wrong is None and text in checksums:
-        is_same = _bytes_in(read_file(folder, manifest, text)) == read_file(
-            folder, manifest, binary
-        )
-        wrong = None if is_same else text
+        listed = _bytes_in(read_file(folder, manifest, text))
+        wrong = None if listed == read_file(folder, manifest, binary) else text
     return wrong and f"{wrong} holds other weights than {binary}"
 
 
 def _bytes_in(text: bytes) -> bytes | None:
-    """The elements of an array initializer like `0X3F, 0X80,`, between preprocessor lines."""
+    """Parse an initializer like `0X3F, 0X80,` between preprocessor lines; None if malformed."""
     start = 0
     while text.startswith(b"#", start):
         start = text.find(b"\n", start) + 1 or len(text)

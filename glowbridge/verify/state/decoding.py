@@ -1,4 +1,4 @@
-"""Checks a decoder's steps against one long run of the original, which has no cache."""
+"""Checks a language model's steps, which use a KV cache, against one long run without a cache."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +24,10 @@ def check_decoding(
     samples: Sequence[Sample],
     noise: NoiseEstimator,
 ) -> Check:
-    """The cache starts full of NaNs, which show if anything past its length is used."""
+    """Feed the samples one token at a time, and compare with `run_sequence` on all of them.
+
+    The cache starts full of NaNs, which show up if the bundle reads past the cache's length.
+    """
     loaded, steps = noise.loaded, [sample.arrays for sample in samples]
     joined = {key: np.concatenate([s[key] for s in steps], _SEQUENCE_AXIS) for key in steps[0]}
     whole = guarded(run_sequence, joined)

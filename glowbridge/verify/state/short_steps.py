@@ -1,4 +1,4 @@
-"""Checks steps that are shorter than the compiled length."""
+"""Checks steps that are shorter than the compiled length, which C callers make with `step_n`."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -47,6 +47,8 @@ def check_short_steps(
 
 
 def _in_pieces(bundle: Bundle, steps: Steps, arrays: Arrays, pieces: list[range]) -> Arrays:
+    """Step through `arrays` piece by piece, and join the outputs along their time axes."""
+
     def cut(name: str, piece: range) -> Array:
         return arrays[name].take(piece, steps.axes[name]) if name in steps.axes else arrays[name]
 

@@ -1,4 +1,8 @@
-"""Checks of many steps in a row."""
+"""Checks that a stateful bundle carries its state correctly over many steps.
+
+The steps are compared with a reference that is stepped alongside, with one long run of the original
+over all the inputs, or with consecutive calls of a PyTorch module.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -22,18 +26,19 @@ _STEPS_BETWEEN_RUNS = 16
 
 
 class IllConditioned(Exception):
-    """Rounding noise leaves nothing of a long run to compare."""
+    """The model amplifies rounding noise so much that nothing of a long run can be compared."""
 
 
 def check_steps(
     bundle: Bundle, reference: Reference, samples: Iterable[Sample], noise: NoiseEstimator
 ) -> Check:
-    """Step the bundle beside a reference that carries its own state.
+    """Step the bundle alongside a reference that carries its own state.
 
-    In a chaotic recurrence, rounding alone soon parts the two. So when the states have drifted
-    past the tolerance, and no further than noise explains, the reference takes over the bundle's.
-    Every step is then still compared tightly, and a dropped update still shows. A guided reference
-    takes it over at every step, since the least drift could move a rounding.
+    In a chaotic recurrence, rounding alone soon makes the two diverge. So when the states have
+    drifted past the default tolerance, but no further than noise explains, the reference continues
+    from the bundle's state. Every step is then still compared tightly, and a dropped update still
+    shows. For a quantized model this happens at every step, since the least drift could flip a
+    rounding.
     """
     loaded = noise.loaded
     comparator = Comparator("a stream of steps", reference, loaded.network)
@@ -50,7 +55,7 @@ def check_steps(
                 raise RunError("its state is no longer finite")
             drift.record(sample.arrays)
             if step % _STEPS_BETWEEN_RUNS == 0:
-                bundle.run(sample.arrays)  # which has to leave the state alone
+                bundle.run(sample.arrays)  # A `run` between steps must leave the state unchanged.
             actual = bundle.step(sample.arrays)
             measure = partial(layerwise_trials, arrays) if layerwise_trials else drift.trials
             drifted = comparator.add(actual, expected, measure) & carried or layerwise_trials
@@ -58,8 +63,7 @@ def check_steps(
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
-            failed_call = error.failed_call(arrays) if isinstance(error, Mismatch) else None
-            return comparator.result(f"{error} (step {step})", failed_call)
+            return comparator.failure(error, f"step {step}", arrays)
         state = loaded.carry(actual if drifted else expected)
         if drifted:
             drift = StreamNoiseEstimator(noise, reference, state)
@@ -73,7 +77,10 @@ def check_long_run(
     samples: Sequence[Sample],
     noise: NoiseEstimator,
 ) -> Check:
-    """Compare steps with one run of the original over them all. Raises `RunError` if it won't."""
+    """Compare steps with one run of the original on all their inputs, joined along time.
+
+    Raises `RunError` if the original doesn't accept that length.
+    """
     loaded = noise.loaded
     axes = loaded.network.stream_axes
     # An input without a time axis, such as a speaker's identity, holds for the whole run.
@@ -92,9 +99,10 @@ def check_long_run(
 def check_consecutive_calls(
     bundle: Bundle, original: Reference, samples: Sequence[Sample], noise: NoiseEstimator
 ) -> Check:
-    """Compare steps with calls of a PyTorch module that keeps its state by its own means.
+    """Compare steps with consecutive calls of a PyTorch module that keeps its own state.
 
-    The other checks put values into the state that glowbridge found, and can't see what it missed.
+    The other checks set the state tensors that glowbridge discovered, so they can't reveal one that
+    it missed.
     """
     loaded, steps = noise.loaded, [sample.arrays for sample in samples]
     assert loaded.source.run_calls is not None
@@ -118,7 +126,7 @@ def _compare_steps(
     noise: NoiseEstimator,
     advice: str = "",
 ) -> Check:
-    """Compare steps with results that are known, until rounding alone would have parted them."""
+    """Compare steps with precomputed results, until rounding alone makes the states diverge."""
     drift = StreamNoiseEstimator(noise, stateful, noise.loaded.resets)
     bundle.reset()
     for number, (arrays, wanted) in enumerate(zip(steps, expected, strict=True), 1):
@@ -138,7 +146,7 @@ def _until_diverged(drift: StreamNoiseEstimator) -> Trials:
 
 
 def join_steps(steps: Sequence[Arrays], axes: Mapping[str, int]) -> dict[str, Array]:
-    """The inputs of one long run. An input without a time axis keeps its first value."""
+    """Join the steps' inputs for one long run. One without a time axis keeps its first value."""
     return {
         name: np.concatenate([step[name] for step in steps], axes[name]) if name in axes else first
         for name, first in steps[0].items()
@@ -148,7 +156,7 @@ def join_steps(steps: Sequence[Arrays], axes: Mapping[str, int]) -> dict[str, Ar
 def split_long_run(
     whole: Arrays, count: int, loaded: LoadedModel, axes: Mapping[str, int]
 ) -> list[dict[str, Array]]:
-    """A long run's outputs, step by step. One without a time axis belongs to the last step."""
+    """Split a long run's outputs into steps. One without a time axis goes to the last step."""
     steps: list[dict[str, Array]] = [{} for _ in range(count)]
     for name, (_, shape) in loaded.outputs.items():
         if name not in whole:

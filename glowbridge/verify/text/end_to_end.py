@@ -1,4 +1,8 @@
-"""Checks a text bundle's whole path, from a string to the model's outputs or to a new string."""
+"""Checks a text bundle end to end, from a string to the model's outputs or to generated text.
+
+It runs after the tensor-level checks have passed, so what it adds is the text loader: padding,
+truncation, masks, positions and decoding.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,10 +40,10 @@ _UNRECORDED = (
 def with_text_checked(
     verification: Verification, path: Path, loaded: LoadedModel, progress: Progress = silent
 ) -> Verification:
-    """The verification of the bundle at `path`, with that of its text functions if it has any."""
+    """Add the checks of the tokenizer and the text functions, if the bundle at `path` has them."""
     text = read_manifest(path).text
     verification = with_tokenizer_checked(verification, path)
-    if text is None or verification.status != "passed":  # An unverified one can't run here.
+    if text is None or verification.status != "passed":  # An unverified bundle can't run here.
         return verification
     if text.inputs is None:
         return verification.model_copy(update={"warnings": (*verification.warnings, _UNRECORDED)})
@@ -53,12 +57,12 @@ def with_text_checked(
 
 
 class _TextChecker:
-    """Each text has two comparisons.
+    """Compares the result for each sample text in two ways.
 
-    The bundle's tensors, filled in NumPy with the library's ids, must give exactly what the text
-    function gives. That holds for every bundle, since the other checks cover its arithmetic. And
-    the original must give the same for the text, unless the bundle is quantized. Then the original
-    is compared with itself, on the inputs that the bundle gets.
+    First, the text function must give exactly what the bundle gives when its tensors are filled in
+    NumPy with the ids from the `tokenizers` library. Second, the original model must give the same
+    result for the text. A quantized bundle can't match the original, so there the original's result
+    for the text is compared with its own result for the tensors that the bundle gets.
     """
 
     def __init__(self, bundle: runtime.Bundle, loaded: LoadedModel) -> None:
@@ -91,27 +95,27 @@ class _TextChecker:
         return self._comparator.result()
 
     def _texts(self) -> Iterator[tuple[str, list[int]]]:
-        """The most telling lengths come first. Three are equal, to show that the tokens matter."""
-        manifest, padding, full = (
-            self._bundle.manifest,
-            self._text.padding,
-            self._calls.feeder.length,
-        )
-        writer = TextSampler(self._library, [padding.token] if padding else [])
+        """Yield texts and their ids, with the most revealing lengths first.
+
+        Three have the same length, to show that the result depends on the tokens.
+        """
+        manifest, padding = self._bundle.manifest, self._text.padding
+        full = self._calls.feeder.length
+        sampler = TextSampler(self._library, [padding.token] if padding else [])
         half = exact_length(manifest) or max(full // 2, 2)
         lengths = [half, full, half, full + 1, half, 1, max(full - 1, 3)]
         lengths += [2 * full + 3, full // 4 + 1, 3 * full // 4 + 4, 3 * full + 8, 40]
         calls = 0
         for number, length in enumerate(lengths):
-            text, ids = writer.sample(length)
-            calls += 1 if self._text.length else len(self._calls.slots(ids))
+            text, ids = sampler.sample(length)
+            calls += 1 if self._text.length else len(self._calls.blocks(ids))
             if calls > self._budget and number > 1:
                 return
             if ids and len(ids) <= (manifest.capacity or len(ids)):
                 yield _BYTE_ORDER_MARK * (number == 1) + text, ids
 
     def _check_text(self, text: str, ids: list[int]) -> Arrays | None:
-        """Returns the text's part of the outputs, or None if the bundle rightly refuses it."""
+        """Check one text. Return its unpadded outputs, or None if the bundle rightly rejects it."""
         most, least = self._text.length or len(ids), exact_length(self._bundle.manifest) or 0
         if len(ids) < least or (len(ids) > most and not self._text.truncation):
             try:
@@ -123,7 +127,7 @@ class _TextChecker:
         actual, dropped = self._bundle._run_text(text)
         if dropped != len(ids) - len(kept):
             raise Mismatch(f"the bundle drops {dropped} tokens, and not {len(ids) - len(kept)}")
-        last = self._calls.slots(kept)[-1]
+        last = self._calls.blocks(kept)[-1]
         for name, array in self._calls.run(kept, {}).items():
             if not np.array_equal(strip_padding(actual[name], last, array), array, equal_nan=True):
                 raise Mismatch(
@@ -146,7 +150,10 @@ class _TextChecker:
         return ids
 
     def _check_outputs_vary(self, results: Sequence[tuple[list[int], Arrays | None]]) -> None:
-        """A mask that hides the text would hide it from the original too."""
+        """Fail if different texts give one result, as they do when a mask hides the whole text.
+
+        The original gets the same mask, so comparing with it would not show this.
+        """
         roles = self._calls.roles
         if not any(roles[name].mask_values for name in roles.keys() - set(self._text.stated)):
             return

@@ -1,4 +1,4 @@
-"""Checks `generate` against the highest scores that the bundle's tensors give."""
+"""Checks greedy `generate` against a Python loop that takes the argmax of the bundle's scores."""
 
 import tempfile
 from pathlib import Path
@@ -14,7 +14,7 @@ from glowbridge.verify.text.tensor_calls import TensorCalls
 
 
 def check_generation(calls: TensorCalls, new_tokens: int) -> None:
-    """Raises `Mismatch`, with the prompt."""
+    """Generate up to `new_tokens` from a sample prompt, and raise `Mismatch` on a difference."""
     text, manifest = calls.text, calls.bundle.manifest
     library = calls.library(manifest.name)
     given: Arrays = {}
@@ -29,7 +29,7 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
     assert text.scores is not None
     ids = list(start)
     for _ in range(count):
-        rows = calls.run(ids, given)[text.scores].reshape(len(calls.slots(ids)[-1].ids), -1)
+        rows = calls.run(ids, given)[text.scores].reshape(len(calls.blocks(ids)[-1].ids), -1)
         token = int(rows[-1, : text.vocabulary].argmax())
         if token in (text.stop_token, *text.other_stop_tokens):
             break
@@ -45,7 +45,7 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
 
 
 def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:
-    """A text, and what a translator's encoder hands to the decoder for it."""
+    """A sample text, and the tensors that a translator's encoder gives its decoder for it."""
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         encoder = runtime.load(_unpacked_encoder(calls, Path(scratch)))
     prompt, _ = TextSampler(calls.library(encoder.manifest.name)).sample_for(encoder.manifest)
@@ -58,7 +58,7 @@ def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:
 
 
 def _unpacked_encoder(calls: TensorCalls, folder: Path) -> Path:
-    """The encoder as a bundle of its own again. The headers are the translator's."""
+    """Write the encoder to `folder` as a bundle of its own, with the translator's headers."""
     translator = calls.bundle.manifest
     encoder = Manifest.model_validate_json(calls.read(encoder_file(translator.name)))
     checksums = {}

@@ -1,8 +1,9 @@
-"""What the original model makes of a text's ids.
+"""Computes the original model's outputs for a text's token ids.
 
-A wrong guess about the model must not pass by being made twice. So the original gets the text at
-its true length where it takes that, and a module is left to make its own masks and positions.
-Where the length is fixed and the bundle claims to mask its padding, other tokens take its place.
+If the compiler guessed wrongly how to feed the model, the reference must not repeat the guess. So
+the original gets the text unpadded where it accepts that, and a PyTorch module makes its own masks
+and positions. Where the length is fixed and the bundle claims to mask its padding, the original
+gets other tokens as padding.
 """
 
 import random
@@ -22,23 +23,25 @@ from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.references.loading import Reference, original_reference, stateful_reference
 from glowbridge.verify.text.tensor_calls import TensorCalls
 
-_SEQUENCE_AXIS = 1  # of a decoder's tokens and logits
+_SEQUENCE_AXIS = 1  # This is the time axis of a decoder's tokens and logits.
 
 
 @dataclass(frozen=True)
 class Expected:
-    """The original's outputs, which may cover only the text's part of a call's."""
+    """The original's outputs for a text, which may cover only the unpadded part of the bundle's."""
 
     parts: Arrays
-    slots: TokenBlock
-    measure: Callable[[], Trials]  # the noise of the call's whole outputs
+    block: TokenBlock
+    measure: Callable[[], Trials]  # Measures the rounding noise of the whole, padded outputs.
 
     def aligned(self, outputs: Arrays) -> tuple[Arrays, Arrays]:
-        """A call's outputs and the expected ones, in the call's shapes, with zeros off the text."""
+        """Return a call's outputs and the expected ones, both in the call's shapes with zero
+        padding.
+        """
         actual, wanted = {}, {}
         for name in (name for name in self.parts if name in outputs):
             whole, part = outputs[name], self.parts[name]
-            places = unpadded_slices(whole, self.slots, part)
+            places = unpadded_slices(whole, self.block, part)
             actual[name], wanted[name] = np.zeros_like(whole), part
             actual[name][places] = whole[places]
             if whole[places].shape == part.shape:
@@ -53,7 +56,7 @@ class Expected:
 
 @dataclass(frozen=True)
 class _AlignedTrials:
-    """Each trial runs only once it is looked at."""
+    """Noise trials with their padding zeroed. Each runs only when it is needed."""
 
     expected: Expected
     trials: Iterable[tuple[Arrays, Arrays]]
@@ -64,6 +67,8 @@ class _AlignedTrials:
 
 
 class TextReference:
+    """Runs the original model on token ids."""
+
     def __init__(self, calls: TensorCalls, loaded: LoadedModel) -> None:
         self._calls, self._loaded, self._noise = calls, loaded, NoiseEstimator(loaded)
         self.reference = original_reference(loaded)
@@ -71,8 +76,8 @@ class TextReference:
         self._random = random.Random(0)
 
     def expected(self, ids: Sequence[int]) -> Expected | None:
-        """None where the original can't take so many tokens, in one call or in several."""
-        calls = self._calls.slots(ids)
+        """The outputs for `ids`, or None if the original can't take so many in any way."""
+        calls = self._calls.blocks(ids)
         if self._calls.text.padding:
             return Expected(
                 self._padded(ids, calls[0]), calls[0], partial(self._noise_of, calls[0])
@@ -80,23 +85,25 @@ class TextReference:
         outputs = self._last_block(ids, calls)
         return Expected(outputs, calls[-1], partial(self._drift_of, calls)) if outputs else None
 
-    def run(self, slots: TokenBlock) -> Arrays:
-        """Its outputs for the very inputs that the bundle gets."""
-        return self._original.run({**self._loaded.resets, **self._calls.inputs(slots)})
+    def run(self, block: TokenBlock) -> Arrays:
+        """The original's outputs for exactly the inputs that the bundle gets."""
+        return self._original.run({**self._loaded.resets, **self._calls.inputs(block)})
 
-    def _padded(self, ids: Sequence[int], slots: TokenBlock) -> Arrays:
+    def _padded(self, ids: Sequence[int], block: TokenBlock) -> Arrays:
         padding = self._calls.text.padding
         assert padding is not None
-        if (padding.proof or len(ids) == len(slots.ids)) and (unpadded := self._unpadded(ids)):
+        if (padding.proof or len(ids) == len(block.ids)) and (unpadded := self._unpadded(ids)):
             return unpadded
         if padding.proof != "masked":
-            return self.run(slots)
-        others = self._random.choices(ids, k=len(slots.ids) - len(ids))
+            return self.run(block)
+        others = self._random.choices(ids, k=len(block.ids) - len(ids))
         outputs = self.run(TokenBlock.padded(ids, others, padding.side))
-        return {name: strip_padding(array, slots) for name, array in outputs.items()}
+        return {name: strip_padding(array, block) for name, array in outputs.items()}
 
     def _last_block(self, ids: Sequence[int], calls: Sequence[TokenBlock]) -> Arrays | None:
-        """From one run over the whole text or, failing that, from a run for each block."""
+        """The last block's outputs, from one run over the whole text or else one run for each
+        block.
+        """
         axes, tokens, last = self._calls.axes, self._calls.text.tokens, len(calls[-1].ids)
         whole: Arrays | None = None
         if run_sequence := self._loaded.source.run_sequence:
@@ -110,13 +117,15 @@ class TextReference:
         if last < self._calls.feeder.length:
             return None
         state: Arrays = self._loaded.resets
-        for slots in calls:
-            outputs = self._stateful.run({**state, **self._calls.inputs(slots)})
+        for block in calls:
+            outputs = self._stateful.run({**state, **self._calls.inputs(block)})
             state = self._loaded.carry(outputs)
         return outputs
 
     def _unpadded(self, ids: Sequence[int]) -> Arrays | None:
-        """At the true length, without each input that the module can supply itself."""
+        """Run the text at its true length, leaving out each input that the module can supply
+        itself.
+        """
         inputs = {**self._loaded.resets, **self._calls.inputs(TokenBlock.of(ids))}
         outputs = self._original.try_run(inputs)
         for name in sorted(self._calls.roles.keys() - set(self._calls.text.stated)):
@@ -128,14 +137,14 @@ class TextReference:
         fits = outputs and all(array.ndim == len(shapes[k][1]) for k, array in outputs.items())
         return outputs if fits else None
 
-    def _noise_of(self, slots: TokenBlock) -> Trials:
-        inputs = {**self._loaded.resets, **self._calls.inputs(slots)}
+    def _noise_of(self, block: TokenBlock) -> Trials:
+        inputs = {**self._loaded.resets, **self._calls.inputs(block)}
         return self._noise.of_call(self.reference, inputs, self.reference.run(inputs))
 
     def _drift_of(self, calls: Sequence[TokenBlock]) -> Trials:
         drift = StreamNoiseEstimator(self._noise, self._stateful, self._loaded.resets)
-        for slots in calls:
-            drift.record(self._calls.full_inputs(slots))
+        for block in calls:
+            drift.record(self._calls.full_inputs(block))
         return drift.trials()
 
     @cached_property

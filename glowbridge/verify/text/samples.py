@@ -1,4 +1,4 @@
-"""Seeded texts on which tokenizers tend to differ."""
+"""Generates seeded texts on which tokenizer implementations tend to differ."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ _SEPARATORS = (
 
 
 def sample_texts(words: Sequence[str], added: Sequence[str], count: int) -> Iterator[str]:
-    """Mixtures of a tokenizer's words and added tokens with scripts that it may never have seen."""
+    """Yield texts that mix a tokenizer's words and added tokens with unfamiliar scripts."""
     draw = random.Random(0)
 
     def foreign() -> str:
@@ -41,7 +41,7 @@ def sample_texts(words: Sequence[str], added: Sequence[str], count: int) -> Iter
 
     def piece(familiar: bool) -> str:
         word = draw.choice(added if added and draw.random() < 0.15 else words)
-        if familiar:  # so that a vocabulary with no unknown token gets texts that it can read
+        if familiar:  # A vocabulary with no unknown token needs some texts that it can encode.
             return word + draw.choice(("", " "))
         forms = (word, word.upper(), word[:-1], word * draw.randint(2, 30), foreign(), foreign())
         return draw.choice(forms) + draw.choice(_SEPARATORS)

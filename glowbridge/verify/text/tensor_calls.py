@@ -1,4 +1,8 @@
-"""Gives a bundle token ids through its tensors, as its manifest says that the text loader does."""
+"""Runs a text bundle on token ids through its tensor interface, bypassing its C++ text loader.
+
+The tensors are filled in NumPy as the manifest describes. The text checks compare the loader's
+results with these.
+"""
 
 from collections.abc import Sequence
 
@@ -25,44 +29,47 @@ class TensorCalls:
         return read_file(self.bundle.path, self.bundle.manifest, file)
 
     def library(self, name: str) -> Tokenizer:
-        """The tokenizer of the bundle, or of its encoder."""
+        """The `tokenizers` library's version of the tokenizer of the bundle, or of its encoder."""
         return Tokenizer.from_buffer(self.read(tokenizer_file(name)))
 
-    def slots(self, ids: Sequence[int]) -> list[TokenBlock]:
-        """One for each call."""
+    def blocks(self, ids: Sequence[int]) -> list[TokenBlock]:
+        """Pad the ids, or split them, into one block for each call."""
         length, padding = self.feeder.length, self.text.padding
         if padding:
             return [TokenBlock.padded(ids, [padding.token] * (length - len(ids)), padding.side)]
         return [TokenBlock.of(ids[at : at + length], at) for at in range(0, len(ids), length)]
 
-    def inputs(self, slots: TokenBlock) -> dict[str, Array]:
-        return self.feeder.inputs(slots, self.roles)
+    def inputs(self, block: TokenBlock) -> dict[str, Array]:
+        return self.feeder.inputs(block, self.roles)
 
-    def full_inputs(self, slots: TokenBlock) -> dict[str, Array]:
-        """For a call of the compiled length. A stream's outputs don't depend on later tokens."""
-        filler = (0,) * (self.feeder.length - len(slots.ids))
-        return self.inputs(TokenBlock((*slots.ids, *filler), slots.text, slots.offset))
+    def full_inputs(self, block: TokenBlock) -> dict[str, Array]:
+        """The inputs filled up to the compiled length. A stream's outputs ignore later tokens."""
+        filler = (0,) * (self.feeder.length - len(block.ids))
+        return self.inputs(TokenBlock((*block.ids, *filler), block.text, block.offset))
 
     def results(self, ids: Sequence[int]) -> set[str]:
-        """The outputs that hold a result for these tokens."""
+        """The names of the outputs that hold a valid result for these tokens."""
         manifest = self.bundle.manifest
         caches = {state.output for state in manifest.states if state.capacity}
         names = {tensor.name for tensor in manifest.outputs} - caches
         # Without short steps, a generator's state runs past the end of the text.
-        runs_past = len(self.slots(ids)[-1].ids) < self.feeder.length and not manifest.steps
+        runs_past = len(self.blocks(ids)[-1].ids) < self.feeder.length and not manifest.steps
         return names & self.axes.keys() if runs_past else names
 
     def run(self, ids: Sequence[int], given: Arrays) -> Arrays:
-        """The results of the last call. `given` is what an encoder supplies."""
+        """Run all the blocks, and return the last one's results.
+
+        `given` holds an encoder's tensors.
+        """
         manifest = self.bundle.manifest
         carried = {state.input for state in manifest.states}
         fill = self.inputs if manifest.steps else self.full_inputs
         self.bundle.reset()
-        for slots in self.slots(ids):
-            outputs = self.bundle.step({**given, **fill(slots)})
+        for block in self.blocks(ids):
+            outputs = self.bundle.step({**given, **fill(block)})
             given = {name: array for name, array in given.items() if name not in carried}
         axes = {} if self.text.padding else self.axes
         return {
-            name: outputs[name].take(slots.text, axes[name]) if name in axes else outputs[name]
+            name: outputs[name].take(block.text, axes[name]) if name in axes else outputs[name]
             for name in sorted(self.results(ids))
         }

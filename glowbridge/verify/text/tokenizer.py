@@ -1,4 +1,4 @@
-"""Compares a bundle's compiled tokenizer with the `tokenizers` library."""
+"""Compares a bundle's compiled tokenizer with the `tokenizers` library on seeded texts."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _TEXTS = 1000
 
 
 def with_tokenizer_checked(verification: Verification, path: Path) -> Verification:
-    """The verification of the bundle at `path`, with that of its tokenizer if it has one."""
+    """Add the check of the tokenizer, if the bundle at `path` has one."""
     folder, manifest = folder_of(path), read_manifest(path)
     if manifest.text is None or verification.status == "failed":
         return verification
@@ -30,12 +30,14 @@ def with_tokenizer_checked(verification: Verification, path: Path) -> Verificati
 
 
 def first_difference(compiled: Tokenizer, library: tokenizers.Tokenizer, count: int) -> str | None:
+    """Describe the first of `count` sample texts on which the two tokenizers differ, if any."""
     ids = sorted(library.get_vocab().values())
     words = [library.decode([index], skip_special_tokens=False) for index in ids]
     added = sorted(token.content for token in library.get_added_tokens_decoder().values())
     for text in sample_texts(words, added, count):
         status, found = compiled.try_encode(text.encode())
-        if status == TextStatus.RUN_TOO_LONG:  # a refusal, and so no silent difference
+        # An explicit error is acceptable, unlike a silent difference.
+        if status == TextStatus.RUN_TOO_LONG:
             continue
         actual = TextStatus(status).name if status else found
         if actual != (expected := _reference(library, text)):
@@ -49,5 +51,5 @@ def first_difference(compiled: Tokenizer, library: tokenizers.Tokenizer, count: 
 def _reference(library: tokenizers.Tokenizer, text: str) -> list[int] | str:
     try:
         return list(library.encode(text).ids)
-    except Exception:  # the library raises nothing narrower when its unknown token is missing
+    except Exception:  # The library raises a bare Exception when it has no unknown token.
         return TextStatus.UNKNOWN_TEXT.name

@@ -1,4 +1,8 @@
-"""`onnx.reference` with the interface of a `Session`."""
+"""Wraps `onnx.reference` in the interface of an ONNX Runtime `Session`.
+
+`Evaluator` replaces ONNX Runtime, and `CrossCheckEvaluator` runs beside it to check it. Both run
+each layer through `layers.py`.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -16,12 +20,17 @@ from glowbridge.verify.references.onnx_reference.windows import Sizes
 
 
 class Evaluator:
-    """`sizes` has the layers for which the file declares another shape than the specification."""
+    """Runs a model in `onnx.reference`.
+
+    `sizes` lists the layers for which the file declares another output shape than the specification
+    gives.
+    """
 
     def __init__(self, model: onnx.ModelProto, sizes: Sizes) -> None:
         context = self._context = Context(sizes)
 
-        # It makes further instances of its own class for subgraphs and functions.
+        # A subclass is needed, since the evaluator instantiates its own class for subgraphs and
+        # functions.
         class Nested(ReferenceEvaluator):
             def _load_impl(self, node: onnx.NodeProto, input_types: Any = None) -> Any:
                 load = super()._load_impl
@@ -42,14 +51,15 @@ class Evaluator:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 results = guarded(self._evaluator.run, self.outputs, self.select(arrays))
         finally:
-            self._context.check_time()  # Running out of time is no refusal of this input.
+            self._context.check_time()  # A timeout must not be mistaken for a rejected input.
         return dict(zip(self.outputs, results, strict=True))
 
 
 class CrossCheckEvaluator:
-    """The evaluator's results, on just the inputs that ONNX Runtime takes.
+    """Gives the results of `onnx.reference` on exactly the inputs that ONNX Runtime accepts.
 
-    It may not drop an input or answer with a NaN, since either would excuse the call that failed.
+    It may not reject such an input or answer it with a NaN, since either would excuse the call that
+    failed.
     """
 
     def __init__(self, model: onnx.ModelProto, sizes: Sizes) -> None:
@@ -70,6 +80,7 @@ class CrossCheckEvaluator:
 
 
 def _where_finite(second: Array, first: Array) -> Array:
+    """Take `second` where it is finite, and ONNX Runtime's result, `first`, elsewhere."""
     if (
         not isinstance(second, np.ndarray)
         or second.dtype.kind != "f"

@@ -1,8 +1,8 @@
-"""Runs one layer for the second judge.
+"""Runs one layer on behalf of `onnx.reference`, as accurately as possible.
 
-`onnx.reference` computes a layer in float64, and the result is rounded to the model's type. So the
-judge has the least rounding error that the model allows, and overflows where the model does. ONNX
-Runtime takes the layers for which `onnx.reference` is slow, known to be wrong, or has no code.
+The layer is computed in float64, and its result is rounded to the model's type. So it has the least
+rounding error that the model allows, and overflows where the model does. ONNX Runtime runs the
+layers for which `onnx.reference` is slow, is known to be wrong, or has no implementation.
 """
 
 import math
@@ -22,34 +22,40 @@ from glowbridge.graph.protos import layer_name
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.verify.comparison.perturbed_model import INEXACT_OPERATORS
 from glowbridge.verify.references.model_edits import with_oldest_versions
-from glowbridge.verify.references.onnx_reference.windows import POOLS, WINDOWED, Sizes, run_windows
+from glowbridge.verify.references.onnx_reference.windows import (
+    POOLS,
+    WINDOWED,
+    Run,
+    Sizes,
+    run_windows,
+)
 
-_SECONDS = 300  # of processor time, for all the calls of one model
+_SECONDS = 300  # The limit on CPU time for all the calls of one model.
 # The most elements in a layer's operands for which `onnx.reference` is the first choice.
 _MOST_ELEMENTS, _MOST_IN_PYTHON = 1 << 22, 1 << 12
-_LAST_RESORT = 64  # It takes this many times more where ONNX Runtime can't.
-# It goes through the elements of these in Python.
+_LAST_RESORT = 64  # The limits are this many times higher where ONNX Runtime can't run the layer.
+# `onnx.reference` loops over the elements of these operators in Python.
 _IN_PYTHON = {
     *("ConvTranspose", "Col2Im", "DeformConv", "GridSample", "RoiAlign", "MaxUnpool", "GatherND"),
     *("ScatterElements", "ScatterND", "Scatter", "TensorScatter", "NonMaxSuppression", *POOLS),
 }
-# It gets some forms of these wrong, so it runs them only where ONNX Runtime can't.
+# `onnx.reference` gets some forms of these wrong, so it runs them only where ONNX Runtime can't.
 _UNRELIABLE = {*WINDOWED, *RECURRENT_OPERATORS, "LRN", "BatchNormalization", "Upsample"}
-# It gives these the meaning that they have from this opset on.
+# `onnx.reference` implements these only as they are defined from this opset on.
 _FIRST_OPSET = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
 _IGNORED_IN_RECURRENT = ("clip", "activations", "input_forget")
-_LENGTHS, _INITIAL_STATE = 4, (5, 6)  # among a recurrent layer's operands
+_LENGTHS, _INITIAL_STATE = 4, (5, 6)  # These are indices of a recurrent layer's inputs.
 
-Operands = Sequence[Any]  # arrays, lists of them, or None for one that is left out
+Operands = Sequence[Any]  # Each is an array, a list of arrays, or None if it is omitted.
 
 
 class EvaluatorError(Exception):
-    """The second judge can't give its opinion; the message says why."""
+    """`onnx.reference` can't give a result to compare with. The message says why."""
 
 
 @dataclass
 class Context:
-    """What the layers of one model share."""
+    """The time spent and the cached sessions, which all the layers of one model share."""
 
     sizes: Sizes
     spent: float = 0  # seconds
@@ -61,7 +67,7 @@ class Context:
 
 
 class Layer:
-    """Stands where `onnx.reference` expects one of its operators."""
+    """Takes the place of an operator implementation in `onnx.reference`'s evaluator."""
 
     has_linked_attribute = False
 
@@ -102,9 +108,8 @@ class Layer:
                 causes.append(refusal)
         raise RunError(f"layer {layer_name(node)!r} ({node.op_type}) can't be run: {causes[0]}")
 
-    def _runners(
-        self, node: onnx.NodeProto, operands: Operands
-    ) -> Iterator[Callable[[onnx.NodeProto, Operands], Operands]]:
+    def _runners(self, node: onnx.NodeProto, operands: Operands) -> Iterator[Run]:
+        """Yield the ways to run a layer, in order of preference."""
         size = sum(x.size for x in operands if isinstance(x, np.ndarray))
         most = _MOST_IN_PYTHON if node.op_type in _IN_PYTHON else _MOST_ELEMENTS
         is_able = not self._is_partly_ignored(node) and size <= _LAST_RESORT * most
@@ -135,7 +140,8 @@ class Layer:
         return [x.astype(narrow) if is_widened and _is_of(x, np.float64) else x for x in results]
 
     def _operator(self, node: onnx.NodeProto, operands: Operands) -> Callable[..., Operands]:
-        if node.op_type == "Erf":  # Its own has only float32's precision, whatever the type.
+        # The Erf of `onnx.reference` has only float32's precision, whatever the type.
+        if node.op_type == "Erf":
             return lambda x: [np.vectorize(math.erf, otypes=[x.dtype])(x)]
         key = node.SerializeToString() if node is not self._node else b""
         if key not in self._operators:
@@ -166,7 +172,7 @@ class Layer:
         return [named.get(name) for name in node.output]
 
     def _run_batch_first(self, operands: Operands) -> Operands:
-        """ONNX Runtime lacks this layout, which only swaps axes."""
+        """Run a batch-first recurrent layer by swapping axes: ONNX Runtime lacks that layout."""
         node = onnx.NodeProto()
         node.CopyFrom(self._node)
         next(item for item in node.attribute if item.name == "layout").i = 0

@@ -1,7 +1,7 @@
-"""Pads convolutions and pools by the formulas of the ONNX specification.
+"""Makes the padding of convolutions and pools explicit, by the ONNX specification's formulas.
 
-ONNX Runtime and `onnx.reference` each depart from those for some forms of `auto_pad`. This shares
-no code with the compiler's reading of them, and so checks it.
+ONNX Runtime and `onnx.reference` each depart from those for some forms of `auto_pad`. This
+deliberately shares no code with the compiler's handling of padding, and so checks it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +18,14 @@ POOLS = ("MaxPool", "AveragePool", "LpPool")
 _WEIGHTS_AT = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "QLinearConv": 3}
 WINDOWED = frozenset({*POOLS, *_WEIGHTS_AT})
 
-Sizes = Mapping[str, tuple[int, ...]]  # of a result's spatial axes, by the name of its layer
-_Run = Callable[[onnx.NodeProto, Sequence[Any]], Sequence[Any]]
+Sizes = Mapping[str, tuple[int, ...]]  # Maps a layer's name to the spatial sizes of its result.
+Run = Callable[[onnx.NodeProto, Sequence[Any]], Sequence[Any]]
 
 
 def run_windows(
-    node: onnx.NodeProto, operands: Sequence[Any], sizes: Sizes, run: _Run
+    node: onnx.NodeProto, operands: Sequence[Any], sizes: Sizes, run: Run
 ) -> Sequence[Any]:
-    """`run` computes a layer whose padding is explicit."""
+    """Run a convolution or a pool through `run`, which only has to handle explicit padding."""
     attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
     mode, name = attributes.get("auto_pad", b"NOTSET").decode(), layer_name(node)
     # A layer in a function has the name of its call in front of its own.
@@ -37,14 +37,14 @@ def run_windows(
         attributes["kernel_shape"] if is_pool else operands[_WEIGHTS_AT[node.op_type]].shape[2:]
     )
     strides = np.array(attributes.get("strides") or 1)
-    reach = (np.array(kernel) - 1) * (attributes.get("dilations") or 1) + 1
+    extent = (np.array(kernel) - 1) * (attributes.get("dilations") or 1) + 1
 
     if node.op_type == "ConvTranspose":
         if not mode.startswith("SAME"):
             return run(node, operands)
         return _transposed(node, operands, np.array(declared or lengths * strides), mode, run)
     if mode != "NOTSET":
-        needed = np.maximum((-(-lengths // strides) - 1) * strides + reach - lengths, 0)
+        needed = np.maximum((-(-lengths // strides) - 1) * strides + extent - lengths, 0)
         pads = np.concatenate(_ends(needed * (mode != "VALID"), mode)).tolist()
         node = _with(node, auto_pad=None, ceil_mode=None, pads=pads)
         attributes |= {"pads": pads, "ceil_mode": 0}
@@ -61,9 +61,9 @@ def _ends(total: Array, mode: str) -> tuple[Array, Array]:
 
 
 def _transposed(
-    node: onnx.NodeProto, operands: Sequence[Any], sizes: Array, mode: str, run: _Run
+    node: onnx.NodeProto, operands: Sequence[Any], sizes: Array, mode: str, run: Run
 ) -> list[Array]:
-    """The whole result without the bias, which is then cut or extended at both ends."""
+    """Run a ConvTranspose unpadded, crop or extend the result to `sizes`, then add the bias."""
     x, weights, bias = (*operands, None)[:3]
     plain = _with(node, auto_pad=None, pads=None)
     del plain.input[2:]
@@ -75,8 +75,11 @@ def _transposed(
     return [y if bias is None else y + bias.reshape(-1, *[1] * len(sizes))]
 
 
-def _pool_padded(node: onnx.NodeProto, x: Array, ends: Array, counted: int, run: _Run) -> Array:
-    """ONNX Runtime refuses padding as wide as the kernel, which dilations can need."""
+def _pool_padded(node: onnx.NodeProto, x: Array, ends: Array, counted: int, run: Run) -> Array:
+    """Pad first and then pool, for padding as wide as the kernel.
+
+    Dilations can need such padding, and ONNX Runtime rejects it.
+    """
 
     def pool(array: Array, fill: float) -> Array:
         padded = np.pad(array, [(0, 0), (0, 0), *ends.T], constant_values=fill)
@@ -91,7 +94,7 @@ def _pool_padded(node: onnx.NodeProto, x: Array, ends: Array, counted: int, run:
 
 
 def _with(node: onnx.NodeProto, **changes: Any) -> onnx.NodeProto:
-    """A copy with other attributes. None removes one."""
+    """A copy of the node with some attributes changed. A value of None removes one."""
     copy = helper.make_node(node.op_type, node.input, node.output, node.name, **changes)
     copy.attribute.extend(item for item in node.attribute if item.name not in changes)
     return copy

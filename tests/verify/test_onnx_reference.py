@@ -1,4 +1,7 @@
-"""`onnx.reference` clears a right bundle where ONNX Runtime is off, and never a wrong one."""
+"""Tests the cross-check with `onnx.reference`.
+
+It must pass a right bundle where ONNX Runtime is inaccurate, and never pass a wrong one.
+"""
 
 import numpy as np
 import pytest
@@ -10,7 +13,8 @@ from support.graphs import assert_close, noise, parse, run
 
 import glowbridge
 from glowbridge.graph.onnx_runtime.session import RunError, Session
-from glowbridge.verify.references.onnx_reference import Evaluator, layers
+from glowbridge.verify.references.onnx_reference import layers
+from glowbridge.verify.references.onnx_reference.evaluator import Evaluator
 
 
 def verified(model, folder):
@@ -61,7 +65,7 @@ def test_a_wrong_weight_fails_where_the_reference_is_off_too(tmp_path, monkeypat
     assert verification.status == "failed" and not any(tmp_path.iterdir())
 
 
-def test_a_failure_says_that_both_judges_agree(tmp_path, monkeypatch):
+def test_a_failure_says_that_both_engines_agree(tmp_path, monkeypatch):
     plant(monkeypatch, wrong_weight(np.random.default_rng(0)))
     verification = verified(small_models.dense(), tmp_path)
     assert (verification.status, verification.fault.stage) == ("failed", "back end")
@@ -75,8 +79,8 @@ def test_a_fault_that_onnx_reference_shares_still_fails(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("answer", ["a refusal", "NaN"])
-def test_the_judge_cannot_excuse_a_call_by_having_no_answer(tmp_path, monkeypatch, answer):
-    """The bundle is wrong only for large inputs, on which the judge is made to give up."""
+def test_the_cross_check_cannot_excuse_a_call_by_having_no_answer(tmp_path, monkeypatch, answer):
+    """The bundle is wrong only for large inputs, on which `onnx.reference` is made to give up."""
     text = "g (float[8] x) => (float[8] y) { y = Min(x, most) }"
     plant(monkeypatch, lambda g: edit_weights(g.initializers["most"], lambda a: a.fill(100)))
     run_all = Evaluator.run
@@ -92,7 +96,7 @@ def test_the_judge_cannot_excuse_a_call_by_having_no_answer(tmp_path, monkeypatc
     assert verified(parse(text, most=np.float32([200])), tmp_path).status == "failed"
 
 
-def test_the_judge_is_stopped_in_time(tmp_path, monkeypatch):
+def test_the_cross_check_is_stopped_in_time(tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_SECONDS", -1)
     verification = verified(small_resize(), tmp_path)
     assert verification.status == "failed"

@@ -1,4 +1,4 @@
-"""Right bundles of awkward models pass, and the report says what was and wasn't shown."""
+"""Tests that right bundles of awkward models pass, and that the report says what was checked."""
 
 import numpy as np
 import onnx

@@ -1,3 +1,5 @@
+"""Tests the distance between arrays, and how measured noise widens a tolerance."""
+
 import numpy as np
 import pytest
 
@@ -50,7 +52,7 @@ def test_noise_loosens_only_as_far_as_it_reaches():
     assert not passes(expected + 1e-3, expected, tolerance)
 
 
-def test_swamping_noise_proves_nothing_but_still_catches_gross_errors():
+def test_overwhelming_noise_is_inconclusive_but_still_catches_gross_errors():
     expected = np.float32([1e-9])
     (tolerance,) = noise_tolerances(expected, [(expected, expected + 1e-7)])
     assert not tolerance.is_conclusive

@@ -1,4 +1,4 @@
-"""A fault planted in each stage is traced to that stage, and to the layer that has it."""
+"""Tests that a fault planted in each stage is localized to that stage and to the right layer."""
 
 import json
 from dataclasses import replace

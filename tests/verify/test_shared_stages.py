@@ -1,4 +1,4 @@
-"""A fault in a step that the bundle and its reference both go through is caught all the same."""
+"""Tests that a fault is caught even in a stage that the bundle shares with its reference."""
 
 import numpy as np
 import onnx
