@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.progress import Progress
 from glowbridge.graph.network import Network
@@ -99,7 +99,7 @@ def _describe(call: Call, seconds: float, share: float, floor: Floor) -> CallTim
     shape = call.result.shape if call.result else None
     return CallTime(
         layers=call.layers,
-        kernel=call.kernel,
+        kernel=str(Aggregate(call.kernel, call.template_arguments)),
         shape=shape,
         seconds=seconds,
         share=share,

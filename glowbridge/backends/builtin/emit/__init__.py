@@ -1,22 +1,16 @@
 """Writes the C++ file: the shapes and functors, then one commented call for each layer."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from glowbridge.backends.builtin.ir.calls import (
-    Aggregate,
-    Body,
-    Call,
-    Descriptor,
-    Functor,
-    Numbers,
-    Operand,
-)
-from glowbridge.backends.builtin.ir.cpp import C_TYPES, template
-from glowbridge.backends.builtin.ir.views import Buffer, View
+from glowbridge.backends.builtin.emit.declarations import data_members, declaration
+from glowbridge.backends.builtin.emit.formatting import Code, LabelledList, wrap
+from glowbridge.backends.builtin.ir import calls as c
+from glowbridge.backends.builtin.ir.cpp import C_TYPES, LINE_WIDTH, literal
+from glowbridge.backends.builtin.ir.views import BOOL, Buffer, View
 from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.state import StateLayout
 from glowbridge.options import BuildOptions
@@ -35,24 +29,22 @@ _REGIONS = {"constant": "weights", "input": "io", "output": "io", "activation": 
 _CALLS_PER_FUNCTION = 200
 
 
-@dataclass(frozen=True)
-class _Statement:
-    comment: str
-    kernel: str
-    arguments: list[str]
-    fallible: bool
-    flushes: bool
-
-
 def emit(
-    calls: Sequence[Call],
+    calls: Sequence[c.Call],
     offsets: dict[Buffer, int],
     options: BuildOptions,
     longest_step: int | None,
     state: StateLayout | None,
 ) -> str:
-    speller = _Speller(offsets, fixed=options.optimize == "speed")
-    main = speller.define(calls)
+    printer = _Printer(offsets, static_shapes=options.optimize == "speed")
+    main = printer.define(calls)
+    descriptors = [
+        line
+        for shape, name in printer.descriptors.items()
+        for line in wrap(
+            _initializer(shape.struct, shape.members), f"constexpr {shape.struct} {name}", ";"
+        )
+    ]
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
         longest_step=longest_step,
@@ -60,77 +52,108 @@ def emit(
         versioned=versioned,
         banner=BANNER,
         kernels=KERNELS_HEADER,
-        descriptors=[(d.struct, name, _braced(d.members)) for d, name in speller.shapes.items()],
-        functors=speller.functors,
-        parts=speller.parts,
+        descriptors=descriptors,
+        functors=printer.functors,
+        functions=printer.functions,
         main=main,
     )
 
 
-def _comment(call: Call) -> str:
+def _labelled(head: Code, brackets: str, name: str, values: Iterable[Code]) -> Code:
+    """Labels values with the members of the struct `name`, or the parameters of that function."""
+    return LabelledList(head, brackets, list(zip(declaration(name).fields, values, strict=True)))
+
+
+def _initializer(struct: str, members: c.Numbers) -> Code:
+    typed = zip(declaration(struct).fields.values(), members, strict=True)
+    values = (_initializer(inner, x) if isinstance(x, tuple) else str(x) for inner, x in typed)
+    return _labelled("", "{}", struct, values)
+
+
+def _comment(call: c.Call, previous: c.Call | None, indent: str) -> str:
+    """Returns the comment above a call: its layers, if they are new, and the result's shape."""
+    shape = (
+        " -> " + "x".join(map(str, call.result.shape)) if call.result and call.result.rank else ""
+    )
+    if previous and previous.layers == call.layers:
+        return f"{indent}// continued{shape}"
     # As JSON strings, the user's names can't end the comment or continue it.
-    names = ", ".join(map(json.dumps, call.layers)) or "a copy to an output"
-    shape = "x".join(map(str, call.result.shape)) if call.result else ""
-    return f"{names} -> {shape}" if shape else names
+    names = list(map(json.dumps, call.layers)) or ["a copy to an output"]
+    fits = len(f"{indent}// {', '.join(names)}{shape}") <= LINE_WIDTH
+    return f"\n{indent}// " + (", " if fits else f",\n{indent}// ").join(names) + shape
 
 
-def _braced(members: Numbers) -> str:
-    return "{" + ", ".join(_braced(x) if isinstance(x, tuple) else str(x) for x in members) + "}"
+class _Printer:
+    """Prints calls as C++, and collects the descriptors, functors and functions that they need."""
 
+    def __init__(self, offsets: dict[Buffer, int], static_shapes: bool) -> None:
+        self._offsets, self._static_shapes = offsets, static_shapes
+        self.descriptors: dict[c.Descriptor, str] = {}  # with its name
+        self.functors: dict[str, str] = {}  # each definition, with its name
+        self.functions: dict[str, str] = {}  # each name with its body, callees first
 
-class _Speller:
-    """Spells operands, and names each distinct descriptor and functor once."""
-
-    def __init__(self, offsets: dict[Buffer, int], fixed: bool) -> None:
-        self._offsets, self._fixed = offsets, fixed
-        self.shapes: dict[Descriptor, str] = {}
-        self.functors: dict[str, str] = {}  # definition -> name
-        self.parts: dict[str, list[_Statement]] = {}  # functions, each after those that it calls
-
-    def define(self, calls: Sequence[Call]) -> list[str]:
-        """The names of new functions that make the calls between them."""
-        statements = [
-            _Statement(
-                _comment(call),
-                call.kernel,
-                list(map(self.spell, call.operands)),
-                call.fallible,
-                call.flushes,
-            )
-            for call in calls
-        ]
-        names = []
-        for first in range(0, len(statements), _CALLS_PER_FUNCTION):
-            names.append(f"layers{len(self.parts)}")
-            self.parts[names[-1]] = statements[first : first + _CALLS_PER_FUNCTION]
+    def define(self, calls: Sequence[c.Call]) -> list[str]:
+        """Defines functions that together make these calls, and returns their names."""
+        starts = range(0, len(calls), _CALLS_PER_FUNCTION)
+        bodies = [self._statements(calls[i : i + _CALLS_PER_FUNCTION]) for i in starts]
+        names = [f"layers{len(self.functions) + i}" for i in range(len(bodies))]
+        self.functions.update(zip(names, bodies, strict=True))
         return names
 
-    def spell(self, operand: Operand) -> str:
+    def _statements(self, calls: Sequence[c.Call]) -> str:
+        lines, previous = [], None
+        for flushes, neighbours in groupby(calls, lambda call: call.flush_denormals):
+            indent = "    " if flushes else "  "
+            lines += ["\n  {", "    [[maybe_unused]] FlushSubnormals flush;"] if flushes else []
+            for call in neighbours:
+                kernel = self._instantiation(call.kernel, call.template_arguments)
+                code = _labelled(kernel, "()", call.kernel, map(self._operand, call.operands))
+                before, after = (
+                    ("if (int status = ", ") return status") if call.fallible else ("", "")
+                )
+                lines += [
+                    _comment(call, previous, indent),
+                    *wrap(code, indent + before, f"{after};"),
+                ]
+                previous = call
+            lines += ["  }"] if flushes else []
+        return "\n".join(lines).lstrip("\n")
+
+    def _operand(self, operand: c.Operand) -> Code:
         match operand:
-            case None:
-                return "nullptr"
-            case str():
-                return operand
             case View(buffer=buffer):
                 offset = self._offsets[buffer] + operand.offset * buffer.dtype.itemsize
                 return f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
-            case Descriptor():
-                name = self.shapes.setdefault(operand, f"kShape{len(self.shapes)}")
-                return f"StaticShape<{name}>{{}}" if self._fixed else f"&{name}"
-            case Body():
-                return f"Block<{', '.join(self.define(operand.calls))}>{{weights, io, work}}"
-        return self._type_of(operand) + self._members_of(operand)
+            case c.Descriptor(struct):
+                name = self.descriptors.setdefault(operand, f"k{struct}{len(self.descriptors)}")
+                return f"StaticShape<{name}>{{}}" if self._static_shapes else f"&{name}"
+            case c.Body(calls):
+                return f"Block<{', '.join(self.define(calls))}>{{weights, io, work}}"
+            case c.Functor(_, definition, members):
+                items = zip(data_members(definition), map(self._operand, members), strict=True)
+                return LabelledList(self._type(operand), "{}", list(items))
+            case c.Aggregate():
+                return self._aggregate(self._type(operand), operand)
+        return "nullptr" if operand is None else str(operand)
 
-    def _members_of(self, struct: Functor | Aggregate) -> str:
-        # The outer struct already says which of the kernels' structs lie inside it.
-        members = (
-            self._members_of(x) if isinstance(x, Aggregate) else self.spell(x)
+    def _aggregate(self, head: Code, struct: c.Aggregate) -> Code:
+        # A nested aggregate needs no type of its own, since the outer one's type includes it.
+        values = (
+            self._aggregate("", x) if isinstance(x, c.Aggregate) else self._operand(x)
             for x in struct.members
         )
-        return f"{{{', '.join(members)}}}"
+        return _labelled(head, "{}", struct.struct, values)
 
-    def _type_of(self, struct: Functor | Aggregate) -> str:
-        if isinstance(struct, Aggregate):
-            types = [x if isinstance(x, str | bool) else self._type_of(x) for x in struct.types]
-            return template(struct.struct, *types)
-        return self.functors.setdefault(struct.definition, f"{struct.title}{len(self.functors)}")
+    def _type(self, argument: c.TemplateArgument) -> Code:
+        if isinstance(argument, c.Aggregate):
+            return self._instantiation(argument.struct, argument.template_arguments)
+        if isinstance(argument, c.Functor):
+            name = f"{argument.title}{len(self.functors)}"
+            return self.functors.setdefault(argument.definition, name)
+        return literal(argument, BOOL) if isinstance(argument, bool) else str(argument)
+
+    def _instantiation(self, name: str, arguments: Sequence[c.TemplateArgument]) -> Code:
+        # The compiler deduces the parameters that are left over. A parameter pack repeats its label.
+        labels = declaration(name).template_parameters
+        items = [(labels[min(i, len(labels) - 1)], self._type(x)) for i, x in enumerate(arguments)]
+        return LabelledList(name, "<>", items) if items else name

@@ -27,11 +27,16 @@ class Functor:
 
 @dataclass(frozen=True)
 class Aggregate:
-    """One of the kernels' own structs; a Functor or Aggregate among `types` stands for its type."""
+    """A value of one of the structs in the kernel headers. As a template argument, it is a type."""
 
     struct: str
-    types: tuple["str | bool | Functor | Aggregate", ...] = ()
+    template_arguments: tuple["TemplateArgument", ...] = ()
     members: tuple["Operand", ...] = ()
+
+    def __str__(self) -> str:
+        """Returns the C++ type, without labels."""
+        texts = [str(x).lower() if isinstance(x, bool) else str(x) for x in self.template_arguments]
+        return f"{self.struct}<{', '.join(texts)}>" if texts else self.struct
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,15 @@ class Body:
 
 
 # A View is passed as a pointer to its first element, None as a null pointer, a str as it is.
-Operand = View | Descriptor | Functor | Aggregate | Body | str | None
+Operand = View | Descriptor | Functor | Aggregate | Body | str | int | None
+TemplateArgument = Functor | Aggregate | str | int
 
 
 @dataclass
 class Call:
-    kernel: str  # with its template arguments
+    kernel: str
     operands: tuple[Operand, ...]
+    template_arguments: tuple[TemplateArgument, ...] = ()
     layers: tuple[str, ...] = ()
     result: View | None = None
     may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
@@ -56,7 +63,7 @@ class Call:
     # An operand that `result` can run into, if its buffer starts this many bytes lower or more.
     may_overlap: tuple[View, int] | None = None
     multiply_adds: int = 0
-    flushes: bool = False  # whether it runs with subnormals counting as zero
+    flush_denormals: bool = False  # whether it runs with subnormals counting as zero
 
     def inner(self) -> list["Call"]:
         return [call for body in self.operands if isinstance(body, Body) for call in body.calls]

@@ -6,6 +6,8 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, FLOAT, HALF, DType
 
+LINE_WIDTH = 100  # of generated code
+
 # The element types that the back end has.
 C_TYPES: dict[DType, str] = {
     FLOAT: "float",
@@ -37,8 +39,3 @@ def literal(value: float, dtype: DType) -> str:
         return "gb::kNan"
     text = "gb::kInfinity" if math.isinf(single) else f"{abs(single)!s}f"
     return f"(-{text})" if np.signbit(single) else text
-
-
-def template(name: str, *arguments: int | bool | str) -> str:
-    spelt = [literal(x, BOOL) if isinstance(x, bool) else str(x) for x in arguments]
-    return f"{name}<{', '.join(spelt)}>" if spelt else name

@@ -6,6 +6,7 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir import integer_functions as i
 from glowbridge.backends.builtin.ir.builder import Builder, constant
+from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, DType, View
@@ -14,7 +15,7 @@ from glowbridge.targets import Target
 
 @dataclass(frozen=True)
 class Dot:
-    struct: str
+    struct: Aggregate
     input: DType
     group: int
     instructions: int  # of one `add`
@@ -27,24 +28,24 @@ class Dot:
         return 0 if self.input.itemsize > 1 else np.iinfo(self.input).min - np.iinfo(dtype).min
 
 
-_PLAIN = Dot("GenericDot", INT8, 1, 1, 0)
-_PAIRS = Dot("PmaddwdDot", INT16, 2, 2, 1)
-_QUADS = Dot("VnniDot", UINT8, 4, 1, 0)
-_NEON_PAIRS = Dot("NeonWideningDot<1>", INT8, 2, 2, 0, at_once=4)
-_NEON_QUADS = Dot("NeonWideningDot<2>", INT8, 4, 3, 0, parts=2, at_once=4)
+_GENERIC = Dot(Aggregate("GenericDot"), INT8, 1, 1, 0)
+PMADDWD = Dot(Aggregate("PmaddwdDot"), INT16, 2, 2, 1)
+_VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
+_NEON_PAIRS = Dot(Aggregate("NeonWideningDot", (1,)), INT8, 2, 2, 0, at_once=4)
+_NEON_QUADS = Dot(Aggregate("NeonWideningDot", (2,)), INT8, 4, 3, 0, parts=2, at_once=4)
 
 # For dense layers, and for depthwise ones.
 _DOTS = {
-    **dict.fromkeys(("sse2", "avx2", "avx512", "simd128"), (_PAIRS, _PAIRS)),
-    **dict.fromkeys(("avx-vnni", "avx512-vnni"), (_QUADS, _PAIRS)),
-    "neon": (_NEON_PAIRS, _PLAIN),
-    "neon-dot": (Dot("NeonSdot", INT8, 4, 1, 0), _PLAIN),
+    **dict.fromkeys(("sse2", "avx2", "avx512", "simd128"), (PMADDWD, PMADDWD)),
+    **dict.fromkeys(("avx-vnni", "avx512-vnni"), (_VNNI, PMADDWD)),
+    "neon": (_NEON_PAIRS, _GENERIC),
+    "neon-dot": (Dot(Aggregate("NeonSdot"), INT8, 4, 1, 0), _GENERIC),
 }
 
 
 def dot_products_for(target: Target) -> tuple[Dot, Dot]:
-    plain = _PLAIN, _PLAIN
-    return _DOTS.get(target.dot, plain) if target.lanes > 1 else plain
+    generic = _GENERIC, _GENERIC
+    return _DOTS.get(target.dot, generic) if target.lanes > 1 else generic
 
 
 def dense_dot_product(target: Target, weights: View) -> Dot:

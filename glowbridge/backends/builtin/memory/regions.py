@@ -74,7 +74,7 @@ def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> tuple[record
         described.append(
             record.PlannedCall(
                 layers=call.layers,
-                kernel=call.kernel.partition("<")[0],
+                kernel=call.kernel,
                 multiply_adds=call.multiply_adds,
                 weights=sum(size for offset, size in sizes.items() if offset not in counted),
             )

@@ -1,5 +1,6 @@
 """Chooses each primitive's kernel and tile, and packs its weights. One module for each family."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,9 @@ from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.calls import Body, Call
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
-    attention,
     channelwise,
     convolution,
     integer_convolution,
-    masked,
     matmul,
     micro,
     pointwise,
@@ -20,6 +19,8 @@ from glowbridge.backends.builtin.schedule import (
 )
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.options import BuildOptions
+
+_Convolution = p.Convolution | p.Channelwise | p.IntegerConvolution | p.RequantizedConvolution
 
 
 def _schedule_branch(branch: p.Branch, context: Context) -> Call:
@@ -31,7 +32,7 @@ def _schedule_loop(loop: p.Loop, context: Context) -> Call:
     entry, trip, latch = (block.primitives for block in loop.blocks)
     body = Body(tuple(_schedule(trip + latch, context)))
     context.build.primitives += entry
-    return Call("loop", (str(loop.trip_count), loop.counter, loop.condition, body), fallible=True)
+    return Call("loop", (loop.trip_count, loop.counter, loop.condition, body), fallible=True)
 
 
 _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
@@ -46,8 +47,8 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Branch: _schedule_branch,
     p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,
-    p.Attention: attention.schedule_attention,
-    p.MaskedMatMul: masked.schedule_masked,
+    p.Attention: matmul.schedule_attention,
+    p.MaskedMatMul: matmul.schedule_masked_matmul,
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,
@@ -70,9 +71,11 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     """The primitive's own call, after any copies that bring its operands into shape."""
     context.build.layers = primitive.layers
     call = _SCHEDULERS[type(primitive)](primitive, context)
-    call.layers, call.flushes = primitive.layers, primitive.flush_denormals
+    call.layers, call.flush_denormals = primitive.layers, primitive.flush_denormals
     if isinstance(primitive, p.Producer):
         call.result, call.may_overwrite = primitive.out, _overwritable(primitive)
+    if isinstance(primitive, _Convolution) and primitive.weights:
+        call.multiply_adds = primitive.out.size * math.prod(primitive.weights.shape[:-1])
     copies, context.build.primitives = context.build.primitives, []
     return [*(made for copy in copies for made in _calls(copy, context)), call]
 
@@ -83,10 +86,10 @@ def _overwritable(primitive: p.Producer) -> tuple[View, ...]:
     if not out.covers_buffer:
         return ()
     reads = [view.buffer for view in primitive.reads()]
-    in_step = [
+    aligned = [
         view
         for view in primitive.elementwise_reads()
         if (view.strides, view.offset, view.dtype) == (out.strides, out.offset, out.dtype)
     ]
-    buffers = [view.buffer for view in in_step]
-    return tuple(v for v in in_step if buffers.count(v.buffer) == reads.count(v.buffer))
+    buffers = [view.buffer for view in aligned]
+    return tuple(v for v in aligned if buffers.count(v.buffer) == reads.count(v.buffer))

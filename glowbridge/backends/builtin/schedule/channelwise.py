@@ -1,7 +1,7 @@
 """Schedules `channelwise.hpp`."""
 
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
-from glowbridge.backends.builtin.ir.cpp import C_TYPES, template
+from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
 from glowbridge.backends.builtin.ir.primitives import Channelwise
 from glowbridge.backends.builtin.ir.views import FLOAT
@@ -21,11 +21,11 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
         rows, line = line, rows  # tiles lie along lines
     if context.for_speed:
         # Eight sums cover the latency of a multiply-add, but each has its own copy of the epilogue.
-        tiles = _line_tiles(line, 4 if cost(primitive.expr) >= COSTLY else 8)
-        kernel, pixels, vectors = template("channelwise", *tiles), tiles[0], 1
+        pixels, vectors = line.tile_width(4 if cost(primitive.expr) >= COSTLY else 8), 1
+        kernel, arguments = "channelwise", _line_tiles(line, pixels)
     else:
         pixels, vectors = 1, _shared_vectors(channels, context.target)
-        kernel = template("shared_channelwise", vectors)
+        kernel, arguments = "shared_channelwise", (vectors,)
 
     window = Aggregate(primitive.kind)
     if x.dtype != FLOAT:
@@ -34,8 +34,7 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
         matrix = context.build.reshape(primitive.weights, (1, rows.taps * line.taps, channels))
         window = Aggregate(primitive.kind, members=(pack(matrix, vectors, 1, context),))
     shape = Descriptor("ChannelwiseShape", (x.shape[0], x.strides[0], rows, line, channels))
-    call = Call(kernel, (shape, x, window, context.epilogue(primitive)))
-    call.multiply_adds = primitive.out.size * rows.taps * line.taps if primitive.weights else 0
+    call = Call(kernel, (shape, x, window, context.epilogue(primitive)), arguments)
     return allow_overlap(call, x, primitive.out, primitive.windows, pixels, context)
 
 
@@ -46,13 +45,11 @@ def _shared_vectors(channels: int, target: Target) -> int:
     return min(max(8 // target.lanes, 1), target.registers // 2)
 
 
-def _line_tiles(line: Axis, most_pixels: int) -> tuple[int, ...]:
+def _line_tiles(line: Axis, pixels: int) -> tuple[int, ...]:
     """The kernel's template arguments."""
-    even = (n for n in range(most_pixels, most_pixels // 2, -1) if line.outputs % n == 0)
-    pixels = next(even, min(most_pixels, line.outputs))
     reach = (pixels - 1) * line.stride + (line.taps - 1) * line.dilation
     starts = [tile * pixels * line.stride - line.pad for tile in range(line.outputs // pixels)]
-    lead = sum(start < 0 for start in starts)
-    inside = sum(start >= 0 and start + reach < line.inputs for start in starts)
+    left = sum(start < 0 for start in starts)
+    inner = sum(start >= 0 and start + reach < line.inputs for start in starts)
     taps = line.taps if line.taps <= _MAX_UNROLLED_TAPS else 0
-    return pixels, taps, lead, inside, line.outputs % pixels
+    return pixels, taps, left, inner, line.outputs % pixels

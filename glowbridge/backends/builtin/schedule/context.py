@@ -24,4 +24,4 @@ class Context:
         """For a kernel whose columns are the last axis of its result."""
         last = primitive.out.rank - 1
         space = Space(range(last), [last], vectorized=True)
-        return functor(primitive.expr, primitive.out, space, fixed=self.for_speed)
+        return functor(primitive.expr, primitive.out, space, static=self.for_speed)

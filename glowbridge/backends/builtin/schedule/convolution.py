@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 
 from glowbridge.backends.builtin.ir.calls import Call
-from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.direct_convolution import direct
-from glowbridge.backends.builtin.schedule.few_filters import narrow_cycles, schedule_narrow
+from glowbridge.backends.builtin.schedule.direct_convolution import plan_direct
+from glowbridge.backends.builtin.schedule.few_filters import few_filter_cycles, schedule_few_filters
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import is_padded, with_padded_input
 from glowbridge.backends.builtin.schedule.winograd import choose_winograd
@@ -19,14 +18,11 @@ _FEW_CHANNELS = 8
 
 def schedule_convolution(primitive: Convolution, context: Context) -> Call:
     winograd = choose_winograd(primitive, context)
-    if narrow_cycles(primitive, context) < (winograd.cycles() if winograd else math.inf):
-        call = schedule_narrow(primitive, context)
-    elif winograd:
-        call = winograd.schedule(primitive, context)
-    else:
-        call = _schedule_direct(primitive, context)
-    call.multiply_adds = primitive.out.size * math.prod(primitive.weights.shape[:-1])
-    return call
+    if few_filter_cycles(primitive, context) < (winograd.cycles() if winograd else math.inf):
+        return schedule_few_filters(primitive, context)
+    if winograd:
+        return winograd.schedule(primitive, context)
+    return _schedule_direct(primitive, context)
 
 
 def _schedule_direct(primitive: Convolution, context: Context) -> Call:
@@ -34,9 +30,9 @@ def _schedule_direct(primitive: Convolution, context: Context) -> Call:
         primitive = with_padded_input(primitive, context.build)
     if is_padded(primitive) and primitive.x.strides[-1] not in (0, 1):
         primitive = replace(primitive, x=context.build.contiguous(primitive.x))
-    x, kernel = primitive.x, direct(primitive, context)
+    x, kernel = primitive.x, plan_direct(primitive, context)
     operands = (kernel.shape, x, kernel.zeros, kernel.weights, context.epilogue(primitive))
-    call = Call(template("convolution", *kernel.arguments), operands)
+    call = Call("convolution", operands, kernel.template_arguments)
     if primitive.groups > 1:  # each is a pass of its own over the whole input
         return call
     return allow_overlap(call, x, primitive.out, primitive.windows, kernel.block_rows, context)

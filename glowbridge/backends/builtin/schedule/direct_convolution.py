@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import constant
-from glowbridge.backends.builtin.ir.calls import Descriptor, Numbers
-from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.calls import Aggregate, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.lookahead import shares
 from glowbridge.backends.builtin.schedule.packing import pack
-from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling
+from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling, prefetch_shares
 from glowbridge.backends.builtin.schedule.windows import is_padded, window_axes
 
 # Where tiles keep to one line: its pixels, and the multiply-adds for one result.
@@ -22,17 +20,17 @@ _SMALL_WINDOW = 160
 
 
 @dataclass(frozen=True)
-class Direct:
+class DirectPlan:
     """What the kernel takes beside the input and the epilogue."""
 
-    arguments: tuple[str, ...]  # of its template
+    template_arguments: tuple[Aggregate, ...]
     shape: Descriptor
     zeros: View | None
     weights: View
     block_rows: int
 
 
-def direct(primitive: Convolution, context: Context) -> Direct:
+def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
     """If the input is padded, its channels are contiguous."""
     out, groups, padded = primitive.out, primitive.groups, is_padded(primitive)
     *taps, channels, filters = primitive.weights.shape
@@ -47,9 +45,10 @@ def direct(primitive: Convolution, context: Context) -> Direct:
     inputs_per_pixel = channels * math.prod(min(w.stride, w.taps) for w in primitive.windows)
     block = block_rows(tiling, inputs_per_pixel, depth * filters, context.target)
     shape = convolution_shape(primitive, block, None if padded else line_pitch(primitive))
-    fetchers = shares(depth * filters, min(block, pixels), tiling.rows, context.target)
-    walk = (padded, by_line, fetchers) if context.for_speed else (True, False, 0)
-    return Direct((str(tiling), template("ConvolutionMode", *walk)), shape, zeros, weights, block)
+    shares = prefetch_shares(depth * filters, min(block, pixels), tiling.rows, context.target)
+    mode = (padded, by_line, shares) if context.for_speed else (True, False, 0)
+    arguments = tiling.template, Aggregate("ConvolutionMode", mode)
+    return DirectPlan(arguments, shape, zeros, weights, block)
 
 
 def line_pitch(primitive: Convolution) -> int | None:

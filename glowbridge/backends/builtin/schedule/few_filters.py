@@ -9,18 +9,18 @@ from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.direct_convolution import convolution_shape, line_pitch
 from glowbridge.backends.builtin.schedule.functors import Space, functor
-from glowbridge.backends.builtin.schedule.packing import whole_vectors
+from glowbridge.backends.builtin.schedule.packing import pad_to_lanes
 from glowbridge.backends.builtin.schedule.windows import with_padded_input
 from glowbridge.bundle.compiled import aligned
 
-_LEAST_TILE = 8  # pixels
+_MIN_TILE = 8  # pixels
 # In multiply-adds, for each result: finding its window, and adding up its lanes.
 _OVERHEAD = 6
 _CYCLES = 0.8  # for each multiply-add, which has a load of its own
 _DIRECT_SHARE = 0.8  # of the direct kernel's multiply-adds, that would take as long here
 
 
-def narrow_cycles(primitive: Convolution, context: Context) -> float:
+def few_filter_cycles(primitive: Convolution, context: Context) -> float:
     """Infinite where this kernel doesn't apply, or the direct one is faster."""
     lanes, axes = context.target.lanes, _span_axes(primitive)
     if not (context.for_speed and axes and is_vectorizable(primitive.expr, axes)):
@@ -31,24 +31,24 @@ def narrow_cycles(primitive: Convolution, context: Context) -> float:
     run, depth = channels * taps[-1] if whole_lines else channels, channels * math.prod(taps)
     span = math.prod(primitive.out.shape[axis] for axis in axes)
     each = depth // run * (run // lanes + 2 * (run % lanes > 0)) + _OVERHEAD
-    narrow = aligned(span, max(lanes, _LEAST_TILE)) * filters * each
-    if filters >= lanes or narrow >= _DIRECT_SHARE * span * depth:
+    work = aligned(span, max(lanes, _MIN_TILE)) * filters * each
+    if filters >= lanes or work >= _DIRECT_SHARE * span * depth:
         return math.inf
-    return narrow * _CYCLES * primitive.out.size / (span * filters)
+    return work * _CYCLES * primitive.out.size / (span * filters)
 
 
-def schedule_narrow(primitive: Convolution, context: Context) -> Call:
+def schedule_few_filters(primitive: Convolution, context: Context) -> Call:
     build, out = context.build, primitive.out
     primitive = with_padded_input(replace(primitive, x=build.contiguous(primitive.x)), build)
     pitch = 1 if line_pitch(primitive) == 1 else None
     by_filter = primitive.weights.move_axis(-1, 0)
     run = math.prod(by_filter.shape[-2 if pitch else -1 :])
     weights = build.reshape(by_filter, (by_filter.size // run, run))
-    weights = build.contiguous(whole_vectors(weights, context))
+    weights = build.contiguous(pad_to_lanes(weights, context))
 
     columns = _span_axes(primitive)
     space = Space([*range(columns.start), out.rank - 1], columns, vectorized=True)
-    epilogue = functor(primitive.expr, out, space, fixed=True)
+    epilogue = functor(primitive.expr, out, space, static=True)
     shape = convolution_shape(primitive, math.prod(out.shape[axis] for axis in columns), pitch)
     return Call("few_filter_convolution", (shape, primitive.x, weights, epilogue))
 

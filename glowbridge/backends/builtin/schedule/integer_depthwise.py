@@ -4,19 +4,18 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
-from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.isa.dot_products import dot_products_for
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.integer_packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
+from glowbridge.backends.builtin.schedule.packing import pack_bias, pack_groups
 from glowbridge.backends.builtin.schedule.tiling import Tiling
 from glowbridge.backends.builtin.schedule.windows import Axis, window_axes
 
 _MAX_UNROLLED_TAPS = 32
-_MOST_PIXELS = 6
+_MAX_PIXELS = 6
 
 
 def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
@@ -34,24 +33,20 @@ def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
     ordered = _in_groups(build, taps, dot.group).insert_axis(0).insert_axis(0)
     weights, depth = pack_groups(ordered, dot, Tiling(1, 1, 0, 0, False), context)
 
-    most = 1 if padded else _MOST_PIXELS // 2 if cost(primitive.expr) >= COSTLY else _MOST_PIXELS
-    even = (n for n in range(most, most // 2, -1) if line.outputs % n == 0)
-    pixels = next(even, min(most, line.outputs))
+    most = 1 if padded else _MAX_PIXELS // 2 if cost(primitive.expr) >= COSTLY else _MAX_PIXELS
+    pixels = line.tile_width(most)
     unrolled = context.for_speed and depth <= _MAX_UNROLLED_TAPS
-    kernel = template(
-        "integer_depthwise", dot.struct, pixels, line.outputs % pixels, unrolled, padded
-    )
+    arguments = dot.struct, pixels, line.outputs % pixels, unrolled, padded
+    members = x.shape[0], x.strides[0], rows, line, channels, depth
     operands = (
-        Descriptor(
-            "IntegerDepthwiseShape", (x.shape[0], x.strides[0], rows, line, channels, depth)
-        ),
+        Descriptor("IntegerDepthwiseShape", members),
         x,
         build.contiguous(primitive.fill.broadcast([context.target.lanes])),
         weights,
         pack_bias(primitive.bias, 1, context),
         context.epilogue(primitive),
     )
-    call = Call(kernel, operands, multiply_adds=out.size * rows.taps * line.taps)
+    call = Call("integer_depthwise", operands, arguments)
     return allow_overlap(call, x, out, primitive.windows, pixels, context)
 
 
@@ -59,11 +54,9 @@ def _in_groups(build: Builder, taps: View, group: int) -> View:
     """From (lines, taps of a line, channels) to the kernel's order."""
     lines, length, channels = taps.shape
     grouped, whole = lines - lines % group, length - length % group
-    stacked = build.reshape(
-        taps.slice(0, range(grouped)), (lines // group, group, length, channels)
-    )
+    stacked = build.reshape(taps.slice(0, range(grouped)), (lines // group, group, *taps.shape[1:]))
     parts = [build.reshape(stacked.move_axis(1, 2), (grouped * length, channels))]
-    nothing = constant(np.zeros((-length % group, channels), taps.dtype))
+    zeros = constant(np.zeros((-length % group, channels), taps.dtype))
     for line in (taps.at(0, index) for index in range(grouped, lines)):
-        parts += [line.slice(0, range(whole)), nothing, line.slice(0, range(whole, length))]
+        parts += [line.slice(0, range(whole)), zeros, line.slice(0, range(whole, length))]
     return build.concat([part for part in parts if part.size], axis=0)

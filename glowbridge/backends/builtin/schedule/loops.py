@@ -21,6 +21,6 @@ def count(shape: Sequence[int], axes: Axes) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def counted(struct: str, shape: Sequence[int], *groups: Axes) -> Descriptor:
+def sizes_descriptor(struct: str, shape: Sequence[int], *groups: Axes) -> Descriptor:
     """A descriptor whose members are the sizes of these groups of axes."""
     return Descriptor(struct, tuple(count(shape, axes) for axes in groups))

@@ -2,15 +2,19 @@
 
 import math
 
+from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
-from glowbridge.backends.builtin.ir.cpp import template
-from glowbridge.backends.builtin.ir.primitives import MatMul
-from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.ir.primitives import Attention, MaskedMatMul, MatMul
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.tiling import block_rows
-from glowbridge.backends.builtin.schedule.weights import Weights, prepared
+from glowbridge.backends.builtin.schedule.weights import Weights, prepare_weights
 from glowbridge.graph.windows import Window
+
+# Attention takes enough query rows at once to repay loading each panel into the L1 cache.
+_ATTENTION_ROWS = 24
 
 
 def schedule_matmul(primitive: MatMul, context: Context) -> Call:
@@ -25,20 +29,20 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
         b = build.reshape(b, (count, depth, columns))
     a = build.reshape(a, (count, rows, depth))
 
-    weights = prepared(b, rows, context)
+    weights = prepare_weights(b, rows, context)
     block = _block_rows(weights, rows, columns, context)
-    shape = Descriptor("MatMulShape", matmul_shape(a, weights, columns, block))
-    operands = (shape, a, weights.form(block, context), context.epilogue(primitive))
-    call = Call(template("matmul", str(weights.tiling)), operands)
+    shape = Descriptor("MatMulShape", _matmul_shape(a, weights, columns, block))
+    operands = (shape, a, weights.reader(block, context), context.epilogue(primitive))
+    call = Call("matmul", operands, (weights.tiling.template,))
     call.multiply_adds = primitive.out.size * depth
     out = primitive.out.reshape((count, rows, columns))
     return allow_overlap(call, a, out, [Window()], block, context) if out else call
 
 
-def matmul_shape(a: View, b: Weights, columns: int, block: int) -> Numbers:
+def _matmul_shape(a: View, b: Weights, columns: int, block: int) -> Numbers:
     """The members of `MatMulShape`, for an `a` of (count, rows, depth)."""
-    (count, rows, depth), (a_batch, a_row, a_step) = a.shape, a.strides
-    return rows, columns, depth, block, a_row, a_step, b.row_pitch, count, a_batch, b.batch_pitch
+    (count, rows, depth), (batch_pitch, *pitches) = a.shape, a.strides
+    return rows, columns, depth, block, *pitches, b.row_pitch, count, batch_pitch, b.batch_pitch
 
 
 def _block_rows(weights: Weights, rows: int, columns: int, context: Context) -> int:
@@ -50,3 +54,45 @@ def _block_rows(weights: Weights, rows: int, columns: int, context: Context) -> 
     tiles = math.ceil(rows / tiling.rows)
     # Blocks of one size, since a short last one would wait for its weights.
     return math.ceil(tiles / math.ceil(tiles / most)) * tiling.rows
+
+
+def schedule_attention(primitive: Attention, context: Context) -> Call:
+    *batch, rows, _ = primitive.queries.shape
+    queries, keys, values = (
+        context.build.reshape(view, (math.prod(batch), *view.shape[-2:]))
+        for view in (primitive.queries, primitive.keys, primitive.values)
+    )
+    scoring, weighting = (prepare_weights(view, rows, context) for view in (keys, values))
+    # Whole tiles of both products in every block but the last.
+    unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
+    block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), rows)
+    scores = allocate((block, keys.shape[-1]), FLOAT)
+
+    shapes = (
+        _matmul_shape(queries, scoring, keys.shape[-1], block),
+        _matmul_shape(scores.insert_axis(0), weighting, values.shape[-1], block),
+    )
+    space = Space(range(len(batch) + 1), [len(batch) + 1], vectorized=True)
+    operands = (
+        Descriptor("AttentionShape", shapes),
+        queries,
+        scoring.reader(block, context),
+        weighting.reader(block, context),
+        scores,
+        functor(primitive.score, None, space, static=context.for_speed),
+        context.epilogue(primitive),
+    )
+    tilings = scoring.tiling.template, weighting.tiling.template
+    return Call("attention", operands, tilings, multiply_adds=rows * (keys.size + values.size))
+
+
+def schedule_masked_matmul(primitive: MaskedMatMul, context: Context) -> Call:
+    *batch, rows, depth = primitive.a.shape
+    count, columns, build = math.prod(batch), primitive.b.shape[-1], context.build
+    a = build.contiguous(primitive.a)
+    b = primitive.b.move_axis(-1, -2) if primitive.masks_columns else primitive.b
+    b = build.reshape(b, (count, *b.shape[-2:]))
+    shape = Descriptor("MaskedShape", (count, rows, depth, columns, *b.strides[:2]))
+    kernel = "masked_columns" if primitive.masks_columns else "masked_depth"
+    operands = (shape, a, b, primitive.mask, primitive.out)
+    return Call(kernel, operands, result=primitive.out, multiply_adds=primitive.out.size * depth)

@@ -4,89 +4,82 @@ import math
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
-from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import RequantizedConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT32, INT64
-from glowbridge.backends.builtin.isa.microkernels import (
-    Microkernel,
-    first_shifts,
-    microkernel_for,
-    pack_panels,
-)
+from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkernel_for, pre_shifts
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.graph.windows import Window
 
-_LOOP_WORDS = 4  # that a core may keep after the rows in its room
-_LONGEST_RUN = 32  # of pixels; it bounds the margin, and how far a result stays behind its input
+_LOOP_WORDS = 4  # that a kernel may keep after the rows in its scratch
+_MAX_RUN = 32  # of pixels; it bounds the margin, and how far a result stays behind its input
 
 
 def schedule_requantized(layer: RequantizedConvolution, context: Context) -> Call:
-    core = microkernel_for(context.target)
-    assert core is not None
-    call = (_depthwise if layer.is_depthwise else _dense)(layer, core, context)
+    kernel = microkernel_for(context.target)
+    assert kernel is not None
+    call = (_depthwise if layer.is_depthwise else _dense)(layer, kernel, context)
     call.result = layer.out
-    call.multiply_adds = layer.out.size * math.prod(layer.weights.shape[:-1])
     return call
 
 
-def _dense(layer: RequantizedConvolution, core: Microkernel, context: Context) -> Call:
+def _dense(layer: RequantizedConvolution, kernel: Microkernel, context: Context) -> Call:
     x, out, groups = layer.x, layer.out, layer.groups
     channels, filters = x.shape[-1] // groups, out.shape[-1] // groups
     matrices = layer.weights.array().reshape(-1, groups, filters)
     bias = layer.bias.array().astype(INT64)
     if x.dtype != INT8:
         bias = bias + 128 * matrices.sum(0, INT64).reshape(-1)
-    matrices = np.pad(matrices, [(0, -len(matrices) % core.group), (0, 0), (0, 0)])
-    weights = constant(pack_panels(matrices, bias, layer.factor, layer.zero, core.dense))
+    matrices = np.pad(matrices, [(0, -len(matrices) % kernel.group), (0, 0), (0, 0)])
+    weights = kernel.dense.pack(matrices, bias, layer.factor, layer.zero)
 
     depth, channel_pitch = len(matrices), x.strides[-1] if x.shape[-1] > 1 else 1
     pixels, row_pitch = math.prod(out.shape[:-1]), 0
     is_pointwise = set(layer.windows) == {Window()} and x.shape[:-1] == out.shape[:-1]
-    stays_inside = depth == channels or not core.reads_whole_groups
+    stays_inside = depth == channels or not kernel.reads_whole_groups
     if is_pointwise and x.dtype == INT8 and channel_pitch == 1 and stays_inside:
         row_pitch = depth if pixels == 1 else x.pitch(range(x.rank - 1)) or 0
-    rows = core.rows if pixels >= core.rows else 1
+    rows = kernel.rows if pixels >= kernel.rows else 1
     patches = None if row_pitch else allocate([rows, depth], INT8)
-    room_words = rows * depth * core.room_bytes // INT32.itemsize
-    room = allocate([room_words + _LOOP_WORDS], INT32) if room_words else None
+    scratch_words = rows * depth * kernel.scratch_bytes // INT32.itemsize
+    scratch = allocate([scratch_words + _LOOP_WORDS], INT32) if scratch_words else None
 
     axes = window_axes(x, out, layer.windows, count=2)
     sizes = groups, channels, channel_pitch, filters, depth, row_pitch
     shape = Descriptor("MicroConvolutionShape", (x.shape[0], x.strides[0], *axes, *sizes))
-    kernel = template("micro_convolution", core.struct)
-    call = Call(kernel, (shape, x, layer.fill, weights, patches, room, out))
+    operands = shape, x, layer.fill, weights, patches, scratch, out
+    call = Call("micro_convolution", operands, (kernel.struct,))
     # Each group is a pass of its own over the whole input.
     return allow_overlap(call, x, out, layer.windows, rows, context) if groups == 1 else call
 
 
-def _depthwise(layer: RequantizedConvolution, core: Microkernel, context: Context) -> Call:
+def _depthwise(layer: RequantizedConvolution, kernel: Microkernel, context: Context) -> Call:
     x, out, channels = layer.x, layer.out, layer.groups
     if x.strides[-1] != 1 or min(x.strides) < 0:
         x = context.build.contiguous(x)
     filters = layer.weights.array().reshape(-1, 1, channels)
-    weights = pack_panels(filters, layer.bias.array(), layer.factor, layer.zero, core.depthwise)
+    weights = kernel.depthwise.pack(filters, layer.bias.array(), layer.factor, layer.zero)
 
     rows, line = window_axes(x, out, layer.windows, count=2)
     first_inside = -(-line.pad // line.stride)
     last_start = line.inputs - 1 - (line.taps - 1) * line.dilation
     end_inside = min((last_start + line.pad) // line.stride + 1, line.outputs)
-    longest_run = max(min(end_inside - max(first_inside, 0), _LONGEST_RUN), 1)
+    longest_run = max(min(end_inside - max(first_inside, 0), _MAX_RUN), 1)
     *down, along = (
         any(window.margins(x.shape[i], out.shape[i])) for i, window in enumerate(layer.windows, 1)
     )
     run_size = (longest_run - 1) * line.stride * line.pitch + channels
-    margin_size = run_size if any(down) else channels if along else 0
+    padding_size = run_size if any(down) else channels if along else 0
 
-    taps, shifts = len(filters), bool(first_shifts(layer.factor).any())
-    kernel = template("micro_depthwise", core.struct, taps * (taps in core.unrolled_taps), shifts)
-    sizes = channels, first_inside, end_inside, longest_run, margin_size
+    taps, shifts = len(filters), bool(pre_shifts(layer.factor).any())
+    arguments = kernel.struct, taps * (taps in kernel.unrolled_taps), shifts
+    sizes = channels, first_inside, end_inside, longest_run, padding_size
     shape = Descriptor("MicroDepthwiseShape", (x.shape[0], x.strides[0], rows, line, *sizes))
-    scratch = allocate([taps], INT64), allocate([max(margin_size, 1)], x.dtype)
-    call = Call(kernel, (shape, x, layer.fill, constant(weights), *scratch, out))
+    scratch = allocate([taps], INT64), allocate([max(padding_size, 1)], x.dtype)
+    call = Call("micro_depthwise", (shape, x, layer.fill, weights, *scratch, out), arguments)
     # A last panel that repeats channels is a second pass over the run.
-    block = longest_run if channels % core.depthwise.width else 1
+    block = longest_run if channels % kernel.depthwise.width else 1
     return allow_overlap(call, x, out, layer.windows, block, context)

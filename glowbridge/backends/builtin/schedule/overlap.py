@@ -21,20 +21,20 @@ def allow_overlap(
     in_order = out.is_contiguous and out.covers_buffer and min(x.strides) >= 0
     read_once = sum(view.buffer is x.buffer for view in call.views()) == 1
     if not context.for_speed and in_order and read_once:
-        call.may_overlap = x, max(_lead(x, out, windows, block), 0)
+        call.may_overlap = x, max(_min_distance(x, out, windows, block), 0)
     return call
 
 
-def _lead(x: View, out: View, windows: Sequence[Window], block: int) -> int:
+def _min_distance(x: View, out: View, windows: Sequence[Window], block: int) -> int:
     """The most bytes, over all rows, by which the end of what is written passes the first read.
 
     Both places are sums over the axes, so each axis has its own worst position.
     """
     read, written = x.dtype.itemsize, out.dtype.itemsize
-    lead = block * out.shape[-1] * written - x.offset * read
+    distance = block * out.shape[-1] * written - x.offset * read
     for axis, window in enumerate([Window(), *windows]):
         outputs = np.arange(out.shape[axis], dtype=np.int64)
         first_read = np.maximum(outputs * window.stride - window.pad, 0)
         gaps = outputs * out.strides[axis] * written - first_read * x.strides[axis] * read
-        lead += int(gaps.max())
-    return lead
+        distance += int(gaps.max())
+    return distance

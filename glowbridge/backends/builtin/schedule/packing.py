@@ -2,10 +2,12 @@
 
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.isa.dot_products import Dot
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.tiling import Tiling
 
 
-def whole_vectors(view: View, context: Context) -> View:
+def pad_to_lanes(view: View, context: Context) -> View:
     """Pad the last axis with zeros."""
     margins = [(0, 0)] * (view.rank - 1) + [(0, -view.shape[-1] % context.target.lanes)]
     return context.build.pad(view, margins)
@@ -26,7 +28,7 @@ def pack(
     key = (matrices, vectors, tail_vectors, group, parts)
     if key in context.packed:
         return context.packed[key]
-    padded, lanes = whole_vectors(matrices, context), context.target.lanes
+    padded, lanes = pad_to_lanes(matrices, context), context.target.lanes
     count, depth, columns = padded.shape
     out = allocate([padded.size], padded.dtype)
     pieces, first, share = [], 0, group // parts
@@ -44,3 +46,17 @@ def pack(
     if out.is_constant:
         context.packed[key] = out
     return out
+
+
+def pack_groups(matrices: View, dot: Dot, tiling: Tiling, context: Context) -> tuple[View, int]:
+    """Each of (count, runs, length of a run, columns), and the depth once runs are whole groups."""
+    count, runs, length, columns = matrices.shape
+    padded = context.build.pad(matrices, [(0, 0), (0, 0), (0, -length % dot.group), (0, 0)])
+    depth = runs * padded.shape[2]
+    joined = context.build.reshape(padded, (count, depth, columns))
+    return pack(joined, tiling.vectors, tiling.tail_vectors, context, dot.group, dot.parts), depth
+
+
+def pack_bias(bias: View, groups: int, context: Context) -> View:
+    rows = context.build.reshape(bias, (groups, bias.size // groups))
+    return context.build.contiguous(pad_to_lanes(rows, context))

@@ -1,94 +1,77 @@
 """Maps, reductions and the row kernels: loops whose shape follows their operands' layout."""
 
+from glowbridge.backends.builtin.ir import expressions as e
+from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
-from glowbridge.backends.builtin.ir.cpp import literal, template
-from glowbridge.backends.builtin.ir.expressions import (
-    COSTLY,
-    Argument,
-    Expr,
-    Load,
-    cost,
-    is_vectorizable,
-    load,
-    loads,
-    varying,
-)
+from glowbridge.backends.builtin.ir.cpp import literal
 from glowbridge.backends.builtin.ir.functions import AND, LESS_OR_EQUAL
-from glowbridge.backends.builtin.ir.primitives import (
-    CheckRange,
-    Map,
-    Reduce,
-    Scatter,
-    Softmax,
-    Standardize,
-)
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, function, functor
-from glowbridge.backends.builtin.schedule.loops import count, counted, split
-from glowbridge.backends.builtin.schedule.transpose import as_transposition
+from glowbridge.backends.builtin.schedule.loops import count, sizes_descriptor, split
+from glowbridge.backends.builtin.schedule.transpose import schedule_transpose
 
 # Fewer columns than this, such as an image's three colours, waste most of a vector.
 _FEW_COLUMNS = 4
-_LEAST_WIDTH = 4  # vectors reduced side by side, which then hide each other's latency
+_MIN_WIDTH = 4  # vectors reduced side by side, which then hide each other's latency
 
 
-def schedule_map(primitive: Map, context: Context) -> Call:
+def schedule_map(primitive: p.Map, context: Context) -> Call:
     out, expr = primitive.out, primitive.expr
     views = [out, *primitive.reads()]
     rows, columns = split(out.memory_order, views)
-    if call := as_transposition(primitive, rows, columns, context):
+    if call := schedule_transpose(primitive, rows, columns, context):
         return call
     if count(out.shape, columns) < _FEW_COLUMNS:
         outer, inner = split(rows, views)
         if count(out.shape, inner) > count(out.shape, columns):
             rows, columns = [*outer, *columns], inner
-    space = Space(rows, columns, is_vectorizable(expr, columns))
-    body = functor(expr, out, space, fixed=context.for_speed)
-    return Call("map", (counted("LoopShape", out.shape, rows, columns), body))
+    space = Space(rows, columns, e.is_vectorizable(expr, columns))
+    body = functor(expr, out, space, static=context.for_speed)
+    return Call("map", (sizes_descriptor("LoopShape", out.shape, rows, columns), body))
 
 
-def schedule_scatter(primitive: Scatter, context: Context) -> Call:
-    target, shift, expr = primitive.target, primitive.offset, primitive.update
+def schedule_scatter(primitive: p.Scatter, context: Context) -> Call:
+    target, offset, expr = primitive.target, primitive.offset, primitive.update
     if primitive.initial:
         context.build.store(primitive.out, primitive.initial)
-    present = Load(target.dtype, target, shift)
+    present = e.Load(target.dtype, target, offset)
     if primitive.combine:
         expr = primitive.combine(present, expr)
     # The last of the updates that replace each other has to win. Others may come in any order.
-    order = target.memory_order if primitive.combine and not shift else range(target.rank)
-    rows, columns = split(order, [x.view for x in loads(present) + loads(expr)])
+    order = target.memory_order if primitive.combine and not offset else range(target.rank)
+    rows, columns = split(order, [x.view for x in e.loads(present) + e.loads(expr)])
     # The lanes of a vector must go to different elements, a fixed distance apart.
-    regular = bool(target.pitch(columns)) and not (shift and varying(shift, columns))
-    space = Space(rows, columns, regular and is_vectorizable(expr, columns))
-    body = functor(expr, target, space, fixed=context.for_speed, shift=shift)
-    return Call("map", (counted("LoopShape", target.shape, rows, columns), body))
+    regular = bool(target.pitch(columns)) and not (offset and e.varying(offset, columns))
+    space = Space(rows, columns, regular and e.is_vectorizable(expr, columns))
+    body = functor(expr, target, space, static=context.for_speed, offset=offset)
+    return Call("map", (sizes_descriptor("LoopShape", target.shape, rows, columns), body))
 
 
-def schedule_check(primitive: CheckRange, context: Context) -> Call:
+def schedule_check(primitive: p.CheckRange, context: Context) -> Call:
     values = primitive.values
     rows, columns = split(values.memory_order, [values])
     test = AND(
-        LESS_OR_EQUAL(primitive.low, load(values)), LESS_OR_EQUAL(load(values), primitive.high)
+        LESS_OR_EQUAL(primitive.low, e.load(values)), LESS_OR_EQUAL(e.load(values), primitive.high)
     )
-    body = functor(test, None, Space(rows, columns, vectorized=False), fixed=context.for_speed)
-    grid = counted("LoopShape", values.shape, rows, columns)
-    return Call("require", (grid, body, str(primitive.status.value)), fallible=True)
+    body = functor(test, None, Space(rows, columns, vectorized=False), static=context.for_speed)
+    grid = sizes_descriptor("LoopShape", values.shape, rows, columns)
+    return Call("require", (grid, body, primitive.status.value), fallible=True)
 
 
-def schedule_reduce(primitive: Reduce, context: Context) -> Call:
+def schedule_reduce(primitive: p.Reduce, context: Context) -> Call:
     out, term = primitive.out, primitive.term
     shape = out.shape + primitive.reduced
-    sources = [node.view for node in loads(term)]
+    sources = [node.view for node in e.loads(term)]
     largest = max(sources, key=lambda view: view.footprint, default=None)
     order = largest.memory_order if largest else range(len(shape))
     kept = [axis for axis in order if axis < out.rank]
     reduced = [axis for axis in order if axis >= out.rank]
 
-    combine = primitive.combine(Argument(term.dtype, 0), Argument(term.dtype, 1))
+    combine = primitive.combine(e.Argument(term.dtype, 0), e.Argument(term.dtype, 1))
 
     # Vectors run along whichever axis is innermost in memory, unless that is reduced and short.
-    rows, columns = split(kept, [*sources, out, *(x.view for x in loads(primitive.expr))])
+    rows, columns = split(kept, [*sources, out, *(x.view for x in e.loads(primitive.expr))])
     depth, run = split(reduced, sources)
     innermost = next((axis for axis in reversed(order) if shape[axis] > 1), None)
     lanes, across = context.target.lanes, count(shape, columns)
@@ -97,48 +80,48 @@ def schedule_reduce(primitive: Reduce, context: Context) -> Call:
     if (
         (is_dense or count(shape, run) < lanes <= across)
         and term.dtype in (FLOAT, INT32)
-        and is_vectorizable(combine, ())
-        and is_vectorizable(term, columns)
+        and e.is_vectorizable(combine, ())
+        and e.is_vectorizable(term, columns)
     ):
         width = _width(term, across, context) if is_dense else 1
-        kernel, depth, vectorized = template("reduce_columns", width), reduced, True
-        result_space = Space(rows, columns, is_vectorizable(primitive.expr, columns))
+        kernel, arguments, depth, vectorized = "reduce_columns", [width], reduced, True
+        result_space = Space(rows, columns, e.is_vectorizable(primitive.expr, columns))
     else:
-        kernel, rows, columns = "reduce_rows", kept, run
-        vectorized = term.dtype == FLOAT and is_vectorizable(term, columns)
+        kernel, arguments, rows, columns = "reduce_rows", [], kept, run
+        vectorized = term.dtype == FLOAT and e.is_vectorizable(term, columns)
         result_space = Space(rows, (), vectorized=False)
 
     operands = (
-        counted("ReduceShape", shape, rows, depth, columns),
+        sizes_descriptor("ReduceShape", shape, rows, depth, columns),
         literal(primitive.identity, term.dtype),
         function(combine, arguments=2),
-        functor(term, None, Space([*rows, *depth], columns, vectorized), fixed=context.for_speed),
-        functor(primitive.expr, out, result_space, fixed=context.for_speed),
+        functor(term, None, Space([*rows, *depth], columns, vectorized), static=context.for_speed),
+        functor(primitive.expr, out, result_space, static=context.for_speed),
     )
-    return Call(kernel, operands)
+    return Call(kernel, operands, tuple(arguments))
 
 
-def _width(term: Expr, columns: int, context: Context) -> int:
+def _width(term: e.Expr, columns: int, context: Context) -> int:
     """How many vectors to reduce side by side: the more, the fewer passes over the rows."""
     vectors = columns // context.target.lanes
-    if not context.for_speed or context.target.lanes == 1 or vectors < _LEAST_WIDTH:
+    if not context.for_speed or context.target.lanes == 1 or vectors < _MIN_WIDTH:
         return 1
-    most = _LEAST_WIDTH if cost(term) >= COSTLY else context.target.registers * 3 // 4
+    most = _MIN_WIDTH if e.cost(term) >= e.COSTLY else context.target.registers * 3 // 4
     return min(
-        range(min(most, vectors), _LEAST_WIDTH - 1, -1), key=lambda n: vectors // n + vectors % n
+        range(min(most, vectors), _MIN_WIDTH - 1, -1), key=lambda n: vectors // n + vectors % n
     )
 
 
 def _rows_of(x: View) -> Descriptor:
-    return counted("LoopShape", x.shape, range(x.rank - 1), [x.rank - 1])
+    return sizes_descriptor("LoopShape", x.shape, range(x.rank - 1), [x.rank - 1])
 
 
-def schedule_softmax(primitive: Softmax, _context: Context) -> Call:
+def schedule_softmax(primitive: p.Softmax, _context: Context) -> Call:
     x, out = primitive.x, primitive.out
     shared = (x,) if x.offset == 0 and out.covers_buffer else ()
     return Call("softmax", (_rows_of(x), x, out), result=out, may_overwrite=shared)
 
 
-def schedule_standardize(primitive: Standardize, context: Context) -> Call:
+def schedule_standardize(primitive: p.Standardize, context: Context) -> Call:
     x, epsilon = primitive.x, literal(primitive.epsilon, FLOAT)
     return Call("standardize", (_rows_of(x), x, epsilon, context.epilogue(primitive)))

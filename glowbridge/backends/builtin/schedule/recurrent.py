@@ -8,17 +8,17 @@ from glowbridge.backends.builtin.ir.primitives import Recurrent
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import function
-from glowbridge.backends.builtin.schedule.lookahead import stays_cached
-from glowbridge.backends.builtin.schedule.packing import whole_vectors
-from glowbridge.backends.builtin.schedule.weights import prepared
+from glowbridge.backends.builtin.schedule.packing import pad_to_lanes
+from glowbridge.backends.builtin.schedule.tiling import fits_in_cache
+from glowbridge.backends.builtin.schedule.weights import prepare_weights
 
 _SMALL_BYTES = 8 << 10  # a part of the first-level cache
 
 
 def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
-    steps, batch, inputs = primitive.x.shape
+    length, batch, inputs = primitive.x.shape
     hidden = primitive.h.shape[-1]
-    x = context.build.reshape(primitive.x, (steps * batch, inputs))
+    x = context.build.reshape(primitive.x, (length * batch, inputs))
     weights, bias = primitive.input_weights, primitive.bias
     if primitive.kind == "GRU":
         weights, bias = (_candidate_first(view, context) for view in (weights, bias))
@@ -27,13 +27,15 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
     if primitive.embedding:
         matrix, chunk = _tabulated(primitive.embedding, weights), 1
     else:
-        matrix, chunk = _projection(weights, steps, batch, context)
+        matrix, chunk = _projection(weights, length, batch, context)
     slot = bias.size // primitive.bias.shape[0]
     gates = allocate([chunk * batch, slot if primitive.kind == "RNN" else 4 * slot], FLOAT)
 
     y_strides = primitive.y.strides[:2] if primitive.y else (0, 0)
     operands = (
-        Descriptor("RecurrentShape", (steps, batch, inputs, hidden, chunk, *x.strides, *y_strides)),
+        Descriptor(
+            "RecurrentShape", (length, batch, inputs, hidden, chunk, *x.strides, *y_strides)
+        ),
         x,
         matrix,
         context.build.contiguous(bias),
@@ -43,13 +45,10 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         primitive.y,
         gates,
         _cell(primitive, context),
-        "length" if context.any_length else str(steps),
+        "length" if context.any_length else length,
     )
-    call = Call("recurrent", operands, result=primitive.y or primitive.h)
-    call.multiply_adds = (
-        steps * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
-    )
-    return call
+    work = length * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
+    return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=work)
 
 
 def _tabulated(embedding: View, weights: View) -> Aggregate:
@@ -61,14 +60,14 @@ def _tabulated(embedding: View, weights: View) -> Aggregate:
         return Aggregate("Tabulated", (), (constant(table.astype(FLOAT)),))
 
 
-def _projection(weights: View, steps: int, batch: int, context: Context) -> tuple[Aggregate, int]:
-    """With the number of steps that it is applied to at once."""
+def _projection(weights: View, length: int, batch: int, context: Context) -> tuple[Aggregate, int]:
+    """With the number of length that it is applied to at once."""
     wanted = _projected_rows(weights, context)
-    chunked = steps > 1 and batch < wanted
-    packed = prepared(weights.insert_axis(0), steps * batch if chunked else batch, context)
+    chunked = length > 1 and batch < wanted
+    packed = prepare_weights(weights.insert_axis(0), length * batch if chunked else batch, context)
     # Whole tiles in every chunk but the last.
     height = packed.tiling.rows
-    chunk = min(height * max(wanted // (height * batch), 1), steps) if chunked else 1
+    chunk = min(height * max(wanted // (height * batch), 1), length) if chunked else 1
     return packed.as_matrix(chunk * batch, context), chunk
 
 
@@ -79,7 +78,7 @@ def _projected_rows(weights: View, context: Context) -> int:
     if 4 * weights.size <= _SMALL_BYTES:
         return 8
     # A short step would throw away most of a long chunk.
-    return 24 if context.any_length or stays_cached(weights.size, context.target) else 96
+    return 24 if context.any_length or fits_in_cache(weights.size, context.target) else 96
 
 
 def _cell(primitive: Recurrent, context: Context) -> Aggregate:
@@ -90,12 +89,14 @@ def _cell(primitive: Recurrent, context: Context) -> Aggregate:
         parts = [weights]
     batch = primitive.h.shape[0]
     matrices = [
-        prepared(_slots(part, context).insert_axis(0), batch, context).as_matrix(batch, context)
+        prepare_weights(_slots(part, context).insert_axis(0), batch, context).as_matrix(
+            batch, context
+        )
         for part in parts
     ]
 
     def padded(view: View | None) -> View | None:
-        return view and context.build.contiguous(whole_vectors(view, context))
+        return view and context.build.contiguous(pad_to_lanes(view, context))
 
     struct = primitive.kind.capitalize()
     flags: tuple[bool, ...] = ()
@@ -117,6 +118,6 @@ def _candidate_first(gates: View, context: Context) -> View:
 
 def _slots(gates: View, context: Context) -> View:
     """Join (..., gates, hidden) into one axis, with each gate padded to whole vectors."""
-    padded = whole_vectors(gates, context)
+    padded = pad_to_lanes(gates, context)
     *outer, count, slot = padded.shape
     return context.build.reshape(padded, (*outer, count * slot))

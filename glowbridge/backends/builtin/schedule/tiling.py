@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache
 
-from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.calls import Aggregate
+from glowbridge.backends.builtin.ir.views import DType
+from glowbridge.backends.builtin.isa.dot_products import Dot
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.lookahead import stays_cached
 from glowbridge.targets import Target
 
 # A core that starts two multiply-adds and two loads a cycle, and finishes one in four cycles.
-_PORTS = 2
-_LATENCY = 4
+_VECTOR_PORTS, _PORTS, _LATENCY = 4, 2, 4
+_CACHE_LINE_BYTES = 64
 _CACHE_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 10
 # Each row of a tile takes a general register for its pointer.
@@ -21,7 +22,7 @@ _MAX_VECTORS = 16
 # AVX multiplies by a vector in memory, without a register to load it into.
 _LANES_WITH_MEMORY_OPERANDS = 8
 # The widest tile that `SplitKWeights` feeds from two streams.
-_STREAMED_VECTORS = 7
+_SPLIT_K_VECTORS = 7
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,9 @@ class Tiling:
     tail_vectors: int
     ragged: bool
 
-    def __str__(self) -> str:
-        return template("Tiling", *astuple(self))
+    @property
+    def template(self) -> Aggregate:
+        return Aggregate("Tiling", astuple(self))
 
 
 def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tiling:
@@ -65,14 +67,36 @@ def _fastest(rows: int, columns: int, depth: int, target: Target) -> Tiling:
         weights = width if height > 1 else int(target.lanes < _LANES_WITH_MEMORY_OPERANDS)
         return height * width + 1 + weights <= target.registers - target.spare_registers
 
-    streams = rows == 1 and target.lanes > 1 and not stays_cached(depth * columns, target)
-    widest = _STREAMED_VECTORS if streams else _MAX_VECTORS
-    return cheapest_tiling(
-        rows, columns, target.lanes, cycles, lambda h, w: w <= widest and fits(h, w)
-    )
+    splits = rows == 1 and target.lanes > 1 and not fits_in_cache(depth * columns, target)
+    widest = _SPLIT_K_VECTORS if splits else _MAX_VECTORS
+    return _cheapest(rows, columns, target.lanes, cycles, lambda h, w: w <= widest and fits(h, w))
 
 
-def cheapest_tiling(
+def choose_integer_tiling(rows: int, columns: int, dot: Dot, context: Context) -> Tiling:
+    if context.for_speed:
+        return _fastest_integer(rows, columns, dot, context.target)
+    return choose_tiling(rows, columns, 1, context)
+
+
+@cache
+def _fastest_integer(rows: int, columns: int, dot: Dot, target: Target) -> Tiling:
+    def cycles(height: int, width: int) -> float:
+        """For one group along the depth."""
+        instructions = height * width * dot.instructions + width * dot.weight_instructions
+        loads = (height + width) / _PORTS
+        latency = _LATENCY if dot.instructions == 1 else 1
+        bound = max(instructions / _VECTOR_PORTS, height * width / _PORTS, loads, latency)
+        return bound + 0.1 * loads + 0.5
+
+    def fits(height: int, width: int) -> bool:
+        """Beside the sums: the weights, an input, and products that are added apart."""
+        others = width + dot.instructions - 1 + min(width, dot.at_once)
+        return height * width + others <= target.registers
+
+    return _cheapest(rows, columns, target.lanes, cycles, fits)
+
+
+def _cheapest(
     rows: int,
     columns: int,
     lanes: int,
@@ -103,7 +127,23 @@ def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Targ
     Weights that stay in the cache are swept for each tile, so the input and the result pass
     through it once. Larger ones are swept for as much of the input as the cache can hold.
     """
-    budget = target.cache_bytes // 2
-    if 4 * weight_floats <= budget:
+    if fits_in_cache(weight_floats, target):
         return tiling.rows
-    return max(budget // (4 * max(row_floats, 1) * tiling.rows), 1) * tiling.rows
+    return max(target.cache_bytes // 2 // (4 * max(row_floats, 1) * tiling.rows), 1) * tiling.rows
+
+
+def fits_in_cache(weight_floats: int, target: Target) -> bool:
+    return 4 * weight_floats <= target.cache_bytes // 2
+
+
+def prefetch_shares(weight_floats: int, block_rows: int, tile_rows: int, target: Target) -> int:
+    """How many tiles use each panel in turn, or 0 where nothing has to be fetched."""
+    count = -(-block_rows // tile_rows)
+    # A single tile reads one plain stream, which the CPU follows better unaided.
+    return 0 if count == 1 or fits_in_cache(weight_floats, target) else count
+
+
+def odd_cache_lines(elements: int, dtype: DType) -> int:
+    """Rounds a pitch up to an odd number of cache lines, so that rows use different cache sets."""
+    line = _CACHE_LINE_BYTES // dtype.itemsize
+    return (-(-elements // line) | 1) * line

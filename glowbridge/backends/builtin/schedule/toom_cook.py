@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.cpp import template
+from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.schedule.windows import Axis
 from glowbridge.core.arrays import Array
 
@@ -23,8 +23,9 @@ class Transform:
     outputs: int
     taps: int
 
-    def __str__(self) -> str:
-        return template("ToomCook", self.outputs, self.taps, *_EIGHTHS[self.points])
+    @property
+    def template(self) -> Aggregate:
+        return Aggregate("ToomCook", (self.outputs, self.taps, *_EIGHTHS[self.points]))
 
     @property
     def points(self) -> int:
@@ -47,20 +48,20 @@ class Transform:
         matrix = np.zeros((self.points, self.pieces, self.axis.taps))
         values = _weight_matrix(self.points, self.taps)
         for tap in range(self.axis.taps):
-            step, phase = divmod(tap, self.axis.stride)
-            chunk, place = divmod(step, self.taps)
+            index, phase = divmod(tap, self.axis.stride)
+            chunk, place = divmod(index, self.taps)
             matrix[:, chunk * self.axis.stride + phase, tap] = values[:, place]
         return matrix
 
 
-def transforms(axis: Axis) -> list[Transform]:
+def candidate_transforms(axis: Axis) -> list[Transform]:
     """All that are worth trying, from the identity on."""
     longest = -(-axis.taps // axis.stride)
     sizes = [(n + 1 - taps, taps) for n in _EIGHTHS for taps in range(2, min(longest + 1, n))]
     return [Transform(axis, outputs, taps) for outputs, taps in [(1, 1), *sizes]]
 
 
-def transformed(weights: Array, y: Transform, x: Transform) -> Array:
+def transform_weights(weights: Array, y: Transform, x: Transform) -> Array:
     """(*taps, channels, filters) as (points, pieces and channels, filters), rounded only once."""
     both = np.einsum("ipa,jqb->ijpqab", y.matrix(), x.matrix())
     both = both.reshape(y.points * x.points, y.pieces * x.pieces, -1)

@@ -9,15 +9,14 @@ from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.lookahead import shares
-from glowbridge.backends.builtin.schedule.packing import pack, whole_vectors
-from glowbridge.backends.builtin.schedule.tiling import Tiling, choose_tiling
+from glowbridge.backends.builtin.schedule.packing import pack, pad_to_lanes
+from glowbridge.backends.builtin.schedule.tiling import Tiling, choose_tiling, prefetch_shares
 from glowbridge.core.arrays import Array
 
 # A run-time operand larger than this is worth packing, once it is read by enough tiles.
 _UNPACKED_BYTES = 32 << 10
 _TILES_TO_REPAY_PACKING = 4
-_REGISTERS_FOR_PARTS = 16
+_SPLIT_K_REGISTERS = 16
 _GROUP = 4  # the vectors whose chained bytes share a vector of words
 # Enough sums to hide latency, which leave a few of 16 registers for the words.
 _CHAINED_VECTORS = 12
@@ -36,7 +35,7 @@ class Weights:
     scales: View | None = None
     zeros: View | None = None
 
-    def form(self, block_rows: int, context: Context) -> Aggregate:
+    def reader(self, block_rows: int, context: Context) -> Aggregate:
         """The struct that reads it, where each panel serves `block_rows` rows in turn."""
         tiling, target = self.tiling, context.target
         if self.coding:
@@ -45,19 +44,19 @@ class Weights:
             members = (self.data, self.scales, self.zeros, widened)
             return Aggregate("Int8Weights", (f"Encoding::{self.coding}", once), members)
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
-            if block_rows == tiling.rows == 1 and target.registers >= _REGISTERS_FOR_PARTS:
+            if block_rows == tiling.rows == 1 and target.registers >= _SPLIT_K_REGISTERS:
                 return Aggregate("SplitKWeights", (), (self.data,))
             floats = self.batch_pitch or self.data.size
-            if count := shares(floats, block_rows, tiling.rows, target):
-                return Aggregate("PrefetchedWeights", (str(count),), (self.data,))
+            if count := prefetch_shares(floats, block_rows, tiling.rows, target):
+                return Aggregate("PrefetchedWeights", (count,), (self.data,))
         return Aggregate("FloatWeights", (), (self.data,))
 
     def as_matrix(self, block_rows: int, context: Context) -> Aggregate:
-        form = self.form(block_rows, context)
-        return Aggregate("Matrix", (str(self.tiling), form), (form,))
+        reader = self.reader(block_rows, context)
+        return Aggregate("Matrix", (self.tiling.template, reader), (reader,))
 
 
-def prepared(b: View, rows: int, context: Context) -> Weights:
+def prepare_weights(b: View, rows: int, context: Context) -> Weights:
     """(count, depth, columns), for products with `rows` rows."""
     count, depth, columns = b.shape
     if count == 1 and b.buffer.int8_parts:
@@ -79,7 +78,7 @@ def prepared(b: View, rows: int, context: Context) -> Weights:
 
 def _bytes(found: Int8Constant, rows: int, context: Context) -> Weights:
     (depth, columns), lanes = found.values.shape, context.target.lanes
-    steps = whole_vectors(constant(found.values), context)
+    steps = pad_to_lanes(constant(found.values), context)
     coding = _coding(found, rows, context)
     if coding == "kChained":
         vectors = steps.shape[1] // lanes
@@ -90,7 +89,7 @@ def _bytes(found: Int8Constant, rows: int, context: Context) -> Weights:
         tiling = choose_tiling(rows, columns, depth, context)
 
     def per_column(values: Array) -> View:
-        return whole_vectors(constant(values), context)
+        return pad_to_lanes(constant(values), context)
 
     # A column of zeros may have any scale, which would magnify its neighbour's rounding error.
     scales = per_column(found.scale * (found.values != found.zero_point).any(axis=0))

@@ -21,6 +21,11 @@ class Axis(NamedTuple):
     pad: int = 0
     pitch: int = 0
 
+    def tile_width(self, most: int) -> int:
+        """Returns how many outputs a tile takes. It avoids a tail tile if it can."""
+        divisors = (n for n in range(most, most // 2, -1) if self.outputs % n == 0)
+        return next(divisors, min(most, self.outputs))
+
 
 def window_axes(x: View, out: View, windows: Sequence[Window], count: int) -> list[Axis]:
     """The spatial axes, after as many trivial ones as make `count`."""

@@ -8,15 +8,22 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Numbers
-from glowbridge.backends.builtin.ir.cpp import template
 from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.direct_convolution import direct
-from glowbridge.backends.builtin.schedule.lookahead import shares, stays_cached
+from glowbridge.backends.builtin.schedule.direct_convolution import plan_direct
 from glowbridge.backends.builtin.schedule.packing import pack
-from glowbridge.backends.builtin.schedule.tiling import choose_tiling
-from glowbridge.backends.builtin.schedule.toom_cook import Transform, transformed, transforms
+from glowbridge.backends.builtin.schedule.tiling import (
+    choose_tiling,
+    fits_in_cache,
+    odd_cache_lines,
+    prefetch_shares,
+)
+from glowbridge.backends.builtin.schedule.toom_cook import (
+    Transform,
+    candidate_transforms,
+    transform_weights,
+)
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
@@ -29,17 +36,16 @@ _MAX_ERROR_GROWTH = 16
 _MIN_CHANNELS = 3
 _MAX_STRIDE = 2
 # With the kernel's limit on inputs, no sum overflows.
-_LARGEST_WEIGHT = 2.0**24
+_MAX_WEIGHT = 2.0**24
 # Transformed weights are several times as large, so Winograd must save this share of the time.
-_LEAST_GAIN = 0.12
-_RELUCTANCE = 0.07  # among its forms, twice the error or twice the weights must save 5%
+_MIN_GAIN = 0.12
+_PENALTY_EXPONENT = 0.07  # among its forms, twice the error or twice the weights must save 5%
 _MAX_WEIGHT_FLOATS = 16 << 20
 
 _SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
 _CACHE_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 5.5
 _TILES_TO_HIDE_MEMORY = 24
-_CACHE_LINE_FLOATS = 16
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Winograd:
     @property
     def block_tiles(self) -> int:
         """As few as keep the core busy, so that the scratch stays in the nearest cache."""
-        if stays_cached(self.weight_floats, self.target):
+        if fits_in_cache(self.weight_floats, self.target):
             return min(max(4, _SUMS_IN_FLIGHT * self.target.lanes // self.columns), self.tiles)
         return -(-self.tiles // max(self.tiles // _TILES_TO_HIDE_MEMORY, 1))
 
@@ -103,7 +109,7 @@ class Winograd:
         return multiplying + self.tiles * each_tile + 200
 
     def cost(self) -> float:
-        return self.cycles() * math.pow(self.error_growth * self.weight_floats, _RELUCTANCE)
+        return self.cycles() * math.pow(self.error_growth * self.weight_floats, _PENALTY_EXPONENT)
 
     def schedule(self, primitive: Convolution, context: Context) -> Call:
         primitive = replace(primitive, x=context.build.contiguous(primitive.x))
@@ -114,39 +120,41 @@ class Winograd:
         weights = pack(matrices, tiling.vectors, tiling.tail_vectors, context)
 
         sizes = (block * self.depth + self.target.lanes, block * self.columns)
-        # An odd number of cache lines, or all the points would compete for a few cache sets.
-        pitches = [(-(-size // _CACHE_LINE_FLOATS) | 1) * _CACHE_LINE_FLOATS for size in sizes]
+        pitches = [odd_cache_lines(size, FLOAT) for size in sizes]
         scratch = allocate([self.points * sum(pitches)], FLOAT)
         axes = [(along.axis, along.tiles, along.pieces) for along in (self.y, self.x)]
         members: Numbers = (self.batch, *axes, self.channels, self.filters, block, *pitches)
 
-        fetchers = shares(self.weight_floats, block, tiling.rows, self.target)
-        kernel = template("winograd", str(self.y), str(self.x), str(tiling), fetchers)
-        plain = direct(primitive, context)
-        fallback = Aggregate("DirectFallback", plain.arguments, (plain.zeros, plain.weights))
-        operands = (Descriptor("WinogradShape", members), primitive.x, weights, scratch)
-        return Call(kernel, (*operands, plain.shape, fallback, context.epilogue(primitive)))
+        shares = prefetch_shares(self.weight_floats, block, tiling.rows, self.target)
+        arguments = self.y.template, self.x.template, tiling.template, shares
+        direct = plan_direct(primitive, context)
+        fallback = Aggregate(
+            "DirectFallback", direct.template_arguments, (direct.zeros, direct.weights)
+        )
+        shape, epilogue = Descriptor("WinogradShape", members), context.epilogue(primitive)
+        operands = shape, primitive.x, weights, scratch, direct.shape, fallback, epilogue
+        return Call("winograd", operands, arguments)
 
 
 def choose_winograd(primitive: Convolution, context: Context) -> Winograd | None:
     x, out, target = primitive.x, primitive.out, context.target
-    if not (context.for_speed and _suits(primitive, target)):
+    if not (context.for_speed and _is_supported(primitive, target)):
         return None
     axes = window_axes(View.dense(x.buffer, x.shape), out, primitive.windows, count=2)
-    plain, *others = (
+    direct, *others = (
         Winograd(down, across, x.shape[0], x.shape[-1], out.shape[-1], target)
-        for down, across in itertools.product(*map(transforms, axes))
+        for down, across in itertools.product(*map(candidate_transforms, axes))
     )
     allowed = (
         plan
         for plan in others
         if plan.error_growth <= _MAX_ERROR_GROWTH and plan.weight_floats <= _MAX_WEIGHT_FLOATS
     )
-    best = min(allowed, key=Winograd.cost, default=plain)
-    return best if best.cycles() < (1 - _LEAST_GAIN) * plain.cycles() else None
+    best = min(allowed, key=Winograd.cost, default=direct)
+    return best if best.cycles() < (1 - _MIN_GAIN) * direct.cycles() else None
 
 
-def _suits(primitive: Convolution, target: Target) -> bool:
+def _is_supported(primitive: Convolution, target: Target) -> bool:
     weights = primitive.weights
     return (
         target.optimize == "speed"  # the others are microcontrollers, with no flash to spare
@@ -161,11 +169,11 @@ def _suits(primitive: Convolution, target: Target) -> bool:
 
 def _may_round(weights: Array) -> bool:
     """Sums of whole numbers are exact in the direct kernel, and a model may count on that."""
-    return bool(np.abs(weights).max() <= _LARGEST_WEIGHT and np.any(weights != np.rint(weights)))
+    return bool(np.abs(weights).max() <= _MAX_WEIGHT and np.any(weights != np.rint(weights)))
 
 
 def _transformed_once(weights: View, y: Transform, x: Transform, context: Context) -> View:
     key = (weights, y, x)
     if key not in context.packed:
-        context.packed[key] = constant(transformed(weights.array(), y, x))
+        context.packed[key] = constant(transform_weights(weights.array(), y, x))
     return context.packed[key]
