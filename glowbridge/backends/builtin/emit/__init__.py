@@ -1,4 +1,8 @@
-"""Writes the C++ file: the shapes and functors, then one commented call for each layer."""
+"""Emission, the last stage: prints the scheduled calls, with their planned offsets, as C++.
+
+The file has the shape descriptors, the functors, and then the calls in order under their layers'
+names. Every argument is labelled with the name that the kernel headers give it.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -36,15 +40,9 @@ def emit(
     longest_step: int | None,
     state: StateLayout | None,
 ) -> str:
+    """Returns the source of the bundle's object, which is kept as NAME.layers.inc."""
     printer = _Printer(offsets, static_shapes=options.optimize == "speed")
     main = printer.define(calls)
-    descriptors = [
-        line
-        for shape, name in printer.descriptors.items()
-        for line in wrap(
-            _initializer(shape.struct, shape.members), f"constexpr {shape.struct} {name}", ";"
-        )
-    ]
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
         longest_step=longest_step,
@@ -52,7 +50,7 @@ def emit(
         versioned=versioned,
         banner=BANNER,
         kernels=KERNELS_HEADER,
-        descriptors=descriptors,
+        descriptors=[_definition(*named) for named in printer.descriptors.items()],
         functors=printer.functors,
         functions=printer.functions,
         main=main,
@@ -64,7 +62,13 @@ def _labelled(head: Code, brackets: str, name: str, values: Iterable[Code]) -> C
     return LabelledList(head, brackets, list(zip(declaration(name).fields, values, strict=True)))
 
 
+def _definition(shape: c.Descriptor, name: str) -> str:
+    code = _initializer(shape.struct, shape.members)
+    return "\n".join(wrap(code, f"constexpr {shape.struct} {name}", ";"))
+
+
 def _initializer(struct: str, members: c.Numbers) -> Code:
+    """Returns a descriptor's braced members. A tuple among them is a nested struct."""
     typed = zip(declaration(struct).fields.values(), members, strict=True)
     values = (_initializer(inner, x) if isinstance(x, tuple) else str(x) for inner, x in typed)
     return _labelled("", "{}", struct, values)
@@ -72,9 +76,8 @@ def _initializer(struct: str, members: c.Numbers) -> Code:
 
 def _comment(call: c.Call, previous: c.Call | None, indent: str) -> str:
     """Returns the comment above a call: its layers, if they are new, and the result's shape."""
-    shape = (
-        " -> " + "x".join(map(str, call.result.shape)) if call.result and call.result.rank else ""
-    )
+    sizes = call.result.shape if call.result else ()
+    shape = " -> " + "x".join(map(str, sizes)) if sizes else ""
     if previous and previous.layers == call.layers:
         return f"{indent}// continued{shape}"
     # As JSON strings, the user's names can't end the comment or continue it.
@@ -95,29 +98,29 @@ class _Printer:
     def define(self, calls: Sequence[c.Call]) -> list[str]:
         """Defines functions that together make these calls, and returns their names."""
         starts = range(0, len(calls), _CALLS_PER_FUNCTION)
-        bodies = [self._statements(calls[i : i + _CALLS_PER_FUNCTION]) for i in starts]
+        bodies = [self._body(calls[i : i + _CALLS_PER_FUNCTION]) for i in starts]
         names = [f"layers{len(self.functions) + i}" for i in range(len(bodies))]
         self.functions.update(zip(names, bodies, strict=True))
         return names
 
-    def _statements(self, calls: Sequence[c.Call]) -> str:
+    def _body(self, calls: Sequence[c.Call]) -> str:
+        """Returns a function's statements. Adjacent calls that flush subnormals share a scope."""
         lines, previous = [], None
         for flushes, neighbours in groupby(calls, lambda call: call.flush_denormals):
             indent = "    " if flushes else "  "
             lines += ["\n  {", "    [[maybe_unused]] FlushSubnormals flush;"] if flushes else []
             for call in neighbours:
-                kernel = self._instantiation(call.kernel, call.template_arguments)
-                code = _labelled(kernel, "()", call.kernel, map(self._operand, call.operands))
-                before, after = (
-                    ("if (int status = ", ") return status") if call.fallible else ("", "")
-                )
-                lines += [
-                    _comment(call, previous, indent),
-                    *wrap(code, indent + before, f"{after};"),
-                ]
+                lines += [_comment(call, previous, indent), *self._statement(call, indent)]
                 previous = call
             lines += ["  }"] if flushes else []
         return "\n".join(lines).lstrip("\n")
+
+    def _statement(self, call: c.Call, indent: str) -> list[str]:
+        kernel = self._instantiation(call.kernel, call.template_arguments)
+        code = _labelled(kernel, "()", call.kernel, map(self._operand, call.operands))
+        if call.fallible:
+            return wrap(code, f"{indent}if (int status = ", ") return status;")
+        return wrap(code, indent, ";")
 
     def _operand(self, operand: c.Operand) -> Code:
         match operand:
@@ -153,7 +156,7 @@ class _Printer:
         return literal(argument, BOOL) if isinstance(argument, bool) else str(argument)
 
     def _instantiation(self, name: str, arguments: Sequence[c.TemplateArgument]) -> Code:
-        # The compiler deduces the parameters that are left over. A parameter pack repeats its label.
+        # The compiler deduces the remaining parameters. A parameter pack repeats its label.
         labels = declaration(name).template_parameters
         items = [(labels[min(i, len(labels) - 1)], self._type(x)) for i, x in enumerate(arguments)]
         return LabelledList(name, "<>", items) if items else name

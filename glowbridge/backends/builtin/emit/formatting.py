@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from glowbridge.backends.builtin.ir.cpp import LINE_WIDTH
 
+_MAX_ALIGNMENT = 40  # the last column at which a list's lines are aligned with its bracket
+
 
 @dataclass(frozen=True)
 class LabelledList:
@@ -25,23 +27,23 @@ Code = str | LabelledList
 def wrap(code: Code, prefix: str, suffix: str, deeper: int = 4) -> list[str]:
     """Returns the lines of `code` between a prefix, which has the indentation, and a suffix.
 
-    A list that doesn't fit one line continues `deeper` columns in. There, plain numbers share
-    lines, and every other item starts its own.
+    A list that doesn't fit one line continues `deeper` columns in, or aligned with its bracket if
+    it has only numbers. Numbers and other single words share lines; other items start their own.
     """
     line = f"{prefix}{code}{suffix}"
     if len(line) <= LINE_WIDTH or isinstance(code, str) or not code.items:
         return [line]
-    indent = " " * (len(prefix) - len(prefix.lstrip()) + deeper)
     # Template arguments go further in, to set them off from the list that follows.
-    lines, after_number = wrap(code.head, prefix, code.brackets[0], deeper + 4), False
-    for count, (label, value) in enumerate(code.items, start=1):
-        end = "," if count < len(code.items) else code.brackets[1] + suffix
+    lines = wrap(code.head, prefix, code.brackets[0], deeper + 4)
+    is_word = [isinstance(x, str) and x.lstrip("-").isalnum() for _, x in code.items]
+    aligns = all(is_word) and len(lines[-1]) <= _MAX_ALIGNMENT
+    indent = " " * (len(lines[-1]) if aligns else len(prefix) - len(prefix.lstrip()) + deeper)
+    for i, (label, value) in enumerate(code.items):
+        end = "," if i + 1 < len(code.items) else code.brackets[1] + suffix
         item = wrap(value, f"{indent}/*{label}=*/", end)
-        is_number = isinstance(value, str) and value.lstrip("-").isalnum()
-        shared = f"{lines[-1]} {item[0].lstrip()}"
-        if is_number and after_number and len(shared) <= LINE_WIDTH:
-            lines[-1] = shared
+        joined = lines[-1] + (" " if i else "") + item[0].lstrip()
+        if (is_word[i - 1] and is_word[i] if i else aligns) and len(joined) <= LINE_WIDTH:
+            lines[-1] = joined
         else:
             lines += item
-        after_number = is_number
     return lines

@@ -1,4 +1,7 @@
-"""A build for timing: the same calls on the same buffers, with a probe around each."""
+"""Adds timing probes between kernel calls, for `glowbridge bench --layers`.
+
+The probes are added after memory planning, so the timed build has the same calls and buffers.
+"""
 
 from collections.abc import Sequence
 
@@ -8,5 +11,5 @@ _PROBE = Call("glowbridge_probe", (), layers=("probe",))  # declared in probe.hp
 
 
 def with_probes(calls: Sequence[Call]) -> list[Call]:
-    """A branch or a loop counts as one call."""
+    """Returns the calls with a probe before and after each. A branch or loop counts as one call."""
     return [_PROBE, *(each for call in calls for each in (call, _PROBE))]

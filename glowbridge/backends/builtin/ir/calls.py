@@ -1,4 +1,8 @@
-"""The program after scheduling: a list of kernel calls on buffers."""
+"""The IR after scheduling: a list of kernel calls on buffers.
+
+The scheduler makes the calls, the memory planner gives their buffers offsets, and the emitter
+prints them as C++.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ Numbers = tuple["int | Numbers", ...]
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A kernel's shape: one of its structs, and the members in order."""
+    """A kernel's shape argument: the name of its C++ struct, and the members in order."""
 
     struct: str
     members: Numbers
@@ -18,7 +22,7 @@ class Descriptor:
 
 @dataclass(frozen=True)
 class Functor:
-    """A generated struct. Calls whose `definition` is the same share one type."""
+    """A generated C++ struct and its members' values. Equal definitions share one type."""
 
     title: str
     definition: str
@@ -41,34 +45,39 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Body:
-    """Calls that a kernel makes any number of times."""
+    """The calls inside a branch or a loop, which its kernel runs any number of times."""
 
     calls: tuple["Call", ...]
 
 
-# A View is passed as a pointer to its first element, None as a null pointer, a str as it is.
+# A View is passed as a pointer to its first element, None as a null pointer, and a str as C++ code.
 Operand = View | Descriptor | Functor | Aggregate | Body | str | int | None
 TemplateArgument = Functor | Aggregate | str | int
 
 
 @dataclass
 class Call:
+    """One call of a C++ kernel, with what the memory planner and the reports need to know."""
+
     kernel: str
     operands: tuple[Operand, ...]
     template_arguments: tuple[TemplateArgument, ...] = ()
-    layers: tuple[str, ...] = ()
+    layers: tuple[str, ...] = ()  # the model's names for the layers that it computes
     result: View | None = None
     may_overwrite: tuple[View, ...] = ()  # operands that `result` can share memory with
     fallible: bool = False  # whether it returns a status, which ends the run unless it is 0
-    # An operand that `result` can run into, if its buffer starts this many bytes lower or more.
+    # An operand that `result` may overlap, if it starts at least this many bytes before that
+    # buffer.
     may_overlap: tuple[View, int] | None = None
     multiply_adds: int = 0
     flush_denormals: bool = False  # whether it runs with subnormals counting as zero
 
     def inner(self) -> list["Call"]:
+        """Returns the calls in this call's bodies."""
         return [call for body in self.operands if isinstance(body, Body) for call in body.calls]
 
     def views(self) -> Iterator[View]:
+        """Yields the views among the operands, including those inside functors and aggregates."""
         pending = list(reversed(self.operands))
         while pending:
             operand = pending.pop()

@@ -1,4 +1,4 @@
-"""How types and numbers are spelt in C++."""
+"""The C++ spelling of element types and literals, for all generated code."""
 
 import math
 
@@ -8,7 +8,7 @@ from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, FLOAT, HALF, DTyp
 
 LINE_WIDTH = 100  # of generated code
 
-# The element types that the back end has.
+# These are all the element types that the back end supports.
 C_TYPES: dict[DType, str] = {
     FLOAT: "float",
     DOUBLE: "double",
@@ -23,6 +23,7 @@ C_TYPES: dict[DType, str] = {
 
 
 def literal(value: float, dtype: DType) -> str:
+    """Returns a C++ expression of this type with exactly this value."""
     if dtype == BOOL:
         return "true" if value else "false"
     if dtype == DOUBLE:

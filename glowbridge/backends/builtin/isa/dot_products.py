@@ -1,4 +1,7 @@
-"""The dot products of `dot.hpp` and its siblings, and which of them each target uses."""
+"""Describes the 8-bit dot products of `dot_product*.hpp`, and which of them each target uses.
+
+The passes use this to convert a layer's input, and the scheduler to tile and pack its weights.
+"""
 
 from dataclasses import dataclass
 
@@ -15,16 +18,18 @@ from glowbridge.targets import Target
 
 @dataclass(frozen=True)
 class Dot:
+    """One dot product: its C++ struct, its operands' layout, and what it costs."""
+
     struct: Aggregate
     input: DType
-    group: int
-    instructions: int  # of one `add`
-    weight_instructions: int  # that a vector of weights takes, beside its load
-    parts: int = 1  # into which a vector of weights is cut, each with its share of every lane
-    at_once: int = 1  # vectors of products that wait to be added
+    group: int  # how many products it adds to each lane
+    instructions: int  # how many one `add` takes
+    weight_instructions: int  # how many prepare a vector of weights, beside its load
+    parts: int = 1  # how many parts a vector of weights has, each with a share of every lane
+    at_once: int = 1  # how many vectors of products wait in registers to be added
 
     def offset(self, dtype: DType) -> int:
-        """What a value of this type gains on becoming an input."""
+        """Returns what is added to a value of this type when it is converted to the input type."""
         return 0 if self.input.itemsize > 1 else np.iinfo(self.input).min - np.iinfo(dtype).min
 
 
@@ -34,7 +39,7 @@ _VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
 _NEON_PAIRS = Dot(Aggregate("NeonWideningDot", (1,)), INT8, 2, 2, 0, at_once=4)
 _NEON_QUADS = Dot(Aggregate("NeonWideningDot", (2,)), INT8, 4, 3, 0, parts=2, at_once=4)
 
-# For dense layers, and for depthwise ones.
+# Each instruction set's dot products for dense layers and for depthwise ones.
 _DOTS = {
     **dict.fromkeys(("sse2", "avx2", "avx512", "simd128"), (PMADDWD, PMADDWD)),
     **dict.fromkeys(("avx-vnni", "avx512-vnni"), (_VNNI, PMADDWD)),
@@ -44,11 +49,13 @@ _DOTS = {
 
 
 def dot_products_for(target: Target) -> tuple[Dot, Dot]:
+    """Returns the target's dot products for dense layers and for depthwise ones."""
     generic = _GENERIC, _GENERIC
     return _DOTS.get(target.dot, generic) if target.lanes > 1 else generic
 
 
 def dense_dot_product(target: Target, weights: View) -> Dot:
+    """Returns the dot product for a dense layer. NEON has a faster one if no weight is -128."""
     dot, _ = dot_products_for(target)
     if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
         return _NEON_QUADS
@@ -56,7 +63,7 @@ def dense_dot_product(target: Target, weights: View) -> Dot:
 
 
 def shifted_bias(build: Builder, primitive: IntegerConvolution, offset: int) -> View:
-    """The bias that gives the same sums once each input has gained `offset`."""
+    """Returns the bias that gives the same sums after `offset` is added to every input."""
     weights, bias = primitive.weights, primitive.bias
     if not offset:
         return bias

@@ -1,4 +1,7 @@
-"""The cores of `micro.hpp` and its siblings, and the panels of weights that they read."""
+"""Describes the int8 microkernels of microcontrollers, and packs the weights that they read.
+
+`microkernel.hpp` has their interface and the layout of a panel of weights.
+"""
 
 from dataclasses import dataclass
 
@@ -10,21 +13,25 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import MULTIPLIER_BITS, FixedPointMultiplier
 from glowbridge.targets import Target
 
-SPARE_BITS = 31 - MULTIPLIER_BITS  # below a multiplier, once it fills an int32
-MIN_SHIFT = 33 - SPARE_BITS  # that `gb::rescale` can do
+SPARE_BITS = 31 - MULTIPLIER_BITS  # the unused low bits of a multiplier that fills an int32
+MIN_SHIFT = 33 - SPARE_BITS  # the smallest right shift that `gb::rescale` can do
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Of a panel. `order` rearranges each whole block of its weights, and `lanes` its int32s."""
+    """The layout of a panel of `width` filters.
+
+    `order` permutes each whole block of its weights, and `lanes` each block of its int32 values.
+    """
 
     width: int
     order: tuple[int, ...] = (0,)
     lanes: tuple[int, ...] = (0,)
 
     def pack(self, weights: Array, bias: Array, factor: FixedPointMultiplier, zero: int) -> View:
-        """From int8 (depth, groups, filters), and the other arrays' one number for each filter."""
+        """Packs int8 weights of (depth, groups, filters), with their biases and multipliers."""
         depth, groups, filters = weights.shape
+        # The last panel is moved back to end at the last filter, so it repeats a few.
         starts = np.minimum(np.arange(0, filters, self.width), filters - self.width)
         columns = np.add.outer(np.add.outer(np.arange(groups) * filters, starts), range(self.width))
         columns = columns.reshape(-1, self.width)
@@ -43,14 +50,16 @@ class Panel:
 
 @dataclass(frozen=True)
 class Microkernel:
+    """One microkernel: its C++ struct, its tile's rows, and the layouts that it reads."""
+
     struct: str
     rows: int
     group: int  # a dense layer's depth is a multiple of this
     dense: Panel
     depthwise: Panel
-    scratch_bytes: int = 0  # that `prepare` takes for each element of the rows
-    unrolled_taps: tuple[int, ...] = ()
-    reads_whole_groups: bool = True  # of a row, even past its length
+    scratch_bytes: int = 0  # what `prepare` needs for each element of the rows
+    unrolled_taps: tuple[int, ...] = ()  # the sizes of depthwise window that it unrolls
+    reads_whole_groups: bool = True  # whether it reads a row past its length, to a whole group
 
 
 # Each header explains the order in which its microkernel reads the weights.
@@ -70,12 +79,12 @@ _MICROKERNELS = {
 
 
 def microkernel_for(target: Target) -> Microkernel | None:
-    """None where the kernels over vectors do better."""
+    """Returns the target's microkernel, or None if the vector kernels are faster there."""
     return _MICROKERNELS.get(target.dot, _GENERIC if target.lanes == 1 else None)
 
 
 def pre_shifts(factor: FixedPointMultiplier) -> Array:
-    """To the left, of the sums, which leaves the rest of each factor to `gb::rescale`."""
+    """Returns the left shift of each filter's sums that leaves a factor `gb::rescale` can apply."""
     shifts: Array = np.maximum(MIN_SHIFT - factor.shift, 0) - factor.pre_shift
     return shifts
 

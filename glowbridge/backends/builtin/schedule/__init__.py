@@ -1,4 +1,8 @@
-"""Chooses each primitive's kernel and tile, and packs its weights. One module for each family."""
+"""Scheduling: turns each optimized primitive into kernel calls, ready for memory planning.
+
+For each primitive, it chooses a kernel of `cpp/kernels/` and its tile sizes, packs the weights, and
+generates the element-wise functors. Each family of kernels has its own module here.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,11 +15,10 @@ from glowbridge.backends.builtin.schedule import (
     channelwise,
     convolution,
     integer_convolution,
+    loop_nests,
     matmul,
     micro,
-    pointwise,
     recurrent,
-    scan_sort,
 )
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.options import BuildOptions
@@ -36,14 +39,14 @@ def _schedule_loop(loop: p.Loop, context: Context) -> Call:
 
 
 _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
-    p.Map: pointwise.schedule_map,
-    p.Reduce: pointwise.schedule_reduce,
-    p.Softmax: pointwise.schedule_softmax,
-    p.Standardize: pointwise.schedule_standardize,
-    p.CheckRange: pointwise.schedule_check,
-    p.Scatter: pointwise.schedule_scatter,
-    p.Scan: scan_sort.schedule_scan,
-    p.Sort: scan_sort.schedule_sort,
+    p.Map: loop_nests.schedule_map,
+    p.Reduce: loop_nests.schedule_reduce,
+    p.Softmax: loop_nests.schedule_softmax,
+    p.Standardize: loop_nests.schedule_standardize,
+    p.CheckRange: loop_nests.schedule_check,
+    p.Scatter: loop_nests.schedule_scatter,
+    p.Scan: loop_nests.schedule_scan,
+    p.Sort: loop_nests.schedule_sort,
     p.Branch: _schedule_branch,
     p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,
@@ -60,6 +63,10 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 def schedule(
     primitives: list[p.Primitive], options: BuildOptions, any_length: bool = False
 ) -> list[Call]:
+    """Returns the kernel calls that compute the primitives, in order.
+
+    `any_length` says that the bundle's caller may run fewer time steps than the compiled number.
+    """
     return _schedule(primitives, Context(options, any_length))
 
 
@@ -68,7 +75,7 @@ def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:
 
 
 def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
-    """The primitive's own call, after any copies that bring its operands into shape."""
+    """Returns the primitive's call, after any copies that put its operands in the right layout."""
     context.build.layers = primitive.layers
     call = _SCHEDULERS[type(primitive)](primitive, context)
     call.layers, call.flush_denormals = primitive.layers, primitive.flush_denormals
@@ -81,7 +88,7 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
 
 
 def _overwritable(primitive: p.Producer) -> tuple[View, ...]:
-    """Buffers that are read only at the very element being written."""
+    """Returns the inputs that the result may overwrite, since they are read only in place."""
     out = primitive.out
     if not out.covers_buffer:
         return ()

@@ -1,4 +1,4 @@
-"""Schedules `channelwise.hpp`."""
+"""Schedules float depthwise convolutions, and pooling, for the kernels of `channelwise.hpp`."""
 
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
@@ -18,7 +18,7 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
     x, channels = primitive.x, primitive.out.shape[-1]
     rows, line = window_axes(x, primitive.out, primitive.windows, count=2)
     if (line.outputs, line.taps, line.pad) == (1, 1, 0):
-        rows, line = line, rows  # tiles lie along lines
+        rows, line = line, rows  # Tiles run along lines, so a trivial line trades places.
     if context.for_speed:
         # Eight sums cover the latency of a multiply-add, but each has its own copy of the epilogue.
         pixels, vectors = line.tile_width(4 if cost(primitive.expr) >= COSTLY else 8), 1
@@ -39,14 +39,14 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
 
 
 def _shared_vectors(channels: int, target: Target) -> int:
-    """Enough for eight channels to share the work of finding a tap."""
+    """Returns a tile's width in vectors, so that eight channels share each tap's address."""
     if channels % target.lanes:
-        return 1  # the kernel's wide tile holds only whole vectors
+        return 1  # The kernel's wide tile holds only whole vectors.
     return min(max(8 // target.lanes, 1), target.registers // 2)
 
 
 def _line_tiles(line: Axis, pixels: int) -> tuple[int, ...]:
-    """The kernel's template arguments."""
+    """Returns the template arguments of `channelwise`, which say how a line is cut into tiles."""
     reach = (pixels - 1) * line.stride + (line.taps - 1) * line.dilation
     starts = [tile * pixels * line.stride - line.pad for tile in range(line.outputs // pixels)]
     left = sum(start < 0 for start in starts)

@@ -1,4 +1,4 @@
-"""What every scheduler works with."""
+"""The state that the scheduling functions share while they schedule one model."""
 
 from collections.abc import Hashable
 
@@ -11,17 +11,19 @@ from glowbridge.options import BuildOptions
 
 
 class Context:
+    """The target and options, a builder for extra copies, and the weights packed so far."""
+
     def __init__(self, options: BuildOptions, any_length: bool) -> None:
-        self.any_length = any_length  # whether the caller says how many steps to take
+        self.any_length = any_length  # whether the number of time steps is given at run time
         self.target = options.target
-        # Whether each layer gets kernels of its own, or shares those of a few general forms.
+        # For speed, each layer gets specialized kernels. For size, layers share a few general ones.
         self.for_speed = options.optimize == "speed"
-        self.build = Builder()  # for copies that have to run before the kernel
+        self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view
 
     def epilogue(self, primitive: Producer) -> Functor:
-        """For a kernel whose columns are the last axis of its result."""
+        """Returns the epilogue functor, for a kernel whose columns are its result's last axis."""
         last = primitive.out.rank - 1
         space = Space(range(last), [last], vectorized=True)
         return functor(primitive.expr, primitive.out, space, static=self.for_speed)

@@ -1,4 +1,4 @@
-"""Chooses among the kernels for a convolution."""
+"""Schedules a float convolution with the fastest kernel: direct, Winograd or few-filter."""
 
 import math
 from dataclasses import replace
@@ -33,6 +33,6 @@ def _schedule_direct(primitive: Convolution, context: Context) -> Call:
     x, kernel = primitive.x, plan_direct(primitive, context)
     operands = (kernel.shape, x, kernel.zeros, kernel.weights, context.epilogue(primitive))
     call = Call("convolution", operands, kernel.template_arguments)
-    if primitive.groups > 1:  # each is a pass of its own over the whole input
+    if primitive.groups > 1:  # Each group reads the whole input again, so nothing can overlap it.
         return call
     return allow_overlap(call, x, primitive.out, primitive.windows, kernel.block_rows, context)

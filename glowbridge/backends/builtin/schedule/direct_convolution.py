@@ -1,4 +1,7 @@
-"""Schedules `convolution.hpp`."""
+"""Tiles and packs a float convolution for the direct kernel of `convolution.hpp`.
+
+The Winograd kernel needs this too, since it falls back on the direct one at run time.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,14 +17,15 @@ from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling, prefetch_shares
 from glowbridge.backends.builtin.schedule.windows import is_padded, window_axes
 
-# Where tiles keep to one line: its pixels, and the multiply-adds for one result.
+# Each output line is tiled separately if it has at least this many pixels, and one result takes at
+# most this many multiply-adds.
 _LONG_LINE = 16
 _SMALL_WINDOW = 160
 
 
 @dataclass(frozen=True)
 class DirectPlan:
-    """What the kernel takes beside the input and the epilogue."""
+    """The direct kernel's arguments, other than the input and the epilogue."""
 
     template_arguments: tuple[Aggregate, ...]
     shape: Descriptor
@@ -31,7 +35,7 @@ class DirectPlan:
 
 
 def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
-    """If the input is padded, its channels are contiguous."""
+    """Chooses the tiles and packs the weights. A padded input must have contiguous channels."""
     out, groups, padded = primitive.out, primitive.groups, is_padded(primitive)
     *taps, channels, filters = primitive.weights.shape
     depth, filters = math.prod(taps) * channels, filters // groups
@@ -52,7 +56,7 @@ def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
 
 
 def line_pitch(primitive: Convolution) -> int | None:
-    """The one stride that leads through the taps and channels of a window's line, if any does."""
+    """Returns the single stride that covers the taps and channels of a window's line, or None."""
     x, channels = primitive.x, primitive.weights.shape[-2]
     between_taps = x.strides[-2] * primitive.windows[-1].dilation
     if channels == 1:
@@ -61,7 +65,7 @@ def line_pitch(primitive: Convolution) -> int | None:
 
 
 def convolution_shape(primitive: Convolution, block: int, pitch: int | None) -> Descriptor:
-    """Given the `line_pitch`, a line's taps become just more channels."""
+    """Returns the descriptor. Given a `line_pitch`, it treats a line's taps as more channels."""
     x, groups = primitive.x, primitive.groups
     channels, filters = x.shape[-1] // groups, primitive.out.shape[-1] // groups
     *outer, line = window_axes(x, primitive.out, primitive.windows, count=3)

@@ -1,4 +1,7 @@
-"""Schedules `narrow.hpp`, for convolutions whose filters would leave most of a vector empty."""
+"""Schedules convolutions whose filters would leave most of a vector empty.
+
+Their kernel, in `few_filter_convolution.hpp`, vectorizes along the window instead.
+"""
 
 import math
 from dataclasses import replace
@@ -14,14 +17,15 @@ from glowbridge.backends.builtin.schedule.windows import with_padded_input
 from glowbridge.bundle.compiled import aligned
 
 _MIN_TILE = 8  # pixels
-# In multiply-adds, for each result: finding its window, and adding up its lanes.
+# Finding a result's window and summing its lanes costs as much as this many multiply-adds.
 _OVERHEAD = 6
 _CYCLES = 0.8  # for each multiply-add, which has a load of its own
-_DIRECT_SHARE = 0.8  # of the direct kernel's multiply-adds, that would take as long here
+# This kernel is faster if it needs less than this share of the direct kernel's multiply-adds.
+_DIRECT_SHARE = 0.8
 
 
 def few_filter_cycles(primitive: Convolution, context: Context) -> float:
-    """Infinite where this kernel doesn't apply, or the direct one is faster."""
+    """Estimates the cycles, or returns infinity if this kernel can't be used or is slower."""
     lanes, axes = context.target.lanes, _span_axes(primitive)
     if not (context.for_speed and axes and is_vectorizable(primitive.expr, axes)):
         return math.inf
@@ -54,7 +58,7 @@ def schedule_few_filters(primitive: Convolution, context: Context) -> Call:
 
 
 def _span_axes(primitive: Convolution) -> range:
-    """As many of the pixels' last axes as the whole epilogue steps through with one stride."""
+    """Returns the last pixel axes that every view of the epilogue covers with one stride."""
     views = [primitive.out, *(node.view for node in loads(primitive.expr))]
     suffixes = (range(first, primitive.out.rank - 1) for first in range(primitive.out.rank))
     return next(axes for axes in suffixes if all(view.pitch(axes) is not None for view in views))

@@ -1,4 +1,8 @@
-"""Writes an expression as the C++ functor that a kernel calls; `map.hpp` has the convention."""
+"""Generates the C++ functor with which a kernel evaluates an element-wise expression.
+
+Functors are the bodies of maps, the terms of reductions, and the fused epilogues of other kernels.
+`map.hpp` describes how kernels call them.
+"""
 
 import math
 import re
@@ -11,10 +15,17 @@ from glowbridge.backends.builtin.ir.calls import Functor, Operand
 from glowbridge.backends.builtin.ir.cpp import C_TYPES, LINE_WIDTH, literal
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, View
 
+_WRAPPER = textwrap.TextWrapper(
+    LINE_WIDTH, "  ", " " * 8, break_long_words=False, break_on_hyphens=False
+)
+
 
 @dataclass(frozen=True)
 class Space:
-    """Which axes `row` and `column` count through. Each view has one stride for the columns."""
+    """The iteration space: the axes that the functor's `row` and `column` arguments run through.
+
+    Every view must cover the column axes with a single stride.
+    """
 
     rows: Sequence[int]
     columns: Sequence[int]
@@ -24,9 +35,11 @@ class Space:
 def functor(
     expr: e.Expr, out: View | None, space: Space, *, static: bool, offset: e.Expr | None = None
 ) -> Functor:
-    """Stores `expr` to `out`, or returns it. Unless `static`, strides are members, not literals.
+    """Returns a functor that stores `expr` to `out`, or that returns it if `out` is None.
 
-    `offset` moves each store as it does a Load.
+    With `static`, strides are literals. Otherwise they are data members, so that layers of
+    different shapes can share the functor's type. `offset` is added to each store's address, as for
+    a Load.
     """
     writer = _Writer(expr, space, static)
     value = writer.value(expr, vector=space.vectorized)
@@ -43,22 +56,13 @@ def functor(
 
 
 def function(expr: e.Expr, arguments: int) -> Functor:
-    """A functor of Arguments alone, which are vectors if `expr` has a literal."""
+    """Returns a functor for an expression of Arguments alone, such as an activation.
+
+    If `expr` has a literal, the arguments must be vectors.
+    """
     writer = _Writer(expr, Space((), (), vectorized=e.is_vectorizable(expr, ())), static=True)
     writer.lines.append(f"return {writer.value(expr, vector=False)};")
     return writer.finish([], "class V", [f"V x{i}" for i in range(arguments)], result="V")
-
-
-def _indented(line: str) -> str:
-    """Indents a line of a struct's body, and breaks it at spaces if it is too long."""
-    parts = textwrap.wrap(
-        f"  {line}",
-        LINE_WIDTH,
-        subsequent_indent=" " * 8,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return "\n".join(parts)
 
 
 def _suffix(view: View) -> str:
@@ -66,6 +70,8 @@ def _suffix(view: View) -> str:
 
 
 class _Writer:
+    """Writes an expression as C++ statements, and collects the data members that they need."""
+
     def __init__(self, expr: e.Expr, space: Space, static: bool) -> None:
         self._space, self._static = space, static
         self._vectors = e.varying(expr, space.columns) if space.vectorized else set()
@@ -81,6 +87,7 @@ class _Writer:
         self._compute(expr)
 
     def value(self, node: e.Expr, vector: bool) -> str:
+        """Returns the C++ for a computed node, which is broadcast if a vector is needed."""
         name = self._names[node]
         if not vector or node in self._vectors:
             return name
@@ -99,6 +106,7 @@ class _Writer:
     def finish(
         self, flags: list[str], types: str, parameters: list[str], result: str = "auto"
     ) -> Functor:
+        """Returns the functor. Unused parameters get no name, which avoids compiler warnings."""
         used = set(re.findall(r"\w+", " ".join(self.lines)))
         parameters = [p if p.split()[1] in used else p.split()[0] for p in parameters]
         lines = [
@@ -110,7 +118,7 @@ class _Writer:
             "}",
         ]
         title = "".join(list(self._titles)[:4]) or "Copy"
-        return Functor(title, "\n".join(map(_indented, lines)), tuple(self._members))
+        return Functor(title, "\n".join(map(_WRAPPER.fill, lines)), tuple(self._members))
 
     def _compute(self, expr: e.Expr) -> str:
         for node in e.walk(expr):
@@ -158,6 +166,7 @@ class _Writer:
         return f"*({address})"
 
     def _address(self, view: View, name: str, declared: str) -> str:
+        """Declares a pointer member for the view, and returns the current element's address."""
         self._declarations.append(f"{declared} {name};")
         self._members.append(view)
         terms = [name]
@@ -188,6 +197,7 @@ class _Writer:
         return index if stride == 1 else f"{index} * {self._number(stride, role)}"
 
     def _number(self, number: int, role: str) -> str:
+        """Returns a size or stride as a literal, or as a new data member named after its role."""
         if self._static or number == 1:
             return str(number)
         name = f"{role}{len(self._members)}"

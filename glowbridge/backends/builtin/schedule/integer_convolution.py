@@ -1,4 +1,8 @@
-"""Schedules `integer_convolution.hpp`."""
+"""Schedules int8 convolutions and matrix products that produce int32 sums for an epilogue.
+
+It chooses among the depthwise, Winograd, direct and im2col kernels. Layers that were fused with
+their requantization for a microcontroller are scheduled by `micro.py` instead.
+"""
 
 import math
 
@@ -52,13 +56,13 @@ def schedule_integer_convolution(primitive: IntegerConvolution, context: Context
 
 
 def _window_layout(primitive: IntegerConvolution) -> tuple[Numbers, int, int]:
-    """The batch and the axes of the shape, and the length and pitch of what one tap reads."""
+    """Returns the descriptor's batch and axes, then the length and pitch of what one tap reads."""
     x, out, windows = primitive.x, primitive.out, primitive.windows
     channels = x.shape[-1] // primitive.groups
     batch, run_pitch = (x.shape[0], x.strides[0]), x.strides[-1] or int(channels == 1)
     is_pointwise = set(windows) == {Window()} and x.shape[:-1] == out.shape[:-1]
     if is_pointwise and (pitch := x.pitch(range(x.rank - 1))) is not None:
-        # As a batch, pixels are found without a division.
+        # If the pixels are described as a batch, the kernel finds them without a division.
         batch, windows = (math.prod(out.shape[:-1]), pitch), ()
     *outer, line = window_axes(x, out, windows, count=3)
     is_one_run = line.pitch * line.dilation == channels * run_pitch
@@ -68,6 +72,6 @@ def _window_layout(primitive: IntegerConvolution) -> tuple[Numbers, int, int]:
 
 
 def _has_room(x: View, extra: int) -> bool:
-    """Whether the buffer goes on for `extra` elements after the last of `x`."""
+    """Returns whether the buffer has `extra` elements after the last one of `x`."""
     spans = ((n - 1) * max(stride, 0) for n, stride in zip(x.shape, x.strides, strict=True))
     return x.offset + sum(spans) + extra < x.buffer.size

@@ -1,4 +1,4 @@
-"""Schedules `integer_depthwise.hpp`."""
+"""Schedules int8 depthwise convolutions for the kernel of `integer_depthwise.hpp`."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
     if line.inputs == line.outputs == line.taps == 1 and not line.pad:
         rows, line = Axis(), rows  # Neighbours share their loads along the line.
     if rows.taps % dot.group and line.taps < dot.group:
-        # Too few for a group, so a tap of no weight repeats the last.
+        # A line has too few taps for a group, so its tap is repeated with a weight of zero.
         line = line._replace(dilation=0)
     taps = build.reshape(primitive.weights, (rows.taps, line.taps, channels))
     ordered = _in_groups(build, taps, dot.group).insert_axis(0).insert_axis(0)
@@ -51,7 +51,7 @@ def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
 
 
 def _in_groups(build: Builder, taps: View, group: int) -> View:
-    """From (lines, taps of a line, channels) to the kernel's order."""
+    """Reorders weights of (lines, taps of a line, channels) into the kernel's groups of taps."""
     lines, length, channels = taps.shape
     grouped, whole = lines - lines % group, length - length % group
     stacked = build.reshape(taps.slice(0, range(grouped)), (lines // group, group, *taps.shape[1:]))

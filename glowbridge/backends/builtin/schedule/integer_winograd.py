@@ -1,4 +1,4 @@
-"""Schedules `integer_winograd.hpp`, where it is exact and faster than the direct kernel."""
+"""Schedules 3x3 int8 convolutions for `integer_winograd.hpp`, where that is exact and faster."""
 
 import math
 
@@ -16,14 +16,16 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window
 
 _POINTS, _SIDE, _VECTORS = 36, 4, 2
+# The kernel is exact only for sums that fit 26 bits.
 _MAX_SUM = 2**25 - 1
 _MAX_BLOCK_TILES = 16
-# Vector instructions: to transform a vector of weights at one point, a tile's vector of inputs,
-# and its vector of results.
+# The vector instructions that it takes to transform one vector of weights at one point, one vector
+# of a tile's inputs, and one vector of its results.
 _WEIGHT_COST, _INPUT_COST, _RESULT_COST = 6, 250, 250
 
 
 def schedule_winograd(primitive: IntegerConvolution, context: Context) -> Call | None:
+    """Returns the call, or None if the layer doesn't suit the kernel or another is faster."""
     x, out, build, lanes = primitive.x, primitive.out, context.build, context.target.lanes
     dot, _ = dot_products_for(context.target)
     channels, filters, columns = x.shape[-1], out.shape[-1], _VECTORS * lanes
@@ -73,7 +75,7 @@ def _is_supported(primitive: IntegerConvolution, lanes: int) -> bool:
 
 
 def _largest_sum(weights: Array) -> int:
-    """The largest size of a sum, on inputs that were either signed or unsigned bytes."""
+    """Returns the largest magnitude that a sum can have, on signed or unsigned 8-bit inputs."""
     sizes = np.abs(weights, dtype=INT16).sum((0, 1, 2), int)
     larger_side = (sizes + np.abs(weights.sum((0, 1, 2), int))) // 2
     return int((128 * sizes + 127 * larger_side).max())

@@ -1,4 +1,7 @@
-"""Schedules `matmul.hpp`."""
+"""Schedules float matrix products: plain ones, fused attention, and products with a mask.
+
+Their kernels are in `matmul.hpp`, `attention.hpp` and `masked_matmul.hpp`.
+"""
 
 import math
 
@@ -21,6 +24,7 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     a, b, build = primitive.a, primitive.b, context.build
     *batch, rows, depth = a.shape
     columns, count = b.shape[-1], math.prod(batch)
+    # If the whole batch shares `b`, it is packed once, and the batch may become more rows.
     if b.pitch(range(len(batch))) == 0:
         b = b.permute([b.rank - 2, b.rank - 1]).insert_axis(0)
         if a.pitch(range(a.rank - 1)) is not None:
@@ -40,19 +44,19 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
 
 
 def _matmul_shape(a: View, b: Weights, columns: int, block: int) -> Numbers:
-    """The members of `MatMulShape`, for an `a` of (count, rows, depth)."""
+    """Returns the members of `MatMulShape`, for an `a` of (count, rows, depth)."""
     (count, rows, depth), (batch_pitch, *pitches) = a.shape, a.strides
     return rows, columns, depth, block, *pitches, b.row_pitch, count, batch_pitch, b.batch_pitch
 
 
 def _block_rows(weights: Weights, rows: int, columns: int, context: Context) -> int:
     tiling, target = weights.tiling, context.target
-    # Bytes are widened again for each block, which makes any matrix as dear as a large one.
+    # Int8 weights are widened again for each block, so they get the blocks of a large matrix.
     widened = weights.coding and context.for_speed
     floats = target.cache_bytes if widened else weights.depth * columns
     most = block_rows(tiling, weights.depth, floats, target) // tiling.rows
     tiles = math.ceil(rows / tiling.rows)
-    # Blocks of one size, since a short last one would wait for its weights.
+    # The blocks are made equal, since a short last one would stall waiting for its weights.
     return math.ceil(tiles / math.ceil(tiles / most)) * tiling.rows
 
 
@@ -63,7 +67,7 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
         for view in (primitive.queries, primitive.keys, primitive.values)
     )
     scoring, weighting = (prepare_weights(view, rows, context) for view in (keys, values))
-    # Whole tiles of both products in every block but the last.
+    # Every block but the last holds whole tiles of both products.
     unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
     block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), rows)
     scores = allocate((block, keys.shape[-1]), FLOAT)

@@ -1,4 +1,7 @@
-"""Schedules `micro_layers.hpp`."""
+"""Schedules a microcontroller's int8 layers, for the kernels of `micro_layers.hpp`.
+
+These kernels include the requantization. `isa/microkernels.py` describes each CPU's innermost loop.
+"""
 
 import math
 
@@ -14,8 +17,10 @@ from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import window_axes
 from glowbridge.graph.windows import Window
 
-_LOOP_WORDS = 4  # that a kernel may keep after the rows in its scratch
-_MAX_RUN = 32  # of pixels; it bounds the margin, and how far a result stays behind its input
+# A microkernel may keep this many loop variables in its scratch, after the rows.
+_LOOP_WORDS = 4
+# The most pixels in one depthwise call. It bounds the padding buffer and the overlap distance.
+_MAX_RUN = 32
 
 
 def schedule_requantized(layer: RequantizedConvolution, context: Context) -> Call:
@@ -40,6 +45,7 @@ def _dense(layer: RequantizedConvolution, kernel: Microkernel, context: Context)
     pixels, row_pitch = math.prod(out.shape[:-1]), 0
     is_pointwise = set(layer.windows) == {Window()} and x.shape[:-1] == out.shape[:-1]
     stays_inside = depth == channels or not kernel.reads_whole_groups
+    # A pointwise layer reads its rows in place if it can, and needs no im2col buffer.
     if is_pointwise and x.dtype == INT8 and channel_pitch == 1 and stays_inside:
         row_pitch = depth if pixels == 1 else x.pitch(range(x.rank - 1)) or 0
     rows = kernel.rows if pixels >= kernel.rows else 1
@@ -52,7 +58,7 @@ def _dense(layer: RequantizedConvolution, kernel: Microkernel, context: Context)
     shape = Descriptor("MicroConvolutionShape", (x.shape[0], x.strides[0], *axes, *sizes))
     operands = shape, x, layer.fill, weights, patches, scratch, out
     call = Call("micro_convolution", operands, (kernel.struct,))
-    # Each group is a pass of its own over the whole input.
+    # Each group reads the whole input again, so the result can't overlap it.
     return allow_overlap(call, x, out, layer.windows, rows, context) if groups == 1 else call
 
 
@@ -80,6 +86,6 @@ def _depthwise(layer: RequantizedConvolution, kernel: Microkernel, context: Cont
     shape = Descriptor("MicroDepthwiseShape", (x.shape[0], x.strides[0], rows, line, *sizes))
     scratch = allocate([taps], INT64), allocate([max(padding_size, 1)], x.dtype)
     call = Call("micro_depthwise", (shape, x, layer.fill, weights, *scratch, out), arguments)
-    # A last panel that repeats channels is a second pass over the run.
+    # If a last panel repeats channels, it reads the whole run again.
     block = longest_run if channels % kernel.depthwise.width else 1
     return allow_overlap(call, x, out, layer.windows, block, context)

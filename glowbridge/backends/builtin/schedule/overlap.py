@@ -1,7 +1,8 @@
-"""How closely a kernel's result may follow the input that the kernel has finished with.
+"""Works out how far a kernel's result may overlap its input in memory, for the memory planner.
 
-The convolution, matmul and channelwise kernels go through the result's rows, its pixels, in order,
-a block at a time. So while one reads for row `r`, it has written no row from `r + block` on.
+The convolution, matmul and channelwise kernels write their result's rows (pixels) in order, a block
+at a time. While one reads for row `r`, it has written no row from `r + block` on. So the result can
+overwrite the part of the input that is no longer needed, if it starts far enough before it.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,10 @@ from glowbridge.graph.windows import Window
 def allow_overlap(
     call: Call, x: View, out: View, windows: Sequence[Window], block: int, context: Context
 ) -> Call:
-    """Let `out` run into `x`. Both are (batch, *spatial, channels), with a window on each axis."""
+    """Records on the call that `out` may overlap `x`, if that is safe and the goal is size.
+
+    Both are (batch, *spatial, channels), with one window for each spatial axis.
+    """
     in_order = out.is_contiguous and out.covers_buffer and min(x.strides) >= 0
     read_once = sum(view.buffer is x.buffer for view in call.views()) == 1
     if not context.for_speed and in_order and read_once:
@@ -26,9 +30,10 @@ def allow_overlap(
 
 
 def _min_distance(x: View, out: View, windows: Sequence[Window], block: int) -> int:
-    """The most bytes, over all rows, by which the end of what is written passes the first read.
+    """Returns how many bytes before the buffer of `x` the result must start.
 
-    Both places are sums over the axes, so each axis has its own worst position.
+    That is the most, over all rows, by which the end of what is written passes the first read. Both
+    positions are sums over the axes, so the worst case can be found for each axis separately.
     """
     read, written = x.dtype.itemsize, out.dtype.itemsize
     distance = block * out.shape[-1] * written - x.offset * read

@@ -1,4 +1,4 @@
-"""Lays weights out in the order that a tile reads them; `tile.hpp` describes it."""
+"""Packs weights into the panels that a register tile reads, as `tile.hpp` describes."""
 
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.views import View
@@ -8,7 +8,7 @@ from glowbridge.backends.builtin.schedule.tiling import Tiling
 
 
 def pad_to_lanes(view: View, context: Context) -> View:
-    """Pad the last axis with zeros."""
+    """Pads the last axis with zeros, to a whole number of vectors."""
     margins = [(0, 0)] * (view.rank - 1) + [(0, -view.shape[-1] % context.target.lanes)]
     return context.build.pad(view, margins)
 
@@ -21,9 +21,10 @@ def pack(
     group: int = 1,
     parts: int = 1,
 ) -> View:
-    """Pack each of (count, depth, columns): now if they are constant, or else on every run.
+    """Packs matrices of (count, depth, columns): at compile time if constant, else on every run.
 
-    A lane may hold a `group` of neighbours along the depth, spread over `parts` vectors.
+    For integer dot products, each lane holds a `group` of consecutive weights along the depth,
+    which may be spread over `parts` vectors.
     """
     key = (matrices, vectors, tail_vectors, group, parts)
     if key in context.packed:
@@ -49,7 +50,10 @@ def pack(
 
 
 def pack_groups(matrices: View, dot: Dot, tiling: Tiling, context: Context) -> tuple[View, int]:
-    """Each of (count, runs, length of a run, columns), and the depth once runs are whole groups."""
+    """Packs int8 matrices of (count, runs, length of a run, columns) for a dot product.
+
+    Each run is padded to whole groups. Returns the packed weights and their padded depth.
+    """
     count, runs, length, columns = matrices.shape
     padded = context.build.pad(matrices, [(0, 0), (0, 0), (0, -length % dot.group), (0, 0)])
     depth = runs * padded.shape[2]
@@ -58,5 +62,6 @@ def pack_groups(matrices: View, dot: Dot, tiling: Tiling, context: Context) -> t
 
 
 def pack_bias(bias: View, groups: int, context: Context) -> View:
+    """Pads each group's biases to whole vectors."""
     rows = context.build.reshape(bias, (groups, bias.size // groups))
     return context.build.contiguous(pad_to_lanes(rows, context))

@@ -1,4 +1,8 @@
-"""Schedules `recurrent.hpp`."""
+"""Schedules one direction of an RNN, LSTM or GRU layer, for the kernel of `recurrent.hpp`.
+
+It packs the input and state weights in the cell's order of gates, and decides how many time steps
+of the input are projected at once.
+"""
 
 import numpy as np
 
@@ -12,7 +16,7 @@ from glowbridge.backends.builtin.schedule.packing import pad_to_lanes
 from glowbridge.backends.builtin.schedule.tiling import fits_in_cache
 from glowbridge.backends.builtin.schedule.weights import prepare_weights
 
-_SMALL_BYTES = 8 << 10  # a part of the first-level cache
+_SMALL_BYTES = 8 << 10  # Weights this small stay in the L1 cache.
 
 
 def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
@@ -52,7 +56,8 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
 
 
 def _tabulated(embedding: View, weights: View) -> Aggregate:
-    # Summed in order, since a BLAS rounds differently from one machine to the next.
+    """Returns a table of each embedding row's projection, to be looked up at run time."""
+    # This sums in a fixed order, since a BLAS rounds differently from one machine to the next.
     table = np.zeros((embedding.shape[0], weights.shape[1]))
     with np.errstate(all="ignore"):
         for column, row in zip(embedding.array().T, weights.array(), strict=True):
@@ -61,27 +66,31 @@ def _tabulated(embedding: View, weights: View) -> Aggregate:
 
 
 def _projection(weights: View, length: int, batch: int, context: Context) -> tuple[Aggregate, int]:
-    """With the number of length that it is applied to at once."""
+    """Returns the packed input weights, and how many time steps they are applied to at once."""
     wanted = _projected_rows(weights, context)
     chunked = length > 1 and batch < wanted
     packed = prepare_weights(weights.insert_axis(0), length * batch if chunked else batch, context)
-    # Whole tiles in every chunk but the last.
+    # Every chunk but the last holds whole tiles.
     height = packed.tiling.rows
     chunk = min(height * max(wanted // (height * batch), 1), length) if chunked else 1
     return packed.as_matrix(chunk * batch, context), chunk
 
 
 def _projected_rows(weights: View, context: Context) -> int:
-    """Enough to repay fetching the weights. More would push the cell's own out of the cache."""
+    """Returns how many rows to project at once.
+
+    They must repay loading the input weights, but more would evict the cell's own from the cache.
+    """
     if not context.for_speed:
         return 1
     if 4 * weights.size <= _SMALL_BYTES:
         return 8
-    # A short step would throw away most of a long chunk.
+    # With a run-time length, most of a long chunk could be wasted.
     return 24 if context.any_length or fits_in_cache(weights.size, context.target) else 96
 
 
 def _cell(primitive: Recurrent, context: Context) -> Aggregate:
+    """Returns the struct of `recurrent_cells.hpp` for this layer, with its packed state weights."""
     weights = primitive.state_weights
     if primitive.kind == "GRU" and not primitive.linear_before_reset:
         parts = [weights.slice(1, range(2)), weights.slice(1, range(2, 3))]
@@ -112,12 +121,13 @@ def _cell(primitive: Recurrent, context: Context) -> Aggregate:
 
 
 def _candidate_first(gates: View, context: Context) -> View:
+    """Reorders a GRU's gates from ONNX's order to that of the cell's slots."""
     parts = [gates.slice(-2, range(2, 3)), gates.slice(-2, range(2))]
     return context.build.concat(parts, axis=-2)
 
 
 def _slots(gates: View, context: Context) -> View:
-    """Join (..., gates, hidden) into one axis, with each gate padded to whole vectors."""
+    """Joins the last axes of (..., gates, hidden), with each gate padded to whole vectors."""
     padded = pad_to_lanes(gates, context)
     *outer, count, slot = padded.shape
     return context.build.reshape(padded, (*outer, count * slot))

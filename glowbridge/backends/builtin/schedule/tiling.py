@@ -1,8 +1,14 @@
-"""Picks register tiles and cache blocks for matrix products, by a small model of the core."""
+"""Chooses register tiles, cache blocks and prefetching for matrix products and convolutions.
 
+For speed, each layer gets the tile that a small cost model of the CPU prefers. For size, all layers
+share the target's fixed tiles.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache
+from itertools import product
 
 from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.ir.views import DType
@@ -10,7 +16,8 @@ from glowbridge.backends.builtin.isa.dot_products import Dot
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.targets import Target
 
-# A core that starts two multiply-adds and two loads a cycle, and finishes one in four cycles.
+# The modelled CPU starts four vector instructions a cycle, of which two may be multiply-adds, and
+# two loads. A multiply-add takes four cycles.
 _VECTOR_PORTS, _PORTS, _LATENCY = 4, 2, 4
 _CACHE_LINE_BYTES = 64
 _CACHE_BYTES_PER_CYCLE = 24
@@ -21,13 +28,13 @@ _MAX_ROWS = 8
 _MAX_VECTORS = 16
 # AVX multiplies by a vector in memory, without a register to load it into.
 _LANES_WITH_MEMORY_OPERANDS = 8
-# The widest tile that `SplitKWeights` feeds from two streams.
+# `SplitKWeights` splits the depth only for tiles of at most this many vectors.
 _SPLIT_K_VECTORS = 7
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The arguments of `gb::Tiling`."""
+    """The main and tail tile sizes, which are the template arguments of `gb::Tiling`."""
 
     rows: int
     vectors: int
@@ -41,6 +48,7 @@ class Tiling:
 
 
 def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tiling:
+    """Returns the tiling for a float product of (rows, depth) by (depth, columns)."""
     target = context.target
     if context.for_speed:
         return _fastest(rows, columns, depth, target)
@@ -52,8 +60,15 @@ def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tili
 
 @cache
 def _fastest(rows: int, columns: int, depth: int, target: Target) -> Tiling:
+    splits = rows == 1 and target.lanes > 1 and not fits_in_cache(depth * columns, target)
+    registers = target.registers - target.spare_registers
+
     def cycles(height: int, width: int) -> float:
-        """For one step along the depth."""
+        """Estimates the cycles for one row of weights."""
+        # The registers hold the sums, one input, and the weights unless each is used only once.
+        weights = width if height > 1 else int(target.lanes < _LANES_WITH_MEMORY_OPERANDS)
+        if height * width + 1 + weights > registers or (splits and width > _SPLIT_K_VECTORS):
+            return math.inf
         weight_bytes = 4 * target.lanes * width
         cached = weight_bytes * depth <= target.cache_bytes * 3 // 4
         bandwidth = _CACHE_BYTES_PER_CYCLE if cached else _MEMORY_BYTES_PER_CYCLE
@@ -62,17 +77,11 @@ def _fastest(rows: int, columns: int, depth: int, target: Target) -> Tiling:
         # Among tiles that reach the same bound, those that load less come closer to it.
         return bound + 0.1 * loads + 0.5
 
-    def fits(height: int, width: int) -> bool:
-        # Beside the sums: one splat, and the weights unless each is used only once.
-        weights = width if height > 1 else int(target.lanes < _LANES_WITH_MEMORY_OPERANDS)
-        return height * width + 1 + weights <= target.registers - target.spare_registers
-
-    splits = rows == 1 and target.lanes > 1 and not fits_in_cache(depth * columns, target)
-    widest = _SPLIT_K_VECTORS if splits else _MAX_VECTORS
-    return _cheapest(rows, columns, target.lanes, cycles, lambda h, w: w <= widest and fits(h, w))
+    return _cheapest(rows, columns, target.lanes, cycles)
 
 
 def choose_integer_tiling(rows: int, columns: int, dot: Dot, context: Context) -> Tiling:
+    """Returns the tiling for an int8 product that uses this dot product."""
     if context.for_speed:
         return _fastest_integer(rows, columns, dot, context.target)
     return choose_tiling(rows, columns, 1, context)
@@ -81,29 +90,25 @@ def choose_integer_tiling(rows: int, columns: int, dot: Dot, context: Context) -
 @cache
 def _fastest_integer(rows: int, columns: int, dot: Dot, target: Target) -> Tiling:
     def cycles(height: int, width: int) -> float:
-        """For one group along the depth."""
+        """Estimates the cycles for one group of rows of weights."""
+        # The registers hold the sums, the weights, an input, and products that wait to be added.
+        others = width + dot.instructions - 1 + min(width, dot.at_once)
+        if height * width + others > target.registers:
+            return math.inf
         instructions = height * width * dot.instructions + width * dot.weight_instructions
         loads = (height + width) / _PORTS
         latency = _LATENCY if dot.instructions == 1 else 1
         bound = max(instructions / _VECTOR_PORTS, height * width / _PORTS, loads, latency)
         return bound + 0.1 * loads + 0.5
 
-    def fits(height: int, width: int) -> bool:
-        """Beside the sums: the weights, an input, and products that are added apart."""
-        others = width + dot.instructions - 1 + min(width, dot.at_once)
-        return height * width + others <= target.registers
-
-    return _cheapest(rows, columns, target.lanes, cycles, fits)
+    return _cheapest(rows, columns, target.lanes, cycles)
 
 
-def _cheapest(
-    rows: int,
-    columns: int,
-    lanes: int,
-    cycles: Callable[[int, int], float],
-    fits: Callable[[int, int], bool],
-) -> Tiling:
-    """The two functions take a tile's height in rows and its width in vectors."""
+def _cheapest(rows: int, columns: int, lanes: int, cycles: Callable[[int, int], float]) -> Tiling:
+    """Returns the tiling that takes the fewest cycles in all, counting the tail tiles.
+
+    `cycles` takes a tile's rows and vectors, and is infinite for a tile that can't be used.
+    """
     vectors = -(-columns // lanes)
 
     def total(tile: tuple[int, int]) -> float:
@@ -111,21 +116,16 @@ def _cheapest(
         widths = [(tile[1], vectors // tile[1]), (vectors % tile[1], 1)]
         return sum(cycles(h, w) * m * n for h, m in heights for w, n in widths if h and w)
 
-    tiles = [
-        (height, width)
-        for height in range(1, min(rows, _MAX_ROWS) + 1)
-        for width in range(1, min(vectors, _MAX_VECTORS) + 1)
-        if fits(height, width)
-    ]
+    tiles = product(range(1, min(rows, _MAX_ROWS) + 1), range(1, min(vectors, _MAX_VECTORS) + 1))
     height, width = min(tiles, key=total)
     return Tiling(height, width, rows % height, vectors % width, columns % lanes > 0)
 
 
 def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Target) -> int:
-    """How many rows of the input get all the weights before the next are touched.
+    """Returns the cache block: how many rows get all the weights before the next are touched.
 
-    Weights that stay in the cache are swept for each tile, so the input and the result pass
-    through it once. Larger ones are swept for as much of the input as the cache can hold.
+    Weights that fit the cache are swept for each tile, so the input and the result pass through it
+    once. Larger ones are swept for as much of the input as the cache can hold.
     """
     if fits_in_cache(weight_floats, target):
         return tiling.rows
@@ -133,13 +133,14 @@ def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Targ
 
 
 def fits_in_cache(weight_floats: int, target: Target) -> bool:
+    """Returns whether these weights stay cached, which leaves half the cache for activations."""
     return 4 * weight_floats <= target.cache_bytes // 2
 
 
 def prefetch_shares(weight_floats: int, block_rows: int, tile_rows: int, target: Target) -> int:
-    """How many tiles use each panel in turn, or 0 where nothing has to be fetched."""
+    """Returns how many tiles share the prefetching of a panel (`prefetch.hpp`), or 0 for none."""
     count = -(-block_rows // tile_rows)
-    # A single tile reads one plain stream, which the CPU follows better unaided.
+    # A single tile reads one sequential stream, which the hardware prefetcher follows better.
     return 0 if count == 1 or fits_in_cache(weight_floats, target) else count
 
 

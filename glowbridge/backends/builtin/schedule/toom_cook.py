@@ -1,4 +1,8 @@
-"""Winograd's transforms along one axis, as `gb::ToomCook` applies them."""
+"""The Toom-Cook transforms of Winograd convolution along one axis.
+
+This module lists the candidate transforms, estimates their rounding error, and transforms the
+weights at compile time. `toom_cook.hpp` transforms the inputs and outputs at run time.
+"""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +14,18 @@ from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.schedule.windows import Axis
 from glowbridge.core.arrays import Array
 
-# For each number of points, the positive ones in eighths. Their `_error_growth` is near the least,
-# and the factors that the kernel derives from them are exact floats.
+# For each number of interpolation points, the positive ones in eighths. They come close to the
+# least `_error_growth`, and the factors that the kernel derives from them are exact floats.
 _EIGHTHS = {1: (), 4: (8,), 5: (6, 24), 6: (5, 12), 7: (5, 9, 24), 8: (4, 8, 16)}
 
 
 @dataclass(frozen=True)
 class Transform:
-    """Gives `outputs` neighbours from a piece of the window, whose `taps` lie a stride apart."""
+    """F(outputs, taps) along one axis.
+
+    It computes `outputs` neighbouring outputs from one piece of the window, whose `taps` are a
+    stride apart. A window that is longer or strided is the sum of several pieces.
+    """
 
     axis: Axis
     outputs: int
@@ -44,7 +52,7 @@ class Transform:
         return _error_growth(self.points, self.taps)
 
     def matrix(self) -> Array:
-        """(points, pieces, the window's taps): what each weight adds to each transformed one."""
+        """Returns the weight transform, as (points, pieces, the window's taps)."""
         matrix = np.zeros((self.points, self.pieces, self.axis.taps))
         values = _weight_matrix(self.points, self.taps)
         for tap in range(self.axis.taps):
@@ -55,18 +63,21 @@ class Transform:
 
 
 def candidate_transforms(axis: Axis) -> list[Transform]:
-    """All that are worth trying, from the identity on."""
+    """Returns the transforms that are worth trying, starting with the identity."""
     longest = -(-axis.taps // axis.stride)
     sizes = [(n + 1 - taps, taps) for n in _EIGHTHS for taps in range(2, min(longest + 1, n))]
     return [Transform(axis, outputs, taps) for outputs, taps in [(1, 1), *sizes]]
 
 
 def transform_weights(weights: Array, y: Transform, x: Transform) -> Array:
-    """(*taps, channels, filters) as (points, pieces and channels, filters), rounded only once."""
+    """Transforms (*taps, channels, filters) to (points, pieces * channels, filters).
+
+    The sums are formed in float64, so each result is rounded only once.
+    """
     both = np.einsum("ipa,jqb->ijpqab", y.matrix(), x.matrix())
     both = both.reshape(y.points * x.points, y.pieces * x.pieces, -1)
     taps = weights.astype(np.float64, order="C").reshape(both.shape[-1], -1)
-    # Not a matrix product, whose order of summing, and so its last bit, can depend on the CPU.
+    # A matrix product's order of summing, and so its last bit, could depend on the CPU.
     points = np.empty((*both.shape[:2], taps.shape[1]), weights.dtype)
     for place in np.ndindex(both.shape[:2]):
         points[place] = sum(both[place][tap] * taps[tap] for tap in np.flatnonzero(both[place]))
@@ -74,18 +85,18 @@ def transform_weights(weights: Array, y: Transform, x: Transform) -> Array:
 
 
 def _interleaved(count: int, size: int, apart: int) -> int:
-    """How many groups of `size`, whose members lie `apart`, cover `count` neighbours."""
+    """Returns how many groups of `size`, whose members are `apart`, cover `count` positions."""
     whole, rest = divmod(count, size * apart)
     return whole * apart + min(rest, apart)
 
 
 def _roots(points: int) -> Array:
-    """The points but infinity."""
+    """Returns the interpolation points other than infinity."""
     return np.array([0, *(sign * n / 8 for n in _EIGHTHS[points] for sign in (1, -1))])
 
 
 def _powers(points: int, count: int) -> Array:
-    """(points, count): evaluates a polynomial at each point; at infinity, its highest term."""
+    """Returns the Vandermonde matrix (points, count). Infinity's row picks the highest term."""
     return np.vstack([np.vander(_roots(points), count, True), np.eye(count)[-1]])[:points]
 
 
@@ -97,7 +108,7 @@ def _weight_matrix(points: int, taps: int) -> Array:
 
 @cache
 def _error_growth(points: int, taps: int) -> float:
-    """The rounding error of the worst output as a multiple of a direct sum's, for random data."""
+    """Returns the worst output's rounding error on random data, as a multiple of a direct sum's."""
     roots = _roots(points)
     filters = [*(np.poly(np.delete(roots, i)) for i in range(roots.size)), np.poly(roots)]
     variances = np.array([np.square(row).sum() for row in filters[:points]])

@@ -1,18 +1,22 @@
-"""Schedules `transpose.hpp`."""
+"""Schedules a map that changes the memory layout as a tiled transpose (`transpose.hpp`)."""
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.backends.builtin.ir.primitives import Map
 from glowbridge.backends.builtin.ir.views import FLOAT
+from glowbridge.backends.builtin.schedule.axes import Axes, count, sizes_descriptor, split
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
-from glowbridge.backends.builtin.schedule.loops import Axes, count, sizes_descriptor, split
 
-_MIN_TILES = 8  # that repay the code
+_MIN_TILES = 8  # Fewer tiles don't repay the kernel's code size.
 
 
 def schedule_transpose(primitive: Map, rows: Axes, columns: Axes, context: Context) -> Call | None:
-    """For a map that would fetch an operand one lane at a time, to store it along `columns`."""
+    """Returns a transpose call for a map that would otherwise gather an operand lane by lane.
+
+    Returns None if the map has no such operand or is too small. `columns` are the axes along which
+    the map stores.
+    """
     out, expr, lanes = primitive.out, primitive.expr, context.target.lanes
     crossing = [node for node in e.loads(expr) if node.view.pitch(columns) not in (0, 1)]
     if not context.for_speed or lanes == 1 or not crossing or out.pitch(columns) != 1:

@@ -1,4 +1,7 @@
-"""Tiles and packs the right operand of a product, and picks its form in `panels.hpp`."""
+"""Tiles and packs the right operand of a float matrix product, and chooses its weight reader.
+
+`weight_readers.hpp` and `int8_weights.hpp` have the readers, and describe the layouts.
+"""
 
 from dataclasses import dataclass
 
@@ -17,26 +20,26 @@ from glowbridge.core.arrays import Array
 _UNPACKED_BYTES = 32 << 10
 _TILES_TO_REPAY_PACKING = 4
 _SPLIT_K_REGISTERS = 16
-_GROUP = 4  # the vectors whose chained bytes share a vector of words
-# Enough sums to hide latency, which leave a few of 16 registers for the words.
+_GROUP = 4  # how many vectors of chained weights share one vector of 32-bit words
+# This many sums hide the latency, and leave a few of 16 registers for loading the words.
 _CHAINED_VECTORS = 12
 
 
 @dataclass(frozen=True)
 class Weights:
-    """(count, depth, columns), ready for a tiling."""
+    """Matrices of (count, depth, columns), in the layout that their tiling reads."""
 
     tiling: Tiling
     depth: int
     data: View
     batch_pitch: int
-    row_pitch: int = 0  # of what isn't packed
-    coding: str | None = None  # of bytes
+    row_pitch: int = 0  # 0 if the matrices are packed
+    coding: str | None = None  # the `gb::Encoding` of int8 weights, or None for floats
     scales: View | None = None
     zeros: View | None = None
 
     def reader(self, block_rows: int, context: Context) -> Aggregate:
-        """The struct that reads it, where each panel serves `block_rows` rows in turn."""
+        """Returns the C++ weight reader, for a cache block of `block_rows` rows."""
         tiling, target = self.tiling, context.target
         if self.coding:
             once = context.for_speed and block_rows > tiling.rows
@@ -52,12 +55,13 @@ class Weights:
         return Aggregate("FloatWeights", (), (self.data,))
 
     def as_matrix(self, block_rows: int, context: Context) -> Aggregate:
+        """Returns the reader together with its tiling, as recurrent kernels take it."""
         reader = self.reader(block_rows, context)
         return Aggregate("Matrix", (self.tiling.template, reader), (reader,))
 
 
 def prepare_weights(b: View, rows: int, context: Context) -> Weights:
-    """(count, depth, columns), for products with `rows` rows."""
+    """Tiles and packs a `b` of (count, depth, columns), for products with `rows` rows."""
     count, depth, columns = b.shape
     if count == 1 and b.buffer.int8_parts:
         if (b, rows) not in context.prepared:
@@ -108,14 +112,15 @@ def _coding(found: Int8Constant, rows: int, context: Context) -> str:
 
 
 def _chained_panels(steps: Array, width: int, lanes: int) -> Array:
-    """Chains each panel that is a whole number of groups."""
+    """Applies the chained encoding to each panel that is a whole number of groups."""
     panels = np.split(steps, range(width, steps.shape[1], width), axis=1)
     return np.hstack([p if p.shape[1] % (_GROUP * lanes) else _chained(p, lanes) for p in panels])
 
 
 def _chained(panel: Array, lanes: int) -> Array:
+    """Encodes a panel as `accumulate_chained` in `int8_weights.hpp` describes."""
     digits = panel.reshape(len(panel), -1, _GROUP, lanes).swapaxes(2, 3).reshape(panel.shape).copy()
     for place in range(1, panel.shape[1]):
         if place % _GROUP or place >= _GROUP * lanes:
-            digits[:, place] -= digits[:, place - 1] < 0  # a negative number borrows
+            digits[:, place] -= digits[:, place - 1] < 0  # A negative digit borrows from the next.
     return digits

@@ -1,4 +1,4 @@
-"""What the convolution and channelwise schedulers share: the axes of a sliding window."""
+"""Describes sliding windows and their padding, for the convolution and pooling schedulers."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from glowbridge.graph.windows import Window
 
 
 class Axis(NamedTuple):
-    """The members of `gb::Axis`."""
+    """One spatial axis of a window, as in `gb::Axis`. The defaults make a trivial axis."""
 
     inputs: int = 1
     outputs: int = 1
@@ -28,7 +28,7 @@ class Axis(NamedTuple):
 
 
 def window_axes(x: View, out: View, windows: Sequence[Window], count: int) -> list[Axis]:
-    """The spatial axes, after as many trivial ones as make `count`."""
+    """Returns the spatial axes, with trivial ones in front to make `count` in all."""
     axes = [
         Axis(x.shape[i], out.shape[i], w.taps, w.stride, w.dilation, w.pad, x.strides[i])
         for i, w in enumerate(windows, start=1)
@@ -42,12 +42,12 @@ def _margins(primitive: Convolution) -> list[tuple[int, int]]:
 
 
 def is_padded(primitive: Convolution) -> bool:
-    """Whether any tap lies outside the input."""
+    """Returns whether any tap falls outside the input."""
     return any(map(any, _margins(primitive)))
 
 
 def with_padded_input(primitive: Convolution, build: Builder) -> Convolution:
-    """The same layer on an input that holds its own padding."""
+    """Returns the same layer on a padded copy of its input, so that no tap falls outside."""
     x = build.pad(primitive.x, [(0, 0), *_margins(primitive), (0, 0)])
     windows = tuple(replace(w, pad=min(w.pad, 0)) for w in primitive.windows)
     return replace(primitive, x=x, windows=windows)

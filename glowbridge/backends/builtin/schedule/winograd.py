@@ -1,8 +1,12 @@
-"""Schedules `winograd.hpp`, where a small model of the core finds it faster than the direct way."""
+"""Schedules float convolutions for Winograd's method (`winograd.hpp`).
+
+A small cost model picks the transform for each axis, and decides whether the method is enough
+faster than the direct kernel.
+"""
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -29,67 +33,51 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
 from glowbridge.targets import Target
 
-# Larger tiles round more. Sums are shorter too, so the error measures a few times the direct one's.
+# Larger tiles have more rounding error. Their sums are also shorter, so at this limit the measured
+# error is only a few times the direct kernel's.
 _MAX_ERROR_GROWTH = 16
-# Rounding follows the largest input of a tile. That would drown the quiet frames of a filter bank
-# over raw samples, which has one or two channels or a long stride.
+# The rounding error is relative to a tile's largest input. It would swamp the quiet frames of a
+# filter bank over raw audio, which has one or two channels or a long stride.
 _MIN_CHANNELS = 3
 _MAX_STRIDE = 2
-# With the kernel's limit on inputs, no sum overflows.
+# With this limit on weights and the kernel's limit on inputs, no sum overflows.
 _MAX_WEIGHT = 2.0**24
 # Transformed weights are several times as large, so Winograd must save this share of the time.
 _MIN_GAIN = 0.12
-_PENALTY_EXPONENT = 0.07  # among its forms, twice the error or twice the weights must save 5%
+# A transform with twice the error or twice the weights must be 5% faster to be chosen.
+_PENALTY_EXPONENT = 0.07
 _MAX_WEIGHT_FLOATS = 16 << 20
 
-_SUMS_IN_FLIGHT = 8  # two multiply-adds start in each cycle, and take four
+_SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four cycles.
 _CACHE_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 5.5
 _TILES_TO_HIDE_MEMORY = 24
 
 
-@dataclass(frozen=True)
 class Winograd:
-    y: Transform
-    x: Transform
-    batch: int
-    channels: int
-    filters: int
-    target: Target
+    """One way to compute a layer by Winograd's method: a transform for each axis, and its cost."""
 
-    @property
-    def points(self) -> int:
-        return self.y.points * self.x.points
-
-    @property
-    def tiles(self) -> int:
-        return self.batch * self.y.tiles * self.x.tiles
-
-    @property
-    def depth(self) -> int:
-        return self.y.pieces * self.x.pieces * self.channels
-
-    @property
-    def columns(self) -> int:
-        return aligned(self.filters, self.target.lanes)
-
-    @property
-    def weight_floats(self) -> int:
-        return self.points * self.depth * self.columns
-
-    @property
-    def error_growth(self) -> float:
-        return self.y.error_growth * self.x.error_growth
+    def __init__(self, y: Transform, x: Transform, layer: Convolution, target: Target) -> None:
+        self.y, self.x, self.target = y, x, target
+        self.batch, *_, self.channels = layer.x.shape
+        self.filters = layer.out.shape[-1]
+        # Each point has one matrix product of (tiles, depth) by (depth, columns).
+        self.points = y.points * x.points
+        self.tiles = self.batch * y.tiles * x.tiles
+        self.depth = y.pieces * x.pieces * self.channels
+        self.columns = aligned(self.filters, target.lanes)
+        self.weight_floats = self.points * self.depth * self.columns
+        self.error_growth = y.error_growth * x.error_growth
 
     @property
     def block_tiles(self) -> int:
-        """As few as keep the core busy, so that the scratch stays in the nearest cache."""
+        """The fewest tiles in a block that keep the CPU busy, so that the scratch stays cached."""
         if fits_in_cache(self.weight_floats, self.target):
             return min(max(4, _SUMS_IN_FLIGHT * self.target.lanes // self.columns), self.tiles)
         return -(-self.tiles // max(self.tiles // _TILES_TO_HIDE_MEMORY, 1))
 
     def cycles(self) -> float:
-        """With one point, it is the direct kernel."""
+        """Estimates the layer's cycles. With a single point, this models the direct kernel."""
         lanes, points = self.target.lanes, self.points
         vectors = self.columns // lanes
         # A multiply-add takes half a cycle, unless it waits for a load of its own or another sum.
@@ -101,7 +89,7 @@ class Winograd:
         multiplying = max(products, fetches) + 0.15 * min(products, fetches)
         if points == 1:
             return multiplying
-        # Measured, for one vector at one point: a transform in either direction takes about this.
+        # Transforming one vector at one point, in either direction, was measured to take this long.
         per_point = 1 + (self.y.points + self.x.points) / 5
         run = self.channels * (self.x.axis.stride if self.x.axis.dilation == 1 else 1)
         runs = self.depth / run
@@ -109,6 +97,7 @@ class Winograd:
         return multiplying + self.tiles * each_tile + 200
 
     def cost(self) -> float:
+        """Returns the cycles, with a penalty for rounding error and for the size of the weights."""
         return self.cycles() * math.pow(self.error_growth * self.weight_floats, _PENALTY_EXPONENT)
 
     def schedule(self, primitive: Convolution, context: Context) -> Call:
@@ -137,14 +126,13 @@ class Winograd:
 
 
 def choose_winograd(primitive: Convolution, context: Context) -> Winograd | None:
+    """Returns the best transforms for the layer, or None if it should not use Winograd's method."""
     x, out, target = primitive.x, primitive.out, context.target
     if not (context.for_speed and _is_supported(primitive, target)):
         return None
     axes = window_axes(View.dense(x.buffer, x.shape), out, primitive.windows, count=2)
-    direct, *others = (
-        Winograd(down, across, x.shape[0], x.shape[-1], out.shape[-1], target)
-        for down, across in itertools.product(*map(candidate_transforms, axes))
-    )
+    pairs = itertools.product(*map(candidate_transforms, axes))
+    direct, *others = (Winograd(down, across, primitive, target) for down, across in pairs)
     allowed = (
         plan
         for plan in others
@@ -157,7 +145,7 @@ def choose_winograd(primitive: Convolution, context: Context) -> Winograd | None
 def _is_supported(primitive: Convolution, target: Target) -> bool:
     weights = primitive.weights
     return (
-        target.optimize == "speed"  # the others are microcontrollers, with no flash to spare
+        target.optimize == "speed"  # The others are microcontrollers, with no flash to spare.
         and primitive.groups == 1
         and len(primitive.windows) <= 2
         and all(window.stride <= _MAX_STRIDE for window in primitive.windows)
@@ -168,7 +156,10 @@ def _is_supported(primitive: Convolution, target: Target) -> bool:
 
 
 def _may_round(weights: Array) -> bool:
-    """Sums of whole numbers are exact in the direct kernel, and a model may count on that."""
+    """Returns whether the weights are small enough, and not all whole numbers.
+
+    Sums of whole numbers are exact in the direct kernel, and a model may rely on that.
+    """
     return bool(np.abs(weights).max() <= _MAX_WEIGHT and np.any(weights != np.rint(weights)))
 
 

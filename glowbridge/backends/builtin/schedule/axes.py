@@ -1,4 +1,4 @@
-"""Sorts a tensor's axes into the rows and columns that generated code loops over."""
+"""Groups a tensor's axes into the rows and columns that generated element-wise code loops over."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,10 @@ Axes = Sequence[int]
 
 
 def split(axes: Axes, views: Sequence[View]) -> tuple[Axes, Axes]:
-    """Rows and columns: the columns are as many of the last axes as all views step through."""
+    """Returns the row axes and the column axes.
+
+    The columns are as many of the last axes as every view covers with a single stride.
+    """
     for first in range(len(axes)):
         if all(view.pitch(axes[first:]) is not None for view in views):
             return axes[:first], axes[first:]
@@ -18,9 +21,10 @@ def split(axes: Axes, views: Sequence[View]) -> tuple[Axes, Axes]:
 
 
 def count(shape: Sequence[int], axes: Axes) -> int:
+    """Returns the number of elements along these axes."""
     return math.prod(shape[axis] for axis in axes)
 
 
 def sizes_descriptor(struct: str, shape: Sequence[int], *groups: Axes) -> Descriptor:
-    """A descriptor whose members are the sizes of these groups of axes."""
+    """Returns a descriptor whose members are the sizes of these groups of axes."""
     return Descriptor(struct, tuple(count(shape, axes) for axes in groups))

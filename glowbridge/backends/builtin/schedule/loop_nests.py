@@ -1,19 +1,24 @@
-"""Maps, reductions and the row kernels: loops whose shape follows their operands' layout."""
+"""Schedules the primitives whose kernels are plain loops over rows and columns.
+
+They are maps, scatters, range checks, reductions, scans, sorts, softmax and standardization. Where
+the order of the loops is free, it follows the operands' layout in memory.
+"""
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
-from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Functor
 from glowbridge.backends.builtin.ir.cpp import literal
 from glowbridge.backends.builtin.ir.functions import AND, LESS_OR_EQUAL
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
+from glowbridge.backends.builtin.schedule.axes import count, sizes_descriptor, split
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, function, functor
-from glowbridge.backends.builtin.schedule.loops import count, sizes_descriptor, split
 from glowbridge.backends.builtin.schedule.transpose import schedule_transpose
 
 # Fewer columns than this, such as an image's three colours, waste most of a vector.
 _FEW_COLUMNS = 4
-_MIN_WIDTH = 4  # vectors reduced side by side, which then hide each other's latency
+# Reducing this many vectors side by side hides the latency of combining them.
+_MIN_WIDTH = 4
 
 
 def schedule_map(primitive: p.Map, context: Context) -> Call:
@@ -38,7 +43,7 @@ def schedule_scatter(primitive: p.Scatter, context: Context) -> Call:
     present = e.Load(target.dtype, target, offset)
     if primitive.combine:
         expr = primitive.combine(present, expr)
-    # The last of the updates that replace each other has to win. Others may come in any order.
+    # Updates that replace each other must run in order, so that the last one wins.
     order = target.memory_order if primitive.combine and not offset else range(target.rank)
     rows, columns = split(order, [x.view for x in e.loads(present) + e.loads(expr)])
     # The lanes of a vector must go to different elements, a fixed distance apart.
@@ -55,8 +60,8 @@ def schedule_check(primitive: p.CheckRange, context: Context) -> Call:
         LESS_OR_EQUAL(primitive.low, e.load(values)), LESS_OR_EQUAL(e.load(values), primitive.high)
     )
     body = functor(test, None, Space(rows, columns, vectorized=False), static=context.for_speed)
-    grid = sizes_descriptor("LoopShape", values.shape, rows, columns)
-    return Call("require", (grid, body, primitive.status.value), fallible=True)
+    shape = sizes_descriptor("LoopShape", values.shape, rows, columns)
+    return Call("require", (shape, body, primitive.status.value), fallible=True)
 
 
 def schedule_reduce(primitive: p.Reduce, context: Context) -> Call:
@@ -102,7 +107,7 @@ def schedule_reduce(primitive: p.Reduce, context: Context) -> Call:
 
 
 def _width(term: e.Expr, columns: int, context: Context) -> int:
-    """How many vectors to reduce side by side: the more, the fewer passes over the rows."""
+    """Returns how many vectors to reduce side by side. More mean fewer passes over the rows."""
     vectors = columns // context.target.lanes
     if not context.for_speed or context.target.lanes == 1 or vectors < _MIN_WIDTH:
         return 1
@@ -125,3 +130,26 @@ def schedule_softmax(primitive: p.Softmax, _context: Context) -> Call:
 def schedule_standardize(primitive: p.Standardize, context: Context) -> Call:
     x, epsilon = primitive.x, literal(primitive.epsilon, FLOAT)
     return Call("standardize", (_rows_of(x), x, epsilon, context.epilogue(primitive)))
+
+
+def _scalar_functor(expr: e.Expr, out: View | None, rank: int, context: Context) -> Functor:
+    space = Space(range(rank - 1), [rank - 1], vectorized=False)
+    return functor(expr, out, space, static=context.for_speed)
+
+
+def schedule_scan(primitive: p.Scan, context: Context) -> Call:
+    x = primitive.x
+    operands = (
+        _rows_of(x),
+        function(primitive.combine(e.Argument(x.dtype, 0), e.Argument(x.dtype, 1)), arguments=2),
+        _scalar_functor(e.load(x), None, x.rank, context),
+        _scalar_functor(primitive.expr, primitive.out, x.rank, context),
+    )
+    return Call("scan", operands)
+
+
+def schedule_sort(primitive: p.Sort, context: Context) -> Call:
+    x, out = primitive.x, primitive.out
+    shape = Descriptor("SortShape", (*_rows_of(x).members, out.shape[-1]))
+    key = _scalar_functor(e.load(x), None, x.rank, context)
+    return Call("sort", (shape, key, out), (primitive.descending,), result=out)
