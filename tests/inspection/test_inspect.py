@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import glowbridge
 from glowbridge import BlockedError
 from glowbridge.backends import builtin
-from glowbridge.backends.builtin.lower.rules import RULES
+from glowbridge.backends.builtin.lower.rules.layer import RULES
 from glowbridge.cli.commands import app
 
 

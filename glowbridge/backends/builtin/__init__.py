@@ -13,7 +13,7 @@ from glowbridge.backends.builtin.ir.primitives import CheckRange, flatten
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.lower import lower
-from glowbridge.backends.builtin.lower.rules import RULES
+from glowbridge.backends.builtin.lower.rules.layer import RULES
 from glowbridge.backends.builtin.memory.regions import Regions, lay_out
 from glowbridge.backends.builtin.passes import after_pass, optimize
 from glowbridge.backends.builtin.passes.short_steps import longest_step
@@ -50,7 +50,7 @@ def compile_network(
     program, calls, regions = min(planned, key=lambda plan: plan[2].activations.size)
     after_pass("final", program, build)
     checks = [p for p in flatten(program.primitives) if isinstance(p, CheckRange)]
-    input_offsets = {str(port.name): regions.offsets[port] for port in program.inputs}
+    input_offsets = {str(buffer.name): regions.offsets[buffer] for buffer in program.inputs}
     marker = _marker_offset(program.inputs + program.outputs, regions)
     state, constants = lay_out_state(network.states, input_offsets, regions.constants, marker)
     source = emit(instrument(calls), regions.offsets, build, longest, state).encode()
@@ -62,7 +62,7 @@ def compile_network(
         object_code=object_code,
         constants=constants,
         input_offsets=input_offsets,
-        output_offsets={str(port.name): regions.offsets[port] for port in program.outputs},
+        output_offsets={str(buffer.name): regions.offsets[buffer] for buffer in program.outputs},
         mutable_size=max(regions.mutable_size, marker + MARKER_SIZE if state else 0),
         activations_size=regions.activations.size,
         state=state,
@@ -83,11 +83,11 @@ def _schedule_and_plan(
     return program, calls, lay_out(calls, program.inputs + program.outputs)
 
 
-def _marker_offset(ports: list[Buffer], regions: Regions) -> int:
+def _marker_offset(io_buffers: list[Buffer], regions: Regions) -> int:
     """The state's marker costs nothing where it fits in the padding after an input or output."""
-    for port in ports:
-        if not port.alias_of and aligned(port.nbytes) - port.nbytes >= MARKER_SIZE:
-            return regions.offsets[port] + aligned(port.nbytes) - MARKER_SIZE
+    for buffer in io_buffers:
+        if not buffer.alias_of and aligned(buffer.nbytes) - buffer.nbytes >= MARKER_SIZE:
+            return regions.offsets[buffer] + aligned(buffer.nbytes) - MARKER_SIZE
     return regions.mutable_size
 
 

@@ -17,12 +17,12 @@ from glowbridge.backends.builtin.ir.expressions import (
     replace_views,
 )
 from glowbridge.backends.builtin.ir.primitives import Block, Map, Primitive, Reduce
-from glowbridge.backends.builtin.ir.views import Buffer, DType, View, inverse_permutation
+from glowbridge.backends.builtin.ir.views import Buffer, DType, Shape, View
 from glowbridge.core.arrays import Array
 from glowbridge.graph.schemas import Refusal
 
 # Kernels index with `int`, and some add a margin to a tensor's length.
-MAX_ELEMENTS = 2**30
+_MAX_SIZE = 2**30
 _MAX_TERMS = 2**31 - 1024
 
 
@@ -39,12 +39,21 @@ def constant(array: Array) -> View:
 
 
 def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
-    if math.prod(shape) > MAX_ELEMENTS:
+    if math.prod(shape) > _MAX_SIZE:
         raise UnsupportedError(
-            f"it needs a tensor of shape {tuple(shape)}, over the limit of {MAX_ELEMENTS} elements",
+            f"it needs a tensor of shape {tuple(shape)}, over the limit of {_MAX_SIZE} elements",
             "Use smaller inputs",
         )
     return View.dense(Buffer(dtype, math.prod(shape)), shape, order)
+
+
+def allocate_padded(
+    shape: Shape, margins: Sequence[tuple[int, int]], dtype: DType, order: Shape | None = None
+) -> list[View]:
+    """Allocate `shape` with padding. Return the whole tensor, its borders, and last its inside."""
+    axes = list(zip(shape, margins, strict=True))
+    whole = allocate([before + n + after for n, (before, after) in axes], dtype, order)
+    return [whole, *whole.split_box([range(before, before + n) for n, (before, _) in axes])]
 
 
 def preferred_layout(views: Sequence[View], rank: int) -> Sequence[int]:
@@ -69,12 +78,11 @@ def _fill_constant(buffer: Buffer, pieces: Sequence[tuple[View, View]]) -> None:
 
 
 class Builder:
-    def __init__(self, layers: tuple[str, ...] = ()) -> None:
+    def __init__(self) -> None:
         self.primitives: list[Primitive] = []
-        self.layers = layers  # the user's names for what is being built
-        self.embeddings: dict[
-            tuple[int, ...], View
-        ] = {}  # a constant of each shape that is looked up
+        self.layers: tuple[str, ...] = ()  # the model's names for the layers being built
+        # The constants that Gather reads, by shape, so that a product can recognize tied weights.
+        self.embeddings: dict[Shape, View] = {}
 
     def emit(self, primitive: Primitive) -> None:
         primitive.layers = self.layers
@@ -117,13 +125,11 @@ class Builder:
         term = replace_views(term, lambda view: view.broadcast(shape).permute([*kept, *reduced]))
         views = [node.view.permute(range(len(kept))) for node in loads(term)]
         out = allocate([shape[a] for a in kept], term.dtype, preferred_layout(views, len(kept)))
-        if lengths := tuple(shape[axis] for axis in reduced):
-            if math.prod(lengths):
-                self.emit(Reduce(out, term, lengths, combine, identity, expr=Argument(term.dtype)))
-            else:
-                self.store(out, Literal(term.dtype, identity))
+        lengths = tuple(shape[axis] for axis in reduced)
+        if lengths and 0 not in lengths:
+            self.emit(Reduce(out, term, lengths, combine, identity, expr=Argument(term.dtype)))
         else:
-            self.store(out, term)
+            self.store(out, Literal(term.dtype, identity) if lengths else term)
         for axis in reduced:
             out = out.insert_axis(axis)
         return out
@@ -151,7 +157,7 @@ class Builder:
     def as_rows(self, view: View, axes: Sequence[int]) -> tuple[View, list[int]]:
         """A contiguous view with `axes` last, and the permutation that puts them back."""
         order = [*(axis for axis in view.memory_order if axis not in axes), *axes]
-        return self.contiguous(view.permute(order)), inverse_permutation(order)
+        return self.contiguous(view.permute(order)), np.argsort(order).tolist()
 
     def concat(self, views: Sequence[View], axis: int) -> View:
         if len(views) == 1:
@@ -169,15 +175,8 @@ class Builder:
         self, view: View, margins: Sequence[tuple[int, int]], value: View | None = None
     ) -> View:
         """Surround `view` with a scalar, by default zero."""
-        if not any(before or after for before, after in margins):
+        if not any(map(any, margins)):
             return view
         value = value or constant(np.zeros((), view.dtype))
-        shape = [before + n + after for n, (before, after) in zip(view.shape, margins, strict=True)]
-        inside = out = allocate(shape, view.dtype, view.memory_order)
-        pieces = []
-        for axis, (before, after) in enumerate(margins):
-            end = shape[axis] - after
-            pieces.append((inside.slice(axis, range(before)), value))
-            pieces.append((inside.slice(axis, range(end, shape[axis])), value))
-            inside = inside.slice(axis, range(before, end))
-        return self.assemble(out, [*pieces, (inside, view)])
+        out, *borders, inside = allocate_padded(view.shape, margins, view.dtype, view.memory_order)
+        return self.assemble(out, [*((border, value) for border in borders), (inside, view)])

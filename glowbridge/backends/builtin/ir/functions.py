@@ -132,10 +132,6 @@ def leaky_relu(x: Expr, alpha: Expr | float = 0.01) -> Expr:
     return WHERE(LESS(x, 0), x * alpha, x)
 
 
-def thresholded_relu(x: Expr, alpha: float = 1.0) -> Expr:
-    return WHERE(LESS(alpha, x), x, 0)
-
-
 def hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
     return clip(x * alpha + beta, 0, 1)
 
@@ -144,10 +140,6 @@ def elu(x: Expr, alpha: float = 1.0) -> Expr:
     # exp(x) - 1 by way of tanh, which keeps its precision near zero.
     half = TANH(x * 0.5)
     return WHERE(LESS(x, 0), half * (-2 * alpha) / (half - 1), x)
-
-
-def softsign(x: Expr) -> Expr:
-    return x / (ABS(x) + 1)
 
 
 def log1p(x: Expr) -> Expr:

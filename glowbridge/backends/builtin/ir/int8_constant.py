@@ -23,7 +23,7 @@ class Int8Constant(NamedTuple):
 
     def dequantize(self) -> Array:
         with np.errstate(all="ignore"):
-            return np.asarray(self._centred() * self.scale)
+            return np.asarray(self._minus_zero_point() * self.scale)
 
     def per_channel(self, shared: Sequence[int]) -> "Int8Constant | None":
         """The same numbers with one scale and zero point along the `shared` axes, if they have one.
@@ -32,17 +32,17 @@ class Int8Constant(NamedTuple):
         """
         if not self.values.size:
             return None
-        axes, magnitude, centred = tuple(shared), np.abs(self.scale), self._centred()
-        np.negative(centred, out=centred, where=self.scale < 0)
+        axes, magnitude, levels = tuple(shared), np.abs(self.scale), self._minus_zero_point()
+        np.negative(levels, out=levels, where=self.scale < 0)
         scale = magnitude.max(axes, keepdims=True)
-        lowest, highest = centred.min(axes, keepdims=True), centred.max(axes, keepdims=True)
+        lowest, highest = levels.min(axes, keepdims=True), levels.max(axes, keepdims=True)
         # A zero, such as padding, is the same number at any scale.
-        has_one_scale = np.isfinite(scale).all() and np.all((magnitude == scale) | (centred == 0))
+        has_one_scale = np.isfinite(scale).all() and np.all((magnitude == scale) | (levels == 0))
         if not has_one_scale or np.any(highest - lowest > _INT8.max - _INT8.min):
             return None
         zero_point = np.minimum(_INT8.max - highest, 0) + np.maximum(_INT8.min - lowest, 0)
-        values = (centred + zero_point).astype(np.int8)
+        values = (levels + zero_point).astype(np.int8)
         return Int8Constant(values, zero_point.astype(np.float32), scale)
 
-    def _centred(self) -> Array:
+    def _minus_zero_point(self) -> Array:
         return np.asarray(np.subtract(self.values, self.zero_point, dtype=np.int16))

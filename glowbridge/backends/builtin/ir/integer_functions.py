@@ -5,6 +5,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Operation, load
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, DType, View
+from glowbridge.graph.integer_layers import ZeroPointAndClamp
 
 
 def _lanewise(name: str, code: str, cost: int = 1, result: DType | None = None) -> Operation:
@@ -37,12 +38,8 @@ def minus_zero_point(x: View, zero: int) -> Expr:
 
 
 def add_constant(x: Expr, number: int) -> Expr:
-    return ADD(x, wrap_int32(number)) if number else x
+    return ADD(x, int(np.int64(number).astype(np.int32))) if number else x
 
 
-def wrap_int32(number: int) -> int:
-    return int(np.int64(number).astype(np.int32))
-
-
-def clamp(x: Expr, low: int, high: int, dtype: DType) -> Expr:
-    return int_cast(MIN(MAX(x, low), high), dtype)
+def clamp(x: Expr, bounds: ZeroPointAndClamp, dtype: DType) -> Expr:
+    return int_cast(MIN(MAX(x, bounds.low), bounds.high), dtype)

@@ -155,6 +155,15 @@ class View:
         others = [other for other in range(self.rank) if other != axis % self.rank]
         return self.slice(axis, range(index, index + 1)).permute(others)
 
+    def split_box(self, box: Sequence[range]) -> list["View"]:
+        """Partition the view into the borders before and after `box` on each axis, then the box."""
+        borders, inside = [], self
+        for axis, kept in enumerate(box):
+            borders.append(inside.slice(axis, range(kept.start)))
+            borders.append(inside.slice(axis, range(kept.stop, self.shape[axis])))
+            inside = inside.slice(axis, kept)
+        return [*borders, inside]
+
     def flip(self, axis: int) -> "View":
         return self.slice(axis, range(self.shape[axis])[::-1])
 
@@ -212,8 +221,3 @@ class View:
     def _strided(self, flat: Array) -> Array:
         strides = [stride * flat.itemsize for stride in self.strides]
         return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, strides)
-
-
-def inverse_permutation(order: Sequence[int]) -> list[int]:
-    """The permutation that undoes `order`."""
-    return sorted(range(len(order)), key=order.__getitem__)

@@ -1,6 +1,7 @@
 """Turns a network's nodes into primitives, by one rule for each operator."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import onnx_ir as ir
 
@@ -10,8 +11,8 @@ from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import HALF, DType, View, compute_type
-from glowbridge.backends.builtin.lower.caches import append, check_capacity
-from glowbridge.backends.builtin.lower.rules import RULES, Layer, invalid_layer
+from glowbridge.backends.builtin.lower.caches import append_to_cache, check_capacity
+from glowbridge.backends.builtin.lower.rules.layer import RULES, Layer, invalid_layer
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
 from glowbridge.graph.schemas import Refusal
@@ -24,18 +25,18 @@ def lower(network: Network) -> Program:
     graph = fused.model.graph
     lowering = _Lowering()
     build = lowering.build
-    inputs = {value: view for value in graph.inputs if (view := lowering.port(value, "input"))}
-    outputs = {value: view for value in graph.outputs if (view := lowering.port(value, "output"))}
+    inputs = {x: view for x in graph.inputs if (view := lowering.declare(x, "input"))}
+    outputs = {y: view for y in graph.outputs if (view := lowering.declare(y, "output"))}
     for value, view in inputs.items():
         build.layers = (str(value.name),)
         dtype = compute_type(view.dtype)
         widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
         lowering.views[value] = widened
-    ends = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
+    by_name = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
     # Float16 is widened as a whole, so such a cache is copied like any state.
     caches = {state.output for state in network.states if state.cache and state.reset.dtype != HALF}
     for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
-        check_capacity(build, ends[cache.length], cache.capacity)
+        check_capacity(build, by_name[cache.length], cache.capacity)
     lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
     lowering.visit(graph)
     if lowering.blockers:
@@ -56,14 +57,13 @@ class _Lowering:
         self.caches: dict[ir.Value, View] = {}  # the outputs that are updated in place
         self.blockers: list[Blocker] = []
 
-    def port(self, value: ir.Value, role: str) -> View | None:
+    def declare(self, value: ir.Value, role: Literal["input", "output"]) -> View | None:
         try:
             view = allocate(static_shape(value), _element_type(value))
         except UnsupportedError as error:
             self.blockers.append(Blocker(f"{role} {value.name!r}", error.cause, error.remedy))
             return None
-        view.buffer.role = "input" if role == "input" else "output"
-        view.buffer.name = value.name
+        view.buffer.role, view.buffer.name = role, value.name
         return view
 
     def view_of(self, value: ir.Value) -> View:
@@ -82,7 +82,7 @@ class _Lowering:
             layer = Layer(node, self.build, self.view_of, self._inline)
             try:
                 if cache := self.caches.get(node.outputs[0]):
-                    self.views[node.outputs[0]] = append(layer, cache)
+                    self.views[node.outputs[0]] = append_to_cache(layer, cache)
                 else:
                     self.views.update(_lower_node(layer))
             except Refusal as error:
@@ -117,16 +117,16 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
             "the built-in back end doesn't have this operator",
             "Replace it in the model with operators that it has",
         )
-    wanted = {i: _new_view(value) for i, value in enumerate(node.outputs) if layer.is_used(i)}
+    used = {i: _new_view(value) for i, value in enumerate(node.outputs) if layer.is_used(i)}
     for value in filter(None, node.inputs):
         _element_type(value)
-    if not any(view.size for view in wanted.values()):
-        return {node.outputs[i]: view for i, view in wanted.items()}
+    if not any(view.size for view in used.values()):
+        return {node.outputs[i]: view for i, view in used.items()}
 
     built = rule(layer)
     results = [built] if isinstance(built, View) else built
     found = {}
-    for i, expected in wanted.items():
+    for i, expected in used.items():
         result = results[i] if i < len(results) else None
         if result is None:
             raise UnsupportedError(f"its output {node.outputs[i].name!r} is not supported")

@@ -4,8 +4,8 @@ from glowbridge.backends.builtin.ir.builder import Builder
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import CheckRange
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.lower.rules import Layer
 from glowbridge.backends.builtin.lower.rules.gather import locate_elements
+from glowbridge.backends.builtin.lower.rules.layer import Layer
 from glowbridge.backends.builtin.lower.rules.scatter import scatter
 from glowbridge.bundle.compiled import Status
 
@@ -15,7 +15,7 @@ def check_capacity(build: Builder, length: View, capacity: int) -> None:
     build.emit(CheckRange(length, 0, capacity - 1, Status.CAPACITY_EXCEEDED))
 
 
-def append(layer: Layer, out: View) -> View:
+def append_to_cache(layer: Layer, out: View) -> View:
     """Lower the ScatterElements that gives a cache's output, `out`."""
     build, (cache, index, entry) = layer.build, layer.inputs
     out.buffer.alias_of = cache.buffer

@@ -13,29 +13,28 @@ class InterferenceGraph:
     sizes: Sequence[int]
     neighbours: Sequence[Sequence[int]]  # for each block, those that are live at a step with it
     # For each block, the rivals that it may run into, and how far below each it must start.
-    distances: Sequence[Mapping[int, int]]
+    overlaps: Sequence[Mapping[int, int]]
 
     def arena_size(self, offsets: Mapping[int, int]) -> int:
         return max((at + self.sizes[block] for block, at in offsets.items()), default=0)
 
     def gaps(self, block: int, offsets: Mapping[int, int]) -> Iterator[tuple[int, int | None]]:
         """The lowest and highest offset of each free stretch, upward. The last has no end."""
-        sizes, distances, size = self.sizes, self.distances, self.sizes[block]
         occupied = [
-            (
-                offsets[r] - distances[block].get(r, size),
-                offsets[r] + distances[r].get(block, sizes[r]),
-            )
-            for r in self.neighbours[block]
-            if r in offsets
+            (offsets[n] - self._distance(block, n), offsets[n] + self._distance(n, block))
+            for n in self.neighbours[block]
+            if n in offsets
         ]
         low = 0
         for below, above in sorted(occupied, key=itemgetter(0)):
             if low <= below:
                 yield low, below
-            if above > low:
-                low = above
+            low = max(low, above)
         yield low, None
+
+    def _distance(self, lower: int, upper: int) -> int:
+        """Return how far below `upper` the block `lower` must start, if it lies below it."""
+        return self.overlaps[lower].get(upper, self.sizes[lower])
 
 
 def first_fit(
@@ -63,7 +62,7 @@ def search(graph: InterferenceGraph, order: Sequence[int], ceiling: int) -> dict
     while len(offsets) < len(order):
         block = order[len(offsets)]
         budget -= 1 + len(graph.neighbours[block])
-        state = (block, *(offsets[r] for r in graph.neighbours[block] if r in offsets))
+        state = (block, *(offsets[n] for n in graph.neighbours[block] if n in offsets))
         choices.append([] if state in tried else _candidate_offsets(graph, block, offsets, ceiling))
         tried.add(state)
         while not choices[-1]:

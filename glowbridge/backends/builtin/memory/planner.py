@@ -111,12 +111,8 @@ def _interference_graph(blocks: Sequence[Block]) -> tuple[InterferenceGraph, int
             shared += min(block.size - distance, blocks[other].size)
         if (needed := sum(blocks[other].size for other in live) - shared) > peak_size:
             peak_size, peak = needed, block.first
-    distances = [dict([block.may_overlap] if block.may_overlap else []) for block in blocks]
-    return (
-        InterferenceGraph([block.size for block in blocks], neighbours, distances),
-        peak_size,
-        peak,
-    )
+    overlaps = [dict([block.may_overlap] if block.may_overlap else []) for block in blocks]
+    return InterferenceGraph([b.size for b in blocks], neighbours, overlaps), peak_size, peak
 
 
 def _bound_for_overlap_chains(graph: InterferenceGraph, peak_size: int, alignment: int) -> int:
@@ -124,26 +120,19 @@ def _bound_for_overlap_chains(graph: InterferenceGraph, peak_size: int, alignmen
 
     Each link of a chain lies lower than the one before, until there is room to start above it.
     """
+    links = [(later, *link) for later, own in enumerate(graph.overlaps) for link in own.items()]
 
-    links = [
-        (later, *link)
-        for later, distances in enumerate(graph.distances)
-        for link in distances.items()
-    ]
-
-    def holds_chains(room: int) -> bool:
+    def holds_chains(arena: int) -> bool:
         reach: dict[int, tuple[int, int]] = {}  # the lowest and highest offset of a block
         for later, earlier, distance in reversed(links):
-            low, high = reach.get(later, (0, room - graph.sizes[later]))
+            low, high = reach.get(later, (0, arena - graph.sizes[later]))
             size = graph.sizes[earlier]
-            fits_below, fits_above = size <= high, low + distance + size <= room
+            fits_below, fits_above = size <= high, low + distance + size <= arena
             if not (fits_below or fits_above):
                 return False
-            reach[earlier] = (
-                0 if fits_below else low + distance,
-                (room if fits_above else high) - size,
-            )
+            highest = (arena if fits_above else high) - size
+            reach[earlier] = 0 if fits_below else low + distance, highest
         return True
 
-    rooms = range(peak_size, 2 * peak_size + alignment, alignment)
-    return rooms[bisect_left(rooms, True, key=holds_chains)]
+    arenas = range(peak_size, 2 * peak_size + alignment, alignment)
+    return arenas[bisect_left(arenas, True, key=holds_chains)]

@@ -13,7 +13,7 @@ from glowbridge.core.errors import ModelError
 
 # Smaller constants are not worth a cache line each.
 _SMALL_ALIGNMENT = 8
-_LARGEST_REGION = (4 << 30) - ALIGNMENT  # so that its size fits 32 bits
+_MAX_REGION = (4 << 30) - ALIGNMENT  # so that its size fits 32 bits
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,22 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
         offsets[buffer] = offsets[buffer.alias_of] if buffer.alias_of else mutable_size
         mutable_size += 0 if buffer.alias_of else aligned(buffer.nbytes)
 
-    temporaries = {b: i for i, b in enumerate(b for b in lifetimes if b.role == "activation")}
+    index_of = {b: i for i, b in enumerate(b for b in lifetimes if b.role == "activation")}
     blocks = []
-    for buffer in temporaries:
+    for buffer in index_of:
         first, last = lifetimes[buffer]
         call = calls[first]
         is_result = call.result is not None and call.result.buffer is buffer
         shared = call.may_overwrite if is_result else ()
-        indices = tuple(temporaries[view.buffer] for view in shared if view.buffer in temporaries)
+        indices = tuple(index_of[view.buffer] for view in shared if view.buffer in index_of)
         overlap = None
-        if is_result and call.may_overlap and call.may_overlap[0].buffer in temporaries:
-            overlap = temporaries[call.may_overlap[0].buffer], call.may_overlap[1]
+        if is_result and call.may_overlap and call.may_overlap[0].buffer in index_of:
+            overlap = index_of[call.may_overlap[0].buffer], call.may_overlap[1]
         blocks.append(Block(buffer.nbytes, first, last, indices, overlap))
     activations = plan(blocks, ALIGNMENT)
     _check_size("inputs and outputs", mutable_size)
     _check_size("activations", activations.size)
-    offsets.update(zip(temporaries, activations.offsets, strict=True))
+    offsets.update(zip(index_of, activations.offsets, strict=True))
     buffers = tuple(
         record.PlannedBuffer(offset=offset, size=block.size, first=block.first, last=block.last)
         for block, offset in zip(blocks, activations.offsets, strict=True)
@@ -59,7 +59,7 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
 
 
 def _check_size(what: str, size: int) -> None:
-    if size > _LARGEST_REGION:
+    if size > _MAX_REGION:
         raise ModelError(
             f"the model's {what} take {size:,} bytes, past the limit of 4 GiB. "
             "Compile it for smaller inputs"

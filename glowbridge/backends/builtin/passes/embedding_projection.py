@@ -21,7 +21,7 @@ from glowbridge.backends.builtin.ir.views import INT32, View
 from glowbridge.backends.builtin.passes.fusion import reindex
 from glowbridge.options import BuildOptions
 
-_LARGEST_TABLE = 1 << 21  # floats, for one direction of one layer
+_MAX_TABLE = 1 << 21  # floats, for one direction of one layer
 
 
 def precompute_projections(program: Program, options: BuildOptions) -> list[Primitive]:
@@ -32,18 +32,18 @@ def precompute_projections(program: Program, options: BuildOptions) -> list[Prim
     for primitive in program.primitives:
         if isinstance(primitive, Recurrent) and primitive.x.buffer in maps:
             build.layers = primitive.layers
-            primitive = _tabulated(build, primitive, maps[primitive.x.buffer]) or primitive
+            primitive = _with_embedding(build, primitive, maps[primitive.x.buffer]) or primitive
         build.primitives.append(primitive)
     return build.primitives
 
 
-def _tabulated(build: Builder, layer: Recurrent, look_up: Map) -> Recurrent | None:
+def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent | None:
     x, weights, inputs = layer.x, layer.input_weights, layer.x.shape[-1]
-    match look_up.expr:
+    match gather.expr:
         case Load(view=first, offset=Apply(operands=(index, Literal(value=pitch))) as offset) if (
             offset.operation is MULTIPLY and pitch == inputs
         ):
-            moved = reindex([node.view for node in loads(look_up.expr)], look_up.out, x)
+            moved = reindex([node.view for node in loads(gather.expr)], gather.out, x)
         case _:
             return None
     if moved is None or moved[first] != View(first.buffer, x.shape, (0, 0, 1)):
@@ -51,8 +51,8 @@ def _tabulated(build: Builder, layer: Recurrent, look_up: Map) -> Recurrent | No
     index, rows = replace_views(index, moved.__getitem__), first.buffer.size // inputs
     floats = all(view.is_constant and not view.buffer.int8_parts for view in (first, weights))
     # The table may hold one float for each multiply-add that it saves in a run.
-    pays = rows <= x.size and rows * layer.bias.size <= _LARGEST_TABLE
-    if not (floats and pays) or varying(index, [2]):
+    is_profitable = rows <= x.size and rows * layer.bias.size <= _MAX_TABLE
+    if not (floats and is_profitable) or varying(index, [2]):
         return None
     positions = allocate((*x.shape[:2], 1), INT32)
     build.store(positions, replace_views(index, lambda view: view.slice(2, range(1))))

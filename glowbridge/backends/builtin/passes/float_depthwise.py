@@ -19,8 +19,8 @@ from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.options import BuildOptions
 from glowbridge.targets import Target
 
-_EXACT = 1 << 24
-_LEAST_PIXELS = 16  # that repay widening the weights, which stay bytes in the bundle
+_MAX_EXACT_FLOAT = 1 << 24
+_MIN_PIXELS = 16  # that repay widening the weights, which stay bytes in the bundle
 
 
 def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitive]:
@@ -28,7 +28,7 @@ def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitiv
     primitives, target = program.primitives, options.target
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
         return primitives
-    scaled = {
+    requantized = {
         p.sums.buffer
         for p in primitives
         if isinstance(p, Requantize) and not p.factor.pre_shift.any()
@@ -38,29 +38,29 @@ def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitiv
         build.layers = primitive.layers
         if not (
             isinstance(primitive, IntegerConvolution)
-            and primitive.out.buffer in scaled
-            and _suits(primitive, target)
-            and _rebuild(build, primitive)
+            and primitive.out.buffer in requantized
+            and _is_profitable(primitive, target)
+            and _emit_in_float(build, primitive)
         ):
             build.primitives.append(primitive)
     return build.primitives
 
 
-def _suits(layer: IntegerConvolution, target: Target) -> bool:
+def _is_profitable(layer: IntegerConvolution, target: Target) -> bool:
     return (
         layer.is_depthwise
         and all(view.is_constant for view in (layer.weights, layer.bias, layer.fill))
-        and layer.out.size >= _LEAST_PIXELS * layer.groups
+        and layer.out.size >= _MIN_PIXELS * layer.groups
         and layer.x.size * FLOAT.itemsize <= target.cache_bytes // 2
     )
 
 
-def _rebuild(build: Builder, layer: IntegerConvolution) -> bool:
+def _emit_in_float(build: Builder, layer: IntegerConvolution) -> bool:
     """The input counts from its zero point, so that padding is nothing."""
     zero, taps = int(layer.fill.array()), build.contiguous(layer.weights.at(-2, 0))
     by_channel = taps.array().reshape(-1, layer.groups).astype(np.int64)
     bias = layer.bias.array() + zero * by_channel.sum(0)
-    if (np.abs(bias) + 255 * np.abs(by_channel).sum(0)).max() > _EXACT:
+    if (np.abs(bias) + 255 * np.abs(by_channel).sum(0)).max() > _MAX_EXACT_FLOAT:
         return False
     x = build.store(allocate(layer.x.shape, FLOAT), i.TO_FLOAT(i.minus_zero_point(layer.x, zero)))
     weights = build.map(i.TO_FLOAT(i.int_cast(load(taps))), taps.shape)

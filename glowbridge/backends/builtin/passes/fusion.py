@@ -46,16 +46,16 @@ def _fuse_block(primitives: list[Primitive], results: Set[Buffer]) -> list[Primi
             block.primitives = _fuse_block(
                 block.primitives, {view.buffer for view in block.results}
             )
-    primitives = _drop_unused(primitives, results)
+    primitives = _remove_dead(primitives, results)
     # Sums of integers are four times the size of what they become, so they are never stored.
     for _ in range(_MAPS_TO_REQUANTIZE):
         primitives = _attach_epilogues(primitives, _stores_sums)
     primitives = _inline_maps(primitives)
     primitives = _attach_epilogues(primitives, lambda producer: not isinstance(producer, Map))
-    return _write_in_place_of_copies(_fuse_attention(primitives), results)
+    return _eliminate_copies(_fuse_attention(primitives), results)
 
 
-def _drop_unused(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
+def _remove_dead(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
     needed = set(results)
     kept = []
     for primitive in reversed(primitives):
@@ -82,7 +82,7 @@ class _Readers:
         private = out.buffer.role == "activation" and out.covers_buffer
         return next(iter(readers)) if private and len(readers) == 1 else None
 
-    def hand_over(self, absorbed: Primitive, survivor: Primitive) -> None:
+    def transfer(self, absorbed: Primitive, survivor: Primitive) -> None:
         for view in absorbed.reads():
             self._of[view.buffer].discard(absorbed)
             self._of[view.buffer].add(survivor)
@@ -103,8 +103,8 @@ def _inline_maps(primitives: list[Primitive]) -> list[Primitive]:
             consumer.term = expr
         else:
             continue
-        consumer.layers = _joined(producer, consumer)
-        readers.hand_over(producer, consumer)
+        consumer.layers = _layer_names(producer, consumer)
+        readers.transfer(producer, consumer)
         absorbed.add(producer)
     return [primitive for primitive in primitives if primitive not in absorbed]
 
@@ -117,8 +117,8 @@ def _inlined(producer: Map, expr: Expr) -> Expr | None:
         any(node.offset for node in uses)
         or (recomputes and producer.expr.children)
         or len(walk(expr)) + len(views) * len(walk(producer.expr)) > _MAX_NODES
-        or _would_slow(producer.expr, expr)
-        or _would_slow(expr, producer.expr)
+        or _would_devectorize(producer.expr, expr)
+        or _would_devectorize(expr, producer.expr)
     ):
         return None
     bodies = {}
@@ -130,7 +130,7 @@ def _inlined(producer: Map, expr: Expr) -> Expr | None:
     return replace_loads(expr, lambda node: bodies.get(node.view, node))
 
 
-def _would_slow(costly: Expr, other: Expr) -> bool:
+def _would_devectorize(costly: Expr, other: Expr) -> bool:
     """Whether integers in `other` could take `costly` off the vector path."""
     axes = range(max((node.view.rank for node in loads(other)), default=0))
     return cost(costly) >= COSTLY and not is_vectorizable(other, axes)
@@ -148,20 +148,20 @@ def _stores_sums(producer: Producer) -> bool:
 
 
 def _attach_epilogues(
-    primitives: list[Primitive], takes_one: Callable[[Producer], bool]
+    primitives: list[Primitive], accepts: Callable[[Producer], bool]
 ) -> list[Primitive]:
     """Apply a map to a kernel's results while they are still in registers."""
     readers = _Readers(primitives)
     # The merged primitive runs where the map did, when the map's other operands are ready.
-    runs_as: dict[Primitive, Primitive | None] = {}
+    replacement: dict[Primitive, Primitive | None] = {}
     for producer in reversed(primitives):
-        if not isinstance(producer, Producer) or not takes_one(producer):
+        if not isinstance(producer, Producer) or not accepts(producer):
             continue
         consumer = readers.sole_consumer(producer)
         if isinstance(consumer, Map) and _attach(producer, consumer):
-            readers.hand_over(consumer, producer)
-            runs_as[consumer], runs_as[producer] = producer, None
-    return [p for primitive in primitives if (p := runs_as.get(primitive, primitive))]
+            readers.transfer(consumer, producer)
+            replacement[consumer], replacement[producer] = producer, None
+    return [p for primitive in primitives if (p := replacement.get(primitive, primitive))]
 
 
 def _attach(producer: Producer, consumer: Map) -> bool:
@@ -179,73 +179,73 @@ def _attach(producer: Producer, consumer: Map) -> bool:
     if not isinstance(producer, Reduce) and not is_vectorizable(expr, [producer.out.rank - 1]):
         return False
     producer.out, producer.expr = moved[consumer.out], expr
-    producer.layers = _joined(producer, consumer)
+    producer.layers = _layer_names(producer, consumer)
     return True
 
 
 def _fuse_attention(primitives: list[Primitive]) -> list[Primitive]:
     """Never store all of a product that only feeds a softmax and a second product."""
     readers = _Readers(primitives)
-    runs_as: dict[Primitive, Primitive | None] = {}
+    replacement: dict[Primitive, Primitive | None] = {}
     for first in primitives:
-        if not isinstance(first, MatMul) or first in runs_as:
+        if not isinstance(first, MatMul) or first in replacement:
             continue
         softmax = readers.sole_consumer(first)
         if not isinstance(softmax, Softmax):
             continue
         second = readers.sole_consumer(softmax)
         if isinstance(second, MatMul) and (fused := _attention(first, softmax, second)):
-            runs_as.update({first: None, softmax: None, second: fused})
-    return [p for primitive in primitives if (p := runs_as.get(primitive, primitive))]
+            replacement.update({first: None, softmax: None, second: fused})
+    return [p for primitive in primitives if (p := replacement.get(primitive, primitive))]
 
 
 def _attention(first: MatMul, softmax: Softmax, second: MatMul) -> Attention | None:
-    scores, shares = first.out, second.a
-    lined_up = (
+    scores, probabilities = first.out, second.a
+    layouts_match = (
         scores.is_contiguous
         and softmax.x.shape[-1] == scores.shape[-1]
         and softmax.x.size == scores.size
-        and shares == View.dense(softmax.out.buffer, scores.shape)
-        and sum(view.buffer is shares.buffer for view in second.reads()) == 1
+        and probabilities == View.dense(softmax.out.buffer, scores.shape)
+        and sum(view.buffer is probabilities.buffer for view in second.reads()) == 1
     )
     # A matrix that the whole batch shares does better as one tall product.
     batch = range(scores.rank - 2)
     shared = any(b.runs(batch) and b.pitch(batch) == 0 for b in (first.b, second.b))
-    if not lined_up or shared or scores.shape[-2] == 1:
+    if not layouts_match or shared or scores.shape[-2] == 1:
         return None
-    layers = _joined(first, softmax, second)
+    layers = _layer_names(first, softmax, second)
     return Attention(
         second.out, first.a, first.b, first.expr, second.b, expr=second.expr, layers=layers
     )
 
 
-def _joined(*primitives: Primitive) -> tuple[str, ...]:
+def _layer_names(*primitives: Primitive) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for primitive in primitives for name in primitive.layers))
 
 
-def _write_in_place_of_copies(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
+def _eliminate_copies(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
     """A temporary that is copied whole into a concatenation or an output lives there instead."""
-    homes: dict[Buffer, View] = {}
+    moved_to: dict[Buffer, View] = {}
     own = {view.buffer for primitive in primitives for view in primitive.writes()} - results
 
-    def rehoused(view: View) -> View:
-        while home := homes.get(view.buffer):
-            view = replace(view, buffer=home.buffer, offset=home.offset + view.offset)
+    def relocated(view: View) -> View:
+        while target := moved_to.get(view.buffer):
+            view = replace(view, buffer=target.buffer, offset=target.offset + view.offset)
         return view
 
     kept = []
     for copy in primitives:
         if isinstance(copy, Map) and isinstance(copy.expr, Load) and copy.expr.offset is None:
-            source, destination = rehoused(copy.expr.view), rehoused(copy.out)
+            source, destination = relocated(copy.expr.view), relocated(copy.out)
             if (
                 source.buffer.role == "activation"
                 and source.buffer in own
                 and source.covers_buffer
                 and destination.permute(source.memory_order).is_contiguous
             ):
-                homes[source.buffer] = destination
+                moved_to[source.buffer] = destination
                 continue
         kept.append(copy)
     for primitive in kept:
-        primitive.replace_views(rehoused)
+        primitive.replace_views(relocated)
     return kept

@@ -17,7 +17,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 from glowbridge.options import BuildOptions
 
-_WORD = 4  # channels, which cores without vectors take at once
+_CHANNELS_PER_WORD = 4  # channels, which cores without vectors take at once
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ def prune_integer_channels(program: Program, options: BuildOptions) -> list[Prim
     single_use = program.single_use_buffers()
     layers = _layers(program.primitives, single_use)
     for layer in layers:
-        _silence_constant_filters(layer)
-    private = {x.scaling.out.buffer: x for x in layers if x.scaling.out.buffer in single_use}
+        _fold_constant_filters(layer)
+    by_result = {x.scaling.out.buffer: x for x in layers if x.scaling.out.buffer in single_use}
     for reader in reversed(layers):
-        if chain := _chain(reader.sums, private):
-            _prune(chain, reader.sums, max(options.target.lanes, _WORD))
+        if chain := _chain(reader.sums, by_result):
+            _prune(chain, reader.sums, max(options.target.lanes, _CHANNELS_PER_WORD))
     return program.primitives
 
 
@@ -62,27 +62,32 @@ def _layers(primitives: list[Primitive], single_use: set[Buffer]) -> list[_Layer
     ]
 
 
-def _silence_constant_filters(layer: _Layer) -> None:
+def _fold_constant_filters(layer: _Layer) -> None:
     sums, clamp = layer.sums, layer.scaling.zero_and_clamp
     weights, limits = sums.weights.array(), np.iinfo(sums.x.dtype)
     axes = tuple(range(weights.ndim - 1))
-    gains, losses = (side(weights, 0).sum(axes, np.int64) for side in (np.maximum, np.minimum))
-    ends = sums.bias.array() + np.array(
-        [gains * limits.min + losses * limits.max, gains * limits.max + losses * limits.min]
+    positive, negative = (side(weights, 0).sum(axes, np.int64) for side in (np.maximum, np.minimum))
+    extremes = sums.bias.array() + np.array(
+        [
+            positive * limits.min + negative * limits.max,
+            positive * limits.max + negative * limits.min,
+        ]
     )
-    multiplier, shift, drop = (part.astype(np.int64) for part in layer.factor())
-    scaled = ((ends >> drop) * multiplier + (1 << shift >> 1)) >> shift
+    multiplier, shift, pre_shift = (part.astype(np.int64) for part in layer.factor())
+    scaled = ((extremes >> pre_shift) * multiplier + (1 << shift >> 1)) >> shift
     low, high = np.clip(scaled + clamp.zero_point, clamp.low, clamp.high)
     if (fixed := low == high).any():
         sums.weights = constant(np.where(fixed, 0, weights))
-        sums.bias = constant(np.where(fixed, ends[0], sums.bias.array()).astype(sums.bias.dtype))
+        sums.bias = constant(
+            np.where(fixed, extremes[0], sums.bias.array()).astype(sums.bias.dtype)
+        )
 
 
-def _chain(reader: IntegerConvolution, private: dict[Buffer, _Layer]) -> list[_Layer]:
+def _chain(reader: IntegerConvolution, by_result: dict[Buffer, _Layer]) -> list[_Layer]:
     """The layer that makes the channels for `reader` alone, then those that they pass through."""
     chain: list[_Layer] = []
     x = reader.x
-    while reader.groups == 1 and (link := private.get(x.buffer)):
+    while reader.groups == 1 and (link := by_result.get(x.buffer)):
         is_whole = x.covers_buffer and x == View.dense(x.buffer, x.shape)
         if not is_whole or x.shape[-1] != link.sums.out.shape[-1]:
             break

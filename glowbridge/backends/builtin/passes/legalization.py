@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from glowbridge.backends.builtin.ir import integer_functions as i
-from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
+from glowbridge.backends.builtin.ir.builder import Builder, allocate_padded, constant
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution, Primitive, Requantize
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, Shape, View
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, View
 from glowbridge.backends.builtin.isa.dot_products import dense_dot_product, shifted_bias
 from glowbridge.backends.builtin.isa.microkernels import MIN_SHIFT, SPARE_BITS
 from glowbridge.core.arrays import Array
@@ -26,15 +26,15 @@ def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
     for primitive in program.primitives:
         build.layers = primitive.layers
         if isinstance(primitive, Requantize):
-            build.store(primitive.out, _requantized(primitive, options))
+            build.store(primitive.out, _requantization_expr(primitive, options))
         elif isinstance(primitive, IntegerConvolution) and options.optimize == "speed":
-            build.emit(_with_direct_input(build, primitive, options, prepared))
+            build.emit(_with_prepared_input(build, primitive, options, prepared))
         else:
             build.primitives.append(primitive)
     return build.primitives
 
 
-def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
+def _requantization_expr(primitive: Requantize, options: BuildOptions) -> Expr:
     factor, clamp, dtype = primitive.factor, primitive.zero_and_clamp, primitive.out.dtype
 
     def table(numbers: Array, stored: DType) -> Expr:
@@ -48,23 +48,21 @@ def _requantized(primitive: Requantize, options: BuildOptions) -> Expr:
     if factor.pre_shift.any():
         sums = i.SHIFT_RIGHT(sums, table(factor.pre_shift, shift_type))
     if "fma" in options.target.features and options.target.lanes > 1:
-        real = table(np.ldexp(factor.multiplier.astype(np.float64), -factor.shift), FLOAT)
+        scale = table(np.ldexp(factor.multiplier.astype(np.float64), -factor.shift), FLOAT)
         bounds = (Literal(FLOAT, _ROUNDER + n) for n in (clamp.zero_point, clamp.low, clamp.high))
-        return i.int_cast(i.RESCALE_FUSED(cast(sums, FLOAT), real, *bounds), dtype)
+        return i.int_cast(i.RESCALE_FUSED(cast(sums, FLOAT), scale, *bounds), dtype)
 
-    raised = np.maximum(MIN_SHIFT - factor.shift, 0)
-    if raised.any():
-        limit = np.where(raised > 0, _SATURATING_SUM, np.iinfo(INT32).max)
-        held = i.MIN(i.MAX(sums, table(-limit, INT32)), table(limit, INT32))
-        sums = i.MULTIPLY(held, table(1 << raised, INT32))
+    extra_shift = np.maximum(MIN_SHIFT - factor.shift, 0)
+    if extra_shift.any():
+        limit = np.where(extra_shift > 0, _SATURATING_SUM, np.iinfo(INT32).max)
+        saturated = i.MIN(i.MAX(sums, table(-limit, INT32)), table(limit, INT32))
+        sums = i.MULTIPLY(saturated, table(1 << extra_shift, INT32))
     multiplier = table(factor.multiplier << SPARE_BITS, INT32)
-    shift = table(factor.shift + raised - MIN_SHIFT, shift_type)
-    return i.clamp(
-        i.RESCALE(sums, multiplier, shift, clamp.zero_point), clamp.low, clamp.high, dtype
-    )
+    shift = table(factor.shift + extra_shift - MIN_SHIFT, shift_type)
+    return i.clamp(i.RESCALE(sums, multiplier, shift, clamp.zero_point), clamp, dtype)
 
 
-def _with_direct_input(
+def _with_prepared_input(
     build: Builder,
     primitive: IntegerConvolution,
     options: BuildOptions,
@@ -74,39 +72,18 @@ def _with_direct_input(
     x, dot = primitive.x, dense_dot_product(options.target, primitive.weights)
     dtype, offset = (x.dtype, 0) if primitive.is_depthwise else (dot.input, dot.offset(x.dtype))
     margins = [(0, 0), *primitive.margins, (0, 0)]
-    is_ragged = not primitive.is_depthwise and x.shape[-1] // primitive.groups % dot.group
-    room = dot.group if is_ragged else 0  # for the last group of a run to be read whole
-    if x.dtype == dtype and x.strides[-1] == 1 and not room and not any(map(any, margins)):
+    has_partial_group = not primitive.is_depthwise and x.shape[-1] // primitive.groups % dot.group
+    slack = dot.group if has_partial_group else 0  # for the last group of a run to be read whole
+    if x.dtype == dtype and x.strides[-1] == 1 and not slack and not any(map(any, margins)):
         return primitive
 
-    key = x, primitive.fill, dtype, room, *margins
+    key = x, primitive.fill, dtype, slack, *margins
     if key not in prepared:
-        inside, fill = (
-            i.int_cast(i.minus_zero_point(view, -offset), dtype) for view in (x, primitive.fill)
-        )
-        prepared[key] = _framed(build, inside, x.shape, fill, margins, room)
+        prepared[key], *borders, inside = allocate_padded(x.shape, margins, dtype)
+        inside.buffer.size += slack
+        for part, source in (*((border, primitive.fill) for border in borders), (inside, x)):
+            build.store(part, i.int_cast(i.minus_zero_point(source, -offset), dtype))
     windows = tuple(replace(window, pad=min(window.pad, 0)) for window in primitive.windows)
     bias = shifted_bias(build, primitive, offset)
     unused = constant(np.zeros((), dtype))
     return replace(primitive, x=prepared[key], fill=unused, bias=bias, windows=windows)
-
-
-def _framed(
-    build: Builder,
-    inside: Expr,
-    shape: Shape,
-    fill: Expr,
-    margins: list[tuple[int, int]],
-    room: int,
-) -> View:
-    """A dense tensor with `fill` in its margins, whose buffer has `room` for more elements."""
-    outer = [before + n + after for n, (before, after) in zip(shape, margins, strict=True)]
-    whole = rest = allocate(outer, inside.dtype)
-    whole.buffer.size += room
-    for axis, (before, after) in enumerate(margins):
-        end = outer[axis] - after
-        for border in (range(before), range(end, outer[axis])):
-            build.store(rest.slice(axis, border), fill)
-        rest = rest.slice(axis, range(before, end))
-    build.store(rest, inside)
-    return whole

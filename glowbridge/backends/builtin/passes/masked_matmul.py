@@ -13,10 +13,10 @@ from glowbridge.options import BuildOptions
 
 def fuse_masked_matmuls(program: Program, _options: BuildOptions) -> list[Primitive]:
     maps = program.maps_by_result()
-    return [_merged(primitive, maps) or primitive for primitive in program.primitives]
+    return [_as_masked(primitive, maps) or primitive for primitive in program.primitives]
 
 
-def _merged(product: Primitive, maps: dict[Buffer, Map]) -> MaskedMatMul | None:
+def _as_masked(product: Primitive, maps: dict[Buffer, Map]) -> MaskedMatMul | None:
     if not (isinstance(product, MatMul) and (masking := maps.get(product.b.buffer))):
         return None
     match masking.expr:

@@ -38,8 +38,8 @@ from glowbridge.options import BuildOptions
 
 _NEGLIGIBLE = 2.0**-80  # of a layer's largest weight
 # Between the two layers, nothing may be able to make up for that.
-_MODERATE = 2.0**10
-_TAME = {
+_BOUND = 2.0**10
+_BOUNDED_OPERATIONS = {
     ADD,
     SUBTRACT,
     MULTIPLY,
@@ -58,20 +58,20 @@ _Dense = MatMul | Convolution
 def prune_channels(program: Program, options: BuildOptions) -> list[Primitive]:
     single_use = program.single_use_buffers()
     producers = (p for p in program.primitives if isinstance(p, Producer))
-    private = {p.out.buffer: p for p in producers if p.out.buffer in single_use}
+    sole_sources = {p.out.buffer: p for p in producers if p.out.buffer in single_use}
     for reader in program.primitives:
-        if isinstance(reader, _Dense) and (chain := _chain(reader, private)):
+        if isinstance(reader, _Dense) and (chain := _chain(reader, sole_sources)):
             _prune(*chain, reader, options.target.lanes)
     return program.primitives
 
 
 def _chain(
-    reader: _Dense, private: Mapping[Buffer, Producer]
+    reader: _Dense, sole_sources: Mapping[Buffer, Producer]
 ) -> tuple[_Dense, list[Channelwise]] | None:
     """The layer that makes the channels for `reader` alone, and those that they pass through."""
     between: list[Channelwise] = []
     x = _input(reader)
-    while (link := private.get(x.buffer)) and link.out == x == View.dense(x.buffer, x.shape):
+    while (link := sole_sources.get(x.buffer)) and link.out == x == View.dense(x.buffer, x.shape):
         if isinstance(link, _Dense) and x.covers_buffer and _is_plain(link) and _is_plain(reader):
             return link, between
         if not (isinstance(link, Channelwise) and x.covers_buffer):
@@ -80,31 +80,31 @@ def _chain(
     return None
 
 
-def _prune(maker: _Dense, between: list[Channelwise], reader: _Dense, lanes: int) -> None:
+def _prune(producer: _Dense, between: list[Channelwise], reader: _Dense, lanes: int) -> None:
     dead = _is_negligible(_weights(reader), axis=-2)
     if not dead.any():
         return
-    dead &= _is_negligible(_weights(maker), axis=-1)
-    for link in (maker, *between):
-        dead &= _stays_moderate(link.expr)
+    dead &= _is_negligible(_weights(producer), axis=-1)
+    for link in (producer, *between):
+        dead &= _stays_bounded(link.expr)
     for link in between:
-        dead &= _is_moderate(link.weights) if link.weights else True
+        dead &= _is_bounded(link.weights) if link.weights else True
     # One stays, so that an infinity times its zeros is still a NaN.
     count = aligned(int(np.sum(~dead)) + 1, lanes)
     if count >= dead.size:
         return
     kept = np.sort(np.argsort(dead, kind="stable")[:count])
 
-    x = _keep_results(maker, kept)
-    _rewire(maker, _input(maker), _taken(_weights(maker), kept, axis=-1))
+    x = _keep_results(producer, kept)
+    _set_operands(producer, _input(producer), _take(_weights(producer), kept, axis=-1))
     for link in between:
-        link.x, link.weights = x, link.weights and _taken(link.weights, kept, axis=-1)
+        link.x, link.weights = x, link.weights and _take(link.weights, kept, axis=-1)
         x = _keep_results(link, kept)
-    _rewire(reader, x, _taken(_weights(reader), kept, axis=-2))
+    _set_operands(reader, x, _take(_weights(reader), kept, axis=-2))
 
 
 def _keep_results(producer: Producer, kept: Array) -> View:
-    producer.expr = replace_views(producer.expr, lambda view: _taken(view, kept, axis=-1))
+    producer.expr = replace_views(producer.expr, lambda view: _take(view, kept, axis=-1))
     producer.out = allocate((*producer.out.shape[:-1], kept.size), producer.out.dtype)
     return producer.out
 
@@ -118,7 +118,7 @@ def _weights(layer: _Dense) -> View:
     return layer.b if isinstance(layer, MatMul) else layer.weights
 
 
-def _rewire(layer: _Dense, x: View, weights: View) -> None:
+def _set_operands(layer: _Dense, x: View, weights: View) -> None:
     if isinstance(layer, MatMul):
         layer.a, layer.b = x, weights
     else:
@@ -146,27 +146,27 @@ def _is_negligible(weights: View, axis: int) -> Array:
     return np.asarray(np.isfinite(largest.max()) & (largest <= _NEGLIGIBLE * largest.max()))
 
 
-def _is_moderate(view: View) -> Array | bool:
-    return view.is_constant and _largest(view, axis=-1) <= _MODERATE
+def _is_bounded(view: View) -> Array | bool:
+    return view.is_constant and _largest(view, axis=-1) <= _BOUND
 
 
-def _stays_moderate(expr: Expr) -> Array | bool:
+def _stays_bounded(expr: Expr) -> Array | bool:
     """For each channel, whether the epilogue keeps a small result small."""
-    moderate: Array | bool = True
+    bounded: Array | bool = True
     for node in walk(expr):
         match node:
             case Load():
-                moderate = moderate & (node.offset is None and _is_moderate(node.view))
+                bounded = bounded & (node.offset is None and _is_bounded(node.view))
             case Literal():
-                moderate = moderate & (abs(node.value) <= _MODERATE)
+                bounded = bounded & (abs(node.value) <= _BOUND)
             case Apply(operands=(_, Literal(value=divisor))) if node.operation == DIVIDE:
-                moderate = moderate & (abs(divisor) >= 1 / _MODERATE)
+                bounded = bounded & (abs(divisor) >= 1 / _BOUND)
             case Apply():
-                moderate = moderate & (node.operation in _TAME)
-    return moderate
+                bounded = bounded & (node.operation in _BOUNDED_OPERATIONS)
+    return bounded
 
 
-def _taken(view: View, kept: Array, axis: int) -> View:
+def _take(view: View, kept: Array, axis: int) -> View:
     shape = list(view.shape)
     shape[axis] = kept.size
     stored = _stored(view)

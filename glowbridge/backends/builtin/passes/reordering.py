@@ -16,7 +16,7 @@ def reorder_for_memory(program: Program, options: BuildOptions) -> list[Primitiv
         return primitives
     needs = _dependencies(primitives)
     orders = [_depth_first(primitives, needs, backward) for backward in (False, True)]
-    return min([primitives, *orders], key=_peak)
+    return min([primitives, *orders], key=_peak_bytes)
 
 
 def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive]]:
@@ -59,8 +59,8 @@ def _depth_first(
     return list(done)
 
 
-def _peak(order: list[Primitive]) -> int:
-    uses = [_temporaries(primitive.reads() + primitive.writes()) for primitive in order]
+def _peak_bytes(order: list[Primitive]) -> int:
+    uses = [_activations(primitive.reads() + primitive.writes()) for primitive in order]
     total = Counter(buffer for used in uses for buffer in used)
     seen: Counter[Buffer] = Counter()
     live = peak = 0
@@ -73,5 +73,5 @@ def _peak(order: list[Primitive]) -> int:
     return peak
 
 
-def _temporaries(views: Iterable[View]) -> set[Buffer]:
+def _activations(views: Iterable[View]) -> set[Buffer]:
     return {view.buffer for view in views if view.buffer.role == "activation"}

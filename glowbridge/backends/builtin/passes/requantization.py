@@ -22,24 +22,24 @@ from glowbridge.options import BuildOptions
 
 def fuse_requantization(program: Program, options: BuildOptions) -> list[Primitive]:
     """The sums that are no longer read are left for fusion to drop."""
-    if not (core := microkernel_for(options.target)):
+    if not (kernel := microkernel_for(options.target)):
         return program.primitives
     build = Builder()
-    makers: dict[Buffer, IntegerConvolution] = {}  # of each buffer of sums
+    producers: dict[Buffer, IntegerConvolution] = {}  # of each buffer of sums
     for primitive in program.primitives:
         match primitive:
-            case IntegerConvolution(expr=Argument()) if _suits(primitive, core):
-                makers[primitive.out.buffer] = primitive
-            case Requantize(sums=sums) if sums.buffer in makers:
+            case IntegerConvolution(expr=Argument()) if _has_microkernel(primitive, kernel):
+                producers[primitive.out.buffer] = primitive
+            case Requantize(sums=sums) if sums.buffer in producers:
                 build.layers = primitive.layers
-                if _join(build, makers[sums.buffer], primitive):
+                if _emit_fused(build, producers[sums.buffer], primitive):
                     continue
         build.primitives.append(primitive)
     return build.primitives
 
 
-def _suits(layer: IntegerConvolution, core: Microkernel) -> bool:
-    filters, layout = layer.out.shape[-1], core.depthwise if layer.is_depthwise else core.dense
+def _has_microkernel(layer: IntegerConvolution, kernel: Microkernel) -> bool:
+    filters, layout = layer.out.shape[-1], kernel.depthwise if layer.is_depthwise else kernel.dense
     return (
         len(layer.windows) <= 2
         and layer.weights.dtype == INT8
@@ -49,28 +49,25 @@ def _suits(layer: IntegerConvolution, core: Microkernel) -> bool:
     )
 
 
-def _join(build: Builder, layer: IntegerConvolution, last: Requantize) -> bool:
-    views = last.out, last.sums
-    if not all(view.covers_buffer for view in views) or last.out.strides != last.sums.strides:
+def _emit_fused(build: Builder, layer: IntegerConvolution, requantize: Requantize) -> bool:
+    out, sums, clamp = requantize.out, requantize.sums, requantize.zero_and_clamp
+    if not (out.covers_buffer and sums.covers_buffer and out.strides == sums.strides):
         return False
     tables = []
-    for numbers in astuple(last.factor):
-        spread = constant(numbers).broadcast(last.sums.shape).permute(last.sums.memory_order)
+    for numbers in astuple(requantize.factor):
+        spread = constant(numbers).broadcast(sums.shape).permute(sums.memory_order)
         by_pixel = spread.array().reshape(-1, layer.out.shape[-1])
         if (by_pixel != by_pixel[0]).any():
             return False
         tables.append(by_pixel[0].copy())
 
-    clamp, out, limits = last.zero_and_clamp, last.out, np.iinfo(last.out.dtype)
-    is_held = (clamp.low, clamp.high) != (limits.min, limits.max)
-    saturated = replace(out, buffer=Buffer(out.dtype, out.size)) if is_held else out
+    limits = np.iinfo(out.dtype)
+    needs_clamp = (clamp.low, clamp.high) != (limits.min, limits.max)
+    saturated = replace(out, buffer=Buffer(out.dtype, out.size)) if needs_clamp else out
     operands = layer.x, layer.weights, layer.bias, layer.fill, layer.windows, layer.groups
     result = View.dense(saturated.buffer, layer.out.shape)
-    build.emit(
-        RequantizedConvolution(
-            result, *operands, layer.is_depthwise, FixedPointMultiplier(*tables), clamp.zero_point
-        )
-    )
-    if is_held:
-        build.store(out, i.clamp(i.int_cast(load(saturated)), clamp.low, clamp.high, out.dtype))
+    scaling = FixedPointMultiplier(*tables), clamp.zero_point
+    build.emit(RequantizedConvolution(result, *operands, layer.is_depthwise, *scaling))
+    if needs_clamp:
+        build.store(out, i.clamp(i.int_cast(load(saturated)), clamp, out.dtype))
     return True

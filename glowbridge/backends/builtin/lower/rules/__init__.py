@@ -3,9 +3,5 @@
 import importlib
 import pkgutil
 
-from glowbridge.backends.builtin.lower.rules.layer import RULES, Layer, invalid_layer
-
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
-
-__all__ = ["RULES", "Layer", "invalid_layer"]

@@ -13,7 +13,7 @@ from glowbridge.backends.builtin.lower.rules.scatter import scatter
 from glowbridge.graph.network import static_shape
 
 # From the counter and the state: the next state, followed by what this trip adds to each stack.
-_Trip = Callable[[View, list[View]], list[View]]
+_Body = Callable[[View, list[View]], list[View]]
 
 
 @rule("If")
@@ -35,11 +35,11 @@ def _branch(layer: Layer) -> list[View]:
 def _loop(layer: Layer) -> list[View]:
     body = layer.node.attributes["body"].as_graph()
 
-    def trip(counter: View, state: list[View]) -> list[View]:
+    def iteration(counter: View, state: list[View]) -> list[View]:
         return layer.inline(body, [counter.broadcast(static_shape(body.inputs[0])), *state])
 
-    trips = max(layer.integers(0)[0], 0)
-    return _repeat(layer.build, trips, layer.inputs[1:], trip, conditional=True)[1:]
+    trip_count = max(layer.integers(0)[0], 0)
+    return _emit_loop(layer.build, trip_count, layer.inputs[1:], iteration, conditional=True)[1:]
 
 
 @rule("Scan")
@@ -58,11 +58,13 @@ def _scan(layer: Layer) -> list[View]:
     for x, (axis, flip) in zip(scanned, orientations("input", len(scanned)), strict=True):
         sequences.append((x.flip(axis) if flip else x).move_axis(axis, 0))
 
-    def trip(counter: View, state: list[View]) -> list[View]:
+    def iteration(counter: View, state: list[View]) -> list[View]:
         items = [Load(x.dtype, *_row(x, counter)) for x in sequences]
         return layer.inline(body, [*state, *(build.map(x, x.view.shape) for x in items)])
 
-    results = _repeat(build, sequences[0].shape[0], layer.inputs[:carried], trip, conditional=False)
+    results = _emit_loop(
+        build, sequences[0].shape[0], layer.inputs[:carried], iteration, conditional=False
+    )
     stacks = results[carried:]
     return results[:carried] + [
         (y.flip(0) if flip else y).move_axis(0, axis)
@@ -81,8 +83,8 @@ def _copies(build: Builder, pairs: Sequence[tuple[View, View]]) -> Block:
     return block
 
 
-def _repeat(
-    build: Builder, trips: int, initial: list[View], trip: _Trip, *, conditional: bool
+def _emit_loop(
+    build: Builder, trip_count: int, initial: list[View], iteration: _Body, *, conditional: bool
 ) -> list[View]:
     """The last state, then the stacks. If `conditional`, the first state says whether to go on."""
     counter = allocate((), INT64)
@@ -90,17 +92,17 @@ def _repeat(
     entry = _copies(build, list(zip(state, initial, strict=True)))
     carries, stacks = [], []
     with build.block() as body:
-        results = trip(counter, state)
+        results = iteration(counter, state)
         for old, new in zip(state, results, strict=False):
             # By way of a copy, since a new state may be a view of an old one.
             if new != old:
-                spare = allocate(old.shape, old.dtype, old.memory_order)
-                carries.append((old, build.store(spare, load(new))))
+                next_state = allocate(old.shape, old.dtype, old.memory_order)
+                carries.append((old, build.store(next_state, load(new))))
         for item in results[len(state) :]:
-            stack = allocate((trips, *item.shape), item.dtype)
+            stack = allocate((trip_count, *item.shape), item.dtype)
             stacks.append(scatter(build, stack, None, lambda out: _row(out, counter), load(item)))
-        body.results += [*(spare for _, spare in carries), *stacks]
-    proceed = state[0] if conditional else constant(np.array(True))
+        body.results += [*(next_state for _, next_state in carries), *stacks]
+    condition = state[0] if conditional else constant(np.array(True))
     blocks = entry, body, _copies(build, carries)
-    build.emit(Loop([*state, *stacks], blocks, trips, counter, proceed))
+    build.emit(Loop([*state, *stacks], blocks, trip_count, counter, condition))
     return [*state, *stacks]

@@ -32,20 +32,16 @@ def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
 
 @rule("Conv")
 def _convolution(layer: Layer) -> View:
-    return convolve(layer, layer.input(0), layer.input(1), layer.optional_input(2))
-
-
-def convolve(layer: Layer, x: View, weights: View, bias: View | None) -> View:
-    """By the layer's attributes, with everything in ONNX's axis order."""
+    x, weights, bias = layer.input(0), layer.input(1), layer.optional_input(2)
     x, groups = _channels_last(layer, x)
     windows, _ = read_windows(layer.node, weights.shape[2:])
     out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
     weights = weights.permute([*range(2, x.rank), 1, 0])
-    _convolve(layer.build, out, x, weights, bias, windows, groups)
+    _emit_convolution(layer.build, out, x, weights, bias, windows, groups)
     return out.move_axis(-1, 1)
 
 
-def _convolve(
+def _emit_convolution(
     build: Builder,
     out: View,
     x: View,
@@ -55,7 +51,7 @@ def _convolve(
     groups: int,
 ) -> None:
     """Pick the primitive. The views are laid out as for Convolution."""
-    offset = load(bias.broadcast(out.shape)) if bias else None
+    bias_term = load(bias.broadcast(out.shape)) if bias else None
     trimmed = []
     for axis, window in enumerate(windows):
         live = _live_taps(window, x.shape[1 + axis], out.shape[1 + axis])
@@ -64,14 +60,14 @@ def _convolve(
             replace(window, taps=len(live), pad=window.pad - live.start * window.dilation)
         )
     if not weights.size:
-        build.store(out, offset or Literal(out.dtype, 0))
+        build.store(out, bias_term or Literal(out.dtype, 0))
         return
     if out.dtype != FLOAT:
-        sums = load(_sums_of_products(build, out.shape, x, weights, trimmed, groups))
-        build.store(out, sums + offset if offset else sums)
+        sums = load(_convolve_by_reduction(build, out.shape, x, weights, trimmed, groups))
+        build.store(out, sums + bias_term if bias_term else sums)
         return
 
-    expr = RESULT + offset if offset else RESULT
+    expr = RESULT + bias_term if bias_term else RESULT
     pointwise = all((w.taps, w.stride, w.pad) == (1, 1, 0) for w in trimmed)
     narrow = out.shape[-1] <= _FEW_FILTERS < math.prod(out.shape[:-1])
     if groups > 1 and groups == x.shape[-1] and len(windows) <= 2:
@@ -85,18 +81,20 @@ def _convolve(
         build.emit(Convolution(out, x, weights, tuple(trimmed), groups, expr=expr))
 
 
-def _sums_of_products(
+def _convolve_by_reduction(
     build: Builder, shape: Shape, x: View, weights: View, windows: Sequence[Window], groups: int
 ) -> View:
     """A convolution as a reduction, for the types that have no kernel."""
     *pixels, filters = shape
     *taps, channels, _ = weights.shape
-    seen = unfold(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
+    patches = unfold(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
     # Both become (*pixels, *taps, channels, groups, filters of a group).
-    seen = build.reshape(seen.move_axis(len(pixels), -1), (*pixels, *taps, groups, channels, 1))
+    patches = build.reshape(
+        patches.move_axis(len(pixels), -1), (*pixels, *taps, groups, channels, 1)
+    )
     weights = build.reshape(weights, (*taps, channels, groups, filters // groups))
-    term = load(seen.move_axis(-2, -3)) * load(weights)
-    summed = range(len(pixels), seen.rank - 2)
+    term = load(patches.move_axis(-2, -3)) * load(weights)
+    summed = range(len(pixels), patches.rank - 2)
     return build.reshape(build.reduce(ADD, 0, term, (*pixels, *weights.shape), summed), shape)
 
 
@@ -149,7 +147,7 @@ def _transposed_convolution(layer: Layer) -> View:
                     1 + axis, range(phase.remainder, lengths[axis], windows[axis].stride)
                 )
                 taps = taps.slice(axis, phase.taps)
-            _convolve(
+            _emit_convolution(
                 build, part, x, taps, batch_bias, [p.window for p in (*outer, batch[0])], groups
             )
 

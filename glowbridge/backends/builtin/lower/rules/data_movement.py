@@ -51,21 +51,21 @@ def _transpose(layer: Layer) -> View:
     return x.permute(layer.attribute("perm", range(x.rank)[::-1]))
 
 
-def _at_run_time(layer: Layer, x: View) -> View:
+def _materialize(layer: Layer, x: View) -> View:
     """A constant that folding left is too large to store once it is repeated."""
     return layer.build.map(load(x), x.shape) if x.is_constant else x
 
 
 @rule("Expand")
 def _expand(layer: Layer) -> View:
-    return _at_run_time(layer, layer.input(0)).broadcast(layer.shape)
+    return _materialize(layer, layer.input(0)).broadcast(layer.shape)
 
 
 @rule("ConstantOfShape")
 def _fill(layer: Layer) -> View:
     value = layer.node.attributes.get_tensor("value")
     scalar = np.asarray(0 if value is None else value.numpy(), layer.dtype).reshape(())
-    return _at_run_time(layer, constant(scalar)).broadcast(layer.shape)
+    return _materialize(layer, constant(scalar)).broadcast(layer.shape)
 
 
 @rule("Range")
@@ -80,7 +80,7 @@ def _range(layer: Layer) -> View:
 
 @rule("Tile")
 def _tile(layer: Layer) -> View:
-    x = _at_run_time(layer, layer.input(0))
+    x = _materialize(layer, layer.input(0))
     for axis, repeats in enumerate(layer.integers(1)):
         x = x.insert_axis(2 * axis, repeats)
     return layer.build.reshape(x, layer.shape)

@@ -3,14 +3,14 @@
 import numpy as np
 
 from glowbridge.backends.builtin.ir import functions as f
-from glowbridge.backends.builtin.ir.builder import Builder, constant
+from glowbridge.backends.builtin.ir.builder import constant
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.views import FLOAT, INT8, Buffer, DType, Shape, View
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, Buffer, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
 
-def aligned(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
+def parameter(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
     """A scale or zero point, made to broadcast against `shape`."""
     view = layer.optional_input(index)
     if view is None or view.size == 1:
@@ -29,30 +29,26 @@ def aligned(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
 
 
 def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:
-    return aligned(layer, index, shape, axis) or layer.input(index)
-
-
-def centred(build: Builder, x: View, zero: View | None, dtype: DType) -> View:
-    """Weights stay constants, so that they can be packed ahead of time."""
-    zero = zero or constant(np.zeros((), x.dtype))
-    if x.is_constant and zero.is_constant:
-        return constant(np.subtract(x.array(), zero.array(), dtype=dtype))
-    return build.map(f.cast(load(x), dtype) - f.cast(load(zero), dtype), x.shape)
+    return parameter(layer, index, shape, axis) or layer.input(index)
 
 
 @rule("DequantizeLinear")
 def _dequantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
-    zero = aligned(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))
+    zero = parameter(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))
     scale = scale_of(layer, 1, x.shape, axis)
     if x.dtype.itemsize == 1 and all(view.is_constant for view in (x, zero, scale)):
         parts = [view.broadcast(x.shape) for view in (_as_int8(x), _as_int8(zero), scale)]
         return View.dense(Buffer(FLOAT, x.size, "constant", int8_parts=parts), x.shape)
-    steps = centred(layer.build, x, zero, FLOAT)
-    if steps.is_constant and scale.is_constant:
+    if x.is_constant and zero.is_constant:
+        # Weights stay constants, so that they can be packed ahead of time.
+        levels = constant(np.subtract(x.array(), zero.array(), dtype=FLOAT))
+    else:
+        levels = layer.build.map(f.cast(load(x), FLOAT) - f.cast(load(zero), FLOAT), x.shape)
+    if levels.is_constant and scale.is_constant:
         with np.errstate(all="ignore"):
-            return constant(np.asarray(steps.array() * scale.array()))
-    return layer.map(load(steps) * load(scale))
+            return constant(np.asarray(levels.array() * scale.array()))
+    return layer.map(load(levels) * load(scale))
 
 
 def _as_int8(view: View) -> View:

@@ -11,11 +11,11 @@ from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.bundle.compiled import Status
 
 # These blur the last bit anyway.
-_ROUNDING = {"Conv", "ConvTranspose", "MatMul", "Gemm", "GlobalAveragePool", "AveragePool"}
-_ROUNDING |= {"Erf", "Tanh", "Sigmoid", "Softmax"}
+_INEXACT = {"Conv", "ConvTranspose", "MatMul", "Gemm", "GlobalAveragePool", "AveragePool"}
+_INEXACT |= {"Erf", "Tanh", "Sigmoid", "Softmax"}
 # These hand it on, and don't turn it into a step as Floor, Cast or a comparison could.
-_PASSING = {"Add", "Mul", "Relu", "Reshape", "Transpose", "Concat", "MaxPool"}
-_MOST_FOLLOWED = 16
+_CONTINUOUS = {"Add", "Mul", "Relu", "Reshape", "Transpose", "Concat", "MaxPool"}
+_MAX_VISITED = 16
 
 
 def require_nonzero(build: Builder, divisor: View) -> None:
@@ -33,17 +33,17 @@ def safe_reciprocal(divisor: View, quotient: ir.Value) -> View | None:
     """The reciprocal, if nothing that reads `quotient` depends on its last bit."""
     if not divisor.is_constant or divisor.dtype != FLOAT or divisor.size != 1:
         return None
-    if not 2**-100 < abs(divisor.array().item()) < 2**100 or not _is_blurred(quotient):
+    if not 2**-100 < abs(divisor.array().item()) < 2**100 or not _tolerates_rounding(quotient):
         return None
     return constant(np.asarray(np.reciprocal(divisor.array())))
 
 
-def _is_blurred(value: ir.Value) -> bool:
+def _tolerates_rounding(value: ir.Value) -> bool:
     pending = [value]
-    for _ in range(_MOST_FOLLOWED):
+    for _ in range(_MAX_VISITED):
         value = pending.pop()
-        readers = [node for node in value.consumers() if node.op_type not in _ROUNDING]
-        if value.is_graph_output() or any(node.op_type not in _PASSING for node in readers):
+        readers = [node for node in value.consumers() if node.op_type not in _INEXACT]
+        if value.is_graph_output() or any(node.op_type not in _CONTINUOUS for node in readers):
             return False
         pending += [node.outputs[0] for node in readers]
         if not pending:

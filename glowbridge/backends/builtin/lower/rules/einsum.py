@@ -9,7 +9,7 @@ from glowbridge.backends.builtin.ir.builder import Builder
 from glowbridge.backends.builtin.ir.expressions import ADD, load
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
-from glowbridge.backends.builtin.lower.rules.matmul import product
+from glowbridge.backends.builtin.lower.rules.matmul import batched_matmul
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class _Term:
 def _einsum(layer: Layer) -> View:
     build, inputs = layer.build, layer.inputs
     sources, arrow, target = layer.attribute("equation", "").replace(" ", "").partition("->")
-    spellings = sources.split(",")
-    labels = [_labels(text, x.rank) for text, x in zip(spellings, inputs, strict=True)]
+    subscripts = sources.split(",")
+    labels = [_labels(text, x.rank) for text, x in zip(subscripts, inputs, strict=True)]
     if not arrow:
         counts = Counter(filter(str.isalpha, sources))
         target = "..." + "".join(sorted(letter for letter in counts if counts[letter] == 1))
@@ -98,5 +98,5 @@ def _contract(
             term.arranged([*batch, *first, *second]), (*shape[: len(batch)], *sides)
         )
 
-    result = product(build, matrices(a, rows, depth), matrices(b, depth, columns))
+    result = batched_matmul(build, matrices(a, rows, depth), matrices(b, depth, columns))
     return _Term(build.reshape(result, shape), labels)

@@ -24,10 +24,10 @@ _INTEGER_POWER = Operation("Pow", "gb::power({1}, {0})", cost=20)  # the exponen
 _SINE = Operation("Sin", "gb::sin({})", cost=20, double_code="GB_LIBRARY(sin)({})")
 _COSINE = Operation("Cos", "gb::cos({})", cost=20, double_code="GB_LIBRARY(cos)({})")
 _ARC_TANGENT = Operation("Atan", "gb::atan({})", cost=20, double_code="GB_LIBRARY(atan)({})")
-_LIBRARY = ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
+_FROM_LIBM = ("Tan", "Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
 
 
-def _chain(operation: Operation) -> Callable[..., Expr]:
+def _variadic(operation: Operation) -> Callable[..., Expr]:
     return lambda *operands: functools.reduce(operation, operands)
 
 
@@ -78,9 +78,9 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Neg": f.NEGATE,
     "Abs": f.ABS,
     "Sign": _sign,
-    "Sum": _chain(ADD),
-    "Max": _chain(f.MAX),
-    "Min": _chain(f.MIN),
+    "Sum": _variadic(ADD),
+    "Max": _variadic(f.MAX),
+    "Min": _variadic(f.MIN),
     "Relu": f.relu,
     "PRelu": f.leaky_relu,
     "Equal": f.EQUAL,
@@ -94,7 +94,7 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Xor": f.XOR,
 }
 _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
-    "Mean": lambda *terms: _chain(ADD)(*terms) / len(terms),
+    "Mean": lambda *terms: _variadic(ADD)(*terms) / len(terms),
     "Reciprocal": f.reciprocal,
     "Sqrt": f.SQRT,
     "Exp": f.EXP,
@@ -108,7 +108,7 @@ _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
     "Floor": f.FLOOR,
     "Ceil": f.per_lane("Ceil", "ceil", cost=1),
     "Round": f.ROUND,
-    **{name: f.per_lane(name, name.lower()) for name in (*_LIBRARY, "Expm1", "Log1p")},
+    **{name: f.per_lane(name, name.lower()) for name in (*_FROM_LIBM, "Expm1", "Log1p")},
     "IsNaN": lambda x: f.NOT_EQUAL(x, x),
     "IsInf": _is_infinite,
     "LeakyRelu": f.leaky_relu,
@@ -120,16 +120,16 @@ _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
     "Gelu": _gelu,
     "Softplus": f.softplus,
 }
+FUNCTIONS = _ANY_TYPE | _FLOAT_ONLY
 
 
-@rule(*_ANY_TYPE, *_FLOAT_ONLY)
+@rule(*FUNCTIONS)
 def _elementwise(layer: Layer) -> View:
     operator = layer.node.op_type
     if operator in _FLOAT_ONLY:
         layer.float_input(0)
     attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
-    function = _ANY_TYPE.get(operator) or _FLOAT_ONLY[operator]
-    return layer.map(function(*map(load, layer.inputs), **attributes))
+    return layer.map(FUNCTIONS[operator](*map(load, layer.inputs), **attributes))
 
 
 @rule("Div")
@@ -159,9 +159,9 @@ def _where(layer: Layer) -> View:
 @rule("Clip")
 def _clip(layer: Layer) -> View:
     x = load(layer.input(0))
-    for index, operation, idle in ((1, f.CLAMP_MIN, -math.inf), (2, f.CLAMP_MAX, math.inf)):
+    for index, operation, no_bound in ((1, f.CLAMP_MIN, -math.inf), (2, f.CLAMP_MAX, math.inf)):
         bound = layer.optional_input(index)
-        if bound and not (bound.is_constant and bound.array().item() == idle):
+        if bound and not (bound.is_constant and bound.array().item() == no_bound):
             x = operation(x, load(bound.permute(())))
     return layer.map(x)
 

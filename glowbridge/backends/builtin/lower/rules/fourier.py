@@ -9,15 +9,15 @@ from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
-from glowbridge.backends.builtin.lower.rules.matmul import product
+from glowbridge.backends.builtin.lower.rules.matmul import batched_matmul
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window
 
 # One matrix grows with the square of the length: at its limit, to 64 MB for a real signal.
-_LONGEST_PLAIN = 4096
-_SHORTEST_FACTORED, _LONGEST_FACTORED = 192, 16384
-_LEAST_FACTOR, _GREATEST_FACTOR = 4, 1024
+_MAX_PLAIN = 4096
+_MIN_FACTORED, _MAX_FACTORED = 192, 16384
+_MIN_FACTOR, _MAX_FACTOR = 4, 1024
 
 
 @rule("DFT")
@@ -34,14 +34,14 @@ def _dft(layer: Layer) -> View:
 @rule("STFT")
 def _stft(layer: Layer) -> View:
     build, x, window = layer.build, layer.float_input(0), layer.optional_input(2)
-    step, length = (
+    hop, length = (
         layer.integers(1)[0],
         layer.integers(3, [window.size if window else x.shape[1]])[0],
     )
-    if step < 1 or not 0 < length <= x.shape[1] or (window and window.shape != (length,)):
+    if hop < 1 or not 0 < length <= x.shape[1] or (window and window.shape != (length,)):
         raise invalid_layer(f"its window and its frames of {length} don't fit its signal {x.shape}")
-    shape = (x.shape[0], (x.shape[1] - length) // step + 1, x.shape[2])
-    frames = unfold(build, x, {1: Window(length, step)}, shape).move_axis(-1, -2)
+    shape = (x.shape[0], (x.shape[1] - length) // hop + 1, x.shape[2])
+    frames = unfold(build, x, {1: Window(length, hop)}, shape).move_axis(-1, -2)
     if window:
         out = allocate(frames.shape, x.dtype)
         frames = build.store(out, load(frames) * load(window.expand_rank(2)))
@@ -53,10 +53,10 @@ def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bo
     if length < 1 or x.shape[-1] not in (1, 2):
         raise invalid_layer(f"it can't transform the shape {x.shape} to a length of {length}")
     inner = _inner_factor(length) if x.dtype == FLOAT else 1
-    if length > (_LONGEST_FACTORED if inner > 1 else _LONGEST_PLAIN):
+    if length > (_MAX_FACTORED if inner > 1 else _MAX_PLAIN):
         raise UnsupportedError(
-            f"its length of {length} is over the limit of {_LONGEST_PLAIN}, or of "
-            f"{_LONGEST_FACTORED} in float32 with two factors of up to {_GREATEST_FACTOR}",
+            f"its length of {length} is over the limit of {_MAX_PLAIN}, or of "
+            f"{_MAX_FACTORED} in float32 with two factors of up to {_MAX_FACTOR}",
             "Cut the model after it, and transform the signal yourself",
         )
     half, to_real = length // 2 + 1, inverse and onesided
@@ -65,44 +65,44 @@ def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bo
     if to_real:  # each stands for its mirror image too, unless it is its own
         counts = np.where(2 * np.arange(samples) % length, 2, 1).astype(x.dtype)
         x = build.map(load(x) * load(constant(counts).expand_rank(2)), x.shape)
-    turns = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length)
+    twiddles = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length)
     # What the real and the imaginary part of a sample add to those of a bin, at each phase.
-    table = np.array([[turns.real, turns.imag], [-turns.imag, turns.real]], x.dtype)
+    table = np.array([[twiddles.real, twiddles.imag], [-twiddles.imag, twiddles.real]], x.dtype)
     last = table[:, : 1 if to_real else 2] / (length if inverse else 1)
     bins = half if onesided and not inverse else length
     signals = build.reshape(x, (math.prod(outer), samples, parts))
     if inner > 1:
-        spectra = _in_two_stages(build, signals, inner, bins, table[:parts], last)
+        spectra = _cooley_tukey(build, signals, inner, bins, table[:parts], last)
     else:
         phases = np.outer(range(samples), range(bins))
-        spectra = _turned(build, signals.move_axis(1, 2), last[:parts], phases)
+        spectra = _dft_matmul(build, signals.move_axis(1, 2), last[:parts], phases)
     return build.reshape(spectra.move_axis(1, 2), (*outer, bins, last.shape[1]))
 
 
 def _inner_factor(length: int) -> int:
     """Near the square root, and filling vectors if it can; 1 where one product has to do."""
-    if not _SHORTEST_FACTORED <= length <= _LONGEST_FACTORED:
+    if not _MIN_FACTORED <= length <= _MAX_FACTORED:
         return 1
-    least = max(_LEAST_FACTOR, math.ceil(length / _GREATEST_FACTOR))
+    least = max(_MIN_FACTOR, math.ceil(length / _MAX_FACTOR))
     factors = [n for n in range(least, math.isqrt(length) + 1) if length % n == 0]
     return max(factors, key=lambda n: (n % 8 == 0, n), default=1)
 
 
-def _matrices(table: Array, phases: Array) -> Array:
+def _dft_matrices(table: Array, phases: Array) -> Array:
     """(..., parts, samples, result parts, bins), for phases of (..., samples, bins)."""
     return np.moveaxis(table[..., phases % table.shape[-1]], (0, 1), (-4, -2))
 
 
-def _turned(build: Builder, x: View, table: Array, phases: Array) -> View:
+def _dft_matmul(build: Builder, x: View, table: Array, phases: Array) -> View:
     """From (..., signals, parts, samples) to (..., signals, result parts, bins)."""
-    matrices, depth = _matrices(table, phases), math.prod(x.shape[-2:])
+    matrices, depth = _dft_matrices(table, phases), math.prod(x.shape[-2:])
     parts, bins = matrices.shape[-2:]
     weights = constant(matrices.reshape(*phases.shape[:-2], depth, parts * bins))
-    result = product(build, build.reshape(x, (*x.shape[:-2], depth)), weights)
+    result = batched_matmul(build, build.reshape(x, (*x.shape[:-2], depth)), weights)
     return build.reshape(result, (*x.shape[:-2], parts, bins))
 
 
-def _in_two_stages(
+def _cooley_tukey(
     build: Builder, x: View, inner: int, bins: int, first: Array, last: Array
 ) -> View:
     """One step of Cooley and Tukey, from (signals, samples, parts) to (signals, parts, bins).
@@ -114,7 +114,9 @@ def _in_two_stages(
     a, b, c, d = map(np.arange, (-(-samples // inner), inner, outer, -(-bins // outer)))
     x = build.pad(x.move_axis(1, 2), [(0, 0), (0, 0), (0, -samples % inner)])
     depth = parts * len(a)
-    left = _matrices(first, np.outer(a * inner, c)).transpose(3, 2, 0, 1).reshape(2 * outer, depth)
+    left = (
+        _dft_matrices(first, np.outer(a * inner, c)).transpose(3, 2, 0, 1).reshape(2 * outer, depth)
+    )
     # With the constant on the left, `b` stays contiguous for the second stage.
     halfway = allocate((signals, outer, 2, inner), x.dtype)
     rows = build.reshape(halfway, (signals, 2 * outer, inner))
@@ -122,5 +124,5 @@ def _in_two_stages(
     build.emit(MatMul(rows, constant(left).insert_axis(0, signals), right))
 
     phases = b[:, None] * np.add.outer(c, d * outer)[:, None, :]
-    spectra = _turned(build, halfway.move_axis(1, 0), last, phases).move_axis(0, -1)
+    spectra = _dft_matmul(build, halfway.move_axis(1, 0), last, phases).move_axis(0, -1)
     return build.reshape(spectra, (signals, last.shape[1], len(d) * outer)).slice(2, range(bins))

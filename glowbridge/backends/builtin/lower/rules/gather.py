@@ -41,10 +41,10 @@ def iota(length: int, axis: int, rank: int) -> Expr:
 
 def locate(x: View, positions: Mapping[int, Expr]) -> tuple[View, Expr | None]:
     """`x` with the given axes cut to their first element, and the shift from there."""
-    steps = [index * x.strides[axis] for axis, index in positions.items()]
+    terms = [index * x.strides[axis] for axis, index in positions.items()]
     for axis in positions:
         x = x.slice(axis, range(1))
-    return x, functools.reduce(ADD, steps) if steps else None
+    return x, functools.reduce(ADD, terms) if terms else None
 
 
 def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
@@ -55,17 +55,17 @@ def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
 @rule("Gather")
 def _gather(layer: Layer) -> View:
     build, x, indices, axis = layer.build, layer.input(0), layer.input(1), layer.axis(0)
-    lined_up, rows = indices.expand_rank(indices.rank + x.rank - axis - 1), x.shape[axis]
-    index = wrapped_index(build, lined_up, rows, lowest_index(layer.node, rows))
+    expanded, rows = indices.expand_rank(indices.rank + x.rank - axis - 1), x.shape[axis]
+    index = wrapped_index(build, expanded, rows, lowest_index(layer.node, rows))
     if indices.is_constant:
         known = indices.array().reshape(-1) % rows
         return build.reshape(take(build, x, known, axis), layer.shape)
     others = [other for other in range(x.rank) if other != axis]
     if (table := x.int8) and (found := table.per_channel(others) or table.per_channel([axis])):
-        return _look_up_bytes(build, found, axis, index, indices)
+        return _gather_int8(build, found, axis, index, indices)
     if x.is_constant:
         build.embeddings.setdefault(x.shape, x)
-    return _look_up(build, x, axis, index, indices)
+    return _gather_rows(build, x, axis, index, indices)
 
 
 def take(build: Builder, x: View, indices: Array, axis: int) -> View:
@@ -84,7 +84,7 @@ def take(build: Builder, x: View, indices: Array, axis: int) -> View:
     if not len(rest):
         return build.concat(parts, axis)
     table = constant(indices.astype(INT32))
-    return _look_up(build, x, axis, load(table.expand_rank(x.rank - axis)), table)
+    return _gather_rows(build, x, axis, load(table.expand_rank(x.rank - axis)), table)
 
 
 def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
@@ -94,7 +94,7 @@ def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
     return Load(x.dtype, first_row, index * x.strides[axis])
 
 
-def _look_up_bytes(
+def _gather_int8(
     build: Builder, table: Int8Constant, axis: int, index: Expr, indices: View
 ) -> View:
     def rows(array: Array) -> Expr:
@@ -102,12 +102,12 @@ def _look_up_bytes(
             return Literal(FLOAT, array.flat[0].item())
         return f.cast(_rows_at(constant(array), axis, index, indices), FLOAT)
 
-    steps = _rows_at(constant(table.values), axis, index, indices)
-    values = (f.cast(steps, FLOAT) - rows(table.zero_point)) * rows(table.scale)
-    return build.store(allocate(steps.view.shape, FLOAT), values)
+    levels = _rows_at(constant(table.values), axis, index, indices)
+    values = (f.cast(levels, FLOAT) - rows(table.zero_point)) * rows(table.scale)
+    return build.store(allocate(levels.view.shape, FLOAT), values)
 
 
-def _look_up(build: Builder, x: View, axis: int, index: Expr, indices: View) -> View:
+def _gather_rows(build: Builder, x: View, axis: int, index: Expr, indices: View) -> View:
     rows = _rows_at(x, axis, index, indices)
     order: list[int] = []
     for old in x.memory_order:

@@ -64,7 +64,7 @@ def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_T
     unit = f.cast(load(coordinates.insert_axis(-1)), dtype) + 1
     at = unit / 2 * (length - 1) if corners else (unit * length - 1) / 2
     base = f.ROUND(at) if mode == "nearest" else f.FLOOR(at)
-    place = base + load(offsets)
+    position = base + load(offsets)
     distance = f.ABS(at - base - load(offsets))
     weights: Sequence[Expr | None] = [None] * offsets.size
     inside = weights
@@ -73,11 +73,13 @@ def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_T
     elif mode == "cubic":
         weights = for_each_tap(f.WHERE(f.LESS(distance, 1), *cubic(distance, _CUBIC_A)))
     if padding == "zeros":
-        inside = for_each_tap(f.AND(f.LESS_OR_EQUAL(0, place), f.LESS(place, length)))
+        inside = for_each_tap(f.AND(f.LESS_OR_EQUAL(0, position), f.LESS(position, length)))
     elif padding == "reflection":
         period = max(2 * (length - 1), 1) if corners else 2 * length
-        place = f.modulo(place, Literal(dtype, period))
-        place = f.WHERE(f.LESS(place, length), place, SUBTRACT(period - (not corners), place))
+        position = f.modulo(position, Literal(dtype, period))
+        position = f.WHERE(
+            f.LESS(position, length), position, SUBTRACT(period - (not corners), position)
+        )
     # Bounded as integers, so that not even a NaN leads outside.
-    positions = for_each_tap(f.clip(f.cast(place, INT32), 0, length - 1))
+    positions = for_each_tap(f.clip(f.cast(position, INT32), 0, length - 1))
     return list(map(_Tap, positions, weights, inside))

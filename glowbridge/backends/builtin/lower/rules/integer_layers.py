@@ -1,6 +1,7 @@
 """The layers of `glowbridge.integers`."""
 
 import functools
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -11,11 +12,7 @@ from glowbridge.backends.builtin.ir.builder import allocate, constant, preferred
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.primitives import Requantize
 from glowbridge.backends.builtin.ir.views import INT32, INT64, View
-from glowbridge.backends.builtin.lower.rules.integer_products import (
-    QuantizedOperand,
-    integer_convolution,
-    integer_matmul,
-)
+from glowbridge.backends.builtin.lower.rules import integer_products
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
@@ -31,17 +28,18 @@ from glowbridge.graph.integer_layers import (
 )
 from glowbridge.graph.windows import read_windows
 
-_MOST_COMPOSED = 16  # tables in a row that become one
+_T = TypeVar("_T")
+_MAX_COMPOSED = 16  # consecutive lookup tables that are merged into one
 
 
-def _scaled(layer: Layer) -> QuantizedProduct:
-    record = parameters_of(layer.node)
-    assert isinstance(record, QuantizedProduct)
-    return record
+def _parameters(node: ir.Node, kind: type[_T]) -> _T:
+    parameters = parameters_of(node)
+    assert isinstance(parameters, kind)
+    return parameters
 
 
 def _requantized(layer: Layer, sums: View) -> View:
-    record = _scaled(layer)
+    record = _parameters(layer.node, QuantizedProduct)
     out = allocate(sums.shape, layer.dtype, preferred_layout([sums], sums.rank))
     layer.build.emit(Requantize(out, sums, record.factor, record.clamp))
     return out
@@ -49,25 +47,26 @@ def _requantized(layer: Layer, sums: View) -> View:
 
 @rule(f"{DOMAIN}.Conv", f"{DOMAIN}.MatMul")
 def _product(layer: Layer) -> View:
-    record = _scaled(layer)
+    record = _parameters(layer.node, QuantizedProduct)
     x, weights = (
-        QuantizedOperand(view, constant(np.asarray(zero, view.dtype)))
+        integer_products.Operand(view, constant(np.asarray(zero, view.dtype)))
         for view, zero in zip(layer.inputs, record.zero_points, strict=True)
     )
-    sums = integer_convolution if layer.node.op_type == "Conv" else integer_matmul
+    sums = integer_products.convolution if layer.node.op_type == "Conv" else integer_products.matmul
     return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
 
 
 @rule(f"{DOMAIN}.Mul")
 def _multiply(layer: Layer) -> View:
-    a, b = map(i.minus_zero_point, layer.inputs, map(int, _scaled(layer).zero_points))
+    zeros = _parameters(layer.node, QuantizedProduct).zero_points
+    a, b = map(i.minus_zero_point, layer.inputs, map(int, zeros))
     return _requantized(layer, layer.map(i.MULTIPLY(a, b)))
 
 
 @rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool")
 def _average(layer: Layer) -> View:
-    build, x, zero = layer.build, layer.input(0), int(_scaled(layer).zero_points[0])
-    axes = list(layer.attribute("axes", ()))
+    build, x, axes = layer.build, layer.input(0), list(layer.attribute("axes", ()))
+    zero = int(_parameters(layer.node, QuantizedProduct).zero_points[0])
     if layer.node.op_type == "AveragePool":
         windows, _ = read_windows(layer.node)
         axes = [x.rank + axis for axis in range(len(windows))]
@@ -77,53 +76,48 @@ def _average(layer: Layer) -> View:
     return _requantized(layer, build.reshape(sums, layer.shape))
 
 
-def _held(layer: Layer, steps: ZeroPointAndClamp, result: Expr) -> View:
-    return layer.map(
-        i.clamp(i.add_constant(result, steps.zero_point), steps.low, steps.high, layer.dtype)
-    )
+def _clamped(layer: Layer, clamp: ZeroPointAndClamp, result: Expr) -> View:
+    return layer.map(i.clamp(i.add_constant(result, clamp.zero_point), clamp, layer.dtype))
 
 
 @rule(f"{DOMAIN}.Sum")
 def _weighted_sum(layer: Layer) -> View:
-    record = parameters_of(layer.node)
-    assert isinstance(record, QuantizedAdd)
+    record = _parameters(layer.node, QuantizedAdd)
     terms = zip(layer.inputs, record.multipliers, strict=True)
     total = functools.reduce(i.ADD, (i.MULTIPLY(i.int_cast(load(x)), m) for x, m in terms))
     offset = (1 << (record.shift - 1)) - int(np.dot(record.zero_points, record.multipliers))
-    return _held(layer, record.clamp, i.SHIFT_RIGHT(i.add_constant(total, offset), record.shift))
+    return _clamped(layer, record.clamp, i.SHIFT_RIGHT(i.add_constant(total, offset), record.shift))
 
 
-def _looked_up(table: Array, index: Expr) -> Expr:
+def _table_load(table: Array, index: Expr) -> Expr:
     return Load(table.dtype, constant(table).at(0, 0), index)
 
 
 @rule(f"{DOMAIN}.Lookup")
 def _lookup(layer: Layer) -> View:
     source, results = _table_of(layer.node)
-    for _ in range(_MOST_COMPOSED):
+    for _ in range(_MAX_COMPOSED):
         before = source.producer()
         if before is None or (before.domain, before.op_type) != (DOMAIN, "Lookup"):
             break
         source, indices = _table_of(before)
         results = results[indices.astype(int) - np.iinfo(indices.dtype).min]
     x = layer.view_of(source)
-    return layer.map(_looked_up(results, i.minus_zero_point(x, np.iinfo(x.dtype).min)))
+    return layer.map(_table_load(results, i.minus_zero_point(x, np.iinfo(x.dtype).min)))
 
 
 def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
-    record, source = parameters_of(node), node.inputs[0]
-    assert isinstance(record, LookupTable) and source is not None
-    return source, record.results
+    assert node.inputs[0] is not None
+    return node.inputs[0], _parameters(node, LookupTable).results
 
 
 @rule(f"{DOMAIN}.Softmax")
 def _softmax(layer: Layer) -> View:
-    record, build = parameters_of(layer.node), layer.build
-    assert isinstance(record, QuantizedSoftmax)
+    record, build = _parameters(layer.node, QuantizedSoftmax), layer.build
     x, axes = layer.input(0), [layer.axis(-1)]
     peak = build.reduce(i.MAX, -128, i.int_cast(load(x)), x.shape, axes)
-    power = f.cast(_looked_up(record.powers, load(peak) - i.int_cast(load(x))), INT64)
+    power = f.cast(_table_load(record.powers, load(peak) - i.int_cast(load(x))), INT64)
     total = build.reduce(ADD, 0, power, x.shape, axes)
-    share = build.map(Literal(INT64, record.gain) / load(total), total.shape)
-    steps = i.SHIFT_RIGHT(power * load(share) + (1 << (SOFTMAX_SHIFT - 1)), SOFTMAX_SHIFT)
-    return _held(layer, record.clamp, f.cast(steps, INT32))
+    reciprocal = build.map(Literal(INT64, record.gain) / load(total), total.shape)
+    levels = i.SHIFT_RIGHT(power * load(reciprocal) + (1 << (SOFTMAX_SHIFT - 1)), SOFTMAX_SHIFT)
+    return _clamped(layer, record.clamp, f.cast(levels, INT32))

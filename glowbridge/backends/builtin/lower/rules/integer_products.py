@@ -20,22 +20,20 @@ from glowbridge.graph.windows import Window, read_windows
 
 
 @dataclass(frozen=True)
-class QuantizedOperand:
+class Operand:
     """An 8-bit tensor, and a zero point of its type that broadcasts against it."""
 
     view: View
     zero: View
 
     @staticmethod
-    def of(view: View, zero: View | None) -> "QuantizedOperand":
+    def of(view: View, zero: View | None) -> "Operand":
         if view.dtype not in (INT8, UINT8):
             raise UnsupportedError(f"it is supported on int8 and uint8, not {view.dtype}")
-        return QuantizedOperand(view, zero or constant(np.zeros((), view.dtype)))
+        return Operand(view, zero or constant(np.zeros((), view.dtype)))
 
 
-def integer_convolution(
-    layer: Layer, x: QuantizedOperand, weights: QuantizedOperand, bias: View | None = None
-) -> View:
+def convolution(layer: Layer, x: Operand, weights: Operand, bias: View | None = None) -> View:
     """By the layer's attributes, in ONNX's axis order. `bias` has one int32 for each filter."""
     if x.view.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
@@ -47,8 +45,8 @@ def integer_convolution(
     sums = _convolve(
         layer.build,
         (layer.shape[0], *layer.shape[2:], filters),
-        QuantizedOperand(x.view.move_axis(1, -1), x.zero.permute(())),
-        QuantizedOperand(weights.view.permute([*range(2, x.view.rank), 1, 0]), zeros),
+        Operand(x.view.move_axis(1, -1), x.zero.permute(())),
+        Operand(weights.view.permute([*range(2, x.view.rank), 1, 0]), zeros),
         bias,
         windows,
         layer.attribute("group", 1),
@@ -56,9 +54,7 @@ def integer_convolution(
     return sums.move_axis(-1, 1)
 
 
-def integer_matmul(
-    layer: Layer, a: QuantizedOperand, b: QuantizedOperand, bias: View | None = None
-) -> View:
+def matmul(layer: Layer, a: Operand, b: Operand, bias: View | None = None) -> View:
     """In the shape of the layer's output. `bias` has one int32 for each column, or one for all."""
     build = layer.build
     left = a.view.insert_axis(0) if a.view.rank == 1 else a.view
@@ -82,8 +78,8 @@ def integer_matmul(
     sums = _convolve(
         build,
         (*x.shape[:2], groups * columns),
-        QuantizedOperand(x, a.zero.permute(()) if a.zero.size == 1 else by_row(a.zero, columns)),
-        QuantizedOperand(by_column(right, depth), by_column(b.zero, 1).permute([2])),
+        Operand(x, a.zero.permute(()) if a.zero.size == 1 else by_row(a.zero, columns)),
+        Operand(by_column(right, depth), by_column(b.zero, 1).permute([2])),
         bias and by_column(bias, 1).permute([2]),
         [Window()],
         groups,
@@ -96,8 +92,8 @@ def integer_matmul(
 def _convolve(
     build: Builder,
     shape: Shape,
-    x: QuantizedOperand,
-    weights: QuantizedOperand,
+    x: Operand,
+    weights: Operand,
     bias: View | None,
     windows: Sequence[Window],
     groups: int,
@@ -108,56 +104,57 @@ def _convolve(
     if not depth:
         return build.map(load(bias), shape)
     is_depthwise = 1 < groups == x.view.shape[-1] == filters and len(windows) <= 2
-    signed, excess = _signed(build, weights, is_depthwise)
+    signed, weight_zero = _as_signed(build, weights, is_depthwise)
     fill = x.zero if x.zero.size == 1 else constant(np.zeros((), x.view.dtype))
 
-    def raw_sums(factors: View, start: View) -> View:
-        out = allocate((*shape[:-1], factors.shape[-1]), INT32)
-        operands = x.view, factors, start, fill, tuple(windows), groups
+    def raw_sums(filter_weights: View, start: View) -> View:
+        out = allocate((*shape[:-1], filter_weights.shape[-1]), INT32)
+        operands = x.view, filter_weights, start, fill, tuple(windows), groups
         build.emit(IntegerConvolution(out, *operands, expr=Argument(INT32)))
         return out
 
     totals = build.reshape(signed, (depth, filters))
-    if totals.is_constant and excess.is_constant:
-        lost = depth * excess.array().astype(np.int64) - totals.array().sum(0, np.int64)
-        totals = constant(lost.astype(INT32))
+    if totals.is_constant and weight_zero.is_constant:
+        negated = depth * weight_zero.array().astype(np.int64) - totals.array().sum(0, np.int64)
+        totals = constant(negated.astype(INT32))
     else:
         summed = build.reduce(i.ADD, 0, i.int_cast(load(totals)), totals.shape, [0]).at(0, 0)
-        lost_sum = i.ADD(i.MULTIPLY(load(excess), depth), i.MULTIPLY(load(summed), -1))
-        totals = build.map(lost_sum, [filters])
-    for_zero = i.MULTIPLY(i.int_cast(load(x.zero)), load(totals))
+        negated_sum = i.ADD(i.MULTIPLY(load(weight_zero), depth), i.MULTIPLY(load(summed), -1))
+        totals = build.map(negated_sum, [filters])
+    zero_correction = i.MULTIPLY(i.int_cast(load(x.zero)), load(totals))
 
     if all(view.is_constant for view in (x.zero, totals, bias)) and x.zero.size == 1:
         start = bias.array() + x.zero.array().astype(np.int64) * totals.array()
         sums = load(raw_sums(signed, constant(start.astype(INT32))))
     elif x.zero.size == 1:
-        sums = load(raw_sums(signed, build.map(i.ADD(load(bias), for_zero), [filters])))
+        sums = load(raw_sums(signed, build.map(i.ADD(load(bias), zero_correction), [filters])))
     else:
-        sums = i.ADD(load(raw_sums(signed, bias)), for_zero)
-    if not excess.is_constant or excess.array().any():
+        sums = i.ADD(load(raw_sums(signed, bias)), zero_correction)
+    if not weight_zero.is_constant or weight_zero.array().any():
         ones = constant(np.full((*signed.shape[:-1], groups), -1, INT8))
-        seen = raw_sums(ones, constant(np.zeros(groups, INT32))).insert_axis(-1, filters // groups)
-        sums = i.ADD(sums, i.MULTIPLY(load(build.reshape(seen, shape)), load(excess)))
+        input_sums = raw_sums(ones, constant(np.zeros(groups, INT32))).insert_axis(
+            -1, filters // groups
+        )
+        sums = i.ADD(sums, i.MULTIPLY(load(build.reshape(input_sums, shape)), load(weight_zero)))
     return sums.view if isinstance(sums, Load) else build.map(sums, shape)
 
 
-def _signed(build: Builder, weights: QuantizedOperand, may_widen: bool) -> tuple[View, View]:
+def _as_signed(build: Builder, weights: Operand, may_widen: bool) -> tuple[View, View]:
     """The weights as the kernels take them, and for each filter the zero point that they keep."""
     view, zero = weights.view, weights.zero
     middle = 128 if view.dtype == UINT8 else 0
     if view.is_constant and zero.is_constant:
-        centred = np.subtract(view.array(), zero.array(), dtype=INT16)
-        fits = centred.min() >= -128 and centred.max() <= 127
+        shifted = np.subtract(view.array(), zero.array(), dtype=INT16)
+        fits = shifted.min() >= -128 and shifted.max() <= 127
         if fits or may_widen:
-            return constant(centred.astype(INT8) if fits else centred), constant(
-                np.zeros(zero.shape, INT32)
-            )
+            no_zero = constant(np.zeros(zero.shape, INT32))
+            return constant(shifted.astype(INT8) if fits else shifted), no_zero
 
-    def moved(source: View, dtype: np.dtype) -> View:
+    def to_signed(source: View, dtype: np.dtype) -> View:
         if source.is_constant:
             return constant(np.subtract(source.array(), middle, dtype=INT16).astype(dtype))
         if source.dtype == dtype:
             return source
         return build.map(i.int_cast(i.minus_zero_point(source, middle), dtype), source.shape)
 
-    return moved(view, INT8), moved(zero, INT32)
+    return to_signed(view, INT8), to_signed(zero, INT32)

@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError
 from glowbridge.backends.builtin.ir.expressions import Expr
-from glowbridge.backends.builtin.ir.views import FLOAT, DType, Shape, View, compute_type
+from glowbridge.backends.builtin.ir.views import DType, Shape, View, compute_type
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import static_shape
 
 _T = TypeVar("_T")
-_LONGEST_LIST = 1 << 24
+_MAX_TABLE_LENGTH = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,6 @@ class Layer:
         view = self.optional_input(index)
         if view is None:
             raise UnsupportedError(f"it lacks its input number {index}", "Export the model again")
-        return view
-
-    def float32_input(self, index: int) -> View:
-        """An input of an operator that is built for float32 alone."""
-        view = self.input(index)
-        if view.dtype != FLOAT:
-            raise UnsupportedError(
-                f"it is supported on float32, not {view.dtype}", "Cast its input"
-            )
         return view
 
     def float_input(self, index: int) -> View:
@@ -99,8 +90,8 @@ class Layer:
 
     def table_length(self, axis: int) -> int:
         """Of an axis of the first output, for each place of which the rule lists a source."""
-        if self.shape[axis] > _LONGEST_LIST:
-            cause = f"its output's axis {axis} is longer than the limit of {_LONGEST_LIST:,}"
+        if self.shape[axis] > _MAX_TABLE_LENGTH:
+            cause = f"its output's axis {axis} is longer than the limit of {_MAX_TABLE_LENGTH:,}"
             raise UnsupportedError(cause, "Use smaller inputs")
         return self.shape[axis]
 

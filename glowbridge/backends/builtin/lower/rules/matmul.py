@@ -13,18 +13,18 @@ _FEW_COLUMNS = 2
 _LONG_DEPTH = 16
 
 
-def product(build: Builder, a: View, b: View) -> View:
+def batched_matmul(build: Builder, a: View, b: View) -> View:
     """(..., rows, depth) times (..., depth, columns), with the leading axes broadcast."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if a.is_constant and not b.is_constant:
         if a.size > rows * depth and b.size == depth * columns:
             stacked = build.reshape(a, (a.size // depth, depth))
-            result = product(build, stacked, b.permute([b.rank - 2, b.rank - 1]))
+            result = batched_matmul(build, stacked, b.permute([b.rank - 2, b.rank - 1]))
             return build.reshape(result, (*batch, rows, columns))
         if rows > _FEW_COLUMNS:
             # Only the right operand is packed ahead of time.
-            return _transposed(product(build, _transposed(b), _transposed(a)))
+            return _transposed(batched_matmul(build, _transposed(b), _transposed(a)))
     narrow = columns <= _FEW_COLUMNS and depth >= _LONG_DEPTH
     if a.dtype != FLOAT or depth == 0 or narrow or _is_tied(build, a, b):
         right = build.contiguous(_transposed(b)) if b.is_constant else _transposed(b)
@@ -52,14 +52,10 @@ def _transposed(matrices: View) -> View:
 
 @rule("MatMul")
 def _matmul(layer: Layer) -> View:
-    return matmul(layer, layer.input(0), layer.input(1))
-
-
-def matmul(layer: Layer, a: View, b: View) -> View:
-    """In the shape of the layer's output. Either operand may be a vector."""
+    a, b = layer.inputs
     a = a.insert_axis(0) if a.rank == 1 else a
     b = b.insert_axis(1) if b.rank == 1 else b
-    return layer.build.reshape(product(layer.build, a, b), layer.shape)
+    return layer.build.reshape(batched_matmul(layer.build, a, b), layer.shape)
 
 
 @rule("Gemm")
@@ -68,7 +64,7 @@ def _gemm(layer: Layer) -> View:
     a = _transposed(a) if layer.attribute("transA", 0) else a
     b = _transposed(b) if layer.attribute("transB", 0) else b
     alpha, beta = layer.attribute("alpha", 1.0), layer.attribute("beta", 1.0)
-    y = load(product(layer.build, a, b))
+    y = load(batched_matmul(layer.build, a, b))
     if alpha != 1:
         y *= alpha
     if (c := layer.optional_input(2)) and beta:

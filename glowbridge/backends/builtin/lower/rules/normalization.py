@@ -39,7 +39,7 @@ def _log_softmax(layer: Layer) -> View:
     peaks = reduce_sum(layer.build, f.cast(is_peak, x.dtype), x.shape, axes)
     others = reduce_sum(layer.build, f.WHERE(is_peak, 0, f.EXP(shifted)), x.shape, axes)
     logarithm = f.log1p(others + (peaks - 1))
-    return layer.map(shifted - load(layer.build.map(logarithm, _reduced(x, axes))))
+    return layer.map(shifted - load(layer.build.map(logarithm, _reduced_shape(x, axes))))
 
 
 @rule("LayerNormalization")
@@ -81,8 +81,8 @@ def _batch_normalization(layer: Layer) -> View:
     else:
         deviation = f.cast(f.SQRT(load(variance) + epsilon), scale.dtype)
         factor = layer.build.map(load(scale) / deviation, scale.shape)
-    centred = load(x) - _per_channel(average, x)
-    return layer.map(centred * _per_channel(factor, x) + _per_channel(bias, x))
+    deviation = load(x) - _per_channel(average, x)
+    return layer.map(deviation * _per_channel(factor, x) + _per_channel(bias, x))
 
 
 @rule("LpNormalization")
@@ -94,7 +94,7 @@ def _lp_normalization(layer: Layer) -> View:
     peak = load(layer.build.reduce(f.MAX, 0, f.ABS(load(x)), x.shape, axes))
     scaled = load(x) / f.WHERE(f.AND(f.LESS(0, peak), f.LESS(peak, math.inf)), peak, 1)
     norm = f.root(reduce_sum(layer.build, f.power(f.ABS(scaled), p), x.shape, axes), p)
-    divisor = layer.build.map(f.WHERE(f.EQUAL(norm, 0), 1, norm), _reduced(x, axes))
+    divisor = layer.build.map(f.WHERE(f.EQUAL(norm, 0), 1, norm), _reduced_shape(x, axes))
     return layer.map(scaled / load(divisor))
 
 
@@ -103,20 +103,22 @@ def _local_response_normalization(layer: Layer) -> View:
     x, size = layer.float_input(0), layer.attribute("size", 1)
     if size < 1 or x.rank < 2:
         raise invalid_layer(f"it can't take {size} channels at a time of the shape {x.shape}")
-    near = unfold(layer.build, x, {1: Window(size, pad=(size - 1) // 2)}, x.shape)
-    squares = load(near) * load(near)
-    sums = layer.build.reshape(layer.build.reduce(ADD, 0, squares, near.shape, [x.rank]), x.shape)
+    neighbours = unfold(layer.build, x, {1: Window(size, pad=(size - 1) // 2)}, x.shape)
+    squares = load(neighbours) * load(neighbours)
+    sums = layer.build.reshape(
+        layer.build.reduce(ADD, 0, squares, neighbours.shape, [x.rank]), x.shape
+    )
     base = load(sums) * (layer.attribute("alpha", 1e-4) / size) + layer.attribute("bias", 1.0)
     return layer.map(load(x) * f.EXP(f.LOG(base) * -layer.attribute("beta", 0.75)))
 
 
-def _reduced(x: View, axes: Sequence[int]) -> list[int]:
+def _reduced_shape(x: View, axes: Sequence[int]) -> list[int]:
     return [1 if axis in axes else length for axis, length in enumerate(x.shape)]
 
 
 def _statistics(layer: Layer, x: View, axes: Sequence[int]) -> tuple[View, View]:
     """The mean, and the inverse of the standard deviation."""
-    build, shape = layer.build, _reduced(x, axes)
+    build, shape = layer.build, _reduced_shape(x, axes)
     average = build.map(reduce_mean(build, load(x), x.shape, axes), shape)
     deviation = load(x) - load(average)
     variance = reduce_mean(build, deviation * deviation, x.shape, axes)

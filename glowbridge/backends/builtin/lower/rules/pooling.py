@@ -35,23 +35,23 @@ def _global_max_pool(layer: Layer) -> View:
 @rule("MaxPool")
 def _max_pool(layer: Layer) -> list[View | None]:
     windows, _ = read_windows(layer.node)
-    peaks = _pool(layer, layer.input(0), windows, "MaxPool")
-    return [peaks, _find_peaks(layer, windows, peaks) if layer.is_used(1) else None]
+    maxima = _pool(layer, layer.input(0), windows, "MaxPool")
+    return [maxima, _max_indices(layer, windows, maxima) if layer.is_used(1) else None]
 
 
-def _find_peaks(layer: Layer, windows: Sequence[Window], peaks: View) -> View:
+def _max_indices(layer: Layer, windows: Sequence[Window], maxima: View) -> View:
     """Where in the flattened input each window first has its maximum."""
     build, x = layer.build, layer.input(0)
     area, spatial = math.prod(x.shape[2:]), dict(enumerate(windows, start=2))
     places = np.arange(area, dtype=INT32)
     last = area - 1
-    seen = unfold(build, x, spatial, peaks.shape)
+    patches = unfold(build, x, spatial, maxima.shape)
     numbered = constant(places.reshape(1, 1, *x.shape[2:]))
-    place = load(unfold(build, numbered, spatial, (1, 1, *peaks.shape[2:]), fill=last))
-    is_peak = f.EQUAL(load(seen), load(peaks.expand_rank(seen.rank)))
-    term = f.WHERE(f.OR(is_peak, f.NOT_EQUAL(load(seen), load(seen))), place, last)
-    taps = range(x.rank, seen.rank)
-    first = load(build.reshape(build.reduce(f.MIN, last, term, seen.shape, taps), peaks.shape))
+    place = load(unfold(build, numbered, spatial, (1, 1, *maxima.shape[2:]), fill=last))
+    is_maximum = f.EQUAL(load(patches), load(maxima.expand_rank(patches.rank)))
+    term = f.WHERE(f.OR(is_maximum, f.NOT_EQUAL(load(patches), load(patches))), place, last)
+    taps = range(x.rank, patches.rank)
+    first = load(build.reshape(build.reduce(f.MIN, last, term, patches.shape, taps), maxima.shape))
     if layer.attribute("storage_order", 0):
         by_columns = constant(places.reshape(x.shape[2:], order="F").ravel())
         first = load_at(by_columns, {0: first})
@@ -98,26 +98,26 @@ def _average_pool(layer: Layer) -> View:
             )
         count = ((low <= positions) & (positions < high)).sum(axis=1)
         counts.append(count[:1] if np.all(count == count[0]) else count)
-    shares = 1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1)
+    reciprocals = 1 / np.maximum(functools.reduce(np.multiply.outer, counts), 1)
     sums = _pool(layer, x, windows, "SumPool")
-    return layer.map(load(sums) * load(constant(shares.astype(x.dtype))))
+    return layer.map(load(sums) * load(constant(reciprocals.astype(x.dtype))))
 
 
 def _pool(
     layer: Layer, x: View, windows: Sequence[Window], kind: Literal["SumPool", "MaxPool"]
 ) -> View:
     build = layer.build
-    of_bytes = kind == "MaxPool" and x.dtype in (INT8, UINT8)
+    is_8_bit = kind == "MaxPool" and x.dtype in (INT8, UINT8)
     # A reduction fills its vectors with pixels, which a single channel can't do.
     is_plane = x.dtype == FLOAT and x.shape[1] == 1
-    if len(windows) > 2 or is_plane or not (x.dtype == FLOAT or of_bytes):
+    if len(windows) > 2 or is_plane or not (x.dtype == FLOAT or is_8_bit):
         combine, identity = (f.MAX, f.limits(x.dtype)[0]) if kind == "MaxPool" else (ADD, 0)
-        seen = unfold(build, x, dict(enumerate(windows, start=2)), layer.shape, identity)
-        taps = range(x.rank, seen.rank)
-        pooled = build.reduce(combine, identity, load(seen), seen.shape, taps)
+        patches = unfold(build, x, dict(enumerate(windows, start=2)), layer.shape, identity)
+        taps = range(x.rank, patches.rank)
+        pooled = build.reduce(combine, identity, load(patches), patches.shape, taps)
         return build.reshape(pooled, layer.shape)
     x = contiguous_channels(build, x.move_axis(1, -1))
     out = allocate((layer.shape[0], *layer.shape[2:], layer.shape[1]), x.dtype)
-    expr = int_cast(Argument(INT32), x.dtype) if of_bytes else RESULT
+    expr = int_cast(Argument(INT32), x.dtype) if is_8_bit else RESULT
     build.emit(Channelwise(out, x, tuple(windows), kind, expr=expr))
     return out.move_axis(-1, 1)

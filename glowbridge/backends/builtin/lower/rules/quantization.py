@@ -8,12 +8,8 @@ from glowbridge.backends.builtin.ir import integer_functions as i
 from glowbridge.backends.builtin.ir.builder import UnsupportedError
 from glowbridge.backends.builtin.ir.expressions import SUBTRACT, Expr, Literal, load
 from glowbridge.backends.builtin.ir.views import FLOAT, HALF, INT32, View
-from glowbridge.backends.builtin.lower.rules.dequantize import aligned, scale_of
-from glowbridge.backends.builtin.lower.rules.integer_products import (
-    QuantizedOperand,
-    integer_convolution,
-    integer_matmul,
-)
+from glowbridge.backends.builtin.lower.rules import integer_products
+from glowbridge.backends.builtin.lower.rules.dequantize import parameter, scale_of
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
 
 
@@ -33,34 +29,34 @@ def _quantize(layer: Layer) -> View:
         precision = ir.DataType(stated).numpy()
     if precision not in (FLOAT, HALF):
         raise UnsupportedError(f"it divides in float32 or float16, not {precision}")
-    return _quantized(layer, f.rounded_to(levels, precision), aligned(layer, 2, x.shape, axis))
+    return _quantized(layer, f.rounded_to(levels, precision), parameter(layer, 2, x.shape, axis))
 
 
-def _operand(layer: Layer, index: int, zero: int, axis: int) -> QuantizedOperand:
+def _operand(layer: Layer, index: int, zero: int, axis: int) -> integer_products.Operand:
     view = layer.input(index)
-    return QuantizedOperand.of(view, aligned(layer, zero, view.shape, axis))
+    return integer_products.Operand.of(view, parameter(layer, zero, view.shape, axis))
 
 
 @rule("MatMulInteger")
 def _matmul_integer(layer: Layer) -> View:
-    return integer_matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 1, 3, -1))
+    return integer_products.matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 1, 3, -1))
 
 
 @rule("ConvInteger")
 def _conv_integer(layer: Layer) -> View:
-    return integer_convolution(layer, _operand(layer, 0, 2, 0), _operand(layer, 1, 3, 0))
+    return integer_products.convolution(layer, _operand(layer, 0, 2, 0), _operand(layer, 1, 3, 0))
 
 
 @rule("QLinearMatMul")
 def _quantized_matmul(layer: Layer) -> View:
-    sums = integer_matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 3, 5, -1))
+    sums = integer_products.matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 3, 5, -1))
     return _requantized(layer, sums, axes=(-2, -1))
 
 
 @rule("QLinearConv")
 def _quantized_convolution(layer: Layer) -> View:
     operands = _operand(layer, 0, 2, 0), _operand(layer, 3, 5, 0)
-    sums = integer_convolution(layer, *operands, aligned(layer, 8, layer.shape[1:2], 0))
+    sums = integer_products.convolution(layer, *operands, parameter(layer, 8, layer.shape[1:2], 0))
     return _requantized(layer, sums, axes=(0, 1))
 
 
@@ -71,4 +67,6 @@ def _requantized(layer: Layer, sums: View, axes: tuple[int, int]) -> View:
         load(scale_of(layer, index, shape, axis)) for index, axis in zip((1, 4), axes, strict=True)
     )
     factor = first * second / load(scale_of(layer, 6, shape, axes[0]))
-    return _quantized(layer, f.cast(load(sums), FLOAT) * factor, aligned(layer, 7, shape, axes[0]))
+    return _quantized(
+        layer, f.cast(load(sums), FLOAT) * factor, parameter(layer, 7, shape, axes[0])
+    )

@@ -6,23 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir import functions as f
-from glowbridge.backends.builtin.ir.builder import allocate, constant
+from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, load
 from glowbridge.backends.builtin.ir.primitives import CheckRange, Recurrent
 from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.lower.rules.elementwise import FUNCTIONS
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Direction, Recurrence
 
+# These are the activations that the element-wise rule doesn't have.
 _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
-    "Relu": f.relu,
-    "Tanh": f.TANH,
-    "Sigmoid": f.SIGMOID,
-    "Softsign": f.softsign,
-    "Softplus": f.softplus,
-    "LeakyRelu": f.leaky_relu,
-    "ThresholdedRelu": f.thresholded_relu,
-    "Elu": f.elu,
-    "HardSigmoid": f.hard_sigmoid,
+    "Softsign": lambda x: x / (f.ABS(x) + 1),
+    "ThresholdedRelu": lambda x, alpha=1.0: f.WHERE(f.LESS(alpha, x), x, 0),
     "Affine": lambda x, alpha, beta: x * alpha + beta,
     "ScaledTanh": lambda x, alpha, beta: f.TANH(x * beta) * alpha,
 }
@@ -31,11 +26,9 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
 @rule(*RECURRENT_OPERATORS)
 def _recurrent(layer: Layer) -> list[View | None]:
     recurrence, build = Recurrence.of(layer.node), layer.build
-    x = (
-        layer.float32_input(0).permute((1, 0, 2))
-        if recurrence.batch_first
-        else layer.float32_input(0)
-    )
+    x = layer.input(0).permute((1, 0, 2)) if recurrence.batch_first else layer.input(0)
+    if x.dtype != FLOAT:
+        raise UnsupportedError(f"it is supported on float32, not {x.dtype}", "Cast its input")
     (steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
     count = len(recurrence.directions)
 
@@ -45,11 +38,11 @@ def _recurrent(layer: Layer) -> list[View | None]:
     # Directions lie side by side, as the next layer usually wants them.
     y = allocate((steps, count, batch, hidden), FLOAT, order=(0, 2, 1, 3))
     writes_y = layer.is_used(0) and (steps > 1 or lengths is not None)
-    active = lengths and _active_steps(layer, lengths, steps)
+    active = lengths and _sequence_mask(layer, lengths, steps)
     for index in range(count):
-        own_y = y.at(1, index) if writes_y else None
-        own_states = h.at(0, index), c and c.at(0, index)
-        build.emit(_direction(layer, recurrence, index, x, active, own_y, *own_states))
+        direction_y = y.at(1, index) if writes_y else None
+        direction_states = h.at(0, index), c and c.at(0, index)
+        build.emit(_direction(layer, recurrence, index, x, active, direction_y, *direction_states))
 
     y = y if writes_y else h.insert_axis(0, steps)
     states = [h, c] if c else [h]
@@ -62,7 +55,7 @@ def _recurrent(layer: Layer) -> list[View | None]:
     return [y, *states]
 
 
-def _active_steps(layer: Layer, lengths: View, steps: int) -> View:
+def _sequence_mask(layer: Layer, lengths: View, steps: int) -> View:
     layer.build.emit(CheckRange(lengths, 0, steps))
     step = constant(np.arange(steps, dtype=lengths.dtype)).insert_axis(-1)
     return layer.build.map(f.LESS(load(step), load(lengths)), (steps, lengths.size))
@@ -72,7 +65,7 @@ def _activations(direction: Direction, clip: float | None) -> tuple[Expr, ...]:
     # As in ONNX Runtime, `clip` bounds the gates' sums and not an LSTM's cell.
     gate = RESULT if clip is None else f.clip(RESULT, -clip, clip)
     return tuple(
-        _ACTIVATIONS[activation.name](x, **activation.parameters)
+        (FUNCTIONS | _ACTIVATIONS)[activation.name](x, **activation.parameters)
         for activation, x in zip(direction.activations, (gate, gate, RESULT), strict=False)
     )
 
@@ -103,14 +96,14 @@ def _direction(
 
     zeros = constant(np.zeros((2, gates, hidden), FLOAT))
     biases = part(recurrence.bias, *zeros.shape) if recurrence.bias else zeros
-    of_input, of_state, candidate_bias = biases.at(0, 0), biases.at(0, 1), None
+    input_bias, state_bias, candidate_bias = biases.at(0, 0), biases.at(0, 1), None
     if recurrence.kind == "GRU":
-        candidate_bias = of_state.at(0, 2)
-        of_state = build.pad(of_state.slice(0, range(2)), [(0, 1), (0, 0)])
+        candidate_bias = state_bias.at(0, 2)
+        state_bias = build.pad(state_bias.slice(0, range(2)), [(0, 1), (0, 0)])
     if biases.is_constant:
-        bias = constant(of_input.array() + of_state.array())
+        bias = constant(input_bias.array() + state_bias.array())
     else:
-        bias = build.map(load(of_input) + load(of_state), of_input.shape)
+        bias = build.map(load(input_bias) + load(state_bias), input_bias.shape)
 
     return Recurrent(
         kind=recurrence.kind,

@@ -19,13 +19,7 @@ from glowbridge.backends.builtin.ir.expressions import (
 )
 from glowbridge.backends.builtin.ir.primitives import Scatter
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, INT64, Shape, View
-from glowbridge.backends.builtin.lower.rules.gather import (
-    checked_index,
-    iota,
-    locate,
-    locate_elements,
-    locate_slices,
-)
+from glowbridge.backends.builtin.lower.rules import gather
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
@@ -48,12 +42,12 @@ def scatter(
 ) -> View:
     target, offset = where(out)
 
-    def spread(expr: Expr, shape: Shape) -> Expr:
+    def broadcast(expr: Expr, shape: Shape) -> Expr:
         return replace_views(expr, lambda view: view.broadcast(shape))
 
     if target.size:
-        offset, update = offset and spread(offset, target.shape), spread(update, target.shape)
-        initial = initial and spread(initial, out.shape)
+        offset, update = offset and broadcast(offset, target.shape), broadcast(update, target.shape)
+        initial = initial and broadcast(initial, out.shape)
         build.emit(Scatter(out, initial, target, offset, update, combine))
     elif initial:
         build.store(out, initial)
@@ -66,9 +60,9 @@ def _scatter(layer: Layer) -> View:
 
     def where(out: View) -> tuple[View, Expr | None]:
         if layer.node.op_type == "ScatterND":
-            target, offset = locate_slices(build, out, indices)
+            target, offset = gather.locate_slices(build, out, indices)
         else:
-            target, offset = locate_elements(layer, out, indices)
+            target, offset = gather.locate_elements(layer, out, indices)
         if target.shape != updates.shape:
             raise invalid_layer(f"its updates have the shape {updates.shape}, not {target.shape}")
         return target, offset
@@ -79,7 +73,7 @@ def _scatter(layer: Layer) -> View:
     reduction = layer.choice("reduction", [*_REDUCTIONS, "mean"])
     if reduction == "none" and layer.node.op_type == "ScatterND" and indices.is_constant:
         where(data)  # which checks the shapes and the indices
-        if box := _box(indices.array(), data.shape):
+        if box := _as_box(indices.array(), data.shape):
             return _with_box_replaced(build, data, box, updates)
     if reduction != "mean":
         combine = (_ON_BOOLS if data.dtype == BOOL else _REDUCTIONS)[reduction]
@@ -95,7 +89,7 @@ def _scatter(layer: Layer) -> View:
     return layer.map(f.cast(sums / counts, data.dtype))
 
 
-def _box(indices: Array, shape: Shape) -> list[range]:
+def _as_box(indices: Array, shape: Shape) -> list[range]:
     """The slices of `x[a:b, c:d] = y`, which PyTorch exports as a list of every position."""
     lengths = shape[: indices.shape[-1]]
     if not indices.size:
@@ -109,13 +103,9 @@ def _box(indices: Array, shape: Shape) -> list[range]:
 
 
 def _with_box_replaced(build: Builder, data: View, box: list[range], updates: View) -> View:
-    inside = out = allocate(data.shape, data.dtype, data.memory_order)
-    pieces = []
-    for axis, chosen in enumerate(box):
-        for kept in (range(chosen.start), range(chosen.stop, data.shape[axis])):
-            pieces.append((inside.slice(axis, kept), data.slice(axis, kept)))
-        inside, data = inside.slice(axis, chosen), data.slice(axis, chosen)
-    return build.assemble(out, [*pieces, (inside, build.reshape(updates, inside.shape))])
+    out = allocate(data.shape, data.dtype, data.memory_order)
+    *borders, (inside, _) = zip(out.split_box(box), data.split_box(box), strict=True)
+    return build.assemble(out, [*borders, (inside, build.reshape(updates, inside.shape))])
 
 
 @rule("TensorScatter")
@@ -132,15 +122,15 @@ def _tensor_scatter(layer: Layer) -> View:
         raise invalid_layer(
             f"its update {update.shape} or its indices don't fit its cache {cache.shape}"
         )
-    place = iota(count, axis, cache.rank)
+    place = gather.iota(count, axis, cache.rank)
     if starts and layer.choice("mode", ("linear", "circular")) == "circular":
         start = f.cast(f.modulo(load(starts.expand_rank(cache.rank)), Literal(INT64, room)), INT32)
         place = f.modulo(place + start, Literal(INT32, room), fmod=1)
     elif starts:
-        place += checked_index(layer.build, starts.expand_rank(cache.rank), 0, room - count)
+        place += gather.checked_index(layer.build, starts.expand_rank(cache.rank), 0, room - count)
 
     def where(out: View) -> tuple[View, Expr | None]:
-        first, offset = locate(out, {axis: place})
+        first, offset = gather.locate(out, {axis: place})
         return first.broadcast(update.shape), offset
 
     out = allocate(cache.shape, cache.dtype)
@@ -153,7 +143,7 @@ def _max_unpool(layer: Layer) -> View:
     if indices.shape != x.shape:
         raise invalid_layer(f"its indices {indices.shape} don't fit its input {x.shape}")
     flat = allocate([math.prod(layer.shape)], x.dtype)
-    offset = checked_index(layer.build, indices, 0, flat.size - 1)
+    offset = gather.checked_index(layer.build, indices, 0, flat.size - 1)
     target = flat.at(0, 0).broadcast(x.shape)
     scatter(layer.build, flat, Literal(x.dtype, 0), lambda _: (target, offset), load(x))
     return layer.build.reshape(flat, layer.shape)
@@ -174,8 +164,8 @@ def _columns_to_image(layer: Layer) -> View:
         )
 
     out = allocate((batch, channels, *padded), columns.dtype)
-    seen = unfold(build, out, dict(enumerate(windows, start=2)), (batch, channels, *blocks))
-    target = seen.permute([0, 1, *range(2 + rank, seen.rank), *range(2, 2 + rank)])
+    patches = unfold(build, out, dict(enumerate(windows, start=2)), (batch, channels, *blocks))
+    target = patches.permute([0, 1, *range(2 + rank, patches.rank), *range(2, 2 + rank)])
     update = load(build.reshape(columns, target.shape))
     add = f.OR if out.dtype == BOOL else ADD
     scatter(build, out, Literal(out.dtype, 0), lambda _: (target, None), update, add)

@@ -13,11 +13,11 @@ from glowbridge.backends.builtin.lower.rules.gather import iota, load_at
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
 # Two reductions work on vectors, where a ranking takes one element at a time.
-_WORTH_TWO_PASSES = 4096
-_LONGEST_COUNTED = 1 << 16  # They need a table of positions.
+_MIN_FOR_REDUCTIONS = 4096
+_MAX_POSITION_TABLE = 1 << 16  # They need a table of positions.
 
 
-def _ranking(build: Builder, x: View, axis: int, count: int, descending: bool) -> View:
+def _argsort(build: Builder, x: View, axis: int, count: int, descending: bool) -> View:
     """The positions of the first `count` elements along `axis`."""
     if count > x.shape[axis]:
         raise invalid_layer(f"it asks for {count} of {x.shape[axis]} elements")
@@ -27,19 +27,19 @@ def _ranking(build: Builder, x: View, axis: int, count: int, descending: bool) -
     return out.move_axis(-1, axis)
 
 
-def _first_extreme(build: Builder, x: View, axis: int, largest: bool) -> View:
+def _arg_extreme_first(build: Builder, x: View, axis: int, largest: bool) -> View:
     """As a ranking of one, in which NaN is larger than any number too."""
     length = x.shape[axis]
-    if x.dtype != FLOAT or x.size < _WORTH_TWO_PASSES or length > _LONGEST_COUNTED:
-        return _ranking(build, x, axis, 1, largest)
+    if x.dtype != FLOAT or x.size < _MIN_FOR_REDUCTIONS or length > _MAX_POSITION_TABLE:
+        return _argsort(build, x, axis, 1, largest)
     combine, identity = (f.MAX, -math.inf) if largest else (f.CLAMP_MAX, math.inf)
     extreme = build.reduce(combine, identity, load(x), x.shape, [axis])
     matches = f.EQUAL(load(x), load(extreme))
     if largest:
         matches = f.OR(matches, f.NOT_EQUAL(load(x), load(x)))
-    places = load(constant(np.arange(length, dtype=FLOAT)).expand_rank(x.rank - axis))
+    positions = load(constant(np.arange(length, dtype=FLOAT)).expand_rank(x.rank - axis))
     first = load(
-        build.reduce(f.CLAMP_MAX, length, f.WHERE(matches, places, length), x.shape, [axis])
+        build.reduce(f.CLAMP_MAX, length, f.WHERE(matches, positions, length), x.shape, [axis])
     )
     return build.map(f.cast(f.WHERE(f.LESS(first, length), first, 0), INT64), extreme.shape)
 
@@ -47,7 +47,7 @@ def _first_extreme(build: Builder, x: View, axis: int, largest: bool) -> View:
 @rule("TopK")
 def _top_k(layer: Layer) -> list[View]:
     x, axis, largest = layer.input(0), layer.axis(-1), bool(layer.attribute("largest", 1))
-    indices = _ranking(layer.build, x, axis, layer.shape[axis], largest)
+    indices = _argsort(layer.build, x, axis, layer.shape[axis], largest)
     return [layer.map(load_at(x, {axis: f.cast(load(indices), INT32)})), indices]
 
 
@@ -55,7 +55,7 @@ def _top_k(layer: Layer) -> list[View]:
 def _arg_extreme(layer: Layer) -> View:
     build, x, axis = layer.build, layer.input(0), layer.axis(0)
     from_end = layer.attribute("select_last_index", 0)
-    found = _first_extreme(
+    found = _arg_extreme_first(
         build, x.flip(axis) if from_end else x, axis, layer.node.op_type == "ArgMax"
     )
     if from_end:
@@ -66,12 +66,12 @@ def _arg_extreme(layer: Layer) -> View:
 @rule("Hardmax")
 def _hardmax(layer: Layer) -> View:
     x, axis = layer.input(0), layer.axis(-1)
-    first = f.cast(load(_first_extreme(layer.build, x, axis, largest=True)), INT32)
+    first = f.cast(load(_arg_extreme_first(layer.build, x, axis, largest=True)), INT32)
     return layer.map(f.cast(f.EQUAL(iota(x.shape[axis], axis, x.rank), first), x.dtype))
 
 
 @rule("CumSum", "CumProd")
-def _running_total(layer: Layer) -> View:
+def _cumulative(layer: Layer) -> View:
     build, x, axes = layer.build, layer.input(0), layer.integers(1)
     if len(axes) != 1 or not -x.rank <= axes[0] < x.rank:
         raise invalid_layer(f"its input {x.shape} has no axis {axes}")
