@@ -1,3 +1,5 @@
+"""If, Loop and Scan in the built-in back end."""
+
 import numpy as np
 import pytest
 from support.backend import HOST, form, load_bundle

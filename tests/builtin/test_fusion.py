@@ -1,3 +1,5 @@
+"""The fusion pass merges what it should, and leaves the results as they were."""
+
 import numpy as np
 import pytest
 from support.backend import FORMS, HOST, Net

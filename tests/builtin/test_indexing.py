@@ -1,3 +1,5 @@
+"""The gather, scatter and sorting operators in the built-in back end."""
+
 import numpy as np
 import pytest
 from support.backend import HOST, Net, form

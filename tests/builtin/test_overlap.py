@@ -1,4 +1,4 @@
-"""Results that run into their inputs, strips, and the order of layers."""
+"""Memory savings: results that overlap their inputs, strips, and reordered layers."""
 
 import pytest
 from support.backend import Net, form
@@ -18,8 +18,8 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
 
 
 def pack_tightly(monkeypatch, share=1.0):
-    """Plan so that every permitted overlap is used in full, and return the list of their leads."""
-    leads = []
+    """Plan so that every permitted overlap is used in full, and return the list of their distances."""
+    distances = []
 
     def plan(blocks, _alignment):
         room = sum(block.size for block in blocks)
@@ -36,16 +36,16 @@ def pack_tightly(monkeypatch, share=1.0):
             spans[other] += spans[index]
         for index in range(len(blocks)):
             if index in trails:
-                other, lead = trails[index]
-                leads.append(lead)
-                offsets.append(offsets[other] - int(lead * share) // 4 * 4)
+                other, distance = trails[index]
+                distances.append(distance)
+                offsets.append(offsets[other] - int(distance * share) // 4 * 4)
             else:
                 offsets.append(used + spans[index])
                 used += 2 * spans[index]
         return Plan(tuple(offsets), 2 * room, 0, 0)
 
     monkeypatch.setattr(regions, "plan", plan)
-    return leads
+    return distances
 
 
 def pointwise(net, x, channels, filters, rank=2):
@@ -101,9 +101,9 @@ def chains(seed, count):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("build", SIZE_FORMS)
 def test_the_tightest_overlaps_change_no_number(build, seed, monkeypatch):
-    leads = pack_tightly(monkeypatch)
+    distances = pack_tightly(monkeypatch)
     chains(seed, 25).check(build)
-    assert len(leads) > 25
+    assert len(distances) > 25
 
 
 def test_a_tighter_overlap_would_be_noticed(monkeypatch):

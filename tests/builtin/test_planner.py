@@ -1,3 +1,5 @@
+"""The memory planner's offsets are valid, and near its lower bound."""
+
 import itertools
 import random
 from dataclasses import replace
@@ -39,7 +41,7 @@ def test_nothing_needs_nothing():
     assert plan([], 64).size == 0
 
 
-def trailing_chain(draw, length, most):
+def overlap_chain(draw, length, most):
     sizes = [draw.randint(1, most) for _ in range(length)]
     return [
         Block(size, i, i + 1, may_overlap=(i - 1, draw.randint(0, size)) if i else None)
@@ -49,12 +51,12 @@ def trailing_chain(draw, length, most):
 
 def is_valid(blocks, offsets):
     for (i, a), (j, b) in itertools.combinations(enumerate(blocks), 2):
-        lead = (
+        distance = (
             b.may_overlap[1]
             if b.may_overlap and (b.may_overlap[0], a.last) == (i, b.first)
             else b.size
         )
-        if b.first <= a.last and offsets[i] - lead < offsets[j] < offsets[i] + a.size:
+        if b.first <= a.last and offsets[i] - distance < offsets[j] < offsets[i] + a.size:
             return False
     return True
 
@@ -62,7 +64,7 @@ def is_valid(blocks, offsets):
 def test_a_trailing_chain_meets_a_bound_that_no_placement_beats():
     draw = random.Random(2)
     for _ in range(60):
-        blocks = trailing_chain(draw, 4, 5)
+        blocks = overlap_chain(draw, 4, 5)
         result = plan(blocks, 1)
         assert is_valid(blocks, result.offsets)
         assert result.size == result.lower_bound
@@ -75,7 +77,7 @@ def test_trailing_blocks_keep_clear_of_those_that_live_longer():
     for _ in range(40):
         blocks = [
             replace(block, last=block.last + draw.choice([0, 0, 0, 3]))
-            for block in trailing_chain(draw, 25, 999)
+            for block in overlap_chain(draw, 25, 999)
         ]
         result = plan(blocks, 1)
         assert is_valid(blocks, result.offsets)

@@ -1,3 +1,5 @@
+"""Channels that training switched off are removed, and the results stay the same."""
+
 import numpy as np
 import pytest
 from support.backend import HOST, Net, form

@@ -1,3 +1,5 @@
+"""Resize, GridSample, pooling and Fourier transforms in the built-in back end."""
+
 import itertools
 
 import numpy as np

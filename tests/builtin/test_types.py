@@ -1,3 +1,5 @@
+"""Element types other than float32, and Einsum, in the built-in back end."""
+
 import subprocess
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Strided views give the elements that NumPy does."""
+
 import numpy as np
 from support.backend import Net
 

@@ -1,4 +1,9 @@
-"""The built-in back end: lower -> rewrite -> tile and pack -> plan memory -> emit."""
+"""The built-in back end, which compiles a normalized network to an object file and its weights.
+
+The stages are: `lower` (ONNX nodes to the primitives of `ir`), `passes` (fusion and other
+rewrites), `schedule` (a kernel call for each primitive, with packed weights), `memory` (an offset
+for each buffer) and `emit` (one C++ file, which is then compiled).
+"""
 
 import shlex
 import shutil
@@ -32,7 +37,7 @@ check_network = lower
 
 
 def programs(build: BuildOptions) -> list[Path]:
-    """Any word of `--cc` may name a file, such as a script or a file of flags."""
+    """Return the files that `--cc` may name. Any word can be one, such as a file of flags."""
     return [Path(shutil.which(word) or word) for word in shlex.split(build.cc or "")]
 
 
@@ -42,7 +47,10 @@ def compile_network(
     progress: Progress = silent,
     instrument: Callable[[list[Call]], list[Call]] = list,
 ) -> Compiled:
-    """`instrument` may add calls once memory is planned, as timing each layer needs."""
+    """Run every stage.
+
+    `instrument` may add calls after memory is planned, which is how `bench` times each layer.
+    """
     progress("fusing layers and packing weights")
     candidates = optimize(lower(network), build)
     longest = longest_step(candidates[0])
@@ -84,7 +92,7 @@ def _schedule_and_plan(
 
 
 def _marker_offset(io_buffers: list[Buffer], regions: Regions) -> int:
-    """The state's marker costs nothing where it fits in the padding after an input or output."""
+    """Place the state's marker, in the padding after an input or output if it fits there."""
     for buffer in io_buffers:
         if not buffer.alias_of and aligned(buffer.nbytes) - buffer.nbytes >= MARKER_SIZE:
             return regions.offsets[buffer] + aligned(buffer.nbytes) - MARKER_SIZE
@@ -101,6 +109,7 @@ def _compile(sources: dict[str, bytes], build: BuildOptions) -> bytes:
 
 
 def _describe(check: CheckRange) -> IndexCheck:
+    """Describe an index check for the manifest, naming the input if it checks all of one."""
     buffer = check.values.buffer
     is_whole_input = buffer.role == "input" and check.values.footprint == buffer.size
     source = buffer.name if is_whole_input else None

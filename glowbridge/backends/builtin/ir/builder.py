@@ -1,4 +1,7 @@
-"""Appends primitives to a program. Data movement on constants happens here and now."""
+"""The builder with which rules, passes and the scheduler append primitives, like LLVM's IRBuilder.
+
+Data movement on constants is done at once, at compile time, and emits nothing.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,11 +37,13 @@ class UnsupportedError(Refusal):
 
 
 def constant(array: Array) -> View:
+    """Return a view of a new constant buffer that holds `array`."""
     data = np.ascontiguousarray(array).reshape(-1)
     return View.dense(Buffer(data.dtype, data.size, "constant", data=data), array.shape)
 
 
 def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
+    """Return a view of a new activation buffer, with its axes in `order`, outermost first."""
     if math.prod(shape) > _MAX_SIZE:
         raise UnsupportedError(
             f"it needs a tensor of shape {tuple(shape)}, over the limit of {_MAX_SIZE} elements",
@@ -57,7 +62,7 @@ def allocate_padded(
 
 
 def preferred_layout(views: Sequence[View], rank: int) -> Sequence[int]:
-    """The layout of the largest operand, so that element-wise work keeps what a kernel chose."""
+    """Return the largest operand's axis order, so that element-wise work keeps the layout."""
     largest = max(views, key=lambda view: (not view.is_constant, view.footprint), default=None)
     return range(rank) if largest is None else largest.memory_order
 
@@ -85,13 +90,14 @@ class Builder:
         self.embeddings: dict[Shape, View] = {}
 
     def emit(self, primitive: Primitive) -> None:
+        """Append `primitive` under the current layers' names, unless its tensors are empty."""
         primitive.layers = self.layers
         if any(view.size for view in primitive.writes() or primitive.reads()):
             self.primitives.append(primitive)
 
     @contextmanager
     def block(self, results: Sequence[View] = ()) -> Iterator[Block]:
-        """What is built meanwhile goes into the block, and not the program."""
+        """Collect the primitives that are built inside the `with` in a Block of their own."""
         block = Block([], list(results))
         outer, self.primitives = self.primitives, block.primitives
         try:
@@ -100,11 +106,12 @@ class Builder:
             self.primitives = outer
 
     def store(self, out: View, expr: Expr) -> View:
+        """Evaluate `expr` into `out`, broadcasting its views, and return `out`."""
         self.emit(Map(out, expr=replace_views(expr, lambda view: view.broadcast(out.shape))))
         return out
 
     def map(self, expr: Expr, shape: Sequence[int]) -> View:
-        """Evaluate `expr`, with its views broadcast to `shape`."""
+        """Evaluate `expr` into a new buffer, with its views broadcast to `shape`."""
         views = [node.view.broadcast(shape) for node in loads(expr)]
         return self.store(allocate(shape, expr.dtype, preferred_layout(views, len(shape))), expr)
 
@@ -116,7 +123,7 @@ class Builder:
         shape: Sequence[int],
         axes: Sequence[int],
     ) -> View:
-        """Combine `term` along `axes` of `shape`, which stay with a length of 1."""
+        """Reduce `term` along `axes` of `shape`. The result keeps them, with a length of 1."""
         if math.prod(shape) > _MAX_TERMS:
             cause = f"it reduces {math.prod(shape)} terms, over the limit of {_MAX_TERMS}"
             raise UnsupportedError(cause, "Use smaller inputs, or float32")
@@ -144,18 +151,20 @@ class Builder:
         return out
 
     def contiguous(self, view: View) -> View:
+        """Return `view`, or a row-major copy of it if it is not contiguous."""
         if view.is_contiguous:
             return view
         out = allocate(view.shape, view.dtype)
         return self.assemble(out, [(out, view)])
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
+        """Reshape `view`, with a copy only if strides can't express the new shape."""
         reshaped = view.reshape(shape) or self.contiguous(view).reshape(shape)
         assert reshaped is not None
         return reshaped
 
     def as_rows(self, view: View, axes: Sequence[int]) -> tuple[View, list[int]]:
-        """A contiguous view with `axes` last, and the permutation that puts them back."""
+        """Return a contiguous view with `axes` last, and the permutation that puts them back."""
         order = [*(axis for axis in view.memory_order if axis not in axes), *axes]
         return self.contiguous(view.permute(order)), np.argsort(order).tolist()
 
@@ -174,7 +183,7 @@ class Builder:
     def pad(
         self, view: View, margins: Sequence[tuple[int, int]], value: View | None = None
     ) -> View:
-        """Surround `view` with a scalar, by default zero."""
+        """Pad each axis of `view` by (before, after) with the scalar `value`, by default zero."""
         if not any(map(any, margins)):
             return view
         value = value or constant(np.zeros((), view.dtype))

@@ -1,4 +1,7 @@
-"""Element-wise expressions: the bodies of maps, and the epilogues of every other primitive."""
+"""Element-wise expression graphs: the body of a Map, and the epilogue of other primitives.
+
+Nodes are immutable and compare by identity, so a node that is used twice is computed once.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,18 +17,21 @@ LANE_INTEGERS = (INT8, UINT8, INT16, INT32)  # the types that a lane of `gb::Int
 
 @dataclass(frozen=True)
 class Operation:
-    """C++ with `{}` or `{0}` for operands. On floats and bools it must work on vectors too."""
+    """An element-wise operation, with the C++ template that computes it.
+
+    `{}` or `{0}` stands for an operand. On floats and bools, the code must work on vectors too.
+    """
 
     name: str
     code: str
-    cost: int = 1  # roughly, vector instructions
-    result: DType | None = None  # None: that of the last operand
-    integer_code: str | None = None  # where integers need another form
-    double_code: str | None = None  # and where doubles do
-    vector_code: str | None = None  # given where it works on vectors of integers too
+    cost: int = 1  # roughly, in vector instructions
+    result: DType | None = None  # None means the type of the last operand.
+    integer_code: str | None = None  # This replaces `code` for integers.
+    double_code: str | None = None  # This replaces `code` for doubles.
+    vector_code: str | None = None  # An operation that has this works on integer vectors too.
 
     def __call__(self, *operands: "Expr | float") -> "Expr":
-        """A plain number takes the type of the last operand that has one."""
+        """Apply it. A plain number takes the type of the last operand that has one."""
         dtype = [operand.dtype for operand in operands if isinstance(operand, Expr)][-1]
         typed = tuple(x if isinstance(x, Expr) else Literal(dtype, x) for x in operands)
         return Apply(dtype if self.result is None else self.result, self, typed)
@@ -33,6 +39,8 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Expr:
+    """A node of an expression. Python's arithmetic operators build new nodes."""
+
     dtype: DType
 
     @property
@@ -59,14 +67,14 @@ class Literal(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Argument(Expr):
-    """A value that the kernel passes in: in an epilogue, the primitive's own result."""
+    """A value that the kernel passes in. In an epilogue, it is the primitive's own result."""
 
     position: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Load(Expr):
-    """An element of `view`; with `offset`, the one that many further on in its buffer."""
+    """Reads an element of `view`. A run-time `offset`, in elements, turns it into a gather."""
 
     view: View
     offset: Expr | None = None
@@ -99,13 +107,14 @@ RESULT = Argument(FLOAT)
 
 
 def load(view: View) -> Expr:
+    """Return a Load of `view`, or a Literal if it is one constant number."""
     if view.is_constant and view.size and view.footprint == 1:
         return Literal(view.dtype, view.array().flat[0].item())
     return Load(view.dtype, view)
 
 
 def walk(expr: Expr) -> list[Expr]:
-    """Each node once, operands first."""
+    """Return each node once, in post-order."""
     seen: dict[Expr, None] = {}
 
     def visit(node: Expr) -> None:
@@ -127,6 +136,7 @@ def cost(expr: Expr) -> int:
 
 
 def replace_loads(expr: Expr, change: Callable[[Load], Expr]) -> Expr:
+    """Return a copy of `expr` in which each Load is replaced by `change(load)`."""
     done: dict[Expr, Expr] = {}
     for node in walk(expr):
         if isinstance(node, Load):
@@ -143,7 +153,7 @@ def replace_views(expr: Expr, change: Callable[[View], View]) -> Expr:
 
 
 def varying(expr: Expr, axes: Iterable[int]) -> set[Expr]:
-    """The nodes whose value changes along `axes`."""
+    """Return the nodes whose value changes along `axes`."""
     axes = tuple(axes)
     found: set[Expr] = set()
     for node in walk(expr):
@@ -154,9 +164,10 @@ def varying(expr: Expr, axes: Iterable[int]) -> set[Expr]:
 
 
 def is_vectorizable(expr: Expr, axes: Iterable[int]) -> bool:
-    """Vectors hold floats or bools, or small integers for the operations that take them.
+    """Return whether `expr` can be computed with SIMD along `axes`.
 
-    Other types may only feed in as one value for all lanes.
+    Vectors hold floats or bools, or small integers for the operations that have a `vector_code`. A
+    value of another type must be the same in all lanes.
     """
     vectors = varying(expr, axes)
 

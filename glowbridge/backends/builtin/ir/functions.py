@@ -1,4 +1,7 @@
-"""The element-wise functions that more than one rule builds on."""
+"""The element-wise operations and functions that rules and passes build expressions from.
+
+Callers import this module as `f`. The four arithmetic operations are in `expressions.py`.
+"""
 
 import math
 
@@ -27,7 +30,7 @@ WHERE = Operation("Where", "{} ? {} : {}")
 
 MAX = Operation("Max", "gb::max({}, {})", cost=3)
 MIN = Operation("Min", "gb::min({}, {})", cost=3)
-# Cheaper than MAX and MIN, since a bound that is NaN is ignored.
+# These are cheaper than MAX and MIN, because they ignore a bound that is NaN.
 CLAMP_MIN = Operation("Clip", "gb::at_least({}, {})")
 CLAMP_MAX = Operation("Clip", "gb::at_most({}, {})")
 
@@ -42,7 +45,7 @@ SIGMOID = Operation("Sigmoid", "gb::sigmoid({})", cost=26)
 
 
 def per_lane(name: str, function: str, operands: int = 1, cost: int = 100) -> Operation:
-    """A C maths function, applied to one lane after the other."""
+    """Return an operation that calls a C library function on each lane in turn."""
     call = f"[](auto... x) {{{{ return GB_LIBRARY({function}f)(x...); }}}}"
     slots = ", ".join(["{}"] * operands)
     code, double_code = f"gb::per_lane({call}, {slots})", f"GB_LIBRARY({function})({slots})"
@@ -60,7 +63,7 @@ _FROM_HALF = Operation("Cast", "gb::from_half({})", cost=6, result=FLOAT)
 
 
 def limits(dtype: DType) -> tuple[float, float]:
-    """The lowest and the highest value."""
+    """Return the lowest and the highest value of a type."""
     if is_integer(dtype):
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype == BOOL else (-math.inf, math.inf)
@@ -84,14 +87,14 @@ def cast(x: Expr, dtype: DType) -> Expr:
 
 
 def rounded_to(x: Expr, dtype: DType) -> Expr:
-    """A cast to one of a model's types, in the type that is computed with."""
+    """Cast `x` to `dtype`. For float16, round it but keep it in float32, the compute type."""
     if dtype != HALF:
         return cast(x, dtype)
     return _ROUND_TO_HALF(x) if x.dtype == FLOAT else cast(cast(x, HALF), FLOAT)
 
 
 def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
-    """Has the sign of `b`, or with `fmod` that of `a`."""
+    """Return the remainder, which has the sign of `b`, or with `fmod` that of `a`."""
     rest = (_INTEGER_REMAINDER if is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
     if fmod or a.dtype.kind == "u":
         return rest
@@ -103,11 +106,12 @@ def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
 
 
 def power(x: Expr, exponent: float) -> Expr:
+    """Raise `x` to a constant power, avoiding `pow` where there is a cheaper form."""
     if exponent in (1, 2, 3, 4):
         return x if exponent == 1 else power(x, exponent - 1) * x
     if exponent == -1:
         return reciprocal(x)
-    if exponent == 0.5:  # unlike a root, for -0 and minus infinity
+    if exponent == 0.5:  # `pow` differs from `sqrt` at -0 and at minus infinity.
         return WHERE(EQUAL(x, -math.inf), math.inf, ABS(SQRT(x)))
     return POWER(x, exponent)
 
@@ -137,13 +141,13 @@ def hard_sigmoid(x: Expr, alpha: float = 0.2, beta: float = 0.5) -> Expr:
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:
-    # exp(x) - 1 by way of tanh, which keeps its precision near zero.
+    # This computes exp(x) - 1 through tanh, which keeps its precision near zero.
     half = TANH(x * 0.5)
     return WHERE(LESS(x, 0), half * (-2 * alpha) / (half - 1), x)
 
 
 def log1p(x: Expr) -> Expr:
-    """For a finite `x` of at least zero, corrected for what the sum rounds away."""
+    """Compute log(1 + x) for a finite x >= 0, correcting for what the sum rounds away."""
     rounded = x + 1
     return LOG(rounded) + (x - (rounded - 1)) / rounded
 

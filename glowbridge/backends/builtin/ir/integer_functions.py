@@ -1,4 +1,7 @@
-"""The element-wise steps of `integer_vector.hpp`: those on int32 that work on vectors too."""
+"""The element-wise int32 operations of quantized layers, which work on vectors too.
+
+Callers import this module as `i`. The C++ is in `integer_vector.hpp`.
+"""
 
 import numpy as np
 
@@ -24,7 +27,7 @@ TO_FLOAT = _lanewise("Cast", "gb::to_float({})", result=FLOAT)
 
 
 def int_cast(x: Expr, dtype: DType = INT32) -> Expr:
-    """Between integer types of up to 32 bits, for values that both hold."""
+    """Cast between integer types of up to 32 bits. The value must fit in both."""
     if x.dtype == dtype:
         return x
     if isinstance(x, Literal):
@@ -33,13 +36,15 @@ def int_cast(x: Expr, dtype: DType = INT32) -> Expr:
 
 
 def minus_zero_point(x: View, zero: int) -> Expr:
-    """As int32."""
+    """Return `x - zero` in int32."""
     return add_constant(int_cast(load(x)), -zero)
 
 
 def add_constant(x: Expr, number: int) -> Expr:
+    """Add `number`, which wraps around to int32 as the sum does."""
     return ADD(x, int(np.int64(number).astype(np.int32))) if number else x
 
 
 def clamp(x: Expr, bounds: ZeroPointAndClamp, dtype: DType) -> Expr:
+    """Clamp `x` to the bounds, and cast it to `dtype`. The zero point is not added."""
     return int_cast(MIN(MAX(x, bounds.low), bounds.high), dtype)

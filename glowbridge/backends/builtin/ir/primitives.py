@@ -1,6 +1,7 @@
-"""The few operations that every ONNX operator is built from. They say what, not how.
+"""The primitives: the IR's instructions, to which every ONNX operator is lowered.
 
-Images are channels-last here: (batch, *spatial, channels).
+A primitive says what to compute; the scheduler chooses the kernel later. Images are channels-last
+here: (batch, *spatial, channels).
 """
 
 from collections.abc import Callable, Iterator
@@ -18,10 +19,10 @@ _WRITTEN = {"written": True}
 
 @dataclass(eq=False)
 class Primitive:
-    layers: tuple[str, ...] = field(default=(), kw_only=True)  # the user's names for it
-    flush_denormals: bool = field(
-        default=False, kw_only=True
-    )  # whether subnormals may count as zero
+    """The base class. A field with `_WRITTEN` metadata is a result, and the rest are operands."""
+
+    layers: tuple[str, ...] = field(default=(), kw_only=True)  # the model's names for its layers
+    flush_denormals: bool = field(default=False, kw_only=True)  # whether FTZ mode is allowed
 
     def _members(self, written: bool) -> list[object]:
         return [getattr(self, f.name) for f in fields(self) if ("written" in f.metadata) == written]
@@ -44,27 +45,28 @@ class Primitive:
 
 @dataclass(eq=False)
 class Producer(Primitive):
-    """Stores `expr` to each element of `out`. The views in `expr` have the shape of `out`.
+    """A primitive that stores `expr` to each element of `out`, and so can take a fused epilogue.
 
-    Except in a Map, `expr` is an epilogue: its Argument is the primitive's own result.
+    The views in `expr` have the shape of `out`. Except in a Map, the Argument in `expr` stands for
+    the primitive's own result.
     """
 
     out: View = field(metadata=_WRITTEN)
     expr: Expr = field(default=RESULT, kw_only=True)
 
     def elementwise_reads(self) -> list[View]:
-        """The reads of which element `i` is not needed once element `i` of `out` is written."""
+        """Return the operands whose element `i` is dead once element `i` of `out` is written."""
         return [node.view for node in loads(self.expr) if node.offset is None]
 
 
 @dataclass(eq=False)
 class Map(Producer):
-    """Only `expr`: element-wise maths, copies between layouts, and gathers."""
+    """Evaluates `expr` alone. This covers element-wise maths, layout changes and gathers."""
 
 
 @dataclass(eq=False)
 class Reduce(Producer):
-    """`term` has the axes of `out`, then those of `reduced`."""
+    """Reduces `term` with `combine`. Its shape is that of `out`, followed by `reduced`."""
 
     term: Expr
     reduced: tuple[int, ...]
@@ -74,7 +76,7 @@ class Reduce(Producer):
 
 @dataclass(eq=False)
 class Scan(Producer):
-    """Each element of `x` combined with all before it on the last axis."""
+    """An inclusive prefix scan along the last axis of `x`, such as a cumulative sum."""
 
     x: View
     combine: Operation
@@ -82,7 +84,7 @@ class Scan(Producer):
 
 @dataclass(eq=False)
 class Sort(Primitive):
-    """The int64 positions of the first few of `x`'s last axis, in order; `out` is contiguous."""
+    """An argsort along the last axis of `x`. The contiguous `out` gets the first int64 indices."""
 
     out: View = field(metadata=_WRITTEN)
     x: View
@@ -93,9 +95,9 @@ class Sort(Primitive):
 class Scatter(Primitive):
     """Fills `out` with `initial`, then stores each `update`, or combines it with what is there.
 
-    An update goes `offset` further on than its element of `target`, a view of `out`'s buffer.
-    Without `initial` it is one trip of a Loop, whose trips together fill `out`, or `out` is a
-    cache that keeps its other entries.
+    An update goes `offset` elements past its element of `target`, which is a view of `out`'s
+    buffer. There is no `initial` in a Loop whose iterations together fill `out`, or where `out` is
+    a cache that keeps its other entries.
     """
 
     out: View = field(metadata=_WRITTEN)
@@ -108,7 +110,7 @@ class Scatter(Primitive):
 
 @dataclass(eq=False)
 class MatMul(Producer):
-    """(*batch, rows, depth) times (*batch, depth, columns)."""
+    """Multiplies `a` of (*batch, rows, depth) by `b` of (*batch, depth, columns)."""
 
     a: View
     b: View
@@ -116,7 +118,7 @@ class MatMul(Producer):
 
 @dataclass(eq=False)
 class Attention(Producer):
-    """`queries` times `keys` with the epilogue `score`, each row's softmax, times `values`."""
+    """Computes `softmax(score(queries @ keys)) @ values`, where `score` is an epilogue."""
 
     queries: View
     keys: View
@@ -140,7 +142,7 @@ class MaskedMatMul(Primitive):
 
 @dataclass(eq=False)
 class Convolution(Producer):
-    """`weights` is (*taps, channels of a group, filters of all groups)."""
+    """A float convolution. `weights` is (*taps, channels of a group, filters of all groups)."""
 
     x: View
     weights: View
@@ -150,12 +152,12 @@ class Convolution(Producer):
 
 @dataclass(eq=False)
 class Channelwise(Producer):
-    """A window over at most two axes of each channel, which must be contiguous in `x`."""
+    """A depthwise convolution or a pool over at most two axes. `x` has contiguous channels."""
 
     x: View
     windows: tuple[Window, ...]
     kind: Literal["Depthwise", "SumPool", "MaxPool"]
-    weights: View | None = None  # of Depthwise: (*taps, channels)
+    weights: View | None = None  # Only Depthwise has them: (*taps, channels).
 
 
 @dataclass(eq=False)
@@ -184,7 +186,7 @@ class IntegerConvolution(Producer):
 
 @dataclass(eq=False)
 class Requantize(Primitive):
-    """Scales int32 sums to 8 bits. `fitting.py` makes it the Map that suits the target."""
+    """Scales int32 sums to 8 bits. The pass `legalize` replaces it with a Map for the target."""
 
     out: View = field(metadata=_WRITTEN)
     sums: View
@@ -194,9 +196,10 @@ class Requantize(Primitive):
 
 @dataclass(eq=False)
 class RequantizedConvolution(Primitive):
-    """An IntegerConvolution of constants and its Requantize, which saturates to a contiguous `out`.
+    """An IntegerConvolution with constant weights and bias, fused with its Requantize.
 
-    `factor` has one number for each filter.
+    `out` is contiguous, and saturates at the limits of its type. `factor` has one number for each
+    filter.
     """
 
     out: View = field(metadata=_WRITTEN)
@@ -213,7 +216,7 @@ class RequantizedConvolution(Primitive):
 
 @dataclass(eq=False)
 class Standardize(Producer):
-    """Brings the last axis of a contiguous `x` to a mean of zero and a variance of one."""
+    """Layer normalization along the last axis of a contiguous `x`, before scale and bias."""
 
     x: View
     epsilon: float
@@ -224,7 +227,7 @@ class Standardize(Producer):
 
 @dataclass(eq=False)
 class Softmax(Primitive):
-    """Over the last axis; both views are contiguous."""
+    """A softmax along the last axis. Both views are contiguous."""
 
     out: View = field(metadata=_WRITTEN)
     x: View
@@ -235,10 +238,10 @@ class Recurrent(Primitive):
     """One direction of a recurrent layer. Gates are in ONNX's order; states are contiguous."""
 
     kind: str
-    y: View | None = field(metadata=_WRITTEN)  # (steps, batch, hidden), units contiguous
+    y: View | None = field(metadata=_WRITTEN)  # (time, batch, hidden); the last is contiguous
     h: View = field(metadata=_WRITTEN)  # (batch, hidden)
     c: View | None = field(metadata=_WRITTEN)
-    x: View  # (steps, batch, inputs), or with an `embedding` one int32 that picks its row
+    x: View  # (time, batch, inputs), or with an `embedding`, (time, batch, 1) int32 row numbers
     embedding: View | None = None  # constant (rows, inputs)
     input_weights: View  # (inputs, gates, hidden)
     state_weights: View  # (hidden, gates, hidden)
@@ -247,15 +250,15 @@ class Recurrent(Primitive):
     peepholes: View | None  # (3, hidden)
     initial_h: View | None
     initial_c: View | None
-    active: View | None  # contiguous bools (steps, batch); false past a sequence's end
-    activations: tuple[Expr, ...]  # of an Argument alone
+    active: View | None  # contiguous bools (time, batch); false past a sequence's end
+    activations: tuple[Expr, ...]  # Each reads only an Argument.
     input_forget: bool
     linear_before_reset: bool
 
 
 @dataclass(eq=False)
 class CheckRange(Primitive):
-    """Ends the run with an error unless every value lies in `low..high`."""
+    """Ends the run with the error `status` unless every value lies in `low..high`."""
 
     values: View
     low: int
@@ -265,7 +268,7 @@ class CheckRange(Primitive):
 
 @dataclass(eq=False)
 class Block:
-    """Primitives that run together. Of what they write, only `results` is read from outside."""
+    """One body of a ControlFlow. Of what it writes, only `results` is read from outside."""
 
     primitives: list[Primitive]
     results: list[View]
@@ -273,7 +276,7 @@ class Block:
 
 @dataclass(eq=False)
 class ControlFlow(Primitive):
-    """Writes `outs` by running its blocks. Only these may write an element more than once."""
+    """Writes `outs` by running its blocks, which may write an element more than once."""
 
     LABELS: ClassVar[tuple[str, ...]]  # what the printer calls its blocks
     outs: list[View]
@@ -305,8 +308,9 @@ class Branch(ControlFlow):
 
 @dataclass(eq=False)
 class Loop(ControlFlow):
-    """Its blocks set the state, make one trip, and copy that trip's new state over the old.
+    """A counted loop with an early exit.
 
+    Its three blocks set the initial state, run one iteration, and copy the new state over the old.
     The last two run `trip_count` times, or until `condition` is false. `counter` is one int64.
     """
 
@@ -317,7 +321,7 @@ class Loop(ControlFlow):
 
 
 def flatten(primitives: list[Primitive]) -> Iterator[Primitive]:
-    """Each primitive, followed by those inside it."""
+    """Yield each primitive, followed by those that are nested in it."""
     for primitive in primitives:
         yield primitive
         if isinstance(primitive, ControlFlow):

@@ -1,4 +1,7 @@
-"""Buffers, and strided views of them. Transposes, slices and broadcasts move no data."""
+"""The IR's tensors: flat buffers, and strided views of them as in NumPy.
+
+A transpose, slice or broadcast only makes a new view, so it moves no data and emits no code.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,23 +27,23 @@ INT64: DType = np.dtype(np.int64)
 
 
 def compute_type(dtype: DType) -> DType:
-    """What a model's tensor of this type is computed in."""
+    """Return the type in which a tensor of `dtype` is computed. Float16 is widened."""
     return FLOAT if dtype == HALF else dtype
 
 
 @dataclass(eq=False)
 class Buffer:
-    """A run of elements. Each is written by one primitive only, before any reads it."""
+    """A flat array. One primitive writes each element, before any other reads it."""
 
     dtype: DType
     size: int
     role: Literal["activation", "constant", "input", "output"] = "activation"
-    name: str | None = None  # of an input or output
-    data: Array | None = None  # of a constant: flat and contiguous
+    name: str | None = None  # Only inputs and outputs have one.
+    data: Array | None = None  # A constant's elements, flat and contiguous.
     # A quantized constant has no `data`. These are the parts of its `Int8Constant`, as views of one
     # shape whose row-major order is the order of this buffer.
     int8_parts: "Sequence[View]" = ()
-    alias_of: "Buffer | None" = None  # of a cache's output: the input whose entries it keeps
+    alias_of: "Buffer | None" = None  # For a cache's output, the input that it updates in place.
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +52,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """Element `index` lies at `offset + dot(index, strides)` in the buffer."""
+    """A tensor whose element `index` lies at `offset + dot(index, strides)` in the buffer."""
 
     buffer: Buffer
     shape: Shape
@@ -57,13 +60,13 @@ class View:
     offset: int = 0
 
     def __post_init__(self) -> None:
-        # One spelling for axes of length 1, so that equal views compare equal.
+        # An axis of length 1 always gets a stride of 0, so that equal views compare equal.
         pairs = zip(self.shape, self.strides, strict=True)
         object.__setattr__(self, "strides", tuple(0 if n == 1 else step for n, step in pairs))
 
     @staticmethod
     def dense(buffer: Buffer, shape: Sequence[int], order: Sequence[int] | None = None) -> "View":
-        """All of a buffer, with the axes laid out in `order`, outermost first."""
+        """Return a view of all of `buffer`, with the axes laid out in `order`, outermost first."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = step
@@ -84,7 +87,7 @@ class View:
 
     @property
     def footprint(self) -> int:
-        """How many elements it reads, not counting broadcast repeats."""
+        """The number of elements that it reads, not counting broadcast repeats."""
         return math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step)
 
     @property
@@ -104,13 +107,16 @@ class View:
 
     @property
     def memory_order(self) -> Shape:
-        """The axes, outermost first. Those that take no room stay where they are."""
+        """The axes from outermost to innermost. An axis with a stride of 0 keeps its place."""
         moving = [axis for axis in range(self.rank) if self.strides[axis]]
         ordered = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
         return tuple(next(ordered) if self.strides[axis] else axis for axis in range(self.rank))
 
     def runs(self, axes: Iterable[int] | None = None) -> list[tuple[int, int]]:
-        """(length, stride) of the given axes, with neighbours merged where they step as one."""
+        """Return (length, stride) for each of `axes`, after merging those that one stride can walk.
+
+        Axes of length 1 are left out.
+        """
         merged: list[tuple[int, int]] = []
         for axis in range(self.rank) if axes is None else axes:
             length, stride = self.shape[axis], self.strides[axis]
@@ -122,7 +128,7 @@ class View:
         return merged
 
     def pitch(self, axes: Iterable[int]) -> int | None:
-        """The one stride with which the given axes can be walked, if there is one."""
+        """Return the single stride that walks `axes` in order, or None if there is none."""
         runs = self.runs(axes)
         return None if len(runs) > 1 else runs[0][1] if runs else 0
 
@@ -151,7 +157,7 @@ class View:
         return View(self.buffer, tuple(shape), tuple(strides), offset)
 
     def at(self, axis: int, index: int) -> "View":
-        """One position along an axis, which goes away."""
+        """Select one index along `axis`, and remove that axis."""
         others = [other for other in range(self.rank) if other != axis % self.rank]
         return self.slice(axis, range(index, index + 1)).permute(others)
 
@@ -168,13 +174,13 @@ class View:
         return self.slice(axis, range(self.shape[axis])[::-1])
 
     def insert_axis(self, axis: int, length: int = 1) -> "View":
-        """Repeat along a new axis."""
+        """Add an axis along which the view is broadcast."""
         axis %= self.rank + 1
         shape = (*self.shape[:axis], length, *self.shape[axis:])
         return replace(self, shape=shape, strides=(*self.strides[:axis], 0, *self.strides[axis:]))
 
     def expand_rank(self, rank: int) -> "View":
-        """With axes of length 1 after its own, so that it broadcasts from the front."""
+        """Append axes of length 1 up to `rank`, so that its own axes broadcast from the front."""
         added = rank - self.rank
         return replace(self, shape=self.shape + (1,) * added, strides=self.strides + (0,) * added)
 
@@ -184,15 +190,15 @@ class View:
         return replace(self, shape=tuple(shape), strides=strides)
 
     def reshape(self, shape: Sequence[int]) -> "View | None":
-        """None where strides can't express the new shape."""
+        """Return a view in the new shape, or None if that would take a copy."""
         assert math.prod(shape) == self.size, (self.shape, shape)
         return self.compose(View.dense(self.buffer, shape))
 
     def compose(self, outer: "View") -> "View | None":
-        """What `outer` would see if its buffer were a row-major copy of this view.
+        """Return what `outer` would see if its buffer were a row-major copy of this view.
 
-        None where that takes more than strides: when an axis of `outer` crosses from one of this
-        view's runs into the next.
+        This lets a reader skip that copy. The result is None if strides can't express it, which is
+        when an axis of `outer` crosses from one of this view's `runs` into the next.
         """
         if outer.size == 0:
             return replace(outer, buffer=self.buffer)
@@ -212,7 +218,7 @@ class View:
         return View(self.buffer, outer.shape, tuple(strides), offset)
 
     def array(self) -> Array:
-        """The elements of a constant. Only a quantized one is copied, to dequantize it."""
+        """Return a constant's elements. Only a quantized one is copied, to dequantize it."""
         if quantized := self.int8:
             return quantized.dequantize()
         assert self.buffer.data is not None

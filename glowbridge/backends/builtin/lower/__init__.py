@@ -1,4 +1,7 @@
-"""Turns a network's nodes into primitives, by one rule for each operator."""
+"""Lowering, the back end's first stage, which turns a network's ONNX nodes into IR primitives.
+
+It fuses QDQ patterns into integer layers, and then calls each node's rule from `rules/`.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -20,7 +23,7 @@ from glowbridge.quantize import fuse_qdq
 
 
 def lower(network: Network) -> Program:
-    """Raises one error that names every layer that can't be built."""
+    """Return the network as a program, or raise one error that names every unsupported layer."""
     fused = fuse_qdq(network)
     graph = fused.model.graph
     lowering = _Lowering()
@@ -33,7 +36,7 @@ def lower(network: Network) -> Program:
         widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
         lowering.views[value] = widened
     by_name = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
-    # Float16 is widened as a whole, so such a cache is copied like any state.
+    # A float16 input is widened as a whole, so a float16 cache is copied like any other state.
     caches = {state.output for state in network.states if state.cache and state.reset.dtype != HALF}
     for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
         check_capacity(build, by_name[cache.length], cache.capacity)
@@ -51,6 +54,8 @@ def lower(network: Network) -> Program:
 
 
 class _Lowering:
+    """Walks a graph, and keeps the view that holds each ONNX value."""
+
     def __init__(self) -> None:
         self.build = Builder()
         self.views: dict[ir.Value, View] = {}
@@ -58,6 +63,7 @@ class _Lowering:
         self.blockers: list[Blocker] = []
 
     def declare(self, value: ir.Value, role: Literal["input", "output"]) -> View | None:
+        """Allocate the buffer of one of the model's inputs or outputs."""
         try:
             view = allocate(static_shape(value), _element_type(value))
         except UnsupportedError as error:
@@ -67,7 +73,7 @@ class _Lowering:
         return view
 
     def view_of(self, value: ir.Value) -> View:
-        # A value whose layer was refused gets a stand-in, so that later layers are still tried.
+        # A value whose layer was refused gets a placeholder, so that later layers are still tried.
         if value not in self.views:
             array = constant_of(value)
             if array is None:
@@ -89,6 +95,7 @@ class _Lowering:
                 self.blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
 
     def _inline(self, graph: ir.Graph, inputs: Sequence[View]) -> list[View]:
+        """Lower a subgraph in place on `inputs`, and return its outputs."""
         layers = self.build.layers
         self.views.update(zip(graph.inputs, inputs, strict=True))
         self.visit(graph)
@@ -110,6 +117,7 @@ def _new_view(value: ir.Value) -> View:
 
 
 def _lower_node(layer: Layer) -> dict[ir.Value, View]:
+    """Run the node's rule, and check its results against ONNX's inferred shapes."""
     node = layer.node
     rule = RULES.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
     if rule is None:

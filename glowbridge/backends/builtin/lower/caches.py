@@ -1,4 +1,7 @@
-"""Updates a cache in place: its output lies where its input does, and gets only the new entry."""
+"""Lowers the update of a decoder's key-value cache so that it runs in place.
+
+The cache's output shares its input's memory, and only the new entry is written.
+"""
 
 from glowbridge.backends.builtin.ir.builder import Builder
 from glowbridge.backends.builtin.ir.expressions import load
@@ -11,12 +14,13 @@ from glowbridge.bundle.compiled import Status
 
 
 def check_capacity(build: Builder, length: View, capacity: int) -> None:
+    """Emit the check that ends the run if the cache is already full."""
     build.layers = (str(length.buffer.name),)
     build.emit(CheckRange(length, 0, capacity - 1, Status.CAPACITY_EXCEEDED))
 
 
 def append_to_cache(layer: Layer, out: View) -> View:
-    """Lower the ScatterElements that gives a cache's output, `out`."""
+    """Lower the ScatterElements whose result is the cache's output, `out`."""
     build, (cache, index, entry) = layer.build, layer.inputs
     out.buffer.alias_of = cache.buffer
     where = locate_elements(layer, out, index)

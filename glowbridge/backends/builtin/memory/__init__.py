@@ -1,1 +1,5 @@
-"""Gives every buffer an offset: the planner for activations, and the regions around it."""
+"""Memory planning, which runs on the scheduled calls and gives every buffer a fixed offset.
+
+`regions` finds the lifetimes and lays out the constants, inputs and outputs. `planner` packs the
+activations into one arena, using the algorithms in `placement`.
+"""

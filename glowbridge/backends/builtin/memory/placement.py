@@ -1,25 +1,30 @@
-"""Finds offsets for blocks, given how far apart each pair that is live together must lie."""
+"""The memory planner's placement algorithms: greedy first fit, and a backtracking search.
+
+Both assign offsets so that blocks that are live together don't collide.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 
-# The pairs that one search may look at. Counting them, and not seconds, keeps plans repeatable.
+# One search may visit this many edges. Counting them, and not seconds, keeps plans repeatable.
 _SEARCH_BUDGET = 40_000
 
 
 @dataclass(frozen=True)
 class InterferenceGraph:
+    """Blocks by index, with an edge between each two that are live at the same time."""
+
     sizes: Sequence[int]
-    neighbours: Sequence[Sequence[int]]  # for each block, those that are live at a step with it
-    # For each block, the rivals that it may run into, and how far below each it must start.
+    neighbours: Sequence[Sequence[int]]
+    # For each block, the neighbours that it may overlap, and how far below each it must start.
     overlaps: Sequence[Mapping[int, int]]
 
     def arena_size(self, offsets: Mapping[int, int]) -> int:
         return max((at + self.sizes[block] for block, at in offsets.items()), default=0)
 
     def gaps(self, block: int, offsets: Mapping[int, int]) -> Iterator[tuple[int, int | None]]:
-        """The lowest and highest offset of each free stretch, upward. The last has no end."""
+        """Yield each range of offsets at which `block` fits, lowest first. The last has no end."""
         occupied = [
             (offsets[n] - self._distance(block, n), offsets[n] + self._distance(n, block))
             for n in self.neighbours[block]
@@ -40,8 +45,11 @@ class InterferenceGraph:
 def first_fit(
     graph: InterferenceGraph, order: Sequence[int], ceiling: int | None
 ) -> dict[int, int]:
-    """Given a ceiling, a block that can't lie at zero tries to hang from that instead, which is
-    the best there is for a chain of layers that don't overlap."""
+    """Place the blocks in `order`, each at the lowest offset where it fits.
+
+    Given a `ceiling`, a block that can't lie at zero tries to end at the ceiling instead. That is
+    optimal for a chain of layers that don't overlap.
+    """
     offsets: dict[int, int] = {}
     for block in order:
         lows = [low for low, _ in graph.gaps(block, offsets)]
@@ -51,9 +59,10 @@ def first_fit(
 
 
 def search(graph: InterferenceGraph, order: Sequence[int], ceiling: int) -> dict[int, int] | None:
-    """Backtrack over both ends of every free stretch, until all fit or the effort is spent.
+    """Backtrack over both ends of every gap, until all blocks fit under `ceiling`.
 
-    `order` goes by time, so the placed rivals of a block are all that later choices depend on.
+    It returns None if they don't, or when the budget is spent. `order` goes by time, so a block's
+    placed neighbours are all that later choices depend on.
     """
     offsets: dict[int, int] = {}
     choices: list[list[int]] = []
@@ -79,7 +88,7 @@ def search(graph: InterferenceGraph, order: Sequence[int], ceiling: int) -> dict
 def _candidate_offsets(
     graph: InterferenceGraph, block: int, offsets: Mapping[int, int], ceiling: int
 ) -> list[int]:
-    """Highest first."""
+    """Return both ends of each gap under `ceiling`, highest first."""
     top = ceiling - graph.sizes[block]
     ends = {
         end

@@ -1,4 +1,8 @@
-"""The memory planner: lifetimes, sizes and permitted overlaps in, offsets out."""
+"""The memory planner, which packs blocks with known sizes and lifetimes into one arena.
+
+It knows nothing of tensors. A block may reuse an operand's memory in place, or overlap it in part
+where the kernel's writes stay behind its reads.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -12,14 +16,14 @@ _SEARCHES = 12
 
 @dataclass(frozen=True)
 class Block:
-    """Needed from step `first` to step `last`, both included."""
+    """An allocation that is live from call `first` to call `last`, both included."""
 
     size: int
     first: int
     last: int
-    # Blocks, by index, that step `first` can read while it writes this one over them.
+    # The indices of the blocks that call `first` can overwrite in place with this one.
     may_overwrite: tuple[int, ...] = ()
-    # A block that this one may run into, and the least distance that it must start below it.
+    # A block that this one may overlap, and the least distance that it must start below it.
     may_overlap: tuple[int, int] | None = None
 
 
@@ -27,8 +31,8 @@ class Block:
 class Plan:
     offsets: tuple[int, ...]
     size: int
-    lower_bound: int  # for any placement of these blocks, once overwrites are joined
-    peak: int  # the step that needs the most
+    lower_bound: int  # for any placement of these blocks, after in-place merging
+    peak: int  # the call at which the most bytes are live
 
 
 _ORDERS: tuple[Callable[[Block], tuple[int, int]], ...] = (
@@ -40,7 +44,7 @@ _ORDERS: tuple[Callable[[Block], tuple[int, int]], ...] = (
 
 
 def plan(blocks: Sequence[Block], alignment: int) -> Plan:
-    """The best of several greedy placements, and then of searches under ever lower ceilings."""
+    """Try several greedy placements, then bisect on the arena's size with a search."""
     merged, merged_into = _merge_overwrites(blocks, alignment)
     graph, peak_size, peak = _interference_graph(merged)
     bound = _bound_for_overlap_chains(graph, peak_size, alignment)
@@ -63,7 +67,10 @@ def plan(blocks: Sequence[Block], alignment: int) -> Plan:
 
 
 def _merge_overwrites(blocks: Sequence[Block], alignment: int) -> tuple[list[Block], list[int]]:
-    """Join each block to one that it may overwrite and that ends as it begins."""
+    """Merge each block with one that it may overwrite and that dies as it is written.
+
+    Return the merged blocks, and for each given block the index of the one that it is part of.
+    """
     merged: list[Block] = []
     merged_into = [0] * len(blocks)
     taken: set[int] = set()
@@ -94,7 +101,10 @@ def _merge_overwrites(blocks: Sequence[Block], alignment: int) -> tuple[list[Blo
 
 
 def _interference_graph(blocks: Sequence[Block]) -> tuple[InterferenceGraph, int, int]:
-    """For blocks in order of their first step. Also the most that a step needs, and which does."""
+    """Return the graph, the most bytes that are live at one call, and that call.
+
+    The blocks must be in the order of their first calls.
+    """
     neighbours: list[list[int]] = []
     live: list[int] = []
     peak_size = peak = shared = 0
@@ -116,9 +126,10 @@ def _interference_graph(blocks: Sequence[Block]) -> tuple[InterferenceGraph, int
 
 
 def _bound_for_overlap_chains(graph: InterferenceGraph, peak_size: int, alignment: int) -> int:
-    """The least room, from `peak_size` up, for each chain of trailing blocks taken alone.
+    """Return a lower bound on the arena: the least size from `peak_size` up that fits each chain.
 
-    Each link of a chain lies lower than the one before, until there is room to start above it.
+    In a chain of overlapping blocks, each starts lower than the one before, until there is room to
+    start above it again.
     """
     links = [(later, *link) for later, own in enumerate(graph.overlaps) for link in own.items()]
 

@@ -1,4 +1,8 @@
-"""Gives every buffer a place in one of the bundle's three regions."""
+"""Gives every buffer an offset in one of the bundle's three memory regions.
+
+Constants are laid out in the order of their use, inputs and outputs one after the other in the
+mutable region, and activations by the planner.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -26,7 +30,7 @@ class Regions:
 
 
 def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
-    """`io_buffers` are the inputs and outputs."""
+    """Place all that `calls` use. `io_buffers` are the inputs and outputs."""
     calls, lifetimes = _lifetimes(calls)
     offsets, constants = _lay_out_constants([b for b in lifetimes if b.role == "constant"])
     mutable_size = 0
@@ -67,6 +71,7 @@ def _check_size(what: str, size: int) -> None:
 
 
 def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> tuple[record.PlannedCall, ...]:
+    """Describe the calls for the manifest. Shared weights count for their first user."""
     counted: set[int] = set()
     described = []
     for call in calls:
@@ -84,10 +89,10 @@ def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> tuple[record
 
 
 def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[int, int]]]:
-    """The call of each step, and the first and last step that need each buffer.
+    """Return the calls as a flat list, and the first and last index at which each buffer is live.
 
-    A call with others inside it has a step before them and one after. They may repeat, so a
-    buffer that is also used outside it is needed throughout.
+    A branch or loop is listed both before and after its inner calls. Those may repeat, so a buffer
+    that is also used outside it is live throughout it.
     """
     flat: list[Call] = []
     spans: list[tuple[int, int]] = []
@@ -116,7 +121,7 @@ def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[in
 
 
 def _lay_out_constants(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], bytes]:
-    """In order of first use, with equal contents stored once."""
+    """Return the offsets and the bytes of the constants. Equal ones are stored once."""
     pieces: list[bytes | memoryview] = []
     size = 0
     known: dict[bytes, int] = {}

@@ -1,7 +1,7 @@
-"""Finds the work that feeds a state back into itself, and lets it flush subnormals to zero.
+"""The pass that lets the primitives in a state's feedback loop flush denormals to zero.
 
-On silence such a state decays until it is subnormal, where rounding then keeps it for ever.
-All other work sees subnormals as ONNX does.
+On silent input, such a state decays until it is denormal, which is slow, and rounding then keeps it
+there for ever. All other primitives treat denormals as ONNX does.
 """
 
 from collections import defaultdict
@@ -12,11 +12,12 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.options import BuildOptions
 
-# These give the same for a subnormal as for zero, to within a subnormal. Log and Less don't.
+# These give the same result for a denormal as for zero, to within a denormal. Log and Less don't.
 _INSENSITIVE = {"Add", "Sub", "Mul", "Neg", "Abs", "Max", "Min", "Clip", "Tanh", "Sigmoid", "Erf"}
 
 
 def flush_denormals(program: Program, _options: BuildOptions) -> list[Primitive]:
+    """Mark the recurrent layers, and what lies between a state's input and its output."""
     primitives, states = program.primitives, program.network.states
     fed_by = _reachable(primitives, [state.input for state in states], backward=False)
     feeding = _reachable(primitives, [state.output for state in states], backward=True)

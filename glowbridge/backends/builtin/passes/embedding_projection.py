@@ -1,6 +1,8 @@
-"""Lets a recurrent layer that reads an embedding look up its input's projection instead.
+"""The pass that folds an embedding lookup into the recurrent layer that reads it.
 
-The projected table is larger than the embedding, so this belongs to `--optimize speed`.
+The scheduler then multiplies the whole table by the input weights at compile time, and the layer
+looks up its projected input. That table is larger than the embedding, so this is only done for
+`--optimize speed`.
 """
 
 from dataclasses import replace
@@ -25,7 +27,7 @@ _MAX_TABLE = 1 << 21  # floats, for one direction of one layer
 
 
 def precompute_projections(program: Program, options: BuildOptions) -> list[Primitive]:
-    """This comes before fusion, which drops the look-ups that nothing reads any more."""
+    """Rewrite the recurrent layers. Fusion later removes the lookups that are left unread."""
     if options.optimize != "speed":
         return program.primitives
     maps, build = program.maps_by_result(), Builder()
@@ -38,6 +40,7 @@ def precompute_projections(program: Program, options: BuildOptions) -> list[Prim
 
 
 def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent | None:
+    """Return `layer` reading row numbers, if `gather` reads whole rows and the table pays."""
     x, weights, inputs = layer.x, layer.input_weights, layer.x.shape[-1]
     match gather.expr:
         case Load(view=first, offset=Apply(operands=(index, Literal(value=pitch))) as offset) if (

@@ -1,6 +1,7 @@
-"""Forms the sums of an integer depthwise layer on x86's float units, where they are exact too.
+"""The pass that computes an integer depthwise layer's sums in float32, where that is exact.
 
-PMADDWD needs its taps shuffled into pairs, which takes longer than multiplying them one by one.
+It is faster on x86, because PMADDWD needs the taps shuffled into pairs, which takes longer than
+multiplying them one by one with FMA.
 """
 
 import numpy as np
@@ -20,11 +21,11 @@ from glowbridge.options import BuildOptions
 from glowbridge.targets import Target
 
 _MAX_EXACT_FLOAT = 1 << 24
-_MIN_PIXELS = 16  # that repay widening the weights, which stay bytes in the bundle
+_MIN_PIXELS = 16  # Fewer don't repay converting the weights, which the bundle stores as int8.
 
 
 def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitive]:
-    """The sums change their type, which the fused rescaling of `fitting.py` takes as it is."""
+    """The sums become float32, which the FMA requantization that `legalize` emits can read."""
     primitives, target = program.primitives, options.target
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
         return primitives
@@ -56,7 +57,10 @@ def _is_profitable(layer: IntegerConvolution, target: Target) -> bool:
 
 
 def _emit_in_float(build: Builder, layer: IntegerConvolution) -> bool:
-    """The input counts from its zero point, so that padding is nothing."""
+    """Emit the float form of `layer`, or return False if a sum could be inexact.
+
+    The input's zero point is subtracted first, so that the padding is zero.
+    """
     zero, taps = int(layer.fill.array()), build.contiguous(layer.weights.at(-2, 0))
     by_channel = taps.array().reshape(-1, layer.groups).astype(np.int64)
     bias = layer.bias.array() + zero * by_channel.sum(0)

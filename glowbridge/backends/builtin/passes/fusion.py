@@ -1,4 +1,8 @@
-"""Removes passes over memory. Every element is still computed by the same operations."""
+"""The fusion pass, which merges primitives so that fewer tensors are stored and read back.
+
+It removes dead code, inlines maps into their readers, attaches maps to kernels as epilogues, fuses
+attention and eliminates copies. Every element is still computed by the same operations.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Set
@@ -30,9 +34,9 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, Buffer, View
 from glowbridge.options import BuildOptions
 
-# Keeps fusion linear in the graph's size, and a fused loop within the registers.
+# This limit on an expression keeps fusion's time linear, and a fused loop within the registers.
 _MAX_NODES = 64
-_MAPS_TO_REQUANTIZE = 2  # one makes up for zero points, and one scales
+_MAPS_TO_REQUANTIZE = 2  # One corrects for zero points, and one scales.
 
 
 def fuse(program: Program, _options: BuildOptions) -> list[Primitive]:
@@ -40,14 +44,14 @@ def fuse(program: Program, _options: BuildOptions) -> list[Primitive]:
 
 
 def _fuse_block(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
-    """Nothing moves into or out of a block, and the `results` of one stay where they are."""
+    """Fuse one block. Nothing moves into or out of it, and its `results` stay in their buffers."""
     for control in primitives:
         for block in control.blocks if isinstance(control, ControlFlow) else ():
             block.primitives = _fuse_block(
                 block.primitives, {view.buffer for view in block.results}
             )
     primitives = _remove_dead(primitives, results)
-    # Sums of integers are four times the size of what they become, so they are never stored.
+    # Int32 sums are four times the size of their 8-bit results, so they get their epilogues first.
     for _ in range(_MAPS_TO_REQUANTIZE):
         primitives = _attach_epilogues(primitives, _stores_sums)
     primitives = _inline_maps(primitives)
@@ -67,7 +71,7 @@ def _remove_dead(primitives: list[Primitive], results: Set[Buffer]) -> list[Prim
 
 
 class _Readers:
-    """Which primitives read each buffer, kept true as they merge."""
+    """An index of the primitives that read each buffer, which is updated as they merge."""
 
     def __init__(self, primitives: list[Primitive]) -> None:
         self._of: defaultdict[Buffer, set[Primitive]] = defaultdict(set)
@@ -76,7 +80,7 @@ class _Readers:
                 self._of[view.buffer].add(primitive)
 
     def sole_consumer(self, producer: Producer | Softmax) -> Primitive | None:
-        """The only reader of a temporary that `producer` alone fills."""
+        """Return the only reader of the activation that `producer` fills, if it has just one."""
         out = producer.out
         readers = self._of[out.buffer]
         private = out.buffer.role == "activation" and out.covers_buffer
@@ -89,10 +93,10 @@ class _Readers:
 
 
 def _inline_maps(primitives: list[Primitive]) -> list[Primitive]:
-    """Compute a map inside the map or reduction that reads it."""
+    """Compute each Map inside the Map or Reduce that reads it, where that pays."""
     readers = _Readers(primitives)
     absorbed: set[Primitive] = set()
-    # Backward, so that the branches of x * sigmoid(x) have merged by the time x is reached.
+    # This goes backward, so that the branches of x * sigmoid(x) have merged before x is reached.
     for producer in reversed(primitives):
         if not isinstance(producer, Map):
             continue
@@ -110,6 +114,7 @@ def _inline_maps(primitives: list[Primitive]) -> list[Primitive]:
 
 
 def _inlined(producer: Map, expr: Expr) -> Expr | None:
+    """Return `expr` with `producer` inlined, or None if that is impossible or slower."""
     uses = [node for node in loads(expr) if node.view.buffer is producer.out.buffer]
     views = {node.view for node in uses}
     recomputes = sum(view.size for view in views) > producer.out.size
@@ -131,13 +136,16 @@ def _inlined(producer: Map, expr: Expr) -> Expr | None:
 
 
 def _would_devectorize(costly: Expr, other: Expr) -> bool:
-    """Whether integers in `other` could take `costly` off the vector path."""
+    """Return whether integers in `other` could stop `costly` from being vectorized."""
     axes = range(max((node.view.rank for node in loads(other)), default=0))
     return cost(costly) >= COSTLY and not is_vectorizable(other, axes)
 
 
 def reindex(views: list[View], whole: View, other: View) -> dict[View, View] | None:
-    """Restate `views`, which are indexed like `whole`, for another view of `whole`'s buffer."""
+    """Map `views`, which are indexed like `whole`, to the indexing of `other`.
+
+    `other` is another view of `whole`'s buffer. The result is None if strides can't express one.
+    """
     moved = {view: view.permute(whole.memory_order).compose(other) for view in views}
     found = {view: new for view, new in moved.items() if new is not None}
     return found if len(found) == len(moved) else None
@@ -150,9 +158,9 @@ def _stores_sums(producer: Producer) -> bool:
 def _attach_epilogues(
     primitives: list[Primitive], accepts: Callable[[Producer], bool]
 ) -> list[Primitive]:
-    """Apply a map to a kernel's results while they are still in registers."""
+    """Apply each Map to a kernel's results while they are still in registers."""
     readers = _Readers(primitives)
-    # The merged primitive runs where the map did, when the map's other operands are ready.
+    # The merged primitive runs where the map did, since only then are the map's operands ready.
     replacement: dict[Primitive, Primitive | None] = {}
     for producer in reversed(primitives):
         if not isinstance(producer, Producer) or not accepts(producer):
@@ -165,6 +173,7 @@ def _attach_epilogues(
 
 
 def _attach(producer: Producer, consumer: Map) -> bool:
+    """Make `consumer` the epilogue of `producer` if possible, and return whether it was."""
     uses = [node for node in loads(consumer.expr) if node.view.buffer is producer.out.buffer]
     whole = uses[0].view
     if not whole.covers_buffer or any(node.offset or node.view != whole for node in uses):
@@ -184,7 +193,7 @@ def _attach(producer: Producer, consumer: Map) -> bool:
 
 
 def _fuse_attention(primitives: list[Primitive]) -> list[Primitive]:
-    """Never store all of a product that only feeds a softmax and a second product."""
+    """Fuse MatMul, Softmax and MatMul, so that the scores are never stored whole."""
     readers = _Readers(primitives)
     replacement: dict[Primitive, Primitive | None] = {}
     for first in primitives:
@@ -224,7 +233,7 @@ def _layer_names(*primitives: Primitive) -> tuple[str, ...]:
 
 
 def _eliminate_copies(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
-    """A temporary that is copied whole into a concatenation or an output lives there instead."""
+    """Write an activation directly into the concatenation or output that it is copied to."""
     moved_to: dict[Buffer, View] = {}
     own = {view.buffer for primitive in primitives for view in primitive.writes()} - results
 

@@ -1,7 +1,7 @@
-"""Leaves out the channels of an integer network that can't change its results by a bit.
+"""The pass that removes the channels of an integer network that can't affect its results.
 
-Training can switch a filter off: its result is then one value whatever the input, and the filters
-that are left give its channel weights of zero.
+Training can switch a filter off. Its output is then the same for every input, and the filters that
+remain give its channel weights of zero. The results stay exact, bit for bit.
 """
 
 from dataclasses import astuple, dataclass
@@ -17,21 +17,24 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 from glowbridge.options import BuildOptions
 
-_CHANNELS_PER_WORD = 4  # channels, which cores without vectors take at once
+_CHANNELS_PER_WORD = 4  # Cores without vectors process this many channels at once.
 
 
 @dataclass(frozen=True)
 class _Layer:
+    """A convolution and the requantization of its sums."""
+
     sums: IntegerConvolution
     scaling: Requantize
 
     def factor(self) -> list[Array]:
-        """Its parts, for each filter."""
+        """Return the multiplier, shift and pre-shift, each with one number for each filter."""
         filters = self.sums.out.shape[-1]
         return [np.resize(part, filters) for part in astuple(self.scaling.factor)]
 
 
 def prune_integer_channels(program: Program, options: BuildOptions) -> list[Primitive]:
+    """Keep a multiple of the vector width, so that no kernel needs a remainder tile."""
     single_use = program.single_use_buffers()
     layers = _layers(program.primitives, single_use)
     for layer in layers:
@@ -44,7 +47,7 @@ def prune_integer_channels(program: Program, options: BuildOptions) -> list[Prim
 
 
 def _layers(primitives: list[Primitive], single_use: set[Buffer]) -> list[_Layer]:
-    """Those with constant weights, whose bytes lie as their sums do."""
+    """Find the layers with constant weights whose output has the layout of their sums."""
     products = {
         p.out.buffer: p
         for p in primitives
@@ -63,6 +66,7 @@ def _layers(primitives: list[Primitive], single_use: set[Buffer]) -> list[_Layer
 
 
 def _fold_constant_filters(layer: _Layer) -> None:
+    """Zero the weights of each filter whose output is the same for all inputs."""
     sums, clamp = layer.sums, layer.scaling.zero_and_clamp
     weights, limits = sums.weights.array(), np.iinfo(sums.x.dtype)
     axes = tuple(range(weights.ndim - 1))
@@ -84,7 +88,7 @@ def _fold_constant_filters(layer: _Layer) -> None:
 
 
 def _chain(reader: IntegerConvolution, by_result: dict[Buffer, _Layer]) -> list[_Layer]:
-    """The layer that makes the channels for `reader` alone, then those that they pass through."""
+    """Return the dense layer that feeds only `reader`, then the depthwise ones in between."""
     chain: list[_Layer] = []
     x = reader.x
     while reader.groups == 1 and (link := by_result.get(x.buffer)):
@@ -99,6 +103,7 @@ def _chain(reader: IntegerConvolution, by_result: dict[Buffer, _Layer]) -> list[
 
 
 def _prune(chain: list[_Layer], reader: IntegerConvolution, multiple: int) -> None:
+    """Remove from `chain` the channels for which all of `reader`'s weights are zero."""
     weights = reader.weights.array()
     is_read = weights.any(axis=(*range(weights.ndim - 2), -1))
     count = aligned(max(int(is_read.sum()), 1), multiple)

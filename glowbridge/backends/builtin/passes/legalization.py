@@ -1,4 +1,8 @@
-"""Fits the integer primitives to a target. It runs before fusion, which merges the maps it adds."""
+"""The pass that turns integer primitives into the forms that the target's kernels can run.
+
+Each Requantize becomes a Map. For speed, each IntegerConvolution gets an input that is already
+padded and of the right type. Fusion runs later, and merges the maps that this adds.
+"""
 
 from dataclasses import replace
 
@@ -16,8 +20,10 @@ from glowbridge.backends.builtin.isa.microkernels import MIN_SHIFT, SPARE_BITS
 from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
 
-_SATURATING_SUM = 1 << 18  # at a factor that needs a shorter shift, and small enough to scale up
-_ROUNDER = 1.5 * 2**23  # `gb::kRounder`
+# Where a shift is below MIN_SHIFT, a sum of this size saturates the output. Sums are clamped
+# to it, so that they can be shifted left without overflow.
+_SATURATING_SUM = 1 << 18
+_ROUNDER = 1.5 * 2**23  # This must equal `gb::kRounder`.
 
 
 def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
@@ -35,10 +41,11 @@ def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
 
 
 def _requantization_expr(primitive: Requantize, options: BuildOptions) -> Expr:
+    """Return the rescaling as an expression: one FMA if there is one, or else fixed point."""
     factor, clamp, dtype = primitive.factor, primitive.zero_and_clamp, primitive.out.dtype
 
     def table(numbers: Array, stored: DType) -> Expr:
-        """For size even one number is data, so that layers share their code."""
+        """When optimizing for size, even one number is loaded, so that layers share code."""
         view = constant(np.asarray(numbers, stored))
         loaded = load(view) if options.optimize == "speed" else Load(stored, view)
         return loaded if stored == FLOAT else i.int_cast(loaded)
@@ -68,12 +75,15 @@ def _with_prepared_input(
     options: BuildOptions,
     prepared: dict[object, View],
 ) -> IntegerConvolution:
-    """With a padded copy of the input, in the dot product's type. The layer before writes it."""
+    """Return `primitive` reading a padded copy of its input, in the dot product's type.
+
+    After fusion, the previous layer writes that copy directly. `prepared` holds earlier copies.
+    """
     x, dot = primitive.x, dense_dot_product(options.target, primitive.weights)
     dtype, offset = (x.dtype, 0) if primitive.is_depthwise else (dot.input, dot.offset(x.dtype))
     margins = [(0, 0), *primitive.margins, (0, 0)]
     has_partial_group = not primitive.is_depthwise and x.shape[-1] // primitive.groups % dot.group
-    slack = dot.group if has_partial_group else 0  # for the last group of a run to be read whole
+    slack = dot.group if has_partial_group else 0  # The kernel reads its last group whole.
     if x.dtype == dtype and x.strides[-1] == 1 and not slack and not any(map(any, margins)):
         return primitive
 

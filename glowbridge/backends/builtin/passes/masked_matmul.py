@@ -1,6 +1,7 @@
-"""Lets a product read a masked operand where it lies, and skip what the mask turns to zero.
+"""The pass that fuses `Where(mask, b, 0)` into the matrix product that reads it.
 
-Attention over a cache then costs what the cache's length does, whatever its capacity.
+The kernel then reads `b` in place and skips what is masked. So attention over a key-value cache
+takes time in proportion to the cache's length, and not its capacity.
 """
 
 from glowbridge.backends.builtin.ir.expressions import Apply, Literal, Load
@@ -12,6 +13,7 @@ from glowbridge.options import BuildOptions
 
 
 def fuse_masked_matmuls(program: Program, _options: BuildOptions) -> list[Primitive]:
+    """Rewrite the products. Fusion later removes the maps that are left unread."""
     maps = program.maps_by_result()
     return [_as_masked(primitive, maps) or primitive for primitive in program.primitives]
 

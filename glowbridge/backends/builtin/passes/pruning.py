@@ -1,7 +1,7 @@
-"""Leaves out the channels that training has switched off.
+"""The pass that removes the channels of a float network that training has switched off.
 
-Weight decay can take all of a filter's weights to 1e-30 or to zero, and with them the weights that
-read its channel in the next layer. Such a channel adds far less than the sums' own rounding.
+Weight decay can take all of a filter's weights to 1e-30 or to zero, along with the next layer's
+weights for its channel. Such a channel adds far less than the sums' own rounding error.
 """
 
 from collections.abc import Mapping
@@ -36,8 +36,8 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
 from glowbridge.options import BuildOptions
 
-_NEGLIGIBLE = 2.0**-80  # of a layer's largest weight
-# Between the two layers, nothing may be able to make up for that.
+_NEGLIGIBLE = 2.0**-80  # This is relative to the layer's largest weight.
+# The constants and operations between the two layers must be unable to amplify such a channel.
 _BOUND = 2.0**10
 _BOUNDED_OPERATIONS = {
     ADD,
@@ -56,6 +56,7 @@ _Dense = MatMul | Convolution
 
 
 def prune_channels(program: Program, options: BuildOptions) -> list[Primitive]:
+    """Keep a multiple of the vector width, so that no kernel needs a remainder tile."""
     single_use = program.single_use_buffers()
     producers = (p for p in program.primitives if isinstance(p, Producer))
     sole_sources = {p.out.buffer: p for p in producers if p.out.buffer in single_use}
@@ -68,7 +69,7 @@ def prune_channels(program: Program, options: BuildOptions) -> list[Primitive]:
 def _chain(
     reader: _Dense, sole_sources: Mapping[Buffer, Producer]
 ) -> tuple[_Dense, list[Channelwise]] | None:
-    """The layer that makes the channels for `reader` alone, and those that they pass through."""
+    """Return the dense layer that feeds only `reader`, and the channelwise ones in between."""
     between: list[Channelwise] = []
     x = _input(reader)
     while (link := sole_sources.get(x.buffer)) and link.out == x == View.dense(x.buffer, x.shape):
@@ -89,7 +90,7 @@ def _prune(producer: _Dense, between: list[Channelwise], reader: _Dense, lanes: 
         dead &= _stays_bounded(link.expr)
     for link in between:
         dead &= _is_bounded(link.weights) if link.weights else True
-    # One stays, so that an infinity times its zeros is still a NaN.
+    # One dead channel stays, so that an infinite input times its zeros still gives NaN.
     count = aligned(int(np.sum(~dead)) + 1, lanes)
     if count >= dead.size:
         return
@@ -104,6 +105,7 @@ def _prune(producer: _Dense, between: list[Channelwise], reader: _Dense, lanes: 
 
 
 def _keep_results(producer: Producer, kept: Array) -> View:
+    """Narrow the output and the epilogue of `producer` to the `kept` channels."""
     producer.expr = replace_views(producer.expr, lambda view: _take(view, kept, axis=-1))
     producer.out = allocate((*producer.out.shape[:-1], kept.size), producer.out.dtype)
     return producer.out
@@ -114,7 +116,7 @@ def _input(layer: _Dense) -> View:
 
 
 def _weights(layer: _Dense) -> View:
-    """Their last axes are the channels and the filters."""
+    """Return the weights, whose last two axes are the channels and the filters."""
     return layer.b if isinstance(layer, MatMul) else layer.weights
 
 
@@ -131,7 +133,7 @@ def _is_plain(layer: _Dense) -> bool:
 
 
 def _stored(view: View) -> Array:
-    """The elements of a constant, with a length of 1 along the axes that repeat."""
+    """Return a constant's elements, with a length of 1 along its broadcast axes."""
     shape = tuple(n if step else 1 for n, step in zip(view.shape, view.strides, strict=True))
     return replace(view, shape=shape).array()
 
@@ -151,7 +153,7 @@ def _is_bounded(view: View) -> Array | bool:
 
 
 def _stays_bounded(expr: Expr) -> Array | bool:
-    """For each channel, whether the epilogue keeps a small result small."""
+    """Return, for each channel, whether the epilogue keeps a small result small."""
     bounded: Array | bool = True
     for node in walk(expr):
         match node:

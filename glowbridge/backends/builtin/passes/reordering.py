@@ -1,4 +1,4 @@
-"""Reorders independent primitives where that keeps fewer bytes live."""
+"""The pass that reorders independent primitives to lower peak memory, for `--optimize size`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from glowbridge.options import BuildOptions
 
 
 def reorder_for_memory(program: Program, options: BuildOptions) -> list[Primitive]:
-    """The model's own order, unless finishing one branch before the next is begun needs less."""
+    """Keep the model's order, unless a depth-first order has fewer bytes live at its peak."""
     primitives = program.primitives
     if options.optimize == "speed":
         return primitives
@@ -20,7 +20,10 @@ def reorder_for_memory(program: Program, options: BuildOptions) -> list[Primitiv
 
 
 def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive]]:
-    """A buffer's writers keep their order. Checks, control flow and caches are fences."""
+    """Return what must run before each primitive.
+
+    A buffer's writers keep their order. Checks, control flow and cache updates are fences.
+    """
     needs: dict[Primitive, list[Primitive]] = {}
     last_writer: dict[Buffer, Primitive] = {}
     fence: list[Primitive] = []
@@ -45,7 +48,7 @@ def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive
 def _depth_first(
     primitives: list[Primitive], needs: dict[Primitive, list[Primitive]], backward: bool
 ) -> list[Primitive]:
-    """Each primitive as late as it can be, with its operands made first to last or `backward`."""
+    """Run each primitive as late as possible, visiting its operands in order or `backward`."""
     needed = {other for others in needs.values() for other in others}
     pending = [(primitive, False) for primitive in reversed(primitives) if primitive not in needed]
     done: dict[Primitive, None] = {}

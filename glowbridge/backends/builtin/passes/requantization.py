@@ -1,4 +1,7 @@
-"""Joins a convolution with its requantization, for the kernels that microcontrollers use."""
+"""The pass that fuses an integer convolution with its requantization, on microcontrollers.
+
+Their microkernels do both at once.
+"""
 
 from dataclasses import astuple, replace
 
@@ -21,11 +24,11 @@ from glowbridge.options import BuildOptions
 
 
 def fuse_requantization(program: Program, options: BuildOptions) -> list[Primitive]:
-    """The sums that are no longer read are left for fusion to drop."""
+    """Emit the fused primitives. Fusion later removes the convolutions that are left unread."""
     if not (kernel := microkernel_for(options.target)):
         return program.primitives
     build = Builder()
-    producers: dict[Buffer, IntegerConvolution] = {}  # of each buffer of sums
+    producers: dict[Buffer, IntegerConvolution] = {}  # for each buffer of sums
     for primitive in program.primitives:
         match primitive:
             case IntegerConvolution(expr=Argument()) if _has_microkernel(primitive, kernel):
@@ -50,6 +53,7 @@ def _has_microkernel(layer: IntegerConvolution, kernel: Microkernel) -> bool:
 
 
 def _emit_fused(build: Builder, layer: IntegerConvolution, requantize: Requantize) -> bool:
+    """Emit the fused form, or return False unless the layouts match and scales are per filter."""
     out, sums, clamp = requantize.out, requantize.sums, requantize.zero_and_clamp
     if not (out.covers_buffer and sums.covers_buffer and out.strides == sums.strides):
         return False

@@ -1,6 +1,6 @@
-"""Decides whether a bundle can take a step that is shorter than the compiled one.
+"""An analysis that decides whether a bundle can take a step shorter than the compiled length.
 
-In a streamable network only the recurrent layers mix positions. A short step repeats its last
+In a streamable network, only the recurrent layers mix positions. A short step repeats its last
 position to the end of each input, and these layers stop there and repeat their last result. So
 every tensor repeats its last real position, and a layer that takes the last one gets that.
 """
@@ -15,7 +15,7 @@ _SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def longest_step(program: Program) -> int | None:
-    """None where every step has to have the compiled length."""
+    """Return the compiled length if shorter steps are possible, and otherwise None."""
     network, primitives = program.network, program.primitives
     graph, axes = network.model.graph, network.stream_axes
     given = {static_shape(x)[axes[x.name]] for x in graph.inputs if x.name and x.name in axes}

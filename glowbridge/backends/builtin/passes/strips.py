@@ -1,6 +1,8 @@
-"""Computes a convolution and the window that reads it in strips of rows.
+"""The pass that tiles a float convolution and the depthwise layer or pool after it by rows.
 
-The tensor between them is then never whole. Rows that two strips share are computed twice.
+The two run in turn on each strip of rows, so the tensor between them is never stored whole. That
+saves RAM for `--optimize size`, and cache misses for `speed`. Rows that two strips share are
+computed twice.
 """
 
 from collections.abc import Iterator
@@ -23,17 +25,17 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.options import BuildOptions
 from glowbridge.targets import Target
 
-_ROWS = 1  # the axis, in (batch, rows, columns, channels)
+_ROWS = 1  # the axis of rows in (batch, rows, columns, channels)
 
-# For size. Strips cost code and time, so they must need at most a share of what they avoid.
+# These apply for size. Strips cost code and time, so they must save a good part of the memory.
 _STRIPS = 8
 _MAX_MEMORY_RATIO = 0.75
 
-# For speed.
-_MIN_CACHE_MULTIPLE = 8  # a smaller tensor is still near when it is read
+# These apply for speed.
+_MIN_CACHE_MULTIPLE = 8  # A smaller tensor is still in a nearby cache when it is read.
 _MAX_STRIPS = 48
 _MAX_RECOMPUTED = 0.02
-_TILE_ROWS = 4  # so that Winograd's tiles fill a strip
+_TILE_ROWS = 4  # A strip has a multiple of this many rows, so that Winograd's tiles fill it.
 
 _P = TypeVar("_P", bound=Producer)
 _W = TypeVar("_W", Convolution, Channelwise)
@@ -41,12 +43,14 @@ _W = TypeVar("_W", Convolution, Channelwise)
 
 @dataclass(frozen=True)
 class _Pair:
+    """Two consecutive layers that can be computed in strips."""
+
     producer: MatMul | Convolution
     consumer: Channelwise
-    strip_rows: int  # rows of the result in a strip
+    strip_rows: int  # counted in the result
 
     def strips(self) -> Iterator[tuple[range, range]]:
-        """The rows of the result, and those of the middle tensor that they read."""
+        """Yield each strip's rows of the result, and the rows of the middle tensor it reads."""
         height = self.consumer.out.shape[_ROWS]
         for first in range(0, height, self.strip_rows):
             rows = range(first, min(first + self.strip_rows, height))
@@ -54,7 +58,7 @@ class _Pair:
 
     @property
     def is_splittable(self) -> bool:
-        """Not where a strip would see nothing but padding."""
+        """False if a strip would read nothing but padding."""
         producer = self.producer
         return all(
             read and (isinstance(producer, MatMul) or _rows_read(producer, read))
@@ -71,12 +75,14 @@ class _Pair:
 
     @property
     def split_bytes(self) -> int:
+        """The RAM that the pair needs once it is split: its input, its output and one strip."""
         source = self.producer.a if isinstance(self.producer, MatMul) else self.producer.x
         ends = (source.buffer, self.consumer.out.buffer)
         strip = self.row_bytes * max(len(read) for _, read in self.strips())
         return strip + sum(end.nbytes for end in ends if end.role == "activation")
 
     def split(self) -> Iterator[Primitive]:
+        """Yield the two layers' primitives for each strip."""
         producer, consumer = self.producer, self.consumer
         for rows, read in self.strips():
             strip = allocate(consumer.x.slice(_ROWS, read).shape, consumer.x.dtype)
@@ -97,7 +103,7 @@ def split_into_strips(program: Program, options: BuildOptions) -> list[Primitive
 
 
 def _pairs_for_ram(program: Program) -> Iterator[_Pair]:
-    """Split the pointwise layers whose result would otherwise be the largest thing in memory."""
+    """Choose the pointwise layers whose result would otherwise be the largest activation."""
     pairs = [
         pair
         for pair in _pairs(program)
@@ -115,7 +121,7 @@ def _pairs_for_ram(program: Program) -> Iterator[_Pair]:
 
 
 def _pairs_for_cache(program: Program, target: Target) -> Iterator[_Pair]:
-    """Split the layers whose result would leave the cache, where strips hardly overlap."""
+    """Choose the layers whose result would leave the cache, if their strips hardly overlap."""
     for whole in _pairs(program):
         consumer = whole.consumer
         rows_in_cache = target.cache_bytes // 2 // (whole.row_bytes * consumer.windows[0].stride)

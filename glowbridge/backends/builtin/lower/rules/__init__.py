@@ -1,4 +1,9 @@
-"""One short rule for each ONNX operator. Every module here registers its own, with `@rule`."""
+"""The lowering rules, each of which builds the primitives for one or more ONNX operators.
+
+Every module in this folder is imported here. So to add an operator, add a file with a function
+marked `@rule("Name")`; nothing else needs an edit. `layer.py` has what a rule is given, and
+`masks.py` is a short example.
+"""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Operators on the bits of their inputs."""
+"""Lowering rules for the bitwise operators, BitShift and BitCast."""
 
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import UnsupportedError

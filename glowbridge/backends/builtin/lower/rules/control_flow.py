@@ -1,4 +1,7 @@
-"""If, Loop and Scan. Normalize has seen to it that every trip and branch gives the same shapes."""
+"""Lowering rules for If, Loop and Scan, which become Branch and Loop primitives.
+
+Normalization has already made sure that every branch and iteration gives the same shapes.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +15,7 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, 
 from glowbridge.backends.builtin.lower.rules.scatter import scatter
 from glowbridge.graph.network import static_shape
 
-# From the counter and the state: the next state, followed by what this trip adds to each stack.
+# Given the counter and the state, a body returns the next state, then a row for each stack.
 _Body = Callable[[View, list[View]], list[View]]
 
 
@@ -73,6 +76,7 @@ def _scan(layer: Layer) -> list[View]:
 
 
 def _row(stack: View, counter: View) -> tuple[View, Expr]:
+    """Return the view and the run-time offset of row `counter` of `stack`."""
     return stack.at(0, 0), load(counter) * stack.strides[0]
 
 
@@ -86,7 +90,10 @@ def _copies(build: Builder, pairs: Sequence[tuple[View, View]]) -> Block:
 def _emit_loop(
     build: Builder, trip_count: int, initial: list[View], iteration: _Body, *, conditional: bool
 ) -> list[View]:
-    """The last state, then the stacks. If `conditional`, the first state says whether to go on."""
+    """Emit a Loop, and return its final state, followed by its stacked outputs.
+
+    If `conditional`, the first state is the condition for going on.
+    """
     counter = allocate((), INT64)
     state = [allocate(x.shape, x.dtype, x.memory_order) for x in initial]
     entry = _copies(build, list(zip(state, initial, strict=True)))
@@ -94,7 +101,7 @@ def _emit_loop(
     with build.block() as body:
         results = iteration(counter, state)
         for old, new in zip(state, results, strict=False):
-            # By way of a copy, since a new state may be a view of an old one.
+            # It goes through a copy, because a new state may be a view of an old one.
             if new != old:
                 next_state = allocate(old.shape, old.dtype, old.memory_order)
                 carries.append((old, build.store(next_state, load(new))))

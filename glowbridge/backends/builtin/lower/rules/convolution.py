@@ -1,4 +1,8 @@
-"""Convolution, and its transpose as one convolution for each phase of the stride."""
+"""Lowering rules for Conv and ConvTranspose.
+
+A Conv becomes a Convolution, Channelwise or MatMul primitive. A ConvTranspose is split into one
+ordinary convolution for each phase of its stride (the sub-pixel decomposition).
+"""
 
 import itertools
 import math
@@ -14,14 +18,14 @@ from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels,
 from glowbridge.bundle.compiled import aligned
 from glowbridge.graph.windows import Window, read_windows
 
-# An input with fewer channels is read in whatever layout it has.
+# An input with fewer channels than this is read in whatever layout it has.
 _FEW_CHANNELS = 8
-# A matrix product of so few columns leaves its vectors empty, and a convolution need not.
+# A matrix product of so few columns leaves most lanes idle, which a Convolution avoids.
 _FEW_FILTERS = 4
 
 
 def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
-    """The channels-last input, and the number of groups."""
+    """Return the input as a channels-last view, and the number of groups."""
     groups = layer.attribute("group", 1)
     if x.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
@@ -50,7 +54,7 @@ def _emit_convolution(
     windows: Sequence[Window],
     groups: int,
 ) -> None:
-    """Pick the primitive. The views are laid out as for Convolution."""
+    """Emit the primitive that suits the shapes. The views are laid out as for Convolution."""
     bias_term = load(bias.broadcast(out.shape)) if bias else None
     trimmed = []
     for axis, window in enumerate(windows):
@@ -84,7 +88,7 @@ def _emit_convolution(
 def _convolve_by_reduction(
     build: Builder, shape: Shape, x: View, weights: View, windows: Sequence[Window], groups: int
 ) -> View:
-    """A convolution as a reduction, for the types that have no kernel."""
+    """Compute a convolution with a Reduce, for the types that have no kernel."""
     *pixels, filters = shape
     *taps, channels, _ = weights.shape
     patches = unfold(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
@@ -99,7 +103,7 @@ def _convolve_by_reduction(
 
 
 def _live_taps(window: Window, inputs: int, outputs: int) -> range:
-    """Without the taps at either end that only ever see padding."""
+    """Return the window's taps, without those at either end that only ever see padding."""
     highest_start = window.positions(outputs - 1).start
     first = max(-(highest_start // window.dilation), 0)
     return range(first, min((inputs - 1 + window.pad) // window.dilation + 1, window.taps))
@@ -107,7 +111,7 @@ def _live_taps(window: Window, inputs: int, outputs: int) -> range:
 
 @dataclass(frozen=True)
 class _Phase:
-    """The outputs at one remainder of the stride are a plain convolution with some of the taps."""
+    """The outputs at one remainder of the stride, which are a convolution with some taps."""
 
     remainder: int
     taps: range

@@ -1,4 +1,7 @@
-"""Operators that only rearrange. Most are a new view, and cost nothing."""
+"""Lowering rules for the operators that reshape, slice, repeat, join or pad tensors.
+
+Most of them only return a new view, and cost nothing at run time.
+"""
 
 import itertools
 import math
@@ -14,7 +17,7 @@ from glowbridge.backends.builtin.lower.rules.gather import iota, take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.network import static_shape
 
-_SHORT_AXIS = 4  # A shorter one is not worth keeping innermost.
+_SHORT_AXIS = 4  # A shorter axis is not worth keeping innermost.
 
 
 @rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -27,9 +30,10 @@ def _reshape(layer: Layer) -> View:
 
 
 def _order_for_reshaping(x: View, shape: Shape) -> list[int]:
-    """Row-major within each group of axes that the new shape merges, and as in `x` among groups.
+    """Choose the layout of the copy that a reshape needs.
 
-    So an image whose channels are shuffled, say, stays channels-last.
+    It is row-major within each group of axes that the new shape merges, and follows `x` among the
+    groups. So an image whose channels are shuffled, for example, stays channels-last.
     """
     cuts = set(itertools.accumulate(shape, operator.mul))
     groups: list[list[int]] = [[]]
@@ -52,7 +56,10 @@ def _transpose(layer: Layer) -> View:
 
 
 def _materialize(layer: Layer, x: View) -> View:
-    """A constant that folding left is too large to store once it is repeated."""
+    """Copy a constant into an activation, so that it is repeated at run time.
+
+    Constant folding left this operator alone because its result is too large to store.
+    """
     return layer.build.map(load(x), x.shape) if x.is_constant else x
 
 
@@ -70,7 +77,7 @@ def _fill(layer: Layer) -> View:
 
 @rule("Range")
 def _range(layer: Layer) -> View:
-    """Short ones are folded, so this one is long, and is counted in rows to keep it unstored."""
+    """Short ranges were folded. This one is computed as a square, from two short tables."""
     (length,), start, step = layer.shape, layer.input(0), layer.input(2)
     width = math.isqrt(length) + 1
     place = iota(width, 0, 2) * width + iota(width, 1, 2)
@@ -110,7 +117,7 @@ def _concat(layer: Layer) -> View:
     views, axis = [view for view in layer.inputs if view.size], layer.axis(0)
     interleaves = all(math.prod(view.shape[axis:]) == 1 for view in views)
     if interleaves and not layer.node.outputs[0].is_graph_output():
-        # Each stays in one piece, which saves a store for every element.
+        # Each input stays contiguous in memory, which saves a store for every element.
         planes = [view.move_axis(axis, 0) for view in views]
         return layer.build.concat(planes, 0).move_axis(0, axis)
     return layer.build.concat(views, axis)

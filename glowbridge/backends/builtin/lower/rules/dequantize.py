@@ -1,4 +1,7 @@
-"""DequantizeLinear, and how any operator's scales and zero points line up with its tensors."""
+"""The lowering rule for DequantizeLinear, and helpers that read scales and zero points.
+
+Constant 8-bit weights are not expanded here. They stay an `Int8Constant` until they are packed.
+"""
 
 import numpy as np
 
@@ -11,7 +14,7 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, 
 
 
 def parameter(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
-    """A scale or zero point, made to broadcast against `shape`."""
+    """Return the optional scale or zero point `index`, made to broadcast against `shape`."""
     view = layer.optional_input(index)
     if view is None or view.size == 1:
         return view and view.permute(())
@@ -29,6 +32,7 @@ def parameter(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
 
 
 def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:
+    """Like `parameter`, for an input that is required."""
     return parameter(layer, index, shape, axis) or layer.input(index)
 
 

@@ -1,4 +1,8 @@
-"""What a divisor must be, and when its reciprocal may stand in, which is faster but less exact."""
+"""Helpers for the Div and Mod rules.
+
+They check integer divisors for zero, and decide when a division may become a multiplication by the
+reciprocal, which is faster but can differ in the last bit.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,16 +14,16 @@ from glowbridge.backends.builtin.ir.primitives import CheckRange
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.bundle.compiled import Status
 
-# These blur the last bit anyway.
+# The results of these operators are inexact in the last bit anyway.
 _INEXACT = {"Conv", "ConvTranspose", "MatMul", "Gemm", "GlobalAveragePool", "AveragePool"}
 _INEXACT |= {"Erf", "Tanh", "Sigmoid", "Softmax"}
-# These hand it on, and don't turn it into a step as Floor, Cast or a comparison could.
+# These pass a small error on. Floor, Cast or a comparison could turn it into a large one.
 _CONTINUOUS = {"Add", "Mul", "Relu", "Reshape", "Transpose", "Concat", "MaxPool"}
 _MAX_VISITED = 16
 
 
 def require_nonzero(build: Builder, divisor: View) -> None:
-    """An integer divisor of zero ends the run, or if it is known now the compilation."""
+    """Check an integer divisor for zero, now if it is constant and otherwise at run time."""
     if not is_integer(divisor.dtype):
         return
     if not divisor.is_constant:
@@ -30,7 +34,7 @@ def require_nonzero(build: Builder, divisor: View) -> None:
 
 
 def safe_reciprocal(divisor: View, quotient: ir.Value) -> View | None:
-    """The reciprocal, if nothing that reads `quotient` depends on its last bit."""
+    """Return `1 / divisor`, or None if a reader of `quotient` may depend on its last bit."""
     if not divisor.is_constant or divisor.dtype != FLOAT or divisor.size != 1:
         return None
     if not 2**-100 < abs(divisor.array().item()) < 2**100 or not _tolerates_rounding(quotient):
@@ -39,6 +43,7 @@ def safe_reciprocal(divisor: View, quotient: ir.Value) -> View | None:
 
 
 def _tolerates_rounding(value: ir.Value) -> bool:
+    """Return whether every path from `value` soon ends in an inexact operator."""
     pending = [value]
     for _ in range(_MAX_VISITED):
         value = pending.pop()

@@ -1,4 +1,4 @@
-"""Einsum, as one matrix product for each operand after the first."""
+"""The lowering rule for Einsum, which contracts its operands left to right by matrix products."""
 
 import math
 from collections import Counter
@@ -14,12 +14,13 @@ from glowbridge.backends.builtin.lower.rules.matmul import batched_matmul
 
 @dataclass(frozen=True)
 class _Term:
-    """A view whose axes have distinct labels. Those of length 1 are left out, to broadcast."""
+    """An operand with a distinct label on each axis. Axes of length 1 are dropped, to broadcast."""
 
     view: View
     labels: list[str]
 
     def arranged(self, labels: Sequence[str]) -> View:
+        """Return the view with its axes in the order of `labels`, and length 1 for any it lacks."""
         view = self.view.permute([self.labels.index(x) for x in labels if x in self.labels])
         for axis, label in enumerate(labels):
             view = view if label in self.labels else view.insert_axis(axis)
@@ -53,7 +54,7 @@ def _einsum(layer: Layer) -> View:
 
 
 def _labels(text: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from its end."""
+    """Return a label for each axis. Those under an ellipsis are numbered from its end."""
     before, ellipsis, after = text.partition("...")
     hidden = rank - len(before) - len(after)
     if hidden < 0 or (hidden and not ellipsis):
@@ -62,7 +63,7 @@ def _labels(text: str, rank: int) -> list[str]:
 
 
 def _term(x: View, labels: Sequence[str]) -> _Term:
-    """A label that repeats walks the diagonal."""
+    """Label the axes of `x`. A repeated label selects the diagonal."""
     lengths: dict[str, int] = {}
     strides: Counter[str] = Counter()
     for label, length, stride in zip(labels, x.shape, x.strides, strict=True):
@@ -74,7 +75,7 @@ def _term(x: View, labels: Sequence[str]) -> _Term:
 
 
 def _summed(build: Builder, term: _Term, needed: Collection[str]) -> _Term:
-    """Over the axes that are not needed."""
+    """Sum `term` over the axes whose labels are not `needed`."""
     x, axes = term.view, [i for i, label in enumerate(term.labels) if label not in needed]
     return _term(build.reduce(ADD, 0, load(x), x.shape, axes), term.labels) if axes else term
 

@@ -1,4 +1,7 @@
-"""Operators that are one expression of their broadcast inputs."""
+"""Lowering rules for the element-wise operators: arithmetic, comparisons and activations.
+
+Each becomes one Map over its broadcast inputs, and most are one row of a table.
+"""
 
 import functools
 import math
@@ -54,7 +57,7 @@ def _celu(x: Expr, alpha: float = 1.0) -> Expr:
 
 
 def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
-    # Nothing equals NaN.
+    # Comparing with NaN is always false, which turns that side's test off.
     low = f.EQUAL(x, -math.inf if detect_negative else math.nan)
     return f.OR(low, f.EQUAL(x, math.inf if detect_positive else math.nan))
 
@@ -69,7 +72,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return f.cast(f.POWER(f.cast(base, DOUBLE), f.cast(exponent, DOUBLE)), base.dtype)
 
 
-# Each is called with the node's inputs, then its attributes by name.
+# Each function is called with the node's inputs, and then its attributes as keywords.
 _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Add": ADD,
     "Sub": SUBTRACT,
@@ -150,7 +153,7 @@ def _modulo(layer: Layer) -> View:
 @rule("Where")
 def _where(layer: Layer) -> View:
     condition, then, otherwise = layer.inputs
-    # Attention's guard against fully masked rows is usually such a condition.
+    # A uniform constant condition picks one side. Attention's guard for masked rows is often one.
     if condition.is_constant and condition.array().all() == condition.array().any():
         return (then if condition.array().all() else otherwise).broadcast(layer.shape)
     return layer.map(f.WHERE(*map(load, layer.inputs)))

@@ -1,4 +1,7 @@
-"""Fourier transforms, as products with matrices of sines and cosines."""
+"""Lowering rules for DFT and STFT, as matrix products with tables of sines and cosines.
+
+A long transform is split once into two smaller ones, as in the Cooley-Tukey FFT.
+"""
 
 import math
 
@@ -14,7 +17,7 @@ from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window
 
-# One matrix grows with the square of the length: at its limit, to 64 MB for a real signal.
+# An unsplit transform's matrix grows with the length squared, up to 64 MB for a real signal.
 _MAX_PLAIN = 4096
 _MIN_FACTORED, _MAX_FACTORED = 192, 16384
 _MIN_FACTOR, _MAX_FACTOR = 4, 1024
@@ -49,7 +52,10 @@ def _stft(layer: Layer) -> View:
 
 
 def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bool) -> View:
-    """Of (..., samples, 1 or 2 parts), cut or padded with zeros to `length`."""
+    """Transform (..., samples, 1 or 2 parts), cut or padded with zeros to `length`.
+
+    The parts are the real and the imaginary one.
+    """
     if length < 1 or x.shape[-1] not in (1, 2):
         raise invalid_layer(f"it can't transform the shape {x.shape} to a length of {length}")
     inner = _inner_factor(length) if x.dtype == FLOAT else 1
@@ -62,11 +68,11 @@ def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bo
     half, to_real = length // 2 + 1, inverse and onesided
     x = x.slice(-2, range(min(x.shape[-2], half if to_real else length)))
     *outer, samples, parts = x.shape
-    if to_real:  # each stands for its mirror image too, unless it is its own
+    if to_real:  # Each bin counts for its mirror image too, unless it is its own mirror image.
         counts = np.where(2 * np.arange(samples) % length, 2, 1).astype(x.dtype)
         x = build.map(load(x) * load(constant(counts).expand_rank(2)), x.shape)
     twiddles = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length)
-    # What the real and the imaginary part of a sample add to those of a bin, at each phase.
+    # For each phase, this is the complex multiplication by its twiddle factor, as a 2x2 matrix.
     table = np.array([[twiddles.real, twiddles.imag], [-twiddles.imag, twiddles.real]], x.dtype)
     last = table[:, : 1 if to_real else 2] / (length if inverse else 1)
     bins = half if onesided and not inverse else length
@@ -80,7 +86,7 @@ def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bo
 
 
 def _inner_factor(length: int) -> int:
-    """Near the square root, and filling vectors if it can; 1 where one product has to do."""
+    """Return a factor near the square root, a multiple of 8 if possible, or 1 for no split."""
     if not _MIN_FACTORED <= length <= _MAX_FACTORED:
         return 1
     least = max(_MIN_FACTOR, math.ceil(length / _MAX_FACTOR))
@@ -89,12 +95,12 @@ def _inner_factor(length: int) -> int:
 
 
 def _dft_matrices(table: Array, phases: Array) -> Array:
-    """(..., parts, samples, result parts, bins), for phases of (..., samples, bins)."""
+    """Return (..., parts, samples, result parts, bins), for `phases` of (..., samples, bins)."""
     return np.moveaxis(table[..., phases % table.shape[-1]], (0, 1), (-4, -2))
 
 
 def _dft_matmul(build: Builder, x: View, table: Array, phases: Array) -> View:
-    """From (..., signals, parts, samples) to (..., signals, result parts, bins)."""
+    """Transform (..., signals, parts, samples) to (..., signals, result parts, bins)."""
     matrices, depth = _dft_matrices(table, phases), math.prod(x.shape[-2:])
     parts, bins = matrices.shape[-2:]
     weights = constant(matrices.reshape(*phases.shape[:-2], depth, parts * bins))
@@ -105,7 +111,7 @@ def _dft_matmul(build: Builder, x: View, table: Array, phases: Array) -> View:
 def _cooley_tukey(
     build: Builder, x: View, inner: int, bins: int, first: Array, last: Array
 ) -> View:
-    """One step of Cooley and Tukey, from (signals, samples, parts) to (signals, parts, bins).
+    """Transform (signals, samples, parts) to (signals, parts, bins) in two stages.
 
     Sample `a * inner + b` meets bin `c + d * outer` at a phase of `a * inner * c + b * bin`. The
     first stage sums over `a`, and the second over `b`, with a matrix for each `c`.

@@ -1,4 +1,7 @@
-"""Reading at positions that another tensor gives."""
+"""Lowering rules for the Gather operators and ReverseSequence, and helpers for run-time indexing.
+
+A gather is a Map whose Load has an offset. Indices from the model's tensors are bounds-checked.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -20,7 +23,7 @@ _MAX_RUNS = 4
 
 
 def checked_index(build: Builder, values: View, low: int, high: int) -> Expr:
-    """Integers as int32. One outside `low..high` ends the run, or if known now the compilation."""
+    """Return `values` as int32, checked to lie in `low..high`: at once if they are constant."""
     if not values.is_constant:
         build.emit(CheckRange(values, low, high))
     elif values.size and not low <= values.array().min() <= values.array().max() <= high:
@@ -29,18 +32,18 @@ def checked_index(build: Builder, values: View, low: int, high: int) -> Expr:
 
 
 def wrapped_index(build: Builder, indices: View, length: int, lowest: int | None = None) -> Expr:
-    """Checked indices into an axis, of which the negative ones count from its end."""
+    """Return checked indices into an axis, where a negative one counts from its end."""
     index = checked_index(build, indices, -length if lowest is None else lowest, length - 1)
     return f.WHERE(f.LESS(index, 0), index + length, index)
 
 
 def iota(length: int, axis: int, rank: int) -> Expr:
-    """Each element's own position along one axis."""
+    """Return each element's own index along `axis`, in a tensor of `rank` axes."""
     return load(constant(np.arange(length, dtype=INT32)).expand_rank(rank - axis))
 
 
 def locate(x: View, positions: Mapping[int, Expr]) -> tuple[View, Expr | None]:
-    """`x` with the given axes cut to their first element, and the shift from there."""
+    """Return `x` cut to index 0 on the given axes, and the offset from there to `positions`."""
     terms = [index * x.strides[axis] for axis, index in positions.items()]
     for axis in positions:
         x = x.slice(axis, range(1))
@@ -48,7 +51,7 @@ def locate(x: View, positions: Mapping[int, Expr]) -> tuple[View, Expr | None]:
 
 
 def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
-    """`x` at valid int32 positions along some axes. They broadcast against its other axes."""
+    """Read `x` at valid int32 `positions` along some axes. They broadcast against the rest."""
     return Load(x.dtype, *locate(x, positions))
 
 
@@ -69,7 +72,7 @@ def _gather(layer: Layer) -> View:
 
 
 def take(build: Builder, x: View, indices: Array, axis: int) -> View:
-    """The slices of `x` at a list of known, valid indices."""
+    """Select known, valid `indices` along `axis`, as `numpy.take` does."""
     parts: list[View] = []
     rest = indices
     while len(rest) and len(parts) < _MAX_RUNS:
@@ -97,6 +100,8 @@ def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
 def _gather_int8(
     build: Builder, table: Int8Constant, axis: int, index: Expr, indices: View
 ) -> View:
+    """Gather from a quantized table, and dequantize only the rows that are read."""
+
     def rows(array: Array) -> Expr:
         if array.min() == array.max():
             return Literal(FLOAT, array.flat[0].item())
@@ -117,7 +122,7 @@ def _gather_rows(build: Builder, x: View, axis: int, index: Expr, indices: View)
 
 
 def locate_elements(layer: Layer, x: View, indices: View) -> tuple[View, Expr | None]:
-    """Where GatherElements reads and ScatterElements writes."""
+    """Return the view and offset at which GatherElements reads and ScatterElements writes."""
     axis = layer.axis(0)
     others = [other for other in range(x.rank) if other != axis]
     if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in others):
@@ -132,7 +137,7 @@ def locate_elements(layer: Layer, x: View, indices: View) -> tuple[View, Expr | 
 def locate_slices(
     build: Builder, x: View, indices: View, batch_axes: int = 0
 ) -> tuple[View, Expr | None]:
-    """Where GatherND reads and ScatterND writes."""
+    """Return the view and offset at which GatherND reads and ScatterND writes."""
     *outer, count = indices.shape
     batch, indexed = tuple(outer[:batch_axes]), range(batch_axes, batch_axes + count)
     if batch_axes < 0 or indexed.stop > x.rank or batch != x.shape[:batch_axes]:

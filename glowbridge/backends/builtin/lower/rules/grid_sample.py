@@ -1,4 +1,8 @@
-"""GridSample: each axis's taps are worked out once for a point, and serve all its channels."""
+"""The lowering rule for GridSample.
+
+The positions and weights of each axis's taps are computed once for a grid point, and are then used
+for all of its channels.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -15,7 +19,7 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.resize import cubic
 from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels
 
-# Where the taps lie, from the rounded coordinate.
+# These are the taps' distances from the rounded coordinate.
 _OFFSETS = {"linear": (0, 1), "nearest": (0,), "cubic": (-1, 0, 1, 2)}
 _CUBIC_A = -0.75
 
@@ -24,7 +28,7 @@ _CUBIC_A = -0.75
 class _Tap:
     position: Expr
     weight: Expr | None
-    inside: Expr | None  # where this is false, the tap reads zero
+    inside: Expr | None  # Where this is false, the tap reads zero.
 
 
 @rule("GridSample")
@@ -41,7 +45,7 @@ def _grid_sample(layer: Layer) -> View:
 
 
 def _interpolate(x: View, taps: Sequence[Sequence[_Tap]], fixed: Mapping[int, Expr]) -> Expr:
-    """Over the axes after those whose positions are `fixed`."""
+    """Interpolate along the axes that come after those whose positions are `fixed`."""
     if len(fixed) == len(taps):
         return load_at(x, fixed)
     terms = []
@@ -53,6 +57,7 @@ def _interpolate(x: View, taps: Sequence[Sequence[_Tap]], fixed: Mapping[int, Ex
 
 
 def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_Tap]:
+    """Return the input positions that each grid point reads along one axis, with weights."""
     mode, corners = layer.choice("mode", list(_OFFSETS)), layer.attribute("align_corners", 0)
     padding = layer.choice("padding_mode", ("zeros", "border", "reflection"))
     offsets = constant(np.array(_OFFSETS[mode], dtype))
@@ -80,6 +85,6 @@ def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_T
         position = f.WHERE(
             f.LESS(position, length), position, SUBTRACT(period - (not corners), position)
         )
-    # Bounded as integers, so that not even a NaN leads outside.
+    # They are clamped as integers, so that not even a NaN reads out of bounds.
     positions = for_each_tap(f.clip(f.cast(position, INT32), 0, length - 1))
     return list(map(_Tap, positions, weights, inside))

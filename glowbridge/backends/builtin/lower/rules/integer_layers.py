@@ -1,4 +1,7 @@
-"""The layers of `glowbridge.integers`."""
+"""Lowering rules for the integer layers that QDQ fusion makes (see `graph/integer_layers.py`).
+
+Most compute int32 sums and requantize them to 8 bits. Activations are lookup tables.
+"""
 
 import functools
 from typing import TypeVar
@@ -77,6 +80,7 @@ def _average(layer: Layer) -> View:
 
 
 def _clamped(layer: Layer, clamp: ZeroPointAndClamp, result: Expr) -> View:
+    """Add the output's zero point to `result`, and clamp it to the output's range."""
     return layer.map(i.clamp(i.add_constant(result, clamp.zero_point), clamp, layer.dtype))
 
 
@@ -95,6 +99,7 @@ def _table_load(table: Array, index: Expr) -> Expr:
 
 @rule(f"{DOMAIN}.Lookup")
 def _lookup(layer: Layer) -> View:
+    """Compose a chain of lookup tables into one, and index it with the input."""
     source, results = _table_of(layer.node)
     for _ in range(_MAX_COMPOSED):
         before = source.producer()

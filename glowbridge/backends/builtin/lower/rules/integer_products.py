@@ -1,7 +1,7 @@
-"""Exact sums of products of 8-bit tensors, each less its zero point.
+"""Builds the exact int32 sums of an 8-bit convolution or matrix product, for the quantized rules.
 
-The kernels multiply the bytes as they are, and the zero points are made up for afterwards:
-`sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`.
+The kernels multiply the stored values, and the zero points `a` and `b` are corrected for
+separately: `sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`.
 """
 
 import math
@@ -34,7 +34,10 @@ class Operand:
 
 
 def convolution(layer: Layer, x: Operand, weights: Operand, bias: View | None = None) -> View:
-    """By the layer's attributes, in ONNX's axis order. `bias` has one int32 for each filter."""
+    """Return the sums of the layer's convolution, with all views in ONNX's axis order.
+
+    `bias` has one int32 for each filter.
+    """
     if x.view.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
     if x.zero.size != 1:
@@ -55,7 +58,10 @@ def convolution(layer: Layer, x: Operand, weights: Operand, bias: View | None = 
 
 
 def matmul(layer: Layer, a: Operand, b: Operand, bias: View | None = None) -> View:
-    """In the shape of the layer's output. `bias` has one int32 for each column, or one for all."""
+    """Return the sums of a matrix product, in the shape of the layer's output.
+
+    `bias` has one int32 for each column, or one for all.
+    """
     build = layer.build
     left = a.view.insert_axis(0) if a.view.rank == 1 else a.view
     right = b.view.insert_axis(1) if b.view.rank == 1 else b.view
@@ -98,7 +104,10 @@ def _convolve(
     windows: Sequence[Window],
     groups: int,
 ) -> View:
-    """Laid out as for IntegerConvolution. The zero point of `x` broadcasts against the result."""
+    """Emit the sums and their corrections. The views are laid out as for IntegerConvolution.
+
+    The zero point of `x` broadcasts against the result.
+    """
     filters, depth = shape[-1], math.prod(weights.view.shape[:-1])
     bias = (bias or constant(np.zeros((), INT32))).broadcast([filters])
     if not depth:
@@ -140,7 +149,7 @@ def _convolve(
 
 
 def _as_signed(build: Builder, weights: Operand, may_widen: bool) -> tuple[View, View]:
-    """The weights as the kernels take them, and for each filter the zero point that they keep."""
+    """Return the weights as signed integers, and the zero point that remains for each filter."""
     view, zero = weights.view, weights.zero
     middle = 128 if view.dtype == UINT8 else 0
     if view.is_constant and zero.is_constant:

@@ -1,4 +1,4 @@
-"""What a rule is given, and the table that rules enter themselves in."""
+"""The interface for lowering rules: `Layer`, which a rule is given, and the `@rule` decorator."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,14 @@ class Layer:
     node: ir.Node
     build: Builder
     view_of: Callable[[ir.Value], View]
-    inline: Callable[[ir.Graph, Sequence[View]], list[View]]  # builds a subgraph on these inputs
+    inline: Callable[[ir.Graph, Sequence[View]], list[View]]  # lowers a subgraph on these inputs
 
     @property
     def inputs(self) -> list[View]:
         return [self.view_of(value) for value in self.node.inputs if value is not None]
 
     def optional_input(self, index: int) -> View | None:
+        """Return an input, or None if the node leaves it out."""
         value = self.node.inputs[index] if index < len(self.node.inputs) else None
         return None if value is None else self.view_of(value)
 
@@ -40,14 +41,14 @@ class Layer:
         return view
 
     def float_input(self, index: int) -> View:
-        """An input of an operator that is built for floating-point types alone."""
+        """Return an input, and refuse the layer unless it has a floating-point type."""
         view = self.input(index)
         if view.dtype.kind != "f":
             raise UnsupportedError(f"it is supported on floats, not {view.dtype}", "Cast its input")
         return view
 
     def constant(self, index: int) -> Array | None:
-        """An optional input that has to be known now."""
+        """Return the value of an optional input, which must be known at compile time."""
         view = self.optional_input(index)
         if view is not None and not view.is_constant:
             name = cast(ir.Value, self.node.inputs[index]).name
@@ -58,6 +59,7 @@ class Layer:
         return None if view is None else view.array()
 
     def integers(self, index: int, default: Sequence[int] = ()) -> list[int]:
+        """Return a constant input as a flat list, or `default` if it is left out."""
         array = self.constant(index)
         return list(default) if array is None else [int(x) for x in array.reshape(-1)]
 
@@ -66,18 +68,18 @@ class Layer:
         return default if found is None else cast(_T, found.value)
 
     def axis(self, default: int) -> int:
-        """The `axis` attribute, counted from the front of the first input."""
+        """Return the `axis` attribute as a non-negative axis of the first input."""
         return self.attribute("axis", default) % self.input(0).rank
 
     def choice(self, name: str, choices: Sequence[str]) -> str:
-        """An attribute that is one of `choices`, by default the first."""
+        """Return an attribute that must be one of `choices`. The first is the default."""
         chosen = self.attribute(name, choices[0])
         if chosen not in choices:
             raise invalid_layer(f"its {name} is {chosen!r}, not one of {', '.join(choices)}")
         return chosen
 
     def is_used(self, index: int) -> bool:
-        """Whether anything reads this output."""
+        """Return whether anything reads this output."""
         outputs = self.node.outputs
         return index < len(outputs) and bool(
             outputs[index].uses() or outputs[index].is_graph_output()
@@ -85,11 +87,11 @@ class Layer:
 
     @property
     def shape(self) -> Shape:
-        """Of the first output."""
+        """The shape of the first output."""
         return static_shape(self.node.outputs[0])
 
     def table_length(self, axis: int) -> int:
-        """Of an axis of the first output, for each place of which the rule lists a source."""
+        """Return the length of an output axis, refusing one too long for a table of indices."""
         if self.shape[axis] > _MAX_TABLE_LENGTH:
             cause = f"its output's axis {axis} is longer than the limit of {_MAX_TABLE_LENGTH:,}"
             raise UnsupportedError(cause, "Use smaller inputs")
@@ -97,22 +99,22 @@ class Layer:
 
     @property
     def dtype(self) -> DType:
-        """Of the first output."""
+        """The compute type of the first output."""
         return compute_type(declared_type(self.node.outputs[0]))
 
     def map(self, expr: Expr) -> View:
-        """Evaluate `expr` in the shape of the first output."""
+        """Evaluate `expr` into a new buffer in the shape of the first output."""
         return self.build.map(expr, self.shape)
 
 
 def declared_type(value: ir.Value | None) -> DType:
-    """The type in the model, which for float16 is not that of the value's view."""
+    """Return the value's type in the model. A float16 value's view is float32."""
     assert value is not None and value.dtype is not None
     return value.dtype.numpy()
 
 
 def invalid_layer(cause: str) -> UnsupportedError:
-    """For operands that ONNX's shape inference lets through, though the operator forbids them."""
+    """Return the error for operands that the operator forbids but shape inference allows."""
     return UnsupportedError(cause, "Check its attributes and the shapes of its inputs")
 
 
@@ -121,7 +123,11 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*operators: str) -> Callable[[Rule], Rule]:
-    """The function returns a view for each output, or raises UnsupportedError."""
+    """Register the decorated function as the rule for these operators.
+
+    It returns a view for each output, or raises UnsupportedError. An operator outside ONNX's own
+    domain is named `domain.Name`.
+    """
 
     def register(function: Rule) -> Rule:
         assert RULES.keys().isdisjoint(operators), operators

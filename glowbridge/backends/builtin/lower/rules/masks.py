@@ -1,4 +1,4 @@
-"""Operators that choose each element by where it lies."""
+"""Lowering rules for Trilu, EyeLike and OneHot, which choose each element by its position."""
 
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, load
@@ -8,7 +8,7 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, 
 
 
 def _diagonal(shape: Shape) -> Expr:
-    """How far above the main diagonal each element of the last two axes lies."""
+    """Return how far above the main diagonal each element of the last two axes lies."""
     return f.cast(iota(shape[-1], 1, 2) - iota(shape[-2], 0, 2), INT64)
 
 

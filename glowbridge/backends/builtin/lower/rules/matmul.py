@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Lowering rules for MatMul and Gemm, and the matrix product that other rules build on."""
 
 import numpy as np
 
@@ -14,7 +14,10 @@ _LONG_DEPTH = 16
 
 
 def batched_matmul(build: Builder, a: View, b: View) -> View:
-    """(..., rows, depth) times (..., depth, columns), with the leading axes broadcast."""
+    """Multiply (..., rows, depth) by (..., depth, columns), broadcasting the leading axes.
+
+    It emits a MatMul, or a Reduce for the types and shapes that the MatMul kernel doesn't suit.
+    """
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if a.is_constant and not b.is_constant:
@@ -39,7 +42,10 @@ def batched_matmul(build: Builder, a: View, b: View) -> View:
 
 
 def _is_tied(build: Builder, a: View, b: View) -> bool:
-    """Whether one vector meets an embedding. Left unpacked, the two uses share their bytes."""
+    """Return whether this multiplies one vector by an embedding table (tied weights).
+
+    If the product leaves the table unpacked, the bundle stores it once for both uses.
+    """
     table = build.embeddings.get(_transposed(b).shape)
     if table is None or not b.is_constant or a.size != a.shape[-1] or a.size < _LONG_DEPTH:
         return False

@@ -1,4 +1,7 @@
-"""Softmax and the normalization layers."""
+"""Lowering rules for Softmax, LogSoftmax and the normalization operators.
+
+Float32 Softmax and LayerNormalization have primitives. The rest are reductions and maps.
+"""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +37,7 @@ def _softmax(layer: Layer) -> View:
 def _log_softmax(layer: Layer) -> View:
     x, axes = layer.float_input(0), [layer.axis(-1)]
     shifted = load(x) - reduce_max(layer.build, x, axes)
-    # The largest element's power of 1 is kept apart, or it would round away a small loss.
+    # The maximum's term, which is 1, is summed apart so that it can't round away a small loss.
     is_peak = f.EQUAL(shifted, 0)
     peaks = reduce_sum(layer.build, f.cast(is_peak, x.dtype), x.shape, axes)
     others = reduce_sum(layer.build, f.WHERE(is_peak, 0, f.EXP(shifted)), x.shape, axes)
@@ -90,7 +93,7 @@ def _lp_normalization(layer: Layer) -> View:
     x, axes, p = layer.float_input(0), [layer.axis(-1)], layer.attribute("p", 2)
     if p not in (1, 2):
         raise invalid_layer(f"its p is {p}, not 1 or 2")
-    # Scaled to a largest element of 1, so that the powers neither overflow nor vanish.
+    # The input is scaled to a maximum of 1, so that the powers neither overflow nor vanish.
     peak = load(layer.build.reduce(f.MAX, 0, f.ABS(load(x)), x.shape, axes))
     scaled = load(x) / f.WHERE(f.AND(f.LESS(0, peak), f.LESS(peak, math.inf)), peak, 1)
     norm = f.root(reduce_sum(layer.build, f.power(f.ABS(scaled), p), x.shape, axes), p)
@@ -117,7 +120,7 @@ def _reduced_shape(x: View, axes: Sequence[int]) -> list[int]:
 
 
 def _statistics(layer: Layer, x: View, axes: Sequence[int]) -> tuple[View, View]:
-    """The mean, and the inverse of the standard deviation."""
+    """Return the mean and the reciprocal of the standard deviation along `axes`."""
     build, shape = layer.build, _reduced_shape(x, axes)
     average = build.map(reduce_mean(build, load(x), x.shape, axes), shape)
     deviation = load(x) - load(average)

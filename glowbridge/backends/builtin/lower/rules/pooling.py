@@ -1,4 +1,7 @@
-"""Pooling."""
+"""Lowering rules for max, average and Lp pooling, and their global forms.
+
+A pool becomes a Channelwise primitive where that kernel suits it, and otherwise a Reduce.
+"""
 
 import functools
 import math
@@ -40,7 +43,7 @@ def _max_pool(layer: Layer) -> list[View | None]:
 
 
 def _max_indices(layer: Layer, windows: Sequence[Window], maxima: View) -> View:
-    """Where in the flattened input each window first has its maximum."""
+    """Return MaxPool's second output: the flat input index of each window's first maximum."""
     build, x = layer.build, layer.input(0)
     area, spatial = math.prod(x.shape[2:]), dict(enumerate(windows, start=2))
     places = np.arange(area, dtype=INT32)
@@ -108,7 +111,7 @@ def _pool(
 ) -> View:
     build = layer.build
     is_8_bit = kind == "MaxPool" and x.dtype in (INT8, UINT8)
-    # A reduction fills its vectors with pixels, which a single channel can't do.
+    # One channel can't fill Channelwise's vectors, whereas a Reduce vectorizes along pixels.
     is_plane = x.dtype == FLOAT and x.shape[1] == 1
     if len(windows) > 2 or is_plane or not (x.dtype == FLOAT or is_8_bit):
         combine, identity = (f.MAX, f.limits(x.dtype)[0]) if kind == "MaxPool" else (ADD, 0)

@@ -1,4 +1,7 @@
-"""QuantizeLinear, and the quantized operators whose scales may be known at run time only."""
+"""Lowering rules for QuantizeLinear and ONNX's QLinear and Integer operators.
+
+These handle what QDQ fusion left, so their scales and zero points may be known only at run time.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +17,7 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, 
 
 
 def _quantized(layer: Layer, levels: Expr, zero: View | None) -> View:
+    """Round `levels`, add the zero point, and saturate to the output's type."""
     offset = i.int_cast(load(zero)) if zero else Literal(INT32, 0)
     limits = np.iinfo(layer.dtype)
     low, high = (SUBTRACT(limit, f.cast(offset, FLOAT)) for limit in (limits.min, limits.max))
@@ -61,7 +65,7 @@ def _quantized_convolution(layer: Layer) -> View:
 
 
 def _requantized(layer: Layer, sums: View, axes: tuple[int, int]) -> View:
-    """`axes` are those of the output along which each operand's scale may vary."""
+    """Rescale `sums` in float32. Each operand's scale may vary along its output axis in `axes`."""
     shape = layer.shape
     first, second = (
         load(scale_of(layer, index, shape, axis)) for index, axis in zip((1, 4), axes, strict=True)

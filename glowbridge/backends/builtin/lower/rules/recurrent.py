@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, as one Recurrent primitive for each direction."""
+"""The lowering rule for LSTM, GRU and RNN, which emits a Recurrent primitive for each direction."""
 
 from collections.abc import Callable
 
@@ -56,6 +56,7 @@ def _recurrent(layer: Layer) -> list[View | None]:
 
 
 def _sequence_mask(layer: Layer, lengths: View, steps: int) -> View:
+    """Return (time, batch) bools that are true within each sequence's length."""
     layer.build.emit(CheckRange(lengths, 0, steps))
     step = constant(np.arange(steps, dtype=lengths.dtype)).insert_axis(-1)
     return layer.build.map(f.LESS(load(step), load(lengths)), (steps, lengths.size))
@@ -80,6 +81,7 @@ def _direction(
     h: View,
     c: View | None,
 ) -> Recurrent:
+    """Return the primitive for direction `index`. A reverse one reads and writes flipped views."""
     build, direction = layer.build, recurrence.directions[index]
     gates, hidden = recurrence.gates, h.shape[-1]
     if direction.reverse:

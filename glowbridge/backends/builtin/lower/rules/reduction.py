@@ -1,4 +1,4 @@
-"""Operators that combine the elements along some axes."""
+"""Lowering rules for the Reduce operators, and the reductions that other rules build on."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Resize, one axis at a time, from tables of positions and weights that are worked out here."""
+"""The lowering rule for Resize.
+
+It resamples one axis at a time, from tables of positions and weights that are computed here, at
+compile time.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +26,7 @@ _MAPPINGS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"),
     *("align_corners", "asymmetric", _CROP),
 )
-_TIE = 1e-6  # so near to halfway, only rounding has broken the tie
+_TIE = 1e-6  # A coordinate this near to halfway is a tie that rounding error has moved.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
@@ -38,11 +42,11 @@ class _Axis:
     index: int
     inputs: int
     scale: float
-    sources: Array  # where each output lies among the inputs
+    sources: Array  # each output's coordinate in the input
 
 
 def cubic(distance: _Number, a: float) -> tuple[_Number, _Number]:
-    """The weight of a tap at a distance of up to 1, and at one from 1 to 2."""
+    """Return the cubic filter's weight for a `distance` of up to 1, and for one from 1 to 2."""
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     return near, (((distance - 5) * distance + 8) * distance - 4) * a
 
@@ -71,7 +75,7 @@ def _resize(layer: Layer) -> View:
 
 
 def _read_axes(layer: Layer, mapping: str) -> list[_Axis]:
-    """Those that change."""
+    """Return the axes that are resized or cropped."""
     shape = layer.input(0).shape
     if 0 in shape:
         raise invalid_layer("its input is empty")
@@ -95,7 +99,8 @@ def _read_axes(layer: Layer, mapping: str) -> list[_Axis]:
 
 
 def _sources(mapping: str, inputs: int, outputs: int, scale: float, bounds: Array) -> Array:
-    # In float32 as in ONNX Runtime, since rounding decides which of two neighbours is nearest.
+    """Return the input coordinate of each output, by the coordinate transformation `mapping`."""
+    # This is float32 as in ONNX Runtime, since rounding decides which of two neighbours is nearest.
     at, factor = np.arange(outputs, dtype=FLOAT), np.float32(scale)
     if mapping == "asymmetric":
         return np.asarray(at / factor)
@@ -115,7 +120,7 @@ def _sources(mapping: str, inputs: int, outputs: int, scale: float, bounds: Arra
 
 
 def _taps(layer: Layer, axis: _Axis, mode: str) -> tuple[Array, Array]:
-    """Positions and weights, each (outputs, taps)."""
+    """Return the filter's input positions and weights, each of the shape (outputs, taps)."""
     narrowing = min(axis.scale, 1) if layer.attribute("antialias", 0) else 1
     reach = int(np.ceil((1 if mode == "linear" else 2) / narrowing))
     positions = np.floor(axis.sources)[:, None] + np.arange(1 - reach, 1 + reach)
@@ -137,6 +142,8 @@ def _table(values: Array, dtype: np.typing.DTypeLike, axis: _Axis, rank: int) ->
 
 
 def _filter(build: Builder, x: View, axis: _Axis, positions: Array, weights: Array) -> View:
+    """Resample `x` along one axis."""
+
     def weighted(source: View, at: Array, weight: Array) -> Expr:
         tap = load_at(source, {axis.index: _table(at, INT32, axis, source.rank)})
         return tap * _table(weight, x.dtype, axis, source.rank)

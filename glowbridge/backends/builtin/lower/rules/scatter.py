@@ -1,4 +1,7 @@
-"""Writing at positions that another tensor gives."""
+"""Lowering rules for the operators that write at computed positions, with the Scatter primitive.
+
+They are ScatterElements, ScatterND, TensorScatter, MaxUnpool and Col2Im.
+"""
 
 import math
 from collections.abc import Callable
@@ -25,7 +28,7 @@ from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import per_axis, unpadded_windows
 
-# Given the result, where the updates go in it: Scatter's `target` and `offset`.
+# Given the result, a locator returns where the updates go: Scatter's `target` and `offset`.
 _Locator = Callable[[View], tuple[View, Expr | None]]
 
 _REDUCTIONS = {"none": None, "add": ADD, "mul": MULTIPLY, "max": f.MAX, "min": f.MIN}
@@ -40,6 +43,7 @@ def scatter(
     update: Expr,
     combine: Operation | None = None,
 ) -> View:
+    """Emit a Scatter into `out`, broadcasting its expressions, and return `out`."""
     target, offset = where(out)
 
     def broadcast(expr: Expr, shape: Shape) -> Expr:
@@ -72,7 +76,7 @@ def _scatter(layer: Layer) -> View:
 
     reduction = layer.choice("reduction", [*_REDUCTIONS, "mean"])
     if reduction == "none" and layer.node.op_type == "ScatterND" and indices.is_constant:
-        where(data)  # which checks the shapes and the indices
+        where(data)  # This checks the shapes and the indices.
         if box := _as_box(indices.array(), data.shape):
             return _with_box_replaced(build, data, box, updates)
     if reduction != "mean":
@@ -90,7 +94,10 @@ def _scatter(layer: Layer) -> View:
 
 
 def _as_box(indices: Array, shape: Shape) -> list[range]:
-    """The slices of `x[a:b, c:d] = y`, which PyTorch exports as a list of every position."""
+    """Return the slices that `indices` enumerate, or [] if they don't form a box.
+
+    PyTorch exports `x[a:b, c:d] = y` as such a list of every position.
+    """
     lengths = shape[: indices.shape[-1]]
     if not indices.size:
         return []

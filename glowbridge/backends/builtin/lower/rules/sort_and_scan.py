@@ -1,4 +1,4 @@
-"""Operators that depend on the order along an axis: rankings and running totals."""
+"""Lowering rules for TopK, ArgMax, ArgMin and Hardmax, and for CumSum and CumProd."""
 
 import math
 
@@ -12,13 +12,13 @@ from glowbridge.backends.builtin.ir.views import FLOAT, INT32, INT64, View
 from glowbridge.backends.builtin.lower.rules.gather import iota, load_at
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 
-# Two reductions work on vectors, where a ranking takes one element at a time.
+# From this size up, two vectorized reductions find an argmax faster than the scalar Sort.
 _MIN_FOR_REDUCTIONS = 4096
-_MAX_POSITION_TABLE = 1 << 16  # They need a table of positions.
+_MAX_POSITION_TABLE = 1 << 16  # The reductions need a table of the axis's positions.
 
 
 def _argsort(build: Builder, x: View, axis: int, count: int, descending: bool) -> View:
-    """The positions of the first `count` elements along `axis`."""
+    """Return the indices of the first `count` elements along `axis`, in sorted order."""
     if count > x.shape[axis]:
         raise invalid_layer(f"it asks for {count} of {x.shape[axis]} elements")
     rows = x.move_axis(axis, -1)
@@ -28,7 +28,7 @@ def _argsort(build: Builder, x: View, axis: int, count: int, descending: bool) -
 
 
 def _arg_extreme_first(build: Builder, x: View, axis: int, largest: bool) -> View:
-    """As a ranking of one, in which NaN is larger than any number too."""
+    """Return the index of the first maximum or minimum. NaN is the largest, as in Sort."""
     length = x.shape[axis]
     if x.dtype != FLOAT or x.size < _MIN_FOR_REDUCTIONS or length > _MAX_POSITION_TABLE:
         return _argsort(build, x, axis, 1, largest)

@@ -1,4 +1,4 @@
-"""Views of the input that the convolution and pooling rules share."""
+"""Helpers that the convolution and pooling rules share, to view their input as sliding windows."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,14 +10,17 @@ from glowbridge.graph.windows import Window
 
 
 def contiguous_channels(build: Builder, x: View) -> View:
-    """Of a channels-last view."""
+    """Return the channels-last `x`, copied if its channels are not contiguous."""
     return x if x.shape[-1] == 1 or x.strides[-1] == 1 else build.contiguous(x)
 
 
 def unfold(
     build: Builder, x: View, windows: Mapping[int, Window], shape: Sequence[int], fill: float = 0
 ) -> View:
-    """What windows along some axes see: a view of `shape`, then an axis of taps for each window."""
+    """Pad `x` with `fill` and view it as sliding windows, like `torch.Tensor.unfold`.
+
+    The result has `shape`, followed by an axis of taps for each window.
+    """
     margins = [(0, 0)] * x.rank
     for axis, window in windows.items():
         margins[axis] = window.margins(x.shape[axis], shape[axis])
