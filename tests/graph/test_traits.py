@@ -30,6 +30,13 @@ def test_entries_agree_with_the_standard():
         assert info.bias is None or inputs[info.bias].name in ("B", "C"), name
 
 
+@pytest.fixture(autouse=True)
+def without_det(monkeypatch):
+    """Hides any rule for Det during the test, since CONTRIBUTING.md has its reader add one."""
+    monkeypatch.setitem(RULES, "Det", None)
+    del RULES["Det"]
+
+
 @pytest.fixture
 def det_rule():
     """Adds Det, for 2 x 2 matrices, as a contributor would: with a lowering rule and no more."""
@@ -41,9 +48,6 @@ def det_rule():
         x = layer.input(0)
         a, b, c, d = (load(x.at(-1, j).at(-1, i)) for i in (0, 1) for j in (0, 1))
         return layer.map(a * d - b * c)
-
-    yield
-    del RULES["Det"]
 
 
 def model_with_det(rows="3"):
