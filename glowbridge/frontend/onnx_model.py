@@ -38,11 +38,9 @@ def _parse(path: Path) -> onnx.ModelProto:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ModelError(f"{path} is not an ONNX model, which is a file of at most 2 GiB")
-        content = path.read_bytes()
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise ModelError(f"can't read {path}: {error.strerror}") from error
-    try:
-        return onnx.load_model_from_string(content)
     except DecodeError as error:
         raise ModelError(
             f"{path} is truncated or is not an ONNX model. Download or export it again"

@@ -14,15 +14,10 @@ from glowbridge.bundle.manifest import Tensor
 from glowbridge.core.errors import BlockedError, Blocker, UsageError
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options.text import Role, Side
-from glowbridge.text.feeder import TokenBlock
+from glowbridge.text.feeder import Roles, TokenBlock
 from glowbridge.text.graph_queries import embedding_rows, embeddings_are_summed, is_read
-from glowbridge.text.probe import Probe, Roles
-from glowbridge.text.reference_model import (
-    LOOSE_TOLERANCE,
-    TIGHT_TOLERANCE,
-    max_error,
-    relative_errors,
-)
+from glowbridge.text.probe import Probe
+from glowbridge.text.reference_model import LOOSE_RTOL, TIGHT_RTOL, max_error, relative_errors
 from glowbridge.text.token_io import role_flag
 
 _ZEROS = Role("zeros")
@@ -34,15 +29,16 @@ _SIDES: tuple[Side, ...] = ("right", "left")
 _MAX_MASKS = 3  # The fillings to try grow exponentially with their number.
 _TEXTS_FOR_LABELS = 24
 _SEGMENTS = 2  # A tokenizer's type ids tell the two texts of a pair apart.
+_PER_TOKEN_CHOICES = (
+    "mask (1 at the text), padding-mask (1 at padding), additive-mask (0 at the text, -inf at "
+    "padding), positions:FIRST or zeros"
+)
 
 
-def infer_roles(
-    probe: Probe, tensors: Sequence[Tensor], stated: Roles, pads: Sequence[int]
-) -> dict[str, Role]:
+def infer_roles(probe: Probe, tensors: Sequence[Tensor], stated: Roles) -> dict[str, Role]:
     """A role for each of `tensors`. `pads` are the ids that may be the padding token."""
-    network = probe.original.network
     roles = {t.name: _validated(probe, t, stated[t.name]) for t in tensors if t.name in stated}
-    roles |= {t.name: _ZEROS for t in tensors if not is_read(network, t.name)} | roles
+    roles |= {t.name: _ZEROS for t in tensors if not is_read(probe.network, t.name)} | roles
     unknown = [tensor for tensor in tensors if tensor.name not in roles]
     masks = _find_masks(probe, unknown, roles)
     # An input that is still unknown is held at zero while another is looked at.
@@ -50,7 +46,7 @@ def infer_roles(
     unresolved = []
     # Masks come last, since a module without its mask may read more into its positions.
     for tensor in sorted(unknown, key=lambda tensor: tensor.name in masks):
-        role = _resolve_role(probe, tensor, assumed, masks.get(tensor.name), pads)
+        role = _resolve_role(probe, tensor, assumed, masks.get(tensor.name))
         if role is None:
             unresolved.append(tensor)
         else:
@@ -63,7 +59,7 @@ def infer_roles(
 def _validated(probe: Probe, tensor: Tensor, role: Role) -> Role:
     length, flag = probe.feeder.length, role_flag(tensor.name, role)
     size = 1 if role.is_scalar else length
-    rows = embedding_rows(probe.original.network, tensor.name) or math.inf
+    rows = embedding_rows(probe.network, tensor.name) or math.inf
     if role.kind == "encoder":
         raise UsageError(f"{flag} needs --encoder DIR")
     if role != _ZEROS and math.prod(tensor.shape) != size:
@@ -80,7 +76,7 @@ def _validated(probe: Probe, tensor: Tensor, role: Role) -> Role:
 def _mask_roles(probe: Probe, tensor: Tensor) -> Sequence[Role]:
     """The ways in which an input of this type and shape could mark the padding."""
     size = math.prod(tensor.shape)
-    if tensor.dtype == "float16" or embedding_rows(probe.original.network, tensor.name):
+    if tensor.dtype == "float16" or embedding_rows(probe.network, tensor.name):
         return ()
     if size == probe.feeder.length:
         return (*_MASKS, *_ADDITIVE_MASKS) if "float" in tensor.dtype else _MASKS
@@ -107,38 +103,34 @@ def _are_masks(probe: Probe, roles: Roles, names: Sequence[str], side: Side) -> 
         return (
             probe.ignores_padding(roles, side)
             and probe.reads_text(roles, side)
-            and all(_mask_has_effect(probe, roles, name, names, side) for name in names)
+            and all(_has_effect(probe, roles, name, names, side) for name in names)
         )
     return False
 
 
-def _mask_has_effect(
-    probe: Probe, roles: Roles, name: str, masks: Sequence[str], side: Side
-) -> bool:
+def _has_effect(probe: Probe, roles: Roles, name: str, masks: Sequence[str], side: Side) -> bool:
     """A causal model ignores padding on the right whatever an input holds, which proves nothing.
 
     So the padding has to reach more of the outputs when this input doesn't mark it: with the
     other masks marking it or, since they may do the same job, without them.
     """
 
-    def affected(block: Sequence[TokenBlock], unmasked: set[str]) -> int:
-        first, second = (probe.run(each, roles, unmasked) for each in block)
+    def affected(blocks: Sequence[TokenBlock], unmasked: set[str]) -> int:
+        first, second = (probe.run(each, roles, unmasked) for each in blocks)
         errors = (relative_errors(first[key], second[key]) for key in first)
-        return sum(int(np.count_nonzero(error > TIGHT_TOLERANCE)) for error in errors)
+        return sum(int(np.count_nonzero(error > TIGHT_RTOL)) for error in errors)
 
     return any(
-        affected(block, others | {name}) > affected(block, others)
-        for block in (sample.padded(side) for sample in probe.samples)
+        affected(blocks, others | {name}) > affected(blocks, others)
+        for blocks in (sample.padded(side) for sample in probe.samples)
         for others in (set(), set(masks) - {name})
     )
 
 
-def _resolve_role(
-    probe: Probe, tensor: Tensor, assumed: Roles, mask: Role | None, pads: Sequence[int]
-) -> Role | None:
+def _resolve_role(probe: Probe, tensor: Tensor, assumed: Roles, mask: Role | None) -> Role | None:
     """A module that can do without the input shows what belongs in it."""
     feeder, others = probe.feeder, {k: role for k, role in assumed.items() if k != tensor.name}
-    candidates = [mask] if mask else list(_default_roles(probe, tensor, pads))
+    candidates = [mask] if mask else list(_default_roles(probe, tensor))
     errors = dict.fromkeys(candidates, 0.0)
     for _ in range(_TEXTS_FOR_LABELS if probe.original.outputs_labels and not mask else 1):
         block = TokenBlock.of(probe.draw(feeder.length))
@@ -150,28 +142,28 @@ def _resolve_role(
             with suppress(RunError):
                 results[role] = probe.run(block, others | {tensor.name: role})
         errors = {role: max(errors[role], max_error(default, results[role])) for role in results}
-        errors = {role: error for role, error in errors.items() if error <= LOOSE_TOLERANCE}
+        errors = {role: error for role, error in errors.items() if error <= LOOSE_RTOL}
     best = min(errors, key=errors.__getitem__, default=None)
     # Equal labels leave open which of two fillings is meant, if the scores behind them differ.
     differences = (max_error(results[best], results[role]) for role in errors if best)
-    return best if max(differences, default=0) <= 2 * LOOSE_TOLERANCE else None
+    return best if max(differences, default=0) <= 2 * LOOSE_RTOL else None
 
 
-def _default_roles(probe: Probe, tensor: Tensor, pads: Sequence[int]) -> Iterator[Role]:
+def _default_roles(probe: Probe, tensor: Tensor) -> Iterator[Role]:
     # With one token a call, a first position looks the same as a zero.
     if math.prod(tensor.shape) != probe.feeder.length or probe.feeder.length == 1:
         return
-    if embedding_rows(probe.original.network, tensor.name):
+    if embedding_rows(probe.network, tensor.name):
         yield _ZEROS
     if tensor.dtype not in ("bool", "float16"):
         # RoBERTa and its kin count from just past the padding token's id.
-        firsts = dict.fromkeys((0, 1, 2, *(pad + 1 for pad in pads)))
+        firsts = dict.fromkeys((0, 1, 2, *(pad + 1 for pad in probe.pads)))
         yield from (Role("positions", str(first)) for first in firsts)
 
 
 def _holds_type_ids(probe: Probe, tensor: Tensor) -> bool:
     """Whether it picks one of two embeddings to add to the token's. One text has the first."""
-    network, feeder = probe.original.network, probe.feeder
+    network, feeder = probe.network, probe.feeder
     return (
         math.prod(tensor.shape) == feeder.length
         and (embedding_rows(network, tensor.name) or math.inf) <= _SEGMENTS
@@ -185,26 +177,17 @@ def _unresolved_error(probe: Probe, tensor: Tensor) -> Blocker:
         f"fix it with --const {name}=VALUE, carry it with --state {name}=OUTPUT, "
         "or fill it with --encoder DIR"
     )
-    if rows := embedding_rows(probe.original.network, name):
+    if rows := embedding_rows(probe.network, name):
         cause = f"it indexes {rows} embeddings, and nothing shows what they stand for"
         remedy = (
             f"For positions, pass {role_flag(name, 'positions:0')}, or positions:2 where they "
             f"start past a padding id of 1, as in RoBERTa; for type ids, {role_flag(name, 'zeros')}"
-            f"; otherwise {otherwise}"
         )
     elif roles := _mask_roles(probe, tensor):
         cause = "running the model doesn't show what it means"
-        remedy = (
-            f"Say so with {role_flag(name, 'ROLE')}, where ROLE is "
-            + (
-                "length or last-index"
-                if roles == _LENGTHS
-                else "mask (1 at the text), padding-mask (1 at padding), additive-mask (0 at the "
-                "text, -inf at padding), positions:FIRST or zeros"
-            )
-            + f"; otherwise {otherwise}"
-        )
+        choices = "length or last-index" if roles == _LENGTHS else _PER_TOKEN_CHOICES
+        remedy = f"Say so with {role_flag(name, 'ROLE')}, where ROLE is {choices}"
     else:
         cause = f"it is no mask, type, position or length of the tokens in {probe.feeder.tokens!r}"
-        remedy = otherwise[0].upper() + otherwise[1:]
-    return Blocker(f"input {name!r}", cause, remedy)
+        return Blocker(f"input {name!r}", cause, otherwise[0].upper() + otherwise[1:])
+    return Blocker(f"input {name!r}", cause, f"{remedy}; otherwise {otherwise}")

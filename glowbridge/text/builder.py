@@ -9,16 +9,15 @@ from glowbridge.bundle.text import NO_TOKEN, Text
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
-from glowbridge.options.text import Role
 from glowbridge.text.codegen import render_loader, render_tokenizer
 from glowbridge.text.encoder_decoder import read_encoder
 from glowbridge.text.plan import TextPlan, plan_text
 from glowbridge.text.reference_model import ReferenceModel
-from glowbridge.text.special_tokens import id_of
+from glowbridge.text.special_tokens import ids_from_flags
 from glowbridge.text.tokenizer import lower_tokenizer, read_vocabulary
 from glowbridge.text.tokenizer.components import UnsupportedError
 from glowbridge.text.tokenizer.decoders import decode_tokens
-from glowbridge.text.tokenizer.post_processor import template_of, with_template
+from glowbridge.text.tokenizer.post_processor import template_of, tokenizer_json
 from glowbridge.text.tokenizer.tables import Tables
 
 _ROLE_DESCRIPTIONS = {
@@ -39,27 +38,25 @@ class TextBuilder:
     def __init__(self, options: TextOptions) -> None:
         self._options = options
         self._vocabulary = read_vocabulary(options.tokenizer, options.split, options.unknown_token)
-        id_of(self._vocabulary, "--start-token", options.start_token)
-        id_of(self._vocabulary, "--end-token", options.end_token or None)
-        id_of(self._vocabulary, "--pad-token", options.pad_token)
+        ids_from_flags(options, self._vocabulary)
         self._encoder = None if options.encoder is None else read_encoder(options.encoder)
         with self._report_unsupported():
             self._pipeline = lower_tokenizer(self._vocabulary.tokenizer)
             template_of(self._vocabulary.tokenizer)
 
     def extend(
-        self, original: ReferenceModel, manifest: Manifest
+        self, model: ReferenceModel, manifest: Manifest
     ) -> tuple[Manifest, dict[str, bytes]]:
         """The manifest with its `text`, and the files that the bundle gains."""
         tokenizer, encoder = self._vocabulary.tokenizer, self._encoder
-        plan = self._plan(original, manifest)
+        plan = self._plan(model, manifest)
         text = plan.text
         with self._report_unsupported():
-            token_bytes, spaced = (
-                decode_tokens(tokenizer, text.vocabulary) if text.scores else ([], 0)
+            strings, spaced = (
+                decode_tokens(tokenizer, text.vocabulary) if text.scores else ([], False)
             )
         tables = Tables()
-        tables.strings("Spellings", token_bytes)
+        tables.strings("Spellings", strings)
         # So that --max-flash sees them.
         code = (manifest.memory.code or 0) + self._pipeline.tables.size + tables.size
         code += encoder.manifest.memory.flash if encoder else 0
@@ -70,11 +67,9 @@ class TextBuilder:
         return manifest, {
             **(encoder.files if encoder else {}),
             **({encoder_file(manifest.name): source.file_contents()} if source else {}),
-            **render_loader(manifest, plan, source, tables.definitions, bool(spaced)),
+            **render_loader(manifest, plan, source, tables.definitions, spaced),
             **render_tokenizer(manifest.name, self._pipeline, plan.template),
-            tokenizer_file(manifest.name): with_template(tokenizer, plan.template)
-            .to_str()
-            .encode(),
+            tokenizer_file(manifest.name): tokenizer_json(tokenizer, plan.template),
         }
 
     def _plan(self, original: ReferenceModel, manifest: Manifest) -> TextPlan:
@@ -97,28 +92,23 @@ class TextBuilder:
             ) from error
 
     def _notices(self, text: Text, manifest: Manifest) -> Iterator[str]:
-        token_of = self._vocabulary.tokenizer.id_to_token
+        token = self._vocabulary.tokenizer.id_to_token
         use = "translates" if text.encoder else "generates" if text.generates else "reads"
         yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."
         if text.first_token is not None:
-            yield f"the decoder starts from the token {token_of(text.first_token)!r}."
+            yield f"the decoder starts from the token {token(text.first_token)!r}."
         if text.stop_token is not None:
-            stops = " or ".join(
-                repr(token_of(i)) for i in (text.stop_token, *text.other_stop_tokens)
-            )
+            stops = " or ".join(repr(token(i)) for i in (text.stop_token, *text.other_stop_tokens))
             yield f"generation stops at the token {stops}; --end-token names another."
         for name, role in text.roles.items():
-            yield f"the input {name!r} gets {_describe(role)}."
+            content = _ROLE_DESCRIPTIONS[role.kind].format(role.argument or "-inf")
+            yield f"the input {name!r} gets {content}."
         if padding := text.padding:
-            token = "zeros" if padding.token == NO_TOKEN else f"id {padding.token}"
+            filler = "zeros" if padding.token == NO_TOKEN else f"id {padding.token}"
             why = "as requested" if padding.requested else "which leaves its result alone"
-            yield f"a short text is padded on the {padding.side} with {token}, {why}."
+            yield f"a short text is padded on the {padding.side} with {filler}, {why}."
         elif text.length and text.length > 1 and not manifest.steps:
             yield f"a text of fewer than {text.length} tokens is an error."
         if text.length:
             outcome = f"cut on the {text.truncation}" if text.truncation else "an error"
             yield f"a text of more than {text.length} tokens is {outcome}."
-
-
-def _describe(role: Role) -> str:
-    return _ROLE_DESCRIPTIONS[role.kind].format(role.argument or "-inf")

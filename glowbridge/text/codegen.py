@@ -11,7 +11,7 @@ from glowbridge.bundle.text import DEFAULT_DECODING
 from glowbridge.options.text import Role
 from glowbridge.targets.toolchain import CPP_ROOT
 from glowbridge.text.plan import TextPlan
-from glowbridge.text.tokenizer import TokenizerPipeline
+from glowbridge.text.tokenizer import Pipeline
 from glowbridge.text.tokenizer.post_processor import Template
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -24,9 +24,7 @@ _VALUES = {
 }
 
 
-def render_tokenizer(
-    name: str, pipeline: TokenizerPipeline, template: Template
-) -> dict[str, bytes]:
+def render_tokenizer(name: str, pipeline: Pipeline, template: Template) -> dict[str, bytes]:
     """The tokenizer, which needs no model, and a copy of each header that text bundles include."""
     context = {"name": name, "pipeline": pipeline, "template": template}
     sources = render_templates(_TEMPLATES / "tokenizer", context)
@@ -40,7 +38,7 @@ def render_loader(
     manifest: Manifest,
     plan: TextPlan,
     encoder: Manifest | None,
-    token_bytes: Sequence[str],
+    tables: Sequence[str],
     spaced: bool,
 ) -> dict[str, bytes]:
     """`token_bytes` defines the table of generated tokens, which `spaced` joins with spaces."""
@@ -61,7 +59,7 @@ def render_loader(
         "zeroed": [tensor for tensor, role in roles if role.kind == "zeros"],
         "encoder": encoder,
         "bindings": [(source, inputs[name]) for name, source in plan.bindings.items()],
-        "token_bytes": token_bytes,
+        "tables": tables,
         "spaced": spaced,
         "decoding": DEFAULT_DECODING,
         "state_inputs": [tensor for tensor in manifest.inputs if tensor.name in carried],

@@ -1,6 +1,6 @@
 """Joins an encoder's bundle to the decoder that is being compiled."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,14 +13,15 @@ from glowbridge.bundle.file_names import tokenizer_file
 from glowbridge.bundle.folder import folder_of, read_file, reading
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import Text
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import listing
 from glowbridge.options.text import Role
-from glowbridge.text.feeder import Arrays, TokenBlock
-from glowbridge.text.probe import Probe, Roles
-from glowbridge.text.reference_model import LOOSE_TOLERANCE, TIGHT_TOLERANCE, max_error
+from glowbridge.text.feeder import Roles, TokenBlock
+from glowbridge.text.probe import Probe
+from glowbridge.text.reference_model import LOOSE_RTOL, TIGHT_RTOL, max_error
 from glowbridge.text.sample_texts import TextSampler
-from glowbridge.text.token_io import blocked, role_flag
+from glowbridge.text.token_io import blocked, role_flag, squeezed_shape
 
 Bindings = Mapping[str, Tensor]  # the encoder's tensor for each input of the decoder that gets one
 
@@ -41,6 +42,13 @@ class Encoder:
         text, ids = TextSampler(tokenizer).sample_for(self.manifest)
         return len(ids), runtime.load(self.path)._tensors_after(text)
 
+    def sample_inputs(self, bindings: Bindings, decoder: Mapping[str, Tensor]) -> Arrays:
+        """Values for the decoder's bound inputs, so that the decoder can be probed."""
+        if self.sample is None:
+            return {name: np.ones(decoder[name].shape, decoder[name].dtype) for name in bindings}
+        _, tensors = self.sample
+        return {name: tensors[t.name].reshape(decoder[name].shape) for name, t in bindings.items()}
+
 
 def read_encoder(path: Path) -> Encoder:
     with reading(path) as manifest:
@@ -60,7 +68,7 @@ def read_encoder(path: Path) -> Encoder:
     return Encoder(path, manifest, text, files)
 
 
-def join(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles) -> Bindings:
+def bind_inputs(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles) -> Bindings:
     source = encoder.manifest
     if source.name.upper() == decoder.name.upper():
         raise UsageError(f"the encoder is called {source.name!r} too; pass another --name")
@@ -74,7 +82,7 @@ def join(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles) -> Bin
     free = [t for t in decoder.inputs if t.name != tokens and t.name not in stated]
     lifted = {state.input for state in decoder.states if state.lifted}
     bindings |= {t.name: found for t in free if (found := _named_source(source, t))}
-    by_size = [t for t in free if t.name not in bindings and _matching_outputs(source, t)]
+    by_size = [t for t in free if t.name not in bindings and _matching(source.outputs, t)]
     for tensor in free:
         if tensor in by_size or (tensor.name in lifted and tensor.name in bindings):
             # Two lifted states have one name because we chose it, so it proves little.
@@ -83,14 +91,6 @@ def join(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles) -> Bin
         cause = f"none has the type and size of an output of {source.name!r}"
         raise blocked("the decoder's inputs", cause, "Compile both with --shape flags that agree")
     return bindings
-
-
-def sample_inputs(encoder: Encoder, bindings: Bindings, decoder: Mapping[str, Tensor]) -> Arrays:
-    """Values for the joined inputs, to run the decoder on."""
-    if encoder.sample is None:
-        return {name: np.ones(decoder[name].shape, decoder[name].dtype) for name in bindings}
-    _, tensors = encoder.sample
-    return {name: tensors[t.name].reshape(decoder[name].shape) for name, t in bindings.items()}
 
 
 def check_padding_is_unread(
@@ -130,13 +130,13 @@ def _reads_padding(encoder: Encoder, name: str, source: Tensor, probe: Probe, ro
     other = replace(probe.feeder, fixed={**probe.feeder.fixed, name: changed})
     block = TokenBlock.of(probe.draw(probe.feeder.length))
     results = (probe.original.run(each.inputs(block, roles)) for each in (probe.feeder, other))
-    return max_error(*results) > TIGHT_TOLERANCE
+    return max_error(*results) > TIGHT_RTOL
 
 
 def _stated_source(encoder: Manifest, wanted: Tensor, role: Role) -> Tensor:
     carried = {state.input for state in encoder.states}
     tensors = [*encoder.outputs, *(t for t in encoder.inputs if t.name not in carried)]
-    matching = {tensor.name: tensor for tensor in tensors if _type_key(tensor) == _type_key(wanted)}
+    matching = {tensor.name: tensor for tensor in _matching(tensors, wanted)}
     if role.argument not in matching:
         raise UsageError(
             f"{role_flag(wanted.name, role)}: the encoder has no such tensor of that input's type "
@@ -146,49 +146,34 @@ def _stated_source(encoder: Manifest, wanted: Tensor, role: Role) -> Tensor:
 
 
 def _named_source(encoder: Manifest, wanted: Tensor) -> Tensor | None:
+    """The encoder's output or state called like `wanted`, or its input X for `encoder_X`."""
     state_inputs = {state.output: state.input for state in encoder.states}
-    named = [
-        t
-        for t in _matching_outputs(encoder, wanted)
-        if wanted.name in (t.name, state_inputs.get(t.name))
-    ]
-    named += [
-        tensor
-        for tensor in encoder.inputs
-        if wanted.name == f"encoder_{tensor.name}" and _type_key(tensor) == _type_key(wanted)
-    ]
-    return next(iter(named), None)
+    outputs = (t for t in encoder.outputs if wanted.name in (t.name, state_inputs.get(t.name)))
+    inputs = (t for t in encoder.inputs if wanted.name == f"encoder_{t.name}")
+    return next(iter(_matching([*outputs, *inputs], wanted)), None)
 
 
 def _unique_source(
-    encoder: Encoder,
-    decoder: Manifest,
-    wanted: Tensor,
-    unnamed: Sequence[Tensor],
-    bindings: Bindings,
+    encoder: Encoder, decoder: Manifest, wanted: Tensor, unnamed: list[Tensor], bindings: Bindings
 ) -> Tensor:
     """The encoder's output for an input that no name of the user's pairs, if no other could be."""
     taken = [tensor for name, tensor in bindings.items() if name != wanted.name]
-    matching = _matching_outputs(encoder.manifest, wanted)
+    matching = _matching(encoder.manifest.outputs, wanted)
     free = [tensor for tensor in matching if tensor not in taken]
     if chosen := bindings.get(wanted.name):
         # A layer such as tanh(fc(h)) may stand between the two states. It is an output of its own.
         carried = {state.output for state in encoder.manifest.states}
         states = [tensor for tensor in matching if tensor.name in carried]
         own = [tensor for tensor in free if tensor not in states]
-        is_unambiguous = all(any(_are_equal(encoder, t, state) for state in states) for t in own)
+        is_unique = all(any(_are_equal(encoder, t, state) for state in states) for t in own)
     else:
         chosen = (free or matching)[0]
         # State has a reset value, so it need not come from the encoder once another input does.
         is_state = any(state.input == wanted.name for state in decoder.states)
-        competing = [
-            t for t in unnamed if t != wanted and (is_state or _type_key(t) == _type_key(wanted))
-        ]
-        is_unambiguous = not competing and not (is_state and taken)
-        is_unambiguous = is_unambiguous and all(
-            _are_equal(encoder, chosen, other) for other in free
-        )
-    if not is_unambiguous:
+        competing = unnamed if is_state else _matching(unnamed, wanted)
+        is_contested = any(t != wanted for t in competing) or (is_state and taken)
+        is_unique = not is_contested and all(_are_equal(encoder, chosen, other) for other in free)
+    if not is_unique:
         raise blocked(
             f"input {wanted.name!r}",
             "sizes don't settle whether it takes the encoder's "
@@ -204,13 +189,13 @@ def _are_equal(encoder: Encoder, first: Tensor, second: Tensor) -> bool:
     if first == second or encoder.sample is None:
         return first == second
     _, tensors = encoder.sample
-    return max_error(*({"": tensors[t.name].ravel()} for t in (first, second))) <= LOOSE_TOLERANCE
+    return max_error(*({"": tensors[t.name].ravel()} for t in (first, second))) <= LOOSE_RTOL
 
 
-def _matching_outputs(encoder: Manifest, wanted: Tensor) -> list[Tensor]:
-    return [tensor for tensor in encoder.outputs if _type_key(tensor) == _type_key(wanted)]
+def _matching(tensors: Iterable[Tensor], wanted: Tensor) -> list[Tensor]:
+    """Those of `tensors` that have the type, quantization and shape of `wanted`, ones aside."""
 
+    def key(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.dtype, squeezed_shape(tensor), tensor.scale, tensor.zero_point
 
-def _type_key(tensor: Tensor) -> tuple[object, ...]:
-    sizes = [size for size in tensor.shape if size != 1]
-    return tensor.dtype, sizes, tensor.scale, tensor.zero_point
+    return [tensor for tensor in tensors if key(tensor) == key(wanted)]

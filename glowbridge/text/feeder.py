@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from glowbridge.bundle.manifest import Tensor
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.options.text import Role, Side
 
-Arrays = Mapping[str, Array]
+Roles = Mapping[str, Role]
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Feeder:
         shape = self.tensors[self.tokens].shape
         return math.prod(shape[:-1] if self.one_hot else shape)
 
-    def inputs(self, block: TokenBlock, roles: Mapping[str, Role]) -> dict[str, Array]:
+    def inputs(self, block: TokenBlock, roles: Roles) -> dict[str, Array]:
         """An input that has no role is left out."""
         ids = np.array(block.ids)
         if self.one_hot:
@@ -85,9 +85,7 @@ def strip_padding(output: Array, block: TokenBlock, like: Array | None = None) -
     return np.asarray(output[unpadded_slices(output, block, like)])
 
 
-def unpadded_slices(
-    output: Array, block: TokenBlock, like: Array | None = None
-) -> tuple[slice, ...]:
+def unpadded_slices(output: Array, block: TokenBlock, like: Array | None) -> tuple[slice, ...]:
     """Where an output holds the text's entries.
 
     `like` is the same output for the text alone. Without it, each axis as long as the call counts.

@@ -1,11 +1,14 @@
 """What the graph shows of the inputs of a text model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from glowbridge.graph.network import Network, constant_of, static_shape
 from glowbridge.graph.traits import RESHAPES
+
+_T = TypeVar("_T")
 
 # These move the values of their first input about, and leave them as they are.
 _PASS_THROUGH = RESHAPES | {
@@ -27,7 +30,7 @@ def quantizes_activations(network: Network) -> bool:
     return any(node.op_type in quantizing for node in network.model.graph)
 
 
-def dynamic_quantization_parameters(network: Network) -> set[str]:
+def dynamic_qparams(network: Network) -> set[str]:
     """The scales and zero points that dynamic quantization works out from the data."""
     return {
         str(value.name)
@@ -41,17 +44,12 @@ def dynamic_quantization_parameters(network: Network) -> set[str]:
 def label_scores(network: Network) -> list[str]:
     """The last floats before each output that an argmax, a threshold or rounding has coarsened."""
 
-    def is_discrete(value: ir.Value) -> bool:
-        node = value.producer()
-        if node is None or value.dtype is None:
+    def is_discrete(value: ir.Value | None) -> bool:
+        if value is None or value.dtype is None or (node := value.producer()) is None:
             return False
         if not value.dtype.is_floating_point() or node.op_type in _ROUNDS:
             return True
-        return (
-            node.op_type in _PASS_THROUGH
-            and node.inputs[0] is not None
-            and is_discrete(node.inputs[0])
-        )
+        return node.op_type in _PASS_THROUGH and is_discrete(node.inputs[0])
 
     pending = [value for value in network.model.graph.outputs if is_discrete(value)]
     seen, found = set(pending), []
@@ -121,27 +119,21 @@ def _consumers(network: Network, name: str) -> Iterator[tuple[ir.Node, int]]:
 
 
 def _is_weight(value: ir.Value) -> bool:
-    """A large or quantized weight may keep the layers that prepare it."""
-    pending, seen = [value], {value}
-    while pending:
-        source = pending.pop()
-        if (node := source.producer()) is None:
-            if source.const_value is None:
-                return False
-            continue
-        fresh = [operand for operand in node.inputs if operand is not None and operand not in seen]
-        pending += fresh
-        seen.update(fresh)
-    return True
+    """Whether the value is constant. A large or quantized weight may not have been folded."""
+    ancestors = _reachable([value], lambda x: filter(None, n.inputs) if (n := x.producer()) else ())
+    return all(x.const_value is not None for x in ancestors if x.producer() is None)
 
 
 def _sums(network: Network, name: str) -> set[ir.Node]:
-    """The additions that this input's embeddings reach through scaling, rounding and moving."""
+    """The additions that this input's embeddings reach through scaling, QDQ and data movement."""
     through = _PASS_THROUGH | _SUMS | {"Mul", "QuantizeLinear", "DequantizeLinear"}
-    pending = [node for node, _ in embedding_lookups(network, name)]
-    reached: set[ir.Node] = set()
-    while pending:
-        fresh = {node for node in pending.pop().successors() if node.op_type in through} - reached
-        pending += fresh
-        reached |= fresh
+    lookups = (node for node, _ in embedding_lookups(network, name))
+    reached = _reachable(lookups, lambda x: (n for n in x.successors() if n.op_type in through))
     return {node for node in reached if node.op_type in _SUMS}
+
+
+def _reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    reached = frontier = set(starts)
+    while frontier := {other for item in frontier for other in neighbours(item)} - reached:
+        reached |= frontier
+    return reached

@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.text import NO_TOKEN, Padding
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Side
-from glowbridge.text.feeder import Arrays, TokenBlock, strip_padding
+from glowbridge.text.feeder import Roles, TokenBlock, strip_padding
 from glowbridge.text.graph_queries import compared_ids, embedding_rows
-from glowbridge.text.instrumentation import with_other_embedding
-from glowbridge.text.probe import Probe, Roles, Sample
-from glowbridge.text.reference_model import LOOSE_TOLERANCE, TIGHT_TOLERANCE, max_error
+from glowbridge.text.probe import Probe, Sample
+from glowbridge.text.reference_model import LOOSE_RTOL, TIGHT_RTOL, max_error, with_other_embedding
 from glowbridge.text.special_tokens import SpecialTokens
 from glowbridge.text.token_io import blocked
-from glowbridge.text.tokenizer import Vocabulary
 
 _MAX_PADDING_EFFECT = 0.01  # of the text's own effect, which the padding's effect must stay below
 
@@ -36,17 +35,10 @@ class LengthPolicy:
 class LengthPlanner:
     """For a bundle that takes several tokens in a call, and doesn't generate."""
 
-    def __init__(
-        self,
-        probe: Probe,
-        roles: Roles,
-        options: TextOptions,
-        vocabulary: Vocabulary,
-        special: SpecialTokens,
-    ) -> None:
+    def __init__(self, probe: Probe, roles: Roles, options: TextOptions, special: SpecialTokens):
         self._probe, self._roles, self._options, self._special = probe, roles, options, special
-        self._tokenizer, self._length = vocabulary.tokenizer, probe.feeder.length
-        self._size = vocabulary.size
+        self._tokenizer, self._length = probe.vocabulary.tokenizer, probe.feeder.length
+        self._size = probe.vocabulary.size
 
     def plan(self, manifest: Manifest) -> LengthPolicy:
         steps, length = manifest.steps, self._length
@@ -78,7 +70,7 @@ class LengthPlanner:
         if side == "none" or (side is None and fixed != self._length):
             return None
         side = side or self._special.padding_side()
-        tokens = list(self._named_pads(side))
+        tokens = self._named_pads(side)
         if not tokens and self._probe.feeder.one_hot:
             tokens = [NO_TOKEN]
         elif not tokens and self._probe.ignores_padding(self._roles, side):
@@ -110,11 +102,8 @@ class LengthPlanner:
         first, *others = named
         for token in others:
             for sample in probe.samples:
-                results = (
-                    probe.run_unpadded(sample.padded_with(each, side), self._roles)
-                    for each in (first, token)
-                )
-                if max_error(*results) > TIGHT_TOLERANCE:
+                blocks = sample.padded_with(first, side), sample.padded_with(token, side)
+                if probe.difference(self._roles, *blocks) > TIGHT_RTOL:
                     raise blocked(
                         "the padding token",
                         f"{named[first]} names {self._describe(first)} and {named[token]} names "
@@ -131,20 +120,13 @@ class LengthPlanner:
             yield NO_TOKEN if self._probe.feeder.one_hot else 0
 
     def _compared_ids(self) -> list[int]:
-        compared = compared_ids(self._probe.original.network, self._probe.feeder.tokens)
+        compared = compared_ids(self._probe.network, self._probe.feeder.tokens)
         return [token for token in dict.fromkeys(compared) if 0 <= token < self._size]
 
     def _matches_random_padding(self, token: int, side: Side) -> bool:
-        """Whether padding with it gives the result that padding with ordinary tokens does."""
-        probe, roles = self._probe, self._roles
-        return all(
-            max_error(
-                probe.run_unpadded(sample.padded_with(token, side), roles),
-                probe.run_unpadded(sample.padded(side)[0], roles),
-            )
-            <= TIGHT_TOLERANCE
-            for sample in probe.samples
-        )
+        """Whether padding with `token` gives the same result as padding with ordinary tokens."""
+        pairs = ((s.padded_with(token, side), s.padded(side)[0]) for s in self._probe.samples)
+        return all(self._probe.difference(self._roles, *pair) <= TIGHT_RTOL for pair in pairs)
 
     def _verify_padding(self, token: int, side: Side) -> Padding | None:
         probe, roles = self._probe, self._roles
@@ -154,18 +136,16 @@ class LengthPlanner:
         outputs: set[str] = set()
         is_compared = False
         # A model whose result hardly moves at all must not hide the padding's effect in rounding.
-        allowed = LOOSE_TOLERANCE
+        allowed = LOOSE_RTOL
         if not is_masked:
-            allowed = min(
-                allowed,
-                max(TIGHT_TOLERANCE, _MAX_PADDING_EFFECT * max(probe.text_effects(roles, side))),
-            )
+            text_effect = max(probe.text_effects(roles, side))
+            allowed = min(allowed, max(TIGHT_RTOL, _MAX_PADDING_EFFECT * text_effect))
         for sample in probe.samples:
             block = sample.padded_with(token, side)
             padded, alone = probe.run(block, roles), self._run_at_true_length(sample)
             if alone is None:
                 other = probe.run(sample.padded(side)[0], roles)
-                changed = (k for k in padded if max_error({k: padded[k]}, other) > TIGHT_TOLERANCE)
+                changed = (k for k in padded if max_error({k: padded[k]}, other) > TIGHT_RTOL)
                 outputs.update(k for k in changed if self._length in padded[k].shape)
                 continue
             parts = {name: strip_padding(padded[name], block, alone[name]) for name in alone}
@@ -179,14 +159,9 @@ class LengthPlanner:
                 return None
         elif not is_compared and not self._ignores_embedding(token, side):
             return None
-        return Padding(
-            token=token,
-            side=side,
-            proof="masked" if is_masked else "harmless",
-            outputs=tuple(
-                str(v.name) for v in probe.original.network.model.graph.outputs if v.name in outputs
-            ),
-        )
+        names = tuple(str(v.name) for v in probe.network.model.graph.outputs if v.name in outputs)
+        proof: Literal["masked", "harmless"] = "masked" if is_masked else "harmless"
+        return Padding(token=token, side=side, proof=proof, outputs=names)
 
     def _run_at_true_length(self, sample: Sample) -> Arrays | None:
         """The result at the true length, if the original takes that."""
@@ -198,7 +173,7 @@ class LengthPlanner:
 
     def _ignores_embedding(self, token: int, side: Side) -> bool:
         """For a model of one length that finds the padding itself, by comparing ids."""
-        probe, network = self._probe, self._probe.original.network
+        probe, network = self._probe, self._probe.network
         tokens = probe.feeder.tokens
         if not embedding_rows(network, tokens):
             return False
@@ -208,7 +183,7 @@ class LengthPlanner:
         for block in (sample.padded_with(token, side) for sample in samples):
             inputs = probe.feeder.inputs(block, self._roles)
             parts = ({k: strip_padding(x, block) for k, x in run(inputs).items()} for run in runs)
-            if max_error(*parts) > TIGHT_TOLERANCE:
+            if max_error(*parts) > TIGHT_RTOL:
                 return False
         return bool(samples)
 

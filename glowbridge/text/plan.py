@@ -8,18 +8,12 @@ from glowbridge.core.errors import UsageError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Role
 from glowbridge.text.auxiliary_inputs import infer_roles
-from glowbridge.text.encoder_decoder import (
-    Bindings,
-    Encoder,
-    check_padding_is_unread,
-    join,
-    sample_inputs,
-)
-from glowbridge.text.feeder import TokenBlock
+from glowbridge.text.encoder_decoder import Bindings, Encoder, bind_inputs, check_padding_is_unread
+from glowbridge.text.feeder import Roles, TokenBlock
 from glowbridge.text.padding import LengthPlanner, LengthPolicy
-from glowbridge.text.probe import Probe, Roles
+from glowbridge.text.probe import Probe
 from glowbridge.text.reference_model import ReferenceModel
-from glowbridge.text.special_tokens import SpecialTokens, id_of
+from glowbridge.text.special_tokens import SpecialTokens
 from glowbridge.text.token_io import blocked, find_scores, find_tokens, role_flag
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tokenizer.post_processor import Template, template_of
@@ -54,31 +48,28 @@ def plan_text(
         raise blocked("the decoder", cause, "Export one step of it")
     streams = scores is not None or (feeder.length == 1 and bool(manifest.states))
     own_template = template_of(vocabulary.tokenizer)
-    template = own_template.extended(
-        id_of(vocabulary, "--start-token", options.start_token),
-        None if scores else id_of(vocabulary, "--end-token", options.end_token or None),
-    )
+    template = own_template.extended(special.given_start, None if scores else special.given_end)
     if streams:
         _check_streaming(manifest, options)
 
-    bindings = join(encoder, manifest, feeder.tokens, stated) if encoder else {}
+    bindings = bind_inputs(encoder, manifest, feeder.tokens, stated) if encoder else {}
     _check_stated_state(manifest, stated, bindings)
     if encoder:
-        given = sample_inputs(encoder, bindings, feeder.tensors)
+        given = encoder.sample_inputs(bindings, feeder.tensors)
         feeder = replace(feeder, fixed={**feeder.fixed, **given})
     others = [t for t in manifest.inputs if t.name not in {feeder.tokens, *feeder.fixed}]
     pads = list(special.pads()) if others or not streams else []
     probe = Probe(original, feeder, vocabulary, template, pads)
     if not streams and not manifest.steps:
-        _check_room(probe, template)
-    roles = infer_roles(probe, others, stated, pads)
+        _check_room(probe)
+    roles = infer_roles(probe, others, stated)
     if encoder:
         check_padding_is_unread(encoder, bindings, probe, roles)
 
-    planner = LengthPlanner(probe, roles, options, vocabulary, special)
+    planner = LengthPlanner(probe, roles, options, special)
     lengths = LengthPolicy() if streams else planner.plan(manifest)
     if lengths.max_length:
-        _check_room(probe, template)
+        _check_room(probe)
     stops = special.stops() if scores else []
     if encoder and not stops and options.end_token is None:
         raise UsageError(
@@ -130,9 +121,9 @@ def _check_stated_state(manifest: Manifest, stated: Roles, bindings: Bindings) -
             )
 
 
-def _check_room(probe: Probe, template: Template) -> None:
+def _check_room(probe: Probe) -> None:
     tokens, length = probe.feeder.tokens, probe.feeder.length
-    if length <= len(template.prefix) + len(template.suffix):
+    if length <= len(probe.template.ids):
         cause = f"a length of {length} leaves no room beside the special tokens"
         remedy = f"Pass a longer one, such as --shape {tokens}=1x128"
         raise blocked(f"input {tokens!r}", cause, remedy)

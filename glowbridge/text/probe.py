@@ -1,22 +1,23 @@
 """Runs the original model on seeded tokens, to see which of them affect its result."""
 
 import random
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from glowbridge.core.arrays import Arrays
 from glowbridge.graph.cost import multiply_adds
-from glowbridge.options.text import Role, Side
-from glowbridge.text.feeder import Arrays, Feeder, TokenBlock, strip_padding
+from glowbridge.options.text import Side
+from glowbridge.text.feeder import Feeder, Roles, TokenBlock, strip_padding
 from glowbridge.text.graph_queries import compared_ids
-from glowbridge.text.reference_model import TIGHT_TOLERANCE, ReferenceModel, max_error
+from glowbridge.text.reference_model import TIGHT_RTOL, ReferenceModel, max_error
+from glowbridge.text.sample_texts import ordinary_ids
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tokenizer.post_processor import Template
-
-Roles = Mapping[str, Role]
 
 # One question takes at most this many multiply-adds, unless the fewest texts need more.
 _BUDGET = 1e9
 _MIN_TEXTS, _MAX_TEXTS = 3, 12
+_MAX_DISTINCT_IDS = 256
 _MAX_CACHE_BYTES = 128 << 20  # bytes of earlier results
 
 
@@ -35,22 +36,21 @@ class Sample:
         return TokenBlock.padded(self.ids, [token] * len(self.fillers[0]), side)
 
 
+@dataclass
 class Probe:
-    def __init__(
-        self,
-        original: ReferenceModel,
-        feeder: Feeder,
-        vocabulary: Vocabulary,
-        template: Template,
-        pads: Collection[int],
-    ) -> None:
-        self.original, self.feeder, self._template = original, feeder, template
-        special = {
-            *template.prefix,
-            *template.suffix,
-            *compared_ids(original.network, feeder.tokens),
-        }
-        self._ordinary = _ordinary_ids(vocabulary, special.union(pads))
+    """Runs the reference model on seeded sample texts, and caches the results."""
+
+    original: ReferenceModel
+    feeder: Feeder
+    vocabulary: Vocabulary
+    template: Template
+    pads: Sequence[int]  # the ids that may be the padding token
+
+    def __post_init__(self) -> None:
+        self.network = self.original.network
+        special = {*self.template.ids, *self.pads, *compared_ids(self.network, self.feeder.tokens)}
+        ids = ordinary_ids(self.vocabulary.tokenizer, special, at_least=2)
+        self._ordinary = random.Random(0).sample(ids, min(len(ids), _MAX_DISTINCT_IDS))
         self._random = random.Random(0)
         self._results: dict[tuple[object, ...], Arrays] = {}
         self._cache_bytes = 0
@@ -58,7 +58,7 @@ class Probe:
 
     def draw(self, count: int) -> list[int]:
         """A text of so many tokens, with the tokenizer's special tokens where they fit."""
-        prefix, suffix = self._template.prefix, self._template.suffix
+        prefix, suffix = self.template.prefix, self.template.suffix
         if count <= len(prefix) + len(suffix):
             prefix = suffix = ()
         words = self._random.choices(self._ordinary, k=count - len(prefix) - len(suffix))
@@ -77,55 +77,40 @@ class Probe:
             self._cache_bytes += sum(array.nbytes for array in self._results[key].values())
         return self._results[key]
 
+    def difference(self, roles: Roles, *blocks: TokenBlock) -> float:
+        """The largest relative error between the outputs for two blocks, padding aside."""
+        results = ({k: strip_padding(x, b) for k, x in self.run(b, roles).items()} for b in blocks)
+        return max_error(*results)
+
     def ignores_padding(self, roles: Roles, side: Side) -> bool:
-        """Whether the tokens in padded places have no effect on the text's part of any output."""
-        for sample in self.samples:
-            first, second = (self.run_unpadded(block, roles) for block in sample.padded(side))
-            if max_error(first, second) > TIGHT_TOLERANCE:
-                return False
-        return True
+        """Whether the tokens at padded positions have no effect on the outputs for the text."""
+        return all(self.difference(roles, *s.padded(side)) <= TIGHT_RTOL for s in self.samples)
 
     def reads_text(self, roles: Roles, side: Side) -> bool:
-        return any(effect > TIGHT_TOLERANCE for effect in self.text_effects(roles, side))
+        return any(effect > TIGHT_RTOL for effect in self.text_effects(roles, side))
 
     def text_effects(self, roles: Roles, side: Side) -> Iterator[float]:
         """How far the result moves for another text of the same length."""
         for sample in self.samples:
-            block = sample.padded(side)[0]
             other = TokenBlock.padded(sample.other_ids, sample.fillers[0], side)
-            yield max_error(*(self.run_unpadded(each, roles) for each in (block, other)))
-
-    def run_unpadded(self, block: TokenBlock, roles: Roles) -> Arrays:
-        return {name: strip_padding(array, block) for name, array in self.run(block, roles).items()}
+            yield self.difference(roles, sample.padded(side)[0], other)
 
     def other_than(self, token: int) -> int:
         return self._random.choice([index for index in self._ordinary if index != token] or [token])
 
     def _different_ids(self, ids: list[int]) -> list[int]:
-        special = {*self._template.prefix, *self._template.suffix}
-        return [token if token in special else self.other_than(token) for token in ids]
+        return [token if token in self.template.ids else self.other_than(token) for token in ids]
 
     def _samples(self) -> Iterator[Sample]:
         length = self.feeder.length
         if length == 1:
             return
-        work = sum(map(multiply_adds, self.original.network.model.graph))
+        work = sum(map(multiply_adds, self.network.model.graph))
         count = max(_MIN_TEXTS, min(_MAX_TEXTS, int(_BUDGET / max(work, 1))))
-        shortest = min(len(self._template.prefix) + len(self._template.suffix) + 1, length - 1)
+        shortest = min(len(self.template.ids) + 1, length - 1)
         sizes = [max(length // 2, shortest), shortest, length - 1]
         sizes += [self._random.randint(shortest, length - 1) for _ in range(count - len(sizes))]
         for size in sizes:
             filler = self._random.choices(self._ordinary, k=length - size)
             ids = self.draw(size)
             yield Sample(ids, self._different_ids(ids), (filler, self._different_ids(filler)))
-
-
-def _ordinary_ids(vocabulary: Vocabulary, special: Collection[int]) -> list[int]:
-    """Up to 256 ids to make texts of. A model may treat a special token as no other."""
-    tokenizer = vocabulary.tokenizer
-    marked = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-    marked.update(special)
-    ids = sorted(tokenizer.get_vocab().values())
-    ordinary = [index for index in ids if index not in marked]
-    ids = ordinary if len(ordinary) > 1 else ids
-    return random.Random(0).sample(ids, min(len(ids), 256))

@@ -18,15 +18,23 @@ def exact_length(manifest: Manifest) -> int | None:
     return text.length if text and not text.padding and not manifest.steps else None
 
 
+def ordinary_ids(tokenizer: Tokenizer, avoided: Collection[int], at_least: int) -> list[int]:
+    """The sorted ids that are neither special nor `avoided`, or all ids if that leaves too few.
+
+    Sample texts are made of these, because a model may treat a special token as no other.
+    """
+    special = {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    ids: list[int] = sorted(tokenizer.get_vocab().values())
+    ordinary = [index for index in ids if index not in special and index not in avoided]
+    return ordinary if len(ordinary) >= at_least else ids
+
+
 class TextSampler:
     """`tokenizer` neither pads nor truncates. The words leave out the ids in `avoided`."""
 
     def __init__(self, tokenizer: Tokenizer, avoided: Collection[int] = ()) -> None:
         self._tokenizer, self._random = tokenizer, random.Random(0)
-        added = tokenizer.get_added_tokens_decoder()
-        unwanted = {*avoided, *(index for index, token in added.items() if token.special)}
-        ids = sorted(tokenizer.get_vocab().values())
-        ids = [index for index in ids if index not in unwanted] or ids
+        ids = ordinary_ids(tokenizer, avoided, at_least=1)
         ids = self._random.sample(ids, min(len(ids), _WORDS))
         words = {i: tokenizer.decode([i], skip_special_tokens=False).strip(" ") or " " for i in ids}
         # A word that stays one token beside its like makes a text's length easy to foresee.

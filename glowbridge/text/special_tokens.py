@@ -24,29 +24,28 @@ _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<end>", "[eos]", 
 _PADS = ("<pad>", "[pad]")
 
 
-def id_of(vocabulary: Vocabulary, flag: str, token: str | None) -> int | None:
-    """The id of the token that a flag names."""
-    if token is None:
-        return None
+def ids_from_flags(options: TextOptions, vocabulary: Vocabulary) -> list[int | None]:
+    """The ids of `--start-token`, `--end-token` and `--pad-token`, with None for a missing flag."""
     ids: dict[str, int] = vocabulary.tokenizer.get_vocab()
-    if token not in ids:
-        raise UsageError(f"{flag} {token!r} is not a token of {vocabulary.path}")
-    return ids[token]
+    tokens = options.start_token, options.end_token or None, options.pad_token
+    for kind, token in zip(("start", "end", "pad"), tokens, strict=True):
+        if token is not None and token not in ids:
+            raise UsageError(f"--{kind}-token {token!r} is not a token of {vocabulary.path}")
+    return [None if token is None else ids[token] for token in tokens]
 
 
 class SpecialTokens:
     """The user's flags come first, then the configuration. A token's spelling comes last."""
 
-    def __init__(
-        self, options: TextOptions, vocabulary: Vocabulary, original: ReferenceModel
-    ) -> None:
-        self._options, self._vocabulary, self._original = options, vocabulary, original
+    def __init__(self, options: TextOptions, vocabulary: Vocabulary, model: ReferenceModel) -> None:
+        self._options, self._vocabulary, self._model = options, vocabulary, model
+        self.given_start, self.given_end, self._given_pad = ids_from_flags(options, vocabulary)
 
     def pads(self) -> dict[int, str]:
         """Each id that is named as the padding token, and what names it."""
         vocabulary = self._vocabulary
-        if (given := id_of(vocabulary, "--pad-token", self._options.pad_token)) is not None:
-            return {given: "--pad-token"}
+        if self._given_pad is not None:
+            return {self._given_pad: "--pad-token"}
         named: dict[int, str] = {}
         for ids, source in self._configured("pad_token"):
             named.setdefault(ids[0], source)
@@ -67,18 +66,16 @@ class SpecialTokens:
 
     def stops(self) -> list[int]:
         """The tokens that end a generated text."""
-        if (token := self._options.end_token) is not None:
-            given = id_of(self._vocabulary, "--end-token", token or None)
-            return [] if given is None else [given]
+        if self._options.end_token is not None:
+            return [] if self.given_end is None else [self.given_end]
         for ids, _ in self._configured("eos_token"):
             return ids
         return self._by_name(_ENDS, "--end-token")
 
     def first(self, template: Template) -> int:
         """The token that a translator's decoder starts from."""
-        given = id_of(self._vocabulary, "--start-token", self._options.start_token)
-        if given is not None:
-            return given
+        if self.given_start is not None:
+            return self.given_start
         for ids, _ in self._configured("decoder_start_token"):
             return ids[0]
         if template.prefix:
@@ -112,8 +109,8 @@ class SpecialTokens:
 
     @cached_property
     def _configs(self) -> list[tuple[str, dict[str, Any]]]:
-        configs = [("the module's config", dict(self._original.config))]
-        folders = dict.fromkeys(filter(None, (self._original.folder, self._vocabulary.path.parent)))
+        configs = [("the module's config", dict(self._model.config))]
+        folders = dict.fromkeys(filter(None, (self._model.folder, self._vocabulary.path.parent)))
         for path in (folder / name for name in _FILES for folder in folders):
             if not path.is_file():
                 continue

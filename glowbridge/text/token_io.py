@@ -1,7 +1,7 @@
 """Finds the input that takes the tokens, and the output that scores the next one."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from glowbridge.core.errors import BlockedError, Blocker, UsageError
 from glowbridge.core.wording import listing
 from glowbridge.graph.network import Network
 from glowbridge.options.text import Role
-from glowbridge.text.feeder import Feeder
+from glowbridge.text.feeder import Feeder, Roles
 from glowbridge.text.graph_queries import embedding_rows
 from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.tokenizer import Vocabulary
@@ -28,7 +28,7 @@ def role_flag(name: str, role: object) -> str:
 
 
 def find_tokens(
-    manifest: Manifest, original: ReferenceModel, vocabulary: Vocabulary, stated: Mapping[str, Role]
+    manifest: Manifest, original: ReferenceModel, vocabulary: Vocabulary, stated: Roles
 ) -> Feeder:
     """A feeder for the input that takes the tokens, with the state at its reset value."""
     network, tensors = original.network, {tensor.name: tensor for tensor in manifest.inputs}
@@ -51,7 +51,7 @@ def find_tokens(
     shape = tokens.shape[:-1] if one_hot else tokens.shape
     time = network.stream_axes.get(tokens.name)
     if feeder.length != (max(shape, default=1) if time is None else tokens.shape[time]):
-        raise _single_token_error(feeder, "it holds a batch, and a text bundle takes one text")
+        raise _shape_error(feeder, "it holds a batch, and a text bundle takes one text")
     _check_fit(vocabulary, rows or vocabulary.size, None if one_hot else tokens)
     return feeder
 
@@ -65,7 +65,7 @@ def find_scores(manifest: Manifest, network: Network, feeder: Feeder, size: int)
         for tensor in manifest.outputs
         if tensor.name not in carried
         and tensor.dtype == "float32"
-        and widths.intersection(_long_axes(tensor)[-1:])
+        and widths.intersection(squeezed_shape(tensor)[-1:])
     ]
     if not manifest.states or not matching:
         return None
@@ -76,10 +76,8 @@ def find_scores(manifest: Manifest, network: Network, feeder: Feeder, size: int)
         cause = "each could be the scores of the next token"
         raise blocked(f"outputs {names}", cause, "Export the model with one named logits")
     length = feeder.length
-    if length > 1 and not (manifest.streamable and _long_axes(scores)[:-1] == [length]):
-        raise _single_token_error(
-            feeder, f"the model can't score each of its {length} tokens in turn"
-        )
+    if length > 1 and not (manifest.streamable and squeezed_shape(scores)[:-1] == [length]):
+        raise _shape_error(feeder, f"the model can't score each of its {length} tokens in turn")
     return scores
 
 
@@ -132,11 +130,11 @@ def _is_one_hot(tensor: Tensor, vocabulary: Vocabulary) -> bool:
     return "int" not in tensor.dtype and tensor.shape[-1:] == (vocabulary.size,)
 
 
-def _long_axes(tensor: Tensor) -> list[int]:
+def squeezed_shape(tensor: Tensor) -> list[int]:
     return [size for size in tensor.shape if size != 1]
 
 
-def _single_token_error(feeder: Feeder, cause: str) -> BlockedError:
+def _shape_error(feeder: Feeder, cause: str) -> BlockedError:
     tokens = feeder.tensors[feeder.tokens]
     row = tokens.shape[-1:] if feeder.one_hot else ()
     single = "x".join(map(str, [1] * (len(tokens.shape) - len(row)) + [*row]))

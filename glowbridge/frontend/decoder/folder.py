@@ -17,6 +17,13 @@ from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions, TextOptions
 
+# Earlier versions of transformers saved these, and today's work them out from the configuration.
+_DERIVED = re.compile(
+    r"(.*\.)?(masked_bias|causal_mask|inv_freq|cos_cached|sin_cached|position_ids|_float_tensor)"
+)
+# Training puts these beside the language model's own head, on the same hidden states.
+_OTHER_HEAD = re.compile(r"v_head|value_head|multiple_choice_head|score|classifier|mtp")
+
 
 def from_model_folder(folder: Path, options: ModelOptions) -> Source:
     with wrap_errors(f"can't read the model in {folder}"), quiet():
@@ -61,14 +68,6 @@ def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
             "Load it in Python, and pass it to glowbridge.compile with example inputs"
         )
     return found
-
-
-# Earlier versions of transformers saved these, and today's work them out from the configuration.
-_DERIVED = re.compile(
-    r"(.*\.)?(masked_bias|causal_mask|inv_freq|cos_cached|sin_cached|position_ids|_float_tensor)"
-)
-# Training puts these beside the language model's own head, on the same hidden states.
-_OTHER_HEAD = re.compile(r"v_head|value_head|multiple_choice_head|score|classifier|mtp")
 
 
 def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Path) -> list[str]:

@@ -29,6 +29,7 @@ from glowbridge.options import ModelOptions
 
 
 def from_pytorch_file(path: Path, kind: Format, examples: object, options: ModelOptions) -> Source:
+    """Reads a TorchScript or `torch.export` archive, a checkpoint or a safetensors file."""
     with quiet():
         if kind is Format.TORCHSCRIPT:
             with wrap_errors(f"PyTorch can't load the TorchScript in {path}"):
@@ -38,13 +39,11 @@ def from_pytorch_file(path: Path, kind: Format, examples: object, options: Model
             source = from_module(script, examples, options)
         elif kind is Format.EXPORTED_PROGRAM:
             program = load_program(path, trusted=options.trust_pickle)
-            source = from_module(
-                program, with_shapes(program.name_examples(examples), options), options
-            )
+            examples = with_shapes(program.name_examples(examples), options)
+            source = from_module(program, examples, options)
         elif options.module is None:
-            source = from_module(
-                _pickled_module(_open(path, kind, options), path), examples, options
-            )
+            module = _pickled_module(_open(path, kind, options), path)
+            source = from_module(module, examples, options)
         else:
             source = _with_user_code(UserCode(options.module), path, kind, examples, options)
     return replace(source, name=Path(path.name.removesuffix(".tar")).stem)
@@ -55,15 +54,12 @@ def _with_user_code(
 ) -> Source:
     with code.active():
         content = _open(path, kind, options, code)
-        if _pickled_modules(content):
+        if find_modules(content):
             module, notices = _pickled_module(content, path), list[str]()
         else:
-            module, notices = load_weights(
-                partial(code.build, options.module_arguments),
-                _state_dicts(content, path),
-                path,
-                keeps_versions=kind is not Format.SAFETENSORS,
-            )
+            build = partial(code.build, options.module_arguments)
+            found, keeps_versions = _state_dicts(content, path), kind is not Format.SAFETENSORS
+            module, notices = load_weights(build, found, path, keeps_versions=keeps_versions)
         source = from_module(module, examples, options)
     # As a decorator, `active` lets `forward` import the user's modules in later calls too.
     return replace(
@@ -92,16 +88,8 @@ def _state_dicts(content: object, path: Path) -> list[StateDict]:
     )
 
 
-def _pickled_modules(content: object) -> dict[str, torch.nn.Module]:
-    return {
-        location: module
-        for location, module in find_modules(content).items()
-        if not location or any(True for _ in module.parameters())  # not a loss, say
-    }
-
-
 def _pickled_module(content: object, path: Path) -> torch.nn.Module:
-    modules = _pickled_modules(content)
+    modules = find_modules(content)
     if not modules:
         largest = max(_state_dicts(content, path), key=lambda weights: len(weights.tensors))
         raise ModelError(

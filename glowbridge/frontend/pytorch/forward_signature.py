@@ -87,20 +87,14 @@ def with_shapes(examples: Mapping[str, object], options: ModelOptions) -> object
 
 
 def _signature(module: torch.nn.Module) -> inspect.Signature:
+    """The signature of `forward`, which for TorchScript has to be built from its schema."""
     if not isinstance(module.forward, torch.ScriptMethod):
         return inspect.signature(module.forward)
-    return inspect.Signature(
-        [
-            inspect.Parameter(
-                argument.name,
-                inspect.Parameter.POSITIONAL_OR_KEYWORD,
-                default=argument.default_value
-                if argument.has_default_value()
-                else inspect.Parameter.empty,
-            )
-            for argument in module.forward.schema.arguments[1:]
-        ]
-    )
+    parameters, kind = [], inspect.Parameter.POSITIONAL_OR_KEYWORD
+    for arg in module.forward.schema.arguments[1:]:
+        default = arg.default_value if arg.has_default_value() else inspect.Parameter.empty
+        parameters.append(inspect.Parameter(arg.name, kind, default=default))
+    return inspect.Signature(parameters)
 
 
 def _bind(

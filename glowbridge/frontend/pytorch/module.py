@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
 from glowbridge.core.wording import listing
 from glowbridge.frontend.errors import wrap_errors
@@ -19,11 +19,13 @@ from glowbridge.frontend.pytorch.quantized import is_quantized, refuse_observers
 from glowbridge.frontend.pytorch.state.analysis import find_output_names, find_state
 from glowbridge.frontend.pytorch.state.annotation import annotate_state
 from glowbridge.frontend.pytorch.state.discovery import NO_STATE_HINT
+from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
 from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
 from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
 
+_TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 _EXPORT_REMEDY = (
     "forward has to take one path for all inputs of this shape: use torch.where in place of an "
     "`if` on a tensor's value, and padded sequences in place of packed ones"
@@ -52,31 +54,26 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     with wrap_errors(f"can't tell what {name} takes"):
         call = ExampleCall(module, examples, options)
         # A program's tensors go by the names that they had in the module that it was made from.
-        saved = Snapshot(
-            {"": module.program if isinstance(module, Program) else module} | call.rest
-        )
+        root = module.program if isinstance(module, Program) else module
+        saved = Snapshot({"": root} | call.rest)
 
     hint = "--shape makes floats unless told, as in NAME=1x16:int64" if examples is None else ""
     with wrap_errors(f"{name} fails on its example inputs", hint):
         results = find_output_names(module, saved, call)
     with wrap_errors(f"{name} fails when it is called again"):
-        flat, changes = find_state(module, saved, call, results, options)
+        flat, changes = find_state(ArgumentTracker(module, saved, call), results, options)
     if numbers := listing(repr(name) for name, x in flat.state.resets.items() if x.ndim == 0):
         remedy = (
             f"forward changes {numbers} and reads it again, so that is state and not a constant. "
             "Use it only in arithmetic or as an index, not in an `if`, a slice or a shape, "
             + NO_STATE_HINT
         )
-    with (
-        wrap_errors(f"PyTorch can't export {name} to ONNX", remedy),
-        eval_mode(module, saved) as net,
-    ):
+    failure = f"PyTorch can't export {name} to ONNX"
+    with wrap_errors(failure, remedy), eval_mode(module, saved) as net:
         proto, notices = export(net, flat)
     annotate_state(proto, flat, options)
 
-    original = _EagerRunner(
-        module, saved, flat, {value.name for value in proto.graph.output}, options
-    )
+    original = _EagerRunner(module, saved, flat, {x.name for x in proto.graph.output}, options)
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     return Source(
@@ -87,7 +84,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
         run_original=original.run,
         run_calls=original.run_calls if changes and not is_frozen else None,
         notices=tuple(notices),
-        config=token_config(module),
+        config=_token_config(module),
     )
 
 
@@ -101,15 +98,13 @@ class _EagerRunner:
     output_names: Collection[str]
     options: ModelOptions
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Arrays) -> dict[str, Array]:
         failure = f"{class_name(self.module)} fails on its inputs"
         with wrap_errors(failure), eval_mode(self.module, self.saved) as net:
             return self._arrays(self.flat.with_state(net, self._tensors(inputs), tracing=False))
 
-    def run_calls(
-        self, steps: Sequence[Mapping[str, Array]], pairs: Mapping[str, str]
-    ) -> list[dict[str, Array]]:
-        results: list[dict[str, Array]] = []
+    def run_calls(self, steps: Sequence[Arrays], pairs: Mapping[str, str]) -> list[Arrays]:
+        results: list[Arrays] = []
         with eval_mode(self.module, self.saved) as net:
             for inputs in steps:
                 last = results[-1] if results else {}
@@ -124,7 +119,7 @@ class _EagerRunner:
                 results.append(self._arrays(outputs))
         return results
 
-    def _tensors(self, inputs: Mapping[str, Array]) -> Tensors:
+    def _tensors(self, inputs: Arrays) -> Tensors:
         tensors = {}
         for name, example in self.flat.inputs.items():
             if name in inputs:
@@ -154,15 +149,12 @@ def _refuse_lazy_layers(module: torch.nn.Module) -> None:
             raise ModelError(f"layer {path!r} is lazy and has no weights yet. Run the module once")
 
 
-_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
-
-
-def token_config(module: torch.nn.Module) -> dict[str, object]:
+def _token_config(module: torch.nn.Module) -> dict[str, object]:
     """Users often wrap such a model, so inner modules count too. The outermost one wins."""
     found: dict[str, object] = {}
     for part in module.modules():
         for config in (vars(part).get("generation_config"), vars(part).get("config")):
-            for key in _KEYS:
+            for key in _TOKEN_KEYS:
                 value = config.get(key) if isinstance(config, dict) else getattr(config, key, None)
                 if value is not None:
                     found.setdefault(key, value)

@@ -68,9 +68,8 @@ def _replace(module: fx.GraphModule, nodes: Sequence[fx.Node], function: str) ->
     values = _run(module, nodes, data)
     target = _TARGETS[function]
     for arguments in _candidate_calls(function, data, weights):
-        with suppress(
-            RuntimeError, IndexError, TypeError
-        ):  # These operands don't fit in this order.
+        # The operator raises if the operands don't fit in this order.
+        with suppress(RuntimeError, IndexError, TypeError):
             with torch.backends.mkldnn.flags(enabled=False):  # Its kernels don't check shapes.
                 returned = target(*fx.node.map_arg(arguments, values.__getitem__))
             outputs = returned if isinstance(returned, tuple) else (returned,)

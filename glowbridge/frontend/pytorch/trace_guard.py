@@ -1,7 +1,7 @@
 """Refuses what a trace would get wrong: a Python value that comes from an input's values."""
 
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,7 @@ class TraceGuard(TorchFunctionMode):
         self._varying = WeakIdKeyDictionary(dict.fromkeys(inputs))
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if any(tensor in self._varying for tensor in _tensors((args, kwargs))):

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf2onnx
 from tensorflow.python.framework import op_def_registry
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.graph.transforms.selection import NodeTensors, select
 from glowbridge.options import ModelOptions
@@ -51,7 +51,7 @@ class FrozenGraph:
         )[0]
         return proto
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Arrays) -> dict[str, Array]:
         results = self._session.run(self._outputs, {name: inputs[name] for name in self._inputs})
         return {name: np.asarray(item) for name, item in zip(self._outputs, results, strict=True)}
 

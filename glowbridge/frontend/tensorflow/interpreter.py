@@ -1,6 +1,5 @@
 """TensorFlow Lite's interpreter, on a model's object form."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.python import schema_util
 from tensorflow.lite.tools import flatbuffer_utils
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 
 
 def file_contents(model: Any) -> bytes:
@@ -32,7 +31,7 @@ class Interpreter:
             for ends in (graph.inputs, graph.outputs)
         )
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Arrays) -> dict[str, Array]:
         interpreter = self._open()
         for name, index in self._inputs.items():
             interpreter.resize_tensor_input(index, inputs[name].shape)

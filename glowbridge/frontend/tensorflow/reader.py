@@ -39,7 +39,7 @@ def from_tensorflow_file(
         run_original=partial(worker.request, "run"),
         notices=notices,
         dropped_inputs=dropped,
-        inner_tensors=InnerTensors(results, partial(worker.request, "run_holding")),
+        inner_tensors=InnerTensors(results, partial(worker.request, "run_with_overrides")),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.frontend.tensorflow.interpreter import Interpreter
 
 _Order = tuple[int, ...]
@@ -36,7 +36,7 @@ class TensorOverrider:
         self._overridden = Interpreter(model)
         self._distances = {name: Counter[_Order]() for name in tensors}
 
-    def run(self, inputs: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Arrays, given: Arrays) -> dict[str, Array]:
         own = self._plain.run(inputs)
         orders = {name: self._order(name, array, own[name]) for name, array in given.items()}
         overrides = {_override_name(k): _permuted(given[k], orders[k], own[k]) for k in given}

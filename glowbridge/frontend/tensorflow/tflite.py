@@ -1,7 +1,6 @@
 """A TensorFlow Lite model. It is cut first, so that tf2onnx and the interpreter see the same."""
 
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import tf2onnx
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
 from glowbridge.frontend.tensorflow import hybrid
 from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents, operator_codes
@@ -58,12 +57,10 @@ class LiteModel:
         proto: onnx.ModelProto = graph.make_model("")
         return proto
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Arrays) -> dict[str, Array]:
         return self._interpreter.run(inputs)
 
-    def run_holding(
-        self, inputs: Mapping[str, Array], given: Mapping[str, Array]
-    ) -> dict[str, Array]:
+    def run_with_overrides(self, inputs: Arrays, given: Arrays) -> dict[str, Array]:
         names = frozenset(given)
         if names not in self._overriders:
             self._overriders[names] = TensorOverrider(

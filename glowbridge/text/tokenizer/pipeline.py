@@ -19,13 +19,13 @@ from glowbridge.text.tokenizer.tables import Tables
 
 
 @dataclass(frozen=True)
-class TokenizerPipeline:
+class Pipeline:
     stages: list[str]  # C++ types
     tables: Tables  # that they name
     pieces_per_byte: int  # of workspace, for the longest word; 0 when the model needs none
 
 
-def lower_tokenizer(tokenizer: Tokenizer) -> TokenizerPipeline:
+def lower_tokenizer(tokenizer: Tokenizer) -> Pipeline:
     description, tables = json.loads(tokenizer.to_str()), Tables()
     # First, since it is the likeliest refusal and the rest takes seconds.
     model = model_stage(description["model"], tables)
@@ -43,7 +43,7 @@ def lower_tokenizer(tokenizer: Tokenizer) -> TokenizerPipeline:
     # Each stand-in for a byte is itself up to two bytes to a second byte-level stage.
     growth <<= max(0, sum(splitter["type"] == "ByteLevel" for splitter in splitters) - 1)
     is_bpe = description["model"]["type"] == "BPE"
-    return TokenizerPipeline(stages, tables, growth if is_bpe else 0)
+    return Pipeline(stages, tables, growth if is_bpe else 0)
 
 
 def _added_tokens(tokens: dict[str, Component], tables: Tables) -> list[str]:

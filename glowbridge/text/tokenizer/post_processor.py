@@ -12,6 +12,10 @@ class Template:
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]
 
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return self.prefix + self.suffix
+
     def extended(self, start: int | None, end: int | None) -> "Template":
         """With these tokens outermost, unless they are there already."""
         return Template(
@@ -30,7 +34,7 @@ def template_of(tokenizer: Tokenizer) -> Template:
     return Template(tuple(encoding.ids[:index]), tuple(encoding.ids[index + 1 :]))
 
 
-def with_template(tokenizer: Tokenizer, template: Template) -> Tokenizer:
+def tokenizer_json(tokenizer: Tokenizer, template: Template) -> bytes:
     """A copy that adds this frame, and neither pads nor truncates."""
     copy = Tokenizer.from_str(tokenizer.to_str())
     copy.no_padding()
@@ -44,4 +48,4 @@ def with_template(tokenizer: Tokenizer, template: Template) -> Tokenizer:
         copy.post_processor = processors.TemplateProcessing(
             single="opening $A closing", special_tokens=special
         )
-    return copy
+    return copy.to_str().encode()

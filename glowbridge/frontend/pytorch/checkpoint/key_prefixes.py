@@ -76,13 +76,11 @@ def _under_prefixes(weights: StateDict) -> Iterator[StateDict]:
     for head, entries in _by_first_name(weights.entries).items():
         entries.pop("", None)
         # One of the other keys is enough to rule a part out, except beside Lightning's.
-        others = (
-            weights.prefix + key for key in weights.required if not key.startswith(f"{head}.")
-        )
-        dropped = weights.dropped + tuple(others if f"{head}." == _LIGHTNING else islice(others, 1))
-        part = StateDict(
-            weights.location, entries, metadata.get(head), f"{weights.prefix}{head}.", dropped
-        )
+        start = f"{head}."
+        others = (weights.prefix + key for key in weights.required if not key.startswith(start))
+        dropped = weights.dropped + tuple(others if start == _LIGHTNING else islice(others, 1))
+        prefix = weights.prefix + start
+        part = StateDict(weights.location, entries, metadata.get(head), prefix, dropped)
         if part.required:
             is_deepest = part.prefix.count(".") == _MAX_PREFIX_DEPTH
             yield from [part] if is_deepest else _under_prefixes(part)

@@ -1,6 +1,7 @@
 """Chooses the weights in a checkpoint that fit a module: none is left random, none is guessed."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +38,17 @@ def load_weights(
         known = sum(key in own for key in part.entries)
         return known, -len(mismatched_keys(part, own)), 0 if known else len(part.required)
 
-    whole = [[part for part in group if is_complete(part)] for group in candidates]
-    whole.sort(key=lambda group: max(map(fit, group)), reverse=True)
-    chosen, notices = max(whole[0], key=fit), list[str]()
+    complete = [[part for part in group if is_complete(part)] for group in candidates]
+    complete.sort(key=lambda group: max(map(fit, group)), reverse=True)
+    chosen, notices = max(complete[0], key=fit), list[str]()
     if has_load_hooks(module):
         # Its hooks may rename any key, so only loading shows what fits.
-        attempts = [part for group in whole for part in group][:_MAX_ATTEMPTS]
+        attempts = list(chain(*complete))[:_MAX_ATTEMPTS]
         chosen, module, notices = _first_that_loads(build, attempts, chosen, path, keeps_versions)
     else:
         load_strictly(module, chosen, path)
 
-    alternatives = [
-        part for group in candidates for part in group if _is_alternative(part, chosen, own)
-    ]
-    if alternatives:
+    if alternatives := [part for part in chain(*candidates) if _is_alternative(part, chosen, own)]:
         raise ambiguity_error(path, list(dict.fromkeys(map(str, (chosen, *alternatives)))))
     if dropped := listing(map(repr, chosen.dropped)):
         notices.append(f"the weights are {chosen}, which leaves out {dropped}.")
@@ -65,11 +63,7 @@ def ambiguity_error(path: Path, locations: Sequence[str]) -> ModelError:
 
 
 def _first_that_loads(
-    build: Build,
-    attempts: Sequence[StateDict],
-    closest: StateDict,
-    path: Path,
-    keeps_versions: bool,
+    build: Build, attempts: list[StateDict], closest: StateDict, path: Path, keeps_versions: bool
 ) -> tuple[StateDict, torch.nn.Module, list[str]]:
     """If none does, the error is that of the one whose keys are `closest` to the module's."""
     errors: list[ModelError] = []

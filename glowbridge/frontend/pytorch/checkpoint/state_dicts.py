@@ -46,10 +46,9 @@ class StateDict:
 
 
 def find_modules(content: object) -> dict[str, torch.nn.Module]:
-    """The pickled modules, by their place."""
-    return {
-        location: item for location, item in _walk(content) if isinstance(item, torch.nn.Module)
-    }
+    """The pickled networks, by location. A nested module without parameters (a loss) is none."""
+    modules = ((at, item) for at, item in _walk(content) if isinstance(item, torch.nn.Module))
+    return {at: module for at, module in modules if not at or list(module.parameters())}
 
 
 def find_state_dicts(content: object) -> list[StateDict]:

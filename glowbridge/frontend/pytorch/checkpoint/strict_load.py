@@ -47,15 +47,12 @@ def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> No
 
     def review(_module: torch.nn.Module, keys: Any) -> None:
         tied = _tied_to_loaded(module.state_dict(keep_vars=True), keys.missing_keys)
-        unread.update(
-            (weights.entries.keys() - weights.required.keys()) & set(keys.unexpected_keys)
-        )
-        missing[:] = keys.missing_keys[:] = [k for k in keys.missing_keys if k not in tied]
-        unexpected[:] = keys.unexpected_keys[:] = [
-            key for key in keys.unexpected_keys if key not in unread
-        ]
+        extra = keys.unexpected_keys
+        unread.update((weights.entries.keys() - weights.required.keys()) & set(extra))
+        missing[:] = keys.missing_keys[:] = [key for key in keys.missing_keys if key not in tied]
+        unexpected[:] = extra[:] = [key for key in extra if key not in unread]
 
-    _refuse_skipped(weights, module.state_dict(keep_vars=True), path)
+    _refuse_stubs(weights, module.state_dict(keep_vars=True), path)
     failure = None
     # TorchScript modules hide this method, though they run the hooks.
     register: Any = torch.nn.Module.register_load_state_dict_post_hook
@@ -82,7 +79,7 @@ def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> No
         heading = f"the weights in {path}{weights.location} don't fit {name}:"
         remedy = "Check that --module and --module-arg build the network that was trained"
         raise ModelError("\n".join([heading, *lines, remedy])) from failure
-    _refuse_skipped(weights, weights.entries.keys() - unread, path)
+    _refuse_stubs(weights, weights.entries.keys() - unread, path)
 
 
 def _as_state_dict(weights: StateDict, *, copied: bool) -> OrderedDict[str, Any]:
@@ -105,7 +102,8 @@ def _tied_to_loaded(own: Mapping[str, Any], missing: Iterable[str]) -> set[str]:
         for key, item in own.items()
         if absent and _has_shape(item) and item.layout == torch.strided and not item.is_meta
     }
-    filled = [span for key, span in spans.items() if key not in absent and _is_dense(own[key])]
+    # A loaded tensor covers its whole span only if it is dense.
+    filled = [span for k, span in spans.items() if k not in absent and len(span) == own[k].nbytes]
     return {
         key
         for key in absent & spans.keys()
@@ -119,11 +117,7 @@ def _span(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return len(_span(tensor)) == tensor.nbytes
-
-
-def _refuse_skipped(weights: StateDict, keys: Iterable[str], path: Path) -> None:
+def _refuse_stubs(weights: StateDict, keys: Iterable[str], path: Path) -> None:
     """The module would be given a stand-in where the file has an object."""
     read = {key: weights.entries.get(key) for key in keys} | {"_metadata": weights.metadata}
     if skipped := sorted(key for key, item in read.items() if contains_stub(item)):

@@ -78,12 +78,15 @@ def _possible_metadata(module: torch.nn.Module) -> Iterator[Metadata | None]:
 
 
 def _plain_values(nested: object) -> dict[str, Any]:
-    leaves = tree_leaves_with_path(nested)
     return {
-        str(location[0].key) + keystr(location[1:]): item  # type: ignore[attr-defined]
-        for location, item in leaves
+        str(path[0].key) + keystr(path[1:]): _copy(item)  # type: ignore[attr-defined]
+        for path, item in tree_leaves_with_path(nested)
         if isinstance(item, _PLAIN) and not isinstance(item, _LAZY)
     }
+
+
+def _copy(item: object) -> object:
+    return item.detach().clone() if isinstance(item, torch.Tensor) else copy.copy(item)
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -93,29 +96,19 @@ def _attributes(module: torch.nn.Module) -> dict[str, Any]:
         own = {key: item for key, item in vars(part).items() if key != "_parameters"}
         for key, item in {**own.pop("_buffers", {}), **own, "": type(part).__name__}.items():
             found[f"{path}.{key}".strip(".")] = item
-    return _copied(_plain_values(found))
-
-
-def _copied(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: item.detach().clone() if isinstance(item, torch.Tensor) else copy.copy(item)
-        for key, item in values.items()
-    }
+    return _plain_values(found)
 
 
 def _outcome(module: torch.nn.Module, before: dict[str, Any]) -> dict[str, Any]:
     """What loading did. Attributes that it left alone may differ from one build to the next."""
     after = _attributes(module)
     changed = {key: after.get(key) for key in _differences(before, after)}
-    return changed | _copied(_plain_values(dict(module.state_dict())))
+    return changed | _plain_values(dict(module.state_dict()))
 
 
 def _differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    return [
-        key
-        for key in one | other
-        if key not in one or key not in other or not is_same(one[key], other[key])
-    ]
+    shared = one.keys() & other.keys()
+    return [key for key in one | other if key not in shared or not is_same(one[key], other[key])]
 
 
 def is_same(one: Any, other: Any) -> bool:

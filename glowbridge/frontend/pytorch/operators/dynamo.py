@@ -22,14 +22,7 @@ _aten = torch.ops.aten
 def _translate_division(method: Callable[[Division, Value, Value], Value]) -> Callable[..., Value]:
     def translate(self: Any, other: Any) -> Value:
         dtype = result_type(*map(_describe, (self, other)))
-        to = ir.DataType.from_numpy(dtype)
-        a, b = (
-            _op("Cast", x, to=to)
-            if isinstance(x, ir.Value)
-            else _constant(np.array(x).astype(dtype))
-            for x in (self, other)
-        )
-        return method(Division(_op, _constant, dtype), a, b)
+        return method(Division(_op, _constant, dtype), _cast(self, dtype), _cast(other, dtype))
 
     return translate
 
@@ -40,6 +33,12 @@ def _op(name: str, *operands: Value, **attributes: object) -> Value:
 
 def _constant(array: np.ndarray) -> Value:
     return _op("Constant", value=ir.tensor(array))
+
+
+def _cast(operand: Any, dtype: np.dtype) -> Value:
+    if isinstance(operand, ir.Value):
+        return _op("Cast", operand, to=ir.DataType.from_numpy(dtype))
+    return _constant(np.array(operand).astype(dtype))
 
 
 def _describe(operand: Any) -> Any:

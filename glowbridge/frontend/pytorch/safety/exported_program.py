@@ -113,7 +113,6 @@ def _is_arithmetic(node: ast.AST) -> bool:
     if isinstance(node, ast.Name):
         return bool(_SIZE_NAME.fullmatch(node.id))
     if isinstance(node, ast.Constant):  # SymPy evaluates strings as well.
-        return not isinstance(node.value, str | bytes) or bool(
-            _SIZE_TEXT.fullmatch(str(node.value))
-        )
+        is_text = isinstance(node.value, str | bytes)
+        return not is_text or bool(_SIZE_TEXT.fullmatch(str(node.value)))
     return isinstance(node, _SIZE_SYNTAX)

@@ -11,7 +11,12 @@ from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall, name_outputs
 from glowbridge.frontend.pytorch.quantized import is_quantized
-from glowbridge.frontend.pytorch.state.discovery import NO_STATE_HINT, StateDiscovery, outputs_match
+from glowbridge.frontend.pytorch.state.discovery import (
+    NO_STATE_HINT,
+    Forward,
+    StateDiscovery,
+    outputs_match,
+)
 from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
 from glowbridge.frontend.pytorch.state.module_state import ModuleState, Tensors
 from glowbridge.frontend.pytorch.state.output_names import LstmStateTracker
@@ -32,26 +37,22 @@ def find_output_names(module: torch.nn.Module, saved: Snapshot, call: ExampleCal
 
 
 def find_state(
-    module: torch.nn.Module,
-    saved: Snapshot,
-    call: ExampleCall,
-    results: list[str],
-    options: ModelOptions,
+    tracker: ArgumentTracker, results: list[str], options: ModelOptions
 ) -> tuple[FlatCall, bool]:
     """The call with its state, and whether calls change anything at all."""
-    tracker = ArgumentTracker(call, saved)
-    inputs = [call.inputs, _other_inputs(module, saved, tracker, call, options)]
-    discovery = StateDiscovery(module, saved, tracker, inputs)
+    module, call = tracker.module, tracker.call
+    inputs = [call.inputs, _other_inputs(tracker, options)]
+    discovery = StateDiscovery(module, tracker.saved, tracker, inputs)
     if not discovery.is_repeatable():
         raise ModelError(
             "forward gives other results for the same inputs, though its tensors and attributes "
             "were put back. It draws random numbers outside PyTorch, or keeps state where "
             "glowbridge can't see it, as in an iterator. Keep state in the module's attributes"
         )
-    updated = tracker.output_names(results, call.inputs)
+    updated = tracker.output_names(results)
     changes, state = bool(discovery.changed or updated), ModuleState()
     if not options.no_state:
-        tracker.refuse_growing_arguments(module, inputs[1])
+        tracker.refuse_growing_arguments(inputs[1])
         if isinstance(module, torch.jit.ScriptModule):
             changes |= _refuse_script_state(module, tracker, inputs[1])
         else:
@@ -59,16 +60,10 @@ def find_state(
     return FlatCall(call, results, updated, state), changes
 
 
-def _other_inputs(
-    module: torch.nn.Module,
-    saved: Snapshot,
-    run: ArgumentTracker,
-    call: ExampleCall,
-    options: ModelOptions,
-) -> Tensors:
-    """Inputs that differ from the examples, since zeros can leave a state as it was."""
-    generator = torch.Generator().manual_seed(0)
-    free = {name: x for name, x in call.inputs.items() if name not in options.constants}
+def _other_inputs(tracker: ArgumentTracker, options: ModelOptions) -> Tensors:
+    """Inputs that differ from the examples, since zeros can leave a state unchanged."""
+    examples, generator = tracker.call.inputs, torch.Generator().manual_seed(0)
+    free = {name: x for name, x in examples.items() if name not in options.constants}
     floats = {
         name: torch.rand(x.shape, generator=generator).to(x)
         for name, x in free.items()
@@ -76,15 +71,14 @@ def _other_inputs(
     }
     ones = {name: torch.ones_like(x) for name, x in free.items() if not x.any()}
     for changed in (ones | floats, floats):
-        with suppress(Exception), eval_mode(module, saved) as net:  # It may refuse these values.
-            run(net, call.inputs | changed)
-            return call.inputs | changed
-    return call.inputs
+        # The module may refuse these values.
+        with suppress(Exception), eval_mode(tracker.module, tracker.saved) as net:
+            tracker(net, examples | changed)
+            return examples | changed
+    return examples
 
 
-def _refuse_script_state(
-    module: torch.jit.ScriptModule, run: ArgumentTracker, given: Tensors
-) -> bool:
+def _refuse_script_state(module: torch.jit.ScriptModule, run: Forward, given: Tensors) -> bool:
     """PyTorch's exporter for TorchScript loses such updates. Returns whether there are any."""
     with eval_mode(module) as net:
         first, *later = ({k: x.clone() for k, x in run(net, given).items()} for _ in range(3))

@@ -1,6 +1,6 @@
 """Marks the state in a module's export, and removes the state that no result depends on."""
 
-from collections.abc import Collection, MutableSequence
+from collections.abc import Callable, MutableSequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,9 @@ def annotate_state(model: onnx.ModelProto, flat: FlatCall, options: ModelOptions
     outputs = {*flat.result_names, *options.state_pairs.values()}
     needed = upstream(graph, [*outputs, *(pairs[k] for k in flat.updated if k in pairs)], pairs)
     if unneeded := set(flat.output_names) - needed:
-        _remove(graph.output, unneeded)
-        _remove(graph.input, flat.state.resets.keys() - needed)
-        for index in reversed(range(len(graph.node))):
-            if needed.isdisjoint(graph.node[index].output):
-                del graph.node[index]
+        _remove_if(graph.output, lambda value: value.name in unneeded)
+        _remove_if(graph.input, lambda x: x.name in flat.state.resets and x.name not in needed)
+        _remove_if(graph.node, lambda node: needed.isdisjoint(node.output))
     resets = {name: np.zeros_like(flat.inputs[name].numpy(force=True)) for name in flat.updated}
     resets |= {name: tensor.numpy(force=True) for name, tensor in flat.state.resets.items()}
     mark_states(model, (State(name, output, resets[name]) for name, output in pairs.items()))
@@ -44,7 +42,7 @@ def _is_preprocessing(graph: onnx.GraphProto, flat: FlatCall) -> bool:
     return bool(weighted) and all(before.isdisjoint(node.output) for node in weighted)
 
 
-def _remove(values: MutableSequence[Any], names: Collection[str]) -> None:
-    for index in reversed(range(len(values))):
-        if values[index].name in names:
-            del values[index]
+def _remove_if(items: MutableSequence[Any], condition: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(items))):
+        if condition(items[index]):
+            del items[index]

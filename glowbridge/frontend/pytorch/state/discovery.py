@@ -39,9 +39,7 @@ class StateDiscovery:
         self, module: torch.nn.Module, saved: Snapshot, forward: Forward, inputs: Sequence[Tensors]
     ) -> None:
         self._module, self._saved, self._forward, self._inputs = module, saved, forward, inputs
-        self._first_results: list[
-            Tensors
-        ] = []  # the results of a first call, for each set of inputs
+        self._first_results: list[Tensors] = []  # one for each set of inputs
         after, changed = [], set()
         for given in inputs:
             with eval_mode(module, saved) as net:
@@ -122,14 +120,8 @@ class StateDiscovery:
     def _matches_first_call(self, state: ModuleState) -> bool:
         """Whether a later call from the reset values gives what the first call does."""
         with suppress(Exception):  # The reset values are only a guess.
-            return all(
-                all(
-                    map(
-                        outputs_match, *(self._call(state, given, first) for first in (True, False))
-                    )
-                )
-                for given in self._inputs
-            )
+            calls = ([self._call(state, x, first) for first in (True, False)] for x in self._inputs)
+            return all(all(map(outputs_match, first, later)) for first, later in calls)
         return False
 
     def _call(self, state: ModuleState, given: Tensors, first: bool) -> tuple[Tensors, ...]:
@@ -143,12 +135,12 @@ class StateDiscovery:
         for variable in state.variables:
             for leaf in variable.later.leaves:
                 if has_attributes(leaf.item) and not is_array(leaf.item):
-                    raise _unsupported_state(variable.refs[0], _unsupported_type(leaf))
+                    raise _unsupported_type(variable.refs[0], leaf)
         first, later = self._first_results[0], self._second_call({})
         if [x.shape for x in first.values()] != [x.shape for x in later.values()]:
             cause = "the first call's results have other shapes than later ones"
             remedy = "Give it its final shape in __init__"
-            raise _unsupported_state(state.variables[0].refs[0], (cause, remedy))
+            raise _unsupported_state(state.variables[0].refs[0], cause, remedy)
 
 
 class _WriteOnly:
@@ -172,16 +164,14 @@ def _varying_leaves(ref: Reference, calls: Sequence[Value], other: Value) -> lis
     """The leaves that later calls write, or that depend on the first call's inputs."""
     later = calls[0]
     if any(_layout(value) != _layout(later) for value in (*calls, other)):
-        cause = (
-            "its length, shape or type differs from call to call, and a bundle's memory is fixed"
-        )
-        raise _unsupported_state(ref, (cause, "Give it its full size in __init__"))
+        why = "its length, shape or type differs from call to call, and a bundle's memory is fixed"
+        raise _unsupported_state(ref, why, "Give it its full size in __init__")
     varying = []
     for index, leaf in enumerate(later.leaves):
         is_written = not all(leaf.is_untouched(value.leaves[index]) for value in calls)
         if is_written or (_can_carry(leaf) and not leaf.equals(other.leaves[index])):
             if not _can_carry(leaf):
-                raise _unsupported_state(ref, _unsupported_type(leaf))
+                raise _unsupported_type(ref, leaf)
             varying.append(index)
     return varying
 
@@ -208,13 +198,12 @@ def _reset_value(start: Value, later: Value, index: int) -> torch.Tensor:
     return zeros
 
 
-def _unsupported_type(leaf: Leaf) -> tuple[str, str]:
+def _unsupported_type(ref: Reference, leaf: Leaf) -> ModelError:
     cause = f"it holds a value of type {type(leaf.item).__name__}, and state is tensors or numbers"
-    return cause, "Keep it in a tensor"
+    return _unsupported_state(ref, cause, "Keep it in a tensor")
 
 
-def _unsupported_state(ref: Reference, why: tuple[str, str]) -> ModelError:
-    cause, remedy = why
+def _unsupported_state(ref: Reference, cause: str, remedy: str) -> ModelError:
     return ModelError(
         f"forward changes {ref.path!r} and reads it again, but a bundle can't carry it: "
         f"{cause}. {remedy}, {NO_STATE_HINT}"

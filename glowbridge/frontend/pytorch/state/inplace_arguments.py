@@ -1,6 +1,6 @@
 """Finds the arguments that `forward` updates in place."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from inspect import BoundArguments
 
@@ -17,52 +17,51 @@ from glowbridge.frontend.pytorch.state.snapshot import Snapshot, Value
 class ArgumentTracker:
     """Calls a module on copies of the given tensors, and notes what it does to its arguments."""
 
-    def __init__(self, call: ExampleCall, saved: Snapshot) -> None:
-        self._call, self._saved = call, saved
-        self.updated: dict[str, int | None] = {}  # with its place among the results, if returned
+    def __init__(self, module: torch.nn.Module, saved: Snapshot, call: ExampleCall) -> None:
+        self.module, self.saved, self.call = module, saved, call
+        # Each argument that is updated in place, with its position among the results if returned.
+        self.updated: dict[str, int | None] = {}
         self._rebuilt: set[str] = set()  # the parameters whose lists or dicts a call changes
 
     def __call__(self, module: torch.nn.Module, given: Tensors) -> Tensors:
-        arguments = self._call.arguments(tensor.clone() for tensor in given.values())
-        before = {
-            name: self._saved.value(x) for name, x in self._call.tensors_in(arguments).items()
-        }
+        arguments = self.call.arguments(tensor.clone() for tensor in given.values())
+        before = {name: self.saved.value(x) for name, x in self.call.tensors_in(arguments).items()}
         layouts = self._layouts(arguments)
         results = self._results(module, arguments)
         self._rebuilt |= {k for k, now in self._layouts(arguments).items() if now != layouts[k]}
-        for name, tensor in self._call.tensors_in(arguments).items():
+        for name, tensor in self.call.tensors_in(arguments).items():
             old = given.get(name)
             if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
                 continue
-            if not before[name].is_untouched(self._saved.value(tensor)):
-                refs = (at for at, result in enumerate(results.values()) if result is tensor)
-                self.updated[name] = next(refs, None)
+            if not before[name].is_untouched(self.saved.value(tensor)):
+                positions = (at for at, result in enumerate(results.values()) if result is tensor)
+                self.updated[name] = next(positions, None)
         return results
 
-    def output_names(self, results: list[str], taken: Collection[str]) -> dict[str, str]:
+    def output_names(self, results: list[str]) -> dict[str, str]:
         """For each updated argument, the result that it is, or else the name of a new output."""
         names: dict[str, str] = {}
-        for name in filter(self.updated.__contains__, self._call.inputs):
+        for name in filter(self.updated.__contains__, self.call.inputs):
             new = f"{name}_out"
-            while new in (*results, *taken, *names.values()):
+            while new in (*results, *self.call.inputs, *names.values()):
                 new += "_out"
-            ref = self.updated[name]
-            names[name] = new if ref is None else results[ref]
+            position = self.updated[name]
+            names[name] = new if position is None else results[position]
         return names
 
-    def refuse_growing_arguments(self, module: torch.nn.Module, given: Tensors) -> None:
+    def refuse_growing_arguments(self, given: Tensors) -> None:
         """A list or dict may gain entries, as long as a second call with it isn't affected."""
         if not self._rebuilt:
             return
         results = []
         for is_reused in (True, False):
-            with suppress(Exception), eval_mode(module, self._saved) as net:
-                arguments = self._call.arguments(tensor.clone() for tensor in given.values())
+            with suppress(Exception), eval_mode(self.module, self.saved) as net:
+                arguments = self.call.arguments(tensor.clone() for tensor in given.values())
                 self._results(net, arguments)
                 if not is_reused:
-                    after = self._call.tensors_in(arguments)
+                    after = self.call.tensors_in(arguments)
                     kept = (after[k] if k in self.updated else given[k] for k in given)
-                    arguments = self._call.arguments(tensor.clone() for tensor in kept)
+                    arguments = self.call.arguments(tensor.clone() for tensor in kept)
                 results.append({k: x.clone() for k, x in self._results(net, arguments).items()})
         if len(results) == 2 and not outputs_match(*results):
             raise ModelError(
@@ -72,10 +71,10 @@ class ArgumentTracker:
             )
 
     def _results(self, module: torch.nn.Module, arguments: BoundArguments) -> Tensors:
-        return name_outputs(module(*arguments.args, **arguments.kwargs), self._call.inputs)
+        return name_outputs(module(*arguments.args, **arguments.kwargs), self.call.inputs)
 
     def _layouts(self, arguments: BoundArguments) -> Mapping[str, object]:
-        return {name: _layout(self._saved.value(x)) for name, x in arguments.arguments.items()}
+        return {name: _layout(self.saved.value(x)) for name, x in arguments.arguments.items()}
 
 
 def _layout(value: Value) -> object:

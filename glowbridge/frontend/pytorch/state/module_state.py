@@ -80,10 +80,8 @@ class ModuleState:
         self, forward: Callable[[], Tensors], values: Tensors | None, *, tracing: bool
     ) -> tuple[Tensors, Tensors]:
         """Without `values`, the call starts from what the module holds."""
-        with (
-            self._on_copies(),
-            StateTracingMode() if tracing and self.variables else nullcontext() as mode,
-        ):
+        context = StateTracingMode() if tracing and self.variables else nullcontext()
+        with self._on_copies(), context as mode:
             if values is not None:
                 copies = {name: value.clone() for name, value in values.items()}
                 for variable in self.variables:
@@ -120,10 +118,8 @@ class ModuleState:
         def moved(ref: Reference) -> Reference:
             if ref.owner_id not in attribute_dicts:
                 return ref
-            attribute, item = (
-                Reference.of(ref.path, attribute_dicts[ref.owner_id], ref.key),
-                ref.get(),
-            )
+            attribute = Reference.of(ref.path, attribute_dicts[ref.owner_id], ref.key)
+            item = ref.get()
             ref.set(MISSING)
             attribute.set(item.detach() if isinstance(item, torch.Tensor) else item)
             return attribute

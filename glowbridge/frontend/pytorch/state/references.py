@@ -130,8 +130,8 @@ class ObjectGraph:
         yield from self._visit_namespace(path, module._buffers)
         yield from self._visit_namespace(path, module._parameters)
         yield from self._visit_namespace(path, vars(module), _MODULE_KEYS)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            yield path, hooks
+        yield path, module._forward_pre_hooks
+        yield path, module._forward_hooks
         yield path, module._non_persistent_buffers_set
         yield path, type(module)
 

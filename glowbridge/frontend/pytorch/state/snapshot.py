@@ -10,14 +10,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from glowbridge.frontend.pytorch.state.references import (
-    CONTAINERS,
-    MAX_ITEMS,
-    MISSING,
-    ObjectGraph,
-    Reference,
-    is_array,
-)
+from glowbridge.frontend.pytorch.state import references
+from glowbridge.frontend.pytorch.state.references import CONTAINERS, MISSING, Reference, is_array
 
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
 
@@ -65,7 +59,7 @@ class Value:
 
 class Snapshot:
     def __init__(self, roots: Mapping[str, object], *, with_parameters: bool = True) -> None:
-        self._graph = found = ObjectGraph(roots)
+        self._graph = found = references.ObjectGraph(roots)
         self._containers = [(item, _shallow_copy(item)) for item in found.containers]
         self._refs = [(ref, ref.get()) for ref in found.single_refs]
         self._arrays: dict[int, tuple[Any, Any, Any]] = {
@@ -125,7 +119,7 @@ def flatten(item: object) -> tuple[list[tuple[str, Any]], pytree.TreeSpec]:
     def is_leaf(part: Any) -> bool:
         if not isinstance(part, CONTAINERS):
             return False
-        if len(part) > MAX_ITEMS or id(part) in opened:  # The latter may hold itself.
+        if len(part) > references.MAX_ITEMS or id(part) in opened:  # It may contain itself.
             return True
         opened[id(part)] = part
         return False
