@@ -1,4 +1,5 @@
-// glowbridge.core._native: calls a bundle's C functions from Python.
+// The extension module glowbridge.core._native. It loads a bundle that has been linked into a
+// shared library and calls its C functions, and it lists the host CPU's features.
 #include <dlfcn.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -26,7 +27,8 @@ std::vector<std::string> cpu_features() {
   return names;
 }
 
-// A bundle's object and loader, linked into a shared library, and the three regions they work on.
+// A loaded bundle and the three memory regions that it works on. `functions` holds the symbols of
+// its run, step and reset functions, in that order.
 class Library {
  public:
   Library(const std::string &path, const std::array<std::string, 3> &functions, Region constants,
@@ -46,6 +48,7 @@ class Library {
   int step() { return step_(constants_, mutables_, activations_); }
   void reset() { reset_(constants_, mutables_); }
 
+  // Runs the model `count` times, and returns the total time in seconds.
   double time_calls(size_t count) {
     const auto start = std::chrono::steady_clock::now();
     for (size_t call = 0; call < count; ++call) run();

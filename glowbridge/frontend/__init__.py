@@ -1,4 +1,8 @@
-"""Reads each kind of model and returns it as ONNX, otherwise as it was given."""
+"""The first stage of a compile: reads a model of any supported kind and converts it to ONNX.
+
+The result is a `Source`, which also runs the model in its own framework for verification. Nothing
+is optimized here; `normalize` comes next.
+"""
 
 from glowbridge.frontend.loader import has_signatures, is_model_folder, load_model
 

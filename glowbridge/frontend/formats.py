@@ -1,4 +1,4 @@
-"""Tells the kinds of model file apart by their content, since suffixes are used loosely."""
+"""Detects the format of a model file from its content, because file suffixes are used loosely."""
 
 import re
 import zipfile
@@ -9,7 +9,7 @@ from glowbridge.core.errors import ModelError
 
 
 class Format(Enum):
-    """Each value completes "the file is ..."."""
+    """A kind of model file. Each value completes the sentence "the file is ..."."""
 
     ONNX = "an ONNX model"
     CHECKPOINT = "a PyTorch checkpoint"
@@ -26,7 +26,7 @@ _SIGNATURES = (
     (rb".{4}TFL3", Format.TFLITE),
     (rb'.{4}\0{4}\{\s*["}]', Format.SAFETENSORS),  # the header's length, then JSON
     (rb"\x80[\x02-\x05]", Format.CHECKPOINT),  # a pickle, as saved before PyTorch 1.6
-    # A node and its name. An ONNX model starts with a number instead.
+    # A GraphDef starts with a node and its name. An ONNX model starts with a number instead.
     (rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n", Format.FROZEN_GRAPH),
 )
 _NOT_MODELS = (
@@ -36,7 +36,8 @@ _NOT_MODELS = (
     (rb"\x1f\x8b", "compressed with gzip. Unpack it, and pass the model inside"),
     (rb"\x08\x01\x12[\x80-\xff]{1,4}[\x01-\x7f]\n", f"a TensorFlow SavedModel. {_TO_TFLITE}"),
 )
-# The record that marks each of PyTorch's archives. TorchScript has a `data.pkl` too.
+# The zip entry that identifies each of PyTorch's archives. The order matters, because TorchScript
+# has a `data.pkl` too.
 _RECORDS = {
     "archive_format": Format.EXPORTED_PROGRAM,
     "serialized_exported_program.json": Format.EXPORTED_PROGRAM,
@@ -46,7 +47,10 @@ _RECORDS = {
 
 
 def identify(path: Path) -> Format:
-    """ONNX has no signature, so it is what remains."""
+    """Returns the file's format, or raises if it is a known kind of file that is not a model.
+
+    ONNX has no magic number, so any file that matches nothing else is taken to be ONNX.
+    """
     head = _read_head(path)
     if head.startswith(b"PK\x03\x04"):
         return _identify_archive(path)

@@ -1,4 +1,7 @@
-"""Picks the reader for a model. PyTorch and TensorFlow are imported only for their own models."""
+"""The front end's entry point: picks the reader for a model, and applies any cut to the result.
+
+PyTorch, transformers and TensorFlow are optional, so each is imported only for its own models.
+"""
 
 import os
 import sys
@@ -24,7 +27,7 @@ _EXTRAS = {
 
 
 def load_model(model: object, example_inputs: object, options: ModelOptions) -> Source:
-    """Read a path, a `ModelProto` or an `nn.Module`, leaving it as the caller had it."""
+    """Reads a path, a `ModelProto` or an `nn.Module`. The caller's object is left unchanged."""
     if options.signature is not None and not has_signatures(model):
         raise UsageError("--signature is for a TensorFlow Lite model, which this is not")
     if example_inputs is None and not options.shapes and _is_causal_model(model):
@@ -44,20 +47,23 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
 
 
 def is_model_folder(path: Path) -> bool:
-    """Whether Hugging Face's library saved it. A bundle called `config` has a manifest so named."""
+    """Whether `path` is a folder that `save_pretrained` wrote.
+
+    A bundle named `config` also has a `config.json`, and is told apart by its `config.o`.
+    """
     has_config, is_bundle = (os.access(path / f"config.{end}", os.F_OK) for end in ("json", "o"))
     return has_config and not is_bundle
 
 
 def has_signatures(model: object) -> bool:
-    """Whether it is a TensorFlow Lite file, the one format with entry points to choose from."""
+    """Whether the model is a TensorFlow Lite file, the only format with several entry points."""
     if not isinstance(model, str | os.PathLike) or is_model_folder(Path(model)):
         return False
     return identify(Path(model)) is Format.TFLITE
 
 
 def _is_causal_model(model: Any) -> bool:
-    # Whoever holds such a model has imported the library.
+    # A caller who has such a model has already imported transformers.
     library = sys.modules.get("transformers")
     if library is None or not isinstance(model, library.PreTrainedModel):
         return False
@@ -105,7 +111,7 @@ def _read_object(model: object, example_inputs: object, options: ModelOptions) -
     if isinstance(model, onnx.ModelProto):
         _refuse_module_flag(subject, options)
         return from_proto(model, example_inputs)
-    # Whoever holds a module has imported torch.
+    # A caller who has a module has already imported torch.
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         _refuse_module_flag(subject, options)
         _require("torch", subject)
@@ -123,6 +129,7 @@ def _refuse_module_flag(subject: str, options: ModelOptions) -> None:
 
 
 def _require(extra: str, subject: str) -> None:
+    """Raises unless the packages of this optional dependency group are installed."""
     if missing := [package for package in _EXTRAS[extra] if find_spec(package) is None]:
         raise ToolError(
             f"{subject}, and reading it needs {' and '.join(missing)}. "

@@ -1,4 +1,4 @@
-"""Reads an ONNX file or `ModelProto`, and says what is wrong with one that can't be read."""
+"""Reads an ONNX file or `ModelProto`, with its external data, and explains why a bad one fails."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,7 @@ _MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 
 
 def from_file(path: Path, example_inputs: object) -> Source:
+    """Reads an ONNX file, and loads any external weights into the model."""
     proto = _parse(path)
     _check(proto, str(path))
     _load_external_data(proto, path)
@@ -25,6 +26,7 @@ def from_file(path: Path, example_inputs: object) -> Source:
 
 
 def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
+    """Wraps a `ModelProto`, which must hold all of its weights itself."""
     _check(proto, "the ModelProto")
     for tensor in _external_tensors(proto):
         raise ModelError(
@@ -64,6 +66,7 @@ def _check(proto: onnx.ModelProto, subject: str) -> None:
 
 
 def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Yields every tensor under `message`, at any depth, whose data is in another file."""
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield message
@@ -92,10 +95,12 @@ def _load_external_data(proto: onnx.ModelProto, path: Path) -> None:
 
 
 def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str) -> bytes:
+    """Reads one tensor's bytes, at most `room` of them, from a file in the model's folder."""
     folder = model.parent.resolve()
     location = Path(os.path.normpath(folder / entries.get("location", "")))
     file = location.resolve()
-    # A download cache links the model and its data into one store, which is then their folder.
+    # A download cache makes the model and its data symlinks into one store. That store then counts
+    # as the model's folder.
     is_cached = location.is_symlink() and file.parent == model.resolve().parent
     if not (file.is_relative_to(folder) or (is_cached and location.is_relative_to(folder))):
         raise ModelError(f"{subject}, outside the model's folder. Save the two together")
@@ -113,7 +118,7 @@ def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str)
 
 
 def name_examples(proto: onnx.ModelProto, examples: object) -> dict[str, Array]:
-    """The example inputs as arrays, under the names of the graph's inputs."""
+    """Returns the example inputs as arrays, keyed by the names of the graph's inputs."""
     if examples is None:
         return {}
     weights = {tensor.name for tensor in proto.graph.initializer}

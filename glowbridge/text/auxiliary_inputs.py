@@ -1,6 +1,7 @@
-"""Finds what the inputs beside the tokens mean, from the graph and by running the model.
+"""Infers the role of each input beside the token ids: a mask, positions, type ids or a length.
 
-Names are never used: `mask` may mark the text or the padding, and `pos` may be parts of speech.
+The evidence is the graph, and runs of the original model. Names are never used, since `mask` may
+mark either the text or the padding, and `pos` may be parts of speech.
 """
 
 import itertools
@@ -22,11 +23,12 @@ from glowbridge.text.token_io import role_flag
 
 _ZEROS = Role("zeros")
 _MASKS = (Role("mask"), Role("padding-mask"))
-# The finite one is for a causal model, where a row of minus infinities would give NaN.
+# The finite value is for causal models, where a row of minus infinities would give NaN.
 _ADDITIVE_MASKS = (Role("additive-mask"), Role("additive-mask", "-1e9"))
 _LENGTHS = (Role("length"), Role("last-index"))
 _SIDES: tuple[Side, ...] = ("right", "left")
-_MAX_MASKS = 3  # The fillings to try grow exponentially with their number.
+_MAX_MASKS = 3  # The number of combinations to try is exponential in this.
+# Equal labels are weak evidence, so a model that outputs labels is compared on this many texts.
 _TEXTS_FOR_LABELS = 24
 _SEGMENTS = 2  # A tokenizer's type ids tell the two texts of a pair apart.
 _PER_TOKEN_CHOICES = (
@@ -36,15 +38,15 @@ _PER_TOKEN_CHOICES = (
 
 
 def infer_roles(probe: Probe, tensors: Sequence[Tensor], stated: Roles) -> dict[str, Role]:
-    """A role for each of `tensors`. `pads` are the ids that may be the padding token."""
+    """Returns a role for each of `tensors`, or raises. `stated` holds those from `--text-input`."""
     roles = {t.name: _validated(probe, t, stated[t.name]) for t in tensors if t.name in stated}
     roles |= {t.name: _ZEROS for t in tensors if not is_read(probe.network, t.name)} | roles
     unknown = [tensor for tensor in tensors if tensor.name not in roles]
     masks = _find_masks(probe, unknown, roles)
-    # An input that is still unknown is held at zero while another is looked at.
+    # Inputs that are still unknown are filled with zeros while another is examined.
     assumed = dict.fromkeys((tensor.name for tensor in unknown), _ZEROS) | roles | masks
     unresolved = []
-    # Masks come last, since a module without its mask may read more into its positions.
+    # Masks come last, since a module without its mask may infer more from its positions.
     for tensor in sorted(unknown, key=lambda tensor: tensor.name in masks):
         role = _resolve_role(probe, tensor, assumed, masks.get(tensor.name))
         if role is None:
@@ -57,6 +59,7 @@ def infer_roles(probe: Probe, tensors: Sequence[Tensor], stated: Roles) -> dict[
 
 
 def _validated(probe: Probe, tensor: Tensor, role: Role) -> Role:
+    """Returns a role that the user stated, after checking that it fits the input."""
     length, flag = probe.feeder.length, role_flag(tensor.name, role)
     size = 1 if role.is_scalar else length
     rows = embedding_rows(probe.network, tensor.name) or math.inf
@@ -74,7 +77,7 @@ def _validated(probe: Probe, tensor: Tensor, role: Role) -> Role:
 
 
 def _mask_roles(probe: Probe, tensor: Tensor) -> Sequence[Role]:
-    """The ways in which an input of this type and shape could mark the padding."""
+    """The roles in which an input of this type and shape could mark the padding."""
     size = math.prod(tensor.shape)
     if tensor.dtype == "float16" or embedding_rows(probe.network, tensor.name):
         return ()
@@ -84,7 +87,7 @@ def _mask_roles(probe: Probe, tensor: Tensor) -> Sequence[Role]:
 
 
 def _find_masks(probe: Probe, unknown: Sequence[Tensor], known: Roles) -> dict[str, Role]:
-    """The masks and lengths are filled so as to hide the padding, and not the text."""
+    """Searches for mask and length roles that hide the padding, but not the text."""
     choices = {t.name: roles for t in unknown if (roles := _mask_roles(probe, t))}
     if not probe.samples or len(choices) > _MAX_MASKS:
         return {}
@@ -109,9 +112,10 @@ def _are_masks(probe: Probe, roles: Roles, names: Sequence[str], side: Side) -> 
 
 
 def _has_effect(probe: Probe, roles: Roles, name: str, masks: Sequence[str], side: Side) -> bool:
-    """A causal model ignores padding on the right whatever an input holds, which proves nothing.
+    """Whether the input `name` is what hides the padding.
 
-    So the padding has to reach more of the outputs when this input doesn't mark it: with the
+    A causal model ignores padding on the right whatever an input holds, which proves nothing. So
+    the padding has to reach more of the outputs when this input doesn't mark it: either with the
     other masks marking it or, since they may do the same job, without them.
     """
 
@@ -128,7 +132,11 @@ def _has_effect(probe: Probe, roles: Roles, name: str, masks: Sequence[str], sid
 
 
 def _resolve_role(probe: Probe, tensor: Tensor, assumed: Roles, mask: Role | None) -> Role | None:
-    """A module that can do without the input shows what belongs in it."""
+    """Finds the role that gives the same result as leaving the input out, or None.
+
+    A module can often run without an optional argument, and then shows what its default is. If it
+    can't, the input is the `mask` that was found for it, or type ids if the graph shows that.
+    """
     feeder, others = probe.feeder, {k: role for k, role in assumed.items() if k != tensor.name}
     candidates = [mask] if mask else list(_default_roles(probe, tensor))
     errors = dict.fromkeys(candidates, 0.0)
@@ -144,25 +152,29 @@ def _resolve_role(probe: Probe, tensor: Tensor, assumed: Roles, mask: Role | Non
         errors = {role: max(errors[role], max_error(default, results[role])) for role in results}
         errors = {role: error for role, error in errors.items() if error <= LOOSE_RTOL}
     best = min(errors, key=errors.__getitem__, default=None)
-    # Equal labels leave open which of two fillings is meant, if the scores behind them differ.
+    # If two roles give the same labels but different scores, the input is ambiguous.
     differences = (max_error(results[best], results[role]) for role in errors if best)
     return best if max(differences, default=0) <= 2 * LOOSE_RTOL else None
 
 
 def _default_roles(probe: Probe, tensor: Tensor) -> Iterator[Role]:
-    # With one token a call, a first position looks the same as a zero.
+    """Yields the roles that the default of an optional input could have."""
+    # With one token per call, position 0 can't be told from zeros.
     if math.prod(tensor.shape) != probe.feeder.length or probe.feeder.length == 1:
         return
     if embedding_rows(probe.network, tensor.name):
         yield _ZEROS
     if tensor.dtype not in ("bool", "float16"):
-        # RoBERTa and its kin count from just past the padding token's id.
+        # RoBERTa and similar models count positions from the padding token's id plus one.
         firsts = dict.fromkeys((0, 1, 2, *(pad + 1 for pad in probe.pads)))
         yield from (Role("positions", str(first)) for first in firsts)
 
 
 def _holds_type_ids(probe: Probe, tensor: Tensor) -> bool:
-    """Whether it picks one of two embeddings to add to the token's. One text has the first."""
+    """Whether the input picks one of two embeddings to add to the token's.
+
+    One text uses the first.
+    """
     network, feeder = probe.network, probe.feeder
     return (
         math.prod(tensor.shape) == feeder.length
@@ -172,6 +184,7 @@ def _holds_type_ids(probe: Probe, tensor: Tensor) -> bool:
 
 
 def _unresolved_error(probe: Probe, tensor: Tensor) -> Blocker:
+    """Explains why an input's role is unknown, and which flags would settle it."""
     name = tensor.name
     otherwise = (
         f"fix it with --const {name}=VALUE, carry it with --state {name}=OUTPUT, "

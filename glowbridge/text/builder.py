@@ -1,4 +1,4 @@
-"""Gathers the files that a text bundle has beside its model's."""
+"""The entry point of `text/`: extends a compiled bundle with its tokenizer and its text loader."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +33,7 @@ _ROLE_DESCRIPTIONS = {
 
 
 class TextBuilder:
-    """Reads the tokenizer at once, so that a fault in it shows before the model is compiled."""
+    """The constructor reads the tokenizer, so that a bad one fails before the model is compiled."""
 
     def __init__(self, options: TextOptions) -> None:
         self._options = options
@@ -47,7 +47,7 @@ class TextBuilder:
     def extend(
         self, model: ReferenceModel, manifest: Manifest
     ) -> tuple[Manifest, dict[str, bytes]]:
-        """The manifest with its `text`, and the files that the bundle gains."""
+        """Returns the manifest with its `text` entry, and the files to add to the bundle."""
         tokenizer, encoder = self._vocabulary.tokenizer, self._encoder
         plan = self._plan(model, manifest)
         text = plan.text
@@ -57,7 +57,7 @@ class TextBuilder:
             )
         tables = Tables()
         tables.strings("Spellings", strings)
-        # So that --max-flash sees them.
+        # The tables and the encoder count as code, so that --max-flash includes them.
         code = (manifest.memory.code or 0) + self._pipeline.tables.size + tables.size
         code += encoder.manifest.memory.flash if encoder else 0
         memory = manifest.memory.model_copy(update={"code": code})
@@ -92,6 +92,7 @@ class TextBuilder:
             ) from error
 
     def _notices(self, text: Text, manifest: Manifest) -> Iterator[str]:
+        """Yields a line of the report for each choice that was made."""
         token = self._vocabulary.tokenizer.id_to_token
         use = "translates" if text.encoder else "generates" if text.generates else "reads"
         yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."

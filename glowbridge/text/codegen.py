@@ -1,4 +1,8 @@
-"""Renders a text bundle's tokenizer, loader and program."""
+"""Renders the C++ of a text bundle from `templates/`: its tokenizer, text loader and `main`.
+
+A translator builds its encoder's sources, which an earlier release may have written, against the
+current headers. So a header or a C++ name that the templates use must never be renamed.
+"""
 
 import re
 from collections.abc import Sequence
@@ -25,7 +29,7 @@ _VALUES = {
 
 
 def render_tokenizer(name: str, pipeline: Pipeline, template: Template) -> dict[str, bytes]:
-    """The tokenizer, which needs no model, and a copy of each header that text bundles include."""
+    """Renders the tokenizer, which needs no model, and copies the headers that text bundles use."""
     context = {"name": name, "pipeline": pipeline, "template": template}
     sources = render_templates(_TEMPLATES / "tokenizer", context)
     for header in sorted((CPP_ROOT / "include" / "glowbridge" / "text").iterdir()):
@@ -41,7 +45,11 @@ def render_loader(
     tables: Sequence[str],
     spaced: bool,
 ) -> dict[str, bytes]:
-    """`token_bytes` defines the table of generated tokens, which `spaced` joins with spaces."""
+    """Renders the files that join the tokenizer to the model.
+
+    `tables` defines the bytes of each generated token, and `spaced` says whether those start with a
+    space that joins words.
+    """
     text, carried = plan.text, {state.input for state in manifest.states}
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     roles = [(inputs[name], role) for name, role in text.roles.items() if role.kind != "encoder"]
@@ -69,7 +77,10 @@ def render_loader(
 
 
 def _value(role: Role) -> str:
-    """What the loader writes for one slot, in C++. A later write replaces a length or an index."""
+    """The C++ expression that the loader writes to an input of this role, for one token.
+
+    A length or last index is written for every token, so the last write is the one that counts.
+    """
     if role.kind == "positions":
         return f"position + {role.argument}"
     if role.kind == "additive-mask":

@@ -1,4 +1,8 @@
-"""Joins an encoder's bundle to the decoder that is being compiled."""
+"""Connects an encoder's bundle to the decoder that is being compiled, for `--encoder`.
+
+It decides which tensor of the encoder feeds each input of the decoder, by name or else by type and
+shape, and refuses any pairing that is ambiguous.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -28,14 +32,16 @@ Bindings = Mapping[str, Tensor]  # the encoder's tensor for each input of the de
 
 @dataclass(frozen=True)
 class Encoder:
+    """An encoder's compiled bundle."""
+
     path: Path
     manifest: Manifest
     text: Text
-    files: dict[str, bytes]  # which the decoder's bundle takes in, to stand alone
+    files: dict[str, bytes]  # These are copied into the decoder's bundle, so that it stands alone.
 
     @cached_property
     def sample(self) -> tuple[int, Arrays] | None:
-        """A short text's length, and all tensors after it. None if the encoder can't run here."""
+        """Runs a short text, and returns its length and all tensors. None if it can't run here."""
         if runtime.why_not_runnable(self.manifest):
             return None
         tokenizer = Tokenizer.from_buffer(self.files[tokenizer_file(self.manifest.name)])
@@ -51,6 +57,7 @@ class Encoder:
 
 
 def read_encoder(path: Path) -> Encoder:
+    """Reads the bundle that `--encoder` names, and checks that it can serve as an encoder."""
     with reading(path) as manifest:
         if (text := manifest.text) is None or text.encoder is not None:
             raise UsageError(
@@ -62,13 +69,14 @@ def read_encoder(path: Path) -> Encoder:
                 f"--encoder {path} was written by an earlier release, which didn't check its "
                 "padding and its inputs against the model; compile the encoder again"
             )
-        # Only the encoder's own folder is verified against its models, so they stay there.
+        # The ONNX files aren't copied, since only the encoder's own folder is verified with them.
         names = [name for name in manifest.checksums if not name.endswith(".onnx")]
         files = {name: read_file(folder_of(path), manifest, name) for name in names}
     return Encoder(path, manifest, text, files)
 
 
 def bind_inputs(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles) -> Bindings:
+    """Returns the encoder's tensor for each decoder input that takes one."""
     source = encoder.manifest
     if source.name.upper() == decoder.name.upper():
         raise UsageError(f"the encoder is called {source.name!r} too; pass another --name")
@@ -85,7 +93,7 @@ def bind_inputs(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles)
     by_size = [t for t in free if t.name not in bindings and _matching(source.outputs, t)]
     for tensor in free:
         if tensor in by_size or (tensor.name in lifted and tensor.name in bindings):
-            # Two lifted states have one name because we chose it, so it proves little.
+            # We choose the names of lifted states, so a match between two of them proves little.
             bindings[tensor.name] = _unique_source(encoder, decoder, tensor, by_size, bindings)
     if not bindings:
         cause = f"none has the type and size of an output of {source.name!r}"
@@ -96,7 +104,7 @@ def bind_inputs(encoder: Encoder, decoder: Manifest, tokens: str, stated: Roles)
 def check_padding_is_unread(
     encoder: Encoder, bindings: Bindings, probe: Probe, roles: Roles
 ) -> None:
-    """An encoder's entries past a short text are no part of its result, yet a decoder gets them."""
+    """Raises if the decoder reads what the encoder computed for the positions past a short text."""
     text, steps, padding = encoder.text, encoder.manifest.steps, encoder.text.padding
     if padding.requested if padding else not (steps and text.length):
         return
@@ -116,6 +124,7 @@ def check_padding_is_unread(
 
 
 def _reads_padding(encoder: Encoder, name: str, source: Tensor, probe: Probe, roles: Roles) -> bool:
+    """Whether the values at the padded positions of `source` can affect the decoder."""
     if "float" not in source.dtype or source in encoder.manifest.inputs:
         return False  # A mask or the tokens are there to tell the decoder of the padding.
     if encoder.sample is None:
@@ -134,6 +143,7 @@ def _reads_padding(encoder: Encoder, name: str, source: Tensor, probe: Probe, ro
 
 
 def _stated_source(encoder: Manifest, wanted: Tensor, role: Role) -> Tensor:
+    """The tensor that `--text-input NAME=encoder:TENSOR` names."""
     carried = {state.input for state in encoder.states}
     tensors = [*encoder.outputs, *(t for t in encoder.inputs if t.name not in carried)]
     matching = {tensor.name: tensor for tensor in _matching(tensors, wanted)}
@@ -156,12 +166,12 @@ def _named_source(encoder: Manifest, wanted: Tensor) -> Tensor | None:
 def _unique_source(
     encoder: Encoder, decoder: Manifest, wanted: Tensor, unnamed: list[Tensor], bindings: Bindings
 ) -> Tensor:
-    """The encoder's output for an input that no name of the user's pairs, if no other could be."""
+    """The encoder's output for an input that the user's names don't pair. Raises if ambiguous."""
     taken = [tensor for name, tensor in bindings.items() if name != wanted.name]
     matching = _matching(encoder.manifest.outputs, wanted)
     free = [tensor for tensor in matching if tensor not in taken]
     if chosen := bindings.get(wanted.name):
-        # A layer such as tanh(fc(h)) may stand between the two states. It is an output of its own.
+        # A layer such as tanh(fc(h)) may lie between the two states. It shows as a separate output.
         carried = {state.output for state in encoder.manifest.states}
         states = [tensor for tensor in matching if tensor.name in carried]
         own = [tensor for tensor in free if tensor not in states]
@@ -185,7 +195,7 @@ def _unique_source(
 
 
 def _are_equal(encoder: Encoder, first: Tensor, second: Tensor) -> bool:
-    """A recurrent layer's last output is its state too."""
+    """Whether two tensors hold the same values, as a recurrent layer's output and state may."""
     if first == second or encoder.sample is None:
         return first == second
     _, tensors = encoder.sample

@@ -1,4 +1,7 @@
-"""Fills a model's inputs from tokens in NumPy, as the generated loader does in C++."""
+"""Builds a model's input arrays from token ids in NumPy, as the generated loader does in C++.
+
+Probing and verification both use it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,14 +18,15 @@ Roles = Mapping[str, Role]
 
 @dataclass(frozen=True)
 class TokenBlock:
-    """The tokens of one call."""
+    """The token ids for one call of the model, with any padding."""
 
     ids: tuple[int, ...]
-    text: range  # the places that hold the text; the others hold padding
+    text: range  # the positions that hold the text; the others hold padding
     offset: int = 0  # how many tokens of the text went into earlier calls
 
     @classmethod
     def of(cls, ids: Sequence[int], offset: int = 0) -> "TokenBlock":
+        """A block with no padding."""
         return cls(tuple(ids), range(len(ids)), offset)
 
     @classmethod
@@ -34,13 +38,14 @@ class TokenBlock:
 
 @dataclass(frozen=True)
 class Feeder:
-    """Makes inputs for any number of tokens, of which the compiled tensors take `length`."""
+    """Builds the inputs for a block of any length. The compiled tensors take `length` tokens."""
 
     tensors: Mapping[str, Tensor]  # the inputs, by name
     tokens: str
     one_hot: bool
-    time_axes: Mapping[str, int]  # where the graph shows them
-    fixed: Arrays = field(default_factory=dict)  # the state, and what an encoder supplies
+    time_axes: Mapping[str, int]  # each input's token axis, where the graph shows it
+    # constant inputs: the state and the encoder's outputs
+    fixed: Arrays = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -48,7 +53,7 @@ class Feeder:
         return math.prod(shape[:-1] if self.one_hot else shape)
 
     def inputs(self, block: TokenBlock, roles: Roles) -> dict[str, Array]:
-        """An input that has no role is left out."""
+        """Returns the model's inputs for a block. An input that has no role is left out."""
         ids = np.array(block.ids)
         if self.one_hot:
             ids = ids[:, None] == np.arange(self.tensors[self.tokens].shape[-1])
@@ -56,6 +61,7 @@ class Feeder:
         return {**self.fixed, self.tokens: self._shaped(self.tokens, ids), **filled}
 
     def filled(self, name: str, role: Role, block: TokenBlock) -> Array:
+        """Returns the array for the input `name`, according to its role."""
         tensor, text, positions = self.tensors[name], block.text, np.arange(len(block.ids))
         is_text = (text.start <= positions) & (positions < text.stop)
         if values := role.mask_values:
@@ -71,7 +77,7 @@ class Feeder:
         return np.zeros(tensor.shape, tensor.dtype)
 
     def _shaped(self, name: str, rows: Array) -> Array:
-        """One row for each token, in the input's type and with its other axes."""
+        """Casts and reshapes one row per token to the input's type and rank."""
         tensor = self.tensors[name]
         shape = list(tensor.shape)
         if len(rows) != self.length:
@@ -81,14 +87,15 @@ class Feeder:
 
 
 def strip_padding(output: Array, block: TokenBlock, like: Array | None = None) -> Array:
-    """An output without the entries of the padded places."""
+    """Returns an output without its entries for padded positions."""
     return np.asarray(output[unpadded_slices(output, block, like)])
 
 
 def unpadded_slices(output: Array, block: TokenBlock, like: Array | None) -> tuple[slice, ...]:
-    """Where an output holds the text's entries.
+    """The index of the text's entries in an output.
 
-    `like` is the same output for the text alone. Without it, each axis as long as the call counts.
+    `like` is the same output for the unpadded text. Without it, every axis that is as long as the
+    block is taken to be a token axis.
     """
     if like is None:
         shape = [len(block.text) if size == len(block.ids) else size for size in output.shape]

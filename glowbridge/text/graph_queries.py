@@ -1,4 +1,7 @@
-"""What the graph shows of the inputs of a text model."""
+"""Static queries on a text model's graph, such as which inputs index an embedding.
+
+They complement `probe.py`, which learns about the model by running it.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -10,17 +13,8 @@ from glowbridge.graph.traits import RESHAPES
 
 _T = TypeVar("_T")
 
-# These move the values of their first input about, and leave them as they are.
-_PASS_THROUGH = RESHAPES | {
-    "Cast",
-    "Clip",
-    "Expand",
-    "Gather",
-    "Pad",
-    "Slice",
-    "Split",
-    "Transpose",
-}
+# These operators rearrange the values of their first input, and don't compute new ones.
+_MOVEMENT = RESHAPES | {"Cast", "Clip", "Expand", "Gather", "Pad", "Slice", "Split", "Transpose"}
 _ROUNDS = frozenset({"Ceil", "Floor", "Hardmax", "Round", "Sign"})
 _SUMS = frozenset({"Add", "Sum"})
 
@@ -31,7 +25,7 @@ def quantizes_activations(network: Network) -> bool:
 
 
 def dynamic_qparams(network: Network) -> set[str]:
-    """The scales and zero points that dynamic quantization works out from the data."""
+    """The names of the scales and zero points that dynamic quantization computes from the data."""
     return {
         str(value.name)
         for node in network.model.graph
@@ -42,14 +36,14 @@ def dynamic_qparams(network: Network) -> set[str]:
 
 
 def label_scores(network: Network) -> list[str]:
-    """The last floats before each output that an argmax, a threshold or rounding has coarsened."""
+    """The last float tensors before each output that is discrete, as after an argmax."""
 
     def is_discrete(value: ir.Value | None) -> bool:
         if value is None or value.dtype is None or (node := value.producer()) is None:
             return False
         if not value.dtype.is_floating_point() or node.op_type in _ROUNDS:
             return True
-        return node.op_type in _PASS_THROUGH and is_discrete(node.inputs[0])
+        return node.op_type in _MOVEMENT and is_discrete(node.inputs[0])
 
     pending = [value for value in network.model.graph.outputs if is_discrete(value)]
     seen, found = set(pending), []
@@ -72,7 +66,7 @@ def is_read(network: Network, name: str) -> bool:
 
 
 def embedding_lookups(network: Network, name: str) -> list[tuple[ir.Node, int]]:
-    """The embeddings that this input's values index, each with its number of rows."""
+    """The Gather nodes that this input indexes a weight with, each with its number of rows."""
     return [
         (node, static_shape(table)[node.attributes.get_int("axis", 0)])
         for node, index in _consumers(network, name)
@@ -82,12 +76,12 @@ def embedding_lookups(network: Network, name: str) -> list[tuple[ir.Node, int]]:
 
 
 def embedding_rows(network: Network, name: str) -> int | None:
-    """The size of the smallest table that this input's values index; None if they index none."""
+    """The number of rows in the smallest embedding that this input indexes, if any."""
     return min((rows for _, rows in embedding_lookups(network, name)), default=None)
 
 
 def compared_ids(network: Network, name: str) -> list[int]:
-    """The ids that the model tests this input for, as in `tokens == 0` or `tokens > 0`."""
+    """The ids that the model compares this input with, as in `tokens == 0` or `tokens > 0`."""
     constants = (
         constant_of(node.inputs[1 - index])
         for node, index in _consumers(network, name)
@@ -97,7 +91,7 @@ def compared_ids(network: Network, name: str) -> list[int]:
 
 
 def embeddings_are_summed(network: Network, first: str, second: str) -> bool:
-    """Whether the model adds what it looks up for one input to what it looks up for the other."""
+    """Whether the model adds the embeddings of the two inputs together."""
     return not _sums(network, first).isdisjoint(_sums(network, second))
 
 
@@ -106,14 +100,14 @@ def _input(network: Network, name: str) -> ir.Value:
 
 
 def _consumers(network: Network, name: str) -> Iterator[tuple[ir.Node, int]]:
-    """Each node and operand that gets this input's values, in any arrangement."""
+    """Yields each node and operand index that gets this input, even after data movement."""
     pending = [_input(network, name)]
     seen = set(pending)
     while pending:
         for node, index in pending.pop().uses():
             yield node, index
             is_choice = node.op_type == "Concat" or (node.op_type == "Where" and index > 0)
-            if is_choice or (node.op_type in _PASS_THROUGH and index == 0):
+            if is_choice or (node.op_type in _MOVEMENT and index == 0):
                 pending += [value for value in node.outputs if value not in seen]
                 seen.update(node.outputs)
 
@@ -126,7 +120,7 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _sums(network: Network, name: str) -> set[ir.Node]:
     """The additions that this input's embeddings reach through scaling, QDQ and data movement."""
-    through = _PASS_THROUGH | _SUMS | {"Mul", "QuantizeLinear", "DequantizeLinear"}
+    through = _MOVEMENT | _SUMS | {"Mul", "QuantizeLinear", "DequantizeLinear"}
     lookups = (node for node, _ in embedding_lookups(network, name))
     reached = _reachable(lookups, lambda x: (n for n in x.successors() if n.op_type in through))
     return {node for node in reached if node.op_type in _SUMS}

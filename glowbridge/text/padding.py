@@ -1,4 +1,8 @@
-"""Decides what happens to a text that is shorter or longer than the compiled length."""
+"""Decides how a text that is shorter or longer than the compiled length is padded or truncated.
+
+Padding is used only if the user or the tokenizer asks for it, or if probing shows that it doesn't
+change the result.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,12 +24,13 @@ from glowbridge.text.reference_model import LOOSE_RTOL, TIGHT_RTOL, max_error, w
 from glowbridge.text.special_tokens import SpecialTokens
 from glowbridge.text.token_io import blocked
 
-_MAX_PADDING_EFFECT = 0.01  # of the text's own effect, which the padding's effect must stay below
+# An unmasked padding's effect must stay below this fraction of the effect of changing the text.
+_MAX_PADDING_EFFECT = 0.01
 
 
 @dataclass(frozen=True)
 class LengthPolicy:
-    """The default is a text of any length that goes through in steps."""
+    """How a bundle handles a text's length. By default, a text of any length is fed in steps."""
 
     max_length: int | None = None
     padding: Padding | None = None
@@ -33,7 +38,7 @@ class LengthPolicy:
 
 
 class LengthPlanner:
-    """For a bundle that takes several tokens in a call, and doesn't generate."""
+    """Chooses the policy for a bundle that takes several tokens per call and doesn't generate."""
 
     def __init__(self, probe: Probe, roles: Roles, options: TextOptions, special: SpecialTokens):
         self._probe, self._roles, self._options, self._special = probe, roles, options, special
@@ -57,15 +62,20 @@ class LengthPlanner:
         return LengthPolicy(length, padding, self._truncation(range(length + 1)))
 
     def _truncation(self, limits: range) -> Side | None:
-        """A tokenizer that keeps more tokens than the model takes doesn't say to cut there."""
+        """The side to truncate: from `--truncate`, or from a tokenizer whose limit is in `limits`.
+
+        A tokenizer that keeps more tokens than the model takes is not a request to truncate.
+        """
         rule = self._tokenizer.truncation
         if self._options.truncate or not rule or rule["max_length"] not in limits:
             return self._options.truncate
         return "left" if rule["direction"] == "left" else "right"
 
     def _requested_padding(self) -> Padding | None:
+        """The padding that `--pad` or the tokenizer asks for, whatever it does to the result."""
         side, rule = self._options.pad, self._tokenizer.padding
-        # Padding to a batch's longest text leaves one text alone, and another length isn't ours.
+        # Only padding to exactly the compiled length is a request. Padding to a batch's longest
+        # text leaves a single text alone.
         fixed = rule and rule["length"] and aligned(rule["length"], rule["pad_to_multiple_of"] or 1)
         if side == "none" or (side is None and fixed != self._length):
             return None
@@ -84,7 +94,7 @@ class LengthPlanner:
         return padding.model_copy(update={"requested": True})
 
     def _harmless_padding(self) -> Padding | None:
-        """A token and a side that leave the text's result as it is, if there are any."""
+        """Searches for a token and a side that leave the text's result unchanged."""
         preferred = self._special.padding_side()
         sides: list[Side] = [preferred, "left" if preferred == "right" else "right"]
         for side in sides:
@@ -95,7 +105,7 @@ class LengthPlanner:
         return None
 
     def _named_pads(self, side: Side) -> list[int]:
-        """The padding token, if there is one. Where several are named, they must act alike."""
+        """The configured padding token, if any. If several are named, they must give one result."""
         named, probe = self._special.pads(), self._probe
         if not named:
             return []
@@ -113,7 +123,7 @@ class LengthPlanner:
         return [first]
 
     def _possible_pads(self, side: Side) -> Iterator[int]:
-        """Unless the user names one, any id will do that is shown to leave the result alone."""
+        """Yields the ids to try. Without `--pad-token`, any id that proves harmless will do."""
         yield from self._named_pads(side)
         if self._options.pad_token is None:
             yield from self._compared_ids()
@@ -129,13 +139,19 @@ class LengthPlanner:
         return all(self._probe.difference(self._roles, *pair) <= TIGHT_RTOL for pair in pairs)
 
     def _verify_padding(self, token: int, side: Side) -> Padding | None:
+        """Returns this padding with its proof if it leaves the result unchanged, or else None.
+
+        The best proof is a comparison with the original at the text's true length. Failing that,
+        the padding must be masked, or its embedding must have no effect.
+        """
         probe, roles = self._probe, self._roles
         if not probe.reads_text(roles, side):
             return None  # Results that never change can't show whether padding changes them.
         is_masked = probe.ignores_padding(roles, side) and self._matches_random_padding(token, side)
         outputs: set[str] = set()
         is_compared = False
-        # A model whose result hardly moves at all must not hide the padding's effect in rounding.
+        # The tolerance shrinks for a model whose result hardly depends on the text, so that the
+        # padding's effect can't pass as rounding.
         allowed = LOOSE_RTOL
         if not is_masked:
             text_effect = max(probe.text_effects(roles, side))
@@ -154,7 +170,8 @@ class LengthPlanner:
             outputs.update(name for name in alone if alone[name].shape != padded[name].shape)
             is_compared = not probe.original.outputs_labels
         if not is_compared and is_masked:
-            # A model that treats another id apart, mask or no mask, may expect that as padding.
+            # A model that treats another id specially, despite the mask, may expect that as
+            # padding.
             if not all(self._matches_random_padding(other, side) for other in self._compared_ids()):
                 return None
         elif not is_compared and not self._ignores_embedding(token, side):
@@ -164,7 +181,7 @@ class LengthPlanner:
         return Padding(token=token, side=side, proof=proof, outputs=names)
 
     def _run_at_true_length(self, sample: Sample) -> Arrays | None:
-        """The result at the true length, if the original takes that."""
+        """The result for the unpadded text, or None if the original takes only one length."""
         probe = self._probe
         alone = probe.original.try_run(probe.feeder.inputs(TokenBlock.of(sample.ids), self._roles))
         usual = probe.run(sample.padded("right")[0], self._roles)
@@ -172,7 +189,10 @@ class LengthPlanner:
         return alone if alone and all(alone[k].ndim == usual[k].ndim for k in alone) else None
 
     def _ignores_embedding(self, token: int, side: Side) -> bool:
-        """For a model of one length that finds the padding itself, by comparing ids."""
+        """Whether the result stays the same when `token` gets another token's embedding.
+
+        This covers a model of one length that makes its own mask by comparing ids.
+        """
         probe, network = self._probe, self._probe.network
         tokens = probe.feeder.tokens
         if not embedding_rows(network, tokens):

@@ -1,4 +1,7 @@
-"""Decides how a model takes text, and records that for the manifest."""
+"""Works out how a model takes text: its inputs' roles, its padding and its special tokens.
+
+The result becomes the manifest's `text` entry, and `codegen.py` renders the loader from it.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -23,13 +26,13 @@ _SUM_TOLERANCE = 0.05  # A quantized softmax sums to 1 only roughly.
 
 @dataclass(frozen=True)
 class TextPlan:
-    """The manifest's record, and what else the loader is made from."""
+    """The manifest's `text` entry, and the other facts that the loader is rendered from."""
 
     text: Text
     length: int  # the tokens in one call
     template: Template
     bindings: Bindings
-    probabilities: bool  # whether the scores are those, and not logits
+    probabilities: bool  # whether the scores are probabilities, and not logits
 
 
 def plan_text(
@@ -39,6 +42,7 @@ def plan_text(
     vocabulary: Vocabulary,
     encoder: Encoder | None,
 ) -> TextPlan:
+    """Probes the model and returns its plan. Raises for anything that probing can't settle."""
     stated = options.inputs
     special = SpecialTokens(options, vocabulary, original)
     feeder = find_tokens(manifest, original, vocabulary, stated)
@@ -98,6 +102,7 @@ def plan_text(
 
 
 def _check_streaming(manifest: Manifest, options: TextOptions) -> None:
+    """Checks a model that reads a text of any length, step by step."""
     if not manifest.streamable and any(state.lifted for state in manifest.states):
         raise blocked(
             "the model",
@@ -111,6 +116,7 @@ def _check_streaming(manifest: Manifest, options: TextOptions) -> None:
 
 
 def _check_stated_state(manifest: Manifest, stated: Roles, bindings: Bindings) -> None:
+    """Raises if `--text-input` gives a state input a role that state can't have."""
     for state in manifest.states:
         role = stated.get(state.input)
         is_reset = role == Role("zeros") and state.reset_offset is None
@@ -122,6 +128,7 @@ def _check_stated_state(manifest: Manifest, stated: Roles, bindings: Bindings) -
 
 
 def _check_room(probe: Probe) -> None:
+    """Raises if the special tokens alone fill the compiled length."""
     tokens, length = probe.feeder.tokens, probe.feeder.length
     if length <= len(probe.template.ids):
         cause = f"a length of {length} leaves no room beside the special tokens"
@@ -130,7 +137,10 @@ def _check_room(probe: Probe) -> None:
 
 
 def _are_probabilities(probe: Probe, roles: Roles, scores: Tensor) -> bool:
-    """A model can end in a softmax in many ways, such as `exp(log_softmax(x))`."""
+    """Whether the scores sum to 1.
+
+    This is tested by running, since a softmax has many forms, such as `exp(log_softmax(x))`.
+    """
     length = probe.feeder.length
     for _ in range(3):
         rows = probe.run(TokenBlock.of(probe.draw(length)), roles)[scores.name].reshape(length, -1)

@@ -1,4 +1,7 @@
-"""Runs the original model on seeded tokens, to see which of them affect its result."""
+"""Runs the original model on seeded random tokens, to see which of them affect its result.
+
+`auxiliary_inputs.py` and `padding.py` base their decisions on these experiments.
+"""
 
 import random
 from collections.abc import Collection, Iterator, Sequence
@@ -14,22 +17,23 @@ from glowbridge.text.sample_texts import ordinary_ids
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tokenizer.post_processor import Template
 
-# One question takes at most this many multiply-adds, unless the fewest texts need more.
+# The sample texts together take at most this many multiply-adds, unless `_MIN_TEXTS` need more.
 _BUDGET = 1e9
 _MIN_TEXTS, _MAX_TEXTS = 3, 12
 _MAX_DISTINCT_IDS = 256
-_MAX_CACHE_BYTES = 128 << 20  # bytes of earlier results
+_MAX_CACHE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A short text, with two unlike rows of tokens to fill the rest of a call."""
+    """A short text, and two different rows of tokens that pad it to the compiled length."""
 
     ids: list[int]
-    other_ids: list[int]  # of another text that is as long
+    other_ids: list[int]  # another text of the same length
     fillers: tuple[list[int], list[int]]
 
     def padded(self, side: Side) -> list[TokenBlock]:
+        """The text padded with each of the two fillers."""
         return [TokenBlock.padded(self.ids, filler, side) for filler in self.fillers]
 
     def padded_with(self, token: int, side: Side) -> TokenBlock:
@@ -57,7 +61,7 @@ class Probe:
         self.samples = list(self._samples())
 
     def draw(self, count: int) -> list[int]:
-        """A text of so many tokens, with the tokenizer's special tokens where they fit."""
+        """Draws `count` random ids, including the tokenizer's special tokens if they fit."""
         prefix, suffix = self.template.prefix, self.template.suffix
         if count <= len(prefix) + len(suffix):
             prefix = suffix = ()
@@ -65,7 +69,7 @@ class Probe:
         return [*prefix, *words, *suffix]
 
     def run(self, block: TokenBlock, roles: Roles, unmasked: Collection[str] = ()) -> Arrays:
-        """The inputs in `unmasked` are filled as though the padding were a part of the text."""
+        """Runs one block. The inputs in `unmasked` are filled as though the padding were text."""
         key = (block, frozenset(roles.items()), frozenset(unmasked))
         if key not in self._results:
             whole = TokenBlock.of(block.ids)
@@ -87,15 +91,17 @@ class Probe:
         return all(self.difference(roles, *s.padded(side)) <= TIGHT_RTOL for s in self.samples)
 
     def reads_text(self, roles: Roles, side: Side) -> bool:
+        """Whether changing the text changes the result."""
         return any(effect > TIGHT_RTOL for effect in self.text_effects(roles, side))
 
     def text_effects(self, roles: Roles, side: Side) -> Iterator[float]:
-        """How far the result moves for another text of the same length."""
+        """Yields, for each sample, how far the result moves for another text of the same length."""
         for sample in self.samples:
             other = TokenBlock.padded(sample.other_ids, sample.fillers[0], side)
             yield self.difference(roles, sample.padded(side)[0], other)
 
     def other_than(self, token: int) -> int:
+        """Draws an ordinary id that differs from `token`, if there is one."""
         return self._random.choice([index for index in self._ordinary if index != token] or [token])
 
     def _different_ids(self, ids: list[int]) -> list[int]:

@@ -1,4 +1,8 @@
-"""The model as the user gave it, to be run on tokens."""
+"""Runs the model as the user gave it, for probing and for verifying text bundles.
+
+Where changing the inputs can't reveal enough, it runs an instrumented ONNX copy of the network. The
+tolerances and error measures for comparing two runs are here too.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,25 +17,26 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.graph.protos import NodeEmitter, expose
-from glowbridge.graph.serializing import to_onnx
+from glowbridge.graph.serialization import to_onnx
 from glowbridge.text import graph_queries
 
-Run = Callable[[Arrays], Arrays]  # which may raise `RunError`
+Run = Callable[[Arrays], Arrays]  # It may raise `RunError`.
 
-# Two runs at one length do the same arithmetic. At two lengths, sums come in another order.
+# The tight tolerance is for two runs at one length, which do the same arithmetic. The loose one is
+# for runs at two lengths, which sum in different orders.
 TIGHT_RTOL, LOOSE_RTOL = 1e-6, 1e-4
 _PREFIX = "glowbridge.probe."  # of the names of tensors that instrumentation adds
-_HUGE = 1e4  # such as a logit that a model has masked
+_HUGE = 1e4  # Larger values, such as masked logits, don't set the scale of the error.
 
 
 @dataclass
 class ReferenceModel:
-    """It takes the inputs of `network`, and is loaded when it is first run."""
+    """The original model, which takes the inputs of `network` and is loaded on its first run."""
 
     network: Network  # normalized, and not quantized by us
     load: Callable[[], Run]
-    config: Mapping[str, object] = field(default_factory=dict)  # a module's own
-    folder: Path | None = None  # of its file
+    config: Mapping[str, object] = field(default_factory=dict)  # a PyTorch module's token ids
+    folder: Path | None = None  # the folder of the model's file
     _instrumented: Run | None = None
 
     @cached_property
@@ -40,7 +45,10 @@ class ReferenceModel:
 
     @cached_property
     def outputs_labels(self) -> bool:
-        """A label stays the same under most changes, so equal labels prove little."""
+        """Whether an output is discrete.
+
+        Labels survive most changes, so equal ones prove little.
+        """
         return bool(graph_queries.label_scores(self.network))
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -52,7 +60,7 @@ class ReferenceModel:
         return self.probe(inputs) if is_dynamic else self._run(inputs)
 
     def probe(self, inputs: Arrays) -> Arrays:
-        """As `run`, with the scores behind any labels as further outputs."""
+        """Like `run`, with the scores behind any labels as extra outputs."""
         if not (self.outputs_labels or graph_queries.dynamic_qparams(self.network)):
             return self._run(inputs)
         if self._instrumented is None:
@@ -60,7 +68,7 @@ class ReferenceModel:
         return self._instrumented(inputs)
 
     def try_run(self, inputs: Arrays) -> Arrays | None:
-        """For a call that it need not take: at another length, or with an input left out."""
+        """Makes a call that the model may refuse, such as at another length. Returns None if so."""
         # Quantization would magnify a change in the last bit, so its results can't be compared.
         if not graph_queries.quantizes_activations(self.network):
             with suppress(RunError):
@@ -69,25 +77,25 @@ class ReferenceModel:
 
 
 def relative_errors(first: Array, second: Array) -> Array:
-    """For each element, the distance as a share of the arrays' ordinary size."""
+    """The error of each element, relative to the largest ordinary magnitude in `first`."""
     first, second = (np.asarray(array, np.float64) for array in (first, second))
     sizes = np.abs(first)
     ordinary = sizes[sizes < _HUGE].max(initial=0)
     with np.errstate(all="ignore"):
         errors = np.abs(first - second) / np.maximum(sizes, ordinary)
-    # A NaN equals nothing, so a filling that yields one never looks right.
+    # A NaN counts as an infinite error, so a role that produces one never looks right.
     return np.where(first == second, 0, np.where(np.isnan(errors), np.inf, errors))
 
 
 def max_error(first: Arrays, second: Arrays) -> float:
-    """Over all the outputs; infinite where their shapes differ."""
+    """The largest relative error over all outputs. It is infinite if their shapes differ."""
     if any(name not in second or first[name].shape != second[name].shape for name in first):
         return np.inf
     return max(float(relative_errors(first[name], second[name]).max(initial=0)) for name in first)
 
 
 def _instrument(network: Network, sample: Arrays) -> Run:
-    """It also gives the scores behind its labels, and quantizes at the ranges of `sample`."""
+    """A copy that also outputs the scores behind labels, with the scales that `sample` gives."""
     model = _with_scores(network)
     graph, output_count = model.graph, len(model.graph.output)
     if names := graph_queries.dynamic_qparams(network):
@@ -101,7 +109,10 @@ def _instrument(network: Network, sample: Arrays) -> Run:
 
 
 def with_other_embedding(network: Network, tokens: str, token: int, other: int) -> Run:
-    """`token` gets the embedding of `other`. A layer that compares ids still sees `token`."""
+    """A copy in which `token` gets the embedding of `other`.
+
+    Comparisons of ids still see `token`.
+    """
     index_types = {
         node.outputs[0].name: indices.dtype.numpy()
         for node, _ in graph_queries.embedding_lookups(network, tokens)
@@ -117,7 +128,7 @@ def with_other_embedding(network: Network, tokens: str, token: int, other: int) 
 
 
 def _with_scores(network: Network) -> onnx.ModelProto:
-    """It has the original's outputs, which lifted state is not, and the scores behind them."""
+    """The network with the scores behind its labels as outputs, and without its lifted state's."""
     model = to_onnx(network)
     lifted = {state.output for state in network.states if state.lifted_from is not None}
     names = [output.name for output in model.graph.output if output.name not in lifted]

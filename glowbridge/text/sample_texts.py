@@ -1,4 +1,7 @@
-"""Writes seeded texts that a tokenizer turns into a chosen number of tokens."""
+"""Generates seeded random texts that a tokenizer turns into a chosen number of tokens.
+
+Verification runs these through a bundle, and so does the pairing of an encoder with a decoder.
+"""
 
 import random
 from collections.abc import Collection
@@ -13,7 +16,7 @@ _SHORT = 4
 
 
 def exact_length(manifest: Manifest) -> int | None:
-    """The one length of text that a bundle takes, if it neither pads nor has short steps."""
+    """The only text length that a bundle accepts, if it neither pads nor has short steps."""
     text = manifest.text
     return text.length if text and not text.padding and not manifest.steps else None
 
@@ -30,14 +33,14 @@ def ordinary_ids(tokenizer: Tokenizer, avoided: Collection[int], at_least: int) 
 
 
 class TextSampler:
-    """`tokenizer` neither pads nor truncates. The words leave out the ids in `avoided`."""
+    """Draws texts without the ids in `avoided`. The tokenizer must neither pad nor truncate."""
 
     def __init__(self, tokenizer: Tokenizer, avoided: Collection[int] = ()) -> None:
         self._tokenizer, self._random = tokenizer, random.Random(0)
         ids = ordinary_ids(tokenizer, avoided, at_least=1)
         ids = self._random.sample(ids, min(len(ids), _WORDS))
         words = {i: tokenizer.decode([i], skip_special_tokens=False).strip(" ") or " " for i in ids}
-        # A word that stays one token beside its like makes a text's length easy to foresee.
+        # Words that stay one token when they are joined make a text's length predictable.
         pools = {
             separator: [
                 word
@@ -50,7 +53,7 @@ class TextSampler:
         self._words = pools[self._separator] or list(words.values())
 
     def sample(self, length: int) -> tuple[str, list[int]]:
-        """A text and its ids, of which there are `length` or as near to that as was found."""
+        """Returns a text and its ids, which number `length` or as near to that as was found."""
         best: tuple[str, list[int]] = "", self._ids("")
         count = max(length - len(best[1]), 1)
         for _ in range(_ATTEMPTS):
@@ -64,12 +67,15 @@ class TextSampler:
         return best
 
     def sample_for(self, manifest: Manifest) -> tuple[str, list[int]]:
-        """A text that the bundle takes whole. It is a short one, if the bundle takes those."""
+        """Returns a text that the bundle takes whole.
+
+        It is a short one if the bundle allows that.
+        """
         most = manifest.text and manifest.text.length
         return self.sample(exact_length(manifest) or (most // 2 if most else _SHORT))
 
     def _ids(self, text: str, special_tokens: bool = True) -> list[int]:
         try:
             return list(self._tokenizer.encode(text, add_special_tokens=special_tokens).ids)
-        except Exception:  # the library raises nothing narrower when its unknown token is missing
+        except Exception:  # `tokenizers` raises a bare Exception if it has no unknown token.
             return []

@@ -1,4 +1,4 @@
-"""Finds the tokens that pad, start and end a text, in the places where models name them."""
+"""Finds a model's padding, start (BOS) and end (EOS) tokens."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tokenizer.post_processor import Template
 
-# Hugging Face's files, from the one that has the last word.
+# Hugging Face's configuration files, in order of precedence.
 _FILES = (
     "generation_config.json",
     "config.json",
@@ -35,14 +35,14 @@ def ids_from_flags(options: TextOptions, vocabulary: Vocabulary) -> list[int | N
 
 
 class SpecialTokens:
-    """The user's flags come first, then the configuration. A token's spelling comes last."""
+    """Takes each token from its flag, else from the configuration, else by its usual spelling."""
 
     def __init__(self, options: TextOptions, vocabulary: Vocabulary, model: ReferenceModel) -> None:
         self._options, self._vocabulary, self._model = options, vocabulary, model
         self.given_start, self.given_end, self._given_pad = ids_from_flags(options, vocabulary)
 
     def pads(self) -> dict[int, str]:
-        """Each id that is named as the padding token, and what names it."""
+        """Maps each id that is named as the padding token to the flag or file that names it."""
         vocabulary = self._vocabulary
         if self._given_pad is not None:
             return {self._given_pad: "--pad-token"}
@@ -58,14 +58,14 @@ class SpecialTokens:
         return dict.fromkeys(vocabulary.ids_of(*_PADS) or unused, vocabulary.path.name)
 
     def padding_side(self) -> Side:
-        """The side to try first."""
+        """The side on which to try padding first."""
         if padding := self._vocabulary.tokenizer.padding:
             return "left" if padding["direction"] == "left" else "right"
         is_left = any(config.get("padding_side") == "left" for _, config in self._configs)
         return "left" if is_left else "right"
 
     def stops(self) -> list[int]:
-        """The tokens that end a generated text."""
+        """The ids that end a generated text."""
         if self._options.end_token is not None:
             return [] if self.given_end is None else [self.given_end]
         for ids, _ in self._configured("eos_token"):
@@ -73,7 +73,7 @@ class SpecialTokens:
         return self._by_name(_ENDS, "--end-token")
 
     def first(self, template: Template) -> int:
-        """The token that a translator's decoder starts from."""
+        """The id that a translator's decoder starts from."""
         if self.given_start is not None:
             return self.given_start
         for ids, _ in self._configured("decoder_start_token"):
@@ -87,6 +87,7 @@ class SpecialTokens:
         raise UsageError("the decoder needs a token to start from; pass --start-token TOKEN")
 
     def _by_name(self, tokens: tuple[str, ...], flag: str) -> list[int]:
+        """The id of whichever of `tokens` is in the vocabulary. Having two of them is an error."""
         found = self._vocabulary.ids_of(*tokens)
         if len(found) > 1:
             one, other = map(self._vocabulary.tokenizer.id_to_token, found[:2])
@@ -97,7 +98,7 @@ class SpecialTokens:
         return found
 
     def _configured(self, key: str) -> Iterator[tuple[list[int], str]]:
-        """The ids that each configuration gives, by number or by spelling, and its name."""
+        """Yields the ids that each configuration gives for `key`, with the configuration's name."""
         tokenizer, size = self._vocabulary.tokenizer, self._vocabulary.size
         for source, config in self._configs:
             value = config.get(f"{key}_id", config.get(key))

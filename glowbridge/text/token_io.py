@@ -1,4 +1,7 @@
-"""Finds the input that takes the tokens, and the output that scores the next one."""
+"""Finds the input that takes the token ids, and the output that scores the next token.
+
+It also checks that the vocabulary fits the model's embedding.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -24,13 +27,14 @@ def blocked(subject: str, cause: str, remedy: str) -> BlockedError:
 
 
 def role_flag(name: str, role: object) -> str:
+    """The `--text-input` flag that gives an input this role, quoted for a shell."""
     return f"--text-input {shlex.quote(f'{name}={role}')}"
 
 
 def find_tokens(
     manifest: Manifest, original: ReferenceModel, vocabulary: Vocabulary, stated: Roles
 ) -> Feeder:
-    """A feeder for the input that takes the tokens, with the state at its reset value."""
+    """Finds the token input, and returns a feeder for it with the state at its reset value."""
     network, tensors = original.network, {tensor.name: tensor for tensor in manifest.inputs}
     for name in stated.keys() - tensors.keys():
         raise UsageError(
@@ -57,7 +61,10 @@ def find_tokens(
 
 
 def find_scores(manifest: Manifest, network: Network, feeder: Feeder, size: int) -> Tensor | None:
-    """The scores of the next token, in a model that can generate. `size` is the vocabulary's."""
+    """The output that scores the next token, or None if the model can't generate.
+
+    `size` is the size of the vocabulary.
+    """
     carried = {state.output for state in manifest.states}
     widths = {size, embedding_rows(network, feeder.tokens) or size}
     matching = [
@@ -84,7 +91,7 @@ def find_scores(manifest: Manifest, network: Network, feeder: Feeder, size: int)
 def _token_inputs(
     inputs: Sequence[Tensor], original: ReferenceModel, vocabulary: Vocabulary
 ) -> list[Tensor]:
-    """Those that the strongest evidence points to."""
+    """The inputs that could take the tokens, by the strongest kind of evidence that any has."""
     rows = {t.name: found for t in inputs if (found := embedding_rows(original.network, t.name))}
     matching = [tensor for tensor in inputs if _fits(vocabulary, rows.get(tensor.name, 0))]
     required = _required(matching, inputs, original) if len(matching) > 1 else matching
@@ -100,7 +107,7 @@ def _token_inputs(
 def _required(
     candidates: Sequence[Tensor], inputs: Sequence[Tensor], original: ReferenceModel
 ) -> list[Tensor]:
-    """No model runs without its tokens, so an argument that may be left out is something else."""
+    """The candidates that the model can't run without. The tokens are never optional."""
     arrays = {tensor.name: np.ones(tensor.shape, tensor.dtype) for tensor in inputs}
     arrays |= {state.input: state.reset for state in original.network.states}
 
@@ -146,7 +153,7 @@ def _shape_error(feeder: Feeder, cause: str) -> BlockedError:
 
 
 def _fits(vocabulary: Vocabulary, rows: int) -> bool:
-    """A tokenizer.json may leave the embedding padded."""
+    """Whether an embedding of `rows` fits the vocabulary. For a tokenizer.json it may be padded."""
     size = vocabulary.size
     most = size if vocabulary.plain else aligned(size + size // 100, _EMBEDDING_PADDING)
     return size <= rows <= most

@@ -1,3 +1,5 @@
+"""`--input-tensor` and `--output-tensor` cut a model down to the part between them."""
+
 import numpy as np
 import pytest
 import torch

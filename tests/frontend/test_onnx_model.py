@@ -1,3 +1,5 @@
+"""Reading ONNX files and their external data, and the errors for files that can't be read."""
+
 import subprocess
 import sys
 

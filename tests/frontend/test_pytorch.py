@@ -1,3 +1,5 @@
+"""Exporting an `nn.Module`: the names of its tensors, its results, and leaving it unchanged."""
+
 from collections import namedtuple
 
 import numpy as np

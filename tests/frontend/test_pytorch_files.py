@@ -1,3 +1,5 @@
+"""Reading each kind of PyTorch file, with and without `--module` and `--trust-pickle`."""
+
 import argparse
 import io
 import json

@@ -1,4 +1,4 @@
-"""Modules that have been through `torch.ao.quantization`."""
+"""Exporting modules that have been through `torch.ao.quantization`."""
 
 import copy
 

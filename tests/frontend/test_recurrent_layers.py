@@ -1,3 +1,5 @@
+"""PyTorch's recurrent layers and cells export as ONNX's, with the same results."""
+
 import numpy as np
 import pytest
 import torch

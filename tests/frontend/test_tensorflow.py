@@ -1,3 +1,5 @@
+"""Reading TensorFlow Lite models and frozen graphs."""
+
 import sys
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""A TorchScript file touches no file unless it is trusted."""
+"""Opening a TorchScript archive touches no other file, unless `--trust-pickle` is given."""
 
 import zipfile
 

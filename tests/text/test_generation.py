@@ -1,4 +1,4 @@
-"""Generated text equals what plain decoders make of one long ONNX Runtime run."""
+"""Generated text equals that of plain Python decoders, which score with ONNX Runtime."""
 
 import json
 import os

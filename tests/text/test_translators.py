@@ -1,4 +1,4 @@
-"""An encoder's bundle and a decoder's, joined, against plain decoders over ONNX Runtime."""
+"""Bundles joined with `--encoder` translate as plain Python decoders over ONNX Runtime do."""
 
 import shutil
 

@@ -1,4 +1,4 @@
-"""Vocabulary files as people keep them."""
+"""Plain vocabulary files are read as people save them, or refused with the cause."""
 
 import json
 

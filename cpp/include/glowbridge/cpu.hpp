@@ -1,4 +1,5 @@
-// What this CPU and its operating system can execute. Features have GCC's and Clang's names.
+// Detects at run time which instruction set extensions the CPU and its operating system support. A
+// bundle's `Model::supported()` uses this. Features have the names that GCC and Clang give them.
 #ifndef GLOWBRIDGE_CPU_HPP
 #define GLOWBRIDGE_CPU_HPP
 
@@ -12,10 +13,11 @@ namespace x86 {
 
 enum Register { eax, ebx, ecx, edx };
 
-// The bits of XCR0 by which the operating system promises to save the wider registers.
+// The bits of XCR0 that are set if the operating system saves the AVX or AVX-512 registers.
 constexpr uint32_t kYmmState = 0x06;
 constexpr uint32_t kZmmState = 0xe6;
 
+// Where CPUID reports a feature, and the XCR0 bits (`state`) that it also needs.
 struct Feature {
   const char *name;
   uint32_t leaf;
@@ -56,8 +58,9 @@ inline uint32_t cpuid(uint32_t leaf, Register word, uint32_t subleaf = 0) {
   return words[word];
 }
 
+// Returns XCR0, or 0 if it can't be read.
 inline uint32_t saved_state() {
-  constexpr int kOsxsaveBit = 27;  // without it, xgetbv itself is illegal
+  constexpr int kOsxsaveBit = 27;  // Without this bit, xgetbv is an illegal instruction.
   if (!(cpuid(1, ecx) >> kOsxsaveBit & 1)) return 0;
   uint32_t low, high;
   __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
@@ -67,7 +70,7 @@ inline uint32_t saved_state() {
 inline bool has(const Feature &feature) {
   const uint32_t last_leaf = cpuid(feature.leaf & 0x80000000, eax);
   if (feature.leaf > last_leaf) return false;
-  // Only leaf 7 has subleaves here, and its first one gives the number of its last.
+  // Only leaf 7 has subleaves here. Its subleaf 0 gives the number of the last one in eax.
   if (feature.subleaf > cpuid(feature.leaf, eax)) return false;
   return (cpuid(feature.leaf, feature.word, feature.subleaf) >> feature.bit & 1) &&
          (saved_state() & feature.state) == feature.state;
@@ -75,7 +78,7 @@ inline bool has(const Feature &feature) {
 
 }  // namespace x86
 
-// Calls `visit(name)` for each feature that a program can use here.
+// Calls `visit(name)` for each feature that is available. Only x86-64 features are detected.
 template <class Visit>
 void for_each_cpu_feature(Visit visit) {
   for (const x86::Feature &feature : x86::kFeatures) {
@@ -90,7 +93,7 @@ void for_each_cpu_feature(Visit) {}
 
 #endif
 
-// Whether every feature in a list that ends with a null pointer can be used here.
+// Returns whether all the features in `names` are available. The list ends with a null pointer.
 inline bool cpu_has(const char *const *names) {
   int missing = 0;
   while (names[missing]) ++missing;

@@ -1,4 +1,4 @@
-// Tells a bundle's weights from another bundle's, or from a damaged copy.
+// The checksum with which a loader detects weights that are damaged or belong to another bundle.
 #ifndef GLOWBRIDGE_FINGERPRINT_HPP
 #define GLOWBRIDGE_FINGERPRINT_HPP
 
@@ -7,7 +7,8 @@
 
 namespace glowbridge {
 
-// zlib's CRC-32, four bits at a time so that its table fits a microcontroller's stack.
+// Returns the CRC-32 of `size` bytes, as zlib computes it. It works on four bits at a time, so that
+// its table takes only 64 bytes of stack.
 inline uint32_t fingerprint(const uint8_t *bytes, size_t size) {
   uint32_t table[16];
   for (uint32_t nibble = 0; nibble < 16; ++nibble) {

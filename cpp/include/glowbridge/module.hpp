@@ -1,4 +1,5 @@
-// A bundle's loader as a Python class that takes and gives NumPy arrays.
+// The pybind11 class `Model` of a bundle's Python module, which takes and returns NumPy arrays. The
+// generated NAME_module.cpp instantiates it.
 #ifndef GLOWBRIDGE_MODULE_HPP
 #define GLOWBRIDGE_MODULE_HPP
 
@@ -17,7 +18,7 @@ namespace glowbridge {
 
 namespace py = pybind11;
 
-// A model's tensors by name, each as an array that views the mutable region.
+// The model's inputs and outputs by name, each as a NumPy view of the mutable region.
 class Ports {
  public:
   template <class View>
@@ -38,7 +39,8 @@ class Ports {
 
   void time_axis(const std::string &name, int axis) { axes_[py::str(name)] = axis; }
 
-  // The same ports, cut to the length of the first array given that has a time axis.
+  // Returns these ports sliced along their time axes for a short step, and the step's length. The
+  // length is that of the first given array that has a time axis, or 0 if none fits.
   std::pair<Ports, int> fitted(const py::dict &given) const {
     for (auto item : axes_) {
       if (!inputs_.contains(item.first) || !given.contains(item.first)) continue;
@@ -52,9 +54,10 @@ class Ports {
       ports.outputs_ = first(length, outputs_);
       return {ports, static_cast<int>(length)};
     }
-    return {*this, 0};  // and `check` says what is wrong, if the model has a time axis
+    return {*this, 0};  // `check` then reports any array that doesn't fit.
   }
 
+  // Throws if an input is unknown, missing, or of the wrong type or shape. State may be omitted.
   void check(const py::dict &given) const {
     for (auto item : given) {
       if (!inputs_.contains(item.first)) {
@@ -71,10 +74,10 @@ class Ports {
     }
   }
 
-  // Copies the arrays in, and returns the state that they overwrote.
+  // Copies the arrays into the inputs. If any is state, returns a backup of the previous state.
   py::dict write(const py::dict &given) {
     py::dict overwritten;
-    // All of it, since a call at a given length also overwrites an entry of a cache.
+    // All state is saved, because a call with a given cache length also overwrites a cache entry.
     if (!states_.attr("isdisjoint")(given).cast<bool>()) {
       for (auto name : states_) overwritten[name] = inputs_[name].attr("copy")();
     }
@@ -85,6 +88,7 @@ class Ports {
     return overwritten;
   }
 
+  // Returns copies of the outputs.
   py::dict read() const {
     py::dict results;
     for (auto item : outputs_) results[item.first] = item.second.attr("copy")();
@@ -102,6 +106,7 @@ class Ports {
     return py::array(py::dtype(dtype), shape, static_cast<const void *>(view.data()), py::none());
   }
 
+  // Slices each view that has a time axis to its first `length` positions.
   py::dict first(py::ssize_t length, const py::dict &views) const {
     py::dict cut = views.attr("copy")();
     for (auto item : axes_) {
@@ -140,7 +145,8 @@ class Ports {
   py::set states_;
 };
 
-// `Binding` names a bundle's Model, Storage and target, lists its ports, and takes a step.
+// One instance of a model, with its own storage. The generated `Binding` provides the types `Model`
+// and `Storage`, the `target` name, `ports(model)` and `step(model, length)`.
 template <class Binding>
 class PythonModel {
   using Model = typename Binding::Model;
@@ -166,6 +172,8 @@ class PythonModel {
  private:
   void reset() { model_.reset(); }
 
+  // Implements `step` if `Carry` is true, and otherwise `run`. State that the caller passes in is
+  // rolled back after `run`, and after a failure.
   template <bool Carry>
   py::dict call(const py::args &mapping, const py::kwargs &arrays) {
     const py::dict given = py::type::of(py::dict())(*mapping, **arrays);
@@ -186,6 +194,7 @@ class PythonModel {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
+  // Turns the entry point's status into a Python exception.
   static void raise_for(int status) {
     constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2, kDivisionByZero = 4;
     if (status == kIndexOutOfRange) {

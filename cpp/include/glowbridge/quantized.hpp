@@ -1,4 +1,6 @@
-// A tensor of integers that stand for real numbers: (element - zero_point()) * scale().
+// A view of a quantized input or output, with conversions to and from float.
+//
+//   real value = (element - zero_point()) * scale()
 #ifndef GLOWBRIDGE_QUANTIZED_HPP
 #define GLOWBRIDGE_QUANTIZED_HPP
 
@@ -6,7 +8,8 @@
 
 namespace glowbridge {
 
-// Only the members that take or give a float compute with one, and only if they are called.
+// `Scaling` holds the constants `scale` and `zero_point`. Floating-point code is generated only for
+// the conversions that you call, so a program that uses the integers directly needs none.
 template <class Scaling, class T, size_t... Dims>
 class QuantizedTensor : public Tensor<T, Dims...> {
  public:
@@ -15,31 +18,31 @@ class QuantizedTensor : public Tensor<T, Dims...> {
   static constexpr float scale() { return Scaling::scale; }
   static constexpr long zero_point() { return Scaling::zero_point; }
 
-  // The real value at a position in the flattened tensor.
+  // Returns the real value of the element at `position` in the flattened tensor.
   constexpr float real(size_t position) const {
     return static_cast<float>((*this)[position] - zero_point()) * scale();
   }
 
-  // Rounds as ONNX's QuantizeLinear does: halves to even, and held to the type's range.
-  // A NaN becomes the lowest integer.
+  // Quantizes `value` into the element at `position`. Like ONNX's QuantizeLinear, it rounds halves
+  // to even and saturates. A NaN becomes the lowest integer.
   void set_real(size_t position, float value) const {
     const long count = 1L << (8 * sizeof(T)), lowest = static_cast<T>(-1) < 0 ? -count / 2 : 0;
-    const long steps = nearest(value / scale(), lowest - zero_point(), count - 1);
-    (*this)[position] = static_cast<T>(steps + zero_point());
+    const long level = nearest(value / scale(), lowest - zero_point(), count - 1);
+    (*this)[position] = static_cast<T>(level + zero_point());
   }
 
-  // Fills the tensor from size() real values.
+  // Quantizes size() floats from `reals` into the tensor.
   void quantize(const float *reals) const {
     for (size_t at = 0; at != this->size(); ++at) set_real(at, reals[at]);
   }
 
-  // Writes size() real values.
+  // Dequantizes the tensor into `reals`, which must have room for size() floats.
   void dequantize(float *reals) const {
     for (size_t at = 0; at != this->size(); ++at) reals[at] = real(at);
   }
 
  private:
-  // Within low..low + span. It needs no maths library.
+  // Rounds half to even and clamps to [low, low + span], without the maths library.
   static long nearest(float value, long low, long span) {
     if (!(value > static_cast<float>(low))) return low;
     if (value >= static_cast<float>(low + span)) return low + span;

@@ -1,4 +1,4 @@
-// A typed and shaped view of a dense, row-major tensor.
+// glowbridge::Tensor, the view through which a bundle's C++ class exposes its inputs and outputs.
 #ifndef GLOWBRIDGE_TENSOR_HPP
 #define GLOWBRIDGE_TENSOR_HPP
 
@@ -7,6 +7,7 @@
 namespace glowbridge {
 namespace detail {
 
+// Computes sizes and row-major offsets from the dimensions, at compile time.
 template <size_t... Dims>
 struct Shape {
   static constexpr size_t size() { return 1; }
@@ -27,6 +28,11 @@ struct Shape<First, Rest...> {
 
 }  // namespace detail
 
+// A view of a dense, row-major tensor with elements of type `T` and the fixed shape `Dims`. It
+// doesn't own the data, so it is cheap to copy. Indices aren't checked against the shape.
+//
+//   Tensor<float, 2, 3> x(pointer);
+//   x(1, 2) = 5;  // the same element as x[5]
 template <class T, size_t... Dims>
 class Tensor {
   using Shape = detail::Shape<Dims...>;
@@ -36,6 +42,7 @@ class Tensor {
 
   constexpr Tensor(T *first) : first_(first) {}
 
+  // The number of axes, the length of one axis, the number of elements, and their size in bytes.
   static constexpr size_t rank() { return sizeof...(Dims); }
   static constexpr size_t dim(size_t axis) { return Shape::dim(axis); }
   static constexpr size_t size() { return Shape::size(); }
@@ -45,10 +52,10 @@ class Tensor {
   constexpr T *begin() const { return first_; }
   constexpr T *end() const { return first_ + size(); }
 
-  // The element at a position in the flattened tensor.
+  // Returns the element at `position` in the flattened tensor.
   constexpr T &operator[](size_t position) const { return first_[position]; }
 
-  // The element at one index for each axis.
+  // Returns the element at the given indices, one for each axis.
   template <class... Indices>
   constexpr T &operator()(Indices... indices) const {
     static_assert(sizeof...(Indices) == sizeof...(Dims), "give one index for each axis");

@@ -1,1 +1,1 @@
-"""Hugging Face causal language models, as one decoding step over a cache of fixed capacity."""
+"""Converts a Hugging Face causal language model to one decoding step with a fixed-size KV cache."""

@@ -1,4 +1,7 @@
-"""Reads what `save_pretrained` writes. It runs no code from the folder, and downloads nothing."""
+"""Loads a causal language model from a folder that `save_pretrained` wrote.
+
+It runs no code from the folder and downloads nothing. `model.py` then exports the model.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,15 +20,16 @@ from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions, TextOptions
 
-# Earlier versions of transformers saved these, and today's work them out from the configuration.
+# Older versions of transformers saved these buffers. Current ones compute them from the config.
 _DERIVED = re.compile(
     r"(.*\.)?(masked_bias|causal_mask|inv_freq|cos_cached|sin_cached|position_ids|_float_tensor)"
 )
-# Training puts these beside the language model's own head, on the same hidden states.
+# Training may add these heads beside the language model's own, on the same hidden states.
 _OTHER_HEAD = re.compile(r"v_head|value_head|multiple_choice_head|score|classifier|mtp")
 
 
 def from_model_folder(folder: Path, options: ModelOptions) -> Source:
+    """Reads the folder's model, and attaches its `tokenizer.json` if it has one."""
     with wrap_errors(f"can't read the model in {folder}"), quiet():
         model, notices = _load(folder)
     source = from_causal_model(model, options)
@@ -35,6 +39,7 @@ def from_model_folder(folder: Path, options: ModelOptions) -> Source:
 
 
 def _load(folder: Path) -> tuple[Any, list[str]]:
+    """Returns the float32 model, and notices about weights that it doesn't use."""
     settings, _ = PreTrainedConfig.get_config_dict(folder, local_files_only=True)
     model, report = _model_class(folder, settings).from_pretrained(
         folder,
@@ -42,16 +47,17 @@ def _load(folder: Path) -> tuple[Any, list[str]]:
         trust_remote_code=False,
         use_safetensors=True,
         dtype=torch.float32,
-        # A configuration may name kernels on a hub for these.
+        # Otherwise the configuration could name kernels to download from a hub.
         attn_implementation="eager",
         experts_implementation="eager",
-        ignore_mismatched_sizes=True,  # so that they are reported with the other misfits
+        ignore_mismatched_sizes=True,  # `_check_loading` reports them with the other mismatches.
         output_loading_info=True,
     )
     return model, _check_loading(model, report, folder)
 
 
 def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
+    """The transformers class for a `config.json`, which must describe a float causal model."""
     kind = str(settings.get("model_type"))
     if kind not in CONFIG_MAPPING:
         raise ModelError(
@@ -71,9 +77,14 @@ def _model_class(folder: Path, settings: dict[str, Any]) -> Any:
 
 
 def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Path) -> list[str]:
-    """`report` is the loading information of `from_pretrained`. Returns notices."""
+    """Raises if the weights don't match the configuration, and returns any notices.
+
+    transformers only logs a mismatch: it draws missing weights at random and drops extra ones.
+    `report` is the loading information from `from_pretrained`.
+    """
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    buffers |= {name.partition(".")[2] for name in buffers}  # as a base model saves them
+    # A base model saves them without its prefix.
+    buffers |= {name.partition(".")[2] for name in buffers}
     unused = sorted(
         key for key in report["unexpected_keys"] if not (key in buffers or _DERIVED.fullmatch(key))
     )

@@ -1,4 +1,4 @@
-"""Reads a `PreTrainedModel`, and leaves it as the caller had it."""
+"""Exports a causal `PreTrainedModel` as one decoding step. The caller's model is left unchanged."""
 
 import copy
 from collections.abc import Mapping
@@ -19,6 +19,7 @@ from glowbridge.options import DEFAULT_CAPACITY, ModelOptions
 
 
 def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
+    """Exports the step, and keeps the model's uncached forward pass as the reference."""
     name, notices = type(model).__name__, []
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         notices.append(f"{name} is compiled and verified with its weights widened to float32.")
@@ -42,6 +43,7 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
 
 
 def _capacity(model: PreTrainedModel, capacity: int | None) -> int:
+    """The number of tokens that the KV cache holds, which the model's positions limit."""
     limit: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if capacity is None:
         return min(limit or DEFAULT_CAPACITY, DEFAULT_CAPACITY)

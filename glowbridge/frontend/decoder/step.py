@@ -1,6 +1,8 @@
-"""One decoding step, made through the library's interfaces for caches and for attention.
+"""Wraps a causal model as a module that decodes one token, with its KV cache as inputs and outputs.
 
-A cache is (capacity, heads, width), so a token's entries are one run of memory after the last's.
+It works through the `Cache` and `AttentionInterface` extension points of transformers, so no
+architecture needs code of its own. Each cache is (capacity, heads, head size), which makes a
+token's entries contiguous and puts them right after the previous token's.
 """
 
 from collections.abc import Iterator
@@ -25,7 +27,7 @@ _ATTENTION = "glowbridge"
 
 
 class DecoderStep(torch.nn.Module):
-    """Takes a token and the `past_` tensors, and gives the logits and the `present_` ones."""
+    """Maps a token and the `past_*` tensors to the logits and the `present_*` tensors."""
 
     def __init__(self, model: PreTrainedModel, capacity: int) -> None:
         super().__init__()
@@ -33,7 +35,7 @@ class DecoderStep(torch.nn.Module):
         self._capacity = capacity
 
     def examples(self) -> dict[str, torch.Tensor]:
-        """The inputs of a first step. The model's own cache shows what each layer keeps."""
+        """Returns the inputs of a first step. One call with a `DynamicCache` gives their shapes."""
         token = torch.zeros((1, 1), dtype=torch.int64)
         cache = DynamicCache(config=self.model.config)
         self.model(input_ids=token, cache=cache, use_cache=True)
@@ -74,6 +76,8 @@ class DecoderStep(torch.nn.Module):
 
 
 class _StaticCacheLayer(CacheLayerMixin):
+    """One layer's KV cache, in fixed-size buffers that are written at the index `length`."""
+
     is_compileable = True
 
     def __init__(
@@ -84,7 +88,7 @@ class _StaticCacheLayer(CacheLayerMixin):
         self.is_initialized = True
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """The stores are given."""
+        """Does nothing, because the constructor was given the buffers."""
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
@@ -94,7 +98,7 @@ class _StaticCacheLayer(CacheLayerMixin):
             buffer.scatter(0, self._length.expand(entry.shape), entry)
             for buffer, entry in zip(self.buffers, entries, strict=True)
         ]
-        # An attention mask alone would let a NaN past the length through.
+        # Unfilled entries are zeroed, because an attention mask would let a NaN in them through.
         keys, values = (
             torch.where(self._filled, buffer, 0.0).transpose(0, 1).unsqueeze(0)
             for buffer in self.buffers
@@ -113,7 +117,7 @@ class _StaticCacheLayer(CacheLayerMixin):
 
 @contextmanager
 def _use_grouped_attention(model: PreTrainedModel) -> Iterator[None]:
-    """A model that predates the attention interface keeps its own attention."""
+    """Switches the model's attention to ours, unless it predates `AttentionInterface`."""
     AttentionInterface.register(_ATTENTION, _grouped_query_attention)
     AttentionMaskInterface.register(_ATTENTION, eager_mask)
     before = model.config._attn_implementation
@@ -134,7 +138,10 @@ def _grouped_query_attention(
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Query heads that share a key head are the rows of one product, so no key is repeated."""
+    """Attention for one token, without repeating keys and values for each query head.
+
+    The query heads that share a key head become the rows of one matrix product.
+    """
     for argument, feature in (("s_aux", "attention sinks"), ("position_bias", "a position bias")):
         if others.get(argument) is not None:
             raise ModelError(f"{type(module).__name__} uses {feature}, which is not supported")

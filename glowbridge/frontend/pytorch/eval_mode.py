@@ -1,4 +1,4 @@
-"""Lends out a module in eval mode, and undoes whatever running it changes."""
+"""Runs a user's module in eval mode, and afterwards undoes whatever that changed in it."""
 
 import contextlib
 import copy
@@ -11,14 +11,17 @@ from glowbridge.frontend.pytorch.state.snapshot import Snapshot
 
 @contextlib.contextmanager
 def eval_mode(module: torch.nn.Module, saved: Snapshot | None = None) -> Iterator[torch.nn.Module]:
-    """The module to run. Afterwards it is as `saved` has it, by default as it is now."""
+    """Yields the module to call, in eval mode, without gradients and with a forked RNG.
+
+    On exit the module is restored to `saved`, or by default to its state on entry.
+    """
     if isinstance(module, torch.jit.ScriptModule):
-        # TorchScript keeps attributes where Python can't list them, so a copy runs.
+        # Python can't list a TorchScript module's attributes to restore them, so a copy is run.
         module = copy.deepcopy(module)
     # Some layers, such as LoRA's, rewrite their weights when they leave training mode.
     saved = saved or Snapshot({"": module}, with_parameters=module.training)
-    # The fast path of nn.TransformerEncoder gives other numbers at padded positions than training
-    # and the export do, and fails on a row that is all padding.
+    # The fast path of nn.TransformerEncoder differs from training and from the export at padded
+    # positions, and fails on a row that is all padding.
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -1,4 +1,8 @@
-"""Exports a call of a module to ONNX, quietly and to the same bytes every time."""
+"""Exports one call of a module to ONNX, with no console output and with reproducible bytes.
+
+TorchScript and quantized modules go through the TorchScript exporter, and all others through
+`torch.export`. The ONNX nodes and weights are then named after the user's submodules.
+"""
 
 import contextlib
 import io
@@ -30,7 +34,7 @@ _SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
 
 
 class _Flat(torch.nn.Module):
-    """The call as a function from tensors to tensors, so that their order is known."""
+    """Wraps the module so that it takes and returns flat tuples of tensors, in a known order."""
 
     def __init__(self, module: torch.nn.Module, call: FlatCall) -> None:
         super().__init__()
@@ -44,7 +48,10 @@ class _Flat(torch.nn.Module):
 
 
 def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, list[str]]:
-    """The export of a borrowed module, and notices about it."""
+    """Returns the ONNX model and any notices.
+
+    Call it inside `eval_mode`, as it edits the module.
+    """
     call = replace(call, state=call.state.with_plain_attributes(module))
     flat, output_names, notices = _Flat(module, call), call.output_names, []
     tensors = tuple(tensor.clone() for tensor in call.inputs.values())
@@ -65,6 +72,7 @@ def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, li
 
 
 def class_name(module: torch.nn.Module) -> str:
+    """The name of the module's class or, for a wrapper or TorchScript, of the original class."""
     return str(getattr(module, "original_name", type(module).__name__))
 
 
@@ -74,7 +82,7 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentE
         exported = torch.onnx.export(
             program,
             dynamo=True,
-            # Folding is normalize's job, and it needs to see which constants come from a length.
+            # `normalize` folds constants, and has to see which ones come from a length.
             optimize=False,
             verbose=False,
             custom_translation_table=TRANSLATIONS | recurrent.translations(),
@@ -102,6 +110,7 @@ def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[s
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
+    """Silences PyTorch's logging, warnings and printing."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -109,7 +118,7 @@ def quiet() -> Iterator[None]:
             warnings.catch_warnings(action="ignore"),
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
-            # It prints from C++, and the exporter turns it on whatever it is told.
+            # This logger prints from C++, and the exporter enables it whatever `verbose` says.
             patch.object(torch._C, "_jit_onnx_log", lambda *_: None),
         ):
             yield
@@ -118,7 +127,7 @@ def quiet() -> Iterator[None]:
 
 
 def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
-    """Name nodes `encoder.fc/Gemm`, weights `encoder.fc.weight` and results `encoder.fc`."""
+    """Names nodes like `encoder.fc/Gemm`, weights `encoder.fc.weight` and outputs `encoder.fc`."""
     owners = {}
     for node in graph:
         scopes = literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
@@ -132,7 +141,8 @@ def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
                 results[owner].append(value)
     named = {path: found[0] for path, found in results.items() if path and len(found) == 1}
     for value in (value for node in graph for value in node.outputs if value.name in named):
-        value.name = f"{value.name}_"  # PyTorch's own names, such as `relu`, give way.
+        # A submodule's path wins over PyTorch's names, such as `relu`.
+        value.name = f"{value.name}_"
     for path, value in named.items():
         if path not in interface:
             value.name = path
@@ -143,6 +153,7 @@ def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
 
 
 def _name_interface(graph: ir.Graph, interface: Sequence[str]) -> None:
+    """Gives the graph's inputs, and then its outputs, the names in `interface`."""
     # A tensor may be returned twice, or be an input as well, and needs a name for each role.
     for index, output in enumerate(graph.outputs):
         graph.outputs[index] = append_identity(graph, output)
@@ -151,7 +162,10 @@ def _name_interface(graph: ir.Graph, interface: Sequence[str]) -> None:
 
 
 def _strip_metadata(model: ir.Model) -> None:
-    """Stack traces hold paths and addresses. Only the mark of a strict lookup is left."""
+    """Removes metadata, whose stack traces hold paths and addresses that differ between runs.
+
+    Only `NO_NEGATIVE_INDICES` is left, on the lookups for which PyTorch refuses a negative index.
+    """
     lookups = take_strict_lookups(model)
     NameFixPass()(model)
     ClearMetadataAndDocStringPass()(model)

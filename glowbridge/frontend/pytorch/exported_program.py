@@ -1,4 +1,4 @@
-"""Opens a `torch.export` archive as a module that can be called and exported like any other."""
+"""Loads a `torch.export` archive (`.pt2`) as a module that can be exported like any other."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,13 +13,17 @@ from glowbridge.frontend.pytorch.safety.exported_program import check_exported_p
 
 
 class Program(torch.nn.Module):
-    """Takes every argument by name, where a program insists on the way that it was exported."""
+    """Wraps an `ExportedProgram` so that it takes every argument by keyword.
+
+    The program itself accepts only the mix of positional and keyword arguments that it was exported
+    with.
+    """
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
-        # Guards are Python source from the file. Without them, input shapes are still checked.
+        # Guards are Python source from the file, so they are off. Input shapes are still checked.
         self.program = program.module(check_guards=False)
-        del self.program.train, self.program.eval  # These only raise.
+        del self.program.train, self.program.eval  # On an exported module these two only raise.
         self.decomposed = fuse_recurrent_layers(self.program)
         arguments, keywords = program.example_inputs or _zero_inputs(program)
         signature = program.module_call_graph[0].signature
@@ -33,7 +37,7 @@ class Program(torch.nn.Module):
         return self.program(*arguments, **named)
 
     def name_examples(self, given: object) -> dict[str, Any]:
-        """The archive's example inputs, with the given ones in their place."""
+        """Returns the archive's example inputs by name, overridden by the `given` ones."""
         if given is None or isinstance(given, Mapping):
             return self._examples | dict(given or {})
         items = given if isinstance(given, tuple | list) else [given]
@@ -43,6 +47,7 @@ class Program(torch.nn.Module):
 
 
 def load_program(path: Path, *, trusted: bool) -> Program:
+    """Loads an archive. Unless it is `trusted`, it is first checked for code that would run."""
     with wrap_errors(
         f"PyTorch can't load {path}", "Export it again, on the CPU, with this PyTorch"
     ):
@@ -55,7 +60,7 @@ def load_program(path: Path, *, trusted: bool) -> Program:
 
 
 def _zero_inputs(program: torch.export.ExportedProgram) -> Any:
-    """For an archive that was saved without its examples."""
+    """Builds example inputs of zeros, for an archive that was saved without any."""
     names = program.graph_signature.user_inputs
     fakes = [node.meta["val"] for node in program.graph.nodes if node.name in names]
     zeros = [torch.zeros([int(size) for size in fake.shape], dtype=fake.dtype) for fake in fakes]
@@ -63,6 +68,7 @@ def _zero_inputs(program: torch.export.ExportedProgram) -> Any:
 
 
 def _refuse_training_mode(program: torch.export.ExportedProgram, path: Path) -> None:
+    """Raises if a dropout or batch norm was exported in training mode, which can't be undone."""
     for node in program.graph.nodes:
         if schema := getattr(node.target, "_schema", None):
             given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))

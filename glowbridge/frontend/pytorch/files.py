@@ -1,4 +1,4 @@
-"""Makes a module of each kind of PyTorch file, and reads that."""
+"""Turns each kind of PyTorch file into an `nn.Module`, and hands that to `module.py` to export."""
 
 from dataclasses import replace
 from functools import partial
@@ -52,6 +52,7 @@ def from_pytorch_file(path: Path, kind: Format, examples: object, options: Model
 def _with_user_code(
     code: UserCode, path: Path, kind: Format, examples: object, options: ModelOptions
 ) -> Source:
+    """Reads a checkpoint with `--module`, which builds the network or defines a pickled class."""
     with code.active():
         content = _open(path, kind, options, code)
         if find_modules(content):
@@ -61,7 +62,7 @@ def _with_user_code(
             found, keeps_versions = _state_dicts(content, path), kind is not Format.SAFETENSORS
             module, notices = load_weights(build, found, path, keeps_versions=keeps_versions)
         source = from_module(module, examples, options)
-    # As a decorator, `active` lets `forward` import the user's modules in later calls too.
+    # `forward` may import the user's modules in later calls too, so these are wrapped in `active`.
     return replace(
         source,
         run_original=source.run_original and code.active()(source.run_original),
@@ -71,6 +72,7 @@ def _with_user_code(
 
 
 def _open(path: Path, kind: Format, options: ModelOptions, code: UserCode | None = None) -> object:
+    """Returns the contents of a checkpoint or a safetensors file."""
     if kind is Format.SAFETENSORS:
         with wrap_errors(f"{path} is damaged", "Download or save it again"):
             return safetensors.torch.load_file(path)
@@ -89,6 +91,7 @@ def _state_dicts(content: object, path: Path) -> list[StateDict]:
 
 
 def _pickled_module(content: object, path: Path) -> torch.nn.Module:
+    """The one module that the checkpoint holds. It is an error to hold none, or several."""
     modules = find_modules(content)
     if not modules:
         largest = max(_state_dicts(content, path), key=lambda weights: len(weights.tensors))

@@ -1,4 +1,8 @@
-"""A call of a module as a function from named tensors to named tensors, its state included."""
+"""Presents a module's `forward` as a pure function from named tensors to named tensors.
+
+The module's state becomes extra inputs and outputs. The exporter and the eager reference both call
+the module this way, so they agree on every name.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,19 +15,22 @@ from glowbridge.frontend.pytorch.state.module_state import ModuleState, Tensors
 
 @dataclass(frozen=True)
 class FlatCall:
+    """The names of a module's inputs, outputs and state, and the means to call it by them."""
+
     call: ExampleCall
-    result_names: Sequence[str]  # of the tensors that `forward` returns
+    result_names: Sequence[str]  # the names of the tensors that `forward` returns
     # For each argument that `forward` updates in place, the output that has its new value.
     updated: Mapping[str, str] = field(default_factory=dict)
     state: ModuleState = field(default_factory=ModuleState)
 
     @property
     def inputs(self) -> Tensors:
-        """The example arguments, then the module's own state at its reset values."""
+        """The example arguments, followed by the module's own state at its reset values."""
         return self.call.inputs | self.state.resets
 
     @property
     def pairs(self) -> dict[str, str]:
+        """Maps each state input to the output that holds its next value."""
         return {**self.updated, **{name: f"{name}_out" for name in self.state.resets}}
 
     @property
@@ -31,7 +38,7 @@ class FlatCall:
         return list(dict.fromkeys([*self.result_names, *self.pairs.values()]))
 
     def forward(self, module: torch.nn.Module, given: Mapping[str, torch.Tensor]) -> Tensors:
-        """One call of the module as it is. An argument that isn't given takes its default."""
+        """Calls the module in its current state. An argument that isn't given takes its default."""
         tensors = {k: x.clone() if k in self.updated else x for k, x in given.items()}
         arguments = self.call.arguments(map(tensors.get, self.call.inputs))
         results = name_outputs(module(*arguments.args, **arguments.kwargs), self.call.inputs)
@@ -40,7 +47,7 @@ class FlatCall:
         return outputs | {out: after[name] for name, out in self.updated.items() if name in after}
 
     def with_state(self, module: torch.nn.Module, given: Tensors, *, tracing: bool) -> Tensors:
-        """One call from the state in `given`, or else from the reset values."""
+        """Calls the module from the state in `given`. Missing state takes its reset value."""
         values = {name: given.get(name, reset) for name, reset in self.state.resets.items()}
         call = self.state.trace if tracing else self.state.call
         outputs, after = call(lambda: self.forward(module, given), values)

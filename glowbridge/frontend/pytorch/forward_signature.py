@@ -1,4 +1,8 @@
-"""Names the tensors inside the nested arguments and results of a module's `forward`."""
+"""Flattens the nested arguments and results of a module's `forward` into named tensors.
+
+A tensor is named by its path, so the tuple argument `hx` gives `hx_0` and `hx_1`. These names
+become those of the bundle's inputs and outputs.
+"""
 
 import dataclasses
 import inspect
@@ -15,11 +19,11 @@ _Visitor = Callable[[str, torch.Tensor], torch.Tensor | None]
 
 
 class ExampleCall:
-    """The arguments of an example call, as a pattern to fill with other tensors."""
+    """The arguments of an example call, as a template to fill with other tensors."""
 
     def __init__(self, module: torch.nn.Module, examples: object, options: ModelOptions) -> None:
         self._arguments = _bind(_signature(module), examples, options)
-        # Copies, since the exporter would take one tensor given twice for one input.
+        # These are copies, because the exporter would merge a tensor given twice into one input.
         self.inputs = {
             name: tensor.detach().clone(memory_format=torch.contiguous_format)
             for name, tensor in self.tensors_in(self._arguments).items()
@@ -29,10 +33,11 @@ class ExampleCall:
 
     @property
     def rest(self) -> dict[str, object]:
-        """The arguments without their tensors. Every call gets these same objects."""
+        """The arguments with their tensors removed. Every call shares these same objects."""
         return dict(self.arguments(None for _ in self.inputs).arguments)
 
     def tensors_in(self, arguments: inspect.BoundArguments) -> dict[str, torch.Tensor]:
+        """Returns the tensors inside `arguments`, under unique names."""
         tensors: dict[str, torch.Tensor] = {}
 
         def record(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -45,12 +50,13 @@ class ExampleCall:
         return tensors
 
     def arguments(self, tensors: Iterable[torch.Tensor | None]) -> inspect.BoundArguments:
-        """With these tensors, in the order of `inputs`. None takes the parameter's default."""
+        """Fills in `tensors`, in the order of `inputs`. None selects the parameter's default."""
         remaining = iter(tensors)
         return _substitute(self._arguments, lambda _name, _example: next(remaining))
 
 
 def _substitute(arguments: inspect.BoundArguments, visit: _Visitor) -> inspect.BoundArguments:
+    """Returns the arguments with each tensor replaced by `visit(name, tensor)`."""
     result = arguments.signature.bind_partial()
     for name, item in arguments.arguments.items():
         parameter = result.signature.parameters[name]
@@ -63,7 +69,7 @@ def _substitute(arguments: inspect.BoundArguments, visit: _Visitor) -> inspect.B
 
 
 def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torch.Tensor]:
-    """The tensors in a result, under their keys and fields, or else as `output`, `output_0`, ..."""
+    """Names the tensors in a result by their keys and fields, or else `output`, `output_0`, ..."""
     found = list(_find_tensors(result, ""))
     if not found:
         raise ModelError(f"forward returns {type(result).__name__}, which holds no tensor")
@@ -77,7 +83,7 @@ def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torc
 
 
 def with_shapes(examples: Mapping[str, object], options: ModelOptions) -> object:
-    """The examples, with zeros in place of those that `--shape` gives another shape."""
+    """Returns the examples, with zeros in place of those that `--shape` gives another shape."""
 
     def reshape(name: str, tensor: torch.Tensor) -> torch.Tensor:
         shape = options.shapes.get(name)
@@ -100,6 +106,7 @@ def _signature(module: torch.nn.Module) -> inspect.Signature:
 def _bind(
     signature: inspect.Signature, examples: object, options: ModelOptions
 ) -> inspect.BoundArguments:
+    """Binds the example inputs to `forward`, or else the inputs that the flags describe."""
     given = "the example inputs"
     if examples is None:
         given = f"the inputs that --shape names ({', '.join(options.shapes)})"
@@ -115,6 +122,7 @@ def _bind(
 
 
 def _from_flags(signature: inspect.Signature, options: ModelOptions) -> dict[str, object]:
+    """Builds keyword arguments from `--shape`, as zeros, and from `--const`."""
     parameters = signature.parameters
     shapes = {
         name: shape

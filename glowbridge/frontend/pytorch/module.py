@@ -1,4 +1,8 @@
-"""Reads an `nn.Module` in eval mode, and leaves it as the caller had it."""
+"""Converts an `nn.Module` to a `Source`. The caller's module is left unchanged.
+
+It binds the example inputs, finds the module's state, exports to ONNX, and keeps the eager module
+as the reference for verification.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,6 +41,7 @@ _QUANTIZED_REMEDY = (
 
 
 def from_module(module: torch.nn.Module, examples: object, options: ModelOptions) -> Source:
+    """Exports the module in eval mode, with its state as pairs of inputs and outputs."""
     module = _unwrapped(module)
     name = class_name(module)
     _refuse_lazy_layers(module)
@@ -53,7 +58,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
         refuse_observers(module)
     with wrap_errors(f"can't tell what {name} takes"):
         call = ExampleCall(module, examples, options)
-        # A program's tensors go by the names that they had in the module that it was made from.
+        # A program's state keeps the names that it had in the module that was exported.
         root = module.program if isinstance(module, Program) else module
         saved = Snapshot({"": root} | call.rest)
 
@@ -90,7 +95,7 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
 
 @dataclass(frozen=True)
 class _EagerRunner:
-    """Runs the module on arrays that are named as in its export."""
+    """Runs the module in eager mode, on NumPy arrays that are named as in its ONNX export."""
 
     module: torch.nn.Module
     saved: Snapshot
@@ -99,11 +104,17 @@ class _EagerRunner:
     options: ModelOptions
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
+        """Makes one call, from the state in `inputs`."""
         failure = f"{class_name(self.module)} fails on its inputs"
         with wrap_errors(failure), eval_mode(self.module, self.saved) as net:
             return self._arrays(self.flat.with_state(net, self._tensors(inputs), tracing=False))
 
     def run_calls(self, steps: Sequence[Arrays], pairs: Mapping[str, str]) -> list[Arrays]:
+        """Makes consecutive calls, in which the module keeps its own state.
+
+        `pairs` maps inputs to the outputs that feed them in the next call. If a call other than the
+        first fails, the results up to there are returned.
+        """
         results: list[Arrays] = []
         with eval_mode(self.module, self.saved) as net:
             for inputs in steps:
@@ -136,7 +147,7 @@ class _EagerRunner:
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """Wrappers for training hide the names of `forward`'s parameters."""
+    """Removes DataParallel and torch.compile wrappers, which hide `forward`'s parameter names."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return _unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")  # by torch.compile
@@ -150,7 +161,10 @@ def _refuse_lazy_layers(module: torch.nn.Module) -> None:
 
 
 def _token_config(module: torch.nn.Module) -> dict[str, object]:
-    """Users often wrap such a model, so inner modules count too. The outermost one wins."""
+    """Returns the special token ids in the module's Hugging Face configuration.
+
+    Users often wrap such a model, so submodules are searched too. The outermost value wins.
+    """
     found: dict[str, object] = {}
     for part in module.modules():
         for config in (vars(part).get("generation_config"), vars(part).get("config")):

@@ -1,4 +1,7 @@
-"""Modules from `torch.ao.quantization`, which only the TorchScript exporter can write."""
+"""Recognizes and prepares modules from `torch.ao.quantization`.
+
+Only the TorchScript exporter can write them.
+"""
 
 import copy
 from functools import partial
@@ -17,13 +20,14 @@ _PACKAGES = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
-    """Whether it has been through `prepare_qat` or `convert`."""
+    """Whether the module has been through `prepare_qat` or `convert`."""
     return any(
         isinstance(part, FakeQuantizeBase) or _is_converted(part) for part in module.modules()
     )
 
 
 def refuse_observers(module: torch.nn.Module) -> None:
+    """Raises for a module that went through `prepare` but not yet through `convert`."""
     if any(isinstance(x, ObserverBase) for x in module.modules()):
         raise ModelError(
             "the module still has the observers of torch.ao.quantization's `prepare`. Call "
@@ -32,17 +36,18 @@ def refuse_observers(module: torch.nn.Module) -> None:
 
 
 def without_observers(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy whose scales stay as they are. Observers would move them even in eval mode."""
+    """Returns a copy with its observers off, since they update the scales even in eval mode."""
     frozen = copy.deepcopy(module)
     for part in frozen.modules():
         if isinstance(part, FakeQuantizeBase):
             part.disable_observer()
         if isinstance(part, FusedMovingAvgObsFakeQuantize):
-            # It has no ONNX form. With nothing to observe, its base class does the same.
+            # The fused operator has no ONNX export. With its observer off, it equals its base
+            # class.
             part.forward = partial(FakeQuantize.forward, part)  # type: ignore[method-assign]
     return frozen
 
 
 def _is_converted(part: torch.nn.Module) -> bool:
-    # Float models hold a FloatFunctional too, from the same package, to be ready for quantizing.
+    # A float model may hold a FloatFunctional from the same package, but that has no scale.
     return type(part).__module__.startswith(_PACKAGES) and "scale" in dir(part)

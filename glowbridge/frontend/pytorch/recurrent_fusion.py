@@ -1,7 +1,7 @@
-"""Puts back the recurrent layers that `run_decompositions()` took apart, so that their state shows.
+"""Re-fuses the recurrent layers that `run_decompositions()` took apart, to expose their state.
 
-Each node still records the function that it came from. The arguments of that call are found by
-trial: the layer has to give what its pieces give, on random operands.
+Each FX node still records the function that it came from. The arguments of that call are found by
+trial: on random operands, the fused operator has to give what the decomposed nodes give.
 """
 
 import itertools
@@ -22,14 +22,17 @@ _LAYERS = {
     "rnn_relu": _aten.rnn_relu.input,
 }
 _CELLS = {f"{name}_cell": getattr(_aten, f"{name}_cell").default for name in _LAYERS}
-# The pieces of a dense layer fold the batch into time, which would hide the time axis.
+# Linear layers are fused too: decomposed, they fold the batch into time and hide the time axis.
 _TARGETS = _LAYERS | _CELLS | {"linear": _aten.linear.default}
 _ORDER = ("weight", "bias", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 _WEIGHT = re.compile(rf"({'|'.join(_ORDER)})(?:_l(\d+))?(_reverse)?")
 
 
 def fuse_recurrent_layers(module: fx.GraphModule) -> list[str]:
-    """Changes `module`. Returns the paths of the forward layers that stay in pieces."""
+    """Edits `module` in place, and returns the paths of the layers that could not be fused.
+
+    Bidirectional layers aren't listed, since they have no state to carry.
+    """
     runs = itertools.groupby(list(module.graph.nodes), _origin)
     calls = [(function, list(nodes)) for (function, _), nodes in runs]
     decomposed = [
@@ -52,12 +55,13 @@ def fuse_recurrent_layers(module: fx.GraphModule) -> list[str]:
 
 
 def _origin(node: fx.Node) -> tuple[str, object]:
-    """The function that a node was traced from, and which call of it."""
+    """The function that a node was traced from, and an id of that call."""
     call, function = node.meta.get("torch_fn") or ("", "")
     return function.rpartition(".")[2], call
 
 
 def _replace(module: fx.GraphModule, nodes: Sequence[fx.Node], function: str) -> bool:
+    """Replaces `nodes` with one call of `function`, if some choice of arguments matches them."""
     inside = set(nodes)
     operands = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
     weights = sorted(filter(_weight_order, operands), key=_weight_order)
@@ -70,7 +74,7 @@ def _replace(module: fx.GraphModule, nodes: Sequence[fx.Node], function: str) ->
     for arguments in _candidate_calls(function, data, weights):
         # The operator raises if the operands don't fit in this order.
         with suppress(RuntimeError, IndexError, TypeError):
-            with torch.backends.mkldnn.flags(enabled=False):  # Its kernels don't check shapes.
+            with torch.backends.mkldnn.flags(enabled=False):  # oneDNN doesn't check shapes.
                 returned = target(*fx.node.map_arg(arguments, values.__getitem__))
             outputs = returned if isinstance(returned, tuple) else (returned,)
             matches = [_position_of(values[result], outputs) for result in results]
@@ -89,7 +93,7 @@ def _replace(module: fx.GraphModule, nodes: Sequence[fx.Node], function: str) ->
 
 
 def _weight_order(node: fx.Node) -> tuple[int, ...]:
-    """Where a layer's weight goes in ATen's list of them, or nothing for another node."""
+    """A sort key for ATen's list of a layer's weights. It is empty for any other node."""
     found = node.op == "get_attr" and _WEIGHT.fullmatch(str(node.target).rpartition(".")[2])
     if not found:
         return ()
@@ -100,7 +104,7 @@ def _weight_order(node: fx.Node) -> tuple[int, ...]:
 def _run(
     module: fx.GraphModule, nodes: Sequence[fx.Node], data: Sequence[fx.Node]
 ) -> dict[Any, Any]:
-    """The value of each of the nodes and their operands, for random `data`."""
+    """Evaluates the nodes and their operands, with random values for `data`."""
     random, interpreter = torch.Generator().manual_seed(0), fx.Interpreter(module)
     for node in data:
         example = node.meta["val"]
@@ -116,6 +120,7 @@ def _run(
 def _candidate_calls(
     function: str, data: Sequence[fx.Node], weights: Sequence[fx.Node]
 ) -> Iterator[tuple[Any, ...]]:
+    """Yields each argument list that the original call could have had."""
     layers, reverse, parts = zip(*map(_weight_order, weights), strict=True)
     has_biases = _ORDER.index("bias_ih") in parts
     settings = has_biases, max(layers) + 1, 0.0, False, any(reverse)
@@ -124,7 +129,8 @@ def _candidate_calls(
         if function not in _LAYERS:
             yield x, *state, *weights
             continue
-        # With one position and one row, only this transposing tells the two orders apart.
+        # With one time step and a batch of one, both layouts match, and only this transpose shows
+        # which was used.
         is_transposed = any(user.target is _aten.permute.default for user in x.users)
         for batch_first in (is_transposed, not is_transposed):
             yield x, *state, list(weights), *settings, batch_first

@@ -1,4 +1,7 @@
-"""Refuses what a trace would get wrong: a Python value that comes from an input's values."""
+"""Detects data-dependent Python values in `forward`, which `torch.jit.trace` would make constants.
+
+It guards quantized modules, which have to be exported by tracing.
+"""
 
 import traceback
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +22,10 @@ _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent)
 
 
 class TraceGuard(TorchFunctionMode):
-    """Follows the inputs through one eager call, in which shapes are plain numbers."""
+    """Raises if an eager call turns a tensor that depends on the inputs into a Python value.
+
+    In an eager call shapes are plain numbers, so reading a shape doesn't count.
+    """
 
     def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
         super().__init__()
@@ -48,6 +54,7 @@ def _tensors(nested: object) -> list[torch.Tensor]:
 
 
 def _caller() -> str:
+    """Describes the innermost line of the user's code on the stack."""
     for frame in reversed(traceback.extract_stack()):
         if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)):
             return f"line {frame.lineno} of {Path(frame.filename).name}"

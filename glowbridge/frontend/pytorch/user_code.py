@@ -1,4 +1,7 @@
-"""Imports what `--module` names, without writing beside it or leaving it in the process."""
+"""Imports the Python code that `--module` names, and builds the `nn.Module` from it.
+
+It writes no bytecode beside the user's files, and leaves none of them in `sys.modules`.
+"""
 
 import contextlib
 import functools
@@ -19,7 +22,7 @@ from glowbridge.frontend.pytorch.export import quiet
 
 
 class UserCode:
-    """The code behind one `--module`. `forward` may import too, so it also runs while `active`."""
+    """The code behind one `--module` flag. Call `forward` inside `active` too, as it may import."""
 
     def __init__(self, flag: str) -> None:
         self._flag = f"--module {flag}"
@@ -38,7 +41,10 @@ class UserCode:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Afterwards the user's modules are put away, as the next model may have a `layers.py`."""
+        """Makes the user's modules importable.
+
+        On exit they are taken out of `sys.modules`, as the next model may have its own `layers.py`.
+        """
         path, no_bytecode, before = sys.path, sys.dont_write_bytecode, set(sys.modules)
         *own, working = map(str, self._folders)
         sys.path, sys.dont_write_bytecode = [*own, *path, working], True
@@ -53,7 +59,7 @@ class UserCode:
 
     @functools.cached_property
     def namespace(self) -> ModuleType:
-        """The Python module. The first use imports it, and has to be while `active`."""
+        """The imported Python module. The first use must be inside `active`."""
         importlib.invalidate_caches()
         with wrap_errors(f"{self._flag} can't be imported"):
             if self._file is None:
@@ -69,6 +75,7 @@ class UserCode:
             return module
 
     def build(self, arguments: Mapping[str, Any]) -> torch.nn.Module:
+        """Calls the named class or function with `arguments`, unless it is a module already."""
         factory: Any = self.namespace
         for name in self._attribute.split("."):
             if not hasattr(factory, name):
@@ -79,14 +86,18 @@ class UserCode:
             factory = getattr(factory, name)
         remedy = "Its arguments are given as --module-arg NAME=VALUE"
         with wrap_errors(f"{self._flag} fails", remedy), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)  # for tensors that are drawn here and are not among the weights
+            # The constructor may draw tensors that the checkpoint doesn't hold.
+            torch.manual_seed(0)
             module = factory if isinstance(factory, torch.nn.Module) else factory(**arguments)
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"{self._flag} gives {type(module).__name__}, not a torch.nn.Module")
         return module
 
     def _is_user_module(self, name: str) -> bool:
-        """By where its top package lies: a virtual environment may be inside these folders."""
+        """Whether the module's top-level package lies directly in one of the user's folders.
+
+        Lying deeper is not enough, since a virtual environment may be inside those folders.
+        """
         spec = getattr(sys.modules.get(name.partition(".")[0]), "__spec__", None)
         if spec is None or spec.name == "glowbridge":
             return False

@@ -1,1 +1,4 @@
-"""Reads TensorFlow's files. Only the worker process imports TensorFlow."""
+"""Converts TensorFlow Lite models and frozen graphs to ONNX, with tf2onnx.
+
+`reader.py` starts `worker.py` as a subprocess, and only that process imports TensorFlow.
+"""

@@ -1,4 +1,8 @@
-"""A frozen GraphDef. It is cut before it is imported, so the rest may hold unknown operators."""
+"""Converts and runs a frozen TensorFlow GraphDef, in the worker process.
+
+The graph is cut to the requested inputs and outputs before it is imported, so the rest of it may
+hold operators that TensorFlow doesn't know.
+"""
 
 import re
 import shlex
@@ -19,19 +23,21 @@ from glowbridge.graph.transforms.selection import NodeTensors, select
 from glowbridge.options import ModelOptions
 
 _NO_RESULTS = frozenset({"Assert", "Const", "NoOp", "Placeholder", "PlaceholderWithDefault"})
-# Other stateful operators hold variables or reach outside the process.
+# These are stateful but harmless. The others hold variables or reach outside the process.
 _SELF_CONTAINED = re.compile(r"Assert|Case|If|While|StatefulPartitionedCall|(TensorArray|Random).*")
 _FILE_OPERATORS = frozenset({"ReadFile", "WriteFile", "MatchingFiles", "ImmutableConst"})
 
 
 class FrozenGraph:
-    results: tuple[str, ...] = ()  # It shows no inner tensors.
+    """The selected part of a GraphDef, with a session that runs it."""
+
+    results: tuple[str, ...] = ()  # Unlike `LiteModel`, it exposes no inner tensors.
     notices: tuple[str, ...] = ()
 
     def __init__(self, path: Path, options: ModelOptions) -> None:
         whole = tf.compat.v1.GraphDef.FromString(path.read_bytes())
         nodes = list(whole.node)
-        steps = _steps(nodes, [*options.input_tensors, *options.output_tensors])
+        steps = _node_tensors(nodes, [*options.input_tensors, *options.output_tensors])
         placeholders = [f"{node.name}:0" for node in nodes if node.op == "Placeholder"]
         selection = select(steps, placeholders, _final_results(nodes), options)
         self._inputs, self._outputs = selection.inputs, selection.outputs
@@ -60,8 +66,11 @@ def _tensor(operand: str) -> str:
     return operand if ":" in operand else f"{operand}:0"
 
 
-def _steps(nodes: Sequence[Any], wanted: Iterable[str]) -> list[NodeTensors]:
-    """A node doesn't list its results, so they are its first and those that something asks for."""
+def _node_tensors(nodes: Sequence[Any], wanted: Iterable[str]) -> list[NodeTensors]:
+    """Lists each node's input and output tensors, for `select`.
+
+    A NodeDef doesn't list its outputs, so they are taken to be its first and any that are read.
+    """
     reads = [[_tensor(name) for name in node.input if name[0] != "^"] for node in nodes]
     results = defaultdict(set)
     for tensor in (*map(_tensor, wanted), *(name for names in reads for name in names)):
@@ -73,6 +82,7 @@ def _steps(nodes: Sequence[Any], wanted: Iterable[str]) -> list[NodeTensors]:
 
 
 def _final_results(nodes: Sequence[Any]) -> list[str]:
+    """The default outputs: the first result of each node that nothing reads."""
     read = {name.lstrip("^").partition(":")[0] for node in nodes for name in node.input}
     return [f"{n.name}:0" for n in nodes if n.name not in read and n.op not in _NO_RESULTS]
 
@@ -84,6 +94,7 @@ def _imported(definition: Any) -> Any:
 
 
 def _placeholder(whole: Any, tensor: str, options: ModelOptions) -> Any:
+    """Makes a Placeholder to replace `tensor`, with its inferred or given type and shape."""
     name, _, position = tensor.rpartition(":")
     if position != "0":
         raise UsageError(
@@ -109,7 +120,7 @@ def _placeholder(whole: Any, tensor: str, options: ModelOptions) -> Any:
 
 
 def _detach(graph: Any) -> None:
-    """Drop what refers to the training machine's devices, or to nodes that were cut away."""
+    """Drops references to the training machine's devices, and to nodes that were cut away."""
     names = {node.name for node in graph.node}
     for node in graph.node:
         node.device = ""
@@ -118,6 +129,7 @@ def _detach(graph: Any) -> None:
 
 
 def _refuse_state(graph: Any, path: Path) -> None:
+    """Raises if a node uses variables or files."""
     inner = (node for function in graph.library.function for node in function.node_def)
     for node in (*graph.node, *inner):
         is_stateful = getattr(op_def_registry.get(node.op), "is_stateful", False)

@@ -1,7 +1,7 @@
-"""The layers of "dynamic range" quantization, which have int8 weights between float tensors.
+"""Handles TensorFlow Lite's dynamic range quantization: int8 weights between float tensors.
 
-TensorFlow Lite rounds their input at run time, in a way that depends on the kernel. Here the input
-stays float, which is what that rounding approximates.
+TensorFlow Lite quantizes the input of such a hybrid layer at run time, in a way that depends on the
+kernel. Here the input stays float, which is what that rounding approximates.
 """
 
 import copy
@@ -21,11 +21,11 @@ _WEIGHTED_OPERATORS = {
     *(_OPERATORS.CONV_2D, _OPERATORS.DEPTHWISE_CONV_2D, _OPERATORS.TRANSPOSE_CONV),
     *(_OPERATORS.FULLY_CONNECTED, _OPERATORS.BATCH_MATMUL),
 }
-_WEIGHTS = 1  # among the operands of each
+_WEIGHTS = 1  # the position of the weights among each of these operators' inputs
 
 
 def hybrid_layers(model: Any) -> list[tuple[Any, Any]]:
-    """Each with its graph."""
+    """Returns each hybrid operator with its subgraph."""
     codes = operator_codes(model)
     return [
         (graph, layer)
@@ -38,13 +38,14 @@ def hybrid_layers(model: Any) -> list[tuple[Any, Any]]:
 
 
 def leave_inputs_float(model: Any) -> None:
-    """With this option set, tf2onnx would round a layer's input in yet another way."""
+    """Clears `asymmetricQuantizeInputs`, with which tf2onnx would round inputs in its own way."""
     for _, layer in hybrid_layers(model):
         if hasattr(layer.builtinOptions, "asymmetricQuantizeInputs"):
             layer.builtinOptions.asymmetricQuantizeInputs = False
 
 
 def with_float_weights(model: Any) -> Any:
+    """Returns a copy with the hybrid layers' weights dequantized, to serve as the reference."""
     model = copy.deepcopy(model)
     for graph, layer in hybrid_layers(model):
         weights = copy.copy(graph.tensors[layer.inputs[_WEIGHTS]])

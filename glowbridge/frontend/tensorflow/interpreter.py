@@ -1,4 +1,4 @@
-"""TensorFlow Lite's interpreter, on a model's object form."""
+"""Runs TensorFlow Lite's interpreter on a model in the flatbuffer's object form (`ModelT`)."""
 
 from contextlib import suppress
 from functools import partial
@@ -17,11 +17,13 @@ def file_contents(model: Any) -> bytes:
 
 
 def operator_codes(model: Any) -> list[int]:
-    """By each layer's `opcodeIndex`."""
+    """The model's builtin operator codes, indexed by an operator's `opcodeIndex`."""
     return [*map(schema_util.get_builtin_code_from_operator_code, model.operatorCodes)]
 
 
 class Interpreter:
+    """Runs the model on named arrays, with a fresh interpreter for each run."""
+
     def __init__(self, model: Any) -> None:
         graph = model.subgraphs[0]
         self._contents = file_contents(model)
@@ -42,8 +44,10 @@ class Interpreter:
         return {name: interpreter.get_tensor(index) for name, index in self._outputs.items()}
 
     def _open(self) -> Any:
-        """The plain kernels are the ones that define the operators. Some have none, though, and
-        the one for a quantized SUM is far from the sum.
+        """Prefers the reference kernels, which define the operators.
+
+        Some operators have no reference kernel, and the one for a quantized SUM is far from the
+        true sum, so such models use the optimized kernels.
         """
         load = partial(tf.lite.Interpreter, model_content=self._contents, num_threads=1)
         kernels = tf.lite.experimental.OpResolverType

@@ -1,7 +1,8 @@
-"""Converts and runs a TensorFlow model in a process of its own.
+"""Converts and runs a TensorFlow model through a worker process.
 
 TensorFlow logs from C++ and aborts on some damaged files, and the names that tf2onnx makes depend
-on a global counter and on the order of sets. A new process with a fixed hash seed settles it.
+on a global counter and on the order of sets. A fresh process with a fixed hash seed avoids all
+three problems.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ _WORKER = "glowbridge.frontend.tensorflow.worker"
 def from_tensorflow_file(
     path: Path, kind: Format, examples: object, options: ModelOptions
 ) -> Source:
+    """Converts the file. The worker stays alive, to run the original model for verification."""
     worker = _Worker(path)
     content, dropped, results, notices = worker.request(path, kind, options)
     proto = onnx.load_model_from_string(content)
@@ -44,7 +46,7 @@ def from_tensorflow_file(
 
 
 class _Worker:
-    """The process, which lives as long as this object."""
+    """The worker process, which is stopped when this object is collected."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -59,6 +61,7 @@ class _Worker:
         weakref.finalize(self, _stop, self._process)
 
     def request(self, *arguments: object) -> Any:
+        """Sends a pickled request and returns the answer, or raises the error that came back."""
         assert self._process.stdin is not None and self._process.stdout is not None
         try:
             pickle.dump(arguments, self._process.stdin)

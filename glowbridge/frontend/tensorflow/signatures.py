@@ -1,4 +1,4 @@
-"""Chooses one of the entry points of a TensorFlow Lite model, which calls them signatures."""
+"""Chooses one signature (entry point) of a TensorFlow Lite model, for `--signature`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,7 @@ _MAX_LISTED = 32
 
 
 def keep_signature(model: Any, wanted: str | None, path: Path) -> tuple[str, ...]:
-    """Make its graph the model's first, and drop those that it doesn't call. Returns notices."""
+    """Keeps only the chosen signature's subgraph and those that it calls. Returns any notices."""
     graphs = {
         (signature.signatureKey or b"").decode(errors="replace"): signature.subgraphIndex
         for signature in model.signatureDefs or ()
@@ -33,6 +33,7 @@ def keep_signature(model: Any, wanted: str | None, path: Path) -> tuple[str, ...
 
 
 def _keep_graph(model: Any, first: int) -> None:
+    """Makes subgraph `first` number 0, and renumbers the subgraphs that it calls."""
     order = [first]
 
     def renumbered(index: int) -> int:
@@ -40,7 +41,7 @@ def _keep_graph(model: Any, first: int) -> None:
             order.append(index)
         return order.index(index)
 
-    for index in order:  # which grows by the branches and loop bodies that are found
+    for index in order:  # `order` grows as branches and loop bodies are found.
         for options, field in _graph_references(model.subgraphs[index]):
             old = getattr(options, field)
             is_list = field.endswith("Indices")
@@ -49,6 +50,7 @@ def _keep_graph(model: Any, first: int) -> None:
 
 
 def _graph_references(graph: Any) -> Iterator[tuple[Any, str]]:
+    """Yields each options object and field through which an operator calls a subgraph."""
     for operator in graph.operators or ():
         for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):
             for field in vars(options):

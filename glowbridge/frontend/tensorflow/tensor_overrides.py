@@ -1,4 +1,8 @@
-"""Runs a TensorFlow Lite model with its layers reading given tensors in place of their own."""
+"""Runs a TensorFlow Lite model with given values in place of some of its inner tensors.
+
+Verification uses this to compare a quantized model layer by layer, with each layer on the bundle's
+own inputs.
+"""
 
 import copy
 import itertools
@@ -15,9 +19,10 @@ _Order = tuple[int, ...]
 
 
 class TensorOverrider:
-    """tf2onnx keeps a tensor's name when it moves a Transpose across it, and leaves no record.
+    """A copy of the model in which `tensors` are outputs, and their consumers read new inputs.
 
-    So each given tensor is read in the order of axes that has been closest to the model's own.
+    tf2onnx keeps a tensor's name when it moves a Transpose across it, and leaves no record. So each
+    given tensor is permuted in the way that has been closest to the model's own values.
     """
 
     def __init__(self, model: Any, tensors: Mapping[str, int]) -> None:
@@ -37,6 +42,7 @@ class TensorOverrider:
         self._distances = {name: Counter[_Order]() for name in tensors}
 
     def run(self, inputs: Arrays, given: Arrays) -> dict[str, Array]:
+        """Returns the outputs, and each tensor in `given` as its layer computed it."""
         own = self._plain.run(inputs)
         orders = {name: self._order(name, array, own[name]) for name, array in given.items()}
         overrides = {_override_name(k): _permuted(given[k], orders[k], own[k]) for k in given}
@@ -48,6 +54,7 @@ class TensorOverrider:
         return results
 
     def _order(self, name: str, given: Array, own: Array) -> _Order:
+        """The permutation of the axes of `given` that has matched `own` best over all runs."""
         lengths, distances = given.squeeze().shape, self._distances[name]
         orders = list(itertools.permutations(range(len(lengths))))
         valid = [x for x in orders if tuple(lengths[axis] for axis in x) == own.squeeze().shape]

@@ -1,4 +1,8 @@
-"""A TensorFlow Lite model. It is cut first, so that tf2onnx and the interpreter see the same."""
+"""Converts and runs a TensorFlow Lite model, in the worker process.
+
+The model is cut to the requested inputs and outputs first, so that tf2onnx and the interpreter see
+the same graph.
+"""
 
 import tempfile
 from pathlib import Path
@@ -21,6 +25,8 @@ from glowbridge.options import ModelOptions
 
 
 class LiteModel:
+    """The selected part of a `.tflite` file, with an interpreter that runs it."""
+
     def __init__(self, path: Path, options: ModelOptions) -> None:
         model = flatbuffer_utils.read_model_from_bytearray(bytearray(path.read_bytes()))
         self.notices = keep_signature(model, options.signature, path)
@@ -61,6 +67,7 @@ class LiteModel:
         return self._interpreter.run(inputs)
 
     def run_with_overrides(self, inputs: Arrays, given: Arrays) -> dict[str, Array]:
+        """Runs the model with its layers reading `given` in place of the tensors of those names."""
         names = frozenset(given)
         if names not in self._overriders:
             self._overriders[names] = TensorOverrider(
@@ -70,7 +77,7 @@ class LiteModel:
 
 
 def _refuse_variables(model: Any, path: Path) -> None:
-    """They keep their values from one call to the next, which the conversion would lose."""
+    """Raises for variables, whose values the conversion would lose between calls."""
     codes, graph = operator_codes(model), model.subgraphs[0]
     for step in graph.operators:
         is_read = codes[step.opcodeIndex] == schema.BuiltinOperator.READ_VARIABLE
@@ -83,7 +90,7 @@ def _refuse_variables(model: Any, path: Path) -> None:
 
 
 def _name_tensors(graph: Any) -> list[str]:
-    """Make the names unique, as ONNX needs: TensorFlow Lite refers to tensors by number."""
+    """Makes the tensors' names unique, as ONNX needs. TensorFlow Lite refers to them by index."""
     names: dict[str, None] = {}
     for index, tensor in enumerate(graph.tensors):
         name = (tensor.name or b"").decode(errors="replace")

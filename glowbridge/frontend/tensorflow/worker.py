@@ -1,4 +1,8 @@
-"""The process that holds TensorFlow. It answers a file with ONNX, then runs the model."""
+"""The subprocess that imports TensorFlow. It exchanges pickles with `reader.py` over its pipes.
+
+The first request names a file, and is answered with its ONNX conversion. Each later request calls a
+method of the model, to run it.
+"""
 
 import os
 import pickle
@@ -40,7 +44,7 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
     except GlowbridgeError as error:
         answer(error)
         return
-    proto.graph.name, proto.graph.doc_string = path.stem, ""  # They hold a temporary path.
+    proto.graph.name, proto.graph.doc_string = path.stem, ""  # Both would hold a temporary path.
     contents = proto.SerializeToString(deterministic=True)
     answer((contents, model.dropped_inputs, frozenset(model.results), model.notices))
     while True:
@@ -53,7 +57,7 @@ def _serve(requests: BinaryIO, answers: BinaryIO) -> None:
 
 
 if __name__ == "__main__":
-    # The answers get standard output to themselves, whatever the libraries print.
+    # Standard output is kept for the answers, and what libraries print goes to standard error.
     with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as pipe:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         _serve(sys.stdin.buffer, pipe)

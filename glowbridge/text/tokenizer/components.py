@@ -1,4 +1,4 @@
-"""What the parts of a tokenizer.json have in common."""
+"""Helpers for the components of a tokenizer.json, such as its normalizer and its model."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,11 +10,11 @@ MAX_LOOKAHEAD = 1024
 
 
 class UnsupportedError(Exception):
-    """Its argument names the feature."""
+    """The tokenizer uses a feature that has no C++ stage. The argument names the feature."""
 
 
 def flatten_sequence(part: Component | None, key: str) -> Iterator[Component]:
-    """The members of a part that may be missing, or a `Sequence` that lists them under `key`."""
+    """Yields a component, or the members that a `Sequence` lists under `key`, recursively."""
     if part is not None and part["type"] == "Sequence":
         for member in part[key]:
             yield from flatten_sequence(member, key)

@@ -1,4 +1,4 @@
-"""What each token adds to a generated text."""
+"""Applies a tokenizer's decoder to each token in advance, so that generation needs only a table."""
 
 import json
 
@@ -11,9 +11,9 @@ _BYTES = {chr(point): byte for byte, point in enumerate(BYTES_TO_UNICODE)}
 
 
 def decode_tokens(tokenizer: Tokenizer, size: int) -> tuple[list[bytes], bool]:
-    """Each token's bytes after an earlier one, and whether a space joins tokens.
+    """Returns the bytes that each token appends to a text, and whether spaces join the tokens.
 
-    Special tokens and unused ids spell nothing.
+    Special tokens and unused ids append nothing.
     """
     description = json.loads(tokenizer.to_str())
     decoders = [part["type"] for part in flatten_sequence(description["decoder"], "decoders")]
@@ -32,5 +32,5 @@ def decode_tokens(tokenizer: Tokenizer, size: int) -> tuple[list[bytes], bool]:
 
 
 def _bytes(token: str) -> bytes:
-    is_byte_level = _BYTES.keys() >= set(token)  # an added token need not be
+    is_byte_level = _BYTES.keys() >= set(token)  # An added token may be plain text.
     return bytes(map(_BYTES.__getitem__, token)) if is_byte_level else token.encode()

@@ -1,4 +1,4 @@
-"""A tokenizer's model as the last stage, from words.hpp or bpe.hpp."""
+"""Lowers a tokenizer's model (WordLevel, WordPiece or BPE) to its stage in words.hpp or bpe.hpp."""
 
 from glowbridge.text.tokenizer.components import MAX_LOOKAHEAD, Component, UnsupportedError
 from glowbridge.text.tokenizer.tables import Tables
@@ -7,6 +7,7 @@ _BPE_OPTIONS = ("dropout", "byte_fallback", "continuing_subword_prefix", "end_of
 
 
 def model_stage(model: Component, tables: Tables) -> str:
+    """Returns the C++ type of the pipeline's last stage, and adds its tables to `tables`."""
     kind = model["type"]
     if kind not in _MODELS:
         raise UnsupportedError(f"the model {kind}")

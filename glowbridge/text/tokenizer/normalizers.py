@@ -1,4 +1,8 @@
-"""A tokenizer's normalizer as stages of normalize.hpp."""
+"""Lowers a tokenizer's normalizer to the stages in normalize.hpp.
+
+Consecutive per-character mappings, such as lowercasing and stripping accents, are fused into one
+table. Only a Unicode normalization form needs other stages, to reorder and compose marks.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,14 +21,14 @@ _HANGUL_GROWTH = 3
 
 @dataclass(frozen=True)
 class _Marks:
-    """What a normalization form does once it has decomposed each character."""
+    """The part of a normalization form after decomposition: reordering marks, and composing."""
 
     compose: bool
 
 
 def normalizer_stages(normalizer: Component | None, tables: Tables) -> tuple[list[str], int]:
-    """The stages, and the most bytes that they make of one."""
-    # Replacements, with what happens to the marks between each and the next.
+    """Returns the C++ stages, and the largest factor by which they can grow a text in bytes."""
+    # `marks[i]` comes between `changes[i]` and `changes[i + 1]`.
     changes: list[Replacements] = [{}]
     marks: list[_Marks] = []
     for part in flatten_sequence(normalizer, "normalizers"):
@@ -69,11 +73,15 @@ def _operations(part: Component) -> Iterator[Replacements | _Marks]:
 
 
 def _compose(first: Replacements, second: Replacements) -> Replacements:
+    """The mapping that applies `first` and then `second`."""
     return second | {point: result.translate(second) for point, result in first.items()}
 
 
 def _strip_early(changes: list[Replacements], index: int) -> None:
-    """Marks that are about to be dropped need no sorting, so a run of them can be of any length."""
+    """Drops marks before they are reordered, if the next mapping would drop them anyway.
+
+    They then need no buffer, so a run of them can be of any length.
+    """
     decomposed, following = unicode_data.decompositions(compatible=False), changes[index + 1]
     dropped = {
         ord(mark): "" for mark in unicode_data.mark_ranks() if following.get(ord(mark)) == ""

@@ -1,4 +1,4 @@
-"""A whole tokenizer as a chain of C++ stages."""
+"""Lowers a whole tokenizer to a chain of C++ stages, in the order that `tokenizers` uses."""
 
 import json
 from dataclasses import dataclass
@@ -20,14 +20,17 @@ from glowbridge.text.tokenizer.tables import Tables
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A tokenizer as C++ stages and the constant tables that they read."""
+
     stages: list[str]  # C++ types
-    tables: Tables  # that they name
-    pieces_per_byte: int  # of workspace, for the longest word; 0 when the model needs none
+    tables: Tables
+    pieces_per_byte: int  # BPE's workspace per byte of the longest word; 0 for other models
 
 
 def lower_tokenizer(tokenizer: Tokenizer) -> Pipeline:
+    """Lowers all but the post-processor and the decoder. Raises `UnsupportedError` if it can't."""
     description, tables = json.loads(tokenizer.to_str()), Tables()
-    # First, since it is the likeliest refusal and the rest takes seconds.
+    # The model comes first, since it is the likeliest to be refused and the rest takes seconds.
     model = model_stage(description["model"], tables)
     normalizing, growth = normalizer_stages(description["normalizer"], tables)
     splitters = list(flatten_sequence(description["pre_tokenizer"], "pretokenizers"))
@@ -40,13 +43,15 @@ def lower_tokenizer(tokenizer: Tokenizer) -> Pipeline:
         *(stage for splitter in splitters for stage in pre_tokenizer_stages(splitter, tables)),
         model,
     ]
-    # Each stand-in for a byte is itself up to two bytes to a second byte-level stage.
+    # ByteLevel turns a byte into a character of up to two bytes, which a second ByteLevel splits
+    # again.
     growth <<= max(0, sum(splitter["type"] == "ByteLevel" for splitter in splitters) - 1)
     is_bpe = description["model"]["type"] == "BPE"
     return Pipeline(stages, tables, growth if is_bpe else 0)
 
 
 def _added_tokens(tokens: dict[str, Component], tables: Tables) -> list[str]:
+    """The stage that matches these added tokens, with values encoded as added.hpp describes."""
     if not tokens:
         return []
     for text, token in tokens.items():

@@ -1,4 +1,7 @@
-"""Makes a library tokenizer of a plain vocabulary, which lists tokens and has no rules."""
+"""Builds a `tokenizers.Tokenizer` from a plain vocabulary, which lists tokens and has no rules.
+
+It infers whether the tokens are characters or words, and asks for `--split` if that is unclear.
+"""
 
 import re
 from collections.abc import Collection
@@ -16,15 +19,16 @@ _STRAY_SPACE = re.compile(r"\A[\s\u200b\u2060\ufeff]+|[\s\u200b\u2060\ufeff]+\Z"
 
 
 class AmbiguousError(Exception):
-    """The vocabulary has two readings. The message names the flag that settles it."""
+    """The vocabulary can be read in two ways. The message names the flag that settles it."""
 
 
 def without_stray_spaces(token: str) -> str:
-    """Zero-width spaces count too, since nobody can see them in an editor."""
+    """Strips white space from both ends, including zero-width spaces, which editors don't show."""
     return _STRAY_SPACE.sub("", token)
 
 
 def plain_tokenizer(ids: dict[str, int], split: Split | None, unknown: str | None) -> Tokenizer:
+    """Returns a WordLevel tokenizer that splits a text into characters or at white space."""
     ordinary = [token for token in ids if not _BRACKETED.fullmatch(token)]
     pieces = [token for token in ordinary if _PIECE.match(token)]
     if len(pieces) > len(ordinary) / 20:
@@ -50,7 +54,7 @@ def plain_tokenizer(ids: dict[str, int], split: Split | None, unknown: str | Non
 
 
 def _is_bare_special(token: str) -> bool:
-    """In lower case and without underscores, such a token may be an ordinary word."""
+    """Whether this is a special token without brackets, like PAD or _pad_, but not "pad"."""
     return bool(_BARE.fullmatch(token)) and (token.isupper() or not token.isalpha())
 
 

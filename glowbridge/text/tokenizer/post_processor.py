@@ -1,4 +1,4 @@
-"""The tokens that a tokenizer puts before and after a text."""
+"""Reduces a tokenizer's post-processor to the special tokens that it puts around a text."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from glowbridge.text.tokenizer.components import UnsupportedError
 
 @dataclass(frozen=True)
 class Template:
+    """The ids before and after a text, such as those of [CLS] and [SEP]."""
+
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]
 
@@ -17,7 +19,7 @@ class Template:
         return self.prefix + self.suffix
 
     def extended(self, start: int | None, end: int | None) -> "Template":
-        """With these tokens outermost, unless they are there already."""
+        """Adds `start` and `end` as the outermost tokens, unless they are there already."""
         return Template(
             self.prefix if start is None or start in self.prefix else (start, *self.prefix),
             self.suffix if end is None or end in self.suffix else (*self.suffix, end),
@@ -25,6 +27,7 @@ class Template:
 
 
 def template_of(tokenizer: Tokenizer) -> Template:
+    """Finds the template by running the post-processor on a text of one token."""
     probe = Tokenizer(models.WordLevel({"x": 0}, "x"))
     probe.post_processor = tokenizer.post_processor
     encoding = probe.encode("x")
@@ -35,7 +38,7 @@ def template_of(tokenizer: Tokenizer) -> Template:
 
 
 def tokenizer_json(tokenizer: Tokenizer, template: Template) -> bytes:
-    """A copy that adds this frame, and neither pads nor truncates."""
+    """The bundle's copy of the tokenizer: it applies `template`, and never pads or truncates."""
     copy = Tokenizer.from_str(tokenizer.to_str())
     copy.no_padding()
     copy.no_truncation()

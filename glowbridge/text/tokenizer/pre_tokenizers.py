@@ -1,4 +1,4 @@
-"""A tokenizer's pre-tokenizer as stages of split.hpp."""
+"""Lowers a tokenizer's pre-tokenizer to the stages in split.hpp."""
 
 import json
 import re
@@ -23,19 +23,21 @@ _BY_KIND_OF_CHARACTER = (
 _ONE_CHARACTER = re.compile(r"|\.|\\\w|\\p\{\w+\}|\[[^\[\]]+\]")
 _ALONE = 1
 
-# A byte-level vocabulary shows a visible Latin-1 byte as itself, and numbers the rest from 256.
+# GPT-2's `bytes_to_unicode`: a printable Latin-1 byte stands for itself, and the others are
+# numbered from 256.
 _HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
 BYTES_TO_UNICODE = [256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte for byte in range(256)]
 
 
 def pre_tokenizer_stages(part: Component, tables: Tables) -> Iterator[str]:
+    """Yields the C++ stages for one pre-tokenizer, and adds their tables to `tables`."""
     kind = part["type"]
     if kind == "ByteLevel":
         if part["add_prefix_space"]:
             yield "LeadingSpace"
         if part["use_regex"]:
             yield f"SplitLikeGpt2<{tables.ranges('Kinds', _gpt2_kinds())}>"
-        yield f"SpellBytes<{tables.array('StandIns', 'uint16_t', BYTES_TO_UNICODE)}>"
+        yield f"SpellBytes<{tables.array('BytesToUnicode', 'uint16_t', BYTES_TO_UNICODE)}>"
     elif kind == "FixedLength" and part["length"] == 1:
         yield f"Split<{tables.ranges('Kinds', [_ALONE] * len(unicode_data.POINTS))}>"
     elif kind in _BY_KIND_OF_CHARACTER:
@@ -46,6 +48,7 @@ def pre_tokenizer_stages(part: Component, tables: Tables) -> Iterator[str]:
 
 
 def _check_by_character(part: Component) -> None:
+    """Raises unless the pre-tokenizer splits by looking at one character at a time."""
     name = f"the pre-tokenizer {part['type']}"
     if part.get("behavior", "").startswith("Merged"):
         raise UnsupportedError(f"{name} with the behavior {part['behavior']}")
@@ -57,7 +60,8 @@ def _check_by_character(part: Component) -> None:
 @cache
 def _kinds(description: str) -> list[int]:
     splitter = pre_tokenizers.Whitespace()
-    splitter.__setstate__(description.encode())  # the library's only reader for a single part
+    # `tokenizers` has no other way to load one component.
+    splitter.__setstate__(description.encode())
     return unicode_data.split_kinds(splitter)
 
 

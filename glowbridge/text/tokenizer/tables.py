@@ -1,4 +1,7 @@
-"""Writes the constant tables that cpp/include/glowbridge/text/tables.hpp describes."""
+"""Writes a tokenizer's constant tables as C++ definitions.
+
+Their types are described in cpp/include/glowbridge/text/tables.hpp.
+"""
 
 import itertools
 from collections import Counter
@@ -12,7 +15,10 @@ _PER_LINE = 16
 
 
 class Tables:
-    """C++ definitions. Each method adds one, unless an equal one exists, and returns its name."""
+    """Collects C++ definitions.
+
+    Each method adds one, or reuses an equal one, and returns its name.
+    """
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, str], str] = {}
@@ -24,14 +30,14 @@ class Tables:
         return [f"constexpr {kind} {name}{value};" for (kind, value), name in self._names.items()]
 
     def array(self, name: str, element: str, numbers: Iterable[int]) -> str:
-        items = list(map(str, numbers)) or ["0"]  # no array is empty
+        items = list(map(str, numbers)) or ["0"]  # C++ has no empty arrays.
         starts = range(0, len(items), _PER_LINE)
         lines = ",\n    ".join(", ".join(items[start : start + _PER_LINE]) for start in starts)
         size = len(items) * np.dtype(element.removesuffix("_t")).itemsize
         return self._define(name, element, f"[] = {{\n    {lines}}}", size)
 
     def ranges(self, name: str, values: Iterable[int]) -> str:
-        """`values` has one item for each of the probed points."""
+        """Run-length encodes `values`, which has one item for each code point in `POINTS`."""
         runs = itertools.groupby(zip(POINTS, values, strict=True), key=lambda pair: pair[1])
         starts, kept = zip(*(next(run) for _, run in runs), strict=True)
         return self._record(
@@ -43,12 +49,13 @@ class Tables:
         )
 
     def replacements(self, name: str, changes: Replacements) -> tuple[str, str]:
-        """The two tables of the stage `Replace`."""
-        items = [1, 1]  # the rule at 0: one character, at no distance
+        """Defines the two tables of the `Replace` stage."""
+        items = [1, 1]  # Rule 0 is the identity: one character, at a distance of 0.
         offsets: dict[tuple[int, ...], int] = {}
         rule_of = {}
         for point, result in sorted(changes.items()):
-            # Distances let neighbours share a rule; a space is the same for all of them.
+            # Results are stored as distances, so that neighbouring characters share a rule. A space
+            # is stored as itself, since many characters map to it.
             rule = tuple(2 * ord(c) if c == " " else 2 * (ord(c) - point) + 1 for c in result)
             if rule not in offsets:
                 offsets[rule] = len(items)
@@ -68,7 +75,7 @@ class Tables:
         )
 
     def lexicon(self, name: str, values: Mapping[str, int]) -> str:
-        keys = sorted(values)  # code points sort as their UTF-8 does
+        keys = sorted(values)  # Code points sort in the same order as their UTF-8 bytes.
         return self._record(
             name,
             "Lexicon",

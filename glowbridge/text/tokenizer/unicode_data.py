@@ -1,7 +1,7 @@
-"""Asks the `tokenizers` library what it does with each character.
+"""Derives Unicode tables by asking the `tokenizers` library what it does with each character.
 
-Its parts follow different versions of Unicode, and none follows Python's, so no table can be taken
-from `unicodedata`.
+Its components follow different versions of Unicode, and none follows Python's, so no table can be
+taken from `unicodedata`.
 """
 
 import itertools
@@ -10,7 +10,8 @@ from functools import cache
 import numpy as np
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-# Every code point of the planes that hold characters. Elsewhere, one speaks for those that follow.
+# Every code point of the planes that hold characters. In the other ranges, the first code point
+# stands for the rest.
 POINTS = (
     *range(0xD800),
     *range(0xE000, 0x34001),
@@ -19,16 +20,16 @@ POINTS = (
 )
 CHARACTERS = "".join(map(chr, POINTS))
 
-# What `str.translate` takes: the characters that change, and what they become.
+# A table for `str.translate`: the characters that change, and what they become.
 Replacements = dict[int, str]
 
-_SEPARATOR = "\N{SNOWMAN}"  # which nothing changes or changes into
-_FIRST_MARK, _LAST_MARK = "\u0334", "\u0345"  # of the lowest and the highest combining class
+_SEPARATOR = "\N{SNOWMAN}"  # No normalizer changes or produces this.
+_FIRST_MARK, _LAST_MARK = "\u0334", "\u0345"  # the lowest and the highest combining class
 _HANGUL = range(0xAC00, 0xD7A4)
 
 
 def replacements(normalizer: normalizers.Normalizer) -> Replacements:
-    """What a normalizer makes of each character alone. Hangul is left to arithmetic."""
+    """What a normalizer makes of each character alone. Hangul is left out, as C++ computes it."""
     alone = CHARACTERS.replace(_SEPARATOR, "")
     results = normalizer.normalize_str(_SEPARATOR.join(alone)).split(_SEPARATOR)
     return {
@@ -45,7 +46,7 @@ def decompositions(*, compatible: bool) -> Replacements:
 
 @cache
 def mark_ranks() -> dict[str, int]:
-    """The combining marks, ranked from 1 in the order of their classes."""
+    """Ranks the combining marks from 1, in the order of their canonical combining classes."""
     decompose, changing = normalizers.NFD().normalize_str, decompositions(compatible=False)
     stable = [chr(point) for point in POINTS if point not in changing and point not in _HANGUL]
     # Only a base character keeps these two marks from changing places.
@@ -58,7 +59,7 @@ def mark_ranks() -> dict[str, int]:
 
 @cache
 def composites() -> list[tuple[int, int, int]]:
-    """Each two characters that compose, and their composite."""
+    """Lists each pair of characters that NFC composes, with their composite."""
     compose = normalizers.NFC().normalize_str
     return sorted(
         (ord(compose(parts[:-1])), ord(parts[-1]), point)
@@ -69,13 +70,16 @@ def composites() -> list[tuple[int, int, int]]:
 
 @cache
 def members(character_class: str) -> frozenset[str]:
-    """The characters in a class of the library's regular expressions."""
+    """The characters that match a character class in the library's regular expressions."""
     keep = normalizers.Replace(Regex(f"[^{character_class}]+"), "")
     return frozenset(keep.normalize_str(CHARACTERS))
 
 
 def split_kinds(splitter: pre_tokenizers.PreTokenizer) -> list[int]:
-    """For each point: 0 is dropped, 1 stands alone, 2 joins its like, and 3 joins a letter."""
+    """Classifies each code point by how the pre-tokenizer splits around it.
+
+    0 is dropped, 1 is a word of its own, 2 joins other copies of itself, and 3 joins a letter.
+    """
     text = "".join(f"a{character}{character}" for character in CHARACTERS)
     spans = np.array([span for _, span in splitter.pre_tokenize_str(text)]).reshape(-1, 2)
     starts, ends = (np.bincount(side, minlength=len(text) + 1)[:-1] for side in spans.T)

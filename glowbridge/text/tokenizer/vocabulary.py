@@ -1,4 +1,8 @@
-"""Reads a `--tokenizer` file. A plain vocabulary becomes a library tokenizer too."""
+"""Reads the `--tokenizer` file, which is a tokenizer.json or a plain list or map of tokens.
+
+Either becomes a `tokenizers.Tokenizer`. A file that looks like something else, such as a table of
+tokens and counts, is refused with the line that shows it.
+"""
 
 import json
 import re
@@ -29,6 +33,8 @@ _FORMS = "give a tokenizer.json, a token per line, a JSON list of tokens, or a J
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokenizer, and the file that it came from."""
+
     path: Path
     tokenizer: Tokenizer
     plain: bool  # a list of tokens, not a tokenizer.json
@@ -38,7 +44,7 @@ class Vocabulary:
         return max(self.tokenizer.get_vocab().values(), default=-1) + 1
 
     def ids_of(self, *tokens: str) -> list[int]:
-        """The ids of those of these that are tokens, in lower or upper case."""
+        """The ids of those `tokens` that are in the vocabulary, as given or in upper case."""
         cased = (case for token in tokens for case in (token, token.upper()))
         return [index for index in map(self.tokenizer.token_to_id, cased) if index is not None]
 
@@ -81,12 +87,12 @@ def read_vocabulary(
 def _from_json(text: str) -> Tokenizer:
     try:
         return Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # `tokenizers` raises a bare Exception.
         raise ValueError(str(error)[:300]) from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON's own reader keeps the last of two equal keys without a word."""
+    """Builds a JSON object, and refuses a repeated key, of which `json` would keep the last."""
     found = dict(pairs)
     if len(found) < len(pairs):
         _refuse_repeats("key", (key for key, _ in pairs))
@@ -94,8 +100,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _lines(text: str) -> list[str]:
+    """Reads a file of one token per line."""
     lines = text.rstrip("\n").split("\n") if text.strip("\n") else []
-    # One such line may be a token, such as "1,000". Most of a file in this form is a table.
+    # One such line may be a token, such as "1,000". If most lines match, the file is a table.
     for pattern, what in (
         (_NUMBERED, "a token and a number, such as its id or count"),
         (_DELIMITED, "a spreadsheet's quotes or delimiters"),
@@ -112,13 +119,14 @@ def _lines(text: str) -> list[str]:
 
 
 def _refuse_quotes(lines: list[str]) -> None:
-    """A spreadsheet quotes only the few tokens that need it, such as a comma."""
+    """Refuses any quoted line, since a spreadsheet quotes only the tokens that need it."""
     for number, line in enumerate(lines, start=1):
         if _QUOTED.fullmatch(line):
             raise ValueError(f"line {number}, {line!r:.60}, holds a spreadsheet's quotes")
 
 
 def _ids(contents: Any) -> dict[str, int]:
+    """Maps tokens to ids, given a list of tokens or a map in either direction."""
     if isinstance(contents, list):
         pairs = [(token, index) for index, token in enumerate(contents)]
     elif not isinstance(contents, dict):
@@ -130,7 +138,7 @@ def _ids(contents: Any) -> dict[str, int]:
     for token, index in pairs:
         if not isinstance(token, str) or type(index) is not int or not 0 <= index < _MAX_TOKENS:
             raise ValueError(f"{token!r:.60} and {index!r:.60} are not a token and its id")
-        token.encode()  # JSON can spell half a surrogate pair
+        token.encode()  # This raises for a lone surrogate, which JSON allows.
     _refuse_repeats("token", (token for token, _ in pairs))
     _refuse_repeats("id", (index for _, index in pairs))
     return dict(pairs)

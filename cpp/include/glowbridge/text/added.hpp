@@ -1,4 +1,5 @@
-// The stage that finds added tokens, such as [MASK]: the leftmost, and of those the longest.
+// The tokenizer stage that recognizes added tokens, such as [MASK], before the text is split into
+// words. It takes the leftmost match, and the longest of those that start there.
 #ifndef GLOWBRIDGE_TEXT_ADDED_HPP
 #define GLOWBRIDGE_TEXT_ADDED_HPP
 
@@ -6,8 +7,11 @@
 
 namespace glowbridge::text {
 
-// A value of `kTokens` is an id times four, plus 1 if the token takes the spaces on its left with
-// it, plus 2 for those on its right. `kLongest` counts the longest token's characters.
+// Template parameters:
+//
+//   kTokens   maps each token to 4 * id, plus 1 for lstrip, plus 2 for rstrip
+//   kLongest  the length of the longest token, in characters
+//   kSpaces   nonzero for the white space that lstrip and rstrip remove
 template <const Lexicon &kTokens, size_t kLongest, const Ranges &kSpaces>
 class AddedTokens {
  public:
@@ -31,6 +35,7 @@ class AddedTokens {
     stripping_ = match.value & 2;
   }
 
+  // Holds a space back, in case the next token strips it. Drops it after an rstrip token.
   template <class Out>
   void hold(Symbol space, Out &out) {
     if (stripping_) return;
@@ -49,7 +54,7 @@ class AddedTokens {
   }
 
   Queue<kLongest> ahead_;
-  Queue<kLongestRun> spaces_;  // which the next token may yet take
+  Queue<kLongestRun> spaces_;  // spaces that the next token may still strip
   bool overflowed_ = false, stripping_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Hands out parts of the caller's workspace. A copy reuses whatever the original has not taken.
+// A bump allocator over the workspace that the caller provides, so that text code needs no heap.
 #ifndef GLOWBRIDGE_TEXT_ARENA_HPP
 #define GLOWBRIDGE_TEXT_ARENA_HPP
 
@@ -6,21 +6,24 @@
 
 namespace glowbridge::text {
 
+// Nothing is freed. To use memory temporarily, pass the arena by value: the original can hand out
+// again whatever its copy took.
 class Arena {
  public:
-  // Taking a part skips less than this.
+  // Every allocation has this alignment, and so wastes fewer than this many bytes.
   static constexpr size_t kAlignment = 64;
 
   Arena(uint8_t *first, size_t size) : next_(first), left_(size) {
     skip(-reinterpret_cast<uintptr_t>(first) % kAlignment);
   }
 
+  // Returns how many elements of type `T` still fit.
   template <class T>
   size_t room() const {
     return left_ / sizeof(T);
   }
 
-  // Null when there is no room.
+  // Allocates `count` uninitialized elements. Returns null if they don't fit.
   template <class T>
   T *take(uint64_t count) {
     if (count > room<T>()) return nullptr;
@@ -42,7 +45,7 @@ class Arena {
   size_t left_;
 };
 
-// Sizes that stop at the largest value, so that an impossible request never looks small.
+// Saturating arithmetic on sizes, so that an impossible request never wraps to a small one.
 constexpr size_t capped_sum(size_t a, size_t b) { return a > SIZE_MAX - b ? SIZE_MAX : a + b; }
 constexpr size_t capped_product(size_t a, size_t b) {
   return b != 0 && a > SIZE_MAX / b ? SIZE_MAX : a * b;

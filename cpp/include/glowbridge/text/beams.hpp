@@ -1,6 +1,7 @@
-// Beam search. Each step keeps the likeliest extensions of the open sequences, and those that end
-// in the stop token, or reach the length limit, are closed. The result is the closed sequence with
-// the highest log probability / length ^ penalty, where the length counts the stop token.
+// Beam search. Each round keeps the likeliest one-token extensions of the open sequences, and
+// closes those that end in the stop token or reach the length limit. The result is the closed
+// sequence with the highest log probability / length ^ penalty, where the length includes the stop
+// token.
 #ifndef GLOWBRIDGE_TEXT_BEAMS_HPP
 #define GLOWBRIDGE_TEXT_BEAMS_HPP
 
@@ -9,10 +10,11 @@
 
 namespace glowbridge::text {
 
-// `Sequence` is as in generate.hpp.
+// generate.hpp describes `Sequence`. All beams share one model, whose state is saved and restored.
 template <class Sequence>
 class BeamSearch {
  public:
+  // Returns the bytes needed for two sets of beams and the best sequence.
   static size_t workspace_size(const glowbridge_decoding &decoding) {
     const size_t tokens = capped_product(decoding.max_tokens, sizeof(int32_t));
     const size_t beam = capped_sum(tokens, Sequence::kSavedSize + sizeof(Extension));
@@ -20,7 +22,7 @@ class BeamSearch {
     return capped_sum(capped_sum(beams, tokens), 8 * Arena::kAlignment);
   }
 
-  // The arena must hold `workspace_size(decoding)`.
+  // `arena` must hold at least `workspace_size(decoding)` bytes.
   BeamSearch(Sequence &sequence, const glowbridge_decoding &decoding, Arena arena)
       : sequence_(sequence),
         decoding_(decoding),
@@ -28,7 +30,8 @@ class BeamSearch {
         next_(take_beams(arena)),
         best_(arena.take<int32_t>(decoding.max_tokens)) {}
 
-  // Calls `out(token)` on the best sequence, once the search is over.
+  // Searches, and then calls `out(token)` on each token of the best sequence. Returns 0, or the
+  // first error code.
   template <class Out>
   int run(Out &out) {
     open_.count = 1;
@@ -53,7 +56,8 @@ class BeamSearch {
     size_t parent;
   };
 
-  // The likeliest comes first. A beam's saved state is from before its last token.
+  // A set of beams, sorted with the likeliest first. A beam's saved state is from before its last
+  // token.
   struct Beams {
     Extension *last;
     int32_t *tokens;
@@ -79,13 +83,15 @@ class BeamSearch {
            exponential(decoding_.length_penalty * logarithm(static_cast<float>(length)));
   }
 
-  // A log probability only falls, so the kindest length bounds what an open beam can reach.
+  // Returns whether an open beam could still win. A log probability can only fall, so the most
+  // favourable length gives an upper bound on its score.
   bool can_improve(size_t length) const {
-    const size_t kindest = decoding_.length_penalty > 0 ? decoding_.max_tokens : length + 1;
+    const size_t bound = decoding_.length_penalty > 0 ? decoding_.max_tokens : length + 1;
     return open_.count != 0 &&
-           (!closed_any_ || penalized(open_.last[0].log_probability, kindest) > best_score_);
+           (!closed_any_ || penalized(open_.last[0].log_probability, bound) > best_score_);
   }
 
+  // Runs the model on one beam, and offers every next token as a candidate.
   int extend(size_t beam, size_t length) {
     if (length != 0) {
       sequence_.restore(state(open_, beam));
@@ -94,13 +100,14 @@ class BeamSearch {
     Scores scores;
     if (const int status = sequence_.predict(scores)) return status;
     sequence_.save(state(open_, beam));
-    const Weights weights(scores, 1);
+    const Softmax weights(scores, 1);
     const float base = open_.last[beam].log_probability - logarithm(weights.sum());
     for (int32_t token = 0; token < scores.size; ++token)
       offer({base + weights.logarithm_of(token), token, beam});
     return 0;
   }
 
+  // Inserts a candidate into the sorted `next_`, if it is among the likeliest.
   void offer(Extension extension) {
     size_t place = next_.count;
     if (next_.count < decoding_.beams) ++next_.count;
@@ -111,18 +118,19 @@ class BeamSearch {
     if (place < next_.count) next_.last[place] = extension;
   }
 
+  // Closes the candidates that are finished, and makes the others the open beams.
   void keep_extensions(size_t length) {
     size_t kept = 0;
     for (size_t index = 0; index < next_.count; ++index) {
       const Extension extension = next_.last[index];
       const bool stops = Sequence::stops_at(extension.token, decoding_.stop_token);
       if (!stops && length < decoding_.max_tokens) {
-        spell_out(extension, length, tokens(next_, kept));
+        copy_tokens(extension, length, tokens(next_, kept));
         __builtin_memcpy(state(next_, kept), state(open_, extension.parent), Sequence::kSavedSize);
         next_.last[kept++] = extension;
       } else if (const float score = penalized(extension.log_probability, length);
                  !closed_any_ || score > best_score_) {
-        spell_out(extension, length, best_);
+        copy_tokens(extension, length, best_);
         best_length_ = stops ? length - 1 : length;
         best_score_ = score;
         closed_any_ = true;
@@ -134,7 +142,7 @@ class BeamSearch {
     next_ = spent;
   }
 
-  void spell_out(Extension extension, size_t length, int32_t *into) const {
+  void copy_tokens(Extension extension, size_t length, int32_t *into) const {
     __builtin_memcpy(into, tokens(open_, extension.parent), (length - 1) * sizeof(int32_t));
     into[length - 1] = extension.token;
   }

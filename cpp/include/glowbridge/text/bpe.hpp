@@ -1,5 +1,6 @@
-// Byte-pair encoding: join the neighbours whose merge ranks first, the leftmost of equals, until no
-// merge applies. A word of n characters takes n pieces of workspace, and n log n steps.
+// Byte-pair encoding (BPE). It repeatedly merges the adjacent pair with the lowest rank, the
+// leftmost on a tie, until no merge applies. A word of n characters takes n pieces of workspace and
+// O(n log n) time.
 #ifndef GLOWBRIDGE_TEXT_BPE_HPP
 #define GLOWBRIDGE_TEXT_BPE_HPP
 
@@ -7,21 +8,28 @@
 
 namespace glowbridge::text {
 
+// One token of the word that is being merged. The pieces form a linked list, and their `winner`
+// fields form a tournament tree that finds the lowest rank.
 struct Piece {
   uint32_t id;
   uint32_t rank;            // of the merge with the next piece, or kNone
   uint32_t previous, next;  // kNone at the ends
-  uint32_t winner;          // one node of a tournament among the pieces, whose root is node 1
+  uint32_t winner;          // the best piece under this node of the tree; the root is node 1
 };
 
-// For a word of `bytes`, before which a stage may put a space.
+// Returns the workspace for a word of `bytes` bytes, plus a space that a stage may put before it.
 constexpr size_t pieces_workspace_size(size_t bytes, size_t pieces_per_byte) {
   const size_t size = capped_product(capped_sum(bytes, 1), pieces_per_byte * sizeof(Piece));
   return size == 0 ? 0 : capped_sum(size, Arena::kAlignment);
 }
 
-// A row of `kMerges` is left id, right id, rank and resulting id. Without `kUnknown`, a character
-// that isn't in the vocabulary is dropped. `kWholeWords` looks a word up before merging anything.
+// The BPE model. Template parameters:
+//
+//   kVocabulary   maps single characters, and with kWholeWords all tokens, to ids
+//   kMerges       rows of left id, right id, rank and merged id
+//   kUnknown      the id for a character that isn't in the vocabulary, or kNone to drop it
+//   kFuseUnknown  whether consecutive unknown characters make one token (fuse_unk)
+//   kWholeWords   whether a word is looked up whole before any merging (ignore_merges)
 template <const Lexicon &kVocabulary, const auto &kMerges, uint32_t kUnknown, bool kFuseUnknown,
           bool kWholeWords>
 class BytePairs {
@@ -65,7 +73,7 @@ class BytePairs {
       pieces_[place].next = place + 1 == size_ ? kNone : place + 1;
       pieces_[place].rank = rank_at(place);
     }
-    for (uint32_t node = size_ - 1; node > 0; --node) play(node);
+    for (uint32_t node = size_ - 1; node > 0; --node) update_winner(node);
     while (pieces_[winner(1)].rank != kNone) merge(winner(1));
   }
 
@@ -88,15 +96,16 @@ class BytePairs {
 
   void set_rank(uint32_t place, uint32_t rank) {
     pieces_[place].rank = rank;
-    for (uint32_t node = (size_ + place) / 2; node > 0; node /= 2) play(node);
+    for (uint32_t node = (size_ + place) / 2; node > 0; node /= 2) update_winner(node);
   }
 
-  // The nodes from size_ on are the pieces themselves.
+  // Returns the best piece under `node`. The nodes from size_ on are leaves: the pieces themselves.
   uint32_t winner(uint32_t node) const {
     return node >= size_ ? node - size_ : pieces_[node].winner;
   }
 
-  void play(uint32_t node) {
+  // Recomputes the winner of `node` from its two children.
+  void update_winner(uint32_t node) {
     const uint32_t a = winner(2 * node), b = winner(2 * node + 1);
     const bool first =
         pieces_[a].rank == pieces_[b].rank ? a < b : pieces_[a].rank < pieces_[b].rank;

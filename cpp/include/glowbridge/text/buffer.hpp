@@ -1,4 +1,4 @@
-// A writer that fills a caller's buffer with whole characters, and keeps a zero after them.
+// A writer for `generate` that collects the text in a buffer that the caller owns.
 #ifndef GLOWBRIDGE_TEXT_BUFFER_HPP
 #define GLOWBRIDGE_TEXT_BUFFER_HPP
 
@@ -6,6 +6,8 @@
 
 namespace glowbridge {
 
+// The buffer always holds whole UTF-8 characters and a terminating zero. A character that doesn't
+// fit ends the generation with GLOWBRIDGE_OUTPUT_TOO_SMALL.
 class TextBuffer {
  public:
   TextBuffer(char *first, size_t capacity) : next_(first), left_(capacity) {

@@ -1,18 +1,21 @@
-// Gives a model its tokens. A bundle describes its model as a `Network`:
+// Feeds a text's tokens to a model, in one call or in steps. A slot is one token position of the
+// model's inputs. The generated NAME.text.cpp describes the model as a `Network` with:
 //
-//   model                      its loader
-//   kLength                    the tokens that one call takes
-//   kShortSteps                whether `model.step(n)` takes fewer
-//   kPad, kPadding             the token that fills up a short text, and on which side
-//   kTruncation                on which side a long text is cut
-//   kOpening, kClosing         how many special tokens frame a text, and outlast truncation
-//   write(slot, token, position, present)   fills one slot of the inputs
+//   model                 the model's C++ loader
+//   kLength               the number of tokens that one call takes
+//   kShortSteps           whether `model.step(n)` can take fewer
+//   kPad, kPadding        the id that pads a short text, and on which side
+//   kTruncation           the side on which a long text is truncated
+//   kOpening, kClosing    how many special tokens come before and after a text, and are never cut
+//   write(slot, token, position, present)
+//                         fills one slot of every input; `present` is false for padding
 //
-// and, if it generates:
+// A model that generates also has:
 //
-//   scores(slot)                   what follows the token in that slot
-//   stops_at(token, stop_token)    whether the token ends a generated text
-//   kStateSize, for_each_state(f)  calls f(bytes, size) on each input that a sequence depends on
+//   scores(slot)                 the scores of the token that follows that slot
+//   stops_at(token, stop_token)  whether the token ends a generated text
+//   for_each_state(f)            calls f(bytes, size) on each input that holds a sequence's state
+//   kStateSize                   the total size of those inputs
 #ifndef GLOWBRIDGE_TEXT_FEED_HPP
 #define GLOWBRIDGE_TEXT_FEED_HPP
 
@@ -23,19 +26,22 @@ namespace glowbridge::text {
 
 enum class Side { kNeither, kLeft, kRight };
 
+// Resets the model's state, and fills every slot with padding.
 template <class Network>
-void start_afresh(Network &network) {
+void reset_network(Network &network) {
   network.model.reset();
   for (size_t slot = 0; slot < Network::kLength; ++slot)
     network.write(slot, Network::kPad, 0, false);
 }
 
-// One call on a whole text. It runs at its true length, or is padded or cut as the network says.
+// Runs the model once on a whole text: at its true length, or padded or truncated as the network
+// says. Sets `dropped` to the number of tokens cut off. Returns 0 or an error code.
 template <class Network>
 int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, size_t size,
                     Arena arena, size_t &dropped) {
   constexpr bool kPads = Network::kPadding != Side::kNeither;
   size_t count = 0;
+  // The first pass only counts the tokens, so it reports a full buffer unless there are none.
   const int status = encode(tokenizer, text, size, arena, nullptr, 0, count);
   if (status != GLOWBRIDGE_OUTPUT_TOO_SMALL) return status != 0 ? status : GLOWBRIDGE_EMPTY_TEXT;
   if (count > Network::kLength && Network::kTruncation == Side::kNeither)
@@ -47,7 +53,7 @@ int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, si
   const size_t first_slot = Network::kPadding == Side::kLeft ? Network::kLength - length : 0;
   const size_t first_dropped =
       Network::kTruncation == Side::kLeft ? Network::kOpening : length - Network::kClosing;
-  start_afresh(network);
+  reset_network(network);
   size_t index = 0, position = 0;
   for_each_token(tokenizer, text, size, arena, [&](int32_t token) {
     if (index < first_dropped || index >= first_dropped + dropped) {
@@ -64,14 +70,15 @@ int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, si
   }
 }
 
-// A `Sequence` for a model that carries state from call to call. The state moves on when a call's
-// slots are full. Until then `run` scores them, which later slots can't affect in such a model.
+// The `Sequence` (see generate.hpp) of a model that carries state from call to call. The state
+// advances when all slots are full. Until then `run` scores the filled slots, which later slots
+// can't affect in such a model.
 template <class Network>
 class Stream {
  public:
   static constexpr size_t kSavedSize = sizeof(size_t) + Network::kStateSize;
 
-  explicit Stream(Network &network) : network_(network) { start_afresh(network); }
+  explicit Stream(Network &network) : network_(network) { reset_network(network); }
 
   int append(int32_t token) {
     network_.write(length_ % Network::kLength, token, length_, true);
@@ -92,7 +99,7 @@ class Stream {
   // Brings the outputs up to date with the last token.
   int flush() { return length_ % Network::kLength == 0 ? 0 : network_.model.run(); }
 
-  // As `flush`, but the model reads nothing past the last token. No token may follow.
+  // Like `flush`, but as a short step that reads nothing past the last token. No token may follow.
   int finish() {
     const int rest = static_cast<int>(length_ % Network::kLength);
     return rest == 0 ? 0 : network_.model.step(rest);

@@ -1,10 +1,10 @@
-// The decoding loop. It knows a model only as a `Sequence` of tokens, whatever state lies behind
-// it:
+// Text generation: greedy decoding, sampling and beam search. It sees a model only as a `Sequence`
+// of tokens, whatever state lies behind that:
 //
-//   int append(int32_t token)    adds a token; returns 0 or a failure's code
-//   int predict(Scores &scores)  scores the next token, and leaves the sequence as it is
+//   int append(int32_t token)    adds a token; returns 0 or an error code
+//   int predict(Scores &scores)  scores the next token, without changing the sequence
 //   stops_at(token, stop_token)  whether the token ends the text
-//   kSavedSize, save(bytes), restore(bytes)   copy the sequence out and in, for beam search alone
+//   save(bytes), restore(bytes)  copy the sequence's kSavedSize bytes out and in, for beam search
 #ifndef GLOWBRIDGE_TEXT_GENERATE_HPP
 #define GLOWBRIDGE_TEXT_GENERATE_HPP
 
@@ -13,7 +13,8 @@
 
 namespace glowbridge::text {
 
-// Turns tokens into whole characters. Bytes that form none become U+FFFD.
+// The detokenizer. It looks up each token's bytes, and gives the writer whole UTF-8 characters.
+// Bytes that form no character become U+FFFD.
 class Speller {
  public:
   // `trim` drops the space that would join the first token to an earlier one.
@@ -50,6 +51,7 @@ class Speller {
   int status_ = 0;
 };
 
+// Returns whether every setting is in range. Sampling and beams exclude each other.
 inline bool is_valid(const glowbridge_decoding &decoding) {
   const bool samples = decoding.temperature > 0 && decoding.temperature < kInfinity;
   return (decoding.temperature == 0 || (samples && decoding.beams == 1)) && decoding.beams != 0 &&
@@ -57,6 +59,7 @@ inline bool is_valid(const glowbridge_decoding &decoding) {
          decoding.length_penalty <= 4;
 }
 
+// Returns the workspace that `generate` needs. Only beam search needs any.
 template <class Sequence>
 size_t decoding_workspace_size(const glowbridge_decoding &decoding) {
   return decoding.beams > 1
@@ -64,6 +67,7 @@ size_t decoding_workspace_size(const glowbridge_decoding &decoding) {
              : 0;
 }
 
+// Greedy decoding or sampling. Each token is written as soon as it is chosen.
 template <class Sequence>
 int decode_token_by_token(Sequence &sequence, const glowbridge_decoding &decoding, Speller &out) {
   Random random(decoding.seed);
@@ -78,7 +82,8 @@ int decode_token_by_token(Sequence &sequence, const glowbridge_decoding &decodin
   return 0;
 }
 
-// Continues a sequence that holds at least one token.
+// Continues `sequence`, which must hold at least one token, and writes the new text to `out`.
+// Returns 0 or an error code.
 template <class Sequence>
 int generate(Sequence &sequence, const glowbridge_decoding &decoding, Arena arena, Speller out) {
   if (!is_valid(decoding)) return GLOWBRIDGE_INVALID_DECODING;

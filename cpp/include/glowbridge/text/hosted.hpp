@@ -1,4 +1,5 @@
-// What a bundle's program and its Python module share. Unlike the loader, they have a heap.
+// Helpers for a text bundle's command-line program and its Python module. Unlike the loader, these
+// may use the heap and the C++ standard library.
 #ifndef GLOWBRIDGE_TEXT_HOSTED_HPP
 #define GLOWBRIDGE_TEXT_HOSTED_HPP
 
@@ -10,7 +11,7 @@
 
 namespace glowbridge::text {
 
-// Empty if the memory can't be had, which the loader then reports.
+// A workspace on the heap. If allocation fails it is empty, and the loader reports it as too small.
 class Workspace {
  public:
   explicit Workspace(size_t size)
@@ -25,7 +26,7 @@ class Workspace {
   size_t size_;
 };
 
-// Asking for top-k or top-p is asking to sample.
+// Returns the default temperature: 1 if top-k or top-p is set, since they imply sampling, else 0.
 inline float implied_temperature(const glowbridge_decoding &decoding) {
   return decoding.top_k != 0 || decoding.top_p != 1 ? 1.0f : 0.0f;
 }

@@ -1,11 +1,11 @@
-// What the C interfaces of all text bundles share.
+// The error codes and types that the C interfaces of all text bundles share.
 #ifndef GLOWBRIDGE_TEXT_INTERFACE_H
 #define GLOWBRIDGE_TEXT_INTERFACE_H
 
 #include <stddef.h>
 #include <stdint.h>
 
-// What a failed call returns, beside the model's own codes.
+// The error codes of the text functions, which can also return the model's own codes.
 #define GLOWBRIDGE_INVALID_UTF8 16
 #define GLOWBRIDGE_UNKNOWN_TEXT 17
 #define GLOWBRIDGE_EMPTY_TEXT 18
@@ -16,6 +16,7 @@
 #define GLOWBRIDGE_TEXT_TOO_LONG 23
 #define GLOWBRIDGE_TEXT_TOO_SHORT 24
 
+// Returns a static string that explains a nonzero status.
 static inline const char *glowbridge_describe(int status) {
   switch (status) {
     case 2:  // the model's GLOWBRIDGE_CAPACITY_EXCEEDED
@@ -47,7 +48,8 @@ static inline const char *glowbridge_describe(int status) {
   }
 }
 
-// The model's three regions, and room to work in, of any alignment. The caller owns them all.
+// The memory for a call, all owned by the caller: the model's three regions, and a workspace. The
+// workspace may have any alignment. Only BPE, beam search and translators need one.
 typedef struct glowbridge_memory {
   const uint8_t *weights;
   uint8_t *mutable_region;
@@ -56,19 +58,20 @@ typedef struct glowbridge_memory {
   size_t workspace_size;
 } glowbridge_memory;
 
-// How tokens are chosen. Start from the bundle's NAME_decoding().
+// The settings for generation. Start from the bundle's NAME_decoding(), and change what you need.
 typedef struct glowbridge_decoding {
-  uint32_t max_tokens;
-  int32_t stop_token;  // ends the text and is no part of it; -1 for none
-  float temperature;   // 0 takes the likeliest token
-  uint32_t top_k;      // 0 for all
-  float top_p;         // 1 for all
-  uint32_t seed;
-  uint32_t beams;        // above 1, searches; the temperature must then be 0
+  uint32_t max_tokens;   // the most new tokens to generate
+  int32_t stop_token;    // ends the text, and isn't written; -1 for none
+  float temperature;     // 0 is greedy; above 0, tokens are sampled
+  uint32_t top_k;        // samples from only this many likeliest tokens; 0 for all
+  float top_p;           // then from the fewest that make up this probability; 1 for all
+  uint32_t seed;         // the same seed samples the same text
+  uint32_t beams;        // above 1 runs beam search; the temperature must then be 0
   float length_penalty;  // a beam's log probability is divided by its length to this power
 } glowbridge_decoding;
 
-// Receives one whole UTF-8 character. Anything but 0 ends the generation, which returns it.
+// Receives the generated text, one whole UTF-8 character of `size` bytes per call. Return 0 to
+// continue. Any other value ends the generation, which then returns that value.
 typedef int (*glowbridge_writer)(void *user, const char *character, size_t size);
 
 #endif  // GLOWBRIDGE_TEXT_INTERFACE_H

@@ -1,4 +1,4 @@
-// The little arithmetic that decoding needs, with no maths library.
+// The exponential, logarithm, summation and random numbers for decoding, without the maths library.
 #ifndef GLOWBRIDGE_TEXT_MATHS_HPP
 #define GLOWBRIDGE_TEXT_MATHS_HPP
 
@@ -10,13 +10,13 @@ constexpr float kInfinity = __builtin_inff();
 constexpr float kLn2 = 0.69314718f;
 
 template <class To, class From>
-To same_bits(From from) {
+To bit_cast(From from) {
   To to;
   __builtin_memcpy(&to, &from, sizeof to);
   return to;
 }
 
-// 0 for NaN, and where the result would be denormal.
+// Returns e^x. The result is 0 for NaN, and where it would be denormal.
 inline float exponential(float x) {
   if (!(x > -87.0f)) return 0;
   if (x > 88.0f) return kInfinity;
@@ -24,14 +24,14 @@ inline float exponential(float x) {
   const float rest = x - static_cast<float>(power) * kLn2;
   float series = 1;
   for (int term = 7; term > 0; --term) series = 1 + series * rest * (1 / static_cast<float>(term));
-  return series * same_bits<float>(static_cast<uint32_t>(power + 127) << 23);
+  return series * bit_cast<float>(static_cast<uint32_t>(power + 127) << 23);
 }
 
-// Minus infinity for anything below the normal numbers.
+// Returns the natural logarithm, or minus infinity for anything below the smallest normal float.
 inline float logarithm(float x) {
   if (!(x >= 0x1p-126f)) return -kInfinity;
-  const uint32_t bits = same_bits<uint32_t>(x);
-  const float mantissa = same_bits<float>((bits & 0x7FFFFF) | 0x3F800000);
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const float mantissa = bit_cast<float>((bits & 0x7FFFFF) | 0x3F800000);
   const float ratio = (mantissa - 1) / (mantissa + 1);
   float series = 0;
   for (int term = 15; term > 0; term -= 2)
@@ -39,8 +39,8 @@ inline float logarithm(float x) {
   return static_cast<float>(static_cast<int32_t>(bits >> 23) - 127) * kLn2 + 2 * ratio * series;
 }
 
-// A compensated sum: a large vocabulary's many small terms would otherwise be lost.
-class Sum {
+// Kahan summation. A plain sum would lose a large vocabulary's many small terms.
+class KahanSum {
  public:
   void add(float term) {
     const float corrected = term - lost_, total = total_ + corrected;
@@ -54,12 +54,12 @@ class Sum {
   float total_ = 0, lost_ = 0;
 };
 
-// SplitMix64, whose streams are unrelated even for neighbouring seeds.
+// The SplitMix64 generator, whose streams are unrelated even for neighbouring seeds.
 class Random {
  public:
   explicit Random(uint32_t seed) : state_(seed) {}
 
-  // In [0, 1).
+  // Returns a number in [0, 1).
   float uniform() {
     uint64_t bits = state_ += 0x9E3779B97F4A7C15;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;

@@ -1,4 +1,4 @@
-// A bundle's text loader as a Python class. `Binding` is as for the class Model, with a `Text`.
+// The pybind11 class `Text` of a text bundle's Python module.
 #ifndef GLOWBRIDGE_TEXT_MODULE_HPP
 #define GLOWBRIDGE_TEXT_MODULE_HPP
 
@@ -14,6 +14,8 @@ namespace glowbridge::text {
 
 namespace py = pybind11;
 
+// `Binding` is the one that PythonModel takes, with a `Text` type as well. `kRuns` adds the method
+// `run_text`, and `kGenerates` adds `generate`.
 template <class Binding, bool kRuns, bool kGenerates>
 class PythonText {
   using Text = typename Binding::Text;

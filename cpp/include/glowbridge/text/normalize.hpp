@@ -1,4 +1,5 @@
-// The stages that change characters: case, accents, and Unicode's normalization forms.
+// The tokenizer's normalizer stages: lowercasing, stripping accents, and Unicode normalization
+// forms. stream.hpp explains what a stage is.
 #ifndef GLOWBRIDGE_TEXT_NORMALIZE_HPP
 #define GLOWBRIDGE_TEXT_NORMALIZE_HPP
 
@@ -6,8 +7,9 @@
 
 namespace glowbridge::text {
 
-// Replaces each character by any number of others. `kRuleOf` gives an offset into `kRules`, where a
-// count is followed by that many items: twice a code point, or twice a distance plus one.
+// Replaces each character with zero or more others. `kRuleOf` maps a character to an offset into
+// `kRules`, where a count is followed by that many items. An item is 2 * code point, or 2 *
+// distance + 1 for a character at that distance from the original.
 template <const Ranges &kRuleOf, const int32_t *kRules>
 struct Replace {
   template <class Out>
@@ -21,7 +23,8 @@ struct Replace {
   }
 };
 
-// Hangul syllables are a grid of leading, vowel and trailing letters. Trailing letter 0 is none.
+// Hangul is composed by arithmetic: its syllables form a grid of leading, vowel and trailing
+// letters. Trailing letter 0 means that there is none.
 namespace hangul {
 constexpr Symbol kSyllable = 0xAC00, kLead = 0x1100, kVowel = 0x1161, kTrail = 0x11A7;
 constexpr Symbol kLeads = 19, kVowels = 21, kTrails = 28, kSyllables = kLeads * kVowels * kTrails;
@@ -47,7 +50,7 @@ struct DecomposeHangul {
   }
 };
 
-// Sorts each run of combining marks by class, keeping the order within a class.
+// Canonical ordering: sorts each run of combining marks by class, with a stable sort.
 template <const Ranges &kClasses>
 class OrderMarks {
  public:
@@ -69,7 +72,7 @@ class OrderMarks {
   Queue<kLongestRun> marks_;
 };
 
-// Canonical composition. It follows OrderMarks, which keeps each run of marks within bounds.
+// Canonical composition. It must follow OrderMarks, which limits the length of a run of marks.
 template <const Ranges &kClasses, const Pairs<uint32_t, 3> &kComposites>
 class Compose {
  public:

@@ -1,4 +1,4 @@
-// The parts of a bundle's command-line program.
+// Flag parsing, input and output for a text bundle's command-line program, NAME.main.cpp.
 #ifndef GLOWBRIDGE_TEXT_PROGRAM_HPP
 #define GLOWBRIDGE_TEXT_PROGRAM_HPP
 
@@ -10,6 +10,7 @@
 
 namespace glowbridge::text::program {
 
+// Parses all of `text` as a number. A negative one is refused if `Number` is unsigned.
 template <class Number>
 bool read_number(const std::string &text, Number &number) {
   std::istringstream stream(text);
@@ -28,7 +29,7 @@ inline bool read_flag(const std::string &flag, const std::string &value,
   return false;
 }
 
-// Prints the usage and returns false if the flags are wrong.
+// Parses the command line into `decoding`. If it is wrong, prints the usage and returns false.
 inline bool read_flags(int count, char **arguments, glowbridge_decoding &decoding) {
   bool has_temperature = false;
   for (int index = 1; index < count; index += 2) {
@@ -56,7 +57,8 @@ void print_values(Tensor tensor) {
     std::cout << (index ? " " : "") << +tensor[index];
 }
 
-// A line that fails is reported, and still ends a line of output. Returns the exit status.
+// Calls `handle(line)` on each line of standard input, and returns the exit status. A line that
+// fails is reported on standard error, and still ends a line of output.
 template <class Handle>
 int for_each_line(bool supported, Handle handle) {
   if (!supported) {

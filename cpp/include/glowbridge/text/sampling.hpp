@@ -1,4 +1,5 @@
-// Chooses a token from a model's scores, without sorting them and so with no memory.
+// Chooses the next token from a model's scores: greedily, or by temperature, top-k and top-p
+// sampling. It searches for thresholds in place of sorting, and so needs no workspace.
 #ifndef GLOWBRIDGE_TEXT_SAMPLING_HPP
 #define GLOWBRIDGE_TEXT_SAMPLING_HPP
 
@@ -6,18 +7,18 @@
 
 namespace glowbridge::text {
 
-// What a model says of each token that may come next.
+// A view of the model's score for each token that may come next.
 struct Scores {
   const float *values;
   int32_t size;
-  bool probabilities;  // and not logits
+  bool probabilities;  // whether the values are probabilities, and not logits
 
   float logit(int32_t token) const {
     return probabilities ? logarithm(values[token]) : values[token];
   }
 
-  // The first of equals.
-  int32_t likeliest() const {
+  // Returns the token with the highest score, or the first of them on a tie.
+  int32_t argmax() const {
     int32_t best = 0;
     for (int32_t token = 1; token < size; ++token) {
       if (values[token] > values[best]) best = token;
@@ -26,18 +27,18 @@ struct Scores {
   }
 };
 
-// The softmax of some scores at a temperature, not yet divided by its sum.
-class Weights {
+// The unnormalized softmax of the scores at a temperature, computed on demand.
+class Softmax {
  public:
-  Weights(Scores scores, float temperature)
-      : scores_(scores), top_(scores.logit(scores.likeliest())), temperature_(temperature) {}
+  Softmax(Scores scores, float temperature)
+      : scores_(scores), top_(scores.logit(scores.argmax())), temperature_(temperature) {}
 
   float logarithm_of(int32_t token) const { return (scores_.logit(token) - top_) / temperature_; }
   float operator[](int32_t token) const { return exponential(logarithm_of(token)); }
 
-  // Of the tokens that score at least `floor`.
+  // Returns the total weight of the tokens that score at least `floor`.
   float sum(float floor = -kInfinity) const {
-    Sum sum;
+    KahanSum sum;
     for (int32_t token = 0; token < scores_.size; ++token) {
       if (scores_.values[token] >= floor) sum.add((*this)[token]);
     }
@@ -49,14 +50,15 @@ class Weights {
   float top_, temperature_;
 };
 
-// The largest float for which `enough` holds, given that it holds for all smaller ones too.
+// Returns the largest float for which `enough` is true. It must be true for all smaller ones too.
+// This is a binary search over the floats' bit patterns, mapped to integers of the same order.
 template <class Enough>
-float highest_floor(Enough enough) {
+float highest_threshold(Enough enough) {
   constexpr uint32_t kSign = 0x80000000;
   const auto value_of = [](uint32_t rank) {
-    return same_bits<float>(rank & kSign ? rank ^ kSign : ~rank);
+    return bit_cast<float>(rank & kSign ? rank ^ kSign : ~rank);
   };
-  uint32_t low = ~same_bits<uint32_t>(-kInfinity), high = same_bits<uint32_t>(kInfinity) ^ kSign;
+  uint32_t low = ~bit_cast<uint32_t>(-kInfinity), high = bit_cast<uint32_t>(kInfinity) ^ kSign;
   while (low < high) {
     const uint32_t middle = high - (high - low) / 2;
     if (enough(value_of(middle))) {
@@ -68,13 +70,14 @@ float highest_floor(Enough enough) {
   return value_of(low);
 }
 
-// Applies the temperature, then top-k, then top-p. Tokens that tie with the last one kept stay too.
+// Returns the next token. It applies the temperature, then top-k, then top-p. Tokens that tie with
+// the last one kept are kept too.
 inline int32_t choose(Scores scores, const glowbridge_decoding &decoding, Random &random) {
-  if (decoding.temperature == 0) return scores.likeliest();
-  const Weights weights(scores, decoding.temperature);
+  if (decoding.temperature == 0) return scores.argmax();
+  const Softmax weights(scores, decoding.temperature);
   float floor = -kInfinity;
   if (decoding.top_k != 0) {
-    floor = highest_floor([&](float candidate) {
+    floor = highest_threshold([&](float candidate) {
       uint32_t count = 0;
       for (int32_t token = 0; token < scores.size; ++token)
         count += scores.values[token] >= candidate;
@@ -83,16 +86,16 @@ inline int32_t choose(Scores scores, const glowbridge_decoding &decoding, Random
   }
   if (decoding.top_p < 1) {
     const float wanted = decoding.top_p * weights.sum(floor);
-    floor = highest_floor(
+    floor = highest_threshold(
         [&](float candidate) { return candidate <= floor || weights.sum(candidate) >= wanted; });
   }
   const float drawn = random.uniform() * weights.sum(floor);
-  Sum passed;
+  KahanSum passed;
   for (int32_t token = 0; token < scores.size; ++token) {
     if (scores.values[token] >= floor) passed.add(weights[token]);
     if (passed.value() > drawn) return token;
   }
-  return scores.likeliest();
+  return scores.argmax();
 }
 
 }  // namespace glowbridge::text

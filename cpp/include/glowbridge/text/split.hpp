@@ -1,4 +1,5 @@
-// The stages that cut text into words.
+// The tokenizer's pre-tokenizer stages, which split a text into words. stream.hpp explains what a
+// stage is.
 #ifndef GLOWBRIDGE_TEXT_SPLIT_HPP
 #define GLOWBRIDGE_TEXT_SPLIT_HPP
 
@@ -6,8 +7,8 @@
 
 namespace glowbridge::text {
 
-// `kKinds` gives 0 for a character to drop and 1 for one that stands alone. Neighbours of any other
-// kind stay together if it is the same.
+// Splits by the kind of each character. In `kKinds`, 0 marks a character to drop, and 1 a character
+// that is a word of its own. For other kinds, a word ends where the kind changes.
 template <const Ranges &kKinds>
 class Split {
  public:
@@ -25,7 +26,7 @@ class Split {
   uint32_t last_ = kDropped;
 };
 
-// Makes each word start with a space.
+// Puts a space before each word that doesn't start with one (ByteLevel's add_prefix_space).
 class LeadingSpace {
  public:
   template <class Out>
@@ -39,8 +40,12 @@ class LeadingSpace {
   bool at_start_ = true;
 };
 
-// GPT-2's words: an English contraction; a run of letters, of numbers or of anything else, with up
-// to one space before it; or a run of white space, without its last character if more text follows.
+// Splits as GPT-2's regular expression does. A word is one of:
+//
+//   - an English contraction, such as 's or 'll
+//   - a run of letters, of numbers or of other characters, with up to one space before it
+//   - a run of white space, without its last character if more text follows
+//
 // `kKinds` gives 1 for white space, 2 for letters, 3 for numbers and 0 for the rest.
 template <const Ranges &kKinds>
 class SplitLikeGpt2 {
@@ -70,7 +75,8 @@ class SplitLikeGpt2 {
     while (length-- > 0) out(ahead_.pop());
   }
 
-  // How many letters join an apostrophe at the front.
+  // Returns the number of letters in a contraction at the front of the queue, or 0 if none is
+  // there.
   size_t contraction() const {
     if (ahead_[0] != '\'' || ahead_.size() < 2) return 0;
     const Symbol first = ahead_[1], second = ahead_.size() > 2 ? ahead_[2] : kNone;
@@ -83,13 +89,14 @@ class SplitLikeGpt2 {
   uint32_t run_ = kNone;  // the kind that would continue the current word
 };
 
-// Replaces a character by those that stand for its UTF-8 bytes in a byte-level vocabulary.
-template <const uint16_t *kStandIns>
+// ByteLevel's mapping: replaces each UTF-8 byte of a character with the character that stands for
+// it in a byte-level vocabulary.
+template <const uint16_t *kBytesToUnicode>
 struct SpellBytes {
   template <class Out>
   void put(Symbol symbol, Out &out) {
     if (!is_character(symbol)) return out(symbol);
-    for (const uint8_t byte : to_utf8(symbol)) out(kStandIns[byte]);
+    for (const uint8_t byte : to_utf8(symbol)) out(kBytesToUnicode[byte]);
   }
 };
 

@@ -1,9 +1,11 @@
-// A tokenizer is a chain of stages through which symbols flow, so its memory doesn't grow with the
-// text. A symbol is a character or a boundary. At a boundary, a stage passes on whatever it holds
-// and then the boundary itself, and starts afresh.
+// The core of the tokenizer: a chain of stages that pass symbols on one at a time, so that memory
+// doesn't grow with the text. A symbol is a Unicode character or a boundary.
 //
-// A stage has `put(symbol, out)`. The chain ends in a word model, which has `add(character)` and
-// `finish(tokens)`, and turns the characters between two boundaries into tokens.
+// A stage, such as a normalizer or a pre-tokenizer, has `put(symbol, out)`. At a boundary it
+// flushes whatever it holds, passes the boundary on, and resets.
+//
+// The chain ends in a word model (WordLevel, WordPiece or BPE), which has `add(character)` and
+// `finish(tokens)`. It turns the characters between two boundaries into token ids.
 #ifndef GLOWBRIDGE_TEXT_STREAM_HPP
 #define GLOWBRIDGE_TEXT_STREAM_HPP
 
@@ -12,14 +14,16 @@
 
 namespace glowbridge::text {
 
+// A code point, or one of the boundaries below.
 using Symbol = uint32_t;
 constexpr Symbol kBreak = 0x200000;       // between two words
 constexpr Symbol kRunTooLong = 0x200001;  // a stage had to hold more than kLongestRun characters
-constexpr Symbol kToken = 0x80000000;     // plus the id of a token that needs no further work
+constexpr Symbol kToken = 0x80000000;     // kToken + id is a finished token, such as an added one
 constexpr size_t kLongestRun = 128;
 
 constexpr bool is_character(Symbol symbol) { return symbol < kBreak; }
 
+// A ring buffer of symbols. The caller must not push when it is full.
 template <size_t Capacity>
 class Queue {
  public:
@@ -47,8 +51,9 @@ class Queue {
     while (!empty()) out(pop());
   }
 
-  // For a stage that looks ahead: `advance` takes from the front once the queue is full. Any symbol
-  // but a character empties the queue instead, and is left to the caller by returning false.
+  // Implements look-ahead. A character is queued, and `advance` is called to consume from the front
+  // while the queue is full. For a boundary, `advance` is called until the queue is empty, and the
+  // result is false: the caller must pass the boundary on.
   template <class Advance>
   bool look_ahead(Symbol symbol, Advance advance) {
     const bool queued = is_character(symbol);
@@ -62,10 +67,10 @@ class Queue {
   size_t first_ = 0, size_ = 0;
 };
 
-// Where tokens go. After the first failure, none does.
+// The sink for token ids. It keeps the first error, and discards all ids after it.
 class Tokens {
  public:
-  // `receive(id)` returns 0 or a failure's code, and must outlive this object.
+  // `receive(id)` returns 0 or an error code, and must outlive this object.
   template <class Receive>
   explicit Tokens(Receive *receive)
       : receiver_(receive), call_([](void *receiver, int32_t id) -> int {
@@ -89,6 +94,7 @@ class Tokens {
   int status_ = 0;
 };
 
+// Connects each stage's output to the next stage. The last type is the word model.
 template <class Stage, class... Rest>
 class Chain {
  public:
@@ -117,6 +123,7 @@ class Chain<WordModel> {
   Tokens &tokens_;
 };
 
+// Runs `size` bytes of UTF-8 through the stages, and sends the ids or an error to `tokens`.
 template <class... Stages>
 void tokenize(const char *text, size_t size, Arena arena, Tokens &tokens) {
   // A byte-order mark says how a file is encoded, and is no part of its text.
@@ -132,10 +139,10 @@ void tokenize(const char *text, size_t size, Arena arena, Tokens &tokens) {
   chain(kBreak);
 }
 
-// A bundle's whole tokenizer, with the tokens that it puts before and after a text.
+// The type of a bundle's generated tokenizer, which also adds the special tokens around a text.
 using Tokenizer = void(const char *text, size_t size, Arena arena, Tokens &tokens);
 
-// Calls `receive(id)` on each token until it returns a failure's code.
+// Calls `receive(id)` on each token, until it returns nonzero. Returns 0 or the first error code.
 template <class Receive>
 int for_each_token(Tokenizer &tokenizer, const char *text, size_t size, Arena arena,
                    Receive receive) {
@@ -144,7 +151,8 @@ int for_each_token(Tokenizer &tokenizer, const char *text, size_t size, Arena ar
   return tokens.status();
 }
 
-// Writes the ids that fit, and counts them all.
+// Writes up to `capacity` ids, and sets `count` to the number in the whole text. Returns
+// GLOWBRIDGE_OUTPUT_TOO_SMALL if they don't all fit.
 inline int encode(Tokenizer &tokenizer, const char *text, size_t size, Arena arena, int32_t *ids,
                   size_t capacity, size_t &count) {
   count = 0;

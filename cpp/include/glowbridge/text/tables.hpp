@@ -1,4 +1,5 @@
-// The kinds of constant table that a tokenizer is made of.
+// The types of a tokenizer's constant tables, and their lookups, which are all binary searches. The
+// tables themselves are in the generated NAME.tokenizer.cpp.
 #ifndef GLOWBRIDGE_TEXT_TABLES_HPP
 #define GLOWBRIDGE_TEXT_TABLES_HPP
 
@@ -6,7 +7,7 @@
 
 namespace glowbridge::text {
 
-// The first index in [low, high) at which `before` is false.
+// Returns the first index in [low, high) for which `before` is false, or `high` if there is none.
 template <class Before>
 size_t bisect(size_t low, size_t high, Before before) {
   while (low < high) {
@@ -20,7 +21,8 @@ size_t bisect(size_t low, size_t high, Before before) {
   return low;
 }
 
-// A value for every code point. The first range starts at 0, and each lasts until the next.
+// Maps every code point to a value. The first range starts at 0, and each ends where the next
+// starts.
 struct Ranges {
   const uint32_t *starts;
   const uint16_t *values;
@@ -31,7 +33,7 @@ struct Ranges {
   }
 };
 
-// Byte strings, end to end. `offsets` has one entry more than there are strings.
+// Byte strings, stored end to end. `offsets` has `size` + 1 entries.
 struct Strings {
   const uint8_t *bytes;
   const uint32_t *offsets;
@@ -43,18 +45,19 @@ struct Strings {
 
 constexpr uint32_t kNone = UINT32_MAX;
 
-// A value for each of some sorted strings.
+// Maps strings to values, as a vocabulary does. The keys are sorted.
 struct Lexicon {
   Strings keys;
   const uint32_t *values;
 };
 
-// The keys of a lexicon that start with the characters given so far.
+// A cursor that walks a lexicon like a trie: the range of keys that start with the characters added
+// so far.
 class Prefix {
  public:
   explicit Prefix(const Lexicon &lexicon) : lexicon_(&lexicon), high_(lexicon.keys.size) {}
 
-  // Returns whether any key is left.
+  // Appends a character, and returns whether any key still matches.
   bool add(uint32_t character) {
     const Strings &keys = lexicon_->keys;
     for (const uint8_t byte : to_utf8(character)) {
@@ -70,7 +73,7 @@ class Prefix {
 
   bool empty() const { return depth_ == 0; }
 
-  // The value of the key that is exactly these characters, or kNone.
+  // Returns the value of the key that is exactly these characters, or kNone.
   uint32_t value() const {
     return low_ < high_ && lexicon_->keys.length(low_) == depth_ ? lexicon_->values[low_] : kNone;
   }
@@ -85,7 +88,7 @@ struct Match {
   uint32_t value;
 };
 
-// The longest key that continues `prefix` with characters[first], characters[first + 1] and so on.
+// Finds the longest key that continues `prefix` with the characters from index `first` on.
 template <class Characters>
 Match longest_match(Prefix prefix, const Characters &characters, size_t first) {
   Match match{0, kNone};
@@ -95,13 +98,13 @@ Match longest_match(Prefix prefix, const Characters &characters, size_t first) {
   return match;
 }
 
-// Rows of `Width` numbers, sorted by their first two.
+// Rows of `Width` numbers, sorted by the first two, which are the key. BPE's merges are an example.
 template <class Number, size_t Width>
 struct Pairs {
   const Number *rows;
   size_t size;
 
-  // The rest of the row that starts with `left` and `right`, or null.
+  // Returns the rest of the row that starts with `left` and `right`, or null if there is none.
   const Number *find(uint32_t left, uint32_t right) const {
     const size_t index = bisect(0, size, [&](size_t candidate) {
       const Number *row = rows + candidate * Width;

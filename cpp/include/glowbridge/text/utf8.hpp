@@ -1,4 +1,4 @@
-// UTF-8 to code points and back.
+// Converts between UTF-8 and Unicode code points.
 #ifndef GLOWBRIDGE_TEXT_UTF8_HPP
 #define GLOWBRIDGE_TEXT_UTF8_HPP
 
@@ -6,6 +6,7 @@
 
 namespace glowbridge::text {
 
+// The one to four bytes that encode a character.
 struct Utf8 {
   uint8_t bytes[4];
   size_t size;
@@ -24,12 +25,13 @@ inline Utf8 to_utf8(uint32_t character) {
   return result;
 }
 
-// Takes bytes one at a time. Overlong forms, surrogates and values past U+10FFFF are invalid.
+// An incremental decoder. Overlong forms, surrogates and values past U+10FFFF are invalid.
 class Utf8Decoder {
  public:
   static constexpr uint32_t kInvalid = 0x110000;
 
-  // Passes on each character, and one kInvalid for each maximal ill-formed part.
+  // Takes one byte. Calls `out` on each complete character, and with kInvalid once for each maximal
+  // ill-formed sequence.
   template <class Out>
   void put(uint8_t byte, Out &&out) {
     if (missing_ != 0 && byte >= low_ && byte <= high_) {
@@ -48,6 +50,7 @@ class Utf8Decoder {
     high_ = byte == 0xED ? 0x9F : byte == 0xF4 ? 0x8F : 0xBF;
   }
 
+  // Ends the input. An incomplete character is reported as kInvalid.
   template <class Out>
   void finish(Out &&out) {
     if (missing_ != 0) out(kInvalid);
@@ -56,7 +59,7 @@ class Utf8Decoder {
 
  private:
   uint32_t value_ = 0, missing_ = 0;
-  uint32_t low_ = 0, high_ = 0;  // what the next byte may be
+  uint32_t low_ = 0, high_ = 0;  // the valid range of the next byte
 };
 
 template <class Out>

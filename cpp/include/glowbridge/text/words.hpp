@@ -1,4 +1,6 @@
-// The word models that look words, or their pieces, up. `kUnknown` is an id, or kNone to fail.
+// The WordLevel and WordPiece models, which turn a word into ids by looking it up in the
+// vocabulary. `kUnknown` is the id of the unknown token, or kNone to fail with
+// GLOWBRIDGE_UNKNOWN_TEXT.
 #ifndef GLOWBRIDGE_TEXT_WORDS_HPP
 #define GLOWBRIDGE_TEXT_WORDS_HPP
 
@@ -6,6 +8,7 @@
 
 namespace glowbridge::text {
 
+// Maps each whole word to one id.
 template <const Lexicon &kVocabulary, uint32_t kUnknown>
 class WordLevel {
  public:
@@ -22,8 +25,9 @@ class WordLevel {
   Prefix word_{kVocabulary};
 };
 
-// Takes the longest piece again and again. All pieces but the first have `kMarker`, which ends in a
-// zero, before them. A word that this doesn't use up, or that is too long, is unknown as a whole.
+// Splits a word greedily into the longest pieces in the vocabulary. All pieces but the first have
+// the zero-terminated prefix `kMarker`, usually "##". A word that can't be split, or that has more
+// than `kLongest` characters, becomes one unknown token.
 template <const Lexicon &kVocabulary, uint32_t kUnknown, const uint32_t *kMarker, size_t kLongest>
 class WordPiece {
  public:

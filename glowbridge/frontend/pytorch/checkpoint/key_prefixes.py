@@ -1,4 +1,7 @@
-"""The ways to read a `state_dict` whose keys a wrapper or a training framework has prefixed."""
+"""Matches a `state_dict` to a module when a wrapper or a training framework has prefixed its keys.
+
+It lists the candidates, such as the keys without `module.`, for `selection.py` to choose from.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,27 +13,27 @@ import torch
 
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import Metadata, StateDict
 
-# What DataParallel and torch.compile put into keys, at any depth.
+# DataParallel and torch.compile insert these into keys, at any depth.
 _WRAPPERS = frozenset({"module", "_orig_mod"})
-# A Lightning module keeps its losses and metrics beside this.
+# A Lightning module keeps the network under this prefix, and its losses and metrics beside it.
 _LIGHTNING = "model."
 _MAX_PREFIX_DEPTH = 3
 
 
 def is_complete(weights: StateDict) -> bool:
-    """Whether it leaves out no key, or only those beside Lightning's model."""
+    """Whether stripping the prefix dropped no key, or only keys beside Lightning's `model.`."""
     return not weights.dropped or weights.prefix == _LIGHTNING
 
 
 class KeyRemapper:
-    """Renames a table's keys, and its metadata with them, to those of one module."""
+    """Renames the keys of a `state_dict`, and of its metadata, to those of one module."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._keys = {_unwrapped(key): key for key in module.state_dict(keep_vars=True)}
         self._paths = _chains(path for path, _ in module.named_modules(remove_duplicate=False))
 
     def candidates(self, weights: StateDict) -> Iterator[StateDict]:
-        """The table as it was saved comes first, then those with more and more taken off."""
+        """Yields the weights as they were saved, and then with ever longer prefixes stripped."""
         for part in _under_prefixes(weights):
             yield part
             entries = {self._own_key(key): item for key, item in part.entries.items()}
@@ -39,7 +42,10 @@ class KeyRemapper:
                 yield replace(part, entries=entries, metadata=metadata)
 
     def _own_key(self, key: str) -> str:
-        """A key that the module lacks moves with its layer, whose load hook may rename it."""
+        """The module's name for a key.
+
+        An unknown key follows its layer, whose hook may rename it.
+        """
         plain = _unwrapped(key)
         if plain in self._keys:
             return self._keys[plain]
@@ -49,7 +55,7 @@ class KeyRemapper:
         return f"{self._paths[path][0]}.{plain[len(path) :].lstrip('.')}".lstrip(".")
 
     def _own_metadata(self, metadata: Metadata) -> Metadata:
-        """A wrapper has a version of its own, so layers are matched from the inside out."""
+        """Renames the metadata from the inside out, since each wrapper has a version of its own."""
         return {
             own: metadata[saved]
             for plain, chain in _chains(metadata).items()
@@ -62,7 +68,7 @@ def _unwrapped(key: str) -> str:
 
 
 def _chains(paths: Iterable[str]) -> dict[str, list[str]]:
-    """For each path without wrappers, the paths that come to it, the innermost first."""
+    """Groups the paths that are equal without their wrappers, with the innermost first."""
     chains = defaultdict(list)
     for path in sorted(paths, key=len, reverse=True):
         chains[_unwrapped(path)].append(path)
@@ -70,12 +76,13 @@ def _chains(paths: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _under_prefixes(weights: StateDict) -> Iterator[StateDict]:
-    """The table, then each part of it that lies under one prefix."""
+    """Yields the weights, and then each subset whose keys share a prefix, with that stripped."""
     yield weights
     metadata = _by_first_name(weights.metadata or {})
     for head, entries in _by_first_name(weights.entries).items():
         entries.pop("", None)
-        # One of the other keys is enough to rule a part out, except beside Lightning's.
+        # One dropped key is enough to rule a subset out. Under Lightning all are kept, for the
+        # notice.
         start = f"{head}."
         others = (weights.prefix + key for key in weights.required if not key.startswith(start))
         dropped = weights.dropped + tuple(others if start == _LIGHTNING else islice(others, 1))

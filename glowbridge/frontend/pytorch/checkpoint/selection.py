@@ -1,4 +1,8 @@
-"""Chooses the weights in a checkpoint that fit a module: none is left random, none is guessed."""
+"""Chooses the `state_dict` in a checkpoint that fits a module, and loads it.
+
+No weight is left at its random initial value. If two different sets fit, such as a model and its
+moving average, that is an error and not a guess.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -29,7 +33,11 @@ _MAX_ATTEMPTS = 12
 def load_weights(
     build: Build, state_dicts: Sequence[StateDict], path: Path, *, keeps_versions: bool = True
 ) -> tuple[torch.nn.Module, list[str]]:
-    """The module with the table that fits it, and notices. `build` makes a fresh module."""
+    """Returns the loaded module and any notices.
+
+    `build` makes a fresh module. `keeps_versions` says whether the file's format can store
+    PyTorch's version metadata, which safetensors can't.
+    """
     module = build()
     own, remapper = module.state_dict(keep_vars=True), KeyRemapper(module)
     candidates = [list(remapper.candidates(weights)) for weights in state_dicts]
@@ -42,7 +50,7 @@ def load_weights(
     complete.sort(key=lambda group: max(map(fit, group)), reverse=True)
     chosen, notices = max(complete[0], key=fit), list[str]()
     if has_load_hooks(module):
-        # Its hooks may rename any key, so only loading shows what fits.
+        # A load hook may rename any key, so only loading shows which candidate fits.
         attempts = list(chain(*complete))[:_MAX_ATTEMPTS]
         chosen, module, notices = _first_that_loads(build, attempts, chosen, path, keeps_versions)
     else:
@@ -65,7 +73,7 @@ def ambiguity_error(path: Path, locations: Sequence[str]) -> ModelError:
 def _first_that_loads(
     build: Build, attempts: list[StateDict], closest: StateDict, path: Path, keeps_versions: bool
 ) -> tuple[StateDict, torch.nn.Module, list[str]]:
-    """If none does, the error is that of the one whose keys are `closest` to the module's."""
+    """Loads each attempt in turn. If none fits, raises the error of the `closest` one."""
     errors: list[ModelError] = []
     for part in attempts:
         try:
@@ -82,7 +90,7 @@ def _first_that_loads(
 
 
 def _is_alternative(part: StateDict, chosen: StateDict, own: Mapping[str, Any]) -> bool:
-    """Whether these weights would fit too, and give other results."""
+    """Whether `part` would fit the module as well as `chosen` does, but has other values."""
     known = sum(key in own or key in chosen.required for key in part.required)
     if known < len(chosen.required):
         return False

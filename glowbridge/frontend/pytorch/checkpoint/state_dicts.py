@@ -1,4 +1,4 @@
-"""Finds the weights inside a checkpoint, and says what they show of their network."""
+"""Finds the `state_dict`s and pickled modules inside a checkpoint, which may nest them in dicts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from glowbridge.core.wording import listing, spell_dims
 _MAX_DEPTH = 3
 _EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
 
-# By each submodule's path, what it recorded about itself, such as its version.
+# A `state_dict`'s `_metadata`: what each submodule recorded, such as its version, by path.
 Metadata = Mapping[str, Mapping[str, Any]]
 
 
@@ -21,11 +21,11 @@ Metadata = Mapping[str, Mapping[str, Any]]
 class StateDict:
     """One `state_dict` in a checkpoint."""
 
-    location: str  # as it is indexed: "['ema']['module']", or "" for the whole file
+    location: str  # its index in the file, like "['ema']['module']"; "" for the whole file
     entries: Mapping[str, Any]
     metadata: Metadata | None = None
-    prefix: str = ""  # taken off the keys
-    dropped: tuple[str, ...] = ()  # the keys without that prefix
+    prefix: str = ""  # what was stripped from the keys
+    dropped: tuple[str, ...] = ()  # keys that were left out because they lack that prefix
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -33,7 +33,7 @@ class StateDict:
 
     @cached_property
     def required(self) -> dict[str, Any]:
-        """The entries that a module has to take. Others, such as an epoch, may lie beside them."""
+        """The entries that a module must load, as opposed to extras such as the epoch."""
         return {
             key: item
             for key, item in self.entries.items()
@@ -52,6 +52,7 @@ def find_modules(content: object) -> dict[str, torch.nn.Module]:
 
 
 def find_state_dicts(content: object) -> list[StateDict]:
+    """Returns every mapping in the checkpoint that holds tensors, and each module's weights."""
     found = []
     for location, item in _walk(content):
         entries = item.state_dict() if isinstance(item, torch.nn.Module) else item
@@ -63,6 +64,7 @@ def find_state_dicts(content: object) -> list[StateDict]:
 
 
 def describe(weights: StateDict) -> str:
+    """Summarizes the layers that the weights suggest, for the error about a missing `--module`."""
     if not weights.tensors:
         return f"no tensors, only {listing(map(repr, weights.required))}"
     layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -85,7 +87,7 @@ def describe(weights: StateDict) -> str:
 
 
 def _walk(item: object, location: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """An optimizer keeps its tensors under numbers, which are not followed."""
+    """Yields each nested item with its location. It skips integer keys, which optimizers use."""
     yield location, item
     if depth < _MAX_DEPTH and isinstance(item, Mapping | list | tuple):
         is_mapping = isinstance(item, Mapping)

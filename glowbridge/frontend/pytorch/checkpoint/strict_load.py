@@ -1,4 +1,4 @@
-"""Calls a module's own `load_state_dict`, and explains what doesn't fit."""
+"""Loads weights through the module's own `load_state_dict`, and reports the keys that don't fit."""
 
 import copy
 from collections import OrderedDict
@@ -16,9 +16,10 @@ from glowbridge.frontend.pytorch.safety.pickles import contains_stub
 
 
 def has_load_hooks(module: torch.nn.Module) -> bool:
-    """Whether loading runs code that may rename or change the weights.
+    """Whether loading runs custom code, which may rename or change the weights.
 
-    That of the layers in `torch.nn` only fills in batch norm's counter, which no result reads.
+    The code in `torch.nn` doesn't count: it only fills in batch norm's counter, which no output
+    depends on.
     """
     return any(
         part._load_state_dict_pre_hooks
@@ -29,6 +30,7 @@ def has_load_hooks(module: torch.nn.Module) -> bool:
 
 
 def mismatched_keys(weights: StateDict, own: Mapping[str, Any]) -> list[str]:
+    """The keys whose shape in the file differs from that in the module's `state_dict`, `own`."""
     return [
         key
         for key, tensor in weights.tensors.items()
@@ -37,8 +39,10 @@ def mismatched_keys(weights: StateDict, own: Mapping[str, Any]) -> list[str]:
 
 
 def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> None:
-    """Only two things are more lenient than in PyTorch: tied weights need just one of their keys,
-    and entries such as an epoch may lie beside the weights.
+    """Loads the weights like `load_state_dict(strict=True)`, with two exceptions.
+
+    Tied weights need only one of their keys, and extras such as the epoch may lie beside the
+    weights.
     """
     name = type(module).__name__
     missing: list[str] = []
@@ -54,7 +58,7 @@ def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> No
 
     _refuse_stubs(weights, module.state_dict(keep_vars=True), path)
     failure = None
-    # TorchScript modules hide this method, though they run the hooks.
+    # A TorchScript module hides this method, but still runs the hooks.
     register: Any = torch.nn.Module.register_load_state_dict_post_hook
     with wrap_errors(f"{name} can't load {path}"), register(module, review):
         try:
@@ -83,7 +87,10 @@ def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> No
 
 
 def _as_state_dict(weights: StateDict, *, copied: bool) -> OrderedDict[str, Any]:
-    """A hook may change tensors in place, and the table may be loaded again afterwards."""
+    """Builds the argument of `load_state_dict`.
+
+    It is `copied` where a hook could change tensors in place, as they may be loaded again.
+    """
     entries = OrderedDict(weights.entries)
     if weights.metadata is not None:
         vars(entries)["_metadata"] = weights.metadata
@@ -95,7 +102,7 @@ def _has_shape(item: object) -> bool:
 
 
 def _tied_to_loaded(own: Mapping[str, Any], missing: Iterable[str]) -> set[str]:
-    """The missing keys whose memory lies inside a loaded tensor. safetensors leaves those out."""
+    """The missing keys whose memory lies inside a loaded tensor. safetensors omits such keys."""
     absent = set(missing)
     spans = {
         key: _span(item)
@@ -118,7 +125,7 @@ def _span(tensor: torch.Tensor) -> range:
 
 
 def _refuse_stubs(weights: StateDict, keys: Iterable[str], path: Path) -> None:
-    """The module would be given a stand-in where the file has an object."""
+    """Raises if the module would load a stub that safe unpickling put in place of an object."""
     read = {key: weights.entries.get(key) for key in keys} | {"_metadata": weights.metadata}
     if skipped := sorted(key for key, item in read.items() if contains_stub(item)):
         raise ModelError(

@@ -1,8 +1,7 @@
-"""Loads weights that were saved without their metadata.
+"""Loads a `state_dict` that was saved without its version metadata.
 
-A module can convert the checkpoints of its earlier versions, and tells them apart by the version in
-a `state_dict`'s metadata. Without that, the weights are loaded as each version in turn, to see
-whether it matters.
+A module can convert checkpoints from its earlier versions, which it tells apart by that metadata.
+Without it, the weights are loaded as each version in turn, to see whether the version matters.
 """
 
 import copy
@@ -28,13 +27,17 @@ _LAZY = UninitializedBuffer | UninitializedParameter
 
 
 class UnknownVersionError(ModelError):
-    """The weights fit the module, but in more than one way."""
+    """The weights fit several versions of the module, with different results."""
 
 
 def load_unversioned(
     build: Build, weights: StateDict, path: Path, *, keeps_versions: bool
 ) -> tuple[torch.nn.Module, list[str]]:
-    """The module and notices. Where the format `keeps_versions`, PyTorch's own reading decides."""
+    """Returns the loaded module and any notices.
+
+    If the version matters, that is an error, unless the format `keeps_versions` and the weights
+    load with no version. They are then loaded as PyTorch would load them.
+    """
     loaded, errors, differing = None, [], []
     first: dict[str, Any] = {}
     for metadata in _possible_metadata(build()):
@@ -53,7 +56,8 @@ def load_unversioned(
         raise errors[-1]
     module, metadata = loaded
     if not differing:
-        if metadata is not None:  # A later attempt failed, perhaps on this very object.
+        # A later attempt failed, and may have changed this same object, so it is loaded again.
+        if metadata is not None:
             load_strictly(module := build(), replace(weights, metadata=metadata), path)
         return module, []
     name, keys = type(module).__name__, listing(map(repr, dict.fromkeys(differing)), 4)
@@ -67,7 +71,7 @@ def load_unversioned(
 
 
 def _possible_metadata(module: torch.nn.Module) -> Iterator[Metadata | None]:
-    """That of today's module, then of its earlier versions, and last none at all."""
+    """Yields the metadata of the current module, then of its earlier versions, and last None."""
     own: Metadata = getattr(module.state_dict(), "_metadata", {})
     yield own
     versions = {path: v for path, entry in own.items() if type(v := entry.get("version")) is int}
@@ -78,6 +82,7 @@ def _possible_metadata(module: torch.nn.Module) -> Iterator[Metadata | None]:
 
 
 def _plain_values(nested: object) -> dict[str, Any]:
+    """Returns copies of the tensors and scalars in a nested dict, keyed by their paths."""
     return {
         str(path[0].key) + keystr(path[1:]): _copy(item)  # type: ignore[attr-defined]
         for path, item in tree_leaves_with_path(nested)
@@ -90,7 +95,7 @@ def _copy(item: object) -> object:
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
-    """Copies of what a hook may set outside the `state_dict`, each layer's class among it."""
+    """Copies what a load hook could set outside the `state_dict`, including each layer's class."""
     found = {}
     for path, part in module.named_modules():
         own = {key: item for key, item in vars(part).items() if key != "_parameters"}
@@ -100,7 +105,7 @@ def _attributes(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _outcome(module: torch.nn.Module, before: dict[str, Any]) -> dict[str, Any]:
-    """What loading did. Attributes that it left alone may differ from one build to the next."""
+    """What loading set. Attributes that it left alone are omitted, as they may differ by build."""
     after = _attributes(module)
     changed = {key: after.get(key) for key in _differences(before, after)}
     return changed | _plain_values(dict(module.state_dict()))
@@ -112,7 +117,7 @@ def _differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Equality of tensors or plain values, under which NaN equals NaN."""
+    """Whether two tensors or scalars are exactly equal, counting NaN as equal to NaN."""
     if isinstance(one, str | torch.dtype) or isinstance(other, str | torch.dtype):
         return type(one) is type(other) and one == other
     try:

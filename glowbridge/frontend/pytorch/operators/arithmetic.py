@@ -1,7 +1,8 @@
-"""Rounded division and remainders as PyTorch computes them, in ONNX operators.
+"""Builds rounded division, remainder and `atan2` from ONNX operators, as PyTorch computes them.
 
-Its exporters divide integers as float32, truncate where PyTorch takes the floor, or take the floor
-of a quotient that is rounded already, so that `1.0 // 0.1` gives 10 where PyTorch gives 9.
+PyTorch's exporters divide integers as float32, truncate where PyTorch takes the floor, or take the
+floor of a quotient that is already rounded, so that `1.0 // 0.1` gives 10 and not 9. Both exporters
+use the translations here.
 """
 
 from collections.abc import Callable
@@ -17,20 +18,21 @@ Value = Any  # a tensor in the graph that either exporter builds
 
 @dataclass(frozen=True)
 class Division:
-    """Each method takes two operands of `dtype`."""
+    """Emits the divisions of two operands of type `dtype`, through either exporter."""
 
-    op: Callable[..., Value]  # takes the operator, its operands and its integer attributes
+    op: Callable[..., Value]  # emits a node, given its type, inputs and integer attributes
     constant: Callable[[np.ndarray], Value]
     dtype: np.dtype
 
     def remainder(self, a: Value, b: Value) -> Value:
-        """It has the divisor's sign, except that a zero has the dividend's."""
+        """`torch.remainder`. The result has the divisor's sign, but a zero has the dividend's."""
         if self.dtype.kind != "f":
             return self.op("Mod", a, b)
         rest = self.op("Mod", a, b, fmod=1)
         return self.op("Where", self._signs_differ(rest, b), self.op("Add", rest, b), rest)
 
     def floor(self, a: Value, b: Value) -> Value:
+        """`torch.div` with `rounding_mode="floor"`."""
         if self.dtype.kind == "f":
             return self._floor_of_floats(a, b)
         op, quotient = self.op, self.op("Div", a, b)
@@ -42,6 +44,7 @@ class Division:
         return op("Sub", quotient, self._one_if_negative(rest))
 
     def trunc(self, a: Value, b: Value) -> Value:
+        """`torch.div` with `rounding_mode="trunc"`."""
         op, quotient = self.op, self.op("Div", a, b)
         if self.dtype.kind != "f":
             return quotient
@@ -79,7 +82,7 @@ class Division:
 
 
 def result_type(*operands: Any) -> np.dtype:
-    """PyTorch's type for an operation on Python numbers, and tensors as `(dtype, is_scalar)`."""
+    """PyTorch's promoted type for two operands: numbers, or tensors as `(dtype, is_scalar)`."""
     a, b = (
         torch.ones(() if x[1] else (1,), dtype=x[0]) if isinstance(x, tuple) else x
         for x in operands
@@ -90,11 +93,15 @@ def result_type(*operands: Any) -> np.dtype:
 def atan2(
     op: Callable[..., Value], constant: Callable[[np.ndarray], Value], y: Value, x: Value
 ) -> Value:
-    """`op` and `constant` are as in `Division`."""
+    """Emits `torch.atan2`, with `op` and `constant` as in `Division`.
+
+    The exporters give -pi for a negative real number, where PyTorch gives pi. One of them also
+    gives NaN for the angle of zero, which every silent frame of a spectrogram has.
+    """
     zero, one, pi = (op("CastLike", constant(np.array(number)), y) for number in (0.0, 1.0, np.pi))
 
     def has_sign(value: Value) -> Value:
-        """The reciprocal tells a negative zero from a positive one."""
+        """Whether the sign bit is set. The reciprocal tells -0 from +0."""
         return op("Or", op("Less", value, zero), op("Less", op("Div", one, value), zero))
 
     height, width = op("Abs", y), op("Abs", x)

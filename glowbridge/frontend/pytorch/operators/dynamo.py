@@ -1,4 +1,8 @@
-"""The corrections for the exporter that reads `torch.export` programs."""
+"""Corrections for the dynamo ONNX exporter, which reads `torch.export` programs.
+
+`TRANSLATIONS` is its `custom_translation_table`. `check_indices` keeps the bounds checks that the
+export would lose.
+"""
 
 import math
 from collections.abc import Callable
@@ -42,6 +46,7 @@ def _cast(operand: Any, dtype: np.dtype) -> Value:
 
 
 def _describe(operand: Any) -> Any:
+    """An operand in the form that `result_type` takes."""
     if not isinstance(operand, ir.Value):
         return operand
     assert operand.dtype is not None and operand.shape is not None
@@ -79,7 +84,7 @@ TRANSLATIONS: dict[Any, Callable[..., Value]] = {
 
 
 def patch_atan2() -> AbstractContextManager[object]:
-    """The table takes no translation for a complex `angle`, but that and `atan2` share a helper."""
+    """Patches the helper of `atan2` and complex `angle`, as the table can't override `angle`."""
     return patch.object(
         core, "_atan2", lambda y, x, dtype: atan2(_op, _constant, y, x), create=True
     )
@@ -100,7 +105,8 @@ def _unpooled_size(node: Node) -> int:
     return math.prod(sizes)
 
 
-# These lose their identity in the export. Each has the place of its indices, and their limit.
+# The export decomposes these, and their bounds checks are lost. Each entry has the position of the
+# indices among the arguments, and a function that gives their exclusive upper limit.
 _INDEXING: dict[Any, tuple[int, Callable[[Node], int]]] = {
     _aten.one_hot: (0, lambda node: node.meta["val"].shape[-1]),
     _aten.max_unpool2d: (1, _unpooled_size),
@@ -112,24 +118,25 @@ _INDEXING: dict[Any, tuple[int, Callable[[Node], int]]] = {
 
 
 def check_indices(program: torch.export.ExportedProgram) -> None:
-    """Pass such indices through an embedding of 0, 1, 2 and so on, which refuses all others."""
+    """Adds a bounds check to the indices of each operator in `_INDEXING`."""
     for module in program.graph_module.modules():
         if not isinstance(module, GraphModule):
             continue
         for node in list(module.graph.nodes):
             if found := _INDEXING.get(getattr(node.target, "overloadpacket", None)):
                 position, limit = found
-                if isinstance(count := limit(node), int):  # and not one that the data decides
+                if isinstance(count := limit(node), int):  # A symbolic limit can't be checked.
                     node.update_arg(position, _bounds_checked(module.graph, node, position, count))
         module.recompile()
 
 
 def _bounds_checked(graph: Graph, reader: Node, position: int, count: int) -> Node:
+    """Looks the indices up in an embedding of 0 to `count` - 1, which refuses any other index."""
     indices: Any = reader.args[position]
 
     def call(target: Any, *arguments: Any, **keywords: Any) -> Node:
         node = graph.call_function(target, arguments, keywords)
-        node.meta.update(reader.meta, val=indices.meta["val"])  # to be named after its layer
+        node.meta.update(reader.meta, val=indices.meta["val"])  # It takes the layer's name.
         return node
 
     with graph.inserting_before(reader):

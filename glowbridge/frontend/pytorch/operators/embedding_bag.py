@@ -1,4 +1,7 @@
-"""`embedding_bag` as one lookup and one scatter. The exporter's loop has no fixed length."""
+"""Translates `embedding_bag` to a Gather and a ScatterElements.
+
+The exporter's own translation is a Loop whose trip count isn't fixed.
+"""
 
 from typing import Any
 
@@ -21,7 +24,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> tuple[Any, ...]:
-    """The parameters are PyTorch's. Of its four results, the last three serve only gradients."""
+    """Takes ATen's arguments. The last three results serve only gradients, so they are empty."""
 
     def constant(content: object, dtype: Any = np.int64) -> Any:
         return _op.Constant(value=ir.tensor(np.array(content, dtype)))

@@ -1,4 +1,4 @@
-"""Corrects the ONNX that either exporter has written."""
+"""Passes over the ONNX that either exporter wrote, which restore details of PyTorch's semantics."""
 
 import re
 
@@ -10,9 +10,9 @@ from glowbridge.graph.editor import insert_before
 from glowbridge.graph.onnx_runtime.negative_indices import INDEXING
 from glowbridge.graph.traits import RESHAPES
 
-MARKER_DOMAIN = "glowbridge"  # of a node that hands on indices which may not be negative
+MARKER_DOMAIN = "glowbridge"  # the domain of the node that marks indices as non-negative
 
-# The operators that refuse a negative index, and that keep their name in a node's metadata.
+# The ATen operators that refuse a negative index, as they appear in a node's metadata.
 _STRICT = re.compile(
     r"target=torch\.ops\.aten\.(embedding|gather|index_select|scatter(_add|_reduce)?"
     r"|_?embedding_bag\w*|nll_loss\w*|cross_entropy_loss)\."
@@ -21,7 +21,10 @@ _DATA_MOVEMENT = RESHAPES | {"Cast", "Expand", "Slice"}
 
 
 def take_strict_lookups(model: ir.Model) -> list[ir.Node]:
-    """The nodes for which PyTorch refuses a negative index. This removes the markers."""
+    """Returns the nodes for which PyTorch refuses a negative index, which ONNX would wrap.
+
+    It also removes the marker nodes that `torchscript.py` inserted.
+    """
     found = []
     for node in list(model.graph.all_nodes()):
         if node.domain == MARKER_DOMAIN:
@@ -38,6 +41,7 @@ def take_strict_lookups(model: ir.Model) -> list[ir.Node]:
 
 
 def _lookups_of(indices: ir.Value) -> list[ir.Node]:
+    """The indexing nodes that receive `indices`, directly or through casts and reshapes."""
     found = []
     for node, slot in indices.uses():
         if node.op_type in INDEXING and slot == 1:
@@ -48,13 +52,17 @@ def _lookups_of(indices: ir.Value) -> list[ir.Node]:
 
 
 def _reads_shape(node: ir.Node) -> bool:
-    """The exporter finds the length of an axis with a Gather, and may count it from the end."""
+    """Whether this is the exporter's own Gather of a dimension, whose index may be negative."""
     producer = node.inputs[0] and node.inputs[0].producer()
     return bool(producer and producer.op_type == "Shape")
 
 
 def fill_clip_bounds(model: ir.Model) -> None:
-    """An absent bound of `clamp` lets infinities through, where that of a Clip stops them."""
+    """Sets each missing bound of a float Clip to infinity.
+
+    Without a bound, `torch.clamp` lets infinities through, but Clip limits them to the largest
+    finite value.
+    """
     clips = [
         node
         for node in model.graph.all_nodes()

@@ -1,7 +1,7 @@
-"""Exports as ONNX's recurrent layers what PyTorch's exporter gets wrong or takes apart.
+"""Translates recurrent layers to ONNX's LSTM, GRU and RNN where the dynamo exporter doesn't.
 
-It unrolls `nn.RNN` and the cells, which hides their state, and it ignores an LSTM's projection.
-Each translation takes the arguments of the ATen operator that it replaces.
+The exporter unrolls `nn.RNN` and decomposes the cells, which hides their state, and it ignores an
+LSTM's `proj_size`. Each translation takes the arguments of the ATen operator that it replaces.
 """
 
 from collections import Counter
@@ -16,7 +16,7 @@ from torch.fx import Node
 Translations = dict[Callable[..., Any], Callable[..., Any]]
 
 _aten = torch.ops.aten
-_op: Any = opset18  # which records nodes while the exporter runs
+_op: Any = opset18  # Its functions add nodes to the graph while the exporter runs.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _layer(
     starts: Sequence[Any],
     directions: Sequence[Sequence[Any]],
 ) -> Any:
-    """One node. Each direction has two matrices, then two biases if any."""
+    """Emits one recurrent node. Each direction has two weight matrices, then two biases if any."""
 
     def reorder(tensor: Any) -> Any:
         gates = (_op.Slice(tensor, [g * hidden], [(g + 1) * hidden], [0]) for g in kind.gates)
@@ -70,10 +70,11 @@ def _layer(
 def _projected_layer(
     x: Any, starts: Sequence[Any], directions: Sequence[Sequence[Any]], from_zero: bool
 ) -> Any:
-    """A plain LSTM whose recurrent weights include the projection, which then follows it.
+    """Emits a projected LSTM as a plain one, followed by the projection.
 
-    Its `h` is the one before the projection, so a start other than zero has no place in it.
-    That start goes into extra units, which have no weights and so fall silent after one step.
+    The projection is also folded into the recurrent weights. The plain LSTM's `h` is the value
+    before the projection, so it can't hold a nonzero initial state. That state goes into extra
+    hidden units, which have no weights and so are zero after one time step.
     """
     projected, hidden = directions[0][-1].shape
     extra = 0 if from_zero else projected
@@ -97,6 +98,8 @@ def _projected_layer(
 
 
 def _layers(kind: _RecurrentOp, from_zero: bool = False) -> Callable[..., Any]:
+    """Returns the translation of a whole `nn.LSTM` or `nn.RNN`, with all of its layers."""
+
     def translate(
         input: Any,
         hx: Any,
@@ -129,6 +132,8 @@ def _layers(kind: _RecurrentOp, from_zero: bool = False) -> Callable[..., Any]:
 
 
 def _cell(kind: _RecurrentOp) -> Callable[..., Any]:
+    """Returns the translation of a cell, as a layer with one time step."""
+
     def translate(
         input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
     ) -> Any:
@@ -151,7 +156,7 @@ CELLS: Translations = {
 
 
 def projected_lstms(from_zero: bool) -> Translations:
-    """`from_zero` promises that each projected LSTM starts from zeros."""
+    """The translation of LSTMs. `from_zero` promises that each projected one starts from zeros."""
     return {_aten.lstm.input: _layers(_LSTM, from_zero)}
 
 
@@ -160,13 +165,16 @@ _ZEROS = (_aten.zeros.default, _aten.new_zeros.default, _aten.zeros_like.default
 
 
 class RecurrentExport:
+    """Chooses the translations for a program, from the way that it calls its recurrent layers."""
+
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         nodes = list(program.graph.nodes)
         self._projected = [node for node in nodes if _is_projected_lstm(node)]
         cells = [node for node in nodes if node.target in CELLS]
-        calls = Counter(node.args[3] for node in cells)  # by their recurrent weights
+        calls = Counter(node.args[3] for node in cells)  # counted by their recurrent weights
         varying = _input_dependent(program)
-        # Lifting such a start would carry the state of the loop's first step, not of its last.
+        # Cells in a loop from a constant state stay decomposed. Lifting that state would carry the
+        # result of the loop's first iteration, and not of its last.
         self._has_loop_from_constant = any(
             calls[node.args[3]] > 1 and varying.isdisjoint(_initial_states(node)) for node in cells
         )

@@ -1,4 +1,8 @@
-"""The corrections for the TorchScript exporter, as wrappers of its symbolic functions."""
+"""Corrections for the TorchScript ONNX exporter, as wrappers of its symbolic functions.
+
+Each wrapper takes the exporter's own symbolic function as `default`. They correct division and
+`atan2`, and keep PyTorch's checks of indices.
+"""
 
 import contextlib
 import importlib
@@ -29,7 +33,10 @@ def _constant(g: Any, content: object) -> Value:
 
 
 def _describe(value: Value) -> Any:
-    """None if the exporter doesn't know the type. A Python number is a constant scalar by now."""
+    """An operand in the form that `result_type` takes, or None if its type is unknown.
+
+    Python numbers have become scalar constants by now.
+    """
     if _is_constant(value) and not (tensor := value.node().t("value")).ndim:
         return tensor.item()
     kinds = _type_utils.JitScalarType
@@ -63,6 +70,7 @@ def _atan2(_default: _Symbolic, g: Any, y: Value, x: Value) -> Value:
 
 
 def _mark_non_negative(g: Any, indices: Value) -> Value:
+    """Inserts a marker node, which `take_strict_lookups` later turns into metadata."""
     if _is_constant(indices):
         return indices
     return g.op(f"{MARKER_DOMAIN}::NonNegative", indices).setType(indices.type())
@@ -74,7 +82,7 @@ def _non_negative(position: int, default: _Symbolic, g: Any, *operands: Value) -
 
 
 def _bounds_checked(g: Any, indices: Value, count: Value) -> Value:
-    """The indices as rows of 0, 1, 2 and so on, which checks them and makes them positive."""
+    """Gathers the indices from `range(count)`, which checks them and wraps negative ones."""
     numbers = g.op("Range", _constant(g, 0), g.op("Cast", count, to_i=_INT64), _constant(g, 1))
     return g.op("Gather", numbers, indices)
 
@@ -86,7 +94,7 @@ def _one_hot(default: _Symbolic, g: Any, indices: Value, classes: Value) -> Valu
 def _scatter_reduce(
     default: _Symbolic, g: Any, data: Value, dim: Value, indices: Value, *rest: Value
 ) -> Value:
-    """The exporter hands these indices through a branch, where the mark would be lost."""
+    """Checks the indices first, since the exporter passes them into an If that loses the marker."""
     if data.type().dim() != 0:
         indices = _bounds_checked(
             g, _mark_non_negative(g, indices), g.op("Gather", g.op("Shape", data), dim)
@@ -95,7 +103,7 @@ def _scatter_reduce(
 
 
 def _index_add(default: _Symbolic, g: Any, *operands: Value) -> Value:
-    """The exporter keeps only the last of the terms that go to one place."""
+    """Sums the terms that share an index, where the exporter would keep only the last."""
     data, dim, indices, source, *alpha = operands
     rank, indices = data.type().dim(), _mark_non_negative(g, indices)
     if not rank or not _is_constant(dim):
@@ -108,7 +116,7 @@ def _index_add(default: _Symbolic, g: Any, *operands: Value) -> Value:
 
 
 def _index(default: _Symbolic, g: Any, data: Value, listed: Value) -> Value:
-    """The exporter makes one flat index of several, in which one axis spills into the next."""
+    """Checks each axis's indices, as the exporter's flat index lets one overflow into the next."""
     parts = [*listed.node().inputs()] if listed.node().kind() == "prim::ListConstruct" else []
     given = [axis for axis, part in enumerate(parts) if not part.node().mustBeNone()]
     is_mask = any(parts[axis].type().scalarType() in ("Bool", "Byte") for axis in given)
@@ -120,6 +128,7 @@ def _index(default: _Symbolic, g: Any, data: Value, listed: Value) -> Value:
     return default(g, data, g.op("prim::ListConstruct", *parts).setType(listed.type()))
 
 
+# The operators that refuse negative indices, by the position of that argument.
 _INDICES_AT = {
     1: ("embedding", "embedding_bag", "cross_entropy_loss", "nll_loss", "nll_loss_nd"),
     2: ("gather", "index_select", "index_copy", "scatter", "scatter_add"),
@@ -140,8 +149,11 @@ _WRAPPERS: dict[str, _Symbolic] = {
 
 @contextlib.contextmanager
 def patch_symbolics(opset: int) -> Iterator[None]:
-    """The exporter has one table for the process, so the caller's own entries are put back."""
-    for version in range(_FIRST_OPSET, opset + 1):  # It fills its table only when it first runs.
+    """Installs the wrappers.
+
+    The registry is global, so the caller's entries are restored on exit.
+    """
+    for version in range(_FIRST_OPSET, opset + 1):  # The registry is filled by these imports.
         importlib.import_module(f"{registration.__package__}.symbolic_opset{version}")
     registry: Any = registration.registry
     with contextlib.ExitStack() as undo:

@@ -1,4 +1,7 @@
-"""What the checks of TorchScript and `torch.export` archives share: the harmless operators."""
+"""The operators that an untrusted TorchScript or `torch.export` archive may call.
+
+An operator is judged by its schema: one that takes free text could name a file, so it is refused.
+"""
 
 import contextlib
 import re
@@ -12,15 +15,15 @@ import torch
 from glowbridge.core.errors import ModelError
 
 _NAMESPACES = frozenset({"aten", "prim", "quantized", "torchvision"})
-# An operator needs text to name a file. Under these names, text is an option or a message.
+# A string argument with one of these names is an option or a message, and not a path.
 _OPTIONS = """UPLO activation algorithm api_name approximate assert_msg cls device_type driver
     equation indexing interpolation message mode msg norm ord p pad_mode padding padding_side reduce
     rounding_mode side type"""
-# Under these, it is an operand of a method of strings, lists or dicts.
+# With one of these names, it is an operand of a method of strings, lists or dicts.
 _OPERANDS = """a b chars dict el fillchar idx ind input inputs item key l new old s self separator
     string substr t to_add values"""
 _TEXT_ARGUMENTS = frozenset(f"{_OPTIONS} {_OPERANDS}".split())
-# Others that take any arguments run Python, compiled code or remote calls.
+# The safe variadic operators. The others run Python, compiled code or remote calls.
 _VARIADIC = frozenset(
     {"aten::einsum", "aten::format", "aten::percentFormat", "aten::has_torch_function"}
     | {"prim::Print", "prim::tolist"}
@@ -28,11 +31,12 @@ _VARIADIC = frozenset(
 
 
 class UnsafeError(Exception):
-    """Holds a phrase for what was found."""
+    """An archive holds something that isn't known to be safe. The argument says what."""
 
 
 @contextlib.contextmanager
 def report_unsafe(path: Path) -> Iterator[None]:
+    """Turns an `UnsafeError` into the message that names `--trust-pickle`."""
     try:
         yield
     except UnsafeError as found:
@@ -44,7 +48,7 @@ def report_unsafe(path: Path) -> Iterator[None]:
 
 @cache
 def is_safe_operator(namespace: str, name: str) -> bool:
-    """Whether PyTorch has this operator, and every form of it only computes with its operands."""
+    """Whether PyTorch has this operator, and every overload only computes with its operands."""
     if namespace not in _NAMESPACES:
         return False
     schemas = torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}")

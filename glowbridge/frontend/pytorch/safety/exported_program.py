@@ -40,12 +40,12 @@ _OTHER_OPERATOR = re.compile(
 )
 _OPERATOR_KEYS = frozenset({"target", "as_operator"})
 _PATTERNS = {"path_name": re.compile(r"(weight|tensor)_\d+")}
-# Text that PyTorch only stores or quotes, and guards, which `Program` never runs.
+# These fields hold text that PyTorch only stores or quotes, or guards, which `Program` never runs.
 _INERT_KEYS = frozenset({"metadata", "as_string", "as_strings", "torch_version", "guards_code"})
 _NAMED_TABLES = re.compile(r"config|\w+_values|as_string_to_argument")
 _NESTED_JSON_KEYS = frozenset({"in_spec", "out_spec", "context"})
 _IMPORTING_KEYS = frozenset({"__enum__", "default_factory_module"})
-# SymPy's classes, symbols such as `s27`, and a few functions; none of Python's built-in ones.
+# A size may use SymPy's classes, symbols such as `s27` and a few functions, but no Python builtin.
 _SIZE_NAME = re.compile(r"[A-Z][A-Za-z]+|[a-z]{1,3}\d+|floor|ceiling|oo|int_oo")
 _SIZE_TEXT = re.compile(r"[a-z]{1,3}\d+|[\d.e+-]+")
 _SIZE_SYNTAX = (
@@ -55,6 +55,7 @@ _SIZE_SYNTAX = (
 
 
 def check_exported_program(path: Path) -> None:
+    """Raises unless every record in the archive is known to be safe to load."""
     with report_unsafe(path):
         with zipfile.ZipFile(path) as archive:
             # With this record, any failure to load falls back on a format that is all pickles.
@@ -79,12 +80,14 @@ def _check_record(name: str, content: bytes) -> None:
 
 
 def _check_json(item: Any, key: str) -> None:
+    """Checks each string in a JSON value, where `key` is the field that holds the value."""
     if isinstance(item, dict):
         if item.get("use_pickle") or not _IMPORTING_KEYS.isdisjoint(item):
             raise UnsafeError("a Python object")
         for inner, part in item.items():
             _check_text(inner, "")
-            if _NAMED_TABLES.fullmatch(key):  # Its keys are names, which may spell any field.
+            # Its keys are user names, and could imitate any field.
+            if _NAMED_TABLES.fullmatch(key):
                 _check_json(part, "")
             elif inner not in _INERT_KEYS:
                 _check_json(part, inner)
@@ -110,6 +113,7 @@ def _check_text(text: str, key: str) -> None:
 
 
 def _is_arithmetic(node: ast.AST) -> bool:
+    """Whether a node of a symbolic size's expression is safe for SymPy to evaluate."""
     if isinstance(node, ast.Name):
         return bool(_SIZE_NAME.fullmatch(node.id))
     if isinstance(node, ast.Constant):  # SymPy evaluates strings as well.

@@ -1,4 +1,8 @@
-"""Opens what `torch.save` wrote. Only `--trust-pickle` lets the file run code."""
+"""Unpickles what `torch.save` wrote. The file can run code only with `--trust-pickle`.
+
+Checkpoints often hold harmless objects beside the weights, such as an `argparse.Namespace`.
+`weights_only` would refuse the file for those, so they are loaded as inert stubs.
+"""
 
 import pickle
 import re
@@ -17,7 +21,7 @@ _STUB_MARK = "_glowbridge_stand_in"
 
 
 class _Ignored:
-    """Takes the place of a training run's settings and scores, which aren't needed."""
+    """A stub for a training run's settings and scores, which aren't needed."""
 
     def __init__(self, *_arguments: object) -> None:
         pass
@@ -27,7 +31,7 @@ class _Ignored:
 
 
 class _DictStub:
-    """Takes the place of a subclass of dict, since PyTorch's unpickler fills only its own."""
+    """A stub for a dict subclass. It makes an OrderedDict, which the safe unpickler can fill."""
 
     def __new__(cls, *_arguments: object) -> Any:
         stub: OrderedDict[Any, Any] = OrderedDict()
@@ -71,10 +75,11 @@ _STUBS: list[Any] = [
 
 
 def load_weights_only(path: Path) -> object:
+    """Loads a checkpoint without running code from it."""
     with wrap_errors(f"{path} is damaged, or PyTorch didn't save it", "Download or save it again"):
         try:
             with torch.serialization.safe_globals(_STUBS):
-                # Python 2 wrote bytes as text. latin1 reads any, despite the warning it draws.
+                # Python 2 pickled bytes as text. latin1 decodes any of it, though PyTorch warns.
                 return torch.load(path, "cpu", weights_only=True, encoding="latin1")
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
@@ -86,7 +91,7 @@ def load_weights_only(path: Path) -> object:
 
 
 def contains_stub(content: object) -> bool:
-    """Whether `load_weights_only` put a stand-in anywhere inside this."""
+    """Whether `load_weights_only` put a stub anywhere inside `content`."""
     pending, seen = [content], set()
     while pending:
         item = pending.pop()
@@ -99,7 +104,7 @@ def contains_stub(content: object) -> bool:
 
 
 def load_trusted(path: Path, script: ModuleType | None) -> object:
-    """`script` has the classes that were in `__main__` when the file was saved."""
+    """Loads any pickle. `script` supplies the classes that were in `__main__` when it was saved."""
     remedy = "If it needs a class of yours, name that with --module FILE.py:Class"
     main = sys.modules["__main__"]
     with wrap_errors(f"{path} can't be unpickled", remedy):

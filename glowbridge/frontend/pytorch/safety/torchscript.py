@@ -24,9 +24,9 @@ _PLAIN_RECORD = re.compile(
 )
 _PICKLED_RECORD = re.compile(r"(data|constants|traced_inputs)\.pkl|code/.*\.debug_pkl")
 _CODE_RECORD = re.compile(r"code/.*\.py")
-_FLATBUFFER = b"PTMF"  # PyTorch looks for this format's mark before it looks for a zip file's.
+_FLATBUFFER = b"PTMF"  # PyTorch checks for this magic number before it checks for a zip file.
 
-# Classes in C++ that only hold the packed weights of quantized layers.
+# These native classes only hold the packed weights of quantized layers.
 _PACKED_WEIGHTS = re.compile(r"__torch__\.torch\.classes\.(quantized|rnn)\.\w+")
 _BUILDER = re.compile(
     r"torch\._utils\._rebuild_\w+|torch\.jit\._pickle\.\w+|collections\.OrderedDict"
@@ -47,11 +47,12 @@ _TOKEN = re.compile(
 
 
 def check_torchscript(path: Path) -> None:
+    """Raises unless every record in the archive is known to be safe to load."""
     with report_unsafe(path), path.open("rb") as stream:
         if stream.read(8)[4:] == _FLATBUFFER:
             raise UnsafeError("a flatbuffer")
         stream.seek(0)
-        reader: Any = torch._C.PyTorchFileReader(stream)  # which sees what loading will see
+        reader: Any = torch._C.PyTorchFileReader(stream)  # `torch.jit.load` uses this same reader.
         for name in reader.get_all_records():
             if _CODE_RECORD.fullmatch(name):
                 _check_code(reader.get_record(name).decode("latin1"), name)
@@ -62,7 +63,7 @@ def check_torchscript(path: Path) -> None:
 
 
 def _check_pickle(content: bytes) -> None:
-    """GLOBAL is the only way in which TorchScript's unpickler names a class or a function."""
+    """Checks each GLOBAL opcode, the only way for this unpickler to name a class or function."""
     for opcode, argument, _ in pickletools.genops(content):
         if opcode.name == "GLOBAL":
             name = str(argument).replace(" ", ".")
@@ -71,6 +72,7 @@ def _check_pickle(content: bytes) -> None:
 
 
 def _check_code(source: str, record: str) -> None:
+    """Tokenizes TorchScript source, and checks each operator and class that it names."""
     for token in _TOKEN.finditer(source):
         if token["other"]:  # Comments and other quotes could hide code from this check.
             raise UnsafeError(f"the character {token['other']!r} in the code of {record!r}")
@@ -89,9 +91,9 @@ def _check_code(source: str, record: str) -> None:
 
 
 def _is_plain_class(name: str) -> bool:
-    """Whether it is defined in the archive's own code, or only holds weights.
+    """Whether the class is defined in the archive's own code, or only holds packed weights.
 
-    A bare namespace doesn't pass, since a variable could then stand for it.
+    A bare namespace is refused, since the code could reach a native class through a variable.
     """
     if _PACKED_WEIGHTS.fullmatch(name):
         return True

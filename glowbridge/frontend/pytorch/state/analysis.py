@@ -1,4 +1,8 @@
-"""Calls a module to learn its results' names, and all that it keeps from call to call."""
+"""Calls a module before its export, to learn the names of its outputs and to find all of its state.
+
+State is either an argument that `forward` updates in place, or an attribute that it changes and
+reads again.
+"""
 
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -26,6 +30,7 @@ from glowbridge.options import ModelOptions
 
 
 def find_output_names(module: torch.nn.Module, saved: Snapshot, call: ExampleCall) -> list[str]:
+    """Calls the module once, and returns the names of the tensors that it returns."""
     with eval_mode(module, saved) as net:
         clones = {key: tensor.clone() for key, tensor in call.inputs.items()}
         guard = TraceGuard(clones.values()) if is_quantized(module) else nullcontext()
@@ -39,7 +44,7 @@ def find_output_names(module: torch.nn.Module, saved: Snapshot, call: ExampleCal
 def find_state(
     tracker: ArgumentTracker, results: list[str], options: ModelOptions
 ) -> tuple[FlatCall, bool]:
-    """The call with its state, and whether calls change anything at all."""
+    """Returns the call with its state, and whether calling the module changes anything at all."""
     module, call = tracker.module, tracker.call
     inputs = [call.inputs, _other_inputs(tracker, options)]
     discovery = StateDiscovery(module, tracker.saved, tracker, inputs)
@@ -79,7 +84,10 @@ def _other_inputs(tracker: ArgumentTracker, options: ModelOptions) -> Tensors:
 
 
 def _refuse_script_state(module: torch.jit.ScriptModule, run: Forward, given: Tensors) -> bool:
-    """PyTorch's exporter for TorchScript loses such updates. Returns whether there are any."""
+    """Raises if a TorchScript module reads attributes that it updates, as its exporter loses those.
+
+    Returns whether the module updates any attribute.
+    """
     with eval_mode(module) as net:
         first, *later = ({k: x.clone() for k, x in run(net, given).items()} for _ in range(3))
         before = dict(module.named_buffers())

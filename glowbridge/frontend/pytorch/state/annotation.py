@@ -1,4 +1,4 @@
-"""Marks the state in a module's export, and removes the state that no result depends on."""
+"""Records a module's state pairs in its ONNX export, for `normalize` to pick up."""
 
 from collections.abc import Callable, MutableSequence
 from typing import Any
@@ -10,13 +10,12 @@ from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.graph.network import State
 from glowbridge.graph.protos import upstream
 from glowbridge.graph.state_marks import mark_states
-from glowbridge.graph.traits import (
-    WEIGHTED,
-)
+from glowbridge.graph.traits import WEIGHTED
 from glowbridge.options import ModelOptions
 
 
 def annotate_state(model: onnx.ModelProto, flat: FlatCall, options: ModelOptions) -> None:
+    """Marks the state in `model`, after removing the state that no output depends on."""
     graph, pairs = model.graph, flat.pairs if not options.no_state else {}
     pairs = {name: output for name, output in pairs.items() if name not in options.constants}
     if _is_preprocessing(graph, flat) and not options.state_pairs:
@@ -33,8 +32,11 @@ def annotate_state(model: onnx.ModelProto, flat: FlatCall, options: ModelOptions
 
 
 def _is_preprocessing(graph: onnx.GraphProto, flat: FlatCall) -> bool:
-    """Whether a network's only input is overwritten before any layer with weights, as by
-    `x -= mean` or an in-place ReLU. It is then the data, and state would leave it none."""
+    """Whether the only input is updated in place before any layer with weights reads it.
+
+    Examples are `x -= mean` and an in-place ReLU. Such an input is data: as state, it would leave
+    the network with no input.
+    """
     if len(flat.call.inputs) != 1 or not flat.updated:
         return False
     before = upstream(graph, flat.updated.values())

@@ -1,4 +1,8 @@
-"""Finds a module's state by calling it a few times, and seeing what changes and what is read."""
+"""Finds the attributes that are a module's state, by calling the module a few times.
+
+An attribute is state if a call changes it and a later call reads it. One that is only written, such
+as a log, is not. State that a bundle can't hold, such as a growing list, is refused by name.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,7 +28,7 @@ NO_STATE_HINT = "or pass --no-state to start every call from the module as it is
 
 
 def outputs_match(one: Tensors, other: Tensors) -> bool:
-    """Whether two calls gave the same results, but for rounding."""
+    """Whether two calls gave the same results, up to rounding."""
     return one.keys() == other.keys() and all(
         (a.shape, a.dtype) == (b.shape, b.dtype)
         and torch.allclose(a, b, 1e-5, 1e-7, equal_nan=True)
@@ -33,7 +37,7 @@ def outputs_match(one: Tensors, other: Tensors) -> bool:
 
 
 class StateDiscovery:
-    """The constructor calls the module on `inputs`, two sets that it takes."""
+    """The constructor calls the module on each of two sets of `inputs`, and notes what changed."""
 
     def __init__(
         self, module: torch.nn.Module, saved: Snapshot, forward: Forward, inputs: Sequence[Tensors]
@@ -50,17 +54,18 @@ class StateDiscovery:
                 if not self._at(start, ref).is_untouched(self._at(after[-1], ref)):
                     changed.add(ref)
         self.changed = [ref for ref in {**after[0], **after[1], **start} if ref in changed]
-        # Each place's values before a first call, and after one on the second set of inputs.
+        # The values before a first call, and after one on the second set of inputs.
         self._start = {ref: self._at(start, ref) for ref in self.changed}
         self._other = {ref: self._at(after[1], ref) for ref in self.changed}
         saved.forget_unchanged_parameters()
 
     def is_repeatable(self) -> bool:
+        """Whether the module gives the same results again after it is restored."""
         with eval_mode(self._module, self._saved) as net:
             return outputs_match(self._forward(net, self._inputs[1]), self._first_results[1])
 
     def state(self, taken: Collection[str]) -> ModuleState:
-        """The state, under names that aren't `taken`. Raises if some of it can't be carried."""
+        """Returns the state, under names that aren't `taken`. Raises if any can't be carried."""
         write_only = self._write_only(self.changed) if self.changed else []
         history = self._history([ref for ref in self.changed if ref not in write_only])
         aliases = defaultdict(list)
@@ -86,7 +91,7 @@ class StateDiscovery:
         return values.get(ref) or self._saved.value()
 
     def _history(self, refs: Sequence[Reference]) -> dict[Reference, list[Value]]:
-        """The places' values after each of three consecutive calls."""
+        """The value of each reference after each of three consecutive calls."""
         history: dict[Reference, list[Value]] = {ref: [] for ref in refs}
         with eval_mode(self._module, self._saved):
             for given in (*self._inputs, self._inputs[0]) if refs else ():
@@ -96,11 +101,11 @@ class StateDiscovery:
         return history
 
     def _write_only(self, refs: Sequence[Reference]) -> list[Reference]:
-        """Those of `refs` that a call only writes to, such as a log."""
+        """Finds by bisection those of `refs` that a call writes but never reads."""
         expected = self._second_call({})
 
         def search(some: Sequence[Reference]) -> list[Reference]:
-            # A `_WriteOnly` can't notice `hasattr` or `is None`, which the first value shows.
+            # `_WriteOnly` can't detect `hasattr` or `is None`, so the initial value is tried too.
             trials = [{p: _WriteOnly() for p in some}, {p: self._start[p].item for p in some}]
             with suppress(Exception):  # Reading a `_WriteOnly` raises any kind of error.
                 if all(outputs_match(self._second_call(trial), expected) for trial in trials):
@@ -111,6 +116,7 @@ class StateDiscovery:
         return search(refs)
 
     def _second_call(self, replaced: Mapping[Reference, object]) -> Tensors:
+        """The results of a second call, with some attributes `replaced` after the first."""
         with eval_mode(self._module, self._saved):
             self._forward(self._module, self._inputs[0])
             for ref, item in replaced.items():
@@ -125,6 +131,7 @@ class StateDiscovery:
         return False
 
     def _call(self, state: ModuleState, given: Tensors, first: bool) -> tuple[Tensors, ...]:
+        """The results and the next state of a true first call, or of one from the reset values."""
         flagged = replace(state, started="")
         with eval_mode(self._module, self._saved):
             values = {**state.resets, "": torch.tensor(not first)}
@@ -132,6 +139,7 @@ class StateDiscovery:
             return tuple(map(_copies, found))
 
     def _check_first_call_is_selectable(self, state: ModuleState) -> None:
+        """Raises unless a `torch.where` on a flag can choose between the first and later calls."""
         for variable in state.variables:
             for leaf in variable.later.leaves:
                 if has_attributes(leaf.item) and not is_array(leaf.item):
@@ -144,7 +152,7 @@ class StateDiscovery:
 
 
 class _WriteOnly:
-    """Takes the place of a value, and fails if anything but adding to it is tried."""
+    """A placeholder that accepts writes such as `append` and `+=`, and raises when it is read."""
 
     def append(self, *_: object) -> None: ...
 
@@ -161,7 +169,7 @@ class _WriteOnly:
 
 
 def _varying_leaves(ref: Reference, calls: Sequence[Value], other: Value) -> list[int]:
-    """The leaves that later calls write, or that depend on the first call's inputs."""
+    """The indices of the leaves that later calls write, or that depend on the first inputs."""
     later = calls[0]
     if any(_layout(value) != _layout(later) for value in (*calls, other)):
         why = "its length, shape or type differs from call to call, and a bundle's memory is fixed"
@@ -189,7 +197,7 @@ def _layout(value: Value) -> object:
 
 
 def _reset_value(start: Value, later: Value, index: int) -> torch.Tensor:
-    """The leaf's value in the module as given, or zeros where it has none yet, as for None."""
+    """The leaf's value in the module as given, or zeros if it has none yet, as for None."""
     content: Any = later.leaves[index].content
     zeros = torch.zeros_like(torch.as_tensor(content, dtype=NUMBER_TYPES.get(type(content))))
     if start.structure == later.structure and _can_carry(start.leaves[index]):
@@ -217,5 +225,5 @@ def _unique_name(name: str, taken: Collection[str]) -> str:
 
 
 def _copies(tensors: Tensors) -> Tensors:
-    """A result may be a view of the module's state, which later calls change."""
+    """Clones results, which may be views of state that later calls change."""
     return {name: tensor.clone() for name, tensor in tensors.items()}

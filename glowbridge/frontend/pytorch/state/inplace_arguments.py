@@ -1,4 +1,4 @@
-"""Finds the arguments that `forward` updates in place."""
+"""Finds the arguments that `forward` updates in place. Each becomes state of the bundle."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,7 +15,7 @@ from glowbridge.frontend.pytorch.state.snapshot import Snapshot, Value
 
 
 class ArgumentTracker:
-    """Calls a module on copies of the given tensors, and notes what it does to its arguments."""
+    """Calls a module on copies of the given tensors, and records which arguments it changes."""
 
     def __init__(self, module: torch.nn.Module, saved: Snapshot, call: ExampleCall) -> None:
         self.module, self.saved, self.call = module, saved, call
@@ -39,7 +39,7 @@ class ArgumentTracker:
         return results
 
     def output_names(self, results: list[str]) -> dict[str, str]:
-        """For each updated argument, the result that it is, or else the name of a new output."""
+        """Maps each updated argument to the result that returns it, or to a new output name."""
         names: dict[str, str] = {}
         for name in filter(self.updated.__contains__, self.call.inputs):
             new = f"{name}_out"
@@ -50,7 +50,7 @@ class ArgumentTracker:
         return names
 
     def refuse_growing_arguments(self, given: Tensors) -> None:
-        """A list or dict may gain entries, as long as a second call with it isn't affected."""
+        """Raises if `forward` changes a list or dict argument so as to affect the next call."""
         if not self._rebuilt:
             return
         results = []

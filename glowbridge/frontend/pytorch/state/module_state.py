@@ -1,4 +1,8 @@
-"""A module's state as named tensors: puts them in before a call, and takes them out after it."""
+"""Exchanges a module's stateful attributes for named tensors.
+
+The tensors are written into the attributes before a call and read back after it, which makes the
+call a pure function that can be exported.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,13 +21,18 @@ NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 @dataclass(frozen=True)
 class StateVariable:
-    """An attribute that calls change, in the form that it has after the first one."""
+    """An attribute that calls change.
 
-    refs: Sequence[Reference]  # several if they hold the same object
+    It may be a tensor, a number, or a nested container of them.
+    """
+
+    refs: Sequence[Reference]  # There are several if they alias one object.
+    # The attribute after a first call, which fixes its structure. Before that it may be None.
     later: Value
-    names: Mapping[int, str]  # of the leaves that are state
+    names: Mapping[int, str]  # the name of each leaf that is state, by its index
 
     def put(self, values: Mapping[str, torch.Tensor], *, tracing: bool) -> None:
+        """Sets the attribute from `values`. When `tracing`, Python numbers stay tensors."""
         leaves = [leaf.item for leaf in self.later.leaves]
         for index, name in self.names.items():
             leaves[index] = values[name] if tracing else _like(leaves[index], values[name])
@@ -32,6 +41,7 @@ class StateVariable:
             ref.set(item)
 
     def take(self, like: Mapping[str, torch.Tensor]) -> Tensors:
+        """Reads the attribute as named tensors, with the types of those in `like`."""
         leaves, taken = flatten(self.refs[0].get())[0], {}
         for index, name in self.names.items():
             leaf, dtype = leaves[index][1], like[name].dtype
@@ -42,14 +52,17 @@ class StateVariable:
 
 @dataclass(frozen=True)
 class ModuleState:
+    """All of a module's stateful attributes, and the reset value of each of their tensors."""
+
     variables: Sequence[StateVariable] = ()
     resets: Tensors = field(default_factory=dict)
-    # Where no reset value makes a later call act as the first does, a flag tells the two apart.
+    # The name of a boolean state that is false in the first call. It is needed where no reset value
+    # makes a later call behave like the first.
     started: str | None = None
 
     @property
     def numbers(self) -> list[str]:
-        """The states that are Python numbers in the module."""
+        """The names of the states that are Python numbers in the module."""
         return [
             name
             for variable in self.variables
@@ -58,13 +71,13 @@ class ModuleState:
         ]
 
     def call(self, forward: Callable[[], Tensors], values: Tensors) -> tuple[Tensors, Tensors]:
-        """The results of a call from the state `values`, and the next state."""
+        """Calls `forward` from the state `values`, and returns its results and the next state."""
         is_first = self.started is not None and not values[self.started]
         results, after = self._call(forward, None if is_first else values, tracing=False)
         return results, after | self._flag()
 
     def trace(self, forward: Callable[[], Tensors], values: Tensors) -> tuple[Tensors, Tensors]:
-        """The same with tensor operations alone, for an exporter to record."""
+        """Like `call`, but with tensor operations alone, so that an exporter can record it."""
         if self.started is None:
             return self._call(forward, values, tracing=True)
         first = self._call(forward, None, tracing=True)
@@ -79,7 +92,10 @@ class ModuleState:
     def _call(
         self, forward: Callable[[], Tensors], values: Tensors | None, *, tracing: bool
     ) -> tuple[Tensors, Tensors]:
-        """Without `values`, the call starts from what the module holds."""
+        """Runs `forward` on copies of the state.
+
+        Without `values`, it starts from the module's own.
+        """
         context = StateTracingMode() if tracing and self.variables else nullcontext()
         with self._on_copies(), context as mode:
             if values is not None:
@@ -105,9 +121,9 @@ class ModuleState:
                 ref.set(item)
 
     def with_plain_attributes(self, module: torch.nn.Module) -> "ModuleState":
-        """Make attributes of the buffers that are state, since the exporter tracks buffers itself.
+        """Turns stateful buffers into plain attributes, since the exporter tracks buffers itself.
 
-        This changes `module`, so it has to be borrowed.
+        This changes `module`, so call it inside `eval_mode`.
         """
         attribute_dicts = {
             id(store): vars(part)
@@ -129,6 +145,7 @@ class ModuleState:
 
 
 def _like(original: object, tensor: torch.Tensor) -> object:
+    """Converts `tensor` to the kind of value that `original` is: a parameter, number or tensor."""
     if isinstance(original, torch.nn.Parameter):
         return torch.nn.Parameter(tensor, requires_grad=False)
     return tensor.item() if type(original) in NUMBER_TYPES else tensor

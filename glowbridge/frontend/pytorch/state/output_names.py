@@ -1,4 +1,7 @@
-"""Names the state that passes through a projected LSTM, whose ONNX graph hides the pair."""
+"""Names the outputs that hold the next state of an LSTM with `proj_size`.
+
+Its ONNX translation hides which output continues which input, so the name has to show the pair.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 
 class LstmStateTracker(TorchFunctionMode):
-    """Watches one call, to see which results are the next values of which inputs."""
+    """Watches one eager call, to see which results are the next values of which inputs."""
 
     def __init__(self, inputs: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        # Tensors are keys by identity.
+        # Tensors hash by identity.
         self._origins = {tensor: name for name, tensor in inputs.items()}
         self._inputs = inputs
 
@@ -27,7 +30,7 @@ class LstmStateTracker(TorchFunctionMode):
         return result
 
     def rename(self, outputs: Mapping[str, torch.Tensor]) -> list[str]:
-        """The outputs' names, with `hx_0_out` for an unnamed one that follows `hx_0`."""
+        """Returns the outputs' names, with `hx_0_out` for an unnamed one that continues `hx_0`."""
         names = list(outputs)
         for position, tensor in enumerate(outputs.values()):
             origin = self._origins.get(tensor)

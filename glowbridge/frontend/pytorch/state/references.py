@@ -1,4 +1,8 @@
-"""Lists the places where `forward` could keep something: attributes, globals and closures."""
+"""Lists everywhere that `forward` could keep state: attributes, class variables, globals, closures.
+
+It walks the Python objects that a module can reach, and stays out of installed libraries.
+`snapshot.py` records their values.
+"""
 
 import argparse
 import functools
@@ -14,11 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 
-MISSING: Any = object()  # the value of a place that doesn't exist yet
+MISSING: Any = object()  # the value of a reference that isn't set
 CONTAINERS = (list, dict, set, deque)
-MAX_ITEMS = 10_000  # A longer container is data, such as a vocabulary, and isn't looked into.
+MAX_ITEMS = 10_000  # A longer container is data, such as a vocabulary, and isn't searched.
 
-_MAX_HOPS = 3  # from a layer, through other objects and functions
+_MAX_HOPS = 3  # how far to follow other objects and functions from a layer
 _MODULE_KEYS = frozenset(vars(torch.nn.Module()))
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy"})
 _INSTALLED = (
@@ -30,9 +34,9 @@ _INSTALLED = (
 
 @dataclass(frozen=True)
 class Reference:
-    """An entry of a dictionary, such as a module's attributes, or an attribute of an object."""
+    """A readable and writable slot: an entry of a dict, or an attribute of an object."""
 
-    path: str = field(compare=False)  # what the user calls it
+    path: str = field(compare=False)  # its name in the user's code, such as `encoder.cache`
     owner: Any = field(compare=False)
     key: str
     owner_id: int
@@ -46,7 +50,7 @@ class Reference:
             return self.owner.get(self.key, MISSING)
         try:
             return getattr(self.owner, self.key)
-        except (AttributeError, ValueError):  # An empty closure cell raises the second.
+        except (AttributeError, ValueError):  # An empty closure cell raises ValueError.
             return MISSING
 
     def set(self, value: object) -> None:
@@ -64,7 +68,7 @@ class Reference:
 
 
 class ObjectGraph:
-    """Everything mutable that can be reached from some objects, nearest first."""
+    """Every mutable object that can be reached from the roots, in breadth-first order."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.containers: list[Any] = []
@@ -86,7 +90,7 @@ class ObjectGraph:
                 pending += [(name, part, hops) for name, part in self._visit(path, item)]
 
     def refs(self) -> list[Reference]:
-        """As they are now, since a call can add attributes."""
+        """Lists the references as they are now, since a call can add attributes."""
         named = [
             Reference.of(_join(path, key), namespace, key)
             for path, namespace, ignored in self._namespaces
@@ -96,6 +100,7 @@ class ObjectGraph:
         return [*named, *self.single_refs]
 
     def _visit(self, path: str, item: Any) -> Iterator[tuple[str, object]]:
+        """Records `item` if it is mutable, and yields each object inside it with its path."""
         if is_array(item):
             self.arrays.append(item)
         elif isinstance(item, torch.jit.ScriptModule):
@@ -155,7 +160,7 @@ class ObjectGraph:
 
     def _visit_function(self, function: types.FunctionType) -> Iterator[tuple[str, object]]:
         code = function.__code__
-        if hasattr(function, "__wrapped__"):  # by a decorator, such as torch.no_grad
+        if hasattr(function, "__wrapped__"):  # It has a decorator, such as torch.no_grad.
             yield "", function.__wrapped__
         if not _is_user_code(code.co_filename):
             return
@@ -172,13 +177,14 @@ class ObjectGraph:
 
 
 def is_array(item: object) -> bool:
+    """Whether the item is a dense tensor or a NumPy array that holds numbers."""
     if isinstance(item, torch.Tensor):
         return item.layout == torch.strided and not item.is_meta
     return isinstance(item, np.ndarray) and not item.dtype.hasobject
 
 
 def has_attributes(item: object) -> bool:
-    """Whether it is an object whose attributes belong to the model, and not to a library."""
+    """Whether the item is an object whose attributes belong to the model, and not to a library."""
     if isinstance(item, types.SimpleNamespace | argparse.Namespace):
         return True
     return type(item).__module__.partition(".")[0] not in _LIBRARIES
@@ -189,6 +195,7 @@ def _is_user_code(file: str | None) -> bool:
 
 
 def _names(code: types.CodeType) -> set[str]:
+    """The global and attribute names that the code uses, including in its nested functions."""
     inner = (_names(item) for item in code.co_consts if isinstance(item, types.CodeType))
     return set(code.co_names).union(*inner)
 

@@ -1,4 +1,4 @@
-"""Records all that a module can change, to see what a call changed and to undo it."""
+"""Records everything that a module could change, so that changes can be seen and undone."""
 
 import copy
 import weakref
@@ -18,11 +18,11 @@ _PLAIN = (bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.d
 
 @dataclass(frozen=True)
 class Leaf:
-    """A value that isn't taken apart, as it was at one moment."""
+    """One leaf of a pytree, as it was at one moment."""
 
     item: Any
     content: Any  # a copy, if the item can change
-    version: int = 0  # PyTorch's count of a tensor's updates in place
+    version: int = 0  # PyTorch's count of in-place updates to a tensor
 
     def equals(self, other: "Leaf") -> bool:
         one, two = self.content, other.content
@@ -38,18 +38,22 @@ class Leaf:
         return one is two or isinstance(one, weakref.ref)
 
     def is_untouched(self, other: "Leaf") -> bool:
-        """A tensor that was written with the values that it had could get others next time."""
+        """Whether nothing was written between the two moments.
+
+        A tensor that was overwritten with the same values counts as written, since it could get
+        others next time.
+        """
         is_same_tensor = self.item is other.item and self.version == other.version
         return self.equals(other) and (is_same_tensor or not isinstance(self.item, torch.Tensor))
 
 
 @dataclass(frozen=True)
 class Value:
-    """What a place held at one moment: nested tuples, lists and dicts, and their leaves."""
+    """What a reference held at one moment, flattened as a pytree."""
 
     item: Any
     structure: pytree.TreeSpec
-    keys: list[str]  # for each leaf, what its name adds to the place's, such as `_0`
+    keys: list[str]  # each leaf's suffix to the reference's path, such as `_0`
     leaves: list[Leaf]
 
     def is_untouched(self, other: "Value") -> bool:
@@ -58,6 +62,8 @@ class Value:
 
 
 class Snapshot:
+    """Copies of all the containers, attributes and arrays that can be reached from `roots`."""
+
     def __init__(self, roots: Mapping[str, object], *, with_parameters: bool = True) -> None:
         self._graph = found = references.ObjectGraph(roots)
         self._containers = [(item, _shallow_copy(item)) for item in found.containers]
@@ -70,6 +76,7 @@ class Snapshot:
         self._changed: set[int] = set()
 
     def restore(self) -> None:
+        """Puts everything back in place, so that every object keeps its identity."""
         for container, saved in self._containers:
             if not _same_items(container, saved):
                 container.clear()
@@ -86,7 +93,7 @@ class Snapshot:
                 array[...] = saved
 
     def forget_unchanged_parameters(self) -> None:
-        """Free the copies of the weights, once calls have shown that nothing writes to them."""
+        """Frees the copies of the weights, once calls have shown that nothing writes to them."""
         self._arrays = {
             key: entry
             for key, entry in self._arrays.items()
@@ -94,6 +101,7 @@ class Snapshot:
         }
 
     def values(self) -> dict[Reference, Value]:
+        """The current value of every reference."""
         return {ref: self.value(ref.get()) for ref in self._graph.refs()}
 
     def value(self, item: object = MISSING) -> Value:
@@ -113,7 +121,7 @@ class Snapshot:
 
 
 def flatten(item: object) -> tuple[list[tuple[str, Any]], pytree.TreeSpec]:
-    """The leaves of nested containers, each with a suffix for its name, and the nesting."""
+    """Returns the leaves of nested containers, each with a name suffix, and the tree spec."""
     opened: dict[int, object] = {}
 
     def is_leaf(part: Any) -> bool:
@@ -132,7 +140,7 @@ def flatten(item: object) -> tuple[list[tuple[str, Any]], pytree.TreeSpec]:
 
 
 def same_values(one: Any, other: Any) -> bool:
-    """For two tensors or two arrays. NaN equals NaN."""
+    """Whether two tensors or two arrays are exactly equal, counting NaN as equal to NaN."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     if isinstance(one, torch.Tensor) and torch.equal(one, other):

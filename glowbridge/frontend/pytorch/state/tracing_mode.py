@@ -1,4 +1,7 @@
-"""Makes the tensors that stand for a module's state in an export act as the originals do."""
+"""Lets the exporter trace code that updates state, where traced tensors replace the real values.
+
+It handles writes through `.data`, indexing with a counter, and `+=` on what was a Python number.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 
 class StateTracingMode(TorchFunctionMode):
+    """Makes the traced state tensors behave as the module's own values would."""
+
     def __init__(self) -> None:
         super().__init__()
         self.numbers: list[torch.Tensor] = []  # the tensors that stand for Python numbers
@@ -37,7 +42,7 @@ def _parts(index: object) -> tuple[Any, ...]:
 
 
 def _has_tensor_index(index: object) -> bool:
-    """Whether an index holds tensors, each a single integer, such as a ring buffer's pointer."""
+    """Whether the index has tensors that are all single integers, like a ring buffer's pointer."""
     for part in _parts(index):
         if isinstance(part, slice) and any(map(torch.is_tensor, (part.start, part.stop))):
             raise ValueError("the bounds of a slice change from call to call")
@@ -46,7 +51,10 @@ def _has_tensor_index(index: object) -> bool:
 
 
 def _index(tensor: torch.Tensor, index: object, *value: Any) -> torch.Tensor | None:
-    """The exporter needs the value of a single integer, but takes a list of one at run time."""
+    """Reads or writes `tensor[index]`, with each scalar tensor in the index as a 1-element one.
+
+    The exporter needs a scalar index's value at export time, but takes a 1-D index at run time.
+    """
     fixed = tuple(0 if isinstance(part, torch.Tensor) else part for part in _parts(index))
     listed = tuple(part[None] if isinstance(part, torch.Tensor) else part for part in _parts(index))
     shape, taken = tensor[fixed].shape, tensor[listed]
