@@ -120,6 +120,7 @@ def _has_effect(probe: Probe, roles: Roles, name: str, masks: Sequence[str], sid
     """
 
     def affected(blocks: Sequence[TokenBlock], unmasked: set[str]) -> int:
+        """Counts the output elements that differ between the two paddings."""
         first, second = (probe.run(each, roles, unmasked) for each in blocks)
         errors = (relative_errors(first[key], second[key]) for key in first)
         return sum(int(np.count_nonzero(error > TIGHT_RTOL)) for error in errors)

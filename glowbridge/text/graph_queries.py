@@ -20,6 +20,7 @@ _SUMS = frozenset({"Add", "Sum"})
 
 
 def quantizes_activations(network: Network) -> bool:
+    """Whether the graph quantizes any tensor while it runs, and not only its weights."""
     quantizing = ("QuantizeLinear", "QLinearConv", "QLinearMatMul")
     return any(node.op_type in quantizing for node in network.model.graph)
 

@@ -23,6 +23,7 @@ _EMBEDDING_PADDING = 128
 
 
 def blocked(subject: str, cause: str, remedy: str) -> BlockedError:
+    """An error that holds a single blocker."""
     return BlockedError([Blocker(subject, cause, remedy)])
 
 
@@ -138,6 +139,7 @@ def _is_one_hot(tensor: Tensor, vocabulary: Vocabulary) -> bool:
 
 
 def squeezed_shape(tensor: Tensor) -> list[int]:
+    """The tensor's shape without its axes of length 1."""
     return [size for size in tensor.shape if size != 1]
 
 

@@ -13,6 +13,7 @@ from glowbridge.core.arrays import Array, Arrays
 
 
 def file_contents(model: Any) -> bytes:
+    """Serializes the model as a `.tflite` file."""
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 

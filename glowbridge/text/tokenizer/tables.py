@@ -75,6 +75,7 @@ class Tables:
         )
 
     def lexicon(self, name: str, values: Mapping[str, int]) -> str:
+        """Defines a map from strings to numbers, with its keys sorted for binary search."""
         keys = sorted(values)  # Code points sort in the same order as their UTF-8 bytes.
         return self._record(
             name,
@@ -84,6 +85,7 @@ class Tables:
         )
 
     def pairs(self, name: str, element: str, width: int, rows: Sequence[tuple[int, ...]]) -> str:
+        """Defines rows of `width` numbers, sorted for binary search by the first two."""
         numbers = self.array(f"{name}Rows", element, itertools.chain(*sorted(rows)))
         return self._record(name, f"Pairs<{element}, {width}>", numbers, len(rows))
 

@@ -41,6 +41,7 @@ def replacements(normalizer: normalizers.Normalizer) -> Replacements:
 
 @cache
 def decompositions(*, compatible: bool) -> Replacements:
+    """Each character's NFD decomposition or, if `compatible`, its NFKD one."""
     return replacements(normalizers.NFKD() if compatible else normalizers.NFD())
 
 

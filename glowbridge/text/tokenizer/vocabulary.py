@@ -41,6 +41,7 @@ class Vocabulary:
 
     @property
     def size(self) -> int:
+        """The highest id plus one. Some ids below it may be unused."""
         return max(self.tokenizer.get_vocab().values(), default=-1) + 1
 
     def ids_of(self, *tokens: str) -> list[int]:
@@ -52,6 +53,7 @@ class Vocabulary:
 def read_vocabulary(
     path: Path, split: Split | None = None, unknown_token: str | None = None
 ) -> Vocabulary:
+    """Reads a `--tokenizer` file. `split` and `unknown_token` apply only to a plain vocabulary."""
     note_read(path)
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:

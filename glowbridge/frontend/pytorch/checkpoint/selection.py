@@ -43,6 +43,7 @@ def load_weights(
     candidates = [list(remapper.candidates(weights)) for weights in state_dicts]
 
     def fit(part: StateDict) -> tuple[int, int, int]:
+        """A sort key: the most known keys first, and then the fewest wrong shapes."""
         known = sum(key in own for key in part.entries)
         return known, -len(mismatched_keys(part, own)), 0 if known else len(part.required)
 
@@ -64,6 +65,7 @@ def load_weights(
 
 
 def ambiguity_error(path: Path, locations: Sequence[str]) -> ModelError:
+    """The error for a checkpoint in which several different sets of weights fit."""
     return ModelError(
         f"{path} holds several different sets of weights that fit: {listing(locations)}. "
         "Write the one you mean to a file of its own with torch.save, and pass that"

@@ -50,6 +50,7 @@ def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> No
     unread: set[str] = set()
 
     def review(_module: torch.nn.Module, keys: Any) -> None:
+        """A post-load hook that records the bad keys, less those that are allowed."""
         tied = _tied_to_loaded(module.state_dict(keep_vars=True), keys.missing_keys)
         extra = keys.unexpected_keys
         unread.update((weights.entries.keys() - weights.required.keys()) & set(extra))

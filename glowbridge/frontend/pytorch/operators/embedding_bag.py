@@ -45,6 +45,7 @@ def embedding_bag(
         bag = _op.Where(_op.Equal(column, constant(padding_idx)), constant(bags), bag)
 
     def combined(values: Any, columns: int, start: float, reduction: str) -> Any:
+        """Reduces the rows of `values` into their bags."""
         empty = _op.Expand(constant(start, dtype), constant([bags + 1, columns]))
         positions = _op.Expand(bag, constant([count, columns]))
         filled = _op.ScatterElements(empty, positions, values, reduction=reduction)

@@ -80,6 +80,7 @@ def _projected_layer(
     extra = 0 if from_zero else projected
 
     def widen(tensor: Any, rank: int) -> Any:
+        """Pads each gate with zero weights for the extra units."""
         gates = _op.Pad(_op.Reshape(tensor, [4, hidden, -1]), [0, 0, 0, 0, extra, 0])
         return _op.Reshape(gates, [4 * (hidden + extra), -1][:rank])
 
@@ -180,6 +181,7 @@ class RecurrentExport:
         )
 
     def translations(self) -> Translations:
+        """The entries to add to the exporter's `custom_translation_table`."""
         table = RNNS if self._has_loop_from_constant else RNNS | CELLS
         if not self._projected:
             return table

@@ -105,6 +105,7 @@ class Snapshot:
         return {ref: self.value(ref.get()) for ref in self._graph.refs()}
 
     def value(self, item: object = MISSING) -> Value:
+        """Records `item` as it is now. An array that hasn't changed isn't copied again."""
         paths, structure = flatten(item)
         leaves = [self._leaf(leaf) for _, leaf in paths]
         return Value(item, structure, [key for key, _ in paths], leaves)
