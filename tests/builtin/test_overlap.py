@@ -18,25 +18,25 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
 
 
 def pack_tightly(monkeypatch, share=1.0):
-    """Plan so that every permitted overlap is used in full, and return the list of their distances."""
+    """Plan so that every permitted overlap is used in full, and return their distances."""
     distances = []
 
     def plan(blocks, _alignment):
         room = sum(block.size for block in blocks)
         offsets, used = [], 0
-        spans = [block.size for block in blocks]  # of each block and all that trail it
-        trails = {
+        spans = [block.size for block in blocks]  # of each block and all that overlap it
+        overlaps = {
             i: b.may_overlap
             for i, b in enumerate(blocks)
             if b.may_overlap
             and blocks[b.may_overlap[0]].last == b.first
             and b.may_overlap[1] < b.size
         }
-        for index, (other, _) in reversed(trails.items()):
+        for index, (other, _) in reversed(overlaps.items()):
             spans[other] += spans[index]
         for index in range(len(blocks)):
-            if index in trails:
-                other, distance = trails[index]
+            if index in overlaps:
+                other, distance = overlaps[index]
                 distances.append(distance)
                 offsets.append(offsets[other] - int(distance * share) // 4 * 4)
             else:

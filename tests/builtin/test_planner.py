@@ -61,7 +61,7 @@ def is_valid(blocks, offsets):
     return True
 
 
-def test_a_trailing_chain_meets_a_bound_that_no_placement_beats():
+def test_an_overlapping_chain_meets_a_bound_that_no_placement_beats():
     draw = random.Random(2)
     for _ in range(60):
         blocks = overlap_chain(draw, 4, 5)
@@ -72,7 +72,7 @@ def test_a_trailing_chain_meets_a_bound_that_no_placement_beats():
         assert not any(is_valid(blocks, offsets) for offsets in tighter)
 
 
-def test_trailing_blocks_keep_clear_of_those_that_live_longer():
+def test_overlapping_blocks_keep_clear_of_those_that_live_longer():
     draw = random.Random(3)
     for _ in range(40):
         blocks = [

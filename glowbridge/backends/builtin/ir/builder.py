@@ -10,15 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.expressions import (
-    Argument,
-    Expr,
-    Literal,
-    Operation,
-    load,
-    loads,
-    replace_views,
-)
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.primitives import Block, Map, Primitive, Reduce
 from glowbridge.backends.builtin.ir.views import Buffer, DType, Shape, View
 from glowbridge.core.arrays import Array
@@ -105,21 +97,21 @@ class Builder:
         finally:
             self.primitives = outer
 
-    def store(self, out: View, expr: Expr) -> View:
+    def store(self, out: View, expr: e.Expr) -> View:
         """Evaluate `expr` into `out`, broadcasting its views, and return `out`."""
-        self.emit(Map(out, expr=replace_views(expr, lambda view: view.broadcast(out.shape))))
+        self.emit(Map(out, expr=e.replace_views(expr, lambda view: view.broadcast(out.shape))))
         return out
 
-    def map(self, expr: Expr, shape: Sequence[int]) -> View:
+    def map(self, expr: e.Expr, shape: Sequence[int]) -> View:
         """Evaluate `expr` into a new buffer, with its views broadcast to `shape`."""
-        views = [node.view.broadcast(shape) for node in loads(expr)]
+        views = [node.view.broadcast(shape) for node in e.loads(expr)]
         return self.store(allocate(shape, expr.dtype, preferred_layout(views, len(shape))), expr)
 
     def reduce(
         self,
-        combine: Operation,
+        combine: e.Operation,
         identity: float,
-        term: Expr,
+        term: e.Expr,
         shape: Sequence[int],
         axes: Sequence[int],
     ) -> View:
@@ -129,14 +121,14 @@ class Builder:
             raise UnsupportedError(cause, "Use smaller inputs, or float32")
         kept = [axis for axis in range(len(shape)) if axis not in axes]
         reduced = sorted(axes)
-        term = replace_views(term, lambda view: view.broadcast(shape).permute([*kept, *reduced]))
-        views = [node.view.permute(range(len(kept))) for node in loads(term)]
+        term = e.replace_views(term, lambda view: view.broadcast(shape).permute([*kept, *reduced]))
+        views = [node.view.permute(range(len(kept))) for node in e.loads(term)]
         out = allocate([shape[a] for a in kept], term.dtype, preferred_layout(views, len(kept)))
         lengths = tuple(shape[axis] for axis in reduced)
         if lengths and 0 not in lengths:
-            self.emit(Reduce(out, term, lengths, combine, identity, expr=Argument(term.dtype)))
+            self.emit(Reduce(out, term, lengths, combine, identity, expr=e.Argument(term.dtype)))
         else:
-            self.store(out, Literal(term.dtype, identity) if lengths else term)
+            self.store(out, e.Literal(term.dtype, identity) if lengths else term)
         for axis in reduced:
             out = out.insert_axis(axis)
         return out
@@ -147,7 +139,7 @@ class Builder:
             _fill_constant(out.buffer, pieces)
         else:
             for destination, source in pieces:
-                self.store(destination, load(source))
+                self.store(destination, e.load(source))
         return out
 
     def contiguous(self, view: View) -> View:

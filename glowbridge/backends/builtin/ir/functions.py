@@ -7,15 +7,9 @@ import math
 
 import numpy as np
 
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
-from glowbridge.backends.builtin.ir.expressions import (
-    DIVIDE,
-    LANE_INTEGERS,
-    Expr,
-    Literal,
-    Operation,
-    is_integer,
-)
+from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Operation
 from glowbridge.backends.builtin.ir.integer_functions import TO_FLOAT, int_cast
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, FLOAT, HALF, INT32, DType
 
@@ -64,7 +58,7 @@ _FROM_HALF = Operation("Cast", "gb::from_half({})", cost=6, result=FLOAT)
 
 def limits(dtype: DType) -> tuple[float, float]:
     """Return the lowest and the highest value of a type."""
-    if is_integer(dtype):
+    if e.is_integer(dtype):
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype == BOOL else (-math.inf, math.inf)
 
@@ -80,9 +74,9 @@ def cast(x: Expr, dtype: DType) -> Expr:
         return NOT_EQUAL(x, 0)
     if x.dtype == BOOL:
         return WHERE(x, Literal(dtype, 1), Literal(dtype, 0))
-    if x.dtype in LANE_INTEGERS and dtype in (INT32, FLOAT):
+    if x.dtype in e.LANE_INTEGERS and dtype in (INT32, FLOAT):
         return int_cast(x) if dtype == INT32 else TO_FLOAT(int_cast(x))
-    convert = "gb::to_integer" if x.dtype.kind == "f" and is_integer(dtype) else "static_cast"
+    convert = "gb::to_integer" if x.dtype.kind == "f" and e.is_integer(dtype) else "static_cast"
     return Operation("Cast", f"{convert}<{C_TYPES[dtype]}>({{}})", result=dtype)(x)
 
 
@@ -95,11 +89,11 @@ def rounded_to(x: Expr, dtype: DType) -> Expr:
 
 def modulo(a: Expr, b: Expr, fmod: int = 0) -> Expr:
     """Return the remainder, which has the sign of `b`, or with `fmod` that of `a`."""
-    rest = (_INTEGER_REMAINDER if is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
+    rest = (_INTEGER_REMAINDER if e.is_integer(a.dtype) else _FLOAT_REMAINDER)(a, b)
     if fmod or a.dtype.kind == "u":
         return rest
     signs_differ = AND(NOT_EQUAL(rest, 0), XOR(LESS(rest, 0), LESS(b, 0)))
-    if not is_integer(a.dtype):
+    if not e.is_integer(a.dtype):
         zero = WHERE(LESS(b, 0), Literal(a.dtype, -0.0), Literal(a.dtype, 0.0))
         rest = WHERE(EQUAL(rest, 0), zero, rest)
     return WHERE(signs_differ, rest + b, rest)
@@ -125,7 +119,7 @@ def clip(x: Expr, low: float, high: float) -> Expr:
 
 
 def reciprocal(x: Expr) -> Expr:
-    return DIVIDE(1, x)
+    return e.DIVIDE(1, x)
 
 
 def relu(x: Expr) -> Expr:

@@ -7,16 +7,8 @@ looks up its projected input. That table is larger than the embedding, so this i
 
 from dataclasses import replace
 
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.builder import Builder, allocate
-from glowbridge.backends.builtin.ir.expressions import (
-    MULTIPLY,
-    Apply,
-    Literal,
-    Load,
-    loads,
-    replace_views,
-    varying,
-)
 from glowbridge.backends.builtin.ir.primitives import Map, Primitive, Recurrent
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, View
@@ -43,20 +35,20 @@ def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent 
     """Return `layer` reading row numbers, if `gather` reads whole rows and the table pays."""
     x, weights, inputs = layer.x, layer.input_weights, layer.x.shape[-1]
     match gather.expr:
-        case Load(view=first, offset=Apply(operands=(index, Literal(value=pitch))) as offset) if (
-            offset.operation is MULTIPLY and pitch == inputs
-        ):
-            moved = reindex([node.view for node in loads(gather.expr)], gather.out, x)
+        case e.Load(
+            view=first, offset=e.Apply(operands=(index, e.Literal(value=pitch))) as offset
+        ) if offset.operation is e.MULTIPLY and pitch == inputs:
+            moved = reindex([node.view for node in e.loads(gather.expr)], gather.out, x)
         case _:
             return None
     if moved is None or moved[first] != View(first.buffer, x.shape, (0, 0, 1)):
         return None
-    index, rows = replace_views(index, moved.__getitem__), first.buffer.size // inputs
+    index, rows = e.replace_views(index, moved.__getitem__), first.buffer.size // inputs
     floats = all(view.is_constant and not view.buffer.int8_parts for view in (first, weights))
     # The table may hold one float for each multiply-add that it saves in a run.
     is_profitable = rows <= x.size and rows * layer.bias.size <= _MAX_TABLE
-    if not (floats and is_profitable) or varying(index, [2]):
+    if not (floats and is_profitable) or e.varying(index, [2]):
         return None
     positions = allocate((*x.shape[:2], 1), INT32)
-    build.store(positions, replace_views(index, lambda view: view.slice(2, range(1))))
+    build.store(positions, e.replace_views(index, lambda view: view.slice(2, range(1))))
     return replace(layer, x=positions, embedding=View.dense(first.buffer, (rows, inputs)))

@@ -7,14 +7,9 @@ multiplying them one by one with FMA.
 import numpy as np
 
 from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import RESULT, load
-from glowbridge.backends.builtin.ir.primitives import (
-    Channelwise,
-    IntegerConvolution,
-    Primitive,
-    Requantize,
-)
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT
 from glowbridge.options import BuildOptions
@@ -24,21 +19,18 @@ _MAX_EXACT_FLOAT = 1 << 24
 _MIN_PIXELS = 16  # Fewer don't repay converting the weights, which the bundle stores as int8.
 
 
-def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitive]:
+def depthwise_in_float(program: Program, options: BuildOptions) -> list[p.Primitive]:
     """The sums become float32, which the FMA requantization that `legalize` emits can read."""
     primitives, target = program.primitives, options.target
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
         return primitives
-    requantized = {
-        p.sums.buffer
-        for p in primitives
-        if isinstance(p, Requantize) and not p.factor.pre_shift.any()
-    }
+    requantizations = (x for x in primitives if isinstance(x, p.Requantize))
+    requantized = {x.sums.buffer for x in requantizations if not x.factor.pre_shift.any()}
     build = Builder()
     for primitive in primitives:
         build.layers = primitive.layers
         if not (
-            isinstance(primitive, IntegerConvolution)
+            isinstance(primitive, p.IntegerConvolution)
             and primitive.out.buffer in requantized
             and _is_profitable(primitive, target)
             and _emit_in_float(build, primitive)
@@ -47,7 +39,7 @@ def depthwise_in_float(program: Program, options: BuildOptions) -> list[Primitiv
     return build.primitives
 
 
-def _is_profitable(layer: IntegerConvolution, target: Target) -> bool:
+def _is_profitable(layer: p.IntegerConvolution, target: Target) -> bool:
     return (
         layer.is_depthwise
         and all(view.is_constant for view in (layer.weights, layer.bias, layer.fill))
@@ -56,7 +48,7 @@ def _is_profitable(layer: IntegerConvolution, target: Target) -> bool:
     )
 
 
-def _emit_in_float(build: Builder, layer: IntegerConvolution) -> bool:
+def _emit_in_float(build: Builder, layer: p.IntegerConvolution) -> bool:
     """Emit the float form of `layer`, or return False if a sum could be inexact.
 
     The input's zero point is subtracted first, so that the padding is zero.
@@ -70,5 +62,5 @@ def _emit_in_float(build: Builder, layer: IntegerConvolution) -> bool:
     weights = build.map(i.TO_FLOAT(i.int_cast(load(taps))), taps.shape)
     layer.out.buffer.dtype = FLOAT
     sums = RESULT + load(constant(bias.astype(FLOAT)).broadcast(layer.out.shape))
-    build.emit(Channelwise(layer.out, x, layer.windows, "Depthwise", weights, expr=sums))
+    build.emit(p.Channelwise(layer.out, x, layer.windows, "Depthwise", weights, expr=sums))
     return True

@@ -8,28 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Set
 from dataclasses import replace
 
-from glowbridge.backends.builtin.ir.expressions import (
-    COSTLY,
-    Expr,
-    Load,
-    cost,
-    is_vectorizable,
-    loads,
-    replace_loads,
-    replace_views,
-    walk,
-)
-from glowbridge.backends.builtin.ir.primitives import (
-    Attention,
-    ControlFlow,
-    IntegerConvolution,
-    Map,
-    MatMul,
-    Primitive,
-    Producer,
-    Reduce,
-    Softmax,
-)
+from glowbridge.backends.builtin.ir import expressions as e
+from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, Buffer, View
 from glowbridge.options import BuildOptions
@@ -39,14 +19,14 @@ _MAX_NODES = 64
 _MAPS_TO_REQUANTIZE = 2  # One corrects for zero points, and one scales.
 
 
-def fuse(program: Program, _options: BuildOptions) -> list[Primitive]:
+def fuse(program: Program, _options: BuildOptions) -> list[p.Primitive]:
     return _fuse_block(program.primitives, set())
 
 
-def _fuse_block(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
+def _fuse_block(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
     """Fuse one block. Nothing moves into or out of it, and its `results` stay in their buffers."""
     for control in primitives:
-        for block in control.blocks if isinstance(control, ControlFlow) else ():
+        for block in control.blocks if isinstance(control, p.ControlFlow) else ():
             block.primitives = _fuse_block(
                 block.primitives, {view.buffer for view in block.results}
             )
@@ -55,11 +35,11 @@ def _fuse_block(primitives: list[Primitive], results: Set[Buffer]) -> list[Primi
     for _ in range(_MAPS_TO_REQUANTIZE):
         primitives = _attach_epilogues(primitives, _stores_sums)
     primitives = _inline_maps(primitives)
-    primitives = _attach_epilogues(primitives, lambda producer: not isinstance(producer, Map))
+    primitives = _attach_epilogues(primitives, lambda producer: not isinstance(producer, p.Map))
     return _eliminate_copies(_fuse_attention(primitives), results)
 
 
-def _remove_dead(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
+def _remove_dead(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
     needed = set(results)
     kept = []
     for primitive in reversed(primitives):
@@ -73,37 +53,37 @@ def _remove_dead(primitives: list[Primitive], results: Set[Buffer]) -> list[Prim
 class _Readers:
     """An index of the primitives that read each buffer, which is updated as they merge."""
 
-    def __init__(self, primitives: list[Primitive]) -> None:
-        self._of: defaultdict[Buffer, set[Primitive]] = defaultdict(set)
+    def __init__(self, primitives: list[p.Primitive]) -> None:
+        self._of: defaultdict[Buffer, set[p.Primitive]] = defaultdict(set)
         for primitive in primitives:
             for view in primitive.reads():
                 self._of[view.buffer].add(primitive)
 
-    def sole_consumer(self, producer: Producer | Softmax) -> Primitive | None:
+    def sole_consumer(self, producer: p.Producer | p.Softmax) -> p.Primitive | None:
         """Return the only reader of the activation that `producer` fills, if it has just one."""
         out = producer.out
         readers = self._of[out.buffer]
         private = out.buffer.role == "activation" and out.covers_buffer
         return next(iter(readers)) if private and len(readers) == 1 else None
 
-    def transfer(self, absorbed: Primitive, survivor: Primitive) -> None:
+    def transfer(self, absorbed: p.Primitive, survivor: p.Primitive) -> None:
         for view in absorbed.reads():
             self._of[view.buffer].discard(absorbed)
             self._of[view.buffer].add(survivor)
 
 
-def _inline_maps(primitives: list[Primitive]) -> list[Primitive]:
+def _inline_maps(primitives: list[p.Primitive]) -> list[p.Primitive]:
     """Compute each Map inside the Map or Reduce that reads it, where that pays."""
     readers = _Readers(primitives)
-    absorbed: set[Primitive] = set()
+    absorbed: set[p.Primitive] = set()
     # This goes backward, so that the branches of x * sigmoid(x) have merged before x is reached.
     for producer in reversed(primitives):
-        if not isinstance(producer, Map):
+        if not isinstance(producer, p.Map):
             continue
         consumer = readers.sole_consumer(producer)
-        if isinstance(consumer, Map) and (expr := _inlined(producer, consumer.expr)):
+        if isinstance(consumer, p.Map) and (expr := _inlined(producer, consumer.expr)):
             consumer.expr = expr
-        elif isinstance(consumer, Reduce) and (expr := _inlined(producer, consumer.term)):
+        elif isinstance(consumer, p.Reduce) and (expr := _inlined(producer, consumer.term)):
             consumer.term = expr
         else:
             continue
@@ -113,32 +93,32 @@ def _inline_maps(primitives: list[Primitive]) -> list[Primitive]:
     return [primitive for primitive in primitives if primitive not in absorbed]
 
 
-def _inlined(producer: Map, expr: Expr) -> Expr | None:
+def _inlined(producer: p.Map, expr: e.Expr) -> e.Expr | None:
     """Return `expr` with `producer` inlined, or None if that is impossible or slower."""
-    uses = [node for node in loads(expr) if node.view.buffer is producer.out.buffer]
+    uses = [node for node in e.loads(expr) if node.view.buffer is producer.out.buffer]
     views = {node.view for node in uses}
     recomputes = sum(view.size for view in views) > producer.out.size
     if (
         any(node.offset for node in uses)
         or (recomputes and producer.expr.children)
-        or len(walk(expr)) + len(views) * len(walk(producer.expr)) > _MAX_NODES
+        or len(e.walk(expr)) + len(views) * len(e.walk(producer.expr)) > _MAX_NODES
         or _would_devectorize(producer.expr, expr)
         or _would_devectorize(expr, producer.expr)
     ):
         return None
     bodies = {}
     for view in views:
-        moved = reindex([node.view for node in loads(producer.expr)], producer.out, view)
+        moved = reindex([node.view for node in e.loads(producer.expr)], producer.out, view)
         if moved is None:
             return None
-        bodies[view] = replace_views(producer.expr, moved.__getitem__)
-    return replace_loads(expr, lambda node: bodies.get(node.view, node))
+        bodies[view] = e.replace_views(producer.expr, moved.__getitem__)
+    return e.replace_loads(expr, lambda node: bodies.get(node.view, node))
 
 
-def _would_devectorize(costly: Expr, other: Expr) -> bool:
+def _would_devectorize(costly: e.Expr, other: e.Expr) -> bool:
     """Return whether integers in `other` could stop `costly` from being vectorized."""
-    axes = range(max((node.view.rank for node in loads(other)), default=0))
-    return cost(costly) >= COSTLY and not is_vectorizable(other, axes)
+    axes = range(max((node.view.rank for node in e.loads(other)), default=0))
+    return e.cost(costly) >= e.COSTLY and not e.is_vectorizable(other, axes)
 
 
 def reindex(views: list[View], whole: View, other: View) -> dict[View, View] | None:
@@ -151,64 +131,64 @@ def reindex(views: list[View], whole: View, other: View) -> dict[View, View] | N
     return found if len(found) == len(moved) else None
 
 
-def _stores_sums(producer: Producer) -> bool:
-    return isinstance(producer, IntegerConvolution) and producer.out.dtype == INT32
+def _stores_sums(producer: p.Producer) -> bool:
+    return isinstance(producer, p.IntegerConvolution) and producer.out.dtype == INT32
 
 
 def _attach_epilogues(
-    primitives: list[Primitive], accepts: Callable[[Producer], bool]
-) -> list[Primitive]:
+    primitives: list[p.Primitive], accepts: Callable[[p.Producer], bool]
+) -> list[p.Primitive]:
     """Apply each Map to a kernel's results while they are still in registers."""
     readers = _Readers(primitives)
     # The merged primitive runs where the map did, since only then are the map's operands ready.
-    replacement: dict[Primitive, Primitive | None] = {}
+    replacement: dict[p.Primitive, p.Primitive | None] = {}
     for producer in reversed(primitives):
-        if not isinstance(producer, Producer) or not accepts(producer):
+        if not isinstance(producer, p.Producer) or not accepts(producer):
             continue
         consumer = readers.sole_consumer(producer)
-        if isinstance(consumer, Map) and _attach(producer, consumer):
+        if isinstance(consumer, p.Map) and _attach(producer, consumer):
             readers.transfer(consumer, producer)
             replacement[consumer], replacement[producer] = producer, None
-    return [p for primitive in primitives if (p := replacement.get(primitive, primitive))]
+    return [each for primitive in primitives if (each := replacement.get(primitive, primitive))]
 
 
-def _attach(producer: Producer, consumer: Map) -> bool:
+def _attach(producer: p.Producer, consumer: p.Map) -> bool:
     """Make `consumer` the epilogue of `producer` if possible, and return whether it was."""
-    uses = [node for node in loads(consumer.expr) if node.view.buffer is producer.out.buffer]
+    uses = [node for node in e.loads(consumer.expr) if node.view.buffer is producer.out.buffer]
     whole = uses[0].view
     if not whole.covers_buffer or any(node.offset or node.view != whole for node in uses):
         return False
     moved = reindex([consumer.out, *consumer.reads()], whole, producer.out)
     if moved is None:
         return False
-    expr = replace_loads(
+    expr = e.replace_loads(
         consumer.expr,
         lambda node: producer.expr if node.view == whole else replace(node, view=moved[node.view]),
     )
-    if not isinstance(producer, Reduce) and not is_vectorizable(expr, [producer.out.rank - 1]):
+    if not isinstance(producer, p.Reduce) and not e.is_vectorizable(expr, [producer.out.rank - 1]):
         return False
     producer.out, producer.expr = moved[consumer.out], expr
     producer.layers = _layer_names(producer, consumer)
     return True
 
 
-def _fuse_attention(primitives: list[Primitive]) -> list[Primitive]:
+def _fuse_attention(primitives: list[p.Primitive]) -> list[p.Primitive]:
     """Fuse MatMul, Softmax and MatMul, so that the scores are never stored whole."""
     readers = _Readers(primitives)
-    replacement: dict[Primitive, Primitive | None] = {}
+    replacement: dict[p.Primitive, p.Primitive | None] = {}
     for first in primitives:
-        if not isinstance(first, MatMul) or first in replacement:
+        if not isinstance(first, p.MatMul) or first in replacement:
             continue
         softmax = readers.sole_consumer(first)
-        if not isinstance(softmax, Softmax):
+        if not isinstance(softmax, p.Softmax):
             continue
         second = readers.sole_consumer(softmax)
-        if isinstance(second, MatMul) and (fused := _attention(first, softmax, second)):
+        if isinstance(second, p.MatMul) and (fused := _attention(first, softmax, second)):
             replacement.update({first: None, softmax: None, second: fused})
-    return [p for primitive in primitives if (p := replacement.get(primitive, primitive))]
+    return [each for primitive in primitives if (each := replacement.get(primitive, primitive))]
 
 
-def _attention(first: MatMul, softmax: Softmax, second: MatMul) -> Attention | None:
+def _attention(first: p.MatMul, softmax: p.Softmax, second: p.MatMul) -> p.Attention | None:
     scores, probabilities = first.out, second.a
     layouts_match = (
         scores.is_contiguous
@@ -223,16 +203,16 @@ def _attention(first: MatMul, softmax: Softmax, second: MatMul) -> Attention | N
     if not layouts_match or shared or scores.shape[-2] == 1:
         return None
     layers = _layer_names(first, softmax, second)
-    return Attention(
+    return p.Attention(
         second.out, first.a, first.b, first.expr, second.b, expr=second.expr, layers=layers
     )
 
 
-def _layer_names(*primitives: Primitive) -> tuple[str, ...]:
+def _layer_names(*primitives: p.Primitive) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for primitive in primitives for name in primitive.layers))
 
 
-def _eliminate_copies(primitives: list[Primitive], results: Set[Buffer]) -> list[Primitive]:
+def _eliminate_copies(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
     """Write an activation directly into the concatenation or output that it is copied to."""
     moved_to: dict[Buffer, View] = {}
     own = {view.buffer for primitive in primitives for view in primitive.writes()} - results
@@ -244,7 +224,7 @@ def _eliminate_copies(primitives: list[Primitive], results: Set[Buffer]) -> list
 
     kept = []
     for copy in primitives:
-        if isinstance(copy, Map) and isinstance(copy.expr, Load) and copy.expr.offset is None:
+        if isinstance(copy, p.Map) and isinstance(copy.expr, e.Load) and copy.expr.offset is None:
             source, destination = relocated(copy.expr.view), relocated(copy.out)
             if (
                 source.buffer.role == "activation"

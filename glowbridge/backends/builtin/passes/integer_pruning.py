@@ -71,20 +71,15 @@ def _fold_constant_filters(layer: _Layer) -> None:
     weights, limits = sums.weights.array(), np.iinfo(sums.x.dtype)
     axes = tuple(range(weights.ndim - 1))
     positive, negative = (side(weights, 0).sum(axes, np.int64) for side in (np.maximum, np.minimum))
-    extremes = sums.bias.array() + np.array(
-        [
-            positive * limits.min + negative * limits.max,
-            positive * limits.max + negative * limits.min,
-        ]
-    )
+    # These are the least and the greatest sum that any input can give.
+    inputs = np.array([limits.min, limits.max], np.int64)
+    extremes = sums.bias.array() + np.outer(inputs, positive) + np.outer(inputs[::-1], negative)
     multiplier, shift, pre_shift = (part.astype(np.int64) for part in layer.factor())
     scaled = ((extremes >> pre_shift) * multiplier + (1 << shift >> 1)) >> shift
     low, high = np.clip(scaled + clamp.zero_point, clamp.low, clamp.high)
     if (fixed := low == high).any():
         sums.weights = constant(np.where(fixed, 0, weights))
-        sums.bias = constant(
-            np.where(fixed, extremes[0], sums.bias.array()).astype(sums.bias.dtype)
-        )
+        sums.bias = constant(np.where(fixed, extremes[0], sums.bias.array()).astype(np.int32))
 
 
 def _chain(reader: IntegerConvolution, by_result: dict[Buffer, _Layer]) -> list[_Layer]:
@@ -114,9 +109,8 @@ def _prune(chain: list[_Layer], reader: IntegerConvolution, multiple: int) -> No
     for layer, following in zip(chain, [*(link.sums for link in chain[1:]), reader], strict=True):
         sums, scaling = layer.sums, layer.scaling
         scaling.factor = FixedPointMultiplier(*(part[kept] for part in layer.factor()))
-        sums.weights, sums.bias = (
-            constant(v.array()[..., kept]) for v in (sums.weights, sums.bias)
-        )
+        sums.weights = constant(sums.weights.array()[..., kept])
+        sums.bias = constant(sums.bias.array()[..., kept])
         sums.groups = count if sums.groups > 1 else 1
         sums.out = scaling.sums = allocate((*sums.out.shape[:-1], count), sums.out.dtype)
         scaling.out = allocate(sums.out.shape, scaling.out.dtype)

@@ -9,27 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import functions as f
+from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.builder import allocate, constant
-from glowbridge.backends.builtin.ir.expressions import (
-    ADD,
-    DIVIDE,
-    MULTIPLY,
-    SUBTRACT,
-    Apply,
-    Expr,
-    Literal,
-    Load,
-    replace_views,
-    walk,
-)
-from glowbridge.backends.builtin.ir.primitives import (
-    Channelwise,
-    Convolution,
-    MatMul,
-    Primitive,
-    Producer,
-)
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, Buffer, View
 from glowbridge.bundle.compiled import aligned
@@ -39,27 +22,17 @@ from glowbridge.options import BuildOptions
 _NEGLIGIBLE = 2.0**-80  # This is relative to the layer's largest weight.
 # The constants and operations between the two layers must be unable to amplify such a channel.
 _BOUND = 2.0**10
-_BOUNDED_OPERATIONS = {
-    ADD,
-    SUBTRACT,
-    MULTIPLY,
-    f.CLAMP_MIN,
-    f.CLAMP_MAX,
-    f.LESS,
-    f.WHERE,
-    f.SIGMOID,
-    f.TANH,
-    f.ERF,
-}
+_BOUNDED = {e.ADD, e.SUBTRACT, e.MULTIPLY, f.LESS, f.WHERE}
+_BOUNDED |= {f.CLAMP_MIN, f.CLAMP_MAX, f.SIGMOID, f.TANH, f.ERF}
 
-_Dense = MatMul | Convolution
+_Dense = p.MatMul | p.Convolution
 
 
-def prune_channels(program: Program, options: BuildOptions) -> list[Primitive]:
+def prune_channels(program: Program, options: BuildOptions) -> list[p.Primitive]:
     """Keep a multiple of the vector width, so that no kernel needs a remainder tile."""
     single_use = program.single_use_buffers()
-    producers = (p for p in program.primitives if isinstance(p, Producer))
-    sole_sources = {p.out.buffer: p for p in producers if p.out.buffer in single_use}
+    producers = (each for each in program.primitives if isinstance(each, p.Producer))
+    sole_sources = {each.out.buffer: each for each in producers if each.out.buffer in single_use}
     for reader in program.primitives:
         if isinstance(reader, _Dense) and (chain := _chain(reader, sole_sources)):
             _prune(*chain, reader, options.target.lanes)
@@ -67,21 +40,21 @@ def prune_channels(program: Program, options: BuildOptions) -> list[Primitive]:
 
 
 def _chain(
-    reader: _Dense, sole_sources: Mapping[Buffer, Producer]
-) -> tuple[_Dense, list[Channelwise]] | None:
+    reader: _Dense, sole_sources: Mapping[Buffer, p.Producer]
+) -> tuple[_Dense, list[p.Channelwise]] | None:
     """Return the dense layer that feeds only `reader`, and the channelwise ones in between."""
-    between: list[Channelwise] = []
+    between: list[p.Channelwise] = []
     x = _input(reader)
     while (link := sole_sources.get(x.buffer)) and link.out == x == View.dense(x.buffer, x.shape):
         if isinstance(link, _Dense) and x.covers_buffer and _is_plain(link) and _is_plain(reader):
             return link, between
-        if not (isinstance(link, Channelwise) and x.covers_buffer):
+        if not (isinstance(link, p.Channelwise) and x.covers_buffer):
             break
         between, x = [link, *between], link.x
     return None
 
 
-def _prune(producer: _Dense, between: list[Channelwise], reader: _Dense, lanes: int) -> None:
+def _prune(producer: _Dense, between: list[p.Channelwise], reader: _Dense, lanes: int) -> None:
     dead = _is_negligible(_weights(reader), axis=-2)
     if not dead.any():
         return
@@ -104,31 +77,31 @@ def _prune(producer: _Dense, between: list[Channelwise], reader: _Dense, lanes: 
     _set_operands(reader, x, _take(_weights(reader), kept, axis=-2))
 
 
-def _keep_results(producer: Producer, kept: Array) -> View:
+def _keep_results(producer: p.Producer, kept: Array) -> View:
     """Narrow the output and the epilogue of `producer` to the `kept` channels."""
-    producer.expr = replace_views(producer.expr, lambda view: _take(view, kept, axis=-1))
+    producer.expr = e.replace_views(producer.expr, lambda view: _take(view, kept, axis=-1))
     producer.out = allocate((*producer.out.shape[:-1], kept.size), producer.out.dtype)
     return producer.out
 
 
 def _input(layer: _Dense) -> View:
-    return layer.a if isinstance(layer, MatMul) else layer.x
+    return layer.a if isinstance(layer, p.MatMul) else layer.x
 
 
 def _weights(layer: _Dense) -> View:
     """Return the weights, whose last two axes are the channels and the filters."""
-    return layer.b if isinstance(layer, MatMul) else layer.weights
+    return layer.b if isinstance(layer, p.MatMul) else layer.weights
 
 
 def _set_operands(layer: _Dense, x: View, weights: View) -> None:
-    if isinstance(layer, MatMul):
+    if isinstance(layer, p.MatMul):
         layer.a, layer.b = x, weights
     else:
         layer.x, layer.weights = x, weights
 
 
 def _is_plain(layer: _Dense) -> bool:
-    weights, is_grouped = _weights(layer), isinstance(layer, Convolution) and layer.groups > 1
+    weights, is_grouped = _weights(layer), isinstance(layer, p.Convolution) and layer.groups > 1
     return weights.is_constant and weights.dtype == FLOAT and weights.size > 0 and not is_grouped
 
 
@@ -152,19 +125,19 @@ def _is_bounded(view: View) -> Array | bool:
     return view.is_constant and _largest(view, axis=-1) <= _BOUND
 
 
-def _stays_bounded(expr: Expr) -> Array | bool:
+def _stays_bounded(expr: e.Expr) -> Array | bool:
     """Return, for each channel, whether the epilogue keeps a small result small."""
     bounded: Array | bool = True
-    for node in walk(expr):
+    for node in e.walk(expr):
         match node:
-            case Load():
+            case e.Load():
                 bounded = bounded & (node.offset is None and _is_bounded(node.view))
-            case Literal():
+            case e.Literal():
                 bounded = bounded & (abs(node.value) <= _BOUND)
-            case Apply(operands=(_, Literal(value=divisor))) if node.operation == DIVIDE:
+            case e.Apply(operands=(_, e.Literal(value=divisor))) if node.operation == e.DIVIDE:
                 bounded = bounded & (abs(divisor) >= 1 / _BOUND)
-            case Apply():
-                bounded = bounded & (node.operation in _BOUNDED_OPERATIONS)
+            case e.Apply():
+                bounded = bounded & (node.operation in _BOUNDED)
     return bounded
 
 

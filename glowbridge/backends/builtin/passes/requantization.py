@@ -8,14 +8,9 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from glowbridge.backends.builtin.ir import integer_functions as i
+from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.expressions import Argument, load
-from glowbridge.backends.builtin.ir.primitives import (
-    IntegerConvolution,
-    Primitive,
-    Requantize,
-    RequantizedConvolution,
-)
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT8, Buffer, View
 from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkernel_for
@@ -23,17 +18,17 @@ from glowbridge.graph.integer_layers import FixedPointMultiplier
 from glowbridge.options import BuildOptions
 
 
-def fuse_requantization(program: Program, options: BuildOptions) -> list[Primitive]:
+def fuse_requantization(program: Program, options: BuildOptions) -> list[p.Primitive]:
     """Emit the fused primitives. Fusion later removes the convolutions that are left unread."""
     if not (kernel := microkernel_for(options.target)):
         return program.primitives
     build = Builder()
-    producers: dict[Buffer, IntegerConvolution] = {}  # for each buffer of sums
+    producers: dict[Buffer, p.IntegerConvolution] = {}  # for each buffer of sums
     for primitive in program.primitives:
         match primitive:
-            case IntegerConvolution(expr=Argument()) if _has_microkernel(primitive, kernel):
+            case p.IntegerConvolution(expr=Argument()) if _has_microkernel(primitive, kernel):
                 producers[primitive.out.buffer] = primitive
-            case Requantize(sums=sums) if sums.buffer in producers:
+            case p.Requantize(sums=sums) if sums.buffer in producers:
                 build.layers = primitive.layers
                 if _emit_fused(build, producers[sums.buffer], primitive):
                     continue
@@ -41,7 +36,7 @@ def fuse_requantization(program: Program, options: BuildOptions) -> list[Primiti
     return build.primitives
 
 
-def _has_microkernel(layer: IntegerConvolution, kernel: Microkernel) -> bool:
+def _has_microkernel(layer: p.IntegerConvolution, kernel: Microkernel) -> bool:
     filters, layout = layer.out.shape[-1], kernel.depthwise if layer.is_depthwise else kernel.dense
     return (
         len(layer.windows) <= 2
@@ -52,7 +47,7 @@ def _has_microkernel(layer: IntegerConvolution, kernel: Microkernel) -> bool:
     )
 
 
-def _emit_fused(build: Builder, layer: IntegerConvolution, requantize: Requantize) -> bool:
+def _emit_fused(build: Builder, layer: p.IntegerConvolution, requantize: p.Requantize) -> bool:
     """Emit the fused form, or return False unless the layouts match and scales are per filter."""
     out, sums, clamp = requantize.out, requantize.sums, requantize.zero_and_clamp
     if not (out.covers_buffer and sums.covers_buffer and out.strides == sums.strides):
@@ -71,7 +66,7 @@ def _emit_fused(build: Builder, layer: IntegerConvolution, requantize: Requantiz
     operands = layer.x, layer.weights, layer.bias, layer.fill, layer.windows, layer.groups
     result = View.dense(saturated.buffer, layer.out.shape)
     scaling = FixedPointMultiplier(*tables), clamp.zero_point
-    build.emit(RequantizedConvolution(result, *operands, layer.is_depthwise, *scaling))
+    build.emit(p.RequantizedConvolution(result, *operands, layer.is_depthwise, *scaling))
     if needs_clamp:
         build.store(out, i.clamp(i.int_cast(load(saturated)), clamp, out.dtype))
     return True

@@ -10,15 +10,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TypeVar
 
+from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.expressions import replace_views
-from glowbridge.backends.builtin.ir.primitives import (
-    Channelwise,
-    Convolution,
-    MatMul,
-    Primitive,
-    Producer,
-)
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import aligned
@@ -37,16 +31,16 @@ _MAX_STRIPS = 48
 _MAX_RECOMPUTED = 0.02
 _TILE_ROWS = 4  # A strip has a multiple of this many rows, so that Winograd's tiles fill it.
 
-_P = TypeVar("_P", bound=Producer)
-_W = TypeVar("_W", Convolution, Channelwise)
+_P = TypeVar("_P", bound=p.Producer)
+_W = TypeVar("_W", p.Convolution, p.Channelwise)
 
 
 @dataclass(frozen=True)
 class _Pair:
     """Two consecutive layers that can be computed in strips."""
 
-    producer: MatMul | Convolution
-    consumer: Channelwise
+    producer: p.MatMul | p.Convolution
+    consumer: p.Channelwise
     strip_rows: int  # counted in the result
 
     def strips(self) -> Iterator[tuple[range, range]]:
@@ -61,7 +55,7 @@ class _Pair:
         """False if a strip would read nothing but padding."""
         producer = self.producer
         return all(
-            read and (isinstance(producer, MatMul) or _rows_read(producer, read))
+            read and (isinstance(producer, p.MatMul) or _rows_read(producer, read))
             for _, read in self.strips()
         )
 
@@ -76,17 +70,17 @@ class _Pair:
     @property
     def split_bytes(self) -> int:
         """The RAM that the pair needs once it is split: its input, its output and one strip."""
-        source = self.producer.a if isinstance(self.producer, MatMul) else self.producer.x
+        source = self.producer.a if isinstance(self.producer, p.MatMul) else self.producer.x
         ends = (source.buffer, self.consumer.out.buffer)
         strip = self.row_bytes * max(len(read) for _, read in self.strips())
         return strip + sum(end.nbytes for end in ends if end.role == "activation")
 
-    def split(self) -> Iterator[Primitive]:
+    def split(self) -> Iterator[p.Primitive]:
         """Yield the two layers' primitives for each strip."""
         producer, consumer = self.producer, self.consumer
         for rows, read in self.strips():
             strip = allocate(consumer.x.slice(_ROWS, read).shape, consumer.x.dtype)
-            if isinstance(producer, MatMul):
+            if isinstance(producer, p.MatMul):
                 a, b = (view.slice(_ROWS, read) for view in (producer.a, producer.b))
                 yield replace(_on_rows(producer, read), out=strip, a=a, b=b)
             else:
@@ -94,9 +88,9 @@ class _Pair:
             yield replace(_window_on_rows(consumer, rows), x=strip)
 
 
-def split_into_strips(program: Program, options: BuildOptions) -> list[Primitive]:
+def split_into_strips(program: Program, options: BuildOptions) -> list[p.Primitive]:
     for_speed = options.optimize == "speed"
-    replacements: dict[Primitive, list[Primitive]] = {}
+    replacements: dict[p.Primitive, list[p.Primitive]] = {}
     for pair in _pairs_for_cache(program, options.target) if for_speed else _pairs_for_ram(program):
         replacements |= {pair.producer: [], pair.consumer: list(pair.split())}
     return [new for old in program.primitives for new in replacements.get(old, [old])]
@@ -107,12 +101,12 @@ def _pairs_for_ram(program: Program) -> Iterator[_Pair]:
     pairs = [
         pair
         for pair in _pairs(program)
-        if isinstance(pair.producer, MatMul)
+        if isinstance(pair.producer, p.MatMul)
         and pair.is_splittable
         and pair.split_bytes <= _MAX_MEMORY_RATIO * pair.whole_bytes
     ]
     middles = {pair.producer.out.buffer for pair in pairs}
-    others = {view.buffer for p in program.primitives for view in p.writes()} - middles
+    others = {view.buffer for each in program.primitives for view in each.writes()} - middles
     needed = max((buffer.nbytes for buffer in others if buffer.role == "activation"), default=0)
     for pair in sorted(pairs, key=lambda pair: -pair.whole_bytes):
         if pair.whole_bytes > needed:
@@ -141,19 +135,21 @@ def _pairs_for_cache(program: Program, target: Target) -> Iterator[_Pair]:
 def _pairs(program: Program) -> Iterator[_Pair]:
     single_use = program.single_use_buffers()
     for producer, consumer in pairwise(program.primitives):
-        if not (isinstance(producer, MatMul | Convolution) and isinstance(consumer, Channelwise)):
+        if not (
+            isinstance(producer, p.MatMul | p.Convolution) and isinstance(consumer, p.Channelwise)
+        ):
             continue
         middle = producer.out
         if (
             (middle, middle.rank, middle.shape[0]) == (consumer.x, 4, 1)
             and middle.buffer in single_use
             and middle.covers_buffer
-            and (producer.b if isinstance(producer, MatMul) else producer.weights).is_constant
+            and (producer.b if isinstance(producer, p.MatMul) else producer.weights).is_constant
         ):
             yield _Pair(producer, consumer, strip_rows=-(-consumer.out.shape[_ROWS] // _STRIPS))
 
 
-def _rows_read(layer: Convolution | Channelwise, rows: range) -> range:
+def _rows_read(layer: p.Convolution | p.Channelwise, rows: range) -> range:
     window = layer.windows[0]
     low, high = window.positions(rows[0])[0], window.positions(rows[-1])[-1]
     return range(max(low, 0), min(high + 1, layer.x.shape[_ROWS]))

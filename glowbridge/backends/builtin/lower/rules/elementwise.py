@@ -7,17 +7,9 @@ import functools
 import math
 from collections.abc import Callable
 
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import functions as f
-from glowbridge.backends.builtin.ir.expressions import (
-    ADD,
-    MULTIPLY,
-    SUBTRACT,
-    Expr,
-    Literal,
-    Operation,
-    is_integer,
-    load,
-)
+from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Operation
 from glowbridge.backends.builtin.ir.views import DOUBLE, INT64, View
 from glowbridge.backends.builtin.lower.rules.division import require_nonzero, safe_reciprocal
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
@@ -65,23 +57,23 @@ def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) ->
 def _power(base: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, Literal) and (base.dtype.kind == "f" or exponent.value in (1, 2, 3, 4)):
         return f.power(base, exponent.value)
-    if not is_integer(base.dtype):
+    if not e.is_integer(base.dtype):
         return f.POWER(base, f.cast(exponent, base.dtype))
-    if is_integer(exponent.dtype):
+    if e.is_integer(exponent.dtype):
         return _INTEGER_POWER(f.cast(exponent, INT64), base)
     return f.cast(f.POWER(f.cast(base, DOUBLE), f.cast(exponent, DOUBLE)), base.dtype)
 
 
 # Each function is called with the node's inputs, and then its attributes as keywords.
 _ANY_TYPE: dict[str, Callable[..., Expr]] = {
-    "Add": ADD,
-    "Sub": SUBTRACT,
-    "Mul": MULTIPLY,
+    "Add": e.ADD,
+    "Sub": e.SUBTRACT,
+    "Mul": e.MULTIPLY,
     "Pow": _power,
     "Neg": f.NEGATE,
     "Abs": f.ABS,
     "Sign": _sign,
-    "Sum": _variadic(ADD),
+    "Sum": _variadic(e.ADD),
     "Max": _variadic(f.MAX),
     "Min": _variadic(f.MIN),
     "Relu": f.relu,
@@ -97,7 +89,7 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Xor": f.XOR,
 }
 _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
-    "Mean": lambda *terms: _variadic(ADD)(*terms) / len(terms),
+    "Mean": lambda *terms: _variadic(e.ADD)(*terms) / len(terms),
     "Reciprocal": f.reciprocal,
     "Sqrt": f.SQRT,
     "Exp": f.EXP,
@@ -132,7 +124,7 @@ def _elementwise(layer: Layer) -> View:
     if operator in _FLOAT_ONLY:
         layer.float_input(0)
     attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
-    return layer.map(FUNCTIONS[operator](*map(load, layer.inputs), **attributes))
+    return layer.map(FUNCTIONS[operator](*map(e.load, layer.inputs), **attributes))
 
 
 @rule("Div")
@@ -140,14 +132,14 @@ def _divide(layer: Layer) -> View:
     x, divisor = layer.inputs
     require_nonzero(layer.build, divisor)
     factor = safe_reciprocal(divisor, layer.node.outputs[0])
-    return layer.map(load(x) * load(factor) if factor else load(x) / load(divisor))
+    return layer.map(e.load(x) * e.load(factor) if factor else e.load(x) / e.load(divisor))
 
 
 @rule("Mod")
 def _modulo(layer: Layer) -> View:
     x, divisor = layer.inputs
     require_nonzero(layer.build, divisor)
-    return layer.map(f.modulo(load(x), load(divisor), layer.attribute("fmod", 0)))
+    return layer.map(f.modulo(e.load(x), e.load(divisor), layer.attribute("fmod", 0)))
 
 
 @rule("Where")
@@ -156,20 +148,20 @@ def _where(layer: Layer) -> View:
     # A uniform constant condition picks one side. Attention's guard for masked rows is often one.
     if condition.is_constant and condition.array().all() == condition.array().any():
         return (then if condition.array().all() else otherwise).broadcast(layer.shape)
-    return layer.map(f.WHERE(*map(load, layer.inputs)))
+    return layer.map(f.WHERE(*map(e.load, layer.inputs)))
 
 
 @rule("Clip")
 def _clip(layer: Layer) -> View:
-    x = load(layer.input(0))
+    x = e.load(layer.input(0))
     for index, operation, no_bound in ((1, f.CLAMP_MIN, -math.inf), (2, f.CLAMP_MAX, math.inf)):
         bound = layer.optional_input(index)
         if bound and not (bound.is_constant and bound.array().item() == no_bound):
-            x = operation(x, load(bound.permute(())))
+            x = operation(x, e.load(bound.permute(())))
     return layer.map(x)
 
 
 @rule("Cast")
 def _cast(layer: Layer) -> View:
     x, dtype = layer.input(0), declared_type(layer.node.outputs[0])
-    return x if x.dtype == dtype else layer.map(f.rounded_to(load(x), dtype))
+    return x if x.dtype == dtype else layer.map(f.rounded_to(e.load(x), dtype))

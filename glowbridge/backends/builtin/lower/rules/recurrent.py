@@ -14,6 +14,7 @@ from glowbridge.backends.builtin.lower.rules.elementwise import FUNCTIONS
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Direction, Recurrence
 
+_Outputs = tuple[View | None, View, View | None]  # ONNX's Y, Y_h and Y_c
 # These are the activations that the element-wise rule doesn't have.
 _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "Softsign": lambda x: x / (f.ABS(x) + 1),
@@ -29,22 +30,21 @@ def _recurrent(layer: Layer) -> list[View | None]:
     x = layer.input(0).permute((1, 0, 2)) if recurrence.batch_first else layer.input(0)
     if x.dtype != FLOAT:
         raise UnsupportedError(f"it is supported on float32, not {x.dtype}", "Cast its input")
-    (steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
+    (time_steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
     count = len(recurrence.directions)
 
     h = allocate((count, batch, hidden), FLOAT)
     c = allocate(h.shape, FLOAT) if recurrence.kind == "LSTM" else None
     lengths = layer.optional_input(4)
     # Directions lie side by side, as the next layer usually wants them.
-    y = allocate((steps, count, batch, hidden), FLOAT, order=(0, 2, 1, 3))
-    writes_y = layer.is_used(0) and (steps > 1 or lengths is not None)
-    active = lengths and _sequence_mask(layer, lengths, steps)
+    y = allocate((time_steps, count, batch, hidden), FLOAT, order=(0, 2, 1, 3))
+    writes_y = layer.is_used(0) and (time_steps > 1 or lengths is not None)
+    active = lengths and _sequence_mask(layer, lengths, time_steps)
     for index in range(count):
-        direction_y = y.at(1, index) if writes_y else None
-        direction_states = h.at(0, index), c and c.at(0, index)
-        build.emit(_direction(layer, recurrence, index, x, active, direction_y, *direction_states))
+        outs = y.at(1, index) if writes_y else None, h.at(0, index), c and c.at(0, index)
+        build.emit(_direction(layer, recurrence, index, x, active, outs))
 
-    y = y if writes_y else h.insert_axis(0, steps)
+    y = y if writes_y else h.insert_axis(0, time_steps)
     states = [h, c] if c else [h]
     if lengths:
         # As in ONNX Runtime, an empty sequence ends in a state of zero.
@@ -55,11 +55,11 @@ def _recurrent(layer: Layer) -> list[View | None]:
     return [y, *states]
 
 
-def _sequence_mask(layer: Layer, lengths: View, steps: int) -> View:
+def _sequence_mask(layer: Layer, lengths: View, time_steps: int) -> View:
     """Return (time, batch) bools that are true within each sequence's length."""
-    layer.build.emit(CheckRange(lengths, 0, steps))
-    step = constant(np.arange(steps, dtype=lengths.dtype)).insert_axis(-1)
-    return layer.build.map(f.LESS(load(step), load(lengths)), (steps, lengths.size))
+    layer.build.emit(CheckRange(lengths, 0, time_steps))
+    time = constant(np.arange(time_steps, dtype=lengths.dtype)).insert_axis(-1)
+    return layer.build.map(f.LESS(load(time), load(lengths)), (time_steps, lengths.size))
 
 
 def _activations(direction: Direction, clip: float | None) -> tuple[Expr, ...]:
@@ -72,16 +72,10 @@ def _activations(direction: Direction, clip: float | None) -> tuple[Expr, ...]:
 
 
 def _direction(
-    layer: Layer,
-    recurrence: Recurrence,
-    index: int,
-    x: View,
-    active: View | None,
-    y: View | None,
-    h: View,
-    c: View | None,
+    layer: Layer, recurrence: Recurrence, index: int, x: View, active: View | None, outs: _Outputs
 ) -> Recurrent:
     """Return the primitive for direction `index`. A reverse one reads and writes flipped views."""
+    y, h, c = outs
     build, direction = layer.build, recurrence.directions[index]
     gates, hidden = recurrence.gates, h.shape[-1]
     if direction.reverse:

@@ -8,18 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate
-from glowbridge.backends.builtin.ir.expressions import (
-    ADD,
-    MULTIPLY,
-    Expr,
-    Literal,
-    Operation,
-    is_integer,
-    load,
-    replace_views,
-)
 from glowbridge.backends.builtin.ir.primitives import Scatter
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, INT64, Shape, View
 from glowbridge.backends.builtin.lower.rules import gather
@@ -29,25 +20,25 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import per_axis, unpadded_windows
 
 # Given the result, a locator returns where the updates go: Scatter's `target` and `offset`.
-_Locator = Callable[[View], tuple[View, Expr | None]]
+_Locator = Callable[[View], tuple[View, e.Expr | None]]
 
-_REDUCTIONS = {"none": None, "add": ADD, "mul": MULTIPLY, "max": f.MAX, "min": f.MIN}
+_REDUCTIONS = {"none": None, "add": e.ADD, "mul": e.MULTIPLY, "max": f.MAX, "min": f.MIN}
 _ON_BOOLS = {"none": None, "add": f.OR, "mul": f.AND, "max": f.OR, "min": f.AND}
 
 
 def scatter(
     build: Builder,
     out: View,
-    initial: Expr | None,
+    initial: e.Expr | None,
     where: _Locator,
-    update: Expr,
-    combine: Operation | None = None,
+    update: e.Expr,
+    combine: e.Operation | None = None,
 ) -> View:
     """Emit a Scatter into `out`, broadcasting its expressions, and return `out`."""
     target, offset = where(out)
 
-    def broadcast(expr: Expr, shape: Shape) -> Expr:
-        return replace_views(expr, lambda view: view.broadcast(shape))
+    def broadcast(expr: e.Expr, shape: Shape) -> e.Expr:
+        return e.replace_views(expr, lambda view: view.broadcast(shape))
 
     if target.size:
         offset, update = offset and broadcast(offset, target.shape), broadcast(update, target.shape)
@@ -62,7 +53,7 @@ def scatter(
 def _scatter(layer: Layer) -> View:
     build, (data, indices, updates) = layer.build, layer.inputs
 
-    def where(out: View) -> tuple[View, Expr | None]:
+    def where(out: View) -> tuple[View, e.Expr | None]:
         if layer.node.op_type == "ScatterND":
             target, offset = gather.locate_slices(build, out, indices)
         else:
@@ -71,7 +62,7 @@ def _scatter(layer: Layer) -> View:
             raise invalid_layer(f"its updates have the shape {updates.shape}, not {target.shape}")
         return target, offset
 
-    def combined(initial: Expr, update: Expr, combine: Operation | None) -> View:
+    def combined(initial: e.Expr, update: e.Expr, combine: e.Operation | None) -> View:
         return scatter(build, allocate(data.shape, update.dtype), initial, where, update, combine)
 
     reduction = layer.choice("reduction", [*_REDUCTIONS, "mean"])
@@ -81,13 +72,13 @@ def _scatter(layer: Layer) -> View:
             return _with_box_replaced(build, data, box, updates)
     if reduction != "mean":
         combine = (_ON_BOOLS if data.dtype == BOOL else _REDUCTIONS)[reduction]
-        return combined(load(data), load(updates), combine)
+        return combined(e.load(data), e.load(updates), combine)
 
-    wide = INT64 if is_integer(data.dtype) else DOUBLE
+    wide = INT64 if e.is_integer(data.dtype) else DOUBLE
     if data.dtype in (BOOL, INT64, np.uint64):
         raise UnsupportedError(f"it has no wider type to sum {data.dtype} in", "Cast its input")
-    sums = load(combined(f.cast(load(data), wide), f.cast(load(updates), wide), ADD))
-    counts = load(combined(Literal(wide, 1), Literal(wide, 1), ADD))
+    sums = e.load(combined(f.cast(e.load(data), wide), f.cast(e.load(updates), wide), e.ADD))
+    counts = e.load(combined(e.Literal(wide, 1), e.Literal(wide, 1), e.ADD))
     if wide == INT64:
         sums -= f.modulo(sums, counts)
     return layer.map(f.cast(sums / counts, data.dtype))
@@ -131,17 +122,19 @@ def _tensor_scatter(layer: Layer) -> View:
         )
     place = gather.iota(count, axis, cache.rank)
     if starts and layer.choice("mode", ("linear", "circular")) == "circular":
-        start = f.cast(f.modulo(load(starts.expand_rank(cache.rank)), Literal(INT64, room)), INT32)
-        place = f.modulo(place + start, Literal(INT32, room), fmod=1)
+        start = f.cast(
+            f.modulo(e.load(starts.expand_rank(cache.rank)), e.Literal(INT64, room)), INT32
+        )
+        place = f.modulo(place + start, e.Literal(INT32, room), fmod=1)
     elif starts:
         place += gather.checked_index(layer.build, starts.expand_rank(cache.rank), 0, room - count)
 
-    def where(out: View) -> tuple[View, Expr | None]:
+    def where(out: View) -> tuple[View, e.Expr | None]:
         first, offset = gather.locate(out, {axis: place})
         return first.broadcast(update.shape), offset
 
     out = allocate(cache.shape, cache.dtype)
-    return scatter(layer.build, out, load(cache), where, load(update))
+    return scatter(layer.build, out, e.load(cache), where, e.load(update))
 
 
 @rule("MaxUnpool")
@@ -152,7 +145,7 @@ def _max_unpool(layer: Layer) -> View:
     flat = allocate([math.prod(layer.shape)], x.dtype)
     offset = gather.checked_index(layer.build, indices, 0, flat.size - 1)
     target = flat.at(0, 0).broadcast(x.shape)
-    scatter(layer.build, flat, Literal(x.dtype, 0), lambda _: (target, offset), load(x))
+    scatter(layer.build, flat, e.Literal(x.dtype, 0), lambda _: (target, offset), e.load(x))
     return layer.build.reshape(flat, layer.shape)
 
 
@@ -173,9 +166,9 @@ def _columns_to_image(layer: Layer) -> View:
     out = allocate((batch, channels, *padded), columns.dtype)
     patches = unfold(build, out, dict(enumerate(windows, start=2)), (batch, channels, *blocks))
     target = patches.permute([0, 1, *range(2 + rank, patches.rank), *range(2, 2 + rank)])
-    update = load(build.reshape(columns, target.shape))
-    add = f.OR if out.dtype == BOOL else ADD
-    scatter(build, out, Literal(out.dtype, 0), lambda _: (target, None), update, add)
+    update = e.load(build.reshape(columns, target.shape))
+    add = f.OR if out.dtype == BOOL else e.ADD
+    scatter(build, out, e.Literal(out.dtype, 0), lambda _: (target, None), update, add)
     for axis, length in enumerate(image):
         out = out.slice(2 + axis, range(pads[axis], pads[axis] + length))
     return out
