@@ -9,12 +9,7 @@ from glowbridge.core.wording import spell_dims
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.schemas import Refusal, shape_mismatch
-from glowbridge.graph.traits import (
-    Trait,
-    operator_info,
-    operators_with,
-    weights_shape,
-)
+from glowbridge.graph.traits import Trait, operator_info, operators_with, weights_shape
 from glowbridge.graph.values import byte_size, input_shape, operand
 
 MAX_TENSOR_BYTES = 2 << 30

@@ -6,11 +6,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-    weights_shape,
-)
+from glowbridge.graph.traits import Trait, has_trait, weights_shape
 
 
 def multiply_adds(node: ir.Node) -> int:

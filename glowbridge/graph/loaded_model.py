@@ -10,6 +10,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.source import Source
+from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import ModelOptions
 
 Layout = tuple[np.dtype[Any], tuple[int, ...]]
@@ -64,8 +65,4 @@ class LoadedModel:
 
 
 def _layouts(values: Iterable[ir.Value]) -> dict[str, Layout]:
-    layouts = {}
-    for value in values:
-        assert value.name is not None and value.dtype is not None
-        layouts[value.name] = (value.dtype.numpy(), static_shape(value))
-    return layouts
+    return {name_of(value): (dtype_of(value), static_shape(value)) for value in values}

@@ -79,6 +79,4 @@ def static_shape(value: ir.Value) -> tuple[int, ...]:
 
 def constant_of(value: ir.Value | None) -> Array | None:
     """The contents of a value, if they are known before the model runs."""
-    if value is None or value.const_value is None:
-        return None
-    return value.const_value.numpy()
+    return None if value is None or value.const_value is None else value.const_value.numpy()

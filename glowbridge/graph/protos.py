@@ -45,15 +45,19 @@ def upstream(
 
     An input in `carried` is computed from the output that it maps to, in the call before.
     """
-    writers = {name: node for node in graph.node for name in node.output if name not in starts}
+    sources: dict[str, Iterable[str]] = {name: [out] for name, out in (carried or {}).items()}
+    for node in graph.node:
+        sources |= dict.fromkeys(set(node.output).difference(starts), tuple(reads(node)))
+    return reachable(names, sources)
+
+
+def reachable(names: Iterable[str], sources: Mapping[str, Iterable[str]]) -> set[str]:
+    """Returns `names` and all that can be reached from them by following `sources`."""
     reached, pending = set(), list(names)
     while pending:
         if (name := pending.pop()) and name not in reached:
             reached.add(name)
-            if name in writers:
-                pending += reads(writers[name])
-            elif carried and name in carried:
-                pending.append(carried[name])
+            pending += sources.get(name, ())
     return reached
 
 

@@ -13,15 +13,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of
-from glowbridge.graph.traits import moved_operands
+from glowbridge.graph.traits import moved_operands, operator_info
 from glowbridge.graph.values import dtype_of, name_of, operand
 
 EIGHT_BIT_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))
-
-# The indices of each operator's integer inputs. Each is followed by its scale and zero point.
-_QUANTIZED_INPUTS = {"DequantizeLinear": (0,), "QLinearConv": (0, 3), "QLinearMatMul": (0, 3)}
-# The index of the input that holds the output's scale. The zero point follows it.
-_OUTPUT_SCALE_INDEX = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
 @dataclass(init=False, eq=False)
@@ -84,7 +79,7 @@ def _from_consumers(start: ir.Value) -> Iterator[QuantizationParameters | None]:
     seen: set[ir.Node] = set()
     for value in reached:
         for node, index in value.uses():
-            if index in _QUANTIZED_INPUTS.get(node.op_type, ()):
+            if index in operator_info(node).scaled_inputs:
                 yield quantization_at(node, index + 1)
             elif node not in seen and value in _pass_through_operands(node):
                 seen.add(node)
@@ -98,8 +93,8 @@ def _from_producers(end: ir.Value) -> Iterator[QuantizationParameters | None]:
     for value in reached:
         if (node := value.producer()) is None:
             yield from _from_consumers(value)
-        elif node.op_type in _OUTPUT_SCALE_INDEX:
-            yield quantization_at(node, _OUTPUT_SCALE_INDEX[node.op_type])
+        elif (index := operator_info(node).output_scale) is not None:
+            yield quantization_at(node, index)
         elif not _pass_through_operands(node):
             yield None
         elif node not in seen:

@@ -6,7 +6,8 @@ from typing import Self
 import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
-from glowbridge.graph.network import describe_layer
+from glowbridge.graph.network import describe_layer, static_shape
+from glowbridge.graph.values import operand
 
 # Gates lie in the weights in ONNX's order: input, output, forget, cell; update, reset, hidden.
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -18,11 +19,7 @@ _DEFAULT_ACTIVATIONS = {
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 # The defaults of the parameters that each activation takes: alpha, then beta.
 _PARAMETERS: dict[str, tuple[float, ...]] = {
-    "Relu": (),
-    "Tanh": (),
-    "Sigmoid": (),
-    "Softsign": (),
-    "Softplus": (),
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
     "LeakyRelu": (0.01,),
     "ThresholdedRelu": (1.0,),
     "Elu": (1.0,),
@@ -70,6 +67,10 @@ class Recurrence:
     def gates(self) -> int:
         return _GATES[self.kind]
 
+    @property
+    def has_reverse(self) -> bool:
+        return any(direction.reverse for direction in self.directions)
+
     @classmethod
     def of(cls, node: ir.Node) -> Self:
         x, weights, state_weights, bias, lengths, h, c, peepholes = (*node.inputs, *[None] * 8)[:8]
@@ -78,14 +79,8 @@ class Recurrence:
         attributes = node.attributes
         return cls(
             node.op_type,
-            x,
-            weights,
-            state_weights,
-            bias,
-            lengths,
-            h,
-            c,
-            peepholes,
+            *(x, weights, state_weights),
+            *(bias, lengths, h, c, peepholes),
             _directions(node),
             batch_first=bool(attributes.get_int("layout", 0)),
             clip=attributes.get_float("clip"),
@@ -125,3 +120,16 @@ def _directions(node: ir.Node) -> tuple[Direction, ...]:
 
 def _malformed(node: ir.Node, cause: str) -> BlockedError:
     return BlockedError([Blocker(describe_layer(node), cause, "Export the model again")])
+
+
+def state_parts(node: ir.Node) -> dict[str, tuple[int, int]]:
+    return {"h": (5, 1), "c": (6, 2)} if node.op_type == "LSTM" else {"h": (5, 1)}
+
+
+def initial_state(node: ir.Node) -> list[ir.Value | None]:
+    return [operand(node, index) for index, _ in state_parts(node).values()]
+
+
+def sequence_length(node: ir.Node) -> int:
+    layer = Recurrence.of(node)
+    return static_shape(layer.x)[int(layer.batch_first)]

@@ -6,10 +6,8 @@ from typing import Literal
 
 import onnx
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.options import ModelOptions, TextOptions
-
-_Arrays = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,7 @@ class InnerTensors:
     names: frozenset[str]
     # Takes the inputs, and values for some of `names` that the layers read in place of the model's.
     # Returns the outputs, and what the model makes of those tensors.
-    run_holding: Callable[[Mapping[str, Array], Mapping[str, Array]], dict[str, Array]]
+    run_holding: Callable[[Arrays, Arrays], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -29,18 +27,18 @@ class Source:
     proto: onnx.ModelProto
     name: str  # the file's stem, the graph's name or the module's class
     kind: Literal["onnx", "pytorch", "tensorflow"]
-    examples: Mapping[str, Array] = field(default_factory=dict)
+    examples: Arrays = field(default_factory=dict)
     # Runs a model that wasn't given as ONNX in its own framework, on tensors named as in `proto`.
     # A PyTorch module gets its own default, or else None, for an input that is missing.
-    run_original: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
+    run_original: Callable[[Arrays], dict[str, Array]] | None = None
     # For a module that changes as it runs: makes consecutive calls from its initial state, on these
     # inputs, passing each output in the mapping's values to the input in its keys.
-    run_calls: Callable[[Sequence[_Arrays], Mapping[str, str]], Sequence[_Arrays]] | None = None
+    run_calls: Callable[[Sequence[Arrays], Mapping[str, str]], Sequence[Arrays]] | None = None
     notices: tuple[str, ...] = ()
     # Inputs that a cut removed. Flags may name them, to give the shapes at the cut.
     dropped_inputs: frozenset[str] = frozenset()
     # Where `proto` is one step of a decoder, runs the original on a whole sequence.
-    run_sequence: Callable[[Mapping[str, Array]], dict[str, Array]] | None = None
+    run_sequence: Callable[[Arrays], dict[str, Array]] | None = None
     text: TextOptions | None = None  # the tokenizer that came with the model
     # The special tokens that a module's configuration names, under Hugging Face's keys.
     config: Mapping[str, object] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.network import State, static_shape
+from glowbridge.graph.values import dtype_of
 
 _NEXT_VALUE = "glowbridge.next_value"  # the name of the output that is carried to this input
 _RESET_VALUE = "glowbridge.reset_value"  # a TensorProto in Base64, or absent for zeros
@@ -51,8 +52,7 @@ def marked_states(marked: ir.Graph, graph: ir.Graph) -> list[State]:
         before, after = inputs.get(value.name), outputs.get(value.metadata_props.get(_NEXT_VALUE))
         if before is None or after is None:
             continue
-        assert before.dtype is not None
-        reset = zeros = np.zeros(static_shape(before), before.dtype.numpy())
+        reset = zeros = np.zeros(static_shape(before), dtype_of(before))
         if text := value.metadata_props.get(_RESET_VALUE):
             reset = _decode(text, value)
         if (reset.shape, reset.dtype) != (zeros.shape, zeros.dtype) or after.shape != before.shape:

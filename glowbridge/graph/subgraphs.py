@@ -58,9 +58,8 @@ def restore_captures(node: ir.Node) -> None:
     """Make a closed node plain ONNX again."""
     if count := node.meta.pop(_CAPTURES, 0):
         for graph in subgraphs(node):
-            substitute(
-                graph, {graph.inputs.pop(): value for value in node.inputs[: -count - 1 : -1]}
-            )
+            captures = reversed(node.inputs[-count:])
+            substitute(graph, {graph.inputs.pop(): value for value in captures})
         node.resize_inputs(len(node.inputs) - count)
 
 

@@ -48,6 +48,9 @@ class OperatorInfo:
     axis_rule: axes.AxisRule | None = None
     weights: int | None = None  # The index of the input that usually holds the weights.
     bias: int | None = None  # The index of the bias input.
+    # The inputs that are quantized with the scale and the zero point in the two inputs after them.
+    scaled_inputs: tuple[int, ...] = ()
+    output_scale: int | None = None  # The index of the output's scale; the zero point follows it.
     # Maps each input that can be quantized per channel to the axis of its output channels.
     channel_axes: Callable[[ir.Node], dict[int, int]] = lambda _node: {}
 
@@ -109,12 +112,14 @@ _OPERATORS: dict[str, OperatorInfo] = {
         RECURRENT_OPERATORS, Op(T.NO_IMAGE, weights=1, bias=3, channel_axes=lambda _: {1: 1, 2: 1})
     ),
     # Quantization.
-    "QuantizeLinear": Op(T.QUANTIZED | T.KEEPS_LAYOUT),
-    "DequantizeLinear": Op(T.QUANTIZED | T.KEEPS_LAYOUT, axes.dequantize),
+    "QuantizeLinear": Op(T.QUANTIZED | T.KEEPS_LAYOUT, output_scale=1),
+    "DequantizeLinear": Op(T.QUANTIZED | T.KEEPS_LAYOUT, axes.dequantize, scaled_inputs=(0,)),
     "ConvInteger": Op(T.QUANTIZED | _CONVOLUTION, weights=1),
-    "QLinearConv": Op(T.QUANTIZED | _CONVOLUTION, weights=3, bias=8),
+    "QLinearConv": Op(
+        T.QUANTIZED | _CONVOLUTION, weights=3, bias=8, scaled_inputs=(0, 3), output_scale=6
+    ),
     "MatMulInteger": Op(T.QUANTIZED | _MATMUL, weights=1),
-    "QLinearMatMul": Op(T.QUANTIZED | _MATMUL, weights=3),
+    "QLinearMatMul": Op(T.QUANTIZED | _MATMUL, weights=3, scaled_inputs=(0, 3), output_scale=6),
     # Pools and reductions.
     "MaxPool": Op(_POOL | T.SELECTS, axes.window),
     "AveragePool": Op(_POOL, axes.window),

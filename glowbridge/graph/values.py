@@ -83,6 +83,12 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """Returns the only node that reads `value`, unless `value` is a graph output as well."""
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+
 def written_dims(shape: ir.Shape) -> list[int | str]:
     """A shape as a model declares it: an open dimension is its name, or else `?`."""
     return [dim if isinstance(dim, int) else str(dim.value or "?") for dim in shape]

@@ -15,10 +15,10 @@ from glowbridge.graph.network import Network
 from glowbridge.graph.schemas import BLOCKER, find_schema
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import name_of
+from glowbridge.normalize.context import RepairContext
 from glowbridge.normalize.extensions import is_extension
 from glowbridge.normalize.passes import run_passes
 from glowbridge.normalize.repair import repair
-from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.specialization import Specialization, make_context, try_specialize
 from glowbridge.options import ModelOptions
 
@@ -53,15 +53,14 @@ def analyze_blocked(
 ) -> Analysis:
     repaired = repair(proto, options)
     source, result = repaired.model.graph, try_specialize(repaired.model, options)
-    inputs = _describe_io(result.graph.inputs, source.inputs, repaired)
-    outputs = _describe_io(result.graph.outputs, source.outputs, repaired)
+    inputs = _io_values(result.graph.inputs, source.inputs, repaired)
+    outputs = _io_values(result.graph.outputs, source.outputs, repaired)
     notices = [*repaired.notices, *result.notices]
     if any(value.shape is None for value in result.graph.inputs):
         result = _with_trial_sizes(repaired)
     unshaped = [*_unshaped_layers(result.graph, source)]
-    return Analysis(
-        options, _shaped_part(repaired, result), inputs, outputs, notices, blockers, unshaped
-    )
+    network = _shaped_part(repaired, result)
+    return Analysis(options, network, inputs, outputs, notices, blockers, unshaped)
 
 
 def _with_trial_sizes(repaired: RepairContext) -> Specialization:
@@ -73,7 +72,7 @@ def _with_trial_sizes(repaired: RepairContext) -> Specialization:
     return min(tried, key=lambda result: len(result.blockers))
 
 
-def _describe_io(
+def _io_values(
     found: Sequence[ir.Value], declared: Sequence[ir.Value], repaired: RepairContext
 ) -> list[ir.Value]:
     """Inputs or outputs as they were worked out, or else as the model declares them."""

@@ -14,11 +14,7 @@ import onnx_ir as ir
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-    weights_shape,
-)
+from glowbridge.graph.traits import Trait, has_trait, weights_shape
 from glowbridge.graph.values import input_shape, integers, name_of
 from glowbridge.graph.windows import Window, auto_pad, set_pads, split_padding
 
@@ -48,7 +44,7 @@ class _Axis:
 
 
 @dataclass(frozen=True)
-class _Interpretation:
+class _Padding:
     """What one convention makes of a layer, along each spatial axis."""
 
     sizes: tuple[int, ...]
@@ -66,16 +62,17 @@ class AutoPads:
     notices: dict[str, str] = field(default_factory=dict)
 
     def make_explicit(self, builder: Builder, node: ir.Node) -> None:
-        mode = (_has_windows(node) and auto_pad(node)) or "NOTSET"
+        has_window = not node.domain and has_trait(node, Trait.POOL | Trait.CONVOLUTION)
+        mode = (has_window and auto_pad(node)) or "NOTSET"
         axes = _axes(node) if mode in ("VALID", "SAME_UPPER", "SAME_LOWER") else []
-        if not axes or not (readings := _interpretations(node, mode, axes)):
+        if not axes or not (readings := _paddings(node, mode, axes)):
             return
         name, standard = name_of(node), readings["specification"]
         others = {tool: r for tool, r in readings.items() if r.sizes != standard.sizes}
         reading = others.get(self.chosen.get(name, "specification"), standard)
         if others:
             self.alternatives[name] = [*others]
-            shapes: dict[Convention, _Interpretation] = {"specification": standard, **others}
+            shapes: dict[Convention, _Padding] = {"specification": standard, **others}
             found = ", ".join(f"{spell_dims(r.sizes)} {_TOOLS[t]}" for t, r in shapes.items())
             followed = "the specification" if reading is standard else "the model's own shapes"
             self.notices[name] = (
@@ -90,10 +87,6 @@ class AutoPads:
         if reading is not standard:
             node.metadata_props[SHAPE_AS_DECLARED] = "true"
         _rewrite(builder, node, mode, axes, reading)
-
-
-def _has_windows(node: ir.Node) -> bool:
-    return not node.domain and (has_trait(node, Trait.POOL | Trait.CONVOLUTION))
 
 
 def _is_dilated(axes: Sequence[_Axis]) -> bool:
@@ -117,13 +110,11 @@ def _axes(node: ir.Node) -> list[_Axis]:
     return list(map(_Axis, sizes, map(Window, taps, strides, dilations), extras))
 
 
-def _interpretations(
-    node: ir.Node, mode: str, axes: Sequence[_Axis]
-) -> dict[Convention, _Interpretation]:
+def _paddings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Convention, _Padding]:
     """Empty for a layer that every tool reads alike."""
     if node.op_type == "ConvTranspose":
         is_sized = mode == "VALID" or node.attributes.get_ints("output_shape")
-        return {} if is_sized else _transposed_interpretations(axes)
+        return {} if is_sized else _transposed_paddings(axes)
     is_pool, ceil_mode = has_trait(node, Trait.POOL), bool(node.attributes.get_int("ceil_mode", 0))
     needed = [0 if mode == "VALID" else a.same_padding(a.window.span()) for a in axes]
     is_dilated = mode != "VALID" and _is_dilated(axes)
@@ -132,13 +123,13 @@ def _interpretations(
         return {}
     padding = tuple(max(amount, 0) for amount in needed)
     sizes = tuple(a.windows(p, ceil_mode=False) for a, p in zip(axes, padding, strict=True))
-    readings: dict[Convention, _Interpretation] = {"specification": _Interpretation(sizes, padding)}
+    readings: dict[Convention, _Padding] = {"specification": _Padding(sizes, padding)}
     if is_pool and (runtime := _pool_in_runtime(mode, axes, ceil_mode)):
         readings["runtime"] = runtime
     return readings
 
 
-def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Interpretation | None:
+def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Padding | None:
     """It pads for the kernel without its dilations, and applies `ceil_mode` in every mode."""
     sizes, padding = [], []
     for axis in axes:
@@ -150,20 +141,18 @@ def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Inte
         starts_in_padding = (count - 1) * axis.window.stride >= axis.size + before
         sizes.append(count - starts_in_padding)
         padding.append(max(amount, 0))
-    return _Interpretation(tuple(sizes), tuple(padding), ceil_mode)
+    return _Padding(tuple(sizes), tuple(padding), ceil_mode)
 
 
-def _transposed_interpretations(axes: Sequence[_Axis]) -> dict[Convention, _Interpretation]:
+def _transposed_paddings(axes: Sequence[_Axis]) -> dict[Convention, _Padding]:
     """The specification asks for `size * stride` results, even if that takes negative padding."""
 
-    def reading(padding: Sequence[int]) -> _Interpretation:
+    def reading(padding: Sequence[int]) -> _Padding:
         whole = [a.window.span(a.size) + a.output_padding for a in axes]
-        return _Interpretation(
-            tuple(n - p for n, p in zip(whole, padding, strict=True)), tuple(padding)
-        )
+        return _Padding(tuple(n - p for n, p in zip(whole, padding, strict=True)), tuple(padding))
 
     needed = [a.window.span() + a.output_padding - a.window.stride for a in axes]
-    readings: dict[Convention, _Interpretation] = {
+    readings: dict[Convention, _Padding] = {
         "specification": reading(needed),
         "runtime": reading([max(amount, 0) for amount in needed]),
         "inference": reading([max(a.window.span() - a.window.stride, 0) for a in axes]),
@@ -174,7 +163,7 @@ def _transposed_interpretations(axes: Sequence[_Axis]) -> dict[Convention, _Inte
 
 
 def _rewrite(
-    builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Interpretation
+    builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Padding
 ) -> None:
     befores, afters = map(
         list, zip(*(split_padding(p, mode) for p in reading.padding), strict=True)

@@ -23,6 +23,16 @@ class PassContext:
     unlifted_layers: dict[str, int] = field(default_factory=dict)
     channels_last: set[str] = field(default_factory=set)
     repaired: bool = False
-    undeclared_state: dict[tuple[str, int], str] = field(
-        default_factory=dict
-    )  # as in `RepairContext`
+    undeclared_state: dict[tuple[str, int], str] = field(default_factory=dict)
+
+
+@dataclass
+class RepairContext:
+    """Repairs edit `model` in place, and record here what later passes need of what they remove."""
+
+    model: ir.Model
+    options: ModelOptions
+    notices: list[str] = field(default_factory=list)
+    # The names under which recurrent layers read state that nothing declared, by layer and operand.
+    undeclared_state: dict[tuple[str, int], str] = field(default_factory=dict)
+    annotations: dict[str, ir.Shape] = field(default_factory=dict)  # as the model wrote them

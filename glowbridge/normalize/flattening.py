@@ -125,7 +125,7 @@ class _Flattener:
         elif all(value.shape is not None for value in tensors):
             return decompose(self._builder, node, operands)
         if node.op_type in CONTROL_OPERATORS or any(v.shape is None for v in tensors):
-            return self._control_flow_or_placeholder(node, operands, scope)
+            return self._control_flow_or_defer(node, operands, scope)
         if (item := fold_sequence_op(self._builder, node, operands)) is not None:
             return [item]
         node.resize_inputs(len(operands))
@@ -164,7 +164,7 @@ class _Flattener:
         wanted = function.outputs[: len(node.outputs)]
         return [self._look_up(value, scope, "an output") for value in wanted]
 
-    def _control_flow_or_placeholder(
+    def _control_flow_or_defer(
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
     ) -> Sequence[AnyValue | None]:
         """Handle control flow, and blame a layer after a placeholder only for its own faults."""
@@ -206,22 +206,19 @@ def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
     """A copy without operands, with its name, its opset, and its function's arguments filled in."""
     attributes = []
     for attribute in original.attributes.values():
-        given = (
-            scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        )
-        if given is not None:
+        reference = attribute.ref_attr_name
+        if (given := scope.arguments.get(reference) if reference else attribute) is not None:
             attributes.append(ir.Attr(attribute.name, given.type, given.value))
     named = [index for index, output in enumerate(original.outputs) if output.name]
     name = original.name or (original.outputs[named[0]].name if named else original.op_type)
+    outputs = original.outputs[: max(named, default=0) + 1]
     return ir.Node(
         original.domain,
         original.op_type,
         [],
         attributes,
         overload=original.overload,
-        outputs=[
-            ir.Value(name=value.name) for value in original.outputs[: max(named, default=0) + 1]
-        ],
+        outputs=[ir.Value(name=value.name) for value in outputs],
         version=scope.opsets.get(original.domain, 0),
         name=f"{scope.prefix}{name}",
         metadata_props={

@@ -1,6 +1,5 @@
 """Finds the bodies of operators that are defined as functions, by the model or by ONNX."""
 
-from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -17,10 +16,7 @@ from glowbridge.graph.schemas import (
     schema_of,
     type_proto,
 )
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-)
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import required
 
 MAX_NODES = 200_000
@@ -80,19 +76,13 @@ def check_inlined_size(model: ir.Model) -> None:
     except CycleError as error:
         raise ModelError(f"the model's function {error.args[1][0][1]!r} calls itself") from error
     for key in filter(calls.__contains__, order):
-        sizes[key] = _total(calls[key], sizes)
+        sizes[key] = sum(1 + sizes.get(callee, 0) for callee in calls[key])
         depths[key] = 1 + max((depths.get(callee, 0) for callee in calls[key]), default=0)
         if depths[key] > MAX_NESTING:
             raise ModelError(f"the model's functions nest deeper than the limit of {MAX_NESTING}")
-    if _total(_operators(model.graph), sizes) > MAX_NODES:
+    if sum(1 + sizes.get(callee, 0) for callee in _operators(model.graph)) > MAX_NODES:
         raise ModelError(f"the model has more than the limit of {MAX_NODES:,} layers")
 
 
 def _operators(graph: ir.Graph) -> list[ir.OperatorIdentifier]:
     return [node.op_identifier() for node in graph.all_nodes()]
-
-
-def _total(
-    operators: list[ir.OperatorIdentifier], sizes: Mapping[ir.OperatorIdentifier, int]
-) -> int:
-    return sum(1 + sizes.get(key, 0) for key in operators)

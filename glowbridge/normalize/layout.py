@@ -11,10 +11,7 @@ import onnx_ir as ir
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.editor import insert_before, new_node, redirect
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-)
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import name_of, permutation
 from glowbridge.normalize.context import PassContext
 
@@ -22,12 +19,12 @@ _FIRST, _LAST = 1, 3
 _COLOUR_COUNTS = (1, 3, 4)
 
 
-def set_layout(context: PassContext) -> None:
-    if context.options.layout is None:
+def set_layout(ctx: PassContext) -> None:
+    if ctx.options.layout is None:
         return
-    graph = context.graph
+    graph = ctx.graph
     axes = _channel_axes(graph)
-    carried = {name for state in context.states for name in (state.input, state.output)}
+    carried = {name for state in ctx.states for name in (state.input, state.output)}
     images = 0
     for role, values in (("input", graph.inputs), ("output", graph.outputs)):
         for index, value in enumerate(list(values)):
@@ -38,23 +35,21 @@ def set_layout(context: PassContext) -> None:
             images += axis in (_FIRST, _LAST)
             if axis == _FIRST:
                 values[index] = _new_input(graph, value) if role == "input" else _new_output(value)
-                _record(context, role, values[index])
+                _record(ctx, role, values[index])
             elif axis == _LAST:
-                context.notices.append(f"{role} {name!r} is channels-last already.")
+                ctx.notices.append(f"{role} {name!r} is channels-last already.")
             else:
-                context.notices.append(f"{role} {name!r} is no image, so it keeps its layout.")
+                ctx.notices.append(f"{role} {name!r} is no image, so it keeps its layout.")
     if not images:
-        context.notices.append("--layout nhwc changes nothing: no input or output is an image.")
+        ctx.notices.append("--layout nhwc changes nothing: no input or output is an image.")
 
 
-def _record(context: PassContext, role: str, value: ir.Value) -> None:
+def _record(ctx: PassContext, role: str, value: ir.Value) -> None:
     name = name_of(value)
-    context.channels_last.add(name)
-    if name in context.stream_axes:
-        context.stream_axes[name] = TO_CHANNELS_LAST.index(context.stream_axes[name])
-    context.notices.append(
-        f"{role} {name!r} is now channels-last, {spell_dims(static_shape(value))}."
-    )
+    ctx.channels_last.add(name)
+    if name in ctx.stream_axes:
+        ctx.stream_axes[name] = TO_CHANNELS_LAST.index(ctx.stream_axes[name])
+    ctx.notices.append(f"{role} {name!r} is now channels-last, {spell_dims(static_shape(value))}.")
 
 
 def _new_input(graph: ir.Graph, old: ir.Value) -> ir.Value:

@@ -8,13 +8,6 @@ from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, integers, integers_of, operand, required
 
-_NUMBERS = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
-}
-
 
 def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     """The values that stand for such a layer's outputs; None for any other layer."""
@@ -55,6 +48,6 @@ def _read_constant(node: ir.Node) -> ir.Value:
     for name, attribute in node.attributes.items():
         if name == "value":
             return read_tensor(attribute.as_tensor())
-        if name in _NUMBERS:
-            return constant(attribute.value, _NUMBERS[name])
+        if name.removesuffix("s") in ("value_float", "value_int"):
+            return constant(attribute.value, np.float32 if "float" in name else np.int64)
     raise Refusal("it holds no dense tensor of numbers")

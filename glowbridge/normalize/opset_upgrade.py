@@ -5,7 +5,7 @@ rule here. What is left of an old form afterwards fails the new schema's check a
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -15,18 +15,14 @@ from glowbridge.graph.editor import detach, set_operand
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, shape_mismatch
-from glowbridge.graph.traits import (
-    Trait,
-    operators_with,
-)
+from glowbridge.graph.traits import Trait, operators_with
 from glowbridge.graph.values import constant, dtype_of, input_shape, integers, operand, required
 
 # Edits the node in place and returns None, or builds and returns the values that replace it.
 _Rewrite = Callable[[Builder, ir.Node], list[ir.Value] | None]
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     before: int  # the first opset that has the new form
     rewrite: _Rewrite
 
@@ -70,7 +66,7 @@ def _to_operands(*names: str) -> _Rewrite:
 
 def _softmax(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     """The old form treats all the axes from `axis` on as one."""
-    shape = static_shape(_data(node))
+    shape = input_shape(node)
     axis = node.attributes.get_int("axis", 1)
     if not -len(shape) <= axis < len(shape):
         raise shape_mismatch(node.inputs, f"it has no axis {axis}")
@@ -132,7 +128,7 @@ def _scatter(_builder: Builder, node: ir.Node) -> None:
 
 def _spatial_batch_norm(_builder: Builder, node: ir.Node) -> None:
     spatial = node.attributes.pop("spatial", None)
-    if spatial is not None and not spatial.value and len(static_shape(_data(node))) > 2:
+    if spatial is not None and not spatial.value and len(input_shape(node)) > 2:
         raise Refusal("spatial=0 has no later equivalent", "Export the model with opset 9 or later")
 
 
@@ -157,7 +153,7 @@ def _roi_align(_builder: Builder, node: ir.Node) -> None:
 
 def _group_norm(builder: Builder, node: ir.Node) -> None:
     """Scale and bias had one element for each group; now they have one for each channel."""
-    groups, channels = node.attributes.get_int("num_groups", 1), static_shape(_data(node))[1]
+    groups, channels = node.attributes.get_int("num_groups", 1), input_shape(node)[1]
     group_of_channel = integers(np.arange(channels) * groups // channels)
     for index in (1, 2):
         node.replace_input_with(index, builder.op("Gather", node.inputs[index], group_of_channel))
@@ -182,7 +178,7 @@ def _to_scalars(*indices: int) -> _Rewrite:
 
 def _stft(builder: Builder, node: ir.Node) -> None:
     """PyTorch writes a real signal without its last axis of one, and runtimes take that."""
-    shape = static_shape(_data(node))
+    shape = input_shape(node)
     if len(shape) == 2:
         node.replace_input_with(0, builder.reshape(_data(node), (*shape, 1)))
 

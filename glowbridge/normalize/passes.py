@@ -45,22 +45,22 @@ def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:
     return run_passes(specialize(repair(proto, options)))
 
 
-def run_passes(context: PassContext) -> Network:
+def run_passes(ctx: PassContext) -> Network:
     for run in _PASSES:
-        run(context)
-        remove_dead_nodes(context.graph)
+        run(ctx)
+        remove_dead_nodes(ctx.graph)
     for simplify in _SIMPLIFICATIONS:
-        simplify(context.graph)
-        remove_dead_nodes(context.graph)
-    stream_axes = context.options.time_axes or context.stream_axes
+        simplify(ctx.graph)
+        remove_dead_nodes(ctx.graph)
+    stream_axes = ctx.options.time_axes or ctx.stream_axes
     return Network(
-        to_model(context.graph),
-        states=tuple(context.states),
+        to_model(ctx.graph),
+        states=tuple(ctx.states),
         streamable=bool(stream_axes),
         stream_axes=stream_axes,
-        allows_short_steps=context.allows_short_steps,
-        unlifted_layers=context.unlifted_layers,
-        notices=tuple(context.notices),
-        channels_last=frozenset(context.channels_last),
-        repair=partial(repaired_onnx, options=context.options) if context.repaired else None,
+        allows_short_steps=ctx.allows_short_steps,
+        unlifted_layers=ctx.unlifted_layers,
+        notices=tuple(ctx.notices),
+        channels_last=frozenset(ctx.channels_last),
+        repair=partial(repaired_onnx, options=ctx.options) if ctx.repaired else None,
     )

@@ -14,12 +14,11 @@ from glowbridge.graph.values import name_of
 from glowbridge.normalize.auto_pad import AutoPads, Convention
 from glowbridge.normalize.batch_size import BatchSizeCheck
 from glowbridge.normalize.binding import Signature, Symbol
-from glowbridge.normalize.context import PassContext
+from glowbridge.normalize.context import PassContext, RepairContext
 from glowbridge.normalize.extensions import DYNAMIC_LSTM_NOTICE
 from glowbridge.normalize.flattening import flatten
 from glowbridge.normalize.functions import check_inlined_size
 from glowbridge.normalize.repair.annotations import count_contradictions, stale_annotations
-from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.options import ModelOptions
 
 _TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
@@ -42,9 +41,8 @@ def specialize(repaired: RepairContext) -> PassContext:
     result = _as_declared(repaired)
     if result.blockers:
         batch = BatchSizeCheck(model.graph, result.graph, options)
-        raise BlockedError(
-            batch.explain(result.blockers, lambda o: try_specialize(model, o).blockers)
-        )
+        blockers = batch.explain(result.blockers, lambda o: try_specialize(model, o).blockers)
+        raise BlockedError(blockers)
     return make_context(repaired, result)
 
 
@@ -109,9 +107,8 @@ def try_specialize(
     remove_dead_nodes(graph)
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]
     replaced = [DYNAMIC_LSTM_NOTICE] if DYNAMIC_LSTM in _operators(model) else []
-    return Specialization(
-        graph, blockers, [*binding.notices, *replaced, *pads.notices.values()], pads
-    )
+    notices = [*binding.notices, *replaced, *pads.notices.values()]
+    return Specialization(graph, blockers, notices, pads)
 
 
 def _operators(model: ir.Model) -> set[str]:

@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.subgraphs import subgraphs
-from glowbridge.graph.values import name_of, operand
+from glowbridge.graph.values import name_of, operand, sole_consumer
 from glowbridge.quantize.calibration import Range
-from glowbridge.quantize.roles import BIAS, Role, activations, quantized_operands, sole_consumer
+from glowbridge.quantize.roles import BIAS, Role, activations, quantized_operands
 from glowbridge.quantize.selection import Selection
 from glowbridge.quantize.weights import Weights, weights_of
 

@@ -10,14 +10,10 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.traits import (
-    ELEMENTWISE,
-    Trait,
-    has_trait,
-    moved_operands,
-)
-from glowbridge.graph.values import operand, required
+from glowbridge.graph.traits import ELEMENTWISE, Trait, has_trait, moved_operands
+from glowbridge.graph.values import operand, required, sole_consumer
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
+from glowbridge.quantize.fusion.products import PRODUCTS
 from glowbridge.quantize.weights import is_quantizable, weights_of
 
 BIAS = 2  # the index of the bias among the inputs of Conv and Gemm
@@ -34,7 +30,7 @@ class Role(Enum):
 
 def is_product(node: ir.Node) -> bool:
     """Whether the node is a convolution or matrix product of an activation with weights."""
-    if node.op_type not in ("Conv", "Gemm", "MatMul") or not activations(node):
+    if node.op_type not in PRODUCTS or not activations(node):
         return False
     bias = operand(node, BIAS)
     return [w.index for w in weights_of(node)] == [1] and (bias is None or is_quantizable(bias))
@@ -86,12 +82,6 @@ def activations(node: ir.Node) -> list[ir.Value]:
     """Returns the node's inputs that are neither constants nor a Gather's indices."""
     indexed = has_trait(node, Trait.GATHER)
     return [x for x in node.inputs[: 1 if indexed else None] if x and x.const_value is None]
-
-
-def sole_consumer(value: ir.Value) -> ir.Node | None:
-    """Returns the only node that reads `value`, unless that is a graph output as well."""
-    consumers = value.consumers()
-    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
 
 
 def _are_quantizable(operands: list[ir.Value]) -> bool:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from glowbridge.graph.network import Network, constant_of, static_shape
-from glowbridge.graph.traits import RESHAPES
+from glowbridge.graph.traits import RESHAPES, operator_info
 
 _T = TypeVar("_T")
 
@@ -21,8 +21,7 @@ _SUMS = frozenset({"Add", "Sum"})
 
 def quantizes_activations(network: Network) -> bool:
     """Whether the graph quantizes any tensor while it runs, and not only its weights."""
-    quantizing = ("QuantizeLinear", "QLinearConv", "QLinearMatMul")
-    return any(node.op_type in quantizing for node in network.model.graph)
+    return any(operator_info(node).output_scale is not None for node in network.model.graph)
 
 
 def dynamic_qparams(network: Network) -> set[str]:

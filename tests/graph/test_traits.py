@@ -28,6 +28,8 @@ def test_entries_agree_with_the_standard():
         info, inputs = operator_info(ir.node(name, [])), SCHEMAS[name].inputs
         assert info.weights is None or inputs[info.weights].name.upper() in ("W", "B"), name
         assert info.bias is None or inputs[info.bias].name in ("B", "C"), name
+        scales = [index + 1 for index in info.scaled_inputs] + [*filter(None, [info.output_scale])]
+        assert all(inputs[index].name.endswith("_scale") for index in scales), name
 
 
 @pytest.fixture(autouse=True)

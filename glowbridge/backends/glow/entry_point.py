@@ -14,11 +14,7 @@ from glowbridge.options import BuildOptions
 from glowbridge.targets.symbols import versioned, with_visibility
 from glowbridge.targets.toolchain import compile_object, link_relocatable
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__, "."),
-    trim_blocks=True,
-    undefined=jinja2.StrictUndefined,
-)
+_TEMPLATE = Path(__file__).with_name("entry.cpp.j2")
 
 
 def glow_entry_name(legal: Legalized, network: Network, build: BuildOptions) -> str:
@@ -39,7 +35,8 @@ def finish_object(
     """Glow's object with an entry point that makes the checks, if the model needs any."""
     objects, folder = [glow_object], glow_object.parent
     if inner != build.name:
-        source = _TEMPLATES.get_template("entry.cpp.j2").render(
+        text = _TEMPLATE.read_text()
+        source = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
             name=build.name,
             inner=inner,
             wide_inputs=wide_inputs,

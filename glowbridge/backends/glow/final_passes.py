@@ -8,10 +8,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-)
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import integers, integers_of
 
 # The importer reads every operator in this opset's form, whatever the file declares.

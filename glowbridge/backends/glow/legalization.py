@@ -6,18 +6,15 @@ import onnx_ir as ir
 
 from glowbridge.backends.glow import final_passes, naming, workarounds
 from glowbridge.backends.glow.lowering import Lowered, lower
+from glowbridge.backends.glow.ops import concat
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT
-from glowbridge.backends.glow.tensor_ops import concat
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.cleanup import remove_dead_nodes, to_model
 from glowbridge.graph.editor import add_output, append_identity
 from glowbridge.graph.network import Network, describe_layer, static_shape
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-)
+from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.values import name_of
 

@@ -12,16 +12,8 @@ _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div"})
 # The operators that never write over an operand. Glow may run any other in place.
 _OUT_OF_PLACE = frozenset(
     {"ArgMax", "ArgMin", "AveragePool", "Concat", "Conv", "ConvTranspose", "Gather", "MatMul"}
-    | {
-        "Identity",
-        "GlobalAveragePool",
-        "MaxPool",
-        "ReduceMax",
-        "ReduceMin",
-        "ReduceSum",
-        "Slice",
-        "Tile",
-    }
+    | {"Identity", "GlobalAveragePool", "MaxPool", "Slice", "Tile"}
+    | {"ReduceMax", "ReduceMin", "ReduceSum"}
 )
 
 

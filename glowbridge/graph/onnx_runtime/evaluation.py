@@ -11,10 +11,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import static_shape
+from glowbridge.graph.onnx_runtime.session import session_options
 from glowbridge.graph.schemas import Refusal, anonymous_proto
-from glowbridge.graph.traits import (
-    RESHAPES,
-)
+from glowbridge.graph.traits import RESHAPES
 
 _LOAD_ERRORS = (runtime_errors.NotImplemented, runtime_errors.InvalidGraph, runtime_errors.Fail)
 _RUN_ERRORS = (runtime_errors.InvalidArgument, runtime_errors.RuntimeException, runtime_errors.Fail)
@@ -62,11 +61,8 @@ def _model(node: ir.Node, proto: onnx.NodeProto, feeds: dict[str, Array]) -> onn
 
 @functools.lru_cache(maxsize=256)
 def _session(model: bytes) -> onnxruntime.InferenceSession | None:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
+    options = session_options()
     options.enable_cpu_mem_arena = False
-    options.log_severity_level = 4
     try:
         return onnxruntime.InferenceSession(
             model, options, providers=["CPUExecutionProvider"], enable_fallback=False

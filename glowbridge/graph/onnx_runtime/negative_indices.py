@@ -42,6 +42,5 @@ def _rewrite(graph: onnx.GraphProto, emit: NodeEmitter) -> None:
             for ignored in (a.i for a in node.attribute if a.name == "ignore_index"):
                 is_other = emit("Not", emit("Equal", indices, emit.constant(ignored, np.int64)))
                 is_refused = emit("And", is_refused, is_other)
-            node.input[1] = emit(
-                "Where", is_refused, emit.constant(_OUT_OF_RANGE, np.int64), indices
-            )
+            invalid = emit.constant(_OUT_OF_RANGE, np.int64)
+            node.input[1] = emit("Where", is_refused, invalid, indices)

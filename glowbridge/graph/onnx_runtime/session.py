@@ -29,17 +29,20 @@ def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
         raise RunError(" ".join(str(error).split())[:300]) from error
 
 
+def session_options(optimize: bool = False) -> onnxruntime.SessionOptions:
+    """Returns options for a quiet session on one thread."""
+    levels, options = onnxruntime.GraphOptimizationLevel, onnxruntime.SessionOptions()
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = _LOG_ONLY_FATAL
+    return options
+
+
 class Session:
     """A loaded model. Optimization is for timing only: it can change what a graph means."""
 
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
-        levels = onnxruntime.GraphOptimizationLevel
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = (
-            levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
-        )
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = _LOG_ONLY_FATAL
+        options = session_options(optimize)
         # From a file, because a session keeps the bytes that it is given.
         with TemporaryDirectory(prefix="glowbridge-") as scratch:
             path = Path(scratch, "model.onnx")

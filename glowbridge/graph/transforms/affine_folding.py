@@ -13,15 +13,13 @@ from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.values import constant, input_shape, name_of, operand, required
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _Affine = tuple[Array, Array]  # a scale and a shift for each channel
 
 
 def fold_affine(graph: ir.Graph) -> None:
     for layer in graph:
-        if layer.op_type in _LAYERS and layer.outputs[0].dtype in (
-            ir.DataType.FLOAT,
-            ir.DataType.DOUBLE,
-        ):
+        if layer.op_type in _LAYERS and layer.outputs[0].dtype in _TYPES:
             while _fold_next(layer):
                 pass
 

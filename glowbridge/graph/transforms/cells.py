@@ -125,9 +125,8 @@ class _GruCell(Cell):
     def forward(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
         op, [h] = self._op, state
         gates, total = self._split_candidate(projection)
-        update, reset = self._parts(
-            self._gate(0, self._accumulate(gates, h, self._gate_weights)), 2
-        )
+        sums = self._accumulate(gates, h, self._gate_weights)
+        update, reset = self._parts(self._gate(0, sums), 2)
         if self._layer.linear_before_reset:
             recurrent = op("MatMul", h, self._candidate_weights)
             if self._candidate_bias is not None:

@@ -1,10 +1,11 @@
 """What `--input-tensor` and `--output-tensor` select, in a graph of any framework."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import closest, listing
+from glowbridge.graph.protos import reachable
 from glowbridge.options import ModelOptions
 
 
@@ -34,7 +35,8 @@ def select(
     known = {*inputs, *writers}
     starts = _resolve("--input-tensor", options.input_tensors, known)
     ends = _resolve("--output-tensor", options.output_tensors, known) or list(outputs)
-    reached = _reach(ends, set(starts), {name: nodes[index] for name, index in writers.items()})
+    sources = {name: nodes[index].reads for name, index in writers.items() if name not in starts}
+    reached = reachable(ends, sources)
     for name in starts:
         if name in ends:
             raise UsageError(f"--input-tensor {name!r} is an output too, which leaves no layers")
@@ -60,15 +62,3 @@ def _resolve(flag: str, names: Iterable[str], known: Collection[str]) -> list[st
             )
         resolved.append(spellings[0])
     return list(dict.fromkeys(resolved))
-
-
-def _reach(
-    ends: Iterable[str], starts: Collection[str], writers: Mapping[str, NodeTensors]
-) -> set[str]:
-    reached, pending = set(), list(ends)
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached.add(name)
-            if name in writers and name not in starts:
-                pending.extend(writers[name].reads)
-    return reached

@@ -13,9 +13,9 @@ from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence, sequence_length
 from glowbridge.graph.schemas import Refusal
-from glowbridge.graph.subgraphs import CONTROL_OPERATORS, copy_subgraphs
+from glowbridge.graph.subgraphs import CONTROL_OPERATORS, copy_subgraphs, value_like
 from glowbridge.graph.transforms.cells import CELLS
 from glowbridge.graph.values import Operands, constant, dtype_of, name_of
 
@@ -54,8 +54,7 @@ def _check_time_steps(graph: ir.Graph) -> None:
     total = 0
     for node in graph:
         if node.op_type in RECURRENT_OPERATORS:
-            layer = Recurrence.of(node)
-            total += static_shape(layer.x)[layer.batch_first] * len(layer.directions)
+            total += sequence_length(node) * len(Recurrence.of(node).directions)
             if total > MAX_TIME_STEPS:
                 limit = f"the limit of {MAX_TIME_STEPS:,}"
                 cause = f"unrolling it makes {total:,} steps in all, past {limit}"
@@ -65,22 +64,15 @@ def _check_time_steps(graph: ir.Graph) -> None:
 
 def _copy(value: ir.Value) -> ir.Value:
     content = constant_of(value)
-    if content is not None:
-        return constant(content, name=value.name)
-    return ir.Value(name=value.name, type=value.type, shape=ir.Shape(static_shape(value)))
+    return value_like(value) if content is None else constant(content, name=value.name)
 
 
 def _with_operands(node: ir.Node, operands: Operands) -> ir.Node:
     assert node.graph is not None
-    return ir.Node(
-        node.domain,
-        node.op_type,
-        operands,
-        list(node.attributes.values()),
-        num_outputs=len(node.outputs),
-        version=node.graph.opset_imports[node.domain],
-        name=node.name,
-    )
+    opset, attributes = node.graph.opset_imports[node.domain], list(node.attributes.values())
+    copy = ir.Node(node.domain, node.op_type, operands, attributes, num_outputs=len(node.outputs))
+    copy.name, copy.version = node.name, opset
+    return copy
 
 
 def _copy_control(

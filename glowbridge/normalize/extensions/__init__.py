@@ -1,15 +1,11 @@
-"""Operators outside ONNX's main set that published models carry, spelt in standard ones."""
+"""Decomposes operators from outside ONNX's main set into standard ones.
 
-from glowbridge.normalize.extensions import fused, onnx_ml, quantized, transformers
+Published models carry them: ONNX Runtime's optimizer and quantizer write `com.microsoft` operators,
+and scikit-learn's exporter `ai.onnx.ml` ones. Importing a module registers its decompositions.
+"""
+
+from glowbridge.normalize.extensions import fused, onnx_ml, quantized, transformers  # noqa: F401
 from glowbridge.normalize.extensions.recurrent import DYNAMIC_LSTM_NOTICE
 from glowbridge.normalize.extensions.registry import decompose, is_extension
 
-__all__ = [
-    "DYNAMIC_LSTM_NOTICE",
-    "decompose",
-    "fused",
-    "is_extension",
-    "onnx_ml",
-    "quantized",
-    "transformers",
-]
+__all__ = ["DYNAMIC_LSTM_NOTICE", "decompose", "is_extension"]

@@ -34,7 +34,7 @@ def _dequantized(
     return call.op("DequantizeLinear", levels, *params, axis=axis)
 
 
-def _float_input(call: Call, at: int, axis: int = 1) -> ir.Value:
+def _as_float(call: Call, at: int, axis: int = 1) -> ir.Value:
     return _dequantized(call, call.input(at), call.input(at + 1), call.optional(at + 2), axis)
 
 
@@ -66,25 +66,25 @@ def _conversion(call: Call) -> list[ir.Value]:
 @decomposition(MICROSOFT, "QLinearSigmoid", "QLinearLeakyRelu")
 def _unary(call: Call) -> list[ir.Value]:
     operator = call.node.op_type.removeprefix("QLinear")
-    return _quantized(call, call.op(operator, _float_input(call, 0), **call.attributes("alpha")), 3)
+    return _quantized(call, call.op(operator, _as_float(call, 0), **call.attributes("alpha")), 3)
 
 
 @decomposition(MICROSOFT, "QLinearAdd", "QLinearMul")
 def _binary(call: Call) -> list[ir.Value]:
     operator = call.node.op_type.removeprefix("QLinear")
-    return _quantized(call, call.op(operator, _float_input(call, 0), _float_input(call, 3)), 6)
+    return _quantized(call, call.op(operator, _as_float(call, 0), _as_float(call, 3)), 6)
 
 
 @decomposition(MICROSOFT, "QLinearWhere")
 def _where(call: Call) -> list[ir.Value]:
     return _quantized(
-        call, call.op("Where", call.input(0), _float_input(call, 1), _float_input(call, 4)), 7, 1
+        call, call.op("Where", call.input(0), _as_float(call, 1), _as_float(call, 4)), 7, 1
     )
 
 
 @decomposition(MICROSOFT, "QLinearConcat")
 def _concat(call: Call) -> list[ir.Value]:
-    parts = [_float_input(call, at) for at in range(2, max(len(call.operands), 3), 3)]
+    parts = [_as_float(call, at) for at in range(2, max(len(call.operands), 3), 3)]
     return _quantized(call, call.op("Concat", *parts, axis=call.attribute("axis", 0)), 0, like=2)
 
 
@@ -92,7 +92,7 @@ def _concat(call: Call) -> list[ir.Value]:
 def _average(call: Call) -> list[ir.Value]:
     operator, x = (
         call.node.op_type.removeprefix("QLinear"),
-        _channels_first(call, _float_input(call, 0)),
+        _channels_first(call, _as_float(call, 0)),
     )
     [levels] = _quantized(call, call.op(operator, x, **call.attributes(*_POOLING)), 3)
     return [_channels_back(call, levels)]
@@ -100,7 +100,7 @@ def _average(call: Call) -> list[ir.Value]:
 
 @decomposition(MICROSOFT, "QLinearSoftmax")
 def _softmax(call: Call) -> list[ir.Value]:
-    x, axis = _float_input(call, 0), call.attribute("axis", -1)
+    x, axis = _as_float(call, 0), call.attribute("axis", -1)
     shape = static_shape(x)
     if call.attribute("opset", _ONE_AXIS_SOFTMAX) < _ONE_AXIS_SOFTMAX:
         x, axis = call.op("Flatten", x, axis=axis), -1
@@ -119,11 +119,7 @@ def _convolution(call: Call) -> list[ir.Value]:
 def _gemm(call: Call) -> list[ir.Value]:
     """The bias counts in steps of the sums, so `alpha` scales it too."""
     columns = 0 if call.attribute("transB", 0) else 1
-    a, b, alpha = (
-        _float_input(call, 0),
-        _float_input(call, 3, columns),
-        call.attribute("alpha", 1.0),
-    )
+    a, b, alpha = _as_float(call, 0), _as_float(call, 3, columns), call.attribute("alpha", 1.0)
     if len(static_shape(b)) != 2:
         raise shape_mismatch([b], "its weights should be a matrix")
     if bias := call.optional(6):

@@ -6,10 +6,10 @@ A repaired model keeps its layers, opset and weights, so it can still serve as a
 import onnx
 import onnx_ir as ir
 
+from glowbridge.normalize.context import RepairContext
 from glowbridge.normalize.parsing import parse
 from glowbridge.normalize.repair.annotations import drop_annotations, open_negative_dimensions
 from glowbridge.normalize.repair.attributes import fit_attribute_lengths
-from glowbridge.normalize.repair.context import RepairContext
 from glowbridge.normalize.repair.structure import (
     drop_undeclared_state,
     make_node_names_unique,
@@ -31,10 +31,10 @@ _REPAIRS = (
 
 def repair(proto: onnx.ModelProto, options: ModelOptions) -> RepairContext:
     """`proto` is only read."""
-    context = RepairContext(parse(proto), options)
+    ctx = RepairContext(parse(proto), options)
     for fix in _REPAIRS:
-        fix(context)
-    return context
+        fix(ctx)
+    return ctx
 
 
 def repaired_onnx(proto: onnx.ModelProto, options: ModelOptions) -> onnx.ModelProto:

@@ -1,14 +1,16 @@
 """Repairs of the shapes that a model writes beside its tensors. Only the inputs' are needed."""
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 from glowbridge.core.wording import listing, spell_dims
 from glowbridge.graph.values import name_of, written_dims
-from glowbridge.normalize.repair.context import RepairContext
+from glowbridge.normalize.context import RepairContext
 
 
-def open_negative_dimensions(context: RepairContext) -> None:
-    graph, names = context.model.graph, []
+def open_negative_dimensions(ctx: RepairContext) -> None:
+    graph, names = ctx.model.graph, []
     for value in (*graph.inputs, *_results(graph)):
         dims = list(value.shape or ())
         opened = [None if isinstance(dim, int) and dim < 0 else dim for dim in dims]
@@ -16,41 +18,38 @@ def open_negative_dimensions(context: RepairContext) -> None:
             value.shape = ir.Shape(opened)
             names.append(repr(value.name))
     if names:
-        context.notices.append(f"the negative dimensions of {listing(names)} are taken as open.")
+        ctx.notices.append(f"the negative dimensions of {listing(names)} are taken as open.")
 
 
-def drop_annotations(context: RepairContext) -> None:
+def drop_annotations(ctx: RepairContext) -> None:
     """Which of them were stale shows only once the shapes are worked out."""
-    graph = context.model.graph
+    graph = ctx.model.graph
     for value in _results(graph):
         if value.shape is not None and (source := value.producer()) and source.graph is graph:
-            context.annotations[name_of(value)] = value.shape
+            ctx.annotations[name_of(value)] = value.shape
         value.shape = None
         if not value.is_graph_output():
             value.type = None
 
 
-def stale_annotations(context: RepairContext, specialized: ir.Graph) -> list[str]:
+def stale_annotations(ctx: RepairContext, specialized: ir.Graph) -> list[str]:
     """A notice, if the model's annotations contradict the shapes in `specialized`."""
     stale = [
         f"{value.name!r} is {_format_shape(value.shape)}, not {_format_shape(written)}"
         for node in specialized
         for value in node.outputs
         if value.shape is not None
-        and (written := context.annotations.get(name_of(value))) is not None
-        and _contradicts(written, value.shape)
+        and (written := ctx.annotations.get(name_of(value))) is not None
+        and (len(written) != len(value.shape) or _mismatches(written, value.shape))
     ]
     return [f"stale shape annotations were dropped: {listing(stale)}."] if stale else []
 
 
-def count_contradictions(context: RepairContext, specialized: ir.Graph) -> int:
+def count_contradictions(ctx: RepairContext, specialized: ir.Graph) -> int:
     """How many of the sizes that the model declares are others in `specialized`."""
     return sum(
-        isinstance(dim, int) and dim != size
+        _mismatches(ctx.annotations.get(name_of(value), ()), value.shape or ())
         for value in _results(specialized)
-        for dim, size in zip(
-            context.annotations.get(str(value.name), ()), value.shape or (), strict=False
-        )
     )
 
 
@@ -62,7 +61,6 @@ def _results(graph: ir.Graph) -> list[ir.Value]:
     return [value for node in graph.all_nodes() for value in node.outputs]
 
 
-def _contradicts(written: ir.Shape, actual: ir.Shape) -> bool:
-    return len(written) != len(actual) or any(
-        isinstance(dim, int) and dim != size for dim, size in zip(written, actual, strict=True)
-    )
+def _mismatches(written: Iterable[object], actual: Iterable[object]) -> int:
+    pairs = zip(written, actual, strict=False)
+    return sum(isinstance(dim, int) and dim != size for dim, size in pairs)

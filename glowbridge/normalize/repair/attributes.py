@@ -4,13 +4,9 @@ import onnx_ir as ir
 
 from glowbridge.core.wording import listing
 from glowbridge.graph.network import describe_layer
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-    operator_info,
-)
+from glowbridge.graph.traits import Trait, has_trait, operator_info
 from glowbridge.graph.values import operand
-from glowbridge.normalize.repair.context import RepairContext
+from glowbridge.normalize.context import RepairContext
 
 # The number that leaves an axis as it is, and how many numbers each axis takes.
 _PER_AXIS = {
@@ -22,14 +18,14 @@ _PER_AXIS = {
 }
 
 
-def fit_attribute_lengths(context: RepairContext) -> None:
-    model, changes = context.model, []
+def fit_attribute_lengths(ctx: RepairContext) -> None:
+    model, changes = ctx.model, []
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if not node.domain and has_trait(node, Trait.CONVOLUTION | Trait.POOL):
                 changes += _fit_layer(node)
     if changes:
-        context.notices.append(f"attributes of the wrong length were repaired: {listing(changes)}.")
+        ctx.notices.append(f"attributes of the wrong length were repaired: {listing(changes)}.")
 
 
 def _fit_layer(node: ir.Node) -> list[str]:
@@ -45,7 +41,7 @@ def _fit_layer(node: ir.Node) -> list[str]:
         neutral, sides = _PER_AXIS[name]
         if not rank or len(numbers) == rank * sides:
             continue
-        meanings = _possible_meanings(numbers, rank, neutral, sides)
+        meanings = _meanings(numbers, rank, neutral, sides)
         if name == "kernel_shape":
             meanings &= {taps}
         if len(meanings) == 1:
@@ -65,9 +61,7 @@ def _filter_taps(node: ir.Node) -> tuple[int, ...]:
     return () if tensor is None else tuple(tensor.shape.numpy()[2:])
 
 
-def _possible_meanings(
-    numbers: list[int], rank: int, neutral: int, sides: int
-) -> set[tuple[int, ...]]:
+def _meanings(numbers: list[int], rank: int, neutral: int, sides: int) -> set[tuple[int, ...]]:
     """All that the exporter could have meant."""
     if len(numbers) < rank * sides:
         alike = set(numbers or [neutral])

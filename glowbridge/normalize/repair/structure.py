@@ -5,17 +5,16 @@ import onnx_ir as ir
 from glowbridge.core.wording import listing
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.network import describe_layer
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, state_parts
 from glowbridge.graph.values import name_of, operand
+from glowbridge.normalize.context import RepairContext
 from glowbridge.normalize.parsing import malformed
-from glowbridge.normalize.repair.context import RepairContext
-from glowbridge.normalize.state.parts import state_parts
 
 _UNLISTED_WEIGHTS_IR_VERSION = 4  # before which every weight had to be an input too
 
 
-def sort_nodes(context: RepairContext) -> None:
-    graph = context.model.graph
+def sort_nodes(ctx: RepairContext) -> None:
+    graph = ctx.model.graph
     places = {node: place for place, node in enumerate(graph.all_nodes())}
     early = [
         describe_layer(node)
@@ -27,55 +26,55 @@ def sort_nodes(context: RepairContext) -> None:
     except ValueError as error:
         raise malformed(error) from error
     if early:
-        context.notices.append(
+        ctx.notices.append(
             f"the layers were sorted, since some came before what they read: {listing(early)}."
         )
 
 
-def make_node_names_unique(context: RepairContext) -> None:
+def make_node_names_unique(ctx: RepairContext) -> None:
     names, renamed = UniqueNames(), []
-    for node in context.model.graph:
+    for node in ctx.model.graph:
         preferred = name_of(node)
         node.name = names.claim(preferred)
         if node.name != preferred:
             renamed.append(repr(node.name))
     if renamed:
-        context.notices.append(f"layers that shared a name were numbered: {listing(renamed)}.")
+        ctx.notices.append(f"layers that shared a name were numbered: {listing(renamed)}.")
 
 
-def remove_weight_inputs(context: RepairContext) -> None:
+def remove_weight_inputs(ctx: RepairContext) -> None:
     """A weight stays an input only for `--const` to replace it."""
-    model = context.model
-    inputs, replaced = list(model.graph.inputs), context.options.constants
+    model = ctx.model
+    inputs, replaced = list(model.graph.inputs), ctx.options.constants
     weights = {v: repr(v.name) for v in inputs if v.is_initializer() and v.name not in replaced}
     if weights:
         model.graph.inputs.clear()
         model.graph.inputs.extend(value for value in inputs if value not in weights)
         model.ir_version = max(model.ir_version, _UNLISTED_WEIGHTS_IR_VERSION)
-        context.notices.append(
+        ctx.notices.append(
             f"weights that are listed as inputs are compiled in: {listing([*weights.values()])}."
         )
 
 
-def drop_undeclared_state(context: RepairContext) -> None:
+def drop_undeclared_state(ctx: RepairContext) -> None:
     """The layer then starts from zero, and `lift_states` declares the state once it has a shape."""
-    for node in context.model.graph:
+    for node in ctx.model.graph:
         if node.domain or node.op_type not in RECURRENT_OPERATORS:
             continue
         names = []
         for index, _ in state_parts(node).values():
             start = operand(node, index)
             if start is not None and _is_undeclared(start):
-                context.undeclared_state[name_of(node), index] = name_of(start)
+                ctx.undeclared_state[name_of(node), index] = name_of(start)
                 names.append(repr(start.name))
                 node.replace_input_with(index, None)
         if names:
             meaning = (
                 "the layer's state, which starts at zero"
-                if not context.options.no_state
+                if not ctx.options.no_state
                 else "zero in every call, as --no-state asks"
             )
-            context.notices.append(
+            ctx.notices.append(
                 f"{describe_layer(node)} reads {' and '.join(names)}, which the model doesn't "
                 f"declare: taken as {meaning}."
             )

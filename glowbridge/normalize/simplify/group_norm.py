@@ -7,7 +7,7 @@ channels with their pixels. That costs a channels-last image a copy each way; a 
 import onnx_ir as ir
 
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.values import input_shape, integers, required
+from glowbridge.graph.values import input_shape, integers, required, sole_consumer
 
 _CHANNEL_MULTIPLE = 8  # Groups that don't fill vectors are better served by the copies.
 
@@ -17,18 +17,13 @@ def split_group_norms(graph: ir.Graph) -> None:
         if norm.op_type != "InstanceNormalization":
             continue
         merged, result = required(norm.inputs[0]), norm.outputs[0]
-        before, after = merged.producer(), _only_reader(result)
-        if before is None or after is None or _only_reader(merged) is None:
+        before, after = merged.producer(), sole_consumer(result)
+        if before is None or after is None or sole_consumer(merged) is None:
             continue
         if before.op_type == after.op_type == "Reshape" and (shape := _split_shape(before)):
             before.replace_input_with(1, integers(shape))
             after.replace_input_with(1, integers(static_shape(after.outputs[0])))
             merged.shape, result.shape = ir.Shape(shape), ir.Shape(shape)
-
-
-def _only_reader(value: ir.Value) -> ir.Node | None:
-    is_private = len(value.uses()) == 1 and not value.is_graph_output()
-    return value.consumers()[0] if is_private else None
 
 
 def _split_shape(reshape: ir.Node) -> tuple[int, ...] | None:

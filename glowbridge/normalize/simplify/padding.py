@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from glowbridge.graph.editor import redirect
-from glowbridge.graph.network import constant_of
-from glowbridge.graph.values import operand, pad_amounts, required
+from glowbridge.graph.traits import moved_operands
+from glowbridge.graph.values import pad_amounts, required
 from glowbridge.graph.windows import auto_pad, set_pads
 
 
@@ -24,9 +24,7 @@ def fold_padding(graph: ir.Graph) -> None:
 
 
 def _adds_zeros(pad: ir.Node) -> bool:
-    fill = constant_of(operand(pad, 2))
-    is_zero = operand(pad, 2) is None or (fill is not None and not fill.any())
-    return is_zero and pad.attributes.get_string("mode", "constant") == "constant"
+    return bool(moved_operands(pad)) and pad.attributes.get_string("mode", "constant") == "constant"
 
 
 def _absorb(convolution: ir.Node, data: ir.Value, amounts: list[tuple[int, int]]) -> None:

@@ -15,11 +15,11 @@ from glowbridge.graph.values import integers_of, name_of, required
 from glowbridge.normalize.context import PassContext
 
 
-def find_caches(context: PassContext) -> None:
-    ends = {name_of(value): value for value in (*context.graph.inputs, *context.graph.outputs)}
+def find_caches(ctx: PassContext) -> None:
+    ends = {name_of(value): value for value in (*ctx.graph.inputs, *ctx.graph.outputs)}
     lengths = {
         ends[state.input]
-        for state in context.states
+        for state in ctx.states
         if _counts_steps(ends[state.input], ends[state.output])
     }
 
@@ -30,9 +30,9 @@ def find_caches(context: PassContext) -> None:
             return state
         return replace(state, cache=Cache(name_of(length), static_shape(before)[0]))
 
-    context.states = [marked(state) for state in context.states]
-    for cache, count in Counter(state.cache for state in context.states if state.cache).items():
-        context.notices.append(
+    ctx.states = [marked(state) for state in ctx.states]
+    for cache, count in Counter(state.cache for state in ctx.states if state.cache).items():
+        ctx.notices.append(
             f"{count} state tensors are a cache with room for {cache.capacity} steps, "
             f"which {cache.length!r} counts."
         )

@@ -16,48 +16,52 @@ from glowbridge.core.wording import listing
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import add_output, set_operand
 from glowbridge.graph.network import State, constant_of, describe_layer, static_shape
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.recurrence import (
+    RECURRENT_OPERATORS,
+    Recurrence,
+    initial_state,
+    sequence_length,
+    state_parts,
+)
 from glowbridge.graph.values import dtype_of, name_of, operand, required
 from glowbridge.normalize.context import PassContext
-from glowbridge.normalize.state.parts import initial_state, sequence_length, state_parts
 from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis
 from glowbridge.options import ALL_LAYERS
 
 
-def lift_states(context: PassContext) -> None:
-    if context.options.no_state:
+def lift_states(ctx: PassContext) -> None:
+    if ctx.options.no_state:
         return
-    layers = [node for node in context.graph if node.op_type in RECURRENT_OPERATORS]
-    undeclared = {node: parts for node in layers if (parts := _undeclared_parts(context, node))}
-    liftable = _liftable(context, [node for node in layers if node not in undeclared], layers)
-    chosen = _choose(context, liftable, undeclared)
-    names = UniqueNames(map(name_of, (*context.graph.inputs, *context.graph.outputs)))
+    layers = [node for node in ctx.graph if node.op_type in RECURRENT_OPERATORS]
+    undeclared = {node: parts for node in layers if (parts := _undeclared_parts(ctx, node))}
+    liftable = _liftable(ctx, [node for node in layers if node not in undeclared], layers)
+    chosen = _choose(ctx, liftable, undeclared)
+    names = UniqueNames(map(name_of, (*ctx.graph.inputs, *ctx.graph.outputs)))
     counts: Counter[str] = Counter()
     for node in layers:
         if node in undeclared:
-            _lift(context, node, undeclared[node], names)
+            _lift(ctx, node, undeclared[node], names)
         elif node in liftable:
             # Layers that aren't chosen count too, so that a name always means the same layer.
             prefix = f"{node.op_type.lower()}{counts[node.op_type] or ''}"
             counts[node.op_type] += 1
             if node in chosen:
-                _lift(
-                    context, node, {part: f"{prefix}_{part}" for part in state_parts(node)}, names
-                )
+                preferred = {part: f"{prefix}_{part}" for part in state_parts(node)}
+                _lift(ctx, node, preferred, names)
             else:
-                context.unlifted_layers[name_of(node)] = sequence_length(node)
+                ctx.unlifted_layers[name_of(node)] = sequence_length(node)
 
 
-def _undeclared_parts(context: PassContext, node: ir.Node) -> dict[str, str]:
+def _undeclared_parts(ctx: PassContext, node: ir.Node) -> dict[str, str]:
     return {
         part: name
         for part, (index, _) in state_parts(node).items()
-        if (name := context.undeclared_state.get((name_of(node), index)))
+        if (name := ctx.undeclared_state.get((name_of(node), index)))
     }
 
 
 def _liftable(
-    context: PassContext, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]
+    ctx: PassContext, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]
 ) -> list[ir.Node]:
     """Those of `nodes` whose whole state could be lifted. The others get a notice."""
     continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
@@ -66,9 +70,9 @@ def _liftable(
         is_constant = [x is None or x.const_value is not None for x in initial_state(node)]
         if not any(is_constant):
             continue
-        if _runs_backwards(node):
+        if Recurrence.of(node).has_reverse:
             obstacle = "it reads its sequence backwards"
-        elif context.states:
+        elif ctx.states:
             obstacle = (
                 "the model passes state of its own, so no more is added. To carry this layer's "
                 "too, export it as an input and an output"
@@ -80,31 +84,31 @@ def _liftable(
         else:
             liftable.append(node)
             continue
-        context.notices.append(f"{describe_layer(node)} starts afresh in each call: {obstacle}.")
+        ctx.notices.append(f"{describe_layer(node)} starts afresh in each call: {obstacle}.")
     return liftable
 
 
 def _choose(
-    context: PassContext, liftable: Sequence[ir.Node], undeclared: Mapping[ir.Node, object]
+    ctx: PassContext, liftable: Sequence[ir.Node], undeclared: Mapping[ir.Node, object]
 ) -> Sequence[ir.Node]:
-    asked, advice = context.options.carry_state, ""
+    asked, advice = ctx.options.carry_state, ""
     reason = "only layers that run along time carry their state"
     chosen = [node for name in asked or () for node in _named_layers(name, liftable)]
     if asked is None and liftable:
         try:
-            chosen = find_time_axis(context, liftable, {*liftable, *undeclared}).layers
+            chosen = find_time_axis(ctx, liftable, {*liftable, *undeclared}).layers
         except NotStreamable as obstacle:
             reason = f"steps are not known to equal one long run, since {obstacle}"
-    elif context.options.time_axes is None:
+    elif ctx.options.time_axes is None:
         reason = "it was not asked to carry state"
     elif not chosen:
         reason = "with state carried, steps would not equal one long run of the model"
     if left := [node for node in liftable if node not in chosen]:
-        if not chosen and (asked is None or context.options.time_axes is not None):
+        if not chosen and (asked is None or ctx.options.time_axes is not None):
             flag = shlex.quote(name_of(left[0])) if len(left) == 1 else ALL_LAYERS
             advice = f" To carry state all the same, pass --carry-state {flag}."
         layers = listing(map(describe_layer, left))
-        context.notices.append(f"each call starts afresh in {layers}: {reason}.{advice}")
+        ctx.notices.append(f"each call starts afresh in {layers}: {reason}.{advice}")
     return chosen
 
 
@@ -118,10 +122,6 @@ def _named_layers(name: str, liftable: Sequence[ir.Node]) -> list[ir.Node]:
             f"constant state. The layers that it can name are: {known}"
         )
     return found or list(liftable)
-
-
-def _runs_backwards(node: ir.Node) -> bool:
-    return any(direction.reverse for direction in Recurrence.of(node).directions)
 
 
 def _starts_from_a_result(node: ir.Node) -> bool:
@@ -138,7 +138,7 @@ def _weights(node: ir.Node) -> bytes | ir.Value:
 
 
 def _lift(
-    context: PassContext, node: ir.Node, preferred_names: Mapping[str, str], names: UniqueNames
+    ctx: PassContext, node: ir.Node, preferred_names: Mapping[str, str], names: UniqueNames
 ) -> None:
     """`preferred_names` has a name for each part that is to be lifted."""
     layer, parts = Recurrence.of(node), state_parts(node)
@@ -156,14 +156,14 @@ def _lift(
         for value in (start, end):
             value.type, value.shape = layer.x.type, ir.Shape(shape)
         set_operand(node, start_index, start)
-        context.graph.inputs.append(start)
-        if _runs_backwards(node):
+        ctx.graph.inputs.append(start)
+        if layer.has_reverse:
             end = start  # Its final state belongs to no later step, so the input stays as it is.
         # An author who forgot to declare the inputs may well have declared the outputs.
-        if (name_of(node), start_index) in context.undeclared_state and end.is_graph_output():
+        if (name_of(node), start_index) in ctx.undeclared_state and end.is_graph_output():
             output_name = name_of(end)
         else:
             output_name = names.claim(f"{input_name}_out")
-            add_output(context.graph, output_name, end)
-        context.states.append(State(input_name, output_name, reset, lifted_from=node.name))
-        context.proven_states.add(input_name)
+            add_output(ctx.graph, output_name, end)
+        ctx.states.append(State(input_name, output_name, reset, lifted_from=node.name))
+        ctx.proven_states.add(input_name)

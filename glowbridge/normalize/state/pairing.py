@@ -14,10 +14,7 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.wording import spell_dims
 from glowbridge.graph.network import State, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.traits import (
-    RESHAPES,
-    WEIGHTED,
-)
+from glowbridge.graph.traits import RESHAPES, WEIGHTED
 from glowbridge.graph.values import dtype_of, name_of, required
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.naming import names_match, sounds_like_state
@@ -26,11 +23,11 @@ from glowbridge.normalize.state.successors import find_successors
 _MAX_SUGGESTIONS = 4
 
 
-def pair_states(context: PassContext) -> None:
-    graph = context.graph
-    pairs = dict(context.options.state_pairs)
+def pair_states(ctx: PassContext) -> None:
+    graph = ctx.graph
+    pairs = dict(ctx.options.state_pairs)
     _check_flags(graph, pairs)
-    marked, context.states = {state.input: state for state in context.states}, []
+    marked, ctx.states = {state.input: state for state in ctx.states}, []
     for state in marked.values():
         if state.output not in pairs.values():
             pairs.setdefault(state.input, state.output)
@@ -57,9 +54,9 @@ def pair_states(context: PassContext) -> None:
         if (name := name_of(value)) in pairs:
             zeros = np.zeros(static_shape(value), dtype_of(value))
             reset = marked[name].reset if name in marked else zeros
-            context.states.append(State(name, pairs[name], reset))
+            ctx.states.append(State(name, pairs[name], reset))
             if pairs[name] in successors.get(name, ()):
-                context.proven_states.add(name)
+                ctx.proven_states.add(name)
 
 
 def _data_inputs(graph: ir.Graph) -> set[str]:
@@ -82,18 +79,18 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
     return {name_of(value) for value in graph.inputs if value in sequences}
 
 
-def report_uncarried(context: PassContext) -> None:
+def report_uncarried(ctx: PassContext) -> None:
     """Name each input that could be state, with the flag that would make it so."""
-    if len(context.graph.inputs) == len(context.graph.outputs) == len(context.states) + 1:
+    if len(ctx.graph.inputs) == len(ctx.graph.outputs) == len(ctx.states) + 1:
         return  # With these as its state, the model would take and give nothing.
-    timed = context.options.time_axes or context.stream_axes
-    settled_inputs = {state.input for state in context.states} | set(timed)
-    settled_outputs = {state.output for state in context.states}
-    for name, outputs in _matching_outputs(context.graph).items():
+    timed = ctx.options.time_axes or ctx.stream_axes
+    settled_inputs = {state.input for state in ctx.states} | set(timed)
+    settled_outputs = {state.output for state in ctx.states}
+    for name, outputs in _matching_outputs(ctx.graph).items():
         free = [output for output in outputs if output not in settled_outputs]
         if free and name not in settled_inputs:
             flags = [f"--state {shlex.quote(f'{name}={out}')}" for out in free[:_MAX_SUGGESTIONS]]
-            context.notices.append(
+            ctx.notices.append(
                 f"input {name!r} has the shape and type of an output, but is not carried from step "
                 f"to step. If it is state, add {' or '.join(flags)}."
             )

@@ -14,11 +14,15 @@ import onnx_ir as ir
 from glowbridge.graph.axes import UNBOUNDED
 from glowbridge.graph.builder import FROM_SHAPE
 from glowbridge.graph.network import constant_of, describe_layer, static_shape
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.recurrence import (
+    RECURRENT_OPERATORS,
+    Recurrence,
+    initial_state,
+    sequence_length,
+)
 from glowbridge.graph.traits import ELEMENTWISE, follow_axis
 from glowbridge.graph.values import input_shape, integers_of, name_of, slice_ranges
 from glowbridge.normalize.context import PassContext
-from glowbridge.normalize.state.parts import initial_state, sequence_length
 from glowbridge.normalize.state.successors import MOVES
 
 
@@ -37,7 +41,7 @@ class NotStreamable(Exception):
     """The message names the first layer in the way."""
 
 
-def _not_streamable(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
+def _blocked_by(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
     return NotStreamable(f"{describe_layer(node)} {cause}")
 
 
@@ -47,30 +51,30 @@ class TimeAxis:
     layers: list[ir.Node]  # the recurrent layers that run along it
 
 
-def find_stream_axes(context: PassContext) -> None:
-    carried = _fed_by_state(context)
-    if not carried or context.options.time_axes is not None:
+def find_stream_axes(ctx: PassContext) -> None:
+    carried = _fed_by_state(ctx)
+    if not carried or ctx.options.time_axes is not None:
         return
     try:
-        found = find_time_axis(context, carried)
+        found = find_time_axis(ctx, carried)
     except NotStreamable as obstacle:
-        context.notices.append(f"short steps may not equal one long run: {obstacle}.")
+        ctx.notices.append(f"short steps may not equal one long run: {obstacle}.")
         return
-    context.stream_axes.update(found.axes)
+    ctx.stream_axes.update(found.axes)
     # A short step stops every recurrent layer early, so all of them have to run along time.
-    layers = sum(node.op_type in RECURRENT_OPERATORS for node in context.graph)
-    context.allows_short_steps = len(found.layers) == layers
+    layers = sum(node.op_type in RECURRENT_OPERATORS for node in ctx.graph)
+    ctx.allows_short_steps = len(found.layers) == layers
 
 
 def find_time_axis(
-    context: PassContext, candidates: Sequence[ir.Node], liftable: Collection[ir.Node] = ()
+    ctx: PassContext, candidates: Sequence[ir.Node], liftable: Collection[ir.Node] = ()
 ) -> TimeAxis:
     """The one axis along which the model streams, among those that `candidates` run along.
 
     The `liftable` layers count as carrying their state. Raises `NotStreamable`.
     """
     try:
-        return _trace(context, candidates, liftable)
+        return _trace(ctx, candidates, liftable)
     except NotStreamable as obstacle:
         first = obstacle
     # Some layers may run along another axis, such as frequency, and start afresh in each frame.
@@ -81,7 +85,7 @@ def find_time_axis(
     found: dict[tuple[ir.Node, ...], TimeAxis] = {}
     for guess in list(guesses)[:_MAX_GUESSES]:
         try:
-            axis = _trace(context, guess, liftable)
+            axis = _trace(ctx, guess, liftable)
         except NotStreamable:
             continue
         found.setdefault(tuple(axis.layers), axis)
@@ -96,26 +100,24 @@ def find_time_axis(
     return best[0]
 
 
-def _fed_by_state(context: PassContext) -> list[ir.Node]:
+def _fed_by_state(ctx: PassContext) -> list[ir.Node]:
     """The recurrent layers whose initial state comes from state inputs."""
-    names = {state.input for state in context.states}
-    reached = {value for value in context.graph.inputs if value.name in names}
-    for node in context.graph:
+    names = {state.input for state in ctx.states}
+    reached = {value for value in ctx.graph.inputs if value.name in names}
+    for node in ctx.graph:
         if not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
-    layers = (node for node in context.graph if node.op_type in RECURRENT_OPERATORS)
+    layers = (node for node in ctx.graph if node.op_type in RECURRENT_OPERATORS)
     return [node for node in layers if not reached.isdisjoint(initial_state(node))]
 
 
-def _trace(
-    context: PassContext, guess: Sequence[ir.Node], liftable: Collection[ir.Node]
-) -> TimeAxis:
+def _trace(ctx: PassContext, guess: Sequence[ir.Node], liftable: Collection[ir.Node]) -> TimeAxis:
     """Follow the axis that the layers in `guess` run along."""
-    graph = context.graph
+    graph = ctx.graph
     tensors = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
     axes = _trace_back(graph, guess)
     roles: _Roles = {value: axes[value] for value in graph.inputs if value in axes}
-    roles |= {tensors[state.input]: _Boundary.START for state in context.states}
+    roles |= {tensors[state.input]: _Boundary.START for state in ctx.states}
     along = []
     for node in graph:
         if node.op_type not in RECURRENT_OPERATORS:
@@ -124,23 +126,21 @@ def _trace(
             along.append(node)
     for node in guess:
         if node not in along:
-            raise _not_streamable(node, "doesn't run along the time axis of the inputs")
-    _check_outputs(context, roles)
+            raise _blocked_by(node, "doesn't run along the time axis of the inputs")
+    _check_outputs(ctx, roles)
     found = {name: roles.get(value) for name, value in tensors.items()}
     return TimeAxis({name: role for name, role in found.items() if isinstance(role, int)}, along)
 
 
-def _check_outputs(context: PassContext, roles: _Roles) -> None:
-    carried = {state.output: state.input for state in context.states}
-    for output in context.graph.outputs:
+def _check_outputs(ctx: PassContext, roles: _Roles) -> None:
+    carried = {state.output: state.input for state in ctx.states}
+    for output in ctx.graph.outputs:
         node, role = output.producer(), roles.get(output)
-        is_next = carried.get(name_of(output)) in context.proven_states and role is _Boundary.END
+        is_next = carried.get(name_of(output)) in ctx.proven_states and role is _Boundary.END
         if node is not None and output.name in carried and not is_next:
-            raise _not_streamable(
-                node, f"makes {output.name!r}, which is no recurrent layer's state"
-            )
+            raise _blocked_by(node, f"makes {output.name!r}, which is no recurrent layer's state")
         if node is not None and role is _Boundary.START:
-            raise _not_streamable(node, "returns the state from before the step")
+            raise _blocked_by(node, "returns the state from before the step")
 
 
 def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, int]:
@@ -162,9 +162,7 @@ def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, in
             if follow_axis(node, index, axis) == next(iter(wanted.values()))
         }
         if not origins:
-            raise _not_streamable(
-                node, "makes a recurrent layer's sequence axis, or works along it"
-            )
+            raise _blocked_by(node, "makes a recurrent layer's sequence axis, or works along it")
         for value, axis in origins.items():
             axes.setdefault(value, axis)
     return axes
@@ -189,12 +187,12 @@ def _visit(node: ir.Node, roles: _Roles) -> None:
     elif timed == given:
         result = _time_axis(node, timed)
     else:
-        raise _not_streamable(node, "uses state outside a recurrent layer")
+        raise _blocked_by(node, "uses state outside a recurrent layer")
     if not all(
         _is_time_invariant(node, index, result)
         for index in set(range(len(node.inputs))) - set(given)
     ):
-        raise _not_streamable(node)
+        raise _blocked_by(node)
     roles.update(dict.fromkeys(node.outputs, result))
 
 
@@ -202,7 +200,7 @@ def _time_axis(node: ir.Node, timed: dict[int, int]) -> int:
     axes = {follow_axis(node, index, axis) for index, axis in timed.items()}
     axis = axes.pop()
     if axis is None or axes or (len(timed) > 1 and node.op_type not in {*ELEMENTWISE, "Concat"}):
-        raise _not_streamable(node)
+        raise _blocked_by(node)
     return axis
 
 
@@ -248,15 +246,15 @@ def _visit_recurrent(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
     starts = initial_state(node)
     weights = (layer.input_weights, layer.state_weights, layer.bias, layer.peepholes)
     if roles.get(layer.x) != time or any(value in roles for value in weights):
-        raise _not_streamable(node, "doesn't run along the time axis of the inputs")
-    if any(direction.reverse for direction in layer.directions):
-        raise _not_streamable(node, "reads its sequence backwards")
+        raise _blocked_by(node, "doesn't run along the time axis of the inputs")
+    if layer.has_reverse:
+        raise _blocked_by(node, "reads its sequence backwards")
     if not is_liftable and not all(
         start and roles.get(start) is _Boundary.START for start in starts
     ):
-        raise _not_streamable(node, "has state that is not carried")
+        raise _blocked_by(node, "has state that is not carried")
     if not _reads_whole_sequence(node):
-        raise _not_streamable(node, "has sequence lengths of its own")
+        raise _blocked_by(node, "has sequence lengths of its own")
     roles.update(dict.fromkeys(node.outputs[1:], _Boundary.END))
     roles[node.outputs[0]] = time
     return True

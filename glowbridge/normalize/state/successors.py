@@ -8,6 +8,8 @@ two halves of a state that are crossed or only partly updated never pass.
 
 import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +17,9 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.onnx_runtime.evaluation import evaluate
-from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence, state_parts
 from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import input_shape, name_of, operand, required, slice_ranges
-from glowbridge.normalize.state.parts import state_parts
 
 # The data movement that state is traced through. It leaves out the operators that pad or repeat
 # elements, and the rarer gathers and shuffles.
@@ -81,10 +82,7 @@ class _Trace:
         return True
 
     def _sources_of(self, values: Sequence[ir.Value | None]) -> int:
-        sources = 0
-        for value in values:
-            sources |= 0 if value is None else self._sources.get(value, 0)
-        return sources
+        return reduce(or_, (self._sources.get(value, 0) for value in filter(None, values)), 0)
 
     def _move(self, node: ir.Node) -> None:
         count = len(node.inputs) if node.op_type == "Concat" else 1
@@ -106,9 +104,8 @@ class _Trace:
             if start in self.numbers and end_index < len(node.outputs):
                 self.numbers[node.outputs[end_index]] = -abs(self.numbers[start])
         # Some models take the state from the last step of the sequence.
-        is_forward = not any(direction.reverse for direction in layer.directions)
         steps = node.outputs[0]
-        if is_forward and layer.initial_h in self.numbers and self._reserve([steps]):
+        if not layer.has_reverse and layer.initial_h in self.numbers and self._reserve([steps]):
             self.numbers[steps] = np.zeros(static_shape(steps), np.int32)
             by_step = np.moveaxis(self.numbers[steps], int(layer.batch_first), 0)
             by_step[-1:] = -abs(self.numbers[layer.initial_h])

@@ -17,7 +17,7 @@ from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, static_shape
-from glowbridge.graph.traits import moved_operands
+from glowbridge.graph.traits import Trait, has_trait, moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import movement
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES, emit_scaled_sum
@@ -40,13 +40,6 @@ from glowbridge.quantize.fusion.quantized_values import (
     read_parameters,
 )
 
-_QUANTIZED_OPERATORS = {
-    "QuantizeLinear",
-    "DynamicQuantizeLinear",
-    "ConvInteger",
-    "MatMulInteger",
-    *QLINEAR,
-}
 _MAX_CHAIN = 32  # The most layers that only move or clip between a layer and its QuantizeLinear.
 
 
@@ -75,7 +68,7 @@ def fuse_qdq(network: Network) -> FusedModel:
 def _quantizes_activations(node: ir.Node) -> bool:
     if node.op_type == "DequantizeLinear":
         return required(node.inputs[0]).const_value is None
-    return node.op_type in _QUANTIZED_OPERATORS
+    return has_trait(node, Trait.QUANTIZED) or node.op_type == "DynamicQuantizeLinear"
 
 
 class _Rewriter:

@@ -10,10 +10,7 @@ from glowbridge.backends.builtin.ir.views import INT8, INT16, UINT8, Buffer
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS
-from glowbridge.graph.traits import (
-    Trait,
-    has_trait,
-)
+from glowbridge.graph.traits import Trait, has_trait
 
 
 @dataclass(frozen=True)

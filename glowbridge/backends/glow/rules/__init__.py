@@ -1,16 +1,15 @@
-"""One short rule for each ONNX operator. Importing a module here registers its rules."""
+"""The Glow back end's lowering rules, one for each ONNX operator.
 
-from glowbridge.backends.glow.rules import (  # noqa: F401
-    convolution,
-    elementwise,
-    indexing,
-    movement,
-    normalization,
-    pooling,
-    products,
-    reduction,
-    resize,
-)
+Every module here registers its own with `@rule`. A rule rewrites a node into the few operator forms
+that Glow's importer reads correctly.
+"""
+
+import importlib
+import pkgutil
+
 from glowbridge.backends.glow.rules.layer import RULES, Guard, Layer, read
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
 
 __all__ = ["RULES", "Guard", "Layer", "read"]

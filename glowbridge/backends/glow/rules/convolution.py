@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from glowbridge.backends.glow.ops import pad
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.windows import as_image, image_attributes
 from glowbridge.backends.glow.tensor import Tensor
-from glowbridge.backends.glow.tensor_ops import pad
 from glowbridge.graph.windows import read_windows
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from glowbridge.backends.glow.ops import expand
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import reduce
 from glowbridge.backends.glow.tensor import FLOAT, MAX_RANK, Tensor, computed_type
-from glowbridge.backends.glow.tensor_ops import expand
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, dtype_of, required
 
@@ -148,12 +148,10 @@ def _cast(layer: Layer) -> Tensor:
     return layer.input(0).cast(computed_type(dtype_of(layer.node.outputs[0])))
 
 
-def _bound(layer: Layer, index: int, unbounded: float) -> Tensor | None:
+def _bound(layer: Layer, index: int, limit: float) -> Tensor | None:
     bound = layer.optional(index)
-    is_unbounded = (
-        bound is not None and bound.content is not None and bound.content.item() == unbounded
-    )
-    return None if is_unbounded else bound
+    is_limit = bound is not None and bound.content is not None and bound.content.item() == limit
+    return None if is_limit else bound
 
 
 @rule("Clip")

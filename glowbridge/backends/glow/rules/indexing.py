@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from glowbridge.backends.glow import tensor_ops
+from glowbridge.backends.glow import ops
 from glowbridge.backends.glow.rules.layer import Layer, computed_at_run_time, rule, unsupported
 from glowbridge.backends.glow.tensor import INT, Tensor
 
 
 def _look_up(x: Tensor, axis: int, indices: Tensor) -> Tensor:
     known = indices.content
-    return tensor_ops.gather(x, axis, indices) if known is None else tensor_ops.take(x, axis, known)
+    return ops.gather(x, axis, indices) if known is None else ops.take(x, axis, known)
 
 
 @rule("Gather")
@@ -23,20 +23,19 @@ def _gather(layer: Layer) -> Tensor:
 def _element_positions(layer: Layer) -> Tensor:
     """Where in the flattened data each index along one axis points."""
     x, indices, axis = layer.input(0), layer.input(1), layer.axis(0)
-    corner = tuple(map(slice, tensor_ops.replace_axis(indices.shape, axis, 1)))
+    corner = tuple(map(slice, ops.replace_axis(indices.shape, axis, 1)))
     stride = math.prod(x.shape[axis + 1 :])
-    return layer.checked_indices(indices, x.shape[axis]) * stride + tensor_ops.positions(x)[corner]
+    return layer.checked_indices(indices, x.shape[axis]) * stride + ops.positions(x)[corner]
 
 
 def _row_positions(layer: Layer) -> tuple[Tensor, int]:
     """Which row of the data each tuple of indices means, and how many rows there are."""
     x, tuples, batch_rank = layer.input(0), layer.input(1), layer.attribute("batch_dims", 0)
     count = math.prod(x.shape[:batch_rank])
-    rows = tuples.as_tensor(
-        np.arange(count).reshape(x.shape[:batch_rank] + (1,) * (tuples.rank - batch_rank))
-    )
+    batch_shape = x.shape[:batch_rank] + (1,) * (tuples.rank - batch_rank)
+    rows = tuples.as_tensor(np.arange(count).reshape(batch_shape))
     for place, length in enumerate(x.shape[batch_rank : batch_rank + tuples.shape[-1]]):
-        indices = tensor_ops.slice_axis(tuples, tuples.rank - 1, place, place + 1)
+        indices = ops.slice_axis(tuples, tuples.rank - 1, place, place + 1)
         rows, count = rows * length + layer.checked_indices(indices, length), count * length
     return rows, count
 
@@ -68,14 +67,14 @@ def _scatter(layer: Layer) -> Tensor:
     sources = np.arange(count)
     sources[rows.content.ravel()] = count + np.arange(rows.size)
     parts = [x.reshape((count, x.size // count)), updates.reshape((rows.size, x.size // count))]
-    return tensor_ops.take(tensor_ops.concat(parts, 0), 0, sources)
+    return ops.take(ops.concat(parts, 0), 0, sources)
 
 
 @rule("OneHot")
 def _one_hot(layer: Layer) -> Tensor:
     indices, values = layer.input(0), layer.input(2)
     axis = layer.attribute("axis", -1) % len(layer.shape)
-    indices = indices.cast(INT).reshape(tensor_ops.replace_axis(layer.shape, axis, 1))
-    classes = tensor_ops.along_axis(np.arange(layer.shape[axis]), axis, indices.rank)
+    indices = indices.cast(INT).reshape(ops.replace_axis(layer.shape, axis, 1))
+    classes = ops.along_axis(np.arange(layer.shape[axis]), axis, indices.rank)
     hot = indices.equals(classes) | indices.equals(classes - len(classes))
-    return hot.where(tensor_ops.slice_axis(values, 0, 1, 2), tensor_ops.slice_axis(values, 0, 0, 1))
+    return hot.where(ops.slice_axis(values, 0, 1, 2), ops.slice_axis(values, 0, 0, 1))

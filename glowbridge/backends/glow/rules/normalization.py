@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
+from glowbridge.backends.glow.ops import as_3d
 from glowbridge.backends.glow.rules.elementwise import log1p
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.pooling import slide
 from glowbridge.backends.glow.rules.reduction import mean, reduce
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
-from glowbridge.backends.glow.tensor_ops import as_3d
 from glowbridge.graph.windows import Window
 
 

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from glowbridge.backends.glow.ops import along_axis, pad, replace_axis, take
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.rules.reduction import mean, reduce
 from glowbridge.backends.glow.rules.windows import as_image, image_attributes
 from glowbridge.backends.glow.tensor import Tensor
-from glowbridge.backends.glow.tensor_ops import along_axis, pad, replace_axis, take
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window, read_windows
 

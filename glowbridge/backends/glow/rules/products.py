@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from glowbridge.backends.glow.ops import expand, transpose
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
-from glowbridge.backends.glow.tensor_ops import expand, transpose
 
 
 def _multiply(a: Tensor, b: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
+from glowbridge.backends.glow.ops import as_3d, concat, flip, pad, slice_axis
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import BOOL, FLOAT, INT, Tensor
-from glowbridge.backends.glow.tensor_ops import as_3d, concat, flip, pad, slice_axis
 from glowbridge.graph.values import integers
 
 

@@ -10,9 +10,9 @@ import operator
 import numpy as np
 import onnx_ir as ir
 
+from glowbridge.backends.glow.ops import along_axis, take
 from glowbridge.backends.glow.rules.layer import Layer, rule, unsupported
 from glowbridge.backends.glow.tensor import FLOAT, Tensor
-from glowbridge.backends.glow.tensor_ops import along_axis, take
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.values import constant, integers
@@ -48,10 +48,8 @@ def _probe(layer: Layer, rows: Array, length: int, scale: float | None) -> Array
     if scale is not None:
         size = [constant([1, scale], FLOAT)]
     attributes = {name: layer.attribute(name) for name in layer.node.attributes if name != "axes"}
-    result = constant_of(
-        layer.builder.op("Resize", constant(rows, FLOAT), None, *size, **attributes)
-    )
-    if result is None:
+    probe = layer.builder.op("Resize", constant(rows, FLOAT), None, *size, **attributes)
+    if (result := constant_of(probe)) is None:
         raise unsupported("a resize of this size or mode")
     return result
 

@@ -51,9 +51,8 @@ def take(x: Tensor, axis: int, indices: Array) -> Tensor:
     if (np.diff(indices.ravel()) != 1).any():
         return gather(x, axis, x.as_tensor(indices, INT))
     first = int(indices.flat[0])
-    return slice_axis(x, axis, first, first + indices.size).reshape(
-        replace_axis(x.shape, axis, *indices.shape)
-    )
+    part = slice_axis(x, axis, first, first + indices.size)
+    return part.reshape(replace_axis(x.shape, axis, *indices.shape))
 
 
 def flip(x: Tensor, axis: int) -> Tensor:
