@@ -1,4 +1,8 @@
-"""Leaves a graph with no dead nodes, its constants as initializers, and every name unique."""
+"""Finishes an edited graph, so that it is a valid ONNX model again.
+
+`to_model` removes dead nodes, makes initializers of the constants, and makes every name unique.
+Each stage that rewrites the graph ends with it.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,11 +15,11 @@ from glowbridge.graph.schemas import BASE_OPSET, schema_of
 from glowbridge.graph.subgraphs import restore_captures, subgraphs
 from glowbridge.graph.values import is_used, name_of
 
-_IR_VERSION = 10  # opset 21's
+_IR_VERSION = 10  # This is the IR version that goes with opset 21.
 
 
 class UniqueNames:
-    """Hands out names, with a number after any that is taken."""
+    """Hands out unique names, by appending a number to any name that is taken."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
@@ -46,7 +50,7 @@ def name_nodes(graph: ir.Graph) -> None:
 
 
 def to_model(graph: ir.Graph) -> ir.Model:
-    """Tidy the graph, and wrap it with the opsets that its nodes need."""
+    """Cleans up the graph, and wraps it in a model that imports the opsets that its nodes need."""
     remove_dead_nodes(graph)
     name_nodes(graph)
     value_names = UniqueNames(map(name_of, (*graph.inputs, *graph.outputs)))
@@ -63,17 +67,17 @@ def to_model(graph: ir.Graph) -> ir.Model:
                 graph.register_initializer(value)
         _name_outputs(node, value_names)
     for node in graph.all_nodes():
-        node.version = None  # the model's opset now speaks for all
+        node.version = None  # The model's opset imports now apply to every node.
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     version = max(_IR_VERSION, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
     return ir.Model(graph, ir_version=version, producer_name="glowbridge")
 
 
 def _name_outputs(node: ir.Node, names: UniqueNames) -> None:
-    """Optional outputs that nothing reads get no name, so that nobody computes them."""
+    """Names the node's outputs. An unused optional one gets no name, so that it isn't computed."""
     option = onnx.defs.OpSchema.FormalParameterOption.Optional
     optional = {i for i, output in enumerate(schema_of(node).outputs) if output.option == option}
-    if node.attributes.get_int("training_mode", 0):  # where batch norm must name all three
+    if node.attributes.get_int("training_mode", 0):  # A training batch norm must name all three.
         optional = set()
     for index, output in enumerate(node.outputs):
         if index in optional and not is_used(output):

@@ -1,4 +1,8 @@
-"""Checks on operands that ONNX's shape inference leaves out and later stages rely on."""
+"""Checks a node's input shapes where ONNX's shape inference doesn't, but later stages rely on them.
+
+The graph builder runs these checks on every node, so a malformed model is refused by layer and
+never reaches a back end.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +20,7 @@ MAX_TENSOR_BYTES = 2 << 30
 
 
 def check_consistency(node: ir.Node) -> None:
-    """Refuse a node, whose output shapes are known, if its operands disagree."""
+    """Refuses a node whose inputs don't fit each other. Its output shapes must be known."""
     for output in node.outputs:
         shape = static_shape(output)
         if any(size < 0 for size in shape):
@@ -27,6 +31,7 @@ def check_consistency(node: ir.Node) -> None:
 
 
 def check_size(value: ir.Value) -> None:
+    """Refuses a tensor that is larger than 2 GiB."""
     if byte_size(value) > MAX_TENSOR_BYTES:
         raise Refusal(
             f"a tensor of shape {spell_dims(static_shape(value))} is past the limit of 2 GiB",

@@ -1,4 +1,4 @@
-"""The multiply-adds of a normalized layer's convolutions and matrix products."""
+"""Counts the multiply-adds of a normalized node, for `inspect`, `bench` and other reports."""
 
 import math
 
@@ -10,6 +10,7 @@ from glowbridge.graph.traits import Trait, has_trait, weights_shape
 
 
 def multiply_adds(node: ir.Node) -> int:
+    """Returns the count for a convolution, matrix product or recurrent layer, and otherwise 0."""
     shapes = [static_shape(value) for value in node.inputs if value is not None]
     if node.op_type in RECURRENT_OPERATORS:
         return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
@@ -27,6 +28,7 @@ def multiply_adds(node: ir.Node) -> int:
 
 
 def _summed_terms(equation: str, shapes: list[tuple[int, ...]]) -> int:
+    """Returns how many products an Einsum adds up for each output element."""
     operands, arrow, result = equation.replace(" ", "").partition("->")
     sizes: dict[str, int] = {}
     for term, shape in zip(operands.split(","), shapes, strict=True):

@@ -1,4 +1,7 @@
-"""The model that a bundle claims to compute."""
+"""Defines `LoadedModel`, which pairs the user's model with its normalized network.
+
+The pipeline compiles the network, and verification compares the bundle with the user's model.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,13 +17,18 @@ from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import ModelOptions
 
 Layout = tuple[np.dtype[Any], tuple[int, ...]]
-# What runs ONNX models: ONNX Runtime, `onnx.reference`, or that as a check on ONNX Runtime.
+# The engine that runs an ONNX model as the reference. "cross-check" runs `onnx.reference` as a
+# check on ONNX Runtime.
 Engine = Literal["onnxruntime", "onnx.reference", "cross-check"]
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """Results come from `source`. The network tells what its inputs and state look like."""
+    """A model that is ready to compile and to verify.
+
+    Reference results come from `source`. The network gives the types and shapes of the inputs, the
+    outputs and the state.
+    """
 
     source: Source
     options: ModelOptions
@@ -37,26 +45,28 @@ class LoadedModel:
 
     @property
     def resets(self) -> dict[str, Array]:
+        """Maps each state input to its value after a reset."""
         return {state.input: state.reset for state in self.network.states}
 
     @property
     def lifted(self) -> set[str]:
-        """The state inputs that the model as given doesn't have."""
+        """Names the state inputs that normalize added, and that the user's model doesn't have."""
         return {state.input for state in self.network.states if state.lifted_from is not None}
 
     def carry(self, outputs: Arrays) -> dict[str, Array]:
-        """The state inputs of the step that follows the one that gave `outputs`."""
+        """Returns the state inputs for the step after the one that gave `outputs`."""
         return {state.input: outputs[state.output] for state in self.network.states}
 
     def to_model_layout(self, arrays: Arrays) -> dict[str, Array]:
-        """The bundle's arrays as the model as given takes them."""
+        """Undoes `--layout nhwc`, so that the user's model can take the bundle's arrays."""
         return self._with_channels_moved(arrays, -1, 1)
 
     def to_bundle_layout(self, arrays: Arrays) -> dict[str, Array]:
+        """Applies `--layout nhwc` to arrays that are in the layout of the user's model."""
         return self._with_channels_moved(arrays, 1, -1)
 
     def _with_channels_moved(self, arrays: Arrays, start: int, end: int) -> dict[str, Array]:
-        """This doesn't use the compiler's permutations, and so checks them."""
+        """Avoids the compiler's own permutations, so that verification can catch a wrong one."""
         images = self.network.channels_last
         return {
             name: np.moveaxis(array, start, end) if name in images and array.ndim == 4 else array

@@ -22,7 +22,7 @@ _LABELS = {
 
 
 def serialize_without_metadata(model: onnx.ModelProto) -> bytes:
-    """The bytes of the model as it can be shipped. `model` is left as it is."""
+    """Returns the bytes of the model, ready to be shipped. `model` isn't changed."""
     copy = copy_model(model)
     _remove_metadata(copy)
     contents: bytes = copy.SerializeToString(deterministic=True)
@@ -47,7 +47,7 @@ def _remove_metadata(model: onnx.ModelProto) -> None:
 
 
 def _messages(model: onnx.ModelProto) -> Iterator[Any]:
-    """Each message before those inside it. `ListFields` would copy the weights."""
+    """Yields each message before those inside it. `ListFields` would copy the weights."""
     pending: list[Any] = [model]
     while pending:
         message = pending.pop()

@@ -1,4 +1,7 @@
-"""A normalized model: what normalize hands to a back end."""
+"""Defines `Network`, the normalized model that normalize hands to quantization and the back ends.
+
+The records of its state, the keys of its nodes' metadata, and the basic accessors are here too.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,10 +11,13 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 
-# Keys in a node's metadata.
+# These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
+# is an error, as it is in PyTorch.
 NO_NEGATIVE_INDICES = "glowbridge.no_negative_indices"
-SHAPE_AS_DECLARED = "glowbridge.shape_as_declared"  # the file's shape, not the specification's
-PART_OF = "glowbridge.part_of"  # "OPERATOR NAME" of the layer whose definition the node is from
+# The output has the shape that the file declares, which differs from the specification's.
+SHAPE_AS_DECLARED = "glowbridge.shape_as_declared"
+# The node is from the expansion of a function. The value is that layer's "OPERATOR NAME".
+PART_OF = "glowbridge.part_of"
 
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
@@ -19,64 +25,65 @@ TO_CHANNELS_FIRST = (0, 3, 1, 2)
 
 @dataclass(frozen=True)
 class Cache:
-    """Each step fills one more entry along the first axis of a state."""
+    """Marks a state as a key-value cache: each step fills one more entry along its first axis."""
 
-    length: str  # the state input that counts the entries
+    length: str  # This state input counts the entries.
     capacity: int
 
 
 @dataclass(frozen=True)
 class State:
-    """An output that `step` carries to an input."""
+    """A pair of tensors for which `step` copies the output to the input of the next step."""
 
     input: str
     output: str
     reset: Array
-    lifted_from: str | None = None  # the recurrent layer, when the model didn't expose it
+    # The recurrent layer that it was lifted from, if the model didn't expose it.
+    lifted_from: str | None = None
     cache: Cache | None = None
 
 
 @dataclass(frozen=True)
 class Network:
-    """A sorted graph of standard operators in which every shape is a number.
+    """A topologically sorted graph of standard ONNX operators, in which every shape is static.
 
-    Constants are initializers. Nodes are named after the layers they came from, and inputs and
+    Constants are initializers. Nodes are named after the layers that they came from, and inputs and
     outputs keep the user's names.
     """
 
     model: ir.Model
     states: tuple[State, ...] = ()
-    # Whether N short steps equal one long run, and if so along which axis of each tensor.
+    # Whether N short steps equal one long run and, if so, the time axis of each input and output.
     streamable: bool = False
     stream_axes: Mapping[str, int] = field(default_factory=dict)
-    # Whether the graph shows that too for a step that is shorter than the compiled one.
+    # Whether the graph proves that also for a step that is shorter than the compiled one.
     allows_short_steps: bool = False
     # The recurrent layers whose state could be lifted but isn't, with their sequence lengths.
     unlifted_layers: Mapping[str, int] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
     channels_last: frozenset[str] = frozenset()  # the inputs and outputs that `--layout` transposed
-    # If the model as given broke ONNX's rules: gives a copy of it with the same repairs.
+    # If the user's model broke ONNX's rules, this returns a copy of it with the same repairs.
     repair: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     kept_float: frozenset[str] = frozenset()  # the layers that `--keep-float` names
 
 
 def lowest_index(gather: ir.Node, rows: int) -> int:
-    """ONNX counts negative indices from the end, where PyTorch's embeddings refuse them."""
+    """Returns a lookup's lowest valid index. ONNX allows negative ones, and PyTorch doesn't."""
     return 0 if NO_NEGATIVE_INDICES in gather.metadata_props else -rows
 
 
 def describe_layer(node: ir.Node) -> str:
-    """How messages refer to a node."""
+    """Returns the words by which messages refer to a node."""
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     return f"layer {node.name!r} ({operator})"
 
 
 def static_shape(value: ir.Value) -> tuple[int, ...]:
-    """The shape of a value in a normalized graph."""
+    """Returns the shape of a value in a normalized graph."""
     assert value.shape is not None, f"{value.name} has no shape"
     return value.shape.numpy()
 
 
 def constant_of(value: ir.Value | None) -> Array | None:
-    """The contents of a value, if they are known before the model runs."""
+    """Returns the contents of a constant, or None for an absent or computed value."""
     return None if value is None or value.const_value is None else value.const_value.numpy()

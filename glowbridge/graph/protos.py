@@ -1,4 +1,8 @@
-"""Readings of the ONNX message that several stages share."""
+"""Helpers that read and edit ONNX's protobuf messages directly.
+
+They serve the stages that work on the model as the user gave it, such as the front end and the
+references. The normalized network is an `onnx_ir` graph instead.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -10,12 +14,12 @@ from onnx import helper, numpy_helper
 
 
 def layer_name(node: onnx.NodeProto) -> str:
-    """The user knows a layer that has no name by its output's."""
+    """Returns the node's name. A node without one goes by the name of its first output."""
     return node.name or next(filter(None, node.output), node.op_type)
 
 
 def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of the graphs inside them."""
+    """Yields the nodes, and those of their subgraphs at any depth."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -24,7 +28,7 @@ def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """A node's operands, and what its branches and bodies take from around them."""
+    """Yields the names of a node's inputs, and of the outer values that its subgraphs capture."""
     yield from node.input
     for attribute in node.attribute:
         for body in (attribute.g, *attribute.graphs):
@@ -41,9 +45,9 @@ def upstream(
     carried: Mapping[str, str] | None = None,
     starts: Collection[str] = (),
 ) -> set[str]:
-    """These tensors and all that they are computed from, going back no further than `starts`.
+    """Returns these tensors and all that they are computed from, stopping at `starts`.
 
-    An input in `carried` is computed from the output that it maps to, in the call before.
+    `carried` maps a state input to the output that feeds it from the previous call.
     """
     sources: dict[str, Iterable[str]] = {name: [out] for name, out in (carried or {}).items()}
     for node in graph.node:

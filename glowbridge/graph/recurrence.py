@@ -1,4 +1,8 @@
-"""One reading of an LSTM, GRU or RNN node, for unrolling and for the fused cell alike."""
+"""Decodes the inputs and attributes of an LSTM, GRU or RNN node into a `Recurrence`.
+
+Unrolling, the state passes and the built-in back end's fused cell all read recurrent layers through
+it, so they agree on the defaults.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +13,8 @@ from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.network import describe_layer, static_shape
 from glowbridge.graph.values import operand
 
-# Gates lie in the weights in ONNX's order: input, output, forget, cell; update, reset, hidden.
+# The weights hold the gates in ONNX's order. For LSTM that is input, output, forget and cell; for
+# GRU it is update, reset and hidden.
 _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _DEFAULT_ACTIVATIONS = {
     "LSTM": ("Sigmoid", "Tanh", "Tanh"),
@@ -17,7 +22,7 @@ _DEFAULT_ACTIVATIONS = {
     "RNN": ("Tanh",),
 }
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
-# The defaults of the parameters that each activation takes: alpha, then beta.
+# The default alpha and beta of each activation, as far as it takes them.
 _PARAMETERS: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
     "LeakyRelu": (0.01,),
@@ -29,24 +34,24 @@ _PARAMETERS: dict[str, tuple[float, ...]] = {
 }
 
 RECURRENT_OPERATORS = frozenset(_GATES)
-DYNAMIC_LSTM = "DynamicQuantizeLSTM"  # ONNX Runtime's own, which normalizing makes an LSTM
+DYNAMIC_LSTM = "DynamicQuantizeLSTM"  # Normalize turns this ONNX Runtime operator into an LSTM.
 
 
 @dataclass(frozen=True)
 class Activation:
     name: str
-    parameters: dict[str, float]  # "alpha" and "beta", where it takes them
+    parameters: dict[str, float]  # It has "alpha" and "beta" if the activation takes them.
 
 
 @dataclass(frozen=True)
 class Direction:
     reverse: bool
-    activations: tuple[Activation, ...]  # ONNX's f, g and h
+    activations: tuple[Activation, ...]  # These are ONNX's f, g and h.
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """A recurrent layer's operands (None where absent) and attributes."""
+    """A recurrent layer's inputs, which are None where absent, and its attributes."""
 
     kind: str
     x: ir.Value
@@ -123,13 +128,16 @@ def _malformed(node: ir.Node, cause: str) -> BlockedError:
 
 
 def state_parts(node: ir.Node) -> dict[str, tuple[int, int]]:
+    """Maps "h", and an LSTM's "c", to the indices of its initial input and its final output."""
     return {"h": (5, 1), "c": (6, 2)} if node.op_type == "LSTM" else {"h": (5, 1)}
 
 
 def initial_state(node: ir.Node) -> list[ir.Value | None]:
+    """Returns the initial h, and an LSTM's initial c. An absent one is None."""
     return [operand(node, index) for index, _ in state_parts(node).values()]
 
 
 def sequence_length(node: ir.Node) -> int:
+    """Returns the number of time steps in the layer's input."""
     layer = Recurrence.of(node)
     return static_shape(layer.x)[int(layer.batch_first)]

@@ -1,4 +1,7 @@
-"""What the ONNX standard says of one node: its output types, and the opset that it needs."""
+"""Checks one node against its ONNX schema, infers its output types, and picks its opset.
+
+This also defines `Refusal`, which any pass raises for a layer that it can't compile.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -12,8 +15,8 @@ from glowbridge.graph.network import static_shape
 from glowbridge.graph.values import dtype_of, required
 
 BASE_OPSET = 21
-BLOCKER = "blocker"  # the key in the `meta` of a refused layer's placeholder
-_MAX_SHAPE_OPERAND = 1 << 16  # elements; a longer constant can't be deciding a shape
+BLOCKER = "blocker"  # A refused layer's placeholder has its Blocker under this `meta` key.
+_MAX_SHAPE_OPERAND = 1 << 16  # A constant with more elements can't be deciding a shape.
 _INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -24,7 +27,7 @@ _INFERENCE_ERRORS = (
 
 
 class Refusal(Exception):
-    """Why the layer at hand can't be compiled. Whoever knows the layer makes a Blocker of it."""
+    """Says why a layer can't be compiled. The caller that knows the layer makes it a `Blocker`."""
 
     def __init__(self, cause: str, remedy: str = "Export the model again") -> None:
         super().__init__(cause)
@@ -32,6 +35,7 @@ class Refusal(Exception):
 
 
 def shape_mismatch(operands: Sequence[ir.Value | None], detail: str) -> Refusal:
+    """Makes the refusal for a layer whose inputs have shapes that it can't take."""
     shapes = ", ".join(spell_dims(static_shape(value)) for value in operands if value is not None)
     return Refusal(
         f"it can't take operands of shape {shapes}: {detail}",
@@ -48,6 +52,7 @@ def find_schema(op_type: str, version: int, domain: str = "") -> onnx.defs.OpSch
 
 
 def schema_of(node: ir.Node) -> onnx.defs.OpSchema:
+    """Returns the node's schema in its own opset, or refuses an operator that has none."""
     schema = find_schema(node.op_type, node.version or 0, node.domain)
     if schema is None:
         raise Refusal(
@@ -68,7 +73,7 @@ def default_attributes(schema: onnx.defs.OpSchema) -> dict[str, ir.Attr]:
 
 
 def anonymous_proto(node: ir.Node) -> onnx.NodeProto:
-    """The node alone, with its values named by position."""
+    """Serializes the node alone, with its inputs and outputs named by position."""
     return onnx.NodeProto(
         op_type=node.op_type,
         domain=node.domain,
@@ -85,12 +90,12 @@ def type_proto(value: ir.Value | None) -> onnx.TypeProto:
 
 
 def infer_outputs(node: ir.Node) -> list[onnx.TypeProto]:
-    """The types of the node's outputs. Refuses a node that its schema doesn't allow."""
+    """Returns the types of the node's outputs, or refuses a node that its schema doesn't allow."""
     return _infer(node, schema_of(node), anonymous_proto(node))
 
 
 def lower_opset(node: ir.Node, types: list[onnx.TypeProto]) -> None:
-    """Move the node to the lowest opset from 21 up in which it means the same and gives `types`."""
+    """Moves the node to the lowest opset from 21 up where it means the same and gives `types`."""
     if node.domain:
         return
     own = schema_of(node).since_version
@@ -99,10 +104,11 @@ def lower_opset(node: ir.Node, types: list[onnx.TypeProto]) -> None:
 
 
 def _move_to(node: ir.Node, version: int, types: list[onnx.TypeProto]) -> bool:
+    """Moves the node to an older opset if that is safe, and returns whether it did."""
     older = find_schema(node.op_type, version)
     if older is None or _changed_meaning(node):
         return False
-    # An attribute that the older form lacks can go if it only spells out its default.
+    # An attribute that the older schema lacks can be dropped if it has its default value.
     redundant = {
         name
         for name, default in default_attributes(schema_of(node)).items()
@@ -125,7 +131,7 @@ def _move_to(node: ir.Node, version: int, types: list[onnx.TypeProto]) -> bool:
 
 
 def _changed_meaning(node: ir.Node) -> bool:
-    """Whether the node relies on a newer definition in a way that its signature doesn't show."""
+    """Returns whether the node needs its newer definition, though an older schema accepts it."""
     attributes = node.attributes
     match node.op_type:
         case "Mod":
@@ -133,7 +139,7 @@ def _changed_meaning(node: ir.Node) -> bool:
             return is_float and not attributes.get_int("fmod", 0)
         case "ScatterElements" | "ScatterND":
             return attributes.get_string("reduction") == "mean"
-        case "Cast":  # which came to saturate infinities
+        case "Cast":  # Newer opsets saturate infinities for these types.
             unsigned_zero = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
             return attributes.get_int("to") in unsigned_zero
     return False
@@ -165,14 +171,14 @@ def _infer(
     except _INFERENCE_ERRORS as error:
         detail = str(error).strip().splitlines()[0].rpartition("Error] ")[2].rstrip(". ")
         raise shape_mismatch(node.inputs, detail) from error
-    if node.op_type == "MaxUnpool" and "in2" in contents:  # which inference doesn't read
+    if node.op_type == "MaxUnpool" and "in2" in contents:  # Inference ignores the stated shape.
         stated = onnx.numpy_helper.to_array(contents["in2"]).reshape(-1).tolist()
         return [onnx.helper.make_tensor_type_proto(inferred["out0"].tensor_type.elem_type, stated)]
     return [inferred.get(name, onnx.TypeProto()) for name in proto.output]
 
 
 def check_signature(node: ir.Node, present: Sequence[bool]) -> None:
-    """Refuse a node whose operands or attributes are missing or of the wrong kind."""
+    """Refuses a node whose inputs or attributes are missing or of the wrong kind."""
     schema = schema_of(node)
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
         raise Refusal(f"it can't have {len(node.outputs)} outputs")

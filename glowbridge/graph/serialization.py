@@ -1,4 +1,4 @@
-"""Writes a network as plain ONNX."""
+"""Serializes a network as a plain ONNX model, with its state recorded in metadata."""
 
 import onnx
 import onnx_ir as ir
@@ -10,7 +10,7 @@ from glowbridge.graph.values import byte_size
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
-    """The same network always gives the same bytes."""
+    """Returns the ONNX model. The same network always gives the same bytes."""
     weights = sum(map(byte_size, network.model.graph.initializers.values()))
     if weights > onnx.checker.MAXIMUM_PROTOBUF:
         raise ModelError("the normalized model has more than the limit of 2 GiB of weights")

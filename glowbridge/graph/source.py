@@ -1,4 +1,7 @@
-"""What the front end hands on."""
+"""Defines `Source`, the front end's result: the user's model as ONNX, and ways to run the original.
+
+Normalize reads the ONNX model, and verification runs the original as its reference.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,17 +15,17 @@ from glowbridge.options import ModelOptions, TextOptions
 
 @dataclass(frozen=True)
 class InnerTensors:
-    """The tensors inside a model, where its own framework can show them."""
+    """Gives access to a model's intermediate tensors, where its own framework can show them."""
 
     names: frozenset[str]
-    # Takes the inputs, and values for some of `names` that the layers read in place of the model's.
-    # Returns the outputs, and what the model makes of those tensors.
+    # Takes the inputs, and values for some of `names` that later layers read instead of the
+    # computed ones. Returns the outputs, and what the model computes for those tensors.
     run_holding: Callable[[Arrays, Arrays], dict[str, Array]]
 
 
 @dataclass(frozen=True)
 class Source:
-    """A model as the user gave it. Nothing changes `proto`: it is verification's reference."""
+    """A model as the user gave it. `proto` is never changed, since verification relies on it."""
 
     proto: onnx.ModelProto
     name: str  # the file's stem, the graph's name or the module's class
@@ -31,11 +34,12 @@ class Source:
     # Runs a model that wasn't given as ONNX in its own framework, on tensors named as in `proto`.
     # A PyTorch module gets its own default, or else None, for an input that is missing.
     run_original: Callable[[Arrays], dict[str, Array]] | None = None
-    # For a module that changes as it runs: makes consecutive calls from its initial state, on these
-    # inputs, passing each output in the mapping's values to the input in its keys.
+    # For a module that changes as it runs, this makes consecutive calls from its initial state. The
+    # mapping gives each state input the output that feeds it.
     run_calls: Callable[[Sequence[Arrays], Mapping[str, str]], Sequence[Arrays]] | None = None
     notices: tuple[str, ...] = ()
-    # Inputs that a cut removed. Flags may name them, to give the shapes at the cut.
+    # The inputs that `--input-tensor` or `--output-tensor` cut away. Flags may still name them, to
+    # give the shapes at the cut.
     dropped_inputs: frozenset[str] = frozenset()
     # Where `proto` is one step of a decoder, runs the original on a whole sequence.
     run_sequence: Callable[[Arrays], dict[str, Array]] | None = None
@@ -47,7 +51,7 @@ class Source:
     description: str = "the model as given"  # what reports call `proto`
 
     def without_dropped(self, options: ModelOptions) -> ModelOptions:
-        """The options that still apply to `proto`."""
+        """Returns the options without the shapes and constants of the inputs that were cut away."""
         gone = self.dropped_inputs
         return replace(
             options,

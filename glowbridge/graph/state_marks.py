@@ -1,6 +1,7 @@
 """Records in an ONNX model which inputs are state, since ONNX has no way to say so.
 
-The marks are metadata on the input, so other tools ignore them and cutting a model keeps them.
+The front end and exports write these marks, and normalize reads them. They are metadata on the
+input, so other tools ignore them and cutting a model keeps them.
 """
 
 import base64
@@ -21,6 +22,7 @@ _RESET_VALUE = "glowbridge.reset_value"  # a TensorProto in Base64, or absent fo
 
 
 def mark_states(model: onnx.ModelProto, states: Iterable[State]) -> None:
+    """Writes each state's output name, and any nonzero reset value, into its input's metadata."""
     inputs = {value.name: value for value in model.graph.input}
     for state in states:
         if state.input not in inputs:
@@ -33,7 +35,7 @@ def mark_states(model: onnx.ModelProto, states: Iterable[State]) -> None:
 
 
 def marked_pairs(graph: onnx.GraphProto) -> dict[str, str]:
-    """The output that is carried to each state input."""
+    """Maps each marked state input to the output that is carried to it."""
     outputs = {value.name for value in graph.output}
     return {
         value.name: mark.value
@@ -44,7 +46,10 @@ def marked_pairs(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def marked_states(marked: ir.Graph, graph: ir.Graph) -> list[State]:
-    """The states that `marked` records, if `graph`, its form with known shapes, has both ends."""
+    """Returns the states that `marked` records, and whose input and output `graph` still has.
+
+    `graph` is the form of `marked` that has static shapes.
+    """
     inputs = {value.name: value for value in graph.inputs}
     outputs = {value.name: value for value in graph.outputs}
     states = []

@@ -1,7 +1,7 @@
-"""How If, Loop and Scan hold their subgraphs while the passes work.
+"""Handles the outer values that the subgraphs of If, Loop and Scan capture.
 
-In ONNX a subgraph reads the values around it unannounced. In a draft it is closed: those values
-are further operands of its node and further inputs of its own, so no pass has to look inside.
+In ONNX a subgraph reads outer values implicitly. While passes run, the captures are explicit: they
+are extra inputs of the node and of its subgraphs, so no pass has to look inside.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from glowbridge.graph.editor import set_operand
 
 CONTROL_OPERATORS = frozenset({"If", "Loop", "Scan"})
-_CAPTURES = "captures"  # the key in a closed node's `meta`: how many operands were added
+_CAPTURES = "captures"  # This `meta` key holds how many of the node's inputs are captures.
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -19,7 +19,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def outer_values(graph: ir.Graph) -> list[ir.Value]:
-    """What the graph, at any depth, reads and doesn't define."""
+    """Returns the values that the graph reads, at any depth, but doesn't define."""
     nodes = list(graph.all_nodes())
     graphs = [graph, *(inner for node in nodes for inner in subgraphs(node))]
     own = {value for inner in graphs for value in inner.inputs}
@@ -36,17 +36,18 @@ def substitute(graph: ir.Graph, replacements: Mapping[ir.Value, ir.Value | None]
 
 
 def value_like(like: ir.Value) -> ir.Value:
-    """A subgraph's input of the same type and shape."""
+    """Makes a new value with the same name, type and shape."""
     return ir.Value(name=like.name, type=like.type, shape=like.shape)
 
 
 def lift_captures(node: ir.Node) -> None:
+    """Makes the values that the node's subgraphs capture into explicit inputs."""
     captures = list(dict.fromkeys(v for graph in subgraphs(node) for v in outer_values(graph)))
     for graph in subgraphs(node):
         parameters = {value: value_like(value) for value in captures}
         substitute(graph, parameters)
         graph.inputs.extend(parameters.values())
-        # Distinct names, so that two nodes that are written out alike are alike.
+        # The names are distinct, so that two nodes which serialize equally are equal.
         for index, value in enumerate(graph.inputs):
             value.name = f"{graph.name}/input{index}"
     for value in captures:
@@ -55,7 +56,7 @@ def lift_captures(node: ir.Node) -> None:
 
 
 def restore_captures(node: ir.Node) -> None:
-    """Make a closed node plain ONNX again."""
+    """Undoes `lift_captures`, which makes the node plain ONNX again."""
     if count := node.meta.pop(_CAPTURES, 0):
         for graph in subgraphs(node):
             captures = reversed(node.inputs[-count:])
@@ -64,7 +65,10 @@ def restore_captures(node: ir.Node) -> None:
 
 
 def copy_subgraphs(node: ir.Node, copies: Mapping[ir.Value, ir.Value]) -> None:
-    """Give a copy of an open node subgraphs of its own, which read the `copies` of outer values."""
+    """Gives a copied node its own subgraphs, which capture the `copies` of the outer values.
+
+    The node's captures must be implicit, as in plain ONNX.
+    """
     for name, attribute in list(node.attributes.items()):
         if attribute.type == ir.AttributeType.GRAPH:
             graph = attribute.as_graph().clone(allow_outer_scope_values=True)

@@ -1,4 +1,4 @@
-"""Small operations on values that several passes share."""
+"""Small helpers that make constants and read a node's inputs, for every pass over the graph."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ Operands = list[ir.Value | None]
 def constant(
     content: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None
 ) -> ir.Value:
-    """A new constant. `tidy` makes initializers of those that stay in use."""
+    """Makes a constant. `cleanup.to_model` turns those that stay in use into initializers."""
     tensor = ir.Tensor(np.asarray(content, dtype))
     return ir.Value(
         name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
@@ -23,18 +23,18 @@ def constant(
 
 
 def integers(numbers: Iterable[int]) -> ir.Value:
-    """A constant list of sizes, axes or indices."""
+    """Makes an int64 constant of sizes, axes or indices."""
     return constant(list(numbers), np.int64)
 
 
 def integers_of(value: ir.Value | None) -> list[int] | None:
-    """The elements of a constant; None if it is absent or computed at run time."""
+    """Returns the elements of a constant, or None if it is absent or computed at run time."""
     content = constant_of(value)
     return None if content is None else [int(number) for number in content.flat]
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
-    """An optional operand."""
+    """Returns an optional input, or None if the node doesn't have it."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
@@ -43,12 +43,13 @@ def input_shape(node: ir.Node, index: int = 0) -> tuple[int, ...]:
 
 
 def permutation(transpose: ir.Node) -> list[int]:
+    """Returns a Transpose's `perm`, with its default applied and no negative axes."""
     rank = len(static_shape(transpose.outputs[0]))
     return [axis % rank for axis in transpose.attributes.get_ints("perm", range(rank)[::-1])]
 
 
 def pad_amounts(pad: ir.Node) -> list[tuple[int, int]] | None:
-    """What a Pad adds before and after each axis; None if that is decided at run time."""
+    """Returns what a Pad adds before and after each axis, or None if that isn't constant."""
     rank = len(static_shape(pad.outputs[0]))
     pads = integers_of(operand(pad, 1))
     axes = range(rank) if operand(pad, 3) is None else integers_of(operand(pad, 3))
@@ -61,7 +62,7 @@ def pad_amounts(pad: ir.Node) -> list[tuple[int, int]] | None:
 
 
 def required(value: ir.Value | None) -> ir.Value:
-    """An operand that the operator's schema demands, on a node that was checked against it."""
+    """Asserts that an input is present, as it is once the node was checked against its schema."""
     assert value is not None
     return value
 
@@ -90,12 +91,12 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
 
 
 def written_dims(shape: ir.Shape) -> list[int | str]:
-    """A shape as a model declares it: an open dimension is its name, or else `?`."""
+    """Returns a shape as the model declares it, with each open dimension as its name or `?`."""
     return [dim if isinstance(dim, int) else str(dim.value or "?") for dim in shape]
 
 
 def slice_ranges(node: ir.Node) -> dict[int, slice] | None:
-    """What a Slice takes of each axis that it names; None if that is decided at run time."""
+    """Returns what a Slice takes of each axis that it names, or None if that isn't constant."""
     if any(value is not None and value.const_value is None for value in node.inputs[1:]):
         return None
     starts, ends, axes, steps = (integers_of(operand(node, index)) or [] for index in range(1, 5))

@@ -1,4 +1,7 @@
-"""Turns ONNX as exporters write it into a static, folded graph whose state is named."""
+"""Normalize: turns ONNX as exporters write it into a static, folded graph with named state.
+
+It runs between the front end and the back ends. `passes.py` lists its stages in order.
+"""
 
 from glowbridge.normalize.analysis import Analysis, analyze_blocked, analyze_network
 from glowbridge.normalize.passes import normalize

@@ -1,4 +1,8 @@
-"""All that can be learnt of a model that doesn't normalize, so that one run names every blocker."""
+"""Finds out as much as possible about a model, even one that fails to normalize.
+
+`inspect` reports the result, and a back end adds its own blockers to it, so that one run names
+everything that stands in the way.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,21 +26,23 @@ from glowbridge.normalize.repair import repair
 from glowbridge.normalize.specialization import Specialization, make_context, try_specialize
 from glowbridge.options import ModelOptions
 
-_TRIAL_SIZES = (64, 512)  # A window of audio doesn't fit the first.
-# Normalizing may replace these once it knows the shapes.
+# Sizes to try for open dimensions. A window of audio doesn't fit the first.
+_TRIAL_SIZES = (64, 512)
+# Normalize may replace these operators once it knows the shapes.
 _REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If", "Loop", "Scan")
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """If there are blockers, `network` is only for a back end to find its own in.
+    """What is known of a model, and what blocks it.
 
-    It then has stand-ins for open dimensions, and lacks the layers that are still `unshaped`.
+    If there are blockers, `network` serves only for a back end to find its own. It then has trial
+    sizes for open dimensions, and lacks the `unshaped` layers, whose shapes are unknown.
     """
 
     options: ModelOptions
     network: Network
-    inputs: Sequence[ir.Value]  # with no stand-ins, so their shapes may be open
+    inputs: Sequence[ir.Value]  # These have no trial sizes, so their shapes may be open.
     outputs: Sequence[ir.Value]
     notices: Sequence[str]
     blockers: Sequence[Blocker] = ()
@@ -44,6 +50,7 @@ class Analysis:
 
 
 def analyze_network(network: Network, options: ModelOptions) -> Analysis:
+    """Returns the analysis of a model that did normalize."""
     graph = network.model.graph
     return Analysis(options, network, graph.inputs, graph.outputs, network.notices)
 
@@ -51,6 +58,7 @@ def analyze_network(network: Network, options: ModelOptions) -> Analysis:
 def analyze_blocked(
     proto: onnx.ModelProto, options: ModelOptions, blockers: Sequence[Blocker]
 ) -> Analysis:
+    """Returns the analysis of a model that normalize refused with `blockers`."""
     repaired = repair(proto, options)
     source, result = repaired.model.graph, try_specialize(repaired.model, options)
     inputs = _io_values(result.graph.inputs, source.inputs, repaired)
@@ -75,7 +83,7 @@ def _with_trial_sizes(repaired: RepairContext) -> Specialization:
 def _io_values(
     found: Sequence[ir.Value], declared: Sequence[ir.Value], repaired: RepairContext
 ) -> list[ir.Value]:
-    """Inputs or outputs as they were worked out, or else as the model declares them."""
+    """Returns inputs or outputs with their inferred types, or else with the declared ones."""
     written = {
         value.name: (value.type, repaired.annotations.get(name_of(value), value.shape))
         for value in declared
@@ -88,7 +96,7 @@ def _io_values(
 
 
 def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
-    """The layers behind a blocker whose operator a back end will meet, whatever the shapes."""
+    """Yields the layers after a blocker that a back end will meet, whatever their shapes are."""
     originals = {value.name: node for node in source.all_nodes() for value in node.outputs}
     foldable: set[ir.Value] = set()
     for node in graph:
@@ -113,9 +121,10 @@ def _is_replaced(operator: str) -> bool:
 
 
 def _shaped_part(repaired: RepairContext, result: Specialization) -> Network:
+    """Returns a network of the layers whose shapes are known."""
     graph = result.graph
     if not result.blockers:
-        with suppress(UsageError):  # A `--state` pair may not fit the stand-ins.
+        with suppress(UsageError):  # A `--state` pair may not fit the trial sizes.
             return run_passes(make_context(repaired, result))
     placeholders = [node for node in graph if BLOCKER in node.meta]
     wanted = [*graph.outputs, *(value for node in placeholders for value in node.inputs if value)]

@@ -1,7 +1,8 @@
-"""Turns `auto_pad` into explicit padding where ONNX's tools don't agree on what it means.
+"""Replaces `auto_pad` with explicit padding where ONNX's tools disagree on what it means.
 
-The specification, ONNX Runtime and ONNX's shape inference can each give a convolution or a pool
-another shape. The explicit form means the same to all of them, and to both back ends.
+The specification, ONNX Runtime and ONNX's shape inference can each give a convolution or a pool a
+different shape. The explicit form means the same to all of them, and to both back ends. Flattening
+calls this on each node, before its shape is inferred.
 """
 
 import math
@@ -29,39 +30,43 @@ _TOOLS: dict[Convention, str] = {
 
 @dataclass(frozen=True)
 class _Axis:
+    """One spatial axis of a layer's input, and the window along it."""
+
     size: int
     window: Window
     output_padding: int
 
     def same_padding(self, span: int) -> int:
-        """What gives one window for each stride. It is negative if they leave elements over."""
+        """Returns the padding that gives one window per stride; negative if input is left over."""
         stride = self.window.stride
         return (math.ceil(self.size / stride) - 1) * stride + span - self.size
 
     def windows(self, padding: int, ceil_mode: bool) -> int:
+        """Returns how many windows fit into the axis with this much padding."""
         count = (self.size + padding - self.window.span()) / self.window.stride + 1
         return math.ceil(count) if ceil_mode else math.floor(count)
 
 
 @dataclass(frozen=True)
 class _Padding:
-    """What one convention makes of a layer, along each spatial axis."""
+    """The output size and the padding that one convention gives each spatial axis."""
 
     sizes: tuple[int, ...]
-    padding: tuple[int, ...]  # at both ends together
+    padding: tuple[int, ...]  # This is the sum of both ends.
     ceil_mode: bool = False
 
 
 @dataclass
 class AutoPads:
-    """Follows the `chosen` convention for each layer by name, and else the specification."""
+    """Pads each layer by the convention that `chosen` has for it, or else by the specification."""
 
     chosen: Mapping[str, Convention] = field(default_factory=dict)
-    # For each layer met so far, the conventions that give it another shape than the specification.
+    # For each layer so far, the conventions whose shape differs from the specification's.
     alternatives: dict[str, list[Convention]] = field(default_factory=dict)
     notices: dict[str, str] = field(default_factory=dict)
 
     def make_explicit(self, builder: Builder, node: ir.Node) -> None:
+        """Rewrites the node's `auto_pad` if it is ambiguous, and records the alternatives."""
         has_window = not node.domain and has_trait(node, Trait.POOL | Trait.CONVOLUTION)
         mode = (has_window and auto_pad(node)) or "NOTSET"
         axes = _axes(node) if mode in ("VALID", "SAME_UPPER", "SAME_LOWER") else []
@@ -94,7 +99,7 @@ def _is_dilated(axes: Sequence[_Axis]) -> bool:
 
 
 def _axes(node: ir.Node) -> list[_Axis]:
-    """Empty where the attributes are invalid, which shape inference then reports."""
+    """Returns the spatial axes, or none if the attributes are invalid, which inference reports."""
     sizes = input_shape(node)[2:]
     if has_trait(node, Trait.POOL):
         taps = node.attributes.get_ints("kernel_shape", ())
@@ -111,7 +116,7 @@ def _axes(node: ir.Node) -> list[_Axis]:
 
 
 def _paddings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Convention, _Padding]:
-    """Empty for a layer that every tool reads alike."""
+    """Returns each convention's padding, or nothing if all the tools agree on the layer."""
     if node.op_type == "ConvTranspose":
         is_sized = mode == "VALID" or node.attributes.get_ints("output_shape")
         return {} if is_sized else _transposed_paddings(axes)
@@ -130,7 +135,7 @@ def _paddings(node: ir.Node, mode: str, axes: Sequence[_Axis]) -> dict[Conventio
 
 
 def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Padding | None:
-    """It pads for the kernel without its dilations, and applies `ceil_mode` in every mode."""
+    """ONNX Runtime pads as if there were no dilations, and applies `ceil_mode` in every mode."""
     sizes, padding = [], []
     for axis in axes:
         amount = 0 if mode == "VALID" else axis.same_padding(axis.window.taps)
@@ -169,7 +174,7 @@ def _rewrite(
         list, zip(*(split_padding(p, mode) for p in reading.padding), strict=True)
     )
     if node.op_type == "ConvTranspose":
-        # Negative padding adds results. At the start, a further input of zero makes room for them.
+        # Negative padding adds outputs. At the start, one more input of zero makes room for them.
         added = [int(before < 0) for before in befores]
         if any(added):
             amounts = integers([0, 0, *added, 0, 0, *[0] * len(axes)])

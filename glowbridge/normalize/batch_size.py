@@ -1,4 +1,8 @@
-"""Explains a batch size that the inputs leave open, but that a layer fixes."""
+"""Diagnoses a model whose inputs leave the batch size open, though one of its layers fixes it.
+
+Such a model fails with a shape error at some later layer. Retrying with likely batch sizes finds
+the real cause, and the flags that fix it.
+"""
 
 import shlex
 from collections.abc import Callable, Iterator
@@ -19,7 +23,7 @@ _MAX_TRIALS = 4
 
 
 class BatchSizeCheck:
-    """The open leading dimensions of a model's inputs, as they were bound in `graph`."""
+    """Knows the open leading dimensions of a model's inputs, and their sizes in `graph`."""
 
     def __init__(self, source: ir.Graph, graph: ir.Graph, options: ModelOptions) -> None:
         self._graph, self._options = graph, options
@@ -35,7 +39,7 @@ class BatchSizeCheck:
     def explain(
         self, blockers: list[Blocker], retry: Callable[[ModelOptions], list[Blocker]]
     ) -> list[Blocker]:
-        """`blockers`, with those that another batch size removes put down to the batch size."""
+        """Returns `blockers`, with one clear cause for those that another batch size removes."""
         if len(set(self._sizes.values())) != 1:
             return blockers
         [size] = set(self._sizes.values())
@@ -53,7 +57,7 @@ class BatchSizeCheck:
         return blockers
 
     def notices(self) -> list[str]:
-        """A Reshape to a batch of one need not fail: it may run the samples together instead."""
+        """Warns of a Reshape to a batch of one, which may merge the samples instead of failing."""
         sizes = set(self._sizes.values()) - {1}
         if all(_leading_dim(output) in sizes for output in self._graph.outputs):
             return []
@@ -66,7 +70,7 @@ class BatchSizeCheck:
         ][:1]
 
     def _candidate_sizes(self, blockers: list[Blocker]) -> Iterator[tuple[int, ir.Node]]:
-        """Sizes that the first layer with operands that don't fit might have been exported for."""
+        """Yields the batch sizes that the first mismatched layer may have been exported for."""
         blocked = (node for node in self._graph if node.meta.get(BLOCKER) in blockers)
         node = next(
             (n for n in blocked if all(_leading_dim(v) is not None for v in n.inputs)), None
@@ -76,12 +80,12 @@ class BatchSizeCheck:
         sizes = [*map(_fixed_leading_dim, [node, *self._reshapes(node)]), 1]
         for value in filter(None, node.inputs):
             if value.const_value is not None and value.shape is not None:
-                sizes += value.shape.numpy()[:2]  # a recurrent layer's state has it second
+                sizes += value.shape.numpy()[:2]  # A recurrent layer's state has its batch second.
         sizes += map(_leading_dim, node.inputs)
         yield from ((size, node) for size in sizes if size is not None)
 
     def _reshapes(self, last: ir.Node) -> list[ir.Node]:
-        """The Reshapes before `last` that take in the batch and give out a size of their own."""
+        """Returns the Reshapes before `last` that replace the batch size with a fixed number."""
         needed, found = {last}, []
         for node in reversed(self._graph):
             if node in needed:
@@ -92,6 +96,7 @@ class BatchSizeCheck:
         return found[::-1]
 
     def _resized(self, size: int) -> ModelOptions:
+        """Returns the user's options, changed to this batch size."""
         shapes, dims = dict(self._options.shapes), dict(self._options.dims)
         for name, axes in self._inputs.items():
             symbols = [dim for dim, _ in axes if dim in self._sizes]
@@ -102,7 +107,7 @@ class BatchSizeCheck:
         return replace(self._options, shapes=shapes, dims=dims)
 
     def _format_flags(self, options: ModelOptions) -> str:
-        """The flags in which `options` differ from the user's."""
+        """Returns the command-line flags in which `options` differ from the user's."""
         given = self._options
         flags = [("--dim", f"{k}={n}") for k, n in options.dims.items() if n != given.dims.get(k)]
         flags += [
@@ -114,12 +119,12 @@ class BatchSizeCheck:
 
 
 def _leading_dim(value: ir.Value | None) -> int | None:
-    """The first dimension; 0 for a scalar, and None without a shape."""
+    """Returns the first dimension, which is 0 for a scalar and None for an unknown shape."""
     return None if value is None or value.shape is None else (*value.shape.numpy(), 0)[0]
 
 
 def _fixed_leading_dim(node: ir.Node) -> int | None:
-    """The first dimension of a Reshape's result, if the model has it written as a number."""
+    """Returns the first dimension of a Reshape's output, if the model gives it as a literal."""
     target = operand(node, 1) if node.op_type == "Reshape" else None
     if target is None or FROM_SHAPE in target.meta:
         return None

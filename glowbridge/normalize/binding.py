@@ -1,4 +1,8 @@
-"""Gives each input a shape or a value, from the model's declaration and the user's flags."""
+"""Gives each input a static shape or a constant value, before the graph is flattened.
+
+The sizes come from the model's declaration and from `--shape`, `--dim` and `--const`. An open batch
+dimension defaults to 1, and any other open dimension is a blocker.
+"""
 
 import math
 import shlex
@@ -16,14 +20,14 @@ from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, dtype_of, name_of
 from glowbridge.options import ModelOptions
 
-# An open dimension: its name in the model, or else its input and axis.
+# An open dimension is identified by its name in the model, or else by its input and axis.
 Symbol = str | tuple[str, int]
 _Dims = list[int | Symbol]
 
 
 @dataclass
 class Binding:
-    """New values for the model's inputs. One whose shape is still open has none, and a blocker."""
+    """The new values for the model's inputs. One that is still open has no shape, and a blocker."""
 
     inputs: dict[str, ir.Value] = field(default_factory=dict)
     blockers: list[Blocker] = field(default_factory=list)
@@ -36,7 +40,8 @@ class Signature:
     def __init__(self, graph: ir.Graph, options: ModelOptions) -> None:
         self._inputs = {name_of(value): value for value in graph.inputs}
         self._dims = {name: declared_dims(value) for name, value in self._inputs.items()}
-        self._sizes: dict[Symbol, tuple[int, str]] = {}  # with the flag that gave each
+        # Each size comes with the flag that gave it.
+        self._sizes: dict[Symbol, tuple[int, str]] = {}
         self._check_names(options)
         for name, size in options.dims.items():
             self._sizes[name] = size, f"--dim {name}={size}"
@@ -50,7 +55,7 @@ class Signature:
         }
 
     def batch_symbols(self) -> list[Symbol]:
-        """The open dimensions that lead an input of several axes."""
+        """Returns the open dimensions that are the first axis of an input with several axes."""
         leading = (dims[0] for name in self._inputs if len(dims := self._known(name) or []) > 1)
         return list(dict.fromkeys(dim for dim in leading if not isinstance(dim, int)))
 
@@ -59,7 +64,10 @@ class Signature:
         return [dim for dim in dims if not isinstance(dim, int)]
 
     def bind(self, guesses: Mapping[Symbol, int], sequences: Collection[Symbol] = ()) -> Binding:
-        """Bind with guessed batch sizes. `sequences` lead an input too, but are no batch."""
+        """Binds the inputs, with `guesses` as the sizes of open dimensions.
+
+        `sequences` are the leading dimensions that are a sequence length and not a batch size.
+        """
         binding = Binding()
         for name, declared in self._inputs.items():
             if name in self._constants:
@@ -85,6 +93,7 @@ class Signature:
         return binding
 
     def _known(self, name: str) -> _Dims | None:
+        """Returns an input's dimensions, with the sizes that flags have given filled in."""
         dims = self._dims[name]
         if dims is None:
             return None
@@ -115,6 +124,7 @@ class Signature:
             raise UsageError("the sizes in --shape and --dim are whole numbers from 0 to 2**63")
 
     def _fix(self, name: str, shape: tuple[int, ...], flag: str) -> None:
+        """Gives an input the shape from `flag`, which also sets its named dimensions."""
         dims = self._dims[name]
         if dims is not None and len(dims) != len(shape):
             raise UsageError(f"{flag} has {len(shape)} axes, unlike {self._describe(name)}")
@@ -149,6 +159,7 @@ class Signature:
 
 
 def declared_dims(value: ir.Value) -> _Dims | None:
+    """Returns an input's sizes and open dimensions, or None if even its rank is unknown."""
     if not isinstance(value.type, ir.TensorType) or value.dtype in (
         ir.DataType.STRING,
         ir.DataType.UNDEFINED,
@@ -161,7 +172,7 @@ def declared_dims(value: ir.Value) -> _Dims | None:
         name = "" if isinstance(dim, int) else str(dim.value)
         if isinstance(dim, int):
             dims.append(dim)
-        elif name != "None" and any(map(str.isalpha, name)):  # not "?" or "-1"
+        elif name != "None" and any(map(str.isalpha, name)):  # "?" and "-1" aren't names.
             dims.append(name)
         else:
             dims.append((name_of(value), axis))
@@ -169,7 +180,7 @@ def declared_dims(value: ir.Value) -> _Dims | None:
 
 
 def _convert(content: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
-    """The content in the input's type, or None if that would do more than round a float."""
+    """Converts `content` to `dtype`, or returns None if that does more than round floats."""
     try:
         given = np.asarray(content)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The network while the passes work on it."""
+"""The records that normalize's passes share: `RepairContext` for repair, `PassContext` after it."""
 
 from dataclasses import dataclass, field
 
@@ -10,15 +10,16 @@ from glowbridge.options import ModelOptions
 
 @dataclass
 class PassContext:
-    """Passes edit `graph` in place and add what they learn to the other fields."""
+    """Passes edit `graph` in place, and record what they learn in the other fields."""
 
     graph: ir.Graph
     options: ModelOptions
     notices: list[str] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
-    # The state inputs for which the graph shows that the paired output is their next value.
+    # The state inputs whose paired output the graph proves to be their next value.
     proven_states: set[str] = field(default_factory=set)
-    stream_axes: dict[str, int] = field(default_factory=dict)  # empty unless streamable
+    # It is empty unless the model streams.
+    stream_axes: dict[str, int] = field(default_factory=dict)
     allows_short_steps: bool = False
     unlifted_layers: dict[str, int] = field(default_factory=dict)
     channels_last: set[str] = field(default_factory=set)
@@ -33,6 +34,7 @@ class RepairContext:
     model: ir.Model
     options: ModelOptions
     notices: list[str] = field(default_factory=list)
-    # The names under which recurrent layers read state that nothing declared, by layer and operand.
+    # Maps a recurrent layer's name and an input index to the undeclared tensor that it read there.
     undeclared_state: dict[tuple[str, int], str] = field(default_factory=dict)
-    annotations: dict[str, ir.Shape] = field(default_factory=dict)  # as the model wrote them
+    # The shapes that the model declared for its intermediate tensors and outputs.
+    annotations: dict[str, ir.Shape] = field(default_factory=dict)

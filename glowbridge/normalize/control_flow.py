@@ -1,7 +1,8 @@
-"""Loop, Scan, and an If that is decided at run time.
+"""Flattens Loop, Scan, and an If whose condition is only known at run time.
 
-Each stays a node, whose subgraphs are swept once for shapes that every trip and branch must keep.
-A Loop for which there are none, since it builds a sequence or slices by its counter, is unrolled.
+Each stays one node. Its subgraphs are flattened once, with shapes that every iteration and branch
+must keep. A Loop that has no such shapes, since it builds a sequence or slices by its counter, is
+unrolled.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,13 +25,15 @@ from glowbridge.normalize.sequences import AnyValue
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24
-MAX_UNROLLED_NODES = 20_000  # over all loops
+MAX_UNROLLED_NODES = 20_000  # This counts all loops together.
 
-# Sweeps a subgraph of the model, on the given inputs, into the builder's graph.
+# Flattens a subgraph of the model, on the given inputs, into the builder's graph.
 Walk = Callable[[ir.Graph, Sequence[AnyValue | None]], list[AnyValue | None]]
 
 
 class ControlFlowBuilder:
+    """Builds the control flow nodes of one model, within the limits on nesting and unrolling."""
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._depth = self._unrolled = 0
@@ -38,7 +41,7 @@ class ControlFlowBuilder:
     def build(
         self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
     ) -> Sequence[AnyValue | None]:
-        """What stands for the outputs of `node`, which has no operands attached yet."""
+        """Returns the values that replace the outputs of `node`, which has no inputs yet."""
         if self._depth == MAX_DEPTH:
             raise Refusal(f"loops and branches nest deeper than the limit of {MAX_DEPTH}")
         self._depth += 1
@@ -115,6 +118,7 @@ class ControlFlowBuilder:
     def _keep_loop(
         self, node: ir.Node, trips: int, carried: list[ir.Value], walk: Walk
     ) -> list[ir.Value]:
+        """Builds a Loop node, or refuses if the shapes change between iterations."""
         source = node.attributes["body"].as_graph()
         with self._subgraph(
             node, "body", list(map(value_like, [_count(source, 0), *carried]))
@@ -138,7 +142,7 @@ class ControlFlowBuilder:
     def _unroll_loop(
         self, node: ir.Node, trips: int, carried: Sequence[AnyValue | None], walk: Walk
     ) -> list[AnyValue | None] | None:
-        """None unless each trip's condition is a constant, and all that it makes has a shape."""
+        """Unrolls the loop, or returns None if a condition or a shape isn't constant."""
         source, builder = node.attributes["body"].as_graph(), self._builder
         size, rows = 1 + sum(1 for _ in source.all_nodes()), []
         for trip in range(trips):
@@ -159,7 +163,7 @@ class ControlFlowBuilder:
 
     @contextmanager
     def _subgraph(self, node: ir.Node, role: str, inputs: list[ir.Value]) -> Iterator[ir.Graph]:
-        """What is built meanwhile goes into a new graph."""
+        """Directs the builder into a new subgraph while the context is open."""
         graph = ir.Graph(inputs, [], nodes=[], name=f"{node.name}/{role}")
         outer, self._builder.graph = self._builder.graph, graph
         try:
@@ -193,7 +197,7 @@ class ControlFlowBuilder:
 
 
 def _condition_source(value: ir.Value) -> str:
-    """The input that a condition comes from, if it comes from one alone."""
+    """Describes the input that a condition is computed from, if there is just one."""
     while (node := value.producer()) is not None:
         variables = {x for x in node.inputs if x is not None and x.const_value is None}
         if len(variables) != 1:
@@ -226,7 +230,7 @@ def _check_same_types(first: Sequence[ir.Value], second: Sequence[ir.Value], whe
 
 
 def _finish(graph: ir.Graph, results: Sequence[AnyValue | None]) -> None:
-    """Give a subgraph its outputs, or refuse it for the first layer in it that was refused."""
+    """Gives a subgraph its outputs, or refuses it for the first refused layer inside it."""
     for value in _tensors(results):
         add_output(graph, f"{graph.name}/result", append_identity(graph, value, graph.name))
     remove_dead_nodes(graph)
@@ -244,7 +248,7 @@ def _discard(*graphs: ir.Graph) -> None:
 
 
 def _count(body: ir.Graph, trip: int) -> ir.Value:
-    """A Loop's counter, which some exporters declare as a list of one number."""
+    """Makes a Loop's counter, which some exporters declare as a list of one number."""
     declared = body.inputs[0].shape if body.inputs else None
     return constant([trip] if declared and len(declared) == 1 else trip, np.int64, name="trip")
 
@@ -258,6 +262,7 @@ def _axes(scan: ir.Node, side: str, count: int) -> Sequence[int]:
 
 
 def _stack(row: ir.Value, trips: int, axis: int) -> ir.Value:
+    """Makes the value that holds `row` from every iteration, stacked along `axis`."""
     shape = list(static_shape(row))
     if not -len(shape) - 1 <= axis <= len(shape):
         raise shape_mismatch([row], f"it can't stack them along axis {axis}")

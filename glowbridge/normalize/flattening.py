@@ -1,11 +1,11 @@
-"""Copies a model into one flat graph of opset 21 operators, in which every shape is a number.
+"""Copies a model into one flat graph of opset 21 operators, in which every shape is static.
 
 One walk in topological order inlines functions, takes constant branches, upgrades operators, infers
 shapes and folds constants, since each of these can depend on the others. The model's own shape
-annotations play no part, and the model is left unchanged.
+annotations are ignored, and the model is left unchanged.
 
-A layer that can't be compiled stays as a placeholder whose outputs have no shape, as does all that
-follows from it. Only the first carries a Blocker, which counts only if an output needs the layer.
+A layer that can't be compiled becomes a placeholder whose outputs have no shape, and so does every
+layer that depends on it. Only the first has a `Blocker`, which counts only if an output needs it.
 """
 
 from collections import ChainMap
@@ -35,17 +35,17 @@ from glowbridge.normalize.sequences import AnyValue, fold_sequence_op
 
 @dataclass(frozen=True)
 class _Scope:
-    """The main graph or one call of a function, with the branches inside it."""
+    """The main graph or one call of a function, including the branches inside it."""
 
     opsets: Mapping[str, int]
     prefix: str = ""
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)
     copies: MutableMapping[ir.Value, AnyValue | None] = field(default_factory=dict)
-    metadata: Mapping[str, str] = field(default_factory=dict)  # for each of its nodes
+    metadata: Mapping[str, str] = field(default_factory=dict)  # Each of its nodes gets this.
 
 
 def flatten(model: ir.Model, inputs: Mapping[str, ir.Value], pads: AutoPads) -> ir.Graph:
-    """The flat graph. `inputs` holds a new input or a constant for each of the model's inputs."""
+    """Returns the flat graph. `inputs` has a new input or a constant for each of the model's."""
     return _Flattener(model, pads).run(inputs)
 
 
@@ -54,7 +54,7 @@ class _Flattener:
         self._model, self._pads = model, pads
         self._builder = Builder(model.graph.name)
         self._control = ControlFlowBuilder(self._builder)
-        # Placeholders' outputs that would be constants if the shapes were known.
+        # The outputs of placeholders that would be constants if the shapes were known.
         self._foldable: set[ir.Value] = set()
 
     def run(self, inputs: Mapping[str, ir.Value]) -> ir.Graph:
@@ -77,13 +77,14 @@ class _Flattener:
     def _enter(
         self, scope: _Scope, graph: ir.Graph, inputs: Sequence[AnyValue | None]
     ) -> list[AnyValue | None]:
-        """Walk a subgraph, and leave no trace of it in the scope around it."""
+        """Flattens a subgraph on these inputs, without adding its values to the enclosing scope."""
         if len(inputs) != len(graph.inputs):
             raise Refusal(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
         own = dict(zip(graph.inputs, inputs, strict=True))
         return self._walk(graph, replace(scope, copies=ChainMap(own, scope.copies)))
 
     def _look_up(self, value: ir.Value | None, scope: _Scope, reader: str) -> AnyValue | None:
+        """Returns the copy of one of the model's values. An initializer is copied on first use."""
         if value is None:
             return None
         if value not in scope.copies:
@@ -116,7 +117,7 @@ class _Flattener:
     def _translate(
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
     ) -> Sequence[AnyValue | None]:
-        """What stands for the outputs of `node`, which has no operands attached yet."""
+        """Returns the values that replace the outputs of `node`, which has no inputs yet."""
         if function := self._model.functions.get(node.op_identifier()):
             return self._call(function, node, operands)
         tensors = [value for value in operands if isinstance(value, ir.Value)]
@@ -147,6 +148,7 @@ class _Flattener:
     def _call(
         self, function: ir.Function, node: ir.Node, operands: Sequence[AnyValue | None]
     ) -> list[AnyValue | None]:
+        """Inlines a function, and returns its outputs."""
         if len(operands) > len(function.inputs) or len(node.outputs) > len(function.outputs):
             raise Refusal("it has more operands or outputs than its definition")
         defaults = {
@@ -167,7 +169,10 @@ class _Flattener:
     def _control_flow_or_defer(
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
     ) -> Sequence[AnyValue | None]:
-        """Handle control flow, and blame a layer after a placeholder only for its own faults."""
+        """Handles control flow, and layers whose input shapes are unknown.
+
+        The latter become placeholders, and are blockers only for faults of their own.
+        """
         tensors = [value for value in operands if isinstance(value, ir.Value)]
         if node.op_type == "If" and (condition := integers_of(tensors[0])):
             branch = node.attributes["then_branch" if condition[0] else "else_branch"].as_graph()
@@ -203,7 +208,7 @@ class _Flattener:
 
 
 def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
-    """A copy without operands, with its name, its opset, and its function's arguments filled in."""
+    """Copies a node without its inputs, and fills in its name, opset and function attributes."""
     attributes = []
     for attribute in original.attributes.values():
         reference = attribute.ref_attr_name
@@ -233,7 +238,7 @@ def _is_operand(operands: Sequence[AnyValue | None], value: ir.Value) -> bool:
 
 
 def _rename_result(value: ir.Value, name: str, layer: str) -> None:
-    """Give a layer's result, and the helper node that ends the layer, the user's names."""
+    """Gives a layer's output, and the last node that the layer became, the user's names."""
     producer = value.producer()
     if not value.is_graph_input():
         value.name = name

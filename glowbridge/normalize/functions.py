@@ -1,4 +1,7 @@
-"""Finds the bodies of operators that are defined as functions, by the model or by ONNX."""
+"""Supports the inlining of operators that are defined as functions, by the model or by ONNX.
+
+Flattening expands a standard function into its body, so the back ends need no rule for it.
+"""
 
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -22,7 +25,8 @@ from glowbridge.graph.values import required
 MAX_NODES = 200_000
 MAX_NESTING = 64
 
-# Back ends know these, and Reduce*, better than their definitions. Range's is a run-time loop.
+# These and the reductions aren't expanded, since the back ends' own rules for them are better.
+# Range's definition is a run-time loop.
 _KEPT_WHOLE = frozenset(
     {"Softmax", "LogSoftmax", "LayerNormalization", "Clip", "Range"}
     | {"Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Softplus"}
@@ -31,12 +35,12 @@ _KEPT_WHOLE = frozenset(
 
 
 def standard_function(node: ir.Node) -> ir.Function | None:
-    """ONNX's definition of the node in other operators, unless it is to be kept whole."""
-    schema: Any = schema_of(node)  # whose stubs lack the members for functions
+    """Returns ONNX's definition of the node, or None if it has none or is to be kept whole."""
+    schema: Any = schema_of(node)  # Its type stubs lack the members for functions.
     versions = schema.all_function_opset_versions
     if not versions or _is_kept_whole(node):
         return None
-    infer_outputs(node)  # the makers of the bodies trust the node to be valid
+    infer_outputs(node)  # ONNX's code that builds the body assumes that the node is valid.
     version = max((v for v in versions if v <= (node.version or 0)), default=min(versions))
     if version in schema.function_opset_versions:
         body = schema.get_function_with_opset_version(version)
@@ -61,13 +65,13 @@ def standard_function(node: ir.Node) -> ir.Function | None:
 
 
 def _is_kept_whole(node: ir.Node) -> bool:
-    if node.op_type == "Gemm":  # which takes other ranks from opset 29 on
+    if node.op_type == "Gemm":  # From opset 29 on, it takes other ranks too.
         return all(len(static_shape(required(matrix))) == 2 for matrix in node.inputs[:2])
     return node.op_type in _KEPT_WHOLE or has_trait(node, Trait.REDUCTION)
 
 
 def check_inlined_size(model: ir.Model) -> None:
-    """Refuse, without inlining them, local functions that recurse or expand past the limits."""
+    """Refuses local functions that recurse or expand past the limits, without inlining them."""
     calls = {key: _operators(function.graph) for key, function in model.functions.items()}
     sizes: dict[ir.OperatorIdentifier, int] = {}
     depths: dict[ir.OperatorIdentifier, int] = {}

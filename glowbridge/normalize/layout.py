@@ -1,6 +1,7 @@
-"""Makes image inputs and outputs channels-last, with a Transpose between each and the model.
+"""Implements `--layout nhwc`, which makes the image inputs and outputs channels-last.
 
-A tensor's channel axis is taken from the nearest layer that gives its axes a meaning.
+A Transpose goes between each of them and the model. A tensor's channel axis is inferred from the
+nearest layer that gives its axes a meaning, such as a convolution.
 """
 
 from collections import deque
@@ -78,7 +79,7 @@ def _permuted(value: ir.Value, order: Sequence[int]) -> ir.Shape:
 
 
 def _channel_axes(graph: ir.Graph) -> dict[ir.Value, int | None]:
-    """None stands for a tensor that is known to be no image."""
+    """Maps tensors to their channel axis, or to None if they are known not to be images."""
     axes: dict[ir.Value, int | None] = {}
     for node in graph:
         if has_trait(node, Trait.NCHW):
@@ -102,7 +103,7 @@ def _channel_axes(graph: ir.Graph) -> dict[ir.Value, int | None]:
 def _across(
     node: ir.Node, known: ir.Value, axis: int | None
 ) -> Iterator[tuple[ir.Value, int | None]]:
-    """The channel axes of the node's tensors, given that of one of them."""
+    """Yields the channel axes of the node's tensors, given that of one of them."""
     for other in _tensors(node):
         if has_trait(node, Trait.KEEPS_LAYOUT):
             yield other, axis
@@ -130,7 +131,10 @@ def _has_rank_4(value: ir.Value) -> bool:
 
 
 def _guess_from_shape(shape: tuple[int, ...]) -> int | None:
-    """Where no layer tells, as after a pixel shuffle, only a picture's own shape counts."""
+    """Finds the channel axis where no layer shows it, as after a pixel shuffle.
+
+    Only a shape that looks like a picture counts: 1, 3 or 4 channels, and larger sides.
+    """
     for axis in (_FIRST, _LAST):
         if shape[axis] in _COLOUR_COUNTS and min(shape[2], shape[4 - axis]) > max(_COLOUR_COUNTS):
             return axis

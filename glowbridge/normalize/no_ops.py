@@ -1,4 +1,7 @@
-"""Layers that compute nothing: constants, identities, and Dropout at inference."""
+"""Removes the layers that compute nothing during flattening.
+
+These are Constant, Identity, a Cast to the same type, and Dropout at inference.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +13,7 @@ from glowbridge.graph.values import constant, integers, integers_of, operand, re
 
 
 def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """The values that stand for such a layer's outputs; None for any other layer."""
+    """Returns the values that replace such a layer's outputs, or None for any other layer."""
     if node.op_type == "Constant":
         return [_read_constant(node)]
     if node.op_type not in ("Identity", "Cast", "Dropout"):
@@ -35,7 +38,7 @@ def _drops(dropout: ir.Node) -> bool:
 
 
 def read_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
-    """A constant that can be renamed without touching the model."""
+    """Makes a constant of one of the model's tensors. Renaming it doesn't change the model."""
     try:
         if tensor.dtype == ir.DataType.STRING:
             raise Refusal("it holds strings", "Export the model without its text processing")

@@ -1,4 +1,7 @@
-"""`nonzero(x).shape[0]`: the list has no fixed shape, but its length is an ordinary number."""
+"""Rewrites `nonzero(x).shape[0]` as a sum during flattening.
+
+NonZero's output has no static shape, but a model that only needs its length can still be compiled.
+"""
 
 import onnx_ir as ir
 
@@ -9,7 +12,7 @@ from glowbridge.graph.values import constant, integers
 
 
 def count_nonzero(builder: Builder, node: ir.Node, operand: ir.Value) -> ir.Value | None:
-    """The result of `node`, if it reads the shape of what a NonZero finds at run time."""
+    """Returns the output of `node` if it is a Shape or Size of a NonZero, and otherwise None."""
     source = operand.producer()
     if not has_trait(node, Trait.READS_SHAPE) or source is None or source.op_type != "NonZero":
         return None

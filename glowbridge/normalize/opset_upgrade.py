@@ -1,7 +1,7 @@
-"""Rewrites an operator of an older opset into its opset 21 form, with the same meaning.
+"""Rewrites an operator of an older opset into its opset 21 form, during flattening.
 
 Most revisions only add types, or options whose defaults keep the old behaviour. The others have a
-rule here. What is left of an old form afterwards fails the new schema's check and is refused.
+rule here. Any old form that is left fails the check against the new schema, and is refused.
 """
 
 from collections.abc import Callable
@@ -23,12 +23,12 @@ _Rewrite = Callable[[Builder, ir.Node], list[ir.Value] | None]
 
 
 class Rule(NamedTuple):
-    before: int  # the first opset that has the new form
+    before: int  # The rule applies to the opsets below this one.
     rewrite: _Rewrite
 
 
 def upgrade(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """Bring the node to opset 21 or later, or return the values that replace it."""
+    """Brings the node to opset 21 or later in place, or returns the values that replace it."""
     if node.domain:
         return None
     version = node.version or 0
@@ -45,7 +45,10 @@ def _data(node: ir.Node) -> ir.Value:
 
 
 def _to_operands(*names: str) -> _Rewrite:
-    """Attributes become the operands after the first. A single float takes the data's type."""
+    """Makes a rule that turns attributes into inputs 1, 2, and so on.
+
+    A single float takes the type of the data.
+    """
 
     def rewrite(_builder: Builder, node: ir.Node) -> None:
         for index, name in enumerate(names, start=1):
@@ -79,7 +82,7 @@ def _softmax(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
 
 
 def _resize_10(builder: Builder, node: ir.Node) -> list[ir.Value]:
-    """The nearest neighbour lies below where an axis grows, and above where it shrinks."""
+    """The old nearest mode rounds down where an axis grows, and up where it shrinks."""
     scales = constant_of(operand(node, 1))
     if scales is None:
         raise Refusal("its scales are not constant", "Fix the input that holds them with --const")
@@ -101,7 +104,7 @@ def _resize_10(builder: Builder, node: ir.Node) -> list[ir.Value]:
 
 
 def _resize_11(_builder: Builder, node: ir.Node) -> None:
-    """An empty tensor stood for an absent operand, and one coordinate mode has gone."""
+    """An empty tensor used to stand for an absent input, and one coordinate mode was removed."""
     for index, value in enumerate(node.inputs):
         if index and value is not None and static_shape(value) == (0,):
             node.replace_input_with(index, None)
@@ -160,7 +163,7 @@ def _group_norm(builder: Builder, node: ir.Node) -> None:
 
 
 def _pool(_builder: Builder, node: ir.Node) -> None:
-    """Runtimes drop a last window that starts in the padding; only opset 22 says so."""
+    """Runtimes drop a last window that starts in the padding, but only opset 22 specifies that."""
     if node.attributes.get_int("ceil_mode", 0):
         node.version = 22
 
@@ -184,7 +187,7 @@ def _stft(builder: Builder, node: ir.Node) -> None:
 
 
 def _pad_axes(builder: Builder, node: ir.Node) -> None:
-    """They may be int32, which shape inference can't read."""
+    """The axes may be int32, which shape inference can't read."""
     if (axes := operand(node, 3)) is not None and axes.dtype == ir.DataType.INT32:
         node.replace_input_with(3, builder.op("Cast", axes, to=ir.DataType.INT64))
 
@@ -199,7 +202,7 @@ _ALWAYS = 1 << 30
 
 
 def _clip_bounds(limited_by: np.dtype | None) -> _Rewrite:
-    """An absent bound is the largest finite float: of the data's type, unless one is given."""
+    """An absent bound is the largest finite float of `limited_by`, or else of the data's type."""
 
     def rewrite(_builder: Builder, node: ir.Node) -> None:
         dtype = dtype_of(_data(node))

@@ -1,4 +1,4 @@
-"""Reads the ONNX message into a graph that passes can edit. The weights are not copied."""
+"""Parses the ONNX message into an `onnx_ir` model that repair can edit, without copying weights."""
 
 import logging
 
@@ -27,6 +27,7 @@ def parse(proto: onnx.ModelProto) -> ir.Model:
 
 
 def malformed(error: BaseException) -> ModelError:
+    """Makes the error for a model that can't be parsed or sorted, from the error's root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
     detail = str(error).partition("\n")[0][:200].rstrip(".")

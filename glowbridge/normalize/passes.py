@@ -1,4 +1,8 @@
-"""The passes, in order."""
+"""Runs normalize's stages in order.
+
+The model is repaired, then specialized to its input shapes. The passes here then find its state,
+apply `--layout`, and simplify the graph.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -41,11 +45,12 @@ _SIMPLIFICATIONS: tuple[Callable[[ir.Graph], None], ...] = (
 
 
 def normalize(proto: onnx.ModelProto, options: ModelOptions) -> Network:
-    """The model as a back end wants it, with its recurrent layers kept. `proto` is only read."""
+    """Returns the network, with its recurrent layers kept whole. `proto` isn't changed."""
     return run_passes(specialize(repair(proto, options)))
 
 
 def run_passes(ctx: PassContext) -> Network:
+    """Runs the state, layout and simplification passes on a specialized graph."""
     for run in _PASSES:
         run(ctx)
         remove_dead_nodes(ctx.graph)

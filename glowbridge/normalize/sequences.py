@@ -1,6 +1,7 @@
-"""Sequences whose length is known while compiling, as exporters make of `split` and `unbind`.
+"""Folds ONNX's sequence operators during flattening. Exporters use them for `split` and `unbind`.
 
-Such a sequence is a Python list of values and never reaches the graph.
+The length of a sequence must be known at compile time. It is held as a Python list of values, and
+never reaches the graph.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ AnyValue = ir.Value | list[ir.Value]
 def fold_sequence_op(
     builder: Builder, node: ir.Node, operands: Sequence[AnyValue | None]
 ) -> AnyValue | None:
-    """The result of a node that makes or reads a sequence; None for any other node."""
+    """Returns the output of a node that makes or reads a sequence, or None for any other node."""
     attributes = node.attributes
     match node.op_type, operands:
         case "SequenceConstruct", _:
@@ -53,7 +54,7 @@ def fold_sequence_op(
 
 
 def _position(given: Sequence[AnyValue | None], length: int, default: int, last: int) -> int:
-    """An optional operand that is a place in a sequence, counted from the front."""
+    """Reads an optional input that is a position in a sequence, and makes it non-negative."""
     value = next((item for item in given if isinstance(item, ir.Value)), None)
     index = [default] if value is None else integers_of(value)
     if not index or not -length <= index[0] <= last:

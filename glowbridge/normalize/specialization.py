@@ -1,4 +1,8 @@
-"""Makes the first draft: the model for one set of input shapes, or all that stands in the way."""
+"""Specializes a repaired model to one set of input shapes, or reports all that blocks it.
+
+It binds the inputs and flattens the graph. Where the right batch size, sequence axis or `auto_pad`
+convention isn't known in advance, it flattens several times and compares the results.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,13 +25,13 @@ from glowbridge.normalize.functions import check_inlined_size
 from glowbridge.normalize.repair.annotations import count_contradictions, stale_annotations
 from glowbridge.options import ModelOptions
 
-_TRIAL_SIZE = 24  # any size that strides and pooling don't shrink back to 1
-_MAX_RETRIES = 64  # Each sweeps the whole model again.
+_TRIAL_SIZE = 24  # Any size will do that strides and pooling don't shrink back to 1.
+_MAX_RETRIES = 64  # Each retry flattens the whole model again.
 
 
 @dataclass(frozen=True)
 class Specialization:
-    """A flat graph. Each blocker leaves the layers that follow from it without shapes."""
+    """The result of flattening once. The layers that depend on a blocker have no shapes."""
 
     graph: ir.Graph
     blockers: list[Blocker]
@@ -36,7 +40,7 @@ class Specialization:
 
 
 def specialize(repaired: RepairContext) -> PassContext:
-    """A draft in which every shape is a number."""
+    """Returns a graph in which every shape is static, or raises `BlockedError`."""
     model, options = repaired.model, repaired.options
     result = _as_declared(repaired)
     if result.blockers:
@@ -47,9 +51,9 @@ def specialize(repaired: RepairContext) -> PassContext:
 
 
 def _as_declared(repaired: RepairContext) -> Specialization:
-    """Where ONNX's tools disagree on a layer's shape, take the one that fits the file best.
+    """Where ONNX's tools disagree on a layer's shape, picks the one that fits the file best.
 
-    The file shows its choice in the shapes that it declares, and in what later layers can take.
+    The evidence is the shapes that the file declares, and the shapes that later layers can take.
     """
 
     def badness(result: Specialization) -> tuple[int, int]:
@@ -57,7 +61,7 @@ def _as_declared(repaired: RepairContext) -> Specialization:
 
     best = try_specialize(repaired.model, repaired.options)
     layers = best.pads.alternatives
-    # One tool made most files, so all the layers are first changed together.
+    # Most files were made with one tool, so first try changing all the layers together.
     tools = dict.fromkeys(tool for found in layers.values() for tool in found)
     changes = [dict.fromkeys(layers, tool) for tool in tools]
     if len(layers) > 1:
@@ -74,6 +78,7 @@ def _as_declared(repaired: RepairContext) -> Specialization:
 
 
 def make_context(repaired: RepairContext, result: Specialization) -> PassContext:
+    """Prepares a flattened graph for the remaining passes, and collects the notices so far."""
     graph = result.graph
     name_nodes(graph)
     repairs = [*repaired.notices, *stale_annotations(repaired, graph)]
@@ -94,7 +99,7 @@ def try_specialize(
     open_size: int | None = None,
     chosen: Mapping[str, Convention] | None = None,
 ) -> Specialization:
-    """`open_size` stands in for the dimensions that are open and no batch."""
+    """Flattens once. `open_size` is a trial size for the open dimensions other than the batch."""
     check_inlined_size(model)
     signature = Signature(model.graph, options)
     sequences = _sequence_symbols(model, signature)
@@ -117,7 +122,7 @@ def _operators(model: ir.Model) -> set[str]:
 
 
 def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
-    """The open leading dimensions that set a recurrent layer's length, found by trial."""
+    """Finds by trial which open leading dimensions set a recurrent layer's sequence length."""
     symbols = signature.batch_symbols()
     if not symbols or _operators(model).isdisjoint({*RECURRENT_OPERATORS, DYNAMIC_LSTM}):
         return []
@@ -132,7 +137,7 @@ def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
         return any(base.get(layer) != length for layer, length in lengths(varied).items())
 
     alone = [symbol for symbol in symbols if changes_a_length([symbol])]
-    # Inputs whose dimensions must agree, though no shared name says so, only change together.
+    # Dimensions that must be equal, though they share no name, can only be changed together.
     return alone or (symbols if len(symbols) > 1 and changes_a_length(symbols) else [])
 
 

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the Glow back end."""
+
 import os
 import tempfile
 

@@ -1,4 +1,7 @@
-"""Flags, and programs that misbehave. The scripts here only ever fail; none stands in for Glow."""
+"""Glow's flags, and how a failing `model-compiler` is reported.
+
+The scripts here only ever fail; none takes the place of a working Glow.
+"""
 
 import fcntl
 import re

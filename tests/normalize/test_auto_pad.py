@@ -1,4 +1,4 @@
-"""Where ONNX's tools disagree on `auto_pad`, we follow the file, or else the specification."""
+"""Where ONNX's tools disagree on `auto_pad`, normalize follows the file, or else the standard."""
 
 import itertools
 

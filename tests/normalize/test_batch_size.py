@@ -1,3 +1,5 @@
+"""A layer that fixes an open batch size is named, with the flags that fit it."""
+
 import shlex
 
 import pytest

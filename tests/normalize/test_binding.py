@@ -1,3 +1,5 @@
+"""How `--shape`, `--dim` and `--const` give the inputs their shapes and values."""
+
 import pytest
 from support.graphs import noise, normalize_checked, parse
 

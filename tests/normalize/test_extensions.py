@@ -1,4 +1,4 @@
-"""Operators outside the main set mean what they do in ONNX Runtime."""
+"""Decomposed non-standard operators give the same results as in ONNX Runtime."""
 
 import numpy as np
 import onnx

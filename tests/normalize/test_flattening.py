@@ -1,3 +1,5 @@
+"""Flattening inlines functions, infers shapes, folds constants and names the refused layers."""
+
 import numpy as np
 import onnx
 import pytest

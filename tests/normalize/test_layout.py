@@ -1,3 +1,5 @@
+"""`--layout nhwc` transposes the image inputs and outputs, and no others."""
+
 import pytest
 from support.backend import HOST
 from support.graphs import assert_close, draw_inputs, noise, operators, parse, run, run_network

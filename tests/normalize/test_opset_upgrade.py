@@ -1,3 +1,5 @@
+"""Operators of other opsets keep their meaning when they are brought to opset 21."""
+
 from itertools import pairwise
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""ONNX Runtime's own quantized operators mean what they do there, within a step."""
+"""ONNX Runtime's own quantized operators give its results once decomposed, within one level."""
 
 import numpy as np
 import onnx

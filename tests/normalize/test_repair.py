@@ -1,3 +1,5 @@
+"""Models with exporters' known faults are repaired, and compute what the intact model does."""
+
 import numpy as np
 import pytest
 from support.graphs import assert_close, draw_inputs, noise, operators, parse, run, run_network

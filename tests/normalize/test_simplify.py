@@ -1,3 +1,5 @@
+"""The simplification passes remove work and keep the results."""
+
 import numpy as np
 import pytest
 from support.graphs import noise, normalize_checked, operators, parse

@@ -1,3 +1,5 @@
+"""Pairing and lifting state, and proving that short steps equal one long run."""
+
 import numpy as np
 import pytest
 from support.graphs import assert_close, noise, normalize_checked, parse, run, run_network

@@ -1,3 +1,5 @@
+"""Unrolled LSTM, GRU and RNN layers give the same results as ONNX Runtime's."""
+
 import numpy as np
 import onnx
 import pytest

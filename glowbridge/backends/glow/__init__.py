@@ -1,4 +1,8 @@
-"""The Glow back end: legalize for Glow's importer -> run model-compiler -> read its header."""
+"""The Glow back end, which compiles a network with Glow's own `model-compiler`.
+
+It legalizes the network for Glow's ONNX importer, runs the program, and reads the memory layout
+from the header that Glow writes. `driver.py` has the whole sequence.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -21,7 +25,7 @@ __all__ = [
 ]
 
 TITLE = "Glow"
-OPERATORS: Collection[str] = {*RULES, *RECURRENT_OPERATORS}  # The latter are unrolled for it.
+OPERATORS: Collection[str] = {*RULES, *RECURRENT_OPERATORS}  # Recurrent layers are unrolled first.
 check_network = legalize
 
 

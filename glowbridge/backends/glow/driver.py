@@ -1,4 +1,8 @@
-"""Gives the legalized model to Glow, and reads what it wrote in the user's names."""
+"""Compiles a network with Glow: legalizes it, runs `model-compiler`, and collects the bundle.
+
+Glow's offsets are mapped back to the user's tensor names. If Glow fails, the error names the user's
+layer where possible, and Glow's log is kept.
+"""
 
 import shutil
 import tempfile
@@ -30,7 +34,7 @@ _ALIASES = {"m": "model", "target-feature": "mattr"}
 
 
 class _GlowFailure(Exception):
-    """What the program did, as the end of a sentence about it."""
+    """Glow failed. The message completes the sentence "Glow's model-compiler ..."."""
 
 
 def compile_network(network: Network, build: BuildOptions, progress: Progress = silent) -> Compiled:
@@ -40,7 +44,8 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
     legal = legalize(network)
     arguments = _arguments(glow_entry_name(legal, network, build), build, options)
     model = serialize_without_metadata(to_onnx(Network(legal.model)))
-    # Generous: Glow holds several copies of the weights, and LLVM is slow on long graphs.
+    # The limits are generous, since Glow holds several copies of the weights and LLVM is slow on
+    # long graphs.
     seconds = options.timeout or 60 + len(legal.model.graph) // 4 + (len(model) >> 20)
     memory = (8 << 30) + 16 * len(model)
 
@@ -61,6 +66,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
 
 
 def _arguments(entry: str, build: BuildOptions, options: GlowOptions) -> list[str]:
+    """Returns Glow's command line, and refuses a `--glow-arg` that would override one of ours."""
     target = build.target
     if target.object_format != "ELF":
         raise UsageError(
@@ -72,7 +78,8 @@ def _arguments(entry: str, build: BuildOptions, options: GlowOptions) -> list[st
         *(f"-network-name={_STEM}", f"-main-entry-name={entry}"),
         f"-relocation-model={'pic' if target.position_independent else 'static'}",
         *(f"-target={target.triple}", *target.glow_flags),
-        "-const-fold-ops=false",  # which would store what `splat_scalars` leaves to run time
+        # Folding would store the tensors that `splat_scalars` leaves to run time.
+        "-const-fold-ops=false",
     ]
     taken = {*map(_flag_name, own), "mattr"}
     for argument in options.arguments:
@@ -92,6 +99,7 @@ def _flag_name(argument: str) -> str:
 def _collect(
     folder: Path, network: Network, legal: Legalized, build: BuildOptions, kept: dict[str, bytes]
 ) -> Compiled:
+    """Reads and checks the files that Glow wrote to `folder`."""
     paths = [folder / f"{_STEM}.{suffix}" for suffix in ("h", "o", "weights.bin")]
     if missing := [path.name for path in paths if not path.is_file()]:
         raise _GlowFailure(f"reported success, but did not write {', '.join(missing)}")
@@ -132,7 +140,10 @@ def _collect(
 def _offsets(
     values: Iterable[ir.Value], names: Mapping[str, str], header: Header, end: int
 ) -> tuple[dict[str, int], int]:
-    """Where each tensor lies, and the region's new end: those that Glow dropped go after `end`."""
+    """Returns each tensor's offset in the mutable region, and the region's new end.
+
+    The tensors that Glow dropped are placed after `end`.
+    """
     offsets = {}
     for value in values:
         placeholder = header.placeholders.get(names.get(name_of(value), ""))
@@ -150,7 +161,7 @@ def _offsets(
 
 
 def _width_checks(wide_inputs: Iterable[str], legal: Legalized) -> list[IndexCheck]:
-    """For the manifest, the 32-bit limit on each int64 input that has no tighter one."""
+    """Returns the manifest's 32-bit limit for each int64 input that has no tighter one."""
     limits, checked = np.iinfo(np.int32), {check.input for check in legal.index_checks}
     return [
         IndexCheck("Glow's 32-bit integers", limits.min, limits.max, name)
@@ -162,7 +173,7 @@ def _width_checks(wide_inputs: Iterable[str], legal: Legalized) -> list[IndexChe
 def _explain(
     failure: str, program: Path, log: IO[bytes], model: bytes, legal: Legalized
 ) -> ToolError:
-    """Keep the log and the model in a folder of their own, and make the error that names it."""
+    """Saves the log and the model in a new folder, and makes the error that names it."""
     layer = layer_in(f"{failure}\n{read_log(log)}", legal.model.graph)
     kept = Path(tempfile.mkdtemp(prefix="glowbridge-glow-"))
     (kept / _MODEL).write_bytes(model)

@@ -1,4 +1,8 @@
-"""Makes the bundle's object from Glow's."""
+"""Turns Glow's object file into the bundle's.
+
+Glow's code reports no errors and knows nothing of state. Where a model needs run-time checks, a
+small C++ entry point (`entry.cpp.j2`) is compiled and linked around Glow's.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +22,10 @@ _TEMPLATE = Path(__file__).with_name("entry.cpp.j2")
 
 
 def glow_entry_name(legal: Legalized, network: Network, build: BuildOptions) -> str:
-    """The bundle's own name, unless a wrapper takes it. No bundle's name has this prefix."""
+    """Returns the name for Glow's function: the bundle's, unless the wrapper needs that.
+
+    The prefixed name can't clash, since no bundle's name may have the prefix.
+    """
     has_reset_values = any(state.reset.tobytes().strip(b"\0") for state in network.states)
     is_wrapped = legal.has_status or legal.wide_inputs or has_reset_values
     return f"glowbridge_{build.name}" if is_wrapped else build.name
@@ -32,7 +39,7 @@ def finish_object(
     state: StateLayout | None,
     build: BuildOptions,
 ) -> bytes:
-    """Glow's object with an entry point that makes the checks, if the model needs any."""
+    """Returns Glow's object, linked with an entry point that makes any checks that are needed."""
     objects, folder = [glow_object], glow_object.parent
     if inner != build.name:
         text = _TEMPLATE.read_text()
@@ -47,7 +54,7 @@ def finish_object(
         (folder / "entry.cpp").write_text(source)
         objects.append(folder / "entry.o")
         compile_object(folder / "entry.cpp", objects[-1], build.target, ["-Os"])
-    # Glow leaves private copies of kernels in groups that a linker shares between objects by
-    # name, which would take them from the second bundle in a program. Linking dissolves those.
+    # Glow puts private copies of kernels in COMDAT groups, which a linker merges by name, so a
+    # second bundle in a program would lose its own. A relocatable link dissolves the groups.
     link_relocatable(objects, folder / "linked.o", {versioned(build.name): build.name})
     return with_visibility((folder / "linked.o").read_bytes(), hidden=True)

@@ -1,4 +1,4 @@
-"""Last edits to the rewritten graph, which turn it into the ONNX that Glow's importer expects."""
+"""The last passes over the lowered graph, which give it the form that Glow's importer expects."""
 
 import math
 
@@ -15,13 +15,14 @@ from glowbridge.graph.values import integers, integers_of
 OPSET = 11
 IR_VERSION = 6
 
-# Glow's fast math would turn a division by a number that it knows into an inexact product.
+# Div is left out, since Glow's fast math would turn a division by a known number into an inexact
+# product.
 _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Pow", "Max", "Min", "Less", "Equal", "Where"})
-_LARGEST_SPLAT = 1e30  # it also assumes that there are no infinities to compare or select
+_LARGEST_SPLAT = 1e30  # Fast math also assumes that there are no infinities to compare or select.
 
 
 def splat_scalars(graph: ir.Graph) -> None:
-    """Glow would store a broadcast number once for each element, but not a ConstantOfShape."""
+    """Replaces broadcast scalars with ConstantOfShape, or Glow would store every element."""
     for node in graph:
         shape = static_shape(node.outputs[0])
         if node.op_type not in _BROADCASTING or math.prod(shape) == 1:
@@ -37,14 +38,14 @@ def splat_scalars(graph: ir.Graph) -> None:
 def _can_splat(number: Array, op_type: str) -> bool:
     if number.size > 1 or number.dtype != np.float32:
         return False
-    # Glow makes a Clip of two such bounds, which is only safe around 0.
+    # Glow merges a Min and a Max with such bounds into a Clip, which is only safe around 0.
     low = np.finfo(np.float32).tiny if op_type == "Min" else -_LARGEST_SPLAT
     high = 0 if op_type == "Max" else _LARGEST_SPLAT
     return bool(low <= number.item() <= high)
 
 
 def axes_to_attributes(graph: ir.Graph) -> None:
-    """Of the operators that the rules emit, only the reductions had another form in `OPSET`."""
+    """Gives the reductions their form in `OPSET`. No other operator that rules emit has changed."""
     for node in graph:
         if has_trait(node, Trait.REDUCTION):
             node.attributes.add(ir.AttrInt64s("axes", integers_of(node.inputs[1]) or []))

@@ -1,4 +1,4 @@
-"""Reads the memory layout from the header that Glow wrote."""
+"""Parses the memory layout out of the C header that Glow's `model-compiler` writes."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _NUMPY_NAMES = {"float": "float32", "index32": "int32", "index64": "int64"}
 
 @dataclass(frozen=True)
 class Placeholder:
+    """An input or output of Glow's bundle, and its place in the mutable region."""
+
     dtype: str  # NumPy's name, or else Glow's
     size: int  # in bytes
     offset: int
@@ -28,7 +30,7 @@ class Header:
 
 
 def parse_header(text: str) -> Header | None:
-    """None if the text is not the header of a bundle with Glow's static API."""
+    """Returns None if the text is not the header of a bundle with Glow's static API."""
     sizes = {region: int(size) for region, size in _SIZE.findall(text)}
     placeholders = {
         found["name"]: Placeholder(

@@ -1,4 +1,8 @@
-"""The passes that make a network into ONNX which Glow's importer reads correctly, in order."""
+"""Legalizes a network: makes it into ONNX that Glow's importer reads correctly.
+
+Recurrent layers are unrolled, every node is lowered by its rule, and the passes listed here then
+work around Glow's faults and name the nodes.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +22,7 @@ from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.values import name_of
 
-STATUS = "status_of_checks"  # a float output, with the code that the entry point returns
+STATUS = "status_of_checks"  # This float output holds the entry point's error code.
 
 _PASSES = (
     remove_dead_nodes,
@@ -32,17 +36,19 @@ _PASSES = (
 
 @dataclass(frozen=True)
 class Legalized:
+    """The ONNX model to give Glow, and how it relates to the user's."""
+
     model: ir.Model
-    # From the user's names to the file's. Unused inputs and empty tensors are not in the file.
+    # These map the user's names to the file's, which lacks unused inputs and empty tensors.
     inputs: dict[str, str]
     outputs: dict[str, str]
     index_checks: tuple[IndexCheck, ...]
     has_status: bool
-    wide_inputs: tuple[str, ...]  # the int64 ones, of which Glow reads only 32 bits
+    wide_inputs: tuple[str, ...]  # The int64 inputs, of which Glow reads only 32 bits.
 
 
 def legalize(network: Network) -> Legalized:
-    """For `compile_network`: with names of our own, and a STATUS output if values are checked."""
+    """Legalizes for `compile_network`, with safe names and a STATUS output for run-time checks."""
     lowered = _lower(network)
     if lowered.guards:
         lowered.builder.layer = STATUS
@@ -56,7 +62,7 @@ def legalize(network: Network) -> Legalized:
 
 
 def legalize_for_export(network: Network) -> Network:
-    """For a Glow that the user runs: with the user's names, and notices of what differs."""
+    """Legalizes for a Glow that the user runs, with the user's names and notices of differences."""
     lowered = _lower(network)
     inputs = map(name_of, lowered.builder.graph.inputs)
     legal = _finish(lowered, *naming.original_io_names(inputs, lowered.outputs))
@@ -108,7 +114,7 @@ def _finish(lowered: Lowered, inputs: dict[str, str], outputs: dict[str, str]) -
     wide = tuple(name_of(port) for port in graph.inputs if port.dtype == ir.DataType.INT64)
     for port in graph.inputs:
         port.name = inputs[name_of(port)]
-    # Each output gets an Identity, so that the passes see it as one more reader.
+    # Each output gets an Identity, so that the passes see it as one more consumer.
     for name, value in lowered.outputs.items():
         add_output(graph, outputs[name], append_identity(graph, value, name))
     for run in _PASSES:

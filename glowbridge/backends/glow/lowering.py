@@ -1,4 +1,7 @@
-"""Rebuilds a network from the few operator forms that Glow reads as ONNX means them."""
+"""Lowers a network, node by node, to the few operator forms that Glow reads as ONNX means them.
+
+The rules are in `rules/`. This is the main part of legalization.
+"""
 
 import math
 from dataclasses import dataclass
@@ -14,12 +17,15 @@ from glowbridge.graph.network import constant_of, describe_layer, static_shape
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, dtype_of, is_used, name_of
 
-LAYER = "layer"  # the key in a new node's `meta` for the node of the network that it stands for
+LAYER = "layer"  # This `meta` key links a new node to the network's node that it came from.
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A graph with its inputs in place. Inputs and outputs of no elements are left out."""
+    """A lowered graph, whose inputs are set and whose outputs are yet to be added.
+
+    Inputs and outputs that have no elements are left out.
+    """
 
     builder: Builder
     outputs: dict[str, ir.Value]
@@ -27,7 +33,7 @@ class Lowered:
 
 
 def lower(source: ir.Graph) -> Lowered:
-    """Raises one error that names everything that Glow can't be given."""
+    """Lowers every node, or raises one error that names everything that Glow can't be given."""
     builder, guards, blockers = Builder(source.name), list[Guard](), []
     weights = ((value, constant_of(value)) for value in source.initializers.values())
     values = {value: constant(content) for value, content in weights if content is not None}
@@ -86,7 +92,7 @@ def _has_elements(value: ir.Value) -> bool:
 
 
 def _dummy(value: ir.Value) -> ir.Value:
-    """For a value that is empty, or that was refused, so that later layers are still tried."""
+    """Makes a value in place of an empty or refused one, so that later layers are still tried."""
     dtype = INT if dtype_of(value) == np.int64 else dtype_of(value)
     if not _has_elements(value):
         return constant(np.zeros(static_shape(value), dtype))
@@ -99,6 +105,7 @@ def _io_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _lower_input(builder: Builder, original: ir.Value) -> ir.Value:
+    """Adds a graph input of a rank that Glow takes, and converts it to the type that Glow uses."""
     if not _has_elements(original) or not is_used(original):
         return _dummy(original)
     dtype, shape = computed_type(dtype_of(original)), static_shape(original)
@@ -108,6 +115,7 @@ def _lower_input(builder: Builder, original: ir.Value) -> ir.Value:
 
 
 def _lower_output(x: Tensor, dtype: np.dtype) -> ir.Value:
+    """Converts a result to the output's type, and to a rank that Glow takes."""
     x = x.reshape(_io_shape(x.shape))
-    # Without the sum, Glow may merge this cast with one from bool, and has no kernel for that.
+    # Without the `+ 0`, Glow may merge this cast with one from bool, and has no kernel for that.
     return (x if x.dtype == dtype else (x + 0).cast(dtype)).value

@@ -1,4 +1,4 @@
-"""Runs Glow's model-compiler within limits, and says how it ended."""
+"""Finds Glow's `model-compiler`, runs it within time and memory limits, and explains a failure."""
 
 import os
 import re
@@ -15,11 +15,11 @@ from glowbridge.core.errors import ToolError
 ENVIRONMENT_VARIABLE = "GLOW_MODEL_COMPILER"
 
 _LONGEST_MESSAGE = 600
-# Glow writes a constant that it never fills into the weights for each Softmax. With this, the C
-# library hands out zeros, so that the same model gives the same bytes.
+# For each Softmax, Glow writes an uninitialized constant into the weights. With these settings
+# glibc's malloc returns zeros, so that the same model gives the same bytes.
 _ZEROED_HEAP = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _LOG_TAIL = 1 << 20
-# What Glow says before it aborts, the most telling first.
+# The messages that Glow prints before it aborts, with the most informative first.
 _ERROR_PATTERNS = (
     r"^Unsupported node found.*(?:\n\w+ : .*)*",
     r"^.*(?=\nFor comparison)",
@@ -30,7 +30,7 @@ _ERROR_PATTERNS = (
 
 
 def find_program(given: Path | None) -> Path:
-    """The program that was named, or else the one that the environment or PATH gives."""
+    """Returns the given program, or else the one from the environment variable or PATH."""
     named = str(given) if given else os.environ.get(ENVIRONMENT_VARIABLE)
     found = named if named and Path(named).exists() else shutil.which(named or "model-compiler")
     if found is not None and Path(found).is_file() and os.access(found, os.X_OK):
@@ -53,7 +53,7 @@ def run_program(
     seconds: float,
     memory: int,
 ) -> str | None:
-    """Run it in `folder`, with its output in `log`. Returns what went wrong, if anything."""
+    """Runs the program in `folder`, with its output in `log`. Returns what went wrong, or None."""
     try:
         process = subprocess.Popen(
             [program, *arguments],
@@ -78,7 +78,7 @@ def run_program(
 
 
 def read_log(log: IO[bytes]) -> str:
-    """The end of it, however much the program wrote."""
+    """Returns the last MiB of the log."""
     log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
     return log.read().decode(errors="replace")
 

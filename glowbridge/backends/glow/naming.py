@@ -1,4 +1,8 @@
-"""Names that Glow leaves as they are, and that lead back to the user's."""
+"""Names the tensors and nodes of the legalized graph.
+
+Glow changes some names and derives others. These survive that, so its header and its error messages
+can be traced back to the user's tensors and layers.
+"""
 
 import re
 from collections.abc import Iterable
@@ -11,18 +15,18 @@ from glowbridge.graph.network import describe_layer
 from glowbridge.graph.values import name_of
 
 _MAX_NAME_LENGTH = 48
-# Glow names the nodes that it derives after ours, with more before and after.
+# Glow names the nodes that it derives after ours, with a prefix or a suffix added.
 _NODE_TAG = re.compile(r"gbn(\d{1,9})_")
 _UNKNOWN_OPERATOR = re.compile(r"load operator (\w+)")
 
 
 def _short_name(name: str) -> str:
-    """Enough of a name to know it by. Glow gives two underscores in a row a meaning."""
+    """Shortens a name to something recognizable. It avoids `__`, which has a meaning to Glow."""
     return "_".join(re.findall("[A-Za-z0-9]+", name))[-_MAX_NAME_LENGTH:].strip("_") or "x"
 
 
 def tagged_io_names(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
-    """Names for the inputs and for the outputs that nothing in Glow can clash with."""
+    """Maps the inputs and the outputs to names that can't clash with any of Glow's."""
     return [
         {name: f"{role}{index}_{_short_name(name)}" for index, name in enumerate(names)}
         for role, names in (("input", inputs), ("output", outputs))
@@ -30,7 +34,7 @@ def tagged_io_names(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[
 
 
 def original_io_names(inputs: Iterable[str], outputs: Iterable[str]) -> list[dict[str, str]]:
-    """The user's names, with a number after one that Glow would spell like an earlier one."""
+    """Keeps the user's names, but numbers one that Glow would mangle into an earlier one."""
     spellings = UniqueNames()
 
     def distinct(name: str) -> str:
@@ -41,7 +45,7 @@ def original_io_names(inputs: Iterable[str], outputs: Iterable[str]) -> list[dic
 
 
 def name_nodes_and_values(graph: ir.Graph) -> None:
-    """Number the nodes, and name what they read and write after them."""
+    """Numbers the nodes, and names their constants and outputs after them."""
     for index, node in enumerate(graph):
         node.name = f"gbn{index}_{_short_name(name_of(node.meta.get(LAYER, node)))}"
         for place, value in enumerate(node.inputs):
@@ -52,7 +56,7 @@ def name_nodes_and_values(graph: ir.Graph) -> None:
 
 
 def layer_in(text: str, graph: ir.Graph) -> str | None:
-    """The user's layer behind the first node, or else the operator, that Glow's words mention."""
+    """Returns the user's layer for the first node, or else the operator, that `text` mentions."""
     nodes = list(graph)
     suspects = [
         nodes[int(number)] for number in _NODE_TAG.findall(text) if int(number) < len(nodes)

@@ -1,4 +1,8 @@
-"""Moves elements about, on any rank and type. Axes are never negative here."""
+"""Slices, gathers, transposes, joins and pads tensors of any rank and type, for the Glow rules.
+
+Each function works around the ranks and types that Glow's own operator lacks. Axes are never
+negative here.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,17 +15,17 @@ from glowbridge.graph.values import integers
 
 
 def replace_axis(shape: Sequence[int], axis: int, *lengths: int) -> tuple[int, ...]:
-    """The shape with `lengths` in place of one axis."""
+    """Returns the shape with `lengths` in place of one axis."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
 def as_3d(x: Tensor, axis: int) -> Tensor:
-    """As three axes: all before this one, this one, and all after."""
+    """Reshapes to three axes: all those before `axis`, `axis` itself, and all those after it."""
     return x.reshape((math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
 
 
 def along_axis(values: Array, axis: int, rank: int) -> Array:
-    """A list, shaped to broadcast along one axis."""
+    """Reshapes a vector so that it broadcasts along one axis."""
     return values.reshape(-1, *[1] * (rank - axis - 1))
 
 
@@ -39,7 +43,7 @@ def slice_axis(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
 
 
 def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
-    """Glow neither checks nor wraps an index, so each must lie in `0..length - 1`."""
+    """Gathers along an axis. Glow neither checks nor wraps indices, so they must be in range."""
     if x.dtype == BOOL:
         return gather(x.cast(INT), axis, indices).cast(BOOL)
     rows = as_3d(x, axis).emit("Gather", indices.reshape([indices.size]), axis=1)
@@ -47,7 +51,7 @@ def gather(x: Tensor, axis: int, indices: Tensor) -> Tensor:
 
 
 def take(x: Tensor, axis: int, indices: Array) -> Tensor:
-    """`gather` at known indices."""
+    """Gathers at constant indices, with a slice if they are consecutive."""
     if (np.diff(indices.ravel()) != 1).any():
         return gather(x, axis, x.as_tensor(indices, INT))
     first = int(indices.flat[0])
@@ -60,12 +64,12 @@ def flip(x: Tensor, axis: int) -> Tensor:
 
 
 def positions(x: Tensor) -> Array:
-    """Where each element lies in the flattened tensor."""
+    """Returns each element's index in the flattened tensor."""
     return np.arange(x.size, dtype=INT).reshape(x.shape)
 
 
 def take_flat(x: Tensor, table: Array) -> Tensor:
-    """The elements at known `positions`."""
+    """Gathers at constant indices into the flattened tensor."""
     return take(x.reshape([x.size]), 0, table)
 
 
@@ -74,7 +78,7 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     moved = [axis for axis in order if x.shape[axis] > 1]
     if moved == sorted(moved):
         return x.reshape(shape)
-    if x.dtype == INT or len(moved) > MAX_RANK:  # Glow can't transpose integers
+    if x.dtype == INT or len(moved) > MAX_RANK:  # Glow can't transpose integers.
         return take_flat(x, positions(x).transpose(order))
     if x.rank > MAX_RANK:
         kept = sorted(moved)
@@ -109,7 +113,7 @@ def expand(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def pad(x: Tensor, axis: int, before: int, after: int, fill: Operand = 0) -> Tensor:
-    """A negative amount crops."""
+    """Pads one axis with `fill`. A negative amount crops."""
     x = slice_axis(x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
 
     def border(count: int) -> list[Tensor]:

@@ -1,8 +1,8 @@
-"""Arithmetic on values, written only with the operators and types that Glow has kernels for.
+"""Defines `Tensor`, with which the Glow rules write arithmetic as Python expressions.
 
-Glow computes in float32, int32 and bool; it narrows int64 by itself, so here that is explicit. It
-takes ranks 1 to 6. A value of another rank only ever comes from a Reshape, which the next Reshape
-looks through, so none is left in the finished graph.
+It emits only the operators and types that Glow has kernels for. Glow computes in float32, int32 and
+bool; it would narrow int64 silently, so here that is explicit. It takes ranks 1 to 6. A value of
+another rank only comes from a Reshape, which the next Reshape bypasses, so none is left at the end.
 """
 
 import itertools
@@ -29,7 +29,7 @@ Operand: TypeAlias = "Tensor | Array | float"
 
 
 def computed_type(dtype: np.dtype) -> np.dtype:
-    """The type in which Glow holds a value of the model's."""
+    """Returns the type in which Glow computes a tensor of this type, or refuses it."""
     if dtype not in _COMPUTED_AS:
         raise Refusal(
             f"Glow has no kernels for {dtype.name}",
@@ -40,6 +40,8 @@ def computed_type(dtype: np.dtype) -> np.dtype:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A value in the lowered graph. Its methods and operators add nodes through `builder`."""
+
     builder: Builder
     value: ir.Value
 
@@ -64,18 +66,18 @@ class Tensor:
         return constant_of(self.value)
 
     def emit(self, op_type: str, *others: "Tensor | ir.Value", **attributes: Any) -> "Tensor":
-        """An operator exactly as given, with this as its first operand."""
+        """Adds an operator exactly as given, with this tensor as its first input."""
         values = [other.value if isinstance(other, Tensor) else other for other in others]
         return Tensor(self.builder, self.builder.op(op_type, self.value, *values, **attributes))
 
     def as_tensor(self, operand: Operand, dtype: DTypeLike | None = None) -> "Tensor":
-        """A number or an array as a constant, by default of this tensor's type."""
+        """Makes a number or an array into a constant, by default of this tensor's type."""
         if isinstance(operand, Tensor):
             return operand
         return Tensor(self.builder, constant(operand, dtype or self.dtype))
 
     def before_reshape(self) -> "Tensor":
-        """The same elements before any Reshape."""
+        """Returns the input of the Reshape that produced this tensor, or else the tensor itself."""
         producer = self.value.producer()
         if producer is None or producer.op_type != "Reshape":
             return self
@@ -87,7 +89,7 @@ class Tensor:
         return Tensor(self.builder, self.builder.reshape(self.before_reshape().value, shape))
 
     def map(self, op_type: str, *others: Operand, **attributes: Any) -> "Tensor":
-        """An element-wise operator. Numbers take the type of the last tensor."""
+        """Applies an element-wise operator. Plain numbers take the type of the last tensor."""
         typed = next((x for x in reversed(others) if isinstance(x, Tensor)), self)
         operands = [self, *map(typed.as_tensor, others)]
         shape = np.broadcast_shapes(*(x.shape for x in operands))
@@ -106,7 +108,7 @@ class Tensor:
         return ~self.map("Xor", other) if self.dtype == BOOL else self.map("Equal", other)
 
     def where(self, chosen: Operand, otherwise: Operand) -> "Tensor":
-        """`chosen` where this is true. One of the two is a tensor."""
+        """Returns `chosen` where this is true, else `otherwise`. One must be a tensor."""
         typed = next(x for x in (chosen, otherwise) if isinstance(x, Tensor))
         chosen, otherwise = typed.as_tensor(chosen), typed.as_tensor(otherwise)
         if typed.dtype == FLOAT:
@@ -131,12 +133,12 @@ class Tensor:
         return self.map("Mul", other)
 
     def __truediv__(self, other: Operand) -> "Tensor":
-        """Integers round towards zero, and give 0 for a divisor of 0."""
+        """Divides. Integers round towards zero, and give 0 for a divisor of 0."""
         divisor = self.as_tensor(other)
         known = divisor.content
         if self.dtype == FLOAT or (known is not None and (known > 0).all()):
             return self.map("Div", divisor)
-        traps = divisor.equals(0) | divisor.equals(-1)  # a CPU's division faults on these
+        traps = divisor.equals(0) | divisor.equals(-1)  # A CPU's division can trap on these.
         return traps.where(self * divisor, self.map("Div", traps.where(1, divisor)))
 
     def __neg__(self) -> "Tensor":
@@ -162,7 +164,7 @@ class Tensor:
 
 
 def _within_rank(operands: list[Tensor], shape: tuple[int, ...]) -> list[Tensor]:
-    """The operands with no scalars among them, and if need be with like axes merged."""
+    """Reshapes the operands to ranks that Glow takes, by merging axes that broadcast alike."""
     if len(shape) <= MAX_RANK:
         return [x.reshape(x.shape or (1,)) for x in operands]
     lengths = zip(*((1,) * (len(shape) - x.rank) + x.shape for x in operands), strict=True)

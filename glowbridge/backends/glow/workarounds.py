@@ -1,4 +1,4 @@
-"""Keeps a graph clear of patterns that Glow's optimizer gets wrong. Results stay the same."""
+"""Passes that rewrite the patterns which Glow's optimizer gets wrong into equivalent ones."""
 
 import numpy as np
 import onnx_ir as ir
@@ -18,18 +18,20 @@ _OUT_OF_PLACE = frozenset(
 
 
 def copy_aliased_reshapes(graph: ir.Graph) -> None:
-    """Glow can overwrite a tensor in place while a Reshape of it is still to be read.
+    """Copies a Reshape's output where Glow could overwrite the memory that it aliases.
 
-    So such a view is copied at once. Glow also moves a Reshape below an operator of one operand,
-    which makes that operator's result a view as well.
+    Glow can update a tensor in place while a Reshape of it is still to be read. It also sinks a
+    Reshape below a unary operator, which makes that operator's output an alias as well.
     """
-    views: dict[ir.Value, bool] = {}  # whether something else reads the tensor behind each
+    # For each alias, whether something else reads the tensor behind it.
+    views: dict[ir.Value, bool] = {}
     for node in list(graph):
         operands, [result] = _computed_operands(node), node.outputs
         if len(operands) != 1 or node.op_type in _OUT_OF_PLACE:
             continue
         [source] = operands
-        if dtype_of(result) == np.int64:  # an input or an output, which only a Cast touches
+        # This is a graph input or output, which only a Cast touches.
+        if dtype_of(result) == np.int64:
             continue
         is_reshape = node.op_type == "Reshape" and not source.is_graph_input()
         if not is_reshape and source not in views:
@@ -45,9 +47,9 @@ def copy_aliased_reshapes(graph: ir.Graph) -> None:
 
 
 def prevent_bias_folding(graph: ir.Graph) -> None:
-    """Glow takes any constant of four axes after a convolution to be one number for each channel.
+    """Does arithmetic between a 4-D tensor and a constant of several elements in five axes.
 
-    Arithmetic with a larger constant is therefore done on five axes.
+    Glow takes any 4-D constant after a convolution to be one number for each channel, and folds it.
     """
     for node in list(graph):
         [result], tables = node.outputs, [constant_of(value) for value in node.inputs]
@@ -75,7 +77,7 @@ def _is_shared(value: ir.Value) -> bool:
 
 
 def _copy_for_readers(node: ir.Node) -> None:
-    """Through an operator of two operands, which Glow neither removes nor moves a Reshape past."""
+    """Copies the node's output with a binary operator, which Glow neither removes nor reorders."""
     dtype = dtype_of(node.outputs[0])
     if op_type := {FLOAT: "Max", BOOL: "And"}.get(dtype):
         _insert_on_output(node, derived_node(node, op_type, [None, None]), operand_count=2)
@@ -85,7 +87,7 @@ def _copy_for_readers(node: ir.Node) -> None:
 
 
 def _insert_on_output(node: ir.Node, new: ir.Node, operand_count: int) -> None:
-    """Put `new` between a node and its readers, with the node's result as its first operands."""
+    """Puts `new` between a node and its consumers, with the node's output as its first inputs."""
     redirect(node.outputs[0], new.outputs[0])
     for index in range(operand_count):
         new.replace_input_with(index, node.outputs[0])

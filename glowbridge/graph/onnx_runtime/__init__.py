@@ -1,1 +1,1 @@
-"""Runs ONNX models and single nodes in ONNX Runtime."""
+"""Runs ONNX Runtime: on whole models as a reference, and on single nodes for constant folding."""

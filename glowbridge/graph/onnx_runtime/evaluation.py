@@ -1,4 +1,4 @@
-"""Computes one node on known operands, as ONNX Runtime does."""
+"""Evaluates one node on constant inputs with ONNX Runtime. The builder folds constants with it."""
 
 import functools
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ _RUN_ERRORS = (runtime_errors.InvalidArgument, runtime_errors.RuntimeException, 
 
 
 def evaluate(node: ir.Node, operands: Sequence[Array | None]) -> list[Array] | None:
-    """The node's outputs, or None where ONNX Runtime has no kernel for these types."""
-    # Views, so that rearranging weights copies nothing.
+    """Returns the node's outputs, or None if ONNX Runtime has no kernel for these types."""
+    # These are NumPy views, so that rearranging weights copies nothing.
     if operands and (data := operands[0]) is not None:
         if node.op_type in RESHAPES:
             return [data.reshape(static_shape(node.outputs[0]))]
@@ -42,12 +42,12 @@ def evaluate(node: ir.Node, operands: Sequence[Array | None]) -> list[Array] | N
     except _RUN_ERRORS as error:
         detail = str(error).rpartition("Status Message: ")[2].strip().rstrip(".")
         raise Refusal(f"it fails on its constant operands: {detail}") from error
-    except RuntimeError:  # a type that the runtime can't exchange with NumPy
+    except RuntimeError:  # The runtime can't exchange this type with NumPy.
         return None
 
 
 def _model(node: ir.Node, proto: onnx.NodeProto, feeds: dict[str, Array]) -> onnx.ModelProto:
-    """A model without shapes, so that like nodes share one session."""
+    """Wraps the node in a model that has no shapes, so that similar nodes share one session."""
     helper = onnx.helper
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), None)

@@ -1,7 +1,8 @@
 """Makes ONNX Runtime refuse a negative index where PyTorch does.
 
-ONNX counts a negative index from the end, so an export marks the nodes that must not. The back ends
-read that mark. For ONNX Runtime, such an index is replaced with one that is out of range.
+ONNX counts a negative index from the end, so the PyTorch front end marks the nodes that must not,
+and the back ends read that mark. ONNX Runtime doesn't, so this rewrites its copy of the model to
+replace a negative index with one that is out of range.
 """
 
 import numpy as np
@@ -17,7 +18,7 @@ _OUT_OF_RANGE = 2**31 - 1
 
 
 def refusing_negative_indices(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model` itself if it has no marked node, or else a copy."""
+    """Returns a rewritten copy of the model, or `model` itself if it has no marked node."""
     if not any(map(_is_marked, walk(model.graph.node))):
         return model
     copy = copy_model(model)

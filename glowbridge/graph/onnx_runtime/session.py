@@ -1,4 +1,7 @@
-"""ONNX Runtime on one thread, with its failures as one exception."""
+"""Runs a whole model in ONNX Runtime on one thread, and reports any failure as `RunError`.
+
+Verification, calibration and the benchmarks run their ONNX models through this.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -18,11 +21,11 @@ _LOG_ONLY_FATAL = 4
 
 
 class RunError(Exception):
-    """A reference won't load a model, or won't take an input."""
+    """A reference can't load a model, or can't run it on an input."""
 
 
 def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
-    """Call into ONNX Runtime or a user's module, whose errors share no base class."""
+    """Calls ONNX Runtime or a user's module, and turns whatever they raise into `RunError`."""
     try:
         return action(*arguments)
     except Exception as error:
@@ -39,11 +42,11 @@ def session_options(optimize: bool = False) -> onnxruntime.SessionOptions:
 
 
 class Session:
-    """A loaded model. Optimization is for timing only: it can change what a graph means."""
+    """A loaded model. Use `optimize` only for timing, since it can change a graph's results."""
 
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
         options = session_options(optimize)
-        # From a file, because a session keeps the bytes that it is given.
+        # Load from a file, because a session keeps the bytes that it is given.
         with TemporaryDirectory(prefix="glowbridge-") as scratch:
             path = Path(scratch, "model.onnx")
             exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
@@ -51,13 +54,13 @@ class Session:
             load = partial(onnxruntime.InferenceSession, enable_fallback=False)
             try:
                 self.runtime = guarded(load, path, options, ["CPUExecutionProvider"])
-            except RunError as refusal:  # whose text goes into reports
+            except RunError as refusal:  # Keep the temporary path out of reports.
                 raise RunError(str(refusal).replace(str(path), path.name)) from refusal
         self._inputs = {value.name for value in model.graph.input}
         self.outputs = [value.name for value in model.graph.output]
 
     def select(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Those of `arrays` that this model takes."""
+        """Returns those of `arrays` that this model takes as inputs."""
         return {name: np.asarray(array) for name, array in arrays.items() if name in self._inputs}
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:

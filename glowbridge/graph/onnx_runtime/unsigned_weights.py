@@ -1,8 +1,8 @@
-"""Keeps ONNX Runtime's integer products exact.
+"""Makes int8 weights uint8 in ONNX Runtime's copy of a model, so that its products are exact.
 
-On x86 without VNNI, it multiplies uint8 by int8 with an instruction that saturates at 16 bits.
-With both operands unsigned it doesn't, and adding 128 to an operand and to its zero point leaves
-the result's meaning as it was.
+On x86 without VNNI, it multiplies uint8 by int8 with an instruction that saturates at 16 bits. With
+both operands unsigned it doesn't, and adding 128 to an operand and to its zero point leaves the
+real values unchanged.
 """
 
 import numpy as np
@@ -12,9 +12,10 @@ from onnx import TensorProto
 from glowbridge.graph.protos import NodeEmitter, copy_model, walk
 
 _PREFIX = "glowbridge.unsigned."
-_Slots = tuple[int, int]  # of an operand and of its zero point
+_Slots = tuple[int, int]  # The input indices of an operand and of its zero point.
 
-# The first operand, or None where the operator makes it uint8 itself; then the weights.
+# Each operator's activations and weights. The activations are None where the operator quantizes
+# them to uint8 itself.
 _PRODUCTS: dict[str, tuple[_Slots | None, _Slots]] = {
     "MatMulInteger": ((0, 2), (1, 3)),
     "ConvInteger": ((0, 2), (1, 3)),
@@ -28,7 +29,7 @@ _PRODUCTS: dict[str, tuple[_Slots | None, _Slots]] = {
 
 
 def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model` itself if it has no such product, or else a copy."""
+    """Returns a rewritten copy of the model, or `model` itself if it has no integer product."""
     if not any(node.op_type in _PRODUCTS for node in walk(model.graph.node)):
         return model
     copy = copy_model(model)

@@ -1,1 +1,1 @@
-"""Rewrites of a graph that more than one stage needs."""
+"""Graph transformations that more than one stage uses."""

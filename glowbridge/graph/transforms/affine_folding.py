@@ -1,7 +1,7 @@
-"""Folds batch norm, and arithmetic with a constant per channel, into the layer before it.
+"""Folds batch norm, and arithmetic with a per-channel constant, into the preceding layer's weights.
 
-The layer is a convolution or Gemm with constant weights whose result nothing else reads. It keeps
-its name, and its result takes the name of the last value folded into it.
+That layer is a convolution or Gemm with constant weights, whose output nothing else reads. It keeps
+its name, and its output takes the name of the last value that was folded into it.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from glowbridge.graph.values import constant, input_shape, name_of, operand, req
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 _TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-_Affine = tuple[Array, Array]  # a scale and a shift for each channel
+_Affine = tuple[Array, Array]  # It holds a scale and a shift for each channel.
 
 
 def fold_affine(graph: ir.Graph) -> None:
@@ -25,6 +25,7 @@ def fold_affine(graph: ir.Graph) -> None:
 
 
 def _fold_next(layer: ir.Node) -> bool:
+    """Folds the layer's only consumer into it if possible, and returns whether it did."""
     result = layer.outputs[0]
     if result.is_graph_output() or len(result.uses()) != 1:
         return False
@@ -38,7 +39,7 @@ def _fold_next(layer: ir.Node) -> bool:
 
 
 def _as_affine(node: ir.Node, index: int) -> _Affine | None:
-    """What the node does to its operand `index`, if that is to scale and shift each channel."""
+    """Returns the per-channel scale and shift that the node applies to input `index`, or None."""
     shape = input_shape(node, index)
     others = [constant_of(value) for at, value in enumerate(node.inputs) if at != index]
     constants = [content for content in others if content is not None]
@@ -68,6 +69,7 @@ def _as_affine(node: ir.Node, index: int) -> _Affine | None:
 
 
 def _apply(layer: ir.Node, scale: Array, shift: Array) -> bool:
+    """Folds a scale and a shift into the layer's weights and bias, and returns whether it could."""
     weights, bias = required(layer.inputs[1]), operand(layer, 2)
     old_weights = constant_of(weights)
     old_bias = np.zeros(()) if bias is None else constant_of(bias)
@@ -75,7 +77,7 @@ def _apply(layer: ir.Node, scale: Array, shift: Array) -> bool:
         return False
     new_weights = old_weights
     if (scale != 1).any():
-        if len(weights.uses()) > 1:  # the bundle would hold them twice
+        if len(weights.uses()) > 1:  # The bundle would have to store shared weights twice.
             return False
         new_weights = _scale_channels(layer, old_weights, scale.astype(old_weights.dtype))
     beta = layer.attributes.get_float("beta", 1.0)

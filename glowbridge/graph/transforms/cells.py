@@ -1,4 +1,4 @@
-"""One step of each kind of recurrent layer, written in plain operators."""
+"""One time step of an RNN, LSTM or GRU, built from plain operators for `unrolling.py`."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -13,7 +13,7 @@ from glowbridge.graph.values import constant, dtype_of
 
 
 class Cell(ABC):
-    """One direction of a layer. It prepares its weights once, for all the steps to share."""
+    """One direction of a layer. It prepares its weights once, for all the time steps to share."""
 
     state_count: ClassVar[int] = 1
 
@@ -23,22 +23,22 @@ class Cell(ABC):
         self._direction = direction
         self._scalars: dict[float, ir.Value] = {}
         self._state_weights = self._op("Transpose", self._for_direction(layer.state_weights))
-        # The input's bias and the state's.
+        # ONNX has one bias for the input and one for the hidden state.
         self._biases = [] if layer.bias is None else self._parts(self._for_direction(layer.bias), 2)
         self._prepare()
 
     def project(self, rows: ir.Value) -> ir.Value:
-        """What the inputs and the biases add to the gates."""
+        """Returns the part of the gates that comes from the inputs and the biases."""
         weights = self._op("Transpose", self._for_direction(self._layer.input_weights))
         product = self._op("MatMul", rows, weights)
         return self._op("Add", product, self._op("Add", *self._biases)) if self._biases else product
 
     @abstractmethod
     def forward(self, projection: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
-        """The next state, `h` first."""
+        """Returns the state after one time step, with `h` first."""
 
     def _prepare(self) -> None:  # noqa: B027
-        """Split off the weights that only this kind of cell has."""
+        """Splits off the weights that only this kind of cell has."""
 
     def _for_direction(self, stacked: ir.Value) -> ir.Value:
         return self._op("Gather", stacked, constant(self._direction, np.int64))
@@ -56,6 +56,7 @@ class Cell(ABC):
         return self._op("Add", total, self._op("MatMul", h, weights))
 
     def _gate(self, which: int, x: ir.Value) -> ir.Value:
+        """Applies the layer's `clip`, and then activation number `which`."""
         if (limit := self._layer.clip) is not None:
             x = self._op("Clip", x, self._scalar(-limit), self._scalar(limit))
         return self._activate(which, x)
@@ -118,7 +119,7 @@ class _GruCell(Cell):
             self._biases[1] = self._builder.concat([gate_bias, zeros], axis=0)
 
     def _split_candidate(self, value: ir.Value) -> list[ir.Value]:
-        """The columns of the two gates, and those of the candidate."""
+        """Splits the last axis into the columns of the two gates and those of the candidate."""
         last = len(static_shape(value)) - 1
         return self._builder.split(value, last, [2 * self.hidden, self.hidden])
 

@@ -1,4 +1,7 @@
-"""Cuts an ONNX graph at named tensors. A model that already ends there is left as it is."""
+"""Extracts the part of an ONNX model between `--input-tensor` and `--output-tensor`.
+
+This runs before normalize, so the layers that are cut away need not be supported.
+"""
 
 import contextlib
 import shlex
@@ -21,6 +24,7 @@ _Types = Mapping[str, onnx.TypeProto]
 
 
 def cut(source: Source, options: ModelOptions) -> Source:
+    """Returns the selected part of the model, or `source` itself if that is all of it."""
     if not options.input_tensors and not options.output_tensors:
         return source
     graph = source.proto.graph
@@ -77,7 +81,7 @@ def _extract(
         weights,
         sparse_initializer=[t for t in graph.sparse_initializer if t.values.name in needed],
     )
-    for node in part.node:  # A layer with several results may be needed for the others.
+    for node in part.node:  # A node that writes a new input may be kept for its other outputs.
         node.output[:] = [f"{n} (cut)" if n in selection.inputs else n for n in node.output]
     return helper.make_model(
         part,
@@ -88,7 +92,11 @@ def _extract(
 
 
 def _infer_types(model: onnx.ModelProto, options: ModelOptions) -> _Types:
-    """Annotations give element types, even past unknown operators, but their shapes go stale."""
+    """Infers each tensor's type and shape.
+
+    The model's annotations give element types even past unknown operators, but their shapes may be
+    stale, so those are cleared first.
+    """
     trial = copy_model(model)
     weights = {tensor.name for tensor in model.graph.initializer}
     for value in (*trial.graph.value_info, *trial.graph.output):

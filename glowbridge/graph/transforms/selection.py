@@ -1,4 +1,7 @@
-"""What `--input-tensor` and `--output-tensor` select, in a graph of any framework."""
+"""Works out which nodes `--input-tensor` and `--output-tensor` select.
+
+It sees only tensor names, so it serves ONNX, TensorFlow and TFLite graphs alike.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from glowbridge.options import ModelOptions
 
 @dataclass(frozen=True)
 class NodeTensors:
-    """A layer, by the names of its tensors."""
+    """The names of the tensors that one node reads and writes."""
 
     reads: Sequence[str]
     writes: Sequence[str]
@@ -21,7 +24,7 @@ class NodeTensors:
 class Selection:
     inputs: list[str]
     outputs: list[str]
-    nodes: list[int]  # the positions of the layers between them, in order
+    nodes: list[int]  # The indices of the nodes between them, in order.
 
 
 def select(
@@ -30,7 +33,7 @@ def select(
     outputs: Sequence[str],
     options: ModelOptions,
 ) -> Selection:
-    """The part that the outputs need. The model's own inputs stay where it still reads them."""
+    """Returns the part that the outputs need, with those of the model's inputs that it reads."""
     writers = {name: index for index, node in enumerate(nodes) for name in node.writes if name}
     known = {*inputs, *writers}
     starts = _resolve("--input-tensor", options.input_tensors, known)
@@ -53,7 +56,7 @@ def select(
 def _resolve(flag: str, names: Iterable[str], known: Collection[str]) -> list[str]:
     resolved = []
     for name in names:
-        # TensorFlow's users name an operation for its first result.
+        # In TensorFlow, an operation's name stands for its first output.
         spellings = [spelling for spelling in (name, f"{name}:0") if spelling in known]
         if not spellings:
             raise UsageError(

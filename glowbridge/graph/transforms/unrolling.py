@@ -1,6 +1,7 @@
-"""Rewrites LSTM, GRU and RNN layers into matrix products and element-wise operators.
+"""Unrolls LSTM, GRU and RNN layers into matrix products and element-wise operators.
 
-The steps share their weights, and the input's projection is one product ahead of them all.
+The Glow back end needs this, and so do exports and some references. The time steps share their
+weights, and one product before them all projects the whole input.
 """
 
 from dataclasses import replace
@@ -19,11 +20,11 @@ from glowbridge.graph.subgraphs import CONTROL_OPERATORS, copy_subgraphs, value_
 from glowbridge.graph.transforms.cells import CELLS
 from glowbridge.graph.values import Operands, constant, dtype_of, name_of
 
-MAX_TIME_STEPS = 4096  # over all layers and directions
+MAX_TIME_STEPS = 4096  # This counts all layers and directions together.
 
 
 def unroll(network: Network) -> Network:
-    """A copy of the network with no recurrent layers, and the same inputs, outputs and state."""
+    """Returns a copy of the network with no recurrent layers, and the same inputs and outputs."""
     source = network.model.graph
     _check_time_steps(source)
     builder = Builder(source.name)
@@ -78,7 +79,7 @@ def _with_operands(node: ir.Node, operands: Operands) -> ir.Node:
 def _copy_control(
     builder: Builder, node: ir.Node, operands: Operands, copies: dict[ir.Value, ir.Value]
 ) -> list[ir.Value]:
-    """Recurrent layers inside a loop or a branch stay whole."""
+    """Copies an If, Loop or Scan. The recurrent layers inside it aren't unrolled."""
     copy = _with_operands(node, operands)
     copy_subgraphs(copy, copies)
     for output, original in zip(copy.outputs, node.outputs, strict=True):
@@ -88,7 +89,7 @@ def _copy_control(
 
 
 def _unroll_layer(builder: Builder, node: ir.Node, operands: Operands) -> list[ir.Value]:
-    """The layer's Y, Y_h and Y_c."""
+    """Returns the values that replace the layer's Y, Y_h and Y_c."""
     copy = _with_operands(node, operands)
     layer = Recurrence.of(copy)
     detach(copy)
@@ -115,7 +116,7 @@ def _unroll_layer(builder: Builder, node: ir.Node, operands: Operands) -> list[i
 def _unroll_direction(
     builder: Builder, layer: Recurrence, rows: ir.Value, steps: int, direction: int, prefix: str
 ) -> list[ir.Value]:
-    """One direction: its results as rows in time order, then each part of its last state."""
+    """Returns one direction's outputs as rows in time order, then each part of its last state."""
     reverse = layer.directions[direction].reverse
     prefix += "reverse" if reverse else "forward"
     builder.layer = prefix
@@ -131,7 +132,7 @@ def _unroll_direction(
     lengths = None if layer.lengths is None else builder.reshape(layer.lengths, (batch, 1))
 
     def masked(step: int, new: list[ir.Value], old: list[ir.Value]) -> list[ir.Value]:
-        """`new` for the sequences that reach the step, and `old` for the others."""
+        """Picks `new` for the sequences that reach the time step, and `old` for the others."""
         known = constant_of(lengths)
         if lengths is None or (known is not None and (known > step).all()):
             return new

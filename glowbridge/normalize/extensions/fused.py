@@ -1,4 +1,4 @@
-"""What ONNX Runtime's optimizer makes of a product or a convolution and the layers after it."""
+"""Decomposes the fused convolutions, products and GELUs that ONNX Runtime's optimizer writes."""
 
 import onnx_ir as ir
 
@@ -7,7 +7,7 @@ from glowbridge.normalize.extensions.registry import Call, decomposition, unsupp
 
 MICROSOFT = "com.microsoft"
 WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-# With the attributes that their parameters become.
+# Each fused activation, and the attributes that its parameters become.
 _ACTIVATIONS = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus"), ()),
     **dict.fromkeys(("LeakyRelu", "Elu"), ("alpha",)),

@@ -1,4 +1,4 @@
-"""The `ai.onnx.ml` operators that scikit-learn's exports put around a network."""
+"""Decomposes the `ai.onnx.ml` operators that scikit-learn's exporter puts around a network."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,7 +1,7 @@
-"""What ONNX Runtime's quantizer writes where ONNX has no quantized operator.
+"""Decomposes the quantized `com.microsoft` operators that ONNX Runtime's quantizer writes.
 
-Most are a float operator between DequantizeLinear and QuantizeLinear. A tensor is followed by its
-scale and its zero point.
+Most become a float operator between DequantizeLinear and QuantizeLinear. Among their inputs, each
+quantized tensor is followed by its scale and its zero point.
 """
 
 import math
@@ -19,7 +19,7 @@ from glowbridge.normalize.extensions.registry import Call, decomposition, unsupp
 from glowbridge.normalize.extensions.transformers import attend, embed
 
 _POOLING = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
-_ONE_AXIS_SOFTMAX = 13  # the first opset whose Softmax leaves the later axes apart
+_ONE_AXIS_SOFTMAX = 13  # From this opset on, Softmax works along one axis alone.
 
 
 def _scalar_if_single(call: Call, value: ir.Value | None) -> ir.Value | None:
@@ -35,10 +35,12 @@ def _dequantized(
 
 
 def _as_float(call: Call, at: int, axis: int = 1) -> ir.Value:
+    """Dequantizes input `at` with the scale and the zero point that follow it."""
     return _dequantized(call, call.input(at), call.input(at + 1), call.optional(at + 2), axis)
 
 
 def _quantized(call: Call, real: ir.Value, scale_at: int, like: int = 0) -> list[ir.Value]:
+    """Quantizes `real` with the scale at `scale_at`, by default to the type of input `like`."""
     zero = call.optional(scale_at + 1) or constant(0, dtype_of(call.input(like)))
     params = (_scalar_if_single(call, value) for value in (call.input(scale_at), zero))
     return [call.op("QuantizeLinear", real, *params)]
@@ -117,7 +119,7 @@ def _convolution(call: Call) -> list[ir.Value]:
 
 @decomposition(MICROSOFT, "QGemm")
 def _gemm(call: Call) -> list[ir.Value]:
-    """The bias counts in steps of the sums, so `alpha` scales it too."""
+    """The int32 bias has the scale of the accumulators, so `alpha` applies to it too."""
     columns = 0 if call.attribute("transB", 0) else 1
     a, b, alpha = _as_float(call, 0), _as_float(call, 3, columns), call.attribute("alpha", 1.0)
     if len(static_shape(b)) != 2:
@@ -130,6 +132,7 @@ def _gemm(call: Call) -> list[ir.Value]:
 
 
 def _scaled_sums(call: Call, a: list[ir.Value | None], b: list[ir.Value | None]) -> ir.Value:
+    """Multiplies two (integers, scale, zero point) triples, and returns the product as floats."""
     sums = call.op("MatMulInteger", a[0], b[0], *(_scalar_if_single(call, x[2]) for x in (a, b)))
     real = call.op("Cast", sums, to=ir.DataType.FLOAT)
     return call.op("Mul", real, call.op("Mul", *(_scalar_if_single(call, x[1]) for x in (a, b))))
@@ -160,7 +163,7 @@ def _attention(call: Call) -> list[ir.Value]:
 
 @decomposition(MICROSOFT, "QEmbedLayerNormalization")
 def _embedding(call: Call) -> Sequence[ir.Value | None]:
-    """Its five tables come first, then their scales, then their zero points."""
+    """The inputs are its five tables, then their scales, then their zero points."""
     tables = [
         _dequantized(call, table, call.input(at + 6), call.optional(at + 11)) if table else None
         for at, table in enumerate(map(call.optional, range(2, 7)), 2)

@@ -1,7 +1,7 @@
-"""ONNX Runtime's dynamically quantized LSTM, as an ordinary one that reads 8-bit weights.
+"""Decomposes ONNX Runtime's DynamicQuantizeLSTM into an ordinary LSTM with dequantized weights.
 
-That runtime also rounds the input, and the state at every step. Here they stay float, which is what
-the rounding approximates, so the layer streams like any other.
+ONNX Runtime also quantizes the input, and the state at every time step. Here they stay float, which
+is what that approximates, so the layer streams like any other.
 """
 
 import onnx_ir as ir
@@ -26,7 +26,7 @@ _ATTRIBUTES = (
 
 @decomposition(MICROSOFT, DYNAMIC_LSTM)
 def _dynamic_lstm(call: Call) -> list[ir.Value]:
-    """An LSTM's operands, then a scale and a zero point for each of the two sets of weights."""
+    """The inputs are an LSTM's, then a scale and a zero point for each of the two weights."""
     w, r = _weights(call, 1, scale_at=8), _weights(call, 2, scale_at=10)
     operands = [call.input(0), w, r, *map(call.optional, range(3, 8))]
     hidden = call.attribute("hidden_size", static_shape(r)[-1])
@@ -37,7 +37,7 @@ def _dynamic_lstm(call: Call) -> list[ir.Value]:
 
 
 def _weights(call: Call, at: int, scale_at: int) -> ir.Value:
-    """They are stored transposed, with a scale for each direction or for each row of each."""
+    """Dequantizes weights that are stored transposed, with a scale per direction or per row."""
     levels, params = call.input(at), [call.input(scale_at), call.input(scale_at + 1)]
     if len(static_shape(levels)) != 3:
         raise shape_mismatch([levels], "its weights should have three axes")

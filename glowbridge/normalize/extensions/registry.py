@@ -1,4 +1,4 @@
-"""What a definition is given, and the table that definitions enter themselves in."""
+"""The table of decompositions for non-standard operators, and the `Call` that each one is given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Call:
-    """A layer whose operands have shapes. No schema has checked it, so each access does."""
+    """A non-standard node whose inputs have shapes. With no schema, each accessor checks it."""
 
     builder: Builder
     node: ir.Node
@@ -39,7 +39,7 @@ class Call:
         return value
 
     def attribute(self, name: str, default: _T) -> _T:
-        """Of the kind of `default`. A list is given as a tuple."""
+        """Returns an attribute, which must have the type of `default`. A list becomes a tuple."""
         if (found := self.node.attributes.get(name)) is None:
             return default
         value = tuple(found.value) if isinstance(found.value, list) else found.value
@@ -48,15 +48,16 @@ class Call:
         return value
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """Those of the named attributes that the layer has."""
+        """Returns those of the named attributes that the node has."""
         return {name: found for name, found in self.node.attributes.items() if name in names}
 
     def scalar(self, content: ArrayLike, like: ir.Value) -> ir.Value:
+        """Makes a constant with the element type of `like`."""
         with np.errstate(over="ignore"):
             return constant(content, dtype_of(like))
 
     def plus(self, value: ir.Value, index: int) -> ir.Value:
-        """`value`, with an optional operand added."""
+        """Adds the optional input `index` to `value`."""
         addend = self.optional(index)
         return value if addend is None else self.op("Add", value, addend)
 
@@ -67,12 +68,14 @@ def unsupported(what: str) -> Refusal:
     )
 
 
-# Gives a value for each output, or None for one that only training uses.
+# A decomposition returns a value for each output, or None for one that only training uses.
 _Decomposition = Callable[[Call], Sequence[ir.Value | None]]
 _DECOMPOSITIONS: dict[tuple[str, str], _Decomposition] = {}
 
 
 def decomposition(domain: str, *operators: str) -> Callable[[_Decomposition], _Decomposition]:
+    """Registers the decorated function as the decomposition of these operators."""
+
     def register(definition: _Decomposition) -> _Decomposition:
         _DECOMPOSITIONS.update({(domain, operator): definition for operator in operators})
         return definition
@@ -81,7 +84,10 @@ def decomposition(domain: str, *operators: str) -> Callable[[_Decomposition], _D
 
 
 def is_extension(node: ir.Node) -> bool:
-    """ONNX Runtime put a few of its own among the standard operators, before ONNX had them."""
+    """Returns whether the node has a decomposition here, and isn't standard in its opset.
+
+    ONNX Runtime put a few of its operators into the default domain before ONNX defined them.
+    """
     is_standard = not node.domain and find_schema(node.op_type, node.version or 0) is not None
     return (node.domain, node.op_type) in _DECOMPOSITIONS and not is_standard
 
@@ -89,6 +95,7 @@ def is_extension(node: ir.Node) -> bool:
 def decompose(
     builder: Builder, node: ir.Node, operands: Sequence[AnyValue | None]
 ) -> Sequence[ir.Value | None]:
+    """Builds the node from standard operators, and returns the values that replace its outputs."""
     results = _DECOMPOSITIONS[node.domain, node.op_type](Call(builder, node, operands))
     for index, output in enumerate(node.outputs):
         if output.name and (index >= len(results) or results[index] is None):

@@ -1,4 +1,4 @@
-"""The layers of a transformer encoder, as ONNX Runtime's optimizer fuses them."""
+"""Decomposes the fused attention, embedding and layer norms from ONNX Runtime's optimizer."""
 
 import numpy as np
 import onnx_ir as ir
@@ -50,6 +50,7 @@ def _skip_layer_norm(call: Call) -> list[ir.Value | None]:
 
 @decomposition(MICROSOFT, "EmbedLayerNormalization")
 def embed(call: Call) -> list[ir.Value]:
+    """Sums the word, position and segment embeddings, and applies a layer norm."""
     tokens = call.input(0)
     if len(static_shape(tokens)) != 2:
         raise shape_mismatch([tokens], "its tokens should be a batch of sequences")
@@ -82,7 +83,10 @@ def attend(
     past: ir.Value | None,
     offsets: ir.Value | None,
 ) -> list[ir.Value]:
-    """`packed` holds the queries, keys and values. `offsets` are added to the scores."""
+    """Builds multi-head attention.
+
+    `packed` holds the queries, keys and values side by side. `offsets` are added to the scores.
+    """
     for name in ("unidirectional", "do_rotary"):
         if call.attribute(name, 0):
             raise unsupported(name)
@@ -114,7 +118,7 @@ def attend(
 
 
 def _kept_keys(call: Call, mask: ir.Value, batch: int, length: int) -> ir.Value:
-    """The mask holds the length of each sequence, or else a flag for each key."""
+    """Returns which keys to attend to. The mask has each sequence's length, or a flag per key."""
     shape = static_shape(mask)
     if shape not in ((batch,), (batch, length), (batch, length, length)):
         raise unsupported("a mask of this shape")

@@ -1,6 +1,7 @@
-"""Mends what exporters are known to get wrong, where only one meaning is possible.
+"""Repairs what exporters are known to get wrong, where only one meaning is possible.
 
-A repaired model keeps its layers, opset and weights, so it can still serve as a reference.
+This is normalize's first stage. A repaired model keeps its layers, opset and weights, so it can
+still serve as the reference.
 """
 
 import onnx
@@ -30,7 +31,7 @@ _REPAIRS = (
 
 
 def repair(proto: onnx.ModelProto, options: ModelOptions) -> RepairContext:
-    """`proto` is only read."""
+    """Parses the model and applies every repair. `proto` isn't changed."""
     ctx = RepairContext(parse(proto), options)
     for fix in _REPAIRS:
         fix(ctx)
@@ -38,5 +39,5 @@ def repair(proto: onnx.ModelProto, options: ModelOptions) -> RepairContext:
 
 
 def repaired_onnx(proto: onnx.ModelProto, options: ModelOptions) -> onnx.ModelProto:
-    """The model with its repairs, and nothing else done to it."""
+    """Returns the model with its repairs and no other change."""
     return ir.serde.serialize_model(repair(proto, options).model)

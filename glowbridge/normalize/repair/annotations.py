@@ -1,4 +1,8 @@
-"""Repairs of the shapes that a model writes beside its tensors. Only the inputs' are needed."""
+"""Repairs the shapes that a model declares for its tensors.
+
+Only the inputs' shapes are needed. The others are often stale, so they are set aside, and compared
+with the inferred shapes later.
+"""
 
 from collections.abc import Iterable
 
@@ -10,6 +14,7 @@ from glowbridge.normalize.context import RepairContext
 
 
 def open_negative_dimensions(ctx: RepairContext) -> None:
+    """Turns negative sizes, which some exporters write for an unknown one, into open dimensions."""
     graph, names = ctx.model.graph, []
     for value in (*graph.inputs, *_results(graph)):
         dims = list(value.shape or ())
@@ -22,7 +27,7 @@ def open_negative_dimensions(ctx: RepairContext) -> None:
 
 
 def drop_annotations(ctx: RepairContext) -> None:
-    """Which of them were stale shows only once the shapes are worked out."""
+    """Sets the declared shapes aside. Which were stale shows only after shape inference."""
     graph = ctx.model.graph
     for value in _results(graph):
         if value.shape is not None and (source := value.producer()) and source.graph is graph:
@@ -33,7 +38,7 @@ def drop_annotations(ctx: RepairContext) -> None:
 
 
 def stale_annotations(ctx: RepairContext, specialized: ir.Graph) -> list[str]:
-    """A notice, if the model's annotations contradict the shapes in `specialized`."""
+    """Returns a notice if the model's annotations contradict the shapes in `specialized`."""
     stale = [
         f"{value.name!r} is {_format_shape(value.shape)}, not {_format_shape(written)}"
         for node in specialized
@@ -46,7 +51,7 @@ def stale_annotations(ctx: RepairContext, specialized: ir.Graph) -> list[str]:
 
 
 def count_contradictions(ctx: RepairContext, specialized: ir.Graph) -> int:
-    """How many of the sizes that the model declares are others in `specialized`."""
+    """Counts the sizes that the model declares and that differ in `specialized`."""
     return sum(
         _mismatches(ctx.annotations.get(name_of(value), ()), value.shape or ())
         for value in _results(specialized)

@@ -1,4 +1,7 @@
-"""Repairs the attributes of convolutions and pools that need one number for each spatial axis."""
+"""Repairs convolution and pool attributes, such as `strides`, that have the wrong length.
+
+Some exporters write one value for all axes, or include the batch and channel axes.
+"""
 
 import onnx_ir as ir
 
@@ -8,7 +11,7 @@ from glowbridge.graph.traits import Trait, has_trait, operator_info
 from glowbridge.graph.values import operand
 from glowbridge.normalize.context import RepairContext
 
-# The number that leaves an axis as it is, and how many numbers each axis takes.
+# Each attribute's neutral value, and how many values it has for each spatial axis.
 _PER_AXIS = {
     "kernel_shape": (1, 1),
     "strides": (1, 1),
@@ -52,7 +55,7 @@ def _fit_layer(node: ir.Node) -> list[str]:
 
 
 def _filter_taps(node: ir.Node) -> tuple[int, ...]:
-    """The spatial sizes of the layer's filters; none if it has none, or computes them."""
+    """Returns the kernel size from the weights, or () if they are absent or computed."""
     index = operator_info(node).weights
     filters = None if index is None else operand(node, index)
     if filters is not None and (source := filters.producer()) and source.inputs:
@@ -62,7 +65,7 @@ def _filter_taps(node: ir.Node) -> tuple[int, ...]:
 
 
 def _meanings(numbers: list[int], rank: int, neutral: int, sides: int) -> set[tuple[int, ...]]:
-    """All that the exporter could have meant."""
+    """Returns every list of the right length that the exporter could have meant."""
     if len(numbers) < rank * sides:
         alike = set(numbers or [neutral])
         is_shorthand = len(alike) == 1 and len(numbers) in (0, 1, rank)

@@ -1,4 +1,4 @@
-"""Repairs of what a graph lists, and in which order."""
+"""Repairs a graph's structure: node order, duplicate names, and what it lists as inputs."""
 
 import onnx_ir as ir
 
@@ -10,7 +10,7 @@ from glowbridge.graph.values import name_of, operand
 from glowbridge.normalize.context import RepairContext
 from glowbridge.normalize.parsing import malformed
 
-_UNLISTED_WEIGHTS_IR_VERSION = 4  # before which every weight had to be an input too
+_UNLISTED_WEIGHTS_IR_VERSION = 4  # Before this version, every weight had to be an input too.
 
 
 def sort_nodes(ctx: RepairContext) -> None:
@@ -43,7 +43,7 @@ def make_node_names_unique(ctx: RepairContext) -> None:
 
 
 def remove_weight_inputs(ctx: RepairContext) -> None:
-    """A weight stays an input only for `--const` to replace it."""
+    """Removes the weights from the graph's inputs, except those that `--const` replaces."""
     model = ctx.model
     inputs, replaced = list(model.graph.inputs), ctx.options.constants
     weights = {v: repr(v.name) for v in inputs if v.is_initializer() and v.name not in replaced}
@@ -57,7 +57,10 @@ def remove_weight_inputs(ctx: RepairContext) -> None:
 
 
 def drop_undeclared_state(ctx: RepairContext) -> None:
-    """The layer then starts from zero, and `lift_states` declares the state once it has a shape."""
+    """Disconnects a recurrent layer's initial state if nothing in the model defines it.
+
+    The layer then starts from zero, and `lift_states` declares the state once it has a shape.
+    """
     for node in ctx.model.graph:
         if node.domain or node.op_type not in RECURRENT_OPERATORS:
             continue

@@ -1,1 +1,1 @@
-"""Passes that leave less to compute and keep the results."""
+"""Normalize's last passes, which reduce the work without changing the results."""

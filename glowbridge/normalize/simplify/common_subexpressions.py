@@ -1,4 +1,4 @@
-"""Computes once what several nodes compute from the same operands."""
+"""Common subexpression elimination: merges the nodes that compute the same from the same inputs."""
 
 from collections.abc import Hashable
 
@@ -9,7 +9,7 @@ from glowbridge.graph.network import NO_NEGATIVE_INDICES, constant_of
 from glowbridge.graph.schemas import anonymous_proto
 from glowbridge.graph.traits import Trait, has_trait
 
-_SMALL = 64  # constants of up to this many elements are compared by content
+_SMALL = 64  # Constants of up to this many elements are compared by content.
 
 
 def eliminate_common_subexpressions(graph: ir.Graph) -> None:

@@ -1,7 +1,8 @@
-"""Keeps the axes of an image apart in a group norm.
+"""Keeps the channel and pixel axes apart in a group norm that PyTorch exported.
 
-PyTorch exports one as an instance norm between two reshapes, the first of which merges a group's
-channels with their pixels. That costs a channels-last image a copy each way; a split costs nothing.
+PyTorch writes an instance norm between two reshapes, the first of which merges a group's channels
+with their pixels. That costs a channels-last image a copy each way. This pass only splits the
+channel axis into groups instead, which costs nothing.
 """
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.values import input_shape, integers, required, sole_consumer
 
-_CHANNEL_MULTIPLE = 8  # Groups that don't fill vectors are better served by the copies.
+_CHANNEL_MULTIPLE = 8  # For groups that don't fill whole vectors, the copies are faster.
 
 
 def split_group_norms(graph: ir.Graph) -> None:

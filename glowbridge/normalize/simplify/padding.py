@@ -1,4 +1,4 @@
-"""Moves zero padding of the spatial axes into the convolution that reads it."""
+"""Folds a Pad that adds zeros to the spatial axes into the convolution that reads it."""
 
 import onnx_ir as ir
 
@@ -9,7 +9,7 @@ from glowbridge.graph.windows import auto_pad, set_pads
 
 
 def fold_padding(graph: ir.Graph) -> None:
-    # Last to first, so that a convolution takes in a whole chain of them.
+    # Go from last to first, so that a convolution absorbs a whole chain of Pads.
     for node in reversed(graph):
         amounts = pad_amounts(node) if node.op_type == "Pad" else None
         if amounts is None:

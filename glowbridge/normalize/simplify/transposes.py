@@ -1,4 +1,4 @@
-"""Merges a transpose of a transpose into one, and bypasses those that move nothing."""
+"""Merges consecutive Transposes into one, and bypasses those that move nothing."""
 
 import onnx_ir as ir
 

@@ -1,1 +1,1 @@
-"""Passes that find what a model carries from one step to the next."""
+"""The passes that find a model's state, which a bundle carries from one step to the next."""

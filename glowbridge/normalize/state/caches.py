@@ -1,7 +1,8 @@
-"""Finds the state that is a cache: each step stores one entry, at a length that it then advances.
+"""Finds the states that are key-value caches, which a back end can update in place.
 
-Nothing but that store reads the cache's input. So a call can write the entry in place: it lies past
-the length until a step succeeds, and any later call replaces it before reading it.
+Each step stores one entry at the current length, and then increments the length. Nothing but that
+store reads the cache's input. Writing in place is safe: the entry lies past the length until a step
+succeeds, and any later call overwrites it before reading it.
 """
 
 from collections import Counter
@@ -39,6 +40,7 @@ def find_caches(ctx: PassContext) -> None:
 
 
 def _counts_steps(before: ir.Value, after: ir.Value) -> bool:
+    """Returns whether `after` is `before` plus 1."""
     node = after.producer()
     if node is None or node.op_type != "Add" or before not in node.inputs:
         return False
@@ -46,7 +48,7 @@ def _counts_steps(before: ir.Value, after: ir.Value) -> bool:
 
 
 def _stored_at(before: ir.Value, after: ir.Value) -> ir.Value | None:
-    """The value that says which entry of `before` is replaced to give `after`."""
+    """Returns the scalar index, if `after` is `before` with one entry replaced."""
     node = after.producer()
     if node is None or node.op_type != "ScatterElements" or list(before.uses()) != [(node, 0)]:
         return None

@@ -1,7 +1,8 @@
-"""Turns the state of recurrent layers that start from a constant into inputs and outputs.
+"""Lifts the state of recurrent layers that start from a constant into graph inputs and outputs.
 
 The constant becomes the reset value, so a run after a reset computes what the model did. State is
-lifted if the model reads it by name, if the user asks, or if steps then equal one long run.
+lifted if the model reads it from an undeclared tensor, if the user asks for it, or if consecutive
+steps then equal one long run.
 """
 
 import shlex
@@ -63,7 +64,7 @@ def _undeclared_parts(ctx: PassContext, node: ir.Node) -> dict[str, str]:
 def _liftable(
     ctx: PassContext, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]
 ) -> list[ir.Node]:
-    """Those of `nodes` whose whole state could be lifted. The others get a notice."""
+    """Returns those of `nodes` whose whole state could be lifted. The others get a notice."""
     continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
     liftable = []
     for node in nodes:
@@ -91,6 +92,7 @@ def _liftable(
 def _choose(
     ctx: PassContext, liftable: Sequence[ir.Node], undeclared: Mapping[ir.Node, object]
 ) -> Sequence[ir.Node]:
+    """Picks the layers that `--carry-state` names, or else those that run along time."""
     asked, advice = ctx.options.carry_state, ""
     reason = "only layers that run along time carry their state"
     chosen = [node for name in asked or () for node in _named_layers(name, liftable)]
@@ -113,7 +115,7 @@ def _choose(
 
 
 def _named_layers(name: str, liftable: Sequence[ir.Node]) -> list[ir.Node]:
-    """The layers that a `--carry-state` flag names: one, those of a PyTorch module, or all."""
+    """Returns the layers that a `--carry-state` flag names: one, a PyTorch module's, or all."""
     found = [node for node in liftable if f"{node.name}/".startswith((f"{name}/", f"{name}."))]
     if not found and name != ALL_LAYERS:
         known = listing(repr(node.name) for node in liftable) or "none"
@@ -130,7 +132,7 @@ def _starts_from_a_result(node: ir.Node) -> bool:
 
 
 def _weights(node: ir.Node) -> bytes | ir.Value:
-    """Equal for the nodes that a cell in a Python loop is exported as."""
+    """Returns a key that is equal for all the nodes exported from one cell in a Python loop."""
     weights = Recurrence.of(node).state_weights
     while (source := weights.producer()) and source.op_type in ("DequantizeLinear", "Reshape"):
         weights = required(source.inputs[0])
@@ -140,7 +142,7 @@ def _weights(node: ir.Node) -> bytes | ir.Value:
 def _lift(
     ctx: PassContext, node: ir.Node, preferred_names: Mapping[str, str], names: UniqueNames
 ) -> None:
-    """`preferred_names` has a name for each part that is to be lifted."""
+    """Lifts the parts of the layer's state ("h" or "c") that `preferred_names` has a name for."""
     layer, parts = Recurrence.of(node), state_parts(node)
     first, second, _ = static_shape(layer.x)
     directions, _, hidden = static_shape(layer.state_weights)
@@ -158,7 +160,8 @@ def _lift(
         set_operand(node, start_index, start)
         ctx.graph.inputs.append(start)
         if layer.has_reverse:
-            end = start  # Its final state belongs to no later step, so the input stays as it is.
+            # A reverse layer's final state is of no use to the next step, so the input is kept.
+            end = start
         # An author who forgot to declare the inputs may well have declared the outputs.
         if (name_of(node), start_index) in ctx.undeclared_state and end.is_graph_output():
             output_name = name_of(end)

@@ -1,11 +1,14 @@
-"""The ways in which people name an input and the output that holds its next value."""
+"""Recognizes the usual names for a state input and for the output that holds its next value.
+
+Pairing uses these only where the graph itself doesn't show a pair.
+"""
 
 from glowbridge.core.wording import name_words
 
 _EARLIER = frozenset({"past", "prev", "previous", "old", "init", "initial"})
 _LATER = frozenset({"out", "output", "present", "new", "next", "updated", "final"})
 _INPUT = frozenset({"in", "input"})
-# `audio_in` and `audio_out` are no state, so that spelling needs one of these words as well.
+# `audio_in` and `audio_out` aren't state, so an in/out pair also needs one of these words.
 _STATE = frozenset(
     {"h", "c", "hx", "cx", "hidden", "cell", "state", "states", "cache", "caches"}
     | {"mem", "memory", "buffer", "history"}
@@ -13,7 +16,7 @@ _STATE = frozenset(
 
 
 def names_match(input_name: str, output_name: str) -> bool:
-    """Whether the output is named as the input's next value: `x_out`, `present`, `stateN`, `hn`."""
+    """Returns whether the output is named as the input's next value: `x_out`, `stateN`, `hn`."""
     before = name_words(input_name.replace("past_key_values", "past"))
     after = name_words(output_name.replace("present_key_values", "present"))
     stem = [word for word in before if word not in _EARLIER | _INPUT]

@@ -1,7 +1,7 @@
-"""Pairs the state that a model passes in and out itself, and reports what is left unpaired.
+"""Pairs each state input that a model has with the output that holds its next value.
 
-The user's flags come first, then the model's marks, then what the graph shows, then names. Shape
-alone never makes a pair.
+The user's flags come first, then the model's marks, then what the graph proves, then names. An
+equal shape alone never makes a pair; it only gets a notice.
 """
 
 import shlex
@@ -60,10 +60,10 @@ def pair_states(ctx: PassContext) -> None:
 
 
 def _data_inputs(graph: ir.Graph) -> set[str]:
-    """Inputs that the graph filters, for which `audio_out` is a result and not the next `audio`.
+    """Returns the inputs that hold data to process, where `audio_out` is not the next `audio`.
 
-    They are the sequence of a recurrent layer that has no state yet, or the only input of a model
-    that has layers with weights.
+    Such an input feeds the sequence of a recurrent layer that has no state yet, or is the only
+    input of a model that has layers with weights.
     """
     if len(graph.inputs) == 1:
         filters = any(node.op_type in WEIGHTED for node in graph)
@@ -80,9 +80,9 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
 
 
 def report_uncarried(ctx: PassContext) -> None:
-    """Name each input that could be state, with the flag that would make it so."""
+    """Adds a notice for each input that could be state, with the flag that would make it so."""
     if len(ctx.graph.inputs) == len(ctx.graph.outputs) == len(ctx.states) + 1:
-        return  # With these as its state, the model would take and give nothing.
+        return  # If this pair were state too, the model would have no input or output left.
     timed = ctx.options.time_axes or ctx.stream_axes
     settled_inputs = {state.input for state in ctx.states} | set(timed)
     settled_outputs = {state.output for state in ctx.states}
@@ -101,7 +101,7 @@ def _kind(value: ir.Value) -> str:
 
 
 def _matching_outputs(graph: ir.Graph) -> dict[str, list[str]]:
-    """For each input, the outputs of its shape and type that aren't just that input again."""
+    """Maps each input to the outputs of its shape and type, except for mere copies of it."""
     by_kind: dict[str, list[ir.Value]] = {}
     for output in graph.outputs:
         by_kind.setdefault(_kind(output), []).append(output)

@@ -1,7 +1,8 @@
-"""Shows from the graph that N short steps equal one long run, and along which axis of each tensor.
+"""Proves from the graph that N short steps equal one long run, and finds each tensor's time axis.
 
-The time axis is traced back from recurrent layers to the inputs, then forward through the whole
-graph. Whatever can't be shown to keep the steps apart counts as being in the way.
+The time axis is traced back from the recurrent layers to the inputs, then forward through the whole
+graph with the operators' axis rules. A layer that can't be shown to treat the time steps
+independently makes the model not streamable.
 """
 
 from collections import defaultdict
@@ -27,18 +28,20 @@ from glowbridge.normalize.state.successors import MOVES
 
 
 class _Boundary(Enum):
-    START = auto()  # state from before the first position
-    END = auto()  # made from the last position alone
+    """Marks a value that belongs to one end of the sequence, and has no time axis."""
+
+    START = auto()  # It is state from before the first position.
+    END = auto()  # It is computed from the last position alone.
 
 
-# A value's time axis, or its moment. A value that has no role is the same at all times.
+# A value's role is its time axis or its boundary. A value without a role is the same at all times.
 _Roles = dict[ir.Value, int | _Boundary]
 _MIXES = "mixes or depends on the positions of the sequence"
 _MAX_GUESSES = 16  # Each guess at the time axis takes one walk through the graph.
 
 
 class NotStreamable(Exception):
-    """The message names the first layer in the way."""
+    """The model can't be shown to stream. The message names the first layer that prevents it."""
 
 
 def _blocked_by(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
@@ -47,11 +50,12 @@ def _blocked_by(node: ir.Node, cause: str = _MIXES) -> NotStreamable:
 
 @dataclass(frozen=True)
 class TimeAxis:
-    axes: dict[str, int]  # of each input and output that has one
-    layers: list[ir.Node]  # the recurrent layers that run along it
+    axes: dict[str, int]  # The time axis of each input and output that has one.
+    layers: list[ir.Node]  # The recurrent layers that run along it.
 
 
 def find_stream_axes(ctx: PassContext) -> None:
+    """Records the time axes of a model whose recurrent layers carry state, or why it has none."""
     carried = _fed_by_state(ctx)
     if not carried or ctx.options.time_axes is not None:
         return
@@ -69,9 +73,9 @@ def find_stream_axes(ctx: PassContext) -> None:
 def find_time_axis(
     ctx: PassContext, candidates: Sequence[ir.Node], liftable: Collection[ir.Node] = ()
 ) -> TimeAxis:
-    """The one axis along which the model streams, among those that `candidates` run along.
+    """Returns the one axis along which the model streams, among those that `candidates` run along.
 
-    The `liftable` layers count as carrying their state. Raises `NotStreamable`.
+    The `liftable` layers count as carrying their state. Raises `NotStreamable` if there is none.
     """
     try:
         return _trace(ctx, candidates, liftable)
@@ -91,7 +95,7 @@ def find_time_axis(
         found.setdefault(tuple(axis.layers), axis)
     if not found:
         raise first
-    # A recurrent layer that sees one position a call is only of use if it runs along time.
+    # A recurrent layer with a sequence length of 1 is only of use if it runs along time.
     single = [axis for layers, axis in found.items() if sequence_length(layers[0]) == 1]
     best = single or list(found.values())
     if len(best) > 1:
@@ -101,7 +105,7 @@ def find_time_axis(
 
 
 def _fed_by_state(ctx: PassContext) -> list[ir.Node]:
-    """The recurrent layers whose initial state comes from state inputs."""
+    """Returns the recurrent layers whose initial state comes from state inputs."""
     names = {state.input for state in ctx.states}
     reached = {value for value in ctx.graph.inputs if value.name in names}
     for node in ctx.graph:
@@ -112,7 +116,7 @@ def _fed_by_state(ctx: PassContext) -> list[ir.Node]:
 
 
 def _trace(ctx: PassContext, guess: Sequence[ir.Node], liftable: Collection[ir.Node]) -> TimeAxis:
-    """Follow the axis that the layers in `guess` run along."""
+    """Traces the sequence axis of the layers in `guess` through the whole graph."""
     graph = ctx.graph
     tensors = {name_of(value): value for value in (*graph.inputs, *graph.outputs)}
     axes = _trace_back(graph, guess)
@@ -144,6 +148,7 @@ def _check_outputs(ctx: PassContext, roles: _Roles) -> None:
 
 
 def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, int]:
+    """Returns the axis of each earlier value that becomes the sequence axis of `layers`."""
     axes = {layer.x: int(layer.batch_first) for layer in map(Recurrence.of, layers)}
     for node in reversed(graph):
         wanted = {output: axes[output] for output in node.outputs if output in axes}
@@ -169,12 +174,13 @@ def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, in
 
 
 def _batch_axes(node: ir.Node) -> dict[ir.Value, int]:
-    """Where each output of a recurrent layer has its batch."""
+    """Maps each output of a recurrent layer to its batch axis."""
     axes = (0, 0, 0) if Recurrence.of(node).batch_first else (2, 1, 1)
     return dict(zip(node.outputs, axes, strict=False))
 
 
 def _visit(node: ir.Node, roles: _Roles) -> None:
+    """Gives the outputs of a node that isn't recurrent their roles, or raises `NotStreamable`."""
     given = {index: roles[value] for index, value in enumerate(node.inputs) if value in roles}
     timed = {index: role for index, role in given.items() if isinstance(role, int)}
     result: int | _Boundary
@@ -205,7 +211,7 @@ def _time_axis(node: ir.Node, timed: dict[int, int]) -> int:
 
 
 def _is_time_invariant(node: ir.Node, index: int, result: int | _Boundary) -> bool:
-    """Whether an operand without a role would act alike on every position of a longer sequence."""
+    """Returns whether an input without a role acts alike on all positions of a longer sequence."""
     value = node.inputs[index]
     if value is None:
         return True
@@ -222,6 +228,7 @@ def _is_time_invariant(node: ir.Node, index: int, result: int | _Boundary) -> bo
 
 
 def _takes_last(node: ir.Node, given: dict[int, int | _Boundary]) -> bool:
+    """Returns whether the node selects the last position of the time axis."""
     axis = given.get(0)
     if len(given) != 1 or not isinstance(axis, int):
         return False
@@ -234,7 +241,7 @@ def _takes_last(node: ir.Node, given: dict[int, int | _Boundary]) -> bool:
 
 
 def _visit_recurrent(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
-    """Give a recurrent layer's outputs their roles, and say whether it runs along time."""
+    """Gives a recurrent layer's outputs their roles, and returns whether it runs along time."""
     layer = Recurrence.of(node)
     time = int(layer.batch_first)
     given = [value for value in node.inputs if value in roles]
@@ -261,7 +268,7 @@ def _visit_recurrent(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
 
 
 def _rows_start_alike(node: ir.Node) -> bool:
-    """Whether a layer treats every row of its batch alike, so that the batch may be time."""
+    """Returns whether a layer treats all rows of its batch alike, so that the batch may be time."""
     batch = int(not Recurrence.of(node).batch_first)
     starts = [constant_of(value) for value in initial_state(node) if value is not None]
     alike = all(x is not None and (x == x.take([0], batch)).all() for x in starts)

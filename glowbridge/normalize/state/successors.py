@@ -1,9 +1,9 @@
-"""Finds the outputs that the graph shows to be the next value of an input.
+"""Finds an input's successors: the outputs that the graph proves to be its next value.
 
 Every element of a candidate input gets a number, which follows it through the operators that only
 move data. A recurrent layer, a shift or a scatter negates the numbers of the state that it updates.
-An output is an input's successor if it holds exactly that input's numbers, negated and in order, so
-two halves of a state that are crossed or only partly updated never pass.
+An output is an input's successor if it holds exactly that input's numbers, negated and in order. So
+a state whose halves are swapped, or that is only partly updated, never passes.
 """
 
 import math
@@ -25,11 +25,12 @@ from glowbridge.graph.values import input_shape, name_of, operand, required, sli
 # elements, and the rarer gathers and shuffles.
 MOVES = RESHAPES | {"Transpose", "Slice", "Gather", "Split", "Concat"}
 _SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
-_MAX_ELEMENTS = 1 << 27  # numbered in all; what lies past that is left to names and flags
+# At most this many elements are numbered. Larger states are paired only by names and flags.
+_MAX_ELEMENTS = 1 << 27
 
 
 def find_successors(graph: ir.Graph, candidates: Sequence[ir.Value]) -> dict[str, list[str]]:
-    """The names of each candidate's successors among the outputs."""
+    """Maps each candidate's name to the names of its successors among the outputs."""
     trace = _Trace(graph, candidates)
     for node in graph:
         trace.visit(node)
@@ -51,9 +52,11 @@ def _succeeds(later: Array, earlier: Array) -> bool:
 
 
 class _Trace:
+    """Propagates the element numbers through the graph, one node at a time."""
+
     def __init__(self, graph: ir.Graph, candidates: Sequence[ir.Value]) -> None:
         self.numbers: dict[ir.Value, Array] = {}
-        # A bit for each input that a value depends on.
+        # Each value has a bit mask of the graph inputs that it depends on.
         self._sources = {value: 1 << bit for bit, value in enumerate(graph.inputs)}
         self._room = _MAX_ELEMENTS
         first = 1
@@ -75,6 +78,7 @@ class _Trace:
             self._move(node)
 
     def _reserve(self, values: Sequence[ir.Value]) -> bool:
+        """Takes the values' elements out of the budget, and returns whether they fit."""
         size = sum(math.prod(static_shape(value)) for value in values)
         if size > self._room:
             return False
@@ -103,7 +107,7 @@ class _Trace:
             start = operand(node, start_index)
             if start in self.numbers and end_index < len(node.outputs):
                 self.numbers[node.outputs[end_index]] = -abs(self.numbers[start])
-        # Some models take the state from the last step of the sequence.
+        # Some models take the state from the last time step of the output sequence.
         steps = node.outputs[0]
         if not layer.has_reverse and layer.initial_h in self.numbers and self._reserve([steps]):
             self.numbers[steps] = np.zeros(static_shape(steps), np.int32)
@@ -111,7 +115,7 @@ class _Trace:
             by_step[-1:] = -abs(self.numbers[layer.initial_h])
 
     def _updated_by(self, node: ir.Node) -> ir.Value | None:
-        """The numbered value of which the node makes a shifted or scattered copy with new data."""
+        """Returns the numbered value that the node shifts or scatters new data into, if any."""
         if node.op_type in _SCATTERS:
             found = required(node.inputs[0]), node.inputs[1:]
         elif not (shift := _drop_after_joining(node) or _join_after_dropping(node)):
@@ -125,11 +129,12 @@ class _Trace:
         return state if has_new_data or (self.numbers[state] < 0).all() else None
 
 
-_Update = tuple[ir.Value, Sequence[ir.Value | None]]  # the state, and the data that enters it
+# It holds the state, and the data that enters it.
+_Update = tuple[ir.Value, Sequence[ir.Value | None]]
 
 
 def _drop_after_joining(node: ir.Node) -> _Update | None:
-    """`concat(state, new)[-n:]`, or `concat(new, state)[:n]` if that keeps some of the state."""
+    """Matches `concat(state, new)[-n:]`, or `concat(new, state)[:n]` if that keeps some state."""
     join = required(node.inputs[0]).producer() if node.op_type == "Slice" else None
     if join is None or join.op_type != "Concat":
         return None
@@ -142,7 +147,7 @@ def _drop_after_joining(node: ir.Node) -> _Update | None:
 
 
 def _join_after_dropping(node: ir.Node) -> _Update | None:
-    """`concat(state[k:], new)` or `concat(new, state[:-k])`."""
+    """Matches `concat(state[k:], new)` or `concat(new, state[:-k])`."""
     if node.op_type != "Concat":
         return None
     for end, new_data in ((0, node.inputs[1:]), (-1, node.inputs[:-1])):
@@ -155,7 +160,10 @@ def _join_after_dropping(node: ir.Node) -> _Update | None:
 
 
 def _kept(cut: ir.Node, join: ir.Node) -> tuple[range, int]:
-    """The unbroken part of a Concat's axis that a Slice keeps, if any, and the axis's size."""
+    """Returns the contiguous part of a Concat's axis that a Slice keeps, and the axis's size.
+
+    The part is empty if the Slice does anything else.
+    """
     shape = input_shape(cut)
     axis = join.attributes.get_int("axis", 0) % len(shape)
     ranges = {at: range(shape[at])[taken] for at, taken in (slice_ranges(cut) or {}).items()}

@@ -1,4 +1,4 @@
-"""Convolutions. Glow's have two spatial axes, and get their padding as numbers."""
+"""Glow rules for Conv and ConvTranspose. Glow needs two spatial axes and explicit padding."""
 
 from dataclasses import replace
 
@@ -32,7 +32,8 @@ def _transposed_convolution(layer: Layer) -> Tensor:
     lengths = layer.shape[2:]
     windows, _ = read_windows(layer.node, layer.input(1).shape[2:])
     axes = range(4 - len(lengths), 4)
-    for axis, window in zip(axes, windows, strict=True):  # Glow takes no stride past the kernel
+    # Glow takes no stride that is larger than the kernel.
+    for axis, window in zip(axes, windows, strict=True):
         weights = pad(weights, axis, 0, max(window.stride - window.taps, 0))
     attributes = image_attributes(
         [replace(w, taps=max(w.taps, w.stride), pad=0) for w in windows], [0, 0]

@@ -1,4 +1,4 @@
-"""Operators that are one formula of their broadcast inputs."""
+"""Glow rules for element-wise operators. Those that Glow lacks are written as formulas."""
 
 import functools
 import math
@@ -19,7 +19,7 @@ _NATIVE = (
     *("Not", "Reciprocal", "Sigmoid", "Sin", "Sqrt", "Tanh"),
 )
 _LARGEST = float(np.finfo(FLOAT).max)
-_LONGEST_PRODUCT = 8  # whole powers up to this are multiplied out
+_LONGEST_PRODUCT = 8  # Whole powers up to this are written as products.
 
 
 def _chain(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -54,12 +54,12 @@ def _selu(
 
 
 def log1p(x: Tensor) -> Tensor:
-    """Of a number that isn't negative. `1 + x` loses a small one, where the series doesn't."""
+    """Computes log(1 + x) for x >= 0. A small x takes the series, since `1 + x` would lose it."""
     return (x < 2e-3).where(x - x * x * 0.5, (x + 1).map("Log"))
 
 
 def _round(x: Tensor) -> Tensor:
-    """Halves go to the even neighbour."""
+    """Rounds halves to even."""
     below = x.map("Floor")
     excess, is_odd = x - below, (below * 0.5).map("Floor") * 2 < below
     return below + ((excess > 0.5) | excess.equals(0.5) & is_odd).cast(FLOAT)
@@ -71,7 +71,7 @@ def _remainder(x: Tensor, y: Tensor, fmod: int = 0) -> Tensor:
 
 
 def _float_remainder(x: Tensor, y: Tensor) -> Tensor:
-    """It has the sign of `x`. Only by a whole power of two is every step of this exact."""
+    """Computes C's `fmod`, which is exact this way only if `y` is a whole power of two."""
     known = y.content
     if known is None or (abs(np.frexp(known)[0]) != 0.5).any() or (abs(known) < 1).any():
         raise unsupported("the exact remainder of floats, unless by a constant 1, 2, 4 and so on")
@@ -149,6 +149,7 @@ def _cast(layer: Layer) -> Tensor:
 
 
 def _bound(layer: Layer, index: int, limit: float) -> Tensor | None:
+    """Returns one of Clip's bounds, or None if it is absent or equals `limit`."""
     bound = layer.optional(index)
     is_limit = bound is not None and bound.content is not None and bound.content.item() == limit
     return None if is_limit else bound
@@ -167,7 +168,7 @@ def _clip(layer: Layer) -> Tensor:
 
 @rule("IsNaN", "IsInf")
 def _is_not_finite(layer: Layer) -> Tensor:
-    """Only the test that PyTorch's attention makes, for a row that is masked throughout."""
+    """Supports only the test that PyTorch's attention makes for a fully masked row."""
     softmax = layer.input(0).before_reshape().value.producer()
     if layer.node.op_type != "IsNaN" or softmax is None or softmax.op_type != "Softmax":
         raise Refusal(

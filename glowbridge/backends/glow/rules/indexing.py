@@ -1,4 +1,4 @@
-"""Reading and writing at positions that another tensor gives."""
+"""Glow rules for the gathers, the scatters and OneHot. Run-time indices are checked by guards."""
 
 import math
 
@@ -21,7 +21,7 @@ def _gather(layer: Layer) -> Tensor:
 
 
 def _element_positions(layer: Layer) -> Tensor:
-    """Where in the flattened data each index along one axis points."""
+    """Converts indices along one axis into positions in the flattened data."""
     x, indices, axis = layer.input(0), layer.input(1), layer.axis(0)
     corner = tuple(map(slice, ops.replace_axis(indices.shape, axis, 1)))
     stride = math.prod(x.shape[axis + 1 :])
@@ -29,7 +29,7 @@ def _element_positions(layer: Layer) -> Tensor:
 
 
 def _row_positions(layer: Layer) -> tuple[Tensor, int]:
-    """Which row of the data each tuple of indices means, and how many rows there are."""
+    """Converts each tuple of indices into a row of the data, and returns the row count too."""
     x, tuples, batch_rank = layer.input(0), layer.input(1), layer.attribute("batch_dims", 0)
     count = math.prod(x.shape[:batch_rank])
     batch_shape = x.shape[:batch_rank] + (1,) * (tuples.rank - batch_rank)

@@ -1,4 +1,4 @@
-"""What a rule sees of a node, and the table of rules."""
+"""Defines the `Layer` that a Glow rule is given, and the table that `@rule` fills."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from glowbridge.graph.values import constant, dtype_of, name_of, operand, requir
 
 @dataclass(frozen=True)
 class Guard:
-    """Values that are checked at run time, and which of them failed."""
+    """A run-time check of indices or divisors. `failed` is true for each bad element."""
 
     layer: str
     failed: Tensor
-    check: IndexCheck | None = None  # None for a divisor
+    check: IndexCheck | None = None  # It is None for a divisor.
 
     @property
     def status(self) -> Status:
@@ -34,7 +34,7 @@ def unsupported(what: str) -> Refusal:
 
 
 def read(builder: Builder, values: Mapping[ir.Value, ir.Value], original: ir.Value) -> Tensor:
-    """What stands for a value of the network in the new graph."""
+    """Returns the lowered graph's tensor for a value of the network, with constants narrowed."""
     dtype = computed_type(dtype_of(original))
     value = values[original]
     content = constant_of(value)
@@ -47,14 +47,16 @@ def read(builder: Builder, values: Mapping[ir.Value, ir.Value], original: ir.Val
 
 @dataclass(frozen=True)
 class Layer:
+    """A node of the network, with its inputs as tensors of the lowered graph."""
+
     node: ir.Node
     builder: Builder
-    values: Mapping[ir.Value, ir.Value]  # from the network's values to the new graph's
+    values: Mapping[ir.Value, ir.Value]  # Maps the network's values to the lowered graph's.
     guards: list[Guard]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the first output."""
+        """The shape of the first output."""
         return static_shape(self.node.outputs[0])
 
     @property
@@ -68,7 +70,7 @@ class Layer:
         return None if operand(self.node, index) is None else self.input(index)
 
     def constant_input(self, index: int, role: str) -> Array | None:
-        """An operand that must be constant, unless it is absent."""
+        """Returns the contents of an input that must be constant, or None if it is absent."""
         value = operand(self.node, index)
         content = None if value is None else constant_of(self.values[value])
         if value is not None and content is None:
@@ -83,7 +85,10 @@ class Layer:
         return int(self.attribute("axis", default)) % self.input(0).rank
 
     def checked_indices(self, indices: Tensor, length: int) -> Tensor:
-        """Indices into `length` rows, none negative. One outside them is noted and reads row 0."""
+        """Returns non-negative indices into `length` rows.
+
+        An index that is out of range fails a guard, and reads row 0.
+        """
         lowest = lowest_index(self.node, length)
         if (known := indices.content) is not None:
             if known.min() < lowest or known.max() >= length:
@@ -95,7 +100,7 @@ class Layer:
         return (indices + (indices < 0).cast(INT) * length) * (~failed).cast(INT)
 
     def divisor(self) -> Tensor:
-        """The second operand. An integer zero is noted, or if it is known now refused."""
+        """Returns the second input, guarded against integer zeros. Refuses a constant zero."""
         divisor = self.input(1)
         if divisor.dtype == INT and divisor.content is None:
             self.guards.append(Guard(name_of(self.node), divisor.equals(0)))
@@ -109,6 +114,7 @@ def computed_at_run_time(role: str) -> Refusal:
 
 
 def _input_behind(indices: Tensor) -> str | None:
+    """Returns the name of the graph input that the indices are a cast or a reshape of, if any."""
     value = indices.value
     while (producer := value.producer()) is not None and producer.op_type in ("Cast", "Reshape"):
         value = required(producer.inputs[0])
@@ -120,7 +126,7 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(*op_types: str) -> Callable[[Rule], Rule]:
-    """Register a rule. Its results need the right elements in order; they are reshaped for it."""
+    """Registers a rule. Its results need only the right elements in order, as they are reshaped."""
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types, function))

@@ -1,4 +1,4 @@
-"""Operators that rearrange elements in a way that is known before the model runs."""
+"""Glow rules for the operators that rearrange elements in a way that is known at compile time."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""Softmax and the normalizations."""
+"""Glow rules for Softmax, LogSoftmax and the normalization layers."""
 
 from collections.abc import Collection
 
@@ -21,7 +21,7 @@ def _softmax(layer: Layer) -> Tensor:
     powers = shifted.map("Exp")
     if layer.node.op_type == "Softmax":
         return powers / reduce("Sum", powers, [1])
-    # The total less the 1 of one maximum, which would swallow a confident row's other terms.
+    # Sum all terms but one maximum's 1, which would swamp the others in a confident row.
     is_lower = shifted < 0
     maxima = reduce("Sum", (~is_lower).cast(FLOAT), [1])
     ties = (maxima > 1).where(maxima - 1, 0)
@@ -33,7 +33,7 @@ def _inverse_deviation(layer: Layer, variance: Tensor) -> Tensor:
 
 
 def _standardize(layer: Layer, axes: Collection[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The standardized input, its mean and its inverse deviation."""
+    """Returns the standardized input, its mean and its inverse standard deviation."""
     average = mean(layer.input(0), axes)
     centred = layer.input(0) - average
     inverse = _inverse_deviation(layer, mean(centred * centred, axes))

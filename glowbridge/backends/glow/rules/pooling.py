@@ -1,4 +1,8 @@
-"""Pooling. Glow's has two spatial axes, and ignores `ceil_mode` and `dilations`."""
+"""Glow rules for pooling.
+
+Glow's pools have two spatial axes, and ignore `ceil_mode` and `dilations`. The forms that they
+can't express become a gather and a reduction along each axis.
+"""
 
 import math
 
@@ -14,12 +18,12 @@ from glowbridge.graph.windows import Window, read_windows
 
 
 def _taps(window: Window, count: int) -> Array:
-    """The places that each of `count` windows reads, from the start of the padding."""
+    """Returns the positions that each of `count` windows reads, from the start of the padding."""
     return np.add.outer(np.arange(count) * window.stride, np.arange(window.taps) * window.dilation)
 
 
 def slide(kind: str, x: Tensor, axis: int, window: Window, count: int) -> Tensor:
-    """The Sum or Max of `count` windows along one axis."""
+    """Returns the Sum or Max of each of `count` windows along one axis."""
     after = window.span(count) - window.pad - x.shape[axis]
     padded = pad(x, axis, window.pad, after, -math.inf if kind == "Max" else 0)
     windows = take(padded, axis, _taps(window, count))

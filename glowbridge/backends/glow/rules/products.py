@@ -1,4 +1,4 @@
-"""Matrix products. Glow multiplies floats, of two axes or of three with equal batches."""
+"""Glow rules for MatMul and Gemm. Glow multiplies floats in 2-D, or in 3-D with equal batches."""
 
 import math
 

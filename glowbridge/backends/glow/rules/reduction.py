@@ -1,4 +1,4 @@
-"""Reductions. Glow takes one axis at a time, and sums only floats."""
+"""Glow rules for reductions and CumSum. Glow reduces one axis at a time, and sums only floats."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from glowbridge.graph.values import integers
 
 
 def reduce(kind: str, x: Tensor, axes: Collection[int]) -> Tensor:
-    """The Sum, Prod, Max or Min over `axes`, which stay with a length of 1."""
+    """Returns the Sum, Prod, Max or Min over `axes`, which are kept with a length of 1."""
     if x.dtype == BOOL:
         return reduce(kind, x.cast(FLOAT), axes).cast(BOOL)
     if not x.size:
@@ -34,6 +34,7 @@ def reduce(kind: str, x: Tensor, axes: Collection[int]) -> Tensor:
 
 
 def _reduce_middle(kind: str, x: Tensor) -> Tensor:
+    """Reduces axis 1 of three, by repeated halving where Glow has no operator for it."""
     if kind in ("Max", "Min") or (kind, x.dtype) == ("Sum", FLOAT):
         return x.emit(f"Reduce{kind}", integers([1]))
     combine = operator.add if kind == "Sum" else operator.mul
@@ -49,7 +50,7 @@ def mean(x: Tensor, axes: Collection[int]) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: Collection[int]) -> Tensor:
-    # A finite shift, so that a row of infinities doesn't become NaN.
+    # The shift is kept finite, so that a row of infinities doesn't become NaN.
     shift = reduce("Max", x, axes).maximum(-1e38).minimum(1e38)
     return reduce("Sum", (x - shift).map("Exp"), axes).map("Log") + shift
 
@@ -85,7 +86,7 @@ def _reduction(layer: Layer) -> Tensor:
 @rule("ArgMax", "ArgMin")
 def _position_of_extreme(layer: Layer) -> Tensor:
     x, op_type = as_3d(layer.input(0), layer.axis(0)), layer.node.op_type
-    if x.dtype == INT:  # which floats can't all tell apart
+    if x.dtype == INT:  # Floats can't tell all int32 values apart.
         x, op_type = x.equals(reduce(op_type.removeprefix("Arg"), x, [1])).cast(FLOAT), "ArgMax"
     from_end = layer.attribute("select_last_index")
     found = (flip(x, 1) if from_end else x).emit(op_type, axis=1).emit("Cast", to=ir.DataType.INT32)
@@ -94,6 +95,7 @@ def _position_of_extreme(layer: Layer) -> Tensor:
 
 @rule("CumSum")
 def _running_sum(layer: Layer) -> Tensor:
+    """Computes a prefix sum in log2(length) shifted additions."""
     x, axis = layer.input(0), layer.constant_input(1, "axis")
     assert axis is not None
     x = as_3d(x, int(axis.item()) % x.rank)

@@ -1,7 +1,7 @@
-"""Resize, one axis at a time, as weighted sums of gathered rows.
+"""The Glow rule for Resize, which takes weighted sums of gathered rows, one axis at a time.
 
-Glow's own has one coordinate mode and one way to round. The rows and weights for any other are
-found by resizing a probe with ONNX Runtime.
+Glow's own Resize has one coordinate mode and one way to round. The rows and weights for any mode
+are found by resizing a probe tensor with ONNX Runtime.
 """
 
 import functools
@@ -17,7 +17,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.values import constant, integers
 
-_LONGEST_INTERPOLATED = 4096  # the probe is a square of this side
+_LONGEST_INTERPOLATED = 4096  # The probe is an identity matrix of the axis's length.
 
 
 @rule("Resize")
@@ -43,7 +43,7 @@ def _resize(layer: Layer) -> Tensor:
 
 
 def _probe(layer: Layer, rows: Array, length: int, scale: float | None) -> Array:
-    """Each of the rows, resized as the layer resizes one axis."""
+    """Resizes each of the rows to `length`, in the way that the layer resizes one axis."""
     size: list[ir.Value | None] = [None, integers([len(rows), length])]
     if scale is not None:
         size = [constant([1, scale], FLOAT)]
@@ -55,7 +55,7 @@ def _probe(layer: Layer, rows: Array, length: int, scale: float | None) -> Array
 
 
 def _interpolate(x: Tensor, axis: int, weights: Array) -> Tensor:
-    """`weights[i, j]` is the share of old row `i` in new row `j`."""
+    """Mixes the rows of an axis. `weights[i, j]` is the share of old row `i` in new row `j`."""
     used = np.argsort(weights == 0, axis=0, kind="stable")[: (weights != 0).sum(axis=0).max()]
     columns = np.arange(weights.shape[1])
     terms = (

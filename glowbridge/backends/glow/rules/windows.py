@@ -1,4 +1,4 @@
-"""Glow's convolutions and pools take exactly two spatial axes; this adapts 1-D ones to that."""
+"""Adapts 1-D convolutions and pools to Glow's, which take exactly two spatial axes."""
 
 from collections.abc import Sequence
 
@@ -7,12 +7,12 @@ from glowbridge.graph.windows import Window
 
 
 def as_image(x: Tensor) -> Tensor:
-    """With two spatial axes, where it has one."""
+    """Gives a tensor with one spatial axis a height of 1."""
     return x if x.rank == 4 else x.reshape((*x.shape[:2], 1, x.shape[2]))
 
 
 def image_attributes(windows: Sequence[Window], end_pads: Sequence[int]) -> dict[str, list[int]]:
-    """The attributes for one or two windows over `as_image`."""
+    """Returns the ONNX attributes for one or two windows over a tensor from `as_image`."""
     both = [Window(), *windows][-2:]
     attributes = {
         "kernel_shape": [window.taps for window in both],
