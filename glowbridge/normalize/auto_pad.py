@@ -141,7 +141,7 @@ def _pool_in_runtime(mode: str, axes: Sequence[_Axis], ceil_mode: bool) -> _Padd
         amount = 0 if mode == "VALID" else axis.same_padding(axis.window.taps)
         count = axis.windows(amount, ceil_mode)
         if count < 1 or amount < -1 or count != axis.windows(max(amount, 0), ceil_mode):
-            return None  # No explicit padding gives that.
+            return None  # No explicit padding gives the shape that ONNX Runtime does.
         before, _ = split_padding(max(amount, 0), mode)
         starts_in_padding = (count - 1) * axis.window.stride >= axis.size + before
         sizes.append(count - starts_in_padding)

@@ -18,7 +18,7 @@ class PassContext:
     states: list[State] = field(default_factory=list)
     # The state inputs whose paired output the graph proves to be their next value.
     proven_states: set[str] = field(default_factory=set)
-    # It is empty unless the model streams.
+    # The time axis of each input and output. It is empty unless the model streams.
     stream_axes: dict[str, int] = field(default_factory=dict)
     allows_short_steps: bool = False
     unlifted_layers: dict[str, int] = field(default_factory=dict)

@@ -113,7 +113,7 @@ def _across(
             order = permutation(node)
             yield other, order[axis] if known is node.outputs[0] else order.index(axis)
         elif axis is not None and node.op_type == "Reshape":
-            # Converters move a single channel with a Reshape.
+            # Converters transpose an image of one channel with a Reshape.
             rest = list(static_shape(known))
             if rest.pop(axis) == 1:
                 for place in (_FIRST, _LAST):

@@ -30,7 +30,7 @@ def copy_aliased_reshapes(graph: ir.Graph) -> None:
         if len(operands) != 1 or node.op_type in _OUT_OF_PLACE:
             continue
         [source] = operands
-        # This is a graph input or output, which only a Cast touches.
+        # An int64 value is a graph input or output, which only a Cast touches.
         if dtype_of(result) == np.int64:
             continue
         is_reshape = node.op_type == "Reshape" and not source.is_graph_input()
@@ -47,7 +47,7 @@ def copy_aliased_reshapes(graph: ir.Graph) -> None:
 
 
 def prevent_bias_folding(graph: ir.Graph) -> None:
-    """Does arithmetic between a 4-D tensor and a constant of several elements in five axes.
+    """Reshapes 4-D arithmetic with a non-scalar constant to five axes.
 
     Glow takes any 4-D constant after a convolution to be one number for each channel, and folds it.
     """

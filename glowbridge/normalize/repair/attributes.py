@@ -72,6 +72,6 @@ def _meanings(numbers: list[int], rank: int, neutral: int, sides: int) -> set[tu
         return {(*alike,) * rank * sides} if is_shorthand else set()
     if sides > 1 or len(numbers) != rank + 2 or numbers[0] != neutral:
         return set()
-    # The batch and the channels are counted too, with the channels first or last.
+    # The list includes the batch and channel axes, with the channels either first or last.
     splits = ((numbers[1], numbers[2:]), (numbers[-1], numbers[1:-1]))
     return {tuple(spatial) for channels, spatial in splits if channels == neutral}

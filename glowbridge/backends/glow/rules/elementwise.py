@@ -159,7 +159,7 @@ def _bound(layer: Layer, index: int, limit: float) -> Tensor | None:
 def _clip(layer: Layer) -> Tensor:
     x, low, high = layer.input(0), _bound(layer, 1, -math.inf), _bound(layer, 2, math.inf)
     known = [b.content.item() for b in (low, high) if b is not None and b.content is not None]
-    # Glow merges clips in a row as if their ranges overlapped, which those around 0 do.
+    # Glow merges consecutive Clips as if their ranges overlapped, which is true if both contain 0.
     if x.dtype == FLOAT and len(known) == 2 and known[0] <= 0 < known[1]:
         return _clamp(x, *known)
     x = x if low is None else x.maximum(low)
