@@ -5,7 +5,7 @@ mutable region, and activations by the planner.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from glowbridge.backends.builtin.ir.calls import Call
@@ -58,7 +58,8 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
         record.PlannedBuffer(offset=offset, size=block.size, first=block.first, last=block.last)
         for block, offset in zip(blocks, activations.offsets, strict=True)
     )
-    recorded = record.Plan(calls=_describe(calls, offsets), buffers=buffers, peak=activations.peak)
+    described = tuple(_describe(calls, offsets))
+    recorded = record.Plan(calls=described, buffers=buffers, peak=activations.peak)
     return Regions(offsets, constants, mutable_size, activations, recorded)
 
 
@@ -70,22 +71,19 @@ def _check_size(what: str, size: int) -> None:
         )
 
 
-def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> tuple[record.PlannedCall, ...]:
+def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> Iterator[record.PlannedCall]:
     """Describe the calls for the manifest. Shared weights count for their first user."""
     counted: set[int] = set()
-    described = []
     for call in calls:
         sizes = {offsets[v.buffer]: v.buffer.nbytes for v in call.views() if v.is_constant}
-        described.append(
-            record.PlannedCall(
-                layers=call.layers,
-                kernel=call.kernel,
-                multiply_adds=call.multiply_adds,
-                weights=sum(size for offset, size in sizes.items() if offset not in counted),
-            )
+        weights = sum(size for offset, size in sizes.items() if offset not in counted)
+        yield record.PlannedCall(
+            layers=call.layers,
+            kernel=call.kernel,
+            multiply_adds=call.multiply_adds,
+            weights=weights,
         )
         counted.update(sizes)
-    return tuple(described)
 
 
 def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[int, int]]]:

@@ -1,11 +1,10 @@
 """The pass that reorders independent primitives to lower peak memory, for `--optimize size`."""
 
-from collections import Counter
-from collections.abc import Iterable
+from itertools import accumulate
 
 from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import Buffer, View
+from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.options import BuildOptions
 
 
@@ -33,11 +32,8 @@ def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive
         needs[primitive] = fence + [last_writer[b] for b in touched if b in last_writer]
         written = [view.buffer for view in primitive.writes()]
         last_writer.update(dict.fromkeys(written, primitive))
-        if (
-            isinstance(primitive, ControlFlow)
-            or not written
-            or any(buffer.alias_of for buffer in written)
-        ):
+        updates_cache = any(buffer.alias_of for buffer in written)
+        if isinstance(primitive, ControlFlow) or not written or updates_cache:
             needs[primitive] += since_fence
             fence, since_fence = [primitive], []
         else:
@@ -63,18 +59,13 @@ def _depth_first(
 
 
 def _peak_bytes(order: list[Primitive]) -> int:
-    uses = [_activations(primitive.reads() + primitive.writes()) for primitive in order]
-    total = Counter(buffer for used in uses for buffer in used)
-    seen: Counter[Buffer] = Counter()
-    live = peak = 0
-    for used in uses:
-        live += sum(buffer.nbytes for buffer in used if not seen[buffer])
-        peak = max(peak, live)
-        for buffer in used:
-            seen[buffer] += 1
-            live -= buffer.nbytes * (seen[buffer] == total[buffer])
-    return peak
-
-
-def _activations(views: Iterable[View]) -> set[Buffer]:
-    return {view.buffer for view in views if view.buffer.role == "activation"}
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
+    for index, primitive in enumerate(order):
+        for view in primitive.reads() + primitive.writes():
+            if view.buffer.role == "activation":
+                lifetimes[view.buffer] = lifetimes.get(view.buffer, (index,))[0], index
+    changes = [0] * (len(order) + 1)
+    for buffer, (first, last) in lifetimes.items():
+        changes[first] += buffer.nbytes
+        changes[last + 1] -= buffer.nbytes
+    return max(accumulate(changes))

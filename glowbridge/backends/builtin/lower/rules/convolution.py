@@ -60,9 +60,8 @@ def _emit_convolution(
     for axis, window in enumerate(windows):
         live = _live_taps(window, x.shape[1 + axis], out.shape[1 + axis])
         weights = weights.slice(axis, live)
-        trimmed.append(
-            replace(window, taps=len(live), pad=window.pad - live.start * window.dilation)
-        )
+        pad = window.pad - live.start * window.dilation
+        trimmed.append(replace(window, taps=len(live), pad=pad))
     if not weights.size:
         build.store(out, bias_term or Literal(out.dtype, 0))
         return
@@ -147,13 +146,11 @@ def _transposed_convolution(layer: Layer) -> View:
         for outer in itertools.product(*outer_phases):
             part, taps = wide.slice(-1, columns), batch_weights
             for axis, phase in enumerate(outer):
-                part = part.slice(
-                    1 + axis, range(phase.remainder, lengths[axis], windows[axis].stride)
-                )
+                outputs = range(phase.remainder, lengths[axis], windows[axis].stride)
+                part = part.slice(1 + axis, outputs)
                 taps = taps.slice(axis, phase.taps)
-            _emit_convolution(
-                build, part, x, taps, batch_bias, [p.window for p in (*outer, batch[0])], groups
-            )
+            phase_windows = [p.window for p in (*outer, batch[0])]
+            _emit_convolution(build, part, x, taps, batch_bias, phase_windows, groups)
 
     for axis, (start, end) in enumerate(zip(starts, ends, strict=True), start=1):
         out = out.slice(axis, range(start, end))
@@ -162,11 +159,10 @@ def _transposed_convolution(layer: Layer) -> View:
 
 def _phases(window: Window) -> list[_Phase]:
     common = math.gcd(window.stride, window.dilation)
+    phase_of_tap = [t * window.dilation % window.stride for t in range(window.taps)]
     phases = []
     for remainder in range(window.stride):
-        landing = [
-            t for t in range(window.taps) if t * window.dilation % window.stride == remainder
-        ]
+        landing = [t for t, phase in enumerate(phase_of_tap) if phase == remainder]
         last = max(landing, default=0)
         taps = range(last, min(landing, default=1) - 1, -(window.stride // common))
         pad = last * window.dilation // window.stride - window.pad // window.stride

@@ -37,10 +37,8 @@ def _dft(layer: Layer) -> View:
 @rule("STFT")
 def _stft(layer: Layer) -> View:
     build, x, window = layer.build, layer.float_input(0), layer.optional_input(2)
-    hop, length = (
-        layer.integers(1)[0],
-        layer.integers(3, [window.size if window else x.shape[1]])[0],
-    )
+    hop = layer.integers(1)[0]
+    length = layer.integers(3, [window.size if window else x.shape[1]])[0]
     if hop < 1 or not 0 < length <= x.shape[1] or (window and window.shape != (length,)):
         raise invalid_layer(f"its window and its frames of {length} don't fit its signal {x.shape}")
     shape = (x.shape[0], (x.shape[1] - length) // hop + 1, x.shape[2])

@@ -19,16 +19,8 @@ from glowbridge.backends.builtin.lower.rules import integer_products
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
-from glowbridge.graph.integer_layers import (
-    DOMAIN,
-    SOFTMAX_SHIFT,
-    LookupTable,
-    QuantizedAdd,
-    QuantizedProduct,
-    QuantizedSoftmax,
-    ZeroPointAndClamp,
-    parameters_of,
-)
+from glowbridge.graph import integer_layers as layers
+from glowbridge.graph.integer_layers import DOMAIN, SOFTMAX_SHIFT, QuantizedProduct
 from glowbridge.graph.windows import read_windows
 
 _T = TypeVar("_T")
@@ -36,7 +28,7 @@ _MAX_COMPOSED = 16  # consecutive lookup tables that are merged into one
 
 
 def _parameters(node: ir.Node, kind: type[_T]) -> _T:
-    parameters = parameters_of(node)
+    parameters = layers.parameters_of(node)
     assert isinstance(parameters, kind)
     return parameters
 
@@ -79,14 +71,14 @@ def _average(layer: Layer) -> View:
     return _requantized(layer, build.reshape(sums, layer.shape))
 
 
-def _clamped(layer: Layer, clamp: ZeroPointAndClamp, result: Expr) -> View:
+def _clamped(layer: Layer, clamp: layers.ZeroPointAndClamp, result: Expr) -> View:
     """Add the output's zero point to `result`, and clamp it to the output's range."""
     return layer.map(i.clamp(i.add_constant(result, clamp.zero_point), clamp, layer.dtype))
 
 
 @rule(f"{DOMAIN}.Sum")
 def _weighted_sum(layer: Layer) -> View:
-    record = _parameters(layer.node, QuantizedAdd)
+    record = _parameters(layer.node, layers.QuantizedAdd)
     terms = zip(layer.inputs, record.multipliers, strict=True)
     total = functools.reduce(i.ADD, (i.MULTIPLY(i.int_cast(load(x)), m) for x, m in terms))
     offset = (1 << (record.shift - 1)) - int(np.dot(record.zero_points, record.multipliers))
@@ -113,12 +105,12 @@ def _lookup(layer: Layer) -> View:
 
 def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
     assert node.inputs[0] is not None
-    return node.inputs[0], _parameters(node, LookupTable).results
+    return node.inputs[0], _parameters(node, layers.LookupTable).results
 
 
 @rule(f"{DOMAIN}.Softmax")
 def _softmax(layer: Layer) -> View:
-    record, build = _parameters(layer.node, QuantizedSoftmax), layer.build
+    record, build = _parameters(layer.node, layers.QuantizedSoftmax), layer.build
     x, axes = layer.input(0), [layer.axis(-1)]
     peak = build.reduce(i.MAX, -128, i.int_cast(load(x)), x.shape, axes)
     power = f.cast(_table_load(record.powers, load(peak) - i.int_cast(load(x))), INT64)

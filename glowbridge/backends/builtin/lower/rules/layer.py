@@ -80,10 +80,7 @@ class Layer:
 
     def is_used(self, index: int) -> bool:
         """Return whether anything reads this output."""
-        outputs = self.node.outputs
-        return index < len(outputs) and bool(
-            outputs[index].uses() or outputs[index].is_graph_output()
-        )
+        return any(y.uses() or y.is_graph_output() for y in self.node.outputs[index : index + 1])
 
     @property
     def shape(self) -> Shape:

@@ -35,9 +35,8 @@ def batched_matmul(build: Builder, a: View, b: View) -> View:
         shape = (*batch, rows, columns, depth)
         return build.reduce(ADD, 0, term, shape, [len(shape) - 1]).at(-1, 0)
     out = allocate((*batch, rows, columns), FLOAT)
-    build.emit(
-        MatMul(out, a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns)))
-    )
+    a, b = a.broadcast((*batch, rows, depth)), b.broadcast((*batch, depth, columns))
+    build.emit(MatMul(out, a, b))
     return out
 
 

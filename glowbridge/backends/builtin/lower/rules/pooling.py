@@ -83,18 +83,14 @@ def _average_pool(layer: Layer) -> View:
     if all(whole) and set(layer.shape[2:]) == {1}:
         return layer.map(reduce_mean(layer.build, load(x), x.shape, range(2, x.rank)))
 
-    counts = []
+    counts, includes_padding = [], layer.attribute("count_include_pad", 0)
     for axis, (window, end_pad) in enumerate(zip(windows, end_pads, strict=True), start=2):
         low, high = 0, x.shape[axis]
-        if layer.attribute("count_include_pad", 0):
+        if includes_padding:
             low, high = -window.pad, high + end_pad
         starts = np.arange(layer.shape[axis]) * window.stride
         positions = np.add.outer(starts, window.positions(0))
-        if (
-            layer.attribute("count_include_pad", 0)
-            and window.dilation > 1
-            and positions.max() >= high
-        ):
+        if includes_padding and window.dilation > 1 and positions.max() >= high:
             raise UnsupportedError(
                 "ONNX and its runtime disagree on a dilated window that overhangs the padding",
                 "Export the model with count_include_pad or ceil_mode off",

@@ -55,9 +55,8 @@ def _top_k(layer: Layer) -> list[View]:
 def _arg_extreme(layer: Layer) -> View:
     build, x, axis = layer.build, layer.input(0), layer.axis(0)
     from_end = layer.attribute("select_last_index", 0)
-    found = _arg_extreme_first(
-        build, x.flip(axis) if from_end else x, axis, layer.node.op_type == "ArgMax"
-    )
+    is_max = layer.node.op_type == "ArgMax"
+    found = _arg_extreme_first(build, x.flip(axis) if from_end else x, axis, is_max)
     if from_end:
         found = build.map(SUBTRACT(x.shape[axis] - 1, load(found)), found.shape)
     return build.reshape(found, layer.shape)
@@ -81,9 +80,8 @@ def _cumulative(layer: Layer) -> View:
 
     x = (x.flip(axis) if reverse else x).slice(axis, range(x.shape[axis] - skipped))
     out = allocate(x.shape, x.dtype, x.memory_order)
-    build.emit(
-        Scan(out.move_axis(axis, -1), x.move_axis(axis, -1), combine, expr=Argument(x.dtype))
-    )
+    rows = out.move_axis(axis, -1), x.move_axis(axis, -1)
+    build.emit(Scan(*rows, combine, expr=Argument(x.dtype)))
     margins = [(skipped if other == axis else 0, 0) for other in range(x.rank)]
     out = build.pad(out, margins, constant(np.array(identity, x.dtype)))
     return out.flip(axis) if reverse else out
