@@ -44,9 +44,9 @@ def derived_node(
     origin: ir.Node,
     operator: str,
     operands: Sequence[ir.Value | None],
-    shape: Sequence[int] | None = None,
     dtype: DTypeLike | None = None,
     attributes: Mapping[str, Any] | None = None,
+    shape: Sequence[int] | None = None,
 ) -> ir.Node:
     """Makes a node that does part of the work of `origin`, and is in no graph yet.
 

@@ -27,9 +27,6 @@ from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
 from glowbridge.pipeline.building import build_files, recipe_for
 from glowbridge.quantize import (
-    REAL_SAMPLE_LIMITS,
-    SEEDED_SAMPLE_LIMITS,
-    STRICT_LIMITS,
     Accuracy,
     Comparison,
     Grade,
@@ -86,8 +83,6 @@ class QuantizationJob:
                 f"the model's input {min(quantized)!r} is quantized already; leave --quantize out"
             )
         self._samples = _samples(original, options)
-        is_seeded = self._samples.description == "seeded"
-        self._limits = SEEDED_SAMPLE_LIMITS if is_seeded else REAL_SAMPLE_LIMITS
         progress("quantizing")
         self._quantizer = Quantizer(original.network, options, self._samples.calibration)
         proto, own_notices = self._quantizer.quantized()
@@ -111,10 +106,8 @@ class QuantizationJob:
         if runs_here(TARGETS[read_manifest(folder).target]):
             return self._accuracy(runtime.load(folder).run, "the bundle")
         # An emulator would take long over all the samples.
-        with _host_build(self.result.loaded, self._progress) as (host_bundle, _):
-            return self._accuracy(
-                runtime.load(host_bundle).run, "the bundle, built for this machine,"
-            )
+        with _host_build(self.result.loaded, self._progress) as (built, _):
+            return self._accuracy(runtime.load(built).run, "the bundle, built for this machine,")
 
     def require_accuracy(self, accuracy: Accuracy) -> None:
         """Refuses a model below the limits, unless the user accepts the loss."""
@@ -134,7 +127,7 @@ class QuantizationJob:
     def _accuracy(self, run: Run, what: str) -> Accuracy:
         samples = self._samples
         self._progress("comparing with the float model")
-        outputs = [found.check(self._limits) for found in self._compare(run, self.result)]
+        outputs = [found.check(samples.limits) for found in self._compare(run, self.result)]
         self._progress("ranking the layers")
         layers = self._quantizer.rank_layers(samples.evaluation)
         keep_float = []
@@ -166,11 +159,7 @@ class QuantizationJob:
             model = QuantizedModel.of(self._original, quantizer.quantized()[0], quantizer.kept)
         except ModelError:  # Nothing is left to quantize.
             return Grade.FAILS
-        found = self._compare(open_model(model.network), model)
-        if any(output.check(self._limits).shortfall for output in found):
-            return Grade.FAILS
-        is_close = any(output.check(STRICT_LIMITS).shortfall for output in found)
-        return Grade.PASSES if is_close else Grade.HAS_MARGIN
+        return Grade.of(self._compare(open_model(model.network), model), self._samples.limits)
 
     def _compare(self, run: Run, model: QuantizedModel) -> list[Comparison]:
         if self._options.int8_io:

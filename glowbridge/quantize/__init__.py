@@ -7,15 +7,11 @@ measures what that costs. `fusion/` applies to any QDQ model, whoever quantized 
 from glowbridge.quantize.accuracy import Accuracy, Comparison, LayerLoss, compare_outputs
 from glowbridge.quantize.execution import Run, open_model
 from glowbridge.quantize.fusion import fuse_qdq
-from glowbridge.quantize.limits import REAL_SAMPLE_LIMITS, SEEDED_SAMPLE_LIMITS, STRICT_LIMITS
 from glowbridge.quantize.mixed_precision import Grade, find_layers_to_keep
 from glowbridge.quantize.quantizer import Quantizer
 from glowbridge.quantize.samples import Samples, read_samples
 
 __all__ = [
-    "REAL_SAMPLE_LIMITS",
-    "SEEDED_SAMPLE_LIMITS",
-    "STRICT_LIMITS",
     "Accuracy",
     "Comparison",
     "Grade",

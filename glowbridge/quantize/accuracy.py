@@ -88,9 +88,8 @@ class Accuracy(BaseModel):
             if output.shortfall
         ]
         flags = " ".join(f"--keep-float {shlex.quote(layer)}" for layer in self.keep_float)
-        return (
-            [*found, f"it is within the limits on these samples with: {flags}"] if flags else found
-        )
+        advice = f"it is within the limits on these samples with: {flags}"
+        return [*found, advice] if flags else found
 
 
 def result_names(network: Network) -> list[str]:

@@ -58,11 +58,8 @@ class ErrorStats:
         """The same ratio without the output's mean, since a large offset hides any noise."""
         variance = self.signal - self.total**2 / max(self.count, 1)
         varies = self.count >= _MIN_VALUES_FOR_VARIANCE and variance > 1e-12 * self.signal
-        return (
-            self.noise / variance
-            if varies and self.noise > self.count * _MIN_NOTICEABLE_ERROR**2
-            else 0
-        )
+        is_noticeable = self.noise > self.count * _MIN_NOTICEABLE_ERROR**2
+        return self.noise / variance if varies and is_noticeable else 0
 
     @property
     def zeroed_channels(self) -> float:

@@ -7,6 +7,9 @@ It runs when a quantized model is below the accuracy limits. The error suggests 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
+from glowbridge.quantize.accuracy import Comparison
+from glowbridge.quantize.limits import STRICT_LIMITS, AccuracyLimits
+
 _MAX_ROUNDS = 8  # Each round doubles the number of kept layers.
 _MAX_RECHECKED = 8
 
@@ -17,6 +20,13 @@ class Grade(IntEnum):
     FAILS = 0
     PASSES = 1
     HAS_MARGIN = 2
+
+    @classmethod
+    def of(cls, outputs: Sequence[Comparison], limits: AccuracyLimits) -> "Grade":
+        if any(output.check(limits).shortfall for output in outputs):
+            return cls.FAILS
+        is_close = any(output.check(STRICT_LIMITS).shortfall for output in outputs)
+        return cls.PASSES if is_close else cls.HAS_MARGIN
 
 
 def find_layers_to_keep(

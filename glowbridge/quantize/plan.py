@@ -34,20 +34,13 @@ class IntegerLayer:
 
 
 @dataclass(frozen=True)
-class WeightOnlyLayer:
-    """A layer that computes in float from int8 weights."""
-
-    node: ir.Node
-    outer: ir.Node  # the loop or branch that contains the node, or else the node itself
-    weights: list[Weights]
-
-
-@dataclass(frozen=True)
 class Plan:
     """The layers to quantize, and the parameters of every activation with a bounded range."""
 
     integer_layers: list[IntegerLayer]
-    weight_only_layers: list[WeightOnlyLayer]
+    # The int8 weights of float layers. Each comes after its layer and the top-level node that
+    # holds that layer, which is a loop, a branch, or else the layer itself.
+    weight_only: list[tuple[ir.Node, ir.Node, Weights]]
     params: dict[ir.Value, QuantizationParameters]
 
 
@@ -55,15 +48,15 @@ def make_plan(
     graph: ir.Graph, selection: Selection, ranges: Mapping[str, Range], kept: Collection[str]
 ) -> Plan:
     weight_only = [
-        WeightOnlyLayer(node, outer, weights)
+        (node, outer, weights)
         for outer in graph
         for node in (outer, *(node for inner in subgraphs(outer) for node in inner.all_nodes()))
         if node not in selection.roles and node.name not in kept
-        if (weights := [w for w in weights_of(node) if _is_smaller_as_int8(node, w)])
+        for weights in weights_of(node)
+        if _is_smaller_as_int8(node, weights)
     ]
-    return Plan(
-        _integer_layers(selection, kept), weight_only, _assign_parameters(graph, selection, ranges)
-    )
+    params = _assign_parameters(graph, selection, ranges)
+    return Plan(_integer_layers(selection, kept), weight_only, params)
 
 
 def _is_smaller_as_int8(node: ir.Node, weights: Weights) -> bool:
@@ -92,11 +85,7 @@ def _integer_layers(selection: Selection, kept: Collection[str]) -> list[Integer
         if role in (Role.PRODUCT, Role.BIAS):
             # A float consumer reads the exact sums. One that `--keep-float` names reads the
             # quantized output instead, so that keeping it leaves its neighbours as they were.
-            consumers = [
-                consumer
-                for consumer in consumers
-                if consumer in selection.roles or consumer.name in kept
-            ]
+            consumers = [n for n in consumers if n in selection.roles or n.name in kept]
         return result.is_graph_output() or bool(consumers)
 
     layers: list[IntegerLayer] = []

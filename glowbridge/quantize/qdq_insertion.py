@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
@@ -18,7 +19,7 @@ from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import constant, name_of, required
 from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.plan import IntegerLayer, Plan
-from glowbridge.quantize.weights import Weights, dequantize_node
+from glowbridge.quantize.weights import Weights
 
 _INT8 = ir.DataType.INT8
 
@@ -45,11 +46,8 @@ class QdqInserter:
         self._integer_nodes = {node for layer in plan.integer_layers for node in layer.nodes}
         for layer in plan.integer_layers:
             self._quantize_integer_layer(layer)
-        for weight_only in plan.weight_only_layers:
-            for weights in weight_only.weights:
-                self._quantize_weights(
-                    weight_only.node, weights, weights.scales(), weight_only.outer
-                )
+        for node, outer, weights in plan.weight_only:
+            self._quantize_weights(node, weights, weights.scales(), outer)
 
     def make_input_int8(self, graph: ir.Graph, index: int) -> None:
         """Replaces a float input with its int8 form, for `--int8-io`."""
@@ -81,18 +79,17 @@ class QdqInserter:
         head = layer.nodes[0]
         for node, value in layer.operands:
             if (content := constant_of(value)) is None:
-                self._connect(head, node, value, self._quantize_activation(value))
+                rounded = self._quantize_activation(value)
             else:
-                self._connect(
-                    head, node, value, insert_before(node, _quantize_constant(value, content))
-                )
+                params = Range.of(content).params
+                dequantize = _dequantize(value, params.quantize(content, np.int8), params)
+                rounded = insert_before(node, dequantize)
+            self._connect(head, node, value, rounded)
         if layer.weights and layer.bias:
             self._quantize_weights_and_bias(layer, layer.weights, *layer.bias)
         elif layer.weights:
             self._quantize_weights(head, layer.weights, layer.weights.scales(), head)
-        self.fake_quants[head] += [
-            FakeQuant(value, self._quantize_result(value)) for value in layer.results
-        ]
+        self.fake_quants[head] += [FakeQuant(x, self._quantize_result(x)) for x in layer.results]
         if layer.only_moves:  # The ranking attributes this noise to its neighbours.
             del self.fake_quants[head]
 
@@ -107,7 +104,7 @@ class QdqInserter:
         self._quantize_weights(head, weights, scales, head)
         scales = scales * input_scale
         integers = np.rint(bias / scales).astype(np.int32)
-        rounded = dequantize_node(name_of(exact), integers, scales, bias.ndim - 1)
+        rounded = _dequantize(exact, integers, _symmetric(scales), bias.ndim - 1)
         self._connect(head, adder, exact, insert_before(adder, rounded))
 
     def _quantize_weights(
@@ -115,7 +112,9 @@ class QdqInserter:
     ) -> None:
         key = weights.value, weights.axis, scales.tobytes()
         if key not in self._weights:
-            self._weights[key] = insert_before(outer, weights.dequantize_node(scales))
+            integers, params = weights.quantize(scales), _symmetric(scales)
+            dequantize = _dequantize(weights.value, integers, params, weights.axis)
+            self._weights[key] = insert_before(outer, dequantize)
         self._connect(node, node, weights.value, self._weights[key])
 
     def _quantize_result(self, value: ir.Value) -> ir.Value:
@@ -130,22 +129,19 @@ class QdqInserter:
         """Inserts the tensor's QDQ pair once, and returns the dequantized value."""
         if value not in self._activations:
             name, shape = name_of(value), static_shape(value)
-            operands = _parameter_constants(self._params[value], name)
-            integers = new_node("QuantizeLinear", [value, *operands], f"{name}/int8", shape, _INT8)
-            real = new_node(
-                "DequantizeLinear", [*integers.outputs, *operands], f"{name}/real", shape
-            )
-            insert_after(value, [integers, real])
+            operands = _constants(self._params[value], name, np.int8)
+            quantize = new_node("QuantizeLinear", [value, *operands], f"{name}/int8", shape, _INT8)
+            operands = [*quantize.outputs, *operands]
+            real = new_node("DequantizeLinear", operands, f"{name}/real", shape)
+            insert_after(value, [quantize, real])
             self._activations[value] = real.outputs[0]
         return self._activations[value]
 
-    def _connect(
-        self, head: ir.Node, consumer: ir.Node, exact: ir.Value, rounded: ir.Value
-    ) -> None:
-        """Makes `consumer` read `rounded` instead of `exact`, on account of the layer `head`."""
-        for index, value in enumerate(consumer.inputs):
+    def _connect(self, head: ir.Node, node: ir.Node, exact: ir.Value, rounded: ir.Value) -> None:
+        """Makes `node` read `rounded` instead of `exact`, on account of the layer `head`."""
+        for index, value in enumerate(node.inputs):
             if value is exact:
-                consumer.replace_input_with(index, rounded)
+                node.replace_input_with(index, rounded)
         self.fake_quants[head].append(FakeQuant(exact, rounded))
 
 
@@ -155,16 +151,19 @@ def _integers_of(rounded: ir.Value) -> ir.Value:
     return required(dequantize.inputs[0])
 
 
-def _quantize_constant(value: ir.Value, content: Array) -> ir.Node:
-    """Quantizes a constant per tensor, and returns its DequantizeLinear."""
-    name, params = name_of(value), Range.of(content).params
-    integers = constant(params.quantize(content, np.int8), name=f"{name}/int8")
-    operands = [integers, *_parameter_constants(params, name)]
-    return new_node("DequantizeLinear", operands, f"{name}/real", content.shape)
+def _symmetric(scales: Array) -> QuantizationParameters:
+    return QuantizationParameters(scales, np.zeros(scales.shape))
 
 
-def _parameter_constants(params: QuantizationParameters, name: str) -> list[ir.Value]:
-    return [
-        constant(params.scale, np.float32, f"{name}/scale"),
-        constant(params.zero_point, np.int8, f"{name}/zero_point"),
-    ]
+def _dequantize(
+    exact: ir.Value, integers: Array, params: QuantizationParameters, axis: int | None = None
+) -> ir.Node:
+    """Makes the DequantizeLinear that replaces the constant `exact`, given its integers."""
+    name, dtype = name_of(exact), integers.dtype
+    operands = [constant(integers, name=f"{name}/{dtype}"), *_constants(params, name, dtype)]
+    return new_node("DequantizeLinear", operands, f"{name}/real", integers.shape, axis=axis)
+
+
+def _constants(params: QuantizationParameters, name: str, dtype: DTypeLike) -> list[ir.Value]:
+    scale = constant(params.scale, np.float32, f"{name}/scale")
+    return [scale, constant(params.zero_point, dtype, f"{name}/zero_point")]

@@ -48,15 +48,12 @@ def role_of(
         return Role.PRODUCT
     tensors = activations(node)
     if moved := moved_operands(node):
-        return (
-            Role.MOVE
-            if tensors and set(tensors) <= set(moved) and _are_quantizable(moved)
-            else None
-        )
+        is_move = tensors and set(tensors) <= set(moved) and _are_quantizable(moved)
+        return Role.MOVE if is_move else None
     if not tensors or not _are_quantizable(quantized_operands(node, Role.ARITHMETIC)):
         return None
     before = tensors[0].producer()
-    if len(tensors) == 1 and before is not None and before in earlier and sole_consumer(tensors[0]):
+    if len(tensors) == 1 and before and before in earlier and sole_consumer(tensors[0]):
         if node.op_type in ("Relu", "Clip") and earlier[before] is not Role.LOOKUP:
             return Role.CLAMP
         if earlier[before] is Role.PRODUCT and _adds_bias(node, before):

@@ -17,6 +17,7 @@ from glowbridge.core.wording import listing, spell_dims
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
+from glowbridge.quantize.limits import REAL_SAMPLE_LIMITS, SEEDED_SAMPLE_LIMITS, AccuracyLimits
 
 _HOLD_OUT_EVERY = 5
 _FEW_SAMPLES = 20
@@ -33,6 +34,10 @@ class Samples:
     description: str  # where the evaluation samples come from, such as "held-out"
     notices: Sequence[str] = ()
     has_outliers: bool = False
+
+    @property
+    def limits(self) -> AccuracyLimits:
+        return SEEDED_SAMPLE_LIMITS if self.description == "seeded" else REAL_SAMPLE_LIMITS
 
 
 def read_samples(
@@ -67,9 +72,7 @@ def read_samples(
     held = _held_out(count, in_order=any(state.input not in stacks for state in network.states))
     calibration = [sample for at, sample in enumerate(samples) if at not in held]
     evaluation = [samples[at] for at in held]
-    return Samples(
-        calibration, evaluation, "held-out", notices + outliers, has_outliers=bool(outliers)
-    )
+    return Samples(calibration, evaluation, "held-out", notices + outliers, bool(outliers))
 
 
 def _outlier_notice(name: str, stack: Array) -> str | None:

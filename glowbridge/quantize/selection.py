@@ -69,27 +69,22 @@ def select_layers(
 
 def _select(allowed: list[ir.Node], inputs: set[ir.Value]) -> Selection:
     int8 = inputs | {activations(node)[0] for node in allowed if is_product(node)}
-    selection = Selection()
+    roles: dict[ir.Node, Role] = {}
+    lookup_inputs: dict[ir.Value, ir.Value] = {}
     for node in allowed:
         tensors = activations(node)
-        if int8.issuperset(tensors) and (
-            role := role_of(node, selection.roles, selection.lookup_inputs)
-        ):
-            selection.roles[node] = role
+        if int8.issuperset(tensors) and (role := role_of(node, roles, lookup_inputs)):
+            roles[node] = role
             int8.update(node.outputs)
             if role is Role.LOOKUP:
-                selection.lookup_inputs[node.outputs[0]] = selection.lookup_inputs.get(
-                    tensors[0], tensors[0]
-                )
-    _drop_unprofitable(selection.roles)
-    return selection
+                lookup_inputs[node.outputs[0]] = lookup_inputs.get(tensors[0], tensors[0])
+    _drop_unprofitable(roles)
+    return Selection(roles, lookup_inputs)
 
 
 def _masks_scores(node: ir.Node, ranges: Mapping[str, Range]) -> bool:
-    is_scores = any(consumer.op_type == "Softmax" for consumer in node.successors())
-    return (
-        is_scores and node.op_type == "Add" and ranges[name_of(node.outputs[0])].low < _MASKED_SCORE
-    )
+    is_scores = node.op_type == "Add" and any(n.op_type == "Softmax" for n in node.successors())
+    return is_scores and ranges[name_of(node.outputs[0])].low < _MASKED_SCORE
 
 
 def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:

@@ -57,9 +57,7 @@ def rank_layers(
 
 def _loss(errors: ErrorStats) -> float:
     """Returns the noise-to-signal ratio, but at least 1 if too many channels become zero."""
-    return max(
-        errors.noise_to_signal, float(errors.zeroed_channels >= REAL_SAMPLE_LIMITS.zeroed_channels)
-    )
+    return max(errors.noise_to_signal, float(errors.zeroed_channels >= REAL_SAMPLE_LIMITS.zeroed))
 
 
 def _cost(network: Network) -> int:

@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.editor import new_node
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.traits import operator_info
-from glowbridge.graph.values import constant, name_of, required
+from glowbridge.graph.values import required
 
 _MAX_LEVEL = 127
 _MIN_SCALE = 2.0**-60  # Its product with an activation's scale must be a normal float.
@@ -51,21 +50,10 @@ class Weights:
         least = largest / input_scale / _MAX_BIAS
         return np.asarray(np.maximum(self.scales(), least), np.float32)
 
-    def dequantize_node(self, scales: Array) -> ir.Node:
-        """Quantizes the weights, and returns their DequantizeLinear."""
+    def quantize(self, scales: Array) -> Array:
         trailing = (1,) * (self.array.ndim - self.axis - 1)
         levels = np.rint(self.array / scales.reshape(-1, *trailing)).clip(-_MAX_LEVEL, _MAX_LEVEL)
-        return dequantize_node(name_of(self.value), levels.astype(np.int8), scales, self.axis)
-
-
-def dequantize_node(name: str, levels: Array, scales: Array, axis: int) -> ir.Node:
-    """Makes the DequantizeLinear of a constant that is quantized symmetrically along `axis`."""
-    operands = [
-        constant(levels, name=f"{name}/{levels.dtype}"),
-        constant(scales, name=f"{name}/scale"),
-        constant(np.zeros(scales.shape, levels.dtype), name=f"{name}/zero_point"),
-    ]
-    return new_node("DequantizeLinear", operands, f"{name}/real", levels.shape, axis=axis)
+        return np.asarray(levels, np.int8)
 
 
 def weights_of(node: ir.Node) -> list[Weights]:

@@ -31,7 +31,7 @@ def splat_scalars(graph: ir.Graph) -> None:
             number = constant_of(value)
             if number is not None and _can_splat(number, node.op_type):
                 sizes, fill = [integers(shape)], {"value": ir.tensor(number.reshape(1))}
-                splat = derived_node(node, "ConstantOfShape", sizes, shape, number.dtype, fill)
+                splat = derived_node(node, "ConstantOfShape", sizes, number.dtype, fill)
                 node.replace_input_with(index, insert_before(node, splat))
 
 

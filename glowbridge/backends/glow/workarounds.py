@@ -61,9 +61,9 @@ def prevent_bias_folding(graph: ir.Graph) -> None:
         index = next((index for index, table in enumerate(tables) if table is None), 0)
         x = required(node.inputs[index])
         raised = (1,) * (5 - len(static_shape(x))) + static_shape(x)
-        before = derived_node(node, "Reshape", [x, integers(raised)], raised)
+        before = derived_node(node, "Reshape", [x, integers(raised)], shape=raised)
         node.replace_input_with(index, insert_before(node, before))
-        after = derived_node(node, "Reshape", [None, integers(shape)], shape)
+        after = derived_node(node, "Reshape", [None, integers(shape)], shape=shape)
         result.shape = ir.Shape((1, *shape))
         _insert_on_output(node, after, operand_count=1)
 

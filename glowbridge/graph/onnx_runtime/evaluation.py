@@ -1,7 +1,8 @@
 """Evaluates one node on constant inputs with ONNX Runtime. The builder folds constants with it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,8 +13,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.onnx_runtime.session import session_options
-from glowbridge.graph.schemas import Refusal, anonymous_proto
+from glowbridge.graph.schemas import BASE_OPSET, Refusal, anonymous_proto
 from glowbridge.graph.traits import RESHAPES
+from glowbridge.graph.values import constant
 
 _LOAD_ERRORS = (runtime_errors.NotImplemented, runtime_errors.InvalidGraph, runtime_errors.Fail)
 _RUN_ERRORS = (runtime_errors.InvalidArgument, runtime_errors.RuntimeException, runtime_errors.Fail)
@@ -69,3 +71,11 @@ def _session(model: bytes) -> onnxruntime.InferenceSession | None:
         )
     except _LOAD_ERRORS:
         return None
+
+
+def evaluate_operator(
+    operator: str, operands: Sequence[Array | None], attributes: Mapping[str, Any]
+) -> list[Array] | None:
+    """Like `evaluate`, for an operator with one output that is not a node of any graph."""
+    values = [None if array is None else constant(array) for array in operands]
+    return evaluate(ir.node(operator, values, attributes, version=BASE_OPSET), operands)

@@ -6,12 +6,12 @@ Each rule computes a layer's fixed-point parameters and emits the integer layer,
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node
 from glowbridge.graph.integer_layers import (
     SOFTMAX_SHIFT,
     FixedPointMultiplier,
@@ -20,11 +20,10 @@ from glowbridge.graph.integer_layers import (
     QuantizedSoftmax,
 )
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.onnx_runtime.evaluation import evaluate
-from glowbridge.graph.schemas import BASE_OPSET
-from glowbridge.graph.values import constant, integers_of, operand, required
+from glowbridge.graph.onnx_runtime.evaluation import evaluate_operator
+from glowbridge.graph.values import integers_of, operand
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.quantized_values import (
+from glowbridge.quantize.fusion.values import (
     CannotFuse,
     OutputSpec,
     QuantizedValue,
@@ -51,11 +50,9 @@ def emit_scaled_sum(
     if shift < _MIN_SUM_SHIFT:
         raise CannotFuse("the steps of its result are far finer than those of its operands")
     zeros = tuple(int(term.params.zero_point) for _, term in terms)
-    parameters = QuantizedAdd(
-        zeros, tuple(round(x * 2**shift) for x in factors), shift, output.clamp
-    )
-    operands = [term.integers for _, term in terms]
-    return context.integer_layer(node, "Sum", operands, output, parameters, shape=shape)
+    multipliers = tuple(round(x * 2**shift) for x in factors)
+    layer = derived_node(node, "Sum", [x.integers for _, x in terms], output.dtype, shape=shape)
+    return context.emit(layer, QuantizedAdd(zeros, multipliers, shift, output.clamp))
 
 
 def _add(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
@@ -69,35 +66,26 @@ def _add(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
 def _multiply(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     a, b = map(context.activation, node.inputs)
     factor = FixedPointMultiplier.of(a.params.scale * b.params.scale / output.scale)
-    parameters = QuantizedProduct(
-        (a.params.zero_point, b.params.zero_point), _NO_BIAS, factor, output.clamp
-    )
-    return context.integer_layer(node, "Mul", [a.integers, b.integers], output, parameters)
+    zeros = a.params.zero_point, b.params.zero_point
+    layer = derived_node(node, "Mul", [a.integers, b.integers], output.dtype)
+    return context.emit(layer, QuantizedProduct(zeros, _NO_BIAS, factor, output.clamp))
 
 
 def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     x = context.activation(node.inputs[0])
     shape = static_shape(x.integers)
     axes = _averaged_axes(node, shape)
-    attributes: dict[str, Any]
-    if axes is None:
-        operator, attributes, counts = (
-            "AveragePool",
-            dict(node.attributes),
-            _window_divisors(node, shape),
-        )
-    else:
-        operator, counts = "ReduceMean", np.array(math.prod(shape[axis] for axis in axes))
-        attributes = {"axes": axes, "keepdims": int(node.attributes.get_int("keepdims") != 0)}
-    if counts.max() > _MAX_TERMS:
+    counts = _window_divisors(node, shape) if axes is None else math.prod(shape[a] for a in axes)
+    if np.max(counts) > _MAX_TERMS:
         raise CannotFuse("its sums could overflow 32 bits")
-    parameters = QuantizedProduct(
-        (x.params.zero_point,),
-        _NO_BIAS,
-        FixedPointMultiplier.of(x.params.scale / output.scale / counts),
-        output.clamp,
-    )
-    return context.integer_layer(node, operator, [x.integers], output, parameters, attributes)
+    if axes is None:
+        layer = derived_node(node, "AveragePool", [x.integers], output.dtype, node.attributes)
+    else:
+        attributes = {"axes": axes, "keepdims": int(node.attributes.get_int("keepdims") != 0)}
+        layer = derived_node(node, "ReduceMean", [x.integers], output.dtype, attributes)
+    zeros = (x.params.zero_point,)
+    factor = FixedPointMultiplier.of(x.params.scale / output.scale / counts)
+    return context.emit(layer, QuantizedProduct(zeros, _NO_BIAS, factor, output.clamp))
 
 
 def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
@@ -117,10 +105,9 @@ def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
 def _window_divisors(pool: ir.Node, shape: tuple[int, ...]) -> Array:
     """Returns what each window's sum is divided by, found by pooling a tensor of ones."""
     ones = np.ones((1, 1, *shape[2:]), np.float32)
-    window: dict[str, Any] = {k: a for k, a in pool.attributes.items() if k != "count_include_pad"}
-    summing = ir.node("LpPool", [constant(ones)], {**window, "p": 1}, version=BASE_OPSET)
-    averaging = ir.node("AveragePool", [constant(ones)], pool.attributes, version=BASE_OPSET)
-    sums, averages = evaluate(summing, [ones]), evaluate(averaging, [ones])
+    window = {k: a for k, a in pool.attributes.items() if k != "count_include_pad"}
+    sums = evaluate_operator("LpPool", [ones], {**window, "p": 1})
+    averages = evaluate_operator("AveragePool", [ones], pool.attributes)
     result = static_shape(pool.outputs[0])[2:]
     if not (sums and averages and sums[0].shape[2:] == averages[0].shape[2:] == result):
         raise CannotFuse("ONNX and its runtime disagree on its windows")
@@ -130,13 +117,13 @@ def _window_divisors(pool: ir.Node, shape: tuple[int, ...]) -> Array:
 def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     x = context.activation(node.inputs[0])
     gain = round(2**SOFTMAX_SHIFT / output.scale)
-    length = static_shape(required(node.inputs[0]))[node.attributes.get_int("axis", -1)]
+    length = static_shape(x.integers)[node.attributes.get_int("axis", -1)]
     # Each power is rounded, and all of those errors together must stay below half a level.
     if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
         raise CannotFuse("the steps of its result are too fine for the length of its axis")
     powers = np.rint(np.exp(-x.params.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
-    parameters = QuantizedSoftmax(powers, gain, output.clamp)
-    return context.integer_layer(node, "Softmax", [x.integers], output, parameters, node.attributes)
+    layer = derived_node(node, "Softmax", [x.integers], output.dtype, node.attributes)
+    return context.emit(layer, QuantizedSoftmax(powers, gain, output.clamp))
 
 
 FUSION_RULES: dict[str, Callable[[FusionContext, ir.Node, OutputSpec], ir.Value]] = {

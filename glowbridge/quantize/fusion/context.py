@@ -4,12 +4,9 @@ It knows which float values have an exact integer form, checks a layer's operand
 nodes under unique names.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.cleanup import UniqueNames
@@ -17,10 +14,8 @@ from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.integer_layers import DOMAIN, PARAMETERS, LayerParameters
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES
-from glowbridge.graph.values import constant, dtype_of, name_of
-from glowbridge.quantize.fusion.quantized_values import CannotFuse, OutputSpec, QuantizedValue
-
-Shape = tuple[int, ...]
+from glowbridge.graph.values import constant, dtype_of, name_of, operand
+from glowbridge.quantize.fusion.values import CannotFuse, QuantizedValue
 
 
 class FusionContext:
@@ -37,50 +32,30 @@ class FusionContext:
             map(name_of, (*graph.inputs, *graph.initializers.values(), *results))
         )
 
-    def constant(self, content: Array) -> ir.Value:
+    def constant(self, content: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
         """Adds an initializer with a unique name."""
-        value = constant(content, name=self._names.claim("glowbridge.constant"))
+        value = constant(content, dtype, self._names.claim("glowbridge.constant"))
         self.graph.register_initializer(value)
         return value
 
-    def add(
-        self,
-        layer: ir.Node,
-        operator: str,
-        operands: Sequence[ir.Value | None],
-        dtype: DTypeLike,
-        attributes: Mapping[str, Any] | None = None,
-        shape: Shape | None = None,
-    ) -> ir.Node:
-        """Inserts a node that does part of the work of `layer`, by default with its shapes."""
-        node = derived_node(layer, operator, operands, shape, dtype, attributes)
+    def insert(self, node: ir.Node) -> ir.Value:
+        """Inserts a new node, names its outputs, and returns the first of them."""
         for value in node.outputs:
-            value.name = self._names.claim(f"{layer.name}/{operator}")
+            value.name = self._names.claim(f"{node.name}/{node.op_type}")
         assert self.insertion_point is not None
-        insert_before(self.insertion_point, node)
-        return node
+        return insert_before(self.insertion_point, node)
 
-    def integer_layer(
-        self,
-        layer: ir.Node,
-        operator: str,
-        operands: Sequence[ir.Value],
-        output: OutputSpec,
-        parameters: LayerParameters,
-        attributes: Mapping[str, Any] | None = None,
-        shape: Shape | None = None,
-    ) -> ir.Value:
-        """Inserts an integer layer for `layer`, and returns its output."""
-        node = self.add(layer, operator, operands, output.dtype, attributes, shape)
+    def emit(self, node: ir.Node, parameters: LayerParameters) -> ir.Value:
+        """Inserts a new node as an integer layer, and returns its output."""
         node.domain, node.meta[PARAMETERS] = DOMAIN, parameters
-        return node.outputs[0]
+        return self.insert(node)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Replaces `old` everywhere with `new`, which takes over its name."""
         producer = old.producer()
         assert producer is not None
         if new.producer() is None or new.uses() or new.is_graph_output():
-            new = self.add(producer, "Identity", [new], dtype_of(new)).outputs[0]
+            new = self.insert(derived_node(producer, "Identity", [new], dtype_of(new)))
         new.name, old.name = old.name, self._names.claim("glowbridge.replaced")
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
@@ -112,3 +87,10 @@ class FusionContext:
         if content is None:
             return None
         return found.params.dequantize(content, np.float64) if found else content.astype(np.float64)
+
+    def bias(self, product: ir.Node) -> Array:
+        """Returns the real bias of a convolution or a Gemm, which is a scalar 0 if it has none."""
+        bias = self.real_constant(product.inputs[2]) if operand(product, 2) else np.zeros(())
+        if bias is None:
+            raise CannotFuse("its bias is only known at run time")
+        return bias

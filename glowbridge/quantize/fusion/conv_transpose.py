@@ -13,11 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.values import operand, required
+from glowbridge.graph.values import required
 from glowbridge.graph.windows import auto_pad
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.quantized_values import CannotFuse, QuantizedValue
+from glowbridge.quantize.fusion.values import CannotFuse, QuantizedValue
 
 
 def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.Node]:
@@ -26,25 +27,21 @@ def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.N
     context.activation(x)
     batch, filters, *sizes = result
     strides, pads = _window(node, len(sizes))
-    bias = context.real_constant(node.inputs[2]) if operand(node, 2) else np.zeros(filters)
-    if bias is None:
-        raise CannotFuse("its bias is only known at run time")
+    bias = context.bias(node)
     integers, *params = _split_into_phases(context.eight_bit_operand(node.inputs[1]), strides)
     nodes: list[ir.Node] = []
 
     def add(operator: str, shape: Sequence[int], *given: Any, **attributes: Any) -> ir.Value:
-        operands = [
-            v if isinstance(v, ir.Value) else context.constant(np.asarray(v)) for v in given
-        ]
-        nodes.append(context.add(node, operator, operands, np.float32, attributes, tuple(shape)))
-        return nodes[-1].outputs[0]
+        operands = [v if isinstance(v, ir.Value) else context.constant(v) for v in given]
+        nodes.append(derived_node(node, operator, operands, np.float32, attributes, shape))
+        return context.insert(nodes[-1])
 
     # Each position of the Conv gives a whole stride of outputs. The final Slice crops the excess.
     given, axes = static_shape(x)[2:], range(len(sizes))
     lengths = [max(-(-(pads[a] + sizes[a]) // strides[a]), given[a]) for a in axes]
     margins = [taps - 1 for taps in integers.shape[2:]] + [lengths[a] - given[a] for a in axes]
     weights = add("DequantizeLinear", integers.shape, integers, *params, axis=0)
-    biases = np.tile(bias, math.prod(strides)).astype(np.float32)
+    biases = np.resize(bias, len(integers)).astype(np.float32)
     y = add("Conv", (batch, len(integers), *lengths), x, weights, biases, pads=margins)
     shape = [batch, *strides, filters, *lengths]
     y = add("Reshape", shape, y, shape)
@@ -72,18 +69,14 @@ def _window(node: ir.Node, rank: int) -> tuple[list[int], list[int]]:
     return list(attributes.get_ints("strides", [1] * rank)), pads
 
 
-def _split_into_phases(
-    weights: QuantizedValue, strides: Sequence[int]
-) -> tuple[Array, Array, Array]:
+def _split_into_phases(weights: QuantizedValue, strides: Sequence[int]) -> tuple[Array, ...]:
     """Returns the Conv's weights, and the scale and the zero point of each of its filters."""
     content = constant_of(weights.integers)
     if content is None:
         raise CannotFuse("its weights are only known at run time")
     channels, filters, *taps = content.shape
-    if any(
-        a.ndim and a.shape[-1 - len(taps) :] != (filters, *[1] * len(taps))
-        for a in astuple(weights.params)
-    ):
+    per_filter = (filters, *[1] * len(taps))
+    if any(a.ndim and a.shape[-len(per_filter) :] != per_filter for a in astuple(weights.params)):
         raise CannotFuse("the scale of its weights varies along the sum")
     scale, zero = (np.resize(a, filters * math.prod(strides)) for a in astuple(weights.params))
 
@@ -94,8 +87,5 @@ def _split_into_phases(
     split = padded.reshape(channels, filters, *np.ravel([counts, strides], order="F"))
     tap_axes = tuple(range(2, split.ndim, 2))
     phased = np.flip(split, tap_axes).transpose(*(axis + 1 for axis in tap_axes), 1, 0, *tap_axes)
-    return (
-        phased.reshape(-1, channels, *counts),
-        scale.astype(np.float32),
-        zero.astype(padded.dtype),
-    )
+    integers = phased.reshape(-1, channels, *counts)
+    return integers, scale.astype(np.float32), zero.astype(content.dtype)

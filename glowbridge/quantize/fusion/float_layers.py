@@ -3,7 +3,7 @@
 The list goes into the manifest, and into the reports of `compile` and `inspect`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -14,38 +14,30 @@ from glowbridge.graph.values import name_of
 from glowbridge.quantize.fusion.qlinear import QLINEAR
 
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-_INTEGER_PRODUCTS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
+_INTEGER_SUMS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
 
 
 def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[FloatLayer, ...]:
     """Lists the float layers. `reasons` says why fusion gave up on those that it tried."""
     found: dict[str, FloatLayer] = {}
-    integer_products = {
-        name_of(node): _INTEGER_PRODUCTS[node.op_type]
-        for node in graph
-        if node.op_type in _INTEGER_PRODUCTS
-    }
-    for node in _float_nodes(graph):
+    sums = {name_of(n): _INTEGER_SUMS[n.op_type] for n in graph if n.op_type in _INTEGER_SUMS}
+    for node in filter(_computes_in_float, graph.all_nodes()):
         layer = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
         operator, name = layer.split(" ", 1)
         # A decomposed layer is listed once, with the reason of its most informative part.
-        if name in integer_products:
+        if name in sums:
             found[name] = FloatLayer(
-                name, integer_products[name], "its sums are integers, but its result isn't"
+                name, sums[name], "its sums are integers, but its result isn't"
             )
         elif node.op_type not in _CONVERSIONS or name not in found:
             found[name] = FloatLayer(name, operator, reasons.get(node) or _default_reason(operator))
     return tuple(found.values())
 
 
-def _float_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph.all_nodes():
-        activations = [value for value in node.inputs if value and value.const_value is None]
-        has_floats = any(
-            x.dtype and x.dtype.is_floating_point() for x in (*activations, *node.outputs)
-        )
-        if activations and has_floats and node.op_type not in DATA_MOVEMENT:
-            yield node
+def _computes_in_float(node: ir.Node) -> bool:
+    inputs = [value for value in node.inputs if value and value.const_value is None]
+    has_floats = any(x.dtype and x.dtype.is_floating_point() for x in (*inputs, *node.outputs))
+    return bool(inputs) and has_floats and node.op_type not in DATA_MOVEMENT
 
 
 def _default_reason(operator: str) -> str:

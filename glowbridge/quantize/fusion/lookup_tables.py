@@ -10,15 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node
 from glowbridge.graph.integer_layers import LookupTable
 from glowbridge.graph.network import static_shape
-from glowbridge.graph.onnx_runtime.evaluation import evaluate
-from glowbridge.graph.quantization import EIGHT_BIT_TYPES
-from glowbridge.graph.schemas import BASE_OPSET, Refusal
+from glowbridge.graph.onnx_runtime.evaluation import evaluate_operator
+from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.traits import ELEMENTWISE
-from glowbridge.graph.values import constant, dtype_of
+from glowbridge.graph.values import dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.quantized_values import OutputSpec
+from glowbridge.quantize.fusion.values import OutputSpec
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,8 @@ class LookupTables:
         operands = [tables[x].results if x in tables else self._scalar(x) for x in node.inputs]
         if any(x and array is None for x, array in zip(node.inputs, operands, strict=True)):
             return
-        values = [None if array is None else constant(array) for array in operands]
-        probe = ir.node(node.op_type, values, node.attributes, version=BASE_OPSET)
         try:
-            results = evaluate(probe, operands)
+            results = evaluate_operator(node.op_type, operands, node.attributes)
         except Refusal:  # It may fail on integers that never occur, so this is no error.
             return
         if results:
@@ -59,21 +57,18 @@ class LookupTables:
     def emit_lookup(self, node: ir.Node, output: OutputSpec) -> ir.Value | None:
         """Emits a Lookup for the node's output, or returns None if it has no table."""
         if table := self._tables.get(node.outputs[0]):
-            parameters = LookupTable(output.quantize(table.results))
-            return self._context.integer_layer(node, "Lookup", [table.source], output, parameters)
+            layer = derived_node(node, "Lookup", [table.source], output.dtype)
+            return self._context.emit(layer, LookupTable(output.quantize(table.results)))
         return None
 
     def _table_of(self, value: ir.Value) -> _Table | None:
         quantized = self._context.quantized.get(value)
         if quantized is None or quantized.integers.const_value is not None:
             return self._tables.get(value)
-        if (
-            not quantized.params.is_per_tensor
-            or (dtype := dtype_of(quantized.integers)) not in EIGHT_BIT_TYPES
-        ):
+        if quantized.per_tensor_format is None:
             return None
-        results = quantized.params.dequantize(np.arange(256) + np.iinfo(dtype).min)
-        return _Table(quantized.integers, results)
+        levels = np.arange(256) + np.iinfo(dtype_of(quantized.integers)).min
+        return _Table(quantized.integers, quantized.params.dequantize(levels))
 
     def _scalar(self, value: ir.Value | None) -> Array | None:
         if value is None or set(static_shape(value)) - {1}:

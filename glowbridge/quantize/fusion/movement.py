@@ -10,28 +10,30 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
+from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.traits import RESHAPES, moved_operands
 from glowbridge.graph.values import dtype_of, permutation
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.quantized_values import QuantizedValue, unbroadcast
+from glowbridge.quantize.fusion.values import QuantizedValue, unbroadcast
 
 _PAD_VALUE = 2
 
 
 def emit_on_integers(
-    context: FusionContext, node: ir.Node, moved: Sequence[ir.Value], zero: int
+    context: FusionContext, node: ir.Node, moved: Sequence[ir.Value], zero: Array
 ) -> list[ir.Value]:
     """Emits the layer with the integer inputs `moved`. A Pad fills with `zero`."""
     dtype, operator = dtype_of(moved[0]), node.op_type
     operands = [*moved, *node.inputs[len(moved) :]]
     if operator == "Pad":
-        operands[_PAD_VALUE : _PAD_VALUE + 1] = [context.constant(np.array(zero, dtype))]
+        operands[_PAD_VALUE : _PAD_VALUE + 1] = [context.constant(zero, dtype)]
     elif operator == "GlobalMaxPool":
         operator = "ReduceMax"
         operands.append(context.constant(np.arange(2, len(static_shape(moved[0])), dtype=np.int64)))
-    return list(context.add(node, operator, operands, dtype, node.attributes).outputs)
+    context.insert(layer := derived_node(node, operator, operands, dtype, node.attributes))
+    return list(layer.outputs)
 
 
 def propagate(context: FusionContext, node: ir.Node) -> None:
@@ -43,20 +45,11 @@ def propagate(context: FusionContext, node: ir.Node) -> None:
     content = constant_of(first.integers)
     if content is not None and node.op_type in {*RESHAPES, "Transpose"}:
         context.quantized[node.outputs[0]] = _rearranged(context, node, first, content)
-    elif dtype_of(first.integers) in EIGHT_BIT_TYPES and all(
-        _same_quantization(first, x) for x in sources
-    ):
-        zero_point = int(first.params.zero_point)
-        results = emit_on_integers(
-            context, node, [source.integers for source in sources], zero_point
-        )
+    elif first.per_tensor_format and len({x.per_tensor_format for x in sources}) == 1:
+        moved = [source.integers for source in sources]
+        results = emit_on_integers(context, node, moved, first.params.zero_point)
         for value, integers in zip(node.outputs, results, strict=True):
             context.quantized[value] = replace(first, integers=integers)
-
-
-def _same_quantization(a: QuantizedValue, b: QuantizedValue) -> bool:
-    is_same_type = dtype_of(a.integers) == dtype_of(b.integers)
-    return is_same_type and a.params.is_per_tensor and a.params == b.params
 
 
 def _rearranged(

@@ -12,12 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.editor import derived_node
 from glowbridge.graph.integer_layers import FixedPointMultiplier, QuantizedProduct
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.quantization import QuantizationParameters
-from glowbridge.graph.values import dtype_of, operand
+from glowbridge.graph.values import dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.quantized_values import (
+from glowbridge.quantize.fusion.values import (
     CannotFuse,
     OutputSpec,
     QuantizedValue,
@@ -33,7 +34,7 @@ _CONSTANT_FACTOR = 2.0**-12
 
 @dataclass(frozen=True)
 class Product:
-    """A matched product, whose real result is `integer_sums * sum_scale + offset`.
+    """A matched product, whose real result is `integer_sums * scale + offset`.
 
     Both arrays broadcast against that result.
     """
@@ -41,7 +42,7 @@ class Product:
     layer: ir.Node
     x: QuantizedValue
     weights: QuantizedValue
-    sum_scale: Array
+    scale: Array
     offset: Array
 
     @property
@@ -51,12 +52,6 @@ class Product:
     @property
     def attributes(self) -> dict[str, Any]:
         return dict(self.layer.attributes) if self.is_convolution else {}
-
-    @property
-    def reduction_axes(self) -> tuple[int, ...]:
-        """The axes of the weights that the product sums over."""
-        rank = len(static_shape(self.weights.integers))
-        return tuple(range(1, rank)) if self.is_convolution else (max(rank - 2, 0),)
 
     def per_channel(self, array: Array) -> Array:
         """Reshapes one number for each output channel to broadcast against the result."""
@@ -83,9 +78,7 @@ def match_product(
     if static_shape(source) != static_shape(node.outputs[0]):
         return None
     inner = match_product(context, producer, depth - 1)
-    return inner and replace(
-        inner, sum_scale=inner.sum_scale * gain, offset=inner.offset * gain + offset
-    )
+    return inner and replace(inner, scale=inner.scale * gain, offset=inner.offset * gain + offset)
 
 
 def _read_affine(context: FusionContext, node: ir.Node) -> tuple[ir.Value, Array, Array] | None:
@@ -114,9 +107,7 @@ def _read_product(context: FusionContext, node: ir.Node) -> Product:
         x = _transposed(context, node, x)
     if node.attributes.get_int("transB", 0):
         weights = _transposed(context, node, weights)
-    bias = context.real_constant(node.inputs[2]) if operand(node, 2) else np.zeros(())
-    if bias is None:
-        raise CannotFuse("its bias is only known at run time")
+    bias = context.bias(node)
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     product = Product(node, x, weights, np.ones(()), bias * beta)
     rank = len(static_shape(weights.integers))
@@ -124,11 +115,8 @@ def _read_product(context: FusionContext, node: ir.Node) -> Product:
     if not all(product.is_per_channel(a, channel) for a in astuple(weights.params)):
         raise CannotFuse("the scale of its weights varies along the sum")
     offset = product.per_channel(bias) if product.is_convolution else product.offset
-    return replace(
-        product,
-        sum_scale=product.per_channel(weights.params.scale) * x.params.scale * alpha,
-        offset=offset,
-    )
+    scale = product.per_channel(weights.params.scale) * x.params.scale * alpha
+    return replace(product, scale=scale, offset=offset)
 
 
 def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -> QuantizedValue:
@@ -136,7 +124,7 @@ def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -
     if (content := constant_of(old)) is not None:
         new = context.constant(content.T)
     else:
-        new = context.add(node, "Transpose", [old], dtype_of(old), shape=shape).outputs[0]
+        new = context.insert(derived_node(node, "Transpose", [old], dtype_of(old), shape=shape))
     arrays = (unbroadcast(np.atleast_2d(a).T) for a in astuple(matrix.params))
     return QuantizedValue(new, QuantizationParameters(*arrays))
 
@@ -144,26 +132,22 @@ def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -
 def _sum_bound(product: Product) -> Array:
     """Returns the largest magnitude that each channel's sum can have."""
     weights, shape = product.weights, static_shape(product.weights.integers)
+    summed = tuple(range(1, len(shape))) if product.is_convolution else (max(len(shape) - 2, 0),)
     content = constant_of(weights.integers)
     if content is None or (not product.is_convolution and len(shape) != 2):
-        return np.array(255 * 255 * math.prod(shape[axis] for axis in product.reduction_axes))
-    sizes = np.abs(content - weights.params.zero_point.astype(np.int16)).sum(
-        product.reduction_axes, np.int64
-    )
-    return 255 * product.per_channel(sizes)
+        return np.array(255 * 255 * math.prod(shape[axis] for axis in summed))
+    sizes = np.abs(content - weights.params.zero_point.astype(np.int16))
+    return 255 * product.per_channel(sizes.sum(summed, np.int64))
 
 
-def emit_quantized_product(
-    context: FusionContext, product: Product, output: OutputSpec
-) -> ir.Value:
+def emit_quantized(context: FusionContext, product: Product, output: OutputSpec) -> ir.Value:
     """Emits the product as one integer layer, and returns its 8-bit output."""
     channel = len(static_shape(product.layer.outputs[0])) - 2 if product.is_convolution else 0
-    if not all(product.is_per_channel(a, channel) for a in (product.sum_scale, product.offset)):
+    if not all(product.is_per_channel(a, channel) for a in (product.scale, product.offset)):
         raise CannotFuse("its bias or its scaling differs within a channel")
     weights, bound = product.weights.integers, _sum_bound(product)
-    factor, offset = (
-        unbroadcast(np.asarray(a / output.scale)) for a in (product.sum_scale, product.offset)
-    )
+    factor = unbroadcast(np.asarray(product.scale / output.scale))
+    offset = unbroadcast(np.asarray(product.offset / output.scale))
     with np.errstate(all="ignore"):
         fits = np.abs(offset / factor) + bound < _INT32_MAX
         # A pruned channel's bias overflows in units of its tiny weights. Such a channel becomes a
@@ -182,19 +166,14 @@ def emit_quantized_product(
         if not (np.abs(bias * factor - offset) <= 2 * _NEGLIGIBLE_LEVELS).all():
             raise CannotFuse("its bias is finer than the steps of its sums")
     zeros = product.x.params.zero_point, product.weights.params.zero_point
-    parameters = QuantizedProduct(
-        zeros, np.asarray(bias, np.int32), FixedPointMultiplier.of(factor), output.clamp
-    )
-    operator, operands = (
-        "Conv" if product.is_convolution else "MatMul",
-        [product.x.integers, weights],
-    )
-    return context.integer_layer(
-        product.layer, operator, operands, output, parameters, product.attributes
-    )
+    operator = "Conv" if product.is_convolution else "MatMul"
+    operands = [product.x.integers, weights]
+    layer = derived_node(product.layer, operator, operands, output.dtype, product.attributes)
+    scaling = np.asarray(bias, np.int32), FixedPointMultiplier.of(factor)
+    return context.emit(layer, QuantizedProduct(zeros, *scaling, output.clamp))
 
 
-def emit_float_product(context: FusionContext, node: ir.Node) -> ir.Value:
+def emit_with_float_output(context: FusionContext, node: ir.Node) -> ir.Value:
     """Emits a product with integer sums and a float32 output, and returns that output."""
     context.require_not_kept(node)
     product = _read_product(context, node)
@@ -205,9 +184,9 @@ def emit_float_product(context: FusionContext, node: ir.Node) -> ir.Value:
         zero = source.params.zero_point.astype(dtype_of(source.integers))
         operands.append(context.constant(zero.reshape(-1) if zero.ndim else zero))
     operator = "ConvInteger" if product.is_convolution else "MatMulInteger"
-    result = context.add(node, operator, operands, np.int32, product.attributes).outputs[0]
-    result = context.add(node, "Cast", [result], np.float32, {"to": 1}).outputs[0]
-    for operator, numbers in (("Mul", product.sum_scale), ("Add", product.offset)):
-        given = [result, context.constant(np.asarray(numbers, np.float32))]
-        result = context.add(node, operator, given, np.float32).outputs[0]
+    result = context.insert(derived_node(node, operator, operands, np.int32, product.attributes))
+    result = context.insert(derived_node(node, "Cast", [result], np.float32, {"to": 1}))
+    for operator, numbers in (("Mul", product.scale), ("Add", product.offset)):
+        given = [result, context.constant(numbers, np.float32)]
+        result = context.insert(derived_node(node, operator, given, np.float32))
     return result

@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from glowbridge.graph.editor import derived_node
 from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.values import dtype_of, operand, required
+from glowbridge.graph.values import operand, required
 from glowbridge.quantize.fusion.context import FusionContext
 
 QLINEAR = {"QLinearConv": "Conv", "QLinearMatMul": "MatMul"}
@@ -24,21 +25,14 @@ def decompose_qlinear(context: FusionContext, node: ir.Node) -> None:
     if any(s.dtype != np.float32 or s.ndim > 1 for s in scales) or scales[0].size > 1:
         return
 
-    def dequantize(integers: ir.Value, *params: ir.Value, axis: int) -> ir.Value:
-        operands, shape = [integers, *params], static_shape(integers)
-        added = context.add(node, "DequantizeLinear", operands, np.float32, {"axis": axis}, shape)
-        return added.outputs[0]
+    def dequantize(axis: int, *operands: ir.Value) -> ir.Value:
+        given = np.float32, {"axis": axis}, static_shape(operands[0])
+        return context.insert(derived_node(node, "DequantizeLinear", operands, *given))
 
     channels = 0 if node.op_type == "QLinearConv" else -1
-    operands = [
-        dequantize(x, x_scale, x_zero, axis=0),
-        dequantize(w, w_scale, w_zero, axis=channels),
-    ]
+    operands = [dequantize(0, x, x_scale, x_zero), dequantize(channels, w, w_scale, w_zero)]
     if bias := operand(node, _BIAS):
-        operands.append(
-            dequantize(bias, context.constant(np.asarray(scales[0] * scales[1])), axis=0)
-        )
-    result = context.add(node, QLINEAR[node.op_type], operands, np.float32, node.attributes)
-    old = node.outputs[0]
-    new = context.add(node, "QuantizeLinear", [*result.outputs, *y_params], dtype_of(old))
-    context.replace(old, new.outputs[0])
+        operands.append(dequantize(0, bias, context.constant(scales[0] * scales[1])))
+    layer = derived_node(node, QLINEAR[node.op_type], operands, np.float32, node.attributes)
+    quantize = derived_node(node, "QuantizeLinear", [context.insert(layer), *y_params])
+    context.replace(node.outputs[0], context.insert(quantize))

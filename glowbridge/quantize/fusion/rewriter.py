@@ -19,26 +19,14 @@ from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.traits import Trait, has_trait, moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
-from glowbridge.quantize.fusion import movement
+from glowbridge.quantize.fusion import movement, products, values
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES, emit_scaled_sum
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.conv_transpose import decompose_conv_transpose
 from glowbridge.quantize.fusion.float_layers import float_layers
 from glowbridge.quantize.fusion.lookup_tables import LookupTables
-from glowbridge.quantize.fusion.products import (
-    PRODUCTS,
-    emit_float_product,
-    emit_quantized_product,
-    match_product,
-)
 from glowbridge.quantize.fusion.qlinear import QLINEAR, decompose_qlinear
-from glowbridge.quantize.fusion.quantized_values import (
-    CannotFuse,
-    OutputSpec,
-    QuantizedValue,
-    output_spec,
-    read_parameters,
-)
+from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue
 
 _MAX_CHAIN = 32  # The most layers that only move or clip between a layer and its QuantizeLinear.
 
@@ -73,7 +61,6 @@ def _quantizes_activations(node: ir.Node) -> bool:
 
 class _Rewriter:
     def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
-        self._graph = graph
         self._context = FusionContext(graph, kept_float)
         self._tables = LookupTables(self._context)
         self._cache: dict[tuple[ir.Value, OutputSpec], ir.Value] = {}
@@ -92,18 +79,17 @@ class _Rewriter:
                 self._reasons.setdefault(node, str(reason))
         for node in self._walk():
             with suppress(CannotFuse):
-                if node.op_type in PRODUCTS and not node.domain:
-                    context.replace(node.outputs[0], emit_float_product(context, node))
-        remove_dead_nodes(self._graph)
-        for name, value in list(self._graph.initializers.items()):
-            if not value.uses():
-                del self._graph.initializers[name]
+                if node.op_type in products.PRODUCTS and not node.domain:
+                    context.replace(node.outputs[0], products.emit_with_float_output(context, node))
+        remove_dead_nodes(graph := context.graph)
+        for name in [name for name, value in graph.initializers.items() if not value.uses()]:
+            del graph.initializers[name]
         return self._reasons
 
     def _walk(self) -> Iterator[ir.Node]:
         """Yields the live nodes, and moves the insertion point to each."""
-        remove_dead_nodes(self._graph)
-        for node in list(self._graph):
+        remove_dead_nodes(self._context.graph)
+        for node in list(self._context.graph):
             self._context.insertion_point = node
             yield node
 
@@ -112,9 +98,8 @@ class _Rewriter:
         if node.op_type == "DequantizeLinear":
             if dtype_of(node.outputs[0]) == np.float32:
                 integers = required(node.inputs[0])
-                context.quantized[node.outputs[0]] = QuantizedValue(
-                    integers, read_parameters(node, integers)
-                )
+                params = values.read_parameters(node, integers)
+                context.quantized[node.outputs[0]] = QuantizedValue(integers, params)
         elif node.op_type == "QuantizeLinear":
             source = required(node.inputs[0])
             if dtype_of(source) == np.float32:
@@ -130,7 +115,7 @@ class _Rewriter:
 
     def _fuse_quantize(self, node: ir.Node, source: ir.Value) -> None:
         try:
-            output = output_spec(node)
+            output = values.output_spec(node)
         except CannotFuse as reason:
             self._reasons.setdefault(source.producer() or node, str(reason))
             return
@@ -155,14 +140,11 @@ class _Rewriter:
             if value in context.quantized:
                 return self._emit_rescale(node, value, output)
             if bounds := _clip_bounds(context, node):
-                return self._integers_for(
-                    required(node.inputs[0]), output.with_clip(*bounds), depth - 1
-                )
+                clipped = output.with_clip(*bounds)
+                return self._integers_for(required(node.inputs[0]), clipped, depth - 1)
             if len(node.outputs) == 1 and (moved := moved_operands(node)):
                 operands = [self._integers_for(x, output, depth - 1) for x in moved]
-                return movement.emit_on_integers(context, node, operands, int(output.quantize(0)))[
-                    0
-                ]
+                return movement.emit_on_integers(context, node, operands, output.quantize(0))[0]
             return self._emit_layer(node, output)
         except CannotFuse as reason:
             self._reasons.setdefault(node, str(reason))
@@ -170,15 +152,15 @@ class _Rewriter:
 
     def _emit_rescale(self, node: ir.Node, value: ir.Value, output: OutputSpec) -> ir.Value:
         source = self._context.activation(value)
-        is_same_type = dtype_of(source.integers) == output.dtype
-        if is_same_type and source.params == output.params and not output.is_clipped:
+        is_clipped = output.high - output.low < 255
+        if source.per_tensor_format == (output.dtype, output.params) and not is_clipped:
             return source.integers
         return emit_scaled_sum(self._context, node, [(1, source)], output, static_shape(value))
 
     def _emit_layer(self, node: ir.Node, output: OutputSpec) -> ir.Value:
         context = self._context
-        if product := match_product(context, node):
-            return emit_quantized_product(context, product, output)
+        if product := products.match_product(context, node):
+            return products.emit_quantized(context, product, output)
         if looked_up := self._tables.emit_lookup(node, output):
             return looked_up
         if layer := FUSION_RULES.get(node.op_type):

@@ -28,6 +28,13 @@ class QuantizedValue:
     integers: ir.Value
     params: QuantizationParameters
 
+    @property
+    def per_tensor_format(self) -> tuple[np.dtype, QuantizationParameters] | None:
+        """The type and the parameters, if it has 8 bits and is quantized per tensor."""
+        dtype = dtype_of(self.integers)
+        is_plain = dtype in EIGHT_BIT_TYPES and self.params.is_per_tensor
+        return (dtype, self.params) if is_plain else None
+
 
 @dataclass(frozen=True)
 class OutputSpec:
@@ -45,10 +52,6 @@ class OutputSpec:
     @property
     def clamp(self) -> ZeroPointAndClamp:
         return ZeroPointAndClamp(int(self.params.zero_point), self.low, self.high)
-
-    @property
-    def is_clipped(self) -> bool:
-        return self.high - self.low < 255
 
     def quantize(self, real: ArrayLike) -> Array:
         return np.asarray(self.params.quantize(real, self.dtype).clip(self.low, self.high))
@@ -97,5 +100,4 @@ def output_spec(quantize: ir.Node) -> OutputSpec:
     params = read_parameters(quantize, quantize.outputs[0])
     if not params.is_per_tensor:
         raise CannotFuse("its result has a scale for each channel")
-    limits = np.iinfo(dtype)
-    return OutputSpec(dtype, params, limits.min, limits.max)
+    return OutputSpec(dtype, params, np.iinfo(dtype).min, np.iinfo(dtype).max)
