@@ -107,7 +107,7 @@ class Emulated(_Record):
     instructions: int | None  # The count for one run, on the last input.
 
 
-class Quantized(_Record):
+class QuantizedComparison(_Record):
     """How a quantized model's layers and outputs compare with the reference's."""
 
     bit_exact: bool  # True if every output had to equal the integer reference's exactly.
@@ -143,7 +143,7 @@ class Verification(_Record):
     fault: Fault | None = None
     runner: str | None = None
     emulated: Emulated | None = None
-    quantized: Quantized | None = None
+    quantized: QuantizedComparison | None = None
     checks: tuple[Check, ...] = ()
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -31,7 +31,7 @@ from glowbridge.verify.quantized.injection import InjectedModel
 from glowbridge.verify.quantized.integer_reference import IntegerReference
 from glowbridge.verify.references.engines import engine_name, open_normalized
 from glowbridge.verify.references.loading import Reference, open_closest
-from glowbridge.verify.report import Check, FailedCall, Fault, Quantized, Stage
+from glowbridge.verify.report import Check, FailedCall, Fault, QuantizedComparison, Stage
 
 
 class ProbeUnavailable(Exception):
@@ -96,9 +96,9 @@ class LayerwiseChecker:
         """If the layers could not be compared with the original, compare the outputs with it."""
         return check_end_to_end(self.loaded, self._opaque) if self._opaque else None
 
-    def report(self) -> Quantized:
+    def report(self) -> QuantizedComparison:
         scales = self._output_scales
-        return Quantized(
+        return QuantizedComparison(
             bit_exact=self._is_bit_exact,
             layers=len(self.quantized),
             exact_layers=len(self.quantized) - len(self._probed_names),
