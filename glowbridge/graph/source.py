@@ -20,7 +20,7 @@ class InnerTensors:
     names: frozenset[str]
     # Takes the inputs, and values for some of `names` that later layers read instead of the
     # computed ones. Returns the outputs, and what the model computes for those tensors.
-    run_holding: Callable[[Arrays, Arrays], dict[str, Array]]
+    run_injected: Callable[[Arrays, Arrays], dict[str, Array]]
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.traits import DATA_MOVEMENT
 from glowbridge.graph.values import name_of, operand, required
 
-_PREFIX = "glowbridge.twin."
-PERTURB = _PREFIX + "shake"  # An added input: 1 turns the noise on, and 0 turns it off.
+_PREFIX = "glowbridge.perturbed."
+PERTURB = _PREFIX + "enable"  # An added input: 1 turns the noise on, and 0 turns it off.
 # An added output. It is nonzero if a NaN or an infinity reached an operator whose result for it is
 # undefined, or if a float16 value overflowed.
 UNDEFINED = _PREFIX + "undefined"

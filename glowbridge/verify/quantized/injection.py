@@ -48,7 +48,7 @@ def inject_into_original(
 
     def run(arrays: Arrays, ours: Arrays) -> Arrays:
         feeds = feeds_of_original(loaded, arrays)
-        results = guarded(inner.run_holding, feeds, loaded.to_model_layout(ours))
+        results = guarded(inner.run_injected, feeds, loaded.to_model_layout(ours))
         return loaded.to_bundle_layout(results)
 
     return InjectedModel(original.description, "export", names, run)
