@@ -37,9 +37,9 @@ class FrozenGraph:
     def __init__(self, path: Path, options: ModelOptions) -> None:
         whole = tf.compat.v1.GraphDef.FromString(path.read_bytes())
         nodes = list(whole.node)
-        steps = _node_tensors(nodes, [*options.input_tensors, *options.output_tensors])
+        tensors = _node_tensors(nodes, [*options.input_tensors, *options.output_tensors])
         placeholders = [f"{node.name}:0" for node in nodes if node.op == "Placeholder"]
-        selection = select(steps, placeholders, _final_results(nodes), options)
+        selection = select(tensors, placeholders, _final_results(nodes), options)
         self._inputs, self._outputs = selection.inputs, selection.outputs
         self.dropped_inputs = frozenset(placeholders).difference(self._inputs)
 

@@ -49,12 +49,10 @@ def with_float_weights(model: Any) -> Any:
     model = copy.deepcopy(model)
     for graph, layer in hybrid_layers(model):
         weights = copy.copy(graph.tensors[layer.inputs[_WEIGHTS]])
-        parameters, shape = weights.quantization, weights.shape
-        along = [-1 if axis == parameters.quantizedDimension else 1 for axis in range(len(shape))]
+        qparams, shape = weights.quantization, weights.shape
+        along = [-1 if axis == qparams.quantizedDimension else 1 for axis in range(len(shape))]
         levels = np.frombuffer(model.buffers[weights.buffer].data, np.int8).reshape(shape)
-        real = (levels - np.reshape(parameters.zeroPoint, along)) * np.reshape(
-            parameters.scale, along
-        )
+        real = (levels - np.reshape(qparams.zeroPoint, along)) * np.reshape(qparams.scale, along)
         buffer = schema.BufferT()
         buffer.data = np.frombuffer(real.astype(np.float32).tobytes(), np.uint8)
         weights.type, weights.quantization = schema.TensorType.FLOAT32, None

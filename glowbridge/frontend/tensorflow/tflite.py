@@ -36,14 +36,14 @@ class LiteModel:
         def named(indices: Any) -> list[str]:
             return [names[index] for index in indices if index >= 0]  # -1 is an absent operand.
 
-        steps = [NodeTensors(named(step.inputs), named(step.outputs)) for step in graph.operators]
-        selection = select(steps, named(graph.inputs), named(graph.outputs), options)
+        nodes = [NodeTensors(named(op.inputs), named(op.outputs)) for op in graph.operators]
+        selection = select(nodes, named(graph.inputs), named(graph.outputs), options)
         self.dropped_inputs = frozenset(named(graph.inputs)).difference(selection.inputs)
         graph.inputs = [*map(names.index, selection.inputs)]
         graph.outputs = [*map(names.index, selection.outputs)]
         graph.operators = [graph.operators[index] for index in selection.nodes]
         _refuse_variables(model, path)
-        self.results = {names[index]: index for step in graph.operators for index in step.outputs}
+        self.results = {names[index]: index for op in graph.operators for index in op.outputs}
         self.notices += (hybrid.NOTICE,) if hybrid.hybrid_layers(model) else ()
         hybrid.leave_inputs_float(model)
         self._model, self._reference = model, hybrid.with_float_weights(model)
@@ -70,20 +70,19 @@ class LiteModel:
         """Runs the model with its layers reading `given` in place of the tensors of those names."""
         names = frozenset(given)
         if names not in self._overriders:
-            self._overriders[names] = TensorOverrider(
-                self._reference, {k: self.results[k] for k in given}
-            )
+            tensors = {name: self.results[name] for name in given}
+            self._overriders[names] = TensorOverrider(self._reference, tensors)
         return self._overriders[names].run(inputs, given)
 
 
 def _refuse_variables(model: Any, path: Path) -> None:
     """Raises for variables, whose values the conversion would lose between calls."""
     codes, graph = operator_codes(model), model.subgraphs[0]
-    for step in graph.operators:
-        is_read = codes[step.opcodeIndex] == schema.BuiltinOperator.READ_VARIABLE
-        if is_read or any(graph.tensors[index].isVariable for index in step.inputs if index >= 0):
+    for op in graph.operators:
+        is_read = codes[op.opcodeIndex] == schema.BuiltinOperator.READ_VARIABLE
+        if is_read or any(graph.tensors[index].isVariable for index in op.inputs if index >= 0):
             raise ModelError(
-                f"layer {graph.tensors[step.outputs[0]].name.decode()!r} of {path} reads a "
+                f"layer {graph.tensors[op.outputs[0]].name.decode()!r} of {path} reads a "
                 "variable, which is not supported. Convert the model with its weights as "
                 "constants, and any state as inputs and outputs"
             )

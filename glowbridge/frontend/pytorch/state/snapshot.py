@@ -136,7 +136,7 @@ def flatten(item: object) -> tuple[list[tuple[str, Any]], pytree.TreeSpec]:
     leaves, structure = pytree.tree_flatten(item, is_leaf)
     numbered = pytree.tree_unflatten(range(len(leaves)), structure)
     paths = pytree.tree_leaves_with_path(numbered)
-    keys = ["".join("_" + str(step).strip(".[']") for step in path) for path, _ in paths]
+    keys = ["".join("_" + str(key).strip(".[']") for key in path) for path, _ in paths]
     return list(zip(keys, leaves, strict=True)), structure
 
 
