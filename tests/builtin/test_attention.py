@@ -1,3 +1,5 @@
+"""The fused attention kernel: its results, when it is used, and how much memory it needs."""
+
 import numpy as np
 import pytest
 from support.backend import FORMS, Net, form

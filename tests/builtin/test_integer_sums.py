@@ -1,4 +1,4 @@
-"""Sums of products of bytes are exact, whatever the dot product, the tile and the zero points."""
+"""The int8 kernels' sums are exact, for every dot product, tile and zero point."""
 
 import numpy as np
 import onnx.reference

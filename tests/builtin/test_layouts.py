@@ -1,4 +1,4 @@
-"""Maps and reductions whose operands lie in memory in different orders."""
+"""Maps and reductions are right when their operands have different layouts in memory."""
 
 import numpy as np
 import pytest

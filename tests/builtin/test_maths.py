@@ -1,3 +1,5 @@
+"""The accuracy and corner cases of the kernels' element-wise functions and reductions."""
+
 import math
 
 import numpy as np

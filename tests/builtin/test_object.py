@@ -1,3 +1,5 @@
+"""The compiled object: its symbols, its size, its errors, and building it with other compilers."""
+
 import io
 import shutil
 

@@ -1,3 +1,5 @@
+"""Float matrix products agree with ONNX Runtime, for every tile remainder and weight reader."""
+
 import numpy as np
 import pytest
 from support.backend import FORMS, Net, form

@@ -1,3 +1,5 @@
+"""The RNN, LSTM and GRU kernels compute what ONNX specifies."""
+
 import numpy as np
 import pytest
 from support.backend import FORMS, Net, form

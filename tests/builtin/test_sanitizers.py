@@ -1,4 +1,4 @@
-"""The kernels under AddressSanitizer and UBSan, with each region on the heap at its exact size."""
+"""Runs the kernels under AddressSanitizer and UBSan, with each region at its exact size."""
 
 from dataclasses import replace
 

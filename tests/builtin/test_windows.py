@@ -1,3 +1,5 @@
+"""The float convolution and pooling kernels agree with ONNX Runtime on all kinds of window."""
+
 import numpy as np
 import pytest
 from support.backend import FORMS, Net, form

@@ -1,3 +1,5 @@
+"""Winograd convolution is accurate, and falls back on the direct kernel where it would not be."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -72,7 +74,7 @@ def test_nan_infinity_and_huge_numbers_reach_only_their_own_windows():
 
 @pytest.mark.parametrize("build", FOR_SPEED)
 @pytest.mark.usefixtures("any_transform")
-def test_a_quiet_window_gets_none_of_its_loud_neighbours_rounding(build):
+def test_a_window_of_small_values_gets_no_rounding_error_from_large_neighbours(build):
     net = Net(1)
     x = net.feed(np.abs(net.noise(2, 16, 13, 15)))
     for attributes in ({}, {"strides": [2, 2]}, {"dilations": [2, 2]}, {"pads": [1, 1, 1, 4]}):
@@ -106,7 +108,7 @@ def test_inputs_with_a_large_mean_under_weights_that_cancel_it():
     assert np.abs(net.bundle().run(net.feeds)[y] - exact).max() < 1e-5 * np.abs(exact).max()
 
 
-def test_weights_that_are_fetched_ahead():
+def test_weights_that_are_prefetched():
     net = Net()
     x = net.input(1, 21, 23, 22)
     net.node("Conv", x, net.noise(27, 21, 3, 3), pads=[1] * 4)
