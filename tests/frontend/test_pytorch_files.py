@@ -152,7 +152,7 @@ def test_half_precision_from_a_gpu(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("content", "places"),
+    ("content", "locations"),
     [
         ({"model": Twin().state_dict(), "ema": Twin(seed=1).state_dict()}, "'model'.*'ema'"),
         (prefixed("model.", Twin()) | prefixed("ema.", Twin(seed=1)), "'model.'.*'ema.'"),
