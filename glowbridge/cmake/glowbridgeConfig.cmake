@@ -7,6 +7,7 @@
 # that the build makes is compiled during the build.
 
 cmake_policy(VERSION 3.18...4.0)
+include("${CMAKE_CURRENT_LIST_DIR}/watch.cmake")
 
 # This file lies in PREFIX/lib/pythonX.Y/site-packages/glowbridge/cmake.
 find_program(GLOWBRIDGE_EXECUTABLE glowbridge
@@ -20,8 +21,11 @@ function(glowbridge_add_bundle name model)
   cmake_parse_arguments(PARSE_ARGV 2 given "" "" DEPENDS)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/glowbridge/${name}")
   set(depfile "${folder}/inputs.d")
+  set(record "${folder}.status")
+  set(watch "${CMAKE_COMMAND}" "-Drecord=${record}")
+  set(watch_script -P "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/watch.cmake")
 
-  # A file that an earlier build has made exists by now, so that is remembered.
+  # A generated file exists after the first build, so the cache remembers that it is generated.
   set(inputs "")
   set(is_generated FALSE)
   foreach(input IN LISTS model given_DEPENDS)
@@ -53,7 +57,7 @@ function(glowbridge_add_bundle name model)
   endif()
 endfunction()
 
-# This and the next function use the variables of glowbridge_add_bundle.
+# The functions below use the variables of glowbridge_add_bundle.
 function(_glowbridge_compile_while_configuring)
   foreach(input IN LISTS inputs)
     if(NOT EXISTS "${input}")
@@ -62,6 +66,7 @@ function(_glowbridge_compile_while_configuring)
     endif()
   endforeach()
 
+  _glowbridge_status(inputs_before ${inputs})
   _glowbridge_recipe(recipe files)
   set(last_recipe "")
   if(EXISTS "${folder}/recipe.txt" AND EXISTS "${folder}/${name}.json")
@@ -84,10 +89,27 @@ function(_glowbridge_compile_while_configuring)
         string(APPEND recipe "changed while compiling: ${file}\n")
       endif()
     endforeach()
+    _glowbridge_status(inputs_after ${inputs})
+    if(NOT inputs_after STREQUAL inputs_before)
+      string(APPEND recipe "changed while compiling: ${inputs}\n")
+    endif()
     file(WRITE "${folder}/recipe.txt" "${recipe}")
   endif()
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+  _glowbridge_status(status ${files})
+  file(WRITE "${record}" "${inputs_before}${status}")
+  file(TOUCH "${record}.changed")
   add_subdirectory("${folder}" "${folder}.build")
+
+  # Ninja runs the check before it decides whether to configure again. Make decides that first, so
+  # there the check configures again itself, and the bundle's targets wait for it.
+  if(CMAKE_GENERATOR MATCHES "Ninja")
+    list(APPEND files "${record}.changed")
+  else()
+    list(APPEND watch "-Dbuild=${CMAKE_BINARY_DIR}")
+  endif()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+  get_property(targets DIRECTORY "${folder}.build" PROPERTY BUILDSYSTEM_TARGETS)
+  _glowbridge_check_before("${targets}")
 endfunction()
 
 function(_glowbridge_compile_while_building)
@@ -115,32 +137,35 @@ function(_glowbridge_compile_while_building)
   add_custom_command(
     OUTPUT "${folder}/${name}.json" "${folder}/${name}.h" "${folder}/${name}.hpp" ${sources}
     COMMAND "${CMAKE_COMMAND}" -E rm -rf "${folder}"  # `clean` leaves half of a bundle there.
+    COMMAND ${watch} -Daction=start "-Dinputs=${inputs}" ${watch_script}
     COMMAND ${command}
+    COMMAND ${watch} -Daction=finish "-Ddepfile=${depfile}" ${watch_script}
     COMMAND "${CMAKE_COMMAND}" "-Dfolder=${folder}" "-Dname=${name}" "-Dparts=${joined_parts}"
             -P "${package}/write_parts.cmake"
-    DEPENDS ${inputs}
+    DEPENDS ${inputs} "${record}.changed"
     DEPFILE "${depfile}"
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     COMMENT "Compiling ${model} into the bundle ${name}" VERBATIM)
   add_custom_target(${name}_compile DEPENDS "${folder}/${name}.json")
+  _glowbridge_check_before(${name}_compile DEPENDS ${inputs})
   add_subdirectory("${package}" "${folder}.build")
+endfunction()
+
+# Makes every build of `targets` first touch `record`.changed if an input has been replaced.
+function(_glowbridge_check_before targets)
+  add_custom_target(glowbridge_check_${name} COMMAND ${watch} -Daction=check ${watch_script}
+    BYPRODUCTS "${record}.changed" ${ARGN}
+    COMMENT "Checking whether the model of ${name} has changed" VERBATIM)
+  foreach(target IN LISTS targets)
+    add_dependencies(${target} glowbridge_check_${name})
+  endforeach()
 endfunction()
 
 # Gives the files that the last compile read, and a text that changes if they or the command do.
 function(_glowbridge_recipe recipe_variable files_variable)
-  set(files ${inputs})
-  if(EXISTS "${depfile}")
-    # After the first rule, each file has an empty rule on a line of its own.
-    file(READ "${depfile}" rules)
-    string(FIND "${rules}" "\n\n" start)
-    string(SUBSTRING "${rules}" ${start} -1 rules)
-    string(STRIP "${rules}" rules)
-    string(REGEX REPLACE "\\\\([ #])" "\\1" rules "${rules}")
-    string(REPLACE "$$" "$" rules "${rules}\n")
-    string(REPLACE ":\n" ";" rules "${rules}")
-    list(APPEND files ${rules})
-    list(REMOVE_DUPLICATES files)
-  endif()
+  _glowbridge_files_read(files)
+  list(PREPEND files ${inputs})
+  list(REMOVE_DUPLICATES files)
   set(recipe "${command}\n")
   foreach(file IN LISTS files)
     set(contents missing)

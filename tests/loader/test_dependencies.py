@@ -1,6 +1,7 @@
 """`--depfile`, and the bundles of `glowbridge_add_bundle`, follow every file that was read."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -156,6 +157,36 @@ def test_a_build_follows_external_data_and_depends(tmp_path, generator):
     assert not build()
     (tmp_path / "extra.txt").write_text("2")
     assert build()
+
+
+@GENERATORS
+@pytest.mark.parametrize("is_generated", [False, True])
+def test_new_weights_with_the_old_size_and_date_are_compiled(tmp_path, generator, is_generated):
+    (tmp_path / "build").mkdir()
+    data = tmp_path / ("build" if is_generated else "") / "trained.data"
+
+    def save(seed):
+        """Overwrite the data file in place and give it a fixed old date, as `cp -p` can."""
+        save_with_data(seed, tmp_path / "build/new.onnx")
+        data.write_bytes((tmp_path / "build/new.data").read_bytes())
+        os.utime(data, (1e9, 1e9))
+
+    save_with_data(0, data.with_suffix(".onnx"))
+    data.with_suffix(".onnx").rename(tmp_path / "trained.onnx")
+    save(0)
+    start, model = (COPY_MODEL, "made.onnx") if is_generated else ("", "trained.onnx")
+    build = configure(tmp_path, f"{start}glowbridge_add_bundle(net {model} --no-verify)", generator)
+    build()
+    save(1)
+    assert build("--parallel", "2")
+    assert_right(tmp_path, seed=1)
+    printed = shell("cmake", "--build", tmp_path / "build")
+    assert not re.search("into the bundle|Configuring|Building|Linking", printed)
+
+    data.write_bytes(b"truncated")
+    os.utime(data, (1e9, 1e9))
+    for _ in range(2):  # A failed compile doesn't let the next build pass with the old weights.
+        assert "trained.data" in failure("cmake", "--build", "build", cwd=tmp_path)
 
 
 @GENERATORS
