@@ -1,5 +1,6 @@
 """The manifest, `NAME.json`. Keys may be added; none may be removed or change its meaning."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -150,8 +151,10 @@ class Manifest(_Record):
         return self.entry or self.name
 
     def file_contents(self) -> bytes:
-        head = self.model_dump_json(indent=2, exclude={"plan"}).removesuffix("\n}")
-        return f'{head},\n  "plan": {self.plan.compact_json()}\n}}\n'.encode()
+        """Serialize to JSON. A narrow indent and omitted zero costs keep a long plan small."""
+        fields = self.model_dump(mode="json")
+        fields["plan"]["calls"] = [c.model_dump(exclude_defaults=True) for c in self.plan.calls]
+        return f"{json.dumps(fields, indent=1, ensure_ascii=False)}\n".encode()
 
     @property
     def capacity(self) -> int | None:

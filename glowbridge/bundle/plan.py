@@ -1,6 +1,5 @@
 """The built-in back end's kernel calls and memory plan, as the manifest holds them."""
 
-from collections.abc import Sequence
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
@@ -41,13 +40,3 @@ class Plan(_Record):
         if (self.calls or ends) and max([self.peak, *ends]) >= len(self.calls):
             raise ValueError("it refers to a call that it doesn't list")
         return self
-
-    def compact_json(self) -> str:
-        """One line for each call and buffer, indented as a member of the manifest."""
-
-        def rows(records: Sequence[_Record]) -> str:
-            lines = (record.model_dump_json(exclude_defaults=True) for record in records)
-            return "[" + ",".join(f"\n      {line}" for line in lines) + "]"
-
-        members = {"peak": self.peak, "calls": rows(self.calls), "buffers": rows(self.buffers)}
-        return "{" + ",".join(f'\n    "{key}": {text}' for key, text in members.items()) + "\n  }"
