@@ -5,7 +5,7 @@ import keyword
 import re
 import unicodedata
 
-from glowbridge.targets.reserved import reserved_globally, system_headers
+from glowbridge.targets.reserved import is_reserved_globally, system_headers
 
 _LONGEST = 64
 _OWN = "main std gb pybind11 constantWeight mutableWeight activations"
@@ -50,6 +50,6 @@ def _clashes(name: str) -> bool:
         name in _TAKEN
         or keyword.iskeyword(name)
         or bool(_TAKEN_IN_ANY_CASE.fullmatch(name))
-        or name in reserved_globally()
         or name.lower() in system_headers()
+        or is_reserved_globally(name)
     )

@@ -10,7 +10,6 @@ import ziglang
 from glowbridge.core import host
 from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.targets import Target
-from glowbridge.targets.symbols import with_visibility
 
 ZIG = str(Path(ziglang.__file__).with_name("zig"))
 ZIG_LIB = Path(ziglang.__file__).with_name("lib")
@@ -96,6 +95,8 @@ def link_shared(objects: Sequence[Path]) -> Path:
 
     The objects are changed to export their hidden symbols, which Python has to look up.
     """
+    from glowbridge.targets.symbols import with_visibility  # `--help` need not wait for elftools.
+
     for path in objects:
         path.write_bytes(with_visibility(path.read_bytes(), hidden=False))
     output = objects[0].with_suffix(host.SHARED_LIBRARY_SUFFIX)

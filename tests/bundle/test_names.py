@@ -11,7 +11,10 @@ signal stddef stdint stdio stdlib string strings sys/mman sys/socket sys/stat ti
 INCLUDES = "".join(f"#include <{header}.h>\n" for header in HEADERS.split())
 
 
-@pytest.mark.parametrize("name", ["net", "model", "m", "Net", "silero_vad", "resnet18", "a__b"])
+@pytest.mark.parametrize(
+    "name",
+    ["net", "model", "m", "Net", "silero_vad", "resnet18", "a__b", "swin_t", "group", "leaf"],
+)
 def test_a_clean_name_is_kept(name):
     assert bundle_name(name) == name
 
@@ -19,7 +22,8 @@ def test_a_clean_name_is_kept(name):
 @pytest.mark.parametrize(
     "name",
     """main exp class int y0 index std gb glow Glow glowbridge lambda None _Net __net math features
-    stdint Python all clean install test linux errno size_t FILE digit""".split(),  # noqa: SIM905
+    stdint Python all clean install test linux errno size_t FILE digit step
+    gamma environ loc1 xdr_int uint""".split(),  # noqa: SIM905
 )
 def test_a_name_that_clashes_is_changed(name):
     assert bundle_name(name) != name

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 
 from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.targets.identifiers import glow_spelling
-from glowbridge.targets.reserved import reserved_everywhere, reserved_globally
+from glowbridge.targets.reserved import keywords_and_macros
 
 _SIZE_MACROS = (
     "CONSTANT_MEM_SIZE",
@@ -37,7 +37,7 @@ _TAKEN_PREFIX = re.compile(r"_[A-Z_]|GLOW(BRIDGE)?_|(Py|PY|PYBIND11|HAVE|SIZEOF)
 def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """The header's macro for each tensor's offset."""
     prefix = f"{bundle.upper()}_"
-    taken = reserved_globally() | _header_names(bundle)
+    taken = keywords_and_macros() | _header_names(bundle)
     return _distinct([(prefix + name, prefix + glow_spelling(name)) for name in tensors], taken)
 
 
@@ -47,14 +47,14 @@ def scaling_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[str, 
     wanted = [
         f"{macro.rstrip('_')}_{part}" for macro in offsets for part in ("SCALE", "ZERO_POINT")
     ]
-    taken = reserved_globally() | _header_names(bundle) | {*offsets}
+    taken = keywords_and_macros() | _header_names(bundle) | {*offsets}
     names = _distinct([(name, name) for name in wanted], taken)
     return list(zip(names[::2], names[1::2], strict=True))
 
 
 def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """The member of `Model` for each tensor."""
-    taken = reserved_everywhere() | _header_names(bundle)
+    taken = keywords_and_macros() | _header_names(bundle)
     taken |= {*_MEMBERS, *macro_names(bundle, tensors)}
     taken |= {macro for pair in scaling_macro_names(bundle, tensors) for macro in pair}
     spellings = (glow_spelling(name) for name in tensors)
