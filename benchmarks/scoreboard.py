@@ -25,13 +25,13 @@ def _graph(case: TestCase) -> onnx.GraphProto:
     return case.model.graph
 
 
-def _is_twin(case: TestCase) -> bool:
+def _is_expanded(case: TestCase) -> bool:
     return "_expanded" in case.name
 
 
 def _is_core(case: TestCase) -> bool:
     ports = [*_graph(case).input, *_graph(case).output]
-    return not _is_twin(case) and {p.type.tensor_type.elem_type for p in ports} <= _CORE_TYPES
+    return not _is_expanded(case) and {p.type.tensor_type.elem_type for p in ports} <= _CORE_TYPES
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -52,7 +52,7 @@ def tables(tested: Sequence[TestCase], outcomes: Iterable[Outcome]) -> str:
 
     by_operator = defaultdict(list)
     for case in tested:
-        for operator in () if _is_twin(case) else {node.op_type for node in _graph(case).node}:
+        for operator in () if _is_expanded(case) else {node.op_type for node in _graph(case).node}:
             by_operator[operator].append(case)
     sets = [["core", *counts(filter(_is_core, tested))], ["all", *counts(tested)]]
     operators = [

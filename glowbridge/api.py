@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from glowbridge import runtime
 from glowbridge.core.errors import VerificationError
 from glowbridge.options import COMPILE_OPTIONS, parse_build_options, parse_model_options
-from glowbridge.options.table import refuse_unknown
+from glowbridge.options.table import reject_unknown_keywords
 from glowbridge.runtime import Bundle
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def compile(
     or that quantizing takes below the accuracy limit, raises `VerificationError` and is not
     written.
     """
-    refuse_unknown(options, COMPILE_OPTIONS, "compile")
+    reject_unknown_keywords(options, COMPILE_OPTIONS, "compile")
     given = options | ({"verify": False} if no_verify else {})
     model_options, build = parse_model_options(**given), parse_build_options(**given)
 
@@ -47,24 +47,24 @@ def compile(
     with ExitStack() as cleanup:
         if output is None:
             output = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="glowbridge-"))
-        made = compile_model(
+        result = compile_model(
             model, example_inputs, Path(output), model_options, build, _logger.debug
         )
-        verification = made.verification
+        verification = result.verification
         if verification.status == "failed":
             raise VerificationError(verification.summary)
         for note in verification.notes:
             _logger.info(note)
-        for warning in (*made.manifest.notices, *verification.warnings):
+        for warning in (*result.manifest.notices, *verification.warnings):
             _logger.warning(warning)
-        if accuracy := made.accuracy:
+        if accuracy := result.accuracy:
             _logger.info(accuracy.summary)
             for warning in accuracy.warnings:
                 _logger.warning(warning)
         unexpected = build.verify and verification.status == "unverified"
         _logger.log(logging.WARNING if unexpected else logging.INFO, verification.summary)
 
-        bundle = runtime.load_if_runnable(Path(output, f"{made.manifest.name}.json"))
+        bundle = runtime.load_if_runnable(Path(output, f"{result.manifest.name}.json"))
         weakref.finalize(bundle, cleanup.pop_all().close)
     return bundle
 

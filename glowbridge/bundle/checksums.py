@@ -14,7 +14,7 @@ def checksum(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()
 
 
-def as_written(name: str, contents: bytes, expected: str | None) -> bytes | None:
+def verified_contents(name: str, contents: bytes, expected: str | None) -> bytes | None:
     """The file with its original line endings, or None if it has changed in any other way."""
     if checksum(contents) == expected:
         return contents

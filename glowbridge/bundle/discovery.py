@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from glowbridge.bundle.manifest import FORMAT, Manifest
 from glowbridge.core.errors import BundleError
 
-AGAIN = "compile the model again"
+RECOMPILE = "compile the model again"
 
 
 def _manifest_paths(folder: Path) -> list[Path]:
@@ -43,15 +43,15 @@ def parse_manifest(path: Path) -> Manifest:
         if isinstance(written, int) and written > FORMAT:
             raise BundleError(
                 f"{path} has format {written}, and this glowbridge reads up to {FORMAT}; "
-                f"upgrade glowbridge or {AGAIN}"
+                f"upgrade glowbridge or {RECOMPILE}"
             )
         return Manifest.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-        raise BundleError(f"{path} is not a valid manifest ({cause}); {AGAIN}") from error
+        raise BundleError(f"{path} is not a valid manifest ({cause}); {RECOMPILE}") from error
     except (ValueError, RecursionError) as error:
-        raise BundleError(f"{path} is not valid JSON ({error}); {AGAIN}") from error
+        raise BundleError(f"{path} is not valid JSON ({error}); {RECOMPILE}") from error
 
 
 def readable_manifests(folder: Path) -> Iterator[Manifest]:

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from glowbridge.bundle.checksums import BANNER, as_written, checksum
-from glowbridge.bundle.discovery import AGAIN, only_manifest, parse_manifest
+from glowbridge.bundle.checksums import BANNER, checksum, verified_contents
+from glowbridge.bundle.discovery import RECOMPILE, only_manifest, parse_manifest
 from glowbridge.bundle.file_names import MAKE_GUARD
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.ownership import Changes, plan_changes
+from glowbridge.bundle.overwrite_policy import Changes, plan_changes
 from glowbridge.bundle.transaction import creating, exclusive, replace_files
 from glowbridge.core.errors import BundleError
 
@@ -20,10 +20,10 @@ __all__ = [
     "check_files",
     "checksum",
     "folder_of",
+    "open_locked",
     "read_file",
     "read_files",
     "read_manifest",
-    "reading",
     "snapshot",
     "write_files",
 ]
@@ -35,7 +35,7 @@ def folder_of(path: Path) -> Path:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Manifest]:
+def open_locked(path: Path) -> Iterator[Manifest]:
     """The manifest at `path`, or of the one bundle in that folder. Writers wait meanwhile."""
     with ExitStack() as lock:
         try:
@@ -50,8 +50,8 @@ def reading(path: Path) -> Iterator[Manifest]:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """The manifest alone. To read other files with it, use `reading` or `snapshot`."""
-    with reading(path) as manifest:
+    """The manifest alone. To read other files with it, use `open_locked` or `snapshot`."""
+    with open_locked(path) as manifest:
         return manifest
 
 
@@ -61,7 +61,7 @@ def snapshot(path: Path) -> Iterator[Path]:
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         copy = Path(scratch, "bundle")
         copy.mkdir()
-        with reading(path) as manifest:
+        with open_locked(path) as manifest:
             folder = folder_of(path)
             check_files(folder, manifest)
             manifest_file = only_manifest(path) if path.is_dir() else path
@@ -81,13 +81,13 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
         return read_file(folder, manifest, _object_behind(name))
     path = folder / name
     try:
-        contents = as_written(name, path.read_bytes(), manifest.checksums.get(name))
+        contents = verified_contents(name, path.read_bytes(), manifest.checksums.get(name))
     except OSError as error:
-        raise BundleError(f"can't read {path}: {error.strerror}; {AGAIN}") from error
+        raise BundleError(f"can't read {path}: {error.strerror}; {RECOMPILE}") from error
     if contents is None:
         raise BundleError(
             f"{path} has changed since the bundle was written "
-            f"(its checksum is not the one in {manifest.name}.json); restore it, or {AGAIN}"
+            f"(its checksum is not the one in {manifest.name}.json); restore it, or {RECOMPILE}"
         )
     return contents
 
@@ -97,7 +97,7 @@ def read_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
     names = {digest: name for name, digest in manifest.checksums.items()}
     contents = {digest: read_file(folder, manifest, name) for digest, name in names.items()}
     files = {name: contents[digest] for name, digest in manifest.checksums.items()}
-    return {**files, f"{manifest.name}.json": manifest.file_contents()}
+    return {**files, f"{manifest.name}.json": manifest.to_json()}
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:

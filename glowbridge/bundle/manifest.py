@@ -150,7 +150,7 @@ class Manifest(_Record):
     def run_symbol(self) -> str:
         return self.entry or self.name
 
-    def file_contents(self) -> bytes:
+    def to_json(self) -> bytes:
         """Serialize to JSON. A narrow indent and omitted zero costs keep a long plan small."""
         fields = self.model_dump(mode="json")
         fields["plan"]["calls"] = [c.model_dump(exclude_defaults=True) for c in self.plan.calls]

@@ -9,12 +9,12 @@ from typer import Option
 
 from glowbridge.cli import flags
 from glowbridge.cli.reports import print_labelled
-from glowbridge.cli.terminal import print_json, print_line, print_table, working
-from glowbridge.core.wording import spell_dims
+from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
+from glowbridge.core.strings import format_shape
 
 if TYPE_CHECKING:
     from glowbridge.tools.bench import Benchmark
-    from glowbridge.tools.bench.breakdown import Breakdown, CallTime
+    from glowbridge.tools.bench.profiler import Breakdown, CallTime
 
 _LONGEST_TITLE = 56
 
@@ -34,10 +34,10 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Time a bundle beside ONNX Runtime, and beside OpenVINO and Glow where they are at hand."""
-    with working(as_json) as progress:
-        from glowbridge.tools.bench import bench_again
+    with progress_and_errors(as_json) as progress:
+        from glowbridge.tools.bench import bench_folder
 
-        benchmark = bench_again(folder, progress, layers=layers, tflite=tflite)
+        benchmark = bench_folder(folder, progress, layers=layers, tflite=tflite)
     _print_benchmark(benchmark, as_json)
 
 
@@ -57,10 +57,10 @@ def _print_benchmark(benchmark: Benchmark, as_json: bool) -> None:
         (peer.name, _microseconds(peer.seconds), f"{peer.speedup:.2f}x") for peer in benchmark.peers
     ]
     print_table(("", "microseconds a call", "the bundle's speed against it"), rows, numbers=2)
-    if rivals := [(peer.name, peer.memory) for peer in benchmark.peers if peer.memory]:
+    if others := [(peer.name, peer.memory) for peer in benchmark.peers if peer.memory]:
         sizes = [
             (name, *(f"{size or 0:,}" for size in (m.constant, m.mutable, m.activations, m.code)))
-            for name, m in (("bundle", benchmark.memory), *rivals)
+            for name, m in (("bundle", benchmark.memory), *others)
         ]
         print_table(("bytes", "constant", "mutable", "activations", "code"), sizes, numbers=4)
     print_labelled("note", benchmark.notes)
@@ -89,7 +89,7 @@ def _call_row(call: CallTime) -> tuple[str, ...]:
     return (
         _shortened(", ".join(call.layers)) or "a copy to an output",
         call.kernel.partition("<")[0],
-        "" if call.shape is None else spell_dims(call.shape),
+        "" if call.shape is None else format_shape(call.shape),
         floor.bound_by if floor.seconds else "",
         _microseconds(call.seconds),
         f"{call.share:.1%}",

@@ -13,9 +13,9 @@ from glowbridge.bundle.folder import write_files
 from glowbridge.cli import flags, reports, text
 from glowbridge.cli.bench import bench
 from glowbridge.cli.glow_compatible.command import RAW_ARGUMENTS, model_compiler
-from glowbridge.cli.inspection import Html, PageFile, draw, print_inspection
+from glowbridge.cli.inspection import Html, PageFile, print_inspection, write_html
 from glowbridge.cli.targets import print_targets
-from glowbridge.cli.terminal import working
+from glowbridge.cli.terminal import progress_and_errors
 from glowbridge.core.arrays import as_npz, read_arrays
 from glowbridge.options import (
     COMPILE_OPTIONS,
@@ -60,11 +60,11 @@ def _glowbridge(
 
 
 @app.command("compile")
-@flags.taking(*COMPILE_OPTIONS)
+@flags.with_options(*COMPILE_OPTIONS)
 def _compile(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle's folder.")],
-    given: flags.Given,
+    given: flags.OptionValues,
     depfile: Annotated[
         Path | None,
         Option(metavar="FILE", help="List the files that were read, as rules for Make or Ninja."),
@@ -72,22 +72,22 @@ def _compile(
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model into a bundle, and verify it."""
-    with working(as_json) as progress:
+    with progress_and_errors(as_json) as progress:
         options, build = parse_model_options(**given), parse_build_options(**given)
         from glowbridge.pipeline import compile_model
 
-        made = compile_model(model, None, output, options, build, progress, depfile)
-    reports.print_compilation(made, output, as_json)
-    if made.verification.status == "failed":
+        result = compile_model(model, None, output, options, build, progress, depfile)
+    reports.print_compilation(result, output, as_json)
+    if result.verification.status == "failed":
         raise typer.Exit(1)
 
 
 @app.command("normalize")
-@flags.taking(*MODEL_OPTIONS)
+@flags.with_options(*MODEL_OPTIONS)
 def _normalize(
     model: flags.ModelPath,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx")],
-    given: flags.Given,
+    given: flags.OptionValues,
     unroll: Annotated[bool, Option(help="Unroll recurrent layers over time.")] = True,
     tool: Annotated[
         Literal["glow"] | None, Option("--for", help="Use only what this tool reads correctly.")
@@ -95,7 +95,7 @@ def _normalize(
     as_json: flags.Json = False,
 ) -> None:
     """Write the model as plain ONNX, with static shapes and named state."""
-    with working(as_json) as progress:
+    with progress_and_errors(as_json) as progress:
         options = parse_model_options(**given)
         from glowbridge.pipeline import normalize_model
 
@@ -106,19 +106,19 @@ def _normalize(
 
 
 @app.command("inspect")
-@flags.taking(*MODEL_OPTIONS, "--backend")
+@flags.with_options(*MODEL_OPTIONS, "--backend")
 def _inspect(
     path: Annotated[Path, typer.Argument(metavar="MODEL|DIR", help="A model or a bundle.")],
-    given: flags.Given,
+    given: flags.OptionValues,
     file: PageFile = None,
     html: Html = False,
     as_json: flags.Json = False,
 ) -> None:
     """Show what a model or bundle holds, and everything that would block compiling it."""
     if html or file:
-        draw(path, file, html, as_json)
+        write_html(path, file, html, as_json)
         return
-    with working(as_json) as progress:
+    with progress_and_errors(as_json) as progress:
         options, backend = parse_model_options(**given), parse_build_options(**given).backend
         from glowbridge.tools.inspect import inspect_path
 
@@ -129,10 +129,10 @@ def _inspect(
 
 
 @app.command("verify")
-@flags.taking("--module", "--module-arg", "--trust-pickle", "--pybind")
+@flags.with_options("--module", "--module-arg", "--trust-pickle", "--pybind")
 def _verify(
     folder: flags.BundlePath,
-    given: flags.Given,
+    given: flags.OptionValues,
     model: Annotated[
         Path | None,
         Option("--model", metavar="MODEL", help="Compare with this model, not the bundle's copy."),
@@ -143,12 +143,14 @@ def _verify(
     as_json: flags.Json = False,
 ) -> None:
     """Compare a bundle with its model again."""
-    with working(as_json) as progress:
+    with progress_and_errors(as_json) as progress:
         arrays = read_arrays(inputs) if inputs else None
         code, pybind = parse_model_options(**given), given["pybind"]
-        from glowbridge.pipeline import verify_again
+        from glowbridge.pipeline import verify_existing_bundle
 
-        verification = verify_again(folder, model, arrays, code, pybind=pybind, progress=progress)
+        verification = verify_existing_bundle(
+            folder, model, arrays, code, pybind=pybind, progress=progress
+        )
     reports.print_verification(verification, as_json)
     if verification.status != "passed":
         raise typer.Exit(1)
@@ -165,7 +167,7 @@ def _run(
     as_json: flags.Json = False,
 ) -> None:
     """Run a bundle once, on arrays from a file."""
-    with working(as_json):
+    with progress_and_errors(as_json):
         check_file(output, made_from=[inputs, folder])
         arrays = read_arrays(inputs)
         bundle = glowbridge.load(folder)

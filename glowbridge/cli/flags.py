@@ -16,24 +16,24 @@ ModelPath = Annotated[
 BundlePath = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
 
-Given = dict[str, Any]  # the options' values, by their keywords in the Python API
+OptionValues = dict[str, Any]  # the options' values, by their keywords in the Python API
 _Command = Callable[..., None]
 
 
-def taking(*wanted: Option | str) -> Callable[[_Command], _Command]:
+def with_options(*wanted: Option | str) -> Callable[[_Command], _Command]:
     """Give a command these options, or those of these flags, in place of its parameter `given`."""
     declared = [_parameter(x) for x in COMPILE_OPTIONS if x in wanted or x.flag in wanted]
 
     def decorate(command: _Command) -> _Command:
         @functools.wraps(command)
-        def gathering(**arguments: Any) -> None:
+        def wrapper(**arguments: Any) -> None:
             command(given={flag.name: arguments.pop(flag.name) for flag in declared}, **arguments)
 
         parameters = [p for p in signature(command).parameters.values() if p.name != "given"]
         parameters += declared
-        vars(gathering)["__signature__"] = Signature(parameters)
-        gathering.__annotations__ = {p.name: p.annotation for p in parameters}
-        return gathering
+        vars(wrapper)["__signature__"] = Signature(parameters)
+        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        return wrapper
 
     return decorate
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from glowbridge.cli.quantization import print_float_layers
 from glowbridge.cli.reports import print_labelled, print_memory, print_tensors
-from glowbridge.cli.terminal import print_json, print_line, print_table, working
+from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
 from glowbridge.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ PageFile = Annotated[
 ]
 
 
-def draw(bundle: Path, file: Path | None, html: bool, as_json: bool) -> None:
-    with working(as_json):
+def write_html(bundle: Path, file: Path | None, html: bool, as_json: bool) -> None:
+    with progress_and_errors(as_json):
         if not html:
             raise UsageError(f"inspect takes one model or bundle; for a page, write --html {file}")
         from glowbridge.tools.inspect.page import write_page

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from glowbridge.cli.terminal import print_line, print_table
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 
 if TYPE_CHECKING:
     from glowbridge.bundle.compiled import FloatLayer
     from glowbridge.quantize import Accuracy
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 def print_accuracy(accuracy: Accuracy) -> None:
@@ -31,7 +31,7 @@ def print_float_layers(layers: Sequence[FloatLayer]) -> None:
     """Many are grouped by their operator and reason. `--json` lists them all."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for found in layers:
-        apart = found.layer if len(layers) <= _MOST_LISTED else ""
+        apart = found.layer if len(layers) <= _MAX_LISTED else ""
         groups.setdefault((found.operator, found.reason, apart), []).append(found.layer)
     rows = [(operator, why, listing(names, most=2)) for (operator, why, _), names in groups.items()]
     if rows:

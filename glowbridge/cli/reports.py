@@ -10,7 +10,7 @@ from glowbridge.bundle.manifest import Manifest, Memory
 from glowbridge.cli.quantization import print_accuracy, print_float_layers
 from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 
 if TYPE_CHECKING:
     from glowbridge.graph.network import Network
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from glowbridge.verify import Verification
 
 
-def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
-    manifest, verification = made.manifest, made.verification
+def print_compilation(result: Compilation, output: Path, as_json: bool) -> None:
+    manifest, verification = result.manifest, result.verification
     written = verification.status != "failed"
     if as_json:
         report = {"output": str(output) if written else None, **manifest.model_dump(mode="json")}
-        report["quantization"] = made.accuracy and made.accuracy.model_dump(mode="json")
+        report["quantization"] = result.accuracy and result.accuracy.model_dump(mode="json")
         print_json({**report, "verification": verification.model_dump(mode="json")})
     else:
         print_line(
@@ -42,8 +42,8 @@ def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
                 f"notice: the state lies in the mutable region, so firmware that doesn't zero it "
                 f"has to call {manifest.name}_reset before its first call of {manifest.name}"
             )
-        if made.accuracy:
-            print_accuracy(made.accuracy)
+        if result.accuracy:
+            print_accuracy(result.accuracy)
         print_verification(verification, as_json=False)
         if written:
             print_line(f"wrote {output}")
@@ -52,10 +52,10 @@ def print_compilation(made: Compilation, output: Path, as_json: bool) -> None:
 
 
 def print_network(network: Network, accuracy: Accuracy | None, output: Path, as_json: bool) -> None:
-    from glowbridge.tools.inspect import ports_of
+    from glowbridge.tools.inspect import describe_tensors
 
     graph = network.model.graph
-    inputs, outputs = ports_of(graph, graph.inputs), ports_of(graph, graph.outputs)
+    inputs, outputs = describe_tensors(graph, graph.inputs), describe_tensors(graph, graph.outputs)
     report = {
         "output": str(output),
         "nodes": len(graph),
@@ -114,8 +114,8 @@ def print_verification(verification: Verification, as_json: bool) -> None:
 def print_outputs(
     manifest: Manifest, output: Path, instructions: int | None, as_json: bool
 ) -> None:
-    told = {"name", "dtype", "shape", "scale", "zero_point"}
-    outputs = [tensor.model_dump(include=told) for tensor in manifest.outputs]
+    keys = {"name", "dtype", "shape", "scale", "zero_point"}
+    outputs = [tensor.model_dump(include=keys) for tensor in manifest.outputs]
     if as_json:
         print_json({"output": str(output), "outputs": outputs, "instructions": instructions})
         return
@@ -133,7 +133,7 @@ def print_tensors(report: Mapping[str, Any]) -> None:
             tensor["name"],
             f"state {role}" if tensor["name"] in carried else role,
             tensor["dtype"],
-            spell_dims(tensor["shape"]),
+            format_shape(tensor["shape"]),
         )
         for role in ("input", "output")
         for tensor in report[f"{role}s"]

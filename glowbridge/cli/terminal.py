@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LINES = 2.0
 
 
 @contextmanager
-def working(as_json: bool) -> Iterator[Progress]:
+def progress_and_errors(as_json: bool) -> Iterator[Progress]:
     """Show the progress of the work inside, and end the program on a user's mistake."""
     with reporting_errors(as_json), redirect_stdout(sys.stderr), _progress() as progress:
         yield progress

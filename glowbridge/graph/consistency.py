@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.schemas import Refusal, shape_mismatch
@@ -24,7 +24,7 @@ def check_consistency(node: ir.Node) -> None:
     for output in node.outputs:
         shape = static_shape(output)
         if any(size < 0 for size in shape):
-            raise shape_mismatch(node.inputs, f"its output would be {spell_dims(shape)}")
+            raise shape_mismatch(node.inputs, f"its output would be {format_shape(shape)}")
         check_size(output)
     if node.op_type in _CHECKS:
         _CHECKS[node.op_type](node)
@@ -34,20 +34,20 @@ def check_size(value: ir.Value) -> None:
     """Refuses a tensor that is larger than 2 GiB."""
     if byte_size(value) > MAX_TENSOR_BYTES:
         raise Refusal(
-            f"a tensor of shape {spell_dims(static_shape(value))} is past the limit of 2 GiB",
+            f"a tensor of shape {format_shape(static_shape(value))} is past the limit of 2 GiB",
             "Compile the model for smaller inputs",
         )
 
 
 def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
     if value is not None and static_shape(value) != tuple(shape):
-        raise shape_mismatch(node.inputs, f"its {role} should be {spell_dims(shape)}")
+        raise shape_mismatch(node.inputs, f"its {role} should be {format_shape(shape)}")
 
 
 def _reshape(node: ir.Node) -> None:
     shape = static_shape(node.outputs[0])
     if math.prod(input_shape(node, 0)) != math.prod(shape):
-        raise shape_mismatch(node.inputs[:1], f"they don't fill the shape {spell_dims(shape)}")
+        raise shape_mismatch(node.inputs[:1], f"they don't fill the shape {format_shape(shape)}")
 
 
 def _convolution(node: ir.Node) -> None:

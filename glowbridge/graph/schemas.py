@@ -10,7 +10,7 @@ from typing import cast
 import onnx
 import onnx_ir as ir
 
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.values import dtype_of, required
 
@@ -36,7 +36,7 @@ class Refusal(Exception):
 
 def shape_mismatch(operands: Sequence[ir.Value | None], detail: str) -> Refusal:
     """Makes the refusal for a layer whose inputs have shapes that it can't take."""
-    shapes = ", ".join(spell_dims(static_shape(value)) for value in operands if value is not None)
+    shapes = ", ".join(format_shape(static_shape(value)) for value in operands if value is not None)
     return Refusal(
         f"it can't take operands of shape {shapes}: {detail}",
         "Check the input shapes against the ones that the model was exported for",

@@ -12,7 +12,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer
 from glowbridge.graph.traits import Trait, has_trait, weights_shape
@@ -78,11 +78,11 @@ class AutoPads:
         if others:
             self.alternatives[name] = [*others]
             shapes: dict[Convention, _Padding] = {"specification": standard, **others}
-            found = ", ".join(f"{spell_dims(r.sizes)} {_TOOLS[t]}" for t, r in shapes.items())
+            found = ", ".join(f"{format_shape(r.sizes)} {_TOOLS[t]}" for t, r in shapes.items())
             followed = "the specification" if reading is standard else "the model's own shapes"
             self.notices[name] = (
                 f"the size of the result of {describe_layer(node)} is {found}; "
-                f"the bundle follows {followed} and gives {spell_dims(reading.sizes)}."
+                f"the bundle follows {followed} and gives {format_shape(reading.sizes)}."
             )
         elif has_trait(node, Trait.POOL) and mode != "VALID" and _is_dilated(axes):
             self.notices[name] = (

@@ -11,7 +11,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.builder import FROM_SHAPE
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.schemas import BLOCKER
@@ -111,7 +111,7 @@ class BatchSizeCheck:
         given = self._options
         flags = [("--dim", f"{k}={n}") for k, n in options.dims.items() if n != given.dims.get(k)]
         flags += [
-            ("--shape", f"{name}={spell_dims(shape.dims)}")
+            ("--shape", f"{name}={format_shape(shape.dims)}")
             for name, shape in options.shapes.items()
             if shape != given.shapes.get(name)
         ]

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from glowbridge.core.errors import Blocker, ModelError, UsageError
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.consistency import check_size
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, dtype_of, name_of
@@ -46,7 +46,7 @@ class Signature:
         for name, size in options.dims.items():
             self._sizes[name] = size, f"--dim {name}={size}"
         for name, shape in options.shapes.items():
-            flag = f"--shape {name}={spell_dims(shape.dims)}"
+            flag = f"--shape {name}={format_shape(shape.dims)}"
             if shape.dtype not in (None, dtype_of(self._inputs[name]).name):
                 raise UsageError(f"{flag}:{shape.dtype} contradicts {self._describe(name)}")
             self._fix(name, shape.dims, flag)
@@ -88,7 +88,7 @@ class Signature:
             if sizes != dims:
                 binding.notices.append(
                     f"input {name!r} has an open batch dimension, taken as 1: its shape is "
-                    f"{spell_dims(value.shape.numpy())}. Pass --shape for another size."
+                    f"{format_shape(value.shape.numpy())}. Pass --shape for another size."
                 )
         return binding
 
@@ -154,7 +154,7 @@ class Signature:
             if array.ndim > 1 or sizes.count(-1) > 1 or not fits:
                 raise UsageError(f"{flag} has {array.size} values, unlike {self._describe(name)}")
             array = array.reshape(sizes)
-        self._fix(name, array.shape, f"{flag} of shape {spell_dims(array.shape)}")
+        self._fix(name, array.shape, f"{flag} of shape {format_shape(array.shape)}")
         return array
 
 
@@ -208,7 +208,7 @@ def _open_shape(name: str, dims: _Dims | None, sequences: Collection[Symbol]) ->
     cause = f"its shape {_format_dims(dims)} is open"
     if any(dim in sequences for dim in dims):
         cause += " along a recurrent layer's sequence axis"
-    pattern = spell_dims(dim if isinstance(dim, int) else "N" for dim in dims)
+    pattern = format_shape(dim if isinstance(dim, int) else "N" for dim in dims)
     flags = f"--shape {shlex.quote(f'{name}={pattern}')}"
     if not any(isinstance(dim, tuple) for dim in dims):
         flags += " or " + " ".join(f"--dim {shlex.quote(f'{dim}=N')}" for dim in _names(dims))

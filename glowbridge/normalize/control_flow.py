@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.consistency import check_consistency
@@ -219,7 +219,7 @@ def _check_condition(value: ir.Value) -> None:
 
 def _check_same_types(first: Sequence[ir.Value], second: Sequence[ir.Value], when: str) -> None:
     before, after = (
-        ", ".join(f"{spell_dims(static_shape(v))} {str(v.dtype).lower()}" for v in values)
+        ", ".join(f"{format_shape(static_shape(v))} {str(v.dtype).lower()}" for v in values)
         for values in (first, second)
     )
     if before != after:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.editor import insert_before, new_node, redirect
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
 from glowbridge.graph.traits import Trait, has_trait
@@ -50,7 +50,9 @@ def _record(ctx: PassContext, role: str, value: ir.Value) -> None:
     ctx.channels_last.add(name)
     if name in ctx.stream_axes:
         ctx.stream_axes[name] = TO_CHANNELS_LAST.index(ctx.stream_axes[name])
-    ctx.notices.append(f"{role} {name!r} is now channels-last, {spell_dims(static_shape(value))}.")
+    ctx.notices.append(
+        f"{role} {name!r} is now channels-last, {format_shape(static_shape(value))}."
+    )
 
 
 def _new_input(graph: ir.Graph, old: ir.Value) -> ir.Value:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from glowbridge.core.errors import UsageError
-from glowbridge.options.table import TEXT, option, parse_fields, refuse_given
+from glowbridge.options.table import TEXT, option, parse_fields, reject_if_set
 from glowbridge.options.text import TextOptions, parse_text_options
 from glowbridge.options.values import BYTES, PATH, SECONDS, SWITCH, WORDS
 from glowbridge.targets import Optimize, Target, portable_target, resolve_target
@@ -45,13 +45,13 @@ class BuildOptions:
     name: str = option(
         "--name NAME",
         "The entry point's name and the files' stem; by default, the model's.",
-        replace(TEXT, empty=str),
+        replace(TEXT, default=str),
     )
     target: Target = option("--target CPU", "One of `glowbridge targets`; host by default.")
     optimize: Optimize = option(
         "--optimize speed|size",
         "What to favour; by default, size on microcontrollers.",
-        replace(TEXT, empty=lambda: "speed"),
+        replace(TEXT, default=lambda: "speed"),
     )
     cc: str | None = option("--cc COMMAND", "Build with this C++ compiler.")
     # This is the user's wish. `target` has the ABI that is in force.
@@ -71,12 +71,12 @@ class BuildOptions:
     backend: str = option(
         "--backend builtin|glow",
         "What makes the object; builtin by default.",
-        replace(TEXT, empty=lambda: "builtin"),
+        replace(TEXT, default=lambda: "builtin"),
     )
     verify: bool = option(
         "--verify/--no-verify",
         "Compare the bundle with the model.",
-        replace(SWITCH, empty=lambda: True),
+        replace(SWITCH, default=lambda: True),
     )
     pybind: bool = option(
         "--pybind", "Verify through the bundle's own pybind11 module; needs a compiler.", SWITCH
@@ -117,7 +117,7 @@ def _parse_backend(parsed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     """The fields that choose the back end, which takes only its own options."""
     glow = parse_fields(GlowOptions, given)
     if parsed.get("backend", "glow" if "program" in glow else "builtin") == "builtin":
-        refuse_given(GlowOptions, glow, "is for --backend glow, not for the built-in back end")
+        reject_if_set(GlowOptions, glow, "is for --backend glow, not for the built-in back end")
         return {}
     if "cc" in parsed:
         raise UsageError("--cc is for the built-in back end; Glow compiles with its own LLVM")

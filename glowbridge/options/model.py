@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.core.errors import UsageError
 from glowbridge.options import values
-from glowbridge.options.table import option, parse_fields, refuse_given
+from glowbridge.options.table import option, parse_fields, reject_if_set
 from glowbridge.options.values import NAMES, SWITCH, InputShape, assignments
 
 Calibration = Path | Mapping[str, ArrayLike]  # each input's samples, along a first axis
@@ -67,7 +67,7 @@ class ModelOptions:
     carry_state: tuple[str, ...] | None = option(
         "--carry-state LAYER|all",
         "Carry this recurrent layer's state.",
-        replace(NAMES, empty=lambda: None),
+        replace(NAMES, default=lambda: None),
         recorded=True,
     )
     capacity: int | None = option(
@@ -119,7 +119,7 @@ def _parse_quantize(given: Mapping[str, Any]) -> QuantizeOptions | None:
     if options.int8_io and options.mode != "int8":
         raise UsageError("--int8-io needs --quantize int8")
     if "mode" not in parsed:
-        refuse_given(QuantizeOptions, parsed, "needs --quantize int8 or --quantize weights")
+        reject_if_set(QuantizeOptions, parsed, "needs --quantize int8 or --quantize weights")
         return None
     if options.mode == "int8" and options.calibration is None:
         raise UsageError(

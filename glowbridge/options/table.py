@@ -9,13 +9,13 @@ from glowbridge.core.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
     """How an option's value is given. `parse` takes the flag and the value, text or Python."""
 
     parse: Callable[[str, Any], Any]
     command_line_type: Any = str
-    empty: Callable[[], Any] = lambda: None  # gives the field's value when the option is left out
-    spell: Callable[[Any], Any] = lambda value: value  # for JSON, in a form that `parse` reads
+    default: Callable[[], Any] = lambda: None  # gives the field's value when the option is left out
+    serialize: Callable[[Any], Any] = lambda value: value  # for JSON, in a form that `parse` reads
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Option:
         str  # the flag, then a placeholder for its value or the choices, as in `--pad left|right`
     )
     help: str
-    kind: Kind
+    kind: ValueType
     panel: str  # its heading in `--help`
     is_recorded: bool  # whether a bundle keeps it, to read its model again
 
@@ -39,7 +39,7 @@ class Option:
 
     def parameter(self, annotation: object = Parameter.empty) -> Parameter:
         """It as a parameter of a function. None leaves the option out."""
-        default = self.kind.empty() if self.kind.command_line_type is bool else None
+        default = self.kind.default() if self.kind.command_line_type is bool else None
         return Parameter(
             self.keyword, Parameter.KEYWORD_ONLY, default=default, annotation=annotation
         )
@@ -51,12 +51,12 @@ class Option:
         return self.kind.parse(self.flag, value)
 
 
-TEXT = Kind(lambda _flag, value: value)
+TEXT = ValueType(lambda _flag, value: value)
 
 
-def option(usage: str, help: str, kind: Kind = TEXT, *, recorded: bool = False) -> Any:
+def option(usage: str, help: str, kind: ValueType = TEXT, *, recorded: bool = False) -> Any:
     """A dataclass field that users set with this flag, or with the keyword of the same name."""
-    return field(default_factory=kind.empty, metadata={"option": (usage, help, kind, recorded)})
+    return field(default_factory=kind.default, metadata={"option": (usage, help, kind, recorded)})
 
 
 def options_of(*records: Any) -> list[Option]:
@@ -72,23 +72,25 @@ def parse_fields(record: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def spell_fields(options: Any) -> dict[str, Any]:
+def serialize_fields(options: Any) -> dict[str, Any]:
     """The recorded options as JSON, under the keywords that `parse_fields` takes."""
     return {
-        declared.keyword: declared.kind.spell(getattr(options, name))
+        declared.keyword: declared.kind.serialize(getattr(options, name))
         for name, declared in _by_field(options).items()
         if declared.is_recorded
     }
 
 
-def refuse_given(record: Any, parsed: Mapping[str, Any], reason: str) -> None:
+def reject_if_set(record: Any, parsed: Mapping[str, Any], reason: str) -> None:
     """Raise for the first option of `record` that is set, since what they all need is missing."""
     for name, declared in _by_field(record).items():
         if parsed.get(name) not in (None, False, (), {}):
             raise UsageError(f"{declared.flag} {reason}")
 
 
-def refuse_unknown(keywords: Iterable[str], known: Collection[Option], function: str) -> None:
+def reject_unknown_keywords(
+    keywords: Iterable[str], known: Collection[Option], function: str
+) -> None:
     for keyword in sorted(set(keywords) - {declared.keyword for declared in known}):
         raise TypeError(f"{function}() got an unexpected keyword argument {keyword!r}")
 

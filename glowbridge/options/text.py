@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from glowbridge.options.table import option, parse_fields, refuse_given
+from glowbridge.options.table import option, parse_fields, reject_if_set
 from glowbridge.options.values import PATH, assignments
 
 Split = Literal["characters", "words"]
@@ -81,5 +81,5 @@ def parse_text_options(given: Mapping[str, Any]) -> TextOptions | None:
     parsed = parse_fields(TextOptions, given)
     if "tokenizer" in parsed:
         return TextOptions(**parsed)
-    refuse_given(TextOptions, parsed, "needs --tokenizer FILE")
+    reject_if_set(TextOptions, parsed, "needs --tokenizer FILE")
     return None

@@ -15,12 +15,12 @@ import numpy as np
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import SCALAR, spell_dims
-from glowbridge.options.table import Kind
+from glowbridge.core.strings import SCALAR, format_shape
+from glowbridge.options.table import ValueType
 
 _NUMERIC_KINDS = "biuf"
 _LARGEST_DIMENSION = 2**31 - 1
-_MOST_TOKENS = 2**20
+_MAX_TOKENS = 2**20
 # K and M alone are binary, as in linker scripts and data sheets.
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
     prefix + ending: 1024**power
@@ -37,12 +37,14 @@ class InputShape:
     dtype: str | None = None
 
     def __str__(self) -> str:
-        return spell_dims(self.dims) + (f":{self.dtype}" if self.dtype else "")
+        return format_shape(self.dims) + (f":{self.dtype}" if self.dtype else "")
 
 
 def assignments(
-    convert: Callable[[Any], Any], example: str, spell: Callable[[Any], Any] = lambda value: value
-) -> Kind:
+    convert: Callable[[Any], Any],
+    example: str,
+    serialize: Callable[[Any], Any] = lambda value: value,
+) -> ValueType:
     """A repeatable NAME=VALUE flag. In Python it is a mapping, one such text or several."""
 
     def misuse(flag: str, what: object) -> UsageError:
@@ -65,7 +67,9 @@ def assignments(
                 raise misuse(flag, f"{name}={value}") from error
         return parsed
 
-    return Kind(parse, list[str], dict, lambda all: {k: spell(all[k]) for k in sorted(all)})
+    return ValueType(
+        parse, list[str], dict, lambda all: {k: serialize(all[k]) for k in sorted(all)}
+    )
 
 
 def tensor_name(value: object) -> str:
@@ -139,8 +143,8 @@ def _samples(flag: str, given: Any) -> object:
 
 
 def _tokens(flag: str, given: Any) -> int:
-    if type(given) is not int or not 1 < given <= _MOST_TOKENS:
-        raise UsageError(f"{flag} takes 2 to {_MOST_TOKENS} tokens, not {given!r}")
+    if type(given) is not int or not 1 < given <= _MAX_TOKENS:
+        raise UsageError(f"{flag} takes 2 to {_MAX_TOKENS} tokens, not {given!r}")
     return given
 
 
@@ -157,14 +161,14 @@ def _bytes(flag: str, given: object) -> int:
     return int(Decimal(found[1]) * _UNITS[found[2]])
 
 
-SWITCH = Kind(lambda _flag, given: bool(given), bool, bool)
-WORDS = Kind(_words, list[str], tuple)
-NAMES = Kind(lambda flag, given: tuple(dict.fromkeys(_words(flag, given))), list[str], tuple)
-PATH = Kind(_path, Path)
-SAMPLES = Kind(_samples, Path)
-TOKEN_COUNT = Kind(_tokens, int)
-SECONDS = Kind(_seconds, float)
-BYTES = Kind(_bytes)
+SWITCH = ValueType(lambda _flag, given: bool(given), bool, bool)
+WORDS = ValueType(_words, list[str], tuple)
+NAMES = ValueType(lambda flag, given: tuple(dict.fromkeys(_words(flag, given))), list[str], tuple)
+PATH = ValueType(_path, Path)
+SAMPLES = ValueType(_samples, Path)
+TOKEN_COUNT = ValueType(_tokens, int)
+SECONDS = ValueType(_seconds, float)
+BYTES = ValueType(_bytes)
 SHAPES = assignments(_shape, "image=1x3x224x224 or tokens=1x16:int64", str)
 CONSTANTS = assignments(
     _constant, "sr=16000 or size=[2,3]", lambda value: json.dumps(np.asarray(value).tolist())

@@ -1,6 +1,12 @@
 """Strings the stages together. The command line and the Python API both call this."""
 
-from glowbridge.pipeline.compiling import Compilation, compile_model, normalize_model
-from glowbridge.pipeline.examining import reopen, verify_again
+from glowbridge.pipeline.driver import Compilation, compile_model, normalize_model
+from glowbridge.pipeline.reverification import load_for_benchmark, verify_existing_bundle
 
-__all__ = ["Compilation", "compile_model", "normalize_model", "reopen", "verify_again"]
+__all__ = [
+    "Compilation",
+    "compile_model",
+    "load_for_benchmark",
+    "normalize_model",
+    "verify_existing_bundle",
+]

@@ -7,7 +7,7 @@ from glowbridge.bundle.plan import PlannedCall
 from glowbridge.core.errors import ModelError
 from glowbridge.options import BuildOptions
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
 def check_limits(manifest: Manifest, build: BuildOptions) -> None:
@@ -49,9 +49,9 @@ def _describe_flash(manifest: Manifest) -> str:
 
 def _largest(costs: Iterable[tuple[int, PlannedCall]]) -> str:
     """A line for each of the first few."""
-    ranked = sorted(costs, key=lambda cost: -cost[0])[:_MOST_NAMED]
+    ranked = sorted(costs, key=lambda cost: -cost[0])[:_MAX_NAMED]
     return "".join(f"\n      {size:,} for {_name(call)}" for size, call in ranked)
 
 
 def _name(call: PlannedCall) -> str:
-    return " + ".join(map(repr, call.layers[:_MOST_NAMED])) or call.title
+    return " + ".join(map(repr, call.layers[:_MAX_NAMED])) or call.title

@@ -25,7 +25,7 @@ from glowbridge.graph.quantization import io_quantization
 from glowbridge.graph.source import Source
 from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
-from glowbridge.pipeline.building import build_files, recipe_for
+from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.quantize import (
     Accuracy,
     Comparison,

@@ -23,8 +23,8 @@ from glowbridge.verify.references.loading import any_length_reference, original_
 from glowbridge.verify.state.streams import join_steps, split_long_run
 
 _STEPS = 3
-_MOST_GUESSES = 24
-_CLEARLY = 10  # One error is clearly above another when it is this many times as large.
+_MAX_GUESSES = 24
+_MARGIN = 10  # One error is clearly above another when it is this many times as large.
 
 _Axes = Mapping[str, int]
 
@@ -36,16 +36,16 @@ def with_time_axis_measured(
     options, network = loaded.options, loaded.network
     if options.time_axes is not None:
         return loaded
-    if network.streamable and loaded.source.run_original and _is_refuted(loaded):
+    if network.streamable and loaded.source.run_original and _steps_differ_from_long_run(loaded):
         options = replace(options, carry_state=options.carry_state or (), time_axes={})
         return replace(loaded, options=options, network=normalize(options))
     if network.unlifted_layers and not network.states and options.carry_state is None:
-        found = _search(loaded, normalize)
+        found = _search_state_to_lift(loaded, normalize)
         return found or replace(loaded, options=replace(options, time_axes={}))
     return loaded
 
 
-def _is_refuted(loaded: LoadedModel) -> bool:
+def _steps_differ_from_long_run(loaded: LoadedModel) -> bool:
     """Whether the original takes the steps joined, and clearly gives something else."""
     axes = loaded.network.stream_axes
     original, steps = original_reference(loaded).run, _draw_steps(loaded, axes)
@@ -53,12 +53,12 @@ def _is_refuted(loaded: LoadedModel) -> bool:
         expected = split_long_run(original(join_steps(steps, axes)), _STEPS, loaded, axes)
         # One call shows how far rounding alone parts the two.
         rounding = _error_of_steps(loaded, steps[:1], [original({**loaded.resets, **steps[0]})])
-        return _error_of_steps(loaded, steps, expected) > _CLEARLY * max(TOLERANCE, 10 * rounding)
+        return _error_of_steps(loaded, steps, expected) > _MARGIN * max(TOLERANCE, 10 * rounding)
     except RunError:
         return False
 
 
-def _search(
+def _search_state_to_lift(
     loaded: LoadedModel, normalize: Callable[[ModelOptions], Network]
 ) -> LoadedModel | None:
     """The subject with some layers' state lifted, if exactly one choice matches a long run."""
@@ -66,8 +66,8 @@ def _search(
     alike = (tuple(k for k in lengths if lengths[k] == length) for length in lengths.values())
     choices = dict.fromkeys([tuple(lengths), *alike, *((name,) for name in lengths)])
     found: dict[tuple[str, ...], LoadedModel] = {}
-    for axes, steps, expected in _long_runs_with_memory(loaded):
-        for layers in itertools.islice(choices, _MOST_GUESSES):
+    for axes, steps, expected in _causal_long_runs(loaded):
+        for layers in itertools.islice(choices, _MAX_GUESSES):
             options = replace(loaded.options, carry_state=layers, time_axes=axes)
             lifted = replace(loaded, options=options, network=normalize(options))
             with suppress(RunError):
@@ -80,7 +80,7 @@ def _search(
     return best[0] if len(best) == 1 else None
 
 
-def _long_runs_with_memory(
+def _causal_long_runs(
     loaded: LoadedModel,
 ) -> Iterator[tuple[_Axes, Sequence[Arrays], Sequence[Arrays]]]:
     """Each way to join the inputs under which later steps depend on earlier ones, and not the
@@ -90,7 +90,7 @@ def _long_runs_with_memory(
         original = (original_reference if is_framework else any_length_reference)(loaded).run
     except RunError:
         return
-    for given in itertools.islice(_input_axes(loaded), _MOST_GUESSES):
+    for given in itertools.islice(_input_axes(loaded), _MAX_GUESSES):
         steps = _draw_steps(loaded, given)
         try:
             whole = original(join_steps(steps, given))
@@ -99,7 +99,7 @@ def _long_runs_with_memory(
             first, last = (_error(original(steps[at]), expected[at]) for at in (0, -1))
         except RunError:
             continue
-        if first <= TOLERANCE and last > _CLEARLY * TOLERANCE:
+        if first <= TOLERANCE and last > _MARGIN * TOLERANCE:
             yield axes, steps, expected
 
 
@@ -107,11 +107,11 @@ def _input_axes(loaded: LoadedModel) -> Iterator[_Axes]:
     """Guesses at the time axis: one axis of an input, and those of its size in the others."""
     shapes = {name: shape for name, (_, shape) in loaded.inputs.items()}
     for size in sorted({size for shape in shapes.values() for size in shape}):
-        fitting = [
+        candidates = [
             [*(axis for axis in reversed(range(len(shape))) if shape[axis] == size), None]
             for shape in shapes.values()
         ]
-        for picks in itertools.product(*fitting):
+        for picks in itertools.product(*candidates):
             if axes := {k: axis for k, axis in zip(shapes, picks, strict=True) if axis is not None}:
                 yield axes
 

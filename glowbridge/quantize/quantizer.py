@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import ModelError, UsageError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network

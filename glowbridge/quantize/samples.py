@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.core.arrays import Array, Arrays, read_arrays
 from glowbridge.core.errors import InputError
-from glowbridge.core.wording import listing, spell_dims
+from glowbridge.core.strings import format_shape, listing
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
@@ -158,8 +158,8 @@ def _stack_samples(value: ir.Value, array: Array, channels_last: bool, notices: 
             stack = stack.transpose(0, *(axis + 1 for axis in TO_CHANNELS_LAST))
     if stack is None:
         raise InputError(
-            f"{value.name!r} has the shape {spell_dims(array.shape)}, but the model takes "
-            f"{spell_dims(shape)}; give N samples as {spell_dims(('N', *shape))}"
+            f"{value.name!r} has the shape {format_shape(array.shape)}, but the model takes "
+            f"{format_shape(shape)}; give N samples as {format_shape(('N', *shape))}"
         )
     if stack.size < array.size:
         spare = len(array) % shape[0]
@@ -189,4 +189,4 @@ def _lacks_only_ones(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _describe(value: ir.Value) -> str:
-    return f"{value.name!r} ({dtype_of(value)} {spell_dims(static_shape(value))})"
+    return f"{value.name!r} ({dtype_of(value)} {format_shape(static_shape(value))})"

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from glowbridge.bundle.folder import folder_of, read_file, reading
+from glowbridge.bundle.folder import folder_of, open_locked, read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, UsageError
 from glowbridge.runtime.bundle import Bundle
@@ -27,7 +27,7 @@ def load(
     With `pybind`, build the bundle's own pybind11 module with CMake, and run through that. A bundle
     for another CPU runs under an emulator, which stops a call after `call_seconds`.
     """
-    with reading(Path(path)) as manifest:
+    with open_locked(Path(path)) as manifest:
         return _open(folder_of(Path(path)).absolute(), manifest, pybind, call_seconds)
 
 
@@ -54,7 +54,7 @@ def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -
 
 def load_if_runnable(path: Path) -> Bundle:
     """Like `load`, but a bundle that can't run here opens too, and raises on each call."""
-    with reading(path) as manifest:
+    with open_locked(path) as manifest:
         if reason := why_not_runnable(manifest):
             return Bundle(folder_of(path).absolute(), manifest, UnsupportedRunner(reason))
         return load(path)

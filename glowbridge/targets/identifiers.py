@@ -39,7 +39,7 @@ def bundle_name(text: str) -> str:
     return f"{name}_model" if _clashes(name) else name
 
 
-def glow_spelling(name: str) -> str:
+def glow_identifier(name: str) -> str:
     """`name` as Glow makes an identifier of it."""
     spelling = re.sub(rb"\W", b"_", name.encode()).decode()
     return spelling if re.match(r"\D", spelling) else f"A{spelling}"

@@ -16,7 +16,7 @@ def code_size(object_code: bytes) -> int:
     return sum(readers.get(object_code[:4], _coff)(object_code))  # COFF has no magic number
 
 
-def for_its_linker(object_code: bytes, target: Target) -> bytes:
+def without_gnu_stack_note(object_code: bytes, target: Target) -> bytes:
     """LLVM marks every ELF object's stack as not executable, and has no flag against that.
 
     No bare-metal library is so marked, and GNU's linker warns of the mix. The mark is the name of

@@ -66,7 +66,7 @@ class TextBuilder:
         source = encoder.manifest if encoder else None
         return manifest, {
             **(encoder.files if encoder else {}),
-            **({encoder_file(manifest.name): source.file_contents()} if source else {}),
+            **({encoder_file(manifest.name): source.to_json()} if source else {}),
             **render_loader(manifest, plan, source, tables.definitions, spaced),
             **render_tokenizer(manifest.name, self._pipeline, plan.template),
             tokenizer_file(manifest.name): tokenizer_json(tokenizer, plan.template),

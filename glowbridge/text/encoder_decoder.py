@@ -14,12 +14,12 @@ from tokenizers import Tokenizer
 
 from glowbridge import runtime
 from glowbridge.bundle.file_names import tokenizer_file
-from glowbridge.bundle.folder import folder_of, read_file, reading
+from glowbridge.bundle.folder import folder_of, open_locked, read_file
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import Text
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.options.text import Role
 from glowbridge.text.feeder import Roles, TokenBlock
 from glowbridge.text.probe import Probe
@@ -58,7 +58,7 @@ class Encoder:
 
 def read_encoder(path: Path) -> Encoder:
     """Reads the bundle that `--encoder` names, and checks that it can serve as an encoder."""
-    with reading(path) as manifest:
+    with open_locked(path) as manifest:
         if (text := manifest.text) is None or text.encoder is not None:
             raise UsageError(
                 f"--encoder {path} is no encoder of text; compile the encoder with --tokenizer FILE"

@@ -11,7 +11,7 @@ import numpy as np
 from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.core.errors import BlockedError, Blocker, UsageError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.graph.network import Network
 from glowbridge.options.text import Role
 from glowbridge.text.feeder import Feeder, Roles

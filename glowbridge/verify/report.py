@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from glowbridge.core.arrays import Array, Arrays
-from glowbridge.core.wording import counted, listing
+from glowbridge.core.strings import counted, listing
 from glowbridge.verify.comparison.tolerance import before_softmax
 
 Stage = Literal["export", "model", "normalize", "integers", "back end", "loader"]

@@ -10,7 +10,7 @@ from support import small_models
 from support.small_models import random_weights
 
 import glowbridge
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 
 
 def contents(folder):
@@ -50,14 +50,14 @@ def test_examples_give_open_shapes(tmp_path):
     examples = np.ones((5, 4), np.float32)
     bundle = glowbridge.compile(small_models.dense(batch="n"), examples, tmp_path)
     assert bundle.run(x=examples)["y"].shape == (5, 3)
-    assert verify_again(tmp_path).status == "passed"
+    assert verify_existing_bundle(tmp_path).status == "passed"
 
 
 def test_two_bundles_share_a_folder(tmp_path):
     glowbridge.compile(small_models.dense(), output=tmp_path, name="first")
     second = glowbridge.compile(small_models.embedding(), output=tmp_path, name="second")
     assert second.manifest.name == "second"
-    assert verify_again(tmp_path / "first.json").status == "passed"
+    assert verify_existing_bundle(tmp_path / "first.json").status == "passed"
 
 
 def test_a_bundle_for_another_cpu_is_returned_but_does_not_run(caplog):

@@ -10,8 +10,8 @@ from glowbridge.options import (
     InputShape,
     parse_model_options,
 )
-from glowbridge.options.table import spell_fields
-from glowbridge.pipeline.reading import resolve_state_names
+from glowbridge.options.table import serialize_fields
+from glowbridge.pipeline.model_loader import resolve_state_names
 
 
 @pytest.mark.parametrize(
@@ -69,5 +69,5 @@ def test_flags_survive_the_manifest():
     options = parse_model_options(
         shape="x=1x2:int32", dim="n=3", const={"c": -np.inf}, state="h=g", no_state=True
     )
-    recorded = json.dumps(spell_fields(options), allow_nan=False)
+    recorded = json.dumps(serialize_fields(options), allow_nan=False)
     assert parse_model_options(**json.loads(recorded)) == options

@@ -32,7 +32,7 @@ def test_fifty_steps_equal_one_run_of_the_module(tmp_path, caplog):
     expected = module(tokens).detach().numpy()
     np.testing.assert_allclose(np.concatenate(steps, axis=1), expected, atol=1e-5)
 
-    again = pipeline.verify_again(tmp_path)
+    again = pipeline.verify_existing_bundle(tmp_path)
     assert again.status == "passed"
     assert any("not the PyTorch module" in note for note in again.notes)
 
@@ -50,13 +50,13 @@ class LastOnly(Language):
 
 def test_an_output_of_the_last_position_is_compared_with_one_long_run(tmp_path, monkeypatch):
     verifications = []
-    verify = pipeline.compiling.verify_bundle
+    verify = pipeline.driver.verify_bundle
 
     def recording(*arguments, **keywords):
         verifications.append(verify(*arguments, **keywords))
         return verifications[-1]
 
-    monkeypatch.setattr(pipeline.compiling, "verify_bundle", recording)
+    monkeypatch.setattr(pipeline.driver, "verify_bundle", recording)
     glowbridge.compile(LastOnly(), torch.zeros((1, 3), dtype=torch.int64), tmp_path)
     check = verifications[0].checks[-1]
     assert (check.name, check.reference) == ("steps against one long run", "PyTorch")

@@ -14,8 +14,8 @@ import glowbridge
 from glowbridge.cli.commands import app
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
-from glowbridge.tools.bench import turns
-from glowbridge.tools.bench.work import Work, work_of_model
+from glowbridge.tools.bench import timers
+from glowbridge.tools.bench.workload import Workload, model_workload
 
 needs_litert = pytest.mark.skipif(not find_spec("ai_edge_litert"), reason="needs LiteRT")
 needs_openvino = pytest.mark.skipif(not find_spec("openvino"), reason="needs OpenVINO")
@@ -25,7 +25,7 @@ WEIGHTS = random_weights(w=(4, 3))["w"]
 
 @pytest.fixture(autouse=True)
 def _few_turns(monkeypatch):
-    monkeypatch.setattr(turns, "TURNS", 2)
+    monkeypatch.setattr(timers, "TURNS", 2)
     monkeypatch.delenv("GLOW_MODEL_COMPILER", raising=False)
 
 
@@ -147,8 +147,8 @@ def test_a_models_work_counts_rows_looked_up_and_shared_weights_once():
         node("MatMul", ["a", "b"], ["y"]),
     ]
     model = model_of(nodes, {"ids": ([3], "int64")}, {"y": [3, 2]}, weights)
-    work = work_of_model(normalize(model, ModelOptions()))
-    assert work == Work(2 * 3 * 64, 3 * 16, weights=4 * (3 * 8 + 64 + 1) + 16)
+    work = model_workload(normalize(model, ModelOptions()))
+    assert work == Workload(2 * 3 * 64, 3 * 16, weights=4 * (3 * 8 + 64 + 1) + 16)
 
 
 @needs_litert

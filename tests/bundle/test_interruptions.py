@@ -14,7 +14,7 @@ from support.programs import FILES, STREAM
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.bundle.folder import read_manifest, reading, write_files
+from glowbridge.bundle.folder import open_locked, read_manifest, write_files
 from glowbridge.core.errors import BundleError
 from glowbridge.options import ModelOptions
 from glowbridge.tools.inspect import inspect_path
@@ -108,7 +108,7 @@ def test_restoring_can_be_killed_too(root, half_written, tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    [glowbridge.load, pipeline.verify_again, lambda f: inspect_path(f, ModelOptions())],
+    [glowbridge.load, pipeline.verify_existing_bundle, lambda f: inspect_path(f, ModelOptions())],
     ids=["load", "verify", "inspect"],
 )
 def test_every_command_restores_the_folder(root, half_written, command):
@@ -167,7 +167,7 @@ def test_a_half_written_folder_that_is_read_only_is_explained(half_written, read
 def test_a_writer_waits_for_a_reader(root, tmp_path):
     folder, new = copy(root / "old", tmp_path / "out"), contents(root / "new")
     with ThreadPoolExecutor() as pool:
-        with reading(folder):
+        with open_locked(folder):
             writing = pool.submit(write_files, new, folder)
             with pytest.raises(TimeoutError):
                 writing.result(timeout=0.3)
@@ -203,7 +203,7 @@ def test_readers_see_whole_bundles_while_processes_write(root, tmp_path):
         for _ in range(4):
             y = glowbridge.load(folder).run(token=np.array([[3]]))["y"].ravel()
             assert any(np.allclose(y, token_stream([3], seed), atol=1e-5) for seed in (0, 1))
-        assert pipeline.verify_again(folder).status == "passed"
+        assert pipeline.verify_existing_bundle(folder).status == "passed"
     finally:
         stop.touch()
         for writer in writers:

@@ -42,7 +42,7 @@ def test_it_runs_and_verifies(released, name, x, tolerance):
     expected = run(onnx.load(folder / "net.reference.onnx"), {"x": x})["y"]
     actual = glowbridge.load(folder).step(x=x)["y"]
     np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance)
-    verification = pipeline.verify_again(folder)
+    verification = pipeline.verify_existing_bundle(folder)
     assert verification.status == "passed", verification.summary
 
 

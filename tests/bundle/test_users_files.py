@@ -129,7 +129,7 @@ def test_external_data_under_the_name_of_the_weights_is_not_overwritten(folder):
 def test_a_checkout_with_crlf_opens_and_is_replaced(bundles, folder):
     for name in filter(is_text, bundles["old"]):
         (folder / name).write_bytes(bundles["old"][name].replace(b"\n", b"\r\n"))
-    assert pipeline.verify_again(folder).status == "passed"
+    assert pipeline.verify_existing_bundle(folder).status == "passed"
     write_files(bundles["new"], folder)
     assert contents(folder) == bundles["new"]
 

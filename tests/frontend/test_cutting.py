@@ -9,7 +9,7 @@ import glowbridge
 from glowbridge.core.errors import UsageError
 from glowbridge.frontend import load_model
 from glowbridge.options import parse_model_options
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 
 W = noise(4, 3)
 WRAPPED = parse(
@@ -78,4 +78,4 @@ def test_a_module_is_cut_at_its_layers_and_verified_again(tmp_path):
     )
     x = noise(2, 5)
     assert_close(bundle.run({"0": x}), {"1": module[1](torch.from_numpy(x)).detach().numpy()})
-    assert verify_again(tmp_path).status == "passed"
+    assert verify_existing_bundle(tmp_path).status == "passed"

@@ -86,7 +86,7 @@ def test_indices(way, tmp_path):
     rows = torch.tensor([1, 2]).repeat(len(INDEXING), 1)
     bundle = compiled(module, (x, rows), way, tmp_path)
     assert_follows_pytorch(bundle, module, x, rows, [0, 1, 3, 4, -1, -4, -5, -100, 2**32, -(2**40)])
-    assert pipeline.verify_again(bundle.path).status == "passed"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "passed"
 
 
 def bags(mode, **settings):
@@ -197,7 +197,7 @@ def test_the_kept_export_refuses_the_computed_indices_that_pytorch_does(tmp_path
     functions = {"shifted": lambda x, i: x.index_select(0, (i[:1] > -1).long() * 2 - 1)}
     examples = torch.ones(4, 4), torch.ones(1, 2)
     bundle = compiled(Each(functions), examples, "module", tmp_path)
-    assert pipeline.verify_again(bundle.path).status == "passed"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "passed"
     with pytest.raises(InputError, match="out of range"):
         run(bundle, examples[0], -2 * examples[1])
 

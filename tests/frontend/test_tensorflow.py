@@ -167,7 +167,7 @@ def test_a_chosen_signature_is_compiled_and_verified_again(tmp_path):
     [result] = bundle.run({"zoom_x:0": x}).values()
     np.testing.assert_array_equal(result, x * 2)
     for model in (None, path):
-        assert pipeline.verify_again(tmp_path / "out", model).status == "passed"
+        assert pipeline.verify_existing_bundle(tmp_path / "out", model).status == "passed"
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from support.programs import failure
 
 import glowbridge
 from glowbridge.core.errors import UsageError, VerificationError
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.18)
@@ -56,7 +56,7 @@ def project(tmp_path_factory):
 
 def test_source_replaces_the_object_and_verifies_again(project):
     assert not (project / "out" / "net.o").exists()
-    assert verify_again(project / "out").status == "passed"
+    assert verify_existing_bundle(project / "out").status == "passed"
 
 
 def test_cmake_builds_it(project):

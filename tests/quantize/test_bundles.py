@@ -84,7 +84,7 @@ def test_another_float_model_fails(built, tmp_path):
 
 
 def test_a_fault_in_normalizing_is_caught(monkeypatch, tmp_path):
-    normalize = pipeline.reading.normalize
+    normalize = pipeline.model_loader.normalize
 
     def off_by_a_little(weights):
         weights["w1"][3, 3] += 0.01
@@ -93,7 +93,7 @@ def test_a_fault_in_normalizing_is_caught(monkeypatch, tmp_path):
         wrong = normalize(perceptron(change=off_by_a_little), options)
         return replace(normalize(proto, options), model=wrong.model)
 
-    monkeypatch.setattr(pipeline.reading, "normalize", faulty)
+    monkeypatch.setattr(pipeline.model_loader, "normalize", faulty)
     with pytest.raises(glowbridge.VerificationError, match=r"(?s)before quantizing.*normalize"):
         glowbridge.compile(perceptron(), output=tmp_path / "out", quantize="weights")
     assert not (tmp_path / "out").exists()
@@ -119,4 +119,4 @@ def test_a_recurrent_bundle_takes_short_steps():
     assert all(state.lifted for state in bundle.manifest.states)
     y = np.concatenate([bundle.step(x=part)["y"] for part in (x[:1], x[1:])])
     assert 35 < decibels(y, run(model, {"x": x})["y"]) < 70
-    assert pipeline.verify_again(bundle.path).status == "passed"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "passed"

@@ -174,7 +174,7 @@ def test_every_kind_of_attribute_is_carried_under_its_own_name(tmp_path):
         *("g.hidden_0", "g.hidden_1", "h.line_0", "h.line_1", "i.box.parts_sum", "j.total"),
         *("r.at", "r.ring"),
     ]
-    assert pipeline.verify_again(tmp_path).status == "passed"
+    assert pipeline.verify_existing_bundle(tmp_path).status == "passed"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch import nn
 from glowbridge.core.errors import ModelError
 from glowbridge.core.progress import silent
 from glowbridge.options import ModelOptions
-from glowbridge.pipeline.reading import load_and_normalize
+from glowbridge.pipeline.model_loader import load_and_normalize
 
 
 class Around(nn.Module):

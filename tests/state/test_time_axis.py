@@ -62,7 +62,7 @@ def test_a_layer_over_frequency_starts_afresh_in_each_frame(shape, bidirectional
     ]
     assert bundle.manifest.streamable and bundle.manifest.steps is None
     assert_steps_equal_one_long_run(bundle, module, shape)
-    assert pipeline.verify_again(tmp_path).status == "passed"
+    assert pipeline.verify_existing_bundle(tmp_path).status == "passed"
 
 
 def test_where_either_axis_may_be_time_the_user_chooses():
@@ -94,7 +94,7 @@ def test_running_the_module_shows_a_time_axis_that_its_graph_hides(module, shape
     module = module()
     bundle = glowbridge.compile(module, noise(*shape), tmp_path)
     assert_steps_equal_one_long_run(bundle, module, shape)
-    assert pipeline.verify_again(tmp_path).status == "passed"
+    assert pipeline.verify_existing_bundle(tmp_path).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_without_a_long_run_steps_equal_consecutive_calls(module, tmp_path):
     assert "each call starts afresh" in bundle.manifest.notices[0]
     for _ in range(2):
         np.testing.assert_allclose(bundle.step(x=x)["output"], call(module, x), atol=1e-5)
-    assert pipeline.verify_again(tmp_path).status == "passed"
+    assert pipeline.verify_existing_bundle(tmp_path).status == "passed"
 
 
 def undeclared(direction, declared=""):

@@ -10,8 +10,8 @@ from support.small_models import model_of, random_weights
 
 from glowbridge.core.progress import silent
 from glowbridge.options import parse_model_options
+from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizationJob
-from glowbridge.pipeline.reading import load_and_normalize
 
 
 def quantizing(model, **flags):

@@ -7,7 +7,7 @@ from support.embedded import compiled, needs_emulator, plant_entry_point
 
 import glowbridge
 from glowbridge.core.errors import BundleError
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 
 # For each instruction, the alignment that Armv7-M needs of the address in r2.
 SINGLE = {"ldr r0, [r2]": 1, "str r0, [r2]": 1, "ldrh r0, [r2]": 1, "strh r0, [r2]": 1}
@@ -97,6 +97,6 @@ def test_qemu_agrees_on_each_instruction(tmp_path):
 def test_a_misaligned_access_fails_verification(tmp_path):
     compiled(small_models.dense(), tmp_path, "cortex-m4", verify=False)
     plant_entry_point(tmp_path, '__asm__ volatile("vldr s0, [%0]" :: "r"(c + 2)); return 0;')
-    verification = verify_again(tmp_path)
+    verification = verify_existing_bundle(tmp_path)
     assert verification.status == "failed"
     assert "misaligned access" in verification.reason

@@ -11,10 +11,10 @@ from unicorn import UC_HOOK_CODE
 import glowbridge
 from glowbridge import runtime
 from glowbridge.core.errors import BundleError, InputError
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 from glowbridge.targets import resolve_target, runs_here
 from glowbridge.targets.table import ROWS
-from glowbridge.tools.bench import bench_again
+from glowbridge.tools.bench import bench_folder
 from glowbridge.verify.budget import EmulatedBudget
 
 X = {"x": np.ones((1, 4), np.float32)}
@@ -73,7 +73,7 @@ def test_load_steps_and_reports_errors_as_on_the_host(tmp_path):
     result = bundle.step(token=[[7]])["y"].ravel()
     np.testing.assert_allclose(result, token_stream([5, 7])[-1], atol=1e-5)
     with pytest.raises(BundleError, match="only under an emulator"):
-        bench_again(tmp_path)
+        bench_folder(tmp_path)
 
 
 def test_verification_leaves_the_bytes_alone(tmp_path):
@@ -116,7 +116,7 @@ def test_faulty_code_is_reported(original, tmp_path, body, message):
 def test_reading_one_byte_past_the_end_fails_verification(tmp_path):
     compiled(small_models.dense(), tmp_path, "cortex-m4", verify=False)
     plant_entry_point(tmp_path, "return c[NET_CONSTANT_MEM_SIZE];")
-    verification = verify_again(tmp_path)
+    verification = verify_existing_bundle(tmp_path)
     assert verification.status == "failed"
     assert "read outside its constant region" in verification.reason
 
@@ -131,7 +131,7 @@ def test_an_instruction_that_the_cpu_lacks_is_reported(tmp_path):
 def test_a_stack_bound_that_is_too_low_fails_verification(tmp_path):
     compiled(small_models.dense(), tmp_path, "cortex-m4", verify=False)
     edit_manifest(tmp_path, lambda fields: fields["memory"].update(stack=4))
-    verification = verify_again(tmp_path)
+    verification = verify_existing_bundle(tmp_path)
     assert verification.status == "failed" and "past its static bound of 4" in verification.reason
 
 

@@ -56,7 +56,7 @@ def test_transformers_modules_need_no_flag(tmp_path, kind, config, names, output
     shapes = dict.fromkeys(names, f"1x{LENGTH}:int64")
     bundle = text_bundle(model, word_tokenizer(), tmp_path, shape=shapes, verify=True)
     assert_equals_module(bundle, lambda ids: model(input_ids=ids)[output], output)
-    assert pipeline.verify_again(bundle.path).status == "passed"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "passed"
 
 
 class PaddingMask(nn.Module):
@@ -101,7 +101,7 @@ def test_an_lstms_last_output_is_the_last_tokens(tmp_path):
     model = LastState().eval()
     bundle = text_bundle(model, WORDS, tmp_path, shape={"tokens": "1x5:int64"}, verify=True)
     assert_equals_module(bundle, model, "output")
-    assert pipeline.verify_again(bundle.path).status == "passed"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "passed"
 
 
 def test_parts_of_speech_are_not_taken_for_positions(tmp_path):

@@ -32,7 +32,7 @@ def released(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["generator", "padded", "translator"])
 def test_it_verifies(released, name):
-    verification = pipeline.verify_again(released / name)
+    verification = pipeline.verify_existing_bundle(released / name)
     assert verification.status == "passed", verification.summary
     assert any("compile it again" in warning for warning in verification.warnings)
 

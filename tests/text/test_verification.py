@@ -45,7 +45,7 @@ def corrupted(folder, copy, old, new, change_manifest=None):
 
 
 def assert_fails_on_texts(folder):
-    verification = pipeline.verify_again(folder)
+    verification = pipeline.verify_existing_bundle(folder)
     assert verification.status == "failed"
     assert verification.reason.startswith("texts, against"), verification.reason
 
@@ -59,7 +59,7 @@ def encoders(tmp_path_factory):
         found[length] = text_bundle(
             model, WORDS, folder, text_input="pos=positions:2", **flags
         ).path
-        assert pipeline.verify_again(found[length]).status == "passed"
+        assert pipeline.verify_existing_bundle(found[length]).status == "passed"
     return found
 
 
@@ -98,7 +98,7 @@ def test_it_fails_though_the_manifest_agrees_with_it(encoders, tmp_path, old, ne
 def test_a_bundle_that_cannot_run_here_is_written_unverified(tmp_path):
     model, flags = model_of(LENGTH), {"target": "windows-arm64", "text_input": "pos=positions:2"}
     bundle = text_bundle(model, WORDS, tmp_path, verify=True, **flags)
-    assert pipeline.verify_again(bundle.path).status == "unverified"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "unverified"
 
 
 class OwnPositions(torch.nn.Module):
@@ -141,5 +141,5 @@ def test_a_quantized_bundle_is_checked_too(tmp_path, quantize):
     ids = np.random.default_rng(0).integers(0, len(WORDS), (32, 1, LENGTH))
     flags = {"calibration": {"ids": ids, "m": ids == 0}} if quantize == "int8" else {}
     bundle = text_bundle(model, WORDS, tmp_path, dim={"n": LENGTH}, quantize=quantize, **flags)
-    assert pipeline.verify_again(bundle.path).status == "passed"
+    assert pipeline.verify_existing_bundle(bundle.path).status == "passed"
     assert_fails_on_texts(corrupted(bundle.path, tmp_path / "copy", "(!present)", "(present)"))

@@ -14,7 +14,7 @@ from support.graphs import noise, parse
 
 import glowbridge
 from glowbridge.bundle.folder import checksum
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 
 BIAS, INITIAL_H = noise(3, seed=1) + 2, noise(1, 1, 4, seed=2)
 GATES, HEAD = noise(1, 16, 3), noise(4, 3)
@@ -227,7 +227,7 @@ CORRUPTIONS = {
 def test_the_bundles_pass_until_they_are_corrupted(bundles, tmp_path, kind):
     folder = shutil.copytree(bundles / kind, tmp_path / "out", symlinks=True)
     match_checksums(folder)
-    assert verify_again(folder).status == "passed"
+    assert verify_existing_bundle(folder).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -239,6 +239,6 @@ def test_a_corrupted_bundle_fails(bundles, tmp_path, name, seed):
     folder = shutil.copytree(bundles / kind, tmp_path / "out", symlinks=True)
     corrupt(folder, np.random.default_rng([seed, *name.encode()]))
     match_checksums(folder)
-    verification = verify_again(folder)
+    verification = verify_existing_bundle(folder)
     assert verification.status == "failed"
     assert cause in verification.reason

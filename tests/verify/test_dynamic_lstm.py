@@ -13,7 +13,7 @@ from glowbridge.core.progress import silent
 from glowbridge.normalize import normalize
 from glowbridge.normalize.extensions import recurrent
 from glowbridge.options import ModelOptions, parse_build_options
-from glowbridge.pipeline.reading import load_and_normalize
+from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.verify.references.loading import open_for_timing
 from glowbridge.verify.references.model_edits import with_float_lstms
 

@@ -99,14 +99,14 @@ def test_a_wrong_reset_value_is_caught(monkeypatch):
 
 
 def test_a_fault_in_normalizing_is_caught(monkeypatch):
-    normalize = pipeline.reading.normalize
+    normalize = pipeline.model_loader.normalize
 
     def faulty(*arguments):
         network = normalize(*arguments)
         wrong_weight(np.random.default_rng(0))(network.model.graph)
         return network
 
-    monkeypatch.setattr(pipeline.reading, "normalize", faulty)
+    monkeypatch.setattr(pipeline.model_loader, "normalize", faulty)
     with pytest.raises(VerificationError, match="the model as given"):
         glowbridge.compile(small_models.dense())
 
@@ -125,7 +125,7 @@ def test_a_nan_is_not_a_number(monkeypatch):
 
 def test_chaos_does_not_fail_a_right_bundle(tmp_path):
     glowbridge.compile(chaotic(), shape="x=1x1x3", output=tmp_path, no_verify=True)
-    verification = pipeline.verify_again(tmp_path)
+    verification = pipeline.verify_existing_bundle(tmp_path)
     assert verification.status == "passed"
     stream = next(check for check in verification.checks if check.name == "a stream of steps")
     assert all(output.loosened and output.compared == stream.calls for output in stream.outputs)

@@ -92,14 +92,14 @@ def test_a_shipped_object_that_a_fresh_build_does_not_give(monkeypatch, tmp_path
 
 
 def test_a_fault_in_normalizing(monkeypatch):
-    normalize = pipeline.reading.normalize
+    normalize = pipeline.model_loader.normalize
 
     def faulty(*arguments):
         network = normalize(*arguments)
         spoiling("w2")(network.model.graph)
         return network
 
-    monkeypatch.setattr(pipeline.reading, "normalize", faulty)
+    monkeypatch.setattr(pipeline.model_loader, "normalize", faulty)
     message = failure_of(branching())
     assert "stage: normalize" in message
     assert "first layer that differs: 'right' (MatMul)" in message
@@ -146,14 +146,14 @@ def test_a_fault_in_the_export_of_a_pytorch_file(monkeypatch, tmp_path):
     torch.manual_seed(0)
     module = namespace["Net"](6)
     torch.save(module.state_dict(), tmp_path / "net.pth")
-    load_model = pipeline.reading.load_model
+    load_model = pipeline.model_loader.load_model
 
     def faulty(*arguments):
         source = load_model(*arguments)
         return replace(source, proto=spoiled(source.proto, "body.2.bias"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline.reading, "load_model", faulty)
+        patch.setattr(pipeline.model_loader, "load_model", faulty)
         tokens = torch.tensor([[1, 2, 3]])
         glowbridge.compile(module, tokens, output=tmp_path / "out", no_verify=True)
     flags = ["--model", tmp_path / "net.pth", "--module", f"{tmp_path}/net.py:Net"]
@@ -162,7 +162,7 @@ def test_a_fault_in_the_export_of_a_pytorch_file(monkeypatch, tmp_path):
     assert (fault["stage"], fault["layer"].partition("/")[0]) == ("model", "body.2")
 
     monkeypatch.setattr(
-        pipeline.reading,
+        pipeline.model_loader,
         "load_model",
         lambda path, *rest: (load_model if path.suffix == ".onnx" else faulty)(path, *rest),
     )

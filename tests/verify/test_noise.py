@@ -10,7 +10,7 @@ from glowbridge.core.errors import VerificationError
 from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 from glowbridge.verify.comparison.perturbed_model import PERTURB, export_perturbed
 from glowbridge.verify.comparison.tolerance import has_overflowed
 
@@ -30,7 +30,7 @@ def half_inside():
 
 def test_float16_inside_passes_within_its_own_noise(tmp_path):
     glowbridge.compile(half_inside(), output=tmp_path, verify=False)
-    assert verify_again(tmp_path).status == "passed"
+    assert verify_existing_bundle(tmp_path).status == "passed"
 
 
 def test_float16_noise_hides_no_wrong_weight(tmp_path, monkeypatch):

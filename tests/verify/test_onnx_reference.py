@@ -117,14 +117,14 @@ def test_a_model_that_onnx_runtime_refuses_is_checked_as_given(tmp_path):
 
 
 def test_a_fault_in_normalizing_such_a_model_is_caught(tmp_path, monkeypatch):
-    normalize = glowbridge.pipeline.reading.normalize
+    normalize = glowbridge.pipeline.model_loader.normalize
 
     def faulty(*arguments):
         network = normalize(*arguments)
         wrong_weight(np.random.default_rng(0))(network.model.graph)
         return network
 
-    monkeypatch.setattr(glowbridge.pipeline.reading, "normalize", faulty)
+    monkeypatch.setattr(glowbridge.pipeline.model_loader, "normalize", faulty)
     verification = verified(batch_first_lstm(), tmp_path)
     assert (verification.status, verification.fault.stage) == ("failed", "normalize")
 

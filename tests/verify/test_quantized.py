@@ -107,7 +107,7 @@ def test_a_right_bundle_passes(name, layout, tmp_path):
 
 def test_a_stored_bundle_is_verified_on_given_inputs(tmp_path):
     glowbridge.compile(MODELS["mixed"](), output=tmp_path)
-    found = pipeline.verify_again(tmp_path, inputs={"x": noise(1, 3, 6, 6)})
+    found = pipeline.verify_existing_bundle(tmp_path, inputs={"x": noise(1, 3, 6, 6)})
     assert (found.status, found.checks[0].calls, found.quantized.layers) == ("passed", 1, 4)
 
 
@@ -187,14 +187,14 @@ def test_a_wrong_integer_form_is_caught_though_the_bundle_equals_it(monkeypatch,
 
 
 def test_a_fault_in_normalizing_is_caught(monkeypatch, tmp_path):
-    normalize = pipeline.reading.normalize
+    normalize = pipeline.model_loader.normalize
 
     def faulty(*arguments):
         network = normalize(*arguments)
         changing("w2", adding(20))(network.model.graph)
         return network
 
-    monkeypatch.setattr(pipeline.reading, "normalize", faulty)
+    monkeypatch.setattr(pipeline.model_loader, "normalize", faulty)
     fault = verification_of(MODELS["integers"](), tmp_path).fault
     assert (fault.stage, fault.layer) == ("normalize", "second")
 
@@ -205,7 +205,7 @@ def test_another_model_is_told_apart(tmp_path):
     weights = next(tensor for tensor in other.graph.initializer if tensor.name == "w2")
     weights.raw_data = weights.raw_data[::-1]
     onnx.save(other, tmp_path / "other.onnx")
-    fault = pipeline.verify_again(tmp_path / "out", tmp_path / "other.onnx").fault
+    fault = pipeline.verify_existing_bundle(tmp_path / "out", tmp_path / "other.onnx").fault
     assert (fault.stage, fault.layer) == ("model", "second")
 
 
@@ -241,7 +241,7 @@ def test_float_state_between_quantized_tensors(unroll, tmp_path):
     found = verification_of(model, tmp_path, unroll=unroll)
     assert found.status == "passed", found.summary
     assert "a stream of steps" in [check.name for check in found.checks]
-    assert pipeline.verify_again(tmp_path).checks == found.checks
+    assert pipeline.verify_existing_bundle(tmp_path).checks == found.checks
 
 
 def test_integer_state(tmp_path):
@@ -298,7 +298,7 @@ def test_an_object_from_other_tools_is_checked_by_its_outputs(monkeypatch, tmp_p
 
     monkeypatch.setattr(builtin, "compile_network", rounding_otherwise)
     plant(monkeypatch, changing("shift", adding(4e-4)))
-    found = pipeline.verify_again(tmp_path)
+    found = pipeline.verify_existing_bundle(tmp_path)
     assert (found.status, found.quantized) == ("passed", None)
     assert "other tools or flags made this object" in found.notes[-1]
 
@@ -307,7 +307,7 @@ def test_an_object_from_other_tools_is_checked_by_its_outputs(monkeypatch, tmp_p
 def test_quantized_inputs_range_from_a_few_steps_to_all(zero):
     text = "net (int8[500] x) => (float[500] y) { y = DequantizeLinear(x, scale, zero) }"
     model = parse(text, scale=np.float32(7), zero=np.int8(zero))
-    loaded = pipeline.reading.load_and_normalize(model, None, ModelOptions(), silent)
+    loaded = pipeline.model_loader.load_and_normalize(model, None, ModelOptions(), silent)
     samples = Sampler(loaded).samples(PATTERN_COUNT)
     reaches = [np.abs(sample.arrays["x"].astype(int) - zero).max() for sample in samples]
     assert 0 < min(reaches) < 12 and max(reaches) >= 127

@@ -8,7 +8,7 @@ from support import small_models
 from support.small_models import model_of, node, random_weights
 
 from glowbridge.options import parse_build_options, parse_model_options
-from glowbridge.pipeline import compile_model, verify_again
+from glowbridge.pipeline import compile_model, verify_existing_bundle
 from glowbridge.verify import budget
 
 
@@ -80,7 +80,7 @@ def test_a_model_newer_than_onnx_runtime_is_relabelled(verified):
 def test_a_constant_input_reaches_the_reference_again_later(verified, tmp_path):
     model = model_of([node("Mul", ["x", "gain"], ["y"])], {"x": [2], "gain": [1]}, {"y": [2]})
     assert verified(model, const="gain=2.5").status == "passed"
-    assert verify_again(tmp_path).status == "passed"
+    assert verify_existing_bundle(tmp_path).status == "passed"
 
 
 def test_a_sigmoid_near_zero_passes(verified):
@@ -185,7 +185,7 @@ def test_a_model_that_loads_but_only_runs_once_repaired(verified):
 
 def test_given_inputs_that_show_nothing_are_blamed(verified, tmp_path):
     verified(model_of([node("Neg", ["x"], ["y"])], {"x": [4]}, {"y": [4]}))
-    verification = verify_again(tmp_path, inputs={"x": np.full(4, np.nan, np.float32)})
+    verification = verify_existing_bundle(tmp_path, inputs={"x": np.full(4, np.nan, np.float32)})
     assert verification.status == "failed"
     assert "look for NaN" in verification.reason
 

@@ -34,7 +34,9 @@ def after(monkeypatch, module, name, change):
 
 
 def in_normalizing(monkeypatch, change):
-    after(monkeypatch, pipeline.reading, "normalize", lambda network: change(network.model.graph))
+    after(
+        monkeypatch, pipeline.model_loader, "normalize", lambda network: change(network.model.graph)
+    )
 
 
 def double_first_weight(model):

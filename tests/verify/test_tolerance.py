@@ -9,7 +9,7 @@ from support.faults import edit_weights, plant
 from support.graphs import noise, parse
 
 import glowbridge
-from glowbridge.pipeline import verify_again
+from glowbridge.pipeline import verify_existing_bundle
 from glowbridge.verify import budget
 from glowbridge.verify.comparison.tolerance import default_tolerance, noise_tolerances
 from glowbridge.verify.inputs.zero_patterns import (
@@ -89,7 +89,7 @@ def test_one_weight_that_is_slightly_wrong_shows(tmp_path, gains, offsets, last)
     assert compiled(head(weights, offsets, last), tmp_path, "host").verification.status == "passed"
     weights[np.abs(weights[:, 0]).argmax(), 0] *= 1.01
     onnx.save(head(weights, offsets, last), tmp_path / "other.onnx")
-    verification = verify_again(tmp_path, tmp_path / "other.onnx")
+    verification = verify_existing_bundle(tmp_path, tmp_path / "other.onnx")
     assert (verification.status, verification.fault.stage) == ("failed", "model")
 
 

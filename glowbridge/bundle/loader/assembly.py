@@ -15,15 +15,15 @@ from glowbridge.bundle.loader.constants import (
     state_pairs,
 )
 from glowbridge.bundle.loader.interface import interface_context, with_interface
+from glowbridge.bundle.loader.mangling import accessor_names, macro_names
 from glowbridge.bundle.loader.sources import render_header, render_sources, template_context
-from glowbridge.bundle.loader.spelling import accessor_names, macro_names
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, Tensor
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.reads import without_folders
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.options import BuildOptions
-from glowbridge.targets.objects import for_its_linker
+from glowbridge.targets.objects import without_gnu_stack_note
 from glowbridge.targets.stack import library_calls, stack_bound
 from glowbridge.targets.symbols import ID_LENGTH, with_compile_id
 
@@ -85,7 +85,7 @@ def assemble(
         plan=compiled.plan,
     )
     manifest, added = extend(manifest) if extend else (manifest, {})
-    files = {**added, **_own_files(network, compiled, build, manifest, constants), **extra_files}
+    files = {**added, **_core_files(network, compiled, build, manifest, constants), **extra_files}
     if build.weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
         files[f"{name}.weights.txt"] = as_array_contents(constants, manifest)
     for file in files:
@@ -94,10 +94,10 @@ def assemble(
     checksums = {file: checksum(files[file]) for file in sorted(files)}
     notices = tuple(map(without_folders, manifest.notices))
     manifest = manifest.model_copy(update={"checksums": checksums, "notices": notices})
-    return {**files, f"{name}.json": manifest.file_contents()}
+    return {**files, f"{name}.json": manifest.to_json()}
 
 
-def _own_files(
+def _core_files(
     network: Network, compiled: Compiled, build: BuildOptions, manifest: Manifest, constants: bytes
 ) -> dict[str, bytes]:
     """The object, the weights, and the sources that go with them."""
@@ -106,7 +106,7 @@ def _own_files(
     context |= interface_context(network, manifest, build)
     object_code = with_compile_id(compiled.object_code, compile_id)
     object_code = with_interface(object_code, render_header(context), context, build)
-    object_code = for_its_linker(object_code, build.target)
+    object_code = without_gnu_stack_note(object_code, build.target)
     context |= {"object_checksum": checksum(object_code), "weights_checksum": checksum(constants)}
     return {
         f"{name}.o": object_code,

@@ -11,7 +11,7 @@ from glowbridge.core.errors import BlockedError, Blocker, UsageError
 from glowbridge.graph.network import Network, describe_layer
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.options import BuildOptions
-from glowbridge.targets.identifiers import glow_spelling
+from glowbridge.targets.identifiers import glow_identifier
 from glowbridge.targets.toolchain import compile_object, link_relocatable
 
 _TEMPLATES = Path(__file__).parent / "templates" / "interface"
@@ -35,7 +35,7 @@ def _exported_states(network: Network, manifest: Manifest) -> dict[str, Tensor]:
         # An unnamed layer has its output's name here, and its operator's before that in Glow.
         stem = f"{node.op_type}_{node.name}" if node.name == node.outputs[0].name else node.name
         found = {part: tensors.get(str(start and start.name)) for part, start in starts.items()}
-        names.update({glow_spelling(f"{stem}.Y_{p}"): t for p, t in found.items() if t})
+        names.update({glow_identifier(f"{stem}.Y_{p}"): t for p, t in found.items() if t})
         if not all(found.values()):
             cause = "-onnx-export-rnn-states needs a forward layer whose state is its own"
             remedy = (

@@ -13,7 +13,7 @@ import numpy as np
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.file_names import weights_copy
 from glowbridge.bundle.folder import BANNER
-from glowbridge.bundle.loader.spelling import scaling_macro_names, string_literal
+from glowbridge.bundle.loader.mangling import quantization_macro_names, string_literal
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.bundle.state import StateLayout
 from glowbridge.targets import TARGETS
@@ -48,7 +48,7 @@ def template_context(
     outputs = {tensor.name: tensor for tensor in manifest.outputs}
     target = TARGETS[manifest.target]
     tensors = (*manifest.inputs, *manifest.outputs)
-    macros = scaling_macro_names(manifest.name, [tensor.name for tensor in tensors])
+    macros = quantization_macro_names(manifest.name, [tensor.name for tensor in tensors])
     return {
         **dict(manifest),
         "NAME": manifest.name.upper(),

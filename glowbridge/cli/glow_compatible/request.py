@@ -16,7 +16,7 @@ from glowbridge.options import (
     parse_build_options,
     parse_model_options,
 )
-from glowbridge.targets.identifiers import bundle_name, glow_spelling
+from glowbridge.targets.identifiers import bundle_name, glow_identifier
 
 _INPUT = re.compile(r"(?P<name>[^,]+)(,(?P<type>\w+),\[(?P<shape>\d+(, *\d+)*)\])?")
 _TYPES = ("float", "float16", "int32", "int64", "bool")
@@ -65,7 +65,7 @@ def make_request(arguments: Arguments) -> Request:
     return Request(model, Path(given["emit-bundle"]), options, replace(build, interface=interface))
 
 
-def in_glows_flags(message: str) -> str:
+def with_glow_flag_hints(message: str) -> str:
     """`message`, with the stand-in's spelling of each flag that it recommends."""
     hints = [
         f"\nHere {ours.strip()} is {glows}."
@@ -76,7 +76,7 @@ def in_glows_flags(message: str) -> str:
 
 
 def _identifier(flag: str, text: str) -> str:
-    name = glow_spelling(text)
+    name = glow_identifier(text)
     if (usable := bundle_name(name)) != name:
         raise UsageError(f"{name!r} can't name a C function and its files; pass -{flag}={usable}")
     return name

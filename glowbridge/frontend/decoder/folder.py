@@ -13,7 +13,7 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing, spell_dims
+from glowbridge.core.strings import format_shape, listing
 from glowbridge.frontend.decoder.model import from_causal_model
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.export import quiet
@@ -93,7 +93,7 @@ def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Pa
         "missing from the weights": [*map(repr, sorted(report["missing_keys"]))],
         "not in the model that it describes": [repr(key) for key in unused if key not in heads],
         "of another shape": [
-            f"{key!r} ({spell_dims(saved)} in the weights, {spell_dims(expected)} in the model)"
+            f"{key!r} ({format_shape(saved)} in the weights, {format_shape(expected)} in the model)"
             for key, saved, expected in sorted(report["mismatched_keys"])
         ],
     }

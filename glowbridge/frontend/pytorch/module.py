@@ -12,7 +12,7 @@ import torch
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import class_name, export

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import closest
+from glowbridge.core.strings import closest
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.export import quiet
 

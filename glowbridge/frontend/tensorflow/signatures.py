@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 
 _DEFAULT = "serving_default"
 _MAX_LISTED = 32

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.graph.protos import copy_model, reads, upstream
 from glowbridge.graph.source import Source
 from glowbridge.graph.state_marks import marked_pairs

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import closest, listing
+from glowbridge.core.strings import closest, listing
 from glowbridge.graph.protos import reachable
 from glowbridge.options import ModelOptions
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from glowbridge.core.wording import listing, spell_dims
+from glowbridge.core.strings import format_shape, listing
 from glowbridge.graph.values import name_of, written_dims
 from glowbridge.normalize.context import RepairContext
 
@@ -59,7 +59,7 @@ def count_contradictions(ctx: RepairContext, specialized: ir.Graph) -> int:
 
 
 def _format_shape(shape: ir.Shape) -> str:
-    return spell_dims(written_dims(shape))
+    return format_shape(written_dims(shape))
 
 
 def _results(graph: ir.Graph) -> list[ir.Value]:

@@ -5,7 +5,7 @@ Some exporters write one value for all axes, or include the batch and channel ax
 
 import onnx_ir as ir
 
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.traits import Trait, has_trait, operator_info
 from glowbridge.graph.values import operand

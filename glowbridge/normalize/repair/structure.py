@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, state_parts

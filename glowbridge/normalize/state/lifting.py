@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import add_output, set_operand
 from glowbridge.graph.network import State, constant_of, describe_layer, static_shape

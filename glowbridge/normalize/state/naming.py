@@ -3,7 +3,7 @@
 Pairing uses these only where the graph itself doesn't show a pair.
 """
 
-from glowbridge.core.wording import name_words
+from glowbridge.core.strings import name_words
 
 _EARLIER = frozenset({"past", "prev", "previous", "old", "init", "initial"})
 _LATER = frozenset({"out", "output", "present", "new", "next", "updated", "final"})

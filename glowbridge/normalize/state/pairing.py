@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.network import State, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.traits import RESHAPES, WEIGHTED
@@ -97,7 +97,7 @@ def report_uncarried(ctx: PassContext) -> None:
 
 
 def _kind(value: ir.Value) -> str:
-    return f"{dtype_of(value).name} {spell_dims(static_shape(value))}"
+    return f"{dtype_of(value).name} {format_shape(static_shape(value))}"
 
 
 def _matching_outputs(graph: ir.Graph) -> dict[str, list[str]]:

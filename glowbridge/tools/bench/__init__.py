@@ -1,6 +1,6 @@
 """Times a bundle beside other ways of running its model."""
 
 from glowbridge.tools.bench.benchmark import Benchmark
-from glowbridge.tools.bench.job import bench_again
+from glowbridge.tools.bench.driver import bench_folder
 
-__all__ = ["Benchmark", "bench_again"]
+__all__ = ["Benchmark", "bench_folder"]

@@ -13,9 +13,9 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import BuildOptions
 from glowbridge.runtime import Bundle
-from glowbridge.tools.bench.breakdown import Breakdown, Profiler
-from glowbridge.tools.bench.peers import Job, Peer, open_peers
-from glowbridge.tools.bench.turns import TURNS, Timer, median_seconds
+from glowbridge.tools.bench.peers import BenchCase, Peer, open_peers
+from glowbridge.tools.bench.profiler import Breakdown, Profiler
+from glowbridge.tools.bench.timers import TURNS, Timer, median_seconds
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
 from glowbridge.verify.references.loading import open_for_timing
 
@@ -26,10 +26,12 @@ _REBUILT_DIFFERENTLY = (
 
 
 @dataclass(frozen=True)
-class Contest:
+class BenchOptions:
     """What to time beside the bundle and the runtimes that are installed."""
 
-    rivals: Mapping[str, Bundle] = field(default_factory=dict)  # by the name of what made them
+    other_bundles: Mapping[str, Bundle] = field(
+        default_factory=dict
+    )  # by the name of what made them
     tflite: Path | None = None  # the same model for LiteRT
     layers: BuildOptions | None = None  # how to build the model again, to time each layer
     notes: tuple[str, ...] = ()
@@ -55,15 +57,15 @@ class Benchmark(BaseModel):
 
 
 def bench_bundle(
-    bundle: Bundle, loaded: LoadedModel, contest: Contest, progress: Progress = silent
+    bundle: Bundle, loaded: LoadedModel, options: BenchOptions, progress: Progress = silent
 ) -> Benchmark:
     progress("loading the peers")
-    job, peers, notes = _prepare(bundle, loaded, contest)
+    case, peers, notes = _prepare(bundle, loaded, options)
     own = bundle._time_calls
     timers = [own, *(timer for peer in peers for timer in (peer.model, peer.empty) if timer)]
     profiler = None
-    if contest.layers:
-        profiler = Profiler(loaded.network, contest.layers, job.inputs, progress)
+    if options.layers:
+        profiler = Profiler(loaded.network, options.layers, case.inputs, progress)
         timers += profiler.timers
         if profiler.probed.plan != bundle.manifest.plan:
             notes.append(_REBUILT_DIFFERENTLY)
@@ -76,7 +78,7 @@ def bench_bundle(
         memory=bundle.manifest.memory,
         peers=tuple(_time_of(peer, medians, medians[own]) for peer in peers),
         layers=profiler.breakdown(medians) if profiler else None,
-        notes=(*contest.notes, *notes),
+        notes=(*options.notes, *notes),
     )
 
 
@@ -93,19 +95,19 @@ def _time_of(peer: Peer, medians: Mapping[Timer, float], own: float) -> PeerTime
 
 
 def _prepare(
-    bundle: Bundle, loaded: LoadedModel, contest: Contest
-) -> tuple[Job, list[Peer], list[str]]:
+    bundle: Bundle, loaded: LoadedModel, options: BenchOptions
+) -> tuple[BenchCase, list[Peer], list[str]]:
     """Give the bundle and its peers the first sample that it and ONNX Runtime both take."""
     for sample in Sampler(loaded).samples(PATTERN_COUNT):
         try:
             expected = bundle.run(sample.arrays)
             opened = open_for_timing(loaded)
-            job = Job(loaded, opened, {**loaded.resets, **sample.arrays}, contest.tflite)
-            peers, notes = open_peers(job, expected)
-            for name, rival in contest.rivals.items():
-                rival.run(sample.arrays)
-                peers.append(Peer(name, rival._time_calls, memory=rival.manifest.memory))
-            return job, peers, notes
+            case = BenchCase(loaded, opened, {**loaded.resets, **sample.arrays}, options.tflite)
+            peers, notes = open_peers(case, expected)
+            for name, other in options.other_bundles.items():
+                other.run(sample.arrays)
+                peers.append(Peer(name, other._time_calls, memory=other.manifest.memory))
+            return case, peers, notes
         except (RunError, InputError) as error:
             cause = error
     raise ModelError(f"found no input on which to time {bundle.manifest.name}: {cause}")

@@ -1,6 +1,6 @@
 """What a model or a bundle holds, and everything that would block compiling it."""
 
-from glowbridge.tools.inspect.contents import Inspection, ports_of
-from glowbridge.tools.inspect.job import inspect_path
+from glowbridge.tools.inspect.driver import inspect_path
+from glowbridge.tools.inspect.summary import Inspection, describe_tensors
 
-__all__ = ["Inspection", "inspect_path", "ports_of"]
+__all__ = ["Inspection", "describe_tensors", "inspect_path"]

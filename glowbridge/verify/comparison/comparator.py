@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array, Arrays
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.verify.comparison import tolerance
 from glowbridge.verify.comparison.scales import ScaleHistory, largest_finite, scales_of
@@ -164,7 +164,7 @@ def _worst(actual: Array, wanted: Array, gap: Array, allowed: tolerance.Toleranc
 
 
 def _layout(array: Array) -> str:
-    return f"{array.dtype} {spell_dims(array.shape)}"
+    return f"{array.dtype} {format_shape(array.shape)}"
 
 
 def _is_softmax(value: ir.Value) -> bool:

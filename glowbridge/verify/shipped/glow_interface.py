@@ -132,5 +132,5 @@ def _load_with(bundle: runtime.Bundle, source: str, seconds: float) -> runtime.B
         for file in checksums.keys() - {loader}:
             Path(scratch, file).symlink_to(bundle.path / file)
         Path(scratch, loader).write_bytes(extended)
-        Path(scratch, f"{manifest.name}.json").write_bytes(changed.file_contents())
+        Path(scratch, f"{manifest.name}.json").write_bytes(changed.to_json())
         return runtime.load(scratch, call_seconds=seconds)

@@ -14,8 +14,8 @@ import numpy as np
 
 from glowbridge.bundle.compiled import ALIGNMENT
 from glowbridge.bundle.folder import read_file
+from glowbridge.bundle.loader.mangling import quantization_macro_names
 from glowbridge.bundle.loader.sources import render_templates
-from glowbridge.bundle.loader.spelling import scaling_macro_names
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.core import _native
 from glowbridge.core.errors import ToolError
@@ -58,7 +58,7 @@ def headers_difference(folder: Path, manifest: Manifest) -> str | None:
 
 def _tensor_expectations(manifest: Manifest) -> Iterator[_Expectation]:
     tensors = (*manifest.inputs, *manifest.outputs)
-    macros = scaling_macro_names(manifest.name, [tensor.name for tensor in tensors])
+    macros = quantization_macro_names(manifest.name, [tensor.name for tensor in tensors])
     for tensor, (scale, zero_point) in zip(tensors, macros, strict=True):
         view, of = f"model.{tensor.accessor}()", f"of {tensor.name!r}"
         yield f"the macro {tensor.macro}", tensor.macro, tensor.offset

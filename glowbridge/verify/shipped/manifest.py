@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from glowbridge.bundle.manifest import Manifest, Tensor
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.loaded_model import Layout, LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 from glowbridge.graph.traits import DATA_MOVEMENT
@@ -33,7 +33,7 @@ def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
         return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
 
     def describe(layout: Layout | None) -> str:
-        return f"{layout[0]} {spell_dims(layout[1])}" if layout else "absent"
+        return f"{layout[0]} {format_shape(layout[1])}" if layout else "absent"
 
     for role, built, modelled in (
         ("input", of_bundle(manifest.inputs), loaded.inputs),

@@ -11,7 +11,7 @@ import numpy as np
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
-from glowbridge.core.wording import spell_dims
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError, guarded
 from glowbridge.runtime import Bundle
@@ -164,7 +164,7 @@ def split_long_run(
         axis = axes.get(name)
         long_shape = tuple(size * count if at == axis else size for at, size in enumerate(shape))
         if whole[name].shape != long_shape:
-            raise RunError(f"its output {name!r} is then not {spell_dims(long_shape)}")
+            raise RunError(f"its output {name!r} is then not {format_shape(long_shape)}")
         if axis is None:
             steps[-1][name] = whole[name]
         else:

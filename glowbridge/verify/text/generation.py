@@ -67,5 +67,5 @@ def _unpacked_encoder(calls: TensorCalls, folder: Path) -> Path:
         (folder / name).write_bytes(contents)
         checksums[name] = checksum(contents)
     path = folder / f"{encoder.name}.json"
-    path.write_bytes(encoder.model_copy(update={"checksums": checksums}).file_contents())
+    path.write_bytes(encoder.model_copy(update={"checksums": checksums}).to_json())
     return path

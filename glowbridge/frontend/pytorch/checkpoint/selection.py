@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.frontend.pytorch.checkpoint.key_prefixes import KeyRemapper, is_complete
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import StateDict
 from glowbridge.frontend.pytorch.checkpoint.strict_load import (

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from glowbridge.core.wording import listing, spell_dims
+from glowbridge.core.strings import format_shape, listing
 
 _MAX_DEPTH = 3
 _EXTRA_STATE = "_extra_state"  # PyTorch's key for what `get_extra_state` returns
@@ -75,7 +75,8 @@ def describe(weights: StateDict) -> str:
     keys = list(weights.tensors)
     matrices = [key for key in keys if weights.tensors[key].ndim > 1] or keys
     first, last = (
-        f"{key!r} ({spell_dims(weights.tensors[key].shape)})" for key in (matrices[0], matrices[-1])
+        f"{key!r} ({format_shape(weights.tensors[key].shape)})"
+        for key in (matrices[0], matrices[-1])
     )
     numbers = sum(tensor.numel() for tensor in weights.tensors.values())
     counts = listing(f"{count} {kind}" for kind, count in kinds.most_common())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing, spell_dims
+from glowbridge.core.strings import format_shape, listing
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import StateDict
 from glowbridge.frontend.pytorch.safety.pickles import contains_stub
@@ -71,8 +71,8 @@ def load_strictly(module: torch.nn.Module, weights: StateDict, path: Path) -> No
         "missing from the file": [*map(repr, missing)],
         f"not in {name}": [*map(repr, unexpected)],
         "of another shape": [
-            f"{key!r} ({spell_dims(weights.tensors[key].shape)} in the file, "
-            f"{spell_dims(own[key].shape)} in {name})"
+            f"{key!r} ({format_shape(weights.tensors[key].shape)} in the file, "
+            f"{format_shape(own[key].shape)} in {name})"
             for key in mismatched_keys(weights, own)
             if f"size mismatch for {key}:" in str(failure)  # A hook may have reshaped the others.
         ],

@@ -15,7 +15,7 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import Metadata, StateDict
 from glowbridge.frontend.pytorch.checkpoint.strict_load import load_strictly
 

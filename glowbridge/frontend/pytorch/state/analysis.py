@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from glowbridge.core.errors import ModelError
-from glowbridge.core.wording import listing
+from glowbridge.core.strings import listing
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall, name_outputs

@@ -6,50 +6,50 @@ from importlib.util import find_spec
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.onnx_runtime.session import RunError, guarded
 from glowbridge.tools.bench.peers import litert, onnx_runtime, open_vino
-from glowbridge.tools.bench.peers.peer import Job, Peer
+from glowbridge.tools.bench.peers.peer import BenchCase, Peer
 from glowbridge.verify.comparison.tolerance import relative_error
 
-__all__ = ["Job", "Peer", "open_peers"]
+__all__ = ["BenchCase", "Peer", "open_peers"]
 
 # As shares of an output's largest value. Runtimes round differently in quantized models.
-_WORTH_A_NOTE, _WRONG = 0.01, 0.25
+_NOTE_THRESHOLD, _EXCLUSION_THRESHOLD = 0.01, 0.25
 
 
-def open_peers(job: Job, expected: Arrays) -> tuple[list[Peer], list[str]]:
+def open_peers(case: BenchCase, expected: Arrays) -> tuple[list[Peer], list[str]]:
     """The peers that compute about what is `expected`, and notes. ONNX Runtime is always first.
 
-    Raises `RunError` if that one doesn't take the job's inputs.
+    Raises `RunError` if that one doesn't take the case's inputs.
     """
-    baseline = onnx_runtime.prepare(job)
-    peers, notes = [], [job.opened.note] if job.opened.note else []
-    for peer in (baseline, *_others(job, notes)):
-        error = _error(peer, job, expected)
+    baseline = onnx_runtime.prepare(case)
+    peers, notes = [], [case.opened.note] if case.opened.note else []
+    for peer in (baseline, *_others(case, notes)):
+        error = _error(peer, case, expected)
         gap = f"outputs differ from the bundle's by up to {error:.0%} of their largest value"
-        if error > _WRONG and peer is not baseline:
+        if error > _EXCLUSION_THRESHOLD and peer is not baseline:
             notes.append(f"{peer.name} is left out: its {gap}")
             continue
-        if error > _WORTH_A_NOTE:
+        if error > _NOTE_THRESHOLD:
             notes.append(f"{peer.name}'s {gap}")
         peers.append(peer)
     return peers, notes
 
 
-def _others(job: Job, notes: list[str]) -> Iterator[Peer]:
-    wanted: dict[str, Callable[[Job], Peer]] = {}
+def _others(case: BenchCase, notes: list[str]) -> Iterator[Peer]:
+    wanted: dict[str, Callable[[BenchCase], Peer]] = {}
     if find_spec("openvino"):
         wanted["OpenVINO"] = open_vino.prepare
-    if job.tflite:
+    if case.tflite:
         wanted["LiteRT"] = litert.prepare
     for title, prepare in wanted.items():
         try:
-            yield guarded(prepare, job)
+            yield guarded(prepare, case)
         except RunError as refusal:
             notes.append(f"{title} is left out: {refusal}")
 
 
-def _error(peer: Peer, job: Job, expected: Arrays) -> float:
+def _error(peer: Peer, case: BenchCase, expected: Arrays) -> float:
     outputs = peer.outputs or {}
-    if job.opened.model is not None:
-        outputs = job.loaded.to_bundle_layout(outputs)
+    if case.opened.model is not None:
+        outputs = case.loaded.to_bundle_layout(outputs)
     shared = outputs.keys() & expected.keys()
     return max((relative_error(outputs[name], expected[name]) for name in shared), default=0)

@@ -6,20 +6,20 @@ from typing import Any
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.onnx_runtime.session import RunError
-from glowbridge.tools.bench.peers.peer import Job, Peer
-from glowbridge.tools.bench.turns import timer_of
+from glowbridge.tools.bench.peers.peer import BenchCase, Peer
+from glowbridge.tools.bench.timers import timer_of
 
 _SCHEMA_VERSION = 3
 
 
-def prepare(job: Job) -> Peer:
-    assert job.tflite is not None
-    model, empty = _interpreter(job.tflite.read_bytes()), _interpreter(_empty_model())
-    feeds = job.feeds
+def prepare(case: BenchCase) -> Peer:
+    assert case.tflite is not None
+    model, empty = _interpreter(case.tflite.read_bytes()), _interpreter(_empty_model())
+    feeds = case.feeds
     for name, port in _paired(feeds, model.get_input_details(), "inputs").items():
         model.set_tensor(port["index"], feeds[name].reshape(port["shape"]))
     model.invoke()
-    expected = job.opened.session.run(feeds)
+    expected = case.opened.session.run(feeds)
     outputs = {
         name: model.get_tensor(port["index"]).reshape(expected[name].shape)
         for name, port in _paired(expected, model.get_output_details(), "outputs").items()

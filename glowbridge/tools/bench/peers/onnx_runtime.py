@@ -6,18 +6,18 @@ import onnxruntime
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
-from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, Job, Peer, empty_model
-from glowbridge.tools.bench.turns import Timer, timer_of
+from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, BenchCase, Peer, empty_model
+from glowbridge.tools.bench.timers import Timer, timer_of
 
 
-def prepare(job: Job) -> Peer:
-    session = job.opened.session
+def prepare(case: BenchCase) -> Peer:
+    session = case.opened.session
     assert isinstance(session, Session)
     return Peer(
         f"ONNX Runtime {onnxruntime.__version__}",
-        _bound(session, job.feeds),
+        _bound(session, case.feeds),
         _bound(Session(empty_model(), optimize=True), EMPTY_INPUTS),
-        session.run(job.feeds),
+        session.run(case.feeds),
     )
 
 

@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.serialization import to_onnx
-from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, Job, Peer, empty_model
-from glowbridge.tools.bench.turns import Timer, timer_of
+from glowbridge.tools.bench.peers.peer import EMPTY_INPUTS, BenchCase, Peer, empty_model
+from glowbridge.tools.bench.timers import Timer, timer_of
 
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
@@ -23,8 +23,8 @@ _SETTINGS = {
 _NEVER_IMPORTED = ("openvino.tools.ovc", "openvino_telemetry")
 
 
-def prepare(job: Job) -> Peer:
-    model, outputs = _compiled(job.opened.model or to_onnx(job.loaded.network), job.feeds)
+def prepare(case: BenchCase) -> Peer:
+    model, outputs = _compiled(case.opened.model or to_onnx(case.loaded.network), case.feeds)
     empty, _ = _compiled(empty_model(), EMPTY_INPUTS)
     return Peer(f"OpenVINO {version('openvino')}", model, empty, outputs)
 

@@ -9,14 +9,14 @@ from onnx import ModelProto, TensorProto, helper
 from glowbridge.bundle.manifest import Memory
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.tools.bench.turns import Timer
+from glowbridge.tools.bench.timers import Timer
 from glowbridge.verify.references.loading import ReferenceSession
 
 EMPTY_INPUTS = {"x": np.zeros(1, np.float32)}
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchCase:
     loaded: LoadedModel
     opened: ReferenceSession  # the model as given, or the nearest to it that ONNX Runtime loads
     inputs: Arrays  # the bundle's, with its state

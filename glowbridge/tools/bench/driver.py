@@ -14,13 +14,13 @@ from glowbridge.core.errors import BundleError, GlowbridgeError, UsageError, Ver
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.options import BuildOptions
-from glowbridge.pipeline.building import build_files, build_options_of
-from glowbridge.pipeline.examining import reopen
-from glowbridge.tools.bench.benchmark import Benchmark, Contest, bench_bundle
+from glowbridge.pipeline.codegen import build_files, build_options_of
+from glowbridge.pipeline.reverification import load_for_benchmark
+from glowbridge.tools.bench.benchmark import Benchmark, BenchOptions, bench_bundle
 from glowbridge.verify import verify_bundle
 
 
-def bench_again(
+def bench_folder(
     folder: Path, progress: Progress = silent, *, layers: bool = False, tflite: Path | None = None
 ) -> Benchmark:
     """Time a bundle beside its peers. Glow is one of them when the environment names it."""
@@ -31,16 +31,18 @@ def bench_again(
         if emulator := bundle._emulator:
             emulator.refuse_timing()
         manifest = bundle.manifest
-        contest = Contest(tflite=tflite, layers=_build_for_layers(manifest) if layers else None)
-        loaded = reopen(copy, progress=progress)
+        options = BenchOptions(
+            tflite=tflite, layers=_build_for_layers(manifest) if layers else None
+        )
+        loaded = load_for_benchmark(copy, progress=progress)
     with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
         if manifest.plan.calls and os.environ.get(glow.ENVIRONMENT_VARIABLE):
             try:
-                rival = _build_with_glow(loaded, manifest, Path(scratch), progress)
-                contest = replace(contest, rivals={"Glow": rival})
+                other = _build_with_glow(loaded, manifest, Path(scratch), progress)
+                options = replace(options, other_bundles={"Glow": other})
             except GlowbridgeError as error:
-                contest = replace(contest, notes=(f"Glow is left out: {error}",))
-        return bench_bundle(bundle, loaded, contest, progress)
+                options = replace(options, notes=(f"Glow is left out: {error}",))
+        return bench_bundle(bundle, loaded, options, progress)
 
 
 def _build_for_layers(manifest: Manifest) -> BuildOptions:

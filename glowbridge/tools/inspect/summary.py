@@ -23,7 +23,7 @@ from glowbridge.quantize import fuse_qdq
 _NOT_WEIGHTS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)  # shapes, indices and masks
 
 
-class Port(BaseModel):
+class TensorInfo(BaseModel):
     name: str
     dtype: str | None
     shape: list[int | str] | None  # an open dimension is its name, or "?"
@@ -31,12 +31,12 @@ class Port(BaseModel):
     zero_point: Annotated[int | None, IF_GIVEN] = None
 
 
-class Pair(BaseModel):
+class StateInfo(BaseModel):
     input: str
     output: str
 
 
-class Build(BaseModel):
+class BuildInfo(BaseModel):
     backend: str
     target: str
     optimize: str
@@ -46,16 +46,16 @@ class Build(BaseModel):
 class Inspection(BaseModel):
     name: str
     kind: str
-    inputs: list[Port]
-    outputs: list[Port]
-    states: list[Pair]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    states: list[StateInfo]
     operators: dict[str, int]  # of the model as given, the most frequent first
     parameters: int
     multiply_adds: int | None  # in one call; None until every shape is known
     float_layers: list[FloatLayer]  # of a quantized model
     notices: list[str]
     blockers: list[Blocker]
-    bundle: Build | None = None
+    bundle: BuildInfo | None = None
 
     def of_bundle(self, manifest: Manifest) -> "Inspection":
         """The same for the bundle that keeps this model."""
@@ -72,9 +72,9 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
     return Inspection(
         name=source.name,
         kind=source.kind,
-        inputs=ports_of(network.model.graph, analysis.inputs),
-        outputs=ports_of(network.model.graph, analysis.outputs),
-        states=[Pair(input=state.input, output=state.output) for state in network.states],
+        inputs=describe_tensors(network.model.graph, analysis.inputs),
+        outputs=describe_tensors(network.model.graph, analysis.outputs),
+        states=[StateInfo(input=state.input, output=state.output) for state in network.states],
         operators=dict(operators.most_common()),
         parameters=_count_parameters(proto.graph, nodes),
         multiply_adds=None if analysis.blockers else sum(map(multiply_adds, network.model.graph)),
@@ -84,14 +84,14 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
     )
 
 
-def ports_of(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[Port]:
+def describe_tensors(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[TensorInfo]:
     scalings = io_quantization(graph)
-    return [_port(value, scalings.get(name_of(value))) for value in ends]
+    return [_tensor_info(value, scalings.get(name_of(value))) for value in ends]
 
 
-def _port(value: ir.Value, scaling: QuantizationParameters | None) -> Port:
+def _tensor_info(value: ir.Value, scaling: QuantizationParameters | None) -> TensorInfo:
     is_typed = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
-    return Port(
+    return TensorInfo(
         name=name_of(value),
         dtype=value.dtype.numpy().name if is_typed and value.dtype else None,
         shape=None if value.shape is None else written_dims(value.shape),

@@ -11,10 +11,10 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.normalize import analyze_network
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.blockers import all_blockers
-from glowbridge.pipeline.examining import read_again
+from glowbridge.pipeline.model_loader import analyze_model
 from glowbridge.pipeline.quantization import QuantizationJob
-from glowbridge.pipeline.reading import analyze_model
-from glowbridge.tools.inspect.contents import Inspection, describe
+from glowbridge.pipeline.reverification import reload_model
+from glowbridge.tools.inspect.summary import Inspection, describe
 
 
 def inspect_path(
@@ -30,6 +30,6 @@ def inspect_path(
     if options != ModelOptions() or backend != "builtin":
         raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
     with snapshot(path) as folder:
-        kept = read_again(folder, progress=progress)
+        kept = reload_model(folder, progress=progress)
         found = describe(kept.source, analyze_network(kept.network, kept.options), blockers=())
         return found.of_bundle(read_manifest(folder))

@@ -10,14 +10,16 @@ from glowbridge.graph.source import Source
 from glowbridge.normalize import Analysis
 from glowbridge.options import ModelOptions
 
-Reading = tuple[Source, Analysis]
+AnalyzedModel = tuple[Source, Analysis]
 
-_MAX_READINGS = 8
+_MAX_ATTEMPTS = 8
 
 
-def read_in_either_order(read: Callable[[ModelOptions], Reading], options: ModelOptions) -> Reading:
+def load_trying_both_layouts(
+    read: Callable[[ModelOptions], AnalyzedModel], options: ModelOptions
+) -> AnalyzedModel:
     errors, blocked = [], []
-    for names in islice(_choices(options), _MAX_READINGS):
+    for names in islice(_choices(options), _MAX_ATTEMPTS):
         try:
             source, analysis = read(_with_channels_first(options, names))
         except (UsageError, ModelError) as error:
@@ -29,7 +31,7 @@ def read_in_either_order(read: Callable[[ModelOptions], Reading], options: Model
             return source, analysis
     if not blocked:
         raise errors[0]
-    return min(blocked, key=lambda reading: len(reading[1].blockers))
+    return min(blocked, key=lambda attempt: len(attempt[1].blockers))
 
 
 def _choices(options: ModelOptions) -> Iterator[tuple[str, ...]]:

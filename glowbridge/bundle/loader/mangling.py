@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence, Set
 
 from glowbridge.bundle.manifest import ELEMENT_TYPES
-from glowbridge.targets.identifiers import glow_spelling
+from glowbridge.targets.identifiers import glow_identifier
 from glowbridge.targets.reserved import keywords_and_macros
 
 _SIZE_MACROS = (
@@ -38,17 +38,19 @@ def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """The header's macro for each tensor's offset."""
     prefix = f"{bundle.upper()}_"
     taken = keywords_and_macros() | _header_names(bundle)
-    return _distinct([(prefix + name, prefix + glow_spelling(name)) for name in tensors], taken)
+    return _make_unique(
+        [(prefix + name, prefix + glow_identifier(name)) for name in tensors], taken
+    )
 
 
-def scaling_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[str, str]]:
+def quantization_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[str, str]]:
     """The header's macros for each tensor's scale and zero point, should it have them."""
     offsets = macro_names(bundle, tensors)
     wanted = [
         f"{macro.rstrip('_')}_{part}" for macro in offsets for part in ("SCALE", "ZERO_POINT")
     ]
     taken = keywords_and_macros() | _header_names(bundle) | {*offsets}
-    names = _distinct([(name, name) for name in wanted], taken)
+    names = _make_unique([(name, name) for name in wanted], taken)
     return list(zip(names[::2], names[1::2], strict=True))
 
 
@@ -56,10 +58,10 @@ def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """The member of `Model` for each tensor."""
     taken = keywords_and_macros() | _header_names(bundle)
     taken |= {*_MEMBERS, *macro_names(bundle, tensors)}
-    taken |= {macro for pair in scaling_macro_names(bundle, tensors) for macro in pair}
-    spellings = (glow_spelling(name) for name in tensors)
+    taken |= {macro for pair in quantization_macro_names(bundle, tensors) for macro in pair}
+    spellings = (glow_identifier(name) for name in tensors)
     wanted = (f"A{name}" if _TAKEN_PREFIX.match(name) else name for name in spellings)
-    return _distinct(list(zip(tensors, wanted, strict=True)), taken)
+    return _make_unique(list(zip(tensors, wanted, strict=True)), taken)
 
 
 def string_literal(text: str) -> str:
@@ -73,7 +75,7 @@ def _header_names(bundle: str) -> set[str]:
     return macros | {f"{bundle}_{symbol}" for symbol in _SYMBOLS}
 
 
-def _distinct(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]:
+def _make_unique(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]:
     """Settle (original, wanted) pairs. Unchanged names choose first; a loser gets a number."""
     used = set(taken)
     settled: dict[int, str] = {}

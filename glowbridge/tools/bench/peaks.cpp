@@ -86,8 +86,8 @@ double read(const float* data, size_t bytes) {
   return static_cast<double>(count * sizeof(float));
 }
 
-template <class Work>
-double repeat(int count, Work work) {
+template <class Workload>
+double repeat(int count, Workload work) {
   double done = 0;
   for (int i = 0; i < count; ++i) {
     done = work();

@@ -9,23 +9,23 @@ import onnx
 
 from glowbridge.bundle.file_names import quantized_file, reference_file
 from glowbridge.bundle.folder import folder_of, read_file, read_manifest, snapshot
-from glowbridge.bundle.origin import Origin
+from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.frontend import has_signatures, is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.options import ModelOptions
-from glowbridge.pipeline.building import build_options_of, recipe_for
+from glowbridge.pipeline.codegen import build_options_of, recipe_for
+from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizedModel, verify_float_model
-from glowbridge.pipeline.reading import load_and_normalize
 from glowbridge.targets import TARGETS
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
 
 _NO_OPTIONS = ModelOptions()
 
 
-def verify_again(
+def verify_existing_bundle(
     folder: Path,
     model: Path | None = None,
     inputs: Mapping[str, Array] | None = None,
@@ -52,14 +52,14 @@ def _verify_again(
     pybind: bool,
     progress: Progress,
 ) -> Verification:
-    given, manifest = read_again(folder, model, code, progress), read_manifest(folder)
-    original = cache(lambda: read_again(folder) if model else given)
+    given, manifest = reload_model(folder, model, code, progress), read_manifest(folder)
+    original = cache(lambda: reload_model(folder) if model else given)
     own = cache(lambda: _as_compiled(folder, original()))
     recipe = recipe_for(own, build_options_of(manifest)) if manifest.target in TARGETS else None
     loaded, is_before = given, False
     if given.options.quantize:
         # `given` is the float model that the bundle was quantized from, or the quantized one.
-        is_before = model is None or _conversions(given) < _conversions(own())
+        is_before = model is None or _count_dequantize_nodes(given) < _count_dequantize_nodes(own())
         kept = replace(given.network, kept_float=own().network.kept_float)
         loaded = own() if is_before else replace(given, network=kept)
     verification = verify_bundle(
@@ -68,7 +68,7 @@ def _verify_again(
     if is_before and model:
         verification = verify_float_model(verification, original(), given, progress)
     verification = with_text_checked(verification, folder, given, progress)
-    if model is None and Origin.of(manifest).kind != "onnx":
+    if model is None and Provenance.of(manifest).kind != "onnx":
         return verification.with_note(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "
             "TensorFlow graph, so the export itself is not checked here"
@@ -76,9 +76,9 @@ def _verify_again(
     return verification
 
 
-def reopen(folder: Path, progress: Progress = silent) -> LoadedModel:
+def load_for_benchmark(folder: Path, progress: Progress = silent) -> LoadedModel:
     """A bundle's network, and the model that another runtime would be given in its place."""
-    original = read_again(folder, progress=progress)
+    original = reload_model(folder, progress=progress)
     compiled, how = _as_compiled(folder, original), original.options.quantize
     # Other runtimes expand int8 weights on every call, so the float model is their fair form.
     is_float = how is not None and how.mode == "weights"
@@ -94,11 +94,11 @@ def _as_compiled(folder: Path, original: LoadedModel) -> LoadedModel:
     return QuantizedModel.of(original, proto, original.options.quantize.keep_float).loaded
 
 
-def _conversions(loaded: LoadedModel) -> int:
+def _count_dequantize_nodes(loaded: LoadedModel) -> int:
     return sum(node.op_type == "DequantizeLinear" for node in loaded.network.model.graph)
 
 
-def read_again(
+def reload_model(
     folder: Path,
     model: Path | None = None,
     code: ModelOptions = _NO_OPTIONS,
@@ -110,8 +110,8 @@ def read_again(
     """
     manifest = read_manifest(folder)
     kept = folder_of(folder) / reference_file(manifest.name)
-    origin = Origin.of(manifest)
-    options = origin.options_for_another(manifest, code) if model else origin.options
+    provenance = Provenance.of(manifest)
+    options = provenance.options_for_other_file(manifest, code) if model else provenance.options
     if model and is_model_folder(model):
         options = replace(options, capacity=manifest.capacity)
     if not has_signatures(model):  # An ONNX model is that one entry point already.

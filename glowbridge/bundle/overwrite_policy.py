@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from glowbridge.bundle.checksums import BANNER, as_written, checksum, matches_own_checksum
+from glowbridge.bundle.checksums import BANNER, checksum, matches_own_checksum, verified_contents
 from glowbridge.bundle.discovery import readable_manifests
 from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.manifest import Manifest
@@ -15,7 +15,7 @@ from glowbridge.core.errors import BundleError
 
 _GLOW_BANNER = "Bundle API auto-generated header file"
 # Nobody edits these by hand, so a change is damage, and compiling again repairs it.
-_MACHINE_MADE = (".o", MAKE_GUARD, ".bin", ".weights.txt")
+_NEVER_EDITED = (".o", MAKE_GUARD, ".bin", ".weights.txt")
 # The bundles of a folder share these. Each version of them also serves all earlier bundles.
 _BACKWARD_COMPATIBLE = {
     "CMakeLists.txt",
@@ -39,7 +39,7 @@ def plan_changes(
     shared = {file: digest for other in others.values() for file, digest in other.checksums.items()}
     listed = shared | (earlier.checksums if earlier else _named_by_header(folder, name))
     manifests = _updated_manifests(folder, others.values(), files)
-    existing = _Existing(folder, name, listed, earlier is not None)
+    existing = _ExistingFiles(folder, name, listed, earlier is not None)
     read = {path.resolve() for path in inputs}
 
     for file in sorted(file for file in files if os.path.lexists(folder / file)):
@@ -47,7 +47,9 @@ def plan_changes(
         if path.resolve() in read and not (file in listed and path.read_bytes() == files[file]):
             raise BundleError(f"{path} is an input, and would be overwritten; {_REMEDY}")
         if not existing.is_generated(file, files[file]):
-            raise BundleError(f"{path} {existing.doubt(file)} and would be overwritten; {_REMEDY}")
+            raise BundleError(
+                f"{path} {existing.why_kept(file)} and would be overwritten; {_REMEDY}"
+            )
     stale = [
         file
         for file in sorted(listed.keys() - files.keys() - shared.keys())
@@ -88,7 +90,7 @@ def _updated_manifests(
 
 
 @dataclass(frozen=True)
-class _Existing:
+class _ExistingFiles:
     """The files that lie in the folder now."""
 
     folder: Path
@@ -103,17 +105,19 @@ class _Existing:
             return path.readlink() == Path(f"{self.name}.o")
         if not path.is_file():
             return False
-        if file in self.listed and file.endswith(_MACHINE_MADE):
+        if file in self.listed and file.endswith(_NEVER_EDITED):
             return True
         contents = path.read_bytes()
         known = [self.listed.get(file), None if replacement is None else checksum(replacement)]
-        if any(digest and as_written(file, contents, digest) is not None for digest in known):
+        if any(
+            digest and verified_contents(file, contents, digest) is not None for digest in known
+        ):
             return True
         if file in self.listed and (not contents or _is_lfs_pointer(contents, self.listed[file])):
             return True
         return matches_own_checksum(contents) or self._follows_from_header(file, contents)
 
-    def doubt(self, file: str) -> str:
+    def why_kept(self, file: str) -> str:
         """Why a file may be the user's."""
         if file in self.listed:
             return "has changed since glowbridge wrote it,"

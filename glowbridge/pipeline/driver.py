@@ -10,7 +10,7 @@ from glowbridge.backends import BACKENDS
 from glowbridge.backends.builtin.passes import check_dump_folder
 from glowbridge.bundle.destinations import check_file, check_folder
 from glowbridge.bundle.folder import read_files, read_manifest, write_files
-from glowbridge.bundle.loader import Extension, as_shipped
+from glowbridge.bundle.loader import Extension, without_trial_object
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import ModelError
 from glowbridge.core.progress import Progress, silent
@@ -22,10 +22,10 @@ from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.pipeline.budgets import check_limits
-from glowbridge.pipeline.building import build_files, recipe_for
+from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.pipeline.depfile import make_rules
+from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizationJob, QuantizedModel, verify_float_model
-from glowbridge.pipeline.reading import load_and_normalize
 from glowbridge.quantize import Accuracy
 from glowbridge.text import ReferenceModel, TextBuilder
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
@@ -34,7 +34,7 @@ from glowbridge.verify.references.loading import original_reference
 
 @dataclass(frozen=True)
 class Compilation:
-    """What `compile_model` made. After a failed verification, nothing was written."""
+    """What `compile_model` result. After a failed verification, nothing was written."""
 
     manifest: Manifest
     verification: Verification
@@ -97,7 +97,7 @@ def _build_and_verify(
         if quantizing and accuracy:
             quantizing.require_accuracy(accuracy)
         files = read_files(trial, manifest)
-    manifest, files = as_shipped(manifest, files)
+    manifest, files = without_trial_object(manifest, files)
     return Compilation(manifest, verification, accuracy), files
 
 

@@ -14,7 +14,7 @@ from glowbridge.graph.source import Source
 from glowbridge.normalize import analyze_blocked, analyze_network, normalize
 from glowbridge.options import InputShape, ModelOptions
 from glowbridge.pipeline.blockers import all_blockers
-from glowbridge.pipeline.shape_order import Reading, read_in_either_order
+from glowbridge.pipeline.shape_layouts import AnalyzedModel, load_trying_both_layouts
 from glowbridge.pipeline.time_axis import with_time_axis_measured
 
 
@@ -34,16 +34,18 @@ def load_and_normalize(
 
 def analyze_model(
     model: Any, example_inputs: Any, options: ModelOptions, progress: Progress
-) -> Reading:
-    return read_in_either_order(partial(_read_once, model, example_inputs, progress), options)
+) -> AnalyzedModel:
+    return load_trying_both_layouts(
+        partial(_load_and_analyze, model, example_inputs, progress), options
+    )
 
 
-def _read_once(
+def _load_and_analyze(
     model: Any, example_inputs: Any, progress: Progress, options: ModelOptions
-) -> Reading:
+) -> AnalyzedModel:
     progress("reading the model")
     source = load_model(model, example_inputs, options)
-    options = _completed(options, source)
+    options = _complete_options(options, source)
     progress("normalizing")
     try:
         loaded = LoadedModel(source, options, normalize(source.proto, options))
@@ -53,7 +55,7 @@ def _read_once(
     return source, analyze_network(loaded.network, loaded.options)
 
 
-def _completed(options: ModelOptions, source: Source) -> ModelOptions:
+def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
     """The options, with what only the model can settle. Examples give shapes that no flag does."""
     inputs = {value.name for value in source.proto.graph.input}
     shapes = {
@@ -71,7 +73,7 @@ def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> Model
     pairs = {}
     for name, output in options.state_pairs.items():
         text = f"{name}={output}"
-        fitting = [candidate for candidate in inputs if text.startswith(f"{candidate}=")]
-        chosen = name if name in inputs else max(fitting, key=len, default=name)
+        candidates = [candidate for candidate in inputs if text.startswith(f"{candidate}=")]
+        chosen = name if name in inputs else max(candidates, key=len, default=name)
         pairs[chosen] = text[len(chosen) + 1 :]
     return replace(options, state_pairs=pairs)

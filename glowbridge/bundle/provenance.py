@@ -6,18 +6,18 @@ from typing import Any, Self
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, UsageError
 from glowbridge.options import ALL_LAYERS, ModelOptions, QuantizeOptions, parse_model_options
-from glowbridge.options.table import spell_fields
+from glowbridge.options.table import serialize_fields
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """The manifest's `source`."""
 
     kind: str
     options: ModelOptions  # for reading it; `quantize` lacks the calibration data
 
     def record(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"kind": self.kind, "flags": spell_fields(self.options)}
+        record: dict[str, Any] = {"kind": self.kind, "flags": serialize_fields(self.options)}
         if self.options.time_axes is not None:
             record["time_axes"] = dict(self.options.time_axes)
         if how := self.options.quantize:
@@ -40,7 +40,7 @@ class Origin:
                 f"{manifest.name}.json does not say how the model was read; compile it again"
             ) from error
 
-    def options_for_another(self, manifest: Manifest, code: ModelOptions) -> ModelOptions:
+    def options_for_other_file(self, manifest: Manifest, code: ModelOptions) -> ModelOptions:
         """To read another file as the model was read. PyTorch needs types, and the user's code."""
         types = {tensor.name: tensor.dtype for tensor in manifest.inputs}
         shapes = self.options.shapes.items()

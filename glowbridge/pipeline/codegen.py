@@ -10,7 +10,7 @@ from glowbridge.backends import BACKENDS
 from glowbridge.bundle.file_names import quantized_file, reference_file
 from glowbridge.bundle.loader import Extension, assemble
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.origin import Origin
+from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
@@ -67,7 +67,7 @@ def build_files(
         network,
         compiled,
         build,
-        source=Origin(source.kind, loaded.options).record(),
+        source=Provenance(source.kind, loaded.options).record(),
         extra_files={file: serialize_without_metadata(model) for file, model in kept.items()},
         notices=(*source.notices, *network.notices),
         extend=extend,

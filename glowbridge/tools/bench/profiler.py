@@ -10,10 +10,10 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.core.progress import Progress
 from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
-from glowbridge.tools.bench.machine import Loop, Machine
+from glowbridge.tools.bench.peaks import Loop, PeakLoops
 from glowbridge.tools.bench.probes import ProbedBuild
-from glowbridge.tools.bench.turns import TURN_SECONDS, Timer, median_seconds
-from glowbridge.tools.bench.work import Work, work_of_call, work_of_model
+from glowbridge.tools.bench.timers import TURN_SECONDS, Timer, median_seconds
+from glowbridge.tools.bench.workload import Workload, call_workload, model_workload
 
 
 class Peaks(BaseModel):
@@ -24,7 +24,7 @@ class Peaks(BaseModel):
     weight_bytes: float  # from the cache that holds this model's weights
 
 
-class Floor(BaseModel):
+class RooflineBound(BaseModel):
     """The time of the arithmetic at its peak, or of one pass over the memory if that is longer."""
 
     seconds: float
@@ -39,12 +39,12 @@ class CallTime(BaseModel):
     shape: tuple[int, ...] | None  # of its result
     seconds: float
     share: float  # of all the calls' time
-    floor: Floor
+    floor: RooflineBound
 
 
 class Breakdown(BaseModel):
     peaks: Peaks
-    floor: Floor  # of the model, whose memory is its weights alone
+    floor: RooflineBound  # of the model, whose memory is its weights alone
     calls: tuple[CallTime, ...]
 
 
@@ -55,15 +55,15 @@ class Profiler:
         self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
     ) -> None:
         self.probed = ProbedBuild(network, build, inputs, progress)
-        self._machine, self._work = Machine(build.target), work_of_model(network)
-        weights = self._machine.reading(self._work.weights)
-        self._loops = self._machine.floats, self._machine.integers, weights
+        self._peak_loops, self._work = PeakLoops(build.target), model_workload(network)
+        weights = self._peak_loops.read_loop(self._work.weights)
+        self._loops = self._peak_loops.floats, self._peak_loops.integers, weights
         self.timers: tuple[Timer, ...] = (self.probed, *self._loops)
 
     def breakdown(self, medians: Mapping[Timer, float]) -> Breakdown:
         floats, integers, weights = (loop.work / medians[loop] for loop in self._loops)
         peaks = Peaks(float_multiply_adds=floats, int8_multiply_adds=integers, weight_bytes=weights)
-        works = [work_of_call(call) for call in self.probed.calls]
+        works = [call_workload(call) for call in self.probed.calls]
         passes = self._seconds_to_read({work.tensors for work in works})
         times = self.probed.median_seconds()
         total = sum(times) or 1
@@ -75,19 +75,21 @@ class Profiler:
 
     def _seconds_to_read(self, sizes: set[int]) -> dict[int, float]:
         """At the speed of the power of four below each size."""
-        rungs = {size: 4 ** (max(size.bit_length() - 1, 0) // 2) for size in sizes}
-        loops: dict[int, Loop] = {rung: self._machine.reading(rung) for rung in rungs.values()}
+        buckets = {size: 4 ** (max(size.bit_length() - 1, 0) // 2) for size in sizes}
+        loops: dict[int, Loop] = {
+            bucket: self._peak_loops.read_loop(bucket) for bucket in buckets.values()
+        }
         medians = median_seconds(loops.values(), turn_seconds=TURN_SECONDS / 20)
-        return {size: size * medians[loops[at]] / loops[at].work for size, at in rungs.items()}
+        return {size: size * medians[loops[at]] / loops[at].work for size, at in buckets.items()}
 
 
-def _floor(work: Work, peaks: Peaks, tensor_seconds: float = 0) -> Floor:
+def _floor(work: Workload, peaks: Peaks, tensor_seconds: float = 0) -> RooflineBound:
     floats = work.float_multiply_adds / peaks.float_multiply_adds
     integers = work.int8_multiply_adds / peaks.int8_multiply_adds
     memory = work.weights / peaks.weight_bytes + tensor_seconds
     arithmetic: Literal["float arithmetic", "int8 arithmetic"]
     arithmetic = "int8 arithmetic" if integers > floats else "float arithmetic"
-    return Floor(
+    return RooflineBound(
         seconds=max(floats + integers, memory),
         bound_by=arithmetic if floats + integers > memory else "memory",
         multiply_adds=work.float_multiply_adds + work.int8_multiply_adds,
@@ -95,7 +97,7 @@ def _floor(work: Work, peaks: Peaks, tensor_seconds: float = 0) -> Floor:
     )
 
 
-def _describe(call: Call, seconds: float, share: float, floor: Floor) -> CallTime:
+def _describe(call: Call, seconds: float, share: float, floor: RooflineBound) -> CallTime:
     shape = call.result.shape if call.result else None
     return CallTime(
         layers=call.layers,

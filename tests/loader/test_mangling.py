@@ -6,7 +6,7 @@ import pytest
 from support.bundles import AWKWARD_NAMES, WARNINGS, negating_model, program, shell
 
 import glowbridge
-from glowbridge.bundle.loader.spelling import accessor_names, macro_names
+from glowbridge.bundle.loader.mangling import accessor_names, macro_names
 
 
 def test_glows_spelling_is_used_where_it_is_free():

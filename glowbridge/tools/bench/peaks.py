@@ -25,14 +25,14 @@ class Loop:
         return time.perf_counter() - start
 
 
-class Machine:
+class PeakLoops:
     def __init__(self, target: Target) -> None:
         flags = [f"-DGB_LANES={target.lanes}", f"-DGB_REGISTERS={target.registers}"]
-        self._library = load_library("machine.cpp", target, f"-I{CPP_ROOT / 'kernels'}", *flags)
+        self._library = load_library("peaks.cpp", target, f"-I{CPP_ROOT / 'kernels'}", *flags)
         self.floats = Loop(self._library.repeat_float)
         self.integers = Loop(self._library.repeat_int8)
 
-    def reading(self, size: int) -> Loop:
+    def read_loop(self, size: int) -> Loop:
         """Reads that many bytes over and over, from whichever cache then holds them."""
         data = aligned_bytes(max(size, _SHORTEST_READ))
         return Loop(self._library.repeat_read, data.ctypes, ctypes.c_size_t(data.size))

@@ -19,7 +19,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def spell_dims(dims: Iterable[int | str]) -> str:
+def format_shape(dims: Iterable[int | str]) -> str:
     words = list(map(str, dims))
     if any(len(word) > 1 and not word.lstrip("-").isdigit() for word in words):
         return f"[{', '.join(words)}]"  # Names would run together with the x between them.

@@ -14,17 +14,17 @@ from glowbridge.graph.traits import Trait, has_trait
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     float_multiply_adds: int
     int8_multiply_adds: int
     weights: int  # bytes read
     tensors: int = 0  # other bytes read or written
 
 
-def work_of_model(network: Network) -> Work:
+def model_workload(network: Network) -> Workload:
     """As the graph states it. With a branch or loop, it depends on the data and none is counted."""
     if any(node.op_type in CONTROL_OPERATORS for node in network.model.graph):
-        return Work(0, 0, 0)
+        return Workload(0, 0, 0)
     floats = integers = 0
     weights: dict[ir.Value, int] = {}
     for node in network.model.graph:
@@ -35,7 +35,7 @@ def work_of_model(network: Network) -> Work:
         for value in node.inputs:
             if value is not None and value.const_value is not None:
                 weights[value] = max(weights.get(value, 0), _bytes_read(node, value))
-    return Work(floats, integers, sum(weights.values()))
+    return Workload(floats, integers, sum(weights.values()))
 
 
 def _is_dequantized(value: ir.Value | None) -> bool:
@@ -51,7 +51,7 @@ def _bytes_read(node: ir.Node, constant: ir.Value) -> int:
     return math.ceil(count * constant.dtype.itemsize)
 
 
-def work_of_call(call: Call) -> Work:
+def call_workload(call: Call) -> Workload:
     touched: dict[Buffer, int] = {}
     for view in set(call.views()):
         touched[view.buffer] = min(touched.get(view.buffer, 0) + view.footprint, view.buffer.size)
@@ -60,4 +60,4 @@ def work_of_call(call: Call) -> Work:
     # PMADDWD reads its bytes widened.
     in_int8 = any(b.role != "constant" and b.dtype in (INT8, UINT8, INT16) for b in sizes)
     floats, integers = (0, call.multiply_adds) if in_int8 else (call.multiply_adds, 0)
-    return Work(floats, integers, weights, sum(sizes.values()) - weights)
+    return Workload(floats, integers, weights, sum(sizes.values()) - weights)
