@@ -70,7 +70,7 @@ class Extra(nn.Module):
         self.state = state
 
 
-class TensorOverrider(nn.Module):
+class Holder(nn.Module):
     def __init__(self, **parts):
         super().__init__()
         for name, part in parts.items():
@@ -84,9 +84,7 @@ class TensorOverrider(nn.Module):
 
 def nested():
     # A layer of its own is called `module`, as a wrapper's is.
-    return TensorOverrider(
-        first=Versioned(), norm=nn.BatchNorm1d(3), block=TensorOverrider(module=Versioned())
-    )
+    return Holder(first=Versioned(), norm=nn.BatchNorm1d(3), block=Holder(module=Versioned()))
 
 
 @pytest.fixture
@@ -116,11 +114,9 @@ WRAPPINGS = {
     "plain": lambda module: module.state_dict(),
     "nested": lambda module: {"epoch": 3, "run": {"state_dict": module.state_dict()}},
     "parallel": lambda module: nn.DataParallel(module).state_dict(),
-    "compiled": lambda module: TensorOverrider(_orig_mod=nn.DataParallel(module)).state_dict(),
-    "prefixed": lambda module: TensorOverrider(net=TensorOverrider(body=module)).state_dict(),
-    "lightning": lambda module: {
-        "state": TensorOverrider(model=module, loss=nn.PReLU()).state_dict()
-    },
+    "compiled": lambda module: Holder(_orig_mod=nn.DataParallel(module)).state_dict(),
+    "prefixed": lambda module: Holder(net=Holder(body=module)).state_dict(),
+    "lightning": lambda module: {"state": Holder(model=module, loss=nn.PReLU()).state_dict()},
 }
 
 
@@ -160,7 +156,7 @@ def test_safetensors_is_refused_where_the_version_matters(build, changed, throug
 
 
 def spectral():
-    return TensorOverrider(mix=nn.utils.spectral_norm(nn.Linear(3, 3)), norm=nn.BatchNorm1d(3))
+    return Holder(mix=nn.utils.spectral_norm(nn.Linear(3, 3)), norm=nn.BatchNorm1d(3))
 
 
 @pytest.mark.parametrize("build", [Insisting, spectral])
@@ -181,8 +177,8 @@ def test_a_plain_dict_loads_as_in_pytorch(loaded):
 )
 @pytest.mark.parametrize("wrapping", ["plain", "nested", "parallel", "lightning"])
 def test_extra_state_is_loaded(wrapping, state, loaded):
-    saved = TensorOverrider(mix=nn.Linear(3, 3), extra=Extra(state))
-    build = lambda: TensorOverrider(mix=nn.Linear(3, 3), extra=Extra(torch.zeros(1)))  # noqa: E731
+    saved = Holder(mix=nn.Linear(3, 3), extra=Extra(state))
+    build = lambda: Holder(mix=nn.Linear(3, 3), extra=Extra(torch.zeros(1)))  # noqa: E731
     assert repr(loaded(build, WRAPPINGS[wrapping](saved)).extra.state) == repr(state)
 
 
@@ -242,7 +238,7 @@ def test_two_old_checkpoints_in_one_file_are_rivals(loaded):
 
 
 def tied(share):
-    module = TensorOverrider(first=nn.Linear(3, 3), second=nn.Linear(3, 3))
+    module = Holder(first=nn.Linear(3, 3), second=nn.Linear(3, 3))
     module.second.weight = share(module.first.weight)
     return module
 

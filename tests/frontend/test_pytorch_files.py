@@ -158,7 +158,7 @@ def test_half_precision_from_a_gpu(tmp_path, monkeypatch):
         (prefixed("model.", Twin()) | prefixed("ema.", Twin(seed=1)), "'model.'.*'ema.'"),
     ],
 )
-def test_rival_weights_are_named(content, locations, tmp_path):
+def test_ambiguous_weights_are_named(content, locations, tmp_path):
     with pytest.raises(ModelError, match=f"several.*{locations}"):
         filled(saved(content, tmp_path))
 
