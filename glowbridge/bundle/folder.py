@@ -7,26 +7,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from glowbridge.bundle.checksums import BANNER, checksum, verified_contents
+from glowbridge.bundle.checksums import verified_contents
 from glowbridge.bundle.discovery import RECOMPILE, only_manifest, parse_manifest
 from glowbridge.bundle.file_names import MAKE_GUARD
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.overwrite_policy import Changes, plan_changes
+from glowbridge.bundle.overwrite_policy import plan_changes
 from glowbridge.bundle.transaction import creating, exclusive, replace_files
 from glowbridge.core.errors import BundleError
-
-__all__ = [
-    "BANNER",
-    "check_files",
-    "checksum",
-    "folder_of",
-    "open_locked",
-    "read_file",
-    "read_files",
-    "read_manifest",
-    "snapshot",
-    "write_files",
-]
 
 
 def folder_of(path: Path) -> Path:
@@ -124,8 +111,8 @@ def write_files(files: Mapping[str, bytes], folder: Path, inputs: Collection[Pat
                     raise BundleError(
                         f"{path} is a folder; move it, or choose another place with -o"
                     )
-            changes = plan_changes(folder, name, files, inputs) if name else Changes(files, [])
-            replace_files(folder, changes.write, changes.remove, links)
+            write, remove = plan_changes(folder, name, files, inputs) if name else (files, [])
+            replace_files(folder, write, remove, links)
     except OSError as error:
         raise BundleError(
             f"can't write into {folder}: {error.strerror}; "

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import (
     BaseModel,
-    ConfigDict,
     Field,
     NonNegativeInt,
     computed_field,
@@ -37,11 +36,7 @@ ELEMENT_TYPES = {
 }
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Memory(_Record):
+class Memory(BaseModel, frozen=True):
     """The sizes of the three regions, and what a device needs, in bytes."""
 
     constant: NonNegativeInt
@@ -63,7 +58,7 @@ class Memory(_Record):
         return self.mutable + self.activations
 
 
-class Tensor(_Record):
+class Tensor(BaseModel, frozen=True):
     """An input or output in the mutable region."""
 
     name: str  # the model's own, whatever it contains
@@ -88,7 +83,7 @@ class Tensor(_Record):
         return dtype
 
 
-class StatePair(_Record):
+class StatePair(BaseModel, frozen=True):
     """An output that `step` carries to an input."""
 
     input: str
@@ -100,7 +95,7 @@ class StatePair(_Record):
     capacity: NonNegativeInt | None = None
 
 
-class Steps(_Record):
+class Steps(BaseModel, frozen=True):
     """A step may have any length from 1 to `most`, along these axes of inputs and outputs."""
 
     most: NonNegativeInt
@@ -116,7 +111,7 @@ class Steps(_Record):
         return array[(*[slice(None)] * self.axes[name], slice(length))]
 
 
-class Manifest(_Record):
+class Manifest(BaseModel, frozen=True):
     """Everything that a program needs to know about a bundle."""
 
     format: int = FORMAT

@@ -24,15 +24,9 @@ _BACKWARD_COMPATIBLE = {
 _REMEDY = "move it away, or give the bundle another folder with -o"
 
 
-@dataclass(frozen=True)
-class Changes:
-    write: Mapping[str, bytes]
-    remove: list[str]
-
-
 def plan_changes(
     folder: Path, name: str, files: Mapping[str, bytes], inputs: Collection[Path]
-) -> Changes:
+) -> tuple[dict[str, bytes], list[str]]:
     """What writing the bundle `name` does to the folder. `inputs` are the files it is made from."""
     others = {manifest.name: manifest for manifest in readable_manifests(folder)}
     earlier = others.pop(name, None)
@@ -57,7 +51,7 @@ def plan_changes(
         and (folder / file).resolve() not in read
         and existing.is_generated(file)
     ]
-    return Changes({**files, **manifests}, stale)
+    return {**files, **manifests}, stale
 
 
 def _named_by_header(folder: Path, name: str) -> dict[str, str]:

@@ -2,14 +2,10 @@
 
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, model_validator
+from pydantic import BaseModel, NonNegativeInt, model_validator
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class PlannedCall(_Record):
+class PlannedCall(BaseModel, frozen=True):
     layers: tuple[str, ...]  # the model's names for what it computes
     kernel: str
     multiply_adds: NonNegativeInt = 0  # each time that it runs
@@ -20,7 +16,7 @@ class PlannedCall(_Record):
         return ", ".join(self.layers) or "a copy to an output"
 
 
-class PlannedBuffer(_Record):
+class PlannedBuffer(BaseModel, frozen=True):
     """Bytes of the activations, needed from call `first` to call `last`, both included."""
 
     offset: NonNegativeInt
@@ -29,7 +25,7 @@ class PlannedBuffer(_Record):
     last: NonNegativeInt
 
 
-class Plan(_Record):
+class Plan(BaseModel, frozen=True):
     calls: tuple[PlannedCall, ...] = ()
     buffers: tuple[PlannedBuffer, ...] = ()
     peak: NonNegativeInt = 0  # the call that needs the most activations

@@ -9,20 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import jinja2
-
 from glowbridge.bundle.compiled import Status, aligned
+from glowbridge.bundle.templating import template_environment
 from glowbridge.graph.network import State
 from glowbridge.options import Interface
 
 MARKER_SIZE = 4
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_TEMPLATES = template_environment(Path(__file__).parent)
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,7 @@ class StateLayout:
     def check_function(self, name: str) -> str:
         """C++ for `static int name(constantWeight, mutableWeight)`, which readies the state."""
         template = _TEMPLATES.get_template("state.cpp.j2")
-        return template.render(vars(self), name=name, not_reset=Status.NOT_RESET.value)
+        return template.render(vars(self), name=name, not_reset=Status.NOT_RESET.value).rstrip()
 
 
 def lay_out_state(

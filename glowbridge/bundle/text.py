@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
 from glowbridge.options.text import Role, Side
 
@@ -33,10 +33,8 @@ class TextStatus(IntEnum):
     TEXT_TOO_SHORT = 24
 
 
-class Padding(BaseModel):
+class Padding(BaseModel, frozen=True):
     """How a short text is filled up to the compiled length."""
-
-    model_config = ConfigDict(frozen=True)
 
     token: int
     side: Side
@@ -49,10 +47,8 @@ class Padding(BaseModel):
 _RoleText = Annotated[str, AfterValidator(lambda text: str(Role.parse(text)))]
 
 
-class Text(BaseModel):
+class Text(BaseModel, frozen=True):
     """The manifest's record of how a bundle with a tokenizer takes and gives text."""
-
-    model_config = ConfigDict(frozen=True)
 
     vocabulary: NonNegativeInt  # how many ids there are
     tokens: str  # the input that takes them

@@ -13,7 +13,6 @@ from glowbridge.cli.terminal import print_json, print_line, print_table, progres
 from glowbridge.core.strings import format_shape
 
 if TYPE_CHECKING:
-    from glowbridge.tools.bench import Benchmark
     from glowbridge.tools.bench.profiler import Breakdown, CallTime
 
 _LONGEST_TITLE = 56
@@ -38,10 +37,6 @@ def bench(
         from glowbridge.tools.bench import bench_folder
 
         benchmark = bench_folder(folder, progress, layers=layers, tflite=tflite)
-    _print_benchmark(benchmark, as_json)
-
-
-def _print_benchmark(benchmark: Benchmark, as_json: bool) -> None:
     if as_json:
         print_json(benchmark.model_dump(mode="json"))
         return

@@ -14,7 +14,7 @@ from glowbridge.cli import flags, reports, text
 from glowbridge.cli.bench import bench
 from glowbridge.cli.glow_compatible.command import RAW_ARGUMENTS, model_compiler
 from glowbridge.cli.inspection import Html, PageFile, print_inspection, write_html
-from glowbridge.cli.targets import print_targets
+from glowbridge.cli.targets import list_targets
 from glowbridge.cli.terminal import progress_and_errors
 from glowbridge.core.arrays import as_npz, read_arrays
 from glowbridge.options import (
@@ -178,12 +178,5 @@ def _run(
 
 app.command("generate")(text.generate)
 app.command("model-compiler", context_settings=RAW_ARGUMENTS)(model_compiler)
-
-
-@app.command("targets")
-def _targets(as_json: flags.Json = False) -> None:
-    """List the CPUs that --target takes, and how each is run on this machine."""
-    print_targets(as_json)
-
-
+app.command("targets")(list_targets)
 app.command("bench")(bench)

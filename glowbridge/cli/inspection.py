@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from glowbridge.cli.quantization import print_float_layers
-from glowbridge.cli.reports import print_labelled, print_memory, print_tensors
+from glowbridge.cli.reports import print_float_layers, print_labelled, print_memory, print_tensors
 from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
 from glowbridge.core.errors import UsageError
 

@@ -3,11 +3,13 @@
 from typing import Any
 
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.cli import flags
 from glowbridge.cli.terminal import print_json, print_line, print_table
 from glowbridge.targets import FLOAT_ABIS, TARGETS, Target, runs_here
 
 
-def print_targets(as_json: bool) -> None:
+def list_targets(as_json: flags.Json = False) -> None:
+    """List the CPUs that --target takes, and how each is run on this machine."""
     targets = [_describe(target) for target in TARGETS.values()]
     if as_json:
         print_json({"targets": targets})
@@ -36,9 +38,8 @@ def print_library_calls(manifest: Manifest) -> None:
 
 
 def _describe(target: Target) -> dict[str, Any]:
-    from glowbridge.runtime.unsupported import (
-        why_unsupported,  # Slow to import, and --help has no use for it.
-    )
+    # This is slow to import, and `--help` doesn't need it.
+    from glowbridge.runtime.unsupported import why_unsupported
 
     reason = why_unsupported(target)
     runner = target.emulation.emulator if target.emulation and not reason else None

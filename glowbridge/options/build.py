@@ -9,8 +9,9 @@ from glowbridge.core.errors import UsageError
 from glowbridge.options.table import TEXT, option, parse_fields, reject_if_set
 from glowbridge.options.text import TextOptions, parse_text_options
 from glowbridge.options.values import BYTES, PATH, SECONDS, SWITCH, WORDS
-from glowbridge.targets import Optimize, Target, portable_target, resolve_target
+from glowbridge.targets import Target, portable_target, resolve_target
 from glowbridge.targets.identifiers import bundle_name
+from glowbridge.targets.target import Optimize
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from glowbridge.core.errors import UsageError
 
+Conversion = Callable[[Any], Any]
+
 
 @dataclass(frozen=True)
 class ValueType:
@@ -15,18 +17,16 @@ class ValueType:
     parse: Callable[[str, Any], Any]
     command_line_type: Any = str
     default: Callable[[], Any] = lambda: None  # gives the field's value when the option is left out
-    serialize: Callable[[Any], Any] = lambda value: value  # for JSON, in a form that `parse` reads
+    serialize: Conversion = lambda value: value  # for JSON, in a form that `parse` reads
 
 
 @dataclass(frozen=True)
 class Option:
-    usage: (
-        str  # the flag, then a placeholder for its value or the choices, as in `--pad left|right`
-    )
+    usage: str  # The flag, then its value's placeholder or choices, as in `--pad left|right`.
     help: str
     kind: ValueType
-    panel: str  # its heading in `--help`
     is_recorded: bool  # whether a bundle keeps it, to read its model again
+    panel: str  # Its heading in `--help`.
 
     @property
     def flag(self) -> str:
@@ -96,8 +96,5 @@ def reject_unknown_keywords(
 
 
 def _by_field(record: Any) -> dict[str, Option]:
-    declared = {f.name: f.metadata["option"] for f in fields(record) if "option" in f.metadata}
-    return {
-        name: Option(usage, help, kind, record.PANEL, is_recorded)
-        for name, (usage, help, kind, is_recorded) in declared.items()
-    }
+    declared = (f for f in fields(record) if "option" in f.metadata)
+    return {f.name: Option(*f.metadata["option"], panel=record.PANEL) for f in declared}

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import UsageError
 from glowbridge.core.strings import SCALAR, format_shape
-from glowbridge.options.table import ValueType
+from glowbridge.options.table import Conversion, ValueType
 
 _NUMERIC_KINDS = "biuf"
 _LARGEST_DIMENSION = 2**31 - 1
@@ -41,9 +41,7 @@ class InputShape:
 
 
 def assignments(
-    convert: Callable[[Any], Any],
-    example: str,
-    serialize: Callable[[Any], Any] = lambda value: value,
+    convert: Conversion, example: str, serialize: Conversion = lambda value: value
 ) -> ValueType:
     """A repeatable NAME=VALUE flag. In Python it is a mapping, one such text or several."""
 

@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from glowbridge.backends import Backend
-from glowbridge.core.errors import BlockedError
+from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.progress import Progress
 from glowbridge.frontend import load_model
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import describe_layer
 from glowbridge.graph.source import Source
-from glowbridge.normalize import analyze_blocked, analyze_network, normalize
+from glowbridge.normalize import Analysis, analyze_blocked, analyze_network, normalize
 from glowbridge.options import InputShape, ModelOptions
-from glowbridge.pipeline.blockers import all_blockers
 from glowbridge.pipeline.shape_layouts import AnalyzedModel, load_trying_both_layouts
 from glowbridge.pipeline.time_axis import with_time_axis_measured
 
@@ -38,6 +38,26 @@ def analyze_model(
     return load_trying_both_layouts(
         partial(_load_and_analyze, model, example_inputs, progress), options
     )
+
+
+def all_blockers(analysis: Analysis, backend: Backend) -> list[Blocker]:
+    found: list[Blocker] = []
+    try:
+        if analysis.network.model.graph.outputs:
+            backend.check_network(analysis.network)
+    except BlockedError as error:
+        found += error.blockers
+    found += [
+        Blocker(
+            describe_layer(node),
+            f"{backend.TITLE} doesn't have this operator",
+            "Replace it in the model with operators that it has",
+        )
+        for node in analysis.unshaped
+        if node.domain or node.op_type not in backend.OPERATORS
+    ]
+    blamed = {blocker.subject for blocker in analysis.blockers}
+    return [*analysis.blockers, *(blocker for blocker in found if blocker.subject not in blamed)]
 
 
 def _load_and_analyze(

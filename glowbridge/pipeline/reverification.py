@@ -26,7 +26,7 @@ _NO_OPTIONS = ModelOptions()
 
 
 def verify_existing_bundle(
-    folder: Path,
+    path: Path,
     model: Path | None = None,
     inputs: Mapping[str, Array] | None = None,
     code: ModelOptions = _NO_OPTIONS,
@@ -40,34 +40,25 @@ def verify_existing_bundle(
     """
     if model is None and code != _NO_OPTIONS:
         raise UsageError("--module and --trust-pickle say how to read --model, which is missing")
-    with snapshot(folder) as copy:
-        return _verify_again(copy, model, inputs, code, pybind, progress)
-
-
-def _verify_again(
-    folder: Path,
-    model: Path | None,
-    inputs: Mapping[str, Array] | None,
-    code: ModelOptions,
-    pybind: bool,
-    progress: Progress,
-) -> Verification:
-    given, manifest = reload_model(folder, model, code, progress), read_manifest(folder)
-    original = cache(lambda: reload_model(folder) if model else given)
-    own = cache(lambda: _as_compiled(folder, original()))
-    recipe = recipe_for(own, build_options_of(manifest)) if manifest.target in TARGETS else None
-    loaded, is_before = given, False
-    if given.options.quantize:
-        # `given` is the float model that the bundle was quantized from, or the quantized one.
-        is_before = model is None or _count_dequantize_nodes(given) < _count_dequantize_nodes(own())
-        kept = replace(given.network, kept_float=own().network.kept_float)
-        loaded = own() if is_before else replace(given, network=kept)
-    verification = verify_bundle(
-        folder, loaded, inputs, pybind=pybind, recipe=recipe, progress=progress
-    )
-    if is_before and model:
-        verification = verify_float_model(verification, original(), given, progress)
-    verification = with_text_checked(verification, folder, given, progress)
+    with snapshot(path) as folder:
+        given, manifest = reload_model(folder, model, code, progress), read_manifest(folder)
+        original = cache(lambda: reload_model(folder) if model else given)
+        own = cache(lambda: _as_compiled(folder, original()))
+        recipe = recipe_for(own, build_options_of(manifest)) if manifest.target in TARGETS else None
+        loaded, is_before = given, False
+        if given.options.quantize:
+            # `given` is the float model that the bundle was quantized from, or the quantized one.
+            is_before = model is None or _count_dequantize_nodes(given) < _count_dequantize_nodes(
+                own()
+            )
+            kept = replace(given.network, kept_float=own().network.kept_float)
+            loaded = own() if is_before else replace(given, network=kept)
+        verification = verify_bundle(
+            folder, loaded, inputs, pybind=pybind, recipe=recipe, progress=progress
+        )
+        if is_before and model:
+            verification = verify_float_model(verification, original(), given, progress)
+        verification = with_text_checked(verification, folder, given, progress)
     if model is None and Provenance.of(manifest).kind != "onnx":
         return verification.with_note(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "

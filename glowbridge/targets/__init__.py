@@ -5,20 +5,9 @@ from dataclasses import replace
 from glowbridge.core import host
 from glowbridge.core.errors import UsageError
 from glowbridge.targets.table import ROWS
-from glowbridge.targets.target import Dot, Emulation, Helpers, Optimize, Target
+from glowbridge.targets.target import Target
 
-__all__ = [
-    "FLOAT_ABIS",
-    "TARGETS",
-    "Dot",
-    "Emulation",
-    "Helpers",
-    "Optimize",
-    "Target",
-    "portable_target",
-    "resolve_target",
-    "runs_here",
-]
+__all__ = ["FLOAT_ABIS", "TARGETS", "Target", "portable_target", "resolve_target", "runs_here"]
 
 # Each CPU's rows by float ABI, and its default row.
 FLOAT_ABIS: dict[str, dict[str, Target]] = {

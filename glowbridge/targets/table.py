@@ -70,6 +70,7 @@ _AARCH64 = Target(
     emulation=Emulation("unicorn", "A53", _AARCH64_HELPERS, _HARD_FLOAT),
 )
 
+_RV32IMC_HELPERS = Helpers("riscv32", "generic_rv32+m+c")
 _RV32IMC = Target(
     "rv32imc",
     "riscv32",
@@ -83,14 +84,10 @@ _RV32IMC = Target(
     float_abi="soft",
     position_independent=False,
     frame_slack=0,
-    emulation=Emulation(
-        "unicorn",
-        "SIFIVE_E31",
-        Helpers("riscv32", "generic_rv32+m+c"),
-        _SOFT_FLOAT,
-    ),
+    emulation=Emulation("unicorn", "SIFIVE_E31", _RV32IMC_HELPERS, _SOFT_FLOAT),
 )
 
+_RV64_HELPERS = Helpers("riscv64", "baseline_rv64")
 _RV64GCV = Target(
     "rv64gcv",
     "riscv64",
@@ -100,12 +97,7 @@ _RV64GCV = Target(
     registers=31,  # v0 holds masks
     glow_flags=("-mcpu=generic-rv64", "-mattr=+m,+a,+f,+d,+c", "-mabi=lp64d"),
     vectors="RVV",
-    emulation=Emulation(
-        "qemu-riscv64",
-        "rv64,v=true,vlen=128",
-        Helpers("riscv64", "baseline_rv64"),
-        _HARD_FLOAT,
-    ),
+    emulation=Emulation("qemu-riscv64", "rv64,v=true,vlen=128", _RV64_HELPERS, _HARD_FLOAT),
 )
 
 _WASM32 = Target(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.loader.sources import render_templates
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.text import DEFAULT_DECODING

@@ -11,7 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from glowbridge import runtime
-from glowbridge.bundle.folder import checksum, read_manifest, write_files
+from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.folder import read_manifest, write_files
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress, silent

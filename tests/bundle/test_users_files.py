@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge import pipeline
-from glowbridge.bundle.folder import check_files, checksum, read_manifest, write_files
+from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.folder import check_files, read_manifest, write_files
 from glowbridge.cli.commands import app
 from glowbridge.core.errors import BundleError
 

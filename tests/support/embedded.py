@@ -5,7 +5,8 @@ from support.backend import Net
 from support.bundles import edit_manifest
 
 import glowbridge
-from glowbridge.bundle.folder import checksum, read_manifest
+from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.folder import read_manifest
 from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model
 from glowbridge.runtime.unsupported import target_of, why_unsupported

@@ -13,7 +13,7 @@ import pytest
 from support.graphs import noise, parse
 
 import glowbridge
-from glowbridge.bundle.folder import checksum
+from glowbridge.bundle.checksums import checksum
 from glowbridge.pipeline import verify_existing_bundle
 
 BIAS, INITIAL_H = noise(3, seed=1) + 2, noise(1, 1, 4, seed=2)

@@ -45,7 +45,7 @@ def assemble(
 ) -> dict[str, bytes]:
     """The bundle's files by name."""
     name = build.name
-    constants, states = constant_region(compiled), state_pairs(compiled, network.states)
+    constants, states = constant_region(compiled), tuple(state_pairs(compiled, network.states))
     inputs, outputs = _tensors(network.model.graph, compiled, name)
     stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
     longest = compiled.longest_step
@@ -97,6 +97,19 @@ def assemble(
     return {**files, f"{name}.json": manifest.to_json()}
 
 
+def without_trial_object(
+    manifest: Manifest, files: Mapping[str, bytes]
+) -> tuple[Manifest, dict[str, bytes]]:
+    """A bundle of source is verified through the object compiled from it, and ships without."""
+    if not manifest.emitted_source:
+        return manifest, dict(files)
+    code = f"{manifest.name}.o"
+    checksums = {file: digest for file, digest in manifest.checksums.items() if file != code}
+    manifest = manifest.model_copy(update={"checksums": checksums})
+    kept = {file: files[file] for file in checksums}
+    return manifest, {**kept, f"{manifest.name}.json": manifest.to_json()}
+
+
 def _core_files(
     network: Network, compiled: Compiled, build: BuildOptions, manifest: Manifest, constants: bytes
 ) -> dict[str, bytes]:
@@ -125,25 +138,22 @@ def _tensors(
     inputs, outputs = (
         {str(value.name): value for value in values} for values in (graph.inputs, graph.outputs)
     )
+    placed = [(value, compiled.input_offsets[name]) for name, value in inputs.items()]
+    placed += [(value, compiled.output_offsets[name]) for name, value in outputs.items()]
     names = [*inputs, *outputs]
-    values = [*inputs.values(), *outputs.values()]
-    offsets = [*map(compiled.input_offsets.__getitem__, inputs)]
-    offsets += map(compiled.output_offsets.__getitem__, outputs)
-    spellings = zip(macro_names(bundle, names), accessor_names(bundle, names), strict=True)
-    scalings = {name: params.as_dict() for name, params in io_quantization(graph).items()}
+    macros, accessors = macro_names(bundle, names), accessor_names(bundle, names)
+    quantization = io_quantization(graph)
     tensors = tuple(
         Tensor(
             name=name,
             dtype=_dtype(value),
             shape=static_shape(value),
             offset=offset,
-            macro=macro,
-            accessor=accessor,
-            **scalings.get(name, {}),
+            macro=macros[index],
+            accessor=accessors[index],
+            **(quantization[name].as_dict() if name in quantization else {}),
         )
-        for name, value, offset, (macro, accessor) in zip(
-            names, values, offsets, spellings, strict=True
-        )
+        for index, (name, (value, offset)) in enumerate(zip(names, placed, strict=True))
     )
     return tensors[: len(inputs)], tensors[len(inputs) :]
 

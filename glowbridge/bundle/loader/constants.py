@@ -1,6 +1,6 @@
 """The constant region: a back end's weights, followed by the state's reset values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -26,23 +26,20 @@ def constant_region(compiled: Compiled) -> bytes:
     return compiled.constants.ljust(region_size(len(compiled.constants)), b"\0")
 
 
-def state_pairs(compiled: Compiled, states: Sequence[State]) -> tuple[StatePair, ...]:
-    reset_values, pairs = compiled.state.reset_values if compiled.state else {}, []
+def state_pairs(compiled: Compiled, states: Sequence[State]) -> Iterator[StatePair]:
+    reset_values = compiled.state.reset_values if compiled.state else {}
     for state in states:
         value = reset_values.get(state.input)
         shared = compiled.input_offsets[state.input] == compiled.output_offsets[state.output]
-        pairs.append(
-            StatePair(
-                input=state.input,
-                output=state.output,
-                lifted=state.lifted_from is not None,
-                reset_offset=value.constant_offset if value else None,
-                in_place=shared and state.cache is not None,
-                length=state.cache.length if state.cache else None,
-                capacity=state.cache.capacity if state.cache else None,
-            )
+        yield StatePair(
+            input=state.input,
+            output=state.output,
+            lifted=state.lifted_from is not None,
+            reset_offset=value.constant_offset if value else None,
+            in_place=shared and state.cache is not None,
+            length=state.cache.length if state.cache else None,
+            capacity=state.cache.capacity if state.cache else None,
         )
-    return tuple(pairs)
 
 
 def as_array_contents(region: bytes, manifest: Manifest) -> bytes:

@@ -7,27 +7,10 @@ from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.targets.identifiers import glow_identifier
 from glowbridge.targets.reserved import keywords_and_macros
 
-_SIZE_MACROS = (
-    "CONSTANT_MEM_SIZE",
-    "MUTABLE_MEM_SIZE",
-    "ACTIVATIONS_MEM_SIZE",
-    "MEM_ALIGN",
-    "MAX_STEPS",
-)
-_SYMBOLS = (
-    "run_n",
-    "step_n",
-    "check_state",
-    "carry",
-    "repeat_last",
-    "run",
-    "config",
-    "reset",
-    "step",
-    "linked_weights",
-    "bundle",
-    "module",
-)
+# The generated code uses these itself, after the bundle's name and an underscore.
+_SIZE_MACROS = "CONSTANT_MEM_SIZE MUTABLE_MEM_SIZE ACTIVATIONS_MEM_SIZE MEM_ALIGN MAX_STEPS"
+_FUNCTIONS = "run run_n step step_n reset check_state carry repeat_last"
+_OTHER_SYMBOLS = "config linked_weights bundle module"
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
 _MEMBERS |= {"ready_", "constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
 # The compiler's own names, and the macros of Glow's, our and Python's headers.
@@ -71,8 +54,8 @@ def string_literal(text: str) -> str:
 
 
 def _header_names(bundle: str) -> set[str]:
-    macros = {f"{bundle.upper()}_{macro}" for macro in _SIZE_MACROS}
-    return macros | {f"{bundle}_{symbol}" for symbol in _SYMBOLS}
+    macros = {f"{bundle.upper()}_{macro}" for macro in _SIZE_MACROS.split()}
+    return macros | {f"{bundle}_{symbol}" for symbol in f"{_FUNCTIONS} {_OTHER_SYMBOLS}".split()}
 
 
 def _make_unique(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]:
@@ -88,8 +71,7 @@ def _make_unique(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]
     for index, (_, wanted) in enumerate(names):
         while index not in settled:
             numbers[wanted] = numbers.get(wanted, 0) + 1
-            numbered = f"{wanted.removesuffix('_')}_{numbers[wanted]}"
-            if numbered not in used:
+            if (numbered := f"{wanted.removesuffix('_')}_{numbers[wanted]}") not in used:
                 settled[index] = numbered
                 used.add(numbered)
     return [settled[index] for index in range(len(names))]

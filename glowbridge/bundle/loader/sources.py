@@ -10,12 +10,13 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.file_names import weights_copy
-from glowbridge.bundle.folder import BANNER
 from glowbridge.bundle.loader.mangling import quantization_macro_names, string_literal
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.bundle.state import StateLayout
+from glowbridge.bundle.templating import template_environment
 from glowbridge.targets import TARGETS
 from glowbridge.targets.symbols import versioned
 from glowbridge.targets.toolchain import CPP_ROOT, OPTIMIZATION
@@ -23,13 +24,7 @@ from glowbridge.targets.toolchain import CPP_ROOT, OPTIMIZATION
 _TEMPLATES = Path(__file__).parent / "templates"
 _GLOW_TYPES = {"float32": "float", "int32": "index32", "int64": "index64"}
 
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(_TEMPLATES),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+_ENVIRONMENT = template_environment(_TEMPLATES)
 _ENVIRONMENT.filters.update(
     literal=string_literal,
     versioned=versioned,
@@ -66,7 +61,7 @@ def template_context(
 
 
 def render_header(context: Mapping[str, Any]) -> bytes:
-    return _template(_TEMPLATES / "NAME.h.j2").render(context, banner=BANNER).encode()
+    return _render(_TEMPLATES / "NAME.h.j2", context)
 
 
 def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
@@ -79,11 +74,12 @@ def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
 
 def render_templates(folder: Path, context: Mapping[str, Any]) -> dict[str, bytes]:
     """A file for each template in `folder`, with the context's `name` in place of NAME."""
-    sources = {}
-    for path in sorted(folder.glob("*.j2")):
-        text = _template(path).render(context, banner=BANNER)
-        sources[path.stem.replace("NAME", context["name"])] = text.encode()
-    return sources
+    paths = sorted(folder.glob("*.j2"))
+    return {path.stem.replace("NAME", context["name"]): _render(path, context) for path in paths}
+
+
+def _render(path: Path, context: Mapping[str, Any]) -> bytes:
+    return _template(path).render(context, banner=BANNER).encode()
 
 
 @cache

@@ -16,7 +16,7 @@ from elftools.elf.sections import SymbolTableSection
 from platformdirs import user_cache_path
 
 from glowbridge.core.errors import ToolError
-from glowbridge.targets import Helpers, Target
+from glowbridge.targets.target import Helpers, Target
 from glowbridge.targets.toolchain import ZIG, ZIG_LIB, run_tool
 
 _BUILD = ("-OReleaseFast", "-ffunction-sections", "-fdata-sections", "-fstrip")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from glowbridge.backends.builtin.ir.calls import Aggregate, Call
+from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.progress import Progress
 from glowbridge.graph.network import Network
@@ -14,6 +14,8 @@ from glowbridge.tools.bench.peaks import Loop, PeakLoops
 from glowbridge.tools.bench.probes import ProbedBuild
 from glowbridge.tools.bench.timers import TURN_SECONDS, Timer, median_seconds
 from glowbridge.tools.bench.workload import Workload, call_workload, model_workload
+
+_Limit = Literal["float arithmetic", "int8 arithmetic", "memory"]
 
 
 class Peaks(BaseModel):
@@ -28,7 +30,7 @@ class RooflineBound(BaseModel):
     """The time of the arithmetic at its peak, or of one pass over the memory if that is longer."""
 
     seconds: float
-    bound_by: Literal["float arithmetic", "int8 arithmetic", "memory"]
+    bound_by: _Limit
     multiply_adds: int
     weights: int  # bytes read
 
@@ -68,7 +70,14 @@ class Profiler:
         times = self.probed.median_seconds()
         total = sum(times) or 1
         calls = (
-            _describe(call, seconds, seconds / total, _floor(work, peaks, passes[work.tensors]))
+            CallTime(
+                layers=call.layers,
+                kernel=str(Aggregate(call.kernel, call.template_arguments)),
+                shape=call.result.shape if call.result else None,
+                seconds=seconds,
+                share=seconds / total,
+                floor=_floor(work, peaks, passes[work.tensors]),
+            )
             for call, seconds, work in zip(self.probed.calls, times, works, strict=True)
         )
         return Breakdown(peaks=peaks, floor=_floor(self._work, peaks), calls=tuple(calls))
@@ -87,23 +96,10 @@ def _floor(work: Workload, peaks: Peaks, tensor_seconds: float = 0) -> RooflineB
     floats = work.float_multiply_adds / peaks.float_multiply_adds
     integers = work.int8_multiply_adds / peaks.int8_multiply_adds
     memory = work.weights / peaks.weight_bytes + tensor_seconds
-    arithmetic: Literal["float arithmetic", "int8 arithmetic"]
-    arithmetic = "int8 arithmetic" if integers > floats else "float arithmetic"
+    arithmetic: _Limit = "int8 arithmetic" if integers > floats else "float arithmetic"
     return RooflineBound(
         seconds=max(floats + integers, memory),
         bound_by=arithmetic if floats + integers > memory else "memory",
         multiply_adds=work.float_multiply_adds + work.int8_multiply_adds,
         weights=work.weights,
-    )
-
-
-def _describe(call: Call, seconds: float, share: float, floor: RooflineBound) -> CallTime:
-    shape = call.result.shape if call.result else None
-    return CallTime(
-        layers=call.layers,
-        kernel=str(Aggregate(call.kernel, call.template_arguments)),
-        shape=shape,
-        seconds=seconds,
-        share=share,
-        floor=floor,
     )

@@ -10,8 +10,7 @@ from glowbridge.frontend import is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.normalize import analyze_network
 from glowbridge.options import ModelOptions
-from glowbridge.pipeline.blockers import all_blockers
-from glowbridge.pipeline.model_loader import analyze_model
+from glowbridge.pipeline.model_loader import all_blockers, analyze_model
 from glowbridge.pipeline.quantization import QuantizationJob
 from glowbridge.pipeline.reverification import reload_model
 from glowbridge.tools.inspect.summary import Inspection, describe

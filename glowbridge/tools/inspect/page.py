@@ -2,22 +2,13 @@
 
 from pathlib import Path
 
-import jinja2
-
 from glowbridge.bundle.destinations import check_file
 from glowbridge.bundle.folder import folder_of, read_manifest, write_files
-from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.plan import Plan
+from glowbridge.bundle.templating import template_environment
 from glowbridge.core.errors import UsageError
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__, "."),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATES = template_environment(Path(__file__).parent, autoescape=True)
 _TEMPLATES.filters["grouped"] = "{:,}".format
 
 
@@ -36,21 +27,15 @@ def write_page(bundle: Path, file: Path | None) -> Path:
     if file.suffix not in (".html", ".htm"):
         raise UsageError(f"--html takes a file whose name ends in .html, not {file}")
     check_file(file, made_from=[bundle])
-    write_files({file.name: _render(manifest).encode()}, file.parent)
+    page = _TEMPLATES.get_template("page.html.j2").render(
+        manifest=manifest, in_use=_bytes_in_use(manifest.plan)
+    )
+    write_files({file.name: page.encode()}, file.parent)
     return file
 
 
 def _is_earlier_page(file: Path, name: str) -> bool:
     return f"<title>{name}: memory and cost</title>".encode() in file.read_bytes()
-
-
-def _render(manifest: Manifest) -> str:
-    return _TEMPLATES.get_template("page.html.j2").render(
-        manifest=manifest,
-        memory=manifest.memory,
-        plan=manifest.plan,
-        in_use=_bytes_in_use(manifest.plan),
-    )
 
 
 def _bytes_in_use(plan: Plan) -> list[int]:

@@ -13,7 +13,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from glowbridge import runtime
-from glowbridge.bundle.folder import checksum, read_file
+from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, InputError
 from glowbridge.graph.loaded_model import LoadedModel

@@ -4,8 +4,8 @@ import tempfile
 from pathlib import Path
 
 from glowbridge import runtime
+from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.file_names import encoder_file
-from glowbridge.bundle.folder import checksum
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.arrays import Arrays
 from glowbridge.text.sample_texts import TextSampler

@@ -15,7 +15,7 @@ from glowbridge.backends.builtin.emit.formatting import Code, LabelledList, wrap
 from glowbridge.backends.builtin.ir import calls as c
 from glowbridge.backends.builtin.ir.cpp import C_TYPES, LINE_WIDTH, literal
 from glowbridge.backends.builtin.ir.views import BOOL, Buffer, View
-from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.state import StateLayout
 from glowbridge.options import BuildOptions
 from glowbridge.targets.symbols import versioned

@@ -6,7 +6,7 @@ The object is compiled with this file, and `--emit-source` ships it for the user
 import re
 from graphlib import TopologicalSorter
 
-from glowbridge.bundle.folder import BANNER
+from glowbridge.bundle.checksums import BANNER
 from glowbridge.targets.toolchain import CPP_ROOT
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)

@@ -35,12 +35,9 @@ def open_peers(case: BenchCase, expected: Arrays) -> tuple[list[Peer], list[str]
 
 
 def _others(case: BenchCase, notes: list[str]) -> Iterator[Peer]:
-    wanted: dict[str, Callable[[BenchCase], Peer]] = {}
-    if find_spec("openvino"):
-        wanted["OpenVINO"] = open_vino.prepare
-    if case.tflite:
-        wanted["LiteRT"] = litert.prepare
-    for title, prepare in wanted.items():
+    optional = [("OpenVINO", open_vino.prepare)] if find_spec("openvino") else []
+    optional += [("LiteRT", litert.prepare)] if case.tflite else []
+    for title, prepare in optional:
         try:
             yield guarded(prepare, case)
         except RunError as refusal:
