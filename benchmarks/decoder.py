@@ -2,7 +2,7 @@
 
     python benchmarks/decoder.py MODEL_FOLDER BUNDLE_FOLDER
 
-The bundle is what `glowbridge compile MODEL_FOLDER` makes. Each contender has one thread.
+The bundle is what `glowbridge compile MODEL_FOLDER` makes. Each runtime has one thread.
 """
 
 import statistics
@@ -25,7 +25,7 @@ TURNS = 9
 
 
 class GrowingStep(torch.nn.Module):
-    """Any number of tokens after a past of any length, as exports for ONNX Runtime have it."""
+    """Takes any number of tokens and a cache of any length, as exports for ONNX Runtime do."""
 
     def __init__(self, model):
         super().__init__()
@@ -42,7 +42,7 @@ def entries(cache):
 
 
 def with_transformers(model, prompt, count):
-    """A bare loop, without the bookkeeping of `generate`."""
+    """Decode greedily in a bare loop, without the overhead of `generate`."""
     cache, ids, tokens = transformers.DynamicCache(), prompt, []
     for _ in range(count):
         logits = model(input_ids=torch.tensor([ids]), cache=cache, logits_to_keep=1).logits
@@ -52,7 +52,7 @@ def with_transformers(model, prompt, count):
 
 
 def open_session(model, prompt):
-    """The session, and its empty past."""
+    """Export the model, and return an ONNX Runtime session and an empty key-value cache."""
     cache, ids = transformers.DynamicCache(), torch.tensor([prompt])
     model(input_ids=ids, cache=cache)
     past = [entry.clone() for entry in entries(cache)]
@@ -71,7 +71,7 @@ def open_session(model, prompt):
 
 
 def with_onnx_runtime(session, empty, prompt, count):
-    """With I/O binding, so that the past goes from step to step without a copy."""
+    """Decode greedily with I/O binding, so that the cache is not copied between steps."""
     ids_name, *past_names = (port.name for port in session.get_inputs())
     output_names = [port.name for port in session.get_outputs()]
     past, ids, tokens = map(onnxruntime.OrtValue.ortvalue_from_numpy, empty), prompt, []

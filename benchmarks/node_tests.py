@@ -24,7 +24,7 @@ from onnx.backend.test.case.test_case import TestCase
 
 import glowbridge
 
-logging.getLogger("glowbridge").setLevel(logging.ERROR)  # most cases draw a notice
+logging.getLogger("glowbridge").setLevel(logging.ERROR)  # Most cases would log a notice.
 
 # Operands that decide a shape are inputs in the tests, and constants in real models.
 SHAPE_OPERANDS = {
@@ -61,7 +61,7 @@ def _array(value: Any) -> Any:
 
 
 def _shape_operands(graph: onnx.GraphProto) -> set[str]:
-    """The values that shape operands are made from, other than through their own shapes."""
+    """Find the values whose contents, and not only whose shapes, decide a shape operand."""
     names: set[str] = set()
     for node in reversed(graph.node):
         positions = (1,) if node.op_type.startswith("Reduce") else ()

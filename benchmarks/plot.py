@@ -1,4 +1,7 @@
-"""Draws speed-ups as bars on a logarithmic axis, so that a loss is as long as an equal win."""
+"""Draws the SVG bar chart for `suite.py --plot`.
+
+The axis is logarithmic, so a slowdown is as long as an equal speed-up.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +13,7 @@ _COLOURS = ("#1f6fb2", "#e08a1e")
 
 
 def speedup_plot(speedups: Mapping[str, Sequence[float]], series: Sequence[str]) -> str:
-    """An SVG file, with one bar for each series of each model."""
+    """Return an SVG file with one bar for each series of each model."""
     logs = [math.log2(ratio) for ratios in speedups.values() for ratio in ratios]
     low, high = math.floor(min(*logs, -1)), math.ceil(max(*logs, 1))
     pitch = len(series) * _BAR + _GAP

@@ -1,4 +1,4 @@
-"""How `glowbridge compile` grows with a model: CPU seconds and peak memory, small against large.
+"""Measures the CPU time and peak memory of `glowbridge compile` on small and large models.
 
 python benchmarks/scaling.py [CASE ...]
 """
@@ -22,7 +22,7 @@ _LARGE_WIDTH = 1581  # a square matrix of 10 MB
 
 
 def _stack(widths: list[int]) -> onnx.ModelProto:
-    """Blocks of a matrix product, a bias, a tanh and a scale, from one width to the next."""
+    """Build a chain of MatMul, Add, Tanh and Mul blocks, from each width to the next."""
     random = np.random.default_rng(0)
     nodes, weights, x = [], [], "x"
     for index, (rows, columns) in enumerate(itertools.pairwise(widths)):
@@ -74,7 +74,7 @@ def _measure(make: Callable[[], onnx.ModelProto]) -> tuple[float, float]:
     """The CPU seconds and peak megabytes of one compile, with its C++ compiler and verification."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model.onnx")
-        # Elsewhere, because a child's peak memory starts from its parent's.
+        # Another process builds the model, because a child's peak memory starts from its parent's.
         maker = multiprocessing.Process(target=_save, args=(make, model))
         maker.start()
         maker.join()

@@ -26,10 +26,12 @@ def _graph(case: TestCase) -> onnx.GraphProto:
 
 
 def _is_expanded(case: TestCase) -> bool:
+    """Whether the case repeats another, with its operator replaced by the function's body."""
     return "_expanded" in case.name
 
 
 def _is_core(case: TestCase) -> bool:
+    """Whether the case is not expanded, and its inputs and outputs all have common types."""
     ports = [*_graph(case).input, *_graph(case).output]
     return not _is_expanded(case) and {p.type.tensor_type.elem_type for p in ports} <= _CORE_TYPES
 

@@ -49,7 +49,7 @@ SIZE_HEADINGS = (
 class Run:
     report: dict[str, Any]
     seconds: float
-    peak_bytes: int  # of the command or of its compiler, whichever was larger
+    peak_bytes: int  # The larger of the command's peak and its C++ compiler's.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Measurement:
 
     @property
     def speedups(self) -> tuple[float, float]:
-        """Over ONNX Runtime, and over the best peer."""
+        """The bundle's speed-up over ONNX Runtime, and over the fastest peer."""
         return self.peer(PEERS[0])["speedup"], min(peer["speedup"] for peer in self.bench["peers"])
 
     def time_cells(self) -> list[str]:

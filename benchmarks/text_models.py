@@ -115,7 +115,7 @@ def g2p_translator(encoder, decoder, letters, phonemes, folder):
 
 
 def g2p_reference(folder):
-    """The package's class alone: importing the package would download dictionaries."""
+    """Load only the package's class, since importing the package would download dictionaries."""
     module = ast.parse(Path(folder, "g2p.py").read_text("utf-8"))
     module.body = [node for node in module.body if isinstance(node, ast.ClassDef)]
     names = {"np": np, "os": os, "dirname": folder, "construct_homograph_dictionary": dict}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # These import ONNX, for which `glowbridge --help` should not have to wait.
+        # The API imports ONNX, which is slow, so it is imported on first use and not for `--help`.
         if name not in __all__:
             raise AttributeError(f"module 'glowbridge' has no attribute {name!r}")
         from glowbridge import api

@@ -1,4 +1,4 @@
-"""`python -m glowbridge`."""
+"""Runs the command line, for `python -m glowbridge`."""
 
 from glowbridge.cli import main
 

@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The Python API: `compile`, which runs the same pipeline as the command line, and `load`."""
 
 import inspect
 import logging
@@ -42,7 +42,7 @@ def compile(
     given = options | ({"verify": False} if no_verify else {})
     model_options, build = parse_model_options(**given), parse_build_options(**given)
 
-    from glowbridge.pipeline import compile_model  # Slow to import, and `load` has no use for it.
+    from glowbridge.pipeline import compile_model  # It is slow to import, and `load` can skip it.
 
     with ExitStack() as cleanup:
         if output is None:

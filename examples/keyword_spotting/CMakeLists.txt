@@ -1,3 +1,4 @@
+# Compiles a keyword spotter into Cortex-M4 firmware, and runs that in QEMU:
 # cmake -S examples/keyword_spotting -B build/kws -DMODEL="$PWD/kws.onnx"
 # cmake --build build/kws --target run
 cmake_minimum_required(VERSION 3.21...4.0)
@@ -14,7 +15,7 @@ execute_process(COMMAND "${GLOWBRIDGE_EXECUTABLE}" --cmake-dir OUTPUT_VARIABLE p
 find_package(glowbridge CONFIG REQUIRED PATHS "${package}" NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH)
 
 # Compiles the model, verifies it on an emulated Cortex-M4, and stops here if it can't fit.
-set(kws_WEIGHTS_SECTION .weights)  # which board.ld places
+set(kws_WEIGHTS_SECTION .weights)  # board.ld places this section in flash.
 glowbridge_add_bundle(kws "${MODEL}" --target cortex-m4 --max-ram 112KiB --max-flash 448KiB)
 
 add_executable(firmware main.cpp startup.cpp)

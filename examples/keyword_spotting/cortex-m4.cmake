@@ -1,3 +1,4 @@
+# The CMake toolchain file for a Cortex-M4 with hard float, using GNU's bare-metal compiler.
 set(CMAKE_SYSTEM_NAME Generic)
 set(CMAKE_SYSTEM_PROCESSOR arm)
 set(CMAKE_CXX_COMPILER arm-none-eabi-g++)

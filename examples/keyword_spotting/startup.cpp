@@ -1,11 +1,12 @@
-// From reset to main, with the C library's input and output going to the debugger (semihosting).
+// Start-up code: turns the FPU on, initializes memory and calls firmware_main. The C library's
+// input and output go to the debugger (semihosting).
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 
 extern "C" {
 
-// From board.ld
+// board.ld defines these symbols.
 extern char stack_top[], data_start[], data_end[], data_in_flash[], __bss_start__[], __bss_end__[];
 
 void initialise_monitor_handles();

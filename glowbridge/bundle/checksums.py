@@ -1,4 +1,4 @@
-"""Tells whether a file is still as glowbridge wrote it."""
+"""Checksums that tell whether a bundle's file has been edited or damaged since it was written."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ def checksum(contents: bytes) -> str:
 
 
 def verified_contents(name: str, contents: bytes, expected: str | None) -> bytes | None:
-    """The file with its original line endings, or None if it has changed in any other way."""
+    """Return the file with its original line endings, or None if it has changed in another way."""
     if checksum(contents) == expected:
         return contents
     if name.endswith(_BINARY):
@@ -34,5 +34,6 @@ def with_own_checksum(contents: bytes) -> bytes:
 
 
 def matches_own_checksum(contents: bytes) -> bool:
+    """Whether a source file still matches the checksum that `with_own_checksum` gave it."""
     source = contents.replace(b"\r\n", b"\n")
     return bool(_BANNER_LINE.match(source)) and with_own_checksum(source) == source

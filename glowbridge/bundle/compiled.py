@@ -1,4 +1,7 @@
-"""What a back end returns."""
+"""The record that a back end returns: object code, weights and the layout of memory.
+
+`bundle.loader.assemble` turns it into a bundle's files.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,14 +17,14 @@ ALIGNMENT = 64
 
 
 class Status(IntEnum):
-    """What the entry point returns."""
+    """The status codes that the entry point returns."""
 
     SUCCESS = 0
-    INDEX_OUT_OF_RANGE = 1  # a token outside its embedding table, say
-    CAPACITY_EXCEEDED = 2  # a cache has no room for another step
-    BAD_LENGTH = 3  # of a short step
-    DIVISION_BY_ZERO = 4  # of integers
-    NOT_RESET = 5  # the mutable region was neither zeroed nor reset
+    INDEX_OUT_OF_RANGE = 1  # For example, a token lies outside its embedding table.
+    CAPACITY_EXCEEDED = 2  # A key-value cache has no room for another step.
+    BAD_LENGTH = 3  # The length given to `NAME_step_n` is out of bounds.
+    DIVISION_BY_ZERO = 4  # An integer was divided by zero.
+    NOT_RESET = 5  # The mutable region was neither zeroed nor reset.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class IndexCheck:
     layer: str
     low: int
     high: int
-    input: str | None  # the model input that the values come straight from, if one does
+    input: str | None  # The model input that supplies the values directly, if there is one.
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class FloatLayer:
 class Compiled:
     """An object that exports `int NAME(constantWeight, mutableWeight, activations)`.
 
-    It exports that function under its `symbols.versioned` name too. Where `state` says so, the
-    function starts by checking the state.
+    It exports that function under its `symbols.versioned` name too. If `state.is_checked_by_object`
+    holds, the function first gives a zeroed state its initial values.
     """
 
     object_code: bytes
-    constants: bytes  # the weights, then the reset values that `state` locates
+    constants: bytes  # The weights, followed by the reset values that `state` locates.
     # Where each input and output lies in the mutable region: dense, row-major, in its own type.
     input_offsets: Mapping[str, int]
     output_offsets: Mapping[str, int]
@@ -60,14 +63,15 @@ class Compiled:
     activations_size: int
     state: "StateLayout | None" = None
     activations_lower_bound: int | None = None
-    code_size: int | None = None  # the object's loaded sections, without its symbol tables
+    code_size: int | None = None  # The bytes in the object's loaded sections.
     index_checks: tuple[IndexCheck, ...] = ()
-    longest_step: int | None = None  # given where the object also exports `NAME_run_n`, versioned
+    # The most positions in a step. It is set if the object also exports a versioned `NAME_run_n`.
+    longest_step: int | None = None
     float_layers: tuple[FloatLayer, ...] = ()
     plan: Plan = field(default_factory=Plan)
-    extra_files: Mapping[str, bytes] = field(default_factory=dict)  # file name -> contents
+    extra_files: Mapping[str, bytes] = field(default_factory=dict)  # Contents by file name.
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    """`size`, rounded up."""
+    """Round `size` up to a multiple of `alignment`."""
     return -(-size // alignment) * alignment

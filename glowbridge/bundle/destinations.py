@@ -1,4 +1,4 @@
-"""The places that a user tells a command to write to."""
+"""Checks a command's output path before the work starts, so that a bad one fails at once."""
 
 import os
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from glowbridge.core.errors import BundleError, UsageError
 
 
 def check_folder(folder: Path) -> None:
-    """Raise unless `folder` can be made or written into: before the long work, not after it."""
+    """Raise unless `folder` can be created or written into."""
     absolute = folder.absolute()
     nearest = next(path for path in (absolute, *absolute.parents) if os.path.lexists(path))
     if not nearest.is_dir():
@@ -20,7 +20,7 @@ def check_folder(folder: Path) -> None:
 
 
 def check_file(path: Path, made_from: Iterable[Path]) -> None:
-    """Raise unless `path` can be written without losing anything but an earlier result."""
+    """Raise if writing `path` would fail, or overwrite an input or a part of a bundle."""
     check_folder(path.parent)
     if not path.parent.is_dir():
         return

@@ -1,4 +1,4 @@
-"""Finds and parses the manifests in a folder."""
+"""Finds the manifests in a folder and parses them, with clear errors for damaged ones."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ RECOMPILE = "compile the model again"
 
 
 def _manifest_paths(folder: Path) -> list[Path]:
-    """The JSON files that lie beside a bundle's other files, as a user's own don't."""
+    """List the JSON files that have a bundle's other files beside them, unlike a user's own."""
     return [
         path
         for path in sorted(folder.glob("*.json"))
@@ -23,6 +23,7 @@ def _manifest_paths(folder: Path) -> list[Path]:
 
 
 def only_manifest(folder: Path) -> Path:
+    """Return the path of the folder's manifest. Raise if it has none, or several."""
     paths = _manifest_paths(folder)
     if not paths:
         raise BundleError(f"{folder} holds no bundle; `glowbridge compile MODEL -o DIR` makes one")
@@ -55,6 +56,7 @@ def parse_manifest(path: Path) -> Manifest:
 
 
 def readable_manifests(folder: Path) -> Iterator[Manifest]:
+    """Yield each manifest in the folder, skipping those that are damaged or renamed."""
     for path in _manifest_paths(folder):
         with suppress(BundleError):
             manifest = parse_manifest(path)

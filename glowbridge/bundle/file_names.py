@@ -1,4 +1,4 @@
-"""The names of those files of a bundle that are not simply its name and a suffix."""
+"""The names of a bundle's auxiliary files, shared by the code that writes and reads them."""
 
 # Make's built-in rules would rebuild NAME.o from a newer NAME.cpp, but they try NAME.C first. That
 # is a symbolic link to NAME.o, so it is never the newer of the two.
@@ -6,25 +6,25 @@ MAKE_GUARD = ".C"
 
 
 def weights_copy(name: str, compile_id: str) -> str:
-    """The copy of NAME.weights.bin that programs link. No stale file can have its name."""
+    """Name the copy of NAME.weights.bin that programs link. The id keeps stale weights out."""
     return f"{name}.weights.{compile_id}.bin"
 
 
 def reference_file(name: str) -> str:
-    """The file in which the bundle called `name` keeps its model as it was given."""
+    """Name the file that keeps the original model, for verifying the bundle later."""
     return f"{name}.reference.onnx"
 
 
 def quantized_file(name: str) -> str:
-    """The file in which it keeps what `--quantize` made of that model."""
+    """Name the file that keeps the model as `--quantize` rewrote it."""
     return f"{name}.quantized.onnx"
 
 
 def tokenizer_file(name: str) -> str:
-    """Where the bundle called `name` keeps the tokenizer that its tables were made from."""
+    """Name the file that keeps the tokenizer from which the bundle's tables were generated."""
     return f"{name}.tokenizer.json"
 
 
 def encoder_file(name: str) -> str:
-    """Where the translator called `name` keeps its encoder's manifest."""
+    """Name the file in which an encoder-decoder bundle keeps its encoder's manifest."""
     return f"{name}.encoder.json"

@@ -1,4 +1,8 @@
-"""A bundle on disk. A folder may hold several, which then share the files that name none."""
+"""Reads and writes a bundle's files, under the folder's lock and checked against their checksums.
+
+A folder may hold several bundles. They share the files that aren't named after one of them, such as
+CMakeLists.txt.
+"""
 
 import os
 import shutil
@@ -17,13 +21,13 @@ from glowbridge.core.errors import BundleError
 
 
 def folder_of(path: Path) -> Path:
-    """The folder of a bundle that is given as its folder or as its manifest."""
+    """Return the folder of a bundle that is given as its folder or as its manifest."""
     return path if path.is_dir() else path.parent
 
 
 @contextmanager
 def open_locked(path: Path) -> Iterator[Manifest]:
-    """The manifest at `path`, or of the one bundle in that folder. Writers wait meanwhile."""
+    """Lock the folder, and yield the manifest at `path` or that of the folder's only bundle."""
     with ExitStack() as lock:
         try:
             lock.enter_context(exclusive(folder_of(path)))
@@ -37,14 +41,14 @@ def open_locked(path: Path) -> Iterator[Manifest]:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """The manifest alone. To read other files with it, use `open_locked` or `snapshot`."""
+    """Read the manifest alone. To read other files with it, use `open_locked` or `snapshot`."""
     with open_locked(path) as manifest:
         return manifest
 
 
 @contextmanager
 def snapshot(path: Path) -> Iterator[Path]:
-    """A checked, private copy of a bundle, for work that is too long to keep others waiting."""
+    """Yield a checked, private copy of a bundle, for work that is too long to hold the lock."""
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         copy = Path(scratch, "bundle")
         copy.mkdir()
@@ -63,7 +67,7 @@ def snapshot(path: Path) -> Iterator[Path]:
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
-    """One of the bundle's files, provided that it is as it was written."""
+    """Read one of the bundle's files. Raise if it doesn't match the manifest's checksum."""
     if name.endswith(MAKE_GUARD):  # Many ways of copying a folder lose a symbolic link.
         return read_file(folder, manifest, _object_behind(name))
     path = folder / name
@@ -80,7 +84,7 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
 
 
 def read_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
-    """All of the bundle's files. Equal ones share their memory."""
+    """Read all of the bundle's files. Those with equal contents share one `bytes` object."""
     names = {digest: name for name, digest in manifest.checksums.items()}
     contents = {digest: read_file(folder, manifest, name) for digest, name in names.items()}
     files = {name: contents[digest] for name, digest in manifest.checksums.items()}
@@ -94,9 +98,9 @@ def check_files(folder: Path, manifest: Manifest) -> None:
 
 
 def write_files(files: Mapping[str, bytes], folder: Path, inputs: Collection[Path] = ()) -> None:
-    """Write all the files or none. A bundle takes the place of an earlier one of its name.
+    """Write all the files or none. A bundle replaces an earlier bundle of the same name.
 
-    It never takes the place of a file of the user's, or of one of the `inputs` it is made from.
+    It never replaces a user's file, or one of the `inputs` that it was compiled from.
     """
     stems = (file.partition(".")[0] for file in files if file.endswith((".o", ".layers.cpp")))
     name = next((stem for stem in stems if f"{stem}.json" in files), None)

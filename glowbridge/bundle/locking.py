@@ -1,4 +1,4 @@
-"""Lets one thread or process at a time use a folder."""
+"""A re-entrant lock that lets one thread or process at a time use a bundle's folder."""
 
 import os
 import threading
@@ -9,7 +9,8 @@ from pathlib import Path
 import filelock
 
 _POLL_SECONDS = 0.005
-_held: set[tuple[int, ...]] = set()  # the process, the thread, and the folder's device and inode
+# Each lock that is held is recorded as its process, its thread, and the folder's device and inode.
+_held: set[tuple[int, ...]] = set()
 
 
 @contextmanager

@@ -1,4 +1,8 @@
-"""The manifest, `NAME.json`. Keys may be added; none may be removed or change its meaning."""
+"""The schema of the manifest, `NAME.json`, which describes a bundle's tensors, memory and files.
+
+Earlier bundles must keep opening, so keys may be added, but none may be removed or change its
+meaning.
+"""
 
 import json
 import math
@@ -22,14 +26,14 @@ from glowbridge.bundle.text import Text
 
 FORMAT = 1
 
-IF_GIVEN = Field(exclude_if=lambda value: value is None)  # a key that is left out, not null
+IF_GIVEN = Field(exclude_if=lambda value: value is None)  # None omits the key from the JSON.
 _Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-_FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # so none lies outside the folder
+_FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]  # It can't leave the folder.
 
-# The types that an input or output can have: NumPy's name, and C's.
+# The types that an input or output can have, from NumPy's name to C's.
 ELEMENT_TYPES = {
     "bool": "bool",
-    "float16": "uint16_t",  # the bits, since C has no portable type for it
+    "float16": "uint16_t",  # These are the raw bits, since C has no portable half type.
     "float32": "float",
     "float64": "double",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -45,7 +49,7 @@ class Memory(BaseModel, frozen=True):
     alignment: NonNegativeInt
     activations_lower_bound: int | None = None
     code: int | None = None
-    stack: int | None = None  # a static bound for the entry point
+    stack: int | None = None  # A static upper bound for one call of the entry point.
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -61,12 +65,12 @@ class Memory(BaseModel, frozen=True):
 class Tensor(BaseModel, frozen=True):
     """An input or output in the mutable region."""
 
-    name: str  # the model's own, whatever it contains
-    dtype: str  # NumPy's name
+    name: str  # The name in the model, which may hold any text.
+    dtype: str  # NumPy's name for the type.
     shape: tuple[NonNegativeInt, ...]
     offset: NonNegativeInt
-    macro: str  # the header's name for the offset
-    accessor: str  # the loader's name for the tensor
+    macro: str  # The C header's macro for the offset.
+    accessor: str  # The C++ loader's member function for the tensor.
     # A quantized tensor stands for `(element - zero_point) * scale`.
     scale: Annotated[float | None, IF_GIVEN] = None
     zero_point: Annotated[int | None, IF_GIVEN] = None
@@ -84,14 +88,14 @@ class Tensor(BaseModel, frozen=True):
 
 
 class StatePair(BaseModel, frozen=True):
-    """An output that `step` carries to an input."""
+    """A state: an output that `step` copies to an input, for the next call."""
 
     input: str
     output: str
-    lifted: bool = False
-    reset_offset: NonNegativeInt | None = None  # in the constant region; None for all zeros
-    in_place: bool = False  # whether the input and the output share an offset
-    length: str | None = None  # of a cache: the state input that counts its entries
+    lifted: bool = False  # Whether it was internal to a recurrent layer in the model.
+    reset_offset: NonNegativeInt | None = None  # In the constant region; None means all zeros.
+    in_place: bool = False  # Whether the input and the output share an offset.
+    length: str | None = None  # For a key-value cache, the state input that counts its entries.
     capacity: NonNegativeInt | None = None
 
 
@@ -102,10 +106,11 @@ class Steps(BaseModel, frozen=True):
     axes: dict[str, NonNegativeInt]
 
     def length_of(self, inputs: Mapping[str, NDArray[Any]]) -> int:
+        """Return the number of positions that these inputs hold along their time axis."""
         return next(int(inputs[name].shape[at]) for name, at in self.axes.items() if name in inputs)
 
     def first(self, length: int, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        """A view of a tensor's first positions; all of one that has no time axis."""
+        """View a tensor's first `length` positions, or all of it if it has no time axis."""
         if name not in self.axes:
             return array
         return array[(*[slice(None)] * self.axes[name], slice(length))]
@@ -116,29 +121,29 @@ class Manifest(BaseModel, frozen=True):
 
     format: int = FORMAT
     name: _Identifier
-    entry: _Identifier | None = None  # the function behind `run`, where it is not `name`
-    # What the symbols' names end in, so that files of different compiles don't link.
+    entry: _Identifier | None = None  # The function that `run` calls, if it is not `name`.
+    # The symbols' names end in this hash, so that files of different compiles don't link.
     compile_id: Annotated[str, Field(pattern=r"^[0-9a-f]+$")] | None = None
     backend: str
     target: str
     float_abi: str = "hard"
     cpu_features: tuple[str, ...] = ()
-    library_calls: tuple[str, ...] | None = None  # the object's undefined symbols, where known
+    library_calls: tuple[str, ...] | None = None  # The object's undefined symbols, if known.
     optimize: str
     unrolled: bool = False
     memory: Memory
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     states: tuple[StatePair, ...] = ()
-    streamable: bool = False
-    steps: Steps | None = None  # None where a step has only the compiled length
-    emitted_source: bool = False  # whether NAME.layers.cpp takes the place of NAME.o
+    streamable: bool = False  # Whether consecutive steps equal one long run of the model.
+    steps: Steps | None = None  # None if every step has the compiled length.
+    emitted_source: bool = False  # Whether NAME.layers.cpp takes the place of NAME.o.
     index_checks: tuple[IndexCheck, ...] = ()
-    float_layers: tuple[FloatLayer, ...] = ()  # of a quantized model
+    float_layers: tuple[FloatLayer, ...] = ()  # A quantized model's layers that run in float.
     text: Text | None = None
     notices: tuple[str, ...] = ()
-    source: dict[str, Any] = {}  # how to get the reference again: the model's kind and its flags
-    checksums: dict[_FileName, str] = {}  # SHA-256
+    source: dict[str, Any] = {}  # How the model was loaded; `provenance.py` reads and writes it.
+    checksums: dict[_FileName, str] = {}  # Each file's SHA-256.
     plan: Plan = Plan()
 
     @property
@@ -153,7 +158,7 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def capacity(self) -> int | None:
-        """The steps that its caches have room for."""
+        """The number of steps that the bundle's key-value caches have room for."""
         return min((state.capacity for state in self.states if state.capacity), default=None)
 
     @model_validator(mode="after")

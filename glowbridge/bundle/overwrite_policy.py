@@ -1,4 +1,8 @@
-"""Decides which files of a folder a new bundle may replace or remove. The user's are never lost."""
+"""Decides which files in a folder a new bundle may replace or remove.
+
+Only a file that is known to be generated qualifies, so nothing that a user wrote or edited is lost.
+`folder.write_files` asks before it changes anything.
+"""
 
 import json
 import os
@@ -27,7 +31,10 @@ _REMEDY = "move it away, or give the bundle another folder with -o"
 def plan_changes(
     folder: Path, name: str, files: Mapping[str, bytes], inputs: Collection[Path]
 ) -> tuple[dict[str, bytes], list[str]]:
-    """What writing the bundle `name` does to the folder. `inputs` are the files it is made from."""
+    """Return the files to write and the stale files to remove, for the bundle `name`.
+
+    Raise if that would overwrite a user's file, or one of the `inputs` that it was compiled from.
+    """
     others = {manifest.name: manifest for manifest in readable_manifests(folder)}
     earlier = others.pop(name, None)
     shared = {file: digest for other in others.values() for file, digest in other.checksums.items()}
@@ -55,7 +62,7 @@ def plan_changes(
 
 
 def _named_by_header(folder: Path, name: str) -> dict[str, str]:
-    """Without a manifest, only the header tells what the copy of the weights is called."""
+    """Find the weights copy of a bundle without a manifest, from the compile id in its header."""
     header = folder / f"{name}.h"
     text = header.read_text("latin-1") if header.is_file() else ""
     found = re.search(rf"#define GLOWBRIDGE_COMPILE_ID_{name} 0x(\w+)", text)
@@ -65,7 +72,7 @@ def _named_by_header(folder: Path, name: str) -> dict[str, str]:
 def _updated_manifests(
     folder: Path, others: Collection[Manifest], files: Mapping[str, bytes]
 ) -> dict[str, bytes]:
-    """The manifests of the folder's other bundles, where a file that they share is upgraded."""
+    """Return the other bundles' manifests, with new checksums for the shared files that change."""
     updated: dict[str, bytes] = {}
     for other in others:
         manifest = f"{other.name}.json"
@@ -85,15 +92,15 @@ def _updated_manifests(
 
 @dataclass(frozen=True)
 class _ExistingFiles:
-    """The files that lie in the folder now."""
+    """Classifies the files that are in the folder now as generated or as the user's."""
 
     folder: Path
     name: str
-    listed: Mapping[str, str]  # the checksums in all of the folder's manifests
+    listed: Mapping[str, str]  # The checksums in all of the folder's manifests, by file name.
     has_manifest: bool
 
     def is_generated(self, file: str, replacement: bytes | None = None) -> bool:
-        """Whether nothing of the user's is lost with this file."""
+        """Whether the file can be replaced without losing anything of the user's."""
         path = self.folder / file
         if file == f"{self.name}{MAKE_GUARD}" and path.is_symlink():
             return path.readlink() == Path(f"{self.name}.o")
@@ -112,7 +119,7 @@ class _ExistingFiles:
         return matches_own_checksum(contents) or self._follows_from_header(file, contents)
 
     def why_kept(self, file: str) -> str:
-        """Why a file may be the user's."""
+        """Return the phrase that says why a file may be the user's."""
         if file in self.listed:
             return "has changed since glowbridge wrote it,"
         if BANNER in _first_line(self.folder / file):
@@ -120,7 +127,10 @@ class _ExistingFiles:
         return "was not written by glowbridge"
 
     def _follows_from_header(self, file: str, contents: bytes) -> bool:
-        """Glow writes no manifest, and ours can be damaged, but the header shows a bundle too."""
+        """Whether the header shows that this file belongs to a bundle.
+
+        This covers Glow's bundles, which have no manifest, and ours when the manifest is damaged.
+        """
         header = _first_line(self.folder / f"{self.name}.h")
         ending = file.removeprefix(self.name)
         if ending == ".json":
@@ -132,11 +142,12 @@ class _ExistingFiles:
 
 
 def _is_lfs_pointer(contents: bytes, digest: str) -> bool:
-    """Git LFS names the file that a pointer stands for by the checksum that manifests use."""
+    """Whether this is a Git LFS pointer to the file. LFS uses SHA-256, as manifests do."""
     return contents.startswith(b"version ") and f"oid sha256:{digest}".encode() in contents[:200]
 
 
 def _is_other_json(contents: bytes) -> bool:
+    """Whether this is valid JSON that is not a manifest."""
     try:
         fields = json.loads(contents)
     except (ValueError, RecursionError):

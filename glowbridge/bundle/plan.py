@@ -1,4 +1,8 @@
-"""The built-in back end's kernel calls and memory plan, as the manifest holds them."""
+"""The manifest's record of the built-in back end's kernel calls and memory plan.
+
+Nothing needs it to run a bundle. `inspect --html` and the errors of `--max-ram` and `--max-flash`
+use it to show where the memory goes.
+"""
 
 from typing import Self
 
@@ -6,10 +10,12 @@ from pydantic import BaseModel, NonNegativeInt, model_validator
 
 
 class PlannedCall(BaseModel, frozen=True):
-    layers: tuple[str, ...]  # the model's names for what it computes
+    """One kernel call, and what it costs."""
+
+    layers: tuple[str, ...]  # The names of the model's layers that it computes.
     kernel: str
-    multiply_adds: NonNegativeInt = 0  # each time that it runs
-    weights: NonNegativeInt = 0  # the bytes of the constant region that no earlier call reads
+    multiply_adds: NonNegativeInt = 0  # For one execution, even inside a loop.
+    weights: NonNegativeInt = 0  # The bytes of the constant region that it is the first to read.
 
     @property
     def title(self) -> str:
@@ -17,7 +23,7 @@ class PlannedCall(BaseModel, frozen=True):
 
 
 class PlannedBuffer(BaseModel, frozen=True):
-    """Bytes of the activations, needed from call `first` to call `last`, both included."""
+    """A range of the activations region that is live from call `first` to `last`, inclusive."""
 
     offset: NonNegativeInt
     size: NonNegativeInt
@@ -28,7 +34,7 @@ class PlannedBuffer(BaseModel, frozen=True):
 class Plan(BaseModel, frozen=True):
     calls: tuple[PlannedCall, ...] = ()
     buffers: tuple[PlannedBuffer, ...] = ()
-    peak: NonNegativeInt = 0  # the call that needs the most activations
+    peak: NonNegativeInt = 0  # The index of the call that needs the most activation memory.
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

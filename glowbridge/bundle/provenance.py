@@ -1,4 +1,4 @@
-"""What a bundle keeps of its model, so that it can be verified and timed with nothing else."""
+"""Records how a bundle's model was loaded, so that `verify` and `bench` can load it again."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,12 +11,13 @@ from glowbridge.options.table import serialize_fields
 
 @dataclass(frozen=True)
 class Provenance:
-    """The manifest's `source`."""
+    """The kind of model file and the options that it was loaded with: the manifest's `source`."""
 
     kind: str
-    options: ModelOptions  # for reading it; `quantize` lacks the calibration data
+    options: ModelOptions  # Its `quantize` lacks the calibration data, which is not kept.
 
     def record(self) -> dict[str, Any]:
+        """Serialize to the JSON that `of` reads."""
         record: dict[str, Any] = {"kind": self.kind, "flags": serialize_fields(self.options)}
         if self.options.time_axes is not None:
             record["time_axes"] = dict(self.options.time_axes)
@@ -41,7 +42,10 @@ class Provenance:
             ) from error
 
     def options_for_other_file(self, manifest: Manifest, code: ModelOptions) -> ModelOptions:
-        """To read another file as the model was read. PyTorch needs types, and the user's code."""
+        """Return the options that load another file, for `verify --model`, as the model was loaded.
+
+        A PyTorch file also needs the inputs' types, and the options in `code` that run user code.
+        """
         types = {tensor.name: tensor.dtype for tensor in manifest.inputs}
         shapes = self.options.shapes.items()
         return replace(
@@ -54,7 +58,7 @@ class Provenance:
 
 
 def _migrated(manifest: Manifest) -> dict[str, Any]:
-    """The recorded flags. Version 0.1.0 had no `--carry-state`, and lifted all that it could."""
+    """Return the recorded flags. Version 0.1.0 had no `--carry-state`, and lifted all it could."""
     flags = dict(manifest.source["flags"])
     if "carry_state" not in flags:
         has_lifted = any(state.lifted for state in manifest.states)

@@ -1,7 +1,8 @@
-"""Where a bundle keeps its state's reset values, and how it knows that the state has been set.
+"""Lays out the reset values of a bundle's state, and generates the code that applies them.
 
-A marker in the mutable region says so, which every view of that region then agrees on. Zero there
-means a region that was only zeroed, and any other value an uninitialized one.
+A marker word in the mutable region records that the state has been initialized, so every `Model`
+that views the region agrees on it. A marker of zero means that the region was only zeroed, and any
+other wrong value means that it is uninitialized.
 """
 
 import zlib
@@ -21,7 +22,7 @@ _TEMPLATES = template_environment(Path(__file__).parent)
 
 @dataclass(frozen=True)
 class ResetValue:
-    """A state's initial value, where that is not all zeros. Offsets and sizes are in bytes."""
+    """Where a state's nonzero initial value is stored and copied to. All fields are in bytes."""
 
     constant_offset: int
     mutable_offset: int
@@ -30,16 +31,22 @@ class ResetValue:
 
 @dataclass(frozen=True)
 class StateLayout:
-    reset_values: Mapping[str, ResetValue]  # by the state's input
+    """The reset values of a bundle's states, and the place and value of the marker."""
+
+    reset_values: Mapping[str, ResetValue]  # Keyed by the name of the state's input.
     marker_offset: int
     marker: int
 
     def is_checked_by_object(self, interface: Interface) -> bool:
-        """Zeros need no code. With Glow's in-place step, a zeroed state stays zero, as in Glow."""
+        """Whether the entry point itself initializes a zeroed state.
+
+        It needn't if all initial values are zero. Under `-onnx-export-rnn-states`, a zeroed state
+        stays zero, as it does in Glow.
+        """
         return bool(self.reset_values) and not interface.carries_state
 
     def check_function(self, name: str) -> str:
-        """C++ for `static int name(constantWeight, mutableWeight)`, which readies the state."""
+        """Generate `static int name(constantWeight, mutableWeight)`, which checks the marker."""
         template = _TEMPLATES.get_template("state.cpp.j2")
         return template.render(vars(self), name=name, not_reset=Status.NOT_RESET.value).rstrip()
 
@@ -47,12 +54,12 @@ class StateLayout:
 def lay_out_state(
     states: Sequence[State], offsets: Mapping[str, int], constants: bytes, marker_offset: int
 ) -> tuple[StateLayout | None, bytes]:
-    """The layout, and the constant region with the reset values after the weights."""
+    """Return the layout, and the constant region with the reset values appended to the weights."""
     if not states:
         return None, constants
     parts, size, reset_values = [constants], len(constants), {}
     places = [(offsets[state.input], state.reset.nbytes) for state in states]
-    # The marker that another model left in the same memory should not pass for this one's.
+    # The marker is a hash of the state, so one that another model left in memory doesn't match.
     marker = zlib.crc32(repr(places).encode())
     for state in states:
         value = state.reset.tobytes()

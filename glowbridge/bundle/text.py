@@ -1,4 +1,7 @@
-"""What the writer and the readers of a text bundle share. interface.h gives C the same."""
+"""The manifest's record of a bundle with a tokenizer, and the text functions' status codes.
+
+`text/` writes these and `runtime/` reads them. The C header `interface.h` has the same codes.
+"""
 
 from enum import IntEnum
 from typing import Annotated, Literal
@@ -16,11 +19,11 @@ DEFAULT_DECODING = {
     "beams": 1,
     "length_penalty": 1,
 }
-NO_TOKEN = -1  # pads a one-hot input with rows of zeros
+NO_TOKEN = -1  # As the padding token of a one-hot input, it gives rows of zeros.
 
 
 class TextStatus(IntEnum):
-    """What a text function returns, beside the entry point's codes."""
+    """The status codes that text functions return, in addition to the entry point's."""
 
     INVALID_UTF8 = 16
     UNKNOWN_TEXT = 17
@@ -38,10 +41,11 @@ class Padding(BaseModel, frozen=True):
 
     token: int
     side: Side
-    requested: bool = False  # by the user or the tokenizer, whatever it does to the result
-    # "masked": no token in a padded place affects the result. "harmless": this token doesn't.
+    requested: bool = False  # The user or the tokenizer asked for it, even if it changes results.
+    # Why padding leaves the result unchanged. With "masked", no token in a padded position affects
+    # the result. With "harmless", this particular token doesn't.
     proof: Literal["masked", "harmless"] | None = None
-    outputs: tuple[str, ...] = ()  # with a proof, those that have entries for the padded places
+    outputs: tuple[str, ...] = ()  # With a proof, the outputs that have padded positions too.
 
 
 _RoleText = Annotated[str, AfterValidator(lambda text: str(Role.parse(text)))]
@@ -50,22 +54,22 @@ _RoleText = Annotated[str, AfterValidator(lambda text: str(Role.parse(text)))]
 class Text(BaseModel, frozen=True):
     """The manifest's record of how a bundle with a tokenizer takes and gives text."""
 
-    vocabulary: NonNegativeInt  # how many ids there are
-    tokens: str  # the input that takes them
-    length: int | None  # the most tokens in a text; None when it goes through in steps
+    vocabulary: NonNegativeInt  # The number of token ids.
+    tokens: str  # The name of the input that takes the ids.
+    length: int | None  # The most tokens in a text, or None if a text is fed in steps.
     generates: bool
     stop_token: int | None = None
-    # The bundle that a translator has taken in.
+    # The name of the encoder that an encoder-decoder bundle includes.
     encoder: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
     # The roles of the other inputs. It is None in a bundle of release 0.1.0, as are the keys below.
     inputs: dict[str, _RoleText] | None = None
-    stated: tuple[str, ...] = ()  # the inputs whose roles the user gave
+    stated: tuple[str, ...] = ()  # The inputs whose roles the user gave with `--text-input`.
     one_hot: bool = False
     padding: Padding | None = None
-    truncation: Side | None = None  # where a long text is cut; None makes it an error
-    scores: str | None = None  # the output that a generator chooses from
+    truncation: Side | None = None  # The side at which a long text is cut. None makes it an error.
+    scores: str | None = None  # The output from which generation picks the next token.
     other_stop_tokens: tuple[int, ...] = ()
-    first_token: int | None = None  # that a translator's decoder reads
+    first_token: int | None = None  # The token that an encoder-decoder's decoder starts from.
 
     @property
     def roles(self) -> dict[str, Role]:

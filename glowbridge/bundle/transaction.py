@@ -81,7 +81,7 @@ def replace_files(
             journal = {name: checksum(contents) for name, contents in files.items()}
             (update / "journal.part").write_text(json.dumps(journal))
             (update / "journal.part").rename(update / "journal")
-        for name in sorted(files, key=links.__contains__):  # A link follows its target.
+        for name in sorted(files, key=links.__contains__):  # Links move after their targets.
             if os.path.lexists(new / name):
                 (new / name).rename(folder / name)
         if old.exists():
@@ -111,4 +111,4 @@ def _roll_back(folder: Path) -> None:
         for path in list(old.iterdir()):
             if not os.path.lexists(folder / path.name):
                 path.rename(folder / path.name)
-    shutil.rmtree(update, ignore_errors=True)  # A reader may lack the right, and can do without.
+    shutil.rmtree(update, ignore_errors=True)  # A reader may lack permission, which is harmless.

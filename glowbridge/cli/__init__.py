@@ -1,4 +1,4 @@
-"""The command line: argument parsing and printing, nothing else."""
+"""The command line. It only parses arguments and prints; `pipeline/` and `tools/` do the work."""
 
 from glowbridge.cli.commands import app
 

@@ -1,4 +1,4 @@
-"""The `bench` command, and its report."""
+"""The `bench` command, which prints the timings that `tools/bench` measures."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _call_row(call: CallTime) -> tuple[str, ...]:
 
 
 def _shortened(title: str) -> str:
-    """Its two ends, which name a call's first layer and its last."""
+    """Cut the middle out of a long title, keeping the call's first layer and its last."""
     half = _LONGEST_TITLE // 2
     return title if len(title) <= _LONGEST_TITLE else f"{title[: half - 3]}...{title[-half:]}"
 

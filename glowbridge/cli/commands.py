@@ -1,4 +1,7 @@
-"""The commands. Each imports the stages when it runs, so that `--help` answers at once."""
+"""Defines the `glowbridge` command and its subcommands, with Typer.
+
+Each subcommand imports the compiler only when it runs, so that `--help` answers at once.
+"""
 
 from importlib.metadata import version
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The arguments that several commands take, and the options of the table as command-line flags."""
+"""Generates Typer flags from the options table, and declares the arguments that commands share."""
 
 import functools
 from collections.abc import Callable
@@ -16,12 +16,12 @@ ModelPath = Annotated[
 BundlePath = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
 
-OptionValues = dict[str, Any]  # the options' values, by their keywords in the Python API
+OptionValues = dict[str, Any]  # The keys are the options' keywords in the Python API.
 _Command = Callable[..., None]
 
 
 def with_options(*wanted: Option | str) -> Callable[[_Command], _Command]:
-    """Give a command these options, or those of these flags, in place of its parameter `given`."""
+    """Add these options, given as objects or by flag, to a command. It receives them in `given`."""
     declared = [_parameter(x) for x in COMPILE_OPTIONS if x in wanted or x.flag in wanted]
 
     def decorate(command: _Command) -> _Command:

@@ -1,4 +1,4 @@
-"""What `inspect` prints."""
+"""Prints the report of `glowbridge inspect`, and handles its `--html` flag."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What each command prints, as tables or as JSON."""
+"""Prints the results of `compile`, `normalize`, `verify` and `run`, as tables or as JSON."""
 
 from __future__ import annotations
 
@@ -128,6 +128,7 @@ def print_outputs(
 
 
 def print_tensors(report: Mapping[str, Any]) -> None:
+    """Print tables of a report's inputs and outputs, their quantization, and the states."""
     states: Sequence[Mapping[str, Any]] = report["states"]
     carried = {state[side] for state in states for side in ("input", "output")}
     rows = [
@@ -168,7 +169,7 @@ def print_accuracy(accuracy: Accuracy) -> None:
     outputs = [(output.name, output.top1, output.snr) for output in accuracy.outputs]
     print_table(("output", "top-1 agreement", "signal-to-noise"), outputs, numbers=2)
     if worst := accuracy.worst:
-        # Names come last, since a converter's can fill the line.
+        # Names come last, since a converter can make them long enough to fill the line.
         rows = [(f"{loss.snr_db:.1f} dB", loss.operator, loss.layer) for loss in worst]
         print_table(("quantized alone", "operator", "layers that lose most"), rows)
     for warning in accuracy.warnings:
@@ -176,7 +177,7 @@ def print_accuracy(accuracy: Accuracy) -> None:
 
 
 def print_float_layers(layers: Sequence[FloatLayer]) -> None:
-    """Many are grouped by their operator and reason. `--json` lists them all."""
+    """Print the layers that stay in float. A long list is grouped by operator and reason."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for found in layers:
         apart = found.layer if len(layers) <= _MAX_LISTED else ""

@@ -1,4 +1,4 @@
-"""What the commands print about targets, and about a bundle's fit on one."""
+"""The `targets` command, and the line about library calls in a compile's report."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Where text goes: reports to standard output, progress and errors to standard error."""
+"""Terminal output, with Rich. Reports go to stdout, and progress and errors go to stderr."""
 
 import json
 import sys
@@ -16,19 +16,20 @@ from rich.text import Text
 from glowbridge.core.errors import GlowbridgeError, UsageError
 from glowbridge.core.progress import Progress
 
-_PIPED_WIDTH = 100_000  # a file has no edge to fold names at
+_PIPED_WIDTH = 100_000  # Output to a file or a pipe is never wrapped.
 _SECONDS_BETWEEN_LINES = 2.0
 
 
 @contextmanager
 def progress_and_errors(as_json: bool) -> Iterator[Progress]:
-    """Show the progress of the work inside, and end the program on a user's mistake."""
+    """Yield a progress callback, and turn a user error into a message and an exit status."""
     with reporting_errors(as_json), redirect_stdout(sys.stderr), _progress() as progress:
         yield progress
 
 
 @contextmanager
 def reporting_errors(as_json: bool = False) -> Iterator[None]:
+    """Print a user error without a traceback. Exit with 2 for a usage error, otherwise with 1."""
     try:
         yield
     except (GlowbridgeError, OSError) as error:
@@ -68,6 +69,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
+    """Show a spinner on a terminal. Elsewhere, log a line at most every two seconds."""
     console = _console(stderr=True)
     if console.is_terminal:
         with console.status("") as status:
@@ -91,7 +93,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def _plain(text: str, style: str = "") -> Text:
-    """Users' text is neither markup nor a terminal's control codes."""
+    """Escape text, so that a user's names are never read as markup or as terminal control codes."""
     shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)

@@ -1,4 +1,4 @@
-"""The command `generate`."""
+"""The `generate` command, which streams a text bundle's output to stdout."""
 
 import sys
 from typing import Annotated

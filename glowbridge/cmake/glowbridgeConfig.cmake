@@ -161,7 +161,7 @@ function(_glowbridge_check_before targets)
   endforeach()
 endfunction()
 
-# Gives the files that the last compile read, and a text that changes if they or the command do.
+# Gives the files that the last compile read, and a "recipe": the command and the files' hashes.
 function(_glowbridge_recipe recipe_variable files_variable)
   _glowbridge_files_read(files)
   list(PREPEND files ${inputs})

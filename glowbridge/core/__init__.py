@@ -1,1 +1,1 @@
-"""What every other package uses: errors, progress, wording, arrays and the host system."""
+"""The bottom layer, which every package may use: errors, progress, strings, arrays and the host."""

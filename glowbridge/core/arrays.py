@@ -1,4 +1,4 @@
-"""Named NumPy arrays, and the `.npz` files that hold them."""
+"""Type aliases for named NumPy arrays, and reading and writing them as `.npz` files."""
 
 import io
 import zipfile
@@ -19,6 +19,7 @@ _SUFFIX = ".npy"
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
+    """Read a `.npz` file without unpickling anything."""
     try:
         with zipfile.ZipFile(path) as archive:
             return {

@@ -1,4 +1,7 @@
-"""Every failure that a user can cause. Messages name the cause, the layer or file, and the fix."""
+"""The exceptions for failures that a user can cause.
+
+Each message names the cause, the layer or file, and the fix.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,7 +39,7 @@ class VerificationError(GlowbridgeError):
 class Blocker:
     """One reason why a model can't be compiled."""
 
-    subject: str  # in the user's names: "layer 'fc1' (Gemm)", "input 'image'"
+    subject: str  # In the user's own names, such as "layer 'fc1' (Gemm)" or "input 'image'".
     cause: str
     remedy: str
 

@@ -1,4 +1,4 @@
-"""How long work tells its caller where it is."""
+"""The callback through which long-running stages report their progress."""
 
 from collections.abc import Callable
 
@@ -7,4 +7,4 @@ Progress = Callable[[str], None]
 
 
 def silent(_message: str) -> None:
-    """The Progress of a caller who doesn't want any."""
+    """Ignore a progress message."""

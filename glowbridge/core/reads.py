@@ -1,4 +1,4 @@
-"""Records which files a job reads, so that none is overwritten and build tools can watch them."""
+"""Records which files a command reads, so that it overwrites none and `--depfile` can list them."""
 
 import os
 import sys
@@ -14,14 +14,16 @@ from typing import Any
 
 @dataclass
 class Reads:
-    model: Path | None  # its file or folder, if it has one
+    """The files and modules that were read inside `recording_reads`."""
+
+    model: Path | None  # The model's file or folder, or None for a model in memory.
     every_file: bool
-    opened: dict[str, Path] = field(default_factory=dict)  # as it was spelt, and in full
-    executed: list[CodeType] = field(default_factory=list)  # the modules that were imported
+    opened: dict[str, Path] = field(default_factory=dict)  # From each path to its absolute form.
+    executed: list[CodeType] = field(default_factory=list)  # The code of each imported module.
 
     @property
     def files(self) -> set[Path]:
-        """Those that still exist, which leaves out temporary files."""
+        """The opened files that still exist, which leaves out temporary files."""
         return {path for path in self.opened.values() if os.path.isfile(path)}  # noqa: PTH113
 
     @property
@@ -30,7 +32,7 @@ class Reads:
 
     @property
     def folder_contents(self) -> set[Path]:
-        """The files of a model's folder, whose weights native code reads unseen by Python."""
+        """The files in a model's folder. Native code may read these without Python seeing it."""
         paths = (path for folder in self.folders for path in folder.iterdir())
         return {path for path in paths if path.is_file() and not path.name.startswith(".")}
 
@@ -58,13 +60,16 @@ def recording_reads(model: object, *, every_file: bool) -> Iterator[Reads]:
 
 
 def note_read(path: str | os.PathLike[str]) -> None:
-    """Call this for an input that could lie in the output folder under a bundle's file name."""
+    """Record a read. Call it for any input that a bundle's file of the same name could replace."""
     if reads := _current.get():
         reads.opened[os.fspath(path)] = Path(path).absolute()
 
 
 def without_folders(text: str) -> str:
-    """`text`, with only the last name of each path at or beside one that the job has read."""
+    """Shorten each path in `text` to its file name, so that a bundle leaks no local folders.
+
+    This applies to the paths that the command has read, and to the files beside them.
+    """
     opened = reads.opened if (reads := _current.get()) else {}
     paths = {*map(Path, opened), *opened.values()}
     # Layers are named like paths, so only the names that a folder really holds are shortened.

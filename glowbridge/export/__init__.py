@@ -1,4 +1,4 @@
-"""Gives the normalized network in the forms that other tools read."""
+"""Converts the normalized network into the ONNX that another tool reads, for `normalize --for`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from glowbridge.graph.transforms.unrolling import unroll
 
 @dataclass(frozen=True)
 class OnnxDialect:
-    """The ONNX that one tool reads correctly."""
+    """The subset of ONNX that one tool reads correctly, and the conversion into it."""
 
     convert: Callable[[Network], Network]
-    backend: Backend | None = None  # whose blockers apply to it too
+    backend: Backend | None = None  # What this back end refuses can't be exported either.
 
 
 def onnx_dialect(tool: str | None, *, unrolled: bool) -> OnnxDialect:
-    """For `normalize --for TOOL`. Without a tool, it is plain ONNX."""
+    """Return the dialect of `normalize --for TOOL`. Without a tool, it is plain ONNX."""
     if tool is None:
         return OnnxDialect(unroll if unrolled else lambda network: network)
     if not unrolled:

@@ -1,6 +1,7 @@
-"""Every option, declared once as a field. The command line and the Python API are made from these.
+"""Every compile option, declared once as a dataclass field.
 
-CMake hands its arguments to the command line, and a bundle records the model's options by flag.
+The command line's flags and the Python API's keywords are generated from these fields. CMake passes
+its arguments on to the command line, and a bundle records the model's options by keyword.
 """
 
 from glowbridge.options.build import BuildOptions, GlowOptions, Interface, parse_build_options

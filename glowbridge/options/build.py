@@ -1,4 +1,4 @@
-"""The options that say how to build and check a bundle. They leave its results as they are."""
+"""The options that say how to build and verify a bundle. They don't change what it computes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,8 @@ from glowbridge.targets.target import Optimize
 
 @dataclass(frozen=True)
 class GlowOptions:
+    """The options that only the Glow back end takes."""
+
     PANEL: ClassVar = "Glow"
 
     program: Path | None = option(
@@ -32,15 +34,17 @@ class GlowOptions:
 
 @dataclass(frozen=True)
 class Interface:
-    """What the flags of Glow's model-compiler can change about a bundle's C interface."""
+    """The changes to a bundle's C interface that `glowbridge model-compiler` can ask for."""
 
-    entry: str | None = None  # the entry point, where it isn't named like the files
-    dynamic: bool = False  # whether a table describes the regions at run time
-    carries_state: bool = False  # whether the entry point is a step
+    entry: str | None = None  # The entry point's name, if it differs from the bundle's.
+    dynamic: bool = False  # Whether a table describes the regions at run time.
+    carries_state: bool = False  # Whether the entry point updates the state, as `step` does.
 
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The target, the back end, the budgets, and how to verify."""
+
     PANEL: ClassVar = "Build"
 
     name: str = option(
@@ -55,7 +59,7 @@ class BuildOptions:
         replace(TEXT, default=lambda: "speed"),
     )
     cc: str | None = option("--cc COMMAND", "Build with this C++ compiler.")
-    # This is the user's wish. `target` has the ABI that is in force.
+    # This is the flag as given, if at all. `target.float_abi` is the ABI in effect.
     float_abi: str | None = option("--float-abi hard|softfp|soft", "The firmware's float ABI.")
     max_ram: int | None = option("--max-ram SIZE", "Fail above this RAM, such as 64KiB.", BYTES)
     max_flash: int | None = option(
@@ -95,7 +99,7 @@ class BuildOptions:
 
 
 def parse_build_options(**given: Any) -> BuildOptions:
-    """From the keywords of the Python API. Those of other options are ignored."""
+    """Parse and check these options from the API's keywords. Other keywords are ignored."""
     parsed = parse_fields(BuildOptions, given)
     if "name" in parsed and (usable := bundle_name(str(parsed["name"]))) != parsed["name"]:
         raise UsageError(
@@ -115,7 +119,7 @@ def parse_build_options(**given: Any) -> BuildOptions:
 
 
 def _parse_backend(parsed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that choose the back end, which takes only its own options."""
+    """Return the fields that select the back end. Refuse the other back end's options."""
     glow = parse_fields(GlowOptions, given)
     if parsed.get("backend", "glow" if "program" in glow else "builtin") == "builtin":
         reject_if_set(GlowOptions, glow, "is for --backend glow, not for the built-in back end")

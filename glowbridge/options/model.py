@@ -1,4 +1,4 @@
-"""The options that say how to read a model. They change what the bundle computes."""
+"""The options that say how to load and quantize a model. They change what the bundle computes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +12,9 @@ from glowbridge.options import values
 from glowbridge.options.table import option, parse_fields, reject_if_set
 from glowbridge.options.values import NAMES, SWITCH, InputShape, assignments
 
-Calibration = Path | Mapping[str, ArrayLike]  # each input's samples, along a first axis
+Calibration = Path | Mapping[str, ArrayLike]  # Each input's samples, stacked on axis 0.
 DEFAULT_CAPACITY = 1024
-ALL_LAYERS = "all"  # as the value of `--carry-state`
+ALL_LAYERS = "all"  # This value of `--carry-state` selects every recurrent layer.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ModelOptions:
         recorded=True,
     )
     no_state: bool = option("--no-state", "Start every call afresh.", SWITCH, recorded=True)
-    # None picks the layers that run along time.
+    # None selects the recurrent layers that run along the time axis.
     carry_state: tuple[str, ...] | None = option(
         "--carry-state LAYER|all",
         "Carry this recurrent layer's state.",
@@ -98,13 +98,13 @@ class ModelOptions:
         "--trust-pickle", "Open a PyTorch file that can run code or touch files.", SWITCH
     )
     quantize: QuantizeOptions | None = None
-    # Each tensor's time axis, as running the model showed it. None leaves that to the graph, and
-    # an empty mapping says that steps don't equal one long run.
+    # Each tensor's time axis, as `pipeline/time_axis.py` measured it. With None it is inferred from
+    # the graph, and an empty mapping says that steps don't equal one long run.
     time_axes: Mapping[str, int] | None = None
 
 
 def parse_model_options(**given: Any) -> ModelOptions:
-    """From the keywords of the Python API. Those of other options are ignored."""
+    """Parse and check these options from the API's keywords. Other keywords are ignored."""
     options = ModelOptions(**parse_fields(ModelOptions, given), quantize=_parse_quantize(given))
     if options.no_state and options.carry_state:
         raise UsageError("--no-state and --carry-state contradict each other; keep one")

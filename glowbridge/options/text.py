@@ -1,4 +1,4 @@
-"""The options that say how a bundle takes and gives text."""
+"""The options that give a bundle a tokenizer, and say how text is fed to the model's inputs."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _ROLE = re.compile(
 
 @dataclass(frozen=True)
 class Role:
-    """What an input is filled with, as `--text-input NAME=ROLE` spells it."""
+    """What `--text-input NAME=ROLE` fills an input with, such as tokens or a mask."""
 
     kind: str
     argument: str = ""
@@ -42,7 +42,7 @@ class Role:
 
     @property
     def mask_values(self) -> tuple[float, float] | None:
-        """A mask's value at a token and at padding. None for an input that is no mask."""
+        """The mask's values at a token and at padding, or None if the input is not a mask."""
         if self.kind == "additive-mask":
             return 0, float(self.argument) if self.argument else -math.inf
         return {"mask": (1, 0), "padding-mask": (0, 1)}.get(self.kind)
@@ -78,6 +78,7 @@ class TextOptions:
 
 
 def parse_text_options(given: Mapping[str, Any]) -> TextOptions | None:
+    """Parse these options from the API's keywords. Return None without `--tokenizer`."""
     parsed = parse_fields(TextOptions, given)
     if "tokenizer" in parsed:
         return TextOptions(**parsed)

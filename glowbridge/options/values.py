@@ -1,4 +1,7 @@
-"""The kinds of value that options take. The command line gives text; Python may give objects."""
+"""Parsers for the options' values: shapes, sizes, paths, NAME=VALUE pairs and so on.
+
+The command line passes text, and the Python API may also pass objects.
+"""
 
 import ast
 import json
@@ -43,7 +46,7 @@ class InputShape:
 def assignments(
     convert: Conversion, example: str, serialize: Conversion = lambda value: value
 ) -> ValueType:
-    """A repeatable NAME=VALUE flag. In Python it is a mapping, one such text or several."""
+    """Make the type of a repeatable NAME=VALUE flag. Python may pass a mapping or such strings."""
 
     def misuse(flag: str, what: object) -> UsageError:
         return UsageError(f"can't read {flag} {what!r:.200}; write it like {flag} {example}")
@@ -84,7 +87,7 @@ def dimension(value: object) -> int:
 
 
 def python_literal(value: Any) -> Any:
-    """Text is a Python literal where it reads as one."""
+    """Evaluate text that is a Python literal, and return anything else unchanged."""
     try:
         return ast.literal_eval(value) if isinstance(value, str) else value
     except (ValueError, SyntaxError):
@@ -116,6 +119,7 @@ def _constant(value: Any) -> Array:
 
 
 def _items(given: Any) -> tuple[Any, ...]:
+    """Wrap a single value in a tuple, or convert an iterable to one."""
     return (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
 
 

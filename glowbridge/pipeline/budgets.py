@@ -1,4 +1,4 @@
-"""Checks a bundle against `--max-ram` and `--max-flash`, and says what takes the room."""
+"""Checks a bundle against `--max-ram` and `--max-flash`, and names the layers that need most."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ _MAX_NAMED = 4
 
 
 def check_limits(manifest: Manifest, build: BuildOptions) -> None:
-    """Raise if the bundle doesn't fit, naming every limit that it passes."""
+    """Raise if the bundle doesn't fit, naming every limit that it exceeds."""
     memory = manifest.memory
     excesses = [
         f"it needs {needed:,} bytes of {kind}, which is {needed - limit:,} more than "
@@ -31,7 +31,7 @@ def check_limits(manifest: Manifest, build: BuildOptions) -> None:
 
 
 def _describe_ram(manifest: Manifest) -> str:
-    """What the RAM is spent on."""
+    """Break the RAM down, with the largest buffers that are live at the peak."""
     memory, plan = manifest.memory, manifest.plan
     shares = f"{memory.activations:,} of activations and {memory.mutable:,} of inputs and outputs"
     live = [buffer for buffer in plan.buffers if buffer.first <= plan.peak <= buffer.last]
@@ -48,7 +48,7 @@ def _describe_flash(manifest: Manifest) -> str:
 
 
 def _largest(costs: Iterable[tuple[int, PlannedCall]]) -> str:
-    """A line for each of the first few."""
+    """Format a line for each of the largest few sizes."""
     ranked = sorted(costs, key=lambda cost: -cost[0])[:_MAX_NAMED]
     return "".join(f"\n      {size:,} for {_name(call)}" for size, call in ranked)
 

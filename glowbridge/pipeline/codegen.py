@@ -1,4 +1,4 @@
-"""From a normalized model to a bundle's files."""
+"""Runs a back end and the loader generator on a normalized model, to get a bundle's files."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +23,7 @@ from glowbridge.verify import BuildRecipe
 
 
 def build_options_of(manifest: Manifest) -> BuildOptions:
-    """The options that a bundle records, and the defaults of the others."""
+    """Recover the build options that a manifest records. The others get their defaults."""
     return BuildOptions(
         manifest.name,
         resolve_target(manifest.target, manifest.float_abi),
@@ -34,6 +34,7 @@ def build_options_of(manifest: Manifest) -> BuildOptions:
 
 
 def recipe_for(own: Callable[[], LoadedModel], build: BuildOptions) -> BuildRecipe:
+    """Let the verifier compile variants of the network that `own` loads, to localize a fault."""
     own = cache(own)
 
     def rebuild(network: Network) -> dict[str, bytes]:
@@ -53,7 +54,7 @@ def build_files(
     extend: Extension | None = None,
     quantized: onnx.ModelProto | None = None,
 ) -> dict[str, bytes]:
-    """`quantized` is the model that the subject's network comes from, if not its source."""
+    """Return the bundle's files by name. `quantized` is the result of `--quantize`, to keep too."""
     source = loaded.source
     name = build.name or bundle_name(source.name)
     build = replace(build, name=name)

@@ -1,4 +1,4 @@
-"""Writes what a compile depends on as rules for Make, which CMake and Ninja read too."""
+"""Implements `--depfile`: lists the files that a compile read, as rules for Make or Ninja."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _PACKAGE = Path(__file__).parents[1]
 def make_rules(
     target: Path, reads: Reads, arguments: Iterable[object], written: Iterable[Path]
 ) -> bytes:
-    """A rule for `target`, and an empty one for each file so that Make survives its deletion.
+    """Return a rule for `target`, and an empty rule for each file so Make survives its deletion.
 
     A model's folder is listed too, since a file that is added to it can change the result.
     """
@@ -31,10 +31,10 @@ def make_rules(
 
 
 def _dependencies(reads: Reads, arguments: Iterable[object]) -> set[Path]:
-    """The files whose change could change the result.
+    """Return the files whose change could change the result.
 
     Native libraries such as safetensors open files without Python's knowledge. So a file also
-    counts if one of the job's `arguments`, or a string in the user's code, names it.
+    counts if one of the option values in `arguments`, or a string in the user's code, names it.
     """
     found = {_source_of(path) for path in reads.files} | reads.folder_contents
     # Some modules import others when asked for an attribute, so their tables are read directly.
@@ -60,7 +60,7 @@ def _escaped(path: Path) -> str:
 
 
 def _source_of(path: Path) -> Path:
-    """Python opens only the cached bytecode of a module whose source has not changed."""
+    """Map cached bytecode to its source file, which Python doesn't open while it is unchanged."""
     try:
         return Path(source_from_cache(path)) if path.suffix == ".pyc" else path
     except ValueError:
@@ -68,12 +68,14 @@ def _source_of(path: Path) -> Path:
 
 
 def _is_library(source: Path) -> bool:
+    """Whether this code is part of Python, glowbridge or an installed package, not the user's."""
     folders = (_PACKAGE, Path(sysconfig.get_path("stdlib")))
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(source.parts)
     return is_installed or not source.is_file() or any(map(source.is_relative_to, folders))
 
 
 def _strings(code: CodeType) -> Iterator[str]:
+    """Yield every string constant in the code, including those of nested functions."""
     pending = list(code.co_consts)
     while pending:
         constant = pending.pop()

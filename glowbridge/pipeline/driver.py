@@ -1,4 +1,8 @@
-"""The jobs that write: `compile` and `normalize`."""
+"""The top-level drivers of `compile` and `normalize`.
+
+A compile builds its bundle in a temporary folder and verifies it there. The output folder is
+written only if verification doesn't fail.
+"""
 
 import os
 import tempfile
@@ -34,11 +38,11 @@ from glowbridge.verify.references.loading import original_reference
 
 @dataclass(frozen=True)
 class Compilation:
-    """What `compile_model` result. After a failed verification, nothing was written."""
+    """The result of `compile_model`. If verification failed, nothing was written."""
 
     manifest: Manifest
     verification: Verification
-    accuracy: Accuracy | None = None  # given under `--quantize`
+    accuracy: Accuracy | None = None  # It is measured under `--quantize`.
 
 
 def compile_model(
@@ -50,13 +54,14 @@ def compile_model(
     progress: Progress = silent,
     depfile: Path | None = None,
 ) -> Compilation:
+    """Load, compile and verify a model, and write its bundle into the folder `output`."""
     check_folder(output)
     if build.dump_ir:
         check_folder(build.dump_ir)
         check_dump_folder(build.dump_ir)
     if depfile:
         check_file(depfile, made_from=())
-    programs = BACKENDS[build.backend].programs(build)  # A missing one shows before the slow steps.
+    programs = BACKENDS[build.backend].programs(build)  # This fails early if a program is missing.
     with recording_reads(model, every_file=depfile is not None) as reads:
         made, files = _build_and_verify(model, example_inputs, options, build, progress)
     if made.verification.status == "failed":
@@ -119,7 +124,10 @@ def _verify(
 
 
 def _text_extension(text: TextBuilder, loaded: LoadedModel, model: Any) -> Extension:
-    """The original is loaded for this call alone, so that verifying has its room."""
+    """Make the hook that adds the tokenizer's files and manifest fields.
+
+    It opens the reference model only while it runs, so that memory is free again for verifying.
+    """
     is_file = isinstance(model, str | os.PathLike) and Path(model).is_file()
     folder = Path(model).parent if is_file else None
 
@@ -132,7 +140,7 @@ def _text_extension(text: TextBuilder, loaded: LoadedModel, model: Any) -> Exten
 
 
 def _with_own_tokenizer(loaded: LoadedModel) -> tuple[LoadedModel, TextBuilder | None]:
-    """A tokenizer that only came with the model is no reason to refuse the model."""
+    """Use the tokenizer that came with the model. If it is unsupported, only add a notice."""
     source = loaded.source
     try:
         return loaded, TextBuilder(source.text) if source.text else None
@@ -150,6 +158,7 @@ def normalize_model(
     tool: str | None = None,
     progress: Progress = silent,
 ) -> tuple[Network, Accuracy | None]:
+    """Write the normalized model as ONNX, in the dialect that `tool` reads."""
     dialect = onnx_dialect(tool, unrolled=unrolled)
     check_file(output, made_from=[model])
     with recording_reads(model, every_file=True) as reads:

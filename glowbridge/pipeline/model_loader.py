@@ -1,4 +1,8 @@
-"""From a model as the user gave it to a normalized one, or to all that blocks it."""
+"""The first stage of every command: loads a model through the front end and normalizes it.
+
+If the model can't be compiled, this collects all the reasons, so that one run reports them
+together.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -25,7 +29,7 @@ def load_and_normalize(
     progress: Progress,
     backend: Backend | None = None,
 ) -> LoadedModel:
-    """If the model doesn't normalize, the error names what `backend` would refuse as well."""
+    """Return the normalized model, or raise with its blockers, including those of `backend`."""
     source, analysis = analyze_model(model, example_inputs, options, progress)
     if analysis.blockers:
         raise BlockedError(all_blockers(analysis, backend) if backend else analysis.blockers)
@@ -35,12 +39,14 @@ def load_and_normalize(
 def analyze_model(
     model: Any, example_inputs: Any, options: ModelOptions, progress: Progress
 ) -> AnalyzedModel:
+    """Load and normalize a model as far as possible. Blockers are returned, not raised."""
     return load_trying_both_layouts(
         partial(_load_and_analyze, model, example_inputs, progress), options
     )
 
 
 def all_blockers(analysis: Analysis, backend: Backend) -> list[Blocker]:
+    """Return the blockers that normalizing found, and the back end's for the other layers."""
     found: list[Blocker] = []
     try:
         if analysis.network.model.graph.outputs:
@@ -76,7 +82,7 @@ def _load_and_analyze(
 
 
 def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
-    """The options, with what only the model can settle. Examples give shapes that no flag does."""
+    """Fill in the options that depend on the model, such as shapes from example inputs."""
     inputs = {value.name for value in source.proto.graph.input}
     shapes = {
         name: InputShape(example.shape)
@@ -89,7 +95,7 @@ def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
 
 
 def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> ModelOptions:
-    """Both sides of `--state IN=OUT` may hold `=`, so the model's inputs decide where it splits."""
+    """Split each `--state IN=OUT` after an input's name, since both names may contain `=`."""
     pairs = {}
     for name, output in options.state_pairs.items():
         text = f"{name}={output}"

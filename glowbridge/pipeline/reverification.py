@@ -1,4 +1,7 @@
-"""Reads a bundle's model again, and verifies the bundle against it."""
+"""Loads the model that a bundle keeps, and verifies the bundle again, for `glowbridge verify`.
+
+`bench` and `inspect` load a bundle's model through this module too.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -68,15 +71,16 @@ def verify_existing_bundle(
 
 
 def load_for_benchmark(folder: Path, progress: Progress = silent) -> LoadedModel:
-    """A bundle's network, and the model that another runtime would be given in its place."""
+    """Load a bundle's network, with the model that other runtimes should be timed on."""
     original = reload_model(folder, progress=progress)
     compiled, how = _as_compiled(folder, original), original.options.quantize
-    # Other runtimes expand int8 weights on every call, so the float model is their fair form.
+    # Other runtimes expand int8 weights on every call, so it is fairer to give them floats.
     is_float = how is not None and how.mode == "weights"
     return replace(original, network=compiled.network) if is_float else compiled
 
 
 def _as_compiled(folder: Path, original: LoadedModel) -> LoadedModel:
+    """Return the model that the back end compiled, which is the quantized one if there is one."""
     if original.options.quantize is None:
         return original
     manifest = read_manifest(folder)
@@ -95,7 +99,7 @@ def reload_model(
     code: ModelOptions = _NO_OPTIONS,
     progress: Progress = silent,
 ) -> LoadedModel:
-    """Read a bundle's model again, with the flags that it was compiled with.
+    """Load the bundle's own model, or `model`, with the flags that it was compiled with.
 
     `folder` is a `snapshot`, so its files have been checked.
     """
@@ -105,6 +109,6 @@ def reload_model(
     options = provenance.options_for_other_file(manifest, code) if model else provenance.options
     if model and is_model_folder(model):
         options = replace(options, capacity=manifest.capacity)
-    if not has_signatures(model):  # An ONNX model is that one entry point already.
+    if not has_signatures(model):  # An ONNX model holds only the chosen signature.
         options = replace(options, signature=None)
     return load_and_normalize(model or kept, None, options, progress)

@@ -1,4 +1,8 @@
-"""`--shape` is in the model's own order. With `--layout`, the bundle's is taken if only it fits."""
+"""Accepts a 4-D `--shape` in either axis order when `--layout nhwc` is given.
+
+A shape is first taken in the model's own order. If the model doesn't load that way, shapes are
+tried as channels-last, the order of the bundle's inputs.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,6 +22,7 @@ _MAX_ATTEMPTS = 8
 def load_trying_both_layouts(
     read: Callable[[ModelOptions], AnalyzedModel], options: ModelOptions
 ) -> AnalyzedModel:
+    """Return the first attempt that works, or else the one with the fewest blockers."""
     errors, blocked = [], []
     for names in islice(_choices(options), _MAX_ATTEMPTS):
         try:
@@ -35,7 +40,7 @@ def load_trying_both_layouts(
 
 
 def _choices(options: ModelOptions) -> Iterator[tuple[str, ...]]:
-    """The sets of shapes that may have been given channels-last, starting with none."""
+    """Yield each set of inputs whose shapes may be channels-last, starting with the empty set."""
     shapes = options.shapes if options.layout else {}
     names = [name for name, shape in shapes.items() if len(shape.dims) == len(TO_CHANNELS_FIRST)]
     for count in range(len(names) + 1):

@@ -1,7 +1,8 @@
-"""Runs the original model on a longer sequence, to settle what its graph can't show.
+"""Tests whether a recurrent model can be streamed, by running the original on a longer sequence.
 
-An export for one length can hide the time axis, or bake the length in as a plain number. So the
-graph can be wrong either way about whether steps equal one long run.
+The state should be carried between calls only if consecutive steps then equal one long run. An
+export for one length can hide the time axis, or bake the length in as a constant, so the graph can
+mislead in both directions. This runs right after normalizing, and corrects its decision.
 """
 
 import itertools
@@ -32,7 +33,7 @@ _Axes = Mapping[str, int]
 def with_time_axis_measured(
     loaded: LoadedModel, normalize: Callable[[ModelOptions], Network]
 ) -> LoadedModel:
-    """The subject, normalized again if running the original overturns what the graph showed."""
+    """Return the model, normalized again if running the original contradicts the graph."""
     options, network = loaded.options, loaded.network
     if options.time_axes is not None:
         return loaded
@@ -46,12 +47,12 @@ def with_time_axis_measured(
 
 
 def _steps_differ_from_long_run(loaded: LoadedModel) -> bool:
-    """Whether the original takes the steps joined, and clearly gives something else."""
+    """Whether the original accepts the joined steps, and clearly gives a different result."""
     axes = loaded.network.stream_axes
     original, steps = original_reference(loaded).run, _draw_steps(loaded, axes)
     try:
         expected = split_long_run(original(join_steps(steps, axes)), _STEPS, loaded, axes)
-        # One call shows how far rounding alone parts the two.
+        # A single call measures the error that rounding alone causes.
         rounding = _error_of_steps(loaded, steps[:1], [original({**loaded.resets, **steps[0]})])
         return _error_of_steps(loaded, steps, expected) > _MARGIN * max(TOLERANCE, 10 * rounding)
     except RunError:
@@ -61,7 +62,7 @@ def _steps_differ_from_long_run(loaded: LoadedModel) -> bool:
 def _search_state_to_lift(
     loaded: LoadedModel, normalize: Callable[[ModelOptions], Network]
 ) -> LoadedModel | None:
-    """The subject with some layers' state lifted, if exactly one choice matches a long run."""
+    """Lift the state of some recurrent layers, if exactly one choice of them matches a long run."""
     lengths = loaded.network.unlifted_layers
     alike = (tuple(k for k in lengths if lengths[k] == length) for length in lengths.values())
     choices = dict.fromkeys([tuple(lengths), *alike, *((name,) for name in lengths)])
@@ -74,7 +75,7 @@ def _search_state_to_lift(
                 if _error_of_steps(lifted, steps, expected) <= TOLERANCE:
                     found.setdefault(layers, lifted)
                     break
-    # A recurrent layer that sees one position a call is only of use if it runs along time.
+    # Prefer a layer that sees one position per call, which is useless unless it runs along time.
     single = [lifted for layers, lifted in found.items() if lengths[layers[0]] == 1]
     best = single or list(found.values())
     return best[0] if len(best) == 1 else None
@@ -83,8 +84,10 @@ def _search_state_to_lift(
 def _causal_long_runs(
     loaded: LoadedModel,
 ) -> Iterator[tuple[_Axes, Sequence[Arrays], Sequence[Arrays]]]:
-    """Each way to join the inputs under which later steps depend on earlier ones, and not the
-    reverse: the axes, the steps' inputs, and their shares of the long run's outputs."""
+    """Find the time axes along which later steps depend on earlier ones, and not the reverse.
+
+    Each result holds the axes, each step's inputs, and each step's slice of the long run's outputs.
+    """
     try:
         is_framework = loaded.source.run_original is not None
         original = (original_reference if is_framework else any_length_reference)(loaded).run
@@ -104,7 +107,7 @@ def _causal_long_runs(
 
 
 def _input_axes(loaded: LoadedModel) -> Iterator[_Axes]:
-    """Guesses at the time axis: one axis of an input, and those of its size in the others."""
+    """Yield guesses at the time axis: one axis of an input, and those of its size in the others."""
     shapes = {name: shape for name, (_, shape) in loaded.inputs.items()}
     for size in sorted({size for shape in shapes.values() for size in shape}):
         candidates = [
@@ -117,6 +120,7 @@ def _input_axes(loaded: LoadedModel) -> Iterator[_Axes]:
 
 
 def _output_axes(loaded: LoadedModel, whole: Arrays) -> dict[str, int]:
+    """Find each output's time axis, which is the one that grew in the long run."""
     return {
         name: axis
         for name, (_, shape) in loaded.outputs.items()
@@ -126,7 +130,7 @@ def _output_axes(loaded: LoadedModel, whole: Arrays) -> dict[str, int]:
 
 
 def _draw_steps(loaded: LoadedModel, axes: _Axes) -> list[Arrays]:
-    """Inputs without a time axis hold for the whole run."""
+    """Draw random inputs for a few steps. An input without a time axis is the same in all."""
     steps = [sample.arrays for sample in Sampler(loaded).samples(_STEPS, in_a_row=_STEPS)]
     steady = {name: array for name, array in steps[0].items() if name not in axes}
     return [{**loaded.resets, **step, **steady} for step in steps]
@@ -135,6 +139,7 @@ def _draw_steps(loaded: LoadedModel, axes: _Axes) -> list[Arrays]:
 def _error_of_steps(
     loaded: LoadedModel, steps: Sequence[Arrays], expected: Sequence[Arrays]
 ) -> float:
+    """Run the network step by step, carrying its state, and return the largest error."""
     session = open_network(loaded.network)
     state, errors = loaded.resets, []
     for inputs, wanted in zip(steps, expected, strict=True):

@@ -1,4 +1,7 @@
-"""The CPUs that a bundle can be built for. A new target is a new row in `table.py`."""
+"""The CPUs that a bundle can be built for, and the tool chain that builds for them.
+
+This module looks targets up by name. To add one, add a row to `table.py`.
+"""
 
 from dataclasses import replace
 
@@ -9,7 +12,7 @@ from glowbridge.targets.target import Target
 
 __all__ = ["FLOAT_ABIS", "TARGETS", "Target", "portable_target", "resolve_target", "runs_here"]
 
-# Each CPU's rows by float ABI, and its default row.
+# FLOAT_ABIS holds each CPU's targets by float ABI, and TARGETS holds its default one.
 FLOAT_ABIS: dict[str, dict[str, Target]] = {
     cpu.name: {row.float_abi: row for row in ROWS if row.name == cpu.name} for cpu in ROWS
 }
@@ -29,14 +32,14 @@ def runs_here(target: Target) -> bool:
 
 
 def portable_target() -> Target:
-    """The kernels' scalar form, which assumes no CPU. It is verified as this machine's baseline."""
+    """Return the target of `--emit-source`: scalar kernels, verified on this machine's baseline."""
     machine = resolve_target("host").machine
     baseline = next(t for t in TARGETS.values() if t.machine == machine and runs_here(t))
     return replace(baseline, lanes=1, vectors=None, dot="scalar")
 
 
 def resolve_target(name: str, float_abi: str | None = None) -> Target:
-    """The row called `name`; `host` is the widest one that this machine runs."""
+    """Look up a target. `host` is the one with the widest vectors that this machine runs."""
     choices = ", ".join(TARGETS)
     if name == "host":
         runnable = [target.name for target in TARGETS.values() if runs_here(target)]

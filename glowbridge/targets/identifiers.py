@@ -1,4 +1,8 @@
-"""The bundle's name, which is at once a C function, a header, a CMake target and a module."""
+"""Makes a valid bundle name from any text.
+
+The name is used as a C function, a header, a CMake target and a Python module, so it must be valid
+and free in all of those.
+"""
 
 import hashlib
 import keyword
@@ -17,16 +21,16 @@ _CMAKE = """
 """
 _PYTHON_TYPES = "digit sdigit twodigits stwodigits getter setter destructor inquiry"
 _TAKEN = frozenset(f"{_OWN} {_LINKER} {_CMAKE} {_PYTHON_TYPES}".split())
-# File names and macro prefixes, which clash in either case.
+# These are file names and macro prefixes, so they clash in upper and lower case alike.
 _TAKEN_IN_ANY_CASE = re.compile(
     r"glow|python|frameobject|pythread|cxxabi|con|prn|aux|nul|(com|lpt)\d", re.IGNORECASE
 )
-# Whole families of names, which no suffix can leave.
+# A name that starts like this needs a prefix, since no suffix would make it usable.
 _TAKEN_PREFIX = re.compile(r"\d|Py[A-Z_]|(?i:glowbridge(_|$))")
 
 
 def bundle_name(text: str) -> str:
-    """A C identifier like `text` that clashes with nothing; `text` itself if it is one."""
+    """Return a C identifier like `text` that clashes with nothing. A usable `text` is unchanged."""
     letters = "".join(
         c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
     )
@@ -40,7 +44,7 @@ def bundle_name(text: str) -> str:
 
 
 def glow_identifier(name: str) -> str:
-    """`name` as Glow makes an identifier of it."""
+    """Turn `name` into a C identifier by Glow's rule."""
     spelling = re.sub(rb"\W", b"_", name.encode()).decode()
     return spelling if re.match(r"\D", spelling) else f"A{spelling}"
 

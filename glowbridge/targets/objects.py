@@ -1,4 +1,4 @@
-"""Measures and finishes an object, in any of the targets' formats."""
+"""Measures the code in an ELF, COFF, Mach-O or WebAssembly object, and patches bare-metal ones."""
 
 import io
 import struct
@@ -11,16 +11,17 @@ from glowbridge.targets import Target
 
 
 def code_size(object_code: bytes) -> int:
-    """The bytes that a linker takes from it: code and tables, not symbols or relocations."""
+    """Return the bytes that a linker keeps: code and tables, but not symbols or relocations."""
     readers = {b"\x7fELF": _elf, b"\xcf\xfa\xed\xfe": _mach_o, b"\0asm": _wasm}
-    return sum(readers.get(object_code[:4], _coff)(object_code))  # COFF has no magic number
+    return sum(readers.get(object_code[:4], _coff)(object_code))  # COFF has no magic number.
 
 
 def without_gnu_stack_note(object_code: bytes, target: Target) -> bytes:
-    """LLVM marks every ELF object's stack as not executable, and has no flag against that.
+    """Remove the non-executable-stack note from a bare-metal object.
 
-    No bare-metal library is so marked, and GNU's linker warns of the mix. The mark is the name of
-    an empty section, so another name of the same length removes it.
+    LLVM adds it to every ELF object and has no flag against that. Bare-metal libraries lack it, and
+    GNU's linker warns about the mix. The note is only the name of an empty section, so a different
+    name of the same length removes it.
     """
     if target.position_independent:
         return object_code
@@ -59,7 +60,7 @@ def _wasm(code: bytes) -> Iterator[int]:
     stream = io.BytesIO(code[8:])
     while kind := stream.read(1):
         size, shift, byte = 0, 0, 0x80
-        while byte & 0x80:  # LEB128
+        while byte & 0x80:  # The size is a LEB128 number.
             (byte,) = stream.read(1)
             size, shift = size | (byte & 0x7F) << shift, shift + 7
         if kind[0] in (code_section, data_section):

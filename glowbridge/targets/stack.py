@@ -1,4 +1,7 @@
-"""A static bound on the stack, from the frame sizes and calls that an ELF object records."""
+"""Computes a static bound on stack use from an ELF object's frame sizes and call graph.
+
+The bound and the object's library calls go into the manifest.
+"""
 
 import io
 import re
@@ -14,13 +17,13 @@ from elftools.elf.sections import Symbol, SymbolTableSection
 from glowbridge.targets import Target
 
 # The firmware's own libraries supply these, so their frames are allowances and not measurements.
-HELPER_ALLOWANCE = 192  # soft float, division, memcpy and the like
-MATHS_ALLOWANCE = 1024  # sinf, for one, keeps large tables on the stack to reduce its argument
+HELPER_ALLOWANCE = 192  # This covers soft float, division, memcpy and the like.
+MATHS_ALLOWANCE = 1024  # For example, sinf keeps large tables on the stack for range reduction.
 _HELPER = re.compile(r"_.*|mem.*|(sqrt|floor|ceil|trunc|round|rint|nearbyint)f?")
 
 
 def library_calls(object_code: bytes, target: Target) -> tuple[str, ...] | None:
-    """The symbols that the object leaves to the linker; None where they aren't read."""
+    """List the object's undefined symbols. Return None for formats other than ELF."""
     if target.object_format != "ELF":
         return None
     symbols = _symbols(ELFFile(io.BytesIO(object_code)))
@@ -28,9 +31,9 @@ def library_calls(object_code: bytes, target: Target) -> tuple[str, ...] | None:
 
 
 def stack_bound(object_code: bytes, entry: str, target: Target) -> int | None:
-    """The most that a call of `entry` can take; None if a frame on the way has no known size.
+    """Return the most stack that `entry` can use, or None if a frame is unknown or calls recurse.
 
-    Each function has a section of its own, so each call is a relocation between two of them.
+    Each function has its own section, so each call is a relocation between two sections.
     """
     if target.frame_slack is None:
         return None
@@ -46,7 +49,7 @@ def stack_bound(object_code: bytes, entry: str, target: Target) -> int | None:
         return None
 
     callees: dict[int, set[int]] = {function: set() for function in functions}
-    deepest = dict.fromkeys(functions, 0)  # below each function's own frame
+    deepest = dict.fromkeys(functions, 0)  # The largest allowance of each one's library calls.
     for caller, reference in _references(elf, functions):
         symbol = symbols[reference["r_info_sym"]]
         place = symbol["st_shndx"]
@@ -75,16 +78,21 @@ def _symbols(elf: ELFFile) -> list[Symbol]:
 
 
 def _frames(elf: ELFFile) -> Iterator[tuple[int, int]]:
-    """A `.stack_sizes` section is linked to its function's, and holds an address and a LEB128."""
+    """Yield each function's section index and frame size.
+
+    A `.stack_sizes` section links to its function's section, and holds an address and a LEB128
+    size.
+    """
     for section in elf.iter_sections():
         if section.name == ".stack_sizes":
             digits = section.data()[elf.elfclass // 8 :]
-            if all(byte & 0x80 for byte in digits[:-1]):  # or it describes several functions
+            if all(byte & 0x80 for byte in digits[:-1]):  # Otherwise it covers several functions.
                 size = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(digits))
                 yield section["sh_link"], size
 
 
 def _references(elf: ELFFile, functions: set[int]) -> Iterator[tuple[int, Container]]:
+    """Yield each relocation in a function, with that function's section index."""
     for section in elf.iter_sections():
         if isinstance(section, RelocationSection) and section["sh_info"] in functions:
             for relocation in section.iter_relocations():

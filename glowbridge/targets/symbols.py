@@ -12,12 +12,13 @@ from elftools.elf.sections import SymbolTableSection
 
 ID_LENGTH = 12
 _INFIX = "_from_compile_"
-# The id is a hash of the object, so back ends write this in its place.
+# The id is a hash of the object, so back ends write this placeholder and it is filled in later.
 _PLACEHOLDER = "0" * ID_LENGTH
 _STV_DEFAULT, _STV_HIDDEN, _VISIBILITY_MASK = 0, 2, 3
 
 
 def versioned(symbol: str, compile_id: str = _PLACEHOLDER) -> str:
+    """Return the symbol's second name, which ends in the compile id."""
     return f"{symbol}{_INFIX}{compile_id}"
 
 
@@ -29,7 +30,7 @@ def with_compile_id(contents: bytes, compile_id: str) -> bytes:
 def with_visibility(elf_object: bytes, *, hidden: bool) -> bytes:
     """Hide or export every global symbol that the object defines, and export those it uses."""
     elf, changed = ELFFile(io.BytesIO(elf_object)), bytearray(elf_object)
-    st_other = 5 if elf.elfclass == 64 else 13  # where a symbol's entry holds its visibility
+    st_other = 5 if elf.elfclass == 64 else 13  # The offset of a symbol's visibility field.
     for table in (s for s in elf.iter_sections() if isinstance(s, SymbolTableSection)):
         for index in range(table["sh_info"], table.num_symbols()):  # Local symbols come first.
             is_defined = table.get_symbol(index)["st_shndx"] != "SHN_UNDEF"

@@ -1,4 +1,7 @@
-"""The rows. A CPU has one for each float ABI that it takes, and the first is its default."""
+"""The table of supported CPUs, with their compiler flags, vector widths and emulators.
+
+A CPU has one row for each float ABI that it supports, and the first is its default.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +17,7 @@ from glowbridge.targets.target import (
     Target,
 )
 
-# Emulated seconds for a million multiply-adds.
+# These are the rough seconds that an emulator takes for a million multiply-adds.
 _SOFT_FLOAT, _HARD_FLOAT, _COMPILED = 2.0, 0.1, 0.002
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -93,8 +96,8 @@ _RV64GCV = Target(
     "riscv64",
     "riscv64-linux-gnu",
     ("-march=rv64gcv", "-mabi=lp64d"),
-    lanes=4,  # the least that V guarantees, so the code runs at any vector length
-    registers=31,  # v0 holds masks
+    lanes=4,  # The V extension guarantees this many, so the code runs at any vector length.
+    registers=31,  # The register v0 holds masks.
     glow_flags=("-mcpu=generic-rv64", "-mattr=+m,+a,+f,+d,+c", "-mabi=lp64d"),
     vectors="RVV",
     emulation=Emulation("qemu-riscv64", "rv64,v=true,vlen=128", _RV64_HELPERS, _HARD_FLOAT),
@@ -106,7 +109,7 @@ _WASM32 = Target(
     "wasm32-unknown-unknown",
     ("-msimd128",),
     lanes=4,
-    registers=16,  # of the narrowest machine that an engine compiles it for
+    registers=16,  # This suits the CPU with the fewest registers that an engine may compile for.
     glow_flags=("-mcpu=generic", "-mattr=+simd128"),
     vectors="SIMD128",
     dot="simd128",
@@ -120,6 +123,8 @@ _THUMB_HARD = Helpers("thumb", "cortex_m4+vfp4d16sp", "eabihf")
 
 
 class _Vectors(TypedDict):
+    """The fields of `Target` that change when a 32-bit Arm CPU uses its vector unit."""
+
     vectors: str
     dot: Dot
     registers: int
@@ -143,7 +148,7 @@ def _thumb(
     emulator: Emulator = "unicorn",
     bare_metal: bool = True,
 ) -> Iterator[Target]:
-    """A 32-bit Arm CPU. `fpu` holds flags, and `dot` is for when vectors are not used."""
+    """Yield a 32-bit Arm CPU's rows. `fpu` holds compiler flags; `dot` applies without vectors."""
     abis: tuple[FloatAbi, ...] = ("soft",) if fpu is None else ("hard", "softfp", "soft")
     for abi in abis:
         hard, soft = abi == "hard", abi == "soft"
@@ -152,7 +157,7 @@ def _thumb(
         row = Target(
             cpu,
             "arm",
-            # In four parts, or Glow misreads it and leaves the EABI.
+            # The triple needs all four parts, or Glow misreads it and doesn't use the EABI.
             f"{architecture}-unknown-{system}{'hf' if hard else ''}",
             # GNU's linker warns of objects whose enums are not of its bare-metal size.
             (*flags, "-fshort-enums") if bare_metal else flags,
@@ -217,12 +222,13 @@ def _with_vnni(like: Target, feature: str, dot: Dot) -> Target:
 
 
 def _desktop(like: Target, name: str, triple: str, object_format: ObjectFormat) -> Target:
+    """Derive a Windows or macOS row, which can be built here but not run."""
     return replace(
         like,
         name=name,
         triple=triple,
         object_format=object_format,
-        position_independent=object_format != "COFF",  # which has no such mode, and needs none
+        position_independent=object_format != "COFF",  # COFF has no such mode, and needs none.
         frame_slack=None,
         native=False,
         emulation=None,
@@ -231,7 +237,7 @@ def _desktop(like: Target, name: str, triple: str, object_format: ObjectFormat) 
 
 _SINGLE_V5 = ("-mfpu=fpv5-sp-d16",)
 
-# Among the native rows of a machine, narrowest first.
+# A machine's native rows go from narrow to wide vectors, since `host` picks the last that runs.
 ROWS = (
     *_thumb("cortex-m0plus", "thumbv6m", None, dot="thumb", emulated="CORTEX_M0"),
     *_thumb("cortex-m4", "thumbv7em", ("-mfpu=fpv4-sp-d16",), emulated="CORTEX_M4"),

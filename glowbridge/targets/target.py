@@ -1,4 +1,4 @@
-"""What the rest of the package knows of a CPU."""
+"""`Target`, the record of everything that the compiler and the emulators know about a CPU."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,38 +25,42 @@ Dot = Literal[
 
 @dataclass(frozen=True)
 class Helpers:
-    """How `ziglang` builds the compiler's helpers and the maths library for an emulator."""
+    """Zig's name for a CPU, used to build compiler-rt and the maths library for its emulator."""
 
     arch: str
     cpu: str
-    abi: str = ""  # what follows "musl" in a Linux triple
+    abi: str = ""  # The suffix after "musl" in a Linux triple, such as "eabihf".
     system: str = "linux"
 
 
 @dataclass(frozen=True)
 class Emulation:
+    """How to run a target's code on another machine."""
+
     emulator: Emulator
-    cpu: str  # or board, in the emulator's words
+    cpu: str  # The emulator's name for the CPU or the board.
     helpers: Helpers
-    seconds: float  # roughly, for a million multiply-adds; it scales the verifier's budget
+    seconds: float  # The rough time of a million multiply-adds. It scales the verifier's budget.
 
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU with one float ABI and object format. `table.py` lists them all."""
+
     name: str
-    machine: str  # the instruction set; for a native row, `platform.machine()` on Linux
+    machine: str  # The instruction set. For a native row, it is `platform.machine()` on Linux.
     triple: str
-    flags: tuple[str, ...]  # for Clang and GCC alike
-    lanes: int  # floats in a vector register; 1 selects the kernels' scalar form
-    registers: int  # that hold floats or vectors
-    features: tuple[str, ...] = ()  # what an x86 CPU needs beyond the baseline
-    cache_bytes: int = 512 << 10  # the second-level cache that blocking assumes
-    glow_flags: tuple[str, ...] = ("-mcpu=generic",)  # for Glow, beside the triple and features
-    vectors: str | None = None  # the name of the vector instructions that kernels use
-    dot: Dot = "scalar"  # the instructions that sum products of 8-bit integers
-    spare_registers: int = 0  # that a float tile leaves to the compiler, which otherwise spills
-    size_tile: tuple[int, int] = (4, 2)  # rows and vectors, when optimizing for size
-    optimize: Optimize = "speed"  # the default
+    flags: tuple[str, ...]  # Compiler flags that both Clang and GCC accept.
+    lanes: int  # The floats in a vector register. 1 selects the scalar kernels.
+    registers: int  # The number of float or vector registers.
+    features: tuple[str, ...] = ()  # The features that an x86 CPU needs beyond the baseline.
+    cache_bytes: int = 512 << 10  # The L2 cache size that cache blocking assumes.
+    glow_flags: tuple[str, ...] = ("-mcpu=generic",)  # Glow also gets the triple and features.
+    vectors: str | None = None  # The name of the SIMD extension that kernels use.
+    dot: Dot = "scalar"  # The instructions that compute int8 dot products.
+    spare_registers: int = 0  # A float tile leaves these free, or the compiler would spill.
+    size_tile: tuple[int, int] = (4, 2)  # A tile's rows and vectors, under `--optimize size`.
+    optimize: Optimize = "speed"  # The default of `--optimize`.
     float_abi: FloatAbi = "hard"
     object_format: ObjectFormat = "ELF"
     position_independent: bool = True
@@ -64,5 +68,5 @@ class Target:
     # address, realignment, a red zone, what a kernel's assembly pushes. None where the compiler
     # reports no whole frames.
     frame_slack: int | None = None
-    native: bool = False  # whether Linux on `machine` runs it, given its `features`
+    native: bool = False  # Whether Linux on `machine` runs it, if the CPU has its `features`.
     emulation: Emulation | None = None

@@ -1,4 +1,4 @@
-"""Runs the C++ compiler: the `ziglang` package's Clang, or the user's `--cc`."""
+"""Runs the C++ compiler and the linker: the `ziglang` package's Clang and LLD, or `--cc`."""
 
 import shlex
 import subprocess
@@ -14,10 +14,10 @@ from glowbridge.targets import Target
 ZIG = str(Path(ziglang.__file__).with_name("zig"))
 ZIG_LIB = Path(ziglang.__file__).with_name("lib")
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the C++ inside the package; a checkout has it beside.
+# A wheel has the C++ sources inside the package, and a checkout has them next to it.
 CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent / "cpp"
 
-KERNELS_HEADER = "glowbridge_kernels.hpp"  # all the kernels, as generated source includes them
+KERNELS_HEADER = "glowbridge_kernels.hpp"  # Generated source includes all the kernels by this name.
 OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
 
 _FREESTANDING = (
@@ -29,7 +29,7 @@ _FREESTANDING = (
     "-fno-asynchronous-unwind-tables",
     "-fno-math-errno",
 )
-# What the stack bound is read from: a section for each function, and its frame's size.
+# `stack.py` needs these flags, which give each function a section and record its frame's size.
 _RECORD_FRAMES = ("-ffunction-sections", "-fno-unique-section-names", "-fstack-size-section")
 
 
@@ -58,7 +58,7 @@ def run_tool(command: Sequence[str | Path], purpose: str, folder: Path | None = 
 
 def _compiler(target: Target, cc: str | None) -> list[str]:
     if cc is None:
-        # Only within one expression, so that each ONNX operator still rounds its own result.
+        # Fuse multiply-adds only within an expression, so each ONNX operator rounds its own result.
         contraction = "-ffp-contract=on"
         headers = ["-nostdinc", "-isystem", str(ZIG_LIB / "include")]
         frames = () if target.frame_slack is None else _RECORD_FRAMES

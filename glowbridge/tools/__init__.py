@@ -1,1 +1,1 @@
-"""The commands that look at a model or a bundle, and compile nothing for the user."""
+"""The commands that examine a model or a bundle without writing one: `bench` and `inspect`."""

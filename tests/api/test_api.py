@@ -1,3 +1,5 @@
+"""Tests `glowbridge.compile` and `glowbridge.load`."""
+
 import gc
 import logging
 import subprocess

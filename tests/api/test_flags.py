@@ -1,3 +1,5 @@
+"""Tests the parsing of options."""
+
 import inspect
 import json
 

@@ -1,3 +1,5 @@
+"""Tests compiling PyTorch models through the Python API."""
+
 import numpy as np
 import pytest
 from support.faults import plant, wrong_weight

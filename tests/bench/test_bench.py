@@ -1,3 +1,5 @@
+"""Tests `glowbridge bench`: its report, its peers and its counts of work."""
+
 import json
 import os
 import sys

@@ -1,3 +1,5 @@
+"""Tests writing, replacing and checking the files in a bundle's folder."""
+
 import errno
 import itertools
 import shutil

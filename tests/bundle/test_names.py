@@ -1,3 +1,5 @@
+"""A bundle's name is a valid identifier that clashes with nothing in C, C++, CMake or Python."""
+
 import random
 import re
 

@@ -1,3 +1,5 @@
+"""Tests the commands' output, errors and exit statuses."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Tests how `glowbridge model-compiler` reads Glow's flags."""
+
 import pytest
 
 from glowbridge.cli.glow_compatible.arguments import parse_arguments

@@ -1,3 +1,5 @@
+"""Tests the report of `glowbridge inspect`."""
+
 import json
 
 import onnx

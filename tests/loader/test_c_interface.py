@@ -1,3 +1,5 @@
+"""Tests the generated C interface."""
+
 import re
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Builds C, C++ and Python programs with the CMake files that a bundle brings."""
+
 import sys
 
 import numpy as np

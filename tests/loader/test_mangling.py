@@ -1,3 +1,5 @@
+"""Tensor names of any text become valid, distinct C and C++ identifiers."""
+
 import random
 import re
 

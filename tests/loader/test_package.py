@@ -1,4 +1,4 @@
-"""The installed CMake package."""
+"""Tests the installed CMake package, which provides `glowbridge_add_bundle`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`--emit-source`."""
+"""Tests the portable C++ that `--emit-source` writes in place of an object."""
 
 import re
 

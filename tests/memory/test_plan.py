@@ -1,4 +1,4 @@
-"""The plan in the manifest, and what is made of it."""
+"""Tests the manifest's memory plan, and the reports that are made from it."""
 
 import json
 import re

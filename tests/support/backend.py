@@ -1,4 +1,4 @@
-"""Many small cases in one graph, so that one run of the C++ compiler checks them all."""
+"""Helpers for back end tests. `Net` puts many cases in one graph, so one compile checks all."""
 
 import tempfile
 from dataclasses import replace

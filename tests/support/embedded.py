@@ -1,4 +1,4 @@
-"""Building for other CPUs, in tests."""
+"""Helpers for tests that build bundles for other CPUs and run them under emulators."""
 
 import pytest
 from support.backend import Net

@@ -1,4 +1,4 @@
-"""Building programs against the bundle in `out`, as the manual does."""
+"""Helpers for building C++ programs against a bundle in the folder `out`, as the manual does."""
 
 import shutil
 import subprocess

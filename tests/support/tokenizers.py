@@ -1,4 +1,4 @@
-"""Tokenizers trained on the spot with the library, and their compiled twins."""
+"""Trains small tokenizers with the `tokenizers` library, and compiles them for comparison."""
 
 from functools import cache
 

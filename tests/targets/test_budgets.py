@@ -1,3 +1,5 @@
+"""Tests a bundle's memory figures and the limits `--max-ram` and `--max-flash`."""
+
 import json
 
 import onnx

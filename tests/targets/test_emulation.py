@@ -1,3 +1,5 @@
+"""Tests running and verifying bundles for other CPUs under emulators."""
+
 import os
 import shutil
 

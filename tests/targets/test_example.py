@@ -1,3 +1,5 @@
+"""Builds and runs the keyword spotting firmware in `examples/`."""
+
 import os
 import sysconfig
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Tests the object files that are built for each target."""
+
 import json
 import re
 

@@ -1,4 +1,4 @@
-"""Turns a compiled object into a bundle's files: the header, the C++ loader and the manifest."""
+"""Generates a bundle's files from a back end's object: C header, C++ loader and manifest."""
 
 from glowbridge.bundle.loader.assembly import Extension, assemble, without_trial_object
 

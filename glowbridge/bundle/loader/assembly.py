@@ -1,4 +1,4 @@
-"""Gathers every file of a bundle."""
+"""Builds the manifest and collects every file of a bundle. This is the last stage of a compile."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ from glowbridge.targets.symbols import ID_LENGTH, with_compile_id
 
 _WEIGHTS_TEXT_LIMIT = 16 << 20
 
-# Completes a manifest, and gives the files that go with what it added.
+# A hook, used for tokenizers, that returns the manifest with more fields, and more files to write.
 Extension = Callable[[Manifest], tuple[Manifest, Mapping[str, bytes]]]
 
 
@@ -43,7 +43,7 @@ def assemble(
     notices: Sequence[str],
     extend: Extension | None = None,
 ) -> dict[str, bytes]:
-    """The bundle's files by name."""
+    """Return the contents of each of the bundle's files, by file name."""
     name = build.name
     constants, states = constant_region(compiled), tuple(state_pairs(compiled, network.states))
     inputs, outputs = _tensors(network.model.graph, compiled, name)
@@ -100,7 +100,7 @@ def assemble(
 def without_trial_object(
     manifest: Manifest, files: Mapping[str, bytes]
 ) -> tuple[Manifest, dict[str, bytes]]:
-    """A bundle of source is verified through the object compiled from it, and ships without."""
+    """Drop NAME.o from an `--emit-source` bundle. It was compiled only to verify the source."""
     if not manifest.emitted_source:
         return manifest, dict(files)
     code = f"{manifest.name}.o"
@@ -113,7 +113,7 @@ def without_trial_object(
 def _core_files(
     network: Network, compiled: Compiled, build: BuildOptions, manifest: Manifest, constants: bytes
 ) -> dict[str, bytes]:
-    """The object, the weights, and the sources that go with them."""
+    """Return the object, the weights, and the sources that go with them."""
     name, compile_id = manifest.name, str(manifest.compile_id)
     context = template_context(manifest, constants, compiled.state)
     context |= interface_context(network, manifest, build)
@@ -134,6 +134,7 @@ def _core_files(
 def _tensors(
     graph: ir.Graph, compiled: Compiled, bundle: str
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """Describe the inputs and the outputs, each with its offset and its C and C++ names."""
     # A graph may list one output twice.
     inputs, outputs = (
         {str(value.name): value for value in values} for values in (graph.inputs, graph.outputs)

@@ -1,4 +1,7 @@
-"""The constant region: a back end's weights, followed by the state's reset values."""
+"""Lays out the constant region, which holds the weights and then the state's reset values.
+
+It also writes that region as text, for NAME.weights.txt.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +21,7 @@ _CHECK = """\
 
 
 def region_size(used: int) -> int:
-    """Never zero, which no C array can be, and a multiple that `aligned_alloc` takes."""
+    """Round a size up, since a C array can't be empty and `aligned_alloc` needs a multiple."""
     return max(ALIGNMENT, aligned(used))
 
 
@@ -27,6 +30,7 @@ def constant_region(compiled: Compiled) -> bytes:
 
 
 def state_pairs(compiled: Compiled, states: Sequence[State]) -> Iterator[StatePair]:
+    """Yield the manifest's record of each state."""
     reset_values = compiled.state.reset_values if compiled.state else {}
     for state in states:
         value = reset_values.get(state.input)
@@ -43,9 +47,10 @@ def state_pairs(compiled: Compiled, states: Sequence[State]) -> Iterator[StatePa
 
 
 def as_array_contents(region: bytes, manifest: Manifest) -> bytes:
-    """The text that goes between a C array's braces: Glow's form, inside a check of the header.
+    """Format the region as a C array's initializer, in the form that Glow writes.
 
-    A truncated copy lacks the final `#endif`, so it doesn't compile either.
+    An `#if` around it rejects the header of another compile. A truncated copy lacks the final
+    `#endif`, so it doesn't compile either.
     """
     opening = _CHECK.format(name=manifest.name, compile_id=manifest.compile_id).encode()
     values = np.frombuffer(region, np.uint8)

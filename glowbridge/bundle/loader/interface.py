@@ -1,4 +1,8 @@
-"""The parts of Glow's C interface that only its own flags ask for."""
+"""Adds the optional parts of Glow's C interface, which `glowbridge model-compiler` can ask for.
+
+They are the run-time symbol table of `-bundle-api=dynamic`, and the entry point of
+`-onnx-export-rnn-states`, which updates the state in place.
+"""
 
 import tempfile
 from collections.abc import Mapping
@@ -18,12 +22,13 @@ _TEMPLATES = Path(__file__).parent / "templates" / "interface"
 
 
 def interface_context(network: Network, manifest: Manifest, build: BuildOptions) -> dict[str, Any]:
+    """Return the template variables that describe these optional parts."""
     states = _exported_states(network, manifest) if build.interface.carries_state else {}
     return {"interface": build.interface, "exported_states": states}
 
 
 def _exported_states(network: Network, manifest: Manifest) -> dict[str, Tensor]:
-    """Each recurrent layer's state, under the name that `-onnx-export-rnn-states` gives it."""
+    """Map the names that `-onnx-export-rnn-states` gives to recurrent states to their tensors."""
     carried = {state.input for state in manifest.states}
     tensors = {tensor.name: tensor for tensor in manifest.inputs if tensor.name in carried}
     names, blockers = {}, []
@@ -32,7 +37,7 @@ def _exported_states(network: Network, manifest: Manifest) -> dict[str, Tensor]:
             continue
         layer = Recurrence.of(node)
         starts = {"h": layer.initial_h} | ({"c": layer.initial_c} if layer.kind == "LSTM" else {})
-        # An unnamed layer has its output's name here, and its operator's before that in Glow.
+        # We name an unnamed layer after its output, and Glow puts the operator before that name.
         stem = f"{node.op_type}_{node.name}" if node.name == node.outputs[0].name else node.name
         found = {part: tensors.get(str(start and start.name)) for part, start in starts.items()}
         names.update({glow_identifier(f"{stem}.Y_{p}"): t for p, t in found.items() if t})

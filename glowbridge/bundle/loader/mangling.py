@@ -1,4 +1,4 @@
-"""How tensors' names, which can hold anything, are written in C and C++."""
+"""Turns tensor names, which can hold any text, into unique C macros and C++ member names."""
 
 import re
 from collections.abc import Sequence, Set
@@ -13,12 +13,12 @@ _FUNCTIONS = "run run_n step step_n reset check_state carry repeat_last"
 _OTHER_SYMBOLS = "config linked_weights bundle module"
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
 _MEMBERS |= {"ready_", "constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
-# The compiler's own names, and the macros of Glow's, our and Python's headers.
+# These prefixes belong to the compiler, and to the macros of Glow's, our and Python's headers.
 _TAKEN_PREFIX = re.compile(r"_[A-Z_]|GLOW(BRIDGE)?_|(Py|PY|PYBIND11|HAVE|SIZEOF)_")
 
 
 def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
-    """The header's macro for each tensor's offset."""
+    """Return the name of the header's macro for each tensor's offset."""
     prefix = f"{bundle.upper()}_"
     taken = keywords_and_macros() | _header_names(bundle)
     return _make_unique(
@@ -27,7 +27,7 @@ def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
 
 
 def quantization_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[str, str]]:
-    """The header's macros for each tensor's scale and zero point, should it have them."""
+    """Return the names of the macros for each tensor's scale and zero point, were it quantized."""
     offsets = macro_names(bundle, tensors)
     wanted = [
         f"{macro.rstrip('_')}_{part}" for macro in offsets for part in ("SCALE", "ZERO_POINT")
@@ -38,7 +38,7 @@ def quantization_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[
 
 
 def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
-    """The member of `Model` for each tensor."""
+    """Return the name of the `Model` member function for each tensor."""
     taken = keywords_and_macros() | _header_names(bundle)
     taken |= {*_MEMBERS, *macro_names(bundle, tensors)}
     taken |= {macro for pair in quantization_macro_names(bundle, tensors) for macro in pair}
@@ -48,7 +48,7 @@ def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
 
 
 def string_literal(text: str) -> str:
-    """`text` in quotes and plain ASCII, safe as a literal and in a `//` comment."""
+    """Quote `text` in plain ASCII, so that it is safe as a literal and in a `//` comment."""
     escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % found[0][0], text.encode())
     return f'"{escaped.decode()}"'
 
@@ -59,7 +59,10 @@ def _header_names(bundle: str) -> set[str]:
 
 
 def _make_unique(names: Sequence[tuple[str, str]], taken: Set[str]) -> list[str]:
-    """Settle (original, wanted) pairs. Unchanged names choose first; a loser gets a number."""
+    """Give each (original, wanted) pair a unique name that is not in `taken`.
+
+    A name that needed no mangling has first claim on its spelling. A duplicate gets a number.
+    """
     used = set(taken)
     settled: dict[int, str] = {}
     for index in sorted(range(len(names)), key=lambda index: names[index][0] != names[index][1]):

@@ -1,4 +1,4 @@
-"""Renders the header, the loader, its Python module and their CMake files."""
+"""Renders the Jinja templates: the C header, the C++ loader, its Python module and CMake files."""
 
 import math
 import zlib
@@ -39,6 +39,7 @@ _ENVIRONMENT.filters.update(
 def template_context(
     manifest: Manifest, constants: bytes, state: StateLayout | None
 ) -> dict[str, Any]:
+    """Return the templates' variables: the manifest's fields, and values derived from them."""
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     outputs = {tensor.name: tensor for tensor in manifest.outputs}
     target = TARGETS[manifest.target]
@@ -65,7 +66,7 @@ def render_header(context: Mapping[str, Any]) -> bytes:
 
 
 def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
-    """One file for each template, and a copy of each header that they include."""
+    """Render each template, and add a copy of each library header that they include."""
     sources = render_templates(_TEMPLATES, context)
     for header in sorted((CPP_ROOT / "include" / "glowbridge").glob("*.hpp")):
         sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n".encode() + header.read_bytes()
@@ -73,7 +74,7 @@ def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def render_templates(folder: Path, context: Mapping[str, Any]) -> dict[str, bytes]:
-    """A file for each template in `folder`, with the context's `name` in place of NAME."""
+    """Render each template in `folder`. NAME in a file's name becomes the bundle's name."""
     paths = sorted(folder.glob("*.j2"))
     return {path.stem.replace("NAME", context["name"]): _render(path, context) for path in paths}
 

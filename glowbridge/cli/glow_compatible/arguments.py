@@ -1,13 +1,17 @@
-"""Splits arguments as LLVM's tools do: one dash or two, and a value after `=` or a space."""
+"""Parses the arguments of `glowbridge model-compiler` as LLVM's tools do.
+
+A flag has one dash or two, and its value follows `=` or a space. A flag of Glow's that can't be
+honoured is refused, never ignored.
+"""
 
 from collections.abc import Sequence
 
 from glowbridge.core.errors import UsageError
 
-# Each flag's values, in the order given.
+# This maps each flag to its values, in the order given.
 Arguments = dict[str, list[str]]
 
-# The flags that can be honoured, with the form of the value; a switch has none.
+# These are the supported flags, each with the form of its value. A switch has None.
 _FLAGS: dict[str, str | None] = {
     "model": "MODEL",
     "emit-bundle": "DIR",
@@ -24,7 +28,7 @@ _FLAGS: dict[str, str | None] = {
     "mattr": "+FEATURE,-FEATURE",
     "mabi": "ABI",
     "float-abi": "default|soft|hard",
-    "no-verify": None,  # ours, since a failed verification names it
+    "no-verify": None,  # Glow lacks this one, but a failed verification suggests it.
     "verbose": None,
     "version": None,
     "help": None,
@@ -49,7 +53,7 @@ def usage() -> str:
 
 
 def parse_arguments(words: Sequence[str]) -> Arguments:
-    """A switch that is off is left out."""
+    """Return each flag's values. A switch has an empty list if it is on, and is absent if off."""
     arguments: Arguments = {}
     refused: list[str] = []
     pending = list(reversed(words))

@@ -1,4 +1,4 @@
-"""The command `model-compiler`, which takes Glow's flags in place of ours."""
+"""The `model-compiler` subcommand, which runs a normal compile from Glow's flags."""
 
 from importlib.metadata import version
 
@@ -8,7 +8,7 @@ from glowbridge.cli import reports
 from glowbridge.cli.terminal import print_line, progress_and_errors
 from glowbridge.core.errors import GlowbridgeError, ModelError, UsageError
 
-# Every word reaches the command as it was typed.
+# These settings make Typer pass every argument through unparsed.
 RAW_ARGUMENTS = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
 
 

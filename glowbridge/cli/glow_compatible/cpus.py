@@ -1,4 +1,7 @@
-"""Finds the target whose code runs on the CPU that Glow's flags describe, under the same ABI."""
+"""Maps Glow's LLVM flags (`-target`, `-mcpu`, `-mattr` and the ABI) to one of our targets.
+
+The target's code must run on the CPU that the flags describe, under the same ABI.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +11,7 @@ from glowbridge.core.errors import UsageError
 from glowbridge.targets import FLOAT_ABIS, TARGETS
 
 _FLAGS = ("target", "mcpu", "mattr", "mabi", "float-abi")
-# LLVM's names for CPUs that have no row of their own, under the row whose code they run.
+# For each target, these are LLVM's names for other CPUs that can run its code.
 _SUPERSETS = {
     "cortex-m0plus": "cortex-m0 cortex-m1 cortex-m3 cortex-m23",
     "cortex-a7": "cortex-a15 cortex-a17",
@@ -21,6 +24,7 @@ _ROWS = {cpu: row for row, cpus in _SUPERSETS.items() for cpu in cpus.split()}
 _BASELINES = {"x86_64": "x86-64", "aarch64": "aarch64", "wasm32": "wasm32"}
 _SYSTEMS = {"windows": "windows", "w64": "windows", "apple": "macos"}
 _NO_FPU = {"+soft-float", "-fpregs", "-vfp2sp"}
+# A target's code doesn't use these features anyway, so the flags may turn them off.
 _NEVER_USED = {"cortex-m7": {"-fp64"}}
 
 
@@ -40,7 +44,7 @@ class _Cpu:
 
 
 def choose_target(arguments: Arguments) -> tuple[str, str | None]:
-    """The values of `--target` and `--float-abi`."""
+    """Return the equivalent values of `--target` and `--float-abi`."""
     triple, name, features, abi, float_abi = (",".join(arguments.get(f, [])) for f in _FLAGS)
     cpu = _Cpu(triple, name, frozenset(filter(None, features.split(","))), abi, float_abi)
     if not (triple or features or abi) and name in ("", "native"):
@@ -56,6 +60,7 @@ def choose_target(arguments: Arguments) -> tuple[str, str | None]:
 
 
 def _by_name(cpu: _Cpu) -> tuple[str, str]:
+    """Choose the target and float ABI from `-mcpu`. An empty string means that none fits."""
     generic = cpu.name in ("", "generic")
     row = _BASELINES.get(cpu.machine, "") if generic else _ROWS.get(cpu.name, cpu.name)
     # A feature that is added may go unused; one that is taken away must not be used.
@@ -74,6 +79,8 @@ def _by_name(cpu: _Cpu) -> tuple[str, str]:
 
 
 def _riscv(cpu: _Cpu) -> tuple[str, str]:
+    """Choose the target and float ABI from the extensions in `-mattr`."""
+
     def has(extensions: str) -> bool:
         return all(f"+{letter}" in cpu.features for letter in extensions)
 

@@ -1,4 +1,4 @@
-"""Turns Glow's flags into glowbridge's, with Glow's defaults."""
+"""Translates the parsed flags of Glow's model-compiler into our options, with Glow's defaults."""
 
 import re
 from dataclasses import dataclass, replace
@@ -30,6 +30,8 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments for `compile_model`."""
+
     model: Path
     output: Path
     options: ModelOptions
@@ -66,7 +68,7 @@ def make_request(arguments: Arguments) -> Request:
 
 
 def with_glow_flag_hints(message: str) -> str:
-    """`message`, with the stand-in's spelling of each flag that it recommends."""
+    """Add to an error message the Glow spelling of each of our flags that it recommends."""
     hints = [
         f"\nHere {ours.strip()} is {glows}."
         for ours, glows in _SPELLINGS.items()
@@ -83,6 +85,7 @@ def _identifier(flag: str, text: str) -> str:
 
 
 def _shapes(inputs: list[str]) -> list[str]:
+    """Translate `-model-input` values into `--shape` values."""
     shapes = []
     for text in inputs:
         found = _INPUT.fullmatch(text)
@@ -97,6 +100,7 @@ def _shapes(inputs: list[str]) -> list[str]:
 
 
 def _sizes(definitions: list[str], model: Path) -> dict[str, str]:
+    """Translate `-onnx-define-symbol` values into `--dim` values."""
     sizes = {}
     for text in definitions:
         if not (found := _SYMBOL.fullmatch(text)):
@@ -104,7 +108,7 @@ def _sizes(definitions: list[str], model: Path) -> dict[str, str]:
         sizes[found["name"]] = found["size"]
     if not sizes:
         return {}
-    # Scripts also define the symbols of outputs, which follow from the inputs' here.
+    # Glow's users also define the outputs' symbols. Shape inference finds those, so drop them.
     inputs = load_model(model, None, ModelOptions()).proto.graph.input
     used = {dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim}
     return {name: size for name, size in sizes.items() if name in used}

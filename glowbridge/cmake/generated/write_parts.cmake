@@ -1,4 +1,7 @@
-# cmake -Dfolder=DIR -Dname=NAME -Dparts=model.o,model.cpp,... -P write_parts.cmake
+# Gives the files of a bundle that is compiled during the build the fixed names that its target
+# lists, since their real names aren't known while configuring.
+#
+#   cmake -Dfolder=DIR -Dname=NAME -Dparts=model.o,model.cpp,... -P write_parts.cmake
 #
 # Writes each file ROLE.ENDING into DIR/parts. It is a copy of the object, or a source that includes
 # the bundle's file with that ending. Where the bundle has no such file, the source is empty.

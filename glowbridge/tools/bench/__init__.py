@@ -1,4 +1,4 @@
-"""Times a bundle beside other ways of running its model."""
+"""`glowbridge bench`: times a bundle against other runtimes, its "peers", on the same model."""
 
 from glowbridge.tools.bench.driver import bench_folder
 

@@ -1,4 +1,4 @@
-"""One bundle against its peers, on one thread and the same input."""
+"""Times one bundle and its peers on one thread and the same input, and builds the report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,29 +27,31 @@ _REBUILT_DIFFERENTLY = (
 
 @dataclass(frozen=True)
 class BenchOptions:
-    """What to time beside the bundle and the runtimes that are installed."""
+    """What to time in addition to the bundle and the installed runtimes."""
 
-    other_bundles: Mapping[str, Bundle] = field(
-        default_factory=dict
-    )  # by the name of what made them
-    tflite: Path | None = None  # the same model for LiteRT
-    layers: BuildOptions | None = None  # how to build the model again, to time each layer
+    other_bundles: Mapping[str, Bundle] = field(default_factory=dict)  # Keyed by their compiler.
+    tflite: Path | None = None  # The same model, for LiteRT.
+    layers: BuildOptions | None = None  # With `--layers`, how to build the instrumented copy.
     notes: tuple[str, ...] = ()
 
 
 class PeerTime(BaseModel):
+    """One peer's result."""
+
     name: str
-    seconds: float  # of one call, without `overhead_seconds`
-    overhead_seconds: float  # of one call of an empty model
-    speedup: float  # above 1 where the bundle is faster
-    memory: Memory | None  # of a peer that is a bundle too
+    seconds: float  # The time of one call, less `overhead_seconds`.
+    overhead_seconds: float  # The time of one call of an empty model.
+    speedup: float  # It is above 1 if the bundle is faster.
+    memory: Memory | None  # It is set for a peer that is a bundle too.
 
 
 class Benchmark(BaseModel):
+    """The report of `bench`, which `--json` prints as it is."""
+
     name: str
     target: str
     turns: int
-    seconds: float  # of one call of the entry point
+    seconds: float  # The time of one call of the entry point.
     memory: Memory
     peers: tuple[PeerTime, ...]
     layers: Breakdown | None
@@ -97,7 +99,7 @@ def _time_of(peer: Peer, medians: Mapping[Timer, float], own: float) -> PeerTime
 def _prepare(
     bundle: Bundle, loaded: LoadedModel, options: BenchOptions
 ) -> tuple[BenchCase, list[Peer], list[str]]:
-    """Give the bundle and its peers the first sample that it and ONNX Runtime both take."""
+    """Set up the bundle and its peers with the first sample that it and ONNX Runtime accept."""
     for sample in Sampler(loaded).samples(PATTERN_COUNT):
         try:
             expected = bundle.run(sample.arrays)

@@ -1,4 +1,4 @@
-"""The job of `bench`."""
+"""The entry point of `bench`: opens a bundle and its model, and sets up what to compare it with."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ from glowbridge.verify import verify_bundle
 def bench_folder(
     folder: Path, progress: Progress = silent, *, layers: bool = False, tflite: Path | None = None
 ) -> Benchmark:
-    """Time a bundle beside its peers. Glow is one of them when the environment names it."""
+    """Time a bundle against its peers. Glow is one of them if GLOW_MODEL_COMPILER is set."""
     if tflite and not find_spec("ai_edge_litert"):
         raise UsageError("--tflite needs LiteRT; install it with: pip install 'glowbridge[bench]'")
     with snapshot(folder) as copy:
@@ -57,6 +57,7 @@ def _build_for_layers(manifest: Manifest) -> BuildOptions:
 def _build_with_glow(
     loaded: LoadedModel, like: Manifest, folder: Path, progress: Progress
 ) -> runtime.Bundle:
+    """Compile and verify the same model with the Glow back end, and load the result."""
     build = replace(build_options_of(like), optimize="speed", backend="glow")
     write_files(build_files(loaded, build, progress), folder)
     verification = verify_bundle(folder, loaded, progress=progress)

@@ -1,4 +1,4 @@
-"""Builds the C++ beside this file into libraries that this process calls."""
+"""Compiles the benchmark's C++ helpers into shared libraries, and loads them with ctypes."""
 
 import ctypes
 from pathlib import Path
@@ -12,7 +12,7 @@ from glowbridge.targets import Target, toolchain
 
 
 def load_library(source: str, target: Target, *flags: str, joined: bytes = b"") -> ctypes.CDLL:
-    """`joined` is an object to link with it."""
+    """Compile and load `source`, a file in this folder. `joined` is an object to link with it."""
     with TemporaryDirectory(prefix="glowbridge-") as scratch:
         own, other = Path(scratch, "bench.o"), Path(scratch, "other.o")
         toolchain.compile_object(Path(__file__).with_name(source), own, target, ["-O3", *flags])
@@ -22,5 +22,5 @@ def load_library(source: str, target: Target, *flags: str, joined: bytes = b"") 
 
 def aligned_bytes(size: int) -> Bytes:
     block = np.empty(size + ALIGNMENT, np.uint8)
-    block.fill(0)  # Pages that were never written would all be one page of the cache.
+    block.fill(0)  # Untouched pages would all map to one zero page, which stays in cache.
     return block[-block.ctypes.data % ALIGNMENT :][:size]

@@ -1,5 +1,5 @@
-// Loops that do nothing but multiply and add, or nothing but read: what no kernel can beat.
-// Each returns how much work it did.
+// Microbenchmarks of a core's peak float, int8 and read throughput, for `bench --layers`.
+// peaks.py compiles and times them. Each returns the multiply-adds or bytes of one repetition.
 
 #include "vector.hpp"
 
@@ -15,11 +15,11 @@ using gb::Bits;
 using gb::kLanes;
 using gb::Vec;
 
-// Enough independent sums to hide the latency, and few enough to stay in registers.
+// This many independent sums hide the latency, and still fit in registers.
 constexpr int kChains = GB_REGISTERS * 3 / 4;
 constexpr int kRounds = 1024;
 
-// The compiler has to compute `x`, and forgets what it holds.
+// An optimization barrier: the compiler must compute `x`, and then can't assume its value.
 template <class V>
 GB_INLINE void hide(V& x) {
 #if defined(__aarch64__)

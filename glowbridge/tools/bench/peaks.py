@@ -1,4 +1,4 @@
-"""This core's limits, measured with the target's instructions."""
+"""Measures this core's peak arithmetic and memory throughput with the loops in `peaks.cpp`."""
 
 import ctypes
 import time
@@ -8,11 +8,11 @@ from glowbridge.targets import Target
 from glowbridge.targets.toolchain import CPP_ROOT
 from glowbridge.tools.bench.native import aligned_bytes, load_library
 
-_SHORTEST_READ = 16 << 10  # within any first-level cache
+_SHORTEST_READ = 16 << 10  # This fits in any L1 cache.
 
 
 class Loop:
-    """A Timer for one of the loops, which does `work` multiply-adds, or reads that many bytes."""
+    """A Timer for one loop. Each repetition does `work` multiply-adds, or reads `work` bytes."""
 
     def __init__(self, function: Any, *arguments: object) -> None:
         function.restype = ctypes.c_double
@@ -26,6 +26,8 @@ class Loop:
 
 
 class PeakLoops:
+    """The loops, compiled with the target's instructions."""
+
     def __init__(self, target: Target) -> None:
         flags = [f"-DGB_LANES={target.lanes}", f"-DGB_REGISTERS={target.registers}"]
         self._library = load_library("peaks.cpp", target, f"-I{CPP_ROOT / 'kernels'}", *flags)
@@ -33,6 +35,6 @@ class PeakLoops:
         self.integers = Loop(self._library.repeat_int8)
 
     def read_loop(self, size: int) -> Loop:
-        """Reads that many bytes over and over, from whichever cache then holds them."""
+        """Return a loop that reads `size` bytes repeatedly, from whichever cache holds them."""
         data = aligned_bytes(max(size, _SHORTEST_READ))
         return Loop(self._library.repeat_read, data.ctypes, ctypes.c_size_t(data.size))

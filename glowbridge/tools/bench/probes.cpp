@@ -1,5 +1,5 @@
-// Runs a build that has probes between its calls, and records when each probe is reached.
-// GB_ENTRY is the build's entry point.
+// Runs an instrumented build for `bench --layers`, and records a timestamp at each probe between
+// its kernel calls. probes.py compiles this, with GB_ENTRY defined as the build's entry point.
 
 #include <stdint.h>
 
@@ -20,7 +20,7 @@ extern "C" __attribute__((noinline)) void glowbridge_probe() {
   *next_stamp++ = now.seconds * 1'000'000'000 + now.nanoseconds;
 }
 
-// Each run ends with two further stamps, with nothing between them.
+// Each run ends with two back-to-back timestamps, which measure the cost of a probe.
 extern "C" int glowbridge_record(int runs, int64_t* stamps, uint8_t* weights, uint8_t* io,
                                  uint8_t* work) {
   next_stamp = stamps;

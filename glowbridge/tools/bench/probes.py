@@ -1,4 +1,4 @@
-"""Times each kernel call in place, in a second build of the model that has probes between them."""
+"""Times each kernel call in context, in a second build that has timestamp probes between calls."""
 
 import numpy as np
 
@@ -12,11 +12,11 @@ from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.tools.bench.native import aligned_bytes, load_library
 
-_KEPT_RUNS = 64  # of each turn
+_KEPT_RUNS = 64  # Only the last runs of each turn are kept.
 
 
 class ProbedBuild:
-    """A Timer, which remembers what each of `calls` took."""
+    """A Timer for the instrumented build, which also records the time of each of its `calls`."""
 
     def __init__(
         self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
@@ -42,7 +42,7 @@ class ProbedBuild:
         return float(stamps[-1, -1] - stamps[0, 0]) / 1e9
 
     def median_seconds(self) -> list[float]:
-        """Of each call, without what a probe takes."""
+        """Return each call's median time, less the cost of a probe."""
         *calls, _, probe = np.median(np.concatenate(self._runs), axis=0).tolist()
         return [max(seconds - probe, 0) for seconds in calls]
 

@@ -1,4 +1,7 @@
-"""Where a bundle's time goes, and how far each part is from what this core can do."""
+"""Implements `bench --layers`: times each kernel call, and compares it with its roofline bound.
+
+The bound, which reports call the "floor", follows from this core's measured peak rates.
+"""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -19,39 +22,43 @@ _Limit = Literal["float arithmetic", "int8 arithmetic", "memory"]
 
 
 class Peaks(BaseModel):
-    """For each second."""
+    """This core's peak rates, per second."""
 
     float_multiply_adds: float
     int8_multiply_adds: float
-    weight_bytes: float  # from the cache that holds this model's weights
+    weight_bytes: float  # The bandwidth of the cache level that holds this model's weights.
 
 
 class RooflineBound(BaseModel):
-    """The time of the arithmetic at its peak, or of one pass over the memory if that is longer."""
+    """The least possible time: the arithmetic at peak rate, or one pass over memory if longer."""
 
     seconds: float
     bound_by: _Limit
     multiply_adds: int
-    weights: int  # bytes read
+    weights: int  # The bytes of weights that are read.
 
 
 class CallTime(BaseModel):
+    """One kernel call's measured time and its bound."""
+
     layers: tuple[str, ...]
     kernel: str
-    shape: tuple[int, ...] | None  # of its result
+    shape: tuple[int, ...] | None  # The shape of its result.
     seconds: float
-    share: float  # of all the calls' time
+    share: float  # Its fraction of all the calls' time.
     floor: RooflineBound
 
 
 class Breakdown(BaseModel):
+    """The per-layer part of the report."""
+
     peaks: Peaks
-    floor: RooflineBound  # of the model, whose memory is its weights alone
+    floor: RooflineBound  # For the whole model, counting only its weights as memory traffic.
     calls: tuple[CallTime, ...]
 
 
 class Profiler:
-    """Its `timers` take turns with the bundle, and `breakdown` then reads their medians."""
+    """The caller times its `timers` with the bundle, and passes the medians to `breakdown`."""
 
     def __init__(
         self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
@@ -83,7 +90,7 @@ class Profiler:
         return Breakdown(peaks=peaks, floor=_floor(self._work, peaks), calls=tuple(calls))
 
     def _seconds_to_read(self, sizes: set[int]) -> dict[int, float]:
-        """At the speed of the power of four below each size."""
+        """Estimate each size's read time from the bandwidth at the power of four below it."""
         buckets = {size: 4 ** (max(size.bit_length() - 1, 0) // 2) for size in sizes}
         loops: dict[int, Loop] = {
             bucket: self._peak_loops.read_loop(bucket) for bucket in buckets.values()

@@ -1,4 +1,8 @@
-"""Timing on a noisy machine: contenders take short turns, so that the noise falls on all alike."""
+"""Times several functions fairly on a noisy machine.
+
+They run interleaved, in short turns, so that noise affects all of them alike. Each one's result is
+the median over the turns.
+"""
 
 import statistics
 import time
@@ -6,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from glowbridge.core.progress import Progress, silent
 
-# Makes that many calls, and returns the seconds that they took.
+# A Timer makes the given number of calls, and returns the seconds that they took.
 Timer = Callable[[int], float]
 
 TURNS = 15
@@ -16,6 +20,8 @@ _SLOW_TURNS = range(0, TURNS, 3)
 
 
 def timer_of(call: Callable[[], object]) -> Timer:
+    """Wrap a Python function as a Timer."""
+
     def timer(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
@@ -28,14 +34,14 @@ def timer_of(call: Callable[[], object]) -> Timer:
 def median_seconds(
     timers: Iterable[Timer], progress: Progress = silent, turn_seconds: float = TURN_SECONDS
 ) -> dict[Timer, float]:
-    """For each timer, the median over the turns of the time of one call."""
+    """Return each timer's median time for one call."""
     estimates = {timer: _estimate(timer, turn_seconds) for timer in timers}
     times: dict[Timer, list[float]] = {timer: [] for timer in estimates}
     for turn in range(TURNS):
         progress(f"timing turn {turn + 1}/{TURNS}")
         for timer, estimate in estimates.items():
             if estimate < _SLOW_SECONDS:
-                timer(1)  # The previous contender has emptied the caches.
+                timer(1)  # This warms the caches after the previous timer.
             elif turn not in _SLOW_TURNS:
                 continue
             count = max(1, round(turn_seconds / estimate))
@@ -44,6 +50,7 @@ def median_seconds(
 
 
 def _estimate(timer: Timer, turn_seconds: float) -> float:
+    """Roughly time one call, to choose how many calls make a turn."""
     timer(2)  # First calls allocate, and fault pages in.
     count = 1
     while (seconds := timer(count)) < turn_seconds / 4:

@@ -1,4 +1,4 @@
-"""The work that can't be avoided: that of a whole model, and that of one kernel call."""
+"""Counts the multiply-adds and memory traffic of a model or a kernel call, for roofline bounds."""
 
 import math
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from glowbridge.graph.traits import Trait, has_trait
 class Workload:
     float_multiply_adds: int
     int8_multiply_adds: int
-    weights: int  # bytes read
-    tensors: int = 0  # other bytes read or written
+    weights: int  # The bytes of weights that are read.
+    tensors: int = 0  # The bytes of other tensors that are read or written.
 
 
 def model_workload(network: Network) -> Workload:
-    """As the graph states it. With a branch or loop, it depends on the data and none is counted."""
+    """Count the graph's work. With control flow it depends on the data, so none is counted."""
     if any(node.op_type in CONTROL_OPERATORS for node in network.model.graph):
         return Workload(0, 0, 0)
     floats = integers = 0
@@ -52,12 +52,13 @@ def _bytes_read(node: ir.Node, constant: ir.Value) -> int:
 
 
 def call_workload(call: Call) -> Workload:
+    """Count one kernel call's multiply-adds, and the bytes that its operands touch."""
     touched: dict[Buffer, int] = {}
     for view in set(call.views()):
         touched[view.buffer] = min(touched.get(view.buffer, 0) + view.footprint, view.buffer.size)
     sizes = {buffer: count * buffer.dtype.itemsize for buffer, count in touched.items()}
     weights = sum(size for buffer, size in sizes.items() if buffer.role == "constant")
-    # PMADDWD reads its bytes widened.
+    # int16 counts as int8, since kernels that use PMADDWD widen their int8 inputs first.
     in_int8 = any(b.role != "constant" and b.dtype in (INT8, UINT8, INT16) for b in sizes)
     floats, integers = (0, call.multiply_adds) if in_int8 else (call.multiply_adds, 0)
     return Workload(floats, integers, weights, sum(sizes.values()) - weights)

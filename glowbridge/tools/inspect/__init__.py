@@ -1,4 +1,4 @@
-"""What a model or a bundle holds, and everything that would block compiling it."""
+"""`glowbridge inspect`: reports what a model or a bundle holds, and what blocks compiling it."""
 
 from glowbridge.tools.inspect.driver import inspect_path
 from glowbridge.tools.inspect.summary import Inspection, describe_tensors

@@ -1,4 +1,4 @@
-"""The job of `inspect`."""
+"""The entry point of `inspect`: loads a model, or the one that a bundle keeps, and describes it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""One self-contained HTML page: a bundle's memory plan over time, and the cost of each layer."""
+"""Implements `inspect --html`: one self-contained page with the memory plan and layer costs."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _TEMPLATES.filters["grouped"] = "{:,}".format
 
 
 def write_page(bundle: Path, file: Path | None) -> Path:
-    """Write `file`, or else NAME.html beside the bundle, and return which."""
+    """Write the page to `file`, or else to NAME.html beside the bundle, and return its path."""
     if bundle.is_file() and bundle.suffix != ".json":
         raise UsageError(f"--html draws a bundle; compile {bundle} first, and give its folder")
     manifest = read_manifest(bundle)
@@ -39,7 +39,7 @@ def _is_earlier_page(file: Path, name: str) -> bool:
 
 
 def _bytes_in_use(plan: Plan) -> list[int]:
-    """During each call. Bytes that two buffers share count once."""
+    """Return the activation bytes that are live during each call. Overlapping bytes count once."""
     used, ends = [0] * len(plan.calls), [0] * len(plan.calls)
     for buffer in sorted(plan.buffers, key=lambda buffer: buffer.offset):
         end = buffer.offset + buffer.size

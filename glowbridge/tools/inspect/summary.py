@@ -1,4 +1,4 @@
-"""Counts and lists what a model holds."""
+"""Builds the report of `inspect`: a model's tensors, states, operators, size and blockers."""
 
 import math
 from collections import Counter
@@ -20,13 +20,15 @@ from glowbridge.graph.values import name_of, written_dims
 from glowbridge.normalize import Analysis
 from glowbridge.quantize import fuse_qdq
 
-_NOT_WEIGHTS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)  # shapes, indices and masks
+_NOT_WEIGHTS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)  # These hold shapes, indices, masks.
 
 
 class TensorInfo(BaseModel):
+    """An input or output. Its type and shape are None if they are unknown."""
+
     name: str
     dtype: str | None
-    shape: list[int | str] | None  # an open dimension is its name, or "?"
+    shape: list[int | str] | None  # A dynamic dimension is given as its name, or as "?".
     scale: Annotated[float | None, IF_GIVEN] = None
     zero_point: Annotated[int | None, IF_GIVEN] = None
 
@@ -44,21 +46,23 @@ class BuildInfo(BaseModel):
 
 
 class Inspection(BaseModel):
+    """The report of `inspect`, which `--json` prints as it is."""
+
     name: str
     kind: str
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     states: list[StateInfo]
-    operators: dict[str, int]  # of the model as given, the most frequent first
+    operators: dict[str, int]  # Counts in the model as given, the most frequent first.
     parameters: int
-    multiply_adds: int | None  # in one call; None until every shape is known
-    float_layers: list[FloatLayer]  # of a quantized model
+    multiply_adds: int | None  # For one call. It is None unless every shape is known.
+    float_layers: list[FloatLayer]  # A quantized model's layers that run in float.
     notices: list[str]
     blockers: list[Blocker]
     bundle: BuildInfo | None = None
 
     def of_bundle(self, manifest: Manifest) -> "Inspection":
-        """The same for the bundle that keeps this model."""
+        """Return this report with the tensors and build details of the model's bundle."""
         facts = manifest.model_dump()
         keys = "name", "inputs", "outputs", "states", "float_layers", "notices"
         own = {key: facts[key] for key in keys}
@@ -66,6 +70,7 @@ class Inspection(BaseModel):
 
 
 def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) -> Inspection:
+    """Summarize a model, whether or not it could be normalized."""
     proto, network = source.proto, analysis.network
     nodes = [*walk([*proto.graph.node, *(node for f in proto.functions for node in f.node)])]
     operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
@@ -85,6 +90,7 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
 
 
 def describe_tensors(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[TensorInfo]:
+    """Describe inputs or outputs of the graph, with their quantization parameters."""
     scalings = io_quantization(graph)
     return [_tensor_info(value, scalings.get(name_of(value))) for value in ends]
 

@@ -1,6 +1,6 @@
-"""The runtimes that a bundle is timed against. A new one is a module and an entry below."""
+"""The other runtimes that a bundle is timed against. A new one is a module and a line below."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 
 from glowbridge.core.arrays import Arrays
@@ -11,14 +11,14 @@ from glowbridge.verify.comparison.tolerance import relative_error
 
 __all__ = ["BenchCase", "Peer", "open_peers"]
 
-# As shares of an output's largest value. Runtimes round differently in quantized models.
+# These are fractions of an output's largest value. Runtimes round quantized models differently.
 _NOTE_THRESHOLD, _EXCLUSION_THRESHOLD = 0.01, 0.25
 
 
 def open_peers(case: BenchCase, expected: Arrays) -> tuple[list[Peer], list[str]]:
-    """The peers that compute about what is `expected`, and notes. ONNX Runtime is always first.
+    """Return the peers whose outputs are close to `expected`, and notes about the others.
 
-    Raises `RunError` if that one doesn't take the case's inputs.
+    ONNX Runtime is always first. This raises `RunError` if it rejects the inputs.
     """
     baseline = onnx_runtime.prepare(case)
     peers, notes = [], [case.opened.note] if case.opened.note else []
@@ -35,6 +35,7 @@ def open_peers(case: BenchCase, expected: Arrays) -> tuple[list[Peer], list[str]
 
 
 def _others(case: BenchCase, notes: list[str]) -> Iterator[Peer]:
+    """Yield each optional runtime that can load the model, and add a note for each that can't."""
     optional = [("OpenVINO", open_vino.prepare)] if find_spec("openvino") else []
     optional += [("LiteRT", litert.prepare)] if case.tflite else []
     for title, prepare in optional:

@@ -1,4 +1,4 @@
-"""LiteRT, with its default XNNPACK delegate."""
+"""Sets up LiteRT (TensorFlow Lite) as a peer for `bench`, with its default XNNPACK delegate."""
 
 from importlib import import_module
 from importlib.metadata import version
@@ -36,7 +36,7 @@ def _interpreter(contents: bytes) -> Any:
 
 
 def _paired(arrays: Arrays, ports: list[dict[str, Any]], what: str) -> dict[str, dict[str, Any]]:
-    """By name where the two files agree on the names, and otherwise in order."""
+    """Match arrays to LiteRT's tensors: by name if the names agree, and otherwise in order."""
     if len(ports) != len(arrays):
         raise RunError(f"its file has {len(ports)} {what}, and the model has {len(arrays)}")
     named = {port["name"]: port for port in ports}
@@ -44,7 +44,7 @@ def _paired(arrays: Arrays, ports: list[dict[str, Any]], what: str) -> dict[str,
 
 
 def _empty_model() -> bytes:
-    """Its one input is its output."""
+    """Build a model whose one input is its output, to measure the cost of a call."""
     schema = import_module("ai_edge_litert.schema_py_generated")
     graph = schema.SubGraphT(tensors=[schema.TensorT(shape=[1])], inputs=[0], outputs=[0])
     model = schema.ModelT(_SCHEMA_VERSION, [], [graph], buffers=[schema.BufferT()])

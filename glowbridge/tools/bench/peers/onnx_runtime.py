@@ -1,4 +1,4 @@
-"""ONNX Runtime, with full graph optimization and I/O binding."""
+"""Sets up ONNX Runtime as a peer for `bench`, with full graph optimization and I/O binding."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ def prepare(case: BenchCase) -> Peer:
 
 
 def _bound(session: Session, inputs: Arrays) -> Timer:
-    """Calls that neither convert inputs nor allocate outputs."""
+    """Return a timer whose calls neither convert inputs nor allocate outputs."""
     binding = session.runtime.io_binding()
     allocate = onnxruntime.OrtValue.ortvalue_from_shape_and_type
     for name, array in inputs.items():

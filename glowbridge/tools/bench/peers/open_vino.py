@@ -1,4 +1,4 @@
-"""OpenVINO, in float32 and with every shape fixed."""
+"""Sets up OpenVINO as a peer for `bench`, in float32 and with every shape fixed."""
 
 import sys
 from functools import partial

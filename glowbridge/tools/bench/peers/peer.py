@@ -1,4 +1,4 @@
-"""What every peer is given, and what it gives."""
+"""The interface of a peer runtime: its `prepare` takes a `BenchCase` and returns a `Peer`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +17,12 @@ EMPTY_INPUTS = {"x": np.zeros(1, np.float32)}
 
 @dataclass(frozen=True)
 class BenchCase:
+    """The model and the inputs that every peer is timed on."""
+
     loaded: LoadedModel
-    opened: ReferenceSession  # the model as given, or the nearest to it that ONNX Runtime loads
-    inputs: Arrays  # the bundle's, with its state
-    tflite: Path | None  # the same model for LiteRT
+    opened: ReferenceSession  # The model as given, or the nearest form that ONNX Runtime loads.
+    inputs: Arrays  # The bundle's inputs, including its state.
+    tflite: Path | None  # The same model, for LiteRT.
 
     @property
     def feeds(self) -> Arrays:
@@ -30,14 +32,17 @@ class BenchCase:
 
 @dataclass(frozen=True)
 class Peer:
+    """A runtime that is ready to be timed."""
+
     name: str
     model: Timer
-    empty: Timer | None = None  # a model that does nothing: the cost of calling it from Python
-    outputs: Arrays | None = None  # named as the model's, where they have yet to be checked
-    memory: Memory | None = None  # of a peer that is a bundle too
+    empty: Timer | None = None  # It times an empty model, which is the overhead of a Python call.
+    outputs: Arrays | None = None  # Its results by the model's names, if they still need checking.
+    memory: Memory | None = None  # It is set for a peer that is a bundle too.
 
 
 def empty_model() -> ModelProto:
+    """Build a model of one Identity node, to measure the cost of a call."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "empty", [x], [y])
     return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
