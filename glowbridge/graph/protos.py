@@ -12,6 +12,8 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
+from glowbridge.graph.traversal import reachable
+
 
 def layer_name(node: onnx.NodeProto) -> str:
     """Returns the node's name. A node without one goes by the name of its first output."""
@@ -52,17 +54,7 @@ def upstream(
     sources: dict[str, Iterable[str]] = {name: [out] for name, out in (carried or {}).items()}
     for node in graph.node:
         sources |= dict.fromkeys(set(node.output).difference(starts), tuple(reads(node)))
-    return reachable(names, sources)
-
-
-def reachable(names: Iterable[str], sources: Mapping[str, Iterable[str]]) -> set[str]:
-    """Returns `names` and all that can be reached from them by following `sources`."""
-    reached, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) and name not in reached:
-            reached.add(name)
-            pending += sources.get(name, ())
-    return reached
+    return reachable(names, lambda name: sources.get(name, ()) if name else ()) - {""}
 
 
 def copy_model(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -160,10 +160,8 @@ class Signature:
 
 def declared_dims(value: ir.Value) -> _Dims | None:
     """Returns an input's sizes and open dimensions, or None if even its rank is unknown."""
-    if not isinstance(value.type, ir.TensorType) or value.dtype in (
-        ir.DataType.STRING,
-        ir.DataType.UNDEFINED,
-    ):
+    non_numeric = (ir.DataType.STRING, ir.DataType.UNDEFINED)
+    if not isinstance(value.type, ir.TensorType) or value.dtype in non_numeric:
         raise ModelError(f"the input {value.name!r} is not a tensor of numbers")
     if value.shape is None:
         return None

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
+from glowbridge.graph.traversal import reachable
 from glowbridge.graph.values import operand
 from glowbridge.quantize.roles import BIAS, activations, is_product
 
@@ -33,12 +34,7 @@ def guarded_paths(graph: ir.Graph) -> Iterator[set[ir.Node]]:
     for node in graph:
         value = _nonzero_operand(node)
         if value is not None and (last := value.producer()) is not None and last in guarded:
-            path, pending = {node}, [last]
-            while pending:
-                if (layer := pending.pop()) not in path:
-                    path.add(layer)
-                    pending += guarded[layer]
-            yield path
+            yield {node} | reachable([last], guarded.__getitem__)
 
 
 def _nonzero_operand(node: ir.Node) -> ir.Value | None:

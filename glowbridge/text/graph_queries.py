@@ -3,15 +3,14 @@
 They complement `probe.py`, which learns about the model by running it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from glowbridge.graph.network import Network, constant_of, static_shape
 from glowbridge.graph.traits import RESHAPES, operator_info
-
-_T = TypeVar("_T")
+from glowbridge.graph.traversal import reachable
+from glowbridge.graph.values import is_used, name_of
 
 # These operators rearrange the values of their first input, and don't compute new ones.
 _MOVEMENT = RESHAPES | {"Cast", "Clip", "Expand", "Gather", "Pad", "Slice", "Split", "Transpose"}
@@ -45,24 +44,16 @@ def label_scores(network: Network) -> list[str]:
             return True
         return node.op_type in _MOVEMENT and is_discrete(node.inputs[0])
 
-    pending = [value for value in network.model.graph.outputs if is_discrete(value)]
-    seen, found = set(pending), []
-    while pending:
-        node = pending.pop().producer()
-        for value in node.inputs if node else ():
-            if value is None or value in seen or value.producer() is None:
-                continue
-            seen.add(value)
-            if is_discrete(value):
-                pending.append(value)
-            else:
-                found.append(str(value.name))
-    return found
+    def operands(value: ir.Value) -> list[ir.Value]:
+        node = value.producer() if is_discrete(value) else None
+        return [x for x in node.inputs if x and x.producer()] if node else []
+
+    reached = reachable(filter(is_discrete, network.model.graph.outputs), operands)
+    return sorted(name_of(value) for value in reached if not is_discrete(value))
 
 
 def is_read(network: Network, name: str) -> bool:
-    value = _input(network, name)
-    return bool(value.uses()) or value.is_graph_output()
+    return is_used(_input(network, name))
 
 
 def embedding_lookups(network: Network, name: str) -> list[tuple[ir.Node, int]]:
@@ -114,7 +105,7 @@ def _consumers(network: Network, name: str) -> Iterator[tuple[ir.Node, int]]:
 
 def _is_weight(value: ir.Value) -> bool:
     """Whether the value is constant. A large or quantized weight may not have been folded."""
-    ancestors = _reachable([value], lambda x: filter(None, n.inputs) if (n := x.producer()) else ())
+    ancestors = reachable([value], lambda x: filter(None, n.inputs) if (n := x.producer()) else ())
     return all(x.const_value is not None for x in ancestors if x.producer() is None)
 
 
@@ -122,12 +113,5 @@ def _sums(network: Network, name: str) -> set[ir.Node]:
     """The additions that this input's embeddings reach through scaling, QDQ and data movement."""
     through = _MOVEMENT | _SUMS | {"Mul", "QuantizeLinear", "DequantizeLinear"}
     lookups = (node for node, _ in embedding_lookups(network, name))
-    reached = _reachable(lookups, lambda x: (n for n in x.successors() if n.op_type in through))
+    reached = reachable(lookups, lambda x: (n for n in x.successors() if n.op_type in through))
     return {node for node in reached if node.op_type in _SUMS}
-
-
-def _reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> set[_T]:
-    reached = frontier = set(starts)
-    while frontier := {other for item in frontier for other in neighbours(item)} - reached:
-        reached |= frontier
-    return reached

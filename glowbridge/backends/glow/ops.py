@@ -68,18 +68,13 @@ def positions(x: Tensor) -> Array:
     return np.arange(x.size, dtype=INT).reshape(x.shape)
 
 
-def take_flat(x: Tensor, table: Array) -> Tensor:
-    """Gathers at constant indices into the flattened tensor."""
-    return take(x.reshape([x.size]), 0, table)
-
-
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     shape = [x.shape[axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] > 1]
     if moved == sorted(moved):
         return x.reshape(shape)
     if x.dtype == INT or len(moved) > MAX_RANK:  # Glow can't transpose integers.
-        return take_flat(x, positions(x).transpose(order))
+        return take(x.reshape([x.size]), 0, positions(x).transpose(order))
     if x.rank > MAX_RANK:
         kept = sorted(moved)
         squeezed = x.reshape([x.shape[axis] for axis in kept])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.strings import closest, listing
-from glowbridge.graph.protos import reachable
+from glowbridge.graph.traversal import reachable
 from glowbridge.options import ModelOptions
 
 
@@ -39,7 +39,7 @@ def select(
     starts = _resolve("--input-tensor", options.input_tensors, known)
     ends = _resolve("--output-tensor", options.output_tensors, known) or list(outputs)
     sources = {name: nodes[index].reads for name, index in writers.items() if name not in starts}
-    reached = reachable(ends, sources)
+    reached = reachable(ends, lambda name: sources.get(name, ()))
     for name in starts:
         if name in ends:
             raise UsageError(f"--input-tensor {name!r} is an output too, which leaves no layers")

@@ -92,10 +92,8 @@ def _concat(call: Call) -> list[ir.Value]:
 
 @decomposition(MICROSOFT, "QLinearAveragePool", "QLinearGlobalAveragePool")
 def _average(call: Call) -> list[ir.Value]:
-    operator, x = (
-        call.node.op_type.removeprefix("QLinear"),
-        _channels_first(call, _as_float(call, 0)),
-    )
+    operator = call.node.op_type.removeprefix("QLinear")
+    x = _channels_first(call, _as_float(call, 0))
     [levels] = _quantized(call, call.op(operator, x, **call.attributes(*_POOLING)), 3)
     return [_channels_back(call, levels)]
 

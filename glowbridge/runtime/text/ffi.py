@@ -8,7 +8,6 @@ import numpy as np
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.text import TextStatus
 from glowbridge.core.errors import InputError
-from glowbridge.runtime.regions import Bytes
 
 _MESSAGES: dict[int, str] = {
     Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
@@ -48,10 +47,6 @@ class Memory(ctypes.Structure):
             raise InputError(_MESSAGES[TextStatus.WORKSPACE_TOO_SMALL]) from None
         memory.workspace, memory.workspace_size = block.ctypes.data, size
         return memory
-
-    @classmethod
-    def of(cls, *regions: Bytes) -> "Memory":
-        return cls(*(region.ctypes.data for region in regions))
 
 
 def call_size_function(function: Any, *arguments: Any) -> int:

@@ -22,7 +22,8 @@ class HostLoader:
         _, *writable = region_sizes(manifest.memory).items()
         self._regions = [Region.allocate(name, size) for name, size in writable]
         self._weights = weights  # This keeps the pointer in `_memory` valid.
-        self._memory = Memory.of(weights, *(region.contents for region in self._regions))
+        arrays = weights, *(region.contents for region in self._regions)
+        self._memory = Memory(*(array.ctypes.data for array in arrays))
 
     def run_text(self, text: bytes) -> tuple[int, int, Region]:
         size, dropped = c_size_t(len(text)), c_size_t()

@@ -28,7 +28,7 @@ _INPUT_TRIALS = 2
 _SEED = 1
 
 
-class _LazyTrials:
+class LazyTrials:
     """An iterable that runs each trial when it is first needed, and caches the result."""
 
     def __init__(self, trials: Iterator[tuple[Arrays, Arrays]]) -> None:
@@ -64,7 +64,7 @@ class NoiseEstimator:
                     yield expected, reference.run(self._moved_by_one_ulp(arrays))
 
         undefined = plain and plain.get(UNDEFINED) and self._original_agrees(plain, expected)
-        return None if undefined else _LazyTrials(trials())
+        return None if undefined else LazyTrials(trials())
 
     def _original_agrees(self, plain: Arrays, expected: Arrays) -> bool:
         """Whether a NaN or an infinity in the perturbed model also arises in the original.
@@ -137,7 +137,7 @@ class StreamNoiseEstimator:
             with suppress(RunError):
                 yield from map(self._trial, range(1, 1 + _STREAM_TRIALS))
 
-        return None if plain.get(UNDEFINED) else _LazyTrials(trials())
+        return None if plain.get(UNDEFINED) else LazyTrials(trials())
 
     def _trial(self, number: int) -> tuple[Arrays, Arrays]:
         plain, perturbed = self._catch_up(0), self._catch_up(number)

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import onnx
 import onnx_ir as ir
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
 from glowbridge.graph.network import Network, constant_of, static_shape
@@ -207,9 +207,7 @@ class _Perturber:
         return self._perturbed(kept, _RELATIVE_ERROR, _TIE_BREAKER)
 
     def _largest(self, value: str, axes: list[int]) -> str:
-        name = self._emit.new_name()
-        self._graph.initializer.append(numpy_helper.from_array(np.array(axes, np.int64), name))
-        return self._emit("ReduceMax", self._emit("Abs", value), name)
+        return self._emit("ReduceMax", self._emit("Abs", value), self._constant(axes, np.int64))
 
     def _perturbed_half(self, value: str) -> str:
         wide = self._emit("Cast", value, to=onnx.TensorProto.FLOAT)
@@ -224,7 +222,7 @@ class _Perturber:
         flags = self._emit("Cast", self._emit(test, value), to=onnx.TensorProto.FLOAT)
         return self._emit("Add", so_far, self._emit("ReduceSum", flags, keepdims=0))
 
-    def _constant(self, number: ArrayLike) -> str:
+    def _constant(self, number: ArrayLike, dtype: DTypeLike = np.float32) -> str:
         name = self._emit.new_name()
-        self._graph.initializer.append(numpy_helper.from_array(np.array(number, np.float32), name))
+        self._graph.initializer.append(numpy_helper.from_array(np.array(number, dtype), name))
         return name

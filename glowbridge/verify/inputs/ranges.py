@@ -44,8 +44,7 @@ class Range:
 
 def valid_range(value: ir.Value) -> Range | None:
     """The range of an input that holds whole numbers, or None for one that holds any floats."""
-    assert value.dtype is not None
-    dtype = value.dtype.numpy()
+    dtype = dtype_of(value)
     if dtype.kind == "b":
         return Range(0, 1, mask=True)
 

@@ -11,6 +11,7 @@ from itertools import takewhile
 import onnx
 
 from glowbridge.graph.protos import layer_name, walk
+from glowbridge.graph.traversal import reachable
 
 # Returns the error of each named tensor that could be compared, or 0 if it is only rounding.
 Compare = Callable[[Sequence[str]], Mapping[str, float]]
@@ -39,12 +40,9 @@ def layers_of(model: onnx.ModelProto) -> dict[str, Layer]:
         for name in operands:
             readers.setdefault(name, []).extend(results)
     weights = {tensor.name for tensor in model.graph.initializer}
-    pending = [value.name for value in model.graph.input if value.name not in weights]
+    inputs = (value.name for value in model.graph.input if value.name not in weights)
     varying = {value.name for value in model.graph.output}
-    while pending:
-        results = readers.pop(pending.pop(), [])
-        varying.update(results)
-        pending += results
+    varying |= reachable(inputs, lambda name: readers.get(name, ()))
     return {name: layer for name, layer in layers.items() if name in varying}
 
 
@@ -86,11 +84,7 @@ class Bisection:
         return [name for name in self.layers if name in found and self._errors.get(name) != 0]
 
     def _ancestors(self, names: Iterable[str]) -> set[str]:
-        found: set[str] = set()
-        pending = [*names]
-        while pending:
-            operands = self.layers[pending.pop()].operands
-            fresh = {name for name in operands if name in self.layers} - found
-            found |= fresh
-            pending += fresh
-        return found
+        def operands(name: str) -> Iterable[str]:
+            return filter(self.layers.__contains__, self.layers[name].operands)
+
+        return reachable((operand for name in names for operand in operands(name)), operands)

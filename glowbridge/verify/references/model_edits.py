@@ -103,10 +103,8 @@ def with_float_lstms(model: onnx.ModelProto) -> onnx.ModelProto:
     for body in reversed(_bodies(copy)):  # Inner bodies go first, as `visit` copies the nodes.
         for node in emit.visit(body):
             if _is_dynamic_lstm(node):
-                w, r = (
-                    _float_weights(emit, node, 1, scale_at=8),
-                    _float_weights(emit, node, 2, scale_at=10),
-                )
+                w = _float_weights(emit, node, 1, scale_at=8)
+                r = _float_weights(emit, node, 2, scale_at=10)
                 node.op_type, node.domain = "LSTM", ""
                 node.input[:] = [node.input[0], w, r, *node.input[3:8]]
     return copy

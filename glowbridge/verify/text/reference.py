@@ -7,7 +7,7 @@ gets other tokens as padding.
 """
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -18,7 +18,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import guarded
 from glowbridge.text.feeder import TokenBlock, strip_padding, unpadded_slices
 from glowbridge.text.reference_model import ReferenceModel
-from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
+from glowbridge.verify.comparison.noise import LazyTrials, NoiseEstimator, StreamNoiseEstimator
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.references.loading import Reference, original_reference, stateful_reference
 from glowbridge.verify.text.tensor_calls import TensorCalls
@@ -50,20 +50,9 @@ class Expected:
         return actual, wanted
 
     def trials(self) -> Trials:
-        trials = self.measure()
-        return None if trials is None else _AlignedTrials(self, trials)
-
-
-@dataclass(frozen=True)
-class _AlignedTrials:
-    """Noise trials with their padding zeroed. Each runs only when it is needed."""
-
-    expected: Expected
-    trials: Iterable[tuple[Arrays, Arrays]]
-
-    def __iter__(self) -> Iterator[tuple[Arrays, Arrays]]:
-        for plain, perturbed in self.trials:
-            yield self.expected.aligned(plain)[0], self.expected.aligned(perturbed)[0]
+        if (trials := self.measure()) is None:
+            return None
+        return LazyTrials((self.aligned(one)[0], self.aligned(other)[0]) for one, other in trials)
 
 
 class TextReference:

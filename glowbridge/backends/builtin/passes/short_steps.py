@@ -5,13 +5,10 @@ position to the end of each input, and these layers stop there and repeat their 
 every tensor repeats its last real position, and a layer that takes the last one gets that.
 """
 
-import onnx_ir as ir
-
 from glowbridge.backends.builtin.ir.primitives import ControlFlow, Recurrent
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.graph.network import static_shape
-
-_SUBGRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+from glowbridge.graph.subgraphs import subgraphs
 
 
 def longest_step(program: Program) -> int | None:
@@ -20,8 +17,6 @@ def longest_step(program: Program) -> int | None:
     graph, axes = network.model.graph, network.stream_axes
     given = {static_shape(x)[axes[x.name]] for x in graph.inputs if x.name and x.name in axes}
     looped = {layer.x.shape[0] for layer in primitives if isinstance(layer, Recurrent)}
-    nested = any(isinstance(primitive, ControlFlow) for primitive in primitives) or any(
-        attribute.type in _SUBGRAPHS for node in graph for attribute in node.attributes.values()
-    )
+    nested = any(isinstance(p, ControlFlow) for p in primitives) or any(map(subgraphs, graph))
     is_one_length = given == looped and len(given) == 1 and given != {1}
     return given.pop() if network.allows_short_steps and is_one_length and not nested else None

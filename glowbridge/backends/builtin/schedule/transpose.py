@@ -24,10 +24,8 @@ def schedule_transpose(primitive: Map, rows: Axes, columns: Axes, context: Conte
     source = crossing[0].view
     term: e.Expr
     if all(node.view == source and not node.offset for node in crossing):
-        term, rest = (
-            crossing[0],
-            e.replace_loads(expr, lambda x: e.RESULT if x.view == source else x),
-        )
+        term = crossing[0]
+        rest = e.replace_loads(expr, lambda x: e.RESULT if x.view == source else x)
     else:
         term, rest = expr, e.RESULT
 

@@ -21,6 +21,7 @@ from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph import integer_layers as layers
 from glowbridge.graph.integer_layers import DOMAIN, SOFTMAX_SHIFT, QuantizedProduct
+from glowbridge.graph.values import required
 from glowbridge.graph.windows import read_windows
 
 _T = TypeVar("_T")
@@ -104,8 +105,7 @@ def _lookup(layer: Layer) -> View:
 
 
 def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
-    assert node.inputs[0] is not None
-    return node.inputs[0], _parameters(node, layers.LookupTable).results
+    return required(node.inputs[0]), _parameters(node, layers.LookupTable).results
 
 
 @rule(f"{DOMAIN}.Softmax")

@@ -11,6 +11,7 @@ from glowbridge.backends.builtin.ir.expressions import Expr
 from glowbridge.backends.builtin.ir.views import DType, Shape, View, compute_type
 from glowbridge.core.arrays import Array
 from glowbridge.graph.network import static_shape
+from glowbridge.graph.values import dtype_of, operand, required
 
 _T = TypeVar("_T")
 _MAX_TABLE_LENGTH = 1 << 24
@@ -31,7 +32,7 @@ class Layer:
 
     def optional_input(self, index: int) -> View | None:
         """Return an input, or None if the node leaves it out."""
-        value = self.node.inputs[index] if index < len(self.node.inputs) else None
+        value = operand(self.node, index)
         return None if value is None else self.view_of(value)
 
     def input(self, index: int) -> View:
@@ -106,8 +107,7 @@ class Layer:
 
 def declared_type(value: ir.Value | None) -> DType:
     """Return the value's type in the model. A float16 value's view is float32."""
-    assert value is not None and value.dtype is not None
-    return value.dtype.numpy()
+    return dtype_of(required(value))
 
 
 def invalid_layer(cause: str) -> UnsupportedError:

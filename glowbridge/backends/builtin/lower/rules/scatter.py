@@ -108,12 +108,8 @@ def _with_box_replaced(build: Builder, data: View, box: list[range], updates: Vi
 
 @rule("TensorScatter")
 def _tensor_scatter(layer: Layer) -> View:
-    cache, update, starts, axis = (
-        layer.input(0),
-        layer.input(1),
-        layer.optional_input(2),
-        layer.axis(-2),
-    )
+    cache, update = layer.input(0), layer.input(1)
+    starts, axis = layer.optional_input(2), layer.axis(-2)
     room, count = cache.shape[axis], update.shape[axis] if update.rank == cache.rank else -1
     fits = 0 <= count <= room and cache.slice(axis, range(count)).shape == update.shape
     if not fits or axis == 0 or (starts and starts.shape != cache.shape[:1]):
