@@ -1,7 +1,7 @@
 """Small helpers that make constants and read a node's inputs, for every pass over the graph."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -103,3 +103,10 @@ def slice_ranges(node: ir.Node) -> dict[int, slice] | None:
     rank = len(input_shape(node))
     bounds = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
     return {axis % rank: slice(start, end, step) for axis, start, end, step in bounds}
+
+
+def source_before(value: ir.Value, operators: Collection[str]) -> ir.Value:
+    """Follows first inputs back from `value`, for as long as one of `operators` computes it."""
+    while (node := value.producer()) is not None and node.op_type in operators:
+        value = required(node.inputs[0])
+    return value

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.network import Cache, State, static_shape
 from glowbridge.graph.traits import RESHAPES
-from glowbridge.graph.values import integers_of, name_of, required
+from glowbridge.graph.values import integers_of, name_of, required, source_before
 from glowbridge.normalize.context import PassContext
 
 
@@ -57,6 +57,5 @@ def _stored_at(before: ir.Value, after: ir.Value) -> ir.Value | None:
     is_entry = node.attributes.get_int("axis", 0) == 0 and static_shape(index) == entry
     if not (replaces and is_entry) or before.is_graph_output():
         return None
-    while (origin := index.producer()) is not None and origin.op_type in {*RESHAPES, "Expand"}:
-        index = required(origin.inputs[0])
+    index = source_before(index, {*RESHAPES, "Expand"})
     return index if set(static_shape(index)) <= {1} else None

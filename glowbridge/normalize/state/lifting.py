@@ -24,7 +24,7 @@ from glowbridge.graph.recurrence import (
     sequence_length,
     state_parts,
 )
-from glowbridge.graph.values import dtype_of, name_of, operand, required
+from glowbridge.graph.values import dtype_of, name_of, operand, source_before
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis
 from glowbridge.options import ALL_LAYERS
@@ -133,9 +133,7 @@ def _starts_from_a_result(node: ir.Node) -> bool:
 
 def _weights(node: ir.Node) -> bytes | ir.Value:
     """Returns a key that is equal for all the nodes exported from one cell in a Python loop."""
-    weights = Recurrence.of(node).state_weights
-    while (source := weights.producer()) and source.op_type in ("DequantizeLinear", "Reshape"):
-        weights = required(source.inputs[0])
+    weights = source_before(Recurrence.of(node).state_weights, ("DequantizeLinear", "Reshape"))
     return weights if weights.const_value is None else weights.const_value.tobytes()
 
 

@@ -15,7 +15,7 @@ from glowbridge.core.strings import format_shape
 from glowbridge.graph.network import State, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.traits import RESHAPES, WEIGHTED
-from glowbridge.graph.values import dtype_of, name_of, required
+from glowbridge.graph.values import dtype_of, name_of, source_before
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.naming import names_match, sounds_like_state
 from glowbridge.normalize.state.successors import find_successors
@@ -116,9 +116,7 @@ def _matching_outputs(graph: ir.Graph) -> dict[str, list[str]]:
 
 
 def _copied_from(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and node.op_type in {*RESHAPES, "Cast"}:
-        value = required(node.inputs[0])
-    return value
+    return source_before(value, {*RESHAPES, "Cast"})
 
 
 def _check_flags(graph: ir.Graph, pairs: Mapping[str, str]) -> None:

@@ -127,12 +127,8 @@ def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
 
 
 FUSION_RULES: dict[str, Callable[[FusionContext, ir.Node, OutputSpec], ir.Value]] = {
-    "Add": _add,
-    "Sub": _add,
-    "Sum": _add,
+    **dict.fromkeys(("Add", "Sub", "Sum"), _add),
     "Mul": _multiply,
-    "AveragePool": _average,
-    "GlobalAveragePool": _average,
-    "ReduceMean": _average,
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool", "ReduceMean"), _average),
     "Softmax": _softmax,
 }

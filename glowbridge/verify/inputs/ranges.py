@@ -14,7 +14,7 @@ import onnx_ir as ir
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.quantization import QuantizationParameters, quantization_at
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
-from glowbridge.graph.values import dtype_of, required
+from glowbridge.graph.values import dtype_of, source_before
 
 # Operators whose results are values of their first input, in another arrangement.
 _REARRANGING = frozenset(
@@ -81,10 +81,7 @@ def output_scale(value: ir.Value) -> float | None:
 
 def producer_before_rearranging(value: ir.Value) -> ir.Node | None:
     """The node that computes a tensor's values, looking through reshapes, slices and the like."""
-    node = value.producer()
-    while node is not None and node.op_type in _REARRANGING:
-        node = required(node.inputs[0]).producer()
-    return node
+    return source_before(value, _REARRANGING).producer()
 
 
 def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:

@@ -13,7 +13,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.network import constant_of, lowest_index, static_shape
 from glowbridge.graph.schemas import Refusal
-from glowbridge.graph.values import constant, dtype_of, name_of, operand, required
+from glowbridge.graph.values import constant, dtype_of, name_of, operand, required, source_before
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,7 @@ def computed_at_run_time(role: str) -> Refusal:
 
 def _input_behind(indices: Tensor) -> str | None:
     """Returns the name of the graph input that the indices are a cast or a reshape of, if any."""
-    value = indices.value
-    while (producer := value.producer()) is not None and producer.op_type in ("Cast", "Reshape"):
-        value = required(producer.inputs[0])
+    value = source_before(indices.value, ("Cast", "Reshape"))
     return value.name if value.is_graph_input() else None
 
 
