@@ -16,10 +16,7 @@ def constant(
     content: ArrayLike, dtype: DTypeLike | None = None, name: str | None = None
 ) -> ir.Value:
     """Makes a constant. `cleanup.to_model` turns those that stay in use into initializers."""
-    tensor = ir.Tensor(np.asarray(content, dtype))
-    return ir.Value(
-        name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
-    )
+    return ir.val(name, const_value=ir.Tensor(np.asarray(content, dtype)))
 
 
 def integers(numbers: Iterable[int]) -> ir.Value:

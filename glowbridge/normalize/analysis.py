@@ -130,9 +130,8 @@ def _shaped_part(repaired: RepairContext, result: Specialization) -> Network:
     wanted = [*graph.outputs, *(value for node in placeholders for value in node.inputs if value)]
     for values, kept in ((graph.inputs, [*graph.inputs]), (graph.outputs, wanted)):
         values.clear()
-        values.extend(
-            v for v in dict.fromkeys(kept) if v.shape is not None and v.const_value is None
-        )
+        shaped = (v for v in dict.fromkeys(kept) if v.shape is not None and v.const_value is None)
+        values.extend(shaped)
     dropped = [node for node in graph if all(value.shape is None for value in node.outputs)]
     for node in dropped:
         detach(node)

@@ -170,9 +170,8 @@ def _transposed_paddings(axes: Sequence[_Axis]) -> dict[Convention, _Padding]:
 def _rewrite(
     builder: Builder, node: ir.Node, mode: str, axes: Sequence[_Axis], reading: _Padding
 ) -> None:
-    befores, afters = map(
-        list, zip(*(split_padding(p, mode) for p in reading.padding), strict=True)
-    )
+    ends = (split_padding(p, mode) for p in reading.padding)
+    befores, afters = map(list, zip(*ends, strict=True))
     if node.op_type == "ConvTranspose":
         # Negative padding adds outputs. At the start, one more input of zero makes room for them.
         added = [int(before < 0) for before in befores]

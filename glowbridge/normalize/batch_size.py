@@ -72,9 +72,8 @@ class BatchSizeCheck:
     def _candidate_sizes(self, blockers: list[Blocker]) -> Iterator[tuple[int, ir.Node]]:
         """Yields the batch sizes that the first mismatched layer may have been exported for."""
         blocked = (node for node in self._graph if node.meta.get(BLOCKER) in blockers)
-        node = next(
-            (n for n in blocked if all(_leading_dim(v) is not None for v in n.inputs)), None
-        )
+        shaped = (n for n in blocked if all(_leading_dim(v) is not None for v in n.inputs))
+        node = next(shaped, None)
         if node is None:
             return
         sizes = [*map(_fixed_leading_dim, [node, *self._reshapes(node)]), 1]

@@ -45,9 +45,8 @@ def rank_layers(
     while len(layers) > _MAX_SINGLE_TRIALS:  # Trying each alone would take quadratic time.
         size = -(-len(layers) // _GROUPS)
         groups = [layers[start : start + size] for start in range(0, len(layers), size)]
-        layers = [
-            layer for _, group in trials.worst_first(groups)[:_GROUPS_KEPT] for layer in group
-        ]
+        worst = trials.worst_first(groups)
+        layers = [layer for _, group in worst[:_GROUPS_KEPT] for layer in group]
     return [
         LayerLoss(layer=name_of(layer), operator=layer.op_type, snr_db=decibels(loss))
         for loss, (layer,) in trials.worst_first([[layer] for layer in layers])

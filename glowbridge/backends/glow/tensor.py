@@ -168,9 +168,8 @@ def _within_rank(operands: list[Tensor], shape: tuple[int, ...]) -> list[Tensor]
     if len(shape) <= MAX_RANK:
         return [x.reshape(x.shape or (1,)) for x in operands]
     lengths = zip(*((1,) * (len(shape) - x.rank) + x.shape for x in operands), strict=True)
-    runs = itertools.groupby(
-        (axis for axis in lengths if max(axis) > 1), lambda axis: [n > 1 for n in axis]
-    )
+    long_axes = (axis for axis in lengths if max(axis) > 1)
+    runs = itertools.groupby(long_axes, lambda axis: [n > 1 for n in axis])
     merged = [np.prod(list(run), axis=0) for _, run in runs]
     if len(merged) > MAX_RANK:
         raise Refusal(

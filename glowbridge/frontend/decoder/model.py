@@ -37,9 +37,8 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
             )
             return {LOGITS: result.logits.numpy(force=True)}
 
-    return replace(
-        source, examples={}, run_sequence=run_sequence, notices=(*source.notices, *notices)
-    )
+    all_notices = (*source.notices, *notices)
+    return replace(source, examples={}, run_sequence=run_sequence, notices=all_notices)
 
 
 def _capacity(model: PreTrainedModel, capacity: int | None) -> int:

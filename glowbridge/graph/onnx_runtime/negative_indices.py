@@ -27,9 +27,8 @@ def refusing_negative_indices(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _is_marked(node: onnx.NodeProto) -> bool:
-    return node.op_type in INDEXING and any(
-        entry.key == NO_NEGATIVE_INDICES for entry in node.metadata_props
-    )
+    keys = (entry.key for entry in node.metadata_props)
+    return node.op_type in INDEXING and NO_NEGATIVE_INDICES in keys
 
 
 def _rewrite(graph: onnx.GraphProto, emit: NodeEmitter) -> None:

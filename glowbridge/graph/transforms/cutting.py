@@ -41,9 +41,8 @@ def cut(source: Source, options: ModelOptions) -> Source:
         name for name in selection.outputs if options.output_tensors or name not in pairs.values()
     ]
     if carried or ends != selection.outputs:
-        selection = select(
-            nodes, inputs, outputs, replace(options, output_tensors=(*ends, *carried))
-        )
+        with_states = replace(options, output_tensors=(*ends, *carried))
+        selection = select(nodes, inputs, outputs, with_states)
     if set(selection.inputs) <= set(inputs) and selection.outputs == outputs:
         return source
     notice = (

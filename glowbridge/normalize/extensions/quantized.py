@@ -79,9 +79,8 @@ def _binary(call: Call) -> list[ir.Value]:
 
 @decomposition(MICROSOFT, "QLinearWhere")
 def _where(call: Call) -> list[ir.Value]:
-    return _quantized(
-        call, call.op("Where", call.input(0), _as_float(call, 1), _as_float(call, 4)), 7, 1
-    )
+    chosen = call.op("Where", call.input(0), _as_float(call, 1), _as_float(call, 4))
+    return _quantized(call, chosen, 7, like=1)
 
 
 @decomposition(MICROSOFT, "QLinearConcat")

@@ -56,9 +56,8 @@ def embed(call: Call) -> list[ir.Value]:
         raise shape_mismatch([tokens], "its tokens should be a batch of sequences")
     batch, length = static_shape(tokens)
     places = call.optional(8) or integers(range(length))
-    total = call.op(
-        "Add", call.op("Gather", call.input(2), tokens), call.op("Gather", call.input(3), places)
-    )
+    words = call.op("Gather", call.input(2), tokens)
+    total = call.op("Add", words, call.op("Gather", call.input(3), places))
     if segments := call.optional(1):
         total = call.op("Add", total, call.op("Gather", call.input(4), segments))
     epsilon = call.attribute("epsilon", _FUSED_EPSILON)

@@ -28,9 +28,8 @@ class FusionContext:
         # The integer form of each float value that is known to have an exact one.
         self.quantized: dict[ir.Value, QuantizedValue] = {}
         results = (value for node in graph.all_nodes() for value in node.outputs)
-        self._names = UniqueNames(
-            map(name_of, (*graph.inputs, *graph.initializers.values(), *results))
-        )
+        values = (*graph.inputs, *graph.initializers.values(), *results)
+        self._names = UniqueNames(map(name_of, values))
 
     def constant(self, content: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
         """Adds an initializer with a unique name."""

@@ -51,11 +51,8 @@ def _rules(first: Array) -> Array:
     floating = (first & 0xFE00 == 0xEC00) & (first & 0x01A0 != 0) & (second & 0x0E00 == 0x0A00)
     # Narrow exclusives, load-acquires and store-releases, but not the table branches beside them.
     sized = (first & 0xFFE0 == 0xE8C0) & (second & 0x00C0 != 0)
-    alignment = np.select(
-        [short_multiple | multiple | dual | exclusive | floating, sized],
-        [4, 1 << (second >> 4 & 3)],
-        1,
-    )
+    needs_word = short_multiple | multiple | dual | exclusive | floating
+    alignment = np.select([needs_word, sized], [4, 1 << (second >> 4 & 3)], 1)
     base = np.where(short_multiple, first >> 8 & 7, first & 15)
     low_bits = np.where(np.isin(base, (_SP, _PC)), 0, alignment - 1)
     return np.stack([_REGISTERS[base], low_bits], axis=1).astype(np.uint8).ravel()

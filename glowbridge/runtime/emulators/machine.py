@@ -64,9 +64,8 @@ class MachineLoader:
         self._run, self._step, self._reset = loader_functions(manifest)
         self._spans: list[_Span] = []
         constant, *others = region_sizes(manifest.memory).items()
-        self.regions = Regions(
-            self._place(*constant, writable=False), *(self._place(*region) for region in others)
-        )
+        weights = self._place(*constant, writable=False)
+        self.regions = Regions(weights, *(self._place(*region) for region in others))
         self._arguments = [span.start for span in self._spans]
         self._stack = self._place("stack", _STACK).contents
         self._stack_top = self._spans[-1].end

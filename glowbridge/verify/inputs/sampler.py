@@ -100,10 +100,9 @@ class Sampler:
         self._zero_random = np.random.default_rng([seed, 1])
         skipped = {} if with_state else loaded.resets
         self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
-        self._ranges = {str(v.name): valid_range(v) for v in loaded.network.model.graph.inputs}
-        self._quantization = {
-            str(v.name): input_quantization(v) for v in loaded.network.model.graph.inputs
-        }
+        inputs = loaded.network.model.graph.inputs
+        self._ranges = {str(value.name): valid_range(value) for value in inputs}
+        self._quantization = {str(value.name): input_quantization(value) for value in inputs}
         self._tables = {
             name: np.arange(found.low, found.high + 1)
             for name in self._layouts
@@ -153,11 +152,8 @@ class Sampler:
                     arrays[name] = np.where(mask, zero, arrays[name])
                 description += f", {choice.name}"
             typed = {k: np.asarray(x).astype(self._layouts[k][0]) for k, x in arrays.items()}
-            yield Sample(
-                description,
-                typed,
-                is_all_zeros=choice is zero_patterns.ALL_ZEROS and len(zeros) == len(arrays) > 0,
-            )
+            all_zeros = choice is zero_patterns.ALL_ZEROS and len(zeros) == len(arrays) > 0
+            yield Sample(description, typed, is_all_zeros=all_zeros)
 
     def _zero(self, name: str) -> int | None:
         """The value that stands for zero in an input; None for indices, masks, lengths and
@@ -183,11 +179,8 @@ class Sampler:
             return np.fromiter(rows, np.int64).reshape(shape)
         if found.mask:
             return self._mask(shape)
-        chosen = (
-            found
-            if found.high - found.low < _NARROW_RANGE or found.is_index
-            else found & pattern.integers
-        )
+        in_full = found.high - found.low < _NARROW_RANGE or found.is_index
+        chosen = found if in_full else found & pattern.integers
         drawn = self._random.integers(chosen.low, chosen.high, shape, endpoint=True)
         if not found.cases:
             return drawn

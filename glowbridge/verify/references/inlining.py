@@ -42,9 +42,8 @@ def _contains(branch: onnx.GraphProto, layers: Collection[str]) -> bool:
 
 def _call(call: onnx.NodeProto, function: onnx.FunctionProto, prefix: str) -> list[onnx.NodeProto]:
     """The nodes that replace one call of a function."""
-    operands = dict.fromkeys(["", *function.input], "") | dict(
-        zip(function.input, call.input, strict=False)
-    )
+    given = dict(zip(function.input, call.input, strict=False))
+    operands = dict.fromkeys(["", *function.input], "") | given
     arguments = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
     body = onnx.GraphProto(node=function.node)
     _bind(body, prefix, operands, arguments)

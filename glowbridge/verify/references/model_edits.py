@@ -117,10 +117,8 @@ def _is_dynamic_lstm(node: onnx.NodeProto) -> bool:
 
 def _float_weights(emit: NodeEmitter, layer: onnx.NodeProto, at: int, scale_at: int) -> str:
     """Nodes that dequantize an LSTM's weights in any opset. The last one gives the result."""
-    levels, scale, zero = (
-        emit("Cast", layer.input[slot], to=TensorProto.FLOAT)
-        for slot in (at, scale_at, scale_at + 1)
-    )
+    slots = (at, scale_at, scale_at + 1)
+    levels, scale, zero = (emit("Cast", layer.input[slot], to=TensorProto.FLOAT) for slot in slots)
     columns = emit.constant([0, 1, -1], np.int64)
     centred = emit("Sub", levels, emit("Reshape", zero, columns))
     return emit("Transpose", emit("Mul", centred, emit("Reshape", scale, columns)), perm=[0, 2, 1])

@@ -68,9 +68,8 @@ class TextReference:
         """The outputs for `ids`, or None if the original can't take so many in any way."""
         calls = self._calls.blocks(ids)
         if self._calls.text.padding:
-            return Expected(
-                self._padded(ids, calls[0]), calls[0], partial(self._noise_of, calls[0])
-            )
+            parts = self._padded(ids, calls[0])
+            return Expected(parts, calls[0], partial(self._noise_of, calls[0]))
         outputs = self._last_block(ids, calls)
         return Expected(outputs, calls[-1], partial(self._drift_of, calls)) if outputs else None
 

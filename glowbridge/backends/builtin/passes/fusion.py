@@ -27,9 +27,8 @@ def _fuse_block(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.P
     """Fuse one block. Nothing moves into or out of it, and its `results` stay in their buffers."""
     for control in primitives:
         for block in control.blocks if isinstance(control, p.ControlFlow) else ():
-            block.primitives = _fuse_block(
-                block.primitives, {view.buffer for view in block.results}
-            )
+            block_results = {view.buffer for view in block.results}
+            block.primitives = _fuse_block(block.primitives, block_results)
     primitives = _remove_dead(primitives, results)
     # Int32 sums are four times the size of their 8-bit results, so they get their epilogues first.
     for _ in range(_MAPS_TO_REQUANTIZE):

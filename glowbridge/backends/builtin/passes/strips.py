@@ -120,9 +120,8 @@ def _pairs_for_cache(program: Program, target: Target) -> Iterator[_Pair]:
         consumer = whole.consumer
         rows_in_cache = target.cache_bytes // 2 // (whole.row_bytes * consumer.windows[0].stride)
         strip_rows = max(rows_in_cache, -(-consumer.out.shape[_ROWS] // _MAX_STRIPS))
-        pair = replace(
-            whole, strip_rows=aligned(strip_rows, -(-_TILE_ROWS // consumer.windows[0].stride))
-        )
+        multiple = -(-_TILE_ROWS // consumer.windows[0].stride)
+        pair = replace(whole, strip_rows=aligned(strip_rows, multiple))
         computed = sum(len(read) for _, read in pair.strips())
         if (
             pair.whole_bytes > _MIN_CACHE_MULTIPLE * target.cache_bytes

@@ -112,9 +112,8 @@ def _width(term: e.Expr, columns: int, context: Context) -> int:
     if not context.for_speed or context.target.lanes == 1 or vectors < _MIN_WIDTH:
         return 1
     most = _MIN_WIDTH if e.cost(term) >= e.COSTLY else context.target.registers * 3 // 4
-    return min(
-        range(min(most, vectors), _MIN_WIDTH - 1, -1), key=lambda n: vectors // n + vectors % n
-    )
+    widths = range(min(most, vectors), _MIN_WIDTH - 1, -1)
+    return min(widths, key=lambda n: vectors // n + vectors % n)
 
 
 def _rows_of(x: View) -> Descriptor:

@@ -39,9 +39,8 @@ def pack(
         down = width * group, lanes * share, 1
         strides = (depth * columns, *down, depth * width, lanes * group, share)
         source = padded.slice(2, range(first, first + panels * width))
-        pieces.append(
-            (View(out.buffer, shape, strides, first * depth), context.build.reshape(source, shape))
-        )
+        destination = View(out.buffer, shape, strides, first * depth)
+        pieces.append((destination, context.build.reshape(source, shape)))
         first += panels * width
     context.build.assemble(out, pieces)
     if out.is_constant:

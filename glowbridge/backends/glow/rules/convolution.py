@@ -35,9 +35,8 @@ def _transposed_convolution(layer: Layer) -> Tensor:
     # Glow takes no stride that is larger than the kernel.
     for axis, window in zip(axes, windows, strict=True):
         weights = pad(weights, axis, 0, max(window.stride - window.taps, 0))
-    attributes = image_attributes(
-        [replace(w, taps=max(w.taps, w.stride), pad=0) for w in windows], [0, 0]
-    )
+    unpadded = [replace(w, taps=max(w.taps, w.stride), pad=0) for w in windows]
+    attributes = image_attributes(unpadded, [0, 0])
     bias = layer.optional(2) or x.as_tensor(np.zeros(layer.shape[1]))
     y = x.emit("ConvTranspose", weights, bias, group=layer.attribute("group", 1), **attributes)
     fill = bias.reshape((bias.size, 1, 1))

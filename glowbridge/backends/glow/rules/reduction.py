@@ -20,10 +20,8 @@ def reduce(kind: str, x: Tensor, axes: Collection[int]) -> Tensor:
     if not x.size:
         raise unsupported("a reduction of no elements")
     shape = [1 if axis in axes else length for axis, length in enumerate(x.shape)]
-    runs = [
-        (is_reduced, math.prod(x.shape[axis] for axis in run))
-        for is_reduced, run in itertools.groupby(range(x.rank), axes.__contains__)
-    ]
+    groups = itertools.groupby(range(x.rank), axes.__contains__)
+    runs = [(is_reduced, math.prod(x.shape[axis] for axis in run)) for is_reduced, run in groups]
     outer = 1
     for is_reduced, length in runs:
         if not is_reduced:

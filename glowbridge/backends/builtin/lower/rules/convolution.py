@@ -92,9 +92,8 @@ def _convolve_by_reduction(
     *taps, channels, _ = weights.shape
     patches = unfold(build, x, dict(enumerate(windows, start=1)), (*pixels, x.shape[-1]))
     # Both become (*pixels, *taps, channels, groups, filters of a group).
-    patches = build.reshape(
-        patches.move_axis(len(pixels), -1), (*pixels, *taps, groups, channels, 1)
-    )
+    channels_last = patches.move_axis(len(pixels), -1)
+    patches = build.reshape(channels_last, (*pixels, *taps, groups, channels, 1))
     weights = build.reshape(weights, (*taps, channels, groups, filters // groups))
     term = load(patches.move_axis(-2, -3)) * load(weights)
     summed = range(len(pixels), patches.rank - 2)

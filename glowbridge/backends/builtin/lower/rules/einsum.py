@@ -95,9 +95,8 @@ def _contract(
 
     def matrices(term: _Term, first: list[str], second: list[str]) -> View:
         sides = (math.prod(lengths[label] for label in side) for side in (first, second))
-        return build.reshape(
-            term.arranged([*batch, *first, *second]), (*shape[: len(batch)], *sides)
-        )
+        ordered = term.arranged([*batch, *first, *second])
+        return build.reshape(ordered, (*shape[: len(batch)], *sides))
 
     result = batched_matmul(build, matrices(a, rows, depth), matrices(b, depth, columns))
     return _Term(build.reshape(result, shape), labels)

@@ -118,9 +118,8 @@ def _cooley_tukey(
     a, b, c, d = map(np.arange, (-(-samples // inner), inner, outer, -(-bins // outer)))
     x = build.pad(x.move_axis(1, 2), [(0, 0), (0, 0), (0, -samples % inner)])
     depth = parts * len(a)
-    left = (
-        _dft_matrices(first, np.outer(a * inner, c)).transpose(3, 2, 0, 1).reshape(2 * outer, depth)
-    )
+    matrices = _dft_matrices(first, np.outer(a * inner, c))
+    left = matrices.transpose(3, 2, 0, 1).reshape(2 * outer, depth)
     # With the constant on the left, `b` stays contiguous for the second stage.
     halfway = allocate((signals, outer, 2, inner), x.dtype)
     rows = build.reshape(halfway, (signals, 2 * outer, inner))

@@ -82,9 +82,8 @@ def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_T
     elif padding == "reflection":
         period = max(2 * (length - 1), 1) if corners else 2 * length
         position = f.modulo(position, Literal(dtype, period))
-        position = f.WHERE(
-            f.LESS(position, length), position, SUBTRACT(period - (not corners), position)
-        )
+        mirrored = SUBTRACT(period - (not corners), position)
+        position = f.WHERE(f.LESS(position, length), position, mirrored)
     # They are clamped as integers, so that not even a NaN reads out of bounds.
     positions = for_each_tap(f.clip(f.cast(position, INT32), 0, length - 1))
     return list(map(_Tap, positions, weights, inside))

@@ -141,9 +141,8 @@ def _convolve(
         sums = i.ADD(load(raw_sums(signed, bias)), zero_correction)
     if not weight_zero.is_constant or weight_zero.array().any():
         ones = constant(np.full((*signed.shape[:-1], groups), -1, INT8))
-        input_sums = raw_sums(ones, constant(np.zeros(groups, INT32))).insert_axis(
-            -1, filters // groups
-        )
+        by_group = raw_sums(ones, constant(np.zeros(groups, INT32)))
+        input_sums = by_group.insert_axis(-1, filters // groups)
         sums = i.ADD(sums, i.MULTIPLY(load(build.reshape(input_sums, shape)), load(weight_zero)))
     return sums.view if isinstance(sums, Load) else build.map(sums, shape)
 

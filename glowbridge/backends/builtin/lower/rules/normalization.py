@@ -108,9 +108,8 @@ def _local_response_normalization(layer: Layer) -> View:
         raise invalid_layer(f"it can't take {size} channels at a time of the shape {x.shape}")
     neighbours = unfold(layer.build, x, {1: Window(size, pad=(size - 1) // 2)}, x.shape)
     squares = load(neighbours) * load(neighbours)
-    sums = layer.build.reshape(
-        layer.build.reduce(ADD, 0, squares, neighbours.shape, [x.rank]), x.shape
-    )
+    totals = layer.build.reduce(ADD, 0, squares, neighbours.shape, [x.rank])
+    sums = layer.build.reshape(totals, x.shape)
     base = load(sums) * (layer.attribute("alpha", 1e-4) / size) + layer.attribute("bias", 1.0)
     return layer.map(load(x) * f.EXP(f.LOG(base) * -layer.attribute("beta", 0.75)))
 

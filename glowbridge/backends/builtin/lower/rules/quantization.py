@@ -71,6 +71,5 @@ def _requantized(layer: Layer, sums: View, axes: tuple[int, int]) -> View:
         load(scale_of(layer, index, shape, axis)) for index, axis in zip((1, 4), axes, strict=True)
     )
     factor = first * second / load(scale_of(layer, 6, shape, axes[0]))
-    return _quantized(
-        layer, f.cast(load(sums), FLOAT) * factor, parameter(layer, 7, shape, axes[0])
-    )
+    levels = f.cast(load(sums), FLOAT) * factor
+    return _quantized(layer, levels, parameter(layer, 7, shape, axes[0]))

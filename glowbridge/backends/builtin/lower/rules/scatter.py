@@ -118,9 +118,8 @@ def _tensor_scatter(layer: Layer) -> View:
         )
     place = gather.iota(count, axis, cache.rank)
     if starts and layer.choice("mode", ("linear", "circular")) == "circular":
-        start = f.cast(
-            f.modulo(e.load(starts.expand_rank(cache.rank)), e.Literal(INT64, room)), INT32
-        )
+        wrapped = f.modulo(e.load(starts.expand_rank(cache.rank)), e.Literal(INT64, room))
+        start = f.cast(wrapped, INT32)
         place = f.modulo(place + start, e.Literal(INT32, room), fmod=1)
     elif starts:
         place += gather.checked_index(layer.build, starts.expand_rank(cache.rank), 0, room - count)

@@ -38,9 +38,8 @@ def _arg_extreme_first(build: Builder, x: View, axis: int, largest: bool) -> Vie
     if largest:
         matches = f.OR(matches, f.NOT_EQUAL(load(x), load(x)))
     positions = load(constant(np.arange(length, dtype=FLOAT)).expand_rank(x.rank - axis))
-    first = load(
-        build.reduce(f.CLAMP_MAX, length, f.WHERE(matches, positions, length), x.shape, [axis])
-    )
+    candidates = f.WHERE(matches, positions, length)
+    first = load(build.reduce(f.CLAMP_MAX, length, candidates, x.shape, [axis]))
     return build.map(f.cast(f.WHERE(f.LESS(first, length), first, 0), INT64), extreme.shape)
 
 
