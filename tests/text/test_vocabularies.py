@@ -61,6 +61,13 @@ def test_a_byte_order_mark_is_no_part_of_a_text(tmp_path):
         (["<unk>", "a", "b", "ch", "sh"], "words", "ch a", [3, 1]),
         (["<unk>", " ", "a", "cat", "sat"], "words", "a cat  sat", [2, 3, 4]),
         (["<unk>", "cat\u00a0", "sat"], "words", "sat", [2]),
+        (["<unk>", "go@@", "od", "film"], "words", "go@@ od film", [1, 2, 3]),
+        (["<unk>", "good</w>", "fil", "m</w>"], "words", "fil m</w>", [2, 3]),
+        (["<unk>", "电影", "我们", "喜欢"], "words", "我们 喜欢 电影", [2, 3, 1]),
+        (["<unk>", "电影", "我们", "喜欢"], "characters", "我们喜欢电影", [2, 3, 1]),
+        (["<unk>", "これ", "です", "ペン"], "characters", "これペンです", [1, 3, 2]),
+        (["<unk>", "แมว", "กิน", "ปลา"], "characters", "แมวกินปลา", [1, 2, 3]),
+        *((["<unk>", mark, "a"], "characters", f"a{mark}", [2, 1]) for mark in ("|", "▁", "</w>")),
     ],
 )
 def test_an_ambiguous_vocabulary_needs_the_flag(tmp_path, tokens, split, text, ids):
@@ -75,12 +82,19 @@ def test_an_ambiguous_vocabulary_needs_the_flag(tmp_path, tokens, split, text, i
     ("tokens", "text", "ids"),
     [
         (["PAD", " ", "P", "A", "D"], "PAD A", [2, 3, 4, 1, 3]),
+        (["<unk>", "<space>", "a", "c", "t"], "a cat", [2, 1, 3, 2, 4]),
+        (["<space>", "AA0", "AE1"], "AE1 <space> AA0", [2, 0, 1]),
+        (["<unk>", "电", "影"], "电影", [1, 2]),
         (["<s>", "AA0", "AE1", "CH", "B", "K"], "K AE1 B", [5, 2, 4]),
         (["PAD", "a", "cat", "sat", "1,000", "."], "a cat 1,000 .", [1, 2, 4, 5]),
     ],
 )
 def test_a_clear_vocabulary_needs_none(tmp_path, tokens, text, ids):
     assert read(tmp_path, "v.txt", "\n".join(tokens)).tokenizer.encode(text).ids == ids
+
+
+def test_a_space_that_is_spelt_out_is_generated_as_a_space(tmp_path):
+    assert read(tmp_path, "v.txt", "a\n[SPACE]\n").tokenizer.decode([0, 1, 0]) == "a a"
 
 
 def test_the_unknown_token_can_be_named(tmp_path):

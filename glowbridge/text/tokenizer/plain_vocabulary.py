@@ -4,6 +4,7 @@ It infers whether the tokens are characters or words, and asks for `--split` if 
 """
 
 import re
+import string
 from collections.abc import Collection
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -14,7 +15,11 @@ _BRACKETED = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 # Special tokens that are often written without brackets.
 _BARE = re.compile(r"_*(PAD|UNK|OOV|SOS|BOS|EOS|GO|START|END|MASK|CLS|SEP|BLANK)_*", re.IGNORECASE)
 _UNKNOWN = ("<unk>", "[unk]", "<oov>", "<unknown>")
-_PIECE = re.compile(r"(##|Ġ|▁)\w")
+_PIECE = re.compile(r"(##|Ġ|▁|￭)\w|.+(@@|</w>|￭)\Z")
+_SPACE_NAME = re.compile(r"[<\[_]*(space|spc)[>\]_]*", re.IGNORECASE)
+_SPACE_MARKS = ("▁", "␣", "</w>", "<sp>", "|", "_")
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters.
+_UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _STRAY_SPACE = re.compile(r"\A[\s\u200b\u2060\ufeff]+|[\s\u200b\u2060\ufeff]+\Z")
 
 
@@ -31,13 +36,19 @@ def plain_tokenizer(ids: dict[str, int], split: Split | None, unknown: str | Non
     """Returns a WordLevel tokenizer that splits a text into characters or at white space."""
     ordinary = [token for token in ids if not _BRACKETED.fullmatch(token)]
     pieces = [token for token in ordinary if _PIECE.match(token)]
-    if len(pieces) > len(ordinary) / 20:
-        raise ValueError(
-            f"tokens such as {pieces[0]!r} are pieces of words, which need their rules"
+    if len(pieces) > len(ordinary) / 20 and split != "words":
+        raise AmbiguousError(
+            f"tokens such as {pieces[0]!r:.60} are pieces of words, which need their rules; give "
+            "the tokenizer.json, or pass --split words if your texts will be split into these "
+            "pieces already, with spaces between them"
         )
     if split is None:
         _refuse_stray_spaces(ids)
         split = _infer_split(ordinary)
+        (_refuse_unspaced_words if split == "words" else _refuse_space_marks)(ids)
+    if split == "characters" and " " not in ids:
+        space = next(filter(_SPACE_NAME.fullmatch, ids), None)
+        ids = {" " if token == space else token: index for token, index in ids.items()}
     tokenizer = Tokenizer(
         models.WordLevel(ids, _unknown_token(ids) if unknown is None else unknown)
     )
@@ -87,6 +98,30 @@ def _refuse_stray_spaces(tokens: Collection[str]) -> None:
                 "unknown; remove the space or, if it belongs there, pass --split words or "
                 "--split characters"
             )
+
+
+def _refuse_space_marks(tokens: Collection[str]) -> None:
+    """Refuses characters that have no space, but a mark that is often written in its place."""
+    if " " in tokens or any(map(_SPACE_NAME.fullmatch, tokens)):
+        return
+    # Among most of ASCII's punctuation, "|" and "_" stand for themselves.
+    plain = string.punctuation if sum(c in tokens for c in string.punctuation) > 16 else ""
+    for mark in _SPACE_MARKS:
+        if mark in tokens and mark not in plain:
+            raise AmbiguousError(
+                f"it has no space, and {mark!r} could stand for one; if it does, write that token "
+                "as <space>, and otherwise pass --split characters"
+            )
+
+
+def _refuse_unspaced_words(tokens: Collection[str]) -> None:
+    unspaced = [*filter(_UNSPACED_SCRIPT.search, tokens)]
+    if len(unspaced) > len(tokens) / 20:
+        raise AmbiguousError(
+            f"words such as {unspaced[0]!r:.60} are written without spaces, and it has no rules to "
+            "find them in a text; pass --split words if your texts will have spaces between the "
+            "words, or --split characters to take the longest token at each place"
+        )
 
 
 def _unknown_token(tokens: Collection[str]) -> str:
