@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections import deque
+import math
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,6 +178,67 @@ def test_every_kind_of_attribute_is_carried_under_its_own_name(tmp_path):
     assert pipeline.verify_existing_bundle(tmp_path).status == "passed"
 
 
+def logging(self, x):
+    self.by_name["y"].append(x)
+    self.by_call.setdefault(len(x), {}).setdefault("y", []).append(x)
+    if "y" not in self.mixed["logs"]:
+        self.mixed["logs"]["y"] = []
+    self.mixed["logs"]["y"].append(x)
+    self.mixed["sum"] = self.mixed["sum"] + x
+    return self.mixed["sum"]
+
+
+def shifting(self, x):
+    y = x + 0.5 * self.y4
+    self.y4, self.y3, self.y2, self.y1 = self.y3, self.y2, self.y1, y
+    return y
+
+
+def halves(self, x):
+    return self.left.add_(x) * self.right.sub_(x)
+
+
+def test_logs_in_dicts_and_aliased_initial_values():
+    zeros, both, taps = torch.zeros(1, 3), torch.ones(2, 1, 3), ("y1", "y2", "y3", "y4")
+    module = Sum(
+        a=Made(logging, by_name=defaultdict(list), by_call={}, mixed={"sum": zeros, "logs": {}}),
+        b=Made(shifting, **dict.fromkeys(taps, zeros)),
+        c=Made(shifting, **dict.fromkeys(taps, 0)),
+        d=Made(delayed, line=deque([torch.ones(1, 3)] * 5, maxlen=5)),
+        e=Made(halves, both=both, left=both[0], right=both[1]),
+    )
+    assert states(assert_steps_equal_calls(module)) == [
+        "a.mixed_sum",
+        *(f"{part}.{tap}" for part in "bc" for tap in taps),
+        *(f"d.line_{place}" for place in range(5)),
+        *("e.left", "e.right"),
+    ]
+    assert not module.a.by_name and not module.a.by_call and not module.a.mixed["logs"]
+
+
+def test_an_output_that_only_steps_vary_gets_no_warning(caplog):
+    def step(self, x):
+        y, self.older, self.old = self.older, self.old, x
+        return y
+
+    assert_steps_equal_calls(Made(step, old=torch.zeros(1, 3), older=torch.zeros(1, 3)))
+    assert "constant" not in caplog.text
+
+
+def test_python_numbers_are_computed_as_doubles():
+    def step(self, x):
+        self.phase += 0.3
+        self.calls += 1
+        return {
+            "sum": torch.sin(self.phase + torch.arange(3)),
+            "product": x + 17.3 * self.calls % math.tau,
+            "quotient": x + self.calls / 7 % 1,
+            "tensor": torch.sin(torch.as_tensor(self.phase)) * torch.tensor([self.phase]).cos(),
+        }
+
+    assert_steps_equal_calls(Made(step, phase=0.0, calls=10**8))
+
+
 @pytest.mark.parametrize(
     ("module", "names"),
     [
@@ -254,6 +316,17 @@ def indexing(self, x):
     return self.ring[: self.at + 1].sum(0)
 
 
+def through_math(self, x):
+    self.phase += 0.3
+    return x * math.sin(self.phase)
+
+
+def through_view(self, x):
+    y = x + self.head
+    self.line[:] = torch.cat([self.line[1:], y])
+    return y
+
+
 def in_numpy(self, x):
     self.array += 1
     return x + torch.from_numpy(self.array)
@@ -266,6 +339,8 @@ def in_numpy(self, x):
         (lambda: Made(joining, history=torch.zeros(0, 3)), "'history'.*shape"),
         (lambda: Made(branching, calls=0), "'calls'.*`if`"),
         (lambda: Made(indexing, ring=torch.zeros(4, 1, 3), at=0), "'at'.*slice"),
+        (lambda: Made(through_math, phase=0.0), "'phase'.*math module"),
+        (lambda: Made(through_view, line=(z := torch.zeros(2, 3)), head=z[0]), "'head' share"),
         (lambda: Made(in_numpy, array=np.zeros(3, "f")), "'array'.*ndarray"),
         (lambda: Made(lambda m, x: x * next(m.count), count=itertools.count()), "other results"),
     ],

@@ -70,8 +70,8 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
     if numbers := listing(repr(name) for name, x in flat.state.resets.items() if x.ndim == 0):
         remedy = (
             f"forward changes {numbers} and reads it again, so that is state and not a constant. "
-            "Use it only in arithmetic or as an index, not in an `if`, a slice or a shape, "
-            + NO_STATE_HINT
+            "Use it only in arithmetic or as an index, not in an `if`, a slice, a shape, int() "
+            f"or round(), {NO_STATE_HINT}"
         )
     failure = f"PyTorch can't export {name} to ONNX"
     with wrap_errors(failure, remedy), eval_mode(module, saved) as net:

@@ -68,7 +68,14 @@ def _true_division(self: Any, other: Any) -> Value:
     return _translate_division(lambda division, a, b: division.op("Div", a, b))(self, other)
 
 
+def _scalar_tensor(s: Any, *, dtype: int = ir.DataType.FLOAT, **_: Any) -> Value:
+    """The exporter rounds a Python float to float32, even where the other operand is float64."""
+    is_double = dtype == ir.DataType.DOUBLE and isinstance(s, float)
+    return core.aten_scalar_tensor(_constant(np.array(s)) if is_double else s, dtype)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Value]] = {
+    _aten.scalar_tensor.default: _scalar_tensor,
     _aten.remainder.Tensor: _translate_division(Division.remainder),
     _aten.remainder.Scalar: _translate_division(Division.remainder),
     _aten.remainder.Scalar_Tensor: _translate_division(Division.remainder),

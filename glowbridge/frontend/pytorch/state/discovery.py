@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations, cycle, islice
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from glowbridge.core.errors import ModelError
@@ -21,9 +23,10 @@ from glowbridge.frontend.pytorch.state.module_state import (
     Tensors,
 )
 from glowbridge.frontend.pytorch.state.references import Reference, has_attributes, is_array
-from glowbridge.frontend.pytorch.state.snapshot import Leaf, Snapshot, Value
+from glowbridge.frontend.pytorch.state.snapshot import Leaf, Snapshot, Value, flatten
 
 Forward = Callable[[torch.nn.Module, Tensors], Tensors]
+_Values = dict[Reference, Value]
 NO_STATE_HINT = "or pass --no-state to start every call from the module as it is now"
 
 
@@ -44,15 +47,23 @@ class StateDiscovery:
     ) -> None:
         self._module, self._saved, self._forward, self._inputs = module, saved, forward, inputs
         self._first_results: list[Tensors] = []  # one for each set of inputs
-        after, changed = [], set()
+        after, changed = [], set[Reference]()
+        self._calls = 3  # how many consecutive calls it takes to see each attribute change
         for given in inputs:
             with eval_mode(module, saved) as net:
                 start = saved.values()
                 self._first_results.append(_copies(forward(net, given)))
                 after.append(saved.values())
-            for ref in start.keys() | after[-1].keys():
-                if not self._at(start, ref).is_untouched(self._at(after[-1], ref)):
-                    changed.add(ref)
+                found = self._touched(start.keys() | after[-1].keys(), start, after[-1])
+                # After `a = b = zeros`, `b = a` changes nothing until the second call. So the calls
+                # go on for as long as they change more attributes.
+                calls = 1
+                with suppress(Exception):  # With --no-state, only a first call has to work.
+                    while found - changed:
+                        changed |= found
+                        forward(net, given)
+                        found, calls = self._touched(start, start, saved.values()), calls + 1
+                self._calls = max(self._calls, calls + 1)
         self.changed = [ref for ref in {**after[0], **after[1], **start} if ref in changed]
         # The values before a first call, and after one on the second set of inputs.
         self._start = {ref: self._at(start, ref) for ref in self.changed}
@@ -68,15 +79,21 @@ class StateDiscovery:
         """Returns the state, under names that aren't `taken`. Raises if any can't be carried."""
         write_only = self._write_only(self.changed) if self.changed else []
         history = self._history([ref for ref in self.changed if ref not in write_only])
+        self._refuse_shared_memory(history)
         aliases = defaultdict(list)
         for ref, values in history.items():
+            if _has_growing_entry(self._start[ref].item, values):  # That entry may be a log.
+                self._saved.graph.split(ref)
+                again = StateDiscovery(self._module, self._saved, self._forward, self._inputs)
+                return again.state(taken)
             is_shared = not isinstance(values[0].item, bool | int | float | str | None)
             aliases[tuple(id(value.item) for value in values) if is_shared else ref].append(ref)
         variables, resets = [], Tensors()
         for refs in aliases.values():
             ref, names = refs[0], {}
-            later = history[ref][0]
-            for index in _varying_leaves(ref, history[ref], self._other[ref]):
+            *calls, other = self._settled([*history[ref], self._other[ref]])
+            later = calls[0]
+            for index in _varying_leaves(ref, calls, other):
                 names[index] = _unique_name(ref.path + later.keys[index], {*taken, *resets})
                 resets[names[index]] = _reset_value(self._start[ref], later, index)
             variables.append(StateVariable(refs, later, names))
@@ -87,14 +104,47 @@ class StateDiscovery:
         started = _unique_name("started", {*taken, *resets})
         return replace(state, resets={**resets, started: torch.tensor(False)}, started=started)
 
-    def _at(self, values: dict[Reference, Value], ref: Reference) -> Value:
+    def _at(self, values: _Values, ref: Reference) -> Value:
         return values.get(ref) or self._saved.value()
 
+    def _touched(self, refs: Collection[Reference], old: _Values, new: _Values) -> set[Reference]:
+        return {ref for ref in refs if not self._at(old, ref).is_untouched(self._at(new, ref))}
+
+    def _settled(self, values: list[Value]) -> list[Value]:
+        """Leaves out an initial value of another shape, such as a 0 moving down a delay line."""
+        starts = (value.leaves for value in self._start.values())
+        initial = {id(leaf.item) for leaves in starts for leaf in leaves if _can_carry(leaf)}
+        return [x for x in values if id(x.item) not in initial or _layout(x) == _layout(values[-2])]
+
+    def _refuse_shared_memory(self, read: Collection[Reference]) -> None:
+        """Raises if `forward` uses two overlapping tensors, and updates them in place."""
+        updated = [
+            (ref, ref.path + key, leaf.item.detach())
+            for ref, start in self._start.items()
+            for key, leaf, now in zip(
+                start.keys, start.leaves, self._other[ref].leaves, strict=False
+            )
+            if torch.is_tensor(leaf.item) and leaf.item is now.item and not leaf.is_untouched(now)
+        ]
+        for (one, name, x), (two, other, y) in combinations(updated, 2):
+            is_alias = one != two and one.get() is two.get()  # Both become one state.
+            if is_alias or not (one in read or two in read) or not np.shares_memory(x, y):
+                continue
+            if self._is_used(one) and self._is_used(two):
+                cause = f"{name!r} and {other!r} share memory, and each state has its own"
+                remedy = "Keep one tensor, and take views of it inside forward"
+                raise _unsupported_state(one if one in read else two, cause, remedy)
+
+    def _is_used(self, ref: Reference) -> bool:
+        with suppress(Exception):
+            return not outputs_match(self._second_call({ref: None}), self._second_call({}))
+        return True
+
     def _history(self, refs: Sequence[Reference]) -> dict[Reference, list[Value]]:
-        """The value of each reference after each of three consecutive calls."""
+        """The value of each reference after each of several consecutive calls."""
         history: dict[Reference, list[Value]] = {ref: [] for ref in refs}
         with eval_mode(self._module, self._saved):
-            for given in (*self._inputs, self._inputs[0]) if refs else ():
+            for given in islice(cycle(self._inputs), self._calls if refs else 0):
                 self._forward(self._module, given)
                 for ref, values in history.items():
                     values.append(self._saved.value(ref.get()))
@@ -121,7 +171,11 @@ class StateDiscovery:
             self._forward(self._module, self._inputs[0])
             for ref, item in replaced.items():
                 ref.set(item)
-            return _copies(self._forward(self._module, self._inputs[1]))
+            results = _copies(self._forward(self._module, self._inputs[1]))
+            others = [ref.get() for ref in self.changed if ref not in replaced]
+            if any(isinstance(item, _WriteOnly) for _, item in flatten(others)[0]):
+                raise TypeError("the value is moved to another attribute, which may be read later")
+            return results
 
     def _matches_first_call(self, state: ModuleState) -> bool:
         """Whether a later call from the reset values gives what the first call does."""
@@ -158,8 +212,11 @@ class _WriteOnly:
 
     add = extend = update = clear = __setitem__ = append
 
-    def __iadd__(self, _: object) -> Self:
+    def __iadd__(self, *_: object) -> Self:
         return self
+
+    __getitem__ = setdefault = __iadd__  # An entry of a log is a log.
+    __iter__ = None
 
     def __bool__(self) -> bool:
         raise TypeError("the value is read")
@@ -168,15 +225,29 @@ class _WriteOnly:
         raise TypeError("the value is read")
 
 
+def _has_growing_entry(item: object, calls: Sequence[Value]) -> bool:
+    """Whether `item` is a dict that keeps its keys, while something inside it changes in length."""
+    keys = calls[0].structure.context
+    is_kept = all(value.item is item and value.structure.context == keys for value in calls)
+    return isinstance(item, dict) and is_kept and len(calls[0].leaves) != len(calls[-1].leaves)
+
+
 def _varying_leaves(ref: Reference, calls: Sequence[Value], other: Value) -> list[int]:
     """The indices of the leaves that later calls write, or that depend on the first inputs."""
     later = calls[0]
     if any(_layout(value) != _layout(later) for value in (*calls, other)):
         why = "its length, shape or type differs from call to call, and a bundle's memory is fixed"
         raise _unsupported_state(ref, why, "Give it its full size in __init__")
+    written = {
+        index: leaf.item
+        for index, leaf in enumerate(later.leaves)
+        if not all(leaf.is_untouched(value.leaves[index]) for value in calls)
+    }
+    # In a delay line made as `[zeros] * n`, a few calls reach only some of the places.
+    moving = {id(item) for item in written.values() if isinstance(item, torch.Tensor | float)}
     varying = []
     for index, leaf in enumerate(later.leaves):
-        is_written = not all(leaf.is_untouched(value.leaves[index]) for value in calls)
+        is_written = index in written or id(leaf.item) in moving
         if is_written or (_can_carry(leaf) and not leaf.equals(other.leaves[index])):
             if not _can_carry(leaf):
                 raise _unsupported_type(ref, leaf)

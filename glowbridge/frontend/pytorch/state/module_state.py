@@ -74,7 +74,7 @@ class ModuleState:
         """Calls `forward` from the state `values`, and returns its results and the next state."""
         is_first = self.started is not None and not values[self.started]
         results, after = self._call(forward, None if is_first else values, tracing=False)
-        return results, after | self._flag()
+        return results, {k: x.expand_as(self.resets[k]) for k, x in after.items()} | self._flag()
 
     def trace(self, forward: Callable[[], Tensors], values: Tensors) -> tuple[Tensors, Tensors]:
         """Like `call`, but with tensor operations alone, so that an exporter can record it."""
@@ -96,7 +96,7 @@ class ModuleState:
 
         Without `values`, it starts from the module's own.
         """
-        context = StateTracingMode() if tracing and self.variables else nullcontext()
+        context = StateTracingMode(self.numbers) if tracing and self.variables else nullcontext()
         with self._on_copies(), context as mode:
             if values is not None:
                 copies = {name: value.clone() for name, value in values.items()}

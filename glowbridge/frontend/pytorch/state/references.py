@@ -74,7 +74,9 @@ class ObjectGraph:
         self.containers: list[Any] = []
         self.arrays: list[Any] = []  # tensors and NumPy arrays
         self.single_refs: list[Reference] = []
+        # Each has the prefix of its entries' paths, the entries, and the keys to ignore.
         self._namespaces: list[tuple[str, dict[str, Any], frozenset[str]]] = []
+        self._split: set[int] = set()
         seen: dict[int, object] = {}
         pending = deque((path, root, 0) for path, root in roots.items())
         while pending:
@@ -92,12 +94,17 @@ class ObjectGraph:
     def refs(self) -> list[Reference]:
         """Lists the references as they are now, since a call can add attributes."""
         named = [
-            Reference.of(_join(path, key), namespace, key)
-            for path, namespace, ignored in self._namespaces
+            Reference.of(f"{prefix}{key}", namespace, key)
+            for prefix, namespace, ignored in self._namespaces
             for key in namespace
             if key not in ignored
         ]
-        return [*named, *self.single_refs]
+        return [ref for ref in (*named, *self.single_refs) if id(ref.get()) not in self._split]
+
+    def split(self, ref: Reference) -> None:
+        """From now on, lists each entry of the dict at `ref` in place of the whole dict."""
+        self._split.add(id(ref.get()))
+        self._namespaces.append((f"{ref.path}_", ref.get(), frozenset()))
 
     def _visit(self, path: str, item: Any) -> Iterator[tuple[str, object]]:
         """Records `item` if it is mutable, and yields each object inside it with its path."""
@@ -144,7 +151,7 @@ class ObjectGraph:
         self, path: str, namespace: dict[str, Any], ignored: frozenset[str] = frozenset()
     ) -> Iterator[tuple[str, object]]:
         self.containers.append(namespace)
-        self._namespaces.append((path, namespace, ignored))
+        self._namespaces.append((_join(path, ""), namespace, ignored))
         yield from ((_join(path, key), x) for key, x in namespace.items() if key not in ignored)
 
     def _visit_class(self, kind: type) -> Iterator[tuple[str, object]]:

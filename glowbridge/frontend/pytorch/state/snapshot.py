@@ -65,7 +65,7 @@ class Snapshot:
     """Copies of all the containers, attributes and arrays that can be reached from `roots`."""
 
     def __init__(self, roots: Mapping[str, object], *, with_parameters: bool = True) -> None:
-        self._graph = found = references.ObjectGraph(roots)
+        self.graph = found = references.ObjectGraph(roots)
         self._containers = [(item, _shallow_copy(item)) for item in found.containers]
         self._refs = [(ref, ref.get()) for ref in found.single_refs]
         self._arrays: dict[int, tuple[Any, Any, Any]] = {
@@ -102,7 +102,7 @@ class Snapshot:
 
     def values(self) -> dict[Reference, Value]:
         """The current value of every reference."""
-        return {ref: self.value(ref.get()) for ref in self._graph.refs()}
+        return {ref: self.value(ref.get()) for ref in self.graph.refs()}
 
     def value(self, item: object = MISSING) -> Value:
         """Records `item` as it is now. An array that hasn't changed isn't copied again."""

@@ -1,6 +1,7 @@
 """Lets the exporter trace code that updates state, where traced tensors replace the real values.
 
-It handles writes through `.data`, indexing with a counter, and `+=` on what was a Python number.
+It handles writes through `.data`, indexing with a counter, and arithmetic on what was a Python
+number.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,32 +10,60 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from glowbridge.core.errors import ModelError
+from glowbridge.core.strings import listing
+
+_CONSTRUCTORS = ("tensor", "as_tensor")
+_TRUE_DIVISIONS = ("div", "div_", "__rdiv__", "__truediv__", "__rtruediv__", "__itruediv__")
+
 
 class StateTracingMode(TorchFunctionMode):
     """Makes the traced state tensors behave as the module's own values would."""
 
-    def __init__(self) -> None:
+    def __init__(self, number_names: Sequence[str]) -> None:
         super().__init__()
+        self._names = listing(map(repr, number_names))
         self.numbers: list[torch.Tensor] = []  # the tensors that stand for Python numbers
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if getattr(func, "__self__", None) is torch.Tensor.data:
             # The exporter would lose track of what is written through `.data`.
             return args[0].copy_(args[1]) if name == "__set__" else args[0]
         if name in ("__getitem__", "__setitem__") and _has_tensor_index(args[1]):
             return _index(*args)
+        listed = args[0] if name in _CONSTRUCTORS and args and isinstance(args[0], list) else []
+        if listed and all(map(self._is_number, listed)):
+            args = (torch.stack(listed), *args[1:])
+            self.numbers.append(args[0])
         operands = [item for item in args if isinstance(item, torch.Tensor)]
-        of_numbers = operands and all(any(x is n for n in self.numbers) for x in operands)
+        tensors = [x for x in operands if not self._is_number(x)]
+        dtypes = [kwargs.get("dtype"), *(x.dtype for x in tensors)]
+        of_numbers = operands and not tensors and name not in _CONSTRUCTORS
+        if of_numbers and name == "__float__":
+            raise ModelError(
+                f"forward changes {self._names} and reads it again, so that is state, and a bundle "
+                "can't pass state to float() or to the math module. Use PyTorch's function, as in "
+                "torch.sin(torch.as_tensor(phase)) for math.sin(phase)"
+            )
         if of_numbers and args[0] is operands[0] and name.endswith("_"):
             # For a Python number, `n += 1` leaves other references to it as they are.
             args = (args[0].clone(), *args[1:])
-        result = func(*args, **(kwargs or {}))
+        if of_numbers and (name in _TRUE_DIVISIONS or float in map(type, args)):
+            # Python computes in doubles, where PyTorch would take an integer to float32.
+            args = [x.double() if isinstance(x, torch.Tensor) else x for x in args]
+        elif not of_numbers and torch.float64 not in dtypes:
+            # A Python float doesn't make a tensor float64.
+            args = [x.float() if self._is_number(x) and x.is_floating_point() else x for x in args]
+        result = func(*args, **kwargs)
         if of_numbers and isinstance(result, torch.Tensor) and result.ndim == 0:
             self.numbers.append(result)
         return result
+
+    def _is_number(self, item: object) -> bool:
+        return any(item is number for number in self.numbers)
 
 
 def _parts(index: object) -> tuple[Any, ...]:
