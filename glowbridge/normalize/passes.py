@@ -22,7 +22,7 @@ from glowbridge.normalize.simplify.padding import fold_padding
 from glowbridge.normalize.simplify.transposes import merge_transposes
 from glowbridge.normalize.specialization import specialize
 from glowbridge.normalize.state.caches import find_caches
-from glowbridge.normalize.state.lifting import lift_states
+from glowbridge.normalize.state.lifting import lift_states, report_time_axis
 from glowbridge.normalize.state.pairing import pair_states, report_uncarried
 from glowbridge.normalize.state.streaming import find_stream_axes
 from glowbridge.options import ModelOptions
@@ -34,6 +34,7 @@ _PASSES: tuple[Callable[[PassContext], None], ...] = (
     find_stream_axes,
     report_uncarried,
     set_layout,
+    report_time_axis,
 )
 _SIMPLIFICATIONS: tuple[Callable[[ir.Graph], None], ...] = (
     merge_transposes,

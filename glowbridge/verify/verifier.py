@@ -228,7 +228,9 @@ class Verifier:
 
     def _steps(self, stream: list[Sample]) -> Check:
         samples = self._with_progress("step", stream, len(stream))
-        return streams.check_steps(self._bundle, self._stateful, samples, self._noise)
+        return streams.check_steps(
+            self._bundle, self._stateful, samples, self._noise, self._variation
+        )
 
     def _long_run(self, stream: list[Sample]) -> Check | None:
         """Compare the steps with one long run of the original, or note why that can't be done."""

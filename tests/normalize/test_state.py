@@ -124,6 +124,13 @@ def test_an_input_that_is_merely_returned_is_not_state(body):
     assert not network.states and not any("kept" in notice for notice in network.notices)
 
 
+@pytest.mark.parametrize(("name", "is_offered"), [("ids", False), ("previous", True)])
+def test_a_returned_input_is_offered_only_to_a_name_that_suggests_state(name, is_offered):
+    body = f"both = Mul({name}, mask) y = ReduceSum(both) copy = Identity(mask)"
+    network = normalize_checked(model_of(f"float[4] {name}, float[4] mask", "y copy", body))
+    assert any(f"--state {name}=copy" in notice for notice in network.notices) == is_offered
+
+
 def test_the_only_input_of_a_dense_model_is_not_state():
     assert not normalize_checked(model_of("float[4] x", "x_out", "x_out = MatMul(x, dense)")).states
 

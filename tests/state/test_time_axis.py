@@ -65,6 +65,16 @@ def test_a_layer_over_frequency_starts_afresh_in_each_frame(shape, bidirectional
     assert pipeline.verify_existing_bundle(tmp_path).status == "passed"
 
 
+def test_a_lone_layer_says_how_steps_join_up():
+    module, x = Around(after=lambda y: y[:, -1]), noise(1, 3, 4)
+    (notice,) = glowbridge.compile(module, x, verify=False).manifest.notices
+    assert "along axis 1 of input 'x'" in notice and "--no-state" in notice
+    afresh = glowbridge.compile(module, x, no_state=True, verify=False)
+    assert not afresh.manifest.notices
+    for _ in range(2):
+        np.testing.assert_allclose(afresh.step(x=x)["output"], call(module, x), atol=1e-5)
+
+
 def test_where_either_axis_may_be_time_the_user_chooses():
     class Grid(nn.Module):
         def __init__(self):

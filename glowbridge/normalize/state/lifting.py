@@ -53,6 +53,17 @@ def lift_states(ctx: PassContext) -> None:
                 ctx.unlifted_layers[name_of(node)] = sequence_length(node)
 
 
+def report_time_axis(ctx: PassContext) -> None:
+    """Says how the steps join up, as only the user knows whether a lone layer runs along time."""
+    axes, inputs = ctx.options.time_axes or ctx.stream_axes, map(name_of, ctx.graph.inputs)
+    along = listing(f"axis {axes[name]} of input {name!r}" for name in inputs if name in axes)
+    if along and any(state.lifted_from for state in ctx.states):
+        ctx.notices.append(
+            f"steps join up along {along}, as the pieces of one long sequence. If each call is a "
+            "whole sequence, pass --no-state to make it start afresh."
+        )
+
+
 def _undeclared_parts(ctx: PassContext, node: ir.Node) -> dict[str, str]:
     return {
         part: name

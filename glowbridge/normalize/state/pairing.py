@@ -86,8 +86,11 @@ def report_uncarried(ctx: PassContext) -> None:
     timed = ctx.options.time_axes or ctx.stream_axes
     settled_inputs = {state.input for state in ctx.states} | set(timed)
     settled_outputs = {state.output for state in ctx.states}
+    # An output that returns another input, such as a mask, is rarely meant for the next call.
+    returned = {name_of(x) for x in ctx.graph.outputs if _copied_from(x).is_graph_input()}
     for name, outputs in _matching_outputs(ctx.graph).items():
-        free = [output for output in outputs if output not in settled_outputs]
+        unlikely = settled_outputs if sounds_like_state(name) else settled_outputs | returned
+        free = [output for output in outputs if output not in unlikely]
         if free and name not in settled_inputs:
             flags = [f"--state {shlex.quote(f'{name}={out}')}" for out in free[:_MAX_SUGGESTIONS]]
             ctx.notices.append(

@@ -21,6 +21,7 @@ from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.inputs.sampler import Sample
 from glowbridge.verify.references.loading import Reference, feeds_of_original
 from glowbridge.verify.report import Check
+from glowbridge.verify.single_calls import OutputVariation
 
 _STEPS_BETWEEN_RUNS = 16
 
@@ -30,7 +31,11 @@ class IllConditioned(Exception):
 
 
 def check_steps(
-    bundle: Bundle, reference: Reference, samples: Iterable[Sample], noise: NoiseEstimator
+    bundle: Bundle,
+    reference: Reference,
+    samples: Iterable[Sample],
+    noise: NoiseEstimator,
+    variation: OutputVariation,
 ) -> Check:
     """Step the bundle alongside a reference that carries its own state.
 
@@ -64,6 +69,8 @@ def check_steps(
             continue
         except (Mismatch, InputError) as error:
             return comparator.failure(error, f"step {step}", arrays)
+        if not sample.is_all_zeros:  # A delay line's output varies only after some steps.
+            variation.add({name: x for name, x in expected.items() if name not in carried})
         state = loaded.carry(actual if drifted else expected)
         if drifted:
             drift = StreamNoiseEstimator(noise, reference, state)
