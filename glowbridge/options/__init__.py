@@ -19,22 +19,3 @@ from glowbridge.options.values import InputShape
 
 MODEL_OPTIONS = options_of(ModelOptions, QuantizeOptions)
 COMPILE_OPTIONS = [*MODEL_OPTIONS, *options_of(TextOptions, BuildOptions, GlowOptions)]
-
-__all__ = [
-    "ALL_LAYERS",
-    "COMPILE_OPTIONS",
-    "DEFAULT_CAPACITY",
-    "MODEL_OPTIONS",
-    "BuildOptions",
-    "Calibration",
-    "GlowOptions",
-    "InputShape",
-    "Interface",
-    "ModelOptions",
-    "Option",
-    "QuantizeOptions",
-    "Split",
-    "TextOptions",
-    "parse_build_options",
-    "parse_model_options",
-]

@@ -10,18 +10,3 @@ from glowbridge.quantize.fusion import fuse_qdq
 from glowbridge.quantize.mixed_precision import Grade, find_layers_to_keep
 from glowbridge.quantize.quantizer import Quantizer
 from glowbridge.quantize.samples import Samples, read_samples
-
-__all__ = [
-    "Accuracy",
-    "Comparison",
-    "Grade",
-    "LayerLoss",
-    "Quantizer",
-    "Run",
-    "Samples",
-    "compare_outputs",
-    "find_layers_to_keep",
-    "fuse_qdq",
-    "open_model",
-    "read_samples",
-]

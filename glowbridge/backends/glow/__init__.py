@@ -14,16 +14,6 @@ from glowbridge.backends.glow.rules import RULES
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.options import BuildOptions
 
-__all__ = [
-    "ENVIRONMENT_VARIABLE",
-    "OPERATORS",
-    "TITLE",
-    "check_network",
-    "compile_network",
-    "legalize_for_export",
-    "programs",
-]
-
 TITLE = "Glow"
 OPERATORS: Collection[str] = {*RULES, *RECURRENT_OPERATORS}  # Recurrent layers are unrolled first.
 check_network = legalize
