@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from glowbridge.bundle.checksums import verified_contents
 from glowbridge.bundle.discovery import RECOMPILE, only_manifest, parse_manifest
@@ -18,6 +17,7 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.overwrite_policy import plan_changes
 from glowbridge.bundle.transaction import creating, exclusive, replace_files
 from glowbridge.core.errors import BundleError
+from glowbridge.core.scratch import scratch_folder
 
 
 def folder_of(path: Path) -> Path:
@@ -49,8 +49,8 @@ def read_manifest(path: Path) -> Manifest:
 @contextmanager
 def snapshot(path: Path) -> Iterator[Path]:
     """Yield a checked, private copy of a bundle, for work that is too long to hold the lock."""
-    with TemporaryDirectory(prefix="glowbridge-") as scratch:
-        copy = Path(scratch, "bundle")
+    with scratch_folder() as scratch:
+        copy = scratch / "bundle"
         copy.mkdir()
         with open_locked(path) as manifest:
             folder = folder_of(path)

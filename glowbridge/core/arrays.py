@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Arrays = Mapping[str, Array]
 
 _SUFFIX = ".npy"
+_BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError, MemoryError)
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -28,14 +29,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
             }
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror or error}") from error
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        MemoryError,
-    ) as error:
+    except _BAD_ARCHIVE as error:
         raise InputError(
             f"{path} is not a .npz file of numeric arrays ({error}); "
             "write it with numpy.savez(FILE, NAME=array)"

@@ -5,7 +5,6 @@ written only if verification doesn't fail.
 """
 
 import os
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.reads import recording_reads
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.export import onnx_dialect
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
@@ -90,8 +90,7 @@ def _build_and_verify(
     compiled = quantizing.to_build if quantizing else loaded
     extend = _text_extension(text, loaded, model) if text else None
     files = build_files(compiled, build, progress, extend, made.proto if made else None)
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        trial = Path(scratch)
+    with scratch_folder() as trial:
         write_files(files, trial)
         del files  # They hold the weights twice, and verifying needs room.
         manifest = read_manifest(trial)

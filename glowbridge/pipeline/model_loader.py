@@ -40,9 +40,8 @@ def analyze_model(
     model: Any, example_inputs: Any, options: ModelOptions, progress: Progress
 ) -> AnalyzedModel:
     """Load and normalize a model as far as possible. Blockers are returned, not raised."""
-    return load_trying_both_layouts(
-        partial(_load_and_analyze, model, example_inputs, progress), options
-    )
+    load = partial(_load_and_analyze, model, example_inputs, progress)
+    return load_trying_both_layouts(load, options)
 
 
 def all_blockers(analysis: Analysis, backend: Backend) -> list[Blocker]:
@@ -89,9 +88,8 @@ def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
         for name, example in source.examples.items()
         if name in inputs and name not in options.constants and example.size
     }
-    return resolve_state_names(
-        source.without_dropped(replace(options, shapes={**shapes, **options.shapes})), inputs
-    )
+    options = source.without_dropped(replace(options, shapes={**shapes, **options.shapes}))
+    return resolve_state_names(options, inputs)
 
 
 def resolve_state_names(options: ModelOptions, inputs: Collection[str]) -> ModelOptions:

@@ -4,7 +4,6 @@ It quantizes the loaded model, and the quantized model is then compiled in its p
 measures the result against the float model, and refuses one that is below the accuracy limits.
 """
 
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from glowbridge.bundle.folder import read_manifest, write_files
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError, ModelError, VerificationError
 from glowbridge.core.progress import Progress
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network
 from glowbridge.graph.quantization import io_quantization
@@ -212,9 +212,9 @@ def verify_float_model(
 def _host_build(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path, BuildOptions]]:
     """Builds a bundle for the host in a temporary folder."""
     build = BuildOptions(target=resolve_target("host"))
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        write_files(build_files(loaded, build, progress), Path(scratch))
-        yield Path(scratch), build
+    with scratch_folder() as scratch:
+        write_files(build_files(loaded, build, progress), scratch)
+        yield scratch, build
 
 
 def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:

@@ -51,9 +51,7 @@ def verify_existing_bundle(
         loaded, is_before = given, False
         if given.options.quantize:
             # `given` is the float model that the bundle was quantized from, or the quantized one.
-            is_before = model is None or _count_dequantize_nodes(given) < _count_dequantize_nodes(
-                own()
-            )
+            is_before = model is None or _dequantize_count(given) < _dequantize_count(own())
             kept = replace(given.network, kept_float=own().network.kept_float)
             loaded = own() if is_before else replace(given, network=kept)
         verification = verify_bundle(
@@ -89,7 +87,7 @@ def _as_compiled(folder: Path, original: LoadedModel) -> LoadedModel:
     return QuantizedModel.of(original, proto, original.options.quantize.keep_float).loaded
 
 
-def _count_dequantize_nodes(loaded: LoadedModel) -> int:
+def _dequantize_count(loaded: LoadedModel) -> int:
     return sum(node.op_type == "DequantizeLinear" for node in loaded.network.model.graph)
 
 

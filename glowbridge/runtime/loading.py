@@ -3,11 +3,11 @@
 import os
 import re
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from glowbridge.bundle.folder import folder_of, open_locked, read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, UsageError
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.runtime.bundle import Bundle
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.host import HostRunner
@@ -41,12 +41,12 @@ def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -
     _check_against_header(folder, manifest)
     # The runner builds from copies in a new folder. So later changes to the bundle's folder can't
     # affect it, and dlopen can't return a library that it loaded earlier from the same path.
-    with TemporaryDirectory(prefix="glowbridge-") as scratch:
+    with scratch_folder() as scratch:
         runner: Runner
         if runs_here(target):
-            runner = (PybindRunner if pybind else HostRunner)(folder, manifest, Path(scratch))
+            runner = (PybindRunner if pybind else HostRunner)(folder, manifest, scratch)
         else:
-            runner = EmulatedRunner(folder, manifest, target, Path(scratch), call_seconds)
+            runner = EmulatedRunner(folder, manifest, target, scratch, call_seconds)
     if manifest.text is None or not isinstance(runner, RegionRunner):
         return Bundle(folder, manifest, runner)
     return Bundle(folder, manifest, runner, TextRunner(folder, manifest, runner.weights, target))

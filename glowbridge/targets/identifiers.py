@@ -31,9 +31,8 @@ _TAKEN_PREFIX = re.compile(r"\d|Py[A-Z_]|(?i:glowbridge(_|$))")
 
 def bundle_name(text: str) -> str:
     """Return a C identifier like `text` that clashes with nothing. A usable `text` is unchanged."""
-    letters = "".join(
-        c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
-    )
+    decomposed = unicodedata.normalize("NFKD", text)
+    letters = "".join(c for c in decomposed if not unicodedata.combining(c))
     name = re.sub(r"[^A-Za-z0-9_]+", "_", letters).strip("_") or "model"
     if _TAKEN_PREFIX.match(name):
         name = f"model_{name}"

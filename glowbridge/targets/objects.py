@@ -4,6 +4,7 @@ import io
 import struct
 from collections.abc import Iterator
 
+from elftools.common.construct_utils import ULEB128
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
@@ -59,10 +60,7 @@ def _wasm(code: bytes) -> Iterator[int]:
     code_section, data_section = 10, 11
     stream = io.BytesIO(code[8:])
     while kind := stream.read(1):
-        size, shift, byte = 0, 0, 0x80
-        while byte & 0x80:  # The size is a LEB128 number.
-            (byte,) = stream.read(1)
-            size, shift = size | (byte & 0x7F) << shift, shift + 7
+        size = ULEB128("size").parse_stream(stream)
         if kind[0] in (code_section, data_section):
             yield size
         stream.seek(size, io.SEEK_CUR)

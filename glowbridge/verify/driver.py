@@ -8,7 +8,6 @@ that is wrong. A failure that remains is localized to a compiler stage and a lay
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from glowbridge import runtime
 from glowbridge.bundle.checksums import checksum
@@ -16,6 +15,7 @@ from glowbridge.bundle.folder import read_manifest, write_files
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress, silent
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.emulators import CALL_SECONDS
@@ -106,14 +106,14 @@ def _on_this_machine(
     if recipe is None:
         return Verification.not_run(reason)
     progress("building the same network for this machine")
-    with TemporaryDirectory(prefix="glowbridge-") as scratch:
+    with scratch_folder() as scratch:
         try:
-            write_files(recipe.rebuild(recipe.loaded().network), Path(scratch))
+            write_files(recipe.rebuild(recipe.loaded().network), scratch)
         except GlowbridgeError as error:
             note = f"the network could not be built for this machine either: {error}"
             return Verification.not_run(reason).with_note(note)
         found = verify_bundle(
-            Path(scratch), loaded, inputs, recipe=recipe, progress=progress, ships=False
+            scratch, loaded, inputs, recipe=recipe, progress=progress, ships=False
         )
     label = "built for this machine"
     checks = tuple(c.model_copy(update={"name": f"{label}: {c.name}"}) for c in found.checks)

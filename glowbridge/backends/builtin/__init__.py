@@ -7,7 +7,6 @@ for each buffer) and `emit` (one C++ file, which is then compiled).
 
 import shlex
 import shutil
-import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.bundle.compiled import Compiled, IndexCheck, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.progress import Progress, silent
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
@@ -100,10 +100,8 @@ def _marker_offset(io_buffers: list[Buffer], regions: Regions) -> int:
 
 
 def _compile(sources: dict[str, bytes], build: BuildOptions) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as folder:
-        path, output = Path(folder, f"{build.name}.layers.cpp"), Path(folder, "layers.o")
-        for name, contents in sources.items():
-            Path(folder, name).write_bytes(contents)
+    with scratch_folder(sources) as folder:
+        path, output = folder / f"{build.name}.layers.cpp", folder / "layers.o"
         compile_object(path, output, build.target, [OPTIMIZATION[build.optimize]], build.cc)
         return output.read_bytes()
 

@@ -22,6 +22,7 @@ from glowbridge.bundle.compiled import Compiled, IndexCheck, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.core.progress import Progress, silent
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.metadata import serialize_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
@@ -50,12 +51,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
     memory = (8 << 30) + 16 * len(model)
 
     progress(f"running Glow on {len(legal.model.graph)} operators for {build.target.name}")
-    with (
-        tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch,
-        tempfile.TemporaryFile() as log,
-    ):
-        folder = Path(scratch)
-        (folder / _MODEL).write_bytes(model)
+    with scratch_folder({_MODEL: model}) as folder, tempfile.TemporaryFile() as log:
         try:
             if failure := run_program(program, arguments, folder, log, seconds, memory):
                 raise _GlowFailure(failure)

@@ -7,18 +7,17 @@ small C++ entry point (`entry.cpp.j2`) is compiled and linked around Glow's.
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
-
 from glowbridge.backends.glow.header import Placeholder
 from glowbridge.backends.glow.legalization import Legalized
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.state import StateLayout
+from glowbridge.bundle.templating import template_environment
 from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.targets.symbols import versioned, with_visibility
 from glowbridge.targets.toolchain import compile_object, link_relocatable
 
-_TEMPLATE = Path(__file__).with_name("entry.cpp.j2")
+_TEMPLATES = template_environment(Path(__file__).parent)
 
 
 def glow_entry_name(legal: Legalized, network: Network, build: BuildOptions) -> str:
@@ -42,8 +41,7 @@ def finish_object(
     """Returns Glow's object, linked with an entry point that makes any checks that are needed."""
     objects, folder = [glow_object], glow_object.parent
     if inner != build.name:
-        text = _TEMPLATE.read_text()
-        source = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
+        source = _TEMPLATES.get_template("entry.cpp.j2").render(
             name=build.name,
             inner=inner,
             wide_inputs=wide_inputs,

@@ -4,7 +4,6 @@ They are the run-time symbol table of `-bundle-api=dynamic`, and the entry point
 `-onnx-export-rnn-states`, which updates the state in place.
 """
 
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from glowbridge.bundle.loader.sources import render_templates
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.core.errors import BlockedError, Blocker, UsageError
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.network import Network, describe_layer
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.options import BuildOptions
@@ -60,13 +60,9 @@ def with_interface(
         return object_code
     if build.target.object_format != "ELF":
         raise UsageError("-bundle-api=dynamic and -onnx-export-rnn-states need an ELF target")
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        folder = Path(scratch)
+    files = {"model.o": object_code, f"{build.name}.h": header}
+    with scratch_folder(files | render_templates(_TEMPLATES, context)) as folder:
         model, extra, linked = (folder / f"{stem}.o" for stem in ("model", "extra", "linked"))
-        model.write_bytes(object_code)
-        (folder / f"{build.name}.h").write_bytes(header)
-        source = folder / "interface.cpp"
-        source.write_bytes(render_templates(_TEMPLATES, context)[source.name])
-        compile_object(source, extra, build.target, ["-Os"])
+        compile_object(folder / "interface.cpp", extra, build.target, ["-Os"])
         link_relocatable([model, extra], linked)
         return linked.read_bytes()

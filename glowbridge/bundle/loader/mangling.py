@@ -21,9 +21,8 @@ def macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """Return the name of the header's macro for each tensor's offset."""
     prefix = f"{bundle.upper()}_"
     taken = keywords_and_macros() | _header_names(bundle)
-    return _make_unique(
-        [(prefix + name, prefix + glow_identifier(name)) for name in tensors], taken
-    )
+    spellings = [(prefix + name, prefix + glow_identifier(name)) for name in tensors]
+    return _make_unique(spellings, taken)
 
 
 def quantization_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[str, str]]:

@@ -4,7 +4,6 @@ The model is cut to the requested inputs and outputs first, so that tf2onnx and 
 the same graph.
 """
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from tensorflow.lite.tools import flatbuffer_utils
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.frontend.tensorflow import hybrid
 from glowbridge.frontend.tensorflow.interpreter import Interpreter, file_contents, operator_codes
 from glowbridge.frontend.tensorflow.signatures import keep_signature
@@ -51,8 +51,8 @@ class LiteModel:
         self._overriders: dict[frozenset[str], TensorOverrider] = {}
 
     def convert(self, opset: int) -> onnx.ModelProto:
-        with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch, tf.Graph().as_default():
-            file = Path(scratch, "model.tflite")
+        with scratch_folder() as scratch, tf.Graph().as_default():
+            file = scratch / "model.tflite"
             file.write_bytes(file_contents(self._model))
             graph = tf2onnx.tfonnx.process_tf_graph(
                 None, tflite_path=str(file), opset=opset, continue_on_error=True

@@ -5,8 +5,6 @@ Verification, calibration and the benchmarks run their ONNX models through this.
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ import onnx
 import onnxruntime
 
 from glowbridge.core.arrays import Array
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
 
@@ -47,8 +46,8 @@ class Session:
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
         options = session_options(optimize)
         # Load from a file, because a session keeps the bytes that it is given.
-        with TemporaryDirectory(prefix="glowbridge-") as scratch:
-            path = Path(scratch, "model.onnx")
+        with scratch_folder() as scratch:
+            path = scratch / "model.onnx"
             exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
             guarded(onnx.save, exact, path)
             load = partial(onnxruntime.InferenceSession, enable_fallback=False)

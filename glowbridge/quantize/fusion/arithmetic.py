@@ -23,12 +23,7 @@ from glowbridge.graph.network import static_shape
 from glowbridge.graph.onnx_runtime.evaluation import evaluate_operator
 from glowbridge.graph.values import integers_of, operand
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.values import (
-    CannotFuse,
-    OutputSpec,
-    QuantizedValue,
-    unbroadcast,
-)
+from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue, unbroadcast
 
 _SUM_BITS = 22  # A Sum's multipliers add up to this many bits, so that it fits in 32.
 _MIN_SUM_SHIFT = 10  # With less, rounding the multipliers could cost one level.

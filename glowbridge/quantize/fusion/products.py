@@ -18,12 +18,7 @@ from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.values import (
-    CannotFuse,
-    OutputSpec,
-    QuantizedValue,
-    unbroadcast,
-)
+from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue, unbroadcast
 
 PRODUCTS = frozenset({"Conv", "MatMul", "Gemm"})
 _MAX_AFFINE_LAYERS = 4

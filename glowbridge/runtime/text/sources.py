@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.targets import Target, resolve_target, toolchain
 
 
@@ -30,10 +30,8 @@ class Sources:
     @contextmanager
     def objects(self, names: Sequence[str], target: Target) -> Iterator[list[Path]]:
         """Compile the named files in a temporary folder, and yield the objects' paths."""
-        with TemporaryDirectory(prefix="glowbridge-") as scratch:
-            for name, contents in self.files.items():
-                Path(scratch, name).write_bytes(contents)
-            yield [_compiled(Path(scratch, name), target) for name in names]
+        with scratch_folder(self.files) as scratch:
+            yield [_compiled(scratch / name, target) for name in names]
 
     def library(self, names: Sequence[str]) -> ctypes.CDLL:
         """Compile the named files for the host, and load them into this process."""

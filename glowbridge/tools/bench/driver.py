@@ -1,7 +1,6 @@
 """The entry point of `bench`: opens a bundle and its model, and sets up what to compare it with."""
 
 import os
-import tempfile
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +11,7 @@ from glowbridge.bundle.folder import snapshot, write_files
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, GlowbridgeError, UsageError, VerificationError
 from glowbridge.core.progress import Progress, silent
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.options import BuildOptions
 from glowbridge.pipeline.codegen import build_files, build_options_of
@@ -31,14 +31,13 @@ def bench_folder(
         if emulator := bundle._emulator:
             emulator.refuse_timing()
         manifest = bundle.manifest
-        options = BenchOptions(
-            tflite=tflite, layers=_build_for_layers(manifest) if layers else None
-        )
+        build = _build_for_layers(manifest) if layers else None
+        options = BenchOptions(tflite=tflite, layers=build)
         loaded = load_for_benchmark(copy, progress=progress)
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
+    with scratch_folder() as scratch:
         if manifest.plan.calls and os.environ.get(glow.ENVIRONMENT_VARIABLE):
             try:
-                other = _build_with_glow(loaded, manifest, Path(scratch), progress)
+                other = _build_with_glow(loaded, manifest, scratch, progress)
                 options = replace(options, other_bundles={"Glow": other})
             except GlowbridgeError as error:
                 options = replace(options, notes=(f"Glow is left out: {error}",))

@@ -2,21 +2,20 @@
 
 import ctypes
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from glowbridge.bundle.compiled import ALIGNMENT
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.runtime.regions import Bytes
 from glowbridge.targets import Target, toolchain
 
 
 def load_library(source: str, target: Target, *flags: str, joined: bytes = b"") -> ctypes.CDLL:
     """Compile and load `source`, a file in this folder. `joined` is an object to link with it."""
-    with TemporaryDirectory(prefix="glowbridge-") as scratch:
-        own, other = Path(scratch, "bench.o"), Path(scratch, "other.o")
+    with scratch_folder({"other.o": joined}) as scratch:
+        own, other = scratch / "bench.o", scratch / "other.o"
         toolchain.compile_object(Path(__file__).with_name(source), own, target, ["-O3", *flags])
-        other.write_bytes(joined)
         return ctypes.CDLL(str(toolchain.link_shared([own, other] if joined else [own])))
 
 

@@ -4,10 +4,8 @@ Fault localization uses these probes to compare layers, and so does the check of
 """
 
 import math
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,6 +13,7 @@ from glowbridge import runtime
 from glowbridge.bundle.folder import write_files
 from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.core.arrays import Arrays
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.verify.comparison.noise import NoiseEstimator
@@ -65,8 +64,8 @@ def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays
 
 def load_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str]) -> runtime.Bundle:
     """Compile and load a bundle of `network` that has the tensors `names` as extra outputs."""
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        write_files(rebuild(_probed(network, names)), Path(scratch))
+    with scratch_folder() as scratch:
+        write_files(rebuild(_probed(network, names)), scratch)
         return runtime.load(scratch)
 
 

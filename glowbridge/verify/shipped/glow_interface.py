@@ -7,8 +7,6 @@ as the bundle itself.
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, InputError
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.runtime.runner import FaultError
@@ -129,9 +128,8 @@ def _load_with(bundle: runtime.Bundle, source: str, seconds: float) -> runtime.B
     extended = read_file(bundle.path, manifest, loader) + source.encode()
     checksums = {**manifest.checksums, loader: checksum(extended)}
     changed = manifest.model_copy(update={"entry": _WRAPPER, "checksums": checksums, "text": None})
-    with TemporaryDirectory(prefix="glowbridge-") as scratch:
+    files = {loader: extended, f"{manifest.name}.json": changed.to_json()}
+    with scratch_folder(files) as scratch:
         for file in checksums.keys() - {loader}:
-            Path(scratch, file).symlink_to(bundle.path / file)
-        Path(scratch, loader).write_bytes(extended)
-        Path(scratch, f"{manifest.name}.json").write_bytes(changed.to_json())
+            (scratch / file).symlink_to(bundle.path / file)
         return runtime.load(scratch, call_seconds=seconds)

@@ -1,13 +1,11 @@
 """Checks greedy `generate` against a Python loop that takes the argmax of the bundle's scores."""
 
-import tempfile
-from pathlib import Path
-
 from glowbridge import runtime
 from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.file_names import encoder_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.arrays import Arrays
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.text.sample_texts import TextSampler
 from glowbridge.verify.comparison.comparator import Mismatch
 from glowbridge.verify.text.tensor_calls import TensorCalls
@@ -46,8 +44,7 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
 
 def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:
     """A sample text, and the tensors that a translator's encoder gives its decoder for it."""
-    with tempfile.TemporaryDirectory(prefix="glowbridge-") as scratch:
-        encoder = runtime.load(_unpacked_encoder(calls, Path(scratch)))
+    encoder = _load_encoder(calls)
     prompt, _ = TextSampler(calls.library(encoder.manifest.name)).sample_for(encoder.manifest)
     tensors = encoder._tensors_after(prompt)
     return prompt, {
@@ -57,15 +54,14 @@ def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:
     }
 
 
-def _unpacked_encoder(calls: TensorCalls, folder: Path) -> Path:
-    """Write the encoder to `folder` as a bundle of its own, with the translator's headers."""
+def _load_encoder(calls: TensorCalls) -> runtime.Bundle:
+    """Load the encoder as a bundle of its own, with the translator's headers."""
     translator = calls.bundle.manifest
     encoder = Manifest.model_validate_json(calls.read(encoder_file(translator.name)))
-    checksums = {}
-    for name in encoder.checksums.keys() & translator.checksums.keys():
-        contents = calls.read(name)
-        (folder / name).write_bytes(contents)
-        checksums[name] = checksum(contents)
-    path = folder / f"{encoder.name}.json"
-    path.write_bytes(encoder.model_copy(update={"checksums": checksums}).to_json())
-    return path
+    names = encoder.checksums.keys() & translator.checksums.keys()
+    files = {name: calls.read(name) for name in names}
+    checksums = {name: checksum(contents) for name, contents in files.items()}
+    manifest = f"{encoder.name}.json"
+    files[manifest] = encoder.model_copy(update={"checksums": checksums}).to_json()
+    with scratch_folder(files) as folder:
+        return runtime.load(folder / manifest)

@@ -7,8 +7,7 @@ names. Every argument is labelled with the name that the kernel headers give it.
 import json
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from pathlib import Path
 
 from glowbridge.backends.builtin.emit.declarations import data_members, declaration
 from glowbridge.backends.builtin.emit.formatting import Code, LabelledList, wrap
@@ -17,17 +16,12 @@ from glowbridge.backends.builtin.ir.cpp import C_TYPES, LINE_WIDTH, literal
 from glowbridge.backends.builtin.ir.views import BOOL, Buffer, View
 from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.state import StateLayout
+from glowbridge.bundle.templating import template_environment
 from glowbridge.options import BuildOptions
 from glowbridge.targets.symbols import versioned
 from glowbridge.targets.toolchain import KERNELS_HEADER
 
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__, "."),
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
+_TEMPLATES = template_environment(Path(__file__).parent)
 _REGIONS = {"constant": "weights", "input": "io", "output": "io", "activation": "work"}
 # Compilers take more than linear time over one long function.
 _CALLS_PER_FUNCTION = 200
