@@ -21,14 +21,14 @@ from glowbridge.graph.network import static_shape
 from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, shape_mismatch
 from glowbridge.graph.subgraphs import lift_captures, value_like
 from glowbridge.graph.values import constant, integers, integers_of, name_of
-from glowbridge.normalize.sequences import AnyValue
+from glowbridge.normalize.sequences import AnyValue, AnyValues
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24
 MAX_UNROLLED_NODES = 20_000  # This counts all loops together.
 
 # Flattens a subgraph of the model, on the given inputs, into the builder's graph.
-Walk = Callable[[ir.Graph, Sequence[AnyValue | None]], list[AnyValue | None]]
+Walk = Callable[[ir.Graph, AnyValues], list[AnyValue | None]]
 
 
 class ControlFlowBuilder:
@@ -38,9 +38,7 @@ class ControlFlowBuilder:
         self._builder = builder
         self._depth = self._unrolled = 0
 
-    def build(
-        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
-    ) -> Sequence[AnyValue | None]:
+    def build(self, node: ir.Node, operands: AnyValues, walk: Walk) -> AnyValues:
         """Returns the values that replace the outputs of `node`, which has no inputs yet."""
         if self._depth == MAX_DEPTH:
             raise Refusal(f"loops and branches nest deeper than the limit of {MAX_DEPTH}")
@@ -52,9 +50,7 @@ class ControlFlowBuilder:
             self._depth -= 1
             self._builder.layer = name_of(node)
 
-    def _branch(
-        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
-    ) -> list[ir.Value]:
+    def _branch(self, node: ir.Node, operands: AnyValues, walk: Walk) -> list[ir.Value]:
         (condition,) = _tensors(operands[:1])
         _check_condition(condition)
         graphs = {}
@@ -70,9 +66,7 @@ class ControlFlowBuilder:
             raise Refusal(cause, f"Fix {_condition_source(condition)} with --const") from refusal
         return self._add(node, [condition], graphs, list(map(value_like, then)))
 
-    def _scan(
-        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
-    ) -> list[ir.Value]:
+    def _scan(self, node: ir.Node, operands: AnyValues, walk: Walk) -> list[ir.Value]:
         if (node.version or 0) < 9:
             raise Refusal("it has opset 8's form", "Export the model with opset 9 or later")
         tensors, count = _tensors(operands), node.attributes.get_int("num_scan_inputs", 0)
@@ -95,9 +89,7 @@ class ControlFlowBuilder:
             stacks = [_stack(row, trips, axis) for row, axis in zip(rows, axes, strict=True)]
         return self._add(node, tensors, {"body": body}, [*map(value_like, state), *stacks])
 
-    def _loop(
-        self, node: ir.Node, operands: Sequence[AnyValue | None], walk: Walk
-    ) -> Sequence[AnyValue | None]:
+    def _loop(self, node: ir.Node, operands: AnyValues, walk: Walk) -> AnyValues:
         limit, condition, *state = [*operands, None, None][: max(len(operands), 2)]
         trips = integers_of(limit) if isinstance(limit, ir.Value) else None
         if not trips or trips[0] > MAX_TRIPS:
@@ -140,7 +132,7 @@ class ControlFlowBuilder:
         return self._add(node, [constant(trips, np.int64), *carried], {"body": body}, outputs)
 
     def _unroll_loop(
-        self, node: ir.Node, trips: int, carried: Sequence[AnyValue | None], walk: Walk
+        self, node: ir.Node, trips: int, carried: AnyValues, walk: Walk
     ) -> list[AnyValue | None] | None:
         """Unrolls the loop, or returns None if a condition or a shape isn't constant."""
         source, builder = node.attributes["body"].as_graph(), self._builder
@@ -206,7 +198,7 @@ def _condition_source(value: ir.Value) -> str:
     return f"the input {value.name!r}"
 
 
-def _tensors(items: Sequence[AnyValue | None]) -> list[ir.Value]:
+def _tensors(items: AnyValues) -> list[ir.Value]:
     if not all(isinstance(item, ir.Value) for item in items):
         raise Refusal("it passes on something other than a tensor", "Export the model without it")
     return cast(list[ir.Value], list(items))
@@ -229,7 +221,7 @@ def _check_same_types(first: Sequence[ir.Value], second: Sequence[ir.Value], whe
         )
 
 
-def _finish(graph: ir.Graph, results: Sequence[AnyValue | None]) -> None:
+def _finish(graph: ir.Graph, results: AnyValues) -> None:
     """Gives a subgraph its outputs, or refuses it for the first refused layer inside it."""
     for value in _tensors(results):
         add_output(graph, f"{graph.name}/result", append_identity(graph, value, graph.name))

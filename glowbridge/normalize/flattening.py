@@ -9,7 +9,7 @@ layer that depends on it. Only the first has a `Blocker`, which counts only if a
 """
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -30,7 +30,7 @@ from glowbridge.normalize.functions import standard_function
 from glowbridge.normalize.no_ops import eliminate_no_op, read_tensor
 from glowbridge.normalize.nonzero_count import count_nonzero
 from glowbridge.normalize.opset_upgrade import upgrade
-from glowbridge.normalize.sequences import AnyValue, fold_sequence_op
+from glowbridge.normalize.sequences import AnyValue, AnyValues, fold_sequence_op
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,7 @@ class _Flattener:
             self._visit(node, scope)
         return [self._look_up(value, scope, "an output") for value in graph.outputs]
 
-    def _enter(
-        self, scope: _Scope, graph: ir.Graph, inputs: Sequence[AnyValue | None]
-    ) -> list[AnyValue | None]:
+    def _enter(self, scope: _Scope, graph: ir.Graph, inputs: AnyValues) -> list[AnyValue | None]:
         """Flattens a subgraph on these inputs, without adding its values to the enclosing scope."""
         if len(inputs) != len(graph.inputs):
             raise Refusal(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
@@ -102,7 +100,7 @@ class _Flattener:
         layer = describe_layer(node)
         operands = [self._look_up(value, scope, layer) for value in original.inputs]
         self._builder.layer = name_of(node)
-        results: Sequence[AnyValue | None]
+        results: AnyValues
         try:
             results = self._translate(node, operands, scope)
         except Refusal as refusal:
@@ -116,7 +114,7 @@ class _Flattener:
 
     def _translate(
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
-    ) -> Sequence[AnyValue | None]:
+    ) -> AnyValues:
         """Returns the values that replace the outputs of `node`, which has no inputs yet."""
         if function := self._model.functions.get(node.op_identifier()):
             return self._call(function, node, operands)
@@ -133,7 +131,7 @@ class _Flattener:
         for index, value in enumerate(operands):
             node.replace_input_with(index, value if isinstance(value, ir.Value) else None)
 
-        results: Sequence[AnyValue | None] | None = upgrade(self._builder, node)
+        results: AnyValues | None = upgrade(self._builder, node)
         if results is None:
             self._pads.make_explicit(self._builder, node)
             results = eliminate_no_op(self._builder, node)
@@ -146,7 +144,7 @@ class _Flattener:
         return results
 
     def _call(
-        self, function: ir.Function, node: ir.Node, operands: Sequence[AnyValue | None]
+        self, function: ir.Function, node: ir.Node, operands: AnyValues
     ) -> list[AnyValue | None]:
         """Inlines a function, and returns its outputs."""
         if len(operands) > len(function.inputs) or len(node.outputs) > len(function.outputs):
@@ -168,7 +166,7 @@ class _Flattener:
 
     def _control_flow_or_defer(
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
-    ) -> Sequence[AnyValue | None]:
+    ) -> AnyValues:
         """Handles control flow, and layers whose input shapes are unknown.
 
         The latter become placeholders, and are blockers only for faults of their own.
@@ -199,7 +197,7 @@ class _Flattener:
         return results
 
     def _placeholder(
-        self, op_type: str, operands: Sequence[AnyValue | None], count: int, blocker: Blocker | None
+        self, op_type: str, operands: AnyValues, count: int, blocker: Blocker | None
     ) -> list[ir.Value]:
         tensors = [value for value in operands if isinstance(value, ir.Value)]
         node = ir.node(op_type, tensors, num_outputs=count, graph=self._builder.graph)
@@ -233,7 +231,7 @@ def _resolve(original: ir.Node, scope: _Scope) -> ir.Node:
     )
 
 
-def _is_operand(operands: Sequence[AnyValue | None], value: ir.Value) -> bool:
+def _is_operand(operands: AnyValues, value: ir.Value) -> bool:
     return any(value is item or (isinstance(item, list) and value in item) for item in operands)
 
 

@@ -15,11 +15,10 @@ from glowbridge.graph.schemas import Refusal, shape_mismatch
 from glowbridge.graph.values import constant, integers, integers_of
 
 AnyValue = ir.Value | list[ir.Value]
+AnyValues = Sequence[AnyValue | None]  # A node's operands or results. None is an omitted one.
 
 
-def fold_sequence_op(
-    builder: Builder, node: ir.Node, operands: Sequence[AnyValue | None]
-) -> AnyValue | None:
+def fold_sequence_op(builder: Builder, node: ir.Node, operands: AnyValues) -> AnyValue | None:
     """Returns the output of a node that makes or reads a sequence, or None for any other node."""
     attributes = node.attributes
     match node.op_type, operands:
@@ -53,7 +52,7 @@ def fold_sequence_op(
     return None
 
 
-def _position(given: Sequence[AnyValue | None], length: int, default: int, last: int) -> int:
+def _position(given: AnyValues, length: int, default: int, last: int) -> int:
     """Reads an optional input that is a position in a sequence, and makes it non-negative."""
     value = next((item for item in given if isinstance(item, ir.Value)), None)
     index = [default] if value is None else integers_of(value)

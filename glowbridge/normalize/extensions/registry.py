@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.schemas import Refusal, find_schema
 from glowbridge.graph.values import constant, dtype_of
-from glowbridge.normalize.sequences import AnyValue
+from glowbridge.normalize.sequences import AnyValues
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ class Call:
 
     builder: Builder
     node: ir.Node
-    operands: Sequence[AnyValue | None]
+    operands: AnyValues
 
     def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.builder.op(op_type, *operands, **attributes)
@@ -92,9 +92,7 @@ def is_extension(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in _DECOMPOSITIONS and not is_standard
 
 
-def decompose(
-    builder: Builder, node: ir.Node, operands: Sequence[AnyValue | None]
-) -> Sequence[ir.Value | None]:
+def decompose(builder: Builder, node: ir.Node, operands: AnyValues) -> Sequence[ir.Value | None]:
     """Builds the node from standard operators, and returns the values that replace its outputs."""
     results = _DECOMPOSITIONS[node.domain, node.op_type](Call(builder, node, operands))
     for index, output in enumerate(node.outputs):
