@@ -3,7 +3,6 @@
 `bench` and `inspect` load a bundle's model through this module too.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ import onnx
 from glowbridge.bundle.file_names import quantized_file, reference_file
 from glowbridge.bundle.folder import folder_of, read_file, read_manifest, snapshot
 from glowbridge.bundle.provenance import Provenance
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.frontend import has_signatures, is_model_folder
@@ -31,7 +30,7 @@ _NO_OPTIONS = ModelOptions()
 def verify_existing_bundle(
     path: Path,
     model: Path | None = None,
-    inputs: Mapping[str, Array] | None = None,
+    inputs: Arrays | None = None,
     code: ModelOptions = _NO_OPTIONS,
     *,
     pybind: bool = False,

@@ -12,7 +12,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
@@ -146,12 +146,12 @@ class Bundle:
         with self._running({}):
             return self._runner.time_calls(count)
 
-    def _call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+    def _call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         with self._running(inputs):
             return self._runner.call(inputs, carry=carry)
 
     @contextmanager
-    def _running(self, inputs: Mapping[str, Array]) -> Iterator[None]:
+    def _running(self, inputs: Arrays) -> Iterator[None]:
         """Hold the lock, and turn the entry point's error codes into messages for the user."""
         with self._lock:
             try:

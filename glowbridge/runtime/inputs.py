@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.manifest import Manifest, Steps, Tensor
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
 
 _MOST_LAYERS_NAMED = 5
@@ -57,7 +57,7 @@ def checked_inputs(
     return typed
 
 
-def describe_bad_index(checks: Sequence[IndexCheck], inputs: Mapping[str, Array]) -> str:
+def describe_bad_index(checks: Sequence[IndexCheck], inputs: Arrays) -> str:
     """Explain which input or layer made the entry point report an index out of range."""
     suspects = []
     for check in checks:

@@ -9,14 +9,13 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core import host
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError, ToolError
 from glowbridge.runtime.runner import DIVIDED_BY_ZERO, CapacityError, IndexOutOfRangeError
 from glowbridge.targets.toolchain import run_tool
@@ -35,7 +34,7 @@ class PybindRunner:
         # pybind11 keeps modules by name, so each gets a package of its own.
         self._model = _import(f"{scratch.name}.{name}", _build(scratch, name)).Model()
 
-    def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+    def call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         try:
             return dict(self._model.step(inputs) if carry else self._model.run(inputs))
         except IndexError as error:

@@ -4,7 +4,7 @@
 and the emulators share it. Guard bytes around each region catch out-of-bounds writes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from glowbridge.bundle.compiled import ALIGNMENT
 from glowbridge.bundle.manifest import Manifest, Memory, Tensor
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.runtime.runner import FaultError, raise_for_status
 
 Bytes = NDArray[np.uint8]
@@ -55,6 +55,13 @@ class Region:
 
 def guarded_size(size: int) -> int:
     return size + 2 * _GUARD + ALIGNMENT
+
+
+def aligned_bytes(size: int) -> Bytes:
+    """Allocate `size` zero bytes at a region's alignment, without guards."""
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    block.fill(0)  # Untouched pages would all map to one zero page, which stays in cache.
+    return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
 def region_sizes(memory: Memory) -> dict[str, int]:
@@ -104,7 +111,7 @@ class RegionRunner:
     def weights(self) -> Bytes:
         return self._regions.constant.contents
 
-    def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+    def call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         outputs = self._outputs
         if carry and self._steps:
             length = self._steps.length_of(inputs)
@@ -133,7 +140,7 @@ class RegionRunner:
         self._loader.reset()
 
     @contextmanager
-    def _with_inputs(self, inputs: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+    def _with_inputs(self, inputs: Arrays) -> Iterator[dict[str, Array]]:
         """Write the inputs, and afterwards restore the state that they overwrote.
 
         The saved state is yielded, so that the caller can clear it to keep the new state.
@@ -148,7 +155,7 @@ class RegionRunner:
         finally:
             self._write(overwritten)
 
-    def _write(self, inputs: Mapping[str, Array]) -> None:
+    def _write(self, inputs: Arrays) -> None:
         for name, array in inputs.items():
             self._inputs[name][tuple(slice(size) for size in array.shape)] = array
 

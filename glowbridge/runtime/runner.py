@@ -3,11 +3,10 @@
 The implementations are in `host.py`, `pybind_module.py`, `emulators/` and `unsupported.py`.
 """
 
-from collections.abc import Mapping
 from typing import Protocol
 
 from glowbridge.bundle.compiled import Status
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError
 
 DIVIDED_BY_ZERO = "on these inputs, the model divides an integer by zero"
@@ -43,7 +42,7 @@ def raise_for_status(status: int) -> None:
 class Runner(Protocol):
     """One instance of a bundle, with its own state. It starts reset."""
 
-    def call(self, inputs: Mapping[str, Array], *, carry: bool) -> dict[str, Array]:
+    def call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         """Run, or step if `carry`, on checked inputs, and return copies of the outputs.
 
         Only a step that succeeds changes the state, even where `inputs` holds some of it.

@@ -1,5 +1,6 @@
 """Runs the C++ compiler and the linker: the `ziglang` package's Clang and LLD, or `--cc`."""
 
+import ctypes
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ import ziglang
 
 from glowbridge.core import host
 from glowbridge.core.errors import ToolError, UsageError
+from glowbridge.core.scratch import scratch_folder
 from glowbridge.targets import Target
 
 ZIG = str(Path(ziglang.__file__).with_name("zig"))
@@ -103,3 +105,11 @@ def link_shared(objects: Sequence[Path]) -> Path:
     command = [ZIG, "ld.lld", "-shared", "-Bsymbolic", "-o", str(output)]
     run_tool([*command, *(path.absolute() for path in objects)], f"link {output.name}")
     return output
+
+
+def load_library(source: Path, target: Target, *flags: str, joined: bytes = b"") -> ctypes.CDLL:
+    """Compile `source` and load it into this process. `joined` is an object to link with it."""
+    with scratch_folder({"other.o": joined}) as scratch:
+        own, other = scratch / f"{source.stem}.o", scratch / "other.o"
+        compile_object(source, own, target, flags)
+        return ctypes.CDLL(str(link_shared([own, other] if joined else [own])))

@@ -1,13 +1,12 @@
 """Exports a causal `PreTrainedModel` as one decoding step. The caller's model is left unchanged."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.frontend.decoder.step import LOGITS, TOKENS, DecoderStep
 from glowbridge.frontend.errors import wrap_errors
@@ -30,7 +29,7 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
         examples = step.examples()
     source = from_module(step, examples, options)
 
-    def run_sequence(inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run_sequence(inputs: Arrays) -> dict[str, Array]:
         with wrap_errors(f"{name} fails on its inputs"), eval_mode(model), quiet():
             result = model(
                 input_ids=torch.tensor(inputs[TOKENS]), use_cache=False, return_dict=True

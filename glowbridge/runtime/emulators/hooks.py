@@ -12,7 +12,6 @@ from pathlib import Path
 from unicorn.unicorn_py3.unicorn import Uc, UcError, uclib
 
 from glowbridge.core.arrays import Array
-from glowbridge.core.scratch import scratch_folder
 from glowbridge.targets import resolve_target, toolchain
 
 
@@ -34,7 +33,5 @@ def add_hook(cpu: Uc, kind: int, function: str, data: Array, code: range) -> Cal
 
 @cache
 def _library() -> ctypes.CDLL:
-    with scratch_folder() as scratch:
-        source, code = Path(__file__).with_name("hooks.cpp"), scratch / "hooks.o"
-        toolchain.compile_object(source, code, resolve_target("host"), ["-O2"])
-        return ctypes.CDLL(str(toolchain.link_shared([code])))
+    source = Path(__file__).with_name("hooks.cpp")
+    return toolchain.load_library(source, resolve_target("host"), "-O2")

@@ -2,13 +2,12 @@
 
 import importlib.util
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NoReturn, Protocol
 
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import BundleError
 from glowbridge.runtime.objects import build_objects
 from glowbridge.runtime.regions import Loader, RegionRunner, Regions
@@ -55,7 +54,7 @@ class EmulatedRunner(RegionRunner):
         """The high-water mark of the entry point's calls so far, where the emulator shows it."""
         return self._emulated.stack_used
 
-    def count_instructions(self, inputs: Mapping[str, Array]) -> int | None:
+    def count_instructions(self, inputs: Arrays) -> int | None:
         """Count one run's instructions, if the emulator can. Omitted inputs keep their values."""
         with self._with_inputs(inputs):
             return self._emulated.count_instructions()

@@ -2,11 +2,12 @@
 
 import ctypes
 import time
+from pathlib import Path
 from typing import Any
 
+from glowbridge.runtime.regions import aligned_bytes
 from glowbridge.targets import Target
-from glowbridge.targets.toolchain import CPP_ROOT
-from glowbridge.tools.bench.native import aligned_bytes, load_library
+from glowbridge.targets.toolchain import CPP_ROOT, load_library
 
 _SHORTEST_READ = 16 << 10  # This fits in any L1 cache.
 
@@ -30,7 +31,8 @@ class PeakLoops:
 
     def __init__(self, target: Target) -> None:
         flags = [f"-DGB_LANES={target.lanes}", f"-DGB_REGISTERS={target.registers}"]
-        self._library = load_library("peaks.cpp", target, f"-I{CPP_ROOT / 'kernels'}", *flags)
+        source = Path(__file__).with_name("peaks.cpp")
+        self._library = load_library(source, target, "-O3", f"-I{CPP_ROOT / 'kernels'}", *flags)
         self.floats = Loop(self._library.repeat_float)
         self.integers = Loop(self._library.repeat_int8)
 

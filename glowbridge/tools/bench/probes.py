@@ -1,5 +1,7 @@
 """Times each kernel call in context, in a second build that has timestamp probes between calls."""
 
+from pathlib import Path
+
 import numpy as np
 
 from glowbridge.backends import builtin
@@ -10,7 +12,8 @@ from glowbridge.core.errors import BundleError
 from glowbridge.core.progress import Progress
 from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
-from glowbridge.tools.bench.native import aligned_bytes, load_library
+from glowbridge.runtime.regions import aligned_bytes
+from glowbridge.targets.toolchain import load_library
 
 _KEPT_RUNS = 64  # Only the last runs of each turn are kept.
 
@@ -24,8 +27,9 @@ class ProbedBuild:
         self.calls: list[Call] = []
         compiled = builtin.compile_network(network, build, progress, self._instrument)
         self.plan = compiled.plan
-        entry = f"-DGB_ENTRY={build.run_symbol}"
-        self._library = load_library("probes.cpp", build.target, entry, joined=compiled.object_code)
+        source = Path(__file__).with_name("probes.cpp")
+        flags = "-O3", f"-DGB_ENTRY={build.run_symbol}"
+        self._library = load_library(source, build.target, *flags, joined=compiled.object_code)
         sizes = len(compiled.constants), compiled.mutable_size, compiled.activations_size
         weights, io, _ = self._regions = [aligned_bytes(size) for size in sizes]
         weights[:] = np.frombuffer(compiled.constants, np.uint8)
