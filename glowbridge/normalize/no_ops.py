@@ -1,6 +1,7 @@
 """Removes the layers that compute nothing during flattening.
 
-These are Constant, Identity, a Cast to the same type, and Dropout at inference.
+These are Constant, Identity, a Cast to the same type, Dropout at inference, and a Where that always
+picks one side.
 """
 
 import numpy as np
@@ -16,6 +17,8 @@ def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     """Returns the values that replace such a layer's outputs, or None for any other layer."""
     if node.op_type == "Constant":
         return [_read_constant(node)]
+    if node.op_type == "Where":
+        return _constant_choice(*map(required, node.inputs))
     if node.op_type not in ("Identity", "Cast", "Dropout"):
         return None
     data = required(node.inputs[0])
@@ -29,6 +32,16 @@ def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
     if node.op_type == "Dropout" and len(node.outputs) > 1:
         return [data, builder.op("Expand", constant(True), integers(static_shape(data)))]
     return [data]
+
+
+def _constant_choice(*operands: ir.Value) -> list[ir.Value] | None:
+    """Attention's guard for fully masked rows is such a Where when the mask is constant."""
+    condition = constant_of(operands[0])
+    if condition is None or condition.all() != condition.any():
+        return None
+    chosen = operands[1 if condition.all() else 2]
+    shape = np.broadcast_shapes(*map(static_shape, operands))
+    return [chosen] if static_shape(chosen) == shape else None
 
 
 def _drops(dropout: ir.Node) -> bool:

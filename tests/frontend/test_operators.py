@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.exporters import WAYS, compiled, run
 from torch import nn
 from torch.nn import functional as F
 
@@ -14,8 +15,6 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
 )
 
-WAYS = ["module", "script", pytest.param("program", marks=pytest.mark.slow)]
-
 
 class Each(nn.Module):
     """Gives each function a row of `rows` of its own, so that one bundle tests them all."""
@@ -26,20 +25,6 @@ class Each(nn.Module):
 
     def forward(self, x, rows):
         return tuple(function(x, rows[n]) for n, function in enumerate(self.functions.values()))
-
-
-def compiled(module, examples, way, folder, **flags):
-    path = folder / "net.pt"
-    if way == "script":
-        torch.jit.trace(module, examples).save(path)
-    elif way == "program":
-        torch.export.save(torch.export.export(module, examples), path := folder / "net.pt2")
-    return glowbridge.compile(module if way == "module" else path, examples, **flags)
-
-
-def run(bundle, *tensors):
-    names = (tensor.name for tensor in bundle.manifest.inputs)
-    return [*bundle.run(dict(zip(names, (t.numpy() for t in tensors), strict=True))).values()]
 
 
 INDEXING = {
@@ -138,6 +123,9 @@ FLOATS = {
     **{name: DIVIDING[name] for name in ("floor_divide", "floor", "trunc", "remainder", "fmod")},
     "clamp(min)": lambda x, y: x.clamp(min=0),
     "clamp(max)": lambda x, y: x.clamp(max=1),
+    "clamp of mixed types": lambda x, y: (
+        x.clamp(0.5, 2) + x.clip(-1, 0.5) + x.clone().clamp_(0, 0.5)
+    ),
     "clamp_min": lambda x, y: x.clamp_min(-1.5),
     "clamp_max": lambda x, y: (x + x).clamp_max(0.5),
     "clamp by tensors": lambda x, y: x.clamp(max=y.abs() + 1),

@@ -21,7 +21,12 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from glowbridge.frontend.pytorch.flat_call import FlatCall
-from glowbridge.frontend.pytorch.operators.dynamo import TRANSLATIONS, check_indices, patch_atan2
+from glowbridge.frontend.pytorch.operators.dynamo import (
+    TRANSLATIONS,
+    check_indices,
+    patch_atan2,
+    unify_clamp_bounds,
+)
 from glowbridge.frontend.pytorch.operators.onnx_fixups import fill_clip_bounds, take_strict_lookups
 from glowbridge.frontend.pytorch.operators.recurrent import RecurrentExport
 from glowbridge.frontend.pytorch.operators.torchscript import patch_symbolics
@@ -55,7 +60,7 @@ def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, li
     call = replace(call, state=call.state.with_plain_attributes(module))
     flat, output_names, notices = _Flat(module, call), call.output_names, []
     tensors = tuple(tensor.clone() for tensor in call.inputs.values())
-    with quiet():
+    with quiet(), _skip_causal_detection():
         if isinstance(module, torch.jit.ScriptModule) or is_quantized(module):
             model = _export_script(flat, tensors, list(call.inputs))
         else:
@@ -76,8 +81,20 @@ def class_name(module: torch.nn.Module) -> str:
     return str(getattr(module, "original_name", type(module).__name__))
 
 
+def _skip_causal_detection() -> contextlib.AbstractContextManager[object]:
+    """Stops the transformer layers from testing if a mask is causal, which can't be exported.
+
+    They do so only to pick a faster kernel, and otherwise apply the mask as it is.
+    """
+    return patch(
+        "torch.nn.modules.transformer._detect_is_causal_mask",
+        lambda mask, is_causal=None, size=None: bool(is_causal),
+    )
+
+
 def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentExport) -> ir.Model:
     check_indices(program)
+    unify_clamp_bounds(program)
     with patch_atan2():
         exported = torch.onnx.export(
             program,

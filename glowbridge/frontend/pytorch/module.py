@@ -31,8 +31,8 @@ from glowbridge.options import ModelOptions
 
 _TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 _EXPORT_REMEDY = (
-    "forward has to take one path for all inputs of this shape: use torch.where in place of an "
-    "`if` on a tensor's value, and padded sequences in place of packed ones"
+    "Replace what can't be exported: an `if` on a tensor's value with torch.where, packed "
+    "sequences with padded ones, or an operator that the exporter lacks with simpler ones"
 )
 _QUANTIZED_REMEDY = (
     "Its exporter lacks many quantized layers, and all of quantize_dynamic's. Compile the "

@@ -1,4 +1,4 @@
-"""Builds rounded division, remainder and `atan2` from ONNX operators, as PyTorch computes them.
+"""Builds rounded division and remainder from ONNX operators, as PyTorch computes them.
 
 PyTorch's exporters divide integers as float32, truncate where PyTorch takes the floor, or take the
 floor of a quotient that is already rounded, so that `1.0 // 0.1` gives 10 and not 9. Both exporters
@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import torch
 
-Value = Any  # a tensor in the graph that either exporter builds
+from glowbridge.frontend.pytorch.operators.formulas import Value
 
 
 @dataclass(frozen=True)
@@ -88,25 +88,3 @@ def result_type(*operands: Any) -> np.dtype:
         for x in operands
     )
     return torch.empty(0, dtype=torch.result_type(a, b)).numpy().dtype
-
-
-def atan2(
-    op: Callable[..., Value], constant: Callable[[np.ndarray], Value], y: Value, x: Value
-) -> Value:
-    """Emits `torch.atan2`, with `op` and `constant` as in `Division`.
-
-    The exporters give -pi for a negative real number, where PyTorch gives pi. One of them also
-    gives NaN for the angle of zero, which every silent frame of a spectrogram has.
-    """
-    zero, one, pi = (op("CastLike", constant(np.array(number)), y) for number in (0.0, 1.0, np.pi))
-
-    def has_sign(value: Value) -> Value:
-        """Whether the sign bit is set. The reciprocal tells -0 from +0."""
-        return op("Or", op("Less", value, zero), op("Less", op("Div", one, value), zero))
-
-    height, width = op("Abs", y), op("Abs", x)
-    # Dividing would give NaN for two zeros or two infinities.
-    slope = op("Where", op("Equal", height, width), op("Sign", height), op("Div", height, width))
-    angle = op("Atan", slope)
-    angle = op("Where", has_sign(x), op("Sub", pi, angle), angle)
-    return op("Where", has_sign(y), op("Neg", angle), angle)

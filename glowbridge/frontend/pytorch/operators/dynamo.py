@@ -14,13 +14,22 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset18
-from onnxscript.function_libs.torch_lib.ops import core
+from onnxscript.function_libs.torch_lib.ops import core, nn
 from torch.fx import Graph, GraphModule, Node
 
-from glowbridge.frontend.pytorch.operators.arithmetic import Division, Value, atan2, result_type
+from glowbridge.frontend.pytorch.operators.arithmetic import Division, result_type
 from glowbridge.frontend.pytorch.operators.embedding_bag import embedding_bag
+from glowbridge.frontend.pytorch.operators.formulas import (
+    FORMULAS,
+    Builder,
+    Value,
+    atan2,
+    logcumsumexp,
+    masked_attention,
+)
 
 _aten = torch.ops.aten
+_CLAMPS = (_aten.clamp.default, _aten.clamp_.default, _aten.clip.default, _aten.clip_.default)
 
 
 def _translate_division(method: Callable[[Division, Value, Value], Value]) -> Callable[..., Value]:
@@ -74,7 +83,27 @@ def _scalar_tensor(s: Any, *, dtype: int = ir.DataType.FLOAT, **_: Any) -> Value
     return core.aten_scalar_tensor(_constant(np.array(s)) if is_double else s, dtype)
 
 
+def _translate_formula(formula: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda self, *others: formula(Builder(_op, _constant, self), self, *others)
+
+
+def _attention(
+    query: Value, key: Value, value: Value, attn_mask: Value = None, *rest: Any, **keywords: Any
+) -> Value:
+    def attend(mask: Value) -> Value:
+        return nn.aten_scaled_dot_product_attention(query, key, value, mask, *rest, **keywords)
+
+    if attn_mask is None:
+        return attend(None)
+    return masked_attention(
+        Builder(_op, _constant, query), attend, attn_mask, attn_mask.dtype == ir.DataType.BOOL
+    )
+
+
 TRANSLATIONS: dict[Any, Callable[..., Value]] = {
+    **{getattr(_aten, name).default: _translate_formula(f) for name, f in FORMULAS.items()},
+    _aten.logcumsumexp.default: _translate_formula(logcumsumexp),
+    _aten.scaled_dot_product_attention.default: _attention,
     _aten.scalar_tensor.default: _scalar_tensor,
     _aten.remainder.Tensor: _translate_division(Division.remainder),
     _aten.remainder.Scalar: _translate_division(Division.remainder),
@@ -93,8 +122,16 @@ TRANSLATIONS: dict[Any, Callable[..., Value]] = {
 def patch_atan2() -> AbstractContextManager[object]:
     """Patches the helper of `atan2` and complex `angle`, as the table can't override `angle`."""
     return patch.object(
-        core, "_atan2", lambda y, x, dtype: atan2(_op, _constant, y, x), create=True
+        core, "_atan2", lambda y, x, dtype: atan2(Builder(_op, _constant, y), y, x), create=True
     )
+
+
+def unify_clamp_bounds(program: torch.export.ExportedProgram) -> None:
+    """Makes both bounds of a `clamp(1e-6, 1)` floats, as the exporter fails on mixed ones."""
+    for node in program.graph.nodes:
+        if node.target in _CLAMPS and {*map(type, node.args[1:])} == {int, float}:
+            node.args = (node.args[0], *map(float, node.args[1:]))
+    program.graph_module.recompile()
 
 
 def _shape(node: Node, position: int) -> torch.Size:

@@ -1,7 +1,7 @@
 """Corrections for the TorchScript ONNX exporter, as wrappers of its symbolic functions.
 
-Each wrapper takes the exporter's own symbolic function as `default`. They correct division and
-`atan2`, and keep PyTorch's checks of indices.
+Each wrapper takes the exporter's own symbolic function as `default`. They correct arithmetic and
+attention, and keep PyTorch's checks of indices.
 """
 
 import contextlib
@@ -15,17 +15,29 @@ import onnx
 import torch
 from torch.onnx._internal.torchscript_exporter import _type_utils, registration
 
-from glowbridge.frontend.pytorch.operators.arithmetic import Division, Value, atan2, result_type
+from glowbridge.frontend.pytorch.operators.arithmetic import Division, result_type
+from glowbridge.frontend.pytorch.operators.formulas import (
+    FORMULAS,
+    TORCHSCRIPT_FORMULAS,
+    Builder,
+    Value,
+    masked_attention,
+)
 from glowbridge.frontend.pytorch.operators.onnx_fixups import MARKER_DOMAIN
 
 _Symbolic = Callable[..., Value]
 _Method = Callable[[Division, Value, Value], Value]
 _FIRST_OPSET = 9
+_SOFTPLUS_THRESHOLD = 20  # PyTorch's default, above which softplus(x) rounds to x
 _INT64 = onnx.TensorProto.INT64
 
 
 def _is_constant(value: Value) -> bool:
     return bool(value.node().kind() == "onnx::Constant")
+
+
+def _op(g: Any, name: str, *inputs: Value, **attributes: int) -> Value:
+    return g.op(name, *inputs, **{f"{key}_i": item for key, item in attributes.items()})
 
 
 def _constant(g: Any, content: object) -> Value:
@@ -46,10 +58,7 @@ def _describe(value: Value) -> Any:
 
 
 def _division_symbolic(method: _Method, default: _Symbolic, g: Any, *operands: Value) -> Value:
-    def op(name: str, *inputs: Value, **attributes: int) -> Value:
-        return g.op(name, *inputs, **{f"{key}_i": item for key, item in attributes.items()})
-
-    described = [*map(_describe, operands[:2])]
+    op, described = partial(_op, g), [*map(_describe, operands[:2])]
     if None in described:
         return default(g, *operands)
     dtype = result_type(*described)
@@ -65,8 +74,39 @@ def _div(default: _Symbolic, g: Any, *operands: Value) -> Value:
     return _division_symbolic(Division.floor if is_floor else Division.trunc, default, g, *operands)
 
 
-def _atan2(_default: _Symbolic, g: Any, y: Value, x: Value) -> Value:
-    return atan2(g.op, partial(_constant, g), y, x)
+def _builder(g: Any, like: Value) -> Builder:
+    return Builder(partial(_op, g), partial(_constant, g), like)
+
+
+def _formula(formula: _Symbolic, _default: object, g: Any, x: Value, *others: Value) -> Value:
+    def unwrap(value: Value) -> Any:
+        if value.node().mustBeNone():
+            return None
+        return number if isinstance(number := _describe(value), int | float) else value
+
+    if x.type().scalarType() in ("Bool", "Byte", "Char", "Short", "Int", "Long"):
+        x = _op(g, "Cast", x, to=onnx.TensorProto.FLOAT)
+    return formula(_builder(g, x), x, *map(unwrap, others))
+
+
+def _softplus(default: _Symbolic, g: Any, x: Value, beta: Value, threshold: Value) -> Value:
+    """Applies a threshold that is low enough to matter, which the exporter ignores."""
+    op, smooth = _builder(g, x), default(g, x, beta, threshold)
+    if not _is_constant(threshold) or _describe(threshold) >= _SOFTPLUS_THRESHOLD:
+        return smooth
+    is_linear = op("Less", _describe(threshold), op("Mul", x, op("CastLike", beta, x)))
+    return op("Where", is_linear, x, smooth)
+
+
+def _attention(default: _Symbolic, g: Any, *operands: Value) -> Value:
+    query, key, value, mask, *rest = operands
+    if mask.node().mustBeNone():
+        return default(g, *operands)
+
+    def attend(additive: Value) -> Value:
+        return default(g, query, key, value, additive, *rest)
+
+    return masked_attention(_builder(g, query), attend, mask, mask.type().scalarType() == "Bool")
 
 
 def _mark_non_negative(g: Any, indices: Value) -> Value:
@@ -138,7 +178,9 @@ _WRAPPERS: dict[str, _Symbolic] = {
     "floor_divide": partial(_division_symbolic, Division.floor),
     "floordiv": partial(_division_symbolic, Division.floor),
     "div": _div,
-    "atan2": _atan2,
+    "softplus": _softplus,
+    "scaled_dot_product_attention": _attention,
+    **{name: partial(_formula, f) for name, f in (FORMULAS | TORCHSCRIPT_FORMULAS).items()},
     "one_hot": _one_hot,
     "index": _index,
     "index_add": _index_add,
@@ -159,9 +201,9 @@ def patch_symbolics(opset: int) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for name, wrapper in _WRAPPERS.items():
             group = registry.get_function_group(f"aten::{name}")
-            default = group.get(opset)
-            if group._functions.overridden(opset):
+            default = group and group.get(opset)
+            if group and group._functions.overridden(opset):
                 undo.callback(group.add_custom, default, opset)
-            undo.callback(group.remove_custom, opset)
-            group.add_custom(partial(wrapper, default), opset)
+            undo.callback(registry.unregister, f"aten::{name}", opset)
+            registry.register(f"aten::{name}", opset, partial(wrapper, default), custom=True)
         yield

@@ -45,7 +45,8 @@ def _selu(x: Expr, alpha: float = 1.6732631921768188, gamma: float = 1.050701022
 
 
 def _celu(x: Expr, alpha: float = 1.0) -> Expr:
-    return f.WHERE(f.LESS(x, 0), (f.EXP(x / alpha) - 1) * alpha, x)
+    expm1 = f.TANH(x * (0.5 / alpha)) * (f.EXP(x / alpha) + 1)  # This stays precise near zero.
+    return f.WHERE(f.LESS(x, 0), expm1 * alpha, x)
 
 
 def _is_infinite(x: Expr, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
@@ -87,6 +88,7 @@ _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "And": f.AND,
     "Or": f.OR,
     "Xor": f.XOR,
+    "Where": f.WHERE,
 }
 _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
     "Mean": lambda *terms: _variadic(e.ADD)(*terms) / len(terms),
@@ -140,15 +142,6 @@ def _modulo(layer: Layer) -> View:
     x, divisor = layer.inputs
     require_nonzero(layer.build, divisor)
     return layer.map(f.modulo(e.load(x), e.load(divisor), layer.attribute("fmod", 0)))
-
-
-@rule("Where")
-def _where(layer: Layer) -> View:
-    condition, then, otherwise = layer.inputs
-    # A uniform constant condition picks one side. Attention's guard for masked rows is often one.
-    if condition.is_constant and condition.array().all() == condition.array().any():
-        return (then if condition.array().all() else otherwise).broadcast(layer.shape)
-    return layer.map(f.WHERE(*map(e.load, layer.inputs)))
 
 
 @rule("Clip")
