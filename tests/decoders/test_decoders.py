@@ -20,6 +20,7 @@ from glowbridge.frontend import load_model
 from glowbridge.frontend.decoder import step
 from glowbridge.frontend.decoder.folder import _load
 from glowbridge.options import BuildOptions, ModelOptions, parse_build_options
+from glowbridge.pipeline.reverification import load_for_benchmark
 from glowbridge.targets import resolve_target
 
 CAPACITY, POSITIONS, WORDS = 21, 32, 101
@@ -101,7 +102,7 @@ def test_the_cache_is_in_place_and_no_activation_is_as_large(bundle):
 def test_a_tied_embedding_is_stored_once(bundle, model, target):
     """It counts the table's own numbers, since padding grows with a target's vectors."""
     build = BuildOptions("net", resolve_target(target), "speed")
-    constants = compile_network(pipeline.reopen(bundle.path).network, build).constants
+    constants = compile_network(load_for_benchmark(bundle.path).network, build).constants
     table = model.lm_head.weight.detach().numpy()
     stored = np.isin(np.frombuffer(constants, np.float32), table).sum()
     assert table.size <= stored < 1.1 * table.size
@@ -171,7 +172,7 @@ def test_verification_compares_with_the_original_and_not_only_its_step(monkeypat
 
 def test_glow_is_refused_with_the_reason(bundle):
     with pytest.raises(BlockedError, match=r"past_key_0.*cache.*built-in back end"):
-        glow.legalize(pipeline.reopen(bundle.path).network)
+        glow.legalize(load_for_benchmark(bundle.path).network)
 
 
 def test_the_capacity_is_checked(model, bundle):
