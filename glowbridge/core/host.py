@@ -3,6 +3,8 @@
 The CPUs and systems that a bundle is built for are described in `targets/` instead.
 """
 
+import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -27,6 +29,18 @@ def shared_memory(size: int) -> tuple[int, mmap.mmap]:
     descriptor = os.memfd_create("glowbridge")
     os.ftruncate(descriptor, size)
     return descriptor, mmap.mmap(descriptor, size)
+
+
+def drop_mapped_pages(mapping: mmap.mmap) -> None:
+    """Remove a mapped file's pages from this process. They come back when they are read."""
+    mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def return_free_memory() -> None:
+    """Collect garbage, and make glibc hand the free parts of its heap back to the system."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def descriptor_path(descriptor: int) -> str:

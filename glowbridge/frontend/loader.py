@@ -5,6 +5,7 @@ PyTorch, transformers and TensorFlow are optional, so each is imported only for 
 
 import os
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from glowbridge.frontend.onnx_model import from_file, from_proto
 from glowbridge.frontend.tensorflow.reader import from_tensorflow_file
 from glowbridge.graph.source import Source
 from glowbridge.graph.transforms.cutting import cut
+from glowbridge.graph.weight_store import with_weights_stored
 from glowbridge.options import ModelOptions
 
 _EXTRAS = {
@@ -43,7 +45,7 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
         source = _read_file(Path(model), example_inputs, options)
     else:
         source = _read_object(model, example_inputs, options)
-    return cut(source, options)
+    return cut(replace(source, proto=with_weights_stored(source.proto)), options)
 
 
 def is_model_folder(path: Path) -> bool:

@@ -14,6 +14,7 @@ from glowbridge.graph.editor import detach
 from glowbridge.graph.schemas import BASE_OPSET, schema_of
 from glowbridge.graph.subgraphs import restore_captures, subgraphs
 from glowbridge.graph.values import is_used, name_of
+from glowbridge.graph.weight_store import store_weights
 
 _IR_VERSION = 10  # This is the IR version that goes with opset 21.
 
@@ -70,6 +71,7 @@ def to_model(graph: ir.Graph) -> ir.Model:
         node.version = None  # The model's opset imports now apply to every node.
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     version = max(_IR_VERSION, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
+    store_weights(graph)
     return ir.Model(graph, ir_version=version, producer_name="glowbridge")
 
 

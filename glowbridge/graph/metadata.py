@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import onnx
+from onnx.external_data_helper import uses_external_data
 
 from glowbridge.graph.protos import copy_model
+from glowbridge.graph.wire_format import serialize_with_weights
 
 _OWN_PREFIX = "glowbridge."  # Our own marks in node metadata do change what is compiled.
-# A model's external data has been read in by now, so its locations are only leftovers.
-_REMOVED = ("doc_string", "external_data", "training_info")
+_REMOVED = ("doc_string", "training_info")
 # These only label a model, and some exporters put the path of their input there.
 _LABELS = {
     onnx.GraphProto: ("name",),
@@ -25,17 +26,17 @@ def serialize_without_metadata(model: onnx.ModelProto) -> bytes:
     """Returns the bytes of the model, ready to be shipped. `model` isn't changed."""
     copy = copy_model(model)
     _remove_metadata(copy)
-    contents: bytes = copy.SerializeToString(deterministic=True)
-    return contents
+    return serialize_with_weights(copy)
 
 
 def _remove_metadata(model: onnx.ModelProto) -> None:
-    model.DiscardUnknownFields()
     for message in _messages(model):
         fields = message.DESCRIPTOR.fields_by_name
         for name in _REMOVED:
             if name in fields:
                 message.ClearField(name)
+        if "external_data" in fields and not uses_external_data(message):
+            message.ClearField("external_data")  # This is where the data was before it was read in.
         if "metadata_props" in fields:
             entries = message.metadata_props
             for index in reversed(range(len(entries))):

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.protos import layer_name
+from glowbridge.graph.weight_store import store_weights
 
 
 def parse(proto: onnx.ModelProto) -> ir.Model:
@@ -23,6 +24,7 @@ def parse(proto: onnx.ModelProto) -> ir.Model:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     for node, written in zip(model.graph, proto.graph.node, strict=True):
         node.name = layer_name(written)
+    store_weights(model.graph)
     return model
 
 

@@ -16,6 +16,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.transforms.unrolling import unroll
+from glowbridge.graph.weight_store import release_memory
 from glowbridge.options import BuildOptions
 from glowbridge.targets import resolve_target
 from glowbridge.targets.identifiers import bundle_name
@@ -59,7 +60,9 @@ def build_files(
     name = build.name or bundle_name(source.name)
     build = replace(build, name=name)
     network = unroll(loaded.network) if build.unroll else loaded.network
+    release_memory()
     compiled = BACKENDS[build.backend].compile_network(network, build, progress)
+    release_memory()
     progress("generating the loader")
     kept = {reference_file(name): source.proto}
     if quantized is not None:
@@ -69,7 +72,8 @@ def build_files(
         compiled,
         build,
         source=Provenance(source.kind, loaded.options).record(),
-        extra_files={file: serialize_without_metadata(model) for file, model in kept.items()},
+        # These are serialized last, after `extend` has run the model and needed its own memory.
+        extra_files=((file, serialize_without_metadata(model)) for file, model in kept.items()),
         notices=(*source.notices, *network.notices),
         extend=extend,
     )

@@ -24,6 +24,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
+from glowbridge.graph.weight_store import release_memory, weight_store
 from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.pipeline.budgets import check_limits
 from glowbridge.pipeline.codegen import build_files, recipe_for
@@ -45,6 +46,7 @@ class Compilation:
     accuracy: Accuracy | None = None  # It is measured under `--quantize`.
 
 
+@weight_store()
 def compile_model(
     model: Any,
     example_inputs: Any,
@@ -93,13 +95,16 @@ def _build_and_verify(
     with scratch_folder() as trial:
         write_files(files, trial)
         del files  # They hold the weights twice, and verifying needs room.
+        release_memory()
         manifest = read_manifest(trial)
         check_limits(manifest, build)
         verification = _verify(trial, loaded, made, build, progress)
         is_sound = verification.status != "failed"
+        release_memory()
         accuracy = quantizing.accuracy_of_bundle(trial) if quantizing and is_sound else None
         if quantizing and accuracy:
             quantizing.require_accuracy(accuracy)
+        release_memory()
         files = read_files(trial, manifest)
     manifest, files = without_trial_object(manifest, files)
     return Compilation(manifest, verification, accuracy), files
@@ -117,8 +122,10 @@ def _verify(
     loaded = quantized.loaded if quantized else given
     recipe = recipe_for(lambda: loaded, build)
     found = verify_bundle(folder, loaded, pybind=build.pybind, recipe=recipe, progress=progress)
+    release_memory()
     if quantized:
         found = verify_float_model(found, given, given, progress)
+    release_memory()
     return with_text_checked(found, folder, given, progress)
 
 

@@ -17,6 +17,7 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.frontend import has_signatures, is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.weight_store import weight_store
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.codegen import build_options_of, recipe_for
 from glowbridge.pipeline.model_loader import load_and_normalize
@@ -27,6 +28,7 @@ from glowbridge.verify import Verification, verify_bundle, with_text_checked
 _NO_OPTIONS = ModelOptions()
 
 
+@weight_store()
 def verify_existing_bundle(
     path: Path,
     model: Path | None = None,

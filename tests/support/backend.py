@@ -39,7 +39,7 @@ FORMS = [
 
 def load_bundle(network, build=HOST):
     compiled = compile_network(network, build)
-    extras = {"source": {}, "extra_files": {}, "notices": ()}
+    extras = {"source": {}, "extra_files": (), "notices": ()}
     with tempfile.TemporaryDirectory() as folder:
         write_files(assemble(network, compiled, build, **extras), Path(folder))
         return glowbridge.load(folder)

@@ -27,6 +27,7 @@ from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.network import Network
+from glowbridge.graph.weight_store import release_memory
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
 from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
@@ -88,6 +89,7 @@ def _schedule_and_plan(
     program: Program, build: BuildOptions, any_length: bool
 ) -> tuple[Program, list[Call], Regions]:
     calls = schedule(program.primitives, build, any_length)
+    release_memory()  # The weights are packed now, and laying them out copies them once more.
     return program, calls, lay_out(calls, program.inputs + program.outputs)
 
 

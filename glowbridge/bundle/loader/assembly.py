@@ -1,6 +1,6 @@
 """Builds the manifest and collects every file of a bundle. This is the last stage of a compile."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -39,7 +39,7 @@ def assemble(
     build: BuildOptions,
     *,
     source: dict[str, Any],
-    extra_files: Mapping[str, bytes],
+    extra_files: Iterable[tuple[str, bytes]],
     notices: Sequence[str],
     extend: Extension | None = None,
 ) -> dict[str, bytes]:
@@ -85,7 +85,8 @@ def assemble(
         plan=compiled.plan,
     )
     manifest, added = extend(manifest) if extend else (manifest, {})
-    files = {**added, **_core_files(network, compiled, build, manifest, constants), **extra_files}
+    files = {**added, **_core_files(network, compiled, build, manifest, constants)}
+    files.update(extra_files)
     if build.weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
         files[f"{name}.weights.txt"] = as_array_contents(constants, manifest)
     for file in files:

@@ -18,6 +18,7 @@ from glowbridge.frontend.decoder.model import from_causal_model
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.graph.source import Source
+from glowbridge.graph.weight_store import large_store, with_weights_stored
 from glowbridge.options import ModelOptions, TextOptions
 
 # Older versions of transformers saved these buffers. Current ones compute them from the config.
@@ -33,9 +34,20 @@ def from_model_folder(folder: Path, options: ModelOptions) -> Source:
     with wrap_errors(f"can't read the model in {folder}"), quiet():
         model, notices = _load(folder)
     source = from_causal_model(model, options)
+    source = replace(source, proto=with_weights_stored(source.proto))
+    _move_to_store(model)
     tokenizer = folder / "tokenizer.json"
     text = TextOptions(tokenizer) if tokenizer.is_file() else None
     return replace(source, text=text, notices=(*notices, *source.notices))
+
+
+def _move_to_store(model: torch.nn.Module) -> None:
+    """Lets the module read its weights from the store, which has them already for the export."""
+    if store := large_store():
+        parameters = [x for x in model.parameters() if x.numel()]
+        copies = store.mapped_copies([x.numpy(force=True) for x in parameters])
+        for parameter, copy in zip(parameters, copies, strict=True):
+            parameter.data = torch.from_numpy(copy)
 
 
 def _load(folder: Path) -> tuple[Any, list[str]]:

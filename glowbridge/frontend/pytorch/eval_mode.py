@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
+from glowbridge.graph.weight_store import large_store
 
 
 @contextlib.contextmanager
@@ -18,6 +19,8 @@ def eval_mode(module: torch.nn.Module, saved: Snapshot | None = None) -> Iterato
     if isinstance(module, torch.jit.ScriptModule):
         # Python can't list a TorchScript module's attributes to restore them, so a copy is run.
         module = copy.deepcopy(module)
+    if store := large_store():
+        store.switch_to(module)
     # Some layers, such as LoRA's, rewrite their weights when they leave training mode.
     saved = saved or Snapshot({"": module}, with_parameters=module.training)
     # The fast path of nn.TransformerEncoder differs from training and from the export at padded

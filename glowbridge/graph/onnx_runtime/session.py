@@ -12,9 +12,9 @@ import onnx
 import onnxruntime
 
 from glowbridge.core.arrays import Array
-from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
+from glowbridge.graph.weight_store import large_store, release_memory, stored_arrays, weight_store
 
 _LOG_ONLY_FATAL = 4
 
@@ -40,14 +40,29 @@ def session_options(optimize: bool = False) -> onnxruntime.SessionOptions:
     return options
 
 
+def _share_weights(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> list[Any]:
+    """Lets a session read the stored weights in place. The values returned must outlive it."""
+    release_memory()
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    # In the default order, all weights are dequantized first, and an arena would keep that memory.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    wrap = onnxruntime.OrtValue.ortvalue_from_numpy
+    values = {name: wrap(array) for name, array in stored_arrays(model).items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    return [*values.values()]
+
+
 class Session:
     """A loaded model. Use `optimize` only for timing, since it can change a graph's results."""
 
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
         options = session_options(optimize)
+        self._shared = _share_weights(model, options) if large_store() else []
         # Load from a file, because a session keeps the bytes that it is given.
-        with scratch_folder() as scratch:
-            path = scratch / "model.onnx"
+        with weight_store() as store:
+            path = store.folder / "model.onnx"
             exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
             guarded(onnx.save, exact, path)
             load = partial(onnxruntime.InferenceSession, enable_fallback=False)
@@ -63,5 +78,7 @@ class Session:
         return {name: np.asarray(array) for name, array in arrays.items() if name in self._inputs}
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        if store := large_store():
+            store.switch_to(self)
         results = guarded(self.runtime.run, self.outputs, self.select(arrays))
         return dict(zip(self.outputs, results, strict=True))

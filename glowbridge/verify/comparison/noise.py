@@ -15,6 +15,7 @@ import numpy as np
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError, Session
+from glowbridge.graph.weight_store import moved_to_disk
 from glowbridge.verify.comparison import tolerance
 from glowbridge.verify.comparison.perturbed_model import PERTURB, UNDEFINED, export_perturbed
 from glowbridge.verify.comparison.tolerance import Trials
@@ -58,7 +59,7 @@ class NoiseEstimator:
             for _ in range(_PERTURBED_TRIALS):
                 with suppress(RunError):
                     if plain is not None:
-                        yield plain, self.run(reference, arrays, perturbed=True)
+                        yield plain, moved_to_disk(self.run(reference, arrays, perturbed=True))
             for _ in range(_INPUT_TRIALS):
                 with suppress(RunError):
                     yield expected, reference.run(self._moved_by_one_ulp(arrays))

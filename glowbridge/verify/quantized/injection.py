@@ -102,7 +102,7 @@ def _common_subexpressions(graph: onnx.GraphProto) -> dict[str, str]:
     contents: dict[str, Hashable] = {
         tensor.name: (tensor.data_type, *tensor.dims, onnx.numpy_helper.to_array(tensor).tobytes())
         for tensor in graph.initializer
-        if tensor.ByteSize() <= _SMALL
+        if not tensor.external_data and tensor.ByteSize() <= _SMALL
     }
     firsts, seen = dict[str, str](), dict[Hashable, str]()
     for node in graph.node:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import onnx
 from onnx import helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from glowbridge.graph.protos import layer_name, walk
 
@@ -44,6 +45,10 @@ def _changes(given: _Graph, edited: _Graph) -> Iterator[str]:
 def _same_tensor(first: onnx.TensorProto, second: onnx.TensorProto) -> bool:
     if first == second:
         return True
+    if uses_external_data(first) or uses_external_data(second):
+        # The weight store keeps equal contents in one place.
+        fields = ("data_type", "dims", "external_data")
+        return all(getattr(first, field) == getattr(second, field) for field in fields)
     one, other = numpy_helper.to_array(first), numpy_helper.to_array(second)
     return (one.dtype, one.shape, one.tobytes()) == (other.dtype, other.shape, other.tobytes())
 

@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
+from glowbridge.graph.wire_format import serialize_with_weights
 from glowbridge.verify.references.onnx_reference.layers import Context, EvaluatorError, Layer
 from glowbridge.verify.references.onnx_reference.windows import Sizes
 
@@ -39,7 +40,7 @@ class Evaluator:
                     return load(node, input_types)
                 return partial(Layer, load=load, context=context)
 
-        self._evaluator = guarded(Nested, model)
+        self._evaluator = guarded(Nested, serialize_with_weights(model))
         self._inputs = {value.name for value in model.graph.input}
         self.outputs = [value.name for value in model.graph.output]
 
