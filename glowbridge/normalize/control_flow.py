@@ -22,6 +22,7 @@ from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, shape_mismatc
 from glowbridge.graph.subgraphs import lift_captures, value_like
 from glowbridge.graph.values import constant, integers, integers_of, name_of
 from glowbridge.normalize.sequences import AnyValue, AnyValues
+from glowbridge.normalize.trip_count import MAX_COUNTED_TRIPS, count_trips
 
 MAX_DEPTH = 8
 MAX_TRIPS = 1 << 24
@@ -92,23 +93,40 @@ class ControlFlowBuilder:
     def _loop(self, node: ir.Node, operands: AnyValues, walk: Walk) -> AnyValues:
         limit, condition, *state = [*operands, None, None][: max(len(operands), 2)]
         trips = integers_of(limit) if isinstance(limit, ir.Value) else None
-        if not trips or trips[0] > MAX_TRIPS:
-            raise Refusal(
-                f"its trip count is not a constant of at most {MAX_TRIPS:,}",
-                "Export the model with a bound on the loop, or fix it with --const",
-            )
         carried = [constant(True) if condition is None else condition, *state]
         _check_condition(_tensors(carried[:1])[0])
+        is_counted = limit is None or bool(trips and trips[0] > MAX_TRIPS)
+        if is_counted:
+            trips = self._count_trips(node, carried, walk)
+        if not trips:
+            uncounted = f", and no counter alone stops it within {MAX_COUNTED_TRIPS:,} trips"
+            raise Refusal(
+                f"its trip count is not a constant of at most {MAX_TRIPS:,}"
+                + (uncounted if is_counted else ""),
+                "Export the model with a bound on the loop, or fix it with --const",
+            )
         try:
-            return self._keep_loop(node, max(trips[0], 0), _tensors(carried), walk)
+            return self._keep_loop(node, max(trips[0], 0), _tensors(carried), walk, is_counted)
         except Refusal:
             results = self._unroll_loop(node, trips[0], carried, walk)
             if results is None:
                 raise
             return results
 
+    def _count_trips(self, node: ir.Node, carried: AnyValues, walk: Walk) -> list[int] | None:
+        """Flattens the body on trial, to see whether a counter alone decides when it stops."""
+        source, initial = node.attributes["body"].as_graph(), _tensors(carried)
+        with self._subgraph(
+            node, "body", [*map(value_like, [_count(source, 0), *initial])]
+        ) as body:
+            results = _tensors(walk(source, body.inputs)[: len(initial)])
+            is_whole = len(results) == len(initial)
+            trips = count_trips(body.inputs[1:], results, initial) if is_whole else None
+        _discard(body)
+        return None if trips is None else [trips]
+
     def _keep_loop(
-        self, node: ir.Node, trips: int, carried: list[ir.Value], walk: Walk
+        self, node: ir.Node, trips: int, carried: list[ir.Value], walk: Walk, is_counted: bool
     ) -> list[ir.Value]:
         """Builds a Loop node, or refuses if the shapes change between iterations."""
         source = node.attributes["body"].as_graph()
@@ -116,6 +134,8 @@ class ControlFlowBuilder:
             node, "body", list(map(value_like, [_count(source, 0), *carried]))
         ) as body:
             results = walk(source, body.inputs)
+            if is_counted:  # The count already says when the condition turns false.
+                results[0] = constant(True)
             (proceed,) = _tensors(results[:1] or [None])
             goes_on = proceed is body.inputs[1] or integers_of(proceed) == [1]
             if proceed.shape is not None:
