@@ -8,6 +8,8 @@ from typing import Self
 
 from pydantic import BaseModel, NonNegativeInt, model_validator
 
+from glowbridge.core.strings import short_layer_name
+
 
 class PlannedCall(BaseModel, frozen=True):
     """One kernel call, and what it costs."""
@@ -19,7 +21,7 @@ class PlannedCall(BaseModel, frozen=True):
 
     @property
     def title(self) -> str:
-        return ", ".join(self.layers) or "a copy to an output"
+        return ", ".join(dict.fromkeys(map(short_layer_name, self.layers))) or "a copy to an output"
 
 
 class PlannedBuffer(BaseModel, frozen=True):

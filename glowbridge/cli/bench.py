@@ -10,7 +10,7 @@ from typer import Option
 from glowbridge.cli import flags
 from glowbridge.cli.reports import print_labelled
 from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
-from glowbridge.core.strings import format_shape
+from glowbridge.core.strings import format_shape, short_layer_name
 
 if TYPE_CHECKING:
     from glowbridge.tools.bench.profiler import Breakdown, CallTime
@@ -82,7 +82,7 @@ def _print_breakdown(breakdown: Breakdown, seconds: float) -> None:
 def _call_row(call: CallTime) -> tuple[str, ...]:
     floor = call.floor
     return (
-        _shortened(", ".join(call.layers)) or "a copy to an output",
+        _shortened(", ".join(map(short_layer_name, call.layers))) or "a copy to an output",
         call.kernel.partition("<")[0],
         "" if call.shape is None else format_shape(call.shape),
         floor.bound_by if floor.seconds else "",

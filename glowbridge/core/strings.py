@@ -28,6 +28,11 @@ def format_shape(dims: Iterable[int | str]) -> str:
     return "x".join(words) or SCALAR
 
 
+def short_layer_name(name: str) -> str:
+    """Returns `a` for a fused layer that TensorFlow has named `a;b;c`, after all its parts."""
+    return name.lstrip(";").partition(";")[0]
+
+
 def name_words(name: str) -> list[str]:
     """Split a snake-case or camel-case name into lower-case words."""
     return [word.lower() for word in _WORD.findall(name)]

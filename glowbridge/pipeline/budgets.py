@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.plan import PlannedCall
 from glowbridge.core.errors import ModelError
+from glowbridge.core.strings import short_layer_name
 from glowbridge.options import BuildOptions
 
 _MAX_NAMED = 4
@@ -54,4 +55,4 @@ def _largest(costs: Iterable[tuple[int, PlannedCall]]) -> str:
 
 
 def _name(call: PlannedCall) -> str:
-    return " + ".join(map(repr, call.layers[:_MAX_NAMED])) or call.title
+    return " + ".join(repr(short_layer_name(x)) for x in call.layers[:_MAX_NAMED]) or call.title

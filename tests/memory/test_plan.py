@@ -10,6 +10,7 @@ from support.backend import Net
 from typer.testing import CliRunner
 
 import glowbridge
+from glowbridge.bundle.plan import PlannedCall
 from glowbridge.cli.commands import app
 from glowbridge.core.errors import BundleError, ModelError
 
@@ -84,3 +85,8 @@ def test_a_manifest_without_a_plan_opens_and_one_with_a_broken_plan_is_refused(t
     (tmp_path / "net.json").write_text(json.dumps({**manifest, "plan": {**plan, "peak": 9}}))
     with pytest.raises(BundleError, match="plan"):
         glowbridge.load(tmp_path)
+
+
+def test_joined_layer_names_are_shortened_in_titles():
+    call = PlannedCall(layers=("fc/Relu;fc/MatMul", "fc/Relu;fc/MatMul_1", "out"), kernel="matmul")
+    assert call.title == "fc/Relu, out"
