@@ -170,19 +170,6 @@ def test_a_chosen_signature_is_compiled_and_verified_again(tmp_path):
         assert pipeline.verify_existing_bundle(tmp_path / "out", model).status == "passed"
 
 
-@pytest.mark.slow
-def test_a_variable_is_refused_by_its_layer(tmp_path):
-    tf = pytest.importorskip("tensorflow", reason="needs glowbridge[tensorflow]")
-    module = tf.Module()
-    module.total = tf.Variable(tf.zeros([3]))
-    add = tf.function(lambda x: module.total.assign_add(x), autograph=False)
-    tf.saved_model.save(module, str(tmp_path), add.get_concrete_function(tf.TensorSpec([3])))
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path))
-    (tmp_path / "net.tflite").write_bytes(converter.convert())
-    with pytest.raises(GlowbridgeError, match=r"layer '.*' of .* reads a variable"):
-        load(tmp_path / "net.tflite")
-
-
 def test_other_models_have_no_signatures(tmp_path):
     (tmp_path / "net.onnx").write_bytes(b"\x08\x0a")
     with pytest.raises(UsageError, match="--signature is for a TensorFlow Lite model"):

@@ -1,25 +1,15 @@
 """Runs TensorFlow Lite's interpreter on a model in the flatbuffer's object form (`ModelT`)."""
 
+import copy
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.lite.python import schema_py_generated as schema
-from tensorflow.lite.python import schema_util
-from tensorflow.lite.tools import flatbuffer_utils
 
 from glowbridge.core.arrays import Array, Arrays
-
-
-def file_contents(model: Any) -> bytes:
-    """Serializes the model as a `.tflite` file."""
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
-
-
-def operator_codes(model: Any) -> list[int]:
-    """The model's builtin operator codes, indexed by an operator's `opcodeIndex`."""
-    return [*map(schema_util.get_builtin_code_from_operator_code, model.operatorCodes)]
+from glowbridge.frontend.tensorflow import flatbuffer
 
 
 class Interpreter:
@@ -27,12 +17,18 @@ class Interpreter:
 
     def __init__(self, model: Any) -> None:
         graph = model.subgraphs[0]
-        self._contents = file_contents(model)
-        self._has_sum = schema.BuiltinOperator.SUM in operator_codes(model)
-        self._inputs, self._outputs = (
-            {graph.tensors[index].name.decode(): index for index in ends}
-            for ends in (graph.inputs, graph.outputs)
-        )
+        # The extra results that `variables.py` gave an operator are its operands after the run.
+        operators, in_place = [*map(copy.copy, graph.operators)], dict[int, int]()
+        for operator in operators:
+            if variables := flatbuffer.variable_inputs(graph, operator):
+                in_place.update(zip(operator.outputs[-len(variables) :], variables, strict=True))
+                operator.outputs = operator.outputs[: -len(variables)]
+        self._inputs = {graph.tensors[i].name.decode(): i for i in graph.inputs}
+        self._outputs = {graph.tensors[i].name.decode(): in_place.get(i, i) for i in graph.outputs}
+        self._has_sum = any(flatbuffer.operator_name(model, op) == "SUM" for op in operators)
+        outputs = [index for index in graph.outputs if index not in in_place]
+        runnable = flatbuffer.with_main_graph(model, graph, operators=operators, outputs=outputs)
+        self._contents = flatbuffer.file_contents(runnable)
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         interpreter = self._open()
@@ -40,9 +36,9 @@ class Interpreter:
             interpreter.resize_tensor_input(index, inputs[name].shape)
         interpreter.allocate_tensors()
         for name, index in self._inputs.items():
-            interpreter.set_tensor(index, inputs[name])
+            interpreter.set_tensor(index, np.asarray(inputs[name]))
         interpreter.invoke()
-        return {name: interpreter.get_tensor(index) for name, index in self._outputs.items()}
+        return {name: np.asarray(interpreter.get_tensor(i)) for name, i in self._outputs.items()}
 
     def _open(self) -> Any:
         """Prefers the reference kernels, which define the operators.
