@@ -3,7 +3,8 @@
     python benchmarks/node_tests.py [PATTERN] [--option KEY=VALUE ...] [--results FILE.json]
 
 Each case passes, is refused, gives a wrong result or crashes; the last two are faults, and set the
-exit status. Cases are compared with their own expected outputs, with verification off.
+exit status. Cases are compared with their own expected outputs, with verification off. With a
+PATTERN, the reason for each refusal is printed too.
 """
 
 import argparse
@@ -100,11 +101,12 @@ def run_case(case: TestCase, **options: Any) -> Outcome:
     return Outcome(case.name, "passed")
 
 
-def report(outcomes: list[Outcome]) -> None:
-    """Print the faults and the counts, and exit."""
+def report(outcomes: list[Outcome], show_refusals: bool = False) -> None:
+    """Print the faults, any refusals if asked, and the counts, and exit."""
     faults = [outcome for outcome in outcomes if outcome.status in ("wrong", "crashed")]
-    for fault in faults:
-        print(f"{fault.case} {fault.status}: {' '.join(fault.detail.split())[:300]}")
+    for outcome in outcomes:
+        if outcome in faults or (show_refusals and outcome.status == "refused"):
+            print(f"{outcome.case} {outcome.status}: {' '.join(outcome.detail.split())[:300]}")
     print(", ".join(f"{n} {status}" for status, n in Counter(o.status for o in outcomes).items()))
     sys.exit(bool(faults))
 
@@ -119,7 +121,7 @@ def main() -> None:
     outcomes = [run_case(case, **options) for case in cases(arguments.pattern)]
     if arguments.results:
         arguments.results.write_text(json.dumps(list(map(asdict, outcomes)), indent=1))
-    report(outcomes)
+    report(outcomes, show_refusals=bool(arguments.pattern))
 
 
 if __name__ == "__main__":

@@ -26,10 +26,10 @@ constexpr bool kFavourSize = false;
 // The size of the main tile, and of the tail tile that is repeated over the remaining rows and
 // columns. A tail size is 0 if nothing remains. `kRagged` says that the last vector of columns may
 // be a partial one.
-template <int kTileRows, int kTileVectors, int kRestRows, int kRestVectors, bool kIsRagged>
+template <int kTileRows, int kTileVectors, int kTailTileRows, int kTailTileVectors, bool kIsRagged>
 struct Tiling {
   static constexpr int kRows = kTileRows, kVectors = kTileVectors;
-  static constexpr int kTailRows = kRestRows, kTailVectors = kRestVectors;
+  static constexpr int kTailRows = kTailTileRows, kTailVectors = kTailTileVectors;
   static constexpr bool kRagged = kIsRagged;
 };
 

@@ -55,10 +55,14 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema:
     """Returns the node's schema in its own opset, or refuses an operator that has none."""
     schema = find_schema(node.op_type, node.version or 0, node.domain)
     if schema is None:
+        is_standard = not node.domain or onnx.defs.has(node.op_type, node.domain)
+        if node.domain and is_standard and not node.version:
+            cause = f"the model doesn't import its domain {node.domain!r}"
+            raise Refusal(cause, "Add that domain to the model's opset imports")
         raise Refusal(
-            "it is not a standard ONNX operator"
-            if node.domain
-            else f"ONNX defines no such operator in opset {node.version}",
+            f"ONNX defines no such operator in opset {node.version}"
+            if is_standard
+            else "it is not a standard ONNX operator",
             "Export the model with standard operators in its place",
         )
     return schema

@@ -82,7 +82,7 @@ def _integer_layers(selection: Selection, kept: Collection[str]) -> list[Integer
 
     def is_quantized(result: ir.Value, role: Role) -> bool:
         consumers = [consumer for consumer in result.consumers() if not is_fused(result, consumer)]
-        if role in (Role.PRODUCT, Role.BIAS):
+        if role in (Role.LINEAR, Role.BIAS):
             # A float consumer reads the exact sums. One that `--keep-float` names reads the
             # quantized output instead, so that keeping it leaves its neighbours as they were.
             consumers = [n for n in consumers if n in selection.roles or n.name in kept]
@@ -99,7 +99,7 @@ def _integer_layers(selection: Selection, kept: Collection[str]) -> list[Integer
         layer.operands += [(node, x) for x in operands if not is_fused(x, node)]
         layer.results += [result for result in node.outputs if is_quantized(result, role)]
         producers.update(dict.fromkeys(node.outputs, layer))
-        if role is Role.PRODUCT:
+        if role is Role.LINEAR:
             [layer.weights] = weights_of(node)
             layer.bias = (node, bias) if (bias := operand(node, BIAS)) else None
         elif role is Role.BIAS:

@@ -23,9 +23,9 @@ def preprocess(graph: ir.Graph) -> None:
             _as_depthwise(node)
 
 
-def _is_dense(product: ir.Node) -> bool:
-    ranks = {len(static_shape(required(value))) for value in product.inputs}
-    return ranks == {2} and constant_of(product.inputs[1]) is not None
+def _is_dense(linear: ir.Node) -> bool:
+    ranks = {len(static_shape(required(value))) for value in linear.inputs}
+    return ranks == {2} and constant_of(linear.inputs[1]) is not None
 
 
 def _as_depthwise(norm: ir.Node) -> None:

@@ -27,7 +27,7 @@ from glowbridge.quantize.calibration import Range, calibrate
 from glowbridge.quantize.plan import make_plan
 from glowbridge.quantize.preprocessing import preprocess
 from glowbridge.quantize.qdq_insertion import QdqInserter
-from glowbridge.quantize.roles import activations, is_product
+from glowbridge.quantize.roles import activations, is_linear
 from glowbridge.quantize.selection import Selection, select_layers
 from glowbridge.quantize.sensitivity import rank_layers
 from glowbridge.quantize.weights import weights_of
@@ -138,7 +138,7 @@ def _unbounded_range_notices(
     layers = [
         repr(node.name)
         for node in graph
-        if is_product(node) and node.name not in kept
+        if is_linear(node) and node.name not in kept
         if any(value.name in unbounded for value in (*activations(node), *node.outputs))
     ]
     if not layers:

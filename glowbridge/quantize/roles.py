@@ -13,14 +13,14 @@ from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.traits import ELEMENTWISE, Trait, has_trait, moved_operands
 from glowbridge.graph.values import operand, required, sole_consumer
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
-from glowbridge.quantize.fusion.products import PRODUCTS
+from glowbridge.quantize.fusion.linear import LINEAR_OPERATORS
 from glowbridge.quantize.weights import is_quantizable, weights_of
 
 BIAS = 2  # the index of the bias among the inputs of Conv and Gemm
 
 
 class Role(Enum):
-    PRODUCT = auto()  # a convolution or matrix product with weights
+    LINEAR = auto()  # a convolution or matrix product with weights
     BIAS = auto()  # the Add that completes a MatMul
     CLAMP = auto()  # a Relu or Clip that the layer before it can apply
     MOVE = auto()  # rearranges or picks elements, so it loses nothing
@@ -28,9 +28,9 @@ class Role(Enum):
     ARITHMETIC = auto()  # any other layer with an integer form, such as Add or Softmax
 
 
-def is_product(node: ir.Node) -> bool:
+def is_linear(node: ir.Node) -> bool:
     """Whether the node is a convolution or matrix product of an activation with weights."""
-    if node.op_type not in PRODUCTS or not activations(node):
+    if node.op_type not in LINEAR_OPERATORS or not activations(node):
         return False
     bias = operand(node, BIAS)
     return [w.index for w in weights_of(node)] == [1] and (bias is None or is_quantizable(bias))
@@ -44,8 +44,8 @@ def role_of(
     `earlier` has the layers that are selected so far, and `lookup_inputs` maps the output of each
     LOOKUP among them to the tensor that indexes its table.
     """
-    if is_product(node):
-        return Role.PRODUCT
+    if is_linear(node):
+        return Role.LINEAR
     tensors = activations(node)
     if moved := moved_operands(node):
         is_move = tensors and set(tensors) <= set(moved) and _are_quantizable(moved)
@@ -56,7 +56,7 @@ def role_of(
     if len(tensors) == 1 and before and before in earlier and sole_consumer(tensors[0]):
         if node.op_type in ("Relu", "Clip") and earlier[before] is not Role.LOOKUP:
             return Role.CLAMP
-        if earlier[before] is Role.PRODUCT and _adds_bias(node, before):
+        if earlier[before] is Role.LINEAR and _adds_bias(node, before):
             return Role.BIAS
     if node.op_type in ELEMENTWISE and len({lookup_inputs.get(x, x) for x in tensors}) == 1:
         scalars = all(set(static_shape(x)) <= {1} for x in node.inputs if x and x not in tensors)
@@ -85,10 +85,10 @@ def _are_quantizable(operands: list[ir.Value]) -> bool:
     return all(constant_of(x) is None or is_quantizable(x) for x in operands)
 
 
-def _adds_bias(node: ir.Node, product: ir.Node) -> bool:
-    if node.op_type != "Add" or product.op_type != "MatMul" or len(product.outputs[0].uses()) > 1:
+def _adds_bias(node: ir.Node, linear: ir.Node) -> bool:
+    if node.op_type != "Add" or linear.op_type != "MatMul" or len(linear.outputs[0].uses()) > 1:
         return False
-    shape = static_shape(product.outputs[0])
-    addend = static_shape(required(next(x for x in node.inputs if x is not product.outputs[0])))
+    shape = static_shape(linear.outputs[0])
+    addend = static_shape(required(next(x for x in node.inputs if x is not linear.outputs[0])))
     per_column = addend[-1:] == shape[-1:] and set(addend[:-1]) <= {1}
     return per_column and static_shape(node.outputs[0]) == shape

@@ -16,7 +16,7 @@ from glowbridge.graph.network import State
 from glowbridge.graph.values import name_of
 from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.epsilon_guards import guarded_paths
-from glowbridge.quantize.roles import Role, activations, is_product, role_of
+from glowbridge.quantize.roles import Role, activations, is_linear, role_of
 
 _MASKED_SCORE = -1000  # A score this low stands for minus infinity, and would dominate the range.
 
@@ -37,7 +37,7 @@ def select_layers(
 
     A layer stays in float if it is in `kept`, has an unbounded range, lies on a state's feedback
     path, adds an attention mask, or would lose an epsilon to rounding. Of the layers that write a
-    state, only products are selected.
+    state, only linear operators are selected.
     """
     feeding_back = _on_feedback_paths(graph, states)
     carried = {name for state in states for name in (state.input, state.output)}
@@ -47,7 +47,7 @@ def select_layers(
         if node.name in kept or node in feeding_back or not all(r and r.is_bounded for r in found):
             return False
         if any(value.name in carried for value in node.outputs):
-            return is_product(node)
+            return is_linear(node)
         return not _masks_scores(node, ranges)
 
     allowed = [node for node in graph if is_allowed(node)]
@@ -68,7 +68,7 @@ def select_layers(
 
 
 def _select(allowed: list[ir.Node], inputs: set[ir.Value]) -> Selection:
-    int8 = inputs | {activations(node)[0] for node in allowed if is_product(node)}
+    int8 = inputs | {activations(node)[0] for node in allowed if is_linear(node)}
     roles: dict[ir.Node, Role] = {}
     lookup_inputs: dict[ir.Value, ir.Value] = {}
     for node in allowed:
@@ -89,15 +89,15 @@ def _masks_scores(node: ir.Node, ranges: Mapping[str, Range]) -> bool:
 
 def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:
     """Deselects the layers for which integers would save no conversion."""
-    after_products = set()
+    after_linear = set()
     for node, role in roles.items():
-        if role is Role.PRODUCT or any(x.producer() in after_products for x in activations(node)):
-            after_products.add(node)
+        if role is Role.LINEAR or any(x.producer() in after_linear for x in activations(node)):
+            after_linear.add(node)
     for node, role in reversed([*roles.items()]):
         is_free = role not in (Role.LOOKUP, Role.ARITHMETIC)
         is_last = any(value.is_graph_output() for value in node.outputs)
         is_needed = any(consumer in roles for consumer in node.successors())
-        if not (is_needed or (node in after_products and (is_free or is_last))):
+        if not (is_needed or (node in after_linear and (is_free or is_last))):
             del roles[node]
 
 

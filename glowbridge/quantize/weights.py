@@ -16,7 +16,7 @@ from glowbridge.graph.values import required
 _MAX_LEVEL = 127
 _MIN_SCALE = 2.0**-60  # Its product with an activation's scale must be a normal float.
 _MAX_WEIGHT = 2.0**60  # Larger numbers stand for infinity, as in attention masks.
-_MAX_BIAS = 2**28  # This is in levels. The rest of the int32 range is left to the products.
+_MAX_BIAS = 2**28  # This is in levels. The rest of the int32 range is left to the sums.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Weights:
 
 
 def weights_of(node: ir.Node) -> list[Weights]:
-    """Returns the float32 weights of a convolution, product, recurrent layer or embedding."""
+    """Returns the float32 weights of a Conv, MatMul, Gemm, recurrent layer or embedding."""
     axes = operator_info(node).channel_axes(node)
     found = [Weights(i, required(node.inputs[i]), axis) for i, axis in axes.items()]
     return [w for w in found if is_quantizable(w.value) and w.array.ndim > 1]

@@ -17,6 +17,7 @@ from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
 
 DENSE = """\
+# Images are channels-last, so a view's axes may be in another order than the model's.
 input @x0: float32[2, 3]
 input @x1: float32[4]
 output @Relu2_0: float32[2, 4]
@@ -28,7 +29,7 @@ constant %c0: float32[4, 3]
   b: %c0[3, 4] strides [1, 3]
   expr: v1
     v0 = float32 add(arg0, load(@x1[2, 4] strides [0, 1]))
-    v1 = float32 at_least(v0, 0.0)
+    v1 = float32 clamp_min(v0, 0.0)
 """
 
 

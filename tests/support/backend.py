@@ -70,7 +70,10 @@ class Net:
         return self.feed(self.noise(*shape))
 
     def node(self, operator, *operands, outputs=1, **attributes):
-        """Operands are names, None where absent, or the contents of a constant."""
+        """Operands are names, None where absent, or the contents of a constant.
+
+        `domain=` names another domain, of which the model then imports version 1.
+        """
         names = [self._name(operand) for operand in operands]
         results = [f"{operator}{len(self._nodes)}_{i}" for i in range(outputs)]
         self._nodes.append(helper.make_node(operator, names, results, **attributes))
@@ -92,7 +95,8 @@ class Net:
         unread = [name for node in self._nodes for name in node.output if name not in read]
         outputs = [onnx.ValueInfoProto(name=name) for name in unread]
         graph = helper.make_graph(self._nodes, "net", inputs, outputs, self._weights)
-        opsets = [helper.make_opsetid("", self._opset)]
+        versions = {node.domain: 1 for node in self._nodes} | {"": self._opset}
+        opsets = [helper.make_opsetid(*entry) for entry in versions.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def network(self):

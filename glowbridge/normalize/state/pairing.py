@@ -1,7 +1,8 @@
 """Pairs each state input that a model has with the output that holds its next value.
 
-The user's flags come first, then the model's marks, then what the graph proves, then names. An
-equal shape alone never makes a pair; it only gets a notice.
+The user's `--state` flags come first, then the pairs recorded in the model's metadata, then what
+the graph proves, and then matching names. An equal shape alone never makes a pair; it only gets a
+notice.
 """
 
 import shlex
@@ -27,12 +28,14 @@ def pair_states(ctx: PassContext) -> None:
     graph = ctx.graph
     pairs = dict(ctx.options.state_pairs)
     _check_flags(graph, pairs)
-    marked, ctx.states = {state.input: state for state in ctx.states}, []
-    for state in marked.values():
+    recorded, ctx.states = {state.input: state for state in ctx.states}, []
+    for state in recorded.values():
         if state.output not in pairs.values():
             pairs.setdefault(state.input, state.output)
-    alike = _matching_outputs(graph)
-    successors = find_successors(graph, [value for value in graph.inputs if alike[name_of(value)]])
+    candidates = _matching_outputs(graph)
+    successors = find_successors(
+        graph, [value for value in graph.inputs if candidates[name_of(value)]]
+    )
     for name, outputs in successors.items():
         free = [output for output in outputs if output not in pairs.values()]
         if name not in pairs and free:
@@ -42,7 +45,7 @@ def pair_states(ctx: PassContext) -> None:
     data = _data_inputs(graph)
     named = {
         name: [out for out in outputs if out not in pairs.values() and names_match(name, out)]
-        for name, outputs in alike.items()
+        for name, outputs in candidates.items()
         if name not in pairs and (name not in data or sounds_like_state(name))
     }
     claimed = [output for outputs in named.values() for output in outputs]
@@ -53,7 +56,7 @@ def pair_states(ctx: PassContext) -> None:
     for value in graph.inputs:
         if (name := name_of(value)) in pairs:
             zeros = np.zeros(static_shape(value), dtype_of(value))
-            reset = marked[name].reset if name in marked else zeros
+            reset = recorded[name].reset if name in recorded else zeros
             ctx.states.append(State(name, pairs[name], reset))
             if pairs[name] in successors.get(name, ()):
                 ctx.proven_states.add(name)
@@ -66,8 +69,8 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
     input of a model that has layers with weights.
     """
     if len(graph.inputs) == 1:
-        filters = any(node.op_type in WEIGHTED for node in graph)
-        return {name_of(graph.inputs[0])} if filters else set()
+        has_weights = any(node.op_type in WEIGHTED for node in graph)
+        return {name_of(graph.inputs[0])} if has_weights else set()
     sequences: set[ir.Value | None] = set()
     for node in reversed(graph):
         if not sequences.isdisjoint(node.outputs):
@@ -99,19 +102,19 @@ def report_uncarried(ctx: PassContext) -> None:
             )
 
 
-def _kind(value: ir.Value) -> str:
+def _type_and_shape(value: ir.Value) -> str:
     return f"{dtype_of(value).name} {format_shape(static_shape(value))}"
 
 
 def _matching_outputs(graph: ir.Graph) -> dict[str, list[str]]:
     """Maps each input to the outputs of its shape and type, except for mere copies of it."""
-    by_kind: dict[str, list[ir.Value]] = {}
+    by_type: dict[str, list[ir.Value]] = {}
     for output in graph.outputs:
-        by_kind.setdefault(_kind(output), []).append(output)
+        by_type.setdefault(_type_and_shape(output), []).append(output)
     return {
         name_of(value): [
             name_of(output)
-            for output in by_kind.get(_kind(value), [])
+            for output in by_type.get(_type_and_shape(value), [])
             if not output.is_graph_input() and _copied_from(output) is not value
         ]
         for value in graph.inputs
@@ -123,13 +126,13 @@ def _copied_from(value: ir.Value) -> ir.Value:
 
 
 def _check_flags(graph: ir.Graph, pairs: Mapping[str, str]) -> None:
-    inputs = {name_of(value): _kind(value) for value in graph.inputs}
-    outputs = {name_of(value): _kind(value) for value in graph.outputs}
+    inputs = {name_of(value): _type_and_shape(value) for value in graph.inputs}
+    outputs = {name_of(value): _type_and_shape(value) for value in graph.outputs}
     for source, target in pairs.items():
         flag = f"--state {source}={target}"
         for role, name, known in (("input", source, inputs), ("output", target, outputs)):
             if name not in known:
-                listing = ", ".join(f"{other!r} ({kind})" for other, kind in known.items())
+                listing = ", ".join(f"{other!r} ({text})" for other, text in known.items())
                 raise UsageError(f"{flag}: there is no {role} {name!r}; the {role}s are {listing}")
         if inputs[source] != outputs[target]:
             raise UsageError(

@@ -43,7 +43,7 @@ def emit_scaled_sum(
     factors = [sign * float(term.params.scale) / output.scale for sign, term in terms]
     shift = min(_SUM_BITS - math.frexp(sum(map(abs, factors)))[1], 30)
     if shift < _MIN_SUM_SHIFT:
-        raise CannotFuse("the steps of its result are far finer than those of its operands")
+        raise CannotFuse("the scale of its result is far smaller than those of its operands")
     zeros = tuple(int(term.params.zero_point) for _, term in terms)
     multipliers = tuple(round(x * 2**shift) for x in factors)
     layer = derived_node(node, "Sum", [x.integers for _, x in terms], output.dtype, shape=shape)
@@ -115,7 +115,7 @@ def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
     length = static_shape(x.integers)[node.attributes.get_int("axis", -1)]
     # Each power is rounded, and all of those errors together must stay below half a level.
     if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
-        raise CannotFuse("the steps of its result are too fine for the length of its axis")
+        raise CannotFuse("the scale of its result is too small for the length of its axis")
     powers = np.rint(np.exp(-x.params.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
     layer = derived_node(node, "Softmax", [x.integers], output.dtype, node.attributes)
     return context.emit(layer, QuantizedSoftmax(powers, gain, output.clamp))

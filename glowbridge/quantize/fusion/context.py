@@ -87,9 +87,9 @@ class FusionContext:
             return None
         return found.params.dequantize(content, np.float64) if found else content.astype(np.float64)
 
-    def bias(self, product: ir.Node) -> Array:
+    def bias(self, linear: ir.Node) -> Array:
         """Returns the real bias of a convolution or a Gemm, which is a scalar 0 if it has none."""
-        bias = self.real_constant(product.inputs[2]) if operand(product, 2) else np.zeros(())
+        bias = self.real_constant(linear.inputs[2]) if operand(linear, 2) else np.zeros(())
         if bias is None:
             raise CannotFuse("its bias is only known at run time")
         return bias

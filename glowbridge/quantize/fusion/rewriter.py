@@ -19,7 +19,7 @@ from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, static_shape
 from glowbridge.graph.traits import Trait, has_trait, moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
-from glowbridge.quantize.fusion import movement, products, values
+from glowbridge.quantize.fusion import linear, movement, values
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES, emit_scaled_sum
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.conv_transpose import decompose_conv_transpose
@@ -79,8 +79,8 @@ class _Rewriter:
                 self._reasons.setdefault(node, str(reason))
         for node in self._walk():
             with suppress(CannotFuse):
-                if node.op_type in products.PRODUCTS and not node.domain:
-                    context.replace(node.outputs[0], products.emit_with_float_output(context, node))
+                if node.op_type in linear.LINEAR_OPERATORS and not node.domain:
+                    context.replace(node.outputs[0], linear.emit_with_float_output(context, node))
         remove_dead_nodes(graph := context.graph)
         for name in [name for name, value in graph.initializers.items() if not value.uses()]:
             del graph.initializers[name]
@@ -159,8 +159,8 @@ class _Rewriter:
 
     def _emit_layer(self, node: ir.Node, output: OutputSpec) -> ir.Value:
         context = self._context
-        if product := products.match_product(context, node):
-            return products.emit_quantized(context, product, output)
+        if matched := linear.match_linear(context, node):
+            return linear.emit_quantized(context, matched, output)
         if looked_up := self._tables.emit_lookup(node, output):
             return looked_up
         if layer := FUSION_RULES.get(node.op_type):

@@ -24,7 +24,8 @@ from glowbridge.verify.references.model_edits import with_oldest_versions
 from glowbridge.verify.report import NO_VERIFY_HINT, Fault, Verification
 
 # The rounding noise of layers that aren't compiled is unknown. So the limits are wider than usual,
-# and a minority of the samples may differ, as they can at a tie.
+# and a minority of the samples may differ, since rounding can flip an ArgMax or a comparison whose
+# operands are nearly equal.
 _SAMPLES = 5
 _LIMIT, _QUANTIZED_LIMIT = 10 * tolerance.TOLERANCE, 0.1
 
@@ -65,10 +66,7 @@ def _agree(actual: Array, wanted: Array, is_quantized: bool) -> bool:
 
 
 def _samples(whole: Source, loaded: LoadedModel) -> Iterator[Arrays]:
-    """Yield the example inputs, then variations.
-
-    Whole numbers may be indices, so are only shuffled.
-    """
+    """Yield the example inputs, then variations of them."""
     random = np.random.default_rng(0)
     weights = {tensor.name for tensor in whole.proto.graph.initializer}
     first = {
@@ -82,10 +80,15 @@ def _samples(whole: Source, loaded: LoadedModel) -> Iterator[Arrays]:
     for _ in range(_SAMPLES - 1):
         yield {
             name: (x + random.random(x.shape)).astype(x.dtype)
-            if x.dtype.kind == "f" and (x != x.round()).any() == x.any()
+            if _is_continuous(x)
             else random.permutation(x.ravel()).reshape(x.shape)
             for name, x in first.items()
         }
+
+
+def _is_continuous(x: Array) -> bool:
+    """Whether `x` can take noise. Whole numbers may be indices, unless they are all zeros."""
+    return x.dtype.kind == "f" and bool((x != x.round()).any() or not x.any())
 
 
 def _random_input(

@@ -69,15 +69,16 @@ def _initializer(struct: str, members: c.Numbers) -> Code:
 
 
 def _comment(call: c.Call, previous: c.Call | None, indent: str) -> str:
-    """Returns the comment above a call: its layers, if they are new, and the result's shape."""
+    """Returns the comment above a call: its layers, if they are new, and what it gives."""
     sizes = call.result.shape if call.result else ()
     shape = " -> " + "x".join(map(str, sizes)) if sizes else ""
+    effect = ": pads or copies an operand" if call.prepares_operand else shape
     if previous and previous.layers == call.layers:
-        return f"{indent}// continued{shape}"
+        return f"{indent}// continued{effect}"
     # As JSON strings, the user's names can't end the comment or continue it.
     names = list(map(json.dumps, call.layers)) or ["a copy to an output"]
-    fits = len(f"{indent}// {', '.join(names)}{shape}") <= LINE_WIDTH
-    return f"\n{indent}// " + (", " if fits else f",\n{indent}// ").join(names) + shape
+    fits = len(f"{indent}// {', '.join(names)}{effect}") <= LINE_WIDTH
+    return f"\n{indent}// " + (", " if fits else f",\n{indent}// ").join(names) + effect
 
 
 class _Printer:

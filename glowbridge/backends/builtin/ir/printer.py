@@ -3,6 +3,7 @@
 `@name` is an input or output, `%t0` an activation and `%c0` a constant, whose values are left out.
 A view is its buffer and shape, with its strides and offset unless it is row-major from the start.
 Expressions are in SSA form, and `arg0` is the value that the kernel passes in.
+Images are stored channels-last, so a view's axes may be in another order than the model's.
 """
 
 import json
@@ -21,6 +22,8 @@ from glowbridge.backends.builtin.ir.views import Buffer, View
 
 # The fields that have a place of their own in the text, and are not listed as operands.
 _NOT_OPERANDS = ("layers", "outs", "blocks")
+_HEADER = "# Images are channels-last, so a view's axes may be in another order than the model's."
+_USUAL_NAMES = {"at_least": "clamp_min", "at_most": "clamp_max"}  # for the kernels' own names
 
 
 def print_program(program: Program) -> str:
@@ -33,7 +36,7 @@ def print_program(program: Program) -> str:
         + (f" aliases {printer.name(b.alias_of)}" if b.alias_of else "")
         for b, name in printer.names.items()
     )
-    return "\n".join([*declarations, "", *body, ""])
+    return "\n".join([_HEADER, *declarations, "", *body, ""])
 
 
 class _Printer:
@@ -96,7 +99,8 @@ class _Printer:
             case e.Operation():
                 # The kernels' function tells apart the operations that share a name, as Clip's do.
                 function = re.match(r"gb::(?!per_lane)(\w+)", value.code)
-                return function[1] if function else value.name.lower() or "cast"
+                name = function[1] if function else value.name.lower() or "cast"
+                return _USUAL_NAMES.get(name, name)
             case np.ndarray():
                 return f"{value.dtype}{list(value.shape)}"
             case tuple():

@@ -119,7 +119,7 @@ def _new_view(value: ir.Value) -> View:
 def _lower_node(layer: Layer) -> dict[ir.Value, View]:
     """Run the node's rule, and check its results against ONNX's inferred shapes."""
     node = layer.node
-    rule = RULES.get(f"{node.domain}.{node.op_type}" if node.domain else node.op_type)
+    rule = RULES.get(layer.operator)
     if rule is None:
         raise UnsupportedError(
             "the built-in back end doesn't have this operator",

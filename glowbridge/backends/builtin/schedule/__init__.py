@@ -6,6 +6,7 @@ generates the element-wise functors. Each family of kernels has its own module h
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from glowbridge.backends.builtin.ir import primitives as p
@@ -84,7 +85,8 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     if isinstance(primitive, _Convolution) and primitive.weights:
         call.multiply_adds = primitive.out.size * math.prod(primitive.weights.shape[:-1])
     copies, context.build.primitives = context.build.primitives, []
-    return [*(made for copy in copies for made in _calls(copy, context)), call]
+    before = (made for copy in copies for made in _calls(copy, context))
+    return [*(replace(made, prepares_operand=True) for made in before), call]
 
 
 def _overwritable(primitive: p.Producer) -> tuple[View, ...]:

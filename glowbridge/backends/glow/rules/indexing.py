@@ -23,9 +23,11 @@ def _gather(layer: Layer) -> Tensor:
 def _element_positions(layer: Layer) -> Tensor:
     """Converts indices along one axis into positions in the flattened data."""
     x, indices, axis = layer.input(0), layer.input(1), layer.axis(0)
-    corner = tuple(map(slice, ops.replace_axis(indices.shape, axis, 1)))
+    # An index counts from the element that is first along `axis`, at the same other coordinates.
+    first_along_axis = tuple(map(slice, ops.replace_axis(indices.shape, axis, 1)))
     stride = math.prod(x.shape[axis + 1 :])
-    return layer.checked_indices(indices, x.shape[axis]) * stride + ops.positions(x)[corner]
+    offsets = layer.checked_indices(indices, x.shape[axis]) * stride
+    return offsets + ops.positions(x)[first_along_axis]
 
 
 def _row_positions(layer: Layer) -> tuple[Tensor, int]:

@@ -161,7 +161,6 @@ def projected_lstms(from_zero: bool) -> Translations:
     return {_aten.lstm.input: _layers(_LSTM, from_zero)}
 
 
-_aten = torch.ops.aten
 _ZEROS = (_aten.zeros.default, _aten.new_zeros.default, _aten.zeros_like.default)
 
 
@@ -174,8 +173,9 @@ class RecurrentExport:
         cells = [node for node in nodes if node.target in CELLS]
         calls = Counter(node.args[3] for node in cells)  # counted by their recurrent weights
         varying = _input_dependent(program)
-        # Cells in a loop from a constant state stay decomposed. Lifting that state would carry the
-        # result of the loop's first iteration, and not of its last.
+        # Cells in a loop from a constant state stay decomposed. As recurrent nodes, they would have
+        # that state turned into an input and an output (by `normalize/state/lifting.py`), which
+        # would carry the result of the loop's first iteration, and not of its last.
         self._has_loop_from_constant = any(
             calls[node.args[3]] > 1 and varying.isdisjoint(_initial_states(node)) for node in cells
         )

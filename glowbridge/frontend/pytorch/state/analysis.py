@@ -15,13 +15,9 @@ from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall, name_outputs
 from glowbridge.frontend.pytorch.quantized import is_quantized
-from glowbridge.frontend.pytorch.state.discovery import (
-    NO_STATE_HINT,
-    Forward,
-    StateDiscovery,
-    outputs_match,
-)
+from glowbridge.frontend.pytorch.state.discovery import Forward, StateDiscovery, outputs_match
 from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
+from glowbridge.frontend.pytorch.state.leaves import NO_STATE_HINT
 from glowbridge.frontend.pytorch.state.module_state import ModuleState, Tensors
 from glowbridge.frontend.pytorch.state.output_names import LstmStateTracker
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot, same_values

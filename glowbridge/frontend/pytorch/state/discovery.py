@@ -9,25 +9,31 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, cycle, islice
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 
-from glowbridge.core.errors import ModelError
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
+from glowbridge.frontend.pytorch.state.leaves import (
+    can_carry,
+    has_growing_entry,
+    layout,
+    reset_value,
+    unsupported_state,
+    unsupported_type,
+    varying_leaves,
+)
 from glowbridge.frontend.pytorch.state.module_state import (
-    NUMBER_TYPES,
     ModuleState,
     StateVariable,
     Tensors,
 )
 from glowbridge.frontend.pytorch.state.references import Reference, has_attributes, is_array
-from glowbridge.frontend.pytorch.state.snapshot import Leaf, Snapshot, Value, flatten
+from glowbridge.frontend.pytorch.state.snapshot import Snapshot, Value, flatten
 
 Forward = Callable[[torch.nn.Module, Tensors], Tensors]
 _Values = dict[Reference, Value]
-NO_STATE_HINT = "or pass --no-state to start every call from the module as it is now"
 
 
 def outputs_match(one: Tensors, other: Tensors) -> bool:
@@ -82,7 +88,7 @@ class StateDiscovery:
         self._refuse_shared_memory(history)
         aliases = defaultdict(list)
         for ref, values in history.items():
-            if _has_growing_entry(self._start[ref].item, values):  # That entry may be a log.
+            if has_growing_entry(self._start[ref].item, values):  # That entry may be a log.
                 self._saved.graph.split(ref)
                 again = StateDiscovery(self._module, self._saved, self._forward, self._inputs)
                 return again.state(taken)
@@ -93,9 +99,9 @@ class StateDiscovery:
             ref, names = refs[0], {}
             *calls, other = self._settled([*history[ref], self._other[ref]])
             later = calls[0]
-            for index in _varying_leaves(ref, calls, other):
+            for index in varying_leaves(ref, calls, other):
                 names[index] = _unique_name(ref.path + later.keys[index], {*taken, *resets})
-                resets[names[index]] = _reset_value(self._start[ref], later, index)
+                resets[names[index]] = reset_value(self._start[ref], later, index)
             variables.append(StateVariable(refs, later, names))
         state = ModuleState(variables, resets)
         if not variables or self._matches_first_call(state):
@@ -113,8 +119,8 @@ class StateDiscovery:
     def _settled(self, values: list[Value]) -> list[Value]:
         """Leaves out an initial value of another shape, such as a 0 moving down a delay line."""
         starts = (value.leaves for value in self._start.values())
-        initial = {id(leaf.item) for leaves in starts for leaf in leaves if _can_carry(leaf)}
-        return [x for x in values if id(x.item) not in initial or _layout(x) == _layout(values[-2])]
+        initial = {id(leaf.item) for leaves in starts for leaf in leaves if can_carry(leaf)}
+        return [x for x in values if id(x.item) not in initial or layout(x) == layout(values[-2])]
 
     def _refuse_shared_memory(self, read: Collection[Reference]) -> None:
         """Raises if `forward` uses two overlapping tensors, and updates them in place."""
@@ -133,7 +139,7 @@ class StateDiscovery:
             if self._is_used(one) and self._is_used(two):
                 cause = f"{name!r} and {other!r} share memory, and each state has its own"
                 remedy = "Keep one tensor, and take views of it inside forward"
-                raise _unsupported_state(one if one in read else two, cause, remedy)
+                raise unsupported_state(one if one in read else two, cause, remedy)
 
     def _is_used(self, ref: Reference) -> bool:
         with suppress(Exception):
@@ -197,12 +203,12 @@ class StateDiscovery:
         for variable in state.variables:
             for leaf in variable.later.leaves:
                 if has_attributes(leaf.item) and not is_array(leaf.item):
-                    raise _unsupported_type(variable.refs[0], leaf)
+                    raise unsupported_type(variable.refs[0], leaf)
         first, later = self._first_results[0], self._second_call({})
         if [x.shape for x in first.values()] != [x.shape for x in later.values()]:
             cause = "the first call's results have other shapes than later ones"
             remedy = "Give it its final shape in __init__"
-            raise _unsupported_state(state.variables[0].refs[0], cause, remedy)
+            raise unsupported_state(state.variables[0].refs[0], cause, remedy)
 
 
 class _WriteOnly:
@@ -223,70 +229,6 @@ class _WriteOnly:
 
     def __eq__(self, _: object) -> bool:
         raise TypeError("the value is read")
-
-
-def _has_growing_entry(item: object, calls: Sequence[Value]) -> bool:
-    """Whether `item` is a dict that keeps its keys, while something inside it changes in length."""
-    keys = calls[0].structure.context
-    is_kept = all(value.item is item and value.structure.context == keys for value in calls)
-    return isinstance(item, dict) and is_kept and len(calls[0].leaves) != len(calls[-1].leaves)
-
-
-def _varying_leaves(ref: Reference, calls: Sequence[Value], other: Value) -> list[int]:
-    """The indices of the leaves that later calls write, or that depend on the first inputs."""
-    later = calls[0]
-    if any(_layout(value) != _layout(later) for value in (*calls, other)):
-        why = "its length, shape or type differs from call to call, and a bundle's memory is fixed"
-        raise _unsupported_state(ref, why, "Give it its full size in __init__")
-    written = {
-        index: leaf.item
-        for index, leaf in enumerate(later.leaves)
-        if not all(leaf.is_untouched(value.leaves[index]) for value in calls)
-    }
-    # In a delay line made as `[zeros] * n`, a few calls reach only some of the places.
-    moving = {id(item) for item in written.values() if isinstance(item, torch.Tensor | float)}
-    varying = []
-    for index, leaf in enumerate(later.leaves):
-        is_written = index in written or id(leaf.item) in moving
-        if is_written or (_can_carry(leaf) and not leaf.equals(other.leaves[index])):
-            if not _can_carry(leaf):
-                raise _unsupported_type(ref, leaf)
-            varying.append(index)
-    return varying
-
-
-def _can_carry(leaf: Leaf) -> bool:
-    return isinstance(leaf.item, torch.Tensor) or type(leaf.item) in NUMBER_TYPES
-
-
-def _layout(value: Value) -> object:
-    kinds = [
-        (leaf.content.shape, leaf.content.dtype) if is_array(leaf.content) else type(leaf.content)
-        for leaf in value.leaves
-    ]
-    return value.structure, kinds
-
-
-def _reset_value(start: Value, later: Value, index: int) -> torch.Tensor:
-    """The leaf's value in the module as given, or zeros if it has none yet, as for None."""
-    content: Any = later.leaves[index].content
-    zeros = torch.zeros_like(torch.as_tensor(content, dtype=NUMBER_TYPES.get(type(content))))
-    if start.structure == later.structure and _can_carry(start.leaves[index]):
-        with suppress(RuntimeError):  # Its shape doesn't broadcast to the later one.
-            return zeros.copy_(torch.as_tensor(start.leaves[index].content, dtype=zeros.dtype))
-    return zeros
-
-
-def _unsupported_type(ref: Reference, leaf: Leaf) -> ModelError:
-    cause = f"it holds a value of type {type(leaf.item).__name__}, and state is tensors or numbers"
-    return _unsupported_state(ref, cause, "Keep it in a tensor")
-
-
-def _unsupported_state(ref: Reference, cause: str, remedy: str) -> ModelError:
-    return ModelError(
-        f"forward changes {ref.path!r} and reads it again, but a bundle can't carry it: "
-        f"{cause}. {remedy}, {NO_STATE_HINT}"
-    )
 
 
 def _unique_name(name: str, taken: Collection[str]) -> str:

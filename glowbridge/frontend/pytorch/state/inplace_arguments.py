@@ -9,7 +9,8 @@ import torch
 from glowbridge.core.errors import ModelError
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall, name_outputs
-from glowbridge.frontend.pytorch.state.discovery import NO_STATE_HINT, outputs_match
+from glowbridge.frontend.pytorch.state.discovery import outputs_match
+from glowbridge.frontend.pytorch.state.leaves import NO_STATE_HINT
 from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot, Value
 

@@ -65,7 +65,8 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     return f.cast(f.POWER(f.cast(base, DOUBLE), f.cast(exponent, DOUBLE)), base.dtype)
 
 
-# Each function is called with the node's inputs, and then its attributes as keywords.
+# Each function is called with the node's inputs, and then its attributes as keywords. An operator
+# outside ONNX's main domain is keyed as `domain.Name`.
 _ANY_TYPE: dict[str, Callable[..., Expr]] = {
     "Add": e.ADD,
     "Sub": e.SUBTRACT,
@@ -122,11 +123,10 @@ FUNCTIONS = _ANY_TYPE | _FLOAT_ONLY
 
 @rule(*FUNCTIONS)
 def _elementwise(layer: Layer) -> View:
-    operator = layer.node.op_type
-    if operator in _FLOAT_ONLY:
+    if layer.operator in _FLOAT_ONLY:
         layer.float_input(0)
     attributes = {name: attribute.value for name, attribute in layer.node.attributes.items()}
-    return layer.map(FUNCTIONS[operator](*map(e.load, layer.inputs), **attributes))
+    return layer.map(FUNCTIONS[layer.operator](*map(e.load, layer.inputs), **attributes))
 
 
 @rule("Div")

@@ -27,6 +27,11 @@ class Layer:
     inline: Callable[[ir.Graph, Sequence[View]], list[View]]  # lowers a subgraph on these inputs
 
     @property
+    def operator(self) -> str:
+        """The name that rules are registered by: `Name`, or `domain.Name` in another domain."""
+        return f"{self.node.domain}.{self.node.op_type}".removeprefix(".")
+
+    @property
     def inputs(self) -> list[View]:
         return [self.view_of(value) for value in self.node.inputs if value is not None]
 

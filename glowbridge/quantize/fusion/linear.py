@@ -1,6 +1,6 @@
-"""QDQ fusion for Conv, MatMul and Gemm.
+"""QDQ fusion for the linear operators: Conv, MatMul and Gemm.
 
-A constant bias, factor or batch norm after the product is folded into the integer layer's bias and
+A constant bias, factor or batch norm after the operator is folded into the integer layer's bias and
 multiplier. If the model doesn't quantize the result, only the sums are computed in integers.
 """
 
@@ -20,16 +20,19 @@ from glowbridge.graph.values import dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue, unbroadcast
 
-PRODUCTS = frozenset({"Conv", "MatMul", "Gemm"})
-_MAX_AFFINE_LAYERS = 4
+LINEAR_OPERATORS = frozenset({"Conv", "MatMul", "Gemm"})
+_MAX_AFFINE_LAYERS = 4  # At most this many layers after the operator are folded into it.
 _INT32_MAX = 2**31 - 1
+# A channel is treated as constant if its sum can't move the output by this many levels (LSBs).
 _NEGLIGIBLE_LEVELS = 0.25
-_CONSTANT_FACTOR = 2.0**-12
+# Such a channel gets this multiplier, so its bias is precise to 1/4096 of a level. Its offset is
+# clipped to a size that saturates any 8-bit output, and with which the bias fits in 32 bits.
+_CONSTANT_FACTOR, _SATURATING_LEVELS = 2.0**-12, 512
 
 
 @dataclass(frozen=True)
-class Product:
-    """A matched product, whose real result is `integer_sums * scale + offset`.
+class LinearMatch:
+    """A matched linear operator, whose real result is `integer_sums * scale + offset`.
 
     Both arrays broadcast against that result.
     """
@@ -59,20 +62,20 @@ class Product:
         return all(length == 1 or place == channel_from_end for place, length in lengths)
 
 
-def match_product(
+def match_linear(
     context: FusionContext, node: ir.Node, depth: int = _MAX_AFFINE_LAYERS
-) -> Product | None:
-    """Matches a product followed by up to `depth` constant affine layers, ending at `node`."""
+) -> LinearMatch | None:
+    """Matches a linear operator and up to `depth` constant affine layers, ending at `node`."""
     context.require_not_kept(node)
-    if node.op_type in PRODUCTS:
-        return _read_product(context, node)
+    if node.op_type in LINEAR_OPERATORS:
+        return _read_linear(context, node)
     affine = _read_affine(context, node) if depth else None
     if affine is None or (producer := affine[0].producer()) is None:
         return None
     source, gain, offset = affine
     if static_shape(source) != static_shape(node.outputs[0]):
         return None
-    inner = match_product(context, producer, depth - 1)
+    inner = match_linear(context, producer, depth - 1)
     return inner and replace(inner, scale=inner.scale * gain, offset=inner.offset * gain + offset)
 
 
@@ -96,7 +99,7 @@ def _read_affine(context: FusionContext, node: ir.Node) -> tuple[ir.Value, Array
     return activations[0], gain, bias - mean * gain
 
 
-def _read_product(context: FusionContext, node: ir.Node) -> Product:
+def _read_linear(context: FusionContext, node: ir.Node) -> LinearMatch:
     x, weights = context.activation(node.inputs[0]), context.eight_bit_operand(node.inputs[1])
     if node.attributes.get_int("transA", 0):
         x = _transposed(context, node, x)
@@ -104,14 +107,16 @@ def _read_product(context: FusionContext, node: ir.Node) -> Product:
         weights = _transposed(context, node, weights)
     bias = context.bias(node)
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-    product = Product(node, x, weights, np.ones(()), bias * beta)
+    linear = LinearMatch(node, x, weights, np.ones(()), bias * beta)
     rank = len(static_shape(weights.integers))
-    channel = rank - 1 if product.is_convolution else 0 if rank > 1 else -1
-    if not all(product.is_per_channel(a, channel) for a in astuple(weights.params)):
+    # The weights' axis of output channels is counted from their last. A vector has none.
+    matmul_channel = 0 if rank > 1 else -1
+    channel = rank - 1 if linear.is_convolution else matmul_channel
+    if not all(linear.is_per_channel(a, channel) for a in astuple(weights.params)):
         raise CannotFuse("the scale of its weights varies along the sum")
-    offset = product.per_channel(bias) if product.is_convolution else product.offset
-    scale = product.per_channel(weights.params.scale) * x.params.scale * alpha
-    return replace(product, scale=scale, offset=offset)
+    offset = linear.per_channel(bias) if linear.is_convolution else linear.offset
+    scale = linear.per_channel(weights.params.scale) * x.params.scale * alpha
+    return replace(linear, scale=scale, offset=offset)
 
 
 def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -> QuantizedValue:
@@ -124,64 +129,68 @@ def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -
     return QuantizedValue(new, QuantizationParameters(*arrays))
 
 
-def _sum_bound(product: Product) -> Array:
+def _sum_bound(linear: LinearMatch) -> Array:
     """Returns the largest magnitude that each channel's sum can have."""
-    weights, shape = product.weights, static_shape(product.weights.integers)
-    summed = tuple(range(1, len(shape))) if product.is_convolution else (max(len(shape) - 2, 0),)
+    weights, shape = linear.weights, static_shape(linear.weights.integers)
+    summed = tuple(range(1, len(shape))) if linear.is_convolution else (max(len(shape) - 2, 0),)
     content = constant_of(weights.integers)
-    if content is None or (not product.is_convolution and len(shape) != 2):
+    if content is None or (not linear.is_convolution and len(shape) != 2):
         return np.array(255 * 255 * math.prod(shape[axis] for axis in summed))
     sizes = np.abs(content - weights.params.zero_point.astype(np.int16))
-    return 255 * product.per_channel(sizes.sum(summed, np.int64))
+    return 255 * linear.per_channel(sizes.sum(summed, np.int64))
 
 
-def emit_quantized(context: FusionContext, product: Product, output: OutputSpec) -> ir.Value:
-    """Emits the product as one integer layer, and returns its 8-bit output."""
-    channel = len(static_shape(product.layer.outputs[0])) - 2 if product.is_convolution else 0
-    if not all(product.is_per_channel(a, channel) for a in (product.scale, product.offset)):
+def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSpec) -> ir.Value:
+    """Emits the operator as one integer layer, and returns its 8-bit output."""
+    channel = len(static_shape(linear.layer.outputs[0])) - 2 if linear.is_convolution else 0
+    if not all(linear.is_per_channel(a, channel) for a in (linear.scale, linear.offset)):
         raise CannotFuse("its bias or its scaling differs within a channel")
-    weights, bound = product.weights.integers, _sum_bound(product)
-    factor = unbroadcast(np.asarray(product.scale / output.scale))
-    offset = unbroadcast(np.asarray(product.offset / output.scale))
+    weights, bound = linear.weights.integers, _sum_bound(linear)
+    factor = unbroadcast(np.asarray(linear.scale / output.scale))
+    offset = unbroadcast(np.asarray(linear.offset / output.scale))
     with np.errstate(all="ignore"):
         fits = np.abs(offset / factor) + bound < _INT32_MAX
         # A pruned channel's bias overflows in units of its tiny weights. Such a channel becomes a
         # constant: its weights are zeroed, and it gets a factor with which the bias fits.
         dead = ~fits & (np.abs(factor) * bound < _NEGLIGIBLE_LEVELS) & np.isfinite(offset)
         content = constant_of(weights)
-        if content is not None and dead.any() and (product.is_convolution or content.ndim == 2):
-            rows = dead.reshape(-1, *[1] * (content.ndim - 1) * product.is_convolution)
-            zero = product.weights.params.zero_point.astype(content.dtype)
+        if content is not None and dead.any() and (linear.is_convolution or content.ndim == 2):
+            rows = dead.reshape(-1, *[1] * (content.ndim - 1) * linear.is_convolution)
+            zero = linear.weights.params.zero_point.astype(content.dtype)
             weights, fits = context.constant(np.where(rows, zero, content)), fits | dead
             factor = np.where(dead, _CONSTANT_FACTOR, factor)
-            offset = np.where(dead, np.clip(offset, -512, 512), offset)
+            offset = np.where(
+                dead, np.clip(offset, -_SATURATING_LEVELS, _SATURATING_LEVELS), offset
+            )
         bias = np.rint(offset / factor)
         if not fits.all():
             raise CannotFuse("its sums could overflow 32 bits")
         if not (np.abs(bias * factor - offset) <= 2 * _NEGLIGIBLE_LEVELS).all():
-            raise CannotFuse("its bias is finer than the steps of its sums")
-    zeros = product.x.params.zero_point, product.weights.params.zero_point
-    operator = "Conv" if product.is_convolution else "MatMul"
-    operands = [product.x.integers, weights]
-    layer = derived_node(product.layer, operator, operands, output.dtype, product.attributes)
+            raise CannotFuse(
+                "rounding its bias to an integer would move its result by over half a level"
+            )
+    zeros = linear.x.params.zero_point, linear.weights.params.zero_point
+    operator = "Conv" if linear.is_convolution else "MatMul"
+    operands = [linear.x.integers, weights]
+    layer = derived_node(linear.layer, operator, operands, output.dtype, linear.attributes)
     scaling = np.asarray(bias, np.int32), FixedPointMultiplier.of(factor)
     return context.emit(layer, QuantizedProduct(zeros, *scaling, output.clamp))
 
 
 def emit_with_float_output(context: FusionContext, node: ir.Node) -> ir.Value:
-    """Emits a product with integer sums and a float32 output, and returns that output."""
+    """Emits a linear operator with integer sums and a float32 output, and returns that output."""
     context.require_not_kept(node)
-    product = _read_product(context, node)
-    if _sum_bound(product).max() > _INT32_MAX:
+    linear = _read_linear(context, node)
+    if _sum_bound(linear).max() > _INT32_MAX:
         raise CannotFuse("its sums could overflow 32 bits")
-    operands = [product.x.integers, product.weights.integers]
-    for source in (product.x, product.weights):
+    operands = [linear.x.integers, linear.weights.integers]
+    for source in (linear.x, linear.weights):
         zero = source.params.zero_point.astype(dtype_of(source.integers))
         operands.append(context.constant(zero.reshape(-1) if zero.ndim else zero))
-    operator = "ConvInteger" if product.is_convolution else "MatMulInteger"
-    result = context.insert(derived_node(node, operator, operands, np.int32, product.attributes))
+    operator = "ConvInteger" if linear.is_convolution else "MatMulInteger"
+    result = context.insert(derived_node(node, operator, operands, np.int32, linear.attributes))
     result = context.insert(derived_node(node, "Cast", [result], np.float32, {"to": 1}))
-    for operator, numbers in (("Mul", product.scale), ("Add", product.offset)):
+    for operator, numbers in (("Mul", linear.scale), ("Add", linear.offset)):
         given = [result, context.constant(numbers, np.float32)]
         result = context.insert(derived_node(node, operator, given, np.float32))
     return result
