@@ -53,6 +53,7 @@ def broadcast(node: ir.Node, index: int, axis: int) -> int:
 
 
 def matmul(node: ir.Node, index: int, axis: int) -> int | None:
+    # The sum runs along the last axis of input 0, and the last but one of input 1.
     summed = _rank(node, index) - 1 - index
     if _rank(node, index) < 2 or _rank(node, 1 - index) != 2 or axis == summed:
         return None
@@ -118,6 +119,7 @@ def reshape(node: ir.Node, axis: int) -> int | None:
 
 
 def _cuts(node: ir.Node, axis: int) -> bool:
+    """Returns whether a Slice may keep less than the whole axis."""
     ranges = slice_ranges(node)
     if ranges is None or axis not in ranges:
         return ranges is None
@@ -131,6 +133,7 @@ def _pads(node: ir.Node, axis: int) -> bool:
 
 def _slides(node: ir.Node, axis: int) -> bool:
     """Returns whether a convolution or pool does more than map each position of the axis alone."""
+    # Axis 0 is the batch, which is never mixed, and axis 1 the channels.
     if axis < 2:
         return axis == 1
     taps = node.attributes.get_ints("kernel_shape") or input_shape(node, 1)[2:]

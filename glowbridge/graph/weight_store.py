@@ -27,7 +27,7 @@ from glowbridge.graph.protos import copy_model
 _FILE = "weights.bin"
 _ALIGNMENT = 64  # ONNX Runtime computes on the tensors where they lie.
 _TYPES = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8")}
-_MIN_TENSOR_BYTES = 1 << 16
+_MIN_TENSOR_BYTES = 1 << 16  # A smaller tensor stays in the model.
 _LARGE_STORE_BYTES = 1 << 26  # Below this, saving memory isn't worth its time.
 
 
@@ -78,6 +78,7 @@ class WeightStore:
         return memoryview(mapping)
 
     def drop_pages(self) -> None:
+        """Frees the memory of the mapped pages. They are read from the file again if needed."""
         for mapping in self._mappings:
             host.drop_mapped_pages(mapping)
 

@@ -187,6 +187,7 @@ def _convert(content: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
         return None
     with np.errstate(all="ignore"):
         array = given.astype(dtype)
+    # Integers must keep their values. Floats may be rounded, but must not overflow.
     kept = array == given if dtype.kind in "biu" else np.isfinite(array) == np.isfinite(given)
     return array if kept.all() else None
 

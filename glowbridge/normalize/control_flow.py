@@ -25,7 +25,7 @@ from glowbridge.normalize.sequences import AnyValue, AnyValues
 from glowbridge.normalize.trip_count import MAX_COUNTED_TRIPS, count_trips
 
 MAX_DEPTH = 8
-MAX_TRIPS = 1 << 24
+MAX_TRIPS = 1 << 24  # A trip is one iteration of a loop.
 MAX_UNROLLED_NODES = 20_000  # This counts all loops together.
 
 # Flattens a subgraph of the model, on the given inputs, into the builder's graph.
@@ -91,6 +91,7 @@ class ControlFlowBuilder:
         return self._add(node, tensors, {"body": body}, [*map(value_like, state), *stacks])
 
     def _loop(self, node: ir.Node, operands: AnyValues, walk: Walk) -> AnyValues:
+        # The trip limit and the condition are both optional, and may be left off the end.
         limit, condition, *state = [*operands, None, None][: max(len(operands), 2)]
         trips = integers_of(limit) if isinstance(limit, ir.Value) else None
         carried = [constant(True) if condition is None else condition, *state]
@@ -137,6 +138,7 @@ class ControlFlowBuilder:
             if is_counted:  # The count already says when the condition turns false.
                 results[0] = constant(True)
             (proceed,) = _tensors(results[:1] or [None])
+            # The body can't end the loop if it passes its condition through, or returns true.
             goes_on = proceed is body.inputs[1] or integers_of(proceed) == [1]
             if proceed.shape is not None:
                 results[0] = self._builder.reshape(proceed, static_shape(carried[0]))

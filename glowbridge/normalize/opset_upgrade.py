@@ -198,7 +198,7 @@ def _hidden_size(_builder: Builder, node: ir.Node) -> None:
         node.attributes.add(ir.AttrInt64("hidden_size", shape[-1]))
 
 
-_ALWAYS = 1 << 30
+_ALWAYS = 1 << 30  # As a rule's `before`, this is above every opset.
 
 
 def _clip_bounds(limited_by: np.dtype | None) -> _Rewrite:

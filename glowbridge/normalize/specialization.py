@@ -56,7 +56,7 @@ def _as_declared(repaired: RepairContext) -> Specialization:
     The evidence is the shapes that the file declares, and the shapes that later layers can take.
     """
 
-    def badness(result: Specialization) -> tuple[int, int]:
+    def conflicts(result: Specialization) -> tuple[int, int]:
         return len(result.blockers), count_contradictions(repaired, result.graph)
 
     best = try_specialize(repaired.model, repaired.options)
@@ -68,12 +68,12 @@ def _as_declared(repaired: RepairContext) -> Specialization:
         changes += [{k: tool} for k, found in layers.items() for tool in ("specification", *found)]
     retries = 0
     for change in changes:
-        if retries == _MAX_RETRIES or not any(badness(best)):
+        if retries == _MAX_RETRIES or not any(conflicts(best)):
             break
         chosen = best.pads.chosen
         if any(chosen.get(layer, "specification") != tool for layer, tool in change.items()):
             other = try_specialize(repaired.model, repaired.options, chosen={**chosen, **change})
-            best, retries = min(best, other, key=badness), retries + 1
+            best, retries = min(best, other, key=conflicts), retries + 1
     return best
 
 

@@ -44,7 +44,7 @@ from glowbridge.verify import Verification, verify_bundle
 from glowbridge.verify.inputs.sampler import Sampler
 
 _NO_STATE_DETECTION = ModelOptions(no_state=True)
-_SEEDED_SAMPLES = 32
+_SEEDED_SAMPLES = 32  # Without --calibration, accuracy is measured on this many random inputs.
 
 
 @dataclass(frozen=True)

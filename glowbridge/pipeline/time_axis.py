@@ -23,8 +23,8 @@ from glowbridge.verify.references.engines import open_network
 from glowbridge.verify.references.loading import any_length_reference, original_reference
 from glowbridge.verify.state.streams import join_steps, split_long_run
 
-_STEPS = 3
-_MAX_GUESSES = 24
+_STEPS = 3  # The long run joins this many steps.
+_MAX_GUESSES = 24  # At most this many time axes are tried, and as many sets of layers for each.
 _MARGIN = 10  # One error is clearly above another when it is this many times as large.
 
 _Axes = Mapping[str, int]

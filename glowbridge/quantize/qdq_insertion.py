@@ -146,6 +146,7 @@ class QdqInserter:
 
 
 def _integers_of(rounded: ir.Value) -> ir.Value:
+    """Returns the integers that the DequantizeLinear which produces `rounded` reads."""
     dequantize = rounded.producer()
     assert dequantize is not None
     return required(dequantize.inputs[0])

@@ -32,7 +32,7 @@ from glowbridge.quantize.selection import Selection, select_layers
 from glowbridge.quantize.sensitivity import rank_layers
 from glowbridge.quantize.weights import weights_of
 
-_NOTABLE_FRACTION = 0.1
+_NOTABLE_FRACTION = 0.1  # A notice is given if this fraction of the weights stays float.
 
 
 class Quantizer:

@@ -19,6 +19,7 @@ from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
 from glowbridge.quantize.limits import REAL_SAMPLE_LIMITS, SEEDED_SAMPLE_LIMITS, AccuracyLimits
 
+# One sample in this many is kept out of calibration, to measure accuracy on.
 _HOLD_OUT_EVERY = 5
 _FEW_SAMPLES = 20
 _OUTLIER_RATIO = 16  # An outlier this much larger leaves the other samples 4 of their 8 bits.

@@ -19,7 +19,7 @@ from glowbridge.runtime.runner import FaultError, raise_for_status
 Bytes = NDArray[np.uint8]
 
 _POISON = 0xFF  # Repeated, this byte is a NaN of any float type.
-_GUARD = 1024
+_GUARD = 1024  # At least this many guard bytes lie on each side of a region.
 
 
 class Region:

@@ -20,6 +20,7 @@ from glowbridge.targets.target import (
 # These are the rough seconds that an emulator takes for a million multiply-adds.
 _SOFT_FLOAT, _HARD_FLOAT, _COMPILED = 2.0, 0.1, 0.002
 
+# These are the CPU features of the x86-64 microarchitecture levels.
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "movbe", "lzcnt", "bmi", "bmi2", "avx", "avx2", "fma", "f16c")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -33,7 +34,7 @@ _X86 = Target(
     registers=16,
     vectors="SSE2",
     dot="sse2",
-    frame_slack=8 + 64 + 128,
+    frame_slack=8 + 64 + 128,  # the return address, realignment and the red zone
     native=True,
 )
 _X86_V3 = replace(

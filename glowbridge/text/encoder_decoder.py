@@ -63,6 +63,8 @@ def read_encoder(path: Path) -> Encoder:
             raise UsageError(
                 f"--encoder {path} is no encoder of text; compile the encoder with --tokenizer FILE"
             )
+        # An earlier release didn't record the inputs' roles. Its bundle is safe only if the tokens
+        # are its one input beside the state, and it never pads them.
         is_plain = len(manifest.inputs) == len(manifest.states) + 1 and not text.generates
         if text.inputs is None and not (is_plain and text.length is None):
             raise UsageError(
@@ -106,12 +108,13 @@ def check_padding_is_unread(
 ) -> None:
     """Raises if the decoder reads what the encoder computed for the positions past a short text."""
     text, steps, padding = encoder.text, encoder.manifest.steps, encoder.text.padding
+    # There is nothing to check if the user asked for the padding, or if no position is left unused.
     if padding.requested if padding else not (steps and text.length):
         return
     lifted = {state.output for state in encoder.manifest.states if state.lifted}
-    tainted = {*padding.outputs, *lifted} if padding else set(steps.axes if steps else ())
+    affected = {*padding.outputs, *lifted} if padding else set(steps.axes if steps else ())
     for name, source in bindings.items():
-        if source.name in tainted and (
+        if source.name in affected and (
             source.name in lifted or _reads_padding(encoder, name, source, probe, roles)
         ):
             raise blocked(
@@ -131,6 +134,8 @@ def _reads_padding(encoder: Encoder, name: str, source: Tensor, probe: Probe, ro
         return True
     length, padding = encoder.sample[0], encoder.text.padding
     changed = probe.feeder.fixed[name].copy()
+    # Zeros and ones are taken for a mask. A tensor with no axis of positions can't be probed, and
+    # is assumed to be affected.
     if np.isin(changed, (0, 1)).all() or encoder.text.length not in changed.shape:
         return encoder.text.length not in changed.shape
     by_position = np.moveaxis(changed, changed.shape.index(encoder.text.length), 0)

@@ -142,7 +142,7 @@ def _are_probabilities(probe: Probe, roles: Roles, scores: Tensor) -> bool:
     This is tested by running, since a softmax has many forms, such as `exp(log_softmax(x))`.
     """
     length = probe.feeder.length
-    for _ in range(3):
+    for _ in range(3):  # A few random texts rule out a sum of 1 by chance.
         rows = probe.run(TokenBlock.of(probe.draw(length)), roles)[scores.name].reshape(length, -1)
         if (rows < 0).any() or not (abs(rows.sum(axis=1) - 1) < _SUM_TOLERANCE).all():
             return False

@@ -19,6 +19,7 @@ from glowbridge.text.graph_queries import embedding_rows
 from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.tokenizer import Vocabulary
 
+# An embedding may have 1% more rows than there are tokens, rounded up to a multiple of this.
 _EMBEDDING_PADDING = 128
 
 

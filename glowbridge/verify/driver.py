@@ -196,6 +196,7 @@ class _Driver:
                 f"computes each layer in float64, and both differ from {ONNX_RUNTIME} "
                 f"({first.result.reason})"
             )
+        # If the second round got further before it failed, it passed the first one's failed call.
         calls, calls_before = (sum(c.calls for c in r.result.checks) for r in (second, first))
         if second.last.failure and calls > calls_before:
             note = f"{ONNX_RUNTIME} is at fault on an earlier call, so {ONNX_REFERENCE} is used"
@@ -232,4 +233,5 @@ def _engines_agree(first: _Round, checked: LoadedModel) -> bool:
         return False
     open_model = open_with_state if verifier.used_state(first.last) else open_closest
     one, other = (open_model(s).run(s, call.arrays) for s in (verifier.loaded, checked))
+    # The limit is far below the tolerance, so that either engine would fail the bundle.
     return all(scaled_error(other[name], one[name]) <= TOLERANCE / 100 for name in one)

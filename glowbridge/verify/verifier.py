@@ -31,6 +31,7 @@ from glowbridge.verify.state import streams
 from glowbridge.verify.state.decoding import check_decoding
 from glowbridge.verify.state.short_steps import check_short_steps
 
+# These are the sizes of the checks, for a model that is cheap enough to run that often.
 _CALLS = 64
 _STEPS = 256
 _SHORT_STEP_SAMPLES = 10

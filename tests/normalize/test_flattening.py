@@ -180,3 +180,15 @@ def test_malformed_layers_are_named(call, weights, message):
     [found] = blockers(parse(f"g (float[1, 3, 4] x) => (float[] y) {{ y = {call} }}", w=weights))
     assert found.startswith("layer 'y'")
     assert message in found
+
+
+@pytest.mark.parametrize(
+    ("operator", "message"),
+    [
+        ("ai.onnx.ml.TreeEnsembleRegressor", "doesn't import its domain 'ai.onnx.ml'"),
+        ("vendor.Mystery", "not a standard ONNX operator"),
+    ],
+)
+def test_a_missing_domain_import_is_told_from_an_unknown_operator(operator, message):
+    [found] = blockers(parse(f"g (float[1, 3] x) => (float[] y) {{ y = {operator}(x) }}"))
+    assert message in found

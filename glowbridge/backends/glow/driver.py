@@ -31,7 +31,7 @@ from glowbridge.options import BuildOptions, GlowOptions
 from glowbridge.targets.objects import code_size
 
 _MODEL, _LOG, _STEM = "model.onnx", "model-compiler.log", "bundle"
-_ALIASES = {"m": "model", "target-feature": "mattr"}
+_ALIASES = {"m": "model", "target-feature": "mattr"}  # Glow's other spellings of its flags
 
 
 class _GlowFailure(Exception):
@@ -46,7 +46,7 @@ def compile_network(network: Network, build: BuildOptions, progress: Progress = 
     arguments = _arguments(glow_entry_name(legal, network, build), build, options)
     model = serialize_without_metadata(to_onnx(Network(legal.model)))
     # The limits are generous, since Glow holds several copies of the weights and LLVM is slow on
-    # long graphs.
+    # long graphs. The time is a minute, plus a second for every four operators and for each MiB.
     seconds = options.timeout or 60 + len(legal.model.graph) // 4 + (len(model) >> 20)
     memory = (8 << 30) + 16 * len(model)
 

@@ -27,6 +27,7 @@ from glowbridge.targets.objects import without_gnu_stack_note
 from glowbridge.targets.stack import library_calls, stack_bound
 from glowbridge.targets.symbols import ID_LENGTH, with_compile_id
 
+# NAME.weights.txt is written for weights of more bytes than this only on request.
 _WEIGHTS_TEXT_LIMIT = 16 << 20
 
 # A hook, used for tokenizers, that returns the manifest with more fields, and more files to write.

@@ -136,18 +136,19 @@ def _scaled_sums(call: Call, a: list[ir.Value | None], b: list[ir.Value | None])
 
 
 def _triple(call: Call, levels: int, scale: int, zero: int) -> list[ir.Value | None]:
+    """Returns the inputs at these indices: a tensor's integers, scale and zero point."""
     return [call.input(levels), call.input(scale), call.optional(zero)]
 
 
 @decomposition(MICROSOFT, "MatMulIntegerToFloat")
-def _integer_product(call: Call) -> list[ir.Value]:
+def _integer_matmul(call: Call) -> list[ir.Value]:
     if dtype_of(call.input(2)) != np.float32:
         raise unsupported("scales that aren't float32")
     return [call.plus(_scaled_sums(call, _triple(call, 0, 2, 4), _triple(call, 1, 3, 5)), 6)]
 
 
 @decomposition(MICROSOFT, "DynamicQuantizeMatMul")
-def _dynamic_product(call: Call) -> list[ir.Value]:
+def _dynamic_matmul(call: Call) -> list[ir.Value]:
     node = ir.node("DynamicQuantizeLinear", [call.input(0)], num_outputs=3, version=BASE_OPSET)
     return [call.plus(_scaled_sums(call, [*call.builder.add(node)], _triple(call, 1, 2, 3)), 4)]
 

@@ -65,6 +65,7 @@ def report_time_axis(ctx: PassContext) -> None:
 
 
 def _undeclared_parts(ctx: PassContext, node: ir.Node) -> dict[str, str]:
+    """Maps "h" or "c" to the tensor that the layer reads it from, if the model never defines it."""
     return {
         part: name
         for part, (index, _) in state_parts(node).items()
@@ -76,6 +77,7 @@ def _liftable(
     ctx: PassContext, nodes: Sequence[ir.Node], layers: Sequence[ir.Node]
 ) -> list[ir.Node]:
     """Returns those of `nodes` whose whole state could be lifted. The others get a notice."""
+    # These are the weights of cells that the model calls again on their own earlier result.
     continued = {_weights(node) for node in layers if _starts_from_a_result(node)}
     liftable = []
     for node in nodes:

@@ -157,6 +157,8 @@ def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, in
         if node.op_type in RECURRENT_OPERATORS:
             layer, batches = Recurrence.of(node), _batch_axes(node)
             is_batch = all(batches[output] == axis for output, axis in wanted.items())
+            # The traced axis is this layer's batch axis or its sequence axis. They are the first
+            # two axes of `x`, in the order that `batch_first` gives.
             axes.setdefault(layer.x, int(layer.batch_first != is_batch))
             continue
         origins = {
@@ -175,6 +177,7 @@ def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, in
 
 def _batch_axes(node: ir.Node) -> dict[ir.Value, int]:
     """Maps each output of a recurrent layer to its batch axis."""
+    # The outputs are Y, Y_h and Y_c.
     axes = (0, 0, 0) if Recurrence.of(node).batch_first else (2, 1, 1)
     return dict(zip(node.outputs, axes, strict=False))
 
@@ -217,6 +220,7 @@ def _is_time_invariant(node: ir.Node, index: int, result: int | _Boundary) -> bo
         return True
     if node.op_type == "Concat":
         return result is _Boundary.END and FROM_SHAPE not in value.meta
+    # Only element-wise operands and Gemm's bias are broadcast along the result's axes.
     if node.op_type not in ELEMENTWISE and (node.op_type, index) != ("Gemm", 2):
         return True
     if FROM_SHAPE in value.meta:
@@ -247,6 +251,7 @@ def _visit_recurrent(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:
     given = [value for value in node.inputs if value in roles]
     if not given:
         return False
+    # Time is this layer's batch axis, so it handles each position alone.
     if given == [layer.x] and roles[layer.x] == 1 - time and _rows_start_alike(node):
         roles.update(_batch_axes(node))
         return False

@@ -126,10 +126,11 @@ class _Trace:
         if state not in self.numbers or static_shape(state) != static_shape(node.outputs[0]):
             return None
         has_new_data = self._sources_of(new_data) & ~self._sources[state]
+        # Negative numbers mean that an earlier node has updated the state already.
         return state if has_new_data or (self.numbers[state] < 0).all() else None
 
 
-# It holds the state, and the data that enters it.
+# An update is a state, and the data that enters it.
 _Update = tuple[ir.Value, Sequence[ir.Value | None]]
 
 

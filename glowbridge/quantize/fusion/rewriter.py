@@ -152,6 +152,7 @@ class _Rewriter:
 
     def _emit_rescale(self, node: ir.Node, value: ir.Value, output: OutputSpec) -> ir.Value:
         source = self._context.activation(value)
+        # The clamp is narrower than the whole 8-bit range.
         is_clipped = output.high - output.low < 255
         if source.per_tensor_format == (output.dtype, output.params) and not is_clipped:
             return source.integers

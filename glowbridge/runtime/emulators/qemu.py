@@ -141,6 +141,7 @@ class QemuMachine:
             low, high = (self._request(_TICKS, [shift, 0, 0], 0) for shift in (0, 32))
             return round((high << 32 | low) / (_CLOCK_GIGAHERTZ * (1 << _TIME_SHIFT)))
 
+        # An empty function measures the server's overhead. Its one instruction is added back.
         return with_overhead(function) - with_overhead(_RETURN) + 1
 
     def _request(self, function: str, arguments: Sequence[int], stack_top: int) -> int:

@@ -55,7 +55,7 @@ class _Architecture:
 def _enable_vfp(cpu: Uc, model: str) -> None:
     if model.startswith("CORTEX_A"):  # Unicorn starts a Cortex-M with its FPU on
         cpu.reg_write(arm.UC_ARM_REG_C1_C0_2, 0xF << 20)  # CPACR: coprocessors 10 and 11
-        cpu.reg_write(arm.UC_ARM_REG_FPEXC, 1 << 30)
+        cpu.reg_write(arm.UC_ARM_REG_FPEXC, 1 << 30)  # the enable bit
 
 
 _ARCHITECTURES = {
@@ -74,7 +74,7 @@ _ARCHITECTURES = {
         lambda name: getattr(arm64, f"UC_CPU_ARM64_{name}"),
         (arm64.UC_ARM64_REG_X0, arm64.UC_ARM64_REG_X1, arm64.UC_ARM64_REG_X2),
         *(arm64.UC_ARM64_REG_SP, arm64.UC_ARM64_REG_LR, arm64.UC_ARM64_REG_PC),
-        lambda cpu, _: cpu.reg_write(arm64.UC_ARM64_REG_CPACR_EL1, 3 << 20),
+        lambda cpu, _: cpu.reg_write(arm64.UC_ARM64_REG_CPACR_EL1, 3 << 20),  # the FPEN field
     ),
     "riscv32": _Architecture(
         uc.UC_ARCH_RISCV,
@@ -82,7 +82,7 @@ _ARCHITECTURES = {
         lambda name: getattr(riscv, f"UC_CPU_RISCV32_{name}"),
         (riscv.UC_RISCV_REG_A0, riscv.UC_RISCV_REG_A1, riscv.UC_RISCV_REG_A2),
         *(riscv.UC_RISCV_REG_SP, riscv.UC_RISCV_REG_RA, riscv.UC_RISCV_REG_PC),
-        lambda cpu, _: cpu.reg_write(riscv.UC_RISCV_REG_MSTATUS, 1 << 13),
+        lambda cpu, _: cpu.reg_write(riscv.UC_RISCV_REG_MSTATUS, 1 << 13),  # the FS field
     ),
 }
 

@@ -25,6 +25,7 @@ from glowbridge.text.tokenizer.plain_vocabulary import (
 
 _MAX_FILE_BYTES = 64 << 20
 _MAX_TOKENS = 1 << 22
+# These match the rows of a table: a token beside a number, and a line with delimiters or quotes.
 _NUMBERED = re.compile(r".+[,;:|=\s]\s*\d+[,;]*|\d+[,;:|=\s].+")
 _DELIMITED = re.compile(r'.+[,;].*|[,;].+|".+"|\'.+\'')
 _QUOTED = re.compile(r'".+"')

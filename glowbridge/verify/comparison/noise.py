@@ -22,10 +22,10 @@ from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.references.engines import open_network
 from glowbridge.verify.references.loading import Reference
 
-# Many trials are needed: a tie flips in only half of them, and an output may hold thousands of
-# ties.
+# Many trials are needed: a tie (a comparison or rounding that noise can flip) flips in only half of
+# them, and an output may hold thousands of ties.
 _PERTURBED_TRIALS, _STREAM_TRIALS = 24, 8
-_INPUT_TRIALS = 2
+_INPUT_TRIALS = 2  # These run the reference itself, on inputs that are moved by one ULP.
 _SEED = 1
 
 
@@ -149,6 +149,7 @@ class StreamNoiseEstimator:
         return plain, perturbed
 
     def _catch_up(self, number: int) -> Arrays:
+        """Bring a run up to the last step, and return its outputs. Run 0 is the plain one."""
         made, outputs = self._runs.get(number, (0, {}))
         for arrays in self._steps[made:]:
             state = self._noise.loaded.carry(outputs) if made else self._start

@@ -29,10 +29,12 @@ PERTURB = _PREFIX + "enable"  # An added input: 1 turns the noise on, and 0 turn
 UNDEFINED = _PREFIX + "undefined"
 
 _RELATIVE_ERROR = 2.0**-21  # 4 units in the last place, as from a long sum or a fast `exp`.
-_ABSOLUTE_ERROR = 2.0**-23
+_ABSOLUTE_ERROR = 2.0**-23  # One unit in the last place of 1.0.
 _SUBNORMAL_ERROR = 2.0**-148  # A later logarithm magnifies this.
 _POSITION_ERROR = 2.0**-24  # A sampling position has this error for each element of its axis.
+# This absolute noise separates equal zeros, which relative noise leaves equal.
 _TIE_BREAKER = 2.0**-100
+# A reduction's relative error grows by the first for each term, up to the second.
 _ERROR_PER_TERM, _LONG_SUM_ERROR = 2.0**-27, 2.0**-15
 # These are enough to move any float16 to a neighbour now and then. The first is relative, and the
 # second is absolute, for the smallest numbers.

@@ -18,7 +18,8 @@ Trials = Iterable[tuple[Arrays, Arrays]] | None
 
 TOLERANCE = 1e-4  # The default tolerance, relative to each element's scale.
 MAX_TOLERANCE = 1e-2  # A comparison that needs a wider tolerance than this is inconclusive.
-# This fraction of an array's elements may be noisier than that, because of ties.
+# This fraction of an array's elements may be noisier than that, because of ties. A tie is a
+# comparison or a rounding so close that noise flips it, which makes the result jump.
 _NOISY_FRACTION = 0.1
 # The same fraction, where each element is measured against its own scale.
 _NOISY_FRACTION_OF_SMALL = 0.5
@@ -26,7 +27,8 @@ _NOISY_FRACTION_OF_SMALL = 0.5
 # the worse.
 MARGIN = 4
 PER_ELEMENT_MARGIN = 16  # This applies to an element whose noise is not pooled with that of others.
-_ILL_CONDITIONED_MARGIN = 64
+_ILL_CONDITIONED_MARGIN = 64  # This applies where more than `_NOISY_FRACTION` is noisy.
+# This fraction of the elements that differ may exceed their limit, by up to this factor.
 _OUTLIER_FRACTION, _OUTLIER_FACTOR = 0.01, 10
 _SMALLEST_PROBABILITY = 1e-36  # This is well above the point where `exp` underflows.
 _HUGE = 1e30  # A result this large shows that the non-finite ones beside it come from overflow.

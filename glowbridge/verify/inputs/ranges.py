@@ -22,7 +22,7 @@ _REARRANGING = frozenset(
 ) | {"Expand", "Tile", "Gather", "GatherElements", "GatherND"}
 _WITH_SCALE = {"QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul"}
 _UNBOUNDED = 2**62
-_MOST_CASES = 1 << 16
+_MOST_CASES = 1 << 16  # One Equal adds at most this many values to `Range.cases`.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Range:
     high: int = _UNBOUNDED
     # True if the values select rows of a table, each of which is worth trying.
     is_index: bool = False
-    mask: bool = False
+    mask: bool = False  # True if the values are 0 and 1, and switch elements off and on.
     # The values that the graph tests for, as in `rate == 16000`.
     cases: frozenset[int] = frozenset()
 

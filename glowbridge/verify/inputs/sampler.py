@@ -32,6 +32,7 @@ def _patches(random: Generator, shape: _Shape) -> Array:
         cells = [round(max(size, 1) ** random.random()) for size in shape]
         picks = [np.arange(size) * count // size for size, count in zip(shape, cells, strict=True)]
         layers.append(np.asarray(random.random(cells))[np.ix_(*picks)])
+    # The mix is mostly patches, with a little noise. Its weights sum to 1.
     return np.asarray(0.7 * layers[0] + 0.25 * layers[1] + 0.05 * random.random(shape))
 
 
@@ -67,6 +68,7 @@ _PATTERNS = (
     _Pattern("noise in -0.3..0.3", lambda r, s: r.uniform(-0.3, 0.3, s), Range(1, 100), 30),
 )
 PATTERN_COUNT = len(_PATTERNS)
+# `Sampler.rescaled` multiplies its samples by each of these in turn.
 _FACTORS = (1e-3, 1e2, 1e-6, 1e-8, 1e3)
 
 
@@ -156,9 +158,7 @@ class Sampler:
             yield Sample(description, typed, is_all_zeros=all_zeros)
 
     def _zero(self, name: str) -> int | None:
-        """The value that stands for zero in an input; None for indices, masks, lengths and
-        settings.
-        """
+        """The value that stands for zero in an input, or None for an index, mask or setting."""
         found, quantization = self._ranges[name], self._quantization[name]
         if found is None:
             return 0
@@ -185,9 +185,12 @@ class Sampler:
         if not found.cases:
             return drawn
         cases = self._random.choice(sorted(found.cases), shape)
+        # A random share of the elements gets values that the graph tests for. The share can exceed
+        # 1, so that all of them do in a third of the samples.
         return np.where(self._random.random(shape) < self._random.uniform(0, 1.5), cases, drawn)
 
     def _mask(self, shape: _Shape) -> Array:
+        # The density can exceed 1, so that some masks are all true.
         mask = np.asarray(self._random.random(shape) < self._random.uniform(0.3, 1.2))
         if mask.size > 1:  # A single value is a switch, to be tried both ways.
             # Keep one element of each row, since a softmax over a fully masked row is undefined.

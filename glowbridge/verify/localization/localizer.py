@@ -29,7 +29,7 @@ from glowbridge.verify.report import FailedCall, Fault, Stage
 _STAGE_FRACTION = 0.25  # At least one of the four stages causes this fraction of the whole error.
 # This is below the tolerance, since later layers may magnify an error.
 _SMALLEST_ERROR = TOLERANCE / 10
-_NOISE_MARGIN = 8
+_NOISE_MARGIN = 8  # An error counts only if it is this many times the rounding noise.
 _SECONDS = 120  # No further bundle is built after this time.
 
 STATE_FAULT = Fault(
@@ -199,6 +199,7 @@ class Localizer:
             for name in names
             # Skip sequences, which come as lists, and generated names that mean different tensors
             # in the two models.
+            # The two defaults differ, so a value with no shape never matches.
             if getattr(actual.get(name), "shape", -1) == getattr(wanted.get(name), "shape", -2)
         }
         return self._beyond_rounding(errors)

@@ -19,7 +19,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 _PREFIX = "glowbridge.inner."
 _OLDEST_OPSET = 7  # This is the oldest opset that ONNX Runtime runs.
 _IR_VERSION = 10  # This version has functions, and every element type that a bundle can hold.
-_DYNAMIC_LSTM_OPERANDS = 12
+_DYNAMIC_LSTM_OPERANDS = 12  # LSTM's eight, then a scale and a zero point for each of W and R.
 # A recurrent layer's initial state starts at this input, and its final state at output 1.
 _INITIAL_H = 5
 

@@ -23,7 +23,7 @@ from glowbridge.verify.references.loading import Reference, feeds_of_original
 from glowbridge.verify.report import Check
 from glowbridge.verify.single_calls import OutputVariation
 
-_STEPS_BETWEEN_RUNS = 16
+_STEPS_BETWEEN_RUNS = 16  # A plain `run` is inserted this often, to check that it carries nothing.
 
 
 class IllConditioned(Exception):

@@ -103,6 +103,8 @@ class _TextChecker:
         full = self._calls.feeder.length
         sampler = TextSampler(self._library, [padding.token] if padding else [])
         half = exact_length(manifest) or max(full // 2, 2)
+        # The lengths lie below, at and above the compiled one, and the later ones span several
+        # calls.
         lengths = [half, full, half, full + 1, half, 1, max(full - 1, 3)]
         lengths += [2 * full + 3, full // 4 + 1, 3 * full // 4 + 4, 3 * full + 8, 40]
         calls = 0

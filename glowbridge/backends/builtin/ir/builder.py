@@ -63,6 +63,7 @@ def _fill_constant(buffer: Buffer, pieces: Sequence[tuple[View, View]]) -> None:
     """Copy constants into `buffer`, which stays quantized if all but its zero padding was."""
     buffer.role = "constant"
     floats = [source for _, source in pieces if not source.buffer.int8_parts]
+    # The bits are tested, since -0 can't be stored as a quantized zero.
     if len(floats) == len(pieces) or any(x.array().view(np.int32).any() for x in floats):
         buffer.data = np.empty(buffer.size, buffer.dtype)
         for destination, source in pieces:

@@ -22,7 +22,7 @@ class Primitive:
     """The base class. A field with `_WRITTEN` metadata is a result, and the rest are operands."""
 
     layers: tuple[str, ...] = field(default=(), kw_only=True)  # the model's names for its layers
-    flush_denormals: bool = field(default=False, kw_only=True)  # whether FTZ mode is allowed
+    flush_denormals: bool = field(default=False, kw_only=True)  # whether denormals may count as 0
 
     def _members(self, written: bool) -> list[object]:
         return [getattr(self, f.name) for f in fields(self) if ("written" in f.metadata) == written]

@@ -203,8 +203,10 @@ class View:
         if outer.size == 0:
             return replace(outer, buffer=self.buffer)
         runs = self.runs() or [(1, 0)]
+        # One move along a run skips this many elements of the row-major copy.
         spans = [math.prod(length for length, _ in runs[i + 1 :]) for i in range(len(runs))]
         start = [int(i) for i in np.unravel_index(outer.offset, [length for length, _ in runs])]
+        # These track the range of indices that `outer` reaches within each run.
         lowest, highest = list(start), list(start)
         strides = []
         for length, stride in zip(outer.shape, outer.strides, strict=True):

@@ -62,8 +62,8 @@ class _Readers:
         """Return the only reader of the activation that `producer` fills, if it has just one."""
         out = producer.out
         readers = self._of[out.buffer]
-        private = out.buffer.role == "activation" and out.covers_buffer
-        return next(iter(readers)) if private and len(readers) == 1 else None
+        is_temporary = out.buffer.role == "activation" and out.covers_buffer
+        return next(iter(readers)) if is_temporary and len(readers) == 1 else None
 
     def transfer(self, absorbed: p.Primitive, survivor: p.Primitive) -> None:
         for view in absorbed.reads():
@@ -96,6 +96,8 @@ def _inlined(producer: p.Map, expr: e.Expr) -> e.Expr | None:
     """Return `expr` with `producer` inlined, or None if that is impossible or slower."""
     uses = [node for node in e.loads(expr) if node.view.buffer is producer.out.buffer]
     views = {node.view for node in uses}
+    # A broadcast or repeated read would evaluate each element several times. That is accepted only
+    # if the producer is a plain load or a literal.
     recomputes = sum(view.size for view in views) > producer.out.size
     if (
         any(node.offset for node in uses)

@@ -28,7 +28,7 @@ _MAX_MEMORY_RATIO = 0.75
 # These apply for speed.
 _MIN_CACHE_MULTIPLE = 8  # A smaller tensor is still in a nearby cache when it is read.
 _MAX_STRIPS = 48
-_MAX_RECOMPUTED = 0.02
+_MAX_RECOMPUTED = 0.02  # At most this fraction of the rows is computed twice.
 _TILE_ROWS = 4  # A strip has a multiple of this many rows, so that Winograd's tiles fill it.
 
 _P = TypeVar("_P", bound=p.Producer)
@@ -140,6 +140,7 @@ def _pairs(program: Program) -> Iterator[_Pair]:
             continue
         middle = producer.out
         if (
+            # The consumer reads the whole result, which is one image with two spatial axes.
             (middle, middle.rank, middle.shape[0]) == (consumer.x, 4, 1)
             and middle.buffer in single_use
             and middle.covers_buffer

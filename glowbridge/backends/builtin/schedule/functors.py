@@ -66,6 +66,7 @@ def function(expr: e.Expr, arguments: int) -> Functor:
 
 
 def _suffix(view: View) -> str:
+    """Returns the ending of the name of the `gb::load` or `gb::store` for the view's type."""
     return "_integers" if e.is_integer(view.dtype) else ""
 
 
@@ -82,6 +83,7 @@ class _Writer:
         self._by_code: dict[str, str] = {}
         self._titles: dict[str, None] = {}
         self.lines: list[str] = []
+        # This is the extra cost of vector loads and stores whose lanes aren't adjacent.
         self.strided_cost = 0
         self.takes_arguments = False
         self._compute(expr)
@@ -117,6 +119,7 @@ class _Writer:
             *(f"  {line}" for line in self.lines),
             "}",
         ]
+        # The struct is named after its first few operations.
         title = "".join(list(self._titles)[:4]) or "Copy"
         return Functor(title, "\n".join(map(_WRAPPER.fill, lines)), tuple(self._members))
 

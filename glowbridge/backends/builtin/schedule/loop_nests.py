@@ -111,8 +111,10 @@ def _width(term: e.Expr, columns: int, context: Context) -> int:
     vectors = columns // context.target.lanes
     if not context.for_speed or context.target.lanes == 1 or vectors < _MIN_WIDTH:
         return 1
+    # A cheap term leaves three quarters of the registers for the running totals.
     most = _MIN_WIDTH if e.cost(term) >= e.COSTLY else context.target.registers * 3 // 4
     widths = range(min(most, vectors), _MIN_WIDTH - 1, -1)
+    # Each whole group takes one pass, and so does each vector that is left over.
     return min(widths, key=lambda n: vectors // n + vectors % n)
 
 

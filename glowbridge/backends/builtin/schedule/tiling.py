@@ -60,6 +60,7 @@ def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tili
 
 @cache
 def _fastest(rows: int, columns: int, depth: int, target: Target) -> Tiling:
+    # A single row over uncached weights is split along its depth (split-K).
     splits = rows == 1 and target.lanes > 1 and not fits_in_cache(depth * columns, target)
     registers = target.registers - target.spare_registers
 
@@ -74,7 +75,8 @@ def _fastest(rows: int, columns: int, depth: int, target: Target) -> Tiling:
         bandwidth = _CACHE_BYTES_PER_CYCLE if cached else _MEMORY_BYTES_PER_CYCLE
         loads = (height + width) / _PORTS
         bound = max(height * width / _PORTS, loads, _LATENCY, weight_bytes / bandwidth)
-        # Among tiles that reach the same bound, those that load less come closer to it.
+        # Among tiles that reach the same bound, those that load less come closer to it. The half
+        # cycle is the loop's overhead.
         return bound + 0.1 * loads + 0.5
 
     return _cheapest(rows, columns, target.lanes, cycles)

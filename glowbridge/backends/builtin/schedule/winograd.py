@@ -46,12 +46,12 @@ _MAX_WEIGHT = 2.0**24
 _MIN_GAIN = 0.12
 # A transform with twice the error or twice the weights must be 5% faster to be chosen.
 _PENALTY_EXPONENT = 0.07
-_MAX_WEIGHT_FLOATS = 16 << 20
+_MAX_WEIGHT_FLOATS = 16 << 20  # This limits one layer's transformed weights to 64 MiB.
 
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four cycles.
 _CACHE_BYTES_PER_CYCLE = 24
 _MEMORY_BYTES_PER_CYCLE = 5.5
-_TILES_TO_HIDE_MEMORY = 24
+_TILES_TO_HIDE_MEMORY = 24  # Multiplying this many tiles hides the wait for uncached weights.
 
 
 class Winograd:
@@ -86,13 +86,16 @@ class Winograd:
         cached = 4 * self.weight_floats <= 2 * self.target.cache_bytes
         bandwidth = _CACHE_BYTES_PER_CYCLE if cached else _MEMORY_BYTES_PER_CYCLE
         fetches = 4 * self.weight_floats / bandwidth
+        # Arithmetic and fetching overlap, but not perfectly.
         multiplying = max(products, fetches) + 0.15 * min(products, fetches)
         if points == 1:
             return multiplying
         # Transforming one vector at one point, in either direction, was measured to take this long.
         per_point = 1 + (self.y.points + self.x.points) / 5
+        # A run is a stretch of inputs that are adjacent in memory.
         run = self.channels * (self.x.axis.stride if self.x.axis.dilation == 1 else 1)
         runs = self.depth / run
+        # The 12 and the 200 are overheads in cycles, for each run and for the whole call.
         each_tile = (runs * -(-run // lanes) + vectors) * points * per_point + 12 * (runs + 1)
         return multiplying + self.tiles * each_tile + 200
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 Value = Any  # a tensor in the graph that either exporter builds
-_NO_REDUCTION, _MEAN = 0, 1
+_NO_REDUCTION, _MEAN = 0, 1  # ATen's codes for a loss's `reduction`
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,7 @@ def atan2(op: Builder, y: Value, x: Value) -> Value:
 
 def _erfcx_of_abs(op: Builder, x: Value) -> Value:
     """Computes `erfcx(|x|)` as `t * p(t - 1/2)`, where `t = 2 / (2 + |x|)` and `p` is fitted."""
+    # `p` interpolates at 15 Chebyshev points, mapped to 0..1.
     points = (np.polynomial.chebyshev.chebpts1(15) + 1) / 2
     values = torch.special.erfcx(torch.from_numpy(2 / points - 2)).numpy() / points
     total, *coefficients = np.polyfit(points - 0.5, values, len(points) - 1)

@@ -27,7 +27,7 @@ from glowbridge.frontend.pytorch.operators.onnx_fixups import MARKER_DOMAIN
 
 _Symbolic = Callable[..., Value]
 _Method = Callable[[Division, Value, Value], Value]
-_FIRST_OPSET = 9
+_FIRST_OPSET = 9  # the exporter's base opset, on which its later ones build
 _SOFTPLUS_THRESHOLD = 20  # PyTorch's default, above which softplus(x) rounds to x
 _INT64 = onnx.TensorProto.INT64
 

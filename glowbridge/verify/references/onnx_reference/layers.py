@@ -69,6 +69,7 @@ class Context:
 class Layer:
     """Takes the place of an operator implementation in `onnx.reference`'s evaluator."""
 
+    # The evaluator requires this and `need_context` of every operator.
     has_linked_attribute = False
 
     def __init__(

@@ -73,6 +73,7 @@ def _emit_convolution(
     expr = RESULT + bias_term if bias_term else RESULT
     pointwise = all((w.taps, w.stride, w.pad) == (1, 1, 0) for w in trimmed)
     narrow = out.shape[-1] <= _FEW_FILTERS < math.prod(out.shape[:-1])
+    # A depthwise layer with several filters for each channel gets each channel repeated.
     if groups > 1 and groups == x.shape[-1] and len(windows) <= 2:
         repeated = x.insert_axis(-1, out.shape[-1] // groups)
         x = contiguous_channels(build, build.reshape(repeated, (*x.shape[:-1], out.shape[-1])))
@@ -157,6 +158,7 @@ def _transposed_convolution(layer: Layer) -> View:
 
 
 def _phases(window: Window) -> list[_Phase]:
+    """Split a transposed convolution's axis into one plain convolution for each phase."""
     common = math.gcd(window.stride, window.dilation)
     phase_of_tap = [t * window.dilation % window.stride for t in range(window.taps)]
     phases = []

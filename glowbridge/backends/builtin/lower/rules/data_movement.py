@@ -115,6 +115,7 @@ def _split(layer: Layer) -> list[View]:
 @rule("Concat")
 def _concat(layer: Layer) -> View:
     views, axis = [view for view in layer.inputs if view.size], layer.axis(0)
+    # Each input gives one element in turn, as when real and imaginary parts are stacked.
     interleaves = all(math.prod(view.shape[axis:]) == 1 for view in views)
     if interleaves and not layer.node.outputs[0].is_graph_output():
         # Each input stays contiguous in memory, which saves a store for every element.

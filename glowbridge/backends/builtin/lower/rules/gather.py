@@ -78,6 +78,7 @@ def take(build: Builder, x: View, indices: Array, axis: int) -> View:
     while len(rest) and len(parts) < _MAX_RUNS:
         steps = np.diff(rest)
         step, first = int(steps[0]) if len(steps) else 1, int(rest[0])
+        # This is the length of the evenly spaced run at the start.
         count = int(np.argmin(np.append(steps == step, False))) + 1
         if step:
             parts.append(x.slice(axis, range(first, first + count * step, step)))
@@ -91,6 +92,7 @@ def take(build: Builder, x: View, indices: Array, axis: int) -> View:
 
 
 def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
+    """Return the Load of `x` at `index` along `axis`, which the axes of `indices` replace."""
     first_row = x.at(axis, 0)
     for length in reversed(indices.shape):
         first_row = first_row.insert_axis(axis, length)
@@ -114,6 +116,7 @@ def _gather_int8(
 
 def _gather_rows(build: Builder, x: View, axis: int, index: Expr, indices: View) -> View:
     rows = _rows_at(x, axis, index, indices)
+    # The result keeps the layout of `x`, with the axes of the indices in place of `axis`.
     order: list[int] = []
     for old in x.memory_order:
         shifted = [old if old < axis else old + indices.rank - 1]

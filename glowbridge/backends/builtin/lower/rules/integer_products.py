@@ -122,6 +122,7 @@ def _convolve(
         build.emit(IntegerConvolution(out, *operands, expr=Argument(INT32)))
         return out
 
+    # After the next branch, `totals` is `-sum(w - b)` for each filter.
     totals = build.reshape(signed, (depth, filters))
     if totals.is_constant and weight_zero.is_constant:
         negated = depth * weight_zero.array().astype(np.int64) - totals.array().sum(0, np.int64)
@@ -140,6 +141,7 @@ def _convolve(
     else:
         sums = i.ADD(load(raw_sums(signed, bias)), zero_correction)
     if not weight_zero.is_constant or weight_zero.array().any():
+        # A filter of -1 for each group gives the `-sum(x)` that the weights' zero point multiplies.
         ones = constant(np.full((*signed.shape[:-1], groups), -1, INT8))
         by_group = raw_sums(ones, constant(np.zeros(groups, INT32)))
         input_sums = by_group.insert_axis(-1, filters // groups)

@@ -121,10 +121,11 @@ def _sources(mapping: str, inputs: int, outputs: int, scale: float, bounds: Arra
 
 def _taps(layer: Layer, axis: _Axis, mode: str) -> tuple[Array, Array]:
     """Return the filter's input positions and weights, each of the shape (outputs, taps)."""
-    narrowing = min(axis.scale, 1) if layer.attribute("antialias", 0) else 1
-    reach = int(np.ceil((1 if mode == "linear" else 2) / narrowing))
+    # Antialiasing widens the filter by the factor by which the axis shrinks.
+    shrink = min(axis.scale, 1) if layer.attribute("antialias", 0) else 1
+    reach = int(np.ceil((1 if mode == "linear" else 2) / shrink))
     positions = np.floor(axis.sources)[:, None] + np.arange(1 - reach, 1 + reach)
-    distance = np.abs(positions - axis.sources[:, None]) * narrowing
+    distance = np.abs(positions - axis.sources[:, None]) * shrink
     if mode == "linear":
         weights = np.maximum(1 - distance, 0)
     else:
