@@ -333,6 +333,21 @@ def test_operators_with_variable_tensors_carry_them_as_state(tmp_path):
     assert_verifies(path)
 
 
+def test_an_lstm_with_dynamic_range_quantization(tmp_path):
+    """The interpreter also rounds the layer's inputs to 8 bits, so it is only close."""
+    file = LiteFile()
+    add_lstm(file, file.input("x", [2, 2, 3]), absent=(9, 10, 11, 16, 17))
+    [lstm] = file.graph.operators
+    for place in range(1, 9):
+        levels = (40 * noise(4, 3 if place < 5 else 4, seed=place)).astype(np.int8)
+        lstm.inputs[place] = file.constant(levels, quantization=quantization([0.01]))
+    path, feeds = file.save(tmp_path / "net.tflite"), {"x": noise(2, 2, 3)}
+    assert_verifies(path)
+    [(name, expected)] = next(interpret(path, [feeds])).items()
+    actual = glowbridge.load(tmp_path / "out").step(feeds)[name]
+    np.testing.assert_allclose(actual, expected, atol=0.005)
+
+
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_resource_variables_are_state(is_quantized, tmp_path):
     module = tf.Module()

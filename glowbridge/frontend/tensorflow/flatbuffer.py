@@ -67,7 +67,8 @@ def dtype_of(tensor: Any) -> np.dtype[Any]:
 
 
 def is_quantized(tensor: Any) -> bool:
-    return tensor.quantization is not None and tensor.quantization.scale is not None
+    params = tensor.quantization
+    return params is not None and params.scale is not None and params.zeroPoint is not None
 
 
 def zeros_like(tensor: Any) -> Array:
