@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.reads import note_read
+from glowbridge.frontend.zip_map import without_zip_maps
 from glowbridge.graph.source import Source
 
 _OLDEST_OPSET = 7
@@ -22,7 +23,7 @@ def from_file(path: Path, example_inputs: object) -> Source:
     proto = _parse(path)
     _check(proto, str(path))
     _load_external_data(proto, path)
-    return Source(proto, path.stem, "onnx", name_examples(proto, example_inputs))
+    return _source(proto, path.stem, example_inputs)
 
 
 def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
@@ -33,7 +34,12 @@ def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
             f"the ModelProto keeps tensor {tensor.name!r} in an external file. "
             "Pass the model's path, or load it with its external data"
         )
-    return Source(proto, proto.graph.name or "model", "onnx", name_examples(proto, example_inputs))
+    return _source(proto, proto.graph.name or "model", example_inputs)
+
+
+def _source(proto: onnx.ModelProto, name: str, example_inputs: object) -> Source:
+    proto, notices = without_zip_maps(proto)
+    return Source(proto, name, "onnx", name_examples(proto, example_inputs), notices=notices)
 
 
 def _parse(path: Path) -> onnx.ModelProto:

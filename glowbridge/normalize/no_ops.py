@@ -54,7 +54,10 @@ def read_tensor(tensor: ir.TensorProtocol, name: str | None = None) -> ir.Value:
     """Makes a constant of one of the model's tensors. Renaming it doesn't change the model."""
     try:
         if tensor.dtype == ir.DataType.STRING:
-            raise Refusal("it holds strings", "Export the model without its text processing")
+            raise Refusal(
+                "it holds strings",
+                "Export the model without text processing, and with integers for any class labels",
+            )
         return constant(tensor.numpy(), name=name)
     except (ValueError, TypeError, AssertionError) as error:
         raise Refusal("its data doesn't match its shape and type") from error

@@ -71,12 +71,21 @@ def test_fused_operators(inputs, layer):
         "LayerNormalization<axis=-1, epsilon=0.1>(x, scale, shift)",
         "SimplifiedLayerNormalization<axis=1, epsilon=0.1>(x, scale)",
         "ai.onnx.ml.Scaler<offset=[1.0,2.0,3.0,4.0], scale=[0.5,1.0,2.0,3.0]>(x)",
+        *(f'ai.onnx.ml.Normalizer<norm="{norm}">(x)' for norm in ("L1", "L2", "MAX")),
         "ai.onnx.ml.ArrayFeatureExtractor(x, picks)",
         "ai.onnx.ml.LinearRegressor<coefficients=[1.0,2.0,3.0,4.0], intercepts=[0.5]>(x)",
     ],
 )
 def test_other_operators(layer):
     normalize_checked(model_of(ROWS, f"y = {layer}"))
+
+
+@pytest.mark.parametrize("missing", [np.nan, -1.0])
+def test_missing_values_are_imputed(missing):
+    attributes = f"imputed_value_floats=[1.0,2.0,3.0,4.0], replaced_value_float={missing}"
+    model = model_of("float[1,4] x", f"y = ai.onnx.ml.Imputer<{attributes}>(x)")
+    feeds = {"x": np.float32([[0, missing, 7, missing]])}
+    assert_close(run_network(normalize(model, ModelOptions()), feeds), run(model, feeds))
 
 
 @pytest.mark.parametrize("masking", ["lengths", "mask"])
