@@ -1,20 +1,20 @@
 """Compile a PyTorch or ONNX model into a verified ahead-of-time CPU bundle."""
 
-from typing import TYPE_CHECKING
-
-from glowbridge.core.errors import (
-    BlockedError,
-    BundleError,
-    GlowbridgeError,
-    InputError,
-    ModelError,
-    ToolError,
-    UsageError,
-    VerificationError,
-)
+# This module imports nothing, so that the command line can handle Ctrl-C from its very start.
+TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from glowbridge.api import compile, load
+    from glowbridge.core.errors import (
+        BlockedError,
+        BundleError,
+        GlowbridgeError,
+        InputError,
+        ModelError,
+        ToolError,
+        UsageError,
+        VerificationError,
+    )
     from glowbridge.runtime import Bundle
 else:
 
@@ -22,6 +22,10 @@ else:
         # The API imports ONNX, which is slow, so it is imported on first use and not for `--help`.
         if name not in __all__:
             raise AttributeError(f"module 'glowbridge' has no attribute {name!r}")
+        if name.endswith("Error"):
+            from glowbridge.core import errors
+
+            return getattr(errors, name)
         from glowbridge import api
 
         return getattr(api, name)

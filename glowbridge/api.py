@@ -55,7 +55,10 @@ def compile(
             raise VerificationError(verification.summary)
         for note in verification.notes:
             _logger.info(note)
-        for warning in (*result.manifest.notices, *verification.warnings):
+        for notice in result.manifest.notices:
+            is_routine = notice in result.routine_notices
+            _logger.log(logging.INFO if is_routine else logging.WARNING, notice)
+        for warning in verification.warnings:
             _logger.warning(warning)
         if accuracy := result.accuracy:
             _logger.info(accuracy.summary)

@@ -1,7 +1,15 @@
 """The command line. It only parses arguments and prints; `pipeline/` and `tools/` do the work."""
 
-from glowbridge.cli.commands import app
+import sys
 
 
 def main() -> None:
-    app(prog_name="glowbridge")
+    try:
+        from glowbridge.cli.process import exiting_cleanly
+    except KeyboardInterrupt:  # Nothing handles it yet.
+        print("error: interrupted", file=sys.stderr)
+        sys.exit(130)
+    with exiting_cleanly():
+        from glowbridge.cli.commands import app  # Ctrl-C may come during this slow import.
+
+        app(prog_name="glowbridge")

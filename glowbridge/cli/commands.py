@@ -72,6 +72,7 @@ def _compile(
         Path | None,
         Option(metavar="FILE", help="List the files that were read, as rules for Make or Ninja."),
     ] = None,
+    verbose: flags.Verbose = False,
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model into a bundle, and verify it."""
@@ -80,7 +81,7 @@ def _compile(
         from glowbridge.pipeline import compile_model
 
         result = compile_model(model, None, output, options, build, progress, depfile)
-    reports.print_compilation(result, output, as_json)
+    reports.print_compilation(result, output, as_json, verbose)
     if result.verification.status == "failed":
         raise typer.Exit(1)
 
@@ -95,6 +96,7 @@ def _normalize(
     tool: Annotated[
         Literal["glow"] | None, Option("--for", help="Use only what this tool reads correctly.")
     ] = None,
+    verbose: flags.Verbose = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write the model as plain ONNX, with static shapes and named state."""
@@ -105,7 +107,7 @@ def _normalize(
         network, accuracy = normalize_model(
             model, output, options, unrolled=unroll, tool=tool, progress=progress
         )
-    reports.print_network(network, accuracy, output, as_json)
+    reports.print_network(network, accuracy, output, as_json, verbose)
 
 
 @app.command("inspect")
@@ -115,6 +117,7 @@ def _inspect(
     given: flags.OptionValues,
     file: PageFile = None,
     html: Html = False,
+    verbose: flags.Verbose = False,
     as_json: flags.Json = False,
 ) -> None:
     """Show what a model or bundle holds, and everything that would block compiling it."""
@@ -126,7 +129,7 @@ def _inspect(
         from glowbridge.tools.inspect import inspect_path
 
         found = inspect_path(path, options, backend, progress)
-    print_inspection(found, as_json)
+    print_inspection(found, as_json, verbose)
     if found.blockers:
         raise typer.Exit(1)
 
@@ -143,6 +146,7 @@ def _verify(
     inputs: Annotated[
         Path | None, Option(metavar="IN.npz", help="Compare on these inputs as well.")
     ] = None,
+    verbose: flags.Verbose = False,
     as_json: flags.Json = False,
 ) -> None:
     """Compare a bundle with its model again."""
@@ -154,7 +158,7 @@ def _verify(
         verification = verify_existing_bundle(
             folder, model, arrays, code, pybind=pybind, progress=progress
         )
-    reports.print_verification(verification, as_json)
+    reports.print_verification(verification, as_json, verbose)
     if verification.status != "passed":
         raise typer.Exit(1)
 

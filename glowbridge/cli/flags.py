@@ -15,6 +15,9 @@ ModelPath = Annotated[
 ]
 BundlePath = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Print every tensor, notice and check.")
+]
 
 OptionValues = dict[str, Any]  # The keys are the options' keywords in the Python API.
 _Command = Callable[..., None]

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from glowbridge.cli import summary
 from glowbridge.cli.reports import print_float_layers, print_labelled, print_memory, print_tensors
 from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
-from glowbridge.core.errors import UsageError
+from glowbridge.core.errors import UsageError, grouped
 
 if TYPE_CHECKING:
     from glowbridge.tools.inspect import Inspection
@@ -33,7 +34,7 @@ def write_html(bundle: Path, file: Path | None, html: bool, as_json: bool) -> No
         print_line(f"wrote {page}")
 
 
-def print_inspection(found: Inspection, as_json: bool) -> None:
+def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
     report = found.model_dump(mode="json")
     if as_json:
         print_json(report)
@@ -44,7 +45,7 @@ def print_inspection(found: Inspection, as_json: bool) -> None:
     print_line(f"{found.name}: {what}\n", "bold")
     for tensor in (*report["inputs"], *report["outputs"]):
         tensor.update({key: "?" for key in ("dtype", "shape") if tensor[key] is None})
-    print_tensors(report)
+    (print_tensors if verbose else summary.print_tensors)(report)
     rows = [(operator, f"{count:,}") for operator, count in found.operators.items()]
     print_table(("operator", "layers"), rows, numbers=1)
     print_float_layers(found.float_layers)
@@ -54,6 +55,8 @@ def print_inspection(found: Inspection, as_json: bool) -> None:
     print_line(f"parameters: {found.parameters:,}")
     print_line(f"multiply-adds: {'unknown until every shape is' if work is None else f'{work:,}'}")
     print_labelled("notice", found.notices)
-    print_labelled("blocker", map(str, found.blockers), "red")
+    print_labelled(
+        "blocker", map(str, found.blockers if verbose else grouped(found.blockers)), "red"
+    )
     if not found.blockers and not build:
         print_line("nothing blocks compiling it", "bold green")

@@ -1,4 +1,7 @@
-"""Prints the results of `compile`, `normalize`, `verify` and `run`, as tables or as JSON."""
+"""Prints the results of `compile`, `normalize`, `verify` and `run`, as tables or as JSON.
+
+The full tables here are for `--verbose`, and `summary.py` has the short forms that are the default.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,25 @@ from typing import TYPE_CHECKING, Any
 
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.manifest import Manifest, Memory
+from glowbridge.cli import summary
 from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
-from glowbridge.core.strings import format_shape, listing
+from glowbridge.core.notices import routine_among
+from glowbridge.core.strings import format_shape, listing, short_layer_name
 
 if TYPE_CHECKING:
     from glowbridge.graph.network import Network
     from glowbridge.pipeline import Compilation
     from glowbridge.quantize import Accuracy
     from glowbridge.verify import Verification
+    from glowbridge.verify.report import Check
 
 _MAX_LISTED = 12
 
 
-def print_compilation(result: Compilation, output: Path, as_json: bool) -> None:
+def print_compilation(
+    result: Compilation, output: Path, as_json: bool, verbose: bool = False
+) -> None:
     manifest, verification = result.manifest, result.verification
     written = verification.status != "failed"
     if as_json:
@@ -34,26 +42,37 @@ def print_compilation(result: Compilation, output: Path, as_json: bool) -> None:
             f"optimized for {manifest.optimize}, {manifest.float_abi} float ABI\n",
             "bold",
         )
-        print_tensors(manifest.model_dump(include={"inputs", "outputs", "states"}))
-        print_memory(manifest.memory)
-        print_float_layers(manifest.float_layers)
-        print_library_calls(manifest)
-        print_labelled("notice", manifest.notices)
+        tensors = manifest.model_dump(include={"inputs", "outputs", "states"})
+        if verbose:
+            print_tensors(tensors)
+            print_memory(manifest.memory)
+            print_float_layers(manifest.float_layers)
+            print_library_calls(manifest)
+            print_labelled("notice", manifest.notices)
+        else:
+            summary.print_tensors(tensors)
+            summary.print_memory(manifest.memory)
+            summary.print_float_layers(manifest.float_layers)
+            print_library_calls(manifest)
+            # A routine notice may help to explain a failure.
+            summary.print_notices(manifest.notices, result.routine_notices if written else ())
         if any(state.lifted or state.reset_offset is not None for state in manifest.states):
             print_line(
                 f"notice: the state lies in the mutable region, so firmware that doesn't zero it "
                 f"has to call {manifest.name}_reset before its first call of {manifest.name}"
             )
         if result.accuracy:
-            print_accuracy(result.accuracy)
-        print_verification(verification, as_json=False)
+            print_accuracy(result.accuracy, verbose)
+        print_verification(verification, as_json=False, verbose=verbose)
         if written:
             print_line(f"wrote {output}")
     if not written:
         print_error(f"the bundle failed verification, so nothing was written to {output}")
 
 
-def print_network(network: Network, accuracy: Accuracy | None, output: Path, as_json: bool) -> None:
+def print_network(
+    network: Network, accuracy: Accuracy | None, output: Path, as_json: bool, verbose: bool
+) -> None:
     from glowbridge.tools.inspect import describe_tensors
 
     graph = network.model.graph
@@ -71,19 +90,38 @@ def print_network(network: Network, accuracy: Accuracy | None, output: Path, as_
     if as_json:
         print_json(report)
         return
-    print_tensors(report)
-    print_labelled("notice", network.notices)
+    if verbose:
+        print_tensors(report)
+        print_labelled("notice", network.notices)
+    else:
+        summary.print_tensors(report)
+        summary.print_notices(network.notices, routine_among(network.notices))
     if accuracy:
-        print_accuracy(accuracy)
+        print_accuracy(accuracy, verbose)
     print_line(f"wrote {output}, {len(graph)} nodes")
 
 
-def print_verification(verification: Verification, as_json: bool) -> None:
+def print_verification(verification: Verification, as_json: bool, verbose: bool) -> None:
+    """Print the verdict. Unless the bundle passed, also print what is needed to act on it."""
     if as_json:
         print_json(verification.model_dump(mode="json"))
         return
+    if verbose:
+        _print_checks(verification, verification.checks)
+    elif verification.status == "failed":
+        _print_checks(verification, [check for check in verification.checks if check.failure])
+    if verification.emulated:
+        summary.print_emulated(verification.emulated)
+    if verbose or verification.status != "passed":
+        print_labelled("note", verification.notes)
+    print_labelled("warning", verification.warnings, "yellow")
+    colours = {"passed": "green", "failed": "red", "unverified": "yellow"}
+    print_line(verification.summary, f"bold {colours[verification.status]}")
+
+
+def _print_checks(verification: Verification, checks: Iterable[Check]) -> None:
     in_integers = verification.quantized is not None and verification.quantized.bit_exact
-    for check in verification.checks:
+    for check in checks:
         print_line(f"{check.name}, against {check.reference}", "bold")
         rows = [
             (
@@ -99,18 +137,6 @@ def print_verification(verification: Verification, as_json: bool) -> None:
         else:
             headings = "output", "compared", "within noise only", "relative error"
             print_table(headings, rows, numbers=3)
-    if emulated := verification.emulated:
-        measured = {
-            "stack high-water mark, in bytes": emulated.stack_used,
-            "instructions per inference": emulated.instructions,
-        }
-        figures = [(what, f"{n:,}") for what, n in measured.items() if n is not None]
-        if figures:
-            print_table((f"under {emulated.emulator}", ""), figures, numbers=1)
-    print_labelled("note", verification.notes)
-    print_labelled("warning", verification.warnings, "yellow")
-    colours = {"passed": "green", "failed": "red", "unverified": "yellow"}
-    print_line(verification.summary, f"bold {colours[verification.status]}")
 
 
 def print_outputs(
@@ -164,13 +190,17 @@ def print_memory(memory: Memory) -> None:
     print_table(("memory", "bytes"), rows, numbers=1)
 
 
-def print_accuracy(accuracy: Accuracy) -> None:
+def print_accuracy(accuracy: Accuracy, verbose: bool) -> None:
+    if not verbose and not accuracy.warnings:
+        summary.print_accuracy(accuracy)
+        return
     print_line(accuracy.heading, "bold")
     outputs = [(output.name, output.top1, output.snr) for output in accuracy.outputs]
     print_table(("output", "top-1 agreement", "signal-to-noise"), outputs, numbers=2)
     if worst := accuracy.worst:
-        # Names come last, since a converter can make them long enough to fill the line.
-        rows = [(f"{loss.snr_db:.1f} dB", loss.operator, loss.layer) for loss in worst]
+        rows = [
+            (f"{loss.snr_db:.1f} dB", loss.operator, short_layer_name(loss.layer)) for loss in worst
+        ]
         print_table(("quantized alone", "operator", "layers that lose most"), rows)
     for warning in accuracy.warnings:
         print_line(f"warning: {warning}", "yellow")
@@ -181,7 +211,9 @@ def print_float_layers(layers: Sequence[FloatLayer]) -> None:
     groups: dict[tuple[str, str, str], list[str]] = {}
     for found in layers:
         apart = found.layer if len(layers) <= _MAX_LISTED else ""
-        groups.setdefault((found.operator, found.reason, apart), []).append(found.layer)
+        groups.setdefault((found.operator, found.reason, apart), []).append(
+            short_layer_name(found.layer)
+        )
     rows = [(operator, why, listing(names, most=2)) for (operator, why, _), names in groups.items()]
     if rows:
         print_table(("left in float", "because", "layer"), rows)

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
@@ -13,11 +12,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from glowbridge.core.errors import GlowbridgeError, UsageError
-from glowbridge.core.progress import Progress
+from glowbridge.core.errors import GlowbridgeError, InputError, UsageError
+from glowbridge.core.exhaustion import is_out_of_memory, out_of_memory_message
+from glowbridge.core.progress import Progress, silent
 
 _PIPED_WIDTH = 100_000  # Output to a file or a pipe is never wrapped.
-_SECONDS_BETWEEN_LINES = 2.0
 
 
 @contextmanager
@@ -32,10 +31,17 @@ def reporting_errors(as_json: bool = False) -> Iterator[None]:
     """Print a user error without a traceback. Exit with 2 for a usage error, otherwise with 1."""
     try:
         yield
-    except (GlowbridgeError, OSError) as error:
-        print_error(str(error))
+    except Exception as error:
+        # A file of arrays that claims a huge size is bad input, even though allocating it fails.
+        if is_out_of_memory(error) and not isinstance(error, InputError | UsageError):
+            message = out_of_memory_message()
+        elif isinstance(error, GlowbridgeError | OSError):
+            message = str(error)
+        else:
+            raise
+        print_error(message)
         if as_json:
-            print_json({"error": str(error)})
+            print_json({"error": message})
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
 
 
@@ -69,22 +75,12 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], numbers:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    """Show a spinner on a terminal. Elsewhere, log a line at most every two seconds."""
-    console = _console(stderr=True)
-    if console.is_terminal:
-        with console.status("") as status:
-            yield lambda message: status.update(_plain(message))
+    """Show a spinner on a terminal, which erases it afterwards. A file or a pipe gets nothing."""
+    if not sys.stderr.isatty():
+        yield silent
         return
-
-    last_line = time.monotonic()
-
-    def log(message: str) -> None:
-        nonlocal last_line
-        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            console.print(_plain(message))
-
-    yield log
+    with _console(stderr=True).status("") as status:
+        yield lambda message: status.update(_plain(message))
 
 
 def _console(stderr: bool = False) -> Console:

@@ -3,8 +3,13 @@
 Each message names the cause, the layer or file, and the fix.
 """
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from glowbridge.core.strings import listing, short_layer_name
+
+_LAYER = re.compile(r"^layer '([^']*)'")
 
 
 class GlowbridgeError(Exception):
@@ -47,12 +52,28 @@ class Blocker:
         return f"{self.subject}: {self.cause}. {self.remedy}."
 
 
+def grouped(blockers: Iterable[Blocker]) -> list[Blocker]:
+    """Merges the blockers that differ only in their layer's name, and shortens those names."""
+    groups: dict[Blocker, list[str]] = {}
+    for blocker in blockers:
+        kind = replace(blocker, subject=_LAYER.sub("", blocker.subject))
+        groups.setdefault(kind, []).extend(_LAYER.findall(blocker.subject))
+    merged = []
+    for kind, layers in groups.items():
+        names = listing((f"'{short_layer_name(name)}'" for name in layers), most=3)
+        start = f"layer{'s' * (len(layers) > 1)} {names}" if layers else ""
+        merged.append(replace(kind, subject=start + kind.subject))
+    return merged
+
+
 class BlockedError(ModelError):
     """All the blockers that a stage found, so that one run names them together."""
 
-    def __init__(self, blockers: Iterable[Blocker]) -> None:
+    def __init__(self, blockers: Iterable[Blocker], advice: str | None = None) -> None:
         self.blockers = tuple(blockers)
-        super().__init__(self.blockers)
+        self.advice = advice  # A way round all the layers together.
+        super().__init__(self.blockers, advice)
 
     def __str__(self) -> str:
-        return "\n".join(["the model can't be compiled:", *(f"  {b}" for b in self.blockers)])
+        lines = [*map(str, grouped(self.blockers)), *filter(None, [self.advice])]
+        return "\n  ".join(["the model can't be compiled:", *lines])

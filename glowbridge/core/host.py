@@ -64,6 +64,17 @@ def disable_core_dumps(pid: int) -> None:
     resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
 
 
+def memory_limit() -> int | None:
+    """The bytes to which `ulimit -v` or `ulimit -d` holds this process, if either does."""
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((limit for limit in limits if limit != resource.RLIM_INFINITY), default=None)
+
+
+def is_noexec(folder: Path) -> bool:
+    """Whether the folder's file system forbids running the programs and libraries in it."""
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
+
+
 def limit_own_process(memory: int) -> None:
     """Disable core dumps and cap the heap at `memory` bytes. A child calls this before `exec`."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

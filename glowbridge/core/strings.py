@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+_MAX_NAME = 64
 SCALAR = "scalar"  # This is how flags and messages write a shape of rank 0.
 
 
@@ -29,8 +30,12 @@ def format_shape(dims: Iterable[int | str]) -> str:
 
 
 def short_layer_name(name: str) -> str:
-    """Returns `a` for a fused layer that TensorFlow has named `a;b;c`, after all its parts."""
-    return name.lstrip(";").partition(";")[0]
+    """Returns `a` for a fused layer that TensorFlow has named `a;b;c`, after all its parts.
+
+    A name that is still too long for a report loses its middle.
+    """
+    first = name.lstrip(";").partition(";")[0]
+    return first if len(first) <= _MAX_NAME else f"{first[:15]}...{first[18 - _MAX_NAME :]}"
 
 
 def name_words(name: str) -> list[str]:

@@ -16,7 +16,7 @@ from glowbridge.graph.consistency import check_consistency
 from glowbridge.graph.editor import detach
 from glowbridge.graph.network import constant_of, static_shape
 from glowbridge.graph.onnx_runtime.evaluation import evaluate
-from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset
+from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset, schema_of
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import byte_size, constant, dtype_of, input_shape, integers
 
@@ -28,11 +28,39 @@ _MAX_GROWTH = 16 << 20
 _MAX_TOTAL_GROWTH = 256 << 20
 
 
+# ONNX's schemas give these names to the operands whose values decide an output's shape.
+_SHAPE_OPERANDS = (
+    *("shape", "size", "sizes", "scales", "output_shape", "image_shape", "block_shape", "repeats"),
+    *("axes", "axis", "pads", "split", "starts", "ends", "steps", "start", "limit", "delta"),
+    *("K", "depth", "dft_length", "frame_length", "frame_step", "num_mel_bins"),
+)
+
+
+def unknown_shape(node: ir.Node) -> Refusal:
+    """Returns the refusal for a layer whose output shape can't be inferred, with the cause."""
+    cause = "the shape of its output depends on the data"
+    if has_trait(node, Trait.DATA_DEPENDENT):
+        return Refusal(cause, "Export the model without this layer")
+    if any(
+        (formal.name in _SHAPE_OPERANDS or node.op_type == "ConstantOfShape")
+        and value is not None
+        and value.const_value is None
+        for formal, value in zip(schema_of(node).inputs, node.inputs, strict=False)
+    ):
+        return data_dependent_shape()
+    return Refusal(
+        "glowbridge doesn't have this operator"
+        if node.domain
+        else "glowbridge can't work out the shape of its output",
+        "Replace it in the model with other operators",
+    )
+
+
 def data_dependent_shape() -> Refusal:
-    """Returns the refusal for a layer whose output shape is only known at run time."""
+    """Returns the refusal for a layer with an operand that sets its shape and is not constant."""
     return Refusal(
         "the shape of its output depends on the data",
-        "Fix the input that decides it with --const, or export the model without this layer",
+        "If an input of the model is a setting that decides it, fix that with --const",
     )
 
 
@@ -78,7 +106,7 @@ class Builder:
                 check_consistency(node)
             contents = self._fold(node, known)
             if contents is None and not known:
-                raise data_dependent_shape()
+                raise unknown_shape(node)
         except Refusal:
             detach(node)
             raise

@@ -16,7 +16,7 @@ from functools import partial
 import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, ModelError
-from glowbridge.graph.builder import Builder, data_dependent_shape
+from glowbridge.graph.builder import Builder, unknown_shape
 from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
@@ -190,7 +190,7 @@ class _Flattener:
             value.const_value is not None or value in self._foldable for value in tensors
         )
         if has_trait(node, Trait.DATA_DEPENDENT) and not foldable:
-            raise data_dependent_shape()
+            raise unknown_shape(node)
         results = self._placeholder(node.op_type, operands, len(node.outputs), None)
         if foldable:
             self._foldable.update(results)

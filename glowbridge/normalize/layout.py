@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from glowbridge.core.notices import RoutineNotice
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.editor import insert_before, new_node, redirect
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
@@ -51,7 +52,7 @@ def _record(ctx: PassContext, role: str, value: ir.Value) -> None:
     if name in ctx.stream_axes:
         ctx.stream_axes[name] = TO_CHANNELS_LAST.index(ctx.stream_axes[name])
     ctx.notices.append(
-        f"{role} {name!r} is now channels-last, {format_shape(static_shape(value))}."
+        RoutineNotice(f"{role} {name!r} is now channels-last, {format_shape(static_shape(value))}.")
     )
 
 

@@ -11,6 +11,7 @@ from glowbridge.bundle.file_names import quantized_file, reference_file
 from glowbridge.bundle.loader import Extension, assemble
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.provenance import Provenance
+from glowbridge.core.errors import BlockedError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import serialize_without_metadata
@@ -18,6 +19,7 @@ from glowbridge.graph.network import Network
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.weight_store import release_memory
 from glowbridge.options import BuildOptions
+from glowbridge.pipeline.cut_advice import suggest_cut
 from glowbridge.targets import resolve_target
 from glowbridge.targets.identifiers import bundle_name
 from glowbridge.verify import BuildRecipe
@@ -61,7 +63,11 @@ def build_files(
     build = replace(build, name=name)
     network = unroll(loaded.network) if build.unroll else loaded.network
     release_memory()
-    compiled = BACKENDS[build.backend].compile_network(network, build, progress)
+    try:
+        compiled = BACKENDS[build.backend].compile_network(network, build, progress)
+    except BlockedError as error:
+        advice = suggest_cut(source, loaded.options, error.blockers)
+        raise BlockedError(error.blockers, advice) from None
     release_memory()
     progress("generating the loader")
     kept = {reference_file(name): source.proto}

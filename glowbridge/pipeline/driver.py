@@ -16,6 +16,7 @@ from glowbridge.bundle.folder import read_files, read_manifest, write_files
 from glowbridge.bundle.loader import Extension, without_trial_object
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import ModelError
+from glowbridge.core.notices import routine_among
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.reads import recording_reads
 from glowbridge.core.scratch import scratch_folder
@@ -44,6 +45,7 @@ class Compilation:
     manifest: Manifest
     verification: Verification
     accuracy: Accuracy | None = None  # It is measured under `--quantize`.
+    routine_notices: frozenset[str] = frozenset()  # The manifest's that ask nothing of the user.
 
 
 @weight_store()
@@ -107,7 +109,8 @@ def _build_and_verify(
         release_memory()
         files = read_files(trial, manifest)
     manifest, files = without_trial_object(manifest, files)
-    return Compilation(manifest, verification, accuracy), files
+    routine = routine_among((*compiled.source.notices, *compiled.network.notices))
+    return Compilation(manifest, verification, accuracy, routine), files
 
 
 def _verify(

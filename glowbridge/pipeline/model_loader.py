@@ -18,6 +18,7 @@ from glowbridge.graph.network import describe_layer
 from glowbridge.graph.source import Source
 from glowbridge.normalize import Analysis, analyze_blocked, analyze_network, normalize
 from glowbridge.options import InputShape, ModelOptions
+from glowbridge.pipeline.cut_advice import suggest_cut
 from glowbridge.pipeline.shape_layouts import AnalyzedModel, load_trying_both_layouts
 from glowbridge.pipeline.time_axis import with_time_axis_measured
 
@@ -32,7 +33,8 @@ def load_and_normalize(
     """Return the normalized model, or raise with its blockers, including those of `backend`."""
     source, analysis = analyze_model(model, example_inputs, options, progress)
     if analysis.blockers:
-        raise BlockedError(all_blockers(analysis, backend) if backend else analysis.blockers)
+        blockers = all_blockers(analysis, backend) if backend else analysis.blockers
+        raise BlockedError(blockers, suggest_cut(source, options, blockers))
     return LoadedModel(source, analysis.options, analysis.network)
 
 

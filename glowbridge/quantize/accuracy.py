@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel, Field
 
 from glowbridge.core.arrays import Arrays
+from glowbridge.core.strings import short_layer_name
 from glowbridge.graph.network import Network
 from glowbridge.graph.values import name_of
 from glowbridge.quantize.execution import Run, open_model, run_samples
@@ -76,7 +77,7 @@ class Accuracy(BaseModel):
     @property
     def summary(self) -> str:
         lines = [f"output {x.name!r}: top-1 agreement {x.top1}, {x.snr}" for x in self.outputs]
-        lines += [f"layer {x.layer!r} alone: {x.snr_db} dB" for x in self.worst]
+        lines += [f"layer {short_layer_name(x.layer)!r} alone: {x.snr_db} dB" for x in self.worst]
         return "\n  ".join([self.heading, *lines])
 
     @property

@@ -8,6 +8,7 @@ import copy
 import difflib
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from itertools import pairwise
 from typing import Self
 
 import onnx
@@ -15,7 +16,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import ModelError, UsageError
-from glowbridge.core.strings import listing
+from glowbridge.core.strings import listing, short_layer_name
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
@@ -105,14 +106,23 @@ class Quantizer:
                     make_int8(graph, index)
 
 
+def _is_in_module(layer: str, module: str) -> bool:
+    """TorchScript's exporter writes the module `blocks.0.fc` as `/blocks/blocks.0/fc`."""
+    path = layer.lstrip("/")
+    parts = pairwise([*path.split("/"), ""])
+    dotted = ".".join(part for part, following in parts if not following.startswith(f"{part}."))
+    return any(form.startswith((f"{module}/", f"{module}.")) for form in (path, dotted))
+
+
 def _match_layers(name: str, layers: Set[str]) -> list[str]:
     """Resolves a `--keep-float` name to the layer of that name, or else to a module's layers.
 
-    For example, `fc` matches `fc/Gemm` and `/fc/MatMul`.
+    For example, `fc` matches `fc/Gemm` and `/fc/MatMul`. A name may also be shortened, as reports
+    show it.
     """
     if name in layers:
         return [name]
-    if found := [x for x in layers if x.lstrip("/").startswith((f"{name}/", f"{name}."))]:
+    if found := [x for x in layers if name == short_layer_name(x) or _is_in_module(x, name)]:
         return found
     within = sorted(layer for layer in layers if name.lower() in layer.lower())
     close = within or difflib.get_close_matches(name, layers)

@@ -6,12 +6,12 @@ which declare all of C and POSIX, and glibc's further names are read from its li
 """
 
 import re
-import tempfile
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice, takewhile
 
 from glowbridge.core.errors import ToolError
+from glowbridge.core.scratch import TemporaryFolderError, scratch_folder
 from glowbridge.targets.toolchain import ZIG, ZIG_LIB, run_tool
 
 _INCLUDE = ZIG_LIB / "libc" / "include"
@@ -52,6 +52,8 @@ def is_reserved_globally(name: str) -> bool:
         return False  # The headers never use this word, which saves running the compiler.
     try:
         _run_clang(f"int {name}(char *, char *, char *);", "-fsyntax-only")
+    except TemporaryFolderError:
+        raise
     except ToolError:
         return True
     return False
@@ -77,10 +79,9 @@ def _run_clang(code: str, *flags: str) -> str:
     command = [ZIG, "clang", "-target", "x86_64-linux-musl", "-nostdinc", "-w", *flags]
     command += ["-D_GNU_SOURCE", "-D_LARGEFILE64_SOURCE"]
     command += [f"-I{_INCLUDE / 'x86_64-linux-musl'}", f"-I{_MUSL}"]
-    with tempfile.NamedTemporaryFile("w", prefix="glowbridge-", suffix=".c") as source:
-        source.writelines(f"#include <{path.relative_to(_MUSL)}>\n" for path in headers)
-        print(code, file=source, flush=True)
-        return run_tool([*command, source.name], "read the C library's headers")
+    includes = "".join(f"#include <{path.relative_to(_MUSL)}>\n" for path in headers)
+    with scratch_folder({"names.c": f"{includes}{code}\n".encode()}) as folder:
+        return run_tool([*command, folder / "names.c"], "read the C library's headers")
 
 
 @cache

@@ -10,6 +10,7 @@ import ziglang
 
 from glowbridge.core import host
 from glowbridge.core.errors import ToolError, UsageError
+from glowbridge.core.exhaustion import says_out_of_memory
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.targets import Target
 
@@ -50,6 +51,8 @@ def run_tool(command: Sequence[str | Path], purpose: str, folder: Path | None = 
         )
     except OSError as error:
         raise ToolError(f"can't start {command[0]} to {purpose}: {error.strerror}") from error
+    if done.returncode and says_out_of_memory(done.stdout):
+        raise MemoryError(f"{Path(command[0]).name} ran out of memory")
     if done.returncode:
         raise ToolError(
             f"{Path(command[0]).name} failed to {purpose} (status {done.returncode}):\n"

@@ -12,6 +12,7 @@ import onnx
 import onnxruntime
 
 from glowbridge.core.arrays import Array
+from glowbridge.core.exhaustion import is_out_of_memory, is_out_of_space
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
 from glowbridge.graph.weight_store import large_store, release_memory, stored_arrays, weight_store
@@ -28,6 +29,10 @@ def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return action(*arguments)
     except Exception as error:
+        if is_out_of_memory(error):  # Neither this nor a full disk is a verdict on the model.
+            raise MemoryError from error
+        if is_out_of_space(error):
+            raise
         raise RunError(" ".join(str(error).split())[:300]) from error
 
 

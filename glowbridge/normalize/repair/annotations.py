@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from glowbridge.core.notices import RoutineNotice
 from glowbridge.core.strings import format_shape, listing
 from glowbridge.graph.values import name_of, written_dims
 from glowbridge.normalize.context import RepairContext
@@ -23,7 +24,9 @@ def open_negative_dimensions(ctx: RepairContext) -> None:
             value.shape = ir.Shape(opened)
             names.append(repr(value.name))
     if names:
-        ctx.notices.append(f"the negative dimensions of {listing(names)} are taken as open.")
+        ctx.notices.append(
+            RoutineNotice(f"the negative dimensions of {listing(names)} are taken as open.")
+        )
 
 
 def drop_annotations(ctx: RepairContext) -> None:
@@ -47,7 +50,9 @@ def stale_annotations(ctx: RepairContext, specialized: ir.Graph) -> list[str]:
         and (written := ctx.annotations.get(name_of(value))) is not None
         and (len(written) != len(value.shape) or _mismatches(written, value.shape))
     ]
-    return [f"stale shape annotations were dropped: {listing(stale)}."] if stale else []
+    return (
+        [RoutineNotice(f"stale shape annotations were dropped: {listing(stale)}.")] if stale else []
+    )
 
 
 def count_contradictions(ctx: RepairContext, specialized: ir.Graph) -> int:

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from glowbridge.core.notices import RoutineNotice
 from glowbridge.core.strings import listing
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.network import describe_layer
@@ -27,7 +28,9 @@ def sort_nodes(ctx: RepairContext) -> None:
         raise malformed(error) from error
     if early:
         ctx.notices.append(
-            f"the layers were sorted, since some came before what they read: {listing(early)}."
+            RoutineNotice(
+                f"the layers were sorted, since some came before what they read: {listing(early)}."
+            )
         )
 
 
@@ -39,7 +42,9 @@ def make_node_names_unique(ctx: RepairContext) -> None:
         if node.name != preferred:
             renamed.append(repr(node.name))
     if renamed:
-        ctx.notices.append(f"layers that shared a name were numbered: {listing(renamed)}.")
+        ctx.notices.append(
+            RoutineNotice(f"layers that shared a name were numbered: {listing(renamed)}.")
+        )
 
 
 def remove_weight_inputs(ctx: RepairContext) -> None:
@@ -51,8 +56,9 @@ def remove_weight_inputs(ctx: RepairContext) -> None:
         model.graph.inputs.clear()
         model.graph.inputs.extend(value for value in inputs if value not in weights)
         model.ir_version = max(model.ir_version, _UNLISTED_WEIGHTS_IR_VERSION)
+        names = listing(weights.values())
         ctx.notices.append(
-            f"weights that are listed as inputs are compiled in: {listing([*weights.values()])}."
+            RoutineNotice(f"weights that are listed as inputs are compiled in: {names}.")
         )
 
 

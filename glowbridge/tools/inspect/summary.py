@@ -18,6 +18,7 @@ from glowbridge.graph.quantization import QuantizationParameters, io_quantizatio
 from glowbridge.graph.source import Source
 from glowbridge.graph.values import name_of, written_dims
 from glowbridge.normalize import Analysis
+from glowbridge.pipeline.cut_advice import suggest_cut
 from glowbridge.quantize import fuse_qdq
 
 _NOT_WEIGHTS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)  # These hold shapes, indices, masks.
@@ -74,6 +75,7 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
     proto, network = source.proto, analysis.network
     nodes = [*walk([*proto.graph.node, *(node for f in proto.functions for node in f.node)])]
     operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
+    advice = suggest_cut(source, analysis.options, blockers)
     return Inspection(
         name=source.name,
         kind=source.kind,
@@ -84,7 +86,7 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
         parameters=_count_parameters(proto.graph, nodes),
         multiply_adds=None if analysis.blockers else sum(map(multiply_adds, network.model.graph)),
         float_layers=[] if blockers else [*fuse_qdq(network).float_layers],
-        notices=[*source.notices, *analysis.notices],
+        notices=[*source.notices, *analysis.notices, *filter(None, [advice])],
         blockers=[*blockers],
     )
 

@@ -13,6 +13,7 @@ import numpy as np
 from glowbridge import runtime
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import GlowbridgeError
+from glowbridge.core.scratch import TemporaryFolderError
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.values import name_of
 from glowbridge.verify.comparison.comparator import Mismatch
@@ -135,6 +136,8 @@ class LayerwiseChecker:
             raise ProbeUnavailable("it is not known how to build one")
         try:
             return load_rebuilt(rebuild, self.loaded.network, names)
+        except TemporaryFolderError:
+            raise
         except GlowbridgeError as error:
             raise ProbeUnavailable(str(error)) from error
 

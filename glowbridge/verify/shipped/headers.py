@@ -18,7 +18,7 @@ from glowbridge.bundle.loader.sources import render_templates
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.core import _native
 from glowbridge.core.errors import ToolError
-from glowbridge.core.scratch import scratch_folder
+from glowbridge.core.scratch import TemporaryFolderError, scratch_folder
 from glowbridge.runtime.regions import Region
 from glowbridge.runtime.unsupported import target_of
 from glowbridge.targets import resolve_target, toolchain
@@ -40,16 +40,18 @@ def headers_difference(folder: Path, manifest: Manifest) -> str | None:
         *_tensor_expectations(manifest),
         *_model_expectations(manifest, is_small, is_linked),
     ]
-    with scratch_folder() as scratch:
-        for file in manifest.checksums:
-            is_weights = file.startswith(f"{name}.weights") and not file.endswith(".txt")
-            if file.endswith((".h", ".hpp")) or (is_weights and is_linked):
-                (scratch / file).write_bytes(read_file(folder, manifest, file))
-        weights = read_file(folder, manifest, f"{name}.weights.bin") if is_small else b""
-        try:
+    weights = read_file(folder, manifest, f"{name}.weights.bin") if is_small else b""
+    try:
+        with scratch_folder() as scratch:
+            for file in manifest.checksums:
+                is_weights = file.startswith(f"{name}.weights") and not file.endswith(".txt")
+                if file.endswith((".h", ".hpp")) or (is_weights and is_linked):
+                    (scratch / file).write_bytes(read_file(folder, manifest, file))
             found = _evaluate(scratch, manifest, expectations, weights, is_linked)
-        except ToolError as error:
-            return f"a program that uses {name}.hpp does not build: {error}"
+    except TemporaryFolderError:
+        raise
+    except ToolError as error:
+        return f"a program that uses {name}.hpp does not build: {error}"
     for (what, _, expected), value in zip(expectations, found, strict=True):
         if value != expected:
             return f"in a C++ program, {what} is {value:.9g} and not {expected:.9g}"

@@ -1,0 +1,139 @@
+"""Prints the short forms of a report's parts, which fit one screen whatever the model's size.
+
+`--verbose` prints the tables of `reports.py` instead.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from glowbridge.bundle.compiled import FloatLayer
+from glowbridge.bundle.manifest import Memory
+from glowbridge.cli.terminal import print_line, print_table
+from glowbridge.core.strings import counted, format_shape, listing, short_layer_name
+
+if TYPE_CHECKING:
+    from glowbridge.quantize import Accuracy
+    from glowbridge.verify.report import Emulated
+
+_MIN_GROUP = 3  # Fewer tensors or notices than this are listed one by one.
+_MAX_ROWS = 6  # for each role, and for the accuracy of outputs
+_HEADINGS = "tensor", "role", "type", "shape", "carried from", "scale", "zero point"
+_LAYER = re.compile(r"(?<=layer ')[^']*(?=' \()")
+
+
+class _Row(NamedTuple):
+    name: str
+    role: str
+    dtype: str
+    shape: str
+    source: str = ""  # the output that a state is carried from
+    scale: str = ""
+    zero_point: str = ""
+
+
+def print_tensors(report: Mapping[str, Any]) -> None:
+    """Print one table. A state takes one row, and so do tensors that differ only by a number."""
+    sources = {state["input"]: state["output"] for state in report["states"]}
+    inputs = [_row(tensor, "input", sources.get(tensor["name"], "")) for tensor in report["inputs"]]
+    outputs = [_row(x, "output") for x in report["outputs"] if x["name"] not in sources.values()]
+    rows: list[_Row] = []
+    for role in ("input", "output", "state"):
+        groups = _group([row for row in (*inputs, *outputs) if row.role == role])
+        rows += map(_merge, groups[:_MAX_ROWS])
+        if rest := sum(map(len, groups[_MAX_ROWS:])):
+            rows.append(_Row(f"and {rest:,} more (see --verbose)", role, "", ""))
+    used = [column for column in range(len(_HEADINGS)) if any(row[column] for row in rows)]
+    print_table([_HEADINGS[i] for i in used], [[row[i] for i in used] for row in rows])
+
+
+def _row(tensor: Mapping[str, Any], role: str, source: str = "") -> _Row:
+    scaling = (f"{tensor['scale']:.9g}", str(tensor["zero_point"])) if tensor.get("scale") else ()
+    role = "state" if source else role
+    shape = format_shape(tensor["shape"])
+    return _Row(tensor["name"], role, tensor["dtype"], shape, source, *scaling)
+
+
+def _group(rows: Sequence[_Row]) -> list[list[_Row]]:
+    groups: dict[_Row, list[_Row]] = {}
+    for row in rows:
+        name, source = (re.sub(r"\d+", "", text) for text in (row.name, row.source))
+        groups.setdefault(row._replace(name=name, source=source), []).append(row)
+    return [
+        part
+        for group in groups.values()
+        for part in ([group] if len(group) >= _MIN_GROUP else [[row] for row in group])
+    ]
+
+
+def _merge(group: Sequence[_Row]) -> _Row:
+    first = group[0]
+    if len(group) == 1:
+        return first
+    return first._replace(
+        name=f"{_wildcard([row.name for row in group])} ({len(group):,})",
+        source=first.source and _wildcard([row.source for row in group]),
+    )
+
+
+def _wildcard(names: Sequence[str]) -> str:
+    """Write names as one, with a `*` where they differ."""
+    start = commonprefix(names)  # noqa: RUF071
+    end = commonprefix([name.removeprefix(start)[::-1] for name in names])[::-1]  # noqa: RUF071
+    return f"{start}*{end}"
+
+
+def print_memory(memory: Memory) -> None:
+    constant = f"{memory.constant:,} constant"
+    if memory.code is None or memory.flash is None:
+        print_line(f"flash: {constant} bytes, and the code")
+    else:
+        print_line(f"flash: {memory.flash:,} bytes ({constant}, {memory.code:,} code)")
+    stack = "" if memory.stack is None else f", and at most {memory.stack:,} of stack"
+    print_line(
+        f"RAM:   {memory.ram:,} bytes ({memory.mutable:,} mutable, "
+        f"{memory.activations:,} activations){stack}"
+    )
+
+
+def print_float_layers(layers: Sequence[FloatLayer]) -> None:
+    if layers:
+        counts = Counter(layer.operator for layer in layers).most_common()
+        operators = listing((f"{count:,} {operator}" for operator, count in counts), most=4)
+        print_line(f"left in float: {operators} (--verbose says why)")
+
+
+def print_notices(notices: Sequence[str], routine: Collection[str]) -> None:
+    """Print the notices that aren't routine. One that is said of many layers is printed once."""
+    groups: dict[str, list[str]] = {}
+    for notice in notices:
+        if notice not in routine:
+            groups.setdefault(_LAYER.sub("", notice), []).append(notice)
+    for group in groups.values():
+        if len(group) >= _MIN_GROUP:
+            group[:] = [f"{group[0]} The same goes for {counted(len(group) - 1, 'more layer')}."]
+        for notice in group:
+            print_line(f"notice: {_LAYER.sub(lambda name: short_layer_name(name[0]), notice)}")
+
+
+def print_accuracy(accuracy: Accuracy) -> None:
+    print_line(accuracy.heading)
+    for output in accuracy.outputs[:_MAX_ROWS]:
+        top1 = "" if output.top1_agreement is None else f"top-1 agreement {output.top1}, "
+        snr = f"signal-to-noise {output.snr}" if output.snr.endswith("dB") else output.snr
+        print_line(f"  {output.name}: {top1}{snr}")
+    if rest := accuracy.outputs[_MAX_ROWS:]:
+        print_line(f"  and {counted(len(rest), 'more output')} (see --verbose)")
+
+
+def print_emulated(emulated: Emulated) -> None:
+    measured = {
+        "instructions per inference": emulated.instructions,
+        "bytes of stack used": emulated.stack_used,
+    }
+    if figures := [f"{n:,} {what}" for what, n in measured.items() if n is not None]:
+        print_line(f"under {emulated.emulator}: {', '.join(figures)}")
