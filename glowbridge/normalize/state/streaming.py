@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from glowbridge.core.notices import RoutineNotice
 from glowbridge.graph.axes import UNBOUNDED
 from glowbridge.graph.builder import FROM_SHAPE
 from glowbridge.graph.network import constant_of, describe_layer, static_shape
@@ -62,7 +63,10 @@ def find_stream_axes(ctx: PassContext) -> None:
     try:
         found = find_time_axis(ctx, carried)
     except NotStreamable as obstacle:
-        ctx.notices.append(f"short steps may not equal one long run: {obstacle}.")
+        notice = f"short steps may not equal one long run: {obstacle}."
+        # A model that passes its own state is already written as one step.
+        is_lifted = any(state.lifted_from for state in ctx.states)
+        ctx.notices.append(notice if is_lifted else RoutineNotice(notice))
         return
     ctx.stream_axes.update(found.axes)
     # A short step stops every recurrent layer early, so all of them have to run along time.
