@@ -18,12 +18,13 @@ from glowbridge.runtime import Bundle
 if TYPE_CHECKING:
     import onnx
     import torch
+    from torch.export import ExportedProgram
 
 _logger = logging.getLogger("glowbridge")
 
 
 def compile(
-    model: "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module",
+    model: "str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module | ExportedProgram",
     example_inputs: Any = None,
     output: str | os.PathLike[str] | None = None,
     *,

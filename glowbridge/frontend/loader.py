@@ -114,14 +114,16 @@ def _read_object(model: object, example_inputs: object, options: ModelOptions) -
         _refuse_module_flag(subject, options)
         return from_proto(model, example_inputs)
     # A caller who has a module has already imported torch.
-    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         _refuse_module_flag(subject, options)
         _require("torch", subject)
-        from glowbridge.frontend.pytorch.module import from_module
+        from glowbridge.frontend.pytorch.module import from_object
 
-        return from_module(model, example_inputs, options)
+        return from_object(model, example_inputs, options)
     raise UsageError(
-        f"a model is a path, an onnx.ModelProto or a torch.nn.Module, not {type(model).__name__}"
+        "a model is a path, an onnx.ModelProto, a torch.nn.Module or a "
+        f"torch.export.ExportedProgram, not {type(model).__name__}"
     )
 
 

@@ -3,13 +3,16 @@
 Normalize reads the ONNX model, and verification runs the original as its reference.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import onnx
 
 from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.options import ModelOptions, TextOptions
 
 
@@ -46,9 +49,30 @@ class Source:
     text: TextOptions | None = None  # the tokenizer that came with the model
     # The special tokens that a module's configuration names, under Hugging Face's keys.
     config: Mapping[str, object] = field(default_factory=dict)
+    # For a PyTorch module, the `FILE:LINE` that each layer came from. It is only for messages.
+    source_lines: Mapping[str, str] = field(default_factory=dict)
     inner_tensors: InnerTensors | None = None
     uncut: "Source | None" = None  # the whole model, where `proto` is a part of it
     description: str = "the model as given"  # what reports call `proto`
+
+    def with_line(self, blocker: Blocker) -> Blocker:
+        """Adds the user's source line to a blocker, if it is about a layer whose line is known."""
+        found = re.match(r"layer '([^']*)'", blocker.subject)
+        name = found[1] if found else ""
+        while name and name not in self.source_lines:  # A part of a layer is named `LAYER/PART`.
+            name = name.rpartition("/")[0]
+        if not name:
+            return blocker
+        return replace(blocker, subject=f"{blocker.subject} at {self.source_lines[name]}")
+
+    @contextmanager
+    def naming_lines(self) -> Iterator[None]:
+        """Adds source lines to the blockers that are raised inside it."""
+        try:
+            yield
+        except BlockedError as error:
+            error.blockers = tuple(map(self.with_line, error.blockers))
+            raise
 
     def without_dropped(self, options: ModelOptions) -> ModelOptions:
         """Returns the options without the shapes and constants of the inputs that were cut away."""

@@ -93,7 +93,8 @@ def _build_and_verify(
     made = quantizing.result if quantizing else None
     compiled = quantizing.to_build if quantizing else loaded
     extend = _text_extension(text, loaded, model) if text else None
-    files = build_files(compiled, build, progress, extend, made.proto if made else None)
+    with loaded.source.naming_lines():
+        files = build_files(compiled, build, progress, extend, made.proto if made else None)
     with scratch_folder() as trial:
         write_files(files, trial)
         del files  # They hold the weights twice, and verifying needs room.
@@ -178,7 +179,8 @@ def normalize_model(
     # A model's folder may hold an earlier result, which is no part of the model.
     in_folder = (path for path in reads.folder_contents if path.suffix != ".onnx")
     check_file(output, made_from=[*reads.files, *in_folder])
-    network = dialect.convert(quantizing.result.network if quantizing else loaded.network)
+    with loaded.source.naming_lines():
+        network = dialect.convert(quantizing.result.network if quantizing else loaded.network)
     accuracy = quantizing.accuracy_of_model() if quantizing else None
     if quantizing and accuracy:
         quantizing.require_accuracy(accuracy)

@@ -34,7 +34,8 @@ def load_and_normalize(
     source, analysis = analyze_model(model, example_inputs, options, progress)
     if analysis.blockers:
         blockers = all_blockers(analysis, backend) if backend else analysis.blockers
-        raise BlockedError(blockers, suggest_cut(source, options, blockers))
+        with source.naming_lines():
+            raise BlockedError(blockers, suggest_cut(source, options, blockers))
     return LoadedModel(source, analysis.options, analysis.network)
 
 

@@ -58,9 +58,13 @@ def is_read(network: Network, name: str) -> bool:
 
 def embedding_lookups(network: Network, name: str) -> list[tuple[ir.Node, int]]:
     """The Gather nodes that this input indexes a weight with, each with its number of rows."""
+    return _lookups(_input(network, name))
+
+
+def _lookups(ids: ir.Value) -> list[tuple[ir.Node, int]]:
     return [
         (node, static_shape(table)[node.attributes.get_int("axis", 0)])
-        for node, index in _consumers(network, name)
+        for node, index in _consumers(ids)
         if node.op_type == "Gather" and index == 1
         if (table := node.inputs[0]) is not None and _is_weight(table)
     ]
@@ -71,11 +75,17 @@ def embedding_rows(network: Network, name: str) -> int | None:
     return min((rows for _, rows in embedding_lookups(network, name)), default=None)
 
 
+def looks_up_own_choice(network: Network) -> bool:
+    """Whether the result of an argmax indexes an embedding, as in a loop that decodes greedily."""
+    chosen = (n.outputs[-1] for n in network.model.graph if n.op_type in ("ArgMax", "TopK"))
+    return any(_lookups(value) for value in chosen)
+
+
 def compared_ids(network: Network, name: str) -> list[int]:
     """The ids that the model compares this input with, as in `tokens == 0` or `tokens > 0`."""
     constants = (
         constant_of(node.inputs[1 - index])
-        for node, index in _consumers(network, name)
+        for node, index in _consumers(_input(network, name))
         if node.op_type in ("Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual")
     )
     return [int(c.item()) for c in constants if c is not None and c.size == 1 and abs(c) < 2**31]
@@ -90,9 +100,9 @@ def _input(network: Network, name: str) -> ir.Value:
     return next(value for value in network.model.graph.inputs if value.name == name)
 
 
-def _consumers(network: Network, name: str) -> Iterator[tuple[ir.Node, int]]:
-    """Yields each node and operand index that gets this input, even after data movement."""
-    pending = [_input(network, name)]
+def _consumers(start: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """Yields each node and operand index that gets this value, even after data movement."""
+    pending = [start]
     seen = set(pending)
     while pending:
         for node, index in pending.pop().uses():

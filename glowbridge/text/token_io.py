@@ -15,7 +15,7 @@ from glowbridge.core.strings import listing
 from glowbridge.graph.network import Network
 from glowbridge.options.text import Role
 from glowbridge.text.feeder import Feeder, Roles
-from glowbridge.text.graph_queries import embedding_rows
+from glowbridge.text.graph_queries import embedding_rows, looks_up_own_choice
 from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.tokenizer import Vocabulary
 
@@ -50,7 +50,15 @@ def find_tokens(
         raise blocked(f"input {tensor.name!r}", cause, "Leave out --int8-io, or keep it a float")
     candidates = [t for t in free if stated.get(t.name) == Role("tokens")]
     unstated = [tensor for tensor in free if tensor.name not in stated]
-    tokens = _only(candidates or _token_inputs(unstated, original, vocabulary), vocabulary)
+    candidates = candidates or _token_inputs(unstated, original, vocabulary)
+    if not candidates and looks_up_own_choice(network):
+        raise blocked(
+            "the model",
+            "no input takes token ids, as it picks each token itself and looks that up",
+            "Compile one step of its loop, which takes a token and the state and returns the "
+            "scores and the next state, or leave out --tokenizer",
+        )
+    tokens = _only(candidates, vocabulary)
     rows = embedding_rows(network, tokens.name)
     one_hot = rows is None and _is_one_hot(tokens, vocabulary)
     feeder = Feeder(tensors, tokens.name, one_hot, network.stream_axes, resets)
@@ -124,7 +132,7 @@ def _only(candidates: Sequence[Tensor], vocabulary: Vocabulary) -> Tensor:
         raise blocked(
             "the model",
             f"no input takes token ids, or one-hot rows for a vocabulary of {vocabulary.size}",
-            "Export it with its embedding, or give --tokenizer the file that it was trained with",
+            "Make the token ids an input, or give --tokenizer the file that it was trained with",
         )
     if len(candidates) > 1:
         raise blocked(

@@ -11,7 +11,7 @@ import warnings
 from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest.mock import patch
 
@@ -27,10 +27,14 @@ from glowbridge.frontend.pytorch.operators.dynamo import (
     patch_atan2,
     unify_clamp_bounds,
 )
+from glowbridge.frontend.pytorch.operators.istft import istft
+from glowbridge.frontend.pytorch.operators.masks import rewrite_masks, uses_masks
 from glowbridge.frontend.pytorch.operators.onnx_fixups import fill_clip_bounds, take_strict_lookups
-from glowbridge.frontend.pytorch.operators.recurrent import RecurrentExport
+from glowbridge.frontend.pytorch.operators.packed import PACKED_LAYERS, PackedTracingMode
+from glowbridge.frontend.pytorch.operators.recurrent import RecurrentExport, input_dependent
 from glowbridge.frontend.pytorch.operators.torchscript import patch_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
+from glowbridge.frontend.pytorch.source_lines import layer_lines
 from glowbridge.graph.editor import append_identity
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
 
@@ -38,42 +42,57 @@ _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
 _SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
 
 
+@dataclass(frozen=True)
+class Export:
+    """The ONNX model, and what the export learned that the model must not hold."""
+
+    proto: onnx.ModelProto
+    notices: Sequence[str] = ()
+    source_lines: dict[str, str] = field(default_factory=dict)  # `FILE:LINE` by a layer's name
+
+
 class _Flat(torch.nn.Module):
     """Wraps the module so that it takes and returns flat tuples of tensors, in a known order."""
 
-    def __init__(self, module: torch.nn.Module, call: FlatCall) -> None:
+    def __init__(self, module: torch.nn.Module, call: FlatCall, packs: bool) -> None:
         super().__init__()
         self.training = False
-        self.module, self._call = module, call
+        self.module, self._call, self._packs = module, call, packs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         given = dict(zip(self._call.inputs, tensors, strict=True))
-        outputs = self._call.with_state(self.module, given, tracing=True)
+        with PackedTracingMode() if self._packs else contextlib.nullcontext() as packed:
+            outputs = self._call.with_state(self.module, given, tracing=True)
+        if packed:
+            packed.refuse_packed(outputs.values())
         return tuple(outputs[name] for name in self._call.output_names)
 
 
-def export(module: torch.nn.Module, call: FlatCall) -> tuple[onnx.ModelProto, list[str]]:
-    """Returns the ONNX model and any notices.
+def export(module: torch.nn.Module, call: FlatCall, *, packs: bool = False) -> Export:
+    """Exports the call. `packs` says that the module uses packed sequences.
 
     Call it inside `eval_mode`, as it edits the module.
     """
     call = replace(call, state=call.state.with_plain_attributes(module))
-    flat, output_names, notices = _Flat(module, call), call.output_names, []
+    output_names, notices = call.output_names, []
     tensors = tuple(tensor.clone() for tensor in call.inputs.values())
     with quiet(), _skip_causal_detection():
         if isinstance(module, torch.jit.ScriptModule) or is_quantized(module):
-            model = _export_script(flat, tensors, list(call.inputs))
+            model = _export_script(_Flat(module, call, packs=False), tensors, list(call.inputs))
         else:
-            program = torch.export.export(flat, tensors, strict=False)
+            with patch.object(torch, "istft", istft):  # PyTorch can't trace an odd `n_fft`.
+                program = torch.export.export(_Flat(module, call, packs), tensors, strict=False)
             recurrent = RecurrentExport(program)
-            model = _export_program(program, recurrent)
+            model = _export_program(_with_static_shapes(program), recurrent)
             notices = recurrent.notices()
             _name_after_modules(model.graph, [*call.inputs, *output_names])
         _name_interface(model.graph, [*call.inputs, *output_names])
         model.graph.name = class_name(module)
         fill_clip_bounds(model)
+        NameFixPass()(model)
+        lines = layer_lines(model.graph)
         _strip_metadata(model)
-        return ir.serde.serialize_model(model), notices
+        return Export(ir.serde.serialize_model(model), notices, lines)
 
 
 def class_name(module: torch.nn.Module) -> str:
@@ -92,6 +111,15 @@ def _skip_causal_detection() -> contextlib.AbstractContextManager[object]:
     )
 
 
+def _with_static_shapes(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Rewrites `istft` and indexing by a mask, for which the exporter's graphs don't compile."""
+    table: dict[Any, Any] = {torch.ops.aten.istft.default: istft}
+    if uses_masks(program) or any(node.target in table for node in program.graph.nodes):
+        program = program.run_decompositions(table)  # This also removes in-place operators.
+        rewrite_masks(program.graph_module, input_dependent(program))
+    return program
+
+
 def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentExport) -> ir.Model:
     check_indices(program)
     unify_clamp_bounds(program)
@@ -102,7 +130,7 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentE
             # `normalize` folds constants, and has to see which ones come from a length.
             optimize=False,
             verbose=False,
-            custom_translation_table=TRANSLATIONS | recurrent.translations(),
+            custom_translation_table=TRANSLATIONS | PACKED_LAYERS | recurrent.translations(),
         )
     assert exported is not None
     return exported.model
@@ -184,7 +212,6 @@ def _strip_metadata(model: ir.Model) -> None:
     Only `NO_NEGATIVE_INDICES` is left, on the lookups for which PyTorch refuses a negative index.
     """
     lookups = take_strict_lookups(model)
-    NameFixPass()(model)
     ClearMetadataAndDocStringPass()(model)
     for node in lookups:
         node.metadata_props[NO_NEGATIVE_INDICES] = "true"

@@ -1,5 +1,6 @@
-"""Loads a `torch.export` archive (`.pt2`) as a module that can be exported like any other."""
+"""Wraps a `torch.export` program, or its archive (`.pt2`), as a module like any other."""
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,14 @@ class Program(torch.nn.Module):
     with.
     """
 
-    def __init__(self, program: torch.export.ExportedProgram) -> None:
+    def __init__(self, unlifted: Any, example_inputs: Any, subject: object) -> None:
+        """Takes over `unlifted`, which is as `ExportedProgram.module()` gives it."""
         super().__init__()
-        # Guards are Python source from the file, so they are off. Input shapes are still checked.
-        self.program = program.module(check_guards=False)
-        del self.program.train, self.program.eval  # On an exported module these two only raise.
+        _refuse_training_mode(unlifted.graph, subject)
+        self.program, self.original_name = unlifted, _exported_class(unlifted.graph)
         self.decomposed = fuse_recurrent_layers(self.program)
-        arguments, keywords = program.example_inputs or _zero_inputs(program)
-        signature = program.module_call_graph[0].signature
-        names = (signature and signature.forward_arg_names) or []
+        arguments, keywords = example_inputs or _zero_inputs(unlifted)
+        names = unlifted.graph._codegen.pytree_info.orig_args
         self._positional = names[: len(arguments)] or [f"arg_{n}" for n in range(len(arguments))]
         self._examples: dict[str, Any] = dict(zip(self._positional, arguments, strict=True))
         self._examples.update(keywords)
@@ -55,26 +55,53 @@ def load_program(path: Path, *, trusted: bool) -> Program:
             check_exported_program(path)
         with path.open("rb") as stream:
             program = torch.export.load(stream)
-        _refuse_training_mode(program, path)
-        return Program(program)
+        return _from_program(program, path)
 
 
-def _zero_inputs(program: torch.export.ExportedProgram) -> Any:
-    """Builds example inputs of zeros, for an archive that was saved without any."""
-    names = program.graph_signature.user_inputs
-    fakes = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-    zeros = [torch.zeros([int(size) for size in fake.shape], dtype=fake.dtype) for fake in fakes]
-    return program.call_spec.in_spec.unflatten(zeros)
+def as_program(model: object) -> Program | None:
+    """Wraps an `ExportedProgram` or its `.module()`, and returns None for anything else."""
+    subject = "the program"
+    with wrap_errors(f"{subject} can't be read"):
+        if isinstance(model, torch.export.ExportedProgram):
+            return _from_program(model, subject)
+        if not isinstance(model, torch.fx.GraphModule) or not hasattr(model, "_in_spec"):
+            return None
+        # The graph is edited later, so this has a copy of it. The weights are shared.
+        return Program(torch.fx.GraphModule(model, copy.deepcopy(model.graph)), None, subject)
 
 
-def _refuse_training_mode(program: torch.export.ExportedProgram, path: Path) -> None:
+def _from_program(program: torch.export.ExportedProgram, subject: object) -> Program:
+    # Guards are Python source from the file, so they are off. Input shapes are still checked.
+    unlifted = program.module(check_guards=False)
+    del unlifted.train, unlifted.eval  # On an exported module these two only raise.
+    return Program(unlifted, program.example_inputs, subject)
+
+
+def _exported_class(graph: torch.fx.Graph) -> str:
+    """The name of the class that was exported, which the nodes record."""
+    stacks = (node.meta.get("nn_module_stack") or {} for node in graph.nodes)
+    classes = (kind for stack in stacks for path, kind in stack.values() if not path)
+    return str(next(classes, "Program")).rpartition(".")[2]
+
+
+def _zero_inputs(unlifted: Any) -> Any:
+    """Builds example inputs of zeros, for a program that has none."""
+    fakes = [node.meta.get("val") for node in unlifted.graph.find_nodes(op="placeholder")]
+    zeros = [
+        torch.zeros([int(size) for size in x.shape], dtype=x.dtype) if torch.is_tensor(x) else x
+        for x in fakes
+    ]
+    return unlifted._in_spec.unflatten(zeros)
+
+
+def _refuse_training_mode(graph: torch.fx.Graph, subject: object) -> None:
     """Raises if a dropout or batch norm was exported in training mode, which can't be undone."""
-    for node in program.graph.nodes:
+    for node in graph.nodes:
         if schema := getattr(node.target, "_schema", None):
             given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
             drops = given.get("train") and given.get("p", given.get("dropout"))
             if drops or (given.get("training") and given.get("running_mean") is not None):
                 raise ModelError(
-                    f"{path} was exported in training mode, which layer {node.name!r} is fixed "
+                    f"{subject} was exported in training mode, which layer {node.name!r} is fixed "
                     "in. Call model.eval(), and export it again"
                 )

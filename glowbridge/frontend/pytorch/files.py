@@ -19,7 +19,6 @@ from glowbridge.frontend.pytorch.checkpoint.state_dicts import (
 )
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.pytorch.exported_program import load_program
-from glowbridge.frontend.pytorch.forward_signature import with_shapes
 from glowbridge.frontend.pytorch.module import from_module
 from glowbridge.frontend.pytorch.safety.pickles import load_trusted, load_weights_only
 from glowbridge.frontend.pytorch.safety.torchscript import check_torchscript
@@ -39,7 +38,6 @@ def from_pytorch_file(path: Path, kind: Format, examples: object, options: Model
             source = from_module(script, examples, options)
         elif kind is Format.EXPORTED_PROGRAM:
             program = load_program(path, trusted=options.trust_pickle)
-            examples = with_shapes(program.name_examples(examples), options)
             source = from_module(program, examples, options)
         elif options.module is None:
             module = _pickled_module(_open(path, kind, options), path)

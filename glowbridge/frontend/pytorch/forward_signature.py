@@ -22,6 +22,7 @@ class ExampleCall:
     """The arguments of an example call, as a template to fill with other tensors."""
 
     def __init__(self, module: torch.nn.Module, examples: object, options: ModelOptions) -> None:
+        self.is_made_up = examples is None  # The flags give shapes, and the values are zeros.
         self._arguments = _bind(_signature(module), examples, options)
         # These are copies, because the exporter would merge a tensor given twice into one input.
         self.inputs = {

@@ -5,22 +5,27 @@ as the reference for verification.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
-from glowbridge.core.strings import listing
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import class_name, export
-from glowbridge.frontend.pytorch.exported_program import Program
+from glowbridge.frontend.pytorch.export_errors import diagnose_export, explain_errors
+from glowbridge.frontend.pytorch.exported_program import Program, as_program
+from glowbridge.frontend.pytorch.first_call import first_call
 from glowbridge.frontend.pytorch.flat_call import FlatCall
-from glowbridge.frontend.pytorch.forward_signature import ExampleCall
+from glowbridge.frontend.pytorch.forward_signature import ExampleCall, with_shapes
+from glowbridge.frontend.pytorch.packing import Packing, probe_packing
+from glowbridge.frontend.pytorch.precision import narrow_types, widened
 from glowbridge.frontend.pytorch.quantized import is_quantized, refuse_observers, without_observers
-from glowbridge.frontend.pytorch.state.analysis import find_output_names, find_state
+from glowbridge.frontend.pytorch.state.analysis import find_state
 from glowbridge.frontend.pytorch.state.annotation import annotate_state
 from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
 from glowbridge.frontend.pytorch.state.leaves import NO_STATE_HINT
@@ -30,55 +35,72 @@ from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
 
 _TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
-_EXPORT_REMEDY = (
-    "Replace what can't be exported: an `if` on a tensor's value with torch.where, packed "
-    "sequences with padded ones, or an operator that the exporter lacks with simpler ones"
-)
 _QUANTIZED_REMEDY = (
     "Its exporter lacks many quantized layers, and all of quantize_dynamic's. Compile the "
     "float module with --quantize"
 )
 
 
-def from_module(module: torch.nn.Module, examples: object, options: ModelOptions) -> Source:
-    """Exports the module in eval mode, with its state as pairs of inputs and outputs."""
+def from_object(model: Any, examples: object, options: ModelOptions) -> Source:
+    """Reads an `nn.Module`, an `ExportedProgram` or the `.module()` of one."""
+    return from_module(as_program(model) or model, examples, options)
+
+
+def from_module(
+    module: torch.nn.Module, examples: object, options: ModelOptions, *, widen: bool = True
+) -> Source:
+    """Exports the module in eval mode, with its state as pairs of inputs and outputs.
+
+    `widen` allows a float32 copy in place of a module that is held in 16-bit floats.
+    """
     module = _unwrapped(module)
     name = class_name(module)
     _refuse_lazy_layers(module)
+    if isinstance(module, Program):
+        examples = with_shapes(module.name_examples(examples), options)
     if isinstance(module, Program) and module.decomposed and not options.no_state:
         raise ModelError(
             f"run_decompositions() took the recurrent layer {module.decomposed[0]!r} apart, so "
             "its state can't be found. Save the program without that step, or pass --no-state"
         )
-    remedy = _EXPORT_REMEDY
     if is_quantized(module):
         with wrap_errors(f"{name} can't be copied, to turn its observers off"):
-            module, remedy = without_observers(module), _QUANTIZED_REMEDY
+            module = without_observers(module)
     else:
         refuse_observers(module)
+    narrow = narrow_types(module, examples) if widen else set()
+    if torch.bfloat16 in narrow:
+        return _from_widened(module, examples, options)
     with wrap_errors(f"can't tell what {name} takes"):
         call = ExampleCall(module, examples, options)
         # A program's state keeps the names that it had in the module that was exported.
         root = module.program if isinstance(module, Program) else module
         saved = Snapshot({"": root} | call.rest)
 
-    hint = "--shape makes floats unless told, as in NAME=1x16:int64" if examples is None else ""
-    with wrap_errors(f"{name} fails on its example inputs", hint):
-        results = find_output_names(module, saved, call)
+    try:
+        results = first_call(module, saved, call, options)
+    except ModelError:
+        if narrow:  # It has float16 weights, and may have been given float32 inputs.
+            return _from_widened(module, examples, options)
+        raise
     with wrap_errors(f"{name} fails when it is called again"):
         flat, changes = find_state(ArgumentTracker(module, saved, call), results, options)
-    if numbers := listing(repr(name) for name, x in flat.state.resets.items() if x.ndim == 0):
-        remedy = (
-            f"forward changes {numbers} and reads it again, so that is state and not a constant. "
-            "Use it only in arithmetic or as an index, not in an `if`, a slice, a shape, int() "
-            f"or round(), {NO_STATE_HINT}"
-        )
-    failure = f"PyTorch can't export {name} to ONNX"
-    with wrap_errors(failure, remedy), eval_mode(module, saved) as net:
-        proto, notices = export(net, flat)
+        packing = probe_packing(module, saved, flat)
+    numbers = [name for name, x in flat.state.resets.items() if x.ndim == 0]
+    diagnose = partial(diagnose_export, numbers=numbers)
+    with (
+        explain_errors(
+            f"PyTorch can't export {name} to ONNX",
+            (lambda *_: ("", _QUANTIZED_REMEDY)) if is_quantized(module) else diagnose,
+        ),
+        eval_mode(module, saved) as net,
+    ):
+        exported = export(net, flat, packs=packing.is_used)
+    proto = exported.proto
     annotate_state(proto, flat, options)
 
-    original = _EagerRunner(module, saved, flat, {x.name for x in proto.graph.output}, options)
+    outputs = {x.name for x in proto.graph.output}
+    original = _EagerRunner(module, saved, flat, outputs, options, packing)
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     return Source(
@@ -88,9 +110,19 @@ def from_module(module: torch.nn.Module, examples: object, options: ModelOptions
         examples={} if examples is None else arrays,
         run_original=original.run,
         run_calls=original.run_calls if changes and not is_frozen else None,
-        notices=tuple(notices),
+        notices=(*exported.notices, *packing.notices()),
+        source_lines=exported.source_lines,
         config=_token_config(module),
     )
+
+
+def _from_widened(module: torch.nn.Module, examples: object, options: ModelOptions) -> Source:
+    name = class_name(module)
+    with wrap_errors(f"{name} can't be copied, to widen it", "Convert it with model.float()"):
+        module, examples = widened(module, examples)
+    source = from_module(module, examples, options, widen=False)
+    notice = f"{name} is compiled and verified with its 16-bit floats widened to float32."
+    return replace(source, notices=(notice, *source.notices))
 
 
 @dataclass(frozen=True)
@@ -102,11 +134,12 @@ class _EagerRunner:
     flat: FlatCall
     output_names: Collection[str]
     options: ModelOptions
+    packing: Packing
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         """Makes one call, from the state in `inputs`."""
         failure = f"{class_name(self.module)} fails on its inputs"
-        with wrap_errors(failure), eval_mode(self.module, self.saved) as net:
+        with wrap_errors(failure), eval_mode(self.module, self.saved) as net, self.packing.mode():
             return self._arrays(self.flat.with_state(net, self._tensors(inputs), tracing=False))
 
     def run_calls(self, steps: Sequence[Arrays], pairs: Mapping[str, str]) -> list[Arrays]:
@@ -116,7 +149,7 @@ class _EagerRunner:
         first fails, the results up to there are returned.
         """
         results: list[Arrays] = []
-        with eval_mode(self.module, self.saved) as net:
+        with eval_mode(self.module, self.saved) as net, self.packing.mode():
             for inputs in steps:
                 last = results[-1] if results else {}
                 passed = {name: last[output] for name, output in pairs.items() if output in last}

@@ -25,7 +25,8 @@ def inspect_path(
             loaded = LoadedModel(source, analysis.options, analysis.network)
             network = QuantizationJob(loaded, options.quantize, progress).result.network
             analysis = analyze_network(network, analysis.options)
-        return describe(source, analysis, all_blockers(analysis, BACKENDS[backend]))
+        blockers = all_blockers(analysis, BACKENDS[backend])
+        return describe(source, analysis, [*map(source.with_line, blockers)])
     if options != ModelOptions() or backend != "builtin":
         raise UsageError(f"{path} is compiled already, so it takes no flags; inspect its model")
     with snapshot(path) as folder:

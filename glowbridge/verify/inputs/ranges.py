@@ -34,12 +34,15 @@ class Range:
     # True if the values select rows of a table, each of which is worth trying.
     is_index: bool = False
     mask: bool = False  # True if the values are 0 and 1, and switch elements off and on.
+    is_length: bool = False  # True for the lengths of a recurrent layer's sequences.
     # The values that the graph tests for, as in `rate == 16000`.
     cases: frozenset[int] = frozenset()
 
     def __and__(self, other: "Range") -> "Range":
         low = max(self.low, other.low)
-        return Range(low, max(low, min(self.high, other.high)), self.is_index or other.is_index)
+        high = max(low, min(self.high, other.high))
+        is_index, is_length = self.is_index or other.is_index, self.is_length or other.is_length
+        return Range(low, high, is_index, is_length=is_length)
 
 
 def valid_range(value: ir.Value) -> Range | None:
@@ -53,7 +56,7 @@ def valid_range(value: ir.Value) -> Range | None:
     for node, slot, least, most in _uses(value):
         cases.update(case - least for case in _tested_for(node, slot))
         if limit := _limit(node, slot):
-            found &= Range(limit.low - least, limit.high - most, limit.is_index)
+            found &= replace(limit, low=limit.low - least, high=limit.high - most)
         masks |= least == most == 0 and _reads_mask(node, slot)
     if dtype.kind not in "iu":
         # Keras passes tokens as floats.
@@ -96,6 +99,7 @@ def _uses(start: ir.Value) -> Iterator[tuple[ir.Node, int, int, int]]:
             yield node, slot, least, most
             added = _added_by(node, slot)
             holders = _body_inputs(node, slot) if added is None else node.outputs
+            holders = holders[:1] if node.op_type == "TopK" else holders  # The other has indices.
             fresh = [holder for holder in holders if holder not in seen]
             seen.update(fresh)
             low, high = added or (0, 0)
@@ -123,7 +127,7 @@ def _added_by(node: ir.Node, slot: int) -> tuple[int, int] | None:
         return None if node.outputs[0].dtype == ir.DataType.BOOL else (0, 0)
     if operator == "Concat" or (operator == "Where" and slot > 0):
         return 0, 0
-    if operator in _REARRANGING or operator == "Pad":
+    if operator in _REARRANGING or operator in ("Pad", "TopK"):
         return (0, 0) if slot == 0 else None
     if operator == "Add" or (operator == "Sub" and slot == 0):
         offset = constant_of(node.inputs[1 - slot])
@@ -139,7 +143,8 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
     if operator in RECURRENT_OPERATORS:
         layer = Recurrence.of(node)
         is_length = node.inputs[slot] is layer.lengths
-        return Range(1, static_shape(layer.x)[layer.batch_first]) if is_length else None
+        steps = static_shape(layer.x)[layer.batch_first]
+        return Range(1, steps, is_length=True) if is_length else None
     first = node.inputs[0]
     if first is None:
         return None

@@ -174,6 +174,10 @@ class Sampler:
             return _around_zero(levels, quantization, found)
         if found is None:
             return pattern.floats(self._random, shape)
+        if found.is_length and len(shape) == 1 and self._random.random() < 0.6:
+            # PyTorch may insist that lengths are sorted, and that the longest fills the input.
+            others = self._random.integers(found.low, found.high, shape[0] - 1, endpoint=True)
+            return np.array([found.high, *sorted(others, reverse=True)])
         if name in self._rows:
             rows = itertools.islice(self._rows[name], math.prod(shape))
             return np.fromiter(rows, np.int64).reshape(shape)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from onnxscript import opset18
 from torch.fx import Node
@@ -30,6 +31,7 @@ class _RecurrentOp:
 _LSTM = _RecurrentOp("LSTM", (0, 3, 1, 2))
 _GRU = _RecurrentOp("GRU", (1, 0, 2), attributes={"linear_before_reset": 1})
 _TANH, _RELU = _RecurrentOp("RNN", (0,), "Tanh"), _RecurrentOp("RNN", (0,), "Relu")
+LAYER_KINDS = {"lstm": _LSTM, "gru": _GRU, "rnn_tanh": _TANH, "rnn_relu": _RELU}
 
 
 def _stacked(tensors: Iterable[Any]) -> Any:
@@ -42,6 +44,7 @@ def _layer(
     x: Any,
     starts: Sequence[Any],
     directions: Sequence[Sequence[Any]],
+    lengths: Any = None,
 ) -> Any:
     """Emits one recurrent node. Each direction has two weight matrices, then two biases if any."""
 
@@ -58,7 +61,7 @@ def _layer(
         weights,
         state_weights,
         _op.Concat(*biases, axis=1) if biases else None,
-        None,
+        lengths,
         *starts,
         direction="bidirectional" if len(directions) == 2 else "forward",
         hidden_size=hidden,
@@ -68,7 +71,11 @@ def _layer(
 
 
 def _projected_layer(
-    x: Any, starts: Sequence[Any], directions: Sequence[Sequence[Any]], from_zero: bool
+    x: Any,
+    starts: Sequence[Any],
+    directions: Sequence[Sequence[Any]],
+    from_zero: bool,
+    lengths: Any,
 ) -> Any:
     """Emits a projected LSTM as a plain one, followed by the projection.
 
@@ -91,14 +98,14 @@ def _projected_layer(
         plain.append([widen(weights, 2), widen(merged, 2), *(widen(bias, 1) for bias in biases)])
     h, c = starts
     wide = [_op.Pad(h, [0, 0, hidden, 0, 0, 0]), _op.Pad(c, [0, 0, 0, 0, 0, extra])]
-    results = _layer(_LSTM, hidden + extra, x, wide if extra else [c, c], plain)
+    results = _layer(_LSTM, hidden + extra, x, wide if extra else [c, c], plain, lengths)
     y, h, c = (_op.Slice(result, [0], [hidden], [-1]) if extra else result for result in results)
     matrices = [_op.Transpose(own[-1], perm=[1, 0]) for own in directions]
     projections = matrices[0] if len(matrices) == 1 else _stacked(matrices)
     return _op.MatMul(y, projections), _op.MatMul(h, projections), c
 
 
-def _layers(kind: _RecurrentOp, from_zero: bool = False) -> Callable[..., Any]:
+def _layers(kind: _RecurrentOp, from_zero: bool = False, lengths: Any = None) -> Callable[..., Any]:
     """Returns the translation of a whole `nn.LSTM` or `nn.RNN`, with all of its layers."""
 
     def translate(
@@ -121,15 +128,31 @@ def _layers(kind: _RecurrentOp, from_zero: bool = False) -> Callable[..., Any]:
             directions = [params[n * each : (n + 1) * each] for n in range(first, first + count)]
             starts = [_op.Slice(state, [first], [first + count], [0]) for state in states]
             if each % 2:  # A projection follows the pairs of matrices and biases.
-                y, *end = _projected_layer(x, starts, directions, from_zero)
+                y, *end = _projected_layer(x, starts, directions, from_zero, lengths)
             else:
-                y, *end = _layer(kind, directions[0][1].shape[1], x, starts, directions)
+                y, *end = _layer(kind, directions[0][1].shape[1], x, starts, directions, lengths)
             x = _op.Reshape(_op.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, -1])
             ends.append(end)
         y = _op.Transpose(x, perm=[1, 0, 2]) if batch_first else x
         return y, *(_op.Concat(*parts, axis=0) for parts in zip(*ends, strict=True))
 
     return translate
+
+
+def layer_with_lengths(
+    x: Any,
+    lengths: Any,
+    starts: Sequence[Any],
+    params: Sequence[Any],
+    kind: str,
+    num_layers: int,
+    bidirectional: bool,
+) -> tuple[Any, ...]:
+    """Translates the operator that `packed.py` traces, whose sequences have their own lengths."""
+    lengths = _op.Cast(lengths, to=ir.DataType.INT32)
+    translate = _layers(LAYER_KINDS[kind], lengths=lengths)
+    hx = starts if kind == "lstm" else starts[0]
+    return tuple(translate(x, hx, params, True, num_layers, 0.0, False, bidirectional, False))
 
 
 def _cell(kind: _RecurrentOp) -> Callable[..., Any]:
@@ -172,7 +195,7 @@ class RecurrentExport:
         self._projected = [node for node in nodes if _is_projected_lstm(node)]
         cells = [node for node in nodes if node.target in CELLS]
         calls = Counter(node.args[3] for node in cells)  # counted by their recurrent weights
-        varying = _input_dependent(program)
+        varying = input_dependent(program)
         # Cells in a loop from a constant state stay decomposed. As recurrent nodes, they would have
         # that state turned into an input and an output (by `normalize/state/lifting.py`), which
         # would carry the result of the loop's first iteration, and not of its last.
@@ -209,7 +232,7 @@ def _is_projected_lstm(node: Node) -> bool:
     return bool(h != c)
 
 
-def _input_dependent(program: torch.export.ExportedProgram) -> set[Node]:
+def input_dependent(program: torch.export.ExportedProgram) -> set[Node]:
     """The nodes whose values depend on the inputs' values, and not only on their shapes."""
     varying: set[Node] = set()
     for node in program.graph.nodes:
