@@ -13,7 +13,7 @@ from glowbridge.core.errors import GlowbridgeError, ModelError
 from glowbridge.core.strings import listing
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.source_lines import causes, describe_line, failing_line
-from glowbridge.frontend.pytorch.state.discovery import NO_STATE_HINT
+from glowbridge.frontend.pytorch.state.leaves import NO_STATE_HINT
 
 # Takes the original exception and the code of the user's line. Returns the cause, or "" to quote
 # the exception, and the remedy, or "" if none is known.

@@ -28,7 +28,6 @@ from glowbridge.frontend.pytorch.quantized import is_quantized, refuse_observers
 from glowbridge.frontend.pytorch.state.analysis import find_state
 from glowbridge.frontend.pytorch.state.annotation import annotate_state
 from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
-from glowbridge.frontend.pytorch.state.leaves import NO_STATE_HINT
 from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
 from glowbridge.graph.source import Source
