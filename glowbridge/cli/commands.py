@@ -19,13 +19,14 @@ from glowbridge.cli.glow_compatible.command import RAW_ARGUMENTS, model_compiler
 from glowbridge.cli.inspection import Html, PageFile, print_inspection, write_html
 from glowbridge.cli.targets import list_targets
 from glowbridge.cli.terminal import progress_and_errors
-from glowbridge.core.arrays import as_npz, read_arrays
+from glowbridge.core.arrays import array_files, as_npz, read_arrays, stacked
 from glowbridge.options import (
     COMPILE_OPTIONS,
     MODEL_OPTIONS,
     parse_build_options,
     parse_model_options,
 )
+from glowbridge.runtime.inputs import calls_from_files
 
 app = typer.Typer(
     add_completion=False,
@@ -144,7 +145,7 @@ def _verify(
         Option("--model", metavar="MODEL", help="Compare with this model, not the bundle's copy."),
     ] = None,
     inputs: Annotated[
-        Path | None, Option(metavar="IN.npz", help="Compare on these inputs as well.")
+        Path | None, Option(metavar="DATA", help="Compare on these inputs as well.")
     ] = None,
     verbose: flags.Verbose = False,
     as_json: flags.Json = False,
@@ -166,20 +167,21 @@ def _verify(
 @app.command("run")
 def _run(
     folder: flags.BundlePath,
-    inputs: Annotated[Path, Option(metavar="IN.npz", help="An array for each input, by name.")],
+    inputs: Annotated[Path, Option(metavar="DATA", help="A .npz, a .npy, or a folder of .npy.")],
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.npz")],
     instructions: Annotated[
         bool, Option("--instructions", help="Count an emulated run's instructions as well.")
     ] = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Run a bundle once, on arrays from a file."""
+    """Run a bundle on arrays from a file, or on each file in a folder."""
     with progress_and_errors(as_json):
-        check_file(output, made_from=[inputs, folder])
         arrays = read_arrays(inputs)
+        check_file(output, made_from=[inputs, *array_files(inputs), folder])
         bundle = glowbridge.load(folder)
-        count = bundle._count_instructions(arrays) if instructions else None
-        write_files({output.name: as_npz(bundle.run(arrays))}, output.parent)
+        calls = list(calls_from_files(bundle.manifest, arrays).values())
+        count = bundle._count_instructions(calls[0]) if instructions else None
+        write_files({output.name: as_npz(stacked([*map(bundle.run, calls)]))}, output.parent)
     reports.print_outputs(bundle.manifest, output, count, as_json)
 
 

@@ -19,6 +19,7 @@ class Reads:
     model: Path | None  # The model's file or folder, or None for a model in memory.
     every_file: bool
     opened: dict[str, Path] = field(default_factory=dict)  # From each path to its absolute form.
+    listed: set[Path] = field(default_factory=set)  # Folders of which every file is an input.
     executed: list[CodeType] = field(default_factory=list)  # The code of each imported module.
 
     @property
@@ -28,11 +29,13 @@ class Reads:
 
     @property
     def folders(self) -> set[Path]:
-        return {self.model.absolute()} if self.model and self.model.is_dir() else set()
+        if self.model and self.model.is_dir():
+            return {self.model.absolute(), *self.listed}
+        return self.listed
 
     @property
     def folder_contents(self) -> set[Path]:
-        """The files in a model's folder. Native code may read these without Python seeing it."""
+        """The files in those folders. Native code may read these without Python seeing it."""
         paths = (path for folder in self.folders for path in folder.iterdir())
         return {path for path in paths if path.is_file() and not path.name.startswith(".")}
 
@@ -63,6 +66,12 @@ def note_read(path: str | os.PathLike[str]) -> None:
     """Record a read. Call it for any input that a bundle's file of the same name could replace."""
     if reads := _current.get():
         reads.opened[os.fspath(path)] = Path(path).absolute()
+
+
+def note_folder(folder: Path) -> None:
+    """Record a folder in which a new file would change the result."""
+    if reads := _current.get():
+        reads.listed.add(folder.absolute())
 
 
 def without_folders(text: str) -> str:

@@ -45,6 +45,7 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
         source = _read_file(Path(model), example_inputs, options)
     else:
         source = _read_object(model, example_inputs, options)
+    options = source.with_shape_named(options)
     return cut(replace(source, proto=with_weights_stored(source.proto)), options)
 
 

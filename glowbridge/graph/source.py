@@ -13,6 +13,7 @@ import onnx
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.state_marks import marked_pairs
 from glowbridge.options import ModelOptions, TextOptions
 
 
@@ -73,6 +74,12 @@ class Source:
         except BlockedError as error:
             error.blockers = tuple(map(self.with_line, error.blockers))
             raise
+
+    def with_shape_named(self, options: ModelOptions) -> ModelOptions:
+        """Returns the options with the name of the model's one input on a `--shape` without one."""
+        graph = (self.uncut or self).proto.graph
+        others = {*(tensor.name for tensor in graph.initializer), *marked_pairs(graph)}
+        return options.with_shape_named([x.name for x in graph.input if x.name not in others])
 
     def without_dropped(self, options: ModelOptions) -> ModelOptions:
         """Returns the options without the shapes and constants of the inputs that were cut away."""

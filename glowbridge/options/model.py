@@ -1,13 +1,16 @@
 """The options that say how to load and quantize a model. They change what the bundle computes."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from numpy.typing import ArrayLike
 
+from glowbridge.core.arrays import UNNAMED
 from glowbridge.core.errors import UsageError
+from glowbridge.core.strings import listing
 from glowbridge.options import values
 from glowbridge.options.table import option, parse_fields, reject_if_set
 from glowbridge.options.values import NAMES, SWITCH, InputShape, assignments
@@ -25,7 +28,7 @@ class QuantizeOptions:
         "--quantize int8|weights", "Compute in int8, or only store the weights in it."
     )
     calibration: Calibration | None = option(
-        "--calibration DATA.npz", "Samples of each input, along a first axis.", values.SAMPLES
+        "--calibration DATA", "Samples: a .npz, a .npy, or a folder of .npy.", values.SAMPLES
     )
     keep_float: tuple[str, ...] = option("--keep-float LAYER", "Leave this layer as it is.", NAMES)
     int8_io: bool = option("--int8-io", "Make the inputs and outputs int8 too.", SWITCH)
@@ -102,12 +105,31 @@ class ModelOptions:
     # the graph, and an empty mapping says that steps don't equal one long run.
     time_axes: Mapping[str, int] | None = None
 
+    def with_shape_named(self, inputs: Sequence[str]) -> Self:
+        """Give a `--shape` that has no name to the only one of `inputs` that no flag names."""
+        if UNNAMED not in self.shapes:
+            return self
+        named = {*self.shapes, *self.constants, *self.state_pairs}
+        free = [name for name in inputs if name not in named]
+        if len(free) != 1:
+            shape = self.shapes[UNNAMED]
+            if not free:
+                raise UsageError(f"the model has no input left for --shape {shape}; leave it out")
+            raise UsageError(
+                f"the model has the inputs {listing(map(repr, free))}, so say which one has "
+                f"that shape, as in --shape {shlex.quote(f'{free[0]}={shape}')}"
+            )
+        return replace(self, shapes={name or free[0]: s for name, s in self.shapes.items()})
+
 
 def parse_model_options(**given: Any) -> ModelOptions:
     """Parse and check these options from the API's keywords. Other keywords are ignored."""
     options = ModelOptions(**parse_fields(ModelOptions, given), quantize=_parse_quantize(given))
     if options.no_state and options.carry_state:
         raise UsageError("--no-state and --carry-state contradict each other; keep one")
+    if options.input_tensors and UNNAMED in options.shapes:
+        flag = shlex.quote(f"{options.input_tensors[0]}={options.shapes[UNNAMED]}")
+        raise UsageError(f"with --input-tensor, a shape needs a name, as in --shape {flag}")
     if options.module_arguments and not options.module:
         raise UsageError("--module-arg gives arguments to --module, which is missing")
     return options

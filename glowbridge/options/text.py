@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from glowbridge.options.table import option, parse_fields, reject_if_set
-from glowbridge.options.values import PATH, assignments
+from glowbridge.options.values import PATH, TOKENIZER, assignments
 
 Split = Literal["characters", "words"]
 Side = Literal["left", "right"]
@@ -57,7 +57,8 @@ class Role:
 class TextOptions:
     PANEL: ClassVar = "Text"
 
-    tokenizer: Path = option("--tokenizer FILE", "A tokenizer.json or a vocabulary.", PATH)
+    # The Python API also takes a tokenizer of `tokenizers` or `transformers`.
+    tokenizer: object = option("--tokenizer FILE", "A tokenizer.json or a vocabulary.", TOKENIZER)
     split: Split | None = option("--split characters|words", "How a plain vocabulary reads a text.")
     unknown_token: str | None = option(
         "--unknown-token TOKEN", "Stands for what a plain vocabulary lacks."

@@ -9,14 +9,15 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from glowbridge.core.arrays import Array
+from glowbridge.core.arrays import UNNAMED, Array
 from glowbridge.core.errors import UsageError
 from glowbridge.core.strings import SCALAR, format_shape
 from glowbridge.options.table import Conversion, ValueType
@@ -24,6 +25,8 @@ from glowbridge.options.table import Conversion, ValueType
 _NUMERIC_KINDS = "biuf"
 _LARGEST_DIMENSION = 2**31 - 1
 _MAX_TOKENS = 2**20
+_BRACKETED = re.compile(r"torch\.Size\(\[(.*)\]\)|\[(.*)\]|\((.*)\)")
+_TIMES = re.compile("[xX\N{MULTIPLICATION SIGN}]")
 # K and M alone are binary, as in linker scripts and data sheets.
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
     prefix + ending: 1024**power
@@ -48,12 +51,9 @@ def assignments(
 ) -> ValueType:
     """Make the type of a repeatable NAME=VALUE flag. Python may pass a mapping or such strings."""
 
-    def misuse(flag: str, what: object) -> UsageError:
-        return UsageError(f"can't read {flag} {what!r:.200}; write it like {flag} {example}")
-
     def split(flag: str, text: object) -> tuple[str, str]:
         if not isinstance(text, str) or "=" not in text:
-            raise misuse(flag, text)
+            raise _misuse(flag, text, example)
         name, _, value = text.rpartition("=")
         return name, value
 
@@ -65,12 +65,16 @@ def assignments(
             try:
                 parsed[tensor_name(name)] = convert(value)
             except (ValueError, TypeError, RecursionError) as error:
-                raise misuse(flag, f"{name}={value}") from error
+                raise _misuse(flag, f"{name}={value}", example) from error
         return parsed
 
     return ValueType(
         parse, list[str], dict, lambda all: {k: serialize(all[k]) for k in sorted(all)}
     )
+
+
+def _misuse(flag: str, what: object, example: str) -> UsageError:
+    return UsageError(f"can't read {flag} {what!r:.200}; write it like {flag} {example}")
 
 
 def tensor_name(value: object) -> str:
@@ -97,14 +101,47 @@ def python_literal(value: Any) -> Any:
 def _shape(value: Any) -> InputShape:
     if not isinstance(value, str):
         return InputShape(tuple(map(dimension, value)))
-    sizes, typed, dtype = value.partition(":")
-    dims = () if sizes == SCALAR else tuple(map(dimension, sizes.split("x")))
+    sizes, typed, dtype = map(str.strip, value.partition(":"))
+    dims = tuple(map(dimension, _split_sizes(sizes)))
     if not typed:
         return InputShape(dims)
     if dtype not in np.sctypeDict or np.dtype(dtype).kind not in _NUMERIC_KINDS:
         raise ValueError(dtype)
     # NumPy's `float` is a double, where C's, Glow's and PyTorch's is not.
     return InputShape(dims, "float32" if dtype == "float" else np.dtype(dtype).name)
+
+
+def _split_sizes(text: str) -> list[str]:
+    """Split a shape such as `1x3`, `1,3`, `[1, 3]` or `(3,)`. It uses one separator throughout."""
+    if found := _BRACKETED.fullmatch(text):
+        text = "".join(found.groups("")).strip() or SCALAR
+    if text == SCALAR:
+        return []
+    if _TIMES.search(text):
+        return [size.strip() for size in _TIMES.split(text)]
+    sizes = re.split(r" ?, ?| ", " ".join(text.removesuffix(",").split()))
+    if any(size.startswith("0") for size in sizes[1:]):  # "1,024" is not the shape 1x24.
+        raise ValueError(text)
+    return sizes
+
+
+def _shapes(flag: str, given: Any) -> dict[str, InputShape]:
+    """Parse every `--shape`. One without a name is kept under `UNNAMED`."""
+    if isinstance(given, Mapping):
+        return dict(_NAMED_SHAPES.parse(flag, given))
+    items = _items(given)
+    if isinstance(given, tuple | list) and items and all(isinstance(n, Integral) for n in items):
+        items = (format_shape(items),)
+    unnamed = [item for item in items if isinstance(item, str) and "=" not in item]
+    shapes = dict(_NAMED_SHAPES.parse(flag, [item for item in items if item not in unnamed]))
+    for text in unnamed:
+        try:
+            shapes[UNNAMED] = _shape(text)
+        except ValueError as error:
+            raise _misuse(flag, text, _SHAPE_EXAMPLE) from error
+    if len(unnamed) > 1:
+        raise UsageError(f"with several shapes, name each one's input: {flag} NAME={unnamed[0]}")
+    return shapes
 
 
 def _constant(value: Any) -> Array:
@@ -136,12 +173,19 @@ def _path(flag: str, given: Any) -> Path:
 
 
 def _samples(flag: str, given: Any) -> object:
+    if hasattr(given, "__array__"):
+        return {UNNAMED: given}
     if not isinstance(given, Mapping | str | os.PathLike):
         raise UsageError(
-            f"{flag} takes a .npz file, or a mapping from each input's name to its samples, "
+            f"{flag} takes a path, an array, or a mapping from each input's name to its samples, "
             f"not a {type(given).__name__}"
         )
     return given if isinstance(given, Mapping) else Path(given)
+
+
+def _tokenizer(_flag: str, given: Any) -> object:
+    """Make text a path. An object is checked where it is read, in `text/tokenizer/`."""
+    return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
 def _tokens(flag: str, given: Any) -> int:
@@ -168,10 +212,13 @@ WORDS = ValueType(_words, list[str], tuple)
 NAMES = ValueType(lambda flag, given: tuple(dict.fromkeys(_words(flag, given))), list[str], tuple)
 PATH = ValueType(_path, Path)
 SAMPLES = ValueType(_samples, Path)
+TOKENIZER = ValueType(_tokenizer, Path)
 TOKEN_COUNT = ValueType(_tokens, int)
 SECONDS = ValueType(_seconds, float)
 BYTES = ValueType(_bytes)
-SHAPES = assignments(_shape, "image=1x3x224x224 or tokens=1x16:int64", str)
+_SHAPE_EXAMPLE = "image=1x3x224x224 or tokens=1x16:int64"
+_NAMED_SHAPES = assignments(_shape, _SHAPE_EXAMPLE, str)
+SHAPES = replace(_NAMED_SHAPES, parse=_shapes)
 CONSTANTS = assignments(
     _constant, "sr=16000 or size=[2,3]", lambda value: json.dumps(np.asarray(value).tolist())
 )

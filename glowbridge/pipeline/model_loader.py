@@ -85,6 +85,7 @@ def _load_and_analyze(
 
 def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
     """Fill in the options that depend on the model, such as shapes from example inputs."""
+    options = source.with_shape_named(options)
     inputs = {value.name for value in source.proto.graph.input}
     shapes = {
         name: InputShape(example.shape)

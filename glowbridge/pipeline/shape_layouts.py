@@ -30,9 +30,10 @@ def load_trying_both_layouts(
         except (UsageError, ModelError) as error:
             errors.append(error)
             continue
+        resolved = dict(zip(options.shapes, source.with_shape_named(options).shapes, strict=True))
         if analysis.blockers:
             blocked.append((source, analysis))
-        elif analysis.network.channels_last.issuperset(names):
+        elif analysis.network.channels_last.issuperset(resolved[name] for name in names):
             return source, analysis
     if not blocked:
         raise errors[0]

@@ -3,7 +3,7 @@
 One part calibrates the model, and the rest is held out to measure its accuracy.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from glowbridge.core.arrays import Array, Arrays, read_arrays
+from glowbridge.core.arrays import Array, Arrays, in_precision_of, match_inputs, read_arrays
 from glowbridge.core.errors import InputError
 from glowbridge.core.strings import format_shape, listing
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
@@ -51,7 +51,7 @@ def read_samples(
     given = read_arrays(data) if isinstance(data, Path) else data
     notices: list[str] = []
     try:
-        stacks = _stack_inputs({k: v for k, v in given.items() if k not in fixed}, network, notices)
+        stacks = _stack_inputs(given, network, fixed, notices)
     except InputError as error:
         where = data if isinstance(data, Path) else "the calibration data"
         raise InputError(f"{where}: {error}") from error
@@ -106,12 +106,18 @@ def _held_out(count: int, *, in_order: bool) -> range:
 
 
 def _stack_inputs(
-    given: Mapping[str, ArrayLike], network: Network, notices: list[str]
+    given: Mapping[str, ArrayLike], network: Network, fixed: Collection[str], notices: list[str]
 ) -> dict[str, Array]:
     """Returns each input's samples, stacked along a new first axis."""
     inputs = {name_of(value): value for value in network.model.graph.inputs}
     states = {state.input for state in network.states}
     needed = [name for name in inputs if name not in states] or [*inputs]
+    parts = match_inputs(given, needed, {*states, *fixed})
+    if "" not in parts:
+        (name,) = needed
+        files = {file: arrays[name] for file, arrays in parts.items()}
+        return {name: _stack_files(inputs[name], files, name in network.channels_last, notices)}
+    given = {name: content for name, content in parts[""].items() if name not in fixed}
     fix = f"The model takes {listing(_describe(inputs[name]) for name in needed) or 'no inputs'}"
     if unknown := [name for name in given if name not in inputs]:
         raise InputError(f"it has an array {unknown[0]!r}, which names no input. {fix}")
@@ -130,12 +136,33 @@ def _stack_inputs(
     return stacks
 
 
+def _stack_files(
+    value: ir.Value, files: Mapping[str, ArrayLike], channels_last: bool, notices: list[str]
+) -> Array:
+    """Joins the files of a folder. Each holds one sample, or several along a first axis."""
+    shape = static_shape(value)
+    layouts = [shape]
+    if channels_last:
+        layouts.append(tuple(shape[axis] for axis in TO_CHANNELS_FIRST))
+    stacks = []
+    for file, content in files.items():
+        try:
+            array = _check_array(value, content)
+            if any(_lacks_only_ones(array.shape, layout) for layout in layouts):
+                array = array[np.newaxis]
+            stacks.append(_stack_samples(value, array, channels_last, notices))
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from error
+    return np.concatenate(stacks)
+
+
 def _check_array(value: ir.Value, content: ArrayLike) -> Array:
     name, dtype = value.name, dtype_of(value)
     try:
         array = np.asarray(content)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name!r} is not an array of numbers ({error})") from error
+    array = in_precision_of(name_of(value), array, dtype)
     if array.dtype.newbyteorder("=") != dtype:
         raise InputError(
             f"{name!r} is {array.dtype.name}, but the model takes {dtype}; "

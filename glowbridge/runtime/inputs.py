@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.manifest import Manifest, Steps, Tensor
-from glowbridge.core.arrays import Array, Arrays
+from glowbridge.core.arrays import Array, Arrays, in_precision_of, match_inputs
 from glowbridge.core.errors import InputError
 
 _MOST_LAYERS_NAMED = 5
@@ -55,6 +55,21 @@ def checked_inputs(
                 + (rule if name in axes else "")
             )
     return typed
+
+
+def calls_from_files(manifest: Manifest, given: Arrays) -> dict[str, Arrays]:
+    """Return the checked inputs of each call in `--inputs`, keyed as `match_inputs` keys them."""
+    types = {tensor.name: np.dtype(tensor.dtype) for tensor in manifest.inputs}
+    states = {state.input for state in manifest.states}
+    needed = [name for name in types if name not in states]
+    calls: dict[str, Arrays] = {}
+    for file, arrays in match_inputs(given, needed, states).items():
+        try:
+            rounded = {k: in_precision_of(k, x, types.get(k, x.dtype)) for k, x in arrays.items()}
+            calls[file] = checked_inputs(manifest, rounded, {})
+        except InputError as error:
+            raise InputError(f"{file}: {error}" if file else str(error)) from error
+    return calls
 
 
 def describe_bad_index(checks: Sequence[IndexCheck], inputs: Arrays) -> str:

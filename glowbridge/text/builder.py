@@ -87,7 +87,7 @@ class TextBuilder:
             yield
         except UnsupportedError as error:
             raise ModelError(
-                f"the tokenizer {self._vocabulary.path} uses {error}, which is not supported; "
+                f"the tokenizer {self._vocabulary.name} uses {error}, which is not supported; "
                 "compile without --tokenizer, and give the bundle token ids"
             ) from error
 

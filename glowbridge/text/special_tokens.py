@@ -1,15 +1,16 @@
 """Finds a model's padding, start (BOS) and end (EOS) tokens."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.core.errors import UsageError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Side
 from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.tokenizer import Vocabulary
+from glowbridge.text.tokenizer.configuration import read_config
 from glowbridge.text.tokenizer.post_processor import Template
 
 # Hugging Face's configuration files, in order of precedence.
@@ -30,7 +31,7 @@ def ids_from_flags(options: TextOptions, vocabulary: Vocabulary) -> list[int | N
     tokens = options.start_token, options.end_token or None, options.pad_token
     for kind, token in zip(("start", "end", "pad"), tokens, strict=True):
         if token is not None and token not in ids:
-            raise UsageError(f"--{kind}-token {token!r} is not a token of {vocabulary.path}")
+            raise UsageError(f"--{kind}-token {token!r} is not a token of {vocabulary.name}")
     return [None if token is None else ids[token] for token in tokens]
 
 
@@ -50,12 +51,12 @@ class SpecialTokens:
         for ids, source in self._configured("pad_token"):
             named.setdefault(ids[0], source)
         if (padding := vocabulary.tokenizer.padding) and padding["pad_id"] < vocabulary.size:
-            named.setdefault(padding["pad_id"], vocabulary.path.name)
+            named.setdefault(padding["pad_id"], Path(vocabulary.name).name)
         if named:
             return named
         # Keras numbers its words from 1, and keeps 0 for padding.
         unused = [0] if vocabulary.tokenizer.id_to_token(0) is None else []
-        return dict.fromkeys(vocabulary.ids_of(*_PADS) or unused, vocabulary.path.name)
+        return dict.fromkeys(vocabulary.ids_of(*_PADS) or unused, Path(vocabulary.name).name)
 
     def padding_side(self) -> Side:
         """The side on which to try padding first."""
@@ -92,7 +93,7 @@ class SpecialTokens:
         if len(found) > 1:
             one, other = map(self._vocabulary.tokenizer.id_to_token, found[:2])
             raise UsageError(
-                f"{self._vocabulary.path} has both {one!r} and {other!r}; "
+                f"{self._vocabulary.name} has both {one!r} and {other!r}; "
                 f"say which the model was trained with, with {flag} TOKEN"
             )
         return found
@@ -110,18 +111,9 @@ class SpecialTokens:
 
     @cached_property
     def _configs(self) -> list[tuple[str, dict[str, Any]]]:
-        configs = [("the module's config", dict(self._model.config))]
-        folders = dict.fromkeys(filter(None, (self._model.folder, self._vocabulary.path.parent)))
-        for path in (folder / name for name in _FILES for folder in folders):
-            if not path.is_file():
-                continue
-            try:
-                contents = json.loads(path.read_text("utf-8-sig"))
-            except (OSError, ValueError, RecursionError) as error:
-                raise ModelError(
-                    f"can't read {path}, which may name the model's special tokens: {error}; "
-                    "repair it, or move it out of that folder"
-                ) from error
-            if isinstance(contents, dict):
-                configs.append((path.name, contents))
-        return configs
+        folders = dict.fromkeys(filter(None, (self._model.folder, self._vocabulary.folder)))
+        return [
+            ("the module's config", dict(self._model.config)),
+            *((name, read_config(folder / name)) for name in _FILES for folder in folders),
+            ("the tokenizer", dict(self._vocabulary.config)),
+        ]

@@ -21,6 +21,7 @@ from glowbridge.text.tokenizer import Vocabulary
 
 # An embedding may have 1% more rows than there are tokens, rounded up to a multiple of this.
 _EMBEDDING_PADDING = 128
+_MOST_RESERVED_ROWS = 1024
 
 
 def blocked(subject: str, cause: str, remedy: str) -> BlockedError:
@@ -164,21 +165,35 @@ def _shape_error(feeder: Feeder, cause: str) -> BlockedError:
 
 
 def _fits(vocabulary: Vocabulary, rows: int) -> bool:
-    """Whether an embedding of `rows` fits the vocabulary. For a tokenizer.json it may be padded."""
+    """Whether an embedding of `rows` fits the vocabulary.
+
+    Hugging Face models often have spare rows. A large gap more likely means that this is another
+    model's tokenizer, unless it was saved with a configuration that has this many rows.
+    """
     size = vocabulary.size
-    most = size if vocabulary.plain else aligned(size + size // 100, _EMBEDDING_PADDING)
-    return size <= rows <= most
+    if vocabulary.plain:
+        return rows == size
+    spare = min(size // 2, _MOST_RESERVED_ROWS + size // 100)
+    most = aligned(size + spare, _EMBEDDING_PADDING)
+    return size <= rows and (rows <= most or rows == vocabulary.model_rows)
 
 
 def _check_fit(vocabulary: Vocabulary, rows: int, ids: Tensor | None) -> None:
+    remedy = "Give --tokenizer the file that the model was trained with, special tokens included"
+    tokenizer, size = vocabulary.tokenizer, vocabulary.size
     if not _fits(vocabulary, rows):
         cause = f"its embedding has {rows} rows"
-    elif ids and "int" in ids.dtype and vocabulary.size - 1 > np.iinfo(ids.dtype).max:
+        if not vocabulary.plain and rows > size:
+            remedy += (
+                ". If this is the one, save it as tokenizer.json beside a config.json whose "
+                f"vocab_size is {rows}"
+            )
+        elif not vocabulary.plain and tokenizer.get_vocab_size(with_added_tokens=False) <= rows:
+            cause += f", and none for the added token {tokenizer.id_to_token(size - 1)!r:.60}"
+            remedy = f"Remove the added tokens with ids from {rows} up, or resize the embedding"
+    elif ids and "int" in ids.dtype and size - 1 > np.iinfo(ids.dtype).max:
         cause = f"its input is {ids.dtype}"
     else:
         return
-    raise blocked(
-        f"the vocabulary of {vocabulary.size} tokens in {vocabulary.path}",
-        f"it doesn't fit the model: {cause}",
-        "Give --tokenizer the file that the model was trained with, special tokens included",
-    )
+    subject = f"the vocabulary of {size} tokens in {vocabulary.name}"
+    raise blocked(subject, f"it doesn't fit the model: {cause}", remedy)

@@ -17,6 +17,7 @@ from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
+from glowbridge.runtime.inputs import calls_from_files
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.inconclusive import GIVEN_INPUTS, never_compared, why_inconclusive
@@ -117,11 +118,13 @@ class Verifier:
     def _checks(self, inputs: Arrays | None) -> Iterator[Check]:
         bundle, loaded, noise = self._bundle, self.loaded, self._noise
         if inputs is not None:
-            # This raises if the user's arrays don't fit, which is no failure of the bundle.
-            bundle.run(inputs)
-            typed = {k: np.asarray(array, loaded.inputs[k][0]) for k, array in inputs.items()}
+            given = []
+            for file, arrays in calls_from_files(bundle.manifest, inputs).items():
+                # This raises if the user's arrays don't fit, which is no failure of the bundle.
+                bundle.run(arrays)
+                typed = {k: np.asarray(array, loaded.inputs[k][0]) for k, array in arrays.items()}
+                given.append(Sample(file or GIVEN_INPUTS, typed))
             reference = self._stateful if loaded.lifted & typed.keys() else self._original
-            given = [Sample(GIVEN_INPUTS, typed)]
             yield check_calls(GIVEN_INPUTS, bundle, reference, given, noise, self._variation)
 
         count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(loaded).calls_to_cover_tables))

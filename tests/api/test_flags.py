@@ -15,6 +15,11 @@ from glowbridge.options import (
 from glowbridge.options.table import serialize_fields
 from glowbridge.pipeline.model_loader import resolve_state_names
 
+SPELLINGS = (
+    *("1,3,8,8", "[1,3,8,8]", "(1, 3, 8, 8)", "1X3X8X8", " 1 x 3 x 8 x 8 ", "[1 3 8 8]"),
+    *("torch.Size([1, 3, 8, 8])", "1\u00d73\u00d78\u00d78"),
+)
+
 
 @pytest.mark.parametrize(
     ("given", "name", "shape"),
@@ -23,7 +28,11 @@ from glowbridge.pipeline.model_loader import resolve_state_names
         (["a=x:1=2x3:int64"], "a=x:1", InputShape((2, 3), "int64")),
         ({"x": (1, np.int64(4))}, "x", InputShape((1, 4))),
         ({"x": "7:float"}, "x", InputShape((7,), "float32")),
-        ("x=scalar", "x", InputShape(())),
+        *[(f"x={text}", "x", InputShape(())) for text in ("scalar", "()", "[]")],
+        *[(f"x={text}", "x", InputShape((2,))) for text in ("2", "(2,)", "[2]")],
+        *[(f"a:0={text}", "a:0", InputShape((1, 3, 8, 8))) for text in SPELLINGS],
+        *[(given, "", InputShape((1, 3, 8, 8))) for given in (*SPELLINGS, (1, 3, 8, 8))],
+        ("(1, 16):int64", "", InputShape((1, 16), "int64")),
     ],
 )
 def test_shapes(given, name, shape):
@@ -42,6 +51,8 @@ def test_constants(text, value):
     ("flag", "given"),
     [
         *[("shape", text) for text in ("x", "x=", "=1", "x=1x", "x=1x-3", "x=0", "x=1:str", 5)],
+        *[("shape", text) for text in ("1,024", "1x16,000", "[1,3)", "1,,3", "[-1,3]", "", ",")],
+        *[("shape", given) for given in ("x[1,3]", ["1x2", "1x3"], (1, -1), "[[1,2],[3]]")],
         *[("shape", {"x": dims}) for dims in ((1.5,), 4, None)],
         *[("dim", text) for text in ("n=four", "n=0", "n=" + "9" * 5000, ["n=1", "n=2"])],
         *[("const", text) for text in ("c=", "c=abc", 'c="a"', "c=[1,[2]]", "c=" + "[" * 99999)],

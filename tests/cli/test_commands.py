@@ -76,13 +76,37 @@ def test_run_takes_and_writes_any_name(built, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["file"], expected, atol=1e-6)
 
 
+def test_one_input_takes_data_in_any_form(built, tmp_path):
+    def run(name):
+        glowbridge("run", built / "out", "--inputs", tmp_path / name, "-o", tmp_path / "out.npz")
+        return np.load(tmp_path / "out.npz")["file"]
+
+    samples = np.stack([X * np.float64(scale) for scale in np.linspace(-1, 1, 11)])
+    expected = np.tanh(samples @ random_weights(w=(4, 3))["w"]).astype(np.float32)
+    np.save(tmp_path / "one.npy", samples[0])
+    np.savez(tmp_path / "one.npz", samples[0])
+    (tmp_path / "all").mkdir()
+    for index, sample in enumerate(samples):
+        np.save(tmp_path / f"all/{index}.npy", sample)
+    for name, results in (("one.npy", expected[0]), ("one.npz", expected[0]), ("all", expected)):
+        np.testing.assert_allclose(run(name), results, atol=1e-6, strict=True)
+    result = glowbridge("verify", built / "out", "--inputs", tmp_path / "all", "--json")
+    assert json.loads(result.stdout)["checks"][0]["calls"] == 11
+
+    arguments = ("run", built / "out", "--inputs", tmp_path / "all", "-o")
+    assert "would overwrite" in glowbridge(*arguments, tmp_path / "all/3.npy", status=2).stderr
+    np.save(tmp_path / "all/3.npy", X.T)
+    assert "3.npy: input" in glowbridge(*arguments, tmp_path / "out.npz", status=1).stderr
+
+
 @pytest.mark.parametrize("command", ["run", "verify"])
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
         ({LONG_NAME: X.T}, "shape"),
         ({LONG_NAME: X.astype(np.int32)}, "int32"),
-        ({"other": X}, "no input 'other'"),
+        ({"other": X, "labels": X}, "no input 'other'"),
+        ({LONG_NAME: X.astype(float) * 1e300}, "too large for float32"),
         ({LONG_NAME: np.array([print], object)}, "numeric arrays"),
     ],
 )

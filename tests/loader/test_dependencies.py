@@ -72,6 +72,15 @@ def test_data_samples_and_glowbridge_itself_are_listed(tmp_path):
     assert {PACKAGE / "bundle/loader/assembly.py", CPP_ROOT / "kernels/tile.hpp"} <= listed
 
 
+def test_a_folder_of_samples_is_listed_with_its_files(tmp_path):
+    onnx.save(token_model(), tmp_path / "model.onnx")
+    (tmp_path / "data").mkdir()
+    np.save(tmp_path / "data/a.npy", np.arange(8))
+    flags = ["--quantize", "weights", "--calibration", tmp_path / "data"]
+    listed = listed_by_compile(tmp_path, tmp_path / "model.onnx", *flags)
+    assert own(listed, tmp_path) == {"model.onnx", "data", "data/a.npy"}
+
+
 def test_the_tokenizer_and_the_encoder_are_listed(tmp_path):
     words = ["<s>", "</s>", *"abcde"]
     text_bundle(gru_step(7, head=False, seed=1), words, tmp_path / "encoder", name="encoder")
@@ -252,6 +261,16 @@ def test_a_model_folder(tmp_path):
     np.testing.assert_allclose(printed_rows(shell(tmp_path / "build/app")), expected, atol=1e-5)
     (tmp_path / "tiny/added.txt").touch()
     assert build()
+
+
+@pytest.mark.slow
+def test_a_bundle_builds_after_git_turns_it_to_crlf(tmp_path):
+    glowbridge.compile(token_model(), output=tmp_path / "out", name="net", verify=False)
+    for name, data in contents(tmp_path / "out").items():
+        if not name.endswith((".o", ".C", ".bin", ".onnx")):
+            (tmp_path / "out" / name).write_bytes(data.replace(b"\n", b"\r\n"))
+    configure(tmp_path, "add_subdirectory(out)")("--target", "app")
+    assert_right(tmp_path, seed=0)
 
 
 def test_a_model_that_is_missing_is_named_while_configuring(tmp_path):

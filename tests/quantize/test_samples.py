@@ -37,6 +37,56 @@ def test_every_fifth_sample_is_held_out(array):
     assert not samples.notices
 
 
+def saved(folder, arrays):
+    folder.mkdir()
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+    return folder
+
+
+def test_one_input_takes_samples_in_any_form(tmp_path):
+    np.save(tmp_path / "a.npy", X.astype(np.float64))
+    np.savez(tmp_path / "a.npz", X)
+    files = saved(tmp_path / "files", {f"clip{index}": row for index, row in enumerate(X)})
+    (files / "._clip0.npy").write_text("macOS leaves these")
+    (files / "labels.txt").touch()
+    for data in (
+        *(tmp_path / "a.npy", tmp_path / "a.npz", files, X, {"features": X.astype(np.float64)}),
+        saved(tmp_path / "batches", {"a": X[:1], "b": X[1:20], "c": X[20:, None]}),
+        saved(tmp_path / "by_name", {"x": X}),
+    ):
+        samples = read(parse_model_options(quantize="int8", calibration=data).quantize.calibration)
+        np.testing.assert_array_equal(rows(samples.evaluation), X[4::5], strict=True)
+
+
+def test_a_folder_of_steps_or_images(tmp_path):
+    steps, images = noise(30, 2, 1, 3), noise(5, 3, 12, 12)
+    samples = read(saved(tmp_path / "a", dict(enumerate(steps))), small_models.recurrent())
+    np.testing.assert_array_equal([sample["x"] for sample in samples.evaluation], steps[24:])
+    folder = saved(tmp_path / "b", dict(enumerate(images)))
+    [last] = read(folder, small_models.classifier(), layout="nhwc").evaluation
+    np.testing.assert_array_equal(last["image"][0], images[4].transpose(1, 2, 0))
+
+
+def test_a_bad_folder_is_refused_with_its_file(tmp_path):
+    with pytest.raises(InputError, match=r"holds no \.npy files"):
+        read(tmp_path)
+    with pytest.raises(InputError, match=r"7\.npy: 'x' holds NaN"):
+        read(saved(tmp_path / "a", dict(enumerate(with_value(np.nan)))))
+    with pytest.raises(InputError, match=r"labels\.npy: 'x' has the shape 30,"):
+        read(saved(tmp_path / "b", {"x": X, "labels": X[:, 0]}))
+
+
+def test_several_inputs_need_names(tmp_path):
+    model = parse("g (float[1,12] x, float[1,12] z) => (y) { y = Add(x, z) }")
+    [first, *_] = read(saved(tmp_path / "a", {"x": X, "z": -X}), model).evaluation
+    np.testing.assert_array_equal([first["x"][0], first["z"][0]], [X[4], -X[4]])
+    with pytest.raises(InputError, match="has no name, and the model takes 'x', 'z'"):
+        read(tmp_path / "a/x.npy", model)
+    with pytest.raises(InputError, match="'arr_0', which names no input"):
+        read({"x": X, "arr_0": X}, model)
+
+
 def test_a_sample_may_lack_any_axes_of_length_one():
     model = parse("g (float[1,1,3,1,4] x) => (y) { y = Relu(x) }")
     for shape in [(30, 3, 4), (30, 1, 3, 4), (30, 3, 1, 4)]:
@@ -116,12 +166,12 @@ def test_poor_data_gets_a_notice(array, notice, kind):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ({"arr_0": X}, r"'arr_0', which names no input. The model takes 'x' \(float32 1x12\)"),
+        ({"x": X, "y": X}, r"'y', which names no input. The model takes 'x' \(float32 1x12\)"),
         ({}, "no array 'x'"),
         ({"x": X[:, :11]}, "shape 30x11, but the model takes 1x12; give N samples as Nx1x12"),
         ({"x": X.T}, "shape 12x30"),
         ({"x": np.float32(1)}, "shape scalar"),
-        ({"x": X.astype(np.float64)}, "is float64, but the model takes float32"),
+        ({"x": X.astype(np.float64) * 1e300}, "too large for float32"),
         ({"x": X.astype(np.uint8)}, "is uint8"),
         ({"x": [[1.0], [1.0, 2.0]]}, "not an array of numbers"),
         ({"x": X[:0]}, "'x' is empty"),
@@ -146,7 +196,7 @@ def test_files_that_are_not_plain_arrays(tmp_path):
         read(path)
     np.savez(path, x=X)
     path.write_bytes(path.read_bytes()[:900])
-    with pytest.raises(InputError, match=r"data\.npz is not a \.npz file"):
+    with pytest.raises(InputError, match=r"data\.npz is not a \.npz or \.npy file"):
         read(path)
     np.savez(path, x=np.array([{}], object))
     with pytest.raises(InputError, match="Object arrays cannot be loaded"):
@@ -161,7 +211,7 @@ def test_files_that_are_not_plain_arrays(tmp_path):
         ({"calibration": "data.npz"}, "--calibration needs --quantize"),
         ({"keep_float": "fc"}, "--keep-float needs --quantize"),
         ({"quantize": "weights", "int8_io": True}, "--int8-io needs --quantize int8"),
-        ({"quantize": "int8", "calibration": X}, "not a ndarray"),
+        ({"quantize": "int8", "calibration": 5}, "not a int"),
     ],
 )
 def test_flags_that_do_not_go_together(flags, message):

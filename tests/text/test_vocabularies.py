@@ -1,6 +1,7 @@
 """Plain vocabulary files are read as people save them, or refused with the cause."""
 
 import json
+import pickle
 
 import pytest
 from support.tokenizers import sources_of
@@ -131,7 +132,11 @@ def test_the_unknown_token_can_be_named(tmp_path):
         ("v.json", '{"a": 0, "b": 0}', "id 0 appears 2 times"),
         ("v.json", '{"a": -1}', "not a token and its id"),
         ("v.json", '["a", 1]', "not a token and its id"),
-        ("v.json", '["\\ud800"]', "not UTF-8"),
+        ("v.json", '["\\ud800"]', "half of a surrogate pair"),
+        *[("v.pkl", pickle.dumps({"a": 0}, protocol), "a Python pickle") for protocol in range(6)],
+        ("v.pt", b"PK\x03\x04\0\0\x08\x08", "a zip archive"),
+        ("v.model", b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02", "a SentencePiece model"),
+        ("v.txt", "version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         ("v.json", "[]", "must hold 1"),
         ("v.json", "[" * 100_000, "recursion"),
         ("v.json", '{"model": {"type": "Other"}}', "can't use the tokenizer"),

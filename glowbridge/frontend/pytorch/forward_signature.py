@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from glowbridge.core.arrays import UNNAMED
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.options import ModelOptions
 
@@ -86,6 +87,9 @@ def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torc
 def with_shapes(examples: Mapping[str, object], options: ModelOptions) -> object:
     """Returns the examples, with zeros in place of those that `--shape` gives another shape."""
 
+    if UNNAMED in options.shapes:
+        options = options.with_shape_named([name for name, _ in _find_tensors(examples, "")])
+
     def reshape(name: str, tensor: torch.Tensor) -> torch.Tensor:
         shape = options.shapes.get(name)
         return tensor.new_zeros(shape.dims) if shape and shape.dims != tensor.shape else tensor
@@ -110,6 +114,7 @@ def _bind(
     """Binds the example inputs to `forward`, or else the inputs that the flags describe."""
     given = "the example inputs"
     if examples is None:
+        options = options.with_shape_named(_needed_parameters(signature))
         given = f"the inputs that --shape names ({', '.join(options.shapes)})"
         examples = _from_flags(signature, options)
     try:
@@ -120,6 +125,19 @@ def _bind(
     except TypeError as error:
         names = ", ".join(signature.parameters)
         raise UsageError(f"{given} don't fit forward({names}): {error}") from error
+
+
+def _needed_parameters(signature: inspect.Signature) -> list[str]:
+    """The parameters without a default, or else the first, which `module(x)` would fill."""
+    named = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    required = [parameter for parameter in named if parameter.default is parameter.empty]
+    if not named:
+        return [*signature.parameters][:1]
+    return [parameter.name for parameter in required or named[:1]]
 
 
 def _from_flags(signature: inspect.Signature, options: ModelOptions) -> dict[str, object]:

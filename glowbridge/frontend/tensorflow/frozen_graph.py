@@ -41,6 +41,7 @@ class FrozenGraph:
         placeholders = [f"{node.name}:0" for node in nodes if node.op == "Placeholder"]
         selection = select(tensors, placeholders, _final_results(nodes), options)
         self._inputs, self._outputs = selection.inputs, selection.outputs
+        options = options.with_shape_named(self._inputs)
         self.dropped_inputs = frozenset(placeholders).difference(self._inputs)
 
         self._graph = tf.compat.v1.GraphDef(versions=whole.versions, library=whole.library)

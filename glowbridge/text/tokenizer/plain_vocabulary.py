@@ -39,8 +39,8 @@ def plain_tokenizer(ids: dict[str, int], split: Split | None, unknown: str | Non
     if len(pieces) > len(ordinary) / 20 and split != "words":
         raise AmbiguousError(
             f"tokens such as {pieces[0]!r:.60} are pieces of words, which need their rules; give "
-            "the tokenizer.json, or pass --split words if your texts will be split into these "
-            "pieces already, with spaces between them"
+            "the tokenizer.json, or BERT's vocab.txt with its tokenizer_config.json beside it. Or "
+            "pass --split words, if your texts will have spaces between these pieces already"
         )
     if split is None:
         _refuse_stray_spaces(ids)

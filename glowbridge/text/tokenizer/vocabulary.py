@@ -1,14 +1,15 @@
-"""Reads the `--tokenizer` file, which is a tokenizer.json or a plain list or map of tokens.
+"""Reads `--tokenizer`: a tokenizer.json, BERT's vocab.txt, or a plain list or map of tokens.
 
-Either becomes a `tokenizers.Tokenizer`. A file that looks like something else, such as a table of
+Each becomes a `tokenizers.Tokenizer`. A file that looks like something else, such as a table of
 tokens and counts, is refused with the line that shows it.
 """
 
 import json
+import os
 import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,9 @@ from tokenizers import Tokenizer
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.reads import note_read
 from glowbridge.options import Split
+from glowbridge.text.tokenizer.bert_vocabulary import bert_tokenizer, is_bert_vocabulary
+from glowbridge.text.tokenizer.configuration import read_config
+from glowbridge.text.tokenizer.objects import copy_tokenizer
 from glowbridge.text.tokenizer.plain_vocabulary import (
     AmbiguousError,
     plain_tokenizer,
@@ -28,17 +32,38 @@ _MAX_TOKENS = 1 << 22
 # These match the rows of a table: a token beside a number, and a line with delimiters or quotes.
 _NUMBERED = re.compile(r".+[,;:|=\s]\s*\d+[,;]*|\d+[,;:|=\s].+")
 _DELIMITED = re.compile(r'.+[,;].*|[,;].+|".+"|\'.+\'')
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _QUOTED = re.compile(r'".+"')
 _FORMS = "give a tokenizer.json, a token per line, a JSON list of tokens, or a JSON map of ids"
+_NO_FLAGS = "leave out --split and --unknown-token"
+_SAVED_NAMES = ("tokenizer.json", "vocab.txt")  # `save_pretrained` writes these.
+_AS_JSON = "Load it in Python, and save its list of tokens or its map of ids with json.dump"
+_OTHER_FORMATS = (
+    (
+        rb"\x80[\x02-\x05]|[\]}]q[\0\1]|\([dl]p[01]\r?\n|ccopy_reg\r?\n",
+        f"a Python pickle, which could run code. {_AS_JSON}",
+    ),
+    (rb"PK\x03\x04", f"a zip archive, such as torch.save writes. {_AS_JSON}"),
+    (rb"\x93NUMPY", f"a NumPy array. {_AS_JSON}"),
+    (
+        rb"\n.\n.{2,40}\x15",
+        "a SentencePiece model, which is not supported. Compile without --tokenizer, and give the "
+        "bundle token ids",
+    ),
+    (rb"version https://git-lfs", "a Git LFS pointer. Run `git lfs pull`"),
+)
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A tokenizer, and the file that it came from."""
+    """A tokenizer, and where it came from."""
 
-    path: Path
+    name: str  # what messages call it: its path, or an object's class
     tokenizer: Tokenizer
     plain: bool  # a list of tokens, not a tokenizer.json
+    folder: Path | None = None  # the folder of its file
+    config: Mapping[str, Any] = field(default_factory=dict)  # an object's special tokens
+    model_rows: int | None = None  # the `vocab_size` of the model that it was saved with
 
     @property
     def size(self) -> int:
@@ -52,39 +77,78 @@ class Vocabulary:
 
 
 def read_vocabulary(
-    path: Path, split: Split | None = None, unknown_token: str | None = None
+    given: object, split: Split | None = None, unknown_token: str | None = None
 ) -> Vocabulary:
-    """Reads a `--tokenizer` file. `split` and `unknown_token` apply only to a plain vocabulary."""
+    """Reads a file, a folder or an object. `split` and `unknown_token` are for a plain list."""
+    if isinstance(given, Path):
+        is_folder = os.path.isdir(given)  # noqa: PTH112 (it never raises)
+        return _read_file(_file_in(given) if is_folder else given, split, unknown_token)
+    tokenizer, config = copy_tokenizer(given)
+    vocabulary = Vocabulary(type(given).__name__, tokenizer, plain=False, config=config)
+    if split is not None or unknown_token is not None:
+        raise UsageError(f"a {vocabulary.name} has its own rules; {_NO_FLAGS}")
+    if not 0 < vocabulary.size <= _MAX_TOKENS:
+        raise ModelError(f"the {vocabulary.name} must hold 1 to {_MAX_TOKENS} tokens")
+    return vocabulary
+
+
+def _file_in(folder: Path) -> Path:
+    for name in _SAVED_NAMES:
+        if os.path.lexists(folder / name):
+            return folder / name
+    raise ModelError(f"the folder {folder} has no {' or '.join(_SAVED_NAMES)}; {_FORMS}")
+
+
+def _read_file(path: Path, split: Split | None, unknown_token: str | None) -> Vocabulary:
     note_read(path)
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise ValueError(f"it is over {_MAX_FILE_BYTES >> 20} MB")
-        text = path.read_text("utf-8-sig")
-        is_json = path.suffix.lower() == ".json"
-        contents = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _lines(text)
-        if path.suffix.lower() == ".csv":
-            _refuse_quotes(contents)
-        plain = not (isinstance(contents, dict) and isinstance(contents.get("model"), dict))
-        if plain:
-            tokenizer = plain_tokenizer(_ids(contents), split, unknown_token)
-        elif split is None and unknown_token is None:
-            tokenizer = _from_json(text)
-        else:
-            raise UsageError(f"{path} has its own rules; leave out --split and --unknown-token")
+        _refuse_other_formats(path)
+        tokenizer, plain = _parse(path, split, unknown_token)
         if unknown_token is not None and tokenizer.token_to_id(unknown_token) is None:
             raise UsageError(f"--unknown-token {unknown_token!r} is not a token of {path}")
-        vocabulary = Vocabulary(path, tokenizer, plain)
+        is_saved = not plain and path.name in _SAVED_NAMES
+        rows = read_config(path.with_name("config.json")).get("vocab_size") if is_saved else None
+        vocabulary = Vocabulary(str(path), tokenizer, plain, path.parent, model_rows=rows)
         if not 0 < vocabulary.size <= _MAX_TOKENS:
             raise ValueError(f"it must hold 1 to {_MAX_TOKENS} tokens")
     except OSError as error:
         raise ModelError(f"can't read the tokenizer {path}: {error.strerror}; {_FORMS}") from error
-    except UnicodeError as error:
-        raise ModelError(f"the tokenizer {path} is not UTF-8 text; save it as that") from error
+    except UnicodeDecodeError as error:
+        raise ModelError(
+            f"the tokenizer {path} is not UTF-8 text. If it is text in another encoding, save it "
+            f"as UTF-8; otherwise {_FORMS}"
+        ) from error
     except AmbiguousError as error:
         raise ModelError(f"can't use the tokenizer {path}: {error}") from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"can't use the tokenizer {path}: {error}; {_FORMS}") from error
     return vocabulary
+
+
+def _refuse_other_formats(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(64)
+    for signature, explanation in _OTHER_FORMATS:
+        if re.match(signature, head, re.DOTALL):
+            raise ModelError(f"the tokenizer {path} is {explanation}")
+
+
+def _parse(path: Path, split: Split | None, unknown_token: str | None) -> tuple[Tokenizer, bool]:
+    """Returns the file's tokenizer, and whether the file is a plain vocabulary."""
+    text, has_flags = path.read_text("utf-8-sig"), split is not None or unknown_token is not None
+    if not has_flags and is_bert_vocabulary(path):
+        return bert_tokenizer(text, path.parent), False
+    is_json = path.suffix.lower() == ".json"
+    contents = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _lines(text)
+    if path.suffix.lower() == ".csv":
+        _refuse_quotes(contents)
+    if not (isinstance(contents, dict) and isinstance(contents.get("model"), dict)):
+        return plain_tokenizer(_ids(contents), split, unknown_token), True
+    if has_flags:
+        raise UsageError(f"{path} has its own rules; {_NO_FLAGS}")
+    return _from_json(text), False
 
 
 def _from_json(text: str) -> Tokenizer:
@@ -141,7 +205,8 @@ def _ids(contents: Any) -> dict[str, int]:
     for token, index in pairs:
         if not isinstance(token, str) or type(index) is not int or not 0 <= index < _MAX_TOKENS:
             raise ValueError(f"{token!r:.60} and {index!r:.60} are not a token and its id")
-        token.encode()  # This raises for a lone surrogate, which JSON allows.
+        if _SURROGATE.search(token):
+            raise ValueError(f"the token {token!a:.60} holds half of a surrogate pair")
     _refuse_repeats("token", (token for token, _ in pairs))
     _refuse_repeats("id", (index for _, index in pairs))
     return dict(pairs)
