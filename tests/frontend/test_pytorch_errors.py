@@ -59,7 +59,11 @@ def first_line(kind):
     [
         (Branching, "choose with torch.where"),
         (Looping, "keep finished results with torch.where"),
-        (Lacking, "operator aten.special_bessel_y0. Write it with simpler operators"),
+        pytest.param(
+            Lacking,
+            "aten.special_bessel_y0. Write it with simpler operators",
+            marks=pytest.mark.slow,
+        ),
         (ThroughNumpy, "not supported for tensor subclasses."),
         (Misshapen, "invalid for input of size 4"),
         (Lookup, "as in NAME=1x16:int64"),
@@ -76,6 +80,7 @@ def test_a_layer_that_a_later_stage_refuses():
         glowbridge.compile(nn.Sequential(nn.ReLU(), Selecting()), torch.ones(4))
 
 
+@pytest.mark.slow
 def test_source_lines_stay_out_of_the_bundle(tmp_path):
     example = torch.ones(7, 1)
     assert load_model(Misshapen(), example, ModelOptions()).source_lines

@@ -44,7 +44,13 @@ def test_a_float16_module_takes_the_type_of_its_inputs(dtype):
     assert run(source.proto, {"input": np.ones((2, 3), dtype)})["output"].dtype == dtype
 
 
-@pytest.mark.parametrize("form", [lambda program: program, lambda program: program.module()])
+@pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param(lambda program: program, marks=pytest.mark.slow),
+        lambda program: program.module(),
+    ],
+)
 def test_an_exported_program_needs_no_examples_and_is_left_usable(form):
     module, feeds = Scaled().eval(), {"x": noise(2, 3), "gain": noise(2)}
     x, gain = map(torch.tensor, feeds.values())
@@ -63,6 +69,7 @@ def test_a_program_in_training_mode_is_refused():
         load_model(program.module(), None, ModelOptions())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_weight_norm_is_no_state_and_gets_no_notice():
     layers = (nn.utils.weight_norm, nn.utils.parametrizations.weight_norm)

@@ -53,6 +53,8 @@ class Masks(nn.Module):
         y["lookup"][ids >= 0] = self.words(ids[ids >= 0])
         y["view"][rows, 1] = x[rows, 2]
         y["fixed"][self.fixed] = x[self.fixed].flip(0)
+        y["where"], places = x.clone(), torch.where(small)
+        y["where"][places] = -x[small.nonzero(as_tuple=True)]
         y["quotient"] = torch.zeros_like(ids)
         y["quotient"][ids != 0] = (ids + 7)[ids != 0] // ids[ids != 0]
         y["scatter"] = x.masked_scatter(rows[:, None], x.flip(0) * 2)

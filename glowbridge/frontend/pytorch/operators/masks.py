@@ -6,8 +6,9 @@ the mask is applied where the rows are assigned or summed. So `y[mask] = f(x[mas
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any
 
 import torch
@@ -218,9 +219,22 @@ def _mask_index(node: fx.Node) -> tuple[int, fx.Node] | None:
         return None
     indices: Any = node.args[1]
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    [(axis, mask), *others] = given
-    is_mask = _dtype(mask) is torch.bool and _shape(mask) and _is_static(mask)
-    return (axis, mask) if is_mask and not others else None
+    axes, tensors = zip(*given, strict=True)
+    mask = _mask_behind(tensors)
+    if mask is None or _dtype(mask) is not torch.bool or not _shape(mask) or not _is_static(mask):
+        return None
+    return (axes[0], mask) if axes[-1] - axes[0] == len(axes) - 1 else None
+
+
+def _mask_behind(indices: Sequence[Any]) -> fx.Node | None:
+    """The argument of `torch.where(mask)` if `indices` are its results, or else a lone index."""
+    source = indices[0].args[0] if indices[0].target is getitem else None
+    if source and all(x.target is getitem and x.args == (source, n) for n, x in enumerate(indices)):
+        is_whole = len(source.meta["val"]) == len(indices)
+        if is_whole and source.target in (_aten.where.default, _aten.nonzero_numpy.default):
+            mask: fx.Node = source.args[0]
+            return mask
+    return indices[0] if len(indices) == 1 else None
 
 
 def _operator(node: fx.Node) -> object:
