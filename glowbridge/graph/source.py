@@ -41,6 +41,10 @@ class Source:
     # For a module that changes as it runs, this makes consecutive calls from its initial state. The
     # mapping gives each state input the output that feeds it.
     run_calls: Callable[[Sequence[Arrays], Mapping[str, str]], Sequence[Arrays]] | None = None
+    # If `run_original` has float layers in place of recurrent ones that round their input and
+    # state, this runs the model with those that round. Its second argument makes them round
+    # differently, which shows how much the rounding matters.
+    run_rounded: Callable[[Arrays, bool], dict[str, Array]] | None = None
     notices: tuple[str, ...] = ()
     # The inputs that `--input-tensor` or `--output-tensor` cut away. Flags may still name them, to
     # give the shapes at the cut.

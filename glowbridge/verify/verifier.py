@@ -23,6 +23,7 @@ from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.inconclusive import GIVEN_INPUTS, never_compared, why_inconclusive
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.localization.localizer import BuildRecipe, Localizer
+from glowbridge.verify.quantized.end_to_end import check_against_rounded
 from glowbridge.verify.quantized.layerwise import LayerwiseChecker
 from glowbridge.verify.quantized.localization import QuantizedLocalizer
 from glowbridge.verify.references import loading
@@ -138,6 +139,8 @@ class Verifier:
             yield scaled
         if self.layerwise and (end_to_end := self.layerwise.end_to_end_check()):
             yield end_to_end
+        if loaded.source.run_rounded:
+            yield check_against_rounded(loaded)
         if loaded.source.run_calls and not loaded.lifted and not self.layerwise:
             yield self._consecutive_calls()
         if not loaded.network.states:

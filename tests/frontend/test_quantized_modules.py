@@ -97,9 +97,9 @@ def test_a_module_that_only_observes_is_refused():
         load_model(quantization.prepare(module), X[0, 0], ModelOptions())
 
 
-def test_dynamic_quantization_is_refused_with_a_way_out(capfd):
-    module = quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 3)))
-    with pytest.raises(ModelError, match="Compile the float module with --quantize"):
+def test_dynamic_quantization_in_torchscript_is_refused_with_a_way_out(capfd):
+    module = torch.jit.script(quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 3))))
+    with pytest.raises(ModelError, match=r"quantized::linear_dynamic.*state_dict with --module"):
         load_model(module, X[0, 0], ModelOptions())
     assert not capfd.readouterr().out
 

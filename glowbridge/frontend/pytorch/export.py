@@ -20,6 +20,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
+from glowbridge.frontend.pytorch.dynamic_quantization import quantized_recurrent_weights
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.operators.dynamo import (
     TRANSLATIONS,
@@ -31,7 +32,9 @@ from glowbridge.frontend.pytorch.operators.istft import istft
 from glowbridge.frontend.pytorch.operators.masks import rewrite_masks, uses_masks
 from glowbridge.frontend.pytorch.operators.onnx_fixups import fill_clip_bounds, take_strict_lookups
 from glowbridge.frontend.pytorch.operators.packed import PACKED_LAYERS, PackedTracingMode
+from glowbridge.frontend.pytorch.operators.quantization import QUANTIZATION
 from glowbridge.frontend.pytorch.operators.recurrent import RecurrentExport, input_dependent
+from glowbridge.frontend.pytorch.operators.recurrent_weights import store_as_integers
 from glowbridge.frontend.pytorch.operators.torchscript import patch_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
 from glowbridge.frontend.pytorch.source_lines import layer_lines
@@ -86,6 +89,7 @@ def export(module: torch.nn.Module, call: FlatCall, *, packs: bool = False) -> E
             model = _export_program(_with_static_shapes(program), recurrent)
             notices = recurrent.notices()
             _name_after_modules(model.graph, [*call.inputs, *output_names])
+            store_as_integers(model, quantized_recurrent_weights(module))
         _name_interface(model.graph, [*call.inputs, *output_names])
         model.graph.name = class_name(module)
         fill_clip_bounds(model)
@@ -123,6 +127,7 @@ def _with_static_shapes(program: torch.export.ExportedProgram) -> torch.export.E
 def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentExport) -> ir.Model:
     check_indices(program)
     unify_clamp_bounds(program)
+    table = TRANSLATIONS | PACKED_LAYERS | QUANTIZATION | recurrent.translations()
     with patch_atan2():
         exported = torch.onnx.export(
             program,
@@ -130,7 +135,7 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentE
             # `normalize` folds constants, and has to see which ones come from a length.
             optimize=False,
             verbose=False,
-            custom_translation_table=TRANSLATIONS | PACKED_LAYERS | recurrent.translations(),
+            custom_translation_table=table,
         )
     assert exported is not None
     return exported.model

@@ -96,6 +96,9 @@ def _zero_inputs(unlifted: Any) -> Any:
 
 def _refuse_training_mode(graph: torch.fx.Graph, subject: object) -> None:
     """Raises if a dropout or batch norm was exported in training mode, which can't be undone."""
+    remedy = "Call model.eval(), and export it again"
+    if any(getattr(node.target, "namespace", "") == "quantized_decomposed" for node in graph.nodes):
+        remedy = "Call torchao's move_exported_model_to_eval on the converted module"
     for node in graph.nodes:
         if schema := getattr(node.target, "_schema", None):
             given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
@@ -103,5 +106,5 @@ def _refuse_training_mode(graph: torch.fx.Graph, subject: object) -> None:
             if drops or (given.get("training") and given.get("running_mean") is not None):
                 raise ModelError(
                     f"{subject} was exported in training mode, which layer {node.name!r} is fixed "
-                    "in. Call model.eval(), and export it again"
+                    f"in. {remedy}"
                 )

@@ -65,6 +65,7 @@ def _with_user_code(
         source,
         run_original=source.run_original and code.active()(source.run_original),
         run_calls=source.run_calls and code.active()(source.run_calls),
+        run_rounded=source.run_rounded and code.active()(source.run_rounded),
         notices=(*notices, *source.notices),
     )
 

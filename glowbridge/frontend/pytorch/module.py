@@ -15,6 +15,12 @@ import torch
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
 from glowbridge.frontend.errors import wrap_errors
+from glowbridge.frontend.pytorch.dynamic_quantization import (
+    RECURRENT_NOTICE,
+    pytorch_recurrent_kernels,
+    quantized_recurrent_weights,
+    with_exportable_layers,
+)
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import class_name, export
 from glowbridge.frontend.pytorch.export_errors import diagnose_export, explain_errors
@@ -24,7 +30,13 @@ from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall, with_shapes
 from glowbridge.frontend.pytorch.packing import Packing, probe_packing
 from glowbridge.frontend.pytorch.precision import narrow_types, widened
-from glowbridge.frontend.pytorch.quantized import is_quantized, refuse_observers, without_observers
+from glowbridge.frontend.pytorch.quantized import (
+    is_quantized,
+    refuse_dynamic_torchscript,
+    refuse_observers,
+    refuse_pt2e_observers,
+    without_observers,
+)
 from glowbridge.frontend.pytorch.state.analysis import find_state
 from glowbridge.frontend.pytorch.state.annotation import annotate_state
 from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
@@ -35,13 +47,14 @@ from glowbridge.options import ModelOptions
 
 _TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 _QUANTIZED_REMEDY = (
-    "Its exporter lacks many quantized layers, and all of quantize_dynamic's. Compile the "
-    "float module with --quantize"
+    "Its exporter lacks many quantized layers. Compile the float module with --quantize"
 )
 
 
 def from_object(model: Any, examples: object, options: ModelOptions) -> Source:
     """Reads an `nn.Module`, an `ExportedProgram` or the `.module()` of one."""
+    if isinstance(model, torch.nn.Module):
+        refuse_pt2e_observers(model)
     return from_module(as_program(model) or model, examples, options)
 
 
@@ -67,9 +80,12 @@ def from_module(
             module = without_observers(module)
     else:
         refuse_observers(module)
+        refuse_dynamic_torchscript(module)
     narrow = narrow_types(module, examples) if widen else set()
     if torch.bfloat16 in narrow:
         return _from_widened(module, examples, options)
+    with wrap_errors(f"{name} can't be copied, to replace its dynamically quantized layers"):
+        module = with_exportable_layers(module)
     with wrap_errors(f"can't tell what {name} takes"):
         call = ExampleCall(module, examples, options)
         # A program's state keeps the names that it had in the module that was exported.
@@ -102,6 +118,7 @@ def from_module(
     original = _EagerRunner(module, saved, flat, outputs, options, packing)
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
+    rounds_state = bool(quantized_recurrent_weights(module))
     return Source(
         proto,
         name,
@@ -109,7 +126,8 @@ def from_module(
         examples={} if examples is None else arrays,
         run_original=original.run,
         run_calls=original.run_calls if changes and not is_frozen else None,
-        notices=(*exported.notices, *packing.notices()),
+        run_rounded=original.run_rounded if rounds_state else None,
+        notices=(*exported.notices, *packing.notices(), *[RECURRENT_NOTICE] * rounds_state),
         source_lines=exported.source_lines,
         config=_token_config(module),
     )
@@ -140,6 +158,11 @@ class _EagerRunner:
         failure = f"{class_name(self.module)} fails on its inputs"
         with wrap_errors(failure), eval_mode(self.module, self.saved) as net, self.packing.mode():
             return self._arrays(self.flat.with_state(net, self._tensors(inputs), tracing=False))
+
+    def run_rounded(self, inputs: Arrays, perturbed: bool) -> dict[str, Array]:
+        """Like `run`, but with the quantized recurrent layers of the user's module."""
+        with pytorch_recurrent_kernels(perturbed=perturbed):
+            return self.run(inputs)
 
     def run_calls(self, steps: Sequence[Arrays], pairs: Mapping[str, str]) -> list[Arrays]:
         """Makes consecutive calls, in which the module keeps its own state.

@@ -4,6 +4,7 @@ Only the TorchScript exporter can write them.
 """
 
 import copy
+import re
 from functools import partial
 
 import torch
@@ -15,8 +16,10 @@ from torch.ao.quantization import (
 )
 
 from glowbridge.core.errors import ModelError
+from glowbridge.frontend.pytorch.dynamic_quantization import is_dynamic
 
 _PACKAGES = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
+_DYNAMIC_OPERATOR = re.compile(r"= (quantized::\w+_dynamic\w*|aten::quantized_(lstm|gru))\(")
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
@@ -35,6 +38,28 @@ def refuse_observers(module: torch.nn.Module) -> None:
         )
 
 
+def refuse_pt2e_observers(module: torch.nn.Module) -> None:
+    """Raises for a module that torchao has prepared but not yet converted."""
+    # torchao has its own classes of observers, and needn't be installed.
+    observers = (type(x) for x in module.modules() if hasattr(x, "calculate_qparams"))
+    if any(kind.__module__.startswith("torchao.") for kind in observers):
+        raise ModelError(
+            "the module still has the observers of `prepare_pt2e` or `prepare_qat_pt2e`. Call "
+            "`convert_pt2e` first"
+        )
+
+
+def refuse_dynamic_torchscript(module: torch.nn.Module) -> None:
+    """Raises for TorchScript that holds layers of `quantize_dynamic`, which can't be replaced."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return
+    if found := _DYNAMIC_OPERATOR.search(str(getattr(module, "inlined_graph", ""))):
+        raise ModelError(
+            f"the TorchScript calls {found[1]}, from quantize_dynamic, which PyTorch can't export. "
+            "Compile the Python module, or its state_dict with --module"
+        )
+
+
 def without_observers(module: torch.nn.Module) -> torch.nn.Module:
     """Returns a copy with its observers off, since they update the scales even in eval mode."""
     frozen = copy.deepcopy(module)
@@ -50,4 +75,5 @@ def without_observers(module: torch.nn.Module) -> torch.nn.Module:
 
 def _is_converted(part: torch.nn.Module) -> bool:
     # A float model may hold a FloatFunctional from the same package, but that has no scale.
-    return type(part).__module__.startswith(_PACKAGES) and "scale" in dir(part)
+    is_static = type(part).__module__.startswith(_PACKAGES) and not is_dynamic(part)
+    return is_static and "scale" in dir(part)

@@ -55,6 +55,7 @@ def cut(source: Source, options: ModelOptions) -> Source:
         examples={name: item for name, item in source.examples.items() if name in selection.inputs},
         run_original=None,
         run_calls=None,
+        run_rounded=None,
         inner_tensors=None,
         uncut=source,
         notices=(*source.notices, notice),

@@ -21,7 +21,8 @@ def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[Float
     """Lists the float layers. `reasons` says why fusion gave up on those that it tried."""
     found: dict[str, FloatLayer] = {}
     sums = {name_of(n): _INTEGER_SUMS[n.op_type] for n in graph if n.op_type in _INTEGER_SUMS}
-    for node in filter(_computes_in_float, graph.all_nodes()):
+    scales = _scale_computations(graph)
+    for node in filter(_computes_in_float, (x for x in graph.all_nodes() if x not in scales)):
         layer = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
         operator, name = layer.split(" ", 1)
         # A decomposed layer is listed once, with the reason of its most informative part.
@@ -32,6 +33,18 @@ def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[Float
         elif node.op_type not in _CONVERSIONS or name not in found:
             found[name] = FloatLayer(name, operator, reasons.get(node) or _default_reason(operator))
     return tuple(found.values())
+
+
+def _scale_computations(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes that find a scale or a zero point at run time. They count as the conversion."""
+    pending = [x for node in graph if node.op_type == "QuantizeLinear" for x in node.inputs[1:]]
+    found = set()
+    while pending:
+        value = pending.pop()
+        if value and value.shape == () and (node := value.producer()) and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return found
 
 
 def _computes_in_float(node: ir.Node) -> bool:

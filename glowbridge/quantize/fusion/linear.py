@@ -68,7 +68,7 @@ def match_linear(
     """Matches a linear operator and up to `depth` constant affine layers, ending at `node`."""
     context.require_not_kept(node)
     if node.op_type in LINEAR_OPERATORS:
-        return _read_linear(context, node)
+        return read_linear(context, node)
     affine = _read_affine(context, node) if depth else None
     if affine is None or (producer := affine[0].producer()) is None:
         return None
@@ -81,7 +81,7 @@ def match_linear(
 
 def _read_affine(context: FusionContext, node: ir.Node) -> tuple[ir.Value, Array, Array] | None:
     """Matches `x * gain + offset` with constants, and returns `x`, `gain` and `offset`."""
-    if node.op_type not in ("Add", "Mul", "BatchNormalization") or len(node.outputs) > 1:
+    if node.op_type not in ("Add", "Mul", "Div", "BatchNormalization") or len(node.outputs) > 1:
         return None
     activations = [x for x in node.inputs if x and context.real_constant(x) is None]
     numbers = [x for x in map(context.real_constant, node.inputs) if x is not None]
@@ -93,14 +93,19 @@ def _read_affine(context: FusionContext, node: ir.Node) -> tuple[ir.Value, Array
         return activations[0], numbers[0], np.zeros(())
     if activations[0] is not node.inputs[0]:
         return None
+    if node.op_type == "Div":
+        return (activations[0], 1 / numbers[0], np.zeros(())) if numbers[0].all() else None
     shape = (-1, *[1] * (len(static_shape(activations[0])) - 2))
     scale, bias, mean, variance = (x.reshape(shape) for x in numbers)
     gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
     return activations[0], gain, bias - mean * gain
 
 
-def _read_linear(context: FusionContext, node: ir.Node) -> LinearMatch:
-    x, weights = context.activation(node.inputs[0]), context.eight_bit_operand(node.inputs[1])
+def read_linear(
+    context: FusionContext, node: ir.Node, x: QuantizedValue | None = None
+) -> LinearMatch:
+    """Reads a linear operator. `x` is the integer form of its input, if the context lacks it."""
+    x, weights = x or context.activation(node.inputs[0]), context.eight_bit_operand(node.inputs[1])
     if node.attributes.get_int("transA", 0):
         x = _transposed(context, node, x)
     if node.attributes.get_int("transB", 0):
@@ -179,18 +184,30 @@ def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSp
 
 def emit_with_float_output(context: FusionContext, node: ir.Node) -> ir.Value:
     """Emits a linear operator with integer sums and a float32 output, and returns that output."""
+    linear = read_linear(context, node)
+    zero = context.constant(linear.x.params.zero_point, dtype_of(linear.x.integers))
+    return emit_scaling(context, linear, emit_float_sums(context, linear, zero))
+
+
+def emit_float_sums(
+    context: FusionContext, linear: LinearMatch, x_zero: ir.Value | None
+) -> ir.Value:
+    """Emits the integer sums, and returns them as float32. `x_zero` is the input's zero point."""
+    node, weights = linear.layer, linear.weights
     context.require_not_kept(node)
-    linear = _read_linear(context, node)
     if _sum_bound(linear).max() > _INT32_MAX:
         raise CannotFuse("its sums could overflow 32 bits")
-    operands = [linear.x.integers, linear.weights.integers]
-    for source in (linear.x, linear.weights):
-        zero = source.params.zero_point.astype(dtype_of(source.integers))
-        operands.append(context.constant(zero.reshape(-1) if zero.ndim else zero))
+    zero = weights.params.zero_point.astype(dtype_of(weights.integers))
+    weights_zero = context.constant(zero.reshape(-1) if zero.ndim else zero)
+    operands = [linear.x.integers, weights.integers, x_zero, weights_zero]
     operator = "ConvInteger" if linear.is_convolution else "MatMulInteger"
     result = context.insert(derived_node(node, operator, operands, np.int32, linear.attributes))
-    result = context.insert(derived_node(node, "Cast", [result], np.float32, {"to": 1}))
+    return context.insert(derived_node(node, "Cast", [result], np.float32, {"to": 1}))
+
+
+def emit_scaling(context: FusionContext, linear: LinearMatch, result: ir.Value) -> ir.Value:
+    """Applies the match's scale and offset to its float sums."""
     for operator, numbers in (("Mul", linear.scale), ("Add", linear.offset)):
         given = [result, context.constant(numbers, np.float32)]
-        result = context.insert(derived_node(node, operator, given, np.float32))
+        result = context.insert(derived_node(linear.layer, operator, given, np.float32))
     return result

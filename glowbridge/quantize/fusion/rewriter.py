@@ -23,6 +23,7 @@ from glowbridge.quantize.fusion import linear, movement, values
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES, emit_scaled_sum
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.conv_transpose import decompose_conv_transpose
+from glowbridge.quantize.fusion.dynamic_scales import dynamic_input, emit_with_dynamic_scale
 from glowbridge.quantize.fusion.float_layers import float_layers
 from glowbridge.quantize.fusion.lookup_tables import LookupTables
 from glowbridge.quantize.fusion.qlinear import QLINEAR, decompose_qlinear
@@ -80,11 +81,16 @@ class _Rewriter:
         for node in self._walk():
             with suppress(CannotFuse):
                 if node.op_type in linear.LINEAR_OPERATORS and not node.domain:
-                    context.replace(node.outputs[0], linear.emit_with_float_output(context, node))
+                    context.replace(node.outputs[0], self._with_float_output(node))
         remove_dead_nodes(graph := context.graph)
         for name in [name for name, value in graph.initializers.items() if not value.uses()]:
             del graph.initializers[name]
         return self._reasons
+
+    def _with_float_output(self, node: ir.Node) -> ir.Value:
+        if source := dynamic_input(node):
+            return emit_with_dynamic_scale(self._context, node, source)
+        return linear.emit_with_float_output(self._context, node)
 
     def _walk(self) -> Iterator[ir.Node]:
         """Yields the live nodes, and moves the insertion point to each."""
@@ -110,6 +116,8 @@ class _Rewriter:
                 self._visit(part)
         else:
             context.require_not_kept(node)
+            if node.op_type == "Relu" and (found := _never_negative(context, node.inputs[0])):
+                context.quantized[node.outputs[0]] = found
             movement.propagate(context, node)
             self._tables.propagate(node)
 
@@ -167,6 +175,15 @@ class _Rewriter:
         if layer := FUSION_RULES.get(node.op_type):
             return layer(context, node, output)
         raise CannotFuse("its operator has no integer form")
+
+
+def _never_negative(context: FusionContext, value: ir.Value | None) -> QuantizedValue | None:
+    """The value's integer form, if no level of that is below zero."""
+    found = context.quantized.get(value) if value else None
+    if found is None:
+        return None
+    lowest = np.iinfo(dtype_of(found.integers)).min
+    return found if (found.params.zero_point == lowest).all() else None
 
 
 def _clip_bounds(context: FusionContext, node: ir.Node) -> tuple[float, float] | None:

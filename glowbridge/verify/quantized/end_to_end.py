@@ -15,7 +15,7 @@ from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import MARGIN, TOLERANCE, relative_error
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
 from glowbridge.verify.references.engines import open_normalized
-from glowbridge.verify.references.loading import Reference
+from glowbridge.verify.references.loading import Reference, framework_reference
 from glowbridge.verify.report import Check, OutputResult
 
 # The tolerance for another framework or a fused operator, which has its own integer arithmetic in
@@ -23,15 +23,30 @@ from glowbridge.verify.report import Check, OutputResult
 _OTHER_ARITHMETIC = 0.05
 
 
-def check_end_to_end(loaded: LoadedModel, original: Reference) -> Check:
+def check_against_rounded(loaded: LoadedModel) -> Check:
+    """Compare with the module whose recurrent layers round their state, as the bundle's don't."""
+    run = loaded.source.run_rounded
+    assert run is not None
+    original = framework_reference("PyTorch", lambda arrays: run(arrays, False), loaded)
+    rerounded = framework_reference("PyTorch", lambda arrays: run(arrays, True), loaded)
+    check = check_end_to_end(loaded, original, rerounded)
+    return check.model_copy(update={"name": "quantized recurrent layers, end to end"})
+
+
+def check_end_to_end(
+    loaded: LoadedModel, original: Reference, rerounded: Reference | None = None
+) -> Check:
+    """`rerounded` is the original with other roundings. Its usual distance widens the tolerance."""
     normalized = Reference("", open_normalized(loaded.network, loaded.engine).run)
     noise, calls, refusal = NoiseEstimator(loaded), 0, None
     errors: dict[str, list[float]] = {}
     noises: dict[str, float] = {}
+    spreads: dict[str, list[float]] = {}
     for sample in Sampler(loaded, seed=4).samples(PATTERN_COUNT):
         arrays = {**loaded.resets, **sample.arrays}
         try:
             expected, actual = original.run(arrays), normalized.run(arrays)
+            other = rerounded.run(arrays) if rerounded else expected
         except RunError as error:
             refusal = refusal or str(error)
             continue
@@ -42,7 +57,9 @@ def check_end_to_end(loaded: LoadedModel, original: Reference) -> Check:
         for name in expected.keys() & actual.keys():
             errors.setdefault(name, []).append(relative_error(actual[name], expected[name]))
             noises[name] = max(noises.get(name, 0), relative_error(perturbed[name], actual[name]))
+            spreads.setdefault(name, []).append(relative_error(other[name], expected[name]))
 
+    noises = {name: max(noises[name], median_low(found)) for name, found in spreads.items()}
     model = original.opened and original.opened.model
     is_standard = model and not any(entry.domain for entry in model.graph.node)
     least = TOLERANCE if is_standard else _OTHER_ARITHMETIC

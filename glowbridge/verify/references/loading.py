@@ -77,14 +77,23 @@ class ReferenceSession:
 
 def original_reference(loaded: LoadedModel) -> Reference:
     """The user's model in its own framework, or else the closest ONNX form that loads."""
-    run_module = loaded.source.run_original
-    if run_module is None:
+    source = loaded.source
+    if source.run_original is None:
         return _as_reference(open_closest(loaded), loaded)
+    framework = "PyTorch" if source.kind == "pytorch" else "TensorFlow"
+    caveat = " with float recurrent layers" if source.run_rounded else ""
+    return framework_reference(framework + caveat, source.run_original, loaded)
+
+
+def framework_reference(
+    description: str, run_module: Callable[[Arrays], dict[str, Array]], loaded: LoadedModel
+) -> Reference:
+    """A reference from a function that runs the model in its own framework."""
 
     def run(arrays: Arrays) -> Arrays:
         return loaded.to_bundle_layout(guarded(run_module, feeds_of_original(loaded, arrays)))
 
-    return Reference("PyTorch" if loaded.source.kind == "pytorch" else "TensorFlow", run)
+    return Reference(description, run)
 
 
 def feeds_of_original(loaded: LoadedModel, arrays: Arrays) -> Arrays:

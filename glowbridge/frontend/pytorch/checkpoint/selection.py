@@ -14,6 +14,7 @@ import torch
 from glowbridge.core.errors import ModelError
 from glowbridge.core.strings import listing
 from glowbridge.frontend.pytorch.checkpoint.key_prefixes import KeyRemapper, is_complete
+from glowbridge.frontend.pytorch.checkpoint.quantized import quantized_like
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import StateDict
 from glowbridge.frontend.pytorch.checkpoint.strict_load import (
     has_load_hooks,
@@ -38,7 +39,7 @@ def load_weights(
     `build` makes a fresh module. `keeps_versions` says whether the file's format can store
     PyTorch's version metadata, which safetensors can't.
     """
-    module = build()
+    build, module, quantization_notices = quantized_like(build, state_dicts, path)
     own, remapper = module.state_dict(keep_vars=True), KeyRemapper(module)
     candidates = [list(remapper.candidates(weights)) for weights in state_dicts]
 
@@ -61,7 +62,7 @@ def load_weights(
         raise ambiguity_error(path, list(dict.fromkeys(map(str, (chosen, *alternatives)))))
     if dropped := listing(map(repr, chosen.dropped)):
         notices.append(f"the weights are {chosen}, which leaves out {dropped}.")
-    return module, notices
+    return module, [*quantization_notices, *notices]
 
 
 def ambiguity_error(path: Path, locations: Sequence[str]) -> ModelError:

@@ -37,7 +37,7 @@ class StateDict:
         return {
             key: item
             for key, item in self.entries.items()
-            if isinstance(item, torch.Tensor) or key.endswith(_EXTRA_STATE)
+            if isinstance(item, torch.Tensor | torch.ScriptObject) or key.endswith(_EXTRA_STATE)
         }
 
     def __str__(self) -> str:

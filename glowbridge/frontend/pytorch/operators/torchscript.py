@@ -168,6 +168,15 @@ def _index(default: _Symbolic, g: Any, data: Value, listed: Value) -> Value:
     return default(g, data, g.op("prim::ListConstruct", *parts).setType(listed.type()))
 
 
+def _linear_quantization(
+    operator: str, _default: object, g: Any, x: Value, scale: Value, zero: Value, *rest: Value
+) -> Value:
+    """Translates the conversions that `dynamic_quantization.py` puts around a linear layer."""
+    if scale.type().dim():  # These are the weights, which have a scale for each row.
+        return _op(g, operator, x, scale, _op(g, "Cast", zero, to=onnx.TensorProto.INT8), axis=0)
+    return _op(g, operator, x, scale, _op(g, "Cast", zero, to=onnx.TensorProto.UINT8))
+
+
 # The operators that refuse negative indices, by the position of that argument.
 _INDICES_AT = {
     1: ("embedding", "embedding_bag", "cross_entropy_loss", "nll_loss", "nll_loss_nd"),
@@ -187,6 +196,15 @@ _WRAPPERS: dict[str, _Symbolic] = {
     "scatter_reduce": _scatter_reduce,
     **{name: partial(_non_negative, at) for at, names in _INDICES_AT.items() for name in names},
 }
+_CONVERSIONS = {
+    "quantize_per_tensor": "QuantizeLinear",
+    "dequantize_per_tensor": "DequantizeLinear",
+    "dequantize_per_channel": "DequantizeLinear",
+}
+_SYMBOLICS = {f"aten::{name}": wrapper for name, wrapper in _WRAPPERS.items()} | {
+    f"quantized_decomposed::{name}": partial(_linear_quantization, operator)
+    for name, operator in _CONVERSIONS.items()
+}
 
 
 @contextlib.contextmanager
@@ -199,11 +217,11 @@ def patch_symbolics(opset: int) -> Iterator[None]:
         importlib.import_module(f"{registration.__package__}.symbolic_opset{version}")
     registry: Any = registration.registry
     with contextlib.ExitStack() as undo:
-        for name, wrapper in _WRAPPERS.items():
-            group = registry.get_function_group(f"aten::{name}")
+        for name, wrapper in _SYMBOLICS.items():
+            group = registry.get_function_group(name)
             default = group and group.get(opset)
             if group and group._functions.overridden(opset):
                 undo.callback(group.add_custom, default, opset)
-            undo.callback(registry.unregister, f"aten::{name}", opset)
-            registry.register(f"aten::{name}", opset, partial(wrapper, default), custom=True)
+            undo.callback(registry.unregister, name, opset)
+            registry.register(name, opset, partial(wrapper, default), custom=True)
         yield

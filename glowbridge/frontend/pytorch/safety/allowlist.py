@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Importing it defines `quantized_decomposed`.
 
 from glowbridge.core.errors import ModelError
 
-_NAMESPACES = frozenset({"aten", "prim", "quantized", "torchvision"})
+_NAMESPACES = frozenset({"aten", "prim", "quantized", "quantized_decomposed", "torchvision"})
 # A string argument with one of these names is an option or a message, and not a path.
 _OPTIONS = """UPLO activation algorithm api_name approximate assert_msg cls device_type driver
     equation indexing interpolation message mode msg norm ord p pad_mode padding padding_side reduce

@@ -32,7 +32,7 @@ _JSON_RECORD = re.compile(r"models/\w+\.json|data/(weights|constants)/\w+_config
 _PICKLED_RECORD = re.compile(r"data/sample_inputs/\w+\.pt")
 
 _NAME = re.compile(r"[\w.+-]*")
-_ATEN_OPERATOR = re.compile(r"torch\.ops\.aten\.(\w+)\.(?!__)\w+")
+_TENSOR_OPERATOR = re.compile(r"torch\.ops\.(aten|quantized_decomposed)\.(\w+)\.(?!__)\w+")
 _OTHER_OPERATOR = re.compile(
     r"torch\.ops\.higher_order\.(cond|wrap_with_set_grad_enabled|wrap_with_autocast)"
     r"|torch\.sym_[a-z]+|math\.[a-z\d]+"
@@ -105,8 +105,8 @@ def _check_text(text: str, key: str) -> None:
         if not all(map(_is_arithmetic, ast.walk(ast.parse(text, mode="eval")))):
             raise UnsafeError(f"the size {text!r:.80}")
     elif key in _OPERATOR_KEYS:
-        aten = _ATEN_OPERATOR.fullmatch(text)
-        if not (is_safe_operator("aten", aten[1]) if aten else _OTHER_OPERATOR.fullmatch(text)):
+        named = _TENSOR_OPERATOR.fullmatch(text)
+        if not (is_safe_operator(*named.groups()) if named else _OTHER_OPERATOR.fullmatch(text)):
             raise UnsafeError(f"the operator {text!r:.80}")
     elif not _PATTERNS.get(key, _NAME).fullmatch(text):
         raise UnsafeError(f"the name {text!r:.80}")

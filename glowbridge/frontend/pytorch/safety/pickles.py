@@ -8,6 +8,7 @@ import pickle
 import re
 import sys
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,31 @@ class _Ignored:
 
     def __setstate__(self, _state: object) -> None:
         pass
+
+
+class _ScriptObjectStub(_Ignored):
+    """A stub for a C++ object. It keeps the state, as that may be a quantized layer's weights."""
+
+    state: Any = None
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def unpacked(self) -> object:
+        """The packed weights of a layer of `quantize_dynamic`, or else this stub."""
+        ops = torch.ops.quantized
+        match self.state:
+            case ((torch.Tensor() as weight, torch.Tensor() | None as bias), str(name)) if (
+                name.endswith(".LinearPackedParamsBase")
+            ):
+                pack = ops.linear_prepack if weight.is_quantized else ops.linear_prepack_fp16
+                return pack(weight, bias)
+            case (("quantized_dynamic", biases, _, flags, [_ScriptObjectStub(), _] as stubs), _):
+                weights = (stub.unpacked() for stub in stubs)
+                return ops.make_quantized_cell_params_dynamic(*weights, *biases, any(flags))
+            case (("quantized_fp16", _, _, _, [_ScriptObjectStub(), _] as stubs), _):
+                return ops.make_quantized_cell_params_fp16(*(stub.unpacked() for stub in stubs))
+        return self
 
 
 class _DictStub:
@@ -71,6 +97,7 @@ _STUBS: list[Any] = [
         for name in names.split()
     ),
     *((_DictStub, name) for name in _DICTIONARIES),
+    (_ScriptObjectStub, "torch.ScriptObject"),
 ]
 
 
@@ -80,7 +107,7 @@ def load_weights_only(path: Path) -> object:
         try:
             with torch.serialization.safe_globals(_STUBS):
                 # Python 2 pickled bytes as text. latin1 decodes any of it, though PyTorch warns.
-                return torch.load(path, "cpu", weights_only=True, encoding="latin1")
+                content = torch.load(path, "cpu", weights_only=True, encoding="latin1")
         except pickle.UnpicklingError as error:
             found = re.search(r"GLOBAL (\S+)", str(error))
             what = f"the Python object {found[1]!r}" if found else "more than tensors"
@@ -88,19 +115,28 @@ def load_weights_only(path: Path) -> object:
                 f"{path} is a pickle that holds {what}, so opening it could run any code. If you "
                 "trust its source, add --trust-pickle. Otherwise ask for the model's state_dict"
             ) from error
+        for entries in (item for item in _nested(content) if isinstance(item, dict)):
+            stubs = {k: x for k, x in entries.items() if isinstance(x, _ScriptObjectStub)}
+            entries.update({key: stub.unpacked() for key, stub in stubs.items()})
+        return content
 
 
 def contains_stub(content: object) -> bool:
     """Whether `load_weights_only` put a stub anywhere inside `content`."""
+    return any(
+        isinstance(item, _Ignored) or item is _Ignored or hasattr(item, _STUB_MARK)
+        for item in _nested(content)
+    )
+
+
+def _nested(content: object) -> Iterator[object]:
+    """Yields `content`, and everything in the containers inside it."""
     pending, seen = [content], set()
     while pending:
-        item = pending.pop()
-        if isinstance(item, _Ignored) or item is _Ignored or hasattr(item, _STUB_MARK):
-            return True
+        yield (item := pending.pop())
         if isinstance(item, dict | list | tuple | set) and id(item) not in seen:
             seen.add(id(item))
             pending += [*item, *item.values()] if isinstance(item, dict) else item
-    return False
 
 
 def load_trusted(path: Path, script: ModuleType | None) -> object:
