@@ -34,7 +34,7 @@ def built(tmp_path_factory):
     np.savez(folder / "data.npz", **DATA)
     flags = ["--quantize", "int8", "--calibration", folder / "data.npz"]
     report = command("compile", folder / "net.onnx", "-o", folder / "out", *flags, "--json")
-    text = command("normalize", folder / "net.onnx", "-o", folder / "int8.onnx", *flags)
+    text = command("normalize", folder / "net.onnx", "-o", folder / "int8.onnx", *flags, "-v")
     assert "top-1 agreement" in text and "layers that lose most" in text
     (folder / "data.npz").unlink()
     return folder, json.loads(report)
