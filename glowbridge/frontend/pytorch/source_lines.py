@@ -14,10 +14,8 @@ from traceback import FrameSummary
 import onnx_ir as ir
 import torch
 
-import glowbridge
-
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
-_FRAMEWORKS = (Path(torch.__file__).parent, Path(glowbridge.__file__).parent)
+_FRAMEWORKS = (Path(torch.__file__).parent, Path(__file__).parents[2])  # torch and glowbridge
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
