@@ -72,7 +72,9 @@ def test_a_mapping_gives_the_same_bytes_as_its_file(built, tmp_path):
 def test_the_bundle_needs_no_calibration_data_later(built):
     folder, _ = built
     assert "passed" in command("verify", folder / "out")
-    assert "before quantizing" in command("verify", folder / "out", "--model", folder / "net.onnx")
+    assert "before quantizing" in command(
+        "verify", "-v", folder / "out", "--model", folder / "net.onnx"
+    )
     assert "passed" in command("verify", folder / "out", "--model", folder / "int8.onnx")
     assert "converts between floats and integers" in command("inspect", folder / "out")
 
