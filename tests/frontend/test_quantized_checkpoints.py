@@ -7,9 +7,13 @@ from torch import nn
 from torch.ao import quantization
 
 from glowbridge.core.errors import ModelError
+from glowbridge.frontend import load_model
 from glowbridge.frontend.pytorch.checkpoint.selection import load_weights
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import find_state_dicts
 from glowbridge.frontend.pytorch.safety.pickles import contains_stub, load_weights_only
+from glowbridge.normalize import normalize
+from glowbridge.options import ModelOptions
+from glowbridge.quantize import fuse_qdq
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.from_numpy(noise(8, 2, 4, 4))
@@ -114,3 +118,10 @@ def test_a_packed_layer_that_the_module_lacks_is_an_error(loaded):
 def test_another_script_object_stays_a_stub(tmp_path):
     torch.save({"conv": nn.quantized.Conv2d(1, 1, 1)._packed_params}, tmp_path / "net.pth")
     assert contains_stub(load_weights_only(tmp_path / "net.pth"))
+
+
+def test_a_prepared_convolution_with_its_batch_norm_and_relu_runs_in_integers(loaded):
+    saved = trained(quantization.get_default_qat_qconfig("x86"))
+    source = load_model(loaded(Residual, saved.state_dict())[0], X[:1], ModelOptions())
+    layers = fuse_qdq(normalize(source.proto, ModelOptions())).float_layers
+    assert {"Conv", "Div", "BatchNormalization", "Relu"}.isdisjoint(x.operator for x in layers)
