@@ -4,7 +4,7 @@ It quantizes the loaded model, and the quantized model is then compiled in its p
 measures the result against the float model, and refuses one that is below the accuracy limits.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -99,15 +99,16 @@ class QuantizationJob:
 
     def accuracy_of_model(self) -> Accuracy:
         """Measures the quantized model in ONNX Runtime."""
-        return self._accuracy(open_model(self.result.network), "the quantized model")
+        return self._accuracy(lambda: open_model(self.result.network), "the quantized model")
 
     def accuracy_of_bundle(self, folder: Path) -> Accuracy:
         """Measures the bundle, or a build for the host if the bundle is for another CPU."""
         if runs_here(TARGETS[read_manifest(folder).target]):
-            return self._accuracy(runtime.load(folder).run, "the bundle")
+            return self._accuracy(lambda: runtime.load(folder).run, "the bundle")
         # An emulator would take long over all the samples.
         with _host_build(self.result.loaded, self._progress) as (built, _):
-            return self._accuracy(runtime.load(built).run, "the bundle, built for this machine,")
+            what = "the bundle, built for this machine,"
+            return self._accuracy(lambda: runtime.load(built).run, what)
 
     def require_accuracy(self, accuracy: Accuracy) -> None:
         """Refuses a model below the limits, unless the user accepts the loss."""
@@ -124,10 +125,11 @@ class QuantizationJob:
         heading = "the quantized model is below the accuracy limit, so nothing was written:"
         raise VerificationError("\n  ".join([heading, *lines]) + f"\n{accuracy.summary}")
 
-    def _accuracy(self, run: Run, what: str) -> Accuracy:
+    def _accuracy(self, load: Callable[[], Run], what: str) -> Accuracy:
+        """The model is loaded in here, so that its memory is free again for ranking the layers."""
         samples = self._samples
         self._progress("comparing with the float model")
-        outputs = [found.check(samples.limits) for found in self._compare(run, self.result)]
+        outputs = [found.check(samples.limits) for found in self._compare(load(), self.result)]
         self._progress("ranking the layers")
         layers = self._quantizer.rank_layers(samples.evaluation)
         keep_float = []

@@ -49,7 +49,9 @@ class DecoderStep(torch.nn.Module):
                 )
             for part, entry in (("key", layer.keys), ("value", layer.values)):
                 _, heads, _, width = entry.shape
-                tensors[f"past_{part}_{index}"] = torch.zeros(self._capacity, heads, width)
+                tensors[f"past_{part}_{index}"] = torch.zeros(()).expand(
+                    self._capacity, heads, width
+                )
         return tensors
 
     def forward(self, **past: torch.Tensor) -> dict[str, torch.Tensor]:
