@@ -1,6 +1,7 @@
 """Where ONNX or an exporter departs from PyTorch, a bundle gives PyTorch's value or an error."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from support.exporters import WAYS, compiled, run
@@ -10,6 +11,8 @@ from torch.nn import functional as F
 import glowbridge
 from glowbridge import pipeline
 from glowbridge.core.errors import InputError
+from glowbridge.frontend import load_model
+from glowbridge.options import ModelOptions
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
@@ -214,3 +217,29 @@ def test_the_phase_of_a_spectrogram_compiles_and_is_pytorchs():
         run(bundle, x)[0][:, 2:-2, 1:-1], Phase()(x)[:, 2:-2, 1:-1], atol=1e-3
     )
     np.testing.assert_array_equal(np.sin(run(bundle, 0 * x)[0]).round(5), 0)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_window_functions_have_pytorchs_values(traced):
+    class Windows(nn.Module):
+        def forward(self, x):
+            kinds = torch.hamming_window, torch.hann_window, torch.blackman_window
+            kinds += torch.bartlett_window, torch.kaiser_window
+            windows = [
+                *(kind(8) for kind in kinds),
+                *(kind(8, periodic=False) for kind in kinds),
+                *(kind(x.shape[-1], periodic=False) for kind in kinds),
+                torch.hamming_window(1),
+                torch.hamming_window(8, True, 0.6),
+                torch.hamming_window(8, periodic=False, alpha=0.7, beta=0.3),
+                torch.kaiser_window(8, True, beta=5.0),
+                torch.hamming_window(8, dtype=torch.float64),
+            ]
+            return tuple(x * window for window in windows)
+
+    x = torch.ones(8)
+    source = load_model(torch.jit.trace(Windows(), x) if traced else Windows(), x, ModelOptions())
+    session = onnxruntime.InferenceSession(source.proto.SerializeToString())
+    results = session.run(None, {source.proto.graph.input[0].name: x.numpy()})
+    for actual, expected in zip(results, Windows()(x), strict=True):
+        torch.testing.assert_close(torch.from_numpy(actual), expected, rtol=0, atol=1e-6)

@@ -27,9 +27,15 @@ from glowbridge.frontend.pytorch.operators.formulas import (
     logcumsumexp,
     masked_attention,
 )
+from glowbridge.frontend.pytorch.operators.windows import WINDOWS, compute_window
 
 _aten = torch.ops.aten
 _CLAMPS = (_aten.clamp.default, _aten.clamp_.default, _aten.clip.default, _aten.clip_.default)
+_WINDOW_TYPES: dict[int, torch.dtype] = {
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.DOUBLE: torch.float64,
+}
 
 
 def _translate_division(method: Callable[[Division, Value, Value], Value]) -> Callable[..., Value]:
@@ -100,7 +106,20 @@ def _attention(
     )
 
 
+def _translate_window(name: str) -> Callable[..., Value]:
+    def translate(*arguments: Any, dtype: int = -1, **_: Any) -> Value:
+        return _constant(compute_window(name, arguments, _WINDOW_TYPES.get(dtype)))
+
+    return translate
+
+
 TRANSLATIONS: dict[Any, Callable[..., Value]] = {
+    **{
+        getattr(getattr(_aten, name), overload): _translate_window(name)
+        for name in WINDOWS
+        for overload in getattr(_aten, name).overloads()
+        if not overload.endswith("out")
+    },
     **{getattr(_aten, name).default: _translate_formula(f) for name, f in FORMULAS.items()},
     _aten.logcumsumexp.default: _translate_formula(logcumsumexp),
     _aten.scaled_dot_product_attention.default: _attention,

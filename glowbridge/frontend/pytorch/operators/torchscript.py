@@ -24,6 +24,7 @@ from glowbridge.frontend.pytorch.operators.formulas import (
     masked_attention,
 )
 from glowbridge.frontend.pytorch.operators.onnx_fixups import MARKER_DOMAIN
+from glowbridge.frontend.pytorch.operators.windows import WINDOWS, compute_window
 
 _Symbolic = Callable[..., Value]
 _Method = Callable[[Division, Value, Value], Value]
@@ -177,6 +178,14 @@ def _linear_quantization(
     return _op(g, operator, x, scale, _op(g, "Cast", zero, to=onnx.TensorProto.UINT8))
 
 
+def _window(name: str, default: _Symbolic | None, g: Any, *operands: Value) -> Value:
+    *given, kind, _layout, _device, _pin_memory = operands
+    if default and not _is_constant(given[0]):
+        return default(g, *operands)
+    dtype = None if kind.node().mustBeNone() else _type_utils.JitScalarType(_describe(kind)).dtype()
+    return _constant(g, compute_window(name, tuple(map(_describe, given)), dtype))
+
+
 # The operators that refuse negative indices, by the position of that argument.
 _INDICES_AT = {
     1: ("embedding", "embedding_bag", "cross_entropy_loss", "nll_loss", "nll_loss_nd"),
@@ -190,6 +199,7 @@ _WRAPPERS: dict[str, _Symbolic] = {
     "softplus": _softplus,
     "scaled_dot_product_attention": _attention,
     **{name: partial(_formula, f) for name, f in (FORMULAS | TORCHSCRIPT_FORMULAS).items()},
+    **{name: partial(_window, name) for name in WINDOWS},
     "one_hot": _one_hot,
     "index": _index,
     "index_add": _index_add,
