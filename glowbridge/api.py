@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from glowbridge import runtime
 from glowbridge.core.errors import VerificationError
+from glowbridge.core.notices import grouped_notices
 from glowbridge.options import COMPILE_OPTIONS, parse_build_options, parse_model_options
 from glowbridge.options.table import reject_unknown_keywords
 from glowbridge.runtime import Bundle
@@ -56,9 +57,11 @@ def compile(
             raise VerificationError(verification.summary)
         for note in verification.notes:
             _logger.info(note)
-        for notice in result.manifest.notices:
-            is_routine = notice in result.routine_notices
-            _logger.log(logging.INFO if is_routine else logging.WARNING, notice)
+        notices, routine = result.manifest.notices, result.routine_notices
+        for notice in grouped_notices(x for x in notices if x in routine):
+            _logger.info(notice)
+        for notice in grouped_notices(x for x in notices if x not in routine):
+            _logger.warning(notice)
         for warning in verification.warnings:
             _logger.warning(warning)
         if accuracy := result.accuracy:

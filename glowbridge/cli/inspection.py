@@ -11,6 +11,7 @@ from glowbridge.cli import summary
 from glowbridge.cli.reports import print_float_layers, print_labelled, print_memory, print_tensors
 from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
 from glowbridge.core.errors import UsageError, grouped
+from glowbridge.core.notices import grouped_notices
 
 if TYPE_CHECKING:
     from glowbridge.tools.inspect import Inspection
@@ -54,7 +55,7 @@ def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
     work = found.multiply_adds
     print_line(f"parameters: {found.parameters:,}")
     print_line(f"multiply-adds: {'unknown until every shape is' if work is None else f'{work:,}'}")
-    print_labelled("notice", found.notices)
+    print_labelled("notice", found.notices if verbose else grouped_notices(found.notices))
     print_labelled(
         "blocker", map(str, found.blockers if verbose else grouped(found.blockers)), "red"
     )

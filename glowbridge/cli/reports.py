@@ -201,7 +201,7 @@ def print_accuracy(accuracy: Accuracy, verbose: bool) -> None:
         rows = [
             (f"{loss.snr_db:.1f} dB", loss.operator, short_layer_name(loss.layer)) for loss in worst
         ]
-        print_table(("quantized alone", "operator", "layers that lose most"), rows)
+        print_table(("SNR if only this layer is quantized", "operator", "layer"), rows)
     for warning in accuracy.warnings:
         print_line(f"warning: {warning}", "yellow")
 

@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.manifest import Memory
 from glowbridge.cli.terminal import print_line, print_table
-from glowbridge.core.strings import counted, format_shape, listing, short_layer_name
+from glowbridge.core.notices import grouped_notices
+from glowbridge.core.strings import counted, format_shape, listing
 
 if TYPE_CHECKING:
     from glowbridge.quantize import Accuracy
     from glowbridge.verify.report import Emulated
 
-_MIN_GROUP = 3  # Fewer tensors or notices than this are listed one by one.
+_MIN_GROUP = 3  # Fewer tensors than this are listed one by one.
 _MAX_ROWS = 6  # for each role, and for the accuracy of outputs
 _HEADINGS = "tensor", "role", "type", "shape", "carried from", "scale", "zero point"
-_LAYER = re.compile(r"(?<=layer ')[^']*(?=' \()")
 
 
 class _Row(NamedTuple):
@@ -108,16 +108,9 @@ def print_float_layers(layers: Sequence[FloatLayer]) -> None:
 
 
 def print_notices(notices: Sequence[str], routine: Collection[str]) -> None:
-    """Print the notices that aren't routine. One that is said of many layers is printed once."""
-    groups: dict[str, list[str]] = {}
-    for notice in notices:
-        if notice not in routine:
-            groups.setdefault(_LAYER.sub("", notice), []).append(notice)
-    for group in groups.values():
-        if len(group) >= _MIN_GROUP:
-            group[:] = [f"{group[0]} The same goes for {counted(len(group) - 1, 'more layer')}."]
-        for notice in group:
-            print_line(f"notice: {_LAYER.sub(lambda name: short_layer_name(name[0]), notice)}")
+    """Print the notices that aren't routine. One said of many layers or tensors is printed once."""
+    for notice in grouped_notices(x for x in notices if x not in routine):
+        print_line(f"notice: {notice}")
 
 
 def print_accuracy(accuracy: Accuracy) -> None:

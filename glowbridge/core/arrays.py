@@ -110,6 +110,16 @@ def in_precision_of(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     return rounded
 
 
+def lacks_only_ones(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether `given` is `shape`, less any of its axes of length 1, such as a batch axis."""
+    for size in shape:
+        if given[:1] == (size,):
+            given = given[1:]
+        elif size != 1:
+            return False
+    return not given
+
+
 def stacked(calls: Sequence[Arrays]) -> Arrays:
     """Join the results of several calls along a new first axis. One call's stay as they are."""
     first, *others = calls

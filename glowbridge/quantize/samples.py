@@ -11,7 +11,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from glowbridge.core.arrays import Array, Arrays, in_precision_of, match_inputs, read_arrays
+from glowbridge.core.arrays import (
+    Array,
+    Arrays,
+    in_precision_of,
+    lacks_only_ones,
+    match_inputs,
+    read_arrays,
+)
 from glowbridge.core.errors import InputError
 from glowbridge.core.strings import format_shape, listing
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
@@ -148,7 +155,7 @@ def _stack_files(
     for file, content in files.items():
         try:
             array = _check_array(value, content)
-            if any(_lacks_only_ones(array.shape, layout) for layout in layouts):
+            if any(lacks_only_ones(array.shape, layout) for layout in layouts):
                 array = array[np.newaxis]
             stacks.append(_stack_samples(value, array, channels_last, notices))
         except InputError as error:
@@ -200,20 +207,11 @@ def _reshape_samples(array: Array, shape: tuple[int, ...]) -> Array | None:
 
     A sample may lack axes of length 1, or be one row of a batch.
     """
-    if array.shape == shape or (array.ndim and _lacks_only_ones(array.shape[1:], shape)):
+    if array.shape == shape or (array.ndim and lacks_only_ones(array.shape[1:], shape)):
         return array.reshape(-1, *shape)
     if array.ndim == len(shape) > 1 and array.shape[1:] == shape[1:] and len(array) > shape[0]:
         return array[: len(array) - len(array) % shape[0]].reshape(-1, *shape)
     return None
-
-
-def _lacks_only_ones(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    for size in shape:
-        if given[:1] == (size,):
-            given = given[1:]
-        elif size != 1:
-            return False
-    return not given
 
 
 def _describe(value: ir.Value) -> str:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.manifest import Manifest, Steps, Tensor
-from glowbridge.core.arrays import Array, Arrays, in_precision_of, match_inputs
+from glowbridge.core.arrays import Array, Arrays, in_precision_of, lacks_only_ones, match_inputs
 from glowbridge.core.errors import InputError
 
 _MOST_LAYERS_NAMED = 5
@@ -59,17 +59,24 @@ def checked_inputs(
 
 def calls_from_files(manifest: Manifest, given: Arrays) -> dict[str, Arrays]:
     """Return the checked inputs of each call in `--inputs`, keyed as `match_inputs` keys them."""
-    types = {tensor.name: np.dtype(tensor.dtype) for tensor in manifest.inputs}
+    tensors = {tensor.name: tensor for tensor in manifest.inputs}
     states = {state.input for state in manifest.states}
-    needed = [name for name in types if name not in states]
+    needed = [name for name in tensors if name not in states]
     calls: dict[str, Arrays] = {}
     for file, arrays in match_inputs(given, needed, states).items():
         try:
-            rounded = {k: in_precision_of(k, x, types.get(k, x.dtype)) for k, x in arrays.items()}
-            calls[file] = checked_inputs(manifest, rounded, {})
+            fitted = {k: _fitted(tensors[k], x) if k in tensors else x for k, x in arrays.items()}
+            calls[file] = checked_inputs(manifest, fitted, {})
         except InputError as error:
             raise InputError(f"{file}: {error}" if file else str(error)) from error
     return calls
+
+
+def _fitted(tensor: Tensor, array: Array) -> Array:
+    """Give a saved sample the input's precision, and any axes of length 1 that it lacks."""
+    if lacks_only_ones(array.shape, tensor.shape):
+        array = array.reshape(tensor.shape)
+    return in_precision_of(tensor.name, array, np.dtype(tensor.dtype))
 
 
 def describe_bad_index(checks: Sequence[IndexCheck], inputs: Arrays) -> str:

@@ -131,7 +131,7 @@ class QuantizedComparison(_Record):
         return (
             f"{counted(self.layers, 'quantized layer')} within "
             f"{counted(self.layer_steps, 'level')} of the reference on the same input; "
-            f"end to end, rounding adds up to {' and '.join(ends)}"
+            f"largest end-to-end difference: {' and '.join(ends)}"
         )
 
 

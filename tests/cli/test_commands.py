@@ -132,6 +132,17 @@ def test_verify_needs_only_the_folder(built):
     assert [check["name"] for check in report["checks"]] == ["the given inputs", "runs"]
 
 
+def test_a_sample_may_lack_its_batch_axis(built, tmp_path):
+    [sample] = np.load(built / "in.npz").values()
+    (folder := tmp_path / "samples").mkdir()
+    np.save(folder / "0.npy", sample)
+    np.save(folder / "1.npy", sample[0])
+    glowbridge("run", built / "out", "--inputs", folder, "-o", tmp_path / "out.npz")
+    [(with_axis, without)] = np.load(tmp_path / "out.npz").values()
+    np.testing.assert_array_equal(without, with_axis)
+    glowbridge("verify", built / "out", "--inputs", folder)
+
+
 def test_verify_fails_against_another_model(built, tmp_path):
     other = small_models.dense(LONG_NAME, "file")
     other.graph.node[-1].op_type = "Sigmoid"

@@ -61,7 +61,7 @@ def test_verify_prints_one_line_unless_it_is_verbose(tmp_path):
     np.savez(tmp_path / "data.npz", x=np.random.default_rng(0).normal(size=(150, 4)).astype("f"))
     flags = "--quantize", "weights", "--calibration", tmp_path / "data.npz"
     report = glowbridge("compile", tmp_path / "m.onnx", "-o", tmp_path / "out", *flags).stdout
-    assert "  y: " in report and "quantized alone" not in report
+    assert "  y: " in report and "SNR if only this layer" not in report
     assert glowbridge("verify", tmp_path / "out").stdout.count("\n") == 1
     assert "within noise only" in glowbridge("verify", tmp_path / "out", "-v").stdout
 
@@ -81,6 +81,14 @@ def test_a_notice_about_many_layers_is_printed_once(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "notice: layer 'rnn0' (LSTM) starts afresh. The same goes for 4 more layers.",
         "notice: input 'a' gets zeros.",
+    ]
+
+
+def test_a_notice_about_many_tensors_is_printed_once(capsys):
+    notices = [f"input 'x{n}' isn't bound: its shape is 1x{n}." for n in range(60)]
+    summary.print_notices(notices, routine=())
+    assert capsys.readouterr().out.splitlines() == [
+        "notice: input 'x0' isn't bound: its shape is 1x0. There are 59 more notices like this."
     ]
 
 

@@ -131,6 +131,13 @@ def test_a_returned_input_is_offered_only_to_a_name_that_suggests_state(name, is
     assert any(f"--state {name}=copy" in notice for notice in network.notices) == is_offered
 
 
+def test_one_notice_covers_all_candidates_and_the_only_data_input_gets_none():
+    assert not normalize_checked(model_of("float[4] x", "y z", "y = Neg(x) z = Abs(x)")).notices
+    model = model_of("float[4] a, float[4] b, float[4] c", "y", "y = Sum(a, b, c)")
+    [notice] = normalize_checked(model).notices
+    assert notice.endswith("c=y. The same goes for 'a' (--state a=y), 'b' (--state b=y).")
+
+
 def test_the_only_input_of_a_dense_model_is_not_state():
     assert not normalize_checked(model_of("float[4] x", "x_out", "x_out = MatMul(x, dense)")).states
 

@@ -35,7 +35,7 @@ def built(tmp_path_factory):
     flags = ["--quantize", "int8", "--calibration", folder / "data.npz"]
     report = command("compile", folder / "net.onnx", "-o", folder / "out", *flags, "--json")
     text = command("normalize", folder / "net.onnx", "-o", folder / "int8.onnx", *flags, "-v")
-    assert "top-1 agreement" in text and "layers that lose most" in text
+    assert "top-1 agreement" in text and "SNR if only this layer is quantized" in text
     (folder / "data.npz").unlink()
     return folder, json.loads(report)
 

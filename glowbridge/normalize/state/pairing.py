@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.errors import UsageError
-from glowbridge.core.strings import format_shape
+from glowbridge.core.strings import format_shape, listing
 from glowbridge.graph.network import State, static_shape
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.traits import RESHAPES, WEIGHTED
@@ -83,23 +83,30 @@ def _data_inputs(graph: ir.Graph) -> set[str]:
 
 
 def report_uncarried(ctx: PassContext) -> None:
-    """Adds a notice for each input that could be state, with the flag that would make it so."""
-    if len(ctx.graph.inputs) == len(ctx.graph.outputs) == len(ctx.states) + 1:
-        return  # If this pair were state too, the model would have no input or output left.
+    """Adds one notice for the inputs that could be state, with the flag that would make one so."""
+    if len(ctx.graph.inputs) <= len(ctx.states) + 1:
+        return  # A model's only data input is never state.
     timed = ctx.options.time_axes or ctx.stream_axes
     settled_inputs = {state.input for state in ctx.states} | set(timed)
     settled_outputs = {state.output for state in ctx.states}
     # An output that returns another input, such as a mask, is rarely meant for the next call.
     returned = {name_of(x) for x in ctx.graph.outputs if _copied_from(x).is_graph_input()}
+    found = {}
     for name, outputs in _matching_outputs(ctx.graph).items():
         unlikely = settled_outputs if sounds_like_state(name) else settled_outputs | returned
         free = [output for output in outputs if output not in unlikely]
         if free and name not in settled_inputs:
-            flags = [f"--state {shlex.quote(f'{name}={out}')}" for out in free[:_MAX_SUGGESTIONS]]
-            ctx.notices.append(
-                f"input {name!r} has the shape and type of an output, but is not carried from step "
-                f"to step. If it is state, add {' or '.join(flags)}."
-            )
+            flags = (f"--state {shlex.quote(f'{name}={out}')}" for out in free[:_MAX_SUGGESTIONS])
+            found[name] = list(flags)
+    if not found:
+        return
+    first, *rest = sorted(found, key=sounds_like_state, reverse=True)
+    others = listing((f"{name!r} ({found[name][0]})" for name in rest), most=3)
+    ctx.notices.append(
+        f"input {first!r} has the shape and type of an output, but is not carried from step to "
+        f"step. If it is state, add {' or '.join(found[first])}."
+        + (f" The same goes for {others}." if rest else "")
+    )
 
 
 def _type_and_shape(value: ir.Value) -> str:
@@ -132,8 +139,8 @@ def _check_flags(graph: ir.Graph, pairs: Mapping[str, str]) -> None:
         flag = f"--state {source}={target}"
         for role, name, known in (("input", source, inputs), ("output", target, outputs)):
             if name not in known:
-                listing = ", ".join(f"{other!r} ({text})" for other, text in known.items())
-                raise UsageError(f"{flag}: there is no {role} {name!r}; the {role}s are {listing}")
+                choices = ", ".join(f"{other!r} ({text})" for other, text in known.items())
+                raise UsageError(f"{flag}: there is no {role} {name!r}; the {role}s are {choices}")
         if inputs[source] != outputs[target]:
             raise UsageError(
                 f"{flag}: the input is {inputs[source]} and the output is {outputs[target]}, "
