@@ -10,6 +10,7 @@ from glowbridge.core.errors import ModelError
 from glowbridge.frontend import load_model
 from glowbridge.frontend.pytorch.checkpoint.selection import load_weights
 from glowbridge.frontend.pytorch.checkpoint.state_dicts import find_state_dicts
+from glowbridge.frontend.pytorch.quantized import convert_calibrated
 from glowbridge.frontend.pytorch.safety.pickles import contains_stub, load_weights_only
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions
@@ -125,3 +126,29 @@ def test_a_prepared_convolution_with_its_batch_norm_and_relu_runs_in_integers(lo
     source = load_model(loaded(Residual, saved.state_dict())[0], X[:1], ModelOptions())
     layers = fuse_qdq(normalize(source.proto, ModelOptions())).float_layers
     assert {"Conv", "Div", "BatchNormalization", "Relu"}.isdisjoint(x.operator for x in layers)
+
+
+def test_dynamic_quantization_leaves_the_stubs_alone(loaded):
+    saved = quantization.quantize_dynamic(Residual().eval(), {nn.Linear})
+    module, _ = loaded(Residual, saved.state_dict())
+    assert type(module.dequant) is quantization.DeQuantStub
+    assert_same_results(module, saved)
+
+
+@pytest.mark.parametrize("fused", [[], ["conv", "bn"], ["conv", "bn", "relu"]])
+@pytest.mark.parametrize("usual", [False, True])
+def test_a_calibrated_module_is_converted(usual, fused, loaded):
+    def build():
+        module = Residual().eval()
+        module.head.append(nn.Sigmoid())
+        return module
+
+    saved = quantization.fuse_modules(build(), fused) if fused else build()
+    saved.qconfig = quantization.get_default_qconfig() if usual else quantization.default_qconfig
+    saved = quantization.prepare(saved)
+    with pytest.raises(ModelError, match="never calibrated"):
+        convert_calibrated(loaded(build, saved.state_dict())[0])
+    saved(X)
+    module, notices = loaded(build, saved.state_dict())
+    assert "doesn't record their qconfig" in notices[-1]
+    assert_same_results(convert_calibrated(module)[0], quantization.convert(saved))

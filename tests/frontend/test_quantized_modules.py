@@ -3,6 +3,7 @@
 import copy
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from support.graphs import noise, run
@@ -90,10 +91,10 @@ def test_shapes_and_settings_may_be_python_values():
     np.testing.assert_allclose(actual, frozen(X[1:2]).detach(), atol=1.01 * step)
 
 
-def test_a_module_that_only_observes_is_refused():
+def test_a_module_that_was_never_calibrated_is_refused():
     module = quantization.QuantWrapper(nn.Linear(6, 3))
     module.qconfig = quantization.get_default_qconfig("x86")
-    with pytest.raises(ModelError, match="Call `convert` first"):
+    with pytest.raises(ModelError, match="never calibrated"):
         load_model(quantization.prepare(module), X[0, 0], ModelOptions())
 
 
@@ -106,3 +107,36 @@ def test_dynamic_quantization_in_torchscript_is_refused_with_a_way_out(capfd):
 
 def test_a_module_that_is_only_ready_for_quantizing_is_a_float_one():
     assert not is_quantized(nn.Sequential(quantization.QuantStub(), nn.quantized.FloatFunctional()))
+
+
+def test_quantize_is_suggested_only_for_a_quantized_layer_that_the_exporter_lacks():
+    class RunningMaximum(nn.Module):
+        def forward(self, x):
+            return x.cummax(0).values
+
+    def prepared(*layers):
+        module = quantization.QuantWrapper(nn.Sequential(nn.Linear(6, 3), *layers))
+        module.qconfig = quantization.get_default_qconfig("x86")
+        (module := quantization.prepare(module))(X[0, 0])
+        return module
+
+    with pytest.raises(ModelError, match=r"quantized::elu\. Compile the float module with"):
+        load_model(prepared(nn.ELU()), X[0, 0], ModelOptions())
+    with pytest.raises(ModelError, match="cummax") as caught:
+        load_model(nn.Sequential(prepared(), RunningMaximum()), X[0, 0], ModelOptions())
+    assert "--quantize" not in str(caught.value)
+
+
+def test_a_calibrated_module_with_unfused_batch_norms_is_exported_as_converted():
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.BatchNorm2d(2, eps=0.1), nn.BatchNorm2d(2), nn.ReLU())
+    x = torch.randn(1, 2, 4, 4)
+    layers(3 * x + 1)  # This gives the batch norms statistics of their own.
+    module = quantization.QuantWrapper(quantization.fuse_modules(layers.eval(), ["1", "2"]))
+    module.qconfig = quantization.get_default_qconfig("x86")
+    (module := quantization.prepare(module.eval()))(x)
+    source = load_model(module, x, ModelOptions())
+    session = onnxruntime.InferenceSession(source.proto.SerializeToString())
+    [actual] = session.run(None, {source.proto.graph.input[0].name: x.numpy()})
+    converted = quantization.convert(module)
+    np.testing.assert_allclose(actual, converted(x), atol=1.01 * float(converted.module[1].scale))

@@ -20,6 +20,7 @@ from glowbridge.frontend.pytorch.state.leaves import NO_STATE_HINT
 Diagnosis = Callable[[BaseException, str], tuple[str, str]]
 
 _MISSING_OPERATOR = re.compile(r"No ONNX function found for <OpOverload\(op='([\w.]+)'")
+_MISSING_QUANTIZED = re.compile(r"(?:the operator|unrecognized namespace) '?(quantized::\w+)")
 _WRONG_TYPE = re.compile(r"\b(long|int|int64|integral|bool|boolean)(tensor)?\b", re.IGNORECASE)
 _BRANCH_REMEDIES = {
     r"assert\b": "Remove the assert",
@@ -59,6 +60,9 @@ def diagnose_export(error: BaseException, code: str, *, numbers: Sequence[str]) 
         operands = " on complex tensors" if "complex-valued" in str(error) else ""
         remedy = "Use torch.view_as_real first" if operands else "Write it with simpler operators"
         return f"its exporter doesn't have the operator {found[1]}{operands}", remedy
+    if found := _MISSING_QUANTIZED.search(str(error)):
+        remedy = "Compile the float module with --quantize"
+        return f"its exporter doesn't have the operator {found[1]}", remedy
     needs_value = isinstance(error, GuardOnDataDependentSymNode)
     cause = "Python needs the value of a tensor there, which isn't known until the model runs"
     # A number may also be used under another name, as in `n = self.calls`.

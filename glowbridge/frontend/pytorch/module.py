@@ -31,6 +31,7 @@ from glowbridge.frontend.pytorch.forward_signature import ExampleCall, with_shap
 from glowbridge.frontend.pytorch.packing import Packing, probe_packing
 from glowbridge.frontend.pytorch.precision import narrow_types, widened
 from glowbridge.frontend.pytorch.quantized import (
+    convert_calibrated,
     is_quantized,
     refuse_dynamic_torchscript,
     refuse_observers,
@@ -46,9 +47,6 @@ from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
 
 _TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
-_QUANTIZED_REMEDY = (
-    "Its exporter lacks many quantized layers. Compile the float module with --quantize"
-)
 
 
 def from_object(model: Any, examples: object, options: ModelOptions) -> Source:
@@ -75,6 +73,7 @@ def from_module(
             f"run_decompositions() took the recurrent layer {module.decomposed[0]!r} apart, so "
             "its state can't be found. Save the program without that step, or pass --no-state"
         )
+    module, conversion_notices = convert_calibrated(module)
     if is_quantized(module):
         with wrap_errors(f"{name} can't be copied, to turn its observers off"):
             module = without_observers(module)
@@ -104,10 +103,7 @@ def from_module(
     numbers = [name for name, x in flat.state.resets.items() if x.ndim == 0]
     diagnose = partial(diagnose_export, numbers=numbers)
     with (
-        explain_errors(
-            f"PyTorch can't export {name} to ONNX",
-            (lambda *_: ("", _QUANTIZED_REMEDY)) if is_quantized(module) else diagnose,
-        ),
+        explain_errors(f"PyTorch can't export {name} to ONNX", diagnose),
         eval_mode(module, saved) as net,
     ):
         exported = export(net, flat, packs=packing.is_used)
@@ -127,7 +123,12 @@ def from_module(
         run_original=original.run,
         run_calls=original.run_calls if changes and not is_frozen else None,
         run_rounded=original.run_rounded if rounds_state else None,
-        notices=(*exported.notices, *packing.notices(), *[RECURRENT_NOTICE] * rounds_state),
+        notices=(
+            *conversion_notices,
+            *exported.notices,
+            *packing.notices(),
+            *[RECURRENT_NOTICE] * rounds_state,
+        ),
         source_lines=exported.source_lines,
         config=_token_config(module),
     )

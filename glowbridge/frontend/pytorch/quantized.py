@@ -11,11 +11,14 @@ import torch
 from torch.ao.quantization import (
     FakeQuantize,
     FakeQuantizeBase,
+    FixedQParamsFakeQuantize,
     FusedMovingAvgObsFakeQuantize,
     ObserverBase,
 )
 
 from glowbridge.core.errors import ModelError
+from glowbridge.core.strings import listing
+from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.dynamic_quantization import is_dynamic
 
 _PACKAGES = ("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")
@@ -29,12 +32,53 @@ def is_quantized(module: torch.nn.Module) -> bool:
     )
 
 
+def convert_calibrated(module: torch.nn.Module) -> tuple[torch.nn.Module, list[str]]:
+    """Returns a converted copy of a module that went through `prepare`, and notices about that.
+
+    Any other module is returned as it is.
+    """
+    if not (observers := _post_training_observers(module)):
+        return module, []
+    idle = [
+        repr(path)
+        for path, observer in observers.items()
+        if hasattr(observer, "min_val") and not observer.get_buffer("min_val").isfinite().any()
+    ]
+    if len(idle) == len(observers):
+        raise ModelError(
+            "the module went through torch.ao.quantization's `prepare`, but was never calibrated: "
+            "its observers have seen no data. Run it on sample inputs first, or compile the float "
+            "module with --quantize"
+        )
+    notices = ["the module has calibrated observers, so it is compiled as `convert` quantizes it."]
+    if idle:
+        notices.append(f"the observers of {listing(idle)} saw no data, so their scale is 1.")
+    with wrap_errors("torch.ao.quantization's `convert` fails on the module"):
+        converted = copy.deepcopy(module).eval()
+        torch.ao.quantization.convert(converted, inplace=True)  # type: ignore[no-untyped-call]
+    return converted, notices
+
+
+def _post_training_observers(module: torch.nn.Module) -> dict[str, ObserverBase]:
+    """The observers that eager mode's `prepare` added, by the paths of their layers."""
+    # `prepare` also puts a fake quantizer with a fixed range on layers such as Sigmoid.
+    fakes = (part for part in module.modules() if isinstance(part, FakeQuantizeBase))
+    if not all(isinstance(part, FixedQParamsFakeQuantize) for part in fakes):
+        return {}
+    return {
+        path: observer
+        for path, part in module.named_modules()
+        if isinstance(observer := getattr(part, "activation_post_process", None), ObserverBase)
+        if not isinstance(part, FakeQuantizeBase)
+    }
+
+
 def refuse_observers(module: torch.nn.Module) -> None:
-    """Raises for a module that went through `prepare` but not yet through `convert`."""
+    """Raises for observers that `convert_calibrated` can't convert, as those of FX graph mode."""
     if any(isinstance(x, ObserverBase) for x in module.modules()):
         raise ModelError(
-            "the module still has the observers of torch.ao.quantization's `prepare`. Call "
-            "`convert` first, or compile the float module with --quantize"
+            "the module still has observers from torch.ao.quantization. Convert it first, as with "
+            "`convert_fx`, or compile the float module with --quantize"
         )
 
 

@@ -1,7 +1,7 @@
 """Quantizes the float module that `--module` builds, to fit a quantized module's checkpoint.
 
-The keys show which layers went through `quantize_dynamic`, `prepare_qat` or `convert`, and which
-batch norms were fused away. They don't show a fused ReLU. It stays a layer of its own, which gives
+The keys show which layers went through `quantize_dynamic`, `prepare`, `prepare_qat` or `convert`,
+and which batch norms were fused away. A fused ReLU also stays as a layer of its own, which gives
 the same result, because zero is always one of the levels.
 """
 
@@ -31,6 +31,15 @@ _ao: Any = torch.ao.quantization
 # The endings of keys that only a prepared module has, and only a converted one.
 _PREPARED = ".fake_quant_enabled"
 _CONVERTED = (".zero_point", "._all_weight_values.0.param", "._packed_weight_ih", "._packed_weight")
+_OBSERVED = "activation_post_process.min_val"  # A fake quantizer holds an observer too.
+_WITH_RELU: dict[type, Any] = {
+    nn.Conv1d: intrinsic.ConvReLU1d,
+    nn.Conv2d: intrinsic.ConvReLU2d,
+    nn.Conv3d: intrinsic.ConvReLU3d,
+    nn.Linear: intrinsic.LinearReLU,
+    nn.BatchNorm2d: intrinsic.BNReLU2d,
+    nn.BatchNorm3d: intrinsic.BNReLU3d,
+}
 _WITH_BATCH_NORM: dict[type, Any] = {
     nn.Conv1d: (intrinsic.ConvBn1d, nn.BatchNorm1d),
     nn.Conv2d: (intrinsic.ConvBn2d, nn.BatchNorm2d),
@@ -61,7 +70,18 @@ def quantized_like(
     failure = f"{path} holds the weights of a quantized module, and {name} is a float one"
     errors: list[ModelError] = []
     with wrap_errors(f"{failure} that can't be quantized to fit", _REMEDY):
-        if any(key.endswith(_PREPARED) for key in weights.entries):
+        notices = _fusion_notices(module, weights.entries)
+        if _has_plain_observers(weights.entries):
+            # Only x86's and qnnpack's usual observers keep a histogram, and the two look alike.
+            is_usual = any(key.endswith(".histogram") for key in weights.entries)
+            qconfig = _ao.get_default_qconfig("x86") if is_usual else _ao.default_qconfig
+            candidates = [partial(_observed, build, weights.entries, qconfig)]
+            notices.append(
+                "the checkpoint has observers but doesn't record their qconfig, so "
+                f"{'the default one for x86' if is_usual else 'default_qconfig'} is used. For "
+                "another, save the module after `convert`."
+            )
+        elif any(key.endswith(_PREPARED) for key in weights.entries):
             candidates = [partial(_prepared, build, weights.entries, x) for x in _qat_configs()]
         else:
             candidates = [partial(_converted, build, weights.entries)]
@@ -75,7 +95,7 @@ def quantized_like(
                 errors.append(error)
                 continue
             if all(map(_has_its_own_scales, loaded.modules())):
-                return candidate, candidate(), _fusion_notices(module, weights.entries)
+                return candidate, candidate(), notices
     problem = "The scales don't come from one of PyTorch's default training configurations"
     if len(errors) == len(candidates):
         problem = f"Even with its layers quantized, {errors[0]}"
@@ -83,7 +103,14 @@ def quantized_like(
 
 
 def _has_quantized_layers(entries: _Entries) -> bool:
-    return any(key.endswith((_PREPARED, *_CONVERTED)) for key in entries)
+    return any(key.endswith((_PREPARED, _OBSERVED, *_CONVERTED)) for key in entries)
+
+
+def _has_plain_observers(entries: _Entries) -> bool:
+    """Whether the module went through `prepare`, whose observers aren't in fake quantizers."""
+    owners = (key.removesuffix(f".{_OBSERVED}") for key in entries if key.endswith(_OBSERVED))
+    is_trained = any(".weight_fake_quant." in key for key in entries)
+    return not is_trained and any(owner + _PREPARED not in entries for owner in owners)
 
 
 def _is_of_quant_wrapper(weights: StateDict) -> bool:
@@ -131,12 +158,37 @@ def _converted(build: Build, entries: _Entries) -> nn.Module:
         vars(part)["qconfig"] = None
         if qconfig := _dynamic_config(own):
             dynamic[path] = qconfig
-        elif "zero_point" in own or isinstance(part, _ao.DeQuantStub):
+        elif "zero_point" in own:
             vars(part)["qconfig"] = _ao.default_qconfig
     if any(vars(part)["qconfig"] for part in module.modules()):
+        _configure_dequant_stubs(module, _ao.default_qconfig)
         _remove_fused_batch_norms(module, entries)
     _ao.convert(_ao.prepare(module, inplace=True), inplace=True)
     _ao.quantize_dynamic(module, dynamic, inplace=True)
+    return module
+
+
+def _configure_dequant_stubs(module: nn.Module, qconfig: Any) -> None:
+    """Makes `convert` replace each DeQuantStub, which has no keys that would show this."""
+    for part in module.modules():
+        if isinstance(part, _ao.DeQuantStub):
+            vars(part)["qconfig"] = qconfig
+
+
+def _observed(build: Build, entries: _Entries, qconfig: Any) -> nn.Module:
+    module = build().eval()
+    _remove_fused_batch_norms(module, entries)
+    for path, part in list(module.named_modules()):
+        own = _under(entries, path)
+        if "0.weight" in own and type(part) in _WITH_RELU:
+            vars(part)["qconfig"] = qconfig
+            module.set_submodule(path, part := _WITH_RELU[type(part)](part, nn.ReLU()))
+        # In training mode, `prepare` gives a layer such as Sigmoid a fake quantizer instead.
+        part.training = f"activation_post_process{_PREPARED}" in own
+        is_observed = any(key.startswith("activation_post_process.") for key in own)
+        vars(part)["qconfig"] = qconfig if is_observed else None
+    _configure_dequant_stubs(module, qconfig)
+    _ao.prepare(module, inplace=True)
     return module
 
 

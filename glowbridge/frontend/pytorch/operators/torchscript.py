@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from torch.onnx._internal.torchscript_exporter import _type_utils, registration
+from torch.onnx._internal.torchscript_exporter import _type_utils, registration, symbolic_helper
 
 from glowbridge.frontend.pytorch.operators.arithmetic import Division, result_type
 from glowbridge.frontend.pytorch.operators.formulas import (
@@ -178,6 +178,16 @@ def _linear_quantization(
     return _op(g, operator, x, scale, _op(g, "Cast", zero, to=onnx.TensorProto.UINT8))
 
 
+def _quantized_batch_norm(
+    has_relu: bool, _default: object, g: Any, x: Value, *rest: Value
+) -> Value:
+    """Translates a converted batch norm that wasn't fused away, which the exporter lacks."""
+    *statistics, eps, scale, zero_point = rest
+    real, *_ = symbolic_helper.dequantize_helper(g, x)
+    y = g.op("BatchNormalization", real, *statistics, epsilon_f=_describe(eps))
+    return symbolic_helper.quantize_helper(g, g.op("Relu", y) if has_relu else y, scale, zero_point)
+
+
 def _window(name: str, default: _Symbolic | None, g: Any, *operands: Value) -> Value:
     *given, kind, _layout, _device, _pin_memory = operands
     if default and not _is_constant(given[0]):
@@ -214,6 +224,11 @@ _CONVERSIONS = {
 _SYMBOLICS = {f"aten::{name}": wrapper for name, wrapper in _WRAPPERS.items()} | {
     f"quantized_decomposed::{name}": partial(_linear_quantization, operator)
     for name, operator in _CONVERSIONS.items()
+}
+_SYMBOLICS |= {
+    f"quantized::batch_norm{rank}d{'_relu' * has_relu}": partial(_quantized_batch_norm, has_relu)
+    for rank in (2, 3)
+    for has_relu in (False, True)
 }
 
 
