@@ -13,6 +13,8 @@ export PROMPT MODELS
 
 IN_VENV := PATH="$$PWD/.venv/bin:$$PATH"
 INSTALL := .venv/bin/python -m pip install -qq
+# Each test process gets one core, so the libraries' own thread pools would only compete for it.
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
 DEMO := build/demo
 
@@ -39,7 +41,7 @@ test: .venv/.installed-dev
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	$(IN_VENV) pytest -n 2
+	$(IN_VENV) $(ONE_THREAD) pytest -n 2
 
 test-slow: .venv/.installed-dev
 	$(INSTALL) --editable ".[tensorflow]"

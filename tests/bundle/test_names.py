@@ -50,12 +50,13 @@ def test_long_names_that_differ_at_the_end_stay_distinct():
     assert bundle_name("a" * 300 + "1") != bundle_name("a" * 300 + "2")
 
 
-def test_no_lower_case_word_of_the_c_library_clashes_once_it_is_a_name(tmp_path):
+@pytest.mark.parametrize("every", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_no_lower_case_word_of_the_c_library_clashes_once_it_is_a_name(tmp_path, every):
     compiler, source = program("g++"), tmp_path / "names.cpp"
     source.write_text(INCLUDES)
     words = set(re.findall(r"\b[a-z][a-z0-9]+\b", shell(compiler, "-E", "-dD", source)))
     assert len(words) > 1000
-    names = sorted({bundle_name(word) for word in words})
+    names = sorted({bundle_name(word) for word in sorted(words)[::every]})
     declarations = (f'extern "C" int {name}(uint8_t *, uint8_t *, uint8_t *);\n' for name in names)
     source.write_text(INCLUDES + "".join(declarations))
     shell(compiler, "-fsyntax-only", "-Werror", source)

@@ -169,7 +169,7 @@ def test_a_build_follows_external_data_and_depends(tmp_path, generator):
 
 
 @GENERATORS
-@pytest.mark.parametrize("is_generated", [False, True])
+@pytest.mark.parametrize("is_generated", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_new_weights_with_the_old_size_and_date_are_compiled(tmp_path, generator, is_generated):
     (tmp_path / "build").mkdir()
     data = tmp_path / ("build" if is_generated else "") / "trained.data"
