@@ -41,7 +41,7 @@ test: .venv/.installed-dev
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	$(IN_VENV) $(ONE_THREAD) pytest -n 2
+	$(IN_VENV) $(ONE_THREAD) pytest -n 2 --dist loadfile
 
 test-slow: .venv/.installed-dev
 	$(INSTALL) --editable ".[tensorflow]"
@@ -77,5 +77,6 @@ clean:
 
 .venv/.installed-dev: $(INSTALL_INPUTS)
 	@echo "==> Installing glowbridge, PyTorch and the test tools into .venv"
-	@$(INSTALL) --editable ".[torch,dev]" --config-settings "cmake.define.CMAKE_CXX_FLAGS=$(WARNINGS)"
+	@$(INSTALL) --no-compile --editable ".[torch,dev]" \
+	  --config-settings "cmake.define.CMAKE_CXX_FLAGS=$(WARNINGS)"
 	@touch $@ .venv/.installed

@@ -9,7 +9,7 @@ DOTS = [
     pytest.param(form(), id="speed"),
     pytest.param(form("size"), id="size"),
     pytest.param(form("size", lanes=1), id="scalar-size"),
-    pytest.param(form(dot="avx-vnni"), id="quads"),
+    pytest.param(form(dot="avx-vnni"), id="quads", marks=pytest.mark.slow),
     *(
         pytest.param(options, id=name, marks=pytest.mark.slow)
         for name, options in {

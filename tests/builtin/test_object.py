@@ -47,7 +47,7 @@ def test_it_exports_one_function_and_needs_only_the_c_library(target):
     assert needed <= {"memcpy", "memmove", "memset", "sinf"}
 
 
-@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize("compiler", ["g++", pytest.param("clang++", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("optimize", "lanes"), [("speed", None), ("size", 1)])
 def test_the_users_compiler_builds_it_without_warnings(compiler, optimize, lanes):
     if not shutil.which(compiler):

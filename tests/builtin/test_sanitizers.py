@@ -124,7 +124,7 @@ def check(net, build, folder, gaps=False, expected=None):
         np.testing.assert_allclose(actual, wanted.ravel(), rtol=1e-3, atol=1e-3, err_msg=name)
 
 
-@pytest.mark.parametrize("optimize", ["speed", "size"])
+@pytest.mark.parametrize("optimize", ["speed", pytest.param("size", marks=pytest.mark.slow)])
 def test_common_layers(optimize, tmp_path):
     net = Net()
     add_layers(net)

@@ -98,6 +98,7 @@ def test_a_killed_first_write_leaves_nothing_or_the_bundle(root, tmp_path):
             assert contents(folder) == contents(root / "new")
 
 
+@pytest.mark.slow
 def test_restoring_can_be_killed_too(root, half_written, tmp_path):
     folders = killed(half_written, tmp_path / "killed")
     assert len(folders) > len(contents(root / "old"))
@@ -176,6 +177,7 @@ def test_a_writer_waits_for_a_reader(root, tmp_path):
     assert contents(folder) == new
 
 
+@pytest.mark.slow
 def test_readers_see_whole_bundles_while_processes_write(root, tmp_path):
     script = """if True:
         import sys, time

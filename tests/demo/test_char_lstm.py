@@ -90,6 +90,7 @@ def test_the_programs_greedy_text_is_pytorchs(model, complete, prompt):
     assert_greedy(model, prompt, done.stdout.decode().removesuffix("\n"))
 
 
+@pytest.mark.slow
 def test_the_greedy_text_on_an_emulated_cortex_m4_is_pytorchs(model):
     bundle = glowbridge.compile(
         FOLDER / "char_lstm.onnx", target="cortex-m4", verify=False, **FLAGS

@@ -100,6 +100,7 @@ class Transformer(nn.Module):
         return self.layers(x, x, future, future, src_key_padding_mask=tokens.T == 0)
 
 
+@pytest.mark.slow
 def test_a_transformer_takes_causal_masks_without_a_hint_and_any_padding():
     torch.manual_seed(0)
     module = Transformer().eval()

@@ -109,6 +109,7 @@ def test_without_python_the_library_builds_and_the_module_is_skipped(folder, tmp
     assert (tmp_path / "libnet.a").exists()
 
 
+@pytest.mark.slow
 def test_the_module_builds_under_clang_and_checks_its_inputs(tmp_path):
     glowbridge.compile(token_model(), output=tmp_path / "out", name="net", verify=False)
     options = [

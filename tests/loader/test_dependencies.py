@@ -199,6 +199,7 @@ def test_new_weights_with_the_old_size_and_date_are_compiled(tmp_path, generator
 
 
 @GENERATORS
+@pytest.mark.slow
 def test_a_model_that_the_build_makes(tmp_path, generator):
     (tmp_path / "build").mkdir()
     save_with_data(0, tmp_path / "build/trained.onnx")  # Only the compile knows of its data file.

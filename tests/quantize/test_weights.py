@@ -111,6 +111,7 @@ def test_nothing_to_quantize_is_an_error():
         quantizing(once, quantize="weights")
 
 
+@pytest.mark.slow
 def test_the_demo_model_shrinks_and_its_held_out_loss_rises_by_under_1_percent():
     vocabulary = json.loads((DEMO / "vocabulary.json").read_text())
     text = runpy.run_path(DEMO / "corpus.py")["held_out_text"]()

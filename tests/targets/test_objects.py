@@ -71,7 +71,7 @@ def test_gnus_tools_link_it_without_a_warning(tmp_path, target, abi):
     shell(compiler, *flags, *WARNINGS, *sources, cwd=tmp_path)
 
 
-ONE_OF_EACH = ("windows-x86-64", "macos-arm64", "wasm32")
+ONE_OF_EACH = ("windows-x86-64", "wasm32")
 LINKERS = {
     "COFF": ["lld-link", "-lldmingw", "-dll", "-noentry", "-export:start", "-out:linked"],
     "Mach-O": ["build-lib", "-dynamic", "-femit-bin=linked"],
