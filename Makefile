@@ -77,6 +77,6 @@ clean:
 
 .venv/.installed-dev: $(INSTALL_INPUTS)
 	@echo "==> Installing glowbridge, PyTorch and the test tools into .venv"
-	@$(INSTALL) --no-compile --editable ".[torch,dev]" \
+	@$(INSTALL) --editable ".[torch,dev]" \
 	  --config-settings "cmake.define.CMAKE_CXX_FLAGS=$(WARNINGS)"
 	@touch $@ .venv/.installed
