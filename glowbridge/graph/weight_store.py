@@ -152,13 +152,14 @@ def moved_to_disk(arrays: Arrays) -> Arrays:
 
 def with_weights_stored(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with its large weights moved to the store. `model` itself is left as it is."""
-    if (store := _current.get()) is None:
+    store = _current.get()
+    if store is None or not any(map(_has_large_data, model.graph.initializer)):
         return model
     edited = copy_model(model)
-    for message in (x for x in edited.graph.initializer if x.data_type in _TYPES):
+    for message in filter(_has_large_data, edited.graph.initializer):
         tensor = ir.serde.deserialize_tensor(message)
         # Data of the wrong length stays where it is, and normalizing reports it.
-        if _is_large(tensor) and len(message.raw_data) == tensor.nbytes:
+        if len(message.raw_data) == tensor.nbytes:
             message.CopyFrom(ir.serde.serialize_tensor(_StoredTensor(store, tensor)))
     return copy_model(edited)  # A message keeps the memory of the fields that it has lost.
 
@@ -178,6 +179,11 @@ def stored_arrays(model: onnx.ModelProto) -> dict[str, Array]:
     messages = (x for x in model.graph.initializer if x.data_location == x.EXTERNAL)
     tensors = map(ir.serde.deserialize_tensor, messages)
     return {str(x.name): _StoredTensor(store, x).numpy() for x in tensors} if store else {}
+
+
+def _has_large_data(message: onnx.TensorProto) -> bool:
+    is_inline = message.data_type in _TYPES and message.HasField("raw_data")
+    return is_inline and _is_large(ir.serde.deserialize_tensor(message))
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
