@@ -22,7 +22,7 @@ class Status(IntEnum):
     SUCCESS = 0
     INDEX_OUT_OF_RANGE = 1  # For example, a token lies outside its embedding table.
     CAPACITY_EXCEEDED = 2  # A key-value cache has no room for another step.
-    BAD_LENGTH = 3  # The length given to `NAME_step_n` is out of bounds.
+    BAD_LENGTH = 3  # A run-time length, or the one given to `NAME_step_n`, is out of bounds.
     DIVISION_BY_ZERO = 4  # An integer was divided by zero.
     NOT_RESET = 5  # The mutable region was neither zeroed nor reset.
 
@@ -47,6 +47,18 @@ class FloatLayer:
 
 
 @dataclass(frozen=True)
+class LengthSlot:
+    """An int32 in the mutable region that holds a run-time length.
+
+    The caller writes the lengths of `Network.lengths`, and the object checks them before it writes
+    anything. The object writes one more for each other size that an output's shape has.
+    """
+
+    extent: int  # An `Extent`, which equals the one in the tensors' shapes.
+    offset: int
+
+
+@dataclass(frozen=True)
 class Compiled:
     """An object that exports `int NAME(constantWeight, mutableWeight, activations)`.
 
@@ -67,6 +79,7 @@ class Compiled:
     index_checks: tuple[IndexCheck, ...] = ()
     # The most positions in a step. It is set if the object also exports a versioned `NAME_run_n`.
     longest_step: int | None = None
+    lengths: tuple[LengthSlot, ...] = ()
     float_layers: tuple[FloatLayer, ...] = ()
     plan: Plan = field(default_factory=Plan)
     extra_files: Mapping[str, bytes] = field(default_factory=dict)  # Contents by file name.

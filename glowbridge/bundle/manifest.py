@@ -74,6 +74,8 @@ class Tensor(BaseModel, frozen=True):
     # A quantized tensor stands for `(element - zero_point) * scale`.
     scale: Annotated[float | None, IF_GIVEN] = None
     zero_point: Annotated[int | None, IF_GIVEN] = None
+    # The name of the run-time length along each open axis. `shape` has the upper bounds.
+    lengths: dict[NonNegativeInt, str] = Field({}, exclude_if=lambda value: not value)
 
     @property
     def nbytes(self) -> int:
@@ -85,6 +87,18 @@ class Tensor(BaseModel, frozen=True):
         if dtype not in ELEMENT_TYPES:
             raise ValueError(f"{dtype!r} is not a type that a bundle can hold")
         return dtype
+
+
+class RunTimeLength(BaseModel, frozen=True):
+    """An int32 in the mutable region, from `low` to `high` inclusive."""
+
+    name: str  # It may hold any text.
+    low: NonNegativeInt
+    high: NonNegativeInt
+    offset: NonNegativeInt
+    is_input: bool  # Whether the caller sets it. Otherwise a run does, for an output.
+    macro: str  # The C header's macro for the offset.
+    accessor: str  # The C++ loader reads it with ACCESSOR(), and sets it with set_ACCESSOR(n).
 
 
 class StatePair(BaseModel, frozen=True):
@@ -134,6 +148,7 @@ class Manifest(BaseModel, frozen=True):
     memory: Memory
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    lengths: tuple[RunTimeLength, ...] = ()
     states: tuple[StatePair, ...] = ()
     streamable: bool = False  # Whether consecutive steps equal one long run of the model.
     steps: Steps | None = None  # None if every step has the compiled length.

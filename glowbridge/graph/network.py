@@ -3,13 +3,14 @@
 The records of its state, the keys of its nodes' metadata, and the basic accessors are here too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import onnx
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import Extent, Length, extent_of
 
 # These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
 # is an error, as it is in PyTorch.
@@ -18,6 +19,9 @@ NO_NEGATIVE_INDICES = "glowbridge.no_negative_indices"
 SHAPE_AS_DECLARED = "glowbridge.shape_as_declared"
 # The node is from the expansion of a function. The value is that layer's "OPERATOR NAME".
 PART_OF = "glowbridge.part_of"
+# This key in a value's `meta` holds the elements of an integer tensor that follows from the
+# lengths alone, such as a Reshape's target: a tuple of ints and `Extent`s in row-major order.
+SIZES = "sizes"
 
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
@@ -45,10 +49,11 @@ class State:
 
 @dataclass(frozen=True)
 class Network:
-    """A topologically sorted graph of standard ONNX operators, in which every shape is static.
+    """A topologically sorted graph of standard ONNX operators, in which every shape is known.
 
-    Constants are initializers. Nodes are named after the layers that they came from, and inputs and
-    outputs keep the user's names.
+    A dimension is a number, or an expression in run-time lengths. Constants are initializers.
+    Nodes are named after the layers that they came from, and inputs and outputs keep the
+    user's names.
     """
 
     model: ir.Model
@@ -65,6 +70,7 @@ class Network:
     # If the user's model broke ONNX's rules, this returns a copy of it with the same repairs.
     repair: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     kept_float: frozenset[str] = frozenset()  # the layers that `--keep-float` names
+    lengths: tuple[Length, ...] = ()  # the run-time lengths that the caller sets
 
 
 def lowest_index(gather: ir.Node, rows: int) -> int:
@@ -79,11 +85,28 @@ def describe_layer(node: ir.Node) -> str:
 
 
 def static_shape(value: ir.Value) -> tuple[int, ...]:
-    """Returns the shape of a value in a normalized graph."""
+    """Returns the shape of a value that is known to have no run-time length."""
     assert value.shape is not None, f"{value.name} has no shape"
     return value.shape.numpy()
+
+
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    """Returns the shape of a value in a normalized graph, with an `Extent` for each open axis."""
+    assert value.shape is not None, f"{value.name} has no shape"
+    return tuple(dim if isinstance(dim, int) else extent_of(dim._expr) for dim in value.shape)
+
+
+def to_ir_shape(shape: Iterable[int]) -> ir.Shape:
+    """The inverse of `shape_of`."""
+    return ir.Shape([ir.SymbolicDim(n.expression) if isinstance(n, Extent) else n for n in shape])
 
 
 def constant_of(value: ir.Value | None) -> Array | None:
     """Returns the contents of a constant, or None for an absent or computed value."""
     return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def sizes_of(value: ir.Value) -> tuple[int, ...] | None:
+    """Returns the elements of an integer tensor, if constants and lengths alone decide them."""
+    array = constant_of(value)
+    return value.meta.get(SIZES) if array is None else tuple(array.ravel().tolist())
