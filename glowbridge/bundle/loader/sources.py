@@ -85,4 +85,6 @@ def _render(path: Path, context: Mapping[str, Any]) -> bytes:
 
 @cache
 def _template(path: Path) -> jinja2.Template:
-    return _ENVIRONMENT.from_string(path.read_text("utf-8"))
+    """Compile a template, which may include the files beside it as well as the loader's own."""
+    loader = jinja2.FileSystemLoader([path.parent, _TEMPLATES])
+    return _ENVIRONMENT.overlay(loader=loader).get_template(path.name)
