@@ -77,7 +77,7 @@ def _read_causal_model(model: Any, options: ModelOptions) -> Source:
     subject = f"the model is a {type(model).__name__}"
     _refuse_module_flag(subject, options)
     _require("transformers", subject)
-    from glowbridge.frontend.decoder.model import from_causal_model
+    from glowbridge.frontend.huggingface.causal.model import from_causal_model
 
     return from_causal_model(model, options)
 
@@ -88,7 +88,7 @@ def _read_model_folder(folder: Path, example_inputs: object, options: ModelOptio
     if example_inputs is not None:
         raise UsageError(f"{subject}, which takes one token at a time. Leave out the examples")
     _require("transformers", subject)
-    from glowbridge.frontend.decoder.folder import from_model_folder
+    from glowbridge.frontend.huggingface.tasks import from_model_folder
 
     return from_model_folder(folder, options)
 

@@ -17,8 +17,8 @@ from glowbridge.backends import glow
 from glowbridge.backends.builtin import compile_network
 from glowbridge.core.errors import BlockedError, InputError, ModelError, UsageError
 from glowbridge.frontend import load_model
-from glowbridge.frontend.decoder import step
-from glowbridge.frontend.decoder.folder import _load
+from glowbridge.frontend.huggingface.causal import step
+from glowbridge.frontend.huggingface.folder import Folder
 from glowbridge.options import BuildOptions, ModelOptions, parse_build_options
 from glowbridge.pipeline.reverification import load_for_benchmark
 from glowbridge.targets import resolve_target
@@ -227,15 +227,17 @@ def with_extra_weights(model, extra, folder):
 )
 def test_leftovers_that_no_logit_depends_on_are_passed_over(kind, settings, leftovers, tmp_path):
     model, extra = tiny(kind, **settings), {key: torch.ones(5) for key in leftovers}
-    loaded, _ = _load(with_extra_weights(model, extra, tmp_path))
+    loaded, _ = Folder.read(with_extra_weights(model, extra, tmp_path)).load_model(type(model))
     tokens = torch.tensor([TEXT])
     torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("key", ["model.layers.0.self_attn.q_proj.bias", "lm_head.bias"])
 def test_a_bias_that_the_config_leaves_out_is_refused(key, tmp_path):
+    model = tiny("llama", **GROUPED)
+    folder = Folder.read(with_extra_weights(model, {key: torch.ones(40)}, tmp_path))
     with pytest.raises(ModelError, match=f"don't match its config.json:\n.*{key}"):
-        _load(with_extra_weights(tiny("llama", **GROUPED), {key: torch.ones(40)}, tmp_path))
+        folder.load_model(type(model))
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import UsageError
-from glowbridge.frontend.decoder.step import LOGITS, TOKENS, DecoderStep
 from glowbridge.frontend.errors import wrap_errors
+from glowbridge.frontend.huggingface.causal.step import LOGITS, TOKENS, DecoderStep
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.pytorch.module import from_module
