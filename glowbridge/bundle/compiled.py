@@ -80,6 +80,8 @@ class Compiled:
     # The most positions in a step. It is set if the object also exports a versioned `NAME_run_n`.
     longest_step: int | None = None
     lengths: tuple[LengthSlot, ...] = ()
+    # The network's entry points for which the object exports a versioned `NAME_layers_of_ENTRY`.
+    entry_points: tuple[str, ...] = ()
     float_layers: tuple[FloatLayer, ...] = ()
     plan: Plan = field(default_factory=Plan)
     extra_files: Mapping[str, bytes] = field(default_factory=dict)  # Contents by file name.

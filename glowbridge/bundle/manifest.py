@@ -113,6 +113,14 @@ class StatePair(BaseModel, frozen=True):
     capacity: NonNegativeInt | None = None
 
 
+class EntryPoint(BaseModel, frozen=True):
+    """A function `NAME_run_ENTRY` that computes only some of the outputs."""
+
+    name: _Identifier
+    outputs: tuple[str, ...]
+    steps: bool  # Whether they include all the state, so that there is a `NAME_step_ENTRY` too.
+
+
 class Steps(BaseModel, frozen=True):
     """A step may have any length from 1 to `most`, along these axes of inputs and outputs."""
 
@@ -150,6 +158,7 @@ class Manifest(BaseModel, frozen=True):
     outputs: tuple[Tensor, ...]
     lengths: tuple[RunTimeLength, ...] = ()
     states: tuple[StatePair, ...] = ()
+    entry_points: tuple[EntryPoint, ...] = ()  # Those beside the plain one.
     streamable: bool = False  # Whether consecutive steps equal one long run of the model.
     steps: Steps | None = None  # None if every step has the compiled length.
     emitted_source: bool = False  # Whether NAME.layers.cpp takes the place of NAME.o.

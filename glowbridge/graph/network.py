@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.graph.entry_points import EntryPoints
 from glowbridge.graph.lengths import Extent, Length, extent_of
 
 # These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
@@ -71,6 +72,7 @@ class Network:
     repair: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     kept_float: frozenset[str] = frozenset()  # the layers that `--keep-float` names
     lengths: tuple[Length, ...] = ()  # the run-time lengths that the caller sets
+    entry_points: EntryPoints = field(default_factory=dict)  # those beside the plain one
 
 
 def lowest_index(gather: ir.Node, rows: int) -> int:

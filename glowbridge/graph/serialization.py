@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.errors import ModelError
+from glowbridge.graph.entry_points import mark_entry_points
 from glowbridge.graph.network import Network
 from glowbridge.graph.state_marks import mark_states
 from glowbridge.graph.values import byte_size
@@ -16,4 +17,5 @@ def to_onnx(network: Network) -> onnx.ModelProto:
         raise ModelError("the normalized model has more than the limit of 2 GiB of weights")
     model = ir.serde.serialize_model(network.model)
     mark_states(model, network.states)
+    mark_entry_points(model, network.entry_points)
     return model

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from glowbridge.graph.entry_points import EntryPoints
 from glowbridge.graph.network import State
 from glowbridge.options import ModelOptions
 
@@ -16,6 +17,7 @@ class PassContext:
     options: ModelOptions
     notices: list[str] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    entry_points: EntryPoints = field(default_factory=dict)
     # The state inputs whose paired output the graph proves to be their next value.
     proven_states: set[str] = field(default_factory=set)
     # The time axis of each input and output. It is empty unless the model streams.

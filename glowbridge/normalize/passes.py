@@ -62,6 +62,7 @@ def run_passes(ctx: PassContext) -> Network:
     return Network(
         to_model(ctx.graph),
         states=tuple(ctx.states),
+        entry_points=ctx.entry_points,
         streamable=bool(stream_axes),
         stream_axes=stream_axes,
         allows_short_steps=ctx.allows_short_steps,

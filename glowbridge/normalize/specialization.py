@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.cleanup import name_nodes, remove_dead_nodes
+from glowbridge.graph.entry_points import marked_entry_points
 from glowbridge.graph.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BLOCKER
 from glowbridge.graph.state_marks import marked_states
@@ -88,6 +89,7 @@ def make_context(repaired: RepairContext, result: Specialization) -> PassContext
         repaired.options,
         notices=[*repairs, *result.notices, *batch.notices()],
         states=marked_states(repaired.model.graph, graph),
+        entry_points=marked_entry_points(repaired.model.graph),
         repaired=bool(repairs),
         undeclared_state=repaired.undeclared_state,
     )

@@ -81,6 +81,7 @@ def compile_network(
         float_layers=program.float_layers,
         plan=regions.recorded,
         longest_step=longest,
+        entry_points=tuple(dict.fromkeys(name for call in calls for name in call.entry_points)),
         extra_files=sources if build.emit_source else {f"{build.name}.layers.inc": source},
     )
 
@@ -88,7 +89,7 @@ def compile_network(
 def _schedule_and_plan(
     program: Program, build: BuildOptions, any_length: bool
 ) -> tuple[Program, list[Call], Regions]:
-    calls = schedule(program.primitives, build, any_length)
+    calls = schedule(program, build, any_length)
     release_memory()  # The weights are packed now, and laying them out copies them once more.
     return program, calls, lay_out(calls, program.inputs + program.outputs)
 

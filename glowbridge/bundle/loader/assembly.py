@@ -17,7 +17,7 @@ from glowbridge.bundle.loader.constants import (
 from glowbridge.bundle.loader.interface import interface_context, with_interface
 from glowbridge.bundle.loader.mangling import accessor_names, macro_names
 from glowbridge.bundle.loader.sources import render_header, render_sources, template_context
-from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest, Memory, Steps, Tensor
+from glowbridge.bundle.manifest import ELEMENT_TYPES, EntryPoint, Manifest, Memory, Steps, Tensor
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.reads import without_folders
 from glowbridge.graph.network import Network, static_shape
@@ -76,6 +76,7 @@ def assemble(
         inputs=inputs,
         outputs=outputs,
         states=states,
+        entry_points=tuple(_entry_point(network, entry) for entry in compiled.entry_points),
         streamable=network.streamable,
         steps=Steps(most=longest, axes=dict(network.stream_axes)) if longest else None,
         emitted_source=build.emit_source,
@@ -159,6 +160,11 @@ def _tensors(
         for index, (name, (value, offset)) in enumerate(zip(names, placed, strict=True))
     )
     return tensors[: len(inputs)], tensors[len(inputs) :]
+
+
+def _entry_point(network: Network, name: str) -> EntryPoint:
+    outputs, state = network.entry_points[name], {state.output for state in network.states}
+    return EntryPoint(name=name, outputs=tuple(outputs), steps=bool(state) and state <= {*outputs})
 
 
 def _dtype(value: ir.Value) -> str:

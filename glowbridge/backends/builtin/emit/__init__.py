@@ -36,7 +36,13 @@ def emit(
 ) -> str:
     """Returns the source of the bundle's object, which is kept as NAME.layers.inc."""
     printer = _Printer(offsets, static_shapes=options.optimize == "speed")
-    main = printer.define(calls)
+    main: list[str] = []
+    entry_points: dict[str, list[str]] = {}
+    for names, neighbours in groupby(calls, lambda call: call.entry_points):
+        functions = printer.define(list(neighbours))
+        main += functions
+        for name in names:
+            entry_points.setdefault(name, []).extend(functions)
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
         longest_step=longest_step,
@@ -48,6 +54,7 @@ def emit(
         functors=printer.functors,
         functions=printer.functions,
         main=main,
+        entry_points=entry_points,
     )
 
 

@@ -71,6 +71,7 @@ class Call:
     may_overlap: tuple[View, int] | None = None
     multiply_adds: int = 0
     flush_denormals: bool = False  # whether it runs with subnormals counting as zero
+    entry_points: tuple[str, ...] = ()  # those that make this call, beside the plain one
     prepares_operand: bool = False  # whether it only pads or copies an operand for a later call
 
     def inner(self) -> list["Call"]:

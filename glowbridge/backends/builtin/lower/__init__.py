@@ -41,13 +41,15 @@ def lower(network: Network) -> Program:
     for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
         check_capacity(build, by_name[cache.length], cache.capacity)
     lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
+    marked = {name for names in network.entry_points.values() for name in names} - caches
+    lowering.handed_on = {value: view for value, view in outputs.items() if value.name in marked}
     lowering.visit(graph)
     if lowering.blockers:
         raise BlockedError(lowering.blockers)
 
     build.layers = ()
     for value, out in outputs.items():
-        if value not in lowering.caches:
+        if lowering.view_of(value) != out:
             build.store(out, cast(load(lowering.view_of(value)), out.dtype))
     given, made = ([view.buffer for view in views.values()] for views in (inputs, outputs))
     return Program(build.primitives, given, made, network, fused.float_layers)
@@ -60,6 +62,7 @@ class _Lowering:
         self.build = Builder()
         self.views: dict[ir.Value, View] = {}
         self.caches: dict[ir.Value, View] = {}  # the outputs that are updated in place
+        self.handed_on: dict[ir.Value, View] = {}  # the outputs that another entry point may read
         self.blockers: list[Blocker] = []
 
     def declare(self, value: ir.Value, role: Literal["input", "output"]) -> View | None:
@@ -91,8 +94,16 @@ class _Lowering:
                     self.views[node.outputs[0]] = append_to_cache(layer, cache)
                 else:
                     self.views.update(_lower_node(layer))
+                    self._hand_on(node)
             except Refusal as error:
                 self.blockers.append(Blocker(describe_layer(node), error.cause, error.remedy))
+
+    def _hand_on(self, node: ir.Node) -> None:
+        """Store an entry point's outputs at once, so that later layers read them from there."""
+        for value in node.outputs:
+            if (out := self.handed_on.get(value)) and out.dtype == self.view_of(value).dtype:
+                self.build.store(out, load(self.view_of(value)))
+                self.views[value] = out
 
     def _inline(self, graph: ir.Graph, inputs: Sequence[View]) -> list[View]:
         """Lower a subgraph in place on `inputs`, and return its outputs."""

@@ -11,6 +11,8 @@ from typing import Any
 
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.calls import Body, Call
+from glowbridge.backends.builtin.ir.entry_points import entry_points_of
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
     channelwise,
@@ -61,14 +63,17 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 }
 
 
-def schedule(
-    primitives: list[p.Primitive], options: BuildOptions, any_length: bool = False
-) -> list[Call]:
-    """Returns the kernel calls that compute the primitives, in order.
+def schedule(program: Program, options: BuildOptions, any_length: bool = False) -> list[Call]:
+    """Returns the kernel calls that compute the program, in order.
 
     `any_length` says that the bundle's caller may run fewer time steps than the compiled number.
     """
-    return _schedule(primitives, Context(options, any_length))
+    context = Context(options, any_length)
+    return [
+        replace(call, entry_points=names)
+        for primitive, names in entry_points_of(program).items()
+        for call in _calls(primitive, context)
+    ]
 
 
 def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:
