@@ -32,6 +32,7 @@ from glowbridge.verify.references.integrity import AlteredModel
 from glowbridge.verify.references.loading import open_closest, open_with_state
 from glowbridge.verify.references.onnx_reference.layers import EvaluatorError
 from glowbridge.verify.report import NO_VERIFY_HINT, Check, Verification
+from glowbridge.verify.shipped.entry_points import entry_points_difference
 from glowbridge.verify.shipped.glow_interface import glow_interface_difference
 from glowbridge.verify.shipped.headers import headers_difference
 from glowbridge.verify.shipped.manifest import manifest_difference
@@ -77,8 +78,9 @@ def verify_bundle(
         verification = _Driver(bundle, budget, inputs, runner, recipe, progress).run(loaded)
         if verification.status == "failed":
             return verification
-        if difference := glow_interface_difference(bundle, loaded, seconds):
-            return Verification.failed(difference)
+        for check in (glow_interface_difference, entry_points_difference):
+            if difference := check(bundle, loaded, seconds):
+                return Verification.failed(difference)
         verification = with_cut_checked(verification, loaded)
         if budget and bundle._emulator:
             return budget.with_measurements(verification, bundle._emulator, manifest)

@@ -7,6 +7,7 @@ from support.graphs import noise, parse, run
 from support.programs import FILES
 
 import glowbridge
+from glowbridge.backends.builtin.ir import entry_points
 from glowbridge.graph.entry_points import mark_entry_points
 from glowbridge.graph.network import State
 from glowbridge.graph.state_marks import mark_states
@@ -73,3 +74,14 @@ def test_each_entry_point_runs_and_checks_only_its_own_part(tmp_path, optimize):
 def test_a_name_that_cannot_end_a_function_is_refused(tmp_path, name):
     with pytest.raises(glowbridge.ModelError, match="lower-case letters alone"):
         glowbridge.compile(marked_model(name), output=tmp_path / "out")
+
+
+def test_verification_finds_an_entry_point_that_skips_a_layer(tmp_path, monkeypatch):
+    right = entry_points._Slicer.needed_for
+
+    def without_the_sum(slicer, outputs):
+        return {primitive for primitive in right(slicer, outputs) if "sum" not in primitive.layers}
+
+    monkeypatch.setattr(entry_points._Slicer, "needed_for", without_the_sum)
+    with pytest.raises(glowbridge.VerificationError, match="net_run_decoder gives another"):
+        glowbridge.compile(marked_model(), output=tmp_path / "out", name="net")

@@ -11,28 +11,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from glowbridge import runtime
-from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, InputError
-from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.runtime.runner import FaultError
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
+from glowbridge.verify.shipped.wrapper import load_wrapped
 
 _ENTRY_POINT = re.compile(
     r"^int (\w+)\(uint8_t \*\w+, uint8_t \*\w+, uint8_t \*\w+\)", re.MULTILINE
 )
 _EXPORTED_STATE = re.compile(r"^#define (\w+_Y_([hc])) ([A-Za-z_]\w*)$", re.MULTILINE)
 _STEPS = 3
-_WRAPPER = "glowbridge_as_glow"
-_SOURCE = """
-{table_lookup}
-extern "C" int {wrapper}(uint8_t *constants, uint8_t *tensors, uint8_t *activations) {{
-  return ({is_table_right}) ? ::{entry}(constants, tensors, activations) : -1;
-}}
-"""
 _TABLE_LOOKUP = """
 static bool glowbridge_lists(const char *name, uint64_t offset, uint64_t size) {{
   for (uint64_t index = 0; index < {config}.numSymbols; ++index) {{
@@ -52,7 +44,10 @@ def glow_interface_difference(
     """Describe the first fault in that interface, if any. `seconds` limits an emulated call."""
     manifest, name = bundle.manifest, bundle.manifest.name
     header = read_file(bundle.path, manifest, f"{name}.h").decode()
-    carrying = {*_ENTRY_POINT.findall(header)} - {manifest.run_symbol, f"{name}_step"}
+    further = {
+        f"{name}_{v}_{entry.name}" for entry in manifest.entry_points for v in ("run", "step")
+    }
+    carrying = {*_ENTRY_POINT.findall(header)} - {manifest.run_symbol, f"{name}_step", *further}
     has_table = f"extern BundleConfig {name}_config" in header
     if not carrying and not has_table:
         return None
@@ -62,13 +57,10 @@ def glow_interface_difference(
 
     entry = min(carrying, default=manifest.run_symbol)
     aliases = {macro: target for macro, (_, target) in exported.items()}
-    source = _SOURCE.format(
-        table_lookup=_TABLE_LOOKUP.format(config=f"{name}_config") if has_table else "",
-        is_table_right=" && ".join(_table_conditions(manifest, aliases)) if has_table else "true",
-        wrapper=_WRAPPER,
-        entry=entry,
-    )
-    through_glow, steps = _load_with(bundle, source, seconds), 0
+    is_table_right = " && ".join(_table_conditions(manifest, aliases)) if has_table else "true"
+    body = f"  return ({is_table_right}) ? ::{entry}(constants, tensors, activations) : -1;"
+    lookup = _TABLE_LOOKUP.format(config=f"{name}_config") if has_table else ""
+    through_glow, steps = load_wrapped(bundle, body, seconds, lookup), 0
     bundle.reset()
     for sample in Sampler(loaded).samples(PATTERN_COUNT):
         try:
@@ -119,17 +111,3 @@ def _table_conditions(manifest: Manifest, aliases: dict[str, str]) -> Iterator[s
     for macro, tensor in (tensors | {k: tensors[v] for k, v in aliases.items()}).items():
         symbol, size = macro[len(manifest.name) + 1 :], int(np.prod(tensor.shape))
         yield f'glowbridge_lists("{symbol}", {tensor.offset}u, {size}u)'
-
-
-def _load_with(bundle: runtime.Bundle, source: str, seconds: float) -> runtime.Bundle:
-    """Load a copy of the bundle with `source` added to its loader, and the wrapper as its entry."""
-    manifest = bundle.manifest
-    loader = f"{manifest.name}.cpp"
-    extended = read_file(bundle.path, manifest, loader) + source.encode()
-    checksums = {**manifest.checksums, loader: checksum(extended)}
-    changed = manifest.model_copy(update={"entry": _WRAPPER, "checksums": checksums, "text": None})
-    files = {loader: extended, f"{manifest.name}.json": changed.to_json()}
-    with scratch_folder(files) as scratch:
-        for file in checksums.keys() - {loader}:
-            (scratch / file).symlink_to(bundle.path / file)
-        return runtime.load(scratch, call_seconds=seconds)

@@ -1,0 +1,31 @@
+"""Loads a copy of a bundle whose `run` is other C++ code, to reach functions that Python lacks."""
+
+from glowbridge import runtime
+from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.folder import read_file
+from glowbridge.core.scratch import scratch_folder
+
+_WRAPPER = "glowbridge_wrapper"
+_SOURCE = """
+{definitions}
+extern "C" int {wrapper}(uint8_t *constants, uint8_t *tensors, uint8_t *activations) {{
+{body}
+}}
+"""
+
+
+def load_wrapped(
+    bundle: runtime.Bundle, body: str, seconds: float, definitions: str = ""
+) -> runtime.Bundle:
+    """`body` sees the regions `constants`, `tensors` and `activations`, and returns a status."""
+    manifest = bundle.manifest
+    loader = f"{manifest.name}.cpp"
+    source = _SOURCE.format(definitions=definitions, wrapper=_WRAPPER, body=body)
+    extended = read_file(bundle.path, manifest, loader) + source.encode()
+    checksums = {**manifest.checksums, loader: checksum(extended)}
+    changed = manifest.model_copy(update={"entry": _WRAPPER, "checksums": checksums, "text": None})
+    files = {loader: extended, f"{manifest.name}.json": changed.to_json()}
+    with scratch_folder(files) as scratch:
+        for file in checksums.keys() - {loader}:
+            (scratch / file).symlink_to(bundle.path / file)
+        return runtime.load(scratch, call_seconds=seconds)
