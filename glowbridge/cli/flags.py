@@ -11,7 +11,11 @@ import typer
 from glowbridge.options import COMPILE_OPTIONS, Option
 
 ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="An ONNX, PyTorch or TensorFlow file.")
+    Path,
+    typer.Argument(
+        metavar="MODEL",
+        help="An ONNX, PyTorch or TensorFlow file, or a Hugging Face folder or hub id.",
+    ),
 ]
 BundlePath = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]

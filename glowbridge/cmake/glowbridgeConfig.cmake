@@ -4,7 +4,7 @@
 # changes, or any file that the compile read. Relative paths start at the current source folder.
 #
 # A model that exists is compiled while configuring, since the bundle brings its own targets. One
-# that the build makes is compiled during the build.
+# that the build makes is compiled during the build. <model> may also be a Hugging Face hub id.
 
 cmake_policy(VERSION 3.18...4.0)
 include("${CMAKE_CURRENT_LIST_DIR}/watch.cmake")
@@ -48,6 +48,13 @@ function(glowbridge_add_bundle name model)
   endforeach()
 
   list(GET inputs 0 path)
+  get_filename_component(parent "${path}" DIRECTORY)
+  # A name in no folder here may be a hub id, and so may one without a dot. The command finds out.
+  if(NOT is_generated AND NOT EXISTS "${path}" AND (model MATCHES "^[A-Za-z0-9_-]+$" OR
+     (model MATCHES "^[A-Za-z0-9_][^/]*/[^/]+$" AND NOT EXISTS "${parent}")))
+    set(path "${model}")
+    list(REMOVE_AT inputs 0)
+  endif()
   set(command "${GLOWBRIDGE_EXECUTABLE}" compile "${path}" -o "${folder}" --name "${name}"
               --depfile "${depfile}" ${given_UNPARSED_ARGUMENTS})
   if(is_generated)

@@ -4,6 +4,7 @@ The result is a `Source`, which also runs the model in its own framework for ver
 is optimized here; `normalize` comes next.
 """
 
+from glowbridge.frontend.hub import is_hub_id
 from glowbridge.frontend.loader import has_signatures, is_model_folder, load_model
 
-__all__ = ["has_signatures", "is_model_folder", "load_model"]
+__all__ = ["has_signatures", "is_hub_id", "is_model_folder", "load_model"]

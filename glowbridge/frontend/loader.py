@@ -14,6 +14,7 @@ import onnx
 
 from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.frontend.formats import Format, identify
+from glowbridge.frontend.hub import download, is_hub_id
 from glowbridge.frontend.onnx_model import from_file, from_proto
 from glowbridge.frontend.tensorflow.reader import from_tensorflow_file
 from glowbridge.graph.source import Source
@@ -50,12 +51,14 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
 
 
 def is_model_folder(path: Path) -> bool:
-    """Whether `path` is a folder that `save_pretrained` wrote.
+    """Whether `path` is a folder that `save_pretrained` wrote, or the hub id of one.
 
     A bundle named `config` also has a `config.json`, and is told apart by its `config.o`.
     """
-    has_config, is_bundle = (os.access(path / f"config.{end}", os.F_OK) for end in ("json", "o"))
-    return has_config and not is_bundle
+    return is_hub_id(path) or any(
+        os.access(path / f"{stem}.json", os.F_OK) and not os.access(path / f"{stem}.o", os.F_OK)
+        for stem in ("config", "modules")
+    )
 
 
 def has_signatures(model: object) -> bool:
@@ -83,14 +86,21 @@ def _read_causal_model(model: Any, options: ModelOptions) -> Source:
 
 
 def _read_model_folder(folder: Path, example_inputs: object, options: ModelOptions) -> Source:
-    subject = f"{folder} is a Hugging Face model"
+    is_id = is_hub_id(folder)
+    kind = "no file, so it is taken as the id of a" if is_id else "a"
+    subject = f"{folder} is {kind} Hugging Face model"
     _refuse_module_flag(subject, options)
     if example_inputs is not None:
-        raise UsageError(f"{subject}, which takes one token at a time. Leave out the examples")
+        raise UsageError(f"{subject}, whose inputs are known. Leave out the examples")
     _require("transformers", subject)
+    local = download(folder.as_posix()) if is_id else folder
     from glowbridge.frontend.huggingface.tasks import from_model_folder
 
-    return from_model_folder(folder, options)
+    source = from_model_folder(local, options)
+    if not is_id:
+        return source
+    notice = f"{folder} was downloaded from the Hugging Face Hub, at revision {local.name[:12]}."
+    return replace(source, notices=(notice, *source.notices))
 
 
 def _read_file(path: Path, example_inputs: object, options: ModelOptions) -> Source:

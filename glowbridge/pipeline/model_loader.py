@@ -12,7 +12,7 @@ from typing import Any
 from glowbridge.backends import Backend
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.progress import Progress
-from glowbridge.frontend import load_model
+from glowbridge.frontend import is_hub_id, load_model
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.source import Source
@@ -71,7 +71,7 @@ def all_blockers(analysis: Analysis, backend: Backend) -> list[Blocker]:
 def _load_and_analyze(
     model: Any, example_inputs: Any, progress: Progress, options: ModelOptions
 ) -> AnalyzedModel:
-    progress("reading the model")
+    progress(f"downloading and reading {model}" if is_hub_id(model) else "reading the model")
     source = load_model(model, example_inputs, options)
     options = _complete_options(options, source)
     progress("normalizing")

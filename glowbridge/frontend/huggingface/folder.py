@@ -3,6 +3,7 @@
 It runs no code from the folder and downloads nothing.
 """
 
+import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,11 +59,21 @@ class Folder:
 
     def load_model(self, model_class: Any) -> tuple[Any, list[str]]:
         """Returns the float32 model, and notices about weights that it doesn't use."""
-        model, report = model_class.from_pretrained(
+        try:
+            model, report = self._from_pretrained(model_class)
+        except pickle.UnpicklingError as error:
+            raise ModelError(
+                f"the weights in {self.path} are a pickle that holds more than tensors, or is "
+                "damaged, and no code from a folder is run. Ask for them as model.safetensors"
+            ) from error
+        return model, _check_loading(model, report, self.path)
+
+    def _from_pretrained(self, model_class: Any) -> Any:
+        return model_class.from_pretrained(
             self.path,
             local_files_only=True,
             trust_remote_code=False,
-            use_safetensors=True,
+            weights_only=True,  # This keeps a pytorch_model.bin from running code.
             dtype=torch.float32,
             # Otherwise the configuration could name kernels to download from a hub.
             attn_implementation="eager",
@@ -70,7 +81,6 @@ class Folder:
             ignore_mismatched_sizes=True,  # `_check_loading` reports them with the others.
             output_loading_info=True,
         )
-        return model, _check_loading(model, report, self.path)
 
 
 def move_to_store(model: torch.nn.Module) -> None:
