@@ -25,6 +25,7 @@ from glowbridge.bundle.plan import Plan
 from glowbridge.bundle.text import Text
 
 FORMAT = 1
+LENGTH_SIZE = 4  # The bytes of a run-time length, which is an int32.
 
 IF_GIVEN = Field(exclude_if=lambda value: value is None)  # None omits the key from the JSON.
 _Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -81,6 +82,15 @@ class Tensor(BaseModel, frozen=True):
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
+    @property
+    def dims(self) -> tuple[int | str, ...]:
+        """The shape, with the name of its length in place of each open axis."""
+        return tuple(self.lengths.get(axis, size) for axis, size in enumerate(self.shape))
+
+    def shape_at(self, lengths: Mapping[str, int]) -> tuple[int, ...]:
+        """Return the true shape, given the values of the lengths by name."""
+        return tuple(lengths[dim] if isinstance(dim, str) else dim for dim in self.dims)
+
     @field_validator("dtype")
     @classmethod
     def _is_numeric(cls, dtype: str) -> str:
@@ -97,7 +107,8 @@ class RunTimeLength(BaseModel, frozen=True):
     high: NonNegativeInt
     offset: NonNegativeInt
     is_input: bool  # Whether the caller sets it. Otherwise a run does, for an output.
-    macro: str  # The C header's macro for the offset.
+    is_computed: bool = False  # Whether it depends on the values in the inputs.
+    macro: str  # The C header's macro for the offset. MACRO_MIN and MACRO_MAX are the bounds.
     accessor: str  # The C++ loader reads it with ACCESSOR(), and sets it with set_ACCESSOR(n).
 
 
@@ -190,6 +201,14 @@ class Manifest(BaseModel, frozen=True):
         for tensor in (*self.inputs, *self.outputs):
             if tensor.offset + tensor.nbytes > self.memory.mutable:
                 raise ValueError(f"{tensor.name!r} lies outside the mutable region")
+        bounds = {length.name: length.high for length in self.lengths}
+        for length in self.lengths:
+            if length.offset + LENGTH_SIZE > self.memory.mutable:
+                raise ValueError(f"the length {length.name!r} lies outside the mutable region")
+        for tensor in (*self.inputs, *self.outputs):
+            for axis, name in tensor.lengths.items():
+                if tensor.shape[axis : axis + 1] != (bounds.get(name),):
+                    raise ValueError(f"{tensor.name!r} has no axis {axis} as long as {name!r}")
         inputs = {tensor.name: (tensor.dtype, tensor.shape) for tensor in self.inputs}
         outputs = {tensor.name: (tensor.dtype, tensor.shape) for tensor in self.outputs}
         for state in self.states:

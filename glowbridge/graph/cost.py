@@ -4,14 +4,14 @@ import math
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.traits import Trait, has_trait, weights_shape
 
 
 def multiply_adds(node: ir.Node) -> int:
     """Returns the count for a convolution, matrix product or recurrent layer, and otherwise 0."""
-    shapes = [static_shape(value) for value in node.inputs if value is not None]
+    shapes = [shape_of(value) for value in node.inputs if value is not None]
     if node.op_type in RECURRENT_OPERATORS:
         return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
     if node.op_type == "ConvTranspose":
@@ -24,7 +24,7 @@ def multiply_adds(node: ir.Node) -> int:
         terms = _summed_terms(node.attributes.get_string("equation", ""), shapes)
     else:
         return 0
-    return terms * math.prod(static_shape(node.outputs[0]))
+    return terms * math.prod(shape_of(node.outputs[0]))
 
 
 def _summed_terms(equation: str, shapes: list[tuple[int, ...]]) -> int:

@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array, Arrays
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.source import Source
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import ModelOptions
 
-Layout = tuple[np.dtype[Any], tuple[int, ...]]
+Layout = tuple[np.dtype[Any], tuple[int, ...]]  # An open axis has an `Extent` for its size.
 # The engine that runs an ONNX model as the reference. "cross-check" runs `onnx.reference` as a
 # check on ONNX Runtime.
 Engine = Literal["onnxruntime", "onnx.reference", "cross-check"]
@@ -75,4 +75,4 @@ class LoadedModel:
 
 
 def _layouts(values: Iterable[ir.Value]) -> dict[str, Layout]:
-    return {name_of(value): (dtype_of(value), static_shape(value)) for value in values}
+    return {name_of(value): (dtype_of(value), shape_of(value)) for value in values}

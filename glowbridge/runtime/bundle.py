@@ -16,7 +16,8 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
-from glowbridge.runtime.runner import CapacityError, IndexOutOfRangeError, Runner
+from glowbridge.runtime.lengths import describe_bad_length
+from glowbridge.runtime.runner import BadLengthError, CapacityError, IndexOutOfRangeError, Runner
 from glowbridge.runtime.text import TextRunner
 
 
@@ -25,6 +26,9 @@ class Bundle:
 
     Give inputs by keyword, or as one mapping where their names are not identifiers. State inputs
     are optional. A call that fails leaves the state as it was. Outputs are new arrays.
+
+    Along an open axis an input may have any length within its bounds, and each output has the shape
+    that follows from those lengths.
     """
 
     def __init__(
@@ -158,6 +162,8 @@ class Bundle:
                 yield
             except IndexOutOfRangeError:
                 raise InputError(describe_bad_index(self.manifest.index_checks, inputs)) from None
+            except BadLengthError:
+                raise InputError(describe_bad_length(self.manifest)) from None
             except CapacityError:
                 raise InputError(
                     f"the cache is full: it holds {self.manifest.capacity} steps. "

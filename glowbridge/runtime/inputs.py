@@ -9,6 +9,7 @@ from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.manifest import Manifest, Steps, Tensor
 from glowbridge.core.arrays import Array, Arrays, in_precision_of, lacks_only_ones, match_inputs
 from glowbridge.core.errors import InputError
+from glowbridge.runtime.lengths import empty_inputs, lengths_of, shape_text, wrong_shape
 
 _MOST_LAYERS_NAMED = 5
 
@@ -21,8 +22,8 @@ def checked_inputs(
 ) -> dict[str, Array]:
     """Return the given inputs as arrays, or raise `InputError` for a wrong name, type or shape.
 
-    State inputs are optional. With `steps`, inputs may be shorter along their time axis, as long as
-    they all have the same length.
+    State inputs are optional, and so are inputs with a run-time length of 0. With `steps`, inputs
+    may be shorter along their time axis, as long as they all have the same length.
     """
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
     if mapping is None:
@@ -37,17 +38,21 @@ def checked_inputs(
     given = {**mapping, **arrays}
     if unknown := [name for name in given if name not in tensors]:
         raise InputError(f"there is no input {unknown[0]!r}. {_describe_inputs(manifest)}")
-    optional = {state.input for state in manifest.states}
-    if missing := [name for name in tensors if name not in given and name not in optional]:
-        raise InputError(f"missing input {', '.join(_describe(tensors[n]) for n in missing)}")
     typed = {name: _typed(tensors[name], value) for name, value in given.items()}
-    shapes = {name: tensors[name].shape for name in typed}
+    typed = empty_inputs(manifest, lengths_of(manifest, typed)) | typed
+    optional = {state.input for state in manifest.states}
+    if missing := [name for name in tensors if name not in typed and name not in optional]:
+        raise InputError(f"missing input {', '.join(_describe(tensors[n]) for n in missing)}")
+    found = lengths_of(manifest, typed)
+    shapes = {name: tensors[name].shape_at(found) for name in typed}
     axes = {name: axis for name, axis in steps.axes.items() if name in typed} if steps else {}
     lengths = [typed[name].shape[at] for name, at in axes.items() if at < typed[name].ndim]
     if steps and lengths and 0 < lengths[0] < steps.most:
         for name, at in axes.items():
             shapes[name] = (*shapes[name][:at], lengths[0], *shapes[name][at + 1 :])
     for name, array in typed.items():
+        if array.shape != shapes[name] and tensors[name].lengths:
+            raise wrong_shape(tensors[name], array)
         if array.shape != shapes[name]:
             rule = f"; a step's inputs share one length, from 1 to {steps.most}" if steps else ""
             raise InputError(
@@ -74,7 +79,11 @@ def calls_from_files(manifest: Manifest, given: Arrays) -> dict[str, Arrays]:
 
 def _fitted(tensor: Tensor, array: Array) -> Array:
     """Give a saved sample the input's precision, and any axes of length 1 that it lacks."""
-    if lacks_only_ones(array.shape, tensor.shape):
+    if tensor.lengths:
+        ones = tuple(axis for axis, dim in enumerate(tensor.dims) if dim == 1)
+        if 0 < (lacking := len(tensor.shape) - array.ndim) <= len(ones):
+            array = np.expand_dims(array, ones[:lacking])
+    elif lacks_only_ones(array.shape, tensor.shape):
         array = array.reshape(tensor.shape)
     return in_precision_of(tensor.name, array, np.dtype(tensor.dtype))
 
@@ -99,7 +108,7 @@ def describe_bad_index(checks: Sequence[IndexCheck], inputs: Arrays) -> str:
 
 
 def _describe(tensor: Tensor) -> str:
-    return f"{tensor.name!r} ({tensor.dtype}, shape {tensor.shape})"
+    return f"{tensor.name!r} ({tensor.dtype}, shape {shape_text(tensor)})"
 
 
 def _describe_inputs(manifest: Manifest) -> str:

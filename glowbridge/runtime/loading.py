@@ -79,6 +79,9 @@ def _check_against_header(folder: Path, manifest: Manifest) -> None:
         f"{prefix}_ACTIVATIONS_MEM_SIZE": memory.activations,
         **{tensor.macro: tensor.offset for tensor in (*manifest.inputs, *manifest.outputs)},
     }
+    for length in manifest.lengths:
+        expected[length.macro] = length.offset
+        expected |= {f"{length.macro}_MIN": length.low, f"{length.macro}_MAX": length.high}
     for macro, value in expected.items():
         if defined.get(macro) != str(value):
             raise BundleError(

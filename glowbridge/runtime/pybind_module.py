@@ -17,7 +17,12 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.core import host
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError, ToolError
-from glowbridge.runtime.runner import DIVIDED_BY_ZERO, CapacityError, IndexOutOfRangeError
+from glowbridge.runtime.runner import (
+    DIVIDED_BY_ZERO,
+    BadLengthError,
+    CapacityError,
+    IndexOutOfRangeError,
+)
 from glowbridge.targets.toolchain import run_tool
 
 _BUILD_INPUTS = (".o", ".bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
@@ -43,6 +48,8 @@ class PybindRunner:
             raise InputError(DIVIDED_BY_ZERO) from None
         except OverflowError as error:
             raise CapacityError from error
+        except ValueError as error:  # The inputs were checked, so this is about a computed length.
+            raise BadLengthError from error
 
     def reset(self) -> None:
         self._model.reset()

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glowbridge.bundle.compiled import ALIGNMENT
-from glowbridge.bundle.manifest import Manifest, Memory, Tensor
+from glowbridge.bundle.manifest import LENGTH_SIZE, Manifest, Memory, Tensor
 from glowbridge.core.arrays import Array, Arrays
+from glowbridge.runtime.lengths import lengths_of
 from glowbridge.runtime.runner import FaultError, raise_for_status
 
 Bytes = NDArray[np.uint8]
@@ -47,6 +48,10 @@ class Region:
     def view(self, tensor: Tensor) -> Array:
         place = self.contents[tensor.offset : tensor.offset + tensor.nbytes]
         return place.view(tensor.dtype).reshape(tensor.shape)
+
+    def length_at(self, offset: int) -> NDArray[np.int32]:
+        """View the run-time length at `offset`, as an array of no axes."""
+        return self.contents[offset : offset + LENGTH_SIZE].view(np.int32).reshape(())
 
     def check_guards(self) -> None:
         if any(guard.tobytes().strip(bytes([_POISON])) for guard in self._guards):
@@ -95,6 +100,10 @@ class RegionRunner:
         regions.constant.contents[:] = np.frombuffer(weights, np.uint8)
         self._inputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.inputs}
         self._outputs = {tensor.name: regions.mutable.view(tensor) for tensor in manifest.outputs}
+        self._manifest = manifest
+        self._lengths = {n.name: regions.mutable.length_at(n.offset) for n in manifest.lengths}
+        for length in manifest.lengths:
+            self._lengths[length.name][...] = length.high
         self._state = {state.input for state in manifest.states}
         after = {state.input: state.output for state in manifest.states}
         # For each cache that starts empty, the output that counts its entries.
@@ -123,7 +132,20 @@ class RegionRunner:
             self._check(self._loader.step() if carry else self._loader.run())
             if carry:
                 overwritten.clear()
+            outputs = outputs | self._open_outputs()
             return {name: self._copy(name, view) for name, view in outputs.items()}
+
+    def _open_outputs(self) -> dict[str, Array]:
+        """View each output that has run-time lengths, up to those that the last call left."""
+        lengths = {name: int(value) for name, value in self._lengths.items()}
+        for length in self._manifest.lengths:
+            if not length.low <= (value := lengths[length.name]) <= length.high:
+                raise FaultError(f"it left the length {length.name!r} at {value}, out of bounds")
+        return {
+            tensor.name: self._outputs[tensor.name][tuple(map(slice, tensor.shape_at(lengths)))]
+            for tensor in self._manifest.outputs
+            if tensor.lengths
+        }
 
     def _copy(self, name: str, view: Array) -> Array:
         if name not in self._cache_lengths or self._is_state_given:
@@ -150,6 +172,8 @@ class RegionRunner:
         saved = () if self._state.isdisjoint(inputs) else self._state
         overwritten = {name: self._inputs[name].copy() for name in saved}
         try:
+            for name, value in lengths_of(self._manifest, inputs).items():
+                self._lengths[name][...] = value
             self._write(inputs)
             yield overwritten
         finally:

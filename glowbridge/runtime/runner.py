@@ -20,6 +20,10 @@ class CapacityError(Exception):
     """The entry point returned `Status.CAPACITY_EXCEEDED`."""
 
 
+class BadLengthError(Exception):
+    """The entry point returned `Status.BAD_LENGTH`."""
+
+
 class FaultError(BundleError):
     """The bundle's code misbehaved in a way that no input should cause, such as a stray write."""
 
@@ -33,6 +37,8 @@ def raise_for_status(status: int) -> None:
         raise IndexOutOfRangeError
     if status == Status.CAPACITY_EXCEEDED:
         raise CapacityError
+    if status == Status.BAD_LENGTH:
+        raise BadLengthError
     if status == Status.DIVISION_BY_ZERO:
         raise InputError(DIVIDED_BY_ZERO)
     if status != Status.SUCCESS:

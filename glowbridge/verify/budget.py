@@ -8,7 +8,7 @@ import math
 
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.graph.cost import multiply_adds
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.unsupported import target_of
 from glowbridge.targets import runs_here
@@ -45,8 +45,8 @@ def _work(network: Network, element_cost: int) -> float:
     """The network's multiply-adds, with `element_cost` more for each element that it writes."""
     graph = network.model.graph
     results = (value for node in graph for value in node.outputs if value.shape is not None)
-    elements = sum(math.prod(static_shape(value)) for value in results)
-    return sum(map(multiply_adds, graph)) + element_cost * elements
+    elements = sum(math.prod(map(int, shape_of(value))) for value in results)
+    return sum(int(multiply_adds(node)) for node in graph) + element_cost * elements
 
 
 class EmulatedBudget:

@@ -21,6 +21,7 @@ from glowbridge.runtime.inputs import calls_from_files
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.inconclusive import GIVEN_INPUTS, never_compared, why_inconclusive
+from glowbridge.verify.inputs.lengths import fits
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.localization.localizer import BuildRecipe, Localizer
 from glowbridge.verify.quantized.end_to_end import check_against_rounded
@@ -276,7 +277,7 @@ class Verifier:
         """Yield the user's example inputs, if they fit the bundle, and then `samples`."""
         layouts = self.loaded.inputs
         examples = self.loaded.to_bundle_layout(self.loaded.source.examples)
-        fitting = {k: v for k, v in examples.items() if layouts.get(k) == (v.dtype, v.shape)}
+        fitting = {k: v for k, v in examples.items() if k in layouts and fits(v, layouts[k])}
         if fitting and fitting.keys() >= layouts.keys() - self.loaded.resets.keys():
             yield Sample("the example inputs", fitting)
         yield from samples

@@ -6,8 +6,11 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <functional>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -39,6 +42,37 @@ class Ports {
 
   void time_axis(const std::string &name, int axis) { axes_[py::str(name)] = axis; }
 
+  // Declares a run-time length that the caller sets, and an input's axis that has that length.
+  void length(const std::string &name, int low, int high, std::function<void(int64_t)> set) {
+    lengths_[name] = {low, high, std::move(set)};
+  }
+
+  void open_axis(const std::string &input, size_t axis, const std::string &length) {
+    open_axes_.push_back({input, axis, length});
+  }
+
+  // Declares that an output has run-time lengths, which `view` reads after each call.
+  template <class View>
+  void open_output(const std::string &name, View view) {
+    output_lengths_[name] = [view](size_t axis) { return view.length(axis); };
+  }
+
+  // Sets the run-time lengths from the shapes of the given arrays, and returns these ports with
+  // each input sliced to its lengths. A length that no array gives takes its lowest value.
+  Ports with_lengths(const py::dict &given) const {
+    const std::map<std::string, py::ssize_t> values = lengths_of(given);
+    Ports ports = *this;
+    ports.inputs_ = inputs_.attr("copy")();
+    for (const OpenAxis &open : open_axes_) {
+      const py::str input(open.input);
+      const py::ssize_t value = values.at(open.length);
+      ports.inputs_[input] = sliced(ports.inputs_[input], open.axis, value);
+      if (value == 0) ports.empty_.push_back(open.input);
+    }
+    for (const auto &[name, value] : values) lengths_.at(name).set(value);
+    return ports;
+  }
+
   // Returns these ports sliced along their time axes for a short step, and the step's length. The
   // length is that of the first given array that has a time axis, or 0 if none fits.
   std::pair<Ports, int> fitted(const py::dict &given) const {
@@ -57,7 +91,8 @@ class Ports {
     return {*this, 0};  // `check` then reports any array that doesn't fit.
   }
 
-  // Throws if an input is unknown, missing, or of the wrong type or shape. State may be omitted.
+  // Throws if an input is unknown, missing, or of the wrong type or shape. State may be omitted,
+  // and so may an input that has a length of 0.
   void check(const py::dict &given) const {
     for (auto item : given) {
       if (!inputs_.contains(item.first)) {
@@ -68,7 +103,7 @@ class Ports {
     for (auto item : inputs_) {
       if (given.contains(item.first)) {
         check_array(item.first, given[item.first], py::reinterpret_borrow<py::array>(item.second));
-      } else if (!states_.contains(item.first)) {
+      } else if (!states_.contains(item.first) && !is_empty(item.first)) {
         throw py::type_error(text("input {!r} is missing", item.first));
       }
     }
@@ -91,11 +126,69 @@ class Ports {
   // Returns copies of the outputs.
   py::dict read() const {
     py::dict results;
-    for (auto item : outputs_) results[item.first] = item.second.attr("copy")();
+    for (auto item : outputs_) {
+      auto view = py::reinterpret_borrow<py::object>(item.second);
+      const auto open = output_lengths_.find(item.first.cast<std::string>());
+      const size_t rank = open == output_lengths_.end() ? 0 : py::len(view.attr("shape"));
+      for (size_t axis = 0; axis != rank; ++axis) {
+        view = sliced(view, axis, static_cast<py::ssize_t>(open->second(axis)));
+      }
+      results[item.first] = view.attr("copy")();
+    }
     return results;
   }
 
  private:
+  struct Length {
+    int low, high;
+    std::function<void(int64_t)> set;
+  };
+
+  struct OpenAxis {
+    std::string input;
+    size_t axis;
+    std::string length;
+  };
+
+  // Throws if a length is out of bounds, or if two arrays disagree on it.
+  std::map<std::string, py::ssize_t> lengths_of(const py::dict &given) const {
+    std::map<std::string, py::ssize_t> values;
+    std::map<std::string, std::string> places;
+    for (const OpenAxis &open : open_axes_) {
+      const py::str input(open.input);
+      if (!given.contains(input)) continue;
+      const py::tuple shape = py::getattr(given[input], "shape", py::tuple());
+      if (shape.size() != py::len(inputs_[input].attr("shape"))) continue;  // `check` reports it.
+      const auto value = shape[open.axis].cast<py::ssize_t>();
+      const Length &length = lengths_.at(open.length);
+      const std::string place = text("along axis {} of input {!r}", open.axis, input);
+      if (value < length.low || value > length.high) {
+        throw py::value_error(text("the length {!r} is {} {}, but the bundle takes {} to {}",
+                                   open.length, value, place, length.low, length.high));
+      }
+      const py::ssize_t earlier = values.emplace(open.length, value).first->second;
+      const std::string &earlier_place = places.emplace(open.length, place).first->second;
+      if (earlier != value) {
+        throw py::value_error(text("the length {!r} is {} {}, but {} {}; they must be equal",
+                                   open.length, earlier, earlier_place, value, place));
+      }
+    }
+    for (const auto &[name, length] : lengths_) values.emplace(name, length.low);
+    return values;
+  }
+
+  bool is_empty(py::handle input) const {
+    return std::find(empty_.begin(), empty_.end(), input.cast<std::string>()) != empty_.end();
+  }
+
+  // Returns a view of the first `length` positions along one axis.
+  static py::object sliced(const py::object &view, size_t axis, py::ssize_t length) {
+    py::list index;
+    for (; axis > 0; --axis) index.append(py::slice(py::none(), py::none(), py::none()));
+    index.append(py::slice(0, length, 1));
+    return view[py::tuple(index)];
+  }
+
   template <class View>
   static py::array wrap(const char *dtype, View view) {
     std::vector<py::ssize_t> shape;
@@ -111,12 +204,7 @@ class Ports {
     py::dict cut = views.attr("copy")();
     for (auto item : axes_) {
       if (!views.contains(item.first)) continue;
-      py::list index;
-      for (int axis = item.second.cast<int>(); axis > 0; --axis) {
-        index.append(py::slice(py::none(), py::none(), py::none()));
-      }
-      index.append(py::slice(0, length, 1));
-      cut[item.first] = views[item.first][py::tuple(index)];
+      cut[item.first] = sliced(views[item.first], item.second.cast<size_t>(), length);
     }
     return cut;
   }
@@ -143,6 +231,10 @@ class Ports {
 
   py::dict inputs_, outputs_, axes_;
   py::set states_;
+  std::map<std::string, Length> lengths_;
+  std::vector<OpenAxis> open_axes_;
+  std::vector<std::string> empty_;  // The inputs with a length of 0, which may be left out.
+  std::map<std::string, std::function<size_t(size_t)>> output_lengths_;
 };
 
 // One instance of a model, with its own storage. The generated `Binding` provides the types `Model`
@@ -177,7 +269,8 @@ class PythonModel {
   template <bool Carry>
   py::dict call(const py::args &mapping, const py::kwargs &arrays) {
     const py::dict given = py::type::of(py::dict())(*mapping, **arrays);
-    auto [ports, length] = Carry ? ports_.fitted(given) : std::pair(ports_, 0);
+    const Ports sized = ports_.with_lengths(given);
+    auto [ports, length] = Carry ? sized.fitted(given) : std::pair(sized, 0);
     ports.check(given);
     const py::dict overwritten = ports.write(given);
     const int status = Carry ? Binding::step(model_, length) : model_.run();
@@ -196,11 +289,14 @@ class PythonModel {
 
   // Turns the entry point's status into a Python exception.
   static void raise_for(int status) {
-    constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2, kDivisionByZero = 4;
+    constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2, kBadLength = 3, kDivisionByZero = 4;
     if (status == kIndexOutOfRange) {
       throw py::index_error("an index is out of range, such as a token outside its table");
     }
     if (status == kCapacityExceeded) throw std::overflow_error("the cache is full; call reset");
+    if (status == kBadLength) {
+      throw py::value_error("a length that the model computes from these inputs is out of its bounds");
+    }
     if (status == kDivisionByZero) {
       py::set_error(PyExc_ZeroDivisionError, "the model divides an integer by zero");
       throw py::error_already_set();

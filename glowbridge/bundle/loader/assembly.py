@@ -15,12 +15,21 @@ from glowbridge.bundle.loader.constants import (
     state_pairs,
 )
 from glowbridge.bundle.loader.interface import interface_context, with_interface
+from glowbridge.bundle.loader.lengths import length_records, open_axes
 from glowbridge.bundle.loader.mangling import accessor_names, macro_names
 from glowbridge.bundle.loader.sources import render_header, render_sources, template_context
-from glowbridge.bundle.manifest import ELEMENT_TYPES, EntryPoint, Manifest, Memory, Steps, Tensor
+from glowbridge.bundle.manifest import (
+    ELEMENT_TYPES,
+    EntryPoint,
+    Manifest,
+    Memory,
+    RunTimeLength,
+    Steps,
+    Tensor,
+)
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.reads import without_folders
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import without_gnu_stack_note
@@ -47,10 +56,11 @@ def assemble(
     """Return the contents of each of the bundle's files, by file name."""
     name = build.name
     constants, states = constant_region(compiled), tuple(state_pairs(compiled, network.states))
-    inputs, outputs = _tensors(network.model.graph, compiled, name)
+    inputs, outputs, lengths = _tensors_and_lengths(network, compiled, name)
     stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
     longest = compiled.longest_step
-    interface = repr(([t.model_dump() for t in (*inputs, *outputs, *states)], build.interface))
+    records = (*inputs, *outputs, *states, *lengths)
+    interface = repr(([record.model_dump() for record in records], build.interface))
     parts = (compiled.object_code, constants, interface.encode())
     compile_id = checksum("".join(map(checksum, parts)).encode())[:ID_LENGTH]
     manifest = Manifest(
@@ -75,6 +85,7 @@ def assemble(
         ),
         inputs=inputs,
         outputs=outputs,
+        lengths=lengths,
         states=states,
         entry_points=tuple(_entry_point(network, entry) for entry in compiled.entry_points),
         streamable=network.streamable,
@@ -134,10 +145,11 @@ def _core_files(
     }
 
 
-def _tensors(
-    graph: ir.Graph, compiled: Compiled, bundle: str
-) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """Describe the inputs and the outputs, each with its offset and its C and C++ names."""
+def _tensors_and_lengths(
+    network: Network, compiled: Compiled, bundle: str
+) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[RunTimeLength, ...]]:
+    """Describe the inputs, the outputs and the lengths, with their offsets and C and C++ names."""
+    graph = network.model.graph
     # A graph may list one output twice.
     inputs, outputs = (
         {str(value.name): value for value in values} for values in (graph.inputs, graph.outputs)
@@ -146,12 +158,14 @@ def _tensors(
     placed += [(value, compiled.output_offsets[name]) for name, value in outputs.items()]
     names = [*inputs, *outputs]
     macros, accessors = macro_names(bundle, names), accessor_names(bundle, names)
+    lengths = length_records(network, compiled.lengths, bundle, names)
     quantization = io_quantization(graph)
     tensors = tuple(
         Tensor(
             name=name,
             dtype=_dtype(value),
-            shape=static_shape(value),
+            shape=tuple(map(int, shape_of(value))),
+            lengths=open_axes(shape_of(value), lengths),
             offset=offset,
             macro=macros[index],
             accessor=accessors[index],
@@ -159,7 +173,7 @@ def _tensors(
         )
         for index, (name, (value, offset)) in enumerate(zip(names, placed, strict=True))
     )
-    return tensors[: len(inputs)], tensors[len(inputs) :]
+    return tensors[: len(inputs)], tensors[len(inputs) :], tuple(lengths.values())
 
 
 def _entry_point(network: Network, name: str) -> EntryPoint:

@@ -1,5 +1,6 @@
 """Turns tensor names, which can hold any text, into unique C macros and C++ member names."""
 
+import itertools
 import re
 from collections.abc import Sequence, Set
 
@@ -12,7 +13,15 @@ _SIZE_MACROS = "CONSTANT_MEM_SIZE MUTABLE_MEM_SIZE ACTIVATIONS_MEM_SIZE MEM_ALIG
 _FUNCTIONS = "run run_n step step_n reset check_state carry repeat_last"
 _OTHER_SYMBOLS = "config linked_weights bundle module"
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
-_MEMBERS |= {"ready_", "constant_", "mutable_", "activations_", "size_t", *ELEMENT_TYPES.values()}
+_MEMBERS |= {
+    "ready_",
+    "length_",
+    "constant_",
+    "mutable_",
+    "activations_",
+    "size_t",
+    *ELEMENT_TYPES.values(),
+}
 # These prefixes belong to the compiler, and to the macros of Glow's, our and Python's headers.
 _TAKEN_PREFIX = re.compile(r"_[A-Z_]|GLOW(BRIDGE)?_|(Py|PY|PYBIND11|HAVE|SIZEOF)_")
 
@@ -44,6 +53,28 @@ def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     spellings = (glow_identifier(name) for name in tensors)
     wanted = (f"A{name}" if _TAKEN_PREFIX.match(name) else name for name in spellings)
     return _make_unique(list(zip(tensors, wanted, strict=True)), taken)
+
+
+def length_names(
+    bundle: str, tensors: Sequence[str], stems: Sequence[str]
+) -> list[tuple[str, str]]:
+    """Return the macro and the `Model` member function of each run-time length, as STEM_length."""
+    taken = keywords_and_macros() | _header_names(bundle) | _MEMBERS
+    taken |= {*macro_names(bundle, tensors), *accessor_names(bundle, tensors)}
+    taken |= {macro for pair in quantization_macro_names(bundle, tensors) for macro in pair}
+    names = []
+    for stem in stems:
+        wanted = glow_identifier(f"{stem}_length")
+        wanted = f"A{wanted}" if _TAKEN_PREFIX.match(wanted) else wanted
+        for number in itertools.count():
+            accessor = f"{wanted}_{number}" if number else wanted
+            macro = f"{bundle.upper()}_{accessor}"
+            spellings = {accessor, f"set_{accessor}", macro, f"{macro}_MIN", f"{macro}_MAX"}
+            if taken.isdisjoint(spellings):
+                break
+        taken |= spellings
+        names.append((macro, accessor))
+    return names
 
 
 def string_literal(text: str) -> str:

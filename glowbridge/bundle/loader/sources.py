@@ -56,6 +56,7 @@ def template_context(
         "Status": Status,
         "optimization": OPTIMIZATION[manifest.optimize],
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
+        "length_named": {length.name: length for length in manifest.lengths},
         "scaled": [(t, *pair) for t, pair in zip(tensors, macros, strict=True) if t.scale],
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
     }

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.strings import format_shape
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.verify.comparison import tolerance
 from glowbridge.verify.comparison.scales import ScaleHistory, largest_finite, scales_of
 from glowbridge.verify.comparison.tolerance import Trials
@@ -50,7 +50,7 @@ class Comparator:
         self._histories = defaultdict[str, ScaleHistory](ScaleHistory)
         # A model whose inputs are all empty has only one result, so even an infinite one is
         # conclusive.
-        self._has_one_result = all(0 in static_shape(v) for v in network.model.graph.inputs)
+        self._has_one_result = all(0 in shape_of(v) for v in network.model.graph.inputs)
         self._refusal: str | None = None
         self.calls = 0
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from glowbridge.graph.network import Network, constant_of, static_shape
+from glowbridge.graph.network import Network, constant_of, shape_of
 from glowbridge.graph.protos import NodeEmitter, set_nodes
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.serialization import to_onnx
@@ -99,7 +99,7 @@ def _relative_error(layer: ir.Node) -> float:
     """A layer's relative error. It grows with a sum's length, since similar terms round alike."""
     if layer.op_type not in _REDUCTIONS or (data := layer.inputs[0]) is None:
         return _RELATIVE_ERROR
-    terms = math.prod(static_shape(data)) / max(math.prod(static_shape(layer.outputs[0])), 1)
+    terms = int(math.prod(shape_of(data))) / max(int(math.prod(shape_of(layer.outputs[0]))), 1)
     return max(_RELATIVE_ERROR, min(terms * _ERROR_PER_TERM, _LONG_SUM_ERROR))
 
 
@@ -169,7 +169,7 @@ class _Perturber:
 
     def _perturb_gates(self, node: onnx.NodeProto, layer: Recurrence) -> None:
         """Perturb a recurrent layer's bias, which stands for the hidden rounding of its gates."""
-        directions, rows, _ = static_shape(layer.input_weights)
+        directions, rows, _ = shape_of(layer.input_weights)
         node.input.extend([""] * (_BIAS + 1 - len(node.input)))
         bias = node.input[_BIAS] or self._constant(np.zeros((directions, 2 * rows)))
         node.input[_BIAS] = self._perturbed(bias, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
@@ -188,7 +188,7 @@ class _Perturber:
 
     def _position_perturbation(self, layer: ir.Node) -> Callable[[str], str]:
         """Model the rounding of a sampling position, which mixes in some of a larger neighbour."""
-        before, after = static_shape(required(layer.inputs[0])), static_shape(layer.outputs[0])
+        before, after = shape_of(required(layer.inputs[0])), shape_of(layer.outputs[0])
         pairs = enumerate(zip(before, after, strict=True))
         axes = [axis for axis, (old, new) in pairs if old != new or axis > 1] or [0]
         fraction = _POSITION_ERROR * max(before[axis] for axis in axes)

@@ -55,6 +55,8 @@ class ScaleHistory:
         if array.size > _MOST_REMEMBERED:
             return None
         sizes = _magnitudes(array)
+        if self._fractions.shape != sizes.shape:  # The output has a run-time length that changed.
+            self._fractions, self._counts = np.zeros(()), np.zeros((), np.int64)
         self._fractions = np.maximum(self._fractions, sizes / (sizes.max(initial=0) or 1))
         self._counts = self._counts + (sizes > 0)
         return np.where(self._counts >= _ENOUGH, np.minimum(_HEADROOM * self._fractions, 1), 1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import QuantizationParameters, quantization_at
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.values import dtype_of, source_before
@@ -143,7 +143,7 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
     if operator in RECURRENT_OPERATORS:
         layer = Recurrence.of(node)
         is_length = node.inputs[slot] is layer.lengths
-        steps = static_shape(layer.x)[layer.batch_first]
+        steps = shape_of(layer.x)[layer.batch_first]
         return Range(1, steps, is_length=True) if is_length else None
     first = node.inputs[0]
     if first is None:
@@ -154,7 +154,7 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
         if node.attributes.get_string("mode") == "circular":
             return Range(low=0)
         axis = node.attributes.get_int("axis", -2)
-        return Range(0, static_shape(first)[axis] - static_shape(update)[axis], is_index=True)
+        return Range(0, shape_of(first)[axis] - shape_of(update)[axis], is_index=True)
     if slot != 1:
         return None
     if operator in ("Div", "Mod"):
@@ -164,15 +164,15 @@ def _limit(node: ir.Node, slot: int) -> Range | None:
         # exponent only takes these values.
         return Range(0, 2, is_index=True)
     if operator == "ReverseSequence":
-        return Range(1, static_shape(first)[node.attributes.get_int("time_axis", 0)])
+        return Range(1, shape_of(first)[node.attributes.get_int("time_axis", 0)])
     if operator == "MaxUnpool":
-        return Range(0, math.prod(static_shape(node.outputs[0])) - 1, is_index=True)
+        return Range(0, math.prod(shape_of(node.outputs[0])) - 1, is_index=True)
     if operator in ("Gather", "GatherElements", "ScatterElements"):
-        rows = static_shape(first)[node.attributes.get_int("axis", 0)]
+        rows = shape_of(first)[node.attributes.get_int("axis", 0)]
         return Range(0, rows - 1, is_index=True)
     if operator in ("GatherND", "ScatterND") and (indices := node.inputs[1]) is not None:
-        axes = static_shape(first)[node.attributes.get_int("batch_dims", 0) :]
-        return Range(0, min(axes[: static_shape(indices)[-1]], default=1) - 1, is_index=True)
+        axes = shape_of(first)[node.attributes.get_int("batch_dims", 0) :]
+        return Range(0, min(axes[: shape_of(indices)[-1]], default=1) - 1, is_index=True)
     return None
 
 

@@ -7,16 +7,18 @@ samples are partly zero (`zero_patterns.py`).
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
 
 from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.lengths import Extent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.verify.inputs import zero_patterns
+from glowbridge.verify.inputs.lengths import describe, random_lengths, value_at
 from glowbridge.verify.inputs.ranges import Range, input_quantization, valid_range
 from glowbridge.verify.inputs.zero_patterns import ZeroPattern
 
@@ -100,6 +102,7 @@ class Sampler:
     def __init__(self, loaded: LoadedModel, *, with_state: bool = False, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
         self._zero_random = np.random.default_rng([seed, 1])
+        self._lengths = random_lengths(loaded.network, np.random.default_rng([seed, 2]))
         skipped = {} if with_state else loaded.resets
         self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
         inputs = loaded.network.model.graph.inputs
@@ -109,14 +112,17 @@ class Sampler:
             name: np.arange(found.low, found.high + 1)
             for name in self._layouts
             if (found := self._ranges[name]) and found.is_index
-            if found.high - found.low < _LARGEST_TABLE
+            if not isinstance(found.high, Extent) and found.high - found.low < _LARGEST_TABLE
         }
         self._rows = {name: self._shuffled_forever(rows) for name, rows in self._tables.items()}
 
     @property
     def calls_to_cover_tables(self) -> int:
-        """After this many samples, every row of every table has been looked up."""
-        sizes = {name: max(math.prod(self._layouts[name][1]), 1) for name in self._tables}
+        """After this many samples, every row of every table has been looked up.
+
+        With run-time lengths, that holds for samples of the longest.
+        """
+        sizes = {name: max(int(math.prod(self._layouts[name][1])), 1) for name in self._tables}
         return max((math.ceil(len(r) / sizes[k]) for k, r in self._tables.items()), default=0)
 
     def samples(self, count: int, in_a_row: int = 1) -> Iterator[Sample]:
@@ -131,6 +137,10 @@ class Sampler:
         """A stream's inputs, which keep each distribution for a while and have all-zero pauses."""
         return self._drawn(zero_patterns.for_steps(count), max(count // PATTERN_COUNT, 1))
 
+    def at_lengths(self, lengths: Sequence[Mapping[str, int]]) -> Iterator[Sample]:
+        """One sample for each choice of the run-time lengths. Other samples have random ones."""
+        return self._drawn([None] * len(lengths), 1, lengths)
+
     def rescaled(self, count: int) -> Iterator[Sample]:
         """Samples whose floats are far smaller or larger than usual.
 
@@ -142,15 +152,25 @@ class Sampler:
             bits = {name: np.asarray(sample.arrays[name] % 2) for name in free if factor < 1}
             yield replace(sample, arrays={**sample.arrays, **bits}).times(factor)
 
-    def _drawn(self, choices: Iterable[ZeroPattern | None], in_a_row: int) -> Iterator[Sample]:
-        for index, choice in enumerate(choices):
+    def _drawn(
+        self,
+        choices: Iterable[ZeroPattern | None],
+        in_a_row: int,
+        chosen_lengths: Iterable[Mapping[str, int]] | None = None,
+    ) -> Iterator[Sample]:
+        pairs = zip(choices, chosen_lengths or self._lengths, strict=False)
+        for index, (choice, lengths) in enumerate(pairs):
             pattern = _PATTERNS[index // in_a_row % PATTERN_COUNT]
-            arrays = {name: self._draw(name, s, pattern) for name, (_, s) in self._layouts.items()}
-            description = f"random input {index + 1}, {pattern.name}"
+            shapes = {
+                name: tuple(value_at(size, lengths) for size in shape)
+                for name, (_, shape) in self._layouts.items()
+            }
+            arrays = {name: self._draw(name, s, pattern, lengths) for name, s in shapes.items()}
+            description = f"random input {index + 1}{describe(lengths)}, {pattern.name}"
             zeros = {k: zero for k in arrays if (zero := self._zero(k)) is not None}
             if choice and zeros:
                 for name, zero in zeros.items():
-                    mask = choice.mask(self._zero_random, self._layouts[name][1])
+                    mask = choice.mask(self._zero_random, shapes[name])
                     arrays[name] = np.where(mask, zero, arrays[name])
                 description += f", {choice.name}"
             typed = {k: np.asarray(x).astype(self._layouts[k][0]) for k, x in arrays.items()}
@@ -167,14 +187,18 @@ class Sampler:
         zero = int(quantization.zero_point) if quantization else 0
         return zero if found.low <= zero <= found.high else None
 
-    def _draw(self, name: str, shape: _Shape, pattern: _Pattern) -> Array:
-        found = self._ranges[name]
+    def _draw(
+        self, name: str, shape: _Shape, pattern: _Pattern, lengths: Mapping[str, int]
+    ) -> Array:
+        if found := self._ranges[name]:  # An index into an open axis stays below its length.
+            low = value_at(found.low, lengths)
+            found = replace(found, low=low, high=max(low, value_at(found.high, lengths)))
         if (quantization := self._quantization[name]) and name not in self._rows:
             levels = pattern.levels * pattern.floats(self._random, shape)
             return _around_zero(levels, quantization, found)
         if found is None:
             return pattern.floats(self._random, shape)
-        if found.is_length and len(shape) == 1 and self._random.random() < 0.6:
+        if found.is_length and len(shape) == 1 and shape[0] and self._random.random() < 0.6:
             # PyTorch may insist that lengths are sorted, and that the longest fills the input.
             others = self._random.integers(found.low, found.high, shape[0] - 1, endpoint=True)
             return np.array([found.high, *sorted(others, reverse=True)])

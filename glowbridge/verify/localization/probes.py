@@ -15,7 +15,7 @@ from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import scaled_error
 from glowbridge.verify.references.engines import open_normalized
@@ -42,7 +42,7 @@ def inner_tensors(network: Network) -> dict[str, ir.Value]:
 
 def probes_at_once(network: Network) -> int:
     """How many tensors one probe may output, given the size of the largest."""
-    sizes = (math.prod(static_shape(value)) for value in inner_tensors(network).values())
+    sizes = (math.prod(map(int, shape_of(value))) for value in inner_tensors(network).values())
     return max(2, min(_MAX_PROBES, _MAX_PROBED_ELEMENTS // max(1, *sizes, 1)))
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import onnx
 
 from glowbridge.graph.loaded_model import Engine
-from glowbridge.graph.network import SHAPE_AS_DECLARED, Network, static_shape
+from glowbridge.graph.network import SHAPE_AS_DECLARED, Network, shape_of
 from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.transforms.unrolling import unroll
@@ -24,7 +24,7 @@ def load(model: onnx.ModelProto, engine: Engine, network: Network) -> EngineSess
     if engine == "onnxruntime":
         return Session(model)
     sizes = {
-        str(node.name): static_shape(node.outputs[0])[2:]
+        str(node.name): shape_of(node.outputs[0])[2:]
         for node in network.model.graph.all_nodes()
         if SHAPE_AS_DECLARED in node.metadata_props
     }

@@ -4,6 +4,7 @@ Running the bundle can't reveal a mistake in these.
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,28 +12,29 @@ from onnx import numpy_helper
 
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.core.strings import format_shape
-from glowbridge.graph.loaded_model import Layout, LoadedModel
+from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 from glowbridge.graph.traits import DATA_MOVEMENT
 
 
 def manifest_difference(manifest: Manifest, loaded: LoadedModel) -> str | None:
     """Describe the first way in which the manifest differs from the model, if any."""
-    for compare in (_tensors, _states, _quantization):
+    for compare in (_tensors, _lengths, _states, _quantization):
         for what, built, modelled in compare(manifest, loaded):
             if built != modelled:
                 return f"{what} is {built} in the bundle and {modelled} in the model"
     return None
 
 
+_Layout = tuple[np.dtype[Any], tuple[int | str, ...]]
 _Comparisons = Iterator[tuple[str, str, str]]
 
 
 def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
-    def of_bundle(tensors: Iterable[Tensor]) -> dict[str, Layout]:
-        return {tensor.name: (np.dtype(tensor.dtype), tensor.shape) for tensor in tensors}
+    def of_bundle(tensors: Iterable[Tensor]) -> dict[str, _Layout]:
+        return {tensor.name: (np.dtype(tensor.dtype), tensor.dims) for tensor in tensors}
 
-    def describe(layout: Layout | None) -> str:
+    def describe(layout: _Layout | None) -> str:
         return f"{layout[0]} {format_shape(layout[1])}" if layout else "absent"
 
     for role, built, modelled in (
@@ -41,6 +43,13 @@ def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
     ):
         for name in {**built, **modelled}:
             yield f"{role} {name!r}", describe(built.get(name)), describe(modelled.get(name))
+
+
+def _lengths(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
+    built = {n.name: f"{n.low}..{n.high}" for n in manifest.lengths if n.is_input}
+    modelled = {n.name: f"{n.low}..{n.high}" for n in loaded.network.lengths}
+    for name in {**built, **modelled}:
+        yield f"the length {name!r}", built.get(name, "fixed"), modelled.get(name, "fixed")
 
 
 def _states(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
