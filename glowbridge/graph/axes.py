@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.values import (
     input_shape,
     integers_of,
@@ -31,7 +31,7 @@ def _rank(node: ir.Node, index: int = 0) -> int:
 
 
 def _output_rank(node: ir.Node) -> int:
-    return len(static_shape(node.outputs[0]))
+    return len(shape_of(node.outputs[0]))
 
 
 def _axis_attribute(node: ir.Node, default: int) -> int:
@@ -102,7 +102,7 @@ def unsqueeze(node: ir.Node, axis: int) -> int:
 @_first_input
 def reshape(node: ir.Node, axis: int) -> int | None:
     """Finds the output axis that has the same size and as many elements before it."""
-    old, new = input_shape(node), static_shape(node.outputs[0])
+    old, new = input_shape(node), shape_of(node.outputs[0])
     matches = [
         at
         for at in range(len(new))

@@ -1,24 +1,34 @@
 """Builds a new graph node by node, with shape inference and constant folding.
 
-Every value that it returns has a type and a static shape. Normalization, unrolling and the Glow
+Every value that it returns has a type and a shape. Normalization, unrolling and the Glow
 back end build their graphs with it. To change an existing graph, use `editor.py`.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.consistency import check_consistency
 from glowbridge.graph.editor import detach
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.lengths import lengths_in, lowest
+from glowbridge.graph.network import constant_of, is_open, shape_of, to_ir_shape
 from glowbridge.graph.onnx_runtime.evaluation import evaluate
-from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, lower_opset, schema_of
+from glowbridge.graph.schemas import (
+    BASE_OPSET,
+    Refusal,
+    data_dependent_shape,
+    infer_outputs,
+    lower_opset,
+    schema_of,
+)
+from glowbridge.graph.symbolic.elements import follow_elements, follows_from_lengths
+from glowbridge.graph.symbolic.runtime_sizes import build_sizes
+from glowbridge.graph.symbolic.shapes import infer_shapes
 from glowbridge.graph.traits import Trait, has_trait
-from glowbridge.graph.values import byte_size, constant, dtype_of, input_shape, integers
+from glowbridge.graph.values import byte_size, constant, dtype_of, integers
 
 # This key in a folded constant's `meta` says that its value may depend on an input's shape.
 FROM_SHAPE = "from_shape"
@@ -56,35 +66,35 @@ def unknown_shape(node: ir.Node) -> Refusal:
     )
 
 
-def data_dependent_shape() -> Refusal:
-    """Returns the refusal for a layer with an operand that sets its shape and is not constant."""
-    return Refusal(
-        "the shape of its output depends on the data",
-        "If an input of the model is a setting that decides it, fix that with --const",
-    )
-
-
 class Builder:
     """Appends nodes to `graph`. New nodes without a name are named after `layer`."""
 
     def __init__(self, name: str | None) -> None:
         self.graph = ir.Graph([], [], nodes=[], name=name or "model")
         self.layer = ""
+        self._inputs = self.graph.inputs  # `graph` is a subgraph at times.
         self._growth = 0
 
     def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
         """Adds an operator of opset 21, and returns its one output."""
         return self.add(ir.node(op_type, operands, attributes, version=BASE_OPSET))[0]
 
+    def sizes(self, sizes: Sequence[int], *sources: ir.Value) -> ir.Value:
+        """Returns an int64 vector. It reads any extents from `sources` or the graph's inputs."""
+        if not lengths_in(sizes):
+            return integers(sizes)
+        return build_sizes(self.op, sizes, [*sources, *self._inputs])
+
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        if static_shape(value) == tuple(shape):
+        if shape_of(value) == tuple(shape):
             return value
-        return self.op("Reshape", value, integers(shape), allowzero=1 if 0 in shape else None)
+        allowzero = 1 if 0 in map(lowest, shape) else None
+        return self.op("Reshape", value, self.sizes(shape, value), allowzero=allowzero)
 
     def split(self, value: ir.Value, axis: int, sizes: Sequence[int]) -> list[ir.Value]:
         if len(sizes) == 1:
             return [value]
-        operands = [value, integers(sizes)]
+        operands = [value, self.sizes(sizes, value)]
         node = ir.node(
             "Split", operands, {"axis": axis}, num_outputs=len(sizes), version=BASE_OPSET
         )
@@ -127,10 +137,8 @@ class Builder:
 
     def _fold(self, node: ir.Node, shapes_known: bool) -> list[Array] | None:
         """Returns the contents of the node's outputs, or None if it has to run at run time."""
-        if has_trait(node, Trait.READS_SHAPE):
-            shape = np.array(input_shape(node), np.int64)
-            axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
-            return [shape[axes] if node.op_type == "Shape" else np.asarray(shape.prod())]
+        if has_trait(node, Trait.READS_SHAPE) or any(map(follows_from_lengths, node.inputs)):
+            return follow_elements(node) if shapes_known else None
         operands = [value for value in node.inputs if value is not None]
         if _must_not_fold(node) or any(value.const_value is None for value in operands):
             return None
@@ -156,7 +164,7 @@ def _must_not_fold(node: ir.Node) -> bool:
 
 
 def _infer_types(node: ir.Node) -> bool:
-    """Sets the outputs' types and shapes, and returns whether all the shapes are static."""
+    """Sets the outputs' types and shapes, and returns whether all the shapes are known."""
     known, types = True, infer_outputs(node)
     lower_opset(node, types)
     for output, inferred in zip(node.outputs, types, strict=True):
@@ -170,4 +178,8 @@ def _infer_types(node: ir.Node) -> bool:
             output.shape = ir.Shape([dim.dim_value for dim in tensor.shape.dim])
         else:
             known = False
+    if any(x is not None and (is_open(x) or follows_from_lengths(x)) for x in node.inputs):
+        for output, shape in zip(node.outputs, infer_shapes(node, types), strict=True):
+            output.shape = to_ir_shape(shape)
+        return True
     return known

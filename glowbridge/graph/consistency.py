@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 
 from glowbridge.core.strings import format_shape
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.schemas import Refusal, shape_mismatch
 from glowbridge.graph.traits import Trait, operator_info, operators_with, weights_shape
@@ -22,7 +22,7 @@ MAX_TENSOR_BYTES = 2 << 30
 def check_consistency(node: ir.Node) -> None:
     """Refuses a node whose inputs don't fit each other. Its output shapes must be known."""
     for output in node.outputs:
-        shape = static_shape(output)
+        shape = shape_of(output)
         if any(size < 0 for size in shape):
             raise shape_mismatch(node.inputs, f"its output would be {format_shape(shape)}")
         check_size(output)
@@ -34,18 +34,18 @@ def check_size(value: ir.Value) -> None:
     """Refuses a tensor that is larger than 2 GiB."""
     if byte_size(value) > MAX_TENSOR_BYTES:
         raise Refusal(
-            f"a tensor of shape {format_shape(static_shape(value))} is past the limit of 2 GiB",
+            f"a tensor of shape {format_shape(shape_of(value))} is past the limit of 2 GiB",
             "Compile the model for smaller inputs",
         )
 
 
 def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
-    if value is not None and static_shape(value) != tuple(shape):
+    if value is not None and shape_of(value) != tuple(shape):
         raise shape_mismatch(node.inputs, f"its {role} should be {format_shape(shape)}")
 
 
 def _reshape(node: ir.Node) -> None:
-    shape = static_shape(node.outputs[0])
+    shape = shape_of(node.outputs[0])
     if math.prod(input_shape(node, 0)) != math.prod(shape):
         raise shape_mismatch(node.inputs[:1], f"they don't fill the shape {format_shape(shape)}")
 
@@ -58,7 +58,7 @@ def _convolution(node: ir.Node) -> None:
         raise shape_mismatch(
             node.inputs, f"its weights are for {expected} channels in {groups} group(s)"
         )
-    result = static_shape(node.outputs[0])
+    result = shape_of(node.outputs[0])
     if 0 in (*input_shape(node, 0)[1:], *result[2:]):
         raise shape_mismatch(node.inputs, "its input is too small for its window")
     if (bias := operator_info(node).bias) is not None:
@@ -71,7 +71,7 @@ def _gemm(node: ir.Node) -> None:
     if left != right:
         raise shape_mismatch(node.inputs, f"its weights are for {right} features, not {left}")
     if operand(node, 2) is not None:
-        pairs = zip(input_shape(node, 2)[::-1], static_shape(node.outputs[0])[::-1], strict=False)
+        pairs = zip(input_shape(node, 2)[::-1], shape_of(node.outputs[0])[::-1], strict=False)
         if len(input_shape(node, 2)) > 2 or any(size not in (1, full) for size, full in pairs):
             raise shape_mismatch(node.inputs, "its bias doesn't broadcast to its output")
 
@@ -83,7 +83,7 @@ def _batch_norm(node: ir.Node) -> None:
 
 def _recurrent(node: ir.Node) -> None:
     layer = Recurrence.of(node)
-    first, second, features = static_shape(layer.x)
+    first, second, features = shape_of(layer.x)
     batch = first if layer.batch_first else second
     count, hidden = len(layer.directions), node.attributes.get_int("hidden_size", 0)
     if 0 in (first, second, hidden):

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of, to_ir_shape
 from glowbridge.graph.schemas import BASE_OPSET
 
 
@@ -36,7 +36,7 @@ def new_node(
     **attributes: Any,
 ) -> ir.Node:
     """Makes a node that is in no graph yet. Its one output has the node's name."""
-    result = ir.val(name, dtype, ir.Shape(shape))
+    result = ir.val(name, dtype, to_ir_shape(shape))
     return ir.node(operator, operands, attributes, outputs=[result], version=BASE_OPSET, name=name)
 
 
@@ -53,9 +53,9 @@ def derived_node(
     It inherits the name and metadata, so that reports attribute it to the same layer. Its outputs
     are like those of `origin`, unless `shape` (of a single output) or `dtype` is given.
     """
-    shapes = [*map(static_shape, origin.outputs)] if shape is None else [shape]
+    shapes = [*map(shape_of, origin.outputs)] if shape is None else [shape]
     element = origin.outputs[0].dtype if dtype is None else ir.DataType.from_numpy(np.dtype(dtype))
-    outputs = [ir.val(None, element, ir.Shape(each)) for each in shapes]
+    outputs = [ir.val(None, element, to_ir_shape(each)) for each in shapes]
     node = ir.node(operator, operands, attributes, outputs=outputs, name=origin.name)
     node.version = origin.version
     node.meta.update(origin.meta)

@@ -4,12 +4,18 @@ A `Length` is one unknown, and an `Extent` is an expression in such unknowns. Me
 each extent's upper bound, and tensors keep the strides of that bound.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Self
+from functools import cache, reduce
+from typing import Any, Self
 
+import numpy as np
 import sympy
+
+from glowbridge.core.arrays import Array
+
+_MAX_TABLE = 1 << 22  # A proof by trying every value takes at most this many.
 
 
 @dataclass(frozen=True, order=True)
@@ -23,7 +29,15 @@ class Length:
 
     @property
     def extent(self) -> int:
-        return extent_of(_Symbol(self))
+        return self.low if self.low == self.high else extent_of(_Symbol(self))
+
+
+class OpenSizeError(ValueError):
+    """A run-time length has reached code that takes only fixed sizes."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self.sizes = tuple(sizes)
+        super().__init__(f"the sizes {self.sizes} are not fixed")
 
 
 class _Symbol(sympy.Symbol):  # type: ignore[misc]
@@ -40,7 +54,8 @@ class _Symbol(sympy.Symbol):  # type: ignore[misc]
         return (self.length,), {}
 
     def _hashable_content(self) -> tuple[object, ...]:
-        return (*super()._hashable_content(), self.length.low, self.length.high)
+        length = self.length
+        return (*super()._hashable_content(), length.low, length.high, length.is_computed)
 
 
 class Extent(int):
@@ -48,7 +63,7 @@ class Extent(int):
 
     As an `int` it is its upper bound, which is what sizes of memory and cost models need: `int(n)`,
     `range(n)`, `n < 8` and `min(n, 8)` all see the bound. Integer arithmetic keeps the expression,
-    and so do `minimum` and `maximum`. An extent equals only an extent with the same expression.
+    and so do `minimum` and `maximum`. An extent equals only one that has its value at every length.
     """
 
     expression: sympy.Expr
@@ -68,16 +83,18 @@ class Extent(int):
         return frozenset(symbol.length for symbol in self.expression.free_symbols)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Extent) and self.expression == other.expression
+        if not isinstance(other, Extent) or (self.low, int(self)) != (other.low, int(other)):
+            return False
+        return self.expression == other.expression or self - other == 0
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(self.expression)
+        return hash((self.low, int(self)))
 
     def __repr__(self) -> str:
-        return str(self.expression)
+        return _text(self.expression)
 
     def __neg__(self) -> int:
         return extent_of(-self.expression)
@@ -122,7 +139,12 @@ def extent_of(expression: sympy.Expr) -> int:
     """Returns the expression as an `Extent`, or as a plain int if it can have only one value."""
     expanded = sympy.expand(expression)
     low, high = _bounds(expanded)
-    return high if low == high else Extent(expanded)
+    return high if low == high else Extent(_linear_form(expanded) or expanded)
+
+
+def lengths_in(sizes: Iterable[int]) -> list[Length]:
+    """Returns the lengths that any of the sizes depends on, sorted by name."""
+    return sorted({length for n in sizes if isinstance(n, Extent) for length in n.lengths})
 
 
 def lowest(size: int) -> int:
@@ -144,6 +166,21 @@ def maximum(a: int, b: int) -> int:
     return extent_of(sympy.Max(expression_of(a), expression_of(b)))
 
 
+def is_less(a: int, b: int) -> int:
+    """Returns the size that is 1 where `a < b` at run time, and 0 elsewhere."""
+    return maximum(minimum(b - a, 1), 0)
+
+
+def select(condition: int, a: int, b: int) -> int:
+    """Returns `a` where the condition is 1 at run time, and `b` where it is 0."""
+    return b + condition * (a - b)
+
+
+def tabulate(size: int, lengths: Sequence[Length]) -> Array | None:
+    """Returns all of a size's values, with an axis for each length, or None if too many."""
+    return _table(expression_of(size), lengths)
+
+
 def size_at(size: int, values: Mapping[str, int]) -> int:
     """Returns a size's value, given the values of the lengths by name."""
     expression = expression_of(size)
@@ -151,15 +188,99 @@ def size_at(size: int, values: Mapping[str, int]) -> int:
 
 
 def _floor_divide(a: int, b: int) -> int:
-    return extent_of(sympy.floor(sympy.cancel(expression_of(a) / expression_of(b))))
+    return floor_of(expression_of(a) / expression_of(b))
+
+
+@cache
+def floor_of(quotient: sympy.Expr) -> int:
+    """Rounds down, in a form that stays short through a chain of strides."""
+    if not quotient.as_numer_denom()[1].is_Integer:
+        quotient = sympy.cancel(quotient)
+    whole = rest = sympy.Integer(0)
+    for term, factor in sympy.expand(quotient).as_coefficients_dict().items():
+        taken = sympy.floor(factor) if term.is_integer else 0
+        whole, rest = whole + taken * term, rest + (factor - taken) * term
+    top, bottom = rest.as_numer_denom()
+    inner = next((term for term in sympy.Add.make_args(top) if term.func is sympy.floor), None)
+    if inner is not None and bottom.is_Integer and top.is_integer:
+        # For whole k and n, floor((floor(x) + k) / n) is floor((x + k) / n).
+        return extent_of(whole) + floor_of((top - inner + inner.args[0]) / bottom)
+    return extent_of(whole + sympy.floor(rest))
+
+
+_text = cache(str)
+
+
+def _lengths(expression: sympy.Expr) -> list[Length]:
+    return sorted(symbol.length for symbol in expression.free_symbols)
+
+
+def _table_if_repeated(expression: sympy.Expr) -> Array | None:
+    """Interval arithmetic is exact unless a length occurs twice, so only then is a table needed."""
+    is_repeated = any(expression.count(symbol) > 1 for symbol in expression.free_symbols)
+    return _table(expression, _lengths(expression)) if is_repeated else None
+
+
+def _linear_form(expression: sympy.Expr) -> sympy.Expr | None:
+    """Returns a sum of multiples of the lengths, if that is all that the expression comes to."""
+    if (table := _table_if_repeated(expression)) is None:
+        return None
+    form = sympy.Integer(table.flat[0])
+    for axis, length in enumerate(_lengths(expression)):
+        steps = np.diff(table, axis=axis)
+        if steps.min() != steps.max():
+            return None
+        form += int(steps.flat[0]) * (_Symbol(length) - length.low)
+    return form
+
+
+def _table(expression: sympy.Expr, lengths: Sequence[Length]) -> Array | None:
+    shape = [length.high - length.low + 1 for length in lengths]
+    if math.prod(shape) > _MAX_TABLE:
+        return None
+    axes = np.ix_(*(np.arange(n.low, n.high + 1, dtype=np.float64) for n in lengths))
+    try:
+        top, bottom = _fraction(expression, dict(zip(lengths, axes, strict=True)))
+    except OverflowError:
+        return None
+    return np.broadcast_to(top // bottom, shape).astype(np.int64)
+
+
+def _fraction(expression: sympy.Expr, values: Mapping[Length, Array]) -> tuple[Any, Any]:
+    """Evaluates an expression as a numerator and a positive denominator, without rounding."""
+    if isinstance(expression, _Symbol):
+        return values[expression.length], 1
+    if expression.is_Rational:
+        top, bottom = float(expression.p), float(expression.q)
+    else:
+        tops, bottoms = zip(*(_fraction(part, values) for part in expression.args), strict=True)
+        top, bottom = tops[0], math.prod(bottoms)
+        if expression.is_Mul:
+            top = math.prod(tops)
+        elif expression.is_Pow and expression.exp > 0:
+            top, bottom = top ** int(expression.exp), bottom ** int(expression.exp)
+        elif expression.is_Pow:  # No divisor is 0.
+            top, bottom = bottom ** -int(expression.exp), np.maximum(top, 1) ** -int(expression.exp)
+        elif expression.func is sympy.floor:
+            top, bottom = top // bottom, 1
+        else:
+            combine = {sympy.Add: np.add, sympy.Min: np.minimum, sympy.Max: np.maximum}
+            parts = (a * (bottom // b) for a, b in zip(tops, bottoms, strict=True))
+            top = reduce(combine[expression.func], parts)
+    if max(np.abs(top).max(), np.max(bottom)) >= 1 << 53:  # Doubles hold smaller integers exactly.
+        raise OverflowError
+    return top, bottom
 
 
 @cache
 def _bounds(expression: sympy.Expr) -> tuple[int, int]:
+    if (table := _table_if_repeated(expression)) is not None:
+        return int(table.min()), int(table.max())
     low, high = _interval(expression)
     return int(sympy.ceiling(low)), int(sympy.floor(high))
 
 
+@cache
 def _interval(expression: sympy.Expr) -> tuple[sympy.Rational, sympy.Rational]:
     """Bounds an expression by interval arithmetic."""
     if isinstance(expression, _Symbol):

@@ -5,13 +5,14 @@ The records of its state, the keys of its nodes' metadata, and the basic accesso
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 
 import onnx
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.entry_points import EntryPoints
-from glowbridge.graph.lengths import Extent, Length, extent_of
+from glowbridge.graph.lengths import Extent, Length, OpenSizeError, extent_of
 
 # These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
 # is an error, as it is in PyTorch.
@@ -89,7 +90,14 @@ def describe_layer(node: ir.Node) -> str:
 def static_shape(value: ir.Value) -> tuple[int, ...]:
     """Returns the shape of a value that is known to have no run-time length."""
     assert value.shape is not None, f"{value.name} has no shape"
+    if is_open(value):
+        raise OpenSizeError(shape_of(value))
     return value.shape.numpy()
+
+
+def is_open(value: ir.Value) -> bool:
+    """Returns whether the size of one of the value's axes is known only at run time."""
+    return value.shape is not None and not value.shape.is_static()
 
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
@@ -100,7 +108,10 @@ def shape_of(value: ir.Value) -> tuple[int, ...]:
 
 def to_ir_shape(shape: Iterable[int]) -> ir.Shape:
     """The inverse of `shape_of`."""
-    return ir.Shape([ir.SymbolicDim(n.expression) if isinstance(n, Extent) else n for n in shape])
+    return ir.Shape([_open_dim(n.expression) if isinstance(n, Extent) else n for n in shape])
+
+
+_open_dim = cache(ir.SymbolicDim)  # Making one prints its expression, which is slow.
 
 
 def constant_of(value: ir.Value | None) -> Array | None:

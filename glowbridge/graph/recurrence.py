@@ -10,7 +10,7 @@ from typing import Self
 import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
-from glowbridge.graph.network import describe_layer, static_shape
+from glowbridge.graph.network import describe_layer, shape_of
 from glowbridge.graph.values import operand
 
 # The weights hold the gates in ONNX's order. For LSTM that is input, output, forget and cell; for
@@ -140,4 +140,4 @@ def initial_state(node: ir.Node) -> list[ir.Value | None]:
 def sequence_length(node: ir.Node) -> int:
     """Returns the number of time steps in the layer's input."""
     layer = Recurrence.of(node)
-    return static_shape(layer.x)[int(layer.batch_first)]
+    return shape_of(layer.x)[int(layer.batch_first)]

@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.strings import format_shape
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.lengths import Extent
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.values import dtype_of, required
 
 BASE_OPSET = 21
@@ -36,10 +37,18 @@ class Refusal(Exception):
 
 def shape_mismatch(operands: Sequence[ir.Value | None], detail: str) -> Refusal:
     """Makes the refusal for a layer whose inputs have shapes that it can't take."""
-    shapes = ", ".join(format_shape(static_shape(value)) for value in operands if value is not None)
+    shapes = ", ".join(format_shape(shape_of(value)) for value in operands if value is not None)
     return Refusal(
         f"it can't take operands of shape {shapes}: {detail}",
         "Check the input shapes against the ones that the model was exported for",
+    )
+
+
+def data_dependent_shape() -> Refusal:
+    """Returns the refusal for a layer with an operand that sets its shape and is not constant."""
+    return Refusal(
+        "the shape of its output depends on the data",
+        "If an input of the model is a setting that decides it, fix that with --const",
     )
 
 
@@ -90,7 +99,8 @@ def anonymous_proto(node: ir.Node) -> onnx.NodeProto:
 def type_proto(value: ir.Value | None) -> onnx.TypeProto:
     if value is None or value.dtype is None:
         return onnx.TypeProto()
-    return onnx.helper.make_tensor_type_proto(value.dtype, static_shape(value))
+    dims = [str(size) if isinstance(size, Extent) else size for size in shape_of(value)]
+    return onnx.helper.make_tensor_type_proto(value.dtype, dims)
 
 
 def infer_outputs(node: ir.Node) -> list[onnx.TypeProto]:

@@ -12,7 +12,7 @@ from enum import Flag, auto
 import onnx_ir as ir
 
 from glowbridge.graph import axes
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.values import input_shape, operand, required
 
@@ -180,7 +180,7 @@ def follow_axis(node: ir.Node, index: int, axis: int) -> int | None:
     """
     rule = operator_info(node).axis_rule
     result = None if rule is None else rule(node, index, axis)
-    if result is None or static_shape(node.outputs[0])[result] != input_shape(node, index)[axis]:
+    if result is None or shape_of(node.outputs[0])[result] != input_shape(node, index)[axis]:
         return None
     return result
 

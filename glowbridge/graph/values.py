@@ -1,13 +1,14 @@
 """Small helpers that make constants and read a node's inputs, for every pass over the graph."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
 
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.lengths import Extent, OpenSizeError
+from glowbridge.graph.network import constant_of, shape_of
 
 Operands = list[ir.Value | None]
 
@@ -21,7 +22,10 @@ def constant(
 
 def integers(numbers: Iterable[int]) -> ir.Value:
     """Makes an int64 constant of sizes, axes or indices."""
-    return constant(list(numbers), np.int64)
+    numbers = list(numbers)
+    if any(isinstance(number, Extent) for number in numbers):
+        raise OpenSizeError(numbers)
+    return constant(numbers, np.int64)
 
 
 def integers_of(value: ir.Value | None) -> list[int] | None:
@@ -36,19 +40,23 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def input_shape(node: ir.Node, index: int = 0) -> tuple[int, ...]:
-    return static_shape(required(node.inputs[index]))
+    return shape_of(required(node.inputs[index]))
 
 
 def permutation(transpose: ir.Node) -> list[int]:
     """Returns a Transpose's `perm`, with its default applied and no negative axes."""
-    rank = len(static_shape(transpose.outputs[0]))
+    rank = len(shape_of(transpose.outputs[0]))
     return [axis % rank for axis in transpose.attributes.get_ints("perm", range(rank)[::-1])]
 
 
-def pad_amounts(pad: ir.Node) -> list[tuple[int, int]] | None:
-    """Returns what a Pad adds before and after each axis, or None if that isn't constant."""
-    rank = len(static_shape(pad.outputs[0]))
-    pads = integers_of(operand(pad, 1))
+def pad_amounts(
+    pad: ir.Node, read: Callable[[ir.Value], Sequence[int] | None] = integers_of
+) -> list[tuple[int, int]] | None:
+    """Returns what a Pad adds before and after each axis, or None if that isn't constant.
+
+    With `sizes_of` as `read`, the amounts may depend on run-time lengths.
+    """
+    rank, pads = len(input_shape(pad)), read(required(pad.inputs[1]))
     axes = range(rank) if operand(pad, 3) is None else integers_of(operand(pad, 3))
     if pads is None or axes is None:
         return None
@@ -74,7 +82,7 @@ def dtype_of(value: ir.Value) -> np.dtype:
 
 
 def byte_size(value: ir.Value) -> int:
-    return math.prod(static_shape(value)) * dtype_of(value).itemsize
+    return math.prod(map(int, shape_of(value))) * dtype_of(value).itemsize
 
 
 def is_used(value: ir.Value) -> bool:

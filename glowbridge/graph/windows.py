@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import input_shape
 
@@ -94,7 +94,7 @@ def _padding(node: ir.Node, windows: Sequence[Window]) -> list[tuple[int, int]]:
         return list(zip(pads[:rank], pads[rank:], strict=True))
     # The padding is whatever gives the output its inferred shape.
     inputs: Sequence[int] = input_shape(node)[2:]
-    outputs = static_shape(node.outputs[0])[2:]
+    outputs = shape_of(node.outputs[0])[2:]
     if is_transposed:
         extras = per_axis(node, "output_padding", 0, rank)
         inputs, outputs = [n - extra for n, extra in zip(outputs, extras, strict=True)], (*inputs,)

@@ -14,10 +14,12 @@ import onnx_ir as ir
 
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.builder import Builder
+from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import SHAPE_AS_DECLARED, describe_layer
 from glowbridge.graph.traits import Trait, has_trait, weights_shape
 from glowbridge.graph.values import input_shape, integers, name_of
 from glowbridge.graph.windows import Window, auto_pad, set_pads, split_padding
+from glowbridge.normalize.open_padding import pad_open_axes
 
 Convention = Literal["specification", "runtime", "inference"]
 
@@ -70,6 +72,9 @@ class AutoPads:
         has_window = not node.domain and has_trait(node, Trait.POOL | Trait.CONVOLUTION)
         mode = (has_window and auto_pad(node)) or "NOTSET"
         axes = _axes(node) if mode in ("VALID", "SAME_UPPER", "SAME_LOWER") else []
+        if lengths_in(axis.size for axis in axes):
+            pad_open_axes(builder, node, mode, [axis.window for axis in axes])
+            return
         if not axes or not (readings := _paddings(node, mode, axes)):
             return
         name, standard = name_of(node), readings["specification"]

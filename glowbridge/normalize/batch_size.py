@@ -13,7 +13,7 @@ import onnx_ir as ir
 from glowbridge.core.errors import Blocker
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.builder import FROM_SHAPE
-from glowbridge.graph.network import describe_layer
+from glowbridge.graph.network import describe_layer, is_open, shape_of
 from glowbridge.graph.schemas import BLOCKER
 from glowbridge.graph.values import integers_of, name_of, operand
 from glowbridge.normalize.binding import Symbol, declared_dims
@@ -27,7 +27,8 @@ class BatchSizeCheck:
 
     def __init__(self, source: ir.Graph, graph: ir.Graph, options: ModelOptions) -> None:
         self._graph, self._options = graph, options
-        bound = {name_of(value): value.shape for value in graph.inputs}
+        is_fixed = not any(map(is_open, graph.inputs))  # A length has its own diagnosis.
+        bound = {name_of(value): value.shape for value in graph.inputs if is_fixed}
         self._inputs = {
             name_of(value): list(zip(declared_dims(value) or (), shape.numpy(), strict=False))
             for value in source.inputs
@@ -119,7 +120,7 @@ class BatchSizeCheck:
 
 def _leading_dim(value: ir.Value | None) -> int | None:
     """Returns the first dimension, which is 0 for a scalar and None for an unknown shape."""
-    return None if value is None or value.shape is None else (*value.shape.numpy(), 0)[0]
+    return None if value is None or value.shape is None else (*shape_of(value), 0)[0]
 
 
 def _fixed_leading_dim(node: ir.Node) -> int | None:

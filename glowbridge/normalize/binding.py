@@ -1,4 +1,4 @@
-"""Gives each input a static shape or a constant value, before the graph is flattened.
+"""Gives each input a shape or a constant value, before the graph is flattened.
 
 The sizes come from the model's declaration and from `--shape`, `--dim` and `--const`. An open batch
 dimension defaults to 1, and any other open dimension is a blocker.
@@ -7,7 +7,7 @@ dimension defaults to 1, and any other open dimension is a blocker.
 import math
 import shlex
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -16,9 +16,11 @@ from numpy.typing import ArrayLike
 from glowbridge.core.errors import Blocker, ModelError, UsageError
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.consistency import check_size
+from glowbridge.graph.lengths import Length
+from glowbridge.graph.network import to_ir_shape
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import constant, dtype_of, name_of
-from glowbridge.options import ModelOptions
+from glowbridge.options import Bounds, ModelOptions
 
 # An open dimension is identified by its name in the model, or else by its input and axis.
 Symbol = str | tuple[str, int]
@@ -44,12 +46,14 @@ class Signature:
         self._sizes: dict[Symbol, tuple[int, str]] = {}
         self._check_names(options)
         for name, size in options.dims.items():
-            self._sizes[name] = size, f"--dim {name}={size}"
+            bound = Length(name, size.low, size.high).extent if isinstance(size, Bounds) else size
+            self._sizes[name] = bound, f"--dim {name}={size}"
         for name, shape in options.shapes.items():
-            flag = f"--shape {name}={format_shape(shape.dims)}"
+            flag = f"--shape {name}={replace(shape, dtype=None)}"
             if shape.dtype not in (None, dtype_of(self._inputs[name]).name):
                 raise UsageError(f"{flag}:{shape.dtype} contradicts {self._describe(name)}")
-            self._fix(name, shape.dims, flag)
+            sizes = (self._sizes[n][0] if isinstance(n, str) else n for n in shape.written)
+            self._fix(name, tuple(sizes), flag)
         self._constants = {
             name: self._constant(name, content) for name, content in options.constants.items()
         }
@@ -77,9 +81,10 @@ class Signature:
             dims = self._known(name)
             sizes = [dim if isinstance(dim, int) else guesses.get(dim) for dim in dims or []]
             try:
-                if dims is None or None in sizes:
+                known = [size for size in sizes if size is not None]
+                if dims is None or known != sizes:
                     raise _open_shape(name, dims, sequences)
-                value.shape = ir.Shape(sizes)
+                value.shape = to_ir_shape(known)
                 check_size(value)
             except Refusal as refusal:
                 value.shape = None
@@ -88,7 +93,7 @@ class Signature:
             if sizes != dims:
                 binding.notices.append(
                     f"input {name!r} has an open batch dimension, taken as 1: its shape is "
-                    f"{format_shape(value.shape.numpy())}. Pass --shape for another size."
+                    f"{format_shape(known)}. Pass --shape for another size."
                 )
         return binding
 
@@ -115,11 +120,15 @@ class Signature:
                     listing = ", ".join(map(self._describe, self._inputs)) or "no inputs"
                     raise UsageError(f"{flag} names {name!r}, but the model has {listing}")
         named = _names(dim for dims in self._dims.values() for dim in dims or [])
+        named += [name for shape in options.shapes.values() for name in shape.names.values()]
         for name in options.dims:
             if name not in named:
                 listing = ", ".join(map(repr, named)) or "none; use --shape"
                 raise UsageError(f"--dim names {name!r}, but the named dimensions are {listing}")
-        sizes = [*options.dims.values(), *(n for s in options.shapes.values() for n in s.dims)]
+        sizes = [
+            *(n for n in options.dims.values() if isinstance(n, int)),
+            *(n for s in options.shapes.values() for n in s.dims),
+        ]
         if any(not 0 <= size < 1 << 63 for size in sizes):
             raise UsageError("the sizes in --shape and --dim are whole numbers from 0 to 2**63")
 
@@ -146,7 +155,7 @@ class Signature:
         dims = self._known(name)
         if dims is not None and array.ndim != len(dims):
             # A flag's value is flat, so the declaration gives the shape.
-            sizes = [dim if isinstance(dim, int) else -1 for dim in dims]
+            sizes = [dim if type(dim) is int else -1 for dim in dims]
             if array.size == 1:
                 sizes = [abs(size) for size in sizes]
             fixed = math.prod(size for size in sizes if size >= 0)
@@ -211,4 +220,7 @@ def _open_shape(name: str, dims: _Dims | None, sequences: Collection[Symbol]) ->
     flags = f"--shape {shlex.quote(f'{name}={pattern}')}"
     if not any(isinstance(dim, tuple) for dim in dims):
         flags += " or " + " ".join(f"--dim {shlex.quote(f'{dim}=N')}" for dim in _names(dims))
-    return Refusal(cause, f"Add {flags}, with a size for each N")
+        how = "In --dim, a range such as 1..256 leaves it open"
+    else:
+        how = "A name in place of N, with --dim NAME=LOW..HIGH, leaves it open"
+    return Refusal(cause, f"Add {flags}, with a size for each N. {how} until run time")

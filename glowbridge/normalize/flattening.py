@@ -1,4 +1,4 @@
-"""Copies a model into one flat graph of opset 21 operators, in which every shape is static.
+"""Copies a model into one flat graph of opset 21 operators, in which every shape is known.
 
 One walk in topological order inlines functions, takes constant branches, upgrades operators, infers
 shapes and folds constants, since each of these can depend on the others. The model's own shape
@@ -18,9 +18,11 @@ import onnx_ir as ir
 from glowbridge.core.errors import Blocker, ModelError
 from glowbridge.graph.builder import Builder, unknown_shape
 from glowbridge.graph.editor import add_output, detach
+from glowbridge.graph.lengths import OpenSizeError
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
+from glowbridge.graph.symbolic.conditions import cannot_pass
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import integers_of, name_of
 from glowbridge.normalize.auto_pad import AutoPads
@@ -103,8 +105,9 @@ class _Flattener:
         results: AnyValues
         try:
             results = self._translate(node, operands, scope)
-        except Refusal as refusal:
+        except (Refusal, OpenSizeError) as error:
             detach(node)
+            refusal = error if isinstance(error, Refusal) else cannot_pass(error.sizes)
             blocker = Blocker(layer, refusal.cause, refusal.remedy)
             results = self._placeholder(node.op_type, operands, len(node.outputs), blocker)
         for output, result in zip(original.outputs, results, strict=False):

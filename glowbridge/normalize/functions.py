@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.errors import ModelError
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.schemas import (
     Refusal,
     anonymous_proto,
@@ -66,7 +66,7 @@ def standard_function(node: ir.Node) -> ir.Function | None:
 
 def _is_kept_whole(node: ir.Node) -> bool:
     if node.op_type == "Gemm":  # From opset 29 on, it takes other ranks too.
-        return all(len(static_shape(required(matrix))) == 2 for matrix in node.inputs[:2])
+        return all(len(shape_of(required(matrix))) == 2 for matrix in node.inputs[:2])
     return node.op_type in _KEPT_WHOLE or has_trait(node, Trait.REDUCTION)
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from glowbridge.core.notices import RoutineNotice
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.editor import insert_before, new_node, redirect
-from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, static_shape
+from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, shape_of, to_ir_shape
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import name_of, permutation
 from glowbridge.normalize.context import PassContext
@@ -33,7 +33,7 @@ def set_layout(ctx: PassContext) -> None:
             name, passes_through = name_of(value), value.is_graph_input() == value.is_graph_output()
             if not _has_rank_4(value) or name in carried or passes_through:
                 continue
-            axis = axes[value] if value in axes else _guess_from_shape(static_shape(value))
+            axis = axes[value] if value in axes else _guess_from_shape(shape_of(value))
             images += axis in (_FIRST, _LAST)
             if axis == _FIRST:
                 values[index] = _new_input(graph, value) if role == "input" else _new_output(value)
@@ -52,7 +52,7 @@ def _record(ctx: PassContext, role: str, value: ir.Value) -> None:
     if name in ctx.stream_axes:
         ctx.stream_axes[name] = TO_CHANNELS_LAST.index(ctx.stream_axes[name])
     ctx.notices.append(
-        RoutineNotice(f"{role} {name!r} is now channels-last, {format_shape(static_shape(value))}.")
+        RoutineNotice(f"{role} {name!r} is now channels-last, {format_shape(shape_of(value))}.")
     )
 
 
@@ -73,12 +73,12 @@ def _new_output(old: ir.Value) -> ir.Value:
 
 
 def _transpose(value: ir.Value, order: Sequence[int], name: str) -> ir.Node:
-    shape = _permuted(value, order).numpy()
+    shape = [shape_of(value)[axis] for axis in order]
     return new_node("Transpose", [value], name, shape, value.dtype, perm=list(order))
 
 
 def _permuted(value: ir.Value, order: Sequence[int]) -> ir.Shape:
-    return ir.Shape([static_shape(value)[axis] for axis in order])
+    return to_ir_shape(shape_of(value)[axis] for axis in order)
 
 
 def _channel_axes(graph: ir.Graph) -> dict[ir.Value, int | None]:
@@ -117,10 +117,10 @@ def _across(
             yield other, order[axis] if known is node.outputs[0] else order.index(axis)
         elif axis is not None and node.op_type == "Reshape":
             # Converters transpose an image of one channel with a Reshape.
-            rest = list(static_shape(known))
+            rest = list(shape_of(known))
             if rest.pop(axis) == 1:
                 for place in (_FIRST, _LAST):
-                    if static_shape(other) == (*rest[:place], 1, *rest[place:]):
+                    if shape_of(other) == (*rest[:place], 1, *rest[place:]):
                         yield other, place
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.builder import Builder
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.schemas import Refusal
-from glowbridge.graph.values import constant, integers, integers_of, operand, required
+from glowbridge.graph.values import constant, integers_of, operand, required
 
 
 def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
@@ -30,7 +30,7 @@ def eliminate_no_op(builder: Builder, node: ir.Node) -> list[ir.Value] | None:
             "Export the model in eval mode; F.dropout needs training=self.training",
         )
     if node.op_type == "Dropout" and len(node.outputs) > 1:
-        return [data, builder.op("Expand", constant(True), integers(static_shape(data)))]
+        return [data, builder.op("Expand", constant(True), builder.sizes(shape_of(data), data))]
     return [data]
 
 
@@ -40,8 +40,13 @@ def _constant_choice(*operands: ir.Value) -> list[ir.Value] | None:
     if condition is None or condition.all() != condition.any():
         return None
     chosen = operands[1 if condition.all() else 2]
-    shape = np.broadcast_shapes(*map(static_shape, operands))
-    return [chosen] if static_shape(chosen) == shape else None
+    shape = shape_of(chosen)
+    is_whole = all(
+        len(other) <= len(shape)
+        and all(a in (1, b) for a, b in zip(other[::-1], shape[::-1], strict=False))
+        for other in map(shape_of, operands)
+    )
+    return [chosen] if is_whole else None
 
 
 def _drops(dropout: ir.Node) -> bool:

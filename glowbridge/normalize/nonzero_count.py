@@ -6,7 +6,7 @@ NonZero's output has no static shape, but a model that only needs its length can
 import onnx_ir as ir
 
 from glowbridge.graph.builder import Builder
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import constant, integers
 
@@ -19,7 +19,7 @@ def count_nonzero(builder: Builder, node: ir.Node, operand: ir.Value) -> ir.Valu
     if len(source.inputs) != 1 or (x := source.inputs[0]) is None or not x.shape:
         return None
     flags = builder.op("Cast", builder.op("Cast", x, to=ir.DataType.BOOL), to=ir.DataType.INT64)
-    count, rank = builder.op("ReduceSum", flags, keepdims=0), len(static_shape(x))
+    count, rank = builder.op("ReduceSum", flags, keepdims=0), len(shape_of(x))
     if node.op_type == "Size":
         return builder.op("Mul", count, constant(rank, "int64"))
     axes = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))

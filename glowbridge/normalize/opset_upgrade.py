@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.editor import detach, set_operand
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BASE_OPSET, Refusal, shape_mismatch
 from glowbridge.graph.traits import Trait, operators_with
@@ -106,7 +106,7 @@ def _resize_10(builder: Builder, node: ir.Node) -> list[ir.Value]:
 def _resize_11(_builder: Builder, node: ir.Node) -> None:
     """An empty tensor used to stand for an absent input, and one coordinate mode was removed."""
     for index, value in enumerate(node.inputs):
-        if index and value is not None and static_shape(value) == (0,):
+        if index and value is not None and shape_of(value) == (0,):
             node.replace_input_with(index, None)
     attributes = node.attributes
     if attributes.get_string("coordinate_transformation_mode") == "tf_half_pixel_for_nn":

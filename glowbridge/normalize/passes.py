@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.graph.cleanup import remove_dead_nodes, to_model
-from glowbridge.graph.network import Network
+from glowbridge.graph.lengths import lengths_in
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.transforms.affine_folding import fold_affine
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.layout import set_layout
@@ -63,6 +64,7 @@ def run_passes(ctx: PassContext) -> Network:
         to_model(ctx.graph),
         states=tuple(ctx.states),
         entry_points=ctx.entry_points,
+        lengths=tuple(lengths_in(n for value in ctx.graph.inputs for n in shape_of(value))),
         streamable=bool(stream_axes),
         stream_axes=stream_axes,
         allows_short_steps=ctx.allows_short_steps,

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.builder import Builder, data_dependent_shape
-from glowbridge.graph.network import constant_of, static_shape
-from glowbridge.graph.schemas import Refusal, shape_mismatch
+from glowbridge.core.strings import listing
+from glowbridge.graph.builder import Builder
+from glowbridge.graph.lengths import Extent, minimum
+from glowbridge.graph.network import shape_of, sizes_of
+from glowbridge.graph.schemas import Refusal, data_dependent_shape, shape_mismatch
+from glowbridge.graph.symbolic.conditions import cannot_pass
 from glowbridge.graph.values import constant, integers, integers_of
 
 AnyValue = ir.Value | list[ir.Value]
@@ -62,15 +65,18 @@ def _position(given: AnyValues, length: int, default: int, last: int) -> int:
 
 
 def _split(builder: Builder, node: ir.Node, data: ir.Value, sizes: ir.Value | None) -> AnyValue:
-    axis, shape = node.attributes.get_int("axis", 0), static_shape(data)
-    content = np.array(1) if sizes is None else constant_of(sizes)
-    if content is None:
+    axis, shape = node.attributes.get_int("axis", 0), shape_of(data)
+    lengths = (1,) if sizes is None else sizes_of(sizes)
+    if lengths is None:
         raise data_dependent_shape()
-    if not -len(shape) <= axis < len(shape) or (content.ndim == 0 and content < 1):
-        raise shape_mismatch([data], f"axis {axis} can't be split by {content}")
-    lengths = content.tolist()
-    if content.ndim == 0:
-        lengths = [min(lengths, shape[axis] - start) for start in range(0, shape[axis], lengths)]
+    is_uniform = sizes is None or not shape_of(sizes)
+    if not -len(shape) <= axis < len(shape) or (is_uniform and lengths[0] < 1):
+        raise shape_mismatch([data], f"axis {axis} can't be split by {listing(map(str, lengths))}")
+    if is_uniform:
+        size, whole = lengths[0], shape[axis]
+        if isinstance(count := -(-whole // size), Extent):
+            raise cannot_pass([count])
+        lengths = tuple(minimum(size, whole - size * index) for index in range(count))
     parts = builder.split(data, axis, lengths)
     if sizes is None and not node.attributes.get_int("keepdims", 1):
         return [builder.op("Squeeze", part, integers([axis])) for part in parts]

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.cleanup import name_nodes, remove_dead_nodes
 from glowbridge.graph.entry_points import marked_entry_points
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BLOCKER
 from glowbridge.graph.state_marks import marked_states
@@ -41,7 +42,7 @@ class Specialization:
 
 
 def specialize(repaired: RepairContext) -> PassContext:
-    """Returns a graph in which every shape is static, or raises `BlockedError`."""
+    """Returns a graph in which every shape is known, or raises `BlockedError`."""
     model, options = repaired.model, repaired.options
     result = _as_declared(repaired)
     if result.blockers:
@@ -148,5 +149,5 @@ def _sequence_lengths(graph: ir.Graph) -> dict[str, int]:
     for node in graph:
         x = node.inputs[0] if node.op_type in RECURRENT_OPERATORS and node.inputs else None
         if x is not None and x.shape is not None and BLOCKER not in node.meta:
-            lengths[name_of(node)] = x.shape.numpy()[node.attributes.get_int("layout", 0)]
+            lengths[name_of(node)] = shape_of(x)[node.attributes.get_int("layout", 0)]
     return lengths

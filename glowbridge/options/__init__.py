@@ -15,7 +15,7 @@ from glowbridge.options.model import (
 )
 from glowbridge.options.table import Option, options_of
 from glowbridge.options.text import Split, TextOptions
-from glowbridge.options.values import InputShape
+from glowbridge.options.values import Bounds, InputShape
 
 MODEL_OPTIONS = options_of(ModelOptions, QuantizeOptions)
 COMPILE_OPTIONS = [*MODEL_OPTIONS, *options_of(TextOptions, BuildOptions, GlowOptions)]

@@ -13,7 +13,7 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.strings import listing
 from glowbridge.options import values
 from glowbridge.options.table import option, parse_fields, reject_if_set
-from glowbridge.options.values import NAMES, SWITCH, InputShape, assignments
+from glowbridge.options.values import NAMES, SWITCH, Bounds, InputShape, assignments
 
 Calibration = Path | Mapping[str, ArrayLike]  # Each input's samples, stacked on axis 0.
 DEFAULT_CAPACITY = 1024
@@ -47,10 +47,10 @@ class ModelOptions:
         values.SHAPES,
         recorded=True,
     )
-    dims: Mapping[str, int] = option(
+    dims: Mapping[str, int | Bounds] = option(
         "--dim NAME=N",
-        "A named dimension's size, such as batch=4.",
-        assignments(values.dimension, "batch=4"),
+        "A named dimension's size or range: batch=4, seq=1..256.",
+        values.DIMS,
         recorded=True,
     )
     constants: Mapping[str, ArrayLike] = option(
@@ -132,7 +132,21 @@ def parse_model_options(**given: Any) -> ModelOptions:
         raise UsageError(f"with --input-tensor, a shape needs a name, as in --shape {flag}")
     if options.module_arguments and not options.module:
         raise UsageError("--module-arg gives arguments to --module, which is missing")
-    return options
+    shapes = {name: _with_sizes(shape, options.dims) for name, shape in options.shapes.items()}
+    return replace(options, shapes=shapes)
+
+
+def _with_sizes(shape: InputShape, dims: Mapping[str, int | Bounds]) -> InputShape:
+    sizes = list(shape.dims)
+    for axis, name in shape.names.items():
+        if name not in dims:
+            raise UsageError(
+                f"--shape {shape} has a dimension named {name!r}, but no size for it. "
+                f"Write a number there, or add --dim {name}=N or --dim {name}=LOW..HIGH"
+            )
+        size = dims[name]
+        sizes[axis] = size.high if isinstance(size, Bounds) else size
+    return replace(shape, dims=tuple(sizes))
 
 
 def _parse_quantize(given: Mapping[str, Any]) -> QuantizeOptions | None:

@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from numbers import Integral
 from pathlib import Path
@@ -36,14 +36,32 @@ _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
 
 
 @dataclass(frozen=True)
+class Bounds:
+    """The value of `--dim NAME=LOW..HIGH`. Both ends are allowed."""
+
+    low: int
+    high: int
+
+    def __str__(self) -> str:
+        return f"{self.low}..{self.high}"
+
+
+@dataclass(frozen=True)
 class InputShape:
     """The value of one `--shape` flag."""
 
-    dims: tuple[int, ...]
+    dims: tuple[int, ...]  # A named axis has the largest size that its `--dim` allows.
     dtype: str | None = None
+    names: Mapping[int, str] = field(default_factory=dict)  # The named axes.
+
+    @property
+    def written(self) -> tuple[int | str, ...]:
+        """The dimensions, with its name in place of each named one."""
+        return tuple(self.names.get(axis, size) for axis, size in enumerate(self.dims))
 
     def __str__(self) -> str:
-        return format_shape(self.dims) + (f":{self.dtype}" if self.dtype else "")
+        sizes = ",".join(map(str, self.written)) if self.names else format_shape(self.dims)
+        return sizes + (f":{self.dtype}" if self.dtype else "")
 
 
 def assignments(
@@ -90,6 +108,16 @@ def dimension(value: object) -> int:
     return int(text)
 
 
+def _size_or_bounds(value: object) -> int | Bounds:
+    found = re.fullmatch(r"([0-9]+) ?\.\. ?([0-9]+)", str(value).strip())
+    if not found:
+        return dimension(value)
+    low, high = int(found[1]), dimension(found[2])
+    if low > high:
+        raise UsageError(f"the range {value} of --dim is empty; write the lowest size first")
+    return high if low == high else Bounds(low, high)
+
+
 def python_literal(value: Any) -> Any:
     """Evaluate text that is a Python literal, and return anything else unchanged."""
     try:
@@ -100,15 +128,22 @@ def python_literal(value: Any) -> Any:
 
 def _shape(value: Any) -> InputShape:
     if not isinstance(value, str):
-        return InputShape(tuple(map(dimension, value)))
+        return _named_axes(list(value))
     sizes, typed, dtype = map(str.strip, value.partition(":"))
-    dims = tuple(map(dimension, _split_sizes(sizes)))
+    shape = _named_axes(_split_sizes(sizes))
     if not typed:
-        return InputShape(dims)
+        return shape
     if dtype not in np.sctypeDict or np.dtype(dtype).kind not in _NUMERIC_KINDS:
         raise ValueError(dtype)
     # NumPy's `float` is a double, where C's, Glow's and PyTorch's is not.
-    return InputShape(dims, "float32" if dtype == "float" else np.dtype(dtype).name)
+    return replace(shape, dtype="float32" if dtype == "float" else np.dtype(dtype).name)
+
+
+def _named_axes(sizes: list[Any]) -> InputShape:
+    """A named axis has the size 0, until `parse_model_options` looks up its `--dim`."""
+    names = {axis: n for axis, n in enumerate(sizes) if isinstance(n, str) and n.isidentifier()}
+    dims = tuple(0 if axis in names else dimension(size) for axis, size in enumerate(sizes))
+    return InputShape(dims, names=names)
 
 
 def _split_sizes(text: str) -> list[str]:
@@ -117,7 +152,8 @@ def _split_sizes(text: str) -> list[str]:
         text = "".join(found.groups("")).strip() or SCALAR
     if text == SCALAR:
         return []
-    if _TIMES.search(text):
+    # A name may have an x in it, as in `1,max_tokens`.
+    if _TIMES.search(text) and "," not in text and not text.isidentifier():
         return [size.strip() for size in _TIMES.split(text)]
     sizes = re.split(r" ?, ?| ", " ".join(text.removesuffix(",").split()))
     if any(size.startswith("0") for size in sizes[1:]):  # "1,024" is not the shape 1x24.
@@ -219,6 +255,9 @@ BYTES = ValueType(_bytes)
 _SHAPE_EXAMPLE = "image=1x3x224x224 or tokens=1x16:int64"
 _NAMED_SHAPES = assignments(_shape, _SHAPE_EXAMPLE, str)
 SHAPES = replace(_NAMED_SHAPES, parse=_shapes)
+DIMS = assignments(
+    _size_or_bounds, "batch=4 or seq=1..256", lambda n: str(n) if isinstance(n, Bounds) else n
+)
 CONSTANTS = assignments(
     _constant, "sr=16000 or size=[2,3]", lambda value: json.dumps(np.asarray(value).tolist())
 )

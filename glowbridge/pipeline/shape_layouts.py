@@ -52,5 +52,6 @@ def _with_channels_first(options: ModelOptions, names: tuple[str, ...]) -> Model
     shapes = dict(options.shapes)
     for name in names:
         dims = tuple(shapes[name].dims[axis] for axis in TO_CHANNELS_FIRST)
-        shapes[name] = replace(shapes[name], dims=dims)
+        named = {TO_CHANNELS_FIRST.index(axis): n for axis, n in shapes[name].names.items()}
+        shapes[name] = replace(shapes[name], dims=dims, names=named)
     return replace(options, shapes=shapes)

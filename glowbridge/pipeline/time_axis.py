@@ -35,7 +35,8 @@ def with_time_axis_measured(
 ) -> LoadedModel:
     """Return the model, normalized again if running the original contradicts the graph."""
     options, network = loaded.options, loaded.network
-    if options.time_axes is not None:
+    # A graph with run-time lengths has no length baked in, so it doesn't mislead.
+    if options.time_axes is not None or network.lengths:
         return loaded
     if network.streamable and loaded.source.run_original and _steps_differ_from_long_run(loaded):
         options = replace(options, carry_state=options.carry_state or (), time_axes={})

@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import replace_node, set_operand
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.lengths import Extent
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.values import constant, input_shape, name_of, operand, required
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
@@ -43,7 +44,7 @@ def _as_affine(node: ir.Node, index: int) -> _Affine | None:
     shape = input_shape(node, index)
     others = [constant_of(value) for at, value in enumerate(node.inputs) if at != index]
     constants = [content for content in others if content is not None]
-    if len(constants) != len(others) or static_shape(node.outputs[0]) != shape:
+    if len(constants) != len(others) or shape_of(node.outputs[0]) != shape:
         return None
     if node.op_type == "BatchNormalization" and not node.attributes.get_int("training_mode", 0):
         gain, offset, mean, variance = (content.astype(np.float64) for content in constants)
@@ -52,7 +53,7 @@ def _as_affine(node: ir.Node, index: int) -> _Affine | None:
     if node.op_type not in ("Add", "Sub", "Mul", "Div"):
         return None
     sizes = (1,) * (len(shape) - constants[0].ndim) + constants[0].shape
-    if constants[0].size != sizes[1]:
+    if constants[0].size != sizes[1] or isinstance(shape[1], Extent):
         return None
     amount = np.broadcast_to(constants[0].ravel(), shape[1]).astype(np.float64)
     one, zero = np.ones(shape[1]), np.zeros(shape[1])

@@ -7,7 +7,7 @@ channel axis into groups instead, which costs nothing.
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import is_open, shape_of
 from glowbridge.graph.values import input_shape, integers, required, sole_consumer
 
 _CHANNEL_MULTIPLE = 8  # For groups that don't fill whole vectors, the copies are faster.
@@ -19,16 +19,16 @@ def split_group_norms(graph: ir.Graph) -> None:
             continue
         merged, result = required(norm.inputs[0]), norm.outputs[0]
         before, after = merged.producer(), sole_consumer(result)
-        if before is None or after is None or sole_consumer(merged) is None:
+        if before is None or after is None or sole_consumer(merged) is None or is_open(merged):
             continue
         if before.op_type == after.op_type == "Reshape" and (shape := _split_shape(before)):
             before.replace_input_with(1, integers(shape))
-            after.replace_input_with(1, integers(static_shape(after.outputs[0])))
+            after.replace_input_with(1, integers(shape_of(after.outputs[0])))
             merged.shape, result.shape = ir.Shape(shape), ir.Shape(shape)
 
 
 def _split_shape(reshape: ir.Node) -> tuple[int, ...] | None:
-    image, merged = input_shape(reshape), static_shape(reshape.outputs[0])
+    image, merged = input_shape(reshape), shape_of(reshape.outputs[0])
     if not 3 <= len(image) <= 5 or 0 in image or image[0] != merged[0]:
         return None
     batch, channels, *pixels = image

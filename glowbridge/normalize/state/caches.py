@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import Cache, State, static_shape
+from glowbridge.graph.network import Cache, State, shape_of
 from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import integers_of, name_of, required, source_before
 from glowbridge.normalize.context import PassContext
@@ -29,7 +29,7 @@ def find_caches(ctx: PassContext) -> None:
         length = _stored_at(before, after)
         if length is None or length not in lengths:
             return state
-        return replace(state, cache=Cache(name_of(length), static_shape(before)[0]))
+        return replace(state, cache=Cache(name_of(length), shape_of(before)[0]))
 
     ctx.states = [marked(state) for state in ctx.states]
     for cache, count in Counter(state.cache for state in ctx.states if state.cache).items():
@@ -52,10 +52,10 @@ def _stored_at(before: ir.Value, after: ir.Value) -> ir.Value | None:
     node = after.producer()
     if node is None or node.op_type != "ScatterElements" or list(before.uses()) != [(node, 0)]:
         return None
-    index, entry = required(node.inputs[1]), (1, *static_shape(before)[1:])
+    index, entry = required(node.inputs[1]), (1, *shape_of(before)[1:])
     replaces = node.attributes.get_string("reduction", "none") == "none"
-    is_entry = node.attributes.get_int("axis", 0) == 0 and static_shape(index) == entry
+    is_entry = node.attributes.get_int("axis", 0) == 0 and shape_of(index) == entry
     if not (replaces and is_entry) or before.is_graph_output():
         return None
     index = source_before(index, {*RESHAPES, "Expand"})
-    return index if set(static_shape(index)) <= {1} else None
+    return index if set(shape_of(index)) <= {1} else None

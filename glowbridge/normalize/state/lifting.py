@@ -16,7 +16,8 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.strings import listing
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import add_output, set_operand
-from glowbridge.graph.network import State, constant_of, describe_layer, static_shape
+from glowbridge.graph.lengths import Extent
+from glowbridge.graph.network import State, constant_of, describe_layer, shape_of
 from glowbridge.graph.recurrence import (
     RECURRENT_OPERATORS,
     Recurrence,
@@ -86,6 +87,8 @@ def _liftable(
             continue
         if Recurrence.of(node).has_reverse:
             obstacle = "it reads its sequence backwards"
+        elif isinstance(shape_of(node.inputs[0])[1 - node.attributes.get_int("layout", 0)], Extent):
+            obstacle = "its batch size is a run-time length"
         elif ctx.states:
             obstacle = (
                 "the model passes state of its own, so no more is added. To carry this layer's "
@@ -155,8 +158,8 @@ def _lift(
 ) -> None:
     """Lifts the parts of the layer's state ("h" or "c") that `preferred_names` has a name for."""
     layer, parts = Recurrence.of(node), state_parts(node)
-    first, second, _ = static_shape(layer.x)
-    directions, _, hidden = static_shape(layer.state_weights)
+    first, second, _ = shape_of(layer.x)
+    directions, _, hidden = shape_of(layer.state_weights)
     shape = (first, directions, hidden) if layer.batch_first else (directions, second, hidden)
     node.resize_outputs(1 + len(parts))
     for part, preferred in preferred_names.items():

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import UsageError
 from glowbridge.core.strings import format_shape, listing
-from glowbridge.graph.network import State, static_shape
+from glowbridge.graph.network import State, is_open, shape_of
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.traits import RESHAPES, WEIGHTED
 from glowbridge.graph.values import dtype_of, name_of, source_before
@@ -55,7 +55,7 @@ def pair_states(ctx: PassContext) -> None:
 
     for value in graph.inputs:
         if (name := name_of(value)) in pairs:
-            zeros = np.zeros(static_shape(value), dtype_of(value))
+            zeros = np.zeros(shape_of(value), dtype_of(value))
             reset = recorded[name].reset if name in recorded else zeros
             ctx.states.append(State(name, pairs[name], reset))
             if pairs[name] in successors.get(name, ()):
@@ -110,14 +110,15 @@ def report_uncarried(ctx: PassContext) -> None:
 
 
 def _type_and_shape(value: ir.Value) -> str:
-    return f"{dtype_of(value).name} {format_shape(static_shape(value))}"
+    return f"{dtype_of(value).name} {format_shape(shape_of(value))}"
 
 
 def _matching_outputs(graph: ir.Graph) -> dict[str, list[str]]:
     """Maps each input to the outputs of its shape and type, except for mere copies of it."""
     by_type: dict[str, list[ir.Value]] = {}
     for output in graph.outputs:
-        by_type.setdefault(_type_and_shape(output), []).append(output)
+        if not is_open(output):  # A state has a fixed shape.
+            by_type.setdefault(_type_and_shape(output), []).append(output)
     return {
         name_of(value): [
             name_of(output)
@@ -145,6 +146,11 @@ def _check_flags(graph: ir.Graph, pairs: Mapping[str, str]) -> None:
             raise UsageError(
                 f"{flag}: the input is {inputs[source]} and the output is {outputs[target]}, "
                 "but a state keeps its shape and type"
+            )
+        if any(is_open(value) for value in graph.inputs if value.name == source):
+            raise UsageError(
+                f"{flag}: the input is {inputs[source]}, but a state has a fixed shape. "
+                "Give its --dim one size"
             )
         if list(pairs.values()).count(target) > 1:
             raise UsageError(f"{flag}: the output {target!r} is paired with several inputs")

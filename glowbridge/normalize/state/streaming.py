@@ -15,13 +15,14 @@ import onnx_ir as ir
 from glowbridge.core.notices import RoutineNotice
 from glowbridge.graph.axes import UNBOUNDED
 from glowbridge.graph.builder import FROM_SHAPE
-from glowbridge.graph.network import constant_of, describe_layer, static_shape
+from glowbridge.graph.network import constant_of, describe_layer, is_open, shape_of, sizes_of
 from glowbridge.graph.recurrence import (
     RECURRENT_OPERATORS,
     Recurrence,
     initial_state,
     sequence_length,
 )
+from glowbridge.graph.symbolic.elements import follows_from_lengths
 from glowbridge.graph.traits import ELEMENTWISE, follow_axis
 from glowbridge.graph.values import input_shape, integers_of, name_of, slice_ranges
 from glowbridge.normalize.context import PassContext
@@ -71,7 +72,9 @@ def find_stream_axes(ctx: PassContext) -> None:
     ctx.stream_axes.update(found.axes)
     # A short step stops every recurrent layer early, so all of them have to run along time.
     layers = sum(node.op_type in RECURRENT_OPERATORS for node in ctx.graph)
-    ctx.allows_short_steps = len(found.layers) == layers
+    # With a run-time length, the caller shortens a step by setting that.
+    is_fixed = not any(map(is_open, ctx.graph.inputs))
+    ctx.allows_short_steps = len(found.layers) == layers and is_fixed
 
 
 def find_time_axis(
@@ -168,8 +171,8 @@ def _trace_back(graph: ir.Graph, layers: Sequence[ir.Node]) -> dict[ir.Value, in
         origins = {
             value: axis
             for index, value in enumerate(node.inputs)
-            if value is not None and value.const_value is None
-            for axis in reversed(range(len(static_shape(value))))
+            if value is not None and value.const_value is None and not follows_from_lengths(value)
+            for axis in reversed(range(len(shape_of(value))))
             if follow_axis(node, index, axis) == next(iter(wanted.values()))
         }
         if not origins:
@@ -191,6 +194,12 @@ def _visit(node: ir.Node, roles: _Roles) -> None:
     given = {index: roles[value] for index, value in enumerate(node.inputs) if value in roles}
     timed = {index: role for index, role in given.items() if isinstance(role, int)}
     result: int | _Boundary
+    if all(map(follows_from_lengths, node.outputs)):
+        return
+    # A length may restate the shape of a sequence. Any other use sees where the step ends.
+    restated = node.inputs[1] if 0 in timed and node.op_type in ("Reshape", "Expand") else None
+    if any(follows_from_lengths(value) and value is not restated for value in node.inputs):
+        raise _blocked_by(node)
     if not given:
         return
     if all(role is _Boundary.END for role in given.values()) or _takes_last(node, given):
@@ -231,8 +240,8 @@ def _is_time_invariant(node: ir.Node, index: int, result: int | _Boundary) -> bo
         return False
     if isinstance(result, _Boundary):
         return True
-    from_end = len(static_shape(node.outputs[0])) - result
-    return from_end > len(static_shape(value)) or static_shape(value)[-from_end] == 1
+    from_end = len(shape_of(node.outputs[0])) - result
+    return from_end > len(shape_of(value)) or shape_of(value)[-from_end] == 1
 
 
 def _takes_last(node: ir.Node, given: dict[int, int | _Boundary]) -> bool:
@@ -288,4 +297,5 @@ def _reads_whole_sequence(node: ir.Node) -> bool:
     lengths = Recurrence.of(node).lengths
     if lengths is None:
         return True
-    return set(integers_of(lengths) or []) == {sequence_length(node)} and FROM_SHAPE in lengths.meta
+    is_from_shape = FROM_SHAPE in lengths.meta or follows_from_lengths(lengths)
+    return set(sizes_of(lengths) or ()) == {sequence_length(node)} and is_from_shape

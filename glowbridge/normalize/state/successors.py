@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, is_open, shape_of
 from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence, state_parts
 from glowbridge.graph.traits import RESHAPES
@@ -61,9 +61,9 @@ class _Trace:
         self._room = _MAX_ELEMENTS
         first = 1
         for value in candidates:
-            if (size := math.prod(static_shape(value))) and self._reserve([value]):
+            if (size := math.prod(shape_of(value))) and self._reserve([value]):
                 numbers = np.arange(first, first + size, dtype=np.int32)
-                self.numbers[value] = numbers.reshape(static_shape(value))
+                self.numbers[value] = numbers.reshape(shape_of(value))
                 first += size
 
     def visit(self, node: ir.Node) -> None:
@@ -79,8 +79,8 @@ class _Trace:
 
     def _reserve(self, values: Sequence[ir.Value]) -> bool:
         """Takes the values' elements out of the budget, and returns whether they fit."""
-        size = sum(math.prod(static_shape(value)) for value in values)
-        if size > self._room:
+        size = sum(math.prod(shape_of(value)) for value in values)
+        if size > self._room or any(map(is_open, values)):
             return False
         self._room -= size
         return True
@@ -95,7 +95,7 @@ class _Trace:
             return
         if self._reserve(node.outputs):
             operands = [
-                self.numbers[v] if v in self.numbers else np.zeros(static_shape(v), np.int32)
+                self.numbers[v] if v in self.numbers else np.zeros(shape_of(v), np.int32)
                 for v in data
             ]
             moved = evaluate(node, [*operands, *map(constant_of, settings)])
@@ -110,7 +110,7 @@ class _Trace:
         # Some models take the state from the last time step of the output sequence.
         steps = node.outputs[0]
         if not layer.has_reverse and layer.initial_h in self.numbers and self._reserve([steps]):
-            self.numbers[steps] = np.zeros(static_shape(steps), np.int32)
+            self.numbers[steps] = np.zeros(shape_of(steps), np.int32)
             by_step = np.moveaxis(self.numbers[steps], int(layer.batch_first), 0)
             by_step[-1:] = -abs(self.numbers[layer.initial_h])
 
@@ -123,7 +123,7 @@ class _Trace:
         else:
             found = shift
         state, new_data = found
-        if state not in self.numbers or static_shape(state) != static_shape(node.outputs[0]):
+        if state not in self.numbers or shape_of(state) != shape_of(node.outputs[0]):
             return None
         has_new_data = self._sources_of(new_data) & ~self._sources[state]
         # Negative numbers mean that an earlier node has updated the state already.

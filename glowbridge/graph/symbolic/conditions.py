@@ -1,0 +1,72 @@
+"""Proves that a layer's sizes fit each other at every allowed length, or refuses the layer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import Length, lengths_in, lowest, tabulate
+from glowbridge.graph.schemas import Refusal
+
+
+class LengthRefusal(Refusal):
+    """Says that a layer can't take some run-time lengths. `narrowed` is a range that it can."""
+
+    def __init__(
+        self, cause: str, lengths: Iterable[Length], narrowed: Length | None = None
+    ) -> None:
+        super().__init__(cause, "Give each --dim one size")
+        self.lengths, self.narrowed = sorted(lengths), narrowed
+
+
+def cannot_pass(sizes: Iterable[int]) -> LengthRefusal:
+    """Returns the refusal for a layer that has no rule for these open sizes."""
+    lengths = lengths_in(sizes)
+    names = ", ".join(repr(length.name) for length in lengths)
+    return LengthRefusal(f"the run-time length {names} can't pass through it", lengths)
+
+
+def require_equal(a: int, b: int, what: str) -> None:
+    if a != b:
+        raise _fails(f"{what} must be equal, and are {a} and {b}", a - b, lambda gap: gap == 0)
+
+
+def require_at_least(size: int, least: int, what: str) -> None:
+    if lowest(size - least) < 0:
+        cause = f"{what} must be at least {least}, and is {size}"
+        raise _fails(cause, size - least, lambda margin: margin >= 0)
+
+
+def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """Broadcasts shapes. An open axis is never stretched, even where it can have the size 1."""
+    rank = max(map(len, shapes))
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        for other in others:
+            require_equal(first, other, "the sizes that it broadcasts")
+        result.append(first)
+    return tuple(result)
+
+
+def _fails(cause: str, size: int, is_valid: Callable[[Array], Array]) -> Refusal:
+    lengths = lengths_in([size])
+    if not lengths:
+        return Refusal(cause, "Check the input shapes against the ones that the model is for")
+    table = tabulate(size, lengths)
+    narrowed = None if table is None else _widest_range(lengths, is_valid(table))
+    return LengthRefusal(cause, lengths, narrowed)
+
+
+def _widest_range(lengths: Sequence[Length], valid: Array) -> Length | None:
+    """Narrows one length, as little as possible, so that all the remaining values are valid."""
+    found = []
+    for axis, length in enumerate(lengths):
+        along = np.moveaxis(valid, axis, 0).reshape(valid.shape[axis], -1).all(axis=1)
+        runs = np.flatnonzero(np.diff(along, prepend=False, append=False)).reshape(-1, 2)
+        if len(runs):
+            start, stop = runs[::-1][np.diff(runs[::-1]).argmax()].tolist()
+            narrowed = replace(length, low=length.low + start, high=length.low + stop - 1)
+            found.append(((stop - start) / len(along), narrowed))
+    return max(found)[1] if found else None
