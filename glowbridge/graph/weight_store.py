@@ -5,6 +5,7 @@ weights in a file, those copies are small, and all of them read the same mapped 
 reads in all of a model's own external data, so any external data that is left refers to this file.
 """
 
+import gc
 import hashlib
 import mmap
 from collections.abc import Iterator, Sequence
@@ -36,6 +37,7 @@ class WeightStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.size = folder, 0
+        self.has_frozen_objects = False
         self._offsets: dict[bytes, int] = {}
         self._contents = memoryview(b"")
         self._mappings: WeakSet[mmap.mmap] = WeakSet()
@@ -126,6 +128,8 @@ def weight_store() -> Iterator[WeightStore]:
             yield store
         finally:
             _current.reset(token)
+            if store.has_frozen_objects:
+                gc.unfreeze()
 
 
 def large_store() -> WeightStore | None:
@@ -139,6 +143,10 @@ def release_memory() -> None:
     if store := large_store():
         store.drop_pages()
         host.return_free_memory()
+        # What is alive after the first stage is mostly PyTorch's own, and slow to search each time.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            store.has_frozen_objects = True
 
 
 def moved_to_disk(arrays: Arrays) -> Arrays:

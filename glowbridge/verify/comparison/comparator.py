@@ -7,7 +7,7 @@ rounding noise measured, and the tolerance widened to it.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -46,6 +46,7 @@ class Comparator:
         self._name = name
         self._reference = reference
         self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
+        self._caches = {state.output for state in network.states if state.cache}
         self._stats = defaultdict[tuple[str, bool], _OutputStats](_OutputStats)
         self._histories = defaultdict[str, ScaleHistory](ScaleHistory)
         # A model whose inputs are all empty has only one result, so even an infinite one is
@@ -105,7 +106,10 @@ class Comparator:
         self, name: str, logits: bool, actual: Array, wanted: Array, measure: Callable[[], Trials]
     ) -> bool:
         """Compare one output, or its logits, and return whether it needed a wider tolerance."""
-        view = tolerance.before_softmax if logits else np.asarray
+        view: Callable[[Array], Array] = tolerance.before_softmax if logits else np.asarray
+        entries = _differing_entries(actual, wanted) if name in self._caches else None
+        if entries is not None:
+            view = partial(np.take, indices=entries, axis=0)
         actual, wanted = view(actual), view(wanted)
         stats = self._stats[name, logits]
         gap = tolerance.distance(actual, wanted)
@@ -138,7 +142,7 @@ class Comparator:
                 stats.error = max(stats.error, largest_finite(measured))
         if wrong.any():
             what = f"output {name!r}" + (" before its softmax" if logits else "")
-            how = _worst(actual, wanted, np.where(wrong, gap, 0), allowed)
+            how = _worst(actual, wanted, np.where(wrong, gap, 0), allowed, entries)
             raise Mismatch(f"{what} {how}", FailedCall({}, name, logits))
         stats.compared += allowed.is_conclusive
         stats.loosened += allowed.is_conclusive and loosened
@@ -150,14 +154,26 @@ class Comparator:
         if name in self._softmaxes or wanted.dtype.kind != "f":
             # Small probabilities are compared by their logarithms, and integers must be equal.
             return np.full(wanted.shape, largest_finite(wanted))
+        if name in self._caches:  # Each call has other entries, so they have no history.
+            return scales_of(wanted)
         return scales_of(wanted, self._histories[name].bound_after(wanted))
 
 
-def _worst(actual: Array, wanted: Array, gap: Array, allowed: tolerance.Tolerance) -> str:
+def _differing_entries(actual: Array, wanted: Array) -> Array:
+    """The indices of a cache's entries that differ, or else of its first. Most are exact copies."""
+    differs = (actual != wanted).reshape(len(actual), -1).any(axis=1)
+    return np.flatnonzero(differs) if differs.any() else np.zeros(1, np.intp)
+
+
+def _worst(
+    actual: Array, wanted: Array, gap: Array, allowed: tolerance.Tolerance, entries: Array | None
+) -> str:
+    """Describe the largest gap. `entries` are the indices of the rows, if they are of a cache."""
     place = np.unravel_index(np.argmax(gap), gap.shape)
+    index = place if entries is None else (entries[place[0]], *place[1:])
     limit = np.broadcast_to(allowed.limit, gap.shape)[place]
     return (
-        f"differs in {np.count_nonzero(gap)} of {gap.size} values; at {[*map(int, place)]} the "
+        f"differs in {np.count_nonzero(gap)} of {gap.size} values; at {[*map(int, index)]} the "
         f"bundle gives {actual[place]:.7g} and the reference {wanted[place]:.7g}, "
         f"where {limit:.2g} is allowed"
     )

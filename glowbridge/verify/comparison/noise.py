@@ -101,10 +101,13 @@ class NoiseEstimator:
             return None
 
     def _moved_by_one_ulp(self, arrays: Arrays) -> dict[str, Array]:
-        """Move each float by one ULP, except whole numbers, which may be indices."""
-        moved = dict(arrays)
+        """Move each float by one ULP, except whole numbers, which may be indices.
+
+        A cache is left alone: it is large, and the products that read it are perturbed anyway.
+        """
+        moved, caches = dict(arrays), {s.input for s in self.loaded.network.states if s.cache}
         for name, array in arrays.items():
-            if array.dtype.kind == "f":
+            if array.dtype.kind == "f" and name not in caches:
                 towards = self._random.choice([-np.inf, np.inf], array.shape).astype(array.dtype)
                 moved[name] = np.where(array == array.round(), array, np.nextafter(array, towards))
         return moved
