@@ -17,7 +17,7 @@ from glowbridge.backends import glow
 from glowbridge.backends.builtin import compile_network
 from glowbridge.core.errors import BlockedError, InputError, ModelError, UsageError
 from glowbridge.frontend import load_model
-from glowbridge.frontend.huggingface.causal import step
+from glowbridge.frontend.huggingface import attention
 from glowbridge.frontend.huggingface.folder import Folder
 from glowbridge.options import BuildOptions, ModelOptions, parse_build_options
 from glowbridge.pipeline.reverification import load_for_benchmark
@@ -162,9 +162,9 @@ def test_the_folders_tokenizer_generates_what_transformers_does(bundle, model):
 @pytest.mark.slow
 def test_verification_compares_with_the_original_and_not_only_its_step(monkeypatch):
     """A wrong attention function gives a step that agrees with its own export."""
-    attend = step._grouped_query_attention
+    attend = attention.grouped_query_attention
     monkeypatch.setattr(
-        step, "_grouped_query_attention", lambda *given, **_: attend(*given, scaling=1.0)
+        attention, "grouped_query_attention", lambda *given, **_: attend(*given, scaling=1.0)
     )
     with pytest.raises(glowbridge.VerificationError, match="one long run, against transformers"):
         glowbridge.compile(tiny("gpt2", num_hidden_layers=1), capacity=4)
@@ -257,9 +257,9 @@ def test_a_bias_that_the_config_leaves_out_is_refused(key, tmp_path):
 )
 def test_other_architectures(kind, settings, flags):
     model = tiny(kind, **settings)
-    attention = model.config._attn_implementation
+    before = model.config._attn_implementation
     bundle = glowbridge.compile(model, **flags)
-    assert model.config._attn_implementation == attention
+    assert model.config._attn_implementation == before
     assert bundle.manifest.capacity == POSITIONS
     assert sum(state.in_place for state in bundle.manifest.states) == 4
     assert_follows(bundle, model, TEXT)

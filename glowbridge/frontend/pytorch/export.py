@@ -42,7 +42,8 @@ from glowbridge.graph.editor import append_identity
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
 
 _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
-_SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
+SCOPES = "pkg.torch.onnx.name_scopes"  # a node's metadata: the paths of the modules that made it
+SCRIPT_OPSET = 20  # the newest that the TorchScript exporter writes
 
 
 @dataclass(frozen=True)
@@ -88,15 +89,21 @@ def export(module: torch.nn.Module, call: FlatCall, *, packs: bool = False) -> E
             recurrent = RecurrentExport(program)
             model = _export_program(_with_static_shapes(program), recurrent)
             notices = recurrent.notices()
-            _name_after_modules(model.graph, [*call.inputs, *output_names])
+            name_after_modules(model.graph, [*call.inputs, *output_names])
             store_as_integers(model, quantized_recurrent_weights(module))
-        _name_interface(model.graph, [*call.inputs, *output_names])
-        model.graph.name = class_name(module)
-        fill_clip_bounds(model)
-        NameFixPass()(model)
-        lines = layer_lines(model.graph)
-        _strip_metadata(model)
+        lines = finish_model(model, class_name(module), [*call.inputs, *output_names])
         return Export(ir.serde.serialize_model(model), notices, lines)
+
+
+def finish_model(model: ir.Model, name: str, interface: Sequence[str]) -> dict[str, str]:
+    """Names and cleans up an exporter's model, and returns the source lines of its layers."""
+    _name_interface(model.graph, interface)
+    model.graph.name = name
+    fill_clip_bounds(model)
+    NameFixPass()(model)
+    lines = layer_lines(model.graph)
+    _strip_metadata(model)
+    return lines
 
 
 def class_name(module: torch.nn.Module) -> str:
@@ -144,9 +151,9 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentE
 def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[str]) -> ir.Model:
     stream: Any = io.BytesIO()
     traced = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
-    with patch_symbolics(_SCRIPT_OPSET):
+    with patch_symbolics(SCRIPT_OPSET):
         torch.onnx.export(
-            traced, tensors, stream, dynamo=False, opset_version=_SCRIPT_OPSET, input_names=names
+            traced, tensors, stream, dynamo=False, opset_version=SCRIPT_OPSET, input_names=names
         )
     model = ir.serde.deserialize_model(onnx.load_model_from_string(stream.getvalue()))
     # This exporter drops the inputs that nothing reads.
@@ -176,11 +183,11 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-def _name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
+def name_after_modules(graph: ir.Graph, interface: Sequence[str]) -> None:
     """Names nodes like `encoder.fc/Gemm`, weights `encoder.fc.weight` and outputs `encoder.fc`."""
     owners = {}
     for node in graph:
-        scopes = literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        scopes = literal_eval(node.metadata_props.get(SCOPES, "[]"))
         paths = [path.removeprefix(f"{_ROOT}.") for path in scopes if path.startswith(f"{_ROOT}.")]
         node.name = "/".join([*paths[-1:], node.op_type])
         owners[node] = paths[-1] if paths else None

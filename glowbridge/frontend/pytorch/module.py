@@ -130,7 +130,7 @@ def from_module(
             *[RECURRENT_NOTICE] * rounds_state,
         ),
         source_lines=exported.source_lines,
-        config=_token_config(module),
+        config=token_config(module),
     )
 
 
@@ -216,7 +216,7 @@ def _refuse_lazy_layers(module: torch.nn.Module) -> None:
             raise ModelError(f"layer {path!r} is lazy and has no weights yet. Run the module once")
 
 
-def _token_config(module: torch.nn.Module) -> dict[str, object]:
+def token_config(module: torch.nn.Module) -> dict[str, object]:
     """Returns the special token ids in the module's Hugging Face configuration.
 
     Users often wrap such a model, so submodules are searched too. The outermost value wins.

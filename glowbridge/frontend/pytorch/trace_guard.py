@@ -1,6 +1,6 @@
 """Detects data-dependent Python values in `forward`, which `torch.jit.trace` would make constants.
 
-It guards quantized modules, which have to be exported by tracing.
+It guards quantized modules, which have to be exported by tracing, and Hugging Face models.
 """
 
 import traceback
@@ -18,13 +18,14 @@ from glowbridge.core.errors import ModelError
 _TO_PYTHON = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"} | {
     f"__{kind}__" for kind in ("bool", "int", "float", "index", "array", "contains")
 }
+_SIZES = {"size", "numel"}
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent)
 
 
 class TraceGuard(TorchFunctionMode):
-    """Raises if an eager call turns a tensor that depends on the inputs into a Python value.
+    """Raises if a call turns a tensor that depends on the inputs into a Python value.
 
-    In an eager call shapes are plain numbers, so reading a shape doesn't count.
+    Reading a shape doesn't count, although it gives tensors during a trace.
     """
 
     def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
@@ -35,12 +36,14 @@ class TraceGuard(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in _SIZES or getattr(func, "__self__", None) is torch.Tensor.shape:
+            return result
         if any(tensor in self._varying for tensor in _tensors((args, kwargs))):
-            name = getattr(func, "__name__", "")
             if name in _TO_PYTHON:
                 raise ModelError(
-                    f"{_caller()} makes a Python value of a tensor that depends on the inputs. A "
-                    "quantized module is traced, so the bundle would keep the example's value: "
+                    f"{_caller()} makes a Python value of a tensor that depends on the inputs. The "
+                    "module is traced, so the bundle would keep the example's value: "
                     "use torch.where in place of an `if`, and leave numbers as tensors"
                 )
             written = args[0] if name == "__setitem__" else result

@@ -12,7 +12,7 @@ from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.huggingface.causal.step import LOGITS, TOKENS, DecoderStep
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import quiet
-from glowbridge.frontend.pytorch.module import from_module
+from glowbridge.frontend.pytorch.tracing import from_traced
 from glowbridge.graph.source import Source
 from glowbridge.options import DEFAULT_CAPACITY, ModelOptions
 
@@ -27,7 +27,7 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
     step = DecoderStep(model, _capacity(model, options.capacity))
     with wrap_errors(f"{name} fails on one token"), eval_mode(model), quiet():
         examples = step.examples()
-    source = from_module(step, examples, options)
+    source = from_traced(step, examples)
 
     def run_sequence(inputs: Arrays) -> dict[str, Array]:
         with wrap_errors(f"{name} fails on its inputs"), eval_mode(model), quiet():
@@ -37,7 +37,7 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
             return {LOGITS: result.logits.numpy(force=True)}
 
     all_notices = (*source.notices, *notices)
-    return replace(source, examples={}, run_sequence=run_sequence, notices=all_notices)
+    return replace(source, run_sequence=run_sequence, notices=all_notices)
 
 
 def _capacity(model: PreTrainedModel, capacity: int | None) -> int:
