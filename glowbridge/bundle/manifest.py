@@ -170,6 +170,7 @@ class Manifest(BaseModel, frozen=True):
     lengths: tuple[RunTimeLength, ...] = ()
     states: tuple[StatePair, ...] = ()
     entry_points: tuple[EntryPoint, ...] = ()  # Those beside the plain one.
+    seed: str | None = None  # The input that seeds the random layers. Python may leave it out.
     streamable: bool = False  # Whether consecutive steps equal one long run of the model.
     steps: Steps | None = None  # None if every step has the compiled length.
     emitted_source: bool = False  # Whether NAME.layers.cpp takes the place of NAME.o.

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.entry_points import EntryPoints
 from glowbridge.graph.lengths import Extent, Length, OpenSizeError, extent_of
+from glowbridge.graph.noise import Noise
 
 # These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
 # is an error, as it is in PyTorch.
@@ -73,6 +74,7 @@ class Network:
     repair: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
     kept_float: frozenset[str] = frozenset()  # the layers that `--keep-float` names
     lengths: tuple[Length, ...] = ()  # the run-time lengths that the caller sets
+    noise: Noise | None = None  # the inputs that its random layers added
     entry_points: EntryPoints = field(default_factory=dict)  # those beside the plain one
 
 

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.entry_points import EntryPoints
 from glowbridge.graph.network import State
+from glowbridge.graph.noise import Noise
 from glowbridge.options import ModelOptions
 
 
@@ -26,6 +27,7 @@ class PassContext:
     unlifted_layers: dict[str, int] = field(default_factory=dict)
     channels_last: set[str] = field(default_factory=set)
     repaired: bool = False
+    noise: Noise | None = None
     undeclared_state: dict[tuple[str, int], str] = field(default_factory=dict)
 
 

@@ -32,6 +32,7 @@ from glowbridge.normalize.functions import standard_function
 from glowbridge.normalize.no_ops import eliminate_no_op, read_tensor
 from glowbridge.normalize.nonzero_count import count_nonzero
 from glowbridge.normalize.opset_upgrade import upgrade
+from glowbridge.normalize.random_operators import SEEDED_OPERATORS, NoiseBuilder
 from glowbridge.normalize.sequences import AnyValue, AnyValues, fold_sequence_op
 
 
@@ -56,6 +57,7 @@ class _Flattener:
         self._model, self._pads = model, pads
         self._builder = Builder(model.graph.name)
         self._control = ControlFlowBuilder(self._builder)
+        self._noise = NoiseBuilder(self._builder, model.graph)
         # The outputs of placeholders that would be constants if the shapes were known.
         self._foldable: set[ir.Value] = set()
 
@@ -69,6 +71,7 @@ class _Flattener:
             if not isinstance(result, ir.Value):
                 raise ModelError(f"the output {original.name!r} is not a tensor")
             add_output(graph, name_of(original), result)
+        self._noise.finish(graph)
         return graph
 
     def _walk(self, graph: ir.Graph, scope: _Scope) -> list[AnyValue | None]:
@@ -138,6 +141,8 @@ class _Flattener:
         if results is None:
             self._pads.make_explicit(self._builder, node)
             results = eliminate_no_op(self._builder, node)
+        if results is None and node.op_type in SEEDED_OPERATORS:
+            results = [self._noise.build(node, scope.prefix + name_of(node.outputs[0]))]
         if results is None and (function := standard_function(node)):
             node.metadata_props.setdefault(PART_OF, f"{node.op_type} {node.name}")
             results = self._call(function, node, node.inputs)

@@ -16,6 +16,7 @@ from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.transforms.affine_folding import fold_affine
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.layout import set_layout
+from glowbridge.normalize.random_operators import seed_noise
 from glowbridge.normalize.repair import repair, repaired_onnx
 from glowbridge.normalize.simplify.common_subexpressions import eliminate_common_subexpressions
 from glowbridge.normalize.simplify.group_norm import split_group_norms
@@ -34,6 +35,7 @@ _PASSES: tuple[Callable[[PassContext], None], ...] = (
     find_caches,
     find_stream_axes,
     report_uncarried,
+    seed_noise,
     set_layout,
     report_time_axis,
 )
@@ -71,5 +73,6 @@ def run_passes(ctx: PassContext) -> Network:
         unlifted_layers=ctx.unlifted_layers,
         notices=tuple(ctx.notices),
         channels_last=frozenset(ctx.channels_last),
+        noise=ctx.noise,
         repair=partial(repaired_onnx, options=ctx.options) if ctx.repaired else None,
     )

@@ -40,7 +40,7 @@ def checked_inputs(
         raise InputError(f"there is no input {unknown[0]!r}. {_describe_inputs(manifest)}")
     typed = {name: _typed(tensors[name], value) for name, value in given.items()}
     typed = empty_inputs(manifest, lengths_of(manifest, typed)) | typed
-    optional = {state.input for state in manifest.states}
+    optional = _optional(manifest)
     if missing := [name for name in tensors if name not in typed and name not in optional]:
         raise InputError(f"missing input {', '.join(_describe(tensors[n]) for n in missing)}")
     found = lengths_of(manifest, typed)
@@ -65,16 +65,20 @@ def checked_inputs(
 def calls_from_files(manifest: Manifest, given: Arrays) -> dict[str, Arrays]:
     """Return the checked inputs of each call in `--inputs`, keyed as `match_inputs` keys them."""
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
-    states = {state.input for state in manifest.states}
-    needed = [name for name in tensors if name not in states]
+    needed = [name for name in tensors if name not in _optional(manifest)]
     calls: dict[str, Arrays] = {}
-    for file, arrays in match_inputs(given, needed, states).items():
+    for file, arrays in match_inputs(given, needed, _optional(manifest)).items():
         try:
             fitted = {k: _fitted(tensors[k], x) if k in tensors else x for k, x in arrays.items()}
             calls[file] = checked_inputs(manifest, fitted, {})
         except InputError as error:
             raise InputError(f"{file}: {error}" if file else str(error)) from error
     return calls
+
+
+def _optional(manifest: Manifest) -> set[str]:
+    """Name the inputs that keep their value if a call leaves them out."""
+    return {state.input for state in manifest.states} | {*filter(None, [manifest.seed])}
 
 
 def _fitted(tensor: Tensor, array: Array) -> Array:

@@ -129,7 +129,7 @@ def with_body(text):
             branch("yt = Concat<axis = 0>(x, x)"),
             "change from one branch to the other.*'flag' with --const",
         ),
-        (branch("yt = RandomNormalLike(x)"), "RandomNormalLike"),
+        (loop("three", "w = RandomNormalLike(v)"), "random numbers inside a loop"),
         (deep(MAX_DEPTH + 1), f"limit of {MAX_DEPTH}"),
     ],
     ids=range(7),

@@ -82,7 +82,7 @@ def test_an_index_outside_its_table_is_an_error(token):
 
 def test_every_unsupported_layer_is_named():
     net = Net()
-    net.node("RandomNormalLike", net.input(3))
+    net.node("Det", net.input(3, 3))
     net.node("Pad", net.input(3), [0, 1], mode="mirror")
-    with pytest.raises(BlockedError, match=r"(?s)RandomNormalLike0_0.*Pad1_0"):
+    with pytest.raises(BlockedError, match=r"(?s)Det0_0.*Pad1_0"):
         net.compile()

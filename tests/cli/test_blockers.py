@@ -55,7 +55,7 @@ def test_the_flags_that_are_shown_cut_the_blockers_off(tmp_path, body, flags):
 
 
 def test_a_back_ends_blocker_is_cut_off_too():
-    body = "h = MatMul(x, w) noise = RandomNormalLike(h) y = Add(h, noise)"
+    body = "h = MatMul(x, w) drawn = Multinomial(h) noise = Cast<to=1>(drawn) y = Add(h, noise)"
     assert str(refusal(model_of(body))).endswith("pass: --output-tensor h")
 
 

@@ -130,13 +130,14 @@ def test_identity_stays_only_where_an_output_needs_a_node():
 
 
 def test_random_and_huge_results_are_not_folded():
-    text = """g () => (float[] a, float[] b, float[] c) {
-        a = RandomNormal<shape = [2]>()
-        b = RandomNormal<shape = [2]>()
+    text = """g () => (int32[] a, int32[] b, float[] c) {
+        odds = Constant<value = float[1, 2] {0, 1}>()
+        a = Multinomial(odds)
+        b = Multinomial(odds)
         c = ConstantOfShape(size)
     }"""
     network = normalize(parse(text, size=[1 << 26]), ModelOptions())
-    assert operators(network) == ["RandomNormal", "RandomNormal", "ConstantOfShape"]
+    assert operators(network) == ["Multinomial", "Multinomial", "ConstantOfShape"]
     assert "limit of 2 GiB" in blockers(parse(text, size=[1 << 40]))[0]
 
 

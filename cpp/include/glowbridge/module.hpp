@@ -40,6 +40,9 @@ class Ports {
     outputs_[py::str(name)] = wrap(dtype, view);
   }
 
+  // Lets a call leave this input out. It then keeps its value.
+  void optional(const std::string &name) { optional_.add(py::str(name)); }
+
   void time_axis(const std::string &name, int axis) { axes_[py::str(name)] = axis; }
 
   // Declares a run-time length that the caller sets, and an input's axis that has that length.
@@ -103,7 +106,8 @@ class Ports {
     for (auto item : inputs_) {
       if (given.contains(item.first)) {
         check_array(item.first, given[item.first], py::reinterpret_borrow<py::array>(item.second));
-      } else if (!states_.contains(item.first) && !is_empty(item.first)) {
+      } else if (!states_.contains(item.first) && !optional_.contains(item.first) &&
+                 !is_empty(item.first)) {
         throw py::type_error(text("input {!r} is missing", item.first));
       }
     }
@@ -230,7 +234,7 @@ class Ports {
   }
 
   py::dict inputs_, outputs_, axes_;
-  py::set states_;
+  py::set states_, optional_;
   std::map<std::string, Length> lengths_;
   std::vector<OpenAxis> open_axes_;
   std::vector<std::string> empty_;  // The inputs with a length of 0, which may be left out.

@@ -88,6 +88,7 @@ def assemble(
         lengths=lengths,
         states=states,
         entry_points=tuple(_entry_point(network, entry) for entry in compiled.entry_points),
+        seed=network.noise.seed if network.noise else None,
         streamable=network.streamable,
         steps=Steps(most=longest, axes=dict(network.stream_axes)) if longest else None,
         emitted_source=build.emit_source,

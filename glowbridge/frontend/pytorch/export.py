@@ -37,6 +37,7 @@ from glowbridge.frontend.pytorch.operators.recurrent import RecurrentExport, inp
 from glowbridge.frontend.pytorch.operators.recurrent_weights import store_as_integers
 from glowbridge.frontend.pytorch.operators.torchscript import patch_symbolics
 from glowbridge.frontend.pytorch.quantized import is_quantized
+from glowbridge.frontend.pytorch.seeded import unused_draws
 from glowbridge.frontend.pytorch.source_lines import layer_lines
 from glowbridge.graph.editor import append_identity
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
@@ -53,6 +54,7 @@ class Export:
     proto: onnx.ModelProto
     notices: Sequence[str] = ()
     source_lines: dict[str, str] = field(default_factory=dict)  # `FILE:LINE` by a layer's name
+    unused_draws: frozenset[int] = frozenset()  # the random calls that it dropped, by position
 
 
 class _Flat(torch.nn.Module):
@@ -79,6 +81,7 @@ def export(module: torch.nn.Module, call: FlatCall, *, packs: bool = False) -> E
     """
     call = replace(call, state=call.state.with_plain_attributes(module))
     output_names, notices = call.output_names, []
+    dropped: frozenset[int] = frozenset()
     tensors = tuple(tensor.clone() for tensor in call.inputs.values())
     with quiet(), _skip_causal_detection():
         if isinstance(module, torch.jit.ScriptModule) or is_quantized(module):
@@ -86,13 +89,13 @@ def export(module: torch.nn.Module, call: FlatCall, *, packs: bool = False) -> E
         else:
             with patch.object(torch, "istft", istft):  # PyTorch can't trace an odd `n_fft`.
                 program = torch.export.export(_Flat(module, call, packs), tensors, strict=False)
-            recurrent = RecurrentExport(program)
+            recurrent, dropped = RecurrentExport(program), unused_draws(program.graph)
             model = _export_program(_with_static_shapes(program), recurrent)
             notices = recurrent.notices()
             name_after_modules(model.graph, [*call.inputs, *output_names])
             store_as_integers(model, quantized_recurrent_weights(module))
         lines = finish_model(model, class_name(module), [*call.inputs, *output_names])
-        return Export(ir.serde.serialize_model(model), notices, lines)
+        return Export(ir.serde.serialize_model(model), notices, lines, dropped)
 
 
 def finish_model(model: ir.Model, name: str, interface: Sequence[str]) -> dict[str, str]:

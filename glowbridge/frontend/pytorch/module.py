@@ -5,6 +5,7 @@ as the reference for verification.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -38,11 +39,13 @@ from glowbridge.frontend.pytorch.quantized import (
     refuse_pt2e_observers,
     without_observers,
 )
+from glowbridge.frontend.pytorch.seeded import SeededNoise
 from glowbridge.frontend.pytorch.state.analysis import find_state
 from glowbridge.frontend.pytorch.state.annotation import annotate_state
 from glowbridge.frontend.pytorch.state.inplace_arguments import ArgumentTracker
 from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
+from glowbridge.graph.noise import CALL_SEED
 from glowbridge.graph.source import Source
 from glowbridge.options import ModelOptions
 
@@ -111,7 +114,7 @@ def from_module(
     annotate_state(proto, flat, options)
 
     outputs = {x.name for x in proto.graph.output}
-    original = _EagerRunner(module, saved, flat, outputs, options, packing)
+    original = _EagerRunner(module, saved, flat, outputs, options, packing, exported.unused_draws)
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     rounds_state = bool(quantized_recurrent_weights(module))
@@ -153,12 +156,17 @@ class _EagerRunner:
     output_names: Collection[str]
     options: ModelOptions
     packing: Packing
+    unused_draws: Collection[int]
 
     def run(self, inputs: Arrays) -> dict[str, Array]:
         """Makes one call, from the state in `inputs`."""
         failure = f"{class_name(self.module)} fails on its inputs"
         with wrap_errors(failure), eval_mode(self.module, self.saved) as net, self.packing.mode():
-            return self._arrays(self.flat.with_state(net, self._tensors(inputs), tracing=False))
+            tensors = self._tensors(inputs)
+            seed = inputs.get(CALL_SEED)
+            with nullcontext() if seed is None else SeededNoise(int(seed), self.unused_draws):
+                outputs = self.flat.with_state(net, tensors, tracing=False)
+            return self._arrays(outputs)
 
     def run_rounded(self, inputs: Arrays, perturbed: bool) -> dict[str, Array]:
         """Like `run`, but with the quantized recurrent layers of the user's module."""

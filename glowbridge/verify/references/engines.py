@@ -15,12 +15,15 @@ from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.verify.references.onnx_reference.evaluator import CrossCheckEvaluator, Evaluator
+from glowbridge.verify.references.seeded import SeededSession, random_layers
 
 ONNX_RUNTIME, ONNX_REFERENCE = "ONNX Runtime", "onnx.reference"  # Reports use these names.
-EngineSession = Session | Evaluator | CrossCheckEvaluator
+EngineSession = Session | Evaluator | CrossCheckEvaluator | SeededSession
 
 
 def load(model: onnx.ModelProto, engine: Engine, network: Network) -> EngineSession:
+    if network.noise and random_layers(model, network.noise):
+        return SeededSession(model, network.noise, lambda edited: load(edited, engine, network))
     if engine == "onnxruntime":
         return Session(model)
     sizes = {

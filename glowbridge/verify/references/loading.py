@@ -15,6 +15,7 @@ import onnx
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.loaded_model import Engine, LoadedModel
+from glowbridge.graph.noise import CALL_SEED
 from glowbridge.graph.onnx_runtime.session import RunError, Session, guarded
 from glowbridge.graph.recurrence import DYNAMIC_LSTM
 from glowbridge.verify.comparison.tolerance import Trials
@@ -99,6 +100,8 @@ def framework_reference(
 def feeds_of_original(loaded: LoadedModel, arrays: Arrays) -> Arrays:
     """Convert the bundle's inputs into those of the model in its own framework."""
     own = {name: array for name, array in arrays.items() if name not in loaded.lifted}
+    if noise := loaded.network.noise:
+        own[CALL_SEED] = np.array(noise.seed_of(arrays), object)
     return {**loaded.to_model_layout(own), **constant_inputs(loaded)}
 
 

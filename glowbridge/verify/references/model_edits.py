@@ -48,6 +48,8 @@ def with_state_exposed(model: onnx.ModelProto, network: Network) -> onnx.ModelPr
     copy = copy_model(model)
     graph = copy.graph
     lifted = [state for state in network.states if state.lifted_from is not None]
+    if network.noise:  # `SeededSession` counts the steps itself.
+        lifted = [state for state in lifted if (state.input, state.output) != network.noise.step]
     if lifted:
         inline_layers(copy, {str(state.lifted_from) for state in lifted})
     layers = [[n for n in graph.node if layer_name(n) == state.lifted_from] for state in lifted]

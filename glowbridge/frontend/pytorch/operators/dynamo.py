@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from onnxscript import opset18
-from onnxscript.function_libs.torch_lib.ops import core, nn
+from onnxscript.function_libs.torch_lib.ops import common, core, nn
 from torch.fx import Graph, GraphModule, Node
 
 from glowbridge.frontend.pytorch.operators.arithmetic import Division, result_type
@@ -113,6 +113,12 @@ def _translate_window(name: str) -> Callable[..., Value]:
     return translate
 
 
+def _uniform(shape: Any, low: float, high: float, dtype: int, **_placement: object) -> Value:
+    """The exporter lacks `Tensor.uniform_`."""
+    like = _op("ConstantOfShape", common.merge_dims(shape))
+    return _op("RandomUniformLike", like, low=float(low), high=float(high), dtype=dtype)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Value]] = {
     **{
         getattr(getattr(_aten, name), overload): _translate_window(name)
@@ -124,6 +130,7 @@ TRANSLATIONS: dict[Any, Callable[..., Value]] = {
     _aten.logcumsumexp.default: _translate_formula(logcumsumexp),
     _aten.scaled_dot_product_attention.default: _attention,
     _aten.scalar_tensor.default: _scalar_tensor,
+    torch.ops.prims.uniform.default: _uniform,
     _aten.remainder.Tensor: _translate_division(Division.remainder),
     _aten.remainder.Scalar: _translate_division(Division.remainder),
     _aten.remainder.Scalar_Tensor: _translate_division(Division.remainder),
