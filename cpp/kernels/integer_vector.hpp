@@ -29,6 +29,14 @@ GB_INLINE auto load_vector(const T* from) {
 
 GB_INLINE Ints splat(int32_t x) { return Ints{} + x; }
 
+// Returns `first`, `first + step` and so on.
+GB_INLINE Ints count_from(int32_t first, int32_t step) {
+  Ints x = {};
+  GB_UNROLL
+  for (int i = 0; i < kLanes; ++i) x[i] = first + i * step;
+  return x;
+}
+
 template <class T, class Lanes>
 GB_INLINE Ints load_integers(const T* from, Lanes lanes, int stride = 1) {
   Ints x = {};

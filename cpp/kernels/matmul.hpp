@@ -17,12 +17,13 @@ struct MatMulShape {
 
 template <class T, class Weights>
 GB_SHARED T multiply_tile(const MatMulShape& s, const float* a, Weights b, int row, int column,
-                          int tile_index) {
+                          int tile_index, int tile_count) {
   const float* runs[T::kRows];
   GB_UNROLL
   for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row_pitch + r * s.a_row_pitch;
   T tile;
-  b.accumulate(tile, runs, Panel{column, s.depth, s.a_depth_pitch, s.b_row_pitch, tile_index});
+  b.accumulate(tile, runs,
+               Panel{column, s.depth, s.a_depth_pitch, s.b_row_pitch, tile_index, tile_count});
   return T(tile);  // Without this copy, the sums would live in the caller's memory.
 }
 
@@ -32,7 +33,9 @@ GB_SHARED void multiply(const MatMulShape& s, const float* a, Weights b, const E
                         int first_row = 0, bool backward = false) {
   const auto body = [&](auto tile, int row, int column) GB_INLINED {
     const int tile_index = kFavourSize ? 0 : unravel(unravel(row, 1, s.block_rows), Tiles::kRows);
-    multiply_tile<decltype(tile)>(s, a, b, row, column, tile_index)
+    const int block = at_most(s.rows - row + tile_index * Tiles::kRows, s.block_rows);
+    const int tile_count = kFavourSize ? 0 : unravel(block + Tiles::kRows - 1, Tiles::kRows);
+    multiply_tile<decltype(tile)>(s, a, b, row, column, tile_index, tile_count)
         .template finish<Tiles::kRagged>(epilogue, first_row + row, column, s.columns);
   };
   for_each_tile<Tiles>(s.rows, s.columns, s.block_rows, body, backward);

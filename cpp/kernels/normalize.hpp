@@ -1,7 +1,8 @@
 // Softmax, and the standardization inside layer normalization. Both scale each row of a matrix by
 // statistics of that row.
 //
-// `x` must be dense (rows, columns). The output may be the same memory as `x`.
+// `x` is dense (rows, columns), unless run-time lengths leave gaps between its rows. The generated
+// functor `start` then gives each row's offset. The output may be the same memory as `x`.
 #pragma once
 
 #include "map.hpp"
@@ -38,23 +39,32 @@ GB_INLINE void for_each_row(int rows, Passes... passes) {
   }
 }
 
-GB_INLINE void softmax_rows(int rows, int columns, const float* x, float* out) {
+// The `start` of a matrix without gaps.
+struct DenseRows {
+  int columns;
+
+  GB_INLINE int operator()(int row, int, One) const { return row * columns; }
+};
+
+template <class Start>
+GB_INLINE void softmax_rows(int rows, int columns, Start start, const float* x, float* out) {
   // A NaN that this skips still reaches the sum, and so the whole row.
   const auto larger = [](Vec a, Vec b) GB_INLINED { return at_least(a, b); };
   const auto find_peak = [&](int row, float& peak, float&) GB_INLINED {
-    const float* run = x + row * columns;
+    const float* run = x + start(row, 0, One{});
     const auto input = [&](int i, auto lanes) GB_INLINED { return load(run + i, lanes); };
     peak = reduce_lanes(combine_run(columns, -kInfinity, larger, input), larger);
   };
   const auto sum_powers = [&](int row, float peak, float& scale) GB_INLINED {
+    const int first = start(row, 0, One{});
     scale = 1.0f / sum_run(columns, [&](int i, auto lanes) GB_INLINED {
-      const Vec power = scaled_exp(load(x + row * columns + i, lanes) - peak);
-      store(out + row * columns + i, power, lanes);
+      const Vec power = scaled_exp(load(x + first + i, lanes) - peak);
+      store(out + first + i, power, lanes);
       return power;
     });
   };
   const auto divide = [&](int row, float, float scale) GB_INLINED {
-    float* powers = out + row * columns;
+    float* powers = out + start(row, 0, One{});
     for_each_vector(columns, [&](int i, auto lanes) GB_INLINED {
       store(powers + i, load(powers + i, lanes) * scale, lanes);
     });
@@ -65,16 +75,22 @@ GB_INLINE void softmax_rows(int rows, int columns, const float* x, float* out) {
 template <class Shape>
 GB_KERNEL void softmax(Shape shape, const float* x, float* out) {
   const LoopShape s = *shape;
-  softmax_rows(s.rows, s.columns, x, out);
+  softmax_rows(s.rows, s.columns, DenseRows{s.columns}, x, out);
+}
+
+template <class Shape, class Start>
+GB_KERNEL void softmax_with_gaps(Shape shape, Start start, const float* x, float* out) {
+  const LoopShape s = *shape;
+  softmax_rows(s.rows, s.columns, start, x, out);
 }
 
 // Passes each row to the epilogue, shifted and scaled to a mean of zero and a variance of one.
-template <class Shape, class Epilogue>
-GB_KERNEL void standardize(Shape shape, const float* x, float epsilon, Epilogue epilogue) {
-  const LoopShape s = *shape;
+template <class Start, class Epilogue>
+GB_INLINE void standardize_rows(const LoopShape& s, Start start, const float* x, float epsilon,
+                                const Epilogue& epilogue) {
   const float count = static_cast<float>(s.columns);
   const auto input = [&](int row, int i, auto lanes) GB_INLINED {
-    return load(x + row * s.columns + i, lanes);
+    return load(x + start(row, 0, One{}) + i, lanes);
   };
   const auto find_mean = [&](int row, float& mean, float&) GB_INLINED {
     mean = sum_run(s.columns, [&](int i, auto lanes) GB_INLINED { return input(row, i, lanes); });
@@ -93,6 +109,18 @@ GB_KERNEL void standardize(Shape shape, const float* x, float epsilon, Epilogue 
     });
   };
   for_each_row(s.rows, find_mean, find_scale, finish);
+}
+
+template <class Shape, class Epilogue>
+GB_KERNEL void standardize(Shape shape, const float* x, float epsilon, Epilogue epilogue) {
+  const LoopShape s = *shape;
+  standardize_rows(s, DenseRows{s.columns}, x, epsilon, epilogue);
+}
+
+template <class Shape, class Start, class Epilogue>
+GB_KERNEL void standardize_with_gaps(Shape shape, Start start, const float* x, float epsilon,
+                                     Epilogue epilogue) {
+  standardize_rows(*shape, start, x, epsilon, epilogue);
 }
 
 }  // namespace

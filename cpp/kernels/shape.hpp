@@ -2,8 +2,9 @@
 //
 // Every kernel takes a `Shape` and dereferences it to get its descriptor. If `Shape` is a pointer,
 // one copy of the kernel serves many layers. If it is `StaticShape<descriptor>`, every bound is a
-// compile-time constant. A pitch is a distance in memory, in elements. A tap is one position of a
-// sliding window.
+// compile-time constant. With run-time lengths, it is a generated struct that holds those lengths
+// and returns the descriptor by value, so that all other members are still constants. A pitch is a
+// distance in memory, in elements. A tap is one position of a sliding window.
 #pragma once
 
 #include "vector.hpp"
@@ -15,6 +16,19 @@ template <const auto& kDescriptor>
 struct StaticShape {
   GB_INLINE constexpr const auto& operator*() const { return kDescriptor; }
 };
+
+// Returns the address of a temporary descriptor, which lives until its kernel returns.
+template <class Descriptor>
+GB_INLINE const Descriptor* address_of(const Descriptor& descriptor) {
+  return &descriptor;
+}
+
+// These compute sizes from run-time lengths. A divisor is 0 only where the tensor is empty.
+GB_INLINE constexpr int min_size(int a, int b) { return a < b ? a : b; }
+GB_INLINE constexpr int max_size(int a, int b) { return a < b ? b : a; }
+GB_INLINE constexpr int floor_divide(int a, int b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
 
 // Passes a compile-time integer to a generic lambda, like std::integral_constant.
 template <int kValue>

@@ -23,9 +23,12 @@ constexpr bool kFavourSize = true;
 constexpr bool kFavourSize = false;
 #endif
 
+constexpr int kAnyRows = -1;
+
 // The size of the main tile, and of the tail tile that is repeated over the remaining rows and
-// columns. A tail size is 0 if nothing remains. `kRagged` says that the last vector of columns may
-// be a partial one.
+// columns. A tail size is 0 if nothing remains. With `kAnyRows`, there is a tail tile of every
+// height, and the one that fits is chosen at run time. `kRagged` says that the last vector of
+// columns may be a partial one.
 template <int kTileRows, int kTileVectors, int kTailTileRows, int kTailTileVectors, bool kIsRagged>
 struct Tiling {
   static constexpr int kRows = kTileRows, kVectors = kTileVectors;
@@ -115,6 +118,15 @@ struct Tile {
   }
 };
 
+// Calls `body` with the one tile that has exactly `rows` rows, if that is from 1 to `kMost`.
+template <int kMost, int kVectors, class Body>
+GB_INLINE void with_tile_of(int rows, int row, int column, Body body) {
+  if constexpr (kMost > 0) {
+    if (rows == kMost) return body(Tile<kMost, kVectors>{}, row, column);
+    with_tile_of<kMost - 1, kVectors>(rows, row, column, body);
+  }
+}
+
 // Calls `body` for each tile of one panel, from `row` to `end`.
 template <class Tiles, int kVectors, class Body>
 GB_INLINE void for_each_tile_in_panel(int row, int end, int column, Body body) {
@@ -122,7 +134,9 @@ GB_INLINE void for_each_tile_in_panel(int row, int end, int column, Body body) {
   for (; row + Tiles::kRows <= end; row += Tiles::kRows) {
     body(Tile<Tiles::kRows, kVectors>{}, row, column);
   }
-  if constexpr (Tiles::kTailRows > 0) {
+  if constexpr (Tiles::kTailRows == kAnyRows) {
+    with_tile_of<Tiles::kRows - 1, kVectors>(end - row, row, column, body);
+  } else if constexpr (Tiles::kTailRows > 0) {
     GB_NO_UNROLL
     for (; row < end; row += Tiles::kTailRows) {
       body(Tile<Tiles::kTailRows, kVectors>{}, row, column);

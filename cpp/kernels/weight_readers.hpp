@@ -18,6 +18,7 @@ struct Panel {
   int column, depth;
   int a_depth_pitch, b_row_pitch;  // as in MatMulShape
   int tile_index;                  // how many tiles in a row have already used this panel
+  int tile_count;                  // how many use it in all
 };
 
 // Reads packed floats (see tile.hpp). If `b_row_pitch` is not zero, it reads an unpacked matrix
@@ -73,6 +74,26 @@ struct SplitKWeights {
     GB_UNROLL
     for (int i = kVectors; i < kParts * kVectors; ++i) {
       tile.sums[i % kVectors] += parts[i / kVectors].sums[i % kVectors];
+    }
+  }
+};
+
+// Reads packed floats for a number of rows that is known only at run time. One row is split along
+// its depth. With `kPrefetches`, several tiles prefetch as `PrefetchedWeights` does.
+template <bool kPrefetches>
+struct AnyRowsWeights {
+  const float* data;
+
+  template <class T>
+  GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
+    const float* panel = data + p.column * p.depth;
+    if constexpr (T::kRows == 1) {
+      SplitKWeights{data}.accumulate(tile, a, p);
+    } else if constexpr (kPrefetches) {
+      PanelPrefetcher<T, kAnyShares>(panel, p.depth, p.tile_index, p.tile_count)
+          .accumulate(tile, a, p.a_depth_pitch, p.depth);
+    } else {
+      tile.accumulate(a, p.a_depth_pitch, panel, T::kColumns, p.depth);
     }
   }
 };

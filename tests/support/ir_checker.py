@@ -8,14 +8,28 @@
 The last rule has three exceptions. Both blocks of a Branch write its results. A Loop writes its
 state again in each iteration. A Scatter without `initial` stores at positions that are known only
 at run time (a row of a Loop's result, or a cache's new entry), and counts as writing all of `out`.
+
+Shapes must agree as expressions. Elements are followed with each run-time length at its longest.
 """
+
+from dataclasses import replace
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.functions import WHERE
-from glowbridge.backends.builtin.ir.views import BOOL, FLOAT, INT8, INT32, INT64, UINT8
+from glowbridge.backends.builtin.ir.views import (
+    BOOL,
+    FLOAT,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    is_static,
+    lengths_in,
+)
+from glowbridge.graph.lengths import size_at
 
 # Of a larger buffer that is written in pieces, only the number of written elements is followed.
 _LARGEST_MASK = 1 << 22
@@ -92,7 +106,24 @@ def _check_control_flow(control, written, loop_state):
         written.write(out, may_repeat=True)
 
 
+def _longest(size):
+    """Return a size's value when every length is at its upper bound."""
+    return (
+        size_at(size, {x.name: x.high for x in lengths_in([size])}) if lengths_in([size]) else size
+    )
+
+
+def _at_longest(view):
+    return replace(view, shape=tuple(map(_longest, view.shape)), offset=_longest(view.offset))
+
+
+def _used(buffer):
+    return _longest(buffer.used or buffer.size)
+
+
 def _check_bounds(view):
+    _require(is_static(*view.strides, view.buffer.size), "a stride depends on a length")
+    view = _at_longest(view)
     spans = [(n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True)]
     low = view.offset + sum(span for span in spans if span < 0)
     high = view.offset + sum(span for span in spans if span > 0)
@@ -113,19 +144,25 @@ class _Written:
         return other
 
     def is_complete(self, buffer):
-        return buffer.role in ("input", "constant") or self._counts.get(buffer, 0) >= buffer.size
+        return buffer.role in ("input", "constant", "iota") or self._counts.get(buffer, 0) >= _used(
+            buffer
+        )
 
     def read(self, view, message="it reads an element that has not been written"):
+        view = _at_longest(view)
         if view.size and not self.is_complete(view.buffer):
             is_masked = view.buffer in self._masks
             _require(self._mask(view).all() if is_masked else view.buffer in self._counts, message)
 
     def write(self, view, may_repeat=False):
         buffer, twice = view.buffer, "it writes an element twice"
-        _require(buffer.role in ("activation", "output"), f"it writes to its {buffer.role}")
+        _require(
+            buffer.role in ("activation", "output", "length"), f"it writes to its {buffer.role}"
+        )
         before = self._counts.get(buffer, 0)
-        if view.covers_buffer or before == buffer.size:
-            count = buffer.size
+        covers_buffer, view = view.covers_buffer, _at_longest(view)
+        if covers_buffer or before == _used(buffer):
+            count = _used(buffer)
         elif buffer.size > _LARGEST_MASK:
             count = min(before + view.footprint, buffer.size)
         else:
@@ -195,9 +232,10 @@ def _check_operands(primitive):
         case p.Standardize() | p.Softmax():
             _shapes_agree(x.shape, out.shape)
             _types_agree(x.dtype, FLOAT)
-            _require(x.is_contiguous, "its input is not contiguous")
+            _require(x.is_row_major, "its input is not row-major")
         case p.Sort():
-            _shapes_agree(x.shape[:-1], out.shape[:-1])
+            _shapes_agree([x.at(-1, 0).size * primitive.count], [out.size])
+            _require(out.is_contiguous, "its result is not contiguous")
             _types_agree(out.dtype, INT64)
         case p.Scatter(target=target):
             _require(target.buffer is out.buffer, "its target is not in its result")

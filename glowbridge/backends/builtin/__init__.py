@@ -22,11 +22,12 @@ from glowbridge.backends.builtin.memory.regions import Regions, lay_out
 from glowbridge.backends.builtin.passes import after_pass, optimize
 from glowbridge.backends.builtin.passes.short_steps import longest_step
 from glowbridge.backends.builtin.schedule import schedule
-from glowbridge.bundle.compiled import Compiled, IndexCheck, Status, aligned
+from glowbridge.bundle.compiled import Compiled, IndexCheck, LengthSlot, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
-from glowbridge.graph.network import Network
+from glowbridge.graph.lengths import lowest
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.weight_store import release_memory
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
@@ -62,7 +63,9 @@ def compile_network(
     input_offsets = {str(buffer.name): regions.offsets[buffer] for buffer in program.inputs}
     marker = _marker_offset(program.inputs + program.outputs, regions)
     state, constants = lay_out_state(network.states, input_offsets, regions.constants, marker)
-    source = emit(instrument(calls), regions.offsets, build, longest, state).encode()
+    source = emit(
+        instrument(calls), regions.offsets, build, longest, state, program.lengths
+    ).encode()
     sources = {f"{build.name}.layers.cpp": source, KERNELS_HEADER: joined_kernels()}
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
@@ -81,6 +84,7 @@ def compile_network(
         float_layers=program.float_layers,
         plan=regions.recorded,
         longest_step=longest,
+        lengths=_length_slots(program, regions),
         entry_points=tuple(dict.fromkeys(name for call in calls for name in call.entry_points)),
         extra_files=sources if build.emit_source else {f"{build.name}.layers.inc": source},
     )
@@ -91,7 +95,17 @@ def _schedule_and_plan(
 ) -> tuple[Program, list[Call], Regions]:
     calls = schedule(program, build, any_length)
     release_memory()  # The weights are packed now, and laying them out copies them once more.
-    return program, calls, lay_out(calls, program.inputs + program.outputs)
+    io_buffers = [*program.inputs, *program.outputs, *program.lengths.values()]
+    return program, calls, lay_out(calls, io_buffers)
+
+
+def _length_slots(program: Program, regions: Regions) -> tuple[LengthSlot, ...]:
+    """List the lengths that the caller sets or reads. Other computed ones stay private."""
+    network = program.network
+    public = [length.extent for length in network.lengths]
+    public += [n for output in network.model.graph.outputs for n in shape_of(output)]
+    slots = program.lengths.items()
+    return tuple(LengthSlot(n, regions.offsets[buffer]) for n, buffer in slots if n in public)
 
 
 def _marker_offset(io_buffers: list[Buffer], regions: Regions) -> int:
@@ -112,6 +126,8 @@ def _compile(sources: dict[str, bytes], build: BuildOptions) -> bytes:
 def _describe(check: CheckRange) -> IndexCheck:
     """Describe an index check for the manifest, naming the input if it checks all of one."""
     buffer = check.values.buffer
-    is_whole_input = buffer.role == "input" and check.values.footprint == buffer.size
+    is_whole_input = buffer.role == "input" and check.values.footprint == (
+        buffer.used or buffer.size
+    )
     source = buffer.name if is_whole_input else None
-    return IndexCheck(check.layers[0], check.low, check.high, source)
+    return IndexCheck(check.layers[0], lowest(check.low), int(check.high), source)

@@ -5,24 +5,34 @@ names. Every argument is labelled with the name that the kernel headers give it.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 from glowbridge.backends.builtin.emit.declarations import data_members, declaration
+from glowbridge.backends.builtin.emit.extents import ExtentPrinter
 from glowbridge.backends.builtin.emit.formatting import Code, LabelledList, wrap
 from glowbridge.backends.builtin.ir import calls as c
 from glowbridge.backends.builtin.ir.cpp import C_TYPES, LINE_WIDTH, literal
 from glowbridge.backends.builtin.ir.views import BOOL, Buffer, View
 from glowbridge.bundle.checksums import BANNER
+from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.state import StateLayout
 from glowbridge.bundle.templating import template_environment
+from glowbridge.graph.lengths import Extent, expression_of
 from glowbridge.options import BuildOptions
 from glowbridge.targets.symbols import versioned
 from glowbridge.targets.toolchain import KERNELS_HEADER
 
 _TEMPLATES = template_environment(Path(__file__).parent)
-_REGIONS = {"constant": "weights", "input": "io", "output": "io", "activation": "work"}
+_REGIONS = {
+    "constant": "weights",
+    "input": "io",
+    "output": "io",
+    "length": "io",
+    "activation": "work",
+}
 # Compilers take more than linear time over one long function.
 _CALLS_PER_FUNCTION = 200
 
@@ -33,9 +43,16 @@ def emit(
     options: BuildOptions,
     longest_step: int | None,
     state: StateLayout | None,
+    lengths: Mapping[int, Buffer],
 ) -> str:
     """Returns the source of the bundle's object, which is kept as NAME.layers.inc."""
-    printer = _Printer(offsets, static_shapes=options.optimize == "speed")
+    extents = ExtentPrinter(lengths)
+    printer = _Printer(offsets, extents, static_shapes=options.optimize == "speed")
+    variables = [
+        (name, next(iter(extent.lengths)), offsets[buffer])
+        for extent, buffer in lengths.items()
+        if isinstance(extent, Extent) and (name := extents.names.get(expression_of(extent)))
+    ]
     main: list[str] = []
     entry_points: dict[str, list[str]] = {}
     for names, neighbours in groupby(calls, lambda call: call.entry_points):
@@ -50,7 +67,9 @@ def emit(
         versioned=versioned,
         banner=BANNER,
         kernels=KERNELS_HEADER,
-        descriptors=[_definition(*named) for named in printer.descriptors.items()],
+        descriptors=[_definition(*named, extents) for named in printer.descriptors.items()],
+        lengths=variables,
+        bad_length=Status.BAD_LENGTH.value,
         functors=printer.functors,
         functions=printer.functions,
         main=main,
@@ -63,22 +82,36 @@ def _labelled(head: Code, brackets: str, name: str, values: Iterable[Code]) -> C
     return LabelledList(head, brackets, list(zip(declaration(name).fields, values, strict=True)))
 
 
-def _definition(shape: c.Descriptor, name: str) -> str:
-    code = _initializer(shape.struct, shape.members)
-    return "\n".join(wrap(code, f"constexpr {shape.struct} {name}", ";"))
+def _numbers(members: c.Numbers) -> Iterator[int]:
+    for member in members:
+        yield from _numbers(member) if isinstance(member, tuple) else [member]
 
 
-def _initializer(struct: str, members: c.Numbers) -> Code:
+def _definition(shape: c.Descriptor, name: str, extents: ExtentPrinter) -> str:
+    """Returns a constant, or a struct that makes the descriptor from run-time lengths."""
+    code = _initializer(shape.struct, shape.members, extents)
+    if not (variables := extents.variables(_numbers(shape.members))):
+        return "\n".join(wrap(code, f"constexpr {shape.struct} {name}", ";"))
+    head = [f"struct {name} {{", f"  int {', '.join(variables)};"]
+    body = [f"  GB_INLINE {shape.struct} operator*() const {{", *wrap(code, "    return ", ";")]
+    return "\n".join([*head, *body, "  }", "};"])
+
+
+def _initializer(struct: str, members: c.Numbers, extents: ExtentPrinter) -> Code:
     """Returns a descriptor's braced members. A tuple among them is a nested struct."""
     typed = zip(declaration(struct).fields.values(), members, strict=True)
-    values = (_initializer(inner, x) if isinstance(x, tuple) else str(x) for inner, x in typed)
+    values = (
+        _initializer(inner, x, extents) if isinstance(x, tuple) else extents.code(x)
+        for inner, x in typed
+    )
     return _labelled("", "{}", struct, values)
 
 
-def _comment(call: c.Call, previous: c.Call | None, indent: str) -> str:
+def _comment(call: c.Call, previous: c.Call | None, indent: str, extents: ExtentPrinter) -> str:
     """Returns the comment above a call: its layers, if they are new, and what it gives."""
     sizes = call.result.shape if call.result else ()
-    shape = " -> " + "x".join(map(str, sizes)) if sizes else ""
+    texts = (f"({extents.code(n)})" if isinstance(n, Extent) else str(n) for n in sizes)
+    shape = " -> " + "x".join(texts) if sizes else ""
     effect = ": pads or copies an operand" if call.prepares_operand else shape
     if previous and previous.layers == call.layers:
         return f"{indent}// continued{effect}"
@@ -91,8 +124,10 @@ def _comment(call: c.Call, previous: c.Call | None, indent: str) -> str:
 class _Printer:
     """Prints calls as C++, and collects the descriptors, functors and functions that they need."""
 
-    def __init__(self, offsets: dict[Buffer, int], static_shapes: bool) -> None:
-        self._offsets, self._static_shapes = offsets, static_shapes
+    def __init__(
+        self, offsets: dict[Buffer, int], extents: ExtentPrinter, static_shapes: bool
+    ) -> None:
+        self._offsets, self._extents, self._static_shapes = offsets, extents, static_shapes
         self.descriptors: dict[c.Descriptor, str] = {}  # with its name
         self.functors: dict[str, str] = {}  # each definition, with its name
         self.functions: dict[str, str] = {}  # each name with its body, callees first
@@ -112,7 +147,10 @@ class _Printer:
             indent = "    " if flushes else "  "
             lines += ["\n  {", "    [[maybe_unused]] FlushSubnormals flush;"] if flushes else []
             for call in neighbours:
-                lines += [_comment(call, previous, indent), *self._statement(call, indent)]
+                lines += [
+                    _comment(call, previous, indent, self._extents),
+                    *self._statement(call, indent),
+                ]
                 previous = call
             lines += ["  }"] if flushes else []
         return "\n".join(lines).lstrip("\n")
@@ -126,12 +164,16 @@ class _Printer:
 
     def _operand(self, operand: c.Operand) -> Code:
         match operand:
+            case View(offset=Extent() as offset):
+                start = self._operand(replace(operand, offset=0))
+                return f"{start} + ({self._extents.code(offset)})"
+            case Extent():
+                return self._extents.code(operand)
             case View(buffer=buffer):
                 offset = self._offsets[buffer] + operand.offset * buffer.dtype.itemsize
                 return f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
-            case c.Descriptor(struct):
-                name = self.descriptors.setdefault(operand, f"k{struct}{len(self.descriptors)}")
-                return f"StaticShape<{name}>{{}}" if self._static_shapes else f"&{name}"
+            case c.Descriptor():
+                return self._shape(operand)
             case c.Body(calls):
                 return f"Block<{', '.join(self.define(calls))}>{{weights, io, work}}"
             case c.Functor(_, definition, members):
@@ -140,6 +182,14 @@ class _Printer:
             case c.Aggregate():
                 return self._aggregate(self._type(operand), operand)
         return "nullptr" if operand is None else str(operand)
+
+    def _shape(self, shape: c.Descriptor) -> str:
+        variables = ", ".join(self._extents.variables(_numbers(shape.members)))
+        name = f"{'' if variables else 'k'}{shape.struct}{len(self.descriptors)}"
+        name = self.descriptors.setdefault(shape, name)
+        if self._static_shapes:
+            return f"{name}{{{variables}}}" if variables else f"StaticShape<{name}>{{}}"
+        return f"address_of(*{name}{{{variables}}})" if variables else f"&{name}"
 
     def _aggregate(self, head: Code, struct: c.Aggregate) -> Code:
         # A nested aggregate needs no type of its own, since the outer one's type includes it.

@@ -4,16 +4,29 @@ Data movement on constants is done at once, at compile time, and emits nothing.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir import expressions as e
-from glowbridge.backends.builtin.ir.primitives import Block, Map, Primitive, Reduce
-from glowbridge.backends.builtin.ir.views import Buffer, DType, Shape, View
+from glowbridge.backends.builtin.ir.functions import cast
+from glowbridge.backends.builtin.ir.primitives import Block, CheckRange, Map, Primitive, Reduce
+from glowbridge.backends.builtin.ir.reshaping import load_reshaped, needs_arithmetic
+from glowbridge.backends.builtin.ir.views import (
+    INT32,
+    INT64,
+    Buffer,
+    DType,
+    Shape,
+    View,
+    is_static,
+    lengths_in,
+)
+from glowbridge.bundle.compiled import Status
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import lowest
 from glowbridge.graph.schemas import Refusal
 
 # Kernels index with `int`, and some add a margin to a tensor's length.
@@ -28,6 +41,16 @@ class UnsupportedError(Refusal):
         super().__init__(cause, remedy)
 
 
+def unsupported_length(sizes: Iterable[int], cause: str) -> UnsupportedError:
+    """Return the error for a layer that can't take `sizes` at run time. `cause` has one `{}`."""
+    lengths = lengths_in(sizes)
+    fixed = " ".join(f"--dim {x.name}={x.high}" for x in lengths if not x.is_computed)
+    return UnsupportedError(
+        cause.format("the run-time length " + " and ".join(repr(x.name) for x in lengths)),
+        f"Compile for one size, with {fixed}" if fixed else "Give its inputs a fixed shape",
+    )
+
+
 def constant(array: Array) -> View:
     """Return a view of a new constant buffer that holds `array`."""
     data = np.ascontiguousarray(array).reshape(-1)
@@ -36,12 +59,14 @@ def constant(array: Array) -> View:
 
 def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> View:
     """Return a view of a new activation buffer, with its axes in `order`, outermost first."""
-    if math.prod(shape) > _MAX_SIZE:
+    size = math.prod(map(int, shape))
+    if size > _MAX_SIZE:
         raise UnsupportedError(
             f"it needs a tensor of shape {tuple(shape)}, over the limit of {_MAX_SIZE} elements",
             "Use smaller inputs",
         )
-    return View.dense(Buffer(dtype, math.prod(shape)), shape, order)
+    used = None if is_static(*shape) else math.prod(shape)
+    return View.dense(Buffer(dtype, size, used=used), shape, order)
 
 
 def allocate_padded(
@@ -50,7 +75,7 @@ def allocate_padded(
     """Allocate `shape` with padding. Return the whole tensor, its borders, and last its inside."""
     axes = list(zip(shape, margins, strict=True))
     whole = allocate([before + n + after for n, (before, after) in axes], dtype, order)
-    return [whole, *whole.split_box([range(before, before + n) for n, (before, _) in axes])]
+    return [whole, *whole.split_box([slice(before, before + n) for n, (before, _) in axes])]
 
 
 def preferred_layout(views: Sequence[View], rank: int) -> Sequence[int]:
@@ -81,6 +106,7 @@ class Builder:
         self.layers: tuple[str, ...] = ()  # the model's names for the layers being built
         # The constants that Gather reads, by shape, so that a product can recognize tied weights.
         self.embeddings: dict[Shape, View] = {}
+        self.lengths: dict[int, Buffer] = {}  # the int32 that holds each of these extents
 
     def emit(self, primitive: Primitive) -> None:
         """Append `primitive` under the current layers' names, unless its tensors are empty."""
@@ -107,6 +133,30 @@ class Builder:
         """Evaluate `expr` into a new buffer, with its views broadcast to `shape`."""
         views = [node.view.broadcast(shape) for node in e.loads(expr)]
         return self.store(allocate(shape, expr.dtype, preferred_layout(views, len(shape))), expr)
+
+    def declare_length(self, extent: int) -> View:
+        """Reserve an int32 in the mutable region for a run-time length."""
+        self.lengths[extent] = Buffer(INT32, 1, "length", name=str(extent))
+        return View.dense(self.lengths[extent], ())
+
+    def set_length(self, extent: int, value: e.Expr) -> None:
+        """Store a computed length from a scalar, or end the run if that is out of bounds."""
+        scalar = e.replace_views(cast(value, INT64), lambda view: view.permute(()))
+        checked = self.map(scalar, ())
+        self.emit(CheckRange(checked, lowest(extent), int(extent), Status.BAD_LENGTH))
+        if not is_static(extent):
+            self.store(self.declare_length(extent), cast(e.load(checked), INT32))
+
+    def require_at_most(self, size: int, limit: int, status: Status = Status.BAD_LENGTH) -> None:
+        """End the run if `size` exceeds `limit`. Nothing is emitted if the bounds rule that out."""
+        if (excess := size - limit) > 0:
+            value = self.map(e.Literal(INT32, excess), ())
+            self.emit(CheckRange(value, min(lowest(excess), 0), 0, status))
+
+    def require_equal(self, size: int, other: int) -> None:
+        if not is_static(size, other):
+            self.require_at_most(size, other)
+            self.require_at_most(other, size)
 
     def reduce(
         self,
@@ -136,7 +186,7 @@ class Builder:
 
     def assemble(self, out: View, pieces: Sequence[tuple[View, View]]) -> View:
         """Fill a new buffer from (destination, source) pairs that cover it without overlap."""
-        if all(source.is_constant for _, source in pieces):
+        if all(source.is_constant and part.is_static for part, source in pieces):
             _fill_constant(out.buffer, pieces)
         else:
             for destination, source in pieces:
@@ -144,17 +194,20 @@ class Builder:
         return out
 
     def contiguous(self, view: View) -> View:
-        """Return `view`, or a row-major copy of it if it is not contiguous."""
-        if view.is_contiguous:
+        """Return `view`, or a copy of it if it is not row-major. Run-time lengths leave gaps."""
+        if view.is_row_major:
             return view
         out = allocate(view.shape, view.dtype)
         return self.assemble(out, [(out, view)])
 
     def reshape(self, view: View, shape: Sequence[int]) -> View:
         """Reshape `view`, with a copy only if strides can't express the new shape."""
-        reshaped = view.reshape(shape) or self.contiguous(view).reshape(shape)
-        assert reshaped is not None
-        return reshaped
+        self.require_equal(view.size, math.prod(shape))  # An odd length can't be halved.
+        if reshaped := view.reshape(shape):
+            return reshaped
+        if needs_arithmetic(view, shape):
+            return self.store(allocate(shape, view.dtype), load_reshaped(view, tuple(shape)))
+        return self.reshape(self.contiguous(view), shape)
 
     def as_rows(self, view: View, axes: Sequence[int]) -> tuple[View, list[int]]:
         """Return a contiguous view with `axes` last, and the permutation that puts them back."""
@@ -169,7 +222,7 @@ class Builder:
         out = allocate(shape, views[0].dtype, preferred_layout(views, len(shape)))
         pieces, start = [], 0
         for view in views:
-            pieces.append((out.slice(axis, range(start, start + view.shape[axis])), view))
+            pieces.append((out.narrow(axis, start, view.shape[axis]), view))
             start += view.shape[axis]
         return self.assemble(out, pieces)
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, FLOAT, HALF, DType
+from glowbridge.graph.lengths import Extent
 
 LINE_WIDTH = 100  # of generated code
 
@@ -24,6 +25,7 @@ C_TYPES: dict[DType, str] = {
 
 def literal(value: float, dtype: DType) -> str:
     """Returns a C++ expression of this type with exactly this value."""
+    assert not isinstance(value, Extent), value
     if dtype == BOOL:
         return "true" if value else "false"
     if dtype == DOUBLE:

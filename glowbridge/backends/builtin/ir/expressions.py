@@ -8,7 +8,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.views import BOOL, FLOAT, INT8, INT16, INT32, UINT8, DType, View
+from glowbridge.backends.builtin.ir.views import (
+    BOOL,
+    FLOAT,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Buffer,
+    DType,
+    View,
+)
 
 # From this cost up, code is kept out of unrolled tiles and is never computed twice.
 COSTLY = 12
@@ -62,6 +72,8 @@ class Expr:
 
 @dataclass(frozen=True, eq=False)
 class Literal(Expr):
+    """A number. An `Extent` stands for its value at run time."""
+
     value: float
 
 
@@ -104,6 +116,7 @@ SUBTRACT = _arithmetic("Sub", "-")
 MULTIPLY = _arithmetic("Mul", "*")
 DIVIDE = Operation("Div", "{} / {}", cost=4, integer_code="gb::quotient({}, {})")
 RESULT = Argument(FLOAT)
+_IOTA = Buffer(INT32, 2**31 - 1, "iota")
 
 
 def load(view: View) -> Expr:
@@ -111,6 +124,11 @@ def load(view: View) -> Expr:
     if view.is_constant and view.size and view.footprint == 1:
         return Literal(view.dtype, view.array().flat[0].item())
     return Load(view.dtype, view)
+
+
+def position(shape: tuple[int, ...], strides: tuple[int, ...]) -> Expr:
+    """Return `dot(index, strides)` for each element of `shape`, as int32 and without a table."""
+    return Load(INT32, View(_IOTA, shape, strides))
 
 
 def walk(expr: Expr) -> list[Expr]:

@@ -84,10 +84,11 @@ class Scan(Producer):
 
 @dataclass(eq=False)
 class Sort(Primitive):
-    """An argsort along the last axis of `x`. The contiguous `out` gets the first int64 indices."""
+    """An argsort along the last axis of `x`. The contiguous `out` gets `count` int64s a row."""
 
     out: View = field(metadata=_WRITTEN)
     x: View
+    count: int
     descending: bool
 
 
@@ -216,7 +217,7 @@ class RequantizedConvolution(Primitive):
 
 @dataclass(eq=False)
 class Standardize(Producer):
-    """Layer normalization along the last axis of a contiguous `x`, before scale and bias."""
+    """Layer normalization along the last axis of a row-major `x`, before scale and bias."""
 
     x: View
     epsilon: float
@@ -227,7 +228,7 @@ class Standardize(Producer):
 
 @dataclass(eq=False)
 class Softmax(Primitive):
-    """A softmax along the last axis. Both views are contiguous."""
+    """A softmax along the last axis. Both views are row-major."""
 
     out: View = field(metadata=_WRITTEN)
     x: View

@@ -2,6 +2,7 @@
 
 `@name` is an input or output, `%t0` an activation and `%c0` a constant, whose values are left out.
 A view is its buffer and shape, with its strides and offset unless it is row-major from the start.
+A size may be an expression in run-time lengths, and element `i` of `iota` is the number `i`.
 Expressions are in SSA form, and `arg0` is the value that the kernel passes in.
 Images are stored channels-last, so a view's axes may be in another order than the model's.
 """
@@ -19,6 +20,7 @@ from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer, View
+from glowbridge.graph.lengths import Extent
 
 # The fields that have a place of their own in the text, and are not listed as operands.
 _NOT_OPERANDS = ("layers", "outs", "blocks")
@@ -50,6 +52,8 @@ class _Printer:
         self._nodes: dict[e.Expr, tuple[str, str]] = {}  # one operand's SSA names and definitions
 
     def name(self, buffer: Buffer) -> str:
+        if buffer.role == "iota":
+            return "iota"
         if buffer not in self.names:
             prefix = "%c" if buffer.role == "constant" else "%t"
             given = buffer.name and f"@{_quoted(buffer.name)}"
@@ -83,6 +87,8 @@ class _Printer:
         match value:
             case View():
                 return self._view(value)
+            case e.Literal(value=Extent() as size):
+                return f"({size})"
             case e.Literal(value=number):
                 return str(value.dtype.type(number))
             case e.Argument():
@@ -112,7 +118,7 @@ class _Printer:
     def _view(self, view: View) -> str:
         if view.covers_buffer:
             self.shapes.setdefault(view.buffer, list(view.permute(view.memory_order).shape))
-        strides = "" if view.is_contiguous else f" strides {list(view.strides)}"
+        strides = "" if view.is_row_major else f" strides {list(view.strides)}"
         offset = f" offset {view.offset}" if view.offset else ""
         return f"{self.name(view.buffer)}{list(view.shape)}{strides}{offset}"
 

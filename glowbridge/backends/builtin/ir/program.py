@@ -1,7 +1,7 @@
 """A whole network in the IR: what lowering produces and each pass rewrites."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from glowbridge.backends.builtin.ir.primitives import Map, Primitive
 from glowbridge.backends.builtin.ir.views import Buffer
@@ -16,6 +16,7 @@ class Program:
     outputs: list[Buffer]
     network: Network  # what it was lowered from, which knows its states and time axes
     float_layers: tuple[FloatLayer, ...]  # the layers of a quantized model that stay in float
+    lengths: dict[int, Buffer] = field(default_factory=dict)  # the int32 that holds each extent
 
     def single_use_buffers(self) -> set[Buffer]:
         """Return the activations that only one operand of one primitive reads."""

@@ -1,17 +1,23 @@
 """The IR's tensors: flat buffers, and strided views of them as in NumPy.
 
 A transpose, slice or broadcast only makes a new view, so it moves no data and emits no code.
+
+A view's shape and offset may hold an `Extent`, which is known only at run time. Its strides and its
+buffer's size are always plain numbers, made for the upper bounds.
 """
 
+import builtins
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Literal
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import Extent, Length, lowest, maximum
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
@@ -31,19 +37,41 @@ def compute_type(dtype: DType) -> DType:
     return FLOAT if dtype == HALF else dtype
 
 
+def is_static(*sizes: int) -> bool:
+    """Return whether none of the sizes depends on a run-time length."""
+    return not any(isinstance(size, Extent) for size in sizes)
+
+
+def lengths_in(sizes: Iterable[int]) -> list[Length]:
+    return sorted({length for n in sizes if isinstance(n, Extent) for length in n.lengths})
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> Shape:
+    """Like `numpy.broadcast_shapes`, but it keeps extents."""
+    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    lengths = [set(column) - {1} or {1} for column in columns]
+    assert all(len(found) == 1 for found in lengths), shapes
+    return tuple(found.pop() for found in reversed(lengths))
+
+
 @dataclass(eq=False)
 class Buffer:
-    """A flat array. One primitive writes each element, before any other reads it."""
+    """A flat array. One primitive writes each element, before any other reads it.
+
+    A "length" is the int32 in the mutable region that holds a run-time length. An "iota" takes no
+    memory: its element `i` is the number `i`, and only a Load may read it.
+    """
 
     dtype: DType
     size: int
-    role: Literal["activation", "constant", "input", "output"] = "activation"
-    name: str | None = None  # Only inputs and outputs have one.
+    role: Literal["activation", "constant", "input", "output", "length", "iota"] = "activation"
+    name: str | None = None  # Only inputs, outputs and lengths have one.
     data: Array | None = None  # A constant's elements, flat and contiguous.
     # A quantized constant has no `data`. These are the parts of its `Int8Constant`, as views of one
     # shape whose row-major order is the order of this buffer.
     int8_parts: "Sequence[View]" = ()
     alias_of: "Buffer | None" = None  # For a cache's output, the input that it updates in place.
+    used: int | None = None  # If its tensor has run-time lengths, the number of elements in use.
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +98,7 @@ class View:
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis] = step
-            step *= shape[axis]
+            step *= int(shape[axis])
         return View(buffer, tuple(shape), tuple(strides))
 
     @property
@@ -92,7 +120,17 @@ class View:
 
     @property
     def is_constant(self) -> bool:
-        return self.buffer.role == "constant"
+        """Whether its elements are known at compile time. Their repeats may be dynamic."""
+        return self.buffer.role == "constant" and is_static(self.offset, self.footprint)
+
+    @property
+    def is_static(self) -> bool:
+        return is_static(self.offset, *self.shape)
+
+    @property
+    def at_bound(self) -> "View":
+        """The view with each axis at its upper bound, from the same first element."""
+        return self if self.is_static else replace(self, shape=tuple(map(int, self.shape)))
 
     @property
     def int8(self) -> Int8Constant | None:
@@ -103,7 +141,7 @@ class View:
             return found.array() if found else self._strided(part.array().flatten())
 
         parts = self.buffer.int8_parts
-        return Int8Constant(*map(select, parts)) if parts else None
+        return Int8Constant(*map(select, parts)) if parts and self.is_constant else None
 
     @property
     def memory_order(self) -> Shape:
@@ -115,7 +153,7 @@ class View:
     def runs(self, axes: Iterable[int] | None = None) -> list[tuple[int, int]]:
         """Return (length, stride) for each of `axes`, after merging those that one stride can walk.
 
-        Axes of length 1 are left out.
+        Axes of length 1 are left out. A dynamic axis starts a run, unless it is broadcast.
         """
         merged: list[tuple[int, int]] = []
         for axis in range(self.rank) if axes is None else axes:
@@ -137,9 +175,19 @@ class View:
         return self.size <= 1 or self.pitch(range(self.rank)) == 1
 
     @property
+    def is_row_major(self) -> bool:
+        """Whether it is contiguous, apart from the gaps that run-time lengths leave."""
+        return self.at_bound.is_contiguous
+
+    @property
     def covers_buffer(self) -> bool:
-        """Whether it holds each element of its buffer exactly once."""
-        return self.size == self.buffer.size and self.permute(self.memory_order).is_contiguous
+        """Whether it holds each element that its buffer uses exactly once."""
+        buffer = self.buffer
+        return (
+            self.at_bound.size == buffer.size
+            and self.size == (buffer.used or buffer.size)
+            and self.permute(self.memory_order).is_row_major
+        )
 
     def permute(self, order: Sequence[int]) -> "View":
         shape = tuple(self.shape[axis] for axis in order)
@@ -151,27 +199,34 @@ class View:
         return self.permute(order)
 
     def slice(self, axis: int, indices: range) -> "View":
+        """Select `indices` along `axis`. A range can't hold an extent; `narrow` takes those."""
+        if indices and not is_static(self.shape[axis]):
+            assert max(indices[0], indices[-1]) < lowest(self.shape[axis]), (self.shape, indices)
+        return self.narrow(axis, indices.start, len(indices), indices.step)
+
+    def narrow(self, axis: int, first: int, count: int, step: int = 1) -> "View":
+        """Select `count` indices along `axis`, from `first` on."""
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(indices), self.strides[axis] * indices.step
-        offset = self.offset + (indices[0] * self.strides[axis] if indices else 0)
+        shape[axis], strides[axis] = count, self.strides[axis] * step
+        offset = self.offset + (first * self.strides[axis] if count else 0)
         return View(self.buffer, tuple(shape), tuple(strides), offset)
 
     def at(self, axis: int, index: int) -> "View":
         """Select one index along `axis`, and remove that axis."""
         others = [other for other in range(self.rank) if other != axis % self.rank]
-        return self.slice(axis, range(index, index + 1)).permute(others)
+        return self.narrow(axis, index, 1).permute(others)
 
-    def split_box(self, box: Sequence[range]) -> list["View"]:
+    def split_box(self, box: Sequence[range | builtins.slice]) -> list["View"]:
         """Partition the view into the borders before and after `box` on each axis, then the box."""
         borders, inside = [], self
         for axis, kept in enumerate(box):
-            borders.append(inside.slice(axis, range(kept.start)))
-            borders.append(inside.slice(axis, range(kept.stop, self.shape[axis])))
-            inside = inside.slice(axis, kept)
+            borders.append(inside.narrow(axis, 0, kept.start))
+            borders.append(inside.narrow(axis, kept.stop, maximum(self.shape[axis] - kept.stop, 0)))
+            inside = inside.narrow(axis, kept.start, kept.stop - kept.start)
         return [*borders, inside]
 
     def flip(self, axis: int) -> "View":
-        return self.slice(axis, range(self.shape[axis])[::-1])
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
 
     def insert_axis(self, axis: int, length: int = 1) -> "View":
         """Add an axis along which the view is broadcast."""
@@ -185,35 +240,52 @@ class View:
         return replace(self, shape=self.shape + (1,) * added, strides=self.strides + (0,) * added)
 
     def broadcast(self, shape: Sequence[int]) -> "View":
-        assert np.broadcast_shapes(self.shape, shape) == tuple(shape), (self.shape, shape)
+        assert broadcast_shape(self.shape, shape) == tuple(shape), (self.shape, shape)
         strides = (0,) * (len(shape) - self.rank) + self.strides
         return replace(self, shape=tuple(shape), strides=strides)
 
     def reshape(self, shape: Sequence[int]) -> "View | None":
         """Return a view in the new shape, or None if that would take a copy."""
+        if not is_static(*self.shape, *shape):
+            return self._split_runs(shape)
         assert math.prod(shape) == self.size, (self.shape, shape)
         return self.compose(View.dense(self.buffer, shape))
+
+    def _split_runs(self, shape: Sequence[int]) -> "View | None":
+        """Reshape by cutting each run into new axes, of which only the first may be dynamic."""
+        runs, strides, inner = self.runs() or [(1, 0)], [], 1
+        for length in reversed(shape):
+            strides.append(0 if length == 1 else inner * runs[-1][1])
+            inner *= length
+            if len(runs) > 1 and inner == runs[-1][0]:
+                runs, inner = runs[:-1], 1
+        if self.size and (len(runs) > 1 or not is_static(*strides)):
+            return None
+        return View(self.buffer, tuple(shape), tuple(map(int, reversed(strides))), self.offset)
 
     def compose(self, outer: "View") -> "View | None":
         """Return what `outer` would see if its buffer were a row-major copy of this view.
 
         This lets a reader skip that copy. The result is None if strides can't express it, which is
-        when an axis of `outer` crosses from one of this view's `runs` into the next.
+        when an axis of `outer` crosses from one of this view's `runs` into the next. The copy has
+        the strides of the upper bounds, as every buffer does.
         """
         if outer.size == 0:
             return replace(outer, buffer=self.buffer)
-        runs = self.runs() or [(1, 0)]
+        if not is_static(outer.offset):
+            return None
+        runs = self.at_bound.runs() or [(1, 0)]
         # One move along a run skips this many elements of the row-major copy.
         spans = [math.prod(length for length, _ in runs[i + 1 :]) for i in range(len(runs))]
         start = [int(i) for i in np.unravel_index(outer.offset, [length for length, _ in runs])]
         # These track the range of indices that `outer` reaches within each run.
-        lowest, highest = list(start), list(start)
+        least, highest = list(start), list(start)
         strides = []
-        for length, stride in zip(outer.shape, outer.strides, strict=True):
+        for length, stride in zip(outer.at_bound.shape, outer.strides, strict=True):
             run = next((i for i, span in enumerate(spans) if span <= abs(stride)), len(runs) - 1)
             step, remainder = divmod(stride, spans[run])
-            (highest if step > 0 else lowest)[run] += step * (length - 1)
-            if remainder or lowest[run] < 0 or highest[run] >= runs[run][0]:
+            (highest if step > 0 else least)[run] += step * (length - 1)
+            if remainder or least[run] < 0 or highest[run] >= runs[run][0]:
                 return None
             strides.append(step * runs[run][1])
         offset = self.offset + sum(i * stride for i, (_, stride) in zip(start, runs, strict=True))
@@ -223,7 +295,7 @@ class View:
         """Return a constant's elements. Only a quantized one is copied, to dequantize it."""
         if quantized := self.int8:
             return quantized.dequantize()
-        assert self.buffer.data is not None
+        assert self.buffer.data is not None and self.is_constant
         return self._strided(self.buffer.data)
 
     def _strided(self, flat: Array) -> Array:

@@ -6,18 +6,33 @@ It fuses QDQ patterns into integer layers, and then calls each node's rule from 
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir import expressions as e
+from glowbridge.backends.builtin.ir.builder import (
+    Builder,
+    UnsupportedError,
+    allocate,
+    constant,
+    unsupported_length,
+)
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
-from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import HALF, DType, View, compute_type
+from glowbridge.backends.builtin.ir.views import (
+    HALF,
+    INT32,
+    DType,
+    View,
+    compute_type,
+    is_static,
+    lengths_in,
+)
 from glowbridge.backends.builtin.lower.caches import append_to_cache, check_capacity
-from glowbridge.backends.builtin.lower.rules.layer import RULES, Layer, invalid_layer
+from glowbridge.backends.builtin.lower.rules.layer import RULES, TAKES_LENGTHS, Layer, invalid_layer
 from glowbridge.core.errors import BlockedError, Blocker
-from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
+from glowbridge.graph.network import Network, constant_of, describe_layer, shape_of, sizes_of
 from glowbridge.graph.schemas import Refusal
 from glowbridge.quantize import fuse_qdq
 
@@ -28,12 +43,14 @@ def lower(network: Network) -> Program:
     graph = fused.model.graph
     lowering = _Lowering()
     build = lowering.build
+    for length in network.lengths:
+        build.declare_length(length.extent)
     inputs = {x: view for x in graph.inputs if (view := lowering.declare(x, "input"))}
     outputs = {y: view for y in graph.outputs if (view := lowering.declare(y, "output"))}
     for value, view in inputs.items():
         build.layers = (str(value.name),)
         dtype = compute_type(view.dtype)
-        widened = view if dtype == view.dtype else build.map(cast(load(view), dtype), view.shape)
+        widened = view if dtype == view.dtype else build.map(cast(e.load(view), dtype), view.shape)
         lowering.views[value] = widened
     by_name = {view.buffer.name: view for view in (*inputs.values(), *outputs.values())}
     # A float16 input is widened as a whole, so a float16 cache is copied like any other state.
@@ -50,9 +67,12 @@ def lower(network: Network) -> Program:
     build.layers = ()
     for value, out in outputs.items():
         if lowering.view_of(value) != out:
-            build.store(out, cast(load(lowering.view_of(value)), out.dtype))
+            build.store(out, cast(e.load(lowering.view_of(value)), out.dtype))
+        for size in out.shape:
+            if not is_static(size) and size not in build.lengths:
+                build.store(build.declare_length(size), e.Literal(INT32, size))
     given, made = ([view.buffer for view in views.values()] for views in (inputs, outputs))
-    return Program(build.primitives, given, made, network, fused.float_layers)
+    return Program(build.primitives, given, made, network, fused.float_layers, build.lengths)
 
 
 class _Lowering:
@@ -68,7 +88,7 @@ class _Lowering:
     def declare(self, value: ir.Value, role: Literal["input", "output"]) -> View | None:
         """Allocate the buffer of one of the model's inputs or outputs."""
         try:
-            view = allocate(static_shape(value), _element_type(value))
+            view = allocate(shape_of(value), _element_type(value))
         except UnsupportedError as error:
             self.blockers.append(Blocker(f"{role} {value.name!r}", error.cause, error.remedy))
             return None
@@ -79,14 +99,27 @@ class _Lowering:
         # A value whose layer was refused gets a placeholder, so that later layers are still tried.
         if value not in self.views:
             array = constant_of(value)
+            if array is None and (sizes := sizes_of(value)) is not None:
+                return self._sizes_as_data(value, sizes)
             if array is None:
                 self.views[value] = _new_view(value)
             else:
                 self.views[value] = constant(array.astype(compute_type(array.dtype), copy=False))
         return self.views[value]
 
+    def _sizes_as_data(self, value: ir.Value, sizes: Sequence[int]) -> View:
+        """Store a tensor that follows from the lengths. Each reader gets its own, in its block."""
+        out = _new_view(value)
+        if is_static(*sizes):
+            return constant(np.array(sizes, out.dtype).reshape(out.shape))
+        for index, size in enumerate(sizes):
+            self.build.store(View(out.buffer, (), (), index), e.Literal(out.dtype, size))
+        return out
+
     def visit(self, graph: ir.Graph) -> None:
         for node in graph:
+            if all(sizes_of(value) is not None for value in node.outputs):
+                continue
             self.build.layers = (node.name or node.op_type,)
             layer = Layer(node, self.build, self.view_of, self._inline)
             try:
@@ -124,7 +157,7 @@ def _element_type(value: ir.Value) -> DType:
 
 
 def _new_view(value: ir.Value) -> View:
-    return allocate(static_shape(value), compute_type(_element_type(value)))
+    return allocate(shape_of(value), compute_type(_element_type(value)))
 
 
 def _lower_node(layer: Layer) -> dict[ir.Value, View]:
@@ -142,6 +175,10 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
     if not any(view.size for view in used.values()):
         return {node.outputs[i]: view for i, view in used.items()}
 
+    sizes = [n for x in filter(None, node.inputs) for n in shape_of(x)]
+    sizes += [n for view in used.values() for n in view.shape]
+    if layer.operator not in TAKES_LENGTHS and not is_static(*sizes):
+        raise unsupported_length(sizes, "{} can't pass through this operator")
     built = rule(layer)
     results = [built] if isinstance(built, View) else built
     found = {}
@@ -154,5 +191,8 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
             raise invalid_layer(
                 f"it computes the shape {result.shape}, but ONNX infers {expected.shape}"
             )
+        unset = [x.extent for x in lengths_in(result.shape) if x.extent not in layer.build.lengths]
+        if unset:
+            raise unsupported_length(unset, "it can't compute {}")
         found[node.outputs[i]] = result
     return found

@@ -75,7 +75,9 @@ def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> Iterator[rec
     """Describe the calls for the manifest. Shared weights count for their first user."""
     counted: set[int] = set()
     for call in calls:
-        sizes = {offsets[v.buffer]: v.buffer.nbytes for v in call.views() if v.is_constant}
+        sizes = {
+            offsets[v.buffer]: v.buffer.nbytes for v in call.views() if v.buffer.role == "constant"
+        }
         weights = sum(size for offset, size in sizes.items() if offset not in counted)
         yield record.PlannedCall(
             layers=call.layers,

@@ -50,5 +50,5 @@ def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent 
     if not (floats and is_profitable) or e.varying(index, [2]):
         return None
     positions = allocate((*x.shape[:2], 1), INT32)
-    build.store(positions, e.replace_views(index, lambda view: view.slice(2, range(1))))
+    build.store(positions, e.replace_views(index, lambda view: view.narrow(2, 0, 1)))
     return replace(layer, x=positions, embedding=View.dense(first.buffer, (rows, inputs)))

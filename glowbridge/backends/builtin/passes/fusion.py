@@ -43,7 +43,7 @@ def _remove_dead(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.
     kept = []
     for primitive in reversed(primitives):
         written = [view.buffer for view in primitive.writes()]
-        if not written or any(b in needed or b.role == "output" for b in written):
+        if not written or any(b in needed or b.role != "activation" for b in written):
             needed.update(view.buffer for view in primitive.reads())
             kept.append(primitive)
     return kept[::-1]
@@ -192,7 +192,7 @@ def _fuse_attention(primitives: list[p.Primitive]) -> list[p.Primitive]:
 def _attention(first: p.MatMul, softmax: p.Softmax, second: p.MatMul) -> p.Attention | None:
     scores, probabilities = first.out, second.a
     layouts_match = (
-        scores.is_contiguous
+        scores.is_row_major
         and softmax.x.shape[-1] == scores.shape[-1]
         and softmax.x.size == scores.size
         and probabilities == View.dense(softmax.out.buffer, scores.shape)
@@ -231,7 +231,7 @@ def _eliminate_copies(primitives: list[p.Primitive], results: Set[Buffer]) -> li
                 source.buffer.role == "activation"
                 and source.buffer in own
                 and source.covers_buffer
-                and destination.permute(source.memory_order).is_contiguous
+                and destination.permute(source.memory_order).is_row_major
             ):
                 moved_to[source.buffer] = destination
                 continue

@@ -30,7 +30,7 @@ def _as_masked(product: Primitive, maps: dict[Buffer, Map]) -> MaskedMatMul | No
             mask, b = (x.view.permute(order).compose(product.b) for x in (test, kept))
         case _:
             return None
-    if mask is None or b is None:
+    if mask is None or b is None or not product.out.is_static or not b.is_static:
         return None
     for masked, along in ((-1, -2), (-2, -1)):
         others = mask.at(masked, 0)

@@ -17,6 +17,7 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, Buffer, View
 from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import Extent
 from glowbridge.options import BuildOptions
 
 _NEGLIGIBLE = 2.0**-80  # This is relative to the layer's largest weight.
@@ -132,6 +133,8 @@ def _stays_bounded(expr: e.Expr) -> Array | bool:
         match node:
             case e.Load():
                 bounded = bounded & (node.offset is None and _is_bounded(node.view))
+            case e.Literal(value=Extent()):
+                bounded = False
             case e.Literal():
                 bounded = bounded & (abs(node.value) <= _BOUND)
             case e.Apply(operands=(_, e.Literal(value=divisor))) if node.operation == e.DIVIDE:

@@ -14,6 +14,8 @@ from glowbridge.graph.subgraphs import subgraphs
 def longest_step(program: Program) -> int | None:
     """Return the compiled length if shorter steps are possible, and otherwise None."""
     network, primitives = program.network, program.primitives
+    if program.lengths:
+        return None
     graph, axes = network.model.graph, network.stream_axes
     given = {static_shape(x)[axes[x.name]] for x in graph.inputs if x.name and x.name in axes}
     looped = {layer.x.shape[0] for layer in primitives if isinstance(layer, Recurrent)}

@@ -144,6 +144,7 @@ def _pairs(program: Program) -> Iterator[_Pair]:
             (middle, middle.rank, middle.shape[0]) == (consumer.x, 4, 1)
             and middle.buffer in single_use
             and middle.covers_buffer
+            and all(view.is_static for view in (*producer.reads(), middle, consumer.out))
             and (producer.b if isinstance(producer, p.MatMul) else producer.weights).is_constant
         ):
             yield _Pair(producer, consumer, strip_rows=-(-consumer.out.shape[_ROWS] // _STRIPS))

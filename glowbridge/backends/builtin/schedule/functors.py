@@ -14,6 +14,7 @@ from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.calls import Functor, Operand
 from glowbridge.backends.builtin.ir.cpp import C_TYPES, LINE_WIDTH, literal
 from glowbridge.backends.builtin.ir.views import BOOL, DOUBLE, INT32, View
+from glowbridge.graph.lengths import Extent
 
 _WRAPPER = textwrap.TextWrapper(
     LINE_WIDTH, "  ", " " * 8, break_long_words=False, break_on_hyphens=False
@@ -38,8 +39,8 @@ def functor(
     """Returns a functor that stores `expr` to `out`, or that returns it if `out` is None.
 
     With `static`, strides are literals. Otherwise they are data members, so that layers of
-    different shapes can share the functor's type. `offset` is added to each store's address, as for
-    a Load.
+    different shapes can share the functor's type. A run-time size is always a data member. `offset`
+    is added to each store's address, as for a Load.
     """
     writer = _Writer(expr, space, static)
     value = writer.value(expr, vector=space.vectorized)
@@ -130,6 +131,8 @@ class _Writer:
 
     def _evaluate(self, node: e.Expr) -> str:
         if isinstance(node, e.Literal):
+            if isinstance(node.value, Extent):
+                return f"static_cast<{C_TYPES[node.dtype]}>({self._number(node.value, 'size')})"
             return literal(node.value, node.dtype)
         if isinstance(node, e.Argument):
             self.takes_arguments = True
@@ -157,6 +160,8 @@ class _Writer:
         return operation.code.format(*operands)
 
     def _load(self, node: e.Load) -> str:
+        if node.view.buffer.role == "iota":
+            return self._position(node)
         if node.view not in self._addresses:
             name, declared = f"in{len(self._addresses)}", f"const {C_TYPES[node.dtype]}*"
             self._addresses[node.view] = self._address(node.view, name, declared)
@@ -168,11 +173,23 @@ class _Writer:
             return f"gb::load{_suffix(node.view)}({address}, {self._lanes(node.view)})"
         return f"*({address})"
 
+    def _position(self, node: e.Load) -> str:
+        view = node.view
+        start = [self._number(view.offset, "first")] if view.offset != 0 else []
+        first = " + ".join(start + self._index_terms(view)) or "0"
+        if node not in self._vectors:
+            return first
+        return f"gb::count_from({first}, {self._number(self._column_pitch(view), 'column_pitch')})"
+
     def _address(self, view: View, name: str, declared: str) -> str:
         """Declares a pointer member for the view, and returns the current element's address."""
         self._declarations.append(f"{declared} {name};")
         self._members.append(view)
-        terms = [name]
+        return " + ".join([name, *self._index_terms(view)])
+
+    def _index_terms(self, view: View) -> list[str]:
+        """Returns the terms of the current element's distance from the view's first."""
+        terms = []
         runs = view.runs(self._space.rows)
         for i, (length, stride) in enumerate(runs):
             if stride:
@@ -183,7 +200,7 @@ class _Writer:
                 terms.append(self._times(index, stride, "row_pitch"))
         if pitch := self._column_pitch(view):
             terms.append(self._times("column", pitch, "column_pitch"))
-        return " + ".join(terms)
+        return terms
 
     def _column_pitch(self, view: View) -> int:
         pitch = view.pitch(self._space.columns)
@@ -201,7 +218,7 @@ class _Writer:
 
     def _number(self, number: int, role: str) -> str:
         """Returns a size or stride as a literal, or as a new data member named after its role."""
-        if self._static or number == 1:
+        if (self._static and not isinstance(number, Extent)) or number == 1:
             return str(number)
         name = f"{role}{len(self._members)}"
         self._declarations.append(f"int {name};")

@@ -14,6 +14,7 @@ from glowbridge.backends.builtin.schedule.axes import count, sizes_descriptor, s
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, function, functor
 from glowbridge.backends.builtin.schedule.transpose import schedule_transpose
+from glowbridge.graph.lengths import minimum
 
 # Fewer columns than this, such as an image's three colours, waste most of a vector.
 _FEW_COLUMNS = 4
@@ -108,7 +109,7 @@ def schedule_reduce(primitive: p.Reduce, context: Context) -> Call:
 
 def _width(term: e.Expr, columns: int, context: Context) -> int:
     """Returns how many vectors to reduce side by side. More mean fewer passes over the rows."""
-    vectors = columns // context.target.lanes
+    vectors = int(columns) // context.target.lanes
     if not context.for_speed or context.target.lanes == 1 or vectors < _MIN_WIDTH:
         return 1
     # A cheap term leaves three quarters of the registers for the running totals.
@@ -122,15 +123,32 @@ def _rows_of(x: View) -> Descriptor:
     return sizes_descriptor("LoopShape", x.shape, range(x.rank - 1), [x.rank - 1])
 
 
-def schedule_softmax(primitive: p.Softmax, _context: Context) -> Call:
+def _row_starts(x: View, context: Context) -> Functor:
+    """Returns the functor that finds each row of a tensor in which run-time lengths leave gaps."""
+    starts = e.position(x.shape[:-1], x.strides[:-1])
+    return functor(starts, None, Space(range(x.rank - 1), (), False), static=context.for_speed)
+
+
+def _nonempty_rows(x: View, columns: int) -> tuple[int, int]:
+    """Returns the rows and columns of `x`, or no rows at all while `columns` is zero."""
+    return count(x.shape, range(x.rank - 1)) * minimum(columns, 1), x.shape[-1]
+
+
+def schedule_softmax(primitive: p.Softmax, context: Context) -> Call:
     x, out = primitive.x, primitive.out
     shared = (x,) if x.offset == 0 and out.covers_buffer else ()
-    return Call("softmax", (_rows_of(x), x, out), result=out, may_overwrite=shared)
+    if x.is_contiguous:
+        return Call("softmax", (_rows_of(x), x, out), result=out, may_overwrite=shared)
+    operands = (_rows_of(x), _row_starts(x, context), x, out)
+    return Call("softmax_with_gaps", operands, result=out, may_overwrite=shared)
 
 
 def schedule_standardize(primitive: p.Standardize, context: Context) -> Call:
     x, epsilon = primitive.x, literal(primitive.epsilon, FLOAT)
-    return Call("standardize", (_rows_of(x), x, epsilon, context.epilogue(primitive)))
+    operands = (x, epsilon, context.epilogue(primitive))
+    if x.is_contiguous:
+        return Call("standardize", (_rows_of(x), *operands))
+    return Call("standardize_with_gaps", (_rows_of(x), _row_starts(x, context), *operands))
 
 
 def _scalar_functor(expr: e.Expr, out: View | None, rank: int, context: Context) -> Functor:
@@ -141,7 +159,7 @@ def _scalar_functor(expr: e.Expr, out: View | None, rank: int, context: Context)
 def schedule_scan(primitive: p.Scan, context: Context) -> Call:
     x = primitive.x
     operands = (
-        _rows_of(x),
+        Descriptor("LoopShape", _nonempty_rows(x, x.shape[-1])),
         function(primitive.combine(e.Argument(x.dtype, 0), e.Argument(x.dtype, 1)), arguments=2),
         _scalar_functor(e.load(x), None, x.rank, context),
         _scalar_functor(primitive.expr, primitive.out, x.rank, context),
@@ -151,6 +169,6 @@ def schedule_scan(primitive: p.Scan, context: Context) -> Call:
 
 def schedule_sort(primitive: p.Sort, context: Context) -> Call:
     x, out = primitive.x, primitive.out
-    shape = Descriptor("SortShape", (*_rows_of(x).members, out.shape[-1]))
+    shape = Descriptor("SortShape", (*_nonempty_rows(x, primitive.count), primitive.count))
     key = _scalar_functor(e.load(x), None, x.rank, context)
     return Call("sort", (shape, key, out), (primitive.descending,), result=out)

@@ -8,7 +8,7 @@ import math
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import Attention, MaskedMatMul, MatMul
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
@@ -27,7 +27,8 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     # If the whole batch shares `b`, it is packed once, and the batch may become more rows.
     if b.pitch(range(len(batch))) == 0:
         b = b.permute([b.rank - 2, b.rank - 1]).insert_axis(0)
-        if a.pitch(range(a.rank - 1)) is not None:
+        # Short run-time lengths would each read all of `b` for a few rows, so they get a copy.
+        if a.pitch(range(a.rank - 1)) is not None or not is_static(rows, count):
             rows, count = rows * count, 1
     else:
         b = build.reshape(b, (count, depth, columns))
@@ -38,7 +39,7 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     shape = Descriptor("MatMulShape", _matmul_shape(a, weights, columns, block))
     operands = (shape, a, weights.reader(block, context), context.epilogue(primitive))
     call = Call("matmul", operands, (weights.tiling.template,))
-    call.multiply_adds = primitive.out.size * depth
+    call.multiply_adds = int(primitive.out.size * depth)
     out = primitive.out.reshape((count, rows, columns))
     return allow_overlap(call, a, out, [Window()], block, context) if out else call
 
@@ -61,7 +62,7 @@ def _block_rows(weights: Weights, rows: int, columns: int, context: Context) -> 
 
 
 def schedule_attention(primitive: Attention, context: Context) -> Call:
-    *batch, rows, _ = primitive.queries.shape
+    (*batch, rows, _), columns = primitive.queries.shape, primitive.keys.shape[-1]
     queries, keys, values = (
         context.build.reshape(view, (math.prod(batch), *view.shape[-2:]))
         for view in (primitive.queries, primitive.keys, primitive.values)
@@ -69,12 +70,14 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     scoring, weighting = (prepare_weights(view, rows, context) for view in (keys, values))
     # Every block but the last holds whole tiles of both products.
     unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
-    block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), rows)
-    scores = allocate((block, keys.shape[-1]), FLOAT)
+    block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), int(rows))
+    scores = allocate((block, int(columns)), FLOAT)
+    # The kernel keeps the rows of scores adjacent, whatever their length is at run time.
+    weights = View(scores.buffer, (1, block, columns), (0, columns, 1))
 
     shapes = (
-        _matmul_shape(queries, scoring, keys.shape[-1], block),
-        _matmul_shape(scores.insert_axis(0), weighting, values.shape[-1], block),
+        _matmul_shape(queries, scoring, columns, block),
+        _matmul_shape(weights, weighting, values.shape[-1], block),
     )
     space = Space(range(len(batch) + 1), [len(batch) + 1], vectorized=True)
     operands = (
@@ -87,7 +90,7 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
         context.epilogue(primitive),
     )
     tilings = scoring.tiling.template, weighting.tiling.template
-    return Call("attention", operands, tilings, multiply_adds=rows * (keys.size + values.size))
+    return Call("attention", operands, tilings, multiply_adds=int(rows * (keys.size + values.size)))
 
 
 def schedule_masked_matmul(primitive: MaskedMatMul, context: Context) -> Call:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from glowbridge.backends.builtin.ir.calls import Call
-from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.ir.views import View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.graph.windows import Window
 
@@ -24,7 +24,8 @@ def allow_overlap(
     """
     in_order = out.is_contiguous and out.covers_buffer and min(x.strides) >= 0
     read_once = sum(view.buffer is x.buffer for view in call.views()) == 1
-    if not context.for_speed and in_order and read_once:
+    is_fixed = is_static(x.offset, *(window.pad for window in windows))
+    if not context.for_speed and in_order and read_once and is_fixed:
         call.may_overlap = x, max(_min_distance(x, out, windows, block), 0)
     return call
 
@@ -36,7 +37,7 @@ def _min_distance(x: View, out: View, windows: Sequence[Window], block: int) -> 
     positions are sums over the axes, so the worst case can be found for each axis separately.
     """
     read, written = x.dtype.itemsize, out.dtype.itemsize
-    distance = block * out.shape[-1] * written - x.offset * read
+    distance = block * int(out.shape[-1]) * written - x.offset * read
     for axis, window in enumerate([Window(), *windows]):
         outputs = np.arange(out.shape[axis], dtype=np.int64)
         first_read = np.maximum(outputs * window.stride - window.pad, 0)

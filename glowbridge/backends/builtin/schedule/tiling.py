@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache
 from itertools import product
+from statistics import fmean
 
 from glowbridge.backends.builtin.ir.calls import Aggregate
-from glowbridge.backends.builtin.ir.views import DType
+from glowbridge.backends.builtin.ir.views import DType, is_static
 from glowbridge.backends.builtin.isa.dot_products import Dot
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.graph.lengths import lowest
 from glowbridge.targets import Target
 
 # The modelled CPU starts four vector instructions a cycle, of which two may be multiply-adds, and
@@ -30,6 +32,9 @@ _MAX_VECTORS = 16
 _LANES_WITH_MEMORY_OPERANDS = 8
 # `SplitKWeights` splits the depth only for tiles of at most this many vectors.
 _SPLIT_K_VECTORS = 7
+ANY_ROWS = -1  # As `tail_rows`, this is `gb::kAnyRows`.
+# A run-time size is priced at each of its first few values, and at its bound.
+_SHORT_SIZES = 16
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tili
     """Returns the tiling for a float product of (rows, depth) by (depth, columns)."""
     target = context.target
     if context.for_speed:
-        return _fastest(rows, columns, depth, target)
+        return _fastest(rows, columns, int(depth), target)
     height, width = target.size_tile
     if rows < height:
         return Tiling(1, min(target.registers // 2, height * width), 0, 1, ragged=target.lanes > 1)
@@ -111,16 +116,27 @@ def _cheapest(rows: int, columns: int, lanes: int, cycles: Callable[[int, int], 
 
     `cycles` takes a tile's rows and vectors, and is infinite for a tile that can't be used.
     """
-    vectors = -(-columns // lanes)
+    vectors = -(-int(columns) // lanes)
 
-    def total(tile: tuple[int, int]) -> float:
+    def total(tile: tuple[int, int], rows: int) -> float:
         heights = [(tile[0], rows // tile[0]), (rows % tile[0], 1)]
-        widths = [(tile[1], vectors // tile[1]), (vectors % tile[1], 1)]
-        return sum(cycles(h, w) * m * n for h, m in heights for w, n in widths if h and w)
+        rest = (vectors % tile[1], 1) if is_static(columns) else (1, vectors % tile[1])
+        widths = [(tile[1], vectors // tile[1]), rest]
+        return sum(cycles(h, w) * m * n for h, m in heights for w, n in widths if h and w and m * n)
 
-    tiles = product(range(1, min(rows, _MAX_ROWS) + 1), range(1, min(vectors, _MAX_VECTORS) + 1))
-    height, width = min(tiles, key=total)
-    return Tiling(height, width, rows % height, vectors % width, columns % lanes > 0)
+    def expected(tile: tuple[int, int]) -> float:
+        if is_static(rows):
+            return total(tile, rows)
+        first = min(max(lowest(rows), 2), int(rows))
+        short = range(first, min(first + _SHORT_SIZES, int(rows) + 1))
+        return fmean(total(tile, n) / n for n in short) + total(tile, int(rows)) / int(rows)
+
+    most_rows = min(int(rows), _MAX_ROWS)
+    tiles = product(range(1, most_rows + 1), range(1, min(vectors, _MAX_VECTORS) + 1))
+    height, width = min(tiles, key=expected)
+    tail_rows = rows % height if is_static(rows) else ANY_ROWS
+    tail_vectors = vectors % width if is_static(columns) else min(width - 1, 1)
+    return Tiling(height, width, tail_rows, tail_vectors, columns % lanes > 0)
 
 
 def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Target) -> int:
@@ -131,7 +147,9 @@ def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Targ
     """
     if fits_in_cache(weight_floats, target):
         return tiling.rows
-    return max(target.cache_bytes // 2 // (4 * max(row_floats, 1) * tiling.rows), 1) * tiling.rows
+    return (
+        max(target.cache_bytes // 2 // (4 * max(int(row_floats), 1) * tiling.rows), 1) * tiling.rows
+    )
 
 
 def fits_in_cache(weight_floats: int, target: Target) -> bool:
@@ -141,7 +159,7 @@ def fits_in_cache(weight_floats: int, target: Target) -> bool:
 
 def prefetch_shares(weight_floats: int, block_rows: int, tile_rows: int, target: Target) -> int:
     """Returns how many tiles share the prefetching of a panel (`prefetch.hpp`), or 0 for none."""
-    count = -(-block_rows // tile_rows)
+    count = -(-int(block_rows) // tile_rows)
     # A single tile reads one sequential stream, which the hardware prefetcher follows better.
     return 0 if count == 1 or fits_in_cache(weight_floats, target) else count
 
@@ -149,4 +167,4 @@ def prefetch_shares(weight_floats: int, block_rows: int, tile_rows: int, target:
 def odd_cache_lines(elements: int, dtype: DType) -> int:
     """Rounds a pitch up to an odd number of cache lines, so that rows use different cache sets."""
     line = _CACHE_LINE_BYTES // dtype.itemsize
-    return (-(-elements // line) | 1) * line
+    return (-(-int(elements) // line) | 1) * line

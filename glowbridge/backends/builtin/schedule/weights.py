@@ -9,12 +9,22 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate
+from glowbridge.backends.builtin.ir.expressions import Literal, load
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack, pad_to_lanes
-from glowbridge.backends.builtin.schedule.tiling import Tiling, choose_tiling, prefetch_shares
+from glowbridge.backends.builtin.schedule.tiling import (
+    ANY_ROWS,
+    Tiling,
+    choose_tiling,
+    fits_in_cache,
+    odd_cache_lines,
+    prefetch_shares,
+)
+from glowbridge.bundle.compiled import aligned
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import minimum
 
 # A run-time operand larger than this is worth packing, once it is read by enough tiles.
 _UNPACKED_BYTES = 32 << 10
@@ -47,9 +57,12 @@ class Weights:
             members = (self.data, self.scales, self.zeros, widened)
             return Aggregate("Int8Weights", (f"Encoding::{self.coding}", once), members)
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
+            floats = self.batch_pitch or self.data.size
+            if tiling.tail_rows == ANY_ROWS:
+                prefetches = not fits_in_cache(floats, target)
+                return Aggregate("AnyRowsWeights", (prefetches,), (self.data,))
             if block_rows == tiling.rows == 1 and target.registers >= _SPLIT_K_REGISTERS:
                 return Aggregate("SplitKWeights", (), (self.data,))
-            floats = self.batch_pitch or self.data.size
             if count := prefetch_shares(floats, block_rows, tiling.rows, target):
                 return Aggregate("PrefetchedWeights", (count,), (self.data,))
         return Aggregate("FloatWeights", (), (self.data,))
@@ -73,11 +86,25 @@ def prepare_weights(b: View, rows: int, context: Context) -> Weights:
     tiling = choose_tiling(rows, columns, depth, context)
     usable = not b.is_constant and b.strides[1] and b.strides[2] == 1
     usable = usable and columns % context.target.lanes == 0
+    if not is_static(depth, columns):
+        b = b if usable else _with_whole_vectors(b, context)
+        return Weights(tiling, depth, b, b.strides[0], b.strides[1])
     large = 4 * depth * columns > _UNPACKED_BYTES and rows >= _TILES_TO_REPAY_PACKING * tiling.rows
     if usable and not (large and context.for_speed):
         return Weights(tiling, depth, b, b.strides[0], b.strides[1])
     packed = pack(b, tiling.vectors, tiling.tail_vectors, context)
-    return Weights(tiling, depth, packed, packed.size // count if count > 1 else 0)
+    return Weights(tiling, depth, packed, packed.size // count if count != 1 else 0)
+
+
+def _with_whole_vectors(b: View, context: Context) -> View:
+    """Copies `b` to rows that are padded with zeros. Unlike panels, they suit any length."""
+    (count, depth, columns), lanes = b.shape, context.target.lanes
+    pitch = aligned(int(columns), lanes)
+    pitch = odd_cache_lines(pitch, FLOAT) if context.for_speed else pitch
+    rows = allocate((count, depth, pitch), FLOAT)
+    padding = minimum(-columns % lanes, lanes - 1)
+    context.build.store(rows.narrow(2, columns, padding), Literal(FLOAT, 0))
+    return context.build.store(rows.narrow(2, 0, columns), load(b))
 
 
 def _bytes(found: Int8Constant, rows: int, context: Context) -> Weights:

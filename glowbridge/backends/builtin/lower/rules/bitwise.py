@@ -15,19 +15,19 @@ _BITWISE = {
 }
 
 
-@rule(*_BITWISE)
+@rule(*_BITWISE, lengths=True)
 def _bitwise(layer: Layer) -> View:
     return layer.map(_BITWISE[layer.node.op_type](*map(load, layer.inputs)))
 
 
-@rule("BitShift")
+@rule("BitShift", lengths=True)
 def _shift(layer: Layer) -> View:
     direction = layer.choice("direction", ("LEFT", "RIGHT")).lower()
     shift = Operation("Shift", f"gb::shift_{direction}({{}}, {{}})", cost=3)
     return layer.map(shift(*map(load, layer.inputs)))
 
 
-@rule("BitCast")
+@rule("BitCast", lengths=True)
 def _bit_cast(layer: Layer) -> View:
     source, target = declared_type(layer.node.inputs[0]), declared_type(layer.node.outputs[0])
     if source == target:

@@ -13,16 +13,17 @@ from glowbridge.backends.builtin.ir.primitives import Block, Branch, Loop
 from glowbridge.backends.builtin.ir.views import INT64, View, compute_type
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
 from glowbridge.backends.builtin.lower.rules.scatter import scatter
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.lengths import maximum
+from glowbridge.graph.network import shape_of
 
 # Given the counter and the state, a body returns the next state, then a row for each stack.
 _Body = Callable[[View, list[View]], list[View]]
 
 
-@rule("If")
+@rule("If", lengths=True)
 def _branch(layer: Layer) -> list[View]:
     build, outputs = layer.build, layer.node.outputs
-    outs = [allocate(static_shape(y), compute_type(declared_type(y))) for y in outputs]
+    outs = [allocate(shape_of(y), compute_type(declared_type(y))) for y in outputs]
     blocks = []
     for name in ("then_branch", "else_branch"):
         with build.block(outs) as block:
@@ -34,18 +35,18 @@ def _branch(layer: Layer) -> list[View]:
     return outs
 
 
-@rule("Loop")
+@rule("Loop", lengths=True)
 def _loop(layer: Layer) -> list[View]:
     body = layer.node.attributes["body"].as_graph()
 
     def iteration(counter: View, state: list[View]) -> list[View]:
-        return layer.inline(body, [counter.broadcast(static_shape(body.inputs[0])), *state])
+        return layer.inline(body, [counter.broadcast(shape_of(body.inputs[0])), *state])
 
-    trip_count = max(layer.integers(0)[0], 0)
+    trip_count = maximum(layer.sizes(0)[0], 0)
     return _emit_loop(layer.build, trip_count, layer.inputs[1:], iteration, conditional=True)[1:]
 
 
-@rule("Scan")
+@rule("Scan", lengths=True)
 def _scan(layer: Layer) -> list[View]:
     build, body = layer.build, layer.node.attributes["body"].as_graph()
     carried = len(layer.inputs) - layer.attribute("num_scan_inputs", 1)

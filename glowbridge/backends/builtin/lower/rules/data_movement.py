@@ -12,18 +12,20 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import cast
-from glowbridge.backends.builtin.ir.views import Shape, View
+from glowbridge.backends.builtin.ir.reshaping import needs_arithmetic
+from glowbridge.backends.builtin.ir.views import Shape, View, is_static
 from glowbridge.backends.builtin.lower.rules.gather import iota, take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.lengths import maximum, minimum
+from glowbridge.graph.network import shape_of
 
 _SHORT_AXIS = 4  # A shorter axis is not worth keeping innermost.
 
 
-@rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+@rule("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", lengths=True)
 def _reshape(layer: Layer) -> View:
     x = layer.input(0)
-    if x.is_constant or x.reshape(layer.shape):
+    if x.is_constant or x.reshape(layer.shape) or needs_arithmetic(x, layer.shape):
         return layer.build.reshape(x, layer.shape)
     copy = allocate(x.shape, x.dtype, _order_for_reshaping(x, layer.shape))
     return layer.build.reshape(layer.build.store(copy, load(x)), layer.shape)
@@ -49,7 +51,7 @@ def _order_for_reshaping(x: View, shape: Shape) -> list[int]:
     return [axis for group in sorted(groups, key=finest_stride, reverse=True) for axis in group]
 
 
-@rule("Transpose")
+@rule("Transpose", lengths=True)
 def _transpose(layer: Layer) -> View:
     x = layer.input(0)
     return x.permute(layer.attribute("perm", range(x.rank)[::-1]))
@@ -63,56 +65,62 @@ def _materialize(layer: Layer, x: View) -> View:
     return layer.build.map(load(x), x.shape) if x.is_constant else x
 
 
-@rule("Expand")
+@rule("Expand", lengths=True)
 def _expand(layer: Layer) -> View:
     return _materialize(layer, layer.input(0)).broadcast(layer.shape)
 
 
-@rule("ConstantOfShape")
+@rule("ConstantOfShape", lengths=True)
 def _fill(layer: Layer) -> View:
     value = layer.node.attributes.get_tensor("value")
     scalar = np.asarray(0 if value is None else value.numpy(), layer.dtype).reshape(())
     return _materialize(layer, constant(scalar)).broadcast(layer.shape)
 
 
-@rule("Range")
+@rule("Range", lengths=True)
 def _range(layer: Layer) -> View:
-    """Short ranges were folded. This one is computed as a square, from two short tables."""
+    """Short ranges were folded. A long one is computed as a square, from two short tables."""
     (length,), start, step = layer.shape, layer.input(0), layer.input(2)
+    if not is_static(length):
+        return layer.map(load(start) + cast(iota(length, 0, 1), layer.dtype) * load(step))
     width = math.isqrt(length) + 1
     place = iota(width, 0, 2) * width + iota(width, 1, 2)
     square = layer.build.map(load(start) + cast(place, layer.dtype) * load(step), (width, width))
     return layer.build.reshape(square, (width * width,)).slice(0, range(length))
 
 
-@rule("Tile")
+@rule("Tile", lengths=True)
 def _tile(layer: Layer) -> View:
     x = _materialize(layer, layer.input(0))
-    for axis, repeats in enumerate(layer.integers(1)):
+    for axis, repeats in enumerate(layer.sizes(1)):
         x = x.insert_axis(2 * axis, repeats)
     return layer.build.reshape(x, layer.shape)
 
 
-@rule("Slice")
+@rule("Slice", lengths=True)
 def _slice(layer: Layer) -> View:
-    x, starts = layer.input(0), layer.integers(1)
+    x, starts = layer.input(0), layer.sizes(1)
     axes, steps = layer.integers(3, range(len(starts))), layer.integers(4, [1] * len(starts))
     for start, axis, step in zip(starts, axes, steps, strict=True):
         length = x.shape[axis]
-        first = min(max(start + length if start < 0 else start, 0), length - 1)
-        x = x.slice(axis, range(first, first + step * layer.shape[axis], step))
+        is_negative = minimum(maximum(-start, 0), 1)
+        first = maximum(start + is_negative * length, 0)
+        x = x.narrow(
+            axis, minimum(first, length - 1) if step < 0 else first, layer.shape[axis], step
+        )
     return x
 
 
-@rule("Split")
+@rule("Split", lengths=True)
 def _split(layer: Layer) -> list[View]:
     axis = layer.axis(0)
-    lengths = [static_shape(value)[axis] for value in layer.node.outputs]
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [layer.input(0).slice(axis, range(start, end)) for start, end in bounds]
+    lengths = [shape_of(value)[axis] for value in layer.node.outputs]
+    x, starts = layer.input(0), itertools.accumulate(lengths, initial=0)
+    layer.build.require_equal(sum(lengths), x.shape[axis])
+    return [x.narrow(axis, *part) for part in zip(starts, lengths, strict=False)]
 
 
-@rule("Concat")
+@rule("Concat", lengths=True)
 def _concat(layer: Layer) -> View:
     views, axis = [view for view in layer.inputs if view.size], layer.axis(0)
     # Each input gives one element in turn, as when real and imaginary parts are stacked.
@@ -147,7 +155,7 @@ def _pad(layer: Layer) -> View:
     return x
 
 
-@rule("DepthToSpace")
+@rule("DepthToSpace", lengths=True)
 def _depth_to_space(layer: Layer) -> View:
     batch, _, height, width = layer.input(0).shape
     block, channels = layer.attribute("blocksize", 1), layer.shape[1]
@@ -159,7 +167,7 @@ def _depth_to_space(layer: Layer) -> View:
     return layer.build.reshape(blocks.permute(order), layer.shape)
 
 
-@rule("SpaceToDepth")
+@rule("SpaceToDepth", lengths=True)
 def _space_to_depth(layer: Layer) -> View:
     batch, channels = layer.input(0).shape[:2]
     block, (height, width) = layer.attribute("blocksize", 1), layer.shape[2:]

@@ -22,6 +22,7 @@ def parameter(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
     if -len(shape) <= axis < len(shape):
         length = shape[axis]
         if block > 0 and view.rank == len(shape) and given[axis] == -(-length // block):
+            layer.require_static(length, what="number of blocks")
             view = take(layer.build, view, np.arange(length) // block, axis % len(shape))
         elif view.rank == 1:
             view = view.expand_rank(len(shape) - axis % len(shape))
@@ -36,7 +37,7 @@ def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:
     return parameter(layer, index, shape, axis) or layer.input(index)
 
 
-@rule("DequantizeLinear")
+@rule("DequantizeLinear", lengths=True)
 def _dequantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
     zero = parameter(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))

@@ -27,7 +27,7 @@ class _Term:
         return view
 
 
-@rule("Einsum")
+@rule("Einsum", lengths=True)
 def _einsum(layer: Layer) -> View:
     build, inputs = layer.build, layer.inputs
     sources, arrow, target = layer.attribute("equation", "").replace(" ", "").partition("->")

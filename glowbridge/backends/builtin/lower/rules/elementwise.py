@@ -121,7 +121,7 @@ _FLOAT_ONLY: dict[str, Callable[..., Expr]] = {
 FUNCTIONS = _ANY_TYPE | _FLOAT_ONLY
 
 
-@rule(*FUNCTIONS)
+@rule(*FUNCTIONS, lengths=True)
 def _elementwise(layer: Layer) -> View:
     if layer.operator in _FLOAT_ONLY:
         layer.float_input(0)
@@ -129,7 +129,7 @@ def _elementwise(layer: Layer) -> View:
     return layer.map(FUNCTIONS[layer.operator](*map(e.load, layer.inputs), **attributes))
 
 
-@rule("Div")
+@rule("Div", lengths=True)
 def _divide(layer: Layer) -> View:
     x, divisor = layer.inputs
     require_nonzero(layer.build, divisor)
@@ -137,14 +137,14 @@ def _divide(layer: Layer) -> View:
     return layer.map(e.load(x) * e.load(factor) if factor else e.load(x) / e.load(divisor))
 
 
-@rule("Mod")
+@rule("Mod", lengths=True)
 def _modulo(layer: Layer) -> View:
     x, divisor = layer.inputs
     require_nonzero(layer.build, divisor)
     return layer.map(f.modulo(e.load(x), e.load(divisor), layer.attribute("fmod", 0)))
 
 
-@rule("Clip")
+@rule("Clip", lengths=True)
 def _clip(layer: Layer) -> View:
     x = e.load(layer.input(0))
     for index, operation, no_bound in ((1, f.CLAMP_MIN, -math.inf), (2, f.CLAMP_MAX, math.inf)):
@@ -154,7 +154,7 @@ def _clip(layer: Layer) -> View:
     return layer.map(x)
 
 
-@rule("Cast")
+@rule("Cast", lengths=True)
 def _cast(layer: Layer) -> View:
     x, dtype = layer.input(0), declared_type(layer.node.outputs[0])
     return x if x.dtype == dtype else layer.map(f.rounded_to(e.load(x), dtype))

@@ -9,13 +9,20 @@ from collections.abc import Mapping
 import numpy as np
 
 from glowbridge.backends.builtin.ir import functions as f
-from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
-from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load
+from glowbridge.backends.builtin.ir.builder import (
+    Builder,
+    UnsupportedError,
+    allocate,
+    constant,
+    unsupported_length,
+)
+from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load, position
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.backends.builtin.ir.primitives import CheckRange
-from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View
+from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View, is_static
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import lowest
 from glowbridge.graph.network import lowest_index
 
 # Up to this many evenly spaced runs of indices are copied as slices, without a table.
@@ -26,19 +33,26 @@ def checked_index(build: Builder, values: View, low: int, high: int) -> Expr:
     """Return `values` as int32, checked to lie in `low..high`: at once if they are constant."""
     if not values.is_constant:
         build.emit(CheckRange(values, low, high))
-    elif values.size and not low <= values.array().min() <= values.array().max() <= high:
-        raise UnsupportedError(f"an index lies outside {low}..{high}", "Correct the model")
+    elif values.size:
+        least, most = int(values.array().min()), int(values.array().max())
+        if least < lowest(low) or most > high:
+            raise UnsupportedError(f"an index lies outside {low}..{high}", "Correct the model")
+        build.require_at_most(low, least)
+        build.require_at_most(most, high)
     return f.cast(load(values), INT32)
 
 
-def wrapped_index(build: Builder, indices: View, length: int, lowest: int | None = None) -> Expr:
+def wrapped_index(build: Builder, indices: View, length: int, low: int | None = None) -> Expr:
     """Return checked indices into an axis, where a negative one counts from its end."""
-    index = checked_index(build, indices, -length if lowest is None else lowest, length - 1)
+    index = checked_index(build, indices, -length if low is None else low, length - 1)
     return f.WHERE(f.LESS(index, 0), index + length, index)
 
 
 def iota(length: int, axis: int, rank: int) -> Expr:
     """Return each element's own index along `axis`, in a tensor of `rank` axes."""
+    if not is_static(length):
+        later = rank - axis - 1
+        return position((length, *[1] * later), (1, *[0] * later))
     return load(constant(np.arange(length, dtype=INT32)).expand_rank(rank - axis))
 
 
@@ -46,7 +60,7 @@ def locate(x: View, positions: Mapping[int, Expr]) -> tuple[View, Expr | None]:
     """Return `x` cut to index 0 on the given axes, and the offset from there to `positions`."""
     terms = [index * x.strides[axis] for axis, index in positions.items()]
     for axis in positions:
-        x = x.slice(axis, range(1))
+        x = x.narrow(axis, 0, 1)
     return x, functools.reduce(ADD, terms) if terms else None
 
 
@@ -55,14 +69,17 @@ def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
     return Load(x.dtype, *locate(x, positions))
 
 
-@rule("Gather")
+@rule("Gather", lengths=True)
 def _gather(layer: Layer) -> View:
     build, x, indices, axis = layer.build, layer.input(0), layer.input(1), layer.axis(0)
     expanded, rows = indices.expand_rank(indices.rank + x.rank - axis - 1), x.shape[axis]
     index = wrapped_index(build, expanded, rows, lowest_index(layer.node, rows))
     if indices.is_constant:
-        known = indices.array().reshape(-1) % rows
-        return build.reshape(take(build, x, known, axis), layer.shape)
+        known = indices.array().reshape(-1)
+        if is_static(rows) or known.min() >= 0:
+            return build.reshape(take(build, x, known % int(rows), axis), layer.shape)
+        if known.size == 1:
+            return build.reshape(x.at(axis, rows + known.item()), layer.shape)
     others = [other for other in range(x.rank) if other != axis]
     if (table := x.int8) and (found := table.per_channel(others) or table.per_channel([axis])):
         return _gather_int8(build, found, axis, index, indices)
@@ -81,7 +98,7 @@ def take(build: Builder, x: View, indices: Array, axis: int) -> View:
         # This is the length of the evenly spaced run at the start.
         count = int(np.argmin(np.append(steps == step, False))) + 1
         if step:
-            parts.append(x.slice(axis, range(first, first + count * step, step)))
+            parts.append(x.narrow(axis, first, count, step))
         else:
             parts.append(x.at(axis, first).insert_axis(axis, count))
         rest = rest[count:]
@@ -128,12 +145,13 @@ def locate_elements(layer: Layer, x: View, indices: View) -> tuple[View, Expr | 
     """Return the view and offset at which GatherElements reads and ScatterElements writes."""
     axis = layer.axis(0)
     others = [other for other in range(x.rank) if other != axis]
-    if indices.rank != x.rank or any(indices.shape[a] > x.shape[a] for a in others):
+    if indices.rank != x.rank or any(lowest(indices.shape[a]) > x.shape[a] for a in others):
         raise invalid_layer(f"its indices {indices.shape} don't fit its data {x.shape}")
     for other in others:
-        x = x.slice(other, range(indices.shape[other]))
-    lowest = lowest_index(layer.node, x.shape[axis])
-    first, offset = locate(x, {axis: wrapped_index(layer.build, indices, x.shape[axis], lowest)})
+        layer.build.require_at_most(indices.shape[other], x.shape[other])
+        x = x.narrow(other, 0, indices.shape[other])
+    low = lowest_index(layer.node, x.shape[axis])
+    first, offset = locate(x, {axis: wrapped_index(layer.build, indices, x.shape[axis], low)})
     return first.broadcast(indices.shape), offset
 
 
@@ -142,6 +160,8 @@ def locate_slices(
 ) -> tuple[View, Expr | None]:
     """Return the view and offset at which GatherND reads and ScatterND writes."""
     *outer, count = indices.shape
+    if not is_static(count):
+        raise unsupported_length([count], "the number of axes that it indexes can't be {}")
     batch, indexed = tuple(outer[:batch_axes]), range(batch_axes, batch_axes + count)
     if batch_axes < 0 or indexed.stop > x.rank or batch != x.shape[:batch_axes]:
         raise invalid_layer(f"its indices {indices.shape} don't fit its data {x.shape}")
@@ -157,7 +177,7 @@ def locate_slices(
     return first, offset
 
 
-@rule("GatherElements", "GatherND")
+@rule("GatherElements", "GatherND", lengths=True)
 def _gather_each(layer: Layer) -> View:
     build, x, indices = layer.build, layer.input(0), layer.input(1)
     if layer.node.op_type == "GatherND":
@@ -167,7 +187,7 @@ def _gather_each(layer: Layer) -> View:
     return build.store(allocate(first.shape, x.dtype), Load(x.dtype, first, offset))
 
 
-@rule("ReverseSequence")
+@rule("ReverseSequence", lengths=True)
 def _reverse_sequence(layer: Layer) -> View:
     x, lengths = layer.input(0), layer.input(1)
     time, batch = layer.attribute("time_axis", 0), layer.attribute("batch_axis", 1)

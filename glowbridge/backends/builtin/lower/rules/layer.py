@@ -6,11 +6,11 @@ from typing import TypeVar, cast
 
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError
+from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, unsupported_length
 from glowbridge.backends.builtin.ir.expressions import Expr
-from glowbridge.backends.builtin.ir.views import DType, Shape, View, compute_type
+from glowbridge.backends.builtin.ir.views import DType, Shape, View, compute_type, is_static
 from glowbridge.core.arrays import Array
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of, sizes_of
 from glowbridge.graph.values import dtype_of, operand, required
 
 _T = TypeVar("_T")
@@ -69,6 +69,17 @@ class Layer:
         array = self.constant(index)
         return list(default) if array is None else [int(x) for x in array.reshape(-1)]
 
+    def sizes(self, index: int, default: Sequence[int] = ()) -> list[int]:
+        """Like `integers`, but an element may also be an extent that follows from the lengths."""
+        value = operand(self.node, index)
+        found = None if value is None else sizes_of(value)
+        return self.integers(index, default) if found is None else list(found)
+
+    def require_static(self, *sizes: int, what: str) -> None:
+        """Refuse the layer if one of `sizes`, which are its `what`, is only known at run time."""
+        if not is_static(*sizes):
+            raise unsupported_length(sizes, f"its {what} can't depend on {{}}")
+
     def attribute(self, name: str, default: _T) -> _T:
         found = self.node.attributes.get(name)
         return default if found is None else cast(_T, found.value)
@@ -91,7 +102,7 @@ class Layer:
     @property
     def shape(self) -> Shape:
         """The shape of the first output."""
-        return static_shape(self.node.outputs[0])
+        return shape_of(self.node.outputs[0])
 
     def table_length(self, axis: int) -> int:
         """Return the length of an output axis, refusing one too long for a table of indices."""
@@ -122,18 +133,20 @@ def invalid_layer(cause: str) -> UnsupportedError:
 
 Rule = Callable[[Layer], View | Sequence[View | None]]
 RULES: dict[str, Rule] = {}
+TAKES_LENGTHS: set[str] = set()  # the operators whose rules are written for run-time lengths
 
 
-def rule(*operators: str) -> Callable[[Rule], Rule]:
+def rule(*operators: str, lengths: bool = False) -> Callable[[Rule], Rule]:
     """Register the decorated function as the rule for these operators.
 
     It returns a view for each output, or raises UnsupportedError. An operator outside ONNX's own
-    domain is named `domain.Name`.
+    domain is named `domain.Name`. Only a rule with `lengths` is given shapes that hold an `Extent`.
     """
 
     def register(function: Rule) -> Rule:
         assert RULES.keys().isdisjoint(operators), operators
         RULES.update(dict.fromkeys(operators, function))
+        TAKES_LENGTHS.update(operators if lengths else ())
         return function
 
     return register

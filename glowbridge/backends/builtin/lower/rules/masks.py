@@ -12,7 +12,7 @@ def _diagonal(shape: Shape) -> Expr:
     return f.cast(iota(shape[-1], 1, 2) - iota(shape[-2], 0, 2), INT64)
 
 
-@rule("Trilu")
+@rule("Trilu", lengths=True)
 def _triangle(layer: Layer) -> View:
     x, given = layer.input(0), layer.optional_input(1)
     if given and given.size != 1:
@@ -22,12 +22,12 @@ def _triangle(layer: Layer) -> View:
     return layer.map(f.WHERE(f.LESS_OR_EQUAL(low, high), load(x), 0))
 
 
-@rule("EyeLike")
+@rule("EyeLike", lengths=True)
 def _eye(layer: Layer) -> View:
     return layer.map(f.cast(f.EQUAL(_diagonal(layer.shape), layer.attribute("k", 0)), layer.dtype))
 
 
-@rule("OneHot")
+@rule("OneHot", lengths=True)
 def _one_hot(layer: Layer) -> View:
     rank, values = len(layer.shape), layer.input(2)
     axis = layer.attribute("axis", -1) % rank

@@ -5,7 +5,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import Builder, allocate
 from glowbridge.backends.builtin.ir.expressions import ADD, load
 from glowbridge.backends.builtin.ir.primitives import MatMul
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, broadcast_shape
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 
 # So few columns would leave a vector nearly empty; dot products along the depth fill it.
@@ -18,7 +18,7 @@ def batched_matmul(build: Builder, a: View, b: View) -> View:
 
     It emits a MatMul, or a Reduce for the types and shapes that the MatMul kernel doesn't suit.
     """
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if a.is_constant and not b.is_constant:
         if a.size > rows * depth and b.size == depth * columns:
@@ -55,7 +55,7 @@ def _transposed(matrices: View) -> View:
     return matrices.move_axis(-1, -2)
 
 
-@rule("MatMul")
+@rule("MatMul", lengths=True)
 def _matmul(layer: Layer) -> View:
     a, b = layer.inputs
     a = a.insert_axis(0) if a.rank == 1 else a
@@ -63,7 +63,7 @@ def _matmul(layer: Layer) -> View:
     return layer.build.reshape(batched_matmul(layer.build, a, b), layer.shape)
 
 
-@rule("Gemm")
+@rule("Gemm", lengths=True)
 def _gemm(layer: Layer) -> View:
     a, b = layer.float_input(0), layer.float_input(1)
     a = _transposed(a) if layer.attribute("transA", 0) else a

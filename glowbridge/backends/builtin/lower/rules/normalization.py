@@ -12,7 +12,7 @@ from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, load
 from glowbridge.backends.builtin.ir.primitives import Softmax, Standardize
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.lower.rules.reduction import reduce_max, reduce_mean, reduce_sum
 from glowbridge.backends.builtin.lower.rules.windows import unfold
@@ -21,7 +21,7 @@ from glowbridge.graph.windows import Window
 _EPSILON = 1e-5
 
 
-@rule("Softmax")
+@rule("Softmax", lengths=True)
 def _softmax(layer: Layer) -> View:
     x, axes = layer.float_input(0), [layer.axis(-1)]
     if x.dtype != FLOAT:
@@ -33,7 +33,7 @@ def _softmax(layer: Layer) -> View:
     return out.permute(restore)
 
 
-@rule("LogSoftmax")
+@rule("LogSoftmax", lengths=True)
 def _log_softmax(layer: Layer) -> View:
     x, axes = layer.float_input(0), [layer.axis(-1)]
     shifted = load(x) - reduce_max(layer.build, x, axes)
@@ -45,13 +45,13 @@ def _log_softmax(layer: Layer) -> View:
     return layer.map(shifted - load(layer.build.map(logarithm, _reduced_shape(x, axes))))
 
 
-@rule("LayerNormalization")
+@rule("LayerNormalization", lengths=True)
 def _layer_normalization(layer: Layer) -> list[View]:
     x, build = layer.float_input(0), layer.build
     axes = range(layer.axis(-1), x.rank)
     average, factor = statistics = _statistics(layer, x, axes)
     y = (load(x) - load(average)) * load(factor)
-    if x.dtype == FLOAT:
+    if x.dtype == FLOAT and is_static(*x.shape[axes[0] + 1 :]):
         rows, restore = build.as_rows(x, axes)
         flat = build.reshape(rows, (*rows.shape[: axes[0]], math.prod(x.shape[axes[0] :])))
         out = allocate(flat.shape, FLOAT)
@@ -64,7 +64,7 @@ def _layer_normalization(layer: Layer) -> list[View]:
     return [layer.map(y), *(build.map(f.cast(load(s), FLOAT), s.shape) for s in statistics)]
 
 
-@rule("InstanceNormalization")
+@rule("InstanceNormalization", lengths=True)
 def _instance_normalization(layer: Layer) -> View:
     x = layer.float_input(0)
     average, factor = map(load, _statistics(layer, x, range(2, x.rank)))
@@ -72,7 +72,7 @@ def _instance_normalization(layer: Layer) -> View:
     return layer.map((load(x) - average) * factor * scale + bias)
 
 
-@rule("BatchNormalization")
+@rule("BatchNormalization", lengths=True)
 def _batch_normalization(layer: Layer) -> View:
     if layer.attribute("training_mode", 0):
         raise UnsupportedError("it is in training mode", "Export the model in eval mode")
@@ -88,7 +88,7 @@ def _batch_normalization(layer: Layer) -> View:
     return layer.map(deviation * _per_channel(factor, x) + _per_channel(bias, x))
 
 
-@rule("LpNormalization")
+@rule("LpNormalization", lengths=True)
 def _lp_normalization(layer: Layer) -> View:
     x, axes, p = layer.float_input(0), [layer.axis(-1)], layer.attribute("p", 2)
     if p not in (1, 2):

@@ -24,7 +24,7 @@ def _quantized(layer: Layer, levels: Expr, zero: View | None) -> View:
     return layer.map(i.int_cast(i.ADD(i.ROUND_CLAMP(levels, low, high), offset), layer.dtype))
 
 
-@rule("QuantizeLinear")
+@rule("QuantizeLinear", lengths=True)
 def _quantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
     levels = f.cast(load(x), FLOAT) / f.cast(load(scale_of(layer, 1, x.shape, axis)), FLOAT)

@@ -54,7 +54,7 @@ _FLOAT_ONLY: dict[str, Callable[[Builder, View, _Axes], Expr]] = {
 }
 
 
-@rule(*_ANY_TYPE, *_FLOAT_ONLY)
+@rule(*_ANY_TYPE, *_FLOAT_ONLY, lengths=True)
 def _reduce(layer: Layer) -> View:
     operator = layer.node.op_type
     x = layer.float_input(0) if operator in _FLOAT_ONLY else layer.input(0)

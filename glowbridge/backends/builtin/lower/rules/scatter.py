@@ -49,7 +49,7 @@ def scatter(
     return out
 
 
-@rule("ScatterElements", "ScatterND")
+@rule("ScatterElements", "ScatterND", lengths=True)
 def _scatter(layer: Layer) -> View:
     build, (data, indices, updates) = layer.build, layer.inputs
 
@@ -66,7 +66,8 @@ def _scatter(layer: Layer) -> View:
         return scatter(build, allocate(data.shape, update.dtype), initial, where, update, combine)
 
     reduction = layer.choice("reduction", [*_REDUCTIONS, "mean"])
-    if reduction == "none" and layer.node.op_type == "ScatterND" and indices.is_constant:
+    is_fixed = indices.is_constant and data.is_static
+    if reduction == "none" and layer.node.op_type == "ScatterND" and is_fixed:
         where(data)  # This checks the shapes and the indices.
         if box := _as_box(indices.array(), data.shape):
             return _with_box_replaced(build, data, box, updates)
@@ -106,16 +107,17 @@ def _with_box_replaced(build: Builder, data: View, box: list[range], updates: Vi
     return build.assemble(out, [*borders, (inside, build.reshape(updates, inside.shape))])
 
 
-@rule("TensorScatter")
+@rule("TensorScatter", lengths=True)
 def _tensor_scatter(layer: Layer) -> View:
     cache, update = layer.input(0), layer.input(1)
     starts, axis = layer.optional_input(2), layer.axis(-2)
     room, count = cache.shape[axis], update.shape[axis] if update.rank == cache.rank else -1
-    fits = 0 <= count <= room and cache.slice(axis, range(count)).shape == update.shape
+    fits = 0 <= count <= room and cache.narrow(axis, 0, count).shape == update.shape
     if not fits or axis == 0 or (starts and starts.shape != cache.shape[:1]):
         raise invalid_layer(
             f"its update {update.shape} or its indices don't fit its cache {cache.shape}"
         )
+    layer.build.require_at_most(count, room)
     place = gather.iota(count, axis, cache.rank)
     if starts and layer.choice("mode", ("linear", "circular")) == "circular":
         wrapped = f.modulo(e.load(starts.expand_rank(cache.rank)), e.Literal(INT64, room))
