@@ -108,6 +108,7 @@ GB_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 using Ints = int32_t;
 
 GB_INLINE Ints splat(int32_t x) { return x; }
+GB_INLINE Ints count_from(int32_t first, int32_t) { return first; }
 
 template <class T>
 GB_INLINE Ints load_integers(const T* from, Whole, int = 1) {

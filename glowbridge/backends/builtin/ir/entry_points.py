@@ -4,11 +4,11 @@ They keep their order and their memory, so all entry points share one copy of th
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 
 from glowbridge.backends.builtin.ir.primitives import Primitive
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.backends.builtin.ir.views import Buffer, lengths_in
 
 
 def entry_points_of(program: Program) -> dict[Primitive, tuple[str, ...]]:
@@ -19,7 +19,7 @@ def entry_points_of(program: Program) -> dict[Primitive, tuple[str, ...]]:
     for name in entry_points:
         wanted = {buffer for buffer in program.outputs if owners.get(str(buffer.name)) == name}
         given = {buffer for buffer in program.outputs if buffer.name in owners} - wanted
-        for primitive in _Slicer(program.primitives, given).needed_for(wanted):
+        for primitive in _Slicer(program, given).needed_for(wanted):
             found[primitive] += (name,)
     return found
 
@@ -27,8 +27,12 @@ def entry_points_of(program: Program) -> dict[Primitive, tuple[str, ...]]:
 class _Slicer:
     """Follows dependencies backward, as far as the inputs and the buffers that are `given`."""
 
-    def __init__(self, primitives: Sequence[Primitive], given: Set[Buffer]) -> None:
-        self._checks = [primitive for primitive in primitives if not primitive.writes()]
+    def __init__(self, program: Program, given: Set[Buffer]) -> None:
+        primitives, self._lengths = program.primitives, program.lengths
+        # An output's length is stored wherever it is known, so that store counts as a check.
+        self._checks = [
+            p for p in primitives if all(view.buffer.role == "length" for view in p.writes())
+        ]
         self._writers: defaultdict[Buffer, list[Primitive]] = defaultdict(list)
         for primitive in primitives:
             for buffer in {view.buffer for view in primitive.writes()} - given:
@@ -43,12 +47,18 @@ class _Slicer:
                 needed |= primitives
         return needed
 
+    def _sources(self, primitive: Primitive) -> set[Buffer]:
+        """Return the buffers that it reads, including those of the computed lengths."""
+        computed = (x for x in lengths_in(primitive.sizes()) if x.is_computed)
+        read = {v.buffer for v in primitive.reads() if v.buffer.role not in ("constant", "iota")}
+        return read | {self._lengths[length.extent] for length in computed}
+
     def _slice(self, last: Iterable[Primitive]) -> tuple[set[Primitive], set[Buffer]]:
         """Return these primitives with all that they depend on, and the buffers they start from."""
         pending = list(last)
         found, read = set(pending), set()
         while pending:
-            buffers = {view.buffer for view in pending.pop().reads() if not view.is_constant}
+            buffers = self._sources(pending.pop())
             writers = {p for buffer in buffers - read for p in self._writers[buffer]} - found
             read |= buffers
             found |= writers

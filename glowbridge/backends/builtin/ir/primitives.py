@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import ClassVar, Literal
 
+from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Operation, loads, replace_views
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import Status
@@ -34,6 +35,14 @@ class Primitive:
         members = self._members(written=False)
         loaded = [node.view for x in members if isinstance(x, Expr) for node in loads(x)]
         return [member for member in members if isinstance(member, View)] + loaded
+
+    def sizes(self) -> list[int]:
+        """Return the numbers in it that may depend on run-time lengths."""
+        members = self._members(written=False)
+        nodes = (node for x in members if isinstance(x, Expr) for node in e.walk(x))
+        members += [node.value for node in nodes if isinstance(node, e.Literal)]
+        members += [n for view in self.reads() + self.writes() for n in (*view.shape, view.offset)]
+        return [member for member in members if isinstance(member, int)]
 
     def replace_views(self, change: Callable[[View], View]) -> None:
         for name, member in list(vars(self).items()):

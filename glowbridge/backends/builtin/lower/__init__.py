@@ -135,7 +135,7 @@ class _Lowering:
         """Store an entry point's outputs at once, so that later layers read them from there."""
         for value in node.outputs:
             if (out := self.handed_on.get(value)) and out.dtype == self.view_of(value).dtype:
-                self.build.store(out, load(self.view_of(value)))
+                self.build.store(out, e.load(self.view_of(value)))
                 self.views[value] = out
 
     def _inline(self, graph: ir.Graph, inputs: Sequence[View]) -> list[View]:
