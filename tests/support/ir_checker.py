@@ -27,9 +27,8 @@ from glowbridge.backends.builtin.ir.views import (
     INT64,
     UINT8,
     is_static,
-    lengths_in,
 )
-from glowbridge.graph.lengths import size_at
+from glowbridge.graph.lengths import lengths_in, size_at
 
 # Of a larger buffer that is written in pieces, only the number of written elements is followed.
 _LARGEST_MASK = 1 << 22

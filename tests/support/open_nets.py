@@ -15,7 +15,7 @@ from glowbridge.graph.lengths import Extent
 from glowbridge.graph.network import shape_of
 from glowbridge.normalize import normalize
 from glowbridge.options import parse_model_options
-from glowbridge.targets.toolchain import compile_object, link_shared
+from glowbridge.targets.toolchain import link_shared
 
 POISON = 0xFF  # These bytes are a NaN as a float.
 
@@ -103,7 +103,7 @@ class Runner:
         self.compiled = compiled = compile_network(network, build)
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "net.o")).write_bytes(compiled.object_code)
-            self._entry = ctypes.CDLL(str(link_shared([path, _exported_entry(path, build)]))).run
+            self._entry = ctypes.CDLL(str(link_shared([path]))).net
         graph = network.model.graph
         self._values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
         self._offsets = {**compiled.input_offsets, **compiled.output_offsets}
@@ -142,18 +142,6 @@ class Runner:
         value = self._values[name]
         shape = tuple(map(int, shape_of(value)))
         return np.ndarray(shape, value.dtype.numpy(), self.io, self._offsets[name])
-
-
-def _exported_entry(beside, build):
-    """Compile a function that calls the entry point, which is hidden in a shared library."""
-    source, output = beside.with_name("entry.cpp"), beside.with_name("entry.o")
-    source.write_text(
-        'extern "C" int net(void*, void*, void*);\n'
-        'extern "C" __attribute__((visibility("default")))\n'
-        "int run(void* a, void* b, void* c) { return net(a, b, c); }\n"
-    )
-    compile_object(source, output, build.target, [], None)
-    return output
 
 
 def _region(size):

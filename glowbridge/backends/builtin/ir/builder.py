@@ -22,11 +22,10 @@ from glowbridge.backends.builtin.ir.views import (
     Shape,
     View,
     is_static,
-    lengths_in,
 )
 from glowbridge.bundle.compiled import Status
 from glowbridge.core.arrays import Array
-from glowbridge.graph.lengths import lowest
+from glowbridge.graph.lengths import lengths_in, lowest
 from glowbridge.graph.schemas import Refusal
 
 # Kernels index with `int`, and some add a margin to a tensor's length.

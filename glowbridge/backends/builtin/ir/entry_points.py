@@ -8,7 +8,8 @@ from collections.abc import Iterable, Set
 
 from glowbridge.backends.builtin.ir.primitives import Primitive
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import Buffer, lengths_in
+from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.graph.lengths import lengths_in
 
 
 def entry_points_of(program: Program) -> dict[Primitive, tuple[str, ...]]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.core.arrays import Array
-from glowbridge.graph.lengths import Extent, Length, lowest, maximum
+from glowbridge.graph.lengths import Extent, lowest, maximum
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
@@ -40,10 +40,6 @@ def compute_type(dtype: DType) -> DType:
 def is_static(*sizes: int) -> bool:
     """Return whether none of the sizes depends on a run-time length."""
     return not any(isinstance(size, Extent) for size in sizes)
-
-
-def lengths_in(sizes: Iterable[int]) -> list[Length]:
-    return sorted({length for n in sizes if isinstance(n, Extent) for length in n.lengths})
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> Shape:

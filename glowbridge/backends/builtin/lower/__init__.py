@@ -27,11 +27,11 @@ from glowbridge.backends.builtin.ir.views import (
     View,
     compute_type,
     is_static,
-    lengths_in,
 )
 from glowbridge.backends.builtin.lower.caches import append_to_cache, check_capacity
 from glowbridge.backends.builtin.lower.rules.layer import RULES, TAKES_LENGTHS, Layer, invalid_layer
 from glowbridge.core.errors import BlockedError, Blocker
+from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import Network, constant_of, describe_layer, shape_of, sizes_of
 from glowbridge.graph.schemas import Refusal
 from glowbridge.quantize import fuse_qdq

@@ -16,7 +16,7 @@ from glowbridge.backends.builtin.ir.reshaping import needs_arithmetic
 from glowbridge.backends.builtin.ir.views import Shape, View, is_static
 from glowbridge.backends.builtin.lower.rules.gather import iota, take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
-from glowbridge.graph.lengths import maximum, minimum
+from glowbridge.graph.lengths import is_less, maximum, minimum
 from glowbridge.graph.network import shape_of
 
 _SHORT_AXIS = 4  # A shorter axis is not worth keeping innermost.
@@ -103,8 +103,7 @@ def _slice(layer: Layer) -> View:
     axes, steps = layer.integers(3, range(len(starts))), layer.integers(4, [1] * len(starts))
     for start, axis, step in zip(starts, axes, steps, strict=True):
         length = x.shape[axis]
-        is_negative = minimum(maximum(-start, 0), 1)
-        first = maximum(start + is_negative * length, 0)
+        first = maximum(start + is_less(start, 0) * length, 0)
         x = x.narrow(
             axis, minimum(first, length - 1) if step < 0 else first, layer.shape[axis], step
         )
