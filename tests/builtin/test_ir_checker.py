@@ -81,7 +81,7 @@ def test_sound_programs_pass(primitives):
         ([p.Map(Y, expr=Literal(INT32, 1) + load(X))], "types"),
         ([p.Map(Y, expr=Load(FLOAT, X, load(X)))], "offset is no integer"),
         ([p.Map(Y, expr=RESULT)], "Argument"),
-        ([p.Softmax(Y, X.permute((1, 0)))], "not contiguous"),
+        ([p.Softmax(Y, X.permute((1, 0)))], "not row-major"),
         ([p.Branch([Y], blocks([zero(Y)], []), FLAG)], "unwritten"),
         ([p.Branch([Y], blocks([zero(T), zero(Y)], [copy(Y, T)]), FLAG)], "has not been written"),
         ([p.Branch([], blocks([zero(T)], [zero(T)]), FLAG), copy(Y, T)], "has not been written"),

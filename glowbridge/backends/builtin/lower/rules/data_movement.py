@@ -11,12 +11,12 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.functions import cast
+from glowbridge.backends.builtin.ir.functions import MAX, cast
 from glowbridge.backends.builtin.ir.reshaping import needs_arithmetic
 from glowbridge.backends.builtin.ir.views import Shape, View, is_static
 from glowbridge.backends.builtin.lower.rules.gather import iota, take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
-from glowbridge.graph.lengths import is_less, maximum, minimum
+from glowbridge.graph.lengths import is_less, lengths_in, maximum, minimum
 from glowbridge.graph.network import shape_of
 
 _SHORT_AXIS = 4  # A shorter axis is not worth keeping innermost.
@@ -82,6 +82,9 @@ def _range(layer: Layer) -> View:
     """Short ranges were folded. A long one is computed as a square, from two short tables."""
     (length,), start, step = layer.shape, layer.input(0), layer.input(2)
     if not is_static(length):
+        if any(x.extent not in layer.build.lengths for x in lengths_in([length])):
+            # Normalizing defines a computed length only by a range from 0 in steps of 1.
+            layer.build.set_length(length, MAX(load(layer.input(1)), 0))
         return layer.map(load(start) + cast(iota(length, 0, 1), layer.dtype) * load(step))
     width = math.isqrt(length) + 1
     place = iota(width, 0, 2) * width + iota(width, 1, 2)
