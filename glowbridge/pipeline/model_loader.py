@@ -17,7 +17,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.source import Source
 from glowbridge.normalize import Analysis, analyze_blocked, analyze_network, normalize
-from glowbridge.options import InputShape, ModelOptions
+from glowbridge.options import Bounds, InputShape, ModelOptions
 from glowbridge.pipeline.cut_advice import suggest_cut
 from glowbridge.pipeline.shape_layouts import AnalyzedModel, load_trying_both_layouts
 from glowbridge.pipeline.time_axis import with_time_axis_measured
@@ -86,9 +86,15 @@ def _load_and_analyze(
 def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
     """Fill in the options that depend on the model, such as shapes from example inputs."""
     options = source.with_shape_named(options)
-    inputs = {value.name for value in source.proto.graph.input}
+    inputs = {value.name: value.type.tensor_type.shape.dim for value in source.proto.graph.input}
+    ranges = {name for name, size in options.dims.items() if isinstance(size, Bounds)}
     shapes = {
-        name: InputShape(example.shape)
+        name: InputShape(
+            example.shape,
+            names={
+                i: dim.dim_param for i, dim in enumerate(inputs[name]) if dim.dim_param in ranges
+            },
+        )
         for name, example in source.examples.items()
         if name in inputs and name not in options.constants and example.size
     }

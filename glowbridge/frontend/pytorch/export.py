@@ -22,6 +22,11 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
 from glowbridge.frontend.pytorch.dynamic_quantization import quantized_recurrent_weights
 from glowbridge.frontend.pytorch.flat_call import FlatCall
+from glowbridge.frontend.pytorch.open_dimensions import (
+    OpenDimensions,
+    Point,
+    recurrent_layers_of_any_length,
+)
 from glowbridge.frontend.pytorch.operators.dynamo import (
     TRANSLATIONS,
     check_indices,
@@ -55,6 +60,7 @@ class Export:
     notices: Sequence[str] = ()
     source_lines: dict[str, str] = field(default_factory=dict)  # `FILE:LINE` by a layer's name
     unused_draws: frozenset[int] = frozenset()  # the random calls that it dropped, by position
+    doubtful: Sequence[Point] = ()  # the lengths at which the export may be wrong
 
 
 class _Flat(torch.nn.Module):
@@ -74,28 +80,38 @@ class _Flat(torch.nn.Module):
         return tuple(outputs[name] for name in self._call.output_names)
 
 
-def export(module: torch.nn.Module, call: FlatCall, *, packs: bool = False) -> Export:
+def export(
+    module: torch.nn.Module, call: FlatCall, dimensions: OpenDimensions, *, packs: bool = False
+) -> Export:
     """Exports the call. `packs` says that the module uses packed sequences.
 
     Call it inside `eval_mode`, as it edits the module.
     """
     call = replace(call, state=call.state.with_plain_attributes(module))
-    output_names, notices = call.output_names, []
+    output_names, notices, doubtful = call.output_names, [], []
     dropped: frozenset[int] = frozenset()
-    tensors = tuple(tensor.clone() for tensor in call.inputs.values())
+    tensors = tuple(dimensions.resized(call.inputs, dimensions.traced).values())
+    any_length = recurrent_layers_of_any_length if dimensions.axes else contextlib.nullcontext
     with quiet(), _skip_causal_detection():
         if isinstance(module, torch.jit.ScriptModule) or is_quantized(module):
-            model = _export_script(_Flat(module, call, packs=False), tensors, list(call.inputs))
+            flat = _Flat(module, call, packs=False)
+            model = _export_script(flat, tensors, list(call.inputs), dimensions)
         else:
-            with patch.object(torch, "istft", istft):  # PyTorch can't trace an odd `n_fft`.
-                program = torch.export.export(_Flat(module, call, packs), tensors, strict=False)
-            recurrent, dropped = RecurrentExport(program), unused_draws(program.graph)
-            model = _export_program(_with_static_shapes(program), recurrent)
+            flat, shapes = _Flat(module, call, packs), dimensions.dynamic_shapes(call.inputs)
+            with any_length():
+                with patch.object(torch, "istft", istft):  # PyTorch can't trace an odd `n_fft`.
+                    program = torch.export.export(
+                        flat, tensors, dynamic_shapes=shapes, strict=False
+                    )
+                recurrent, dropped = RecurrentExport(program), unused_draws(program.graph)
+                model = _export_program(_with_static_shapes(program), recurrent)
+            doubtful = dimensions.doubtful_points(program, list(call.inputs))
             notices = recurrent.notices()
             name_after_modules(model.graph, [*call.inputs, *output_names])
             store_as_integers(model, quantized_recurrent_weights(module))
         lines = finish_model(model, class_name(module), [*call.inputs, *output_names])
-        return Export(ir.serde.serialize_model(model), notices, lines, dropped)
+        dimensions.name_axes(model.graph)
+        return Export(ir.serde.serialize_model(model), notices, lines, dropped, doubtful)
 
 
 def finish_model(model: ir.Model, name: str, interface: Sequence[str]) -> dict[str, str]:
@@ -151,12 +167,20 @@ def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentE
     return exported.model
 
 
-def _export_script(flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[str]) -> ir.Model:
+def _export_script(
+    flat: _Flat, tensors: tuple[torch.Tensor, ...], names: list[str], dimensions: OpenDimensions
+) -> ir.Model:
     stream: Any = io.BytesIO()
     traced = torch.jit.trace(flat, tensors, check_trace=False, strict=False)  # type: ignore[no-untyped-call]
     with patch_symbolics(SCRIPT_OPSET):
         torch.onnx.export(
-            traced, tensors, stream, dynamo=False, opset_version=SCRIPT_OPSET, input_names=names
+            traced,
+            tensors,
+            stream,
+            dynamo=False,
+            opset_version=SCRIPT_OPSET,
+            input_names=names,
+            dynamic_axes={name: dict(axes) for name, axes in dimensions.axes.items()},
         )
     model = ir.serde.deserialize_model(onnx.load_model_from_string(stream.getvalue()))
     # This exporter drops the inputs that nothing reads.

@@ -29,6 +29,7 @@ from glowbridge.frontend.pytorch.exported_program import Program, as_program
 from glowbridge.frontend.pytorch.first_call import first_call
 from glowbridge.frontend.pytorch.flat_call import FlatCall
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall, with_shapes
+from glowbridge.frontend.pytorch.open_dimensions import OpenDimensions
 from glowbridge.frontend.pytorch.packing import Packing, probe_packing
 from glowbridge.frontend.pytorch.precision import narrow_types, widened
 from glowbridge.frontend.pytorch.quantized import (
@@ -47,6 +48,7 @@ from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
 from glowbridge.graph.noise import CALL_SEED
 from glowbridge.graph.source import Source
+from glowbridge.graph.traits import Trait, operators_with
 from glowbridge.options import ModelOptions
 
 _TOKEN_KEYS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
@@ -103,18 +105,21 @@ def from_module(
     with wrap_errors(f"{name} fails when it is called again"):
         flat, changes = find_state(ArgumentTracker(module, saved, call), results, options)
         packing = probe_packing(module, saved, flat)
+    dimensions = OpenDimensions.of(call.inputs, options)
     numbers = [name for name, x in flat.state.resets.items() if x.ndim == 0]
     diagnose = partial(diagnose_export, numbers=numbers)
     with (
         explain_errors(f"PyTorch can't export {name} to ONNX", diagnose),
         eval_mode(module, saved) as net,
     ):
-        exported = export(net, flat, packs=packing.is_used)
+        exported = export(net, flat, dimensions, packs=packing.is_used)
     proto = exported.proto
     annotate_state(proto, flat, options)
 
     outputs = {x.name for x in proto.graph.output}
     original = _EagerRunner(module, saved, flat, outputs, options, packing, exported.unused_draws)
+    if not any(node.op_type in operators_with(Trait.RANDOM) for node in proto.graph.node):
+        dimensions.check_export(proto, original.run, flat.inputs, exported.doubtful)
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
     arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
     rounds_state = bool(quantized_recurrent_weights(module))

@@ -115,7 +115,7 @@ def _placeholder(whole: Any, tensor: str, options: ModelOptions) -> Any:
             ) from error
         dtype, shape = tf.as_dtype(given.dtype or "float32"), tf.TensorShape(None)
     if given and shape.is_compatible_with(given.dims):  # tf2onnx needs ranks, and some sizes.
-        shape = given.dims
+        shape = [None if isinstance(size, str) else size for size in given.written]
     with tf.Graph().as_default():
         return tf.compat.v1.placeholder(dtype, shape, name).op.node_def
 

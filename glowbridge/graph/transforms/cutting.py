@@ -105,7 +105,7 @@ def _infer_types(model: onnx.ModelProto, options: ModelOptions) -> _Types:
     for value in trial.graph.input:
         if shape := options.shapes.get(value.name):
             element = value.type.tensor_type.elem_type
-            value.type.CopyFrom(helper.make_tensor_type_proto(element, shape.dims))
+            value.type.CopyFrom(helper.make_tensor_type_proto(element, shape.written))
     # What makes inference fail may lie in the part that is cut away.
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         trial = onnx.shape_inference.infer_shapes(trial, data_prop=True)
@@ -118,7 +118,7 @@ def _new_input(name: str, types: _Types, options: ModelOptions) -> onnx.ValueInf
     element = inferred.tensor_type.elem_type
     if given:
         element = element or helper.np_dtype_to_tensor_dtype(np.dtype(given.dtype or "float32"))
-        return helper.make_tensor_value_info(name, element, given.dims)
+        return helper.make_tensor_value_info(name, element, given.written)
     if not element:
         raise UsageError(
             f"the type and shape of --input-tensor {name!r} can't be inferred. Add "
