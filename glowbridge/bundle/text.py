@@ -34,6 +34,7 @@ class TextStatus(IntEnum):
     INVALID_DECODING = 22
     TEXT_TOO_LONG = 23
     TEXT_TOO_SHORT = 24
+    NO_PAIRS = 31
 
 
 class Padding(BaseModel, frozen=True):

@@ -7,6 +7,6 @@ program.
 from glowbridge.runtime.text.decoding import Decoding, parse_decoding
 from glowbridge.runtime.text.runner import TextRunner
 from glowbridge.runtime.text.sources import Sources
-from glowbridge.runtime.text.tokenizer import Tokenizer
+from glowbridge.runtime.text.tokenizer import Token, Tokenizer
 
-__all__ = ["Decoding", "Sources", "TextRunner", "Tokenizer", "parse_decoding"]
+__all__ = ["Decoding", "Sources", "TextRunner", "Token", "Tokenizer", "parse_decoding"]

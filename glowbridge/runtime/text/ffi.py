@@ -10,6 +10,7 @@ from glowbridge.bundle.text import TextStatus
 from glowbridge.core.errors import InputError
 
 _MESSAGES: dict[int, str] = {
+    TextStatus.NO_PAIRS: "the tokenizer has no form for a pair of texts",
     Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
     Status.CAPACITY_EXCEEDED: "the cache is full; shorten the text, lower --max-tokens, "
     "or compile with a larger --capacity",

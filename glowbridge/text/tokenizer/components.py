@@ -1,12 +1,22 @@
 """Helpers for the components of a tokenizer.json, such as its normalizer and its model."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 Component = dict[str, Any]
 
 # The most characters that a stage may keep on the stack.
 MAX_LOOKAHEAD = 1024
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A C++ stage, and how much longer it can make a word, which sizes the workspace."""
+
+    type: str
+    growth: int = 1  # a factor on the word's bytes
+    added: int = 0  # bytes that it may put before the word
 
 
 class UnsupportedError(Exception):

@@ -1,7 +1,7 @@
-"""Lowers a tokenizer's normalizer to the stages in normalize.hpp.
+"""Lowers a tokenizer's normalizer to the stages in normalize.hpp and its neighbours.
 
 Consecutive per-character mappings, such as lowercasing and stripping accents, are fused into one
-table. Only a Unicode normalization form needs other stages, to reorder and compose marks.
+table. The other normalizers need stages of their own.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from tokenizers import normalizers
 
 from glowbridge.text.tokenizer import unicode_data
-from glowbridge.text.tokenizer.components import Component, UnsupportedError, flatten_sequence
+from glowbridge.text.tokenizer.automata import LOOKAHEAD, search_stage
+from glowbridge.text.tokenizer.components import Component, Stage, UnsupportedError, flatten_sequence
+from glowbridge.text.tokenizer.patterns import parse_pattern, shortest_match
+from glowbridge.text.tokenizer.precompiled import precompiled_stage, read_rules
 from glowbridge.text.tokenizer.tables import Tables
 from glowbridge.text.tokenizer.unicode_data import Replacements
 
@@ -26,34 +29,32 @@ class _Marks:
     compose: bool
 
 
-def normalizer_stages(normalizer: Component | None, tables: Tables) -> tuple[list[str], int]:
-    """Returns the C++ stages, and the largest factor by which they can grow a text in bytes."""
-    # `marks[i]` comes between `changes[i]` and `changes[i + 1]`.
+def normalizer_stages(normalizer: Component | None, tables: Tables) -> Iterator[Stage]:
+    """Yields the C++ stages, and adds their tables to `tables`."""
+    # `others[i]` comes between `changes[i]` and `changes[i + 1]`.
     changes: list[Replacements] = [{}]
-    marks: list[_Marks] = []
+    others: list[_Marks | Stage] = []
     for part in flatten_sequence(normalizer, "normalizers"):
-        for operation in _operations(part):
-            if isinstance(operation, _Marks):
-                marks.append(operation)
-                changes.append({})
-            else:
+        for operation in _operations(part, tables):
+            if isinstance(operation, dict):
                 changes[-1] = _compose(changes[-1], operation)
-    for index, operation in enumerate(marks):
-        if not operation.compose:
-            _strip_early(changes, index)
-
-    stages, growth = [], 1
-    for change, then in zip(changes, [*marks, None], strict=True):
+            else:
+                others.append(operation)
+                changes.append({})
+    for before, change in zip([None, *others], changes, strict=True):
+        if isinstance(before, _Marks):
+            yield from _mark_stages(before, change, tables)
+            if not before.compose:  # No character that decomposes is left.
+                gone = unicode_data.decompositions(compatible=False)
+                change = {point: result for point, result in change.items() if point not in gone}
+        elif before is not None:
+            yield before
         if change:
-            stages.append("Replace<{}, {}>".format(*tables.replacements("Change", change)))
-            growth *= max(_growth(chr(point), result) for point, result in change.items())
-        if then is not None:
-            stages += _mark_stages(then, tables)
-            growth *= _HANGUL_GROWTH
-    return stages, growth
+            growth = max(_growth(chr(point), result) for point, result in change.items())
+            yield Stage("Replace<{}, {}>".format(*tables.replacements("Change", change)), growth)
 
 
-def _operations(part: Component) -> Iterator[Replacements | _Marks]:
+def _operations(part: Component, tables: Tables) -> Iterator[Replacements | _Marks | Stage]:
     kind = part["type"]
     if kind in _CHARACTER_BY_CHARACTER:
         yield unicode_data.replacements(getattr(normalizers, kind)())
@@ -66,8 +67,20 @@ def _operations(part: Component) -> Iterator[Replacements | _Marks]:
         cleaning = part["clean_text"], part["handle_chinese_chars"]
         yield unicode_data.replacements(normalizers.BertNormalizer(*cleaning, False, False))
         if strip:
-            yield from _operations({"type": "NFD"})
+            yield from _operations({"type": "NFD"}, tables)
         yield unicode_data.replacements(normalizers.BertNormalizer(False, False, strip, lowercase))
+    elif kind == "Precompiled":
+        if rules := read_rules(part):
+            yield Stage(precompiled_stage(rules, tables), max(map(_growth, rules, rules.values())))
+    elif kind == "Replace":
+        yield _substitution(part["pattern"], part["content"], tables)
+    elif kind == "Strip":
+        sides = [r"\A\s+"] * part["strip_left"] + [r"\s+\z"] * part["strip_right"]
+        if sides:
+            yield _substitution({"Regex": "|".join(sides)}, "", tables)
+    elif kind == "Prepend":
+        text = part["prepend"]
+        yield Stage(f"Prepend<{tables.text('Prepended', text)}>", added=len(text.encode()))
     else:
         raise UnsupportedError(f"the normalizer {kind}")
 
@@ -77,28 +90,24 @@ def _compose(first: Replacements, second: Replacements) -> Replacements:
     return second | {point: result.translate(second) for point, result in first.items()}
 
 
-def _strip_early(changes: list[Replacements], index: int) -> None:
-    """Drops marks before they are reordered, if the next mapping would drop them anyway.
-
-    They then need no buffer, so a run of them can be of any length.
-    """
-    decomposed, following = unicode_data.decompositions(compatible=False), changes[index + 1]
-    dropped = {
-        ord(mark): "" for mark in unicode_data.mark_ranks() if following.get(ord(mark)) == ""
-    }
-    changes[index] = _compose(changes[index], dropped)
-    changes[index + 1] = {p: result for p, result in following.items() if p not in decomposed}
+def _substitution(pattern: dict[str, str], content: str, tables: Tables) -> Stage:
+    action = f"Substitute<{tables.text('Content', content)}>"
+    growth = _growth(" " * shortest_match(parse_pattern(pattern)), content)
+    return Stage(search_stage(pattern, action, tables), growth, LOOKAHEAD)
 
 
-def _growth(character: str, result: str) -> int:
-    return max(1, -(-len(result.encode()) // len(character.encode())))
+def _growth(original: str, result: str) -> int:
+    return max(1, -(-len(result.encode()) // len(original.encode())))
 
 
-def _mark_stages(marks: _Marks, tables: Tables) -> list[str]:
+def _mark_stages(marks: _Marks, following: Replacements, tables: Tables) -> Iterator[Stage]:
     ranks = unicode_data.mark_ranks()
     classes = tables.ranges("MarkClasses", (ranks.get(c, 0) for c in unicode_data.CHARACTERS))
-    stages = ["DecomposeHangul", f"OrderMarks<{classes}>"]
+    yield Stage("DecomposeHangul", _HANGUL_GROWTH)
     if marks.compose:
         pairs = tables.pairs("Composites", "uint32_t", 3, unicode_data.composites())
-        stages.append(f"Compose<{classes}, {pairs}>")
-    return stages
+        yield Stage(f"OrderMarks<{classes}>")
+        yield Stage(f"Compose<{classes}, {pairs}>")
+    else:
+        dropped = (int(c in ranks and following.get(ord(c)) == "") for c in unicode_data.CHARACTERS)
+        yield Stage(f"OrderMarks<{classes}, {tables.ranges('DroppedMarks', dropped)}>")

@@ -1,4 +1,4 @@
-"""Lowers a tokenizer's pre-tokenizer to the stages in split.hpp."""
+"""Lowers a tokenizer's pre-tokenizer to the stages in split.hpp and patterns.hpp."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from functools import cache
 from tokenizers import pre_tokenizers
 
 from glowbridge.text.tokenizer import unicode_data
-from glowbridge.text.tokenizer.components import Component, UnsupportedError
+from glowbridge.text.tokenizer.automata import LOOKAHEAD, search_stage
+from glowbridge.text.tokenizer.components import Component, Stage, UnsupportedError
 from glowbridge.text.tokenizer.tables import Tables
 
 _BY_KIND_OF_CHARACTER = (
@@ -29,32 +30,37 @@ _HIDDEN = [byte for byte in range(256) if not chr(byte).isprintable() or byte ==
 BYTES_TO_UNICODE = [256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte for byte in range(256)]
 
 
-def pre_tokenizer_stages(part: Component, tables: Tables) -> Iterator[str]:
+def pre_tokenizer_stages(part: Component, tables: Tables) -> Iterator[Stage]:
     """Yields the C++ stages for one pre-tokenizer, and adds their tables to `tables`."""
     kind = part["type"]
     if kind == "ByteLevel":
         if part["add_prefix_space"]:
-            yield "LeadingSpace"
+            yield Stage("LeadingSpace", added=1)
         if part["use_regex"]:
-            yield f"SplitLikeGpt2<{tables.ranges('Kinds', _gpt2_kinds())}>"
-        yield f"SpellBytes<{tables.array('BytesToUnicode', 'uint16_t', BYTES_TO_UNICODE)}>"
+            yield Stage(f"SplitLikeGpt2<{tables.ranges('Kinds', _gpt2_kinds())}>")
+        yield Stage(f"SpellBytes<{tables.array('BytesToUnicode', 'uint16_t', BYTES_TO_UNICODE)}>", 2)
+    elif kind == "Metaspace":
+        marker, scheme = part["replacement"], part["prepend_scheme"].capitalize()
+        arguments = f"{ord(marker):#x}, PrependScheme::k{scheme}, {str(part['split']).lower()}"
+        yield Stage(f"Metaspace<{arguments}>", len(marker.encode()), added=1)
     elif kind == "FixedLength" and part["length"] == 1:
-        yield f"Split<{tables.ranges('Kinds', [_ALONE] * len(unicode_data.POINTS))}>"
-    elif kind in _BY_KIND_OF_CHARACTER:
-        _check_by_character(part)
-        yield f"Split<{tables.ranges('Kinds', _kinds(json.dumps(part)))}>"
+        yield Stage(f"Split<{tables.ranges('Kinds', [_ALONE] * len(unicode_data.POINTS))}>")
+    elif kind in _BY_KIND_OF_CHARACTER and _splits_by_character(part):
+        yield Stage(f"Split<{tables.ranges('Kinds', _kinds(json.dumps(part)))}>")
+    elif kind == "Split":
+        action = f"Delimit<Behavior::k{part['behavior']}, {str(part['invert']).lower()}>"
+        yield Stage(search_stage(part["pattern"], action, tables), added=LOOKAHEAD)
     else:
-        raise UnsupportedError(f"the pre-tokenizer {kind}")
+        behavior = f" with the behavior {part['behavior']}" if "behavior" in part else ""
+        raise UnsupportedError(f"the pre-tokenizer {kind}{behavior}")
 
 
-def _check_by_character(part: Component) -> None:
-    """Raises unless the pre-tokenizer splits by looking at one character at a time."""
-    name = f"the pre-tokenizer {part['type']}"
-    if part.get("behavior", "").startswith("Merged"):
-        raise UnsupportedError(f"{name} with the behavior {part['behavior']}")
-    for syntax, pattern in part.get("pattern", {}).items():
-        if not (len(pattern) <= 1 if syntax == "String" else _ONE_CHARACTER.fullmatch(pattern)):
-            raise UnsupportedError(f"{name} with a pattern of more than one character")
+def _splits_by_character(part: Component) -> bool:
+    """Whether it looks at one character at a time, and so needs no workspace."""
+    return not part.get("behavior", "").startswith("Merged") and all(
+        len(pattern) <= 1 if syntax == "String" else _ONE_CHARACTER.fullmatch(pattern)
+        for syntax, pattern in part.get("pattern", {}).items()
+    )
 
 
 @cache

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from glowbridge.text.tokenizer.components import UnsupportedError
 from glowbridge.text.tokenizer.unicode_data import POINTS, Replacements
 
 _PER_LINE = 16
@@ -29,18 +30,24 @@ class Tables:
     def definitions(self) -> list[str]:
         return [f"constexpr {kind} {name}{value};" for (kind, value), name in self._names.items()]
 
-    def array(self, name: str, element: str, numbers: Iterable[int]) -> str:
+    def array(self, name: str, element: str, numbers: Iterable[float]) -> str:
         items = list(map(str, numbers)) or ["0"]  # C++ has no empty arrays.
         starts = range(0, len(items), _PER_LINE)
         lines = ",\n    ".join(", ".join(items[start : start + _PER_LINE]) for start in starts)
         size = len(items) * np.dtype(element.removesuffix("_t")).itemsize
         return self._define(name, element, f"[] = {{\n    {lines}}}", size)
 
+    def text(self, name: str, text: str) -> str:
+        """Defines a text as its code points and a terminating zero."""
+        if "\0" in text:
+            raise UnsupportedError(f"a zero character in {text!r:.60}")
+        return self.array(name, "uint32_t", [*map(ord, text), 0])
+
     def ranges(self, name: str, values: Iterable[int]) -> str:
         """Run-length encodes `values`, which has one item for each code point in `POINTS`."""
         runs = itertools.groupby(zip(POINTS, values, strict=True), key=lambda pair: pair[1])
         starts, kept = zip(*(next(run) for _, run in runs), strict=True)
-        return self._record(
+        return self.record(
             name,
             "Ranges",
             self.array(f"{name}Starts", "uint32_t", starts),
@@ -66,7 +73,7 @@ class Tables:
 
     def strings(self, name: str, strings: Sequence[bytes]) -> str:
         offsets = itertools.accumulate(map(len, strings), initial=0)
-        return self._record(
+        return self.record(
             name,
             "Strings",
             self.array(f"{name}Bytes", "uint8_t", b"".join(strings)),
@@ -77,7 +84,7 @@ class Tables:
     def lexicon(self, name: str, values: Mapping[str, int]) -> str:
         """Defines a map from strings to numbers, with its keys sorted for binary search."""
         keys = sorted(values)  # Code points sort in the same order as their UTF-8 bytes.
-        return self._record(
+        return self.record(
             name,
             "Lexicon",
             self.strings(f"{name}Keys", [key.encode() for key in keys]),
@@ -87,9 +94,10 @@ class Tables:
     def pairs(self, name: str, element: str, width: int, rows: Sequence[tuple[int, ...]]) -> str:
         """Defines rows of `width` numbers, sorted for binary search by the first two."""
         numbers = self.array(f"{name}Rows", element, itertools.chain(*sorted(rows)))
-        return self._record(name, f"Pairs<{element}, {width}>", numbers, len(rows))
+        return self.record(name, f"Pairs<{element}, {width}>", numbers, len(rows))
 
-    def _record(self, name: str, kind: str, *fields: object) -> str:
+    def record(self, name: str, kind: str, *fields: object) -> str:
+        """Defines a struct of the C++ type `kind`."""
         return self._define(name, kind, f"{{{', '.join(map(str, fields))}}}")
 
     def _define(self, name: str, kind: str, value: str, size: int = 0) -> str:

@@ -76,6 +76,19 @@ def members(character_class: str) -> frozenset[str]:
     return frozenset(keep.normalize_str(CHARACTERS))
 
 
+@cache
+def matches(expression: str) -> np.ndarray:
+    """For each of `POINTS`, whether it matches a regular expression for one character."""
+    others = normalizers.Replace(Regex(f"(?:{expression})+"), "").normalize_str(CHARACTERS)
+    points = np.frombuffer(CHARACTERS.encode("utf-32-le"), "<u4")
+    return ~np.isin(points, np.frombuffer(others.encode("utf-32-le"), "<u4"), kind="table")
+
+
+def is_listed(character: str) -> bool:
+    """Whether tables can tell this character from its neighbours."""
+    return character < "\U00034000" or "\U000e0000" <= character < "\U000e1000"
+
+
 def split_kinds(splitter: pre_tokenizers.PreTokenizer) -> list[int]:
     """Classifies each code point by how the pre-tokenizer splits around it.
 

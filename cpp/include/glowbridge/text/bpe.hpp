@@ -17,7 +17,8 @@ struct Piece {
   uint32_t winner;          // the best piece under this node of the tree; the root is node 1
 };
 
-// Returns the workspace for a word of `bytes` bytes, plus a space that a stage may put before it.
+// Returns the workspace for the ids of a word of `bytes` bytes. The sources of older bundles call
+// this, and a translator builds its encoder's sources against these headers.
 constexpr size_t pieces_workspace_size(size_t bytes, size_t pieces_per_byte) {
   const size_t size = capped_product(capped_sum(bytes, 1), pieces_per_byte * sizeof(Piece));
   return size == 0 ? 0 : capped_sum(size, Arena::kAlignment);
@@ -30,43 +31,114 @@ constexpr size_t pieces_workspace_size(size_t bytes, size_t pieces_per_byte) {
 //   kUnknown      the id for a character that isn't in the vocabulary, or kNone to drop it
 //   kFuseUnknown  whether consecutive unknown characters make one token (fuse_unk)
 //   kWholeWords   whether a word is looked up whole before any merging (ignore_merges)
+//   kBytes        the tokens that spell an unknown character, if the model has byte fallback
+//   kPrefix       marks each character but a word's first (continuing_subword_prefix)
+//   kSuffix       marks a word's last character (end_of_word_suffix)
 template <const Lexicon &kVocabulary, const auto &kMerges, uint32_t kUnknown, bool kFuseUnknown,
-          bool kWholeWords>
+          bool kWholeWords, const ByteFallback &kBytes = kNoByteFallback,
+          const uint32_t *kPrefix = kNoText, const uint32_t *kSuffix = kNoText>
 class BytePairs {
- public:
-  explicit BytePairs(Arena arena)
-      : capacity_(static_cast<uint32_t>(arena.room<Piece>() < INT32_MAX ? arena.room<Piece>()
-                                                                        : INT32_MAX)),
-        pieces_(arena.take<Piece>(capacity_)) {}
+  // As in the library, a token's offsets follow from the lengths of the pieces before it. Entry i
+  // describes both the word's character i and its piece i before merging.
+  struct Place {
+    Origin origin;
+    uint32_t character_end, piece_end;  // in bytes of the word
+  };
 
-  void add(uint32_t character) {
-    if (kWholeWords) word_.add(character);
-    Prefix alone(kVocabulary);
-    alone.add(character);
-    const bool known = alone.value() != kNone;
-    const bool dropped = !known && (kUnknown == kNone || (kFuseUnknown && after_unknown_));
-    after_unknown_ = !known;
-    if (dropped) return;
-    overflowed_ = size_ == capacity_;
-    if (!overflowed_) pieces_[size_++].id = known ? alone.value() : kUnknown;
+ public:
+  static constexpr size_t kSlotSize = sizeof(Piece) + sizeof(Place);
+
+  void use(Arena arena, const Tokens &tokens) {
+    const bool offsets = tokens.wants_offsets();
+    const size_t room = arena.room<uint8_t>() / (offsets ? kSlotSize : sizeof(Piece));
+    capacity_ = static_cast<uint32_t>(room < kMostPieces ? room : kMostPieces);
+    void *const slots = arena.take<uint8_t>(0);
+    pieces_ = static_cast<Piece *>(slots);
+    if (offsets) places_ = static_cast<Place *>(static_cast<void *>(pieces_ + capacity_));
+  }
+
+  void add(Symbol symbol) {
+    if (kWholeWords) word_.add(symbol.code);
+    if (characters_ != 0) look_up_last(kNoText);
+    origin_ = characters_ == 0 ? symbol.origin : origin_.through(symbol.origin);
+    last_ = symbol.code;
+    if (places_ != nullptr && has_room(characters_)) {
+      const uint32_t start = characters_ == 0 ? 0 : places_[characters_ - 1].character_end;
+      places_[characters_].origin = symbol.origin;
+      places_[characters_].character_end = start + last_size();
+    }
+    ++characters_;
   }
 
   void finish(Tokens &tokens) {
+    if (characters_ == 0) return;
+    look_up_last(kSuffix);
+    push_unknown();
     if (overflowed_) {
       tokens.fail(GLOWBRIDGE_WORKSPACE_TOO_SMALL);
-    } else if (!word_.empty() && word_.value() != kNone) {
-      tokens.put(word_.value());
+    } else if (kWholeWords && word_.value() != kNone) {
+      tokens.put(word_.value(), origin_);
     } else if (size_ != 0) {
       merge_all();
       for (uint32_t place = 0; place != kNone; place = pieces_[place].next)
-        tokens.put(pieces_[place].id);
+        tokens.put(pieces_[place].id, origin_of(place));
     }
-    size_ = 0;
-    after_unknown_ = false;
+    characters_ = size_ = 0;
     word_ = Prefix(kVocabulary);
   }
 
  private:
+  static constexpr size_t kMostPieces = INT32_MAX / 4;
+
+  uint32_t last_size() const { return static_cast<uint32_t>(to_utf8(last_).size); }
+
+  bool has_room(size_t used) {
+    if (used >= capacity_) overflowed_ = true;
+    return !overflowed_;
+  }
+
+  // Turns the last character into pieces, now that it is known whether it ends the word.
+  void look_up_last(const uint32_t *suffix) {
+    Prefix alone(kVocabulary);
+    if (characters_ > 1) alone.add_all(kPrefix);
+    alone.add(last_);
+    alone.add_all(suffix);
+    if (alone.value() != kNone) {
+      push_unknown();
+      push(alone.value(), last_size());
+    } else if (kBytes.spells(last_)) {
+      for (const uint8_t byte : to_utf8(last_)) push(kBytes.ids[byte], 1);
+    } else if (kUnknown != kNone) {
+      if (!kFuseUnknown) push_unknown();
+      unknown_bytes_ += last_size();
+    }
+  }
+
+  void push_unknown() {
+    if (unknown_bytes_ != 0) push(kUnknown, unknown_bytes_);
+    unknown_bytes_ = 0;
+  }
+
+  void push(uint32_t id, uint32_t bytes) {
+    if (!has_room(size_)) return;
+    if (places_ != nullptr) places_[size_].piece_end = piece_start(size_) + bytes;
+    pieces_[size_++].id = id;
+  }
+
+  uint32_t piece_start(uint32_t place) const {
+    return place == 0 ? 0 : places_[place - 1].piece_end;
+  }
+
+  Origin origin_of(uint32_t place) const {
+    if (places_ == nullptr) return {};
+    const auto origin_at = [&](uint32_t byte) {
+      const auto before = [&](size_t index) { return places_[index].character_end <= byte; };
+      return places_[bisect(0, characters_ - 1, before)].origin;
+    };
+    const uint32_t next = pieces_[place].next == kNone ? size_ : pieces_[place].next;
+    return origin_at(piece_start(place)).through(origin_at(piece_start(next) - 1));
+  }
+
   void merge_all() {
     for (uint32_t place = 0; place < size_; ++place) {
       pieces_[place].previous = place == 0 ? kNone : place - 1;
@@ -112,10 +184,15 @@ class BytePairs {
     pieces_[node].winner = first ? a : b;
   }
 
-  uint32_t capacity_, size_ = 0;
-  Piece *pieces_;
+  uint32_t capacity_ = 0, size_ = 0;
+  Piece *pieces_ = nullptr;
+  Place *places_ = nullptr;  // null if no offsets are wanted
+  size_t characters_ = 0;
+  uint32_t last_ = 0;           // the last character, which has not been looked up yet
+  uint32_t unknown_bytes_ = 0;  // the length of an unknown token that may still grow
+  Origin origin_{};
   Prefix word_{kVocabulary};
-  bool after_unknown_ = false, overflowed_ = false;
+  bool overflowed_ = false;
 };
 
 }  // namespace glowbridge::text

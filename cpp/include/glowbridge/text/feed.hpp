@@ -19,12 +19,10 @@
 #ifndef GLOWBRIDGE_TEXT_FEED_HPP
 #define GLOWBRIDGE_TEXT_FEED_HPP
 
+#include "pairs.hpp"
 #include "sampling.hpp"
-#include "stream.hpp"
 
 namespace glowbridge::text {
-
-enum class Side { kNeither, kLeft, kRight };
 
 // Resets the model's state, and fills every slot with padding.
 template <class Network>

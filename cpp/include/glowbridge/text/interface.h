@@ -15,6 +15,7 @@
 #define GLOWBRIDGE_INVALID_DECODING 22
 #define GLOWBRIDGE_TEXT_TOO_LONG 23
 #define GLOWBRIDGE_TEXT_TOO_SHORT 24
+#define GLOWBRIDGE_NO_PAIRS 31
 
 // Returns a static string that explains a nonzero status.
 static inline const char *glowbridge_describe(int status) {
@@ -43,13 +44,15 @@ static inline const char *glowbridge_describe(int status) {
              "--shape, or with --truncate right unless it is a translator";
     case GLOWBRIDGE_TEXT_TOO_SHORT:
       return "the text has fewer tokens than the model takes, and it was compiled with --pad none";
+    case GLOWBRIDGE_NO_PAIRS:
+      return "the tokenizer has no form for a pair of texts";
     default:
       return "the model found an index out of range";
   }
 }
 
 // The memory for a call, all owned by the caller: the model's three regions, and a workspace. The
-// workspace may have any alignment. Only BPE, beam search and translators need one.
+// workspace may have any alignment. Its size comes from the NAME_*_workspace_size functions.
 typedef struct glowbridge_memory {
   const uint8_t *weights;
   uint8_t *mutable_region;
@@ -57,6 +60,15 @@ typedef struct glowbridge_memory {
   uint8_t *workspace;
   size_t workspace_size;
 } glowbridge_memory;
+
+// A token, and where it came from.
+typedef struct glowbridge_token {
+  int32_t id;
+  int32_t type_id;    // what a model's token_type_ids input gets, to tell the texts of a pair apart
+  int32_t special;    // 1 for a token that the tokenizer puts around the texts, whose offsets are 0
+  int32_t text;       // 1 if it came from the second text of a pair, else 0
+  size_t start, end;  // its bytes in the text that it came from; `end` is past the last
+} glowbridge_token;
 
 // The settings for generation. Start from the bundle's NAME_decoding(), and change what you need.
 typedef struct glowbridge_decoding {

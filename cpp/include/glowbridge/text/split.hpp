@@ -14,9 +14,9 @@ class Split {
  public:
   template <class Out>
   void put(Symbol symbol, Out &out) {
-    if (!is_character(symbol)) return out(symbol);
-    const uint32_t kind = kKinds[symbol];
-    if (kind != last_ || kind == kAlone) out(kBreak);
+    if (!symbol.is_character()) return out(symbol);
+    const uint32_t kind = kKinds[symbol.code];
+    if (kind != last_ || kind == kAlone) out(boundary(kBreak));
     if (kind != kDropped) out(symbol);
     last_ = kind;
   }
@@ -31,8 +31,33 @@ class LeadingSpace {
  public:
   template <class Out>
   void put(Symbol symbol, Out &out) {
-    if (at_start_ && is_character(symbol) && symbol != ' ') out(' ');
-    at_start_ = !is_character(symbol);
+    if (at_start_ && symbol.is_character() && symbol.code != ' ') out(symbol.as(' '));
+    at_start_ = !symbol.is_character();
+    out(symbol);
+  }
+
+ private:
+  bool at_start_ = true;
+};
+
+// Which words Metaspace puts its marker before: its prepend_scheme.
+enum class PrependScheme { kAlways, kFirst, kNever };
+
+// Writes each space as `kMarker`, usually U+2581, and with `kSplits` starts a word at each marker.
+template <uint32_t kMarker, PrependScheme kScheme, bool kSplits>
+class Metaspace {
+ public:
+  template <class Out>
+  void put(Symbol symbol, Out &out) {
+    if (symbol.code == ' ') symbol.code = kMarker;
+    const bool prepends = kScheme == PrependScheme::kAlways ||
+                          (kScheme == PrependScheme::kFirst && symbol.origin.start == 0);
+    if (symbol.code == kMarker) {
+      if (kSplits) out(boundary(kBreak));
+    } else if (at_start_ && prepends && symbol.is_character()) {
+      out(symbol.as(kMarker));
+    }
+    at_start_ = !symbol.is_character();
     out(symbol);
   }
 
@@ -62,13 +87,13 @@ class SplitLikeGpt2 {
 
   template <class Out>
   void advance(Out &out) {
-    const uint32_t kind = kKinds[ahead_[0]];
+    const uint32_t kind = kKinds[ahead_[0].code];
     size_t length = 1;
-    if (kind == kSpace && ahead_.size() > 1 && kKinds[ahead_[1]] != kSpace) {
-      out(kBreak);
-      run_ = ahead_[0] == ' ' ? kKinds[ahead_[1]] : kNone;
+    if (kind == kSpace && ahead_.size() > 1 && kKinds[ahead_[1].code] != kSpace) {
+      out(boundary(kBreak));
+      run_ = ahead_[0].code == ' ' ? kKinds[ahead_[1].code] : kNone;
     } else if (kind != run_) {
-      out(kBreak);
+      out(boundary(kBreak));
       length += contraction();
       run_ = length > 1 ? kNone : kind;
     }
@@ -78,8 +103,8 @@ class SplitLikeGpt2 {
   // Returns the number of letters in a contraction at the front of the queue, or 0 if none is
   // there.
   size_t contraction() const {
-    if (ahead_[0] != '\'' || ahead_.size() < 2) return 0;
-    const Symbol first = ahead_[1], second = ahead_.size() > 2 ? ahead_[2] : kNone;
+    if (ahead_[0].code != '\'' || ahead_.size() < 2) return 0;
+    const uint32_t first = ahead_[1].code, second = ahead_.size() > 2 ? ahead_[2].code : kNone;
     if (first == 's' || first == 't' || first == 'm' || first == 'd') return 1;
     return ((first == 'r' || first == 'v') && second == 'e') || (first == 'l' && second == 'l') ? 2
                                                                                                 : 0;
@@ -95,8 +120,8 @@ template <const uint16_t *kBytesToUnicode>
 struct SpellBytes {
   template <class Out>
   void put(Symbol symbol, Out &out) {
-    if (!is_character(symbol)) return out(symbol);
-    for (const uint8_t byte : to_utf8(symbol)) out(kBytesToUnicode[byte]);
+    if (!symbol.is_character()) return out(symbol);
+    for (const uint8_t byte : to_utf8(symbol.code)) out(symbol.as(kBytesToUnicode[byte]));
   }
 };
 

@@ -4,104 +4,93 @@
 // A stage, such as a normalizer or a pre-tokenizer, has `put(symbol, out)`. At a boundary it
 // flushes whatever it holds, passes the boundary on, and resets.
 //
-// The chain ends in a word model (WordLevel, WordPiece or BPE), which has `add(character)` and
-// `finish(tokens)`. It turns the characters between two boundaries into token ids.
+// The chain ends in a word model (WordLevel, WordPiece, BPE or Unigram), which has `add(symbol)`
+// and `finish(tokens)`. It turns the characters between two boundaries into token ids.
+//
+// A stage or model that holds a whole word does so in the workspace. It then has `kSlotSize`, the
+// bytes that it takes for each character, and is given its share through `use(arena, tokens)`.
 #ifndef GLOWBRIDGE_TEXT_STREAM_HPP
 #define GLOWBRIDGE_TEXT_STREAM_HPP
 
 #include "arena.hpp"
-#include "tables.hpp"
+#include "symbols.hpp"
 
 namespace glowbridge::text {
 
-// A code point, or one of the boundaries below.
-using Symbol = uint32_t;
-constexpr Symbol kBreak = 0x200000;       // between two words
-constexpr Symbol kRunTooLong = 0x200001;  // a stage had to hold more than kLongestRun characters
-constexpr Symbol kToken = 0x80000000;     // kToken + id is a finished token, such as an added one
-constexpr size_t kLongestRun = 128;
-
-constexpr bool is_character(Symbol symbol) { return symbol < kBreak; }
-
-// A ring buffer of symbols. The caller must not push when it is full.
-template <size_t Capacity>
-class Queue {
- public:
-  size_t size() const { return size_; }
-  bool empty() const { return size_ == 0; }
-  bool full() const { return size_ == Capacity; }
-  Symbol operator[](size_t index) const { return items_[(first_ + index) % Capacity]; }
-  Symbol &operator[](size_t index) { return items_[(first_ + index) % Capacity]; }
-
-  void push(Symbol symbol) { (*this)[size_++] = symbol; }
-
-  void drop(size_t count) {
-    first_ = (first_ + count) % Capacity;
-    size_ -= count;
-  }
-
-  Symbol pop() {
-    const Symbol front = (*this)[0];
-    drop(1);
-    return front;
-  }
-
-  template <class Out>
-  void drain(Out &out) {
-    while (!empty()) out(pop());
-  }
-
-  // Implements look-ahead. A character is queued, and `advance` is called to consume from the front
-  // while the queue is full. For a boundary, `advance` is called until the queue is empty, and the
-  // result is false: the caller must pass the boundary on.
-  template <class Advance>
-  bool look_ahead(Symbol symbol, Advance advance) {
-    const bool queued = is_character(symbol);
-    if (queued) push(symbol);
-    while (queued ? full() : !empty()) advance();
-    return queued;
-  }
-
- private:
-  Symbol items_[Capacity];
-  size_t first_ = 0, size_ = 0;
+// A part of a text, in whole UTF-8 characters.
+struct Span {
+  const char *text;
+  size_t size;
+  bool plain;  // whether the spellings of special tokens stay ordinary text
 };
 
-// The sink for token ids. It keeps the first error, and discards all ids after it.
-class Tokens {
+// What an `Input` calls on each of its spans.
+struct SpanReader {
+  void *reader;
+  void (*read)(void *reader, const Span &span);
+
+  void operator()(const Span &span) const { read(reader, span); }
+};
+
+// Any number of spans, which are tokenized as one text. `starts_text` is false if they continue a
+// text that was tokenized before, which matters where only a text's first word gets a space.
+class Input {
  public:
-  // `receive(id)` returns 0 or an error code, and must outlive this object.
-  template <class Receive>
-  explicit Tokens(Receive *receive)
-      : receiver_(receive), call_([](void *receiver, int32_t id) -> int {
-          return (*static_cast<Receive *>(receiver))(id);
-        }) {}
+  Input(const Span *spans, size_t count, bool starts_text)
+      : spans_(spans), count_(count), starts_text_(starts_text) {}
 
-  void put(uint32_t id) {
-    if (id == kNone) fail(GLOWBRIDGE_UNKNOWN_TEXT);
-    if (status_ == 0) status_ = call_(receiver_, static_cast<int32_t>(id));
+  // `each(SpanReader &read)` calls `read(span)` on each span, and must outlive this object.
+  template <class Each>
+  Input(Each *each, bool starts_text)
+      : each_(each),
+        call_([](const void *callable, SpanReader &read) {
+          (*static_cast<Each *>(const_cast<void *>(callable)))(read);
+        }),
+        starts_text_(starts_text) {}
+
+  void read(SpanReader &reader) const {
+    for (size_t index = 0; index < count_; ++index) reader(spans_[index]);
+    if (call_) call_(each_, reader);
   }
 
-  void fail(int status) {
-    if (status_ == 0) status_ = status;
-  }
-
-  int status() const { return status_; }
+  bool starts_text() const { return starts_text_; }
 
  private:
-  void *receiver_;
-  int (*call_)(void *, int32_t);
-  int status_ = 0;
+  const Span *spans_ = nullptr;
+  size_t count_ = 0;
+  const void *each_ = nullptr;
+  void (*call_)(const void *, SpanReader &) = nullptr;
+  bool starts_text_;
 };
+
+template <class Stage, class = void>
+inline constexpr size_t kSlotSizeOf = 0;
+template <class Stage>
+inline constexpr size_t kSlotSizeOf<Stage, decltype(void(Stage::kSlotSize))> = Stage::kSlotSize;
 
 // Connects each stage's output to the next stage. The last type is the word model.
 template <class Stage, class... Rest>
 class Chain {
  public:
-  Chain(Arena arena, Tokens &tokens) : rest_(arena, tokens) {}
+  static constexpr size_t kSlotSize = kSlotSizeOf<Stage> + Chain<Rest...>::kSlotSize;
+  // What aligning the shares of the workspace may waste.
+  static constexpr size_t kWaste =
+      (kSlotSizeOf<Stage> != 0 ? Arena::kAlignment : 0) + Chain<Rest...>::kWaste;
+
+  Chain(Arena arena, Tokens &tokens) : rest_(share(arena, tokens), tokens) {}
   void operator()(Symbol symbol) { stage_.put(symbol, rest_); }
 
  private:
+  // Gives the stage room for as many characters as the later ones get, and returns what is left.
+  Arena share(Arena arena, [[maybe_unused]] Tokens &tokens) {
+    if constexpr (kSlotSizeOf<Stage> != 0) {
+      const size_t room = arena.room<uint8_t>();
+      const size_t size = (room > kWaste ? room - kWaste : 0) / kSlotSize * Stage::kSlotSize;
+      stage_.use(Arena(arena.take<uint8_t>(size), size), tokens);
+    }
+    return arena;
+  }
+
   Stage stage_;
   Chain<Rest...> rest_;
 };
@@ -109,13 +98,17 @@ class Chain {
 template <class WordModel>
 class Chain<WordModel> {
  public:
-  Chain(Arena arena, Tokens &tokens) : model_(arena), tokens_(tokens) {}
+  static constexpr size_t kSlotSize = kSlotSizeOf<WordModel>;
+  static constexpr size_t kWaste = kSlotSize != 0 ? Arena::kAlignment : 0;
+
+  Chain([[maybe_unused]] Arena arena, Tokens &tokens) : tokens_(tokens) {
+    if constexpr (kSlotSize != 0) model_.use(arena, tokens);
+  }
 
   void operator()(Symbol symbol) {
-    if (is_character(symbol)) return model_.add(symbol);
+    if (symbol.is_character()) return model_.add(symbol);
     model_.finish(tokens_);
-    if (symbol == kRunTooLong) tokens_.fail(GLOWBRIDGE_RUN_TOO_LONG);
-    if (symbol >= kToken) tokens_.put(symbol - kToken);
+    tokens_.put(symbol);
   }
 
  private:
@@ -123,21 +116,70 @@ class Chain<WordModel> {
   Tokens &tokens_;
 };
 
+// The tokenizer that these stages make.
+template <class... Stages>
+class Pipeline {
+ public:
+  // Sends the input's tokens, or an error, to `tokens`.
+  static void run(const Input &input, Arena arena, Tokens &tokens) {
+    // Stages know the start of the text by its origin of 0.
+    Pipeline pipeline(arena, tokens, input.starts_text() ? 0 : 1);
+    SpanReader reader{&pipeline, [](void *self, const Span &span) {
+                        static_cast<Pipeline *>(self)->read(span);
+                      }};
+    input.read(reader);
+    pipeline.chain_(boundary(kBreak));
+  }
+
+  // Returns the workspace for a word of `bytes` bytes, to which the stages may add `added` bytes,
+  // and which they may then make `growth` times as long.
+  static constexpr size_t workspace_size(size_t bytes, size_t added, size_t growth) {
+    using All = Chain<Stages...>;
+    const size_t size = capped_product(capped_sum(bytes, added), capped_product(growth, All::kSlotSize));
+    return size == 0 ? 0 : capped_sum(size, All::kWaste + Arena::kAlignment);
+  }
+
+ private:
+  Pipeline(Arena arena, Tokens &tokens, uint32_t first)
+      : chain_(arena, tokens), tokens_(tokens), place_(first) {
+    tokens.count_from(first);
+  }
+
+  void read(const Span &span) {
+    for_each_character(span.text, span.size, [&](uint32_t character) {
+      if (character == Utf8Decoder::kInvalid) tokens_.fail(GLOWBRIDGE_INVALID_UTF8);
+      if (tokens_.status() != 0) return;
+      const uint32_t start = place_, end = start + static_cast<uint32_t>(to_utf8(character).size);
+      if (end <= Origin::kFurthest) {
+        place_ = end;
+      } else if (tokens_.wants_offsets()) {
+        tokens_.fail(GLOWBRIDGE_TEXT_TOO_LONG);
+      }
+      chain_({character, {start, place_ & Origin::kFurthest, span.plain}});
+    });
+  }
+
+  Chain<Stages...> chain_;
+  Tokens &tokens_;
+  uint32_t place_;
+};
+
+// Returns a whole text as a span. A byte-order mark says how a file is encoded, and is no part of
+// its text.
+inline Span whole_text(const char *text, size_t size) {
+  const bool marked = size >= 3 && text[0] == '\xEF' && text[1] == '\xBB' && text[2] == '\xBF';
+  return marked ? Span{text + 3, size - 3, false} : Span{text, size, false};
+}
+
 // Runs `size` bytes of UTF-8 through the stages, and sends the ids or an error to `tokens`.
 template <class... Stages>
 void tokenize(const char *text, size_t size, Arena arena, Tokens &tokens) {
-  // A byte-order mark says how a file is encoded, and is no part of its text.
-  if (size >= 3 && text[0] == '\xEF' && text[1] == '\xBB' && text[2] == '\xBF') {
-    text += 3;
-    size -= 3;
-  }
-  Chain<Stages...> chain(arena, tokens);
-  for_each_character(text, size, [&](uint32_t character) {
-    if (character == Utf8Decoder::kInvalid) tokens.fail(GLOWBRIDGE_INVALID_UTF8);
-    if (tokens.status() == 0) chain(character);
-  });
-  chain(kBreak);
+  const Span span = whole_text(text, size);
+  Pipeline<Stages...>::run(Input(&span, 1, true), arena, tokens);
 }
+
+// The type of a bundle's generated `span_tokenizer`, which adds no tokens around its input.
+using SpanTokenizer = void(const Input &input, Arena arena, Tokens &tokens);
 
 // The type of a bundle's generated tokenizer, which also adds the special tokens around a text.
 using Tokenizer = void(const char *text, size_t size, Arena arena, Tokens &tokens);

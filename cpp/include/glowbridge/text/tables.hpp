@@ -33,6 +33,10 @@ struct Ranges {
   }
 };
 
+inline constexpr uint32_t kNoText[] = {0};
+inline constexpr uint16_t kZero[] = {0};
+inline constexpr Ranges kNoCharacters{kNoText, kZero, 1};
+
 // Byte strings, stored end to end. `offsets` has `size` + 1 entries.
 struct Strings {
   const uint8_t *bytes;
@@ -44,6 +48,19 @@ struct Strings {
 };
 
 constexpr uint32_t kNone = UINT32_MAX;
+
+// The ids of the tokens <0x00> to <0xFF>, which spell a character that isn't in the vocabulary.
+struct ByteFallback {
+  const uint32_t *ids;  // null without byte fallback; kNone for a byte that has no token
+
+  bool spells(uint32_t character) const {
+    for (const uint8_t byte : to_utf8(character))
+      if (ids == nullptr || ids[byte] == kNone) return false;
+    return true;
+  }
+};
+
+inline constexpr ByteFallback kNoByteFallback{nullptr};
 
 // Maps strings to values, as a vocabulary does. The keys are sorted.
 struct Lexicon {
@@ -71,6 +88,11 @@ class Prefix {
     return low_ < high_;
   }
 
+  // Appends characters up to a terminating zero.
+  void add_all(const uint32_t *characters) {
+    while (*characters != 0) add(*characters++);
+  }
+
   bool empty() const { return depth_ == 0; }
 
   // Returns the value of the key that is exactly these characters, or kNone.
@@ -92,7 +114,7 @@ struct Match {
 template <class Characters>
 Match longest_match(Prefix prefix, const Characters &characters, size_t first) {
   Match match{0, kNone};
-  for (size_t place = first; place < characters.size() && prefix.add(characters[place]); ++place) {
+  for (size_t place = first; place < characters.size() && prefix.add(characters[place].code); ++place) {
     if (prefix.value() != kNone) match = {place + 1 - first, prefix.value()};
   }
   return match;

@@ -12,17 +12,19 @@ namespace glowbridge::text {
 template <const Lexicon &kVocabulary, uint32_t kUnknown>
 class WordLevel {
  public:
-  explicit WordLevel(Arena) {}
-
-  void add(uint32_t character) { word_.add(character); }
+  void add(Symbol symbol) {
+    origin_ = word_.empty() ? symbol.origin : origin_.through(symbol.origin);
+    word_.add(symbol.code);
+  }
 
   void finish(Tokens &tokens) {
-    if (!word_.empty()) tokens.put(word_.value() == kNone ? kUnknown : word_.value());
+    if (!word_.empty()) tokens.put(word_.value() == kNone ? kUnknown : word_.value(), origin_);
     word_ = Prefix(kVocabulary);
   }
 
  private:
   Prefix word_{kVocabulary};
+  Origin origin_{};
 };
 
 // Splits a word greedily into the longest pieces in the vocabulary. All pieces but the first have
@@ -31,19 +33,18 @@ class WordLevel {
 template <const Lexicon &kVocabulary, uint32_t kUnknown, const uint32_t *kMarker, size_t kLongest>
 class WordPiece {
  public:
-  explicit WordPiece(Arena) {
-    for (const uint32_t *character = kMarker; *character != 0; ++character) marked_.add(*character);
-  }
+  WordPiece() { marked_.add_all(kMarker); }
 
-  void add(uint32_t character) {
-    if (!word_.full()) word_.push(character);
+  void add(Symbol symbol) {
+    origin_ = word_.empty() ? symbol.origin : origin_.through(symbol.origin);
+    if (!word_.full()) word_.push(symbol);
   }
 
   void finish(Tokens &tokens) {
-    if (!word_.full() && for_each_piece([](uint32_t) {})) {
-      for_each_piece([&](uint32_t id) { tokens.put(id); });
+    if (!word_.full() && for_each_piece([](uint32_t, Origin) {})) {
+      for_each_piece([&](uint32_t id, Origin origin) { tokens.put(id, origin); });
     } else {
-      tokens.put(kUnknown);
+      tokens.put(kUnknown, origin_);
     }
     word_.drop(word_.size());
   }
@@ -54,7 +55,7 @@ class WordPiece {
     for (size_t place = 0; place < word_.size();) {
       const Match piece = longest_match(place == 0 ? Prefix(kVocabulary) : marked_, word_, place);
       if (piece.length == 0) return false;
-      out(piece.value);
+      out(piece.value, word_[place].origin.through(word_[place + piece.length - 1].origin));
       place += piece.length;
     }
     return true;
@@ -62,6 +63,7 @@ class WordPiece {
 
   Queue<kLongest + 1> word_;
   Prefix marked_{kVocabulary};
+  Origin origin_{};
 };
 
 }  // namespace glowbridge::text
