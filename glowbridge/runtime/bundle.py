@@ -18,7 +18,7 @@ from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.lengths import describe_bad_length
 from glowbridge.runtime.runner import BadLengthError, CapacityError, IndexOutOfRangeError, Runner
-from glowbridge.runtime.text import TextRunner
+from glowbridge.runtime.text import TextRunner, Token
 
 
 class Bundle:
@@ -64,10 +64,15 @@ class Bundle:
         with self._lock:
             self._runner.reset()
 
-    def encode(self, text: str | bytes) -> list[int]:
-        """The token ids of a text, special tokens included, neither padded nor truncated."""
+    def encode(self, text: str | bytes, pair: str | bytes | None = None) -> list[int]:
+        """The ids of a text or a pair, special tokens included, neither padded nor truncated."""
         with self._text_runner() as runner:
-            return runner.encode(text)
+            return runner.encode(text, pair)
+
+    def tokenize(self, text: str | bytes, pair: str | bytes | None = None) -> list[Token]:
+        """The tokens of `encode`, with their type ids and their offsets in the text."""
+        with self._text_runner() as runner:
+            return runner.tokenize(text, pair)
 
     def run_text(self, text: str | bytes) -> dict[str, Array]:
         """The outputs for a text, from the initial state. Truncating it gives a warning."""

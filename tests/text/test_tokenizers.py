@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from support.tokenizers import KINDS, bert, compiled, gpt2, roberta
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 import glowbridge
 from glowbridge.bundle.text import TextStatus
@@ -80,13 +80,10 @@ def test_utf8_is_invalid_exactly_where_python_says():
 @pytest.mark.parametrize(
     ("part", "value", "name"),
     [
-        ("model", models.Unigram([("a", 0.0)], 0), "Unigram"),
         ("model", models.BPE({"a": 0}, [], dropout=0.5), "dropout"),
-        ("model", models.BPE({"a": 0}, [], byte_fallback=True), "byte_fallback"),
-        ("model", models.BPE({"a": 0}, [], end_of_word_suffix="</w>"), "end_of_word_suffix"),
-        ("normalizer", normalizers.Replace("a", "b"), "Replace"),
-        ("pre_tokenizer", pre_tokenizers.Metaspace(), "Metaspace"),
-        ("pre_tokenizer", pre_tokenizers.Split(Regex(r"\d{3}"), "isolated"), "Split"),
+        ("model", models.BPE({"a": 0}, [], byte_fallback=True, end_of_word_suffix="_"), "suffix"),
+        ("normalizer", normalizers.ByteLevel(), "ByteLevel"),
+        ("pre_tokenizer", pre_tokenizers.UnicodeScripts(), "UnicodeScripts"),
         ("pre_tokenizer", pre_tokenizers.Punctuation("merged_with_next"), "MergedWithNext"),
         ("added", AddedToken("b", single_word=True), "single_word"),
     ],

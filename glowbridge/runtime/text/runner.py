@@ -14,7 +14,7 @@ from glowbridge.runtime.text.emulated import EmulatedLoader
 from glowbridge.runtime.text.ffi import as_utf8, check
 from glowbridge.runtime.text.host import HostLoader
 from glowbridge.runtime.text.sources import Sources
-from glowbridge.runtime.text.tokenizer import Tokenizer
+from glowbridge.runtime.text.tokenizer import Token, Tokenizer
 from glowbridge.targets import Target, runs_here
 
 
@@ -27,8 +27,11 @@ class TextRunner:
         self._weights, self._target = weights, target
         self._sources = Sources.read(folder, manifest)
 
-    def encode(self, text: str | bytes) -> list[int]:
-        return self._tokenizer.encode(text)
+    def encode(self, text: str | bytes, pair: str | bytes | None = None) -> list[int]:
+        return self._tokenizer.encode(text, pair)
+
+    def tokenize(self, text: str | bytes, pair: str | bytes | None = None) -> list[Token]:
+        return self._tokenizer.tokenize(text, pair)
 
     def run(self, text: str | bytes, tensors: Iterable[Tensor]) -> tuple[dict[str, Array], int]:
         """Run a text.

@@ -68,7 +68,9 @@ class Tokenizer:
         self._check(status, *texts)
         indices = [_indices(each) for each in texts]
         return [
-            Token(t.id, t.type_id, bool(t.special), indices[t.text][t.start], indices[t.text][t.end])
+            Token(
+                t.id, t.type_id, bool(t.special), indices[t.text][t.start], indices[t.text][t.end]
+            )
             for t in tokens
         ]
 

@@ -11,7 +11,12 @@ from tokenizers import normalizers
 
 from glowbridge.text.tokenizer import unicode_data
 from glowbridge.text.tokenizer.automata import LOOKAHEAD, search_stage
-from glowbridge.text.tokenizer.components import Component, Stage, UnsupportedError, flatten_sequence
+from glowbridge.text.tokenizer.components import (
+    Component,
+    Stage,
+    UnsupportedError,
+    flatten_sequence,
+)
 from glowbridge.text.tokenizer.patterns import parse_pattern, shortest_match
 from glowbridge.text.tokenizer.precompiled import precompiled_stage, read_rules
 from glowbridge.text.tokenizer.tables import Tables

@@ -75,7 +75,9 @@ def trimming(post_processor: Component | None, tokenizer: Tokenizer, tables: Tab
         kinds[spaces] = len(kinds)
     size = max(kind_of, default=-1) + 1
     fields = (
-        tables.array("SpaceKinds", "uint16_t", (kinds[kind_of.get(i, (0, 0))] for i in range(size))),
+        tables.array(
+            "SpaceKinds", "uint16_t", (kinds[kind_of.get(i, (0, 0))] for i in range(size))
+        ),
         size,
         tables.array("SpaceCounts", "uint32_t", (count for kind in kinds for count in kind)),
         str(trimmer["add_prefix_space"]).lower(),
@@ -106,6 +108,11 @@ def tokenizer_json(tokenizer: Tokenizer, template: Template) -> bytes:
         description = json.loads(copy.to_str())["post_processor"]
         steps = [processors.TemplateProcessing("opening $A closing", special_tokens=special)]
         if trimmer := _trimmer(description):
-            steps.insert(0, processors.ByteLevel(add_prefix_space=trimmer["add_prefix_space"], trim_offsets=True))
+            steps.insert(
+                0,
+                processors.ByteLevel(
+                    add_prefix_space=trimmer["add_prefix_space"], trim_offsets=True
+                ),
+            )
         copy.post_processor = processors.Sequence(steps) if trimmer else steps[0]
     return copy.to_str().encode()

@@ -38,7 +38,9 @@ def pre_tokenizer_stages(part: Component, tables: Tables) -> Iterator[Stage]:
             yield Stage("LeadingSpace", added=1)
         if part["use_regex"]:
             yield Stage(f"SplitLikeGpt2<{tables.ranges('Kinds', _gpt2_kinds())}>")
-        yield Stage(f"SpellBytes<{tables.array('BytesToUnicode', 'uint16_t', BYTES_TO_UNICODE)}>", 2)
+        yield Stage(
+            f"SpellBytes<{tables.array('BytesToUnicode', 'uint16_t', BYTES_TO_UNICODE)}>", 2
+        )
     elif kind == "Metaspace":
         marker, scheme = part["replacement"], part["prepend_scheme"].capitalize()
         arguments = f"{ord(marker):#x}, PrependScheme::k{scheme}, {str(part['split']).lower()}"

@@ -13,6 +13,9 @@ from glowbridge.text.tokenizer.components import UnsupportedError
 from glowbridge.text.tokenizer.unicode_data import POINTS, Replacements
 
 _PER_LINE = 16
+_BYTES_PER_LINE = 64
+# Only letters and digits stay as they are, so that no token can end the literal or look like code.
+_ESCAPES = {byte: f"\\{byte:03o}" for byte in range(256) if not bytes([byte]).isalnum()}
 
 
 class Tables:
@@ -76,7 +79,7 @@ class Tables:
         return self.record(
             name,
             "Strings",
-            self.array(f"{name}Bytes", "uint8_t", b"".join(strings)),
+            self._bytes(f"{name}Bytes", b"".join(strings)),
             self.array(f"{name}Offsets", "uint32_t", offsets),
             len(strings),
         )
@@ -95,6 +98,13 @@ class Tables:
         """Defines rows of `width` numbers, sorted for binary search by the first two."""
         numbers = self.array(f"{name}Rows", element, itertools.chain(*sorted(rows)))
         return self.record(name, f"Pairs<{element}, {width}>", numbers, len(rows))
+
+    def _bytes(self, name: str, data: bytes) -> str:
+        """Defines bytes as a string literal, which compiles many times faster than numbers."""
+        starts = range(0, len(data) or 1, _BYTES_PER_LINE)
+        lines = (data[start : start + _BYTES_PER_LINE].decode("latin-1") for start in starts)
+        literal = "".join(f'\n    "{line.translate(_ESCAPES)}"' for line in lines)
+        return self._define(name, "uint8_t", f"[] ={literal}", len(data) + 1)
 
     def record(self, name: str, kind: str, *fields: object) -> str:
         """Defines a struct of the C++ type `kind`."""

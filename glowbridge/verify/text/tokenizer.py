@@ -55,7 +55,9 @@ def first_token_difference(
     compiled: Tokenizer, library: tokenizers.Tokenizer, count: int
 ) -> str | None:
     """Like `first_difference`, for type ids and offsets too. Every other text gets a pair."""
-    texts = [text for text in texts_for(library, count) if not compiled.try_encode(text.encode())[0]]
+    texts = [
+        text for text in texts_for(library, count) if not compiled.try_encode(text.encode())[0]
+    ]
     for index, text in enumerate(texts):
         given = (text, texts[index - 1]) if index % 2 and compiled.takes_pairs else (text,)
         actual, expected = compiled.tokenize(*given), tokens_of(library.encode(*given))

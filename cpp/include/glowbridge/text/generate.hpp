@@ -9,47 +9,9 @@
 #define GLOWBRIDGE_TEXT_GENERATE_HPP
 
 #include "beams.hpp"
-#include "tables.hpp"
+#include "detokenize.hpp"
 
 namespace glowbridge::text {
-
-// The detokenizer. It looks up each token's bytes, and gives the writer whole UTF-8 characters.
-// Bytes that form no character become U+FFFD.
-class Speller {
- public:
-  // `trim` drops the space that would join the first token to an earlier one.
-  Speller(const Strings &spellings, bool trim, glowbridge_writer writer, void *user)
-      : spellings_(spellings), trim_(trim), writer_(writer), user_(user) {}
-
-  int operator()(int32_t token) {
-    const size_t index = static_cast<size_t>(token);
-    for (size_t place = 0; place < spellings_.length(index); ++place) {
-      decoder_.put(spellings_[index][place], [this](uint32_t character) { write(character); });
-    }
-    return status_;
-  }
-
-  int finish() {
-    decoder_.finish([this](uint32_t character) { write(character); });
-    return status_;
-  }
-
- private:
-  void write(uint32_t character) {
-    const bool skipped = trim_ && character == ' ';
-    trim_ = false;
-    if (skipped || status_ != 0) return;
-    const Utf8 utf8 = to_utf8(character == Utf8Decoder::kInvalid ? 0xFFFD : character);
-    status_ = writer_(user_, reinterpret_cast<const char *>(utf8.bytes), utf8.size);
-  }
-
-  const Strings &spellings_;
-  bool trim_;
-  glowbridge_writer writer_;
-  void *user_;
-  Utf8Decoder decoder_;
-  int status_ = 0;
-};
 
 // Returns whether every setting is in range. Sampling and beams exclude each other.
 inline bool is_valid(const glowbridge_decoding &decoding) {

@@ -5,7 +5,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 #include "hosted.hpp"
@@ -26,6 +28,8 @@ class PythonText {
     py::class_<PythonText> type(module, "Text", py::module_local(),
                                 "The model with its tokenizer.");
     type.def(py::init<>()).def("encode", &PythonText::encode, py::arg("text"), "The token ids.");
+    if constexpr (decltype(takes_pairs<Text>(0))::value)
+      type.def("encode", &PythonText::encode_pair, py::arg("text"), py::arg("pair"));
     if constexpr (kRuns)
       type.def("run_text", &PythonText::run, py::arg("text"), "The model's outputs.");
     if constexpr (kGenerates) {
@@ -53,6 +57,28 @@ class PythonText {
     loader.encode(text.data(), text.size(), nullptr, 0, count);
     std::vector<int32_t> ids(count);
     raise_for(loader.encode(text.data(), text.size(), ids.data(), ids.size(), count));
+    return ids;
+  }
+
+  // A translator that takes in another bundle as its encoder has no methods for pairs.
+  template <class Loader, class = decltype(&Loader::tokenize)>
+  static std::true_type takes_pairs(int);
+  template <class>
+  static std::false_type takes_pairs(...);
+
+  std::vector<int32_t> encode_pair(const std::string &text, std::optional<std::string> pair) {
+    if (!pair) return encode(text);
+    Workspace workspace(Text::workspace_size(std::max(text.size(), pair->size())));
+    Text loader(*storage_, workspace.data(), workspace.size());
+    std::vector<int32_t> ids;
+    size_t count = 0;
+    const auto fill = [&] {
+      return loader.encode(text.data(), text.size(), pair->data(), pair->size(), ids.data(),
+                           ids.size(), count);
+    };
+    fill();
+    ids.resize(count);
+    raise_for(fill());
     return ids;
   }
 

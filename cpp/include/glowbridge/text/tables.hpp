@@ -5,6 +5,11 @@
 
 #include "utf8.hpp"
 
+// A vocabulary is one string literal, of more bytes than the standard asks compilers to take.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Woverlength-strings"
+#endif
+
 namespace glowbridge::text {
 
 // Returns the first index in [low, high) for which `before` is false, or `high` if there is none.
