@@ -30,7 +30,7 @@ def decode_tokens(tokenizer: Tokenizer, size: int) -> tuple[list[bytes], bool]:
     parts = list(flatten_sequence(description["decoder"], "decoders"))
     kinds = [part["type"] for part in parts]
     special = {token["id"] for token in description["added_tokens"] if token["special"]}
-    tokens = [(index not in special and tokenizer.id_to_token(index)) or "" for index in range(size)]
+    tokens = ["" if i in special else tokenizer.id_to_token(i) or "" for i in range(size)]
     if description["decoder"] is None:
         return [f" {token}".encode() if token else b"" for token in tokens], True
     if kinds == ["ByteLevel"]:

@@ -53,7 +53,7 @@ class Repeat:
 
 Pattern = Character | Peek | Start | Series | Choice | Repeat
 
-_ESCAPE = r"\\(?:[pP]\{[^}]+\}|x\{[0-9a-fA-F]+\}|x[0-7][0-9a-fA-F]|u[0-9a-fA-F]{4}|[dDsSwWhHtnrfvae]|[\W_])"
+_ESCAPE = r"\\(?:[pPx]\{[\w ^-]+\}|x[0-7][0-9a-fA-F]|u[0-9a-fA-F]{4}|[dDsSwWhHtnrfvae]|[\W_])"
 _QUANTIFIER = re.compile(r"([?*+])([?+]?)|\{(\d+)\}|\{(?=,?\d)(\d*),(\d*)\}(\??)")
 _COUNTS = {"?": (0, 1), "*": (0, None), "+": (1, None)}
 _ANCHORS: dict[str, Pattern] = {

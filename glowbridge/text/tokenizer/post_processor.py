@@ -21,7 +21,7 @@ class Template:
 
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]
-    # For two texts, the id or the text at each place, with its type id. None if it has no such form.
+    # For two texts, the id or the text at each place, with its type id. None without such a form.
     pair: tuple[tuple[int, int], ...] | None = None
     own: bool = True  # whether it is the tokenizer's own, to which no token has been added
 
@@ -63,7 +63,7 @@ def _pair(probe: Tokenizer) -> tuple[tuple[int, int], ...] | None:
 
 
 def trimming(post_processor: Component | None, tokenizer: Tokenizer, tables: Tables) -> str:
-    """Returns the C++ `Trimming` that leaves spaces out of the offsets, if `trim_offsets` is set."""
+    """Returns the C++ `Trimming` that leaves spaces out of offsets, if `trim_offsets` is set."""
     trimmer = _trimmer(post_processor)
     if trimmer is None:
         return "{}"

@@ -59,6 +59,8 @@ def _load_encoder(calls: TensorCalls) -> runtime.Bundle:
     translator = calls.bundle.manifest
     encoder = Manifest.model_validate_json(calls.read(encoder_file(translator.name)))
     names = encoder.checksums.keys() & translator.checksums.keys()
+    # A newer header may include one that the encoder's release lacked.
+    names |= {name for name in translator.checksums if name.startswith("glowbridge_")}
     files = {name: calls.read(name) for name in names}
     checksums = {name: checksum(contents) for name, contents in files.items()}
     manifest = f"{encoder.name}.json"
