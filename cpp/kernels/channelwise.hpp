@@ -121,6 +121,28 @@ GB_KERNEL void channelwise(Shape shape, const T* input, Window window, Epilogue 
   }
 }
 
+// The kernel for `--optimize speed` where the width is a run-time length. Pixels that are near an
+// edge, or too few for a tile, are computed one at a time.
+template <int kPixels, int kTaps, class Shape, class T, class Window, class Epilogue>
+GB_KERNEL void channelwise_any_width(Shape shape, const T* input, Window window,
+                                     Epilogue epilogue) {
+  const ChannelwiseShape& s = *shape;
+  const int reach = (kPixels - 1) * s.x.stride + (s.x.taps - 1) * s.x.dilation;
+  GB_NO_UNROLL
+  for (int line = 0; line < s.batch * s.y.outputs; ++line) {
+    const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
+    GB_NO_UNROLL
+    for (int x = 0; x < s.x.outputs;) {
+      if (x + kPixels <= s.x.outputs && s.x.start(x) >= 0 && s.x.start(x) + reach < s.x.inputs) {
+        window_tile<kPixels, kTaps, false>(s, image, line, x, window, epilogue);
+        x += kPixels;
+      } else {
+        window_tile<1, 0, true>(s, image, line, x++, window, epilogue);
+      }
+    }
+  }
+}
+
 // Computes one pixel's totals for `kVectors` vectors of channels, which share the bounds checks.
 template <int kVectors, class T, class Lanes, class Window, class Total>
 GB_SHARED void pool_pixel(const ChannelwiseShape& s, const T* image, int y0, int x0,

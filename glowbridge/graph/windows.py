@@ -36,8 +36,11 @@ class Window:
         return range(start, start + self.taps * self.dilation, self.dilation)
 
     def margins(self, inputs: int, outputs: int) -> tuple[int, int]:
-        """Returns how far the window reads before the input's start and past its end."""
-        return max(self.pad, 0), max(self.span(outputs) - self.pad - inputs, 0)
+        """Returns how far the window reads before the input's start and past its end.
+
+        With a run-time length, that is the most at any length.
+        """
+        return max(self.pad, 0), max(int(self.span(outputs) - self.pad - inputs), 0)
 
 
 def auto_pad(node: ir.Node) -> str | None:

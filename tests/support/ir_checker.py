@@ -276,6 +276,14 @@ def _check_operands(primitive):
             _shapes_agree((x.shape[1], bias.shape[-1]), *(state.shape for state in states))
             if primitive.y:
                 _shapes_agree(primitive.y.shape, (x.shape[0], *h.shape))
+        case p.FindTrue():
+            _types_agree(out.dtype, primitive.count.dtype, INT32)
+        case p.NonMaxSuppression(scores=scores):
+            _shapes_agree(primitive.boxes.shape, (scores.shape[0], scores.shape[2], 4))
+            _types_agree(primitive.boxes.dtype, scores.dtype, FLOAT)
+        case p.RoiAlign():
+            _shapes_agree(primitive.regions.shape, (*primitive.images.shape, 4), (out.shape[0], 4))
+            _shapes_agree(x.shape[3:], out.shape[3:])
         case p.CheckRange():
             _require(primitive.values.dtype.kind in "iub", "its values are not integers")
         case _:

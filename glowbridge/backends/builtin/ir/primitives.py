@@ -260,10 +260,46 @@ class Recurrent(Primitive):
     peepholes: View | None  # (3, hidden)
     initial_h: View | None
     initial_c: View | None
-    active: View | None  # contiguous bools (time, batch); false past a sequence's end
+    active: View | None  # contiguous bools (time * batch); false past a sequence's end
     activations: tuple[Expr, ...]  # Each reads only an Argument.
     input_forget: bool
     linear_before_reset: bool
+
+
+@dataclass(eq=False)
+class FindTrue(Primitive):
+    """Lists the row-major positions at which `mask` is true, as int32s at the start of `out`.
+
+    The int32 `count` gets their number, or one more than `out` holds if they don't fit.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    count: View = field(metadata=_WRITTEN)
+    mask: View
+
+
+@dataclass(eq=False)
+class NonMaxSuppression(Primitive):
+    """Lists the (image, class, box) of each box that is kept. `count` is as for FindTrue."""
+
+    out: View = field(metadata=_WRITTEN)
+    count: View = field(metadata=_WRITTEN)
+    boxes: View  # row-major (images, boxes, 4), with the lower corner first
+    scores: View  # (images, classes, boxes)
+    most: View  # how many boxes of a class may be kept
+    max_overlap: View
+    min_score: View | None
+
+
+@dataclass(eq=False)
+class RoiAlign(Producer):
+    """Pools samples of `x`, which has contiguous channels, into (regions, y, x, channels)."""
+
+    x: View
+    regions: View  # contiguous rows of (x, y, width, height), in pixels
+    images: View  # contiguous, valid int32 indices into the batch
+    samples: int  # along each axis of a bin, or 0 for about one in each pixel
+    is_max: bool
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
     channelwise,
     convolution,
+    detection,
     integer_convolution,
     loop_nests,
     matmul,
@@ -60,6 +61,9 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,
     p.RequantizedConvolution: micro.schedule_requantized,
     p.Recurrent: recurrent.schedule_recurrent,
+    p.FindTrue: detection.schedule_find_true,
+    p.NonMaxSuppression: detection.schedule_suppression,
+    p.RoiAlign: detection.schedule_roi_align,
 }
 
 

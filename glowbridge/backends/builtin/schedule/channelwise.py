@@ -4,7 +4,7 @@ from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
 from glowbridge.backends.builtin.ir.primitives import Channelwise
-from glowbridge.backends.builtin.ir.views import FLOAT
+from glowbridge.backends.builtin.ir.views import FLOAT, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.packing import pack
@@ -19,10 +19,15 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
     rows, line = window_axes(x, primitive.out, primitive.windows, count=2)
     if (line.outputs, line.taps, line.pad) == (1, 1, 0):
         rows, line = line, rows  # Tiles run along lines, so a trivial line trades places.
+    arguments: tuple[int, ...]
     if context.for_speed:
         # Eight sums cover the latency of a multiply-add, but each has its own copy of the epilogue.
         pixels, vectors = line.tile_width(4 if cost(primitive.expr) >= COSTLY else 8), 1
-        kernel, arguments = "channelwise", _line_tiles(line, pixels)
+        taps = line.taps if line.taps <= _MAX_UNROLLED_TAPS else 0
+        if is_static(line.inputs, line.outputs):
+            kernel, arguments = "channelwise", (pixels, taps, *_line_tiles(line, pixels))
+        else:
+            kernel, arguments = "channelwise_any_width", (pixels, taps)
     else:
         pixels, vectors = 1, _shared_vectors(channels, context.target)
         kernel, arguments = "shared_channelwise", (vectors,)
@@ -46,10 +51,9 @@ def _shared_vectors(channels: int, target: Target) -> int:
 
 
 def _line_tiles(line: Axis, pixels: int) -> tuple[int, ...]:
-    """Returns the template arguments of `channelwise`, which say how a line is cut into tiles."""
+    """Returns how many tiles of a line touch its left edge and no edge, and the pixels left."""
     reach = (pixels - 1) * line.stride + (line.taps - 1) * line.dilation
     starts = [tile * pixels * line.stride - line.pad for tile in range(line.outputs // pixels)]
     left = sum(start < 0 for start in starts)
     inner = sum(start >= 0 and start + reach < line.inputs for start in starts)
-    taps = line.taps if line.taps <= _MAX_UNROLLED_TAPS else 0
-    return pixels, taps, left, inner, line.outputs % pixels
+    return left, inner, line.outputs % pixels

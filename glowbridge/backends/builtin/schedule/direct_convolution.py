@@ -11,7 +11,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import Convolution
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling, prefetch_shares
@@ -40,6 +40,10 @@ def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
     *taps, channels, filters = primitive.weights.shape
     depth, filters = math.prod(taps) * channels, filters // groups
     by_line = context.for_speed and out.shape[-2] >= _LONG_LINE and depth <= _SMALL_WINDOW
+    # A single line of a run-time length would otherwise take a division for each pixel.
+    by_line = by_line or (
+        context.for_speed and not is_static(out.shape[-2]) and math.prod(out.shape[:-2]) == 1
+    )
     pixels = out.shape[-2] if by_line else math.prod(out.shape[:-1])
     tiling = choose_tiling(pixels, filters, depth, context)
     matrices = context.build.reshape(primitive.weights, (depth, groups, filters)).move_axis(1, 0)

@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.packing import pad_to_lanes
 from glowbridge.backends.builtin.schedule.windows import with_padded_input
 from glowbridge.bundle.compiled import aligned
+from glowbridge.graph.lengths import maximum
 
 _MIN_TILE = 8  # pixels
 # Finding a result's window and summing its lanes costs as much as this many multiply-adds.
@@ -33,12 +34,12 @@ def few_filter_cycles(primitive: Convolution, context: Context) -> float:
     filters //= primitive.groups
     whole_lines = primitive.groups == 1 and primitive.windows[-1].dilation == 1
     run, depth = channels * taps[-1] if whole_lines else channels, channels * math.prod(taps)
-    span = math.prod(primitive.out.shape[axis] for axis in axes)
+    span = int(math.prod(primitive.out.shape[axis] for axis in axes))
     each = depth // run * (run // lanes + 2 * (run % lanes > 0)) + _OVERHEAD
     work = aligned(span, max(lanes, _MIN_TILE)) * filters * each
     if filters >= lanes or work >= _DIRECT_SHARE * span * depth:
         return math.inf
-    return work * _CYCLES * primitive.out.size / (span * filters)
+    return work * _CYCLES * int(primitive.out.size) / (span * filters)
 
 
 def schedule_few_filters(primitive: Convolution, context: Context) -> Call:
@@ -53,7 +54,8 @@ def schedule_few_filters(primitive: Convolution, context: Context) -> Call:
     columns = _span_axes(primitive)
     space = Space([*range(columns.start), out.rank - 1], columns, vectorized=True)
     epilogue = functor(primitive.expr, out, space, static=True)
-    shape = convolution_shape(primitive, math.prod(out.shape[axis] for axis in columns), pitch)
+    span = maximum(math.prod(out.shape[axis] for axis in columns), 1)  # The kernel divides by it.
+    shape = convolution_shape(primitive, span, pitch)
     return Call("few_filter_convolution", (shape, primitive.x, weights, epilogue))
 
 

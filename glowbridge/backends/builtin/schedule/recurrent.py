@@ -33,7 +33,7 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
     else:
         matrix, chunk = _projection(weights, length, batch, context)
     slot = bias.size // primitive.bias.shape[0]
-    gates = allocate([chunk * batch, slot if primitive.kind == "RNN" else 4 * slot], FLOAT)
+    gates = allocate([chunk * int(batch), slot if primitive.kind == "RNN" else 4 * slot], FLOAT)
 
     y_strides = primitive.y.strides[:2] if primitive.y else (0, 0)
     operands = (
@@ -52,7 +52,7 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         "length" if context.any_length else length,
     )
     work = length * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
-    return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=work)
+    return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=int(work))
 
 
 def _tabulated(embedding: View, weights: View) -> Aggregate:
@@ -72,8 +72,8 @@ def _projection(weights: View, length: int, batch: int, context: Context) -> tup
     packed = prepare_weights(weights.insert_axis(0), length * batch if chunked else batch, context)
     # Every chunk but the last holds whole tiles.
     height = packed.tiling.rows
-    chunk = min(height * max(wanted // (height * batch), 1), length) if chunked else 1
-    return packed.as_matrix(chunk * batch, context), chunk
+    chunk = min(height * max(wanted // (height * int(batch)), 1), int(length)) if chunked else 1
+    return packed.as_matrix(chunk * int(batch), context), chunk
 
 
 def _projected_rows(weights: View, context: Context) -> int:

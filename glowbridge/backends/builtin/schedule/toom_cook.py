@@ -13,6 +13,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.schedule.windows import Axis
 from glowbridge.core.arrays import Array
+from glowbridge.graph.lengths import minimum
 
 # For each number of interpolation points, the positive ones in eighths. They come close to the
 # least `_error_growth`, and the factors that the kernel derives from them are exact floats.
@@ -42,6 +43,11 @@ class Transform:
     @property
     def tiles(self) -> int:
         return _interleaved(self.axis.outputs, self.outputs, self.axis.dilation)
+
+    @property
+    def most_tiles(self) -> int:
+        """The number of tiles at a run-time length's bound, which is quick to compute."""
+        return _interleaved(int(self.axis.outputs), self.outputs, self.axis.dilation)
 
     @property
     def pieces(self) -> int:
@@ -86,8 +92,8 @@ def transform_weights(weights: Array, y: Transform, x: Transform) -> Array:
 
 def _interleaved(count: int, size: int, apart: int) -> int:
     """Returns how many groups of `size`, whose members are `apart`, cover `count` positions."""
-    whole, rest = divmod(count, size * apart)
-    return whole * apart + min(rest, apart)
+    group = size * apart
+    return count // group * apart + minimum(count % group, apart)
 
 
 def _roots(points: int) -> Array:

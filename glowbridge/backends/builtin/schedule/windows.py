@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from glowbridge.backends.builtin.ir.builder import Builder
 from glowbridge.backends.builtin.ir.primitives import Convolution
-from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.ir.views import View, is_static
 from glowbridge.graph.windows import Window
 
 
@@ -23,6 +23,8 @@ class Axis(NamedTuple):
 
     def tile_width(self, most: int) -> int:
         """Returns how many outputs a tile takes. It avoids a tail tile if it can."""
+        if not is_static(self.outputs):
+            return min(most, int(self.outputs))
         divisors = (n for n in range(most, most // 2, -1) if self.outputs % n == 0)
         return next(divisors, min(most, self.outputs))
 

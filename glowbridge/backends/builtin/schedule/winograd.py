@@ -13,11 +13,12 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import Convolution
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.direct_convolution import plan_direct
 from glowbridge.backends.builtin.schedule.packing import pack
 from glowbridge.backends.builtin.schedule.tiling import (
+    ANY_ROWS,
     choose_tiling,
     fits_in_cache,
     odd_cache_lines,
@@ -63,7 +64,7 @@ class Winograd:
         self.filters = layer.out.shape[-1]
         # Each point has one matrix product of (tiles, depth) by (depth, columns).
         self.points = y.points * x.points
-        self.tiles = self.batch * y.tiles * x.tiles
+        self.tiles = int(self.batch) * y.most_tiles * x.most_tiles
         self.depth = y.pieces * x.pieces * self.channels
         self.columns = aligned(self.filters, target.lanes)
         self.weight_floats = self.points * self.depth * self.columns
@@ -106,7 +107,8 @@ class Winograd:
     def schedule(self, primitive: Convolution, context: Context) -> Call:
         primitive = replace(primitive, x=context.build.contiguous(primitive.x))
         tiling = choose_tiling(self.block_tiles, self.columns, self.depth, context)
-        tiling = replace(tiling, tail_rows=self.tiles % tiling.rows)
+        tail_rows = self.tiles % tiling.rows if is_static(*primitive.out.shape) else ANY_ROWS
+        tiling = replace(tiling, tail_rows=tail_rows)
         block = min(aligned(self.block_tiles, tiling.rows), self.tiles)
         matrices = _transformed_once(primitive.weights, self.y, self.x, context)
         weights = pack(matrices, tiling.vectors, tiling.tail_vectors, context)
@@ -154,6 +156,8 @@ def _is_supported(primitive: Convolution, target: Target) -> bool:
         and all(window.stride <= _MAX_STRIDE for window in primitive.windows)
         and primitive.x.shape[-1] >= _MIN_CHANNELS
         and weights.is_constant
+        # The kernel takes no gaps, and a run-time length leaves some unless its axis is the first.
+        and View.dense(primitive.x.buffer, primitive.x.shape).is_contiguous
         and _may_round(weights.array())
     )
 

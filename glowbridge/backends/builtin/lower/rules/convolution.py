@@ -29,12 +29,13 @@ def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
     groups = layer.attribute("group", 1)
     if x.rank > 5:
         raise UnsupportedError("it has more than three spatial axes")
+    layer.require_static(x.shape[1], *layer.input(1).shape, what="channels and weights")
     x = x.move_axis(1, -1)
     few = x.shape[-1] < _FEW_CHANNELS and groups == 1
     return x if few else contiguous_channels(layer.build, x), groups
 
 
-@rule("Conv")
+@rule("Conv", lengths=True)
 def _convolution(layer: Layer) -> View:
     x, weights, bias = layer.input(0), layer.input(1), layer.optional_input(2)
     x, groups = _channels_last(layer, x)
@@ -103,6 +104,7 @@ def _convolve_by_reduction(
 
 def _live_taps(window: Window, inputs: int, outputs: int) -> range:
     """Return the window's taps, without those at either end that only ever see padding."""
+    inputs, outputs = int(inputs), int(outputs)  # The longest input reaches the most taps.
     highest_start = window.positions(outputs - 1).start
     first = max(-(highest_start // window.dilation), 0)
     return range(first, min((inputs - 1 + window.pad) // window.dilation + 1, window.taps))
@@ -117,7 +119,7 @@ class _Phase:
     window: Window
 
 
-@rule("ConvTranspose")
+@rule("ConvTranspose", lengths=True)
 def _transposed_convolution(layer: Layer) -> View:
     build, weights, bias = layer.build, layer.input(1), layer.optional_input(2)
     x, groups = _channels_last(layer, layer.input(0))
@@ -146,14 +148,14 @@ def _transposed_convolution(layer: Layer) -> View:
         for outer in itertools.product(*outer_phases):
             part, taps = wide.slice(-1, columns), batch_weights
             for axis, phase in enumerate(outer):
-                outputs = range(phase.remainder, lengths[axis], windows[axis].stride)
-                part = part.slice(1 + axis, outputs)
+                stride = windows[axis].stride
+                part = part.narrow(1 + axis, phase.remainder, lengths[axis] // stride, stride)
                 taps = taps.slice(axis, phase.taps)
             phase_windows = [p.window for p in (*outer, batch[0])]
             _emit_convolution(build, part, x, taps, batch_bias, phase_windows, groups)
 
     for axis, (start, end) in enumerate(zip(starts, ends, strict=True), start=1):
-        out = out.slice(axis, range(start, end))
+        out = out.narrow(axis, start, end - start)
     return out.move_axis(-1, 1)
 
 

@@ -1,4 +1,4 @@
-"""Lowering rules for the operators that reshape, slice, repeat, join or pad tensors.
+"""Lowering rules for the operators that reshape, slice, repeat or join tensors.
 
 Most of them only return a new view, and cost nothing at run time.
 """
@@ -9,12 +9,12 @@ import operator
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.builder import UnsupportedError, allocate, constant
+from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.functions import MAX, cast
 from glowbridge.backends.builtin.ir.reshaping import needs_arithmetic
 from glowbridge.backends.builtin.ir.views import Shape, View, is_static
-from glowbridge.backends.builtin.lower.rules.gather import iota, take
+from glowbridge.backends.builtin.lower.rules.gather import iota
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.lengths import is_less, lengths_in, maximum, minimum
 from glowbridge.graph.network import shape_of
@@ -132,29 +132,6 @@ def _concat(layer: Layer) -> View:
         planes = [view.move_axis(axis, 0) for view in views]
         return layer.build.concat(planes, 0).move_axis(0, axis)
     return layer.build.concat(views, axis)
-
-
-@rule("Pad")
-def _pad(layer: Layer) -> View:
-    x, amounts = layer.input(0), layer.integers(1)
-    axes = layer.integers(3, range(x.rank))
-    margins = [(0, 0)] * x.rank
-    for axis, before, after in zip(axes, amounts, amounts[len(axes) :], strict=False):
-        x = x.slice(axis, range(max(-before, 0), x.shape[axis] - max(-after, 0)))
-        margins[axis] = (max(before, 0), max(after, 0))
-    mode = layer.attribute("mode", "constant")
-    if mode == "constant":
-        given = layer.optional_input(2)
-        value = given.permute(()) if given and given.size else constant(np.zeros((), x.dtype))
-        # Negative amounts can take away more than all of the input.
-        return layer.build.pad(x, margins, value) if x.size else value.broadcast(layer.shape)
-    if mode not in ("reflect", "edge", "wrap") or not x.size:
-        raise UnsupportedError(f"it can't pad a tensor of shape {x.shape} in the mode {mode!r}")
-    for axis, margin in enumerate(margins):
-        if any(margin):
-            places = np.arange(layer.table_length(axis) - sum(margin))
-            x = take(layer.build, x, np.pad(places, margin, mode), axis)  # type: ignore[call-overload]
-    return x
 
 
 @rule("DepthToSpace", lengths=True)

@@ -23,22 +23,24 @@ _MIN_FACTORED, _MAX_FACTORED = 192, 16384
 _MIN_FACTOR, _MAX_FACTOR = 4, 1024
 
 
-@rule("DFT")
+@rule("DFT", lengths=True)
 def _dft(layer: Layer) -> View:
     x = layer.float_input(0)
     axis = layer.integers(2, [-2])[0] % x.rank
     inverse, onesided = (bool(layer.attribute(name, 0)) for name in ("inverse", "onesided"))
+    layer.require_static(x.shape[axis], x.shape[-1], what="transformed axis")
     default = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     length = layer.integers(1, [default])[0]
     signals = x.move_axis(axis, -2)
     return _transform(layer.build, signals, length, inverse, onesided).move_axis(-2, axis)
 
 
-@rule("STFT")
+@rule("STFT", lengths=True)
 def _stft(layer: Layer) -> View:
     build, x, window = layer.build, layer.float_input(0), layer.optional_input(2)
     hop = layer.integers(1)[0]
     length = layer.integers(3, [window.size if window else x.shape[1]])[0]
+    layer.require_static(length, x.shape[2], what="frames")
     if hop < 1 or not 0 < length <= x.shape[1] or (window and window.shape != (length,)):
         raise invalid_layer(f"its window and its frames of {length} don't fit its signal {x.shape}")
     shape = (x.shape[0], (x.shape[1] - length) // hop + 1, x.shape[2])

@@ -11,6 +11,7 @@ from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, load
 from glowbridge.backends.builtin.ir.primitives import CheckRange, Recurrent
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.lower.rules.elementwise import FUNCTIONS
+from glowbridge.backends.builtin.lower.rules.gather import iota
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Direction, Recurrence
 
@@ -24,13 +25,14 @@ _ACTIVATIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
-@rule(*RECURRENT_OPERATORS)
+@rule(*RECURRENT_OPERATORS, lengths=True)
 def _recurrent(layer: Layer) -> list[View | None]:
     recurrence, build = Recurrence.of(layer.node), layer.build
     x = layer.input(0).permute((1, 0, 2)) if recurrence.batch_first else layer.input(0)
     if x.dtype != FLOAT:
         raise UnsupportedError(f"it is supported on float32, not {x.dtype}", "Cast its input")
     (time_steps, batch, _), hidden = x.shape, layer.input(2).shape[-1]
+    layer.require_static(*layer.input(1).shape, *layer.input(2).shape, what="weights")
     count = len(recurrence.directions)
 
     h = allocate((count, batch, hidden), FLOAT)
@@ -58,8 +60,9 @@ def _recurrent(layer: Layer) -> list[View | None]:
 def _sequence_mask(layer: Layer, lengths: View, time_steps: int) -> View:
     """Return (time, batch) bools that are true within each sequence's length."""
     layer.build.emit(CheckRange(lengths, 0, time_steps))
-    time = constant(np.arange(time_steps, dtype=lengths.dtype)).insert_axis(-1)
-    return layer.build.map(f.LESS(load(time), load(lengths)), (time_steps, lengths.size))
+    return layer.build.map(
+        f.LESS(iota(time_steps, 0, 2), load(lengths)), (time_steps, lengths.size)
+    )
 
 
 def _activations(direction: Direction, clip: float | None) -> tuple[Expr, ...]:
@@ -88,7 +91,11 @@ def _direction(
         if value is None:
             return None
         state = layer.view_of(value).at(int(recurrence.batch_first), index)
-        return None if state.is_constant and not state.array().any() else build.contiguous(state)
+        return (
+            None
+            if state.is_constant and not state.at_bound.array().any()
+            else build.contiguous(state)
+        )
 
     zeros = constant(np.zeros((2, gates, hidden), FLOAT))
     biases = part(recurrence.bias, *zeros.shape) if recurrence.bias else zeros
@@ -114,7 +121,7 @@ def _direction(
         peepholes=part(recurrence.peepholes, 3, hidden) if recurrence.peepholes else None,
         initial_h=initial(recurrence.initial_h),
         initial_c=initial(recurrence.initial_c),
-        active=active and build.contiguous(active),
+        active=active and build.contiguous(build.reshape(active, [active.size])),
         activations=_activations(direction, recurrence.clip),
         input_forget=recurrence.input_forget,
         linear_before_reset=recurrence.linear_before_reset,
