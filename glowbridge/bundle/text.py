@@ -8,17 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
+from glowbridge.bundle.generation import Generation
 from glowbridge.options.text import Role, Side
 
-DEFAULT_DECODING = {
-    "max_tokens": 64,
-    "temperature": 0,
-    "top_k": 0,
-    "top_p": 1,
-    "seed": 0,
-    "beams": 1,
-    "length_penalty": 1,
-}
 NO_TOKEN = -1  # As the padding token of a one-hot input, it gives rows of zeros.
 
 
@@ -35,6 +27,7 @@ class TextStatus(IntEnum):
     TEXT_TOO_LONG = 23
     TEXT_TOO_SHORT = 24
     NO_PAIRS = 31
+    UNKNOWN_TOKEN = 32
 
 
 class Padding(BaseModel, frozen=True):
@@ -71,6 +64,12 @@ class Text(BaseModel, frozen=True):
     scores: str | None = None  # The output from which generation picks the next token.
     other_stop_tokens: tuple[int, ...] = ()
     first_token: int | None = None  # The token that an encoder-decoder's decoder starts from.
+    # It is None unless the bundle generates, and in a bundle that has no function but `generate`.
+    generation: Generation | None = None
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return () if self.stop_token is None else (self.stop_token, *self.other_stop_tokens)
 
     @property
     def roles(self) -> dict[str, Role]:

@@ -1,44 +1,71 @@
 """The `generate` command, which streams a text bundle's output to stdout."""
 
+import json
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 import glowbridge
 from glowbridge.cli import flags
 from glowbridge.cli.terminal import reporting_errors
+from glowbridge.core.errors import UsageError
 
-_SAMPLING = "Sampling"
-_SEARCH = "Beam search"
+_LIMITS, _SAMPLING, _SEARCH, _INSTEAD = "Length and repeats", "Sampling", "Beam search", "Tokens"
+
+
+def _flag(metavar: str, description: str, panel: str) -> Any:
+    return Option(metavar=metavar, help=description, rich_help_panel=panel)
 
 
 def generate(
+    context: Context,
     folder: flags.BundlePath,
-    prompt: Annotated[str, Option(metavar="TEXT", help="The text to continue or translate.")],
-    max_tokens: Annotated[int | None, Option(metavar="N", help="64 by default.")] = None,
-    temperature: Annotated[
-        float | None, Option(metavar="T", help="Sample, if above 0.", rich_help_panel=_SAMPLING)
+    prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="The text to answer, continue or translate.")
     ] = None,
-    top_k: Annotated[
-        int | None, Option(metavar="K", help="Sample the K likeliest.", rich_help_panel=_SAMPLING)
+    *,
+    max_tokens: Annotated[int | None, _flag("N", "Stop after N new tokens.", _LIMITS)] = None,
+    min_tokens: Annotated[int | None, _flag("N", "Don't end before N.", _LIMITS)] = None,
+    ignore_end: Annotated[
+        bool, Option("--ignore-end", help="Go on past end tokens.", rich_help_panel=_LIMITS)
+    ] = False,
+    ban: Annotated[list[str] | None, _flag("IDS", "Never give these tokens.", _LIMITS)] = None,
+    repetition_penalty: Annotated[
+        float | None, _flag("X", "Above 1, avoid earlier tokens.", _LIMITS)
     ] = None,
+    no_repeat_ngram_size: Annotated[
+        int | None, _flag("N", "Never repeat N tokens in a row.", _LIMITS)
+    ] = None,
+    temperature: Annotated[float | None, _flag("T", "Sample, if above 0.", _SAMPLING)] = None,
+    top_k: Annotated[int | None, _flag("K", "Sample the K likeliest.", _SAMPLING)] = None,
     top_p: Annotated[
-        float | None,
-        Option(metavar="P", help="Sample the likeliest that sum to P.", rich_help_panel=_SAMPLING),
+        float | None, _flag("P", "Sample the likeliest that sum to P.", _SAMPLING)
     ] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="0 by default.", rich_help_panel=_SAMPLING)
+    min_p: Annotated[
+        float | None, _flag("P", "Sample those P times as likely as the best.", _SAMPLING)
     ] = None,
-    beams: Annotated[
-        int | None, Option(metavar="N", help="Keep N sequences.", rich_help_panel=_SEARCH)
+    seed: Annotated[int | None, _flag("N", "0 by default.", _SAMPLING)] = None,
+    beams: Annotated[int | None, _flag("N", "Keep N sequences.", _SEARCH)] = None,
+    length_penalty: Annotated[float | None, _flag("X", "Higher favours longer.", _SEARCH)] = None,
+    early_stopping: Annotated[
+        str | None, _flag("true|false|never", "How soon the search ends.", _SEARCH)
     ] = None,
-    length_penalty: Annotated[
-        float | None,
-        Option(metavar="X", help="Higher favours longer; 1 by default.", rich_help_panel=_SEARCH),
+    refill_beams: Annotated[
+        str | None, _flag("true|false", "Replace each sequence that ends.", _SEARCH)
     ] = None,
+    next_count: Annotated[
+        int | None,
+        Option("--next", metavar="N", help="List the N likeliest next.", rich_help_panel=_INSTEAD),
+    ] = None,
+    decode: Annotated[str | None, _flag("IDS", "Print the text of these ids.", _INSTEAD)] = None,
 ) -> None:
-    """Run a text bundle on a prompt, and print the new text. It is greedy by default."""
+    """Run a text bundle on a prompt, and print the new text.
+
+    The defaults follow the model's generation config. Without one, it is greedy for 64 tokens.
+    """
+    from glowbridge.runtime.text import SETTING_NAMES
+
     output = sys.stdout
 
     def write(text: str) -> None:
@@ -46,16 +73,26 @@ def generate(
         output.flush()
 
     with reporting_errors():
-        glowbridge.load(folder)._generate(
-            prompt,
-            write,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            beams=beams,
-            length_penalty=length_penalty,
-        )
+        if (prompt is None) == (decode is None):
+            raise UsageError("pass either --prompt TEXT, or --decode IDS")
+        banned = _ids("--ban", ",".join(ban or ()))
+        options = {name: value for name, value in context.params.items() if name in SETTING_NAMES}
+        bundle = glowbridge.load(folder)
+        if prompt is None:
+            write(bundle.decode(_ids("--decode", decode or "")))
+        elif next_count is not None:
+            for token in bundle.next_tokens(prompt, next_count, banned_tokens=banned):
+                quoted = json.dumps(token.text, ensure_ascii=False)
+                write(f"{token.id}\t{token.probability:g}\t{quoted}\n")
+            return
+        else:
+            bundle._generate(prompt, write, banned_tokens=banned, **options)
     if output.isatty():
         write("\n")
+
+
+def _ids(flag: str, given: str) -> list[int]:
+    try:
+        return [int(word) for word in given.replace(",", " ").split()]
+    except ValueError:
+        raise UsageError(f"{flag} takes token ids such as 13,198, not {given!r:.60}") from None

@@ -52,7 +52,8 @@ class Source:
     # Where `proto` is one step of a decoder, runs the original on a whole sequence.
     run_sequence: Callable[[Arrays], dict[str, Array]] | None = None
     text: TextOptions | None = None  # the tokenizer that came with the model
-    # The special tokens that a module's configuration names, under Hugging Face's keys.
+    # The special tokens that a module's configuration names, under Hugging Face's keys, and the
+    # dict of its `generation_config`.
     config: Mapping[str, object] = field(default_factory=dict)
     # For a PyTorch module, the `FILE:LINE` that each layer came from. It is only for messages.
     source_lines: Mapping[str, str] = field(default_factory=dict)

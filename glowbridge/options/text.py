@@ -75,6 +75,9 @@ class TextOptions:
         "What an input gets, such as m=padding-mask.",
         assignments(Role.parse, f"mask=padding-mask, with one of {ROLES}"),
     )
+    generation_config: Path | None = option(
+        "--generation-config FILE", "Replaces the model's generation_config.json.", PATH
+    )
     encoder: Path | None = option("--encoder DIR", "The bundle that feeds this decoder.", PATH)
 
 

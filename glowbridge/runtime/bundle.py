@@ -5,9 +5,10 @@ It validates the caller's inputs, serializes calls with a lock, and leaves execu
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Unpack
 
 from numpy.typing import ArrayLike
 
@@ -18,7 +19,7 @@ from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.lengths import describe_bad_length
 from glowbridge.runtime.runner import BadLengthError, CapacityError, IndexOutOfRangeError, Runner
-from glowbridge.runtime.text import TextRunner, Token
+from glowbridge.runtime.text import DecodingOptions, NextToken, TextRunner, Token
 
 
 class Bundle:
@@ -83,31 +84,24 @@ class Bundle:
         return outputs
 
     def generate(
-        self,
-        prompt: str | bytes,
-        max_tokens: int | None = None,
-        *,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        beams: int | None = None,
-        length_penalty: float | None = None,
+        self, prompt: str | bytes, max_tokens: int | None = None, **options: Unpack[DecodingOptions]
     ) -> str:
         """The new text, from the initial state. The keywords are `glowbridge generate`'s flags."""
         characters: list[str] = []
-        self._generate(
-            prompt,
-            characters.append,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            beams=beams,
-            length_penalty=length_penalty,
-        )
+        self._generate(prompt, characters.append, max_tokens=max_tokens, **options)
         return "".join(characters)
+
+    def next_tokens(
+        self, prompt: str | bytes, count: int = 5, *, banned_tokens: Iterable[int] | None = None
+    ) -> list[NextToken]:
+        """The likeliest tokens to come next, each with its `id`, `text` and `probability`."""
+        with self._text_runner() as runner:
+            return runner.generator.next_tokens(prompt, count, banned_tokens)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of the token ids that a bundle generates, without the special tokens."""
+        with self._text_runner() as runner:
+            return runner.generator.decode(ids)
 
     def _run_text(self, text: str | bytes) -> tuple[dict[str, Array], int]:
         """Return the outputs, and the number of tokens that truncation dropped."""
@@ -121,7 +115,7 @@ class Bundle:
 
     def _generate(self, prompt: str | bytes, write: Callable[[str], None], **flags: object) -> None:
         with self._text_runner() as runner:
-            runner.generate(prompt, write, **flags)
+            runner.generator.generate(prompt, write, flags)
 
     @contextmanager
     def _text_runner(self) -> Iterator[TextRunner]:

@@ -11,6 +11,8 @@ from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
 from glowbridge.text.codegen import render_loader, render_tokenizer
 from glowbridge.text.encoder_decoder import read_encoder
+from glowbridge.text.generation_config import describe_generation
+from glowbridge.text.generation_context import generation_context
 from glowbridge.text.plan import TextPlan, plan_text
 from glowbridge.text.reference_model import ReferenceModel
 from glowbridge.text.special_tokens import ids_from_flags
@@ -57,17 +59,19 @@ class TextBuilder:
             )
         tables = Tables()
         tables.strings("Spellings", strings)
+        manifest = manifest.model_copy(update={"text": text})
+        generation = generation_context(manifest, plan.length, tables) if text.generates else None
         # The tables and the encoder count as code, so that --max-flash includes them.
         code = (manifest.memory.code or 0) + self._pipeline.tables.size + tables.size
         code += encoder.manifest.memory.flash if encoder else 0
         memory = manifest.memory.model_copy(update={"code": code})
         notices = (*manifest.notices, *self._notices(text, manifest))
-        manifest = manifest.model_copy(update={"text": text, "notices": notices, "memory": memory})
+        manifest = manifest.model_copy(update={"notices": notices, "memory": memory})
         source = encoder.manifest if encoder else None
         return manifest, {
             **(encoder.files if encoder else {}),
             **({encoder_file(manifest.name): source.to_json()} if source else {}),
-            **render_loader(manifest, plan, source, tables.definitions, spaced),
+            **render_loader(manifest, plan, source, tables.definitions, spaced, generation),
             **render_tokenizer(manifest.name, self._pipeline, plan.template),
             tokenizer_file(manifest.name): tokenizer_json(tokenizer, plan.template),
         }
@@ -99,8 +103,10 @@ class TextBuilder:
         if text.first_token is not None:
             yield f"the decoder starts from the token {token(text.first_token)!r}."
         if text.stop_token is not None:
-            stops = " or ".join(repr(token(i)) for i in (text.stop_token, *text.other_stop_tokens))
+            stops = " or ".join(repr(token(i)) for i in text.stop_tokens)
             yield f"generation stops at the token {stops}; --end-token names another."
+        if text.generation and (defaults := ", ".join(describe_generation(text.generation))):
+            yield f"the generation config asks for {defaults}."
         for name, role in text.roles.items():
             content = _ROLE_DESCRIPTIONS[role.kind].format(role.argument or "-inf")
             yield f"the input {name!r} gets {content}."

@@ -11,9 +11,9 @@ from pathlib import Path
 from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.loader.sources import render_templates
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.bundle.text import DEFAULT_DECODING
 from glowbridge.options.text import Role
 from glowbridge.targets.toolchain import CPP_ROOT
+from glowbridge.text.generation_context import GenerationContext
 from glowbridge.text.plan import TextPlan
 from glowbridge.text.tokenizer import Pipeline
 from glowbridge.text.tokenizer.post_processor import Template
@@ -44,13 +44,14 @@ def render_loader(
     encoder: Manifest | None,
     tables: Sequence[str],
     spaced: bool,
+    generation: GenerationContext | None,
 ) -> dict[str, bytes]:
     """Renders the files that join the tokenizer to the model.
 
     `tables` defines the bytes of each generated token, and `spaced` says whether those start with a
     space that joins words.
     """
-    text, carried = plan.text, {state.input for state in manifest.states}
+    text = plan.text
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     roles = [(inputs[name], role) for name, role in text.roles.items() if role.kind != "encoder"]
     role_writes = [
@@ -69,8 +70,7 @@ def render_loader(
         "bindings": [(source, inputs[name]) for name, source in plan.bindings.items()],
         "tables": tables,
         "spaced": spaced,
-        "decoding": DEFAULT_DECODING,
-        "state_inputs": [tensor for tensor in manifest.inputs if tensor.name in carried],
+        "generation": generation,
         "state_outputs": [state.output for state in manifest.states],
     }
     return render_templates(_TEMPLATES / "loader", context)

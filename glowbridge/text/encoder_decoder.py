@@ -71,6 +71,11 @@ def read_encoder(path: Path) -> Encoder:
                 f"--encoder {path} was written by an earlier release, which didn't check its "
                 "padding and its inputs against the model; compile the encoder again"
             )
+        if text.generates and text.generation is None:
+            raise UsageError(
+                f"--encoder {path} was written by an earlier release, whose functions for "
+                "generating don't build with this one's; compile the encoder again"
+            )
         # The ONNX files aren't copied, since only the encoder's own folder is verified with them.
         names = [name for name in manifest.checksums if not name.endswith(".onnx")]
         files = {name: read_file(folder_of(path), manifest, name) for name in names}

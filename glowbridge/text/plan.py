@@ -13,6 +13,7 @@ from glowbridge.options.text import Role
 from glowbridge.text.auxiliary_inputs import infer_roles
 from glowbridge.text.encoder_decoder import Bindings, Encoder, bind_inputs, check_padding_is_unread
 from glowbridge.text.feeder import Roles, TokenBlock
+from glowbridge.text.generation_config import plan_generation
 from glowbridge.text.padding import LengthPlanner, LengthPolicy
 from glowbridge.text.probe import Probe
 from glowbridge.text.reference_model import ReferenceModel
@@ -32,7 +33,6 @@ class TextPlan:
     length: int  # the tokens in one call
     template: Template
     bindings: Bindings
-    probabilities: bool  # whether the scores are probabilities, and not logits
 
 
 def plan_text(
@@ -80,6 +80,9 @@ def plan_text(
             "nothing names the token that ends a translation; pass --end-token TOKEN, "
             "or --end-token '' if there is none"
         )
+    generation = plan_generation(options, vocabulary, original, stops) if scores else None
+    if generation and scores and _are_probabilities(probe, roles, scores):
+        generation = generation.model_copy(update={"probabilities": True})
     from_encoder = {name: Role("encoder", source.name) for name, source in bindings.items()}
     text = Text(
         vocabulary=vocabulary.size,
@@ -96,9 +99,9 @@ def plan_text(
         scores=scores.name if scores else None,
         other_stop_tokens=tuple(stops[1:]),
         first_token=special.first(own_template) if encoder else None,
+        generation=generation,
     )
-    probabilities = scores is not None and _are_probabilities(probe, roles, scores)
-    return TextPlan(text, feeder.length, template, bindings, probabilities)
+    return TextPlan(text, feeder.length, template, bindings)
 
 
 def _check_streaming(manifest: Manifest, options: TextOptions) -> None:

@@ -112,7 +112,9 @@ class SpecialTokens:
     @cached_property
     def _configs(self) -> list[tuple[str, dict[str, Any]]]:
         folders = dict.fromkeys(filter(None, (self._model.folder, self._vocabulary.folder)))
+        given = self._options.generation_config
         return [
+            *([(given.name, read_config(given))] if given else []),
             ("the module's config", dict(self._model.config)),
             *((name, read_config(folder / name)) for name in _FILES for folder in folders),
             ("the tokenizer", dict(self._vocabulary.config)),

@@ -12,7 +12,10 @@ from support.open_nets import OpenNet
 
 from glowbridge.core.errors import BlockedError
 
-QUICK_FORMS = [FORMS[0], *(pytest.param(*f.values, id=f.id, marks=pytest.mark.slow) for f in FORMS[1:])]
+QUICK_FORMS = [
+    FORMS[0],
+    *(pytest.param(*f.values, id=f.id, marks=pytest.mark.slow) for f in FORMS[1:]),
+]
 # The batch and the spatial axes. Each of them is open in some case, and all are in the last.
 IMAGES = [(1, "w"), ("n", "w"), (1, "h", 9), (1, 6, "w"), ("n", 5, 7), ("n", "h", "w")]
 

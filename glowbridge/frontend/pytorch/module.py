@@ -230,13 +230,16 @@ def _refuse_lazy_layers(module: torch.nn.Module) -> None:
 
 
 def token_config(module: torch.nn.Module) -> dict[str, object]:
-    """Returns the special token ids in the module's Hugging Face configuration.
+    """Returns the special token ids and the generation config of a Hugging Face module.
 
     Users often wrap such a model, so submodules are searched too. The outermost value wins.
     """
     found: dict[str, object] = {}
     for part in module.modules():
-        for config in (vars(part).get("generation_config"), vars(part).get("config")):
+        generation = vars(part).get("generation_config")
+        if to_dict := getattr(generation, "to_dict", None):
+            found.setdefault("generation_config", to_dict())
+        for config in (generation, vars(part).get("config")):
             for key in _TOKEN_KEYS:
                 value = config.get(key) if isinstance(config, dict) else getattr(config, key, None)
                 if value is not None:

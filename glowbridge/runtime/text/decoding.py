@@ -1,26 +1,48 @@
-"""Validates the decoding options of `generate` (sampling and beam search), and packs them for C."""
+"""Validates the decoding settings that a caller gives, and packs them for C."""
 
 import ctypes
 import numbers
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
 
-from glowbridge.bundle.text import DEFAULT_DECODING
-from glowbridge.core.errors import UsageError
+from glowbridge.bundle.generation import RANGES, Settings
+from glowbridge.bundle.text import Text
+from glowbridge.core.errors import GlowbridgeError, UsageError
 
-_LARGEST_COUNT = 2**32 - 1
-_RANGES = {
-    "max_tokens": (0, _LARGEST_COUNT),
-    "temperature": (0.0, 1e30),
-    "top_k": (0, _LARGEST_COUNT),
-    "top_p": (1e-30, 1.0),
-    "seed": (0, _LARGEST_COUNT),
-    "beams": (1, 1024),
-    "length_penalty": (-4.0, 4.0),
+TokenArray: TypeAlias = "ctypes.Array[ctypes.c_int32]"
+
+_WORDS: dict[str, dict[str, object]] = {
+    "early_stopping": {"true": True, "false": False, "never": "never"},
+    "refill_beams": {"true": True, "false": False},
+    "ignore_end": {"true": True, "false": False},
 }
+_SAMPLING_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
+
+
+class DecodingOptions(TypedDict, total=False):
+    """The keywords of `generate` and `chat`. None selects the bundle's default."""
+
+    min_tokens: int | None
+    ignore_end: bool | None
+    banned_tokens: Iterable[int] | None
+    repetition_penalty: float | None
+    no_repeat_ngram_size: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    refill_beams: bool | None
+
+
+SETTING_NAMES = frozenset({"max_tokens", *DecodingOptions.__annotations__})
 
 
 class Decoding(ctypes.Structure):
-    """Mirrors the C struct `glowbridge_decoding`."""
+    """Mirrors the C struct `glowbridge_decoding`. An earlier release reads only its first part."""
 
     _fields_ = (
         ("max_tokens", ctypes.c_uint32),
@@ -31,21 +53,82 @@ class Decoding(ctypes.Structure):
         ("seed", ctypes.c_uint32),
         ("beams", ctypes.c_uint32),
         ("length_penalty", ctypes.c_float),
+        ("min_tokens", ctypes.c_uint32),
+        ("repetition_penalty", ctypes.c_float),
+        ("no_repeat_ngram_size", ctypes.c_uint32),
+        ("min_p", ctypes.c_float),
+        ("early_stopping", ctypes.c_uint32),
+        ("refill_beams", ctypes.c_uint32),
+        ("banned_tokens", ctypes.POINTER(ctypes.c_int32)),
+        ("banned_count", ctypes.c_size_t),
     )
 
 
-def parse_decoding(stop_token: int | None, **given: Any) -> Decoding:
-    """Check the options. None selects the default, and top-k or top-p turns sampling on."""
-    given = {name: value for name, value in given.items() if value is not None}
-    for name, value in given.items():
-        low, high = _RANGES[name]
-        kind: Any = numbers.Integral if isinstance(low, int) else numbers.Real
-        if not (isinstance(value, kind) and low <= value <= high):
-            what = "whole number" if isinstance(low, int) else "number"
-            flag = name.replace("_", "-")
-            raise UsageError(f"--{flag} takes a {what} from {low} to {high}, not {value!r:.60}")
-    if given.get("top_k", 0) != 0 or given.get("top_p", 1) != 1:
-        given.setdefault("temperature", 1)
-    if given.get("temperature") and given.get("beams", 1) > 1:
-        raise UsageError("--beams searches, so it can't go with --temperature, --top-k or --top-p")
-    return Decoding(stop_token=-1 if stop_token is None else stop_token, **DEFAULT_DECODING | given)
+def parse_decoding(text: Text, defaults: Settings, options: Mapping[str, Any]) -> Decoding:
+    """Check the options, and fill in the rest from `defaults`.
+
+    Whichever of sampling and beam search is asked for replaces the other as the default.
+    `settings.hpp` does the same for the bundle's own program and module.
+    """
+    if unknown := options.keys() - SETTING_NAMES:
+        raise TypeError(f"there is no decoding setting {min(unknown)!r}")
+    given = {name: value for name, value in options.items() if value is not None}
+    banned = token_array(given.pop("banned_tokens", ()), text.vocabulary, "--ban", UsageError)
+    given = {name: _checked(name, value) for name, value in given.items()}
+    stop = None if given.pop("ignore_end", False) else text.stop_token
+    if any(given.get(name, off) != off for name, off in _SAMPLING_OFF.items()):
+        given.setdefault("temperature", defaults.temperature or 1)
+    if given.get("temperature"):
+        if given.setdefault("beams", 1) > 1:
+            raise UsageError(
+                "--beams searches, so it can't go with --temperature, --top-k, --top-p or --min-p"
+            )
+    elif given.get("beams", 1) > 1:
+        given["temperature"] = 0
+    decoding = Decoding(
+        stop_token=-1 if stop is None else stop,
+        banned_tokens=banned,
+        banned_count=len(banned),
+        **defaults.model_copy(update=given).for_c(),
+    )
+    if text.generation is None:
+        _check_is_known_to_earlier_releases(decoding)
+    return decoding
+
+
+def token_array(
+    ids: Iterable[int], vocabulary: int, name: str, error: type[GlowbridgeError]
+) -> TokenArray:
+    """Check token ids, and copy them to a C array."""
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise error(f"{name} takes a list of token ids, not {ids!r:.60}")
+    listed: Sequence[Any] = list(ids)
+    for index in listed:
+        if not (isinstance(index, numbers.Integral) and 0 <= int(index) < vocabulary):
+            raise error(f"{name} takes token ids from 0 to {vocabulary - 1}, not {index!r:.60}")
+    return (ctypes.c_int32 * len(listed))(*listed)
+
+
+def _checked(name: str, value: Any) -> Any:
+    flag = f"--{name.replace('_', '-')}"
+    if words := _WORDS.get(name):
+        if str(value).lower() not in words:
+            raise UsageError(f"{flag} takes {' or '.join(words)}, not {value!r:.60}")
+        return words[str(value).lower()]
+    low, high = RANGES[name]
+    kind: Any = numbers.Integral if isinstance(low, int) else numbers.Real
+    if not (isinstance(value, kind) and low <= value <= high):
+        what = "whole number" if isinstance(low, int) else "number"
+        raise UsageError(f"{flag} takes a {what} from {low} to {high}, not {value!r:.60}")
+    return value
+
+
+def _check_is_known_to_earlier_releases(decoding: Decoding) -> None:
+    """Raise if a setting lies past the end of their struct, where it would be ignored."""
+    for name, plain in {**Settings().for_c(), "banned_count": 0}.items():
+        is_new = getattr(Decoding, name).offset >= Decoding.min_tokens.offset
+        if is_new and getattr(decoding, name) != plain:
+            flag = "ban" if name == "banned_count" else name.replace("_", "-")
+            raise UsageError(
+                f"an earlier release wrote this bundle, which has no --{flag}; compile it again"
+            )

@@ -5,7 +5,7 @@ text functions in that form, and their arguments travel in the mutable region.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -15,19 +15,16 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.runtime.emulators.runner import CALL_SECONDS, start_loader
 from glowbridge.runtime.regions import Bytes, Region
-from glowbridge.runtime.text.decoding import Decoding
 from glowbridge.runtime.text.sources import Sources, loader_files
 from glowbridge.targets import Target
 
 _DRIVER = "glowbridge_text"
-_OUTPUT_SIZE = 1 << 20
 
 
 class _Request(ctypes.Structure):
     """Mirrors `Request` in driver.cpp."""
 
     _fields_ = (
-        ("decoding", Decoding),
         ("text_size", ctypes.c_uint32),
         ("output_size", ctypes.c_uint32),
         ("workspace_size", ctypes.c_uint32),
@@ -39,43 +36,42 @@ class EmulatedLoader:
     def __init__(self, sources: Sources, manifest: Manifest, weights: Bytes, target: Target):
         self._sources, self._manifest = sources, manifest
         self._weights, self._target = weights, target
-        self._built: dict[bool, Sources] = {}
+        self._built: dict[str, Sources] = {}
 
     def run_text(self, text: bytes) -> tuple[int, int, Region]:
-        status, mutable = self._call(_Request(text_size=len(text)), text)
+        status, mutable = self.call("driver.cpp", _Request(text_size=len(text)), text, {})
         answer = _Request.from_buffer_copy(mutable.contents.data, self._manifest.memory.mutable)
         return status, answer.dropped, mutable
 
-    def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
-        status, mutable = self._call(_Request(decoding, len(prompt), _OUTPUT_SIZE), prompt)
-        start = self._manifest.memory.mutable + ctypes.sizeof(_Request) + len(prompt)
-        # The text may hold zeros itself, but never the 0xFF that fills the rest of the region.
-        output = mutable.contents[start : start + _OUTPUT_SIZE].tobytes().rstrip(b"\xff")
-        write(output[:-1].decode())
-        return status
-
-    def _objects(self, *, generates: bool) -> AbstractContextManager[list[Path]]:
+    def _objects(
+        self, file: str, macros: Mapping[str, object]
+    ) -> AbstractContextManager[list[Path]]:
         """The object files of the driver and the text loader, which are compiled on first use."""
         manifest = self._manifest
-        if generates not in self._built:
+        if file not in self._built:
             macros = {
                 "NAME": manifest.name,
                 "HEADER": f'"{manifest.name}.text.h"',
                 "MUTABLE_SIZE": manifest.memory.mutable,
-                "GENERATES": int(generates),
+                **macros,
             }
             driver = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-            driver += Path(__file__).with_name("driver.cpp").read_text("utf-8")
+            driver += Path(__file__).with_name(file).read_text("utf-8")
             sources = Sources({**self._sources.files, f"{_DRIVER}.cpp": driver.encode()})
             with sources.objects([f"{_DRIVER}.cpp", *loader_files(manifest)], self._target) as made:
-                self._built[generates] = Sources({path.name: path.read_bytes() for path in made})
-        built = self._built[generates]
+                self._built[file] = Sources({path.name: path.read_bytes() for path in made})
+        built = self._built[file]
         return built.objects(list(built.files), self._target)
 
-    def _call(self, request: _Request, text: bytes) -> tuple[int, Region]:
-        """Ask the driver for the workspace size, then make the call with that much memory."""
+    def call(
+        self, driver: str, request: ctypes.Structure, text: bytes, macros: Mapping[str, object]
+    ) -> tuple[int, Region]:
+        """Ask the driver for the workspace size, then make the call with that much memory.
+
+        The request has an `output_size` and a `workspace_size`, and `text` follows it in memory.
+        """
         manifest, start = self._manifest, self._manifest.memory.mutable
-        with self._objects(generates=request.output_size > 0) as objects:
+        with self._objects(driver, macros) as objects:
 
             def call(*, measuring: bool) -> tuple[int, Region]:
                 given = bytes(request) + text

@@ -50,6 +50,12 @@ class Memory(ctypes.Structure):
         return memory
 
 
+class Prediction(ctypes.Structure):
+    """Mirrors the C struct `glowbridge_prediction`."""
+
+    _fields_ = (("token", ctypes.c_int32), ("probability", ctypes.c_float))
+
+
 def call_size_function(function: Any, *arguments: Any) -> int:
     """Call a function that returns a `size_t`."""
     function.restype = ctypes.c_size_t

@@ -1,6 +1,6 @@
 """Implements a `Bundle`'s text methods, natively or under an emulator as the target requires."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from glowbridge.bundle.text import TextStatus
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import BundleError
 from glowbridge.runtime.regions import Bytes
-from glowbridge.runtime.text.decoding import parse_decoding
 from glowbridge.runtime.text.emulated import EmulatedLoader
 from glowbridge.runtime.text.ffi import as_utf8, check
+from glowbridge.runtime.text.generator import Generator
 from glowbridge.runtime.text.host import HostLoader
 from glowbridge.runtime.text.sources import Sources
 from glowbridge.runtime.text.tokenizer import Token, Tokenizer
@@ -44,7 +44,8 @@ class TextRunner:
         self._check(status, text)
         return {t.name: mutable.view(t).copy() for t in tensors}, dropped
 
-    def generate(self, prompt: str | bytes, write: Callable[[str], None], **flags: object) -> None:
+    @cached_property
+    def generator(self) -> Generator:
         if not self._text.generates:
             raise BundleError(
                 f"{self._manifest.name} can't generate: that needs state that carries from token "
@@ -52,8 +53,7 @@ class TextRunner:
                 "tokens. An encoder takes its text through run_text. For a language model, leave "
                 "out --no-state, or pair its state with --state IN=OUT"
             )
-        decoding = parse_decoding(self._text.stop_token, **flags)
-        self._check(self._loader.generate(as_utf8(prompt), decoding, write), prompt)
+        return Generator(self._manifest, self._loader, self._check)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

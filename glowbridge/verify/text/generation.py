@@ -1,14 +1,23 @@
-"""Checks greedy `generate` against a Python loop that takes the argmax of the bundle's scores."""
+"""Checks a bundle's generating functions against decoding in NumPy, from its own scores."""
+
+from functools import cache
+
+import numpy as np
 
 from glowbridge import runtime
 from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.file_names import encoder_file
+from glowbridge.bundle.generation import Generation
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.text.sample_texts import TextSampler
 from glowbridge.verify.comparison.comparator import Mismatch
+from glowbridge.verify.text.decoding import Ids, ReferenceDecoder, Scores, log_softmax
 from glowbridge.verify.text.tensor_calls import TensorCalls
+
+_BEAM_TOKENS = 3  # With fewer, no beam would have to be put back into the cache.
+_PREDICTIONS = 2
 
 
 def check_generation(calls: TensorCalls, new_tokens: int) -> None:
@@ -21,25 +30,55 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
     else:
         prompt, given = _encoded(calls)
         start = [text.first_token]
-    count = min(new_tokens, (manifest.capacity or len(start) + new_tokens) - len(start))
+    room = manifest.capacity - len(start) if manifest.capacity else max(new_tokens, _BEAM_TOKENS)
+    count = min(new_tokens, room)
     if not start or count < 1:
         return
-    assert text.scores is not None
-    ids = list(start)
-    for _ in range(count):
+    generation = text.generation or Generation()
+
+    @cache
+    def logits_after(ids: Ids) -> Scores:
+        assert text.scores is not None
         rows = calls.run(ids, given)[text.scores].reshape(len(calls.blocks(ids)[-1].ids), -1)
-        token = int(rows[-1, : text.vocabulary].argmax())
-        if token in (text.stop_token, *text.other_stop_tokens):
-            break
-        ids.append(token)
-    actual = calls.bundle.generate(prompt, count)
-    wanted = library.decode(ids).removeprefix(library.decode(start))
-    # At the start of a text, the library leaves out a joining space, and keeps a piece's "##".
-    if actual.lstrip(" #") != wanted.lstrip(" #"):
-        raise Mismatch(
-            f"for the prompt {prompt!a:.100} it generates {actual!a:.100}, "
-            f"and its scores give {wanted!a:.100}"
+        scores = rows[-1, : text.vocabulary]
+        with np.errstate(divide="ignore"):
+            return np.log(scores) if generation.probabilities else scores
+
+    def check_text(count: int, beams: int) -> None:
+        chosen = {"max_tokens": count, "temperature": 0, "beams": beams}
+        settings = generation.settings.model_copy(update=chosen)
+        decoder = ReferenceDecoder(
+            logits_after, tuple(start), settings, generation.rules, text.stop_tokens
         )
+        if (new := decoder.greedy() if beams == 1 else decoder.beam_search()) is None:
+            return
+        actual = calls.bundle.generate(prompt, count, temperature=0, beams=beams)
+        wanted = library.decode([*start, *new]).removeprefix(library.decode(start))
+        # At the start of a text, the library leaves out a joining space, and keeps a piece's "##".
+        if actual.lstrip(" #") != wanted.lstrip(" #"):
+            raise Mismatch(
+                f"for the prompt {prompt!a:.100} and {beams} beam{'s' * (beams > 1)} it generates "
+                f"{actual!a:.100}, and its scores give {wanted!a:.100}"
+            )
+
+    check_text(count, beams=1)
+    if text.generation is not None:
+        if new_tokens >= _BEAM_TOKENS or generation.settings.beams > 1:
+            check_text(min(room, _BEAM_TOKENS), beams=2)
+        _check_next_tokens(calls, prompt, logits_after(tuple(start)))
+
+
+def _check_next_tokens(calls: TensorCalls, prompt: str, logits: Scores) -> None:
+    """It compares probabilities and not ids, since tokens that tie may come in either order."""
+    chances = np.exp(log_softmax(logits))
+    found = calls.bundle.next_tokens(prompt, _PREDICTIONS)
+    actual = [token.probability for token in found]
+    for wanted in (np.sort(chances)[::-1][: len(found)], chances[[token.id for token in found]]):
+        if not found or not np.allclose(actual, wanted, rtol=1e-2, atol=1e-6):
+            raise Mismatch(
+                f"for the prompt {prompt!a:.100} the next tokens have the probabilities {actual}, "
+                f"and its scores give {wanted.tolist()}"
+            )
 
 
 def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:

@@ -1,81 +1,84 @@
-// Beam search. Each round keeps the likeliest one-token extensions of the open sequences, and
-// closes those that end in the stop token or reach the length limit. The result is the closed
-// sequence with the highest log probability / length ^ penalty, where the length includes the stop
-// token.
+// Beam search, as Hugging Face transformers does it. Each round ranks the one-token extensions of
+// the open sequences. Of the N likeliest, it closes those that end the text or reach the limit, and
+// the likeliest of the rest stay open. The result is the closed sequence with the highest
+// log probability / length ^ penalty, where the length counts the new tokens and the end token.
+//
+// The sequences form a tree, and all share the model's one key-value cache. A node keeps its own
+// token's entries. To go from one beam to another, only the entries after their last common node are
+// copied back. Any other state is saved whole for each beam.
 #ifndef GLOWBRIDGE_TEXT_BEAMS_HPP
 #define GLOWBRIDGE_TEXT_BEAMS_HPP
 
-#include "arena.hpp"
-#include "sampling.hpp"
+#include "sequence.hpp"
 
 namespace glowbridge::text {
 
-// generate.hpp describes `Sequence`. All beams share one model, whose state is saved and restored.
-template <class Sequence>
+template <class Network>
 class BeamSearch {
  public:
-  // Returns the bytes needed for two sets of beams and the best sequence.
   static size_t workspace_size(const glowbridge_decoding &decoding) {
-    const size_t tokens = capped_product(decoding.max_tokens, sizeof(int32_t));
-    const size_t beam = capped_sum(tokens, Sequence::kSavedSize + sizeof(Extension));
-    const size_t beams = capped_product(capped_product(beam, decoding.beams), 2);
-    return capped_sum(capped_sum(beams, tokens), 8 * Arena::kAlignment);
+    const size_t level = capped_sum(
+        capped_product(decoding.beams, sizeof(Node) + Network::kEntrySize), sizeof(uint32_t));
+    const size_t tree = capped_product(level, Sequence<Network>::most_new_tokens(decoding));
+    const size_t beam = 2 * kSavedSize + sizeof(float) + (kCandidatesPerBeam + 1) * sizeof(Candidate);
+    return capped_sum(capped_sum(tree, capped_product(beam, decoding.beams)), 8 * Arena::kAlignment);
   }
 
-  // `arena` must hold at least `workspace_size(decoding)` bytes.
-  BeamSearch(Sequence &sequence, const glowbridge_decoding &decoding, Arena arena)
+  // `arena` must hold at least `workspace_size` bytes.
+  BeamSearch(Sequence<Network> &sequence, const LogitsProcessor &processor, Arena arena)
       : sequence_(sequence),
-        decoding_(decoding),
-        open_(take_beams(arena)),
-        next_(take_beams(arena)),
-        best_(arena.take<int32_t>(decoding.max_tokens)) {}
+        decoding_(sequence.decoding()),
+        processor_(processor),
+        beams_(decoding_.beams),
+        prompt_(sequence.size()),
+        depth_(Sequence<Network>::most_new_tokens(decoding_)),
+        nodes_(arena.take<Node>(depth_ * beams_)),
+        entries_(arena.take<uint8_t>(depth_ * beams_ * Network::kEntrySize)),
+        path_(arena.take<uint32_t>(depth_)),
+        states_(arena.take<uint8_t>(2 * beams_ * kSavedSize)),
+        open_(arena.take<float>(beams_)),
+        closed_(arena.take<Candidate>(beams_), beams_),
+        candidates_(arena.take<Candidate>(beams_ * kCandidatesPerBeam),
+                    beams_ * (decoding_.refill_beams ? kCandidatesPerBeam : 1)) {}
 
   // Searches, and then calls `out(token)` on each token of the best sequence. Returns 0, or the
   // first error code.
   template <class Out>
   int run(Out &out) {
-    open_.count = 1;
-    open_.last[0] = {0, 0, 0};
-    for (size_t length = 0; length < decoding_.max_tokens && can_improve(length); ++length) {
-      next_.count = 0;
-      for (size_t beam = 0; beam < open_.count; ++beam) {
+    open_[0] = 0;
+    for (size_t length = 0; length < processor_.limit() && !is_done(length); ++length) {
+      candidates_.clear();
+      for (uint32_t beam = 0; beam < open_count_; ++beam) {
         if (const int status = extend(beam, length)) return status;
       }
-      keep_extensions(length + 1);
+      keep_candidates(length + 1);
     }
-    for (size_t place = 0; place < best_length_; ++place) {
-      if (const int status = out(best_[place])) return status;
-    }
-    return 0;
+    return closed_.size() == 0 ? 0 : write_best(out);
   }
 
  private:
-  struct Extension {
-    float log_probability;  // of the whole sequence
+  struct Node {
     int32_t token;
-    size_t parent;
+    uint32_t parent;  // a beam of the round before
   };
 
-  // A set of beams, sorted with the likeliest first. A beam's saved state is from before its last
-  // token.
-  struct Beams {
-    Extension *last;
-    int32_t *tokens;
-    uint8_t *states;
-    size_t count;
+  struct Candidate {
+    float score;  // the whole sequence's log probability, which is penalized once it is closed
+    Node node;
   };
+  using Candidates = Ranking<Candidate, &Candidate::score>;
 
-  Beams take_beams(Arena &arena) const {
-    const size_t beams = decoding_.beams;
-    return {arena.take<Extension>(beams), arena.take<int32_t>(beams * decoding_.max_tokens),
-            arena.take<uint8_t>(beams * Sequence::kSavedSize), 0};
-  }
+  static constexpr size_t kSavedSize = Sequence<Network>::kSavedSize;
+  // With so many, one candidate for each beam is sure not to end the text.
+  static constexpr size_t kCandidatesPerBeam = Network::kRules.end_tokens.size + 2;
 
-  int32_t *tokens(const Beams &beams, size_t beam) const {
-    return beams.tokens + beam * decoding_.max_tokens;
+  // These give the last node, its entries and the state of a beam that has `length` new tokens.
+  Node &node(size_t length, size_t beam) const { return nodes_[(length - 1) * beams_ + beam]; }
+  uint8_t *entry(size_t length, size_t beam) const {
+    return entries_ + ((length - 1) * beams_ + beam) * Network::kEntrySize;
   }
-  static uint8_t *state(const Beams &beams, size_t beam) {
-    return beams.states + beam * Sequence::kSavedSize;
+  uint8_t *state(size_t length, size_t beam) const {
+    return states_ + (length % 2 * beams_ + beam) * kSavedSize;
   }
 
   float penalized(float log_probability, size_t length) const {
@@ -83,77 +86,87 @@ class BeamSearch {
            exponential(decoding_.length_penalty * logarithm(static_cast<float>(length)));
   }
 
-  // Returns whether an open beam could still win. A log probability can only fall, so the most
-  // favourable length gives an upper bound on its score.
-  bool can_improve(size_t length) const {
-    const size_t bound = decoding_.length_penalty > 0 ? decoding_.max_tokens : length + 1;
-    return open_.count != 0 &&
-           (!closed_any_ || penalized(open_.last[0].log_probability, bound) > best_score_);
+  bool is_done(size_t length) const {
+    if (open_count_ == 0) return true;
+    if (decoding_.early_stopping == GLOWBRIDGE_EARLY_STOPPING_NEVER) {
+      // A log probability can only fall, so the most favourable length bounds a beam's score.
+      const size_t best_length = decoding_.length_penalty > 0 ? processor_.limit() : length + 1;
+      return closed_.size() != 0 && !(penalized(open_[0], best_length) > closed_[0].score);
+    }
+    return closed_.size() == beams_ &&
+           (decoding_.early_stopping == GLOWBRIDGE_EARLY_STOPPING_TRUE ||
+            !(penalized(open_[0], length) > closed_[beams_ - 1].score));
   }
 
   // Runs the model on one beam, and offers every next token as a candidate.
-  int extend(size_t beam, size_t length) {
+  int extend(uint32_t beam, size_t length) {
     if (length != 0) {
-      sequence_.restore(state(open_, beam));
-      if (const int status = sequence_.append(open_.last[beam].token)) return status;
+      go_to(length - 1, node(length, beam).parent);
+      if (const int status = sequence_.append(node(length, beam).token)) return status;
     }
-    Scores scores;
-    if (const int status = sequence_.predict(scores)) return status;
-    sequence_.save(state(open_, beam));
-    const Softmax weights(scores, 1);
-    const float base = open_.last[beam].log_probability - logarithm(weights.sum());
-    for (int32_t token = 0; token < scores.size; ++token)
-      offer({base + weights.logarithm_of(token), token, beam});
+    Logits logits;
+    if (const int status = sequence_.predict(logits)) return status;
+    sequence_.save(state(length, beam));
+    if (length != 0) {
+      sequence_.save_entry(entry(length, beam));
+      path_[length - 1] = beam;
+    }
+    logits.log_softmax();
+    processor_(logits, sequence_.history());
+    if (Network::kRules.renormalizes) logits.log_softmax();
+    for (int32_t token = 0; token < logits.size; ++token) {
+      if (logits[token] > -kInfinity) candidates_.offer({open_[beam] + logits[token], {token, beam}});
+    }
     return 0;
   }
 
-  // Inserts a candidate into the sorted `next_`, if it is among the likeliest.
-  void offer(Extension extension) {
-    size_t place = next_.count;
-    if (next_.count < decoding_.beams) ++next_.count;
-    for (; place > 0 && extension.log_probability > next_.last[place - 1].log_probability;
-         --place) {
-      if (place < next_.count) next_.last[place] = next_.last[place - 1];
+  // Makes the sequence that of an earlier beam. `path_` has the nodes that the cache holds.
+  void go_to(size_t length, uint32_t beam) {
+    sequence_.restore(state(length, beam), prompt_ + length);
+    for (size_t at = length; at > 0 && path_[at - 1] != beam; beam = node(at--, beam).parent) {
+      sequence_.replace(length - at, node(at, beam).token, entry(at, beam));
+      path_[at - 1] = beam;
     }
-    if (place < next_.count) next_.last[place] = extension;
   }
 
   // Closes the candidates that are finished, and makes the others the open beams.
-  void keep_extensions(size_t length) {
-    size_t kept = 0;
-    for (size_t index = 0; index < next_.count; ++index) {
-      const Extension extension = next_.last[index];
-      const bool stops = Sequence::stops_at(extension.token, decoding_.stop_token);
-      if (!stops && length < decoding_.max_tokens) {
-        copy_tokens(extension, length, tokens(next_, kept));
-        __builtin_memcpy(state(next_, kept), state(open_, extension.parent), Sequence::kSavedSize);
-        next_.last[kept++] = extension;
-      } else if (const float score = penalized(extension.log_probability, length);
-                 !closed_any_ || score > best_score_) {
-        copy_tokens(extension, length, best_);
-        best_length_ = stops ? length - 1 : length;
-        best_score_ = score;
-        closed_any_ = true;
+  void keep_candidates(size_t length) {
+    open_count_ = 0;
+    for (size_t rank = 0; rank < candidates_.size() && open_count_ < beams_; ++rank) {
+      const Candidate &candidate = candidates_[rank];
+      if (length < processor_.limit() && !processor_.end_tokens().contains(candidate.node.token)) {
+        open_[open_count_] = candidate.score;
+        node(length, open_count_++) = candidate.node;
+      } else if (rank < beams_) {
+        const size_t place = closed_.offer({penalized(candidate.score, length), candidate.node});
+        if (place == 0) best_length_ = length;
       }
     }
-    const Beams spent = open_;
-    open_ = next_;
-    open_.count = kept;
-    next_ = spent;
   }
 
-  void copy_tokens(Extension extension, size_t length, int32_t *into) const {
-    __builtin_memcpy(into, tokens(open_, extension.parent), (length - 1) * sizeof(int32_t));
-    into[length - 1] = extension.token;
+  template <class Out>
+  int write_best(Out &out) {
+    const Node last = closed_[0].node;
+    uint32_t beam = last.parent;
+    for (size_t at = best_length_ - 1; at > 0; beam = node(at--, beam).parent) path_[at - 1] = beam;
+    for (size_t at = 1; at < best_length_; ++at) {
+      if (const int status = out(node(at, path_[at - 1]).token)) return status;
+    }
+    return processor_.end_tokens().contains(last.token) ? 0 : out(last.token);
   }
 
-  Sequence &sequence_;
+  Sequence<Network> &sequence_;
   const glowbridge_decoding &decoding_;
-  Beams open_, next_;
-  int32_t *best_;
+  const LogitsProcessor &processor_;
+  const size_t beams_, prompt_, depth_;
+  Node *nodes_;
+  uint8_t *entries_;
+  uint32_t *path_;
+  uint8_t *states_;
+  float *open_;  // the open beams' log probabilities, the highest first
+  size_t open_count_ = 1;
+  Candidates closed_, candidates_;
   size_t best_length_ = 0;
-  float best_score_ = 0;
-  bool closed_any_ = false;
 };
 
 }  // namespace glowbridge::text

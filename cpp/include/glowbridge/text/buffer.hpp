@@ -1,10 +1,16 @@
-// A writer for `generate` that collects the text in a buffer that the caller owns.
+// Writers for generated text: one calls a C++ callable, and one fills a buffer that the caller owns.
 #ifndef GLOWBRIDGE_TEXT_BUFFER_HPP
 #define GLOWBRIDGE_TEXT_BUFFER_HPP
 
 #include "interface.h"
 
 namespace glowbridge {
+
+// A `glowbridge_writer` whose `user` points to a callable.
+template <class Write>
+int call_writer(void *user, const char *character, size_t size) {
+  return (*static_cast<Write *>(user))(character, size);
+}
 
 // The buffer always holds whole UTF-8 characters and a terminating zero. A character that doesn't
 // fit ends the generation with GLOWBRIDGE_OUTPUT_TOO_SMALL.

@@ -13,8 +13,7 @@
 // A model that generates also has:
 //
 //   scores(slot)                 the scores of the token that follows that slot
-//   stops_at(token, stop_token)  whether the token ends a generated text
-//   for_each_state(f)            calls f(bytes, size) on each input that holds a sequence's state
+//   for_each_state(f)            calls f(bytes, size) on each state input that is not a cache
 //   kStateSize                   the total size of those inputs
 #ifndef GLOWBRIDGE_TEXT_FEED_HPP
 #define GLOWBRIDGE_TEXT_FEED_HPP
@@ -68,7 +67,7 @@ int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, si
   }
 }
 
-// The `Sequence` (see generate.hpp) of a model that carries state from call to call. The state
+// Feeds a model that carries state from call to call. The state
 // advances when all slots are full. Until then `run` scores the filled slots, which later slots
 // can't affect in such a model.
 template <class Network>
@@ -101,10 +100,6 @@ class Stream {
   int finish() {
     const int rest = static_cast<int>(length_ % Network::kLength);
     return rest == 0 ? 0 : network_.model.step(rest);
-  }
-
-  static bool stops_at(int32_t token, int32_t stop_token) {
-    return Network::stops_at(token, stop_token);
   }
 
   void save(uint8_t *bytes) {

@@ -26,11 +26,6 @@ class Workspace {
   size_t size_;
 };
 
-// Returns the default temperature: 1 if top-k or top-p is set, since they imply sampling, else 0.
-inline float implied_temperature(const glowbridge_decoding &decoding) {
-  return decoding.top_k != 0 || decoding.top_p != 1 ? 1.0f : 0.0f;
-}
-
 inline std::string describe_truncation(size_t dropped) {
   return "the text was truncated: " + std::to_string(dropped) +
          " of its tokens don't fit the model";

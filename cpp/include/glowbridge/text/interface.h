@@ -16,6 +16,7 @@
 #define GLOWBRIDGE_TEXT_TOO_LONG 23
 #define GLOWBRIDGE_TEXT_TOO_SHORT 24
 #define GLOWBRIDGE_NO_PAIRS 31
+#define GLOWBRIDGE_UNKNOWN_TOKEN 32
 
 // Returns a static string that explains a nonzero status.
 static inline const char *glowbridge_describe(int status) {
@@ -37,8 +38,11 @@ static inline const char *glowbridge_describe(int status) {
     case GLOWBRIDGE_WORKSPACE_TOO_SMALL:
       return "there is too little memory for so long a word, or so many beams and tokens";
     case GLOWBRIDGE_INVALID_DECODING:
-      return "decoding needs a temperature of 0 or more, a top-p above 0 and up to 1, at least one "
-             "beam, a length penalty from -4 to 4, and no sampling together with beams";
+      return "decoding needs a temperature and a repetition penalty of 0 or more, a top-p above 0 "
+             "and up to 1, a min-p from 0 to 1, at least one beam, a length penalty from -4 to 4, "
+             "a known early stopping, and no sampling together with beams";
+    case GLOWBRIDGE_UNKNOWN_TOKEN:
+      return "a token id is not one of the vocabulary's";
     case GLOWBRIDGE_TEXT_TOO_LONG:
       return "the text has more tokens than the model takes; split it, or compile with a longer "
              "--shape, or with --truncate right unless it is a translator";
@@ -70,6 +74,16 @@ typedef struct glowbridge_token {
   size_t start, end;  // its bytes in the text that it came from; `end` is past the last
 } glowbridge_token;
 
+// As `max_tokens` or `min_tokens`, this stands for the max_length or min_length of the model's
+// generation config, which count the prompt too. A prompt that long gets the default number.
+#define GLOWBRIDGE_AS_CONFIGURED UINT32_MAX
+#define GLOWBRIDGE_DEFAULT_MAX_TOKENS 64
+
+// When a beam search with N beams ends. The names are those of transformers.
+#define GLOWBRIDGE_EARLY_STOPPING_NEVER 0  // once no open sequence can win
+#define GLOWBRIDGE_EARLY_STOPPING_FALSE 1  // once N have ended, and all score above the open ones
+#define GLOWBRIDGE_EARLY_STOPPING_TRUE 2   // once N have ended
+
 // The settings for generation. Start from the bundle's NAME_decoding(), and change what you need.
 typedef struct glowbridge_decoding {
   uint32_t max_tokens;   // the most new tokens to generate
@@ -80,7 +94,22 @@ typedef struct glowbridge_decoding {
   uint32_t seed;         // the same seed samples the same text
   uint32_t beams;        // above 1 runs beam search; the temperature must then be 0
   float length_penalty;  // a beam's log probability is divided by its length to this power
+  // For each of the rest, zero turns it off.
+  uint32_t min_tokens;            // no end token comes before this many new tokens
+  float repetition_penalty;       // above 1, lowers the scores of the tokens that have appeared
+  uint32_t no_repeat_ngram_size;  // no run of this many tokens appears twice
+  float min_p;                    // samples from tokens at least this times as likely as the best
+  uint32_t early_stopping;        // one of GLOWBRIDGE_EARLY_STOPPING_*
+  uint32_t refill_beams;          // whether the next candidate replaces a sequence that ends
+  const int32_t *banned_tokens;   // `banned_count` ids that are never generated
+  size_t banned_count;
 } glowbridge_decoding;
+
+// A token that may come next.
+typedef struct glowbridge_prediction {
+  int32_t token;
+  float probability;
+} glowbridge_prediction;
 
 // Receives the generated text, one whole UTF-8 character of `size` bytes per call. Return 0 to
 // continue. Any other value ends the generation, which then returns that value.

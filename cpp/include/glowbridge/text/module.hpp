@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "generate_module.hpp"
 #include "hosted.hpp"
 
 namespace glowbridge::text {
@@ -17,11 +18,12 @@ namespace glowbridge::text {
 namespace py = pybind11;
 
 // `Binding` is the one that PythonModel takes, with a `Text` type as well. `kRuns` adds the method
-// `run_text`, and `kGenerates` adds `generate`.
+// `run_text`, and `kGenerates` adds those of generate_module.hpp.
 template <class Binding, bool kRuns, bool kGenerates>
 class PythonText {
   using Text = typename Binding::Text;
   using Storage = typename Binding::Storage;
+  friend class PythonGenerator<Text, PythonText>;
 
  public:
   static void define(py::module_ &module) {
@@ -32,15 +34,7 @@ class PythonText {
       type.def("encode", &PythonText::encode_pair, py::arg("text"), py::arg("pair"));
     if constexpr (kRuns)
       type.def("run_text", &PythonText::run, py::arg("text"), "The model's outputs.");
-    if constexpr (kGenerates) {
-      const glowbridge_decoding usual = Text::decoding();
-      type.def("generate", &PythonText::generate, py::arg("prompt"),
-               py::arg("max_tokens") = usual.max_tokens, py::kw_only(),
-               py::arg("temperature") = py::none(), py::arg("top_k") = usual.top_k,
-               py::arg("top_p") = usual.top_p, py::arg("seed") = usual.seed,
-               py::arg("beams") = usual.beams, py::arg("length_penalty") = usual.length_penalty,
-               "The new text.");
-    }
+    if constexpr (kGenerates) PythonGenerator<Text, PythonText>::define(type);
   }
 
   PythonText() : storage_(new Storage()) {
@@ -91,22 +85,7 @@ class PythonText {
     return Binding::ports(loader.model()).read();
   }
 
-  std::string generate(const std::string &prompt, uint32_t max_tokens,
-                       std::optional<float> temperature, uint32_t top_k, float top_p, uint32_t seed,
-                       uint32_t beams, float length_penalty) {
-    glowbridge_decoding decoding{
-        max_tokens, Text::decoding().stop_token, 0, top_k, top_p, seed, beams, length_penalty};
-    decoding.temperature = temperature.value_or(implied_temperature(decoding));
-    Workspace workspace(Text::workspace_size(prompt.size(), decoding));
-    Text loader(*storage_, workspace.data(), workspace.size());
-    std::string result;
-    raise_for(loader.generate(prompt.data(), prompt.size(), decoding,
-                              [&](const char *character, size_t size) {
-                                result.append(character, size);
-                                return PyErr_CheckSignals();
-                              }));
-    return result;
-  }
+  Storage &storage() { return *storage_; }
 
   static void raise_for(int status) {
     if (PyErr_Occurred()) throw py::error_already_set();

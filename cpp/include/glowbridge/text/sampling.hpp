@@ -12,10 +12,14 @@ struct Scores {
   const float *values;
   int32_t size;
   bool probabilities;  // whether the values are probabilities, and not logits
+};
 
-  float logit(int32_t token) const {
-    return probabilities ? logarithm(values[token]) : values[token];
-  }
+// A view of logits or log probabilities, which decoding changes in place.
+struct Logits {
+  float *values;
+  int32_t size;
+
+  float &operator[](int32_t token) const { return values[token]; }
 
   // Returns the token with the highest score, or the first of them on a tie.
   int32_t argmax() const {
@@ -25,29 +29,74 @@ struct Scores {
     }
     return best;
   }
+
+  void log_softmax() const;
 };
 
-// The unnormalized softmax of the scores at a temperature, computed on demand.
+// The scores are an output in the mutable region, which the next call writes again.
+inline Logits logits_in_place(Scores scores) {
+  const Logits logits{const_cast<float *>(scores.values), scores.size};
+  for (int32_t token = 0; scores.probabilities && token < logits.size; ++token)
+    logits[token] = logarithm(logits[token]);
+  return logits;
+}
+
+// The unnormalized softmax of the logits at a temperature, computed on demand.
 class Softmax {
  public:
-  Softmax(Scores scores, float temperature)
-      : scores_(scores), top_(scores.logit(scores.argmax())), temperature_(temperature) {}
+  Softmax(Logits logits, float temperature)
+      : logits_(logits), top_(logits[logits.argmax()]), temperature_(temperature) {}
 
-  float logarithm_of(int32_t token) const { return (scores_.logit(token) - top_) / temperature_; }
+  float logarithm_of(int32_t token) const { return (logits_[token] - top_) / temperature_; }
   float operator[](int32_t token) const { return exponential(logarithm_of(token)); }
 
   // Returns the total weight of the tokens that score at least `floor`.
   float sum(float floor = -kInfinity) const {
     KahanSum sum;
-    for (int32_t token = 0; token < scores_.size; ++token) {
-      if (scores_.values[token] >= floor) sum.add((*this)[token]);
+    for (int32_t token = 0; token < logits_.size; ++token) {
+      if (logits_[token] >= floor) sum.add((*this)[token]);
     }
     return sum.value();
   }
 
+  // Returns the logit of a token that is `share` times as likely as the likeliest.
+  float logit_at(float share) const { return top_ + temperature_ * logarithm(share); }
+
  private:
-  Scores scores_;
+  Logits logits_;
   float top_, temperature_;
+};
+
+inline void Logits::log_softmax() const {
+  const Softmax weights(*this, 1);
+  const float log_sum = logarithm(weights.sum());
+  for (int32_t token = 0; token < size; ++token) values[token] = weights.logarithm_of(token) - log_sum;
+}
+
+// Keeps the items with the highest `kScore` that it is offered, sorted, in the caller's array.
+template <class Item, float Item::*kScore>
+class Ranking {
+ public:
+  Ranking(Item *items, size_t capacity) : items_(items), capacity_(capacity) {}
+
+  size_t size() const { return size_; }
+  const Item &operator[](size_t rank) const { return items_[rank]; }
+  void clear() { size_ = 0; }
+
+  // Returns the item's rank, which is the capacity if it isn't kept. It goes after its equals.
+  size_t offer(Item item) {
+    size_t rank = size_;
+    if (size_ < capacity_) ++size_;
+    for (; rank > 0 && item.*kScore > items_[rank - 1].*kScore; --rank) {
+      if (rank < size_) items_[rank] = items_[rank - 1];
+    }
+    if (rank < size_) items_[rank] = item;
+    return rank;
+  }
+
+ private:
+  Item *items_;
+  size_t capacity_, size_ = 0;
 };
 
 // Returns the largest float for which `enough` is true. It must be true for all smaller ones too.
@@ -70,17 +119,17 @@ float highest_threshold(Enough enough) {
   return value_of(low);
 }
 
-// Returns the next token. It applies the temperature, then top-k, then top-p. Tokens that tie with
-// the last one kept are kept too.
-inline int32_t choose(Scores scores, const glowbridge_decoding &decoding, Random &random) {
-  if (decoding.temperature == 0) return scores.argmax();
-  const Softmax weights(scores, decoding.temperature);
+// Returns the next token. It applies the temperature, then top-k, top-p and min-p. Tokens that tie
+// with the last one kept are kept too.
+inline int32_t choose(Logits logits, const glowbridge_decoding &decoding, Random &random) {
+  if (decoding.temperature == 0) return logits.argmax();
+  const Softmax weights(logits, decoding.temperature);
   float floor = -kInfinity;
   if (decoding.top_k != 0) {
     floor = highest_threshold([&](float candidate) {
       uint32_t count = 0;
-      for (int32_t token = 0; token < scores.size; ++token)
-        count += scores.values[token] >= candidate;
+      for (int32_t token = 0; token < logits.size; ++token)
+        count += logits[token] >= candidate;
       return count >= decoding.top_k;
     });
   }
@@ -89,13 +138,14 @@ inline int32_t choose(Scores scores, const glowbridge_decoding &decoding, Random
     floor = highest_threshold(
         [&](float candidate) { return candidate <= floor || weights.sum(candidate) >= wanted; });
   }
+  if (const float least = weights.logit_at(decoding.min_p); least > floor) floor = least;
   const float drawn = random.uniform() * weights.sum(floor);
   KahanSum passed;
-  for (int32_t token = 0; token < scores.size; ++token) {
-    if (scores.values[token] >= floor) passed.add(weights[token]);
+  for (int32_t token = 0; token < logits.size; ++token) {
+    if (logits[token] >= floor) passed.add(weights[token]);
     if (passed.value() > drawn) return token;
   }
-  return scores.argmax();
+  return logits.argmax();
 }
 
 }  // namespace glowbridge::text

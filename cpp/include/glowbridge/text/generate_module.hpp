@@ -1,0 +1,104 @@
+// The methods that the pybind11 class `Text` has if its bundle generates.
+#ifndef GLOWBRIDGE_TEXT_GENERATE_MODULE_HPP
+#define GLOWBRIDGE_TEXT_GENERATE_MODULE_HPP
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "hosted.hpp"
+#include "settings.hpp"
+
+namespace glowbridge::text {
+
+namespace py = pybind11;
+
+// `Owner` is the bound class, with `storage()` and `raise_for(status)`.
+template <class Text, class Owner>
+class PythonGenerator {
+ public:
+  static void define(py::class_<Owner> &type) {
+    type.def("generate", &generate, py::arg("prompt"), py::arg("max_tokens") = py::none(),
+             "The new text. The keywords are the decoding settings.");
+    type.def("next_tokens", &next_tokens, py::arg("prompt"), py::arg("count") = 5, py::kw_only(),
+             py::arg("banned_tokens") = std::vector<int32_t>(),
+             "The likeliest next tokens, each as (id, text, probability).");
+    type.def(
+        "decode", [](Owner &, const std::vector<int32_t> &ids) { return decode(ids, false); },
+        py::arg("ids"), "The text of these token ids.");
+  }
+
+ private:
+  static std::string generate(Owner &owner, const std::string &prompt, py::object max_tokens,
+                              py::kwargs keywords) {
+    const Settings settings = read_settings(Text::decoding(), max_tokens, keywords);
+    Workspace workspace(Text::workspace_size(prompt.size(), settings.decoding()));
+    Text loader(owner.storage(), workspace.data(), workspace.size());
+    std::string text;
+    Owner::raise_for(
+        loader.generate(prompt.data(), prompt.size(), settings.decoding(), append_to(text)));
+    return text;
+  }
+
+  static py::list next_tokens(Owner &owner, const std::string &prompt, size_t count,
+                              const std::vector<int32_t> &banned) {
+    Workspace workspace(Text::workspace_size(prompt.size()));
+    Text loader(owner.storage(), workspace.data(), workspace.size());
+    std::vector<glowbridge_prediction> best(std::min(count, Text::vocabulary()));
+    Owner::raise_for(loader.next_tokens(prompt.data(), prompt.size(), best.data(), best.size(),
+                                        count, banned.data(), banned.size()));
+    py::list result;
+    for (size_t rank = 0; rank < count; ++rank) {
+      const auto [token, probability] = best[rank];
+      result.append(py::make_tuple(token, decode({token}, true), probability));
+    }
+    return result;
+  }
+
+  static std::string decode(const std::vector<int32_t> &ids, bool continues) {
+    std::string text;
+    Owner::raise_for(Text::decode(ids.data(), ids.size(), append_to(text), continues));
+    return text;
+  }
+
+  static auto append_to(std::string &text) {
+    return [&text](const char *character, size_t size) {
+      text.append(character, size);
+      return PyErr_CheckSignals();
+    };
+  }
+
+  static Settings read_settings(const glowbridge_decoding &defaults, py::object max_tokens,
+                                py::kwargs keywords) {
+    Settings settings(defaults);
+    keywords["max_tokens"] = max_tokens;
+    for (const auto &item : keywords) {
+      const std::string name = py::str(item.first);
+      const py::handle given = item.second;
+      if (!given.is_none() && !settings.set(name, [&](auto &value) { return read(given, value); }))
+        throw py::type_error("there is no decoding setting " + name + "=" + std::string(py::repr(given)));
+    }
+    return settings;
+  }
+
+  // A setting that takes a word also takes True and False.
+  template <class Value>
+  static bool read(py::handle given, Value &value) {
+    try {
+      if constexpr (std::is_same_v<Value, std::string>) {
+        value = py::str(given).attr("lower")().cast<std::string>();
+      } else {
+        value = given.cast<Value>();
+      }
+      return true;
+    } catch (const py::cast_error &) {
+      return false;
+    }
+  }
+};
+
+}  // namespace glowbridge::text
+
+#endif  // GLOWBRIDGE_TEXT_GENERATE_MODULE_HPP

@@ -1,0 +1,87 @@
+"""Calls the functions of a bundle that generates under an emulator, through its own driver."""
+
+import ctypes
+from collections.abc import Callable
+from enum import IntEnum
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.runtime.text.decoding import Decoding, TokenArray
+from glowbridge.runtime.text.emulated import EmulatedLoader
+from glowbridge.runtime.text.ffi import Prediction
+
+_TEXT_SIZE = 1 << 20  # The room for a generated text, in bytes.
+_SETTINGS_SIZE = Decoding.banned_tokens.offset
+
+
+class _Function(IntEnum):
+    GENERATE = 0
+    NEXT_TOKENS = 1
+    DECODE = 2
+
+
+class _Request(ctypes.Structure):
+    """Mirrors `Request` in generate_driver.cpp."""
+
+    _fields_ = (
+        ("function", ctypes.c_uint32),
+        ("argument", ctypes.c_uint32),
+        ("settings", ctypes.c_uint8 * _SETTINGS_SIZE),
+        ("id_count", ctypes.c_uint32),
+        ("text_size", ctypes.c_uint32),
+        ("output_size", ctypes.c_uint32),
+        ("workspace_size", ctypes.c_uint32),
+    )
+
+
+class EmulatedGenerator:
+    def __init__(self, loader: EmulatedLoader, manifest: Manifest) -> None:
+        assert manifest.text is not None
+        self._loader, self._start = loader, manifest.memory.mutable
+        self._macros = {"EXTENDED": int(manifest.text.generation is not None)}
+
+    def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
+        request = _request(_Function.GENERATE, decoding)
+        status, _, output = self._call(request, _banned(decoding), prompt, _TEXT_SIZE)
+        write(_text_in(output))
+        return status
+
+    def next_tokens(
+        self, prompt: bytes, decoding: Decoding, count: int
+    ) -> tuple[int, list[Prediction]]:
+        request, best = _request(_Function.NEXT_TOKENS, decoding, count), Prediction * count
+        status, count, output = self._call(request, _banned(decoding), prompt, ctypes.sizeof(best))
+        return status, best.from_buffer_copy(output)[:count]
+
+    def decode(self, ids: TokenArray, write: Callable[[str], None], *, continues: bool) -> int:
+        request = _request(_Function.DECODE, Decoding(), continues)
+        status, _, output = self._call(request, bytes(ids), b"", _TEXT_SIZE)
+        write(_text_in(output))
+        return status
+
+    def _call(
+        self, request: _Request, ids: bytes, text: bytes, room: int
+    ) -> tuple[int, int, bytes]:
+        """Return the status, the count of results, and the `room` bytes of output."""
+        request.id_count, request.text_size, request.output_size = len(ids) // 4, len(text), room
+        data = _padded(ids) + _padded(text)
+        status, mutable = self._loader.call("generate_driver.cpp", request, data, self._macros)
+        answer = _Request.from_buffer_copy(mutable.contents.data, self._start)
+        start = self._start + ctypes.sizeof(request) + len(data)
+        return status, answer.argument, mutable.contents[start : start + room].tobytes()
+
+
+def _request(function: _Function, decoding: Decoding, argument: int = 0) -> _Request:
+    return _Request(function, argument, tuple(bytes(decoding)[:_SETTINGS_SIZE]))
+
+
+def _banned(decoding: Decoding) -> bytes:
+    return ctypes.string_at(decoding.banned_tokens, 4 * decoding.banned_count)
+
+
+def _padded(part: bytes) -> bytes:
+    return part + bytes(-len(part) % 8)
+
+
+def _text_in(output: bytes) -> str:
+    """The text may hold zeros itself, but never the 0xFF that fills the rest of the region."""
+    return output.rstrip(b"\xff")[:-1].decode()

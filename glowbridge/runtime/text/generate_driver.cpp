@@ -1,0 +1,89 @@
+// Wraps the functions of a bundle that generates, as driver.cpp wraps the others. The mutable region
+// holds the model's tensors, a Request, its ids, its text, the output and the workspace. Each part
+// starts at a multiple of 8 bytes. Beside the macros of driver.cpp, EXTENDED says that the bundle
+// has more than `generate`.
+#include HEADER
+
+#include "glowbridge_text_buffer.hpp"
+
+#define JOIN(name, function) name##_##function
+#define EXPAND(name, function) JOIN(name, function)
+#define BUNDLE(function) EXPAND(NAME, function)
+
+namespace {
+
+enum Function : uint32_t { kGenerate, kNextTokens, kDecode };
+
+struct Request {
+  uint32_t function;
+  uint32_t argument;     // the function's count or flag; it is replaced by the count of results
+  uint8_t settings[56];  // the numbers in a glowbridge_decoding
+  uint32_t id_count, text_size, output_size, workspace_size;
+};
+
+struct Call {
+  explicit Call(uint8_t *mutables)
+      : next(mutables + MUTABLE_SIZE),
+        request(*take<Request>(1)),
+        ids(take<int32_t>(request.id_count)),
+        text(take<char>(request.text_size)),
+        output(take<char>(request.output_size)),
+        buffer(output, request.output_size) {
+#if EXTENDED
+    __builtin_memcpy(&decoding, request.settings, sizeof request.settings);
+    decoding.banned_tokens = ids;
+    decoding.banned_count = request.id_count;
+#else
+    __builtin_memcpy(&decoding, request.settings, sizeof decoding);
+#endif
+  }
+
+  template <class T>
+  T *take(size_t count) {
+    void *const part = next;
+    next += (count * sizeof(T) + 7) / 8 * 8;
+    return static_cast<T *>(part);
+  }
+
+  uint8_t *next;
+  Request &request;
+  int32_t *ids;
+  char *text, *output;
+  glowbridge::TextBuffer buffer;
+  glowbridge_decoding decoding;
+};
+
+int write(void *user, const char *character, size_t size) {
+  return static_cast<Call *>(user)->buffer(character, size);
+}
+
+}  // namespace
+
+extern "C" int glowbridge_text(uint8_t *weights, uint8_t *mutables, uint8_t *activations) {
+  Call call(mutables);
+  Request &request = call.request;
+  const glowbridge_memory memory{weights, mutables, activations, call.next, request.workspace_size};
+#if EXTENDED
+  if (request.function == kDecode)
+    return BUNDLE(decode)(call.ids, request.id_count, request.argument != 0, write, &call);
+  if (request.function == kNextTokens) {
+    size_t count = 0;
+    auto *const best = static_cast<glowbridge_prediction *>(static_cast<void *>(call.output));
+    const int status = BUNDLE(next_tokens)(&memory, call.text, request.text_size, call.ids,
+                                           request.id_count, best, request.argument, &count);
+    request.argument = static_cast<uint32_t>(count);
+    return status;
+  }
+#endif
+  return BUNDLE(generate)(&memory, call.text, request.text_size, &call.decoding, write, &call);
+}
+
+// Returns the size of the workspace that the request needs.
+extern "C" int glowbridge_text_step(uint8_t *, uint8_t *mutables, uint8_t *) {
+  const Call call(mutables);
+  const size_t size = BUNDLE(generate_workspace_size)(call.request.text_size, &call.decoding);
+  constexpr size_t kMost = 1 << 28;
+  return static_cast<int>(size < kMost ? size : kMost);
+}
+
+extern "C" void glowbridge_text_reset(const uint8_t *, uint8_t *) {}

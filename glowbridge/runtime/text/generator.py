@@ -1,0 +1,75 @@
+"""Implements the methods of a `Bundle` that generates: checks the arguments, and raises errors."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from glowbridge.bundle.generation import Generation
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.core.errors import BundleError, InputError, UsageError
+from glowbridge.runtime.text.decoding import parse_decoding, token_array
+from glowbridge.runtime.text.emulated import EmulatedLoader
+from glowbridge.runtime.text.emulated_generator import EmulatedGenerator
+from glowbridge.runtime.text.ffi import as_utf8, check
+from glowbridge.runtime.text.host import HostLoader
+from glowbridge.runtime.text.host_generator import HostGenerator
+
+Write = Callable[[str], None]
+
+
+class NextToken(NamedTuple):
+    id: int
+    text: str  # What the token adds to the prompt, with any space before it.
+    probability: float
+
+
+class Generator:
+    """`check_text(status, text)` raises the error for a status that a text has caused."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        loader: HostLoader | EmulatedLoader,
+        check_text: Callable[[int, str | bytes], None],
+    ) -> None:
+        assert manifest.text is not None
+        self._text, self._check_text = manifest.text, check_text
+        self._generation = manifest.text.generation or Generation()
+        self._calls = (
+            HostGenerator(loader)
+            if isinstance(loader, HostLoader)
+            else EmulatedGenerator(loader, manifest)
+        )
+
+    def generate(self, prompt: str | bytes, write: Write, options: Mapping[str, Any]) -> None:
+        decoding = parse_decoding(self._text, self._generation.settings, options)
+        self._check_text(self._calls.generate(as_utf8(prompt), decoding, write), prompt)
+
+    def next_tokens(
+        self, prompt: str | bytes, count: int, banned: Iterable[int] | None
+    ) -> list[NextToken]:
+        self._check_has("next_tokens")
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise UsageError(f"--next takes a whole number from 1 up, not {count!r:.60}")
+        options = {"banned_tokens": banned, "beams": 1, "max_tokens": 1}
+        decoding = parse_decoding(self._text, self._generation.settings, options)
+        count = min(count, self._text.vocabulary)
+        status, best = self._calls.next_tokens(as_utf8(prompt), decoding, count)
+        self._check_text(status, prompt)
+        return [
+            NextToken(each.token, self.decode([each.token], continues=True), each.probability)
+            for each in best
+        ]
+
+    def decode(self, ids: Iterable[int], *, continues: bool = False) -> str:
+        self._check_has("decode")
+        characters: list[str] = []
+        array = token_array(ids, self._text.vocabulary, "decode", InputError)
+        check(self._calls.decode(array, characters.append, continues=continues))
+        return "".join(characters)
+
+    def _check_has(self, function: str) -> None:
+        if self._text.generation is None:
+            raise BundleError(
+                f"an earlier release wrote this bundle, which has no {function}; compile it again"
+            )

@@ -1,0 +1,63 @@
+"""What the templates need to render a bundle's generating functions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from glowbridge.bundle.generation import AS_CONFIGURED, Settings
+from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.text.generation_config import define_rules
+from glowbridge.text.tokenizer.tables import Tables
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A key-value cache, which gets one entry for each token."""
+
+    tensor: Tensor
+    length: Tensor  # the state that counts its entries
+    entry_size: int
+
+
+@dataclass(frozen=True)
+class GenerationContext:
+    settings: dict[str, str]  # the fields of `glowbridge_decoding`, in C++
+    rules: dict[str, str]  # the fields of `Rules`
+    caches: list[Cache]
+    capacity: int  # of the caches, in tokens; 0 if there are none
+    saved_inputs: list[Tensor]  # all else that tells one beam from another
+
+
+def generation_context(manifest: Manifest, length: int, tables: Tables) -> GenerationContext:
+    """Adds the rules' arrays to `tables`. `length` is the number of tokens in a step."""
+    text = manifest.text
+    assert text is not None
+    assert text.generation is not None
+    inputs = {tensor.name: tensor for tensor in manifest.inputs}
+    caches = [
+        Cache(tensor := inputs[state.input], inputs[state.length], tensor.nbytes // state.capacity)
+        for state in manifest.states
+        if state.length and state.capacity and length == 1
+    ]
+    saved: Sequence[str] = [state.input for state in manifest.states]
+    if length > 1:  # The tokens of an unfinished step are only in the inputs.
+        per_token = (name for name, role in text.roles.items() if role.kind != "encoder")
+        saved = [*saved, text.tokens, *per_token]
+    shared = {cache.tensor.name for cache in caches}
+    return GenerationContext(
+        settings=_fields(text.generation.settings),
+        rules=define_rules(text.generation.rules, text.stop_tokens, tables),
+        caches=caches,
+        capacity=(manifest.capacity or 0) if caches else 0,
+        saved_inputs=[inputs[name] for name in dict.fromkeys(saved) if name not in shared],
+    )
+
+
+def _fields(settings: Settings) -> dict[str, str]:
+    def literal(name: str, value: float) -> str:
+        if name == "early_stopping":
+            return f"GLOWBRIDGE_EARLY_STOPPING_{str(settings.early_stopping).upper()}"
+        if name.endswith("_tokens") and value == AS_CONFIGURED:
+            return "GLOWBRIDGE_AS_CONFIGURED"
+        return f"{value!r}f" if isinstance(value, float) else str(value)
+
+    return {name: literal(name, value) for name, value in settings.for_c().items()}
