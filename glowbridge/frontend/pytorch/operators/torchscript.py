@@ -9,6 +9,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -232,6 +233,12 @@ _SYMBOLICS |= {
 }
 
 
+def _copy_of_attribute(read: Callable[[Any, str], Any], node: Any, key: str) -> Any:
+    """Some symbolic functions add to a negative axis in place, although other nodes share it."""
+    found = read(node, key)
+    return found.clone() if isinstance(found, torch.Tensor) else found
+
+
 @contextlib.contextmanager
 def patch_symbolics(opset: int) -> Iterator[None]:
     """Installs the wrappers.
@@ -242,6 +249,8 @@ def patch_symbolics(opset: int) -> Iterator[None]:
         importlib.import_module(f"{registration.__package__}.symbolic_opset{version}")
     registry: Any = registration.registry
     with contextlib.ExitStack() as undo:
+        read = partial(_copy_of_attribute, symbolic_helper._node_get)
+        undo.enter_context(patch.object(symbolic_helper, "_node_get", read))
         for name, wrapper in _SYMBOLICS.items():
             group = registry.get_function_group(name)
             default = group and group.get(opset)
