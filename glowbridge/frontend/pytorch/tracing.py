@@ -46,6 +46,8 @@ def from_traced(
     An open axis should be longer than 1 in the examples, since code often has a shortcut for 1.
     """
     name = class_name(module)
+    # A new wrapper is in training mode, for which every call would save and compare the weights.
+    module.training = any(part.training for part in module.children())
     with (
         explain_errors(
             f"PyTorch can't export {name} to ONNX", partial(diagnose_export, numbers=())
