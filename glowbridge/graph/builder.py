@@ -73,6 +73,7 @@ class Builder:
         self.graph = ir.Graph([], [], nodes=[], name=name or "model")
         self.layer = ""
         self._inputs = self.graph.inputs  # `graph` is a subgraph at times.
+        self._definitions: list[ir.Value] = []  # Each has a computed length as an axis.
         self._growth = 0
 
     def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
@@ -83,7 +84,7 @@ class Builder:
         """Returns an int64 vector. It reads any extents from `sources` or the graph's inputs."""
         if not lengths_in(sizes):
             return integers(sizes)
-        return build_sizes(self.op, sizes, [*sources, *self._inputs])
+        return build_sizes(self.op, sizes, [*sources, *self._inputs, *self._definitions])
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         if shape_of(value) == tuple(shape):
@@ -102,6 +103,20 @@ class Builder:
 
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
+
+    def define_length(self, node: ir.Node, shape: Sequence[int]) -> ir.Value:
+        """Adds a node whose one output is of int64, and has a new computed length in its shape."""
+        [output] = node.outputs
+        node.name = output.name = f"{self.layer}/{node.op_type}"
+        output.dtype, output.shape = ir.DataType.INT64, to_ir_shape(shape)
+        try:
+            check_consistency(node)
+        except Refusal:
+            detach(node)
+            raise
+        self.graph.append(node)
+        self._definitions.append(output)
+        return output
 
     def add(self, node: ir.Node) -> list[ir.Value]:
         """Adds a node whose inputs have shapes, and returns its outputs.

@@ -60,7 +60,7 @@ def analyze_blocked(
 ) -> Analysis:
     """Returns the analysis of a model that normalize refused with `blockers`."""
     repaired = repair(proto, options)
-    source, result = repaired.model.graph, try_specialize(repaired.model, options)
+    source, result = repaired.model.graph, try_specialize(repaired)
     inputs = _io_values(result.graph.inputs, source.inputs, repaired)
     outputs = _io_values(result.graph.outputs, source.outputs, repaired)
     notices = [*repaired.notices, *result.notices]
@@ -74,7 +74,7 @@ def analyze_blocked(
 def _with_trial_sizes(repaired: RepairContext) -> Specialization:
     tried = []
     for size in _TRIAL_SIZES:
-        tried.append(try_specialize(repaired.model, repaired.options, size))
+        tried.append(try_specialize(repaired, size))
         if not tried[-1].blockers:
             break
     return min(tried, key=lambda result: len(result.blockers))

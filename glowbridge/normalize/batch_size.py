@@ -27,7 +27,10 @@ class BatchSizeCheck:
 
     def __init__(self, source: ir.Graph, graph: ir.Graph, options: ModelOptions) -> None:
         self._graph, self._options = graph, options
-        is_fixed = not any(map(is_open, graph.inputs))  # A length has its own diagnosis.
+        # A run-time length has its own diagnosis.
+        is_fixed = not any(
+            map(is_open, (*graph.inputs, *(x for node in graph for x in node.outputs)))
+        )
         bound = {name_of(value): value.shape for value in graph.inputs if is_fixed}
         self._inputs = {
             name_of(value): list(zip(declared_dims(value) or (), shape.numpy(), strict=False))

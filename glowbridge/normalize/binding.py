@@ -44,6 +44,9 @@ class Signature:
         self._dims = {name: declared_dims(value) for name, value in self._inputs.items()}
         # Each size comes with the flag that gave it.
         self._sizes: dict[Symbol, tuple[int, str]] = {}
+        declared = (dim for dims in self._dims.values() for dim in dims or [])
+        given = (name for shape in options.shapes.values() for name in shape.names.values())
+        self.dim_names = _names([*declared, *given])
         self._check_names(options)
         for name, size in options.dims.items():
             bound = Length(name, size.low, size.high).extent if isinstance(size, Bounds) else size
@@ -57,6 +60,10 @@ class Signature:
         self._constants = {
             name: self._constant(name, content) for name, content in options.constants.items()
         }
+
+    def unknown_dim(self, name: str) -> UsageError:
+        listing = ", ".join(map(repr, self.dim_names)) or "none; use --shape"
+        return UsageError(f"--dim names {name!r}, but the named dimensions are {listing}")
 
     def batch_symbols(self) -> list[Symbol]:
         """Returns the open dimensions that are the first axis of an input with several axes."""
@@ -119,12 +126,10 @@ class Signature:
                 if name not in self._inputs:
                     listing = ", ".join(map(self._describe, self._inputs)) or "no inputs"
                     raise UsageError(f"{flag} names {name!r}, but the model has {listing}")
-        named = _names(dim for dims in self._dims.values() for dim in dims or [])
-        named += [name for shape in options.shapes.values() for name in shape.names.values()]
-        for name in options.dims:
-            if name not in named:
-                listing = ", ".join(map(repr, named)) or "none; use --shape"
-                raise UsageError(f"--dim names {name!r}, but the named dimensions are {listing}")
+        for name, size in options.dims.items():
+            # A range may be for a length that the graph computes, which only flattening shows.
+            if name not in self.dim_names and not isinstance(size, Bounds):
+                raise self.unknown_dim(name)
         sizes = [
             *(n for n in options.dims.values() if isinstance(n, int)),
             *(n for s in options.shapes.values() for n in s.dims),

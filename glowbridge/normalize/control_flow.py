@@ -17,9 +17,12 @@ from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.consistency import check_consistency
 from glowbridge.graph.editor import add_output, append_identity, detach
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.lengths import OpenSizeError, lengths_in, size_at
+from glowbridge.graph.network import shape_of, static_shape
 from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, shape_mismatch
 from glowbridge.graph.subgraphs import lift_captures, value_like
+from glowbridge.graph.symbolic.conditions import require_zero
+from glowbridge.graph.symbolic.elements import whole_number
 from glowbridge.graph.values import constant, integers, integers_of, name_of
 from glowbridge.normalize.sequences import AnyValue, AnyValues
 from glowbridge.normalize.trip_count import MAX_COUNTED_TRIPS, count_trips
@@ -63,6 +66,11 @@ class ControlFlowBuilder:
             _check_same_types(then, otherwise, "from one branch to the other")
         except Refusal as refusal:
             _discard(*graphs.values())
+            if lengths := lengths_in([taken := whole_number(condition) or 0]):
+                longest = size_at(taken, {length.name: length.high for length in lengths})
+                require_zero(
+                    taken - longest, f"it branches on a run-time length, and {refusal.cause}"
+                )
             cause = f"it branches at run time, and {refusal.cause}"
             raise Refusal(cause, f"Fix {_condition_source(condition)} with --const") from refusal
         return self._add(node, [condition], graphs, list(map(value_like, then)))
@@ -182,7 +190,7 @@ class ControlFlowBuilder:
         outer, self._builder.graph = self._builder.graph, graph
         try:
             yield graph
-        except Refusal:
+        except (Refusal, OpenSizeError):
             _discard(graph)
             raise
         finally:
@@ -233,7 +241,7 @@ def _check_condition(value: ir.Value) -> None:
 
 def _check_same_types(first: Sequence[ir.Value], second: Sequence[ir.Value], when: str) -> None:
     before, after = (
-        ", ".join(f"{format_shape(static_shape(v))} {str(v.dtype).lower()}" for v in values)
+        ", ".join(f"{format_shape(shape_of(v))} {str(v.dtype).lower()}" for v in values)
         for values in (first, second)
     )
     if before != after:

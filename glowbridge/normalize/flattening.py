@@ -18,22 +18,26 @@ import onnx_ir as ir
 from glowbridge.core.errors import Blocker, ModelError
 from glowbridge.graph.builder import Builder, unknown_shape
 from glowbridge.graph.editor import add_output, detach
-from glowbridge.graph.lengths import OpenSizeError
-from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
+from glowbridge.graph.lengths import OpenSizeError, lengths_in, tabulate
+from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer, shape_of
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
-from glowbridge.graph.symbolic.conditions import cannot_pass
+from glowbridge.graph.symbolic.conditions import LengthRefusal, cannot_pass
+from glowbridge.graph.symbolic.elements import whole_number
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import integers_of, name_of
 from glowbridge.normalize.auto_pad import AutoPads
+from glowbridge.normalize.computed_lengths import ComputedBounds, ComputedLengths
 from glowbridge.normalize.control_flow import ControlFlowBuilder
 from glowbridge.normalize.extensions import decompose, is_extension
 from glowbridge.normalize.functions import standard_function
 from glowbridge.normalize.no_ops import eliminate_no_op, read_tensor
-from glowbridge.normalize.nonzero_count import count_nonzero
+from glowbridge.normalize.nonzero_count import count_nonzero, is_only_counted
 from glowbridge.normalize.opset_upgrade import upgrade
 from glowbridge.normalize.random_operators import SEEDED_OPERATORS, NoiseBuilder
 from glowbridge.normalize.sequences import AnyValue, AnyValues, fold_sequence_op
+
+LENGTH_REFUSAL = "length_refusal"  # A placeholder has that refusal under this `meta` key.
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,19 @@ class _Scope:
     metadata: Mapping[str, str] = field(default_factory=dict)  # Each of its nodes gets this.
 
 
-def flatten(model: ir.Model, inputs: Mapping[str, ir.Value], pads: AutoPads) -> ir.Graph:
+def flatten(
+    model: ir.Model, inputs: Mapping[str, ir.Value], pads: AutoPads, bounds: ComputedBounds
+) -> ir.Graph:
     """Returns the flat graph. `inputs` has a new input or a constant for each of the model's."""
-    return _Flattener(model, pads).run(inputs)
+    return _Flattener(model, pads, bounds).run(inputs)
 
 
 class _Flattener:
-    def __init__(self, model: ir.Model, pads: AutoPads) -> None:
+    def __init__(self, model: ir.Model, pads: AutoPads, bounds: ComputedBounds) -> None:
         self._model, self._pads = model, pads
         self._builder = Builder(model.graph.name)
         self._control = ControlFlowBuilder(self._builder)
+        self._computed = ComputedLengths(self._builder, bounds)
         self._noise = NoiseBuilder(self._builder, model.graph)
         # The outputs of placeholders that would be constants if the shapes were known.
         self._foldable: set[ir.Value] = set()
@@ -107,12 +114,17 @@ class _Flattener:
         self._builder.layer = name_of(node)
         results: AnyValues
         try:
-            results = self._translate(node, operands, scope)
+            if is_only_counted(original, operands):
+                results = self._placeholder(node.op_type, operands, 1, None)
+            else:
+                results = self._translate(node, operands, scope)
         except (Refusal, OpenSizeError) as error:
             detach(node)
             refusal = error if isinstance(error, Refusal) else cannot_pass(error.sizes)
             blocker = Blocker(layer, refusal.cause, refusal.remedy)
             results = self._placeholder(node.op_type, operands, len(node.outputs), blocker)
+            if isinstance(refusal, LengthRefusal):
+                self._builder.graph[-1].meta[LENGTH_REFUSAL] = refusal
         for output, result in zip(original.outputs, results, strict=False):
             scope.copies[output] = result
             if isinstance(result, ir.Value) and output.name and not _is_operand(operands, result):
@@ -143,6 +155,8 @@ class _Flattener:
             results = eliminate_no_op(self._builder, node)
         if results is None and node.op_type in SEEDED_OPERATORS:
             results = [self._noise.build(node, scope.prefix + name_of(node.outputs[0]))]
+        if results is None:
+            results = self._computed.build(node)
         if results is None and (function := standard_function(node)):
             node.metadata_props.setdefault(PART_OF, f"{node.op_type} {node.name}")
             results = self._call(function, node, node.inputs)
@@ -185,6 +199,8 @@ class _Flattener:
             if len(branch.outputs) != len(node.outputs):
                 raise Refusal("its branch has another number of outputs")
             return self._walk(branch, scope)
+        if node.op_type == "If" and (results := self._skip_empty_case(node, tensors[0], scope)):
+            return results
         if node.op_type in CONTROL_OPERATORS:
             captured = [scope.copies.get(v) for g in subgraphs(node) for v in outer_values(g)]
             for item in (*operands, *captured):
@@ -197,12 +213,31 @@ class _Flattener:
         foldable = has_trait(node, Trait.READS_SHAPE) or all(
             value.const_value is not None or value in self._foldable for value in tensors
         )
-        if has_trait(node, Trait.DATA_DEPENDENT) and not foldable:
+        if node.op_type == "Unique" and not foldable:
             raise unknown_shape(node)
         results = self._placeholder(node.op_type, operands, len(node.outputs), None)
         if foldable:
             self._foldable.update(results)
         return results
+
+    def _skip_empty_case(self, node: ir.Node, condition: ir.Value, scope: _Scope) -> AnyValues:
+        """Inlines the main branch of `if x.numel() == 0: return empty`, if it gives the same."""
+        size = whole_number(condition) or 0
+        lengths = lengths_in([size])
+        table = tabulate(size, lengths) if len(lengths) == 1 and lengths[0].low == 0 else None
+        if table is None or (table[1:] == table[0]).any():
+            return []
+        names = ("else_branch", "then_branch")[:: 1 if table[0] else -1]
+        main, empty = (self._walk(node.attributes[name].as_graph(), scope) for name in names)
+        for a, b in zip(main, empty, strict=False):
+            if not (isinstance(a, ir.Value) and isinstance(b, ir.Value) and a.shape and b.shape):
+                return []
+            first, second = (
+                [self._computed.size_when_empty(n, lengths[0]) for n in shape_of(x)] for x in (a, b)
+            )
+            if first != second or 0 not in first or None in first:
+                return []
+        return main if len(main) == len(empty) == len(node.outputs) else []
 
     def _placeholder(
         self, op_type: str, operands: AnyValues, count: int, blocker: Blocker | None

@@ -1,6 +1,6 @@
 """Rewrites `nonzero(x).shape[0]` as a sum during flattening.
 
-NonZero's output has no static shape, but a model that only needs its length can still be compiled.
+A model that needs only the number of elements then has no run-time length.
 """
 
 import onnx_ir as ir
@@ -9,6 +9,17 @@ from glowbridge.graph.builder import Builder
 from glowbridge.graph.network import shape_of
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import constant, integers
+from glowbridge.normalize.sequences import AnyValues
+
+
+def is_only_counted(node: ir.Node, operands: AnyValues) -> bool:
+    """Returns whether a node of the user's model is a NonZero of which only the shape is read."""
+    if node.op_type != "NonZero" or node.domain or len(operands) != 1 or len(node.outputs) != 1:
+        return False
+    [x], [found] = operands, node.outputs
+    is_data = isinstance(x, ir.Value) and bool(x.shape) and x.const_value is None
+    is_counted = all(has_trait(reader, Trait.READS_SHAPE) for reader in found.consumers())
+    return is_data and is_counted and not found.is_graph_output()
 
 
 def count_nonzero(builder: Builder, node: ir.Node, operand: ir.Value) -> ir.Value | None:

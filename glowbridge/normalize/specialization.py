@@ -5,13 +5,14 @@ convention isn't known in advance, it flattens several times and compares the re
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.cleanup import name_nodes, remove_dead_nodes
 from glowbridge.graph.entry_points import marked_entry_points
+from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import shape_of
 from glowbridge.graph.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BLOCKER
@@ -20,12 +21,14 @@ from glowbridge.graph.values import name_of
 from glowbridge.normalize.auto_pad import AutoPads, Convention
 from glowbridge.normalize.batch_size import BatchSizeCheck
 from glowbridge.normalize.binding import Signature, Symbol
+from glowbridge.normalize.computed_lengths import ComputedBounds
 from glowbridge.normalize.context import PassContext, RepairContext
 from glowbridge.normalize.extensions import DYNAMIC_LSTM_NOTICE
-from glowbridge.normalize.flattening import flatten
+from glowbridge.normalize.flattening import LENGTH_REFUSAL, flatten
 from glowbridge.normalize.functions import check_inlined_size
+from glowbridge.normalize.length_advice import Blockers, with_working_dims
 from glowbridge.normalize.repair.annotations import count_contradictions, stale_annotations
-from glowbridge.options import ModelOptions
+from glowbridge.options import Bounds, ModelOptions
 
 _TRIAL_SIZE = 24  # Any size will do that strides and pooling don't shrink back to 1.
 _MAX_RETRIES = 64  # Each retry flattens the whole model again.
@@ -39,17 +42,38 @@ class Specialization:
     blockers: list[Blocker]
     notices: list[str]
     pads: AutoPads
+    unused_dims: list[str]  # These ranges are for no input's dimension and no computed length.
+
+    @property
+    def length_refusals(self) -> Blockers:
+        found = {node.meta.get(BLOCKER): node.meta.get(LENGTH_REFUSAL) for node in self.graph}
+        return {blocker: found.get(blocker) for blocker in self.blockers}
 
 
 def specialize(repaired: RepairContext) -> PassContext:
     """Returns a graph in which every shape is known, or raises `BlockedError`."""
     model, options = repaired.model, repaired.options
     result = _as_declared(repaired)
+    _check_dim_names(repaired, result)
     if result.blockers:
+
+        def retry(other: ModelOptions) -> Specialization:
+            return try_specialize(replace(repaired, options=other))
+
+        lengths = lengths_in(n for x in result.graph.inputs if x.shape for n in shape_of(x))
+        refusals = result.length_refusals
+        blockers = with_working_dims(refusals, lengths, options, lambda o: retry(o).length_refusals)
         batch = BatchSizeCheck(model.graph, result.graph, options)
-        blockers = batch.explain(result.blockers, lambda o: try_specialize(model, o).blockers)
-        raise BlockedError(blockers)
+        raise BlockedError(batch.explain(blockers, lambda o: retry(o).blockers))
     return make_context(repaired, result)
+
+
+def _check_dim_names(repaired: RepairContext, result: Specialization) -> None:
+    """Raises for a range that nothing takes, unless a blocker may hide the layer that would."""
+    if result.unused_dims and any(value.shape is None for value in result.graph.inputs):
+        result = try_specialize(repaired, _TRIAL_SIZE)
+    if result.unused_dims and not result.blockers:
+        raise Signature(repaired.model.graph, repaired.options).unknown_dim(result.unused_dims[0])
 
 
 def _as_declared(repaired: RepairContext) -> Specialization:
@@ -61,7 +85,7 @@ def _as_declared(repaired: RepairContext) -> Specialization:
     def conflicts(result: Specialization) -> tuple[int, int]:
         return len(result.blockers), count_contradictions(repaired, result.graph)
 
-    best = try_specialize(repaired.model, repaired.options)
+    best = try_specialize(repaired)
     layers = best.pads.alternatives
     # Most files were made with one tool, so first try changing all the layers together.
     tools = dict.fromkeys(tool for found in layers.values() for tool in found)
@@ -74,7 +98,7 @@ def _as_declared(repaired: RepairContext) -> Specialization:
             break
         chosen = best.pads.chosen
         if any(chosen.get(layer, "specification") != tool for layer, tool in change.items()):
-            other = try_specialize(repaired.model, repaired.options, chosen={**chosen, **change})
+            other = try_specialize(repaired, chosen={**chosen, **change})
             best, retries = min(best, other, key=conflicts), retries + 1
     return best
 
@@ -97,12 +121,12 @@ def make_context(repaired: RepairContext, result: Specialization) -> PassContext
 
 
 def try_specialize(
-    model: ir.Model,
-    options: ModelOptions,
+    repaired: RepairContext,
     open_size: int | None = None,
     chosen: Mapping[str, Convention] | None = None,
 ) -> Specialization:
     """Flattens once. `open_size` is a trial size for the open dimensions other than the batch."""
+    model, options = repaired.model, repaired.options
     check_inlined_size(model)
     signature = Signature(model.graph, options)
     sequences = _sequence_symbols(model, signature)
@@ -111,12 +135,20 @@ def try_specialize(
         guesses = dict.fromkeys(signature.open_symbols(), open_size) | guesses
     binding = signature.bind(guesses, sequences)
     pads = AutoPads(chosen or {})
-    graph = flatten(model, binding.inputs, pads)
+    ranges = {
+        name: size
+        for name, size in options.dims.items()
+        if isinstance(size, Bounds) and name not in signature.dim_names
+    }
+    bounds = ComputedBounds(ranges, repaired.annotations, signature.dim_names)
+    graph = flatten(model, binding.inputs, pads, bounds)
     remove_dead_nodes(graph)
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]
     replaced = [DYNAMIC_LSTM_NOTICE] if DYNAMIC_LSTM in _operators(model) else []
     notices = [*binding.notices, *replaced, *pads.notices.values()]
-    return Specialization(graph, blockers, notices, pads)
+    return Specialization(
+        graph, blockers, notices, pads, [n for n in ranges if n not in bounds.used]
+    )
 
 
 def _operators(model: ir.Model) -> set[str]:
@@ -132,7 +164,8 @@ def _sequence_symbols(model: ir.Model, signature: Signature) -> list[Symbol]:
 
     def lengths(varied: list[Symbol]) -> dict[str, int]:
         guesses = dict.fromkeys(symbols, 1) | dict.fromkeys(varied, _TRIAL_SIZE)
-        return _sequence_lengths(flatten(model, signature.bind(guesses).inputs, AutoPads()))
+        inputs = signature.bind(guesses).inputs
+        return _sequence_lengths(flatten(model, inputs, AutoPads(), ComputedBounds()))
 
     base = lengths([])
 

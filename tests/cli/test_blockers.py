@@ -35,7 +35,7 @@ def refusal(model):
     ("body", "flags"),
     [
         ("h = MatMul(x, w) z = vendor.Pick(h) y = Relu(z)", "--output-tensor h"),
-        ("h = MatMul(x, w) z = NonZero(h) y = Cast<to=1>(z)", "--output-tensor h"),
+        ("h = MatMul(x, w) z = Unique(h) y = Cast<to=1>(z)", "--output-tensor h"),
         ("a = Abs(x) b = vendor.Decode(a) y = MatMul(b, w)", "--input-tensor b"),
         (
             "b = vendor.Decode(x) h = MatMul(b, w) y = vendor.Pick(h)",
@@ -86,7 +86,7 @@ def test_like_blockers_are_listed_once():
         (f"y = {ML}.SVMRegressor<coefficients=[1.0]>(x)", "doesn't have this operator", False),
         (f"y = {ML}.FeatureVectorizer<inputdimensions=[4]>(x)", "doesn't have this op", False),
         (f'y, s = {ML}.LinearClassifier<classlabels_strings=["a", "b"]>(x)', "are strings", False),
-        ("y = NonZero(x)", "depends on the data", False),
+        ("y = Unique(x)", "depends on the data", False),
         ("y = Reshape(x, size)", "depends on the data", True),
         ("y = ConstantOfShape(size)", "depends on the data", True),
     ],

@@ -98,11 +98,11 @@ def test_no_blocker_hides_another(inspect, length):
         folded = Cos(size)
         expanded = Softsign(after)
         sum = Add(expanded, folded)
-        where = NonZero(sum)
+        where = Unique(sum)
         y = Cast<to = 1>(where)
     }}""")
     expected = ["input 'x'"] if length == "length" else []
-    expected += ["layer 'warped' (vendor.Warp)", "layer 'where' (NonZero)"]
+    expected += ["layer 'warped' (vendor.Warp)", "layer 'where' (Unique)"]
     expected += ["layer 'before' (Cos)", "layer 'after' (Cos)"]
     report = inspect(model, status=1)
     assert subjects(report) == expected

@@ -147,7 +147,7 @@ def test_all_blockers_come_together_without_their_consequences():
             warped = vendor.Warp(x)
             a = Relu(warped)
             pooled = vendor.Pool(a)
-            where = NonZero(pooled)
+            where = Unique(pooled)
             y = Cast<to = 1>(where)
             shape = Shape(x)
             known = NonZero(shape)

@@ -8,6 +8,8 @@ import pytest
 from support.graphs import noise, parse
 from support.open_shapes import check_at_all_lengths, normalize_open
 
+from glowbridge.core.errors import BlockedError, UsageError
+
 INTEGERS = {f"i{n}": [n] for n in range(6)} | {f"m{n}": [-n] for n in range(1, 6)}
 WEIGHTS = {name: np.array(value, np.int64) for name, value in INTEGERS.items()} | {
     "end": np.array([2**63 - 1]),
@@ -108,3 +110,100 @@ def test_random_graphs_have_their_inferred_shapes_at_every_length(seed):
     model = chain(rng.sample(STEPS, 4))
     low = rng.randint(1, 4)
     check_at_all_lengths(model, normalize_open(model, seq=f"{low}..{low + rng.randint(5, 30)}"))
+
+
+# `k` is a number from 0 to 4 that depends on the data, and `mask` has one bool for each position.
+DATA = """
+    top = ReduceMax<keepdims=0>(x, front) mask = Greater(top, half) flags = Cast<to=7>(mask)
+    count = ReduceSum(flags) k = Min(count, i4) scalar = Squeeze(k) n = Shape<start=2>(x)
+"""
+DETECTOR = """
+    rows = Squeeze(x, i0) all = Transpose(rows) found = NonZero(mask) kept = Squeeze(found, i0)
+    boxes = Gather(all, kept) again = Greater(top, half) scores = Compress(top, again)
+    size = Size(boxes) none = Equal(size, zero)
+    best = If(none) <
+        then_branch = t () => (int64[] empty) { empty = ConstantOfShape<value=int64[1]{0}>(i0) },
+        else_branch = e () => (int64[] chosen) {
+            stack = Unsqueeze(boxes, i0) classes = Unsqueeze(scores, front)
+            triples = NonMaxSuppression(stack, classes, end, third)
+            chosen = Gather<axis=1>(triples, two)
+        }>
+    first = Slice(best, i0, i3) a = Gather(boxes, first) b = Gather(scores, first)
+    c = Unsqueeze(b, i1) y = Concat<axis=1>(a, c)
+"""
+
+
+def with_data(body):
+    extra = {"front": np.array([0, 1]), "half": np.float32(0.5)}
+    graph = f"g (float[1, 4, seq] x) => (float[] y) {{ {DATA} {body} }}"
+    return parse(graph, 21, **WEIGHTS, **extra)
+
+
+@pytest.mark.parametrize(
+    ("body", "dims"),
+    [
+        (DETECTOR, {}),
+        ("y = Compress<axis=2>(x, mask)", {}),
+        ("y, a = TopK(x, k)", {}),
+        ("a = Slice(table, i0, k, i2) b = Slice(table, i0, k, i2) y = Add(a, b)", {}),
+        ("y = Slice(x, k, m1, i2, i2)", {}),
+        ("a = Neg(k) y = Slice(x, a, start, i2, m1)", {}),
+        ("a = Cast<to=1>(scalar) y = Range(third, a, half)", {"steps": "0..8"}),
+        (
+            "a = Concat<axis=0>(i2, k, n) b = ConstantOfShape(a) c = Range(zero, scalar, one)"
+            " d = Cast<to=1>(c) e = Unsqueeze(d, i1) y = Add(b, e)",
+            {"frames": "0..4"},
+        ),
+    ],
+)
+def test_a_computed_length_has_the_size_that_the_data_gives(body, dims):
+    model = with_data(body)
+    check_at_all_lengths(model, normalize_open(model, seq="1..30", **dims))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("a = Conv(x, w) y = Conv<strides=[2]>(a, w)", r"'a' \(Conv\).* Pass --dim seq=5\.\.9\.$"),
+        ("a = Slice(table, i0, i5, i2) b = Slice(a, i0, n, i2) y = Add(x, b)", r"seq=1\.\.5\.$"),
+        ("a = Concat<axis=0>(i4, m1, i2) y = Reshape(x, a)", r"don't always divide.* seq=8\.$"),
+        ("y = Add(x, v)", r"are seq and 4\. Pass --dim seq=4\.$"),
+        ("y = Gather<axis=2>(x, two)", r"Pass --dim seq=3\.\.9\.$"),
+        ("y = Squeeze(x)", r"Pass --dim seq=2\.\.9\.$"),
+        ("a = Unsqueeze(x, i3) y = DFT(a)", r"\(DFT\): .*'seq' can't pass.* Pass --dim seq=9\.$"),
+        ("y = ConstantOfShape(k)", r"'y' \(ConstantOfShape\): .* with --dim y=LOW\.\.HIGH"),
+        (
+            "a = Equal(n, i1) y = If(a) <then_branch = t () => (float[] b) { b = Squeeze(x, i0) },"
+            " else_branch = e () => (float[] c) { c = Abs(x) }>",
+            r"branches on a run-time length.* Pass --dim seq=2\.\.9\.$",
+        ),
+    ],
+)
+def test_a_layer_that_fails_at_some_lengths_is_refused_with_flags_that_work(body, message):
+    with pytest.raises(BlockedError, match=message):
+        normalize_open(with_data(body), seq="1..9")
+
+
+def test_two_lengths_that_must_be_equal_can_be_given_one_name():
+    model = parse("g (float[n] a, float[?] b) => (float[] y) { y = Add(a, b) }")
+    with pytest.raises(BlockedError, match="give their axes one name in --shape"):
+        normalize_open(model, "b=m", n="1..5", m="1..5")
+    check_at_all_lengths(model, normalize_open(model, "b=n", n="1..5"))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims", "message"),
+    [
+        (None, {"seq": "9..2"}, "is empty"),
+        (None, {"seq": "1.."}, r"like --dim batch=4 or seq=1\.\.256"),
+        (None, {"seq": "-1..4"}, "can't read --dim"),
+        (None, {"sq": "1..4"}, "names 'sq', but the named dimensions are 'seq'"),
+        (None, {"seq": "1..4", "frames": "1..4"}, "names 'frames'"),
+        ("x=1,4,t", {"seq": "1..4"}, "add --dim t=N or --dim t=LOW..HIGH"),
+        ("x=1,t,t", {"t": "1..4"}, "contradicts axis 1"),
+        ("x=1,4,4", {"seq": "1..4"}, "disagree on the dimension 'seq'"),
+    ],
+)
+def test_bad_ranges_and_names_are_usage_errors(shape, dims, message):
+    with pytest.raises(UsageError, match=message):
+        normalize_open(with_data("y = Relu(x)"), shape, **dims)

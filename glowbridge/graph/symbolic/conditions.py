@@ -1,5 +1,6 @@
 """Proves that a layer's sizes fit each other at every allowed length, or refuses the layer."""
 
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -16,8 +17,27 @@ class LengthRefusal(Refusal):
     def __init__(
         self, cause: str, lengths: Iterable[Length], narrowed: Length | None = None
     ) -> None:
-        super().__init__(cause, "Give each --dim one size")
         self.lengths, self.narrowed = sorted(lengths), narrowed
+        super().__init__(cause, fixed_dim_remedy(self.lengths))
+
+    @property
+    def must_be_equal(self) -> bool:
+        """Whether the cause is that two of the caller's lengths can differ."""
+        names = [length.name for length in self.lengths if not length.is_computed]
+        return len(names) == 2 and any(
+            self.cause.endswith(" and ".join(x)) for x in (names, names[::-1])
+        )
+
+
+def fixed_dim_remedy(lengths: Sequence[Length]) -> str:
+    """Says how to do without these lengths."""
+    if any(length.is_computed for length in lengths):
+        return (
+            "That size depends on the data. If an input of the model is a setting that decides it, "
+            "fix that with --const"
+        )
+    flags = (f"--dim {shlex.quote(f'{length.name}={length.high}')}" for length in lengths)
+    return f"Compile for one size, with {' '.join(flags)}"
 
 
 def cannot_pass(sizes: Iterable[int]) -> LengthRefusal:
@@ -29,7 +49,12 @@ def cannot_pass(sizes: Iterable[int]) -> LengthRefusal:
 
 def require_equal(a: int, b: int, what: str) -> None:
     if a != b:
-        raise _fails(f"{what} must be equal, and are {a} and {b}", a - b, lambda gap: gap == 0)
+        require_zero(a - b, f"{what} must be equal, and are {a} and {b}")
+
+
+def require_zero(size: int, cause: str) -> None:
+    if size != 0:
+        raise _fails(cause, size, lambda values: values == 0)
 
 
 def require_at_least(size: int, least: int, what: str) -> None:

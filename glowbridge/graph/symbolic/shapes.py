@@ -31,6 +31,7 @@ from glowbridge.graph.symbolic.conditions import (
     cannot_pass,
     require_at_least,
     require_equal,
+    require_zero,
 )
 from glowbridge.graph.symbolic.elements import whole_number
 from glowbridge.graph.symbolic.slices import range_length, slice_spans
@@ -123,6 +124,8 @@ def _reshape(node: ir.Node) -> Shape:
     total, rest = math.prod(old), math.prod(_checked([size for size in new if size != -1]))
     if new.count(-1) > 1 or (-1 in new and rest == 0):
         raise shape_mismatch(node.inputs[:1], f"they don't fill the shape {new}")
+    if -1 in new:
+        require_zero(total % rest, f"its {total} elements don't always divide into parts of {rest}")
     new = [total // rest if size == -1 else size for size in new]
     require_equal(total, math.prod(new), "the numbers of elements before and after it")
     return new
@@ -143,7 +146,7 @@ def _squeeze(node: ir.Node) -> Shape:
         return [size for size in shape if size != 1]
     axes = {axis % len(shape) for axis in _sizes(node, 1)}
     for axis in axes:
-        require_equal(shape[axis], 1, "an axis that it removes and 1")
+        require_zero(shape[axis] - 1, f"it can't remove an axis of size {shape[axis]}")
     return [size for axis, size in enumerate(shape) if axis not in axes]
 
 
@@ -364,7 +367,7 @@ def _depth_to_space(node: ir.Node) -> Shape:
 def _space_to_depth(node: ir.Node) -> Shape:
     (batch, channels, *sizes), block = input_shape(node), node.attributes.get_int("blocksize", 1)
     for size in sizes:
-        require_equal(size % block, 0, "the remainder after its last block and 0")
+        require_zero(size % block, f"its blocks of {block} don't always fill the size {size}")
     return batch, channels * block**2, *(size // block for size in sizes)
 
 

@@ -20,7 +20,8 @@ def eliminate_common_subexpressions(graph: ir.Graph) -> None:
         is_strict = NO_NEGATIVE_INDICES in node.metadata_props
         key = anonymous_proto(node).SerializeToString(), is_strict, *map(_identity, node.inputs)
         first = seen.setdefault(key, node)
-        if first is not node:
+        # Two layers that each define a computed length have to stay apart.
+        if first is not node and first.outputs[0].shape == node.outputs[0].shape:
             for repeated, original in zip(node.outputs, first.outputs, strict=True):
                 redirect(repeated, original)
 
