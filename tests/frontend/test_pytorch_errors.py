@@ -47,7 +47,7 @@ class Lookup(nn.Module):
 
 class Selecting(nn.Module):
     def forward(self, x):
-        return x.nonzero()
+        return torch.arange(x.sum().long())
 
 
 def first_line(kind):
@@ -76,7 +76,7 @@ def test_a_failed_call_or_export(kind, ending):
 
 
 def test_a_layer_that_a_later_stage_refuses():
-    with pytest.raises(ModelError, match=rf"\(NonZero\) at \S*{first_line(Selecting)}: "):
+    with pytest.raises(ModelError, match=rf"\(Range\) at \S*{first_line(Selecting)}: "):
         glowbridge.compile(nn.Sequential(nn.ReLU(), Selecting()), torch.ones(4))
 
 

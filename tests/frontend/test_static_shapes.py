@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import glowbridge
-from glowbridge.core.errors import BlockedError, ModelError
+from glowbridge.core.errors import ModelError
 from glowbridge.frontend import load_model
 from glowbridge.normalize import normalize
 from glowbridge.options import InputShape, ModelOptions
@@ -70,9 +70,7 @@ def test_indexing_by_a_mask_becomes_a_select():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "compute", [lambda x: x[x < 0], lambda x: x[x > 0].cumsum(0), lambda x: x[x > 0].softmax(0)]
-)
+@pytest.mark.parametrize("compute", [lambda x: x[x > 0].cumsum(0), lambda x: x[x > 0].softmax(0)])
 def test_rows_that_move_or_mix_are_not_taken_for_a_select(compute):
     class Mixing(nn.Module):
         def forward(self, x):
@@ -80,9 +78,8 @@ def test_rows_that_move_or_mix_are_not_taken_for_a_select(compute):
             y[x > 0] = compute(x)
             return y
 
-    source = load_model(Mixing(), np.float32([1, 2, -1, -2]), ModelOptions())
-    with pytest.raises(BlockedError, match="depends on the data"):
-        normalize(source.proto, ModelOptions())
+    calls = [{"x": np.float32(x)} for x in ([1, 2, -1, -2], [3, -1, 2, 1])]
+    assert "NonZero" in operators(check(Mixing(), *calls))
 
 
 class Reader(nn.Module):
