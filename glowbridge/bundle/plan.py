@@ -6,7 +6,7 @@ use it to show where the memory goes.
 
 from typing import Self
 
-from pydantic import BaseModel, NonNegativeInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
 from glowbridge.core.strings import short_layer_name
 
@@ -37,6 +37,10 @@ class Plan(BaseModel, frozen=True):
     calls: tuple[PlannedCall, ...] = ()
     buffers: tuple[PlannedBuffer, ...] = ()
     peak: NonNegativeInt = 0  # The index of the call that needs the most activation memory.
+    # For each run-time length, the values at which a kernel's tile is just full, for verification.
+    tile_edges: dict[str, tuple[NonNegativeInt, ...]] = Field(
+        default={}, exclude_if=lambda x: not x
+    )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -20,6 +20,10 @@ _LONGEST_TITLE = 56
 _Layers = Annotated[
     bool, Option("--layers", help="Time each kernel call too, against this core's limits.")
 ]
+_Dims = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=N", help="Time at this run-time length, and not the longest."),
+]
 _Tflite = Annotated[
     Path | None,
     Option(metavar="FILE", exists=True, dir_okay=False, help="The same model, for LiteRT to run."),
@@ -30,18 +34,20 @@ def bench(
     folder: flags.BundlePath,
     layers: _Layers = False,
     tflite: _Tflite = None,
+    dims: _Dims = None,
     as_json: flags.Json = False,
 ) -> None:
     """Time a bundle beside ONNX Runtime, and beside OpenVINO and Glow where they are at hand."""
     with progress_and_errors(as_json) as progress:
         from glowbridge.tools.bench import bench_folder
 
-        benchmark = bench_folder(folder, progress, layers=layers, tflite=tflite)
+        benchmark = bench_folder(folder, progress, layers=layers, tflite=tflite, dims=dims or ())
     if as_json:
         print_json(benchmark.model_dump(mode="json"))
         return
+    lengths = "".join(f", {name}={value}" for name, value in benchmark.lengths.items())
     print_line(
-        f"{benchmark.name}, target {benchmark.target}: one thread, "
+        f"{benchmark.name}, target {benchmark.target}{lengths}: one thread, "
         f"medians of {benchmark.turns} turns\n",
         "bold",
     )

@@ -181,8 +181,10 @@ def _run(
         bundle = glowbridge.load(folder)
         calls = list(calls_from_files(bundle.manifest, arrays).values())
         count = bundle._count_instructions(calls[0]) if instructions else None
-        write_files({output.name: as_npz(stacked([*map(bundle.run, calls)]))}, output.parent)
-    reports.print_outputs(bundle.manifest, output, count, as_json)
+        results = [*map(bundle.run, calls)]
+        joined = stacked(results, [x.name for x in bundle.manifest.outputs if x.lengths])
+        write_files({output.name: as_npz(joined)}, output.parent)
+    reports.print_outputs(bundle.manifest, results[0], output, count, as_json)
 
 
 app.command("generate")(text.generate)

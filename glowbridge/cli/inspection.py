@@ -54,7 +54,8 @@ def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
         print_memory(build.memory)
     work = found.multiply_adds
     print_line(f"parameters: {found.parameters:,}")
-    print_line(f"multiply-adds: {'unknown until every shape is' if work is None else f'{work:,}'}")
+    count = "unknown until every shape is" if work is None else f"{work:,}"
+    print_line(f"multiply-adds{' at the longest' if found.lengths else ''}: {count}")
     print_labelled("notice", found.notices if verbose else grouped_notices(found.notices))
     print_labelled(
         "blocker", map(str, found.blockers if verbose else grouped(found.blockers)), "red"

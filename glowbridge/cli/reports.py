@@ -14,8 +14,9 @@ from glowbridge.bundle.manifest import Manifest, Memory
 from glowbridge.cli import summary
 from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.notices import routine_among
-from glowbridge.core.strings import format_shape, listing, short_layer_name
+from glowbridge.core.strings import listing, short_layer_name
 
 if TYPE_CHECKING:
     from glowbridge.graph.network import Network
@@ -42,7 +43,7 @@ def print_compilation(
             f"optimized for {manifest.optimize}, {manifest.float_abi} float ABI\n",
             "bold",
         )
-        tensors = manifest.model_dump(include={"inputs", "outputs", "states"})
+        tensors = manifest.model_dump(include={"inputs", "outputs", "states", "lengths"})
         if verbose:
             print_tensors(tensors)
             print_memory(manifest.memory)
@@ -73,7 +74,7 @@ def print_compilation(
 def print_network(
     network: Network, accuracy: Accuracy | None, output: Path, as_json: bool, verbose: bool
 ) -> None:
-    from glowbridge.tools.inspect import describe_tensors
+    from glowbridge.tools.inspect import describe_lengths, describe_tensors
 
     graph = network.model.graph
     inputs, outputs = describe_tensors(graph, graph.inputs), describe_tensors(graph, graph.outputs)
@@ -83,6 +84,7 @@ def print_network(
         "inputs": [port.model_dump() for port in inputs],
         "outputs": [port.model_dump() for port in outputs],
         "states": [{"input": state.input, "output": state.output} for state in network.states],
+        "lengths": [length.model_dump() for length in describe_lengths(network)],
         "streamable": network.streamable,
         "notices": network.notices,
         "quantization": accuracy and accuracy.model_dump(mode="json"),
@@ -140,10 +142,14 @@ def _print_checks(verification: Verification, checks: Iterable[Check]) -> None:
 
 
 def print_outputs(
-    manifest: Manifest, output: Path, instructions: int | None, as_json: bool
+    manifest: Manifest, results: Arrays, output: Path, instructions: int | None, as_json: bool
 ) -> None:
+    """Print the outputs, each with its shape in `results`, which are those of the first call."""
     keys = {"name", "dtype", "shape", "scale", "zero_point"}
-    outputs = [tensor.model_dump(include=keys) for tensor in manifest.outputs]
+    outputs = [
+        tensor.model_dump(include=keys) | {"shape": results[tensor.name].shape}
+        for tensor in manifest.outputs
+    ]
     if as_json:
         print_json({"output": str(output), "outputs": outputs, "instructions": instructions})
         return
@@ -162,12 +168,13 @@ def print_tensors(report: Mapping[str, Any]) -> None:
             tensor["name"],
             f"state {role}" if tensor["name"] in carried else role,
             tensor["dtype"],
-            format_shape(tensor["shape"]),
+            summary.shape_text(tensor),
         )
         for role in ("input", "output")
         for tensor in report[f"{role}s"]
     ]
     print_table(("tensor", "role", "type", "shape"), rows)
+    summary.print_lengths(report)
     if scaled := [t for t in (*report["inputs"], *report["outputs"]) if t.get("scale")]:
         scalings = [(t["name"], f"{t['scale']:.9g}", str(t["zero_point"])) for t in scaled]
         print_table(("quantized tensor", "scale", "zero point"), scalings, numbers=2)

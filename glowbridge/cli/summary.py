@@ -49,12 +49,25 @@ def print_tensors(report: Mapping[str, Any]) -> None:
             rows.append(_Row(f"and {rest:,} more (see --verbose)", role, "", ""))
     used = [column for column in range(len(_HEADINGS)) if any(row[column] for row in rows)]
     print_table([_HEADINGS[i] for i in used], [[row[i] for i in used] for row in rows])
+    print_lengths(report)
+
+
+def shape_text(tensor: Mapping[str, Any]) -> str:
+    """Format a tensor's shape, with the name of the run-time length on each open axis."""
+    names = {int(axis): name for axis, name in tensor.get("lengths", {}).items()}
+    return format_shape(names.get(axis, size) for axis, size in enumerate(tensor["shape"]))
+
+
+def print_lengths(report: Mapping[str, Any]) -> None:
+    if lengths := report.get("lengths"):
+        ranges = (f"{length['name']} = {length['low']}..{length['high']}" for length in lengths)
+        print_line(f"run-time lengths: {', '.join(ranges)}")
 
 
 def _row(tensor: Mapping[str, Any], role: str, source: str = "") -> _Row:
     scaling = (f"{tensor['scale']:.9g}", str(tensor["zero_point"])) if tensor.get("scale") else ()
     role = "state" if source else role
-    shape = format_shape(tensor["shape"])
+    shape = shape_text(tensor)
     return _Row(tensor["name"], role, tensor["dtype"], shape, source, *scaling)
 
 

@@ -120,10 +120,16 @@ def lacks_only_ones(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return not given
 
 
-def stacked(calls: Sequence[Arrays]) -> Arrays:
-    """Join the results of several calls along a new first axis. One call's stay as they are."""
+def stacked(calls: Sequence[Arrays], varying: Collection[str] = ()) -> Arrays:
+    """Join the results of several calls along a new first axis. One call's stay as they are.
+
+    The `varying` ones have a shape of their own in each call, so they become NAME/0, NAME/1, ...
+    """
     first, *others = calls
-    return {name: np.stack([call[name] for call in calls]) for name in first} if others else first
+    if not others:
+        return first
+    joined = {name: np.stack([x[name] for x in calls]) for name in first if name not in varying}
+    return joined | {f"{name}/{at}": x[name] for name in varying for at, x in enumerate(calls)}
 
 
 def as_npz(arrays: Arrays) -> bytes:

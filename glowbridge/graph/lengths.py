@@ -182,9 +182,10 @@ def tabulate(size: int, lengths: Sequence[Length]) -> Array | None:
 
 
 def size_at(size: int, values: Mapping[str, int]) -> int:
-    """Returns a size's value, given the values of the lengths by name."""
+    """Returns a size's value, given the values of the lengths by name. Others are the longest."""
     expression = expression_of(size)
-    return int(expression.xreplace({s: values[s.name] for s in expression.free_symbols}))
+    known = {s: values.get(s.name, s.length.high) for s in expression.free_symbols}
+    return int(expression.xreplace(known))
 
 
 def _floor_divide(a: int, b: int) -> int:

@@ -18,7 +18,14 @@ from glowbridge.core.errors import BundleError, InputError
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.lengths import describe_bad_length
-from glowbridge.runtime.runner import BadLengthError, CapacityError, IndexOutOfRangeError, Runner
+from glowbridge.runtime.regions import RegionRunner
+from glowbridge.runtime.runner import (
+    BadLengthError,
+    CapacityError,
+    ComputedLengthError,
+    IndexOutOfRangeError,
+    Runner,
+)
 from glowbridge.runtime.text import DecodingOptions, NextToken, TextRunner, Token
 
 
@@ -132,6 +139,11 @@ class Bundle:
     def _emulator(self) -> EmulatedRunner | None:
         return self._runner if isinstance(self._runner, EmulatedRunner) else None
 
+    def _fill_unused(self, byte: int) -> None:
+        """Fill what lies beyond the next call's lengths, unless a pybind11 module hides it."""
+        if self.manifest.lengths and isinstance(self._runner, RegionRunner):
+            self._runner.fill_unused(byte)
+
     def _count_instructions(self, arrays: Mapping[str, ArrayLike]) -> int:
         """The number of instructions that one emulated `run` executes."""
         inputs = checked_inputs(self.manifest, arrays, {})
@@ -162,7 +174,7 @@ class Bundle:
             except IndexOutOfRangeError:
                 raise InputError(describe_bad_index(self.manifest.index_checks, inputs)) from None
             except BadLengthError:
-                raise InputError(describe_bad_length(self.manifest)) from None
+                raise ComputedLengthError(describe_bad_length(self.manifest)) from None
             except CapacityError:
                 raise InputError(
                     f"the cache is full: it holds {self.manifest.capacity} steps. "

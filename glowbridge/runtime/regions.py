@@ -4,6 +4,7 @@
 and the emulators share it. Guard bytes around each region catch out-of-bounds writes.
 """
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from glowbridge.bundle.compiled import ALIGNMENT
-from glowbridge.bundle.manifest import LENGTH_SIZE, Manifest, Memory, Tensor
+from glowbridge.bundle.manifest import LENGTH_SIZE, Manifest, Memory, RunTimeLength, Tensor
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.runtime.lengths import lengths_of
 from glowbridge.runtime.runner import FaultError, raise_for_status
@@ -160,6 +161,30 @@ class RegionRunner:
         self._is_state_given = False
         self._regions.activations.contents.fill(_POISON)
         self._loader.reset()
+
+    def fill_unused(self, byte: int) -> None:
+        """Fill the activations, the outputs' lengths, and every open tensor that is not state."""
+        manifest, mutable = self._manifest, self._regions.mutable.contents
+        self._regions.activations.contents.fill(byte)
+        state = {name for pair in manifest.states for name in (pair.input, pair.output)}
+        for tensor in (*manifest.inputs, *manifest.outputs):
+            if tensor.lengths and tensor.name not in state:
+                mutable[tensor.offset : tensor.offset + tensor.nbytes] = byte
+        for length in manifest.lengths:
+            if not length.is_input:
+                self._lengths[length.name][...] = -1
+
+    def call_at_length(self, length: RunTimeLength, value: int, *, carry: bool) -> tuple[int, bool]:
+        """Call with an unchecked length. Return the status, and whether any memory changed."""
+        self.reset()
+        self.fill_unused(_POISON)
+        slot, writable = self._lengths[length.name], self._regions[1:]
+        valid, slot[...] = int(slot), value
+        before = [zlib.crc32(region.contents.data) for region in writable]
+        status = self._loader.step() if carry else self._loader.run()
+        has_written = before != [zlib.crc32(region.contents.data) for region in writable]
+        slot[...] = valid
+        return status, has_written
 
     @contextmanager
     def _with_inputs(self, inputs: Arrays) -> Iterator[dict[str, Array]]:

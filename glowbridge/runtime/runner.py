@@ -24,6 +24,10 @@ class BadLengthError(Exception):
     """The entry point returned `Status.BAD_LENGTH`."""
 
 
+class ComputedLengthError(InputError):
+    """A length that the model computes from these inputs is out of its bounds."""
+
+
 class FaultError(BundleError):
     """The bundle's code misbehaved in a way that no input should cause, such as a stray write."""
 

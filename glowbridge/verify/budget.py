@@ -5,9 +5,13 @@ gives the same result on a slow machine as on a fast one.
 """
 
 import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.core.arrays import Arrays
 from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.lengths import size_at
 from glowbridge.graph.network import Network, shape_of
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.unsupported import target_of
@@ -41,12 +45,34 @@ def calls_within_budget(network: Network, least: int, most: int, runs: int = 1) 
     return max(least, min(most, int(_BUDGET / work)))
 
 
+def lengths_within_budget(
+    network: Network, chosen: Sequence[Mapping[str, int]], share: float
+) -> Sequence[Mapping[str, int]]:
+    """Of some choices of the run-time lengths, those that one check can afford.
+
+    Together they cost as much as `share` calls at the longest. Earlier ones have first claim.
+    """
+    work, fixed = _symbolic_work(network, _ELEMENT), _CALL + _LAYER * len(network.model.graph)
+    left, afforded = share * (fixed + int(work)), []
+    for lengths in chosen:
+        if (cost := fixed + size_at(work, lengths)) <= left:
+            left -= cost
+            afforded.append(lengths)
+    return afforded
+
+
 def _work(network: Network, element_cost: int) -> float:
+    return int(_symbolic_work(network, element_cost))
+
+
+def _symbolic_work(network: Network, element_cost: int) -> int:
     """The network's multiply-adds, with `element_cost` more for each element that it writes."""
     graph = network.model.graph
     results = (value for node in graph for value in node.outputs if value.shape is not None)
-    elements = sum(math.prod(map(int, shape_of(value))) for value in results)
-    return sum(int(multiply_adds(node)) for node in graph) + element_cost * elements
+    terms = Counter(map(multiply_adds, graph))  # Layers repeat, and adding extents is slow.
+    for shape, count in Counter(map(shape_of, results)).items():
+        terms[math.prod(shape)] += element_cost * count
+    return sum(term * count for term, count in terms.items())
 
 
 class EmulatedBudget:
@@ -90,15 +116,18 @@ class EmulatedBudget:
         return max(2, min(most, int(_ALL_CHECKS / sample)))
 
     def with_measurements(
-        self, verification: Verification, runner: EmulatedRunner, manifest: Manifest
+        self, verification: Verification, runner: EmulatedRunner, manifest: Manifest, inputs: Arrays
     ) -> Verification:
-        """Add the stack use and the instruction count, or fail if the stack passed its bound."""
+        """Add the stack use and the instruction count, or fail if the stack passed its bound.
+
+        The count is for `inputs`. Those that it leaves out are as the last call had them.
+        """
         if verification.status == "failed":
             return verification
         instructions = None
         if self._call <= _LONGEST_COUNTED_CALL:
             runner.reset()  # A full cache would end the run at once.
-            instructions = runner.count_instructions({})
+            instructions = runner.count_instructions(inputs)
         used, bound = runner.stack_used, manifest.memory.stack
         if used is not None and bound is not None and used > bound:
             return Verification.failed(

@@ -23,6 +23,8 @@ from glowbridge.runtime.runner import FaultError
 from glowbridge.verify.budget import EmulatedBudget
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.inconclusive import took_no_input
+from glowbridge.verify.inputs.sampler import Sampler
+from glowbridge.verify.lengths.refusals import refusal_difference
 from glowbridge.verify.localization.localizer import BuildRecipe
 from glowbridge.verify.quantized.layerwise import LayerwiseChecker, ProbeUnavailable
 from glowbridge.verify.quantized.tensors import find_quantized_tensors
@@ -75,6 +77,8 @@ def verify_bundle(
     bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     try:
+        if manifest.lengths and (difference := refusal_difference(bundle)):
+            return Verification.failed(difference)
         verification = _Driver(bundle, budget, inputs, runner, recipe, progress).run(loaded)
         if verification.status == "failed":
             return verification
@@ -83,7 +87,8 @@ def verify_bundle(
                 return Verification.failed(difference)
         verification = with_cut_checked(verification, loaded)
         if budget and bundle._emulator:
-            return budget.with_measurements(verification, bundle._emulator, manifest)
+            longest = next(Sampler(loaded).samples(1)).arrays if manifest.lengths else {}
+            return budget.with_measurements(verification, bundle._emulator, manifest, longest)
         return verification
     except (FaultError, AlteredModel) as fault:
         return Verification.failed(str(fault))
@@ -121,7 +126,8 @@ def _on_this_machine(
     checks = tuple(c.model_copy(update={"name": f"{label}: {c.name}"}) for c in found.checks)
     if found.status == "failed":
         return found.model_copy(update={"checks": checks, "reason": f"{label}: {found.reason}"})
-    reason = f"{reason}. The same network, {label}, passed"
+    outcome = f"is unverified too: {found.reason}" if found.reason else "passed"
+    reason = f"{reason}. The same network, {label}, {outcome}"
     return found.model_copy(update={"checks": checks, "status": "unverified", "reason": reason})
 
 

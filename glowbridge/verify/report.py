@@ -12,8 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.strings import counted, listing
 from glowbridge.verify.comparison.tolerance import before_softmax
+from glowbridge.verify.inputs.lengths import NAN_BYTE
 
 Stage = Literal["export", "model", "normalize", "integers", "back end", "loader"]
+Status = Literal["passed", "failed", "unverified"]
 NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
 
 _COMPARED: dict[Stage, str] = {
@@ -34,6 +36,7 @@ class FailedCall:
     output: str
     logits: bool = False  # True if the error showed only before the output's softmax.
     fault: "Fault | None" = None  # This is set if the check itself could localize the fault.
+    fill: int = NAN_BYTE  # The byte that lay beyond the run-time lengths.
 
     def seen(self, outputs: Arrays) -> Array:
         """The output that failed, in the form in which the check compared it."""
@@ -54,6 +57,7 @@ class OutputResult(_Record):
     error: float  # The largest error in them, relative to the largest value that is no mask.
     # True if a call was conclusive whose input was not all zeros.
     is_proved: bool = Field(default=True, exclude=True)
+    empty: int = Field(default=0, exclude=True)  # The calls on which its length was rightly 0.
 
 
 class Check(_Record):
@@ -138,7 +142,7 @@ class QuantizedComparison(_Record):
 class Verification(_Record):
     """The overall result of verifying a bundle."""
 
-    status: Literal["passed", "failed", "unverified"]
+    status: Status
     reason: str | None = None  # Why it did not pass.
     fault: Fault | None = None
     runner: str | None = None

@@ -1,6 +1,6 @@
 """The basic check: separate calls of `run`, each compared with the reference on the same input."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,9 @@ from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
+from glowbridge.verify.inputs.lengths import NAN_BYTE
 from glowbridge.verify.inputs.sampler import Sample
+from glowbridge.verify.lengths.computed import NEAR_TIE, ComputedLengths
 from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check
 
@@ -51,9 +53,13 @@ def check_calls(
     samples: Iterable[Sample],
     noise: NoiseEstimator,
     variation: OutputVariation | None = None,
+    fills: Sequence[int] = (NAN_BYTE,),
 ) -> Check:
-    """Compare `run` after `reset` with the reference, on each sample that the reference takes."""
-    resets = noise.loaded.resets
+    """Compare `run` after `reset` with the reference, on each sample that the reference takes.
+
+    The bundle runs once for each of `fills`, with that byte beyond its run-time lengths.
+    """
+    resets, computed = noise.loaded.resets, ComputedLengths(noise.loaded)
     # A state such as a counter is always the same after a reset, so it gets no warning. Other
     # checks vary it.
     carried = {state.output for state in noise.loaded.network.states}
@@ -61,11 +67,13 @@ def check_calls(
     for sample in samples:
         arrays = {**resets, **sample.arrays}
         try:
+            computed.require_room(bundle, arrays)
             expected = reference.run(arrays)
-            bundle.reset()
-            actual = bundle.run(sample.arrays)
             measure = partial(noise.of_call, reference, arrays, expected)
-            comparator.add(actual, expected, measure, sample.is_all_zeros)
+            for fill in fills:
+                bundle.reset()
+                bundle._fill_unused(fill)
+                comparator.add(bundle.run(sample.arrays), expected, measure, sample.is_all_zeros)
             if resets.keys() - sample.arrays.keys():
                 # Change the state, so that the next `reset` has something to undo.
                 bundle.step(sample.arrays)
@@ -73,7 +81,10 @@ def check_calls(
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
-            return comparator.failure(error, sample.description, arrays)
+            if not computed.is_near_tie(arrays):
+                return comparator.failure(error, sample.description, arrays, fill)
+            comparator.retract(NEAR_TIE)
+            continue
         if variation is not None and not sample.is_all_zeros:
             variation.add({key: array for key, array in expected.items() if key not in carried})
     return comparator.result()

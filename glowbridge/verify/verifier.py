@@ -1,8 +1,8 @@
 """Chooses the checks that apply to a bundle, and runs them in order until one fails.
 
 Every bundle gets single calls on seeded inputs. A stateful bundle also gets calls from random
-states and the checks in `state/`. `driver.py` runs one `Verifier` for each reference engine that it
-tries.
+states and the checks in `state/`, and one with run-time lengths gets calls at their edges.
+`driver.py` runs one `Verifier` for each reference engine that it tries.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,20 +15,27 @@ from glowbridge import runtime
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress
+from glowbridge.core.strings import listing
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.inputs import calls_from_files
-from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
+from glowbridge.verify.budget import EmulatedBudget, calls_within_budget, lengths_within_budget
 from glowbridge.verify.comparison.noise import NoiseEstimator
-from glowbridge.verify.inconclusive import GIVEN_INPUTS, never_compared, why_inconclusive
-from glowbridge.verify.inputs.lengths import fits
+from glowbridge.verify.inconclusive import (
+    GIVEN_INPUTS,
+    always_empty,
+    never_compared,
+    why_inconclusive,
+)
+from glowbridge.verify.inputs.lengths import HUGE_BYTE, NAN_BYTE, edge_lengths, fits
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
+from glowbridge.verify.lengths.refusals import with_regions
 from glowbridge.verify.localization.localizer import BuildRecipe, Localizer
 from glowbridge.verify.quantized.end_to_end import check_against_rounded
 from glowbridge.verify.quantized.layerwise import LayerwiseChecker
 from glowbridge.verify.quantized.localization import QuantizedLocalizer
 from glowbridge.verify.references import loading
-from glowbridge.verify.report import NO_VERIFY_HINT, Check, Verification
+from glowbridge.verify.report import NO_VERIFY_HINT, Check, Status, Verification
 from glowbridge.verify.single_calls import OutputVariation, check_calls
 from glowbridge.verify.state import streams
 from glowbridge.verify.state.decoding import check_decoding
@@ -38,6 +45,8 @@ from glowbridge.verify.state.short_steps import check_short_steps
 _CALLS = 64
 _STEPS = 256
 _SHORT_STEP_SAMPLES = 10
+# The lengths that are tried cost as much as this many calls at the longest.
+_LEAST_EDGE_CALLS, _MOST_EDGE_CALLS = 6, 128
 # A layer-by-layer call runs the model three times, and the integer reference too.
 _LAYERWISE_RUNS = 3
 _FURTHER_TRIES = 8  # The number of retries under an emulator, where each has only a few calls.
@@ -76,16 +85,25 @@ class Verifier:
         checks, why_not = [], None
         for check in self._checks(inputs):
             checks.append(check)
-            if check.failure or (why_not := why_inconclusive(check)):
+            if check.failure or (why_not := why_inconclusive(check, may_be_empty=True)):
                 break
-        last = checks[-1]
-        reason = why_not or never_compared(checks, self.loaded.outputs)
+        last, empty = checks[-1], always_empty(checks)
+        reason = why_not or never_compared(
+            checks, [k for k in self.loaded.outputs if k not in empty]
+        )
         if last.failure:
             reason = f"{last.name}, against {last.reference}: {last.failure}"
         elif reason and last.name != GIVEN_INPUTS:
             reason += f". {NO_VERIFY_HINT}"
+        status: Status = "failed" if reason else "unverified" if empty else "passed"
+        if status == "unverified":
+            reason = (
+                f"every input tried leaves {listing(map(repr, empty))} empty, in the bundle as in "
+                "the reference, so no values there were compared; "
+                "compare them on real data with `glowbridge verify DIR --inputs DATA`"
+            )
         return Verification(
-            status="failed" if reason else "passed",
+            status=status,
             reason=reason,
             runner=runner,
             quantized=self.layerwise.report() if self.layerwise and not reason else None,
@@ -102,6 +120,7 @@ class Verifier:
         self._progress("looking for the first layer that differs")
         reference = self._stateful if self.used_state(check) else self._original
         try:
+            self._bundle._fill_unused(call.fill)
             shipped = self._bundle.run(call.arrays)
             if self.layerwise:
                 quantized = QuantizedLocalizer(self.layerwise, recipe, call)
@@ -132,10 +151,14 @@ class Verifier:
         count = self._calls(PATTERN_COUNT, max(_CALLS, Sampler(loaded).calls_to_cover_tables))
         runs = self._runs(self._with_example(Sampler(loaded).calls(count)), count)
         further = self._further_samples(count)
+        if not why_inconclusive(runs, may_be_empty=True):  # Other scales may fill an empty output.
+            further = iter([[*Sampler(loaded).rescaled(count)]] if always_empty([runs]) else [])
         while why_inconclusive(runs) and (samples := next(further, None)):
             tried = self._runs(samples, len(samples))
             runs = runs if why_inconclusive(tried) and tried.calls <= runs.calls else tried
         yield runs
+        if loaded.network.lengths and (at_edges := self._at_edge_lengths()):
+            yield at_edges
         if self._variation.warnings() and (scaled := self._at_other_scales(count)):
             yield scaled
         if self.layerwise and (end_to_end := self.layerwise.end_to_end_check()):
@@ -151,7 +174,7 @@ class Verifier:
         states = Sampler(loaded, with_state=True, seed=1).calls(count)
         drawn = self._with_progress("state", states, count)
         from_states = check_calls("runs from random states", bundle, self._stateful, drawn, noise)
-        if why_not := why_inconclusive(from_states):
+        if why_not := why_inconclusive(from_states, may_be_empty=True):
             # A random array may not be a valid state. The stream of steps below reaches only valid
             # states, and that check must be conclusive.
             self._notes.append(f"{why_not}. The stream of steps is the only check of other states")
@@ -191,6 +214,24 @@ class Verifier:
         name = name or ("runs after reset" if self.loaded.network.states else "runs")
         drawn = self._with_progress("input", samples, count)
         return check_calls(name, self._bundle, self._original, drawn, self._noise, self._variation)
+
+    def _at_edge_lengths(self) -> Check | None:
+        """Run at the shortest and longest lengths and around each tile's edge, amid garbage."""
+        loaded, bundle = self.loaded, with_regions(self._bundle)
+        wanted = edge_lengths(loaded.network, bundle.manifest.plan.tile_edges)
+        share = self._calls(_LEAST_EDGE_CALLS, _MOST_EDGE_CALLS)
+        chosen = lengths_within_budget(loaded.network, wanted, share)
+        samples = self._with_progress(
+            "length", Sampler(loaded, seed=4).at_lengths(chosen), len(chosen)
+        )
+        name, fills = "runs at the edges of the lengths", (NAN_BYTE, HUGE_BYTE)
+        check = check_calls(name, bundle, self._original, samples, self._noise, fills=fills)
+        if why_not := why_inconclusive(check, may_be_empty=True):
+            self._notes.append(f"{why_not}. Only random lengths were compared")
+            return None
+        if check.refusal:
+            self._notes.append(f"{name}: some were not compared: {check.refusal}")
+        return check
 
     def _further_samples(self, count: int) -> Iterator[list[Sample]]:
         """Yield more batches of samples, to try when the first batch was inconclusive.

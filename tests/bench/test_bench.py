@@ -149,7 +149,7 @@ def test_a_models_work_counts_rows_looked_up_and_shared_weights_once():
         node("MatMul", ["a", "b"], ["y"]),
     ]
     model = model_of(nodes, {"ids": ([3], "int64")}, {"y": [3, 2]}, weights)
-    work = model_workload(normalize(model, ModelOptions()))
+    work = model_workload(normalize(model, ModelOptions()), {})
     assert work == Workload(2 * 3 * 64, 3 * 16, weights=4 * (3 * 8 + 64 + 1) + 16)
 
 

@@ -33,6 +33,7 @@ class BenchOptions:
     tflite: Path | None = None  # The same model, for LiteRT.
     layers: BuildOptions | None = None  # With `--layers`, how to build the instrumented copy.
     notes: tuple[str, ...] = ()
+    lengths: Mapping[str, int] = field(default_factory=dict)  # A value for each run-time length.
 
 
 class PeerTime(BaseModel):
@@ -50,6 +51,7 @@ class Benchmark(BaseModel):
 
     name: str
     target: str
+    lengths: dict[str, int]  # The run-time lengths at which everything was timed.
     turns: int
     seconds: float  # The time of one call of the entry point.
     memory: Memory
@@ -67,7 +69,7 @@ def bench_bundle(
     timers = [own, *(timer for peer in peers for timer in (peer.model, peer.empty) if timer)]
     profiler = None
     if options.layers:
-        profiler = Profiler(loaded.network, options.layers, case.inputs, progress)
+        profiler = Profiler(loaded.network, options.layers, case.inputs, options.lengths, progress)
         timers += profiler.timers
         if profiler.probed.plan != bundle.manifest.plan:
             notes.append(_REBUILT_DIFFERENTLY)
@@ -75,6 +77,7 @@ def bench_bundle(
     return Benchmark(
         name=bundle.manifest.name,
         target=bundle.manifest.target,
+        lengths=dict(options.lengths),
         turns=TURNS,
         seconds=medians[own],
         memory=bundle.manifest.memory,
@@ -100,7 +103,7 @@ def _prepare(
     bundle: Bundle, loaded: LoadedModel, options: BenchOptions
 ) -> tuple[BenchCase, list[Peer], list[str]]:
     """Set up the bundle and its peers with the first sample that it and ONNX Runtime accept."""
-    for sample in Sampler(loaded).samples(PATTERN_COUNT):
+    for sample in Sampler(loaded).at_lengths([options.lengths] * PATTERN_COUNT):
         try:
             expected = bundle.run(sample.arrays)
             opened = open_for_timing(loaded)

@@ -1,6 +1,7 @@
 """The entry point of `bench`: opens a bundle and its model, and sets up what to compare it with."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +13,9 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, GlowbridgeError, UsageError, VerificationError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
+from glowbridge.core.strings import listing
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.options import BuildOptions
+from glowbridge.options import BuildOptions, parse_model_options
 from glowbridge.pipeline.codegen import build_files, build_options_of
 from glowbridge.pipeline.reverification import load_for_benchmark
 from glowbridge.tools.bench.benchmark import Benchmark, BenchOptions, bench_bundle
@@ -21,9 +23,17 @@ from glowbridge.verify import verify_bundle
 
 
 def bench_folder(
-    folder: Path, progress: Progress = silent, *, layers: bool = False, tflite: Path | None = None
+    folder: Path,
+    progress: Progress = silent,
+    *,
+    layers: bool = False,
+    tflite: Path | None = None,
+    dims: Sequence[str] = (),
 ) -> Benchmark:
-    """Time a bundle against its peers. Glow is one of them if GLOW_MODEL_COMPILER is set."""
+    """Time a bundle against its peers. Glow is one of them if GLOW_MODEL_COMPILER is set.
+
+    Each of `dims` gives a run-time length as NAME=N. The others are timed at their longest.
+    """
     if tflite and not find_spec("ai_edge_litert"):
         raise UsageError("--tflite needs LiteRT; install it with: pip install 'glowbridge[bench]'")
     with snapshot(folder) as copy:
@@ -32,16 +42,36 @@ def bench_folder(
             emulator.refuse_timing()
         manifest = bundle.manifest
         build = _build_for_layers(manifest) if layers else None
-        options = BenchOptions(tflite=tflite, layers=build)
+        options = BenchOptions(tflite=tflite, layers=build, lengths=_lengths(manifest, dims))
         loaded = load_for_benchmark(copy, progress=progress)
     with scratch_folder() as scratch:
-        if manifest.plan.calls and os.environ.get(glow.ENVIRONMENT_VARIABLE):
+        if (
+            manifest.plan.calls
+            and not manifest.lengths
+            and os.environ.get(glow.ENVIRONMENT_VARIABLE)
+        ):
             try:
                 other = _build_with_glow(loaded, manifest, scratch, progress)
                 options = replace(options, other_bundles={"Glow": other})
             except GlowbridgeError as error:
                 options = replace(options, notes=(f"Glow is left out: {error}",))
         return bench_bundle(bundle, loaded, options, progress)
+
+
+def _lengths(manifest: Manifest, dims: Sequence[str]) -> dict[str, int]:
+    bounds = {n.name: range(n.low, n.high + 1) for n in manifest.lengths if n.is_input}
+    lengths = {name: allowed[-1] for name, allowed in bounds.items()}
+    for name, value in parse_model_options(dim=list(dims)).dims.items():
+        if name not in bounds:
+            known = listing(map(repr, bounds)) or "none"
+            raise UsageError(
+                f"--dim {name}: the bundle has no such run-time length; it has {known}"
+            )
+        if not isinstance(value, int) or value not in bounds[name]:
+            low, high = bounds[name][0], bounds[name][-1]
+            raise UsageError(f"--dim {name}: give one length from {low} to {high} to time it at")
+        lengths[name] = value
+    return lengths
 
 
 def _build_for_layers(manifest: Manifest) -> BuildOptions:

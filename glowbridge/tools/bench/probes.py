@@ -1,5 +1,6 @@
 """Times each kernel call in context, in a second build that has timestamp probes between calls."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from glowbridge.backends import builtin
 from glowbridge.backends.builtin.emit.probes import with_probes
 from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.bundle.manifest import LENGTH_SIZE
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError
 from glowbridge.core.progress import Progress
-from glowbridge.graph.network import Network
+from glowbridge.graph.network import Network, shape_of
+from glowbridge.graph.values import name_of
 from glowbridge.options import BuildOptions
 from glowbridge.runtime.regions import aligned_bytes
 from glowbridge.targets.toolchain import load_library
@@ -22,7 +25,12 @@ class ProbedBuild:
     """A Timer for the instrumented build, which also records the time of each of its `calls`."""
 
     def __init__(
-        self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
+        self,
+        network: Network,
+        build: BuildOptions,
+        inputs: Arrays,
+        lengths: Mapping[str, int],
+        progress: Progress,
     ) -> None:
         self.calls: list[Call] = []
         compiled = builtin.compile_network(network, build, progress, self._instrument)
@@ -33,8 +41,12 @@ class ProbedBuild:
         sizes = len(compiled.constants), compiled.mutable_size, compiled.activations_size
         weights, io, _ = self._regions = [aligned_bytes(size) for size in sizes]
         weights[:] = np.frombuffer(compiled.constants, np.uint8)
-        for name, offset in compiled.input_offsets.items():
-            io[offset:][: inputs[name].nbytes] = np.frombuffer(inputs[name].tobytes(), np.uint8)
+        for value in network.model.graph.inputs:
+            array, offset = inputs[name_of(value)], compiled.input_offsets[name_of(value)]
+            whole = np.ndarray(shape_of(value), array.dtype, io.data, offset)
+            whole[tuple(map(slice, array.shape))] = array
+        for slot in compiled.lengths:
+            io[slot.offset :][:LENGTH_SIZE].view(np.int32)[0] = lengths.get(repr(slot.extent), 0)
         self._runs: list[Array] = []
 
     def __call__(self, count: int) -> float:

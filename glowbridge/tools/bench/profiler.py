@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.progress import Progress
+from glowbridge.graph.lengths import size_at
 from glowbridge.graph.network import Network
 from glowbridge.options import BuildOptions
 from glowbridge.tools.bench.peaks import Loop, PeakLoops
@@ -61,10 +62,16 @@ class Profiler:
     """The caller times its `timers` with the bundle, and passes the medians to `breakdown`."""
 
     def __init__(
-        self, network: Network, build: BuildOptions, inputs: Arrays, progress: Progress
+        self,
+        network: Network,
+        build: BuildOptions,
+        inputs: Arrays,
+        lengths: Mapping[str, int],
+        progress: Progress,
     ) -> None:
-        self.probed = ProbedBuild(network, build, inputs, progress)
-        self._peak_loops, self._work = PeakLoops(build.target), model_workload(network)
+        self.probed = ProbedBuild(network, build, inputs, lengths, progress)
+        self._lengths = lengths
+        self._peak_loops, self._work = PeakLoops(build.target), model_workload(network, lengths)
         weights = self._peak_loops.read_loop(self._work.weights)
         self._loops = self._peak_loops.floats, self._peak_loops.integers, weights
         self.timers: tuple[Timer, ...] = (self.probed, *self._loops)
@@ -72,7 +79,7 @@ class Profiler:
     def breakdown(self, medians: Mapping[Timer, float]) -> Breakdown:
         floats, integers, weights = (loop.work / medians[loop] for loop in self._loops)
         peaks = Peaks(float_multiply_adds=floats, int8_multiply_adds=integers, weight_bytes=weights)
-        works = [call_workload(call) for call in self.probed.calls]
+        works = [call_workload(call, self._lengths) for call in self.probed.calls]
         passes = self._seconds_to_read({work.tensors for work in works})
         times = self.probed.median_seconds()
         total = sum(times) or 1
@@ -80,7 +87,9 @@ class Profiler:
             CallTime(
                 layers=call.layers,
                 kernel=str(Aggregate(call.kernel, call.template_arguments)),
-                shape=call.result.shape if call.result else None,
+                shape=tuple(size_at(n, self._lengths) for n in call.result.shape)
+                if call.result
+                else None,
                 seconds=seconds,
                 share=seconds / total,
                 floor=_floor(work, peaks, passes[work.tensors]),

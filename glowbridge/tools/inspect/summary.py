@@ -13,6 +13,8 @@ from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory
 from glowbridge.core.errors import Blocker
 from glowbridge.graph.cost import multiply_adds
+from glowbridge.graph.lengths import lengths_in
+from glowbridge.graph.network import Network, is_open, shape_of
 from glowbridge.graph.protos import walk
 from glowbridge.graph.quantization import QuantizationParameters, io_quantization
 from glowbridge.graph.source import Source
@@ -34,6 +36,14 @@ class TensorInfo(BaseModel):
     zero_point: Annotated[int | None, IF_GIVEN] = None
 
 
+class LengthInfo(BaseModel):
+    """A run-time length, from `low` to `high` inclusive."""
+
+    name: str
+    low: int
+    high: int
+
+
 class StateInfo(BaseModel):
     input: str
     output: str
@@ -53,10 +63,11 @@ class Inspection(BaseModel):
     kind: str
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
+    lengths: list[LengthInfo]
     states: list[StateInfo]
     operators: dict[str, int]  # Counts in the model as given, the most frequent first.
     parameters: int
-    multiply_adds: int | None  # For one call. It is None unless every shape is known.
+    multiply_adds: int | None  # For one call, at the longest. None unless every shape is known.
     float_layers: list[FloatLayer]  # A quantized model's layers that run in float.
     notices: list[str]
     blockers: list[Blocker]
@@ -65,8 +76,9 @@ class Inspection(BaseModel):
     def of_bundle(self, manifest: Manifest) -> "Inspection":
         """Return this report with the tensors and build details of the model's bundle."""
         facts = manifest.model_dump()
-        keys = "name", "inputs", "outputs", "states", "float_layers", "notices"
-        own = {key: facts[key] for key in keys}
+        own = {key: facts[key] for key in ("name", "states", "float_layers", "notices")}
+        for key, tensors in (("inputs", manifest.inputs), ("outputs", manifest.outputs)):
+            own[key] = [tensor.model_dump() | {"shape": tensor.dims} for tensor in tensors]
         return Inspection(**{**dict(self), **own, "kind": facts["source"]["kind"], "bundle": facts})
 
 
@@ -81,10 +93,13 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
         kind=source.kind,
         inputs=describe_tensors(network.model.graph, analysis.inputs),
         outputs=describe_tensors(network.model.graph, analysis.outputs),
+        lengths=[] if analysis.blockers else describe_lengths(network),
         states=[StateInfo(input=state.input, output=state.output) for state in network.states],
         operators=dict(operators.most_common()),
         parameters=_count_parameters(proto.graph, nodes),
-        multiply_adds=None if analysis.blockers else sum(map(multiply_adds, network.model.graph)),
+        multiply_adds=None
+        if analysis.blockers
+        else sum(int(multiply_adds(node)) for node in network.model.graph),
         float_layers=[] if blockers else [*fuse_qdq(network).float_layers],
         notices=[*source.notices, *analysis.notices, *filter(None, [advice])],
         blockers=[*blockers],
@@ -95,6 +110,13 @@ def describe_tensors(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[TensorIn
     """Describe inputs or outputs of the graph, with their quantization parameters."""
     scalings = io_quantization(graph)
     return [_tensor_info(value, scalings.get(name_of(value))) for value in ends]
+
+
+def describe_lengths(network: Network) -> list[LengthInfo]:
+    """Describe the lengths that the caller sets, and then those that the model computes."""
+    values = (value for node in network.model.graph for value in node.outputs if is_open(value))
+    lengths = dict.fromkeys((*network.lengths, *lengths_in(n for v in values for n in shape_of(v))))
+    return [LengthInfo(name=n.name, low=n.low, high=n.high) for n in lengths]
 
 
 def _tensor_info(value: ir.Value, scaling: QuantizationParameters | None) -> TensorInfo:

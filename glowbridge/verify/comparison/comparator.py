@@ -14,10 +14,11 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.strings import format_shape
-from glowbridge.graph.network import Network, shape_of
+from glowbridge.graph.network import Network, is_open, shape_of
 from glowbridge.verify.comparison import tolerance
 from glowbridge.verify.comparison.scales import ScaleHistory, largest_finite, scales_of
 from glowbridge.verify.comparison.tolerance import Trials
+from glowbridge.verify.inputs.lengths import NAN_BYTE
 from glowbridge.verify.inputs.ranges import producer_before_rearranging
 from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check, FailedCall, OutputResult
@@ -37,6 +38,7 @@ class _OutputStats:
     loosened: int = 0
     error: float = 0.0
     is_proved: bool = False
+    empty: int = 0
 
 
 class Comparator:
@@ -52,12 +54,21 @@ class Comparator:
         # A model whose inputs are all empty has only one result, so even an infinite one is
         # conclusive.
         self._has_one_result = all(0 in shape_of(v) for v in network.model.graph.inputs)
+        # These outputs have room for elements, so a call that leaves one empty proves nothing.
+        self._nonempty = {v.name for v in network.model.graph.outputs if 0 not in shape_of(v)}
+        self._open = {v.name for v in network.model.graph.outputs if is_open(v)}
+        self._stats_before: dict[tuple[str, bool], _OutputStats] = {}
         self._refusal: str | None = None
         self.calls = 0
 
     def skip(self, refusal: Exception) -> None:
         """Record that the reference rejected a sample."""
         self._refusal = self._refusal or str(refusal)
+
+    def retract(self, reason: str) -> None:
+        """Forget the statistics of the last call, whose result turned out to mean nothing."""
+        self._stats = defaultdict(_OutputStats, self._stats_before)
+        self._refusal = self._refusal or reason
 
     def add(
         self, actual: Arrays, expected: Arrays, measure: Callable[[], Trials], zeros: bool = False
@@ -68,13 +79,19 @@ class Comparator:
         inputs, which can fail but is not enough to prove the bundle right.
         """
         self.calls += 1
+        self._stats_before = {key: replace(stats) for key, stats in self._stats.items()}
         measure = cache(measure)
         loosened = set()
         for name, wanted in expected.items():
             if name not in actual:
                 raise Mismatch(f"the bundle has no output {name!r}")
             if _layout(actual[name]) != _layout(wanted):
-                raise Mismatch(f"output {name!r} is {_layout(actual[name])}, not {_layout(wanted)}")
+                message = f"output {name!r} is {_layout(actual[name])}, not {_layout(wanted)}"
+                is_length = actual[name].dtype == wanted.dtype and name in self._open
+                raise Mismatch(message, FailedCall({}, name) if is_length else None)
+            if not wanted.size and name in self._nonempty:
+                self._stats[name, False].empty += 1
+                continue
             for logits in (False, True) if name in self._softmaxes else (False,):
                 stats = self._stats[name, logits]
                 before = stats.compared
@@ -97,10 +114,10 @@ class Comparator:
             failed_call=failed_call,
         )
 
-    def failure(self, error: Exception, where: str, arrays: Arrays) -> Check:
+    def failure(self, error: Exception, where: str, arrays: Arrays, fill: int = NAN_BYTE) -> Check:
         """The result of a check that ended with `error` on the call whose inputs were `arrays`."""
         call = error.call if isinstance(error, Mismatch) else None
-        return self.result(f"{error} ({where})", call and replace(call, arrays=arrays))
+        return self.result(f"{error} ({where})", call and replace(call, arrays=arrays, fill=fill))
 
     def _add_output(
         self, name: str, logits: bool, actual: Array, wanted: Array, measure: Callable[[], Trials]

@@ -85,8 +85,11 @@ class NoiseEstimator:
             if name in plain
         )
 
-    def run(self, reference: Reference, arrays: Arrays, *, perturbed: bool) -> Arrays:
-        """Run the perturbed model, or `reference` if ONNX Runtime can't load that."""
+    def run(self, reference: Reference, arrays: Arrays, *, perturbed: float) -> Arrays:
+        """Run the perturbed model, or `reference` if ONNX Runtime can't load that.
+
+        The injected noise is multiplied by `perturbed`, so false turns it off.
+        """
         arrays = self._moved_by_one_ulp(arrays) if perturbed else arrays
         if self._perturbed_model is None:
             return reference.run(arrays)

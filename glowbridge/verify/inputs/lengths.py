@@ -1,7 +1,7 @@
 """Chooses the run-time lengths at which a bundle is verified."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.random import Generator
 
@@ -10,16 +10,49 @@ from glowbridge.graph.lengths import Extent, lowest, size_at
 from glowbridge.graph.loaded_model import Layout
 from glowbridge.graph.network import Network, shape_of
 
+# The bytes with which the memory beyond a run-time length is filled. The first makes every float a
+# NaN. The second makes huge floats, which a maximum can't drop, and indices out of range.
+NAN_BYTE, HUGE_BYTE = 0xFF, 0x7E
+
 
 def random_lengths(network: Network, random: Generator) -> Iterator[dict[str, int]]:
     """Yield lengths for ever: first the longest, and then random ones, none of which is 0."""
     longest = {length.name: length.high for length in network.lengths}
+    free = _free_lengths(network)
     yield longest
     while True:
         yield longest | {
-            name: int(random.integers(max(values[0], 1), values[-1], endpoint=True))
-            for name, values in _free_lengths(network).items()
+            # Squaring favours short lengths, which are cheap and leave room for computed ones.
+            name: max(values[int(len(values) * random.random() ** 2)], 1)
+            for name, values in free.items()
         }
+
+
+def edge_lengths(network: Network, tile_edges: Mapping[str, Sequence[int]]) -> list[dict[str, int]]:
+    """Return the lengths at which faults are likeliest, with the most telling first.
+
+    They are the shortest, the longest, those around each tile's edge, and then those around powers
+    of two. Each length goes through these in its own order, so that a mix-up of two of them shows.
+    """
+    longest = {length.name: length.high for length in network.lengths}
+    free = _free_lengths(network)
+    shortest = longest | {name: values[0] for name, values in free.items()}
+    wanted = {name: _edges(values, tile_edges.get(name, ())) for name, values in free.items()}
+    chosen = [shortest, longest]
+    for turn in range(max(map(len, wanted.values()), default=0)):
+        lengths: dict[str, int] = {}
+        for number, (name, values) in enumerate(wanted.items()):
+            lengths[name] = values[(turn + number) % len(values)]
+        chosen.append(longest | lengths)
+    chosen += [shortest | {name: longest[name]} for name in free]
+    return list({tuple(lengths.values()): lengths for lengths in chosen}.values())
+
+
+def _edges(values: range, tile_edges: Sequence[int]) -> list[int]:
+    powers = (2**power for power in range(1, values[-1].bit_length()))
+    around = [edge + step for edge in (*tile_edges, *powers) for step in (1, -1, 0)]
+    found = (n for n in (values[0] + 1, values[-1] - 1, *around) if n in values)
+    return list(dict.fromkeys(found))
 
 
 def _free_lengths(network: Network) -> dict[str, range]:

@@ -102,6 +102,7 @@ class Sampler:
     def __init__(self, loaded: LoadedModel, *, with_state: bool = False, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
         self._zero_random = np.random.default_rng([seed, 1])
+        self._network = loaded.network
         self._lengths = random_lengths(loaded.network, np.random.default_rng([seed, 2]))
         skipped = {} if with_state else loaded.resets
         self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
@@ -118,11 +119,13 @@ class Sampler:
 
     @property
     def calls_to_cover_tables(self) -> int:
-        """After this many samples, every row of every table has been looked up.
-
-        With run-time lengths, that holds for samples of the longest.
-        """
-        sizes = {name: max(int(math.prod(self._layouts[name][1])), 1) for name in self._tables}
+        """After this many samples, every row of every table has been looked up."""
+        # A random run-time length averages a third of its bound, so a quarter leaves a margin.
+        typical = {n.name: max(n.low, n.high // 4) for n in self._network.lengths}
+        sizes = {
+            name: max(value_at(math.prod(self._layouts[name][1]), typical), 1)
+            for name in self._tables
+        }
         return max((math.ceil(len(r) / sizes[k]) for k, r in self._tables.items()), default=0)
 
     def samples(self, count: int, in_a_row: int = 1) -> Iterator[Sample]:

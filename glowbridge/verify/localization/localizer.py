@@ -129,7 +129,9 @@ class Localizer:
 
     def _in_back_end(self, search: Bisection) -> Fault:
         network = self._own.network
-        build = partial(probes.run_rebuilt, self._rebuild, network, arrays=self._arrays)
+        build = partial(
+            probes.run_rebuilt, self._rebuild, network, arrays=self._arrays, fill=self._call.fill
+        )
         right = self._run_normalized(())
         try:
             fresh = build(())
@@ -146,7 +148,7 @@ class Localizer:
                 raise BisectionStopped(VANISHING_NOTE)
             return outputs
 
-        compare = partial(self._compare, probe, self._run_normalized)
+        compare = partial(self._compare, probe, self._run_normalized, are_alike=True)
         fault = self._narrow("back end", search, compare, probes.inner_tensors(network))
         if self._differ(fresh, self._shipped):
             notes = (_STALE, "the layer is the fresh one's", fault.note)
@@ -192,15 +194,18 @@ class Localizer:
     def _run_normalized(self, names: Sequence[str]) -> Arrays:
         return probes.run_normalized(self._own, names, self._arrays)
 
-    def _compare(self, later: _Probe, earlier: _Probe, names: Sequence[str]) -> dict[str, float]:
+    def _compare(
+        self, later: _Probe, earlier: _Probe, names: Sequence[str], *, are_alike: bool = False
+    ) -> dict[str, float]:
+        """If the two `are_alike`, a name means one tensor, and another shape is a wrong length."""
         actual, wanted = later(names), earlier(names)
         errors = {
             name: scaled_error(actual[name], wanted[name])
             for name in names
             # Skip sequences, which come as lists, and generated names that mean different tensors
-            # in the two models.
-            # The two defaults differ, so a value with no shape never matches.
+            # in the two models. The two defaults differ, so a value with no shape never matches.
             if getattr(actual.get(name), "shape", -1) == getattr(wanted.get(name), "shape", -2)
+            or (are_alike and name in actual)
         }
         return self._beyond_rounding(errors)
 

@@ -15,9 +15,10 @@ from glowbridge.bundle.manifest import ELEMENT_TYPES
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.network import Network, shape_of
+from glowbridge.graph.network import SIZES, Network, shape_of
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import scaled_error
+from glowbridge.verify.inputs.lengths import NAN_BYTE
 from glowbridge.verify.references.engines import open_normalized
 from glowbridge.verify.references.loading import Reference, ReferenceSession
 from glowbridge.verify.references.model_edits import with_outputs
@@ -37,6 +38,7 @@ def inner_tensors(network: Network) -> dict[str, ir.Value]:
         for node in network.model.graph
         for value in node.outputs
         if value.name and value.dtype is not None and value.dtype.numpy().name in ELEMENT_TYPES
+        if SIZES not in value.meta  # The back end doesn't compute these.
     }
 
 
@@ -58,8 +60,12 @@ def run_normalized(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) ->
     return open_normalized(_probed(loaded.network, names), loaded.engine).run(arrays)
 
 
-def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays) -> Arrays:
-    return load_rebuilt(rebuild, network, names).run(arrays)
+def run_rebuilt(
+    rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays, fill: int = NAN_BYTE
+) -> Arrays:
+    bundle = load_rebuilt(rebuild, network, names)
+    bundle._fill_unused(fill)
+    return bundle.run(arrays)
 
 
 def load_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str]) -> runtime.Bundle:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from glowbridge.bundle.compiled import ALIGNMENT
+from glowbridge.bundle.compiled import ALIGNMENT, Status
 from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.loader.mangling import quantization_macro_names
 from glowbridge.bundle.loader.sources import render_templates
@@ -38,6 +38,7 @@ def headers_difference(folder: Path, manifest: Manifest) -> str | None:
     is_linked = is_small and target is not None and target.object_format == "ELF"
     expectations = [
         *_tensor_expectations(manifest),
+        *_length_expectations(manifest),
         *_model_expectations(manifest, is_small, is_linked),
     ]
     weights = read_file(folder, manifest, f"{name}.weights.bin") if is_small else b""
@@ -75,6 +76,27 @@ def _tensor_expectations(manifest: Manifest) -> Iterator[_Expectation]:
                 yield f"the scale {of}", expression, float(np.float32(tensor.scale))
             for expression in (zero_point, f"{view}.zero_point()"):
                 yield f"the zero point {of}", expression, tensor.zero_point or 0
+
+
+def _length_expectations(manifest: Manifest) -> Iterator[_Expectation]:
+    """Give each length a value of its own, and read it back in each way that the loader has."""
+    values = {n.name: max(n.high - 1 - at, n.low) for at, n in enumerate(manifest.lengths)}
+    for length in manifest.lengths:
+        macro, value = length.macro, values[length.name]
+        yield f"the macro {macro}", macro, length.offset
+        yield f"the macro {macro}_MIN", f"{macro}_MIN", length.low
+        yield f"the macro {macro}_MAX", f"{macro}_MAX", length.high
+        slot, setter = f"GLOWBRIDGE_LENGTH(tensors, {length.offset})", f"set_{length.accessor}"
+        if length.is_input:
+            for n in (length.low, length.high, value, length.low - 1, length.high + 1):
+                status = Status.SUCCESS if length.low <= n <= length.high else Status.BAD_LENGTH
+                yield f"the status of {setter}({n})", f"model.{setter}({n})", status
+        yield f"the length {length.name!r}", slot if length.is_input else f"{slot} = {value}", value
+        yield f"{length.accessor}()", f"model.{length.accessor}()", value
+    for tensor in (*manifest.inputs, *manifest.outputs):
+        for axis, size in enumerate(tensor.shape_at(values) if tensor.lengths else ()):
+            what = f"the length of axis {axis} of {tensor.name!r}"
+            yield what, f"model.{tensor.accessor}().length({axis})", size
 
 
 def _model_expectations(

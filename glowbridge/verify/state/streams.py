@@ -19,6 +19,7 @@ from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.inputs.sampler import Sample
+from glowbridge.verify.lengths.computed import NEAR_TIE, ComputedLengths
 from glowbridge.verify.references.loading import Reference, feeds_of_original
 from glowbridge.verify.report import Check
 from glowbridge.verify.single_calls import OutputVariation
@@ -49,12 +50,13 @@ def check_steps(
     comparator = Comparator("a stream of steps", reference, loaded.network)
     carried = {state.output for state in loaded.network.states}
     state, layerwise_trials = loaded.resets, reference.layerwise_trials
-    drift = StreamNoiseEstimator(noise, reference, state)
+    drift, computed = StreamNoiseEstimator(noise, reference, state), ComputedLengths(loaded)
     bundle.reset()
     for sample in samples:
         arrays = {**state, **sample.arrays}
         step = comparator.calls + 1
         try:
+            computed.require_room(bundle, arrays)
             expected = reference.run(arrays)
             if not all(np.isfinite(expected[name]).all() for name in carried):
                 raise RunError("its state is no longer finite")
@@ -68,7 +70,10 @@ def check_steps(
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
-            return comparator.failure(error, f"step {step}", arrays)
+            if not computed.is_near_tie(arrays):
+                return comparator.failure(error, f"step {step}", arrays)
+            comparator.retract(NEAR_TIE)
+            break  # The bundle's state may now differ from the reference's.
         if not sample.is_all_zeros:  # A delay line's output varies only after some steps.
             variation.add({name: x for name, x in expected.items() if name not in carried})
         state = loaded.carry(actual if drifted else expected)

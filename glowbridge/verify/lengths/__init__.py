@@ -1,0 +1,1 @@
+"""The checks of a bundle that has run-time lengths."""
