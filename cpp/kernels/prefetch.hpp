@@ -15,9 +15,11 @@ constexpr int kCacheLineFloats = 16;
 constexpr int kAnyShares = -1;
 
 // A prefetch is only a hint, so it can't fault wherever it points.
-GB_INLINE void prefetch([[maybe_unused]] const float* base, [[maybe_unused]] ptrdiff_t offset) {
+template <class T>
+GB_INLINE void prefetch([[maybe_unused]] const T* base, [[maybe_unused]] ptrdiff_t offset) {
 #if defined(__GNUC__)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + 4 * offset));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + ptrdiff_t{sizeof(T)} * offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
 #endif
 }
 

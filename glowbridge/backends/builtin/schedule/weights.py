@@ -55,7 +55,10 @@ class Weights:
             once = context.for_speed and block_rows > tiling.rows
             widened = allocate([self.depth, tiling.vectors * target.lanes], FLOAT) if once else None
             members = (self.data, self.scales, self.zeros, widened)
-            return Aggregate("Int8Weights", (f"Encoding::{self.coding}", once), members)
+            coding = f"Encoding::{self.coding}"
+            if tiling.tail_rows == ANY_ROWS and target.lanes > 1:
+                return Aggregate("AnyRowsInt8Weights", (coding,), members)
+            return Aggregate("Int8Weights", (coding, once), members)
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
             floats = self.batch_pitch or self.data.size
             if tiling.tail_rows == ANY_ROWS:
