@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.entry_points import mark_entry_points
+from glowbridge.graph.length_marks import mark_lengths
 from glowbridge.graph.network import Network
 from glowbridge.graph.state_marks import mark_states
 from glowbridge.graph.values import byte_size
@@ -18,4 +19,5 @@ def to_onnx(network: Network) -> onnx.ModelProto:
     model = ir.serde.serialize_model(network.model)
     mark_states(model, network.states)
     mark_entry_points(model, network.entry_points)
+    mark_lengths(model, network.model.graph)
     return model

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from glowbridge.core.errors import Blocker, ModelError, UsageError
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.consistency import check_size
+from glowbridge.graph.length_marks import marked_ranges
 from glowbridge.graph.lengths import Length
 from glowbridge.graph.network import to_ir_shape
 from glowbridge.graph.schemas import Refusal
@@ -39,7 +40,8 @@ class Binding:
 class Signature:
     """The model's inputs, with the flags applied and checked."""
 
-    def __init__(self, graph: ir.Graph, options: ModelOptions) -> None:
+    def __init__(self, model: ir.Model, options: ModelOptions) -> None:
+        graph = model.graph
         self._inputs = {name_of(value): value for value in graph.inputs}
         self._dims = {name: declared_dims(value) for name, value in self._inputs.items()}
         # Each size comes with the flag that gave it.
@@ -49,8 +51,7 @@ class Signature:
         self.dim_names = _names([*declared, *given])
         self._check_names(options)
         for name, size in options.dims.items():
-            bound = Length(name, size.low, size.high).extent if isinstance(size, Bounds) else size
-            self._sizes[name] = bound, f"--dim {name}={size}"
+            self._sizes[name] = _size_of(name, size), f"--dim {name}={size}"
         for name, shape in options.shapes.items():
             flag = f"--shape {name}={replace(shape, dtype=None)}"
             if shape.dtype not in (None, dtype_of(self._inputs[name]).name):
@@ -60,6 +61,8 @@ class Signature:
         self._constants = {
             name: self._constant(name, content) for name, content in options.constants.items()
         }
+        for name, size in marked_ranges(model).items():
+            self._sizes.setdefault(name, (_size_of(name, size), "the model"))
 
     def unknown_dim(self, name: str) -> UsageError:
         listing = ", ".join(map(repr, self.dim_names)) or "none; use --shape"
@@ -170,6 +173,10 @@ class Signature:
             array = array.reshape(sizes)
         self._fix(name, array.shape, f"{flag} of shape {format_shape(array.shape)}")
         return array
+
+
+def _size_of(name: str, size: int | Bounds) -> int:
+    return Length(name, size.low, size.high).extent if isinstance(size, Bounds) else size
 
 
 def declared_dims(value: ir.Value) -> _Dims | None:

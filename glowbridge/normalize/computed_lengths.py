@@ -30,9 +30,10 @@ from glowbridge.graph.values import (
     operand,
     required,
 )
-from glowbridge.normalize.value_numbers import Element, ValueNumbers, origin_of
+from glowbridge.normalize.value_numbers import Element, ValueNumbers, counted_mask, origin_of
 from glowbridge.options import Bounds
 
+_Axis = tuple[ir.Node, int]  # the layer, and the axis of its output, that a length is named after
 _INT64 = ir.DataType.INT64
 _SHAPE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1, "Reshape": 1, "Resize": 3}
 
@@ -42,6 +43,7 @@ class ComputedBounds:
     """Hands the `--dim` ranges that name no input's dimension to the computed lengths."""
 
     ranges: Mapping[str, Bounds] = field(default_factory=dict)
+    marked: Mapping[str, Bounds] = field(default_factory=dict)  # the ranges that the file records
     declared: Mapping[str, ir.Shape] = field(default_factory=dict)  # the file's shapes, by tensor
     taken: Sequence[str] = ()  # the names of the inputs' dimensions
     used: dict[str, str] = field(default_factory=dict)  # the size's own name for each used range
@@ -54,11 +56,13 @@ class ComputedBounds:
         dims = list(self.declared.get(name_of(node.outputs[0]), ()))[axis : axis + 1]
         written = [str(dim.value) for dim in dims if not isinstance(dim, int) and dim.value]
         layer = re.sub(r"\W+", "_", name_of(node), flags=re.ASCII).strip("_") or "size"
-        name = own = self._names.claim(next((n for n in written if n in self.ranges), layer))
-        if most is None and name not in self.ranges and len(self.ranges) == 1 and not self.used:
+        known = {**self.marked, **self.ranges}
+        named = (name for name in written if name in known and name not in self.taken)
+        name = own = self._names.claim(next(named, layer))
+        if most is None and name not in known and len(self.ranges) == 1 and not self.used:
             [name] = self.ranges
-        if (given := self.ranges.get(name)) is not None:
-            self.used[name] = own
+        if (given := known.get(name)) is not None:
+            self.used.update({name: own} if name in self.ranges else {})
             high = given.high if most is None else max(min(given.high, most), given.low + 1)
             return Length(name, given.low, high, is_computed=True).extent
         if most is None:
@@ -110,7 +114,7 @@ class ComputedLengths:
         return size_at(size, {length.name: 0 for length in (empty, *others)})
 
     def _define(
-        self, layer: ir.Node, node: ir.Node, key: Hashable, shape: list[int], most: int | None
+        self, layer: _Axis, node: ir.Node, key: Hashable, shape: list[int], most: int | None
     ) -> ir.Value:
         """Adds `node`, with a new length in place of the -1 in `shape`, unless `key` has one."""
         if key in self._defined:
@@ -118,7 +122,7 @@ class ComputedLengths:
             return self._defined[key]
         axis = shape.index(-1)
         try:
-            shape[axis] = self._bounds.length_for(layer, axis, None if most is None else int(most))
+            shape[axis] = self._bounds.length_for(*layer, None if most is None else int(most))
         except Refusal:
             detach(node)
             raise
@@ -136,7 +140,7 @@ class ComputedLengths:
     ) -> ir.Value:
         attributes = node.attributes if operator == node.op_type else None
         new = ir.node(operator, operands, attributes, version=BASE_OPSET)
-        return self._define(node, new, self._numbers.key(new), shape, most)
+        return self._define((node, shape.index(-1)), new, self._numbers.key(new), shape, most)
 
     def _nonzero(self, node: ir.Node) -> ir.Value | None:
         if not (shape := input_shape(node)):
@@ -167,10 +171,14 @@ class ComputedLengths:
             found = op("NonZero", mask)
         return op("Gather", data, op("Squeeze", found, integers([0])), axis=axis)
 
-    def _positions(self, layer: ir.Node, count: Element, most: int | None = None) -> ir.Value:
+    def _positions(self, layer: _Axis, count: Element, most: int | None = None) -> ir.Value:
         """Returns 0, 1, 2 and so on, up to an element of a tensor."""
         op, zero, one = self._builder.op, constant(0, np.int64), constant(1, np.int64)
         limit = count.value
+        if mask := counted_mask(limit):  # It has the length, and the bound, of a selection.
+            shape = shape_of(mask)
+            found = self._selection(layer[0], "NonZero", [mask], [len(shape), -1], math.prod(shape))
+            return op("Range", zero, op("Gather", op("Shape", found), one), one)
         if shape_of(limit):
             flat = self._builder.reshape(limit, [math.prod(shape_of(limit))])
             limit = op("Gather", flat, constant(count.index, np.int64))
@@ -191,10 +199,10 @@ class ComputedLengths:
             if value
         ):
             return None
-        return self._sequence(node, start, limit, step, None)
+        return self._sequence((node, 0), start, limit, step, None)
 
     def _sequence(
-        self, layer: ir.Node, start: ir.Value, limit: ir.Value, step: ir.Value, most: int | None
+        self, layer: _Axis, start: ir.Value, limit: ir.Value, step: ir.Value, most: int | None
     ) -> ir.Value:
         op, count = self._builder.op, limit
         is_plain = (whole_number(start), whole_number(step)) == (0, 1)
@@ -226,7 +234,9 @@ class ComputedLengths:
                 first = self._clamped(first, size, 0, -(step < 0))
                 last = self._clamped(last, size, -(step < 0), -(step < 0))
                 most = -(-shape[axis] // abs(step))
-                positions = self._sequence(node, first, last, constant(step, np.int64), most)
+                positions = self._sequence(
+                    (node, axis % len(shape)), first, last, constant(step, np.int64), most
+                )
                 if start != 0 or step != 1 or lengths_in([shape[axis]]):
                     result = op("Gather", result, positions, axis=axis)
                     continue
@@ -252,8 +262,9 @@ class ComputedLengths:
         data, count = map(required, node.inputs)
         origin = origin_of(Element(count, 0)) if _is_short_vector(count) else None
         if isinstance(origin, Element):
-            size = shape_of(data)[node.attributes.get_int("axis", -1)]
-            [length] = shape_of(self._positions(node, origin, size))
+            axis = node.attributes.get_int("axis", -1) % len(shape_of(data))
+            size = shape_of(data)[axis]
+            [length] = shape_of(self._positions((node, axis), origin, size))
             node.replace_input_with(1, self._builder.sizes([minimum(length, size)], data))
 
     def _shape_operand(self, node: ir.Node) -> None:
@@ -268,7 +279,8 @@ class ComputedLengths:
                 return
             origins[origins.index(new[0])] = -1  # The number of elements leaves it no choice.
         sizes = [
-            shape_of(self._positions(node, x))[0] if isinstance(x, Element) else x for x in origins
+            shape_of(self._positions((node, axis), x))[0] if isinstance(x, Element) else x
+            for axis, x in enumerate(origins)
         ]
         sources = filter(None, node.inputs)
         node.replace_input_with(index, self._builder.sizes(sizes, *sources))

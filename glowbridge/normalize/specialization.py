@@ -12,6 +12,7 @@ import onnx_ir as ir
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.cleanup import name_nodes, remove_dead_nodes
 from glowbridge.graph.entry_points import marked_entry_points
+from glowbridge.graph.length_marks import marked_ranges
 from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import shape_of
 from glowbridge.graph.recurrence import DYNAMIC_LSTM, RECURRENT_OPERATORS
@@ -73,7 +74,7 @@ def _check_dim_names(repaired: RepairContext, result: Specialization) -> None:
     if result.unused_dims and any(value.shape is None for value in result.graph.inputs):
         result = try_specialize(repaired, _TRIAL_SIZE)
     if result.unused_dims and not result.blockers:
-        raise Signature(repaired.model.graph, repaired.options).unknown_dim(result.unused_dims[0])
+        raise Signature(repaired.model, repaired.options).unknown_dim(result.unused_dims[0])
 
 
 def _as_declared(repaired: RepairContext) -> Specialization:
@@ -128,7 +129,7 @@ def try_specialize(
     """Flattens once. `open_size` is a trial size for the open dimensions other than the batch."""
     model, options = repaired.model, repaired.options
     check_inlined_size(model)
-    signature = Signature(model.graph, options)
+    signature = Signature(model, options)
     sequences = _sequence_symbols(model, signature)
     guesses = {symbol: 1 for symbol in signature.batch_symbols() if symbol not in sequences}
     if open_size is not None:
@@ -140,7 +141,7 @@ def try_specialize(
         for name, size in options.dims.items()
         if isinstance(size, Bounds) and name not in signature.dim_names
     }
-    bounds = ComputedBounds(ranges, repaired.annotations, signature.dim_names)
+    bounds = ComputedBounds(ranges, marked_ranges(model), repaired.annotations, signature.dim_names)
     graph = flatten(model, binding.inputs, pads, bounds)
     remove_dead_nodes(graph)
     blockers = binding.blockers + [node.meta[BLOCKER] for node in graph if node.meta.get(BLOCKER)]

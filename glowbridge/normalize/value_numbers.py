@@ -9,8 +9,8 @@ from glowbridge.graph.network import constant_of, shape_of, sizes_of
 from glowbridge.graph.schemas import BLOCKER, anonymous_proto
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS
 from glowbridge.graph.symbolic.elements import MAX_ELEMENTS, moved_positions
-from glowbridge.graph.traits import Trait, has_trait
-from glowbridge.graph.values import byte_size, dtype_of, integers_of, required
+from glowbridge.graph.traits import RESHAPES, Trait, has_trait
+from glowbridge.graph.values import byte_size, dtype_of, integers_of, required, source_before
 
 
 class ValueNumbers:
@@ -97,6 +97,18 @@ def origin_of(element: Element) -> Element | int:
             element = Element(source, position)
         else:
             return element
+
+
+def counted_mask(count: ir.Value) -> ir.Value | None:
+    """Returns the tensor of bools, if `count` is the number of its true elements."""
+    total = count.producer()
+    if total is None or total.op_type != "ReduceSum" or set(shape_of(count)) - {1}:
+        return None
+    cast = source_before(required(total.inputs[0]), RESHAPES).producer()
+    if cast is None or cast.op_type != "Cast" or count.dtype != ir.DataType.INT64:
+        return None
+    mask = source_before(required(cast.inputs[0]), RESHAPES)
+    return mask if mask.dtype == ir.DataType.BOOL and shape_of(mask) else None
 
 
 def _shape_before_expand(node: ir.Node) -> ir.Value | None:

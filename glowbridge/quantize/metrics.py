@@ -32,6 +32,7 @@ class ErrorStats:
     _peaks: dict[int, Array] = field(default_factory=dict)
 
     def add(self, actual: Array, expected: Array) -> None:
+        actual, expected = _same_shape(actual, expected)
         counted = np.isfinite(expected) & ~(is_masked(expected) & is_masked(actual))
         reference = expected[counted].astype(np.float64)
         self.count += reference.size
@@ -44,7 +45,7 @@ class ErrorStats:
             sizes = np.where(counted, np.abs([actual, expected]), 0)
             for axis, length in enumerate(expected.shape):
                 peaks = np.moveaxis(sizes, axis + 1, 1).reshape(2, length, -1).max(axis=2)
-                self._peaks[axis] = np.maximum(peaks, self._peaks.get(axis, 0))
+                self._peaks[axis] = np.maximum(*_same_shape(peaks, self._peaks.get(axis, peaks)))
 
     @property
     def noise_to_signal(self) -> float:
@@ -76,6 +77,15 @@ class ErrorStats:
         return max(fractions, default=0)
 
 
+def _same_shape(a: Array, b: Array) -> tuple[Array, Array]:
+    """Fills up the shorter with zeros. Quantizing can change a length that depends on the data."""
+    if a.shape == b.shape:
+        return a, b
+    shape = np.maximum(a.shape, b.shape)
+    first, second = (np.pad(x, [(0, gap) for gap in shape - x.shape]) for x in (a, b))
+    return first, second
+
+
 def is_masked(scores: Array) -> Array:
     """Marks the scores that are so far below the best that they stand for minus infinity."""
     if scores.dtype.kind != "f":
@@ -101,6 +111,7 @@ class Top1Stats:
         self._are_probabilities = True
 
     def add(self, actual: Array, expected: Array) -> None:
+        actual, expected = _same_shape(actual, expected)
         if expected.dtype.kind != "f":
             self._differ.append(np.ravel(actual != expected))
         elif (axis := self._class_axis(expected)) is not None and np.isfinite(expected).any():

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.editor import insert_after, insert_before, new_node, replace_value
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import constant, name_of, required
 from glowbridge.quantize.calibration import Range
@@ -55,7 +55,7 @@ class QdqInserter:
         self._require_parameters(old, "input")
         rounded = self._quantize_result(old)
         integers = _integers_of(rounded)
-        graph.inputs[index] = ir.val(name_of(old), _INT8, static_shape(old))
+        graph.inputs[index] = ir.val(name_of(old), _INT8, shape_of(old))
         integers.replace_all_uses_with(graph.inputs[index])
 
     def make_output_int8(self, graph: ir.Graph, index: int) -> None:
@@ -128,7 +128,7 @@ class QdqInserter:
     def _quantize_activation(self, value: ir.Value) -> ir.Value:
         """Inserts the tensor's QDQ pair once, and returns the dequantized value."""
         if value not in self._activations:
-            name, shape = name_of(value), static_shape(value)
+            name, shape = name_of(value), shape_of(value)
             operands = _constants(self._params[value], name, np.int8)
             quantize = new_node("QuantizeLinear", [value, *operands], f"{name}/int8", shape, _INT8)
             operands = [*quantize.outputs, *operands]

@@ -21,7 +21,8 @@ from glowbridge.core.arrays import (
 )
 from glowbridge.core.errors import InputError
 from glowbridge.core.strings import format_shape, listing
-from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, static_shape
+from glowbridge.graph.lengths import Extent, lengths_in, lowest
+from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, shape_of
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.options import Calibration
 from glowbridge.quantize.limits import REAL_SAMPLE_LIMITS, SEEDED_SAMPLE_LIMITS, AccuracyLimits
@@ -129,8 +130,8 @@ def _stack_inputs(
     if unknown := [name for name in given if name not in inputs]:
         raise InputError(f"it has an array {unknown[0]!r}, which names no input. {fix}")
     if missing := [name for name in needed if name not in given]:
-        shapes = [static_shape(output) for output in network.model.graph.outputs]
-        if given and static_shape(inputs[missing[0]]) in shapes:
+        shapes = [shape_of(output) for output in network.model.graph.outputs]
+        if given and shape_of(inputs[missing[0]]) in shapes:
             fix += f". If it is state, pair it with --state {missing[0]}=OUTPUT"
         raise InputError(f"it has no array {missing[0]!r}. {fix}")
     stacks = {}
@@ -147,20 +148,31 @@ def _stack_files(
     value: ir.Value, files: Mapping[str, ArrayLike], channels_last: bool, notices: list[str]
 ) -> Array:
     """Joins the files of a folder. Each holds one sample, or several along a first axis."""
-    shape = static_shape(value)
-    layouts = [shape]
-    if channels_last:
-        layouts.append(tuple(shape[axis] for axis in TO_CHANNELS_FIRST))
     stacks = []
     for file, content in files.items():
         try:
             array = _check_array(value, content)
+            layouts = [shape := _sample_shape(value, array)]
+            if channels_last:
+                layouts.append(tuple(shape[axis] for axis in TO_CHANNELS_FIRST))
             if any(lacks_only_ones(array.shape, layout) for layout in layouts):
                 array = array[np.newaxis]
             stacks.append(_stack_samples(value, array, channels_last, notices))
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
+    if len({stack.shape[1:] for stack in stacks}) > 1:
+        raise InputError(f"the samples of {value.name!r} differ in length; give them all the same")
     return np.concatenate(stacks)
+
+
+def _sample_shape(value: ir.Value, array: Array) -> tuple[int, ...]:
+    """Returns the input's shape, with the array's size for each open axis that allows it."""
+    sizes = list(shape_of(value))
+    for axis in range(-min(len(sizes), array.ndim - 1), 0):
+        if lowest(sizes[axis]) <= array.shape[axis] <= sizes[axis]:
+            sizes[axis] = array.shape[axis]
+    # Each row of a batch is a sample of its own where the batch size is open.
+    return tuple(max(size.low, 1) if isinstance(size, Extent) else size for size in sizes)
 
 
 def _check_array(value: ir.Value, content: ArrayLike) -> Array:
@@ -185,7 +197,7 @@ def _check_array(value: ir.Value, content: ArrayLike) -> Array:
 
 
 def _stack_samples(value: ir.Value, array: Array, channels_last: bool, notices: list[str]) -> Array:
-    shape = static_shape(value)
+    taken, shape = shape_of(value), _sample_shape(value, array)
     stack = _reshape_samples(array, shape)
     if stack is None and channels_last:
         stack = _reshape_samples(array, tuple(shape[axis] for axis in TO_CHANNELS_FIRST))
@@ -194,7 +206,8 @@ def _stack_samples(value: ir.Value, array: Array, channels_last: bool, notices: 
     if stack is None:
         raise InputError(
             f"{value.name!r} has the shape {format_shape(array.shape)}, but the model takes "
-            f"{format_shape(shape)}; give N samples as {format_shape(('N', *shape))}"
+            f"{format_shape(taken)}; give N samples as {format_shape(('N', *taken))}"
+            + "".join(f", with {x.name} from {x.low} to {x.high}" for x in lengths_in(taken))
         )
     if stack.size < array.size:
         spare = len(array) % shape[0]
@@ -215,4 +228,4 @@ def _reshape_samples(array: Array, shape: tuple[int, ...]) -> Array | None:
 
 
 def _describe(value: ir.Value) -> str:
-    return f"{value.name!r} ({dtype_of(value)} {format_shape(static_shape(value))})"
+    return f"{value.name!r} ({dtype_of(value)} {format_shape(shape_of(value))})"

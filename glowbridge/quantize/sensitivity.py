@@ -14,7 +14,7 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.editor import insert_after, new_node, replace_value
-from glowbridge.graph.network import Network, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.values import byte_size, constant, name_of
 from glowbridge.quantize.accuracy import LayerLoss, result_names
 from glowbridge.quantize.execution import open_model, run_samples
@@ -110,6 +110,6 @@ def _add_switches(graph: ir.Graph, indices: Mapping[FakeQuant, int]) -> None:
         rounded, name = fake_quant.rounded, f"{_SWITCHES}.{index}"
         switch = new_node("Gather", [switches, constant(index, np.int64)], name, (), flag)
         operands = [switch.outputs[0], rounded, fake_quant.exact]
-        select = new_node("Where", operands, f"{name}/choice", static_shape(rounded))
+        select = new_node("Where", operands, f"{name}/choice", shape_of(rounded))
         insert_after(rounded, [switch, select])
         replace_value(rounded, select.outputs[0], skip=[select])

@@ -18,6 +18,7 @@ from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.cleanup import remove_dead_nodes, to_model
 from glowbridge.graph.editor import add_output, append_identity
 from glowbridge.graph.network import Network, describe_layer, static_shape
+from glowbridge.graph.symbolic.conditions import require_fixed_shapes
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.values import name_of
@@ -98,6 +99,8 @@ def _lower(network: Network) -> Lowered:
     if cached := [state.input for state in network.states if state.cache]:
         cause = "it is a cache, and Glow can't store at a position known only at run time"
         raise BlockedError([Blocker(f"state {cached[0]!r}", cause, "Use the built-in back end")])
+    cause, remedy = "Glow compiles only fixed shapes", "The built-in back end takes such a length"
+    require_fixed_shapes(network.model.graph, cause, remedy)
     nodes = network.model.graph.all_nodes()
     if quantized := next((node for node in nodes if has_trait(node, Trait.QUANTIZED)), None):
         cause = (

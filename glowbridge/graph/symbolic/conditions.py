@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
+from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.lengths import Length, lengths_in, lowest, tabulate
+from glowbridge.graph.network import describe_layer, is_open, shape_of
 from glowbridge.graph.schemas import Refusal
 
 
@@ -45,6 +48,18 @@ def cannot_pass(sizes: Iterable[int]) -> LengthRefusal:
     lengths = lengths_in(sizes)
     names = ", ".join(repr(length.name) for length in lengths)
     return LengthRefusal(f"the run-time length {names} can't pass through it", lengths)
+
+
+def require_fixed_shapes(graph: ir.Graph, cause: str, other_remedy: str) -> None:
+    """Raises for the first layer that has an open axis. `cause` says who can't take one."""
+    for node in graph.all_nodes():
+        values = (value for value in (*node.inputs, *node.outputs) if value and is_open(value))
+        if lengths := lengths_in(size for value in values for size in shape_of(value)):
+            given = lengths_in(size for value in graph.inputs for size in shape_of(value))
+            is_computed = any(length.is_computed for length in lengths)
+            remedy = other_remedy if is_computed else f"{fixed_dim_remedy(given)}. {other_remedy}"
+            cause = f"it has the run-time length {lengths[0].name!r}, and {cause}"
+            raise BlockedError([Blocker(describe_layer(node), cause, remedy)])
 
 
 def require_equal(a: int, b: int, what: str) -> None:

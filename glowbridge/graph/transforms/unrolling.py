@@ -13,12 +13,21 @@ from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import add_output, detach
-from glowbridge.graph.network import Network, constant_of, describe_layer, static_shape
+from glowbridge.graph.lengths import Length, OpenSizeError, lengths_in
+from glowbridge.graph.network import (
+    Network,
+    constant_of,
+    describe_layer,
+    is_open,
+    shape_of,
+    static_shape,
+)
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence, sequence_length
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, copy_subgraphs, value_like
+from glowbridge.graph.symbolic.conditions import cannot_pass, fixed_dim_remedy
 from glowbridge.graph.transforms.cells import CELLS
-from glowbridge.graph.values import Operands, constant, dtype_of, name_of
+from glowbridge.graph.values import Operands, constant, dtype_of, input_shape, name_of
 
 MAX_TIME_STEPS = 4096  # This counts all layers and directions together.
 
@@ -30,6 +39,7 @@ def unroll(network: Network) -> Network:
     builder = Builder(source.name)
     copies = {value: _copy(value) for value in (*source.inputs, *source.initializers.values())}
     builder.graph.inputs.extend(copies[value] for value in source.inputs)
+    defined = set(lengths_in(size for value in source.inputs for size in shape_of(value)))
     for node in source:
         builder.layer = name_of(node)
         operands = [None if value is None else copies[value] for value in node.inputs]
@@ -38,11 +48,16 @@ def unroll(network: Network) -> Network:
                 results = _unroll_layer(builder, node, operands)
             elif node.op_type in CONTROL_OPERATORS:
                 results = _copy_control(builder, node, operands, copies)
+            elif new := _new_lengths(node, defined):
+                defined.update(new)
+                shape = shape_of(node.outputs[0])
+                results = [builder.define_length(_with_operands(node, operands), shape)]
             else:
                 results = builder.add(_with_operands(node, operands))
-        except Refusal as refusal:
+        except (Refusal, OpenSizeError) as error:
+            refusal = error if isinstance(error, Refusal) else cannot_pass(error.sizes)
             blocker = Blocker(describe_layer(node), refusal.cause, refusal.remedy)
-            raise BlockedError([blocker]) from refusal
+            raise BlockedError([blocker]) from error
         for output, result in zip(node.outputs, results, strict=False):
             copies[output] = result
             result.name = output.name or result.name
@@ -51,10 +66,21 @@ def unroll(network: Network) -> Network:
     return replace(network, model=to_model(builder.graph))
 
 
+def _new_lengths(node: ir.Node, defined: set[Length]) -> set[Length]:
+    [first, *_] = node.outputs
+    return set(lengths_in(shape_of(first))) - defined if is_open(first) else set()
+
+
 def _check_time_steps(graph: ir.Graph) -> None:
     total = 0
     for node in graph:
         if node.op_type in RECURRENT_OPERATORS:
+            if lengths := lengths_in(input_shape(node)):
+                cause = (
+                    f"it can't be unrolled, since it has the run-time length {lengths[0].name!r}"
+                )
+                remedy = f"{fixed_dim_remedy(lengths)}. With --no-unroll, the layer stays whole"
+                raise BlockedError([Blocker(describe_layer(node), cause, remedy)])
             total += sequence_length(node) * len(Recurrence.of(node).directions)
             if total > MAX_TIME_STEPS:
                 limit = f"the limit of {MAX_TIME_STEPS:,}"

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.normalize.extensions.registry import Call, decomposition, unsupported
 
 MICROSOFT = "com.microsoft"
@@ -50,7 +50,7 @@ def _product(call: Call) -> list[ir.Value]:
     factors = []
     for index, side in enumerate("AB"):
         factor = call.input(index)
-        order = plain = list(range(len(static_shape(factor))))
+        order = plain = list(range(len(shape_of(factor))))
         if call.attribute(f"transBatch{side}", 0) and len(order) > 2:
             order = [*order[1:-1], 0, order[-1]]
         if call.attribute(f"trans{side}", 0):

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.schemas import Refusal, shape_mismatch
 from glowbridge.graph.values import constant, integers
 from glowbridge.normalize.extensions.registry import Call, decomposition, unsupported
@@ -41,7 +41,7 @@ def _imputer(call: Call) -> list[ir.Value]:
 def _columns(call: Call) -> list[ir.Value]:
     x = call.input(0)
     picked = call.op("Gather", x, call.builder.reshape(call.input(1), (-1,)), axis=-1)
-    return [call.builder.reshape(picked, (1, -1)) if len(static_shape(x)) == 1 else picked]
+    return [call.builder.reshape(picked, (1, -1)) if len(shape_of(x)) == 1 else picked]
 
 
 @decomposition(_ML, "LinearRegressor")
@@ -90,6 +90,6 @@ def _linear(call: Call, targets: int) -> ir.Value:
     x, weights = _features(call), _numbers(call, "coefficients", 0)
     if targets < 1 or weights.size % targets:
         raise shape_mismatch([x], f"its {weights.size} coefficients aren't for {targets} targets")
-    rows = call.builder.reshape(x, (1, -1)) if len(static_shape(x)) == 1 else x
+    rows = call.builder.reshape(x, (1, -1)) if len(shape_of(x)) == 1 else x
     operands = weights.reshape(targets, -1), _numbers(call, "intercepts", 0)
     return call.op("Gemm", rows, *map(constant, operands), transB=1)

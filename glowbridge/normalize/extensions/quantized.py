@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.schemas import BASE_OPSET, shape_mismatch
 from glowbridge.graph.values import constant, dtype_of, integers
 from glowbridge.normalize.extensions.fused import MICROSOFT, WINDOW
@@ -23,7 +23,7 @@ _ONE_AXIS_SOFTMAX = 13  # From this opset on, Softmax works along one axis alone
 
 
 def _scalar_if_single(call: Call, value: ir.Value | None) -> ir.Value | None:
-    is_single = value is not None and math.prod(static_shape(value)) == 1
+    is_single = value is not None and math.prod(shape_of(value)) == 1
     return call.builder.reshape(value, ()) if value and is_single else value
 
 
@@ -47,7 +47,7 @@ def _quantized(call: Call, real: ir.Value, scale_at: int, like: int = 0) -> list
 
 
 def _channels_first(call: Call, x: ir.Value) -> ir.Value:
-    last = len(static_shape(x)) - 1
+    last = len(shape_of(x)) - 1
     if not call.attribute("channels_last", 0):
         return x
     return call.op("Transpose", x, perm=[0, last, *range(1, last)])
@@ -56,7 +56,7 @@ def _channels_first(call: Call, x: ir.Value) -> ir.Value:
 def _channels_back(call: Call, x: ir.Value) -> ir.Value:
     if not call.attribute("channels_last", 0):
         return x
-    return call.op("Transpose", x, perm=[0, *range(2, len(static_shape(x))), 1])
+    return call.op("Transpose", x, perm=[0, *range(2, len(shape_of(x))), 1])
 
 
 @decomposition(MICROSOFT, "QuantizeLinear", "DequantizeLinear")
@@ -100,7 +100,7 @@ def _average(call: Call) -> list[ir.Value]:
 @decomposition(MICROSOFT, "QLinearSoftmax")
 def _softmax(call: Call) -> list[ir.Value]:
     x, axis = _as_float(call, 0), call.attribute("axis", -1)
-    shape = static_shape(x)
+    shape = shape_of(x)
     if call.attribute("opset", _ONE_AXIS_SOFTMAX) < _ONE_AXIS_SOFTMAX:
         x, axis = call.op("Flatten", x, axis=axis), -1
     [levels] = _quantized(call, call.op("Softmax", x, axis=axis), 3)
@@ -119,10 +119,10 @@ def _gemm(call: Call) -> list[ir.Value]:
     """The int32 bias has the scale of the accumulators, so `alpha` applies to it too."""
     columns = 0 if call.attribute("transB", 0) else 1
     a, b, alpha = _as_float(call, 0), _as_float(call, 3, columns), call.attribute("alpha", 1.0)
-    if len(static_shape(b)) != 2:
+    if len(shape_of(b)) != 2:
         raise shape_mismatch([b], "its weights should be a matrix")
     if bias := call.optional(6):
-        bias = call.op("Expand", bias, integers([static_shape(b)[columns]]))
+        bias = call.op("Expand", bias, integers([shape_of(b)[columns]]))
         bias = _dequantized(call, bias, call.op("Mul", call.input(1), call.input(4)), axis=-1)
     y = call.op("Gemm", a, b, bias, alpha=alpha, beta=alpha, **call.attributes("transA", "transB"))
     return _quantized(call, y, 7) if call.optional(7) else [y]

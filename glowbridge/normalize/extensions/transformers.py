@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.schemas import shape_mismatch
 from glowbridge.graph.values import constant, integers
 from glowbridge.normalize.extensions.fused import MICROSOFT
@@ -27,7 +27,7 @@ def _simplified_layer_norm(call: Call) -> list[ir.Value]:
 def _root_mean_square_norm(
     call: Call, x: ir.Value, scale: ir.Value, axis: int, epsilon: float
 ) -> ir.Value:
-    rank = len(static_shape(x))
+    rank = len(shape_of(x))
     if not -rank <= axis < rank:
         raise shape_mismatch([x], f"it has no axis {axis}")
     mean = call.op("ReduceMean", call.op("Mul", x, x), integers(range(axis % rank, rank)))
@@ -52,17 +52,17 @@ def _skip_layer_norm(call: Call) -> list[ir.Value | None]:
 def embed(call: Call) -> list[ir.Value]:
     """Sums the word, position and segment embeddings, and applies a layer norm."""
     tokens = call.input(0)
-    if len(static_shape(tokens)) != 2:
+    if len(shape_of(tokens)) != 2:
         raise shape_mismatch([tokens], "its tokens should be a batch of sequences")
-    batch, length = static_shape(tokens)
-    places = call.optional(8) or integers(range(length))
+    batch, length = shape_of(tokens)
+    places = call.optional(8) or _positions(call, length, tokens)
     words = call.op("Gather", call.input(2), tokens)
     total = call.op("Add", words, call.op("Gather", call.input(3), places))
     if segments := call.optional(1):
         total = call.op("Add", total, call.op("Gather", call.input(4), segments))
     epsilon = call.attribute("epsilon", _FUSED_EPSILON)
     y = call.op("LayerNormalization", total, call.input(5), call.input(6), epsilon=epsilon)
-    lengths = constant(np.zeros(batch, np.int32))
+    lengths = call.op("Expand", constant(0, np.int32), call.builder.sizes([batch], tokens))
     if mask := call.optional(7):
         kept = call.op("Cast", call.op("Equal", mask, call.scalar(1, mask)), to=ir.DataType.INT32)
         lengths = call.op("ReduceSum", kept, integers([1]), keepdims=0)
@@ -91,7 +91,7 @@ def attend(
             raise unsupported(name)
     if past:
         raise unsupported("a cache of past keys and values")
-    shape, heads = static_shape(packed), call.attribute("num_heads", 0)
+    shape, heads = shape_of(packed), call.attribute("num_heads", 0)
     widths = call.attribute("qkv_hidden_sizes", tuple(size // 3 for size in shape[-1:] * 3))
     if len(shape) != 3 or len(widths) != 3 or heads < 1 or min(widths) < heads:
         raise shape_mismatch([packed], f"they aren't queries, keys and values for {heads} heads")
@@ -118,9 +118,14 @@ def attend(
 
 def _kept_keys(call: Call, mask: ir.Value, batch: int, length: int) -> ir.Value:
     """Returns which keys to attend to. The mask has each sequence's length, or a flag per key."""
-    shape = static_shape(mask)
+    shape = shape_of(mask)
     if shape not in ((batch,), (batch, length), (batch, length, length)):
         raise unsupported("a mask of this shape")
     spread = call.builder.reshape(mask, (batch, 1, *(1, 1, *shape[1:])[-2:]))
-    least = np.arange(length) if len(shape) == 1 else 0
-    return call.op("Greater", spread, call.scalar(least, mask))
+    least = _positions(call, length, mask) if len(shape) == 1 else constant(0, np.int64)
+    return call.op("Greater", spread, call.op("Cast", least, to=mask.dtype))
+
+
+def _positions(call: Call, length: int, source: ir.Value) -> ir.Value:
+    limit = call.builder.reshape(call.builder.sizes([length], source), ())
+    return call.op("Range", constant(0, np.int64), limit, constant(1, np.int64))

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.editor import derived_node
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.values import operand, required
 from glowbridge.quantize.fusion.context import FusionContext
 
@@ -26,7 +26,7 @@ def decompose_qlinear(context: FusionContext, node: ir.Node) -> None:
         return
 
     def dequantize(axis: int, *operands: ir.Value) -> ir.Value:
-        given = np.float32, {"axis": axis}, static_shape(operands[0])
+        given = np.float32, {"axis": axis}, shape_of(operands[0])
         return context.insert(derived_node(node, "DequantizeLinear", operands, *given))
 
     channels = 0 if node.op_type == "QLinearConv" else -1
