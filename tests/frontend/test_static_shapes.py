@@ -76,7 +76,7 @@ def test_rows_that_move_or_mix_are_not_taken_for_a_select(compute):
         def forward(self, x):
             y = x.clone()
             y[x > 0] = compute(x)
-            return y
+            return {"y": y}
 
     calls = [{"x": np.float32(x)} for x in ([1, 2, -1, -2], [3, -1, 2, 1])]
     assert "NonZero" in operators(check(Mixing(), *calls))
