@@ -73,6 +73,7 @@ class Call:
     flush_denormals: bool = False  # whether it runs with subnormals counting as zero
     entry_points: tuple[str, ...] = ()  # those that make this call, beside the plain one
     prepares_operand: bool = False  # whether it only pads or copies an operand for a later call
+    tiles: tuple[tuple[int, int], ...] = ()  # each run-time size that it tiles, and the tile's size
 
     def inner(self) -> list["Call"]:
         """Returns the calls in this call's bodies."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.backends.builtin.memory.planner import Block, Plan, plan
+from glowbridge.backends.builtin.memory.tile_edges import tile_edges
 from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
 from glowbridge.core.errors import ModelError
@@ -59,7 +60,9 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
         for block, offset in zip(blocks, activations.offsets, strict=True)
     )
     described = tuple(_describe(calls, offsets))
-    recorded = record.Plan(calls=described, buffers=buffers, peak=activations.peak)
+    recorded = record.Plan(
+        calls=described, buffers=buffers, peak=activations.peak, tile_edges=tile_edges(calls)
+    )
     return Regions(offsets, constants, mutable_size, activations, recorded)
 
 

@@ -89,6 +89,7 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     context.build.layers = primitive.layers
     call = _SCHEDULERS[type(primitive)](primitive, context)
     call.layers, call.flush_denormals = primitive.layers, primitive.flush_denormals
+    call.tiles, context.tiles = tuple(context.tiles), []
     if isinstance(primitive, p.Producer):
         call.result, call.may_overwrite = primitive.out, _overwritable(primitive)
     if isinstance(primitive, _Convolution) and primitive.weights:

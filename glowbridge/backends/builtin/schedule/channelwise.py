@@ -28,6 +28,7 @@ def schedule_channelwise(primitive: Channelwise, context: Context) -> Call:
             kernel, arguments = "channelwise", (pixels, taps, *_line_tiles(line, pixels))
         else:
             kernel, arguments = "channelwise_any_width", (pixels, taps)
+            context.note_tiles(line.outputs, pixels)
     else:
         pixels, vectors = 1, _shared_vectors(channels, context.target)
         kernel, arguments = "shared_channelwise", (vectors,)

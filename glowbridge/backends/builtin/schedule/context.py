@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from glowbridge.backends.builtin.ir.builder import Builder
 from glowbridge.backends.builtin.ir.calls import Functor
 from glowbridge.backends.builtin.ir.primitives import Producer
-from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.ir.views import View, is_static
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.options import BuildOptions
 
@@ -21,6 +21,11 @@ class Context:
         self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view
+        self.tiles: list[tuple[int, int]] = []  # those of the call that is being scheduled
+
+    def note_tiles(self, size: int, *tiles: int) -> None:
+        """Records that a size is cut into these tiles, so that verification tries their edges."""
+        self.tiles += [(size, tile) for tile in tiles if not is_static(size) and tile > 1]
 
     def epilogue(self, primitive: Producer) -> Functor:
         """Returns the epilogue functor, for a kernel whose columns are its result's last axis."""

@@ -52,6 +52,7 @@ def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
 
     inputs_per_pixel = channels * math.prod(min(w.stride, w.taps) for w in primitive.windows)
     block = block_rows(tiling, inputs_per_pixel, depth * filters, context.target)
+    context.note_tiles(pixels, block)
     shape = convolution_shape(primitive, block, None if padded else line_pitch(primitive))
     shares = prefetch_shares(depth * filters, min(block, pixels), tiling.rows, context.target)
     mode = (padded, by_line, shares) if context.for_speed else (True, False, 0)

@@ -36,6 +36,7 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
 
     weights = prepare_weights(b, rows, context)
     block = _block_rows(weights, rows, columns, context)
+    context.note_tiles(rows, block)
     shape = Descriptor("MatMulShape", _matmul_shape(a, weights, columns, block))
     operands = (shape, a, weights.reader(block, context), context.epilogue(primitive))
     call = Call("matmul", operands, (weights.tiling.template,))

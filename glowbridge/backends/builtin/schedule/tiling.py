@@ -54,6 +54,13 @@ class Tiling:
 
 def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tiling:
     """Returns the tiling for a float product of (rows, depth) by (depth, columns)."""
+    tiling, lanes = _float_tiling(rows, columns, depth, context), context.target.lanes
+    context.note_tiles(rows, tiling.rows)
+    context.note_tiles(columns, lanes, lanes * tiling.vectors)
+    return tiling
+
+
+def _float_tiling(rows: int, columns: int, depth: int, context: Context) -> Tiling:
     target = context.target
     if context.for_speed:
         return _fastest(rows, columns, int(depth), target)
