@@ -56,7 +56,7 @@ def test_the_pybind11_module_takes_any_length(bundle):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cortex-m4f", "aarch64"])
+@pytest.mark.parametrize("target", ["cortex-m4", "aarch64"])
 def test_an_emulated_bundle_takes_any_length(tmp_path, target):
     options = {"output": tmp_path, "dim": SEQUENCE_DIMS, "target": target}
     assert_takes_any_length(glowbridge.compile(sequence_model(), **options), InputError)

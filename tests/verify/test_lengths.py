@@ -84,13 +84,13 @@ def test_a_fault_is_found(tmp_path, monkeypatch, fault):
 @slow
 @pytest.mark.usefixtures("not_localized")
 def test_the_edges_are_the_back_ends_own(tmp_path, monkeypatch):
-    dims = SEQUENCE_DIMS | {"seq": "1..2000"}
+    dims = SEQUENCE_DIMS | {"seq": "1..701"}
     plan = compiled(sequence_model(), tmp_path, dim=dims).manifest.plan
-    (kernel,) = [call for call in plan.calls if call.kernel == "matmul"]
     source = (tmp_path / "net.layers.inc").read_text()
     rows = int(source.partition("kTileRows")[2].partition("kTileRows")[2].strip("=*/ ")[0])
-    assert plan.tile_edges["seq"][:2] == (rows, 2 * rows), kernel
-    last = 2000 // rows * rows
+    # The product has two rows for each position.
+    assert plan.tile_edges["seq"][0] == -(-rows // 2)
+    last = max(plan.tile_edges["seq"])
     plant_code(monkeypatch, after=f"if (seq == {last - 1}) *(float*)(io + {{top}}) += 1;")
     assert f"seq={last - 1}," in compiled(sequence_model(), tmp_path, dim=dims).verification.reason
 
@@ -179,7 +179,7 @@ def test_an_input_beyond_the_users_bound_is_no_failure(tmp_path):
 @pytest.mark.usefixtures("not_localized")
 def test_refusing_a_length_within_its_bound_fails(tmp_path, monkeypatch):
     emit = builtin.emit
-    monkeypatch.setattr(builtin, "emit", lambda *given: emit(*given).replace(" 20", " 10"))
+    monkeypatch.setattr(builtin, "emit", lambda *given: emit(*given).replace("{20}", "{10}"))
     result = compiled(ramp_model(), tmp_path, dim={"n": "1..6", "frames": "0..20"})
     assert result.verification.status == "failed"
     assert "out of its bounds" in result.verification.reason

@@ -85,7 +85,7 @@ def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> Iterator[rec
         yield record.PlannedCall(
             layers=call.layers,
             kernel=call.kernel,
-            multiply_adds=call.multiply_adds,
+            multiply_adds=int(call.multiply_adds),
             weights=weights,
         )
         counted.update(sizes)

@@ -93,7 +93,7 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     if isinstance(primitive, p.Producer):
         call.result, call.may_overwrite = primitive.out, _overwritable(primitive)
     if isinstance(primitive, _Convolution) and primitive.weights:
-        call.multiply_adds = int(primitive.out.size * math.prod(primitive.weights.shape[:-1]))
+        call.multiply_adds = primitive.out.size * math.prod(primitive.weights.shape[:-1])
     copies, context.build.primitives = context.build.primitives, []
     before = (made for copy in copies for made in _calls(copy, context))
     return [*(replace(made, prepares_operand=True) for made in before), call]

@@ -40,7 +40,7 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     shape = Descriptor("MatMulShape", _matmul_shape(a, weights, columns, block))
     operands = (shape, a, weights.reader(block, context), context.epilogue(primitive))
     call = Call("matmul", operands, (weights.tiling.template,))
-    call.multiply_adds = int(primitive.out.size * depth)
+    call.multiply_adds = primitive.out.size * depth
     out = primitive.out.reshape((count, rows, columns))
     return allow_overlap(call, a, out, [Window()], block, context) if out else call
 
@@ -91,7 +91,7 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
         context.epilogue(primitive),
     )
     tilings = scoring.tiling.template, weighting.tiling.template
-    return Call("attention", operands, tilings, multiply_adds=int(rows * (keys.size + values.size)))
+    return Call("attention", operands, tilings, multiply_adds=rows * (keys.size + values.size))
 
 
 def schedule_masked_matmul(primitive: MaskedMatMul, context: Context) -> Call:

@@ -52,7 +52,7 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         "length" if context.any_length else length,
     )
     work = length * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
-    return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=int(work))
+    return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=work)
 
 
 def _tabulated(embedding: View, weights: View) -> Aggregate:
