@@ -1,4 +1,4 @@
-"""The manifest's record of how a bundle generates: its default settings and its fixed rules."""
+"""The manifest's record of how a bundle generates: its settings, rules and chat template."""
 
 from typing import Literal
 
@@ -7,6 +7,8 @@ from pydantic import BaseModel, NonNegativeInt
 AS_CONFIGURED = 2**32 - 1  # As `max_tokens` or `min_tokens`, it defers to the rules' length.
 # The C constants GLOWBRIDGE_EARLY_STOPPING_* are indices into this.
 EARLY_STOPPING = ("never", False, True)
+CHAT_ROLES = ("system", "user", "assistant")  # So are GLOWBRIDGE_SYSTEM and the other two.
+LONGEST_CONVERSATION = 8192  # In tokens, for a model that has no cache to set the limit.
 
 
 class Settings(BaseModel, frozen=True):
@@ -66,7 +68,20 @@ class Rules(BaseModel, frozen=True):
     renormalizes: bool = False
 
 
+class Chat(BaseModel, frozen=True):
+    """A model's chat template. The bundle has chat functions unless there is a `refusal`."""
+
+    refusal: str | None = None  # Why the template could not be compiled.
+    template: str = ""  # Its Jinja source, which only verification runs.
+    tokens: dict[str, str] = {}  # Its variables, such as `bos_token`.
+    # The bundle refuses a message of such a role that holds the phrase, or that is blank.
+    phrases: tuple[tuple[str, str], ...] = ()
+    never_blank: tuple[str, ...] = ()
+
+
 class Generation(BaseModel, frozen=True):
     settings: Settings = Settings()
     rules: Rules = Rules()
+    chat: Chat | None = None
+    max_reply_tokens: int = AS_CONFIGURED  # The default of `max_tokens` in a chat.
     probabilities: bool = False  # Whether the scores are probabilities, and not logits.

@@ -28,6 +28,8 @@ class TextStatus(IntEnum):
     TEXT_TOO_SHORT = 24
     NO_PAIRS = 31
     UNKNOWN_TOKEN = 32
+    BAD_ROLES = 33
+    BAD_CONTENT = 34
 
 
 class Padding(BaseModel, frozen=True):

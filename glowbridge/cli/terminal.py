@@ -54,6 +54,10 @@ def print_error(message: str) -> None:
     _console(stderr=True).print(line, soft_wrap=True)
 
 
+def print_warning(message: str) -> None:
+    _console(stderr=True).print(_plain(f"warning: {message}", "yellow"), soft_wrap=True)
+
+
 def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2))
 

@@ -8,10 +8,11 @@ from typer import Context, Option
 
 import glowbridge
 from glowbridge.cli import flags
-from glowbridge.cli.terminal import reporting_errors
+from glowbridge.cli.terminal import print_warning, reporting_errors
 from glowbridge.core.errors import UsageError
 
 _LIMITS, _SAMPLING, _SEARCH, _INSTEAD = "Length and repeats", "Sampling", "Beam search", "Tokens"
+_CHAT = "Chat models"
 
 
 def _flag(metavar: str, description: str, panel: str) -> Any:
@@ -25,6 +26,10 @@ def generate(
         str | None, Option(metavar="TEXT", help="The text to answer, continue or translate.")
     ] = None,
     *,
+    system: Annotated[str | None, _flag("TEXT", "Start with this system message.", _CHAT)] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Only continue the text.", rich_help_panel=_CHAT)
+    ] = False,
     max_tokens: Annotated[int | None, _flag("N", "Stop after N new tokens.", _LIMITS)] = None,
     min_tokens: Annotated[int | None, _flag("N", "Don't end before N.", _LIMITS)] = None,
     ignore_end: Annotated[
@@ -60,7 +65,7 @@ def generate(
     ] = None,
     decode: Annotated[str | None, _flag("IDS", "Print the text of these ids.", _INSTEAD)] = None,
 ) -> None:
-    """Run a text bundle on a prompt, and print the new text.
+    """Run a text bundle on a prompt, and print the new text. A chat model answers it.
 
     The defaults follow the model's generation config. Without one, it is greedy for 64 tokens.
     """
@@ -78,6 +83,13 @@ def generate(
         banned = _ids("--ban", ",".join(ban or ()))
         options = {name: value for name, value in context.params.items() if name in SETTING_NAMES}
         bundle = glowbridge.load(folder)
+        text = bundle.manifest.text
+        is_raw = raw or next_count is not None or prompt is None
+        chat = text.generation.chat if text and text.generation and not is_raw else None
+        if system is not None and is_raw:
+            raise UsageError(
+                "--system is for a chat, so it can't go with --raw, --next or --decode"
+            )
         if prompt is None:
             write(bundle.decode(_ids("--decode", decode or "")))
         elif next_count is not None:
@@ -85,7 +97,13 @@ def generate(
                 quoted = json.dumps(token.text, ensure_ascii=False)
                 write(f"{token.id}\t{token.probability:g}\t{quoted}\n")
             return
+        elif system is not None or (chat and not chat.refusal):
+            turns = {"system": system, "user": prompt.removeprefix("\ufeff")}
+            messages = [{"role": role, "content": x} for role, x in turns.items() if x is not None]
+            bundle._chat(messages, write, banned_tokens=banned, **options)
         else:
+            if chat:
+                print_warning(f"the text is only continued, since {chat.refusal}")
             bundle._generate(prompt, write, banned_tokens=banned, **options)
     if output.isatty():
         write("\n")

@@ -78,6 +78,9 @@ class TextOptions:
     generation_config: Path | None = option(
         "--generation-config FILE", "Replaces the model's generation_config.json.", PATH
     )
+    chat_template: Path | None = option(
+        "--chat-template FILE", "Replaces the model's chat template, in Jinja.", PATH
+    )
     encoder: Path | None = option("--encoder DIR", "The bundle that feeds this decoder.", PATH)
 
 

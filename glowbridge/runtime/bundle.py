@@ -98,6 +98,25 @@ class Bundle:
         self._generate(prompt, characters.append, max_tokens=max_tokens, **options)
         return "".join(characters)
 
+    def chat(
+        self,
+        messages: Iterable[Mapping[str, str]],
+        max_tokens: int | None = None,
+        **options: Unpack[DecodingOptions],
+    ) -> str:
+        """The assistant's reply. Each message is a dict with a `role` and a `content`.
+
+        Pass the whole conversation each time. What the last call has read of it isn't read again.
+        """
+        characters: list[str] = []
+        self._chat(messages, characters.append, max_tokens=max_tokens, **options)
+        return "".join(characters)
+
+    def encode_chat(self, messages: Iterable[Mapping[str, str]]) -> list[int]:
+        """The token ids that `chat` gives the model for these messages."""
+        with self._text_runner() as runner:
+            return runner.generator.encode_chat(messages)
+
     def next_tokens(
         self, prompt: str | bytes, count: int = 5, *, banned_tokens: Iterable[int] | None = None
     ) -> list[NextToken]:
@@ -123,6 +142,12 @@ class Bundle:
     def _generate(self, prompt: str | bytes, write: Callable[[str], None], **flags: object) -> None:
         with self._text_runner() as runner:
             runner.generator.generate(prompt, write, flags)
+
+    def _chat(
+        self, messages: Iterable[Mapping[str, str]], write: Callable[[str], None], **flags: object
+    ) -> None:
+        with self._text_runner() as runner:
+            runner.generator.chat(messages, write, flags)
 
     @contextmanager
     def _text_runner(self) -> Iterator[TextRunner]:

@@ -9,6 +9,7 @@ from glowbridge.bundle.text import NO_TOKEN, Text
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
+from glowbridge.text.chat.probing import describe_chat
 from glowbridge.text.codegen import render_loader, render_tokenizer
 from glowbridge.text.encoder_decoder import read_encoder
 from glowbridge.text.generation_config import describe_generation
@@ -60,7 +61,7 @@ class TextBuilder:
         tables = Tables()
         tables.strings("Spellings", strings)
         manifest = manifest.model_copy(update={"text": text})
-        generation = generation_context(manifest, plan.length, tables) if text.generates else None
+        generation = generation_context(manifest, plan, tables) if text.generates else None
         # The tables and the encoder count as code, so that --max-flash includes them.
         code = (manifest.memory.code or 0) + self._pipeline.tables.size + tables.size
         code += encoder.manifest.memory.flash if encoder else 0
@@ -107,6 +108,8 @@ class TextBuilder:
             yield f"generation stops at the token {stops}; --end-token names another."
         if text.generation and (defaults := ", ".join(describe_generation(text.generation))):
             yield f"the generation config asks for {defaults}."
+        if text.generation and text.generation.chat:
+            yield from describe_chat(text.generation.chat)
         for name, role in text.roles.items():
             content = _ROLE_DESCRIPTIONS[role.kind].format(role.argument or "-inf")
             yield f"the input {name!r} gets {content}."

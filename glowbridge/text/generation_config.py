@@ -127,7 +127,8 @@ def read_generation(
         value = getattr(settings, field)
         if not low <= value <= high and (field, value) != ("min_tokens", AS_CONFIGURED):
             raise refuse(_KEYS.get(field, field), f"which is not from {low} to {high}")
-    return Generation(settings=settings, rules=rules)
+    reply = AS_CONFIGURED if config.max_new_tokens is None else config.max_new_tokens
+    return Generation(settings=settings, rules=rules, max_reply_tokens=reply)
 
 
 def _settings(config: _Config, rules: Rules) -> Settings:

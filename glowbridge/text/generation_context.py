@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glowbridge.bundle.generation import AS_CONFIGURED, Settings
+from glowbridge.bundle.generation import AS_CONFIGURED, LONGEST_CONVERSATION, Settings
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.text.generation_config import define_rules
+from glowbridge.text.plan import TextPlan
 from glowbridge.text.tokenizer.tables import Tables
 
 
@@ -25,12 +26,20 @@ class GenerationContext:
     caches: list[Cache]
     capacity: int  # of the caches, in tokens; 0 if there are none
     saved_inputs: list[Tensor]  # all else that tells one beam from another
+    # The one state that counts the caches' entries, if that and the caches are all of the state.
+    cache_length: Tensor | None
+    chat: dict[str, str] | None  # the fields of `ChatTemplate`, if the bundle chats
+    chat_overhead: int
+
+    @property
+    def conversation_size(self) -> int:
+        """The tokens in a `NAME_conversation`: those of a full cache, and one that follows."""
+        return (self.capacity or LONGEST_CONVERSATION) + 1
 
 
-def generation_context(manifest: Manifest, length: int, tables: Tables) -> GenerationContext:
-    """Adds the rules' arrays to `tables`. `length` is the number of tokens in a step."""
-    text = manifest.text
-    assert text is not None
+def generation_context(manifest: Manifest, plan: TextPlan, tables: Tables) -> GenerationContext:
+    """Adds the arrays of the rules and the chat template to `tables`."""
+    text, length = plan.text, plan.length
     assert text.generation is not None
     inputs = {tensor.name: tensor for tensor in manifest.inputs}
     caches = [
@@ -43,12 +52,17 @@ def generation_context(manifest: Manifest, length: int, tables: Tables) -> Gener
         per_token = (name for name, role in text.roles.items() if role.kind != "encoder")
         saved = [*saved, text.tokens, *per_token]
     shared = {cache.tensor.name for cache in caches}
+    others = [state for state in manifest.states if state.input not in shared]
+    resumes = caches and len(others) == 1 and others[0].reset_offset is None
     return GenerationContext(
         settings=_fields(text.generation.settings),
         rules=define_rules(text.generation.rules, text.stop_tokens, tables),
         caches=caches,
         capacity=(manifest.capacity or 0) if caches else 0,
         saved_inputs=[inputs[name] for name in dict.fromkeys(saved) if name not in shared],
+        cache_length=caches[0].length if resumes else None,
+        chat=plan.chat.define(tables) if plan.chat else None,
+        chat_overhead=plan.chat.overhead if plan.chat else 0,
     )
 
 

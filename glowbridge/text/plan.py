@@ -11,6 +11,8 @@ from glowbridge.core.errors import UsageError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Role
 from glowbridge.text.auxiliary_inputs import infer_roles
+from glowbridge.text.chat.probing import plan_chat
+from glowbridge.text.chat.tables import ChatTables
 from glowbridge.text.encoder_decoder import Bindings, Encoder, bind_inputs, check_padding_is_unread
 from glowbridge.text.feeder import Roles, TokenBlock
 from glowbridge.text.generation_config import plan_generation
@@ -33,6 +35,7 @@ class TextPlan:
     length: int  # the tokens in one call
     template: Template
     bindings: Bindings
+    chat: ChatTables | None = None
 
 
 def plan_text(
@@ -83,6 +86,10 @@ def plan_text(
     generation = plan_generation(options, vocabulary, original, stops) if scores else None
     if generation and scores and _are_probabilities(probe, roles, scores):
         generation = generation.model_copy(update={"probabilities": True})
+    is_causal = scores is not None and encoder is None
+    chat = plan_chat(options.chat_template, vocabulary) if is_causal else None
+    if generation and chat:
+        generation = generation.model_copy(update={"chat": chat.chat})
     from_encoder = {name: Role("encoder", source.name) for name, source in bindings.items()}
     text = Text(
         vocabulary=vocabulary.size,
@@ -101,7 +108,7 @@ def plan_text(
         first_token=special.first(own_template) if encoder else None,
         generation=generation,
     )
-    return TextPlan(text, feeder.length, template, bindings)
+    return TextPlan(text, feeder.length, template, bindings, chat.tables if chat else None)
 
 
 def _check_streaming(manifest: Manifest, options: TextOptions) -> None:

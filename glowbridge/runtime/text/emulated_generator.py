@@ -1,6 +1,7 @@
 """Calls the functions of a bundle that generates under an emulator, through its own driver."""
 
 import ctypes
+import struct
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -8,8 +9,10 @@ from glowbridge.bundle.manifest import Manifest
 from glowbridge.runtime.text.decoding import Decoding, TokenArray
 from glowbridge.runtime.text.emulated import EmulatedLoader
 from glowbridge.runtime.text.ffi import Prediction
+from glowbridge.runtime.text.messages import Messages
 
 _TEXT_SIZE = 1 << 20  # The room for a generated text, in bytes.
+_MESSAGE = struct.Struct("<II24x")  # Mirrors `Message` in generate_driver.cpp.
 _SETTINGS_SIZE = Decoding.banned_tokens.offset
 
 
@@ -17,6 +20,8 @@ class _Function(IntEnum):
     GENERATE = 0
     NEXT_TOKENS = 1
     DECODE = 2
+    CHAT = 3
+    ENCODE_CHAT = 4
 
 
 class _Request(ctypes.Structure):
@@ -27,9 +32,11 @@ class _Request(ctypes.Structure):
         ("argument", ctypes.c_uint32),
         ("settings", ctypes.c_uint8 * _SETTINGS_SIZE),
         ("id_count", ctypes.c_uint32),
+        ("message_count", ctypes.c_uint32),
         ("text_size", ctypes.c_uint32),
         ("output_size", ctypes.c_uint32),
         ("workspace_size", ctypes.c_uint32),
+        ("padding", ctypes.c_uint32),
     )
 
 
@@ -37,7 +44,9 @@ class EmulatedGenerator:
     def __init__(self, loader: EmulatedLoader, manifest: Manifest) -> None:
         assert manifest.text is not None
         self._loader, self._start = loader, manifest.memory.mutable
-        self._macros = {"EXTENDED": int(manifest.text.generation is not None)}
+        generation = manifest.text.generation
+        chats = generation and generation.chat and not generation.chat.refusal
+        self._macros = {"EXTENDED": int(bool(generation)), "CHATS": int(bool(chats))}
 
     def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
         request = _request(_Function.GENERATE, decoding)
@@ -58,12 +67,28 @@ class EmulatedGenerator:
         write(_text_in(output))
         return status
 
+    def chat(self, messages: Messages, decoding: Decoding, write: Callable[[str], None]) -> int:
+        """Each call starts a new emulator, and so reads the whole conversation again."""
+        request = _request(_Function.CHAT, decoding)
+        status, _, output = self._call(request, _banned(decoding), messages, _TEXT_SIZE)
+        write(_text_in(output))
+        return status
+
+    def encode_chat(self, messages: Messages) -> tuple[int, list[int]]:
+        request = _request(_Function.ENCODE_CHAT, Decoding())
+        status, count, output = self._call(request, b"", messages, _TEXT_SIZE)
+        return status, memoryview(output).cast("i")[:count].tolist()
+
     def _call(
-        self, request: _Request, ids: bytes, text: bytes, room: int
+        self, request: _Request, ids: bytes, given: bytes | Messages, room: int
     ) -> tuple[int, int, bytes]:
         """Return the status, the count of results, and the `room` bytes of output."""
-        request.id_count, request.text_size, request.output_size = len(ids) // 4, len(text), room
-        data = _padded(ids) + _padded(text)
+        messages = () if isinstance(given, bytes) else given
+        text = given if isinstance(given, bytes) else b"".join(content for _, content in given)
+        request.id_count, request.message_count = len(ids) // 4, len(messages)
+        request.text_size, request.output_size = len(text), room
+        headers = b"".join(_MESSAGE.pack(role, len(content)) for role, content in messages)
+        data = _padded(ids) + headers + _padded(text)
         status, mutable = self._loader.call("generate_driver.cpp", request, data, self._macros)
         answer = _Request.from_buffer_copy(mutable.contents.data, self._start)
         start = self._start + ctypes.sizeof(request) + len(data)

@@ -50,6 +50,12 @@ class Memory(ctypes.Structure):
         return memory
 
 
+class Message(ctypes.Structure):
+    """Mirrors the C struct `glowbridge_message`."""
+
+    _fields_ = (("role", ctypes.c_uint32), ("content", ctypes.c_char_p), ("size", ctypes.c_size_t))
+
+
 class Prediction(ctypes.Structure):
     """Mirrors the C struct `glowbridge_prediction`."""
 

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from glowbridge.bundle.generation import Generation
+from glowbridge.bundle.generation import Chat, Generation
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, InputError, UsageError
 from glowbridge.runtime.text.decoding import parse_decoding, token_array
@@ -13,6 +13,7 @@ from glowbridge.runtime.text.emulated_generator import EmulatedGenerator
 from glowbridge.runtime.text.ffi import as_utf8, check
 from glowbridge.runtime.text.host import HostLoader
 from glowbridge.runtime.text.host_generator import HostGenerator
+from glowbridge.runtime.text.messages import check_chat, parse_messages
 
 Write = Callable[[str], None]
 
@@ -36,7 +37,7 @@ class Generator:
         self._text, self._check_text = manifest.text, check_text
         self._generation = manifest.text.generation or Generation()
         self._calls = (
-            HostGenerator(loader)
+            HostGenerator(loader, manifest)
             if isinstance(loader, HostLoader)
             else EmulatedGenerator(loader, manifest)
         )
@@ -44,6 +45,22 @@ class Generator:
     def generate(self, prompt: str | bytes, write: Write, options: Mapping[str, Any]) -> None:
         decoding = parse_decoding(self._text, self._generation.settings, options)
         self._check_text(self._calls.generate(as_utf8(prompt), decoding, write), prompt)
+
+    def chat(
+        self, given: Iterable[Mapping[str, str]], write: Write, options: Mapping[str, Any]
+    ) -> None:
+        chat, messages = self._chat(), parse_messages(given)
+        length = {"max_tokens": self._generation.max_reply_tokens}
+        decoding = parse_decoding(
+            self._text, self._generation.settings.model_copy(update=length), options
+        )
+        check_chat(self._calls.chat(messages, decoding, write), chat, messages)
+
+    def encode_chat(self, given: Iterable[Mapping[str, str]]) -> list[int]:
+        chat, messages = self._chat(), parse_messages(given)
+        status, ids = self._calls.encode_chat(messages)
+        check_chat(status, chat, messages)
+        return ids
 
     def next_tokens(
         self, prompt: str | bytes, count: int, banned: Iterable[int] | None
@@ -67,6 +84,16 @@ class Generator:
         array = token_array(ids, self._text.vocabulary, "decode", InputError)
         check(self._calls.decode(array, characters.append, continues=continues))
         return "".join(characters)
+
+    def _chat(self) -> Chat:
+        self._check_has("chat")
+        chat = self._generation.chat
+        if chat is None or chat.refusal:
+            why = chat.refusal if chat else "its model has no chat template"
+            raise BundleError(
+                f"the bundle can't chat: {why}. Call generate, or compile with --chat-template FILE"
+            )
+        return chat
 
     def _check_has(self, function: str) -> None:
         if self._text.generation is None:

@@ -6,17 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t
 from queue import SimpleQueue
 
+from glowbridge.bundle.generation import LONGEST_CONVERSATION
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.text import TextStatus
 from glowbridge.runtime.text.decoding import Decoding, TokenArray
-from glowbridge.runtime.text.ffi import Prediction, call_size_function
+from glowbridge.runtime.text.ffi import Message, Prediction, call_size_function
 from glowbridge.runtime.text.host import HostLoader
+from glowbridge.runtime.text.messages import Messages
 
 _Writer = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, c_size_t)
 _CONTINUE, _STOP = 0, -1
 
 
 class HostGenerator:
-    def __init__(self, loader: HostLoader) -> None:
+    def __init__(self, loader: HostLoader, manifest: Manifest) -> None:
         self._loader = loader
+        # This is room for a `NAME_conversation`: its three numbers, and its tokens.
+        self._conversation = (
+            ctypes.c_uint64 * (4 + max(manifest.capacity or 0, LONGEST_CONVERSATION) // 2)
+        )()
 
     def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
         size, settings = c_size_t(len(prompt)), byref(decoding)
@@ -41,6 +49,29 @@ class HostGenerator:
         return stream_text(
             lambda *writer: decode(ids, c_size_t(len(ids)), continues, *writer), write
         )
+
+    def chat(self, messages: Messages, decoding: Decoding, write: Callable[[str], None]) -> int:
+        needed, given = self._prepare(messages, decoding)
+        arguments = self._conversation, *given, byref(decoding)
+        return stream_text(
+            lambda *writer: self._loader.call("chat", needed, *arguments, *writer), write
+        )
+
+    def encode_chat(self, messages: Messages) -> tuple[int, list[int]]:
+        (needed, given), total = self._prepare(messages, Decoding()), c_size_t()
+        status: int = TextStatus.OUTPUT_TOO_SMALL
+        while status == TextStatus.OUTPUT_TOO_SMALL:
+            ids = (ctypes.c_int32 * total.value)()
+            status = self._loader.call(
+                "encode_chat", needed, *given, ids, c_size_t(len(ids)), byref(total)
+            )
+        return status, ids[:]
+
+    def _prepare(self, messages: Messages, decoding: Decoding) -> tuple[int, tuple[object, ...]]:
+        """Return the size of the workspace, and the C array of the messages with their count."""
+        array = (Message * len(messages))(*((role, text, len(text)) for role, text in messages))
+        size, count = c_size_t(sum(len(text) for _, text in messages)), c_size_t(len(messages))
+        return self._size_of("chat", size, count, byref(decoding)), (array, count)
 
     def _size_of(self, function: str, *arguments: object) -> int:
         return call_size_function(self._loader.function(f"{function}_workspace_size"), *arguments)

@@ -8,7 +8,14 @@ from tokenizers.implementations.base_tokenizer import BaseTokenizer
 
 from glowbridge.core.errors import ModelError, UsageError
 
-_SETTINGS = ("pad_token_id", "bos_token_id", "eos_token_id", "padding_side")
+_SETTINGS = (
+    "pad_token_id",
+    "bos_token_id",
+    "eos_token_id",
+    "padding_side",
+    "chat_template",
+    "special_tokens_map",
+)
 _TRIAL_TEXT = "A naïve text, of 12 words  or so."
 
 

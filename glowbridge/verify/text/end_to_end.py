@@ -11,18 +11,22 @@ import numpy as np
 
 from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest
+from glowbridge.bundle.generation import Chat
+from glowbridge.bundle.text import Text
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.runner import FaultError
+from glowbridge.text.chat.template import can_run_templates
 from glowbridge.text.feeder import strip_padding
 from glowbridge.text.graph_queries import quantizes_activations
 from glowbridge.text.sample_texts import TextSampler, exact_length
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.report import Check, Verification
+from glowbridge.verify.text.chat import check_chat
 from glowbridge.verify.text.generation import check_generation
 from glowbridge.verify.text.reference import TextReference
 from glowbridge.verify.text.tensor_calls import TensorCalls
@@ -31,6 +35,8 @@ from glowbridge.verify.text.tokenizer import with_tokenizer_checked
 _FEWEST_CALLS, _MOST_CALLS = 12, 200
 _FEWEST_NEW_TOKENS, _MOST_NEW_TOKENS = 2, 6
 _BYTE_ORDER_MARK = "\ufeff"
+_CONVERSATIONS = 200  # Under an emulator, only the few usual ones are checked.
+_CHAT_UNCHECKED = "chat is not verified, since the package transformers is not installed"
 _UNRECORDED = (
     "an earlier release wrote this bundle, and didn't check how it feeds a text to the model, so "
     "its text functions are not verified; compile it again"
@@ -50,10 +56,17 @@ def with_text_checked(
     progress("verifying texts")
     check = _TextChecker(runtime.load(path), loaded).check()
     update: dict[str, object] = {"checks": (*verification.checks, check)}
+    if _chat_of(text) and not can_run_templates():
+        update["warnings"] = (*verification.warnings, _CHAT_UNCHECKED)
     if check.failure:
         reason = f"{check.name}, against {check.reference}: {check.failure}"
         update |= {"status": "failed", "reason": reason}
     return verification.model_copy(update=update)
+
+
+def _chat_of(text: Text) -> Chat | None:
+    chat = text.generation.chat if text.generation else None
+    return None if chat is None or chat.refusal else chat
 
 
 class _TextChecker:
@@ -90,6 +103,10 @@ class _TextChecker:
                 is_cheap = self._budget >= _FEWEST_CALLS
                 check_generation(self._calls, _MOST_NEW_TOKENS if is_cheap else _FEWEST_NEW_TOKENS)
                 self._comparator.calls += 1
+            if (chat := _chat_of(self._text)) and can_run_templates():
+                check_chat(
+                    self._calls, chat, _CONVERSATIONS if self._bundle._emulator is None else 0
+                )
         except (Mismatch, InputError, FaultError, RunError) as error:
             return self._comparator.result(f"{error}{where}")
         return self._comparator.result()

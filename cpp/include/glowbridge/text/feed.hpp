@@ -75,7 +75,10 @@ class Stream {
  public:
   static constexpr size_t kSavedSize = sizeof(size_t) + Network::kStateSize;
 
-  explicit Stream(Network &network) : network_(network) { reset_network(network); }
+  // Resets the model, unless its state holds `kept` tokens to go on from.
+  explicit Stream(Network &network, size_t kept = 0) : network_(network), length_(kept) {
+    if (kept == 0) reset_network(network);
+  }
 
   int append(int32_t token) {
     network_.write(length_ % Network::kLength, token, length_, true);

@@ -26,19 +26,27 @@ inline bool are_tokens(Ids ids, size_t vocabulary) {
   return true;
 }
 
-// Returns the workspace that a `Sequence` and `generate` need. Between the two, the caller may use
+// Returns the workspace that holds `size` bytes, whatever its alignment is.
+constexpr size_t with_alignment(size_t size) {
+  return size != 0 ? capped_sum(size, 2 * Arena::kAlignment) : 0;
+}
+
+// Returns the workspace that `generate` needs.
+template <class Network>
+size_t decoding_workspace_size(const glowbridge_decoding &decoding) {
+  const size_t search = decoding.beams > 1 ? BeamSearch<Network>::workspace_size(decoding) : 0;
+  const size_t scratch = LogitsProcessor::scratch_size(decoding, Network::kVocabulary);
+  return capped_sum(with_alignment(search), with_alignment(scratch));
+}
+
+// Returns the workspace for a `Sequence` and then `generate`. Between the two, the caller may use
 // `start_size` bytes of it to read a prompt of `prompt_size` bytes.
 template <class Network>
 size_t generation_workspace_size(const glowbridge_decoding &decoding, size_t prompt_size,
                                  size_t start_size) {
-  const auto aligned = [](size_t size) {
-    return size != 0 ? capped_sum(size, 2 * Arena::kAlignment) : 0;
-  };
   const size_t history = Sequence<Network>::history_capacity(decoding, prompt_size);
-  const size_t search = decoding.beams > 1 ? BeamSearch<Network>::workspace_size(decoding) : 0;
-  const size_t scratch = LogitsProcessor::scratch_size(decoding, Network::kVocabulary);
-  const size_t then = capped_sum(aligned(search), aligned(scratch));
-  return capped_sum(aligned(capped_product(history, sizeof(int32_t))),
+  const size_t then = decoding_workspace_size<Network>(decoding);
+  return capped_sum(with_alignment(capped_product(history, sizeof(int32_t))),
                     start_size > then ? start_size : then);
 }
 

@@ -31,6 +31,9 @@ class PythonGenerator {
   }
 
  private:
+  template <class, class>
+  friend class PythonChat;
+
   static std::string generate(Owner &owner, const std::string &prompt, py::object max_tokens,
                               py::kwargs keywords) {
     const Settings settings = read_settings(Text::decoding(), max_tokens, keywords);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <sstream>
 
+#include "chat_hosted.hpp"
 #include "program.hpp"
 #include "settings.hpp"
 
@@ -59,6 +60,8 @@ class Flags {
     }
     return true;
   }
+
+  bool chats() const { return !raw && !decodes && next == 0; }
 
   Settings settings;
   bool multiline = false, raw = false, decodes = false;
@@ -145,6 +148,32 @@ int for_each_prompt(bool supported, const Flags &flags, Handle handle) {
   const int status = handle(prompt);
   if (status != 0) std::cerr << "error: " << glowbridge_describe(status) << '\n';
   return std::cout << std::endl && status == 0 ? 0 : 1;
+}
+
+// Holds one conversation, in which each prompt is a message of the user. One that fails is left out.
+template <class Text, class Storage>
+int converse(bool supported, Storage &storage, const Flags &flags) {
+  const auto conversation = std::make_unique<typename Text::Conversation>();
+  const glowbridge_decoding how = flags.settings.decoding();
+  std::vector<Message> messages;
+  if (flags.system) messages.push_back({GLOWBRIDGE_SYSTEM, *flags.system});
+  return for_each_prompt(supported, flags, [&](const std::string &prompt) {
+    const bool is_marked = prompt.rfind("\xEF\xBB\xBF", 0) == 0;  // by a file's byte-order mark
+    messages.push_back({GLOWBRIDGE_USER, prompt.substr(is_marked ? 3 : 0)});
+    std::string reply;
+    const int status = with_messages<Text>(storage, messages, how, [&](Text &text, auto first, size_t count) {
+      return text.chat(*conversation, first, count, how, [&](const char *character, size_t size) {
+        reply.append(character, size);
+        return print_character(character, size);
+      });
+    });
+    if (status == 0) {
+      messages.push_back({GLOWBRIDGE_ASSISTANT, reply});
+    } else {
+      messages.pop_back();
+    }
+    return status;
+  });
 }
 
 }  // namespace glowbridge::text::program

@@ -17,6 +17,8 @@
 #define GLOWBRIDGE_TEXT_TOO_SHORT 24
 #define GLOWBRIDGE_NO_PAIRS 31
 #define GLOWBRIDGE_UNKNOWN_TOKEN 32
+#define GLOWBRIDGE_BAD_ROLES 33
+#define GLOWBRIDGE_BAD_CONTENT 34
 
 // Returns a static string that explains a nonzero status.
 static inline const char *glowbridge_describe(int status) {
@@ -41,6 +43,11 @@ static inline const char *glowbridge_describe(int status) {
       return "decoding needs a temperature and a repetition penalty of 0 or more, a top-p above 0 "
              "and up to 1, a min-p from 0 to 1, at least one beam, a length penalty from -4 to 4, "
              "a known early stopping, and no sampling together with beams";
+    case GLOWBRIDGE_BAD_ROLES:
+      return "the chat template doesn't take these roles in this order";
+    case GLOWBRIDGE_BAD_CONTENT:
+      return "a message is blank or holds a phrase that the chat template treats in a way that the "
+             "bundle can't; the bundle's notices list these";
     case GLOWBRIDGE_UNKNOWN_TOKEN:
       return "a token id is not one of the vocabulary's";
     case GLOWBRIDGE_TEXT_TOO_LONG:
@@ -104,6 +111,17 @@ typedef struct glowbridge_decoding {
   const int32_t *banned_tokens;   // `banned_count` ids that are never generated
   size_t banned_count;
 } glowbridge_decoding;
+
+// The roles of a chat's messages.
+#define GLOWBRIDGE_SYSTEM 0
+#define GLOWBRIDGE_USER 1
+#define GLOWBRIDGE_ASSISTANT 2
+
+typedef struct glowbridge_message {
+  uint32_t role;
+  const char *content;  // `size` bytes of UTF-8
+  size_t size;
+} glowbridge_message;
 
 // A token that may come next.
 typedef struct glowbridge_prediction {

@@ -23,7 +23,10 @@ template <class Binding, bool kRuns, bool kGenerates>
 class PythonText {
   using Text = typename Binding::Text;
   using Storage = typename Binding::Storage;
-  friend class PythonGenerator<Text, PythonText>;
+  template <class, class>
+  friend class PythonGenerator;
+  template <class, class>
+  friend class PythonChat;
 
  public:
   static void define(py::module_ &module) {
@@ -93,6 +96,7 @@ class PythonText {
   }
 
   std::unique_ptr<Storage> storage_;
+  std::shared_ptr<void> conversation_;  // a chat model's `Text::Conversation`
 };
 
 }  // namespace glowbridge::text

@@ -12,6 +12,8 @@
 
 namespace glowbridge::text {
 
+constexpr int kCacheFull = 2;  // the model's GLOWBRIDGE_CAPACITY_EXCEEDED
+
 // Feeds tokens to the model, and remembers them if the decoding settings need that.
 template <class Network>
 class Sequence {
@@ -41,6 +43,16 @@ class Sequence {
         stream_(network),
         capacity_(history_capacity(decoding, prompt_size)),
         history_(capacity_ != 0 ? arena.take<int32_t>(capacity_) : nullptr) {}
+
+  // Goes on from the first `kept` tokens of `history`, which are in the model's state already.
+  Sequence(Network &network, const glowbridge_decoding &decoding, int32_t *history, size_t capacity,
+           size_t kept)
+      : network_(network),
+        decoding_(&decoding),
+        stream_(network, kept),
+        capacity_(capacity),
+        history_(history),
+        size_(kept) {}
 
   // Resets the model, for a sequence that is only scored and never given to `generate`.
   explicit Sequence(Network &network) : network_(network), stream_(network) {}
@@ -100,8 +112,6 @@ class Sequence {
   }
 
  private:
-  static constexpr int kCacheFull = 2;  // the model's GLOWBRIDGE_CAPACITY_EXCEEDED
-
   Network &network_;
   const glowbridge_decoding *decoding_ = nullptr;
   Stream<Network> stream_;
