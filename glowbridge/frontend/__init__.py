@@ -6,5 +6,6 @@ is optimized here; `normalize` comes next.
 
 from glowbridge.frontend.hub import is_hub_id
 from glowbridge.frontend.loader import has_signatures, is_model_folder, load_model
+from glowbridge.frontend.onnx_model import read_onnx
 
-__all__ = ["has_signatures", "is_hub_id", "is_model_folder", "load_model"]
+__all__ = ["has_signatures", "is_hub_id", "is_model_folder", "load_model", "read_onnx"]

@@ -12,18 +12,24 @@ from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.reads import note_read
 from glowbridge.frontend.zip_map import without_zip_maps
+from glowbridge.graph.consistency import MAX_TENSOR_BYTES, weight_too_large
 from glowbridge.graph.source import Source
+from glowbridge.graph.weight_store import TOO_MANY_INLINE_WEIGHTS, store_raw_data
 
 _OLDEST_OPSET = 7
 _MAX_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 
 
 def from_file(path: Path, example_inputs: object) -> Source:
-    """Reads an ONNX file, and loads any external weights into the model."""
+    return _source(read_onnx(path), path.stem, example_inputs)
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    """Returns the model in a file. Its external weights go into it, or into the weight store."""
     proto = _parse(path)
     _check(proto, str(path))
     _load_external_data(proto, path)
-    return _source(proto, path.stem, example_inputs)
+    return proto
 
 
 def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
@@ -85,23 +91,28 @@ def _external_tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 def _load_external_data(proto: onnx.ModelProto, path: Path) -> None:
     room = _MAX_BYTES
+    initializers = {id(tensor): tensor for tensor in proto.graph.initializer}
     for tensor in _external_tensors(proto):
         entries = {entry.key: entry.value for entry in tensor.external_data}
         subject = f"{path} keeps tensor {tensor.name!r} in {entries.get('location', '')!r}"
         try:
-            tensor.raw_data = _read_span(path, entries, room, subject)
+            data = _read_span(path, entries, subject)
         except (OSError, ValueError, RuntimeError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise ModelError(
                 f"{subject}, which can't be read: {cause}. Put the data file beside the model"
             ) from error
-        room -= len(tensor.raw_data)
+        if id(tensor) in initializers and store_raw_data(tensor, data):
+            continue
+        if (room := room - len(data)) < 0:
+            raise ModelError(f"{path} has {TOO_MANY_INLINE_WEIGHTS}")
+        tensor.raw_data = data
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
 
 
-def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str) -> bytes:
-    """Reads one tensor's bytes, at most `room` of them, from a file in the model's folder."""
+def _read_span(model: Path, entries: Mapping[str, str], subject: str) -> bytes:
+    """Reads one tensor's bytes from a file in the model's folder."""
     folder = model.parent.resolve()
     location = Path(os.path.normpath(folder / entries.get("location", "")))
     file = location.resolve()
@@ -115,8 +126,8 @@ def _read_span(model: Path, entries: Mapping[str, str], room: int, subject: str)
     length = int(entries.get("length", size - offset))
     if not file.is_file() or not 0 <= offset <= offset + length <= size:
         raise ModelError(f"{subject}, which is too short ({size} bytes). Copy the data file again")
-    if length > room:
-        raise ModelError(f"{model} has more than the limit of 2 GiB of weights")
+    if length >= MAX_TENSOR_BYTES:
+        raise ModelError(f"{subject}. {weight_too_large(length)}")
     note_read(location)
     with file.open("rb") as stream:
         stream.seek(offset)

@@ -39,6 +39,14 @@ def check_size(value: ir.Value) -> None:
         )
 
 
+def weight_too_large(size: int) -> str:
+    """Returns why a weight of this many bytes is refused: kernels index a tensor with an `int`."""
+    return (
+        f"It has {size:,} bytes, and one tensor must stay under 2 GiB, though all together may "
+        "pass that. Split it in the model"
+    )
+
+
 def _expect(node: ir.Node, role: str, value: ir.Value | None, shape: Sequence[int]) -> None:
     if value is not None and shape_of(value) != tuple(shape):
         raise shape_mismatch(node.inputs, f"its {role} should be {format_shape(shape)}")

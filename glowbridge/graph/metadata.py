@@ -11,7 +11,7 @@ import onnx
 from onnx.external_data_helper import uses_external_data
 
 from glowbridge.graph.protos import copy_model
-from glowbridge.graph.wire_format import serialize_with_weights
+from glowbridge.graph.wire_format import serialize_as_files, serialize_with_weights
 
 _OWN_PREFIX = "glowbridge."  # Our own marks in node metadata do change what is compiled.
 _REMOVED = ("doc_string", "training_info")
@@ -24,12 +24,16 @@ _LABELS = {
 
 def serialize_without_metadata(model: onnx.ModelProto) -> bytes:
     """Returns the bytes of the model, ready to be shipped. `model` isn't changed."""
-    copy = copy_model(model)
-    _remove_metadata(copy)
-    return serialize_with_weights(copy)
+    return serialize_with_weights(_without_metadata(model))
 
 
-def _remove_metadata(model: onnx.ModelProto) -> None:
+def files_without_metadata(model: onnx.ModelProto, name: str) -> dict[str, bytes]:
+    """Returns the same as the file `name`, with a data file beside it if the model is large."""
+    return serialize_as_files(_without_metadata(model), name)
+
+
+def _without_metadata(given: onnx.ModelProto) -> onnx.ModelProto:
+    model = copy_model(given)
     for message in _messages(model):
         fields = message.DESCRIPTOR.fields_by_name
         for name in _REMOVED:
@@ -45,6 +49,7 @@ def _remove_metadata(model: onnx.ModelProto) -> None:
         for name in _LABELS.get(type(message), ()):
             if "/" in (label := str(getattr(message, name))) or "\\" in label:
                 setattr(message, name, "model")
+    return model
 
 
 def _messages(model: onnx.ModelProto) -> Iterator[Any]:

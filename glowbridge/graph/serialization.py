@@ -9,13 +9,15 @@ from glowbridge.graph.length_marks import mark_lengths
 from glowbridge.graph.network import Network
 from glowbridge.graph.state_marks import mark_states
 from glowbridge.graph.values import byte_size
+from glowbridge.graph.weight_store import TOO_MANY_INLINE_WEIGHTS
 
 
 def to_onnx(network: Network) -> onnx.ModelProto:
     """Returns the ONNX model. The same network always gives the same bytes."""
-    weights = sum(map(byte_size, network.model.graph.initializers.values()))
-    if weights > onnx.checker.MAXIMUM_PROTOBUF:
-        raise ModelError("the normalized model has more than the limit of 2 GiB of weights")
+    weights = network.model.graph.initializers.values()
+    inline = (value for value in weights if not isinstance(value.const_value, ir.ExternalTensor))
+    if sum(map(byte_size, inline)) > onnx.checker.MAXIMUM_PROTOBUF:
+        raise ModelError(f"the normalized model has {TOO_MANY_INLINE_WEIGHTS}")
     model = ir.serde.serialize_model(network.model)
     mark_states(model, network.states)
     mark_entry_points(model, network.entry_points)

@@ -7,6 +7,7 @@ reads in all of a model's own external data, so any external data that is left r
 
 import gc
 import hashlib
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,10 @@ _ALIGNMENT = 64  # ONNX Runtime computes on the tensors where they lie.
 _TYPES = {ir.DataType[name] for name in ("FLOAT", "FLOAT16", "DOUBLE", "INT8", "UINT8")}
 _MIN_TENSOR_BYTES = 1 << 16  # A smaller tensor stays in the model.
 _LARGE_STORE_BYTES = 1 << 26  # Below this, saving memory isn't worth its time.
+TOO_MANY_INLINE_WEIGHTS = (
+    "more than 2 GiB of weights other than matrices and filters of float32, float16, float64, "
+    "int8 or uint8 outside any branch or loop. Only those may pass that limit"
+)
 
 
 class WeightStore:
@@ -165,11 +170,25 @@ def with_weights_stored(model: onnx.ModelProto) -> onnx.ModelProto:
         return model
     edited = copy_model(model)
     for message in filter(_has_large_data, edited.graph.initializer):
-        tensor = ir.serde.deserialize_tensor(message)
         # Data of the wrong length stays where it is, and normalizing reports it.
-        if len(message.raw_data) == tensor.nbytes:
-            message.CopyFrom(ir.serde.serialize_tensor(_StoredTensor(store, tensor)))
+        store_raw_data(message, message.raw_data)
     return copy_model(edited)  # A message keeps the memory of the fields that it has lost.
+
+
+def store_raw_data(message: onnx.TensorProto, data: bytes) -> bool:
+    """Makes an initializer refer to `data` in the store, if it belongs there, and says if it does.
+
+    The message never holds the data, so a model may have more than protobuf's 2 GiB.
+    """
+    if (store := _current.get()) is None or message.data_type not in _TYPES:
+        return False
+    dtype = ir.DataType(message.data_type)
+    if min(message.dims, default=0) <= 0 or len(data) != math.prod(message.dims) * dtype.itemsize:
+        return False
+    tensor = ir.Tensor(np.ndarray(message.dims, dtype.numpy(), data), name=message.name)
+    if _is_large(tensor):
+        message.CopyFrom(ir.serde.serialize_tensor(_StoredTensor(store, tensor)))
+    return _is_large(tensor)
 
 
 def store_weights(graph: ir.Graph) -> None:

@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from glowbridge.core.errors import ModelError
+from glowbridge.graph.consistency import MAX_TENSOR_BYTES, weight_too_large
 from glowbridge.graph.protos import layer_name
 from glowbridge.graph.weight_store import store_weights
 
@@ -24,6 +25,12 @@ def parse(proto: onnx.ModelProto) -> ir.Model:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     for node, written in zip(model.graph, proto.graph.node, strict=True):
         node.name = layer_name(written)
+    for name, value in model.graph.initializers.items():
+        if (
+            isinstance(weight := value.const_value, ir.ExternalTensor)
+            and weight.nbytes >= MAX_TENSOR_BYTES
+        ):
+            raise ModelError(f"the weight {name!r} is too large. {weight_too_large(weight.nbytes)}")
     store_weights(model.graph)
     return model
 

@@ -14,7 +14,7 @@ from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.errors import BlockedError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.metadata import serialize_without_metadata
+from glowbridge.graph.metadata import files_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.weight_store import release_memory
@@ -79,7 +79,11 @@ def build_files(
         build,
         source=Provenance(source.kind, loaded.options).record(),
         # These are serialized last, after `extend` has run the model and needed its own memory.
-        extra_files=((file, serialize_without_metadata(model)) for file, model in kept.items()),
+        extra_files=(
+            item
+            for file, model in kept.items()
+            for item in files_without_metadata(model, file).items()
+        ),
         notices=(*source.notices, *network.notices),
         extend=extend,
     )

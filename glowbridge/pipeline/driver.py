@@ -22,7 +22,7 @@ from glowbridge.core.reads import recording_reads
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.export import onnx_dialect
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.metadata import serialize_without_metadata
+from glowbridge.graph.metadata import files_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.weight_store import release_memory, weight_store
@@ -159,6 +159,7 @@ def _with_own_tokenizer(loaded: LoadedModel) -> tuple[LoadedModel, TextBuilder |
         return replace(loaded, source=replace(source, notices=notices)), None
 
 
+@weight_store()
 def normalize_model(
     model: Path,
     output: Path,
@@ -177,12 +178,17 @@ def normalize_model(
             QuantizationJob(loaded, options.quantize, progress) if options.quantize else None
         )
     # A model's folder may hold an earlier result, which is no part of the model.
-    in_folder = (path for path in reads.folder_contents if path.suffix != ".onnx")
+    in_folder = [
+        path for path in reads.folder_contents if not path.name.endswith((".onnx", ".onnx.data"))
+    ]
     check_file(output, made_from=[*reads.files, *in_folder])
     with loaded.source.naming_lines():
         network = dialect.convert(quantizing.result.network if quantizing else loaded.network)
     accuracy = quantizing.accuracy_of_model() if quantizing else None
     if quantizing and accuracy:
         quantizing.require_accuracy(accuracy)
-    write_files({output.name: serialize_without_metadata(to_onnx(network))}, output.parent)
+    files = files_without_metadata(to_onnx(network), output.name)
+    for name in files:
+        check_file(output.parent / name, made_from=[*reads.files, *in_folder])
+    write_files(files, output.parent)
     return replace(network, notices=(*loaded.source.notices, *network.notices)), accuracy

@@ -7,15 +7,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import onnx
-
 from glowbridge.bundle.file_names import quantized_file, reference_file
-from glowbridge.bundle.folder import folder_of, read_file, read_manifest, snapshot
+from glowbridge.bundle.folder import folder_of, read_manifest, snapshot
 from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
-from glowbridge.frontend import has_signatures, is_hub_id, is_model_folder
+from glowbridge.frontend import has_signatures, is_hub_id, is_model_folder, read_onnx
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.weight_store import weight_store
 from glowbridge.options import ModelOptions
@@ -85,8 +83,7 @@ def _as_compiled(folder: Path, original: LoadedModel) -> LoadedModel:
     if original.options.quantize is None:
         return original
     manifest = read_manifest(folder)
-    kept = read_file(folder_of(folder), manifest, quantized_file(manifest.name))
-    proto = onnx.load_model_from_string(kept)
+    proto = read_onnx(folder_of(folder) / quantized_file(manifest.name))
     return QuantizedModel.of(original, proto, original.options.quantize.keep_float).loaded
 
 

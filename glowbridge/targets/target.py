@@ -70,3 +70,7 @@ class Target:
     frame_slack: int | None = None
     native: bool = False  # Whether Linux on `machine` runs it, if the CPU has its `features`.
     emulation: Emulation | None = None
+
+    @property
+    def is_64_bit(self) -> bool:
+        return self.triple.partition("-")[0].endswith("64")

@@ -34,11 +34,11 @@ def assert_takes_any_length(model, error):
         for outputs in (model.run(given), model.step(inputs)):
             for name, wanted in expected(inputs).items():
                 np.testing.assert_allclose(outputs[name], wanted, atol=1e-4, strict=True)
-    with pytest.raises(error, match="'seq' is 46 along axis 1 of input 'tokens'.* takes 1 to 45"):
+    with pytest.raises(error, match=r"'seq' is 46 along axis 1 of input 'tokens'.* takes 1 to 45"):
         model.run(sequence_inputs(46, 0))
     with pytest.raises(error, match="'seq' is 0 along"):
         model.run(sequence_inputs(0, 0))
-    with pytest.raises(error, match="is 7 along .* 'tokens', but 6 along axis 1 of input 'gain'"):
+    with pytest.raises(error, match=r"is 7 along .* 'tokens', but 6 along axis 1 of input 'gain'"):
         model.run(inputs | {"gain": inputs["gain"][:, :6]})
     with pytest.raises(error, match=r"'gain' has shape \(1, 7, 1\)"):
         model.run(inputs | {"gain": inputs["gain"][:1]})

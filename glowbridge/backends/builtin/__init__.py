@@ -24,6 +24,7 @@ from glowbridge.backends.builtin.passes.short_steps import longest_step
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.bundle.compiled import Compiled, IndexCheck, LengthSlot, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
+from glowbridge.core.errors import ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.lengths import lowest
@@ -36,6 +37,7 @@ from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_o
 TITLE = "the built-in back end"
 OPERATORS: Collection[str] = RULES
 check_network = lower
+_MOST_32_BIT_BYTES = 2 << 30
 
 
 def programs(build: BuildOptions) -> list[Path]:
@@ -63,6 +65,11 @@ def compile_network(
     input_offsets = {str(buffer.name): regions.offsets[buffer] for buffer in program.inputs}
     marker = _marker_offset(program.inputs + program.outputs, regions)
     state, constants = lay_out_state(network.states, input_offsets, regions.constants, marker)
+    if len(constants) >= _MOST_32_BIT_BYTES and not build.target.is_64_bit:
+        raise ModelError(
+            f"the weights take {len(constants):,} bytes, and on the 32-bit {build.target.name} an "
+            "array must stay under 2 GiB. Choose a 64-bit target, or shrink them with --quantize"
+        )
     source = emit(
         instrument(calls), regions.offsets, build, longest, state, program.lengths
     ).encode()

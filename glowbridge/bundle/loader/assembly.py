@@ -9,6 +9,7 @@ from glowbridge.bundle.checksums import checksum, with_own_checksum
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.loader.constants import (
+    FarWeights,
     as_array_contents,
     constant_region,
     region_size,
@@ -63,6 +64,12 @@ def assemble(
     interface = repr(([record.model_dump() for record in records], build.interface))
     parts = (compiled.object_code, constants, interface.encode())
     compile_id = checksum("".join(map(checksum, parts)).encode())[:ID_LENGTH]
+    if (far := FarWeights.of(len(constants), build.target)) and not far.section:
+        notices = [
+            *notices,
+            f"the weights are too large to link into a program for {build.target.name}, so load or "
+            f"map {name}.weights.bin, and pass it to the model.",
+        ]
     manifest = Manifest(
         name=name,
         entry=None if build.run_symbol == name else build.run_symbol,

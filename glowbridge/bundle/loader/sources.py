@@ -13,6 +13,7 @@ import numpy as np
 from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.file_names import weights_copy
+from glowbridge.bundle.loader.constants import FarWeights
 from glowbridge.bundle.loader.mangling import quantization_macro_names, string_literal
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.bundle.state import StateLayout
@@ -53,6 +54,7 @@ def template_context(
         "run_symbol": manifest.run_symbol,
         "state": state,
         "weights_copy": weights_copy(manifest.name, str(manifest.compile_id)),
+        "far_weights": FarWeights.of(len(constants), target),
         "Status": Status,
         "optimization": OPTIMIZATION[manifest.optimize],
         "fingerprint": f"0x{zlib.crc32(constants):08x}",

@@ -46,6 +46,7 @@ from glowbridge.frontend.pytorch.seeded import unused_draws
 from glowbridge.frontend.pytorch.source_lines import layer_lines
 from glowbridge.graph.editor import append_identity
 from glowbridge.graph.network import NO_NEGATIVE_INDICES
+from glowbridge.graph.weight_store import store_weights
 
 _ROOT = "module"  # the attribute of `_Flat` that holds the user's module
 SCOPES = "pkg.torch.onnx.name_scopes"  # a node's metadata: the paths of the modules that made it
@@ -111,6 +112,7 @@ def export(
             store_as_integers(model, quantized_recurrent_weights(module))
         lines = finish_model(model, class_name(module), [*call.inputs, *output_names])
         dimensions.name_axes(model.graph)
+        store_weights(model.graph)
         return Export(ir.serde.serialize_model(model), notices, lines, dropped, doubtful)
 
 

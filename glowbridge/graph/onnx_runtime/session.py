@@ -64,7 +64,7 @@ class Session:
 
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
         options = session_options(optimize)
-        self._shared = _share_weights(model, options) if large_store() else []
+        self._shared = _share_weights(model, options) if large_store() and not optimize else []
         # Load from a file, because a session keeps the bytes that it is given.
         with weight_store() as store:
             path = store.folder / "model.onnx"

@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from glowbridge import runtime
 from glowbridge.backends import glow
-from glowbridge.bundle.folder import snapshot, write_files
+from glowbridge.bundle.folder import read_manifest, snapshot, write_files
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, GlowbridgeError, UsageError, VerificationError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.core.strings import listing
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.weight_store import weight_store
+from glowbridge.graph.wire_format import DATA_SUFFIX
 from glowbridge.options import BuildOptions, parse_model_options
 from glowbridge.pipeline.codegen import build_files, build_options_of
 from glowbridge.pipeline.reverification import load_for_benchmark
@@ -36,6 +39,15 @@ def bench_folder(
     """
     if tflite and not find_spec("ai_edge_litert"):
         raise UsageError("--tflite needs LiteRT; install it with: pip install 'glowbridge[bench]'")
+    # Other runtimes get a model whole if they can, since not all of them read the weight store.
+    is_large = any(name.endswith(DATA_SUFFIX) for name in read_manifest(folder).checksums)
+    with weight_store() if is_large else nullcontext():
+        return _bench(folder, progress, layers, tflite, dims)
+
+
+def _bench(
+    folder: Path, progress: Progress, layers: bool, tflite: Path | None, dims: Sequence[str]
+) -> Benchmark:
     with snapshot(folder) as copy:
         bundle = runtime.load(copy)
         if emulator := bundle._emulator:

@@ -8,6 +8,7 @@ from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.frontend import is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.weight_store import weight_store
 from glowbridge.normalize import analyze_network
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.model_loader import all_blockers, analyze_model
@@ -16,6 +17,7 @@ from glowbridge.pipeline.reverification import reload_model
 from glowbridge.tools.inspect.summary import Inspection, describe
 
 
+@weight_store()
 def inspect_path(
     path: Path, options: ModelOptions, backend: str = "builtin", progress: Progress = silent
 ) -> Inspection:

@@ -40,7 +40,7 @@ class Evaluator:
                     return load(node, input_types)
                 return partial(Layer, load=load, context=context)
 
-        self._evaluator = guarded(Nested, serialize_with_weights(model))
+        self._evaluator = guarded(lambda: Nested(serialize_with_weights(model)))
         self._inputs = {value.name for value in model.graph.input}
         self.outputs = [value.name for value in model.graph.output]
 
