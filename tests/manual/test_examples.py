@@ -3,8 +3,11 @@
 import re
 from pathlib import Path
 
+import numpy as np
+import pytest
 from support.backend import HOST
 from support.bundles import program, shell
+from support.open_models import parsed
 
 import glowbridge
 from glowbridge.backends.builtin.lower.rules.layer import RULES
@@ -24,6 +27,19 @@ def test_the_contributors_operator_passes_its_test(monkeypatch):
     for source in code_blocks("CONTRIBUTING.md", "python"):
         exec(source, names)
     names["test_determinants"](HOST)
+
+
+@pytest.mark.slow
+def test_the_program_with_a_length_prints_a_score_for_each_token(tmp_path):
+    table = np.random.default_rng(0).random((100, 9), np.float32)
+    text = (
+        "net (int64[1, seq] tokens) => (float[1, seq, 9] scores) {scores = Gather(table, tokens)}"
+    )
+    glowbridge.compile(parsed(text, table=table), output=tmp_path, dim="seq=1..256", name="net")
+    (tmp_path / "main.cpp").write_text(*code_blocks("docs/lengths.md", "cpp"))
+    shell(program("g++"), "main.cpp", "net.cpp", "net.weights.cpp", "net.o", cwd=tmp_path)
+    printed = [*map(float, shell(tmp_path / "a.out").split())]
+    np.testing.assert_allclose(printed, table[[5, 81, 2], 0], atol=1e-6)
 
 
 def test_the_cpp_tutorial_prints_what_it_shows(tmp_path):
