@@ -47,7 +47,7 @@ GB_KERNEL void attention(Shape shape, const float* queries, Keys keys, Values va
       multiply<KeyTiles>(scoring, queries + head * s.keys.a_batch_pitch + row * s.keys.a_row_pitch,
                          batch_item(keys, s.keys, head),
                          StoreScores<Score>{score, scores, first, columns});
-      softmax_rows(scoring.rows, columns, DenseRows{columns}, scores, scores);
+      softmax_rows(scoring.rows, columns, scores, scores);
       multiply<ValueTiles>(weighting, scores, batch_item(values, s.values, head), epilogue, first);
     }
   }

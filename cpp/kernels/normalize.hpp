@@ -39,32 +39,23 @@ GB_INLINE void for_each_row(int rows, Passes... passes) {
   }
 }
 
-// The `start` of a matrix without gaps.
-struct DenseRows {
-  int columns;
-
-  GB_INLINE int operator()(int row, int, One) const { return row * columns; }
-};
-
-template <class Start>
-GB_INLINE void softmax_rows(int rows, int columns, Start start, const float* x, float* out) {
+GB_INLINE void softmax_rows(int rows, int columns, const float* x, float* out) {
   // A NaN that this skips still reaches the sum, and so the whole row.
   const auto larger = [](Vec a, Vec b) GB_INLINED { return at_least(a, b); };
   const auto find_peak = [&](int row, float& peak, float&) GB_INLINED {
-    const float* run = x + start(row, 0, One{});
+    const float* run = x + row * columns;
     const auto input = [&](int i, auto lanes) GB_INLINED { return load(run + i, lanes); };
     peak = reduce_lanes(combine_run(columns, -kInfinity, larger, input), larger);
   };
   const auto sum_powers = [&](int row, float peak, float& scale) GB_INLINED {
-    const int first = start(row, 0, One{});
     scale = 1.0f / sum_run(columns, [&](int i, auto lanes) GB_INLINED {
-      const Vec power = scaled_exp(load(x + first + i, lanes) - peak);
-      store(out + first + i, power, lanes);
+      const Vec power = scaled_exp(load(x + row * columns + i, lanes) - peak);
+      store(out + row * columns + i, power, lanes);
       return power;
     });
   };
   const auto divide = [&](int row, float, float scale) GB_INLINED {
-    float* powers = out + start(row, 0, One{});
+    float* powers = out + row * columns;
     for_each_vector(columns, [&](int i, auto lanes) GB_INLINED {
       store(powers + i, load(powers + i, lanes) * scale, lanes);
     });
@@ -75,13 +66,17 @@ GB_INLINE void softmax_rows(int rows, int columns, Start start, const float* x, 
 template <class Shape>
 GB_KERNEL void softmax(Shape shape, const float* x, float* out) {
   const LoopShape s = *shape;
-  softmax_rows(s.rows, s.columns, DenseRows{s.columns}, x, out);
+  softmax_rows(s.rows, s.columns, x, out);
 }
 
 template <class Shape, class Start>
 GB_KERNEL void softmax_with_gaps(Shape shape, Start start, const float* x, float* out) {
   const LoopShape s = *shape;
-  softmax_rows(s.rows, s.columns, start, x, out);
+  GB_NO_UNROLL
+  for (int row = 0; row < s.rows; ++row) {
+    const int first = start(row, 0, One{});
+    softmax_rows(1, s.columns, x + first, out + first);
+  }
 }
 
 // Passes each row to the epilogue, shifted and scaled to a mean of zero and a variance of one.
@@ -114,7 +109,8 @@ GB_INLINE void standardize_rows(const LoopShape& s, Start start, const float* x,
 template <class Shape, class Epilogue>
 GB_KERNEL void standardize(Shape shape, const float* x, float epsilon, Epilogue epilogue) {
   const LoopShape s = *shape;
-  standardize_rows(s, DenseRows{s.columns}, x, epsilon, epilogue);
+  const auto start = [&](int row, int, One) GB_INLINED { return row * s.columns; };
+  standardize_rows(s, start, x, epsilon, epilogue);
 }
 
 template <class Shape, class Start, class Epilogue>

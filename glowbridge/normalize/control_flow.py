@@ -17,8 +17,8 @@ from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.consistency import check_consistency
 from glowbridge.graph.editor import add_output, append_identity, detach
-from glowbridge.graph.lengths import OpenSizeError, lengths_in, size_at
-from glowbridge.graph.network import shape_of, static_shape
+from glowbridge.graph.lengths import Extent, OpenSizeError, lengths_in, maximum, size_at
+from glowbridge.graph.network import shape_of, sizes_of, static_shape, to_ir_shape
 from glowbridge.graph.schemas import BASE_OPSET, BLOCKER, Refusal, shape_mismatch
 from glowbridge.graph.subgraphs import lift_captures, value_like
 from glowbridge.graph.symbolic.conditions import require_zero
@@ -83,11 +83,11 @@ class ControlFlowBuilder:
             raise Refusal(f"it can't scan {count} of its operands")
         state, lengths, items = tensors[:-count], set(), []
         for x, axis in zip(tensors[-count:], _axes(node, "input", count), strict=True):
-            shape = list(static_shape(x))
+            shape = list(shape_of(x))
             if not -len(shape) <= axis < len(shape):
                 raise shape_mismatch([x], f"it has no axis {axis}")
             lengths.add(shape.pop(axis))
-            items.append(ir.Value(name=x.name, type=x.type, shape=ir.Shape(shape)))
+            items.append(ir.Value(name=x.name, type=x.type, shape=to_ir_shape(shape)))
         if len(lengths) > 1:
             raise shape_mismatch(tensors, "its sequences differ in length")
         with self._subgraph(node, "body", [*map(value_like, state), *items]) as body:
@@ -101,7 +101,7 @@ class ControlFlowBuilder:
     def _loop(self, node: ir.Node, operands: AnyValues, walk: Walk) -> AnyValues:
         # The trip limit and the condition are both optional, and may be left off the end.
         limit, condition, *state = [*operands, None, None][: max(len(operands), 2)]
-        trips = integers_of(limit) if isinstance(limit, ir.Value) else None
+        trips = sizes_of(limit) if isinstance(limit, ir.Value) else None
         carried = [constant(True) if condition is None else condition, *state]
         _check_condition(_tensors(carried[:1])[0])
         is_counted = limit is None or bool(trips and trips[0] > MAX_TRIPS)
@@ -114,15 +114,18 @@ class ControlFlowBuilder:
                 + (uncounted if is_counted else ""),
                 "Export the model with a bound on the loop, or fix it with --const",
             )
+        if isinstance(trips[0], Extent):
+            return self._keep_loop(node, _tensors([limit])[0], _tensors(carried), walk, is_counted)
         try:
-            return self._keep_loop(node, max(trips[0], 0), _tensors(carried), walk, is_counted)
+            count = constant(max(trips[0], 0), np.int64)
+            return self._keep_loop(node, count, _tensors(carried), walk, is_counted)
         except Refusal:
             results = self._unroll_loop(node, trips[0], carried, walk)
             if results is None:
                 raise
             return results
 
-    def _count_trips(self, node: ir.Node, carried: AnyValues, walk: Walk) -> list[int] | None:
+    def _count_trips(self, node: ir.Node, carried: AnyValues, walk: Walk) -> tuple[int, ...] | None:
         """Flattens the body on trial, to see whether a counter alone decides when it stops."""
         source, initial = node.attributes["body"].as_graph(), _tensors(carried)
         with self._subgraph(
@@ -132,13 +135,13 @@ class ControlFlowBuilder:
             is_whole = len(results) == len(initial)
             trips = count_trips(body.inputs[1:], results, initial) if is_whole else None
         _discard(body)
-        return None if trips is None else [trips]
+        return None if trips is None else (trips,)
 
     def _keep_loop(
-        self, node: ir.Node, trips: int, carried: list[ir.Value], walk: Walk, is_counted: bool
+        self, node: ir.Node, count: ir.Value, carried: list[ir.Value], walk: Walk, is_counted: bool
     ) -> list[ir.Value]:
         """Builds a Loop node, or refuses if the shapes change between iterations."""
-        source = node.attributes["body"].as_graph()
+        source, trips = node.attributes["body"].as_graph(), maximum(whole_number(count) or 0, 0)
         with self._subgraph(
             node, "body", list(map(value_like, [_count(source, 0), *carried]))
         ) as body:
@@ -159,7 +162,7 @@ class ControlFlowBuilder:
                     "Export the model with a loop that always makes all its trips",
                 )
         outputs = [*map(value_like, carried[1:]), *stacks]
-        return self._add(node, [constant(trips, np.int64), *carried], {"body": body}, outputs)
+        return self._add(node, [count, *carried], {"body": body}, outputs)
 
     def _unroll_loop(
         self, node: ir.Node, trips: int, carried: AnyValues, walk: Walk
@@ -285,8 +288,8 @@ def _axes(scan: ir.Node, side: str, count: int) -> Sequence[int]:
 
 def _stack(row: ir.Value, trips: int, axis: int) -> ir.Value:
     """Makes the value that holds `row` from every iteration, stacked along `axis`."""
-    shape = list(static_shape(row))
+    shape = list(shape_of(row))
     if not -len(shape) - 1 <= axis <= len(shape):
         raise shape_mismatch([row], f"it can't stack them along axis {axis}")
     shape.insert(axis % (len(shape) + 1), trips)
-    return ir.Value(name=row.name, type=row.type, shape=ir.Shape(shape))
+    return ir.Value(name=row.name, type=row.type, shape=to_ir_shape(shape))

@@ -45,6 +45,7 @@ def test_an_encoder(build):
     net.node("Gelu", x)
     runner = net.check(build)
     assert "attention" in [call.kernel for call in runner.compiled.plan.calls]
+    assert runner.compiled.plan.tile_edges["seq"]
     for length in (0, 36, -1):
         assert runner.run({"seq": length}, {}) == Status.BAD_LENGTH
         assert (runner.work == POISON).all() and (runner.io != POISON).sum() <= 4
@@ -80,6 +81,9 @@ def test_more_products(build):
     net.node("MatMul", net.input("m", 5), net.input(5, 19))
     net.node("MatMul", net.indices(-9, 9, "m", "k"), net.indices(-9, 9, "k", 3))
     net.node("Gemm", net.input(6, "m"), net.input("n", 6), net.input("n"), transA=1, transB=1)
+    alive = np.float32(np.arange(40) % 4 == 0)  # The other channels are pruned.
+    hidden = net.node("Relu", net.node("MatMul", net.input("b", "m", 5), net.noise(5, 40) * alive))
+    net.node("MatMul", hidden, net.noise(40, 6) * alive[:, None])
     net.check(build)
 
 

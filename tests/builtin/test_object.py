@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 from support.backend import Net, form
+from support.open_nets import OpenNet
 
 from glowbridge.backends.builtin import compile_network
 from glowbridge.core.errors import BlockedError, InputError, ToolError
@@ -35,9 +36,25 @@ def every_kernel():
     return net
 
 
+def with_lengths():
+    """Its names are no C++ identifiers, and they differ only in what an identifier can't hold."""
+    net = OpenNet(**{"2 n": (0, 13), "2-n": (1, 11)})
+    x, keys = net.input(2, "2 n", 8), net.input(2, 8, "2-n")
+    shares = net.node("Softmax", net.node("MatMul", x, keys))
+    x = net.node("MatMul", shares, net.input(2, "2-n", 9))
+    x = net.node("MatMul", x, net.node("DequantizeLinear", np.ones((9, 30), np.int8), 0.5))
+    x = net.node("LayerNormalization", net.node("MatMul", x, net.noise(30, 9)), net.noise(9))
+    net.node("Flatten", net.node("Slice", net.node("Softmax", x), [-5], [99], [1], [2]), axis=2)
+    return net
+
+
+SLOW_NET = pytest.param(with_lengths, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("make", [every_kernel, SLOW_NET])
 @pytest.mark.parametrize("target", [t for t in TARGETS.values() if t.native], ids=lambda t: t.name)
-def test_it_exports_one_function_and_needs_only_the_c_library(target):
-    compiled = compile_network(every_kernel().network(), BuildOptions("net", target))
+def test_it_exports_one_function_and_needs_only_the_c_library(target, make):
+    compiled = compile_network(make().network(), BuildOptions("net", target))
     table = ELFFile(io.BytesIO(compiled.object_code)).get_section_by_name(".symtab")
     public = [s for s in table.iter_symbols() if s["st_info"]["bind"] != "STB_LOCAL"]
     defined = [s for s in public if s["st_shndx"] != "SHN_UNDEF"]
@@ -49,10 +66,11 @@ def test_it_exports_one_function_and_needs_only_the_c_library(target):
 
 @pytest.mark.parametrize("compiler", ["g++", pytest.param("clang++", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("optimize", "lanes"), [("speed", None), ("size", 1)])
-def test_the_users_compiler_builds_it_without_warnings(compiler, optimize, lanes):
+@pytest.mark.parametrize("make", [every_kernel, SLOW_NET])
+def test_the_users_compiler_builds_it_without_warnings(compiler, optimize, lanes, make):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    every_kernel().check(form(optimize, lanes, cc=f"{compiler} -Wall -Wextra -Werror"))
+    make().check(form(optimize, lanes, cc=f"{compiler} -Wall -Wextra -Werror"))
 
 
 def test_a_missing_compiler_is_named():

@@ -17,7 +17,8 @@ class ExtentPrinter:
         for symbol in map(expression_of, extents):
             if symbol.is_Symbol:
                 word = "_".join(re.findall(r"[A-Za-z0-9]+", symbol.name))
-                name = f"{word}_length" if word[:1].isalpha() else f"n{word}_length"
+                stem = word.removesuffix("_length") if word[:1].isalpha() else f"n{word}"
+                name = f"{stem}_length"
                 is_taken = name in self.names.values()
                 self.names[symbol] = f"{name}{len(self.names)}" if is_taken else name
 

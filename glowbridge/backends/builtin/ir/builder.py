@@ -4,6 +4,7 @@ Data movement on constants is done at once, at compile time, and emits nothing.
 """
 
 import math
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,10 +44,12 @@ class UnsupportedError(Refusal):
 def unsupported_length(sizes: Iterable[int], cause: str) -> UnsupportedError:
     """Return the error for a layer that can't take `sizes` at run time. `cause` has one `{}`."""
     lengths = lengths_in(sizes)
-    fixed = " ".join(f"--dim {x.name}={x.high}" for x in lengths if not x.is_computed)
+    fixed = " ".join(
+        f"--dim {shlex.quote(f'{x.name}={x.high}')}" for x in lengths if not x.is_computed
+    )
     return UnsupportedError(
         cause.format("the run-time length " + " and ".join(repr(x.name) for x in lengths)),
-        f"Compile for one size, with {fixed}" if fixed else "Give its inputs a fixed shape",
+        f"Pass {fixed}" if fixed else "Export the model with a fixed shape for its inputs",
     )
 
 
