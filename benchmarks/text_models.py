@@ -24,11 +24,11 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import glowbridge
-from glowbridge.verify.text.tokenizer import first_difference
+from glowbridge.verify.text.tokenizer import first_difference, first_token_difference, tokens_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.text_models import beam_search
-from support.tokenizers import compiled
+from support.tokenizer_calls import Compiled, first_decoding_difference
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 TOKENIZERS = (
@@ -37,6 +37,12 @@ TOKENIZERS = (
     "distilbert/distilgpt2",
     "FacebookAI/roberta-base",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "sentence-transformers/all-mpnet-base-v2",
+    "openai/whisper-tiny",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+    "FacebookAI/xlm-roberta-base",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 )
 PROSE = " ".join(topics.values())
 
@@ -46,10 +52,14 @@ def tokenizers():
         library = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
         library.no_padding()
         library.no_truncation()
-        _, tokenizer = compiled(lambda library=library: library)
-        difference = first_difference(tokenizer, library, 10_000)
-        same_prose = tokenizer.encode(PROSE) == library.encode(PROSE).ids
-        print(f"{name}: {difference or 'the same ids on 10,000 texts'}; on prose: {same_prose}")
+        tokenizer = Compiled(library)
+        differences = [
+            compare(tokenizer, library, 10_000)
+            for compare in (first_difference, first_token_difference, first_decoding_difference)
+        ]
+        result = "; ".join(filter(None, differences)) or "the same on 10,000 texts"
+        same_prose = tokenizer.tokenize(PROSE) == tokens_of(library.encode(PROSE))
+        print(f"{name}: {result}; on prose: {same_prose}", flush=True)
 
 
 def minilm(length=32):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from support.bundles import WARNINGS, program, shell
 from support.text_models import language_model, masked_encoder, text_bundle
-from support.tokenizers import KINDS, gpt2, sources_of
+from support.tokenizer_calls import sources_of
+from support.tokenizers import KINDS, gpt2
 
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 ROUNDS = 20_000
@@ -93,6 +94,7 @@ def test_a_generators_module(tmp_path, monkeypatch):
     bundle = text_bundle(model, gpt2(), tmp_path, name="program", shape={"tokens": (1, 1)})
     text = built(bundle, tmp_path / "build", monkeypatch).Text()
     assert text.encode("The café") == gpt2().encode("The café").ids
+    assert text.encode("The", pair="café") == gpt2().encode("The", "café").ids
     for how in ({}, {"top_k": 5, "seed": 3}, {"beams": 3, "length_penalty": 0.5}):
         assert text.generate("The café", 20, **how) == bundle.generate("The café", 20, **how)
     with pytest.raises(ValueError, match="empty"):

@@ -3,23 +3,41 @@
 import itertools
 
 import pytest
-from support.tokenizers import KINDS, bert, compiled, gpt2, roberta
+from support.tokenizer_calls import first_decoding_difference
+from support.tokenizers import (
+    KINDS,
+    QUICK_KINDS,
+    bert,
+    compiled,
+    gpt2,
+    llama3,
+    mistral,
+    roberta,
+    t5,
+)
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 import glowbridge
 from glowbridge.bundle.text import TextStatus
 from glowbridge.text.tokenizer import lower_tokenizer
 from glowbridge.text.tokenizer.components import UnsupportedError
-from glowbridge.verify.text.tokenizer import first_difference
+from glowbridge.verify.text.tokenizer import first_difference, first_token_difference, tokens_of
 
 SLOW = pytest.mark.slow
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=SLOW)])
-@pytest.mark.parametrize("kind", KINDS)
-def test_ids_are_the_librarys_on_seeded_texts(kind, count):
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [
+        *((kind, 400) for kind in QUICK_KINDS),
+        *(pytest.param(kind, 10_000, marks=SLOW) for kind in KINDS),
+    ],
+)
+def test_ids_offsets_and_decoded_texts_are_the_librarys_on_seeded_texts(kind, count):
     library, tokenizer = compiled(kind)
-    assert first_difference(tokenizer, library, count) is None
+    assert first_difference(tokenizer, library, max(count, 1000)) is None
+    assert first_token_difference(tokenizer, library, count) is None
+    assert first_decoding_difference(tokenizer, library, count) is None
 
 
 @SLOW
@@ -34,16 +52,27 @@ def test_ids_are_the_librarys_for_every_character(kind):
 
 def test_the_comparison_notices_another_tokenizer():
     assert "the tokenizer gives" in first_difference(compiled(gpt2)[1], compiled(roberta)[0], 50)
+    assert "it gives" in first_token_difference(compiled(gpt2)[1], compiled(roberta)[0], 50)
+    assert "and not" in first_decoding_difference(compiled(llama3)[1], compiled(gpt2)[0], 50)
 
 
-def test_every_short_mixture_of_spaces_and_contractions_splits_as_in_the_library():
-    library, tokenizer = compiled(gpt2)
+@pytest.mark.parametrize("kind", [gpt2, llama3])
+def test_every_short_mixture_of_spaces_and_contractions_splits_as_in_the_library(kind):
+    library, tokenizer = compiled(kind)
     for letters in itertools.product(" \n'l1.", repeat=5):
         text = "".join(letters)
         assert tokenizer.encode(text) == library.encode(text).ids, repr(text)
 
 
-@pytest.mark.parametrize("kind", [bert, gpt2])
+def test_the_precompiled_normalizer_follows_the_librarys_grapheme_clusters():
+    library, tokenizer = compiled(t5)
+    parts = ("e", "\u0301", "\r", "\n", "\1", "\u0600", "\u2764\u200d", "\u2122", "\u0915\u094d")
+    for letters in itertools.product((*parts, "\u0958", "\u0340", "\u0903"), repeat=3):
+        text = "".join(letters)
+        assert tokenizer.tokenize(text) == tokens_of(library.encode(text)), ascii(text)
+
+
+@pytest.mark.parametrize("kind", [bert, gpt2, t5, mistral, llama3])
 @pytest.mark.parametrize("unit", ["a", "the", " ", "東", "\u0301", "[MAS", "\0", "word "])
 def test_very_long_words_and_texts(kind, unit):
     library, tokenizer = compiled(kind)

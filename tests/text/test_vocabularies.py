@@ -4,7 +4,7 @@ import json
 import pickle
 
 import pytest
-from support.tokenizers import sources_of
+from support.tokenizer_calls import sources_of
 
 import glowbridge
 from glowbridge.runtime.text import Tokenizer

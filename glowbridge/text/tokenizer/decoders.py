@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, decoders
 from glowbridge.text.tokenizer.components import Component, UnsupportedError, flatten_sequence
 from glowbridge.text.tokenizer.pre_tokenizers import BYTES_TO_UNICODE
 
-_FALLBACK_BYTE, _IF_FIRST, _SPACE_UNLESS_LAST = b"\xfd", b"\xfe", b"\xff"
+_AFTER_WORD, _FALLBACK_BYTE, _IF_FIRST, _SPACE_UNLESS_LAST = b"\xfc", b"\xfd", b"\xfe", b"\xff"
 # A byte-level token's own byte of those values is replaced with another invalid one.
-_BYTES = {chr(point): min(byte, 0xFC) for byte, point in enumerate(BYTES_TO_UNICODE)}
+_BYTES = {chr(point): min(byte, 0xFB) for byte, point in enumerate(BYTES_TO_UNICODE)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _STRIP_FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 _TOKEN_BY_TOKEN = ("Replace", "Strip", "Metaspace", "WordPiece")
@@ -36,9 +36,8 @@ def decode_tokens(tokenizer: Tokenizer, size: int) -> tuple[list[bytes], bool]:
     if kinds == ["ByteLevel"]:
         return list(map(_byte_level, tokens)), False
     if kinds == ["BPEDecoder"] and (suffix := parts[0]["suffix"]):
-        return [
-            token.encode().replace(suffix.encode(), _SPACE_UNLESS_LAST) for token in tokens
-        ], False
+        ended = (token.encode().replace(suffix.encode(), _SPACE_UNLESS_LAST) for token in tokens)
+        return [spelling and _AFTER_WORD + spelling for spelling in ended], True
     # The rest have the form: steps for each token, ByteFallback, Fuse, and then a Strip.
     strips = kinds[-2:] == ["Fuse", "Strip"] and parts[-1] == _STRIP_FIRST_SPACE
     steps = parts[:-1] if strips else parts

@@ -70,7 +70,8 @@ def parse_pattern(pattern: dict[str, str]) -> Pattern:
         parsed: Pattern = Series(tuple(Character(rf"\x{{{ord(c):x}}}") for c in source))
     else:
         parsed = _Parser(source).choice(ignore_case=False)
-    if not all(map(unicode_data.is_listed, source)):
+    escaped = re.findall(r"\\x\{([0-9a-fA-F]+)\}", source) if syntax == "Regex" else []
+    if not all(map(unicode_data.is_listed, [*map(ord, source), *(int(e, 16) for e in escaped)])):
         raise refusal(source, "a private or unassigned character")
     if shortest_match(parsed) == 0:
         raise refusal(source, "a match that can be empty")

@@ -21,7 +21,7 @@ _BY_KIND_OF_CHARACTER = (
     "Whitespace",
     "WhitespaceSplit",
 )
-_ONE_CHARACTER = re.compile(r"|\.|\\\w|\\p\{\w+\}|\[[^\[\]]+\]")
+_ONE_CHARACTER = re.compile(r"|\.|\\[dDsSwWhHtnrfvae]|\\p\{\w+\}|\[[^\[\]]+\]")
 _ALONE = 1
 
 # GPT-2's `bytes_to_unicode`: a printable Latin-1 byte stands for itself, and the others are

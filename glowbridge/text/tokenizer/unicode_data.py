@@ -84,9 +84,9 @@ def matches(expression: str) -> np.ndarray:
     return ~np.isin(points, np.frombuffer(others.encode("utf-32-le"), "<u4"), kind="table")
 
 
-def is_listed(character: str) -> bool:
-    """Whether tables can tell this character from its neighbours."""
-    return character < "\U00034000" or "\U000e0000" <= character < "\U000e1000"
+def is_listed(point: int) -> bool:
+    """Whether tables can tell this code point from its neighbours."""
+    return point < 0x34000 or 0xE0000 <= point < 0xE1000
 
 
 def split_kinds(splitter: pre_tokenizers.PreTokenizer) -> list[int]:

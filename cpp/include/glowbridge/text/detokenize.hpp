@@ -24,6 +24,12 @@ class Speller {
       return status_;
     }
     end_fallback();
+    if (*next == kAfterWord) {
+      if (first_ && !trim_) space_due_ = true;
+      trim_ = false;
+      ++next;
+    }
+    first_ = false;
     if (space_due_) write(' ');
     space_due_ = false;
     const uint8_t *other = next;
@@ -49,9 +55,11 @@ class Speller {
   }
 
  private:
-  // The marks in a spelling. The first is followed by the byte of a token such as <0xE2>, and the
-  // second by the spelling that the token has at the start of a text.
-  static constexpr uint8_t kFallbackByte = 0xFD, kIfFirst = 0xFE, kSpaceUnlessLast = 0xFF;
+  // The marks in a spelling.
+  static constexpr uint8_t kAfterWord = 0xFC;  // a space, if it is the first to continue a text
+  static constexpr uint8_t kFallbackByte = 0xFD;  // before the byte of a token such as <0xE2>
+  static constexpr uint8_t kIfFirst = 0xFE;       // before the spelling that starts a text
+  static constexpr uint8_t kSpaceUnlessLast = 0xFF;
 
   // A run of byte tokens is held back, since one bad byte in it makes every byte a U+FFFD.
   void put_fallback_byte(uint8_t byte) {
@@ -88,7 +96,7 @@ class Speller {
   Utf8Decoder decoder_;
   Queue<kLongestRun, uint32_t> run_{};  // the characters of the byte tokens held back
   size_t run_bytes_ = 0;
-  bool run_is_bad_ = false, space_due_ = false;
+  bool run_is_bad_ = false, space_due_ = false, first_ = true;
   int status_ = 0;
 };
 
