@@ -27,6 +27,7 @@ from glowbridge.frontend.pytorch.open_dimensions import (
     Point,
     recurrent_layers_of_any_length,
 )
+from glowbridge.frontend.pytorch.operators.batched_nms import exportable_batched_nms
 from glowbridge.frontend.pytorch.operators.dynamo import (
     TRANSLATIONS,
     check_indices,
@@ -99,7 +100,7 @@ def export(
             model = _export_script(flat, tensors, list(call.inputs), dimensions)
         else:
             flat, shapes = _Flat(module, call, packs), dimensions.dynamic_shapes(call.inputs)
-            with any_length():
+            with any_length(), exportable_batched_nms():
                 with patch.object(torch, "istft", istft):  # PyTorch can't trace an odd `n_fft`.
                     program = torch.export.export(
                         flat, tensors, dynamic_shapes=shapes, strict=False
