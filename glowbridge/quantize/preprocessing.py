@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.editor import insert_before, new_node, replace_node
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.transforms.affine_folding import fold_affine
 from glowbridge.graph.values import constant, integers, name_of, required
 
@@ -24,7 +24,7 @@ def preprocess(graph: ir.Graph) -> None:
 
 
 def _is_dense(linear: ir.Node) -> bool:
-    ranks = {len(static_shape(required(value))) for value in linear.inputs}
+    ranks = {len(shape_of(required(value))) for value in linear.inputs}
     return ranks == {2} and constant_of(linear.inputs[1]) is not None
 
 
@@ -32,7 +32,7 @@ def _as_depthwise(norm: ir.Node) -> None:
     """Replaces a batch norm with a depthwise Conv, whose weights get a scale for each channel."""
     x, name = required(norm.inputs[0]), name_of(norm)
     given = [array for array in map(constant_of, norm.inputs[1:]) if array is not None]
-    shape = static_shape(x)
+    shape = shape_of(x)
     if len(given) < 4 or x.dtype != ir.DataType.FLOAT or len(shape) < 2:
         return
     gain, offset, mean, variance = (array.astype(np.float64) for array in given)
@@ -43,9 +43,10 @@ def _as_depthwise(norm: ir.Node) -> None:
     taps = constant(scale.reshape(-1, *[1] * (len(image) - 1)), np.float32, f"{name}/scale")
 
     def reshaped(value: ir.Value, to: tuple[int, ...]) -> ir.Value:
-        if static_shape(value) == to:
+        if shape_of(value) == to:
             return value
-        return insert_before(norm, new_node("Reshape", [value, integers(to)], f"{name}/shape", to))
+        operator = "Unsqueeze" if len(to) > len(shape) else "Squeeze"
+        return insert_before(norm, new_node(operator, [value, integers([2])], f"{name}/shape", to))
 
     layer = new_node("Conv", [reshaped(x, image), taps, bias], name, image, group=shape[1])
     replace_node(norm, reshaped(insert_before(norm, layer), shape))

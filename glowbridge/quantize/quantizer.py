@@ -21,7 +21,6 @@ from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
-from glowbridge.graph.symbolic.conditions import require_fixed_shapes
 from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import LayerLoss
@@ -49,10 +48,6 @@ class Quantizer:
         self._network, self._options = network, options
         self._ranges: dict[str, Range] = {}
         if options.mode == "int8":
-            cause = "the int8 kernels take only fixed shapes"
-            require_fixed_shapes(
-                network.model.graph, cause, "--quantize weights takes such a length"
-            )
             preprocess(graph := editable_copy(network))
             self._network = replace(network, model=to_model(graph))
         names = {name_of(node) for node in self._network.model.graph.all_nodes()}

@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.traits import ELEMENTWISE, Trait, has_trait, moved_operands
 from glowbridge.graph.values import operand, required, sole_consumer
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
@@ -59,8 +59,8 @@ def role_of(
         if earlier[before] is Role.LINEAR and _adds_bias(node, before):
             return Role.BIAS
     if node.op_type in ELEMENTWISE and len({lookup_inputs.get(x, x) for x in tensors}) == 1:
-        scalars = all(set(static_shape(x)) <= {1} for x in node.inputs if x and x not in tensors)
-        if scalars and static_shape(tensors[0]) == static_shape(node.outputs[0]):
+        scalars = all(set(shape_of(x)) <= {1} for x in node.inputs if x and x not in tensors)
+        if scalars and shape_of(tensors[0]) == shape_of(node.outputs[0]):
             return Role.LOOKUP
     is_arithmetic = node.op_type in (*FUSION_RULES, "MatMul") and len(node.inputs) <= 2
     return Role.ARITHMETIC if is_arithmetic else None
@@ -88,7 +88,7 @@ def _are_quantizable(operands: list[ir.Value]) -> bool:
 def _adds_bias(node: ir.Node, linear: ir.Node) -> bool:
     if node.op_type != "Add" or linear.op_type != "MatMul" or len(linear.outputs[0].uses()) > 1:
         return False
-    shape = static_shape(linear.outputs[0])
-    addend = static_shape(required(next(x for x in node.inputs if x is not linear.outputs[0])))
+    shape = shape_of(linear.outputs[0])
+    addend = shape_of(required(next(x for x in node.inputs if x is not linear.outputs[0])))
     per_column = addend[-1:] == shape[-1:] and set(addend[:-1]) <= {1}
-    return per_column and static_shape(node.outputs[0]) == shape
+    return per_column and shape_of(node.outputs[0]) == shape

@@ -64,6 +64,8 @@ def read_samples(
         where = data if isinstance(data, Path) else "the calibration data"
         raise InputError(f"{where}: {error}") from error
     count = len(next(iter(stacks.values())))
+    if network.noise:
+        stacks.setdefault(network.noise.seed, np.arange(count, dtype=np.int64))
     samples = [{name: stack[at, ...] for name, stack in stacks.items()} for at in range(count)]
     if not hold_out:
         return Samples((), samples, "given", notices)
@@ -119,8 +121,9 @@ def _stack_inputs(
     """Returns each input's samples, stacked along a new first axis."""
     inputs = {name_of(value): value for value in network.model.graph.inputs}
     states = {state.input for state in network.states}
-    needed = [name for name in inputs if name not in states] or [*inputs]
-    parts = match_inputs(given, needed, {*states, *fixed})
+    optional = {*states, network.noise.seed} if network.noise else states
+    needed = [name for name in inputs if name not in optional] or [*inputs]
+    parts = match_inputs(given, needed, {*optional, *fixed})
     if "" not in parts:
         (name,) = needed
         files = {file: arrays[name] for file, arrays in parts.items()}

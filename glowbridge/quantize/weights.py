@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.traits import operator_info
 from glowbridge.graph.values import required
 
@@ -34,7 +34,7 @@ class Weights:
 
     @property
     def channels(self) -> int:
-        return static_shape(self.value)[self.axis]
+        return shape_of(self.value)[self.axis]
 
     def scales(self) -> Array:
         """Returns the scales that map each channel's largest magnitude to 127."""

@@ -134,3 +134,23 @@ def test_what_needs_a_fixed_size_is_refused_by_name():
     net.node("MaxPool", net.input(1, 2, "t"), kernel_shape=[2], outputs=2)
     with pytest.raises(BlockedError, match=r"(?s)MaxPool.*indices.*'t'.*--dim t=9"):
         net.compile()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", FORMS)
+def test_integer_sums(build):
+    net = image_net(7)
+
+    def levels(dtype):
+        limits = np.iinfo(dtype)
+        return lambda *shape: net.random.integers(limits.min, limits.max + 1, shape, dtype)
+
+    kinds = itertools.cycle([(8, 10, 1), (10, 10, 10), (6, 4, 2), (3, 9, 1), (16, 16, 16)])
+    for (batch, *sizes), (channels, filters, group) in zip(IMAGES * 2, kinds, strict=False):
+        window = random_window(net, len(sizes))
+        weights = levels(np.uint8)(filters, channels // group, *window["kernel_shape"])
+        x = net.input(batch, channels, *sizes, draw=levels(np.uint8))
+        net.node("ConvInteger", x, weights, np.uint8(3), np.uint8(120), group=group, **window)
+    x, _, zero = net.node("DynamicQuantizeLinear", net.input(2, "w", 9), outputs=3)
+    net.node("MatMulInteger", x, levels(np.uint8)(9, 11), zero, np.uint8(128))
+    net.check(build)

@@ -19,7 +19,8 @@ from glowbridge.graph.integer_layers import (
     QuantizedProduct,
     QuantizedSoftmax,
 )
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.lengths import Extent, lengths_in
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.onnx_runtime.evaluation import evaluate_operator
 from glowbridge.graph.values import integers_of, operand
 from glowbridge.quantize.fusion.context import FusionContext
@@ -29,6 +30,7 @@ _SUM_BITS = 22  # A Sum's multipliers add up to this many bits, so that it fits 
 _MIN_SUM_SHIFT = 10  # With less, rounding the multipliers could cost one level.
 _POWER_BITS = 24
 _MAX_TERMS = 2**31 // 256
+_OPEN_DIVISOR = "what it divides by depends on a run-time length"
 _NO_BIAS = np.zeros((), np.int32)
 
 
@@ -68,9 +70,11 @@ def _multiply(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.V
 
 def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     x = context.activation(node.inputs[0])
-    shape = static_shape(x.integers)
+    shape = shape_of(x.integers)
     axes = _averaged_axes(node, shape)
     counts = _window_divisors(node, shape) if axes is None else math.prod(shape[a] for a in axes)
+    if isinstance(counts, Extent):
+        raise CannotFuse(_OPEN_DIVISOR)
     if np.max(counts) > _MAX_TERMS:
         raise CannotFuse("its sums could overflow 32 bits")
     if axes is None:
@@ -92,18 +96,23 @@ def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
             raise CannotFuse("it doesn't list its axes")
         return sorted({axis % len(shape) for axis in axes or range(len(shape))})
     whole = tuple(node.attributes.get_ints("kernel_shape", shape[2:])) == shape[2:]
-    single = set(static_shape(node.outputs[0])[2:]) == {1}
+    single = set(shape_of(node.outputs[0])[2:]) == {1}
     padded = any(node.attributes.get_ints("pads", ()))
     return list(range(2, len(shape))) if whole and single and not padded else None
 
 
 def _window_divisors(pool: ir.Node, shape: tuple[int, ...]) -> Array:
     """Returns what each window's sum is divided by, found by pooling a tensor of ones."""
+    if lengths_in(shape[2:]):
+        number, numbers = pool.attributes.get_int, pool.attributes.get_ints
+        if number("ceil_mode") or (any(numbers("pads", ())) and not number("count_include_pad")):
+            raise CannotFuse(_OPEN_DIVISOR)
+        return np.array(math.prod(numbers("kernel_shape", ())))
     ones = np.ones((1, 1, *shape[2:]), np.float32)
     window = {k: a for k, a in pool.attributes.items() if k != "count_include_pad"}
     sums = evaluate_operator("LpPool", [ones], {**window, "p": 1})
     averages = evaluate_operator("AveragePool", [ones], pool.attributes)
-    result = static_shape(pool.outputs[0])[2:]
+    result = shape_of(pool.outputs[0])[2:]
     if not (sums and averages and sums[0].shape[2:] == averages[0].shape[2:] == result):
         raise CannotFuse("ONNX and its runtime disagree on its windows")
     return unbroadcast(np.rint(np.where(sums[0] > 0, sums[0] / np.maximum(averages[0], 1e-30), 1)))
@@ -112,7 +121,7 @@ def _window_divisors(pool: ir.Node, shape: tuple[int, ...]) -> Array:
 def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     x = context.activation(node.inputs[0])
     gain = round(2**SOFTMAX_SHIFT / output.scale)
-    length = static_shape(x.integers)[node.attributes.get_int("axis", -1)]
+    length = shape_of(x.integers)[node.attributes.get_int("axis", -1)]
     # Each power is rounded, and all of those errors together must stay below half a level.
     if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
         raise CannotFuse("the scale of its result is too small for the length of its axis")

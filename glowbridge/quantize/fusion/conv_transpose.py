@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.lengths import lengths_in
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.values import required
 from glowbridge.graph.windows import auto_pad
 from glowbridge.quantize.fusion.context import FusionContext
@@ -23,8 +24,10 @@ from glowbridge.quantize.fusion.values import CannotFuse, QuantizedValue
 
 def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.Node]:
     """Replaces the layer, and returns the new nodes in order."""
-    x, result = required(node.inputs[0]), static_shape(node.outputs[0])
+    x, result = required(node.inputs[0]), shape_of(node.outputs[0])
     context.activation(x)
+    if lengths_in(result):
+        raise CannotFuse("its shape has a run-time length")
     batch, filters, *sizes = result
     strides, pads = _window(node, len(sizes))
     bias = context.bias(node)
@@ -37,7 +40,7 @@ def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.N
         return context.insert(nodes[-1])
 
     # Each position of the Conv gives a whole stride of outputs. The final Slice crops the excess.
-    given, axes = static_shape(x)[2:], range(len(sizes))
+    given, axes = shape_of(x)[2:], range(len(sizes))
     lengths = [max(-(-(pads[a] + sizes[a]) // strides[a]), given[a]) for a in axes]
     margins = [taps - 1 for taps in integers.shape[2:]] + [lengths[a] - given[a] for a in axes]
     weights = add("DequantizeLinear", integers.shape, integers, *params, axis=0)

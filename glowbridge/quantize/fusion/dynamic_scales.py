@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.editor import derived_node
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import linear
@@ -21,7 +21,7 @@ def dynamic_input(node: ir.Node) -> ir.Node | None:
     if node.op_type == "Conv" or source is None or source.op_type != "DequantizeLinear":
         return None
     integers, scale = map(required, source.inputs[:2])
-    is_dynamic = scale.const_value is None and static_shape(scale) == ()
+    is_dynamic = scale.const_value is None and shape_of(scale) == ()
     is_supported = dtype_of(integers) in EIGHT_BIT_TYPES and dtype_of(scale) == np.float32
     return source if is_dynamic and is_supported else None
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node
 from glowbridge.graph.integer_layers import FixedPointMultiplier, QuantizedProduct
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, is_open, shape_of
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
@@ -53,7 +53,7 @@ class LinearMatch:
 
     def per_channel(self, array: Array) -> Array:
         """Reshapes one number for each output channel to broadcast against the result."""
-        rank = len(static_shape(self.layer.outputs[0]))
+        rank = len(shape_of(self.layer.outputs[0]))
         return unbroadcast(array.reshape(-1, *[1] * (rank - 2) * self.is_convolution))
 
     def is_per_channel(self, array: Array, channel_from_end: int) -> bool:
@@ -73,7 +73,7 @@ def match_linear(
     if affine is None or (producer := affine[0].producer()) is None:
         return None
     source, gain, offset = affine
-    if static_shape(source) != static_shape(node.outputs[0]):
+    if shape_of(source) != shape_of(node.outputs[0]):
         return None
     inner = match_linear(context, producer, depth - 1)
     return inner and replace(inner, scale=inner.scale * gain, offset=inner.offset * gain + offset)
@@ -95,7 +95,7 @@ def _read_affine(context: FusionContext, node: ir.Node) -> tuple[ir.Value, Array
         return None
     if node.op_type == "Div":
         return (activations[0], 1 / numbers[0], np.zeros(())) if numbers[0].all() else None
-    shape = (-1, *[1] * (len(static_shape(activations[0])) - 2))
+    shape = (-1, *[1] * (len(shape_of(activations[0])) - 2))
     scale, bias, mean, variance = (x.reshape(shape) for x in numbers)
     gain = scale / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
     return activations[0], gain, bias - mean * gain
@@ -106,6 +106,8 @@ def read_linear(
 ) -> LinearMatch:
     """Reads a linear operator. `x` is the integer form of its input, if the context lacks it."""
     x, weights = x or context.activation(node.inputs[0]), context.eight_bit_operand(node.inputs[1])
+    if is_open(weights.integers):
+        raise CannotFuse("its second operand has a run-time length")
     if node.attributes.get_int("transA", 0):
         x = _transposed(context, node, x)
     if node.attributes.get_int("transB", 0):
@@ -113,7 +115,7 @@ def read_linear(
     bias = context.bias(node)
     alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
     linear = LinearMatch(node, x, weights, np.ones(()), bias * beta)
-    rank = len(static_shape(weights.integers))
+    rank = len(shape_of(weights.integers))
     # The weights' axis of output channels is counted from their last. A vector has none.
     matmul_channel = 0 if rank > 1 else -1
     channel = rank - 1 if linear.is_convolution else matmul_channel
@@ -125,7 +127,7 @@ def read_linear(
 
 
 def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -> QuantizedValue:
-    old, shape = matrix.integers, static_shape(matrix.integers)[::-1]
+    old, shape = matrix.integers, shape_of(matrix.integers)[::-1]
     if (content := constant_of(old)) is not None:
         new = context.constant(content.T)
     else:
@@ -136,7 +138,7 @@ def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -
 
 def _sum_bound(linear: LinearMatch) -> Array:
     """Returns the largest magnitude that each channel's sum can have."""
-    weights, shape = linear.weights, static_shape(linear.weights.integers)
+    weights, shape = linear.weights, shape_of(linear.weights.integers)
     summed = tuple(range(1, len(shape))) if linear.is_convolution else (max(len(shape) - 2, 0),)
     content = constant_of(weights.integers)
     if content is None or (not linear.is_convolution and len(shape) != 2):
@@ -147,7 +149,7 @@ def _sum_bound(linear: LinearMatch) -> Array:
 
 def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSpec) -> ir.Value:
     """Emits the operator as one integer layer, and returns its 8-bit output."""
-    channel = len(static_shape(linear.layer.outputs[0])) - 2 if linear.is_convolution else 0
+    channel = len(shape_of(linear.layer.outputs[0])) - 2 if linear.is_convolution else 0
     if not all(linear.is_per_channel(a, channel) for a in (linear.scale, linear.offset)):
         raise CannotFuse("its bias or its scaling differs within a channel")
     weights, bound = linear.weights.integers, _sum_bound(linear)

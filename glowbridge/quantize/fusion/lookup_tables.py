@@ -12,7 +12,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node
 from glowbridge.graph.integer_layers import LookupTable
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.onnx_runtime.evaluation import evaluate_operator
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.traits import ELEMENTWISE
@@ -42,7 +42,7 @@ class LookupTables:
             return
         tables = {x: found for x in node.inputs if x and (found := self._table_of(x))}
         sources = {table.source for table in tables.values()}
-        if len(sources) != 1 or static_shape(*sources) != static_shape(node.outputs[0]):
+        if len(sources) != 1 or shape_of(*sources) != shape_of(node.outputs[0]):
             return
         operands = [tables[x].results if x in tables else self._scalar(x) for x in node.inputs]
         if any(x and array is None for x, array in zip(node.inputs, operands, strict=True)):
@@ -71,7 +71,7 @@ class LookupTables:
         return _Table(quantized.integers, quantized.params.dequantize(levels))
 
     def _scalar(self, value: ir.Value | None) -> Array | None:
-        if value is None or set(static_shape(value)) - {1}:
+        if value is None or set(shape_of(value)) - {1}:
             return None
         content = self._context.real_constant(value)
         return None if content is None else content.reshape(()).astype(dtype_of(value))

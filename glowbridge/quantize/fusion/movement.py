@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.traits import RESHAPES, moved_operands
 from glowbridge.graph.values import dtype_of, permutation
@@ -31,7 +31,7 @@ def emit_on_integers(
         operands[_PAD_VALUE : _PAD_VALUE + 1] = [context.constant(zero, dtype)]
     elif operator == "GlobalMaxPool":
         operator = "ReduceMax"
-        operands.append(context.constant(np.arange(2, len(static_shape(moved[0])), dtype=np.int64)))
+        operands.append(context.constant(np.arange(2, len(shape_of(moved[0])), dtype=np.int64)))
     context.insert(layer := derived_node(node, operator, operands, dtype, node.attributes))
     return list(layer.outputs)
 
@@ -61,7 +61,7 @@ def _rearranged(
         whole = np.broadcast_to(array, content.shape)
         if node.op_type == "Transpose":
             return whole.transpose(permutation(node))
-        return whole.reshape(static_shape(node.outputs[0]))
+        return whole.reshape(shape_of(node.outputs[0]))
 
     params = QuantizationParameters(*(unbroadcast(rearrange(a)) for a in astuple(weights.params)))
     return QuantizedValue(context.constant(rearrange(content)), params)

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.integer_layers import DOMAIN
-from glowbridge.graph.network import Network, is_open, static_shape
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.traits import Trait, has_trait, moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import linear, movement, values
@@ -60,11 +60,6 @@ def _quantizes_activations(node: ir.Node) -> bool:
     return has_trait(node, Trait.QUANTIZED) or node.op_type == "DynamicQuantizeLinear"
 
 
-def _require_fixed_shapes(node: ir.Node) -> None:
-    if any(value and is_open(value) for value in (*node.inputs, *node.outputs)):
-        raise CannotFuse("it has a run-time length")
-
-
 class _Rewriter:
     def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
         self._context = FusionContext(graph, kept_float)
@@ -80,14 +75,12 @@ class _Rewriter:
                 decompose_qlinear(context, node)
         for node in self._walk():
             try:
-                _require_fixed_shapes(node)
                 self._visit(node)
             except CannotFuse as reason:
                 self._reasons.setdefault(node, str(reason))
         for node in self._walk():
             with suppress(CannotFuse):
                 if node.op_type in linear.LINEAR_OPERATORS and not node.domain:
-                    _require_fixed_shapes(node)
                     context.replace(node.outputs[0], self._with_float_output(node))
         remove_dead_nodes(graph := context.graph)
         for name in [name for name, value in graph.initializers.items() if not value.uses()]:
@@ -152,7 +145,6 @@ class _Rewriter:
             raise CannotFuse("it has an operand that isn't quantized")
         try:
             context.require_not_kept(node)
-            _require_fixed_shapes(node)
             if value in context.quantized:
                 return self._emit_rescale(node, value, output)
             if bounds := _clip_bounds(context, node):
@@ -172,7 +164,7 @@ class _Rewriter:
         is_clipped = output.high - output.low < 255
         if source.per_tensor_format == (output.dtype, output.params) and not is_clipped:
             return source.integers
-        return emit_scaled_sum(self._context, node, [(1, source)], output, static_shape(value))
+        return emit_scaled_sum(self._context, node, [(1, source)], output, shape_of(value))
 
     def _emit_layer(self, node: ir.Node, output: OutputSpec) -> ir.Value:
         context = self._context

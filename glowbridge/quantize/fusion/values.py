@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import ZeroPointAndClamp
-from glowbridge.graph.network import constant_of, static_shape
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, operand, required
 
@@ -72,7 +72,7 @@ def unbroadcast(array: Array) -> Array:
 
 def read_parameters(node: ir.Node, integers: ir.Value) -> QuantizationParameters:
     """Reads a QuantizeLinear's or DequantizeLinear's parameters, shaped to fit `integers`."""
-    shape, axis = static_shape(integers), node.attributes.get_int("axis", 1)
+    shape, axis = shape_of(integers), node.attributes.get_int("axis", 1)
     given = [operand(node, 1), operand(node, 2)]
     if any(value is not None and value.const_value is None for value in given):
         raise CannotFuse("its scale is only known at run time")

@@ -19,12 +19,15 @@ from glowbridge.graph.integer_layers import (
     QuantizedSoftmax,
     parameters_of,
 )
-from glowbridge.graph.network import static_shape
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.values import dtype_of
 
 
-def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
-    """Compute one fused integer layer exactly as its fixed-point parameters specify."""
+def integer_layer(node: ir.Node, operands: Sequence[Array], shape: Sequence[int]) -> Array:
+    """Compute one fused integer layer exactly as its fixed-point parameters specify.
+
+    `shape` is that of its result in this call.
+    """
     record = parameters_of(node)
     wide = [operand.astype(np.int64) for operand in operands]
     match record:
@@ -32,7 +35,7 @@ def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
             return np.asarray(record.results[wide[0] - np.iinfo(operands[0].dtype).min])
         case QuantizedProduct():
             centred = [x - zero for x, zero in zip(wide, record.zero_points, strict=True)]
-            sums, factor = _sums(node, *centred) + record.bias, record.factor
+            sums, factor = _sums(node, shape, *centred) + record.bias, record.factor
             levels = _rounded((sums >> factor.pre_shift) * factor.multiplier, factor.shift)
         case QuantizedAdd():
             terms = zip(wide, record.zero_points, record.multipliers, strict=True)
@@ -43,7 +46,7 @@ def integer_layer(node: ir.Node, operands: Sequence[Array]) -> Array:
             fractions = record.gain // powers.sum(axis, keepdims=True)
             levels = _rounded(powers * fractions, SOFTMAX_SHIFT)
     clamped = np.clip(levels + record.clamp.zero_point, record.clamp.low, record.clamp.high)
-    return np.asarray(clamped, dtype_of(node.outputs[0])).reshape(static_shape(node.outputs[0]))
+    return np.asarray(clamped, dtype_of(node.outputs[0])).reshape(shape)
 
 
 def quantize(node: ir.Node, x: Array, scale: Array, zero: Array | None = None) -> Array:
@@ -73,7 +76,7 @@ def _aligned(node: ir.Node, parameter: Array | None) -> Array:
     """Reshape a scale or a zero point so that it broadcasts against the node's result."""
     if parameter is None or parameter.size == 1:
         return np.zeros((), np.int8) if parameter is None else parameter.reshape(())
-    shape = static_shape(node.outputs[0])
+    shape = shape_of(node.outputs[0])
     axis = node.attributes.get_int("axis", 1) % len(shape)
     if block := node.attributes.get_int("block_size", 0):
         return parameter.take(np.arange(shape[axis]) // block, axis)
@@ -85,21 +88,21 @@ def _rounded(product: Array | int, shift: Array | int) -> Array:
     return np.asarray((product + (np.int64(1) << (shift - 1))) >> shift)
 
 
-def _sums(node: ir.Node, x: Array, *others: Array) -> Array:
+def _sums(node: ir.Node, shape: Sequence[int], x: Array, *others: Array) -> Array:
     """The layer's accumulators, from operands whose zero points were already subtracted."""
     match node.op_type:
         case "Conv":
-            return _convolve(node, x, others[0])
+            return _convolve(node, shape, x, others[0])
         case "MatMul":
             return _matmul(x, others[0])
         case "Mul":
             return np.asarray(x * others[0])
         case "AveragePool":
             kernel = node.attributes["kernel_shape"].as_ints()
-            return np.asarray(sum(_taps(node, x, kernel)))
+            return np.asarray(sum(_taps(node, shape, x, kernel)))
         case "ReduceMean":
             axes = tuple(node.attributes["axes"].as_ints())
-            return np.asarray(x.sum(axes)).reshape(static_shape(node.outputs[0]))
+            return np.asarray(x.sum(axes)).reshape(shape)
     raise AssertionError(f"{node.op_type} is no integer layer")
 
 
@@ -111,20 +114,20 @@ def _matmul(a: Array, b: Array) -> Array:
     return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
 
 
-def _convolve(node: ir.Node, x: Array, weights: Array) -> Array:
+def _convolve(node: ir.Node, shape: Sequence[int], x: Array, weights: Array) -> Array:
     groups, (depth, *kernel) = node.attributes.get_int("group", 1), weights.shape[1:]
     filters = weights.reshape(groups, -1, depth, math.prod(kernel))
     products = (
-        _matmul(filters[..., tap], under.reshape(len(x), groups, depth, -1))
-        for tap, under in enumerate(_taps(node, x, kernel))
+        _matmul(filters[..., tap], under.reshape(len(x), groups, depth, math.prod(shape[2:])))
+        for tap, under in enumerate(_taps(node, shape, x, kernel))
     )
-    return np.asarray(sum(products)).reshape(static_shape(node.outputs[0]))
+    return np.asarray(sum(products)).reshape(shape)
 
 
-def _taps(node: ir.Node, x: Array, kernel: Sequence[int]) -> Iterator[Array]:
+def _taps(node: ir.Node, shape: Sequence[int], x: Array, kernel: Sequence[int]) -> Iterator[Array]:
     """For each kernel position, yield the input under it in every window. Padding is zeros."""
     rank, mode = len(kernel), node.attributes.get_string("auto_pad", "NOTSET")
-    counts = np.array(static_shape(node.outputs[0])[2:])
+    counts = np.array(shape[2:])
     strides = np.array(node.attributes.get_ints("strides", [1] * rank))
     dilations = np.array(node.attributes.get_ints("dilations", [1] * rank))
     spans = (counts - 1) * strides + 1

@@ -4,7 +4,7 @@ The bundle must match these tensors bit for bit. Integer layers and conversions 
 NumPy (`arithmetic.py`), and the other exact operators, such as reshapes, in ONNX Runtime.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,7 +13,8 @@ from onnx import helper
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.integer_layers import DOMAIN
-from glowbridge.graph.network import Network, constant_of
+from glowbridge.graph.lengths import size_at
+from glowbridge.graph.network import Network, constant_of, is_open, shape_of
 from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.graph.quantization import EIGHT_BIT_TYPES
 from glowbridge.graph.subgraphs import subgraphs
@@ -24,7 +25,8 @@ from glowbridge.verify.quantized import arithmetic
 
 _CONVERSIONS = {"QuantizeLinear": arithmetic.quantize, "DequantizeLinear": arithmetic.dequantize}
 
-_Evaluate = Callable[[Sequence[Array | None]], list[Array]]
+# It takes a node's operands, and the run-time lengths by name.
+_Evaluate = Callable[[Sequence[Array | None], Mapping[str, int]], list[Array]]
 
 
 class IntegerReference:
@@ -38,6 +40,8 @@ class IntegerReference:
         self._model = fuse_qdq(network).model
         graph = self._model.graph
         self.layers = {name_of(value): node for node in graph for value in node.outputs}
+        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+        self._open_shapes = {name_of(x): shape_of(x) for x in values if x.shape and is_open(x)}
         known, exact = {*graph.inputs, *graph.initializers.values()}, []
         for node in graph:
             if _is_exact(node) and known.issuperset(filter(None, node.inputs)):
@@ -55,17 +59,29 @@ class IntegerReference:
 
     def run(self, arrays: Arrays) -> dict[str, Array]:
         """Compute the tensors in `exact_names`, from the inputs and the other quantized tensors."""
-        known = dict(arrays)
+        known, lengths = dict(arrays), self._lengths_in(arrays)
         for node, evaluate in self._schedule:
             operands = [known.get(name_of(v), constant_of(v)) if v else None for v in node.inputs]
-            known.update(zip(map(name_of, node.outputs), evaluate(operands), strict=True))
+            known.update(zip(map(name_of, node.outputs), evaluate(operands, lengths), strict=True))
         return {name: known[name] for name in self.exact_names}
 
+    def _lengths_in(self, arrays: Arrays) -> dict[str, int]:
+        """Read the run-time lengths from the shapes of a call's tensors."""
+        return {
+            str(size): found
+            for name in arrays.keys() & self._open_shapes.keys()
+            for size, found in zip(self._open_shapes[name], arrays[name].shape, strict=True)
+        }
+
     def _evaluator(self, node: ir.Node) -> _Evaluate:
+        def integer_layer(xs: Sequence[Array | None], lengths: Mapping[str, int]) -> list[Array]:
+            shape = [size_at(size, lengths) for size in shape_of(node.outputs[0])]
+            return [arithmetic.integer_layer(node, [x for x in xs if x is not None], shape)]
+
         if node.domain == DOMAIN:
-            return lambda xs: [arithmetic.integer_layer(node, [x for x in xs if x is not None])]
+            return integer_layer
         if convert := _CONVERSIONS.get(node.op_type):
-            return lambda xs: [convert(node, *xs)]  # type: ignore[arg-type]
+            return lambda xs, _: [convert(node, *xs)]  # type: ignore[arg-type]
         return _SingleOperator(node, self._model.opset_imports[""]).run
 
 
@@ -85,7 +101,7 @@ class _SingleOperator:
         opsets = [helper.make_opsetid("", opset)]
         self._session = Session(helper.make_model_gen_version(graph, opset_imports=opsets))
 
-    def run(self, operands: Sequence[Array | None]) -> list[Array]:
+    def run(self, operands: Sequence[Array | None], _lengths: object) -> list[Array]:
         given = zip(self._node.inputs, operands, strict=True)
         feeds = {name_of(v): np.asarray(x, self._type(v)) for v, x in given if v}
         results = self._session.run(feeds)

@@ -40,6 +40,7 @@ def _has_microkernel(layer: p.IntegerConvolution, kernel: Microkernel) -> bool:
     filters, layout = layer.out.shape[-1], kernel.depthwise if layer.is_depthwise else kernel.dense
     return (
         len(layer.windows) <= 2
+        and layer.x.is_static
         and layer.weights.dtype == INT8
         and layer.weights.is_constant
         and layer.bias.is_constant

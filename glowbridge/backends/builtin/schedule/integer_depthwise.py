@@ -6,7 +6,7 @@ from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.expressions import COSTLY, cost
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
-from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.ir.views import View, is_static
 from glowbridge.backends.builtin.isa.dot_products import dot_products_for
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
@@ -34,7 +34,7 @@ def schedule_depthwise(primitive: IntegerConvolution, context: Context) -> Call:
     weights, depth = pack_groups(ordered, dot, Tiling(1, 1, 0, 0, False), context)
 
     most = 1 if padded else _MAX_PIXELS // 2 if cost(primitive.expr) >= COSTLY else _MAX_PIXELS
-    pixels = line.tile_width(most)
+    pixels = line.tile_width(most) if is_static(line.outputs) else 1
     unrolled = context.for_speed and depth <= _MAX_UNROLLED_TAPS
     arguments = dot.struct, pixels, line.outputs % pixels, unrolled, padded
     members = x.shape[0], x.strides[0], rows, line, channels, depth

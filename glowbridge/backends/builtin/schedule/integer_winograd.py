@@ -67,6 +67,7 @@ def _is_supported(primitive: IntegerConvolution, lanes: int) -> bool:
         (primitive.windows, primitive.groups) == ((Window(3), Window(3)), 1)
         and not any(map(any, primitive.margins))
         and x.dtype == INT16
+        and x.is_static
         and x.is_contiguous
         and x.shape[-1] % (2 * lanes) == 0
         and weights.is_constant

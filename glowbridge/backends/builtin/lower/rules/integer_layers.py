@@ -4,6 +4,7 @@ Most compute int32 sums and requantize them to 8 bits. Activations are lookup ta
 """
 
 import functools
+import math
 from typing import TypeVar
 
 import numpy as np
@@ -41,7 +42,7 @@ def _requantized(layer: Layer, sums: View) -> View:
     return out
 
 
-@rule(f"{DOMAIN}.Conv", f"{DOMAIN}.MatMul")
+@rule(f"{DOMAIN}.Conv", f"{DOMAIN}.MatMul", lengths=True)
 def _product(layer: Layer) -> View:
     record = _parameters(layer.node, QuantizedProduct)
     x, weights = (
@@ -52,14 +53,14 @@ def _product(layer: Layer) -> View:
     return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
 
 
-@rule(f"{DOMAIN}.Mul")
+@rule(f"{DOMAIN}.Mul", lengths=True)
 def _multiply(layer: Layer) -> View:
     zeros = _parameters(layer.node, QuantizedProduct).zero_points
     a, b = map(i.minus_zero_point, layer.inputs, map(int, zeros))
     return _requantized(layer, layer.map(i.MULTIPLY(a, b)))
 
 
-@rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool")
+@rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool", lengths=True)
 def _average(layer: Layer) -> View:
     build, x, axes = layer.build, layer.input(0), list(layer.attribute("axes", ()))
     zero = int(_parameters(layer.node, QuantizedProduct).zero_points[0])
@@ -68,7 +69,9 @@ def _average(layer: Layer) -> View:
         axes = [x.rank + axis for axis in range(len(windows))]
         x = unfold(build, x, dict(enumerate(windows, start=2)), layer.shape, zero)
     total = build.reduce(i.ADD, 0, i.int_cast(load(x)), x.shape, axes)
-    sums = build.map(i.add_constant(load(total), -zero * (x.size // total.size)), total.shape)
+    sums = build.map(
+        i.add_constant(load(total), -zero * math.prod(x.shape[axis] for axis in axes)), total.shape
+    )
     return _requantized(layer, build.reshape(sums, layer.shape))
 
 
@@ -77,7 +80,7 @@ def _clamped(layer: Layer, clamp: layers.ZeroPointAndClamp, result: Expr) -> Vie
     return layer.map(i.clamp(i.add_constant(result, clamp.zero_point), clamp, layer.dtype))
 
 
-@rule(f"{DOMAIN}.Sum")
+@rule(f"{DOMAIN}.Sum", lengths=True)
 def _weighted_sum(layer: Layer) -> View:
     record = _parameters(layer.node, layers.QuantizedAdd)
     terms = zip(layer.inputs, record.multipliers, strict=True)
@@ -90,7 +93,7 @@ def _table_load(table: Array, index: Expr) -> Expr:
     return Load(table.dtype, constant(table).at(0, 0), index)
 
 
-@rule(f"{DOMAIN}.Lookup")
+@rule(f"{DOMAIN}.Lookup", lengths=True)
 def _lookup(layer: Layer) -> View:
     """Compose a chain of lookup tables into one, and index it with the input."""
     source, results = _table_of(layer.node)
@@ -108,7 +111,7 @@ def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
     return required(node.inputs[0]), _parameters(node, layers.LookupTable).results
 
 
-@rule(f"{DOMAIN}.Softmax")
+@rule(f"{DOMAIN}.Softmax", lengths=True)
 def _softmax(layer: Layer) -> View:
     record, build = _parameters(layer.node, layers.QuantizedSoftmax), layer.build
     x, axes = layer.input(0), [layer.axis(-1)]

@@ -14,7 +14,15 @@ from glowbridge.backends.builtin.ir import integer_functions as i
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import Argument, Load, load
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
-from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, Shape, View
+from glowbridge.backends.builtin.ir.views import (
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    Shape,
+    View,
+    broadcast_shape,
+)
 from glowbridge.backends.builtin.lower.rules.layer import Layer
 from glowbridge.graph.windows import Window, read_windows
 
@@ -42,6 +50,7 @@ def convolution(layer: Layer, x: Operand, weights: Operand, bias: View | None = 
         raise UnsupportedError("it has more than three spatial axes")
     if x.zero.size != 1:
         raise UnsupportedError("its input has more than one zero point")
+    layer.require_static(*weights.view.shape, what="weights")
     filters, _, *taps = weights.view.shape
     windows, _ = read_windows(layer.node, taps)
     zeros = layer.build.reshape(weights.zero, [weights.zero.size]).broadcast([filters])
@@ -65,8 +74,11 @@ def matmul(layer: Layer, a: Operand, b: Operand, bias: View | None = None) -> Vi
     build = layer.build
     left = a.view.insert_axis(0) if a.view.rank == 1 else a.view
     right = b.view.insert_axis(1) if b.view.rank == 1 else b.view
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     rows, (depth, columns) = left.shape[-2], right.shape[-2:]
+    layer.require_static(
+        *right.shape, *(batch if math.prod(right.shape[:-2]) != 1 else ()), what="second operand"
+    )
     # Where `b` differs along the batch, each of its matrices is a group of a convolution.
     groups = 1 if math.prod(right.shape[:-2]) == 1 else math.prod(batch)
     own = batch if groups > 1 else right.shape[:-2]

@@ -41,23 +41,23 @@ def _operand(layer: Layer, index: int, zero: int, axis: int) -> integer_products
     return integer_products.Operand.of(view, parameter(layer, zero, view.shape, axis))
 
 
-@rule("MatMulInteger")
+@rule("MatMulInteger", lengths=True)
 def _matmul_integer(layer: Layer) -> View:
     return integer_products.matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 1, 3, -1))
 
 
-@rule("ConvInteger")
+@rule("ConvInteger", lengths=True)
 def _conv_integer(layer: Layer) -> View:
     return integer_products.convolution(layer, _operand(layer, 0, 2, 0), _operand(layer, 1, 3, 0))
 
 
-@rule("QLinearMatMul")
+@rule("QLinearMatMul", lengths=True)
 def _quantized_matmul(layer: Layer) -> View:
     sums = integer_products.matmul(layer, _operand(layer, 0, 2, -2), _operand(layer, 3, 5, -1))
     return _requantized(layer, sums, axes=(-2, -1))
 
 
-@rule("QLinearConv")
+@rule("QLinearConv", lengths=True)
 def _quantized_convolution(layer: Layer) -> View:
     operands = _operand(layer, 0, 2, 0), _operand(layer, 3, 5, 0)
     sums = integer_products.convolution(layer, *operands, parameter(layer, 8, layer.shape[1:2], 0))
