@@ -14,7 +14,7 @@ import onnx
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.state_marks import marked_pairs
-from glowbridge.options import ModelOptions, TextOptions
+from glowbridge.options import Bounds, ModelOptions, TextOptions
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,9 @@ class Source:
     # Where `proto` is one step of a decoder, runs the original on a whole sequence.
     run_sequence: Callable[[Arrays], dict[str, Array]] | None = None
     text: TextOptions | None = None  # the tokenizer that came with the model
+    labels: tuple[str, ...] = ()  # the names of a classifier's classes
+    # The sizes that the model's folder gives its named dimensions, in place of `--dim`.
+    dims: Mapping[str, int | Bounds] = field(default_factory=dict)
     # The special tokens that a module's configuration names, under Hugging Face's keys, and the
     # dict of its `generation_config`.
     config: Mapping[str, object] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -13,12 +13,12 @@ from glowbridge.options.values import PATH, TOKENIZER, assignments
 Split = Literal["characters", "words"]
 Side = Literal["left", "right"]
 ROLES = (
-    "tokens, mask, padding-mask, additive-mask, zeros, positions:FIRST, length, last-index "
-    "or encoder:NAME"
+    "tokens, mask, padding-mask, additive-mask, zeros, type-ids, positions:FIRST, length, "
+    "last-index or encoder:NAME"
 )
 _ROLE = re.compile(
-    r"tokens|mask|padding-mask|additive-mask(:-\d{1,30}(e\d)?)?|zeros|positions:\d{1,9}|length"
-    r"|last-index|encoder:.+",
+    r"tokens|mask|padding-mask|additive-mask(:-\d{1,30}(e\d)?)?|zeros|type-ids|positions:\d{1,9}"
+    r"|length|last-index|encoder:.+",
     re.ASCII | re.DOTALL,
 )
 
@@ -54,6 +54,15 @@ class Role:
 
 
 @dataclass(frozen=True)
+class TextTask:
+    """What a Hugging Face folder says that its model does with a text."""
+
+    method: Literal["embed", "classify", "tag"]
+    output: str  # the output that the method reads
+    prompt: str = ""  # It goes before each text.
+
+
+@dataclass(frozen=True)
 class TextOptions:
     PANEL: ClassVar = "Text"
 
@@ -82,12 +91,18 @@ class TextOptions:
         "--chat-template FILE", "Replaces the model's chat template, in Jinja.", PATH
     )
     encoder: Path | None = option("--encoder DIR", "The bundle that feeds this decoder.", PATH)
+    task: TextTask | None = None
+
+    def completed_by(self, own: "TextOptions | None") -> "TextOptions":
+        """Fill in what the flags leave open from `own`, the options that came with the model."""
+        own = own or TextOptions()
+        if self.tokenizer is None and own.tokenizer is None:
+            reject_if_set(TextOptions, vars(self), "needs --tokenizer FILE")
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(own, **given | {"inputs": {**own.inputs, **self.inputs}})
 
 
 def parse_text_options(given: Mapping[str, Any]) -> TextOptions | None:
-    """Parse these options from the API's keywords. Return None without `--tokenizer`."""
-    parsed = parse_fields(TextOptions, given)
-    if "tokenizer" in parsed:
-        return TextOptions(**parsed)
-    reject_if_set(TextOptions, parsed, "needs --tokenizer FILE")
-    return None
+    """Parse these options from the API's keywords. Return None if none of them is given."""
+    options = TextOptions(**parse_fields(TextOptions, given))
+    return None if options == TextOptions() else options

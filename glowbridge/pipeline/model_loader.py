@@ -98,7 +98,8 @@ def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:
         for name, example in source.examples.items()
         if name in inputs and name not in options.constants and example.size
     }
-    options = source.without_dropped(replace(options, shapes={**shapes, **options.shapes}))
+    shapes, dims = {**shapes, **options.shapes}, {**source.dims, **options.dims}
+    options = source.without_dropped(replace(options, shapes=shapes, dims=dims))
     return resolve_state_names(options, inputs)
 
 

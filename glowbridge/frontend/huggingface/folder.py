@@ -3,26 +3,35 @@
 It runs no code from the folder and downloads nothing.
 """
 
+import json
 import pickle
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
-from glowbridge.core.errors import ModelError
+from glowbridge.core.errors import ModelError, ToolError
 from glowbridge.core.strings import format_shape, listing
+from glowbridge.frontend.errors import wrap_errors
+from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.graph.weight_store import large_store
 
 # Older versions of transformers saved these buffers. Current ones compute them from the config.
 _DERIVED = re.compile(
     r"(.*\.)?(masked_bias|causal_mask|inv_freq|cos_cached|sin_cached|position_ids|_float_tensor)"
 )
-# Training may add these heads beside the language model's own, on the same hidden states.
-_OTHER_HEAD = re.compile(r"v_head|value_head|multiple_choice_head|score|classifier|mtp")
+# Training may leave these heads in the weights, beside the one that the model is saved with.
+_OTHER_HEAD = re.compile(
+    r"(v_head|value_head|multiple_choice_head|score|classifier|mtp|lm_head|cls\.\w+|predictions"
+    r"|sop_classifier|vocab_\w+|(\w+\.)?pooler)(?=\.)"
+)
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,31 @@ class Folder:
             raise ModelError(
                 f"the weights in {self.path} are quantized. Use the model's float weights"
             )
+        if kind == "timm_wrapper":
+            self._check_timm()
         return CONFIG_MAPPING[kind]
+
+    def _check_timm(self) -> None:
+        if find_spec("timm") is None:
+            raise ToolError(
+                f"{self.path} holds a model of timm, and reading it needs that library. "
+                "Run: pip install 'glowbridge[timm]'"
+            )
+        import timm
+
+        # timm would take another name as the address of a model to download.
+        if (name := str(self.settings.get("architecture"))) not in timm.list_models():
+            raise ModelError(f"{self.path} holds a {name!r}, which this version of timm lacks")
+
+    def tokenizer(self) -> Any:
+        """The tokenizer as transformers builds it, or None if the folder has none."""
+        if not any(any(self.path.glob(name)) for name in _TOKENIZER_FILES):
+            return None
+        remedy = "Save it as tokenizer.json, or remove its files and give the bundle token ids"
+        with wrap_errors(f"can't read the tokenizer in {self.path}", remedy), quiet():
+            return AutoTokenizer.from_pretrained(
+                self.path, local_files_only=True, trust_remote_code=False
+            )
 
     def load_model(self, model_class: Any) -> tuple[Any, list[str]]:
         """Returns the float32 model, and notices about weights that it doesn't use."""
@@ -83,6 +116,19 @@ class Folder:
         )
 
 
+def read_json(path: Path) -> Any:
+    """The contents of one of a folder's JSON files, or no settings if it is missing."""
+    with wrap_errors(f"can't read {path}"):
+        return json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+
+
+def labels_of(config: Any) -> tuple[str, ...]:
+    """The name of each class. A name that several classes share gets each one's index."""
+    names = [str(config.id2label.get(i, f"LABEL_{i}")) for i in range(config.num_labels)]
+    counts = Counter(names)
+    return tuple(name if counts[name] == 1 else f"{name} ({i})" for i, name in enumerate(names))
+
+
 def move_to_store(model: torch.nn.Module) -> None:
     """Lets the module read its weights from the store, which has them already for the export."""
     if store := large_store():
@@ -92,7 +138,7 @@ def move_to_store(model: torch.nn.Module) -> None:
             parameter.data = torch.from_numpy(copy)
 
 
-def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Path) -> list[str]:
+def _check_loading(model: Any, report: Mapping[str, Any], folder: Path) -> list[str]:
     """Raises if the weights don't match the configuration, and returns any notices.
 
     transformers only logs a mismatch: it draws missing weights at random and drops extra ones.
@@ -104,9 +150,14 @@ def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Pa
     unused = sorted(
         key for key in report["unexpected_keys"] if not (key in buffers or _DERIVED.fullmatch(key))
     )
-    heads = [key for key in unused if _OTHER_HEAD.fullmatch(key.partition(".")[0])]
+    parts = dict(model.named_modules())
+    heads = [key for key in unused if (head := _OTHER_HEAD.match(key)) and head[0] not in parts]
+    missing = set(report["missing_keys"])
+    # A base model that was saved from one with a head often lacks its pooler, and runs without.
+    if missing and all(key.startswith("pooler.") for key in missing) and model is model.base_model:
+        model.pooler, missing = None, set()
     problems = {
-        "missing from the weights": [*map(repr, sorted(report["missing_keys"]))],
+        "missing from the weights": [*map(repr, sorted(missing))],
         "not in the model that it describes": [repr(key) for key in unused if key not in heads],
         "of another shape": [
             f"{key!r} ({format_shape(saved)} in the weights, {format_shape(expected)} in the model)"
@@ -118,4 +169,4 @@ def _check_loading(model: torch.nn.Module, report: Mapping[str, Any], folder: Pa
         remedy = "Use the config.json that was saved with them, or download the model again"
         raise ModelError("\n".join([heading, *lines, remedy]))
     names = listing(map(repr, heads), 4)
-    return [f"the bundle gives the logits, and leaves out another head: {names}."] if heads else []
+    return [f"the bundle leaves out another head that the weights have: {names}."] if heads else []
