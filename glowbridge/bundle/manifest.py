@@ -177,6 +177,8 @@ class Manifest(BaseModel, frozen=True):
     index_checks: tuple[IndexCheck, ...] = ()
     float_layers: tuple[FloatLayer, ...] = ()  # A quantized model's layers that run in float.
     text: Text | None = None
+    # The names of a classifier's classes.
+    labels: tuple[str, ...] = Field((), exclude_if=lambda value: not value)
     notices: tuple[str, ...] = ()
     source: dict[str, Any] = {}  # How the model was loaded; `provenance.py` reads and writes it.
     checksums: dict[_FileName, str] = {}  # Each file's SHA-256.

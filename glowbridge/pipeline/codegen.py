@@ -85,5 +85,6 @@ def build_files(
             for item in files_without_metadata(model, file).items()
         ),
         notices=(*source.notices, *network.notices),
+        labels=source.labels,
         extend=extend,
     )

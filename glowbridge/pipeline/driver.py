@@ -21,12 +21,13 @@ from glowbridge.core.progress import Progress, silent
 from glowbridge.core.reads import recording_reads
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.export import onnx_dialect
+from glowbridge.frontend import is_model_folder
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import files_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.weight_store import release_memory, weight_store
-from glowbridge.options import BuildOptions, ModelOptions
+from glowbridge.options import BuildOptions, ModelOptions, TextOptions
 from glowbridge.pipeline.budgets import check_limits
 from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.pipeline.depfile import make_rules
@@ -85,10 +86,12 @@ def compile_model(
 def _build_and_verify(
     model: Any, example_inputs: Any, options: ModelOptions, build: BuildOptions, progress: Progress
 ) -> tuple[Compilation, dict[str, bytes]]:
-    text = TextBuilder(build.text) if build.text else None
+    text = None
+    if build.text and not (isinstance(model, str | os.PathLike) and is_model_folder(Path(model))):
+        text = TextBuilder(build.text.completed_by(None))
     loaded = load_and_normalize(model, example_inputs, options, progress, BACKENDS[build.backend])
     if text is None and not build.emit_source:
-        loaded, text = _with_own_tokenizer(loaded)
+        loaded, text = _with_own_tokenizer(loaded, build.text)
     quantizing = QuantizationJob(loaded, options.quantize, progress) if options.quantize else None
     made = quantizing.result if quantizing else None
     compiled = quantizing.to_build if quantizing else loaded
@@ -149,11 +152,20 @@ def _text_extension(text: TextBuilder, loaded: LoadedModel, model: Any) -> Exten
     return extend
 
 
-def _with_own_tokenizer(loaded: LoadedModel) -> tuple[LoadedModel, TextBuilder | None]:
-    """Use the tokenizer that came with the model. If it is unsupported, only add a notice."""
-    source = loaded.source
+def _with_own_tokenizer(
+    loaded: LoadedModel, flags: TextOptions | None
+) -> tuple[LoadedModel, TextBuilder | None]:
+    """Use the text options that came with the model, under the user's `flags`.
+
+    If no flag asks for text, a tokenizer that is unsupported only adds a notice.
+    """
+    source, own = loaded.source, loaded.source.text
+    if own:  # `--const` may have removed an input.
+        own = replace(own, inputs={k: x for k, x in own.inputs.items() if k in loaded.inputs})
+    if flags:
+        return loaded, TextBuilder(flags.completed_by(own))
     try:
-        return loaded, TextBuilder(source.text) if source.text else None
+        return loaded, TextBuilder(own) if own and own.tokenizer is not None else None
     except ModelError as error:
         notices = (*source.notices, f"the bundle takes token ids, and no text: {error}.")
         return replace(loaded, source=replace(source, notices=notices)), None

@@ -188,7 +188,7 @@ def test_the_capacity_is_checked(model, bundle):
     ("change", "message"),
     [
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "no code from"),
-        ({"architectures": ["GPT2ForSequenceClassification"]}, "no causal language model"),
+        ({"architectures": ["GPT2DoubleHeadsModel"]}, "whose task is not supported"),
         ({"quantization_config": {}}, "quantized"),
         ({"n_layer": 3}, r"missing from the weights: 'transformer\.h\.2"),
         ({"n_layer": 1}, r"not in the model that it describes: 'transformer\.h\.1"),

@@ -52,6 +52,7 @@ def assemble(
     source: dict[str, Any],
     extra_files: Iterable[tuple[str, bytes]],
     notices: Sequence[str],
+    labels: Sequence[str] = (),
     extend: Extension | None = None,
 ) -> dict[str, bytes]:
     """Return the contents of each of the bundle's files, by file name."""
@@ -101,6 +102,7 @@ def assemble(
         emitted_source=build.emit_source,
         index_checks=compiled.index_checks,
         float_layers=compiled.float_layers,
+        labels=tuple(labels),
         notices=tuple(notices),
         source=source,
         plan=compiled.plan,
