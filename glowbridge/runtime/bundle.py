@@ -51,6 +51,11 @@ class Bundle:
     def __repr__(self) -> str:
         return f"<Bundle {self.manifest.name!r} for {self.manifest.target} in {self.path}>"
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of a classifier's classes, in the order of its logits."""
+        return self.manifest.labels
+
     def run(
         self, mapping: Mapping[str, ArrayLike] | None = None, /, **arrays: ArrayLike
     ) -> dict[str, Array]:

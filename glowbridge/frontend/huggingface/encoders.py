@@ -101,14 +101,17 @@ class _WholeText(torch.nn.Module):
         self.model, self.head = encoder.model, encoder.head
         self.original_name = type(self.model).__name__
         self.model.config.use_cache = False
+        self._is_causal = any(getattr(part, "is_causal", False) for part in self.model.modules())
 
     def forward(self, **inputs: torch.Tensor) -> Tensors:
+        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+        if self._is_causal:  # Without a mask, it would search the positions for packed sequences.
+            inputs["attention_mask"] = mask
         output = self.model(
             **inputs, return_dict=True, output_hidden_states=False, output_attentions=False
         )
         if self.head is None:
             return results_of(output)
-        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
         return self.head(output.last_hidden_state, mask)
 
 
