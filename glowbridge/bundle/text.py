@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
 from glowbridge.bundle.generation import Generation
-from glowbridge.options.text import Role, Side
+from glowbridge.options.text import Role, Side, TextTask
 
 NO_TOKEN = -1  # As the padding token of a one-hot input, it gives rows of zeros.
 
@@ -63,6 +63,10 @@ class Text(BaseModel, frozen=True):
     one_hot: bool = False
     padding: Padding | None = None
     truncation: Side | None = None  # The side at which a long text is cut. None makes it an error.
+    # Where the number of tokens is a run-time length, the fewest that the model takes.
+    shortest: int | None = None
+    pairs: bool = False  # Whether the model can read a pair of texts.
+    task: TextTask | None = None
     scores: str | None = None  # The output from which generation picks the next token.
     other_stop_tokens: tuple[int, ...] = ()
     first_token: int | None = None  # The token that an encoder-decoder's decoder starts from.
@@ -72,6 +76,11 @@ class Text(BaseModel, frozen=True):
     @property
     def stop_tokens(self) -> tuple[int, ...]:
         return () if self.stop_token is None else (self.stop_token, *self.other_stop_tokens)
+
+    @property
+    def prompt(self) -> str:
+        """What goes before each text that the model reads."""
+        return self.task.prompt if self.task else ""
 
     @property
     def roles(self) -> dict[str, Role]:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Unpack
+from typing import TypeVar, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -27,6 +27,15 @@ from glowbridge.runtime.runner import (
     Runner,
 )
 from glowbridge.runtime.text import DecodingOptions, NextToken, TextRunner, Token
+
+_Result = TypeVar("_Result")
+
+
+def _warning_if_cut(result: _Result, dropped: int) -> _Result:
+    if dropped:
+        message = f"the text was truncated: {dropped} of its tokens don't fit the model"
+        warnings.warn(message, stacklevel=3)
+    return result
 
 
 class Bundle:
@@ -87,13 +96,25 @@ class Bundle:
         with self._text_runner() as runner:
             return runner.tokenize(text, pair)
 
-    def run_text(self, text: str | bytes) -> dict[str, Array]:
-        """The outputs for a text, from the initial state. Truncating it gives a warning."""
-        outputs, dropped = self._run_text(text)
-        if dropped:
-            message = f"the text was truncated: {dropped} of its tokens don't fit the model"
-            warnings.warn(message, stacklevel=2)
-        return outputs
+    def run_text(self, text: str | bytes, pair: str | bytes | None = None) -> dict[str, Array]:
+        """The outputs for a text or a pair, from the initial state. Truncating gives a warning."""
+        return _warning_if_cut(*self._run_text(text, pair))
+
+    def embed(self, text: str | bytes) -> Array:
+        """The text's embedding, pooled and normalized as the model's folder says."""
+        with self._text_runner() as runner:
+            return _warning_if_cut(*runner.floats("embed", text, None))
+
+    def classify(self, text: str | bytes, pair: str | bytes | None = None) -> dict[str, float]:
+        """Each label's logit, for a text or a pair such as a query and a passage."""
+        with self._text_runner() as runner:
+            logits = _warning_if_cut(*runner.floats("classify", text, pair))
+        return dict(zip(self.labels, logits.tolist(), strict=True))
+
+    def tag(self, text: str | bytes) -> list[tuple[str, int, int]]:
+        """`(label, start, end)` for each token but the special ones. It is `text[start:end]`."""
+        with self._text_runner() as runner:
+            return _warning_if_cut(*runner.tag(text))
 
     def generate(
         self, prompt: str | bytes, max_tokens: int | None = None, **options: Unpack[DecodingOptions]
@@ -134,15 +155,17 @@ class Bundle:
         with self._text_runner() as runner:
             return runner.generator.decode(ids)
 
-    def _run_text(self, text: str | bytes) -> tuple[dict[str, Array], int]:
+    def _run_text(
+        self, text: str | bytes, pair: str | bytes | None = None
+    ) -> tuple[dict[str, Array], int]:
         """Return the outputs, and the number of tokens that truncation dropped."""
         with self._text_runner() as runner:
-            return runner.run(text, self.manifest.outputs)
+            return runner.run(text, pair, self.manifest.outputs)
 
     def _tensors_after(self, text: str) -> dict[str, Array]:
         """Run a text and return the inputs as well as the outputs: a decoder may need either."""
         with self._text_runner() as runner:
-            return runner.run(text, (*self.manifest.inputs, *self.manifest.outputs))[0]
+            return runner.run(text, None, (*self.manifest.inputs, *self.manifest.outputs))[0]
 
     def _generate(self, prompt: str | bytes, write: Callable[[str], None], **flags: object) -> None:
         with self._text_runner() as runner:

@@ -58,6 +58,23 @@ def infer_roles(probe: Probe, tensors: Sequence[Tensor], stated: Roles) -> dict[
     return {tensor.name: assumed[tensor.name] for tensor in tensors}
 
 
+def with_type_ids(probe: Probe, roles: Roles, stated: Roles) -> tuple[dict[str, Role], bool]:
+    """Gives a pair's type ids to the inputs that pick its embeddings, and get zeros for one text.
+
+    It also returns whether the model can take a pair. That is not known if another input that gets
+    zeros may stand for the type ids.
+    """
+    layout = None if probe.vocabulary.plain else probe.template.pair
+    if layout is None or not any(type_id for _, type_id in layout):
+        return dict(roles), layout is not None
+    zeros = [k for k, role in roles.items() if role == _ZEROS and k not in stated]
+    rows = {k: count for k in zeros if (count := embedding_rows(probe.network, k) or 0) > 1}
+    typed = [name for name in rows if _holds_type_ids(probe, probe.feeder.tensors[name])]
+    if len(typed) != len(rows) or len(typed) > 1:
+        return dict(roles), False
+    return {**roles, **dict.fromkeys(typed, Role("type-ids"))}, True
+
+
 def _validated(probe: Probe, tensor: Tensor, role: Role) -> Role:
     """Returns a role that the user stated, after checking that it fits the input."""
     length, flag = probe.feeder.length, role_flag(tensor.name, role)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from glowbridge.bundle.file_names import encoder_file, tokenizer_file
 from glowbridge.bundle.manifest import Manifest
@@ -28,6 +29,7 @@ _ROLE_DESCRIPTIONS = {
     "padding-mask": "0 at the text's tokens and 1 at padding",
     "additive-mask": "0 at the text's tokens and {} at padding",
     "zeros": "zeros",
+    "type-ids": "the type ids, which tell a pair's texts apart",
     "positions": "each token's position, from {}",
     "length": "the number of tokens",
     "last-index": "the index of the last token",
@@ -46,6 +48,9 @@ class TextBuilder:
         with self._report_unsupported():
             self._pipeline = lower_tokenizer(self._vocabulary.tokenizer)
             template_of(self._vocabulary.tokenizer)
+        if options.task:  # Its prompt can lengthen the first word.
+            added = self._pipeline.added + len(options.task.prompt.encode())
+            self._pipeline = replace(self._pipeline, added=added)
 
     def extend(
         self, model: ReferenceModel, manifest: Manifest
@@ -101,6 +106,10 @@ class TextBuilder:
         token = self._vocabulary.tokenizer.id_to_token
         use = "translates" if text.encoder else "generates" if text.generates else "reads"
         yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."
+        if text.task:
+            yield f"the bundle has the method `{text.task.method}`."
+        if text.prompt:
+            yield f"the model's default prompt {text.prompt!r} goes before each text."
         if text.first_token is not None:
             yield f"the decoder starts from the token {token(text.first_token)!r}."
         if text.stop_token is not None:
@@ -117,6 +126,8 @@ class TextBuilder:
             filler = "zeros" if padding.token == NO_TOKEN else f"id {padding.token}"
             why = "as requested" if padding.requested else "which leaves its result alone"
             yield f"a short text is padded on the {padding.side} with {filler}, {why}."
+        elif text.shortest is not None:
+            yield f"a text runs at its true length, from {text.shortest} to {text.length} tokens."
         elif text.length and text.length > 1 and not manifest.steps:
             yield f"a text of fewer than {text.length} tokens is an error."
         if text.length:

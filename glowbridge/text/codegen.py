@@ -15,6 +15,8 @@ from glowbridge.options.text import Role
 from glowbridge.targets.toolchain import CPP_ROOT
 from glowbridge.text.generation_context import GenerationContext
 from glowbridge.text.plan import TextPlan
+from glowbridge.text.sample_texts import length_range
+from glowbridge.text.token_io import token_lengths
 from glowbridge.text.tokenizer import Pipeline
 from glowbridge.text.tokenizer.post_processor import Template
 
@@ -23,6 +25,7 @@ _PREFIX = "glowbridge_text_"
 _VALUES = {
     "mask": "present",
     "padding-mask": "!present",
+    "type-ids": "0",  # `write_type_id` then marks a pair's second text.
     "length": "position % kLength + 1",
     "last-index": "slot",
 }
@@ -66,6 +69,12 @@ def render_loader(
         "scores": next((tensor for tensor in manifest.outputs if tensor.name == text.scores), None),
         "role_writes": role_writes,
         "zeroed": [tensor for tensor, role in roles if role.kind == "zeros"],
+        "type_ids": [tensor for tensor, role in roles if role.kind == "type-ids"],
+        "text_lengths": token_lengths(manifest, [text.tokens, *text.roles]),
+        "fewest_tokens": length_range(manifest)[0],
+        "result": next(
+            (t for t in manifest.outputs if text.task and t.name == text.task.output), 0
+        ),
         "encoder": encoder,
         "bindings": [(source, inputs[name]) for name, source in plan.bindings.items()],
         "tables": tables,

@@ -23,6 +23,7 @@ class TokenBlock:
     ids: tuple[int, ...]
     text: range  # the positions that hold the text; the others hold padding
     offset: int = 0  # how many tokens of the text went into earlier calls
+    type_ids: tuple[int, ...] = ()  # for a pair, those of the text's tokens
 
     @classmethod
     def of(cls, ids: Sequence[int], offset: int = 0) -> "TokenBlock":
@@ -69,6 +70,10 @@ class Feeder:
         if role.kind == "positions":
             counted = np.where(is_text, block.offset + positions - text.start, 0)
             return self._shaped(name, counted + int(role.argument))
+        if role.kind == "type-ids":
+            types = np.zeros(len(positions))
+            types[text.start : text.start + len(block.type_ids)] = block.type_ids
+            return self._shaped(name, types)
         if role.is_scalar:
             value = len(text) if role.kind == "length" else text.stop - 1
             return np.full(tensor.shape, value, tensor.dtype)

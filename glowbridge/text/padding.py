@@ -4,16 +4,17 @@ Padding is used only if the user or the tokenizer asks for it, or if probing sho
 change the result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from glowbridge.bundle.compiled import aligned
-from glowbridge.bundle.manifest import Manifest
+from glowbridge.bundle.manifest import Manifest, RunTimeLength
 from glowbridge.bundle.text import NO_TOKEN, Padding
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Side
@@ -22,7 +23,7 @@ from glowbridge.text.graph_queries import compared_ids, embedding_rows
 from glowbridge.text.probe import Probe, Sample
 from glowbridge.text.reference_model import LOOSE_RTOL, TIGHT_RTOL, max_error, with_other_embedding
 from glowbridge.text.special_tokens import SpecialTokens
-from glowbridge.text.token_io import blocked
+from glowbridge.text.token_io import blocked, token_lengths
 
 # An unmasked padding's effect must stay below this fraction of the effect of changing the text.
 _MAX_PADDING_EFFECT = 0.01
@@ -35,6 +36,7 @@ class LengthPolicy:
     max_length: int | None = None
     padding: Padding | None = None
     truncation: Side | None = None
+    min_length: int | None = None  # It is set where the length is a run-time length.
 
 
 class LengthPlanner:
@@ -47,6 +49,8 @@ class LengthPlanner:
 
     def plan(self, manifest: Manifest) -> LengthPolicy:
         steps, length = manifest.steps, self._length
+        if open_lengths := token_lengths(manifest, [self._probe.feeder.tokens, *self._roles]):
+            return self._true_length(open_lengths)
         padding = self._requested_padding()
         if padding is None and self._options.pad != "none" and length > 1 and not steps:
             padding = self._harmless_padding() or self._refuse_padding()
@@ -60,6 +64,22 @@ class LengthPlanner:
         if self._options.pad != "none" and any(role.mask_values for role in self._roles.values()):
             padding = self._harmless_padding()
         return LengthPolicy(length, padding, self._truncation(range(length + 1)))
+
+    def _true_length(self, lengths: Sequence[RunTimeLength]) -> LengthPolicy:
+        """The policy for inputs with open axes, all of which must count the tokens."""
+        feeder, most = self._probe.feeder, self._length
+        if self._options.pad not in (None, "none"):
+            raise UsageError("a text runs at its true length here, so leave out --pad")
+        for tensor in (feeder.tensors[name] for name in (feeder.tokens, *self._roles)):
+            sizes = [tensor.shape[axis] for axis in tensor.lengths]
+            if sizes != [most] and (sizes or most in tensor.shape):
+                raise blocked(
+                    f"input {tensor.name!r} of shape {format_shape(tensor.dims)}",
+                    f"a text bundle's inputs have one open axis, for up to {most} tokens",
+                    "Give each input's token axis the same range, and its other axes one size",
+                )
+        fewest = max(length.low for length in lengths)
+        return LengthPolicy(most, None, self._truncation(range(most + 1)), fewest)
 
     def _truncation(self, limits: range) -> Side | None:
         """The side to truncate: from `--truncate`, or from a tokenizer whose limit is in `limits`.

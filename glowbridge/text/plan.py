@@ -9,8 +9,8 @@ from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import Text
 from glowbridge.core.errors import UsageError
 from glowbridge.options import TextOptions
-from glowbridge.options.text import Role
-from glowbridge.text.auxiliary_inputs import infer_roles
+from glowbridge.options.text import Role, TextTask
+from glowbridge.text.auxiliary_inputs import infer_roles, with_type_ids
 from glowbridge.text.chat.probing import plan_chat
 from glowbridge.text.chat.tables import ChatTables
 from glowbridge.text.encoder_decoder import Bindings, Encoder, bind_inputs, check_padding_is_unread
@@ -73,6 +73,9 @@ def plan_text(
     if encoder:
         check_padding_is_unread(encoder, bindings, probe, roles)
 
+    pairs = False
+    if not streams:
+        roles, pairs = with_type_ids(probe, roles, stated)
     planner = LengthPlanner(probe, roles, options, special)
     lengths = LengthPolicy() if streams else planner.plan(manifest)
     if lengths.max_length:
@@ -103,12 +106,21 @@ def plan_text(
         one_hot=feeder.one_hot,
         padding=lengths.padding,
         truncation=lengths.truncation,
+        shortest=lengths.min_length,
+        pairs=pairs and lengths.max_length is not None,
+        task=_task_of(options, manifest),
         scores=scores.name if scores else None,
         other_stop_tokens=tuple(stops[1:]),
         first_token=special.first(own_template) if encoder else None,
         generation=generation,
     )
     return TextPlan(text, feeder.length, template, bindings, chat.tables if chat else None)
+
+
+def _task_of(options: TextOptions, manifest: Manifest) -> TextTask | None:
+    """The folder's task, unless its output was cut away or quantized."""
+    floats = {tensor.name for tensor in manifest.outputs if tensor.dtype == "float32"}
+    return options.task if options.task and options.task.output in floats else None
 
 
 def _check_streaming(manifest: Manifest, options: TextOptions) -> None:

@@ -4,6 +4,7 @@ Verification runs these through a bundle, and so does the pairing of an encoder 
 """
 
 import random
+import sys
 from collections.abc import Collection
 
 from tokenizers import Tokenizer
@@ -16,9 +17,17 @@ _SHORT = 4
 
 
 def exact_length(manifest: Manifest) -> int | None:
-    """The only text length that a bundle accepts, if it neither pads nor has short steps."""
+    """The only text length that a bundle accepts, if it neither pads nor runs at shorter ones."""
     text = manifest.text
-    return text.length if text and not text.padding and not manifest.steps else None
+    is_exact = text and text.shortest is None and not text.padding and not manifest.steps
+    return text.length if text and is_exact else None
+
+
+def length_range(manifest: Manifest) -> range:
+    """The numbers of tokens that a bundle reads without truncating."""
+    assert manifest.text is not None
+    fewest = exact_length(manifest) or manifest.text.shortest or 1
+    return range(fewest, (manifest.text.length or sys.maxsize - 1) + 1)
 
 
 def ordinary_ids(tokenizer: Tokenizer, avoided: Collection[int], at_least: int) -> list[int]:

@@ -4,12 +4,12 @@ It also checks that the vocabulary fits the model's embedding.
 """
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from glowbridge.bundle.compiled import aligned
-from glowbridge.bundle.manifest import Manifest, Tensor
+from glowbridge.bundle.manifest import Manifest, RunTimeLength, Tensor
 from glowbridge.core.errors import BlockedError, Blocker, UsageError
 from glowbridge.core.strings import listing
 from glowbridge.graph.network import Network
@@ -69,6 +69,12 @@ def find_tokens(
         raise _shape_error(feeder, "it holds a batch, and a text bundle takes one text")
     _check_fit(vocabulary, rows or vocabulary.size, None if one_hot else tokens)
     return feeder
+
+
+def token_lengths(manifest: Manifest, inputs: Collection[str]) -> list[RunTimeLength]:
+    """The run-time lengths of these inputs, which the loader sets to the number of tokens."""
+    names = {name for t in manifest.inputs if t.name in inputs for name in t.lengths.values()}
+    return [length for length in manifest.lengths if length.name in names]
 
 
 def find_scores(manifest: Manifest, network: Network, feeder: Feeder, size: int) -> Tensor | None:

@@ -102,8 +102,12 @@ class Folder:
         return model, _check_loading(model, report, self.path)
 
     def _from_pretrained(self, model_class: Any) -> Any:
+        # timm saves the number of classes twice, and transformers would pass on both.
+        arguments = self.settings.get("model_args") or {}
+        others = {key: value for key, value in arguments.items() if key != "num_classes"}
         return model_class.from_pretrained(
             self.path,
+            **({"model_args": others} if others != arguments else {}),
             local_files_only=True,
             trust_remote_code=False,
             weights_only=True,  # This keeps a pytorch_model.bin from running code.

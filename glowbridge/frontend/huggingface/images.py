@@ -68,7 +68,9 @@ class _FromPixels(torch.nn.Module):
         scale = (white - black) / 255
         # Some models were trained on blue, green and red.
         self._is_reversed = not np.allclose(colours[2] * scale + black, mixed, atol=1e-4)
-        if self._is_reversed and not np.allclose(colours[2, ::-1] * scale + black, mixed, atol=1e-4):
+        if self._is_reversed and not np.allclose(
+            colours[2, ::-1] * scale + black, mixed, atol=1e-4
+        ):
             raise ModelError(
                 f"{type(processor).__name__} does more than scale each colour, which can't be "
                 "built in. Load the model in Python, and pass it to glowbridge.compile with example "

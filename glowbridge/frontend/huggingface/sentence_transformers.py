@@ -125,7 +125,9 @@ class SentenceTransformer:
         if not (name.startswith("torch.nn.") and isinstance(activation, type)):
             raise self._unsupported(f"the activation function {name!r}")
         sizes = settings["in_features"], settings["out_features"]
-        dense = Dense(*sizes, settings.get("bias", True), activation(), settings.get("use_residual"))
+        dense = Dense(
+            *sizes, settings.get("bias", True), activation(), settings.get("use_residual")
+        )
         file = path / "model.safetensors"
         weights: Any = (
             load_file(file) if file.exists() else load_weights_only(path / "pytorch_model.bin")

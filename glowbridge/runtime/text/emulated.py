@@ -15,6 +15,7 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.runtime.emulators.runner import CALL_SECONDS, start_loader
 from glowbridge.runtime.regions import Bytes, Region
+from glowbridge.runtime.text.reading import Reading, ReadingResult
 from glowbridge.runtime.text.sources import Sources, loader_files
 from glowbridge.targets import Target
 
@@ -29,6 +30,9 @@ class _Request(ctypes.Structure):
         ("output_size", ctypes.c_uint32),
         ("workspace_size", ctypes.c_uint32),
         ("dropped", ctypes.c_uint32),
+        ("count", ctypes.c_uint32),
+        ("first_size", ctypes.c_uint32),
+        ("pair_size", ctypes.c_int32),
     )
 
 
@@ -38,17 +42,24 @@ class EmulatedLoader:
         self._weights, self._target = weights, target
         self._built: dict[str, Sources] = {}
 
-    def run_text(self, text: bytes) -> tuple[int, int, Region]:
-        status, mutable = self.call("driver.cpp", _Request(text_size=len(text)), text, {})
+    def read(self, reading: Reading) -> ReadingResult:
+        texts = reading.text + (reading.pair or b"")
+        texts = texts.ljust(aligned(len(texts), 4), b"\0")  # This aligns the output after them.
+        request = _Request(len(texts), reading.output_size, first_size=len(reading.text))
+        request.pair_size = -1 if reading.pair is None else len(reading.pair)
+        macros = {f"CALLS_{reading.function.upper()}": 1}
+        status, mutable = self.call("driver.cpp", request, texts, macros)
         answer = _Request.from_buffer_copy(mutable.contents.data, self._manifest.memory.mutable)
-        return status, answer.dropped, mutable
+        start = self._manifest.memory.mutable + ctypes.sizeof(_Request) + len(texts)
+        output = mutable.contents[start : start + reading.output_size].tobytes()
+        return ReadingResult(status, answer.dropped, answer.count, output, mutable)
 
     def _objects(
         self, file: str, macros: Mapping[str, object]
     ) -> AbstractContextManager[list[Path]]:
         """The object files of the driver and the text loader, which are compiled on first use."""
         manifest = self._manifest
-        if file not in self._built:
+        if (key := f"{file} {macros}") not in self._built:
             macros = {
                 "NAME": manifest.name,
                 "HEADER": f'"{manifest.name}.text.h"',
@@ -59,8 +70,8 @@ class EmulatedLoader:
             driver += Path(__file__).with_name(file).read_text("utf-8")
             sources = Sources({**self._sources.files, f"{_DRIVER}.cpp": driver.encode()})
             with sources.objects([f"{_DRIVER}.cpp", *loader_files(manifest)], self._target) as made:
-                self._built[file] = Sources({path.name: path.read_bytes() for path in made})
-        built = self._built[file]
+                self._built[key] = Sources({path.name: path.read_bytes() for path in made})
+        built = self._built[key]
         return built.objects(list(built.files), self._target)
 
     def call(

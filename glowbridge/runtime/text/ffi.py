@@ -10,7 +10,7 @@ from glowbridge.bundle.text import TextStatus
 from glowbridge.core.errors import InputError
 
 _MESSAGES: dict[int, str] = {
-    TextStatus.NO_PAIRS: "the tokenizer has no form for a pair of texts",
+    TextStatus.NO_PAIRS: "the bundle takes one text, and no pair",
     Status.INDEX_OUT_OF_RANGE: "the model found an index out of range; shorten the text",
     Status.CAPACITY_EXCEEDED: "the cache is full; shorten the text, lower --max-tokens, "
     "or compile with a larger --capacity",
@@ -22,9 +22,10 @@ _MESSAGES: dict[int, str] = {
     TextStatus.OUTPUT_TOO_SMALL: "the result is too long; lower --max-tokens",
     TextStatus.WORKSPACE_TOO_SMALL: "there is too little memory; lower --beams or --max-tokens",
     TextStatus.TEXT_TOO_LONG: "the text has more tokens than the model takes; split it, "
-    "or compile with a longer --shape, or with --truncate right unless it is a translator",
+    "or compile with a larger --capacity, --dim or --shape, "
+    "or with --truncate right unless it is a translator",
     TextStatus.TEXT_TOO_SHORT: "the text has fewer tokens than the model takes, "
-    "and it was compiled with --pad none",
+    "and the bundle doesn't pad it",
 }
 
 

@@ -1,11 +1,12 @@
 """Runs a bundle's text functions natively in this process, through ctypes."""
 
-from ctypes import byref, c_size_t
+from ctypes import byref, c_size_t, create_string_buffer
 from typing import Any
 
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.runtime.regions import Bytes, Region, region_sizes
 from glowbridge.runtime.text.ffi import Memory, call_size_function
+from glowbridge.runtime.text.reading import TAG_SIZE, Reading, ReadingResult
 from glowbridge.runtime.text.sources import Sources, loader_files
 
 
@@ -18,11 +19,22 @@ class HostLoader:
         arrays = weights, *(region.contents for region in self._regions)
         self._memory = Memory(*(array.ctypes.data for array in arrays))
 
-    def run_text(self, text: bytes) -> tuple[int, int, Region]:
-        size, dropped = c_size_t(len(text)), c_size_t()
-        needed = call_size_function(self.function("encode_workspace_size"), size)
-        status = self.call("run_text", needed, text, size, byref(dropped))
-        return status, dropped.value, self._regions[0]
+    def read(self, reading: Reading) -> ReadingResult:
+        sizes = len(reading.text), len(reading.pair or b"")
+        dropped, count = c_size_t(), c_size_t()
+        output = create_string_buffer(reading.output_size)
+        pair = reading.pair, c_size_t(sizes[1])
+        middle: dict[str, tuple[object, ...]] = {
+            "run_text": (),
+            "run_pair": pair,
+            "embed": (output,),
+            "classify": (*pair, output),
+            "tag": (output, c_size_t(reading.output_size // TAG_SIZE), byref(count)),
+        }
+        needed = call_size_function(self.function("encode_workspace_size"), c_size_t(max(sizes)))
+        arguments = reading.text, c_size_t(sizes[0]), *middle[reading.function], byref(dropped)
+        status = self.call(reading.function, needed, *arguments)
+        return ReadingResult(status, dropped.value, count.value, output.raw, self._regions[0])
 
     def function(self, name: str) -> Any:
         """The bundle's C function `NAME_name`."""

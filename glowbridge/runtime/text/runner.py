@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
 
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import TextStatus
@@ -13,9 +16,16 @@ from glowbridge.runtime.text.emulated import EmulatedLoader
 from glowbridge.runtime.text.ffi import as_utf8, check
 from glowbridge.runtime.text.generator import Generator
 from glowbridge.runtime.text.host import HostLoader
+from glowbridge.runtime.text.reading import TAG_SIZE, Function, Reading, ReadingResult
 from glowbridge.runtime.text.sources import Sources
-from glowbridge.runtime.text.tokenizer import Token, Tokenizer
+from glowbridge.runtime.text.tokenizer import Token, Tokenizer, character_indices
 from glowbridge.targets import Target, runs_here
+
+_FOLDERS = {
+    "embed": "the folder of a sentence-transformers model",
+    "classify": "the folder of a sequence classifier",
+    "tag": "the folder of a token classifier",
+}
 
 
 class TextRunner:
@@ -33,16 +43,54 @@ class TextRunner:
     def tokenize(self, text: str | bytes, pair: str | bytes | None = None) -> list[Token]:
         return self._tokenizer.tokenize(text, pair)
 
-    def run(self, text: str | bytes, tensors: Iterable[Tensor]) -> tuple[dict[str, Array], int]:
-        """Run a text.
+    def run(
+        self, text: str | bytes, pair: str | bytes | None, tensors: Iterable[Tensor]
+    ) -> tuple[dict[str, Array], int]:
+        """Run a text or a pair.
 
         Return the contents of `tensors` afterwards, and the number of dropped tokens.
         """
         if self._text.encoder is not None:
             raise BundleError(f"{self._manifest.name} is a translator; call generate")
-        status, dropped, mutable = self._loader.run_text(as_utf8(text))
-        self._check(status, text)
-        return {t.name: mutable.view(t).copy() for t in tensors}, dropped
+        result = self._read("run_text" if pair is None else "run_pair", text, pair)
+        mutable = result.mutable
+        lengths = {n.name: int(mutable.length_at(n.offset)) for n in self._manifest.lengths}
+        views = {t.name: mutable.view(t)[*map(slice, t.shape_at(lengths)), ...] for t in tensors}
+        return {name: view.copy() for name, view in views.items()}, result.dropped
+
+    def floats(
+        self, method: Literal["embed", "classify"], text: str | bytes, pair: str | bytes | None
+    ) -> tuple[Array, int]:
+        """Return the embedding or the logits, and the number of dropped tokens."""
+        result = self._read(method, text, pair, self._output_of(method).nbytes)
+        return np.frombuffer(result.output, np.float32).copy(), result.dropped
+
+    def tag(self, text: str | bytes) -> tuple[list[tuple[str, int, int]], int]:
+        """Return each token's label and place, and the number of dropped tokens."""
+        result = self._read("tag", text, None, self._output_of("tag").shape[1] * TAG_SIZE)
+        rows = np.frombuffer(result.output, np.uint32).reshape(-1, 3)[: result.count].tolist()
+        labels, index = self._manifest.labels, character_indices(text)
+        return [(labels[i], index[start], index[end]) for i, start, end in rows], result.dropped
+
+    def _output_of(self, method: str) -> Tensor:
+        """The output that a task's method reads. Raises if the bundle has another task."""
+        task = self._text.task
+        if task is None or task.method != method:
+            own = task.method if task else "generate" if self._text.generates else "run_text"
+            raise BundleError(
+                f"{self._manifest.name} has no {method}, which needs {_FOLDERS[method]}; call {own}"
+            )
+        return next(tensor for tensor in self._manifest.outputs if tensor.name == task.output)
+
+    def _read(
+        self, function: Function, text: str | bytes, pair: str | bytes | None, output_size: int = 0
+    ) -> ReadingResult:
+        if pair is not None and not self._text.pairs:
+            check(TextStatus.NO_PAIRS)  # A bundle of an earlier release has no function to ask.
+        second = None if pair is None else as_utf8(pair)
+        result = self._loader.read(Reading(function, as_utf8(text), second, output_size))
+        self._check(result.status, text, pair)
+        return result
 
     @cached_property
     def generator(self) -> Generator:
@@ -66,7 +114,7 @@ class TextRunner:
             return HostLoader(self._sources, self._manifest, self._weights)
         return EmulatedLoader(self._sources, self._manifest, self._weights, self._target)
 
-    def _check(self, status: int, text: str | bytes) -> None:
+    def _check(self, status: int, text: str | bytes, pair: str | bytes | None = None) -> None:
         if status == TextStatus.UNKNOWN_TEXT:
-            self.encode(text)  # This raises an error that names the unknown word.
+            self.encode(text, pair)  # This raises an error that names the unknown word.
         check(status)

@@ -66,7 +66,7 @@ class Tokenizer:
         first, second = as_utf8(text), None if pair is None else as_utf8(pair)
         status, tokens = self._call("tokenize", _Token, first, second)
         self._check(status, *texts)
-        indices = [_indices(each) for each in texts]
+        indices = [character_indices(each) for each in texts]
         return [
             Token(
                 t.id, t.type_id, bool(t.special), indices[t.text][t.start], indices[t.text][t.end]
@@ -113,7 +113,7 @@ class Tokenizer:
         return unknown[0] if 0 < len(unknown) < len(characters) else word
 
 
-def _indices(text: str | bytes) -> Sequence[int]:
+def character_indices(text: str | bytes) -> Sequence[int]:
     """Maps each byte offset at which a character starts or ends to its index in `text`."""
     if isinstance(text, bytes) or text.isascii():
         return range(len(text) + 1)

@@ -84,7 +84,9 @@ def read_vocabulary(
         is_folder = os.path.isdir(given)  # noqa: PTH112 (it never raises)
         return _read_file(_file_in(given) if is_folder else given, split, unknown_token)
     tokenizer, config = copy_tokenizer(given)
-    vocabulary = Vocabulary(type(given).__name__, tokenizer, plain=False, config=config)
+    saved_in = getattr(given, "name_or_path", "")
+    rows = read_config(Path(saved_in, "config.json")).get("vocab_size") if saved_in else None
+    vocabulary = Vocabulary(type(given).__name__, tokenizer, False, config=config, model_rows=rows)
     if split is not None or unknown_token is not None:
         raise UsageError(f"a {vocabulary.name} has its own rules; {_NO_FLAGS}")
     if not 0 < vocabulary.size <= _MAX_TOKENS:

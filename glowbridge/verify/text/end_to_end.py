@@ -20,20 +20,22 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.runner import FaultError
 from glowbridge.text.chat.template import can_run_templates
-from glowbridge.text.feeder import strip_padding
+from glowbridge.text.feeder import TokenBlock, strip_padding
 from glowbridge.text.graph_queries import quantizes_activations
-from glowbridge.text.sample_texts import TextSampler, exact_length
+from glowbridge.text.sample_texts import TextSampler, exact_length, length_range
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.report import Check, Verification
 from glowbridge.verify.text.chat import check_chat
 from glowbridge.verify.text.generation import check_generation
 from glowbridge.verify.text.reference import TextReference
+from glowbridge.verify.text.tasks import check_method, sample_pairs
 from glowbridge.verify.text.tensor_calls import TensorCalls
 from glowbridge.verify.text.tokenizer import with_tokenizer_checked
 
 _FEWEST_CALLS, _MOST_CALLS = 12, 200
 _FEWEST_NEW_TOKENS, _MOST_NEW_TOKENS = 2, 6
+_SHORT = 11
 _BYTE_ORDER_MARK = "\ufeff"
 _CONVERSATIONS = 200  # Under an emulator, only the few usual ones are checked.
 _CHAT_UNCHECKED = "chat is not verified, since the package transformers is not installed"
@@ -97,6 +99,11 @@ class _TextChecker:
             for text, ids in () if self._text.encoder else self._texts():
                 where = f" (on the text {text!a:.200})"
                 results.append((ids, self._check_text(text, ids)))
+                if len(results) == 1 and results[0][1]:
+                    check_method(self._calls, text, None)
+            for text, pair, encoding in sample_pairs(self._calls) if self._text.pairs else ():
+                where = f" (on the pair {text!a:.100}, {pair!a:.100})"
+                self._check_pair(text, pair, self._calls.block_of(encoding))
             where = ""
             self._check_outputs_vary(results)
             if self._text.generates:
@@ -124,9 +131,13 @@ class _TextChecker:
         # calls.
         lengths = [half, full, half, full + 1, half, 1, max(full - 1, 3)]
         lengths += [2 * full + 3, full // 4 + 1, 3 * full // 4 + 4, 3 * full + 8, 40]
+        if self._text.shortest is not None:  # Short texts show as much, and cost far less.
+            short = min(max(self._text.shortest, _SHORT), full)
+            lengths = [short, full + 1, short, 1, short, full, self._text.shortest - 1]
         calls = 0
         for number, length in enumerate(lengths):
             text, ids = sampler.sample(length)
+            ids = self._library.encode(self._text.prompt + text).ids if self._text.prompt else ids
             calls += 1 if self._text.length else len(self._calls.blocks(ids))
             if calls > self._budget and number > 1:
                 return
@@ -135,14 +146,15 @@ class _TextChecker:
 
     def _check_text(self, text: str, ids: list[int]) -> Arrays | None:
         """Check one text. Return its unpadded outputs, or None if the bundle rightly rejects it."""
-        most, least = self._text.length or len(ids), exact_length(self._bundle.manifest) or 0
+        most, least = self._text.length or len(ids), length_range(self._bundle.manifest)[0]
         if len(ids) < least or (len(ids) > most and not self._text.truncation):
             try:
                 self._bundle._run_text(text)
             except InputError:
                 return None
             raise Mismatch(f"the bundle takes {len(ids)} tokens, which it should refuse")
-        kept = self._truncated(text, most) if len(ids) > most else ids
+        is_cut = len(ids) > most
+        kept = self._calls.encode(text.removeprefix(_BYTE_ORDER_MARK)).ids if is_cut else ids
         actual, dropped = self._bundle._run_text(text)
         if dropped != len(ids) - len(kept):
             raise Mismatch(f"the bundle drops {dropped} tokens, and not {len(ids) - len(kept)}")
@@ -162,11 +174,20 @@ class _TextChecker:
             self._comparator.calls += 1
         return {name: strip_padding(actual[name], last) for name in self._calls.results(kept)}
 
-    def _truncated(self, text: str, length: int) -> list[int]:
-        self._library.enable_truncation(length, direction=self._text.truncation or "right")
-        ids = list(self._library.encode(text.removeprefix(_BYTE_ORDER_MARK)).ids)
-        self._library.no_truncation()
-        return ids
+    def _check_pair(self, text: str, pair: str, block: TokenBlock) -> None:
+        actual, _ = self._bundle._run_text(text, pair)
+        self._bundle.reset()
+        filled = self._bundle.step(self._calls.inputs(block))
+        results = {name: actual[name] for name in self._calls.results(block.ids)}
+        for name, array in results.items():
+            if not np.array_equal(strip_padding(array, block, filled[name]), filled[name], True):
+                raise Mismatch(f"output {name!r} is not what the library's ids and type ids give")
+        # Short steps have fixed tensors, so the original may not take the block.
+        if not self._is_quantized and not self._bundle.manifest.steps:
+            expected = self._reference.expected_for_block(block)
+            self._comparator.add(*expected.aligned(results), expected.trials)
+        if len(block.text) < self._calls.feeder.length:  # Repeating a long run would add nothing.
+            check_method(self._calls, text, pair)
 
     def _check_outputs_vary(self, results: Sequence[tuple[list[int], Arrays | None]]) -> None:
         """Fail if different texts give one result, as they do when a mask hides the whole text.

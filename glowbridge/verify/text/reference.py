@@ -70,8 +70,15 @@ class TextReference:
         if self._calls.text.padding:
             parts = self._padded(ids, calls[0])
             return Expected(parts, calls[0], partial(self._noise_of, calls[0]))
+        if self._calls.text.shortest is not None and (parts := self._unpadded(ids) or {}):
+            return Expected(parts, calls[0], partial(self._noise_of, calls[0]))
         outputs = self._last_block(ids, calls)
         return Expected(outputs, calls[-1], partial(self._drift_of, calls)) if outputs else None
+
+    def expected_for_block(self, block: TokenBlock) -> Expected:
+        """The outputs for the inputs that the bundle gets, without those for any padding."""
+        parts = {name: strip_padding(array, block) for name, array in self.run(block).items()}
+        return Expected(parts, block, partial(self._noise_of, block))
 
     def run(self, block: TokenBlock) -> Arrays:
         """The original's outputs for exactly the inputs that the bundle gets."""

@@ -5,8 +5,10 @@ results with these.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from glowbridge.bundle.file_names import tokenizer_file
 from glowbridge.bundle.folder import read_file
@@ -32,6 +34,21 @@ class TensorCalls:
         """The `tokenizers` library's version of the tokenizer of the bundle, or of its encoder."""
         return Tokenizer.from_buffer(self.read(tokenizer_file(name)))
 
+    def encode(self, text: str, pair: str | None = None) -> Encoding:
+        """The library's tokens for what the model reads: with its prompt, and cut as it is cut."""
+        return self._truncating.encode(self.text.prompt + text, pair)
+
+    @cached_property
+    def _truncating(self) -> Tokenizer:
+        library = self.library(self.bundle.manifest.name)
+        if self.text.truncation and self.text.length:
+            library.enable_truncation(self.text.length, direction=self.text.truncation)
+        return library
+
+    def block_of(self, encoding: Encoding) -> TokenBlock:
+        """The one call's block for a pair of texts."""
+        return replace(self.blocks(encoding.ids)[0], type_ids=tuple(encoding.type_ids))
+
     def blocks(self, ids: Sequence[int]) -> list[TokenBlock]:
         """Pad the ids, or split them, into one block for each call."""
         length, padding = self.feeder.length, self.text.padding
@@ -44,6 +61,8 @@ class TensorCalls:
 
     def full_inputs(self, block: TokenBlock) -> dict[str, Array]:
         """The inputs filled up to the compiled length. A stream's outputs ignore later tokens."""
+        if self.text.shortest is not None:
+            return self.inputs(block)
         filler = (0,) * (self.feeder.length - len(block.ids))
         return self.inputs(TokenBlock((*block.ids, *filler), block.text, block.offset))
 
@@ -54,7 +73,7 @@ class TensorCalls:
         names = {tensor.name for tensor in manifest.outputs} - caches
         # Without short steps, a generator's state runs past the end of the text.
         runs_past = len(self.blocks(ids)[-1].ids) < self.feeder.length and not manifest.steps
-        return names & self.axes.keys() if runs_past else names
+        return names & self.axes.keys() if runs_past and self.text.shortest is None else names
 
     def run(self, ids: Sequence[int], given: Arrays) -> Arrays:
         """Run all the blocks, and return the last one's results.

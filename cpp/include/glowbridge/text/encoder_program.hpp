@@ -34,8 +34,12 @@ struct Line {
   size_t size, pair_size = 0;
 };
 
-inline void warn_of_truncation(size_t dropped) {
-  if (dropped != 0) std::cerr << "warning: " << describe_truncation(dropped) << '\n';
+// Prints the elements of a tensor that has run-time lengths, up to those lengths.
+template <class Tensor>
+void print_open_values(Tensor tensor) {
+  std::vector<double> values(tensor.count());
+  tensor.copy_to(values.data(), values.size());
+  print_values(values);
 }
 
 // Prints each label with its logit, the highest first.

@@ -3,10 +3,8 @@
 //
 //   model                 the model's C++ loader
 //   kLength               the number of tokens that one call takes
-//   kShortSteps           whether `model.step(n)` can take fewer
 //   kPad, kPadding        the id that pads a short text, and on which side
 //   kTruncation           the side on which a long text is truncated
-//   kOpening, kClosing    how many special tokens come before and after a text, and are never cut
 //   write(slot, token, position, present)
 //                         fills one slot of every input; `present` is false for padding
 //
@@ -33,6 +31,8 @@ void reset_network(Network &network) {
 
 // Runs the model once on a whole text: at its true length, or padded or truncated as the network
 // says. Sets `dropped` to the number of tokens cut off. Returns 0 or an error code.
+// Only the encoders of earlier releases call this. Their `Network` has kShortSteps, for whether
+// `model.step(n)` can take fewer tokens, and kOpening and kClosing, the numbers of special tokens.
 template <class Network>
 int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, size_t size,
                     Arena arena, size_t &dropped) {

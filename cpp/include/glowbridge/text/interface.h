@@ -51,12 +51,12 @@ static inline const char *glowbridge_describe(int status) {
     case GLOWBRIDGE_UNKNOWN_TOKEN:
       return "a token id is not one of the vocabulary's";
     case GLOWBRIDGE_TEXT_TOO_LONG:
-      return "the text has more tokens than the model takes; split it, or compile with a longer "
-             "--shape, or with --truncate right unless it is a translator";
+      return "the text has more tokens than the model takes; split it, or compile with a larger "
+             "--capacity, --dim or --shape, or with --truncate right unless it is a translator";
     case GLOWBRIDGE_TEXT_TOO_SHORT:
-      return "the text has fewer tokens than the model takes, and it was compiled with --pad none";
+      return "the text has fewer tokens than the model takes, and the bundle doesn't pad it";
     case GLOWBRIDGE_NO_PAIRS:
-      return "the tokenizer has no form for a pair of texts";
+      return "the bundle takes one text, and no pair";
     default:
       return "the model found an index out of range";
   }
@@ -90,6 +90,12 @@ typedef struct glowbridge_token {
 #define GLOWBRIDGE_EARLY_STOPPING_NEVER 0  // once no open sequence can win
 #define GLOWBRIDGE_EARLY_STOPPING_FALSE 1  // once N have ended, and all score above the open ones
 #define GLOWBRIDGE_EARLY_STOPPING_TRUE 2   // once N have ended
+
+// A token's label, and its bytes in the text. `end` is past the last.
+typedef struct glowbridge_tag {
+  uint32_t label;  // the index that NAME_label() takes
+  uint32_t start, end;
+} glowbridge_tag;
 
 // The settings for generation. Start from the bundle's NAME_decoding(), and change what you need.
 typedef struct glowbridge_decoding {

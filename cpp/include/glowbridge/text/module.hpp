@@ -27,9 +27,11 @@ class PythonText {
   friend class PythonGenerator;
   template <class, class>
   friend class PythonChat;
+  template <class, class>
+  friend class PythonTasks;
 
  public:
-  static void define(py::module_ &module) {
+  static py::class_<PythonText> define(py::module_ &module) {
     py::class_<PythonText> type(module, "Text", py::module_local(),
                                 "The model with its tokenizer.");
     type.def(py::init<>()).def("encode", &PythonText::encode, py::arg("text"), "The token ids.");
@@ -38,6 +40,7 @@ class PythonText {
     if constexpr (kRuns)
       type.def("run_text", &PythonText::run, py::arg("text"), "The model's outputs.");
     if constexpr (kGenerates) PythonGenerator<Text, PythonText>::define(type);
+    return type;
   }
 
   PythonText() : storage_(new Storage()) {
@@ -80,12 +83,20 @@ class PythonText {
   }
 
   py::dict run(const std::string &text) {
-    Workspace workspace(Text::workspace_size(text.size()));
+    read(text.size(), [&](Text &loader, size_t &dropped) {
+      return loader.run(text.data(), text.size(), dropped);
+    });
+    return Binding::ports(Text(*storage_).model()).read();
+  }
+
+  // Makes `call(loader, dropped)` with a workspace for a text of `size` bytes. Raises and warns.
+  template <class Call>
+  void read(size_t size, Call call) {
+    Workspace workspace(Text::workspace_size(size));
     Text loader(*storage_, workspace.data(), workspace.size());
     size_t dropped = 0;
-    raise_for(loader.run(text.data(), text.size(), dropped));
+    raise_for(call(loader, dropped));
     if (dropped != 0) py::module_::import("warnings").attr("warn")(describe_truncation(dropped));
-    return Binding::ports(loader.model()).read();
   }
 
   Storage &storage() { return *storage_; }

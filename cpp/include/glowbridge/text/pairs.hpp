@@ -15,6 +15,9 @@ struct Texts {
   size_t size;
   const char *pair;
   size_t pair_size;
+  // It is read as the start of the first text, whose offsets then count from the prompt's start.
+  const char *prompt = "";
+  size_t prompt_size = 0;
 };
 
 // With more tokens than `most`, special ones included, the texts lose some on `side`. If that is
@@ -74,9 +77,12 @@ inline void shorten_longest_first(size_t room, size_t &first, size_t &second) {
 
 // Calls `receive` on the tokens of one text from index `skipped` on, `kept` of them at most.
 template <class Receive>
-int for_each_token_of(const Format &format, const char *text, size_t size, size_t skipped,
+int for_each_token_of(const Format &format, const Texts &texts, size_t which, size_t skipped,
                       size_t kept, Arena arena, Receive receive) {
-  const Span span = whole_text(text, size);
+  const size_t size = which == 0 ? texts.size : texts.pair_size;
+  const Span spans[] = {{texts.prompt, which == 0 ? texts.prompt_size : 0, false},
+                        whole_text(which == 0 ? texts.text : texts.pair, size)};
+  const Span &span = spans[1];
   size_t index = 0;
   auto each = [&](Token token) -> int {
     if (format.trimming.spaces != nullptr) trim(format.trimming, span, index == skipped, token);
@@ -87,7 +93,7 @@ int for_each_token_of(const Format &format, const char *text, size_t size, size_
     return wanted ? receive(token) : 0;
   };
   Tokens tokens(&each);
-  format.tokenizer(Input(&span, 1, true), arena, tokens);
+  format.tokenizer(Input(spans, 2, true), arena, tokens);
   return tokens.status();
 }
 
@@ -98,8 +104,7 @@ template <class Receive>
 int for_each_token(const Format &format, const Texts &texts, Truncation truncation, Arena arena,
                    size_t &dropped, Receive receive) {
   const Layout &layout = texts.pair != nullptr ? format.pair : format.single;
-  const char *const text[] = {texts.text, texts.pair};
-  const size_t size[] = {texts.size, texts.pair_size}, count = texts.pair != nullptr ? 2 : 1;
+  const size_t count = texts.pair != nullptr ? 2 : 1;
   size_t kept[] = {SIZE_MAX, SIZE_MAX}, skipped[] = {0, 0};
   dropped = 0;
   if (layout.size == 0) return GLOWBRIDGE_NO_PAIRS;
@@ -107,8 +112,7 @@ int for_each_token(const Format &format, const Texts &texts, Truncation truncati
     size_t lengths[] = {0, 0};
     for (size_t which = 0; which < count; ++which) {
       const auto tally = [&](const Token &) { return ++lengths[which], 0; };
-      const int status =
-          for_each_token_of(format, text[which], size[which], 0, SIZE_MAX, arena, tally);
+      const int status = for_each_token_of(format, texts, which, 0, SIZE_MAX, arena, tally);
       if (status != 0) return status;
     }
     const size_t special = layout.size - count;
@@ -131,7 +135,7 @@ int for_each_token(const Format &format, const Texts &texts, Truncation truncati
       return receive(static_cast<const Token &>(token));
     };
     const int status = id >= 0 ? typed(Token{{id, 0, 1, 0, 0, 0}, 0, 0})
-                               : for_each_token_of(format, text[which], size[which], skipped[which],
+                               : for_each_token_of(format, texts, which, skipped[which],
                                                    kept[which], arena, typed);
     if (status != 0) return status;
   }
