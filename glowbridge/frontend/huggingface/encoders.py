@@ -81,9 +81,7 @@ def export_encoder(encoder: Encoder, options: ModelOptions) -> Source:
     source = from_traced(_WholeText(encoder), examples, axes)
     notices = list(source.notices)
     if most < limit:
-        notices.append(
-            f"the model can take {limit:,} tokens; --capacity N sets the bundle's limit."
-        )
+        notices.append(f"the model can take up to {limit:,} tokens, with --capacity {limit}.")
     # Cutting a text that the library would read whole would give another result.
     is_cut = encoder.truncates and tokenizer is not None and limit <= most
     text = TextOptions(

@@ -66,16 +66,17 @@ class _FromPixels(torch.nn.Module):
         images = [_processed(processor, colour, 64, 64) for colour in colours]
         black, white, mixed = (x[:, x.shape[1] // 2, x.shape[2] // 2] for x in images)
         scale = (white - black) / 255
-        # Some models were trained on blue, green and red.
-        self._is_reversed = not np.allclose(colours[2] * scale + black, mixed, atol=1e-4)
-        if self._is_reversed and not np.allclose(
-            colours[2, ::-1] * scale + black, mixed, atol=1e-4
-        ):
+        in_order, reverse = (
+            np.allclose(colour * scale + black, mixed, atol=1e-4)
+            for colour in (colours[2], colours[2, ::-1])
+        )
+        if not (in_order or reverse):
             raise ModelError(
                 f"{type(processor).__name__} does more than scale each colour, which can't be "
-                "built in. Load the model in Python, and pass it to glowbridge.compile with example "
-                "inputs"
+                "built in. Load the model in Python, and pass it to glowbridge.compile with "
+                "example inputs"
             )
+        self._is_reversed = not in_order  # Some models were trained on blue, green and red.
         self.scale, self.shift = (torch.nn.Buffer(torch.tensor(x).float()) for x in (scale, black))
 
     def forward(self, pixels: torch.Tensor) -> Tensors:
