@@ -26,7 +26,9 @@ def with_transformers(name):
     messages = []
     for question in QUESTIONS:
         messages.append({"role": "user", "content": question})
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
         ids = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0]
         reply = tokenizer.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         messages.append({"role": "assistant", "content": reply})

@@ -54,11 +54,16 @@ def generation_context(manifest: Manifest, plan: TextPlan, tables: Tables) -> Ge
     shared = {cache.tensor.name for cache in caches}
     others = [state for state in manifest.states if state.input not in shared]
     resumes = caches and len(others) == 1 and others[0].reset_offset is None
+    capacity, rules = (manifest.capacity or 0) if caches else 0, text.generation.rules
+    # A text whose length the caller leaves open ends when there is no more room, without an error.
+    room = capacity or (LONGEST_CONVERSATION if plan.chat else 0)
+    if room and (rules.max_length or plan.chat):
+        rules = rules.model_copy(update={"max_length": min(rules.max_length or room, room)})
     return GenerationContext(
         settings=_fields(text.generation.settings),
-        rules=define_rules(text.generation.rules, text.stop_tokens, tables),
+        rules=define_rules(rules, text.stop_tokens, tables),
         caches=caches,
-        capacity=(manifest.capacity or 0) if caches else 0,
+        capacity=capacity,
         saved_inputs=[inputs[name] for name in dict.fromkeys(saved) if name not in shared],
         cache_length=caches[0].length if resumes else None,
         chat=plan.chat.define(tables) if plan.chat else None,

@@ -101,6 +101,12 @@ def test_a_conversation_whatever_ran_between_its_turns(bundle, reply_to, beams):
         assert bundle.chat(messages, REPLY, beams=beams) == answer
 
 
+def test_a_reply_without_a_limit_ends_when_the_cache_is_full(bundle):
+    room = bundle.manifest.capacity - len(bundle.encode_chat([user("a")]))
+    first, second = (bundle.chat([user("a")], most, ignore_end=True) for most in (None, room))
+    assert first == second
+
+
 def test_the_tokens_are_those_of_the_template(bundle, tokenizer):
     accepted = 0
     for pairs in seeded_conversations(150, ["</t>", "</t>\n"]):

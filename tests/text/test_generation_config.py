@@ -123,6 +123,7 @@ def test_a_full_cache_is_an_error_and_bad_ids_are_named(configured):
         bundle.generate("w1", banned_tokens=["w1"])
 
 
+@pytest.mark.slow
 def test_sampling_defaults_come_from_a_config_json_beside_the_tokenizer(tmp_path):
     sampling = {"temperature": 3.0, "top_k": 5, "min_p": 0.7}
     config = {"model_type": "rnn", "do_sample": True, **sampling}

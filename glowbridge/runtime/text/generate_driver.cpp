@@ -1,7 +1,7 @@
-// Wraps the functions of a bundle that generates, as driver.cpp wraps the others. The mutable region
-// holds the model's tensors, a Request, its ids, messages and text, the output and the workspace. Each part
-// starts at a multiple of 8 bytes. Beside the macros of driver.cpp, EXTENDED says that the bundle
-// has more than `generate`, and CHATS that it has a chat template.
+// Wraps the functions of a bundle that generates, as driver.cpp wraps the others. The mutable
+// region holds the model's tensors, a Request, its ids, messages and text, the output and the
+// workspace. Each part starts at a multiple of 8 bytes. Beside the macros of driver.cpp, EXTENDED
+// says that the bundle has more than `generate`, and CHATS that it has a chat template.
 #include HEADER
 
 #include "glowbridge_text_buffer.hpp"
@@ -89,7 +89,8 @@ int chat(Call &call, glowbridge_memory memory) {
   __builtin_memset(conversation, 0, sizeof *conversation);
   memory.workspace_size -= static_cast<size_t>(call.next - memory.workspace);
   memory.workspace = call.next;
-  return BUNDLE(chat)(&memory, conversation, messages, request.message_count, &call.decoding, write, &call);
+  return BUNDLE(chat)(&memory, conversation, messages, request.message_count, &call.decoding, write,
+                      &call);
 }
 #endif
 

@@ -17,7 +17,7 @@ from glowbridge.text.tokenizer import Vocabulary
 from glowbridge.text.tokenizer.configuration import read_config
 
 Message = tuple[str, str]  # its role and its content
-_MOST_LINES = 10_000_000  # that all runs of a template may execute, since it could loop for ever
+_MOST_LINES = 20_000_000  # that all runs of a template may execute, since it could loop for ever
 _NO_CLOCK = "calls strftime_now for the date, and a bundle has no clock"
 # This hides the function of transformers, and renders as nothing.
 _WITHOUT_CLOCK = (

@@ -4,8 +4,8 @@
 // log probability / length ^ penalty, where the length counts the new tokens and the end token.
 //
 // The sequences form a tree, and all share the model's one key-value cache. A node keeps its own
-// token's entries. To go from one beam to another, only the entries after their last common node are
-// copied back. Any other state is saved whole for each beam.
+// token's entries. To go from one beam to another, only the entries after their last common node
+// are copied back. Any other state is saved whole for each beam.
 #ifndef GLOWBRIDGE_TEXT_BEAMS_HPP
 #define GLOWBRIDGE_TEXT_BEAMS_HPP
 
@@ -20,8 +20,10 @@ class BeamSearch {
     const size_t level = capped_sum(
         capped_product(decoding.beams, sizeof(Node) + Network::kEntrySize), sizeof(uint32_t));
     const size_t tree = capped_product(level, Sequence<Network>::most_new_tokens(decoding));
-    const size_t beam = 2 * kSavedSize + sizeof(float) + (kCandidatesPerBeam + 1) * sizeof(Candidate);
-    return capped_sum(capped_sum(tree, capped_product(beam, decoding.beams)), 8 * Arena::kAlignment);
+    const size_t beam =
+        2 * kSavedSize + sizeof(float) + (kCandidatesPerBeam + 1) * sizeof(Candidate);
+    return capped_sum(capped_sum(tree, capped_product(beam, decoding.beams)),
+                      8 * Arena::kAlignment);
   }
 
   // `arena` must hold at least `workspace_size` bytes.
@@ -115,7 +117,8 @@ class BeamSearch {
     processor_(logits, sequence_.history());
     if (Network::kRules.renormalizes) logits.log_softmax();
     for (int32_t token = 0; token < logits.size; ++token) {
-      if (logits[token] > -kInfinity) candidates_.offer({open_[beam] + logits[token], {token, beam}});
+      if (logits[token] > -kInfinity)
+        candidates_.offer({open_[beam] + logits[token], {token, beam}});
     }
     return 0;
   }

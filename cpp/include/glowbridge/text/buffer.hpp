@@ -1,4 +1,5 @@
-// Writers for generated text: one calls a C++ callable, and one fills a buffer that the caller owns.
+// Writers for generated text: one calls a C++ callable, and one fills a buffer that the caller
+// owns.
 #ifndef GLOWBRIDGE_TEXT_BUFFER_HPP
 #define GLOWBRIDGE_TEXT_BUFFER_HPP
 

@@ -1,5 +1,6 @@
 // Applies a chat template, which was compiled to a state machine over the roles of the messages.
-// Each message moves the machine to its next state, and writes some pieces: fixed texts, and contents.
+// Each message moves the machine to its next state, and writes some pieces: fixed texts, and
+// contents.
 #ifndef GLOWBRIDGE_TEXT_CHAT_HPP
 #define GLOWBRIDGE_TEXT_CHAT_HPP
 
@@ -60,7 +61,8 @@ struct ChatTemplate {
       if (const int status = content_of(messages[index], own)) return status;
       if (index == 0) first = own;
       state = static_cast<uint32_t>(records[start]);
-      for (const int32_t piece : Ids{records + start + 2, static_cast<size_t>(records[start + 1])}) {
+      for (const int32_t piece :
+           Ids{records + start + 2, static_cast<size_t>(records[start + 1])}) {
         read(piece >= 0 ? text(piece)
                         : trimmed(~piece & kOfFirstMessage ? first : own, ~piece & kTrimsLeft,
                                   ~piece & kTrimsRight));
@@ -86,7 +88,8 @@ struct ChatTemplate {
       size_t cut = end_of_last(content, text(phrase[1]));
       if (cut == 0) continue;
       if (phrase[2] == kRefuse) return GLOWBRIDGE_BAD_CONTENT;
-      while (phrase[2] == kKeepAfterNewlines && cut < content.size && content.text[cut] == '\n') ++cut;
+      while (phrase[2] == kKeepAfterNewlines && cut < content.size && content.text[cut] == '\n')
+        ++cut;
       content = {content.text + cut, content.size - cut, true};
     }
     const bool may_be_blank = (never_blank >> message.role & 1) == 0;

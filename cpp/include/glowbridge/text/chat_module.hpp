@@ -21,7 +21,8 @@ class PythonChat {
   }
 
  private:
-  static std::string chat(Owner &owner, py::iterable given, py::object max_tokens, py::kwargs keywords) {
+  static std::string chat(Owner &owner, py::iterable given, py::object max_tokens,
+                          py::kwargs keywords) {
     using Conversation = typename Text::Conversation;
     if (!owner.conversation_) owner.conversation_ = std::make_shared<Conversation>();
     Conversation &conversation = *static_cast<Conversation *>(owner.conversation_.get());

@@ -14,7 +14,8 @@ namespace glowbridge::text {
 // A checksum of the weights' address, and of the conversation's tokens and their entries in the
 // caches. It shows whether another call has used the model since the last reply.
 template <class Network, class Conversation>
-uint64_t checksum(const Network &network, const uint8_t *weights, const Conversation &conversation) {
+uint64_t checksum(const Network &network, const uint8_t *weights,
+                  const Conversation &conversation) {
   uint64_t sum = reinterpret_cast<uintptr_t>(weights), sum_of_sums = 0;
   const auto add = [&](const void *bytes, size_t size) {
     for (size_t place = 0; place < size; place += 4) {
@@ -29,7 +30,8 @@ uint64_t checksum(const Network &network, const uint8_t *weights, const Conversa
     }
   };
   add(conversation.tokens, conversation.count * sizeof(int32_t));
-  network.for_each_cache([&](void *cache, size_t size, size_t) { add(cache, conversation.count * size); });
+  network.for_each_cache(
+      [&](void *cache, size_t size, size_t) { add(cache, conversation.count * size); });
   return sum_of_sums;
 }
 
@@ -55,7 +57,8 @@ int reply(const glowbridge_memory &memory, Conversation &conversation, const Mes
 
   // The last token is always read, since that gives the scores.
   conversation.reused = common < count ? common : count - 1;
-  if constexpr (Network::kResumes) network.cache_length() = static_cast<int32_t>(conversation.reused);
+  if constexpr (Network::kResumes)
+    network.cache_length() = static_cast<int32_t>(conversation.reused);
   Sequence<Network> sequence(network, decoding, conversation.tokens, kRoom, conversation.reused);
   while (status == 0 && sequence.size() < count)
     status = sequence.append(conversation.tokens[sequence.size()]);

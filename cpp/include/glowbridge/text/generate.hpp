@@ -1,5 +1,5 @@
-// Text generation: greedy decoding, sampling, beam search and next-token prediction. It sees a model
-// only as a `Sequence` of tokens (sequence.hpp), whatever state lies behind that.
+// Text generation: greedy decoding, sampling, beam search and next-token prediction. It sees a
+// model only as a `Sequence` of tokens (sequence.hpp), whatever state lies behind that.
 #ifndef GLOWBRIDGE_TEXT_GENERATE_HPP
 #define GLOWBRIDGE_TEXT_GENERATE_HPP
 
@@ -10,7 +10,9 @@ namespace glowbridge::text {
 
 // Returns whether every setting is in range. Sampling and beams exclude each other.
 inline bool is_valid(const glowbridge_decoding &decoding) {
-  const auto within = [](float value, float low, float high) { return low <= value && value <= high; };
+  const auto within = [](float value, float low, float high) {
+    return low <= value && value <= high;
+  };
   return within(decoding.temperature, 0, __FLT_MAX__) && decoding.beams != 0 &&
          (decoding.temperature == 0 || decoding.beams == 1) && decoding.top_p > 0 &&
          decoding.top_p <= 1 && within(decoding.min_p, 0, 1) &&

@@ -81,7 +81,8 @@ class PythonGenerator {
       const std::string name = py::str(item.first);
       const py::handle given = item.second;
       if (!given.is_none() && !settings.set(name, [&](auto &value) { return read(given, value); }))
-        throw py::type_error("there is no decoding setting " + name + "=" + std::string(py::repr(given)));
+        throw py::type_error("there is no decoding setting " + name + "=" +
+                             std::string(py::repr(given)));
     }
     return settings;
   }

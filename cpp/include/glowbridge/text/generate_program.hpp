@@ -22,7 +22,8 @@ constexpr const char *kUsage =
     "  --max-tokens N, --min-tokens N, --ignore-end, --ban IDS\n"
     "  --repetition-penalty X, --no-repeat-ngram-size N\n"
     "  --temperature T, --top-k K, --top-p P, --min-p P, --seed N\n"
-    "  --beams N, --length-penalty X, --early-stopping true|false|never, --refill-beams true|false\n";
+    "  --beams N, --length-penalty X, --early-stopping true|false|never, --refill-beams "
+    "true|false\n";
 
 // Each of these parses all of `text`. A negative number is refused if `Number` is unsigned.
 template <class Number>
@@ -55,7 +56,8 @@ class Flags {
     for (int index = 1; index < count; ++index) {
       const std::string flag = arguments[index];
       if (read_switch(flag) || (++index < count && read_value(flag, arguments[index]))) continue;
-      std::cerr << "error: can't read " << flag << " and its value\nusage: " << arguments[0] << kUsage;
+      std::cerr << "error: can't read " << flag << " and its value\nusage: " << arguments[0]
+                << kUsage;
       return false;
     }
     return true;
@@ -150,7 +152,8 @@ int for_each_prompt(bool supported, const Flags &flags, Handle handle) {
   return std::cout << std::endl && status == 0 ? 0 : 1;
 }
 
-// Holds one conversation, in which each prompt is a message of the user. One that fails is left out.
+// Holds one conversation, in which each prompt is a message of the user. One that fails is left
+// out.
 template <class Text, class Storage>
 int converse(bool supported, Storage &storage, const Flags &flags) {
   const auto conversation = std::make_unique<typename Text::Conversation>();
@@ -161,12 +164,14 @@ int converse(bool supported, Storage &storage, const Flags &flags) {
     const bool is_marked = prompt.rfind("\xEF\xBB\xBF", 0) == 0;  // by a file's byte-order mark
     messages.push_back({GLOWBRIDGE_USER, prompt.substr(is_marked ? 3 : 0)});
     std::string reply;
-    const int status = with_messages<Text>(storage, messages, how, [&](Text &text, auto first, size_t count) {
-      return text.chat(*conversation, first, count, how, [&](const char *character, size_t size) {
-        reply.append(character, size);
-        return print_character(character, size);
-      });
-    });
+    const int status =
+        with_messages<Text>(storage, messages, how, [&](Text &text, auto first, size_t count) {
+          return text.chat(*conversation, first, count, how,
+                           [&](const char *character, size_t size) {
+                             reply.append(character, size);
+                             return print_character(character, size);
+                           });
+        });
     if (status == 0) {
       messages.push_back({GLOWBRIDGE_ASSISTANT, reply});
     } else {

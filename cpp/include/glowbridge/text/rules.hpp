@@ -73,7 +73,8 @@ class LogitsProcessor {
   // Returns the tokens that end the text. A caller's own stop token replaces all of the model's.
   Ids end_tokens() const {
     if (decoding_.stop_token < 0) return {nullptr, 0};
-    const bool is_default = rules_.end_tokens.size && decoding_.stop_token == *rules_.end_tokens.first;
+    const bool is_default =
+        rules_.end_tokens.size && decoding_.stop_token == *rules_.end_tokens.first;
     return is_default ? rules_.end_tokens : Ids{&decoding_.stop_token, 1};
   }
 

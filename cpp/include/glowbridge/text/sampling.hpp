@@ -70,7 +70,8 @@ class Softmax {
 inline void Logits::log_softmax() const {
   const Softmax weights(*this, 1);
   const float log_sum = logarithm(weights.sum());
-  for (int32_t token = 0; token < size; ++token) values[token] = weights.logarithm_of(token) - log_sum;
+  for (int32_t token = 0; token < size; ++token)
+    values[token] = weights.logarithm_of(token) - log_sum;
 }
 
 // Keeps the items with the highest `kScore` that it is offered, sorted, in the caller's array.
@@ -128,8 +129,7 @@ inline int32_t choose(Logits logits, const glowbridge_decoding &decoding, Random
   if (decoding.top_k != 0) {
     floor = highest_threshold([&](float candidate) {
       uint32_t count = 0;
-      for (int32_t token = 0; token < logits.size; ++token)
-        count += logits[token] >= candidate;
+      for (int32_t token = 0; token < logits.size; ++token) count += logits[token] >= candidate;
       return count >= decoding.top_k;
     });
   }

@@ -65,7 +65,8 @@ class Sequence {
   int append(int32_t token) {
     if (capacity_ != 0) {
       if (history_ == nullptr) return GLOWBRIDGE_WORKSPACE_TOO_SMALL;
-      if (size_ == capacity_) return Network::kCapacity ? kCacheFull : GLOWBRIDGE_WORKSPACE_TOO_SMALL;
+      if (size_ == capacity_)
+        return Network::kCapacity ? kCacheFull : GLOWBRIDGE_WORKSPACE_TOO_SMALL;
       history_[size_] = token;
     }
     ++size_;

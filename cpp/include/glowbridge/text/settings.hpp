@@ -23,7 +23,8 @@ class Settings {
     if (name == "min_tokens") return read(how.min_tokens);
     if (name == "ignore_end") return read(ignores_end_);
     if (name == "banned_tokens") return read(banned_);
-    if (name == "repetition_penalty") return read(how.repetition_penalty) && how.repetition_penalty > 0;
+    if (name == "repetition_penalty")
+      return read(how.repetition_penalty) && how.repetition_penalty > 0;
     if (name == "no_repeat_ngram_size") return read(how.no_repeat_ngram_size);
     if (name == "temperature") return has_temperature_ = read(how.temperature);
     if (name == "top_k") return read(how.top_k) && samples_if(how.top_k != 0);
@@ -32,7 +33,8 @@ class Settings {
     if (name == "seed") return read(how.seed);
     if (name == "beams") return has_beams_ = read(how.beams);
     if (name == "length_penalty") return read(how.length_penalty);
-    if (name == "early_stopping") return choose(read, {"never", "false", "true"}, how.early_stopping);
+    if (name == "early_stopping")
+      return choose(read, {"never", "false", "true"}, how.early_stopping);
     if (name == "refill_beams") return choose(read, {"false", "true"}, how.refill_beams);
     return false;
   }
