@@ -72,6 +72,7 @@ class Text(BaseModel, frozen=True):
     first_token: int | None = None  # The token that an encoder-decoder's decoder starts from.
     # It is None unless the bundle generates, and in a bundle that has no function but `generate`.
     generation: Generation | None = None
+    earlier_tokens: str | None = None  # The input for the ids of a block, all but its last.
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:

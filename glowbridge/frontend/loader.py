@@ -37,9 +37,10 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
         source = _read_causal_model(model, options)
     elif isinstance(model, str | os.PathLike) and is_model_folder(Path(model)):
         source = _read_model_folder(Path(model), example_inputs, options)
-    elif options.capacity is not None:
+    elif options.capacity or options.block:
+        flag = "--capacity" if options.capacity else "--block"
         raise UsageError(
-            "--capacity is for a Hugging Face causal language model, given as its folder or as "
+            f"{flag} is for a Hugging Face causal language model, given as its folder or as "
             "an object without example inputs"
         )
     elif isinstance(model, str | os.PathLike):

@@ -4,6 +4,7 @@ A normalized model then compiles again without `--dim`.
 """
 
 import json
+from collections.abc import Mapping
 
 import onnx
 import onnx_ir as ir
@@ -24,8 +25,12 @@ def lengths_of(graph: ir.Graph) -> list[Length]:
 
 def mark_lengths(model: onnx.ModelProto, graph: ir.Graph) -> None:
     """Writes the ranges of the lengths in `graph` into `model`, which is its serialized form."""
-    if ranges := {x.name: str(Bounds(x.low, x.high)) for x in lengths_of(graph)}:
-        model.metadata_props.add(key=_RANGES, value=json.dumps(ranges))
+    mark_ranges(model, {x.name: Bounds(x.low, x.high) for x in lengths_of(graph)})
+
+
+def mark_ranges(model: onnx.ModelProto, ranges: Mapping[str, Bounds]) -> None:
+    if texts := {name: str(bounds) for name, bounds in ranges.items()}:
+        model.metadata_props.add(key=_RANGES, value=json.dumps(texts))
 
 
 def marked_ranges(model: ir.Model) -> dict[str, Bounds]:

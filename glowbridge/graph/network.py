@@ -32,10 +32,11 @@ TO_CHANNELS_FIRST = (0, 3, 1, 2)
 
 @dataclass(frozen=True)
 class Cache:
-    """Marks a state as a key-value cache: each step fills one more entry along its first axis."""
+    """Marks a state as a key-value cache: each step fills more entries along its first axis."""
 
     length: str  # This state input counts the entries.
     capacity: int
+    count: int = 1  # The entries that a step stores, which may be a run-time length.
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,9 @@ class ModelOptions:
     capacity: int | None = option(
         "--capacity N", "The tokens that a decoder holds.", values.TOKEN_COUNT
     )
+    block: int | None = option(
+        "--block N", "The most tokens that a decoder reads in one step.", values.BLOCK_SIZE
+    )
     layout: Literal["nhwc"] | None = option(
         "--layout nhwc", "Make image inputs and outputs channels-last.", recorded=True
     )

@@ -224,9 +224,9 @@ def _tokenizer(_flag: str, given: Any) -> object:
     return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
-def _tokens(flag: str, given: Any) -> int:
-    if type(given) is not int or not 1 < given <= _MAX_TOKENS:
-        raise UsageError(f"{flag} takes 2 to {_MAX_TOKENS} tokens, not {given!r}")
+def _tokens(flag: str, given: Any, least: int = 2) -> int:
+    if type(given) is not int or not least <= given <= _MAX_TOKENS:
+        raise UsageError(f"{flag} takes {least} to {_MAX_TOKENS} tokens, not {given!r}")
     return given
 
 
@@ -250,6 +250,7 @@ PATH = ValueType(_path, Path)
 SAMPLES = ValueType(_samples, Path)
 TOKENIZER = ValueType(_tokenizer, Path)
 TOKEN_COUNT = ValueType(_tokens, int)
+BLOCK_SIZE = ValueType(lambda flag, given: _tokens(flag, given, least=1), int)
 SECONDS = ValueType(_seconds, float)
 BYTES = ValueType(_bytes)
 _SHAPE_EXAMPLE = "image=1x3x224x224 or tokens=1x16:int64"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from glowbridge.bundle.file_names import quantized_file, reference_file
 from glowbridge.bundle.folder import folder_of, read_manifest, snapshot
+from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
@@ -106,7 +107,14 @@ def reload_model(
     provenance = Provenance.of(manifest)
     options = provenance.options_for_other_file(manifest, code) if model else provenance.options
     if model and is_model_folder(model):
-        options = replace(options, capacity=manifest.capacity)
+        options = replace(options, capacity=manifest.capacity, block=_block_of(manifest))
     if not has_signatures(model):  # An ONNX model holds only the chosen signature.
         options = replace(options, signature=None)
     return load_and_normalize(model or kept, None, options, progress)
+
+
+def _block_of(manifest: Manifest) -> int | None:
+    """The `--block` of a causal decoder. Its only run-time length counts the earlier tokens."""
+    if not manifest.capacity or any(entry.name != "prefill" for entry in manifest.entry_points):
+        return None
+    return 1 + sum(length.high for length in manifest.lengths if length.is_input)

@@ -1,11 +1,13 @@
 """Runs a network on samples in ONNX Runtime, for calibration and for measuring accuracy."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError, ModelError
+from glowbridge.graph.decoders import earlier_tokens, no_earlier_tokens
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.graph.serialization import to_onnx
@@ -48,10 +50,13 @@ def run_samples(
     a cache is full.
     """
     states = network.states
-    capacity = min((state.cache.capacity for state in states if state.cache), default=None)
+    capacity = min((state.cache.capacity for state in states if state.cache), default=math.inf)
+    earlier, filled = earlier_tokens(network), 0
     outputs: Arrays = {}
-    for count, sample in enumerate(samples):
-        continues = count % capacity if capacity else count
+    for sample in ({**no_earlier_tokens(network), **sample} for sample in samples):
+        count = 1 + (sample[earlier].size if earlier else 0)
+        continues = 0 < filled <= capacity - count
+        filled = filled * continues + count
         carried = {s.input: outputs[s.output] if continues else s.reset for s in states}
         inputs = {**carried, **sample}
         outputs = run(inputs)

@@ -21,6 +21,7 @@ from glowbridge.core.arrays import (
 )
 from glowbridge.core.errors import InputError
 from glowbridge.core.strings import format_shape, listing
+from glowbridge.graph.decoders import no_earlier_tokens
 from glowbridge.graph.lengths import Extent, lengths_in, lowest
 from glowbridge.graph.network import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, Network, shape_of
 from glowbridge.graph.values import dtype_of, name_of
@@ -120,8 +121,8 @@ def _stack_inputs(
 ) -> dict[str, Array]:
     """Returns each input's samples, stacked along a new first axis."""
     inputs = {name_of(value): value for value in network.model.graph.inputs}
-    states = {state.input for state in network.states}
-    optional = {*states, network.noise.seed} if network.noise else states
+    optional = {*(state.input for state in network.states), *no_earlier_tokens(network)}
+    optional |= {network.noise.seed} if network.noise else set()
     needed = [name for name in inputs if name not in optional] or [*inputs]
     parts = match_inputs(given, needed, {*optional, *fixed})
     if "" not in parts:

@@ -66,6 +66,7 @@ def render_loader(
         **dict(manifest),
         **vars(plan),
         "tokens": inputs[text.tokens],
+        "earlier": inputs.get(text.earlier_tokens or ""),
         "scores": next((tensor for tensor in manifest.outputs if tensor.name == text.scores), None),
         "role_writes": role_writes,
         "zeroed": [tensor for tensor, role in roles if role.kind == "zeros"],

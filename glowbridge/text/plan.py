@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import Text
 from glowbridge.core.errors import UsageError
+from glowbridge.graph.decoders import earlier_tokens
 from glowbridge.options import TextOptions
 from glowbridge.options.text import Role, TextTask
 from glowbridge.text.auxiliary_inputs import infer_roles, with_type_ids
@@ -104,6 +105,7 @@ def plan_text(
         inputs={name: str(role) for name, role in (roles | from_encoder).items()},
         stated=tuple(sorted(stated)),
         one_hot=feeder.one_hot,
+        earlier_tokens=earlier_tokens(original.network),
         padding=lengths.padding,
         truncation=lengths.truncation,
         shortest=lengths.min_length,

@@ -12,6 +12,7 @@ from glowbridge.bundle.compiled import aligned
 from glowbridge.bundle.manifest import Manifest, RunTimeLength, Tensor
 from glowbridge.core.errors import BlockedError, Blocker, UsageError
 from glowbridge.core.strings import listing
+from glowbridge.graph.decoders import no_earlier_tokens
 from glowbridge.graph.network import Network
 from glowbridge.options.text import Role
 from glowbridge.text.feeder import Feeder, Roles
@@ -44,7 +45,7 @@ def find_tokens(
             f"{role_flag(name, stated[name])}: there is no input {name!r}; "
             f"the inputs are {listing(map(repr, tensors))}"
         )
-    resets = {state.input: state.reset for state in network.states}
+    resets = {state.input: state.reset for state in network.states} | no_earlier_tokens(network)
     free = [t for t in manifest.inputs if t.name not in resets and t.dtype != "float16"]
     for tensor in (tensor for tensor in free if tensor.scale):
         cause = "a text bundle can't fill a quantized input"

@@ -187,8 +187,8 @@ class Verifier:
         yield stepped
         if (run_sequence := loaded.source.run_sequence) and (room := bundle.manifest.capacity):
             self._progress("verifying against one long run")
-            stream = list(Sampler(loaded, seed=3).samples(min(self._calls(_CALLS, room), room)))
-            yield check_decoding(bundle, run_sequence, self._stateful, stream, noise)
+            count = self._calls(2 * PATTERN_COUNT, max(room, 2 * PATTERN_COUNT))
+            yield check_decoding(bundle, run_sequence, self._stateful, count, noise)
         if steps := bundle.manifest.steps:
             count = min(self._calls(PATTERN_COUNT, _SHORT_STEP_SAMPLES), len(stream))
             # Reuse the stream's inputs, since the model is known to accept them.

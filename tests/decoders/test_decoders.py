@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from glowbridge.frontend import load_model
 from glowbridge.frontend.huggingface import attention
 from glowbridge.frontend.huggingface.folder import Folder
 from glowbridge.options import BuildOptions, ModelOptions, parse_build_options
-from glowbridge.pipeline.reverification import load_for_benchmark
+from glowbridge.pipeline.reverification import load_for_benchmark, verify_existing_bundle
 from glowbridge.targets import resolve_target
 
 CAPACITY, POSITIONS, WORDS = 21, 32, 101
@@ -45,10 +46,16 @@ def tiny(kind, **settings):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def assert_follows(bundle, model, tokens):
+def step(bundle, tokens):
+    earlier = {"earlier_ids": [tokens[:-1]]} if len(tokens) > 1 else {}
+    return bundle.step(input_ids=[tokens[-1:]], **earlier)["logits"]
+
+
+def assert_follows(bundle, model, tokens, blocks=None):
+    ends = np.cumsum(blocks or [1] * len(tokens))
     with torch.no_grad():
-        expected = model(torch.tensor([tokens])).logits.numpy()
-    steps = [bundle.step(input_ids=[[token]])["logits"] for token in tokens]
+        expected = model(torch.tensor([tokens])).logits.numpy()[:, ends - 1]
+    steps = [step(bundle, tokens[start:end]) for start, end in pairwise([0, *ends])]
     np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=1e-4 * abs(expected).max())
 
 
@@ -87,7 +94,21 @@ def test_steps_equal_one_long_run_and_then_the_cache_is_full(bundle, model):
     assert_follows(bundle, model, TEXT[::-1])
 
 
-def test_the_cache_is_in_place_and_no_activation_is_as_large(bundle):
+@pytest.mark.parametrize("blocks", [(20, 1), (1, 20), (3, 1, 9, 2, 6)])
+def test_blocks_equal_one_long_run(bundle, model, blocks):
+    assert_follows(bundle, model, TEXT, blocks)
+
+
+def test_a_block_that_does_not_fit_writes_nothing(bundle):
+    step(bundle, TEXT[:15])
+    with pytest.raises(InputError, match="cache is full"):
+        step(bundle, TEXT[:7])
+    # With a state given, Python returns the whole cache and not only its filled part.
+    after = bundle.run(input_ids=[[1]], past_length=[15])
+    assert after["present_key_0"][15].any() and not after["present_key_0"][16:].any()
+
+
+def test_the_cache_is_in_place(bundle):
     manifest = bundle.manifest
     tensors = {tensor.name: tensor for tensor in (*manifest.inputs, *manifest.outputs)}
     caches = [state for state in manifest.states if state.in_place]
@@ -95,7 +116,6 @@ def test_the_cache_is_in_place_and_no_activation_is_as_large(bundle):
     for state in caches:
         assert tensors[state.input].offset == tensors[state.output].offset
         assert (state.length, state.capacity) == ("past_length", CAPACITY)
-        assert manifest.memory.activations < tensors[state.input].nbytes
 
 
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v4"])
@@ -154,6 +174,8 @@ def test_the_folders_tokenizer_generates_what_transformers_does(bundle, model):
     room = CAPACITY - 3 + 1  # the last token is never read
     expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=room, do_sample=False)
     assert bundle.generate("w5 w6 w7", room).split() == [f"w{i}" for i in expected[0, 3:].tolist()]
+    whole = model.generate(torch.tensor([TEXT]), max_new_tokens=1, do_sample=False)
+    assert bundle.generate(" ".join(f"w{i}" for i in TEXT), 1).split() == [f"w{whole[0, -1]}"]
     for prompt, count in (("w5 w6 w7", room + 1), ("w5 " * (CAPACITY + 1), 1)):
         with pytest.raises(InputError, match="cache is full"):
             bundle.generate(prompt, count)
@@ -250,6 +272,7 @@ def test_a_bias_that_the_config_leaves_out_is_refused(key, tmp_path):
         ("mistral", {**GROUPED, "sliding_window": 5}, {}),
         ("gemma2", {**GROUPED, "sliding_window": 5, "attn_implementation": "eager"}, {}),
         ("qwen3", GROUPED, {}),
+        ("cohere", GROUPED, {}),
         ("phi", {"intermediate_size": 48, "partial_rotary_factor": 0.4}, {}),
         ("gpt_neox", {"intermediate_size": 48, "rotary_pct": 0.4}, {}),
         ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 40}, {}),
@@ -262,7 +285,26 @@ def test_other_architectures(kind, settings, flags):
     assert model.config._attn_implementation == before
     assert bundle.manifest.capacity == POSITIONS
     assert sum(state.in_place for state in bundle.manifest.states) == 4
-    assert_follows(bundle, model, TEXT)
+    assert_follows(bundle, model, TEXT, (1, 1, 8, 1, 3, 6, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "inputs"),
+    [
+        ({"block": 4}, {"input_ids": (1, 1), "earlier_ids": (1, 3)}),
+        ({"block": 1}, {"input_ids": (1, 1)}),
+        ({"capacity": 2}, {"input_ids": (1, 1)}),
+        ({"quantize": "weights"}, {"input_ids": (1, 1), "earlier_ids": (1, POSITIONS - 2)}),
+        ({"quantize": "int8"}, {"input_ids": (1, 1)}),
+    ],
+)
+def test_flags_that_change_the_block(flags, inputs, tmp_path):
+    tiny("gpt2", num_hidden_layers=1, initializer_range=0.02).save_pretrained(tmp_path)
+    samples = {"calibration": {"input_ids": np.reshape(TEXT * 4, (-1, 1, 1))}}
+    bundle = glowbridge.compile(tmp_path, **flags, **samples if "quantize" in flags else {})
+    assert {x.name: x.shape for x in bundle.manifest.inputs if "ids" in x.name} == inputs
+    assert verify_existing_bundle(bundle.path, tmp_path).status == "passed"
 
 
 @pytest.mark.slow

@@ -243,7 +243,7 @@ def _check_operands(primitive):
                 _check_expression(primitive.offset, target.shape)
             if primitive.initial:
                 _check_expression(primitive.initial, out.shape, out.dtype)
-        case p.MatMul(a=a, b=b) | p.MaskedMatMul(a=a, b=b):
+        case p.MatMul(a=a, b=b):
             _check_product(a.shape, b.shape, out.shape)
             _types_agree(a.dtype, b.dtype, FLOAT)
         case p.Attention(queries=queries, keys=keys):

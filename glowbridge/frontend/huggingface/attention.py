@@ -53,7 +53,7 @@ def grouped_query_attention(
     for term in (position_bias, attention_mask):
         if term is not None:
             scores = scores + _as_rows(term, group)
-    mixed = (torch.softmax(scores, dim=-1) @ value).reshape(key_heads, -1, group, width)
+    mixed = (torch.softmax(scores, dim=-1) @ value).reshape(key_heads, -1, group * width)
     return mixed.transpose(0, 1).reshape(1, -1, key_heads * group, width), None
 
 

@@ -15,7 +15,7 @@ from numpy.random import Generator
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.lengths import Extent
-from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.loaded_model import Layout, LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.verify.inputs import zero_patterns
 from glowbridge.verify.inputs.lengths import describe, random_lengths, value_at
@@ -108,6 +108,9 @@ class Sampler:
         self._layouts = {k: layout for k, layout in loaded.inputs.items() if k not in skipped}
         inputs = loaded.network.model.graph.inputs
         self._ranges = {str(value.name): valid_range(value) for value in inputs}
+        self._caches = {s.input: s.cache for s in loaded.network.states if s.cache}
+        for cache in self._caches.values():
+            self._ranges[cache.length] = Range(0, cache.capacity - cache.count, is_index=True)
         self._quantization = {str(value.name): input_quantization(value) for value in inputs}
         self._tables = {
             name: np.arange(found.low, found.high + 1)
@@ -168,7 +171,7 @@ class Sampler:
                 name: tuple(value_at(size, lengths) for size in shape)
                 for name, (_, shape) in self._layouts.items()
             }
-            arrays = {name: self._draw(name, s, pattern, lengths) for name, s in shapes.items()}
+            arrays = self._draw_all(shapes, pattern, lengths)
             description = f"random input {index + 1}{describe(lengths)}, {pattern.name}"
             zeros = {k: zero for k in arrays if (zero := self._zero(k)) is not None}
             if choice and zeros:
@@ -189,6 +192,22 @@ class Sampler:
             return None
         zero = int(quantization.zero_point) if quantization else 0
         return zero if found.low <= zero <= found.high else None
+
+    def _draw_all(
+        self, shapes: Mapping[str, _Shape], pattern: _Pattern, lengths: Mapping[str, int]
+    ) -> dict[str, Array]:
+        """Caches are many and large, so those of one kind are rotated copies of one draw."""
+        arrays: dict[str, Array] = {}
+        drawn: dict[Layout, Array] = {}
+        for name, shape in shapes.items():
+            layout = self._layouts[name]
+            if name in self._caches and layout in drawn:
+                arrays[name] = np.roll(drawn[layout], self._random.integers(math.prod(shape) + 1))
+                continue
+            arrays[name] = self._draw(name, shape, pattern, lengths)
+            if name in self._caches:
+                drawn[layout] = arrays[name].astype(layout[0])
+        return arrays
 
     def _draw(
         self, name: str, shape: _Shape, pattern: _Pattern, lengths: Mapping[str, int]

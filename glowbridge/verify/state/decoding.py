@@ -1,46 +1,68 @@
 """Checks a language model's steps, which use a KV cache, against one long run without a cache."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError
+from glowbridge.graph.decoders import earlier_tokens
 from glowbridge.graph.onnx_runtime.session import guarded
 from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
-from glowbridge.verify.inputs.sampler import Sample
+from glowbridge.verify.inputs.sampler import Sampler
 from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check
 
 _SEQUENCE_AXIS = 1
+# The numbers of tokens in consecutive steps, as far as the bundle's block and its cache allow.
+_BLOCKS = (1, 1, 3, 1, 7, 2, 1, 1000, 1, 1, 13, 1, 5, 1, 30, 1)
 
 
 def check_decoding(
     bundle: Bundle,
     run_sequence: Callable[[Arrays], Arrays],
     stateful: Reference,
-    samples: Sequence[Sample],
+    count: int,
     noise: NoiseEstimator,
 ) -> Check:
-    """Feed the samples one token at a time, and compare with `run_sequence` on all of them.
+    """Feed tokens in `count` blocks of mixed lengths, and compare with `run_sequence` on them all.
 
     The cache starts full of NaNs, which show up if the bundle reads past the cache's length.
     """
-    loaded, steps = noise.loaded, [sample.arrays for sample in samples]
-    joined = {key: np.concatenate([s[key] for s in steps], _SEQUENCE_AXIS) for key in steps[0]}
-    whole = guarded(run_sequence, joined)
+    loaded, earlier = noise.loaded, earlier_tokens(noise.loaded.network)
+    most = int(loaded.inputs[earlier][1][_SEQUENCE_AXIS]) + 1 if earlier else 1
+    blocks = [*itertools.islice(_blocks(most, bundle.manifest.capacity or 0), count)]
+    [name] = loaded.inputs.keys() - {earlier, *loaded.resets}
+    samples = Sampler(loaded, seed=3).samples(max(block.stop for block in blocks))
+    tokens = np.concatenate([sample.arrays[name] for sample in samples], _SEQUENCE_AXIS)
+    whole = guarded(run_sequence, {name: tokens})
     original = Reference("transformers", run_sequence)
     comparator = Comparator("steps against one long run", original, loaded.network)
-    drift = StreamNoiseEstimator(noise, stateful, loaded.resets)
     stale = {s.input: np.full_like(s.reset, np.nan) for s in loaded.network.states if s.cache}
-    bundle.reset()
-    for index, arrays in enumerate(steps):
+    for block in blocks:
+        if block.start == 0:
+            drift = StreamNoiseEstimator(noise, stateful, loaded.resets)
+            bundle.reset()
+        arrays = {name: tokens.take(block[-1:], _SEQUENCE_AXIS)}
+        if earlier:
+            arrays[earlier] = tokens[:, block.start : block.stop - 1]
         drift.record(arrays)
-        expected = {name: array.take([index], _SEQUENCE_AXIS) for name, array in whole.items()}
+        expected = {key: array.take(block[-1:], _SEQUENCE_AXIS) for key, array in whole.items()}
         try:
-            comparator.add(bundle.step(arrays, **({} if index else stale)), expected, drift.trials)
+            actual = bundle.step(arrays, **({} if block.start else stale))
+            comparator.add(actual, expected, drift.trials)
         except (Mismatch, InputError) as error:
-            return comparator.result(f"{error} (step {index + 1})")
+            return comparator.result(f"{error} (a step of {len(block)} after {block.start} tokens)")
     return comparator.result()
+
+
+def _blocks(most: int, capacity: int) -> Iterator[range]:
+    """Yield the positions of each step's tokens. They start from 0 again once the cache is full."""
+    start = 0
+    for size in itertools.cycle(_BLOCKS):
+        stop = min(start + min(size, most), capacity)
+        yield range(start, stop)
+        start = stop % capacity

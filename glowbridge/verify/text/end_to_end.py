@@ -134,6 +134,9 @@ class _TextChecker:
         if self._text.shortest is not None:  # Short texts show as much, and cost far less.
             short = min(max(self._text.shortest, _SHORT), full)
             lengths = [short, full + 1, short, 1, short, full, self._text.shortest - 1]
+        if earlier := self._text.earlier_tokens:
+            block = self._calls.feeder.tensors[earlier].shape[1] + 1
+            lengths = [2, block + 1, 1, block, 2 * block + 3, 5]
         calls = 0
         for number, length in enumerate(lengths):
             text, ids = sampler.sample(length)

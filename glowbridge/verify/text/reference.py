@@ -73,7 +73,7 @@ class TextReference:
         if self._calls.text.shortest is not None and (parts := self._unpadded(ids) or {}):
             return Expected(parts, calls[0], partial(self._noise_of, calls[0]))
         outputs = self._last_block(ids, calls)
-        return Expected(outputs, calls[-1], partial(self._drift_of, calls)) if outputs else None
+        return Expected(outputs, calls[-1], partial(self._drift_of, ids)) if outputs else None
 
     def expected_for_block(self, block: TokenBlock) -> Expected:
         """The outputs for the inputs that the bundle gets, without those for any padding."""
@@ -136,10 +136,10 @@ class TextReference:
         inputs = {**self._loaded.resets, **self._calls.inputs(block)}
         return self._noise.of_call(self.reference, inputs, self.reference.run(inputs))
 
-    def _drift_of(self, calls: Sequence[TokenBlock]) -> Trials:
+    def _drift_of(self, ids: Sequence[int]) -> Trials:
         drift = StreamNoiseEstimator(self._noise, self._stateful, self._loaded.resets)
-        for block in calls:
-            drift.record(self._calls.full_inputs(block))
+        for inputs in self._calls.steps(ids):
+            drift.record(inputs)
         return drift.trials()
 
     @cached_property

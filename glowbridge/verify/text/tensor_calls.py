@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from glowbridge.bundle.file_names import tokenizer_file
@@ -66,6 +67,15 @@ class TensorCalls:
         filler = (0,) * (self.feeder.length - len(block.ids))
         return self.inputs(TokenBlock((*block.ids, *filler), block.text, block.offset))
 
+    def steps(self, ids: Sequence[int]) -> list[dict[str, Array]]:
+        """The inputs of each step. A decoder takes as many earlier tokens as it can."""
+        if earlier := self.text.earlier_tokens:
+            tensor = self.feeder.tensors[earlier]
+            rows, size = np.array([ids], tensor.dtype), tensor.shape[1] + 1
+            blocks = (rows[:, at : at + size] for at in range(0, len(ids), size))
+            return [{earlier: x[:, :-1], self.text.tokens: x[:, -1:]} for x in blocks]
+        return [*map(self.full_inputs, self.blocks(ids))]
+
     def results(self, ids: Sequence[int]) -> set[str]:
         """The names of the outputs that hold a valid result for these tokens."""
         manifest = self.bundle.manifest
@@ -82,13 +92,13 @@ class TensorCalls:
         """
         manifest = self.bundle.manifest
         carried = {state.input for state in manifest.states}
-        fill = self.inputs if manifest.steps else self.full_inputs
+        blocks = self.blocks(ids)
         self.bundle.reset()
-        for block in self.blocks(ids):
-            outputs = self.bundle.step({**given, **fill(block)})
+        for inputs in map(self.inputs, blocks) if manifest.steps else self.steps(ids):
+            outputs = self.bundle.step({**given, **inputs})
             given = {name: array for name, array in given.items() if name not in carried}
         axes = {} if self.text.padding else self.axes
         return {
-            name: outputs[name].take(block.text, axes[name]) if name in axes else outputs[name]
+            name: outputs[name].take(blocks[-1].text, axes[name]) if name in axes else outputs[name]
             for name in sorted(self.results(ids))
         }

@@ -13,6 +13,12 @@
 //   scores(slot)                 the scores of the token that follows that slot
 //   for_each_state(f)            calls f(bytes, size) on each state input that is not a cache
 //   kStateSize                   the total size of those inputs
+//
+// A decoder whose `kLength` is 1 may also take earlier tokens in the same step. Then it has:
+//
+//   kBlock                       the most tokens in one step
+//   keep_as_earlier(index)       moves the token that was written last to the earlier ones
+//   step_block(count, scores)    steps with that many tokens; without `scores`, only the state changes
 #ifndef GLOWBRIDGE_TEXT_FEED_HPP
 #define GLOWBRIDGE_TEXT_FEED_HPP
 
@@ -67,9 +73,16 @@ int run_in_one_call(Network &network, Tokenizer &tokenizer, const char *text, si
   }
 }
 
-// Feeds a model that carries state from call to call. The state
-// advances when all slots are full. Until then `run` scores the filled slots, which later slots
-// can't affect in such a model.
+template <class Network, class = void>
+constexpr bool kTakesBlocks = false;
+template <class Network>
+constexpr bool kTakesBlocks<Network, decltype(static_cast<void>(Network::kBlock))> = true;
+
+// Feeds a model that carries state from call to call. The state advances when all slots are full.
+// Until then `run` scores the filled slots, which later slots can't affect in such a model.
+//
+// A decoder that takes blocks gets its tokens only when a block is full, or on `predict` or `flush`.
+// So it is those that may report a full cache.
 template <class Network>
 class Stream {
  public:
@@ -81,8 +94,18 @@ class Stream {
   }
 
   int append(int32_t token) {
-    network_.write(length_ % Network::kLength, token, length_, true);
-    return ++length_ % Network::kLength == 0 ? network_.model.step() : 0;
+    if constexpr (kTakesBlocks<Network>) {
+      if (waiting_ == Network::kBlock) {
+        if (const int status = step_block(false)) return status;
+      }
+      if (waiting_ != 0) network_.keep_as_earlier(waiting_ - 1);
+      network_.write(0, token, length_++, true);
+      ++waiting_;
+      return 0;
+    } else {
+      network_.write(length_ % Network::kLength, token, length_, true);
+      return ++length_ % Network::kLength == 0 ? network_.model.step() : 0;
+    }
   }
 
   int append(Tokenizer &tokenizer, const char *text, size_t size, Arena arena) {
@@ -97,7 +120,10 @@ class Stream {
   }
 
   // Brings the outputs up to date with the last token.
-  int flush() { return length_ % Network::kLength == 0 ? 0 : network_.model.run(); }
+  int flush() {
+    if constexpr (kTakesBlocks<Network>) return waiting_ == 0 ? 0 : step_block(true);
+    return length_ % Network::kLength == 0 ? 0 : network_.model.run();
+  }
 
   // Like `flush`, but as a short step that reads nothing past the last token. No token may follow.
   int finish() {
@@ -120,6 +146,12 @@ class Stream {
   }
 
  private:
+  int step_block(bool scores) {
+    const size_t count = waiting_;
+    waiting_ = 0;
+    return network_.step_block(count, scores);
+  }
+
   template <class Visit>
   void for_each_part(Visit visit) {
     visit(&length_, sizeof length_);
@@ -128,6 +160,7 @@ class Stream {
 
   Network &network_;
   size_t length_ = 0;
+  size_t waiting_ = 0;  // the tokens of a block that the model hasn't taken yet
 };
 
 }  // namespace glowbridge::text

@@ -137,20 +137,6 @@ class Attention(Producer):
 
 
 @dataclass(eq=False)
-class MaskedMatMul(Primitive):
-    """A MatMul whose `b` counts as zero where `mask` is false. `out` is contiguous.
-
-    `mask` varies along the columns alone or the depth alone; `b` is contiguous along the other.
-    """
-
-    out: View = field(metadata=_WRITTEN)
-    a: View
-    b: View
-    mask: View
-    masks_columns: bool
-
-
-@dataclass(eq=False)
 class Convolution(Producer):
     """A float convolution. `weights` is (*taps, channels of a group, filters of all groups)."""
 

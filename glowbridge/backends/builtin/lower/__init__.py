@@ -56,7 +56,7 @@ def lower(network: Network) -> Program:
     # A float16 input is widened as a whole, so a float16 cache is copied like any other state.
     caches = {state.output for state in network.states if state.cache and state.reset.dtype != HALF}
     for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
-        check_capacity(build, by_name[cache.length], cache.capacity)
+        check_capacity(build, by_name[cache.length], cache)
     lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
     marked = {name for names in network.entry_points.values() for name in names} - caches
     lowering.handed_on = {value: view for value, view in outputs.items() if value.name in marked}

@@ -17,7 +17,6 @@ from glowbridge.backends.builtin.passes.float_depthwise import depthwise_in_floa
 from glowbridge.backends.builtin.passes.fusion import fuse
 from glowbridge.backends.builtin.passes.integer_pruning import prune_integer_channels
 from glowbridge.backends.builtin.passes.legalization import legalize
-from glowbridge.backends.builtin.passes.masked_matmul import fuse_masked_matmuls
 from glowbridge.backends.builtin.passes.pruning import prune_channels
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
@@ -35,7 +34,6 @@ PASSES: tuple[Pass, ...] = (
     fuse_requantization,
     legalize,
     precompute_projections,
-    fuse_masked_matmuls,
     fuse,
     flush_denormals,
     prune_channels,

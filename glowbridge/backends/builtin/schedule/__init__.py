@@ -55,7 +55,6 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,
     p.Attention: matmul.schedule_attention,
-    p.MaskedMatMul: matmul.schedule_masked_matmul,
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,

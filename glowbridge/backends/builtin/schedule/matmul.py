@@ -1,13 +1,13 @@
-"""Schedules float matrix products: plain ones, fused attention, and products with a mask.
+"""Schedules float matrix products: plain ones, and fused attention.
 
-Their kernels are in `matmul.hpp`, `attention.hpp` and `masked_matmul.hpp`.
+Their kernels are in `matmul.hpp` and `attention.hpp`.
 """
 
 import math
 
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
-from glowbridge.backends.builtin.ir.primitives import Attention, MaskedMatMul, MatMul
+from glowbridge.backends.builtin.ir.primitives import Attention, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
@@ -92,15 +92,3 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     )
     tilings = scoring.tiling.template, weighting.tiling.template
     return Call("attention", operands, tilings, multiply_adds=rows * (keys.size + values.size))
-
-
-def schedule_masked_matmul(primitive: MaskedMatMul, context: Context) -> Call:
-    *batch, rows, depth = primitive.a.shape
-    count, columns, build = math.prod(batch), primitive.b.shape[-1], context.build
-    a = build.contiguous(primitive.a)
-    b = primitive.b.move_axis(-1, -2) if primitive.masks_columns else primitive.b
-    b = build.reshape(b, (count, *b.shape[-2:]))
-    shape = Descriptor("MaskedShape", (count, rows, depth, columns, *b.strides[:2]))
-    kernel = "masked_columns" if primitive.masks_columns else "masked_depth"
-    operands = (shape, a, b, primitive.mask, primitive.out)
-    return Call(kernel, operands, result=primitive.out, multiply_adds=primitive.out.size * depth)

@@ -9,12 +9,19 @@ from transformers import PreTrainedModel
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.frontend.errors import wrap_errors
-from glowbridge.frontend.huggingface.causal.step import LOGITS, TOKENS, DecoderStep
+from glowbridge.frontend.huggingface.causal.step import EARLIER_TOKENS, LOGITS, TOKENS, DecoderStep
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.frontend.pytorch.tracing import from_traced
+from glowbridge.graph.entry_points import mark_entry_points
+from glowbridge.graph.length_marks import mark_ranges
 from glowbridge.graph.source import Source
-from glowbridge.options import DEFAULT_CAPACITY, ModelOptions
+from glowbridge.options import DEFAULT_CAPACITY, Bounds, ModelOptions
+
+_BLOCK = (
+    64  # With this many tokens in a step, arithmetic sets the pace and not reading the weights.
+)
+_EARLIER = "earlier"  # the run-time length: how many tokens of a block come before its last
 
 
 def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
@@ -24,10 +31,18 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
         notices.append(f"{name} is compiled and verified with its weights widened to float32.")
         model = copy.deepcopy(model)
         torch.nn.Module.float(model)
-    step = DecoderStep(model, _capacity(model, options.capacity))
+    capacity = _capacity(model, options.capacity)
+    # The int8 kernels take no run-time length, so there a mask hides the cache's empty part.
+    is_fixed = options.quantize is not None and options.quantize.mode == "int8"
+    earlier = _block(options.block, capacity, is_fixed) - 1
+    step = DecoderStep(model, capacity, masks=is_fixed)
     with wrap_errors(f"{name} fails on one token"), eval_mode(model), quiet():
-        examples = step.examples()
-    source = from_traced(step, examples)
+        examples = step.examples(min(earlier, 2))
+    source = from_traced(step, examples, {EARLIER_TOKENS: {1: _EARLIER}})
+    if earlier:
+        mark_ranges(source.proto, {_EARLIER: Bounds(0, earlier)})
+        state = [output.name for output in source.proto.graph.output if output.name != LOGITS]
+        mark_entry_points(source.proto, {"prefill": state})
 
     def run_sequence(inputs: Arrays) -> dict[str, Array]:
         with wrap_errors(f"{name} fails on its inputs"), eval_mode(model), quiet():
@@ -38,6 +53,13 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
 
     all_notices = (*source.notices, *notices)
     return replace(source, run_sequence=run_sequence, notices=all_notices)
+
+
+def _block(block: int | None, capacity: int, is_fixed: bool) -> int:
+    """The most tokens in a step. It is below the capacity, so that a prompt can need `prefill`."""
+    if is_fixed and block not in (None, 1):
+        raise UsageError("--quantize int8 takes one token in a step; leave out --block")
+    return 1 if is_fixed else max(min(block or _BLOCK, capacity - 1), 1)
 
 
 def _capacity(model: PreTrainedModel, capacity: int | None) -> int:

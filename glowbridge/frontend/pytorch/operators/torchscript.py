@@ -111,6 +111,14 @@ def _attention(default: _Symbolic, g: Any, *operands: Value) -> Value:
     return masked_attention(_builder(g, query), attend, mask, mask.type().scalarType() == "Bool")
 
 
+def _flatten(default: _Symbolic, g: Any, x: Value, start: Value, end: Value) -> Value:
+    """Counts the first axis from the front, or else the exporter infers a wrong rank."""
+    rank = symbolic_helper._get_tensor_rank(x)
+    if rank and _is_constant(start) and _describe(start) < 0:
+        start = _constant(g, _describe(start) + rank)
+    return default(g, x, start, end)
+
+
 def _mark_non_negative(g: Any, indices: Value) -> Value:
     """Inserts a marker node, which `take_strict_lookups` later turns into metadata."""
     if _is_constant(indices):
@@ -211,6 +219,7 @@ _WRAPPERS: dict[str, _Symbolic] = {
     "scaled_dot_product_attention": _attention,
     **{name: partial(_formula, f) for name, f in (FORMULAS | TORCHSCRIPT_FORMULAS).items()},
     **{name: partial(_window, name) for name in WINDOWS},
+    "flatten": _flatten,
     "one_hot": _one_hot,
     "index": _index,
     "index_add": _index_add,
