@@ -183,7 +183,9 @@ def tabulate(size: int, lengths: Sequence[Length]) -> Array | None:
 
 def size_at(size: int, values: Mapping[str, int]) -> int:
     """Returns a size's value, given the values of the lengths by name. Others are the longest."""
-    expression = expression_of(size)
+    if not isinstance(size, Extent):
+        return size
+    expression = size.expression
     known = {s: values.get(s.name, s.length.high) for s in expression.free_symbols}
     return int(expression.xreplace(known))
 

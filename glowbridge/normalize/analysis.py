@@ -15,7 +15,8 @@ import onnx_ir as ir
 from glowbridge.core.errors import Blocker, UsageError
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import detach
-from glowbridge.graph.network import Network
+from glowbridge.graph.lengths import lengths_in
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.schemas import BLOCKER, find_schema
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import name_of
@@ -136,4 +137,5 @@ def _shaped_part(repaired: RepairContext, result: Specialization) -> Network:
     for node in dropped:
         detach(node)
     graph.remove(dropped)
-    return Network(to_model(graph))
+    lengths = lengths_in(n for value in graph.inputs for n in shape_of(value))
+    return Network(to_model(graph), lengths=tuple(lengths))

@@ -52,7 +52,7 @@ def _steps_differ_from_long_run(loaded: LoadedModel) -> bool:
     axes = loaded.network.stream_axes
     original, steps = original_reference(loaded).run, _draw_steps(loaded, axes)
     try:
-        expected = split_long_run(original(join_steps(steps, axes)), _STEPS, loaded, axes)
+        expected = split_long_run(original(join_steps(steps, axes)), [{}] * _STEPS, loaded, axes)
         # A single call measures the error that rounding alone causes.
         rounding = _error_of_steps(loaded, steps[:1], [original({**loaded.resets, **steps[0]})])
         return _error_of_steps(loaded, steps, expected) > _MARGIN * max(TOLERANCE, 10 * rounding)
@@ -99,7 +99,7 @@ def _causal_long_runs(
         try:
             whole = original(join_steps(steps, given))
             axes = {**given, **_output_axes(loaded, whole)}
-            expected = split_long_run(whole, _STEPS, loaded, axes)
+            expected = split_long_run(whole, [{}] * _STEPS, loaded, axes)
             first, last = (_error(original(steps[at]), expected[at]) for at in (0, -1))
         except RunError:
             continue

@@ -24,6 +24,7 @@ from glowbridge.verify.budget import EmulatedBudget
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.inconclusive import took_no_input
 from glowbridge.verify.inputs.sampler import Sampler
+from glowbridge.verify.lengths.empty_outputs import check_before_empty_outputs
 from glowbridge.verify.lengths.refusals import refusal_difference
 from glowbridge.verify.localization.localizer import BuildRecipe
 from glowbridge.verify.quantized.layerwise import LayerwiseChecker, ProbeUnavailable
@@ -168,6 +169,8 @@ class _Driver:
                 found = self._cross_check(found)
             elif took_no_input(found.last):
                 found = self._without_runtime(found)
+        if found.result.status == "unverified" and self.recipe and not found.verifier.layerwise:
+            return self._with_probe(found, self.recipe)
         if not found.last.failure or self.recipe is None:
             return found.result
         checked, layerwise = found.verifier.loaded, found.verifier.layerwise
@@ -177,6 +180,19 @@ class _Driver:
                 return result.with_note(_OTHER_TOOLCHAIN)
         recipe = self.recipe.for_engine_of(loaded, checked)
         return found.verifier.with_fault_localized(found.result, recipe)
+
+    def _with_probe(self, found: _Round, recipe: BuildRecipe) -> Verification:
+        """Where outputs were always empty, look for a fault in the layers that lead up to them."""
+        self.progress("comparing the layers before the empty outputs")
+        try:
+            check = check_before_empty_outputs(recipe.loaded(), recipe.rebuild, found.last.calls)
+        except (RunError, GlowbridgeError) as error:
+            return found.result.with_note(f"the layers before them can't be compared: {error}")
+        update: dict[str, object] = {"checks": (*found.result.checks, check)}
+        if check.failure:
+            reason = f"{check.name}, against {check.reference}: {check.failure}"
+            update |= {"status": "failed", "reason": reason}
+        return found.result.model_copy(update=update)
 
     def _round(self, loaded: LoadedModel, earlier: LayerwiseChecker | None = None) -> _Round:
         layerwise = None
@@ -197,7 +213,7 @@ class _Driver:
             second = self._round(loaded, first.verifier.layerwise)
         except (RunError, EvaluatorError) as cause:
             return first.with_note(f"the reference could not be cross-checked: {cause}")
-        if second.result.status == "passed":
+        if second.result.status != "failed":
             result = second.result.model_copy(update={"reference_at_fault": True})
             return replace(second, result=result).with_note(
                 f"the reference was at fault: the bundle agrees with {ONNX_REFERENCE}, which "

@@ -14,7 +14,7 @@ from support.open_models import (
 
 import glowbridge
 from glowbridge.backends import builtin
-from glowbridge.core.errors import InputError
+from glowbridge.core.errors import BlockedError, InputError
 from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model, verify_existing_bundle
 from glowbridge.verify.verifier import Verifier
@@ -147,6 +147,39 @@ def with_threshold(threshold):
         value.const_value = ir.tensor(np.array(threshold, np.float32), name=value.name)
 
     return change
+
+
+@slow
+def test_a_fault_before_empty_outputs_is_found(tmp_path, monkeypatch):
+    model = parsed(
+        """net (float[1, 6, 4] boxes, float[1, 1, 6] x) => (int64[?, 3] kept)
+            <int64[1] most = {3}, float[1] overlap = {0.5}, float[1] least = {2}> {
+            scores = Sigmoid(x)
+            kept = NonMaxSuppression(boxes, scores, most, overlap, least)
+        }"""
+    )
+    assert compiled(model, tmp_path).verification.status == "unverified"
+    plant(monkeypatch, lambda graph: setattr(graph.node("scores"), "op_type", "Tanh"))
+    assert "output 'scores' differs" in compiled(model, tmp_path).verification.reason
+
+
+@slow
+def test_steps_of_many_lengths_equal_one_long_run(tmp_path):
+    w, r = np.random.default_rng(0).normal(size=(2, 1, 12, 4)).astype(np.float32)
+    text = """net (float[seq, bins, 4] x) => (float[seq, 1, 1, 4] y) <int64[1] axis = {1}> {
+        pooled = ReduceMean(x, axis)
+        y = GRU<hidden_size = 4>(pooled, w, r)
+    }"""
+    dims = {"seq": "1..9", "bins": "1..3"}
+    verification = compiled(parsed(text, w=w, r=r), tmp_path, dim=dims).verification
+    assert verification.status == "passed"
+    assert verification.checks[-1].name == "steps against one long run"
+
+
+def test_a_missing_bound_is_the_only_blocker(tmp_path):
+    with pytest.raises(BlockedError) as refusal:
+        compiled(ramp_model(), tmp_path, dim={"n": "1..6"})
+    assert [blocker.subject for blocker in refusal.value.blockers] == ["layer 'steps' (Range)"]
 
 
 @slow

@@ -1,12 +1,11 @@
 """Chooses the run-time lengths at which a bundle is verified."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from numpy.random import Generator
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.lengths import Extent, lowest, size_at
+from glowbridge.graph.lengths import Extent, lengths_in, lowest, size_at
 from glowbridge.graph.loaded_model import Layout
 from glowbridge.graph.network import Network, shape_of
 
@@ -16,9 +15,16 @@ NAN_BYTE, HUGE_BYTE = 0xFF, 0x7E
 
 
 def random_lengths(network: Network, random: Generator) -> Iterator[dict[str, int]]:
-    """Yield lengths for ever: first the longest, and then random ones, none of which is 0."""
+    """Yield lengths for ever: first the longest, and then random ones, none of which is 0.
+
+    The steps of a stream must join into one long run, so there only the time axis varies.
+    """
     longest = {length.name: length.high for length in network.lengths}
-    free = _free_lengths(network)
+    free = _values(network)
+    for value in network.model.graph.inputs if network.streamable and network.states else ():
+        time = network.stream_axes.get(str(value.name))
+        for length in lengths_in(n for axis, n in enumerate(shape_of(value)) if axis != time):
+            free.pop(length.name, None)
     yield longest
     while True:
         yield longest | {
@@ -35,15 +41,15 @@ def edge_lengths(network: Network, tile_edges: Mapping[str, Sequence[int]]) -> l
     of two. Each length goes through these in its own order, so that a mix-up of two of them shows.
     """
     longest = {length.name: length.high for length in network.lengths}
-    free = _free_lengths(network)
-    shortest = longest | {name: values[0] for name, values in free.items()}
+    free = _values(network)
+    shortest = {name: values[0] for name, values in free.items()}
     wanted = {name: _edges(values, tile_edges.get(name, ())) for name, values in free.items()}
     chosen = [shortest, longest]
     for turn in range(max(map(len, wanted.values()), default=0)):
         lengths: dict[str, int] = {}
         for number, (name, values) in enumerate(wanted.items()):
             lengths[name] = values[(turn + number) % len(values)]
-        chosen.append(longest | lengths)
+        chosen.append(lengths)
     chosen += [shortest | {name: longest[name]} for name in free]
     return list({tuple(lengths.values()): lengths for lengths in chosen}.values())
 
@@ -55,12 +61,8 @@ def _edges(values: range, tile_edges: Sequence[int]) -> list[int]:
     return list(dict.fromkeys(found))
 
 
-def _free_lengths(network: Network) -> dict[str, range]:
-    """The values of each length that can vary. A state's lengths are those of its reset value."""
-    states = {state.input for state in network.states}
-    shapes = (shape_of(value) for value in network.model.graph.inputs if value.name in states)
-    pinned = set(itertools.chain(*shapes))
-    return {n.name: range(n.low, n.high + 1) for n in network.lengths if n.extent not in pinned}
+def _values(network: Network) -> dict[str, range]:
+    return {length.name: range(length.low, length.high + 1) for length in network.lengths}
 
 
 def value_at(size: int, lengths: Mapping[str, int]) -> int:

@@ -32,7 +32,7 @@ class ComputedLengths:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
-        self._axes = _defining_axes(loaded.network)
+        self._axes = defining_axes(loaded.network)
 
     def require_room(self, bundle: Bundle, arrays: Arrays) -> None:
         """Raise `RunError` if the bundle rightly has no room for these inputs.
@@ -75,7 +75,7 @@ class ComputedLengths:
         return NoiseEstimator(replace(self._loaded, network=network)), reference
 
 
-def _defining_axes(network: Network) -> list[tuple[str, int, int]]:
+def defining_axes(network: Network) -> list[tuple[str, int, int]]:
     """Return the tensor, the axis and the size in which each computed length first appears."""
     seen = set[Length]()
     found: list[tuple[str, int, int]] = []

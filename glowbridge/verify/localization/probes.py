@@ -57,7 +57,7 @@ def run_given(
 
 
 def run_normalized(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> Arrays:
-    return open_normalized(_probed(loaded.network, names), loaded.engine).run(arrays)
+    return open_normalized(with_probes(loaded.network, names), loaded.engine).run(arrays)
 
 
 def run_rebuilt(
@@ -71,13 +71,13 @@ def run_rebuilt(
 def load_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str]) -> runtime.Bundle:
     """Compile and load a bundle of `network` that has the tensors `names` as extra outputs."""
     with scratch_folder() as scratch:
-        write_files(rebuild(_probed(network, names)), scratch)
+        write_files(rebuild(with_probes(network, names)), scratch)
         return runtime.load(scratch)
 
 
 def rounding_noise(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) -> dict[str, float]:
     """The scaled error that rounding alone causes in each named tensor of the normalized model."""
-    network = _probed(loaded.network, names)
+    network = with_probes(loaded.network, names)
     noise = NoiseEstimator(replace(loaded, network=network))
     reference = Reference("the normalized model", open_normalized(network, loaded.engine).run)
     plain = noise.run(reference, arrays, perturbed=False)
@@ -85,7 +85,8 @@ def rounding_noise(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) ->
     return {k: max(scaled_error(other[k], plain[k]) for other in perturbed) for k in plain}
 
 
-def _probed(network: Network, names: Iterable[str]) -> Network:
+def with_probes(network: Network, names: Iterable[str]) -> Network:
+    """Return a copy of the network that has those of its inner tensors as further outputs."""
     probed = replace(network, model=network.model.clone())
     tensors = inner_tensors(probed)
     wanted = [tensors[name] for name in names if name in tensors]

@@ -12,9 +12,11 @@ import numpy as np
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
 from glowbridge.core.strings import format_shape
+from glowbridge.graph.lengths import size_at
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError, guarded
 from glowbridge.runtime import Bundle
+from glowbridge.runtime.lengths import lengths_of
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
 from glowbridge.verify.comparison.tolerance import Trials
@@ -99,7 +101,7 @@ def check_long_run(
     steady = {name: array for name, array in samples[0].arrays.items() if name not in axes}
     steps = [{**sample.arrays, **steady} for sample in samples]
     whole = original.run({**loaded.resets, **join_steps(steps, axes)})
-    expected = split_long_run(whole, len(steps), loaded, axes)
+    expected = split_long_run(whole, [lengths_of(bundle.manifest, x) for x in steps], loaded, axes)
     comparator = Comparator("steps against one long run", original, loaded.network)
     advice = "; if this model is not meant to be run in pieces, pass --no-state"
     check = _compare_steps(bundle, comparator, stateful, steps, expected, noise, advice)
@@ -166,20 +168,32 @@ def join_steps(steps: Sequence[Arrays], axes: Mapping[str, int]) -> dict[str, Ar
 
 
 def split_long_run(
-    whole: Arrays, count: int, loaded: LoadedModel, axes: Mapping[str, int]
+    whole: Arrays,
+    lengths: Sequence[Mapping[str, int]],
+    loaded: LoadedModel,
+    axes: Mapping[str, int],
 ) -> list[dict[str, Array]]:
-    """Split a long run's outputs into steps. One without a time axis goes to the last step."""
-    steps: list[dict[str, Array]] = [{} for _ in range(count)]
+    """Split a long run's outputs into steps. One without a time axis goes to the last step.
+
+    `lengths` has the run-time lengths of each step.
+    """
+    steps: list[dict[str, Array]] = [{} for _ in lengths]
     for name, (_, shape) in loaded.outputs.items():
         if name not in whole:
             continue
         axis = axes.get(name)
-        long_shape = tuple(size * count if at == axis else size for at, size in enumerate(shape))
+        shapes = np.array([[size_at(size, each) for size in shape] for each in lengths], int)
+        ends = shapes.cumsum(0)
+        long_shape = tuple(
+            int((ends if at == axis else shapes)[-1, at]) for at in range(len(shape))
+        )
         if whole[name].shape != long_shape:
             raise RunError(f"its output {name!r} is then not {format_shape(long_shape)}")
         if axis is None:
             steps[-1][name] = whole[name]
         else:
-            for step, piece in zip(steps, np.split(whole[name], count, axis), strict=True):
+            for step, piece in zip(
+                steps, np.split(whole[name], ends[:-1, axis], axis), strict=True
+            ):
                 step[name] = piece
     return steps
