@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
 from glowbridge.bundle.generation import Generation
-from glowbridge.options.text import Role, Side, TextTask
+from glowbridge.options.text import EncoderInput, Role, Side, TextTask
 
 NO_TOKEN = -1  # As the padding token of a one-hot input, it gives rows of zeros.
 
@@ -30,6 +30,8 @@ class TextStatus(IntEnum):
     UNKNOWN_TOKEN = 32
     BAD_ROLES = 33
     BAD_CONTENT = 34
+    AUDIO_TOO_LONG = 36
+    BAD_SAMPLES = 37
 
 
 class Padding(BaseModel, frozen=True):
@@ -70,9 +72,26 @@ class Text(BaseModel, frozen=True):
     scores: str | None = None  # The output from which generation picks the next token.
     other_stop_tokens: tuple[int, ...] = ()
     first_token: int | None = None  # The token that an encoder-decoder's decoder starts from.
+    source: EncoderInput | None = None  # It is set if the encoder is part of the same network.
     # It is None unless the bundle generates, and in a bundle that has no function but `generate`.
     generation: Generation | None = None
     earlier_tokens: str | None = None  # The input for the ids of a block, all but its last.
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether what the caller gives goes to an encoder, and the text comes from a decoder."""
+        return self.encoder is not None or self.source is not None
+
+    @property
+    def transcribes(self) -> bool:
+        return self.source is not None and self.source.sampling_rate is not None
+
+    @property
+    def main_method(self) -> str:
+        """The method that does the model's job, for messages."""
+        if self.generates:
+            return "transcribe" if self.transcribes else "generate"
+        return self.task.method if self.task else "run_text"
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:

@@ -47,6 +47,10 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
         source = _read_file(Path(model), example_inputs, options)
     else:
         source = _read_object(model, example_inputs, options)
+    if options.language and not (
+        (given := source.text and source.text.source) and given.sampling_rate
+    ):
+        raise UsageError("--language is for the folder of a speech recognizer, such as Whisper")
     options = source.with_shape_named(options)
     return cut(replace(source, proto=with_weights_stored(source.proto)), options)
 

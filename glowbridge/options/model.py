@@ -79,6 +79,7 @@ class ModelOptions:
     block: int | None = option(
         "--block N", "The most tokens that a decoder reads in one step.", values.BLOCK_SIZE
     )
+    language: str | None = option("--language CODE", "What a speech recognizer hears, such as de.")
     layout: Literal["nhwc"] | None = option(
         "--layout nhwc", "Make image inputs and outputs channels-last.", recorded=True
     )

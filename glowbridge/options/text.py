@@ -63,6 +63,16 @@ class TextTask:
 
 
 @dataclass(frozen=True)
+class EncoderInput:
+    """What the encoder takes in a model that has both an encoder and a decoder."""
+
+    name: str  # the input
+    # The decoder starts from these. Where a place has several choices, it takes the likeliest.
+    first_tokens: tuple[tuple[int, ...], ...]
+    sampling_rate: int | None = None  # It is set if the input is audio, and not token ids.
+
+
+@dataclass(frozen=True)
 class TextOptions:
     PANEL: ClassVar = "Text"
 
@@ -92,6 +102,7 @@ class TextOptions:
     )
     encoder: Path | None = option("--encoder DIR", "The bundle that feeds this decoder.", PATH)
     task: TextTask | None = None
+    source: EncoderInput | None = None
 
     def completed_by(self, own: "TextOptions | None") -> "TextOptions":
         """Fill in what the flags leave open from `own`, the options that came with the model."""

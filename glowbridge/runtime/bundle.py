@@ -143,6 +143,15 @@ class Bundle:
         with self._text_runner() as runner:
             return runner.generator.encode_chat(messages)
 
+    def transcribe(
+        self, samples: ArrayLike, max_tokens: int | None = None, **options: Unpack[DecodingOptions]
+    ) -> str:
+        """The text of one channel of audio, as floats from -1 to 1 at the model's sampling rate."""
+        characters: list[str] = []
+        with self._text_runner() as runner:
+            runner.transcribe(samples, characters.append, {"max_tokens": max_tokens, **options})
+        return "".join(characters)
+
     def next_tokens(
         self, prompt: str | bytes, count: int = 5, *, banned_tokens: Iterable[int] | None = None
     ) -> list[NextToken]:

@@ -1,6 +1,6 @@
 """The entry point of `text/`: extends a compiled bundle with its tokenizer and its text loader."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from glowbridge.bundle.text import NO_TOKEN, Text
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.options import TextOptions
+from glowbridge.options.text import EncoderInput
 from glowbridge.text.chat.probing import describe_chat
 from glowbridge.text.codegen import render_loader, render_tokenizer
 from glowbridge.text.encoder_decoder import read_encoder
@@ -104,12 +105,15 @@ class TextBuilder:
     def _notices(self, text: Text, manifest: Manifest) -> Iterator[str]:
         """Yields a line of the report for each choice that was made."""
         token = self._vocabulary.tokenizer.id_to_token
-        use = "translates" if text.encoder else "generates" if text.generates else "reads"
+        use = "translates" if text.has_encoder else "generates" if text.generates else "reads"
+        use = "transcribes speech to" if text.transcribes else use
         yield f"the bundle {use} text, with a vocabulary of {text.vocabulary:,} tokens."
         if text.task:
             yield f"the bundle has the method `{text.task.method}`."
         if text.prompt:
             yield f"the model's default prompt {text.prompt!r} goes before each text."
+        if text.source:
+            yield from _describe_source(text.source, manifest, token)
         if text.first_token is not None:
             yield f"the decoder starts from the token {token(text.first_token)!r}."
         if text.stop_token is not None:
@@ -133,3 +137,17 @@ class TextBuilder:
         if text.length:
             outcome = f"cut on the {text.truncation}" if text.truncation else "an error"
             yield f"a text of more than {text.length} tokens is {outcome}."
+
+
+def _describe_source(
+    source: EncoderInput, manifest: Manifest, token: Callable[[int], str | None]
+) -> Iterator[str]:
+    most = next(tensor.shape[1] for tensor in manifest.inputs if tensor.name == source.name)
+    if rate := source.sampling_rate:
+        yield f"`transcribe` takes up to {most / rate:g} s of float32 samples at {rate} Hz."
+    else:
+        yield f"a text runs at its true length, and one of more than {most} tokens is an error."
+    first = (repr(token(ids[0])) if len(ids) == 1 else "a language" for ids in source.first_tokens)
+    yield f"the decoder starts from {', '.join(first)}."
+    if any(len(ids) > 1 for ids in source.first_tokens):
+        yield "the model detects the language in each call; --language CODE fixes it."

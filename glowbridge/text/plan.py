@@ -5,8 +5,11 @@ The result becomes the manifest's `text` entry, and `codegen.py` renders the loa
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import Text
+from glowbridge.core.arrays import Array
 from glowbridge.core.errors import UsageError
 from glowbridge.graph.decoders import earlier_tokens
 from glowbridge.options import TextOptions
@@ -60,6 +63,9 @@ def plan_text(
     if streams:
         _check_streaming(manifest, options)
 
+    source = options.source
+    if source:
+        feeder = replace(feeder, fixed={**feeder.fixed, **_blank_source(manifest, options)})
     bindings = bind_inputs(encoder, manifest, feeder.tokens, stated) if encoder else {}
     _check_stated_state(manifest, stated, bindings)
     if encoder:
@@ -90,7 +96,7 @@ def plan_text(
     generation = plan_generation(options, vocabulary, original, stops) if scores else None
     if generation and scores and _are_probabilities(probe, roles, scores):
         generation = generation.model_copy(update={"probabilities": True})
-    is_causal = scores is not None and encoder is None
+    is_causal = scores is not None and encoder is None and source is None
     chat = plan_chat(options.chat_template, vocabulary) if is_causal else None
     if generation and chat:
         generation = generation.model_copy(update={"chat": chat.chat})
@@ -114,9 +120,27 @@ def plan_text(
         scores=scores.name if scores else None,
         other_stop_tokens=tuple(stops[1:]),
         first_token=special.first(own_template) if encoder else None,
+        source=source,
         generation=generation,
     )
     return TextPlan(text, feeder.length, template, bindings, chat.tables if chat else None)
+
+
+def _blank_source(manifest: Manifest, options: TextOptions) -> dict[str, Array]:
+    """An input for the encoder of a whole encoder-decoder, with which to probe its decoder."""
+    assert options.source is not None
+    tensor = next((t for t in manifest.inputs if t.name == options.source.name), None)
+    is_open = tensor is not None and (tensor.lengths or options.source.sampling_rate)
+    if tensor is None or not is_open or len(manifest.entry_points) != 2:
+        raise UsageError(
+            "an encoder-decoder takes text only as a whole, at its true length. Leave out "
+            "--const, a fixed --dim, --input-tensor and --output-tensor; --capacity N sets a limit"
+        )
+    if options.encoder or options.start_token:
+        raise UsageError(
+            "this model has its own encoder and first token; leave out --encoder and --start-token"
+        )
+    return {tensor.name: np.zeros(tensor.shape, tensor.dtype)}
 
 
 def _task_of(options: TextOptions, manifest: Manifest) -> TextTask | None:

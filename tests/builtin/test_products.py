@@ -33,6 +33,9 @@ def test_batches_vectors_and_transposes(build):
     ]:
         net.node("MatMul", net.input(*a), net.input(*b))
         net.node("MatMul", net.input(*a), net.noise(*b))
+    for rows, depth, columns in [(1, 64, 37), (4, 19, 16), (3, 5, 3)]:  # a cache of keys
+        keys = net.node("Transpose", net.input(columns, 2, depth), perm=[1, 2, 0])
+        net.node("Tanh", net.node("MatMul", net.input(2, rows, depth), keys))
     net.node("MatMul", net.noise(11, 6), net.input(2, 6, 3))
     net.node("MatMul", net.noise(5, 2, 20), net.input(1, 1, 20, 3))
     net.node("MatMul", net.feed(np.arange(6).reshape(2, 3)), np.arange(12).reshape(3, 4))

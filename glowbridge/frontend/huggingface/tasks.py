@@ -15,6 +15,7 @@ from glowbridge.frontend.huggingface.encoders import from_classifier, from_encod
 from glowbridge.frontend.huggingface.folder import Folder, move_to_store
 from glowbridge.frontend.huggingface.images import from_image_model
 from glowbridge.frontend.huggingface.sentence_transformers import SentenceTransformer
+from glowbridge.frontend.huggingface.seq2seq.model import from_speech_recognizer, from_translator
 from glowbridge.frontend.pytorch.export import quiet
 from glowbridge.graph.source import Source
 from glowbridge.graph.weight_store import with_weights_stored
@@ -42,6 +43,8 @@ TASKS = (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         lambda model, options, _: from_causal_model(model, options),
     ),
+    Task(transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, from_translator),
+    Task(transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, from_speech_recognizer),
     Task(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, from_classifier),
     Task(transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING, from_tagger),
     Task(transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING, from_encoder),
@@ -80,7 +83,9 @@ def _read(path: Path) -> tuple[Folder, Export, Any]:
         settings = config_class.from_dict(dict(folder.settings))
         if not (settings.is_encoder_decoder or getattr(settings, "is_decoder", False)):
             return folder, _from_base_model, transformers.MODEL_MAPPING[config_class]
-    for task in TASKS:
+    # Such a model's decoder alone is a causal model too, but it was saved whole.
+    is_whole = folder.settings.get("is_encoder_decoder") and not saved_as
+    for task in TASKS[1:] if is_whole else TASKS:
         found = task.models.get(config_class, ())
         for model_class in found if isinstance(found, tuple) else (found,):
             if not saved_as or model_class.__name__ in saved_as:

@@ -47,6 +47,7 @@ class EmulatedGenerator:
         generation = manifest.text.generation
         chats = generation and generation.chat and not generation.chat.refusal
         self._macros = {"EXTENDED": int(bool(generation)), "CHATS": int(bool(chats))}
+        self._macros["TRANSCRIBES"] = int(manifest.text.transcribes)
 
     def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
         request = _request(_Function.GENERATE, decoding)

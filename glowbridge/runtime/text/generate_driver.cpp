@@ -106,6 +106,13 @@ extern "C" int glowbridge_text(uint8_t *weights, uint8_t *mutables, uint8_t *act
 #if EXTENDED
   if (request.function == kDecode)
     return BUNDLE(decode)(call.ids, request.id_count, request.argument != 0, write, &call);
+#endif
+#if TRANSCRIBES
+  const auto *const samples = static_cast<const float *>(static_cast<const void *>(call.text));
+  return BUNDLE(transcribe)(&memory, samples, request.text_size / sizeof(float), &call.decoding,
+                            write, &call);
+#else
+#if EXTENDED
   if (request.function == kNextTokens) {
     size_t count = 0;
     auto *const best = static_cast<glowbridge_prediction *>(static_cast<void *>(call.output));
@@ -116,6 +123,7 @@ extern "C" int glowbridge_text(uint8_t *weights, uint8_t *mutables, uint8_t *act
   }
 #endif
   return BUNDLE(generate)(&memory, call.text, request.text_size, &call.decoding, write, &call);
+#endif
 }
 
 // Returns the size of the workspace that the request needs.

@@ -4,9 +4,12 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from numpy.typing import ArrayLike
+
 from glowbridge.bundle.generation import Chat, Generation
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, InputError, UsageError
+from glowbridge.runtime.text.audio import as_samples
 from glowbridge.runtime.text.decoding import parse_decoding, token_array
 from glowbridge.runtime.text.emulated import EmulatedLoader
 from glowbridge.runtime.text.emulated_generator import EmulatedGenerator
@@ -34,7 +37,7 @@ class Generator:
         check_text: Callable[[int, str | bytes], None],
     ) -> None:
         assert manifest.text is not None
-        self._text, self._check_text = manifest.text, check_text
+        self._manifest, self._text, self._check_text = manifest, manifest.text, check_text
         self._generation = manifest.text.generation or Generation()
         self._calls = (
             HostGenerator(loader, manifest)
@@ -43,8 +46,17 @@ class Generator:
         )
 
     def generate(self, prompt: str | bytes, write: Write, options: Mapping[str, Any]) -> None:
+        self._check_takes_text()
         decoding = parse_decoding(self._text, self._generation.settings, options)
         self._check_text(self._calls.generate(as_utf8(prompt), decoding, write), prompt)
+
+    def transcribe(self, samples: ArrayLike, write: Write, options: Mapping[str, Any]) -> None:
+        source = self._text.source
+        assert source is not None and source.sampling_rate is not None
+        most = next(t.shape[1] for t in self._manifest.inputs if t.name == source.name)
+        audio = as_samples(samples, most, source.sampling_rate)
+        decoding = parse_decoding(self._text, self._generation.settings, options)
+        check(self._calls.generate(audio, decoding, write))
 
     def chat(
         self, given: Iterable[Mapping[str, str]], write: Write, options: Mapping[str, Any]
@@ -66,6 +78,7 @@ class Generator:
         self, prompt: str | bytes, count: int, banned: Iterable[int] | None
     ) -> list[NextToken]:
         self._check_has("next_tokens")
+        self._check_takes_text()
         if not isinstance(count, numbers.Integral) or count < 1:
             raise UsageError(f"--next takes a whole number from 1 up, not {count!r:.60}")
         options = {"banned_tokens": banned, "beams": 1, "max_tokens": 1}
@@ -94,6 +107,10 @@ class Generator:
                 f"the bundle can't chat: {why}. Call generate, or compile with --chat-template FILE"
             )
         return chat
+
+    def _check_takes_text(self) -> None:
+        if self._text.transcribes:
+            raise BundleError(f"{self._manifest.name} takes audio, and no text; call transcribe")
 
     def _check_has(self, function: str) -> None:
         if self._text.generation is None:

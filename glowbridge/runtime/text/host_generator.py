@@ -20,18 +20,20 @@ _CONTINUE, _STOP = 0, -1
 
 class HostGenerator:
     def __init__(self, loader: HostLoader, manifest: Manifest) -> None:
-        self._loader = loader
+        assert manifest.text is not None
+        self._loader, self._function = loader, manifest.text.main_method
+        self._unit = ctypes.sizeof(ctypes.c_float) if manifest.text.transcribes else 1
         # This is room for a `NAME_conversation`: its three numbers, and its tokens.
         self._conversation = (
             ctypes.c_uint64 * (4 + max(manifest.capacity or 0, LONGEST_CONVERSATION) // 2)
         )()
 
     def generate(self, prompt: bytes, decoding: Decoding, write: Callable[[str], None]) -> int:
-        size, settings = c_size_t(len(prompt)), byref(decoding)
-        needed = self._size_of("generate", size, settings)
+        """`prompt` is UTF-8, or float32 samples for a speech recognizer."""
+        size, settings = c_size_t(len(prompt) // self._unit), byref(decoding)
+        arguments = self._size_of("generate", size, settings), prompt, size, settings
         return stream_text(
-            lambda *writer: self._loader.call("generate", needed, prompt, size, settings, *writer),
-            write,
+            lambda *writer: self._loader.call(self._function, *arguments, *writer), write
         )
 
     def next_tokens(

@@ -1,11 +1,12 @@
 """Implements a `Bundle`'s text methods, natively or under an emulator as the target requires."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import TextStatus
@@ -14,7 +15,7 @@ from glowbridge.core.errors import BundleError
 from glowbridge.runtime.regions import Bytes
 from glowbridge.runtime.text.emulated import EmulatedLoader
 from glowbridge.runtime.text.ffi import as_utf8, check
-from glowbridge.runtime.text.generator import Generator
+from glowbridge.runtime.text.generator import Generator, Write
 from glowbridge.runtime.text.host import HostLoader
 from glowbridge.runtime.text.reading import TAG_SIZE, Function, Reading, ReadingResult
 from glowbridge.runtime.text.sources import Sources
@@ -25,6 +26,7 @@ _FOLDERS = {
     "embed": "the folder of a sentence-transformers model",
     "classify": "the folder of a sequence classifier",
     "tag": "the folder of a token classifier",
+    "transcribe": "the folder of a speech recognizer",
 }
 
 
@@ -50,8 +52,9 @@ class TextRunner:
 
         Return the contents of `tensors` afterwards, and the number of dropped tokens.
         """
-        if self._text.encoder is not None:
-            raise BundleError(f"{self._manifest.name} is a translator; call generate")
+        if self._text.has_encoder:
+            kind = "speech recognizer" if self._text.transcribes else "translator"
+            raise BundleError(f"{self._manifest.name} is a {kind}; call {self._text.main_method}")
         result = self._read("run_text" if pair is None else "run_pair", text, pair)
         mutable = result.mutable
         lengths = {n.name: int(mutable.length_at(n.offset)) for n in self._manifest.lengths}
@@ -72,14 +75,22 @@ class TextRunner:
         labels, index = self._manifest.labels, character_indices(text)
         return [(labels[i], index[start], index[end]) for i, start, end in rows], result.dropped
 
+    def transcribe(self, samples: ArrayLike, write: Write, options: Mapping[str, Any]) -> None:
+        if not self._text.transcribes:
+            raise self._lacks("transcribe")
+        self.generator.transcribe(samples, write, options)
+
+    def _lacks(self, method: str) -> BundleError:
+        return BundleError(
+            f"{self._manifest.name} has no {method}, which needs {_FOLDERS[method]}; "
+            f"call {self._text.main_method}"
+        )
+
     def _output_of(self, method: str) -> Tensor:
         """The output that a task's method reads. Raises if the bundle has another task."""
         task = self._text.task
         if task is None or task.method != method:
-            own = task.method if task else "generate" if self._text.generates else "run_text"
-            raise BundleError(
-                f"{self._manifest.name} has no {method}, which needs {_FOLDERS[method]}; call {own}"
-            )
+            raise self._lacks(method)
         return next(tensor for tensor in self._manifest.outputs if tensor.name == task.output)
 
     def _read(

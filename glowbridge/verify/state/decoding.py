@@ -35,10 +35,12 @@ def check_decoding(
     loaded, earlier = noise.loaded, earlier_tokens(noise.loaded.network)
     most = int(loaded.inputs[earlier][1][_SEQUENCE_AXIS]) + 1 if earlier else 1
     blocks = [*itertools.islice(_blocks(most, bundle.manifest.capacity or 0), count)]
-    [name] = loaded.inputs.keys() - {earlier, *loaded.resets}
-    samples = Sampler(loaded, seed=3).samples(max(block.stop for block in blocks))
+    samples = [*Sampler(loaded, seed=3).samples(max(block.stop for block in blocks))]
+    given = loaded.source.text and loaded.source.text.source
+    fixed = {given.name: samples[0].arrays[given.name]} if given else {}  # an encoder's input
+    [name] = loaded.inputs.keys() - {earlier, *fixed, *loaded.resets}
     tokens = np.concatenate([sample.arrays[name] for sample in samples], _SEQUENCE_AXIS)
-    whole = guarded(run_sequence, {name: tokens})
+    whole = guarded(run_sequence, {name: tokens, **fixed})
     original = Reference("transformers", run_sequence)
     comparator = Comparator("steps against one long run", original, loaded.network)
     stale = {s.input: np.full_like(s.reset, np.nan) for s in loaded.network.states if s.cache}
@@ -46,7 +48,7 @@ def check_decoding(
         if block.start == 0:
             drift = StreamNoiseEstimator(noise, stateful, loaded.resets)
             bundle.reset()
-        arrays = {name: tokens.take(block[-1:], _SEQUENCE_AXIS)}
+        arrays = {name: tokens.take(block[-1:], _SEQUENCE_AXIS), **fixed}
         if earlier:
             arrays[earlier] = tokens[:, block.start : block.stop - 1]
         drift.record(arrays)

@@ -96,7 +96,7 @@ class _TextChecker:
     def check(self) -> Check:
         results, where = [], ""
         try:
-            for text, ids in () if self._text.encoder else self._texts():
+            for text, ids in () if self._text.has_encoder else self._texts():
                 where = f" (on the text {text!a:.200})"
                 results.append((ids, self._check_text(text, ids)))
                 if len(results) == 1 and results[0][1]:

@@ -1,6 +1,7 @@
 """Checks a bundle's generating functions against decoding in NumPy, from its own scores."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from glowbridge.bundle.checksums import checksum
 from glowbridge.bundle.file_names import encoder_file
 from glowbridge.bundle.generation import Generation
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.core.arrays import Arrays
+from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.scratch import scratch_folder
+from glowbridge.options.text import EncoderInput
 from glowbridge.text.sample_texts import TextSampler
 from glowbridge.verify.comparison.comparator import Mismatch
 from glowbridge.verify.text.decoding import Ids, ReferenceDecoder, Scores, log_softmax
@@ -18,6 +20,7 @@ from glowbridge.verify.text.tensor_calls import TensorCalls
 
 _BEAM_TOKENS = 3  # With fewer, no beam would have to be put back into the cache.
 _PREDICTIONS = 2
+_SOURCE_TOKENS = 7
 
 
 def check_generation(calls: TensorCalls, new_tokens: int) -> None:
@@ -25,14 +28,19 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
     text, manifest = calls.text, calls.bundle.manifest
     library = calls.library(manifest.name)
     given: Arrays = {}
-    if text.first_token is None:
-        prompt, start = TextSampler(library).sample(2)
-    else:
+    prompt: Any
+    if text.source is not None:
+        prompt, given = _source(calls, text.source)
+        choices = text.source.first_tokens
+    elif text.first_token is not None:
         prompt, given = _encoded(calls)
-        start = [text.first_token]
-    room = manifest.capacity - len(start) if manifest.capacity else max(new_tokens, _BEAM_TOKENS)
+        choices = ((text.first_token,),)
+    else:
+        prompt, ids = TextSampler(library).sample(2)
+        choices = tuple((index,) for index in ids)
+    room = manifest.capacity - len(choices) if manifest.capacity else max(new_tokens, _BEAM_TOKENS)
     count = min(new_tokens, room)
-    if not start or count < 1:
+    if not choices or count < 1:
         return
     generation = text.generation or Generation()
 
@@ -44,15 +52,20 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
         with np.errstate(divide="ignore"):
             return np.log(scores) if generation.probabilities else scores
 
+    start: Ids = ()
+    for each in choices:
+        start += (each[logits_after(start)[[*each]].argmax()] if len(each) > 1 else each[0],)
+    generate = calls.bundle.transcribe if text.transcribes else calls.bundle.generate
+
     def check_text(count: int, beams: int) -> None:
         chosen = {"max_tokens": count, "temperature": 0, "beams": beams}
         settings = generation.settings.model_copy(update=chosen)
         decoder = ReferenceDecoder(
-            logits_after, tuple(start), settings, generation.rules, text.stop_tokens
+            logits_after, start, settings, generation.rules, text.stop_tokens
         )
         if (new := decoder.greedy() if beams == 1 else decoder.beam_search()) is None:
             return
-        actual = calls.bundle.generate(prompt, count, temperature=0, beams=beams)
+        actual = generate(prompt, count, temperature=0, beams=beams)
         wanted = library.decode([*start, *new]).removeprefix(library.decode(start))
         # At the start of a text, the library leaves out a joining space, and keeps a piece's "##".
         if actual.lstrip(" #") != wanted.lstrip(" #"):
@@ -65,7 +78,8 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
     if text.generation is not None:
         if new_tokens >= _BEAM_TOKENS or generation.settings.beams > 1:
             check_text(min(room, _BEAM_TOKENS), beams=2)
-        _check_next_tokens(calls, prompt, logits_after(tuple(start)))
+        if not text.transcribes:
+            _check_next_tokens(calls, prompt, logits_after(start))
 
 
 def _check_next_tokens(calls: TensorCalls, prompt: str, logits: Scores) -> None:
@@ -79,6 +93,18 @@ def _check_next_tokens(calls: TensorCalls, prompt: str, logits: Scores) -> None:
                 f"for the prompt {prompt!a:.100} the next tokens have the probabilities {actual}, "
                 f"and its scores give {wanted.tolist()}"
             )
+
+
+def _source(calls: TensorCalls, source: EncoderInput) -> tuple[str | Array, Arrays]:
+    """A sample text or sound, and the encoder's input for it."""
+    tensor = calls.feeder.tensors[source.name]
+    most = tensor.shape[1]
+    if source.sampling_rate:
+        noise = np.random.default_rng(0).normal(0, 0.1, most // 3).astype(np.float32)
+        return noise, {source.name: np.pad(noise, (0, most - noise.size))[None]}
+    sampler = TextSampler(calls.library(calls.bundle.manifest.name))
+    prompt, ids = sampler.sample(min(_SOURCE_TOKENS, most // 2))
+    return prompt, {source.name: np.array([ids], tensor.dtype)}
 
 
 def _encoded(calls: TensorCalls) -> tuple[str, Arrays]:

@@ -2,6 +2,7 @@
 #ifndef GLOWBRIDGE_TEXT_GENERATE_MODULE_HPP
 #define GLOWBRIDGE_TEXT_GENERATE_MODULE_HPP
 
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -20,11 +21,16 @@ template <class Text, class Owner>
 class PythonGenerator {
  public:
   static void define(py::class_<Owner> &type) {
-    type.def("generate", &generate, py::arg("prompt"), py::arg("max_tokens") = py::none(),
-             "The new text. The keywords are the decoding settings.");
-    type.def("next_tokens", &next_tokens, py::arg("prompt"), py::arg("count") = 5, py::kw_only(),
-             py::arg("banned_tokens") = std::vector<int32_t>(),
-             "The likeliest next tokens, each as (id, text, probability).");
+    if constexpr (decltype(takes_audio<Text>(0))::value) {
+      type.def("transcribe", &transcribe, py::arg("samples"), py::arg("max_tokens") = py::none(),
+               "The text of one channel of audio. The keywords are the decoding settings.");
+    } else {
+      type.def("generate", &generate, py::arg("prompt"), py::arg("max_tokens") = py::none(),
+               "The new text. The keywords are the decoding settings.");
+      type.def("next_tokens", &next_tokens, py::arg("prompt"), py::arg("count") = 5, py::kw_only(),
+               py::arg("banned_tokens") = std::vector<int32_t>(),
+               "The likeliest next tokens, each as (id, text, probability).");
+    }
     type.def(
         "decode", [](Owner &, const std::vector<int32_t> &ids) { return decode(ids, false); },
         py::arg("ids"), "The text of these token ids.");
@@ -42,6 +48,26 @@ class PythonGenerator {
     std::string text;
     Owner::raise_for(
         loader.generate(prompt.data(), prompt.size(), settings.decoding(), append_to(text)));
+    return text;
+  }
+
+  template <class Loader, class = decltype(&Loader::sampling_rate)>
+  static std::true_type takes_audio(int);
+  template <class>
+  static std::false_type takes_audio(...);
+
+  static std::string transcribe(Owner &owner, py::object given, py::object max_tokens,
+                                py::kwargs keywords) {
+    const py::array array = py::array::ensure(given);
+    if (!array || array.dtype().kind() != 'f' || array.ndim() != 1)
+      throw py::value_error("transcribe takes a flat array of floats from -1 to 1");
+    const py::array_t<float, py::array::c_style | py::array::forcecast> samples(array);
+    const Settings settings = read_settings(Text::decoding(), max_tokens, keywords);
+    Workspace workspace(Text::workspace_size(0, settings.decoding()));
+    Text loader(owner.storage(), workspace.data(), workspace.size());
+    std::string text;
+    Owner::raise_for(loader.transcribe(samples.data(), static_cast<size_t>(samples.size()),
+                                       settings.decoding(), append_to(text)));
     return text;
   }
 

@@ -19,6 +19,8 @@
 #define GLOWBRIDGE_UNKNOWN_TOKEN 32
 #define GLOWBRIDGE_BAD_ROLES 33
 #define GLOWBRIDGE_BAD_CONTENT 34
+#define GLOWBRIDGE_AUDIO_TOO_LONG 36
+#define GLOWBRIDGE_BAD_SAMPLES 37
 
 // Returns a static string that explains a nonzero status.
 static inline const char *glowbridge_describe(int status) {
@@ -57,6 +59,10 @@ static inline const char *glowbridge_describe(int status) {
       return "the text has fewer tokens than the model takes, and the bundle doesn't pad it";
     case GLOWBRIDGE_NO_PAIRS:
       return "the bundle takes one text, and no pair";
+    case GLOWBRIDGE_AUDIO_TOO_LONG:
+      return "the audio is longer than the model takes; split it at pauses";
+    case GLOWBRIDGE_BAD_SAMPLES:
+      return "the audio holds a NaN or an infinity";
     default:
       return "the model found an index out of range";
   }

@@ -6,9 +6,10 @@ They keep their order and their memory, so all entry points share one copy of th
 from collections import defaultdict
 from collections.abc import Iterable, Set
 
-from glowbridge.backends.builtin.ir.primitives import Primitive
+from glowbridge.backends.builtin.ir.primitives import CheckRange, Primitive
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.bundle.compiled import Status
 from glowbridge.graph.lengths import lengths_in
 
 
@@ -41,18 +42,21 @@ class _Slicer:
 
     def needed_for(self, outputs: Set[Buffer]) -> set[Primitive]:
         needed, sources = self._slice(p for buffer in outputs for p in self._writers[buffer])
+        read = _reads(needed)
         # A check has no result to follow, but it can guard only work that has all of its sources.
         for check in self._checks:
             primitives, its_sources = self._slice([check])
-            if its_sources <= sources:
+            # Indices that follow from the lengths alone have no sources, and show by their readers.
+            is_index = isinstance(check, CheckRange) and check.status == Status.INDEX_OUT_OF_RANGE
+            is_foreign = is_index and not its_sources and _reads(primitives).isdisjoint(read)
+            if its_sources <= sources and not is_foreign:
                 needed |= primitives
         return needed
 
     def _sources(self, primitive: Primitive) -> set[Buffer]:
         """Return the buffers that it reads, including those of the computed lengths."""
         computed = (x for x in lengths_in(primitive.sizes()) if x.is_computed)
-        read = {v.buffer for v in primitive.reads() if v.buffer.role not in ("constant", "iota")}
-        return read | {self._lengths[length.extent] for length in computed}
+        return _reads([primitive]) | {self._lengths[length.extent] for length in computed}
 
     def _slice(self, last: Iterable[Primitive]) -> tuple[set[Primitive], set[Buffer]]:
         """Return these primitives with all that they depend on, and the buffers they start from."""
@@ -65,3 +69,8 @@ class _Slicer:
             found |= writers
             pending += writers
         return found, {buffer for buffer in read if not self._writers[buffer]}
+
+
+def _reads(primitives: Iterable[Primitive]) -> set[Buffer]:
+    views = (view for primitive in primitives for view in primitive.reads())
+    return {view.buffer for view in views if view.buffer.role not in ("constant", "iota")}

@@ -1,6 +1,6 @@
 """Schedules float matrix products: plain ones, and fused attention.
 
-Their kernels are in `matmul.hpp` and `attention.hpp`.
+Their kernels are in `matmul.hpp`, `dot_matmul.hpp` and `attention.hpp`.
 """
 
 import math
@@ -18,6 +18,7 @@ from glowbridge.graph.windows import Window
 
 # Attention takes enough query rows at once to repay loading each panel into the L1 cache.
 _ATTENTION_ROWS = 24
+_DOT_PRODUCT_ROWS = 4  # With more rows, a transposed copy of `b` repays its cost.
 
 
 def schedule_matmul(primitive: MatMul, context: Context) -> Call:
@@ -33,6 +34,11 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     else:
         b = build.reshape(b, (count, depth, columns))
     a = build.reshape(a, (count, rows, depth))
+    is_transposed = not b.is_constant and b.strides[1] == 1 and b.strides[2] > 1
+    if is_transposed and is_static(rows, depth) and rows <= _DOT_PRODUCT_ROWS:
+        shape = Descriptor("DotMatMulShape", (count, rows, columns, depth, *b.strides[::2]))
+        arguments = (shape, build.contiguous(a), b, context.epilogue(primitive))
+        return Call("dot_matmul", arguments, multiply_adds=primitive.out.size * depth)
 
     weights = prepare_weights(b, rows, context)
     block = _block_rows(weights, rows, columns, context)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.frontend.errors import wrap_errors
+from glowbridge.frontend.huggingface.capacity import capacity_of
 from glowbridge.frontend.huggingface.causal.step import EARLIER_TOKENS, LOGITS, TOKENS, DecoderStep
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
 from glowbridge.frontend.pytorch.export import quiet
@@ -16,7 +17,7 @@ from glowbridge.frontend.pytorch.tracing import from_traced
 from glowbridge.graph.entry_points import mark_entry_points
 from glowbridge.graph.length_marks import mark_ranges
 from glowbridge.graph.source import Source
-from glowbridge.options import DEFAULT_CAPACITY, Bounds, ModelOptions
+from glowbridge.options import Bounds, ModelOptions
 
 _BLOCK = (
     64  # With this many tokens in a step, arithmetic sets the pace and not reading the weights.
@@ -31,7 +32,7 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
         notices.append(f"{name} is compiled and verified with its weights widened to float32.")
         model = copy.deepcopy(model)
         torch.nn.Module.float(model)
-    capacity = _capacity(model, options.capacity)
+    capacity = capacity_of(model, options.capacity)
     # The int8 kernels take no run-time length, so there a mask hides the cache's empty part.
     is_fixed = options.quantize is not None and options.quantize.mode == "int8"
     earlier = _block(options.block, capacity, is_fixed) - 1
@@ -60,16 +61,3 @@ def _block(block: int | None, capacity: int, is_fixed: bool) -> int:
     if is_fixed and block not in (None, 1):
         raise UsageError("--quantize int8 takes one token in a step; leave out --block")
     return 1 if is_fixed else max(min(block or _BLOCK, capacity - 1), 1)
-
-
-def _capacity(model: PreTrainedModel, capacity: int | None) -> int:
-    """The number of tokens that the KV cache holds, which the model's positions limit."""
-    limit: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if capacity is None:
-        return min(limit or DEFAULT_CAPACITY, DEFAULT_CAPACITY)
-    if limit and capacity > limit:
-        raise UsageError(
-            f"--capacity {capacity} is more than the {limit} positions that "
-            f"{type(model).__name__} has; pass at most {limit}"
-        )
-    return capacity
