@@ -32,7 +32,7 @@ SHAPE_OPERANDS = {
     **dict.fromkeys(("ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Squeeze", "Unsqueeze", "Split"), (1,)),
     **dict.fromkeys(("TopK", "OneHot", "CumSum", "CumProd", "Trilu", "Upsample"), (1,)),
-    **dict.fromkeys(("CenterCropPad", "AffineGrid", "Compress", "SplitToSequence"), (1,)),
+    **dict.fromkeys(("CenterCropPad", "AffineGrid", "SplitToSequence"), (1,)),
     **dict.fromkeys(("Col2Im", "DFT", "Dropout"), (1, 2)),
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
     "Loop": (0, 1),
@@ -53,8 +53,10 @@ class Outcome:
 
 
 def cases(pattern: str = "") -> list[TestCase]:
+    """Bernoulli's cases are left out, since they expect the very numbers that NumPy drew."""
     with warnings.catch_warnings(action="ignore"):
-        return [case for case in collect_testcases() if re.search(pattern, case.name)]
+        found = [case for case in collect_testcases() if re.search(pattern, case.name)]
+    return [case for case in found if "bernoulli" not in case.name]
 
 
 def _array(value: Any) -> Any:

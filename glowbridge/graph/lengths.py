@@ -6,7 +6,7 @@ each extent's upper bound, and tensors keep the strides of that bound.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, reduce
 from typing import Any, Self
 
@@ -179,6 +179,12 @@ def select(condition: int, a: int, b: int) -> int:
 def tabulate(size: int, lengths: Sequence[Length]) -> Array | None:
     """Returns all of a size's values, with an axis for each length, or None if too many."""
     return _table(expression_of(size), lengths)
+
+
+def with_low_bound(size: int, length: Length, low: int) -> int:
+    """Returns what a size comes to if that length is at least `low`."""
+    raised = expression_of(replace(length, low=low).extent)
+    return extent_of(expression_of(size).xreplace({_Symbol(length): raised}))
 
 
 def size_at(size: int, values: Mapping[str, int]) -> int:

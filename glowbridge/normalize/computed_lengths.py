@@ -105,13 +105,13 @@ class ComputedLengths:
         result = rules[node.op_type](node)
         return None if result is None else [result]
 
-    def size_when_empty(self, size: int, empty: Length) -> int | None:
-        """Returns what a size is when that length is 0, or None if that depends on more."""
-        others = [length for length in lengths_in([size]) if length != empty]
+    def size_when_empty(self, size: int, empty: Sequence[Length]) -> int | None:
+        """Returns what a size is when those lengths are 0, or None if that depends on more."""
+        others = [length for length in lengths_in([size]) if length not in empty]
         limits = [self._limits.get(length) for length in others]
         if any(limit is None or self.size_when_empty(limit, empty) != 0 for limit in limits):
             return None
-        return size_at(size, {length.name: 0 for length in (empty, *others)})
+        return size_at(size, {length.name: 0 for length in (*empty, *others)})
 
     def _define(
         self, layer: _Axis, node: ir.Node, key: Hashable, shape: list[int], most: int | None

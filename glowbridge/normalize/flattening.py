@@ -18,7 +18,7 @@ import onnx_ir as ir
 from glowbridge.core.errors import Blocker, ModelError
 from glowbridge.graph.builder import Builder, unknown_shape
 from glowbridge.graph.editor import add_output, detach
-from glowbridge.graph.lengths import OpenSizeError, lengths_in, tabulate
+from glowbridge.graph.lengths import OpenSizeError, lengths_in, size_at, with_low_bound
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer, shape_of
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
@@ -224,16 +224,19 @@ class _Flattener:
         """Inlines the main branch of `if x.numel() == 0: return empty`, if it gives the same."""
         size = whole_number(condition) or 0
         lengths = lengths_in([size])
-        table = tabulate(size, lengths) if len(lengths) == 1 and lengths[0].low == 0 else None
-        if table is None or (table[1:] == table[0]).any():
+        if not lengths or any(length.low for length in lengths):
             return []
-        names = ("else_branch", "then_branch")[:: 1 if table[0] else -1]
+        # The lengths may be those of several joined parts, of which one is enough to fill `x`.
+        when_empty = size_at(size, {length.name: 0 for length in lengths})
+        if any(with_low_bound(size, length, 1) != 1 - when_empty for length in lengths):
+            return []
+        names = ("else_branch", "then_branch")[:: 1 if when_empty else -1]
         main, empty = (self._walk(node.attributes[name].as_graph(), scope) for name in names)
         for a, b in zip(main, empty, strict=False):
             if not (isinstance(a, ir.Value) and isinstance(b, ir.Value) and a.shape and b.shape):
                 return []
             first, second = (
-                [self._computed.size_when_empty(n, lengths[0]) for n in shape_of(x)] for x in (a, b)
+                [self._computed.size_when_empty(n, lengths) for n in shape_of(x)] for x in (a, b)
             )
             if first != second or 0 not in first or None in first:
                 return []

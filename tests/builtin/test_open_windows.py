@@ -111,6 +111,10 @@ def test_resizing(build):
     scales = np.array([1, 1, 2, 0.5], np.float32)
     net.node("Resize", x, None, scales, mode="cubic", exclude_outside=1)
     net.node("Resize", x, None, scales, mode="linear", antialias=1)
+    for padding, corners in [("zeros", 0), ("border", 1), ("reflection", 0), ("reflection", 1)]:
+        grid = net.input(1, "w", 2, 2)
+        net.node("GridSample", x, grid, padding_mode=padding, align_corners=corners)
+    net.node("LRN", x, size=3)
     net.check(build)
 
 

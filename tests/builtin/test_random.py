@@ -118,3 +118,13 @@ def test_a_stateful_module_draws_new_noise_in_each_step(tmp_path):
     first = steps()
     assert len(np.unique(first)) == 15
     np.testing.assert_equal(steps(), first)
+
+
+def test_values_do_not_depend_on_the_bound_of_a_length(tmp_path):
+    model = parse("g (float[2, n, 3] x) => (float[] y) { y = RandomNormalLike(x) }")
+    fixed, bounded = (
+        glowbridge.compile(model, output=tmp_path / str(at), dim=dim)
+        for at, dim in enumerate(["n=5", "n=1..9"])
+    )
+    x = np.zeros((2, 5, 3), np.float32)
+    np.testing.assert_allclose(bounded.run(x=x, seed=4)["y"], fixed.run(x=x, seed=4)["y"], 1e-6)

@@ -79,7 +79,8 @@ class ReferenceSession:
 def original_reference(loaded: LoadedModel) -> Reference:
     """The user's model in its own framework, or else the closest ONNX form that loads."""
     source = loaded.source
-    if source.run_original is None:
+    # TensorFlow can't be given the bundle's noise.
+    if source.run_original is None or (loaded.network.noise and source.kind == "tensorflow"):
         return _as_reference(open_closest(loaded), loaded)
     framework = "PyTorch" if source.kind == "pytorch" else "TensorFlow"
     caveat = " with float recurrent layers" if source.run_rounded else ""

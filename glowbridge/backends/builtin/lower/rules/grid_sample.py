@@ -5,6 +5,7 @@ for all of its channels.
 """
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from glowbridge.backends.builtin.lower.rules.gather import load_at
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.resize import cubic
 from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels
+from glowbridge.graph.lengths import maximum
 
 # These are the taps' distances from the rounded coordinate.
 _OFFSETS = {"linear": (0, 1), "nearest": (0,), "cubic": (-1, 0, 1, 2)}
@@ -31,11 +33,12 @@ class _Tap:
     inside: Expr | None  # Where this is false, the tap reads zero.
 
 
-@rule("GridSample")
+@rule("GridSample", lengths=True)
 def _grid_sample(layer: Layer) -> View:
     x, grid = layer.float_input(0), layer.float_input(1)
     if x.rank > 5 or not x.size:
         raise UnsupportedError(f"it samples from 1 to 3 axes, not the shape {x.shape}")
+    layer.build.require_at_most(1, math.prod(x.shape[2:]))
     x = contiguous_channels(layer.build, x.move_axis(1, -1))
     # The grid lists the innermost axis first.
     axes = range(1, x.rank - 1)
@@ -80,7 +83,7 @@ def _taps(layer: Layer, coordinates: View, length: int, dtype: DType) -> list[_T
     if padding == "zeros":
         inside = for_each_tap(f.AND(f.LESS_OR_EQUAL(0, position), f.LESS(position, length)))
     elif padding == "reflection":
-        period = max(2 * (length - 1), 1) if corners else 2 * length
+        period = maximum(2 * (length - 1), 1) if corners else 2 * length
         position = f.modulo(position, Literal(dtype, period))
         mirrored = SUBTRACT(period - (not corners), position)
         position = f.WHERE(f.LESS(position, length), position, mirrored)

@@ -101,7 +101,7 @@ def _lp_normalization(layer: Layer) -> View:
     return layer.map(scaled / load(divisor))
 
 
-@rule("LRN")
+@rule("LRN", lengths=True)
 def _local_response_normalization(layer: Layer) -> View:
     x, size = layer.float_input(0), layer.attribute("size", 1)
     if size < 1 or x.rank < 2:
