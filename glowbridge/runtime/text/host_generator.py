@@ -71,7 +71,7 @@ class HostGenerator:
 
     def _prepare(self, messages: Messages, decoding: Decoding) -> tuple[int, tuple[object, ...]]:
         """Return the size of the workspace, and the C array of the messages with their count."""
-        array = (Message * len(messages))(*((role, text, len(text)) for role, text in messages))
+        array = (Message * len(messages))(*[Message(role, x, len(x)) for role, x in messages])
         size, count = c_size_t(sum(len(text) for _, text in messages)), c_size_t(len(messages))
         return self._size_of("chat", size, count, byref(decoding)), (array, count)
 

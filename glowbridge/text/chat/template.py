@@ -82,7 +82,7 @@ class Template:
         from transformers import PreTrainedTokenizerFast
 
         self._chat, self._lines = chat, 0
-        self._tokenizer: Any = PreTrainedTokenizerFast(
+        self._tokenizer: Any = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
             tokenizer_object=library or Tokenizer(models.WordLevel({"x": 0}, "x"))
         )
         self.last_error = ""  # why the template last rejected a conversation

@@ -14,7 +14,7 @@ _TIE = 1e-4  # Rounding may rank two beams that are this close either way.
 
 
 def log_softmax(logits: Scores) -> Scores:
-    return (logits - np.logaddexp.reduce(logits.astype(np.float64))).astype(np.float32)
+    return np.asarray(logits - np.logaddexp.reduce(logits.astype(np.float64)), np.float32)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,4 @@
-// Writers for generated text: one calls a C++ callable, and one fills a buffer that the caller
-// owns.
+// Writers for generated text: one calls a C++ callable, and one fills the caller's buffer.
 #ifndef GLOWBRIDGE_TEXT_BUFFER_HPP
 #define GLOWBRIDGE_TEXT_BUFFER_HPP
 

@@ -152,8 +152,7 @@ int for_each_prompt(bool supported, const Flags &flags, Handle handle) {
   return std::cout << std::endl && status == 0 ? 0 : 1;
 }
 
-// Holds one conversation, in which each prompt is a message of the user. One that fails is left
-// out.
+// Holds one conversation, in which each prompt is a user's message. One that fails is left out.
 template <class Text, class Storage>
 int converse(bool supported, Storage &storage, const Flags &flags) {
   const auto conversation = std::make_unique<typename Text::Conversation>();
