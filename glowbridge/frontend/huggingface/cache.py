@@ -30,36 +30,19 @@ def empty_cache(example: Cache, capacity: int, model_name: str) -> Tensors:
 
 
 class FixedCache(Cache):
-    """The cache of one step, which stores the entries of `count` tokens after `past_length`.
+    """The cache of one step, which stores the entries of `count` tokens after `past_length`."""
 
-    Attention gets its filled part, whose size is a computed length. With `masks`, it gets the whole
-    cache instead, so that every shape is fixed.
-    """
-
-    def __init__(self, past: Tensors, count: int = 1, *, masks: bool = False) -> None:
+    def __init__(self, past: Tensors, count: int = 1) -> None:
         self.past_length = past["past_length"]
         self.present_length = self.past_length + count
         self.positions = (self.past_length + torch.arange(count)).unsqueeze(0)
         self.capacity = int(past["past_key_0"].shape[0])
-        places = torch.arange(self.capacity)
-        self.size = self.capacity if masks else places[: self.present_length[0]].shape[0]
-        self._is_filled = (places < self.present_length).reshape(-1, 1, 1) if masks else None
-        self._index = self.positions.reshape(-1, 1, 1)
+        # The size of this slice is a computed length, which all layers share.
+        self.filled = torch.arange(self.capacity)[: self.present_length[0]].shape[0]
+        self.index = self.positions.reshape(-1, 1, 1)
         indices = range(sum(name.startswith("past_key_") for name in past))
         self._own = [_Layer(self, past[f"past_key_{i}"], past[f"past_value_{i}"]) for i in indices]
         super().__init__(layers=[*self._own])
-
-    def stored(self, buffer: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
-        """Returns `buffer` with this step's entries, which are (1, heads, tokens, head size)."""
-        entries = states[0].transpose(0, 1)
-        return buffer.scatter(0, self._index.expand_as(entries), entries)
-
-    def visible(self, buffer: torch.Tensor) -> torch.Tensor:
-        """Returns what attention reads of `buffer`, as (1, heads, size, head size)."""
-        # Empty entries are zeroed, because an attention mask would let a NaN in them through.
-        is_filled = self._is_filled
-        part = buffer[: self.size] if is_filled is None else torch.where(is_filled, buffer, 0.0)
-        return part.transpose(0, 1).unsqueeze(0)
 
     def outputs(self) -> Tensors:
         """The `present_*` outputs, once the model has run."""
@@ -85,12 +68,18 @@ class _Layer(CacheLayerMixin):
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self.buffers = [*map(self._cache.stored, self.buffers, (key_states, value_states))]
-        keys, values = map(self._cache.visible, self.buffers)
+        entries = (states[0].transpose(0, 1) for states in (key_states, value_states))
+        self.buffers = [
+            buffer.scatter(0, self._cache.index.expand_as(new), new)
+            for buffer, new in zip(self.buffers, entries, strict=True)
+        ]
+        keys, values = (
+            buffer[: self._cache.filled].transpose(0, 1).unsqueeze(0) for buffer in self.buffers
+        )
         return keys, values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._cache.size, 0
+        return self._cache.filled, 0
 
     def get_seq_length(self) -> Any:
         return self._cache.past_length.reshape(())

@@ -33,10 +33,7 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
         model = copy.deepcopy(model)
         torch.nn.Module.float(model)
     capacity = capacity_of(model, options.capacity)
-    # The int8 kernels take no run-time length, so there a mask hides the cache's empty part.
-    is_fixed = options.quantize is not None and options.quantize.mode == "int8"
-    earlier = _block(options.block, capacity, is_fixed) - 1
-    step = DecoderStep(model, capacity, masks=is_fixed)
+    step, earlier = DecoderStep(model, capacity), _block(options, capacity) - 1
     with wrap_errors(f"{name} fails on one token"), eval_mode(model), quiet():
         examples = step.examples(min(earlier, 2))
     source = from_traced(step, examples, {EARLIER_TOKENS: {1: _EARLIER}})
@@ -56,8 +53,11 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
     return replace(source, run_sequence=run_sequence, notices=all_notices)
 
 
-def _block(block: int | None, capacity: int, is_fixed: bool) -> int:
+def _block(options: ModelOptions, capacity: int) -> int:
     """The most tokens in a step. It is below the capacity, so that a prompt can need `prefill`."""
-    if is_fixed and block not in (None, 1):
-        raise UsageError("--quantize int8 takes one token in a step; leave out --block")
-    return 1 if is_fixed else max(min(block or _BLOCK, capacity - 1), 1)
+    if options.quantize is None or options.quantize.mode != "int8":
+        return min(options.block or _BLOCK, capacity - 1)
+    # Samples of one token never show the causal mask, so its range would be wrong for a block.
+    if options.block not in (None, 1):
+        raise UsageError("--quantize int8 calibrates steps of one token; leave out --block")
+    return 1

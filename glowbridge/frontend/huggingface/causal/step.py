@@ -22,10 +22,10 @@ class DecoderStep(torch.nn.Module):
     The block's last token is an input of its own, so that a step of one token has a fixed shape.
     """
 
-    def __init__(self, model: PreTrainedModel, capacity: int, *, masks: bool) -> None:
+    def __init__(self, model: PreTrainedModel, capacity: int) -> None:
         super().__init__()
         self.model, self.original_name = model, type(model).__name__
-        self._capacity, self._masks = capacity, masks
+        self._capacity = capacity
         can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._arguments = {"logits_to_keep": 1} if can_skip_logits else {}
 
@@ -39,7 +39,7 @@ class DecoderStep(torch.nn.Module):
 
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         tokens = torch.cat([inputs[key] for key in (EARLIER_TOKENS, TOKENS) if key in inputs], 1)
-        cache = FixedCache(inputs, tokens.shape[1], masks=self._masks)
+        cache = FixedCache(inputs, tokens.shape[1])
         with use_grouped_attention(self.model):
             result = self.model(
                 input_ids=tokens,
