@@ -19,7 +19,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from glowbridge.bundle.checksums import checksum
+from glowbridge.bundle.checksums import checksum, checksums_of
 from glowbridge.bundle.locking import locked
 from glowbridge.core.errors import BundleError
 
@@ -78,7 +78,7 @@ def replace_files(
             for name in (*files, *remove):
                 with suppress(FileNotFoundError):
                     (folder / name).rename(old / name)
-            journal = {name: checksum(contents) for name, contents in files.items()}
+            journal = checksums_of(files)
             (update / "journal.part").write_text(json.dumps(journal))
             (update / "journal.part").rename(update / "journal")
         for name in sorted(files, key=links.__contains__):  # Links move after their targets.

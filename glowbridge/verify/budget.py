@@ -24,6 +24,8 @@ _BUDGET = 2e10
 _CALL = 5e6
 _LAYER = 5e4
 _ELEMENT = 20
+_CACHE_ELEMENT = 300
+_FEWEST_LONG_CALLS = 2
 
 # Limits under an emulator, in seconds as estimated from the table of targets.
 _ALL_CHECKS = 15
@@ -54,6 +56,9 @@ def lengths_within_budget(
     """
     work, fixed = _symbolic_work(network, _ELEMENT), _CALL + _LAYER * len(network.model.graph)
     left, afforded = share * (fixed + int(work)), []
+    # However short it is, a call copies and compares the whole of each cache.
+    fixed += _CACHE_ELEMENT * sum(state.reset.size for state in network.states if state.cache)
+    left = max(left, _FEWEST_LONG_CALLS * (fixed + int(work)))
     for lengths in chosen:
         if (cost := fixed + size_at(work, lengths)) <= left:
             left -= cost

@@ -74,8 +74,9 @@ def check_calls(
                 bundle.reset()
                 bundle._fill_unused(fill)
                 comparator.add(bundle.run(sample.arrays), expected, measure, sample.is_all_zeros)
-            if resets.keys() - sample.arrays.keys():
-                # Change the state, so that the next `reset` has something to undo.
+            if resets.keys() - sample.arrays.keys() and len(fills) == 1:
+                # Change the state, so that the next `reset` has something to undo. A check with
+                # several fills is about lengths, and comes after one that has done this.
                 bundle.step(sample.arrays)
         except RunError as refusal:
             comparator.skip(refusal)

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from glowbridge.bundle.checksums import checksum, with_own_checksum
+from glowbridge.bundle.checksums import checksum, checksums_of, with_own_checksum
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.loader.constants import (
@@ -115,7 +115,7 @@ def assemble(
     for file in files:
         if file.startswith((f"{name}.", f"{name}_")):
             files[file] = with_own_checksum(files[file])
-    checksums = {file: checksum(files[file]) for file in sorted(files)}
+    checksums = checksums_of(dict(sorted(files.items())))
     notices = tuple(map(without_folders, manifest.notices))
     manifest = manifest.model_copy(update={"checksums": checksums, "notices": notices})
     return {**files, f"{name}.json": manifest.to_json()}

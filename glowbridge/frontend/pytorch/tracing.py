@@ -43,6 +43,8 @@ def from_traced(
 ) -> Source:
     """Exports a module that takes tensors by keyword, and returns a dict of tensors.
 
+    It must leave its inputs and itself unchanged.
+
     An open axis should be longer than 1 in the examples, since code often has a shortcut for 1.
     """
     name = class_name(module)
@@ -59,7 +61,9 @@ def from_traced(
 
     def run(inputs: Arrays) -> dict[str, Array]:
         tensors = {
-            key: torch.from_numpy(np.array(inputs[key])) for key in examples if key in inputs
+            key: torch.from_numpy(np.asarray(inputs[key], order="C"))
+            for key in examples
+            if key in inputs
         }
         with wrap_errors(f"{name} fails on its inputs"), eval_mode(module), quiet():
             return {key: x.numpy(force=True) for key, x in module(**tensors).items()}

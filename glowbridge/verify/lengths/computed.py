@@ -32,7 +32,10 @@ class ComputedLengths:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
-        self._axes = defining_axes(loaded.network)
+        # The filled part of a cache can't leave its bounds, and no rounding decides its size.
+        filled = {(0, state.cache.capacity) for state in loaded.network.states if state.cache}
+        axes = defining_axes(loaded.network)
+        self._axes = [x for x in axes if (lowest(x[-1]), int(x[-1])) not in filled]
 
     def require_room(self, bundle: Bundle, arrays: Arrays) -> None:
         """Raise `RunError` if the bundle rightly has no room for these inputs.
