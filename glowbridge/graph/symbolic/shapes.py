@@ -201,6 +201,8 @@ def _range(node: ir.Node) -> Shape:
 
 def _gather(node: ir.Node) -> None:
     size = input_shape(node)[_axis(node, 0)]
+    if any(length.is_computed for length in lengths_in([size])):
+        return  # Only the data shows if an index fits, so the bundle checks that when it runs.
     indices = sizes_of(required(node.inputs[1])) or ()
     if indices and not lengths_in(indices):
         indices = (min(indices), max(indices))
