@@ -27,6 +27,7 @@ from glowbridge.verify.inconclusive import (
     never_compared,
     why_inconclusive,
 )
+from glowbridge.verify.inputs.closing import with_closing_token
 from glowbridge.verify.inputs.lengths import HUGE_BYTE, NAN_BYTE, edge_lengths, fits
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.lengths.refusals import with_regions
@@ -212,7 +213,7 @@ class Verifier:
 
     def _runs(self, samples: Iterable[Sample], count: int, name: str | None = None) -> Check:
         name = name or ("runs after reset" if self.loaded.network.states else "runs")
-        drawn = self._with_progress("input", samples, count)
+        drawn = self._with_progress("input", with_closing_token(samples, self._bundle), count)
         return check_calls(name, self._bundle, self._original, drawn, self._noise, self._variation)
 
     def _at_edge_lengths(self) -> Check | None:
@@ -221,9 +222,8 @@ class Verifier:
         wanted = edge_lengths(loaded.network, bundle.manifest.plan.tile_edges)
         share = self._calls(_LEAST_EDGE_CALLS, _MOST_EDGE_CALLS)
         chosen = lengths_within_budget(loaded.network, wanted, share)
-        samples = self._with_progress(
-            "length", Sampler(loaded, seed=4).at_lengths(chosen), len(chosen)
-        )
+        drawn = with_closing_token(Sampler(loaded, seed=4).at_lengths(chosen), bundle)
+        samples = self._with_progress("length", drawn, len(chosen))
         name, fills = "runs at the edges of the lengths", (NAN_BYTE, HUGE_BYTE)
         check = check_calls(name, bundle, self._original, samples, self._noise, fills=fills)
         if why_not := why_inconclusive(check, may_be_empty=True):

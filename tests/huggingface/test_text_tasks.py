@@ -26,7 +26,7 @@ LONG = "good film " * POSITIONS
 SMALL_DECODER = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 20}
 ARCHITECTURES = {
     "albert": {"embedding_size": 8},
-    "bart": {"encoder_ffn_dim": 20, **SMALL_DECODER},
+    "bart": {"vocab_size": 50_000, "encoder_ffn_dim": 20, **SMALL_DECODER},
     "deberta-v2": {
         "relative_attention": True,
         "position_buckets": 8,
