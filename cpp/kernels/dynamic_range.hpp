@@ -2,7 +2,7 @@
 // input of a whole tile, not of an output's own window. So the method is used only on an image in
 // which no window is much smaller than the largest value.
 //
-// The image must be contiguous (y, x, channels). Magnitudes are compared as integer bits, which
+// The image must be row-major (y, x, channels). Magnitudes are compared as integer bits, which
 // orders NaN above infinity and is not slowed by subnormals.
 #pragma once
 
@@ -45,7 +45,15 @@ GB_INLINE int last_large_tap(const Axis& y, const Axis& x, const float* image, i
 GB_INLINE bool has_small_dynamic_range(const Axis& y, const Axis& x, const float* image,
                                        int channels) {
   constexpr int32_t kLimit = (127 + 60) << 23, kRange = 8 << 23;
-  const int32_t peak = max_abs_bits(image, y.inputs * x.inputs * channels);
+  const int line = x.inputs * channels;
+  int32_t peak = 0;
+  if (y.inputs == 1 || y.pitch == line) {
+    peak = max_abs_bits(image, y.inputs * line);
+  } else {  // A run-time width leaves a gap after each line.
+    for (int i = 0; i < y.inputs; ++i) {
+      peak = at_least(peak, max_abs_bits(image + i * y.pitch, line));
+    }
+  }
   if (peak >= kLimit) return false;
   GB_NO_UNROLL
   for (int out_y = 0; out_y < y.outputs; ++out_y) {

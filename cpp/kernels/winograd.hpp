@@ -7,7 +7,7 @@
 // whose results are summed. The transformed weights are packed (see tile.hpp) as one matrix for
 // each point, whose rows are ordered by piece and then by channel.
 //
-// The input must be contiguous (batch, y, x, channels), and there is one group. The transforms
+// The input must be row-major (batch, y, x, channels), and there is one group. The transforms
 // spread a NaN, an infinity or the rounding error of a large number over a whole tile. So
 // dynamic_range.hpp checks the input on each run, and an input that fails goes to the direct
 // kernel.
@@ -40,12 +40,10 @@ struct TiledAxis : Axis {
 // The scratch holds a block of tiles: for each point a matrix of transformed inputs, `input_pitch`
 // apart, and then for each point one of products, `product_pitch` apart. Their rows are the tiles.
 struct WinogradShape {
-  int batch;
+  int batch, batch_pitch;
   TiledAxis y, x;
   int channels, filters;
   int block_tiles, input_pitch, product_pitch;
-
-  GB_INLINE int image() const { return y.inputs * x.inputs * channels; }
 };
 
 // Transforms one vector of channels to all the points. `read(dy, dx)` loads it from a position
@@ -85,7 +83,7 @@ GB_INLINE int transform_piece(const WinogradShape& s, const float* image, int y0
   const int run = neighbours * s.channels;
   const ptrdiff_t origin = ptrdiff_t{y0} * s.y.pitch + ptrdiff_t{x0} * s.x.pitch;
   if (y0 >= 0 && x0 >= 0 && y1 < s.y.inputs && x1 + neighbours <= s.x.inputs &&
-      y1 * s.y.pitch + x1 * s.x.pitch + round_up_to_lanes(run) <= s.image()) {
+      y1 * s.y.pitch + x1 * s.x.pitch + round_up_to_lanes(run) <= s.batch_pitch) {
     GB_NO_UNROLL
     for (int channel = 0; channel < run; channel += kLanes) {
       const auto read = [&](int dy, int dx) GB_INLINED {
@@ -110,7 +108,7 @@ GB_KERNEL void transform_inputs(Shape shape, const float* input, int first, int 
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
   for (int tile = first; tile < end; ++tile) {
-    const float* image = input + unravel(tile, s.y.tiles * s.x.tiles) * s.image();
+    const float* image = input + unravel(tile, s.y.tiles * s.x.tiles) * s.batch_pitch;
     GB_NO_UNROLL
     for (int down = 0; down < s.y.pieces; ++down, to += s.x.pieces * s.channels) {
       const int y0 = s.y.first_input<Y>(unravel(tile, s.x.tiles, s.y.tiles), down);
@@ -221,7 +219,7 @@ GB_KERNEL void winograd(Shape shape, const float* input, const float* weights, f
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
   for (int i = 0; i < s.batch; ++i) {
-    if (has_small_dynamic_range(s.y, s.x, input + i * s.image(), s.channels)) continue;
+    if (has_small_dynamic_range(s.y, s.x, input + i * s.batch_pitch, s.channels)) continue;
     return direct.run(direct_shape, input, epilogue);
   }
 

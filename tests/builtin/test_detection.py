@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from support.backend import FORMS, Net
+from support.backend import QUICK_FORMS, Net
 from support.graphs import parse
 from support.open_nets import OpenNet
 
@@ -20,7 +20,7 @@ def regions(net, *shape):
     return np.concatenate([corners, corners + sizes], -1).astype(np.float32)
 
 
-@pytest.mark.parametrize("build", FORMS[:2])
+@pytest.mark.parametrize("build", QUICK_FORMS)
 def test_roi_align(build):
     net = Net()
     boxes = np.vstack([regions(net, 12, 4), [[3, 3, 3, 3], [-900, 2, 900, 5]]], dtype=np.float32)
@@ -46,7 +46,7 @@ def ties(net):
     return lambda *shape: net.random.integers(0, 8, shape).astype(np.float32) / 8
 
 
-@pytest.mark.parametrize("build", FORMS[:2])
+@pytest.mark.parametrize("build", QUICK_FORMS)
 def test_a_detector_keeps_onnx_runtimes_boxes_in_its_order(build):
     net = OpenNet(1, n=(0, 24), h=(1, 6))
     boxes = net.input(2, "n", 4, draw=lambda *shape: regions(net, *shape).round())

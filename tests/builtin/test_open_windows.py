@@ -7,15 +7,11 @@ import itertools
 
 import numpy as np
 import pytest
-from support.backend import FORMS
+from support.backend import FORMS, HOST, QUICK_FORMS
 from support.open_nets import OpenNet
 
 from glowbridge.core.errors import BlockedError
 
-QUICK_FORMS = [
-    FORMS[0],
-    *(pytest.param(*f.values, id=f.id, marks=pytest.mark.slow) for f in FORMS[1:]),
-]
 # The batch and the spatial axes. Each of them is open in some case, and all are in the last.
 IMAGES = [(1, "w"), ("n", "w"), (1, "h", 9), (1, 6, "w"), ("n", 5, 7), ("n", "h", "w")]
 
@@ -37,10 +33,10 @@ def random_window(net, rank):
 
 @pytest.mark.parametrize("build", QUICK_FORMS)
 def test_convolutions(build):
-    net = image_net(1)
+    net, images = image_net(1), IMAGES if build is HOST else IMAGES * 3
     # These are dense, depthwise, grouped, and of few channels or filters.
     kinds = itertools.cycle([(9, 10, 1), (10, 10, 10), (6, 4, 2), (2, 9, 1), (16, 1, 1)])
-    for (batch, *sizes), (channels, filters, group) in zip(IMAGES * 2, kinds, strict=False):
+    for (batch, *sizes), (channels, filters, group) in zip(images, kinds, strict=False):
         window = random_window(net, len(sizes))
         weights = net.noise(filters, channels // group, *window["kernel_shape"])
         x = net.input(batch, channels, *sizes)
@@ -55,12 +51,12 @@ def test_convolutions(build):
 
 
 @pytest.mark.slow
-def test_winograd_takes_a_length_along_the_first_axis():
-    net = OpenNet(2, n=(1, 3), t=(1, 70))
+def test_winograd_takes_lengths():
+    net = OpenNet(2, n=(1, 3), h=(1, 14), t=(1, 70))
     net.node("Conv", net.input(1, 32, "t"), net.noise(32, 32, 7) / 9, pads=[9, 9], dilations=[3])
-    for shape in [(1, 16, "t", 12), ("n", 16, 12, 12), (1, 16, 12, "t")]:
+    for shape in [(1, 16, "t", 12), ("n", 16, 12, 12), ("n", 16, "h", "t")]:
         net.node("Conv", net.input(*shape), net.noise(16, 16, 3, 3) / 9, pads=[1] * 4)
-    assert [call.kernel for call in net.check().compiled.plan.calls].count("winograd") == 3
+    assert [call.kernel for call in net.check().compiled.plan.calls].count("winograd") == 4
 
 
 @pytest.mark.parametrize("build", QUICK_FORMS)
@@ -95,7 +91,8 @@ def test_padding_and_frames(build):
     net.check(build)
 
 
-@pytest.mark.parametrize("build", QUICK_FORMS)
+@pytest.mark.slow
+@pytest.mark.parametrize("build", FORMS)
 def test_resizing(build):
     net = OpenNet(5, h=(2, 7), w=(2, 19))
     x = net.input(1, 3, "h", "w")

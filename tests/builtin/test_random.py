@@ -106,6 +106,7 @@ class Noisy(torch.nn.Module):
         ) + torch.normal(x[0, 0, :1], 2.0)
 
 
+@pytest.mark.slow
 def test_a_stateful_module_draws_new_noise_in_each_step(tmp_path):
     x = torch.zeros(1, 1, 4)
     bundle = glowbridge.compile(Noisy(), (x,), output=tmp_path, carry_state="all")
@@ -120,6 +121,7 @@ def test_a_stateful_module_draws_new_noise_in_each_step(tmp_path):
     np.testing.assert_equal(steps(), first)
 
 
+@pytest.mark.slow
 def test_values_do_not_depend_on_the_bound_of_a_length(tmp_path):
     model = parse("g (float[2, n, 3] x) => (float[] y) { y = RandomNormalLike(x) }")
     fixed, bounded = (

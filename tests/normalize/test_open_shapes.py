@@ -131,6 +131,12 @@ DETECTOR = """
     first = Slice(best, i0, i3) a = Gather(boxes, first) b = Gather(scores, first)
     c = Unsqueeze(b, i1) y = Concat<axis=1>(a, c)
 """
+# Its boxes are two selections joined, as in an SSD.
+TWO_CLASSES = DETECTOR.replace(
+    "boxes = Gather(all, kept) again = Greater(top, half) scores = Compress(top, again)",
+    "low = Less(top, third) more = NonZero(low) others = Squeeze(more, i0) "
+    "both = Concat<axis=0>(kept, others) boxes = Gather(all, both) scores = Gather(top, both)",
+)
 
 
 def with_data(body):
@@ -143,6 +149,7 @@ def with_data(body):
     ("body", "dims"),
     [
         (DETECTOR, {}),
+        (TWO_CLASSES, {}),
         ("y = Compress<axis=2>(x, mask)", {}),
         ("y, a = TopK(x, k)", {}),
         ("a = Slice(table, i0, k, i2) b = Slice(table, i0, k, i2) y = Add(a, b)", {}),

@@ -20,12 +20,11 @@ TEXT = """g (float[1, 3, time, 10] x) => (float[] frames, float[] pooled) {
     pooled = GlobalAveragePool(sum)
 }"""
 SHAPES = {"w0": (16, 3, 3, 3), "w1": (16, 1, 3, 3), "w2": (16, 16, 1, 1), "w3": (16, 9)}
-BUILDS = [{"optimize": "size"}, {"target": "cortex-m4"}]
+BUILDS = [{}, {"optimize": "size"}, {"target": "cortex-m4"}]
 
 
-@pytest.mark.parametrize(
-    "flags", [{}, *(pytest.param(flags, marks=pytest.mark.slow) for flags in BUILDS)], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", BUILDS, ids=str)
 def test_convolutions_stay_integer_at_every_length(flags, tmp_path):
     model = parse(TEXT, **{name: noise(*shape) / 2 for name, shape in SHAPES.items()})
     samples = {"x": noise(40, 1, 3, 12, 10)}

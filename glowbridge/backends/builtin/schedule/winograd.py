@@ -117,7 +117,8 @@ class Winograd:
         pitches = [odd_cache_lines(size, FLOAT) for size in sizes]
         scratch = allocate([self.points * sum(pitches)], FLOAT)
         axes = [(along.axis, along.tiles, along.pieces) for along in (self.y, self.x)]
-        members: Numbers = (self.batch, *axes, self.channels, self.filters, block, *pitches)
+        images = self.batch, primitive.x.at_bound.at(0, 0).size
+        members: Numbers = (*images, *axes, self.channels, self.filters, block, *pitches)
 
         shares = prefetch_shares(self.weight_floats, block, tiling.rows, self.target)
         arguments = self.y.template, self.x.template, tiling.template, shares
@@ -156,8 +157,6 @@ def _is_supported(primitive: Convolution, target: Target) -> bool:
         and all(window.stride <= _MAX_STRIDE for window in primitive.windows)
         and primitive.x.shape[-1] >= _MIN_CHANNELS
         and weights.is_constant
-        # The kernel takes no gaps, and a run-time length leaves some unless its axis is the first.
-        and View.dense(primitive.x.buffer, primitive.x.shape).is_contiguous
         and _may_round(weights.array())
     )
 
