@@ -74,7 +74,7 @@ class ModelOptions:
         recorded=True,
     )
     capacity: int | None = option(
-        "--capacity N", "The tokens that a decoder holds.", values.TOKEN_COUNT
+        "--capacity N", "The most tokens for a Hugging Face model.", values.TOKEN_COUNT
     )
     block: int | None = option(
         "--block N", "The most tokens that a decoder reads in one step.", values.BLOCK_SIZE
