@@ -156,14 +156,14 @@ def minimum(a: int, b: int) -> int:
     """Returns the smaller of two sizes at run time."""
     if (difference := a - b) <= 0 or lowest(difference) >= 0:
         return a if difference <= 0 else b
-    return extent_of(sympy.Min(expression_of(a), expression_of(b)))
+    return extent_of(sympy.Min(expression_of(a), expression_of(b), evaluate=False))
 
 
 def maximum(a: int, b: int) -> int:
     """Returns the larger of two sizes at run time."""
     if (difference := a - b) <= 0 or lowest(difference) >= 0:
         return b if difference <= 0 else a
-    return extent_of(sympy.Max(expression_of(a), expression_of(b)))
+    return extent_of(sympy.Max(expression_of(a), expression_of(b), evaluate=False))
 
 
 def is_less(a: int, b: int) -> int:

@@ -16,9 +16,9 @@ import onnx_ir as ir
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import detach
-from glowbridge.graph.lengths import Length, lengths_in, minimum, size_at
+from glowbridge.graph.lengths import Length, lengths_in, minimum
 from glowbridge.graph.network import is_open, shape_of, sizes_of
-from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs
+from glowbridge.graph.schemas import BASE_OPSET, Refusal, infer_outputs, shape_mismatch
 from glowbridge.graph.symbolic.conditions import require_equal
 from glowbridge.graph.symbolic.elements import MAX_ELEMENTS, whole_number
 from glowbridge.graph.values import (
@@ -85,7 +85,7 @@ class ComputedLengths:
         self._builder, self._bounds, self._graph = builder, bounds, builder.graph
         self._numbers = ValueNumbers(builder.graph)
         self._defined: dict[Hashable, ir.Value] = {}  # Equal data must give the same length.
-        self._limits: dict[Length, int] = {}  # the size that a length is at most, at run time
+        self._limits: dict[int, int] = {}
 
     def build(self, node: ir.Node) -> list[ir.Value] | None:
         """Returns the values that replace the outputs, or None if the builder can add the node."""
@@ -105,13 +105,9 @@ class ComputedLengths:
         result = rules[node.op_type](node)
         return None if result is None else [result]
 
-    def size_when_empty(self, size: int, empty: Sequence[Length]) -> int | None:
-        """Returns what a size is when those lengths are 0, or None if that depends on more."""
-        others = [length for length in lengths_in([size]) if length not in empty]
-        limits = [self._limits.get(length) for length in others]
-        if any(limit is None or self.size_when_empty(limit, empty) != 0 for limit in limits):
-            return None
-        return size_at(size, {length.name: 0 for length in (*empty, *others)})
+    def limit_of(self, size: int) -> int:
+        """Returns the size that a computed length is at most at run time, or else `size`."""
+        return self._limits.get(size, size)
 
     def _define(
         self, layer: _Axis, node: ir.Node, key: Hashable, shape: list[int], most: int | None
@@ -127,7 +123,7 @@ class ComputedLengths:
             detach(node)
             raise
         if most is not None:
-            self._limits.update(dict.fromkeys(lengths_in([shape[axis]]), most))
+            self._limits[shape[axis]] = most
         return self._defined.setdefault(key, self._builder.define_length(node, shape))
 
     def _selection(
@@ -148,8 +144,8 @@ class ComputedLengths:
         return self._selection(node, "NonZero", node.inputs, [len(shape), -1], math.prod(shape))
 
     def _suppression(self, node: ir.Node) -> ir.Value | None:
-        if len(input_shape(node, 0)) != 3 or len(input_shape(node, 1)) != 3:
-            raise Refusal("its boxes and its scores should each have three axes")
+        if input_shape(node, 0)[2:] != (4,) or len(input_shape(node, 1)) != 3:
+            raise shape_mismatch(node.inputs[:2], "they aren't batches of boxes and of scores")
         (images, boxes, _), (batch, classes, scores) = input_shape(node, 0), input_shape(node, 1)
         require_equal(images, batch, "the batch sizes of its boxes and its scores")
         require_equal(boxes, scores, "its numbers of boxes and of scores")

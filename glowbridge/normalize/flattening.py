@@ -18,17 +18,17 @@ import onnx_ir as ir
 from glowbridge.core.errors import Blocker, ModelError
 from glowbridge.graph.builder import Builder, unknown_shape
 from glowbridge.graph.editor import add_output, detach
-from glowbridge.graph.lengths import OpenSizeError, lengths_in, size_at, with_low_bound
-from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer, shape_of
+from glowbridge.graph.lengths import OpenSizeError
+from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
 from glowbridge.graph.schemas import BLOCKER, Refusal, check_signature
 from glowbridge.graph.subgraphs import CONTROL_OPERATORS, outer_values, subgraphs
 from glowbridge.graph.symbolic.conditions import LengthRefusal, cannot_pass
-from glowbridge.graph.symbolic.elements import whole_number
 from glowbridge.graph.traits import Trait, has_trait
 from glowbridge.graph.values import integers_of, name_of
 from glowbridge.normalize.auto_pad import AutoPads
 from glowbridge.normalize.computed_lengths import ComputedBounds, ComputedLengths
 from glowbridge.normalize.control_flow import ControlFlowBuilder
+from glowbridge.normalize.empty_case import without_empty_case
 from glowbridge.normalize.extensions import decompose, is_extension
 from glowbridge.normalize.functions import standard_function
 from glowbridge.normalize.no_ops import eliminate_no_op, read_tensor
@@ -199,8 +199,10 @@ class _Flattener:
             if len(branch.outputs) != len(node.outputs):
                 raise Refusal("its branch has another number of outputs")
             return self._walk(branch, scope)
-        if node.op_type == "If" and (results := self._skip_empty_case(node, tensors[0], scope)):
-            return results
+        if node.op_type == "If" and tensors[0].shape is not None:
+            walk = partial(self._walk, scope=scope)
+            if results := without_empty_case(node, tensors[0], walk, self._computed.limit_of):
+                return results
         if node.op_type in CONTROL_OPERATORS:
             captured = [scope.copies.get(v) for g in subgraphs(node) for v in outer_values(g)]
             for item in (*operands, *captured):
@@ -219,28 +221,6 @@ class _Flattener:
         if foldable:
             self._foldable.update(results)
         return results
-
-    def _skip_empty_case(self, node: ir.Node, condition: ir.Value, scope: _Scope) -> AnyValues:
-        """Inlines the main branch of `if x.numel() == 0: return empty`, if it gives the same."""
-        size = whole_number(condition) or 0
-        lengths = lengths_in([size])
-        if not lengths or any(length.low for length in lengths):
-            return []
-        # The lengths may be those of several joined parts, of which one is enough to fill `x`.
-        when_empty = size_at(size, {length.name: 0 for length in lengths})
-        if any(with_low_bound(size, length, 1) != 1 - when_empty for length in lengths):
-            return []
-        names = ("else_branch", "then_branch")[:: 1 if when_empty else -1]
-        main, empty = (self._walk(node.attributes[name].as_graph(), scope) for name in names)
-        for a, b in zip(main, empty, strict=False):
-            if not (isinstance(a, ir.Value) and isinstance(b, ir.Value) and a.shape and b.shape):
-                return []
-            first, second = (
-                [self._computed.size_when_empty(n, lengths) for n in shape_of(x)] for x in (a, b)
-            )
-            if first != second or 0 not in first or None in first:
-                return []
-        return main if len(main) == len(empty) == len(node.outputs) else []
 
     def _placeholder(
         self, op_type: str, operands: AnyValues, count: int, blocker: Blocker | None

@@ -69,5 +69,5 @@ def test_a_saved_model_keeps_its_length_open(kind, tmp_path):
 
 
 def test_a_branch_on_the_length_is_refused():
-    with pytest.raises(ModelError, match=r"else at seq=\d than at seq=20.* --dim seq=20"):
+    with pytest.raises(ModelError, match=r"does at seq=20.* at seq=1\. Pass --dim seq=10\.\.20"):
         load(Branching())

@@ -23,7 +23,7 @@ from glowbridge.frontend.pytorch.dynamic_quantization import (
     with_exportable_layers,
 )
 from glowbridge.frontend.pytorch.eval_mode import eval_mode
-from glowbridge.frontend.pytorch.export import class_name, export
+from glowbridge.frontend.pytorch.export import Export, class_name, export
 from glowbridge.frontend.pytorch.export_errors import diagnose_export, explain_errors
 from glowbridge.frontend.pytorch.exported_program import Program, as_program
 from glowbridge.frontend.pytorch.first_call import first_call
@@ -108,11 +108,15 @@ def from_module(
     dimensions = OpenDimensions.of(call.inputs, options)
     numbers = [name for name, x in flat.state.resets.items() if x.ndim == 0]
     diagnose = partial(diagnose_export, numbers=numbers)
-    with (
-        explain_errors(f"PyTorch can't export {name} to ONNX", diagnose),
-        eval_mode(module, saved) as net,
-    ):
-        exported = export(net, flat, dimensions, packs=packing.is_used)
+
+    def export_with(opened: OpenDimensions) -> Export:
+        with (
+            explain_errors(f"PyTorch can't export {name} to ONNX", diagnose),
+            eval_mode(module, saved) as net,
+        ):
+            return export(net, flat, opened, packs=packing.is_used)
+
+    exported = dimensions.explaining(export_with)
     proto = exported.proto
     annotate_state(proto, flat, options)
 

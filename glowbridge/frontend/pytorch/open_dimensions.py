@@ -5,9 +5,10 @@ Most guards only pick a memory layout, so the export is compared with the module
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from unittest.mock import patch
 
 import numpy as np
@@ -25,11 +26,12 @@ from glowbridge.options import Bounds, ModelOptions
 
 Point = Mapping[str, int]  # It has a size for each open dimension.
 
+_T = TypeVar("_T")
 _aten = torch.ops.aten
 _RECURRENT = (_aten.lstm.input, _aten.gru.input, _aten.rnn_tanh.input, _aten.rnn_relu.input)
 _NEAR_ENDS = 64  # Guards are tried at this many sizes from each end of a range.
 _MAX_COMPARISONS = 12
-_TOLERANCE = 1e-2  # Another branch changes far more. Verification judges the rounding.
+_TOLERANCE = 1e-3  # Another branch changes far more. Verification judges the rounding.
 
 
 @dataclass(frozen=True)
@@ -90,17 +92,21 @@ class OpenDimensions:
             for name, placeholder in given
             for axis, dim in self.axes.get(name, {}).items()
         ]
-        dims = {size.node._expr: dim for size, dim in sizes if isinstance(size, torch.SymInt)}
-        modes = (x.fake_mode for x in fakes.values() if hasattr(x, "fake_mode"))
-        guards = dict.fromkeys(g.expr for g in next(modes).shape_env.guards) if sizes else {}
+        for size, dim in sizes:
+            if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+                raise ModelError(
+                    f"PyTorch can't leave {dim!r} open: the model needs it as a plain number, as a "
+                    "Python loop over it does. "
+                    f"Pass {self.fixed_flags([dim])}"
+                )
+        dims = {size.node._expr: dim for size, dim in sizes}
+        guards = dict.fromkeys(g.expr for g in sizes[0][0].node.shape_env.guards) if sizes else {}
         found = []
         for guard in guards:
             if guard.free_symbols <= dims.keys():
                 for line in self._lines(guard, {dims[symbol] for symbol in guard.free_symbols}):
                     failing = [at for at in line if _fails(guard, dims, at)]
                     found += [*failing[-1:], *failing[len(failing) // 2 :][:1], *failing[:1]]
-            else:  # It is about a size that PyTorch has since made a constant.
-                found += [{**self.traced, dim: self.bounds[dim].high - 1} for dim in self.bounds]
         return found
 
     def _lines(self, guard: Any, dims: set[str]) -> Iterator[list[Point]]:
@@ -145,16 +151,34 @@ class OpenDimensions:
         except RunError:
             return
         wrong = next(filter(differs, map(dict, list(points)[:_MAX_COMPARISONS])), None)
-        if wrong is not None and not differs(self.traced):
-            changed = [name for name in wrong if wrong[name] != self.traced[name]]
-            here, there = (
-                ", ".join(f"{n}={at[n]}" for n in changed) for at in (wrong, self.traced)
-            )
-            fixed = " ".join(f"--dim {name}={self.bounds[name].high}" for name in changed)
-            raise ModelError(
-                f"forward does something else at {here} than at {there}, and PyTorch exports only "
-                f"one of the two. Leave {here} out of the range, or pass {fixed}"
-            )
+        if wrong is None or differs(self.traced):  # The latter is for verification to explain.
+            return
+        changed = [name for name in wrong if wrong[name] != self.traced[name]]
+        here, there = (", ".join(f"{n}={at[n]}" for n in changed) for at in (wrong, self.traced))
+        flags = self.fixed_flags(changed)
+        if len(changed) == 1:
+            [name] = changed
+            sizes = range(wrong[name] + 1, self.bounds[name].high)
+            first = bisect_left(sizes, True, key=lambda n: not differs({**wrong, name: n}))
+            flags = f"--dim {name}={sizes[first]}..{sizes.stop}" if sizes[first:] else flags
+        raise ModelError(
+            f"PyTorch exports what forward does at {there}, and that gives another result than "
+            f"forward at {here}. Pass {flags}"
+        )
+
+    def explaining(self, export: Callable[["OpenDimensions"], _T]) -> _T:
+        """Exports. If that fails only with open dimensions, the error says how to fix them."""
+        try:
+            return export(self)
+        except ModelError as error:
+            if not self.axes or "--dim" in str(error):
+                raise
+            export(OpenDimensions({}, {}))
+            flags = self.fixed_flags(self.bounds)
+            raise ModelError(f"{error}. It exports for one size, with {flags}") from error
+
+    def fixed_flags(self, names: Iterable[str]) -> str:
+        return " ".join(f"--dim {name}={self.bounds[name].high}" for name in names)
 
 
 def _fails(guard: Any, dims: Mapping[sympy.Symbol, str], point: Point) -> bool:

@@ -104,10 +104,14 @@ def _fixed(*axes: int) -> _Rule:
     def rule(node: ir.Node) -> None:
         first, *others = _shapes(node)
         sizes = [*(first[axis] for axis in axes), *(size for shape in others for size in shape)]
-        if lengths_in(sizes):
-            raise cannot_pass(sizes)
+        _require_fixed(sizes)
 
     return rule
+
+
+def _require_fixed(sizes: Shape) -> None:
+    if lengths_in(sizes):
+        raise cannot_pass(sizes)
 
 
 def _parameters_broadcast(node: ir.Node) -> None:
@@ -226,8 +230,7 @@ def _gather_nd(node: ir.Node) -> None:
 
 def _scatter_nd(node: ir.Node) -> None:
     data, (*positions, depth), updates = _shapes(node)
-    if isinstance(depth, Extent):
-        raise cannot_pass([depth])
+    _require_fixed([depth])
     _require_same([*positions, *data[depth:]], updates, "the sizes of its indices and its updates")
 
 
@@ -247,6 +250,7 @@ def _one_hot(node: ir.Node) -> Shape:
     shape, depth = list(input_shape(node)), whole_number(required(node.inputs[1]))
     if depth is None:
         raise data_dependent_shape()
+    _require_fixed(input_shape(node, 2))
     shape.insert(node.attributes.get_int("axis", -1) % (len(shape) + 1), depth)
     return _checked(shape)
 
@@ -310,9 +314,8 @@ def _windowed(node: ir.Node) -> Shape:
 def _conv_transpose(node: ir.Node) -> Shape:
     _fixed(1)(node)
     (batch, _, *sizes), (_, channels, *taps) = input_shape(node), weights_shape(node)
-    if "output_shape" in node.attributes and lengths_in(sizes):
-        raise cannot_pass(sizes)
     if "output_shape" in node.attributes:
+        _require_fixed(sizes)
         counts = list(node.attributes.get_ints("output_shape", ()))[-len(sizes) :]
     elif auto_pad(node) in ("SAME_UPPER", "SAME_LOWER"):
         counts = [n * w.stride for n, w in zip(sizes, unpadded_windows(node, taps), strict=True)]
@@ -376,8 +379,7 @@ def _space_to_depth(node: ir.Node) -> Shape:
 def _stft(node: ir.Node) -> Shape:
     (batch, samples, _), [step] = input_shape(node), _sizes(node, 1)
     [frame] = input_shape(node, 2) if operand(node, 3) is None else _sizes(node, 3)
-    if lengths_in([step, frame]):
-        raise cannot_pass([step, frame])
+    _require_fixed([step, frame])
     require_at_least(samples, frame, "its signal")
     bins = frame // 2 + 1 if node.attributes.get_int("onesided", 1) else frame
     return batch, (samples - frame) // step + 1, bins, 2
@@ -392,7 +394,13 @@ def _recurrent(node: ir.Node) -> None:
 def _sampled(node: ir.Node) -> None:
     """GridSample has a grid for each image, and RoiAlign an image's index for each box."""
     first, second = _shapes(node)[-2:]
+    _require_fixed(input_shape(node, 1)[-1:])
     require_equal(first[0], second[0], "the first axes of its last two inputs")
+
+
+def _reverse_sequence(node: ir.Node) -> None:
+    batch = input_shape(node)[node.attributes.get_int("batch_axis", 1)]
+    _require_same([batch], input_shape(node, 1), "its batch size and its number of lengths")
 
 
 def _tile(node: ir.Node) -> Shape:
@@ -410,7 +418,7 @@ _RULES: dict[str, _Rule] = {
     **_each(
         """Shape Size Transpose Unsqueeze Softmax LogSoftmax Hardmax LpNormalization ArgMax ArgMin
         CumSum Trilu EyeLike BitwiseNot GlobalAveragePool GlobalMaxPool GlobalLpPool LRN
-        RandomNormalLike RandomUniformLike Multinomial ReverseSequence""",
+        RandomNormalLike RandomUniformLike Multinomial""",
         _as_inferred,
     ),
     **_each("BatchNormalization InstanceNormalization", _fixed(1)),
@@ -432,6 +440,7 @@ _RULES: dict[str, _Rule] = {
     "GatherND": _gather_nd,
     "ScatterND": _scatter_nd,
     "TopK": _top_k,
+    "ReverseSequence": _reverse_sequence,
     "OneHot": _one_hot,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
