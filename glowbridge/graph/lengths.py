@@ -4,18 +4,15 @@ A `Length` is one unknown, and an `Extent` is an expression in such unknowns. Me
 each extent's upper bound, and tensors keep the strides of that bound.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, reduce
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
 
-import numpy as np
 import sympy
 
 from glowbridge.core.arrays import Array
-
-_MAX_TABLE = 1 << 22  # A proof by trying every value takes at most this many.
+from glowbridge.graph.bounds import bounds_of, linear_form, table_of
 
 
 @dataclass(frozen=True, order=True)
@@ -70,7 +67,7 @@ class Extent(int):
     low: int
 
     def __new__(cls, expression: sympy.Expr) -> Self:
-        low, high = _bounds(expression)
+        low, high = bounds_of(expression)
         extent = super().__new__(cls, high)
         extent.expression, extent.low = expression, low
         return extent
@@ -138,8 +135,8 @@ def expression_of(size: int) -> sympy.Expr:
 def extent_of(expression: sympy.Expr) -> int:
     """Returns the expression as an `Extent`, or as a plain int if it can have only one value."""
     expanded = sympy.expand(expression)
-    low, high = _bounds(expanded)
-    return high if low == high else Extent(_linear_form(expanded) or expanded)
+    low, high = bounds_of(expanded)
+    return high if low == high else Extent(linear_form(expanded) or expanded)
 
 
 def lengths_in(sizes: Iterable[int]) -> list[Length]:
@@ -178,13 +175,7 @@ def select(condition: int, a: int, b: int) -> int:
 
 def tabulate(size: int, lengths: Sequence[Length]) -> Array | None:
     """Returns all of a size's values, with an axis for each length, or None if too many."""
-    return _table(expression_of(size), lengths)
-
-
-def with_low_bound(size: int, length: Length, low: int) -> int:
-    """Returns what a size comes to if that length is at least `low`."""
-    raised = expression_of(replace(length, low=low).extent)
-    return extent_of(expression_of(size).xreplace({_Symbol(length): raised}))
+    return table_of(expression_of(size), [_Symbol(length) for length in lengths])
 
 
 def size_at(size: int, values: Mapping[str, int]) -> int:
@@ -218,94 +209,3 @@ def floor_of(quotient: sympy.Expr) -> int:
 
 
 _text = cache(str)
-
-
-def _lengths(expression: sympy.Expr) -> list[Length]:
-    return sorted(symbol.length for symbol in expression.free_symbols)
-
-
-def _table_if_repeated(expression: sympy.Expr) -> Array | None:
-    """Interval arithmetic is exact unless a length occurs twice, so only then is a table needed."""
-    is_repeated = any(expression.count(symbol) > 1 for symbol in expression.free_symbols)
-    return _table(expression, _lengths(expression)) if is_repeated else None
-
-
-def _linear_form(expression: sympy.Expr) -> sympy.Expr | None:
-    """Returns a sum of multiples of the lengths, if that is all that the expression comes to."""
-    if (table := _table_if_repeated(expression)) is None:
-        return None
-    form = sympy.Integer(table.flat[0])
-    for axis, length in enumerate(_lengths(expression)):
-        steps = np.diff(table, axis=axis)
-        if steps.min() != steps.max():
-            return None
-        form += int(steps.flat[0]) * (_Symbol(length) - length.low)
-    return form
-
-
-def _table(expression: sympy.Expr, lengths: Sequence[Length]) -> Array | None:
-    shape = [length.high - length.low + 1 for length in lengths]
-    if math.prod(shape) > _MAX_TABLE:
-        return None
-    axes = np.ix_(*(np.arange(n.low, n.high + 1, dtype=np.float64) for n in lengths))
-    try:
-        top, bottom = _fraction(expression, dict(zip(lengths, axes, strict=True)))
-    except OverflowError:
-        return None
-    return np.broadcast_to(top // bottom, shape).astype(np.int64)
-
-
-def _fraction(expression: sympy.Expr, values: Mapping[Length, Array]) -> tuple[Any, Any]:
-    """Evaluates an expression as a numerator and a positive denominator, without rounding."""
-    if isinstance(expression, _Symbol):
-        return values[expression.length], 1
-    if expression.is_Rational:
-        top, bottom = float(expression.p), float(expression.q)
-    else:
-        tops, bottoms = zip(*(_fraction(part, values) for part in expression.args), strict=True)
-        top, bottom = tops[0], math.prod(bottoms)
-        if expression.is_Mul:
-            top = math.prod(tops)
-        elif expression.is_Pow and expression.exp > 0:
-            top, bottom = top ** int(expression.exp), bottom ** int(expression.exp)
-        elif expression.is_Pow:  # No divisor is 0.
-            top, bottom = bottom ** -int(expression.exp), np.maximum(top, 1) ** -int(expression.exp)
-        elif expression.func is sympy.floor:
-            top, bottom = top // bottom, 1
-        else:
-            combine = {sympy.Add: np.add, sympy.Min: np.minimum, sympy.Max: np.maximum}
-            parts = (a * (bottom // b) for a, b in zip(tops, bottoms, strict=True))
-            top = reduce(combine[expression.func], parts)
-    if max(np.abs(top).max(), np.max(bottom)) >= 1 << 53:  # Doubles hold smaller integers exactly.
-        raise OverflowError
-    return top, bottom
-
-
-@cache
-def _bounds(expression: sympy.Expr) -> tuple[int, int]:
-    if (table := _table_if_repeated(expression)) is not None:
-        return int(table.min()), int(table.max())
-    low, high = _interval(expression)
-    return int(sympy.ceiling(low)), int(sympy.floor(high))
-
-
-@cache
-def _interval(expression: sympy.Expr) -> tuple[sympy.Rational, sympy.Rational]:
-    """Bounds an expression by interval arithmetic."""
-    if isinstance(expression, _Symbol):
-        return sympy.Integer(expression.length.low), sympy.Integer(expression.length.high)
-    if expression.is_Rational:
-        return expression, expression
-    lows, highs = zip(*map(_interval, expression.args), strict=True)
-    if expression.is_Mul:
-        low = high = sympy.Integer(1)
-        for factor in zip(lows, highs, strict=True):
-            products = [end * other for end in (low, high) for other in factor]
-            low, high = min(products), max(products)
-        return low, high
-    if expression.is_Pow:
-        base = (max(lows[0], 1) if expression.exp < 0 else lows[0], highs[0])  # No divisor is 0.
-        powers = [end**expression.exp for end in base] + [0] * bool(base[0] < 0 < base[1])
-        return min(powers), max(powers)
-    # Sums, floors, minima and maxima all grow with each of their operands.
-    return expression.func(*lows), expression.func(*highs)

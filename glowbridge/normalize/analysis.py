@@ -23,6 +23,7 @@ from glowbridge.graph.values import name_of
 from glowbridge.normalize.context import RepairContext
 from glowbridge.normalize.extensions import is_extension
 from glowbridge.normalize.passes import run_passes
+from glowbridge.normalize.random_operators import SEEDED_OPERATORS
 from glowbridge.normalize.repair import repair
 from glowbridge.normalize.specialization import Specialization, make_context, try_specialize
 from glowbridge.options import ModelOptions
@@ -30,7 +31,7 @@ from glowbridge.options import ModelOptions
 # Sizes to try for open dimensions. A window of audio doesn't fit the first.
 _TRIAL_SIZES = (64, 512)
 # Normalize may replace these operators once it knows the shapes.
-_REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If", "Loop", "Scan")
+_REPLACED = ("Identity", "Dropout", "Upsample", "Scatter", "If", "Loop", "Scan", "Compress")
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,12 @@ def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
 def _is_replaced(operator: str) -> bool:
     newest: Any = find_schema(operator, onnx.defs.onnx_opset_version())
     is_function = newest is not None and bool(newest.all_function_opset_versions)
-    return is_function or operator in _REPLACED or "Sequence" in operator or "Optional" in operator
+    return (
+        is_function
+        or operator in {*_REPLACED, *SEEDED_OPERATORS}
+        or "Sequence" in operator
+        or "Optional" in operator
+    )
 
 
 def _shaped_part(repaired: RepairContext, result: Specialization) -> Network:

@@ -26,6 +26,7 @@ _NUMERIC_KINDS = "biuf"
 _LARGEST_DIMENSION = 2**31 - 1
 _MAX_TOKENS = 2**20
 _BRACKETED = re.compile(r"torch\.Size\(\[(.*)\]\)|\[(.*)\]|\((.*)\)")
+_NAME = re.compile(r"(?!.*[xX][0-9])[^\W\d]\w*")  # `Nx3` is a shape, and `max_tokens` a name.
 _TIMES = re.compile("[xX\N{MULTIPLICATION SIGN}]")
 # K and M alone are binary, as in linker scripts and data sheets.
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9} | {
@@ -153,7 +154,7 @@ def _split_sizes(text: str) -> list[str]:
     if text == SCALAR:
         return []
     # A name may have an x in it, as in `1,max_tokens`.
-    if _TIMES.search(text) and "," not in text and not text.isidentifier():
+    if _TIMES.search(text) and "," not in text and not _NAME.fullmatch(text):
         return [size.strip() for size in _TIMES.split(text)]
     sizes = re.split(r" ?, ?| ", " ".join(text.removesuffix(",").split()))
     if any(size.startswith("0") for size in sizes[1:]):  # "1,024" is not the shape 1x24.

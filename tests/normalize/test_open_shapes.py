@@ -22,7 +22,7 @@ WEIGHTS = {name: np.array(value, np.int64) for name, value in INTEGERS.items()} 
     "v": noise(4),
     "table": noise(1, 4, 4000),
     "gates": noise(1, 16, 4),
-    "both": noise(2, 12, 4),
+    "directions": noise(2, 12, 4),
     "third": np.float32(1 / 3),
     "fzero": np.float32(0),
     "fone": np.float32(1),
@@ -74,7 +74,7 @@ STEPS = [
     "a = Transpose<perm=[2,0,1]>(x) b = LSTM<hidden_size=4>(a, gates, gates) c = Squeeze(b, i1)"
     " y = Transpose<perm=[1,2,0]>(c)",
     "a = Transpose<perm=[2,0,1]>(x)"
-    ' b = GRU<hidden_size=4, direction="bidirectional">(a, both, both)'
+    ' b = GRU<hidden_size=4, direction="bidirectional">(a, directions, directions)'
     " c = ReduceSum<keepdims=0>(b, i1) y = Transpose<perm=[1,2,0]>(c)",
     "a = Squeeze(n) b = Range(zero, a, one) c = Unsqueeze(b, i1) d = Transpose(x) e = Neg(d)"
     " f = ScatterND(d, c, e) y = Transpose(f)",
@@ -189,6 +189,12 @@ def test_a_computed_length_has_the_size_that_the_data_gives(body, dims):
 def test_a_layer_that_fails_at_some_lengths_is_refused_with_flags_that_work(body, message):
     with pytest.raises(BlockedError, match=message):
         normalize_open(with_data(body), seq="1..9")
+
+
+def test_a_range_that_is_too_large_to_try_is_narrowed_too():
+    model = parse("g (float[1, 4, n] x) => (float[] y) { y = Conv(x, w) }", w=WEIGHTS["w"])
+    with pytest.raises(BlockedError, match=r"Pass --dim n=3\.\.9000000"):
+        normalize_open(model, n="1..9000000")
 
 
 def test_two_lengths_that_must_be_equal_can_be_given_one_name():

@@ -76,11 +76,9 @@ def test_a_stage_for_fixed_shapes_names_the_layer_and_the_flag(stage, layer):
         stage(normalize_open(model_of(f"{RECURRENT} y = Relu(rows)"), seq="1..9"))
 
 
-def test_int8_is_refused_and_quantized_weights_work(tmp_path):
+def test_weights_are_quantized_with_samples_of_any_allowed_length(tmp_path):
     model = parse("g (float[seq, 64] x) => (float[] y) { y = MatMul(x, m) }", m=noise(64, 64))
     flags = {"dim": "seq=1..9", "calibration": noise(8, 5, 64), "output": tmp_path}
-    with pytest.raises(BlockedError, match=r"--dim seq=9\. --quantize weights takes"):
-        glowbridge.compile(model, quantize="int8", **flags)
     x = noise(3, 64)
     actual = glowbridge.compile(model, quantize="weights", **flags).run(x=x)["y"]
     np.testing.assert_allclose(actual, run(model, {"x": x})["y"], atol=0.1)

@@ -1,15 +1,17 @@
 """Proves that a layer's sizes fit each other at every allowed length, or refuses the layer."""
 
 import shlex
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import BlockedError, Blocker
-from glowbridge.graph.lengths import Length, lengths_in, lowest, tabulate
+from glowbridge.graph.lengths import Length, lengths_in, lowest, size_at, tabulate
 from glowbridge.graph.network import describe_layer, is_open, shape_of
 from glowbridge.graph.schemas import Refusal
 
@@ -90,12 +92,18 @@ def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     return tuple(result)
 
 
-def _fails(cause: str, size: int, is_valid: Callable[[Array], Array]) -> Refusal:
+def _fails(cause: str, size: int, is_valid: Callable[[Any], Any]) -> Refusal:
     lengths = lengths_in([size])
     if not lengths:
         return Refusal(cause, "Check the input shapes against the ones that the model is for")
     table = tabulate(size, lengths)
-    narrowed = None if table is None else _widest_range(lengths, is_valid(table))
+    if table is not None:
+        return LengthRefusal(cause, lengths, _widest_range(lengths, is_valid(table)))
+    # There are too many values to try, so guess that the first length is only too short.
+    first = lengths[0]
+    allowed = range(first.low, first.high + 1)
+    at = bisect_left(allowed, True, key=lambda n: is_valid(size_at(size, {first.name: n})))
+    narrowed = replace(first, low=allowed[at]) if 0 < at < len(allowed) else None
     return LengthRefusal(cause, lengths, narrowed)
 
 
@@ -108,5 +116,5 @@ def _widest_range(lengths: Sequence[Length], valid: Array) -> Length | None:
         if len(runs):
             start, stop = runs[::-1][np.diff(runs[::-1]).argmax()].tolist()
             narrowed = replace(length, low=length.low + start, high=length.low + stop - 1)
-            found.append(((stop - start) / len(along), narrowed))
+            found.append(((stop - start) / valid.shape[axis], narrowed))
     return max(found)[1] if found else None

@@ -86,12 +86,13 @@ def _compute(node: ir.Node) -> list[Array] | None:
         return [np.array(shape[axes] if node.op_type == "Shape" else math.prod(shape), object)]
     if not any(map(follows_from_lengths, node.inputs)) or not all(map(_is_small, node.outputs)):
         return None
-    operands = [elements_of(value) for value in node.inputs if value is not None]
-    arrays = [array for array in operands if array is not None]
-    if len(arrays) < len(operands):
+    given = [value for value in node.inputs if value is not None]
+    operands = {value: array for value in given if (array := elements_of(value)) is not None}
+    if not all(value in operands for value in given):
         return None
+    arrays = [operands[value] for value in given]
     if moved := moved_positions(node):
-        pool = np.concatenate([np.ravel(elements_of(value)) for value in moved[0]])
+        pool = np.concatenate([operands[value].ravel() for value in moved[0]])
         return [np.array(pool[positions], object) for positions in moved[1]]
     dtype, source = dtype_of(node.outputs[0]), dtype_of(required(node.inputs[0]))
     if node.op_type == "Cast":
@@ -100,7 +101,7 @@ def _compute(node: ir.Node) -> list[Array] | None:
         result = _apply(partial(_real_operation, node.op_type), *arrays)
     elif node.op_type in _REDUCTIONS:
         result = _reduce(node, arrays[0])
-    elif node.op_type == "Mod" and node.attributes.get_int("fmod", 0):
+    elif node.op_type == "Mod" and node.attributes.get_int("fmod"):
         result = _apply(partial(_remainder, _truncating_divide), *arrays)
     else:
         result = _apply(_INTEGER_RULES.get(node.op_type, lambda *_: None), *arrays)
@@ -155,7 +156,7 @@ def _reduce(node: ir.Node, elements: Array) -> Array | None:
     axes = integers_of(operand(node, 1))
     if elements.ndim > 1 or not elements.size or (operand(node, 1) is not None and not axes):
         return None
-    if not axes and node.attributes.get_int("noop_with_empty_axes", 0):
+    if not axes and node.attributes.get_int("noop_with_empty_axes"):
         return elements
     total = reduce(_REDUCTIONS[node.op_type], elements.flat)
     return np.array(total, object).reshape(shape_of(node.outputs[0]))

@@ -25,7 +25,7 @@ from glowbridge.graph.recurrence import (
     sequence_length,
     state_parts,
 )
-from glowbridge.graph.values import dtype_of, name_of, operand, source_before
+from glowbridge.graph.values import dtype_of, input_shape, name_of, operand, source_before
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.streaming import NotStreamable, find_time_axis
 from glowbridge.options import ALL_LAYERS
@@ -87,7 +87,7 @@ def _liftable(
             continue
         if Recurrence.of(node).has_reverse:
             obstacle = "it reads its sequence backwards"
-        elif isinstance(shape_of(node.inputs[0])[1 - node.attributes.get_int("layout", 0)], Extent):
+        elif isinstance(input_shape(node)[1 - node.attributes.get_int("layout", 0)], Extent):
             obstacle = "its batch size is a run-time length"
         elif ctx.states:
             obstacle = (

@@ -238,7 +238,7 @@ def constant_inputs(loaded: LoadedModel) -> dict[str, Array]:
         if given := loaded.options.shapes.get(declared.name):
             shape = list(given.dims)
         else:
-            dims = loaded.options.dims
+            dims = {k: size for k, size in loaded.options.dims.items() if isinstance(size, int)}
             shape = [max(d.dim_value, 0) or dims.get(d.dim_param, -1) for d in tensor.shape.dim]
         if value.ndim != len(shape) and tensor.HasField("shape"):  # A flag's value is flat.
             value = value.reshape([1] * len(shape) if value.size == 1 else shape)
