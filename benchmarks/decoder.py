@@ -2,7 +2,8 @@
 
     python benchmarks/decoder.py MODEL_FOLDER BUNDLE_FOLDER
 
-The bundle is what `glowbridge compile MODEL_FOLDER` makes. Each runtime has one thread.
+The bundle is what `glowbridge compile MODEL_FOLDER` makes. Each runtime has one thread. The first
+line compares the time of a prompt with that of as many steps.
 """
 
 import statistics
@@ -93,8 +94,7 @@ def with_bundle(bundle, prompt, count):
     bundle.reset()
     ids, tokens = prompt, []
     for _ in range(count):
-        for token in ids:
-            logits = bundle.step(input_ids=[[token]])["logits"]
+        logits = bundle.step(earlier_ids=[ids[:-1]], input_ids=[ids[-1:]])["logits"]
         ids = [int(logits.argmax())]
         tokens += ids
     return tokens
@@ -106,12 +106,28 @@ def seconds(function, count):
     return time.perf_counter() - start
 
 
+def print_prompt_ratio(bundle, tokenizer):
+    """Compare a prompt of TOKENS tokens with as many steps, both through the text functions."""
+    prompt = tokenizer.decode(tokenizer.encode(f"{PROMPT}. " * TOKENS).ids[:TOKENS])
+    read = partial(bundle.generate, prompt, temperature=0, beams=1)
+    write = partial(bundle.generate, PROMPT, temperature=0, beams=1)
+    turns = [(seconds(read, 1), seconds(write, 1), seconds(write, TOKENS)) for _ in range(TURNS)]
+    block, first, whole = map(statistics.median, zip(*turns, strict=True))
+    steps = (whole - first) * TOKENS / (TOKENS - 1)
+    print(
+        f"A prompt of {len(bundle.encode(prompt))} tokens takes {block * 1e3:.0f} ms, and {TOKENS} "
+        f"steps take {steps * 1e3:.0f} ms: {steps / block:.1f} times as long.\n",
+        flush=True,
+    )
+
+
 @torch.no_grad()
 def main(model_folder, bundle_folder):
     torch.set_num_threads(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
     bundle, prompt = glowbridge.load(bundle_folder), tokenizer.encode(PROMPT).ids
+    print_prompt_ratio(bundle, tokenizer)
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     peers = {
         f"transformers {transformers.__version__}": partial(with_transformers, model, prompt),
         f"ONNX Runtime {onnxruntime.__version__}": partial(

@@ -61,7 +61,7 @@ def assert_follows(bundle, model, tokens, blocks=None):
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny("gpt2")
+    return tiny("gpt2", num_attention_heads=5)  # Heads of whole vectors are read in place.
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +126,12 @@ def test_a_tied_embedding_is_stored_once(bundle, model, target):
     table = model.lm_head.weight.detach().numpy()
     stored = np.isin(np.frombuffer(constants, np.float32), table).sum()
     assert table.size <= stored < 1.1 * table.size
+
+
+def test_a_single_token_attends_to_the_cache_in_place(bundle):
+    build = BuildOptions("net", resolve_target("x86-64"), "speed")
+    plan = compile_network(load_for_benchmark(bundle.path).network, build).plan
+    assert [call.kernel for call in plan.calls].count("cache_attention") == 2
 
 
 def test_run_writes_only_the_entry_past_the_length(bundle):
@@ -269,7 +275,7 @@ def test_a_bias_that_the_config_leaves_out_is_refused(key, tmp_path):
         ("llama", GROUPED, {"pybind": True}),
         ("llama", GROUPED, {"optimize": "size"}),
         ("llama", GROUPED, {"target": "cortex-m4"}),
-        ("mistral", {**GROUPED, "sliding_window": 5}, {}),
+        ("mistral", {**GROUPED, "head_dim": 16, "sliding_window": 5}, {}),
         ("gemma2", {**GROUPED, "sliding_window": 5, "attn_implementation": "eager"}, {}),
         ("qwen3", GROUPED, {}),
         ("cohere", GROUPED, {}),
