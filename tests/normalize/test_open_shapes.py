@@ -135,7 +135,8 @@ DETECTOR = """
 TWO_CLASSES = DETECTOR.replace(
     "boxes = Gather(all, kept) again = Greater(top, half) scores = Compress(top, again)",
     "low = Less(top, third) more = NonZero(low) others = Squeeze(more, i0) "
-    "both = Concat<axis=0>(kept, others) boxes = Gather(all, both) scores = Gather(top, both)",
+    "two_sets = Concat<axis=0>(kept, others) boxes = Gather(all, two_sets) "
+    "scores = Gather(top, two_sets)",
 )
 
 
