@@ -54,12 +54,13 @@ void check_decoding(std::mt19937 &random) {
     const auto id = static_cast<int32_t>(random() % net_bundle::kSpellings.size);
     ids.insert(ids.end(), random() % 16 ? 1 : random() % 300, id);
   }
-  net_bundle::test_decode(ids.data(), ids.size(), random() % 2, [](void *, const char *text, size_t size) {
+  const glowbridge_writer check = [](void *, const char *text, size_t size) {
     for_each_character(text, size, [](uint32_t character) {
       require(character != Utf8Decoder::kInvalid, "decoded text is UTF-8");
     });
     return 0;
-  });
+  };
+  net_bundle::test_decode(ids.data(), ids.size(), random() % 2, check);
 }
 
 }  // namespace

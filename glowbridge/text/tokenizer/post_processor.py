@@ -105,14 +105,10 @@ def tokenizer_json(tokenizer: Tokenizer, template: Template) -> bytes:
             {"id": side, "ids": list(ids), "tokens": [tokenizer.id_to_token(i) for i in ids]}
             for side, ids in sides.items()
         ]
-        description = json.loads(copy.to_str())["post_processor"]
-        steps = [processors.TemplateProcessing("opening $A closing", special_tokens=special)]
-        if trimmer := _trimmer(description):
-            steps.insert(
-                0,
-                processors.ByteLevel(
-                    add_prefix_space=trimmer["add_prefix_space"], trim_offsets=True
-                ),
-            )
-        copy.post_processor = processors.Sequence(steps) if trimmer else steps[0]
+        processor = processors.TemplateProcessing("opening $A closing", special_tokens=special)
+        if trimmer := _trimmer(json.loads(copy.to_str())["post_processor"]):
+            trim = processors.ByteLevel(add_prefix_space=trimmer["add_prefix_space"])
+            copy.post_processor = processors.Sequence([trim, processor])
+        else:
+            copy.post_processor = processor
     return copy.to_str().encode()

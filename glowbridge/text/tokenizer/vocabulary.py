@@ -47,8 +47,8 @@ _OTHER_FORMATS = (
     (rb"\x93NUMPY", f"a NumPy array. {_AS_JSON}"),
     (
         rb"\n.\n.{2,40}\x15",
-        "a SentencePiece model, which is not supported. Compile without --tokenizer, and give the "
-        "bundle token ids",
+        "a SentencePiece model. Give its tokenizer.json instead, which `save_pretrained` writes "
+        "for a tokenizer of transformers",
     ),
     (rb"version https://git-lfs", "a Git LFS pointer. Run `git lfs pull`"),
 )

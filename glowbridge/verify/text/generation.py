@@ -66,7 +66,9 @@ def check_generation(calls: TensorCalls, new_tokens: int) -> None:
         if (new := decoder.greedy() if beams == 1 else decoder.beam_search()) is None:
             return
         actual = generate(prompt, count, temperature=0, beams=beams)
-        wanted = library.decode([*start, *new]).removeprefix(library.decode(start))
+        whole, known = library.decode([*start, *new]), library.decode(start)
+        # With byte fallback, a bad new byte also spoils the bytes at the prompt's end.
+        wanted = whole.removeprefix(known) if whole.startswith(known) else library.decode(new)
         # At the start of a text, the library leaves out a joining space, and keeps a piece's "##".
         if actual.lstrip(" #") != wanted.lstrip(" #"):
             raise Mismatch(

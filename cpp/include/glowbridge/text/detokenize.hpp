@@ -56,7 +56,7 @@ class Speller {
 
  private:
   // The marks in a spelling.
-  static constexpr uint8_t kAfterWord = 0xFC;  // a space, if it is the first to continue a text
+  static constexpr uint8_t kAfterWord = 0xFC;     // a space, if it is the first to continue a text
   static constexpr uint8_t kFallbackByte = 0xFD;  // before the byte of a token such as <0xE2>
   static constexpr uint8_t kIfFirst = 0xFE;       // before the spelling that starts a text
   static constexpr uint8_t kSpaceUnlessLast = 0xFF;

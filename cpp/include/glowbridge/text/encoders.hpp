@@ -32,8 +32,8 @@ int for_each_slot(const Format &format, const Texts &texts, Arena arena, size_t 
 
 // Runs the model at the texts' true length, or padded or truncated as the network says.
 template <class Network>
-int run_texts(Network &network, const Format &format, const Texts &texts, Arena arena,
-              size_t &dropped) {
+int run_texts(Network &network, const Format &format, Texts texts, Arena arena, size_t &dropped) {
+  texts.offsets = false;
   size_t length = 0, position = 0;
   const auto write = [&](size_t slot, const Token &token) {
     if (position == 0) reset_network(network);

@@ -18,6 +18,7 @@ struct Texts {
   // It is read as the start of the first text, whose offsets then count from the prompt's start.
   const char *prompt = "";
   size_t prompt_size = 0;
+  bool offsets = true;  // false if the tokens' offsets won't be read
 };
 
 // With more tokens than `most`, special ones included, the texts lose some on `side`. If that is
@@ -39,7 +40,7 @@ struct Layout {
 struct Trimming {
   const uint16_t *kind_of;  // for each id below `size`; the other tokens have no such spaces
   size_t size;
-  const uint32_t *spaces;  // for each kind, the numbers at the start and the end; null for no trimming
+  const uint32_t *spaces;  // each kind's numbers at the start and the end; null for no trimming
   bool keeps_first_space;  // add_prefix_space
 };
 
@@ -93,13 +94,14 @@ int for_each_token_of(const Format &format, const Texts &texts, size_t which, si
     return wanted ? receive(token) : 0;
   };
   Tokens tokens(&each);
+  if (!texts.offsets) tokens.skip_offsets();
   format.tokenizer(Input(spans, 2, true), arena, tokens);
   return tokens.status();
 }
 
 // Calls `receive(const Token &)` on each token that the model takes, until it returns nonzero. Sets
-// `dropped` to the number of tokens cut off. Returns 0 or the first error code. With a limit, errors
-// in the texts are found before the first call.
+// `dropped` to the number of tokens cut off. Returns 0 or the first error code. With a limit,
+// errors in the texts are found before the first call.
 template <class Receive>
 int for_each_token(const Format &format, const Texts &texts, Truncation truncation, Arena arena,
                    size_t &dropped, Receive receive) {

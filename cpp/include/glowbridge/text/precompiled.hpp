@@ -1,6 +1,6 @@
-// SentencePiece's precompiled normalizer, as the `tokenizers` library applies it. A grapheme cluster
-// of under six bytes is replaced as a whole by the rule for its shortest prefix that has one. In
-// any other cluster, each character is replaced on its own.
+// SentencePiece's precompiled normalizer, as the `tokenizers` library applies it. A grapheme
+// cluster of under six bytes is replaced as a whole by the rule for its shortest prefix that has
+// one. In any other cluster, each character is replaced on its own.
 #ifndef GLOWBRIDGE_TEXT_PRECOMPILED_HPP
 #define GLOWBRIDGE_TEXT_PRECOMPILED_HPP
 

@@ -135,7 +135,8 @@ class Pipeline {
   // and which they may then make `growth` times as long.
   static constexpr size_t workspace_size(size_t bytes, size_t added, size_t growth) {
     using All = Chain<Stages...>;
-    const size_t size = capped_product(capped_sum(bytes, added), capped_product(growth, All::kSlotSize));
+    const size_t characters = capped_product(capped_sum(bytes, added), growth);
+    const size_t size = capped_product(characters, All::kSlotSize);
     return size == 0 ? 0 : capped_sum(size, All::kWaste + Arena::kAlignment);
   }
 

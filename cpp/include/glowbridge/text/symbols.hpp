@@ -95,8 +95,8 @@ struct Token : glowbridge_token {
 // The sink for tokens. It keeps the first error, and discards all tokens after it.
 class Tokens {
  public:
-  // `receive` takes an int32_t id or a `const Token &`, returns 0 or an error code, and must outlive
-  // this object.
+  // `receive` takes an int32_t id or a `const Token &`, returns 0 or an error code, and must
+  // outlive this object.
   template <class Receive>
   explicit Tokens(Receive *receive) : Tokens(receive, 0) {}
 
@@ -121,6 +121,9 @@ class Tokens {
 
   // Says which origin is the input's first byte.
   void count_from(uint32_t first) { first_ = first; }
+
+  // Lets the stages leave offsets out, which saves workspace.
+  void skip_offsets() { wants_offsets_ = false; }
 
   bool wants_offsets() const { return wants_offsets_; }
   int status() const { return status_; }

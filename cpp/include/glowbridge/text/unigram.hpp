@@ -1,5 +1,5 @@
-// SentencePiece's Unigram model. It splits a word into the pieces whose scores have the highest sum,
-// by Viterbi's algorithm. Time and workspace are linear in the length of the word.
+// SentencePiece's Unigram model. It splits a word into the pieces whose scores have the highest
+// sum, by Viterbi's algorithm. Time and workspace are linear in the length of the word.
 #ifndef GLOWBRIDGE_TEXT_UNIGRAM_HPP
 #define GLOWBRIDGE_TEXT_UNIGRAM_HPP
 
