@@ -97,15 +97,14 @@ def _read_axes(layer: Layer, mapping: str) -> list[_Axis | OpenAxis]:
     axes: list[_Axis | OpenAxis] = []
     for index, scale, bounds in zip(indices, scales, region.reshape(2, -1).T, strict=True):
         sizes, is_cropped = (shape[index], layer.shape[index]), bounds.tolist() != [0, 1]
-        if not is_static(*sizes):
-            if is_cropped or sizes[0] != sizes[1]:
-                layer.require_static(*sizes if mapping == _CROP else (), what="cropped axes")
-                axes.append(
-                    OpenAxis(layer, index, None if given is None else float(scale), mapping)
-                )
-        elif scale != 1 or is_cropped:
+        if scale == 1 and sizes[0] == sizes[1] and not is_cropped:
+            continue
+        if is_static(*sizes):
             sources = _sources(mapping, shape[index], layer.table_length(index), scale, bounds)
             axes.append(_Axis(index, shape[index], float(scale), sources.astype(np.float64)))
+        else:
+            layer.require_static(*sizes if mapping == _CROP else (), what="cropped axes")
+            axes.append(OpenAxis(layer, index, None if given is None else float(scale), mapping))
     return axes
 
 
