@@ -19,7 +19,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-FLAGS = ["--name", "piper", "--dim", "phonemes=1..256", "--dim", "frames=1..1024"]
+FLAGS = ["--name", "piper", "--dim", "phonemes=1..128", "--dim", "frames=1..512"]
 SENTENCES = [
     "jˈɛs.",  # noqa: RUF001
     "həlˈoʊ wˈɜːld.",  # noqa: RUF001
