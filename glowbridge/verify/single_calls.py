@@ -14,7 +14,7 @@ from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.inputs.lengths import NAN_BYTE
 from glowbridge.verify.inputs.sampler import Sample
-from glowbridge.verify.lengths.computed import NEAR_TIE, ComputedLengths
+from glowbridge.verify.lengths.computed import ComputedLengths
 from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check
 
@@ -82,9 +82,9 @@ def check_calls(
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
-            if not computed.is_near_tie(arrays):
+            if not (excuse := computed.excuse(error, arrays)):
                 return comparator.failure(error, sample.description, arrays, fill)
-            comparator.retract(NEAR_TIE)
+            comparator.retract(excuse)
             continue
         if variation is not None and not sample.is_all_zeros:
             variation.add({key: array for key, array in expected.items() if key not in carried})

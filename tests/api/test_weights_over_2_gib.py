@@ -1,6 +1,6 @@
 """Models with more weights than one ONNX file holds, or than code reaches in a linked program.
 
-The quick tests lower those limits. The slow ones need about 12 GB of memory and 25 GB of disk.
+The small forms lower those limits. Those at full size need 25 GB of disk.
 """
 
 import shutil
@@ -106,10 +106,15 @@ def low_limits(monkeypatch):
     monkeypatch.setattr(builtin, "_MOST_32_BIT_BYTES", 1 << 18)
 
 
-@pytest.mark.parametrize("width", [128, pytest.param(FULL_WIDTH, marks=pytest.mark.slow)])
-def test_onnx_with_external_data(folder, request, width):
-    if width != FULL_WIDTH:
-        request.getfixturevalue("low_limits")
+@pytest.fixture(params=["small", pytest.param("full", marks=pytest.mark.slow)])
+def width(request):
+    if request.param == "full":
+        return FULL_WIDTH
+    request.getfixturevalue("low_limits")
+    return 256
+
+
+def test_onnx_with_external_data(folder, width):
     bundle = glowbridge.compile(save_onnx(folder, width), output=folder / "bundle", name="net")
     wanted = expected(width)
     (actual,) = bundle.run(x0=np.ones((1, width), np.float32)).values()
@@ -123,33 +128,33 @@ def test_onnx_with_external_data(folder, request, width):
 
 
 @pytest.mark.slow
-def test_a_pytorch_module(folder):
+def test_a_pytorch_module(folder, width):
     import torch
 
     module = torch.nn.Sequential()
-    for matrix in matrices(FULL_WIDTH):
-        layer = torch.nn.Linear(FULL_WIDTH, FULL_WIDTH, bias=False, device="meta")
+    for matrix in matrices(width):
+        layer = torch.nn.Linear(width, width, bias=False, device="meta")
         layer.weight = torch.nn.Parameter(torch.from_numpy(matrix.T.copy()))
         module.extend([layer, torch.nn.Tanh()])
-    x = torch.ones(1, FULL_WIDTH)
+    x = torch.ones(1, width)
     manifest = glowbridge.compile(module, x, output=folder / "bundle", name="net").manifest
     actual = output_of_program(folder, manifest.inputs[0].accessor, manifest.outputs[0].accessor)
     np.testing.assert_allclose(actual, module(x).detach()[0], atol=1e-4)
 
 
 @pytest.mark.slow
-def test_a_hugging_face_folder(folder):
+def test_a_hugging_face_folder(folder, width):
     import torch
     import transformers
 
-    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "vocab_size": 12000}
+    sizes = {"hidden_size": width // 2, "intermediate_size": width, "vocab_size": 3 * width // 2}
     config = transformers.LlamaConfig(num_hidden_layers=3, **sizes)
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(folder / "model")
     wanted = model(torch.ones(1, 1, dtype=torch.int64)).logits.detach().numpy().ravel()
     del model
     bundle = glowbridge.compile(folder / "model", output=folder / "bundle", name="net", capacity=4)
-    assert bundle.manifest.memory.constant > 2 << 30
+    assert bundle.manifest.memory.constant > 2**31 * (width / FULL_WIDTH) ** 2
     np.testing.assert_allclose(bundle.run(input_ids=[[1]])["logits"].ravel(), wanted, atol=1e-3)
     del bundle
     np.testing.assert_allclose(output_of_program(folder, "input_ids", "logits"), wanted, atol=1e-3)

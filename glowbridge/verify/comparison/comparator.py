@@ -5,7 +5,7 @@ rounding noise measured, and the tolerance widened to it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -22,6 +22,8 @@ from glowbridge.verify.inputs.lengths import NAN_BYTE
 from glowbridge.verify.inputs.ranges import producer_before_rearranging
 from glowbridge.verify.references.loading import Reference
 from glowbridge.verify.report import Check, FailedCall, OutputResult
+
+_Key = tuple[str, bool]  # An output's name, and whether it is compared before its softmax.
 
 
 class Mismatch(Exception):
@@ -49,7 +51,7 @@ class Comparator:
         self._reference = reference
         self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
         self._caches = {state.output for state in network.states if state.cache}
-        self._stats = defaultdict[tuple[str, bool], _OutputStats](_OutputStats)
+        self._stats = defaultdict[_Key, _OutputStats](_OutputStats)
         self._histories = defaultdict[str, ScaleHistory](ScaleHistory)
         # A model whose inputs are all empty has only one result, so even an infinite one is
         # conclusive.
@@ -57,7 +59,7 @@ class Comparator:
         # These outputs have room for elements, so a call that leaves one empty proves nothing.
         self._nonempty = {v.name for v in network.model.graph.outputs if 0 not in shape_of(v)}
         self._open = {v.name for v in network.model.graph.outputs if is_open(v)}
-        self._stats_before: dict[tuple[str, bool], _OutputStats] = {}
+        self._passed_stats = _copied({})  # Up to the last good call.
         self._refusal: str | None = None
         self.calls = 0
 
@@ -66,8 +68,8 @@ class Comparator:
         self._refusal = self._refusal or str(refusal)
 
     def retract(self, reason: str) -> None:
-        """Forget the statistics of the last call, whose result turned out to mean nothing."""
-        self._stats = defaultdict(_OutputStats, self._stats_before)
+        """Forget the statistics of a failed call, whose result turned out to mean nothing."""
+        self._stats = _copied(self._passed_stats)
         self._refusal = self._refusal or reason
 
     def add(
@@ -79,7 +81,6 @@ class Comparator:
         inputs, which can fail but is not enough to prove the bundle right.
         """
         self.calls += 1
-        self._stats_before = {key: replace(stats) for key, stats in self._stats.items()}
         measure = cache(measure)
         loosened = set()
         for name, wanted in expected.items():
@@ -98,6 +99,7 @@ class Comparator:
                 if self._add_output(name, logits, actual[name], wanted, measure):
                     loosened.add(name)
                 stats.is_proved |= stats.compared > before and not zeros
+        self._passed_stats = _copied(self._stats)
         return loosened
 
     def result(self, failure: str | None = None, failed_call: FailedCall | None = None) -> Check:
@@ -180,6 +182,10 @@ def _differing_entries(actual: Array, wanted: Array) -> Array:
     """The indices of a cache's entries that differ, or else of its first. Most are exact copies."""
     differs = (actual != wanted).reshape(len(actual), -1).any(axis=1)
     return np.flatnonzero(differs) if differs.any() else np.zeros(1, np.intp)
+
+
+def _copied(stats: Mapping[_Key, _OutputStats]) -> defaultdict[_Key, _OutputStats]:
+    return defaultdict(_OutputStats, {key: replace(each) for key, each in stats.items()})
 
 
 def _worst(

@@ -11,7 +11,7 @@ from functools import cached_property
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError
 from glowbridge.graph.cleanup import remove_dead_nodes
-from glowbridge.graph.lengths import Extent, Length, lowest
+from glowbridge.graph.lengths import Extent, Length, lengths_in, lowest
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network, is_open, shape_of
 from glowbridge.graph.onnx_runtime.session import RunError
@@ -23,7 +23,6 @@ from glowbridge.verify.comparison.tolerance import PER_ELEMENT_MARGIN
 from glowbridge.verify.references.engines import open_normalized
 from glowbridge.verify.references.loading import Reference
 
-NEAR_TIE = "rounding alone changes a length that the model computes"
 _TRIALS = 12  # Noise flips a tie in about half of them.
 
 
@@ -40,25 +39,28 @@ class ComputedLengths:
     def require_room(self, bundle: Bundle, arrays: Arrays) -> None:
         """Raise `RunError` if the bundle rightly has no room for these inputs.
 
-        This comes before the reference runs, whose work on such an input has no limit.
+        Where only the user bounds a length, the reference's work has no limit, so this comes first.
         """
-        with suppress(InputError):  # The comparison that follows reports it.
-            try:
-                if self._axes:
-                    bundle.run(arrays)
-            except ComputedLengthError as error:
-                bounds = (bound for _, _, bound in self._axes)
-                pairs = zip(self._sizes(arrays), bounds, strict=True)
-                if not all(lowest(bound) <= size <= bound for size, bound in pairs):
-                    raise RunError(str(error)) from error
+        lengths = lengths_in(bound for _, _, bound in self._axes)
+        try:
+            if any(length.name in self._loaded.options.dims for length in lengths):
+                bundle.run(arrays)
+        except InputError as error:  # If it has no excuse, the comparison that follows reports it.
+            if isinstance(error, ComputedLengthError) and (excuse := self.excuse(error, arrays)):
+                raise RunError(excuse) from error
 
-    def is_near_tie(self, arrays: Arrays) -> bool:
-        """Whether rounding alone can change a computed length. The bundle has no say in that."""
+    def excuse(self, error: Exception, arrays: Arrays) -> str | None:
+        """Say why a call's error is no fault, if it isn't. The bundle's outputs have no say."""
         with suppress(RunError):
-            plain = self._sizes(arrays) if self._axes else None
+            sizes = self._sizes(arrays) if self._axes else []
+            pairs = zip(sizes, (bound for _, _, bound in self._axes), strict=True)
+            fits = all(lowest(bound) <= size <= bound for size, bound in pairs)
+            if isinstance(error, ComputedLengthError) and not fits:
+                return str(error)
             trials = (self._sizes(arrays, PER_ELEMENT_MARGIN) for _ in range(_TRIALS))
-            return plain is not None and any(sizes != plain for sizes in trials)
-        return False
+            if sizes and any(trial != sizes for trial in trials):
+                return "rounding alone changes a length that the model computes"
+        return None
 
     def _sizes(self, arrays: Arrays, noise_level: float = 0) -> list[int]:
         noise, reference = self._probe

@@ -21,7 +21,7 @@ from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator, StreamNoiseEstimator
 from glowbridge.verify.comparison.tolerance import Trials
 from glowbridge.verify.inputs.sampler import Sample
-from glowbridge.verify.lengths.computed import NEAR_TIE, ComputedLengths
+from glowbridge.verify.lengths.computed import ComputedLengths
 from glowbridge.verify.references.loading import Reference, feeds_of_original
 from glowbridge.verify.report import Check
 from glowbridge.verify.single_calls import OutputVariation
@@ -72,9 +72,9 @@ def check_steps(
             comparator.skip(refusal)
             continue
         except (Mismatch, InputError) as error:
-            if not computed.is_near_tie(arrays):
+            if not (excuse := computed.excuse(error, arrays)):
                 return comparator.failure(error, f"step {step}", arrays)
-            comparator.retract(NEAR_TIE)
+            comparator.retract(excuse)
             break  # The bundle's state may now differ from the reference's.
         if not sample.is_all_zeros:  # A delay line's output varies only after some steps.
             variation.add({name: x for name, x in expected.items() if name not in carried})
