@@ -143,7 +143,7 @@ class Builder:
         results = [constant(content, name=node.name) for content in contents]
         # Exporters use Range and Slice to cut a table of positions to the length of a sequence.
         if node.op_type in {"Shape", "Size", "Range", "Slice"} or any(
-            value is not None and FROM_SHAPE in value.meta for value in node.inputs
+            follows_from_lengths(x) or (x is not None and FROM_SHAPE in x.meta) for x in node.inputs
         ):
             for result in results:
                 result.meta[FROM_SHAPE] = True

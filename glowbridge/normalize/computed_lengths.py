@@ -189,11 +189,7 @@ class ComputedLengths:
 
     def _range(self, node: ir.Node) -> ir.Value | None:
         start, limit, step = map(required, node.inputs)
-        if all(
-            value.const_value is not None or whole_number(value) is not None
-            for value in node.inputs
-            if value
-        ):
+        if None not in map(whole_number, (start, limit, step)) and step.const_value is not None:
             return None
         return self._sequence((node, 0), start, limit, step, None)
 
@@ -205,10 +201,15 @@ class ComputedLengths:
         if not is_plain or limit.dtype not in (_INT64, ir.DataType.INT32):
             distance = self._cast(op("Sub", limit, start), ir.DataType.DOUBLE)
             count = op("Ceil", op("Div", distance, self._cast(step, ir.DataType.DOUBLE)))
-        origin = origin_of(Element(count, 0))
-        positions = self._positions(
-            layer, origin if isinstance(origin, Element) else Element(count, 0), most
-        )
+        if whole_number(count) is None:
+            origin = origin_of(Element(count, 0))
+            positions = self._positions(
+                layer, origin if isinstance(origin, Element) else Element(count, 0), most
+            )
+        else:  # The lengths decide how many there are.
+            positions = op(
+                "Range", constant(0, np.int64), self._cast(count, _INT64), constant(1, np.int64)
+            )
         positions = self._cast(positions, limit.dtype)
         return positions if is_plain else op("Add", op("Mul", positions, step), start)
 

@@ -66,8 +66,11 @@ STEPS = [
     "a = Squeeze(n) b = Range(zero, a, two) y = Gather<axis=2>(x, b)",
     "a = Cast<to=1>(n) b = Squeeze(a) c = Range(fzero, b, fone) y = Add(x, c)",
     "a = Cast<to=1>(n) b = Mul(a, third) c = Ceil(b) d = Cast<to=7>(c) y = Slice(x, i0, d, i2)",
+    "a = Cast<to=1>(n) b = Squeeze(a) c = Range(third, b, fone) y = Add(x, c)",
+    "a = Clip(n, , two) b = Add(a, n) c = Clip(b, two) y = Slice(x, i0, c, i2)",
     "a = Min(n, i3) y, b = TopK(x, a)",
     "a = Greater(n, i2) b = Where(a, i2, n) y = Slice(x, i0, b, i2)",
+    "a = Concat<axis=0>(n, n) b = Mod(a, i4) c = Gather(v, b) d = ReduceSum(c) y = Add(x, d)",
     "a = Sub(n, i1) b = Gather<axis=2>(x, a) y = Add(x, b)",
     "a = Equal(n, i0) y = If(a) <then_branch = t () => (float[] b) { b = Neg(x) },"
     " else_branch = e () => (float[] c) { c = Abs(x) }>",

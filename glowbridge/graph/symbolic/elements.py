@@ -98,13 +98,18 @@ def _compute(node: ir.Node) -> list[Array] | None:
     if node.op_type == "Cast":
         result = _apply(partial(_cast, dtype), *arrays)
     elif source.kind == "f":
-        result = _apply(partial(_real_operation, node.op_type), *arrays)
+        rule = partial(_real_operation, node.op_type)
+        result = _apply(rule, *arrays) if node.op_type in _REAL_RULES else None
+    elif node.op_type == "Clip" and operand(node, 1) is None:
+        result = _apply(lambda *sizes: reduce(minimum, sizes), *arrays)
     elif node.op_type in _REDUCTIONS:
         result = _reduce(node, arrays[0])
     elif node.op_type == "Mod" and node.attributes.get_int("fmod"):
         result = _apply(partial(_remainder, _truncating_divide), *arrays)
+    elif node.op_type in _INTEGER_RULES:
+        result = _apply(_INTEGER_RULES[node.op_type], *arrays)
     else:
-        result = _apply(_INTEGER_RULES.get(node.op_type, lambda *_: None), *arrays)
+        return None
     return [result] if result is not None and _fits(result, dtype) else None
 
 
@@ -211,6 +216,7 @@ _INTEGER_RULES: dict[str, Callable[..., int | None]] = {
     "Relu": lambda a: maximum(a, 0),
     "Min": lambda *sizes: reduce(minimum, sizes),
     "Max": lambda *sizes: reduce(maximum, sizes),
+    "Clip": lambda a, least, *most: reduce(minimum, most, maximum(a, least)),
     "Equal": lambda a, b: 1 - _differs(a, b),
     "Less": is_less,
     "Greater": lambda a, b: is_less(b, a),
@@ -245,8 +251,6 @@ def _real_constant(dtype: np.dtype, number: float) -> _Real | None:
 
 
 def _real_operation(name: str, *operands: _Real) -> _Real | None:
-    if name not in _REAL_RULES:
-        return None
     exactly, rounding = _REAL_RULES[name]
     exact = exactly(*(real.exact for real in operands))
     sources = tuple(dict.fromkeys(size for real in operands for size in real.sources))
