@@ -1,5 +1,6 @@
 """Runs the kernels under AddressSanitizer and UBSan, with each region at its exact size."""
 
+import struct
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from support.backend import Net, form
 from support.bundles import program, shell
 from support.graphs import run
+from support.open_nets import OpenNet
 from support.quantized_nets import QuantizedNet
 
 from glowbridge.backends.builtin.memory import regions
@@ -94,12 +96,16 @@ def add_sequence_layers(net):
     net.node("MatMul", shares, net.input(2, 11, 8))
 
 
-def check(net, build, folder, gaps=False, expected=None):
+def check(net, build, folder, gaps=False, expected=None, lengths=None):
     compiled = net.compile(replace(build, emit_source=True))
-    expected = expected or run(net.model(), net.feeds)
+    feeds = net.feeds_at(lengths) if lengths else net.feeds
+    expected = expected or run(net.model(), feeds)
     places = {**compiled.input_offsets, **compiled.output_offsets}
     arrays = {**net.feeds, **expected}
     io = bytearray(max(places[name] + array.nbytes for name, array in arrays.items()))
+    for slot in compiled.lengths:
+        io.extend(bytes(max(slot.offset + 4 - len(io), 0)))
+        struct.pack_into("i", io, slot.offset, lengths.get(str(slot.extent), 0))
     for name, array in net.feeds.items():
         io[places[name] : places[name] + array.nbytes] = array.tobytes()
     files = {"weights": compiled.constants, "io": io, "main.cpp": PROGRAM.encode()}
@@ -169,3 +175,20 @@ def test_integer_layers_with_a_gap_after_every_buffer(optimize, dot, tmp_path, m
     expected = IntegerReference(net.network(), ()).run(net.feeds)
     build = form(optimize, lanes=1 if dot == "scalar" else 8, dot=dot)
     check(net, build, tmp_path, gaps=True, expected=expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+@pytest.mark.parametrize("length", [0, 1, 13])
+def test_run_time_lengths_with_a_gap_after_every_buffer(optimize, length, tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "plan", apart)
+    net = OpenNet(n=(0, 13))
+    x = net.node("Relu", net.input("n", 9))
+    back = net.node("Slice", x, [-1], [-99], [0], [-1])
+    shares = net.node("Softmax", net.node("MatMul", x, net.node("Transpose", back)))
+    steps = net.random.integers(-127, 128, (9, 27)).astype(np.int8)
+    weights = net.node("DequantizeLinear", steps, np.abs(net.noise(27)) / 64)
+    y = net.node("MatMul", net.node("MatMul", shares, back), weights)
+    y = net.node("Concat", net.node("CumSum", y, 0), net.node("Slice", y, [-3], [99], [0]), axis=0)
+    net.node("Flatten", net.node("Softmax", net.node("Transpose", y)), axis=0)
+    check(net, form(optimize, lanes=8), tmp_path, gaps=True, lengths={"n": length})
