@@ -1,12 +1,18 @@
 """Run-time lengths in the built-in back end, at every length, against ONNX Runtime."""
 
+import importlib
+
 import numpy as np
 import pytest
 from onnx import numpy_helper, parser
 from support.backend import FORMS, HOST
 from support.open_nets import POISON, OpenNet, Runner
 
+from glowbridge.backends.builtin.ir.printer import print_program
 from glowbridge.bundle.compiled import Status
+from glowbridge.core.errors import BlockedError
+
+lowering = importlib.import_module("glowbridge.backends.builtin.lower")  # A function hides it.
 
 END = 2**63 - 1
 SLOW_FORMS = [pytest.param(*form.values, id=form.id, marks=pytest.mark.slow) for form in FORMS]
@@ -198,6 +204,22 @@ def test_indexing(build):
     net.node("ScatterElements", x, net.indices(-3, 2, "a", 1, 9), net.input("a", 1, 9), axis=1)
     net.node("ReverseSequence", x, net.indices(1, 2, "b"))
     net.check(build)
+
+
+def test_a_rule_that_is_not_written_for_lengths_refuses_them(monkeypatch):
+    monkeypatch.setattr(lowering, "TAKES_LENGTHS", set())
+    net = OpenNet(n=(1, 9))
+    net.node("Relu", net.input("n"))
+    with pytest.raises(BlockedError, match=r"\(Relu\): the run-time length 'n'.*--dim n=9"):
+        lowering.lower(net.network())
+
+
+def test_the_printed_ir_shows_extents():
+    net = OpenNet(n=(2, 9))
+    net.node("Neg", net.node("Gather", net.node("ReduceMean", net.input("n", "n", 3), [1]), -1))
+    text = print_program(lowering.lower(net.network()))
+    assert "input @x0: float32[n, n, 3]" in text
+    assert "offset 3*n - 3" in text and ", (n))" in text
 
 
 def test_an_index_is_checked_against_the_actual_length():

@@ -164,9 +164,9 @@ class _Printer:
 
     def _operand(self, operand: c.Operand) -> Code:
         match operand:
-            case View(offset=Extent() as offset):
+            case View(offset=Extent() as elements):
                 start = self._operand(replace(operand, offset=0))
-                return f"{start} + ({self._extents.code(offset)})"
+                return f"{start} + ({self._extents.code(elements)})"
             case Extent():
                 return self._extents.code(operand)
             case View(buffer=buffer):

@@ -61,7 +61,8 @@ class _Slicer:
     def _slice(self, last: Iterable[Primitive]) -> tuple[set[Primitive], set[Buffer]]:
         """Return these primitives with all that they depend on, and the buffers they start from."""
         pending = list(last)
-        found, read = set(pending), set()
+        found = set(pending)
+        read: set[Buffer] = set()
         while pending:
             buffers = self._sources(pending.pop())
             writers = {p for buffer in buffers - read for p in self._writers[buffer]} - found
