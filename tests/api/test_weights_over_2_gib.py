@@ -168,6 +168,7 @@ def test_normalize_writes_a_data_file(folder):
     np.testing.assert_array_equal(weights, [*matrices(128)])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("low_limits")
 def test_targets_that_cannot_hold_or_link_them(folder):
     model, options = save_onnx(folder, 128), {"output": folder / "bundle", "verify": False}
