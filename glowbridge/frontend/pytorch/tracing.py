@@ -6,7 +6,7 @@ on a length.
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from glowbridge.frontend.pytorch.export import (
     quiet,
 )
 from glowbridge.frontend.pytorch.export_errors import diagnose_export, explain_errors
+from glowbridge.frontend.pytorch.fixed_sizes import ShapeReader
 from glowbridge.frontend.pytorch.module import token_config
 from glowbridge.frontend.pytorch.operators.torchscript import patch_symbolics
 from glowbridge.frontend.pytorch.state.module_state import Tensors
@@ -36,16 +37,22 @@ from glowbridge.graph.weight_store import store_weights
 
 # For each input that has open axes, the name of the dimension at each of them.
 OpenAxes = Mapping[str, Mapping[int, str]]
+_SMALL = 8  # the most elements in a constant that is merged with its equals
 
 
 def from_traced(
-    module: torch.nn.Module, examples: Tensors, open_axes: OpenAxes | None = None
+    module: torch.nn.Module,
+    examples: Tensors,
+    open_axes: OpenAxes | None = None,
+    extremes: Sequence[Tensors] = (),
 ) -> Source:
     """Exports a module that takes tensors by keyword, and returns a dict of tensors.
 
     It must leave its inputs and itself unchanged.
 
     An open axis should be longer than 1 in the examples, since code often has a shortcut for 1.
+    `extremes` are optional inputs at which every size is least, and at which every size is most.
+    They make the graph smaller and the export quicker.
     """
     name = class_name(module)
     # A new wrapper is in training mode, for which every call would save and compare the weights.
@@ -57,7 +64,13 @@ def from_traced(
         eval_mode(module),
         quiet(),
     ):
-        proto = _export(_Traced(module, list(examples)), examples, open_axes or {})
+        readers = [ShapeReader() for _ in extremes]
+        for inputs, reader in zip(extremes, readers, strict=True):
+            with reader:
+                module(**inputs)
+        proto = _export(
+            _Traced(module, list(examples), ShapeReader(readers)), examples, open_axes or {}
+        )
 
     def run(inputs: Arrays) -> dict[str, Array]:
         tensors = {
@@ -74,16 +87,18 @@ def from_traced(
 class _Traced(torch.nn.Module):
     """Wraps the module so that it takes and returns tuples, and records its outputs' names."""
 
-    def __init__(self, module: torch.nn.Module, input_names: list[str]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, input_names: list[str], shapes: ShapeReader
+    ) -> None:
         super().__init__()
-        self.training = False
+        self.training, self._shapes = False, shapes
         self.module, self.input_names, self.output_names = module, input_names, list[str]()
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The exporter names a node after these scopes, and would leave out parts of the paths.
         scopes: Any = {part: f"::{path}" for path, part in self.named_modules()}
         torch.jit._trace._trace_module_map = scopes
-        with TraceGuard(tensors):
+        with TraceGuard(tensors), self._shapes:
             outputs = self.module(**dict(zip(self.input_names, tensors, strict=True)))
         self.output_names = list(outputs)
         return tuple(outputs.values())
@@ -108,12 +123,34 @@ def _export(traced: _Traced, examples: Tensors, open_axes: OpenAxes) -> onnx.Mod
     model = ir.serde.deserialize_model(onnx.load_model_from_string(stream.getvalue()))
     graph, interface = model.graph, [*traced.input_names, *traced.output_names]
     _attach_weights(graph, traced.state_dict(), examples, open_axes)
+    _share_constants(graph)
     for node in graph:
         node.metadata_props[SCOPES] = repr(str(node.name).split("/")[:-1])
     name_after_modules(graph, interface)
     finish_model(model, class_name(traced.module), interface)
     store_weights(graph)
     return ir.serde.serialize_model(model)
+
+
+def _share_constants(graph: ir.Graph) -> None:
+    """Merges equal small constants, and folds an Unsqueeze of one. They are half of all nodes."""
+    shared: dict[tuple[object, ...], ir.Value] = {}
+    for node in graph:
+        arrays = [x.const_value.numpy() for x in node.inputs if x and x.const_value is not None]
+        if node.op_type == "Constant" and "value" in node.attributes:
+            array = node.attributes["value"].as_tensor().numpy()
+        elif node.op_type == "Unsqueeze" and len(arrays) == 2:
+            array = np.expand_dims(arrays[0], tuple(arrays[1].tolist()))
+        else:
+            continue
+        [value] = node.outputs
+        if array.size > _SMALL or value.is_graph_output():
+            continue
+        if (key := (array.dtype, array.shape, array.tobytes())) not in shared:
+            shared[key] = ir.val(f"constant.{len(shared)}", const_value=ir.tensor(array))
+            graph.register_initializer(shared[key])
+        value.replace_all_uses_with(shared[key])
+        graph.remove(node, safe=True)
 
 
 def _attach_weights(

@@ -36,7 +36,9 @@ def from_causal_model(model: PreTrainedModel, options: ModelOptions) -> Source:
     step, earlier = DecoderStep(model, capacity), _block(options, capacity) - 1
     with wrap_errors(f"{name} fails on one token"), eval_mode(model), quiet():
         examples = step.examples(min(earlier, 2))
-    source = from_traced(step, examples, {EARLIER_TOKENS: {1: _EARLIER}})
+    source = from_traced(
+        step, examples, {EARLIER_TOKENS: {1: _EARLIER}}, step.extremes(examples, earlier)
+    )
     if earlier:
         mark_ranges(source.proto, {_EARLIER: Bounds(0, earlier)})
         state = [output.name for output in source.proto.graph.output if output.name != LOGITS]

@@ -37,6 +37,14 @@ class DecoderStep(torch.nn.Module):
         tokens = {TOKENS: token} | ({EARLIER_TOKENS: token.repeat(1, earlier)} if earlier else {})
         return tokens | empty_cache(cache, self._capacity, self.original_name)
 
+    def extremes(self, examples: Tensors, earlier: int) -> list[Tensors]:
+        """Returns the inputs of a first token, and those of a whole block that fills the cache."""
+        token, length = examples[TOKENS], torch.tensor([self._capacity - earlier - 1])
+        return [
+            examples | {EARLIER_TOKENS: token[:, :0]},
+            examples | {EARLIER_TOKENS: token.repeat(1, earlier), "past_length": length},
+        ]
+
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         tokens = torch.cat([inputs[key] for key in (EARLIER_TOKENS, TOKENS) if key in inputs], 1)
         cache = FixedCache(inputs, tokens.shape[1])
