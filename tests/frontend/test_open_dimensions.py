@@ -57,6 +57,7 @@ def test_a_module_keeps_its_length_open():
     assert_like_eager(load(module, torch.zeros(1, 1, 8)), module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["script", "program"])
 def test_a_saved_model_keeps_its_length_open(kind, tmp_path):
     example, path = (torch.zeros(1, 5, 8),), tmp_path / "head.pt2"
