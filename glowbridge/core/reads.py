@@ -55,7 +55,7 @@ def recording_reads(model: object, *, every_file: bool) -> Iterator[Reads]:
     reads = Reads(Path(model) if isinstance(model, str | os.PathLike) else None, every_file)
     token = _current.set(reads)
     try:
-        if reads.model:
+        if reads.model and os.path.lexists(reads.model):  # A hub id is no path.
             note_read(reads.model)
         yield reads
     finally:

@@ -40,8 +40,8 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
     elif options.capacity or options.block:
         flag = "--capacity" if options.capacity else "--block"
         raise UsageError(
-            f"{flag} is for a Hugging Face causal language model, given as its folder or as "
-            "an object without example inputs"
+            f"{flag} is for a Hugging Face model's folder or id, or for a causal language model "
+            "that is given as an object without example inputs"
         )
     elif isinstance(model, str | os.PathLike):
         source = _read_file(Path(model), example_inputs, options)

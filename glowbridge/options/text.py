@@ -110,7 +110,7 @@ class TextOptions:
         if self.tokenizer is None and own.tokenizer is None:
             reject_if_set(TextOptions, vars(self), "needs --tokenizer FILE")
         given = {name: value for name, value in vars(self).items() if value is not None}
-        return replace(own, **given | {"inputs": {**own.inputs, **self.inputs}})
+        return replace(replace(own, **given), inputs={**own.inputs, **self.inputs})
 
 
 def parse_text_options(given: Mapping[str, Any]) -> TextOptions | None:

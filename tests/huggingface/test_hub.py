@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -9,6 +11,8 @@ from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
+from support.bundles import program, shell
+from support.folders import save_text_model
 
 import glowbridge
 from glowbridge.frontend.hub import download, is_hub_id
@@ -115,3 +119,32 @@ def test_a_mistyped_path_is_no_id():
         with pytest.raises(glowbridge.ModelError, match=r"can't read .*No such file"):
             glowbridge.compile(path)
     assert all(map(is_hub_id, ("gpt2", "timm/resnet18.a1_in1k", "Qwen/Qwen2.5-0.5B")))
+
+
+@pytest.mark.slow
+def test_cmake_and_verify_take_an_id_from_the_cache(tmp_path):
+    entry = tmp_path / "cache" / "models--org--tiny"
+    labels = {0: "only"}
+    save_text_model(
+        entry / "snapshots" / REVISION, "bert", "ForSequenceClassification", id2label=labels
+    )
+    (entry / "refs").mkdir()
+    (entry / "refs" / "main").write_text(REVISION)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.18)\nproject(app CXX)\n"
+        "find_package(glowbridge REQUIRED)\nglowbridge_add_bundle(net org/tiny --capacity 8)\n"
+    )
+    command = Path(sys.executable).with_name("glowbridge")
+    offline = os.environ | {"HF_HUB_CACHE": str(entry.parent), "HF_HUB_OFFLINE": "1"}
+    package = Path(glowbridge.__file__).with_name("cmake")
+    flags = [f"-Dglowbridge_DIR={package}", f"-DGLOWBRIDGE_EXECUTABLE={command}"]
+    report = shell(program("cmake"), "-S.", "-Bbuild", *flags, env=offline)
+    assert "org/tiny was downloaded from the Hugging Face Hub, at revision aaaa" in report
+    assert "Compiling org" not in shell(
+        program("cmake"), "--build", "build", "-t", "net_main", env=offline
+    )
+    bundle = tmp_path / "build" / "glowbridge" / "net"
+    assert shell("sh", "-c", f"echo good | {bundle}.build/net_main").startswith("only ")
+    assert "Hugging Face Hub" in shell(
+        command, "verify", bundle, "--model", "org/tiny", env=offline
+    )

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from support.text_models import (
     WORDS,
     attention_classifier,
@@ -55,3 +56,32 @@ def test_a_pair_gets_its_type_ids(tmp_path):
     [expected] = session(model).run(None, inputs)
     actual = bundle.run_text(WORDS[1], pair=" ".join(WORDS[2:4]))["embedding"]
     np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+class MeanOfLstm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(len(WORDS), 4)
+        self.lstm = torch.nn.LSTM(4, 3, batch_first=True)
+
+    def forward(self, tokens):
+        return self.lstm(self.embedding(tokens))[0].mean(1)
+
+
+@pytest.mark.slow
+def test_a_module_with_a_named_dimension(tmp_path):
+    torch.manual_seed(0)
+    module, flags = MeanOfLstm(), {"shape": "tokens=1,seq:int64", "dim": "seq=1..9"}
+    bundle = text_bundle(module, word_tokenizer(), tmp_path, verify=True, **flags)
+    for text in (WORDS[1], " ".join(WORDS[1:5]), WORDS[2]):
+        expected = module(torch.tensor(word_ids(text))).detach()
+        np.testing.assert_allclose(bundle.run_text(text)["output"], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_with_state_starts_each_text_afresh(tmp_path):
+    model = recurrent_classifier("y = Tanh(each)", "n,1,1,5")
+    bundle = text_bundle(model, word_tokenizer(), tmp_path, dim="n=1..6", verify=True)
+    for text in (" ".join(WORDS[1:5]), WORDS[2]):
+        [expected] = session(model).run(None, {"ids": word_ids(text)})
+        np.testing.assert_allclose(bundle.run_text(text)["y"], expected, atol=1e-5)

@@ -83,10 +83,13 @@ def export_encoder(encoder: Encoder, options: ModelOptions) -> Source:
     if most < limit:
         notices.append(f"the model can take up to {limit:,} tokens, with --capacity {limit}.")
     # Cutting a text that the library would read whole would give another result.
-    is_cut = encoder.truncates and tokenizer is not None and limit <= most
+    is_cut = encoder.truncates and limit <= most
+    if tokenizer is not None and not hasattr(tokenizer, "backend_tokenizer"):
+        kind, tokenizer = type(tokenizer).__name__, None
+        notices.append(f"the bundle takes token ids, and no text: {kind} has no tokenizer.json.")
     text = TextOptions(
         tokenizer,
-        truncate=tokenizer.truncation_side if is_cut else None,
+        truncate=tokenizer.truncation_side if is_cut and tokenizer is not None else None,
         inputs={name: Role(_ROLES[name]) for name in names},
         task=encoder.task,
     )

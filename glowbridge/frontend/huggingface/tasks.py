@@ -50,7 +50,6 @@ TASKS = (
     Task(transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING, from_encoder),
     Task(transformers.MODEL_FOR_MASKED_LM_MAPPING, from_encoder),
     Task(transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING, from_image_model),
-    Task(transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING, from_image_model),
     Task(transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING, from_image_model),
     Task(transformers.MODEL_FOR_TEXT_ENCODING_MAPPING, from_encoder),
     Task(transformers.MODEL_MAPPING, _from_base_model),
