@@ -181,6 +181,8 @@ def _check_room(probe: Probe) -> None:
     if length <= len(probe.template.ids):
         cause = f"a length of {length} leaves no room beside the special tokens"
         remedy = f"Pass a longer one, such as --shape {tokens}=1x128"
+        if probe.feeder.tensors[tokens].lengths:
+            remedy = "Give --capacity, or the range in --dim, a larger number"
         raise blocked(f"input {tokens!r}", cause, remedy)
 
 

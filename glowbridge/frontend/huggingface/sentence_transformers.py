@@ -51,10 +51,11 @@ class SentenceTransformer:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._modules = [
-            (_kind(entry["type"]), _inside(path, entry["path"]))
-            for entry in read_json(path / "modules.json")
-        ]
+        with wrap_errors(f"{path / 'modules.json'} is no list of modules with a type and a path"):
+            self._modules = [
+                (_kind(entry["type"]), _inside(path, entry["path"]))
+                for entry in read_json(path / "modules.json")
+            ]
         self._settings = read_json(path / "config_sentence_transformers.json")
         kinds = [kind for kind, _ in self._modules]
         # A cross-encoder is an ordinary classifier, which lists only its transformer.
