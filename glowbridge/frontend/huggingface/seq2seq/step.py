@@ -24,8 +24,8 @@ class EncoderDecoderStep(torch.nn.Module):
 
     def __init__(self, model: Any, source: str, features: torch.nn.Module, capacity: int) -> None:
         super().__init__()
-        self.model, self.features, self.original_name = model, features, type(model).__name__
-        self.source, self._capacity = source, capacity
+        self.model, self.original_name = model, type(model).__name__
+        self.source, self.features, self._capacity = source, features.eval(), capacity
 
     def examples(self, source: torch.Tensor) -> Tensors:
         """Returns the inputs of a first step. One call with a `DynamicCache` gives their shapes."""
