@@ -86,6 +86,17 @@ def test_many_more_cases(tmp_path, config):
     check_against_transformers(*compiled(tmp_path, config), 400)
 
 
+@pytest.mark.slow
+def test_a_flag_replaces_a_config_that_is_refused(tmp_path):
+    config = {"eos_token_id": [3], "stop_strings": ["w2"]}
+    with pytest.raises(glowbridge.ModelError, match="sets stop_strings"):
+        compiled(tmp_path, config)
+    (tmp_path / "plain.json").write_text("{}")
+    model, bundle = compiled(tmp_path, config, generation_config=tmp_path / "plain.json")
+    expected = generated_ids(model, [1, 2], max_new_tokens=9, stop_strings=None)
+    assert bundle.generate("w1 w2", 9).strip() == as_words(expected)
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_banned_tokens_and_no_end_token(configured, beams):
     model, bundle = configured
