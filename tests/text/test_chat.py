@@ -18,6 +18,8 @@ import glowbridge
 from glowbridge.cli.commands import app
 from glowbridge.text.chat.conversations import seeded_conversations
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = """\
 {% if messages[0].role != 'system' %}<|turn|>system Be kind.{{ eos_token }}{% endif %}
 {% for m in messages %}
@@ -177,7 +179,6 @@ def recurrent_bundle(folder, template, **flags):
     return text_bundle(model, library(), folder, shape="1,1", chat_template=path, **flags)
 
 
-@pytest.mark.slow
 def test_a_refused_template_leaves_raw_completion(tmp_path):
     dated = recurrent_bundle(tmp_path, "{{ strftime_now('%Y') }}", verify=True)
     assert any("can't chat" in notice for notice in dated.manifest.notices)
@@ -188,7 +189,6 @@ def test_a_refused_template_leaves_raw_completion(tmp_path):
     assert "strftime_now" in result.stderr
 
 
-@pytest.mark.slow
 def test_an_emulated_target_does_the_same(tmp_path):
     host, core = (
         recurrent_bundle(tmp_path, TEMPLATE, target=x, name="net", verify=x != "host")
@@ -204,7 +204,6 @@ def test_an_emulated_target_does_the_same(tmp_path):
     assert core.decode(host.encode("é 東")) == "é 東"
 
 
-@pytest.mark.slow
 def test_the_program_and_the_module(bundle, reply_to, tmp_path, monkeypatch):
     options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DCMAKE_CXX_FLAGS={' '.join(WARNINGS)}"]
     shell(program("cmake"), "-S", bundle.path, "-B", tmp_path, *options)
@@ -273,7 +272,6 @@ int main() {
 """
 
 
-@pytest.mark.slow
 def test_a_turn_goes_on_from_the_cache_under_the_sanitizers(bundle, tmp_path):
     (tmp_path / "caller.cpp").write_text(CALLER)
     flags = [*WARNINGS, "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-I."]

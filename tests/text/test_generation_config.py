@@ -30,6 +30,7 @@ CONFIG = {
     "forced_bos_token_id": 4,
     "forced_eos_token_id": 9,
 }
+TEMPLATE = "{% for m in messages %}w{{ m.role | length }} {{ m.content }} {% endfor %}w0"
 KEYS = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "beams": "num_beams"}
 
 
@@ -40,7 +41,9 @@ def compiled(folder, config, **flags):
 
 @pytest.fixture(scope="module")
 def configured(tmp_path_factory):
-    return compiled(tmp_path_factory.mktemp("configured"), CONFIG)
+    folder = tmp_path_factory.mktemp("configured")
+    (folder / "template.jinja").write_text(TEMPLATE)
+    return compiled(folder, CONFIG, chat_template=folder / "template.jinja")
 
 
 def seeded_cases(count):
@@ -108,6 +111,18 @@ def test_banned_tokens_and_no_end_token(configured, beams):
     endless = generated_ids(model, [1, 2], num_beams=beams, max_new_tokens=20, **others)
     assert {3, 9} & set(endless[:-1])
     assert bundle.generate("w1 w2", 20, beams=beams, ignore_end=True).strip() == as_words(endless)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_chat_follows_the_config_from_turn_to_turn(configured, beams):
+    (model, bundle), messages, ids = configured, [], []
+    for question in (2, 8, 11):
+        ids += [len("user"), question]
+        reply = generated_ids(model, [*ids, 0], max_new_tokens=4, num_beams=beams)
+        messages.append({"role": "user", "content": as_words([question])})
+        assert bundle.chat(messages, 4, beams=beams) == as_words(reply)
+        ids += [len("assistant"), *reply]
+        messages.append({"role": "assistant", "content": as_words(reply)})
 
 
 def test_next_tokens_have_the_models_probabilities(configured):
