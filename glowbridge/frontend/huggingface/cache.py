@@ -4,6 +4,7 @@ Each tensor is (capacity, heads, head size), which makes a token's entries conti
 right after the previous token's. `normalize/state/caches.py` finds the pattern that this exports.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -59,7 +60,8 @@ class _Layer(CacheLayerMixin):
 
     def __init__(self, cache: FixedCache, keys: torch.Tensor, values: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._cache, self.buffers = cache, [keys, values]
+        # A cycle would keep the tensors of many calls alive until the next garbage collection.
+        self._cache, self.buffers = weakref.proxy(cache), [keys, values]
         self.is_initialized = True
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:

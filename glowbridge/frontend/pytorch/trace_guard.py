@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from glowbridge.core.errors import ModelError
@@ -53,7 +52,12 @@ class TraceGuard(TorchFunctionMode):
 
 
 def _tensors(nested: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+    if isinstance(nested, torch.Tensor):
+        return [nested]
+    if isinstance(nested, dict):
+        return _tensors([*nested.values()])
+    items = nested if isinstance(nested, tuple | list) else ()
+    return [tensor for item in items for tensor in _tensors(item)]
 
 
 def _caller() -> str:

@@ -46,11 +46,12 @@ def check_steps(
     drifted past the default tolerance, but no further than noise explains, the reference continues
     from the bundle's state. Every step is then still compared tightly, and a dropped update still
     shows. For a quantized model this happens at every step, since the least drift could flip a
-    rounding.
+    rounding. It does with a cache too, so that each step compares only the entries that it changed.
     """
     loaded = noise.loaded
     comparator = Comparator("a stream of steps", reference, loaded.network)
     carried = {state.output for state in loaded.network.states}
+    has_cache = any(state.cache for state in loaded.network.states)
     state, layerwise_trials = loaded.resets, reference.layerwise_trials
     drift, computed = StreamNoiseEstimator(noise, reference, state), ComputedLengths(loaded)
     bundle.reset()
@@ -78,8 +79,8 @@ def check_steps(
             break  # The bundle's state may now differ from the reference's.
         if not sample.is_all_zeros:  # A delay line's output varies only after some steps.
             variation.add({name: x for name, x in expected.items() if name not in carried})
-        state = loaded.carry(actual if drifted else expected)
-        if drifted:
+        state = loaded.carry(actual if drifted or has_cache else expected)
+        if drifted or has_cache:
             drift = StreamNoiseEstimator(noise, reference, state)
     return comparator.result()
 
