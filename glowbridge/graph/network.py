@@ -78,6 +78,13 @@ class Network:
     noise: Noise | None = None  # the inputs that its random layers added
     entry_points: EntryPoints = field(default_factory=dict)  # those beside the plain one
 
+    @property
+    def handed_on(self) -> set[str]:
+        """The outputs that are no results, and only hold an entry point's work for a later one."""
+        marked = {name for names in self.entry_points.values() for name in names}
+        read = {str(value.name) for value in self.model.graph.outputs if value.uses()}
+        return marked & read - {state.output for state in self.states}
+
 
 def lowest_index(gather: ir.Node, rows: int) -> int:
     """Returns a lookup's lowest valid index. ONNX allows negative ones, and PyTorch doesn't."""

@@ -46,6 +46,7 @@ from glowbridge.verify.state.short_steps import check_short_steps
 _CALLS = 64
 _STEPS = 256
 _SHORT_STEP_SAMPLES = 10
+_FEWEST_WITH_ENCODER = 3
 # The lengths that are tried cost as much as this many calls at the longest.
 _LEAST_EDGE_CALLS, _MOST_EDGE_CALLS = 6, 128
 # A layer-by-layer call runs the model three times, and the integer reference too.
@@ -89,9 +90,9 @@ class Verifier:
             if check.failure or (why_not := why_inconclusive(check, may_be_empty=True)):
                 break
         last, empty = checks[-1], always_empty(checks)
-        reason = why_not or never_compared(
-            checks, [k for k in self.loaded.outputs if k not in empty]
-        )
+        excused = {*empty, *self.loaded.network.handed_on}
+        results = [name for name in self.loaded.outputs if name not in excused]
+        reason = why_not or never_compared(checks, results)
         if last.failure:
             reason = f"{last.name}, against {last.reference}: {last.failure}"
         elif reason and last.name != GIVEN_INPUTS:
@@ -171,7 +172,9 @@ class Verifier:
         if not loaded.network.states:
             return
 
-        count = self._calls(PATTERN_COUNT, _CALLS)
+        # In an encoder-decoder, each of these calls repeats the encoder, which is checked already.
+        least = _FEWEST_WITH_ENCODER if loaded.network.handed_on else PATTERN_COUNT
+        count = self._calls(least, _CALLS)
         states = Sampler(loaded, with_state=True, seed=1).calls(count)
         drawn = self._with_progress("state", states, count)
         from_states = check_calls("runs from random states", bundle, self._stateful, drawn, noise)
@@ -182,13 +185,13 @@ class Verifier:
         else:
             yield from_states
 
-        for stream in self._streams(self._calls(2 * PATTERN_COUNT, _STEPS)):
+        for stream in self._streams(self._calls(2 * least, _STEPS)):
             if not why_inconclusive(stepped := self._steps(stream)):
                 break
         yield stepped
         if (run_sequence := loaded.source.run_sequence) and (room := bundle.manifest.capacity):
             self._progress("verifying against one long run")
-            count = self._calls(2 * PATTERN_COUNT, max(room, 2 * PATTERN_COUNT))
+            count = self._calls(2 * least, max(room, 2 * PATTERN_COUNT))
             yield check_decoding(bundle, run_sequence, self._stateful, count, noise)
         if steps := bundle.manifest.steps:
             count = min(self._calls(PATTERN_COUNT, _SHORT_STEP_SAMPLES), len(stream))

@@ -59,6 +59,8 @@ class Comparator:
         # These outputs have room for elements, so a call that leaves one empty proves nothing.
         self._nonempty = {v.name for v in network.model.graph.outputs if 0 not in shape_of(v)}
         self._open = {v.name for v in network.model.graph.outputs if is_open(v)}
+        # Like any other inner tensor, these are checked through the results that follow from them.
+        self._inner = network.handed_on
         self._passed_stats = _copied({})  # Up to the last good call.
         self._refusal: str | None = None
         self.calls = 0
@@ -84,6 +86,8 @@ class Comparator:
         measure = cache(measure)
         loosened = set()
         for name, wanted in expected.items():
+            if name in self._inner:
+                continue
             if name not in actual:
                 raise Mismatch(f"the bundle has no output {name!r}")
             if _layout(actual[name]) != _layout(wanted):

@@ -58,8 +58,8 @@ def lower(network: Network) -> Program:
     for cache in dict.fromkeys(s.cache for s in network.states if s.cache):
         check_capacity(build, by_name[cache.length], cache)
     lowering.caches = {value: view for value, view in outputs.items() if value.name in caches}
-    marked = {name for names in network.entry_points.values() for name in names} - caches
-    lowering.handed_on = {value: view for value, view in outputs.items() if value.name in marked}
+    handed_on = network.handed_on
+    lowering.handed_on = {value: view for value, view in outputs.items() if value.name in handed_on}
     lowering.visit(graph)
     if lowering.blockers:
         raise BlockedError(lowering.blockers)
