@@ -159,6 +159,10 @@ def _verify(
         verification = verify_existing_bundle(
             folder, model, arrays, code, pybind=pybind, progress=progress
         )
+        from glowbridge.frontend import is_hub_id
+
+        if is_hub_id(model):
+            print(f"notice: {model} was downloaded from the Hugging Face Hub.")
     reports.print_verification(verification, as_json, verbose)
     if verification.status != "passed":
         raise typer.Exit(1)

@@ -14,7 +14,7 @@ from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
-from glowbridge.frontend import has_signatures, is_hub_id, is_model_folder, read_onnx
+from glowbridge.frontend import has_signatures, is_model_folder, read_onnx
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.weight_store import weight_store
 from glowbridge.options import ModelOptions
@@ -60,8 +60,6 @@ def verify_existing_bundle(
         if is_before and model:
             verification = verify_float_model(verification, original(), given, progress)
         verification = with_text_checked(verification, folder, given, progress)
-    if is_hub_id(model):
-        return verification.with_note(f"{model} was downloaded from the Hugging Face Hub")
     if model is None and Provenance.of(manifest).kind != "onnx":
         return verification.with_note(
             "the reference is the ONNX export that the bundle keeps, not the PyTorch module or the "

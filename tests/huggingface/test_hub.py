@@ -145,6 +145,5 @@ def test_cmake_and_verify_take_an_id_from_the_cache(tmp_path):
     )
     bundle = tmp_path / "build" / "glowbridge" / "net"
     assert shell("sh", "-c", f"echo good | {bundle}.build/net_main").startswith("only ")
-    assert "Hugging Face Hub" in shell(
-        command, "verify", bundle, "--model", "org/tiny", env=offline
-    )
+    verify = f"{command} verify {bundle} --model org/tiny 2>&1"
+    assert "org/tiny was downloaded" in shell("sh", "-c", verify, env=offline)
