@@ -37,7 +37,7 @@ class FixedCache(Cache):
         self.past_length = past["past_length"]
         self.present_length = self.past_length + count
         self.positions = (self.past_length + torch.arange(count)).unsqueeze(0)
-        self.capacity = int(past["past_key_0"].shape[0])
+        self.capacity: int = int(past["past_key_0"].shape[0])
         # The size of this slice is a computed length, which all layers share.
         self.filled = torch.arange(self.capacity)[: self.present_length[0]].shape[0]
         self.index = self.positions.reshape(-1, 1, 1)

@@ -36,7 +36,7 @@ def from_image_model(model: Any, options: ModelOptions, folder: Folder) -> Sourc
         raise ToolError("an image model needs Pillow. Run: pip install 'glowbridge[transformers]'")
     remedy = "It says how the pixels are normalized, so save it beside the model"
     with wrap_errors(f"can't use the image processor in {folder.path}", remedy), quiet():
-        processor = AutoImageProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+        processor = AutoImageProcessor.from_pretrained(
             folder.path, local_files_only=True, trust_remote_code=False
         )
         module = _FromPixels(model, processor)

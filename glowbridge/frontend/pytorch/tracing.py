@@ -162,7 +162,7 @@ def _attach_weights(
     for name, example in examples.items():
         shape = [open_axes.get(name, {}).get(axis, n) for axis, n in enumerate(example.shape)]
         dtype = ir.DataType.from_numpy(example.numpy(force=True).dtype)
-        graph.inputs.append(kept.pop(name, None) or ir.val(name, dtype, shape))
+        graph.inputs.append(kept.pop(name) if name in kept else ir.val(name, dtype, shape))
     for name, value in kept.items():
         value.const_value = ir.tensor(weights[name].numpy(force=True), name=name)
         graph.register_initializer(value)

@@ -58,8 +58,8 @@ class TextRunner:
         result = self._read("run_text" if pair is None else "run_pair", text, pair)
         mutable = result.mutable
         lengths = {n.name: int(mutable.length_at(n.offset)) for n in self._manifest.lengths}
-        views = {t.name: mutable.view(t)[*map(slice, t.shape_at(lengths)), ...] for t in tensors}
-        return {name: view.copy() for name, view in views.items()}, result.dropped
+        views = {t.name: mutable.view(t)[tuple(map(slice, t.shape_at(lengths)))] for t in tensors}
+        return {name: np.array(view) for name, view in views.items()}, result.dropped
 
     def floats(
         self, method: Literal["embed", "classify"], text: str | bytes, pair: str | bytes | None

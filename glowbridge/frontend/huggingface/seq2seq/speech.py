@@ -59,7 +59,7 @@ class LogMel(torch.nn.Module):
 
 def _read_extractor(folder: Folder) -> Any:
     with wrap_errors(f"can't read the feature extractor in {folder.path}"), quiet():
-        extractor = AutoFeatureExtractor.from_pretrained(  # type: ignore[no-untyped-call]
+        extractor = AutoFeatureExtractor.from_pretrained(
             folder.path, local_files_only=True, trust_remote_code=False
         )
     if type(extractor) is not WhisperFeatureExtractor:

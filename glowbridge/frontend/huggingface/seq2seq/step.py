@@ -37,7 +37,7 @@ class EncoderDecoderStep(torch.nn.Module):
 
     def forward(self, **inputs: torch.Tensor) -> Tensors:
         own = FixedCache(inputs)
-        cross = [_CrossAttentionLayer() for _ in own.layers]
+        cross = [_CrossAttentionLayer() for _ in own.layers]  # type: ignore[no-untyped-call]
         cache = EncoderDecoderCache(own, Cache(layers=[*cross]))
         with use_grouped_attention(self.model):
             outputs = {LOGITS: self._logits(inputs[self.source], inputs[TOKENS], cache)}
@@ -58,7 +58,7 @@ class EncoderDecoderStep(torch.nn.Module):
         return logits
 
 
-class _CrossAttentionLayer(DynamicLayer):
+class _CrossAttentionLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     """Keeps one layer's keys and values, each as (heads, source length, head size)."""
 
     stored: tuple[torch.Tensor, torch.Tensor]

@@ -11,8 +11,7 @@ from glowbridge.tools.bench.timers import Timer, timer_of
 
 
 def prepare(case: BenchCase) -> Peer:
-    session = case.opened.session
-    assert isinstance(session, Session)
+    session = case.session
     return Peer(
         f"ONNX Runtime {onnxruntime.__version__}",
         _bound(session, case.feeds),

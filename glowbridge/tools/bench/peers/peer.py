@@ -9,6 +9,7 @@ from onnx import ModelProto, TensorProto, helper
 from glowbridge.bundle.manifest import Memory
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.tools.bench.timers import Timer
 from glowbridge.verify.references.loading import ReferenceSession
 
@@ -25,9 +26,14 @@ class BenchCase:
     tflite: Path | None  # The same model, for LiteRT.
 
     @property
+    def session(self) -> Session:
+        assert isinstance(self.opened.session, Session)  # Only ONNX Runtime is timed.
+        return self.opened.session
+
+    @property
     def feeds(self) -> Arrays:
         """The inputs of the opened model."""
-        return self.opened.session.select(self.opened.feeds(self.loaded, self.inputs))
+        return self.session.select(self.opened.feeds(self.loaded, self.inputs))
 
 
 @dataclass(frozen=True)
