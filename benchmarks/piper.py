@@ -91,7 +91,7 @@ def main(folder):
     repository, file = VOICE
     model = hf_hub_download(repository, file)
     config = json.loads(Path(hf_hub_download(repository, f"{file}.json")).read_bytes())
-    build(model, folder)
+    build(f"hf://{repository}/{file}", folder)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session, rate = onnxruntime.InferenceSession(model, options), config["audio"]["sample_rate"]

@@ -50,7 +50,7 @@ function(glowbridge_add_bundle name model)
   list(GET inputs 0 path)
   get_filename_component(parent "${path}" DIRECTORY)
   # A name in no folder here may be a hub id, and so may one without a dot. The command finds out.
-  if(NOT is_generated AND NOT EXISTS "${path}" AND (model MATCHES "^[A-Za-z0-9_-]+$" OR
+  if(NOT is_generated AND NOT EXISTS "${path}" AND (model MATCHES "^([A-Za-z0-9_-]+$|hf://)" OR
      (model MATCHES "^[A-Za-z0-9_][^/]*/[^/]+$" AND NOT EXISTS "${parent}")))
     set(path "${model}")
     list(REMOVE_AT inputs 0)

@@ -1,8 +1,9 @@
-"""Downloads a model from the Hugging Face Hub, when MODEL is an id and not a file or folder.
+"""Downloads a model from the Hugging Face Hub, when MODEL is an id or an hf:// address.
 
 Only the files that a compile reads are downloaded, into the cache of `huggingface_hub`.
 """
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from glowbridge.core.reads import note_folder
 
 # An id without an owner has no dot, so that `model.onx` stays a mistyped file.
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*|\w[\w-]*", re.ASCII)
+# `Path` turns the two slashes after `hf:` into one.
+_FILE_ADDRESS = re.compile(r"hf:/{1,2}([^/]+/[^/]+)/(.+)")
 _FILE_SUFFIX = re.compile(r".*\.(onnx|pth?|pt2|ckpt|bin|safetensors|tflite|pb|h5|keras|json)", re.I)
 
 _DESCRIPTIONS = ["config.json", "modules.json"]
@@ -39,6 +42,27 @@ def is_hub_id(model: object) -> bool:
     return not os.path.lexists(path.parts[0])
 
 
+def is_hub_file(model: object) -> bool:
+    """Whether `model` is the address of one file, as in `hf://OWNER/NAME/model.onnx`."""
+    is_path = isinstance(model, str | os.PathLike)
+    return is_path and bool(_FILE_ADDRESS.fullmatch(Path(str(model)).as_posix()))
+
+
+def download_file(address: Path) -> tuple[Path, str]:
+    """Returns the file in the cache, and its revision."""
+    from huggingface_hub import snapshot_download
+
+    found = _FILE_ADDRESS.fullmatch(address.as_posix())
+    assert found is not None
+    model_id, file = found.groups()
+    with _explaining_errors(f"hf://{model_id}/{file}"):
+        # The weights of a large ONNX model are in a file whose name starts with the model's.
+        folder = Path(snapshot_download(model_id, allow_patterns=f"{glob.escape(file)}*"))
+    if not (folder / file).is_file():
+        raise ModelError(f"{model_id} on the Hugging Face Hub has no file {file}. Check its path")
+    return folder / file, folder.name
+
+
 def download(model_id: str) -> Path:
     """Returns the model's folder in the cache. The folder's name is the revision."""
     from huggingface_hub import snapshot_download  # It is slow to import.
@@ -54,7 +78,7 @@ def download(model_id: str) -> Path:
         if not any((folder / name).exists() for name in _DESCRIPTIONS):
             raise ModelError(
                 f"{model_id} on the Hugging Face Hub has no config.json, so it is no model of "
-                "transformers or timm. Download the model's own file, and pass that"
+                f"transformers or timm. Name the model's own file, as in hf://{model_id}/model.onnx"
             )
         modules = [_MODULE_FOLDERS] if (folder / "modules.json").exists() else []
         fetch([*_SETTINGS, *_SAFETENSORS], ["", *modules])

@@ -14,7 +14,7 @@ import onnx
 
 from glowbridge.core.errors import ToolError, UsageError
 from glowbridge.frontend.formats import Format, identify
-from glowbridge.frontend.hub import download, is_hub_id
+from glowbridge.frontend.hub import download, download_file, is_hub_file, is_hub_id
 from glowbridge.frontend.onnx_model import from_file, from_proto
 from glowbridge.frontend.tensorflow.reader import from_tensorflow_file
 from glowbridge.graph.source import Source
@@ -43,6 +43,9 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
             f"{flag} is for a Hugging Face model's folder or id, or for a causal language model "
             "that is given as an object without example inputs"
         )
+    elif is_hub_file(model):
+        path, revision = download_file(Path(str(model)))
+        source = _noting_download(_read_file(path, example_inputs, options), path.name, revision)
     elif isinstance(model, str | os.PathLike):
         source = _read_file(Path(model), example_inputs, options)
     else:
@@ -70,6 +73,8 @@ def has_signatures(model: object) -> bool:
     """Whether the model is a TensorFlow Lite file, the only format with several entry points."""
     if not isinstance(model, str | os.PathLike) or is_model_folder(Path(model)):
         return False
+    if is_hub_file(model):
+        model, _ = download_file(Path(model))
     return identify(Path(model)) is Format.TFLITE
 
 
@@ -102,9 +107,11 @@ def _read_model_folder(folder: Path, example_inputs: object, options: ModelOptio
     from glowbridge.frontend.huggingface.tasks import from_model_folder
 
     source = from_model_folder(local, options)
-    if not is_id:
-        return source
-    notice = f"{folder} was downloaded from the Hugging Face Hub, at revision {local.name[:12]}."
+    return _noting_download(source, str(folder), local.name) if is_id else source
+
+
+def _noting_download(source: Source, name: str, revision: str) -> Source:
+    notice = f"{name} was downloaded from the Hugging Face Hub, at revision {revision[:12]}."
     return replace(source, notices=(notice, *source.notices))
 
 

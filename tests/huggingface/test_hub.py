@@ -15,7 +15,7 @@ from support.bundles import program, shell
 from support.folders import save_text_model
 
 import glowbridge
-from glowbridge.frontend.hub import download, is_hub_id
+from glowbridge.frontend.hub import download, download_file, is_hub_id
 
 REVISION = "a" * 40
 UNUSED = ["README.md", "modeling.py", "onnx/config.json", "onnx/model.onnx", "tf_model.h5"]
@@ -96,11 +96,19 @@ def test_only_the_needed_files_are_downloaded_and_then_work_offline(name, monkey
         ("org/gated", "gated. Accept its terms"),
         ("org/broken", "answered 400"),
         ("org/voices", "has no config.json"),
+        ("hf://org/voices/other.onnx", "has no file other.onnx"),
+        ("hf://org/gated/onnx/model.onnx", "gated. Accept its terms"),
     ],
 )
 def test_an_id_that_cannot_be_downloaded_says_why(name, cause):
     with pytest.raises(glowbridge.ModelError, match=cause):
         glowbridge.compile(name)
+
+
+def test_one_file_is_downloaded_alone():
+    path, revision = download_file(Path("hf://org/voices/onnx/model.onnx"))
+    assert [*path.parents[1].rglob("*.*")] == [path]
+    assert revision == REVISION
 
 
 def test_without_a_network(server, monkeypatch):

@@ -37,7 +37,7 @@ class FixedCache(Cache):
         self.past_length = past["past_length"]
         self.present_length = self.past_length + count
         self.positions = (self.past_length + torch.arange(count)).unsqueeze(0)
-        self.capacity: int = int(past["past_key_0"].shape[0])
+        self.capacity = int(past["past_key_0"].shape[0])
         # The size of this slice is a computed length, which all layers share.
         self.filled = torch.arange(self.capacity)[: self.present_length[0]].shape[0]
         self.index = self.positions.reshape(-1, 1, 1)
@@ -61,7 +61,8 @@ class _Layer(CacheLayerMixin):
     def __init__(self, cache: FixedCache, keys: torch.Tensor, values: torch.Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # A cycle would keep the tensors of many calls alive until the next garbage collection.
-        self._cache, self.buffers = weakref.proxy(cache), [keys, values]
+        self._cache: FixedCache = weakref.proxy(cache)
+        self.buffers = [keys, values]
         self.is_initialized = True
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
