@@ -145,6 +145,7 @@ def test_a_pytorch_export_and_a_tokenizer_leave_no_path(home):
 @pytest.mark.parametrize("model", [".", "model.onnx"])
 def test_a_notice_names_a_file_without_its_folder(home, model):
     (home / "tokenizer.json").write_text("{}")
+    (home / "model.onnx").touch()
     with recording_reads(home / model, every_file=False):
         notice = without_folders(f"the tokenizer {home}/tokenizer.json fails at /tmp/Conv")
     assert notice == "the tokenizer tokenizer.json fails at /tmp/Conv"
