@@ -65,7 +65,7 @@ def check_calls(
     carried = {state.output for state in noise.loaded.network.states}
     comparator = Comparator(name, reference, noise.loaded.network)
     for sample in samples:
-        arrays = {**resets, **sample.arrays}
+        arrays, fill = {**resets, **sample.arrays}, fills[0]
         try:
             computed.require_room(bundle, arrays)
             expected = reference.run(arrays)

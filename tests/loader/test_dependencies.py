@@ -153,6 +153,7 @@ GENERATORS = pytest.mark.parametrize(
 
 
 @GENERATORS
+@pytest.mark.slow
 def test_a_build_follows_external_data_and_depends(tmp_path, generator):
     save_with_data(0, tmp_path / "my $model é.onnx")
     (tmp_path / "extra.txt").write_text("1")

@@ -193,6 +193,7 @@ def test_the_ranking_finds_the_layer_to_keep():
     assert not spared.warnings
 
 
+@pytest.mark.slow
 def test_the_ranking_narrows_down_many_layers():
     nodes = [node("MatMul", [f"t{at}", f"w{at}"], [f"t{at + 1}"], f"fc{at}") for at in range(120)]
     weights = {f"w{at}": np.linalg.qr(noise(4, 4, seed=at))[0] for at in range(120)}

@@ -52,7 +52,12 @@ def assert_steps_equal_one_long_run(bundle, module, shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "bidirectional"), [((1, 1, 4), False), ((1, 4, 4), True), ((2, 3, 4), False)]
+    ("shape", "bidirectional"),
+    [
+        pytest.param((1, 1, 4), False, marks=pytest.mark.slow),
+        pytest.param((1, 4, 4), True, marks=pytest.mark.slow),
+        ((2, 3, 4), False),
+    ],
 )
 def test_a_layer_over_frequency_starts_afresh_in_each_frame(shape, bidirectional, tmp_path):
     module = DualPath(bidirectional)
