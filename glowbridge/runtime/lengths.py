@@ -23,9 +23,10 @@ def lengths_of(manifest: Manifest, arrays: Arrays) -> dict[str, int]:
             size, place = array.shape[axis], f"along axis {axis} of input {tensor.name!r}"
             low, high = bounds[name].low, bounds[name].high
             if not low <= size <= high:
+                wider = f"--dim {name}={min(low, size)}..{max(high, size)}"
                 raise InputError(
-                    f"the length {name!r} is {size} {place}, but the bundle takes {low} to {high}; "
-                    f"for more, compile it with --dim {name}={min(low, size)}..{max(high, size)}"
+                    f"the length {name!r} is {size} {place}, but the bundle takes {low} to {high}"
+                    + (f"; for more, compile it with {wider}" if size else "")
                 )
             if found.setdefault(name, size) != size:
                 raise InputError(

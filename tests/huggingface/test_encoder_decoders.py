@@ -147,6 +147,7 @@ def test_a_speech_recognizer_gives_the_text_of_transformers(whisper):
         (np.zeros(9, np.int16), "Divide 16-bit samples by 32768"),
         (np.zeros((2, 9)), "one channel"),
         (np.array([0, np.nan]), "holds a NaN"),
+        (np.array([0, 9000.0]), "far outside -1 to 1"),
         ("speech.wav", "not str"),
     ],
 )

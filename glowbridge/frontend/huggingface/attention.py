@@ -15,15 +15,21 @@ _NAME = "glowbridge"
 
 @contextmanager
 def use_grouped_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Switches the model's attention to ours, unless it predates `AttentionInterface`."""
+    """Switches the model's attention to ours, unless it predates `AttentionInterface`.
+
+    It also tells transformers that it is being compiled, as `torch.export` would. Only then do some
+    models keep the cache's length out of their shapes and their branches.
+    """
     AttentionInterface.register(_NAME, grouped_query_attention)
     AttentionMaskInterface.register(_NAME, eager_mask)
     before = model.config._attn_implementation
     model.config._attn_implementation = _NAME if model._supports_attention_backend else before
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield
     finally:
         model.config._attn_implementation = before
+        torch.compiler._is_compiling_flag = was_compiling
 
 
 def grouped_query_attention(

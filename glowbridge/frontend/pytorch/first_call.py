@@ -9,13 +9,14 @@ from functools import partial
 
 import torch
 
+from glowbridge.core.strings import listing
 from glowbridge.frontend.pytorch.export import class_name
 from glowbridge.frontend.pytorch.export_errors import diagnose_call, explain_errors
 from glowbridge.frontend.pytorch.forward_signature import ExampleCall
 from glowbridge.frontend.pytorch.state.analysis import find_output_names
 from glowbridge.frontend.pytorch.state.module_state import Tensors
 from glowbridge.frontend.pytorch.state.snapshot import Snapshot
-from glowbridge.options import ModelOptions
+from glowbridge.options import Bounds, ModelOptions
 
 
 def first_call(
@@ -23,6 +24,8 @@ def first_call(
 ) -> list[str]:
     """Returns the names of the module's results. It may replace made-up values in `call.inputs`."""
     inputs = "the zeros that stand in for its inputs" if call.is_made_up else "its example inputs"
+    if ranges := [name for name, size in options.dims.items() if isinstance(size, Bounds)]:
+        inputs += f", with the range of {listing(map(repr, ranges))} from --dim,"
     diagnose = partial(diagnose_call, from_flags=call.is_made_up)
     with explain_errors(f"{class_name(module)} fails on {inputs}", diagnose):
         try:

@@ -95,8 +95,8 @@ class OpenDimensions:
         for size, dim in sizes:
             if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
                 raise ModelError(
-                    f"PyTorch can't leave {dim!r} open: the model needs it as a plain number, as a "
-                    "Python loop over it does. "
+                    f"PyTorch can't leave {dim!r} open: the model works at only one size of it, "
+                    "as when it sets a layer's width or the length of a Python loop. "
                     f"Pass {self.fixed_flags([dim])}"
                 )
         dims = {size.node._expr: dim for size, dim in sizes}

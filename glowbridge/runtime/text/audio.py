@@ -14,10 +14,10 @@ def as_samples(given: ArrayLike, most: int, rate: int) -> bytes:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"the samples are not an array of numbers: {error}") from error
     if samples.dtype.kind != "f":
+        remedy = "Divide 16-bit samples by 32768" if samples.ndim else "Read the audio into one"
         raise InputError(
             f"transcribe takes an array of floats from -1 to 1 at {rate} Hz, and not "
-            f"{samples.dtype.name if samples.ndim else type(given).__name__}. "
-            "Divide 16-bit samples by 32768"
+            f"{samples.dtype.name if samples.ndim else type(given).__name__}. {remedy}"
         )
     if samples.ndim == 0 or samples.size not in samples.shape:
         raise InputError(

@@ -15,7 +15,8 @@ _MESSAGES: dict[int, str] = {
     Status.CAPACITY_EXCEEDED: "the cache is full; shorten the text, lower --max-tokens, "
     "or compile with a larger --capacity",
     Status.DIVISION_BY_ZERO: "on this text, the model divides an integer by zero",
-    TextStatus.BAD_SAMPLES: "the audio holds a NaN or an infinity",
+    TextStatus.BAD_SAMPLES: "the audio holds a NaN, or a value far outside -1 to 1; "
+    "divide 16-bit samples by 32768",
     TextStatus.INVALID_UTF8: "the text is not valid UTF-8",
     TextStatus.UNKNOWN_TEXT: "the text holds something that is not in the vocabulary",
     TextStatus.EMPTY_TEXT: "the text is empty; the model needs at least one token",

@@ -105,6 +105,8 @@ class TextRunner:
 
     @cached_property
     def generator(self) -> Generator:
+        if task := self._text.task:
+            raise BundleError(f"{self._manifest.name} generates no text; call {task.method}")
         if not self._text.generates:
             raise BundleError(
                 f"{self._manifest.name} can't generate: that needs state that carries from token "

@@ -12,13 +12,14 @@
 
 namespace glowbridge::text::program {
 
-constexpr const char *kUsage =
+constexpr const char *kPromptUsage =
     " [FLAGS] < PROMPTS\n"
     "  --multiline     read all of the input as one prompt, and not one on each line\n"
     "  --raw           continue the text, without a chat model's template\n"
     "  --system TEXT   start a chat with this system message\n"
     "  --next N        print the N likeliest next tokens: id, probability and text\n"
-    "  --decode        read token ids, and print their text\n"
+    "  --decode        read token ids, and print their text\n";
+constexpr const char *kSettingsUsage =
     "  --max-tokens N, --min-tokens N, --ignore-end, --ban IDS\n"
     "  --repetition-penalty X, --no-repeat-ngram-size N\n"
     "  --temperature T, --top-k K, --top-p P, --min-p P, --seed N\n"
@@ -52,12 +53,12 @@ class Flags {
   explicit Flags(const glowbridge_decoding &defaults) : settings(defaults) {}
 
   // If the command line is wrong, prints the usage and returns false.
-  bool read(int count, char **arguments) {
+  bool read(int count, char **arguments, const char *usage = kPromptUsage) {
     for (int index = 1; index < count; ++index) {
       const std::string flag = arguments[index];
       if (read_switch(flag) || (++index < count && read_value(flag, arguments[index]))) continue;
-      std::cerr << "error: can't read " << flag << " and its value\nusage: " << arguments[0]
-                << kUsage;
+      if (flag != "--help") std::cerr << "error: can't read " << flag << " and its value\n";
+      std::cerr << "usage: " << arguments[0] << usage << kSettingsUsage;
       return false;
     }
     return true;

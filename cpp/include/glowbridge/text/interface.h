@@ -62,7 +62,7 @@ static inline const char *glowbridge_describe(int status) {
     case GLOWBRIDGE_AUDIO_TOO_LONG:
       return "the audio is longer than the model takes; split it at pauses";
     case GLOWBRIDGE_BAD_SAMPLES:
-      return "the audio holds a NaN or an infinity";
+      return "the audio holds a NaN, or a value far outside -1 to 1; divide 16-bit samples by 32768";
     default:
       return "the model found an index out of range";
   }

@@ -28,9 +28,10 @@ int write_source(const Format &format, const char *text, size_t size, Arena aren
 
 // Copies audio to the encoder's input, and fills the rest with silence.
 inline int write_samples(const float *samples, size_t count, float *input, size_t capacity) {
+  constexpr float kLoudest = 100;  // Beyond it, the samples are integers that were not scaled.
   if (count > capacity) return GLOWBRIDGE_AUDIO_TOO_LONG;
   for (size_t index = 0; index < count; ++index) {
-    if (!(samples[index] > -kInfinity && samples[index] < kInfinity)) return GLOWBRIDGE_BAD_SAMPLES;
+    if (!(samples[index] > -kLoudest && samples[index] < kLoudest)) return GLOWBRIDGE_BAD_SAMPLES;
   }
   for (size_t index = 0; index < capacity; ++index) input[index] = index < count ? samples[index] : 0;
   return 0;

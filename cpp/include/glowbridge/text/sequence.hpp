@@ -74,6 +74,12 @@ class Sequence {
   }
 
   int append(Tokenizer &tokenizer, const char *text, size_t size, Arena arena) {
+    if constexpr (Network::kCapacity != 0) {
+      // Counting is quick, and spares a text that can't fit from running until the cache is full.
+      size_t count = size_;
+      const auto tally = [&](int32_t) { return ++count > Network::kCapacity ? kCacheFull : 0; };
+      if (const int status = for_each_token(tokenizer, text, size, arena, tally)) return status;
+    }
     const int status = for_each_token(tokenizer, text, size, arena,
                                       [this](int32_t token) { return append(token); });
     return status == 0 && size_ == 0 ? GLOWBRIDGE_EMPTY_TEXT : status;

@@ -55,7 +55,7 @@ inline std::string read_wav(std::string_view file, uint32_t rate, std::vector<fl
 template <class Model, class Text, class Storage>
 int transcribe(Storage &storage, int count, char **arguments) {
   Flags flags(Text::decoding());
-  if (!flags.read(count, arguments)) return 2;
+  if (!flags.read(count, arguments, " [FLAGS] < SPEECH.wav\n")) return 2;
   if (flags.multiline || flags.raw || flags.decodes || flags.system || flags.next != 0) {
     std::cerr << "error: this program reads a WAV file, and takes only the decoding settings\n";
     return 2;
