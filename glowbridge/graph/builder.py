@@ -24,6 +24,7 @@ from glowbridge.graph.schemas import (
     lower_opset,
     schema_of,
 )
+from glowbridge.graph.streams import DOMAIN, HISTORY, History
 from glowbridge.graph.symbolic.elements import follow_elements, follows_from_lengths
 from glowbridge.graph.symbolic.runtime_sizes import build_sizes
 from glowbridge.graph.symbolic.shapes import infer_shapes
@@ -103,6 +104,18 @@ class Builder:
 
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
+
+    def history(self, block: ir.Value, history: History) -> ir.Value:
+        """Adds a `glowbridge.History` node, and returns the past followed by the block."""
+        name = f"{self.layer}/{HISTORY}"
+        result = ir.val(name, block.dtype, to_ir_shape(history.output_shape(shape_of(block))))
+        attributes = {"axis": history.axis, "size": history.size, "fill": float(history.fill)}
+        self.graph.append(
+            ir.node(
+                HISTORY, [block], attributes, domain=DOMAIN, outputs=[result], version=1, name=name
+            )
+        )
+        return result
 
     def define_length(self, node: ir.Node, shape: Sequence[int]) -> ir.Value:
         """Adds a node whose one output is of int64, and has a new computed length in its shape."""

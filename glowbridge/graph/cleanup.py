@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.editor import detach
 from glowbridge.graph.schemas import BASE_OPSET, schema_of
+from glowbridge.graph.streams import is_history
 from glowbridge.graph.subgraphs import restore_captures, subgraphs
 from glowbridge.graph.values import is_used, name_of
 from glowbridge.graph.weight_store import store_weights
@@ -78,7 +79,8 @@ def to_model(graph: ir.Graph) -> ir.Model:
 def _name_outputs(node: ir.Node, names: UniqueNames) -> None:
     """Names the node's outputs. An unused optional one gets no name, so that it isn't computed."""
     option = onnx.defs.OpSchema.FormalParameterOption.Optional
-    optional = {i for i, output in enumerate(schema_of(node).outputs) if output.option == option}
+    formal = () if is_history(node) else schema_of(node).outputs
+    optional = {index for index, output in enumerate(formal) if output.option == option}
     if node.attributes.get_int("training_mode", 0):  # A training batch norm must name all three.
         optional = set()
     for index, output in enumerate(node.outputs):

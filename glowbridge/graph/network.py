@@ -14,6 +14,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.entry_points import EntryPoints
 from glowbridge.graph.lengths import Extent, Length, OpenSizeError, extent_of
 from glowbridge.graph.noise import Noise
+from glowbridge.graph.streams import Stream
 
 # These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
 # is an error, as it is in PyTorch.
@@ -77,6 +78,9 @@ class Network:
     lengths: tuple[Length, ...] = ()  # the run-time lengths that the caller sets
     noise: Noise | None = None  # the inputs that its random layers added
     entry_points: EntryPoints = field(default_factory=dict)  # those beside the plain one
+    # With `--stream`, this is a step network, which was made from the network `whole_signal`.
+    stream: Stream | None = None
+    whole_signal: "Network | None" = None
 
 
 def lowest_index(gather: ir.Node, rows: int) -> int:

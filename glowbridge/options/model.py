@@ -73,6 +73,18 @@ class ModelOptions:
         replace(NAMES, default=lambda: None),
         recorded=True,
     )
+    stream: Mapping[str, int] = option(
+        "--stream NAME=AXIS",
+        "Run block by block, with this axis of the input as time.",
+        assignments(values.axis_index, "audio=-1"),
+        recorded=True,
+    )
+    window: int | None = option(
+        "--window N",
+        "With --stream, give the result for the last N positions.",
+        values.POSITIONS,
+        recorded=True,
+    )
     capacity: int | None = option(
         "--capacity N", "The most tokens for a Hugging Face model.", values.TOKEN_COUNT
     )
@@ -131,6 +143,11 @@ def parse_model_options(**given: Any) -> ModelOptions:
     options = ModelOptions(**parse_fields(ModelOptions, given), quantize=_parse_quantize(given))
     if options.no_state and options.carry_state:
         raise UsageError("--no-state and --carry-state contradict each other; keep one")
+    if options.window and not options.stream:
+        raise UsageError("--window needs --stream NAME=AXIS, which says which axis is time")
+    if options.stream and (options.no_state or options.carry_state):
+        flag = "--no-state" if options.no_state else "--carry-state"
+        raise UsageError(f"--stream carries all that the model needs between steps; omit {flag}")
     if options.input_tensors and UNNAMED in options.shapes:
         flag = shlex.quote(f"{options.input_tensors[0]}={options.shapes[UNNAMED]}")
         raise UsageError(f"with --input-tensor, a shape needs a name, as in --shape {flag}")

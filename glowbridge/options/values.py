@@ -109,6 +109,17 @@ def dimension(value: object) -> int:
     return int(text)
 
 
+def axis_index(value: object) -> int:
+    return int(str(value))
+
+
+def _positions(flag: str, given: object) -> int:
+    try:
+        return dimension(given)
+    except ValueError as error:
+        raise _misuse(flag, given, "16000") from error
+
+
 def _size_or_bounds(value: object) -> int | Bounds:
     found = re.fullmatch(r"([0-9]+) ?\.\. ?([0-9]+)", str(value).strip())
     if not found:
@@ -252,6 +263,7 @@ SAMPLES = ValueType(_samples, Path)
 TOKENIZER = ValueType(_tokenizer, Path)
 TOKEN_COUNT = ValueType(_tokens, int)
 BLOCK_SIZE = ValueType(lambda flag, given: _tokens(flag, given, least=1), int)
+POSITIONS = ValueType(_positions, int)
 SECONDS = ValueType(_seconds, float)
 BYTES = ValueType(_bytes)
 _SHAPE_EXAMPLE = "image=1x3x224x224 or tokens=1x16:int64"
