@@ -24,7 +24,7 @@ class Status(IntEnum):
     CAPACITY_EXCEEDED = 2  # A key-value cache has no room for another step.
     BAD_LENGTH = 3  # A run-time length, or the one given to `NAME_step_n`, is out of bounds.
     DIVISION_BY_ZERO = 4  # An integer was divided by zero.
-    NOT_RESET = 5  # The mutable region was neither zeroed nor reset.
+    NOT_RESET = 5  # The mutable region was neither zeroed nor reset, or a stream was flushed.
 
 
 @dataclass(frozen=True)

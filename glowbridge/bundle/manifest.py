@@ -15,6 +15,7 @@ from pydantic import (
     BaseModel,
     Field,
     NonNegativeInt,
+    PositiveInt,
     computed_field,
     field_validator,
     model_validator,
@@ -51,6 +52,9 @@ class Memory(BaseModel, frozen=True):
     activations_lower_bound: int | None = None
     code: int | None = None
     stack: int | None = None  # A static upper bound for one call of the entry point.
+    history: Annotated[int | None, IF_GIVEN] = (
+        None  # The part of `mutable` that is a stream's past.
+    )
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -149,6 +153,38 @@ class Steps(BaseModel, frozen=True):
         return array[(*[slice(None)] * self.axes[name], slice(length))]
 
 
+class StreamInput(BaseModel, frozen=True):
+    axis: NonNegativeInt
+
+
+class StreamOutput(BaseModel, frozen=True):
+    """The steps' outputs, joined along `axis`, are the original's, `delay` positions late."""
+
+    axis: NonNegativeInt | None  # None under a window, where each step gives one result.
+    delay: NonNegativeInt
+    # The positions that `flush` gives, if the model changes a signal's length. Else it is `delay`.
+    tail: Annotated[NonNegativeInt | None, IF_GIVEN] = None
+
+    @property
+    def flushed(self) -> int:
+        return self.delay if self.tail is None else self.tail
+
+
+class StreamInterface(BaseModel, frozen=True):
+    """How a stream takes a signal. `multiple` and `window` count the first input's positions."""
+
+    multiple: PositiveInt
+    inputs: Annotated[dict[str, StreamInput], Field(min_length=1)]
+    outputs: dict[str, StreamOutput]
+    window: Annotated[PositiveInt | None, IF_GIVEN] = None
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The time axis of each input and output that has one."""
+        records = (*self.inputs.items(), *self.outputs.items())
+        return {name: record.axis for name, record in records if record.axis is not None}
+
+
 class Manifest(BaseModel, frozen=True):
     """Everything that a program needs to know about a bundle."""
 
@@ -173,6 +209,7 @@ class Manifest(BaseModel, frozen=True):
     seed: str | None = None  # The input that seeds the random layers. Python may leave it out.
     streamable: bool = False  # Whether consecutive steps equal one long run of the model.
     steps: Steps | None = None  # None if every step has the compiled length.
+    stream: Annotated[StreamInterface | None, IF_GIVEN] = None
     emitted_source: bool = False  # Whether NAME.layers.cpp takes the place of NAME.o.
     index_checks: tuple[IndexCheck, ...] = ()
     float_layers: tuple[FloatLayer, ...] = ()  # A quantized model's layers that run in float.
@@ -199,6 +236,20 @@ class Manifest(BaseModel, frozen=True):
         """The number of steps that the bundle's key-value caches have room for."""
         return min((state.capacity for state in self.states if state.capacity), default=None)
 
+    @property
+    def largest_block(self) -> int:
+        """The most positions of a stream's first input that one step takes."""
+        assert self.stream is not None
+        name, record = next(iter(self.stream.inputs.items()))
+        return next(tensor.shape[record.axis] for tensor in self.inputs if tensor.name == name)
+
+    @property
+    def flush_steps(self) -> int:
+        """The number of calls of `NAME_flush` that give the whole end of a signal."""
+        outputs = self.stream.outputs if self.stream else {}
+        timed = (length for length in self.lengths if length.name in outputs)
+        return max((-(-outputs[n.name].flushed // n.high) for n in timed), default=0)
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         for tensor in (*self.inputs, *self.outputs):
@@ -221,4 +272,8 @@ class Manifest(BaseModel, frozen=True):
             _, shape = (inputs | outputs).get(name, (None, ()))
             if self.steps and shape[axis : axis + 1] != (self.steps.most,):
                 raise ValueError(f"{name!r} has no axis {axis} as long as a step")
+        for name, axis in self.stream.axes.items() if self.stream else ():
+            _, shape = (inputs | outputs).get(name, (None, ()))
+            if not any(shape[axis : axis + 1]):
+                raise ValueError(f"{name!r} has no axis {axis} to stream along")
         return self

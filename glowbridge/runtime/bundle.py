@@ -26,6 +26,7 @@ from glowbridge.runtime.runner import (
     IndexOutOfRangeError,
     Runner,
 )
+from glowbridge.runtime.streams import ONLY_STEPS
 from glowbridge.runtime.text import DecodingOptions, NextToken, TextRunner, Token
 
 _Result = TypeVar("_Result")
@@ -69,6 +70,8 @@ class Bundle:
         self, mapping: Mapping[str, ArrayLike] | None = None, /, **arrays: ArrayLike
     ) -> dict[str, Array]:
         """Compute the outputs. State that is given applies to this call only."""
+        if self.manifest.stream:
+            raise BundleError(ONLY_STEPS)
         return self._call(checked_inputs(self.manifest, mapping, arrays), carry=False)
 
     def step(
@@ -76,13 +79,20 @@ class Bundle:
     ) -> dict[str, Array]:
         """Compute the outputs and carry the state. State that is given replaces the carried one.
 
-        Where the manifest has `steps`, shorter inputs make a shorter step, and shorter outputs.
+        Where the manifest has `steps` or `stream`, shorter inputs give shorter outputs.
         """
         inputs = checked_inputs(self.manifest, mapping, arrays, self.manifest.steps)
         return self._call(inputs, carry=True)
 
+    def flush(self) -> dict[str, Array]:
+        """End a stream's signal, and return the rest of each output. Call `reset` for the next."""
+        if not self.manifest.stream:
+            raise BundleError(f"{self.manifest.name} is no stream; compile it with --stream")
+        with self._running({}):
+            return self._runner.flush()
+
     def reset(self) -> None:
-        """Give the state its initial value."""
+        """Give the state its initial value, and start a stream's next signal."""
         with self._lock:
             self._runner.reset()
 

@@ -10,6 +10,7 @@ from glowbridge.bundle.manifest import Manifest, Steps, Tensor
 from glowbridge.core.arrays import Array, Arrays, in_precision_of, lacks_only_ones, match_inputs
 from glowbridge.core.errors import InputError
 from glowbridge.runtime.lengths import empty_inputs, lengths_of, shape_text, wrong_shape
+from glowbridge.runtime.streams import checked_length, shapes_at
 
 _MOST_LAYERS_NAMED = 5
 
@@ -19,11 +20,14 @@ def checked_inputs(
     mapping: Mapping[str, ArrayLike] | None,
     arrays: Mapping[str, ArrayLike],
     steps: Steps | None = None,
+    *,
+    is_signal: bool = False,
 ) -> dict[str, Array]:
     """Return the given inputs as arrays, or raise `InputError` for a wrong name, type or shape.
 
     State inputs are optional, and so are inputs with a run-time length of 0. With `steps`, inputs
-    may be shorter along their time axis, as long as they all have the same length.
+    may be shorter along their time axis, as long as they all have the same length. A stream's are
+    one block, or with `is_signal` a whole signal.
     """
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
     if mapping is None:
@@ -45,6 +49,8 @@ def checked_inputs(
         raise InputError(f"missing input {', '.join(_describe(tensors[n]) for n in missing)}")
     found = lengths_of(manifest, typed)
     shapes = {name: tensors[name].shape_at(found) for name in typed}
+    if manifest.stream:
+        shapes |= shapes_at(manifest, checked_length(manifest, typed, is_signal=is_signal))
     axes = {name: axis for name, axis in steps.axes.items() if name in typed} if steps else {}
     lengths = [typed[name].shape[at] for name, at in axes.items() if at < typed[name].ndim]
     if steps and lengths and 0 < lengths[0] < steps.most:
@@ -65,12 +71,15 @@ def checked_inputs(
 def calls_from_files(manifest: Manifest, given: Arrays) -> dict[str, Arrays]:
     """Return the checked inputs of each call in `--inputs`, keyed as `match_inputs` keys them."""
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
+    for name, record in manifest.stream.inputs.items() if manifest.stream else ():
+        # A stream's file holds a whole signal, of any length.
+        tensors[name] = tensors[name].model_copy(update={"lengths": {record.axis: name}})
     needed = [name for name in tensors if name not in _optional(manifest)]
     calls: dict[str, Arrays] = {}
     for file, arrays in match_inputs(given, needed, _optional(manifest)).items():
         try:
             fitted = {k: _fitted(tensors[k], x) if k in tensors else x for k, x in arrays.items()}
-            calls[file] = checked_inputs(manifest, fitted, {})
+            calls[file] = checked_inputs(manifest, fitted, {}, is_signal=True)
         except InputError as error:
             raise InputError(f"{file}: {error}" if file else str(error)) from error
     return calls

@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -40,8 +41,14 @@ class PybindRunner:
         self._model = _import(f"{scratch.name}.{name}", _build(scratch, name)).Model()
 
     def call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
+        return self._outputs_of(self._model.step if carry else self._model.run, inputs)
+
+    def flush(self) -> dict[str, Array]:
+        return self._outputs_of(self._model.flush)
+
+    def _outputs_of(self, method: Callable[..., Arrays], *inputs: Arrays) -> dict[str, Array]:
         try:
-            return dict(self._model.step(inputs) if carry else self._model.run(inputs))
+            return dict(method(*inputs))
         except IndexError as error:
             raise IndexOutOfRangeError from error
         except ZeroDivisionError:
@@ -50,6 +57,8 @@ class PybindRunner:
             raise CapacityError from error
         except ValueError as error:  # The inputs were checked, so this is about a computed length.
             raise BadLengthError from error
+        except RuntimeError as error:  # A stream was flushed.
+            raise InputError(str(error)) from None
 
     def reset(self) -> None:
         self._model.reset()

@@ -16,7 +16,9 @@ from glowbridge.bundle.compiled import ALIGNMENT
 from glowbridge.bundle.manifest import LENGTH_SIZE, Manifest, Memory, RunTimeLength, Tensor
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.runtime.lengths import lengths_of
+from glowbridge.runtime.objects import FLUSH
 from glowbridge.runtime.runner import FaultError, raise_for_status
+from glowbridge.runtime.streams import joined, length_of, stream_of
 
 Bytes = NDArray[np.uint8]
 
@@ -125,9 +127,10 @@ class RegionRunner:
         outputs = self._outputs
         if carry and self._steps:
             length = self._steps.length_of(inputs)
-            # The wrapper in objects.py reads the length from here.
-            self._regions.activations.contents.view(np.int32)[0] = length
+            self._give_length(length)
             outputs = {name: self._steps.first(length, name, x) for name, x in outputs.items()}
+        if self._manifest.stream:
+            self._give_length(length_of(self._manifest, inputs))
         self._is_state_given |= not self._state.isdisjoint(inputs)
         with self._with_inputs(inputs) as overwritten:
             self._check(self._loader.step() if carry else self._loader.run())
@@ -135,6 +138,22 @@ class RegionRunner:
                 overwritten.clear()
             outputs = outputs | self._open_outputs()
             return {name: self._copy(name, view) for name, view in outputs.items()}
+
+    def flush(self) -> dict[str, Array]:
+        blocks = []
+        for _ in range(max(self._manifest.flush_steps, 1)):
+            self._check(self.step_at(FLUSH))
+            blocks.append({name: view.copy() for name, view in self._open_outputs().items()})
+        return joined(stream_of(self._manifest), blocks)
+
+    def step_at(self, length: int) -> int:
+        """Step at an unchecked length, on the inputs last given, and return the status."""
+        self._give_length(length)
+        return self._loader.step()
+
+    def _give_length(self, length: int) -> None:
+        """Put a step's length where the wrapper in objects.py reads it."""
+        self._regions.activations.contents.view(np.int32)[0] = length
 
     def _open_outputs(self) -> dict[str, Array]:
         """View each output that has run-time lengths, up to those that the last call left."""

@@ -8,6 +8,7 @@ from typing import Protocol
 from glowbridge.bundle.compiled import Status
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError
+from glowbridge.runtime.streams import FLUSHED
 
 DIVIDED_BY_ZERO = "on these inputs, the model divides an integer by zero"
 
@@ -45,6 +46,8 @@ def raise_for_status(status: int) -> None:
         raise BadLengthError
     if status == Status.DIVISION_BY_ZERO:
         raise InputError(DIVIDED_BY_ZERO)
+    if status == Status.NOT_RESET:  # A runner starts reset, so only a flush leads to this.
+        raise InputError(FLUSHED)
     if status != Status.SUCCESS:
         raise BundleError(f"the bundle returned {status}, which is no documented code")
 
@@ -57,6 +60,9 @@ class Runner(Protocol):
 
         Only a step that succeeds changes the state, even where `inputs` holds some of it.
         """
+
+    def flush(self) -> dict[str, Array]:
+        """End a stream's signal, and return the rest of each output that has a time axis."""
 
     def reset(self) -> None:
         """Give the state its initial value."""

@@ -38,4 +38,4 @@ class UnsupportedRunner:
     def _refuse(self, *_arguments: object, **_keywords: object) -> NoReturn:
         raise BundleError(self._reason)
 
-    call = reset = time_calls = _refuse
+    call = flush = reset = time_calls = _refuse

@@ -45,6 +45,9 @@ class Ports {
 
   void time_axis(const std::string &name, int axis) { axes_[py::str(name)] = axis; }
 
+  // Declares that a step's length is a multiple of this.
+  void stream(int multiple) { multiple_ = multiple; }
+
   // Declares a run-time length that the caller sets, and an input's axis that has that length.
   void length(const std::string &name, int low, int high, std::function<void(int64_t)> set) {
     lengths_[name] = {low, high, std::move(set)};
@@ -85,10 +88,16 @@ class Ports {
       const py::tuple whole = inputs_[item.first].attr("shape");
       if (shape.size() != whole.size()) break;
       const auto length = shape[item.second].cast<py::ssize_t>();
-      if (length < 1 || length > whole[item.second].cast<py::ssize_t>()) break;
+      const auto most = whole[item.second].cast<py::ssize_t>();
+      const bool fits = length >= 1 && length <= most;
+      if (multiple_ && (!fits || length % multiple_ != 0)) {
+        throw py::value_error(text("input {!r} has {} positions, but a step takes multiples of {} up to {}",
+                                   item.first, length, multiple_, most));
+      }
+      if (!fits) break;
       Ports ports = *this;
-      ports.inputs_ = first(length, inputs_);
-      ports.outputs_ = first(length, outputs_);
+      ports.inputs_ = first(length, most, inputs_);
+      ports.outputs_ = first(length, most, outputs_);
       return {ports, static_cast<int>(length)};
     }
     return {*this, 0};  // `check` then reports any array that doesn't fit.
@@ -138,6 +147,18 @@ class Ports {
         view = sliced(view, axis, static_cast<py::ssize_t>(open->second(axis)));
       }
       results[item.first] = view.attr("copy")();
+    }
+    return results;
+  }
+
+  // Joins the results of several calls along their time axes. Outputs without one are left out.
+  py::dict joined(const std::vector<py::dict> &blocks) const {
+    py::dict results;
+    for (auto item : axes_) {
+      if (!outputs_.contains(item.first)) continue;
+      py::list parts;
+      for (const py::dict &block : blocks) parts.append(block[item.first]);
+      results[item.first] = py::module_::import("numpy").attr("concatenate")(parts, item.second);
     }
     return results;
   }
@@ -203,12 +224,13 @@ class Ports {
     return py::array(py::dtype(dtype), shape, static_cast<const void *>(view.data()), py::none());
   }
 
-  // Slices each view that has a time axis to its first `length` positions.
-  py::dict first(py::ssize_t length, const py::dict &views) const {
+  // Slices each view that has a time axis to its first `length / most`.
+  py::dict first(py::ssize_t length, py::ssize_t most, const py::dict &views) const {
     py::dict cut = views.attr("copy")();
     for (auto item : axes_) {
       if (!views.contains(item.first)) continue;
-      cut[item.first] = sliced(views[item.first], item.second.cast<size_t>(), length);
+      const auto size = views[item.first].attr("shape")[item.second].cast<py::ssize_t>();
+      cut[item.first] = sliced(views[item.first], item.second.cast<size_t>(), size * length / most);
     }
     return cut;
   }
@@ -235,6 +257,7 @@ class Ports {
 
   py::dict inputs_, outputs_, axes_;
   py::set states_, optional_;
+  int multiple_ = 0;  // It is 0 unless the model is a stream.
   std::map<std::string, Length> lengths_;
   std::vector<OpenAxis> open_axes_;
   std::vector<std::string> empty_;  // The inputs with a length of 0, which may be left out.
@@ -242,7 +265,7 @@ class Ports {
 };
 
 // One instance of a model, with its own storage. The generated `Binding` provides the types `Model`
-// and `Storage`, the `target` name, `ports(model)` and `step(model, length)`.
+// and `Storage`, the `target` name, `is_stream`, `ports(model)` and `step(model, length)`.
 template <class Binding>
 class PythonModel {
   using Model = typename Binding::Model;
@@ -250,12 +273,15 @@ class PythonModel {
 
  public:
   static void define(py::module_ &module) {
-    py::class_<PythonModel>(module, "Model", py::module_local(), "One instance, with its own state.")
-        .def(py::init<>())
+    py::class_<PythonModel> type(module, "Model", py::module_local(), "One instance, with its own state.");
+    type.def(py::init<>())
         .def("run", &PythonModel::call<false>, "Compute the outputs; leave the state as it is.")
         .def("step", &PythonModel::call<true>, "Compute the outputs and carry the state.")
         .def("reset", &PythonModel::reset, "Give the state its initial value.")
         .def("_time_calls", &PythonModel::time_calls);
+    if constexpr (Binding::is_stream) {
+      type.def("flush", &PythonModel::flush, "End the signal, and return the rest of each output.");
+    }
   }
 
   PythonModel() : storage_(new Storage()), model_(*storage_), ports_(Binding::ports(model_)) {
@@ -268,6 +294,23 @@ class PythonModel {
  private:
   void reset() { model_.reset(); }
 
+  int run() {
+    if constexpr (Binding::is_stream) {
+      throw py::type_error("a stream has no `run`, since each block depends on those before it; call `step`");
+    } else {
+      return model_.run();
+    }
+  }
+
+  py::dict flush() {
+    std::vector<py::dict> blocks;
+    for (int done = 0; done < std::max(Binding::flush_steps, 1); ++done) {
+      raise_for(model_.flush());
+      blocks.push_back(ports_.read());
+    }
+    return ports_.joined(blocks);
+  }
+
   // Implements `step` if `Carry` is true, and otherwise `run`. State that the caller passes in is
   // rolled back after `run`, and after a failure.
   template <bool Carry>
@@ -277,7 +320,7 @@ class PythonModel {
     auto [ports, length] = Carry ? sized.fitted(given) : std::pair(sized, 0);
     ports.check(given);
     const py::dict overwritten = ports.write(given);
-    const int status = Carry ? Binding::step(model_, length) : model_.run();
+    const int status = Carry ? Binding::step(model_, length) : run();
     const py::dict results = ports.read();
     if (status != 0 || !Carry) ports.write(overwritten);
     raise_for(status);
@@ -285,15 +328,16 @@ class PythonModel {
   }
 
   double time_calls(size_t count) {
-    raise_for(model_.run());
+    raise_for(run());
     const auto start = std::chrono::steady_clock::now();
-    for (size_t done = 0; done < count; ++done) model_.run();
+    for (size_t done = 0; done < count; ++done) run();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
   // Turns the entry point's status into a Python exception.
   static void raise_for(int status) {
     constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2, kBadLength = 3, kDivisionByZero = 4;
+    constexpr int kNotReset = 5;
     if (status == kIndexOutOfRange) {
       throw py::index_error("an index is out of range, such as a token outside its table");
     }
@@ -305,6 +349,7 @@ class PythonModel {
       py::set_error(PyExc_ZeroDivisionError, "the model divides an integer by zero");
       throw py::error_already_set();
     }
+    if (status == kNotReset) throw std::runtime_error("`flush` has ended the signal; call `reset` first");
     if (status != 0) throw std::runtime_error("the model returned " + std::to_string(status));
   }
 

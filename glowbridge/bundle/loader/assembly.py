@@ -18,7 +18,19 @@ from glowbridge.bundle.loader.constants import (
 from glowbridge.bundle.loader.interface import interface_context, with_interface
 from glowbridge.bundle.loader.lengths import length_records, open_axes
 from glowbridge.bundle.loader.mangling import accessor_names, macro_names
-from glowbridge.bundle.loader.sources import render_header, render_sources, template_context
+from glowbridge.bundle.loader.sources import (
+    render_header,
+    render_sources,
+    stream_context,
+    template_context,
+)
+from glowbridge.bundle.loader.streams import (
+    RESERVED_NAMES,
+    StreamLayout,
+    hidden_tensors,
+    stream_interface,
+    with_output_lengths,
+)
 from glowbridge.bundle.manifest import (
     ELEMENT_TYPES,
     EntryPoint,
@@ -57,11 +69,13 @@ def assemble(
 ) -> dict[str, bytes]:
     """Return the contents of each of the bundle's files, by file name."""
     name = build.name
-    constants, states = constant_region(compiled), tuple(state_pairs(compiled, network.states))
+    constants, stream = constant_region(compiled), stream_interface(network)
+    states = () if stream else tuple(state_pairs(compiled, network.states))
+    layout = StreamLayout.of(network, compiled)
     inputs, outputs, lengths = _tensors_and_lengths(network, compiled, name)
     stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
     longest = compiled.longest_step
-    records = (*inputs, *outputs, *states, *lengths)
+    records = (*inputs, *outputs, *states, *lengths, *filter(None, [stream]))
     interface = repr(([record.model_dump() for record in records], build.interface))
     parts = (compiled.object_code, constants, interface.encode())
     compile_id = checksum("".join(map(checksum, parts)).encode())[:ID_LENGTH]
@@ -84,7 +98,7 @@ def assemble(
         unrolled=build.unroll,
         memory=Memory(
             constant=len(constants),
-            mutable=region_size(compiled.mutable_size),
+            mutable=region_size(layout.end(lengths) if layout else compiled.mutable_size),
             activations=region_size(compiled.activations_size),
             alignment=ALIGNMENT,
             activations_lower_bound=compiled.activations_lower_bound,
@@ -99,6 +113,7 @@ def assemble(
         seed=network.noise.seed if network.noise else None,
         streamable=network.streamable,
         steps=Steps(most=longest, axes=dict(network.stream_axes)) if longest else None,
+        stream=stream,
         emitted_source=build.emit_source,
         index_checks=compiled.index_checks,
         float_layers=compiled.float_layers,
@@ -140,6 +155,7 @@ def _core_files(
     """Return the object, the weights, and the sources that go with them."""
     name, compile_id = manifest.name, str(manifest.compile_id)
     context = template_context(manifest, constants, compiled.state)
+    context |= stream_context(manifest, StreamLayout.of(network, compiled))
     context |= interface_context(network, manifest, build)
     object_code = with_compile_id(compiled.object_code, compile_id)
     object_code = with_interface(object_code, render_header(context), context, build)
@@ -159,23 +175,29 @@ def _tensors_and_lengths(
     network: Network, compiled: Compiled, bundle: str
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[RunTimeLength, ...]]:
     """Describe the inputs, the outputs and the lengths, with their offsets and C and C++ names."""
-    graph = network.model.graph
+    graph, hidden = network.model.graph, hidden_tensors(network)
+    stream, layout = stream_interface(network), StreamLayout.of(network, compiled)
     # A graph may list one output twice.
     inputs, outputs = (
-        {str(value.name): value for value in values} for values in (graph.inputs, graph.outputs)
+        {str(value.name): value for value in values if value.name not in hidden}
+        for values in (graph.inputs, graph.outputs)
     )
     placed = [(value, compiled.input_offsets[name]) for name, value in inputs.items()]
     placed += [(value, compiled.output_offsets[name]) for name, value in outputs.items()]
     names = [*inputs, *outputs]
-    macros, accessors = macro_names(bundle, names), accessor_names(bundle, names)
-    lengths = length_records(network, compiled.lengths, bundle, names)
+    reserved = RESERVED_NAMES if stream else ()
+    macros, accessors = (
+        naming(bundle, [*reserved, *names])[len(reserved) :]
+        for naming in (macro_names, accessor_names)
+    )
+    lengths = {} if stream else length_records(network, compiled.lengths, bundle, names)
     quantization = io_quantization(graph)
     tensors = tuple(
         Tensor(
             name=name,
             dtype=_dtype(value),
             shape=tuple(map(int, shape_of(value))),
-            lengths=open_axes(shape_of(value), lengths),
+            lengths={} if stream else open_axes(shape_of(value), lengths),
             offset=offset,
             macro=macros[index],
             accessor=accessors[index],
@@ -183,7 +205,10 @@ def _tensors_and_lengths(
         )
         for index, (name, (value, offset)) in enumerate(zip(names, placed, strict=True))
     )
-    return tensors[: len(inputs)], tensors[len(inputs) :], tuple(lengths.values())
+    given, results = tensors[: len(inputs)], tensors[len(inputs) :]
+    if stream and layout:
+        return given, *with_output_lengths(results, stream.axes, layout, bundle, names)
+    return given, results, tuple(lengths.values())
 
 
 def _entry_point(network: Network, name: str) -> EntryPoint:

@@ -45,6 +45,13 @@ def quantization_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[
     return list(zip(names[::2], names[1::2], strict=True))
 
 
+def delay_macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
+    """Return the name of the macro for each tensor's delay, were it a stream's output."""
+    offsets = macro_names(bundle, tensors)
+    wanted = [f"{macro.rstrip('_')}_DELAY" for macro in offsets]
+    return _make_unique([(name, name) for name in wanted], keywords_and_macros() | {*offsets})
+
+
 def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:
     """Return the name of the `Model` member function for each tensor."""
     taken = keywords_and_macros() | _header_names(bundle)

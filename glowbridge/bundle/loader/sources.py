@@ -14,7 +14,12 @@ from glowbridge.bundle.checksums import BANNER
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.file_names import weights_copy
 from glowbridge.bundle.loader.constants import FarWeights
-from glowbridge.bundle.loader.mangling import quantization_macro_names, string_literal
+from glowbridge.bundle.loader.mangling import (
+    delay_macro_names,
+    quantization_macro_names,
+    string_literal,
+)
+from glowbridge.bundle.loader.streams import StreamLayout
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.bundle.state import StateLayout
 from glowbridge.bundle.templating import template_environment
@@ -61,6 +66,19 @@ def template_context(
         "length_named": {length.name: length for length in manifest.lengths},
         "scaled": [(t, *pair) for t, pair in zip(tensors, macros, strict=True) if t.scale],
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
+    }
+
+
+def stream_context(manifest: Manifest, layout: StreamLayout | None) -> dict[str, Any]:
+    """Return the further variables that a stream's templates need."""
+    if layout is None:
+        return {}
+    names = [tensor.name for tensor in (*manifest.inputs, *manifest.outputs)]
+    return {
+        "stream_layout": layout,
+        "largest_block": manifest.largest_block,
+        "flush_steps": manifest.flush_steps,
+        "delay_macros": dict(zip(names, delay_macro_names(manifest.name, names), strict=True)),
     }
 
 
