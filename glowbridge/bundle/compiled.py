@@ -25,6 +25,7 @@ class Status(IntEnum):
     BAD_LENGTH = 3  # A run-time length, or the one given to `NAME_step_n`, is out of bounds.
     DIVISION_BY_ZERO = 4  # An integer was divided by zero.
     NOT_RESET = 5  # The mutable region was neither zeroed nor reset, or a stream was flushed.
+    ONLY_STEPS = 6  # A stream has no `run`.
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from glowbridge.options import (
     parse_model_options,
 )
 from glowbridge.runtime.inputs import calls_from_files
+from glowbridge.runtime.streams import full_block, run_signal
 
 app = typer.Typer(
     add_completion=False,
@@ -180,8 +181,13 @@ def _run(
         check_file(output, made_from=[inputs, *array_files(inputs), folder])
         bundle = glowbridge.load(folder)
         calls = list(calls_from_files(bundle.manifest, arrays).values())
-        count = bundle._count_instructions(calls[0]) if instructions else None
-        results = [*map(bundle.run, calls)]
+        first = calls[0]
+        if bundle.manifest.stream:  # Each file is a whole signal, and what is counted is one step.
+            first = full_block(bundle.manifest, first)
+        count = bundle._count_instructions(first) if instructions else None
+        results = [
+            run_signal(bundle, x) if bundle.manifest.stream else bundle.run(x) for x in calls
+        ]
         joined = stacked(results, [x.name for x in bundle.manifest.outputs if x.lengths])
         write_files({output.name: as_npz(joined)}, output.parent)
     reports.print_outputs(bundle.manifest, results[0], output, count, as_json)

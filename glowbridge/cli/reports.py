@@ -43,7 +43,7 @@ def print_compilation(
             f"optimized for {manifest.optimize}, {manifest.float_abi} float ABI\n",
             "bold",
         )
-        tensors = manifest.model_dump(include={"inputs", "outputs", "states", "lengths"})
+        tensors = manifest.model_dump(include={"inputs", "outputs", "states", "lengths", "stream"})
         if verbose:
             print_tensors(tensors)
             print_memory(manifest.memory)
@@ -168,7 +168,7 @@ def print_tensors(report: Mapping[str, Any]) -> None:
             tensor["name"],
             f"state {role}" if tensor["name"] in carried else role,
             tensor["dtype"],
-            summary.shape_text(tensor),
+            summary.shape_text(tensor, report),
         )
         for role in ("input", "output")
         for tensor in report[f"{role}s"]
@@ -186,6 +186,7 @@ def print_memory(memory: Memory) -> None:
     sizes = {
         "constant": memory.constant,
         "mutable": memory.mutable,
+        "history, in mutable": memory.history,
         "activations": memory.activations,
         "activations' lower bound": memory.activations_lower_bound,
         "code": memory.code,

@@ -39,8 +39,13 @@ class _Row(NamedTuple):
 def print_tensors(report: Mapping[str, Any]) -> None:
     """Print one table. A state takes one row, and so do tensors that differ only by a number."""
     sources = {state["input"]: state["output"] for state in report["states"]}
-    inputs = [_row(tensor, "input", sources.get(tensor["name"], "")) for tensor in report["inputs"]]
-    outputs = [_row(x, "output") for x in report["outputs"] if x["name"] not in sources.values()]
+    inputs = [
+        _row(report, tensor, "input", sources.get(tensor["name"], ""))
+        for tensor in report["inputs"]
+    ]
+    outputs = [
+        _row(report, x, "output") for x in report["outputs"] if x["name"] not in sources.values()
+    ]
     rows: list[_Row] = []
     for role in ("input", "output", "state"):
         groups = _group([row for row in (*inputs, *outputs) if row.role == role])
@@ -52,22 +57,43 @@ def print_tensors(report: Mapping[str, Any]) -> None:
     print_lengths(report)
 
 
-def shape_text(tensor: Mapping[str, Any]) -> str:
-    """Format a tensor's shape, with the name of the run-time length on each open axis."""
-    names = {int(axis): name for axis, name in tensor.get("lengths", {}).items()}
+def shape_text(tensor: Mapping[str, Any], report: Mapping[str, Any]) -> str:
+    """Format a tensor's shape, with the name of the run-time length on each open axis.
+
+    A stream's tensors have the shapes of the largest block.
+    """
+    lengths = {} if report.get("stream") else tensor.get("lengths", {})
+    names = {int(axis): name for axis, name in lengths.items()}
     return format_shape(names.get(axis, size) for axis, size in enumerate(tensor["shape"]))
 
 
 def print_lengths(report: Mapping[str, Any]) -> None:
-    if lengths := report.get("lengths"):
+    if report.get("stream"):
+        _print_stream(report)
+    elif lengths := report.get("lengths"):
         ranges = (f"{length['name']} = {length['low']}..{length['high']}" for length in lengths)
         print_line(f"run-time lengths: {', '.join(ranges)}")
 
 
-def _row(tensor: Mapping[str, Any], role: str, source: str = "") -> _Row:
+def _print_stream(report: Mapping[str, Any]) -> None:
+    stream = report["stream"]
+    name, record = next(iter(stream["inputs"].items()))
+    axis, multiple = record["axis"], stream["multiple"]
+    most = next(x["shape"][axis] for x in report["inputs"] if x["name"] == name)
+    sizes = f"{multiple:,} to {most:,}" if multiple < most else f"{most:,}"
+    print_line(f"stream: blocks of {sizes} along axis {axis} of {name!r}, multiple {multiple:,}")
+    if window := stream.get("window"):
+        print_line(f"window: each step gives the result for the last {window:,} positions")
+    for name, output in stream["outputs"].items():
+        if output["axis"] is not None:
+            tail = f", and a flush gives {output['tail']:,}" if "tail" in output else ""
+            print_line(f"delay:  {counted(output['delay'], 'position')} of {name!r}{tail}")
+
+
+def _row(report: Mapping[str, Any], tensor: Mapping[str, Any], role: str, source: str = "") -> _Row:
     scaling = (f"{tensor['scale']:.9g}", str(tensor["zero_point"])) if tensor.get("scale") else ()
     role = "state" if source else role
-    shape = shape_text(tensor)
+    shape = shape_text(tensor, report)
     return _Row(tensor["name"], role, tensor["dtype"], shape, source, *scaling)
 
 
@@ -111,6 +137,8 @@ def print_memory(memory: Memory) -> None:
         f"RAM:   {memory.ram:,} bytes ({memory.mutable:,} mutable, "
         f"{memory.activations:,} activations){stack}"
     )
+    if memory.history is not None:
+        print_line(f"history: {memory.history:,} of the mutable bytes")
 
 
 def print_float_layers(layers: Sequence[FloatLayer]) -> None:

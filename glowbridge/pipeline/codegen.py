@@ -61,6 +61,8 @@ def build_files(
     source = loaded.source
     name = build.name or bundle_name(source.name)
     build = replace(build, name=name)
+    if loaded.network.stream:  # Only the loader may advance a stream, so it gets the plain name.
+        build = replace(build, interface=replace(build.interface, entry=f"{name}_block_layers"))
     network = unroll(loaded.network) if build.unroll else loaded.network
     release_memory()
     try:

@@ -123,6 +123,10 @@ class RegionRunner:
     def weights(self) -> Bytes:
         return self._regions.constant.contents
 
+    @property
+    def mutable(self) -> Bytes:
+        return self._regions.mutable.contents
+
     def call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         outputs = self._outputs
         if carry and self._steps:

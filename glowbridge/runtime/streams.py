@@ -71,6 +71,14 @@ def cut(manifest: Manifest, signal: Arrays, start: int, end: int) -> dict[str, A
     return part
 
 
+def full_block(manifest: Manifest, signal: Arrays) -> dict[str, Array]:
+    """A signal's first full block. A shorter signal is repeated to fill it."""
+    block, shapes = dict(signal), shapes_at(manifest, manifest.largest_block)
+    for name, record in stream_of(manifest).inputs.items():
+        block[name] = signal[name].take(range(shapes[name][record.axis]), record.axis, mode="wrap")
+    return block
+
+
 def step_through(bundle: Stepper, signal: Arrays, sizes: Iterable[int]) -> dict[int, Arrays]:
     """Step through a signal in blocks of these sizes. Each result's key is where its block ends."""
     results: dict[int, Arrays] = {}

@@ -4,6 +4,7 @@ The counts come from an estimate of the model's work and never from a clock, so 
 gives the same result on a slow machine as on a fast one.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,9 @@ _EMULATED_ELEMENT = 3  # Writing one element costs as much as this many multiply
 _TIMEOUT_FACTOR = 50
 # Each sample costs a run and a step, a call from a random state, and two streams.
 _STATEFUL_CALLS = 5
+# A stream's signal costs this many times its full blocks, for short blocks, resets and the flush.
+_STREAM_OVERHEAD = 3
+_LOADER_STACK = 128  # A stream is measured through its loader, which the bound leaves out.
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -85,7 +89,11 @@ class EmulatedBudget:
 
     def __init__(self, network: Network, seconds_per_million: float) -> None:
         self._call = max(_work(network, _EMULATED_ELEMENT), 1) / 1e6 * seconds_per_million
-        self._stateful = bool(network.states)
+        self._stream = network.stream
+        # The calls that one sample costs. A stream's sample is a signal.
+        self._calls_per_sample: float = _STATEFUL_CALLS if network.states else 1
+        if self._stream:
+            self._calls_per_sample = self._blocks_in(self._stream.signal)
 
     @classmethod
     def of(cls, manifest: Manifest, network: Network) -> "EmulatedBudget | None":
@@ -98,13 +106,24 @@ class EmulatedBudget:
         is_integer = only_converts and find_quantized_tensors(network)
         return cls(network, min(seconds, _INTEGERS) if is_integer else seconds)
 
+    def for_signals_of(self, length: int) -> "EmulatedBudget":
+        """A stream's budget for signals of another length than the one at which it was read."""
+        other = copy.copy(self)
+        other._calls_per_sample = self._blocks_in(length)
+        return other
+
+    def _blocks_in(self, length: int) -> float:
+        assert self._stream is not None
+        return _STREAM_OVERHEAD * length / self._stream.block
+
     @property
     def refusal(self) -> str | None:
         """Why the bundle is too slow to emulate, or None if it isn't."""
-        if self._call <= _LONGEST_CALL:
+        what, calls = ("signal", self._calls_per_sample) if self._stream else ("call", 1)
+        if self._call * calls <= _LONGEST_CALL:
             return None
         return (
-            f"one call would take about {self._call / 60:,.0f} minutes to emulate; "
+            f"one {what} would take about {self._call * calls / 60:,.0f} minutes to emulate; "
             "check the model on a target with faster arithmetic, or on the device"
         )
 
@@ -117,7 +136,7 @@ class EmulatedBudget:
 
         It is at least two, so that state is carried once and one input is partly zero.
         """
-        sample = runs * self._call * (_STATEFUL_CALLS if self._stateful else 1)
+        sample = runs * self._call * self._calls_per_sample
         return max(2, min(most, int(_ALL_CHECKS / sample)))
 
     def with_measurements(
@@ -134,7 +153,11 @@ class EmulatedBudget:
             runner.reset()  # A full cache would end the run at once.
             instructions = runner.count_instructions(inputs)
         used, bound = runner.stack_used, manifest.memory.stack
-        if used is not None and bound is not None and used > bound:
+        if (
+            used is not None
+            and bound is not None
+            and used > bound + _LOADER_STACK * bool(self._stream)
+        ):
             return Verification.failed(
                 f"the stack reached {used:,} bytes, past its static bound of {bound:,}, so the "
                 f"manifest's figure is too low. {NO_VERIFY_HINT}"

@@ -40,6 +40,9 @@ from glowbridge.verify.shipped.glow_interface import glow_interface_difference
 from glowbridge.verify.shipped.headers import headers_difference
 from glowbridge.verify.shipped.manifest import manifest_difference
 from glowbridge.verify.shipped.weights import weights_difference
+from glowbridge.verify.streams.blocks import stream_refusal_difference
+from glowbridge.verify.streams.driver import verify_stream, whole_signal_model
+from glowbridge.verify.streams.verifier import StreamVerifier
 from glowbridge.verify.verifier import Verifier
 
 _OTHER_TOOLCHAIN = (
@@ -78,17 +81,16 @@ def verify_bundle(
     bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     try:
-        if manifest.lengths and (difference := refusal_difference(bundle)):
-            return Verification.failed(difference)
-        verification = _Driver(bundle, budget, inputs, runner, recipe, progress).run(loaded)
+        driver = _Driver(bundle, budget, inputs, runner, recipe, progress)
+        if manifest.stream:
+            verification = driver.run_stream(loaded)
+        else:
+            verification = driver.run_calls(loaded, seconds)
         if verification.status == "failed":
             return verification
-        for check in (glow_interface_difference, entry_points_difference):
-            if difference := check(bundle, loaded, seconds):
-                return Verification.failed(difference)
-        verification = with_cut_checked(verification, loaded)
         if budget and bundle._emulator:
-            longest = next(Sampler(loaded).samples(1)).arrays if manifest.lengths else {}
+            has_lengths = manifest.lengths and not manifest.stream
+            longest = next(Sampler(loaded).samples(1)).arrays if has_lengths else {}
             return budget.with_measurements(verification, bundle._emulator, manifest, longest)
         return verification
     except (FaultError, AlteredModel) as fault:
@@ -162,7 +164,37 @@ class _Driver:
     recipe: BuildRecipe | None
     progress: Progress
 
-    def run(self, loaded: LoadedModel) -> Verification:
+    def run_calls(self, loaded: LoadedModel, seconds: float) -> Verification:
+        """Verify a bundle that is no stream. `seconds` limits an emulated call."""
+        if self.bundle.manifest.lengths and (difference := refusal_difference(self.bundle)):
+            return Verification.failed(difference)
+        verification = self._run(loaded)
+        if verification.status == "failed":
+            return verification
+        for check in (glow_interface_difference, entry_points_difference):
+            if difference := check(self.bundle, loaded, seconds):
+                return Verification.failed(difference)
+        return with_cut_checked(verification, loaded)
+
+    def run_stream(self, loaded: LoadedModel) -> Verification:
+        """Verify a stream. Its probes are bundles of the whole signal, for this machine."""
+        if difference := stream_refusal_difference(self.bundle):
+            return Verification.failed(difference)
+        recipe = self.recipe and (self.recipe.for_host or self.recipe)
+
+        def run_checks(
+            whole: LoadedModel, budget: EmulatedBudget | None, signal: Arrays | None
+        ) -> Verification:
+            return replace(self, budget=budget, inputs=signal, recipe=recipe)._run(whole)
+
+        found = verify_stream(self.bundle.manifest, loaded, self.budget, self.inputs, run_checks)
+        return (
+            found
+            if found.status == "failed"
+            else with_cut_checked(found, whole_signal_model(loaded))
+        )
+
+    def _run(self, loaded: LoadedModel) -> Verification:
         found = self._round(loaded)
         if found.result.status == "failed" and ONNX_RUNTIME in found.last.reference:
             if found.last.failure:
@@ -171,7 +203,7 @@ class _Driver:
                 found = self._without_runtime(found)
         if found.result.status == "unverified" and self.recipe and not found.verifier.layerwise:
             return self._with_probe(found, self.recipe)
-        if not found.last.failure or self.recipe is None:
+        if not found.last.failure or self.recipe is None or self.bundle.manifest.stream:
             return found.result
         checked, layerwise = found.verifier.loaded, found.verifier.layerwise
         if layerwise and self._differs_from_fresh_build(self.recipe):
@@ -200,7 +232,8 @@ class _Driver:
             self.progress("preparing to compare the quantized layers")
             rebuild = self.recipe.rebuild if self.recipe else None
             layerwise = LayerwiseChecker(loaded, rebuild, earlier)
-        verifier = Verifier(self.bundle, loaded, self.budget, self.progress, layerwise)
+        kind = StreamVerifier if self.bundle.manifest.stream else Verifier
+        verifier = kind(self.bundle, loaded, self.budget, self.progress, layerwise)
         return _Round(verifier, verifier.verify(self.inputs, self.runner))
 
     def _cross_check(self, first: _Round) -> _Round:

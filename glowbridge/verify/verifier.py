@@ -90,7 +90,7 @@ class Verifier:
                 break
         last, empty = checks[-1], always_empty(checks)
         reason = why_not or never_compared(
-            checks, [k for k in self.loaded.outputs if k not in empty]
+            checks, [x.name for x in self._bundle.manifest.outputs if x.name not in empty]
         )
         if last.failure:
             reason = f"{last.name}, against {last.reference}: {last.failure}"

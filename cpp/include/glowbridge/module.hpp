@@ -294,14 +294,6 @@ class PythonModel {
  private:
   void reset() { model_.reset(); }
 
-  int run() {
-    if constexpr (Binding::is_stream) {
-      throw py::type_error("a stream has no `run`, since each block depends on those before it; call `step`");
-    } else {
-      return model_.run();
-    }
-  }
-
   py::dict flush() {
     std::vector<py::dict> blocks;
     for (int done = 0; done < std::max(Binding::flush_steps, 1); ++done) {
@@ -320,7 +312,7 @@ class PythonModel {
     auto [ports, length] = Carry ? sized.fitted(given) : std::pair(sized, 0);
     ports.check(given);
     const py::dict overwritten = ports.write(given);
-    const int status = Carry ? Binding::step(model_, length) : run();
+    const int status = Carry ? Binding::step(model_, length) : model_.run();
     const py::dict results = ports.read();
     if (status != 0 || !Carry) ports.write(overwritten);
     raise_for(status);
@@ -328,16 +320,16 @@ class PythonModel {
   }
 
   double time_calls(size_t count) {
-    raise_for(run());
+    raise_for(model_.run());
     const auto start = std::chrono::steady_clock::now();
-    for (size_t done = 0; done < count; ++done) run();
+    for (size_t done = 0; done < count; ++done) model_.run();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
   // Turns the entry point's status into a Python exception.
   static void raise_for(int status) {
     constexpr int kIndexOutOfRange = 1, kCapacityExceeded = 2, kBadLength = 3, kDivisionByZero = 4;
-    constexpr int kNotReset = 5;
+    constexpr int kNotReset = 5, kOnlySteps = 6;
     if (status == kIndexOutOfRange) {
       throw py::index_error("an index is out of range, such as a token outside its table");
     }
@@ -349,6 +341,7 @@ class PythonModel {
       py::set_error(PyExc_ZeroDivisionError, "the model divides an integer by zero");
       throw py::error_already_set();
     }
+    if (status == kOnlySteps) throw std::runtime_error("a stream has no `run`; call `step`");
     if (status == kNotReset) throw std::runtime_error("`flush` has ended the signal; call `reset` first");
     if (status != 0) throw std::runtime_error("the model returned " + std::to_string(status));
   }

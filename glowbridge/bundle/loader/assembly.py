@@ -103,6 +103,7 @@ def assemble(
             alignment=ALIGNMENT,
             activations_lower_bound=compiled.activations_lower_bound,
             code=compiled.code_size,
+            history=layout.history_size if layout else None,
             stack=None if build.emit_source else stack,
         ),
         inputs=inputs,

@@ -41,6 +41,7 @@ class StreamLayout:
     length: int | None  # None if every block has the same size.
     ended: int | None  # None if no layer needs to know.
     flushes: int
+    history: range
     states: tuple[HiddenState, ...]
 
     @classmethod
@@ -53,6 +54,7 @@ class StreamLayout:
             length=next((slot.offset for slot in compiled.lengths if slot.extent in given), None),
             ended=compiled.input_offsets.get(str(network.stream.ended)),
             flushes=aligned(compiled.mutable_size, LENGTH_SIZE),
+            history=compiled.history,
             states=tuple(
                 HiddenState(
                     compiled.input_offsets[state.input],
@@ -63,6 +65,10 @@ class StreamLayout:
                 for state in network.states
             ),
         )
+
+    @property
+    def history_size(self) -> int:
+        return len(self.history) + sum(state.size for state in self.states)
 
     def end(self, lengths: Sequence[RunTimeLength]) -> int:
         return self.flushes + LENGTH_SIZE * (1 + len(lengths))

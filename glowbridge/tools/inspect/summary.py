@@ -10,7 +10,8 @@ import onnx_ir as ir
 from pydantic import BaseModel
 
 from glowbridge.bundle.compiled import FloatLayer
-from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory
+from glowbridge.bundle.loader.streams import hidden_tensors, stream_interface
+from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory, StreamInterface
 from glowbridge.core.errors import Blocker
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.lengths import lengths_in
@@ -65,6 +66,7 @@ class Inspection(BaseModel):
     outputs: list[TensorInfo]
     lengths: list[LengthInfo]
     states: list[StateInfo]
+    stream: Annotated[StreamInterface | None, IF_GIVEN] = None
     operators: dict[str, int]  # Counts in the model as given, the most frequent first.
     parameters: int
     multiply_adds: int | None  # For one call, at the longest. None unless every shape is known.
@@ -78,7 +80,10 @@ class Inspection(BaseModel):
         facts = manifest.model_dump()
         own = {key: facts[key] for key in ("name", "states", "float_layers", "notices")}
         for key, tensors in (("inputs", manifest.inputs), ("outputs", manifest.outputs)):
-            own[key] = [tensor.model_dump() | {"shape": tensor.dims} for tensor in tensors]
+            own[key] = [
+                tensor.model_dump() | {"shape": tensor.shape if manifest.stream else tensor.dims}
+                for tensor in tensors
+            ]
         return Inspection(**{**dict(self), **own, "kind": facts["source"]["kind"], "bundle": facts})
 
 
@@ -88,7 +93,7 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
     nodes = [*walk([*proto.graph.node, *(node for f in proto.functions for node in f.node)])]
     operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in nodes)
     advice = suggest_cut(source, analysis.options, blockers)
-    return Inspection(
+    found = Inspection(
         name=source.name,
         kind=source.kind,
         inputs=describe_tensors(network.model.graph, analysis.inputs),
@@ -104,6 +109,19 @@ def describe(source: Source, analysis: Analysis, blockers: Sequence[Blocker]) ->
         notices=[*source.notices, *analysis.notices, *filter(None, [advice])],
         blockers=[*blockers],
     )
+    return _as_stream(found, network) if network.stream else found
+
+
+def _as_stream(found: Inspection, network: Network) -> Inspection:
+    """Show a step network as its bundle does: only the model's tensors, at the largest block."""
+    graph, hidden = network.model.graph, hidden_tensors(network)
+    shapes = {x.name: [*map(int, shape_of(x))] for x in (*graph.inputs, *graph.outputs)}
+    inputs, outputs = (
+        [x.model_copy(update={"shape": shapes[x.name]}) for x in tensors if x.name not in hidden]
+        for tensors in (found.inputs, found.outputs)
+    )
+    update = {"inputs": inputs, "outputs": outputs, "states": [], "lengths": []}
+    return found.model_copy(update={**update, "stream": stream_interface(network)})
 
 
 def describe_tensors(graph: ir.Graph, ends: Sequence[ir.Value]) -> list[TensorInfo]:

@@ -102,6 +102,16 @@ class Comparator:
         self._passed_stats = _copied(self._stats)
         return loosened
 
+    def add_explained(self, actual: Arrays, expected: Arrays) -> None:
+        """Record a call whose differences the caller has shown to be rounding noise."""
+        self.calls += 1
+        for name, wanted in expected.items():
+            stats = self._stats[name, False]
+            stats.compared, stats.loosened = stats.compared + 1, stats.loosened + 1
+            stats.error = max(stats.error, tolerance.relative_error(actual[name], wanted))
+            stats.is_proved = True
+        self._passed_stats = _copied(self._stats)
+
     def result(self, failure: str | None = None, failed_call: FailedCall | None = None) -> Check:
         return Check(
             name=self._name,

@@ -13,7 +13,7 @@ import numpy as np
 
 from glowbridge.bundle.compiled import ALIGNMENT, Status
 from glowbridge.bundle.folder import read_file
-from glowbridge.bundle.loader.mangling import quantization_macro_names
+from glowbridge.bundle.loader.mangling import delay_macro_names, quantization_macro_names
 from glowbridge.bundle.loader.sources import render_templates
 from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.core import _native
@@ -39,6 +39,7 @@ def headers_difference(folder: Path, manifest: Manifest) -> str | None:
     expectations = [
         *_tensor_expectations(manifest),
         *_length_expectations(manifest),
+        *_stream_expectations(manifest),
         *_model_expectations(manifest, is_small, is_linked),
     ]
     weights = read_file(folder, manifest, f"{name}.weights.bin") if is_small else b""
@@ -99,6 +100,21 @@ def _length_expectations(manifest: Manifest) -> Iterator[_Expectation]:
             yield what, f"model.{tensor.accessor}().length({axis})", size
 
 
+def _stream_expectations(manifest: Manifest) -> Iterator[_Expectation]:
+    if (stream := manifest.stream) is None:
+        return
+    prefix, names = manifest.name.upper(), [x.name for x in (*manifest.inputs, *manifest.outputs)]
+    macros = {
+        f"{prefix}_MULTIPLE": stream.multiple,
+        f"{prefix}_MAX_BLOCK": manifest.largest_block,
+        f"{prefix}_FLUSH_STEPS": manifest.flush_steps,
+    }
+    delays = dict(zip(names, delay_macro_names(manifest.name, names), strict=True))
+    macros |= {delays[n.name]: stream.outputs[n.name].delay for n in manifest.lengths}
+    for macro, value in macros.items():
+        yield f"the macro {macro}", macro, value
+
+
 def _model_expectations(
     manifest: Manifest, is_small: bool, is_linked: bool
 ) -> Iterator[_Expectation]:
@@ -107,6 +123,7 @@ def _model_expectations(
     yield "the size of the mutable region", "sizeof(Storage::mutable_region)", memory.mutable
     yield "the size of the activations", "sizeof(Storage::activations)", memory.activations
     calls = ["run()", "step()", "reset()", *(["step(1)"] if manifest.steps else [])]
+    calls += ["step(1)", "flush()"] if manifest.stream else []
     for number, call in enumerate(calls, 1):
         reached = f"(glowbridge_called = 0, model.{call}, glowbridge_called == {number})"
         yield f"whether {call} calls its own C function", reached, True
@@ -129,7 +146,7 @@ def _evaluate(
     name = manifest.name
     context = {
         **dict(manifest),
-        "run_symbol": manifest.run_symbol,
+        "run_symbol": name if manifest.stream else manifest.run_symbol,
         "checks_state": f"{name}_check_state(" in (scratch / f"{name}.h").read_text("utf-8"),
         "program": _PROGRAM,
         "expectations": expectations,

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from glowbridge.bundle.loader.streams import hidden_tensors, stream_interface
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.core.strings import format_shape
 from glowbridge.graph.loaded_model import LoadedModel
@@ -19,7 +20,8 @@ from glowbridge.graph.traits import DATA_MOVEMENT
 
 def manifest_difference(manifest: Manifest, loaded: LoadedModel) -> str | None:
     """Describe the first way in which the manifest differs from the model, if any."""
-    for compare in (_tensors, _lengths, _states, _quantization):
+    is_stream = manifest.stream or loaded.network.stream
+    for compare in (*([_stream] if is_stream else [_tensors, _lengths, _states]), _quantization):
         for what, built, modelled in compare(manifest, loaded):
             if built != modelled:
                 return f"{what} is {built} in the bundle and {modelled} in the model"
@@ -43,6 +45,21 @@ def _tensors(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
     ):
         for name in {**built, **modelled}:
             yield f"{role} {name!r}", describe(built.get(name)), describe(modelled.get(name))
+
+
+def _stream(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:
+    records = manifest.stream, stream_interface(loaded.network)
+    built, modelled = (record.model_dump_json() if record else "absent" for record in records)
+    yield "the stream", built, modelled
+    hidden = hidden_tensors(loaded.network)
+    for role, tensors, layouts in (
+        ("input", manifest.inputs, loaded.inputs),
+        ("output", manifest.outputs, loaded.outputs),
+    ):
+        own = {x.name: f"{x.dtype} {format_shape(x.shape)}" for x in tensors}
+        largest = {k: f"{t} {format_shape(map(int, shape))}" for k, (t, shape) in layouts.items()}
+        for name in sorted({*own, *largest} - hidden):
+            yield f"{role} {name!r}", own.get(name, "absent"), largest.get(name, "absent")
 
 
 def _lengths(manifest: Manifest, loaded: LoadedModel) -> _Comparisons:

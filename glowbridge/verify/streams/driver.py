@@ -1,0 +1,83 @@
+"""Chooses the lengths of signal at which a stream is compared with its original."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from glowbridge.bundle.manifest import Manifest
+from glowbridge.core.arrays import Arrays
+from glowbridge.core.errors import InputError
+from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.session import RunError
+from glowbridge.runtime.inputs import calls_from_files
+from glowbridge.runtime.streams import length_of
+from glowbridge.verify.budget import EmulatedBudget
+from glowbridge.verify.report import Verification
+from glowbridge.verify.streams.lengthening import at_length
+
+# A long signal spans this many receptive fields and this many full blocks.
+_FIELDS, _BLOCKS = 3, 3
+
+# Runs the checks against a whole-signal model, on seeded signals or on the one that is given.
+RunChecks = Callable[[LoadedModel, EmulatedBudget | None, Arrays | None], Verification]
+
+
+def whole_signal_model(loaded: LoadedModel) -> LoadedModel:
+    """The model as it is without `--stream`, at the length at which it was read."""
+    assert loaded.network.whole_signal is not None
+    options = replace(loaded.options, stream={}, window=None, no_state=True, time_axes=None)
+    return replace(loaded, options=options, network=loaded.network.whole_signal)
+
+
+def verify_stream(
+    manifest: Manifest,
+    loaded: LoadedModel,
+    budget: EmulatedBudget | None,
+    inputs: Arrays | None,
+    run_checks: RunChecks,
+) -> Verification:
+    """Compare on the user's signals, at the model's own length, and at a longer one if needed."""
+    stream, whole = loaded.network.stream, whole_signal_model(loaded)
+    assert stream is not None
+    results, warnings = [], []
+
+    def rounds() -> Iterator[Verification]:
+        for signal in calls_from_files(manifest, inputs).values() if inputs else ():
+            length = length_of(manifest, signal)
+            if stream.window and length < stream.window:
+                raise InputError(f"a signal of {length} doesn't fill the window of {stream.window}")
+            try:
+                model = whole if stream.window else at_length(whole, stream, length)
+            except RunError as cause:
+                raise InputError(
+                    f"the model can't be run on a signal of {length} positions ({cause}); "
+                    f"give one of {stream.signal}"
+                ) from cause
+            yield run_checks(model, budget, signal)
+        yield run_checks(whole, budget, None)
+        least = max(_FIELDS * stream.receptive_field, _BLOCKS * stream.block)
+        if stream.window or stream.signal >= least:
+            return
+        length = -(-least // stream.signal) * stream.signal
+        short = f"only signals of {stream.signal} positions were compared"
+        if (longer := budget and budget.for_signals_of(length)) and longer.refusal:
+            warnings.append(f"{short}, since longer ones take too long to emulate")
+            return
+        try:
+            model = at_length(whole, stream, length)
+        except RunError as cause:
+            warnings.append(f"{short}, since the model is fixed to that length ({cause})")
+            return
+        yield run_checks(model, longer, None)
+
+    for result in rounds():
+        results.append(result)
+        if result.status != "passed":
+            break
+    warnings += [warning for result in results for warning in result.warnings]
+    return results[-1].model_copy(
+        update={
+            "checks": tuple(check for result in results for check in result.checks),
+            "notes": tuple(dict.fromkeys(note for result in results for note in result.notes)),
+            "warnings": tuple(dict.fromkeys(warnings)),
+        }
+    )
