@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from glowbridge.bundle.manifest import Memory
@@ -11,13 +12,16 @@ from glowbridge.core.errors import InputError, ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
+from glowbridge.graph.streams import Stream
 from glowbridge.options import BuildOptions
 from glowbridge.runtime import Bundle
+from glowbridge.runtime.streams import full_block, run_signal
 from glowbridge.tools.bench.peers import BenchCase, Peer, open_peers
 from glowbridge.tools.bench.profiler import Breakdown, Profiler
 from glowbridge.tools.bench.timers import TURNS, Timer, median_seconds
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
 from glowbridge.verify.references.loading import open_for_timing
+from glowbridge.verify.streams.driver import whole_signal_model
 
 _REBUILT_DIFFERENTLY = (
     "the layers are those of a new build, whose calls differ from this bundle's: "
@@ -64,12 +68,23 @@ def bench_bundle(
     bundle: Bundle, loaded: LoadedModel, options: BenchOptions, progress: Progress = silent
 ) -> Benchmark:
     progress("loading the peers")
-    case, peers, notes = _prepare(bundle, loaded, options)
+    stream = loaded.network.stream
+    case, peers, notes = _prepare(bundle, whole_signal_model(loaded) if stream else loaded, options)
+    inputs, lengths, share = case.inputs, options.lengths, 1.0
+    if stream:
+        block = full_block(bundle.manifest, case.inputs)
+        bundle.reset()
+        bundle.step({tensor.name: block[tensor.name] for tensor in bundle.manifest.inputs})
+        zeros = {k: np.zeros(shape, dtype) for k, (dtype, shape) in loaded.inputs.items()}
+        inputs = zeros | block | loaded.resets
+        lengths = {length.name: length.high for length in loaded.network.lengths}
+        share = 1 if stream.window else stream.block / stream.signal
+        notes.append(_describe_stream(stream))
     own = bundle._time_calls
     timers = [own, *(timer for peer in peers for timer in (peer.model, peer.empty) if timer)]
     profiler = None
     if options.layers:
-        profiler = Profiler(loaded.network, options.layers, case.inputs, options.lengths, progress)
+        profiler = Profiler(loaded.network, options.layers, inputs, lengths, progress)
         timers += profiler.timers
         if profiler.probed.plan != bundle.manifest.plan:
             notes.append(_REBUILT_DIFFERENTLY)
@@ -81,15 +96,25 @@ def bench_bundle(
         turns=TURNS,
         seconds=medians[own],
         memory=bundle.manifest.memory,
-        peers=tuple(_time_of(peer, medians, medians[own]) for peer in peers),
+        peers=tuple(_time_of(peer, medians, medians[own], share) for peer in peers),
         layers=profiler.breakdown(medians) if profiler else None,
         notes=(*options.notes, *notes),
     )
 
 
-def _time_of(peer: Peer, medians: Mapping[Timer, float], own: float) -> PeerTime:
+def _describe_stream(stream: Stream) -> str:
+    theirs = "the whole window" if stream.window else "a signal"
+    scaled = "" if stream.window else ", and their times are scaled to one block"
+    return (
+        f"a call of the bundle is a step of {stream.block:,} positions. The others can't stream, so "
+        f"they run {theirs} of {stream.signal:,} at once{scaled}"
+    )
+
+
+def _time_of(peer: Peer, medians: Mapping[Timer, float], own: float, share: float) -> PeerTime:
+    """`share` is the part of the peer's call that one call of the bundle stands for."""
     overhead = medians[peer.empty] if peer.empty else 0
-    net = max(medians[peer.model] - overhead, 0)
+    net = share * max(medians[peer.model] - overhead, 0)
     return PeerTime(
         name=peer.name,
         seconds=net,
@@ -105,7 +130,11 @@ def _prepare(
     """Set up the bundle and its peers with the first sample that it and ONNX Runtime accept."""
     for sample in Sampler(loaded).at_lengths([options.lengths] * PATTERN_COUNT):
         try:
-            expected = bundle.run(sample.arrays)
+            expected = (
+                run_signal(bundle, sample.arrays)
+                if bundle.manifest.stream
+                else bundle.run(sample.arrays)
+            )
             opened = open_for_timing(loaded)
             case = BenchCase(loaded, opened, {**loaded.resets, **sample.arrays}, options.tflite)
             peers, notes = open_peers(case, expected)

@@ -59,7 +59,7 @@ def _bench(
     with scratch_folder() as scratch:
         if (
             manifest.plan.calls
-            and not manifest.lengths
+            and not (manifest.lengths or manifest.stream)
             and os.environ.get(glow.ENVIRONMENT_VARIABLE)
         ):
             try:
