@@ -106,8 +106,8 @@ def _describe_stream(stream: Stream) -> str:
     theirs = "the whole window" if stream.window else "a signal"
     scaled = "" if stream.window else ", and their times are scaled to one block"
     return (
-        f"a call of the bundle is a step of {stream.block:,} positions. The others can't stream, so "
-        f"they run {theirs} of {stream.signal:,} at once{scaled}"
+        f"a call of the bundle is a step of {stream.block:,} positions. The others can't stream, "
+        f"so they run {theirs} of {stream.signal:,} at once{scaled}"
     )
 
 
