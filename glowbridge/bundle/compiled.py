@@ -75,6 +75,8 @@ class Compiled:
     mutable_size: int
     activations_size: int
     state: "StateLayout | None" = None
+    # The bytes of the mutable region that hold a stream's ring buffers. Zeroing them resets them.
+    history: range = range(0)
     activations_lower_bound: int | None = None
     code_size: int | None = None  # The bytes in the object's loaded sections.
     index_checks: tuple[IndexCheck, ...] = ()
