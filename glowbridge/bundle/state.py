@@ -52,13 +52,18 @@ class StateLayout:
 
 
 def lay_out_state(
-    states: Sequence[State], offsets: Mapping[str, int], constants: bytes, marker_offset: int
+    states: Sequence[State],
+    offsets: Mapping[str, int],
+    constants: bytes,
+    marker_offset: int,
+    history: range = range(0),
 ) -> tuple[StateLayout | None, bytes]:
     """Return the layout, and the constant region with the reset values appended to the weights."""
-    if not states:
+    if not states and not history:
         return None, constants
     parts, size, reset_values = [constants], len(constants), {}
     places = [(offsets[state.input], state.reset.nbytes) for state in states]
+    places += [(history.start, len(history))] if history else []
     # The marker is a hash of the state, so one that another model left in memory doesn't match.
     marker = zlib.crc32(repr(places).encode())
     for state in states:

@@ -4,6 +4,7 @@
 - Each primitive's operands agree in shape and type.
 - Each element of an activation or an output is written once, before anything reads it. Inputs and
   constants are never written, and the outputs are complete at the end.
+- Once the passes have begun, a ring's append follows all its reads, and all that can fail.
 
 The last rule has three exceptions. Both blocks of a Branch write its results. A Loop writes its
 state again in each iteration. A Scatter without `initial` stores at positions that are known only
@@ -32,6 +33,7 @@ from glowbridge.graph.lengths import lengths_in, size_at
 
 # Of a larger buffer that is written in pieces, only the number of written elements is followed.
 _LARGEST_MASK = 1 << 22
+_GIVEN = ("input", "constant", "history", "iota")
 _ARITHMETIC = (e.ADD, e.SUBTRACT, e.MULTIPLY, e.DIVIDE)
 
 
@@ -44,6 +46,8 @@ def check_program(program, stage):
     try:
         written = _Written()
         _check_block(program.primitives, written)
+        if stage != "lower":
+            _check_appends(program.primitives)
         for output in program.outputs:
             _require(written.is_complete(output), f"the output {output.name!r} is not complete")
     except InvalidProgramError as error:
@@ -53,6 +57,17 @@ def check_program(program, stage):
 def _require(holds, message):
     if not holds:
         raise InvalidProgramError(message)
+
+
+def _check_appends(primitives):
+    appended = set()
+    for primitive in primitives:
+        if isinstance(primitive, p.ReadHistory | p.AppendHistory):
+            _require(primitive.ring not in appended, "a ring is used after its append")
+        if isinstance(primitive, p.AppendHistory):
+            appended.add(primitive.ring)
+        may_fail = isinstance(primitive, p.CheckRange | p.ControlFlow)
+        _require(not (may_fail and appended), "a step can fail after it has changed a ring")
 
 
 def _check_block(primitives, written, loop_state=frozenset()):
@@ -76,7 +91,7 @@ def _check_primitive(primitive, written, loop_state):
         written.read(view)
     if isinstance(primitive, p.Scatter):
         written.write(primitive.out, may_repeat=primitive.initial is None)
-    else:
+    elif not isinstance(primitive, p.AppendHistory):
         for view in writes:
             written.write(view, may_repeat=view in loop_state)
 
@@ -143,9 +158,7 @@ class _Written:
         return other
 
     def is_complete(self, buffer):
-        return buffer.role in ("input", "constant", "iota") or self._counts.get(buffer, 0) >= _used(
-            buffer
-        )
+        return buffer.role in _GIVEN or self._counts.get(buffer, 0) >= _used(buffer)
 
     def read(self, view, message="it reads an element that has not been written"):
         view = _at_longest(view)
@@ -284,6 +297,18 @@ def _check_operands(primitive):
         case p.RoiAlign():
             _shapes_agree(primitive.regions.shape, (*primitive.images.shape, 4), (out.shape[0], 4))
             _shapes_agree(x.shape[3:], out.shape[3:])
+        case p.ReadHistory(ring=ring):
+            runs, count, width = out.shape
+            _shapes_agree([width], ring.shape[1:])
+            _types_agree(out.dtype, ring.dtype)
+            _require(out.at(0, 0).is_contiguous, "its runs are not contiguous")
+            end = primitive.first + (runs - 1) * primitive.spacing + count
+            _require(primitive.first >= 0 and end <= ring.shape[0], "a run leaves the ring")
+        case p.AppendHistory(ring=ring, block=block):
+            _shapes_agree(block.shape[1:], ring.shape[1:])
+            _types_agree(block.dtype, ring.dtype)
+            _require(block.is_contiguous, "its block is not contiguous")
+            _require(ring.buffer.role == "history", "its ring is not in the history")
         case p.CheckRange():
             _require(primitive.values.dtype.kind in "iub", "its values are not integers")
         case _:

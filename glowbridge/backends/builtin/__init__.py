@@ -64,7 +64,9 @@ def compile_network(
     checks = [p for p in flatten(program.primitives) if isinstance(p, CheckRange)]
     input_offsets = {str(buffer.name): regions.offsets[buffer] for buffer in program.inputs}
     marker = _marker_offset(program.inputs + program.outputs, regions)
-    state, constants = lay_out_state(network.states, input_offsets, regions.constants, marker)
+    state, constants = lay_out_state(
+        network.states, input_offsets, regions.constants, marker, regions.history
+    )
     if len(constants) >= _MOST_32_BIT_BYTES and not build.target.is_64_bit:
         raise ModelError(
             f"the weights take {len(constants):,} bytes, and on the 32-bit {build.target.name} an "
@@ -85,6 +87,7 @@ def compile_network(
         mutable_size=max(regions.mutable_size, marker + MARKER_SIZE if state else 0),
         activations_size=regions.activations.size,
         state=state,
+        history=regions.history,
         activations_lower_bound=regions.activations.lower_bound,
         code_size=code_size(object_code),
         index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),

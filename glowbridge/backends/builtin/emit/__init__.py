@@ -31,6 +31,7 @@ _REGIONS = {
     "input": "io",
     "output": "io",
     "length": "io",
+    "history": "io",
     "activation": "work",
 }
 # Compilers take more than linear time over one long function.

@@ -289,6 +289,30 @@ class RoiAlign(Producer):
 
 
 @dataclass(eq=False)
+class ReadHistory(Primitive):
+    """Copies runs of a stream's past from a ring buffer to `out`, of (runs, positions, elements).
+
+    Run `i` starts `first + i * spacing` positions after the oldest. Each run is contiguous.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    ring: View  # contiguous (positions, elements)
+    cursor: View  # an int32, which `history.hpp` explains
+    fill: float  # the value of the positions from before the last reset
+    first: int
+    spacing: int
+
+
+@dataclass(eq=False)
+class AppendHistory(Primitive):
+    """Replaces a ring's oldest positions with the contiguous `block`, of (positions, elements)."""
+
+    ring: View = field(metadata=_WRITTEN)
+    cursor: View = field(metadata=_WRITTEN)
+    block: View
+
+
+@dataclass(eq=False)
 class CheckRange(Primitive):
     """Ends the run with the error `status` unless every value lies in `low..high`."""
 

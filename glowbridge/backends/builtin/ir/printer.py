@@ -1,6 +1,7 @@
 """Prints a program as text, for `--dump-ir`: first its buffers, then its primitives in order.
 
 `@name` is an input or output, `%t0` an activation and `%c0` a constant, whose values are left out.
+`%h0` is a stream's ring buffer or its cursor.
 A view is its buffer and shape, with its strides and offset unless it is row-major from the start.
 A size may be an expression in run-time lengths, and element `i` of `iota` is the number `i`.
 Expressions are in SSA form, and `arg0` is the value that the kernel passes in.
@@ -55,7 +56,7 @@ class _Printer:
         if buffer.role == "iota":
             return "iota"
         if buffer not in self.names:
-            prefix = "%c" if buffer.role == "constant" else "%t"
+            prefix = {"constant": "%c", "history": "%h"}.get(buffer.role, "%t")
             given = buffer.name and f"@{_quoted(buffer.name)}"
             self.names[buffer] = given or f"{prefix}{self._counts[prefix]}"
             self._counts[prefix] += not given

@@ -21,6 +21,7 @@ from glowbridge.graph.lengths import Extent, lowest, maximum
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+Role = Literal["activation", "constant", "input", "output", "length", "history", "iota"]
 FLOAT: DType = np.dtype(np.float32)
 DOUBLE: DType = np.dtype(np.float64)
 HALF: DType = np.dtype(np.float16)
@@ -55,12 +56,13 @@ class Buffer:
     """A flat array. One primitive writes each element, before any other reads it.
 
     A "length" is the int32 in the mutable region that holds a run-time length. An "iota" takes no
-    memory: its element `i` is the number `i`, and only a Load may read it.
+    memory: its element `i` is the number `i`, and only a Load may read it. A "history" is a
+    stream's ring buffer or its cursor, which a step reads first and then updates in place.
     """
 
     dtype: DType
     size: int
-    role: Literal["activation", "constant", "input", "output", "length", "iota"] = "activation"
+    role: Role = "activation"
     name: str | None = None  # Only inputs, outputs and lengths have one.
     data: Array | None = None  # A constant's elements, flat and contiguous.
     # A quantized constant has no `data`. These are the parts of its `Int8Constant`, as views of one
@@ -68,6 +70,7 @@ class Buffer:
     int8_parts: "Sequence[View]" = ()
     alias_of: "Buffer | None" = None  # For a cache's output, the input that it updates in place.
     used: int | None = None  # If its tensor has run-time lengths, the number of elements in use.
+    has_gaps: bool = False  # Whether a short step leaves some of them unwritten, and unneeded.
 
     @property
     def nbytes(self) -> int:

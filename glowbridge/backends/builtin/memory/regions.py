@@ -1,7 +1,7 @@
 """Gives every buffer an offset in one of the bundle's three memory regions.
 
-Constants are laid out in the order of their use, inputs and outputs one after the other in the
-mutable region, and activations by the planner.
+Constants are laid out in the order of their use, inputs, outputs and a stream's history one after
+the other in the mutable region, and activations by the planner.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from glowbridge.bundle import plan as record
 from glowbridge.bundle.compiled import ALIGNMENT, aligned
 from glowbridge.core.errors import ModelError
 
-# Smaller constants are not worth a cache line each.
+# Smaller buffers are not worth a cache line each.
 _SMALL_ALIGNMENT = 8
 _MAX_REGION = (4 << 30) - ALIGNMENT  # so that its size fits 32 bits
 
@@ -26,6 +26,7 @@ class Regions:
     offsets: dict[Buffer, int]  # each within the region of its role
     constants: bytes
     mutable_size: int
+    history: range  # the bytes of the mutable region that hold ring buffers and their cursors
     activations: Plan
     recorded: record.Plan  # for the manifest
 
@@ -38,6 +39,12 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
     for buffer in io_buffers:
         offsets[buffer] = offsets[buffer.alias_of] if buffer.alias_of else mutable_size
         mutable_size += 0 if buffer.alias_of else aligned(buffer.nbytes)
+    history_start = mutable_size
+    # The cursors are the smallest, so they come last and share their cache lines.
+    for buffer in sorted((b for b in lifetimes if b.role == "history"), key=lambda b: -b.nbytes):
+        offsets[buffer] = _start_of(buffer, mutable_size)
+        mutable_size = offsets[buffer] + buffer.nbytes
+    history, mutable_size = range(history_start, mutable_size), aligned(mutable_size)
 
     index_of = {b: i for i, b in enumerate(b for b in lifetimes if b.role == "activation")}
     blocks = []
@@ -52,7 +59,7 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
             overlap = index_of[call.may_overlap[0].buffer], call.may_overlap[1]
         blocks.append(Block(buffer.nbytes, first, last, indices, overlap))
     activations = plan(blocks, ALIGNMENT)
-    _check_size("inputs and outputs", mutable_size)
+    _check_size("inputs, outputs and history" if history else "inputs and outputs", mutable_size)
     _check_size("activations", activations.size)
     offsets.update(zip(index_of, activations.offsets, strict=True))
     buffers = tuple(
@@ -63,7 +70,11 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
     recorded = record.Plan(
         calls=described, buffers=buffers, peak=activations.peak, tile_edges=tile_edges(calls)
     )
-    return Regions(offsets, constants, mutable_size, activations, recorded)
+    return Regions(offsets, constants, mutable_size, history, activations, recorded)
+
+
+def _start_of(buffer: Buffer, first_free: int) -> int:
+    return aligned(first_free, ALIGNMENT if buffer.nbytes >= ALIGNMENT else _SMALL_ALIGNMENT)
 
 
 def _check_size(what: str, size: int) -> None:
@@ -133,7 +144,7 @@ def _lay_out_constants(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], by
         contents = View.dense(buffer, [buffer.size]).array().data
         digest = hashlib.sha256(contents).digest()
         if digest not in known:
-            start = aligned(size, ALIGNMENT if buffer.nbytes >= ALIGNMENT else _SMALL_ALIGNMENT)
+            start = _start_of(buffer, size)
             pieces += [bytes(start - size), contents]
             known[digest], size = start, start + buffer.nbytes
         offsets[buffer] = known[digest]

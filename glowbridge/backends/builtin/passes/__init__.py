@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.passes.denormals import flush_denormals
 from glowbridge.backends.builtin.passes.embedding_projection import precompute_projections
 from glowbridge.backends.builtin.passes.float_depthwise import depthwise_in_float
 from glowbridge.backends.builtin.passes.fusion import fuse
+from glowbridge.backends.builtin.passes.histories import narrow_histories
 from glowbridge.backends.builtin.passes.integer_pruning import prune_integer_channels
 from glowbridge.backends.builtin.passes.legalization import legalize
 from glowbridge.backends.builtin.passes.pruning import prune_channels
@@ -29,6 +30,7 @@ Pass = Callable[[Program, BuildOptions], list[Primitive]]
 
 # The passes before `fuse` leave dead primitives behind, for it to remove.
 PASSES: tuple[Pass, ...] = (
+    narrow_histories,
     prune_integer_channels,
     depthwise_in_float,
     fuse_requantization,

@@ -21,8 +21,8 @@ def reorder_for_memory(program: Program, options: BuildOptions) -> list[Primitiv
 def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive]]:
     """Return what must run before each primitive.
 
-    A buffer's writers keep their order. Checks, control flow, cache updates and the stores of
-    run-time lengths are fences.
+    A buffer's writers keep their order. Checks, control flow, updates of caches and histories,
+    and the stores of run-time lengths are fences.
     """
     needs: dict[Primitive, list[Primitive]] = {}
     last_writer: dict[Buffer, Primitive] = {}
@@ -33,7 +33,7 @@ def _dependencies(primitives: list[Primitive]) -> dict[Primitive, list[Primitive
         needs[primitive] = fence + [last_writer[b] for b in touched if b in last_writer]
         written = [view.buffer for view in primitive.writes()]
         last_writer.update(dict.fromkeys(written, primitive))
-        is_seen_by_all = any(buffer.alias_of or buffer.role == "length" for buffer in written)
+        is_seen_by_all = any(b.alias_of or b.role in ("length", "history") for b in written)
         if isinstance(primitive, ControlFlow) or not written or is_seen_by_all:
             needs[primitive] += since_fence
             fence, since_fence = [primitive], []

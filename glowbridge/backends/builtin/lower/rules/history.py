@@ -1,0 +1,56 @@
+"""The lowering rule for a step network's History, which keeps the past in a ring buffer.
+
+The rule joins the whole past and the block. The pass `narrow_histories` then gives each reader only
+the positions that it needs.
+"""
+
+import math
+
+import onnx_ir as ir
+
+from glowbridge.backends.builtin.ir.builder import allocate
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.primitives import AppendHistory, ReadHistory
+from glowbridge.backends.builtin.ir.views import INT32, DType, Shape, View
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
+from glowbridge.graph.streams import DOMAIN, HISTORY, History
+
+
+@rule(f"{DOMAIN}.{HISTORY}", lengths=True)
+def _history(layer: Layer) -> View:
+    build, x, history = layer.build, layer.input(0), History.of(layer.node)
+    if not history.size:
+        return x
+    # Time is outermost, so that a run of positions is one stretch of memory.
+    others = [axis for axis in x.memory_order if axis != history.axis]
+    if 1 in others and _feeds_window(layer.node.outputs[0]):
+        others = [*(axis for axis in range(x.rank) if axis not in (1, history.axis)), 1]
+    layer.require_static(*(x.shape[axis] for axis in others), what="other axes")
+    order = [history.axis, *others]
+    count, width = x.shape[history.axis], math.prod(x.shape[axis] for axis in others)
+    block = build.reshape(build.contiguous(x.permute(order)), (count, width))
+
+    ring, cursor = _persistent((history.size, width), x.dtype), _persistent((), INT32)
+    out = allocate(layer.shape, x.dtype, order)
+    rows = View.dense(out.buffer, (history.size + count, width))
+    past = rows.narrow(0, 0, history.size).insert_axis(0)
+    build.emit(ReadHistory(past, ring, cursor, history.fill, first=0, spacing=0))
+    build.store(rows.narrow(0, history.size, count), load(block))
+    build.emit(AppendHistory(ring, cursor, block))
+    return out
+
+
+def _persistent(shape: Shape, dtype: DType) -> View:
+    view = allocate(shape, dtype)
+    view.buffer.role = "history"
+    return view
+
+
+def _feeds_window(value: ir.Value) -> bool:
+    """Return whether a convolution or pool reads the value. They want the channels innermost."""
+    return any(
+        _feeds_window(node.outputs[0])
+        if node.op_type in ("Slice", "Pad", "DequantizeLinear")
+        else "Conv" in node.op_type or "Pool" in node.op_type
+        for node in value.consumers()
+    )
