@@ -142,6 +142,12 @@ def _slides(node: ir.Node, axis: int) -> bool:
     return (along.taps, along.stride, along.pad, end_pads[axis - 2]) != (1, 1, 0, 0)
 
 
+def _transforms(node: ir.Node, axis: int) -> bool:
+    """Returns whether this is the axis of a DFT, or that of the real and imaginary parts."""
+    [along] = integers_of(operand(node, 2)) or [-2]
+    return axis in (along % _rank(node), _rank(node) - 1)
+
+
 def along_axis(default: int) -> AxisRule:
     """Makes the rule of an operator that works only along its `axis` attribute."""
     return _kept_unless(lambda node, axis: axis == _axis_attribute(node, default))
@@ -151,7 +157,7 @@ expand = _first_input(lambda node, axis: broadcast(node, 0, axis))
 transpose = _first_input(lambda node, axis: permutation(node).index(axis))
 reduce = _first_input(lambda node, axis: _without(node, axis, integers_of(operand(node, 1))))
 arg_reduce = _first_input(lambda node, axis: _without(node, axis, [_axis_attribute(node, 0)]))
-slicing, padding, window = map(_kept_unless, (_cuts, _pads, _slides))
+slicing, padding, window, dft = map(_kept_unless, (_cuts, _pads, _slides, _transforms))
 batch_only = _kept_unless(lambda _node, axis: axis > 0)
 batch_norm = _kept_unless(lambda node, axis: axis == 1 or len(node.outputs) > 1)
 layer_norm = _kept_unless(lambda node, axis: axis >= _axis_attribute(node, -1))

@@ -111,6 +111,9 @@ _OPERATORS: dict[str, OperatorInfo] = {
     **dict.fromkeys(
         RECURRENT_OPERATORS, Op(T.NO_IMAGE, weights=1, bias=3, channel_axes=lambda _: {1: 1, 2: 1})
     ),
+    # Fourier transforms.
+    "DFT": Op(axis_rule=axes.dft),
+    "STFT": Op(axis_rule=axes.batch_only),
     # Quantization.
     "QuantizeLinear": Op(T.QUANTIZED | T.KEEPS_LAYOUT, output_scale=1),
     "DequantizeLinear": Op(T.QUANTIZED | T.KEEPS_LAYOUT, axes.dequantize, scaled_inputs=(0,)),

@@ -86,6 +86,6 @@ def test_fourier_transforms():
 
 def test_a_long_transform_is_refused_before_its_matrix_is_made():
     net = Net()
-    net.node("DFT", net.input(1, 1 << 17, 1))
+    net.node("DFT", net.input(1, 7 << 14, 1))
     with pytest.raises(BlockedError, match=r"DFT0_0.*limit of 4096"):
         net.compile()

@@ -264,6 +264,14 @@ def _check_operands(primitive):
             _check_product(queries.shape, keys.shape, scores)
             _check_expression(primitive.score, scores, FLOAT)
             _check_product(scores, primitive.values.shape, out.shape)
+        case p.Fourier():
+            _shapes_agree(x.shape[:-2], out.shape[:-2])
+            _require(max(x.shape[-1], out.shape[-1]) <= primitive.length, "its length is too short")
+            _types_agree(x.dtype, FLOAT)
+        case p.Spectrogram(filters=filters):
+            levels = (*x.shape[:-2], primitive.length // 2 + 1)
+            _check_expression(primitive.level, levels, FLOAT)
+            _shapes_agree(out.shape, (*levels[:-1], filters.shape[1]) if filters else levels)
         case p.Convolution(weights=weights):
             _check_convolution(primitive, weights.shape, primitive.groups)
             _types_agree(x.dtype, weights.dtype, FLOAT)

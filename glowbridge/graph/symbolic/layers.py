@@ -154,6 +154,19 @@ def _scaled(size: int, scale: np.float32) -> int:
     return result
 
 
+def dft(node: ir.Node) -> Shape:
+    *shape, parts = input_shape(node)
+    [axis] = [-2] if operand(node, 2) is None else operand_sizes(node, 2)
+    require_fixed([axis, parts])
+    axis %= len(shape) + 1
+    inverse, onesided = (node.attributes.get_int(name, 0) for name in ("inverse", "onesided"))
+    default = 2 * (shape[axis] - 1) if inverse and onesided else shape[axis]
+    [length] = [default] if operand(node, 1) is None else operand_sizes(node, 1)
+    require_fixed([shape[axis], length])
+    shape[axis] = length // 2 + 1 if onesided and not inverse else length
+    return *shape, 1 if inverse and onesided else 2
+
+
 def stft(node: ir.Node) -> Shape:
     (batch, samples, _), [step] = input_shape(node), operand_sizes(node, 1)
     [frame] = input_shape(node, 2) if operand(node, 3) is None else operand_sizes(node, 3)

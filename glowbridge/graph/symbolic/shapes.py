@@ -111,6 +111,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(operators_with(Trait.CONVOLUTION | Trait.POOL), layers.windowed),
     "ConvTranspose": layers.conv_transpose,
     "Resize": layers.resize,
+    "DFT": layers.dft,
     "STFT": layers.stft,
     **_each("GridSample RoiAlign", layers.sampled),
     **dict.fromkeys(RECURRENT_OPERATORS, layers.recurrent),

@@ -211,6 +211,37 @@ class RequantizedConvolution(Primitive):
 
 
 @dataclass(eq=False)
+class Fourier(Producer):
+    """The unscaled DFT of `x` times `window`, padded with zeros to `length`, or its inverse.
+
+    `x` and `out` are (*batch, parts, positions), with one part for real numbers and two for complex
+    ones. `length` has no prime factor but 2, 3 and 5. If `is_real`, it is even, the spectrum has
+    only its first `length // 2 + 1` bins, and the inverse gives half of the sum.
+    """
+
+    x: View
+    window: View | None
+    length: int
+    inverse: bool
+    is_real: bool
+
+
+@dataclass(eq=False)
+class Spectrogram(Producer):
+    """A real, forward Fourier that keeps one number of each bin: (*batch, bins).
+
+    The two Arguments of `level` are a bin's parts. The levels are then multiplied by any `filters`,
+    which are a banded matrix of (bins, columns).
+    """
+
+    x: View
+    window: View | None
+    length: int
+    level: Expr
+    filters: View | None = None
+
+
+@dataclass(eq=False)
 class Standardize(Producer):
     """Layer normalization along the last axis of a row-major `x`, before scale and bias."""
 

@@ -21,6 +21,7 @@ from glowbridge.backends.builtin.passes.legalization import legalize
 from glowbridge.backends.builtin.passes.pruning import prune_channels
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
+from glowbridge.backends.builtin.passes.spectrograms import fuse_spectrograms
 from glowbridge.backends.builtin.passes.strips import split_into_strips
 from glowbridge.core.errors import UsageError
 from glowbridge.options import BuildOptions
@@ -37,6 +38,7 @@ PASSES: tuple[Pass, ...] = (
     legalize,
     precompute_projections,
     fuse,
+    fuse_spectrograms,
     flush_denormals,
     prune_channels,
     reorder_for_memory,  # This one and the next change nothing in place: see `optimize`.

@@ -46,8 +46,8 @@ def functor(
     value = writer.value(expr, vector=space.vectorized)
     writer.lines.append(f"return {value};" if out is None else writer.store(out, value, offset))
     parameters = ["int row", "int column", "Lanes lanes"]
-    parameters += ["Result x0"] * writer.takes_arguments
-    types = "class Lanes, class Result" if writer.takes_arguments else "class Lanes"
+    parameters += [f"Result x{i}" for i in range(writer.arguments)]
+    types = "class Lanes, class Result" if writer.arguments else "class Lanes"
     cheap = static and e.cost(expr) + writer.strided_cost < e.COSTLY
     flags = [
         f"[[maybe_unused]] static constexpr bool kVectorized = {literal(space.vectorized, BOOL)};",
@@ -86,7 +86,7 @@ class _Writer:
         self.lines: list[str] = []
         # This is the extra cost of vector loads and stores whose lanes aren't adjacent.
         self.strided_cost = 0
-        self.takes_arguments = False
+        self.arguments = 0
         self._compute(expr)
 
     def value(self, node: e.Expr, vector: bool) -> str:
@@ -135,7 +135,7 @@ class _Writer:
                 return f"static_cast<{C_TYPES[node.dtype]}>({self._number(node.value, 'size')})"
             return literal(node.value, node.dtype)
         if isinstance(node, e.Argument):
-            self.takes_arguments = True
+            self.arguments = max(self.arguments, node.position + 1)
             return f"x{node.position}"
         assert isinstance(node, e.Load | e.Apply)
         code = self._load(node) if isinstance(node, e.Load) else self._apply(node)

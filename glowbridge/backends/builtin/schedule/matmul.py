@@ -5,10 +5,12 @@ Their kernels are in `matmul.hpp`, `dot_matmul.hpp` and `attention.hpp`, `cache_
 
 import math
 
+from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import Attention, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
+from glowbridge.backends.builtin.schedule.banded import schedule_banded
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
@@ -27,6 +29,8 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
     a, b, build = primitive.a, primitive.b, context.build
     *batch, rows, depth = a.shape
     columns, count = b.shape[-1], math.prod(batch)
+    if bands := find_bands(b, context.target.lanes):
+        return schedule_banded(primitive, bands, context)
     # If the whole batch shares `b`, it is packed once, and the batch may become more rows.
     if b.pitch(range(len(batch))) == 0:
         b = b.permute([b.rank - 2, b.rank - 1]).insert_axis(0)

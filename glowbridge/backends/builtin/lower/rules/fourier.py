@@ -1,6 +1,7 @@
-"""Lowering rules for DFT and STFT, as matrix products with tables of sines and cosines.
+"""Lowering rules for DFT and STFT.
 
-A long transform is split once into two smaller ones, as in the Cooley-Tukey FFT.
+A float32 transform whose length has only the factors 2, 3 and 5 is an FFT. Any other is a matrix
+product with a table of sines and cosines, which is split once into two smaller ones if it is long.
 """
 
 import math
@@ -8,8 +9,8 @@ import math
 import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, allocate, constant
-from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.primitives import MatMul
+from glowbridge.backends.builtin.ir.expressions import RESULT, load
+from glowbridge.backends.builtin.ir.primitives import Fourier, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.backends.builtin.lower.rules.matmul import batched_matmul
@@ -17,6 +18,8 @@ from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window
 
+_MIN_FFT = 32  # A shorter transform can't fill the vectors, and is quicker as a matrix product.
+_MAX_FFT = 1 << 22
 # An unsplit transform's matrix grows with the length squared, up to 64 MB for a real signal.
 _MAX_PLAIN = 4096
 _MIN_FACTORED, _MAX_FACTORED = 192, 16384
@@ -45,37 +48,63 @@ def _stft(layer: Layer) -> View:
         raise invalid_layer(f"its window and its frames of {length} don't fit its signal {x.shape}")
     shape = (x.shape[0], (x.shape[1] - length) // hop + 1, x.shape[2])
     frames = unfold(build, x, {1: Window(length, hop)}, shape).move_axis(-1, -2)
-    if window:
-        out = allocate(frames.shape, x.dtype)
-        frames = build.store(out, load(frames) * load(window.expand_rank(2)))
-    return _transform(build, frames, length, False, bool(layer.attribute("onesided", 1)))
+    return _transform(build, frames, length, False, bool(layer.attribute("onesided", 1)), window)
 
 
-def _transform(build: Builder, x: View, length: int, inverse: bool, onesided: bool) -> View:
-    """Transform (..., samples, 1 or 2 parts), cut or padded with zeros to `length`.
+def has_fft(length: int) -> bool:
+    """Return whether a float32 transform of this length runs as an FFT."""
+    return _MIN_FFT <= length <= _MAX_FFT and pow(2 * 3 * 5, length.bit_length(), length) == 0
+
+
+def _transform(
+    build: Builder, x: View, length: int, inverse: bool, onesided: bool, window: View | None = None
+) -> View:
+    """Transform (..., samples, 1 or 2 parts) times `window`, cut or padded with zeros to `length`.
 
     The parts are the real and the imaginary one.
     """
     if length < 1 or x.shape[-1] not in (1, 2):
         raise invalid_layer(f"it can't transform the shape {x.shape} to a length of {length}")
+    half, to_real = length // 2 + 1, inverse and onesided
+    x = x.slice(-2, range(min(x.shape[-2], half if to_real else length)))
+    bins = half if onesided and not inverse else length
+    is_fft = x.dtype == FLOAT and has_fft(length)
+    real_fft = is_fft and length % 2 == 0 and x.shape[-1] == (2 if inverse else 1)
+    real_fft &= to_real or not inverse
+    if to_real and not real_fft:  # A bin counts for its mirror image too, unless it is its own.
+        window = constant(np.where(2 * np.arange(x.shape[-2]) % length, 2, 1).astype(x.dtype))
+    if not is_fft:
+        if window:
+            x = build.store(allocate(x.shape, x.dtype), load(x) * load(window.expand_rank(2)))
+        return _transform_by_matmul(build, x, length, inverse, bins, to_real)
+
+    computed = half if real_fft and not inverse else bins
+    out = allocate((*x.shape[:-2], 1 if to_real else 2, computed), FLOAT)
+    expr = RESULT * ((2 if real_fft else 1) / length) if inverse else RESULT
+    build.emit(Fourier(out, x.move_axis(-1, -2), window, length, inverse, real_fft, expr=expr))
+    if computed < bins:  # The other bins of a real signal are conjugates, in reverse.
+        mirrored = out.slice(-1, range(half - 2, 0, -1))
+        signs = constant(np.array([[1], [-1]], FLOAT))
+        out = build.concat([out, build.map(load(mirrored) * load(signs), mirrored.shape)], -1)
+    return out.move_axis(-1, -2)
+
+
+def _transform_by_matmul(
+    build: Builder, x: View, length: int, inverse: bool, bins: int, to_real: bool
+) -> View:
     inner = _inner_factor(length) if x.dtype == FLOAT else 1
     if length > (_MAX_FACTORED if inner > 1 else _MAX_PLAIN):
         raise UnsupportedError(
-            f"its length of {length} is over the limit of {_MAX_PLAIN}, or of "
-            f"{_MAX_FACTORED} in float32 with two factors of up to {_MAX_FACTOR}",
-            "Cut the model after it, and transform the signal yourself",
+            f"its length of {length} is over the limit of {_MAX_PLAIN}. In float32, the limit is "
+            f"{_MAX_FACTORED} with two factors of up to {_MAX_FACTOR}, and {_MAX_FFT} with no "
+            "prime factor but 2, 3 and 5",
+            "Use such a length, or cut the model after it and transform the signal yourself",
         )
-    half, to_real = length // 2 + 1, inverse and onesided
-    x = x.slice(-2, range(min(x.shape[-2], half if to_real else length)))
     *outer, samples, parts = x.shape
-    if to_real:  # Each bin counts for its mirror image too, unless it is its own mirror image.
-        counts = np.where(2 * np.arange(samples) % length, 2, 1).astype(x.dtype)
-        x = build.map(load(x) * load(constant(counts).expand_rank(2)), x.shape)
     twiddles = np.exp((2j if inverse else -2j) * np.pi * np.arange(length) / length)
     # For each phase, this is the complex multiplication by its twiddle factor, as a 2x2 matrix.
     table = np.array([[twiddles.real, twiddles.imag], [-twiddles.imag, twiddles.real]], x.dtype)
     last = table[:, : 1 if to_real else 2] / (length if inverse else 1)
-    bins = half if onesided and not inverse else length
     signals = build.reshape(x, (math.prod(outer), samples, parts))
     if inner > 1:
         spectra = _cooley_tukey(build, signals, inner, bins, table[:parts], last)

@@ -1,0 +1,78 @@
+// The product with a constant matrix whose columns are zero outside a band, as in a mel filter bank.
+//
+// Each vector of columns has the first row of its band and the number of rows in `bands`, and a
+// vector of `weights` for each of those rows. A NaN or an infinity outside a band makes its sums
+// NaN, just as it does in a dense product, where it meets a zero.
+#pragma once
+
+#include "maths.hpp"
+#include "shape.hpp"
+
+namespace gb {
+namespace {
+
+struct BandedMatrix {
+  int depth, columns;
+  const int32_t* bands;
+  const float* weights;
+};
+
+// Returns zero if `x` is finite, and NaN otherwise. Sums of these check many numbers at once.
+template <class V>
+GB_INLINE V finite_check(V x) {
+  return x * 0.0f;
+}
+
+// Multiplies the contiguous row `a`. `check` is the sum of the `finite_check`s of its elements.
+template <class Epilogue>
+GB_INLINE void banded_row(int row, const float* a, Vec check, BandedMatrix b, Epilogue epilogue) {
+  int first_bad = b.depth, last_bad = -1;
+  if (reduce_lanes(check, [](Vec x, Vec y) { return x + y; }) != 0.0f) {
+    GB_NO_UNROLL
+    for (int i = 0; i < b.depth; ++i) {
+      if (finite_check(a[i]) == 0.0f) continue;
+      first_bad = min_size(first_bad, i);
+      last_bad = i;
+    }
+  }
+  // Separate sums hide the latency of vector additions.
+  constexpr int kSums = kLanes > 1 ? 4 : 1;
+  for_each_vector(b.columns, [&](int column, auto lanes) GB_INLINED {
+    const int first = b.bands[0], end = first + b.bands[1];
+    b.bands += 2;
+    Vec sums[kSums] = {};
+    int i = first;
+    GB_NO_UNROLL
+    for (; i + kSums <= end; i += kSums) {
+      GB_UNROLL
+      for (int j = 0; j < kSums; ++j, b.weights += kLanes) sums[j] += a[i + j] * load(b.weights);
+    }
+    if constexpr (kSums > 1) {
+      GB_NO_UNROLL
+      for (; i < end; ++i, b.weights += kLanes) sums[0] += a[i] * load(b.weights);
+      for (int j = 1; j < kSums; ++j) sums[0] += sums[j];
+    }
+    epilogue(row, column, lanes, first_bad < first || last_bad >= end ? splat(kNan) : sums[0]);
+  });
+}
+
+struct BandedShape {
+  int rows, row_pitch;
+};
+
+template <class Shape, class Epilogue>
+GB_KERNEL void banded_matmul(Shape shape, const float* a, BandedMatrix b, Epilogue epilogue) {
+  const BandedShape s = *shape;
+  GB_NO_UNROLL
+  for (int row = 0; row < s.rows; ++row) {
+    const float* const x = a + row * s.row_pitch;
+    Vec check = {};
+    for_each_vector(b.depth, [&](int i, auto lanes) GB_INLINED {
+      check += finite_check(load(x + i, lanes));
+    });
+    banded_row(row, x, check, b, epilogue);
+  }
+}
+
+}  // namespace
+}  // namespace gb

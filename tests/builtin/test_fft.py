@@ -1,0 +1,93 @@
+"""The FFT against NumPy's, banded products, and convolutions that are Fourier transforms."""
+
+import numpy as np
+import pytest
+from support.backend import FORMS, HOST, QUICK_FORMS, Net, form
+
+SCALAR = form("size", lanes=1)
+
+
+def as_parts(z):
+    return np.stack([z.real, z.imag], -1).astype(np.float32)
+
+
+def kernels(bundle):
+    return [call.kernel for call in bundle.manifest.plan.calls]
+
+
+def add_transform(net, kind, length):
+    """Adds a DFT whose input may be cut or padded, and returns its name and NumPy's result."""
+    full = length // 2 + 1 if kind == "irfft" else length
+    samples = net.pick(full, full, net.integer(1, full + 3))
+    x = net.noise(2, samples, 1 if kind in ("rfft", "twosided") else 2)
+    z = x.astype(np.float64) @ np.array([1, 1j])[: x.shape[-1]]
+    options = {"inverse": int(kind[0] == "i"), "onesided": int("rfft" in kind)}
+    name = net.node("DFT", net.feed(x), np.array(length), np.array(1), **options)
+    result = getattr(np.fft, kind, np.fft.fft)(z.real if kind == "rfft" else z, length)
+    return {name: as_parts(result)[..., : 1 if kind == "irfft" else 2]}
+
+
+KINDS = ("rfft", "irfft", "fft", "ifft", "twosided")
+
+
+@pytest.mark.parametrize("build", FORMS)
+def test_each_kind_and_radix_agrees_with_numpy(build):
+    net, expected = Net(1), {}
+    for kind, length in [*((kind, 120) for kind in KINDS), ("rfft", 45), ("irfft", 45)]:
+        expected |= add_transform(net, kind, length)
+    assert {"real_fft", "inverse_real_fft", "complex_fft"} <= {*kernels(net.check(build, expected))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", FORMS)
+def test_every_length_with_an_fft_agrees_with_numpy(build):
+    net, expected = Net(2), {}
+    for length in [n for n in range(32, 401) if 30**9 % n == 0] + [512, 960, 2048, 1 << 16]:
+        for kind in ("rfft", "irfft", net.pick(*KINDS[2:])):
+            expected |= add_transform(net, kind, length)
+    net.check(build, expected)
+
+
+@pytest.mark.slow
+def test_every_other_length_agrees_with_numpy():
+    net, expected = Net(3), {}
+    for length in [n for n in range(2, 301) if n < 32 or 30**9 % n]:
+        expected |= add_transform(net, net.pick(*KINDS), length)
+    net.check(form("size"), expected)
+
+
+def triangles(depth, columns):
+    corners = np.geomspace(2, depth, columns + 2)
+    rows = [np.interp(range(depth), corners[i : i + 3], [0, 1, 0]) for i in range(columns)]
+    return np.float32(rows).T
+
+
+@pytest.mark.parametrize("build", [HOST, SCALAR])
+def test_a_banded_product_spreads_nan_and_infinity_as_a_dense_one_does(build):
+    net, filters = Net(4), triangles(129, 83)
+    x = net.noise(2, 4, 129)
+    x[0, 0, 0], x[0, 1, 60], x[0, 2, 128], x[0, 3, [9, 90]] = np.nan, np.inf, -np.inf, np.inf
+    with np.errstate(invalid="ignore"):
+        product = (x[..., None] * filters).sum(-2)
+    across = net.node("MatMul", filters.T.copy(), net.feed(x.swapaxes(1, 2).copy()))
+    expected = {net.node("MatMul", net.feed(x), filters): product, across: product.swapaxes(1, 2)}
+    assert kernels(net.check(build, expected)).count("banded_matmul") == 2
+
+
+@pytest.mark.parametrize("build", [*QUICK_FORMS[:2], SCALAR, *QUICK_FORMS[3:]])
+def test_a_mel_spectrogram_stores_one_frame_at_a_time(build):
+    net, filters = Net(5), triangles(101, 83)
+    signal, window = net.noise(2, 4000, 1), net.noise(200)
+    signal[1, 2000] = np.nan
+    frames = np.lib.stride_tricks.sliding_window_view(signal[..., 0], 200, -1)[:, ::80]
+    levels = np.abs(np.fft.rfft(frames * window)).astype(np.float32)
+    bins = net.node("STFT", net.feed(signal), np.array(80), window)
+    bands = net.node("MatMul", net.node("ReduceL2", bins, [3], keepdims=0), filters)
+    bins = net.node("STFT", net.feed(signal), np.array(80), window)
+    re, im = (net.node("Abs", net.node("Gather", bins, np.array(i), axis=3)) for i in range(2))
+    uneven = net.node("Transpose", net.node("Sub", re, im), perm=[0, 2, 1])
+    difference = -np.diff(np.abs(as_parts(np.fft.rfft(frames * window))))[..., 0]
+    expected = {net.node("Neg", bands): -levels @ filters, uneven: difference.swapaxes(1, 2)}
+    bundle = net.check(build, expected)
+    assert sorted(kernels(bundle)) == ["filter_bank", "spectrogram"]
+    assert bundle.manifest.memory.activations < 4096
