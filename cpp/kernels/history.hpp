@@ -2,8 +2,8 @@
 //
 // A position is `width` adjacent elements. A ring's cursor says where the oldest position is, which
 // is the next to be replaced. It runs from 0 to `size` on the first lap, and from `size` to twice
-// that on every later one. A place that the first lap has not reached yet reads as `fill`, so a
-// cursor of zero resets the ring whatever it holds.
+// that on every later one. A place that the first lap has not reached yet reads as its initial
+// value, so a cursor of zero resets the ring whatever it holds.
 #pragma once
 
 #include "shape.hpp"
@@ -19,6 +19,7 @@ struct RingShape {
 struct RingRuns {
   RingShape ring;
   int first, runs, spacing, count, out_run_pitch;
+  int initial_position_pitch, initial_element_pitch;  // 0 where the initial values repeat
 };
 
 struct RingBlock {
@@ -46,7 +47,8 @@ GB_INLINE void copy_elements(T* to, const T* from, int count) {
 }
 
 template <class Shape, class T>
-GB_KERNEL void read_history(Shape shape, const T* ring, const int32_t* cursor, T fill, T* out) {
+GB_KERNEL void read_history(Shape shape, const T* ring, const int32_t* cursor, const T* initial,
+                            T* out) {
   const RingRuns& s = *shape;
   const int size = s.ring.size, width = s.ring.width, lap = checked_cursor(*cursor, size);
   GB_NO_UNROLL
@@ -55,7 +57,11 @@ GB_KERNEL void read_history(Shape shape, const T* ring, const int32_t* cursor, T
     // These positions lie between the cursor and the ring's end. The rest follow from its start.
     const int older = max_size(min_size(size - start, s.count), 0);
     if (lap < size) {
-      for (int i = 0; i < older * width; ++i) out[i] = fill;
+      GB_NO_UNROLL
+      for (int i = 0; i < older; ++i) {
+        const T* values = initial + (start + i) * s.initial_position_pitch;
+        for (int j = 0; j < width; ++j) out[i * width + j] = values[j * s.initial_element_pitch];
+      }
     } else {
       copy_elements(out, ring + min_size(start, size) * width, older * width);
     }

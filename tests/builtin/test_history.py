@@ -10,6 +10,7 @@ from glowbridge.backends.builtin import compile_network
 from glowbridge.bundle.compiled import Status
 from glowbridge.graph.network import constant_of
 from glowbridge.graph.streams import DOMAIN, HISTORY
+from glowbridge.graph.values import constant
 
 END = 1 << 30
 
@@ -35,7 +36,13 @@ class StepNet(OpenNet):
             if node.op_type == "Concat" and (past := constant_of(node.inputs[0])) is not None:
                 axis = node.attributes.get_int("axis")
                 given = {"axis": axis, "size": past.shape[axis], "fill": float(past.flat[0])}
-                new = ir.node(HISTORY, node.inputs[1:], given, domain=DOMAIN, name=node.name)
+                inputs = [node.inputs[1]]
+                if past.min() < past.max():
+                    first = past.take([0], axis)
+                    inputs.append(constant(first if (past == first).all() else past))
+                    inputs[1].name = f"{node.name}/initial"
+                    graph.register_initializer(inputs[1])
+                new = ir.node(HISTORY, inputs, given, domain=DOMAIN, name=node.name)
                 ir.convenience.replace_nodes_and_values(
                     graph, node, [node], [new], node.outputs, new.outputs
                 )
@@ -89,7 +96,8 @@ def random_window(net, x, batch, channels, stride=1):
     taps, dilation = net.integer(stride + 1, 4), net.pick(1, 2, 5, net.block, 2 * net.block + 3)
     skipped, delay = net.pick(0, 0, 2), net.pick(0, 0, stride, 3 * net.block)
     size = skipped + (taps - 1) * dilation + 1 - stride + delay
-    x = net.past(x, (batch, channels, size), 2, net.pick(0.0, -0.5))
+    fill = net.pick(0.0, -0.5, net.noise(channels, 1), net.noise(size))
+    x = net.past(x, (batch, channels, size), 2, fill)
     x = net.cut(x, skipped, -delay) if skipped or delay else x
     window = {"dilations": [dilation], "strides": [stride]}
     if (kind := net.pick("dense", "dense", "depthwise", "MaxPool", "AveragePool")).endswith("Pool"):
@@ -113,9 +121,9 @@ def float_cases(block, seed, chains):
     net.node("Sub", delayed[1], net.cut(line, 3 * block, 0, 0))
     net.cut(net.past(delayed[0], (1, 3), 0), 0, -1, 0)
     # An image has time on either axis, and padding along the other.
-    image = net.past(net.input(1, 4, "n", 5), (1, 4, 2 * block + 2, 5), 2)
+    image = net.past(net.input(1, 4, "n", 5), (1, 4, 2 * block + 2, 5), 2, net.noise(4, 1, 1))
     net.node("Conv", image, net.noise(6, 4, 3, 3), dilations=[block + 1, 1], pads=[0, 1, 0, 1])
-    image = net.past(net.input(1, 4, 5, "n"), (1, 4, 5, 3), 3)
+    image = net.past(net.input(1, 4, 5, "n"), (1, 4, 5, 3), 3, net.noise(4, 5, 3))
     net.node("Conv", image, net.noise(4, 1, 3, 2), dilations=[1, 3], pads=[1, 0, 1, 0], group=4)
     return net
 

@@ -308,7 +308,8 @@ def _check_operands(primitive):
         case p.ReadHistory(ring=ring):
             runs, count, width = out.shape
             _shapes_agree([width], ring.shape[1:])
-            _types_agree(out.dtype, ring.dtype)
+            _shapes_agree(primitive.initial.shape, ring.shape)
+            _types_agree(out.dtype, ring.dtype, primitive.initial.dtype)
             _require(out.at(0, 0).is_contiguous, "its runs are not contiguous")
             end = primitive.first + (runs - 1) * primitive.spacing + count
             _require(primitive.first >= 0 and end <= ring.shape[0], "a run leaves the ring")

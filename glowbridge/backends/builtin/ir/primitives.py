@@ -329,7 +329,7 @@ class ReadHistory(Primitive):
     out: View = field(metadata=_WRITTEN)
     ring: View  # contiguous (positions, elements)
     cursor: View  # an int32, which `history.hpp` explains
-    fill: float  # the value of the positions from before the last reset
+    initial: View  # what the ring holds after a reset, in its shape
     first: int
     spacing: int
 

@@ -1,7 +1,6 @@
 """Schedules the reads and appends of a stream's ring buffers, for the kernels of `history.hpp`."""
 
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
-from glowbridge.backends.builtin.ir.cpp import literal
 from glowbridge.backends.builtin.ir.primitives import AppendHistory, ReadHistory
 from glowbridge.backends.builtin.schedule.context import Context
 
@@ -9,8 +8,9 @@ from glowbridge.backends.builtin.schedule.context import Context
 def schedule_read(read: ReadHistory, _context: Context) -> Call:
     out, (runs, count, _) = read.out, read.out.shape
     members = read.ring.shape, read.first, runs, read.spacing, count, out.strides[0]
-    operands = read.ring, read.cursor, literal(read.fill, out.dtype), out
-    return Call("read_history", (Descriptor("RingRuns", members), *operands), result=out)
+    shape = Descriptor("RingRuns", (*members, *read.initial.strides))
+    operands = read.ring, read.cursor, read.initial, out
+    return Call("read_history", (shape, *operands), result=out)
 
 
 def schedule_append(append: AppendHistory, _context: Context) -> Call:

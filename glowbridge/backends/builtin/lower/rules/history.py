@@ -6,9 +6,10 @@ the positions that it needs.
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from glowbridge.backends.builtin.ir.builder import allocate
+from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import AppendHistory, ReadHistory
 from glowbridge.backends.builtin.ir.views import INT32, DType, Shape, View
@@ -30,14 +31,24 @@ def _history(layer: Layer) -> View:
     count, width = x.shape[history.axis], math.prod(x.shape[axis] for axis in others)
     block = build.reshape(build.contiguous(x.permute(order)), (count, width))
 
+    initial = layer.optional_input(1) or constant(np.array(history.fill).astype(x.dtype))
+    initial = initial.broadcast(history.output_shape(x.narrow(history.axis, 0, 0).shape))
+    initial = _as_rows(layer, initial.permute(order), width)
     ring, cursor = _persistent((history.size, width), x.dtype), _persistent((), INT32)
     out = allocate(layer.shape, x.dtype, order)
     rows = View.dense(out.buffer, (history.size + count, width))
     past = rows.narrow(0, 0, history.size).insert_axis(0)
-    build.emit(ReadHistory(past, ring, cursor, history.fill, first=0, spacing=0))
+    build.emit(ReadHistory(past, ring, cursor, initial, first=0, spacing=0))
     build.store(rows.narrow(0, history.size, count), load(block))
     build.emit(AppendHistory(ring, cursor, block))
     return out
+
+
+def _as_rows(layer: Layer, initial: View, width: int) -> View:
+    """Flatten each position's initial values. If all positions are equal, only one is stored."""
+    distinct = initial if initial.strides[0] else initial.narrow(0, 0, 1)
+    rows = layer.build.reshape(distinct, (distinct.shape[0], width))
+    return rows.broadcast((initial.shape[0], width))
 
 
 def _persistent(shape: Shape, dtype: DType) -> View:
