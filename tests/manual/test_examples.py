@@ -1,6 +1,7 @@
 """The manual's worked examples, run from the text of their pages."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -52,3 +53,18 @@ def test_the_cpp_tutorial_prints_what_it_shows(tmp_path):
     _, compiler, *arguments = build.split()
     shell(program(compiler), *arguments, cwd=tmp_path)
     assert shell(tmp_path / run.removeprefix("$ ")).strip() == expected
+
+
+@pytest.mark.slow
+def test_the_audio_tutorial_prints_what_it_shows(tmp_path):
+    pytest.importorskip("torch")
+    page = "docs/tutorials/audio.md"
+    sources = [*code_blocks(page, "python"), *code_blocks(page, "cpp")]
+    for name, source in zip(("pedal.py", "train.py", "main.cpp"), sources, strict=True):
+        (tmp_path / name).write_text(source)
+    for session in "".join(code_blocks(page, "console")).split("$ ")[1:]:
+        line, *shown = session.splitlines()
+        name, *arguments = line.split()
+        tool = Path(sys.executable).with_name(name) if name in ("python", "glowbridge") else name
+        printed = shell(program(name) if name == "g++" else tool, *arguments, cwd=tmp_path)
+        assert {*shown} - {"..."} <= {*printed.splitlines()}
