@@ -142,7 +142,9 @@ int main() {
 @pytest.mark.parametrize(("compiler", "file"), [("gcc", "main_c"), ("g++", "main_cpp")])
 def test_a_program_steps_and_flushes(bundle, tmp_path, compiler, file):
     numbers = ", ".join(f"{value:.9e}f" for value in X.flat)
-    place(bundle.path, tmp_path, **{file: (C if file == "main_c" else CPP).replace("SIGNAL", numbers)})
+    place(
+        bundle.path, tmp_path, **{file: (C if file == "main_c" else CPP).replace("SIGNAL", numbers)}
+    )
     flags = "-Wall", "-Wextra", "-Werror", "-Iout", file.replace("_", "."), *FILES, "-lm"
     shell(program(compiler), *flags, cwd=tmp_path)
     printed = np.array(shell(tmp_path / "a.out").split(), np.float32)
@@ -173,7 +175,10 @@ def test_verify_takes_a_signal_and_bench_times_a_step(bundle, tmp_path):
 def test_tensors_may_have_the_names_of_a_streams_own_members():
     model = strided_model()
     for node, output, name in zip(
-        (model.graph.node[-1], model.graph.node[0]), model.graph.output, ("flush", "MULTIPLE"), strict=True
+        (model.graph.node[-1], model.graph.node[0]),
+        model.graph.output,
+        ("flush", "MULTIPLE"),
+        strict=True,
     ):
         node.output[0] = output.name = name
     model.graph.node[1].input[0] = "MULTIPLE"
