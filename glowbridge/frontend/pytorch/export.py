@@ -28,6 +28,11 @@ from glowbridge.frontend.pytorch.open_dimensions import (
     recurrent_layers_of_any_length,
 )
 from glowbridge.frontend.pytorch.operators.batched_nms import exportable_batched_nms
+from glowbridge.frontend.pytorch.operators.complex_numbers import (
+    fft_decompositions,
+    split_complex,
+    uses_complex,
+)
 from glowbridge.frontend.pytorch.operators.dynamo import (
     TRANSLATIONS,
     check_indices,
@@ -145,10 +150,11 @@ def _skip_causal_detection() -> contextlib.AbstractContextManager[object]:
 
 
 def _with_static_shapes(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """Rewrites `istft` and indexing by a mask, for which the exporter's graphs don't compile."""
-    table: dict[Any, Any] = {torch.ops.aten.istft.default: istft}
-    if uses_masks(program) or any(node.target in table for node in program.graph.nodes):
+    """Rewrites complex numbers and indexing by a mask, which the exporter handles only in part."""
+    if uses_masks(program) or uses_complex(program):
+        table = {torch.ops.aten.istft.default: istft, **fft_decompositions(program)}
         program = program.run_decompositions(table)  # This also removes in-place operators.
+        split_complex(program.graph_module)
         rewrite_masks(program.graph_module, input_dependent(program))
     return program
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+# PyTorch refuses a smaller envelope, so this applies only past the last frame, to give zeros.
+_LEAST_ENVELOPE = 1e-11
+
 
 def istft(
     input: Tensor,
@@ -20,36 +23,36 @@ def istft(
     length: int | None = None,
     return_complex: bool = False,
 ) -> Tensor:
-    """Takes the arguments of `aten::istft`. The exporter has few operators for complex tensors."""
+    """Takes the arguments of `aten::istft`."""
     hop, norm = hop_length or n_fft // 4, "ortho" if normalized else "backward"
-    parts = torch.view_as_real(input)
-    parts = parts.reshape(-1, *parts.shape[-3:]).transpose(1, 2)  # batch, frame, bin, part
-    if return_complex:
-        whole = torch.fft.ifft(torch.view_as_complex(parts.contiguous()), norm=norm)
-        frames = torch.view_as_real(whole).permute(3, 0, 1, 2).flatten(0, 1)
-    else:
-        half = torch.view_as_complex(parts[:, :, : n_fft // 2 + 1].contiguous())
-        frames = torch.fft.irfft(half, n_fft, norm=norm)
+    spectra = input.transpose(-1, -2)
+    frames = (torch.fft.ifft if return_complex else torch.fft.irfft)(spectra, n_fft, norm=norm)
     if window is None:
-        window = torch.ones(win_length or n_fft, dtype=frames.dtype)
+        window = torch.ones(win_length or n_fft, dtype=input.dtype.to_real())
     margin = n_fft - len(window)
     window = functional.pad(window, (margin // 2, margin - margin // 2))
-    signal = _overlap_add(frames * window, hop)
-    envelope = _overlap_add((window * window).expand(1, frames.shape[1], n_fft), hop)
-    start = n_fft // 2 if center else 0
-    end = signal.shape[1] - start if length is None else start + length
-    signal = signal[:, start:end] / envelope[:, start:end]
-    if signal.shape[1] < end - start:
-        signal = functional.pad(signal, (0, end - start - signal.shape[1]))
-    if return_complex:
-        pairs = signal.reshape(2, *input.shape[:-2], -1).movedim(0, -1)
-        return torch.view_as_complex(pairs.contiguous())
-    return signal.reshape(*input.shape[:-2], -1)
+    count, start = frames.shape[-2], n_fft // 2 if center else 0
+    if length is None:
+        length = n_fft + hop * (count - 1) - 2 * start
+
+    def joined(pieces: Tensor) -> Tensor:
+        signal = _overlap_add(pieces, hop)
+        missing = torch.sym_max(start + length - signal.shape[-1], 0)
+        return functional.pad(signal, (0, missing)).narrow(-1, start, length)
+
+    envelope = joined((window * window).expand(count, n_fft))
+    return joined(frames * window) / envelope.clamp(min=_LEAST_ENVELOPE)
 
 
 def _overlap_add(frames: Tensor, hop: int) -> Tensor:
-    """Sums each batch's frames into one signal, in which they start `hop` samples apart."""
-    batch, count, size = frames.shape
-    total = size + hop * (count - 1)
-    summed = functional.fold(frames.transpose(1, 2), (1, total), (1, size), stride=(1, hop))
-    return summed.reshape(batch, total)
+    """Sums (..., frames, samples) into a signal in which they start `hop` apart. Zeros may follow.
+
+    Each round adds the second half of every frame to the first half of a later one, until the
+    frames no longer overlap. Slices, pads and sums take run-time lengths, and can be streamed.
+    """
+    while (size := frames.shape[-1]) > hop:
+        delay = -(-size // (2 * hop))
+        kept = delay * hop
+        early = functional.pad(frames[..., :kept], (0, 0, 0, delay))
+        frames = early + functional.pad(frames[..., kept:], (0, 2 * kept - size, delay, 0))
+    return functional.pad(frames, (0, hop - size)).flatten(-2)
