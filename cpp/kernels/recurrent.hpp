@@ -28,7 +28,7 @@ struct Tabulated {
 
 // `initial_h`, `y` and `active` may be null. Where `active[time][item]` is false, the state stays
 // as it is and the output is zero. Time runs backward when the strides of `x` and `y` are negative.
-// Only the first `length` time steps are computed, and the rest of `y` repeats the last of them.
+// Only the first `length` time steps are computed, though the last chunk is projected whole.
 template <class Shape, class Input, class InputMatrix, class Cell>
 GB_KERNEL void recurrent(Shape shape, const Input* x, InputMatrix input_matrix, const float* bias,
                          const bool* active, const float* initial_h, float* h, float* y,
@@ -66,15 +66,6 @@ GB_KERNEL void recurrent(Shape shape, const Input* x, InputMatrix input_matrix, 
           }
         });
       }
-    }
-  }
-  if (!y) return;
-  for (int time = length; time < s.time_steps; ++time) {
-    for (int item = 0; item < s.batch; ++item) {
-      for_each_vector(s.hidden, [&](int unit, auto lanes) GB_INLINED {
-        const Vec last = load(h + item * s.hidden + unit, lanes);
-        store(y + time * s.y_time_pitch + item * s.y_batch_pitch + unit, last, lanes);
-      });
     }
   }
 }

@@ -126,6 +126,15 @@ def _cuts(node: ir.Node, axis: int) -> bool:
     return (ranges[axis].start, ranges[axis].step) != (0, 1) or ranges[axis].stop < UNBOUNDED
 
 
+def takes_last(node: ir.Node, axis: int) -> bool:
+    """Returns whether the node selects the last position of an axis of its first input."""
+    if node.op_type == "Slice":
+        taken = (slice_ranges(node) or {}).get(axis, slice(0))
+        return (taken.start, taken.step) == (-1, 1) and taken.stop >= UNBOUNDED
+    is_along = node.op_type == "Gather" and _axis_attribute(node, 0) == axis
+    return is_along and integers_of(node.inputs[1]) == [-1]
+
+
 def _pads(node: ir.Node, axis: int) -> bool:
     amounts = pad_amounts(node)
     return amounts is None or any(amounts[axis])

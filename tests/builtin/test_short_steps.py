@@ -1,15 +1,19 @@
 """Steps that are shorter than the compiled length."""
 
+import re
+
 import numpy as np
 import pytest
-from support.backend import Net
+from support.backend import HOST, Net
 from support.bundles import WARNINGS, printed_rows, program, shell, token_model, token_stream
 from support.graphs import run
 
 import glowbridge
 from glowbridge import runtime
-from glowbridge.backends.builtin.schedule import recurrent
+from glowbridge.backends import builtin
 from glowbridge.core.errors import InputError, VerificationError
+from glowbridge.normalize import normalize
+from glowbridge.options import ModelOptions
 
 MOST = 30  # more than one chunk of projected input
 
@@ -98,10 +102,16 @@ def test_a_model_that_mixes_positions_keeps_its_length():
     assert glowbridge.compile(net.model(), verify=False).manifest.steps is None
 
 
+def test_a_short_step_computes_no_later_position():
+    compiled = builtin.compile_network(normalize(effect(MOST), ModelOptions()), HOST)
+    source = compiled.extra_files["net.layers.inc"].decode()
+    shapes = re.findall(r"// .* -> (\S+)", source)
+    assert sum("step_length" in shape for shape in shapes) >= 3
+    assert not any(str(MOST) in shape for shape in shapes)
+
+
 def test_verification_notices_a_layer_that_ignores_the_length(monkeypatch):
-    call = recurrent.Call
-    monkeypatch.setattr(
-        recurrent, "Call", lambda kernel, given, **rest: call(kernel, (*given[:-1], "4"), **rest)
-    )
+    emit, given = builtin.emit, "/*length=*/step_length"
+    monkeypatch.setattr(builtin, "emit", lambda *rest: emit(*rest).replace(given, "4"))
     with pytest.raises(VerificationError, match="short steps"):
         glowbridge.compile(token_model(length=4))

@@ -8,6 +8,8 @@ for each buffer) and `emit` (one C++ file, which is then compiled).
 import shlex
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from glowbridge.backends.builtin.emit import emit
@@ -18,13 +20,13 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.lower.rules.layer import RULES
+from glowbridge.backends.builtin.lower.short_steps import with_open_time_axis
 from glowbridge.backends.builtin.memory.regions import Regions, lay_out
 from glowbridge.backends.builtin.passes import after_pass, optimize
-from glowbridge.backends.builtin.passes.short_steps import longest_step
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.bundle.compiled import Compiled, IndexCheck, LengthSlot, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
-from glowbridge.core.errors import ModelError
+from glowbridge.core.errors import BlockedError, ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.lengths import lowest
@@ -56,9 +58,8 @@ def compile_network(
     `instrument` may add calls after memory is planned, which is how `bench` times each layer.
     """
     progress("fusing layers and packing weights")
-    candidates = optimize(lower(network), build)
-    longest = longest_step(candidates[0])
-    planned = (_schedule_and_plan(each, build, bool(longest)) for each in candidates)
+    lowered, step = _lower_with_short_steps(network)
+    planned = (_schedule_and_plan(each, build) for each in optimize(lowered, build))
     program, calls, regions = min(planned, key=lambda plan: plan[2].activations.size)
     after_pass("final", program, build)
     checks = [p for p in flatten(program.primitives) if isinstance(p, CheckRange)]
@@ -72,9 +73,7 @@ def compile_network(
             f"the weights take {len(constants):,} bytes, and on the 32-bit {build.target.name} an "
             "array must stay under 2 GiB. Choose a 64-bit target, or shrink them with --quantize"
         )
-    source = emit(
-        instrument(calls), regions.offsets, build, longest, state, program.lengths
-    ).encode()
+    source = emit(instrument(calls), regions.offsets, build, step, state, program.lengths).encode()
     sources = {f"{build.name}.layers.cpp": source, KERNELS_HEADER: joined_kernels()}
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
@@ -93,17 +92,28 @@ def compile_network(
         index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),
         float_layers=program.float_layers,
         plan=regions.recorded,
-        longest_step=longest,
+        longest_step=step and int(step),
         lengths=_length_slots(program, regions),
         entry_points=tuple(dict.fromkeys(name for call in calls for name in call.entry_points)),
         extra_files=sources if build.emit_source else {f"{build.name}.layers.inc": source},
     )
 
 
+def _lower_with_short_steps(network: Network) -> tuple[Program, int | None]:
+    """Lower the network, and return the extent of a step too if that can vary.
+
+    That extent is a parameter of the generated functions, so it takes no room in a region.
+    """
+    if opened := with_open_time_axis(network):
+        with suppress(BlockedError):  # A few layers take only fixed shapes.
+            return replace(lower(opened), lengths={}), opened.lengths[0].extent
+    return lower(network), None
+
+
 def _schedule_and_plan(
-    program: Program, build: BuildOptions, any_length: bool
+    program: Program, build: BuildOptions
 ) -> tuple[Program, list[Call], Regions]:
-    calls = schedule(program, build, any_length)
+    calls = schedule(program, build)
     release_memory()  # The weights are packed now, and laying them out copies them once more.
     io_buffers = [*program.inputs, *program.outputs, *program.lengths.values()]
     return program, calls, lay_out(calls, io_buffers)

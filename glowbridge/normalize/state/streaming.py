@@ -13,7 +13,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from glowbridge.core.notices import RoutineNotice
-from glowbridge.graph.axes import UNBOUNDED
+from glowbridge.graph.axes import takes_last
 from glowbridge.graph.builder import FROM_SHAPE
 from glowbridge.graph.network import constant_of, describe_layer, is_open, shape_of, sizes_of
 from glowbridge.graph.recurrence import (
@@ -24,7 +24,7 @@ from glowbridge.graph.recurrence import (
 )
 from glowbridge.graph.symbolic.elements import follows_from_lengths
 from glowbridge.graph.traits import ELEMENTWISE, follow_axis
-from glowbridge.graph.values import input_shape, integers_of, name_of, slice_ranges
+from glowbridge.graph.values import name_of
 from glowbridge.normalize.context import PassContext
 from glowbridge.normalize.state.successors import MOVES
 
@@ -247,14 +247,7 @@ def _is_time_invariant(node: ir.Node, index: int, result: int | _Boundary) -> bo
 def _takes_last(node: ir.Node, given: dict[int, int | _Boundary]) -> bool:
     """Returns whether the node selects the last position of the time axis."""
     axis = given.get(0)
-    if len(given) != 1 or not isinstance(axis, int):
-        return False
-    if node.op_type == "Slice":
-        taken = (slice_ranges(node) or {}).get(axis, slice(0))
-        return (taken.start, taken.step) == (-1, 1) and taken.stop >= UNBOUNDED
-    rank = len(input_shape(node))
-    is_along_time = node.op_type == "Gather" and node.attributes.get_int("axis", 0) % rank == axis
-    return is_along_time and integers_of(node.inputs[1]) == [-1]
+    return len(given) == 1 and isinstance(axis, int) and takes_last(node, axis)
 
 
 def _visit_recurrent(node: ir.Node, roles: _Roles, is_liftable: bool) -> bool:

@@ -5,6 +5,7 @@ names. Every argument is labelled with the name that the kernel headers give it.
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -42,13 +43,16 @@ def emit(
     calls: Sequence[c.Call],
     offsets: dict[Buffer, int],
     options: BuildOptions,
-    longest_step: int | None,
+    step: int | None,
     state: StateLayout | None,
     lengths: Mapping[int, Buffer],
 ) -> str:
-    """Returns the source of the bundle's object, which is kept as NAME.layers.inc."""
-    extents = ExtentPrinter(lengths)
-    printer = _Printer(offsets, extents, static_shapes=options.optimize == "speed")
+    """Returns the source of the bundle's object, which is kept as NAME.layers.inc.
+
+    `step` is the extent that `NAME_step_n` passes as `step_length`, if the bundle has one.
+    """
+    extents = ExtentPrinter([*lengths, step or 0])
+    printer = _Printer(offsets, extents, options.optimize == "speed", _shared_structs(calls))
     variables = [
         (name, next(iter(extent.lengths)), offsets[buffer])
         for extent, buffer in lengths.items()
@@ -63,7 +67,7 @@ def emit(
             entry_points.setdefault(name, []).extend(functions)
     return _TEMPLATES.get_template("layers.cpp.j2").render(
         options=options,
-        longest_step=longest_step,
+        longest_step=step and int(step),
         state=state if state and state.is_checked_by_object(options.interface) else None,
         versioned=versioned,
         banner=BANNER,
@@ -76,6 +80,18 @@ def emit(
         main=main,
         entry_points=entry_points,
     )
+
+
+def _shared_structs(calls: Sequence[c.Call]) -> set[str]:
+    """Returns the descriptors' structs for which the calls have several different values."""
+    shapes = set(_descriptors(calls))
+    return {struct for struct, count in Counter(x.struct for x in shapes).items() if count > 1}
+
+
+def _descriptors(calls: Sequence[c.Call]) -> Iterator[c.Descriptor]:
+    for call in calls:
+        yield from (operand for operand in call.operands if isinstance(operand, c.Descriptor))
+        yield from _descriptors(call.inner())
 
 
 def _labelled(head: Code, brackets: str, name: str, values: Iterable[Code]) -> Code:
@@ -126,9 +142,14 @@ class _Printer:
     """Prints calls as C++, and collects the descriptors, functors and functions that they need."""
 
     def __init__(
-        self, offsets: dict[Buffer, int], extents: ExtentPrinter, static_shapes: bool
+        self,
+        offsets: dict[Buffer, int],
+        extents: ExtentPrinter,
+        static_shapes: bool,
+        shared: set[str],
     ) -> None:
         self._offsets, self._extents, self._static_shapes = offsets, extents, static_shapes
+        self._shared = shared
         self.descriptors: dict[c.Descriptor, str] = {}  # with its name
         self.functors: dict[str, str] = {}  # each definition, with its name
         self.functions: dict[str, str] = {}  # each name with its body, callees first
@@ -188,7 +209,8 @@ class _Printer:
         variables = ", ".join(self._extents.variables(_numbers(shape.members)))
         name = f"{'' if variables else 'k'}{shape.struct}{len(self.descriptors)}"
         name = self.descriptors.setdefault(shape, name)
-        if self._static_shapes:
+        # A kernel that has only one shape is smallest if it knows all that isn't a length.
+        if self._static_shapes or (variables and shape.struct not in self._shared):
             return f"{name}{{{variables}}}" if variables else f"StaticShape<{name}>{{}}"
         return f"address_of(*{name}{{{variables}}})" if variables else f"&{name}"
 

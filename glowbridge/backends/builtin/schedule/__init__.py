@@ -72,12 +72,9 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 }
 
 
-def schedule(program: Program, options: BuildOptions, any_length: bool = False) -> list[Call]:
-    """Returns the kernel calls that compute the program, in order.
-
-    `any_length` says that the bundle's caller may run fewer time steps than the compiled number.
-    """
-    context = Context(options, any_length)
+def schedule(program: Program, options: BuildOptions) -> list[Call]:
+    """Returns the kernel calls that compute the program, in order."""
+    context = Context(options)
     return [
         replace(call, entry_points=names)
         for primitive, names in entry_points_of(program).items()

@@ -13,8 +13,7 @@ from glowbridge.options import BuildOptions
 class Context:
     """The target and options, a builder for extra copies, and the weights packed so far."""
 
-    def __init__(self, options: BuildOptions, any_length: bool) -> None:
-        self.any_length = any_length  # whether the number of time steps is given at run time
+    def __init__(self, options: BuildOptions) -> None:
         self.target = options.target
         # For speed, each layer gets specialized kernels. For size, layers share a few general ones.
         self.for_speed = options.optimize == "speed"

@@ -9,7 +9,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Operand
 from glowbridge.backends.builtin.ir.primitives import Recurrent
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import function
 from glowbridge.backends.builtin.schedule.packing import pad_to_lanes
@@ -28,17 +28,20 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         weights, bias = (_candidate_first(view, context) for view in (weights, bias))
     weights, bias = _slots(weights, context), _slots(bias, context)
 
+    # Where rows are cheap, projecting a few past a run-time length saves the code of tail tiles.
+    is_cheap = not context.for_speed or 4 * weights.size <= _SMALL_BYTES
+    projected = int(length) if is_cheap and is_static(x.offset, batch) else length
     if primitive.embedding:
         matrix, chunk = _tabulated(primitive.embedding, weights), 1
     else:
-        matrix, chunk = _projection(weights, length, batch, context)
+        matrix, chunk = _projection(weights, projected, batch, context)
     slot = bias.size // primitive.bias.shape[0]
     gates = allocate([chunk * int(batch), slot if primitive.kind == "RNN" else 4 * slot], FLOAT)
 
     y_strides = primitive.y.strides[:2] if primitive.y else (0, 0)
     operands = (
         Descriptor(
-            "RecurrentShape", (length, batch, inputs, hidden, chunk, *x.strides, *y_strides)
+            "RecurrentShape", (projected, batch, inputs, hidden, chunk, *x.strides, *y_strides)
         ),
         x,
         matrix,
@@ -49,7 +52,7 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         primitive.y,
         gates,
         _cell(primitive, context),
-        "length" if context.any_length else length,
+        length,
     )
     work = length * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
     return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=work)
@@ -85,8 +88,7 @@ def _projected_rows(weights: View, context: Context) -> int:
         return 1
     if 4 * weights.size <= _SMALL_BYTES:
         return 8
-    # With a run-time length, most of a long chunk could be wasted.
-    return 24 if context.any_length or fits_in_cache(weights.size, context.target) else 96
+    return 24 if fits_in_cache(weights.size, context.target) else 96
 
 
 def _cell(primitive: Recurrent, context: Context) -> Aggregate:
