@@ -33,7 +33,7 @@ KINDS = ("rfft", "irfft", "fft", "ifft", "twosided")
 @pytest.mark.parametrize("build", FORMS)
 def test_each_kind_and_radix_agrees_with_numpy(build):
     net, expected = Net(1), {}
-    for kind, length in [*((kind, 120) for kind in KINDS), ("rfft", 45), ("irfft", 45)]:
+    for kind, length in [*((kind, 120) for kind in KINDS), ("rfft", 75), ("irfft", 75)]:
         expected |= add_transform(net, kind, length)
     assert {"real_fft", "inverse_real_fft", "complex_fft"} <= {*kernels(net.check(build, expected))}
 
@@ -42,7 +42,7 @@ def test_each_kind_and_radix_agrees_with_numpy(build):
 @pytest.mark.parametrize("build", FORMS)
 def test_every_length_with_an_fft_agrees_with_numpy(build):
     net, expected = Net(2), {}
-    for length in [n for n in range(32, 401) if 30**9 % n == 0] + [512, 960, 2048, 1 << 16]:
+    for length in [n for n in range(64, 401) if 30**9 % n == 0] + [512, 960, 2048, 1 << 16]:
         for kind in ("rfft", "irfft", net.pick(*KINDS[2:])):
             expected |= add_transform(net, kind, length)
     net.check(build, expected)
@@ -51,7 +51,7 @@ def test_every_length_with_an_fft_agrees_with_numpy(build):
 @pytest.mark.slow
 def test_every_other_length_agrees_with_numpy():
     net, expected = Net(3), {}
-    for length in [n for n in range(2, 301) if n < 32 or 30**9 % n]:
+    for length in [n for n in range(2, 301) if n < 64 or 30**9 % n]:
         expected |= add_transform(net, net.pick(*KINDS), length)
     net.check(form("size"), expected)
 
@@ -91,3 +91,46 @@ def test_a_mel_spectrogram_stores_one_frame_at_a_time(build):
     bundle = net.check(build, expected)
     assert sorted(kernels(bundle)) == ["filter_bank", "spectrogram"]
     assert bundle.manifest.memory.activations < 4096
+
+
+def fourier_basis(length, taps, layout):
+    angles = 2 * np.pi * np.outer(range(length // 2 + 1), range(taps)) / length
+    cos, sin = np.cos(angles), np.sin(angles)
+    waves = {
+        "parts": np.concatenate([cos, -sin]),
+        "pairs": np.stack([cos, sin], 1).reshape(-1, taps) / 7,
+        "inverse": np.linalg.pinv(np.concatenate([cos, -sin])).T,
+        "cos": cos,
+        "sin": sin,
+    }
+    return np.float32(waves[layout] * np.hanning(taps + 1)[:-1])[:, None]
+
+
+@pytest.mark.parametrize("build", QUICK_FORMS)
+def test_a_convolution_with_a_fourier_basis_is_an_fft(build):
+    net = Net(6)
+    for length, taps, layout, options in [
+        (160, 160, "parts", {"strides": [40], "pads": [80, 7]}),
+        (160, 131, "pairs", {"strides": [170], "dilations": [2]}),
+        (256, 256, "cos", {"strides": [64]}),
+        (256, 256, "sin", {"strides": [64]}),
+    ]:
+        basis = fourier_basis(length, taps, layout)
+        bias = net.noise(len(basis)) if layout in ("pairs", "sin") else None
+        net.node("Conv", net.input(2, 1, 700), basis, bias, **options)
+    for taps, layout, bias, options in [
+        (160, "inverse", None, {"strides": [40], "pads": [80, 3], "output_padding": [9]}),
+        (131, "pairs", net.noise(1), {"strides": [300], "dilations": [2]}),
+    ]:
+        basis = fourier_basis(160, taps, layout)
+        net.node("ConvTranspose", net.input(2, 162, 5), basis, bias, **options)
+    calls = kernels(net.check(build))
+    assert [calls.count(x) for x in ("real_fft", "spectrogram", "inverse_real_fft")] == [2, 2, 2]
+
+
+def test_a_small_basis_or_one_that_has_been_trained_stays_a_convolution():
+    net, trained = Net(7), fourier_basis(160, 160, "parts")
+    trained[33, 0, 70] += 1e-5
+    for weights in (trained, fourier_basis(32, 32, "parts")):
+        net.node("Conv", net.input(1, 1, 200), weights, strides=[16])
+    assert not any("fft" in call.kernel for call in net.compile().plan.calls)

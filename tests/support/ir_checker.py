@@ -272,6 +272,9 @@ def _check_operands(primitive):
             levels = (*x.shape[:-2], primitive.length // 2 + 1)
             _check_expression(primitive.level, levels, FLOAT)
             _shapes_agree(out.shape, (*levels[:-1], filters.shape[1]) if filters else levels)
+        case p.OverlapAdd():
+            _shapes_agree(x.shape[2:], primitive.scales.shape, (2, primitive.length // 2 + 1))
+            _shapes_agree(x.shape[:1], out.shape[:1])
         case p.Convolution(weights=weights):
             _check_convolution(primitive, weights.shape, primitive.groups)
             _types_agree(x.dtype, weights.dtype, FLOAT)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnxruntime
-
 from support.open_models import parsed
 
 

@@ -242,6 +242,22 @@ class Spectrogram(Producer):
 
 
 @dataclass(eq=False)
+class OverlapAdd(Primitive):
+    """Sums the real, inverse Fouriers of `x` times `scales` into a signal of (batch, samples).
+
+    `x` is (batch, frames, parts, bins). Each frame is multiplied by `window`, and placed as
+    `placement` says, without its padding.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+    scales: View
+    length: int
+    window: View
+    placement: Window
+
+
+@dataclass(eq=False)
 class Standardize(Producer):
     """Layer normalization along the last axis of a row-major `x`, before scale and bias."""
 

@@ -59,6 +59,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Attention: matmul.schedule_attention,
     p.Fourier: fourier.schedule_fourier,
     p.Spectrogram: fourier.schedule_spectrogram,
+    p.OverlapAdd: fourier.schedule_overlap_add,
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,

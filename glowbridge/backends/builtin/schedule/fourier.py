@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Functor, Operand
-from glowbridge.backends.builtin.ir.expressions import Expr, load
-from glowbridge.backends.builtin.ir.primitives import Fourier, Spectrogram
-from glowbridge.backends.builtin.ir.views import FLOAT
+from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Literal, load
+from glowbridge.backends.builtin.ir.primitives import Fourier, OverlapAdd, Spectrogram
+from glowbridge.backends.builtin.ir.views import FLOAT, View
 from glowbridge.backends.builtin.schedule.banded import banded_matrix
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
@@ -127,6 +127,18 @@ def schedule_fourier(primitive: Fourier, context: Context) -> Call:
     if not primitive.is_real:
         return Call("complex_fft", operands, (plan.template, primitive.inverse))
     return Call("inverse_real_fft" if primitive.inverse else "real_fft", operands, (plan.template,))
+
+
+def schedule_overlap_add(primitive: OverlapAdd, context: Context) -> Call:
+    """The epilogue of an inverse FFT adds each frame to the signal, which starts as zeros."""
+    out, x, placement = primitive.out, primitive.x, primitive.placement
+    context.build.store(out, Literal(FLOAT, 0))
+    batch_pitch, pitch = out.strides
+    strides = (batch_pitch, pitch * placement.stride, 0, pitch * placement.dilation)
+    frames = View(out.buffer, (*x.shape[:2], 1, placement.taps), strides, out.offset)
+    expr = load(frames) + RESULT * load(primitive.window.broadcast(frames.shape))
+    inverse = Fourier(frames, x, primitive.scales, primitive.length, True, True, expr=expr)
+    return replace(schedule_fourier(inverse, context), result=out)
 
 
 def schedule_spectrogram(primitive: Spectrogram, context: Context) -> Call:

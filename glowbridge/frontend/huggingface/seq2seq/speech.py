@@ -43,10 +43,11 @@ class LogMel(torch.nn.Module):
         self.register_buffer("filters", torch.tensor(self.extractor.mel_filters).float())
 
     def forward(self, samples: torch.Tensor) -> torch.Tensor:
-        half = self.extractor.n_fft // 2
+        half, hop = self.extractor.n_fft // 2, self.extractor.hop_length
         padded = torch.nn.functional.pad(samples.unsqueeze(1), (half, half), "reflect")
-        spectrum = torch.nn.functional.conv1d(padded, self.basis, stride=self.extractor.hop_length)
-        squares = spectrum.transpose(1, 2)[:, :-1].square()
+        # Whisper leaves out the last frame.
+        spectrum = torch.nn.functional.conv1d(padded[..., :-hop], self.basis, stride=hop)
+        squares = spectrum.transpose(1, 2).square()
         power = squares[..., : half + 1] + squares[..., half + 1 :]
         bands = (power @ self.filters).clamp(min=_FLOOR).log10()
         return (torch.maximum(bands, bands.amax((1, 2)) - _DECADES).transpose(1, 2) + 4) / 4

@@ -13,6 +13,7 @@ from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, al
 from glowbridge.backends.builtin.ir.expressions import ADD, RESULT, Literal, load
 from glowbridge.backends.builtin.ir.primitives import Channelwise, Convolution, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, Shape, View
+from glowbridge.backends.builtin.lower.rules.fourier_basis import convolve_by_fft, transpose_by_fft
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.windows import contiguous_channels, unfold
 from glowbridge.bundle.compiled import aligned
@@ -37,6 +38,8 @@ def _channels_last(layer: Layer, x: View) -> tuple[View, int]:
 
 @rule("Conv", lengths=True)
 def _convolution(layer: Layer) -> View:
+    if spectrum := convolve_by_fft(layer):
+        return spectrum
     x, weights, bias = layer.input(0), layer.input(1), layer.optional_input(2)
     x, groups = _channels_last(layer, x)
     windows, _ = read_windows(layer.node, weights.shape[2:])
@@ -121,6 +124,8 @@ class _Phase:
 
 @rule("ConvTranspose", lengths=True)
 def _transposed_convolution(layer: Layer) -> View:
+    if signal := transpose_by_fft(layer):
+        return signal
     build, weights, bias = layer.build, layer.input(1), layer.optional_input(2)
     x, groups = _channels_last(layer, layer.input(0))
     rank, filters = x.rank - 2, layer.shape[1]

@@ -18,7 +18,7 @@ from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
 from glowbridge.graph.windows import Window
 
-_MIN_FFT = 32  # A shorter transform can't fill the vectors, and is quicker as a matrix product.
+_MIN_FFT = 64  # A shorter transform can't fill the vectors, and is quicker as a matrix product.
 _MAX_FFT = 1 << 22
 # An unsplit transform's matrix grows with the length squared, up to 64 MB for a real signal.
 _MAX_PLAIN = 4096
