@@ -142,7 +142,7 @@ def test_more_random_layers(seed):
     net.check_steps(stepper, net.signal(900), 900)
 
 
-@pytest.mark.parametrize("build", [pytest.param(*f.values, id=f.id) for f in FORMS[:2]])
+@pytest.mark.parametrize("build", [FORMS[0], FORMS[2], QUICK_FORMS[1]])
 def test_int8_history_starts_at_the_zero_point(build):
     net = StepNet(5)
     for dtype, zero, groups, dilation in [(np.int8, -7, 1, 9), (np.uint8, 131, 8, 2)]:

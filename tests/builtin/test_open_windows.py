@@ -7,8 +7,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.backend import FORMS, HOST, QUICK_FORMS
-from support.open_nets import OpenNet
+from support.backend import FORMS, HOST, QUICK_FORMS, form
+from support.open_nets import OpenNet, Runner
 
 from glowbridge.core.errors import BlockedError
 
@@ -155,3 +155,30 @@ def test_integer_sums(build):
     x, _, zero = net.node("DynamicQuantizeLinear", net.input(2, "w", 9), outputs=3)
     net.node("MatMulInteger", x, levels(np.uint8)(9, 11), zero, np.uint8(128))
     net.check(build)
+
+
+@pytest.mark.slow
+def test_microkernels_take_an_outermost_length():
+    net = OpenNet(n=(1, 12))
+    grid = np.float32(0.02), np.int8(-5)
+    for groups, taps, stride, rest in itertools.product((1, 8), (1, 3), (1, 2), ([], [4])):
+        x = net.node("QuantizeLinear", net.input(1, 8, "n", *rest), *grid)
+        sizes = [taps] * (1 + len(rest))
+        weights = net.random.integers(-127, 128, (8, 8 // groups, *sizes)).astype(np.int8)
+        y = net.node(
+            "Conv",
+            net.node("DequantizeLinear", x, *grid),
+            net.node("DequantizeLinear", weights, np.float32(0.003)),
+            group=groups,
+            strides=[stride] * len(sizes),
+            pads=[taps - 1] * len(sizes) + [taps // 2] * len(sizes),
+        )
+        net.node("QuantizeLinear", net.node("Relu", y) if stride == 2 else y, *grid)
+    network = net.network()
+    general, micro = (Runner(network, form("size", lanes)) for lanes in (4, 1))
+    assert sum(call.kernel.startswith("micro") for call in micro.compiled.plan.calls) == 16
+    for lengths in ({"n": n} for n in range(1, 13)):
+        feeds = net.feeds_at(lengths)
+        assert general.run(lengths, feeds) == micro.run(lengths, feeds) == 0
+        for name in micro.compiled.output_offsets:
+            np.testing.assert_array_equal(micro.output(name), general.output(name))

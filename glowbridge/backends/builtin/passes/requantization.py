@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT8, Buffer, View
 from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkernel_for
 from glowbridge.graph.integer_layers import FixedPointMultiplier
+from glowbridge.graph.lengths import lowest
 from glowbridge.options import BuildOptions
 
 
@@ -40,7 +41,8 @@ def _has_microkernel(layer: p.IntegerConvolution, kernel: Microkernel) -> bool:
     filters, layout = layer.out.shape[-1], kernel.depthwise if layer.is_depthwise else kernel.dense
     return (
         len(layer.windows) <= 2
-        and layer.x.is_static
+        and layer.out.is_contiguous  # A run-time length must leave no gaps in it.
+        and lowest(layer.out.size) > 0
         and layer.weights.dtype == INT8
         and layer.weights.is_constant
         and layer.bias.is_constant
@@ -55,7 +57,7 @@ def _emit_fused(build: Builder, layer: p.IntegerConvolution, requantize: p.Requa
         return False
     tables = []
     for numbers in astuple(requantize.factor):
-        spread = constant(numbers).broadcast(sums.shape).permute(sums.memory_order)
+        spread = constant(numbers).broadcast(sums.at_bound.shape).permute(sums.memory_order)
         by_pixel = spread.array().reshape(-1, layer.out.shape[-1])
         if (by_pixel != by_pixel[0]).any():
             return False
@@ -63,7 +65,8 @@ def _emit_fused(build: Builder, layer: p.IntegerConvolution, requantize: p.Requa
 
     limits = np.iinfo(out.dtype)
     needs_clamp = (clamp.low, clamp.high) != (limits.min, limits.max)
-    saturated = replace(out, buffer=Buffer(out.dtype, out.size)) if needs_clamp else out
+    temporary = Buffer(out.dtype, out.buffer.size, used=out.buffer.used)
+    saturated = replace(out, buffer=temporary) if needs_clamp else out
     operands = layer.x, layer.weights, layer.bias, layer.fill, layer.windows, layer.groups
     result = View.dense(saturated.buffer, layer.out.shape)
     scaling = FixedPointMultiplier(*tables), clamp.zero_point

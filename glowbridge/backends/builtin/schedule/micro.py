@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkerne
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import window_axes
+from glowbridge.graph.lengths import minimum
 from glowbridge.graph.windows import Window
 
 # A microkernel may keep this many loop variables in its scratch, after the rows.
@@ -72,8 +73,8 @@ def _depthwise(layer: RequantizedConvolution, kernel: Microkernel, context: Cont
     rows, line = window_axes(x, out, layer.windows, count=2)
     first_inside = -(-line.pad // line.stride)
     last_start = line.inputs - 1 - (line.taps - 1) * line.dilation
-    end_inside = min((last_start + line.pad) // line.stride + 1, line.outputs)
-    longest_run = max(min(end_inside - max(first_inside, 0), _MAX_RUN), 1)
+    end_inside = minimum((last_start + line.pad) // line.stride + 1, line.outputs)
+    longest_run = max(min(int(end_inside) - max(first_inside, 0), _MAX_RUN), 1)
     *down, along = (
         any(window.margins(x.shape[i], out.shape[i])) for i, window in enumerate(layer.windows, 1)
     )
