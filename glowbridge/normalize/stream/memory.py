@@ -1,0 +1,74 @@
+"""Rewrites the layers that remember the whole past in a state: recurrent ones and running sums."""
+
+import numpy as np
+import onnx_ir as ir
+
+from glowbridge.graph.network import constant_of, shape_of
+from glowbridge.graph.recurrence import Recurrence, state_parts
+from glowbridge.graph.values import Operands, constant, dtype_of, integers, operand
+from glowbridge.normalize.stream.copies import copy_node
+from glowbridge.normalize.stream.past import Signal, editing
+from glowbridge.normalize.stream.steps import StepBuilder
+
+_SEQUENCE_LENGTHS = 4  # the index of this input of a recurrent layer
+
+
+def running_sum(node: ir.Node, signal: Signal) -> ir.Value:
+    """The sum so far goes in front of the block, so the additions keep the original's order."""
+    build, axis = signal.build, signal.time.axis
+    signal.fill = 0
+    with editing(signal):
+        signal.mask(start=True, end=False)
+    shape = [1 if at == axis else size for at, size in enumerate(shape_of(signal.value))]
+    total = build.new_state("stream_sum", np.zeros(shape, dtype_of(signal.value)))
+    terms = build.concat([total, signal.value], axis)
+    [sums] = copy_node(build, node, [terms, node.inputs[1]], exclusive=None)
+    build.carry(total, build.crop(sums, axis, -1))
+    is_exclusive = node.attributes.get_int("exclusive", 0)
+    return build.crop(sums, axis, 1 - is_exclusive, is_exclusive)
+
+
+def recurrent(node: ir.Node, signal: Signal) -> ir.Value:
+    """Returns the layer's output for one step.
+
+    If its input is late, the state must not see the positions before the signal's start. So the
+    block is shifted to begin there, and the layer runs only on what is left of it.
+    """
+    build, x, axis, layer = signal.build, signal.value, signal.time.axis, Recurrence.of(node)
+    batch, hidden = shape_of(x)[1 - axis], shape_of(layer.state_weights)[-1]
+    zeros = np.zeros((batch, 1, hidden) if layer.batch_first else (1, batch, hidden), dtype_of(x))
+    operands: Operands = [x, *(operand(node, index) for index in range(1, 8 if layer.kind == "LSTM" else 6))]
+    operands[_SEQUENCE_LENGTHS] = None
+    states = []
+    for part, (index, _) in state_parts(node).items():
+        initial = operands[index]
+        reset = constant_of(initial)
+        states.append(build.new_state(f"stream_{part}", zeros if reset is None else reset))
+        operands[index] = states[-1]
+        if initial is not None and reset is None:
+            is_new = build.with_number("GreaterOrEqual", build.start(signal.time, signal.delay), 0)
+            operands[index] = build.op("Where", is_new, initial, states[-1])
+    if signal.delay == 0:
+        y, *finals = copy_node(build, node, operands, 1 + len(states))
+    else:
+        y, finals = _from_signal_start(build, node, signal, operands, states)
+    for state, final in zip(states, finals, strict=True):
+        build.carry(state, final)
+    return y
+
+
+def _from_signal_start(
+    build: StepBuilder, node: ir.Node, signal: Signal, operands: Operands, states: list[ir.Value]
+) -> tuple[ir.Value, list[ir.Value]]:
+    x, axis = signal.value, signal.time.axis
+    indices, size = build.indices(build.size(x, axis)), build.int32(build.size(x, axis))
+    early = build.with_number("Max", build.start(signal.time, signal.delay), 0)
+    shifted = build.op("Min", build.op("Add", indices, early), build.op("Sub", size, constant(1, np.int32)))
+    count = build.with_number("Max", build.op("Sub", size, early), 1)
+    operands[0] = build.op("Gather", x, shifted, axis=axis)
+    operands[_SEQUENCE_LENGTHS] = build.op("Expand", count, integers([shape_of(x)[1 - axis]]))
+    y, *finals = copy_node(build, node, operands, 1 + len(states))
+    back = build.with_number("Max", build.op("Sub", indices, early), 0)
+    has_started = build.op("Less", early, size)
+    finals = [build.op("Where", has_started, *pair) for pair in zip(finals, states, strict=True)]
+    return build.op("Gather", y, back, axis=axis), finals
