@@ -105,14 +105,17 @@ class Builder:
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
 
-    def history(self, block: ir.Value, history: History) -> ir.Value:
+    def history(
+        self, block: ir.Value, history: History, initial: ir.Value | None = None
+    ) -> ir.Value:
         """Adds a `glowbridge.History` node, and returns the past followed by the block."""
         name = f"{self.layer}/{HISTORY}"
         result = ir.val(name, block.dtype, to_ir_shape(history.output_shape(shape_of(block))))
         attributes = {"axis": history.axis, "size": history.size, "fill": float(history.fill)}
+        operands = [block] if initial is None else [block, initial]
         self.graph.append(
             ir.node(
-                HISTORY, [block], attributes, domain=DOMAIN, outputs=[result], version=1, name=name
+                HISTORY, operands, attributes, domain=DOMAIN, outputs=[result], version=1, name=name
             )
         )
         return result

@@ -2,7 +2,8 @@
 
 Its past comes from `glowbridge.History`, the one operator of ours. Its output is the last `size`
 positions before this block along `axis`, followed by the block. After a reset, those positions hold
-`fill`. It has no state tensors: the back end keeps the positions itself.
+`fill`, or else its second input, a constant that broadcasts to them. It has no state tensors: the
+back end keeps the positions itself.
 """
 
 from collections.abc import Mapping

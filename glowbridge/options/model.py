@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -120,6 +121,14 @@ class ModelOptions:
     # Each tensor's time axis, as `pipeline/time_axis.py` measured it. With None it is inferred from
     # the graph, and an empty mapping says that steps don't equal one long run.
     time_axes: Mapping[str, int] | None = None
+    # With `--stream`, the model is read for a signal of this many blocks, or for the window.
+    signal_blocks: Fraction = Fraction(1)
+
+    def signal_lengths(self, blocks: Mapping[str, int]) -> dict[str, int]:
+        """Return the streamed inputs' lengths in that signal, given those in one block."""
+        first = next(iter(blocks.values()), 1)
+        count = Fraction(self.window, first) if self.window else self.signal_blocks
+        return {name: int(size * count) for name, size in blocks.items()}
 
     def with_shape_named(self, inputs: Sequence[str]) -> Self:
         """Give a `--shape` that has no name to the only one of `inputs` that no flag names."""
@@ -148,6 +157,11 @@ def parse_model_options(**given: Any) -> ModelOptions:
     if options.stream and (options.no_state or options.carry_state):
         flag = "--no-state" if options.no_state else "--carry-state"
         raise UsageError(f"--stream carries all that the model needs between steps; omit {flag}")
+    if options.stream and any(isinstance(size, Bounds) for size in options.dims.values()):
+        raise UsageError(
+            "--stream can't go with a range in --dim. Give the time axis the size of the largest "
+            "block, since a step takes any shorter one too, and give each other axis one size"
+        )
     if options.input_tensors and UNNAMED in options.shapes:
         flag = shlex.quote(f"{options.input_tensors[0]}={options.shapes[UNNAMED]}")
         raise UsageError(f"with --input-tensor, a shape needs a name, as in --shape {flag}")

@@ -15,7 +15,7 @@ from glowbridge.bundle.destinations import check_file, check_folder
 from glowbridge.bundle.folder import read_files, read_manifest, write_files
 from glowbridge.bundle.loader import Extension, without_trial_object
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.core.errors import ModelError
+from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.notices import routine_among
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.reads import recording_reads
@@ -26,6 +26,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import files_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
+from glowbridge.graph.transforms.histories import expand_histories
 from glowbridge.graph.weight_store import release_memory, weight_store
 from glowbridge.options import BuildOptions, ModelOptions, TextOptions
 from glowbridge.pipeline.budgets import check_limits
@@ -37,6 +38,8 @@ from glowbridge.quantize import Accuracy
 from glowbridge.text import ReferenceModel, TextBuilder
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
 from glowbridge.verify.references.loading import original_reference
+
+_GLOW_CANT_STREAM = "the Glow back end can't do --stream, which needs ring buffers"
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ def compile_model(
         check_dump_folder(build.dump_ir)
     if depfile:
         check_file(depfile, made_from=())
+    if options.stream and build.backend == "glow":
+        raise UsageError(f"{_GLOW_CANT_STREAM}. Leave out --backend glow to use the built-in one")
     programs = BACKENDS[build.backend].programs(build)  # This fails early if a program is missing.
     with recording_reads(model, every_file=depfile is not None) as reads:
         made, files = _build_and_verify(model, example_inputs, options, build, progress)
@@ -183,6 +188,8 @@ def normalize_model(
 ) -> tuple[Network, Accuracy | None]:
     """Write the normalized model as ONNX, in the dialect that `tool` reads."""
     dialect = onnx_dialect(tool, unrolled=unrolled)
+    if options.stream and tool:
+        raise UsageError(f"{_GLOW_CANT_STREAM}. Leave out --for {tool} to get plain ONNX")
     check_file(output, made_from=[model])
     with recording_reads(model, every_file=True) as reads:
         loaded = load_and_normalize(model, None, options, progress, dialect.backend)
@@ -195,7 +202,8 @@ def normalize_model(
     ]
     check_file(output, made_from=[*reads.files, *in_folder])
     with loaded.source.naming_lines():
-        network = dialect.convert(quantizing.result.network if quantizing else loaded.network)
+        network = quantizing.result.network if quantizing else loaded.network
+        network = dialect.convert(expand_histories(network))
     accuracy = quantizing.accuracy_of_model() if quantizing else None
     if quantizing and accuracy:
         quantizing.require_accuracy(accuracy)

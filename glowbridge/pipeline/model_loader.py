@@ -17,9 +17,11 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.source import Source
 from glowbridge.normalize import Analysis, analyze_blocked, analyze_network, normalize
+from glowbridge.normalize.stream import suggest_stream
 from glowbridge.options import Bounds, InputShape, ModelOptions
 from glowbridge.pipeline.cut_advice import suggest_cut
 from glowbridge.pipeline.shape_layouts import AnalyzedModel, load_trying_both_layouts
+from glowbridge.pipeline.streaming import analyze_stream
 from glowbridge.pipeline.time_axis import with_time_axis_measured
 
 
@@ -71,16 +73,28 @@ def all_blockers(analysis: Analysis, backend: Backend) -> list[Blocker]:
 def _load_and_analyze(
     model: Any, example_inputs: Any, progress: Progress, options: ModelOptions
 ) -> AnalyzedModel:
-    progress(f"downloading and reading {model}" if is_hub_id(model) else "reading the model")
-    source = load_model(model, example_inputs, options)
-    options = _complete_options(options, source)
-    progress("normalizing")
+    def load(given: ModelOptions) -> tuple[Source, ModelOptions]:
+        progress(f"downloading and reading {model}" if is_hub_id(model) else "reading the model")
+        source = load_model(model, example_inputs, given)
+        progress("normalizing")
+        return source, _complete_options(given, source)
+
+    if options.stream:
+        return analyze_stream(load, _analyze, options)
+    source, options = load(options)
+    return source, _analyze(source, options)
+
+
+def _analyze(source: Source, options: ModelOptions) -> Analysis:
     try:
         loaded = LoadedModel(source, options, normalize(source.proto, options))
     except BlockedError as error:
-        return source, analyze_blocked(source.proto, options, error.blockers)
+        return analyze_blocked(source.proto, options, error.blockers)
+    if options.stream:
+        return analyze_network(loaded.network, options)
     loaded = with_time_axis_measured(loaded, partial(normalize, source.proto))
-    return source, analyze_network(loaded.network, loaded.options)
+    notices = (*loaded.network.notices, *filter(None, [suggest_stream(loaded.network)]))
+    return analyze_network(replace(loaded.network, notices=notices), loaded.options)
 
 
 def _complete_options(options: ModelOptions, source: Source) -> ModelOptions:

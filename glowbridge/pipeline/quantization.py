@@ -24,6 +24,7 @@ from glowbridge.graph.network import Network
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.graph.source import Source
 from glowbridge.normalize import normalize
+from glowbridge.normalize.stream import make_step_network
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
 from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.quantize import (
@@ -38,6 +39,7 @@ from glowbridge.quantize import (
     find_layers_to_keep,
     open_model,
     read_samples,
+    read_signals,
 )
 from glowbridge.targets import TARGETS, resolve_target, runs_here
 from glowbridge.verify import Verification, verify_bundle
@@ -58,16 +60,26 @@ class QuantizedModel:
     @classmethod
     def of(cls, original: LoadedModel, proto: onnx.ModelProto, kept_float: Iterable[str]) -> Self:
         model = normalize(proto, _NO_STATE_DETECTION).model
-        network = replace(original.network, model=model, kept_float=frozenset(kept_float))
+        whole = original.network.whole_signal or original.network
+        network = replace(whole, model=model, kept_float=frozenset(kept_float))
+        if stream := original.network.stream:
+            slides = stream.window is not None
+            network = make_step_network(network, stream.inputs, stream.block, slides=slides)
         return cls(proto, network, original.source.name)
 
     @property
     def loaded(self) -> LoadedModel:
         """The model to verify against. Its state is explicit, and it has the bundle's layout."""
-        states = tuple(replace(state, lifted_from=None) for state in self.network.states)
-        network = replace(self.network, states=states, channels_last=frozenset(), repair=None)
         source = Source(self.proto, self.name, "onnx", description="the quantized model")
-        return LoadedModel(source, _NO_STATE_DETECTION, network)
+        return LoadedModel(source, _NO_STATE_DETECTION, _as_written(self.network))
+
+
+def _as_written(network: Network) -> Network:
+    states = tuple(replace(state, lifted_from=None) for state in network.states)
+    whole = network.whole_signal and _as_written(network.whole_signal)
+    return replace(
+        network, states=states, channels_last=frozenset(), repair=None, whole_signal=whole
+    )
 
 
 class QuantizationJob:
@@ -77,14 +89,18 @@ class QuantizationJob:
     """
 
     def __init__(self, original: LoadedModel, options: QuantizeOptions, progress: Progress) -> None:
-        self._original, self._options, self._progress = original, options, progress
+        self._options, self._progress = options, progress
+        # A stream is calibrated, quantized and measured as the whole-signal model that it was.
+        self._original = replace(
+            original, network=original.network.whole_signal or original.network
+        )
         if quantized := io_quantization(original.network.model.graph).keys() & original.inputs:
             raise ModelError(
                 f"the model's input {min(quantized)!r} is quantized already; leave --quantize out"
             )
         self._samples = _samples(original, options)
         progress("quantizing")
-        self._quantizer = Quantizer(original.network, options, self._samples.calibration)
+        self._quantizer = Quantizer(self._original.network, options, self._samples.calibration)
         proto, own_notices = self._quantizer.quantized()
         model = QuantizedModel.of(original, proto, self._quantizer.kept)
         notices = (*model.network.notices, *self._samples.notices, *own_notices)
@@ -99,10 +115,13 @@ class QuantizationJob:
 
     def accuracy_of_model(self) -> Accuracy:
         """Measures the quantized model in ONNX Runtime."""
-        return self._accuracy(lambda: open_model(self.result.network), "the quantized model")
+        network = self.result.network.whole_signal or self.result.network
+        return self._accuracy(lambda: open_model(network), "the quantized model")
 
     def accuracy_of_bundle(self, folder: Path) -> Accuracy:
         """Measures the bundle, or a build for the host if the bundle is for another CPU."""
+        if self.result.network.stream:
+            return self.accuracy_of_model()
         if runs_here(TARGETS[read_manifest(folder).target]):
             return self._accuracy(lambda: runtime.load(folder).run, "the bundle")
         # An emulator would take long over all the samples.
@@ -171,6 +190,7 @@ class QuantizationJob:
     def _with_float_io(self, run: Run, model: QuantizedModel) -> Run:
         """Wraps a model with int8 inputs and outputs, so that it takes and returns floats."""
         floats, int8 = self._original, model.loaded
+        int8 = replace(int8, network=int8.network.whole_signal or int8.network)
         before, after = floats.inputs | floats.outputs, int8.inputs | int8.outputs
         params = io_quantization(int8.network.model.graph)
         changed = {name: params[name] for name in after if after[name] != before[name]}
@@ -223,7 +243,9 @@ def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
     """Returns the user's samples, or else seeded random ones that the model accepts."""
     if options.calibration is not None:
         network, fixed = original.network, original.options.constants
-        return read_samples(options.calibration, network, fixed, hold_out=options.mode == "int8")
+        read = read_signals if network.stream else read_samples
+        return read(options.calibration, network, fixed, hold_out=options.mode == "int8")
+    original = replace(original, network=original.network.whole_signal or original.network)
     run = open_model(original.network)
 
     def is_accepted(arrays: Arrays) -> bool:

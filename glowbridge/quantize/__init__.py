@@ -10,3 +10,4 @@ from glowbridge.quantize.fusion import fuse_qdq
 from glowbridge.quantize.mixed_precision import Grade, find_layers_to_keep
 from glowbridge.quantize.quantizer import Quantizer
 from glowbridge.quantize.samples import Samples, read_samples
+from glowbridge.quantize.signals import read_signals

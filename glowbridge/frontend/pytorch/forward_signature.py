@@ -32,6 +32,11 @@ class ExampleCall:
         }
         if not self.inputs:
             raise UsageError("the example inputs hold no tensor or array")
+        self.blocks = _streamed(self.inputs, options)  # as given; `inputs` has whole signals
+        sizes = {name: x.shape[options.stream[name]] for name, x in self.blocks.items()}
+        for name, length in options.signal_lengths(sizes).items():
+            repeating = torch.arange(length) % sizes[name]
+            self.inputs[name] = self.blocks[name].index_select(options.stream[name], repeating)
 
     @property
     def rest(self) -> dict[str, object]:
@@ -55,6 +60,14 @@ class ExampleCall:
         """Fills in `tensors`, in the order of `inputs`. None selects the parameter's default."""
         remaining = iter(tensors)
         return _substitute(self._arguments, lambda _name, _example: next(remaining))
+
+
+def _streamed(inputs: Mapping[str, torch.Tensor], options: ModelOptions) -> dict[str, torch.Tensor]:
+    """Returns the inputs that have the axis that `--stream` names. The pipeline checks the flag."""
+    axes = options.stream
+    return {
+        k: x for k, x in inputs.items() if k in axes and -x.ndim <= axes[k] < x.ndim and x.numel()
+    }
 
 
 def _substitute(arguments: inspect.BoundArguments, visit: _Visitor) -> inspect.BoundArguments:

@@ -125,7 +125,7 @@ def from_module(
     if not any(node.op_type in operators_with(Trait.RANDOM) for node in proto.graph.node):
         dimensions.check_export(proto, original.run, flat.inputs, exported.doubtful)
     is_frozen = options.no_state or not options.constants.keys().isdisjoint(flat.pairs)
-    arrays = {key: tensor.numpy(force=True) for key, tensor in call.inputs.items()}
+    arrays = {key: tensor.numpy(force=True) for key, tensor in (call.inputs | call.blocks).items()}
     rounds_state = bool(quantized_recurrent_weights(module))
     return Source(
         proto,

@@ -32,7 +32,7 @@ from glowbridge.options import ALL_LAYERS
 
 
 def lift_states(ctx: PassContext) -> None:
-    if ctx.options.no_state:
+    if ctx.options.no_state or ctx.options.stream:  # A stream carries state in its own way.
         return
     layers = [node for node in ctx.graph if node.op_type in RECURRENT_OPERATORS]
     undeclared = {node: parts for node in layers if (parts := _undeclared_parts(ctx, node))}

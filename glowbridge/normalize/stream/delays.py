@@ -14,10 +14,10 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.cleanup import to_model
-from glowbridge.graph.editor import add_output, new_node
-from glowbridge.graph.network import shape_of
+from glowbridge.graph.editor import add_output, editable_copy, new_node
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.onnx_runtime.session import RunError, Session
-from glowbridge.graph.values import dtype_of, integers, name_of
+from glowbridge.graph.values import dtype_of, integers, is_used, name_of
 from glowbridge.normalize.stream.patterns import Pattern, Periodic
 from glowbridge.normalize.stream.timeline import Timeline
 
@@ -70,33 +70,27 @@ def _overhangs(timeline: Timeline) -> dict[ir.Node, int]:
 
 
 def early_positions(
-    graph: ir.Graph, timeline: Timeline, delays: Mapping[ir.Value, int]
+    whole: Network, timeline: Timeline, delays: Mapping[ir.Value, int]
 ) -> dict[ir.Value, Array]:
-    """Returns the positions that come in no step. A folded axis is given as two axes."""
-    early = [value for value, delay in delays.items() if delay < 0 and value.shape is not None]
+    """Returns the positions that come in no step, or all of a tensor in which time is folded."""
+    early = [value for value, delay in delays.items() if delay < 0 and is_used(value)]
     if not early:
         return {}
-    outputs = [*graph.outputs]
+    graph = editable_copy(whole)
+    copies = {value.name: value for node in graph for value in node.outputs}
     graph.outputs.clear()
-    graph.outputs.extend(early)
-    copy = graph.clone()
-    graph.outputs.clear()
-    graph.outputs.extend(outputs)
-    for node, original in zip(copy.all_nodes(), graph.all_nodes(), strict=True):
-        node.version = original.version
-    wholes = [*copy.outputs]
-    copy.outputs.clear()
-    for index, (value, whole) in enumerate(zip(early, wholes, strict=True)):
-        time, shape = timeline.times[value], [*shape_of(value)]
+    for index, value in enumerate(early):
+        time, shape, start = timeline.times[value], [*shape_of(value)], copies[value.name]
         if time.folded == 1:  # Keeping all of each tensor would take much memory.
             shape[time.axis] = min(-delays[value], shape[time.axis])
             bounds = map(integers, ([0], [-delays[value]], [time.axis]))
-            copy.append(node := new_node("Slice", [whole, *bounds], "start", shape, whole.dtype))
-            whole = node.outputs[0]
-        add_output(copy, f"early/{index}", whole)
-    zeros = {name_of(x): np.zeros(shape_of(x), dtype_of(x)) for x in graph.inputs}
+            graph.append(node := new_node("Slice", [start, *bounds], "start", shape, start.dtype))
+            start = node.outputs[0]
+        add_output(graph, f"early/{index}", start)
+    inputs = {name_of(x): np.zeros(shape_of(x), dtype_of(x)) for x in graph.inputs}
+    inputs |= {state.input: state.reset for state in whole.states}
     try:
-        results = Session(ir.serde.serialize_model(to_model(copy))).run(zeros)
+        results = Session(ir.serde.serialize_model(to_model(graph))).run(inputs)
     except RunError as error:
         raise ModelError(
             f"--stream needs what the layers make of the model's padding, but ONNX Runtime can't "

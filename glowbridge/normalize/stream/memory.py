@@ -37,7 +37,10 @@ def recurrent(node: ir.Node, signal: Signal) -> ir.Value:
     build, x, axis, layer = signal.build, signal.value, signal.time.axis, Recurrence.of(node)
     batch, hidden = shape_of(x)[1 - axis], shape_of(layer.state_weights)[-1]
     zeros = np.zeros((batch, 1, hidden) if layer.batch_first else (1, batch, hidden), dtype_of(x))
-    operands: Operands = [x, *(operand(node, index) for index in range(1, 8 if layer.kind == "LSTM" else 6))]
+    operands: Operands = [
+        x,
+        *(operand(node, index) for index in range(1, 8 if layer.kind == "LSTM" else 6)),
+    ]
     operands[_SEQUENCE_LENGTHS] = None
     states = []
     for part, (index, _) in state_parts(node).items():
@@ -63,7 +66,9 @@ def _from_signal_start(
     x, axis = signal.value, signal.time.axis
     indices, size = build.indices(build.size(x, axis)), build.int32(build.size(x, axis))
     early = build.with_number("Max", build.start(signal.time, signal.delay), 0)
-    shifted = build.op("Min", build.op("Add", indices, early), build.op("Sub", size, constant(1, np.int32)))
+    shifted = build.op(
+        "Min", build.op("Add", indices, early), build.op("Sub", size, constant(1, np.int32))
+    )
     count = build.with_number("Max", build.op("Sub", size, early), 1)
     operands[0] = build.op("Gather", x, shifted, axis=axis)
     operands[_SEQUENCE_LENGTHS] = build.op("Expand", count, integers([shape_of(x)[1 - axis]]))

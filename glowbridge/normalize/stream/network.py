@@ -57,6 +57,7 @@ def make_step_network(
     """
     graph, timeline = trace_network(whole, axes)
     notices, layers = [*whole.notices], [*timeline.layers]
+    receptive_field = timeline.length if slides else timeline.receptive_field()
     rewriter: SignalRewriter | WindowRewriter
     if slides:
         kept, possible = kept_positions(timeline, block), kept_positions(timeline)
@@ -73,7 +74,7 @@ def make_step_network(
     else:
         multiple = timeline.multiple(layers)
         _check(timeline, multiple, block)
-        rewriter = SignalRewriter(graph, timeline, multiple, block)
+        rewriter = SignalRewriter(StepBuilder(graph, timeline, multiple, block), whole)
     outputs, build = rewriter.rewrite(), rewriter.build
     _finish(build, first=[*outputs])
     stream = Stream(
@@ -82,7 +83,7 @@ def make_step_network(
         inputs={name_of(x): axes[name_of(x)] for x in graph.inputs if x.name in axes},
         outputs=outputs,
         signal=timeline.length,
-        receptive_field=timeline.length if slides else timeline.receptive_field(),
+        receptive_field=receptive_field,
         ended=build.ended and build.ended.name,
         window=timeline.length if slides else None,
     )

@@ -149,4 +149,6 @@ def editing(signal: Signal) -> Iterator[Signal]:
         signal.value = build.op("Reshape", signal.value, integers((*before, -1, *after)))
     if source is not None and signal.scale:
         operands = (signal.value, *source.inputs[1:])
-        signal.value = build.add(ir.node(source.op_type, operands, source.attributes, version=source.version))[0]
+        signal.value = build.add(
+            ir.node(source.op_type, operands, source.attributes, version=source.version)
+        )[0]

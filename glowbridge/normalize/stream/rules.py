@@ -25,7 +25,7 @@ _Times = Mapping[int, Time]  # by the index of the input
 _SourceAxis = Callable[[ir.Node, int, int], int | None]
 
 _WHOLE_AXIS_OPERATORS = operators_with(Trait.REDUCTION) | {
-    *("Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ArgMin", "LpNormalization"),
+    *("Softmax", "LogSoftmax", "Hardmax", "ArgMax", "ArgMin", "LpNormalization", "DFT"),
     *("LayerNormalization", "InstanceNormalization", "GlobalAveragePool", "GlobalMaxPool"),
 }
 
@@ -195,6 +195,5 @@ _RULES: dict[str, Rule] = {
         lambda node: [node.attributes.get_int("axis", 0)], "it cuts the whole signal into parts"
     ),
     "TopK": _kept_unless(lambda node: [node.attributes.get_int("axis", -1)]),
-    "DFT": _kept_unless(lambda node: [*(integers_of(operand(node, 2)) or [-2]), -1]),
     "LRN": _kept_unless(lambda _node: [1]),
 }

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.editor import add_output
-from glowbridge.graph.network import shape_of
+from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.streams import StreamOutput
 from glowbridge.graph.traits import ELEMENTWISE
@@ -25,13 +25,12 @@ from glowbridge.normalize.stream.timeline import Timeline, blocker_of, move_padd
 class SignalRewriter:
     """The constructor works out the delays, and `rewrite` builds the step."""
 
-    def __init__(self, graph: ir.Graph, timeline: Timeline, multiple: int, block: int) -> None:
-        move_padding_to_windows(timeline)
-        self._timeline, self._outputs = timeline, [*graph.outputs]
-        self._patterns = _find_patterns(timeline, multiple)
-        self._delays, self._timings = find_delays(timeline, self._patterns)
-        self._early = early_positions(graph, timeline, self._delays)
-        self.build = StepBuilder(graph, timeline, multiple, block)
+    def __init__(self, build: StepBuilder, whole: Network) -> None:
+        self.build, self._timeline, self._outputs = build, build.timeline, [*build.graph.outputs]
+        move_padding_to_windows(self._timeline)
+        self._patterns = _find_patterns(self._timeline, build.multiple)
+        self._delays, self._timings = find_delays(self._timeline, self._patterns)
+        self._early = early_positions(whole, self._timeline, self._delays)
 
     def rewrite(self) -> dict[str, StreamOutput]:
         build = self.build
@@ -52,7 +51,9 @@ class SignalRewriter:
         signals = {at: self._read(node, layer, x) for at, x in self._timeline.signals(node).items()}
         first = next(iter(signals.values()))
         if layer.remembers:
-            return [(memory.running_sum if node.op_type == "CumSum" else memory.recurrent)(node, first)]
+            return [
+                (memory.running_sum if node.op_type == "CumSum" else memory.recurrent)(node, first)
+            ]
         given = {index: signal.value for index, signal in signals.items()}
         for index, pattern in self._patterns[node].items():
             given[index] = _continued(node, pattern, layer.along[index], first)
@@ -120,7 +121,9 @@ def _counted(signal: Signal, padding: tuple[int, int], *, has_end: bool) -> ir.V
     inside = build.op("GreaterOrEqual", indices, build.start(time, signal.delay - padding[0]))
     if not has_end:
         return inside
-    return build.op("And", inside, build.op("Less", indices, build.end(time, signal.delay + padding[1])))
+    return build.op(
+        "And", inside, build.op("Less", indices, build.end(time, signal.delay + padding[1]))
+    )
 
 
 def _continued(node: ir.Node, pattern: Pattern, axis: int, signal: Signal) -> ir.Value:
@@ -130,7 +133,9 @@ def _continued(node: ir.Node, pattern: Pattern, axis: int, signal: Signal) -> ir
     if isinstance(pattern, Ramp):
         first, slope = (constant(x, np.int64) for x in (pattern.first, pattern.slope))
         indices = build.op("Cast", build.indices(size), to=ir.DataType.INT64)
-        positions = build.with_number("Max", build.op("Add", indices, build.elapsed(time, delay)), 0)
+        positions = build.with_number(
+            "Max", build.op("Add", indices, build.elapsed(time, delay)), 0
+        )
         ramp = build.op("Add", first, build.op("Mul", slope, build.along(positions, axis, first)))
         return build.op("Cast", ramp, to=ir.DataType.from_numpy(pattern.first.dtype))
     if isinstance(pattern, Periodic):

@@ -52,7 +52,7 @@ class WindowRewriter:
         self._edge = cache(self._compute)
 
     def rewrite(self) -> dict[str, StreamOutput]:
-        build, graph = self.build, self.build.graph
+        graph = self.build.graph
         outputs = [(name_of(value), value) for value in graph.outputs]
         graph.outputs.clear()
         streamed = {node for node in self._timeline.layers if node.outputs[0] in self._kept}
@@ -93,7 +93,9 @@ class WindowRewriter:
             elif start < stop:
                 node = whole.producer()
                 edge = self._edge(node, piece)[whole.index() or 0]
-                parts.append(self.build.crop(edge, time.axis, start - piece.start, piece.stop - stop))
+                parts.append(
+                    self.build.crop(edge, time.axis, start - piece.start, piece.stop - stop)
+                )
         return self.build.concat(parts, time.axis)
 
     def _recall(self, whole: ir.Value, wanted: range) -> ir.Value:
@@ -116,7 +118,9 @@ class WindowRewriter:
             inside = constant([position in counted for position in read])
             outputs = [divide_by_count(build, outputs[0], layer, inside)]
         start, stop = (at * layer.spread - layer.skip for at in (windows.start, windows.stop))
-        return [build.crop(x, layer.axis, wanted.start - start, stop - wanted.stop) for x in outputs]
+        return [
+            build.crop(x, layer.axis, wanted.start - start, stop - wanted.stop) for x in outputs
+        ]
 
     def _padded(self, whole: ir.Value, layer: Layer, read: range) -> ir.Value:
         """Returns positions of a layer's input, of which some may be its padding."""

@@ -109,7 +109,9 @@ class StepBuilder(Builder):
     @cached_property
     def _multiples(self) -> ir.Value:
         whole, block = next(iter(self.blocks.items()))
-        return self.with_number("Div", self.size(block, self.timeline.times[whole].axis), self.multiple)
+        return self.with_number(
+            "Div", self.size(block, self.timeline.times[whole].axis), self.multiple
+        )
 
     @cached_property
     def _started(self) -> ir.Value:

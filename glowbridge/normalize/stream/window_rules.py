@@ -134,7 +134,10 @@ def _gather(node: ir.Node, time: Time) -> Layer:
 
 def _resize(node: ir.Node, time: Time) -> Layer:
     text, size = node.attributes.get_string, time.size * time.folded
-    mode, coordinates = text("mode", "nearest"), text("coordinate_transformation_mode", "half_pixel")
+    mode, coordinates = (
+        text("mode", "nearest"),
+        text("coordinate_transformation_mode", "half_pixel"),
+    )
     factor, rest = divmod(_output_size(node, time), size)
     is_stretched = text("keep_aspect_ratio_policy", "stretch") == "stretch"
     if coordinates == "tf_crop_and_resize" or not is_stretched:
@@ -145,7 +148,10 @@ def _resize(node: ir.Node, time: Time) -> Layer:
         return unchanged(time)
     if coordinates == "align_corners":
         raise cannot_stream("with align_corners, what it reads depends on the signal's length")
-    if mode == "nearest" and (coordinates, text("nearest_mode", "round_prefer_floor")) in _REPEATING:
+    if (
+        mode == "nearest"
+        and (coordinates, text("nearest_mode", "round_prefer_floor")) in _REPEATING
+    ):
         return Layer(time, time.axis, spread=factor)
     if mode == "linear":  # Each pair of neighbours gives the outputs that lie between them.
         skip = factor // 2 if coordinates in _HALF_PIXEL else factor - 1

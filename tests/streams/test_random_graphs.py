@@ -1,0 +1,82 @@
+"""Random graphs, in blocks of random lengths, against ONNX Runtime on the whole signal."""
+
+import numpy as np
+import pytest
+from support.graphs import noise, run
+from support.stream_graphs import CHANNELS, RandomGraph, Stepper, fixed_at, step_network
+
+import glowbridge
+from glowbridge.runtime.streams import run_signal
+
+INTEGER = ["quantized", "quantized", "crop"]
+
+
+def seeds(quick, total):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, total))]
+
+
+def flags_of(graph):
+    block = graph.multiple * graph.between(1, 4)
+    return {"stream": {"x": -1}, "shape": {"x": (graph.batch, CHANNELS, block)}}
+
+
+def assert_same(found, expected, graph):
+    tolerance = 1e-4 * max(np.abs(expected).max(), 1)
+    np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=graph.kinds, strict=True)
+
+
+def check_signal(graph, model):
+    network = step_network(model, **flags_of(graph))
+    x = noise(graph.batch, CHANNELS, graph.multiple * graph.between(40, 50))
+    found = Stepper(network).signal({"x": x}, graph.random)["y"]
+    assert_same(found, run(graph.model(), {"x": x})["y"], graph)
+    return network.stream, x
+
+
+@pytest.mark.parametrize("seed", seeds(12, 200))
+def test_steps_equal_the_whole_signal(seed):
+    graph = RandomGraph(seed)
+    model = fixed_at(graph.model(), 48 * graph.multiple) if seed % 2 else graph.model()
+    stream, _ = check_signal(graph, model)
+    assert graph.multiple % stream.multiple == 0
+
+
+@pytest.mark.parametrize("seed", seeds(2, 20))
+def test_quantized_steps_equal_the_whole_signal(seed):
+    graph = RandomGraph(seed, INTEGER)
+    check_signal(graph, graph.model())
+
+
+@pytest.mark.parametrize("seed", seeds(3, 60))
+def test_the_delay_is_the_least_that_the_look_ahead_allows(seed):
+    """With one position less, some output would be given before an input that it depends on."""
+    kinds = ["same", "causal", "padded_once", "image", "branches", "folded", "running_sum"]
+    graph = RandomGraph(seed, kinds, depth=3)
+    stream, x = check_signal(graph, graph.model())
+    seen, delay = 20 * graph.multiple, stream.outputs["y"].delay
+    unknown = np.where(np.arange(x.shape[2]) < seen, x, np.nan).astype(np.float32)
+    y = run(graph.model(), {"x": unknown})["y"]
+    known = np.isnan(y).any(axis=(0, 1)).argmax()
+    assert delay == max(seen // graph.multiple - known, 0)
+
+
+@pytest.mark.parametrize("seed", seeds(6, 100))
+def test_a_window_gives_the_result_for_its_last_positions(seed):
+    graph = RandomGraph(seed, INTEGER if seed % 10 == 0 else None)
+    model, window = graph.model(), graph.between(16, 30) * graph.multiple + graph.between(0, 2)
+    network = step_network(model, window=window, **flags_of(graph))
+    x = noise(graph.batch, CHANNELS, graph.multiple * 40)
+    results = [(end, y["y"]) for end, y in Stepper(network).blocks({"x": x}, graph.random)]
+    for end, found in [result for result in results if result[0] >= window][::3]:
+        assert_same(found, run(model, {"x": x[..., end - window : end]})["y"], graph)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_compiled_steps_equal_the_whole_signal(seed):
+    graph = RandomGraph(seed, INTEGER if seed % 6 == 0 else None, depth=7)
+    bundle = glowbridge.compile(graph.model(), **flags_of(graph))
+    stream, x = bundle.manifest.stream, noise(graph.batch, CHANNELS, graph.multiple * 90)
+    counts = graph.random.integers(1, bundle.manifest.largest_block // stream.multiple + 1, 9999)
+    found = run_signal(bundle, {"x": x}, (stream.multiple * counts).tolist())["y"]
+    assert_same(found, run(graph.model(), {"x": x})["y"], graph)
