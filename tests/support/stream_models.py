@@ -11,7 +11,7 @@ def _weights(**shapes):
 
 
 def strided_model(length="time"):
-    """Its multiple is 2. `y` has half the rate of `x`, and looks further ahead than a block of 8."""
+    """Its multiple is 2. `y` has half the rate of `x`, and a delay of more than one block."""
     text = f"""net (float[1, 1, {length}] x) => (float[1, 2, ?] y, float[1, 3, ?] near) {{
         near = Conv <pads = [1, 1]> (x, first)
         a = Tanh(near)
