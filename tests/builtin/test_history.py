@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 import pytest
-from support.backend import FORMS, HOST, QUICK_FORMS, form
+from support.backend import HOST, QUICK_FORMS, form
 from support.open_nets import POISON, OpenNet, Runner
 
 from glowbridge.backends.builtin import compile_network
@@ -142,10 +142,14 @@ def test_more_random_layers(seed):
     net.check_steps(stepper, net.signal(900), 900)
 
 
-@pytest.mark.parametrize("build", [FORMS[0], FORMS[2], QUICK_FORMS[1]])
+@pytest.mark.parametrize("build", QUICK_FORMS[:3])
 def test_int8_history_starts_at_the_zero_point(build):
     net = StepNet(5)
-    for dtype, zero, groups, dilation in [(np.int8, -7, 1, 9), (np.uint8, 131, 8, 2)]:
+    for dtype, zero, groups, dilation in [
+        (np.int8, -7, 1, 9),
+        (np.int8, 20, 1, 3),
+        (np.uint8, 131, 8, 2),
+    ]:
         grid = np.float32(0.02), dtype(zero)
         x = net.node("QuantizeLinear", net.input(1, 8, "n"), *grid)
         x = net.node("DequantizeLinear", net.past(x, (1, 8, 2 * dilation), 2, zero, dtype), *grid)

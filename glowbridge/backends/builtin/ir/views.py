@@ -17,7 +17,7 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.core.arrays import Array
-from glowbridge.graph.lengths import Extent, lowest, maximum
+from glowbridge.graph.lengths import Extent, lowest, maximum, minimum
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
@@ -51,6 +51,26 @@ def broadcast_shape(*shapes: Sequence[int]) -> Shape:
     return tuple(found.pop() for found in reversed(lengths))
 
 
+@dataclass(frozen=True)
+class TapRuns:
+    """The layout of a buffer that holds `count` positions for each tap of a dilated window.
+
+    The runs start `pitch` positions apart, so nothing is written between shorter ones.
+    """
+
+    taps: int
+    pitch: int
+    count: int
+    width: int  # the elements of one position
+
+    def parts(self, view: "View", axis: int) -> list["View"]:
+        """Return the runs before the last, along a new first axis, and then the last."""
+        early = view.narrow(axis, 0, minimum(self.count, self.pitch))
+        strides = self.pitch * view.strides[axis], *early.strides
+        early = replace(early, shape=(self.taps - 1, *early.shape), strides=strides)
+        return [early, view.narrow(axis, (self.taps - 1) * self.pitch, self.count)]
+
+
 @dataclass(eq=False)
 class Buffer:
     """A flat array. One primitive writes each element, before any other reads it.
@@ -70,7 +90,7 @@ class Buffer:
     int8_parts: "Sequence[View]" = ()
     alias_of: "Buffer | None" = None  # For a cache's output, the input that it updates in place.
     used: int | None = None  # If its tensor has run-time lengths, the number of elements in use.
-    has_gaps: bool = False  # Whether a short step leaves some of them unwritten, and unneeded.
+    tap_runs: TapRuns | None = None  # It is set if a short step leaves gaps among those.
 
     @property
     def nbytes(self) -> int:

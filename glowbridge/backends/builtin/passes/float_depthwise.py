@@ -42,6 +42,7 @@ def depthwise_in_float(program: Program, options: BuildOptions) -> list[p.Primit
 def _is_profitable(layer: p.IntegerConvolution, target: Target) -> bool:
     return (
         layer.is_depthwise
+        and not layer.x.buffer.tap_runs
         and all(view.is_constant for view in (layer.weights, layer.bias, layer.fill))
         and layer.out.size >= _MIN_PIXELS * layer.groups
         and layer.x.size * FLOAT.itemsize <= target.cache_bytes // 2

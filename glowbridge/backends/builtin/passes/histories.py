@@ -12,7 +12,7 @@ from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.builder import Builder, allocate
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import Buffer, View, is_static
+from glowbridge.backends.builtin.ir.views import Buffer, TapRuns, View, is_static
 from glowbridge.graph.lengths import lowest, maximum, minimum
 from glowbridge.graph.windows import Window
 from glowbridge.options import BuildOptions
@@ -110,13 +110,13 @@ class _History:
         build.layers = whole.layers
         pitch = min(window.dilation, int(count))
         out = allocate((early * pitch + count, self._width), whole.out.dtype)
-        out.buffer.has_gaps = early > 0 and lowest(count) < pitch
-        shape = early, minimum(count, pitch), self._width
-        runs = View(out.buffer, shape, (pitch * self._width, self._width, 1))
+        layout = TapRuns(window.taps, pitch, count, self._width)
+        out.buffer.tap_runs = layout if early and lowest(count) < pitch else None
+        runs, last = layout.parts(out, 0)
         build.emit(replace(whole, out=runs, first=first, spacing=window.dilation))
 
         # Only the last tap's run can reach into the block.
-        first, last = first + early * window.dilation, out.narrow(0, early * pitch, count)
+        first += early * window.dilation
         in_ring = max(self._size - first, 0)
         past = last.narrow(0, 0, minimum(count, in_ring))
         build.emit(replace(whole, out=past.insert_axis(0), first=first))

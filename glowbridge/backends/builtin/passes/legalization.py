@@ -91,7 +91,11 @@ def _with_prepared_input(
     if key not in prepared:
         prepared[key], *borders, inside = allocate_padded(x.shape, margins, dtype)
         inside.buffer.size += slack
-        for part, source in (*((border, primitive.fill) for border in borders), (inside, x)):
+        pieces = [(inside, x)]
+        if runs := x.buffer.tap_runs:
+            time = x.strides.index(runs.width, 1)
+            pieces = list(zip(runs.parts(inside, time), runs.parts(x, time), strict=True))
+        for part, source in (*((border, primitive.fill) for border in borders), *pieces):
             build.store(part, i.int_cast(i.minus_zero_point(source, -offset), dtype))
     windows = tuple(replace(window, pad=min(window.pad, 0)) for window in primitive.windows)
     bias = shifted_bias(build, primitive, offset)

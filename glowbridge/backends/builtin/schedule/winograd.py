@@ -153,7 +153,7 @@ def _is_supported(primitive: Convolution, target: Target) -> bool:
     return (
         target.optimize == "speed"  # The others are microcontrollers, with no flash to spare.
         and primitive.groups == 1
-        and not primitive.x.buffer.has_gaps  # The transforms would read them.
+        and not primitive.x.buffer.tap_runs  # The transforms would read the gaps.
         and len(primitive.windows) <= 2
         and all(window.stride <= _MAX_STRIDE for window in primitive.windows)
         and primitive.x.shape[-1] >= _MIN_CHANNELS
