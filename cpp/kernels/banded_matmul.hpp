@@ -1,4 +1,4 @@
-// The product with a constant matrix whose columns are zero outside a band, as in a mel filter bank.
+// The product with a constant matrix whose columns are zero outside a band, like a mel filter bank.
 //
 // Each vector of columns has the first row of its band and the number of rows in `bands`, and a
 // vector of `weights` for each of those rows. A NaN or an infinity outside a band makes its sums
@@ -17,26 +17,23 @@ struct BandedMatrix {
   const float* weights;
 };
 
-// Returns zero if `x` is finite, and NaN otherwise. Sums of these check many numbers at once.
-template <class V>
-GB_INLINE V finite_check(V x) {
-  return x * 0.0f;
-}
+GB_INLINE bool is_finite(float x) { return abs(x) < kInfinity; }
 
-// Multiplies the contiguous row `a`. `check` is the sum of the `finite_check`s of its elements.
+// Multiplies the contiguous row `a`. `total` is the sum of its vectors. If that is finite, so is
+// every element.
 template <class Epilogue>
-GB_INLINE void banded_row(int row, const float* a, Vec check, BandedMatrix b, Epilogue epilogue) {
+GB_INLINE void banded_row(int row, const float* a, Vec total, BandedMatrix b, Epilogue epilogue) {
   int first_bad = b.depth, last_bad = -1;
-  if (reduce_lanes(check, [](Vec x, Vec y) { return x + y; }) != 0.0f) {
+  if (!is_finite(reduce_lanes(total, [](Vec x, Vec y) { return x + y; }))) {
     GB_NO_UNROLL
     for (int i = 0; i < b.depth; ++i) {
-      if (finite_check(a[i]) == 0.0f) continue;
+      if (is_finite(a[i])) continue;
       first_bad = min_size(first_bad, i);
       last_bad = i;
     }
   }
-  // Separate sums hide the latency of vector additions.
-  constexpr int kSums = kLanes > 1 ? 4 : 1;
+  // Separate sums hide the latency of additions, and share the cost of the loop.
+  constexpr int kSums = kLanes > 1 ? 4 : 2;
   for_each_vector(b.columns, [&](int column, auto lanes) GB_INLINED {
     const int first = b.bands[0], end = first + b.bands[1];
     b.bands += 2;
@@ -47,11 +44,10 @@ GB_INLINE void banded_row(int row, const float* a, Vec check, BandedMatrix b, Ep
       GB_UNROLL
       for (int j = 0; j < kSums; ++j, b.weights += kLanes) sums[j] += a[i + j] * load(b.weights);
     }
-    if constexpr (kSums > 1) {
-      GB_NO_UNROLL
-      for (; i < end; ++i, b.weights += kLanes) sums[0] += a[i] * load(b.weights);
-      for (int j = 1; j < kSums; ++j) sums[0] += sums[j];
-    }
+    GB_NO_UNROLL
+    for (; i < end; ++i, b.weights += kLanes) sums[0] += a[i] * load(b.weights);
+    GB_UNROLL
+    for (int j = 1; j < kSums; ++j) sums[0] += sums[j];
     epilogue(row, column, lanes, first_bad < first || last_bad >= end ? splat(kNan) : sums[0]);
   });
 }
@@ -66,11 +62,9 @@ GB_KERNEL void banded_matmul(Shape shape, const float* a, BandedMatrix b, Epilog
   GB_NO_UNROLL
   for (int row = 0; row < s.rows; ++row) {
     const float* const x = a + row * s.row_pitch;
-    Vec check = {};
-    for_each_vector(b.depth, [&](int i, auto lanes) GB_INLINED {
-      check += finite_check(load(x + i, lanes));
-    });
-    banded_row(row, x, check, b, epilogue);
+    Vec total = {};
+    for_each_vector(b.depth, [&](int i, auto lanes) GB_INLINED { total += load(x + i, lanes); });
+    banded_row(row, x, total, b, epilogue);
   }
 }
 

@@ -1,12 +1,12 @@
 // The fast Fourier transform of one signal, for lengths whose only prime factors are 2, 3 and 5.
 //
 // It is Stockham's algorithm, whose stages go back and forth between two arrays and need no bit
-// reversal. An array holds all the real parts, and then all the imaginary ones. To fill vectors from
-// the first stage on, the signal is seen as a matrix (the four-step FFT): its columns are
+// reversal. An array holds all the real parts, and then all the imaginary ones. To fill vectors
+// from the first stage on, the signal is seen as a matrix (the four-step FFT): its columns are
 // transformed side by side, it is twiddled and transposed, and its columns are transformed again.
 //
-// All loads and stores are of whole vectors, so they may reach into the next run of numbers, or into
-// the slack after the last. Runs are stored in such an order that what spills is overwritten.
+// All loads and stores are of whole vectors, so they may reach into the next run of numbers, or
+// into the slack after the last. Runs are stored in such an order that what spills is overwritten.
 // `schedule/fourier.py` lays out the twiddle factors in the order in which they are read here.
 #pragma once
 

@@ -61,6 +61,7 @@ GB_KERNEL void complex_fft(Shape shape, Term term, Twiddles twiddles, float* wor
 template <class Plan, class Term>
 GB_INLINE float* real_spectrum(Term term, int row, int samples, Twiddles twiddles, float* work) {
   const int whole = samples / (2 * kLanes) * kLanes;
+  GB_UNROLL_4
   for (int i = 0; i < whole; i += kLanes) {
     Plan::write(work + i,
                 deinterleave(term(row, 2 * i, Whole{}), term(row, 2 * i + kLanes, Whole{})));
@@ -144,14 +145,14 @@ GB_KERNEL void filter_bank(Shape shape, Term term, Twiddles twiddles, float* wor
   GB_NO_UNROLL
   for (int n = 0; n < s.signals; ++n) {
     float* const bins = real_spectrum<Plan>(term, n, s.inputs, twiddles, work);
-    Vec check = {};
+    Vec total = {};
     for_each_vector(Plan::kLength + 1, [&](int i, auto lanes) GB_INLINED {
       const Complex z = Plan::read(bins + i);
       const Vec x = fill_rest(level(n, i, lanes, z.re, z.im), Part{lanes.count}, 0.0f);
-      check += finite_check(x);
+      total += x;
       store(bins + i, x);
     });
-    banded_row(n, bins, check, filters, epilogue);
+    banded_row(n, bins, total, filters, epilogue);
   }
 }
 

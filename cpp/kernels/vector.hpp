@@ -17,6 +17,7 @@
 #define GB_INFINITY __builtin_inff()
 #define GB_NAN __builtin_nanf("")
 #define GB_UNROLL _Pragma("GCC unroll 64")
+#define GB_UNROLL_4 _Pragma("GCC unroll 4")
 #define GB_NO_UNROLL _Pragma("GCC unroll 1")
 #else
 #include <math.h>
@@ -29,6 +30,7 @@
 #define GB_INFINITY std::numeric_limits<float>::infinity()
 #define GB_NAN std::numeric_limits<float>::quiet_NaN()
 #define GB_UNROLL
+#define GB_UNROLL_4
 #define GB_NO_UNROLL
 #endif
 #define GB_INLINE GB_INLINED inline

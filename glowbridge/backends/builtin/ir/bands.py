@@ -27,7 +27,7 @@ def find_bands(b: View, lanes: int) -> Bands | None:
     if not is_one_matrix or b.buffer.int8_parts or depth < _MIN_DEPTH:
         return None
     matrix = b.permute([len(batch), len(batch) + 1]).array()
-    if matrix[0].all():  # Most matrices need no closer look.
+    if 2 * np.count_nonzero(matrix[0]) > columns:  # Most matrices need no closer look.
         return None
     spans = []
     for first in range(0, columns, lanes):
