@@ -128,8 +128,8 @@ struct Fft {
   // Spare lanes never reach a result, but leftover subnormals in them would be slow.
   static GB_INLINE void clear_slack([[maybe_unused]] float* work) {
     if constexpr (kLanes > 1) {
-      write(work + kLength, {});
-      write(work + kArray + kLength, {});
+      write(work + kLength, Complex{});
+      write(work + kArray + kLength, Complex{});
     }
   }
 

@@ -71,7 +71,7 @@ GB_INLINE float* real_spectrum(Term term, int row, int samples, Twiddles twiddle
     return lanes.count > 0 ? fill_rest(term(row, first, lanes), lanes, 0.0f) : Vec{};
   };
   Plan::write(work + whole, deinterleave(rest(2 * whole), rest(2 * whole + kLanes)));
-  for (int i = whole + kLanes; i < Plan::kLength; i += kLanes) Plan::write(work + i, {});
+  for (int i = whole + kLanes; i < Plan::kLength; i += kLanes) Plan::write(work + i, Complex{});
 
   float* const pairs = Plan::run(work, work + Plan::kArray, twiddles.stages);
   float* const bins = Plan::other_array(work, pairs);

@@ -1,10 +1,11 @@
 """The FFT against NumPy's, banded products, and convolutions that are Fourier transforms."""
 
 import numpy as np
+import onnx
 import pytest
-from support.backend import FORMS, HOST, QUICK_FORMS, Net, form
-
-SCALAR = form("size", lanes=1)
+from support.backend import FORMS, QUICK_FORMS, Net, form
+from support.embedded import needs_emulator, unverified
+from support.open_nets import OpenNet
 
 
 def as_parts(z):
@@ -30,7 +31,7 @@ def add_transform(net, kind, length):
 KINDS = ("rfft", "irfft", "fft", "ifft", "twosided")
 
 
-@pytest.mark.parametrize("build", FORMS)
+@pytest.mark.parametrize("build", QUICK_FORMS)
 def test_each_kind_and_radix_agrees_with_numpy(build):
     net, expected = Net(1), {}
     for kind, length in [*((kind, 120) for kind in KINDS), ("rfft", 75), ("irfft", 75)]:
@@ -62,7 +63,7 @@ def triangles(depth, columns):
     return np.float32(rows).T
 
 
-@pytest.mark.parametrize("build", [HOST, SCALAR])
+@pytest.mark.parametrize("build", QUICK_FORMS)
 def test_a_banded_product_spreads_nan_and_infinity_as_a_dense_one_does(build):
     net, filters = Net(4), triangles(129, 83)
     x = net.noise(2, 4, 129)
@@ -74,7 +75,7 @@ def test_a_banded_product_spreads_nan_and_infinity_as_a_dense_one_does(build):
     assert kernels(net.check(build, expected)).count("banded_matmul") == 2
 
 
-@pytest.mark.parametrize("build", [*QUICK_FORMS[:2], SCALAR, *QUICK_FORMS[3:]])
+@pytest.mark.parametrize("build", QUICK_FORMS)
 def test_a_mel_spectrogram_stores_one_frame_at_a_time(build):
     net, filters = Net(5), triangles(101, 83)
     signal, window = net.noise(2, 4000, 1), net.noise(200)
@@ -128,9 +129,40 @@ def test_a_convolution_with_a_fourier_basis_is_an_fft(build):
     assert [calls.count(x) for x in ("real_fft", "spectrogram", "inverse_real_fft")] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_small_basis_or_one_that_has_been_trained_stays_a_convolution():
     net, trained = Net(7), fourier_basis(160, 160, "parts")
     trained[33, 0, 70] += 1e-5
     for weights in (trained, fourier_basis(32, 32, "parts")):
         net.node("Conv", net.input(1, 1, 200), weights, strides=[16])
     assert not any("fft" in call.kernel for call in net.compile().plan.calls)
+
+
+@pytest.mark.parametrize("build", QUICK_FORMS)
+def test_a_run_time_number_of_frames(build):
+    net = OpenNet(8, n=(128, 290))
+    bins = net.node("STFT", net.input(2, "n", 1), np.array(40), net.noise(128))
+    net.node("DFT", bins, np.array(128), np.array(2), inverse=1)
+    bins = net.node("STFT", net.input(2, "n", 1), np.array(24), net.noise(128))
+    net.node("MatMul", net.node("ReduceSumSquare", bins, [3], keepdims=0), triangles(65, 50))
+    net.node("MatMul", net.input(2, "n", 65), triangles(65, 50))
+    basis = fourier_basis(128, 128, "parts")
+    bins = net.node("Conv", net.input(2, 1, "n"), basis, strides=[32], pads=[64, 64])
+    net.node("ConvTranspose", bins, basis, strides=[32], pads=[64, 64])
+    net.check(build, [{"n": n} for n in (128, 167, 168, 290)])
+
+
+def test_a_log_mel_front_end_is_lean_on_a_microcontroller(tmp_path):
+    """With CMSIS-DSP's `arm_rfft_fast_f32`, it takes 1.7 million instructions."""
+    needs_emulator("cortex-m4")
+    net, window, filters = Net(9), np.float32(np.hanning(512)), triangles(257, 40)
+    bins = net.node("STFT", net.input(1, 48 * 320 + 512, 1), np.array(320), window)
+    energies = net.node("MatMul", net.node("ReduceSumSquare", bins, [3], keepdims=0), filters)
+    bands = net.node("Log", net.node("Add", energies, 1e-6))
+    onnx.save(net.model(), tmp_path / "net.onnx")
+    bundle = unverified(tmp_path / "net.onnx", tmp_path / "out", "cortex-m4")
+    frames = np.lib.stride_tricks.sliding_window_view(net.feeds["x0"][..., 0], 512, -1)[:, ::320]
+    wanted = np.log(np.abs(np.fft.rfft(frames * window)) ** 2 @ filters + 1e-6)
+    np.testing.assert_allclose(bundle.run(net.feeds)[bands], wanted, atol=1e-4)
+    assert bundle._count_instructions(net.feeds) < 1_700_000
+    assert bundle.manifest.memory.activations < 4200

@@ -192,3 +192,20 @@ def test_run_time_lengths_with_a_gap_after_every_buffer(optimize, length, tmp_pa
     y = net.node("Concat", net.node("CumSum", y, 0), net.node("Slice", y, [-3], [99], [0]), axis=0)
     net.node("Flatten", net.node("Softmax", net.node("Transpose", y)), axis=0)
     check(net, form(optimize, lanes=8), tmp_path, gaps=True, lengths={"n": length})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [1, 4, 16])
+def test_transforms_with_a_gap_after_every_buffer(lanes, tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "plan", apart)
+    net = Net(lanes)
+    for length in (64, 75, 90, 250):
+        size, axis = np.array(length), np.array(1)
+        bins = net.node("DFT", net.input(2, length - 3, 1), size, axis, onesided=1)
+        net.node("DFT", bins, size, axis, inverse=1, onesided=1)
+        net.node("DFT", net.input(2, length, 2), size, axis, inverse=1)
+    filters = np.eye(101, 99, dtype=np.float32)
+    bins = net.node("STFT", net.input(1, 300, 1), np.array(50), net.noise(200))
+    net.node("MatMul", net.node("ReduceL2", bins, [3], keepdims=0), filters)
+    net.node("MatMul", net.input(3, 101), filters)
+    check(net, form(lanes=lanes), tmp_path, gaps=True)

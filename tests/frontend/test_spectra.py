@@ -51,6 +51,7 @@ def masking(net, x):
     return {"y": torch.istft(z, 32, 8, window=net.window, length=x.shape[-1])}
 
 
+@pytest.mark.slow
 def test_a_mask_on_a_spectrum_at_run_time_lengths():
     check(Cases(masking), 40, 41, 77, 96)
 
