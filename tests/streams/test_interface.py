@@ -11,6 +11,7 @@ from support.stream_models import original, signal, strided_model
 from typer.testing import CliRunner
 
 import glowbridge
+from glowbridge import runtime
 from glowbridge.cli.commands import app
 from glowbridge.runtime.streams import run_signal
 
@@ -74,7 +75,7 @@ def test_python_follows_the_rules(bundle):
 
 @pytest.mark.slow
 def test_the_pybind11_module_follows_the_rules(bundle):
-    model = glowbridge.load(bundle.path, pybind=True)._runner._model
+    model = runtime.load(bundle.path, pybind=True)._runner._model
     assert_follows_the_rules(model, ValueError, RuntimeError)
     with pytest.raises(RuntimeError, match="call `step`"):
         model.run(x=X[..., :8])

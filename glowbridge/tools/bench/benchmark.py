@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from glowbridge.bundle.manifest import Memory
+from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError, ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
@@ -130,11 +131,7 @@ def _prepare(
     """Set up the bundle and its peers with the first sample that it and ONNX Runtime accept."""
     for sample in Sampler(loaded).at_lengths([options.lengths] * PATTERN_COUNT):
         try:
-            expected = (
-                run_signal(bundle, sample.arrays)
-                if bundle.manifest.stream
-                else bundle.run(sample.arrays)
-            )
+            expected = _outputs_of(bundle, sample.arrays)
             opened = open_for_timing(loaded)
             case = BenchCase(loaded, opened, {**loaded.resets, **sample.arrays}, options.tflite)
             peers, notes = open_peers(case, expected)
@@ -145,3 +142,10 @@ def _prepare(
         except (RunError, InputError) as error:
             cause = error
     raise ModelError(f"found no input on which to time {bundle.manifest.name}: {cause}")
+
+
+def _outputs_of(bundle: Bundle, arrays: Arrays) -> Arrays:
+    """The outputs that the peers should give. A window needn't be a whole number of blocks."""
+    if (stream := bundle.manifest.stream) is None:
+        return bundle.run(arrays)
+    return {} if stream.window else run_signal(bundle, arrays)
