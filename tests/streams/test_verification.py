@@ -9,7 +9,7 @@ from support.faults import edit_weights, plant
 from support.stream_models import classifier, fixed_model, signal, strided_model
 
 from glowbridge.bundle.loader import assembly
-from glowbridge.graph.streams import is_history
+from glowbridge.graph.streams import History, is_history
 from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model, verify_existing_bundle
 
@@ -46,9 +46,24 @@ def test_a_model_that_is_fixed_to_a_short_length_is_compared_on_a_long_signal(
     assert_failed(verified(fixed_model(), tmp_path, stream="x=1"))
 
 
+@pytest.mark.slow
+def test_a_float_layer_before_a_rounding_excuses_no_fault(tmp_path, monkeypatch):
+    flags = {**STRIDED, **INT8, "keep_float": "near"}
+    found = verified(strided_model(), tmp_path, **flags)
+    assert found.status == "passed" and not found.quantized.bit_exact
+
+    def one_level_off(graph):
+        for node in filter(is_history, graph):
+            if node.outputs[0].dtype.is_integer():
+                node.attributes["fill"] = ir.AttrFloat32("fill", History.of(node).fill + 1)
+
+    plant(monkeypatch, one_level_off)
+    assert_failed(verified(strided_model(), tmp_path, **flags))
+
+
 def wrong_fill(graph):
     node = next(filter(is_history, graph))
-    node.attributes["fill"] = ir.AttrFloat32("fill", node.attributes["fill"].as_float() + 3)
+    node.attributes["fill"] = ir.AttrFloat32("fill", History.of(node).fill + 3)
 
 
 def wrong_weight(graph):

@@ -68,7 +68,7 @@ def _require_same_start(short: LoadedModel, long: LoadedModel, stream: Stream) -
         assert record.axis is not None
         sizes = [x[output].shape[record.axis] + record.delay - record.tail for x in (first, second)]
         kept = range(first[output].shape[record.axis] - record.tail)
-        parts = [x[output].take(kept, record.axis) for x in (first, second)] if all(sizes) else []
+        parts = (x[output].take(kept, record.axis) for x in (first, second))
         is_in_proportion = sizes[0] * signal[name].shape[axis] == sizes[1] * start[name].shape[axis]
         if not is_in_proportion or relative_error(*parts) > MAX_TOLERANCE:
             raise RunError(f"at another length, its output {output!r} is something else")
