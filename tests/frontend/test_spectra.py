@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import glowbridge
+from glowbridge.runtime.streams import run_signal
 
 
 class Cases(nn.Module):
@@ -121,3 +122,29 @@ def test_torchaudio_front_ends(lengths):
     assert "filter_bank" in [
         call.kernel for call in check(Features(), *lengths).manifest.plan.calls
     ]
+
+
+class Denoiser(nn.Module):
+    def __init__(self, center):
+        super().__init__()
+        self.options = {"window": torch.hamming_window(100), "center": center}
+        self.encoder = nn.Conv2d(2, 2, (2, 3), (1, 2), (0, 1))
+        self.recurrent = nn.GRU(52, 52, batch_first=True)
+        self.decoder = nn.ConvTranspose2d(2, 2, (2, 3), (1, 2), (0, 1))
+
+    def forward(self, x):
+        z = torch.stft(x, 100, 40, return_complex=True, **self.options)
+        skip = self.encoder(functional.pad(torch.view_as_real(z).permute(0, 3, 2, 1), (0, 0, 1, 0)))
+        hidden = self.recurrent(skip.transpose(1, 2).flatten(2))[0].unflatten(2, (2, 26))
+        mask = self.decoder(hidden.transpose(1, 2) + skip)[:, :, :-1].tanh().transpose(2, 3)
+        return torch.istft(z * torch.complex(mask[:, 0], mask[:, 1]), 100, 40, **self.options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("center", [True, False])
+def test_a_denoiser_streams_from_waveform_to_waveform(center):
+    torch.manual_seed(0)
+    module, x = Denoiser(center).eval(), torch.randn(1, 40 * 60)
+    bundle = glowbridge.compile(module, x[:, :160], stream={"x": -1}, verify=False)
+    [actual] = run_signal(bundle, {"x": x.numpy()}, [40, 160, 120, 80] * 6).values()
+    np.testing.assert_allclose(actual, module(x).detach(), atol=2e-5)
