@@ -39,7 +39,8 @@ def _causal_axes(node: ir.Node) -> list[int]:
     """Returns the axes on which a node pads only the start, or pads the end to crop it again."""
     if node.op_type == "Pad":
         amounts = enumerate(pad_amounts(node) or ())
-        is_read = any(reader.op_type != "Slice" for reader in node.outputs[0].consumers())
+        # A pad before a sum is a delay, as in the overlap-add of an inverse STFT.
+        is_read = any(x.op_type not in ("Slice", "Add") for x in node.outputs[0].consumers())
         return [axis for axis, (before, after) in amounts if is_read and before > 0 == after]
     if node.op_type != "Conv":
         return []
