@@ -54,9 +54,9 @@ def test_the_delay_is_the_least_that_the_look_ahead_allows(seed):
     graph = RandomGraph(seed, kinds, depth=3)
     stream, x = check_signal(graph, graph.model())
     seen, delay = 20 * graph.multiple, stream.outputs["y"].delay
-    unknown = np.where(np.arange(x.shape[2]) < seen, x, np.nan).astype(np.float32)
-    y = run(graph.model(), {"x": unknown})["y"]
-    known = np.isnan(y).any(axis=(0, 1)).argmax()
+    other = np.where(np.arange(x.shape[2]) < seen, x, 1 - x)
+    y, changed = (run(graph.model(), {"x": signal})["y"] for signal in (x, other))
+    known = (y != changed).any(axis=(0, 1)).argmax()
     assert delay == max(seen // graph.multiple - known, 0)
 
 

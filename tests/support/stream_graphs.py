@@ -236,7 +236,7 @@ class RandomGraph:
         )
 
     def quantized(self, x):
-        """A convolution or a max pool in QDQ form."""
+        """A convolution or a max pool in QDQ form. The scales leave no sum halfway between two."""
 
         def rounded(y):
             parameters = np.float32(1 / 32), np.int8(self.between(-20, 20))
@@ -248,7 +248,7 @@ class RandomGraph:
         if self.pick(False, True):
             return rounded(self.op("MaxPool", rounded(x), kernel_shape=[3], pads=pads))
         weights = self.random.integers(-60, 60, (CHANNELS, CHANNELS, 3), np.int8)
-        weights = self.op("DequantizeLinear", weights, np.float32(1 / 128), np.int8(0))
+        weights = self.op("DequantizeLinear", weights, np.float32(1 / 101), np.int8(0))
         return rounded(self.op("Conv", rounded(x), weights, pads=pads))
 
 

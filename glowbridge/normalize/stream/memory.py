@@ -24,8 +24,7 @@ def running_sum(node: ir.Node, signal: Signal) -> ir.Value:
     terms = build.concat([total, signal.value], axis)
     [sums] = copy_node(build, node, [terms, node.inputs[1]], exclusive=None)
     build.carry(total, build.crop(sums, axis, -1))
-    is_exclusive = node.attributes.get_int("exclusive", 0)
-    return build.crop(sums, axis, 1 - is_exclusive, is_exclusive)
+    return build.crop(sums, axis, 1)
 
 
 def recurrent(node: ir.Node, signal: Signal) -> ir.Value:

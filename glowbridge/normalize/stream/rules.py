@@ -153,7 +153,8 @@ def _running_sum(node: ir.Node, time: Time) -> Layer:
         return unchanged(time)
     if node.attributes.get_int("reverse", 0):
         raise cannot_stream("it reads time backwards")
-    return Layer(time, time.axis, remembers=True)
+    shift = Window(pad=node.attributes.get_int("exclusive", 0))
+    return Layer(time, time.axis, shift, remembers=True)
 
 
 def _kept_unless(mixed_axes: Callable[[ir.Node], list[int]], cause: str = NEEDS_WHOLE_AXIS) -> Rule:
