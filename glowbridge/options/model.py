@@ -123,11 +123,14 @@ class ModelOptions:
     time_axes: Mapping[str, int] | None = None
     # With `--stream`, the model is read for a signal of this many blocks, or for the window.
     signal_blocks: Fraction = Fraction(1)
+    signal_limit: int | None = None  # It gets fewer blocks if they have more positions than this.
 
     def signal_lengths(self, blocks: Mapping[str, int]) -> dict[str, int]:
         """Return the streamed inputs' lengths in that signal, given those in one block."""
         first = next(iter(blocks.values()), 1)
         count = Fraction(self.window, first) if self.window else self.signal_blocks
+        if self.signal_limit:
+            count = min(count, Fraction(max(self.signal_limit // first, 2)))
         return {name: int(size * count) for name, size in blocks.items()}
 
     def with_shape_named(self, inputs: Sequence[str]) -> Self:

@@ -29,7 +29,7 @@ from glowbridge.pipeline.shape_layouts import AnalyzedModel
 
 _GROWTH = 4  # The first signal has this many blocks, and one that is too short grows by as much.
 _FIELDS = 3  # The signal spans this many receptive fields.
-_LONGEST = 1 << 20  # A model that fails on shorter signals is tried up to this length.
+_LONGEST = 1 << 18  # A model that fails on shorter signals is tried up to this length.
 _REPEATS = 3  # An error that stays the same at this many lengths isn't about the length.
 
 Load = Callable[[ModelOptions], tuple[Source, ModelOptions]]
@@ -128,9 +128,10 @@ def _first_reading(load: Load, analyze: Analyze, options: ModelOptions) -> _Read
     if options.window:
         return _read(load, analyze, options, Fraction(1))
     failures: list[_Reading | ModelError] = []
+    limited = replace(options, signal_limit=_LONGEST)
     for blocks in (_GROWTH, 1, *(_GROWTH**power for power in range(2, 11))):
         try:
-            reading = _read(load, analyze, options, Fraction(blocks))
+            reading = _read(load, analyze, limited, Fraction(blocks))
         except ModelError as error:
             failures.append(error)
         else:
@@ -139,8 +140,6 @@ def _first_reading(load: Load, analyze: Analyze, options: ModelOptions) -> _Read
             failures.append(reading)
         causes = [str(x.analysis.blockers if isinstance(x, _Reading) else x) for x in failures]
         if is_settled := causes[-_REPEATS:] == causes[-1:] * _REPEATS:
-            break
-        if blocks * max([1, *(max(x.dims) for x in options.shapes.values() if x.dims)]) > _LONGEST:
             break
     failure = failures[-1 if is_settled else min(1, len(failures) - 1)]
     if isinstance(failure, ModelError):
@@ -178,7 +177,8 @@ def _read(load: Load, analyze: Analyze, given: ModelOptions, blocks: Fraction) -
     analysis = analyze(source, replace(options, shapes=shapes, dims=dims))
     if analysis.network.lengths and not analysis.blockers:
         raise UsageError("with --stream, give each of the model's run-time lengths a size: --dim")
-    return _Reading(source, replace(options, signal_blocks=Fraction(1)), analysis, sizes, is_fixed)
+    options = replace(options, signal_blocks=Fraction(1), signal_limit=None)
+    return _Reading(source, options, analysis, sizes, is_fixed)
 
 
 def _check_window(name: str, size: int, wanted: int, options: ModelOptions) -> None:
@@ -205,7 +205,7 @@ def _declared_shapes(source: Source, options: ModelOptions) -> dict[str, list[in
         if not tensor.HasField("shape") and name in options.shapes:
             declared[name] = [""] * len(options.shapes[name].dims)
         rank, shape = len(declared[name]), options.shapes.get(name)
-        if not -rank <= axis < rank and tensor.HasField("shape") | bool(shape):
+        if not -rank <= axis < rank and (shape or tensor.HasField("shape")):
             raise UsageError(
                 f"--stream {name}={axis} names no axis: {name!r} has {counted(rank, 'dimension')}. "
                 f"Give the one that is time, from 0 to {rank - 1}, or -1 for the last"
@@ -226,9 +226,8 @@ def _block_size(name: str, declared: dict[str, list[int | str]], options: ModelO
         for dim, given in zip(declared[other], options.shapes[other].dims, strict=True)
         if dim
     }
-    if isinstance(
-        found := {**sizes, **options.dims}.get(size) if isinstance(size, str) else size, int
-    ):
+    found = {**sizes, **options.dims}.get(size) if isinstance(size, str) else size
+    if isinstance(found, int):
         return found
     pattern = format_shape(dim if isinstance(dim, int) else "N" for dim in declared[name] or "NN")
     raise UsageError(

@@ -45,7 +45,8 @@ def find_delays(
         if layer.mode != "constant":
             late = max(late, 0)
             if window.pad > 0:  # The first window waits for the position that its padding copies.
-                bounds.append((late + window.pad * (layer.mode == "reflect")) // window.stride)
+                copied = max(window.pad - layer.unweighted, 0) if layer.mode == "reflect" else 0
+                bounds.append((late + copied) // window.stride)
         if layer.remembers or layer.keeps_start or not timeline.conditions.isdisjoint(node.inputs):
             bounds.append(0)
         for pattern in patterns[node].values():

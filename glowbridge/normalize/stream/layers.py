@@ -41,6 +41,7 @@ class Layer:
     skip: int = 0
     mode: str = "constant"  # how it pads, in the words of ONNX's Pad
     fill: float = 0.0
+    unweighted: int = 0  # So many of the first taps have the weight 0, as in a Hann window.
     folded: int = 1  # of the first output
     # An average that leaves some padding out of its divisor counts this much at each end.
     counted: tuple[int, int] | None = None

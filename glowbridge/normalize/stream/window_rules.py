@@ -73,7 +73,9 @@ def _stft(node: ir.Node, time: Time) -> Layer:
     if time.axis != 1 or step is None:
         raise cannot_stream("its frames don't advance along time by a constant step")
     [taps] = integers_of(operand(node, 3)) or input_shape(node, 2)
-    return Layer(time, 1, Window(taps, step[0]))
+    weights = constant_of(operand(node, 2))
+    unweighted = 0 if weights is None else int(np.argmax(weights != 0))
+    return Layer(time, 1, Window(taps, step[0]), unweighted=unweighted)
 
 
 def _pad(node: ir.Node, time: Time) -> Layer:
