@@ -231,3 +231,9 @@ def test_a_factor_is_close_and_never_gives_a_tie():
     stated = np.ldexp(factor.multiplier.astype(float), -factor.shift - factor.pre_shift)
     np.testing.assert_allclose(stated, real, rtol=2**-23)
     assert (factor.multiplier % 2).all()
+
+
+def test_a_product_with_a_float_result_reads_moved_integers():
+    net = QuantizedNet()
+    net.node("MatMul", net.node("Reshape", net.real(4, 2, 3), [4, 6]), net.weights(6, 5, axis=1))
+    net.check()

@@ -94,8 +94,15 @@ class _Rewriter:
 
     def _walk(self) -> Iterator[ir.Node]:
         """Yields the live nodes, and moves the insertion point to each."""
-        remove_dead_nodes(self._context.graph)
-        for node in list(self._context.graph):
+        graph = self._context.graph
+        # An integer form that nothing reads yet must stay, since a later walk may come to read it.
+        forms = (form.integers for form in self._context.quantized.values())
+        computed = [value for value in forms if (node := value.producer()) and node.graph is graph]
+        graph.outputs.extend(computed)
+        remove_dead_nodes(graph)
+        for _ in computed:
+            graph.outputs.pop()
+        for node in list(graph):
             self._context.insertion_point = node
             yield node
 
