@@ -49,14 +49,16 @@ def test_quantized_steps_equal_the_whole_signal(seed):
 
 @pytest.mark.parametrize("seed", seeds(3, 60))
 def test_the_delay_is_the_least_that_the_look_ahead_allows(seed):
-    """With one position less, some output would be given before an input that it depends on."""
+    """With one position less, an output would depend on the next input, or on the end."""
     kinds = ["same", "causal", "padded_once", "image", "branches", "folded", "running_sum"]
     graph = RandomGraph(seed, kinds, depth=3)
     stream, x = check_signal(graph, graph.model())
     seen, delay = 20 * graph.multiple, stream.outputs["y"].delay
     other = np.where(np.arange(x.shape[2]) < seen, x, 1 - x)
     y, changed = (run(graph.model(), {"x": signal})["y"] for signal in (x, other))
-    known = (y != changed).any(axis=(0, 1)).argmax()
+    ended = run(graph.model(), {"x": x[..., :seen]})["y"]
+    as_ended = np.isclose(y[..., : ended.shape[2]], ended, atol=1e-5).all(axis=(0, 1))
+    known = min((y != changed).any(axis=(0, 1)).argmax(), np.append(as_ended, False).argmin())
     assert delay == max(seen // graph.multiple - known, 0)
 
 

@@ -41,13 +41,15 @@ def find_delays(
         window, late = layer.window, max(delays[x] for x in timeline.signals(node).values())
         if overhangs[node]:  # Only the signal's end shows which positions a crop has dropped.
             late = max(late, -timeline.extra(layer.input))
+        if layer.remembers:  # Its state must see every position of its input.
+            late = max(late, 0)
         bounds = []
         if layer.mode != "constant":
             late = max(late, 0)
             if window.pad > 0:  # The first window waits for the position that its padding copies.
                 copied = max(window.pad - layer.unweighted, 0) if layer.mode == "reflect" else 0
                 bounds.append((late + copied) // window.stride)
-        if layer.remembers or layer.keeps_start or not timeline.conditions.isdisjoint(node.inputs):
+        if layer.keeps_start or not timeline.conditions.isdisjoint(node.inputs):
             bounds.append(0)
         for pattern in patterns[node].values():
             if isinstance(pattern, Periodic) and pattern.tail:
