@@ -19,6 +19,7 @@ class Complex:
 
     re: Any
     im: Any
+    source: Any = None  # the tensor of pairs that the parts were selected from, if any
 
     @staticmethod
     def of(x: Any) -> "Complex":
@@ -31,14 +32,14 @@ class Complex:
 
     @staticmethod
     def of_pairs(pairs: Any) -> "Complex":
-        return Complex(_aten.select.int(pairs, -1, 0), _aten.select.int(pairs, -1, 1))
+        return Complex(_aten.select.int(pairs, -1, 0), _aten.select.int(pairs, -1, 1), pairs)
 
     @property
     def parts(self) -> tuple[Any, Any]:
         return self.re, self.im
 
     def pairs(self) -> Any:
-        return torch.stack(self.parts, -1)
+        return torch.stack(self.parts, -1) if self.source is None else self.source
 
     def conjugate(self) -> "Complex":
         return Complex(self.re, -self.im)
