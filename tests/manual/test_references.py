@@ -22,8 +22,10 @@ ROOTED = re.compile(
 )
 # So is a code span that is just a folder, or a Python or kernel file. It may be a path's last part.
 PARTIAL = re.compile(r"[a-z_][\w/*]*(?:/|\.py|\.hpp)")
-# These are a bundle's files, and those that CONTRIBUTING.md has the reader write.
-NOT_SOURCES = re.compile(r"net\.hpp|glowbridge_.*\.hpp|(test_|tests/builtin/test_)?determinant\.py")
+# These are a bundle's files, and those that a page has the reader write.
+NOT_SOURCES = re.compile(
+    r"net\.hpp|glowbridge_.*\.hpp|(test_|tests/builtin/test_)?determinant\.py|pedal\.py"
+)
 
 
 def tokens(page):
