@@ -142,6 +142,7 @@ def editing(signal: Signal) -> Iterator[Signal]:
         signal.time = replace(time, axis=time.axis + 1)
     unedited = signal.value
     yield signal
+    signal.time = time
     if signal.value is unedited:
         signal.value = given
         return
