@@ -24,7 +24,8 @@ class Status(IntEnum):
     CAPACITY_EXCEEDED = 2  # A key-value cache has no room for another step.
     BAD_LENGTH = 3  # A run-time length, or the one given to `NAME_step_n`, is out of bounds.
     DIVISION_BY_ZERO = 4  # An integer was divided by zero.
-    NOT_RESET = 5  # The mutable region was neither zeroed nor reset.
+    NOT_RESET = 5  # The mutable region was neither zeroed nor reset, or a stream was flushed.
+    ONLY_STEPS = 6  # A stream has no `run`.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Compiled:
     mutable_size: int
     activations_size: int
     state: "StateLayout | None" = None
+    # The bytes of the mutable region that hold a stream's ring buffers. Zeroing them resets them.
+    history: range = range(0)
     activations_lower_bound: int | None = None
     code_size: int | None = None  # The bytes in the object's loaded sections.
     index_checks: tuple[IndexCheck, ...] = ()

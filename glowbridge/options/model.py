@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -73,6 +74,18 @@ class ModelOptions:
         replace(NAMES, default=lambda: None),
         recorded=True,
     )
+    stream: Mapping[str, int] = option(
+        "--stream NAME=AXIS",
+        "Run block by block, with this axis of the input as time.",
+        assignments(values.axis_index, "audio=-1"),
+        recorded=True,
+    )
+    window: int | None = option(
+        "--window N",
+        "With --stream, give the result for the last N positions.",
+        values.POSITIONS,
+        recorded=True,
+    )
     capacity: int | None = option(
         "--capacity N", "The most tokens for a Hugging Face model.", values.TOKEN_COUNT
     )
@@ -108,6 +121,17 @@ class ModelOptions:
     # Each tensor's time axis, as `pipeline/time_axis.py` measured it. With None it is inferred from
     # the graph, and an empty mapping says that steps don't equal one long run.
     time_axes: Mapping[str, int] | None = None
+    # With `--stream`, the model is read for a signal of this many blocks, or for the window.
+    signal_blocks: Fraction = Fraction(1)
+    signal_limit: int | None = None  # It gets fewer blocks if they have more positions than this.
+
+    def signal_lengths(self, blocks: Mapping[str, int]) -> dict[str, int]:
+        """Return the streamed inputs' lengths in that signal, given those in one block."""
+        first = next(iter(blocks.values()), 1)
+        count = Fraction(self.window, first) if self.window else self.signal_blocks
+        if self.signal_limit:
+            count = min(count, Fraction(max(self.signal_limit // first, 2)))
+        return {name: int(size * count) for name, size in blocks.items()}
 
     def with_shape_named(self, inputs: Sequence[str]) -> Self:
         """Give a `--shape` that has no name to the only one of `inputs` that no flag names."""
@@ -131,6 +155,16 @@ def parse_model_options(**given: Any) -> ModelOptions:
     options = ModelOptions(**parse_fields(ModelOptions, given), quantize=_parse_quantize(given))
     if options.no_state and options.carry_state:
         raise UsageError("--no-state and --carry-state contradict each other; keep one")
+    if options.window and not options.stream:
+        raise UsageError("--window needs --stream NAME=AXIS, which says which axis is time")
+    if options.stream and (options.no_state or options.carry_state):
+        flag = "--no-state" if options.no_state else "--carry-state"
+        raise UsageError(f"--stream carries all that the model needs between steps; omit {flag}")
+    if options.stream and any(isinstance(size, Bounds) for size in options.dims.values()):
+        raise UsageError(
+            "--stream can't go with a range in --dim. Give the time axis the size of the largest "
+            "block, since a step takes any shorter one too, and give each other axis one size"
+        )
     if options.input_tensors and UNNAMED in options.shapes:
         flag = shlex.quote(f"{options.input_tensors[0]}={options.shapes[UNNAMED]}")
         raise UsageError(f"with --input-tensor, a shape needs a name, as in --shape {flag}")

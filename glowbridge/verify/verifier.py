@@ -91,7 +91,7 @@ class Verifier:
                 break
         last, empty = checks[-1], always_empty(checks)
         excused = {*empty, *self.loaded.network.handed_on}
-        results = [name for name in self.loaded.outputs if name not in excused]
+        results = [x.name for x in self._bundle.manifest.outputs if x.name not in excused]
         reason = why_not or never_compared(checks, results)
         if last.failure:
             reason = f"{last.name}, against {last.reference}: {last.failure}"

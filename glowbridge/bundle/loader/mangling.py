@@ -10,7 +10,7 @@ from glowbridge.targets.reserved import keywords_and_macros
 
 # The generated code uses these itself, after the bundle's name and an underscore.
 _SIZE_MACROS = "CONSTANT_MEM_SIZE MUTABLE_MEM_SIZE ACTIVATIONS_MEM_SIZE MEM_ALIGN MAX_STEPS"
-_FUNCTIONS = "run run_n step step_n reset check_state carry repeat_last"
+_FUNCTIONS = "run run_n step step_n reset check_state carry"
 _OTHER_SYMBOLS = "config linked_weights bundle module"
 _MEMBERS = {"Model", "Storage", "run", "step", "reset", "supported", "check_weights"}
 _MEMBERS |= {
@@ -43,6 +43,13 @@ def quantization_macro_names(bundle: str, tensors: Sequence[str]) -> list[tuple[
     taken = keywords_and_macros() | _header_names(bundle) | {*offsets}
     names = _make_unique([(name, name) for name in wanted], taken)
     return list(zip(names[::2], names[1::2], strict=True))
+
+
+def delay_macro_names(bundle: str, tensors: Sequence[str]) -> list[str]:
+    """Return the name of the macro for each tensor's delay, were it a stream's output."""
+    offsets = macro_names(bundle, tensors)
+    wanted = [f"{macro.rstrip('_')}_DELAY" for macro in offsets]
+    return _make_unique([(name, name) for name in wanted], keywords_and_macros() | {*offsets})
 
 
 def accessor_names(bundle: str, tensors: Sequence[str]) -> list[str]:

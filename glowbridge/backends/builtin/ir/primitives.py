@@ -211,6 +211,53 @@ class RequantizedConvolution(Primitive):
 
 
 @dataclass(eq=False)
+class Fourier(Producer):
+    """The unscaled DFT of `x` times `window`, padded with zeros to `length`, or its inverse.
+
+    `x` and `out` are (*batch, parts, positions), with one part for real numbers and two for complex
+    ones. `length` has no prime factor but 2, 3 and 5. If `is_real`, it is even, the spectrum has
+    only its first `length // 2 + 1` bins, and the inverse gives half of the sum.
+    """
+
+    x: View
+    window: View | None
+    length: int
+    inverse: bool
+    is_real: bool
+
+
+@dataclass(eq=False)
+class Spectrogram(Producer):
+    """A real, forward Fourier that keeps one number of each bin: (*batch, bins).
+
+    The two Arguments of `level` are a bin's parts. The levels are then multiplied by any `filters`,
+    which are a banded matrix of (bins, columns).
+    """
+
+    x: View
+    window: View | None
+    length: int
+    level: Expr
+    filters: View | None = None
+
+
+@dataclass(eq=False)
+class OverlapAdd(Primitive):
+    """Sums the real, inverse Fouriers of `x` times `scales` into a signal of (batch, samples).
+
+    `x` is (batch, frames, parts, bins). Each frame is multiplied by `window`, and placed as
+    `placement` says, without its padding.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+    scales: View
+    length: int
+    window: View
+    placement: Window
+
+
+@dataclass(eq=False)
 class Standardize(Producer):
     """Layer normalization along the last axis of a row-major `x`, before scale and bias."""
 
@@ -286,6 +333,30 @@ class RoiAlign(Producer):
     images: View  # contiguous, valid int32 indices into the batch
     samples: int  # along each axis of a bin, or 0 for about one in each pixel
     is_max: bool
+
+
+@dataclass(eq=False)
+class ReadHistory(Primitive):
+    """Copies runs of a stream's past from a ring buffer to `out`, of (runs, positions, elements).
+
+    Run `i` starts `first + i * spacing` positions after the oldest. Each run is contiguous.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    ring: View  # contiguous (positions, elements)
+    cursor: View  # an int32, which `history.hpp` explains
+    initial: View  # what the ring holds after a reset, in its shape
+    first: int
+    spacing: int
+
+
+@dataclass(eq=False)
+class AppendHistory(Primitive):
+    """Replaces a ring's oldest positions with the contiguous `block`, of (positions, elements)."""
+
+    ring: View = field(metadata=_WRITTEN)
+    cursor: View = field(metadata=_WRITTEN)
+    block: View
 
 
 @dataclass(eq=False)

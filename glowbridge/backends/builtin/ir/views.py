@@ -17,10 +17,11 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
 from glowbridge.core.arrays import Array
-from glowbridge.graph.lengths import Extent, lowest, maximum
+from glowbridge.graph.lengths import Extent, lowest, maximum, minimum
 
 DType = np.dtype[Any]
 Shape = tuple[int, ...]
+Role = Literal["activation", "constant", "input", "output", "length", "history", "iota"]
 FLOAT: DType = np.dtype(np.float32)
 DOUBLE: DType = np.dtype(np.float64)
 HALF: DType = np.dtype(np.float16)
@@ -50,17 +51,38 @@ def broadcast_shape(*shapes: Sequence[int]) -> Shape:
     return tuple(found.pop() for found in reversed(lengths))
 
 
+@dataclass(frozen=True)
+class TapRuns:
+    """The layout of a buffer that holds `count` positions for each tap of a dilated window.
+
+    The runs start `pitch` positions apart, so nothing is written between shorter ones.
+    """
+
+    taps: int
+    pitch: int
+    count: int
+    width: int  # the elements of one position
+
+    def parts(self, view: "View", axis: int) -> list["View"]:
+        """Return the runs before the last, along a new first axis, and then the last."""
+        early = view.narrow(axis, 0, minimum(self.count, self.pitch))
+        strides = self.pitch * view.strides[axis], *early.strides
+        early = replace(early, shape=(self.taps - 1, *early.shape), strides=strides)
+        return [early, view.narrow(axis, (self.taps - 1) * self.pitch, self.count)]
+
+
 @dataclass(eq=False)
 class Buffer:
     """A flat array. One primitive writes each element, before any other reads it.
 
     A "length" is the int32 in the mutable region that holds a run-time length. An "iota" takes no
-    memory: its element `i` is the number `i`, and only a Load may read it.
+    memory: its element `i` is the number `i`, and only a Load may read it. A "history" is a
+    stream's ring buffer or its cursor, which a step reads first and then updates in place.
     """
 
     dtype: DType
     size: int
-    role: Literal["activation", "constant", "input", "output", "length", "iota"] = "activation"
+    role: Role = "activation"
     name: str | None = None  # Only inputs, outputs and lengths have one.
     data: Array | None = None  # A constant's elements, flat and contiguous.
     # A quantized constant has no `data`. These are the parts of its `Int8Constant`, as views of one
@@ -68,6 +90,7 @@ class Buffer:
     int8_parts: "Sequence[View]" = ()
     alias_of: "Buffer | None" = None  # For a cache's output, the input that it updates in place.
     used: int | None = None  # If its tensor has run-time lengths, the number of elements in use.
+    tap_runs: TapRuns | None = None  # It is set if a short step leaves gaps among those.
 
     @property
     def nbytes(self) -> int:

@@ -15,11 +15,13 @@ from glowbridge.backends.builtin.passes.denormals import flush_denormals
 from glowbridge.backends.builtin.passes.embedding_projection import precompute_projections
 from glowbridge.backends.builtin.passes.float_depthwise import depthwise_in_float
 from glowbridge.backends.builtin.passes.fusion import fuse
+from glowbridge.backends.builtin.passes.histories import narrow_histories
 from glowbridge.backends.builtin.passes.integer_pruning import prune_integer_channels
 from glowbridge.backends.builtin.passes.legalization import legalize
 from glowbridge.backends.builtin.passes.pruning import prune_channels
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
+from glowbridge.backends.builtin.passes.spectrograms import fuse_spectrograms
 from glowbridge.backends.builtin.passes.strips import split_into_strips
 from glowbridge.core.errors import UsageError
 from glowbridge.options import BuildOptions
@@ -29,12 +31,14 @@ Pass = Callable[[Program, BuildOptions], list[Primitive]]
 
 # The passes before `fuse` leave dead primitives behind, for it to remove.
 PASSES: tuple[Pass, ...] = (
+    narrow_histories,
     prune_integer_channels,
     depthwise_in_float,
     fuse_requantization,
     legalize,
     precompute_projections,
     fuse,
+    fuse_spectrograms,
     flush_denormals,
     prune_channels,
     reorder_for_memory,  # This one and the next change nothing in place: see `optimize`.

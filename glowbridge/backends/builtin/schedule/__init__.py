@@ -18,6 +18,8 @@ from glowbridge.backends.builtin.schedule import (
     channelwise,
     convolution,
     detection,
+    fourier,
+    history,
     integer_convolution,
     loop_nests,
     matmul,
@@ -55,23 +57,25 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Loop: _schedule_loop,
     p.MatMul: matmul.schedule_matmul,
     p.Attention: matmul.schedule_attention,
+    p.Fourier: fourier.schedule_fourier,
+    p.Spectrogram: fourier.schedule_spectrogram,
+    p.OverlapAdd: fourier.schedule_overlap_add,
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,
     p.RequantizedConvolution: micro.schedule_requantized,
     p.Recurrent: recurrent.schedule_recurrent,
+    p.ReadHistory: history.schedule_read,
+    p.AppendHistory: history.schedule_append,
     p.FindTrue: detection.schedule_find_true,
     p.NonMaxSuppression: detection.schedule_suppression,
     p.RoiAlign: detection.schedule_roi_align,
 }
 
 
-def schedule(program: Program, options: BuildOptions, any_length: bool = False) -> list[Call]:
-    """Returns the kernel calls that compute the program, in order.
-
-    `any_length` says that the bundle's caller may run fewer time steps than the compiled number.
-    """
-    context = Context(options, any_length)
+def schedule(program: Program, options: BuildOptions) -> list[Call]:
+    """Returns the kernel calls that compute the program, in order."""
+    context = Context(options)
     return [
         replace(call, entry_points=names)
         for primitive, names in entry_points_of(program).items()
