@@ -181,8 +181,9 @@ class StreamInterface(BaseModel, frozen=True):
     @property
     def axes(self) -> dict[str, int]:
         """The time axis of each input and output that has one."""
-        records = (*self.inputs.items(), *self.outputs.items())
-        return {name: record.axis for name, record in records if record.axis is not None}
+        axes = [(name, record.axis) for name, record in self.outputs.items()]
+        inputs = {name: record.axis for name, record in self.inputs.items()}
+        return inputs | {name: axis for name, axis in axes if axis is not None}
 
 
 class Manifest(BaseModel, frozen=True):

@@ -98,6 +98,7 @@ def analyze_stream(load: Load, analyze: Analyze, options: ModelOptions) -> Analy
             if reading.analysis.blockers or not (error := _disagreement(earlier, reading)):
                 break
         else:
+            assert error is not None
             return _blocked(reading, error)
     if reading.analysis.blockers:
         return reading.source, reading.analysis
@@ -120,7 +121,7 @@ def _disagreement(first: _Reading, second: _Reading) -> GlowbridgeError | None:
         return None
     wholes = first.analysis.network, second.analysis.network
     blocker = dependence_on_length(wholes, steps, second.axes)
-    return blocker and BlockedError([blocker])
+    return BlockedError([blocker]) if blocker else None
 
 
 def _first_reading(load: Load, analyze: Analyze, options: ModelOptions) -> _Reading:
@@ -226,7 +227,7 @@ def _block_size(name: str, declared: dict[str, list[int | str]], options: ModelO
         for dim, given in zip(declared[other], options.shapes[other].dims, strict=True)
         if dim
     }
-    found = {**sizes, **options.dims}.get(size) if isinstance(size, str) else size
+    found = options.dims.get(size, sizes.get(size)) if isinstance(size, str) else size
     if isinstance(found, int):
         return found
     pattern = format_shape(dim if isinstance(dim, int) else "N" for dim in declared[name] or "NN")

@@ -27,7 +27,7 @@ class Denoiser(nn.Module):
 
     def forward(self, audio):
         spectrum = torch.stft(audio, SIZE, HOP, window=self.window, return_complex=True)
-        parts = torch.view_as_real(spectrum).permute(0, 3, 1, 2).contiguous()
+        parts = torch.view_as_real(spectrum).permute(0, 3, 1, 2)
         first = F.elu(self.down1(F.pad(parts, (1, 0))))
         second = F.elu(self.down2(first))
         frames, _ = self.gru(second.flatten(1, 2).transpose(1, 2))

@@ -88,12 +88,7 @@ MODULES = {
 }
 
 
-GATHERS = pytest.mark.xfail(reason="time isn't followed through GatherND", raises=ModelError)
-
-
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[GATHERS] * (case == "u-net")) for case in MODULES]
-)
+@pytest.mark.parametrize("case", MODULES)
 def test_a_module_streams_on_a_signal_of_another_length(case):
     torch.manual_seed(0)
     make, delay = MODULES[case]

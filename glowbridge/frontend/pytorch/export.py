@@ -39,6 +39,11 @@ from glowbridge.frontend.pytorch.operators.dynamo import (
     patch_atan2,
     unify_clamp_bounds,
 )
+from glowbridge.frontend.pytorch.operators.interpolation import (
+    LINEAR,
+    upsample_linear,
+    upsamples_signal,
+)
 from glowbridge.frontend.pytorch.operators.istft import istft
 from glowbridge.frontend.pytorch.operators.masks import rewrite_masks, uses_masks
 from glowbridge.frontend.pytorch.operators.onnx_fixups import fill_clip_bounds, take_strict_lookups
@@ -150,12 +155,18 @@ def _skip_causal_detection() -> contextlib.AbstractContextManager[object]:
 
 
 def _with_static_shapes(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """Rewrites complex numbers and indexing by a mask, which the exporter handles only in part."""
-    if uses_masks(program) or uses_complex(program):
+    """Rewrites what the exporter handles only in part: complex numbers, masks and upsampling."""
+    if uses_masks(program) or uses_complex(program) or upsamples_signal(program):
         table = {torch.ops.aten.istft.default: istft, **fft_decompositions(program)}
+        table[LINEAR] = upsample_linear
         program = program.run_decompositions(table)  # This also removes in-place operators.
         split_complex(program.graph_module)
         rewrite_masks(program.graph_module, input_dependent(program))
+        # The exporter traces again, and the rewritten tensors' strides may not allow a view.
+        for node in program.graph.nodes:
+            if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+                node.target = torch.ops.aten.reshape.default
+        program.graph_module.recompile()
     return program
 
 

@@ -84,7 +84,7 @@ def make_step_network(
         outputs=outputs,
         signal=timeline.length,
         receptive_field=receptive_field,
-        ended=build.ended and build.ended.name,
+        ended=build.ended.name if build.ended else None,
         window=timeline.length if slides else None,
     )
     return replace(

@@ -66,7 +66,7 @@ def pattern_of(value: ir.Value, axis: int, time: Time, period: int) -> Pattern:
         if (steps == steps[0]).all() and (rows == np.round(rows)).all():
             return Ramp(first, content.take([1], axis) - first)
     if time.folded == 1 and len(rows) > 2 * period:
-        same = np.isclose(rows[:-period], rows[period:], rtol=1e-6, atol=0).all(axis=1)
+        same = np.ravel(np.isclose(rows[:-period], rows[period:], rtol=1e-6, atol=0).all(axis=1))
         breaks, middle = np.flatnonzero(~same), len(same) // 2
         head = int(breaks[breaks <= middle].max(initial=-1)) + 1
         stop = int(breaks[breaks >= middle].min(initial=len(same)))

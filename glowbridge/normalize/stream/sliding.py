@@ -136,5 +136,5 @@ class WindowRewriter:
             pads = np.zeros((2, rank), np.int64)
             pads[:, time.axis] = before, after
             fill = constant(stored_as(np.asarray(layer.fill), dtype_of(x))) if layer.fill else None
-            x = self.build.op("Pad", x, integers(pads.flat), fill, mode=layer.mode)
+            x = self.build.op("Pad", x, integers(pads.ravel().tolist()), fill, mode=layer.mode)
         return self.build.crop(x, time.axis, read.start - start + before, stop + after - read.stop)

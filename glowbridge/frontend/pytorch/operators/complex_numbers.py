@@ -78,10 +78,12 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
 def _rewrite(node: fx.Node, parts: dict[fx.Node, Complex], tracer: _Tracer) -> Any:
     """Returns the node's parts or its real replacement, or None if it is real and stays."""
+
+    def traced(operand: fx.Node) -> Any:
+        return parts.get(operand) or tracer.proxy(operand)
+
     args: Any
-    args, kwargs = fx.node.map_arg(
-        (node.args, node.kwargs), lambda x: parts.get(x) or tracer.proxy(x)
-    )
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), traced)
     if node.target is getitem and isinstance(args[0], Complex):
         return Complex(*(part[args[1]] for part in args[0].parts))
     if isinstance(node.target, torch._ops.OpOverload):
@@ -93,7 +95,8 @@ def _rewrite(node: fx.Node, parts: dict[fx.Node, Complex], tracer: _Tracer) -> A
 
     for operand in filter(parts.__contains__, node.all_input_nodes):
         if operand.op != "placeholder":
-            node.replace_input_with(operand, torch.view_as_complex(parts[operand].pairs()).node)
+            joined: Any = torch.view_as_complex(parts[operand].pairs())  # It is a proxy.
+            node.replace_input_with(operand, joined.node)
     if not (_is_complex(node) and isinstance(node.meta["val"], torch.Tensor)):
         return None
     after = node.next

@@ -37,7 +37,7 @@ def istft(
 
     def joined(pieces: Tensor) -> Tensor:
         signal = _overlap_add(pieces, hop)
-        missing = torch.sym_max(start + length - signal.shape[-1], 0)
+        missing = torch.sym_max(start + length - signal.shape[-1], 0)  # type: ignore[no-untyped-call]
         return functional.pad(signal, (0, missing)).narrow(-1, start, length)
 
     envelope = joined((window * window).expand(count, n_fft))
