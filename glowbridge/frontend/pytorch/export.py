@@ -157,8 +157,8 @@ def _skip_causal_detection() -> contextlib.AbstractContextManager[object]:
 def _with_static_shapes(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Rewrites what the exporter handles only in part: complex numbers, masks and upsampling."""
     if uses_masks(program) or uses_complex(program) or upsamples_signal(program):
-        table = {torch.ops.aten.istft.default: istft, **fft_decompositions(program)}
-        table[LINEAR] = upsample_linear
+        table: dict[Any, Any] = {torch.ops.aten.istft.default: istft, LINEAR: upsample_linear}
+        table |= fft_decompositions(program)
         program = program.run_decompositions(table)  # This also removes in-place operators.
         split_complex(program.graph_module)
         rewrite_masks(program.graph_module, input_dependent(program))
