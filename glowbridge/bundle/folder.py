@@ -4,13 +4,14 @@ A folder may hold several bundles. They share the files that aren't named after 
 CMakeLists.txt.
 """
 
+import hashlib
 import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from glowbridge.bundle.checksums import verified_contents
+from glowbridge.bundle.checksums import Contents, ScratchFile, verified_contents
 from glowbridge.bundle.discovery import RECOMPILE, only_manifest, parse_manifest
 from glowbridge.bundle.file_names import MAKE_GUARD
 from glowbridge.bundle.manifest import Manifest
@@ -18,6 +19,8 @@ from glowbridge.bundle.overwrite_policy import plan_changes
 from glowbridge.bundle.transaction import creating, exclusive, replace_files
 from glowbridge.core.errors import BundleError
 from glowbridge.core.scratch import scratch_folder
+
+_LARGE_FILE_BYTES = 1 << 24
 
 
 def folder_of(path: Path) -> Path:
@@ -84,10 +87,23 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
 
 
 def read_files(folder: Path, manifest: Manifest) -> dict[str, bytes]:
-    """Read all of the bundle's files. Those with equal contents share one `bytes` object."""
-    names = {digest: name for name, digest in manifest.checksums.items()}
-    contents = {digest: read_file(folder, manifest, name) for digest, name in names.items()}
-    files = {name: contents[digest] for name, digest in manifest.checksums.items()}
+    """Read all of the bundle's files."""
+    files = {name: read_file(folder, manifest, name) for name in manifest.checksums}
+    return {**files, f"{manifest.name}.json": manifest.to_json()}
+
+
+def take_files(scratch: Path, manifest: Manifest) -> dict[str, Contents]:
+    """Check the files of a temporary bundle, and leave the large ones for `write_files` to move."""
+
+    def take(name: str) -> Contents:
+        path, digest = scratch / name, manifest.checksums[name]
+        with suppress(OSError), path.open("rb") as file:  # `read_file` explains what is wrong.
+            is_large = path.stat().st_size >= _LARGE_FILE_BYTES
+            if is_large and hashlib.file_digest(file, "sha256").hexdigest() == digest:
+                return ScratchFile(path, digest)
+        return read_file(scratch, manifest, name)
+
+    files = {name: take(name) for name in manifest.checksums}
     return {**files, f"{manifest.name}.json": manifest.to_json()}
 
 
@@ -97,7 +113,7 @@ def check_files(folder: Path, manifest: Manifest) -> None:
         read_file(folder, manifest, name)
 
 
-def write_files(files: Mapping[str, bytes], folder: Path, inputs: Collection[Path] = ()) -> None:
+def write_files(files: Mapping[str, Contents], folder: Path, inputs: Collection[Path] = ()) -> None:
     """Write all the files or none. A bundle replaces an earlier bundle of the same name.
 
     It never replaces a user's file, or one of the `inputs` that it was compiled from.

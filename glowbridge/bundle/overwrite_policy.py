@@ -11,7 +11,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from glowbridge.bundle.checksums import BANNER, checksum, matches_own_checksum, verified_contents
+from glowbridge.bundle.checksums import (
+    BANNER,
+    Contents,
+    checksum,
+    matches_own_checksum,
+    verified_contents,
+)
 from glowbridge.bundle.discovery import readable_manifests
 from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.manifest import Manifest
@@ -29,8 +35,8 @@ _REMEDY = "move it away, or give the bundle another folder with -o"
 
 
 def plan_changes(
-    folder: Path, name: str, files: Mapping[str, bytes], inputs: Collection[Path]
-) -> tuple[dict[str, bytes], list[str]]:
+    folder: Path, name: str, files: Mapping[str, Contents], inputs: Collection[Path]
+) -> tuple[dict[str, Contents], list[str]]:
     """Return the files to write and the stale files to remove, for the bundle `name`.
 
     Raise if that would overwrite a user's file, or one of the `inputs` that it was compiled from.
@@ -45,7 +51,9 @@ def plan_changes(
 
     for file in sorted(file for file in files if os.path.lexists(folder / file)):
         path = folder / file
-        if path.resolve() in read and not (file in listed and path.read_bytes() == files[file]):
+        if path.resolve() in read and not (
+            file in listed and checksum(path.read_bytes()) == checksum(files[file])
+        ):
             raise BundleError(f"{path} is an input, and would be overwritten; {_REMEDY}")
         if not existing.is_generated(file, files[file]):
             raise BundleError(
@@ -70,7 +78,7 @@ def _named_by_header(folder: Path, name: str) -> dict[str, str]:
 
 
 def _updated_manifests(
-    folder: Path, others: Collection[Manifest], files: Mapping[str, bytes]
+    folder: Path, others: Collection[Manifest], files: Mapping[str, Contents]
 ) -> dict[str, bytes]:
     """Return the other bundles' manifests, with new checksums for the shared files that change."""
     updated: dict[str, bytes] = {}
@@ -99,7 +107,7 @@ class _ExistingFiles:
     listed: Mapping[str, str]  # The checksums in all of the folder's manifests, by file name.
     has_manifest: bool
 
-    def is_generated(self, file: str, replacement: bytes | None = None) -> bool:
+    def is_generated(self, file: str, replacement: Contents | None = None) -> bool:
         """Whether the file can be replaced without losing anything of the user's."""
         path = self.folder / file
         if file == f"{self.name}{MAKE_GUARD}" and path.is_symlink():

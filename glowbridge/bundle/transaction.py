@@ -19,8 +19,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from glowbridge.bundle.checksums import checksum, checksums_of
+from glowbridge.bundle.checksums import Contents, ScratchFile, checksum, checksums_of
 from glowbridge.bundle.locking import locked
+from glowbridge.core import host
 from glowbridge.core.errors import BundleError
 
 _UPDATE = ".glowbridge-update"
@@ -56,7 +57,7 @@ def creating(folder: Path) -> Iterator[None]:
 
 
 def replace_files(
-    folder: Path, files: Mapping[str, bytes], remove: Sequence[str], links: Mapping[str, str]
+    folder: Path, files: Mapping[str, Contents], remove: Sequence[str], links: Mapping[str, str]
 ) -> None:
     """Write `files` and delete `remove`, in a folder that the caller holds with `exclusive`.
 
@@ -71,6 +72,8 @@ def replace_files(
             if name in links:
                 with suppress(OSError):  # Some file systems have no links, and bundles need none.
                     (new / name).symlink_to(links[name])
+            elif isinstance(contents, ScratchFile):
+                _move_or_copy(contents.path, new / name)
             else:
                 (new / name).write_bytes(contents)
         if len(files) + len(remove) > 1:  # One rename is atomic by itself.
@@ -88,6 +91,17 @@ def replace_files(
             old.rename(update / "replaced")
     finally:
         _roll_back(folder)
+
+
+def _move_or_copy(source: Path, target: Path) -> None:
+    """Move the file if it stays on its file system, and has the permissions of a new file there."""
+    target.touch()
+    with suppress(OSError):
+        if host.permissions(source) == host.permissions(target):
+            target.unlink()  # Replacing a file would make ext4 write the new one out at once.
+            source.rename(target)
+            return
+    shutil.copyfile(source, target)
 
 
 def _roll_back(folder: Path) -> None:

@@ -75,6 +75,13 @@ def is_noexec(folder: Path) -> bool:
     return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
+def permissions(path: Path) -> tuple[int, int, int, dict[str, bytes]]:
+    """A file's mode, owner, group and extended attributes, which hold its ACL and SELinux label."""
+    status = path.stat()
+    attributes = {name: os.getxattr(path, name) for name in os.listxattr(path)}
+    return status.st_mode, status.st_uid, status.st_gid, attributes
+
+
 def limit_own_process(memory: int) -> None:
     """Disable core dumps and cap the heap at `memory` bytes. A child calls this before `exec`."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

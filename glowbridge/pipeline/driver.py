@@ -11,8 +11,9 @@ from typing import Any
 
 from glowbridge.backends import BACKENDS
 from glowbridge.backends.builtin.passes import check_dump_folder
+from glowbridge.bundle.checksums import Contents
 from glowbridge.bundle.destinations import check_file, check_folder
-from glowbridge.bundle.folder import read_files, read_manifest, write_files
+from glowbridge.bundle.folder import read_manifest, take_files, write_files
 from glowbridge.bundle.loader import Extension, without_trial_object
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import ModelError
@@ -67,13 +68,14 @@ def compile_model(
     if depfile:
         check_file(depfile, made_from=())
     programs = BACKENDS[build.backend].programs(build)  # This fails early if a program is missing.
-    with recording_reads(model, every_file=depfile is not None) as reads:
-        made, files = _build_and_verify(model, example_inputs, options, build, progress)
-    if made.verification.status == "failed":
-        return made
-    if depfile:
-        check_file(depfile, made_from=reads.files)
-    write_files(files, output, reads.files)
+    with scratch_folder() as trial:
+        with recording_reads(model, every_file=depfile is not None) as reads:
+            made, files = _build_and_verify(model, example_inputs, options, build, trial, progress)
+        if made.verification.status == "failed":
+            return made
+        if depfile:
+            check_file(depfile, made_from=reads.files)
+        write_files(files, output, reads.files)
     if depfile:
         written = [depfile, *(output / name for name in files)]
         # These may name files that only native code or another program opens.
@@ -84,8 +86,13 @@ def compile_model(
 
 
 def _build_and_verify(
-    model: Any, example_inputs: Any, options: ModelOptions, build: BuildOptions, progress: Progress
-) -> tuple[Compilation, dict[str, bytes]]:
+    model: Any,
+    example_inputs: Any,
+    options: ModelOptions,
+    build: BuildOptions,
+    trial: Path,
+    progress: Progress,
+) -> tuple[Compilation, dict[str, Contents]]:
     text = None
     if build.text and not (isinstance(model, str | os.PathLike) and is_model_folder(Path(model))):
         text = TextBuilder(build.text.completed_by(None))
@@ -98,23 +105,21 @@ def _build_and_verify(
     extend = _text_extension(text, loaded, model) if text else None
     with loaded.source.naming_lines():
         files = build_files(compiled, build, progress, extend, made.proto if made else None)
-    with scratch_folder() as trial:
-        write_files(files, trial)
-        del files  # They hold the weights twice, and verifying needs room.
-        release_memory()
-        manifest = read_manifest(trial)
-        check_limits(manifest, build)
-        verification = _verify(trial, loaded, made, build, progress)
-        is_sound = verification.status != "failed"
-        release_memory()
-        accuracy = quantizing.accuracy_of_bundle(trial) if quantizing and is_sound else None
-        if quantizing and accuracy:
-            quantizing.require_accuracy(accuracy)
-        release_memory()
-        files = read_files(trial, manifest)
-    manifest, files = without_trial_object(manifest, files)
+    write_files(files, trial)
+    del files  # They hold the weights twice, and verifying needs room.
+    release_memory()
+    manifest = read_manifest(trial)
+    check_limits(manifest, build)
+    verification = _verify(trial, loaded, made, build, progress)
+    is_sound = verification.status != "failed"
+    release_memory()
+    accuracy = quantizing.accuracy_of_bundle(trial) if quantizing and is_sound else None
+    if quantizing and accuracy:
+        quantizing.require_accuracy(accuracy)
+    release_memory()
+    manifest, kept = without_trial_object(manifest, take_files(trial, manifest))
     routine = routine_among((*compiled.source.notices, *compiled.network.notices))
-    return Compilation(manifest, verification, accuracy, routine), files
+    return Compilation(manifest, verification, accuracy, routine), kept
 
 
 def _verify(

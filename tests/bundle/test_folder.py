@@ -9,7 +9,7 @@ import pytest
 from support.bundles import contents, edit_manifest, token_model
 
 import glowbridge
-from glowbridge.bundle.folder import check_files, read_manifest, write_files
+from glowbridge.bundle.folder import check_files, read_manifest, take_files, write_files
 from glowbridge.core.errors import BundleError
 
 
@@ -157,3 +157,44 @@ def test_every_changed_or_missing_file_is_named(bundles, folder, tmp_path):
         (copy / file).unlink()
         with pytest.raises(BundleError, match=f"{file}: No such file"):
             check_files(copy, manifest)
+
+
+@pytest.fixture
+def trial(bundles, tmp_path, monkeypatch):
+    """A temporary bundle, all of whose files count as large."""
+    monkeypatch.setattr("glowbridge.bundle.folder._LARGE_FILE_BYTES", 0)
+    write_files(bundles["new"], tmp_path / "trial")
+    return tmp_path / "trial"
+
+
+def test_large_files_are_moved_and_stay_independent(bundles, folder, trial):
+    write_files(take_files(trial, read_manifest(trial)), folder)
+    assert contents(folder) == bundles["new"]
+    assert not (trial / "net.weights.bin").exists()
+    assert [path.stat().st_nlink for path in folder.glob("*.bin")] == [1, 1]
+
+
+def test_a_large_file_gets_the_permissions_of_its_new_folder(bundles, folder, trial):
+    (trial / "net.weights.bin").chmod(0o400)
+    write_files(take_files(trial, read_manifest(trial)), folder)
+    assert contents(folder) == bundles["new"]
+    assert (folder / "net.weights.bin").stat().st_mode == (folder / "net.json").stat().st_mode
+
+
+def test_a_large_file_is_copied_to_another_file_system(bundles, folder, trial, monkeypatch):
+    rename = Path.rename
+
+    def within_one_system(source, target):
+        if source.parent == trial:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", within_one_system)
+    write_files(take_files(trial, read_manifest(trial)), folder)
+    assert contents(folder) == bundles["new"]
+
+
+def test_a_large_file_that_changed_is_not_taken(trial):
+    (trial / "net.weights.bin").write_bytes(b"damaged")
+    with pytest.raises(BundleError, match="has changed"):
+        take_files(trial, read_manifest(trial))

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from glowbridge.bundle.checksums import checksum, checksums_of, with_own_checksum
+from glowbridge.bundle.checksums import Contents, checksum, with_own_checksum
 from glowbridge.bundle.compiled import ALIGNMENT, Compiled
 from glowbridge.bundle.file_names import MAKE_GUARD, weights_copy
 from glowbridge.bundle.loader.constants import (
@@ -63,8 +63,9 @@ def assemble(
     longest = compiled.longest_step
     records = (*inputs, *outputs, *states, *lengths)
     interface = repr(([record.model_dump() for record in records], build.interface))
-    parts = (compiled.object_code, constants, interface.encode())
-    compile_id = checksum("".join(map(checksum, parts)).encode())[:ID_LENGTH]
+    weights_checksum = checksum(constants)
+    parts = (checksum(compiled.object_code), weights_checksum, checksum(interface.encode()))
+    compile_id = checksum("".join(parts).encode())[:ID_LENGTH]
     if (far := FarWeights.of(len(constants), build.target)) and not far.section:
         notices = [
             *notices,
@@ -108,22 +109,28 @@ def assemble(
         plan=compiled.plan,
     )
     manifest, added = extend(manifest) if extend else (manifest, {})
-    files = {**added, **_core_files(network, compiled, build, manifest, constants)}
+    files = {
+        **added,
+        **_core_files(network, compiled, build, manifest, constants, weights_checksum),
+    }
     files.update(extra_files)
     if build.weights_text or len(constants) <= _WEIGHTS_TEXT_LIMIT:
         files[f"{name}.weights.txt"] = as_array_contents(constants, manifest)
     for file in files:
         if file.startswith((f"{name}.", f"{name}_")):
             files[file] = with_own_checksum(files[file])
-    checksums = checksums_of(dict(sorted(files.items())))
+    checksums = {
+        file: weights_checksum if contents is constants else checksum(contents)
+        for file, contents in sorted(files.items())
+    }
     notices = tuple(map(without_folders, manifest.notices))
     manifest = manifest.model_copy(update={"checksums": checksums, "notices": notices})
     return {**files, f"{name}.json": manifest.to_json()}
 
 
 def without_trial_object(
-    manifest: Manifest, files: Mapping[str, bytes]
-) -> tuple[Manifest, dict[str, bytes]]:
+    manifest: Manifest, files: Mapping[str, Contents]
+) -> tuple[Manifest, dict[str, Contents]]:
     """Drop NAME.o from an `--emit-source` bundle. It was compiled only to verify the source."""
     if not manifest.emitted_source:
         return manifest, dict(files)
@@ -135,7 +142,12 @@ def without_trial_object(
 
 
 def _core_files(
-    network: Network, compiled: Compiled, build: BuildOptions, manifest: Manifest, constants: bytes
+    network: Network,
+    compiled: Compiled,
+    build: BuildOptions,
+    manifest: Manifest,
+    constants: bytes,
+    weights_checksum: str,
 ) -> dict[str, bytes]:
     """Return the object, the weights, and the sources that go with them."""
     name, compile_id = manifest.name, str(manifest.compile_id)
@@ -144,7 +156,7 @@ def _core_files(
     object_code = with_compile_id(compiled.object_code, compile_id)
     object_code = with_interface(object_code, render_header(context), context, build)
     object_code = without_gnu_stack_note(object_code, build.target)
-    context |= {"object_checksum": checksum(object_code), "weights_checksum": checksum(constants)}
+    context |= {"object_checksum": checksum(object_code), "weights_checksum": weights_checksum}
     return {
         f"{name}.o": object_code,
         **({} if build.emit_source else {f"{name}{MAKE_GUARD}": object_code}),
