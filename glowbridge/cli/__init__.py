@@ -2,10 +2,14 @@
 
 import atexit
 import gc
+import os
 import sys
 
 # PyTorch and large graphs make millions of objects that last, and few cycles to collect.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# How often PyTorch's threads poll for each other before they sleep. OpenMP's default of 300,000
+# makes a model many times slower when another program is using one of the cores.
+_OPENMP_SPINS = "2000"
 
 
 def main() -> None:
@@ -15,6 +19,8 @@ def main() -> None:
         print("error: interrupted", file=sys.stderr)
         sys.exit(130)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _OPENMP_SPINS)
     atexit.register(gc.freeze)  # Otherwise Python searches them all again as it exits.
     with exiting_cleanly():
         from glowbridge.cli.commands import app  # Ctrl-C may come during this slow import.
