@@ -6,9 +6,11 @@ on a length.
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -106,7 +108,7 @@ class _Traced(torch.nn.Module):
 
 def _export(traced: _Traced, examples: Tensors, open_axes: OpenAxes) -> onnx.ModelProto:
     stream: Any = io.BytesIO()
-    with patch_symbolics(SCRIPT_OPSET):
+    with patch_symbolics(SCRIPT_OPSET), _inferring_shapes_without_weights():
         torch.onnx.export(
             traced,
             tuple(examples.values()),
@@ -130,6 +132,20 @@ def _export(traced: _Traced, examples: Tensors, open_axes: OpenAxes) -> onnx.Mod
     finish_model(model, class_name(traced.module), interface)
     store_weights(graph)
     return ir.serde.serialize_model(model)
+
+
+@contextmanager
+def _inferring_shapes_without_weights() -> Iterator[None]:
+    """Hides float matrices from shape inference, which copies them though they decide no shape."""
+    name = "_jit_pass_onnx_graph_shape_type_inference"
+    infer = getattr(torch._C, name)
+
+    def without_weights(graph: object, parameters: Tensors, opset: int) -> None:
+        kept = {k: x for k, x in parameters.items() if x.ndim < 2 or not x.is_floating_point()}
+        infer(graph, kept, opset)
+
+    with patch.object(torch._C, name, without_weights):
+        yield
 
 
 def _share_constants(graph: ir.Graph) -> None:
