@@ -185,3 +185,9 @@ def test_the_glow_back_end_says_what_to_use():
 def test_a_causal_model_is_told_the_flag(body, flags):
     notices = step_network(model_of(body, 8, chomp=np.array([-2]))).notices
     assert [notice.partition("add ")[2] for notice in notices] == flags
+
+
+@pytest.mark.parametrize(("axis", "count"), [(0, 1), (2, 0)])
+def test_a_stream_that_carries_nothing_says_so(axis, count):
+    notices = step_network(model_of("y = Conv<pads=[2, 0]>(x, w)", 8), stream={"x": axis}).notices
+    assert sum("nothing is carried" in notice for notice in notices) == count

@@ -10,8 +10,8 @@ from glowbridge.graph.windows import Window
 _OTHER_WAYS = "Add --window N to get the result for the last N positions, or change the layer"
 
 
-def cannot_stream(cause: str) -> Refusal:
-    return Refusal(f"it can't stream, since {cause}", _OTHER_WAYS)
+def cannot_stream(cause: str, remedy: str = _OTHER_WAYS) -> Refusal:
+    return Refusal(f"it can't stream, since {cause}", remedy)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ def make_step_network(
         if multiple < best:
             notices.append(
                 f"each step computes more than it must, since a block of {block} is no multiple of "
-                f"the model's strides. Make the time axis a multiple of {best} with --shape."
+                f"the model's strides. Make the time axis a multiple of {best} with --shape, "
+                "which saves time but may take more memory."
             )
         rewriter = WindowRewriter(StepBuilder(graph, timeline, multiple, block), kept)
     else:
@@ -77,6 +78,11 @@ def make_step_network(
         rewriter = SignalRewriter(StepBuilder(graph, timeline, multiple, block), whole)
     outputs, build = rewriter.rewrite(), rewriter.build
     _finish(build, first=[*outputs])
+    if not (build.states or any(map(is_history, build.graph))):
+        notices.append(
+            "no layer reads an earlier position, so nothing is carried between blocks. "
+            "Check that --stream names the time axis, and not the batch."
+        )
     stream = Stream(
         multiple,
         block,

@@ -46,7 +46,7 @@ def _sliding(node: ir.Node, time: Time) -> Layer:
     if time.axis == 0 or (time.axis == 1 and has_trait(node, Trait.POOL)):
         return unchanged(time)
     if time.axis == 1:
-        raise cannot_stream("time is its axis of channels")
+        raise cannot_stream("time is its axis of channels", "Check the axis that --stream names")
     if len(node.outputs) > 1:
         raise cannot_stream("its indices count from the start of the whole tensor")
     windows, end_pads = windows_of(node)
@@ -173,7 +173,7 @@ def _blocks(node: ir.Node, time: Time) -> Layer:
     if time.axis == 0:
         return unchanged(time)
     if time.axis == 1:
-        raise cannot_stream("time is its axis of channels")
+        raise cannot_stream("time is its axis of channels", "Check the axis that --stream names")
     size = node.attributes.get_int("blocksize", 1)
     if node.op_type == "DepthToSpace":
         return Layer(time, time.axis, spread=size)
