@@ -26,8 +26,9 @@ def entry_points_difference(
     known = {"name": manifest.name, "size": manifest.memory.activations}
     calls = "".join(_CALL.format(entry=entry.name, **known) for entry in manifest.entry_points)
     in_turn = load_wrapped(bundle, f"{calls}\n  return 0;", seconds)
-    bundle.reset()
     for sample in Sampler(loaded).samples(_SAMPLES):
+        bundle.reset()  # An earlier run may have left entries past a cache's length.
+        in_turn.reset()
         try:
             expected = bundle.run(sample.arrays)
         except InputError:
