@@ -5,5 +5,22 @@ It runs between the front end and the back ends. `passes.py` lists its stages in
 
 from glowbridge.normalize.analysis import Analysis, analyze_blocked, analyze_network
 from glowbridge.normalize.passes import normalize
+from glowbridge.normalize.stream import (
+    BlockError,
+    dependence_on_length,
+    make_step_network,
+    suggest_stream,
+    trace_network,
+)
 
-__all__ = ["Analysis", "analyze_blocked", "analyze_network", "normalize"]
+__all__ = [
+    "Analysis",
+    "BlockError",
+    "analyze_blocked",
+    "analyze_network",
+    "dependence_on_length",
+    "make_step_network",
+    "normalize",
+    "suggest_stream",
+    "trace_network",
+]

@@ -16,8 +16,13 @@ from glowbridge.frontend import is_hub_id, load_model
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import describe_layer
 from glowbridge.graph.source import Source
-from glowbridge.normalize import Analysis, analyze_blocked, analyze_network, normalize
-from glowbridge.normalize.stream import suggest_stream
+from glowbridge.normalize import (
+    Analysis,
+    analyze_blocked,
+    analyze_network,
+    normalize,
+    suggest_stream,
+)
 from glowbridge.options import Bounds, InputShape, ModelOptions
 from glowbridge.pipeline.cut_advice import suggest_cut
 from glowbridge.pipeline.shape_layouts import AnalyzedModel, load_trying_both_layouts

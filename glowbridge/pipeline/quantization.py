@@ -23,8 +23,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.graph.source import Source
-from glowbridge.normalize import normalize
-from glowbridge.normalize.stream import make_step_network
+from glowbridge.normalize import make_step_network, normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
 from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.quantize import (

@@ -17,9 +17,10 @@ from glowbridge.core.errors import BlockedError, GlowbridgeError, ModelError, Us
 from glowbridge.core.strings import counted, format_shape, listing
 from glowbridge.graph.network import TO_CHANNELS_LAST, Network, shape_of
 from glowbridge.graph.source import Source
-from glowbridge.normalize import Analysis, analyze_network
-from glowbridge.normalize.stream import (
+from glowbridge.normalize import (
+    Analysis,
     BlockError,
+    analyze_network,
     dependence_on_length,
     make_step_network,
     trace_network,
