@@ -74,5 +74,6 @@ def run_passes(ctx: PassContext) -> Network:
         notices=tuple(ctx.notices),
         channels_last=frozenset(ctx.channels_last),
         noise=ctx.noise,
+        normalize=normalize,
         repair=partial(repaired_onnx, options=ctx.options) if ctx.repaired else None,
     )

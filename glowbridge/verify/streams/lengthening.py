@@ -17,7 +17,6 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError, guarded
 from glowbridge.graph.protos import copy_model
 from glowbridge.graph.streams import Stream
-from glowbridge.normalize import normalize
 from glowbridge.options import InputShape
 from glowbridge.verify.comparison.tolerance import MAX_TOLERANCE, relative_error
 from glowbridge.verify.inputs.sampler import Sampler
@@ -44,6 +43,8 @@ def at_length(whole: LoadedModel, stream: Stream, length: int) -> LoadedModel:
     proto = _with_sizes_edited(whole.source.proto, before, after)
     shapes = {name: InputShape(shape) for name, shape in after.items()}
     options = replace(whole.options, shapes=shapes, dims={})
+    normalize = whole.network.normalize
+    assert normalize is not None
     try:
         network = replace(normalize(proto, options), kept_float=whole.network.kept_float)
     except GlowbridgeError as error:
