@@ -70,6 +70,7 @@ def test_batch_first_layout():
 
 
 @pytest.mark.parametrize("lanes", [None, 16])
+@pytest.mark.slow
 def test_weights_that_leave_the_cache(lanes):
     net = Net(6)
     for steps, batch, hidden in [(5, 1, 70), (101, 1, 21), (4, 9, 40)]:
@@ -79,6 +80,7 @@ def test_weights_that_leave_the_cache(lanes):
 
 
 @pytest.mark.parametrize(("words", "tabulated"), [(30, True), (400, False)])
+@pytest.mark.slow
 def test_a_small_embedding_is_projected_ahead_of_time(words, tabulated):
     net = Net(7)
     ids = net.feed(net.random.integers(-words, words, (2, 9)))

@@ -14,6 +14,7 @@ def any_floats(net, count):
 
 
 @pytest.mark.parametrize("build", FORMS)
+@pytest.mark.slow
 def test_long_transforms_agree_with_numpy(build):
     net, expected = Net(1), {}
     for length, samples in [

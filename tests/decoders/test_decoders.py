@@ -119,6 +119,7 @@ def test_the_cache_is_in_place(bundle):
 
 
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v4"])
+@pytest.mark.slow
 def test_a_tied_embedding_is_stored_once(bundle, model, target):
     """It counts the table's own numbers, since padding grows with a target's vectors."""
     build = BuildOptions("net", resolve_target(target), "speed")

@@ -138,6 +138,7 @@ def test_a_wrapper_that_only_the_module_has(loaded):
     assert_same(loaded(lambda: nn.DataParallel(nested()), saved.state_dict()).module, saved)
 
 
+@pytest.mark.slow
 def test_the_bundle_of_a_versioned_module(tmp_path):
     torch.save((saved := Versioned()).state_dict(), tmp_path / "net.pth")
     flags = {"module": f"{__file__}:Versioned", "shape": "input=2x3"}

@@ -69,6 +69,7 @@ def assert_follows_pytorch(bundle, module, x, rows, values):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_indices(way, tmp_path):
     module, x = Each(INDEXING), torch.arange(16.0).reshape(4, 4).sin()
     rows = torch.tensor([1, 2]).repeat(len(INDEXING), 1)

@@ -91,6 +91,7 @@ def test_the_tokenizer_and_the_encoder_are_listed(tmp_path):
     assert {"words.json", "encoder/bundle/encoder.json", "encoder/bundle/encoder.o"} <= listed
 
 
+@pytest.mark.slow
 def test_what_a_module_imports_and_opens_is_listed(tmp_path):
     torch = pytest.importorskip("torch")
     import safetensors.torch
@@ -171,6 +172,7 @@ def test_a_build_follows_external_data_and_depends(tmp_path, generator):
 
 @GENERATORS
 @pytest.mark.parametrize("is_generated", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_new_weights_with_the_old_size_and_date_are_compiled(tmp_path, generator, is_generated):
     (tmp_path / "build").mkdir()
     data = tmp_path / ("build" if is_generated else "") / "trained.data"

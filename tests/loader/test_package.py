@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from support.bundles import printed_rows, program, shell, token_model, token_stream
 
 import glowbridge
@@ -48,6 +49,7 @@ int main() {
 """
 
 
+@pytest.mark.slow
 def test_two_bundles_share_activations_and_follow_their_model(tmp_path):
     command, cmake = Path(sys.executable).with_name("glowbridge"), program("cmake")
     model, build = tmp_path / "my model.onnx", tmp_path / "build"

@@ -228,6 +228,7 @@ def test_quantized_inputs_and_outputs(tmp_path):
     assert float(sh(f"{BY_HAND} && ./a.out", tmp_path)) == pytest.approx(expected, abs=0.1)
 
 
+@pytest.mark.slow
 def test_compiling_the_model_from_cmake(tmp_path):
     where = {"location": "model.onnx.data", "size_threshold": 0}
     onnx.save(model(), tmp_path / "model.onnx", save_as_external_data=True, **where)

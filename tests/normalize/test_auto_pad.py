@@ -71,6 +71,7 @@ EVERY = [*itertools.product([1, 2, 3], [1, 2, 3, 4], [1, 2, 3])]
 
 
 @pytest.mark.parametrize("windows", [QUICK, pytest.param(EVERY, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_pools_and_convolutions_follow_the_specification(tmp_path, windows):
     cases = window_cases([*POOLS, "Conv"], windows)
     results, _ = checked_results(many_layers(cases), tmp_path)

@@ -54,6 +54,7 @@ def command(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["compile", "normalize"])
+@pytest.mark.slow
 def test_the_command_fails_and_its_advice_works(name, command, tmp_path):
     model, output = perceptron(change=badly_scaled), tmp_path / "out"
     onnx.save(model, tmp_path / "net.onnx")

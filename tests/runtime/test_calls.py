@@ -75,6 +75,7 @@ def test_timing_leaves_the_state_alone(bundle):
     assert_ends(bundle.step(token=[[7]]), [5, 7])
 
 
+@pytest.mark.slow
 def test_a_second_bundle_of_the_same_name_takes_any_names_and_layouts(bundle, opener):
     model = negating_model(AWKWARD_NAMES)
     for name, shape in (("scalar", ()), ("empty", (2, 0))):

@@ -151,6 +151,7 @@ def states(bundle):
     return sorted(state.input for state in bundle.manifest.states)
 
 
+@pytest.mark.slow
 def test_every_kind_of_attribute_is_carried_under_its_own_name(tmp_path):
     ones = torch.ones(1, 3)
     module = Sum(
@@ -198,6 +199,7 @@ def halves(self, x):
     return self.left.add_(x) * self.right.sub_(x)
 
 
+@pytest.mark.slow
 def test_logs_in_dicts_and_aliased_initial_values():
     zeros, both, taps = torch.zeros(1, 3), torch.ones(2, 1, 3), ("y1", "y2", "y3", "y4")
     module = Sum(
@@ -225,6 +227,7 @@ def test_an_output_that_only_steps_vary_gets_no_warning(caplog):
     assert "constant" not in caplog.text
 
 
+@pytest.mark.slow
 def test_python_numbers_are_computed_as_doubles():
     def step(self, x):
         self.phase += 0.3
@@ -246,10 +249,12 @@ def test_python_numbers_are_computed_as_doubles():
         (lambda: Made(skipping_first), ["started"]),
     ],
 )
+@pytest.mark.slow
 def test_a_first_call_that_is_unlike_the_others(module, names):
     assert states(assert_steps_equal_calls(module())) == names
 
 
+@pytest.mark.slow
 def test_a_kept_lstm_state_streams():
     module = Made(recurrent, lstm=nn.LSTM(3, 2), hidden=None)
     bundle, x = glowbridge.compile(module, noise(4, 3)), noise(7, 3)

@@ -80,6 +80,7 @@ def test_a_lone_layer_says_how_steps_join_up():
         np.testing.assert_allclose(afresh.step(x=x)["output"], call(module, x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_where_either_axis_may_be_time_the_user_chooses():
     class Grid(nn.Module):
         def __init__(self):
@@ -105,6 +106,7 @@ def test_where_either_axis_may_be_time_the_user_chooses():
     ],
     ids=["strided", "upsampled"],
 )
+@pytest.mark.slow
 def test_running_the_module_shows_a_time_axis_that_its_graph_hides(module, shape, tmp_path):
     module = module()
     bundle = glowbridge.compile(module, noise(*shape), tmp_path)
@@ -121,6 +123,7 @@ def test_running_the_module_shows_a_time_axis_that_its_graph_hides(module, shape
     ],
     ids=["length as a number", "mean", "softmax"],
 )
+@pytest.mark.slow
 def test_without_a_long_run_steps_equal_consecutive_calls(module, tmp_path):
     module, x = module(), noise(1, 3, 4)
     bundle = glowbridge.compile(module, x, tmp_path)

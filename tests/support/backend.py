@@ -30,7 +30,7 @@ HOST = form()
 FORMS = [
     pytest.param(HOST, id="speed"),
     pytest.param(form("size"), id="size"),
-    pytest.param(form("size", lanes=1), id="scalar-size"),
+    pytest.param(form("size", lanes=1), id="scalar-size", marks=pytest.mark.slow),
     pytest.param(form(lanes=1), id="scalar-speed", marks=pytest.mark.slow),
     pytest.param(form(lanes=4, registers=32), id="4-lanes", marks=pytest.mark.slow),
     pytest.param(form(lanes=16, registers=32), id="16-lanes", marks=pytest.mark.slow),

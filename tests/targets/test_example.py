@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from elftools.elf.elffile import ELFFile
 from support.bundles import program, shell
 from support.small_models import model_of, node, random_weights
@@ -14,6 +15,7 @@ from support.small_models import model_of, node, random_weights
 EXAMPLE = Path(__file__).parents[2] / "examples" / "keyword_spotting"
 
 
+@pytest.mark.slow
 def test_the_firmware_prints_what_onnx_runtime_computes(tmp_path):
     cmake, *_ = map(program, ("cmake", "arm-none-eabi-g++", "qemu-system-arm"))
     nodes = [

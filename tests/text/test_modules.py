@@ -48,6 +48,7 @@ def slow(*values):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_transformers_modules_need_no_flag(tmp_path, kind, config, names, output):
     torch.manual_seed(0)
     model_class = getattr(transformers, kind)

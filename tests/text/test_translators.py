@@ -89,6 +89,7 @@ def recurrent(signature, body, size, seed):
     return parse(text, zero=np.float32(0), low=np.float32(-1e9), **weights)
 
 
+@pytest.mark.slow
 def test_a_state_is_not_joined_past_the_layer_that_prepares_it(tmp_path):
     """The encoder's output is the decoder's initial state, and its own state only looks like it."""
     gru = "each, h = GRU<hidden_size=5>(x, w, r)"
@@ -116,6 +117,7 @@ ATTENTION = """each, h_out = GRU<hidden_size=5>(x, w, r, , , h)
   y = MatMul(context, head)"""
 
 
+@pytest.mark.slow
 def test_a_decoder_may_not_attend_to_the_encoders_padding(tmp_path):
     body = "bias = Where(m, low, zero)\n t = Transpose<perm=[0,2,1]>(words)\n s = MatMul(words, t)"
     body += "\n b = Add(s, bias)\n p = Softmax(b)\n memory = MatMul(p, words)"

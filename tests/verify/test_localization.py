@@ -139,6 +139,7 @@ class Net(nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_export_of_a_pytorch_file(monkeypatch, tmp_path):
     torch = pytest.importorskip("torch")
     (tmp_path / "net.py").write_text(NETWORK)
