@@ -89,16 +89,18 @@ def preferred_layout(views: Sequence[View], rank: int) -> Sequence[int]:
 def _fill_constant(buffer: Buffer, pieces: Sequence[tuple[View, View]]) -> None:
     """Copy constants into `buffer`, which stays quantized if all but its zero padding was."""
     buffer.role = "constant"
-    floats = [source for _, source in pieces if not source.buffer.int8_parts]
+    floats = [source for _, source in pieces if not source.buffer.narrow_parts]
     # The bits are tested, since -0 can't be stored as a quantized zero.
     if len(floats) == len(pieces) or any(x.array().view(np.int32).any() for x in floats):
         buffer.data = np.empty(buffer.size, buffer.dtype)
         for destination, source in pieces:
             destination.array()[...] = source.array()
         return
-    buffer.int8_parts = [constant(np.zeros(buffer.size, t)) for t in (np.int8, np.int8, np.float32)]
+    types = np.int8, np.int8, np.float32
+    buffer.narrow_parts = [constant(np.zeros(buffer.size, dtype)) for dtype in types]
+    buffer.narrow_bits = max(x.buffer.narrow_bits for _, x in pieces if x.buffer.narrow_parts)
     for destination, source in pieces:
-        for part, array in zip(buffer.int8_parts, source.int8 or (), strict=False):
+        for part, array in zip(buffer.narrow_parts, source.quantized or (), strict=False):
             replace(destination, buffer=part.buffer).array()[...] = array
 
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
+from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.core.arrays import Array
 from glowbridge.graph.lengths import Extent, lowest, maximum, minimum
 
@@ -85,9 +85,10 @@ class Buffer:
     role: Role = "activation"
     name: str | None = None  # Only inputs, outputs and lengths have one.
     data: Array | None = None  # A constant's elements, flat and contiguous.
-    # A quantized constant has no `data`. These are the parts of its `Int8Constant`, as views of one
-    # shape whose row-major order is the order of this buffer.
-    int8_parts: "Sequence[View]" = ()
+    # A quantized constant has no `data`. These are the arrays of its `NarrowConstant`, as views of
+    # one shape whose row-major order is the order of this buffer.
+    narrow_parts: "Sequence[View]" = ()
+    narrow_bits: int = 8
     alias_of: "Buffer | None" = None  # For a cache's output, the input that it updates in place.
     used: int | None = None  # If its tensor has run-time lengths, the number of elements in use.
     tap_runs: TapRuns | None = None  # It is set if a short step leaves gaps among those.
@@ -152,15 +153,25 @@ class View:
         return self if self.is_static else replace(self, shape=tuple(map(int, self.shape)))
 
     @property
-    def int8(self) -> Int8Constant | None:
+    def quantized(self) -> NarrowConstant | None:
         """The elements of a quantized constant, as the model stores them."""
 
         def select(part: View) -> Array:
             found = part.compose(self)
             return found.array() if found else self._strided(part.array().flatten())
 
-        parts = self.buffer.int8_parts
-        return Int8Constant(*map(select, parts)) if parts and self.is_constant else None
+        if not (self.buffer.narrow_parts and self.is_constant):
+            return None
+        values, zero_point, scale = map(select, self.buffer.narrow_parts)
+        return NarrowConstant(values, zero_point, scale, self.buffer.narrow_bits)
+
+    def narrow_matrix(self) -> NarrowConstant | None:
+        """Return weights of (depth, columns) in blocks along the depth, if they can stay narrow."""
+        if not (self.is_constant and self.is_static and self.dtype == FLOAT and self.size):
+            return None
+        if quantized := self.quantized:
+            return quantized.in_blocks()
+        return NarrowConstant.of_halves(self.array())
 
     @property
     def memory_order(self) -> Shape:
@@ -312,7 +323,7 @@ class View:
 
     def array(self) -> Array:
         """Return a constant's elements. Only a quantized one is copied, to dequantize it."""
-        if quantized := self.int8:
+        if quantized := self.quantized:
             return quantized.dequantize()
         assert self.buffer.data is not None and self.is_constant
         return self._strided(self.buffer.data)

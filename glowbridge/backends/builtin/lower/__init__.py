@@ -21,8 +21,11 @@ from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import (
+    FLOAT,
     HALF,
+    INT8,
     INT32,
+    UINT8,
     DType,
     View,
     compute_type,
@@ -35,6 +38,12 @@ from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import Network, constant_of, describe_layer, shape_of, sizes_of
 from glowbridge.graph.schemas import Refusal
 from glowbridge.quantize import fuse_qdq
+
+# The back end has these types only as the constants that these operators widen.
+_NARROW_CONSTANTS = {
+    "DequantizeLinear": (ir.DataType.INT4, ir.DataType.UINT4),
+    "Cast": (ir.DataType.BFLOAT16,),
+}
 
 
 def lower(network: Network) -> Program:
@@ -104,7 +113,7 @@ class _Lowering:
             if array is None:
                 self.views[value] = _new_view(value)
             else:
-                self.views[value] = constant(array.astype(compute_type(array.dtype), copy=False))
+                self.views[value] = constant(array.astype(_held_as(array.dtype), copy=False))
         return self.views[value]
 
     def _sizes_as_data(self, value: ir.Value, sizes: Sequence[int]) -> View:
@@ -156,6 +165,11 @@ def _element_type(value: ir.Value) -> DType:
     )
 
 
+def _held_as(dtype: DType) -> DType:
+    """Return the type of a constant's view. NumPy has a whole byte for each 4-bit number."""
+    return {"int4": INT8, "uint4": UINT8, "bfloat16": FLOAT}.get(dtype.name, compute_type(dtype))
+
+
 def _new_view(value: ir.Value) -> View:
     return allocate(shape_of(value), compute_type(_element_type(value)))
 
@@ -171,7 +185,8 @@ def _lower_node(layer: Layer) -> dict[ir.Value, View]:
         )
     used = {i: _new_view(value) for i, value in enumerate(node.outputs) if layer.is_used(i)}
     for value in filter(None, node.inputs):
-        _element_type(value)
+        if value.const_value is None or value.dtype not in _NARROW_CONSTANTS.get(node.op_type, ()):
+            _element_type(value)
     if not any(view.size for view in used.values()):
         return {node.outputs[i]: view for i, view in used.items()}
 

@@ -44,7 +44,7 @@ def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent 
     if moved is None or moved[first] != View(first.buffer, x.shape, (0, 0, 1)):
         return None
     index, rows = e.replace_views(index, moved.__getitem__), first.buffer.size // inputs
-    floats = all(view.is_constant and not view.buffer.int8_parts for view in (first, weights))
+    floats = all(view.is_constant and not view.buffer.narrow_parts for view in (first, weights))
     # The table may hold one float for each multiply-add that it saves in a run.
     is_profitable = rows <= x.size and rows * layer.bias.size <= _MAX_TABLE
     if not (floats and is_profitable) or e.varying(index, [2]):

@@ -10,7 +10,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.ir.expressions import Literal, load
-from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
+from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack, pad_to_lanes
@@ -79,9 +79,9 @@ class Weights:
 def prepare_weights(b: View, rows: int, context: Context) -> Weights:
     """Tiles and packs a `b` of (count, depth, columns), for products with `rows` rows."""
     count, depth, columns = b.shape
-    if count == 1 and b.buffer.int8_parts:
+    if count == 1 and b.buffer.narrow_parts:
         if (b, rows) not in context.prepared:
-            stored = b.at(0, 0).int8
+            stored = b.at(0, 0).quantized
             found = stored and stored.per_channel(shared=[0])
             context.prepared[b, rows] = found and _bytes(found, rows, context)
         if isinstance(weights := context.prepared[b, rows], Weights):
@@ -110,7 +110,7 @@ def _with_whole_vectors(b: View, context: Context) -> View:
     return context.build.store(rows.narrow(2, 0, columns), load(b))
 
 
-def _bytes(found: Int8Constant, rows: int, context: Context) -> Weights:
+def _bytes(found: NarrowConstant, rows: int, context: Context) -> Weights:
     (depth, columns), lanes = found.values.shape, context.target.lanes
     steps = pad_to_lanes(constant(found.values), context)
     coding = _coding(found, rows, context)
@@ -127,12 +127,12 @@ def _bytes(found: Int8Constant, rows: int, context: Context) -> Weights:
 
     # A column of zeros may have any scale, which would magnify its neighbour's rounding error.
     scales = per_column(found.scale * (found.values != found.zero_point).any(axis=0))
-    zeros = per_column(found.zero_point) if coding == "kAsymmetric" else None
+    zeros = per_column(found.zero_point.astype(FLOAT)) if coding == "kAsymmetric" else None
     packed = pack(steps.insert_axis(0), tiling.vectors, tiling.tail_vectors, context)
     return Weights(tiling, depth, packed, 0, coding=coding, scales=scales, zeros=zeros)
 
 
-def _coding(found: Int8Constant, rows: int, context: Context) -> str:
+def _coding(found: NarrowConstant, rows: int, context: Context) -> str:
     if found.zero_point.any():
         return "kAsymmetric"
     lanes = context.target.lanes

@@ -1,9 +1,11 @@
 """The lowering rule for DequantizeLinear, and helpers that read scales and zero points.
 
-Constant 8-bit weights are not expanded here. They stay an `Int8Constant` until they are packed.
+Constant weights of 4 and 8 bits are not expanded here. They stay a `NarrowConstant` until they are
+packed.
 """
 
 import numpy as np
+import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import constant
@@ -11,6 +13,7 @@ from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, Buffer, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import take
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.graph.values import required
 
 
 def parameter(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
@@ -23,7 +26,11 @@ def parameter(layer: Layer, index: int, shape: Shape, axis: int) -> View | None:
         length = shape[axis]
         if block > 0 and view.rank == len(shape) and given[axis] == -(-length // block):
             layer.require_static(length, what="number of blocks")
-            view = take(layer.build, view, np.arange(length) // block, axis % len(shape))
+            blocks = np.arange(length) // block
+            if view.is_constant:
+                view = constant(view.array().take(blocks, axis))
+            else:
+                view = take(layer.build, view, blocks, axis % len(shape))
         elif view.rank == 1:
             view = view.expand_rank(len(shape) - axis % len(shape))
         pairs = zip(view.shape[::-1], shape[::-1], strict=False)
@@ -40,11 +47,10 @@ def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:
 @rule("DequantizeLinear", lengths=True)
 def _dequantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
+    if x.dtype.itemsize == 1 and all(view.is_constant for view in layer.inputs):
+        return _narrow_constant(layer, x, axis)
     zero = parameter(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))
     scale = scale_of(layer, 1, x.shape, axis)
-    if x.dtype.itemsize == 1 and all(view.is_constant for view in (x, zero, scale)):
-        parts = [view.broadcast(x.shape) for view in (_as_int8(x), _as_int8(zero), scale)]
-        return View.dense(Buffer(FLOAT, x.size, "constant", int8_parts=parts), x.shape)
     if x.is_constant and zero.is_constant:
         # Weights stay constants, so that they can be packed ahead of time.
         levels = constant(np.subtract(x.array(), zero.array(), dtype=FLOAT))
@@ -56,8 +62,37 @@ def _dequantize(layer: Layer) -> View:
     return layer.map(load(levels) * load(scale))
 
 
-def _as_int8(view: View) -> View:
-    """Subtracting 128 from both the values and the zero point leaves their difference as it is."""
+def _narrow_constant(layer: Layer, x: View, axis: int) -> View:
+    stored = required(layer.node.inputs[0]).dtype
+    bits = 4 if stored in (ir.DataType.INT4, ir.DataType.UINT4) else 8
+    scale = layer.input(1)
+    zero = layer.optional_input(2) or constant(np.zeros((), x.dtype)).broadcast(scale.shape)
+    if parts := _split_into_blocks(layer, x, zero, scale, axis):
+        values, zero, scale = parts
+    else:
+        values, scale = x, scale_of(layer, 1, x.shape, axis)
+        zero = parameter(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))
+    parts = [view.broadcast(values.shape) for view in (_signed(values, bits), _signed(zero, bits))]
+    parts.append(scale.broadcast(values.shape))
+    buffer = Buffer(FLOAT, x.size, "constant", narrow_parts=parts, narrow_bits=bits)
+    return View.dense(buffer, x.shape)
+
+
+def _split_into_blocks(layer: Layer, x: View, zero: View, scale: View, axis: int) -> list[View]:
+    """Give whole blocks an axis of their own, so that no scale has to be repeated in memory."""
+    block = layer.attribute("block_size", 0)
+    if block <= 0 or not -x.rank <= axis < x.rank or x.shape[axis] % block:
+        return []
+    axis %= x.rank
+    before, blocks, after = x.shape[:axis], x.shape[axis] // block, x.shape[axis + 1 :]
+    if not zero.shape == scale.shape == (*before, blocks, *after):
+        return []
+    values = layer.build.reshape(x, (*before, blocks, block, *after))
+    return [values, zero.insert_axis(axis + 1), scale.insert_axis(axis + 1)]
+
+
+def _signed(view: View, bits: int) -> View:
+    """Shifting both the values and the zero point leaves their difference as it is."""
     if view.dtype == INT8:
         return view
-    return constant(np.subtract(view.array(), 128, dtype=np.int16).astype(INT8))
+    return constant(np.subtract(view.array(), 1 << bits - 1, dtype=np.int16).astype(INT8))

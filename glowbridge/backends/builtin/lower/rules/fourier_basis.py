@@ -91,7 +91,7 @@ def transpose_by_fft(layer: Layer) -> View | None:
 
 def _find_basis(layer: Layer) -> _Basis | None:
     weights = layer.input(1)
-    is_plain = weights.is_constant and weights.dtype == FLOAT and not weights.buffer.int8_parts
+    is_plain = weights.is_constant and weights.dtype == FLOAT and not weights.buffer.narrow_parts
     if not is_plain or weights.shape[1:-1] != (1,) or layer.attribute("group", 1) != 1:
         return None
     channels, _, taps = weights.shape

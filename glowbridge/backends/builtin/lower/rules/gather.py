@@ -17,7 +17,7 @@ from glowbridge.backends.builtin.ir.builder import (
     unsupported_length,
 )
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load, position
-from glowbridge.backends.builtin.ir.int8_constant import Int8Constant
+from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.backends.builtin.ir.primitives import CheckRange
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View, is_static
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
@@ -81,7 +81,8 @@ def _gather(layer: Layer) -> View:
         if known.size == 1:
             return build.reshape(x.at(axis, rows + known.item()), layer.shape)
     others = [other for other in range(x.rank) if other != axis]
-    if (table := x.int8) and (found := table.per_channel(others) or table.per_channel([axis])):
+    table = x.quantized
+    if table and (found := table.per_channel(others) or table.per_channel([axis])):
         return _gather_int8(build, found, axis, index, indices)
     if x.is_constant:
         build.embeddings.setdefault(x.shape, x)
@@ -117,7 +118,7 @@ def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
 
 
 def _gather_int8(
-    build: Builder, table: Int8Constant, axis: int, index: Expr, indices: View
+    build: Builder, table: NarrowConstant, axis: int, index: Expr, indices: View
 ) -> View:
     """Gather from a quantized table, and dequantize only the rows that are read."""
 
