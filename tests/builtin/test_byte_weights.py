@@ -81,7 +81,7 @@ def test_lowering_never_expands_weights_to_floats():
     net.node("MatMul", net.input(1, 1024), net.node("Reshape", moved, [1024, 256]))
     [product] = [p for p in lower(net.network()).primitives if isinstance(p, MatMul)]
     assert product.b.buffer.data is None
-    assert product.b.int8.values.dtype == np.int8
+    assert product.b.quantized.values.dtype == np.int8
 
 
 def test_joined_weights_and_negative_scales_stay_bytes():
