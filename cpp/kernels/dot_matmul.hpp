@@ -4,6 +4,7 @@
 // `a` is dense (batch, rows, depth). The epilogue's rows run through the whole batch.
 #pragma once
 
+#include "maths.hpp"
 #include "transpose.hpp"
 
 namespace gb {

@@ -8,8 +8,8 @@ import pytest
 from support.backend import Net, form
 
 from glowbridge.backends.builtin.emit.declarations import declaration
-from glowbridge.backends.builtin.emit.portable import joined_kernels
-from glowbridge.targets.toolchain import ZIG, ZIG_LIB
+from glowbridge.backends.builtin.emit.portable import joined_kernels, kernels_used_by
+from glowbridge.targets.toolchain import CPP_ROOT, ZIG, ZIG_LIB
 
 
 def children(node, *kinds):
@@ -20,29 +20,52 @@ def names(node, *kinds):
     return [child.get("name") for child in children(node, *kinds)]
 
 
-def clangs_declarations():
-    """The template parameters and fields of each aggregate and each kernel, as Clang sees them."""
-    command = [ZIG, "clang", "-xc++", "-std=c++17", "-ffreestanding", "-DGB_LANES=4", "-nostdinc"]
-    command += ["-isystem", ZIG_LIB / "include", "-fsyntax-only", "-Xclang", "-ast-dump=json", "-"]
+CHECK_SYNTAX = [ZIG, "clang", "-xc++", "-std=c++17", "-ffreestanding", "-DGB_LANES=4", "-nostdinc"]
+CHECK_SYNTAX += ["-isystem", ZIG_LIB / "include", "-fsyntax-only"]
+
+
+@pytest.fixture(scope="module")
+def top_level():
+    """The kernels' top-level declarations, as Clang parses them."""
+    command = [*CHECK_SYNTAX, "-Xclang", "-ast-dump=json", "-"]
     dump = subprocess.run(command, input=joined_kernels(), capture_output=True, check=True).stdout
-    namespaces = children(json.loads(dump), "NamespaceDecl")
-    for unnamed in (inner for outer in namespaces for inner in children(outer, "NamespaceDecl")):
-        for node in unnamed["inner"]:
-            template = names(node, "TemplateTypeParmDecl", "NonTypeTemplateParmDecl")
-            entity = (
-                next(iter(children(node, "CXXRecordDecl", "FunctionDecl")), {})
-                if template
-                else node
-            )
-            bases = [base["type"]["qualType"] for base in entity.get("bases", ())]
-            fields = bases + names(entity, "FieldDecl", "ParmVarDecl")
-            is_aggregate = entity.get("definitionData", {}).get("isAggregate") and fields + template
-            if is_aggregate or fields[:1] == ["shape"] or node.get("name") in ("branch", "loop"):
-                yield node["name"], template, fields
+    outer = children(json.loads(dump), "NamespaceDecl")
+    unnamed = [inner for namespace in outer for inner in children(namespace, "NamespaceDecl")]
+    return [node for namespace in unnamed for node in namespace["inner"]]
 
 
-def test_the_labels_are_the_names_in_the_headers_in_order():
-    expected = {name: (template, fields) for name, template, fields in clangs_declarations()}
+def clangs_declarations(top_level):
+    """The template parameters and fields of each aggregate and each kernel."""
+    for node in top_level:
+        template = names(node, "TemplateTypeParmDecl", "NonTypeTemplateParmDecl")
+        entity = (
+            next(iter(children(node, "CXXRecordDecl", "FunctionDecl")), {}) if template else node
+        )
+        bases = [base["type"]["qualType"] for base in entity.get("bases", ())]
+        fields = bases + names(entity, "FieldDecl", "ParmVarDecl")
+        is_aggregate = entity.get("definitionData", {}).get("isAggregate") and fields + template
+        if is_aggregate or fields[:1] == ["shape"] or node.get("name") in ("branch", "loop"):
+            yield node["name"], template, fields
+
+
+def test_any_function_or_struct_brings_in_its_header(top_level):
+    kinds = ("FunctionDecl", "FunctionTemplateDecl", "CXXRecordDecl", "ClassTemplateDecl")
+    declared = {node["name"] for node in top_level if node["kind"] in kinds}
+    words = {name for name in declared if name.isidentifier()}
+    assert {"matmul", "Lstm", "erf"} <= words
+    assert [name for name in words if name.encode() not in kernels_used_by(name)] == []
+    assert b"Lstm" not in kernels_used_by("matmul(a, b);  // Lstm")
+
+
+def test_each_header_includes_what_it_uses():
+    headers = (CPP_ROOT / "kernels").glob("*.hpp")
+    done = subprocess.run([*CHECK_SYNTAX, "-w", *headers], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_labels_are_the_names_in_the_headers_in_order(top_level):
+    declarations = clangs_declarations(top_level)
+    expected = {name: (template, fields) for name, template, fields in declarations}
     assert {"matmul", "loop", "TiledAxis", "Tiling", "Lstm", "ToomCook"} <= expected.keys()
     del expected["VectorOf"], expected["StaticShape"]  # The emitter never labels these.
     found = {name: declaration(name) for name in expected}

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from glowbridge.backends.builtin.emit import emit
-from glowbridge.backends.builtin.emit.portable import joined_kernels
+from glowbridge.backends.builtin.emit.portable import joined_kernels, kernels_used_by
 from glowbridge.backends.builtin.ir.calls import Call
 from glowbridge.backends.builtin.ir.primitives import CheckRange, flatten
 from glowbridge.backends.builtin.ir.program import Program
@@ -73,11 +73,10 @@ def compile_network(
             f"the weights take {len(constants):,} bytes, and on the 32-bit {build.target.name} an "
             "array must stay under 2 GiB. Choose a 64-bit target, or shrink them with --quantize"
         )
-    source = emit(instrument(calls), regions.offsets, build, step, state, program.lengths).encode()
-    sources = {f"{build.name}.layers.cpp": source, KERNELS_HEADER: joined_kernels()}
+    source = emit(instrument(calls), regions.offsets, build, step, state, program.lengths)
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
-    object_code = _compile(sources, build)
+    object_code = _compile(source, build)
     return Compiled(
         object_code=object_code,
         constants=constants,
@@ -95,7 +94,7 @@ def compile_network(
         longest_step=step and int(step),
         lengths=_length_slots(program, regions),
         entry_points=tuple(dict.fromkeys(name for call in calls for name in call.entry_points)),
-        extra_files=sources if build.emit_source else {f"{build.name}.layers.inc": source},
+        extra_files=_source_files(source, build),
     )
 
 
@@ -136,9 +135,16 @@ def _marker_offset(io_buffers: list[Buffer], regions: Regions) -> int:
     return regions.mutable_size
 
 
-def _compile(sources: dict[str, bytes], build: BuildOptions) -> bytes:
-    with scratch_folder(sources) as folder:
-        path, output = folder / f"{build.name}.layers.cpp", folder / "layers.o"
+def _source_files(source: str, build: BuildOptions) -> dict[str, bytes]:
+    if build.emit_source:
+        return {f"{build.name}.layers.cpp": source.encode(), KERNELS_HEADER: joined_kernels()}
+    return {f"{build.name}.layers.inc": source.encode()}
+
+
+def _compile(source: str, build: BuildOptions) -> bytes:
+    name = f"{build.name}.layers.cpp"
+    with scratch_folder({name: source.encode(), KERNELS_HEADER: kernels_used_by(source)}) as folder:
+        path, output = folder / name, folder / "layers.o"
         compile_object(path, output, build.target, [OPTIMIZATION[build.optimize]], build.cc)
         return output.read_bytes()
 

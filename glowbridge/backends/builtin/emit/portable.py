@@ -1,20 +1,51 @@
 """Joins the kernel headers into one file, so that generated C++ needs no include path.
 
-The object is compiled with this file, and `--emit-source` ships it for the user's own compiler.
+`--emit-source` ships all of them for the user's own compiler. Our compile takes only those that the
+network uses, since parsing the others would be most of a small network's compile time.
 """
 
 import re
+from collections.abc import Iterable
+from functools import cache
 from graphlib import TopologicalSorter
 
 from glowbridge.bundle.checksums import BANNER
 from glowbridge.targets.toolchain import CPP_ROOT
 
 _INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+# A top-level declaration starts in the first column, and its name precedes "(", "=", "{" or ":".
+_DECLARED = re.compile(
+    r"^(?!template|namespace|typedef)\w[^\n(={]*?\b(\w+)(?:\(| =| \{| : )", re.MULTILINE
+)
 
 
 def joined_kernels() -> bytes:
     """Returns all the kernel headers as one, each after those that it includes."""
-    texts = {path.name: path.read_text() for path in sorted((CPP_ROOT / "kernels").glob("*.hpp"))}
-    order = TopologicalSorter({name: _INCLUDE.findall(text) for name, text in texts.items()})
-    parts = (_INCLUDE.sub("", texts[n]).replace("#pragma once\n", "") for n in order.static_order())
+    return _join(_headers())
+
+
+def kernels_used_by(source: str) -> bytes:
+    """Joins the headers that declare a name in `source`, and those that they include."""
+    words = set(re.findall(r"\w+", re.sub(r"//.*", "", source)))
+    return _join(name for name in _headers() if _declared_names(name) & words)
+
+
+def _join(names: Iterable[str]) -> bytes:
+    texts, pending, includes = _headers(), list(names), {}
+    for name in pending:
+        if name not in includes:
+            includes[name] = _INCLUDE.findall(texts[name])
+            pending += includes[name]
+    order = TopologicalSorter(includes).static_order()
+    parts = (_INCLUDE.sub("", texts[name]).replace("#pragma once\n", "") for name in order)
     return "\n".join([f"// {BANNER}", *parts]).encode()
+
+
+@cache
+def _headers() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted((CPP_ROOT / "kernels").glob("*.hpp"))}
+
+
+@cache
+def _declared_names(header: str) -> frozenset[str]:
+    return frozenset(_DECLARED.findall(_headers()[header]))
