@@ -15,6 +15,8 @@ IN_VENV := PATH="$$PWD/.venv/bin:$$PATH"
 INSTALL := .venv/bin/python -m pip install -qq
 # Each test process gets one core, so the libraries' own thread pools would only compete for it.
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# Many tests start glowbridge anew, which takes a second longer if Python may not keep its bytecode.
+unexport PYTHONDONTWRITEBYTECODE
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Werror
 DEMO := build/demo
 
@@ -39,7 +41,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
-	.venv/bin/mypy
+	.venv/bin/mypy --num-workers 2
 	.venv/bin/lint-imports
 	$(IN_VENV) $(ONE_THREAD) pytest -n 2 --dist loadfile
 
@@ -75,8 +77,9 @@ clean:
 	@$(INSTALL) --editable . cmake
 	@touch $@
 
+# Python compiles the few modules of these large packages that are used when it first imports them.
 .venv/.installed-dev: $(INSTALL_INPUTS)
 	@echo "==> Installing glowbridge, PyTorch and the test tools into .venv"
-	@$(INSTALL) --editable ".[torch,dev]" \
+	@$(INSTALL) --no-compile --editable ".[torch,dev]" \
 	  --config-settings "cmake.define.CMAKE_CXX_FLAGS=$(WARNINGS)"
 	@touch $@ .venv/.installed
