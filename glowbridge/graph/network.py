@@ -15,7 +15,6 @@ from glowbridge.graph.entry_points import EntryPoints
 from glowbridge.graph.lengths import Extent, Length, OpenSizeError, extent_of
 from glowbridge.graph.noise import Noise
 from glowbridge.graph.streams import Stream
-from glowbridge.options import ModelOptions
 
 # These are keys in a node's `metadata_props`. The first marks a lookup for which a negative index
 # is an error, as it is in PyTorch.
@@ -75,8 +74,6 @@ class Network:
     channels_last: frozenset[str] = frozenset()  # the inputs and outputs that `--layout` transposed
     # If the user's model broke ONNX's rules, this returns a copy of it with the same repairs.
     repair: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
-    # The function that made it, with which verification reads the model at another length.
-    normalize: Callable[[onnx.ModelProto, ModelOptions], "Network"] | None = None
     kept_float: frozenset[str] = frozenset()  # the layers that `--keep-float` names
     lengths: tuple[Length, ...] = ()  # the run-time lengths that the caller sets
     noise: Noise | None = None  # the inputs that its random layers added

@@ -74,6 +74,5 @@ def run_passes(ctx: PassContext) -> Network:
         notices=tuple(ctx.notices),
         channels_last=frozenset(ctx.channels_last),
         noise=ctx.noise,
-        normalize=normalize,
         repair=partial(repaired_onnx, options=ctx.options) if ctx.repaired else None,
     )

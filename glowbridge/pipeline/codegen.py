@@ -18,8 +18,10 @@ from glowbridge.graph.metadata import files_without_metadata
 from glowbridge.graph.network import Network
 from glowbridge.graph.transforms.unrolling import unroll
 from glowbridge.graph.weight_store import release_memory
+from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions
 from glowbridge.pipeline.cut_advice import suggest_cut
+from glowbridge.pipeline.streaming import streamed_like
 from glowbridge.targets import resolve_target
 from glowbridge.targets.identifiers import bundle_name
 from glowbridge.verify import BuildRecipe
@@ -47,7 +49,8 @@ def recipe_for(own: Callable[[], LoadedModel], build: BuildOptions) -> BuildReci
         here = BuildOptions(build.name, resolve_target("host"), build.optimize, unroll=build.unroll)
         return build_files(replace(own(), network=network), here, silent)
 
-    return BuildRecipe(own, rebuild, for_host=BuildRecipe(own, rebuild_for_host))
+    recipe = BuildRecipe(own, rebuild, normalize, lambda whole: streamed_like(own().network, whole))
+    return replace(recipe, for_host=replace(recipe, rebuild=rebuild_for_host))
 
 
 def build_files(

@@ -108,6 +108,19 @@ def analyze_stream(load: Load, analyze: Analyze, options: ModelOptions) -> Analy
     return _blocked(reading, reading.steps)
 
 
+def streamed_like(steps: Network, whole: Network) -> Network:
+    """Make `whole`, which has inner tensors as outputs, into a stream like the network `steps`."""
+    stream = steps.stream
+    assert stream is not None
+    if stream.window is None:  # An output can't hold time together with another axis.
+        _, timeline = trace_network(whole, stream.inputs)
+        folded = {value.name for value, time in timeline.times.items() if time.folded > 1}
+        whole = replace(whole, model=whole.model.clone())
+        for value in [x for x in whole.model.graph.outputs if x.name in folded]:
+            whole.model.graph.outputs.remove(value)
+    return make_step_network(whole, stream.inputs, stream.block, slides=stream.window is not None)
+
+
 def _blocked(reading: _Reading, error: GlowbridgeError) -> AnalyzedModel:
     if not isinstance(error, BlockedError):
         raise error

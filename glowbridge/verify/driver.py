@@ -40,6 +40,7 @@ from glowbridge.verify.shipped.glow_interface import glow_interface_difference
 from glowbridge.verify.shipped.headers import headers_difference
 from glowbridge.verify.shipped.manifest import manifest_difference
 from glowbridge.verify.shipped.weights import weights_difference
+from glowbridge.verify.state.verifier import StateVerifier
 from glowbridge.verify.streams.blocks import stream_refusal_difference
 from glowbridge.verify.streams.driver import verify_stream, whole_signal_model
 from glowbridge.verify.streams.verifier import StreamVerifier
@@ -63,8 +64,9 @@ def verify_bundle(
 ) -> Verification:
     """Compare the bundle in `folder` with the model `loaded`, on seeded inputs and on `inputs`.
 
-    With a `recipe`, a failure is localized to its stage and layer. `ships` is false for a temporary
-    bundle that only serves to check a network, and its headers and weight copies are then skipped.
+    With a `recipe`, which a stream must have, a failure is localized to its stage and layer.
+    `ships` is false for a temporary bundle that only serves to check a network, and its headers and
+    weight copies are then skipped.
     """
     manifest = read_manifest(folder)
     difference = manifest_difference(manifest, loaded)
@@ -177,17 +179,21 @@ class _Driver:
         return with_cut_checked(verification, loaded)
 
     def run_stream(self, loaded: LoadedModel) -> Verification:
-        """Verify a stream. Its probes are bundles of the whole signal, for this machine."""
+        """Verify a stream against the model as written, at one length of signal after another."""
         if difference := stream_refusal_difference(self.bundle):
             return Verification.failed(difference)
-        recipe = self.recipe and (self.recipe.for_host or self.recipe)
+        assert self.recipe is not None
 
         def run_checks(
-            whole: LoadedModel, budget: EmulatedBudget | None, signal: Arrays | None
+            whole: LoadedModel,
+            recipe: BuildRecipe,
+            budget: EmulatedBudget | None,
+            signal: Arrays | None,
         ) -> Verification:
             return replace(self, budget=budget, inputs=signal, recipe=recipe)._run(whole)
 
-        found = verify_stream(self.bundle.manifest, loaded, self.budget, self.inputs, run_checks)
+        manifest = self.bundle.manifest
+        found = verify_stream(manifest, loaded, self.recipe, self.budget, self.inputs, run_checks)
         return (
             found
             if found.status == "failed"
@@ -202,16 +208,28 @@ class _Driver:
             elif took_no_input(found.last):
                 found = self._without_runtime(found)
         if found.result.status == "unverified" and self.recipe and not found.verifier.layerwise:
-            return self._with_probe(found, self.recipe)
-        if not found.last.failure or self.recipe is None or self.bundle.manifest.stream:
+            return self._with_probe(found, self._for_whole_calls(self.recipe))
+        if not found.last.failure or self.recipe is None:
             return found.result
         checked, layerwise = found.verifier.loaded, found.verifier.layerwise
-        if layerwise and self._differs_from_fresh_build(self.recipe):
-            end_to_end = Verifier(self.bundle, checked, self.budget, self.progress, None)
+        if (
+            layerwise
+            and not self.bundle.manifest.stream
+            and self._differs_from_fresh_build(self.recipe)
+        ):
+            end_to_end = StateVerifier(self.bundle, checked, self.budget, self.progress, None)
             if (result := end_to_end.verify(self.inputs, self.runner)).status == "passed":
                 return result.with_note(_OTHER_TOOLCHAIN)
-        recipe = self.recipe.for_engine_of(loaded, checked)
+        recipe, call = self.recipe.for_engine_of(loaded, checked), found.last.failed_call
+        if not (call and call.in_blocks):
+            recipe = self._for_whole_calls(recipe)
         return found.verifier.with_fault_localized(found.result, recipe)
+
+    def _for_whole_calls(self, recipe: BuildRecipe) -> BuildRecipe:
+        """A stream's whole signal may not fit its target, so such probes run on this machine."""
+        if self.bundle.manifest.stream and recipe.for_host:
+            return replace(recipe, rebuild=recipe.for_host.rebuild)
+        return recipe
 
     def _with_probe(self, found: _Round, recipe: BuildRecipe) -> Verification:
         """Where outputs were always empty, look for a fault in the layers that lead up to them."""
@@ -230,9 +248,9 @@ class _Driver:
         layerwise = None
         if find_quantized_tensors(loaded.network):
             self.progress("preparing to compare the quantized layers")
-            rebuild = self.recipe.rebuild if self.recipe else None
+            rebuild = self._for_whole_calls(self.recipe).rebuild if self.recipe else None
             layerwise = LayerwiseChecker(loaded, rebuild, earlier)
-        kind = StreamVerifier if self.bundle.manifest.stream else Verifier
+        kind = StreamVerifier if self.bundle.manifest.stream else StateVerifier
         verifier = kind(self.bundle, loaded, self.budget, self.progress, layerwise)
         return _Round(verifier, verifier.verify(self.inputs, self.runner))
 

@@ -4,6 +4,7 @@ A `Verification` holds a `Check` for each way in which the bundle was called, an
 failure was localized. Their field names are public.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -11,10 +12,11 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.strings import counted, listing
+from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.tolerance import before_softmax
 from glowbridge.verify.inputs.lengths import NAN_BYTE
 
-Stage = Literal["export", "model", "normalize", "integers", "back end", "loader"]
+Stage = Literal["export", "model", "normalize", "integers", "back end", "stream", "loader"]
 Status = Literal["passed", "failed", "unverified"]
 NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
 
@@ -24,6 +26,7 @@ _COMPARED: dict[Stage, str] = {
     "normalize": "the normalized model differs from the ONNX model",
     "integers": "the layer's integer form differs from the normalized model",
     "back end": "the compiled code differs from the normalized model",
+    "stream": "run block by block, the compiled code differs from the normalized model",
     "loader": "the generated loader mishandles the state",
 }
 
@@ -37,6 +40,14 @@ class FailedCall:
     logits: bool = False  # True if the error showed only before the output's softmax.
     fault: "Fault | None" = None  # This is set if the check itself could localize the fault.
     fill: int = NAN_BYTE  # The byte that lay beyond the run-time lengths.
+    # For a stream, this gives a bundle the same blocks again, and returns what was compared.
+    in_blocks: Callable[[Bundle], Arrays] | None = None
+
+    def repeat_on(self, bundle: Bundle) -> Arrays:
+        if self.in_blocks:
+            return self.in_blocks(bundle)
+        bundle._fill_unused(self.fill)
+        return bundle.run(self.arrays)
 
     def seen(self, outputs: Arrays) -> Array:
         """The output that failed, in the form in which the check compared it."""

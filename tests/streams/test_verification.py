@@ -43,7 +43,9 @@ def test_a_model_that_is_fixed_to_a_short_length_is_compared_on_a_long_signal(
         edit_weights(weights, lambda array: array[..., 0].fill(0))
 
     plant(monkeypatch, spoil_the_oldest_tap)
-    assert_failed(verified(fixed_model(), tmp_path, stream="x=1"))
+    found = verified(fixed_model(), tmp_path, stream="x=1")
+    assert_failed(found)
+    assert (found.fault.stage, found.fault.layer) == ("stream", "b")
 
 
 @pytest.mark.slow
@@ -116,4 +118,23 @@ def test_a_right_stream_passes_and_a_wrong_one_fails(tmp_path, monkeypatch, mode
     for fault in (wrong_weight, wrong_fill)[: 1 if "window" in flags else 2]:
         with monkeypatch.context() as patch:
             plant(patch, lambda graph, fault=fault: any(map(is_history, graph)) and fault(graph))
-            assert_failed(verified(model(), tmp_path, **flags, **numbers))
+            found = verified(model(), tmp_path, **flags, **numbers)
+            assert_failed(found)
+            spoiled = "near" if fault is wrong_fill else "c" if "window" in flags else "y"
+            assert (found.fault.stage, found.fault.layer) == ("stream", spoiled), found.summary
+
+
+@pytest.mark.slow
+def test_another_model_is_told_from_the_compiled_one_by_its_layer(tmp_path):
+    verified(strided_model(), tmp_path / "out", **STRIDED)
+    other = ir.from_proto(strided_model())
+    edit_weights(other.graph.initializers["second"], lambda array: array.put(0, 2))
+    ir.save(other, tmp_path / "other.onnx")
+    fault = verify_existing_bundle(tmp_path / "out", tmp_path / "other.onnx").fault
+    assert (fault.stage, fault.layer) == ("model", "b")
+
+
+@pytest.mark.slow
+def test_a_history_that_outlives_a_reset_is_traced_to_its_layer(tmp_path, monkeypatch):
+    plant_in_loader(monkeypatch, rb".*// the history", b"")
+    assert verified(strided_model(), tmp_path, **STRIDED).fault.layer == "near"

@@ -7,7 +7,7 @@ disagree are then compared layer by layer, using `bisection.py`.
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,8 +16,10 @@ import onnx
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.graph.serialization import to_onnx
+from glowbridge.options import ModelOptions
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.localization import probes
 from glowbridge.verify.localization.bisection import Bisection, BisectionStopped, Compare, layers_of
@@ -43,6 +45,7 @@ VANISHING_NOTE = (
     "or share memory"
 )
 
+Normalize = Callable[[onnx.ModelProto, ModelOptions], Network]
 _Probe = Callable[[Sequence[str]], Arrays]
 
 
@@ -53,6 +56,9 @@ class BuildRecipe:
     # Loads the model that was compiled. After `verify --model`, the reference is a different one.
     loaded: Callable[[], LoadedModel]
     rebuild: probes.Rebuild
+    normalize: Normalize  # Verification reads a stream's model again for a longer signal.
+    # Makes a whole-signal network into a stream like the bundle under test.
+    to_steps: Callable[[Network], Network]
     for_host: "BuildRecipe | None" = None  # The most similar build that this machine can run.
 
     def for_engine_of(self, given: LoadedModel, checked: LoadedModel) -> "BuildRecipe":
@@ -64,6 +70,12 @@ class BuildRecipe:
 
         return replace(self, loaded=loaded)
 
+    def repeat(self, call: FailedCall, network: Network, names: Iterable[str]) -> Arrays:
+        """Repeat a call on a fresh bundle that has the tensors `names` as extra outputs."""
+        probed = probes.with_probes(network, names)
+        built = self.to_steps(probed) if call.in_blocks else probed
+        return call.repeat_on(probes.load_rebuilt(self.rebuild, built, ()))
+
 
 class Localizer:
     """Localizes one failed call. `shipped` holds the outputs that the bundle under test gave."""
@@ -71,7 +83,7 @@ class Localizer:
     def __init__(
         self, shipped: Arrays, loaded: LoadedModel, recipe: BuildRecipe, call: FailedCall
     ) -> None:
-        self._loaded, self._own, self._rebuild = loaded, recipe.loaded(), recipe.rebuild
+        self._loaded, self._own, self._recipe = loaded, recipe.loaded(), recipe
         self._call, self._arrays = call, call.arrays
         self._shipped = shipped
         self._deadline = time.monotonic() + _SECONDS
@@ -129,14 +141,13 @@ class Localizer:
 
     def _in_back_end(self, search: Bisection) -> Fault:
         network = self._own.network
-        build = partial(
-            probes.run_rebuilt, self._rebuild, network, arrays=self._arrays, fill=self._call.fill
-        )
+        build = partial(self._recipe.repeat, self._call, network)
+        stage: Stage = "stream" if self._call.in_blocks else "back end"
         right = self._run_normalized(())
         try:
             fresh = build(())
         except GlowbridgeError as error:
-            return Fault(stage="back end", note=f"no bundle could be built to probe: {error}")
+            return Fault(stage=stage, note=f"no bundle could be built to probe: {error}")
         if not self._differ(fresh, right):
             return STALE_FAULT
 
@@ -149,7 +160,7 @@ class Localizer:
             return outputs
 
         compare = partial(self._compare, probe, self._run_normalized, are_alike=True)
-        fault = self._narrow("back end", search, compare, probes.inner_tensors(network))
+        fault = self._narrow(stage, search, compare, probes.inner_tensors(network))
         if self._differ(fresh, self._shipped):
             notes = (_STALE, "the layer is the fresh one's", fault.note)
             return fault.model_copy(update={"note": "; ".join(filter(None, notes))})

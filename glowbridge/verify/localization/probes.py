@@ -60,11 +60,9 @@ def run_normalized(loaded: LoadedModel, names: Iterable[str], arrays: Arrays) ->
     return open_normalized(with_probes(loaded.network, names), loaded.engine).run(arrays)
 
 
-def run_rebuilt(
-    rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays, fill: int = NAN_BYTE
-) -> Arrays:
+def run_rebuilt(rebuild: Rebuild, network: Network, names: Iterable[str], arrays: Arrays) -> Arrays:
     bundle = load_rebuilt(rebuild, network, names)
-    bundle._fill_unused(fill)
+    bundle._fill_unused(NAN_BYTE)
     return bundle.run(arrays)
 
 

@@ -59,16 +59,19 @@ class QuantizedLocalizer:
             return localizer.STATE_FAULT
         if name not in self._ours and self._agree(shipped, self._normalized):
             return in_output("normalize", "the error may start in a float layer before it")
-        stage: Stage = "back end" if own is checker.loaded else "model"
+        built: Stage = "stream" if self._call.in_blocks else "back end"
+        stage: Stage = built if own is checker.loaded else "model"
         probed = self._build(own.network, [*checker.quantized])
         if fault := self._first_wrong_tensor(probed, stage):
             return fault
         if self._agree(probed, expected):
             if self._agree(self._build(own.network, []), expected):
                 return localizer.STALE_FAULT
-            return in_output("back end", localizer.VANISHING_NOTE)
+            return in_output(built, localizer.VANISHING_NOTE)
         if name in self._ours or stage == "model":
             return in_output(stage)
+        if self._call.in_blocks:  # A stream's blocks can't have the quantized tensors injected.
+            return in_output(stage, "the error may start in a float layer before it")
         return self._in_float_layers(shipped, replace(self._call, arrays=self._feeds))
 
     def _first_wrong_tensor(self, probed: Arrays, stage: Stage) -> Fault | None:
@@ -83,12 +86,12 @@ class QuantizedLocalizer:
         network = replace(opened.network, channels_last=frozenset(), repair=None)
         source = replace(opened.source, proto=to_onnx(network), run_original=None)
         loaded = replace(opened, source=source, network=network)
-        recipe = BuildRecipe(lambda: loaded, self._recipe.rebuild)
+        recipe = replace(self._recipe, loaded=lambda: loaded)
         in_float = localizer.Localizer(wrong, loaded, recipe, call)
         return in_float.localize(self._checker.normalized, with_state=False)
 
     def _build(self, network: Network, names: list[str]) -> Arrays:
-        return probes.run_rebuilt(self._recipe.rebuild, network, names, self._call.arrays)
+        return self._recipe.repeat(self._call, network, names)
 
     def _agree(self, actual: Arrays, wanted: Arrays) -> bool:
         call = self._call

@@ -1,19 +1,23 @@
-"""Chooses the blocks in which a signal is given, and checks that a bad one changes nothing."""
+"""Gives a bundle a signal in blocks of random sizes, and checks that a bad one changes nothing."""
 
 import zlib
 from collections.abc import Iterator
-from itertools import repeat
+from dataclasses import dataclass
+from itertools import islice, repeat
 
 import numpy as np
 
 from glowbridge import runtime
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.core.arrays import Arrays
 from glowbridge.runtime.regions import RegionRunner
-from glowbridge.runtime.streams import stream_of
+from glowbridge.runtime.streams import cut, length_of, run_signal, step_through, stream_of
 from glowbridge.verify.lengths.refusals import with_regions
 
 _FULL_EVERY = 4  # One signal in this many comes in full blocks.
+_INTERRUPTED_STEPS = 3  # The steps of another signal that come before a reset.
+_RESULTS = 8  # The most results of one signal that are compared under `--window`.
 
 
 def block_sizes(manifest: Manifest, number: int) -> Iterator[int]:
@@ -28,6 +32,41 @@ def block_sizes(manifest: Manifest, number: int) -> Iterator[int]:
     while True:
         choices = 1, count, round(count ** random.random()), 1 + int(count * random.random())
         yield multiple * choices[random.integers(len(choices))]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A signal, and the way in which a bundle gets it."""
+
+    signal: Arrays
+    number: int  # It chooses the sizes of the blocks.
+    earlier: Arrays | None  # A reset cuts this signal short first.
+
+    def results(self, bundle: runtime.Bundle) -> dict[int, tuple[Arrays, Arrays]]:
+        """Return the results to compare, each after its inputs, by where those inputs end."""
+        manifest, signal = bundle.manifest, self.signal
+        if self.earlier is not None:
+            stop = min(
+                length_of(manifest, self.earlier), _INTERRUPTED_STEPS * manifest.largest_block
+            )
+            bundle.reset()
+            step_through(bundle, cut(manifest, self.earlier, 0, stop), block_sizes(manifest, 0))
+        sizes, window = block_sizes(manifest, self.number), stream_of(manifest).window
+        if window is None:
+            return {length_of(manifest, signal): (signal, run_signal(bundle, signal, sizes))}
+        bundle.reset()
+        results = step_through(bundle, signal, sizes)
+        ends = [end for end in results if end >= window]
+        chosen = [ends[at] for at in np.linspace(0, len(ends) - 1, _RESULTS, dtype=int) if ends]
+        return {end: (cut(manifest, signal, end - window, end), results[end]) for end in chosen}
+
+    def result_at(self, end: int, bundle: runtime.Bundle) -> Arrays:
+        return self.results(bundle)[end][1]
+
+    def describe(self, manifest: Manifest, end: int) -> str:
+        sizes = ", ".join(map(str, islice(block_sizes(manifest, self.number), 5)))
+        place = f"at position {end}, " if stream_of(manifest).window else ""
+        return f"{place}in blocks of {sizes} and so on"
 
 
 def stream_refusal_difference(bundle: runtime.Bundle) -> str | None:

@@ -20,6 +20,7 @@ from glowbridge.graph.streams import Stream
 from glowbridge.options import InputShape
 from glowbridge.verify.comparison.tolerance import MAX_TOLERANCE, relative_error
 from glowbridge.verify.inputs.sampler import Sampler
+from glowbridge.verify.localization.localizer import Normalize
 from glowbridge.verify.references.loading import open_closest
 
 _Shape = tuple[int, ...]
@@ -27,7 +28,7 @@ _Shape = tuple[int, ...]
 _SIZES_OPERAND = {"Reshape": 1, "Slice": 2, "Resize": 3}
 
 
-def at_length(whole: LoadedModel, stream: Stream, length: int) -> LoadedModel:
+def at_length(whole: LoadedModel, stream: Stream, length: int, normalize: Normalize) -> LoadedModel:
     """Return the whole-signal model for signals of `length`, or raise `RunError`."""
     if length == stream.signal:
         return whole
@@ -43,8 +44,6 @@ def at_length(whole: LoadedModel, stream: Stream, length: int) -> LoadedModel:
     proto = _with_sizes_edited(whole.source.proto, before, after)
     shapes = {name: InputShape(shape) for name, shape in after.items()}
     options = replace(whole.options, shapes=shapes, dims={})
-    normalize = whole.network.normalize
-    assert normalize is not None
     try:
         network = replace(normalize(proto, options), kept_float=whole.network.kept_float)
     except GlowbridgeError as error:

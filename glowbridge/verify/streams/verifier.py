@@ -1,28 +1,26 @@
 """The checks of a stream: blocks of random lengths against the original on the whole signal."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import InputError
 from glowbridge.graph.onnx_runtime.session import RunError
-from glowbridge.runtime.streams import cut, length_of, run_signal, step_through, stream_of
+from glowbridge.runtime.streams import cut, length_of, stream_of
 from glowbridge.verify.comparison.comparator import Comparator, Mismatch
 from glowbridge.verify.comparison.tolerance import MARGIN, TOLERANCE, distance, scaled_error
 from glowbridge.verify.inconclusive import GIVEN_INPUTS, why_inconclusive
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.report import Check
-from glowbridge.verify.streams.blocks import block_sizes
+from glowbridge.verify.streams.blocks import Feed
 from glowbridge.verify.verifier import Verifier
 
 _LEAST_SIGNALS, _MOST_SIGNALS = 4, 2 * PATTERN_COUNT
 _MOST_STEPS = 4000  # Over all signals, were the blocks full, since each step has a cost of its own.
-_INTERRUPTED_STEPS = 3  # The steps of another signal that come before a reset.
 _WINDOWS = 3  # The length of a signal under `--window`, in windows.
-_RESULTS = 8  # The most results of one such signal that are compared.
 
 
 class StreamVerifier(Verifier):
@@ -70,41 +68,26 @@ class StreamVerifier(Verifier):
         bundle, reference = self._bundle, self._original
         comparator = Comparator(name, reference, self.loaded.network)
         for number, sample in enumerate(self._with_progress("signal", samples, len(samples))):
-            where = sample.description
+            # A reset in the middle of one signal must leave no trace in the next.
+            earlier = samples[number - 1].arrays if number % 2 else None
+            feed, end, arrays = Feed(sample.arrays, number, earlier), 0, sample.arrays
             try:
-                if (
-                    number % 2
-                ):  # A reset in the middle of one signal must leave no trace in the next.
-                    self._interrupt(samples[number - 1].arrays)
-                for place, arrays, actual in self._results(sample.arrays, number):
-                    where = sample.description + place
-                    self._compare(comparator, {**self.loaded.resets, **arrays}, actual, sample)
+                for end, (given, actual) in feed.results(bundle).items():  # noqa: B007
+                    arrays = {**self.loaded.resets, **given}
+                    self._compare(comparator, arrays, actual, sample)
             except RunError as refusal:
                 comparator.skip(refusal)
             except (Mismatch, InputError) as error:
-                sizes = ", ".join(map(str, islice(block_sizes(bundle.manifest, number), 5)))
-                return comparator.result(f"{error} ({where}, in blocks of {sizes} and so on)")
+                where = f"{sample.description}, {feed.describe(bundle.manifest, end)}"
+                # A fresh bundle needs an earlier signal too, to show a reset that does too little.
+                again = replace(feed, earlier=samples[number - 1].arrays) if number else feed
+                call = error.call if isinstance(error, Mismatch) else None
+                if call and not call.fault:  # Otherwise a layer is wrong on the whole signal.
+                    call = replace(call, in_blocks=partial(again.result_at, end))
+                return comparator.result(
+                    f"{error} ({where})", call and replace(call, arrays=arrays)
+                )
         return comparator.result()
-
-    def _interrupt(self, signal: Arrays) -> None:
-        manifest = self._bundle.manifest
-        end = min(length_of(manifest, signal), _INTERRUPTED_STEPS * manifest.largest_block)
-        self._bundle.reset()
-        step_through(self._bundle, cut(manifest, signal, 0, end), block_sizes(manifest, 0))
-
-    def _results(self, signal: Arrays, number: int) -> Iterator[tuple[str, Arrays, Arrays]]:
-        """Yield where each of a signal's results is, the inputs that it is for, and the result."""
-        bundle, manifest = self._bundle, self._bundle.manifest
-        sizes, window = block_sizes(manifest, number), stream_of(manifest).window
-        if window is None:
-            yield "", signal, run_signal(bundle, signal, sizes)
-            return
-        bundle.reset()
-        results = step_through(bundle, signal, sizes)
-        ends = [end for end in results if end >= window]
-        for at in np.unique(np.linspace(0, len(ends) - 1, _RESULTS, dtype=int)) if ends else ():
-            end = ends[at]
-            yield f", at position {end}", cut(manifest, signal, end - window, end), results[end]
 
     def _compare(
         self, comparator: Comparator, arrays: Arrays, actual: Arrays, sample: Sample
