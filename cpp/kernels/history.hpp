@@ -22,6 +22,11 @@ struct RingRuns {
   int initial_position_pitch, initial_element_pitch;  // 0 where the initial values repeat
 };
 
+struct RingPicks {
+  RingShape ring;
+  int count, initial_position_pitch, initial_element_pitch;
+};
+
 struct RingBlock {
   RingShape ring;
   int count;
@@ -67,6 +72,26 @@ GB_KERNEL void read_history(Shape shape, const T* ring, const int32_t* cursor, c
     }
     copy_elements(out + older * width, ring + max_size(start - size, 0) * width,
                   (s.count - older) * width);
+  }
+}
+
+// Copies single positions, which count from the oldest and go on into the block.
+template <class Shape, class T>
+GB_KERNEL void gather_history(Shape shape, const T* ring, const int32_t* cursor, const T* initial,
+                              const T* block, const int32_t* positions, T* out) {
+  const RingPicks& s = *shape;
+  const int size = s.ring.size, width = s.ring.width, lap = checked_cursor(*cursor, size);
+  GB_NO_UNROLL
+  for (int i = 0; i < s.count; ++i, out += width) {
+    const int position = positions[i], place = wrapped(lap, size) + position;
+    if (position >= size) {
+      copy_elements(out, block + (position - size) * width, width);
+    } else if (lap < size && place < size) {
+      const T* values = initial + place * s.initial_position_pitch;
+      for (int j = 0; j < width; ++j) out[j] = values[j * s.initial_element_pitch];
+    } else {
+      copy_elements(out, ring + wrapped(place, size) * width, width);
+    }
   }
 }
 

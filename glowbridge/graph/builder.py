@@ -105,14 +105,12 @@ class Builder:
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
         return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
 
-    def history(
-        self, block: ir.Value, history: History, initial: ir.Value | None = None
-    ) -> ir.Value:
+    def history(self, block: ir.Value, history: History, *others: ir.Value) -> ir.Value:
         """Adds a `glowbridge.History` node, and returns the past followed by the block."""
         name = f"{self.layer}/{HISTORY}"
         result = ir.val(name, block.dtype, to_ir_shape(history.output_shape(shape_of(block))))
         attributes = {"axis": history.axis, "size": history.size, "fill": float(history.fill)}
-        operands = [block] if initial is None else [block, initial]
+        operands = [block, *others]
         self.graph.append(
             ir.node(
                 HISTORY, operands, attributes, domain=DOMAIN, outputs=[result], version=1, name=name

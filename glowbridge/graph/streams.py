@@ -4,6 +4,9 @@ Its past comes from `glowbridge.History`, the one operator of ours. Its output i
 positions before this block along `axis`, followed by the block. After a reset, those positions hold
 `fill`, or else its second input, a constant that broadcasts to them. It has no state tensors: the
 back end keeps the positions itself.
+
+With a third input, which is one bool, the second is computed at run time. It then replaces the past
+in a step in which the bool is true, and is not read in any other.
 """
 
 from collections.abc import Mapping

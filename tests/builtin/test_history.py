@@ -62,7 +62,11 @@ class StepNet(OpenNet):
         while start < length:
             n = min(self.pick(1, self.block, *[self.integer(1, self.block)] * 2), length - start)
             times = range(start, start + n)
-            feeds = {x: signal[x].take(times, self._shapes[x].index("n")) for x in signal}
+            feeds = signal | {
+                x: signal[x].take(times, shape.index("n"))
+                for x, shape in self._shapes.items()
+                if "n" in shape
+            }
             assert stepper.step(n, feeds) == 0
             for name, wanted in whole.items():
                 actual = stepper.output(name)
@@ -179,6 +183,37 @@ def test_errors_nans_and_resets():
     np.testing.assert_array_equal(stepper.history, before)
     stepper.history[:] = 0
     net.check_steps(stepper, net.signal(30), 30)
+
+
+def readers_through_other_primitives(dilation):
+    """Each of these layers is lowered with a copy, a reduction or a gather in front of it."""
+    net, size = StepNet(4), 2 * dilation
+    window = {"dilations": [dilation]}
+
+    def past(batch, channels, fill=0.5):
+        return net.past(net.input(batch, channels, "n"), (batch, channels, size), 2, fill)
+
+    grid = np.float32(1 / 32), np.int8(3)
+    x = net.node("QuantizeLinear", net.input(1, 8, "n"), *grid)
+    x = net.node("DequantizeLinear", net.past(x, (1, 8, size), 2, 3, np.int8), *grid)
+    net.node("Conv", x, net.noise(4, 8, 3), **window)
+    for batch in (1, 2):
+        net.node("Conv", past(batch, 3), net.noise(6, 1, 3), group=3, **window)
+    net.node("MaxPool", past(2, 1), kernel_shape=[3], **window)
+    image = net.past(net.input(1, 1, "n", 3), (1, 1, size, 3), 2)
+    net.node("AveragePool", image, kernel_shape=[3, 3], dilations=[dilation, 1], pads=[0, 1, 0, 1])
+    net.node("ConvTranspose", past(1, 2), net.noise(2, 2, 3), pads=[size, size], **window)
+    index = net.node("Cast", net.node("Greater", net.input(1), 0.0), to=7)
+    net.node("Gather", net.cut(past(1, 3), 0, -size), index, axis=1)
+    return net
+
+
+def test_readers_through_other_primitives_get_only_their_taps():
+    net = readers_through_other_primitives(70)
+    stepper = Stepper(net.network(), HOST)
+    net.check_steps(stepper, net.signal(300), 300)
+    longer = compile_network(readers_through_other_primitives(2000).network(), HOST)
+    assert longer.activations_size == stepper.compiled.activations_size
 
 
 def test_a_step_neither_stores_nor_moves_more_than_it_needs():

@@ -1,5 +1,7 @@
 """Random graphs, in blocks of random lengths, against ONNX Runtime on the whole signal."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from support.graphs import noise, run
@@ -8,7 +10,10 @@ from support.stream_graphs import CHANNELS, RandomGraph, Stepper, fixed_at, step
 import glowbridge
 from glowbridge.runtime.streams import run_signal
 
-INTEGER = ["quantized", "quantized", "crop"]
+INTEGER = ["quantized", "quantized", "crop", "padded_in_front"]
+# In other layers, a position may be covered by a window, and yet change no output.
+MEASURED = ["same", "causal", "padded_once", "padded_once", "padded_in_front", "image", "branches"]
+MEASURED += ["folded", "running_sum", "recurrent"]
 
 
 def seeds(quick, total):
@@ -28,8 +33,8 @@ def assert_same(found, expected, graph):
 def check_signal(graph, model):
     network = step_network(model, **flags_of(graph))
     x = noise(graph.batch, CHANNELS, graph.multiple * graph.between(40, 50))
-    found = Stepper(network).signal({"x": x}, graph.random)["y"]
-    assert_same(found, run(graph.model(), {"x": x})["y"], graph)
+    found = Stepper(network).signal(graph.inputs(x), graph.random)["y"]
+    assert_same(found, run(graph.model(), graph.inputs(x))["y"], graph)
     return network.stream, x
 
 
@@ -47,19 +52,32 @@ def test_quantized_steps_equal_the_whole_signal(seed):
     check_signal(graph, graph.model())
 
 
-@pytest.mark.parametrize("seed", seeds(3, 60))
+def look_ahead(graph, x, stream):
+    """Measures the delay on the original, by changing the input's future and by ending it there.
+
+    The outputs that stay as they were are known by then, and the rest must wait.
+    """
+
+    def output(signal):
+        return run(graph.model(), graph.inputs(signal))["y"]
+
+    y, lags = output(x), [0]
+    rate = Fraction(output(np.tile(x, 2)).shape[2] - y.shape[2], x.shape[2])
+    for seen in (stream.multiple, 2 * stream.multiple, 30 * graph.multiple):
+        past = np.arange(x.shape[2]) < seen
+        others = [output(np.where(past, x, future)) for future in (np.nan, 9 - x, x - 9)]
+        others += [output(x[..., :seen])] if seen == 30 * graph.multiple else []
+        for other in others:
+            same = np.isclose(y[..., : other.shape[2]], other, atol=1e-5).all(axis=(0, 1))
+            lags.append(seen * rate - np.append(same, False).argmin())
+    return max(lags)
+
+
+@pytest.mark.parametrize("seed", seeds(5, 6))
 def test_the_delay_is_the_least_that_the_look_ahead_allows(seed):
-    """With one position less, an output would depend on the next input, or on the end."""
-    kinds = ["same", "causal", "padded_once", "image", "branches", "folded", "running_sum"]
-    graph = RandomGraph(seed, kinds, depth=3)
+    graph = RandomGraph(seed, MEASURED, depth=3)
     stream, x = check_signal(graph, graph.model())
-    seen, delay = 20 * graph.multiple, stream.outputs["y"].delay
-    other = np.where(np.arange(x.shape[2]) < seen, x, 1 - x)
-    y, changed = (run(graph.model(), {"x": signal})["y"] for signal in (x, other))
-    ended = run(graph.model(), {"x": x[..., :seen]})["y"]
-    as_ended = np.isclose(y[..., : ended.shape[2]], ended, atol=1e-5).all(axis=(0, 1))
-    known = min((y != changed).any(axis=(0, 1)).argmax(), np.append(as_ended, False).argmin())
-    assert delay == max(seen // graph.multiple - known, 0)
+    assert stream.outputs["y"].delay == look_ahead(graph, x, stream), graph.kinds
 
 
 @pytest.mark.parametrize("seed", seeds(6, 100))
@@ -68,9 +86,9 @@ def test_a_window_gives_the_result_for_its_last_positions(seed):
     model, window = graph.model(), graph.between(16, 30) * graph.multiple + graph.between(0, 2)
     network = step_network(model, window=window, **flags_of(graph))
     x = noise(graph.batch, CHANNELS, graph.multiple * 40)
-    results = [(end, y["y"]) for end, y in Stepper(network).blocks({"x": x}, graph.random)]
+    results = [(end, y["y"]) for end, y in Stepper(network).blocks(graph.inputs(x), graph.random)]
     for end, found in [result for result in results if result[0] >= window][::3]:
-        assert_same(found, run(model, {"x": x[..., end - window : end]})["y"], graph)
+        assert_same(found, run(model, graph.inputs(x[..., end - window : end]))["y"], graph)
 
 
 @pytest.mark.slow
@@ -80,5 +98,5 @@ def test_compiled_steps_equal_the_whole_signal(seed):
     bundle = glowbridge.compile(graph.model(), **flags_of(graph))
     stream, x = bundle.manifest.stream, noise(graph.batch, CHANNELS, graph.multiple * 90)
     counts = graph.random.integers(1, bundle.manifest.largest_block // stream.multiple + 1, 9999)
-    found = run_signal(bundle, {"x": x}, (stream.multiple * counts).tolist())["y"]
-    assert_same(found, run(graph.model(), {"x": x})["y"], graph)
+    found = run_signal(bundle, graph.inputs(x), (stream.multiple * counts).tolist())["y"]
+    assert_same(found, run(graph.model(), graph.inputs(x))["y"], graph)

@@ -62,7 +62,7 @@ def _require(holds, message):
 def _check_appends(primitives):
     appended = set()
     for primitive in primitives:
-        if isinstance(primitive, p.ReadHistory | p.AppendHistory):
+        if isinstance(primitive, p.ReadHistory | p.GatherHistory | p.AppendHistory):
             _require(primitive.ring not in appended, "a ring is used after its append")
         if isinstance(primitive, p.AppendHistory):
             appended.add(primitive.ring)
@@ -117,7 +117,8 @@ def _check_control_flow(control, written, loop_state):
             inside.read(out, "the blocks leave a result unwritten")
     # Only the results are visible after the blocks.
     for out in control.outs:
-        written.write(out, may_repeat=True)
+        if out.buffer.role != "history":
+            written.write(out, may_repeat=True)
 
 
 def _longest(size):
@@ -316,6 +317,11 @@ def _check_operands(primitive):
             _require(out.at(0, 0).is_contiguous, "its runs are not contiguous")
             end = primitive.first + (runs - 1) * primitive.spacing + count
             _require(primitive.first >= 0 and end <= ring.shape[0], "a run leaves the ring")
+        case p.GatherHistory(ring=ring, block=block, positions=positions):
+            _shapes_agree(out.shape, (*positions.shape, ring.shape[1]))
+            _types_agree(out.dtype, ring.dtype, block.dtype, primitive.initial.dtype)
+            _require(positions.dtype == np.int32, "its positions are not int32")
+            _require(all(x.is_contiguous for x in (out, block, positions)), "it has gaps")
         case p.AppendHistory(ring=ring, block=block):
             _shapes_agree(block.shape[1:], ring.shape[1:])
             _types_agree(block.dtype, ring.dtype)

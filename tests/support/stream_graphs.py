@@ -69,7 +69,7 @@ class RandomGraph:
 
     def __init__(self, seed, kinds=None, depth=4):
         self.random, self.nodes, self.weights = np.random.default_rng(seed), [], []
-        self.batch, self.multiple = self.pick(1, 1, 2), 1
+        self.batch, self.multiple, self.has_gain = self.pick(1, 1, 2), 1, False
         self.kinds = [self.pick(*kinds or LAYERS) for _ in range(self.between(1, depth))]
         x = "x"
         for kind in self.kinds:
@@ -80,8 +80,15 @@ class RandomGraph:
         shape = [self.batch, CHANNELS, "time"]
         x = helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)
         y = helper.make_tensor_value_info("y", TensorProto.FLOAT, [None] * 3)
-        graph = helper.make_graph(self.nodes, "random", [x], [y], self.weights)
+        gain = helper.make_tensor_value_info("gain", TensorProto.FLOAT, [CHANNELS, 1])
+        graph = helper.make_graph(
+            self.nodes, "random", [x, gain][: 1 + self.has_gain], [y], self.weights
+        )
         return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 19)])
+
+    def inputs(self, x):
+        gain = np.linspace(0.5, -0.7, CHANNELS, dtype=np.float32)[:, None]
+        return {"x": x, "gain": gain} if self.has_gain else {"x": x}
 
     def pick(self, *choices):
         return choices[self.random.integers(len(choices))]
@@ -130,11 +137,31 @@ class RandomGraph:
         return self.op("Slice", y, [0], [-reach], [2])
 
     def padded_once(self, x):
-        x = self.op("Pad", x, [0, 0, 6, 0, 0, 0])
+        """The padding is still there at a layer with a state, or one that reads `gain`."""
+        x = self.op("Pad", x, [0, 0, 6, 0, 0, 0], mode=self.pick("constant", "constant", "edge"))
         for _ in range(2):
+            for _ in range(self.between(0, 2)):
+                x = self.pick(self.recurrent, self.running_sum, self.conditioned, self.causal)(x)
             y = self.op("Tanh", self._conv(x, [2], dilations=[3]))
             x = self.op("Add", y, self.op("Slice", x, [3], [END], [2]))
         return x
+
+    def conditioned(self, x):
+        self.has_gain = True
+        return self.op("Add", self.op("Mul", x, "gain"), "gain")
+
+    def padded_in_front(self, x):
+        """Any other layer runs on padding for the whole model."""
+        x = self.op("Pad", x, [0, 0, self.between(4, 12), 0, 0, 0])
+        return self.conditioned(x) if self.pick(False, True) else x
+
+    def dilated_copies(self, x):
+        dilation = self.between(5, 9)
+        pads = [0, 0, dilation, 0, 0, self.pick(0, dilation)]
+        x = self.op("Pad", x, pads, mode=self.pick("reflect", "edge"))
+        return self._conv(
+            x, [2 + bool(pads[-1])], dilations=[dilation], strides=[self.stride(1, 2)]
+        )
 
     def image(self, x):
         """A 2-D convolution, with time as either of its axes."""
@@ -257,6 +284,8 @@ LAYERS = [
     "same",
     "causal",
     "padded_once",
+    "padded_in_front",
+    "dilated_copies",
     "image",
     "transposed",
     "pool",

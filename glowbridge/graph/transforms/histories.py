@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from glowbridge.graph.axes import UNBOUNDED
 from glowbridge.graph.cleanup import UniqueNames, to_model
-from glowbridge.graph.editor import add_output, editable_copy, new_node, replace_node
+from glowbridge.graph.editor import add_output, editable_copy, insert_before, new_node, replace_node
 from glowbridge.graph.network import Network, State, constant_of, shape_of
 from glowbridge.graph.streams import DOMAIN, History, is_history
 from glowbridge.graph.values import dtype_of, integers, name_of, operand, required
@@ -25,9 +25,13 @@ def expand_histories(network: Network) -> Network:
         initial = constant_of(operand(node, 1))
         reset = np.full(shape, history.fill if initial is None else initial, dtype_of(block))
         past = ir.val(names.claim("history"), block.dtype, shape)
+        older = past
+        if restarts := operand(node, 2):
+            choice = new_node("Where", [restarts, node.inputs[1], past], layer, shape, block.dtype)
+            older = insert_before(node, choice)
         joined = new_node(
             "Concat",
-            [past, block],
+            [older, block],
             layer,
             shape_of(node.outputs[0]),
             block.dtype,

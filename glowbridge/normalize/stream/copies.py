@@ -107,7 +107,12 @@ def _sliding(build: StepBuilder, node: ir.Node, layer: Layer, x: ir.Value) -> li
     starts = [window.pad for window in windows]
     if node.op_type != "ConvTranspose":
         starts[at] = ends[at] = 0
-        return copy_node(build, node, operands, pads=[*starts, *ends], auto_pad=None)
+        changed = {"pads": [*starts, *ends]}
+        if windows[at].dilation != layer.window.dilation:  # The taps have been gathered.
+            windows[at] = layer.window
+            changed["strides"] = [window.stride for window in windows]
+            changed["dilations"] = [window.dilation for window in windows]
+        return copy_node(build, node, operands, 0, auto_pad=None, **changed)
     sizes = zip(windows, input_shape(node)[2:], shape_of(node.outputs[0])[2:], strict=True)
     ends = [window.span(inputs) - window.pad - outputs for window, inputs, outputs in sizes]
     starts[at], ends[at] = layer.window.pad * layer.spread, windows[at].span() - layer.spread
@@ -136,9 +141,7 @@ def _gather(build: StepBuilder, node: ir.Node, layer: Layer, x: ir.Value) -> lis
     window, whole = layer.window, np.asarray(constant_of(required(node.inputs[1])))
     first = whole[: layer.spread] % input_shape(node)[layer.axis] + window.pad
     room = build.with_number("Add", build.size(x, layer.axis), window.stride - window.span())
-    starts = build.indices(build.with_number("Div", room, window.stride))
-    starts = build.op("Unsqueeze", build.with_number("Mul", starts, window.stride), integers([1]))
-    indices = build.with_number("Add", starts, first.ravel())
+    indices = build.in_windows(room, window.stride, first.ravel())
     indices = build.op("Reshape", indices, integers([-1, *whole.shape[1:]]))
     return copy_node(build, node, [x, indices])
 

@@ -41,12 +41,11 @@ class Layer:
     skip: int = 0
     mode: str = "constant"  # how it pads, in the words of ONNX's Pad
     fill: float = 0.0
-    unweighted: int = 0  # So many of the first taps have the weight 0, as in a Hann window.
+    unweighted: int = 0  # The weights of so many first positions are 0, as in a Hann window.
     folded: int = 1  # of the first output
     # An average that leaves some padding out of its divisor counts this much at each end.
     counted: tuple[int, int] | None = None
     remembers: bool = False  # It is a recurrent layer or a running sum along time.
-    keeps_start: bool = False  # Its output must begin in the first step or later; see `delays.py`.
     # The inputs that don't come from the signal, but have an axis as long as it, with that axis.
     along: Mapping[int, int] = field(default_factory=dict)
 
@@ -57,6 +56,16 @@ class Layer:
     @property
     def is_pointwise(self) -> bool:
         return (self.window, self.spread, self.skip) == (Window(), 1, 0)
+
+    @property
+    def farthest_copied(self) -> int:
+        """The last position that padding at the start copies, if it isn't constant."""
+        return max(self.window.pad - self.unweighted, 0) if self.mode == "reflect" else 0
+
+    def inputs_for(self, outputs: int) -> int:
+        """Returns how many of the input's first positions the first `outputs` depend on."""
+        stop = self.reads(self.windows(0, outputs)).stop
+        return stop if self.mode == "constant" else max(stop, self.farthest_copied + 1)
 
     def windows(self, start: int, stop: int) -> range:
         """Returns the windows that make these positions of the output."""

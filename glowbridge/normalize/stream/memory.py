@@ -13,22 +13,23 @@ from glowbridge.normalize.stream.steps import StepBuilder
 _SEQUENCE_LENGTHS = 4  # the index of this input of a recurrent layer
 
 
-def running_sum(node: ir.Node, signal: Signal) -> ir.Value:
+def running_sum(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
     """The sum so far goes in front of the block, so the additions keep the original's order."""
     build, axis = signal.build, signal.time.axis
     signal.fill = 0
     with editing(signal):
         signal.mask(start=True, end=False)
     shape = [1 if at == axis else size for at, size in enumerate(shape_of(signal.value))]
-    total = build.new_state("stream_sum", np.zeros(shape, dtype_of(signal.value)))
-    terms = build.concat([total, signal.value], axis)
+    zeros = constant(np.zeros(shape, dtype_of(signal.value)))
+    total, before = _new_state(signal, "stream_sum", early[0] if early else zeros)
+    terms = build.concat([before, signal.value], axis)
     [sums] = copy_node(build, node, [terms, node.inputs[1]], exclusive=None)
     build.carry(total, build.crop(sums, axis, -1))
     return build.crop(sums, axis, 1)
 
 
-def recurrent(node: ir.Node, signal: Signal) -> ir.Value:
-    """Returns the layer's output for one step.
+def recurrent(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
+    """Returns the layer's output for one step. `early` are its states after any early positions.
 
     If its input is late, the state must not see the positions before the signal's start. So the
     block is shifted to begin there, and the layer runs only on what is left of it.
@@ -36,27 +37,42 @@ def recurrent(node: ir.Node, signal: Signal) -> ir.Value:
     build, x, axis, layer = signal.build, signal.value, signal.time.axis, Recurrence.of(node)
     batch, hidden = shape_of(x)[1 - axis], shape_of(layer.state_weights)[-1]
     zeros = np.zeros((batch, 1, hidden) if layer.batch_first else (1, batch, hidden), dtype_of(x))
-    operands: Operands = [
-        x,
-        *(operand(node, index) for index in range(1, 8 if layer.kind == "LSTM" else 6)),
-    ]
-    operands[_SEQUENCE_LENGTHS] = None
-    states = []
-    for part, (index, _) in state_parts(node).items():
-        initial = operands[index]
-        reset = constant_of(initial)
-        states.append(build.new_state(f"stream_{part}", zeros if reset is None else reset))
-        operands[index] = states[-1]
-        if initial is not None and reset is None:
-            is_new = build.with_number("GreaterOrEqual", build.start(signal.time, signal.delay), 0)
-            operands[index] = build.op("Where", is_new, initial, states[-1])
-    if signal.delay == 0:
-        y, *finals = copy_node(build, node, operands, 1 + len(states))
+    operands, states = operands_for(node, x), []
+    for number, (part, (index, _)) in enumerate(state_parts(node).items()):
+        initial = early[number] if early else operands[index] or constant(zeros)
+        state, operands[index] = _new_state(signal, f"stream_{part}", initial)
+        states.append(state)
+    if signal.delay <= 0:
+        y, *finals = copy_recurrent(build, node, operands)
     else:
         y, finals = _from_signal_start(build, node, signal, operands, states)
     for state, final in zip(states, finals, strict=True):
         build.carry(state, final)
     return y
+
+
+def operands_for(node: ir.Node, x: ir.Value) -> Operands:
+    """Returns a recurrent layer's operands for an input of another length."""
+    count = 8 if node.op_type == "LSTM" else 6
+    return [x, *(None if at == _SEQUENCE_LENGTHS else operand(node, at) for at in range(1, count))]
+
+
+def copy_recurrent(build: StepBuilder, node: ir.Node, operands: Operands) -> list[ir.Value]:
+    """Returns the layer's output, and then its final states."""
+    return copy_node(build, node, operands, 1 + len(state_parts(node)))
+
+
+def _new_state(signal: Signal, name: str, initial: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Returns a state that starts from `initial`, and the value that this step starts from."""
+    build, reset = signal.build, constant_of(initial)
+    if reset is not None:
+        state = build.new_state(name, reset)
+        return state, state
+    state = build.new_state(name, np.zeros(shape_of(initial), dtype_of(initial)))
+    if signal.delay < 0:
+        return state, build.op("Where", build.is_first_step, build.for_first_step(initial), state)
+    is_new = build.with_number("GreaterOrEqual", build.start(signal.time, signal.delay), 0)
+    return state, build.op("Where", is_new, initial, state)
 
 
 def _from_signal_start(
@@ -71,7 +87,7 @@ def _from_signal_start(
     count = build.with_number("Max", build.op("Sub", size, early), 1)
     operands[0] = build.op("Gather", x, shifted, axis=axis)
     operands[_SEQUENCE_LENGTHS] = build.op("Expand", count, integers([shape_of(x)[1 - axis]]))
-    y, *finals = copy_node(build, node, operands, 1 + len(states))
+    y, *finals = copy_recurrent(build, node, operands)
     back = build.with_number("Max", build.op("Sub", indices, early), 0)
     has_started = build.op("Less", early, size)
     finals = [build.op("Where", has_started, *pair) for pair in zip(finals, states, strict=True)]

@@ -11,10 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.network import shape_of
+from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import QuantizationParameters, quantization_at
 from glowbridge.graph.streams import History
 from glowbridge.graph.values import constant, dtype_of, integers, required
+from glowbridge.graph.windows import Window
 from glowbridge.normalize.stream.layers import Layer, Time
 from glowbridge.normalize.stream.patterns import are_close
 from glowbridge.normalize.stream.steps import StepBuilder
@@ -29,9 +30,10 @@ class Signal:
     time: Time
     delay: int
     # The tensor's first positions. Where the delay is negative, no step has them.
-    early: Array | None = None
+    early: ir.Value | None = None
     fill: float | None = None  # What the positions before the start must hold, if anything.
     scale: QuantizationParameters | None = None  # It is set if `value` has the stored integers.
+    window: Window | None = None  # It replaces the layer's own, if `value` has only the taps.
 
     def delay_to(self, delay: int) -> None:
         if (more := delay - self.delay) > 0:
@@ -52,9 +54,19 @@ class Signal:
         # The last window may copy positions from before its own start.
         older = overhang * (1 + (layer.mode == "reflect")) + 1 - window.span() if overhang else 0
         older = max(older, -size, 0)
+        build, axis = self.build, self.time.axis
+        block, largest = build.size(self.value, axis), int(shape_of(self.value)[axis])
         self.prepend(size + older)
-        self._copy_ends(layer.mode, start=window.pad > 0, end=overhang > 0)
-        self.crop(older, size + window.stride - window.span())
+        windows = largest // window.stride
+        if window.dilation > 1 and windows * window.taps < window.span(windows):
+            # Only the taps are gathered, so that a step doesn't copy all that lies between them.
+            taps = older + np.arange(window.taps) * window.dilation
+            indices = build.in_windows(block, window.stride, taps)
+            self.window = Window(window.taps, stride=window.taps)
+        else:
+            count = build.with_number("Add", block, window.span() - window.stride)
+            indices = build.with_number("Add", build.indices(count), older)
+        self._gather(indices, layer.mode, start=window.pad > 0, end=overhang > 0)
 
     def crop(self, start: int, dropped: int = 0) -> None:
         self.value = self.build.crop(self.value, self.time.axis, start, dropped)
@@ -64,14 +76,19 @@ class Signal:
         if size <= 0:
             self.crop(-size)
         else:
-            past, axis = self._stored(self._past_after_reset(size)), self.time.axis
-            if are_close(past, first := past.take([0], axis)).all():
-                past = first
-            is_one_number = (past == past.flat[0]).all()
-            history = History(axis, size, past.flat[0] if is_one_number else 0)
-            initial = None if is_one_number else constant(past)
-            self.value = self.build.history(self.value, history, initial)
+            self._prepend_history(size)
         self.delay += size
+
+    def take(self, x: ir.Value, positions: Array) -> ir.Value:
+        """Returns known positions of `x`. Negative ones hold `fill`, or else repeat the first."""
+        build, axis = self.build, self.time.axis
+        size = shape_of(x)[axis]
+        if not np.array_equal(positions, range(size)):
+            x = build.op("Gather", x, constant(positions.clip(0, size - 1), np.int64), axis=axis)
+        if self.fill is None or positions.min() >= 0:
+            return x
+        fill = constant(self._stored(np.asarray(self.fill)))
+        return build.op("Where", build.along(constant(positions < 0), axis, x), fill, x)
 
     def mask(self, *, start: bool, end: bool) -> None:
         """Puts `fill` in the positions before the signal's start, after its end, or both."""
@@ -87,11 +104,10 @@ class Signal:
         fill = constant(self._stored(np.asarray(self.fill)))
         self.value = build.op("Where", build.along(outside, axis, self.value), fill, self.value)
 
-    def _copy_ends(self, mode: str, *, start: bool, end: bool) -> None:
-        """Fills the positions outside the signal with those inside, by reflecting or repeating."""
+    def _gather(self, indices: ir.Value, mode: str, *, start: bool, end: bool) -> None:
+        """Keeps these positions. Those outside the signal reflect or repeat those inside."""
         build, axis = self.build, self.time.axis
         size = build.size(self.value, axis)
-        indices = build.indices(size)
         edges = [("Max", build.start(self.time, self.delay))] if start else []
         edges += [("Min", build.end(self.time, self.delay - 1))] if end else []
         for limit, edge in edges:
@@ -103,15 +119,27 @@ class Signal:
         indices = build.op("Min", build.with_number("Max", indices, 0), last)
         self.value = build.op("Gather", self.value, indices, axis=axis)
 
-    def _past_after_reset(self, size: int) -> Array:
-        if self.early is None or self.delay >= 0:
-            return np.full([1] * len(shape_of(self.value)), self.fill or 0)
-        positions = np.arange(-size, 0) - self.delay
-        past = self.early.take(positions, self.time.axis, mode="clip")
-        if self.fill is not None:
-            past = past.astype(np.float64)
-            np.moveaxis(past, self.time.axis, 0)[positions < 0] = self.fill
-        return past
+    def _prepend_history(self, size: int) -> None:
+        build, axis, start = self.build, self.time.axis, self._past_after_reset(size)
+        if (past := constant_of(start)) is None:
+            operands = build.for_first_step(start), build.is_first_step
+            self.value = build.history(self.value, History(axis, size), *operands)
+            return
+        if are_close(past, first := past.take([0], axis)).all():
+            past = first
+        if (past == past.flat[0]).all():
+            self.value = build.history(self.value, History(axis, size, past.flat[0]))
+        else:
+            self.value = build.history(self.value, History(axis, size), constant(past))
+
+    def _past_after_reset(self, size: int) -> ir.Value:
+        if (early := self.early) is None or self.delay >= 0:
+            return constant(self._stored(np.full([1] * len(shape_of(self.value)), self.fill or 0)))
+        if self.scale:
+            scale = constant(self.scale.scale, dtype_of(early))
+            zero = constant(self.scale.zero_point, dtype_of(self.value))
+            early = self.build.op("QuantizeLinear", early, scale, zero)
+        return self.take(early, np.arange(-size, 0) - self.delay)
 
     def _stored(self, real: Array) -> Array:
         dtype = dtype_of(self.value)
@@ -132,13 +160,18 @@ def editing(signal: Signal) -> Iterator[Signal]:
     source = given.producer()
     if source is not None and source.op_type == "DequantizeLinear":
         scale, stored = quantization_at(source, 1), required(source.inputs[0])
-        if scale and dtype_of(stored).itemsize == 1 and signal.fill in (None, 0, -np.inf):
+        if (
+            scale
+            and scale.is_per_tensor
+            and dtype_of(stored).itemsize == 1
+            and signal.fill in (None, 0, -np.inf)
+        ):
             signal.value, signal.scale = stored, scale
     before, after = shape_of(given)[: time.axis], shape_of(given)[time.axis + 1 :]
     if time.folded > 1:
         unfolded = (*before, time.folded, -1, *after)
         signal.value = build.op("Reshape", signal.value, integers(unfolded))
-        signal.early = None if signal.early is None else signal.early.reshape(unfolded)
+        signal.early = signal.early and build.op("Reshape", signal.early, integers(unfolded))
         signal.time = replace(time, axis=time.axis + 1)
     unedited = signal.value
     yield signal

@@ -31,6 +31,11 @@ class Ramp:
     first: Array
     slope: Array
 
+    def start(self, axis: int, count: int) -> Array:
+        """Returns the first `count` positions."""
+        positions = np.arange(count).reshape(-1, *[1] * (self.first.ndim - axis - 1))
+        return np.asarray(self.first + self.slope * positions, self.first.dtype)
+
 
 @dataclass(frozen=True)
 class Periodic:
@@ -39,6 +44,11 @@ class Periodic:
     table: Array
     head: int
     tail: int
+
+    def start(self, axis: int, count: int) -> Array:
+        """Returns the first `count` positions of a signal whose end is far off."""
+        rows, period = np.arange(count), self.table.shape[axis] - self.head - self.tail
+        return self.table.take(np.minimum(rows, self.head + (rows - self.head) % period), axis)
 
 
 Pattern = Steady | Ramp | Periodic

@@ -1,20 +1,22 @@
 """Rewrites a whole-signal graph so that its steps, joined, give the original's outputs."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.graph.editor import add_output
-from glowbridge.graph.network import Network, shape_of
+from glowbridge.graph.network import shape_of
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.streams import StreamOutput
 from glowbridge.graph.traits import ELEMENTWISE
 from glowbridge.graph.values import constant, dtype_of, integers, name_of, required
 from glowbridge.normalize.stream import memory
 from glowbridge.normalize.stream.copies import copy_layer, divide_by_count
-from glowbridge.normalize.stream.delays import early_positions, find_delays
+from glowbridge.normalize.stream.delays import find_delays
+from glowbridge.normalize.stream.early import EarlyPositions
 from glowbridge.normalize.stream.layers import Layer
 from glowbridge.normalize.stream.past import Signal, editing
 from glowbridge.normalize.stream.patterns import Pattern, Periodic, Ramp, pattern_of
@@ -25,12 +27,12 @@ from glowbridge.normalize.stream.timeline import Timeline, blocker_of, move_padd
 class SignalRewriter:
     """The constructor works out the delays, and `rewrite` builds the step."""
 
-    def __init__(self, build: StepBuilder, whole: Network) -> None:
+    def __init__(self, build: StepBuilder) -> None:
         self.build, self._timeline, self._outputs = build, build.timeline, [*build.graph.outputs]
         move_padding_to_windows(self._timeline)
         self._patterns = _find_patterns(self._timeline, build.multiple)
-        self._delays, self._timings = find_delays(self._timeline, self._patterns)
-        self._early = early_positions(whole, self._timeline, self._delays)
+        self._delays, self._timings = find_delays(self._timeline, self._patterns, build.multiple)
+        self._early = EarlyPositions(build, self._delays, self._patterns)
 
     def rewrite(self) -> dict[str, StreamOutput]:
         build = self.build
@@ -45,18 +47,18 @@ class SignalRewriter:
 
     def _signal(self, whole: ir.Value) -> Signal:
         time, block = self._timeline.times[whole], self.build.blocks[whole]
-        return Signal(self.build, block, time, self._delays[whole], self._early.get(whole))
+        return Signal(self.build, block, time, self._delays[whole], self._early.starts.get(whole))
 
     def _layer(self, node: ir.Node, layer: Layer) -> list[ir.Value]:
         signals = {at: self._read(node, layer, x) for at, x in self._timeline.signals(node).items()}
         first = next(iter(signals.values()))
         if layer.remembers:
-            return [
-                (memory.running_sum if node.op_type == "CumSum" else memory.recurrent)(node, first)
-            ]
+            rewrite = memory.running_sum if node.op_type == "CumSum" else memory.recurrent
+            return [rewrite(node, first, self._early.states(node))]
         given = {index: signal.value for index, signal in signals.items()}
         for index, pattern in self._patterns[node].items():
             given[index] = _continued(node, pattern, layer.along[index], first)
+        layer = replace(layer, window=first.window or layer.window)
         outputs = copy_layer(self.build, node, layer, given)
         if layer.counted is None:
             return outputs

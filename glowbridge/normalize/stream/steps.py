@@ -10,7 +10,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.axes import UNBOUNDED
 from glowbridge.graph.builder import Builder
 from glowbridge.graph.cleanup import UniqueNames
-from glowbridge.graph.editor import add_output
+from glowbridge.graph.editor import add_output, append_identity
 from glowbridge.graph.lengths import Length
 from glowbridge.graph.network import State, shape_of, to_ir_shape
 from glowbridge.graph.streams import STEP_LENGTH
@@ -32,6 +32,7 @@ class StepBuilder(Builder):
         self.graph, self.timeline, self.multiple = graph, timeline, multiple
         self.states: list[State] = []
         self.ended: ir.Value | None = None
+        self.first_step_values: list[ir.Value] = []
         self._names = UniqueNames(map(name_of, (*graph.inputs, *graph.outputs)))
         count = Length(STEP_LENGTH, 1, block // multiple).extent
         self.blocks: dict[ir.Value, ir.Value] = {}
@@ -53,6 +54,14 @@ class StepBuilder(Builder):
         """Returns the int32 numbers from 0 up to `size`, which is an int64 vector of one."""
         zero, one = constant(0, np.int64), constant(1, np.int64)
         return self.int32(self.op("Range", zero, self.op("Squeeze", size, integers([0])), one))
+
+    def in_windows(self, size: ir.Value, stride: int, offsets: Array) -> ir.Value:
+        """Returns the offsets from each multiple of `stride` below `size`, as one int32 vector."""
+        starts = self.with_number(
+            "Mul", self.indices(self.with_number("Div", size, stride)), stride
+        )
+        indices = self.with_number("Add", self.op("Unsqueeze", starts, integers([1])), offsets)
+        return self.op("Reshape", indices, integers([-1]))
 
     def int32(self, x: ir.Value) -> ir.Value:
         return self.op("Cast", x, to=ir.DataType.INT32)
@@ -82,6 +91,15 @@ class StepBuilder(Builder):
     def carry(self, state: ir.Value, following: ir.Value) -> None:
         output = next(each.output for each in self.states if each.input == state.name)
         add_output(self.graph, output, following)
+
+    def for_first_step(self, value: ir.Value) -> ir.Value:
+        """Returns a copy of the value that only the first step after a reset may use."""
+        self.first_step_values.append(append_identity(self.graph, value, f"{self.layer}/early"))
+        return self.first_step_values[-1]
+
+    @cached_property
+    def is_first_step(self) -> ir.Value:
+        return self.with_number("Equal", self._started, 0)
 
     def elapsed(self, time: Time, delay: int) -> ir.Value:
         """Returns the original's position at which this step's block starts, as an int64."""

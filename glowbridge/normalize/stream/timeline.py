@@ -119,7 +119,7 @@ def move_padding_to_windows(timeline: Timeline) -> None:
                 window = replace(layer.window, pad=padding.window.pad)
                 layer = replace(layer, window=window, mode=padding.mode)
             else:
-                layer = replace(layer, window=Window(), mode="constant", keeps_start=True)
+                layer = replace(layer, window=Window(), mode="constant")
                 timeline.times |= {x: replace(timeline.times[x], size=size) for x in reader.outputs}
             timeline.layers[reader] = layer
 

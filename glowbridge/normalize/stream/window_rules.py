@@ -57,6 +57,8 @@ def _sliding(node: ir.Node, time: Time) -> Layer:
         sliding = Window(taps=earlier + 1, pad=earlier)
         return Layer(time, time.axis, sliding, spread=window.stride, skip=window.pad)
     layer = Layer(time, time.axis, window)
+    if node.op_type == "Conv":  # It may be an STFT, with the window in its weights.
+        return replace(layer, unweighted=_unweighted(node.inputs[1], time.axis) * window.dilation)
     if node.op_type == "MaxPool":
         return replace(layer, fill=-math.inf)
     if node.op_type == "AveragePool":
@@ -73,9 +75,14 @@ def _stft(node: ir.Node, time: Time) -> Layer:
     if time.axis != 1 or step is None:
         raise cannot_stream("its frames don't advance along time by a constant step")
     [taps] = integers_of(operand(node, 3)) or input_shape(node, 2)
-    weights = constant_of(operand(node, 2))
-    unweighted = 0 if weights is None else int(np.argmax(weights != 0))
-    return Layer(time, 1, Window(taps, step[0]), unweighted=unweighted)
+    return Layer(time, 1, Window(taps, step[0]), unweighted=_unweighted(operand(node, 2), 0))
+
+
+def _unweighted(weights: ir.Value | None, axis: int) -> int:
+    """Returns how many of the first taps along `axis` have only zeros as weights."""
+    if (content := constant_of(weights)) is None:
+        return 0
+    return int(np.argmax(content.any(tuple(at for at in range(content.ndim) if at != axis))))
 
 
 def _pad(node: ir.Node, time: Time) -> Layer:

@@ -90,6 +90,9 @@ class Load(Expr):
 
     view: View
     offset: Expr | None = None
+    # If the offset is one index times a stride, these are the axis's length and that stride. Only
+    # `narrow_histories` uses them, and later passes don't keep them up to date.
+    indexed: tuple[int, int] | None = None
 
     @property
     def children(self) -> tuple[Expr, ...]:

@@ -351,6 +351,21 @@ class ReadHistory(Primitive):
 
 
 @dataclass(eq=False)
+class GatherHistory(Primitive):
+    """Copies `positions` of a ring followed by its `block` to `out`, of (positions, elements).
+
+    They are valid int32s that count from the oldest. The other fields are those of ReadHistory.
+    """
+
+    out: View = field(metadata=_WRITTEN)
+    ring: View
+    cursor: View
+    initial: View
+    block: View
+    positions: View
+
+
+@dataclass(eq=False)
 class AppendHistory(Primitive):
     """Replaces a ring's oldest positions with the contiguous `block`, of (positions, elements)."""
 

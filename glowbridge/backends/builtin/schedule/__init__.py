@@ -66,6 +66,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.RequantizedConvolution: micro.schedule_requantized,
     p.Recurrent: recurrent.schedule_recurrent,
     p.ReadHistory: history.schedule_read,
+    p.GatherHistory: history.schedule_gather,
     p.AppendHistory: history.schedule_append,
     p.FindTrue: detection.schedule_find_true,
     p.NonMaxSuppression: detection.schedule_suppression,

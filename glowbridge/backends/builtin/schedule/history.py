@@ -1,7 +1,7 @@
 """Schedules the reads and appends of a stream's ring buffers, for the kernels of `history.hpp`."""
 
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
-from glowbridge.backends.builtin.ir.primitives import AppendHistory, ReadHistory
+from glowbridge.backends.builtin.ir.primitives import AppendHistory, GatherHistory, ReadHistory
 from glowbridge.backends.builtin.schedule.context import Context
 
 
@@ -11,6 +11,12 @@ def schedule_read(read: ReadHistory, _context: Context) -> Call:
     shape = Descriptor("RingRuns", (*members, *read.initial.strides))
     operands = read.ring, read.cursor, read.initial, out
     return Call("read_history", (shape, *operands), result=out)
+
+
+def schedule_gather(read: GatherHistory, _context: Context) -> Call:
+    shape = Descriptor("RingPicks", (read.ring.shape, read.out.shape[0], *read.initial.strides))
+    operands = read.ring, read.cursor, read.initial, read.block, read.positions, read.out
+    return Call("gather_history", (shape, *operands), result=read.out)
 
 
 def schedule_append(append: AppendHistory, _context: Context) -> Call:

@@ -66,7 +66,8 @@ def locate(x: View, positions: Mapping[int, Expr]) -> tuple[View, Expr | None]:
 
 def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
     """Read `x` at valid int32 `positions` along some axes. They broadcast against the rest."""
-    return Load(x.dtype, *locate(x, positions))
+    axes = [(x.shape[axis], x.strides[axis]) for axis in positions]
+    return Load(x.dtype, *locate(x, positions), axes[0] if len(axes) == 1 else None)
 
 
 @rule("Gather", lengths=True)
@@ -114,7 +115,7 @@ def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
     first_row = x.at(axis, 0)
     for length in reversed(indices.shape):
         first_row = first_row.insert_axis(axis, length)
-    return Load(x.dtype, first_row, index * x.strides[axis])
+    return Load(x.dtype, first_row, index * x.strides[axis], (x.shape[axis], x.strides[axis]))
 
 
 def _gather_int8(

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.primitives import AppendHistory, ReadHistory
+from glowbridge.backends.builtin.ir.primitives import AppendHistory, Block, Branch, ReadHistory
 from glowbridge.backends.builtin.ir.views import INT32, DType, Shape, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.streams import DOMAIN, HISTORY, History
@@ -31,10 +31,17 @@ def _history(layer: Layer) -> View:
     count, width = x.shape[history.axis], math.prod(x.shape[axis] for axis in others)
     block = build.reshape(build.contiguous(x.permute(order)), (count, width))
 
-    initial = layer.optional_input(1) or constant(np.array(history.fill).astype(x.dtype))
-    initial = initial.broadcast(history.output_shape(x.narrow(history.axis, 0, 0).shape))
-    initial = _as_rows(layer, initial.permute(order), width)
     ring, cursor = _persistent((history.size, width), x.dtype), _persistent((), INT32)
+    past_shape = history.output_shape(x.narrow(history.axis, 0, 0).shape)
+    initial, restarts = layer.optional_input(1), layer.optional_input(2)
+    if initial and restarts:
+        with build.block() as refill:
+            rows = build.contiguous(initial.broadcast(past_shape).permute(order))
+            build.emit(AppendHistory(ring, cursor, build.reshape(rows, ring.shape)))
+        build.emit(Branch([ring, cursor], (refill, Block([], [])), restarts))
+    if restarts or not initial:
+        initial = constant(np.array(history.fill).astype(x.dtype))
+    initial = _as_rows(layer, initial.broadcast(past_shape).permute(order), width)
     out = allocate(layer.shape, x.dtype, order)
     rows = View.dense(out.buffer, (history.size + count, width))
     past = rows.narrow(0, 0, history.size).insert_axis(0)
