@@ -1,5 +1,5 @@
-// IEEE half precision as a storage type, with conversions to and from float. No arithmetic is done
-// in it. The conversions are written out because a compiler's own need a run-time library that not
+// Floats of 16 bits as storage types, with conversions to and from float. No arithmetic is done in
+// them. The conversions are written out because a compiler's own need a run-time library that not
 // every toolchain has.
 #pragma once
 
@@ -17,6 +17,43 @@ inline float from_half(Half x) {
   if (rest < 0x400u) return from_bits(sign | to_bits(static_cast<float>(rest) * 0x1p-24f));
   const uint32_t rebias = rest < 0x7c00u ? 127u - 15u : 255u - 31u;
   return from_bits(sign | ((rest << 13) + (rebias << 23)));
+}
+
+// bfloat16, which is the upper half of a float.
+struct BrainHalf {
+  uint16_t bits;
+};
+
+// Loads one vector of 16-bit numbers into the low halves of its lanes.
+template <class T>
+GB_INLINE Bits load_bits(const T* from) {
+#if GB_LANES > 1
+  typedef uint16_t Narrow __attribute__((vector_size(2 * GB_LANES)));
+  Narrow x;
+  GB_COPY_BYTES(&x, from, sizeof x);
+  return __builtin_convertvector(x, Bits);
+#else
+  return from->bits;
+#endif
+}
+
+// These load one vector of finite numbers as floats.
+GB_INLINE Vec widen(const BrainHalf* from) { return from_bits(load_bits(from) << 16); }
+
+GB_INLINE Vec widen(const Half* from) {
+#if GB_LANES > 1 && defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
+  typedef __fp16 Narrow __attribute__((vector_size(2 * GB_LANES)));
+  Narrow x;
+  GB_COPY_BYTES(&x, from, sizeof x);
+  return __builtin_convertvector(x, Vec);
+#else
+  const Bits x = load_bits(from), rest = x & 0x7fffu;
+  const Bits normal = (rest << 13) + ((127u - 15u) << 23);
+  // A subnormal number has the smallest exponent, and lacks the leading 1 that this subtracts.
+  const Bits size =
+      rest < 0x400u ? to_bits(from_bits(normal + (1u << 23)) - 0x1p-14f) : normal;
+  return from_bits(size | (x & 0x8000u) << 16);
+#endif
 }
 
 // Rounds to nearest, with ties to even. It takes a double so that doubles are rounded only once.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "int8_weights.hpp"
+#include "narrow_weights.hpp"
 
 namespace gb {
 namespace {
@@ -44,6 +45,12 @@ GB_SHARED void multiply(const MatMulShape& s, const float* a, Weights b, const E
 template <class Weights>
 GB_INLINE Weights batch_item(Weights b, const MatMulShape& s, int index) {
   b.data += index * s.b_batch_pitch;
+  return b;
+}
+
+// Narrow weights are a single matrix, which the whole batch shares.
+template <class Stored, bool kWidenOnce>
+GB_INLINE auto batch_item(NarrowWeights<Stored, kWidenOnce> b, const MatMulShape&, int) {
   return b;
 }
 

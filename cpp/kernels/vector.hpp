@@ -91,6 +91,7 @@ GB_INLINE Vec per_lane(Function function, Vec x, Rest... rest) {
 #else
 
 using Vec = float;
+using Bits = uint32_t;
 using Mask = bool;
 
 GB_INLINE Vec splat(float x) { return x; }

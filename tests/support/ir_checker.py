@@ -257,6 +257,9 @@ def _check_operands(primitive):
                 _check_expression(primitive.offset, target.shape)
             if primitive.initial:
                 _check_expression(primitive.initial, out.shape, out.dtype)
+        case p.Lookup(table=table, indices=indices):
+            _shapes_agree(out.shape, (*indices.shape, table.shape[1]))
+            _types_agree(indices.dtype, INT32)
         case p.MatMul(a=a, b=b):
             _check_product(a.shape, b.shape, out.shape)
             _types_agree(a.dtype, b.dtype, FLOAT)

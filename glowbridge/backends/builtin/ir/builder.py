@@ -110,6 +110,7 @@ class Builder:
         self.layers: tuple[str, ...] = ()  # the model's names for the layers being built
         # The constants that Gather reads, by shape, so that a product can recognize tied weights.
         self.embeddings: dict[Shape, View] = {}
+        self.narrow_tables: list[View] = []  # likewise, those that a Lookup reads
         self.lengths: dict[int, Buffer] = {}  # the int32 that holds each of these extents
 
     def emit(self, primitive: Primitive) -> None:
@@ -137,6 +138,14 @@ class Builder:
         """Evaluate `expr` into a new buffer, with its views broadcast to `shape`."""
         views = [node.view.broadcast(shape) for node in e.loads(expr)]
         return self.store(allocate(shape, expr.dtype, preferred_layout(views, len(shape))), expr)
+
+    def tied_table(self, matrix: View) -> View | None:
+        """Return the narrow embedding that has the same numbers as `matrix`, if there is one."""
+        for table in self.narrow_tables if matrix.is_constant else ():
+            is_alike = table.shape == matrix.shape
+            if table == matrix or (is_alike and np.array_equal(table.array(), matrix.array())):
+                return table
+        return None
 
     def declare_length(self, extent: int) -> View:
         """Reserve an int32 in the mutable region for a run-time length."""

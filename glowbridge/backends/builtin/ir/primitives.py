@@ -119,6 +119,17 @@ class Scatter(Primitive):
 
 
 @dataclass(eq=False)
+class Lookup(Producer):
+    """Gathers rows of a narrow `table` of (rows, width), at valid int32 `indices`.
+
+    `out` has the shape (*indices, width). A product that is tied to the table reads its buffer too.
+    """
+
+    table: View
+    indices: View
+
+
+@dataclass(eq=False)
 class MatMul(Producer):
     """Multiplies `a` of (*batch, rows, depth) by `b` of (*batch, depth, columns)."""
 

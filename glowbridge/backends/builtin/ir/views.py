@@ -31,6 +31,7 @@ UINT8: DType = np.dtype(np.uint8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+_FEWEST_HALVES = 256  # A smaller matrix of 16-bit floats saves less than its reader's code takes.
 
 
 def compute_type(dtype: DType) -> DType:
@@ -171,7 +172,8 @@ class View:
             return None
         if quantized := self.quantized:
             return quantized.in_blocks()
-        return NarrowConstant.of_halves(self.array())
+        is_worth_it = self.size >= _FEWEST_HALVES and self.footprint == self.size
+        return NarrowConstant.of_halves(self.array()) if is_worth_it else None
 
     @property
     def memory_order(self) -> Shape:

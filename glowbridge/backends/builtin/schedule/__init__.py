@@ -25,6 +25,7 @@ from glowbridge.backends.builtin.schedule import (
     matmul,
     micro,
     recurrent,
+    strips,
 )
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.options import BuildOptions
@@ -55,6 +56,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Sort: loop_nests.schedule_sort,
     p.Branch: _schedule_branch,
     p.Loop: _schedule_loop,
+    p.Lookup: strips.schedule_lookup,
     p.MatMul: matmul.schedule_matmul,
     p.Attention: matmul.schedule_attention,
     p.Fourier: fourier.schedule_fourier,

@@ -20,6 +20,7 @@ class Context:
         self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view
+        self.strips: dict[View, object] = {}  # each matrix's `Strips`, or None if it isn't narrow
         self.tiles: list[tuple[int, int]] = []  # those of the call that is being scheduled
 
     def note_tiles(self, size: int, *tiles: int) -> None:

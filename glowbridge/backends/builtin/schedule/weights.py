@@ -1,6 +1,7 @@
 """Tiles and packs the right operand of a float matrix product, and chooses its weight reader.
 
-`weight_readers.hpp` and `int8_weights.hpp` have the readers, and describe the layouts.
+`weight_readers.hpp`, `int8_weights.hpp` and `narrow_weights.hpp` have the readers, and describe the
+layouts.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack, pad_to_lanes
+from glowbridge.backends.builtin.schedule.strips import Strips, pack_strips, strips_of
 from glowbridge.backends.builtin.schedule.tiling import (
     ANY_ROWS,
     Tiling,
@@ -44,9 +46,10 @@ class Weights:
     data: View
     batch_pitch: int
     row_pitch: int = 0  # 0 if the matrices are packed
-    coding: str | None = None  # the `gb::Encoding` of int8 weights, or None for floats
+    coding: str | None = None  # the `gb::Encoding` or `gb::Storage`, or None for floats
     scales: View | None = None
     zeros: View | None = None
+    strips: Strips | None = None
 
     def reader(self, block_rows: int, context: Context) -> Aggregate:
         """Returns the C++ weight reader, for a cache block of `block_rows` rows."""
@@ -54,6 +57,8 @@ class Weights:
         if self.coding:
             once = context.for_speed and block_rows > tiling.rows
             widened = allocate([self.depth, tiling.vectors * target.lanes], FLOAT) if once else None
+            if strips := self.strips and self.strips.operand:
+                return Aggregate("NarrowWeights", (strips, once), (strips, widened))
             members = (self.data, self.scales, self.zeros, widened)
             coding = f"Encoding::{self.coding}"
             if tiling.tail_rows == ANY_ROWS and target.lanes > 1:
@@ -79,11 +84,9 @@ class Weights:
 def prepare_weights(b: View, rows: int, context: Context) -> Weights:
     """Tiles and packs a `b` of (count, depth, columns), for products with `rows` rows."""
     count, depth, columns = b.shape
-    if count == 1 and b.buffer.narrow_parts:
+    if count == 1 and b.is_constant:
         if (b, rows) not in context.prepared:
-            stored = b.at(0, 0).quantized
-            found = stored and stored.per_channel(shared=[0])
-            context.prepared[b, rows] = found and _bytes(found, rows, context)
+            context.prepared[b, rows] = _narrow(b.at(0, 0), rows, context)
         if isinstance(weights := context.prepared[b, rows], Weights):
             return weights
     tiling = choose_tiling(rows, columns, depth, context)
@@ -108,6 +111,22 @@ def _with_whole_vectors(b: View, context: Context) -> View:
     padding = minimum(-columns % lanes, lanes - 1)
     context.build.store(rows.narrow(2, columns, padding), Literal(FLOAT, 0))
     return context.build.store(rows.narrow(2, 0, columns), load(b))
+
+
+def _narrow(matrix: View, rows: int, context: Context) -> Weights | None:
+    """Packs a matrix in 4, 8 or 16 bits, if it has that form."""
+    if matrix not in context.strips:
+        if (found := matrix.narrow_matrix()) is None:
+            return None
+        # Panels of bytes are quicker for a single row, but a Lookup can't share them.
+        if found.bits == 8 and found.block == matrix.shape[0]:
+            return _bytes(found, rows, context)
+        context.strips[matrix] = pack_strips(found, context.target.lanes)
+    if (strips := strips_of(matrix, context)) is None:
+        return None
+    depth, columns = matrix.shape
+    tiling = choose_tiling(rows, columns, depth, context)
+    return Weights(tiling, depth, strips.data, 0, coding=strips.storage, strips=strips)
 
 
 def _bytes(found: NarrowConstant, rows: int, context: Context) -> Weights:

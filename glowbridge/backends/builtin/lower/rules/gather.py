@@ -18,7 +18,7 @@ from glowbridge.backends.builtin.ir.builder import (
 )
 from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load, load, position
 from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
-from glowbridge.backends.builtin.ir.primitives import CheckRange
+from glowbridge.backends.builtin.ir.primitives import CheckRange, Lookup
 from glowbridge.backends.builtin.ir.views import FLOAT, INT32, View, is_static
 from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
 from glowbridge.core.arrays import Array
@@ -27,6 +27,8 @@ from glowbridge.graph.network import lowest_index
 
 # Up to this many evenly spaced runs of indices are copied as slices, without a table.
 _MAX_RUNS = 4
+# A Lookup's table is padded to whole vectors of rows, and each row may have a scale.
+_FEWEST_ROWS, _LEAST_WIDTH = 16, 4
 
 
 def checked_index(build: Builder, values: View, low: int, high: int) -> Expr:
@@ -81,6 +83,8 @@ def _gather(layer: Layer) -> View:
             return build.reshape(take(build, x, known % int(rows), axis), layer.shape)
         if known.size == 1:
             return build.reshape(x.at(axis, rows + known.item()), layer.shape)
+    if narrow := _narrow_table(build, x, axis):
+        return _look_up(build, narrow, x, axis, index, indices)
     others = [other for other in range(x.rank) if other != axis]
     table = x.quantized
     if table and (found := table.per_channel(others) or table.per_channel([axis])):
@@ -116,6 +120,29 @@ def _rows_at(x: View, axis: int, index: Expr, indices: View) -> Load:
     for length in reversed(indices.shape):
         first_row = first_row.insert_axis(axis, length)
     return Load(x.dtype, first_row, index * x.strides[axis], (x.shape[axis], x.strides[axis]))
+
+
+def _narrow_table(build: Builder, x: View, axis: int) -> View | None:
+    """Return `x` as (rows, width), if it is a table that can stay in 4, 8 or 16 bits."""
+    if not (x.is_constant and x.is_static and x.dtype == FLOAT and x.shape[axis] >= _FEWEST_ROWS):
+        return None
+    table = build.reshape(x.move_axis(axis, 0), (x.shape[axis], x.size // x.shape[axis]))
+    if table.shape[1] < _LEAST_WIDTH or not table.move_axis(0, 1).narrow_matrix():
+        return None
+    build.narrow_tables.append(table := build.tied_table(table) or table)
+    return table
+
+
+def _look_up(build: Builder, table: View, x: View, axis: int, index: Expr, indices: View) -> View:
+    row_shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    unit_axes = [1] * (x.rank - axis - 1)
+    valid = build.store(allocate((*indices.shape, *unit_axes), INT32), index)
+    out = allocate((*indices.shape, table.shape[1]), FLOAT)
+    build.emit(Lookup(out, table, valid.permute(range(indices.rank))))
+    rows, count = build.reshape(out, (*indices.shape, *row_shape)), indices.rank
+    return rows.permute(
+        [*range(count, count + axis), *range(count), *range(count + axis, rows.rank)]
+    )
 
 
 def _gather_int8(

@@ -28,6 +28,8 @@ def batched_matmul(build: Builder, a: View, b: View) -> View:
         if rows > _FEW_COLUMNS:
             # Only the right operand is packed ahead of time.
             return _transposed(batched_matmul(build, _transposed(b), _transposed(a)))
+    if b.rank == 2 and (table := build.tied_table(_transposed(b))):
+        b = _transposed(table)
     narrow = columns <= _FEW_COLUMNS and depth >= _LONG_DEPTH
     if a.dtype != FLOAT or depth == 0 or narrow or _is_tied(build, a, b):
         right = build.contiguous(_transposed(b)) if b.is_constant else _transposed(b)

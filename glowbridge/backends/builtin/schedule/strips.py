@@ -1,0 +1,80 @@
+"""Packs weights of 4, 8 or 16 bits into strips, and schedules lookups in them.
+
+`narrow_weights.hpp` describes the layout.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.builder import constant
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
+from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
+from glowbridge.backends.builtin.ir.primitives import Lookup
+from glowbridge.backends.builtin.ir.views import HALF, INT8, View
+from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.core.arrays import Array
+
+
+@dataclass(frozen=True)
+class Strips:
+    """A packed matrix, as the members and the template arguments of `gb::Strips`."""
+
+    storage: str
+    block: int  # 0 if one block holds all the rows
+    data: View
+    scales: View | None = None
+    zero_points: View | None = None
+
+    @property
+    def operand(self) -> Aggregate:
+        scale = "Half" if self.scales and self.scales.dtype == HALF else "float"
+        types = f"Storage::{self.storage}", self.block, scale, self.zero_points is not None
+        return Aggregate("Strips", types, (self.data, self.scales, self.zero_points))
+
+    @property
+    def nbytes(self) -> int:
+        views = filter(None, (self.data, self.scales, self.zero_points))
+        return sum(view.buffer.nbytes for view in views)
+
+
+def strips_of(matrix: View, context: Context) -> Strips | None:
+    """Packs a matrix of (depth, columns) once for all its readers, if it is narrow."""
+    if matrix not in context.strips:
+        found = matrix.narrow_matrix()
+        context.strips[matrix] = found and pack_strips(found, context.target.lanes)
+    strips = context.strips[matrix]
+    assert strips is None or isinstance(strips, Strips)
+    return strips
+
+
+def pack_strips(matrix: NarrowConstant, lanes: int) -> Strips:
+    values = matrix.values
+    if matrix.bits == 16:
+        storage = "kFloat16" if values.dtype == HALF else "kBfloat16"
+        return Strips(storage, 0, constant(_interleaved(values.view(np.uint16), lanes).view(INT8)))
+    block = matrix.block if matrix.block < len(values) else 0
+    if matrix.bits == 4:
+        values = np.pad(values, [(0, len(values) % 2), (0, 0)])
+        values = values[::2] & 0xF | values[1::2] << 4
+    with np.errstate(over="ignore"):
+        halves = matrix.scale.astype(HALF)
+    scales = halves if block and np.array_equal(halves, matrix.scale) else matrix.scale
+    arrays = [values, scales, *[matrix.zero_point] * bool(matrix.zero_point.any())]
+    return Strips(f"kInt{matrix.bits}", block, *(constant(_interleaved(x, lanes)) for x in arrays))
+
+
+def _interleaved(matrix: Array, lanes: int) -> Array:
+    """Returns the elements of a matrix strip by strip, with its columns padded to whole strips."""
+    if missing := -matrix.shape[1] % lanes:
+        matrix = np.pad(matrix, [(0, 0), (0, missing)])
+    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, lanes).swapaxes(0, 1)).reshape(-1)
+
+
+def schedule_lookup(lookup: Lookup, context: Context) -> Call:
+    strips = strips_of(lookup.table.move_axis(0, 1), context)
+    assert strips
+    indices = context.build.reshape(lookup.indices, [lookup.indices.size])
+    shape = Descriptor("LoopShape", (indices.size, lookup.table.shape[1]))
+    operands = context.build.contiguous(indices), strips.operand, context.epilogue(lookup)
+    return Call("look_up", (shape, *operands))

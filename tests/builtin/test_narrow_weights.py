@@ -1,0 +1,73 @@
+"""Weights of 4 and 16 bits, and blocks of 8, stay narrow and compute what the floats would."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from support.backend import QUICK_FORMS, Net, form
+from support.open_nets import OpenNet
+
+BFLOAT16, INT4, UINT4 = (ir.DataType[name].numpy() for name in ("BFLOAT16", "INT4", "UINT4"))
+# The bits of each kind, counting its scales and zero points.
+KINDS = {"float16": 16, "bfloat16": 16, "int4": 4.5, "uint4": 5.25, "int8": 9}
+
+
+def narrow(net, kind, *shape, axis, block=32):
+    """Weights whose blocks, if they have any, lie along `axis`."""
+    if kind in ("float16", "bfloat16"):
+        floats = net.noise(*shape) * net.random.choice([0.2, 1e-5], shape)  # Some are subnormal.
+        return floats.astype(BFLOAT16 if kind == "bfloat16" else kind).astype(np.float32)
+    dtype, low, high = {
+        "int4": (INT4, -8, 8),
+        "uint4": (UINT4, 0, 16),
+        "int8": (np.int8, -128, 128),
+    }[kind]
+    blocks = [-(-n // block) if i == axis else n for i, n in enumerate(shape)]
+    scales = net.noise(*blocks) / (high - low) / 2
+    operands = [net.random.integers(low, high, shape).astype(np.int8).astype(dtype), scales]
+    if kind == "int4":
+        operands[1] = scales.astype(np.float16).astype(np.float32)
+    if kind == "uint4":
+        operands.append(net.random.integers(low, high, blocks).astype(np.int8).astype(dtype))
+    return net.node("DequantizeLinear", *operands, axis=axis, block_size=block)
+
+
+@pytest.mark.parametrize("build", QUICK_FORMS)
+def test_products_and_lookups(build):
+    net, size = Net(), 0
+    for kind, bits in KINDS.items():
+        for rows, depth, columns in [(1, 96, 110), (net.pick(3, 20), 127, 46)]:
+            net.node("MatMul", net.input(rows, depth), narrow(net, kind, depth, columns, axis=0))
+            size += depth * columns * bits / 8
+        net.node("Gather", narrow(net, kind, 47, 63, axis=1), net.feed(np.array([[0, -1, 17]])))
+        size += 47 * 63 * bits / 8
+    assert net.check(build).manifest.memory.constant < 1.1 * size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [*QUICK_FORMS, pytest.param(form(cache_bytes=2048), id="blocks")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_shapes(build, kind):
+    net = Net(seed=len(kind))
+    for rows in (1, 2, net.integer(3, 9), net.integer(10, 70)):
+        depth, columns, block = net.integer(1, 200), net.integer(3, 150), net.pick(5, 16, 64, 256)
+        weights = narrow(net, kind, columns, depth, axis=1, block=block)
+        net.node("Gemm", net.input(rows, depth), weights, net.noise(columns), transB=1)
+    net.node("MatMul", net.input(3, 2, 40), narrow(net, kind, 40, 20, axis=1))
+    net.node("Gather", narrow(net, kind, 3, 20, 8, axis=2, block=4), net.feed([[1, 19]]), axis=1)
+    net.node("Gather", narrow(net, kind, 20, 9, axis=0, block=4), net.feed(np.array(7)))
+    for operator, gates, steps in [("LSTM", 4, 1), ("GRU", 3, 9)]:
+        operands = [narrow(net, kind, 1, gates * 38, depth, axis=2) for depth in (64, 38)]
+        net.node(operator, net.input(steps, 1, 64), *operands, hidden_size=38)
+    net.check(build)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", pytest.param("int4", marks=pytest.mark.slow)])
+def test_a_tied_embedding_is_stored_once_for_any_number_of_rows(kind):
+    net = OpenNet(n=(1, 20))
+    table = narrow(net, kind, 200, 64, axis=1)
+    rows = net.node("Gather", table, net.feed(np.array([5, 199])))
+    net.node(
+        "MatMul", net.node("Concat", rows, net.input("n", 64), axis=0), net.node("Transpose", table)
+    )
+    net.check()
+    assert len(net.compile().constants) < 1.05 * 200 * 64 * KINDS[kind] / 8
