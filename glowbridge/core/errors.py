@@ -24,6 +24,10 @@ class ModelError(GlowbridgeError):
     """The model can't be read or compiled."""
 
 
+class CallError(ModelError):
+    """A PyTorch module raises on its example inputs, so other inputs may still work."""
+
+
 class BundleError(GlowbridgeError):
     """A bundle can't be written, opened or run on this machine."""
 

@@ -41,7 +41,7 @@ class Signature:
     """The model's inputs, with the flags applied and checked."""
 
     def __init__(self, model: ir.Model, options: ModelOptions) -> None:
-        graph = model.graph
+        graph, self._stream = model.graph, options.stream
         self._inputs = {name_of(value): value for value in graph.inputs}
         self._dims = {name: declared_dims(value) for name, value in self._inputs.items()}
         # Each size comes with the flag that gave it.
@@ -93,7 +93,7 @@ class Signature:
             try:
                 known = [size for size in sizes if size is not None]
                 if dims is None or known != sizes:
-                    raise _open_shape(name, dims, sequences)
+                    raise _open_shape(name, dims, sequences, self._stream)
                 value.shape = to_ir_shape(known)
                 check_size(value)
             except Refusal as refusal:
@@ -221,10 +221,14 @@ def _format_dims(dims: _Dims) -> str:
     return f"[{', '.join('?' if isinstance(dim, tuple) else str(dim) for dim in dims)}]"
 
 
-def _open_shape(name: str, dims: _Dims | None, sequences: Collection[Symbol]) -> Refusal:
+def _open_shape(
+    name: str, dims: _Dims | None, sequences: Collection[Symbol], stream: Mapping[str, int]
+) -> Refusal:
     if dims is None:
         flag = shlex.quote(f"{name}=NxN")
         return Refusal("the model doesn't give its shape", f"Add --shape {flag}, one size per axis")
+    if name in stream:  # Its time axis has the length of a signal, which the user didn't give.
+        dims = [(name, at) if at == stream[name] % len(dims) else x for at, x in enumerate(dims)]
     cause = f"its shape {_format_dims(dims)} is open"
     if any(dim in sequences for dim in dims):
         cause += " along a recurrent layer's sequence axis"
@@ -235,4 +239,10 @@ def _open_shape(name: str, dims: _Dims | None, sequences: Collection[Symbol]) ->
         how = "In --dim, a range such as 1..256 leaves it open"
     else:
         how = "A name in place of N, with --dim NAME=LOW..HIGH, leaves it open"
-    return Refusal(cause, f"Add {flags}, with a size for each N. {how} until run time")
+    remedy = f"Add {flags}, with a size for each N"
+    if not stream:
+        flag = shlex.quote(f"{name}=AXIS")
+        remedy += (
+            f". {how} until run time. For a signal that comes in blocks, add --stream {flag} too"
+        )
+    return Refusal(cause, remedy)

@@ -160,11 +160,6 @@ def parse_model_options(**given: Any) -> ModelOptions:
     if options.stream and (options.no_state or options.carry_state):
         flag = "--no-state" if options.no_state else "--carry-state"
         raise UsageError(f"--stream carries all that the model needs between steps; omit {flag}")
-    if options.stream and any(isinstance(size, Bounds) for size in options.dims.values()):
-        raise UsageError(
-            "--stream can't go with a range in --dim. Give the time axis the size of the largest "
-            "block, since a step takes any shorter one too, and give each other axis one size"
-        )
     if options.input_tensors and UNNAMED in options.shapes:
         flag = shlex.quote(f"{options.input_tensors[0]}={options.shapes[UNNAMED]}")
         raise UsageError(f"with --input-tensor, a shape needs a name, as in --shape {flag}")

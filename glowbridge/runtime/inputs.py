@@ -10,7 +10,7 @@ from glowbridge.bundle.manifest import Manifest, Steps, Tensor
 from glowbridge.core.arrays import Array, Arrays, in_precision_of, lacks_only_ones, match_inputs
 from glowbridge.core.errors import InputError
 from glowbridge.runtime.lengths import empty_inputs, lengths_of, shape_text, wrong_shape
-from glowbridge.runtime.streams import checked_length, shapes_at
+from glowbridge.runtime.streams import check_stream_shapes, checked_length, shapes_at
 
 _MOST_LAYERS_NAMED = 5
 
@@ -50,6 +50,7 @@ def checked_inputs(
     found = lengths_of(manifest, typed)
     shapes = {name: tensors[name].shape_at(found) for name in typed}
     if manifest.stream:
+        check_stream_shapes(manifest, typed, is_signal=is_signal)
         shapes |= shapes_at(manifest, checked_length(manifest, typed, is_signal=is_signal))
     axes = {name: axis for name, axis in steps.axes.items() if name in typed} if steps else {}
     lengths = [typed[name].shape[at] for name, at in axes.items() if at < typed[name].ndim]

@@ -56,10 +56,28 @@ def checked_length(manifest: Manifest, arrays: Arrays, *, is_signal: bool = Fals
     if length > 0 and length % multiple == 0 and (is_signal or length <= most):
         return length
     name, record = next(iter(stream.inputs.items()))
-    rule = f"a step takes {multiple} to {most}" if multiple < most else f"a step takes {most}"
-    rule += f", in multiples of {multiple}" if 1 < multiple < most else ""
-    rule = f"a signal must have a positive multiple of {multiple}" if is_signal else rule
+    rule = _allowed_lengths(manifest, is_signal=is_signal)
     raise InputError(f"input {name!r} has {length} positions along axis {record.axis}, but {rule}")
+
+
+def check_stream_shapes(manifest: Manifest, arrays: Arrays, *, is_signal: bool) -> None:
+    """Raise if the first streamed input has a wrong rank, or a wrong size on another axis."""
+    name, record = next(iter(stream_of(manifest).inputs.items()))
+    given, wanted = arrays[name].shape, shapes_at(manifest, length_of(manifest, arrays))[name]
+    if given != wanted:
+        sizes = ", ".join("n" if at == record.axis else str(x) for at, x in enumerate(wanted))
+        raise InputError(
+            f"input {name!r} has shape {given}, but the bundle takes ({sizes}), where n counts "
+            f"positions: {_allowed_lengths(manifest, is_signal=is_signal)}"
+        )
+
+
+def _allowed_lengths(manifest: Manifest, *, is_signal: bool) -> str:
+    multiple, most = stream_of(manifest).multiple, manifest.largest_block
+    if is_signal:
+        return f"a signal must have a positive multiple of {multiple}"
+    rule = f"a step takes {multiple} to {most}" if multiple < most else f"a step takes {most}"
+    return rule + (f", in multiples of {multiple}" if 1 < multiple < most else "")
 
 
 def cut(manifest: Manifest, signal: Arrays, start: int, end: int) -> dict[str, Array]:

@@ -42,7 +42,8 @@ from glowbridge.verify.shipped.manifest import manifest_difference
 from glowbridge.verify.shipped.weights import weights_difference
 from glowbridge.verify.state.verifier import StateVerifier
 from glowbridge.verify.streams.blocks import stream_refusal_difference
-from glowbridge.verify.streams.driver import verify_stream, whole_signal_model
+from glowbridge.verify.streams.driver import verify_stream
+from glowbridge.verify.streams.lengthening import without_stream
 from glowbridge.verify.streams.verifier import StreamVerifier
 from glowbridge.verify.verifier import Verifier
 
@@ -195,9 +196,7 @@ class _Driver:
         manifest = self.bundle.manifest
         found = verify_stream(manifest, loaded, self.recipe, self.budget, self.inputs, run_checks)
         return (
-            found
-            if found.status == "failed"
-            else with_cut_checked(found, whole_signal_model(loaded))
+            found if found.status == "failed" else with_cut_checked(found, without_stream(loaded))
         )
 
     def _run(self, loaded: LoadedModel) -> Verification:

@@ -158,7 +158,6 @@ def test_a_table_of_positions_is_refused():
         ("T", {"stream": {"audio": 2}}, "names 'audio', but the model's inputs are 'x'"),
         ("T", {"block": 6}, "multiple of 4 .* has 6. Give it 8, with --shape x=1x2x8"),
         ("T", {"shape": {}}, "largest block, with --shape x=1x2xN"),
-        ("T", {"dim": {"T": "1..8"}}, "size of the largest block"),
         ("T", {"stream": {}, "window": 8}, "--window needs --stream"),
         (24, {"window": 20}, "fixed at 24 positions"),
     ],

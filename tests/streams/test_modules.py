@@ -115,6 +115,38 @@ def test_a_trace_that_holds_the_length_is_refused(function):
         glowbridge.compile(Net(function), torch.randn(1, 2, 8), stream={"x": -1})
 
 
+def test_a_range_in_a_named_shape_gives_the_largest_block():
+    options = parse_model_options(stream="x=2", shape="x=1,2,seq", dim="seq=1..16")
+    network = load_and_normalize(Net(unpadded, *dilated()), None, options, silent).network
+    assert network.stream.block == 16
+
+
+def test_a_failed_export_is_not_tried_at_other_lengths(monkeypatch):
+    lengths = []
+
+    def failing(module, tensors, **_):
+        lengths.append(tensors[0].shape[2])
+        raise RuntimeError(f"no rule for {tensors[0].shape}")
+
+    monkeypatch.setattr(torch.export, "export", failing)
+    with pytest.raises(ModelError, match="can't export"):
+        glowbridge.compile(Net(unpadded, *dilated()), torch.randn(1, 2, 8), stream={"x": -1})
+    assert lengths == [128]  # The module can't run on the shorter signals.
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (Net(lambda x: torch.fft.rfft(x, dim=1)), {}, "output 'output' is complex"),
+        (Net(unpadded, *dilated()), {"window": 16}, "--window 16 gave the model"),
+        (Net(unpadded, nn.Conv1d(3, 3, 3)), {}, r"input\[1, 2, 8\] to have 3 channels"),
+    ],
+)
+def test_a_module_that_cannot_run_gets_the_cause(model, flags, message):
+    with pytest.raises(ModelError, match=message):
+        glowbridge.compile(model, torch.randn(1, 2, 8), stream={"x": -1}, **flags)
+
+
 def classifier():
     torch.manual_seed(0)
     return nn.Sequential(

@@ -32,6 +32,11 @@ class ExampleCall:
         }
         if not self.inputs:
             raise UsageError("the example inputs hold no tensor or array")
+        if names := [name for name, tensor in self.inputs.items() if tensor.is_complex()]:
+            raise ModelError(
+                f"the input {names[0]!r} is complex, but a bundle's tensors are real. Give "
+                "torch.view_as_real of it, and call torch.view_as_complex in forward"
+            )
         self.blocks = _streamed(self.inputs, options)  # as given; `inputs` has whole signals
         sizes = {name: x.shape[options.stream[name]] for name, x in self.blocks.items()}
         for name, length in options.signal_lengths(sizes).items():
@@ -93,6 +98,11 @@ def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torc
         name = name or ("output" if len(found) == 1 else f"output_{position}")
         while name in inputs or name in outputs:
             name += "_out"
+        if tensor.is_complex():
+            raise ModelError(
+                f"the output {name!r} is complex, but a bundle's tensors are real. Return "
+                "torch.view_as_real of it, which has the two parts on a last axis"
+            )
         outputs[name] = tensor
     return outputs
 

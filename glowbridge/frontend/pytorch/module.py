@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from glowbridge.core.arrays import Array, Arrays
-from glowbridge.core.errors import ModelError
+from glowbridge.core.errors import CallError, ModelError
 from glowbridge.frontend.errors import wrap_errors
 from glowbridge.frontend.pytorch.dynamic_quantization import (
     RECURRENT_NOTICE,
@@ -98,10 +98,10 @@ def from_module(
 
     try:
         results = first_call(module, saved, call, options)
-    except ModelError:
+    except ModelError as error:
         if narrow:  # It has float16 weights, and may have been given float32 inputs.
             return _from_widened(module, examples, options)
-        raise
+        raise CallError(str(error)) from error.__cause__
     with wrap_errors(f"{name} fails when it is called again"):
         flat, changes = find_state(ArgumentTracker(module, saved, call), results, options)
         packing = probe_packing(module, saved, flat)

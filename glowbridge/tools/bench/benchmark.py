@@ -22,7 +22,7 @@ from glowbridge.tools.bench.profiler import Breakdown, Profiler
 from glowbridge.tools.bench.timers import TURNS, Timer, median_seconds
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
 from glowbridge.verify.references.loading import open_for_timing
-from glowbridge.verify.streams.driver import whole_signal_model
+from glowbridge.verify.streams.lengthening import without_stream
 
 _REBUILT_DIFFERENTLY = (
     "the layers are those of a new build, whose calls differ from this bundle's: "
@@ -70,7 +70,7 @@ def bench_bundle(
 ) -> Benchmark:
     progress("loading the peers")
     stream = loaded.network.stream
-    case, peers, notes = _prepare(bundle, whole_signal_model(loaded) if stream else loaded, options)
+    case, peers, notes = _prepare(bundle, without_stream(loaded) if stream else loaded, options)
     inputs, lengths, share = case.inputs, options.lengths, 1.0
     if stream:
         block = full_block(bundle.manifest, case.inputs)

@@ -14,7 +14,7 @@ from glowbridge.runtime.streams import length_of
 from glowbridge.verify.budget import EmulatedBudget
 from glowbridge.verify.localization.localizer import BuildRecipe
 from glowbridge.verify.report import Verification
-from glowbridge.verify.streams.lengthening import at_length
+from glowbridge.verify.streams.lengthening import at_length, without_stream
 
 # A long signal spans this many receptive fields and this many full blocks.
 _FIELDS, _BLOCKS = 3, 3
@@ -22,13 +22,6 @@ _FIELDS, _BLOCKS = 3, 3
 # Runs the checks against a whole-signal model, on seeded signals or on the one that is given.
 # The recipe loads the whole-signal model that was compiled, at the same length.
 RunChecks = Callable[[LoadedModel, BuildRecipe, EmulatedBudget | None, Arrays | None], Verification]
-
-
-def whole_signal_model(loaded: LoadedModel) -> LoadedModel:
-    """The model as it is without `--stream`, at the length at which it was read."""
-    assert loaded.network.whole_signal is not None
-    options = replace(loaded.options, stream={}, window=None, no_state=True, time_axes=None)
-    return replace(loaded, options=options, network=loaded.network.whole_signal)
 
 
 def verify_stream(
@@ -40,7 +33,7 @@ def verify_stream(
     run_checks: RunChecks,
 ) -> Verification:
     """Compare on the user's signals, at the model's own length, and at a longer one if needed."""
-    stream, whole = loaded.network.stream, whole_signal_model(loaded)
+    stream, whole = loaded.network.stream, without_stream(loaded)
     assert stream is not None
     results, warnings = [], []
 
@@ -54,7 +47,7 @@ def verify_stream(
             assert own.network.stream is not None
             name, axis = next(iter(stream.inputs.items()))
             length = model.inputs[name][1][axis]
-            return at_length(whole_signal_model(own), own.network.stream, length, recipe.normalize)
+            return at_length(without_stream(own), own.network.stream, length, recipe.normalize)
 
         return run_checks(model, replace(recipe, loaded=compiled), budget, signal)
 

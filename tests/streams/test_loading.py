@@ -1,0 +1,123 @@
+"""How a stream's model is read: ranges, odd fixed lengths, failures, and `normalize --stream`."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from support.graphs import noise
+from support.open_models import parsed
+from support.stream_graphs import Stepper, step_network
+from support.stream_models import classifier, original, signal, strided_model
+from typer.testing import CliRunner
+
+import glowbridge
+from glowbridge.cli.commands import app
+from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.pipeline import verify_existing_bundle
+
+STREAM = {"stream": "x=-1"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"dim": "time=1..8"},
+        {"dim": "n=2..8", "shape": "x=1,1,n"},
+        {"dim": "time=1..8", "shape": "1,1,time"},
+        {"dim": "time=8", "shape": "x=1,1,time"},
+    ],
+)
+def test_a_range_on_the_time_axis_gives_the_largest_block(flags):
+    assert step_network(strided_model(), **STREAM, **flags).stream.block == 8
+
+
+def test_another_open_axis_needs_one_size():
+    model = parsed("net (float[1, c, t] x) => (float[1, c, t] y) { y = Relu(x) }")
+    for flags in ({}, {"shape": "x=1,c,t"}):
+        with pytest.raises(UsageError, match=r"--dim c=1\.\.3 .* one size"):
+            step_network(model, **STREAM, dim=["c=1..3", "t=1..8"], **flags)
+    with pytest.raises(ModelError, match=r"--shape x=1xNxN, with a size for each N\.$"):
+        step_network(model, **STREAM, dim="t=8")
+    with pytest.raises(ModelError, match="add --stream x=AXIS"):
+        step_network(model)
+
+
+def test_a_window_that_is_too_short_is_named():
+    model = classifier()
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "time"
+    with pytest.raises(ModelError, match="--window 4 gave the model"):
+        step_network(model, **STREAM, shape="x=1x1x2", window=4)
+
+
+def encoder_decoder(length, padding):
+    """The decoder's result is cut to the input's length, as `y[..., : x.shape[-1]]` does."""
+    text = f"""net (float[1, 1, {length}] x) => (float[1, 1, ?] y) <
+        int64[1] zero = {{0}}, int64[1] end = {{{length}}}, int64[1] time = {{2}}> {{
+        a = Conv <strides = [4], {padding}> (x, first)
+        b = ConvTranspose <strides = [4]> (a, second)
+        c = Slice(b, zero, end, time)
+        y = Add(c, x)
+    }}"""
+    return parsed(text, first=noise(2, 1, 7), second=noise(2, 1, 4))
+
+
+@pytest.mark.parametrize(
+    ("length", "padding", "pads"),
+    [
+        (49, "pads = [3, 3]", [3, 3]),
+        (49, 'auto_pad = "SAME_UPPER"', [3, 3]),
+        (50, 'auto_pad = "SAME_UPPER"', [2, 3]),
+        (51, "pads = [6, 0]", [6, 0]),
+    ],
+)
+def test_a_fixed_length_need_not_be_a_multiple_of_the_strides(length, padding, pads):
+    model, x = encoder_decoder(length, padding), signal(80)
+    network = step_network(model, **STREAM, shape="x=1x1x8")
+    found = Stepper(network).signal({"x": x}, np.random.default_rng(0))["y"]
+    expected = original(encoder_decoder(80, f"pads = {pads}"), x)["y"]
+    np.testing.assert_allclose(found, expected, atol=1e-5, strict=True)
+    start = original(model, x[..., :length])["y"][..., :40]
+    np.testing.assert_allclose(found[..., :40], start, atol=1e-5)
+
+
+def test_a_model_that_cannot_be_lengthened_says_why():
+    text = """net (float[1, 1, 49] x) => (float[1, 1, 25] y) {
+        a = Add(x, ones)
+        y = Conv <strides = [2], pads = [1, 1]> (a, first)
+    }"""
+    model = parsed(text, ones=np.ones(49, np.float32), first=noise(1, 1, 3))
+    with pytest.raises(ModelError, match=r"fixed at 49 .* lengthened \(layer 'a'.* Export it"):
+        step_network(model, **STREAM, shape="x=1x1x8")
+
+
+@pytest.mark.slow
+def test_a_lengthened_model_is_verified_again(tmp_path):
+    onnx.save(encoder_decoder(49, "pads = [3, 3]"), path := tmp_path / "model.onnx")
+    bundle = glowbridge.compile(path, **STREAM, shape="x=1x1x8")
+    assert any("fixed at 49" in notice for notice in bundle.manifest.notices)
+    for model in (None, path):
+        assert verify_existing_bundle(bundle.path, model).status == "passed"
+
+
+@pytest.mark.slow
+def test_flushing_a_window_gives_nothing_and_ends_the_signal():
+    bundle = glowbridge.compile(classifier(), **STREAM, shape="x=1x1x4", window=16, verify=False)
+    with pytest.raises(glowbridge.InputError, match=r"takes \(1, 1, n\).* 1 to 4"):
+        bundle.step(x=signal(4)[0])
+    assert bundle.flush() == {}
+    with pytest.raises(glowbridge.InputError, match="call `reset`"):
+        bundle.step(x=signal(4))
+
+
+def test_normalize_writes_a_step_that_onnx_runtime_runs(tmp_path):
+    onnx.save(strided_model(), tmp_path / "model.onnx")
+    flags = "--stream", "x=-1", "--shape", "x=1x1x8", "-o", str(tmp_path / "step.onnx")
+    result = CliRunner().invoke(app, ["normalize", str(tmp_path / "model.onnx"), *flags])
+    assert result.exit_code == 0, result.output
+    print(result.output)
+    onnx.checker.check_model(tmp_path / "step.onnx", full_check=True)
+    session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
+    print(
+        [(x.name, x.shape) for x in session.get_inputs() + session.get_outputs()],
+        session.get_modelmeta().custom_metadata_map,
+    )
