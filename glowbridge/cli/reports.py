@@ -74,11 +74,13 @@ def print_compilation(
 def print_network(
     network: Network, accuracy: Accuracy | None, output: Path, as_json: bool, verbose: bool
 ) -> None:
+    from glowbridge.bundle.loader.streams import stream_interface
+    from glowbridge.graph.network import shape_of
     from glowbridge.tools.inspect import describe_lengths, describe_tensors
 
     graph = network.model.graph
     inputs, outputs = describe_tensors(graph, graph.inputs), describe_tensors(graph, graph.outputs)
-    report = {
+    report: dict[str, Any] = {
         "output": str(output),
         "nodes": len(graph),
         "inputs": [port.model_dump() for port in inputs],
@@ -89,6 +91,16 @@ def print_network(
         "notices": network.notices,
         "quantization": accuracy and accuracy.model_dump(mode="json"),
     }
+    if stream := stream_interface(network):  # Its tensors are shown at the largest block.
+        report["stream"] = stream.model_dump(mode="json")
+        for key, ports, values in (
+            ("inputs", inputs, graph.inputs),
+            ("outputs", outputs, graph.outputs),
+        ):
+            report[key] = [
+                port.model_dump() | {"shape": [*map(int, shape_of(value))]}
+                for port, value in zip(ports, values, strict=True)
+            ]
     if as_json:
         print_json(report)
         return

@@ -1,5 +1,7 @@
 """How a stream's model is read: ranges, odd fixed lengths, failures, and `normalize --stream`."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -109,15 +111,33 @@ def test_flushing_a_window_gives_nothing_and_ends_the_signal():
         bundle.step(x=signal(4))
 
 
-def test_normalize_writes_a_step_that_onnx_runtime_runs(tmp_path):
-    onnx.save(strided_model(), tmp_path / "model.onnx")
-    flags = "--stream", "x=-1", "--shape", "x=1x1x8", "-o", str(tmp_path / "step.onnx")
-    result = CliRunner().invoke(app, ["normalize", str(tmp_path / "model.onnx"), *flags])
-    assert result.exit_code == 0, result.output
-    print(result.output)
-    onnx.checker.check_model(tmp_path / "step.onnx", full_check=True)
-    session = onnxruntime.InferenceSession(tmp_path / "step.onnx")
-    print(
-        [(x.name, x.shape) for x in session.get_inputs() + session.get_outputs()],
-        session.get_modelmeta().custom_metadata_map,
-    )
+def recurrent_model():
+    text = """net (float[1, 1, time] x) => (float[?, 1, 1, 2] y) {
+        a = Conv <pads = [1, 1]> (x, first)
+        b = Transpose <perm = [2, 0, 1]> (a)
+        y = GRU <hidden_size = 2> (b, gates, gates)
+    }"""
+    return parsed(text, first=noise(2, 1, 3), gates=noise(1, 6, 2))
+
+
+@pytest.mark.parametrize("make", [strided_model, recurrent_model])
+def test_normalize_writes_a_step_that_onnx_runtime_runs(tmp_path, make):
+    onnx.save(make(), given := tmp_path / "model.onnx")
+    path, x = tmp_path / "step.onnx", signal(40)
+    arguments = ["normalize", str(given), "--stream", "x=-1", "--shape", "x=1x1x8", "-o", str(path)]
+    assert "delay:" in CliRunner().invoke(app, arguments).output
+    report = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    onnx.checker.check_model(path, full_check=True)
+    session, states = onnxruntime.InferenceSession(path), report["states"]
+    names = [output.name for output in session.get_outputs()]
+    feeds = {port["name"]: np.zeros(port["shape"], port["dtype"]) for port in report["inputs"]}
+    blocks, steps = np.split(x, [2, 10, 14, 22, 24, 32], axis=2), []
+    for ended, block in [*((0, block) for block in blocks), *[(1, signal(8))] * 2]:
+        feeds |= {"x": block, "stream_ended": np.array([ended], np.int32)}
+        steps.append(dict(zip(names, session.run(names, feeds), strict=True)))
+        feeds |= {state["input"]: steps[-1][state["output"]] for state in states}
+    for name, expected in original(make(), x).items():
+        axis, delay = (report["stream"]["outputs"][name][key] for key in ("axis", "delay"))
+        joined = np.concatenate([step[name] for step in steps], axis)
+        found = joined.take(range(delay, delay + expected.shape[axis]), axis)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
