@@ -11,7 +11,7 @@ from glowbridge.bundle.file_names import quantized_file, reference_file
 from glowbridge.bundle.loader import Extension, assemble
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.bundle.provenance import Provenance
-from glowbridge.core.errors import BlockedError
+from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.progress import Progress, silent
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.metadata import files_without_metadata
@@ -21,6 +21,7 @@ from glowbridge.graph.weight_store import release_memory
 from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions
 from glowbridge.pipeline.cut_advice import suggest_cut
+from glowbridge.pipeline.stream_flags import refuse_glow
 from glowbridge.pipeline.streaming import streamed_like
 from glowbridge.targets import resolve_target
 from glowbridge.targets.identifiers import bundle_name
@@ -66,7 +67,15 @@ def build_files(
     build = replace(build, name=name)
     if loaded.network.stream:  # Only the loader may advance a stream, so it gets the plain name.
         build = replace(build, interface=replace(build.interface, entry=f"{name}_block_layers"))
-    network = unroll(loaded.network) if build.unroll else loaded.network
+        refuse_glow(loaded.options, build.backend)
+    try:
+        network = unroll(loaded.network) if build.unroll else loaded.network
+    except BlockedError as error:
+        if not (loaded.network.stream and loaded.network.lengths):
+            raise
+        cause = "it can't be unrolled, since a stream's blocks vary in length"
+        blockers = (Blocker(x.subject, cause, "Leave out --unroll") for x in error.blockers)
+        raise BlockedError(blockers) from None
     release_memory()
     try:
         compiled = BACKENDS[build.backend].compile_network(network, build, progress)

@@ -16,7 +16,7 @@ from glowbridge.bundle.destinations import check_file, check_folder
 from glowbridge.bundle.folder import read_manifest, take_files, write_files
 from glowbridge.bundle.loader import Extension, without_trial_object
 from glowbridge.bundle.manifest import Manifest
-from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.core.errors import ModelError
 from glowbridge.core.notices import routine_among
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.reads import recording_reads
@@ -35,12 +35,11 @@ from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.pipeline.depfile import make_rules
 from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizationJob, QuantizedModel, verify_float_model
+from glowbridge.pipeline.stream_flags import refuse_glow
 from glowbridge.quantize import Accuracy
 from glowbridge.text import ReferenceModel, TextBuilder
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
 from glowbridge.verify.references.loading import original_reference
-
-_GLOW_CANT_STREAM = "the Glow back end can't do --stream, which needs ring buffers"
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,7 @@ def compile_model(
         check_dump_folder(build.dump_ir)
     if depfile:
         check_file(depfile, made_from=())
-    if options.stream and build.backend == "glow":
-        raise UsageError(f"{_GLOW_CANT_STREAM}. Leave out --backend glow to use the built-in one")
+    refuse_glow(options, build.backend)
     programs = BACKENDS[build.backend].programs(build)  # This fails early if a program is missing.
     with scratch_folder() as trial:
         with recording_reads(model, every_file=depfile is not None) as reads:
@@ -192,9 +190,9 @@ def normalize_model(
     progress: Progress = silent,
 ) -> tuple[Network, Accuracy | None]:
     """Write the normalized model as ONNX, in the dialect that `tool` reads."""
-    dialect = onnx_dialect(tool, unrolled=unrolled)
-    if options.stream and tool:
-        raise UsageError(f"{_GLOW_CANT_STREAM}. Leave out --for {tool} to get plain ONNX")
+    refuse_glow(options, tool, "--for")
+    # A stream's blocks vary in length, so its recurrent layers stay whole.
+    dialect = onnx_dialect(tool, unrolled=unrolled and not options.stream)
     check_file(output, made_from=[model])
     with recording_reads(model, every_file=True) as reads:
         loaded = load_and_normalize(model, None, options, progress, dialect.backend)

@@ -9,6 +9,14 @@ from glowbridge.graph.source import Source
 from glowbridge.options import Bounds, InputShape, ModelOptions
 
 
+def refuse_glow(options: ModelOptions, backend: str | None, flag: str = "--backend") -> None:
+    """Raise if `flag` has chosen Glow for a stream."""
+    if options.stream and backend == "glow":
+        raise UsageError(
+            f"the Glow back end can't do --stream, which needs ring buffers. Leave out {flag} glow"
+        )
+
+
 def without_ranges(options: ModelOptions) -> ModelOptions:
     """Give each range in `--dim` its upper bound, which for time is the largest block."""
     dims = {k: size.high if isinstance(size, Bounds) else size for k, size in options.dims.items()}

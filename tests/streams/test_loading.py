@@ -51,6 +51,20 @@ def test_a_window_that_is_too_short_is_named():
         step_network(model, **STREAM, shape="x=1x1x2", window=4)
 
 
+def test_a_streamed_input_is_never_taken_for_state():
+    model = parsed("""net (float[1, t] x, float[1] gain) => (float[1, t] x_out) {
+        x_out = Mul(x, gain)
+    }""")
+    network = step_network(model, **STREAM, shape="x=1x8")
+    assert [*network.stream.outputs] == ["x_out"]
+    assert not any("--state" in notice for notice in network.notices)
+
+
+def test_unrolling_is_refused_with_the_flag_to_omit():
+    with pytest.raises(ModelError, match=r"'y'.* Leave out --unroll"):
+        glowbridge.compile(recurrent_model(), **STREAM, shape="x=1x1x8", unroll=True)
+
+
 def encoder_decoder(length, padding):
     """The decoder's result is cut to the input's length, as `y[..., : x.shape[-1]]` does."""
     text = f"""net (float[1, 1, {length}] x) => (float[1, 1, ?] y) <

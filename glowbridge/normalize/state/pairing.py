@@ -32,7 +32,8 @@ def pair_states(ctx: PassContext) -> None:
     for state in recorded.values():
         if state.output not in pairs.values():
             pairs.setdefault(state.input, state.output)
-    candidates = _matching_outputs(graph)
+    # A streamed input is a signal, however much an output looks like its next value.
+    candidates = _matching_outputs(graph) | {name: [] for name in ctx.options.stream}
     successors = find_successors(
         graph, [value for value in graph.inputs if candidates[name_of(value)]]
     )
@@ -87,7 +88,7 @@ def report_uncarried(ctx: PassContext) -> None:
     if len(ctx.graph.inputs) <= len(ctx.states) + 1:
         return  # A model's only data input is never state.
     timed = ctx.options.time_axes or ctx.stream_axes
-    settled_inputs = {state.input for state in ctx.states} | set(timed)
+    settled_inputs = {state.input for state in ctx.states} | {*timed, *ctx.options.stream}
     settled_outputs = {state.output for state in ctx.states}
     # An output that returns another input, such as a mask, is rarely meant for the next call.
     returned = {name_of(x) for x in ctx.graph.outputs if _copied_from(x).is_graph_input()}

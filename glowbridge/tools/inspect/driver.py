@@ -14,6 +14,7 @@ from glowbridge.options import ModelOptions
 from glowbridge.pipeline.model_loader import all_blockers, analyze_model
 from glowbridge.pipeline.quantization import QuantizationJob
 from glowbridge.pipeline.reverification import reload_model
+from glowbridge.pipeline.stream_flags import refuse_glow
 from glowbridge.tools.inspect.summary import Inspection, describe
 
 
@@ -22,6 +23,7 @@ def inspect_path(
     path: Path, options: ModelOptions, backend: str = "builtin", progress: Progress = silent
 ) -> Inspection:
     if is_model_folder(path) or (not path.is_dir() and path.suffix != ".json"):
+        refuse_glow(options, backend)
         source, analysis = analyze_model(path, None, options, progress)
         if options.quantize and not analysis.blockers:
             loaded = LoadedModel(source, analysis.options, analysis.network)
