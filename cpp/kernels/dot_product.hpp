@@ -36,6 +36,12 @@ GB_INLINE void add_row(Dot, Ints* sums, Inputs x, const Weights (&w)[kVectors]) 
   for (int v = 0; v < kVectors; ++v) sums[v] = Dot::add(sums[v], x, w[v]);
 }
 
+// Returns the int32 sums. A dot product that adds in fewer bits overloads this.
+template <class Dot>
+GB_INLINE Ints widen_sums(Dot, Ints sums) {
+  return sums;
+}
+
 // Loads the 32 bits at `from` into every lane.
 GB_INLINE Ints splat_word(const void* from) {
   int32_t word;

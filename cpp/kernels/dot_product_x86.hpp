@@ -1,5 +1,4 @@
-// The 8-bit dot products of x86 and WebAssembly. dot_product.hpp has the interface. PMADDUBSW is
-// not used, because it saturates.
+// The 8-bit dot products of x86 and WebAssembly. dot_product.hpp has the interface.
 //
 // Each `add` has a fallback in plain vector code, for a vector width that the CPU lacks.
 #pragma once
@@ -80,6 +79,47 @@ struct VnniDot {
     return sums;
   }
 };
+
+// A dot product with PMADDUBSW, whose inputs are unsigned. It keeps two 16-bit sums in each lane,
+// which takes half the instructions of `PmaddwdDot`. It is used only where the weights prove that
+// no pair of products saturates, and that both sums fit when `widen_sums` adds them.
+struct PmaddubswDot : VnniDot {
+  GB_INLINE static Ints add(Ints sums, Ints x, Ints w) {
+#if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
+    Ints products;
+    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+            : "+v"(sums), "=&v"(products)
+            : "v"(x), "v"(w));
+    return sums;
+#else
+    const Ints low = VnniDot::add(sums, x & 0xffff, w), high = VnniDot::add(sums >> 16, x & ~0xffff, w);
+    return (low & 0xffff) | to_signed(to_bits(high) << 16);
+#endif
+  }
+};
+
+GB_INLINE Ints widen_sums(PmaddubswDot, Ints pairs) {
+#if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(splat(0x10001)));
+  return pairs;
+#else
+  return PmaddwdDot::add(Ints{}, pairs, splat(0x10001));
+#endif
+}
+
+// Exchanges the operands of one of the last two, for signed inputs and unsigned weights.
+template <class Dot>
+struct UnsignedWeightsDot : Dot {
+  using Input = int8_t;
+
+  GB_INLINE static Ints inputs(const Input* from) { return splat_word(from); }
+  GB_INLINE static Ints add(Ints sums, Ints x, Ints w) { return Dot::add(sums, w, x); }
+};
+
+template <class Dot>
+GB_INLINE Ints widen_sums(UnsignedWeightsDot<Dot>, Ints sums) {
+  return widen_sums(Dot{}, sums);
+}
 
 }  // namespace
 }  // namespace gb
