@@ -14,9 +14,15 @@
 namespace gb {
 namespace {
 
-template <class Lanes>
-GB_INLINE Vec load_scales(const float* from, Lanes lanes) {
-  return load(from, lanes);
+GB_INLINE Vec load_scales(const float* from) { return load(from); }
+GB_INLINE Vec load_scales(const Half* from) {
+  Vec x = {};
+#if GB_LANES > 1 && ((GB_LANES <= 8 && defined(__F16C__)) || defined(__AVX512F__))
+  __asm__("vcvtph2ps %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const Half(*)[kLanes]>(from)));
+#else
+  for (int i = 0; i < kLanes; ++i) set_lane(x, i, from_half(from[i]));
+#endif
+  return x;
 }
 
 // A weight is `(stored - kOffset - zero point) * scale`.
@@ -41,7 +47,7 @@ struct BlockWeights {
   }
 
   // These two give the parameters of row `k` of the first panel, for vector `v` of its columns.
-  GB_INLINE Vec scale(int k, int v) const { return load_scales(scales + place(k, v), Whole{}); }
+  GB_INLINE Vec scale(int k, int v) const { return load_scales(scales + place(k, v)); }
   GB_INLINE Vec zero(int k, int v) const {
     Ints zero = splat(int32_t{kOffset});
     if constexpr (kHasZeroPoints) zero += load_integers(zero_points + place(k, v), Whole{});

@@ -293,6 +293,17 @@ def _check_operands(primitive):
             _shapes_agree(primitive.bias.shape, out.shape[-1:])
             _types_agree(primitive.fill.dtype, x.dtype)
             _types_agree(primitive.bias.dtype, INT32)
+        case p.QuantizeBlocks(scales=scales):
+            _shapes_agree(x.shape, primitive.levels.shape, (scales.shape[0], x.shape[1]))
+            _shapes_agree(scales.shape, primitive.sums.shape)
+            _require(all(v.is_contiguous for v in (x, *primitive.writes())), "it has gaps")
+        case p.BlockMatMul(levels=levels):
+            rows = out.size // out.shape[-1]
+            _check_product(levels.shape, primitive.weights.shape, (rows, out.shape[-1]))
+            _shapes_agree(primitive.scales.shape, primitive.sums.shape)
+        case p.GatherColumns():
+            _shapes_agree([out.size], [primitive.columns.size * primitive.weights.shape[0]])
+            _types_agree(primitive.columns.dtype, INT32)
         case p.Requantize():
             _shapes_agree(primitive.sums.shape, out.shape)
             _require(out.dtype in (INT8, UINT8), f"its result has the type {out.dtype}")

@@ -21,6 +21,7 @@ from glowbridge.graph.traits import Trait, has_trait, moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import linear, movement, values
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES, emit_scaled_sum
+from glowbridge.quantize.fusion.blocks import fuse_blocks
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.conv_transpose import decompose_conv_transpose
 from glowbridge.quantize.fusion.dynamic_scales import dynamic_input, emit_with_dynamic_scale
@@ -49,8 +50,11 @@ def fuse_qdq(network: Network) -> FusedModel:
         return FusedModel(network.model)
     graph = network.model.graph.clone()
     graph.opset_imports[DOMAIN] = 1
-    reasons = _Rewriter(graph, network.kept_float).rewrite()
+    fuse_blocks(graph)
     model = ir.Model(graph, ir_version=network.model.ir_version)
+    if not any(map(_quantizes_activations, graph.all_nodes())):
+        return FusedModel(model)
+    reasons = _Rewriter(graph, network.kept_float).rewrite()
     return FusedModel(model, float_layers(graph, reasons))
 
 

@@ -192,6 +192,42 @@ class IntegerConvolution(Producer):
 
 
 @dataclass(eq=False)
+class QuantizeBlocks(Primitive):
+    """Quantizes `x` of (rows, depth) to -127..127, in blocks along the depth.
+
+    Each block gets a scale and the sum of its levels: (rows, blocks). All views are contiguous.
+    """
+
+    levels: View = field(metadata=_WRITTEN)
+    scales: View = field(metadata=_WRITTEN)
+    sums: View = field(metadata=_WRITTEN)
+    x: View
+
+
+@dataclass(eq=False)
+class BlockMatMul(Producer):
+    """Multiplies the results of a QuantizeBlocks by quantized `weights` of (depth, columns)."""
+
+    levels: View
+    scales: View
+    sums: View
+    weights: View
+
+    @property
+    def block(self) -> int:
+        return self.levels.shape[1] // self.scales.shape[1]
+
+
+@dataclass(eq=False)
+class GatherColumns(Producer):
+    """Reads columns of the `weights` of a BlockMatMul with this `block`, as the rows of `out`."""
+
+    weights: View
+    columns: View  # contiguous, valid int32 indices
+    block: int
+
+
+@dataclass(eq=False)
 class Requantize(Primitive):
     """Scales int32 sums to 8 bits. The pass `legalize` replaces it with a Map for the target."""
 

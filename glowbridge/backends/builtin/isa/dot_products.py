@@ -3,7 +3,7 @@
 The passes use this to convert a layer's input, and the scheduler to tile and pack its weights.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Dot:
     weight_instructions: int  # how many prepare a vector of weights, beside its load
     parts: int = 1  # how many parts a vector of weights has, each with a share of every lane
     at_once: int = 1  # how many vectors of products wait in registers to be added
+    has_unsigned_weights: bool = False
 
     def offset(self, dtype: DType) -> int:
         """Returns what is added to a value of this type when it is converted to the input type."""
@@ -36,6 +37,7 @@ class Dot:
 _GENERIC = Dot(Aggregate("GenericDot"), INT8, 1, 1, 0)
 PMADDWD = Dot(Aggregate("PmaddwdDot"), INT16, 2, 2, 1)
 _VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
+_PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0)
 _NEON_PAIRS = Dot(Aggregate("NeonWideningDot", (1,)), INT8, 2, 2, 0, at_once=4)
 _NEON_QUADS = Dot(Aggregate("NeonWideningDot", (2,)), INT8, 4, 3, 0, parts=2, at_once=4)
 
@@ -60,6 +62,25 @@ def dense_dot_product(target: Target, weights: View) -> Dot:
     if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
         return _NEON_QUADS
     return dot
+
+
+def block_dot_product(target: Target, bits: int, block: int) -> Dot:
+    """Returns the dot product for blocks of inputs in -127..127, and weights of so many bits."""
+    dot, _ = dot_products_for(target)
+    if dot is _NEON_PAIRS:
+        return _NEON_QUADS  # It needs only one of its operands to be above -128.
+    # Each of PMADDUBSW's 16-bit sums takes half of a block's products.
+    if has_pmaddubsw(target) and block // 2 * 127 * (2**bits - 1) <= np.iinfo(INT16).max:
+        dot = _PMADDUBSW
+    if dot.input != UINT8:
+        return dot
+    struct = Aggregate("UnsignedWeightsDot", (dot.struct,))
+    return replace(dot, struct=struct, input=INT8, has_unsigned_weights=True)
+
+
+def has_pmaddubsw(target: Target) -> bool:
+    """Returns whether PMADDUBSW is the target's fastest way to multiply bytes."""
+    return target.dot in ("avx2", "avx512") and target.lanes > 1
 
 
 def shifted_bias(build: Builder, primitive: IntegerConvolution, offset: int) -> View:

@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.ir.entry_points import entry_points_of
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
+    block_matmul,
     channelwise,
     convolution,
     detection,
@@ -65,6 +66,9 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Convolution: convolution.schedule_convolution,
     p.Channelwise: channelwise.schedule_channelwise,
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,
+    p.QuantizeBlocks: block_matmul.schedule_quantize_blocks,
+    p.BlockMatMul: block_matmul.schedule_block_matmul,
+    p.GatherColumns: block_matmul.schedule_gather_columns,
     p.RequantizedConvolution: micro.schedule_requantized,
     p.Recurrent: recurrent.schedule_recurrent,
     p.ReadHistory: history.schedule_read,

@@ -6,6 +6,7 @@ from glowbridge.backends.builtin.ir.builder import Builder, allocate
 from glowbridge.backends.builtin.ir.expressions import ADD, load
 from glowbridge.backends.builtin.ir.primitives import MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View, broadcast_shape
+from glowbridge.backends.builtin.lower.rules.block_products import integer_product
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 
 # So few columns would leave a vector nearly empty; dot products along the depth fill it.
@@ -60,6 +61,8 @@ def _transposed(matrices: View) -> View:
 @rule("MatMul", lengths=True)
 def _matmul(layer: Layer) -> View:
     a, b = layer.inputs
+    if product := integer_product(layer, b):
+        return product
     a = a.insert_axis(0) if a.rank == 1 else a
     b = b.insert_axis(1) if b.rank == 1 else b
     return layer.build.reshape(batched_matmul(layer.build, a, b), layer.shape)
@@ -71,7 +74,7 @@ def _gemm(layer: Layer) -> View:
     a = _transposed(a) if layer.attribute("transA", 0) else a
     b = _transposed(b) if layer.attribute("transB", 0) else b
     alpha, beta = layer.attribute("alpha", 1.0), layer.attribute("beta", 1.0)
-    y = load(batched_matmul(layer.build, a, b))
+    y = load(integer_product(layer, b) or batched_matmul(layer.build, a, b))
     if alpha != 1:
         y *= alpha
     if (c := layer.optional_input(2)) and beta:
