@@ -9,15 +9,15 @@ import pytest
 from support.backend import HOST, Net, form, load_bundle
 from support.graphs import run
 
-import glowbridge
 from glowbridge.backends.builtin import compile_network
 from glowbridge.graph.block_quantization import quantize_input
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.normalize import normalize
-from glowbridge.options import ModelOptions
+from glowbridge.options import ModelOptions, parse_model_options
 from glowbridge.options.values import Bounds
+from glowbridge.pipeline import compile_model
 
 INT4 = ir.DataType.INT4.numpy()
 SLOW = pytest.mark.slow
@@ -150,6 +150,8 @@ def two_layers(path):
 @SLOW
 def test_it_is_verified_layer_by_layer_at_any_number_of_rows(tmp_path):
     model = two_layers(tmp_path / "model.onnx")
-    result = glowbridge.compile(model, tmp_path / "out", dim={"rows": "1..14"})
+    result = compile_model(
+        model, None, tmp_path / "out", parse_model_options(dim={"rows": "1..14"}), HOST
+    )
     assert result.verification.status == "passed"
     assert result.verification.quantized.layers == 2

@@ -67,6 +67,15 @@ def _fixed(*axes: int) -> Rule:
     return rule
 
 
+def _quantization(node: ir.Node) -> None:
+    """Only the parameters of blocks can have an open axis, which they share with the tensor."""
+    x, *parameters = input_shapes(node)
+    is_blocked = node.attributes.get_int("block_size", 0) > 0
+    for shape in parameters:
+        shared = is_blocked and len(shape) == len(x)
+        require_fixed([n for axis, n in enumerate(shape) if not (shared and n == x[axis])])
+
+
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
@@ -82,7 +91,7 @@ _RULES: dict[str, Rule] = {
         _as_inferred,
     ),
     **_each("BatchNormalization InstanceNormalization", _fixed(1)),
-    **_each("QuantizeLinear DequantizeLinear", _fixed()),
+    **_each("QuantizeLinear DequantizeLinear", _quantization),
     **_each("LayerNormalization PRelu", layers.parameters_broadcast),
     # Data movement.
     "Reshape": movement.reshape,

@@ -73,7 +73,7 @@ def load_at(x: View, positions: Mapping[int, Expr]) -> Expr:
 
 
 @rule("Gather", lengths=True)
-def gather(layer: Layer) -> View:
+def _gather(layer: Layer) -> View:
     build, x, indices, axis = layer.build, layer.input(0), layer.input(1), layer.axis(0)
     expanded, rows = indices.expand_rank(indices.rank + x.rank - axis - 1), x.shape[axis]
     index = wrapped_index(build, expanded, rows, lowest_index(layer.node, rows))
