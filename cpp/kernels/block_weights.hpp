@@ -34,6 +34,8 @@ struct BlockWeights {
   const int8_t* zero_points;
 
   using Dot = DotProduct;
+  using Sum = Vec;
+  static constexpr int kMostStreams = 4;
   static constexpr int kBits = kWeightBits, kDepth = kRows, kVectors = kPanelVectors;
   static constexpr int kColumns = kVectors * kLanes, kPanelBytes = kDepth * kColumns / (8 / kBits);
   static constexpr bool kIsPerChannel = kScaleRows == kDepth;

@@ -5,6 +5,12 @@
 
 #include "dot_product.hpp"
 
+#if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
+#define GB_HAS_AVX_INTEGERS 1
+#else
+#define GB_HAS_AVX_INTEGERS 0
+#endif
+
 #if GB_LANES > 1
 namespace gb {
 namespace {
@@ -36,7 +42,7 @@ struct PmaddwdDot {
 
   // This is assembly because compilers reorder integer sums until they spill.
   GB_INLINE static Ints add(Ints sums, Ints x, Ints w) {
-#if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
+#if GB_HAS_AVX_INTEGERS
     Ints products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
             : "+v"(sums), "=&v"(products)
@@ -85,27 +91,47 @@ struct VnniDot {
 // no pair of products saturates, and that both sums fit when `widen_sums` adds them.
 struct PmaddubswDot : VnniDot {
   GB_INLINE static Ints add(Ints sums, Ints x, Ints w) {
-#if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
+#if GB_HAS_AVX_INTEGERS
     Ints products;
     __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
             : "+v"(sums), "=&v"(products)
             : "v"(x), "v"(w));
     return sums;
 #else
-    const Ints low = VnniDot::add(sums, x & 0xffff, w), high = VnniDot::add(sums >> 16, x & ~0xffff, w);
+    const Ints low = VnniDot::add(sums, x & 0xffff, w);
+    const Ints high = VnniDot::add(sums >> 16, x & ~0xffff, w);
     return (low & 0xffff) | to_signed(to_bits(high) << 16);
+#endif
+  }
+
+  GB_INLINE static Ints widen(Ints pairs) {
+#if GB_HAS_AVX_INTEGERS
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(splat(0x10001)));
+    return pairs;
+#else
+    return PmaddwdDot::add(Ints{}, pairs, splat(0x10001));
+#endif
+  }
+
+  // Adds the products of two groups to 32-bit sums.
+  GB_INLINE static void add_two(Ints& sums, const Ints (&x)[2], Ints first, Ints second) {
+#if GB_HAS_AVX_INTEGERS
+    Ints a, b;
+    // The ones are read from memory, since the tile takes all the registers.
+    static constexpr Ints kOnes = Ints{} + 0x10001;
+    __asm__("vpmaddubsw %5, %3, %1\n\tvpmaddubsw %6, %4, %2\n\tvpaddw %2, %1, %1\n\t"
+            "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+            : "+v"(sums), "=&v"(a), "=&v"(b)
+            : "v"(x[0]), "v"(x[1]), "v"(first), "v"(second), "m"(kOnes));
+#else
+    sums = wrapping_add(sums, widen(add(add(Ints{}, x[0], first), x[1], second)));
 #endif
   }
 };
 
-GB_INLINE Ints widen_sums(PmaddubswDot, Ints pairs) {
-#if (GB_LANES == 16 && defined(__AVX512BW__)) || (GB_LANES <= 8 && defined(__AVX2__))
-  __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(splat(0x10001)));
-  return pairs;
-#else
-  return PmaddwdDot::add(Ints{}, pairs, splat(0x10001));
-#endif
-}
+template <>
+[[maybe_unused]] constexpr bool kHasNarrowSums<PmaddubswDot> = true;
+GB_INLINE Ints widen_sums(PmaddubswDot, Ints pairs) { return PmaddubswDot::widen(pairs); }
 
 // Exchanges the operands of one of the last two, for signed inputs and unsigned weights.
 template <class Dot>

@@ -104,7 +104,7 @@ def source_of(compiled):
 @pytest.mark.parametrize("build", FORMS)
 def test_every_format_of_weights(build):
     network = check(every_format(), build)
-    assert source_of(compile_network(network, build)).count("block_matmul<") == 5
+    assert source_of(compile_network(network, build)).count("integer_matmul<") == 5
 
 
 @SLOW

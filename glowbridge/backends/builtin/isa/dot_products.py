@@ -13,7 +13,13 @@ from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, DType, View
+from glowbridge.backends.builtin.isa.saturation import share_of_outliers
+from glowbridge.graph.windows import Window
 from glowbridge.targets import Target
+
+_CHUNK = 32  # This is `gb::kChunk`.
+_LARGE_WEIGHTS = 128 << 10
+_MOST_OUTLIERS = 0.3  # With more, PMADDUBSW and its outliers take about as long as PMADDWD.
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Dot:
 _GENERIC = Dot(Aggregate("GenericDot"), INT8, 1, 1, 0)
 PMADDWD = Dot(Aggregate("PmaddwdDot"), INT16, 2, 2, 1)
 _VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
-_PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0)
+PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0)
 _NEON_PAIRS = Dot(Aggregate("NeonWideningDot", (1,)), INT8, 2, 2, 0, at_once=4)
 _NEON_QUADS = Dot(Aggregate("NeonWideningDot", (2,)), INT8, 4, 3, 0, parts=2, at_once=4)
 
@@ -56,12 +62,23 @@ def dot_products_for(target: Target) -> tuple[Dot, Dot]:
     return _DOTS.get(target.dot, generic) if target.lanes > 1 else generic
 
 
-def dense_dot_product(target: Target, weights: View) -> Dot:
-    """Returns the dot product for a dense layer. NEON has a faster one if no weight is -128."""
-    dot, _ = dot_products_for(target)
+def dense_dot_product(target: Target, primitive: IntegerConvolution) -> Dot:
+    """Returns the dot product for a dense layer. Some weights allow a faster one than others."""
+    (dot, _), weights = dot_products_for(target), primitive.weights
     if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
         return _NEON_QUADS
+    if _has_pmaddubsw(target) and is_large_matmul(primitive) and primitive.x.dtype == UINT8:
+        matrix = weights.array().reshape(weights.shape[-2:])
+        return PMADDUBSW if share_of_outliers(matrix, target.lanes) <= _MOST_OUTLIERS else dot
     return dot
+
+
+def is_large_matmul(primitive: IntegerConvolution) -> bool:
+    """Returns whether the layer suits `exact_matmul.hpp`, which prefetches its weights."""
+    weights, shapes = primitive.weights, (primitive.x.shape, primitive.out.shape)
+    is_product = set(primitive.windows) == {Window()} and shapes[0][:-1] == shapes[1][:-1]
+    is_large = weights.size >= _LARGE_WEIGHTS and weights.shape[-2] % _CHUNK == 0
+    return is_product and primitive.groups == 1 and weights.is_constant and is_large
 
 
 def block_dot_product(target: Target, bits: int, block: int) -> Dot:
@@ -70,15 +87,15 @@ def block_dot_product(target: Target, bits: int, block: int) -> Dot:
     if dot is _NEON_PAIRS:
         return _NEON_QUADS  # It needs only one of its operands to be above -128.
     # Each of PMADDUBSW's 16-bit sums takes half of a block's products.
-    if has_pmaddubsw(target) and block // 2 * 127 * (2**bits - 1) <= np.iinfo(INT16).max:
-        dot = _PMADDUBSW
+    if _has_pmaddubsw(target) and block // 2 * 127 * (2**bits - 1) <= np.iinfo(INT16).max:
+        dot = PMADDUBSW
     if dot.input != UINT8:
         return dot
     struct = Aggregate("UnsignedWeightsDot", (dot.struct,))
     return replace(dot, struct=struct, input=INT8, has_unsigned_weights=True)
 
 
-def has_pmaddubsw(target: Target) -> bool:
+def _has_pmaddubsw(target: Target) -> bool:
     """Returns whether PMADDUBSW is the target's fastest way to multiply bytes."""
     return target.dot in ("avx2", "avx512") and target.lanes > 1
 

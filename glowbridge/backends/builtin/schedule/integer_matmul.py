@@ -1,0 +1,63 @@
+"""What the two kinds of product in `integer_matmul.hpp` share: their panels, tiles and blocks."""
+
+import math
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
+from glowbridge.backends.builtin.ir.primitives import Producer
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.isa.dot_products import Dot
+from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.core.arrays import Array
+from glowbridge.targets import Target
+
+_MOST_ROWS = 6
+_MOST_ROWS_FOR_SIZE = 2
+
+
+def panel_vectors(columns: int, target: Target) -> int:
+    """Returns the width of a panel. It doesn't depend on the rows, so one layout serves all."""
+    return min(4 if target.registers >= 32 else 2, -(-columns // target.lanes))
+
+
+def in_panels(matrix: Array, target: Target) -> Array:
+    """Pads the columns with zeros, and returns (panels, rows, vectors, lanes)."""
+    vectors = panel_vectors(matrix.shape[1], target)
+    padded = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % (vectors * target.lanes))])
+    return padded.reshape(len(matrix), -1, vectors, target.lanes).swapaxes(0, 1)
+
+
+def in_groups(matrix: Array, dot: Dot, target: Target) -> Array:
+    """Returns the weights as a dot product loads them: (panels, groups of rows, vectors, ...)."""
+    panels = in_panels(matrix, target)
+    groups = panels.reshape(len(panels), -1, dot.parts, dot.group // dot.parts, *panels.shape[2:])
+    return groups.transpose(0, 1, 4, 2, 5, 3)
+
+
+def integer_matmul(
+    primitive: Producer,
+    x: View,
+    operands: tuple[Aggregate, Aggregate],
+    dot: Dot,
+    context: Context,
+    groups: int = 1,
+) -> Call:
+    """Returns the call for `x` of (rows, depth). A tile holds `groups` of weights at a time."""
+    (rows, depth), columns, target = x.shape, primitive.out.shape[-1], context.target
+    vectors = panel_vectors(columns, target)
+    # The registers hold the sums, the weights, an input, and products that wait to be added.
+    others = groups * (vectors + dot.instructions - 1 + min(vectors, dot.at_once))
+    most = _MOST_ROWS if context.for_speed else _MOST_ROWS_FOR_SIZE
+    height = max(min((target.registers - others) // vectors, most, int(rows)), 1)
+    # The blocks of rows are equal, and leave half of the cache to the weights and the result.
+    blocks = math.ceil(int(rows) * depth * x.dtype.itemsize / (target.cache_bytes // 2))
+    block_rows = math.ceil(int(rows) / blocks / height) * height
+    context.note_tiles(rows, height, block_rows)
+    shape = Descriptor("IntegerMatMulShape", (rows, columns, block_rows))
+    return Call(
+        "integer_matmul",
+        (shape, *operands, context.epilogue(primitive)),
+        (height, columns % (vectors * target.lanes) > 0),
+        multiply_adds=primitive.out.size * depth,
+    )
