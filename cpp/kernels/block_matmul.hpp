@@ -63,8 +63,8 @@ GB_INLINE void add_block(QuantizedRows<Level, kBlock> x, Weights w, ptrdiff_t fi
 // The registers hold the integer sums, so the float `totals` stay in memory. All layers of one
 // depth share this function.
 template <int kRows, class Level, int kBlock, class Weights>
-GB_KERNEL void multiply_panels(QuantizedRows<Level, kBlock> x, Weights w, TileWork work,
-                               Vec* totals) {
+GB_KERNEL void multiply_panels(Constant<kRows>, QuantizedRows<Level, kBlock> x, Weights w,
+                               TileWork work, Vec* totals) {
   constexpr int kCount = kRows * Weights::kVectors;
   const auto for_each_stream = [&](auto body) GB_INLINED {
     GB_NO_UNROLL

@@ -42,8 +42,8 @@ struct ExactWeights {
 };
 
 template <int kRows, class Input, class Dot, int kDepth, int kVectors>
-GB_KERNEL void multiply_panels(DenseRows<Input> x, ExactWeights<Dot, kDepth, kVectors> w,
-                               TileWork work, Ints* totals) {
+GB_KERNEL void multiply_panels(Constant<kRows>, DenseRows<Input> x,
+                               ExactWeights<Dot, kDepth, kVectors> w, TileWork work, Ints* totals) {
   constexpr int kGroup = Dot::kGroup, kVectorBytes = kLanes * kGroup;
   constexpr int kGroups = kHasNarrowSums<Dot> ? 2 : 1;
   Ints sums[kRows * kVectors];

@@ -1,7 +1,7 @@
 // The loops of an integer matrix product with constant weights, for any number of rows.
 //
 // block_matmul.hpp and exact_matmul.hpp each define an input, weights in panels of `kColumns`
-// columns, and `multiply_panels<kRows>(x, weights, work, totals)`, which computes one tile.
+// columns, and `multiply_panels(rows, x, weights, work, totals)`, which computes one tile.
 #pragma once
 
 #include "dot_product.hpp"
@@ -47,7 +47,7 @@ GB_INLINE void multiply_any_rows(int rows, Rows x, Weights w, TileWork work, Sum
   if constexpr (kMost > 1) {
     if (rows < kMost) return multiply_any_rows<kMost - 1>(rows, x, w, work, totals);
   }
-  multiply_panels<kMost>(x, w, work, totals);
+  multiply_panels(Constant<kMost>{}, x, w, work, totals);
 }
 
 template <int kTileRows, bool kRagged, class Shape, class Rows, class Weights, class Epilogue>

@@ -113,3 +113,22 @@ def test_matrix_products(options):
     net.node("MatMulInteger", net.feed(vector), matrix)
     net.node("MatMulInteger", net.feed(matrix), vector)
     check_exactly(net, options)
+
+
+@pytest.mark.parametrize("options", [DOTS[0], *DOTS[3:4], *DOTS[5:9]])
+def test_large_products_with_weights_at_the_edge_of_saturation(options):
+    """Weights of 7 bits, as `reduce_range` gives, with a few of every kind that breaks 16 bits."""
+    net = Net(5)
+    narrow = net.random.normal(0, 18, (256, 523)).round().clip(-64, 64).astype(np.int8)
+    quads = [(32,) * 4, (33, 32, 32, 32), (-32,) * 4, (-33, -32, -32, -32), (127,) * 4, (-128,) * 4]
+    quads += [(64, 64, -64, -64), (64, 65, -64, -64), (-64, -64, 64, 65), (127, -128, 127, -128)]
+    for index, quad in enumerate(quads):
+        narrow[np.add((0, 1, 4, 5), 26 * index - 26 * index % 8 + index % 2 * 2), 58 * index] = quad
+    rows = random_bytes(net, np.uint8, 1, 11, 256)
+    rows[0, 0], rows[0, 1], rows[0, 2] = 255, np.tile([255, 0], 128), np.repeat([255, 0] * 32, 4)
+    x = net.feed(rows)
+    net.node("MatMulInteger", x, narrow, net.feed(np.uint8(7)))
+    net.node("MatMulInteger", x, random_bytes(net, np.int8, 256, 512))
+    check_exactly(net, options)
+    source = net.compile(form(lanes=8, dot="avx2")).extra_files["net.layers.inc"].decode()
+    assert source.count("integer_matmul<") == 2 and source.count("PmaddubswDot") == 1

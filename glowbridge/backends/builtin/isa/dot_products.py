@@ -62,12 +62,13 @@ def dot_products_for(target: Target) -> tuple[Dot, Dot]:
     return _DOTS.get(target.dot, generic) if target.lanes > 1 else generic
 
 
-def dense_dot_product(target: Target, primitive: IntegerConvolution) -> Dot:
+def dense_dot_product(target: Target, primitive: IntegerConvolution, for_speed: bool) -> Dot:
     """Returns the dot product for a dense layer. Some weights allow a faster one than others."""
     (dot, _), weights = dot_products_for(target), primitive.weights
     if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
         return _NEON_QUADS
-    if _has_pmaddubsw(target) and is_large_matmul(primitive) and primitive.x.dtype == UINT8:
+    is_candidate = for_speed and _has_pmaddubsw(target) and primitive.x.dtype == UINT8
+    if is_candidate and is_large_matmul(primitive):
         matrix = weights.array().reshape(weights.shape[-2:])
         return PMADDUBSW if share_of_outliers(matrix, target.lanes) <= _MOST_OUTLIERS else dot
     return dot

@@ -109,7 +109,7 @@ def _with_prepared_input(
 
     After fusion, the previous layer writes that copy directly. `prepared` holds earlier copies.
     """
-    x, dot = primitive.x, dense_dot_product(options.target, primitive)
+    x, dot = primitive.x, dense_dot_product(options.target, primitive, for_speed=True)
     dtype, offset = (x.dtype, 0) if primitive.is_depthwise else (dot.input, dot.offset(x.dtype))
     margins = [(0, 0), *primitive.margins, (0, 0)]
     has_partial_group = not primitive.is_depthwise and x.shape[-1] // primitive.groups % dot.group

@@ -3,7 +3,6 @@
 The kernels are in `quantize_blocks.hpp`, `block_matmul.hpp` and `block_weights.hpp`.
 """
 
-import math
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -11,13 +10,16 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
-from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.integer_functions import int_cast
 from glowbridge.backends.builtin.ir.primitives import BlockMatMul, GatherColumns, QuantizeBlocks
 from glowbridge.backends.builtin.ir.views import HALF, View
 from glowbridge.backends.builtin.isa.dot_products import Dot, block_dot_product
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.integer_matmul import in_groups, in_panels, integer_matmul, panel_vectors
+from glowbridge.backends.builtin.schedule.integer_matmul import (
+    in_groups,
+    in_panels,
+    integer_matmul,
+    panel_vectors,
+)
 from glowbridge.core.arrays import Array
 
 

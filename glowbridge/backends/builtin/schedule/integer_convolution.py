@@ -10,7 +10,11 @@ from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.isa.dot_products import PMADDUBSW, is_large_matmul, dense_dot_product, shifted_bias
+from glowbridge.backends.builtin.isa.dot_products import (
+    dense_dot_product,
+    is_large_matmul,
+    shifted_bias,
+)
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.exact_matmul import schedule_exact_matmul
 from glowbridge.backends.builtin.schedule.integer_depthwise import schedule_depthwise
@@ -29,10 +33,9 @@ def schedule_integer_convolution(primitive: IntegerConvolution, context: Context
         return call
     x, out, windows, groups = primitive.x, primitive.out, primitive.windows, primitive.groups
     build, target = context.build, context.target
-    dot = dense_dot_product(target, primitive)
-    # PMADDUBSW is exact only in this kernel, which has the outliers that go with it.
+    dot = dense_dot_product(target, primitive, context.for_speed)
     takes_input = context.for_speed and target.lanes > 1 and x.dtype == dot.input
-    if dot is PMADDUBSW or (takes_input and is_large_matmul(primitive)):
+    if takes_input and is_large_matmul(primitive):
         return schedule_exact_matmul(primitive, dot, context)
     channels, filters = x.shape[-1] // groups, out.shape[-1] // groups
     pixels, taps = math.prod(out.shape[:-1]), math.prod(window.taps for window in windows)

@@ -52,6 +52,8 @@ def integer_product(layer: Layer, weights: View) -> View | None:
     source = required(layer.node.inputs[0]).producer()
     if source is None or source.op_type != "DequantizeBlocks" or layer.attribute("transA", 0):
         return None
+    if source.graph is not layer.node.graph:  # The passes don't reach into branches and loops.
+        return None
     if not _fits_blocks(weights, source.attributes.get_int("block_size", 0)):
         return None
     levels, scales, sums = (_as_matrix(layer, layer.view_of(required(x))) for x in source.inputs)
