@@ -24,7 +24,8 @@ GB_SHARED T multiply_tile(const MatMulShape& s, const float* a, Weights b, int r
   for (int r = 0; r < T::kRows; ++r) runs[r] = a + row * s.a_row_pitch + r * s.a_row_pitch;
   T tile;
   b.accumulate(tile, runs,
-               Panel{column, s.depth, s.a_depth_pitch, s.b_row_pitch, tile_index, tile_count});
+               Panel{column, s.depth, s.a_depth_pitch, s.b_row_pitch, tile_index, tile_count, 0,
+                     s.depth, column + T::kColumns, 0, 0, 1});
   return T(tile);  // Without this copy, the sums would live in the caller's memory.
 }
 

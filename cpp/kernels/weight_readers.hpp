@@ -2,7 +2,8 @@
 // one more, and `schedule/weights.py` chooses among them.
 //
 // A reader has a `data` pointer and a function `accumulate(tile, a, panel)`, which computes the
-// sums of a zeroed tile. `a` points to each of the tile's rows of the left operand.
+// sums of a zeroed tile over a range of the depth. `a` points to the start of that range in each of
+// the tile's rows of the left operand.
 #pragma once
 
 #include "prefetch.hpp"
@@ -13,12 +14,18 @@ namespace {
 template <class T>
 using Runs = const float* const[T::kRows];
 
-// The panel of weights that a tile is to be multiplied by.
+// The panel of weights that a tile is to be multiplied by, or a range of its rows.
 struct Panel {
-  int column, depth;
+  int column, depth;               // `depth` is the number of rows in the range
   int a_depth_pitch, b_row_pitch;  // as in MatMulShape
   int tile_index;                  // how many tiles in a row have already used this panel
   int tile_count;                  // how many use it in all
+  int first, whole_depth;          // the range's first row, and the rows of the whole panel
+  int next_column, next_first;     // where the range starts that these tiles should prefetch
+  int place_in_group, group_size;  // blocked_matmul.hpp explains groups of panels
+
+  // Returns where the range starts among packed weights, in a panel of `width` columns.
+  GB_INLINE int start(int width) const { return column * whole_depth + first * width; }
 };
 
 // Reads packed floats (see tile.hpp). If `b_row_pitch` is not zero, it reads an unpacked matrix
@@ -28,7 +35,8 @@ struct FloatWeights {
 
   template <class T>
   GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
-    const float* first = data + p.column * (p.b_row_pitch ? 1 : p.depth);
+    const float* first =
+        data + (p.b_row_pitch ? p.column + p.first * p.b_row_pitch : p.start(T::kColumns));
     tile.accumulate(a, p.a_depth_pitch, first, p.b_row_pitch ? p.b_row_pitch : T::kColumns,
                     p.depth);
   }
@@ -56,7 +64,7 @@ struct SplitKWeights {
   template <int kVectors>
   GB_INLINE void accumulate(Tile<1, kVectors>& tile, const float* const (&a)[1], Panel p) const {
     constexpr int kParts = kVectors <= 3 ? 4 : kVectors <= 7 ? 2 : 1, kColumns = kVectors * kLanes;
-    const float* first = data + p.column * p.depth;
+    const float* first = data + p.start(kColumns);
     const int length = p.depth / kParts, done = length * kParts;
     Tile<1, kVectors> parts[kParts];
     for (ptrdiff_t k = 0; k < length; ++k) {
@@ -79,22 +87,62 @@ struct SplitKWeights {
 };
 
 // Reads packed floats for a number of rows that is known only at run time. One row is split along
-// its depth. With `kPrefetches`, several tiles prefetch as `PrefetchedWeights` does.
-template <bool kPrefetches>
+// its depth.
 struct AnyRowsWeights {
   const float* data;
 
   template <class T>
   GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
-    const float* panel = data + p.column * p.depth;
     if constexpr (T::kRows == 1) {
       SplitKWeights{data}.accumulate(tile, a, p);
-    } else if constexpr (kPrefetches) {
-      PanelPrefetcher<T, kAnyShares>(panel, p.depth, p.tile_index, p.tile_count)
-          .accumulate(tile, a, p.a_depth_pitch, p.depth);
     } else {
-      tile.accumulate(a, p.a_depth_pitch, panel, T::kColumns, p.depth);
+      tile.accumulate(a, p.a_depth_pitch, data + p.start(T::kColumns), T::kColumns, p.depth);
     }
+  }
+};
+
+// One core gets the most bandwidth from memory if it reads about this many places at once.
+constexpr int kStreams = 4;
+
+// Reads packed floats for `blocked_matmul`. All tiles of a group of panels share the prefetching of
+// the next group. Each tile takes that group's panels in turn, so they all load at the same time.
+struct StreamedWeights {
+  const float* data;
+
+  template <class T>
+  GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
+    if constexpr (T::kRows == 1) {
+      if (p.depth == p.whole_depth && p.tile_count == 1) {
+        return SplitKWeights{data}.accumulate(tile, a, p);
+      }
+    }
+    constexpr int kBurst = kLanes > 8 ? 4 : 8, kWidth = T::kColumns, kRound = kStreams * kBurst;
+    // In each round, the tile multiplies `kRound` rows, and prefetches `step` floats of each panel.
+    const int step = unravel(kRound * kWidth - 1, p.group_size * p.tile_count) + 1;
+    const int share = p.place_in_group * p.tile_count + p.tile_index;
+    const ptrdiff_t panel_size = kWidth * p.whole_depth;
+    ptrdiff_t ahead = (p.next_column - p.place_in_group * kWidth) * p.whole_depth +
+                      p.next_first * kWidth + share * step * unravel(p.depth + kRound - 1, kRound);
+    const float* weights = data + p.start(kWidth);
+    const auto multiply = [&](ptrdiff_t k, int count) GB_INLINED {
+      const float* runs[T::kRows];
+      GB_UNROLL
+      for (int r = 0; r < T::kRows; ++r) runs[r] = a[r] + k * p.a_depth_pitch;
+      tile.accumulate(runs, p.a_depth_pitch, weights + k * kWidth, kWidth, count);
+    };
+    ptrdiff_t k = 0;
+    GB_NO_UNROLL
+    for (; k + kBurst <= p.depth; k += kBurst) {
+      prefetch_to_l2(data, ahead);
+      GB_NO_UNROLL
+      for (int i = kCacheLineFloats; i < step; i += kCacheLineFloats) {
+        prefetch_to_l2(data, ahead + i);
+      }
+      ahead += (k + kBurst) % kRound ? panel_size : step - (kStreams - 1) * panel_size;
+      multiply(k, kBurst);
+    }
+    GB_NO_UNROLL
+    for (; k < p.depth; ++k) multiply(k, 1);
   }
 };
 

@@ -55,6 +55,7 @@ class Target:
     registers: int  # The number of float or vector registers.
     features: tuple[str, ...] = ()  # The features that an x86 CPU needs beyond the baseline.
     cache_bytes: int = 512 << 10  # The L2 cache size that cache blocking assumes.
+    l1_cache_bytes: int = 32 << 10  # Likewise the L1 data cache, of which some CPUs have more.
     glow_flags: tuple[str, ...] = ("-mcpu=generic",)  # Glow also gets the triple and features.
     vectors: str | None = None  # The name of the SIMD extension that kernels use.
     dot: Dot = "scalar"  # The instructions that compute int8 dot products.

@@ -52,6 +52,20 @@ def test_weights_larger_than_the_cache_are_applied_block_by_block():
     net.check()
 
 
+@pytest.mark.parametrize(
+    "lanes", [None, pytest.param(4, marks=pytest.mark.slow), pytest.param(16, id="wide")]
+)
+def test_every_remainder_of_cache_blocks(lanes):
+    net, build = Net(2), form(lanes=lanes, registers=lanes and 32, cache_bytes=64 << 10)
+    shapes = [(2, 300, 130), (7, 64, 530), (45, 139, 1001), (71, 256, 96)]
+    for rows, depth, columns in shapes:
+        product = net.node("MatMul", net.input(rows, depth), net.noise(depth, columns))
+        residual = net.node("Neg", net.input(rows, columns))
+        net.node("Relu", net.node("Add", product, residual))
+    plan = net.check(build).manifest.plan
+    assert [call.kernel for call in plan.calls].count("blocked_matmul") == len(shapes)
+
+
 @pytest.mark.parametrize("cache_bytes", [2048, 512 << 10])
 def test_one_row_and_several_blocks_for_every_width(cache_bytes):
     net, build = Net(1), form(cache_bytes=cache_bytes)

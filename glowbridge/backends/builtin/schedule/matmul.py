@@ -7,10 +7,11 @@ import math
 
 from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.builder import allocate
-from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Numbers
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.primitives import Attention, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.banded import schedule_banded
+from glowbridge.backends.builtin.schedule.blocked_matmul import needs_blocks, schedule_blocked
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
@@ -47,20 +48,18 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
         return Call("dot_matmul", arguments, multiply_adds=primitive.out.size * depth)
 
     weights = prepare_weights(b, rows, context)
+    if needs_blocks(a, weights, columns, context):
+        call = schedule_blocked(a, weights, columns, context.epilogue(primitive), context)
+        call.multiply_adds = primitive.out.size * depth
+        return call
     block = _block_rows(weights, rows, columns, context)
     context.note_tiles(rows, block)
-    shape = Descriptor("MatMulShape", _matmul_shape(a, weights, columns, block))
+    shape = Descriptor("MatMulShape", weights.shape_of_product(a, columns, block))
     operands = (shape, a, weights.reader(block, context), context.epilogue(primitive))
     call = Call("matmul", operands, (weights.tiling.template,))
     call.multiply_adds = primitive.out.size * depth
     out = primitive.out.reshape((count, rows, columns))
     return allow_overlap(call, a, out, [Window()], block, context) if out else call
-
-
-def _matmul_shape(a: View, b: Weights, columns: int, block: int) -> Numbers:
-    """Returns the members of `MatMulShape`, for an `a` of (count, rows, depth)."""
-    (count, rows, depth), (batch_pitch, *pitches) = a.shape, a.strides
-    return rows, columns, depth, block, *pitches, b.row_pitch, count, batch_pitch, b.batch_pitch
 
 
 def _block_rows(weights: Weights, rows: int, columns: int, context: Context) -> int:
@@ -93,8 +92,8 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     weights = View(scores.buffer, (1, block, columns), (0, columns, 1))
 
     shapes = (
-        _matmul_shape(queries, scoring, columns, block),
-        _matmul_shape(weights, weighting, values.shape[-1], block),
+        scoring.shape_of_product(queries, columns, block),
+        weighting.shape_of_product(weights, values.shape[-1], block),
     )
     space = Space(range(len(batch) + 1), [len(batch) + 1], vectorized=True)
     operands = (

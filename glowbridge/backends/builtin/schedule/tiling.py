@@ -159,6 +159,13 @@ def block_rows(tiling: Tiling, row_floats: int, weight_floats: int, target: Targ
     )
 
 
+def even_block(size: int, most: int, step: int) -> int:
+    """Returns the multiple of `step` that cuts `size` most evenly into blocks of up to `most`."""
+    steps = -(-int(size) // step)
+    blocks = -(-steps // max(most // step, 1))
+    return -(-steps // blocks) * step if blocks else step
+
+
 def fits_in_cache(weight_floats: int, target: Target) -> bool:
     """Returns whether these weights stay cached, which leaves half the cache for activations."""
     return 4 * weight_floats <= target.cache_bytes // 2

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import allocate, constant
-from glowbridge.backends.builtin.ir.calls import Aggregate
+from glowbridge.backends.builtin.ir.calls import Aggregate, Numbers
 from glowbridge.backends.builtin.ir.expressions import Literal, load
 from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
@@ -20,7 +20,6 @@ from glowbridge.backends.builtin.schedule.tiling import (
     ANY_ROWS,
     Tiling,
     choose_tiling,
-    fits_in_cache,
     odd_cache_lines,
     prefetch_shares,
 )
@@ -32,6 +31,7 @@ from glowbridge.graph.lengths import minimum
 _UNPACKED_BYTES = 32 << 10
 _TILES_TO_REPAY_PACKING = 4
 _SPLIT_K_REGISTERS = 16
+_DEPTH_STEP = 32
 _GROUP = 4  # how many vectors of chained weights share one vector of 32-bit words
 # This many sums hide the latency, and leave a few of 16 registers for loading the words.
 _CHAINED_VECTORS = 12
@@ -51,6 +51,21 @@ class Weights:
     zeros: View | None = None
     strips: Strips | None = None
 
+    @property
+    def depth_step(self) -> int:
+        """The reader can start at any multiple of this many rows, or only at the first if 0."""
+        return 0 if self.coding else _DEPTH_STEP
+
+    def shape_of_product(self, a: View, columns: int, block_rows: int) -> Numbers:
+        """Returns the members of `MatMulShape`, for an `a` of (count, rows, depth)."""
+        (count, rows, depth), (batch_pitch, *pitches) = a.shape, a.strides
+        matrix = rows, columns, depth, block_rows, *pitches, self.row_pitch
+        return *matrix, count, batch_pitch, self.batch_pitch
+
+    def blocked_reader(self, _block_depth: int, _context: Context) -> Aggregate:
+        """Returns the C++ weight reader for `blocked_matmul`."""
+        return Aggregate("StreamedWeights", (), (self.data,))
+
     def reader(self, block_rows: int, context: Context) -> Aggregate:
         """Returns the C++ weight reader, for a cache block of `block_rows` rows."""
         tiling, target = self.tiling, context.target
@@ -67,8 +82,7 @@ class Weights:
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
             floats = self.batch_pitch or self.data.size
             if tiling.tail_rows == ANY_ROWS:
-                prefetches = not fits_in_cache(floats, target)
-                return Aggregate("AnyRowsWeights", (prefetches,), (self.data,))
+                return Aggregate("AnyRowsWeights", (), (self.data,))
             if block_rows == tiling.rows == 1 and target.registers >= _SPLIT_K_REGISTERS:
                 return Aggregate("SplitKWeights", (), (self.data,))
             if count := prefetch_shares(floats, block_rows, tiling.rows, target):
