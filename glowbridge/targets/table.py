@@ -73,6 +73,14 @@ _AARCH64 = Target(
     native=True,
     emulation=Emulation("unicorn", "A53", _AARCH64_HELPERS, _HARD_FLOAT),
 )
+_AARCH64_DOTPROD = replace(
+    _AARCH64,
+    name="aarch64-dotprod",
+    flags=("-march=armv8.2-a+dotprod",),
+    features=("dotprod",),
+    dot="neon-dot",
+    emulation=Emulation("unicorn", "MAX", _AARCH64_HELPERS, _HARD_FLOAT),
+)
 
 _RV32IMC_HELPERS = Helpers("riscv32", "generic_rv32+m+c")
 _RV32IMC = Target(
@@ -263,6 +271,7 @@ ROWS = (
     _cortex_a("cortex-a53", "A53", "neon"),
     _cortex_a("cortex-a76", "MAX", "neon-dot"),
     _AARCH64,
+    _AARCH64_DOTPROD,
     _RV32IMC,
     _rv32imafc("hard", "ilp32f", "generic_rv32+m+a+f+c"),
     _rv32imafc("softfp", "ilp32", "generic_rv32+m+c"),

@@ -53,7 +53,7 @@ class Target:
     flags: tuple[str, ...]  # Compiler flags that both Clang and GCC accept.
     lanes: int  # The floats in a vector register. 1 selects the scalar kernels.
     registers: int  # The number of float or vector registers.
-    features: tuple[str, ...] = ()  # The features that an x86 CPU needs beyond the baseline.
+    features: tuple[str, ...] = ()  # The features that the CPU needs beyond the baseline.
     cache_bytes: int = 512 << 10  # The L2 cache size that cache blocking assumes.
     l1_cache_bytes: int = 32 << 10  # Likewise the L1 data cache, of which some CPUs have more.
     glow_flags: tuple[str, ...] = ("-mcpu=generic",)  # Glow also gets the triple and features.

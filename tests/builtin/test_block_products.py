@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 from support.backend import HOST, Net, form, load_bundle
+from support.embedded import needs_emulator, unverified
 from support.graphs import run
 
 from glowbridge.backends.builtin import compile_network
@@ -68,11 +69,15 @@ def with_quantized_inputs(model, block=32, **options):
 def check(net, build, block=32):
     model = with_quantized_inputs(net.model(), block)
     network = normalize(model, ModelOptions(no_state=True))
-    actual = load_bundle(network, build).run(net.feeds)
-    for name, wanted in run(model, net.feeds).items():
+    assert_close(load_bundle(network, build), model, net.feeds)
+    return network
+
+
+def assert_close(bundle, model, feeds):
+    actual = bundle.run(feeds)
+    for name, wanted in run(model, feeds).items():
         limit = 1e-5 * np.abs(wanted).max()
         np.testing.assert_allclose(actual[name], wanted, 0, limit, err_msg=name, strict=True)
-    return network
 
 
 def every_format():
@@ -89,10 +94,9 @@ def every_format():
     return net
 
 
-def tied_embedding(bits):
-    net = Net()
-    table = weights(net, 64, 1000, bits, 32 if bits == 4 else 0, zero=True, axis=1)
-    net.node("Gather", table, net.feed(np.array([[0, 999, -3, 517]])))
+def add_tied_embedding(net, bits, rows=1000):
+    table = weights(net, 64, rows, bits, 32 if bits == 4 else 0, zero=True, axis=1)
+    net.node("Gather", table, net.feed(np.array([[0, rows - 1, -3, 17]])))
     net.node("MatMul", activations(net, 1, 64), net.node("Transpose", table))
     return net
 
@@ -120,8 +124,21 @@ def test_longer_blocks(build):
 @pytest.mark.parametrize("build", FORMS)
 @pytest.mark.parametrize("bits", [4, pytest.param(8, marks=SLOW)])
 def test_a_tied_embedding_is_stored_once(bits, build):
-    network = check(tied_embedding(bits), build)
+    network = check(add_tied_embedding(Net(), bits), build)
     assert len(compile_network(network, build).constants) < 1.5 * 64 * 1000 * bits / 8
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "target", ["aarch64", "aarch64-dotprod", "cortex-a7", "cortex-m4", "cortex-m55", "wasm32"]
+)
+def test_other_cpus(target, tmp_path):
+    needs_emulator(target)
+    net = every_format()
+    add_tied_embedding(net, bits=4, rows=50)
+    add_tied_embedding(net, bits=8, rows=50)
+    model = with_quantized_inputs(net.model())
+    assert_close(unverified(model, tmp_path, target, no_state=True), model, net.feeds)
 
 
 def test_a_nan_or_an_infinity_reaches_only_its_own_row():

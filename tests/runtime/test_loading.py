@@ -93,7 +93,7 @@ def test_a_missing_build_tool_is_named(folder, tmp_path, monkeypatch):
 def test_cpu_features_agree_with_the_kernel():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     kernel_names = {"sse3": "pni", "lzcnt": "abm", "bmi": "bmi1"}
-    kernel_names |= {"avxvnni": "avx_vnni", "avx512vnni": "avx512_vnni"}
+    kernel_names |= {"avxvnni": "avx_vnni", "avx512vnni": "avx512_vnni", "dotprod": "asimddp"}
     known = {name for target in TARGETS.values() for name in target.features}
     expected = {name for name in known if kernel_names.get(name, name.replace(".", "_")) in flags}
     assert set(_native.cpu_features()) == expected

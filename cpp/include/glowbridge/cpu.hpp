@@ -5,6 +5,11 @@
 
 #include <stdint.h>
 
+#if defined(__aarch64__) && defined(__linux__) && __STDC_HOSTED__
+#define GLOWBRIDGE_HAS_HWCAP
+#include <sys/auxv.h>
+#endif
+
 namespace glowbridge {
 
 #if defined(__x86_64__) && defined(__GNUC__)
@@ -78,12 +83,23 @@ inline bool has(const Feature &feature) {
 
 }  // namespace x86
 
-// Calls `visit(name)` for each feature that is available. Only x86-64 features are detected.
+// Calls `visit(name)` for each feature that is available.
 template <class Visit>
 void for_each_cpu_feature(Visit visit) {
   for (const x86::Feature &feature : x86::kFeatures) {
     if (x86::has(feature)) visit(feature.name);
   }
+}
+
+#elif defined(GLOWBRIDGE_HAS_HWCAP)
+
+// Linux sets a bit of AT_HWCAP only if every core has the feature. This one is `asimddp` in
+// /proc/cpuinfo, and older C libraries have no name for it.
+constexpr bool has_dot_product(unsigned long hwcap) { return (hwcap >> 20 & 1) != 0; }
+
+template <class Visit>
+void for_each_cpu_feature(Visit visit) {
+  if (has_dot_product(getauxval(AT_HWCAP))) visit("dotprod");
 }
 
 #else
