@@ -68,9 +68,11 @@ def test_unrolling_is_refused_with_the_flag_to_omit():
 def encoder_decoder(length, padding):
     """The decoder's result is cut to the input's length, as `y[..., : x.shape[-1]]` does."""
     text = f"""net (float[1, 1, {length}] x) => (float[1, 1, ?] y) <
-        int64[1] zero = {{0}}, int64[1] end = {{{length}}}, int64[1] time = {{2}}> {{
+        int64[1] zero = {{0}}, int64[1] time = {{2}}> {{
         a = Conv <strides = [4], {padding}> (x, first)
         b = ConvTranspose <strides = [4]> (a, second)
+        size = Constant <value_int = {length}> ()
+        end = Unsqueeze(size, zero)
         c = Slice(b, zero, end, time)
         y = Add(c, x)
     }}"""

@@ -6,10 +6,12 @@ only those, from the shapes that ONNX infers, and shares no code with `--stream`
 
 import math
 from collections.abc import Container, Mapping
+from functools import partial
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from glowbridge.graph.onnx_runtime.session import guarded
 from glowbridge.graph.protos import copy_model
@@ -17,6 +19,8 @@ from glowbridge.graph.protos import copy_model
 _Shape = tuple[int, ...]
 # The operand that holds each operator's sizes.
 _SIZES_OPERAND = {"Reshape": 1, "Slice": 2, "Resize": 3}
+_SIZE_OPERATORS = {"Constant", "Identity", "Cast", "Concat", "Reshape", "Squeeze", "Unsqueeze"}
+_MOST_SIZES = 16  # A larger tensor of integers is no shape.
 
 
 def with_sizes_edited(
@@ -27,6 +31,7 @@ def with_sizes_edited(
     A Slice keeps its distance from the end. But if it cuts a tensor to the length of an earlier
     one, it goes on doing so, provided that this moves its end by at most `slack` positions.
     """
+    given = _with_sizes_folded(given)
     old, model = _shapes(_with_inputs(given, before)), _with_inputs(given, after)
     _fix_padding(model.graph, old)
     graph, new = model.graph, _shapes(model)
@@ -60,6 +65,25 @@ def with_sizes_edited(
         node.input[at] = f"{node.output[0]}/resized"
         graph.initializer.append(numpy_helper.from_array(sizes, node.input[at]))
         new = _shapes(model)
+    return model
+
+
+def _with_sizes_folded(given: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in which each size that an exporter builds from constants is one constant."""
+    model = copy_model(given)
+    opsets = {x.domain: x.version for x in model.opset_import}
+    tensors = (x for x in model.graph.initializer if x.data_type == onnx.TensorProto.INT64)
+    known = {x.name: numpy_helper.to_array(x) for x in tensors if math.prod(x.dims) <= _MOST_SIZES}
+    for node in model.graph.node:
+        is_float = any(x.HasField("t") and x.t.data_type != x.t.INT64 for x in node.attribute)
+        if node.op_type not in _SIZE_OPERATORS or is_float or not known.keys() >= {*node.input}:
+            continue
+        evaluator = ReferenceEvaluator(node, opsets=opsets)
+        [result] = guarded(partial(evaluator.run, None, {x: known[x] for x in node.input}))
+        if result.dtype == np.int64 and result.size <= _MOST_SIZES:
+            known[node.output[0]] = result = np.asarray(result)
+            value = numpy_helper.from_array(result)
+            node.CopyFrom(onnx.helper.make_node("Constant", [], [*node.output], value=value))
     return model
 
 
