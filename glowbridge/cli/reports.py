@@ -217,6 +217,8 @@ def print_accuracy(accuracy: Accuracy, verbose: bool) -> None:
     print_line(accuracy.heading, "bold")
     outputs = [(output.name, output.top1, output.snr) for output in accuracy.outputs]
     print_table(("output", "top-1 agreement", "signal-to-noise"), outputs, numbers=2)
+    for line in accuracy.details:
+        print_line(line)
     if worst := accuracy.worst:
         rows = [
             (f"{loss.snr_db:.1f} dB", loss.operator, short_layer_name(loss.layer)) for loss in worst

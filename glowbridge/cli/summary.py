@@ -162,6 +162,8 @@ def print_accuracy(accuracy: Accuracy) -> None:
         print_line(f"  {output.name}: {top1}{snr}")
     if rest := accuracy.outputs[_MAX_ROWS:]:
         print_line(f"  and {counted(len(rest), 'more output')} (see --verbose)")
+    for line in accuracy.details:
+        print_line(f"  {line}")
 
 
 def print_emulated(emulated: Emulated) -> None:

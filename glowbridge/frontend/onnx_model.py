@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.reads import note_read
+from glowbridge.frontend.bfloat16 import without_bfloat16
 from glowbridge.frontend.zip_map import without_zip_maps
 from glowbridge.graph.consistency import MAX_TENSOR_BYTES, weight_too_large
 from glowbridge.graph.source import Source
@@ -44,7 +45,9 @@ def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
 
 
 def _source(proto: onnx.ModelProto, name: str, example_inputs: object) -> Source:
+    proto, widening = without_bfloat16(proto)
     proto, notices = without_zip_maps(proto)
+    notices = (*widening, *notices)
     return Source(proto, name, "onnx", name_examples(proto, example_inputs), notices=notices)
 
 

@@ -21,9 +21,7 @@ def exact_halves(array: Array) -> Array | None:
 
 
 def rounded_to_halves(array: Array) -> Array:
-    """Rounds to float16, or to bfloat16 where that is exact or float16's range doesn't suffice."""
-    if (exact := exact_halves(array)) is not None:
-        return exact
+    """Rounds to float16, or to bfloat16 where float16's range doesn't suffice."""
     limits, largest = np.finfo(FLOAT16), max(array.max(), -array.min())
     # Far below its smallest normal number, float16 keeps fewer digits than bfloat16.
     is_in_range = float(limits.smallest_normal) <= largest <= float(limits.max)

@@ -26,7 +26,7 @@ class QuantizeOptions:
     PANEL: ClassVar = "Quantizing"
 
     mode: Literal["int8", "weights"] = option(
-        "--quantize int8|weights", "Compute in int8, or only store the weights in it."
+        "--quantize int8|weights", "Compute in int8, or only make the weights narrow."
     )
     calibration: Calibration | None = option(
         "--calibration DATA", "Samples: a .npz, a .npy, or a folder of .npy.", values.SAMPLES
@@ -36,6 +36,16 @@ class QuantizeOptions:
     accept_accuracy_loss: bool = option(
         "--accept-accuracy-loss", "Write it even below the accuracy limit.", SWITCH
     )
+    weight_bits: int | None = option(
+        "--weight-bits 4|8|16", "The width of --quantize weights; 8 by default.", values.WEIGHT_BITS
+    )
+    float_activations: bool = option(
+        "--float-activations", "Let no product of --quantize weights round its input.", SWITCH
+    )
+
+    @property
+    def bits(self) -> int:
+        return self.weight_bits or 8
 
 
 @dataclass(frozen=True)
@@ -187,6 +197,9 @@ def _parse_quantize(given: Mapping[str, Any]) -> QuantizeOptions | None:
     options = QuantizeOptions(**parsed)
     if options.int8_io and options.mode != "int8":
         raise UsageError("--int8-io needs --quantize int8")
+    if options.mode != "weights" and (options.weight_bits or options.float_activations):
+        flag = "--weight-bits" if options.weight_bits else "--float-activations"
+        raise UsageError(f"{flag} needs --quantize weights")
     if "mode" not in parsed:
         reject_if_set(QuantizeOptions, parsed, "needs --quantize int8 or --quantize weights")
         return None

@@ -242,6 +242,12 @@ def _tokens(flag: str, given: Any, least: int = 2) -> int:
     return given
 
 
+def _weight_bits(flag: str, given: object) -> int:
+    if str(given) not in ("4", "8", "16"):
+        raise UsageError(f"{flag} takes 4, 8 or 16, not {given!r:.200}")
+    return int(str(given))
+
+
 def _seconds(flag: str, given: float) -> float:
     if not 0 < given < math.inf:
         raise UsageError(f"{flag} takes a number of seconds above 0, not {given}")
@@ -264,6 +270,7 @@ TOKENIZER = ValueType(_tokenizer, Path)
 TOKEN_COUNT = ValueType(_tokens, int)
 BLOCK_SIZE = ValueType(lambda flag, given: _tokens(flag, given, least=1), int)
 POSITIONS = ValueType(_positions, int)
+WEIGHT_BITS = ValueType(_weight_bits)
 SECONDS = ValueType(_seconds, float)
 BYTES = ValueType(_bytes)
 _SHAPE_EXAMPLE = "image=1x3x224x224 or tokens=1x16:int64"

@@ -102,7 +102,8 @@ def _build_and_verify(
     loaded = load_and_normalize(model, example_inputs, options, progress, BACKENDS[build.backend])
     if text is None and not build.emit_source:
         loaded, text = _with_own_tokenizer(loaded, build.text)
-    quantizing = QuantizationJob(loaded, options.quantize, progress) if options.quantize else None
+    how = options.quantize
+    quantizing = QuantizationJob(loaded, how, progress, build) if how else None
     made = quantizing.result if quantizing else None
     compiled = quantizing.to_build if quantizing else loaded
     extend = _text_extension(text, loaded, model) if text else None

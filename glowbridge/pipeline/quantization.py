@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -30,6 +31,7 @@ from glowbridge.quantize import (
     Accuracy,
     Comparison,
     Grade,
+    LanguageModel,
     LayerLoss,
     Quantizer,
     Run,
@@ -46,6 +48,7 @@ from glowbridge.verify.inputs.sampler import Sampler
 
 _NO_STATE_DETECTION = ModelOptions(no_state=True)
 _SEEDED_SAMPLES = 32  # Without --calibration, accuracy is measured on this many random inputs.
+_SEEDED_TEXTS = 4  # A language model's texts start from this many of them.
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,17 @@ def _as_written(network: Network) -> Network:
 class QuantizationJob:
     """Quantizes a model and measures its accuracy.
 
-    The constructor calibrates and quantizes the model, and sets `result`.
+    The constructor calibrates and quantizes the model, and sets `result`. Without a `build`, no
+    product of `--quantize weights` quantizes its input, since that only pays in our own kernels.
     """
 
-    def __init__(self, original: LoadedModel, options: QuantizeOptions, progress: Progress) -> None:
+    def __init__(
+        self,
+        original: LoadedModel,
+        options: QuantizeOptions,
+        progress: Progress,
+        build: BuildOptions | None = None,
+    ) -> None:
         self._options, self._progress = options, progress
         # A stream is calibrated, quantized and measured as the whole-signal model that it was.
         self._original = replace(
@@ -97,9 +107,13 @@ class QuantizationJob:
             raise ModelError(
                 f"the model's input {min(quantized)!r} is quantized already; leave --quantize out"
             )
-        self._samples = _samples(original, options)
         progress("quantizing")
-        self._quantizer = Quantizer(self._original.network, options, self._samples.calibration)
+        network = self._original.network
+        self._language_model = LanguageModel.of(network) if options.mode == "weights" else None
+        self._samples = _samples(original, options, self._language_model)
+        pays = build is not None and not original.network.stream and _has_integer_products(build)
+        allows = pays and not options.float_activations
+        self._quantizer = Quantizer(network, options, self._samples, allows_integer_products=allows)
         proto, own_notices = self._quantizer.quantized()
         model = QuantizedModel.of(original, proto, self._quantizer.kept)
         notices = (*model.network.notices, *self._samples.notices, *own_notices)
@@ -135,9 +149,10 @@ class QuantizationJob:
         lines = [*accuracy.warnings, *self._samples.notices]
         if not accuracy.keep_float and not self._samples.has_outliers:
             others = "without --int8-io" if self._options.int8_io else "--quantize weights"
-            others = "the float model" if self._options.mode == "weights" else others
+            if self._options.mode == "weights":
+                others = "--weight-bits 8" if self._options.bits == 4 else "the float model"
             lines.append(f"no choice of layers for --keep-float was found to mend it; try {others}")
-        if self._samples.description == "seeded":
+        if not self._samples.are_real:
             lines.append("--calibration DATA.npz measures this on real samples instead")
         lines.append("--accept-accuracy-loss writes it as it is")
         heading = "the quantized model is below the accuracy limit, so nothing was written:"
@@ -148,11 +163,13 @@ class QuantizationJob:
         samples = self._samples
         self._progress("comparing with the float model")
         outputs = [found.check(samples.limits) for found in self._compare(load(), self.result)]
-        self._progress("ranking the layers")
-        layers = self._quantizer.rank_layers(samples.evaluation)
-        keep_float = []
+        falls_short, quantizer = any(output.shortfall for output in outputs), self._quantizer
+        layers, keep_float = [], []
+        if falls_short or not quantizer.is_slow_to_rank:
+            self._progress("ranking the layers")
+            layers = quantizer.rank_layers(samples.evaluation)
         # With outliers the data is at fault, so keeping layers in float wouldn't help.
-        if any(output.shortfall for output in outputs) and not samples.has_outliers:
+        if falls_short and not samples.has_outliers:
             self._progress("searching for layers to keep in float")
             keep_float = find_layers_to_keep(partial(self._rank_with_kept, layers), self._grade)
         return Accuracy(
@@ -164,6 +181,10 @@ class QuantizationJob:
             outputs=outputs,
             layers=layers,
             keep_float=keep_float,
+            weight_bits=self._options.bits,
+            fallbacks=quantizer.fallbacks,
+            integer_products=quantizer.integer_products,
+            float_products=quantizer.float_products,
         )
 
     def _rank_with_kept(self, ranking: list[LayerLoss], kept: Sequence[str]) -> list[str]:
@@ -184,7 +205,7 @@ class QuantizationJob:
     def _compare(self, run: Run, model: QuantizedModel) -> list[Comparison]:
         if self._options.int8_io:
             run = self._with_float_io(run, model)
-        return compare_outputs(self._original.network, run, self._samples.evaluation)
+        return compare_outputs(self._original.network, run, self._samples, self._language_model)
 
     def _with_float_io(self, run: Run, model: QuantizedModel) -> Run:
         """Wraps a model with int8 inputs and outputs, so that it takes and returns floats."""
@@ -238,8 +259,15 @@ def _host_build(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path,
         yield scratch, build
 
 
-def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
-    """Returns the user's samples, or else seeded random ones that the model accepts."""
+def _has_integer_products(build: BuildOptions) -> bool:
+    """Whether this build would gain from products that quantize their input at run time."""
+    return build.backend == "builtin" and build.optimize == "speed" and build.target.lanes > 1
+
+
+def _samples(
+    original: LoadedModel, options: QuantizeOptions, model: LanguageModel | None
+) -> Samples:
+    """Returns the user's samples, or else a language model's own text, or seeded random ones."""
     if options.calibration is not None:
         network, fixed = original.network, original.options.constants
         read = read_signals if network.stream else read_samples
@@ -255,4 +283,7 @@ def _samples(original: LoadedModel, options: QuantizeOptions) -> Samples:
         return True
 
     drawn = (sample.arrays for sample in Sampler(original).samples(_SEEDED_SAMPLES))
-    return Samples((), [*filter(is_accepted, drawn)], "seeded")
+    accepted = filter(is_accepted, drawn)
+    if model and (seeded := [*islice(accepted, _SEEDED_TEXTS)]):
+        return model.generate(original.network, seeded, original.source.config)
+    return Samples((), [*accepted], "seeded")

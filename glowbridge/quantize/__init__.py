@@ -7,6 +7,7 @@ measures what that costs. `fusion/` applies to any QDQ model, whoever quantized 
 from glowbridge.quantize.accuracy import Accuracy, Comparison, LayerLoss, compare_outputs
 from glowbridge.quantize.execution import Run, open_model
 from glowbridge.quantize.fusion import fuse_qdq
+from glowbridge.quantize.language_models import LanguageModel
 from glowbridge.quantize.mixed_precision import Grade, find_layers_to_keep
 from glowbridge.quantize.quantizer import Quantizer
 from glowbridge.quantize.samples import Samples, read_samples

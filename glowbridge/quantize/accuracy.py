@@ -9,15 +9,30 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, Field
 
-from glowbridge.core.arrays import Arrays
-from glowbridge.core.strings import short_layer_name
+from glowbridge.core.strings import counted, listing, short_layer_name
 from glowbridge.graph.network import Network
-from glowbridge.graph.values import name_of
-from glowbridge.quantize.execution import Run, open_model, run_samples
+from glowbridge.quantize.execution import Run, open_model, result_names, run_samples
+from glowbridge.quantize.language_models import LanguageModel, PerplexityStats
 from glowbridge.quantize.limits import AccuracyLimits, decibels
 from glowbridge.quantize.metrics import ErrorStats, Top1Stats
+from glowbridge.quantize.samples import Samples
 
 _MAX_LISTED_LAYERS = 8  # The JSON report lists them all.
+_FEWEST_TOKENS = 24
+
+
+class Perplexity(BaseModel):
+    """A causal model's perplexity, before and after quantizing."""
+
+    original: float
+    quantized: float
+    tokens: int
+
+    def __str__(self) -> str:
+        return (
+            f"perplexity {self.quantized:,.2f} against {self.original:,.2f} in float "
+            f"({self.quantized / self.original - 1:+.1%}), on {counted(self.tokens, 'token')}"
+        )
 
 
 class OutputAccuracy(BaseModel):
@@ -27,6 +42,7 @@ class OutputAccuracy(BaseModel):
     snr_db: float | None  # None if the outputs are identical
     top1_agreement: float | None  # None for an output that has no axis of classes
     not_finite: int  # how many values are NaN or infinite where the float model's are finite
+    perplexity: Perplexity | None = None  # only for a causal model's scores
     shortfall: str | None  # how it falls below the limits, if it does
     is_measured: bool = Field(exclude=True)  # False if the float model gave nothing finite
 
@@ -51,24 +67,55 @@ class LayerLoss(BaseModel):
     snr_db: float  # the outputs' SNR when only this layer is quantized
 
 
+class Fallback(BaseModel):
+    """A layer whose weights are wider than `--weight-bits` asks."""
+
+    layer: str
+    bits: int
+    reason: str
+
+
 class Accuracy(BaseModel):
     """The report of what quantization costs."""
 
     mode: str
     measured_on: str  # what ran the quantized model
     samples: int
-    sample_kind: str  # held-out, calibration, given or seeded
+    sample_kind: str  # held-out, calibration, given, seeded or generated
     calibration_samples: int
     outputs: list[OutputAccuracy]
     layers: list[LayerLoss]  # The most sensitive layer comes first.
     keep_float: list[str] = []  # After a shortfall, keeping these layers in float meets the limits.
+    weight_bits: int = 8
+    fallbacks: list[Fallback] = []
+    # Of the products that could quantize their input at run time, those that do, and the others.
+    integer_products: list[str] = []
+    float_products: list[str] = []
 
     @property
     def heading(self) -> str:
+        width = f" --weight-bits {self.weight_bits}" * (self.weight_bits != 8)
         return (
-            f"--quantize {self.mode}: {self.measured_on} against the float model, "
+            f"--quantize {self.mode}{width}: {self.measured_on} against the float model, "
             f"on {self.samples:,} {self.sample_kind} sample{'s' * (self.samples != 1)}"
         )
+
+    @property
+    def details(self) -> list[str]:
+        """The lines on perplexity, on layers that are wider than asked, and on integer products."""
+        lines = [str(output.perplexity) for output in self.outputs if output.perplexity]
+        groups: dict[tuple[int, str], list[str]] = {}
+        for found in self.fallbacks:
+            groups.setdefault((found.bits, found.reason), []).append(found.layer)
+        lines += [f"{bits} bits for {_names(x)}: {why}" for (bits, why), x in groups.items()]
+        if total := len(self.integer_products) + len(self.float_products):
+            lines.append(
+                f"{len(self.integer_products):,} of {counted(total, 'large product')} in integers, "
+                "with the input quantized at run time"
+                + f"; in float: {_names(self.float_products)}"
+                * bool(self.float_products)
+            )
+        return lines
 
     @property
     def worst(self) -> list[LayerLoss]:
@@ -77,6 +124,7 @@ class Accuracy(BaseModel):
     @property
     def summary(self) -> str:
         lines = [f"output {x.name!r}: top-1 agreement {x.top1}, {x.snr}" for x in self.outputs]
+        lines += self.details
         lines += [f"layer {short_layer_name(x.layer)!r} alone: {x.snr_db} dB" for x in self.worst]
         return "\n  ".join([self.heading, *lines])
 
@@ -93,11 +141,8 @@ class Accuracy(BaseModel):
         return [*found, advice] if flags else found
 
 
-def result_names(network: Network) -> list[str]:
-    """Returns the names of the outputs that aren't state, or of all if each one is state."""
-    names = [*dict.fromkeys(map(name_of, network.model.graph.outputs))]
-    carried = {state.output for state in network.states}
-    return [name for name in names if name not in carried] or names
+def _names(layers: Sequence[str]) -> str:
+    return listing(map(short_layer_name, dict.fromkeys(layers)), _MAX_LISTED_LAYERS)
 
 
 @dataclass
@@ -107,26 +152,46 @@ class Comparison:
     name: str
     top1: Top1Stats
     errors: ErrorStats = field(default_factory=ErrorStats)
+    perplexity: PerplexityStats = field(default_factory=PerplexityStats)
 
     def check(self, limits: AccuracyLimits) -> OutputAccuracy:
         """Checks the statistics against the limits, and returns the report's row."""
         top1, ratio = self.top1, self.errors.noise_to_signal
+        shortfall, perplexity = limits.shortfall(self.errors, top1), None
+        if tokens := self.perplexity.count:
+            quantized, original = self.perplexity.perplexities
+            perplexity = Perplexity(original=original, quantized=quantized, tokens=tokens)
+            # A shift of all the logits counts as noise but changes nothing, so this is the fairer
+            # test, once there are enough tokens for it.
+            if tokens >= _FEWEST_TOKENS and not self.errors.not_finite:
+                shortfall = limits.perplexity_shortfall(quantized, original)
         return OutputAccuracy(
             name=self.name,
             snr_db=decibels(ratio) if ratio else None,
             top1_agreement=round(1 - top1.changed / top1.count, 4) if top1.count else None,
             not_finite=self.errors.not_finite,
-            shortfall=limits.shortfall(self.errors, top1),
+            perplexity=perplexity,
+            shortfall=shortfall,
             is_measured=bool(self.errors.count),
         )
 
 
-def compare_outputs(network: Network, run: Run, samples: Sequence[Arrays]) -> list[Comparison]:
+def compare_outputs(
+    network: Network, run: Run, samples: Samples, model: LanguageModel | None
+) -> list[Comparison]:
     """Compares `run` with the float `network`. Each carries its own state, so any drift shows."""
-    found = [Comparison(x, Top1Stats(network.stream_axes.get(x))) for x in result_names(network)]
-    streams = run_samples(network, run, samples), run_samples(network, open_model(network), samples)
-    for (_, actual), (_, expected) in zip(*streams, strict=True):
-        for output in found:
-            output.errors.add(actual[output.name], expected[output.name])
-            output.top1.add(actual[output.name], expected[output.name])
-    return found
+    found = {x: Comparison(x, Top1Stats(network.stream_axes.get(x))) for x in result_names(network)}
+    steps, carried = samples.evaluation, {state.input for state in network.states}
+    originals = samples.expected or (y for _, y in run_samples(network, open_model(network), steps))
+    results = zip(run_samples(network, run, steps), originals, strict=True)
+    for after, ((_, actual), expected) in enumerate(results, start=1):
+        for name, output in found.items():
+            output.errors.add(actual[name], expected[name])
+            output.top1.add(actual[name], expected[name])
+        if model and model.is_causal:
+            scores, stats = (actual[model.scores], expected[model.scores]), found[model.scores]
+            if not samples.are_real:
+                stats.perplexity.add(*scores, None)
+            elif after < len(steps) and carried.isdisjoint(steps[after]):
+                stats.perplexity.add(*scores, model.first_token(steps[after]))
+    return [*found.values()]

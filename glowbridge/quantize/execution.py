@@ -7,13 +7,16 @@ import onnx
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import InputError, ModelError
+from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.decoders import earlier_tokens, no_earlier_tokens
 from glowbridge.graph.network import Network
 from glowbridge.graph.onnx_runtime.session import RunError, Session
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.transforms.unrolling import unroll
+from glowbridge.graph.values import byte_size, name_of
 
 Run = Callable[[Arrays], Arrays]  # It takes every input, state included.
+_BYTE_COST, _NODE_COST = 8, 200_000  # The unit is one multiply-add's time.
 
 
 def open_model(network: Network, export: Callable[[Network], onnx.ModelProto] = to_onnx) -> Run:
@@ -39,6 +42,21 @@ def _open(network: Network, export: Callable[[Network], onnx.ModelProto]) -> Ses
         return Session(export(network))
     except RunError:  # ONNX Runtime lacks some forms of the recurrent layers.
         return Session(export(unroll(network)))
+
+
+def result_names(network: Network) -> list[str]:
+    """Returns the names of the outputs that are results, or of all if each one is state."""
+    names = [*dict.fromkeys(map(name_of, network.model.graph.outputs))]
+    others = {state.output for state in network.states} | network.handed_on
+    return [name for name in names if name not in others] or names
+
+
+def run_cost(network: Network) -> int:
+    """Estimates the time of one run, in multiply-adds."""
+    graph = network.model.graph
+    values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs if v.name)]
+    overhead = _BYTE_COST * sum(map(byte_size, values)) + _NODE_COST * len(graph)
+    return sum(map(multiply_adds, graph)) + overhead
 
 
 def run_samples(

@@ -26,6 +26,7 @@ class AccuracyLimits:
     # another class or only a neighbouring level of an image.
     changed_integers: float = 0.25
     integer_db: float = 20
+    perplexity_rise: float = 0.5  # the fraction by which a causal model's perplexity may rise
 
     def shortfall(self, errors: ErrorStats, top1: Top1Stats) -> str | None:
         """Describes how an output falls below these limits, or returns None if it meets them."""
@@ -50,6 +51,12 @@ class AccuracyLimits:
             return f"{zeroed:.0%} of its channels become zero beside the larger ones"
         return None
 
+    def perplexity_shortfall(self, quantized: float, original: float) -> str | None:
+        rise = quantized / original - 1
+        if rise <= self.perplexity_rise:
+            return None
+        return f"its perplexity rises by {rise:.0%}, and the limit is {self.perplexity_rise:.0%}"
+
 
 def _exceeds(changed: int, top1: Top1Stats, ratio: float) -> bool:
     return changed >= _MIN_CHANGES and changed > ratio * top1.count
@@ -66,5 +73,5 @@ SEEDED_SAMPLE_LIMITS = AccuracyLimits(
 )
 # The layers that are suggested for --keep-float should do more than just pass.
 STRICT_LIMITS = AccuracyLimits(
-    snr_db=20, variance_db=12, changed=0.03, zeroed=0.1, changed_integers=0.1
+    snr_db=20, variance_db=12, changed=0.03, zeroed=0.1, changed_integers=0.1, perplexity_rise=0.3
 )

@@ -1,7 +1,7 @@
 """Plans which tensors of a graph get quantized, and with which parameters.
 
 It groups the layers that `selection.py` chose into those that fuse, and finds the float layers that
-get int8 weights only. `qdq_insertion.py` then carries the plan out.
+get narrow weights only. `qdq_insertion.py` then carries the plan out.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from glowbridge.graph.quantization import QuantizationParameters
-from glowbridge.graph.subgraphs import subgraphs
 from glowbridge.graph.values import name_of, operand, sole_consumer
 from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.roles import BIAS, Role, activations, quantized_operands
 from glowbridge.quantize.selection import Selection
+from glowbridge.quantize.weight_widths import WeightedLayer, choose_widths
 from glowbridge.quantize.weights import Weights, weights_of
 
-_MIN_CHANNELS = 3  # A layer with fewer runs as dot products, which need float weights.
 _PROBABILITIES = Range(0, 1)
 
 
@@ -38,38 +37,20 @@ class Plan:
     """The layers to quantize, and the parameters of every activation with a bounded range."""
 
     integer_layers: list[IntegerLayer]
-    # The int8 weights of float layers. Each comes after its layer and the top-level node that
-    # holds that layer, which is a loop, a branch, or else the layer itself.
-    weight_only: list[tuple[ir.Node, ir.Node, Weights]]
+    float_layers: list[WeightedLayer]
     params: dict[ir.Value, QuantizationParameters]
 
 
 def make_plan(
-    graph: ir.Graph, selection: Selection, ranges: Mapping[str, Range], kept: Collection[str]
+    graph: ir.Graph,
+    selection: Selection,
+    ranges: Mapping[str, Range],
+    kept: Collection[str],
+    weight_bits: int,
 ) -> Plan:
-    weight_only = [
-        (node, outer, weights)
-        for outer in graph
-        for node in (outer, *(node for inner in subgraphs(outer) for node in inner.all_nodes()))
-        if node not in selection.roles and node.name not in kept
-        for weights in weights_of(node)
-        if _is_smaller_as_int8(node, weights)
-    ]
+    float_layers = choose_widths(graph, selection.roles, kept, weight_bits)
     params = _assign_parameters(graph, selection, ranges)
-    return Plan(_integer_layers(selection, kept), weight_only, params)
-
-
-def _is_smaller_as_int8(node: ir.Node, weights: Weights) -> bool:
-    """Whether int8 weights would shrink the bundle, for a layer with float activations.
-
-    Only matrix products and table lookups read int8 weights, so a convolution must be pointwise.
-    """
-    if node.op_type == "Conv":
-        numbers, group = node.attributes.get_ints, node.attributes.get_int("group", 1)
-        sizes = {group, *weights.array.shape[2:], *numbers("strides", ())}
-        if sizes != {1} or any(numbers("pads", ())):
-            return False
-    return weights.array.size > weights.channels >= _MIN_CHANNELS
+    return Plan(_integer_layers(selection, kept), float_layers, params)
 
 
 def _integer_layers(selection: Selection, kept: Collection[str]) -> list[IntegerLayer]:

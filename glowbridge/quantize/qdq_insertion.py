@@ -5,6 +5,7 @@ DequantizeLinear. The layers themselves stay float operators until QDQ fusion.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,11 +15,13 @@ from numpy.typing import DTypeLike
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
 from glowbridge.graph.editor import insert_after, insert_before, new_node, replace_value
+from glowbridge.graph.half_floats import exact_halves
 from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import constant, name_of, required
 from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.plan import IntegerLayer, Plan
+from glowbridge.quantize.weight_widths import FLOAT_BITS, NarrowWeights, WeightedLayer
 from glowbridge.quantize.weights import Weights
 
 _INT8 = ir.DataType.INT8
@@ -38,16 +41,21 @@ class QdqInserter:
     `fake_quants` lists the tensors that are quantized for each layer, for sensitivity analysis.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, narrow: Callable[[WeightedLayer], NarrowWeights]) -> None:
         self.fake_quants: dict[ir.Node, list[FakeQuant]] = defaultdict(list)
         self._params = plan.params
         self._activations: dict[ir.Value, ir.Value] = {}
         self._weights: dict[tuple[ir.Value, int, bytes], ir.Value] = {}
+        self._narrow: dict[tuple[ir.Value, int, int], ir.Value] = {}
         self._integer_nodes = {node for layer in plan.integer_layers for node in layer.nodes}
         for layer in plan.integer_layers:
             self._quantize_integer_layer(layer)
-        for node, outer, weights in plan.weight_only:
-            self._quantize_weights(node, weights, weights.scales(), outer)
+        for weighted in plan.float_layers:
+            # The back end finds out by itself that weights fit 16 bits exactly.
+            if weighted.bits == 16 and exact_halves(weighted.weights.array) is not None:
+                self.fake_quants.setdefault(weighted.node, [])
+            elif weighted.bits < FLOAT_BITS:
+                self._narrow_weights(weighted, narrow(weighted))
 
     def make_input_int8(self, graph: ir.Graph, index: int) -> None:
         """Replaces a float input with its int8 form, for `--int8-io`."""
@@ -88,7 +96,7 @@ class QdqInserter:
         if layer.weights and layer.bias:
             self._quantize_weights_and_bias(layer, layer.weights, *layer.bias)
         elif layer.weights:
-            self._quantize_weights(head, layer.weights, layer.weights.scales(), head)
+            self._quantize_weights(head, layer.weights, layer.weights.scales())
         self.fake_quants[head] += [FakeQuant(x, self._quantize_result(x)) for x in layer.results]
         if layer.only_moves:  # The ranking attributes this noise to its neighbours.
             del self.fake_quants[head]
@@ -101,21 +109,31 @@ class QdqInserter:
         bias = np.broadcast_to(bias, (*bias.shape[:-1], weights.channels))
         input_scale = float(self._params[x].scale)
         scales = weights.scales_for_bias(bias, input_scale)
-        self._quantize_weights(head, weights, scales, head)
+        self._quantize_weights(head, weights, scales)
         scales = scales * input_scale
         integers = np.rint(bias / scales).astype(np.int32)
         rounded = _dequantize(exact, integers, _symmetric(scales), bias.ndim - 1)
         self._connect(head, adder, exact, insert_before(adder, rounded))
 
-    def _quantize_weights(
-        self, node: ir.Node, weights: Weights, scales: Array, outer: ir.Node
-    ) -> None:
+    def _quantize_weights(self, node: ir.Node, weights: Weights, scales: Array) -> None:
         key = weights.value, weights.axis, scales.tobytes()
         if key not in self._weights:
             integers, params = weights.quantize(scales), _symmetric(scales)
             dequantize = _dequantize(weights.value, integers, params, weights.axis)
-            self._weights[key] = insert_before(outer, dequantize)
+            self._weights[key] = insert_before(node, dequantize)
         self._connect(node, node, weights.value, self._weights[key])
+
+    def _narrow_weights(self, layer: WeightedLayer, narrow: NarrowWeights) -> None:
+        """Gives a float layer its narrow weights. Layers that share weights share their node."""
+        exact, stored = layer.weights.value, layer.stored
+        key = stored.value, stored.axis, layer.bits
+        if key not in self._narrow:
+            self._narrow[key] = insert_before(layer.outer, _widen(stored.value, narrow))
+        rounded = self._narrow[key]
+        if stored.axis != layer.weights.axis:
+            transpose = new_node("Transpose", [rounded], f"{exact.name}/real", shape_of(exact))
+            rounded = insert_before(layer.outer, transpose)
+        self._connect(layer.node, layer.node, exact, rounded)
 
     def _quantize_result(self, value: ir.Value) -> ir.Value:
         """Quantizes a tensor, and connects its float consumers and the graph's outputs to that."""
@@ -163,6 +181,19 @@ def _dequantize(
     name, dtype = name_of(exact), integers.dtype
     operands = [constant(integers, name=f"{name}/{dtype}"), *_constants(params, name, dtype)]
     return new_node("DequantizeLinear", operands, f"{name}/real", integers.shape, axis=axis)
+
+
+def _widen(exact: ir.Value, narrow: NarrowWeights) -> ir.Node:
+    """Makes the Cast or DequantizeLinear that replaces the constant `exact`."""
+    name, values, shape = name_of(exact), narrow.values, narrow.values.shape
+    if narrow.scales is not None and not narrow.block:
+        return _dequantize(exact, values, _symmetric(narrow.scales), narrow.axis)
+    stored = constant(values, name=f"{name}/{values.dtype}")
+    if narrow.scales is None:
+        return new_node("Cast", [stored], f"{name}/real", shape, to=int(ir.DataType.FLOAT))
+    operands = [stored, constant(narrow.scales, name=f"{name}/scale")]
+    layout = {"axis": narrow.axis, "block_size": narrow.block}
+    return new_node("DequantizeLinear", operands, f"{name}/real", shape, **layout)
 
 
 def _constants(params: QuantizationParameters, name: str, dtype: DTypeLike) -> list[ir.Value]:

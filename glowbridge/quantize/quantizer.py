@@ -17,33 +17,44 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.strings import listing, short_layer_name
+from glowbridge.graph.block_quantization import quantize_input
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
-from glowbridge.quantize.accuracy import LayerLoss
+from glowbridge.quantize.accuracy import Fallback, LayerLoss
 from glowbridge.quantize.calibration import Range, calibrate
+from glowbridge.quantize.integer_products import candidates, choose_integer_products
 from glowbridge.quantize.plan import make_plan
 from glowbridge.quantize.preprocessing import preprocess
 from glowbridge.quantize.qdq_insertion import QdqInserter
 from glowbridge.quantize.roles import activations, is_linear
+from glowbridge.quantize.samples import Samples
 from glowbridge.quantize.selection import Selection, select_layers
-from glowbridge.quantize.sensitivity import rank_layers
+from glowbridge.quantize.sensitivity import rank_layers, ranking_cost
+from glowbridge.quantize.weight_widths import NarrowWeights, WeightedLayer, choose_widths
 from glowbridge.quantize.weights import weights_of
 
 _NOTABLE_FRACTION = 0.1  # A notice is given if this fraction of the weights stays float.
+_MAX_RANKING_COST = 3e11  # This many multiply-adds take some tens of seconds.
 
 
 class Quantizer:
     """Quantizes one network. The constructor calibrates it on `samples`.
 
-    `kept` has the names of the layers that stay in float.
+    `kept` has the names of the layers that stay in float. With `allows_integer_products`,
+    `--quantize weights` measures which products may quantize their input too.
     """
 
     def __init__(
-        self, network: Network, options: QuantizeOptions, samples: Sequence[Arrays]
+        self,
+        network: Network,
+        options: QuantizeOptions,
+        samples: Samples,
+        *,
+        allows_integer_products: bool,
     ) -> None:
         self._network, self._options = network, options
         self._ranges: dict[str, Range] = {}
@@ -53,7 +64,24 @@ class Quantizer:
         names = {name_of(node) for node in self._network.model.graph.all_nodes()}
         self.kept = frozenset(x for name in options.keep_float for x in _match_layers(name, names))
         if options.mode == "int8":
-            self._ranges = calibrate(self._network, samples)
+            self._ranges = calibrate(self._network, samples.calibration)
+        self._narrow_weights: dict[tuple[str, int, int], NarrowWeights] = {}
+        self._layers: list[WeightedLayer] = []
+        if options.mode == "weights":
+            self._layers = choose_widths(network.model.graph, (), self.kept, options.bits)
+        products = candidates(self._layers) if allows_integer_products else []
+        self.integer_products = choose_integer_products(network, products, self._narrow, samples)
+        others = (name_of(layer.node) for layer in products)
+        self.float_products = [name for name in others if name not in self.integer_products]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        wider = (layer for layer in self._layers if layer.reason)
+        return [Fallback(layer=name_of(x.node), bits=x.bits, reason=x.reason) for x in wider]
+
+    @property
+    def is_slow_to_rank(self) -> bool:
+        return ranking_cost(self._network, len(self._layers)) > _MAX_RANKING_COST
 
     def with_kept(self, layers: Sequence[str]) -> Self:
         """Returns a quantizer that also keeps these layers in float, and shares the calibration."""
@@ -64,6 +92,9 @@ class Quantizer:
     def quantized(self) -> tuple[onnx.ModelProto, list[str]]:
         """Returns the QDQ model, with the network's inputs, outputs and state, and notices."""
         graph, selection, inserter = self._qdq_copy()
+        for node in list(graph):
+            if node.name in self.integer_products and node.name not in self.kept:
+                quantize_input(node)
         if self._options.int8_io:
             self._make_io_int8(graph, inserter)
         model = to_onnx(Network(to_model(graph)))
@@ -86,7 +117,8 @@ class Quantizer:
         selection = Selection()
         if self._options.mode == "int8":
             selection = select_layers(graph, self._network.states, self._ranges, kept)
-        inserter = QdqInserter(make_plan(graph, selection, self._ranges, kept))
+        plan = make_plan(graph, selection, self._ranges, kept, self._options.bits)
+        inserter = QdqInserter(plan, self._narrow)
         if not inserter.fake_quants:
             causes = _unbounded_range_notices(graph, self._ranges, kept)
             raise ModelError(
@@ -95,6 +127,13 @@ class Quantizer:
                 else _why_nothing_is_quantized(graph, self._options)
             )
         return graph, selection, inserter
+
+    def _narrow(self, layer: WeightedLayer) -> NarrowWeights:
+        """Quantizes a layer's weights once, for all copies of the graph."""
+        key = name_of(layer.stored.value), layer.stored.axis, layer.bits
+        if key not in self._narrow_weights:
+            self._narrow_weights[key] = NarrowWeights.of(layer.stored, layer.bits)
+        return self._narrow_weights[key]
 
     def _make_io_int8(self, graph: ir.Graph, inserter: QdqInserter) -> None:
         unchanged = {name for state in self._network.states for name in (state.input, state.output)}

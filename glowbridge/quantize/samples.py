@@ -44,10 +44,15 @@ class Samples:
     description: str  # where the evaluation samples come from, such as "held-out"
     notices: Sequence[str] = ()
     has_outliers: bool = False
+    expected: Sequence[Arrays] = ()  # the float model's results for `evaluation`, if they are known
+
+    @property
+    def are_real(self) -> bool:
+        return self.description not in ("seeded", "generated")
 
     @property
     def limits(self) -> AccuracyLimits:
-        return SEEDED_SAMPLE_LIMITS if self.description == "seeded" else REAL_SAMPLE_LIMITS
+        return REAL_SAMPLE_LIMITS if self.are_real else SEEDED_SAMPLE_LIMITS
 
 
 def read_samples(

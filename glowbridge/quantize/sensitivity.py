@@ -12,12 +12,11 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.cleanup import to_model
-from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.editor import insert_after, new_node, replace_value
 from glowbridge.graph.network import Network, shape_of
-from glowbridge.graph.values import byte_size, constant, name_of
-from glowbridge.quantize.accuracy import LayerLoss, result_names
-from glowbridge.quantize.execution import open_model, run_samples
+from glowbridge.graph.values import constant, name_of
+from glowbridge.quantize.accuracy import LayerLoss
+from glowbridge.quantize.execution import open_model, result_names, run_cost, run_samples
 from glowbridge.quantize.limits import REAL_SAMPLE_LIMITS, decibels
 from glowbridge.quantize.metrics import ErrorStats
 from glowbridge.quantize.qdq_insertion import FakeQuant
@@ -25,7 +24,7 @@ from glowbridge.quantize.qdq_insertion import FakeQuant
 _SWITCHES = "glowbridge.switches"
 _MAX_SINGLE_TRIALS = 80
 _GROUPS, _GROUPS_KEPT = 16, 4
-_BUDGET, _BYTE_COST, _NODE_COST = 4e10, 8, 200_000  # The unit is one multiply-add's time.
+_BUDGET = 4e10  # The unit is one multiply-add's time.
 _MIN_SAMPLES, _MAX_SAMPLES = 2, 32
 
 _Group = Sequence[ir.Node]
@@ -38,8 +37,9 @@ def rank_layers(
     samples: Sequence[Arrays],
 ) -> list[LayerLoss]:
     """Ranks the layers, the worst first. `graph` is a QDQ copy of `network`, and gets modified."""
-    layers = list(fake_quants)
-    count = _BUDGET / _cost(network) / min(len(layers), _MAX_SINGLE_TRIALS)
+    if not (layers := [layer for layer, rounded in fake_quants.items() if rounded]):
+        return []
+    count = _BUDGET / run_cost(network) / min(len(layers), _MAX_SINGLE_TRIALS)
     samples = samples[: int(np.clip(count, _MIN_SAMPLES, _MAX_SAMPLES))]
     trials = _Trials(network, graph, fake_quants, samples)
     while len(layers) > _MAX_SINGLE_TRIALS:  # Trying each alone would take quadratic time.
@@ -59,12 +59,9 @@ def _loss(errors: ErrorStats) -> float:
     return max(errors.noise_to_signal, float(errors.zeroed_channels >= REAL_SAMPLE_LIMITS.zeroed))
 
 
-def _cost(network: Network) -> int:
-    """Estimates the time of one run, in multiply-adds."""
-    graph = network.model.graph
-    values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs if v.name)]
-    overhead = _BYTE_COST * sum(map(byte_size, values)) + _NODE_COST * len(graph)
-    return sum(map(multiply_adds, graph)) + overhead
+def ranking_cost(network: Network, layers: int) -> float:
+    """Estimates the least time of ranking so many layers, in multiply-adds."""
+    return run_cost(network) * _MIN_SAMPLES * min(layers, _MAX_SINGLE_TRIALS)
 
 
 class _Trials:

@@ -26,6 +26,7 @@ class Weights:
     index: int
     value: ir.Value
     axis: int
+    is_filters: bool = False  # whether they are a convolution's
 
     @property
     def array(self) -> Array:
@@ -35,6 +36,14 @@ class Weights:
     @property
     def channels(self) -> int:
         return shape_of(self.value)[self.axis]
+
+    @property
+    def depth_axis(self) -> int:
+        """The axis along which the layer sums, or along which an embedding's rows lie."""
+        rank = self.array.ndim
+        if self.axis == rank - 1:
+            return rank - 2
+        return 1 if self.is_filters else rank - 1
 
     def scales(self) -> Array:
         """Returns the scales that map each channel's largest magnitude to 127."""
@@ -59,7 +68,8 @@ class Weights:
 def weights_of(node: ir.Node) -> list[Weights]:
     """Returns the float32 weights of a Conv, MatMul, Gemm, recurrent layer or embedding."""
     axes = operator_info(node).channel_axes(node)
-    found = [Weights(i, required(node.inputs[i]), axis) for i, axis in axes.items()]
+    is_conv = node.op_type == "Conv"
+    found = [Weights(i, required(node.inputs[i]), axis, is_conv) for i, axis in axes.items()]
     return [w for w in found if is_quantizable(w.value) and w.array.ndim > 1]
 
 

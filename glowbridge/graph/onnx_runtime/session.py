@@ -13,6 +13,7 @@ import onnxruntime
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.exhaustion import is_out_of_memory, is_out_of_space
+from glowbridge.graph.onnx_runtime.accuracy_level import with_full_accuracy
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
 from glowbridge.graph.weight_store import large_store, release_memory, stored_arrays, weight_store
@@ -59,6 +60,11 @@ def _share_weights(model: onnx.ModelProto, options: onnxruntime.SessionOptions) 
     return [*values.values()]
 
 
+def _exact(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Rewrites the layers on which ONNX Runtime would depart from what the model means."""
+    return refusing_negative_indices(with_unsigned_weights(with_full_accuracy(model)))
+
+
 class Session:
     """A loaded model. Use `optimize` only for timing, since it can change a graph's results."""
 
@@ -68,8 +74,7 @@ class Session:
         # Load from a file, because a session keeps the bytes that it is given.
         with weight_store() as store:
             path = store.folder / "model.onnx"
-            exact = model if optimize else refusing_negative_indices(with_unsigned_weights(model))
-            guarded(onnx.save, exact, path)
+            guarded(onnx.save, model if optimize else _exact(model), path)
             load = partial(onnxruntime.InferenceSession, enable_fallback=False)
             try:
                 self.runtime = guarded(load, path, options, ["CPUExecutionProvider"])

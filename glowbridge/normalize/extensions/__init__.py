@@ -4,7 +4,13 @@ Published models carry them: ONNX Runtime's optimizer and quantizer write `com.m
 and scikit-learn's exporter `ai.onnx.ml` ones. Importing a module registers its decompositions.
 """
 
-from glowbridge.normalize.extensions import fused, onnx_ml, quantized, transformers  # noqa: F401
+from glowbridge.normalize.extensions import (  # noqa: F401
+    block_quantized,
+    fused,
+    onnx_ml,
+    quantized,
+    transformers,
+)
 from glowbridge.normalize.extensions.recurrent import DYNAMIC_LSTM_NOTICE
 from glowbridge.normalize.extensions.registry import decompose, is_extension
 
