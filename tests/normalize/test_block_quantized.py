@@ -49,7 +49,7 @@ def test_every_form_computes_what_onnx_runtime_does():
             gather(net, bits, has_zeros=bool(zeros))
     n_bits(net, 4, "float")
     n_bits(net, 4, "float", depth=64, rows=())
-    n_bits(net, 4, "packed", depth=64, groups=True)
+    n_bits(net, 4, depth=64, groups=True)
     actual = run_network(net.network(), net.feeds)
     for name, expected in run(net.model(), net.feeds).items():
         np.testing.assert_allclose(actual[name], expected, 1e-4, 1e-4, err_msg=name)
