@@ -15,15 +15,7 @@ namespace gb {
 namespace {
 
 GB_INLINE Vec load_scales(const float* from) { return load(from); }
-GB_INLINE Vec load_scales(const Half* from) {
-  Vec x = {};
-#if GB_LANES > 1 && ((GB_LANES <= 8 && defined(__F16C__)) || defined(__AVX512F__))
-  __asm__("vcvtph2ps %1, %0" : "=v"(x) : "m"(*reinterpret_cast<const Half(*)[kLanes]>(from)));
-#else
-  for (int i = 0; i < kLanes; ++i) set_lane(x, i, from_half(from[i]));
-#endif
-  return x;
-}
+GB_INLINE Vec load_scales(const Half* from) { return widen(from); }
 
 // A weight is `(stored - kOffset - zero point) * scale`.
 template <class DotProduct, int kWeightBits, int kOffset, int kRows, int kScaleRows,

@@ -11,6 +11,7 @@ from pathlib import Path
 from glowbridge.backends.builtin.ir.primitives import Primitive
 from glowbridge.backends.builtin.ir.printer import print_program
 from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.passes.block_products import prepare_block_products
 from glowbridge.backends.builtin.passes.denormals import flush_denormals
 from glowbridge.backends.builtin.passes.embedding_projection import precompute_projections
 from glowbridge.backends.builtin.passes.float_depthwise import depthwise_in_float
@@ -36,6 +37,7 @@ PASSES: tuple[Pass, ...] = (
     depthwise_in_float,
     fuse_requantization,
     legalize,
+    prepare_block_products,
     precompute_projections,
     fuse,
     fuse_spectrograms,

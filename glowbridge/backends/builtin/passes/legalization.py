@@ -4,26 +4,22 @@ Each Requantize becomes a Map. For speed, each IntegerConvolution gets an input 
 padded and of the right type. Fusion runs later, and merges the maps that this adds.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir import integer_functions as i
-from glowbridge.backends.builtin.ir.builder import Builder, allocate, allocate_padded, constant
+from glowbridge.backends.builtin.ir.builder import Builder, allocate_padded, constant
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Load, load
 from glowbridge.backends.builtin.ir.functions import cast
 from glowbridge.backends.builtin.ir.primitives import (
-    BlockMatMul,
     IntegerConvolution,
     Primitive,
-    QuantizeBlocks,
     Requantize,
 )
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, View
 from glowbridge.backends.builtin.isa.dot_products import (
-    block_dot_product,
     dense_dot_product,
     shifted_bias,
 )
@@ -40,7 +36,7 @@ _ROUNDER = 1.5 * 2**23  # This must equal `gb::kRounder`.
 def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
     build = Builder()
     prepared: dict[object, View] = {}
-    for primitive in _with_wide_levels(program.primitives, options):
+    for primitive in program.primitives:
         build.layers = primitive.layers
         if isinstance(primitive, Requantize):
             build.store(primitive.out, _requantization_expr(primitive, options))
@@ -49,25 +45,6 @@ def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
         else:
             build.primitives.append(primitive)
     return build.primitives
-
-
-def _with_wide_levels(primitives: list[Primitive], options: BuildOptions) -> Iterator[Primitive]:
-    """Quantize straight to 16 bits for the products whose dot product takes those."""
-    narrow = {p.levels: p for p in primitives if isinstance(p, QuantizeBlocks)}
-    wide: dict[View, QuantizeBlocks] = {}
-    for primitive in primitives:
-        if not isinstance(primitive, BlockMatMul) or primitive.levels not in narrow:
-            yield primitive
-            continue
-        source, bits = narrow[primitive.levels], primitive.weights.buffer.narrow_bits
-        dtype = block_dot_product(options.target, bits, primitive.block).input
-        if dtype != INT8 and source.levels not in wide:
-            scales, sums = (allocate(source.scales.shape, FLOAT) for _ in range(2))
-            levels = allocate(source.levels.shape, dtype)
-            wide[source.levels] = replace(source, levels=levels, scales=scales, sums=sums)
-            yield wide[source.levels]
-        source = source if dtype == INT8 else wide[source.levels]
-        yield replace(primitive, levels=source.levels, scales=source.scales, sums=source.sums)
 
 
 def _requantization_expr(primitive: Requantize, options: BuildOptions) -> Expr:

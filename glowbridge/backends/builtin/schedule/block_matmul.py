@@ -10,6 +10,8 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
+from glowbridge.backends.builtin.ir.expressions import load
+from glowbridge.backends.builtin.ir.integer_functions import int_cast
 from glowbridge.backends.builtin.ir.primitives import BlockMatMul, GatherColumns, QuantizeBlocks
 from glowbridge.backends.builtin.ir.views import HALF, View
 from glowbridge.backends.builtin.isa.dot_products import Dot, block_dot_product
@@ -36,6 +38,8 @@ def schedule_quantize_blocks(primitive: QuantizeBlocks, _context: Context) -> Ca
 
 def schedule_block_matmul(primitive: BlockMatMul, context: Context) -> Call:
     levels, (weights, dot) = primitive.levels, _packed(primitive.weights, primitive.block, context)
+    if levels.dtype != dot.input:  # A reshape lies between it and its QuantizeBlocks.
+        levels = context.build.map(int_cast(load(levels), dot.input), levels.shape)
     members = levels, primitive.scales, primitive.sums
     inputs = Aggregate("QuantizedRows", (C_TYPES[dot.input], primitive.block), members)
     return integer_matmul(primitive, levels, (inputs, weights), dot, context)
@@ -44,7 +48,8 @@ def schedule_block_matmul(primitive: BlockMatMul, context: Context) -> Call:
 def schedule_gather_columns(primitive: GatherColumns, context: Context) -> Call:
     weights, dot = _packed(primitive.weights, primitive.block, context)
     shape = Descriptor("LoopShape", (primitive.columns.size, primitive.out.shape[-1]))
-    operands = shape, primitive.columns, weights, context.epilogue(primitive)
+    columns = context.build.reshape(primitive.columns, [primitive.columns.size])
+    operands = shape, context.build.contiguous(columns), weights, context.epilogue(primitive)
     return Call("gather_columns", operands, (dot.parts,))
 
 

@@ -5,17 +5,14 @@ the activations are dequantized again and the product runs in float.
 """
 
 import math
-from collections.abc import Sequence
 
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.primitives import BlockMatMul, GatherColumns, QuantizeBlocks
+from glowbridge.backends.builtin.ir.primitives import BlockMatMul, QuantizeBlocks
 from glowbridge.backends.builtin.ir.views import FLOAT, INT8, View
-from glowbridge.backends.builtin.lower.rules.gather import wrapped_index
-from glowbridge.backends.builtin.lower.rules.layer import RULES, Layer, rule
+from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.integer_layers import DOMAIN
-from glowbridge.graph.network import lowest_index
 from glowbridge.graph.values import required
 
 
@@ -54,23 +51,11 @@ def integer_product(layer: Layer, weights: View) -> View | None:
         return None
     if source.graph is not layer.node.graph:  # The passes don't reach into branches and loops.
         return None
+    if weights.rank == 2 and (table := layer.build.tied_table(weights.move_axis(0, 1))):
+        weights = table.move_axis(0, 1)
     if not _fits_blocks(weights, source.attributes.get_int("block_size", 0)):
         return None
     levels, scales, sums = (_as_matrix(layer, layer.view_of(required(x))) for x in source.inputs)
     out = allocate(layer.shape, FLOAT)
     layer.build.emit(BlockMatMul(out, levels, scales, sums, weights))
-    return out
-
-
-@rule(f"{DOMAIN}.GatherTied", lengths=True)
-def _gather_tied(layer: Layer) -> View | Sequence[View | None]:
-    table, indices = layer.inputs
-    weights, block = table.move_axis(0, -1), layer.attribute("block_size", 0)
-    if indices.is_constant or not _fits_blocks(weights, block):
-        return RULES["Gather"](layer)
-    build, rows = layer.build, table.shape[0]
-    index = wrapped_index(build, indices, rows, lowest_index(layer.node, rows))
-    columns = build.contiguous(build.reshape(build.map(index, indices.shape), [indices.size]))
-    out = allocate(layer.shape, FLOAT)
-    build.emit(GatherColumns(out, weights, columns, block))
     return out

@@ -18,9 +18,12 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, 
 
 def _quantized(layer: Layer, levels: Expr, zero: View | None) -> View:
     """Round `levels`, add the zero point, and saturate to the output's type."""
-    offset = i.int_cast(load(zero)) if zero else Literal(INT32, 0)
+    offset: Expr = i.int_cast(load(zero)) if zero else Literal(INT32, 0)
     limits = np.iinfo(layer.dtype)
     low, high = (SUBTRACT(limit, f.cast(offset, FLOAT)) for limit in (limits.min, limits.max))
+    if zero and not zero.is_constant and zero.footprint == 1:
+        # Stores of bytes may alias the zero point, so the loop would compute these for each vector.
+        low, high, offset = (load(layer.build.map(x, zero.shape)) for x in (low, high, offset))
     return layer.map(i.int_cast(i.ADD(i.ROUND_CLAMP(levels, low, high), offset), layer.dtype))
 
 
