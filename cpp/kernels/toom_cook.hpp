@@ -1,5 +1,5 @@
-// The Toom-Cook input and output transforms along one axis, for winograd.hpp. The weight transform
-// is applied at compile time, by `schedule/toom_cook.py`.
+// The Toom-Cook transforms along one axis, for winograd.hpp. `schedule/toom_cook.py` has the same
+// weight transform, for use at compile time.
 //
 // `kOutputs` neighbouring outputs of a window of `kTaps` read `kPoints` inputs. Inputs and weights
 // are both transformed to that many points, multiplied point by point, and transformed back. The
@@ -52,6 +52,48 @@ struct ToomCook {
       if constexpr (kPoints % 2 == 0) points[kPoints - 1] = filter<kPairs>(x + 1);
     }
   }
+
+  // Returns the value of a point that is not infinity.
+  GB_INLINE static constexpr float root(int point) {
+    return point == 0 ? 0 : point % 2 ? kRoots[point / 2] : -kRoots[point / 2 - 1];
+  }
+
+  // The weight transform evaluates the taps as a polynomial. It leaves out a factor for each point,
+  // which is cheaper to apply to the sums of the products.
+  GB_INLINE static void weights_to_points(const Vec (&taps)[kTaps], Vec (&points)[kPoints]) {
+    if constexpr (kPoints % 2 == 0) points[kPoints - 1] = taps[kTaps - 1];
+    points[0] = taps[0];
+    if constexpr (kPairs > 0) {
+      GB_UNROLL
+      for (int pair = 0; pair < kPairs; ++pair) {
+        Vec sums[2] = {taps[0], taps[1]};  // of the even and the odd taps
+        float power = 1;
+        GB_UNROLL
+        for (int tap = 2; tap < kTaps; ++tap) {
+          if (tap % 2 == 0) power *= kRoots[pair] * kRoots[pair];
+          sums[tap % 2] += power * taps[tap];
+        }
+        points[2 * pair + 1] = sums[0] + kRoots[pair] * sums[1];
+        points[2 * pair + 2] = sums[0] - kRoots[pair] * sums[1];
+      }
+    }
+  }
+
+  // Those factors: each is one over the product of the point's distances from the other points.
+  struct Scales {
+    float of[kPoints];
+  };
+  static constexpr Scales kScales = [] {
+    Scales scales{};
+    for (int i = 0; i < kPoints; ++i) {
+      double product = 1;
+      for (int j = 0; i <= 2 * kPairs && j <= 2 * kPairs; ++j) {
+        if (j != i) product *= static_cast<double>(root(i) - root(j));
+      }
+      scales.of[i] = static_cast<float>(1 / product);
+    }
+    return scales;
+  }();
 
   // The output transform.
   GB_INLINE static void to_outputs(const Vec (&points)[kPoints], Vec (&y)[kOutputs]) {

@@ -4,8 +4,7 @@
 // The output is cut into tiles. Each tile's inputs are transformed to a few points (toom_cook.hpp).
 // At each point, the channels are multiplied by a matrix of weights, and the products are then
 // transformed back. A window that is strided, or longer than the transform's, is split into pieces
-// whose results are summed. The transformed weights are packed (see tile.hpp) as one matrix for
-// each point, whose rows are ordered by piece and then by channel.
+// whose results are summed. winograd_weights.hpp has the products.
 //
 // The input must be row-major (batch, y, x, channels), and there is one group. The transforms
 // spread a NaN, an infinity or the rounding error of a large number over a whole tile. So
@@ -15,36 +14,10 @@
 
 #include "convolution.hpp"
 #include "dynamic_range.hpp"
-#include "toom_cook.hpp"
+#include "winograd_weights.hpp"
 
 namespace gb {
 namespace {
-
-// An axis with its number of tiles and of pieces. The outputs of a tile are `dilation` apart,
-// interleaved with those of other tiles. The taps of a piece are `stride` apart in the same way.
-struct TiledAxis : Axis {
-  int tiles, pieces;
-
-  template <class Transform>
-  GB_INLINE int first_output(int tile) const {
-    return unravel(tile, dilation) * dilation * Transform::kOutputs + unravel(tile, 1, dilation);
-  }
-  template <class Transform>
-  GB_INLINE int first_input(int tile, int piece) const {
-    const int tap = unravel(piece, stride) * stride * Transform::kTaps + unravel(piece, 1, stride);
-    return start(first_output<Transform>(tile)) + tap * dilation;
-  }
-  GB_INLINE int spacing() const { return stride * dilation; }
-};
-
-// The scratch holds a block of tiles: for each point a matrix of transformed inputs, `input_pitch`
-// apart, and then for each point one of products, `product_pitch` apart. Their rows are the tiles.
-struct WinogradShape {
-  int batch, batch_pitch;
-  TiledAxis y, x;
-  int channels, filters;
-  int block_tiles, input_pitch, product_pitch;
-};
 
 // Transforms one vector of channels to all the points. `read(dy, dx)` loads it from a position
 // within the tile.
@@ -123,40 +96,6 @@ GB_KERNEL void transform_inputs(Shape shape, const float* input, int first, int 
   }
 }
 
-// An epilogue that stores the sums unchanged.
-struct StoreSums {
-  static constexpr bool kCheap = true;
-  float* out;
-  int pitch;
-
-  template <class Lanes>
-  GB_INLINE void operator()(int row, int column, Lanes lanes, Vec sum) const {
-    store(out + row * pitch + column, sum, lanes);
-  }
-};
-
-template <int kPoints, class Tiles, int kPrefetchShares, class Shape>
-GB_KERNEL void multiply_points(Shape shape, const float* inputs, const float* weights, int rows,
-                               float* products) {
-  const WinogradShape& s = *shape;
-  const int depth = s.y.pieces * s.x.pieces * s.channels, columns = round_up_to_lanes(s.filters);
-  const auto body = [&](auto tile, int row, int column) GB_INLINED {
-    using T = decltype(tile);
-    const float* runs[T::kRows];
-    GB_UNROLL
-    for (int r = 0; r < T::kRows; ++r) runs[r] = inputs + row * depth + r * depth;
-    PanelPrefetcher<T, kPrefetchShares>(weights + column * depth, depth, unravel(row, Tiles::kRows))
-        .accumulate(tile, runs, 1, depth);
-    const StoreSums store_sums{products + row * columns + column, columns};
-    tile.template finish<false>(store_sums, 0, 0, T::kColumns);
-  };
-  GB_NO_UNROLL
-  for (int point = 0; point < kPoints; ++point) {
-    for_each_tile<Tiles>(rows, columns, s.block_tiles, body);
-    inputs += s.input_pitch, weights += depth * columns, products += s.product_pitch;
-  }
-}
-
 // Transforms one tile's products back, and hands the outputs that exist to the epilogue.
 template <class Y, class X, class Epilogue>
 GB_INLINE void finish_tile(const WinogradShape& s, int tile, const float* products,
@@ -212,9 +151,9 @@ struct DirectFallback {
   }
 };
 
-template <class Y, class X, class Tiles, int kPrefetchShares, class Shape, class DirectShape,
-          class Fallback, class Epilogue>
-GB_KERNEL void winograd(Shape shape, const float* input, const float* weights, float* scratch,
+template <class Y, class X, class Shape, class Weights, class DirectShape, class Fallback,
+          class Epilogue>
+GB_KERNEL void winograd(Shape shape, const float* input, Weights weights, float* scratch,
                         DirectShape direct_shape, Fallback direct, Epilogue epilogue) {
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
@@ -230,8 +169,7 @@ GB_KERNEL void winograd(Shape shape, const float* input, const float* weights, f
   for (int first = 0; first < tiles; first += s.block_tiles) {
     const int end = at_most(first + s.block_tiles, tiles);
     transform_inputs<Y, X>(shape, input, first, end, scratch);
-    multiply_points<kPoints, Tiles, kPrefetchShares>(shape, scratch, weights, end - first,
-                                                     products);
+    weights.template multiply<Y, X>(shape, scratch, end - first, products);
     finish_tiles<Y, X>(shape, first, end, products, epilogue);
   }
 }

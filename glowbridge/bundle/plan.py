@@ -4,7 +4,8 @@ Nothing needs it to run a bundle. `inspect --html` and the errors of `--max-ram`
 use it to show where the memory goes.
 """
 
-from typing import Self
+from collections.abc import Iterable
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 
@@ -33,10 +34,39 @@ class PlannedBuffer(BaseModel, frozen=True):
     last: NonNegativeInt
 
 
+class Tradeoff(BaseModel, frozen=True):
+    """Flash that some layers spend to run faster. Both figures are the compiler's estimates."""
+
+    kind: Literal["Winograd weights", "Winograd code", "look-up table"]
+    layers: tuple[str, ...]
+    part: NonNegativeInt = 0  # It tells apart the two directions of a recurrent layer.
+    extra_bytes: NonNegativeInt
+    saved_cycles: NonNegativeInt
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """What identifies it from one compile of a model to the next."""
+        return self.kind, str(self.part), *self.layers
+
+    @property
+    def cycles_per_byte(self) -> float:
+        return self.saved_cycles / max(self.extra_bytes, 1)
+
+
+def merged(tradeoffs: Iterable[Tradeoff]) -> tuple[Tradeoff, ...]:
+    """Join those of one key. The strips of a layer share their bytes, and each saves its time."""
+    found: dict[tuple[str, ...], Tradeoff] = {}
+    for each in tradeoffs:
+        earlier = found[each.key].saved_cycles if each.key in found else 0
+        found[each.key] = each.model_copy(update={"saved_cycles": earlier + each.saved_cycles})
+    return tuple(found.values())
+
+
 class Plan(BaseModel, frozen=True):
     calls: tuple[PlannedCall, ...] = ()
     buffers: tuple[PlannedBuffer, ...] = ()
     peak: NonNegativeInt = 0  # The index of the call that needs the most activation memory.
+    tradeoffs: tuple[Tradeoff, ...] = Field(default=(), exclude_if=lambda x: not x)
     # For each run-time length, the values at which a kernel's tile is just full, for verification.
     tile_edges: dict[str, tuple[NonNegativeInt, ...]] = Field(
         default={}, exclude_if=lambda x: not x

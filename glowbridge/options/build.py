@@ -89,6 +89,8 @@ class BuildOptions:
     glow: GlowOptions = field(default_factory=GlowOptions)
     text: TextOptions | None = None
     interface: Interface = field(default_factory=Interface)
+    # The keys of the tradeoffs (see `bundle/plan.py`) that were given up to meet `max_flash`.
+    given_up: tuple[tuple[str, ...], ...] = ()
 
     @property
     def run_symbol(self) -> str:

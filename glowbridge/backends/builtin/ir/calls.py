@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from glowbridge.backends.builtin.ir.views import View
+from glowbridge.bundle.plan import Tradeoff
 
 Numbers = tuple["int | Numbers", ...]
 
@@ -74,6 +75,7 @@ class Call:
     entry_points: tuple[str, ...] = ()  # those that make this call, beside the plain one
     prepares_operand: bool = False  # whether it only pads or copies an operand for a later call
     tiles: tuple[tuple[int, int], ...] = ()  # each run-time size that it tiles, and the tile's size
+    tradeoff: Tradeoff | None = None  # the flash that it spends on speed
 
     def inner(self) -> list["Call"]:
         """Returns the calls in this call's bodies."""

@@ -12,6 +12,7 @@ from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Operation, loads, replace_views
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import Status
+from glowbridge.bundle.plan import Tradeoff
 from glowbridge.graph.integer_layers import FixedPointMultiplier, ZeroPointAndClamp
 from glowbridge.graph.windows import Window
 
@@ -333,6 +334,7 @@ class Recurrent(Primitive):
     c: View | None = field(metadata=_WRITTEN)
     x: View  # (time, batch, inputs), or with an `embedding`, (time, batch, 1) int32 row numbers
     embedding: View | None = None  # constant (rows, inputs)
+    tradeoff: Tradeoff | None = None  # what the table of that embedding costs and saves
     input_weights: View  # (inputs, gates, hidden)
     state_weights: View  # (hidden, gates, hidden)
     bias: View  # (gates, hidden)

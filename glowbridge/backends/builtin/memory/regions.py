@@ -68,7 +68,11 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
     )
     described = tuple(_describe(calls, offsets))
     recorded = record.Plan(
-        calls=described, buffers=buffers, peak=activations.peak, tile_edges=tile_edges(calls)
+        calls=described,
+        buffers=buffers,
+        peak=activations.peak,
+        tradeoffs=record.merged(call.tradeoff for call in calls if call.tradeoff),
+        tile_edges=tile_edges(calls),
     )
     return Regions(offsets, constants, mutable_size, history, activations, recorded)
 

@@ -2,37 +2,59 @@
 
 The scheduler then multiplies the whole table by the input weights at compile time, and the layer
 looks up its projected input. That table is larger than the embedding, so this is only done for
-`--optimize speed`.
+`--optimize speed`, and where the flash rule accepts it.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.builder import Builder, allocate
+from glowbridge.backends.builtin.ir.flash_rule import multiply_add_cycles, worthwhile
 from glowbridge.backends.builtin.ir.primitives import Map, Primitive, Recurrent
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, View
 from glowbridge.backends.builtin.passes.fusion import reindex
+from glowbridge.bundle.plan import Tradeoff
 from glowbridge.options import BuildOptions
-
-_MAX_TABLE = 1 << 21  # floats, for one direction of one layer
+from glowbridge.targets import Target
 
 
 def precompute_projections(program: Program, options: BuildOptions) -> list[Primitive]:
     """Rewrite the recurrent layers. Fusion later removes the lookups that are left unread."""
     if options.optimize != "speed":
         return program.primitives
-    maps, build = program.maps_by_result(), Builder()
-    for primitive in program.primitives:
-        if isinstance(primitive, Recurrent) and primitive.x.buffer in maps:
-            build.layers = primitive.layers
-            primitive = _with_embedding(build, primitive, maps[primitive.x.buffer]) or primitive
-        build.primitives.append(primitive)
-    return build.primitives
+    maps = program.maps_by_result()
+    parts: Counter[tuple[str, ...]] = Counter()
+    rewrites: dict[Primitive, tuple[Tradeoff, list[Primitive]]] = {}
+    for layer in program.primitives:
+        if not (isinstance(layer, Recurrent) and layer.x.buffer in maps):
+            continue
+        build = Builder()
+        build.layers = layer.layers
+        if rewritten := _with_embedding(build, layer, maps[layer.x.buffer]):
+            rewritten.tradeoff = _tradeoff(rewritten, parts[layer.layers], options.target)
+            rewrites[layer] = rewritten.tradeoff, [*build.primitives, rewritten]
+            parts[layer.layers] += 1
+    accepted = worthwhile((offer for offer, _ in rewrites.values()), program, options)
+    kept = {layer: new for layer, (offer, new) in rewrites.items() if offer.key in accepted}
+    return [new for old in program.primitives for new in kept.get(old, [old])]
+
+
+def _tradeoff(layer: Recurrent, part: int, target: Target) -> Tradeoff:
+    assert layer.embedding
+    (rows, inputs), width = layer.embedding.shape, layer.bias.size
+    return Tradeoff(
+        kind="look-up table",
+        layers=layer.layers,
+        part=part,
+        extra_bytes=4 * max(rows - inputs, 0) * width,  # The table replaces the input weights.
+        saved_cycles=round(multiply_add_cycles(int(layer.x.size) * inputs * width, target)),
+    )
 
 
 def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent | None:
-    """Return `layer` reading row numbers, if `gather` reads whole rows and the table pays."""
+    """Return `layer` reading row numbers, if `gather` reads whole rows of a constant."""
     x, weights, inputs = layer.x, layer.input_weights, layer.x.shape[-1]
     match gather.expr:
         case e.Load(
@@ -45,9 +67,7 @@ def _with_embedding(build: Builder, layer: Recurrent, gather: Map) -> Recurrent 
         return None
     index, rows = e.replace_views(index, moved.__getitem__), first.buffer.size // inputs
     floats = all(view.is_constant and not view.buffer.narrow_parts for view in (first, weights))
-    # The table may hold one float for each multiply-add that it saves in a run.
-    is_profitable = rows <= x.size and rows * layer.bias.size <= _MAX_TABLE
-    if not (floats and is_profitable) or e.varying(index, [2]):
+    if not floats or e.varying(index, [2]):
         return None
     positions = allocate((*x.shape[:2], 1), INT32)
     build.store(positions, e.replace_views(index, lambda view: view.narrow(2, 0, 1)))

@@ -27,6 +27,7 @@ from glowbridge.backends.builtin.schedule import (
     micro,
     recurrent,
     strips,
+    winograd_choice,
 )
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.options import BuildOptions
@@ -83,6 +84,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 def schedule(program: Program, options: BuildOptions) -> list[Call]:
     """Returns the kernel calls that compute the program, in order."""
     context = Context(options)
+    winograd_choice.choose_winograd(program, options, context)
     return [
         replace(call, entry_points=names)
         for primitive, names in entry_points_of(program).items()

@@ -10,18 +10,18 @@ from glowbridge.backends.builtin.schedule.direct_convolution import plan_direct
 from glowbridge.backends.builtin.schedule.few_filters import few_filter_cycles, schedule_few_filters
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import is_padded, with_padded_input
-from glowbridge.backends.builtin.schedule.winograd import choose_winograd
+from glowbridge.backends.builtin.schedule.winograd import schedule_winograd
+from glowbridge.backends.builtin.schedule.winograd_choice import Choice
 
 # With fewer channels, testing each tap against the edge costs more than a padded copy.
 _FEW_CHANNELS = 8
 
 
 def schedule_convolution(primitive: Convolution, context: Context) -> Call:
-    winograd = choose_winograd(primitive, context)
-    if few_filter_cycles(primitive, context) < (winograd.cycles() if winograd else math.inf):
+    if isinstance(choice := context.prepared.get(primitive), Choice):
+        return replace(schedule_winograd(choice.plan, primitive, context), tradeoff=choice.tradeoff)
+    if few_filter_cycles(primitive, context) < math.inf:
         return schedule_few_filters(primitive, context)
-    if winograd:
-        return winograd.schedule(primitive, context)
     return _schedule_direct(primitive, context)
 
 

@@ -4,7 +4,7 @@ The Winograd kernel needs this too, since it falls back on the direct one at run
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,12 @@ from glowbridge.backends.builtin.ir.primitives import Convolution
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack
-from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling, prefetch_shares
+from glowbridge.backends.builtin.schedule.tiling import (
+    Tiling,
+    block_rows,
+    choose_tiling,
+    prefetch_shares,
+)
 from glowbridge.backends.builtin.schedule.windows import is_padded, window_axes
 
 # Each output line is tiled separately if it has at least this many pixels, and one result takes at
@@ -34,8 +39,13 @@ class DirectPlan:
     block_rows: int
 
 
-def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
-    """Chooses the tiles and packs the weights. A padded input must have contiguous channels."""
+def plan_direct(
+    primitive: Convolution, context: Context, panels: Tiling | None = None
+) -> DirectPlan:
+    """Chooses the tiles and packs the weights. A padded input must have contiguous channels.
+
+    If another kernel reads the same weights, `panels` is its tiling.
+    """
     out, groups, padded = primitive.out, primitive.groups, is_padded(primitive)
     *taps, channels, filters = primitive.weights.shape
     depth, filters = math.prod(taps) * channels, filters // groups
@@ -45,7 +55,11 @@ def plan_direct(primitive: Convolution, context: Context) -> DirectPlan:
         context.for_speed and not is_static(out.shape[-2]) and math.prod(out.shape[:-2]) == 1
     )
     pixels = out.shape[-2] if by_line else math.prod(out.shape[:-1])
-    tiling = choose_tiling(pixels, filters, depth, context)
+    if panels:
+        tiling = replace(panels.for_rows(pixels), ragged=filters % context.target.lanes > 0)
+        context.note_tiles(pixels, tiling.rows)
+    else:
+        tiling = choose_tiling(pixels, filters, depth, context)
     matrices = context.build.reshape(primitive.weights, (depth, groups, filters)).move_axis(1, 0)
     weights = pack(matrices, tiling.vectors, tiling.tail_vectors, context)
     zeros = constant(np.zeros(channels, FLOAT)) if padded else None

@@ -55,7 +55,8 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         length,
     )
     work = length * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
-    return Call("recurrent", operands, result=primitive.y or primitive.h, multiply_adds=work)
+    result, tradeoff = primitive.y or primitive.h, primitive.tradeoff
+    return Call("recurrent", operands, result=result, multiply_adds=work, tradeoff=tradeoff)
 
 
 def _tabulated(embedding: View, weights: View) -> Aggregate:

@@ -6,7 +6,7 @@ share the target's fixed tiles.
 
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from itertools import product
 from statistics import fmean
@@ -50,6 +50,10 @@ class Tiling:
     @property
     def template(self) -> Aggregate:
         return Aggregate("Tiling", astuple(self))
+
+    def for_rows(self, rows: int) -> "Tiling":
+        """Returns the same tiles, with the tail that suits another number of rows."""
+        return replace(self, tail_rows=rows % self.rows if is_static(rows) else ANY_ROWS)
 
 
 def choose_tiling(rows: int, columns: int, depth: int, context: Context) -> Tiling:

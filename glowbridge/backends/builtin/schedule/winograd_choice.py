@@ -1,0 +1,102 @@
+"""Chooses which float convolutions use Winograd's method, and which store transformed weights.
+
+The method must be enough faster than the other kernels, by the estimates of `winograd_cost.py`. It
+must also pay for its flash, which is decided for all of a model's layers together.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from glowbridge.backends.builtin.ir.flash_rule import worthwhile
+from glowbridge.backends.builtin.ir.primitives import Convolution, flatten
+from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.few_filters import few_filter_cycles
+from glowbridge.backends.builtin.schedule.toom_cook import candidate_transforms
+from glowbridge.backends.builtin.schedule.windows import window_axes
+from glowbridge.backends.builtin.schedule.winograd_cost import Winograd
+from glowbridge.bundle.plan import Tradeoff
+from glowbridge.core.arrays import Array
+from glowbridge.options import BuildOptions
+
+# Larger tiles have more rounding error. Their sums are also shorter, so at this limit the measured
+# error is only a few times the direct kernel's.
+_MAX_ERROR_GROWTH = 16
+# The rounding error is relative to a tile's largest input. It would swamp the quiet frames of a
+# filter bank over raw audio, which has one or two channels or a long stride.
+_MIN_CHANNELS = 3
+_MAX_STRIDE = 2
+# With this limit on weights and the kernel's limit on inputs, no sum overflows.
+_MAX_WEIGHT = 2.0**24
+# The guard may fall back, so Winograd must save at least this share of the time.
+_MIN_GAIN = 0.12
+_CODE_BYTES = 8 << 10  # This is about what one layer's transforms and products add.
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A plan for one layer, and what it costs and saves beside the next smaller one."""
+
+    plan: Winograd
+    tradeoff: Tradeoff
+
+
+def choose_winograd(program: Program, options: BuildOptions, context: Context) -> None:
+    """Puts a `Choice` into `context.prepared` for each convolution that is to use the method."""
+    layers = (p for p in flatten(program.primitives) if isinstance(p, Convolution))
+    choices = {p: _choices(p, context) for p in layers if _is_supported(p, context)}
+    offers = [choice.tradeoff for own in choices.values() for choice in own]
+    accepted = worthwhile(offers, program, options)
+    for layer, own in choices.items():
+        if best := next((choice for choice in own if choice.tradeoff.key in accepted), None):
+            context.prepared[layer] = best
+
+
+def _choices(layer: Convolution, context: Context) -> list[Choice]:
+    """Returns the best plan with stored weights and the best without, if they are fast enough."""
+    x, target = layer.x, context.target
+    axes = window_axes(View.dense(x.buffer, x.shape), layer.out, layer.windows, count=2)
+    identity, *pairs = itertools.product(*map(candidate_transforms, axes))
+    direct = Winograd(*identity, layer, target, is_stored=True).cycles()
+    few_filters = few_filter_cycles(layer, context)
+    cycles, limit = min(direct, few_filters), min((1 - _MIN_GAIN) * direct, few_filters)
+    choices: list[Choice] = []
+    for is_stored in (False, True):
+        plans = (Winograd(down, across, layer, target, is_stored) for down, across in pairs)
+        accurate = (plan for plan in plans if plan.error_growth <= _MAX_ERROR_GROWTH)
+        plan = min(accurate, key=Winograd.cost, default=None)
+        if plan and plan.cycles() < min(limit, cycles):
+            tradeoff = Tradeoff(
+                kind="Winograd weights" if is_stored else "Winograd code",
+                layers=layer.layers,
+                extra_bytes=4 * plan.weight_floats if is_stored else _CODE_BYTES,
+                saved_cycles=round(cycles - plan.cycles()),
+            )
+            choices, cycles = [Choice(plan, tradeoff), *choices], plan.cycles()
+    return choices
+
+
+def _is_supported(primitive: Convolution, context: Context) -> bool:
+    weights = primitive.weights
+    return (
+        context.for_speed
+        and context.target.optimize == "speed"  # Microcontrollers have no flash to spare.
+        and primitive.groups == 1
+        and not primitive.x.buffer.tap_runs  # The transforms would read the gaps.
+        and len(primitive.windows) <= 2
+        and all(window.stride <= _MAX_STRIDE for window in primitive.windows)
+        and primitive.x.shape[-1] >= _MIN_CHANNELS
+        and weights.is_constant
+        and _may_round(weights.array())
+    )
+
+
+def _may_round(weights: Array) -> bool:
+    """Returns whether the weights are small enough, and not all whole numbers.
+
+    Sums of whole numbers are exact in the direct kernel, and a model may rely on that.
+    """
+    return bool(np.abs(weights).max() <= _MAX_WEIGHT and np.any(weights != np.rint(weights)))
