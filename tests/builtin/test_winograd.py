@@ -7,7 +7,7 @@ import pytest
 from support.backend import FORMS, HOST, Net, form
 from support.graphs import run
 
-from glowbridge.backends.builtin.schedule.winograd import Winograd
+from glowbridge.backends.builtin.schedule.winograd_cost import Winograd
 from glowbridge.targets import resolve_target
 
 FOR_SPEED = [build for build in FORMS if build.values[0].optimize == "speed"]
@@ -17,15 +17,20 @@ def kernels(net, build=HOST):
     return [call.kernel for call in net.compile(build).plan.calls]
 
 
-@pytest.fixture
-def any_transform(monkeypatch):
-    """Small layers get Winograd too, each with a transform picked at random."""
+@pytest.fixture(params=["Winograd weights", "Winograd code"])
+def any_transform(monkeypatch, request):
+    """Small layers get Winograd too, each with a transform picked at random.
+
+    Its weights are stored, or transformed on the fly.
+    """
 
     def cycles(plan):
         sizes = (plan.y.points, plan.y.outputs, plan.x.points, plan.x.outputs, plan.channels)
-        return 2 if plan.points == 1 else np.random.default_rng(sizes).random() ** 4
+        is_wanted = plan.points > 1 and plan.is_stored == (request.param == "Winograd weights")
+        return 1e9 * (np.random.default_rng(sizes).random() ** 4 if is_wanted else 2)
 
     monkeypatch.setattr(Winograd, "cycles", cycles)
+    return request.param
 
 
 def add_layer(net):
@@ -34,21 +39,21 @@ def add_layer(net):
     taps = [net.pick(1, 2, 3, 3, 5) for _ in range(rank - 1)] + [net.pick(3, 3, 4, 7, 11)]
     dilations = [net.pick(1, 1, 2, 3) for _ in range(rank)]
     size = [(n - 1) * d + net.integer(1, 20) for n, d in zip(taps, dilations, strict=True)]
-    channels, filters = net.pick(3, 8, 13, 16), net.integer(7, 35)
+    channels, filters = net.pick(3, 8, 13, 16, 72), net.integer(7, 35)
     x, weights = net.input(net.pick(1, 2), channels, *size), net.noise(filters, channels, *taps)
     pads = [net.integer(0, n - 1) for n in taps * 2]
-    y = net.node("Conv", x, weights / 4, strides=strides, dilations=dilations, pads=pads)
+    y = net.node("Conv", x, weights / channels, strides=strides, dilations=dilations, pads=pads)
     net.node(net.pick("Identity", "Relu", "Softplus"), y)
 
 
 @pytest.mark.parametrize("build", FOR_SPEED)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-@pytest.mark.usefixtures("any_transform")
-def test_every_kind_of_window(build, seed):
+def test_every_kind_of_window(build, seed, any_transform):
     net = Net(seed)
     for _ in range(10):
         add_layer(net)
-    assert [call.kernel for call in net.check(build).manifest.plan.calls].count("winograd") == 10
+    tradeoffs = net.check(build).manifest.plan.tradeoffs
+    assert [tradeoff.kind for tradeoff in tradeoffs] == [any_transform] * 10
 
 
 def residual_block(net, x):
@@ -59,6 +64,7 @@ def residual_block(net, x):
     return net.node("Add", net.node("Conv", x, weights, pads=[1] * 4), skip)
 
 
+@pytest.mark.usefixtures("any_transform")
 def test_nan_infinity_and_huge_numbers_reach_only_their_own_windows():
     net = Net()
     image = net.noise(1, 16, 13, 13)
@@ -76,9 +82,9 @@ def test_nan_infinity_and_huge_numbers_reach_only_their_own_windows():
 @pytest.mark.usefixtures("any_transform")
 def test_a_window_of_small_values_gets_no_rounding_error_from_large_neighbours(build):
     net = Net(1)
-    x = net.feed(np.abs(net.noise(2, 16, 13, 15)))
+    x = net.feed(np.abs(net.noise(2, 48, 13, 15)))
     for attributes in ({}, {"strides": [2, 2]}, {"dilations": [2, 2]}, {"pads": [1, 1, 1, 4]}):
-        net.node("Conv", x, np.abs(net.noise(16, 16, 3, 3)), **attributes)
+        net.node("Conv", x, np.abs(net.noise(19, 48, 3, 3)), **attributes)
     bundle, model = net.bundle(build), net.model()
     assert [call.kernel for call in bundle.manifest.plan.calls].count("winograd") == 4
     one_window, dilated_window = np.s_[1, :, 4:7, 6:9], np.s_[0, :, 3:8:2, 5:10:2]

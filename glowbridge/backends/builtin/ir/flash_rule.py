@@ -46,7 +46,7 @@ def worthwhile(
         wanted = _GAIN_PER_DOUBLING * math.log2(1 + offer.extra_bytes / model_bytes) * model_cycles
         # Each float that is added must also save at least one multiply-add in a run.
         pays = offer.saved_cycles >= max(wanted, multiply_add_cycles(offer.extra_bytes / 4, target))
-        if pays and offer.extra_bytes <= allowance and offer.key not in options.given_up:
+        if pays and offer.extra_bytes <= allowance:
             accepted.add(offer.key)
             allowance -= offer.extra_bytes
-    return accepted
+    return accepted - {*options.given_up}

@@ -19,7 +19,7 @@ from glowbridge.backends.builtin.schedule.tiling import (
 from glowbridge.backends.builtin.schedule.toom_cook import (
     transform_weights,
 )
-from glowbridge.backends.builtin.schedule.winograd_cost import Winograd
+from glowbridge.backends.builtin.schedule.winograd_cost import MIN_CHUNK, Winograd
 from glowbridge.bundle.compiled import aligned
 from glowbridge.graph.windows import Window
 
@@ -27,7 +27,6 @@ from glowbridge.graph.windows import Window
 # several tiles use the line. Narrow panels leave room for enough channels to repay adding sums.
 _CHUNK_BYTES = 16 << 10
 _MAX_PANEL_VECTORS = 2
-_MIN_CHUNK = 16
 
 
 def schedule_winograd(plan: Winograd, primitive: Convolution, context: Context) -> Call:
@@ -80,11 +79,9 @@ def _stored_weights(
 
 
 def _chunk(plan: Winograd, tiling: Tiling) -> int:
-    """Returns how many channels are transformed at once on the fly. It divides their number."""
     room = _CHUNK_BYTES * (2 if plan.block_tiles > tiling.rows else 1)
     vectors = (plan.y.taps * plan.x.taps + plan.x.points) * tiling.vectors
-    most = max(room // (4 * vectors * plan.target.lanes), _MIN_CHUNK)
-    return max(n for n in range(1, most + 1) if plan.channels % n == 0)
+    return plan.chunk(max(room // (4 * vectors * plan.target.lanes), MIN_CHUNK))
 
 
 def _in_chunks(layer: Convolution, chunk: int, context: Context) -> Convolution:

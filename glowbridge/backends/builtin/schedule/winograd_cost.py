@@ -8,7 +8,7 @@ from glowbridge.backends.builtin.schedule.toom_cook import Transform
 from glowbridge.bundle.compiled import aligned
 from glowbridge.targets import Target
 
-# A transform with twice the error or twice the work on weights must be 5% faster to be chosen.
+# A transform with twice the error or twice the stored weights must be 5% faster to be chosen.
 _PENALTY_EXPONENT = 0.07
 
 _SUMS_IN_FLIGHT = 8  # Two multiply-adds start in each cycle, and each takes four cycles.
@@ -17,7 +17,9 @@ _MEMORY_BYTES_PER_CYCLE = 5.5
 _TILES_TO_HIDE_MEMORY = 24  # Multiplying this many tiles hides the wait for uncached weights.
 # On the fly, a block of tiles takes this many cycles for each vector of transformed weights.
 _WEIGHT_TRANSFORM_CYCLES = 2.2
-_CHUNK_OVERHEAD = 1.15  # Its products are slower too, since they are summed in short chunks.
+# Its products are summed in chunks of channels, and each chunk costs as much as this many more.
+_CHUNK_OVERHEAD = 3.2
+MIN_CHUNK = 16  # A chunk may always have this many channels, whatever the size of the cache.
 
 
 class Winograd:
@@ -49,6 +51,10 @@ class Winograd:
             return min(max(4, _SUMS_IN_FLIGHT * self.target.lanes // self.columns), self.tiles)
         return -(-self.tiles // max(self.tiles // _TILES_TO_HIDE_MEMORY, 1))
 
+    def chunk(self, most: int) -> int:
+        """Returns how many channels to transform at once on the fly. It divides their number."""
+        return max(n for n in range(1, most + 1) if self.channels % n == 0)
+
     def cycles(self) -> float:
         """Estimates the layer's cycles. With a single point, this models the direct kernel."""
         lanes, points = self.target.lanes, self.points
@@ -58,7 +64,8 @@ class Winograd:
         products = points * self.tiles * vectors * (self.depth + 2) * pace
         if not self.is_stored:
             transformed = -(-self.tiles // self.block_tiles) * self.weight_floats / lanes
-            products = products * _CHUNK_OVERHEAD + transformed * _WEIGHT_TRANSFORM_CYCLES
+            products *= 1 + _CHUNK_OVERHEAD / self.chunk(MIN_CHUNK)
+            products += transformed * _WEIGHT_TRANSFORM_CYCLES
         cached = 4 * self.floats_read <= 2 * self.target.cache_bytes
         bandwidth = _CACHE_BYTES_PER_CYCLE if cached else _MEMORY_BYTES_PER_CYCLE
         fetches = 4 * self.floats_read / bandwidth
@@ -77,4 +84,6 @@ class Winograd:
 
     def cost(self) -> float:
         """Returns the cycles, with a penalty for rounding error and for the size of the weights."""
+        if not self.is_stored:  # Summing in chunks more than makes up for a larger tile's error.
+            return self.cycles()
         return self.cycles() * math.pow(self.error_growth * self.weight_floats, _PENALTY_EXPONENT)
