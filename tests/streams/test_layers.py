@@ -190,3 +190,17 @@ def test_a_causal_model_is_told_the_flag(body, flags):
 def test_a_stream_that_carries_nothing_says_so(axis, count):
     notices = step_network(model_of("y = Conv<pads=[2, 0]>(x, w)", 8), stream={"x": axis}).notices
     assert sum("nothing is carried" in notice for notice in notices) == count
+
+
+def test_a_stream_is_right_after_more_positions_than_an_int32_counts():
+    body = """c = Conv<pads=[1, 1]>(x, w) p = Pad<mode="reflect">(c, front) y = Conv(p, w)"""
+    model, x = model_of(body, front=np.array([0, 0, 2, 0, 0, 0])), noise(1, 2, 40)
+    stepper, steps = Stepper(streamed(model)), []
+    for start in range(0, 40, 4):
+        if start == 16:  # The next steps take the counter through 2**32.
+            stepper.state["stream_position"] = np.array([2**32 - 8])
+        steps.append(stepper.step({"x": x[..., start : start + 4]})["y"])
+    steps.append(stepper.step({"x": x[..., :4]}, ended=1)["y"])
+    delay = stepper.stream.outputs["y"].delay
+    found = np.concatenate(steps, 2)[..., delay : delay + 40]
+    np.testing.assert_allclose(found, run(model, {"x": x})["y"], atol=1e-5)

@@ -5,15 +5,16 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from support.graphs import noise, run
-from support.stream_graphs import CHANNELS, RandomGraph, Stepper, fixed_at, step_network
+from support.stream_graphs import CHANNELS, LAYERS, RandomGraph, Stepper, fixed_at, step_network
 
 import glowbridge
+from glowbridge.normalize import trace_network
 from glowbridge.runtime.streams import run_signal
 
 INTEGER = ["quantized", "quantized", "crop", "padded_in_front"]
 # In other layers, a position may be covered by a window, and yet change no output.
 MEASURED = ["same", "causal", "padded_once", "padded_once", "padded_in_front", "image", "branches"]
-MEASURED += ["folded", "running_sum", "recurrent"]
+MEASURED += ["folded", "running_sum", "recurrent", "copied", "copied", "copied"]
 
 
 def seeds(quick, total):
@@ -28,6 +29,16 @@ def flags_of(graph):
 def assert_same(found, expected, graph):
     tolerance = 1e-4 * max(np.abs(expected).max(), 1)
     np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=graph.kinds, strict=True)
+
+
+def runs_at(network, length):
+    """Whether each tensor of the original has positions, and more than any reflection copies."""
+    _, timeline = trace_network(network.whole_signal, network.stream.inputs)
+    times = [(time, 0) for time in timeline.times.values()]
+    times += [
+        (x.input, max(x.window.pad, 3)) for x in timeline.layers.values() if x.mode == "reflect"
+    ]
+    return all(length * time.rate + timeline.extra(time) > least for time, least in times)
 
 
 def check_signal(graph, model):
@@ -63,9 +74,9 @@ def look_ahead(graph, x, stream):
 
     y, lags = output(x), [0]
     rate = Fraction(output(np.tile(x, 2)).shape[2] - y.shape[2], x.shape[2])
-    for seen in (stream.multiple, 2 * stream.multiple, 30 * graph.multiple):
+    for seen in (*(count * stream.multiple for count in range(1, 16)), 30 * graph.multiple):
         past = np.arange(x.shape[2]) < seen
-        others = [output(np.where(past, x, future)) for future in (np.nan, 9 - x, x - 9)]
+        others = [output(np.where(past, x, future)) for future in (np.nan, 9 - x)]
         others += [output(x[..., :seen])] if seen == 30 * graph.multiple else []
         for other in others:
             same = np.isclose(y[..., : other.shape[2]], other, atol=1e-5).all(axis=(0, 1))
@@ -73,11 +84,22 @@ def look_ahead(graph, x, stream):
     return max(lags)
 
 
-@pytest.mark.parametrize("seed", seeds(5, 6))
+@pytest.mark.parametrize("seed", seeds(5, 120))
 def test_the_delay_is_the_least_that_the_look_ahead_allows(seed):
     graph = RandomGraph(seed, MEASURED, depth=3)
     stream, x = check_signal(graph, graph.model())
     assert stream.outputs["y"].delay == look_ahead(graph, x, stream), graph.kinds
+
+
+@pytest.mark.parametrize("seed", seeds(3, 100))
+def test_a_replayed_start_is_right_in_a_signal_of_any_length(seed):
+    graph = RandomGraph(seed, [*["copied"] * 14, *LAYERS], depth=5)
+    network = step_network(graph.model(), **flags_of(graph))
+    for count in (*range(1, 12), 40):
+        inputs = graph.inputs(noise(graph.batch, CHANNELS, count * graph.multiple))
+        if runs_at(network, count * graph.multiple):
+            found = Stepper(network).signal(inputs, graph.random)["y"]
+            assert_same(found, run(graph.model(), inputs)["y"], graph)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 100))
@@ -92,9 +114,10 @@ def test_a_window_gives_the_result_for_its_last_positions(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1000, 1012))
+@pytest.mark.parametrize("seed", range(1000, 1018))
 def test_compiled_steps_equal_the_whole_signal(seed):
-    graph = RandomGraph(seed, INTEGER if seed % 6 == 0 else None, depth=7)
+    starts = ["copied", "copied", "dilated_copies", "padded_once", "padded_in_front", "recurrent"]
+    graph = RandomGraph(seed, [INTEGER, starts, starts, None, None, None][seed % 6], depth=7)
     bundle = glowbridge.compile(graph.model(), **flags_of(graph))
     stream, x = bundle.manifest.stream, noise(graph.batch, CHANNELS, graph.multiple * 90)
     counts = graph.random.integers(1, bundle.manifest.largest_block // stream.multiple + 1, 9999)

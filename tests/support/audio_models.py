@@ -193,3 +193,17 @@ class Demucs(nn.Module):
         for decode in self.decoder:
             x = decode(x + skips.pop()[..., : x.shape[-1]])
         return x[..., :length]
+
+
+class Masker(nn.Module):
+    """A centred STFT whose window doesn't start at 0, a recurrent mask, and the inverse."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hamming_window(32))
+        self.gru = nn.GRU(17, 17, batch_first=True)
+
+    def forward(self, x):
+        spectrum = torch.stft(x[:, 0], 32, 8, window=self.window, return_complex=True)
+        mask = torch.sigmoid(self.gru(spectrum.abs().transpose(1, 2))[0]).transpose(1, 2)
+        return torch.istft(spectrum * mask, 32, 8, window=self.window)[:, None]

@@ -155,6 +155,13 @@ class RandomGraph:
         x = self.op("Pad", x, [0, 0, self.between(4, 12), 0, 0, 0])
         return self.conditioned(x) if self.pick(False, True) else x
 
+    def copied(self, x):
+        """A convolution that would be causal, but for what its padding copies."""
+        taps, stride = self.between(3, 5), self.stride(1, 1, 2)
+        pads = [0, 0, taps - stride, 0, 0, 0]
+        x = self.op("Pad", x, pads, mode=self.pick("reflect", "reflect", "edge"))
+        return self._conv(x, [taps], strides=[stride])
+
     def dilated_copies(self, x):
         dilation = self.between(5, 9)
         pads = [0, 0, dilation, 0, 0, self.pick(0, dilation)]

@@ -17,6 +17,7 @@ from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.schemas import BASE_OPSET
+from glowbridge.graph.streams import is_history
 from glowbridge.graph.values import constant, dtype_of, integers, is_used
 from glowbridge.normalize.stream import memory
 from glowbridge.normalize.stream.copies import copy_layer, copy_node, divide_by_count
@@ -38,7 +39,7 @@ class EarlyPositions:
         self._build, self._timeline, self._patterns = build, build.timeline, patterns
         self._content, self._run = cache(self._evaluate), cache(self._compute)
         self._delays = delays
-        counts = {x: -delay if is_used(x) else 0 for x, delay in delays.items()}
+        counts = {x: -delays.get(x, 0) if is_used(x) else 0 for x in self._timeline.times}
         for node, layer in reversed(self._timeline.layers.items()):
             if (count := max(counts[x] for x in node.outputs)) > 0:
                 for x in self._timeline.signals(node).values():
@@ -55,7 +56,7 @@ class EarlyPositions:
 
     def states(self, node: ir.Node) -> list[ir.Value]:
         """Returns what a recurrent layer or a running sum holds after its early positions."""
-        if (count := -self._delays[node.outputs[0]]) <= 0:
+        if (count := -self._delays.get(node.outputs[0], 0)) <= 0:
             return []
         y, *finals = self._run(node, count)
         return finals or [self._build.crop(y, self._timeline.layers[node].axis, -1)]
@@ -111,10 +112,10 @@ class EarlyPositions:
         return None if results is None else results[value.index() or 0]
 
 
-def move_to_first_step(build: StepBuilder) -> None:
-    """Puts what only the values from `StepBuilder.for_first_step` need in an If."""
+def move_to_start(build: StepBuilder) -> None:
+    """Puts what only the values from `StepBuilder.for_start` need in an If."""
     graph = build.graph
-    results = [x for x in build.first_step_values if is_used(x)]
+    results = [x for x in build.start_values if is_used(x)]
     if not results:
         return
     moved: dict[ir.Node, None] = {}
@@ -123,7 +124,7 @@ def move_to_first_step(build: StepBuilder) -> None:
             not x.is_graph_output() and all(reader in moved for reader in x.consumers())
             for x in node.outputs
         )
-        if is_private or node.outputs[0] in results:
+        if (is_private and not is_history(node)) or node.outputs[0] in results:
             moved[node] = None
     graph.remove(moved)
     zeros = [
@@ -132,13 +133,13 @@ def move_to_first_step(build: StepBuilder) -> None:
         for operands in [(constant(0, dtype_of(x)), integers(shape_of(x)))]
     ]
     branches = {
-        "then_branch": ir.Graph([], results, nodes=reversed(moved), name="first_step"),
+        "then_branch": ir.Graph([], results, nodes=reversed(moved), name="start"),
         "else_branch": ir.Graph([], [x.outputs[0] for x in zeros], nodes=zeros, name="later_steps"),
     }
     outputs = [ir.val(None, x.dtype, x.shape) for x in results]
     for inner, outer in zip(results, outputs, strict=True):
         redirect(inner, outer)
-    operands = [build.is_first_step]
+    operands = [build.is_starting]
     graph.append(
-        ir.node("If", operands, branches, outputs=outputs, name="first_step", version=BASE_OPSET)
+        ir.node("If", operands, branches, outputs=outputs, name="start", version=BASE_OPSET)
     )

@@ -67,6 +67,12 @@ class Layer:
         stop = self.reads(self.windows(0, outputs)).stop
         return stop if self.mode == "constant" else max(stop, self.farthest_copied + 1)
 
+    def first_reader(self, position: int) -> int:
+        """Returns the first position of the output that can depend on this one of the input."""
+        if self.mode != "constant" and position <= self.farthest_copied:
+            return 0
+        return max(-self.least_delay(-position) * self.spread - self.skip, 0)
+
     def windows(self, start: int, stop: int) -> range:
         """Returns the windows that make these positions of the output."""
         return range((start + self.skip) // self.spread, -(-(stop + self.skip) // self.spread))

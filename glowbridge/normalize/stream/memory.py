@@ -8,6 +8,7 @@ from glowbridge.graph.recurrence import Recurrence, state_parts
 from glowbridge.graph.values import Operands, constant, dtype_of, integers, operand
 from glowbridge.normalize.stream.copies import copy_node
 from glowbridge.normalize.stream.past import Signal, editing
+from glowbridge.normalize.stream.replay import ReplayBuilder
 from glowbridge.normalize.stream.steps import StepBuilder
 
 _SEQUENCE_LENGTHS = 4  # the index of this input of a recurrent layer
@@ -24,6 +25,8 @@ def running_sum(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Valu
     total, before = _new_state(signal, "stream_sum", early[0] if early else zeros)
     terms = build.concat([before, signal.value], axis)
     [sums] = copy_node(build, node, [terms, node.inputs[1]], exclusive=None)
+    if isinstance(build, ReplayBuilder):
+        build.keep_positions(sums, axis, 1)
     build.carry(total, build.crop(sums, axis, -1))
     return build.crop(sums, axis, 1)
 
@@ -45,7 +48,11 @@ def recurrent(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
     if signal.delay <= 0:
         y, *finals = copy_recurrent(build, node, operands)
     else:
-        y, finals = _from_signal_start(build, node, signal, operands, states)
+        y, finals = _from_signal_start(node, signal, operands, build.int32(build.size(x, axis)))
+    if isinstance(build, ReplayBuilder):
+        stop = build.before_step(build.period(signal.time))
+        for earlier in _from_signal_start(node, signal, operands, stop)[1]:
+            build.keep(earlier)
     for state, final in zip(states, finals, strict=True):
         build.carry(state, final)
     return y
@@ -64,31 +71,33 @@ def copy_recurrent(build: StepBuilder, node: ir.Node, operands: Operands) -> lis
 
 def _new_state(signal: Signal, name: str, initial: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Returns a state that starts from `initial`, and the value that this step starts from."""
-    build, reset = signal.build, constant_of(initial)
+    build, is_replayed = signal.build, bool(signal.build.replayed)
+    initial = build.replayed.popleft() if is_replayed else initial
+    reset = constant_of(initial)
     if reset is not None:
         state = build.new_state(name, reset)
         return state, state
     state = build.new_state(name, np.zeros(shape_of(initial), dtype_of(initial)))
-    if signal.delay < 0:
-        return state, build.op("Where", build.is_first_step, build.for_first_step(initial), state)
+    if is_replayed or signal.delay < 0:
+        return state, build.op("Where", build.is_starting, build.for_start(initial), state)
     is_new = build.with_number("GreaterOrEqual", build.start(signal.time, signal.delay), 0)
     return state, build.op("Where", is_new, initial, state)
 
 
 def _from_signal_start(
-    build: StepBuilder, node: ir.Node, signal: Signal, operands: Operands, states: list[ir.Value]
+    node: ir.Node, signal: Signal, operands: Operands, stop: ir.Value
 ) -> tuple[ir.Value, list[ir.Value]]:
-    x, axis = signal.value, signal.time.axis
+    """Runs the layer from the signal's start up to the index `stop` of the block."""
+    build, x, axis = signal.build, signal.value, signal.time.axis
     indices, size = build.indices(build.size(x, axis)), build.int32(build.size(x, axis))
     early = build.with_number("Max", build.start(signal.time, signal.delay), 0)
-    shifted = build.op(
-        "Min", build.op("Add", indices, early), build.op("Sub", size, constant(1, np.int32))
-    )
-    count = build.with_number("Max", build.op("Sub", size, early), 1)
-    operands[0] = build.op("Gather", x, shifted, axis=axis)
+    shifted = build.op("Min", build.op("Add", indices, early), build.with_number("Sub", size, 1))
+    count = build.with_number("Max", build.op("Sub", stop, early), 1)
+    operands = [build.op("Gather", x, shifted, axis=axis), *operands[1:]]
     operands[_SEQUENCE_LENGTHS] = build.op("Expand", count, integers([shape_of(x)[1 - axis]]))
     y, *finals = copy_recurrent(build, node, operands)
     back = build.with_number("Max", build.op("Sub", indices, early), 0)
-    has_started = build.op("Less", early, size)
-    finals = [build.op("Where", has_started, *pair) for pair in zip(finals, states, strict=True)]
+    has_started = build.op("Less", early, stop)
+    before = (operands[index] for index, _ in state_parts(node).values())
+    finals = [build.op("Where", has_started, *pair) for pair in zip(finals, before, strict=True)]
     return build.op("Gather", y, back, axis=axis), finals

@@ -15,7 +15,7 @@ from glowbridge.graph.streams import History, Stream, is_history
 from glowbridge.graph.values import constant, name_of, operand
 from glowbridge.normalize.simplify.common_subexpressions import eliminate_common_subexpressions
 from glowbridge.normalize.simplify.padding import fold_padding
-from glowbridge.normalize.stream.early import move_to_first_step
+from glowbridge.normalize.stream.early import move_to_start
 from glowbridge.normalize.stream.signals import SignalRewriter
 from glowbridge.normalize.stream.sliding import WindowRewriter, kept_positions
 from glowbridge.normalize.stream.steps import StepBuilder
@@ -76,7 +76,7 @@ def make_step_network(
     else:
         multiple = timeline.multiple(layers)
         _check(timeline, multiple, block)
-        rewriter = SignalRewriter(StepBuilder(graph, timeline, multiple, block))
+        rewriter = SignalRewriter.of(StepBuilder(graph, timeline, multiple, block))
     outputs, build = rewriter.rewrite(), rewriter.build
     _finish(build, first=[*outputs])
     if not (build.states or any(map(is_history, build.graph))):
@@ -129,7 +129,7 @@ def _finish(build: StepBuilder, first: list[str]) -> None:
         remove_dead_nodes(graph)
         simplify(graph)
     remove_dead_nodes(graph)
-    move_to_first_step(build)
+    move_to_start(build)
     _share_histories(build)
     graph.sort()
     outputs = sorted(graph.outputs, key=lambda value: value.name not in first)

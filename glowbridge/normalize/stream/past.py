@@ -120,9 +120,10 @@ class Signal:
         self.value = build.op("Gather", self.value, indices, axis=axis)
 
     def _prepend_history(self, size: int) -> None:
-        build, axis, start = self.build, self.time.axis, self._past_after_reset(size)
+        build, axis = self.build, self.time.axis
+        start = build.replayed.popleft() if build.replayed else self._past_after_reset(size)
         if (past := constant_of(start)) is None:
-            operands = build.for_first_step(start), build.is_first_step
+            operands = build.for_start(start), build.is_starting
             self.value = build.history(self.value, History(axis, size), *operands)
             return
         if are_close(past, first := past.take([0], axis)).all():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 import onnx_ir as ir
@@ -15,39 +16,71 @@ from glowbridge.graph.traits import ELEMENTWISE
 from glowbridge.graph.values import constant, dtype_of, integers, name_of, required
 from glowbridge.normalize.stream import memory
 from glowbridge.normalize.stream.copies import copy_layer, divide_by_count
-from glowbridge.normalize.stream.delays import find_delays
+from glowbridge.normalize.stream.delays import Delays, Patterns, find_delays
 from glowbridge.normalize.stream.early import EarlyPositions
 from glowbridge.normalize.stream.layers import Layer
 from glowbridge.normalize.stream.past import Signal, editing
 from glowbridge.normalize.stream.patterns import Pattern, Periodic, Ramp, pattern_of
+from glowbridge.normalize.stream.replay import ReplayBuilder
 from glowbridge.normalize.stream.steps import StepBuilder
 from glowbridge.normalize.stream.timeline import Timeline, blocker_of, move_padding_to_windows
 
 
 class SignalRewriter:
-    """The constructor works out the delays, and `rewrite` builds the step."""
+    """Builds a step with these delays."""
 
-    def __init__(self, build: StepBuilder) -> None:
-        self.build, self._timeline, self._outputs = build, build.timeline, [*build.graph.outputs]
-        move_padding_to_windows(self._timeline)
-        self._patterns = _find_patterns(self._timeline, build.multiple)
-        self._delays, self._timings = find_delays(self._timeline, self._patterns, build.multiple)
-        self._early = EarlyPositions(build, self._delays, self._patterns)
+    def __init__(self, build: StepBuilder, patterns: Patterns, delays: Delays) -> None:
+        self.build, self._timeline, self._patterns = build, build.timeline, patterns
+        self._delays, self._timings = delays, delays.layers
+        self._early = EarlyPositions(build, {} if delays.replay_at else delays.tensors, patterns)
+
+    @classmethod
+    def of(cls, build: StepBuilder) -> Self:
+        move_padding_to_windows(build.timeline)
+        patterns = _find_patterns(build.timeline, build.multiple)
+        return cls(build, patterns, find_delays(build.timeline, patterns, build.multiple))
 
     def rewrite(self) -> dict[str, StreamOutput]:
-        build = self.build
+        build, times, wholes = self.build, self._timeline.times, [*self.build.graph.outputs]
         build.graph.outputs.clear()
+        if self._delays.replay_at:
+            self._replay()
+        signals, outputs = self._step(), {}
+        assert not build.replayed
+        for whole in wholes:
+            name, signal = name_of(whole), signals.get(whole)
+            add_output(build.graph, name, signal.value if signal else whole)
+            outputs[name] = StreamOutput(None)
+            if signal:
+                tail = signal.delay + self._timeline.extra(times[whole])
+                outputs[name] = StreamOutput(times[whole].axis, signal.delay, tail)
+        return outputs
+
+    def _replay(self) -> None:
+        """The replay begins so long before the signal that no delay is negative."""
+        build, delays, times = self.build, self._delays, self._timeline.times
+        lead = max(-(delay // build.period(times[x])) for x, delay in delays.tensors.items())
+        build.replay_at = delays.replay_at
+        replay = ReplayBuilder(build, lead, delays.replay_at + 1)
+        later = delays.later(self._timeline, lead * build.multiple)
+        SignalRewriter(replay, self._patterns, later)._step()
+
+    def _step(self) -> dict[ir.Value, Signal]:
+        """Adds the layers, and returns the outputs that have time."""
+        build = self.build
         for node, layer in self._timeline.layers.items():
             build.layer = name_of(node)
             try:
                 build.blocks.update(zip(node.outputs, self._layer(node, layer), strict=False))
             except Refusal as refusal:
                 raise BlockedError([blocker_of(node, refusal)]) from refusal
-        return {name_of(value): self._output(value) for value in self._outputs}
+        return {x: self._output(x, delay) for x, delay in self._delays.outputs.items()}
 
     def _signal(self, whole: ir.Value) -> Signal:
         time, block = self._timeline.times[whole], self.build.blocks[whole]
-        return Signal(self.build, block, time, self._delays[whole], self._early.starts.get(whole))
+        return Signal(
+            self.build, block, time, self._delays.tensors[whole], self._early.starts.get(whole)
+        )
 
     def _layer(self, node: ir.Node, layer: Layer) -> list[ir.Value]:
         signals = {at: self._read(node, layer, x) for at, x in self._timeline.signals(node).items()}
@@ -81,22 +114,18 @@ class SignalRewriter:
                 signal.cover(layer, timing.delay)
         return signal
 
-    def _output(self, whole: ir.Value) -> StreamOutput:
-        build, name, time = self.build, name_of(whole), self._timeline.times.get(whole)
-        if time is None:
-            add_output(build.graph, name, whole)
-            return StreamOutput(None)
+    def _output(self, whole: ir.Value, delay: int) -> Signal:
+        name, time = name_of(whole), self._timeline.times[whole]
         if time.folded > 1:
             cause = f"it can't stream, since its axis {time.axis} holds time together with another"
             raise BlockedError([Blocker(f"output {name!r}", cause, "Give time an axis of its own")])
-        build.layer, signal, extra = name, self._signal(whole), self._timeline.extra(time)
+        self.build.layer, signal = name, self._signal(whole)
         signal.fill = 0
         with editing(signal):
-            signal.delay_to(max(-extra, 0))
+            signal.delay_to(delay)
             if dtype_of(whole).kind == "f":  # What comes before the result should be silent.
                 signal.mask(start=True, end=False)
-        add_output(build.graph, name, signal.value)
-        return StreamOutput(time.axis, signal.delay, signal.delay + extra)
+        return signal
 
 
 def _find_patterns(timeline: Timeline, multiple: int) -> dict[ir.Node, Mapping[int, Pattern]]:

@@ -1,5 +1,6 @@
 """`StepBuilder`, which builds a step network's inputs, its state, and its counts of positions."""
 
+from collections import deque
 from functools import cached_property
 from typing import Any
 
@@ -32,7 +33,10 @@ class StepBuilder(Builder):
         self.graph, self.timeline, self.multiple = graph, timeline, multiple
         self.states: list[State] = []
         self.ended: ir.Value | None = None
-        self.first_step_values: list[ir.Value] = []
+        self.start_values: list[ir.Value] = []
+        # See `replay.py`. The histories and states take these values, in the order they are made.
+        self.replayed: deque[ir.Value] = deque()
+        self.replay_at = 0  # The step that has this multiple replays the start, as the first does.
         self._names = UniqueNames(map(name_of, (*graph.inputs, *graph.outputs)))
         count = Length(STEP_LENGTH, 1, block // multiple).extent
         self.blocks: dict[ir.Value, ir.Value] = {}
@@ -92,18 +96,25 @@ class StepBuilder(Builder):
         output = next(each.output for each in self.states if each.input == state.name)
         add_output(self.graph, output, following)
 
-    def for_first_step(self, value: ir.Value) -> ir.Value:
-        """Returns a copy of the value that only the first step after a reset may use."""
-        self.first_step_values.append(append_identity(self.graph, value, f"{self.layer}/early"))
-        return self.first_step_values[-1]
+    def for_start(self, value: ir.Value) -> ir.Value:
+        """Returns a copy of the value that may be used only where `is_starting` holds."""
+        self.start_values.append(append_identity(self.graph, value, f"{self.layer}/early"))
+        return self.start_values[-1]
 
     @cached_property
-    def is_first_step(self) -> ir.Value:
-        return self.with_number("Equal", self._started, 0)
+    def is_starting(self) -> ir.Value:
+        is_first = self.with_number("Equal", self.started, 0)
+        if not self.replay_at:
+            return is_first
+        index = self.op("Sub", integers([self.replay_at]), self.started)
+        is_due = self.with_number("GreaterOrEqual", index, 0)
+        return self.op(
+            "Or", is_first, self.op("And", is_due, self.op("Less", index, self._multiples))
+        )
 
     def elapsed(self, time: Time, delay: int) -> ir.Value:
         """Returns the original's position at which this step's block starts, as an int64."""
-        since_reset = self.with_number("Mul", self._started, self.period(time))
+        since_reset = self.with_number("Mul", self.started, self.period(time))
         return self.with_number("Sub", since_reset, delay)
 
     def start(self, time: Time, delay: int) -> ir.Value:
@@ -112,7 +123,7 @@ class StepBuilder(Builder):
 
     def end(self, time: Time, delay: int) -> ir.Value:
         """Returns the index just after the signal's last position. Until a flush it is far off."""
-        flushed = self.with_number("Mul", self._flushed, self.period(time))
+        flushed = self.with_number("Mul", self.flushed, self.period(time))
         tail = integers([delay + self.timeline.extra(time)])
         index = self.int32(self.with_number("Max", self.op("Sub", tail, flushed), -_FAR))
         assert self.ended is not None
@@ -132,12 +143,12 @@ class StepBuilder(Builder):
         )
 
     @cached_property
-    def _started(self) -> ir.Value:
+    def started(self) -> ir.Value:
         """The multiples since the reset, before this step."""
         return self._counter("stream_position", self._multiples)
 
     @cached_property
-    def _flushed(self) -> ir.Value:
+    def flushed(self) -> ir.Value:
         """The multiples since the signal ended, before this step."""
         self.ended = self._new_input("stream_ended", np.zeros(1, np.int32))
         is_flush = self.op("Cast", self.ended, to=ir.DataType.INT64)

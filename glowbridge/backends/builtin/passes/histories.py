@@ -51,6 +51,13 @@ class _Narrower:
         """Append the primitive, after the copies that it then reads."""
         if isinstance(primitive, Windowed) and (tensor := self._tensor(primitive.x.buffer)):
             tensor.split_taps(primitive)
+        for block in primitive.blocks if isinstance(primitive, p.ControlFlow) else ():
+            with self.build.block() as narrowed:
+                for inner in block.primitives:
+                    self._narrow(inner)
+            block.primitives = narrowed.primitives
+            for known in filter(None, self._tensors.values()):
+                known.copies.clear()  # Those that the block made don't exist outside it.
         written = {view.buffer for view in primitive.writes()}
         for name, member in list(vars(primitive).items()):
             if isinstance(member, e.Expr):

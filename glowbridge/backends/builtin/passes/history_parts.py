@@ -23,7 +23,7 @@ class LongTensor(ABC):
 
     def __init__(self, buffer: Buffer, width: int) -> None:
         self.buffer, self.width = buffer, width
-        self._copies: dict[tuple[int, int, Window], View] = {}
+        self.copies: dict[tuple[int, int, Window], View] = {}
 
     def narrowed(self, view: View, indexed: tuple[int, int] = (1, 0)) -> View | None:
         """Return the view in a copy. `indexed` is a further axis, along which it is gathered."""
@@ -83,9 +83,9 @@ class LongTensor(ABC):
 
     def _moved(self, view: View, first: int, count: int, window: Window) -> View | None:
         key = first, count, window
-        if not (copy := self._copies.get(key) or self._copy(*key)):
+        if not (copy := self.copies.get(key) or self._copy(*key)):
             return None
-        self._copies[key] = copy
+        self.copies[key] = copy
         offset = copy.offset + view.offset - first * self.width
         return replace(view, buffer=copy.buffer, offset=offset)
 
