@@ -4,11 +4,12 @@ project(glowbridge LANGUAGES CXX)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 pybind11_add_module(_native NO_EXTRAS cpp/bindings/native.cpp)
 target_compile_features(_native PRIVATE cxx_std_17)
 target_include_directories(_native PRIVATE cpp/include)
-target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 install(TARGETS _native DESTINATION glowbridge/core)
 
 # Bundles are compiled from these at run time. An editable install reads them from the checkout.

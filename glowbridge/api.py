@@ -85,9 +85,10 @@ vars(compile)["__signature__"] = inspect.signature(compile).replace(
 )
 
 
-def load(path: str | os.PathLike[str]) -> Bundle:
+def load(path: str | os.PathLike[str], *, threads: int = 1) -> Bundle:
     """Open the bundle in the folder `path`. This loads its machine code into the process.
 
-    A bundle for another CPU runs under an emulator.
+    A bundle for another CPU runs under an emulator. One that was compiled with `--threads` shares
+    its large layers among up to `threads` threads, of which the calling one is the first.
     """
-    return runtime.load(path)
+    return runtime.load(path, threads=threads)

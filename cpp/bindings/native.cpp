@@ -1,5 +1,6 @@
 // The extension module glowbridge.core._native. It loads a bundle that has been linked into a
-// shared library and calls its C functions, and it lists the host CPU's features.
+// shared library and calls its C functions. It also has the bundles' thread pool, and lists the host
+// CPU's features.
 #include <dlfcn.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "glowbridge/cpu.hpp"
+#include "glowbridge/threads/thread_pool.hpp"
 
 namespace py = pybind11;
 
@@ -81,6 +83,11 @@ class Library {
 PYBIND11_MODULE(_native, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   module.def("cpu_features", &cpu_features);
+  py::class_<glowbridge::ThreadPool>(module, "ThreadPool")
+      .def(py::init<int>(), py::arg("threads"))
+      .def_property_readonly("workers", [](const glowbridge::ThreadPool &pool) {
+        return reinterpret_cast<uintptr_t>(pool.workers());
+      });
   py::class_<Library>(module, "Library")
       .def(py::init<const std::string &, const std::array<std::string, 3> &, Region, Region,
                     Region>(),

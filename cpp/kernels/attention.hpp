@@ -38,10 +38,11 @@ GB_KERNEL void attention(Shape shape, const float* queries, Keys keys, Values va
                          Score score, Epilogue epilogue) {
   const AttentionShape& s = *shape;
   MatMulShape scoring = s.keys, weighting = s.values;
+  const auto own = task_of(shape).region(s.keys.batch, {s.keys.rows, s.keys.block_rows});
   GB_NO_UNROLL
-  for (int head = 0; head < s.keys.batch; ++head) {
+  for (int head = own.items.first; head < own.items.end(s.keys.batch); ++head) {
     GB_NO_UNROLL
-    for (int row = 0; row < s.keys.rows; row += s.keys.block_rows) {
+    for (int row = own.rows.first; row < own.rows.end(s.keys.rows); row += s.keys.block_rows) {
       const int first = head * s.keys.rows + row, columns = s.keys.columns;
       scoring.rows = weighting.rows = at_most(s.keys.rows - row, s.keys.block_rows);
       multiply<KeyTiles>(scoring, queries + head * s.keys.a_batch_pitch + row * s.keys.a_row_pitch,

@@ -56,11 +56,12 @@ struct IntegerMaxPool {
 
 // Computes `kPixels` neighbouring pixels of one output line. `kTaps` is the window's width, or 0 to
 // keep a loop over it. When that loop is unrolled, neighbouring pixels share their loads.
-template <int kPixels, int kTaps, bool kAtEdge, class T, class Window, class Epilogue>
+template <int kPixels, int kTaps, bool kAtEdge, class T, class Channels, class Window,
+          class Epilogue>
 GB_INLINE void window_tile(const ChannelwiseShape& s, const T* image, int line, int out_x,
-                           const Window& window, const Epilogue& epilogue) {
+                           Channels own, const Window& window, const Epilogue& epilogue) {
   const int y0 = s.y.start(unravel(line, 1, s.y.outputs)), x0 = s.x.start(out_x);
-  for_each_vector(s.channels, [&](int channel, auto lanes) GB_INLINED {
+  for_each_vector(own, s.channels, [&](int channel, auto lanes) GB_INLINED {
     decltype(Window::start()) totals[kPixels];
     GB_UNROLL
     for (int p = 0; p < kPixels; ++p) totals[p] = Window::start();
@@ -101,22 +102,23 @@ template <int kPixels, int kTaps, int kLeftTiles, int kInnerTiles, int kTailPixe
           class T, class Window, class Epilogue>
 GB_KERNEL void channelwise(Shape shape, const T* input, Window window, Epilogue epilogue) {
   const ChannelwiseShape& s = *shape;
+  const auto own = own_items(shape, s.batch * s.y.outputs, s.channels);
   GB_NO_UNROLL
-  for (int line = 0; line < s.batch * s.y.outputs; ++line) {
+  for (int line = own.items.first; line < own.items.end(s.batch * s.y.outputs); ++line) {
     const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
     const auto tiles = [&](int first, int end, auto at_edge) GB_INLINED {
       GB_NO_UNROLL
       for (int tile = first; tile < end; ++tile) {
-        window_tile<kPixels, kTaps, at_edge.value>(s, image, line, tile * kPixels, window,
-                                                   epilogue);
+        window_tile<kPixels, kTaps, at_edge.value>(s, image, line, tile * kPixels, own.columns,
+                                                   window, epilogue);
       }
     };
     if constexpr (kLeftTiles > 0) tiles(0, kLeftTiles, Constant<true>{});
     if constexpr (kInnerTiles > 0) tiles(kLeftTiles, kLeftTiles + kInnerTiles, Constant<false>{});
     tiles(kLeftTiles + kInnerTiles, s.x.outputs / kPixels, Constant<true>{});
     if constexpr (kTailPixels > 0) {
-      window_tile<kTailPixels, kTaps, true>(s, image, line, s.x.outputs - kTailPixels, window,
-                                            epilogue);
+      window_tile<kTailPixels, kTaps, true>(s, image, line, s.x.outputs - kTailPixels, own.columns,
+                                            window, epilogue);
     }
   }
 }
@@ -128,16 +130,17 @@ GB_KERNEL void channelwise_any_width(Shape shape, const T* input, Window window,
                                      Epilogue epilogue) {
   const ChannelwiseShape& s = *shape;
   const int reach = (kPixels - 1) * s.x.stride + (s.x.taps - 1) * s.x.dilation;
+  const auto own = own_items(shape, s.batch * s.y.outputs, s.channels);
   GB_NO_UNROLL
-  for (int line = 0; line < s.batch * s.y.outputs; ++line) {
+  for (int line = own.items.first; line < own.items.end(s.batch * s.y.outputs); ++line) {
     const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
     GB_NO_UNROLL
     for (int x = 0; x < s.x.outputs;) {
       if (x + kPixels <= s.x.outputs && s.x.start(x) >= 0 && s.x.start(x) + reach < s.x.inputs) {
-        window_tile<kPixels, kTaps, false>(s, image, line, x, window, epilogue);
+        window_tile<kPixels, kTaps, false>(s, image, line, x, own.columns, window, epilogue);
         x += kPixels;
       } else {
-        window_tile<1, 0, true>(s, image, line, x++, window, epilogue);
+        window_tile<1, 0, true>(s, image, line, x++, own.columns, window, epilogue);
       }
     }
   }
@@ -173,7 +176,9 @@ template <int kVectors, class Shape, class T, class Window, class Epilogue>
 GB_KERNEL void shared_channelwise(Shape shape, const T* input, Window window,
                                   Epilogue epilogue) {
   const ChannelwiseShape& s = *shape;
-  for (int line = 0, pixel = 0; line < s.batch * s.y.outputs; ++line) {
+  const auto own = task_of(shape).part(s.batch * s.y.outputs);
+  int pixel = own.first * s.x.outputs;
+  for (int line = own.first; line < own.end(s.batch * s.y.outputs); ++line) {
     const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
     const int y0 = s.y.start(unravel(line, 1, s.y.outputs));
     for (int out_x = 0; out_x < s.x.outputs; ++out_x, ++pixel) {

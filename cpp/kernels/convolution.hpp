@@ -84,21 +84,25 @@ GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros,
                            const float* weights, Epilogue epilogue) {
   const ConvolutionShape& s = *shape;
   const int lines = s.batch * s.z.outputs * s.y.outputs;
+  const int pixels = (Mode::kByLine ? 1 : lines) * s.x.outputs;
+  const auto own = own_tiles<Tiles>(shape, Mode::kByLine ? lines : s.groups, pixels, s.filters);
+  const int first_line = Mode::kByLine ? own.items.first : 0;
+  const int end_group = Mode::kByLine ? s.groups : own.items.end(s.groups);
   GB_NO_UNROLL
-  for (int group = 0; group < s.groups; ++group) {
+  for (int group = Mode::kByLine ? 0 : own.items.first; group < end_group; ++group) {
     const int first = group * s.filters;
     GB_NO_UNROLL
-    for (int line = 0; line < (Mode::kByLine ? lines : 1); ++line) {
+    for (int line = first_line; line < (Mode::kByLine ? own.items.end(lines) : 1); ++line) {
       const auto body = [&](auto tile, int pixel, int filter) GB_INLINED {
         const float* panel = weights + (group * round_up_to_lanes(s.filters) + filter) * s.depth();
-        const int share = Mode::kShares ? unravel(pixel, Tiles::kRows, Mode::kShares) : 0;
+        const int share =
+            Mode::kShares ? unravel(pixel - own.rows.first, Tiles::kRows, Mode::kShares) : 0;
         const int row = line * s.x.outputs + pixel;
         convolve_tile<Mode, decltype(tile)>(s, line, pixel, input + group * s.group_pitch, zeros,
                                             panel, share)
             .template finish<Tiles::kRagged>(epilogue, row, first + filter, first + s.filters);
       };
-      for_each_tile<Tiles>((Mode::kByLine ? 1 : lines) * s.x.outputs, s.filters, s.block_rows,
-                           body);
+      for_each_tile<Tiles>(pixels, s.filters, s.block_rows, body, false, own);
     }
   }
 }

@@ -36,9 +36,10 @@ GB_INLINE Vec dot_products(const float* a, const float* b, int pitch, int count,
 template <class Shape, class Epilogue>
 GB_KERNEL void dot_matmul(Shape shape, const float* a, const float* b, Epilogue epilogue) {
   const DotMatMulShape s = *shape;
+  const auto own = own_items(shape, s.batch, s.columns);
   GB_NO_UNROLL
-  for (int item = 0; item < s.batch; ++item) {
-    for_each_vector(s.columns, [&](int column, auto lanes) GB_INLINED {
+  for (int item = own.items.first; item < own.items.end(s.batch); ++item) {
+    for_each_vector(own.columns, s.columns, [&](int column, auto lanes) GB_INLINED {
       const float* runs = b + item * s.b_batch_pitch + column * s.b_column_pitch;
       GB_NO_UNROLL
       for (int row = item * s.rows; row < (item + 1) * s.rows; ++row) {

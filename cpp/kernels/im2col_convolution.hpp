@@ -33,8 +33,10 @@ GB_KERNEL void im2col_convolution(Shape shape, const T* input, const T* fill, co
                                   const int32_t* bias, typename Dot::Input* patches,
                                   Epilogue epilogue) {
   const IntegerConvolutionShape& s = *shape;
+  const auto own = own_tiles<Tiles>(shape, s.groups, s.pixels(), s.filters);
+  input += own.items.first * s.group_pitch;
   GB_NO_UNROLL
-  for (int group = 0; group < s.groups; ++group, input += s.group_pitch) {
+  for (int group = own.items.first; group < own.items.end(s.groups); ++group, input += s.group_pitch) {
     const int first = group * s.filters, packed = group * round_up_to_lanes(s.filters);
     const auto body = [&](auto tile_type, int pixel, int filter) GB_INLINED {
       constexpr int kRows = decltype(tile_type)::kRows;
@@ -42,14 +44,14 @@ GB_KERNEL void im2col_convolution(Shape shape, const T* input, const T* fill, co
       GB_UNROLL
       for (int r = 0; r < kRows; ++r) {
         auto* patch = patches + unravel(pixel + r, 1, Tiles::kRows) * s.depth;
-        if (filter == 0) gather_patch(s, input, *fill, pixel + r, patch);
+        if (filter == own.columns.first) gather_patch(s, input, *fill, pixel + r, patch);
         runs[r] = patch;
       }
       IntegerTile<Dot, kRows, decltype(tile_type)::kColumns / kLanes> tile(bias + packed + filter);
       tile.accumulate(runs, weights + (packed + filter) * s.depth, s.depth);
       tile.template finish<Tiles::kRagged>(epilogue, pixel, first + filter, first + s.filters);
     };
-    for_each_tile<Tiles>(s.pixels(), s.filters, Tiles::kRows, body);
+    for_each_tile<Tiles>(s.pixels(), s.filters, Tiles::kRows, body, false, own);
   }
 }
 

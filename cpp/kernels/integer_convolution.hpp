@@ -101,8 +101,10 @@ template <class Dot, class Tiles, class Shape, class Epilogue>
 GB_KERNEL void integer_convolution(Shape shape, const typename Dot::Input* input,
                                    const int8_t* weights, const int32_t* bias, Epilogue epilogue) {
   const IntegerConvolutionShape& s = *shape;
+  const auto own = own_tiles<Tiles>(shape, s.groups, s.pixels(), s.filters);
+  input += own.items.first * s.group_pitch;
   GB_NO_UNROLL
-  for (int group = 0; group < s.groups; ++group, input += s.group_pitch) {
+  for (int group = own.items.first; group < own.items.end(s.groups); ++group, input += s.group_pitch) {
     const int first = group * s.filters, packed = group * round_up_to_lanes(s.filters);
     const auto body = [&](auto tile_type, int pixel, int filter) GB_INLINED {
       constexpr int kRows = decltype(tile_type)::kRows;
@@ -123,7 +125,7 @@ GB_KERNEL void integer_convolution(Shape shape, const typename Dot::Input* input
       });
       tile.template finish<Tiles::kRagged>(epilogue, pixel, first + filter, first + s.filters);
     };
-    for_each_tile<Tiles>(s.pixels(), s.filters, s.block_rows, body);
+    for_each_tile<Tiles>(s.pixels(), s.filters, s.block_rows, body, false, own);
   }
 }
 

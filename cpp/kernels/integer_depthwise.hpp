@@ -8,7 +8,7 @@
 #pragma once
 
 #include "dot_product.hpp"
-#include "shape.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -89,8 +89,9 @@ template <class Dot, int kPixels, int kTailPixels, bool kUnrolled, bool kPadded,
 GB_KERNEL void integer_depthwise(Shape shape, const T* input, const T* fill, const Weight* weights,
                                  const int32_t* bias, Epilogue epilogue) {
   const IntegerDepthwiseShape& s = *shape;
+  const auto own = task_of(shape).part(s.batch * s.y.outputs);
   GB_NO_UNROLL
-  for (int line = 0; line < s.batch * s.y.outputs; ++line) {
+  for (int line = own.first; line < own.end(s.batch * s.y.outputs); ++line) {
     const auto tile = [&](auto pixels, int out_x) GB_INLINED {
       depthwise_tile<Dot, pixels.value, kUnrolled, kPadded>(s, input, fill, weights, bias, line,
                                                             out_x, epilogue);

@@ -7,7 +7,7 @@
 // unroll.
 #pragma once
 
-#include "shape.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -20,14 +20,16 @@ struct LoopShape {
 template <class Shape, class Body>
 GB_KERNEL void map(Shape shape, Body body) {
   const LoopShape s = *shape;
+  const auto own = own_items(shape, s.rows, s.columns);
   GB_NO_UNROLL
-  for (int row = 0; row < s.rows; ++row) {
+  for (int row = own.items.first; row < own.items.end(s.rows); ++row) {
     if constexpr (Body::kVectorized) {
-      for_each_vector(s.columns, [&](int column, auto lanes) GB_INLINED {
+      for_each_vector(own.columns, s.columns, [&](int column, auto lanes) GB_INLINED {
         body(row, column, lanes);
       });
     } else {
-      for (int column = 0; column < s.columns; ++column) body(row, column, One{});
+      const int end = own.columns.end(s.columns);
+      for (int column = own.columns.first; column < end; ++column) body(row, column, One{});
     }
   }
 }

@@ -30,17 +30,18 @@ GB_SHARED T multiply_tile(const MatMulShape& s, const float* a, Weights b, int r
 }
 
 // Computes one product of the batch. The epilogue sees its rows numbered from `first_row`.
-template <class Tiles, class Weights, class Epilogue>
+template <class Tiles, class Weights, class Epilogue, class Own = Region<>>
 GB_SHARED void multiply(const MatMulShape& s, const float* a, Weights b, const Epilogue& epilogue,
-                        int first_row = 0, bool backward = false) {
+                        int first_row = 0, bool backward = false, Own own = {}) {
   const auto body = [&](auto tile, int row, int column) GB_INLINED {
-    const int tile_index = kFavourSize ? 0 : unravel(unravel(row, 1, s.block_rows), Tiles::kRows);
-    const int block = at_most(s.rows - row + tile_index * Tiles::kRows, s.block_rows);
+    const int in_block = unravel(row - own.rows.first, 1, s.block_rows);
+    const int tile_index = kFavourSize ? 0 : unravel(in_block, Tiles::kRows);
+    const int block = at_most(own.rows.end(s.rows) - row + tile_index * Tiles::kRows, s.block_rows);
     const int tile_count = kFavourSize ? 0 : unravel(block + Tiles::kRows - 1, Tiles::kRows);
     multiply_tile<decltype(tile)>(s, a, b, row, column, tile_index, tile_count)
         .template finish<Tiles::kRagged>(epilogue, first_row + row, column, s.columns);
   };
-  for_each_tile<Tiles>(s.rows, s.columns, s.block_rows, body, backward);
+  for_each_tile<Tiles>(s.rows, s.columns, s.block_rows, body, backward, own);
 }
 
 template <class Weights>
@@ -58,9 +59,12 @@ GB_INLINE auto batch_item(NarrowWeights<Stored, kWidenOnce> b, const MatMulShape
 template <class Tiles, class Shape, class Weights, class Epilogue>
 GB_KERNEL void matmul(Shape shape, const float* a, Weights b, Epilogue epilogue) {
   const MatMulShape& s = *shape;
+  const auto own = own_tiles<Tiles>(shape, s.batch, s.rows, s.columns);
   GB_NO_UNROLL
   for (int i = 0; i < s.batch; ++i) {
-    multiply<Tiles>(s, a + i * s.a_batch_pitch, batch_item(b, s, i), epilogue, i * s.rows);
+    if (!own.items.contains(i)) continue;
+    multiply<Tiles>(s, a + i * s.a_batch_pitch, batch_item(b, s, i), epilogue, i * s.rows, false,
+                    own);
   }
 }
 

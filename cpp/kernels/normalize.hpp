@@ -21,12 +21,12 @@ GB_INLINE float sum_run(int count, Term term) {
 // hides that latency.
 constexpr int kRowsTogether = kLanes > 1 ? 8 : 1;
 
-// Calls each `pass(row, centre, scale)` in turn for every row. The two floats carry a row's
-// statistics from one pass to the next.
+// Calls each `pass(row, centre, scale)` in turn for the rows from `first` to `rows`. The two floats
+// carry a row's statistics from one pass to the next.
 template <class... Passes>
-GB_INLINE void for_each_row(int rows, Passes... passes) {
+GB_INLINE void for_each_row(int first, int rows, Passes... passes) {
   GB_NO_UNROLL
-  for (int first = 0; first < rows; first += kRowsTogether) {
+  for (; first < rows; first += kRowsTogether) {
     const int count = at_most(rows - first, kRowsTogether);
     struct {
       float centre, scale;
@@ -60,29 +60,32 @@ GB_INLINE void softmax_rows(int rows, int columns, const float* x, float* out) {
       store(powers + i, load(powers + i, lanes) * scale, lanes);
     });
   };
-  for_each_row(rows, find_peak, sum_powers, divide);
+  for_each_row(0, rows, find_peak, sum_powers, divide);
 }
 
 template <class Shape>
 GB_KERNEL void softmax(Shape shape, const float* x, float* out) {
   const LoopShape s = *shape;
-  softmax_rows(s.rows, s.columns, x, out);
+  const auto own = task_of(shape).part(s.rows);
+  const int skipped = own.first * s.columns;
+  softmax_rows(own.end(s.rows) - own.first, s.columns, x + skipped, out + skipped);
 }
 
 template <class Shape, class Start>
 GB_KERNEL void softmax_with_gaps(Shape shape, Start start, const float* x, float* out) {
   const LoopShape s = *shape;
+  const auto own = task_of(shape).part(s.rows);
   GB_NO_UNROLL
-  for (int row = 0; row < s.rows; ++row) {
+  for (int row = own.first; row < own.end(s.rows); ++row) {
     const int first = start(row, 0, One{});
     softmax_rows(1, s.columns, x + first, out + first);
   }
 }
 
 // Passes each row to the epilogue, shifted and scaled to a mean of zero and a variance of one.
-template <class Start, class Epilogue>
-GB_INLINE void standardize_rows(const LoopShape& s, Start start, const float* x, float epsilon,
-                                const Epilogue& epilogue) {
+template <class Rows, class Start, class Epilogue>
+GB_INLINE void standardize_rows(const LoopShape& s, Rows own, Start start, const float* x,
+                                float epsilon, const Epilogue& epilogue) {
   const float count = static_cast<float>(s.columns);
   const auto input = [&](int row, int i, auto lanes) GB_INLINED {
     return load(x + start(row, 0, One{}) + i, lanes);
@@ -103,20 +106,21 @@ GB_INLINE void standardize_rows(const LoopShape& s, Start start, const float* x,
       epilogue(row, i, lanes, (input(row, i, lanes) - mean) * scale);
     });
   };
-  for_each_row(s.rows, find_mean, find_scale, finish);
+  for_each_row(own.first, own.end(s.rows), find_mean, find_scale, finish);
 }
 
 template <class Shape, class Epilogue>
 GB_KERNEL void standardize(Shape shape, const float* x, float epsilon, Epilogue epilogue) {
   const LoopShape s = *shape;
   const auto start = [&](int row, int, One) GB_INLINED { return row * s.columns; };
-  standardize_rows(s, start, x, epsilon, epilogue);
+  standardize_rows(s, task_of(shape).part(s.rows), start, x, epsilon, epilogue);
 }
 
 template <class Shape, class Start, class Epilogue>
 GB_KERNEL void standardize_with_gaps(Shape shape, Start start, const float* x, float epsilon,
                                      Epilogue epilogue) {
-  standardize_rows(*shape, start, x, epsilon, epilogue);
+  const LoopShape& s = *shape;
+  standardize_rows(s, task_of(shape).part(s.rows), start, x, epsilon, epilogue);
 }
 
 }  // namespace

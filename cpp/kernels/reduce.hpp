@@ -6,7 +6,7 @@
 #pragma once
 
 #include "integer_vector.hpp"
-#include "shape.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -74,8 +74,9 @@ GB_INLINE T combine_serially(int count, T identity, Combine combine, Term term) 
 template <class T, class Shape, class Combine, class Term, class Epilogue>
 GB_KERNEL void reduce_rows(Shape shape, T identity, Combine combine, Term term, Epilogue epilogue) {
   const ReduceShape s = *shape;
+  const auto own = task_of(shape).part(s.rows);
   GB_NO_UNROLL
-  for (int row = 0; row < s.rows; ++row) {
+  for (int row = own.first; row < own.end(s.rows); ++row) {
     const auto line = [&](int i) GB_INLINED {
       const int at = row * s.depth + i;
       if constexpr (Term::kVectorized) {
@@ -134,8 +135,9 @@ GB_KERNEL void reduce_columns(Shape shape, T identity, Combine combine, Term ter
                               Epilogue epilogue) {
   const ReduceShape s = *shape;
   const int wide = kWidth > 1 ? s.columns - s.columns % (kWidth * kLanes) : 0;
+  const auto own = task_of(shape).part(s.rows);
   GB_NO_UNROLL
-  for (int row = 0; row < s.rows; ++row) {
+  for (int row = own.first; row < own.end(s.rows); ++row) {
     if constexpr (kWidth > 1) {
       GB_NO_UNROLL
       for (int column = 0; column < wide; column += kWidth * kLanes) {

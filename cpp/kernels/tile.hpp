@@ -8,7 +8,7 @@
 #pragma once
 
 #include "maths.hpp"
-#include "shape.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -144,20 +144,27 @@ GB_INLINE void for_each_tile_in_panel(int row, int end, int column, Body body) {
   }
 }
 
+// Returns the whole tiles of a batch of results that the call's task computes (see tasks.hpp).
+template <class Tiles, class Shape>
+GB_INLINE auto own_tiles(const Shape& shape, int items, int rows, int columns) {
+  return task_of(shape).region(items, {rows, Tiles::kRows}, {columns, Tiles::kVectors * kLanes});
+}
+
 // Calls `body(tile, row, column)` with a tile of the right type for each part of the result. Every
 // panel is applied to a block of `block_rows` rows, a multiple of the tile's, before later rows are
 // touched. `schedule/overlap.py` relies on this order to let a result overwrite its input. With
 // `backward` the main panels are visited in reverse, starting with those that the previous call
-// left in the cache.
-template <class Tiles, class Body>
+// left in the cache. A task visits only its `own` rows and columns, and its blocks start with those.
+template <class Tiles, class Body, class Own = Region<>>
 GB_INLINE void for_each_tile(int rows, int columns, int block_rows, Body body,
-                             bool backward = false) {
+                             bool backward = false, Own own = {}) {
   constexpr int kPanel = Tiles::kVectors * kLanes;
+  rows = own.rows.end(rows), columns = own.columns.end(columns);
   const int padded = round_up_to_lanes(columns);
   GB_NO_UNROLL
-  for (int row = 0; row < rows; row += block_rows) {
+  for (int row = own.rows.first; row < rows; row += block_rows) {
     const int end = at_most(row + block_rows, rows);
-    int column = 0;
+    int column = own.columns.first;
     GB_NO_UNROLL
     for (; column + kPanel <= padded; column += kPanel) {
       const int mirrored = padded - padded % kPanel - kPanel - column;

@@ -5,7 +5,7 @@
 // and written along the other axis by the epilogue.
 #pragma once
 
-#include "shape.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -76,8 +76,9 @@ GB_INLINE void for_each_lane(Lanes lanes, Body body) {
 template <class Shape, class Term, class Epilogue>
 GB_KERNEL void transpose(Shape shape, Term term, Epilogue epilogue) {
   const TransposeShape s = *shape;
+  const auto own = own_items(shape, s.count, s.height);
   GB_NO_UNROLL
-  for (int n = 0; n < s.count; ++n) {
+  for (int n = own.items.first; n < own.items.end(s.count); ++n) {
     const auto move_tile = [&](int y, auto down, int x, auto across) GB_INLINED {
       Vec tile[kLanes] = {};
       for_each_lane<Term::kCheap>(
@@ -87,7 +88,7 @@ GB_KERNEL void transpose(Shape shape, Term term, Epilogue epilogue) {
           across, [&](int i) GB_INLINED { epilogue(n * s.width + x + i, y, down, tile[i]); });
     };
     const auto band = [&](int first, int end, auto across) GB_INLINED {
-      for_each_vector(s.height, [&](int y, auto down) GB_INLINED {
+      for_each_vector(own.columns, s.height, [&](int y, auto down) GB_INLINED {
         GB_NO_UNROLL
         for (int x = first; x < end; x += kLanes) move_tile(y, down, x, across);
       });

@@ -97,13 +97,13 @@ GB_KERNEL void transform_inputs(Shape shape, const float* input, int first, int 
 }
 
 // Transforms one tile's products back, and hands the outputs that exist to the epilogue.
-template <class Y, class X, class Epilogue>
+template <class Y, class X, class Epilogue, class Filters>
 GB_INLINE void finish_tile(const WinogradShape& s, int tile, const float* products,
-                           const Epilogue& epilogue) {
+                           const Epilogue& epilogue, Filters own) {
   const int y0 = s.y.first_output<Y>(unravel(tile, s.x.tiles, s.y.tiles));
   const int x0 = s.x.first_output<X>(unravel(tile, 1, s.x.tiles));
   const int first = (unravel(tile, s.y.tiles * s.x.tiles) * s.y.outputs + y0) * s.x.outputs + x0;
-  for_each_vector(s.filters, [&](int filter, auto lanes) GB_INLINED {
+  for_each_vector(own, s.filters, [&](int filter, auto lanes) GB_INLINED {
     Vec columns[X::kPoints][Y::kOutputs];
     GB_UNROLL
     for (int j = 0; j < X::kPoints; ++j) {
@@ -130,13 +130,14 @@ GB_INLINE void finish_tile(const WinogradShape& s, int tile, const float* produc
   });
 }
 
-template <class Y, class X, class Shape, class Epilogue>
+template <class Y, class X, class Shape, class Epilogue, class Filters>
 GB_KERNEL void finish_tiles(Shape shape, int first, int end, const float* products,
-                            Epilogue epilogue) {
+                            Epilogue epilogue, Filters own) {
   const WinogradShape& s = *shape;
   GB_NO_UNROLL
   for (int tile = first; tile < end; ++tile) {
-    finish_tile<Y, X>(s, tile, products + (tile - first) * round_up_to_lanes(s.filters), epilogue);
+    finish_tile<Y, X>(s, tile, products + (tile - first) * round_up_to_lanes(s.filters), epilogue,
+                      own);
   }
 }
 
@@ -156,6 +157,7 @@ template <class Y, class X, class Shape, class Weights, class DirectShape, class
 GB_KERNEL void winograd(Shape shape, const float* input, Weights weights, float* scratch,
                         DirectShape direct_shape, Fallback direct, Epilogue epilogue) {
   const WinogradShape& s = *shape;
+  // Each task checks the whole input, so that all of them choose the same method.
   GB_NO_UNROLL
   for (int i = 0; i < s.batch; ++i) {
     if (has_small_dynamic_range(s.y, s.x, input + i * s.batch_pitch, s.channels)) continue;
@@ -165,12 +167,13 @@ GB_KERNEL void winograd(Shape shape, const float* input, Weights weights, float*
   constexpr int kPoints = Y::kPoints * X::kPoints;
   const int tiles = s.batch * s.y.tiles * s.x.tiles;
   float* products = scratch + kPoints * s.input_pitch;
+  const auto own = own_tiles<typename Weights::OwnTiles>(shape, 1, tiles, s.filters);
   GB_NO_UNROLL
-  for (int first = 0; first < tiles; first += s.block_tiles) {
-    const int end = at_most(first + s.block_tiles, tiles);
+  for (int first = own.rows.first; first < own.rows.end(tiles); first += s.block_tiles) {
+    const int end = at_most(first + s.block_tiles, own.rows.end(tiles));
     transform_inputs<Y, X>(shape, input, first, end, scratch);
-    weights.template multiply<Y, X>(shape, scratch, end - first, products);
-    finish_tiles<Y, X>(shape, first, end, products, epilogue);
+    weights.template multiply<Y, X>(shape, scratch, end - first, products, own.columns);
+    finish_tiles<Y, X>(shape, first, end, products, epilogue, own.columns);
   }
 }
 

@@ -74,10 +74,12 @@ struct AddScaledSums {
 // piece and then by channel.
 template <class Tiles, int kPrefetchShares>
 struct TransformedWeights {
+  using OwnTiles = Tiles;
   const float* data;
 
-  template <class Y, class X, class Shape>
-  GB_KERNEL void multiply(Shape shape, const float* inputs, int rows, float* products) const {
+  template <class Y, class X, class Shape, class Filters>
+  GB_KERNEL void multiply(Shape shape, const float* inputs, int rows, float* products,
+                          Filters filters) const {
     const WinogradShape& s = *shape;
     const int depth = s.depth(), columns = round_up_to_lanes(s.filters);
     const float* weights = data;
@@ -94,7 +96,7 @@ struct TransformedWeights {
     };
     GB_NO_UNROLL
     for (int point = 0; point < Y::kPoints * X::kPoints; ++point) {
-      for_each_tile<Tiles>(rows, columns, s.block_tiles, body);
+      for_each_tile<Tiles>(rows, columns, s.block_tiles, body, false, only_columns(filters));
       inputs += s.input_pitch, weights += depth * columns, products += s.product_pitch;
     }
   }
@@ -105,15 +107,17 @@ struct TransformedWeights {
 // transformed to one `line` of points at a time, which is still in the L1 cache when it is used.
 template <class Tiles, int kChunk>
 struct PlainWeights {
+  using OwnTiles = Tiles;
   const float* data;
   float* line;
 
-  template <class Y, class X, class Shape>
-  GB_KERNEL void multiply(Shape shape, const float* inputs, int rows, float* products) const {
+  template <class Y, class X, class Shape, class Filters>
+  GB_KERNEL void multiply(Shape shape, const float* inputs, int rows, float* products,
+                          Filters filters) const {
     const WinogradShape& s = *shape;
     using Panels = Tiling<1, Tiles::kVectors, 0, Tiles::kTailVectors, false>;
     const PlainWeights own = *this;  // The compiler knows that no store changes a local copy.
-    for_each_tile<Panels>(1, s.filters, 1, [&](auto panel, int, int column) GB_INLINED {
+    const auto body = [&](auto panel, int, int column) GB_INLINED {
       constexpr int kVectors = decltype(panel)::kColumns / kLanes;
       GB_NO_UNROLL
       for (int channel = 0; channel < s.channels; channel += kChunk) {
@@ -123,7 +127,8 @@ struct PlainWeights {
                                                       products + column);
         }
       }
-    });
+    };
+    for_each_tile<Panels>(1, s.filters, 1, body, false, only_columns(filters));
   }
 
   // Transforms a chunk to the points of line `i`, and stores them as (channels, points, columns).

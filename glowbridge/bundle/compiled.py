@@ -64,7 +64,8 @@ class Compiled:
     """An object that exports `int NAME(constantWeight, mutableWeight, activations)`.
 
     It exports that function under its `symbols.versioned` name too. If `state.is_checked_by_object`
-    holds, the function first gives a zeroed state its initial values.
+    holds, the function first gives a zeroed state its initial values. Under `--threads`, it also
+    exports a versioned `NAME_parallel_layers`, and that and the functions below take workers.
     """
 
     object_code: bytes

@@ -201,6 +201,7 @@ class Manifest(BaseModel, frozen=True):
     library_calls: tuple[str, ...] | None = None  # The object's undefined symbols, if known.
     optimize: str
     unrolled: bool = False
+    threads: Annotated[PositiveInt | None, IF_GIVEN] = None  # The most workers that it can use.
     memory: Memory
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

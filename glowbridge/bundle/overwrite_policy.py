@@ -30,6 +30,7 @@ _NEVER_EDITED = (".o", MAKE_GUARD, ".bin", ".weights.txt")
 _BACKWARD_COMPATIBLE = {
     "CMakeLists.txt",
     *(f"glowbridge_{part}.hpp" for part in ("cpu", "fingerprint", "module", "quantized", "tensor")),
+    *(f"glowbridge_{part}" for part in ("pooled.hpp", "ports.hpp", "thread_pool.hpp", "workers.h")),
 }
 _REMEDY = "move it away, or give the bundle another folder with -o"
 

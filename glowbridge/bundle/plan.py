@@ -7,7 +7,7 @@ use it to show where the memory goes.
 from collections.abc import Iterable
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from glowbridge.core.strings import short_layer_name
 
@@ -19,6 +19,7 @@ class PlannedCall(BaseModel, frozen=True):
     kernel: str
     multiply_adds: NonNegativeInt = 0  # For one execution, even inside a loop.
     weights: NonNegativeInt = 0  # The bytes of the constant region that it is the first to read.
+    tasks: PositiveInt = 1  # The most parts that `--threads` divides it into.
 
     @property
     def title(self) -> str:
@@ -62,6 +63,15 @@ def merged(tradeoffs: Iterable[Tradeoff]) -> tuple[Tradeoff, ...]:
     return tuple(found.values())
 
 
+class Sharing(BaseModel, frozen=True):
+    """How much of a bundle's work `--threads` divides into tasks."""
+
+    threads: int
+    calls: int
+    divided_calls: int
+    divided_share: float  # The divided calls' fraction of all the multiply-adds.
+
+
 class Plan(BaseModel, frozen=True):
     calls: tuple[PlannedCall, ...] = ()
     buffers: tuple[PlannedBuffer, ...] = ()
@@ -71,6 +81,16 @@ class Plan(BaseModel, frozen=True):
     tile_edges: dict[str, tuple[NonNegativeInt, ...]] = Field(
         default={}, exclude_if=lambda x: not x
     )
+
+    def sharing(self, threads: int) -> Sharing:
+        divided = [call for call in self.calls if call.tasks > 1]
+        part, whole = (sum(call.multiply_adds for call in x) for x in (divided, self.calls))
+        return Sharing(
+            threads=threads,
+            calls=len(self.calls),
+            divided_calls=len(divided),
+            divided_share=part / (whole or 1),
+        )
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

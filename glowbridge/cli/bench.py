@@ -35,19 +35,23 @@ def bench(
     layers: _Layers = False,
     tflite: _Tflite = None,
     dims: _Dims = None,
+    threads: flags.Threads = 1,
     as_json: flags.Json = False,
 ) -> None:
     """Time a bundle beside ONNX Runtime, and beside OpenVINO and Glow where they are at hand."""
     with progress_and_errors(as_json) as progress:
         from glowbridge.tools.bench import bench_folder
 
-        benchmark = bench_folder(folder, progress, layers=layers, tflite=tflite, dims=dims or ())
+        benchmark = bench_folder(
+            folder, progress, layers=layers, tflite=tflite, dims=dims or (), threads=threads
+        )
     if as_json:
         print_json(benchmark.model_dump(mode="json"))
         return
     lengths = "".join(f", {name}={value}" for name, value in benchmark.lengths.items())
+    cores = "one thread" if threads == 1 else f"{threads} threads"
     print_line(
-        f"{benchmark.name}, target {benchmark.target}{lengths}: one thread, "
+        f"{benchmark.name}, target {benchmark.target}{lengths}: {cores}, "
         f"medians of {benchmark.turns} turns\n",
         "bold",
     )

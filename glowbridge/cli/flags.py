@@ -22,6 +22,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, an
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Print every tensor, notice and check.")
 ]
+Threads = Annotated[
+    int, typer.Option(metavar="N", help="Run on N threads; it needs a compile with --threads.")
+]
 
 OptionValues = dict[str, Any]  # The keys are the options' keywords in the Python API.
 _Command = Callable[..., None]

@@ -52,6 +52,8 @@ def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
     print_float_layers(found.float_layers)
     if build:
         print_memory(build.memory)
+        if build.sharing:
+            summary.print_sharing(build.sharing)
     work = found.multiply_adds
     print_line(f"parameters: {found.parameters:,}")
     count = "unknown until every shape is" if work is None else f"{work:,}"

@@ -57,6 +57,8 @@ def print_compilation(
             print_library_calls(manifest)
             # A routine notice may help to explain a failure.
             summary.print_notices(manifest.notices, result.routine_notices if written else ())
+        if manifest.threads:
+            summary.print_sharing(manifest.plan.sharing(manifest.threads))
         if any(state.lifted or state.reset_offset is not None for state in manifest.states):
             print_line(
                 f"notice: the state lies in the mutable region, so firmware that doesn't zero it "

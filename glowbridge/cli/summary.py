@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.manifest import Memory
+from glowbridge.bundle.plan import Sharing
 from glowbridge.cli.terminal import print_line, print_table
 from glowbridge.core.notices import grouped_notices
 from glowbridge.core.strings import counted, format_shape, listing
@@ -65,6 +66,18 @@ def shape_text(tensor: Mapping[str, Any], report: Mapping[str, Any]) -> str:
     lengths = {} if report.get("stream") else tensor.get("lengths", {})
     names = {int(axis): name for axis, name in lengths.items()}
     return format_shape(names.get(axis, size) for axis, size in enumerate(tensor["shape"]))
+
+
+def print_sharing(sharing: Sharing) -> None:
+    if sharing.divided_calls:
+        share = f", with {sharing.divided_share:.1%} of the multiply-adds"
+        calls = f"{sharing.divided_calls:,} of {counted(sharing.calls, 'kernel call')}"
+        outcome = f"they share {calls}{share if sharing.divided_share else ''}"
+    elif sharing.threads > 1:
+        outcome = "no layer is both large enough and of a kind that is shared"
+    else:
+        outcome = "nothing is shared"
+    print_line(f"threads: up to {sharing.threads}; {outcome}")
 
 
 def print_lengths(report: Mapping[str, Any]) -> None:

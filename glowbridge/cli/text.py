@@ -64,6 +64,7 @@ def generate(
         Option("--next", metavar="N", help="List the N likeliest next.", rich_help_panel=_INSTEAD),
     ] = None,
     decode: Annotated[str | None, _flag("IDS", "Print the text of these ids.", _INSTEAD)] = None,
+    threads: flags.Threads = 1,
 ) -> None:
     """Run a text bundle on a prompt, and print the new text. A chat model answers it.
 
@@ -82,7 +83,7 @@ def generate(
             raise UsageError("pass either --prompt TEXT, or --decode IDS")
         banned = _ids("--ban", ",".join(ban or ()))
         options = {name: value for name, value in context.params.items() if name in SETTING_NAMES}
-        bundle = glowbridge.load(folder)
+        bundle = glowbridge.load(folder, threads=threads)
         text = bundle.manifest.text
         is_raw = raw or next_count is not None or prompt is None
         chat = text.generation.chat if text and text.generation and not is_raw else None

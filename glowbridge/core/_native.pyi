@@ -3,6 +3,11 @@ from numpy.typing import NDArray
 
 def cpu_features() -> list[str]: ...
 
+class ThreadPool:
+    def __init__(self, threads: int) -> None: ...
+    @property
+    def workers(self) -> int: ...  # The address of its `glowbridge_workers`.
+
 class Library:
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from glowbridge.core.errors import UsageError
 from glowbridge.options.table import TEXT, option, parse_fields, reject_if_set
 from glowbridge.options.text import TextOptions, parse_text_options
-from glowbridge.options.values import BYTES, PATH, SECONDS, SWITCH, WORDS
+from glowbridge.options.values import BYTES, PATH, SECONDS, SWITCH, THREADS, WORDS
 from glowbridge.targets import Target, portable_target, resolve_target
 from glowbridge.targets.identifiers import bundle_name
 from glowbridge.targets.target import Optimize
@@ -57,6 +57,9 @@ class BuildOptions:
         "--optimize speed|size",
         "What to favour; by default, size on microcontrollers.",
         replace(TEXT, default=lambda: "speed"),
+    )
+    threads: int | None = option(
+        "--threads N", "Let up to N workers, which the caller lends, share large layers.", THREADS
     )
     cc: str | None = option("--cc COMMAND", "Build with this C++ compiler.")
     # This is the flag as given, if at all. `target.float_abi` is the ABI in effect.
@@ -132,4 +135,6 @@ def _parse_backend(parsed: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         raise UsageError("--emit-source is for the built-in back end; Glow writes only objects")
     if "dump_ir" in parsed:
         raise UsageError("--dump-ir is for the built-in back end; Glow has an IR of its own")
+    if "threads" in parsed:
+        raise UsageError("--threads is for the built-in back end; Glow's code runs on one thread")
     return {"backend": "glow", "glow": GlowOptions(**glow)}

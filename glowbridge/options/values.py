@@ -25,6 +25,7 @@ from glowbridge.options.table import Conversion, ValueType
 _NUMERIC_KINDS = "biuf"
 _LARGEST_DIMENSION = 2**31 - 1
 _MAX_TOKENS = 2**20
+_MAX_THREADS = 256
 _BRACKETED = re.compile(r"torch\.Size\(\[(.*)\]\)|\[(.*)\]|\((.*)\)")
 _NAME = re.compile(r"(?!.*[xX][0-9])[^\W\d]\w*")  # `Nx3` is a shape, and `max_tokens` a name.
 _TIMES = re.compile("[xX\N{MULTIPLICATION SIGN}]")
@@ -248,6 +249,12 @@ def _weight_bits(flag: str, given: object) -> int:
     return int(str(given))
 
 
+def thread_count(flag: str, given: Any) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or not 1 <= given <= _MAX_THREADS:
+        raise UsageError(f"{flag} takes 1 to {_MAX_THREADS} threads, not {given!r:.200}")
+    return int(given)
+
+
 def _seconds(flag: str, given: float) -> float:
     if not 0 < given < math.inf:
         raise UsageError(f"{flag} takes a number of seconds above 0, not {given}")
@@ -271,6 +278,7 @@ TOKEN_COUNT = ValueType(_tokens, int)
 BLOCK_SIZE = ValueType(lambda flag, given: _tokens(flag, given, least=1), int)
 POSITIONS = ValueType(_positions, int)
 WEIGHT_BITS = ValueType(_weight_bits)
+THREADS = ValueType(thread_count, int)
 SECONDS = ValueType(_seconds, float)
 BYTES = ValueType(_bytes)
 _SHAPE_EXAMPLE = "image=1x3x224x224 or tokens=1x16:int64"

@@ -34,6 +34,7 @@ def build_options_of(manifest: Manifest) -> BuildOptions:
         manifest.name,
         resolve_target(manifest.target, manifest.float_abi),
         optimize="size" if manifest.optimize == "size" else "speed",
+        threads=manifest.threads,
         unroll=manifest.unrolled,
         backend=manifest.backend,
     )

@@ -5,6 +5,6 @@ bundle needs none of it.
 """
 
 from glowbridge.runtime.bundle import Bundle
-from glowbridge.runtime.loading import load, load_if_runnable, why_not_runnable
+from glowbridge.runtime.loading import load, load_if_runnable, usable_threads, why_not_runnable
 
-__all__ = ["Bundle", "load", "load_if_runnable", "why_not_runnable"]
+__all__ = ["Bundle", "load", "load_if_runnable", "usable_threads", "why_not_runnable"]

@@ -19,15 +19,19 @@ from glowbridge.targets import TARGETS, toolchain
 class HostRunner(RegionRunner):
     """A `Runner` that calls the loader's C functions through the `_native` extension."""
 
-    def __init__(self, folder: Path, manifest: Manifest, scratch: Path) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, scratch: Path, threads: int = 1) -> None:
         name = manifest.name
+        self.pool = _start_pool(threads) if threads > 1 else None
+        workers = self.pool.workers if self.pool else 0
         weights = read_file(folder, manifest, f"{name}.weights.bin")
         regions = [Region.allocate(*item) for item in region_sizes(manifest.memory).items()]
-        objects = build_objects(folder, manifest, TARGETS[manifest.target], scratch)
+        objects = build_objects(folder, manifest, TARGETS[manifest.target], scratch, workers)
         path = toolchain.link_shared(objects)
         try:
             self._library = _native.Library(
-                os.fsencode(path), loader_functions(manifest), *(r.contents for r in regions)
+                os.fsencode(path),
+                loader_functions(manifest, workers),
+                *(r.contents for r in regions),
             )
         except RuntimeError as error:
             raise BundleError(f"can't load {folder / name}.o: {error}") from error
@@ -36,3 +40,10 @@ class HostRunner(RegionRunner):
     def time_calls(self, count: int) -> float:
         self._check(self._library.run())
         return self._library.time_calls(count)
+
+
+def _start_pool(threads: int) -> "_native.ThreadPool":
+    try:
+        return _native.ThreadPool(threads)
+    except RuntimeError as error:
+        raise BundleError(f"can't start {threads} threads: {error}") from error

@@ -8,6 +8,7 @@ from glowbridge.bundle.folder import folder_of, open_locked, read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError, UsageError
 from glowbridge.core.scratch import scratch_folder
+from glowbridge.options.values import thread_count
 from glowbridge.runtime.bundle import Bundle
 from glowbridge.runtime.emulators import CALL_SECONDS, EmulatedRunner
 from glowbridge.runtime.host import HostRunner
@@ -20,18 +21,45 @@ from glowbridge.targets import runs_here
 
 
 def load(
-    path: str | os.PathLike[str], *, pybind: bool = False, call_seconds: float = CALL_SECONDS
+    path: str | os.PathLike[str],
+    *,
+    pybind: bool = False,
+    call_seconds: float = CALL_SECONDS,
+    threads: int = 1,
 ) -> Bundle:
     """Open the bundle in the folder `path`, or the one whose manifest is the file `path`.
 
     With `pybind`, build the bundle's own pybind11 module with CMake, and run through that. A bundle
-    for another CPU runs under an emulator, which stops a call after `call_seconds`.
+    for another CPU runs under an emulator, which stops a call after `call_seconds`. `threads`
+    counts the calling one.
     """
     with open_locked(Path(path)) as manifest:
-        return _open(folder_of(Path(path)).absolute(), manifest, pybind, call_seconds)
+        folder, threads = folder_of(Path(path)).absolute(), _checked_threads(manifest, threads)
+        return _open(folder, manifest, pybind, call_seconds, threads)
 
 
-def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -> Bundle:
+def usable_threads(manifest: Manifest) -> int:
+    """The most threads that can share the bundle's calls on this machine."""
+    target = target_of(manifest)
+    return manifest.threads if manifest.threads and target and runs_here(target) else 1
+
+
+def _checked_threads(manifest: Manifest, given: int) -> int:
+    threads = thread_count("threads", given)
+    if threads > 1 and not manifest.threads:
+        raise UsageError(
+            f"{manifest.name} was compiled for one thread; compile it with --threads {threads}"
+        )
+    if threads > 1 and (target := target_of(manifest)) and not runs_here(target):
+        raise UsageError(
+            f"threads need this machine's own CPU, but the bundle is for {target.name}"
+        )
+    return min(threads, usable_threads(manifest))
+
+
+def _open(
+    folder: Path, manifest: Manifest, pybind: bool, call_seconds: float, threads: int
+) -> Bundle:
     if reason := why_not_runnable(manifest):
         raise BundleError(reason)
     target = target_of(manifest)
@@ -44,20 +72,25 @@ def _open(folder: Path, manifest: Manifest, pybind: bool, call_seconds: float) -
     with scratch_folder() as scratch:
         runner: Runner
         if runs_here(target):
-            runner = (PybindRunner if pybind else HostRunner)(folder, manifest, scratch)
+            runner = (PybindRunner if pybind else HostRunner)(folder, manifest, scratch, threads)
         else:
             runner = EmulatedRunner(folder, manifest, target, scratch, call_seconds)
     if manifest.text is None or not isinstance(runner, RegionRunner):
         return Bundle(folder, manifest, runner)
-    return Bundle(folder, manifest, runner, TextRunner(folder, manifest, runner.weights, target))
+    pool = runner.pool if isinstance(runner, HostRunner) else None
+    text = TextRunner(folder, manifest, runner.weights, target, pool)
+    return Bundle(folder, manifest, runner, text)
 
 
 def load_if_runnable(path: Path) -> Bundle:
-    """Like `load`, but a bundle that can't run here opens too, and raises on each call."""
+    """Like `load`, but a bundle that can't run here opens too, and raises on each call.
+
+    It gets as many threads as it was compiled for, up to this machine's cores.
+    """
     with open_locked(path) as manifest:
         if reason := why_not_runnable(manifest):
             return Bundle(folder_of(path).absolute(), manifest, UnsupportedRunner(reason))
-        return load(path)
+        return load(path, threads=min(usable_threads(manifest), os.cpu_count() or 1))
 
 
 def why_not_runnable(manifest: Manifest) -> str | None:
@@ -79,6 +112,8 @@ def _check_against_header(folder: Path, manifest: Manifest) -> None:
         f"{prefix}_ACTIVATIONS_MEM_SIZE": memory.activations,
         **{tensor.macro: tensor.offset for tensor in (*manifest.inputs, *manifest.outputs)},
     }
+    if manifest.threads:
+        expected[f"{prefix}_THREADS"] = manifest.threads
     for length in manifest.lengths:
         expected[length.macro] = length.offset
         expected |= {f"{length.macro}_MIN": length.low, f"{length.macro}_MAX": length.high}

@@ -11,8 +11,8 @@ from glowbridge.targets import Target, toolchain
 _STEP_OF_GIVEN_LENGTH = """
 extern "C" int {name}_step_given(uint8_t *constants, uint8_t *tensors, uint8_t *activations) {{
   const int32_t length = *reinterpret_cast<volatile int32_t *>(activations);
-  if (length == {most}) return {name}_step(constants, tensors, activations);
-  return {name}_step_n(constants, tensors, activations, length);
+  if (length == {most}) return {name}_step{lent}(constants, tensors, activations);
+  return {name}_step_n{lent}(constants, tensors, activations, length);
 }}
 """
 # A stream's wrapper flushes at this length.
@@ -20,15 +20,27 @@ FLUSH = -(2**31)
 _STEP_OR_FLUSH = """
 extern "C" int {name}_step_given(uint8_t *constants, uint8_t *tensors, uint8_t *activations) {{
   const int32_t length = *reinterpret_cast<volatile int32_t *>(activations);
-  if (length == INT32_MIN) return {name}_flush(constants, tensors, activations);
-  if (length == {most}) return {name}_step(constants, tensors, activations);
-  return {name}_step_n(constants, tensors, activations, length);
+  if (length == INT32_MIN) return {name}_flush{lent}(constants, tensors, activations);
+  if (length == {most}) return {name}_step{lent}(constants, tensors, activations);
+  return {name}_step_n{lent}(constants, tensors, activations, length);
+}}
+"""
+# With a pool, each function that runners call is replaced by one that passes its workers.
+_WITH_WORKERS = """
+extern "C" int {function}_lent(uint8_t *constants, uint8_t *tensors, uint8_t *activations{n}) {{
+  const auto *workers = reinterpret_cast<const glowbridge_workers *>({address}u);
+  return {function}_parallel(constants, tensors, activations{n_value}, workers);
 }}
 """
 
 
-def build_objects(folder: Path, manifest: Manifest, target: Target, scratch: Path) -> list[Path]:
-    """Copy or compile the two objects into `scratch`, and return their paths."""
+def build_objects(
+    folder: Path, manifest: Manifest, target: Target, scratch: Path, workers: int = 0
+) -> list[Path]:
+    """Copy or compile the two objects into `scratch`, and return their paths.
+
+    `workers` is the address of the `glowbridge_workers` in this process that they use, if any.
+    """
 
     def copy(name: str, added: str = "") -> Path:
         (scratch / name).write_bytes(read_file(folder, manifest, name) + added.encode())
@@ -43,19 +55,33 @@ def build_objects(folder: Path, manifest: Manifest, target: Target, scratch: Pat
     else:
         copy(code.name)
     copy(f"{name}.h")
-    step = _STEP_OF_GIVEN_LENGTH.format(name=name, most=steps.most) if steps else ""
+    if manifest.threads:
+        copy("glowbridge_workers.h")
+    wrappers, lent = (_with_workers(manifest, workers), "_lent") if workers else ("", "")
     if manifest.stream:
-        step = _STEP_OR_FLUSH.format(name=name, most=manifest.largest_block)
-    toolchain.compile_object(copy(f"{name}.cpp", step), loader, target, ["-O1"])
+        wrappers += _STEP_OR_FLUSH.format(name=name, lent=lent, most=manifest.largest_block)
+    elif steps:
+        wrappers += _STEP_OF_GIVEN_LENGTH.format(name=name, lent=lent, most=steps.most)
+    toolchain.compile_object(copy(f"{name}.cpp", wrappers), loader, target, ["-O1"])
     return [code, loader]
 
 
-def loader_functions(manifest: Manifest) -> tuple[str, str, str]:
+def _with_workers(manifest: Manifest, address: int) -> str:
+    lengths = {"step": ("", ""), "flush" if manifest.stream else "run": ("", "")}
+    lengths |= {"step_n": (", int n", ", n")} if manifest.steps or manifest.stream else {}
+    return "".join(
+        _WITH_WORKERS.format(function=f"{manifest.name}_{verb}", address=address, n=n, n_value=x)
+        for verb, (n, x) in lengths.items()
+    )
+
+
+def loader_functions(manifest: Manifest, workers: int = 0) -> tuple[str, str, str]:
     """The symbol names of the run, step and reset functions.
 
     A stream has no `run`, so what is timed and counted in its place is a step of a full block.
     """
-    name = manifest.name
-    step = "step_given" if manifest.steps or manifest.stream else "step"
-    run = f"{name}_step" if manifest.stream else manifest.run_symbol
+    name, lent = manifest.name, "_lent" if workers else ""
+    step = "step_given" if manifest.steps or manifest.stream else f"step{lent}"
+    run = f"{name}_run_lent" if workers else manifest.run_symbol
+    run = f"{name}_step{lent}" if manifest.stream else run
     return run, f"{name}_{step}", f"{name}_reset"

@@ -32,13 +32,14 @@ _BUILD_INPUTS = (".o", ".bin", ".h", ".hpp", ".cpp", ".cmake", "CMakeLists.txt")
 class PybindRunner:
     """A `Runner` that calls the generated class `NAME_module.Model`."""
 
-    def __init__(self, folder: Path, manifest: Manifest, scratch: Path) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, scratch: Path, threads: int = 1) -> None:
         for file in manifest.checksums:
             if file.endswith(_BUILD_INPUTS):
                 (scratch / file).write_bytes(read_file(folder, manifest, file))
         name = f"{manifest.name}_module"
         # pybind11 keeps modules by name, so each gets a package of its own.
-        self._model = _import(f"{scratch.name}.{name}", _build(scratch, name)).Model()
+        module = _import(f"{scratch.name}.{name}", _build(scratch, name))
+        self._model = module.Model(threads=threads) if threads > 1 else module.Model()
 
     def call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         return self._outputs_of(self._model.step if carry else self._model.run, inputs)

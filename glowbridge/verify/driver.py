@@ -39,6 +39,7 @@ from glowbridge.verify.shipped.entry_points import entry_points_difference
 from glowbridge.verify.shipped.glow_interface import glow_interface_difference
 from glowbridge.verify.shipped.headers import headers_difference
 from glowbridge.verify.shipped.manifest import manifest_difference
+from glowbridge.verify.shipped.threads import threads_difference
 from glowbridge.verify.shipped.weights import weights_difference
 from glowbridge.verify.state.verifier import StateVerifier
 from glowbridge.verify.streams.blocks import stream_refusal_difference
@@ -47,6 +48,7 @@ from glowbridge.verify.streams.lengthening import without_stream
 from glowbridge.verify.streams.verifier import StreamVerifier
 from glowbridge.verify.verifier import Verifier
 
+_MOST_THREADS = 4  # The tasks are the same with more.
 _OTHER_TOOLCHAIN = (
     "other tools or flags made this object, and it rounds otherwise than a fresh build, so only "
     "its outputs are compared; compile it again to have each quantized layer checked"
@@ -81,8 +83,10 @@ def verify_bundle(
         return _on_this_machine(reason, loaded, inputs, recipe and recipe.for_host, progress)
     progress("building the pybind11 module" if pybind else "loading the bundle")
     seconds = budget.timeout_seconds if budget else CALL_SECONDS
-    bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds)
+    threads = min(runtime.usable_threads(manifest), _MOST_THREADS)
+    bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds, threads=threads)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
+    runner += f", on {threads} threads" if threads > 1 else ""
     try:
         driver = _Driver(bundle, budget, inputs, runner, recipe, progress)
         if manifest.stream:
@@ -174,7 +178,7 @@ class _Driver:
         verification = self._run(loaded)
         if verification.status == "failed":
             return verification
-        for check in (glow_interface_difference, entry_points_difference):
+        for check in (glow_interface_difference, entry_points_difference, threads_difference):
             if difference := check(self.bundle, loaded, seconds):
                 return Verification.failed(difference)
         return with_cut_checked(verification, loaded)

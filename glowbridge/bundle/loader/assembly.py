@@ -17,7 +17,7 @@ from glowbridge.bundle.loader.constants import (
 )
 from glowbridge.bundle.loader.interface import interface_context, with_interface
 from glowbridge.bundle.loader.lengths import length_records, open_axes
-from glowbridge.bundle.loader.mangling import accessor_names, macro_names
+from glowbridge.bundle.loader.mangling import THREAD_NAMES, accessor_names, macro_names
 from glowbridge.bundle.loader.sources import (
     render_header,
     render_sources,
@@ -72,7 +72,7 @@ def assemble(
     constants, stream = constant_region(compiled), stream_interface(network)
     states = () if stream else tuple(state_pairs(compiled, network.states))
     layout = StreamLayout.of(network, compiled)
-    inputs, outputs, lengths = _tensors_and_lengths(network, compiled, name)
+    inputs, outputs, lengths = _tensors_and_lengths(network, compiled, build)
     stack = stack_bound(compiled.object_code, build.run_symbol, build.target)
     longest = compiled.longest_step
     records = (*inputs, *outputs, *states, *lengths, *filter(None, [stream]))
@@ -97,6 +97,7 @@ def assemble(
         library_calls=library_calls(compiled.object_code, build.target),
         optimize=build.optimize,
         unrolled=build.unroll,
+        threads=build.threads,
         memory=Memory(
             constant=len(constants),
             mutable=region_size(layout.end(lengths) if layout else compiled.mutable_size),
@@ -185,10 +186,10 @@ def _core_files(
 
 
 def _tensors_and_lengths(
-    network: Network, compiled: Compiled, bundle: str
+    network: Network, compiled: Compiled, build: BuildOptions
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...], tuple[RunTimeLength, ...]]:
     """Describe the inputs, the outputs and the lengths, with their offsets and C and C++ names."""
-    graph, hidden = network.model.graph, hidden_tensors(network)
+    bundle, graph, hidden = build.name, network.model.graph, hidden_tensors(network)
     stream, layout = stream_interface(network), StreamLayout.of(network, compiled)
     # A graph may list one output twice.
     inputs, outputs = (
@@ -198,7 +199,7 @@ def _tensors_and_lengths(
     placed = [(value, compiled.input_offsets[name]) for name, value in inputs.items()]
     placed += [(value, compiled.output_offsets[name]) for name, value in outputs.items()]
     names = [*inputs, *outputs]
-    reserved = RESERVED_NAMES if stream else ()
+    reserved = [*(RESERVED_NAMES if stream else ()), *(THREAD_NAMES if build.threads else ())]
     macros, accessors = (
         naming(bundle, [*reserved, *names])[len(reserved) :]
         for naming in (macro_names, accessor_names)

@@ -22,6 +22,9 @@ _MEMBERS |= {
     "size_t",
     *ELEMENT_TYPES.values(),
 }
+# The header and the `Model` of a bundle with `--threads` use these too.
+THREAD_NAMES: tuple[str, ...] = ("THREADS", "set_workers", "workers_", "glowbridge_workers")
+THREAD_NAMES += tuple(f"{function}_parallel" for function in ("run", "step", "step_n", "flush"))
 # These prefixes belong to the compiler, and to the macros of Glow's, our and Python's headers.
 _TAKEN_PREFIX = re.compile(r"_[A-Z_]|GLOW(BRIDGE)?_|(Py|PY|PYBIND11|HAVE|SIZEOF)_")
 

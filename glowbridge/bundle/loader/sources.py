@@ -1,6 +1,7 @@
 """Renders the Jinja templates: the C header, the C++ loader, its Python module and CMake files."""
 
 import math
+import re
 import zlib
 from collections.abc import Mapping
 from functools import cache
@@ -28,6 +29,7 @@ from glowbridge.targets.symbols import versioned
 from glowbridge.targets.toolchain import CPP_ROOT, OPTIMIZATION
 
 _TEMPLATES = Path(__file__).parent / "templates"
+_HEADERS = CPP_ROOT / "include" / "glowbridge"
 _GLOW_TYPES = {"float32": "float", "int32": "index32", "int64": "index64"}
 
 _ENVIRONMENT = template_environment(_TEMPLATES)
@@ -89,8 +91,13 @@ def render_header(context: Mapping[str, Any]) -> bytes:
 def render_sources(context: Mapping[str, Any]) -> dict[str, bytes]:
     """Render each template, and add a copy of each library header that they include."""
     sources = render_templates(_TEMPLATES, context)
-    for header in sorted((CPP_ROOT / "include" / "glowbridge").glob("*.hpp")):
-        sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n".encode() + header.read_bytes()
+    headers = sorted(_HEADERS.glob("*.hpp"))
+    headers += sorted((_HEADERS / "threads").iterdir()) if context["threads"] else []
+    for header in headers:
+        text = re.sub(
+            '(?m)^#include "(?!glowbridge_)', r"\g<0>glowbridge_", header.read_text("utf-8")
+        )
+        sources[f"glowbridge_{header.name}"] = f"// {BANNER}\n{text}".encode()
     return sources
 
 

@@ -68,8 +68,9 @@ def _exact(model: onnx.ModelProto) -> onnx.ModelProto:
 class Session:
     """A loaded model. Use `optimize` only for timing, since it can change a graph's results."""
 
-    def __init__(self, model: onnx.ModelProto, *, optimize: bool = False) -> None:
+    def __init__(self, model: onnx.ModelProto, *, optimize: bool = False, threads: int = 1) -> None:
         options = session_options(optimize)
+        options.intra_op_num_threads = threads
         self._shared = _share_weights(model, options) if large_store() and not optimize else []
         # Load from a file, because a session keeps the bytes that it is given.
         with weight_store() as store:

@@ -32,7 +32,7 @@ _MESSAGES: dict[int, str] = {
 
 
 class Memory(ctypes.Structure):
-    """Mirrors the C struct `glowbridge_memory`."""
+    """Mirrors the C struct `glowbridge_parallel_memory`, and so `glowbridge_memory` too."""
 
     _fields_ = (
         ("weights", ctypes.c_void_p),
@@ -40,6 +40,7 @@ class Memory(ctypes.Structure):
         ("activations", ctypes.c_void_p),
         ("workspace", ctypes.c_void_p),
         ("workspace_size", ctypes.c_size_t),
+        ("workers", ctypes.c_void_p),
     )
 
     def with_workspace(self, size: int) -> "Memory":

@@ -4,6 +4,7 @@ from ctypes import byref, c_size_t, create_string_buffer
 from typing import Any
 
 from glowbridge.bundle.manifest import Manifest
+from glowbridge.core import _native
 from glowbridge.runtime.regions import Bytes, Region, region_sizes
 from glowbridge.runtime.text.ffi import Memory, call_size_function
 from glowbridge.runtime.text.reading import TAG_SIZE, Reading, ReadingResult
@@ -11,13 +12,20 @@ from glowbridge.runtime.text.sources import Sources, loader_files
 
 
 class HostLoader:
-    def __init__(self, sources: Sources, manifest: Manifest, weights: Bytes) -> None:
+    def __init__(
+        self,
+        sources: Sources,
+        manifest: Manifest,
+        weights: Bytes,
+        pool: "_native.ThreadPool | None",
+    ) -> None:
         self._name, self._library = manifest.name, sources.library(loader_files(manifest))
         _, *writable = region_sizes(manifest.memory).items()
         self._regions = [Region.allocate(name, size) for name, size in writable]
-        self._weights = weights  # This keeps the pointer in `_memory` valid.
+        self._weights, self._pool = weights, pool  # This keeps the pointers in `_memory` valid.
         arrays = weights, *(region.contents for region in self._regions)
         self._memory = Memory(*(array.ctypes.data for array in arrays))
+        self._memory.workers = pool.workers if pool else None
 
     def read(self, reading: Reading) -> ReadingResult:
         sizes = len(reading.text), len(reading.pair or b"")
@@ -43,6 +51,8 @@ class HostLoader:
     def call(self, function: str, workspace_size: int, *arguments: object) -> int:
         """Call a function that takes the memory first, with a new workspace."""
         memory = self._memory.with_workspace(workspace_size)
+        if self._pool and function != "encode_chat":  # That one doesn't run the model.
+            function += "_parallel"
         status = int(self.function(function)(byref(memory), *arguments))
         for region in self._regions:
             region.check_guards()

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from glowbridge.bundle.manifest import Manifest, Tensor
 from glowbridge.bundle.text import TextStatus
+from glowbridge.core import _native
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import BundleError
 from glowbridge.runtime.regions import Bytes
@@ -33,10 +34,17 @@ _FOLDERS = {
 class TextRunner:
     """Shares the bundle's weights but has its own state. Each part is compiled on first use."""
 
-    def __init__(self, folder: Path, manifest: Manifest, weights: Bytes, target: Target) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        weights: Bytes,
+        target: Target,
+        pool: "_native.ThreadPool | None" = None,
+    ) -> None:
         assert manifest.text is not None
         self._manifest, self._text = manifest, manifest.text
-        self._weights, self._target = weights, target
+        self._weights, self._target, self._pool = weights, target, pool
         self._sources = Sources.read(folder, manifest)
 
     def encode(self, text: str | bytes, pair: str | bytes | None = None) -> list[int]:
@@ -124,7 +132,7 @@ class TextRunner:
     @cached_property
     def _loader(self) -> HostLoader | EmulatedLoader:
         if runs_here(self._target):
-            return HostLoader(self._sources, self._manifest, self._weights)
+            return HostLoader(self._sources, self._manifest, self._weights, self._pool)
         return EmulatedLoader(self._sources, self._manifest, self._weights, self._target)
 
     def _check(self, status: int, text: str | bytes, pair: str | bytes | None = None) -> None:

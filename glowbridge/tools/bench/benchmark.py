@@ -1,4 +1,4 @@
-"""Times one bundle and its peers on one thread and the same input, and builds the report."""
+"""Times one bundle and its peers on the same input and as many threads, and builds the report."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class BenchOptions:
     layers: BuildOptions | None = None  # With `--layers`, how to build the instrumented copy.
     notes: tuple[str, ...] = ()
     lengths: Mapping[str, int] = field(default_factory=dict)  # A value for each run-time length.
+    threads: int = 1  # For each peer. The bundle was loaded with as many.
 
 
 class PeerTime(BaseModel):
@@ -57,6 +58,7 @@ class Benchmark(BaseModel):
     name: str
     target: str
     lengths: dict[str, int]  # The run-time lengths at which everything was timed.
+    threads: int
     turns: int
     seconds: float  # The time of one call of the entry point.
     memory: Memory
@@ -89,11 +91,12 @@ def bench_bundle(
         timers += profiler.timers
         if profiler.probed.plan != bundle.manifest.plan:
             notes.append(_REBUILT_DIFFERENTLY)
-    medians = median_seconds(timers, progress)
+    medians = median_seconds(timers, progress, use_threads=options.threads > 1)
     return Benchmark(
         name=bundle.manifest.name,
         target=bundle.manifest.target,
         lengths=dict(options.lengths),
+        threads=options.threads,
         turns=TURNS,
         seconds=medians[own],
         memory=bundle.manifest.memory,
@@ -132,8 +135,9 @@ def _prepare(
     for sample in Sampler(loaded).at_lengths([options.lengths] * PATTERN_COUNT):
         try:
             expected = _outputs_of(bundle, sample.arrays)
-            opened = open_for_timing(loaded)
-            case = BenchCase(loaded, opened, {**loaded.resets, **sample.arrays}, options.tflite)
+            opened = open_for_timing(loaded, options.threads)
+            inputs = {**loaded.resets, **sample.arrays}
+            case = BenchCase(loaded, opened, inputs, options.tflite, options.threads)
             peers, notes = open_peers(case, expected)
             for name, other in options.other_bundles.items():
                 other.run(sample.arrays)

@@ -19,6 +19,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.weight_store import weight_store
 from glowbridge.graph.wire_format import DATA_SUFFIX
 from glowbridge.options import BuildOptions, parse_model_options
+from glowbridge.options.values import thread_count
 from glowbridge.pipeline.codegen import build_files, build_options_of
 from glowbridge.pipeline.reverification import load_for_benchmark
 from glowbridge.tools.bench.benchmark import Benchmark, BenchOptions, bench_bundle
@@ -32,33 +33,48 @@ def bench_folder(
     layers: bool = False,
     tflite: Path | None = None,
     dims: Sequence[str] = (),
+    threads: int = 1,
 ) -> Benchmark:
     """Time a bundle against its peers. Glow is one of them if GLOW_MODEL_COMPILER is set.
 
     Each of `dims` gives a run-time length as NAME=N. The others are timed at their longest.
     """
+    if thread_count("--threads", threads) > 1 and layers:
+        raise UsageError("--layers times each call on one core, so it can't go with --threads")
     if tflite and not find_spec("ai_edge_litert"):
         raise UsageError("--tflite needs LiteRT; install it with: pip install 'glowbridge[bench]'")
     # Other runtimes get a model whole if they can, since not all of them read the weight store.
     is_large = any(name.endswith(DATA_SUFFIX) for name in read_manifest(folder).checksums)
     with weight_store() if is_large else nullcontext():
-        return _bench(folder, progress, layers, tflite, dims)
+        return _bench(folder, progress, layers, tflite, dims, threads)
 
 
 def _bench(
-    folder: Path, progress: Progress, layers: bool, tflite: Path | None, dims: Sequence[str]
+    folder: Path,
+    progress: Progress,
+    layers: bool,
+    tflite: Path | None,
+    dims: Sequence[str],
+    threads: int,
 ) -> Benchmark:
     with snapshot(folder) as copy:
-        bundle = runtime.load(copy)
+        bundle = runtime.load(copy, threads=threads)
         if emulator := bundle._emulator:
             emulator.refuse_timing()
         manifest = bundle.manifest
+        if threads > (most := runtime.usable_threads(manifest)):
+            raise UsageError(
+                f"{manifest.name} was compiled for {most} threads; "
+                f"time it on as many, or compile it with --threads {threads}"
+            )
         build = _build_for_layers(manifest) if layers else None
-        options = BenchOptions(tflite=tflite, layers=build, lengths=_lengths(manifest, dims))
+        lengths = _lengths(manifest, dims)
+        options = BenchOptions(tflite=tflite, layers=build, lengths=lengths, threads=threads)
         loaded = load_for_benchmark(copy, progress=progress)
     with scratch_folder() as scratch:
         if (
             manifest.plan.calls
+            and threads == 1
             and not (manifest.lengths or manifest.stream)
             and os.environ.get(glow.ENVIRONMENT_VARIABLE)
         ):
@@ -99,7 +115,7 @@ def _build_with_glow(
     loaded: LoadedModel, like: Manifest, folder: Path, progress: Progress
 ) -> runtime.Bundle:
     """Compile and verify the same model with the Glow back end, and load the result."""
-    build = replace(build_options_of(like), optimize="speed", backend="glow")
+    build = replace(build_options_of(like), optimize="speed", threads=None, backend="glow")
     write_files(build_files(loaded, build, progress), folder)
     verification = verify_bundle(folder, loaded, progress=progress)
     if verification.status == "failed":

@@ -17,6 +17,7 @@ TURNS = 15
 TURN_SECONDS = 0.04
 _SLOW_SECONDS = 0.25  # A call this long warms the caches itself, and evens out its own noise.
 _SLOW_TURNS = range(0, TURNS, 3)
+_NAP_SECONDS, _MOST_NAPS = 0.012, 40  # Other threads' CPU time is counted only at each clock tick.
 
 
 def timer_of(call: Callable[[], object]) -> Timer:
@@ -32,7 +33,11 @@ def timer_of(call: Callable[[], object]) -> Timer:
 
 
 def median_seconds(
-    timers: Iterable[Timer], progress: Progress = silent, turn_seconds: float = TURN_SECONDS
+    timers: Iterable[Timer],
+    progress: Progress = silent,
+    turn_seconds: float = TURN_SECONDS,
+    *,
+    use_threads: bool = False,
 ) -> dict[Timer, float]:
     """Return each timer's median time for one call."""
     estimates = {timer: _estimate(timer, turn_seconds) for timer in timers}
@@ -40,6 +45,8 @@ def median_seconds(
     for turn in range(TURNS):
         progress(f"timing turn {turn + 1}/{TURNS}")
         for timer, estimate in estimates.items():
+            if use_threads:
+                _wait_until_idle()
             if estimate < _SLOW_SECONDS:
                 timer(1)  # This warms the caches after the previous timer.
             elif turn not in _SLOW_TURNS:
@@ -47,6 +54,15 @@ def median_seconds(
             count = max(1, round(turn_seconds / estimate))
             times[timer].append(timer(count) / count)
     return {timer: statistics.median(own) for timer, own in times.items()}
+
+
+def _wait_until_idle() -> None:
+    """Wait until the last timer's threads stop spinning, since they would slow the next one."""
+    for _ in range(_MOST_NAPS):
+        used = time.process_time()
+        time.sleep(_NAP_SECONDS)
+        if time.process_time() - used < _NAP_SECONDS / 4:
+            return
 
 
 def _estimate(timer: Timer, turn_seconds: float) -> float:

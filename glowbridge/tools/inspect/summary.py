@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.loader.streams import hidden_tensors, stream_interface
 from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory, StreamInterface
+from glowbridge.bundle.plan import Sharing
 from glowbridge.core.errors import Blocker
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.lengths import lengths_in
@@ -55,6 +56,7 @@ class BuildInfo(BaseModel):
     target: str
     optimize: str
     memory: Memory
+    sharing: Annotated[Sharing | None, IF_GIVEN] = None  # It is set under `--threads`.
 
 
 class Inspection(BaseModel):
@@ -78,6 +80,7 @@ class Inspection(BaseModel):
     def of_bundle(self, manifest: Manifest) -> "Inspection":
         """Return this report with the tensors and build details of the model's bundle."""
         facts = manifest.model_dump()
+        facts["sharing"] = manifest.plan.sharing(manifest.threads) if manifest.threads else None
         own = {key: facts[key] for key in ("name", "states", "float_layers", "notices")}
         for key, tensors in (("inputs", manifest.inputs), ("outputs", manifest.outputs)):
             own[key] = [

@@ -55,9 +55,10 @@ def open_network(
     export: Callable[[Network], onnx.ModelProto] = to_onnx,
     *,
     optimize: bool = False,
+    threads: int = 1,
 ) -> Session:
     """Load a network into ONNX Runtime, with its recurrent layers unrolled if necessary."""
     try:
-        return Session(export(network), optimize=optimize)
+        return Session(export(network), optimize=optimize, threads=threads)
     except RunError:  # ONNX Runtime lacks some forms of the recurrent layers.
-        return Session(export(unroll(network)), optimize=optimize)
+        return Session(export(unroll(network)), optimize=optimize, threads=threads)

@@ -147,19 +147,19 @@ def open_closest(loaded: LoadedModel) -> ReferenceSession:
     return replace(opened, description=opened.description + caveat)
 
 
-def open_for_timing(loaded: LoadedModel) -> ReferenceSession:
+def open_for_timing(loaded: LoadedModel, threads: int = 1) -> ReferenceSession:
     """Load the model's own layers into ONNX Runtime with optimizations on, for `bench`."""
 
     def optimized(model: onnx.ModelProto, engine: Engine) -> Session:
         if engine != "onnxruntime":
             raise RunError("only ONNX Runtime is timed")
-        return Session(model, optimize=True)
+        return Session(model, optimize=True, threads=threads)
 
     try:
         return _first_that_loads(loaded, loaded.source.proto, optimized)
     except RunError as refusal:
         note = f"{refusal}, so it runs the normalized model"
-    session = engines.open_network(loaded.network, optimize=True)
+    session = engines.open_network(loaded.network, optimize=True, threads=threads)
     return ReferenceSession(session, "the normalized model", note, None)
 
 

@@ -56,7 +56,7 @@ def with_text_checked(
     if text.inputs is None:
         return verification.model_copy(update={"warnings": (*verification.warnings, _UNRECORDED)})
     progress("verifying texts")
-    check = _TextChecker(runtime.load(path), loaded).check()
+    check = _TextChecker(runtime.load_if_runnable(path), loaded).check()
     update: dict[str, object] = {"checks": (*verification.checks, check)}
     if _chat_of(text) and not can_run_templates():
         update["warnings"] = (*verification.warnings, _CHAT_UNCHECKED)

@@ -36,8 +36,8 @@ uint64_t checksum(const Network &network, const uint8_t *weights,
 }
 
 // `conversation` is the bundle's NAME_conversation. Calls `out` as `generate` does.
-template <class Network, class Conversation, class Out>
-int reply(const glowbridge_memory &memory, Conversation &conversation, const Messages &messages,
+template <class Network, class Memory, class Conversation, class Out>
+int reply(const Memory &memory, Conversation &conversation, const Messages &messages,
           const glowbridge_decoding &decoding, Out out) {
   constexpr size_t kRoom = sizeof conversation.tokens / sizeof(int32_t);
   Network network(memory);

@@ -78,6 +78,17 @@ typedef struct glowbridge_memory {
   size_t workspace_size;
 } glowbridge_memory;
 
+// The same with workers, which may be null, for the functions whose names end in _parallel. Only a
+// bundle that was compiled with --threads has those.
+typedef struct glowbridge_parallel_memory {
+  const uint8_t *weights;
+  uint8_t *mutable_region;
+  uint8_t *activations;
+  uint8_t *workspace;
+  size_t workspace_size;
+  const struct glowbridge_workers *workers;
+} glowbridge_parallel_memory;
+
 // A token, and where it came from.
 typedef struct glowbridge_token {
   int32_t id;

@@ -43,7 +43,8 @@ class PythonText {
     return type;
   }
 
-  PythonText() : storage_(new Storage()) {
+  template <class... Options>
+  explicit PythonText(Options... options) : storage_(new Storage(options...)) {
     if (!Binding::Model::supported()) {
       throw std::runtime_error(std::string("this CPU can't run code for ") + Binding::target);
     }

@@ -52,7 +52,7 @@ def emit(
     `step` is the extent that `NAME_step_n` passes as `step_length`, if the bundle has one.
     """
     extents = ExtentPrinter([*lengths, step or 0])
-    printer = _Printer(offsets, extents, options.optimize == "speed", _shared_structs(calls))
+    printer = _Printer(offsets, extents, options, _shared_structs(calls))
     variables = [
         (name, next(iter(extent.lengths)), offsets[buffer])
         for extent, buffer in lengths.items()
@@ -145,11 +145,12 @@ class _Printer:
         self,
         offsets: dict[Buffer, int],
         extents: ExtentPrinter,
-        static_shapes: bool,
+        options: BuildOptions,
         shared: set[str],
     ) -> None:
-        self._offsets, self._extents, self._static_shapes = offsets, extents, static_shapes
-        self._shared = shared
+        self._offsets, self._extents, self._shared = offsets, extents, shared
+        self._static_shapes, self._has_workers = options.optimize == "speed", bool(options.threads)
+        self._tasks: c.Tasks | None = None  # those of the call that is being printed
         self.descriptors: dict[c.Descriptor, str] = {}  # with its name
         self.functors: dict[str, str] = {}  # each definition, with its name
         self.functions: dict[str, str] = {}  # each name with its body, callees first
@@ -179,10 +180,20 @@ class _Printer:
 
     def _statement(self, call: c.Call, indent: str) -> list[str]:
         kernel = self._instantiation(call.kernel, call.template_arguments)
+        self._tasks = call.tasks
         code = _labelled(kernel, "()", call.kernel, map(self._operand, call.operands))
+        if call.tasks:
+            head = f"{indent}run_tasks(workers, {self._count(call.tasks)}, [&](Task task) {{"
+            return [head, *wrap(code, f"{indent}  ", ";"), f"{indent}}});"]
         if call.fallible:
             return wrap(code, f"{indent}if (int status = ", ") return status;")
         return wrap(code, indent, ";")
+
+    def _count(self, tasks: c.Tasks) -> str:
+        if tasks.work is None:
+            return str(tasks.count)
+        work, least = tasks.work
+        return f"task_count({self._extents.wide_code(work)}, {least}, {tasks.count})"
 
     def _operand(self, operand: c.Operand) -> Code:
         match operand:
@@ -193,9 +204,15 @@ class _Printer:
                 return self._extents.code(operand)
             case View(buffer=buffer):
                 offset = self._offsets[buffer] + operand.offset * buffer.dtype.itemsize
-                return f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
+                start = f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
+                pitch = self._tasks and self._tasks.scratch.get(buffer)
+                return f"own_scratch({start}, task, {pitch})" if pitch else start
             case c.Descriptor():
-                return self._shape(operand)
+                shape = self._shape(operand)
+                return f"for_task(task, {shape})" if self._tasks else shape
+            case c.Body(calls) if self._has_workers:
+                parts = ", ".join(self.define(calls))
+                return f"BlockWithWorkers<{parts}>{{weights, io, work, workers}}"
             case c.Body(calls):
                 return f"Block<{', '.join(self.define(calls))}>{{weights, io, work}}"
             case c.Functor(_, definition, members):

@@ -30,6 +30,11 @@ class ExtentPrinter:
     def code(self, size: int) -> str:
         return self._code(size.expression) if isinstance(size, Extent) else str(size)
 
+    def wide_code(self, size: int) -> str:
+        """Returns code that computes in 64 bits, for a size that may not fit an `int`."""
+        variables = "|".join(self.names.values())
+        return re.sub(rf"\b({variables})\b", r"int64_t{\1}", self.code(size))
+
     def _code(self, x: sympy.Expr) -> str:
         if x.is_Symbol or x.is_Integer:
             return self.names.get(x) or str(int(x))

@@ -4,10 +4,10 @@ The scheduler makes the calls, the memory planner gives their buffers offsets, a
 prints them as C++.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from glowbridge.backends.builtin.ir.views import View
+from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.bundle.plan import Tradeoff
 
 Numbers = tuple["int | Numbers", ...]
@@ -56,6 +56,16 @@ Operand = View | Descriptor | Functor | Aggregate | Body | str | int | None
 TemplateArgument = Functor | Aggregate | str | int
 
 
+@dataclass(frozen=True)
+class Tasks:
+    """How a call is divided under `--threads`."""
+
+    count: int
+    scratch: Mapping[Buffer, int]  # Each task has a copy of these, this many elements apart.
+    # If short run-time lengths get fewer tasks: the call's work, and the least that a task takes.
+    work: tuple[int, int] | None = None
+
+
 @dataclass
 class Call:
     """One call of a C++ kernel, with what the memory planner and the reports need to know."""
@@ -76,6 +86,7 @@ class Call:
     prepares_operand: bool = False  # whether it only pads or copies an operand for a later call
     tiles: tuple[tuple[int, int], ...] = ()  # each run-time size that it tiles, and the tile's size
     tradeoff: Tradeoff | None = None  # the flash that it spends on speed
+    tasks: Tasks | None = None
 
     def inner(self) -> list["Call"]:
         """Returns the calls in this call's bodies."""

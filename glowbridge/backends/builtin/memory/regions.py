@@ -102,6 +102,7 @@ def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> Iterator[rec
             kernel=call.kernel,
             multiply_adds=int(call.multiply_adds),
             weights=weights,
+            tasks=call.tasks.count if call.tasks else 1,
         )
         counted.update(sizes)
 

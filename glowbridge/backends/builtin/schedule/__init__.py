@@ -30,6 +30,7 @@ from glowbridge.backends.builtin.schedule import (
     winograd_choice,
 )
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.tasks import divide_into_tasks
 from glowbridge.options import BuildOptions
 
 _Convolution = p.Convolution | p.Channelwise | p.IntegerConvolution | p.RequantizedConvolution
@@ -107,6 +108,8 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     if isinstance(primitive, _Convolution) and primitive.weights:
         call.multiply_adds = primitive.out.size * math.prod(primitive.weights.shape[:-1])
     copies, context.build.primitives = context.build.primitives, []
+    if context.threads:
+        divide_into_tasks(call, primitive, copies, context.threads, context.target)
     before = (made for copy in copies for made in _calls(copy, context))
     return [*(replace(made, prepares_operand=True) for made in before), call]
 

@@ -14,7 +14,7 @@ class Context:
     """The target and options, a builder for extra copies, and the weights packed so far."""
 
     def __init__(self, options: BuildOptions) -> None:
-        self.target = options.target
+        self.target, self.threads = options.target, options.threads
         # For speed, each layer gets specialized kernels. For size, layers share a few general ones.
         self.for_speed = options.optimize == "speed"
         self.build = Builder()  # collects copies that must run before the kernel

@@ -14,7 +14,8 @@ _SCHEMA_VERSION = 3
 
 def prepare(case: BenchCase) -> Peer:
     assert case.tflite is not None
-    model, empty = _interpreter(case.tflite.read_bytes()), _interpreter(_empty_model())
+    model = _interpreter(case.tflite.read_bytes(), case.threads)
+    empty = _interpreter(_empty_model())
     feeds = case.feeds
     for name, port in _paired(feeds, model.get_input_details(), "inputs").items():
         model.set_tensor(port["index"], feeds[name].reshape(port["shape"]))
@@ -28,9 +29,9 @@ def prepare(case: BenchCase) -> Peer:
     return Peer(name, timer_of(model.invoke), timer_of(empty.invoke), outputs)
 
 
-def _interpreter(contents: bytes) -> Any:
+def _interpreter(contents: bytes, threads: int = 1) -> Any:
     litert = import_module("ai_edge_litert.interpreter")
-    interpreter = litert.Interpreter(model_content=contents, num_threads=1)
+    interpreter = litert.Interpreter(model_content=contents, num_threads=threads)
     interpreter.allocate_tensors()
     return interpreter
 

@@ -16,7 +16,6 @@ from glowbridge.tools.bench.timers import Timer, timer_of
 _SETTINGS = {
     "PERFORMANCE_HINT": "LATENCY",
     "INFERENCE_PRECISION_HINT": "f32",
-    "INFERENCE_NUM_THREADS": 1,
     "ENABLE_CPU_PINNING": False,
 }
 # Importing OpenVINO's model converter reports the import to Intel. The runtime works without it.
@@ -24,7 +23,8 @@ _NEVER_IMPORTED = ("openvino.tools.ovc", "openvino_telemetry")
 
 
 def prepare(case: BenchCase) -> Peer:
-    model, outputs = _compiled(case.opened.model or to_onnx(case.loaded.network), case.feeds)
+    proto = case.opened.model or to_onnx(case.loaded.network)
+    model, outputs = _compiled(proto, case.feeds, case.threads)
     empty, _ = _compiled(empty_model(), EMPTY_INPUTS)
     return Peer(f"OpenVINO {version('openvino')}", model, empty, outputs)
 
@@ -35,12 +35,13 @@ def _import_runtime() -> Any:
     return import_module("openvino")
 
 
-def _compiled(proto: ModelProto, inputs: Arrays) -> tuple[Timer, Arrays]:
+def _compiled(proto: ModelProto, inputs: Arrays, threads: int = 1) -> tuple[Timer, Arrays]:
     core = _import_runtime().Core()
     model = core.read_model(proto.SerializeToString())
     taken = {name: inputs[name] for port in model.inputs for name in port.names & inputs.keys()}
     model.reshape({name: list(array.shape) for name, array in taken.items()})
-    request = core.compile_model(model, "CPU", _SETTINGS).create_infer_request()
+    settings = _SETTINGS | {"INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     results = request.infer(taken).to_tuple()
     names = (value.name for value in proto.graph.output)
     timer = timer_of(partial(request.infer, share_outputs=True))

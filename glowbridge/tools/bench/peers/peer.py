@@ -24,6 +24,7 @@ class BenchCase:
     opened: ReferenceSession  # The model as given, or the nearest form that ONNX Runtime loads.
     inputs: Arrays  # The bundle's inputs, including its state.
     tflite: Path | None  # The same model, for LiteRT.
+    threads: int = 1
 
     @property
     def session(self) -> Session:
