@@ -8,6 +8,7 @@ from support.stream_graphs import END, Stepper, step_network
 import glowbridge
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.graph.streams import History, is_history
+from glowbridge.runtime.streams import run_signal
 
 WEIGHTS = {
     "w": noise(2, 2, 3),
@@ -22,6 +23,11 @@ WEIGHTS = {
     "signals": np.array([2, -1, 1]),
     "sides": np.array([0, 4, 0, 0, 4, 0]),
     "hann": np.hanning(9)[:8].astype(np.float32),
+    "canvas": np.array([1, 24]),
+    "patch": np.array([1, 2]),
+    "silence": np.zeros((14, 1, 2), np.float32),
+    "places": (np.arange(0, 12, 2)[:, None] + np.arange(4)).reshape(-1, 1),
+    "thrice": np.array([1, 1, 3]),
     "twice": np.arange(48) // 2,
     "factors": np.array([1, 1, 2], np.float32),
     **{f"i{n}": np.array([n]) for n in range(3)},
@@ -58,6 +64,24 @@ FIXED = {
     "reflected spectrogram": (
         """r = Reshape(x, signals) p = Pad<mode="reflect">(r, sides) y = STFT(p, two, hann)""",
         1,
+    ),
+    "fold": (
+        "y = Col2Im<strides=[1, 1], pads=[0, 1, 0, 0]>(x, canvas, patch)",
+        1,
+    ),
+    "frames added by index": (
+        't = Transpose<perm=[2, 0, 1]>(x) y = ScatterND<reduction="add">(silence, places, t)',
+        0,
+    ),
+    "ends repeated": (
+        """a = Slice(x, i0, i1, i2) b = Slice(x, minus, end, i2) f = Tile(a, thrice)
+        p = Concat<axis=2>(f, x, b) c = Conv(p, w) y = Conv(c, w)""",
+        1,
+    ),
+    "pre-emphasis": (
+        """a = Slice(x, i1, end, i2) b = Slice(x, i0, minus, i2) d = Sub(a, b)
+        f = Slice(x, i0, i1, i2) y = Concat<axis=2>(f, d)""",
+        0,
     ),
     "repeat": ("y = Gather<axis=2>(x, twice)", 0),
     "difference": ("a = Slice(x, i1, end, i2) b = Slice(x, i0, minus, i2) y = Sub(a, b)", 1),
@@ -204,3 +228,22 @@ def test_a_stream_is_right_after_more_positions_than_an_int32_counts():
     delay = stepper.stream.outputs["y"].delay
     found = np.concatenate(steps, 2)[..., delay : delay + 40]
     np.testing.assert_allclose(found, run(model, {"x": x})["y"], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_dilated_layer_that_repeats_its_edge_copies_only_its_taps():
+    body = """p = Pad<mode="edge">(x, front) y = Conv<dilations=[500]>(p, w)"""
+    model, x = model_of(body, front=np.array([0, 0, 1000, 0, 0, 0])), noise(1, 2, 2400)
+    bundle = glowbridge.compile(model, stream={"x": 2}, shape={"x": (1, 2, 4)})
+    found = run_signal(bundle, {"x": x}, [3, 4, 1] * 300)
+    assert_close(found, run(model, {"x": x}))
+    assert bundle.manifest.memory.activations < 1000
+
+
+@pytest.mark.slow
+def test_counting_positions_needs_no_library_on_a_microcontroller():
+    body = """p = Pad<mode="reflect">(x, front) c = Conv<pads=[1, 1], strides=[3]>(p, w)
+        s = CumSum(c, two) y = Conv<pads=[1, 1]>(s, w)"""
+    model = model_of(body, front=np.array([0, 0, 3, 0, 0, 3]))
+    flags = {"stream": {"x": 2}, "shape": {"x": (1, 2, 12)}, "target": "cortex-m4"}
+    assert glowbridge.compile(model, verify=False, **flags).manifest.library_calls == ()

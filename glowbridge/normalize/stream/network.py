@@ -16,6 +16,7 @@ from glowbridge.graph.values import constant, name_of, operand
 from glowbridge.normalize.simplify.common_subexpressions import eliminate_common_subexpressions
 from glowbridge.normalize.simplify.padding import fold_padding
 from glowbridge.normalize.stream.early import move_to_start
+from glowbridge.normalize.stream.idioms import rewrite_idioms
 from glowbridge.normalize.stream.signals import SignalRewriter
 from glowbridge.normalize.stream.sliding import WindowRewriter, kept_positions
 from glowbridge.normalize.stream.steps import StepBuilder
@@ -44,6 +45,7 @@ def trace_network(whole: Network, axes: Mapping[str, int]) -> tuple[ir.Graph, Ti
         redirect(value, constant(state.reset))
         graph.inputs.remove(value)
         graph.outputs.remove(next(x for x in graph.outputs if x.name == state.output))
+    rewrite_idioms(graph, axes)
     remove_dead_nodes(graph)
     return graph, trace_time(graph, axes)
 
