@@ -119,7 +119,7 @@ GB_KERNEL void blocked_matmul(Shape shape, const float* a, Weights b, float* sli
     // A single row uses each weight once, so it gains nothing from blocks.
     MatMulShape one_row = s.product;
     one_row.rows = one_row.block_rows = 1;
-    using RowTiles = Tiling<1, Tiles::kVectors, 0, Tiles::kTailVectors, Tiles::kRagged>;
+    using RowTiles = typename SingleRow<Tiles, Weights>::Type;
     return multiply<RowTiles>(one_row, a, b, epilogue);
   }
   const int tiles = unravel(all.end_row - all.first_row + Tiles::kRows - 1, Tiles::kRows);

@@ -1,5 +1,6 @@
 // A weight reader (see weight_readers.hpp) for int8 weights with float activations. It dequantizes
-// inside the register tile, so the weights stay one byte each in memory.
+// inside the register tile, so the weights stay one byte each in memory. It serves single rows,
+// scalar targets and `--optimize size`, and narrow_weights.hpp serves the rest.
 //
 // The bytes are packed in panels like floats (see tile.hpp). A weight is (byte - zero point) *
 // scale. There is one scale and one zero point for each column, and both arrays are padded to whole
@@ -118,57 +119,6 @@ struct Int8Weights {
       tile.sums[i] *= load(scales + p.column + i % kVectors * kLanes);
     }
   }
-};
-
-// Reads int8 weights for a number of rows that is known only at run time. The panels suit a tile of
-// several rows, so they are narrow. Few rows would wait for memory unless they prefetched.
-template <Encoding kEncoding>
-struct AnyRowsInt8Weights {
-  const int8_t* data;
-  const float* scales;
-  const float* zero_points;
-  float* widened;
-
-  template <class T>
-  GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
-    if (T::kRows > 1 && p.tile_count > 1) {
-      return Int8Weights<kEncoding, true>{data, scales, zero_points, widened}.accumulate(tile, a, p);
-    }
-    // Neighbouring rows of weights go to separate sums, to hide the latency of a small tile.
-    constexpr int kVectors = T::kColumns / kLanes, kSums = T::kRows * kVectors;
-    constexpr int kParts = kSums <= 3 ? 4 : kSums <= 6 ? 2 : 1;
-    const int8_t* panel = data + p.column * p.depth;
-    T parts[kParts];
-    ptrdiff_t k = 0;
-    for (; k + kBurst <= p.depth; k += kBurst) {
-      GB_UNROLL
-      for (int i = 0; i < kBurst * T::kColumns; i += kCacheLineBytes) {
-        prefetch(panel, k * T::kColumns + i + kBytesAhead);
-      }
-      GB_UNROLL
-      for (int i = 0; i < kBurst; ++i) add_row(parts[i % kParts], a, p, k + i);
-    }
-    for (; k < p.depth; ++k) add_row(parts[0], a, p, k);
-    GB_UNROLL
-    for (int i = 0; i < kSums; ++i) {
-      for (const T& part : parts) tile.sums[i] += part.sums[i];
-      tile.sums[i] *= load(scales + p.column + i % kVectors * kLanes);
-    }
-  }
-
-  template <class T>
-  GB_INLINE void add_row(T& tile, const Runs<T>& a, Panel p, ptrdiff_t k) const {
-    const float* runs[T::kRows];
-    GB_UNROLL
-    for (int r = 0; r < T::kRows; ++r) runs[r] = a[r] + k * p.a_depth_pitch;
-    tile.accumulate(runs, 0, 1, [&](ptrdiff_t, int v) GB_INLINED {
-      const Vec levels = widen(data + p.column * p.depth + k * T::kColumns + v * kLanes);
-      const int column = p.column + v * kLanes;
-      return kEncoding == Encoding::kAsymmetric ? levels - load(zero_points + column) : levels;
-    });
-  }
-
-  static constexpr int kBurst = 4, kCacheLineBytes = 64, kBytesAhead = 2048;
 };
 
 }  // namespace

@@ -6,6 +6,9 @@
 // row in the high halves. The layout doesn't depend on the register tile, so one copy serves every
 // product and lookup that shares the weights.
 //
+// Strips 0, 4, 8 and so on are stored first, then 1, 5, 9, and likewise the others. A tile of four
+// strips thus reads four long, distant streams, for which memory is much quicker than for one.
+//
 // An integer stands for (integer - zero point) * scale. Each strip has a vector of scales, and one
 // of zero points if there are any, for every block of rows.
 #pragma once
@@ -20,12 +23,15 @@ namespace {
 
 enum class Storage { kFloat16, kBfloat16, kInt8, kInt4 };
 
+constexpr int kLineBytes = 64;
+
 // `kBlock` is the number of rows in a block, or 0 if one block holds them all.
 template <Storage kStorage, int kBlock, class Scale, bool kHasZeroPoints>
 struct Strips {
   const int8_t* data;
   const Scale* scales;
   const int8_t* zero_points;
+  int count;
 
   static constexpr bool kIsScaled = kStorage == Storage::kInt8 || kStorage == Storage::kInt4;
   static constexpr int kBits = kStorage == Storage::kInt4 ? 4 : kIsScaled ? 8 : 16;
@@ -37,32 +43,40 @@ struct Strips {
 
   // Returns the row at which the block of row `k` ends, or `end` if that comes first.
   GB_INLINE static int block_end(int k, int end) {
-    return kBlock ? at_most((unravel(k, kBlock) + 1) * kBlock, end) : end;
+    if constexpr (kBlock > 0) end = at_most((unravel(k, kBlock) + 1) * kBlock, end);
+    return end;
   }
 
-  // Returns the strips from the one that starts at `column` on.
-  GB_INLINE Strips from(int column, int depth) const {
-    const ptrdiff_t blocks = kBlock ? unravel(depth + kBlock - 1, kBlock) : 1;
-    return {data + unravel(column, kLanes) * bytes(depth),
-            kIsScaled ? scales + column * blocks : nullptr,
-            kHasZeroPoints ? zero_points + column * blocks : nullptr};
+  // Returns how many strips are stored before the one of this column.
+  GB_INLINE ptrdiff_t place(int column) const {
+    const int stream = unravel(column, kLanes, kStreams);
+    return stream * unravel(count, kStreams) + unravel(column, kLanes * kStreams) +
+           at_most(stream, unravel(count, 1, kStreams));
   }
 
-  // These give the parameters of row `k` of the first strip.
+  // Returns the strip of this column alone. The functions below read such a strip.
+  GB_INLINE Strips strip(int column, int depth) const {
+    const ptrdiff_t parameters = place(column) * (first_parameter(depth - 1) + kLanes);
+    return {data + place(column) * bytes(depth), kIsScaled ? scales + parameters : nullptr,
+            kHasZeroPoints ? zero_points + parameters : nullptr, 1};
+  }
+
+  GB_INLINE static int first_parameter(int k) { return kBlock ? unravel(k, kBlock) * kLanes : 0; }
+
   GB_INLINE Vec scale(int k) const {
     if constexpr (!kIsScaled) return splat(1.0f);
-    const Scale* first = scales + (kBlock ? unravel(k, kBlock) * kLanes : 0);
-    if constexpr (sizeof(Scale) == sizeof(float)) return load(first);
-    if constexpr (sizeof(Scale) == sizeof(Half)) return widen(first);
-  }
-  GB_INLINE Vec zero_point(int k) const {
-    if constexpr (!kHasZeroPoints) return Vec{};
-    return to_float(load_integers(zero_points + (kBlock ? unravel(k, kBlock) * kLanes : 0), Whole{}));
+    if constexpr (sizeof(Scale) == sizeof(float)) return load(scales + first_parameter(k));
+    if constexpr (sizeof(Scale) == sizeof(Half)) return widen(scales + first_parameter(k));
   }
 
-  // Returns row `even + i` of the first strip, without its scale. `even` must be even for 4 bits.
-  GB_INLINE Vec levels(ptrdiff_t even, int i, Vec zero) const {
-    const int8_t* row = data + (kBits == 4 ? ((even >> 1) + (i >> 1)) * kLanes : bytes(even + i));
+  GB_INLINE Vec zero_point(int k) const {
+    if constexpr (!kHasZeroPoints) return Vec{};
+    return to_float(load_integers(zero_points + first_parameter(k), Whole{}));
+  }
+
+  // Returns row `k + i` without its scale. With 4 bits, `k` must be even.
+  GB_INLINE Vec levels(ptrdiff_t k, int i, Vec zero) const {
+    const int8_t* row = data + (kBits == 4 ? ((k >> 1) + (i >> 1)) * kLanes : bytes(k + i));
     if constexpr (kStorage == Storage::kFloat16) return widen(reinterpret_cast<const Half*>(row));
     if constexpr (kStorage == Storage::kBfloat16) {
       return widen(reinterpret_cast<const BrainHalf*>(row));
@@ -72,8 +86,118 @@ struct Strips {
     return kHasZeroPoints ? to_float(x) - zero : to_float(x);
   }
 
-  GB_INLINE Vec levels(int k, Vec zero) const { return levels(k & ~1, k & 1, zero); }
+  GB_INLINE Vec levels(int k, Vec zero) const {
+    return kBits == 4 ? levels(k & ~1, k & 1, zero) : levels(k, 0, zero);
+  }
+
+  // Whether the rows from `k` to `end` start with `kBurst` that `levels` can read together.
+  static constexpr int kBurst = 8;
+  GB_INLINE static bool has_burst(int k, int end) {
+    return !kFavourSize && k + kBurst <= end && (kBits > 4 || k % 2 == 0);
+  }
 };
+
+// Stores the range `p` of a panel of `width` columns as floats, in the layout of tile.hpp.
+template <class Stored>
+GB_KERNEL void widen_panel(Stored strips, Panel p, int width, float* widened) {
+  const int end = p.first + p.depth;
+  GB_NO_UNROLL
+  for (int column = 0; column < width; column += kLanes) {
+    const Stored strip = strips.strip(p.column + column, p.whole_depth);
+    ptrdiff_t to = column;
+    for (int k = p.first; k < end;) {
+      const int stop = Stored::block_end(k, end);
+      const Vec scale = strip.scale(k), zero = strip.zero_point(k);
+      GB_NO_UNROLL
+      for (; Stored::has_burst(k, stop); k += Stored::kBurst) {
+        GB_UNROLL
+        for (int i = 0; i < Stored::kBurst; ++i, to += width) {
+          store(widened + to, strip.levels(k, i, zero) * scale);
+        }
+      }
+      GB_NO_UNROLL
+      for (; k < stop; ++k, to += width) store(widened + to, strip.levels(k, zero) * scale);
+    }
+  }
+}
+
+// Returns the offset of the range that `p` names as the next one, for a column of the panel.
+template <class Stored>
+GB_INLINE ptrdiff_t next_range(Stored strips, Panel p, int column) {
+  return strips.place(p.next_column + column) * Stored::bytes(p.whole_depth) +
+         Stored::bytes(p.next_first);
+}
+
+// Prefetches this tile's share of that range.
+template <int kColumns, class Stored>
+GB_INLINE void prefetch_share(Stored strips, Panel p) {
+  const int lines = unravel(static_cast<int>(Stored::bytes(p.depth)) + kLineBytes - 1, kLineBytes);
+  const int share = unravel(lines + p.tile_count - 1, p.tile_count);
+  GB_UNROLL
+  for (int column = 0; column < (kLanes > 1 ? kColumns : 0); column += kLanes) {
+    const ptrdiff_t start = next_range(strips, p, column) + p.tile_index * share * kLineBytes;
+    GB_NO_UNROLL
+    for (int i = 0; i < share; ++i) prefetch_to_l2(strips.data, start + i * kLineBytes);
+  }
+}
+
+// Adds the product of `a` and the range `p` to the tile, and widens the weights in registers. More
+// than a few strips at once would compete for the same cache sets, so a wide tile takes them in
+// turns, starting at vector `kDone`.
+template <int kDone = 0, int kRows, int kVectors, class Stored>
+GB_INLINE void accumulate_strips(Tile<kRows, kVectors>& tile, const float* const (&a)[kRows],
+                                 Stored all, Panel p) {
+  constexpr int kNow = min_size(kVectors - kDone, kStreams), kSums = kRows * kNow;
+  // Neighbouring rows of weights go to separate sums, to hide the latency of a small tile.
+  constexpr int kParts = kFavourSize || kLanes == 1 || kSums > 4 ? 1 : kSums > 2 ? 2 : 4;
+  Stored strips[kNow];
+  GB_UNROLL
+  for (int v = 0; v < kNow; ++v) {
+    strips[v] = all.strip(p.column + (kDone + v) * kLanes, p.whole_depth);
+  }
+  const int end = p.first + p.depth;
+  for (int k = p.first; k < end;) {
+    const int start = k, stop = Stored::block_end(k, end);
+    Tile<kRows, kNow> parts[kParts];
+    const auto add_row = [&](auto& part, ptrdiff_t row, auto levels) GB_INLINED {
+      const float* runs[kRows];
+      GB_UNROLL
+      for (int r = 0; r < kRows; ++r) runs[r] = a[r] + (row - p.first) * p.a_depth_pitch;
+      part.accumulate(runs, 0, 1, [&](ptrdiff_t, int v) GB_INLINED {
+        return levels(strips[v], strips[v].zero_point(start));
+      });
+    };
+    GB_NO_UNROLL
+    for (; Stored::has_burst(k, stop); k += Stored::kBurst) {
+      // A single row reads long streams, which the hardware prefetcher follows better.
+      GB_UNROLL
+      for (int v = 0; v < (kLanes > 1 && kRows > 1 ? kNow : 0); ++v) {
+        const ptrdiff_t next = next_range(all, p, (kDone + v) * kLanes) + Stored::bytes(k - p.first);
+        GB_UNROLL
+        for (int i = 0; i < Stored::bytes(Stored::kBurst); i += kLineBytes) {
+          prefetch_to_l2(all.data, next + i);
+        }
+      }
+      GB_UNROLL
+      for (int i = 0; i < Stored::kBurst; ++i) {
+        add_row(parts[i % kParts], k + i,
+                [&](Stored strip, Vec zero) GB_INLINED { return strip.levels(k, i, zero); });
+      }
+    }
+    GB_NO_UNROLL
+    for (; k < stop; ++k) {
+      add_row(parts[0], k, [&](Stored strip, Vec zero) GB_INLINED { return strip.levels(k, zero); });
+    }
+    GB_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      GB_UNROLL
+      for (int j = 1; j < kParts; ++j) parts[0].sums[i] += parts[j].sums[i];
+      tile.sums[i / kNow * kVectors + kDone + i % kNow] +=
+          parts[0].sums[i] * strips[i % kNow].scale(start);
+    }
+  }
+  if constexpr (kDone + kNow < kVectors) accumulate_strips<kDone + kNow>(tile, a, all, p);
+}
 
 // Reads strips for a matrix product. A tile that is alone with its panel widens the weights in its
 // registers. With `kWidenOnce`, several tiles share a copy in floats, which the first one stores in
@@ -85,113 +209,24 @@ struct NarrowWeights {
 
   template <class T>
   GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
-    const Stored panel = strips.from(p.column, p.depth);
-    if (kWidenOnce && T::kRows > 1 && p.tile_count > 1) {
-      if (p.tile_index == 0) widen_panel<T::kColumns>(panel, p.depth, 0, p.depth);
-      accumulate_widened(tile, a, p, panel.data + T::kColumns / kLanes * Stored::bytes(p.depth));
+    if (kWidenOnce && p.tile_count > 1) {
+      if (p.tile_index == 0) widen_panel(strips, p, T::kColumns, widened);
+      prefetch_share<T::kColumns>(strips, p);
+      tile.accumulate(a, p.a_depth_pitch, widened, T::kColumns, p.depth);
     } else {
-      accumulate_strips(tile, a, p.a_depth_pitch, panel, p.depth, 0, p.depth);
+      accumulate_strips(tile, a, strips, p);
     }
   }
+};
 
-  // Stores the rows from `first` to `end` of a panel in `widened`, as tile.hpp lays out floats.
-  template <int kColumns>
-  GB_KERNEL void widen_panel(Stored panel, int depth, int first, int end) const {
-    GB_NO_UNROLL
-    for (int column = 0; column < kColumns; column += kLanes) {
-      const Stored strip = panel.from(column, depth);
-      float* to = widened + column;
-      for (int k = first; k < end;) {
-        const int stop = Stored::block_end(k, end);
-        const Vec scale = strip.scale(k), zero = strip.zero_point(k);
-        for (; k + kBurst <= stop && k % 2 == 0; k += kBurst, to += kBurst * kColumns) {
-          GB_UNROLL
-          for (int i = 0; i < kBurst; ++i) store(to + i * kColumns, strip.levels(k, i, zero) * scale);
-        }
-        GB_NO_UNROLL
-        for (; k < stop; ++k, to += kColumns) store(to, strip.levels(k, zero) * scale);
-      }
-    }
-  }
-
-  // Multiplies by `widened`. Meanwhile each tile prefetches its share of the panel at `next`.
-  template <class T>
-  GB_INLINE void accumulate_widened(T& tile, const Runs<T>& a, Panel p, const int8_t* next) const {
-    constexpr int kChunk = 32;
-    const int lines = unravel(T::kColumns * kChunk * Stored::kBits / 8 + kLine - 1, kLine);
-    const int rate = unravel(lines + p.tile_count - 1, p.tile_count);
-    ptrdiff_t line = p.tile_index * rate * unravel(p.depth + kChunk - 1, kChunk);
-    GB_NO_UNROLL
-    for (ptrdiff_t k = 0; k < p.depth; k += kChunk) {
-      GB_NO_UNROLL
-      for (int i = 0; i < (kLanes > 1 ? rate : 0); ++i) prefetch(next, line++ * kLine);
-      const float* runs[T::kRows];
-      GB_UNROLL
-      for (int r = 0; r < T::kRows; ++r) runs[r] = a[r] + k * p.a_depth_pitch;
-      tile.accumulate(runs, p.a_depth_pitch, widened + k * T::kColumns, T::kColumns,
-                      at_most<int>(p.depth - k, kChunk));
-    }
-  }
-
-  // Adds the product of `a` and the rows from `first` to `end` of a panel to the tile. `a` points
-  // to the elements that go with row `first`. More than a few strips at once would compete for the
-  // same sets of the cache, so a wide tile takes them in turns, starting at vector `kDone`.
-  template <int kDone = 0, int kRows, int kVectors>
-  GB_INLINE static void accumulate_strips(Tile<kRows, kVectors>& tile,
-                                          const float* const (&a)[kRows], int a_depth_pitch,
-                                          Stored panel, int depth, int first, int end) {
-    constexpr int kNow = kVectors - kDone < kStripsAtOnce ? kVectors - kDone : kStripsAtOnce;
-    // Neighbouring rows of weights go to separate sums, to hide the latency of a small tile.
-    constexpr int kSums = kRows * kNow;
-    constexpr int kParts = kFavourSize || kLanes == 1 || kSums > 4 ? 1 : kSums > 2 ? 2 : 4;
-    Stored strips[kNow];
-    GB_UNROLL
-    for (int v = 0; v < kNow; ++v) strips[v] = panel.from((kDone + v) * kLanes, depth);
-    for (int k = first; k < end;) {
-      const int start = k, stop = Stored::block_end(k, end);
-      Tile<kRows, kNow> parts[kParts];
-      const auto add_row = [&](auto& part, int row, auto levels) GB_INLINED {
-        const float* runs[kRows];
-        GB_UNROLL
-        for (int r = 0; r < kRows; ++r) runs[r] = a[r] + ptrdiff_t{row - first} * a_depth_pitch;
-        part.accumulate(runs, 0, 1, [&](ptrdiff_t, int v) GB_INLINED {
-          return levels(strips[v], strips[v].zero_point(start));
-        });
-      };
-      GB_NO_UNROLL
-      for (; !kFavourSize && k + kBurst <= stop && (Stored::kBits > 4 || k % 2 == 0); k += kBurst) {
-        GB_UNROLL
-        for (int v = 0; v < (kLanes > 1 ? kNow : 0); ++v) {
-          GB_UNROLL
-          for (int i = 0; i < Stored::bytes(kBurst); i += kLine) {
-            prefetch(strips[v].data, kNow * Stored::bytes(depth) + Stored::bytes(k) + i);
-          }
-        }
-        GB_UNROLL
-        for (int i = 0; i < kBurst; ++i) {
-          add_row(parts[i % kParts], k + i,
-                  [&](Stored strip, Vec zero) GB_INLINED { return strip.levels(k, i, zero); });
-        }
-      }
-      GB_NO_UNROLL
-      for (; k < stop; ++k) {
-        add_row(parts[0], k,
-                [&](Stored strip, Vec zero) GB_INLINED { return strip.levels(k, zero); });
-      }
-      GB_UNROLL
-      for (int i = 0; i < kSums; ++i) {
-        GB_UNROLL
-        for (int j = 1; j < kParts; ++j) parts[0].sums[i] += parts[j].sums[i];
-        tile.sums[i / kNow * kVectors + kDone + i % kNow] +=
-            parts[0].sums[i] * strips[i % kNow].scale(start);
-      }
-    }
-    if constexpr (kDone + kNow < kVectors) {
-      accumulate_strips<kDone + kNow>(tile, a, a_depth_pitch, panel, depth, first, end);
-    }
-  }
-
-  static constexpr int kBurst = 8, kLine = 64, kStripsAtOnce = 4;
+// The tiles for a single row, where the number of rows is known only at run time.
+template <class Tiles, class Weights>
+struct SingleRow {
+  using Type = Tiling<1, Tiles::kVectors, 0, Tiles::kTailVectors, Tiles::kRagged>;
+};
+template <class Tiles, class Stored, bool kWidenOnce>
+struct SingleRow<Tiles, NarrowWeights<Stored, kWidenOnce>> {
+  using Type = Tiling<1, kStreams, 0, 1, Tiles::kRagged>;
 };
 
 // Passes the column `indices[row]` of the strips to the epilogue as each row. The indices are valid.
@@ -201,7 +236,7 @@ GB_KERNEL void look_up(Shape shape, const int32_t* indices, Stored table, Epilog
   GB_NO_UNROLL
   for (int row = 0; row < s.rows; ++row) {
     const int own = unravel(indices[row], 1, kLanes);
-    const Stored strip = table.from(indices[row] - own, s.columns);
+    const Stored strip = table.strip(indices[row], s.columns);
     for_each_vector(s.columns, [&](int first, auto lanes) GB_INLINED {
       float values[kLanes] = {};
       GB_NO_UNROLL

@@ -15,6 +15,8 @@ from glowbridge.backends.builtin.ir.views import HALF, INT8, View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.core.arrays import Array
 
+STREAMS = 4  # This is `gb::kStreams`.
+
 
 @dataclass(frozen=True)
 class Strips:
@@ -22,6 +24,7 @@ class Strips:
 
     storage: str
     block: int  # 0 if one block holds all the rows
+    count: int
     data: View
     scales: View | None = None
     zero_points: View | None = None
@@ -30,12 +33,12 @@ class Strips:
     def operand(self) -> Aggregate:
         scale = "Half" if self.scales and self.scales.dtype == HALF else "float"
         types = f"Storage::{self.storage}", self.block, scale, self.zero_points is not None
-        return Aggregate("Strips", types, (self.data, self.scales, self.zero_points))
+        return Aggregate("Strips", types, (self.data, self.scales, self.zero_points, self.count))
 
-    @property
-    def nbytes(self) -> int:
-        views = filter(None, (self.data, self.scales, self.zero_points))
-        return sum(view.buffer.nbytes for view in views)
+    def reader(self, widened: View | None) -> Aggregate:
+        """Returns the weight reader. Given scratch space, tiles share a panel that is widened."""
+        types = self.operand, widened is not None
+        return Aggregate("NarrowWeights", types, (self.operand, widened))
 
 
 def strips_of(matrix: View, context: Context) -> Strips | None:
@@ -49,10 +52,12 @@ def strips_of(matrix: View, context: Context) -> Strips | None:
 
 
 def pack_strips(matrix: NarrowConstant, lanes: int) -> Strips:
-    values = matrix.values
+    values, count = matrix.values, -(-matrix.values.shape[1] // lanes)
     if matrix.bits == 16:
         storage = "kFloat16" if values.dtype == HALF else "kBfloat16"
-        return Strips(storage, 0, constant(_interleaved(values.view(np.uint16), lanes).view(INT8)))
+        return Strips(
+            storage, 0, count, constant(_interleaved(values.view(np.uint16), lanes).view(INT8))
+        )
     block = matrix.block if matrix.block < len(values) else 0
     if matrix.bits == 4:
         values = np.pad(values, [(0, len(values) % 2), (0, 0)])
@@ -61,14 +66,19 @@ def pack_strips(matrix: NarrowConstant, lanes: int) -> Strips:
         halves = matrix.scale.astype(HALF)
     scales = halves if block and np.array_equal(halves, matrix.scale) else matrix.scale
     arrays = [values, scales, *[matrix.zero_point] * bool(matrix.zero_point.any())]
-    return Strips(f"kInt{matrix.bits}", block, *(constant(_interleaved(x, lanes)) for x in arrays))
+    return Strips(
+        f"kInt{matrix.bits}", block, count, *(constant(_interleaved(x, lanes)) for x in arrays)
+    )
 
 
 def _interleaved(matrix: Array, lanes: int) -> Array:
     """Returns the elements of a matrix strip by strip, with its columns padded to whole strips."""
     if missing := -matrix.shape[1] % lanes:
         matrix = np.pad(matrix, [(0, 0), (0, missing)])
-    return np.ascontiguousarray(matrix.reshape(len(matrix), -1, lanes).swapaxes(0, 1)).reshape(-1)
+    strips = matrix.reshape(len(matrix), -1, lanes).swapaxes(0, 1)
+    ordered = np.empty(strips.shape, strips.dtype)
+    np.concatenate([strips[first::STREAMS] for first in range(STREAMS)], out=ordered)
+    return ordered.reshape(-1)
 
 
 def schedule_lookup(lookup: Lookup, context: Context) -> Call:

@@ -15,7 +15,7 @@ from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.packing import pack, pad_to_lanes
-from glowbridge.backends.builtin.schedule.strips import Strips, pack_strips, strips_of
+from glowbridge.backends.builtin.schedule.strips import STREAMS, Strips, pack_strips, strips_of
 from glowbridge.backends.builtin.schedule.tiling import (
     ANY_ROWS,
     Tiling,
@@ -54,7 +54,7 @@ class Weights:
     @property
     def depth_step(self) -> int:
         """The reader can start at any multiple of this many rows, or only at the first if 0."""
-        return 0 if self.coding else _DEPTH_STEP
+        return 0 if self.coding and not self.strips else _DEPTH_STEP
 
     def shape_of_product(self, a: View, columns: int, block_rows: int) -> Numbers:
         """Returns the members of `MatMulShape`, for an `a` of (count, rows, depth)."""
@@ -62,8 +62,11 @@ class Weights:
         matrix = rows, columns, depth, block_rows, *pitches, self.row_pitch
         return *matrix, count, batch_pitch, self.batch_pitch
 
-    def blocked_reader(self, _block_depth: int, _context: Context) -> Aggregate:
+    def blocked_reader(self, block_depth: int, context: Context) -> Aggregate:
         """Returns the C++ weight reader for `blocked_matmul`."""
+        if self.strips:
+            widened = allocate([block_depth, self.tiling.vectors * context.target.lanes], FLOAT)
+            return self.strips.reader(widened)
         return Aggregate("StreamedWeights", (), (self.data,))
 
     def reader(self, block_rows: int, context: Context) -> Aggregate:
@@ -72,13 +75,10 @@ class Weights:
         if self.coding:
             once = context.for_speed and block_rows > tiling.rows
             widened = allocate([self.depth, tiling.vectors * target.lanes], FLOAT) if once else None
-            if strips := self.strips and self.strips.operand:
-                return Aggregate("NarrowWeights", (strips, once), (strips, widened))
+            if self.strips:
+                return self.strips.reader(widened)
             members = (self.data, self.scales, self.zeros, widened)
-            coding = f"Encoding::{self.coding}"
-            if tiling.tail_rows == ANY_ROWS and target.lanes > 1:
-                return Aggregate("AnyRowsInt8Weights", (coding,), members)
-            return Aggregate("Int8Weights", (coding, once), members)
+            return Aggregate("Int8Weights", (f"Encoding::{self.coding}", once), members)
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
             floats = self.batch_pitch or self.data.size
             if tiling.tail_rows == ANY_ROWS:
@@ -129,17 +129,21 @@ def _with_whole_vectors(b: View, context: Context) -> View:
 
 def _narrow(matrix: View, rows: int, context: Context) -> Weights | None:
     """Packs a matrix in 4, 8 or 16 bits, if it has that form."""
+    (depth, columns), lanes = matrix.shape, context.target.lanes
+    is_fast = context.for_speed and lanes > 1
     if matrix not in context.strips:
         if (found := matrix.narrow_matrix()) is None:
             return None
-        # Panels of bytes are quicker for a single row, but a Lookup can't share them.
-        if found.bits == 8 and found.block == matrix.shape[0]:
+        # Panels of bytes are quicker for one row and smaller in code, but no Lookup reads them.
+        if found.bits == 8 and found.block == depth and (rows == 1 or not is_fast):
             return _bytes(found, rows, context)
-        context.strips[matrix] = pack_strips(found, context.target.lanes)
+        context.strips[matrix] = pack_strips(found, lanes)
     if (strips := strips_of(matrix, context)) is None:
         return None
-    depth, columns = matrix.shape
-    tiling = choose_tiling(rows, columns, depth, context)
+    if is_fast and rows == 1 and strips.count >= STREAMS:
+        tiling = Tiling(1, STREAMS, 0, strips.count % STREAMS, columns % lanes > 0)
+    else:
+        tiling = choose_tiling(rows, columns, depth, context)
     return Weights(tiling, depth, strips.data, 0, coding=strips.storage, strips=strips)
 
 
