@@ -23,8 +23,6 @@ namespace {
 
 enum class Storage { kFloat16, kBfloat16, kInt8, kInt4 };
 
-constexpr int kLineBytes = 64;
-
 // `kBlock` is the number of rows in a block, or 0 if one block holds them all.
 template <Storage kStorage, int kBlock, class Scale, bool kHasZeroPoints>
 struct Strips {
@@ -131,13 +129,13 @@ GB_INLINE ptrdiff_t next_range(Stored strips, Panel p, int column) {
 // Prefetches this tile's share of that range.
 template <int kColumns, class Stored>
 GB_INLINE void prefetch_share(Stored strips, Panel p) {
-  const int lines = unravel(static_cast<int>(Stored::bytes(p.depth)) + kLineBytes - 1, kLineBytes);
+  const int lines = unravel(static_cast<int>(Stored::bytes(p.depth)) + kCacheLineBytes - 1, kCacheLineBytes);
   const int share = unravel(lines + p.tile_count - 1, p.tile_count);
   GB_UNROLL
   for (int column = 0; column < (kLanes > 1 ? kColumns : 0); column += kLanes) {
-    const ptrdiff_t start = next_range(strips, p, column) + p.tile_index * share * kLineBytes;
+    const ptrdiff_t start = next_range(strips, p, column) + p.tile_index * share * kCacheLineBytes;
     GB_NO_UNROLL
-    for (int i = 0; i < share; ++i) prefetch_to_l2(strips.data, start + i * kLineBytes);
+    for (int i = 0; i < share; ++i) prefetch_to_l2(strips.data, start + i * kCacheLineBytes);
   }
 }
 
@@ -174,7 +172,7 @@ GB_INLINE void accumulate_strips(Tile<kRows, kVectors>& tile, const float* const
       for (int v = 0; v < (kLanes > 1 && kRows > 1 ? kNow : 0); ++v) {
         const ptrdiff_t next = next_range(all, p, (kDone + v) * kLanes) + Stored::bytes(k - p.first);
         GB_UNROLL
-        for (int i = 0; i < Stored::bytes(Stored::kBurst); i += kLineBytes) {
+        for (int i = 0; i < Stored::bytes(Stored::kBurst); i += kCacheLineBytes) {
           prefetch_to_l2(all.data, next + i);
         }
       }

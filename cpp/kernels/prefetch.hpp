@@ -10,7 +10,7 @@
 namespace gb {
 namespace {
 
-constexpr int kCacheLineFloats = 16;
+constexpr int kCacheLineBytes = 64, kCacheLineFloats = 16;
 
 // A prefetch is only a hint, so it can't fault wherever it points.
 template <int kLocality = 3, class T>
