@@ -19,7 +19,7 @@ GB_INLINE Vec load_scales(const Half* from) { return widen(from); }
 
 // A weight is `(stored - kOffset - zero point) * scale`.
 template <class DotProduct, int kWeightBits, int kOffset, int kRows, int kScaleRows,
-          int kPanelVectors, class Scale, bool kHasZeroPoints>
+          int kPanelVectors, class Scale, bool kIsAsymmetric>
 struct BlockWeights {
   const int8_t* data;
   const Scale* scales;
@@ -27,11 +27,11 @@ struct BlockWeights {
 
   using Dot = DotProduct;
   using Sum = Vec;
-  static constexpr int kMostStreams = 4;
+  static constexpr bool kAllowsStreams = true;
   static constexpr int kBits = kWeightBits, kDepth = kRows, kVectors = kPanelVectors;
   static constexpr int kColumns = kVectors * kLanes, kPanelBytes = kDepth * kColumns / (8 / kBits);
   static constexpr bool kIsPerChannel = kScaleRows == kDepth;
-  static constexpr bool kIsCentred = kOffset == 0 && !kHasZeroPoints;
+  static constexpr bool kHasZeroPoints = kIsAsymmetric, kHasOnlyOffset = kOffset && !kIsAsymmetric;
 
   // Returns the weights from the panel that starts at `column` on.
   GB_INLINE BlockWeights panel(ptrdiff_t column) const {
@@ -41,8 +41,8 @@ struct BlockWeights {
   }
 
   // These two give the parameters of row `k` of the first panel, for vector `v` of its columns.
-  GB_INLINE Vec scale(int k, int v) const { return load_scales(scales + place(k, v)); }
-  GB_INLINE Vec zero(int k, int v) const {
+  GB_INLINE Vec scale(size_t k, int v) const { return load_scales(scales + place(k, v)); }
+  GB_INLINE Vec zero(size_t k, int v) const {
     Ints zero = splat(int32_t{kOffset});
     if constexpr (kHasZeroPoints) zero += load_integers(zero_points + place(k, v), Whole{});
     return to_float(zero);
@@ -70,7 +70,7 @@ struct BlockWeights {
     return (to_float(stored) - lane(zero(k, v), own)) * lane(scale(k, v), own);
   }
 
-  GB_INLINE static int place(int k, int v) { return unravel(k, kScaleRows) * kColumns + v * kLanes; }
+  GB_INLINE static size_t place(size_t k, int v) { return k / kScaleRows * kColumns + v * kLanes; }
 };
 
 // Passes column `indices[row]` of the weights to the epilogue as each row. The indices are valid.

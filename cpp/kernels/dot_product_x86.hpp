@@ -139,7 +139,13 @@ struct UnsignedWeightsDot : Dot {
   using Input = int8_t;
 
   GB_INLINE static Ints inputs(const Input* from) { return splat_word(from); }
-  GB_INLINE static Ints add(Ints sums, Ints x, Ints w) { return Dot::add(sums, w, x); }
+  GB_INLINE static Ints add(Ints sums, Ints x, Ints w) {
+    sums = Dot::add(sums, w, x);
+#if GB_HAS_AVX_INTEGERS
+    __asm__ volatile("" : "+v"(sums));  // In any other order, the unpacked weights spill.
+#endif
+    return sums;
+  }
 };
 
 template <class Dot>

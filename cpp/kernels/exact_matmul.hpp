@@ -33,7 +33,8 @@ struct ExactWeights {
 
   using Sum = Ints;
   static constexpr int kDepth = kRows, kColumns = kVectors * kLanes;
-  static constexpr int kPanelBytes = kDepth * kColumns, kMostStreams = 1;
+  static constexpr int kPanelBytes = kDepth * kColumns;
+  static constexpr bool kAllowsStreams = false;
 
   GB_INLINE ExactWeights panel(ptrdiff_t column) const {
     const int32_t* starts = outliers.starts ? outliers.starts + column / kLanes : nullptr;

@@ -29,6 +29,13 @@ struct TileWork {
   }
 };
 
+// Few rows wait for memory, which is fastest for several distant streams without prefetching.
+template <class Weights>
+GB_INLINE constexpr int streams_for(int rows) {
+  const bool is_allowed = Weights::kAllowsStreams && !kFavourSize && kLanes > 1;
+  return !is_allowed || rows > 3 ? 1 : rows == 3 ? 2 : 4;
+}
+
 // Calls `body(step)` for each of `kSteps` steps, unrolled if that pays.
 template <int kSteps, class Body>
 GB_INLINE void for_each_step(Body body) {
@@ -56,8 +63,7 @@ GB_KERNEL void integer_matmul(Shape shape, Rows x, Weights weights, Epilogue epi
   constexpr int kColumns = Weights::kColumns, kVectors = kColumns / kLanes;
   constexpr int kChunks = Weights::kDepth / kChunk;
   constexpr int kLines = (Weights::kPanelBytes / kChunks + kLineBytes - 1) / kLineBytes;
-  constexpr int kStreams = kFavourSize || kLanes == 1 ? 1 : Weights::kMostStreams;
-  constexpr int kRoom = kStreams == 1 ? kTileRows : max_size(2 * kTileRows, kStreams);
+  constexpr int kRoom = max_size(kTileRows, min_size(kTileRows, 2) * streams_for<Weights>(2));
   typename Weights::Sum totals[kRoom * kVectors];
   const int first_column = 0, panels = (s.columns + kColumns - 1) / kColumns;
   GB_NO_UNROLL
@@ -66,10 +72,9 @@ GB_KERNEL void integer_matmul(Shape shape, Rows x, Weights weights, Epilogue epi
     // The tiles differ by at most one row, since a very short one is slow.
     const int tiles = (count + kTileRows - 1) / kTileRows;
     const int height = count / tiles, taller = count % tiles;
-    // A single tile waits for memory, which is fastest for several streams and no prefetching.
-    // Several tiles share the prefetching of the next panel.
-    const int streams = tiles == 1 ? at_most(kRoom / count, kStreams) : 1;
-    const int lines = streams > 1 || kLanes == 1 ? 0 : (kLines + tiles - 1) / tiles;
+    const int streams = tiles == 1 ? streams_for<Weights>(count) : 1;
+    // The tiles share the prefetching of the next panel.
+    const int lines = kLanes == 1 ? 0 : (kLines + tiles - 1) / tiles;
     const int each = (panels + streams - 1) / streams;
     GB_NO_UNROLL
     for (int panel = 0; panel < each; ++panel) {

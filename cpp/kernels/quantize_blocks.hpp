@@ -31,7 +31,7 @@ GB_INLINE float scale_of_block(const float* x) {
 // the sum of its levels.
 template <int kBlock, class Shape, class Level>
 GB_KERNEL void quantize_blocks(Shape shape, const float* x, Level* levels, float* scales,
-                               float* sums) {
+                               int32_t* sums) {
   const LoopShape s = *shape;
   const auto add = [](Ints a, Ints b) GB_INLINED { return wrapping_add(a, b); };
   GB_NO_UNROLL
@@ -49,7 +49,7 @@ GB_KERNEL void quantize_blocks(Shape shape, const float* x, Level* levels, float
         store_integers(levels + b * kBlock + i, level, Whole{});
         sum = add(sum, level);
       }
-      sums[b] = to_float(reduce_integer_lanes(sum, add));
+      sums[b] = reduce_integer_lanes(sum, add);
     }
   }
 }

@@ -55,6 +55,7 @@ def activations(net, *shape):
     levels = net.random.integers(-126, 127, shape) + net.random.uniform(-0.4, 0.4, shape)
     blocks = levels.reshape(-1, 32)
     blocks[:, 0], blocks[0], blocks[-1] = 127, -127, 127
+    blocks[1] = np.tile([127, 127, -127, -127], 8)  # The two halves of a 16-bit sum are opposite.
     sizes = 2.0 ** net.random.integers(-6, 3, (len(blocks) // 2, 1)).repeat(2, 0)
     return net.feed((blocks * sizes).reshape(shape).astype(np.float32))
 
@@ -86,9 +87,10 @@ def every_format():
     net.node("Relu", net.node("MatMul", x, weights(net, 128, 70)))
     net.node("MatMul", x, weights(net, 128, 64, bits=4, block=32))
     row = activations(net, 128)
-    net.node("MatMul", row, weights(net, 128, 19, zero=True))
+    net.node("MatMul", row, weights(net, 128, 83, zero=True))
     net.node("MatMul", row, weights(net, 128, 35, bits=4, block=64, zero=True, halves=False))
     net.node("MatMul", row, weights(net, 128, 16, bits=4, block=16))  # It stays in float.
+    net.node("MatMul", activations(net, 3, 128), weights(net, 128, 90, bits=4, block=32))
     matrix = weights(net, 128, 40, block=64, zero=True, axis=1)
     net.node("Gemm", activations(net, 2, 128), matrix, net.noise(40), transB=1, alpha=0.5)
     return net
@@ -108,7 +110,7 @@ def source_of(compiled):
 @pytest.mark.parametrize("build", FORMS)
 def test_every_format_of_weights(build):
     network = check(every_format(), build)
-    assert source_of(compile_network(network, build)).count("integer_matmul<") == 5
+    assert source_of(compile_network(network, build)).count("integer_matmul<") == 6
 
 
 @SLOW

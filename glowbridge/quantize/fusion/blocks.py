@@ -22,7 +22,8 @@ def fuse_blocks(graph: ir.Graph) -> None:
 
 def _fuse(node: ir.Node, block: int) -> None:
     [levels], scale = node.outputs, required(node.inputs[1])
-    results = [ir.val(None, like.dtype, like.shape) for like in (levels, scale, scale)]
+    results = [ir.val(None, like.dtype, like.shape) for like in (levels, scale)]
+    results.append(ir.val(None, ir.DataType.INT32, scale.shape))
     attributes = {"block_size": block}
     fused = ir.node("QuantizeBlocks", node.inputs[:1], attributes, outputs=results, domain=DOMAIN)
     fused.name = node.name

@@ -34,6 +34,7 @@ class Dot:
     parts: int = 1  # how many parts a vector of weights has, each with a share of every lane
     at_once: int = 1  # how many vectors of products wait in registers to be added
     has_unsigned_weights: bool = False
+    has_narrow_sums: bool = False  # whether each lane holds two 16-bit sums
 
     def offset(self, dtype: DType) -> int:
         """Returns what is added to a value of this type when it is converted to the input type."""
@@ -43,7 +44,7 @@ class Dot:
 _GENERIC = Dot(Aggregate("GenericDot"), INT8, 1, 1, 0)
 PMADDWD = Dot(Aggregate("PmaddwdDot"), INT16, 2, 2, 1)
 _VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
-PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0)
+PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0, has_narrow_sums=True)
 _NEON_PAIRS = Dot(Aggregate("NeonWideningDot", (1,)), INT8, 2, 2, 0, at_once=4)
 _NEON_QUADS = Dot(Aggregate("NeonWideningDot", (2,)), INT8, 4, 3, 0, parts=2, at_once=4)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.isa.dot_products import block_dot_product
 from glowbridge.options import BuildOptions
 
@@ -34,7 +34,9 @@ def prepare_block_products(program: Program, options: BuildOptions) -> list[p.Pr
             if dtype != primitive.levels.dtype and (source := quantizers.get(primitive.levels)):
                 if source.levels not in widened:
                     levels = allocate(source.levels.shape, dtype)
-                    scales, sums = (allocate(source.scales.shape, FLOAT) for _ in range(2))
+                    scales, sums = (
+                        allocate(x.shape, x.dtype) for x in (source.scales, source.sums)
+                    )
                     widened[source.levels] = replace(
                         source, levels=levels, scales=scales, sums=sums
                     )

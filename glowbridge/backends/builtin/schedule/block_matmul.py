@@ -11,7 +11,7 @@ from glowbridge.backends.builtin.ir.builder import constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.integer_functions import int_cast
+from glowbridge.backends.builtin.ir.integer_functions import MULTIPLY, int_cast
 from glowbridge.backends.builtin.ir.primitives import BlockMatMul, GatherColumns, QuantizeBlocks
 from glowbridge.backends.builtin.ir.views import HALF, View
 from glowbridge.backends.builtin.isa.dot_products import Dot, block_dot_product
@@ -28,6 +28,7 @@ from glowbridge.core.arrays import Array
 class _Packed(NamedTuple):
     struct: Aggregate
     dot: Dot
+    sum_factor: int  # It turns the sum of a block's inputs into the start of the tile's sums.
 
 
 def schedule_quantize_blocks(primitive: QuantizeBlocks, _context: Context) -> Call:
@@ -37,16 +38,19 @@ def schedule_quantize_blocks(primitive: QuantizeBlocks, _context: Context) -> Ca
 
 
 def schedule_block_matmul(primitive: BlockMatMul, context: Context) -> Call:
-    levels, (weights, dot) = primitive.levels, _packed(primitive.weights, primitive.block, context)
+    levels, sums = primitive.levels, primitive.sums
+    weights, dot, sum_factor = _packed(primitive.weights, primitive.block, context)
+    if sum_factor:
+        sums = context.build.map(MULTIPLY(load(sums), sum_factor), sums.shape)
     if levels.dtype != dot.input:  # A reshape lies between it and its QuantizeBlocks.
         levels = context.build.map(int_cast(load(levels), dot.input), levels.shape)
-    members = levels, primitive.scales, primitive.sums
+    members = levels, primitive.scales, sums
     inputs = Aggregate("QuantizedRows", (C_TYPES[dot.input], primitive.block), members)
     return integer_matmul(primitive, levels, (inputs, weights), dot, context)
 
 
 def schedule_gather_columns(primitive: GatherColumns, context: Context) -> Call:
-    weights, dot = _packed(primitive.weights, primitive.block, context)
+    weights, dot, _ = _packed(primitive.weights, primitive.block, context)
     shape = Descriptor("LoopShape", (primitive.columns.size, primitive.out.shape[-1]))
     columns = context.build.reshape(primitive.columns, [primitive.columns.size])
     operands = shape, context.build.contiguous(columns), weights, context.epilogue(primitive)
@@ -81,7 +85,9 @@ def _pack(weights: View, dot: Dot, context: Context) -> _Packed:
         (dot.struct, *layout, C_TYPES[scales.dtype], zero_points is not None),
         (constant(groups.view(np.int8)), table(scales), zero_points),
     )
-    return _Packed(struct, dot)
+    # Of two 16-bit sums in a lane, the upper one takes the whole correction, and still fits.
+    factor = 0 if zero_points else -offset << 16 * dot.has_narrow_sums
+    return _Packed(struct, dot, factor)
 
 
 def _narrowest(scales: Array) -> Array:

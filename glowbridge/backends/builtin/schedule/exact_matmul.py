@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.ir.calls import Aggregate, Call
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT32, View
-from glowbridge.backends.builtin.isa.dot_products import PMADDUBSW, Dot
+from glowbridge.backends.builtin.isa.dot_products import Dot
 from glowbridge.backends.builtin.isa.saturation import split_outliers
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.integer_matmul import (
@@ -34,11 +34,11 @@ def schedule_exact_matmul(primitive: IntegerConvolution, dot: Dot, context: Cont
         Aggregate("DenseRows", (C_TYPES[x.dtype],), (x,)),
         Aggregate("ExactWeights", (dot.struct, depth, vectors), (data, bias, outliers)),
     )
-    return integer_matmul(primitive, x, operands, dot, context, groups=1 + (dot is PMADDUBSW))
+    return integer_matmul(primitive, x, operands, dot, context, groups=1 + dot.has_narrow_sums)
 
 
 def _pack(matrix: Array, dot: Dot, context: Context) -> tuple[View, Aggregate]:
-    if dot is not PMADDUBSW:
+    if not dot.has_narrow_sums:
         packed = constant(in_groups(matrix, dot, context.target))
         return packed, Aggregate("Outliers", (), (None, None, None))
     usual, *rest = (in_groups(part, dot, context.target) for part in split_outliers(matrix))

@@ -10,7 +10,7 @@ from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import BlockMatMul, QuantizeBlocks
-from glowbridge.backends.builtin.ir.views import FLOAT, INT8, View
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, View
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.values import required
@@ -25,7 +25,7 @@ def _as_matrix(layer: Layer, view: View) -> View:
 def _quantize(layer: Layer) -> list[View]:
     x = _as_matrix(layer, layer.input(0))
     blocks = x.shape[0], x.shape[1] // layer.attribute("block_size", 0)
-    results = allocate(x.shape, INT8), allocate(blocks, FLOAT), allocate(blocks, FLOAT)
+    results = allocate(x.shape, INT8), allocate(blocks, FLOAT), allocate(blocks, INT32)
     layer.build.emit(QuantizeBlocks(*results, x))
     return [layer.build.reshape(view, (*layer.shape[:-1], view.shape[1])) for view in results]
 
