@@ -27,7 +27,38 @@ def test_every_remainder_of_blocks_and_vectors(build):
         batch = net.integer(1, 2), net.integer(1, 3)
         attend(net, batch, rows, net.integer(3, 50), net.integer(1, 20), net.pick(3, 16, 21, 32))
     plan = net.check(build).manifest.plan
-    assert [call.kernel for call in plan.calls].count("attention") == len(lengths)
+    assert sum("attention" in call.kernel for call in plan.calls) == len(lengths)
+
+
+@pytest.mark.parametrize(
+    "lanes", [None, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 16))]
+)
+def test_blocks_of_keys_and_the_keys_that_masks_hide(lanes):
+    """Each head has another mask, or a special value behind one. All share one kernel."""
+    net, length = Net(), 101
+    rows, columns = np.indices((length, length))
+    lowest = np.finfo(np.float32).min
+    causal, band = columns <= rows, abs(columns - rows) < 9
+    visible = [causal, band, columns >= rows, causal & (columns > 70), causal & (rows % 30 != 5)]
+    masks = [np.where(v, 0, fill) for v in visible for fill in (-np.inf, lowest, -1e4, -3)]
+    masks = np.float32(masks + [np.where(causal, 0, -1e4)] * 5)
+    queries, keys, values = (net.noise(len(masks), length, size) for size in (19, 19, 21))
+    keys[-1, 90, 3], values[-2, 90, 3], queries[-3, 7, 0] = np.nan, np.inf, np.nan
+    queries[-4, :, 0], keys[-4, 90, 0] = 100, 1000  # This product outweighs its mask.
+    values[-5] = np.abs(values[-5]).clip(max=1) * 3e38  # Their plain sum would overflow.
+    keys = keys.swapaxes(1, 2).copy()
+
+    scores = (queries @ keys * np.float32(0.5) + masks).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        expected = shares / shares.sum(-1, keepdims=True) @ values
+    products = net.node("Mul", net.node("MatMul", net.feed(queries), net.feed(keys)), 0.5)
+    softmax = net.node("Softmax", net.node("Add", products, net.feed(masks)))
+    name = net.node("MatMul", softmax, net.feed(values))
+    actual = net.bundle(form(lanes=lanes, l1_cache_bytes=4096)).run(net.feeds)[name]
+    # Beside a mask of -10,000, a float holds a score only to 1e-3.
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-3)
+    np.testing.assert_allclose(actual[:6], expected[:6], atol=1e-5)
 
 
 def test_shares_that_are_needed_whole_are_still_stored():
@@ -40,7 +71,7 @@ def test_shares_that_are_needed_whole_are_still_stored():
     flipped = net.node("Softmax", net.node("MatMul", net.input(6, 4), net.input(4, 6)))
     net.node("MatMul", net.node("Transpose", flipped), net.input(6, 5))
     plan = net.check().manifest.plan
-    assert "attention" not in [call.kernel for call in plan.calls]
+    assert not any("attention" in call.kernel for call in plan.calls)
 
 
 @pytest.mark.parametrize("optimize", ["speed", "size"])

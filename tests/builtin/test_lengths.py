@@ -50,7 +50,7 @@ def test_an_encoder(build):
     net.node("Gather", x, -1, axis=1)
     net.node("Gelu", x)
     runner = net.check(build)
-    assert "attention" in [call.kernel for call in runner.compiled.plan.calls]
+    assert any("attention" in call.kernel for call in runner.compiled.plan.calls)
     assert runner.compiled.plan.tile_edges["seq"]
     for length in (0, 36, -1):
         assert runner.run({"seq": length}, {}) == Status.BAD_LENGTH

@@ -87,7 +87,7 @@ def test_a_fully_masked_row_of_attention_is_zero(way, tmp_path):
         module.functions, run(bundle, x, mask), module(x, mask), strict=True
     ):
         np.testing.assert_allclose(actual, expected, atol=1e-6, err_msg=name)
-    assert [call.kernel for call in bundle.manifest.plan.calls].count("attention") == 4
+    assert sum("attention" in call.kernel for call in bundle.manifest.plan.calls) == 4
 
 
 class Transformer(nn.Module):

@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.schedule.blocked_matmul import needs_blocks, sc
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
+from glowbridge.backends.builtin.schedule.streaming_attention import can_stream, schedule_streaming
 from glowbridge.backends.builtin.schedule.tiling import block_rows
 from glowbridge.backends.builtin.schedule.weights import Weights, prepare_weights
 from glowbridge.graph.lengths import is_less, lowest
@@ -81,6 +82,8 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     )
     heads, fewest = keys.shape[0], lowest(rows)
     is_in_place = _can_read_in_place(queries, keys, values, context)
+    if not is_in_place and can_stream(primitive, context):
+        return schedule_streaming(primitive, queries, keys, values, context)
     # No head's keys are copied in a call that reads them in place.
     copied = keys.narrow(0, 0, heads * is_less(fewest, rows)) if is_in_place else keys
     scoring, weighting = (prepare_weights(view, rows, context) for view in (copied, values))
