@@ -6,6 +6,7 @@
 
 #include "dot_product.hpp"
 #include "prefetch.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -65,10 +66,11 @@ GB_KERNEL void integer_matmul(Shape shape, Rows x, Weights weights, Epilogue epi
   constexpr int kLines = (Weights::kPanelBytes / kChunks + kLineBytes - 1) / kLineBytes;
   constexpr int kRoom = max_size(kTileRows, min_size(kTileRows, 2) * streams_for<Weights>(2));
   typename Weights::Sum totals[kRoom * kVectors];
-  const int first_column = 0, panels = (s.columns + kColumns - 1) / kColumns;
+  const auto own = task_of(shape).region(1, {s.rows, kTileRows}, {s.columns, kColumns});
+  const int panels = (own.columns.end(s.columns) - own.columns.first + kColumns - 1) / kColumns;
   GB_NO_UNROLL
-  for (int first = 0; first < s.rows; first += s.block_rows) {
-    const int count = at_most(s.rows - first, s.block_rows);
+  for (int first = own.rows.first; first < own.rows.end(s.rows); first += s.block_rows) {
+    const int count = at_most(own.rows.end(s.rows) - first, s.block_rows);
     // The tiles differ by at most one row, since a very short one is slow.
     const int tiles = (count + kTileRows - 1) / kTileRows;
     const int height = count / tiles, taller = count % tiles;
@@ -78,7 +80,7 @@ GB_KERNEL void integer_matmul(Shape shape, Rows x, Weights weights, Epilogue epi
     const int each = (panels + streams - 1) / streams;
     GB_NO_UNROLL
     for (int panel = 0; panel < each; ++panel) {
-      const int column = first_column + panel * kColumns;
+      const int column = own.columns.first + panel * kColumns;
       GB_NO_UNROLL
       for (int tile = 0, row = first; tile < tiles; ++tile) {
         const int rows = height + (tile < taller), done = tile * lines;
@@ -89,9 +91,9 @@ GB_KERNEL void integer_matmul(Shape shape, Rows x, Weights weights, Epilogue epi
                                      work, totals);
         GB_NO_UNROLL
         for (int i = 0; i < work.streams; ++i) {
-          const int own = column + i * work.spacing;
-          finish_rows<kRagged>(epilogue, totals + i * rows * kVectors, kVectors, row, rows, own,
-                               at_most(s.columns - own, kColumns));
+          const int start = column + i * work.spacing;
+          finish_rows<kRagged>(epilogue, totals + i * rows * kVectors, kVectors, row, rows, start,
+                               at_most(s.columns - start, kColumns));
         }
         row += rows;
       }

@@ -4,6 +4,7 @@
 
 #include "integer_vector.hpp"
 #include "map.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -34,8 +35,9 @@ GB_KERNEL void quantize_blocks(Shape shape, const float* x, Level* levels, float
                                int32_t* sums) {
   const LoopShape s = *shape;
   const auto add = [](Ints a, Ints b) GB_INLINED { return wrapping_add(a, b); };
+  const auto own = task_of(shape).part(s.rows);
   GB_NO_UNROLL
-  for (int row = 0; row < s.rows; ++row) {
+  for (int row = own.first; row < own.end(s.rows); ++row) {
     const int first = row * s.columns, end = first + s.columns;
     // Two passes over a row keep the chains of dependent instructions short.
     GB_NO_UNROLL

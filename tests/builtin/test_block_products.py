@@ -10,6 +10,7 @@ from support.backend import HOST, Net, form, load_bundle
 from support.embedded import needs_emulator, unverified
 from support.graphs import run
 
+import glowbridge
 from glowbridge.backends.builtin import compile_network
 from glowbridge.graph.block_quantization import quantize_input
 from glowbridge.graph.cleanup import to_model
@@ -141,6 +142,19 @@ def test_other_cpus(target, tmp_path):
     add_tied_embedding(net, bits=8, rows=50)
     model = with_quantized_inputs(net.model())
     assert_close(unverified(model, tmp_path, target, no_state=True), model, net.feeds)
+
+
+@SLOW
+def test_threads_give_the_same_bits(tmp_path):
+    net = Net()
+    for rows, bits in ((1, 4), (2, 8), (70, 4)):
+        matrix = weights(net, 512, 1100, bits, block=32)
+        net.node("MatMul", activations(net, rows, 512), matrix)
+    model = with_quantized_inputs(net.model())
+    alone = unverified(model, tmp_path, "host", no_state=True, threads=3)
+    assert_close(alone, model, net.feeds)
+    shared = glowbridge.load(tmp_path, threads=3).run(net.feeds)
+    np.testing.assert_equal(shared, alone.run(net.feeds))
 
 
 def test_a_nan_or_an_infinity_reaches_only_its_own_row():
