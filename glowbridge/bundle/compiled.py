@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING
 
 from glowbridge.bundle.plan import Plan
+from glowbridge.bundle.variable_time import VariableTime
 
 if TYPE_CHECKING:
     from glowbridge.bundle.state import StateLayout
@@ -88,6 +89,7 @@ class Compiled:
     entry_points: tuple[str, ...] = ()
     float_layers: tuple[FloatLayer, ...] = ()
     plan: Plan = field(default_factory=Plan)
+    variable_time: tuple[VariableTime, ...] = ()
     extra_files: Mapping[str, bytes] = field(default_factory=dict)  # Contents by file name.
 
 

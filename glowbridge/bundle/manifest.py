@@ -24,6 +24,7 @@ from pydantic import (
 from glowbridge.bundle.compiled import FloatLayer, IndexCheck
 from glowbridge.bundle.plan import Plan
 from glowbridge.bundle.text import Text
+from glowbridge.bundle.variable_time import VariableTime
 
 FORMAT = 1
 LENGTH_SIZE = 4  # The bytes of a run-time length, which is an int32.
@@ -215,6 +216,10 @@ class Manifest(BaseModel, frozen=True):
     emitted_source: bool = False  # Whether NAME.layers.cpp takes the place of NAME.o.
     index_checks: tuple[IndexCheck, ...] = ()
     float_layers: tuple[FloatLayer, ...] = ()  # A quantized model's layers that run in float.
+    # Where the time depends on the data. Only the built-in back end looks for that.
+    variable_time: tuple[VariableTime, ...] = Field((), exclude_if=lambda value: not value)
+    # The keys of the tradeoffs (see `plan.py`) that were given up to meet `--max-flash`.
+    given_up: tuple[tuple[str, ...], ...] = Field((), exclude_if=lambda value: not value)
     text: Text | None = None
     # The names of a classifier's classes.
     labels: tuple[str, ...] = Field((), exclude_if=lambda value: not value)

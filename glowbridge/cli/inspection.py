@@ -10,6 +10,7 @@ from typer import Argument, Option
 from glowbridge.cli import summary
 from glowbridge.cli.reports import print_float_layers, print_labelled, print_memory, print_tensors
 from glowbridge.cli.terminal import print_json, print_line, print_table, progress_and_errors
+from glowbridge.cli.variable_time import print_variable_times
 from glowbridge.core.errors import UsageError, grouped
 from glowbridge.core.notices import grouped_notices
 
@@ -54,6 +55,7 @@ def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
         print_memory(build.memory)
         if build.sharing:
             summary.print_sharing(build.sharing)
+        print_variable_times(build.variable_time, verbose, bool(found.states or found.stream))
     work = found.multiply_adds
     print_line(f"parameters: {found.parameters:,}")
     count = "unknown until every shape is" if work is None else f"{work:,}"

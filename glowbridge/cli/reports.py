@@ -14,6 +14,7 @@ from glowbridge.bundle.manifest import Manifest, Memory
 from glowbridge.cli import summary
 from glowbridge.cli.targets import print_library_calls
 from glowbridge.cli.terminal import print_error, print_json, print_line, print_table
+from glowbridge.cli.variable_time import print_variable_times
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.notices import routine_among
 from glowbridge.core.strings import listing, short_layer_name
@@ -59,6 +60,8 @@ def print_compilation(
             summary.print_notices(manifest.notices, result.routine_notices if written else ())
         if manifest.threads:
             summary.print_sharing(manifest.plan.sharing(manifest.threads))
+        has_state = bool(manifest.states or manifest.stream)
+        print_variable_times(manifest.variable_time, verbose, has_state)
         if any(state.lifted or state.reset_offset is not None for state in manifest.states):
             print_line(
                 f"notice: the state lies in the mutable region, so firmware that doesn't zero it "

@@ -66,7 +66,7 @@ class BuildOptions:
     float_abi: str | None = option("--float-abi hard|softfp|soft", "The firmware's float ABI.")
     max_ram: int | None = option("--max-ram SIZE", "Fail above this RAM, such as 64KiB.", BYTES)
     max_flash: int | None = option(
-        "--max-flash SIZE", "Fail above this much code and weights.", BYTES
+        "--max-flash SIZE", "Give up speed to fit this much code and weights, or fail.", BYTES
     )
     emit_source: bool = option("--emit-source", "Write portable C++ in place of NAME.o.", SWITCH)
     dump_ir: Path | None = option(

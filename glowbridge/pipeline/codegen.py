@@ -37,6 +37,7 @@ def build_options_of(manifest: Manifest) -> BuildOptions:
         threads=manifest.threads,
         unroll=manifest.unrolled,
         backend=manifest.backend,
+        given_up=manifest.given_up,
     )
 
 

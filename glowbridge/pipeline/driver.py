@@ -30,7 +30,7 @@ from glowbridge.graph.serialization import to_onnx
 from glowbridge.graph.transforms.histories import expand_histories
 from glowbridge.graph.weight_store import release_memory, weight_store
 from glowbridge.options import BuildOptions, ModelOptions, TextOptions
-from glowbridge.pipeline.budgets import check_limits
+from glowbridge.pipeline.budgets import build_within_limits
 from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.pipeline.depfile import make_rules
 from glowbridge.pipeline.model_loader import load_and_normalize
@@ -107,13 +107,18 @@ def _build_and_verify(
     made = quantizing.result if quantizing else None
     compiled = quantizing.to_build if quantizing else loaded
     extend = _text_extension(text, loaded, model) if text else None
-    with loaded.source.naming_lines():
-        files = build_files(compiled, build, progress, extend, made.proto if made else None)
-    write_files(files, trial)
-    del files  # They hold the weights twice, and verifying needs room.
-    release_memory()
-    manifest = read_manifest(trial)
-    check_limits(manifest, build)
+
+    def make(build: BuildOptions, notices: tuple[str, ...]) -> Manifest:
+        source = replace(compiled.source, notices=(*compiled.source.notices, *notices))
+        model = replace(compiled, source=source) if notices else compiled
+        with loaded.source.naming_lines():
+            files = build_files(model, build, progress, extend, made.proto if made else None)
+        write_files(files, trial)
+        del files  # They hold the weights twice, and verifying needs room.
+        release_memory()
+        return read_manifest(trial)
+
+    manifest, build = build_within_limits(make, build)
     verification = _verify(trial, loaded, made, build, progress)
     is_sound = verification.status != "failed"
     release_memory()

@@ -24,6 +24,7 @@ from glowbridge.backends.builtin.lower.short_steps import with_open_time_axis
 from glowbridge.backends.builtin.memory.regions import Regions, lay_out
 from glowbridge.backends.builtin.passes import after_pass, optimize
 from glowbridge.backends.builtin.schedule import schedule
+from glowbridge.backends.builtin.schedule.variable_time import variable_times
 from glowbridge.bundle.compiled import Compiled, IndexCheck, LengthSlot, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.errors import BlockedError, ModelError
@@ -91,6 +92,7 @@ def compile_network(
         index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),
         float_layers=program.float_layers,
         plan=regions.recorded,
+        variable_time=variable_times(program, calls, build.target),
         longest_step=step and int(step),
         lengths=_length_slots(program, regions),
         entry_points=tuple(dict.fromkeys(name for call in calls for name in call.entry_points)),

@@ -124,6 +124,8 @@ def assemble(
         notices=tuple(notices),
         source=source,
         plan=compiled.plan,
+        variable_time=compiled.variable_time,
+        given_up=build.given_up,
     )
     manifest, added = extend(manifest) if extend else (manifest, {})
     files = {

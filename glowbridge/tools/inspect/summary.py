@@ -13,6 +13,7 @@ from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.loader.streams import hidden_tensors, stream_interface
 from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory, StreamInterface
 from glowbridge.bundle.plan import Sharing
+from glowbridge.bundle.variable_time import VariableTime
 from glowbridge.core.errors import Blocker
 from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.lengths import lengths_in
@@ -57,6 +58,7 @@ class BuildInfo(BaseModel):
     optimize: str
     memory: Memory
     sharing: Annotated[Sharing | None, IF_GIVEN] = None  # It is set under `--threads`.
+    variable_time: tuple[VariableTime, ...] = ()
 
 
 class Inspection(BaseModel):

@@ -19,7 +19,8 @@ _FEW_CHANNELS = 8
 
 def schedule_convolution(primitive: Convolution, context: Context) -> Call:
     if isinstance(choice := context.prepared.get(primitive), Choice):
-        return replace(schedule_winograd(choice.plan, primitive, context), tradeoff=choice.tradeoff)
+        call = schedule_winograd(choice.plan, primitive, context)
+        return replace(call, tradeoff=choice.tradeoff, fallback_slowdown=choice.fallback_slowdown)
     if few_filter_cycles(primitive, context) < math.inf:
         return schedule_few_filters(primitive, context)
     return _schedule_direct(primitive, context)

@@ -33,6 +33,8 @@ _MAX_STRIDE = 2
 _MAX_WEIGHT = 2.0**24
 # The guard may fall back, so Winograd must save at least this share of the time.
 _MIN_GAIN = 0.12
+# A fallback also pays for the check, and for a direct kernel that was not tuned for the layer.
+_FALLBACK_OVERHEAD = 1.2
 _CODE_BYTES = 8 << 10  # This is about what one layer's transforms and products add.
 
 
@@ -42,6 +44,7 @@ class Choice:
 
     plan: Winograd
     tradeoff: Tradeoff
+    fallback_slowdown: float
 
 
 def choose_winograd(program: Program, options: BuildOptions, context: Context) -> None:
@@ -75,7 +78,8 @@ def _choices(layer: Convolution, context: Context) -> list[Choice]:
                 extra_bytes=4 * plan.weight_floats if is_stored else _CODE_BYTES,
                 saved_cycles=round(cycles - plan.cycles()),
             )
-            choices, cycles = [Choice(plan, tradeoff), *choices], plan.cycles()
+            cycles = plan.cycles()
+            choices.insert(0, Choice(plan, tradeoff, _FALLBACK_OVERHEAD * direct / cycles))
     return choices
 
 
