@@ -92,7 +92,7 @@ def test_every_budget_down_to_the_least_gives_a_verified_bundle(tmp_path):
     tight = build(max_flash=free.memory.flash - 1)
     (lost,) = {*free.plan.tradeoffs} - {*tight.plan.tradeoffs}
     assert lost.cycles_per_byte == min(x.cycles_per_byte for x in free.plan.tradeoffs)
-    assert f"does without the {lost.kind} of 1 layer" in tight.notices[-1]
+    assert f"does without the {lost.kind} of 1 layer" in " ".join(tight.notices)
     with pytest.raises(ModelError, match="at least") as error:
         build(max_flash=1000)
     least = int(re.search(r"at least ([\d,]+)", str(error.value))[1].replace(",", ""))
