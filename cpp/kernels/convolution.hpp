@@ -30,10 +30,27 @@ struct ConvolutionMode {
   static constexpr int kShares = kPrefetchShares;
 };
 
+// Some rows of the panel of weights that starts at `column`.
+struct PanelRange {
+  int column, first, depth, whole_depth;
+};
+
+// The kernels read their weights through these two functions, which narrow_filters.hpp overloads.
+// The flag is false if the range is the same as in the previous call.
+template <int kColumns>
+GB_INLINE const float* panel_rows(const float* weights, PanelRange range, bool) {
+  return weights + (range.column * range.whole_depth + range.first * kColumns);
+}
+
+template <class T, int kShares>
+GB_INLINE PanelPrefetcher<T, kShares> panel_reader(const float* panel, int depth, int share) {
+  return {panel, depth, share};
+}
+
 // Returns the sums of one register tile, for the output pixels from `first_pixel` on.
-template <class Mode, class T>
+template <class Mode, class T, class Rows>
 GB_SHARED T convolve_tile(const ConvolutionShape& s, int line, int first_pixel, const float* input,
-                          const float* zeros, const float* panel, int share) {
+                          const float* zeros, Rows panel, int share) {
   constexpr int kOutside = -(1 << 30);
   ptrdiff_t origin[T::kRows];
   int z0[T::kRows], y0[T::kRows], x0[T::kRows];
@@ -53,7 +70,7 @@ GB_SHARED T convolve_tile(const ConvolutionShape& s, int line, int first_pixel, 
                 y0[r] * s.y.pitch + x0[r] * s.x.pitch;
   }
   T tile;
-  PanelPrefetcher<T, Mode::kShares> weights(panel, s.depth(), share);
+  auto weights = panel_reader<T, Mode::kShares>(panel, s.depth(), share);
   GB_NO_UNROLL
   for (int tap_line = 0; tap_line < s.z.taps * s.y.taps; ++tap_line) {
     const int dz = s.z.taps > 1 ? unravel(tap_line, s.y.taps) * s.z.dilation : 0;
@@ -79,22 +96,26 @@ GB_SHARED T convolve_tile(const ConvolutionShape& s, int line, int first_pixel, 
   return T(tile);  // Without this copy, the sums would live in the caller's memory.
 }
 
-template <class Tiles, class Mode, class Shape, class Epilogue>
-GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros,
-                           const float* weights, Epilogue epilogue) {
+template <class Tiles, class Mode, class Shape, class Weights, class Epilogue>
+GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros, Weights weights,
+                           Epilogue epilogue) {
   const ConvolutionShape& s = *shape;
   const int lines = s.batch * s.z.outputs * s.y.outputs;
   const int pixels = (Mode::kByLine ? 1 : lines) * s.x.outputs;
   const auto own = own_tiles<Tiles>(shape, Mode::kByLine ? lines : s.groups, pixels, s.filters);
   const int first_line = Mode::kByLine ? own.items.first : 0;
   const int end_group = Mode::kByLine ? s.groups : own.items.end(s.groups);
+  int last_column = -1;
   GB_NO_UNROLL
   for (int group = Mode::kByLine ? 0 : own.items.first; group < end_group; ++group) {
     const int first = group * s.filters;
     GB_NO_UNROLL
     for (int line = first_line; line < (Mode::kByLine ? own.items.end(lines) : 1); ++line) {
       const auto body = [&](auto tile, int pixel, int filter) GB_INLINED {
-        const float* panel = weights + (group * round_up_to_lanes(s.filters) + filter) * s.depth();
+        const int column = group * round_up_to_lanes(s.filters) + filter;
+        const auto panel = panel_rows<decltype(tile)::kColumns>(
+            weights, PanelRange{column, 0, s.depth(), s.depth()}, column != last_column);
+        last_column = column;
         const int share =
             Mode::kShares ? unravel(pixel - own.rows.first, Tiles::kRows, Mode::kShares) : 0;
         const int row = line * s.x.outputs + pixel;

@@ -129,7 +129,7 @@ GB_INLINE ptrdiff_t next_range(Stored strips, Panel p, int column) {
 // Prefetches this tile's share of that range.
 template <int kColumns, class Stored>
 GB_INLINE void prefetch_share(Stored strips, Panel p) {
-  const int lines = unravel(static_cast<int>(Stored::bytes(p.depth)) + kCacheLineBytes - 1, kCacheLineBytes);
+  const int lines = unravel(static_cast<int>(Stored::bytes(p.depth)) - 1, kCacheLineBytes) + 1;
   const int share = unravel(lines + p.tile_count - 1, p.tile_count);
   GB_UNROLL
   for (int column = 0; column < (kLanes > 1 ? kColumns : 0); column += kLanes) {
@@ -170,10 +170,10 @@ GB_INLINE void accumulate_strips(Tile<kRows, kVectors>& tile, const float* const
       // A single row reads long streams, which the hardware prefetcher follows better.
       GB_UNROLL
       for (int v = 0; v < (kLanes > 1 && kRows > 1 ? kNow : 0); ++v) {
-        const ptrdiff_t next = next_range(all, p, (kDone + v) * kLanes) + Stored::bytes(k - p.first);
+        const ptrdiff_t next = next_range(all, p, (kDone + v) * kLanes);
         GB_UNROLL
         for (int i = 0; i < Stored::bytes(Stored::kBurst); i += kCacheLineBytes) {
-          prefetch_to_l2(all.data, next + i);
+          prefetch_to_l2(all.data, next + Stored::bytes(k - p.first) + i);
         }
       }
       GB_UNROLL
@@ -184,7 +184,8 @@ GB_INLINE void accumulate_strips(Tile<kRows, kVectors>& tile, const float* const
     }
     GB_NO_UNROLL
     for (; k < stop; ++k) {
-      add_row(parts[0], k, [&](Stored strip, Vec zero) GB_INLINED { return strip.levels(k, zero); });
+      add_row(parts[0], k,
+              [&](Stored strip, Vec zero) GB_INLINED { return strip.levels(k, zero); });
     }
     GB_UNROLL
     for (int i = 0; i < kSums; ++i) {
@@ -227,7 +228,7 @@ struct SingleRow<Tiles, NarrowWeights<Stored, kWidenOnce>> {
   using Type = Tiling<1, kStreams, 0, 1, Tiles::kRagged>;
 };
 
-// Passes the column `indices[row]` of the strips to the epilogue as each row. The indices are valid.
+// Passes the column `indices[row]` of the strips to the epilogue as each row.
 template <class Shape, class Stored, class Epilogue>
 GB_KERNEL void look_up(Shape shape, const int32_t* indices, Stored table, Epilogue epilogue) {
   const LoopShape& s = *shape;

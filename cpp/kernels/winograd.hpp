@@ -142,9 +142,10 @@ GB_KERNEL void finish_tiles(Shape shape, int first, int end, const float* produc
 }
 
 // The operands and template arguments with which `convolution` computes the same layer.
-template <class Tiles, class Mode>
+template <class Tiles, class Mode, class Weights>
 struct DirectFallback {
-  const float *zeros, *weights;
+  const float* zeros;
+  Weights weights;
 
   template <class Shape, class Epilogue>
   GB_INLINE void run(Shape shape, const float* input, const Epilogue& epilogue) const {

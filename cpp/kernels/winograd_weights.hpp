@@ -6,7 +6,7 @@
 // extra flash, and costs little if the weights come from memory and serve only a few tiles.
 #pragma once
 
-#include "prefetch.hpp"
+#include "convolution.hpp"
 #include "toom_cook.hpp"
 
 namespace gb {
@@ -105,10 +105,10 @@ struct TransformedWeights {
 // The weights are packed in the panels of `Tiles`, with their rows ordered by chunk of `kChunk`
 // channels, then by tap, and then by channel. So they are read as one stream. A chunk is
 // transformed to one `line` of points at a time, which is still in the L1 cache when it is used.
-template <class Tiles, int kChunk>
+template <class Tiles, int kChunk, class Weights>
 struct PlainWeights {
   using OwnTiles = Tiles;
-  const float* data;
+  Weights data;
   float* line;
 
   template <class Y, class X, class Shape, class Filters>
@@ -170,7 +170,8 @@ struct PlainWeights {
     constexpr int kTapPitch = kChunk * kColumns;
     const int taps = s.y.taps * s.x.taps;
     const int depth = s.depth(), columns = round_up_to_lanes(s.filters);
-    const float* weights = data + (column * s.channels + channel * kColumns) * taps;
+    const PanelRange range{column, channel * taps, kChunk * taps, s.channels * taps};
+    const float* weights = panel_rows<kColumns>(data, range, piece == 0);
     const int y0 = s.y.first_tap<Y>(unravel(piece, s.x.pieces, s.y.pieces));
     const int x0 = s.x.first_tap<X>(unravel(piece, 1, s.x.pieces));
     const auto read = [&](int a, int b, ptrdiff_t at) GB_INLINED {

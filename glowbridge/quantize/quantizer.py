@@ -22,7 +22,7 @@ from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
-from glowbridge.graph.values import byte_size, name_of
+from glowbridge.graph.values import name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import Fallback, LayerLoss
 from glowbridge.quantize.calibration import Range, calibrate
@@ -35,9 +35,7 @@ from glowbridge.quantize.samples import Samples
 from glowbridge.quantize.selection import Selection, select_layers
 from glowbridge.quantize.sensitivity import rank_layers, ranking_cost
 from glowbridge.quantize.weight_widths import NarrowWeights, WeightedLayer, choose_widths
-from glowbridge.quantize.weights import weights_of
 
-_NOTABLE_FRACTION = 0.1  # A notice is given if this fraction of the weights stays float.
 _MAX_RANKING_COST = 3e11  # This many multiply-adds take some tens of seconds.
 
 
@@ -99,7 +97,7 @@ class Quantizer:
             self._make_io_int8(graph, inserter)
         model = to_onnx(Network(to_model(graph)))
         if self._options.mode == "weights":
-            return model, _float_convolution_notices(graph)
+            return model, []
         notices = _unbounded_range_notices(self._network.model.graph, self._ranges, self.kept)
         if not selection.roles:
             notices.append(
@@ -172,14 +170,6 @@ def _match_layers(name: str, layers: Set[str]) -> list[str]:
     )
 
 
-def _float_convolution_notices(graph: ir.Graph) -> list[str]:
-    left = {w.value for node in graph if node.op_type == "Conv" for w in weights_of(node)}
-    size = sum(map(byte_size, left))
-    if size < _NOTABLE_FRACTION * sum(map(byte_size, graph.initializers.values())):
-        return []
-    return [f"{size:,} bytes of convolutions' weights stay float; --quantize int8 takes them too"]
-
-
 def _unbounded_range_notices(
     graph: ir.Graph, ranges: Mapping[str, Range], kept: Set[str]
 ) -> list[str]:
@@ -204,8 +194,8 @@ def _why_nothing_is_quantized(graph: ir.Graph, options: QuantizeOptions) -> str:
         return "the model is quantized already; leave --quantize out"
     layers, fix = "convolution, dense layer, recurrent layer or embedding", "leave the flag out"
     if options.mode == "weights":
-        layers = layers.removeprefix("convolution, ")
-        fix = "for convolutions, use --quantize int8" if "Conv" in operators else fix
+        layers = f"large enough {layers}"
+        fix = "for small convolutions, use --quantize int8" if "Conv" in operators else fix
     others = " other" * bool(options.keep_float)
     return (
         f"--quantize {options.mode} has nothing to do: the model has no{others} {layers} with "

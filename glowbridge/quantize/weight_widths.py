@@ -18,6 +18,8 @@ from glowbridge.quantize.weights import Weights, weights_of
 
 FLOAT_BITS = 32
 _MIN_CHANNELS = 3  # A layer with fewer runs as dot products, which need float weights.
+# Depthwise layers, first layers and filter banks have few weights, and suffer most from rounding.
+_MIN_GROUP = 8
 _MIN_TABLE_ROWS = 16  # The back end keeps a shorter embedding narrow only in 8 bits.
 _MIN_HALVES = 256  # It keeps fewer 16-bit weights as floats, since their reader would be larger.
 
@@ -110,8 +112,9 @@ def _width(node: ir.Node, weights: Weights, bits: int, *, is_tied: bool) -> tupl
     shape, channels = weights.array.shape, weights.channels
     if channels < _MIN_CHANNELS or weights.array.size == channels:
         return FLOAT_BITS, f"it has under {_MIN_CHANNELS} channels, or one weight for each"
-    if node.op_type == "Conv" and not _is_pointwise(node, shape):
-        return FLOAT_BITS, "it is a convolution that is not 1x1"
+    is_spatial = node.op_type == "Conv" and not _is_pointwise(node, shape)
+    if is_spatial and min(shape[1], channels // node.attributes.get_int("group", 1)) < _MIN_GROUP:
+        return FLOAT_BITS, f"its window reads or makes under {_MIN_GROUP} channels"
     if node.op_type == "MatMul" and len(shape) > 2 and weights.array.size > shape[-2] * shape[-1]:
         return FLOAT_BITS, "its weights are a stack of matrices"
     is_short_table = node.op_type == "Gather" and channels < _MIN_TABLE_ROWS
@@ -119,6 +122,8 @@ def _width(node: ir.Node, weights: Weights, bits: int, *, is_tied: bool) -> tupl
         return FLOAT_BITS, "it has too few weights to gain from 16 bits"
     if bits == 4 and (depth := shape[weights.depth_axis]) < BLOCK:
         return 8, f"its depth of {depth} is less than a block of {BLOCK}"
+    if bits == 4 and is_spatial and shape[1] % _MIN_GROUP:
+        return 8, f"its {shape[1]} input channels are no multiple of {_MIN_GROUP}"
     if bits == 4 and is_short_table:
         return 8, f"it has under {_MIN_TABLE_ROWS} rows"
     if bits == 4 and is_tied:

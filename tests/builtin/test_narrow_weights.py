@@ -71,3 +71,17 @@ def test_a_tied_embedding_is_stored_once_for_any_number_of_rows(kind):
     )
     net.check()
     assert len(net.compile().constants) < 1.05 * 200 * 64 * KINDS[kind] / 8
+
+
+@pytest.mark.parametrize("build", QUICK_FORMS)
+def test_convolutions(build):
+    net, size = Net(), 0
+    for kind, image, filters, groups, attributes in [
+        ("int4", (32, 12, 12), 32, 1, {"pads": [1] * 4}),  # This one takes Winograd's method.
+        ("float16", (9, 7, 50), 30, 1, {"dilations": [3, 1], "strides": [3, 3]}),
+        ("uint4", (64, 3, 3), 62, 2, {}),
+    ]:
+        weights = narrow(net, kind, filters, image[0] // groups, 3, 3, axis=1)
+        net.node("Conv", net.input(1, *image), weights, group=groups, **attributes)
+        size += filters * image[0] // groups * 9 * KINDS[kind] / 8
+    assert net.check(build).manifest.memory.constant < 1.2 * size

@@ -97,14 +97,16 @@ def test_a_kept_layer_keeps_its_weights():
     assert len(stored(quantizing(perceptron(), quantize="weights", keep_float="fc1"))) == 2
 
 
-def test_convolutions_that_stay_float_get_a_notice():
-    network = quantizing(small_models.classifier(), quantize="weights").result.network
-    assert "2,376 bytes of convolutions' weights stay float" in network.notices[-1]
+def test_a_convolution_of_few_channels_stays_float_and_is_named():
+    report = quantizing(small_models.classifier(), quantize="weights").accuracy_of_model()
+    assert {(x.bits, x.reason) for x in report.fallbacks} == {
+        (32, "its window reads or makes under 8 channels")
+    }
 
 
 def test_nothing_to_quantize_is_an_error():
     model = parse("g (float[1,3,5] x) => (y) { y = Conv(x, w) }", w=noise(4, 3, 3))
-    with pytest.raises(glowbridge.ModelError, match="for convolutions, use --quantize int8"):
+    with pytest.raises(glowbridge.ModelError, match="for small convolutions, use --quantize int8"):
         quantizing(model, quantize="weights")
     once = quantizing(perceptron(), quantize="weights").result.proto
     with pytest.raises(glowbridge.ModelError, match="quantized already"):

@@ -166,12 +166,22 @@ class View:
         values, zero_point, scale = map(select, self.buffer.narrow_parts)
         return NarrowConstant(values, zero_point, scale, self.buffer.narrow_bits)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a quantized constant, or one that 16 bits hold exactly."""
+        return self._is_weights and (bool(self.buffer.narrow_parts) or self._halves() is not None)
+
     def narrow_matrix(self) -> NarrowConstant | None:
         """Return weights of (depth, columns) in blocks along the depth, if they can stay narrow."""
-        if not (self.is_constant and self.is_static and self.dtype == FLOAT and self.size):
+        if not self._is_weights:
             return None
-        if quantized := self.quantized:
-            return quantized.in_blocks()
+        return quantized.in_blocks() if (quantized := self.quantized) else self._halves()
+
+    @property
+    def _is_weights(self) -> bool:
+        return self.is_constant and self.is_static and self.dtype == FLOAT and self.size > 0
+
+    def _halves(self) -> NarrowConstant | None:
         is_worth_it = self.size >= _FEWEST_HALVES and self.footprint == self.size
         return NarrowConstant.of_halves(self.array()) if is_worth_it else None
 

@@ -35,10 +35,10 @@ class Strips:
         types = f"Storage::{self.storage}", self.block, scale, self.zero_points is not None
         return Aggregate("Strips", types, (self.data, self.scales, self.zero_points, self.count))
 
-    def reader(self, widened: View | None) -> Aggregate:
+    def reader(self, widened: View | None, struct: str = "NarrowWeights") -> Aggregate:
         """Returns the weight reader. Given scratch space, tiles share a panel that is widened."""
         types = self.operand, widened is not None
-        return Aggregate("NarrowWeights", types, (self.operand, widened))
+        return Aggregate(struct, types, (self.operand, widened))
 
 
 def strips_of(matrix: View, context: Context) -> Strips | None:

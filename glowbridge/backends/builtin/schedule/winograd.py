@@ -42,7 +42,8 @@ def schedule_winograd(plan: Winograd, primitive: Convolution, context: Context) 
         chunk = _chunk(plan, tiling)
         direct = plan_direct(_in_chunks(primitive, chunk, context), context, panels=tiling)
         line = allocate([chunk, plan.x.points, tiling.vectors * context.target.lanes], FLOAT)
-        weights = Aggregate("PlainWeights", (tiling.template, chunk), (direct.weights, line))
+        types = tiling.template, chunk, direct.weights_type
+        weights = Aggregate("PlainWeights", types, (direct.weights, line))
 
     sizes = (block * plan.depth + context.target.lanes, block * plan.columns)
     pitches = [odd_cache_lines(size, FLOAT) for size in sizes]
@@ -51,7 +52,9 @@ def schedule_winograd(plan: Winograd, primitive: Convolution, context: Context) 
     images = plan.batch, primitive.x.at_bound.at(0, 0).size
     members: Numbers = (*images, *axes, plan.channels, plan.filters, block, *pitches)
     fallback = Aggregate(
-        "DirectFallback", direct.template_arguments, (direct.zeros, direct.weights)
+        "DirectFallback",
+        (*direct.template_arguments, direct.weights_type),
+        (direct.zeros, direct.weights),
     )
     shape, epilogue = Descriptor("WinogradShape", members), context.epilogue(primitive)
     operands = shape, primitive.x, weights, scratch, direct.shape, fallback, epilogue

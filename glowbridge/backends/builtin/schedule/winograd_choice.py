@@ -67,7 +67,8 @@ def _choices(layer: Convolution, context: Context) -> list[Choice]:
     few_filters = few_filter_cycles(layer, context)
     cycles, limit = min(direct, few_filters), min((1 - _MIN_GAIN) * direct, few_filters)
     choices: list[Choice] = []
-    for is_stored in (False, True):
+    # Stored floats would undo what narrow weights save.
+    for is_stored in (False,) if layer.weights.is_narrow else (False, True):
         plans = (Winograd(down, across, layer, target, is_stored) for down, across in pairs)
         accurate = (plan for plan in plans if plan.error_growth <= _MAX_ERROR_GROWTH)
         plan = min(accurate, key=Winograd.cost, default=None)
