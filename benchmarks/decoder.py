@@ -106,9 +106,14 @@ def seconds(function, count):
     return time.perf_counter() - start
 
 
-def print_prompt_ratio(bundle, tokenizer):
+def long_prompt(bundle):
+    """A text of TOKENS tokens."""
+    return bundle.decode(bundle.encode(f"{PROMPT}. " * TOKENS)[:TOKENS])
+
+
+def print_prompt_ratio(bundle):
     """Compare a prompt of TOKENS tokens with as many steps, both through the text functions."""
-    prompt = tokenizer.decode(tokenizer.encode(f"{PROMPT}. " * TOKENS).ids[:TOKENS])
+    prompt = long_prompt(bundle)
     read = partial(bundle.generate, prompt, temperature=0, beams=1)
     write = partial(bundle.generate, PROMPT, temperature=0, beams=1)
     turns = [(seconds(read, 1), seconds(write, 1), seconds(write, TOKENS)) for _ in range(TURNS)]
@@ -126,7 +131,7 @@ def main(model_folder, bundle_folder):
     torch.set_num_threads(1)
     tokenizer = Tokenizer.from_file(f"{model_folder}/tokenizer.json")
     bundle, prompt = glowbridge.load(bundle_folder), tokenizer.encode(PROMPT).ids
-    print_prompt_ratio(bundle, tokenizer)
+    print_prompt_ratio(bundle)
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
     peers = {
         f"transformers {transformers.__version__}": partial(with_transformers, model, prompt),

@@ -38,10 +38,19 @@ ENDINGS = [
 ]
 
 
-def translations(out):
+def sentences():
     languages = itertools.cycle(["German", "French", "Romanian"])
     pairs = itertools.product(OPENINGS, ENDINGS)
-    lines = [f"translate English to {next(languages)}: {' '.join(pair)}" for pair in pairs]
+    return [f"translate English to {next(languages)}: {' '.join(pair)}" for pair in pairs]
+
+
+def samples_of(file):
+    with wave.open(file) as reader:
+        return np.frombuffer(reader.readframes(reader.getnframes()), "<i2") / 32768
+
+
+def translations(out):
+    lines = sentences()
     tokenizer = transformers.AutoTokenizer.from_pretrained(T5)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
     for beams in (1, 4):
@@ -59,8 +68,7 @@ def transcripts(out, *files):
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER)
     same = 0
     for file in files:
-        with wave.open(file) as reader:
-            samples = np.frombuffer(reader.readframes(reader.getnframes()), "<i2") / 32768
+        samples = samples_of(file)
         ids = model.generate(**processor(samples, sampling_rate=16000, return_tensors="pt"))[0]
         done = subprocess.run(program, input=Path(file).read_bytes(), stdout=subprocess.PIPE)
         actual = done.stdout.decode().removesuffix("\n")
