@@ -1,110 +1,153 @@
-// Attention over a key-value cache, for a step whose number of tokens is known only at run time.
+// Attention for the few query rows of one token, over a key-value cache or an encoder's keys.
 //
-// A block of tokens goes to `attention`, which needs a transposed copy of the keys. That would take
-// a single token longer than its arithmetic, so its `kRows` rows read the cache in place instead.
-// Positions are then the outer loop, because a cache is stored in that order.
+// `attention` needs a transposed copy of the keys, which would take a single token longer than its
+// arithmetic. This kernel reads the keys and values in place. They usually come from main memory,
+// where one core gets twice the bandwidth from several streams as from one. So it divides the
+// positions into `kParts` runs, and reads those side by side.
 #pragma once
 
-#include "attention.hpp"
+#include "normalize.hpp"
+#include "transpose.hpp"
 
 namespace gb {
 namespace {
 
-// The values of this many positions stay in the CPU's L1 cache while all columns read them.
-constexpr int kCachePositions = 16;
-
-// The keys or the values. Those of one head at one position are contiguous.
-struct CachedEntries {
-  const float* data;
-  int head_pitch, position_pitch;
+struct CacheAttentionShape {
+  int heads, positions, depth, width;  // `depth` and `width` are multiples of kLanes
+  int query_head_pitch, query_row_pitch;
+  int key_head_pitch, key_position_pitch;
+  int value_head_pitch, value_position_pitch;
 };
 
-// Stores each head's rows of queries x keys.
-template <int kRows>
-GB_INLINE void score_in_place(const MatMulShape& s, const float* queries, CachedEntries keys,
-                              float* scores) {
-  const auto add = [](Vec a, Vec b) GB_INLINED { return a + b; };
+template <int kValue>
+struct Parts {
+  static constexpr int count = kValue;
+};
+
+// Calls `body(parts, head, position, spacing)` for all heads and positions, in the order in which
+// they lie in memory. Each call takes `parts.count` positions, which are `spacing` apart.
+template <int kParts, class Body>
+GB_INLINE void for_each_entry(const CacheAttentionShape& s, bool heads_are_outer, Body body) {
+  const int spacing = s.positions / kParts, run = heads_are_outer ? spacing : 1;
   GB_NO_UNROLL
-  for (int position = 0; position < s.columns; ++position) {
+  for (int first = 0; first < spacing; first += run) {
     GB_NO_UNROLL
-    for (int head = 0; head < s.batch; ++head) {
-      const float* key = keys.data + position * keys.position_pitch + head * keys.head_pitch;
-      const float* query = queries + head * s.a_batch_pitch;
-      Vec sums[kRows] = {};
-      for (int k = 0; k < s.depth; k += kLanes) {
-        prefetch(key, k + kCachePositions * keys.position_pitch);
-        GB_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          sums[r] += load(query + r * s.a_row_pitch + k, Whole{}) * load(key + k, Whole{});
-        }
-      }
-      GB_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        scores[(head * kRows + r) * s.columns + position] = reduce_lanes(sums[r], add);
-      }
+    for (int head = 0; head < s.heads; ++head) {
+      GB_NO_UNROLL
+      for (int i = 0; i < run; ++i) body(Parts<kParts>{}, head, first + i, spacing);
     }
   }
+  GB_NO_UNROLL
+  for (int position = spacing * kParts; position < s.positions; ++position) {
+    GB_NO_UNROLL
+    for (int head = 0; head < s.heads; ++head) body(Parts<1>{}, head, position, 0);
+  }
 }
 
-// Adds one vector's columns of weights x values, over the positions from `first` to `end`.
-template <int kRows>
-GB_INLINE void weigh_in_place(const MatMulShape& s, const float* weights, const float* values,
-                              int position_pitch, int first, int end, float* out) {
-  Vec sums[kRows] = {};
-  for (int position = first; position < end; ++position) {
-    prefetch(values, (position + kCachePositions) * position_pitch);
-    const Vec value = load(values + position * position_pitch, Whole{});
+// Returns a vector whose lane `i` is the sum of the lanes of `sums[i]`, for `i` below `kCount`.
+// Each round adds the halves of two vectors at once. `kCount` is a power of two.
+template <int kCount, int kRun = 1>
+GB_INLINE Vec sum_each(Vec* sums) {
+#if GB_LANES > 1
+  if constexpr (kRun < kLanes) {
     GB_UNROLL
-    for (int r = 0; r < kRows; ++r) sums[r] += splat(weights[r * s.depth + position]) * value;
+    for (int i = 0; i < kCount; i += 2 * kRun) {
+      const Vec a = sums[i], b = sums[kRun < kCount ? i + kRun : i];
+      sums[i] =
+          shuffled<AlternateRuns<kRun, false>>(a, b) + shuffled<AlternateRuns<kRun, true>>(a, b);
+    }
+    return sum_each<kCount, 2 * kRun>(sums);
   }
-  GB_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    float* total = out + r * s.columns;
-    store(total, first == 0 ? sums[r] : load(total, Whole{}) + sums[r], Whole{});
-  }
+#endif
+  return sums[0];
 }
 
-// Keys and values must fill whole vectors. `scores` must also hold
-// `kRows` rows for every head, and `sums` that many rows of the result.
-template <int kRows, class KeyTiles, class ValueTiles, class Shape, class Keys, class Values,
-          class Score, class Epilogue>
-GB_KERNEL void cache_attention(Shape shape, const float* queries, Keys keys, Values values,
-                               float* scores, Score score, Epilogue epilogue,
-                               CachedEntries cached_keys, CachedEntries cached_values,
-                               float* sums) {
-  const AttentionShape& s = *shape;
-  if (s.keys.rows != kRows || s.keys.columns == 0) {
-    return attention<KeyTiles, ValueTiles>(shape, queries, keys, values, scores, score, epilogue);
-  }
-  const int rows = s.keys.batch * kRows, positions = s.keys.columns, width = s.values.columns;
-  score_in_place<kRows>(s.keys, queries, cached_keys, scores);
+// Stores queries x keys, as (heads, kRows, positions).
+template <int kRows, int kParts>
+GB_INLINE void score_in_place(const CacheAttentionShape& s, const float* queries, const float* keys,
+                              float* scores) {
+  const auto body = [&](auto parts, int head, int position, int spacing) GB_INLINED {
+    constexpr int kCount = decltype(parts)::count;
+    const float* key = keys + head * s.key_head_pitch + position * s.key_position_pitch;
+    const float* query = queries + head * s.query_head_pitch;
+    Vec sums[kRows][kCount] = {};
+    GB_NO_UNROLL
+    for (int k = 0; k < s.depth; k += kLanes) {
+      GB_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const Vec entry = load(key + i * spacing * s.key_position_pitch + k);
+        GB_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          sums[r][i] += load(query + r * s.query_row_pitch + k) * entry;
+        }
+      }
+    }
+    GB_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float* first = scores + (head * kRows + r) * s.positions + position;
+      store(first, sum_each<kCount>(sums[r]), parts, spacing);
+    }
+  };
+  for_each_entry<kParts>(s, s.key_head_pitch > s.key_position_pitch, body);
+}
+
+// Adds weights x values to `sums`, which is (heads, kRows, width).
+template <int kRows, int kParts>
+GB_INLINE void weigh_in_place(const CacheAttentionShape& s, const float* weights,
+                              const float* values, float* sums) {
+  const auto body = [&](auto parts, int head, int position, int spacing) GB_INLINED {
+    constexpr int kCount = decltype(parts)::count;
+    const float* value = values + head * s.value_head_pitch + position * s.value_position_pitch;
+    Vec factors[kRows * kCount];
+    GB_UNROLL
+    for (int i = 0; i < kRows * kCount; ++i) {
+      const int row = head * kRows + i / kCount;
+      factors[i] = splat(weights[row * s.positions + position + i % kCount * spacing]);
+    }
+    GB_NO_UNROLL
+    for (int column = 0; column < s.width; column += kLanes) {
+      Vec totals[kRows];
+      float* first = sums + head * kRows * s.width + column;
+      GB_UNROLL
+      for (int r = 0; r < kRows; ++r) totals[r] = load(first + r * s.width);
+      GB_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const Vec entry = load(value + i * spacing * s.value_position_pitch + column);
+        GB_UNROLL
+        for (int r = 0; r < kRows; ++r) totals[r] += factors[r * kCount + i] * entry;
+      }
+      GB_UNROLL
+      for (int r = 0; r < kRows; ++r) store(first + r * s.width, totals[r]);
+    }
+  };
+  for_each_entry<kParts>(s, s.value_head_pitch > s.value_position_pitch, body);
+}
+
+// Each head has `kRows` queries. `score` is as for `attention`. The scratch `scores` is
+// (heads, kRows, positions), and `sums` is (heads, kRows, width). `kParts` is at most kLanes.
+template <int kRows, int kParts, class Shape, class Score, class Epilogue>
+GB_KERNEL void cache_attention(Shape shape, const float* queries, const float* keys,
+                               const float* values, float* scores, float* sums, Score score,
+                               Epilogue epilogue) {
+  const CacheAttentionShape s = *shape;
+  const int rows = s.heads * kRows;
+  if (rows == 0) return;
+  score_in_place<kRows, kParts>(s, queries, keys, scores);
   GB_NO_UNROLL
   for (int row = 0; row < rows; ++row) {
-    float* run = scores + row * positions;
-    for_each_vector(positions, [&](int i, auto lanes) GB_INLINED {
+    float* run = scores + row * s.positions;
+    for_each_vector(s.positions, [&](int i, auto lanes) GB_INLINED {
       store(run + i, score(row, i, lanes, load(run + i, lanes)), lanes);
     });
   }
-  softmax_rows(rows, positions, scores, scores);
-  GB_NO_UNROLL
-  for (int first = 0; first < positions; first += kCachePositions) {
-    GB_NO_UNROLL
-    for (int head = 0; head < s.keys.batch; ++head) {
-      GB_NO_UNROLL
-      for (int column = 0; column < width; column += kLanes) {
-        weigh_in_place<kRows>(s.values, scores + head * kRows * positions,
-                              cached_values.data + head * cached_values.head_pitch + column,
-                              cached_values.position_pitch, first,
-                              at_most(first + kCachePositions, positions),
-                              sums + head * kRows * width + column);
-      }
-    }
-  }
+  softmax_rows(rows, s.positions, scores, scores);
+  for (int i = 0; i < rows * s.width; i += kLanes) store(sums + i, Vec{});
+  weigh_in_place<kRows, kParts>(s, scores, values, sums);
   GB_NO_UNROLL
   for (int row = 0; row < rows; ++row) {
     GB_NO_UNROLL
-    for (int column = 0; column < width; column += kLanes) {
-      epilogue(row, column, Whole{}, load(sums + row * width + column, Whole{}));
+    for (int column = 0; column < s.width; column += kLanes) {
+      epilogue(row, column, Whole{}, load(sums + row * s.width + column));
     }
   }
 }

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
+from glowbridge.backends.builtin.ir.few_queries import reads_in_place
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT32, Buffer, View
 from glowbridge.options import BuildOptions
@@ -19,23 +20,25 @@ _MAX_NODES = 64
 _MAPS_TO_REQUANTIZE = 2  # One corrects for zero points, and one scales.
 
 
-def fuse(program: Program, _options: BuildOptions) -> list[p.Primitive]:
-    return _fuse_block(program.primitives, set())
+def fuse(program: Program, options: BuildOptions) -> list[p.Primitive]:
+    return _fuse_block(program.primitives, set(), options)
 
 
-def _fuse_block(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
+def _fuse_block(
+    primitives: list[p.Primitive], results: Set[Buffer], options: BuildOptions
+) -> list[p.Primitive]:
     """Fuse one block. Nothing moves into or out of it, and its `results` stay in their buffers."""
     for control in primitives:
         for block in control.blocks if isinstance(control, p.ControlFlow) else ():
             block_results = {view.buffer for view in block.results}
-            block.primitives = _fuse_block(block.primitives, block_results)
+            block.primitives = _fuse_block(block.primitives, block_results, options)
     primitives = _remove_dead(primitives, results)
     # Int32 sums are four times the size of their 8-bit results, so they get their epilogues first.
     for _ in range(_MAPS_TO_REQUANTIZE):
         primitives = _attach_epilogues(primitives, _stores_sums)
     primitives = _inline_maps(primitives)
     primitives = _attach_epilogues(primitives, lambda producer: not isinstance(producer, p.Map))
-    return _eliminate_copies(_fuse_attention(primitives), results)
+    return _eliminate_copies(_fuse_attention(primitives, options), results)
 
 
 def _remove_dead(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
@@ -173,7 +176,7 @@ def _attach(producer: p.Producer, consumer: p.Map) -> bool:
     return True
 
 
-def _fuse_attention(primitives: list[p.Primitive]) -> list[p.Primitive]:
+def _fuse_attention(primitives: list[p.Primitive], options: BuildOptions) -> list[p.Primitive]:
     """Fuse MatMul, Softmax and MatMul, so that the scores are never stored whole."""
     readers = _Readers(primitives)
     replacement: dict[p.Primitive, p.Primitive | None] = {}
@@ -184,7 +187,16 @@ def _fuse_attention(primitives: list[p.Primitive]) -> list[p.Primitive]:
         if not isinstance(softmax, p.Softmax):
             continue
         second = readers.sole_consumer(softmax)
-        if isinstance(second, p.MatMul) and (fused := _attention(first, softmax, second)):
+        fused = _attention(first, softmax, second) if isinstance(second, p.MatMul) else None
+        # One row has few scores to store, so it gains only from the kernel that reads in place.
+        if (
+            second
+            and fused
+            and (
+                first.out.shape[-2] != 1
+                or reads_in_place(fused, options.target, options.optimize == "speed")
+            )
+        ):
             replacement.update({first: None, softmax: None, second: fused})
     return [each for primitive in primitives if (each := replacement.get(primitive, primitive))]
 
@@ -201,7 +213,7 @@ def _attention(first: p.MatMul, softmax: p.Softmax, second: p.MatMul) -> p.Atten
     # A matrix that the whole batch shares does better as one tall product.
     batch = range(scores.rank - 2)
     shared = any(b.runs(batch) and b.pitch(batch) == 0 for b in (first.b, second.b))
-    if not layouts_match or shared or scores.shape[-2] == 1:
+    if not layouts_match or shared:
         return None
     layers = _layer_names(first, softmax, second)
     return p.Attention(

@@ -16,6 +16,7 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
     block_matmul,
+    cache_attention,
     channelwise,
     convolution,
     detection,
@@ -62,6 +63,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Lookup: strips.schedule_lookup,
     p.MatMul: matmul.schedule_matmul,
     p.Attention: matmul.schedule_attention,
+    cache_attention.CacheAttention: cache_attention.schedule_cache_attention,
     p.Fourier: fourier.schedule_fourier,
     p.Spectrogram: fourier.schedule_spectrogram,
     p.OverlapAdd: fourier.schedule_overlap_add,
@@ -89,12 +91,13 @@ def schedule(program: Program, options: BuildOptions) -> list[Call]:
     return [
         replace(call, entry_points=names)
         for primitive, names in entry_points_of(program).items()
-        for call in _calls(primitive, context)
+        for call in _schedule([primitive], context)
     ]
 
 
 def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:
-    return [call for primitive in primitives for call in _calls(primitive, context)]
+    parts = (part for each in primitives for part in cache_attention.split_by_rows(each, context))
+    return [call for part in parts for call in _calls(part, context)]
 
 
 def _calls(primitive: p.Primitive, context: Context) -> list[Call]:

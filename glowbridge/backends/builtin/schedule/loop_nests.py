@@ -14,7 +14,7 @@ from glowbridge.backends.builtin.schedule.axes import count, sizes_descriptor, s
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, function, functor
 from glowbridge.backends.builtin.schedule.transpose import schedule_transpose
-from glowbridge.graph.lengths import minimum
+from glowbridge.graph.lengths import lowest, minimum
 
 # Fewer columns than this, such as an image's three colours, waste most of a vector.
 _FEW_COLUMNS = 4
@@ -56,6 +56,9 @@ def schedule_scatter(primitive: p.Scatter, context: Context) -> Call:
 
 def schedule_check(primitive: p.CheckRange, context: Context) -> Call:
     values = primitive.values
+    for axis, size in enumerate(values.shape):
+        if values.strides[axis] == 0 and lowest(size) > 0:  # A repeated value is checked once.
+            values = values.narrow(axis, 0, 1)
     rows, columns = split(values.memory_order, [values])
     test = AND(
         LESS_OR_EQUAL(primitive.low, e.load(values)), LESS_OR_EQUAL(e.load(values), primitive.high)
