@@ -21,6 +21,7 @@ from glowbridge.normalize.repair import repair, repaired_onnx
 from glowbridge.normalize.simplify.common_subexpressions import eliminate_common_subexpressions
 from glowbridge.normalize.simplify.group_norm import split_group_norms
 from glowbridge.normalize.simplify.padding import fold_padding
+from glowbridge.normalize.simplify.single_position import compute_single_positions
 from glowbridge.normalize.simplify.transposes import merge_transposes
 from glowbridge.normalize.specialization import specialize
 from glowbridge.normalize.state.caches import find_caches
@@ -38,6 +39,7 @@ _PASSES: tuple[Callable[[PassContext], None], ...] = (
     seed_noise,
     set_layout,
     report_time_axis,
+    compute_single_positions,
 )
 _SIMPLIFICATIONS: tuple[Callable[[ir.Graph], None], ...] = (
     merge_transposes,
