@@ -13,12 +13,13 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.strings import counted, listing
 from glowbridge.runtime import Bundle
-from glowbridge.verify.comparison.tolerance import before_softmax
+from glowbridge.verify.comparison.tolerance import TOLERANCE, before_softmax
 from glowbridge.verify.inputs.lengths import NAN_BYTE
 
 Stage = Literal["export", "model", "normalize", "integers", "back end", "stream", "loader"]
 Status = Literal["passed", "failed", "unverified"]
 NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
+RANDOM_STATES = "runs from random states"
 
 _COMPARED: dict[Stage, str] = {
     "export": "the ONNX export differs from the model in its own framework",
@@ -69,6 +70,7 @@ class OutputResult(_Record):
     # True if a call was conclusive whose input was not all zeros.
     is_proved: bool = Field(default=True, exclude=True)
     empty: int = Field(default=0, exclude=True)  # The calls on which its length was rightly 0.
+    is_state: bool = Field(default=False, exclude=True)
 
 
 class Check(_Record):
@@ -184,12 +186,7 @@ class Verification(_Record):
         if self.status == "unverified":
             return f"unverified: {self.reason}"
         calls = sum(check.calls for check in self.checks)
-        outputs = [output for check in self.checks for output in check.outputs]
-        error = max(output.error for output in outputs)
-        noisy = any(output.loosened for output in outputs)
-        found = f"largest relative error {error:.1e}"
-        if noisy:
-            found += ", which the reference's own noise explains"
+        found = self._errors()
         if quantized := self.quantized:
             exact = "bit for bit equal to the integer arithmetic"
             found = f"{exact if quantized.bit_exact else found}; {quantized.summary}"
@@ -198,3 +195,18 @@ class Verification(_Record):
                 "; the reference, ONNX Runtime, was at fault, and onnx.reference took its place"
             )
         return f"verification passed: {calls} calls through {self.runner}, {found}"
+
+    def _errors(self) -> str:
+        """Gives the largest error and, if that is large but not in a result, the results' too."""
+        pairs = [(check, output) for check in self.checks for output in check.outputs]
+        check, worst = max(pairs, key=lambda pair: pair[1].error)
+        found = f"largest relative error {worst.error:.1e}"
+        if any(output.loosened for _, output in pairs):
+            found += ", which the reference's own noise explains"
+        seen = [x.error for each, x in pairs if not x.is_state and each.name != RANDOM_STATES]
+        if seen and worst.error > max(*seen, TOLERANCE):
+            found += (
+                f" (in {worst.name!r}, in {check.name}; the results from real states are within "
+                f"{max(seen):.1e})"
+            )
+        return found

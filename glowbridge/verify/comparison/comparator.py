@@ -51,6 +51,7 @@ class Comparator:
         self._reference = reference
         self._softmaxes = {v.name for v in network.model.graph.outputs if _is_softmax(v)}
         self._caches = {state.output for state in network.states if state.cache}
+        self._states = {state.output for state in network.states}
         self._stats = defaultdict[_Key, _OutputStats](_OutputStats)
         self._histories = defaultdict[str, ScaleHistory](ScaleHistory)
         # A model whose inputs are all empty has only one result, so even an infinite one is
@@ -122,7 +123,9 @@ class Comparator:
             reference=self._reference.description,
             calls=self.calls,
             outputs=tuple(
-                OutputResult(name=name, before_softmax=logits, **vars(stats))
+                OutputResult(
+                    name=name, before_softmax=logits, is_state=name in self._states, **vars(stats)
+                )
                 for (name, logits), stats in self._stats.items()
             ),
             refusal=self._refusal,
@@ -165,14 +168,11 @@ class Comparator:
 
         wrong = allowed.exceeded_by(gap)
         if allowed.is_conclusive or wrong.any():
-            # The reported error leaves out the jumps that ties cause, which say nothing about
-            # accuracy.
             differs = gap > 0
             gaps, values = gap[differs], np.abs(wanted[differs].astype(np.float64))
             if gaps.size:
                 errors = gaps / np.fmax(tolerance.largest_unmasked(wanted), np.nan_to_num(values))
-                measured = errors[wrong[differs] | (errors <= tolerance.MAX_TOLERANCE)]
-                stats.error = max(stats.error, largest_finite(measured))
+                stats.error = max(stats.error, largest_finite(errors))
         if wrong.any():
             what = f"output {name!r}" + (" before its softmax" if logits else "")
             how = _worst(actual, wanted, np.where(wrong, gap, 0), allowed, entries)

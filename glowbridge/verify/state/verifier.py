@@ -11,7 +11,7 @@ from glowbridge.verify.inconclusive import (
 )
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sample, Sampler
 from glowbridge.verify.references import loading
-from glowbridge.verify.report import Check
+from glowbridge.verify.report import RANDOM_STATES, Check
 from glowbridge.verify.single_calls import check_calls
 from glowbridge.verify.state import streams
 from glowbridge.verify.state.decoding import check_decoding
@@ -39,7 +39,7 @@ class StateVerifier(CallVerifier):
         count = self._calls(least, CALLS)
         states = Sampler(loaded, with_state=True, seed=1).calls(count)
         drawn = self._with_progress("state", states, count)
-        from_states = check_calls("runs from random states", bundle, self._stateful, drawn, noise)
+        from_states = check_calls(RANDOM_STATES, bundle, self._stateful, drawn, noise)
         if why_not := why_inconclusive(from_states, may_be_empty=True):
             # A random array may not be a valid state. The stream of steps below reaches only valid
             # states, and that check must be conclusive.
