@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, NonNegativeInt
 
 AS_CONFIGURED = 2**32 - 1  # As `max_tokens` or `min_tokens`, it defers to the rules' length.
+OLD_DEFAULT_LENGTH = 20  # Earlier versions of transformers wrote this `max_length` everywhere.
 # The C constants GLOWBRIDGE_EARLY_STOPPING_* are indices into this.
 EARLY_STOPPING = ("never", False, True)
 CHAT_ROLES = ("system", "user", "assistant")  # So are GLOWBRIDGE_SYSTEM and the other two.

@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from glowbridge.bundle.generation import AS_CONFIGURED, RANGES, Generation, Ids, Rules, Settings
+from glowbridge.bundle.generation import (
+    AS_CONFIGURED,
+    OLD_DEFAULT_LENGTH,
+    RANGES,
+    Generation,
+    Ids,
+    Rules,
+    Settings,
+)
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.reads import note_read
 from glowbridge.options import TextOptions
@@ -19,7 +27,6 @@ from glowbridge.text.tokenizer.tables import Tables
 
 _Length = Annotated[int, Field(ge=0, lt=AS_CONFIGURED)]
 _Sequence = Annotated[Ids, Field(min_length=1)]
-_OLD_DEFAULT_LENGTH = 20  # Earlier versions of transformers wrote this into every config.json.
 _REMEDY = "Pass a config without that, with --generation-config FILE"
 
 # The settings that would change the text, each with its value that doesn't.
@@ -170,7 +177,7 @@ def _rules(
     # transformers lets the text end even if an end token is among the bad words.
     banned = [ids for ids in config.bad_words_ids if ids not in [(stop,) for stop in stops]]
     banned += [ids for ids, bias in biases.items() if bias == -math.inf]
-    has_max_length = config.max_new_tokens is None and config.max_length != _OLD_DEFAULT_LENGTH
+    has_max_length = config.max_new_tokens is None and config.max_length != OLD_DEFAULT_LENGTH
     return Rules(
         min_length=config.min_length if config.min_new_tokens is None else 0,
         max_length=config.max_length if has_max_length else 0,

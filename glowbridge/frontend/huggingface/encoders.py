@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from glowbridge.core.errors import ModelError, UsageError
+from glowbridge.frontend.huggingface.capacity import capacity_of, check_positions, positions_of
 from glowbridge.frontend.huggingface.folder import Folder, labels_of
 from glowbridge.frontend.pytorch.tracing import from_traced
 from glowbridge.graph.source import Source
@@ -69,7 +70,7 @@ def export_encoder(encoder: Encoder, options: ModelOptions) -> Source:
             f"{type(model).__name__} takes {model.main_input_name}, and not text. Load it in "
             "Python, and pass it to glowbridge.compile with example inputs"
         )
-    limits = (_positions(model), tokenizer and tokenizer.model_max_length)
+    limits = (positions_of(model), tokenizer and tokenizer.model_max_length)
     limit = min(filter(None, limits), default=DEFAULT_CAPACITY)
     size = _length(model, options, limit)
     most = size.high if isinstance(size, Bounds) else size
@@ -118,18 +119,6 @@ class _WholeText(torch.nn.Module):
         return self.head(output.last_hidden_state, mask)
 
 
-def _positions(model: Any) -> int | None:
-    """The most tokens that the model has positions for, if it has a limit."""
-    count = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(count, int) or count < 1:
-        return None
-    for path, part in model.named_modules():
-        # RoBERTa and its relatives count positions from the one after the padding's.
-        if path.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
-            return int(count - part.padding_idx - 1)
-    return count
-
-
 def _length(model: Any, options: ModelOptions, limit: int) -> int | Bounds:
     """The text's length: from `--dim` or `--capacity`, or else up to the folder's `limit`."""
     size = options.dims.get(LENGTH)
@@ -140,15 +129,11 @@ def _length(model: Any, options: ModelOptions, limit: int) -> int | Bounds:
         )
     if size is not None and options.capacity is not None:
         raise UsageError(f"--capacity and --dim {LENGTH} both give the text's length; keep one")
-    flag = f"--capacity {options.capacity}" if size is None else f"--dim {LENGTH}={size}"
     if size is None:
-        size = Bounds(1, options.capacity or min(limit, DEFAULT_CAPACITY))
-    positions = _positions(model)
-    if positions and (size.high if isinstance(size, Bounds) else size) > positions:
-        raise UsageError(
-            f"{flag} is more than the {positions} positions that {type(model).__name__} has; "
-            f"pass at most {positions}"
-        )
+        return Bounds(1, capacity_of(model, options.capacity, limit))
+    check_positions(
+        model, size.high if isinstance(size, Bounds) else size, f"--dim {LENGTH}={size}"
+    )
     return size
 
 

@@ -37,12 +37,13 @@ def _from_base_model(model: Any, options: ModelOptions, folder: Folder) -> Sourc
     return export(model, options, folder)
 
 
+_CAUSAL = Task(
+    transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    lambda model, options, _: from_causal_model(model, options),
+)
 # A class that serves several tasks gets the first of them.
 TASKS = (
-    Task(
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        lambda model, options, _: from_causal_model(model, options),
-    ),
+    _CAUSAL,
     Task(transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, from_translator),
     Task(transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING, from_speech_recognizer),
     Task(transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, from_classifier),
@@ -84,7 +85,9 @@ def _read(path: Path) -> tuple[Folder, Export, Any]:
             return folder, _from_base_model, transformers.MODEL_MAPPING[config_class]
     # Such a model's decoder alone is a causal model too, but it was saved whole.
     is_whole = folder.settings.get("is_encoder_decoder") and not saved_as
-    for task in TASKS[1:] if is_whole else TASKS:
+    for task in TASKS:
+        if is_whole and task is _CAUSAL:
+            continue
         found = task.models.get(config_class, ())
         for model_class in found if isinstance(found, tuple) else (found,):
             if not saved_as or model_class.__name__ in saved_as:

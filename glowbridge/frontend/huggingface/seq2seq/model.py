@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from glowbridge.bundle.generation import OLD_DEFAULT_LENGTH
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import ModelError
 from glowbridge.frontend.errors import wrap_errors
@@ -22,7 +23,6 @@ from glowbridge.options import Bounds, ModelOptions, TextOptions
 from glowbridge.options.text import EncoderInput, Role
 
 _IDS, _SAMPLES, _LENGTH = "input_ids", "samples", "seq"
-_OLD_DEFAULT_LENGTH = 20  # Earlier versions of transformers wrote this into every configuration.
 
 
 def from_translator(model: Any, options: ModelOptions, folder: Folder) -> Source:
@@ -35,7 +35,7 @@ def from_translator(model: Any, options: ModelOptions, folder: Folder) -> Source
             f"{folder.path} doesn't name the one token that its decoder starts from. "
             "Set decoder_start_token_id in its generation_config.json"
         )
-    if not generation.max_new_tokens and generation.max_length in (None, _OLD_DEFAULT_LENGTH):
+    if not generation.max_new_tokens and generation.max_length in (None, OLD_DEFAULT_LENGTH):
         generation.max_length = capacity  # Users want the whole translation.
     step = EncoderDecoderStep(model, _IDS, torch.nn.Identity(), capacity)
     # The trace is at the longest length, since a sliding window is left out of a shorter one.
