@@ -11,7 +11,7 @@ from glowbridge.bundle.folder import read_file
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.errors import BundleError
 from glowbridge.core.scratch import scratch_folder
-from glowbridge.targets import Target, resolve_target, toolchain
+from glowbridge.targets import Target, resolve_target, runs_here, toolchain
 
 
 @dataclass(frozen=True)
@@ -56,5 +56,7 @@ def _compiled(path: Path, target: Target) -> Path:
     if path.suffix == ".o":
         return path
     output = path.with_suffix(".cpp.o")
-    toolchain.compile_object(path, output, target, ["-O1"])
+    # Only decoding has loops, over all the scores, that repay the time of vectorizing them.
+    level = "-O2" if path.name.endswith(".text.cpp") and runs_here(target) else "-O1"
+    toolchain.compile_object(path, output, target, [level])
     return output

@@ -116,10 +116,14 @@ class BeamSearch {
     logits.log_softmax();
     processor_(logits, sequence_.history());
     if (Network::kRules.renormalizes) logits.log_softmax();
-    for (int32_t token = 0; token < logits.size; ++token) {
-      if (logits[token] > -kInfinity)
-        candidates_.offer({open_[beam] + logits[token], {token, beam}});
-    }
+    const float so_far = open_[beam];
+    float floor = candidates_.floor();
+    logits.for_each([&](float score) { return so_far + score > floor; },
+                    [&](int32_t token) {
+                      candidates_.offer({so_far + logits[token], {token, beam}});
+                      floor = candidates_.floor();
+                      return true;
+                    });
     return 0;
   }
 

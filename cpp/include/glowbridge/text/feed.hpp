@@ -13,6 +13,7 @@
 //   scores(slot)                 the scores of the token that follows that slot
 //   for_each_state(f)            calls f(bytes, size) on each state input that is not a cache
 //   kStateSize                   the total size of those inputs
+//   cache_length()               the input that counts the caches' entries, if they are all the state
 //
 // A decoder whose `kLength` is 1 may also take earlier tokens in the same step. Then it has:
 //
@@ -78,6 +79,12 @@ constexpr bool kTakesBlocks = false;
 template <class Network>
 constexpr bool kTakesBlocks<Network, decltype(static_cast<void>(Network::kBlock))> = true;
 
+template <class Network, class = void>
+constexpr bool kRewinds = false;
+template <class Network>
+constexpr bool kRewinds<Network, decltype(static_cast<void>(&Network::cache_length))> =
+    Network::kLength == 1;
+
 // Feeds a model that carries state from call to call. The state advances when all slots are full.
 // Until then `run` scores the filled slots, which later slots can't affect in such a model.
 //
@@ -88,9 +95,17 @@ class Stream {
  public:
   static constexpr size_t kSavedSize = sizeof(size_t) + Network::kStateSize;
 
-  // Resets the model, unless its state holds `kept` tokens to go on from.
-  explicit Stream(Network &network, size_t kept = 0) : network_(network), length_(kept) {
-    if (kept == 0) reset_network(network);
+  // Resets the model.
+  explicit Stream(Network &network) : network_(network) { reset_network(network); }
+
+  // Goes back to the first `kept` tokens of the model's state. For a model that can't, that is 0.
+  // A cache is not cleared, which would take as long as several steps.
+  Stream(Network &network, size_t kept) : network_(network), length_(kept) {
+    if constexpr (kRewinds<Network>) {
+      network.cache_length() = static_cast<int32_t>(kept);
+    } else if (kept == 0) {
+      reset_network(network);
+    }
   }
 
   int append(int32_t token) {

@@ -4,6 +4,12 @@
 
 #include "interface.h"
 
+#ifdef __OPTIMIZE_SIZE__
+#define GLOWBRIDGE_INLINED_FOR_SPEED
+#else
+#define GLOWBRIDGE_INLINED_FOR_SPEED [[gnu::always_inline]]
+#endif
+
 namespace glowbridge::text {
 
 constexpr float kInfinity = __builtin_inff();
@@ -16,15 +22,24 @@ To bit_cast(From from) {
   return to;
 }
 
+inline float blend(bool condition, float chosen, float otherwise) {
+  const uint32_t mask = 0u - condition;
+  return bit_cast<float>((bit_cast<uint32_t>(chosen) & mask) |
+                         (bit_cast<uint32_t>(otherwise) & ~mask));
+}
+
 // Returns e^x. The result is 0 for NaN, and where it would be denormal.
-inline float exponential(float x) {
-  if (!(x > -87.0f)) return 0;
-  if (x > 88.0f) return kInfinity;
-  const int32_t power = static_cast<int32_t>(x / kLn2 + (x < 0 ? -0.5f : 0.5f));
+// It has no branch, so that compilers can vectorize a loop around it.
+GLOWBRIDGE_INLINED_FOR_SPEED inline float exponential(float given) {
+  const bool is_zero = !(given > -87.0f), is_infinite = given > 88.0f;
+  const float x = blend(is_zero | is_infinite, 0, given);
+  const int32_t power = static_cast<int32_t>(x / kLn2 + blend(x < 0, -0.5f, 0.5f));
   const float rest = x - static_cast<float>(power) * kLn2;
   float series = 1;
+#pragma GCC unroll 7
   for (int term = 7; term > 0; --term) series = 1 + series * rest * (1 / static_cast<float>(term));
-  return series * bit_cast<float>(static_cast<uint32_t>(power + 127) << 23);
+  const float result = series * bit_cast<float>(static_cast<uint32_t>(power + 127) << 23);
+  return blend(is_zero, 0, blend(is_infinite, kInfinity, result));
 }
 
 // Returns the natural logarithm, or minus infinity for anything below the smallest normal float.

@@ -16,17 +16,45 @@ struct Scores {
 
 // A view of logits or log probabilities, which decoding changes in place.
 struct Logits {
+  static constexpr int32_t kRun = 32;  // how many scores a vectorized loop takes
+
   float *values;
   int32_t size;
 
   float &operator[](int32_t token) const { return values[token]; }
 
+  // Calls `visit(token)` in order on the tokens whose scores are `wanted`, until it returns false.
+  // Few are wanted as a rule, so a loop that compilers vectorize first tests a run of them. A visit
+  // may make `wanted` stricter.
+  template <class Wanted, class Visit>
+  void for_each(Wanted wanted, Visit visit) const {
+    for (int32_t first = 0; first < size; first += kRun) {
+      const float *const run = values + first;
+      const int32_t length = size - first < kRun ? size - first : kRun;
+      if (length == kRun) {
+        int32_t count = 0;
+        for (int32_t place = 0; place < kRun; ++place) count += wanted(run[place]);
+        if (count == 0) continue;
+      }
+      for (int32_t place = 0; place < length; ++place) {
+        if (wanted(run[place]) && !visit(first + place)) return;
+      }
+    }
+  }
+
+  template <class Visit>
+  void for_each_at_least(float floor, Visit visit) const {
+    for_each([floor](float score) { return score >= floor; }, visit);
+  }
+
   // Returns the token with the highest score, or the first of them on a tie.
   int32_t argmax() const {
     int32_t best = 0;
-    for (int32_t token = 1; token < size; ++token) {
-      if (values[token] > values[best]) best = token;
-    }
+    for_each([&](float score) { return score > values[best]; },
+             [&](int32_t token) {
+               best = token;
+               return true;
+             });
     return best;
   }
 
@@ -47,15 +75,17 @@ class Softmax {
   Softmax(Logits logits, float temperature)
       : logits_(logits), top_(logits[logits.argmax()]), temperature_(temperature) {}
 
-  float logarithm_of(int32_t token) const { return (logits_[token] - top_) / temperature_; }
-  float operator[](int32_t token) const { return exponential(logarithm_of(token)); }
+  float operator[](int32_t token) const {
+    return exponential((logits_[token] - top_) / temperature_);
+  }
 
   // Returns the total weight of the tokens that score at least `floor`.
   float sum(float floor = -kInfinity) const {
     KahanSum sum;
-    for (int32_t token = 0; token < logits_.size; ++token) {
-      if (logits_[token] >= floor) sum.add((*this)[token]);
-    }
+    logits_.for_each_at_least(floor, [&](int32_t token) {
+      sum.add((*this)[token]);
+      return true;
+    });
     return sum.value();
   }
 
@@ -68,10 +98,18 @@ class Softmax {
 };
 
 inline void Logits::log_softmax() const {
-  const Softmax weights(*this, 1);
-  const float log_sum = logarithm(weights.sum());
-  for (int32_t token = 0; token < size; ++token)
-    values[token] = weights.logarithm_of(token) - log_sum;
+  const float top = values[argmax()];
+  const int32_t whole = size - size % kRun;
+  // Each place in a run has a sum of its own, so that compilers can vectorize the loop.
+  float sums[kRun] = {};
+  for (const float *run = values; run != values + whole; run += kRun) {
+    for (int32_t place = 0; place < kRun; ++place) sums[place] += exponential(run[place] - top);
+  }
+  KahanSum sum;
+  for (const float part : sums) sum.add(part);
+  for (int32_t token = whole; token < size; ++token) sum.add(exponential(values[token] - top));
+  const float log_sum = logarithm(sum.value());
+  for (int32_t token = 0; token < size; ++token) values[token] = values[token] - top - log_sum;
 }
 
 // Keeps the items with the highest `kScore` that it is offered, sorted, in the caller's array.
@@ -83,6 +121,11 @@ class Ranking {
   size_t size() const { return size_; }
   const Item &operator[](size_t rank) const { return items_[rank]; }
   void clear() { size_ = 0; }
+
+  // Returns the score that an item must exceed to be kept.
+  float floor() const {
+    return size_ != 0 && size_ == capacity_ ? items_[size_ - 1].*kScore : -kInfinity;
+  }
 
   // Returns the item's rank, which is the capacity if it isn't kept. It goes after its equals.
   size_t offer(Item item) {
@@ -129,7 +172,7 @@ inline int32_t choose(Logits logits, const glowbridge_decoding &decoding, Random
   if (decoding.top_k != 0) {
     floor = highest_threshold([&](float candidate) {
       uint32_t count = 0;
-      for (int32_t token = 0; token < logits.size; ++token) count += logits[token] >= candidate;
+      logits.for_each_at_least(candidate, [&](int32_t) { return ++count < decoding.top_k; });
       return count >= decoding.top_k;
     });
   }
@@ -141,11 +184,13 @@ inline int32_t choose(Logits logits, const glowbridge_decoding &decoding, Random
   if (const float least = weights.logit_at(decoding.min_p); least > floor) floor = least;
   const float drawn = random.uniform() * weights.sum(floor);
   KahanSum passed;
-  for (int32_t token = 0; token < logits.size; ++token) {
-    if (logits[token] >= floor) passed.add(weights[token]);
-    if (passed.value() > drawn) return token;
-  }
-  return logits.argmax();
+  int32_t chosen = -1;
+  logits.for_each_at_least(floor, [&](int32_t token) {
+    passed.add(weights[token]);
+    if (passed.value() > drawn) chosen = token;
+    return chosen < 0;
+  });
+  return chosen < 0 ? logits.argmax() : chosen;
 }
 
 }  // namespace glowbridge::text

@@ -36,11 +36,11 @@ class Sequence {
     return Network::kCapacity != 0 && most > Network::kCapacity ? Network::kCapacity + 1 : most;
   }
 
-  // Resets the model, and takes the memory for the history from `arena`.
+  // Starts empty, and takes the memory for the history from `arena`.
   Sequence(Network &network, const glowbridge_decoding &decoding, size_t prompt_size, Arena &arena)
       : network_(network),
         decoding_(&decoding),
-        stream_(network),
+        stream_(network, 0),
         capacity_(history_capacity(decoding, prompt_size)),
         history_(capacity_ != 0 ? arena.take<int32_t>(capacity_) : nullptr) {}
 
@@ -54,8 +54,8 @@ class Sequence {
         history_(history),
         size_(kept) {}
 
-  // Resets the model, for a sequence that is only scored and never given to `generate`.
-  explicit Sequence(Network &network) : network_(network), stream_(network) {}
+  // Starts empty, for a sequence that is only scored and never given to `generate`.
+  explicit Sequence(Network &network) : network_(network), stream_(network, 0) {}
 
   const glowbridge_decoding &decoding() const { return *decoding_; }
   size_t size() const { return size_; }
