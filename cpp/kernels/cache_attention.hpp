@@ -7,6 +7,7 @@
 #pragma once
 
 #include "normalize.hpp"
+#include "tasks.hpp"
 #include "transpose.hpp"
 
 namespace gb {
@@ -129,25 +130,28 @@ template <int kRows, int kParts, class Shape, class Score, class Epilogue>
 GB_KERNEL void cache_attention(Shape shape, const float* queries, const float* keys,
                                const float* values, float* scores, float* sums, Score score,
                                Epilogue epilogue) {
-  const CacheAttentionShape s = *shape;
-  const int rows = s.heads * kRows;
+  CacheAttentionShape s = *shape;
+  const auto own = task_of(shape).part(s.heads);
+  s.heads = own.end(s.heads) - own.first;
+  const int first_row = own.first * kRows, rows = s.heads * kRows;
   if (rows == 0) return;
-  score_in_place<kRows, kParts>(s, queries, keys, scores);
+  score_in_place<kRows, kParts>(s, queries + own.first * s.query_head_pitch,
+                                keys + own.first * s.key_head_pitch, scores);
   GB_NO_UNROLL
   for (int row = 0; row < rows; ++row) {
     float* run = scores + row * s.positions;
     for_each_vector(s.positions, [&](int i, auto lanes) GB_INLINED {
-      store(run + i, score(row, i, lanes, load(run + i, lanes)), lanes);
+      store(run + i, score(first_row + row, i, lanes, load(run + i, lanes)), lanes);
     });
   }
   softmax_rows(rows, s.positions, scores, scores);
   for (int i = 0; i < rows * s.width; i += kLanes) store(sums + i, Vec{});
-  weigh_in_place<kRows, kParts>(s, scores, values, sums);
+  weigh_in_place<kRows, kParts>(s, scores, values + own.first * s.value_head_pitch, sums);
   GB_NO_UNROLL
   for (int row = 0; row < rows; ++row) {
     GB_NO_UNROLL
     for (int column = 0; column < s.width; column += kLanes) {
-      epilogue(row, column, Whole{}, load(sums + row * s.width + column));
+      epilogue(first_row + row, column, Whole{}, load(sums + row * s.width + column));
     }
   }
 }

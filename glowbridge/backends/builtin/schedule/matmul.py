@@ -1,13 +1,13 @@
 """Schedules float matrix products: plain ones, and fused attention.
 
-Their kernels are in `matmul.hpp`, `dot_matmul.hpp` and `attention.hpp`, `cache_attention.hpp`.
+Their kernels are in `matmul.hpp`, `dot_matmul.hpp` and `attention.hpp`.
 """
 
 import math
 
 from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.builder import allocate
-from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
+from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.primitives import Attention, MatMul
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.banded import schedule_banded
@@ -15,15 +15,12 @@ from glowbridge.backends.builtin.schedule.blocked_matmul import needs_blocks, sc
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
-from glowbridge.backends.builtin.schedule.streaming_attention import can_stream, schedule_streaming
 from glowbridge.backends.builtin.schedule.tiling import block_rows
 from glowbridge.backends.builtin.schedule.weights import Weights, prepare_weights
-from glowbridge.graph.lengths import is_less, lowest
 from glowbridge.graph.windows import Window
 
 # Attention takes enough query rows at once to repay loading each panel into the L1 cache.
 _ATTENTION_ROWS = 24
-_MOST_ROWS_IN_PLACE = 8  # Their sums must fit in the registers.
 _DOT_PRODUCT_ROWS = 4  # With more rows, a transposed copy of `b` repays its cost.
 
 
@@ -80,17 +77,11 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
         context.build.reshape(view, (math.prod(batch), *view.shape[-2:]))
         for view in (primitive.queries, primitive.keys, primitive.values)
     )
-    heads, fewest = keys.shape[0], lowest(rows)
-    is_in_place = _can_read_in_place(queries, keys, values, context)
-    if not is_in_place and can_stream(primitive, context):
-        return schedule_streaming(primitive, queries, keys, values, context)
-    # No head's keys are copied in a call that reads them in place.
-    copied = keys.narrow(0, 0, heads * is_less(fewest, rows)) if is_in_place else keys
-    scoring, weighting = (prepare_weights(view, rows, context) for view in (copied, values))
+    scoring, weighting = (prepare_weights(view, rows, context) for view in (keys, values))
     # Every block but the last holds whole tiles of both products.
     unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
     block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), int(rows))
-    scores = allocate((max(block, heads * fewest) if is_in_place else block, int(columns)), FLOAT)
+    scores = allocate((block, int(columns)), FLOAT)
     # The kernel keeps the rows of scores adjacent, whatever their length is at run time.
     weights = View(scores.buffer, (1, block, columns), (0, columns, 1))
 
@@ -110,22 +101,4 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     )
     tilings = scoring.tiling.template, weighting.tiling.template
     work = rows * (keys.size + values.size)
-    if not is_in_place:
-        return Call("attention", operands, tilings, multiply_adds=work)
-    cached = (
-        Aggregate("CachedEntries", (), (keys, keys.strides[0], keys.strides[2])),
-        Aggregate("CachedEntries", (), (values, *values.strides[:2])),
-        allocate((heads * fewest, values.shape[-1]), FLOAT),
-    )
-    return Call("cache_attention", (*operands, *cached), (fewest, *tilings), multiply_adds=work)
-
-
-def _can_read_in_place(queries: View, keys: View, values: View, context: Context) -> bool:
-    """Whether this attends to a cache, with a run-time number of rows that can be small."""
-    (heads, rows, depth), width = queries.shape, values.shape[-1]
-    is_cache = keys.buffer.alias_of is not None and values.buffer.alias_of is not None
-    if not (is_cache and context.for_speed and is_static(heads, depth, width)) or is_static(rows):
-        return False
-    is_dense = queries.strides[2] == keys.strides[1] == values.strides[2] == 1
-    fills_vectors = depth % context.target.lanes == width % context.target.lanes == 0
-    return is_dense and fills_vectors and 0 < lowest(rows) <= _MOST_ROWS_IN_PLACE
+    return Call("attention", operands, tilings, multiply_adds=work)

@@ -17,6 +17,7 @@ from glowbridge.targets import Target
 DIVISIBLE_KERNELS = frozenset(
     {
         "attention",
+        "cache_attention",
         "channelwise",
         "channelwise_any_width",
         "convolution",
