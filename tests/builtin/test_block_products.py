@@ -12,6 +12,7 @@ from support.graphs import run
 
 import glowbridge
 from glowbridge.backends.builtin import compile_network
+from glowbridge.backends.builtin.emit import portable
 from glowbridge.graph.block_quantization import quantize_input
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import editable_copy
@@ -180,11 +181,28 @@ def two_layers(path):
     return path
 
 
+def verified(folder):
+    options = parse_model_options(dim={"rows": "1..14"})
+    model = two_layers(folder / "model.onnx")
+    return compile_model(model, None, folder / "out", options, HOST).verification
+
+
 @SLOW
 def test_it_is_verified_layer_by_layer_at_any_number_of_rows(tmp_path):
-    model = two_layers(tmp_path / "model.onnx")
-    result = compile_model(
-        model, None, tmp_path / "out", parse_model_options(dim={"rows": "1..14"}), HOST
-    )
-    assert result.verification.status == "passed"
-    assert result.verification.quantized.layers == 2
+    verification = verified(tmp_path)
+    assert (verification.status, verification.quantized.layers) == ("passed", 2)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("header", "right", "wrong"),
+    [
+        ("quantize_blocks.hpp", "* factor + kRounder", "* factor - 0.1f + kRounder"),
+        ("block_matmul.hpp", "sum * row_scale", "sum * row_scale * 1.0005f"),
+    ],
+)
+def test_an_error_far_below_one_level_fails(tmp_path, monkeypatch, header, right, wrong):
+    headers = portable._headers()
+    assert right in headers[header]
+    monkeypatch.setitem(headers, header, headers[header].replace(right, wrong))
+    assert verified(tmp_path).status == "failed"

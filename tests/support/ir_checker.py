@@ -240,6 +240,9 @@ def _check_operands(primitive):
             _require(is_closed, "it has no result of its own for an Argument to stand for")
         case p.Reduce():
             _check_expression(primitive.term, out.shape + primitive.reduced)
+        case p.FindRange():
+            _shapes_agree(out.shape, [2])
+            _require(x.is_contiguous and x.dtype == FLOAT, "its input is not contiguous floats")
         case p.Scan():
             _shapes_agree(x.shape, out.shape)
         case p.Standardize() | p.Softmax():

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.network import shape_of
-from glowbridge.graph.schemas import BASE_OPSET, shape_mismatch
+from glowbridge.graph.schemas import shape_mismatch
 from glowbridge.graph.values import constant, dtype_of, integers
 from glowbridge.normalize.extensions.fused import MICROSOFT, WINDOW
 from glowbridge.normalize.extensions.registry import Call, decomposition, unsupported
@@ -149,8 +149,19 @@ def _integer_matmul(call: Call) -> list[ir.Value]:
 
 @decomposition(MICROSOFT, "DynamicQuantizeMatMul")
 def _dynamic_matmul(call: Call) -> list[ir.Value]:
-    node = ir.node("DynamicQuantizeLinear", [call.input(0)], num_outputs=3, version=BASE_OPSET)
-    return [call.plus(_scaled_sums(call, [*call.builder.add(node)], _triple(call, 1, 2, 3)), 4)]
+    x = _dynamically_quantized(call, call.input(0))
+    return [call.plus(_scaled_sums(call, x, _triple(call, 1, 2, 3)), 4)]
+
+
+def _dynamically_quantized(call: Call, x: ir.Value) -> list[ir.Value | None]:
+    """Returns the results of DynamicQuantizeLinear, which the back ends have only in parts."""
+    zero, one, top = (call.scalar(number, x) for number in (0, 1, 255))
+    low = call.op("Min", call.op("ReduceMin", x, keepdims=0), zero)
+    span = call.op("Sub", call.op("Max", call.op("ReduceMax", x, keepdims=0), zero), low)
+    scale = call.op("Where", call.op("Equal", span, zero), one, call.op("Div", span, top))
+    level = call.op("Clip", call.op("Sub", zero, call.op("Div", low, scale)), zero, top)
+    zero_point = call.op("Cast", call.op("Round", level), to=ir.DataType.UINT8)
+    return [call.op("QuantizeLinear", x, scale, zero_point), scale, zero_point]
 
 
 @decomposition(MICROSOFT, "QAttention")

@@ -61,7 +61,7 @@ def fuse_qdq(network: Network) -> FusedModel:
 def _quantizes_activations(node: ir.Node) -> bool:
     if node.op_type == "DequantizeLinear":
         return required(node.inputs[0]).const_value is None
-    return has_trait(node, Trait.QUANTIZED) or node.op_type == "DynamicQuantizeLinear"
+    return has_trait(node, Trait.QUANTIZED)
 
 
 class _Rewriter:

@@ -85,6 +85,14 @@ class Reduce(Producer):
 
 
 @dataclass(eq=False)
+class FindRange(Primitive):
+    """Stores the minimum and then the maximum of the contiguous floats `x`."""
+
+    out: View = field(metadata=_WRITTEN)
+    x: View
+
+
+@dataclass(eq=False)
 class Scan(Producer):
     """An inclusive prefix scan along the last axis of `x`, such as a cumulative sum."""
 
@@ -224,7 +232,7 @@ class GatherColumns(Producer):
     """Reads columns of the `weights` of a BlockMatMul with this `block`, as the rows of `out`."""
 
     weights: View
-    columns: View  # contiguous, valid int32 indices
+    columns: View  # valid int32 indices
     block: int
 
 

@@ -20,6 +20,7 @@ from glowbridge.backends.builtin.passes.histories import narrow_histories
 from glowbridge.backends.builtin.passes.integer_pruning import prune_integer_channels
 from glowbridge.backends.builtin.passes.legalization import legalize
 from glowbridge.backends.builtin.passes.pruning import prune_channels
+from glowbridge.backends.builtin.passes.ranges import merge_ranges
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
 from glowbridge.backends.builtin.passes.spectrograms import fuse_spectrograms
@@ -38,6 +39,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_requantization,
     legalize,
     prepare_block_products,
+    merge_ranges,
     precompute_projections,
     fuse,
     fuse_spectrograms,

@@ -52,6 +52,7 @@ def _schedule_loop(loop: p.Loop, context: Context) -> Call:
 _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Map: loop_nests.schedule_map,
     p.Reduce: loop_nests.schedule_reduce,
+    p.FindRange: loop_nests.schedule_find_range,
     p.Softmax: loop_nests.schedule_softmax,
     p.Standardize: loop_nests.schedule_standardize,
     p.CheckRange: loop_nests.schedule_check,

@@ -110,6 +110,11 @@ def schedule_reduce(primitive: p.Reduce, context: Context) -> Call:
     return Call(kernel, operands, tuple(arguments))
 
 
+def schedule_find_range(primitive: p.FindRange, _context: Context) -> Call:
+    shape = Descriptor("LoopShape", (1, primitive.x.size))
+    return Call("find_range", (shape, primitive.x, primitive.out))
+
+
 def _width(term: e.Expr, columns: int, context: Context) -> int:
     """Returns how many vectors to reduce side by side. More mean fewer passes over the rows."""
     vectors = int(columns) // context.target.lanes
