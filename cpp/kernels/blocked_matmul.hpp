@@ -114,13 +114,16 @@ template <class Tiles, class Shape, class Weights, class Epilogue>
 GB_KERNEL void blocked_matmul(Shape shape, const float* a, Weights b, float* slice, float* sums,
                               Epilogue epilogue) {
   const BlockedMatMulShape& s = *shape;
-  const ProductBlock all{0, s.product.rows, 0, s.product.columns};
+  const auto own = own_tiles<Tiles>(shape, 1, s.product.rows, s.product.columns);
+  const ProductBlock all{own.rows.first, own.rows.end(s.product.rows), own.columns.first,
+                         own.columns.end(s.product.columns)};
   if (Tiles::kTailRows == kAnyRows && s.product.rows == 1) {
     // A single row uses each weight once, so it gains nothing from blocks.
     MatMulShape one_row = s.product;
     one_row.rows = one_row.block_rows = 1;
     using RowTiles = typename SingleRow<Tiles, Weights>::Type;
-    return multiply<RowTiles>(one_row, a, b, epilogue);
+    const auto own_columns = own_tiles<RowTiles>(shape, 1, 1, one_row.columns);
+    return multiply<RowTiles>(one_row, a, b, epilogue, 0, false, own_columns);
   }
   const int tiles = unravel(all.end_row - all.first_row + Tiles::kRows - 1, Tiles::kRows);
   if (tiles == 0) return;

@@ -26,7 +26,7 @@ class ThreadPool {
  public:
   // The calling thread counts as one of `threads`. When the others run out of work, they spin for
   // `spin` and then sleep.
-  explicit ThreadPool(int threads, std::chrono::microseconds spin = std::chrono::microseconds(500))
+  explicit ThreadPool(int threads, std::chrono::microseconds spin = std::chrono::milliseconds(2))
       : ThreadPool(spin, static_cast<size_t>(threads > 1 ? threads : 1)) {
     for (int own = 1; own < threads; ++own) crew_->threads.emplace_back([this, own] { serve(own); });
   }
@@ -99,7 +99,8 @@ class ThreadPool {
     }
     announce();
     run_queues(0);
-    for (int spins = 0; unfinished_.load(std::memory_order_acquire) != 0;) pause(spins);
+    const auto is_done = [this] { return unfinished_.load(std::memory_order_acquire) == 0; };
+    while (!spin_until(is_done)) std::this_thread::yield();
   }
 
   void announce() {
@@ -129,32 +130,33 @@ class ThreadPool {
     }
   }
 
-  // Waits until the number of calls differs from `seen`, and returns it.
+  // Waits until the number of calls differs from `seen`, and returns it. Only the time on a core
+  // counts as spinning: a thread that shares its caller's core must stay awake to be given another.
   unsigned next_call(unsigned seen) {
-    const Clock::time_point deadline = Clock::now() + spin_;
-    for (int spins = 0; calls_.load() == seen;) {
-      if (!pause(spins) || Clock::now() < deadline) continue;
-      std::unique_lock<std::mutex> lock(crew_->mutex);
-      sleepers_.fetch_add(1);
-      crew_->wake.wait(lock, [&] { return calls_.load() != seen; });
-      sleepers_.fetch_sub(1);
+    const auto has_call = [&] { return calls_.load() != seen; };
+    for (Clock::duration spun{}; spun < spin_; std::this_thread::yield()) {
+      const Clock::time_point start = Clock::now();
+      if (spin_until(has_call)) return calls_.load();
+      spun += Clock::now() - start;
     }
+    std::unique_lock<std::mutex> lock(crew_->mutex);
+    sleepers_.fetch_add(1);
+    crew_->wake.wait(lock, has_call);
+    sleepers_.fetch_sub(1);
     return calls_.load();
   }
 
-  // Spins once. Now and then it lets other threads have the core instead, and returns true.
-  static bool pause(int &spins) {
-    constexpr int kSpinsBetweenYields = 256;
-    if (++spins == kSpinsBetweenYields) {
-      spins = 0;
-      std::this_thread::yield();
-      return true;
-    }
+  // Spins for some microseconds, and returns whether the condition came true.
+  template <class Condition>
+  static bool spin_until(Condition holds) {
+    for (int spins = 0; spins < 2048; ++spins) {
+      if (holds()) return true;
 #if defined(__GNUC__) && defined(__SSE2__)
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #elif defined(__GNUC__) && defined(__aarch64__)
-    __asm__ volatile("yield");
+      __asm__ volatile("yield");
 #endif
+    }
     return false;
   }
 

@@ -18,6 +18,7 @@ DIVISIBLE_KERNELS = frozenset(
     {
         "attention",
         "cache_attention",
+        "blocked_matmul",
         "channelwise",
         "channelwise_any_width",
         "convolution",
@@ -47,6 +48,8 @@ _LEAST_CYCLES = 6000
 # Work is counted in multiply-adds. Storing a result, or one operation on it, takes about this many.
 _STORE, _OPERATION = 12, 2
 _NORMALIZATION = 24  # Its passes over a row take this many more for each element.
+# A core that prefetched past the end of its scratch would take those bytes from another's cache.
+_PREFETCH_REACH = 4096
 
 
 def divide_into_tasks(
@@ -61,7 +64,8 @@ def divide_into_tasks(
         return
     given = {view.buffer for x in (primitive, *copies) for view in (*x.reads(), *x.writes())}
     used = {view.buffer for view in call.views() if view.buffer.role == "activation"}
-    scratch = {buffer: _repeat(buffer, count) for buffer in used - given}
+    gap = _PREFETCH_REACH if target.optimize == "speed" else 0
+    scratch = {buffer: _repeat(buffer, count, gap) for buffer in used - given}
     call.tasks = Tasks(count, scratch, None if lowest(work) >= count * least else (work, least))
     call.may_overlap = None  # That relies on the rows being written in order.
 
@@ -91,8 +95,8 @@ def _work(call: Call, primitive: p.Primitive) -> int:
     return work
 
 
-def _repeat(scratch: Buffer, count: int) -> int:
+def _repeat(scratch: Buffer, count: int, gap: int) -> int:
     """Enlarges a buffer to `count` copies that share no cache line, and returns their pitch."""
-    pitch = aligned(scratch.nbytes) // scratch.dtype.itemsize
+    pitch = (aligned(scratch.nbytes) + gap) // scratch.dtype.itemsize
     scratch.size = pitch * count
     return pitch
