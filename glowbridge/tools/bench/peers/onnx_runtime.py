@@ -14,13 +14,13 @@ def prepare(case: BenchCase) -> Peer:
     session = case.session
     return Peer(
         f"ONNX Runtime {onnxruntime.__version__}",
-        _bound(session, case.feeds),
-        _bound(Session(empty_model(), optimize=True), EMPTY_INPUTS),
+        bound_timer(session, case.feeds),
+        bound_timer(Session(empty_model(), optimize=True), EMPTY_INPUTS),
         session.run(case.feeds),
     )
 
 
-def _bound(session: Session, inputs: Arrays) -> Timer:
+def bound_timer(session: Session, inputs: Arrays) -> Timer:
     """Return a timer whose calls neither convert inputs nor allocate outputs."""
     binding = session.runtime.io_binding()
     allocate = onnxruntime.OrtValue.ortvalue_from_shape_and_type

@@ -24,8 +24,8 @@ _NEVER_IMPORTED = ("openvino.tools.ovc", "openvino_telemetry")
 
 def prepare(case: BenchCase) -> Peer:
     proto = case.opened.model or to_onnx(case.loaded.network)
-    model, outputs = _compiled(proto, case.feeds, case.threads)
-    empty, _ = _compiled(empty_model(), EMPTY_INPUTS)
+    model, outputs = compiled_timer(proto, case.feeds, case.threads)
+    empty, _ = compiled_timer(empty_model(), EMPTY_INPUTS)
     return Peer(f"OpenVINO {version('openvino')}", model, empty, outputs)
 
 
@@ -35,7 +35,7 @@ def _import_runtime() -> Any:
     return import_module("openvino")
 
 
-def _compiled(proto: ModelProto, inputs: Arrays, threads: int = 1) -> tuple[Timer, Arrays]:
+def compiled_timer(proto: ModelProto, inputs: Arrays, threads: int = 1) -> tuple[Timer, Arrays]:
     core = _import_runtime().Core()
     model = core.read_model(proto.SerializeToString())
     taken = {name: inputs[name] for port in model.inputs for name in port.names & inputs.keys()}
