@@ -151,6 +151,18 @@ inline V erf(V x) {
   return clamp_magnitude(x * p / q, 1.0f);
 }
 
+// Returns x times the normal distribution's function, which is within 3e-7 of its true value.
+template <class V>
+inline V gelu(V x) {
+  // Only the polynomials need a bound. Beyond it the quotient grows with x, and so saturates.
+  const V z = at_most(x * x, splat_like(x, 31.36f));
+  const V p = polynomial(z, 3.989422719e-1f, 3.392919583e-2f, 4.677361378e-3f, 1.689310237e-4f,
+                         6.289796220e-6f, 2.229733108e-8f);
+  const V q = polynomial(z, 1.0f, 2.517142082e-1f, 2.867765385e-2f, 1.885502001e-3f,
+                         7.334479535e-5f, 1.179655924e-6f);
+  return x * (clamp_magnitude(x * p / q, 0.5f) + 0.5f);
+}
+
 template <class V>
 inline V sigmoid(V x) {
   // 2^n needs only one factor here: beyond these bounds it is lost in the sum, or infinite.

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.backend import FORMS, Net, form
+from support.open_nets import OpenNet
 
 
 def attend(net, batch, rows, positions, depth, width, axis=-1):
@@ -93,3 +94,46 @@ def test_few_queries_read_the_keys_and_values_in_place(lanes):
     net.node("MatMul", shares, net.input(3, 23, 32))
     kernels = [call.kernel for call in net.check(form(lanes=lanes)).manifest.plan.calls]
     assert kernels.count("cache_attention") == len(cases) + 1
+
+
+def add_masked(net, queries, keys, mask):
+    queries = net.node("Mul", queries, net.noise(8))  # Equal products would be merged.
+    scores = net.node("MatMul", queries, net.node("Transpose", keys, perm=[0, 2, 1]))
+    return net.node("MatMul", net.node("Softmax", mask(scores)), keys)
+
+
+def test_a_constant_mask_keeps_one_number_for_each_diagonal():
+    net, shape = Net(), (70, 90)
+    rows, columns = np.indices(shape)
+    x, y = (net.input(2, length, 8) for length in shape)
+    slopes = np.float32([[[0.1]], [[0.2]]] * (rows - columns))
+    add_masked(net, x, y, lambda scores: net.node("Add", scores, slopes))
+    add_masked(net, x, y, lambda scores: net.node("Where", columns > rows + 3, -np.inf, scores))
+    slopes_but_one = slopes[0].copy()
+    slopes_but_one[-1, 40] = 5
+    add_masked(net, x, y, lambda scores: net.node("Add", scores, slopes_but_one))
+    assert 0 < net.check().manifest.memory.constant - slopes_but_one.nbytes < 2000
+
+
+@pytest.mark.parametrize("optimize", ["speed", pytest.param("size", marks=pytest.mark.slow)])
+def test_a_computed_mask_keeps_one_number_for_each_diagonal(optimize):
+    net = OpenNet(seq=(1, 150))
+    x = net.input(1, "seq", 8)
+    places = net.node("Range", 0, net.node("Squeeze", net.size(x, 1)), 1)
+    down = net.node("Unsqueeze", places, [1])
+    window = net.node("Less", places, net.node("Sub", down, 40))
+    hidden = net.node("Or", window, net.node("Greater", places, down))
+    add_masked(net, x, x, lambda s: net.node("Add", s, net.node("Where", hidden, -np.inf, 0.0)))
+    assert net.check(form(optimize, l1_cache_bytes=4096)).compiled.activations_size < 150 * 150
+
+
+@pytest.mark.slow
+def test_masks_that_vary_along_their_diagonals_stay_whole():
+    net = OpenNet(seq=(1, 70))
+    x = net.input(1, "seq", 8)
+    places = net.node("Range", 0, net.node("Squeeze", net.size(x, 1)), 1)
+    down = net.node("Unsqueeze", places, [1])
+    for limit in (net.node("Mul", down, 2), net.node("Div", down, 3), net.node("Max", down, 9)):
+        mask = net.node("Where", net.node("Greater", places, limit), -np.inf, 0.0)
+        add_masked(net, x, x, lambda scores, mask=mask: net.node("Add", scores, mask))
+    net.check()

@@ -39,6 +39,29 @@ def test_functions_are_accurate_over_all_floats(build):
         np.testing.assert_array_equal(results[outputs[operator]][far], np.sign(x[far]))
 
 
+def test_gelu_is_one_accurate_function_however_it_is_written():
+    net = Net()
+    special = [np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-30, -1e-30]
+    x = np.float32([*special, *np.linspace(-12, 12, 100_001)])
+
+    def written_out(root, half):
+        name = net.feed(x)
+        curve = net.node("Add", 1.0, net.node("Erf", net.node("Div", name, root)))
+        return net.node("Mul", half, net.node("Mul", curve, name))
+
+    gelus = [net.node("Gelu", net.feed(x)), written_out(2**0.5, 0.5)]
+    others = {written_out(*numbers): numbers for numbers in ((1.41, 0.5), (2**0.5, 0.51))}
+    results = net.bundle().run(net.feeds)
+    assert net.compile().extra_files["net.layers.inc"].count(b"/*body=*/Gelu") == len(gelus)
+    for name, (root, half) in (dict.fromkeys(gelus, (2**0.5, 0.5)) | others).items():
+        with np.errstate(all="ignore"):
+            expected = half * (1 + TRUTHS["Erf"](x / np.float64(root)))
+            factors = results[name][3:] / x[3:]
+        np.testing.assert_array_equal(results[name][:3], [np.inf, np.nan, np.nan])
+        checked = np.isfinite(factors) if name in others else x[3:] != 0
+        np.testing.assert_allclose(factors[checked], expected[3:][checked], rtol=0, atol=3e-7)
+
+
 def test_nan_is_never_dropped():
     net = Net()
     x = net.noise(1, 11, 4, 4)

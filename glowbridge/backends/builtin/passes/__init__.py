@@ -13,9 +13,11 @@ from glowbridge.backends.builtin.ir.printer import print_program
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.passes.block_products import prepare_block_products
 from glowbridge.backends.builtin.passes.denormals import flush_denormals
+from glowbridge.backends.builtin.passes.diagonal_masks import compact_masks
 from glowbridge.backends.builtin.passes.embedding_projection import precompute_projections
 from glowbridge.backends.builtin.passes.float_depthwise import depthwise_in_float
 from glowbridge.backends.builtin.passes.fusion import fuse
+from glowbridge.backends.builtin.passes.gelu import fuse_gelu
 from glowbridge.backends.builtin.passes.histories import narrow_histories
 from glowbridge.backends.builtin.passes.integer_pruning import prune_integer_channels
 from glowbridge.backends.builtin.passes.legalization import legalize
@@ -42,6 +44,8 @@ PASSES: tuple[Pass, ...] = (
     merge_ranges,
     precompute_projections,
     fuse,
+    fuse_gelu,
+    compact_masks,
     fuse_spectrograms,
     flush_denormals,
     prune_channels,

@@ -83,6 +83,8 @@ def _inline_maps(primitives: list[p.Primitive]) -> list[p.Primitive]:
         if not isinstance(producer, p.Map):
             continue
         consumer = readers.sole_consumer(producer)
+        if isinstance(consumer, p.Map) and _would_split_attention(producer, consumer, readers):
+            continue
         if isinstance(consumer, p.Map) and (expr := _inlined(producer, consumer.expr)):
             consumer.expr = expr
         elif isinstance(consumer, p.Reduce) and (expr := _inlined(producer, consumer.term)):
@@ -93,6 +95,13 @@ def _inline_maps(primitives: list[p.Primitive]) -> list[p.Primitive]:
         readers.transfer(producer, consumer)
         absorbed.add(producer)
     return [primitive for primitive in primitives if primitive not in absorbed]
+
+
+def _would_split_attention(mask: p.Map, scores: p.Map, readers: _Readers) -> bool:
+    """Return whether a mask made from integers would keep `scores` out of the attention kernel."""
+    is_matrix = mask.out.rank >= 2 and mask.out.shape[-2] != 1
+    is_softmax = isinstance(readers.sole_consumer(scores), p.Softmax)
+    return is_matrix and is_softmax and not e.is_vectorizable(mask.expr, [mask.out.rank - 1])
 
 
 def _inlined(producer: p.Map, expr: e.Expr) -> e.Expr | None:
