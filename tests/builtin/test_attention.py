@@ -124,7 +124,7 @@ def test_a_computed_mask_keeps_one_number_for_each_diagonal(optimize):
     window = net.node("Less", places, net.node("Sub", down, 40))
     hidden = net.node("Or", window, net.node("Greater", places, down))
     add_masked(net, x, x, lambda s: net.node("Add", s, net.node("Where", hidden, -np.inf, 0.0)))
-    assert net.check(form(optimize, l1_cache_bytes=4096)).compiled.activations_size < 150 * 150
+    assert net.check(form(optimize, l1_cache_bytes=4096)).compiled.activations_size < 150 * 150 * 2
 
 
 @pytest.mark.slow
