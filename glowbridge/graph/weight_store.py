@@ -43,6 +43,8 @@ class WeightStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self.size = folder, 0
         self.has_frozen_objects = False
+        # The results of nodes that only widen weights, by a digest of the node and its operands.
+        self.folded: dict[bytes, onnx.TensorProto | None] = {}
         self._offsets: dict[bytes, int] = {}
         self._contents = memoryview(b"")
         self._mappings: WeakSet[mmap.mmap] = WeakSet()
@@ -175,7 +177,7 @@ def with_weights_stored(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy_model(edited)  # A message keeps the memory of the fields that it has lost.
 
 
-def store_raw_data(message: onnx.TensorProto, data: bytes) -> bool:
+def store_raw_data(message: onnx.TensorProto, data: bytes | memoryview) -> bool:
     """Makes an initializer refer to `data` in the store, if it belongs there, and says if it does.
 
     The message never holds the data, so a model may have more than protobuf's 2 GiB.

@@ -16,6 +16,7 @@ from glowbridge.core.exhaustion import is_out_of_memory, is_out_of_space
 from glowbridge.graph.onnx_runtime.accuracy_level import with_full_accuracy
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
+from glowbridge.graph.onnx_runtime.widened_weights import with_weights_widened
 from glowbridge.graph.weight_store import large_store, release_memory, stored_arrays, weight_store
 
 _LOG_ONLY_FATAL = 4
@@ -71,7 +72,9 @@ class Session:
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False, threads: int = 1) -> None:
         options = session_options(optimize)
         options.intra_op_num_threads = threads
-        self._shared = _share_weights(model, options) if large_store() and not optimize else []
+        if (large := large_store()) and not optimize:
+            model = with_weights_widened(model, large, _only_output)
+            self._shared = _share_weights(model, options)
         # Load from a file, because a session keeps the bytes that it is given.
         with weight_store() as store:
             path = store.folder / "model.onnx"
@@ -93,3 +96,9 @@ class Session:
             store.switch_to(self)
         results = guarded(self.runtime.run, self.outputs, self.select(arrays))
         return dict(zip(self.outputs, results, strict=True))
+
+
+def _only_output(model: onnx.ModelProto) -> Array:
+    """Runs a model that has no inputs."""
+    [output] = Session(model).run({}).values()
+    return output
