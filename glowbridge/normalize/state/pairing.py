@@ -33,7 +33,8 @@ def pair_states(ctx: PassContext) -> None:
         if state.output not in pairs.values():
             pairs.setdefault(state.input, state.output)
     # A streamed input is a signal, however much an output looks like its next value.
-    candidates = _matching_outputs(graph) | {name: [] for name in ctx.options.stream}
+    candidates = _matching_outputs(graph)
+    candidates.update({name: [] for name in ctx.options.stream})
     successors = find_successors(
         graph, [value for value in graph.inputs if candidates[name_of(value)]]
     )

@@ -105,7 +105,7 @@ class EarlyPositions:
         node = value.producer()
         if node is None or value in self._timeline.conditions:
             return constant_of(value)
-        operands = [x and self._content(x) for x in node.inputs]
+        operands = [self._content(x) if x else None for x in node.inputs]
         if any(x and found is None for x, found in zip(node.inputs, operands, strict=True)):
             return None
         results = evaluate(node, operands)

@@ -48,7 +48,8 @@ class Periodic:
     def start(self, axis: int, count: int) -> Array:
         """Returns the first `count` positions of a signal whose end is far off."""
         rows, period = np.arange(count), self.table.shape[axis] - self.head - self.tail
-        return self.table.take(np.minimum(rows, self.head + (rows - self.head) % period), axis)
+        repeated: Array = np.minimum(rows, self.head + (rows - self.head) % period)
+        return self.table.take(repeated, axis)
 
 
 Pattern = Steady | Ramp | Periodic
