@@ -40,6 +40,14 @@ GB_INLINE constexpr int round_up_to_lanes(int floats) {
   return (floats + kLanes - 1) / kLanes * kLanes;
 }
 
+// Separates the rows of an unrolled loop over the depth. For some tiles, Clang would otherwise load
+// the factors of all those rows first, and spill them.
+GB_INLINE void keep_order() {
+#if defined(__GNUC__)
+  __asm__ volatile("");
+#endif
+}
+
 // Passes `rows` rows of `count` sums to the epilogue. The rows are `vectors` vectors apart.
 template <bool kRagged, class Epilogue, class Sum>
 GB_SHARED void finish_rows(const Epilogue& epilogue, const Sum* sums, int vectors, int row,
