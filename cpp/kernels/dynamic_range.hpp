@@ -7,7 +7,7 @@
 #pragma once
 
 #include "integer_vector.hpp"
-#include "shape.hpp"
+#include "tasks.hpp"
 
 namespace gb {
 namespace {
@@ -40,11 +40,24 @@ GB_INLINE int last_large_tap(const Axis& y, const Axis& x, const float* image, i
   return -1;
 }
 
+// These are the bits of 2^60, and what a factor of 2^8 adds to a number's bits.
+constexpr int32_t kMagnitudeLimit = (127 + 60) << 23, kMagnitudeRange = 8 << 23;
+
+// Returns whether each window of an output line holds a magnitude that is within range of `peak`.
+GB_INLINE bool is_line_in_range(const Axis& y, const Axis& x, const float* image, int channels,
+                                int out_y, int32_t peak) {
+  for (int out_x = 0; out_x < x.outputs; ++out_x) {
+    const int tap = last_large_tap(y, x, image, channels, out_y, out_x, peak - kMagnitudeRange);
+    if (tap < 0) return false;
+    if (x.dilation == 1) out_x += tap / x.stride;  // The next windows hold that pixel too.
+  }
+  return true;
+}
+
 // Returns whether all magnitudes are below 2^60, and every window holds one that is at least 2^-8
 // times the largest.
 GB_INLINE bool has_small_dynamic_range(const Axis& y, const Axis& x, const float* image,
                                        int channels) {
-  constexpr int32_t kLimit = (127 + 60) << 23, kRange = 8 << 23;
   const int line = x.inputs * channels;
   int32_t peak = 0;
   if (y.inputs == 1 || y.pitch == line) {
@@ -54,16 +67,60 @@ GB_INLINE bool has_small_dynamic_range(const Axis& y, const Axis& x, const float
       peak = at_least(peak, max_abs_bits(image + i * y.pitch, line));
     }
   }
-  if (peak >= kLimit) return false;
+  if (peak >= kMagnitudeLimit) return false;
   GB_NO_UNROLL
   for (int out_y = 0; out_y < y.outputs; ++out_y) {
-    for (int out_x = 0; out_x < x.outputs; ++out_x) {
-      const int tap = last_large_tap(y, x, image, channels, out_y, out_x, peak - kRange);
-      if (tap < 0) return false;
-      if (x.dilation == 1) out_x += tap / x.stride;  // The next windows hold that pixel too.
-    }
+    if (!is_line_in_range(y, x, image, channels, out_y, peak)) return false;
   }
   return true;
+}
+
+// The next two kernels make the same check ahead of a layer that is divided into tasks, so that each
+// task reads only its own lines. They take a `WinogradShape`. This one finds each input line's peak.
+template <class Shape>
+GB_KERNEL void find_line_peaks(Shape shape, const float* input, int32_t* peaks) {
+  const auto& s = *shape;
+  const auto own = task_of(shape).part(s.batch * s.y.inputs);
+  GB_NO_UNROLL
+  for (int line = own.first; line < own.end(s.batch * s.y.inputs); ++line) {
+    const float* image = input + unravel(line, s.y.inputs) * s.batch_pitch;
+    peaks[line] =
+        max_abs_bits(image + unravel(line, 1, s.y.inputs) * s.y.pitch, s.x.inputs * s.channels);
+  }
+}
+
+// Stores whether each output line passes the check.
+template <class Shape>
+GB_KERNEL void check_line_ranges(Shape shape, const float* input, const int32_t* peaks,
+                                 bool* in_range) {
+  const auto& s = *shape;
+  const auto own = task_of(shape).part(s.batch * s.y.outputs);
+  int32_t peak = 0;
+  GB_NO_UNROLL
+  for (int line = own.first; line < own.end(s.batch * s.y.outputs); ++line) {
+    const int image = unravel(line, s.y.outputs), out_y = line - image * s.y.outputs;
+    if (line == own.first || out_y == 0) {
+      peak = 0;
+      for (int i = 0; i < s.y.inputs; ++i) peak = at_least(peak, peaks[image * s.y.inputs + i]);
+    }
+    const float* pixels = input + image * s.batch_pitch;
+    in_range[line] =
+        peak < kMagnitudeLimit && is_line_in_range(s.y, s.x, pixels, s.channels, out_y, peak);
+  }
+}
+
+// Returns whether one image of a batch passes, from `in_range` if the layer has that.
+template <class Layer>
+GB_INLINE bool is_image_in_range(const Layer& s, const float* input, int image,
+                                 decltype(nullptr)) {
+  return has_small_dynamic_range(s.y, s.x, input + image * s.batch_pitch, s.channels);
+}
+template <class Layer>
+GB_INLINE bool is_image_in_range(const Layer& s, const float*, int image,
+                                 const bool* in_range) {
+  bool all = true;
+  for (int i = 0; i < s.y.outputs; ++i) all &= in_range[image * s.y.outputs + i];
+  return all;
 }
 
 }  // namespace

@@ -186,8 +186,9 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
         });
   };
 
+  const auto part = task_of(shape).region(s.heads, {s.rows, kBlockRows});
   GB_NO_UNROLL
-  for (int head = 0; head < s.heads; ++head) {
+  for (int head = part.items.first; head < part.items.end(s.heads); ++head) {
     int position = 0;
     do {  // Even with no keys, the result must be written.
       const int count = at_most(s.positions - position, s.block_positions);
@@ -200,7 +201,7 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
         key_norm = norm_of(key, s.keys, count, s.depth);
       }
       GB_NO_UNROLL
-      for (int row = 0; row < s.rows; row += kBlockRows) {
+      for (int row = part.rows.first; row < part.rows.end(s.rows); row += kBlockRows) {
         attend(head, row, at_most(row + kBlockRows, s.rows), position, count, key_norm);
       }
       position += count;

@@ -66,13 +66,14 @@ struct Task {
   }
 
   // Divides either the items, or each one's rows and columns, so that the slowest task ends first.
-  // Beside its arithmetic, a task must fetch the inputs of its rows and the weights of its columns.
-  // The inputs cost more, since a cut along the rows tends to find them in the core's own cache.
+  // With few rows, a task waits for its weights, so cutting the columns is best. Otherwise it costs
+  // extra: every task then reads all the inputs, and no whole row stays in one core's cache.
   // An idle task gets nothing along every axis, so a kernel can ignore an axis of length 1.
   GB_KERNEL Region<Range> region(int items, Divisible rows, Divisible columns = {1, 1}) const {
-    constexpr int kRowCost = 8, kColumnCost = 4;
-    const auto cost = [&](int64_t height, int64_t width) GB_INLINED {
-      return height * width + kRowCost * height + kColumnCost * width;
+    constexpr int kRowsToHideWeights = 3 * kLanes, kInputCost = 8;
+    const auto cost = [&](int height, int width) GB_INLINED {
+      const int64_t work = int64_t{max_size(height, kRowsToHideWeights)} * width;
+      return work + (width < columns.total ? work / 8 : 0) + int64_t{height} * kInputCost;
     };
     Region<Range> best{part(items), {0, rows.total}, {0, columns.total}};
     int64_t least = Divisible{items, 1}.largest_part(count) * cost(rows.total, columns.total);

@@ -154,14 +154,15 @@ struct DirectFallback {
 };
 
 template <class Y, class X, class Shape, class Weights, class DirectShape, class Fallback,
-          class Epilogue>
+          class Epilogue, class InRange>
 GB_KERNEL void winograd(Shape shape, const float* input, Weights weights, float* scratch,
-                        DirectShape direct_shape, Fallback direct, Epilogue epilogue) {
+                        DirectShape direct_shape, Fallback direct, Epilogue epilogue,
+                        InRange in_range) {
   const WinogradShape& s = *shape;
-  // Each task checks the whole input, so that all of them choose the same method.
+  // Every task judges the whole input, so that all of them choose the same method.
   GB_NO_UNROLL
   for (int i = 0; i < s.batch; ++i) {
-    if (has_small_dynamic_range(s.y, s.x, input + i * s.batch_pitch, s.channels)) continue;
+    if (is_image_in_range(s, input, i, in_range)) continue;
     return direct.run(direct_shape, input, epilogue);
   }
 

@@ -67,7 +67,8 @@ def test_the_labels_are_the_names_in_the_headers_in_order(top_level):
     declarations = clangs_declarations(top_level)
     expected = {name: (template, fields) for name, template, fields in declarations}
     assert {"matmul", "loop", "TiledAxis", "Tiling", "Lstm", "ToomCook"} <= expected.keys()
-    del expected["VectorOf"], expected["StaticShape"]  # The emitter never labels these.
+    for name in ("VectorOf", "StaticShape", "Region", "task_of"):  # The emitter never labels these.
+        del expected[name]
     found = {name: declaration(name) for name in expected}
     assert {name: (d.template_parameters, [*d.fields]) for name, d in found.items()} == expected
 

@@ -132,7 +132,7 @@ def test_common_layers(tmp_path):
     uneven[:, :, -1] *= 1e4  # Only the last task reads this, but it rules out Winograd for all.
     calls = [({}, net.feeds), ({}, net.feeds | {"x0": uneven})]
     kernels, _ = check(net, form(lanes=4), tmp_path, calls=calls)
-    assert kernels >= {"attention", "channelwise", "matmul", "standardize", "winograd"}
+    assert kernels >= {"channelwise", "check_line_ranges", "standardize", "streaming_attention"}
 
 
 @pytest.mark.slow
@@ -176,7 +176,12 @@ def test_run_time_lengths(sanitize, tmp_path):
     net.node("Softmax", net.node("Conv", x, net.noise(18, 1, 3), group=18, pads=[1, 1]))
     calls = [({"n": n}, net.feeds_at({"n": n})) for n in range(1, 41, 3)]
     kernels, _ = check(net, form(lanes=8), tmp_path, sanitize=sanitize, calls=calls)
-    assert kernels >= {"attention", "matmul", "standardize_with_gaps", "softmax_with_gaps"}
+    assert kernels >= {
+        "streaming_attention",
+        "matmul",
+        "standardize_with_gaps",
+        "softmax_with_gaps",
+    }
 
 
 @pytest.mark.slow

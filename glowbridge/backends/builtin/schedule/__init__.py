@@ -112,9 +112,10 @@ def _calls(primitive: p.Primitive, context: Context) -> list[Call]:
     if isinstance(primitive, _Convolution) and primitive.weights:
         call.multiply_adds = primitive.out.size * math.prod(primitive.weights.shape[:-1])
     copies, context.build.primitives = context.build.primitives, []
+    earlier, context.earlier_calls = context.earlier_calls, []
     if context.threads:
-        divide_into_tasks(call, primitive, copies, context.threads, context.target)
-    before = (made for copy in copies for made in _calls(copy, context))
+        divide_into_tasks(call, primitive, copies, earlier, context)
+    before = [made for copy in copies for made in _calls(copy, context)] + earlier
     return [*(replace(made, prepares_operand=True) for made in before), call]
 
 

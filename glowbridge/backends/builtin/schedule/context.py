@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 
 from glowbridge.backends.builtin.ir.builder import Builder
-from glowbridge.backends.builtin.ir.calls import Functor
+from glowbridge.backends.builtin.ir.calls import Call, Functor
 from glowbridge.backends.builtin.ir.primitives import Producer
-from glowbridge.backends.builtin.ir.views import View, is_static
+from glowbridge.backends.builtin.ir.views import Buffer, View, is_static
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.options import BuildOptions
 
@@ -22,6 +22,8 @@ class Context:
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view
         self.strips: dict[View, object] = {}  # each matrix's `Strips`, or None if it isn't narrow
         self.tiles: list[tuple[int, int]] = []  # those of the call that is being scheduled
+        self.earlier_calls: list[Call] = []  # these run just before it, in as many tasks
+        self.divided: set[Buffer] = set()  # the results of the calls that were divided into tasks
 
     def note_tiles(self, size: int, *tiles: int) -> None:
         """Records that a size is cut into these tiles, so that verification tries their edges."""

@@ -4,21 +4,22 @@ The kernels themselves find each task's part of the work, as `tasks.hpp` describ
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.calls import Call, Tasks
 from glowbridge.backends.builtin.ir.views import Buffer
+from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.bundle.compiled import aligned
 from glowbridge.graph.lengths import lowest
-from glowbridge.targets import Target
 
 # The kernels that ask `task_of(shape)` for their part. Any other runs on the calling thread.
 DIVISIBLE_KERNELS = frozenset(
     {
         "attention",
-        "cache_attention",
         "blocked_matmul",
+        "cache_attention",
         "channelwise",
         "channelwise_any_width",
         "convolution",
@@ -39,35 +40,55 @@ DIVISIBLE_KERNELS = frozenset(
         "softmax_with_gaps",
         "standardize",
         "standardize_with_gaps",
+        "streaming_attention",
         "transpose",
         "winograd",
     }
 )
 # A task must take about this many cycles, to repay handing it over and moving its data.
 _LEAST_CYCLES = 6000
-# Work is counted in multiply-adds. Storing a result, or one operation on it, takes about this many.
-_STORE, _OPERATION = 12, 2
-_NORMALIZATION = 24  # Its passes over a row take this many more for each element.
+# Element-wise work on a divided result needs this many times less, since one core would otherwise
+# have to gather that result from the others' caches.
+_FOLLOWING = 4
+# Work is counted in multiply-adds. These are rough costs for one element.
+_STORE, _OPERATION, _LOAD = 12, 2, 4
+_NORMALIZATION = 24  # for its passes over a row
 # A core that prefetched past the end of its scratch would take those bytes from another's cache.
 _PREFETCH_REACH = 4096
 
 
 def divide_into_tasks(
-    call: Call, primitive: p.Primitive, copies: Sequence[p.Primitive], most: int, target: Target
+    call: Call,
+    primitive: p.Primitive,
+    copies: Sequence[p.Primitive],
+    earlier: Sequence[Call],
+    context: Context,
 ) -> None:
-    """Gives the call up to `most` tasks if it is large enough. `copies` prepare its operands."""
+    """Gives the call up to one task for each thread, if it is large enough.
+
+    `copies` and then the `earlier` calls prepare its operands. Those calls get as many tasks.
+    """
+    most, target = context.threads or 1, context.target
+    for each in earlier:
+        each.layers, each.flush_denormals = call.layers, call.flush_denormals
     if call.kernel not in DIVISIBLE_KERNELS or _depends_on_order(primitive):
         return
     work, least = _work(call, primitive), _LEAST_CYCLES * 2 * target.lanes
+    if not call.multiply_adds and any(view.buffer in context.divided for view in call.views()):
+        least //= _FOLLOWING
     count = min(int(work) // least, most)
     if count < 2:
         return
     given = {view.buffer for x in (primitive, *copies) for view in (*x.reads(), *x.writes())}
+    given |= {view.buffer for each in earlier for view in each.views()}
     used = {view.buffer for view in call.views() if view.buffer.role == "activation"}
     gap = _PREFETCH_REACH if target.optimize == "speed" else 0
     scratch = {buffer: _repeat(buffer, count, gap) for buffer in used - given}
     call.tasks = Tasks(count, scratch, None if lowest(work) >= count * least else (work, least))
     call.may_overlap = None  # That relies on the rows being written in order.
+    context.divided |= {view.buffer for view in primitive.writes()}
+    for each in earlier:
+        each.tasks = replace(call.tasks, scratch={})
 
 
 def _depends_on_order(primitive: p.Primitive) -> bool:
@@ -89,7 +110,7 @@ def _work(call: Call, primitive: p.Primitive) -> int:
         each += _NORMALIZATION
     work = results * each + call.multiply_adds
     if isinstance(primitive, p.Reduce | p.Channelwise):  # Their time goes to reading.
-        work += _OPERATION * sum(view.size for view in primitive.reads() if not view.is_constant)
+        work += _LOAD * sum(view.size for view in primitive.reads() if not view.is_constant)
     if call.multiply_adds:
         work += sum(b.nbytes for b in {v.buffer for v in call.views() if v.is_constant})
     return work

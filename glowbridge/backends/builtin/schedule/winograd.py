@@ -5,7 +5,7 @@ from dataclasses import replace
 from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor, Numbers
 from glowbridge.backends.builtin.ir.primitives import Convolution
-from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
+from glowbridge.backends.builtin.ir.views import BOOL, FLOAT, INT32, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.direct_convolution import plan_direct
 from glowbridge.backends.builtin.schedule.packing import pack
@@ -27,6 +27,8 @@ from glowbridge.graph.windows import Window
 # several tiles use the line. Narrow panels leave room for enough channels to repay adding sums.
 _CHUNK_BYTES = 16 << 10
 _MAX_PANEL_VECTORS = 2
+# Each task checks a smaller input by itself, which is quicker than waiting twice for the others.
+_SHARED_CHECK_ELEMENTS = 32 << 10
 
 
 def schedule_winograd(plan: Winograd, primitive: Convolution, context: Context) -> Call:
@@ -57,8 +59,23 @@ def schedule_winograd(plan: Winograd, primitive: Convolution, context: Context) 
         (direct.zeros, direct.weights),
     )
     shape, epilogue = Descriptor("WinogradShape", members), context.epilogue(primitive)
-    operands = shape, primitive.x, weights, scratch, direct.shape, fallback, epilogue
+    in_range = _check_range_ahead(shape, primitive, context)
+    operands = shape, primitive.x, weights, scratch, direct.shape, fallback, epilogue, in_range
     return Call("winograd", operands, (plan.y.template, plan.x.template))
+
+
+def _check_range_ahead(shape: Descriptor, layer: Convolution, context: Context) -> View | None:
+    """Lets the tasks share the range check of a large image, and returns each line's verdict."""
+    x = layer.x
+    if (context.threads or 1) == 1 or x.rank < 4 or x.size < _SHARED_CHECK_ELEMENTS:
+        return None
+    peaks = allocate([int(x.shape[0]) * int(x.shape[1])], INT32)
+    in_range = allocate([int(x.shape[0]) * int(layer.out.shape[1])], BOOL)
+    context.earlier_calls += [
+        Call("find_line_peaks", (shape, x, peaks)),
+        Call("check_line_ranges", (shape, x, peaks, in_range)),
+    ]
+    return in_range
 
 
 def _choose_tiling(plan: Winograd, context: Context) -> Tiling:
