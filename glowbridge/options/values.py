@@ -250,7 +250,8 @@ def _weight_bits(flag: str, given: object) -> int:
 
 
 def thread_count(flag: str, given: Any) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or not 1 <= given <= _MAX_THREADS:
+    is_whole = isinstance(given, Integral) and not isinstance(given, bool)
+    if not (is_whole and 1 <= int(given) <= _MAX_THREADS):
         raise UsageError(f"{flag} takes 1 to {_MAX_THREADS} threads, not {given!r:.200}")
     return int(given)
 
