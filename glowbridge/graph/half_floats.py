@@ -7,6 +7,7 @@ from glowbridge.core.arrays import Array
 
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = ir.DataType.BFLOAT16.numpy()
+FEWEST_HALVES = 256  # Fewer weights would save less in 16 bits than the code to read them takes.
 _FIRST_LOOK = 64  # So many numbers rule out nearly every float32 tensor, however large it is.
 
 

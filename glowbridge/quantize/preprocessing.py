@@ -17,7 +17,7 @@ def preprocess(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "MatMul" and _is_dense(node):
             node.op_type = "Gemm"  # `fold_affine` can fold a bias or batch norm into a Gemm.
-    fold_affine(graph)
+    fold_affine(graph, keeps_halves=False)
     for node in graph:
         if node.op_type == "BatchNormalization" and len(node.outputs) == 1:
             _as_depthwise(node)

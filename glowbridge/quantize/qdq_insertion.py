@@ -192,8 +192,14 @@ def _widen(exact: ir.Value, narrow: NarrowWeights) -> ir.Node:
     if narrow.scales is None:
         return new_node("Cast", [stored], f"{name}/real", shape, to=int(ir.DataType.FLOAT))
     operands = [stored, constant(narrow.scales, name=f"{name}/scale")]
-    layout = {"axis": narrow.axis, "block_size": narrow.block}
-    return new_node("DequantizeLinear", operands, f"{name}/real", shape, **layout)
+    return new_node(
+        "DequantizeLinear",
+        operands,
+        f"{name}/real",
+        shape,
+        axis=narrow.axis,
+        block_size=narrow.block,
+    )
 
 
 def _constants(params: QuantizationParameters, name: str, dtype: DTypeLike) -> list[ir.Value]:

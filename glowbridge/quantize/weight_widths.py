@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.half_floats import rounded_to_halves
+from glowbridge.graph.half_floats import FEWEST_HALVES, rounded_to_halves
 from glowbridge.graph.subgraphs import subgraphs
 from glowbridge.quantize.blocks import BLOCK, quantize_blocks
 from glowbridge.quantize.weights import Weights, weights_of
@@ -21,7 +21,6 @@ _MIN_CHANNELS = 3  # A layer with fewer runs as dot products, which need float w
 # Depthwise layers, first layers and filter banks have few weights, and suffer most from rounding.
 _MIN_GROUP = 8
 _MIN_TABLE_ROWS = 16  # The back end keeps a shorter embedding narrow only in 8 bits.
-_MIN_HALVES = 256  # It keeps fewer 16-bit weights as floats, since their reader would be larger.
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def _width(node: ir.Node, weights: Weights, bits: int, *, is_tied: bool) -> tupl
     if node.op_type == "MatMul" and len(shape) > 2 and weights.array.size > shape[-2] * shape[-1]:
         return FLOAT_BITS, "its weights are a stack of matrices"
     is_short_table = node.op_type == "Gather" and channels < _MIN_TABLE_ROWS
-    if bits == 16 and (is_short_table or weights.array.size < _MIN_HALVES):
+    if bits == 16 and (is_short_table or weights.array.size < FEWEST_HALVES):
         return FLOAT_BITS, "it has too few weights to gain from 16 bits"
     if bits == 4 and (depth := shape[weights.depth_axis]) < BLOCK:
         return 8, f"its depth of {depth} is less than a block of {BLOCK}"

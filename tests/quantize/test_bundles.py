@@ -53,6 +53,7 @@ def test_the_report_has_the_bundles_own_figures(built):
             "snr_db": pytest.approx(decibels(actual, expected), abs=0.06),
             "top1_agreement": np.mean(actual.argmax(-1) == expected.argmax(-1)),
             "not_finite": 0,
+            "perplexity": None,
             "shortfall": None,
         }
     ]

@@ -13,7 +13,8 @@ from support.quantizing import decibels, perceptron, quantizing, samples_for
 import glowbridge
 from glowbridge.core.progress import silent
 from glowbridge.graph.half_floats import BFLOAT16
-from glowbridge.options import BuildOptions, parse_model_options
+from glowbridge.normalize import normalize
+from glowbridge.options import BuildOptions, ModelOptions, parse_model_options
 from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizationJob
 from glowbridge.quantize.blocks import quantize_blocks
@@ -162,3 +163,13 @@ def test_an_input_is_quantized_only_where_that_adds_little_noise():
     samples["x"][..., ::8] *= 100
     model = perceptron((256, 256, 256, 8), change=ignore_every_eighth_input)
     assert integer_products(model, calibration=samples) == ["fc1"]
+
+
+def test_a_scale_is_not_folded_into_weights_of_16_bits():
+    def operators(weights):
+        text = "g (float[1,20] x) => (y) { p = Gemm(x, w) y = Mul(p, s) }"
+        network = normalize(parse(text, w=weights, s=noise(20)), ModelOptions())
+        return [node.op_type for node in network.model.graph]
+
+    assert operators(noise(20, 20)) == ["Gemm"]
+    assert operators(np.float32(np.float16(noise(20, 20)))) == ["Gemm", "Mul"]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import replace_node, set_operand
+from glowbridge.graph.half_floats import FEWEST_HALVES, exact_halves
 from glowbridge.graph.lengths import Extent
 from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.values import constant, input_shape, name_of, operand, required
@@ -18,14 +19,15 @@ _TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _Affine = tuple[Array, Array]  # It holds a scale and a shift for each channel.
 
 
-def fold_affine(graph: ir.Graph) -> None:
+def fold_affine(graph: ir.Graph, *, keeps_halves: bool = True) -> None:
+    """With `keeps_halves`, no scale is folded into weights that could then not stay in 16 bits."""
     for layer in graph:
         if layer.op_type in _LAYERS and layer.outputs[0].dtype in _TYPES:
-            while _fold_next(layer):
+            while _fold_next(layer, keeps_halves):
                 pass
 
 
-def _fold_next(layer: ir.Node) -> bool:
+def _fold_next(layer: ir.Node, keeps_halves: bool) -> bool:
     """Folds the layer's only consumer into it if possible, and returns whether it did."""
     result = layer.outputs[0]
     if result.is_graph_output() or len(result.uses()) != 1:
@@ -33,7 +35,7 @@ def _fold_next(layer: ir.Node) -> bool:
     [(follower, index)] = result.uses()
     with np.errstate(all="ignore"):
         affine = _as_affine(follower, index)
-        if affine is None or not _apply(layer, *affine):
+        if affine is None or not _apply(layer, *affine, keeps_halves):
             return False
     replace_node(follower, result)
     return True
@@ -69,7 +71,7 @@ def _as_affine(node: ir.Node, index: int) -> _Affine | None:
     return None
 
 
-def _apply(layer: ir.Node, scale: Array, shift: Array) -> bool:
+def _apply(layer: ir.Node, scale: Array, shift: Array, keeps_halves: bool) -> bool:
     """Folds a scale and a shift into the layer's weights and bias, and returns whether it could."""
     weights, bias = required(layer.inputs[1]), operand(layer, 2)
     old_weights = constant_of(weights)
@@ -81,6 +83,8 @@ def _apply(layer: ir.Node, scale: Array, shift: Array) -> bool:
         if len(weights.uses()) > 1:  # The bundle would have to store shared weights twice.
             return False
         new_weights = _scale_channels(layer, old_weights, scale.astype(old_weights.dtype))
+        if keeps_halves and _are_halves(old_weights) and not _are_halves(new_weights):
+            return False
     beta = layer.attributes.get_float("beta", 1.0)
     new_bias = (beta * old_bias * scale + shift).astype(old_weights.dtype)
     if not (np.isfinite(new_weights).all() and np.isfinite(new_bias).all()):
@@ -90,6 +94,11 @@ def _apply(layer: ir.Node, scale: Array, shift: Array) -> bool:
     set_operand(layer, 2, constant(new_bias, name=f"{name_of(layer)}/bias"))
     layer.attributes.pop("beta", None)
     return True
+
+
+def _are_halves(weights: Array) -> bool:
+    is_large = weights.size >= FEWEST_HALVES and weights.shape[1] > 1  # Depthwise ones stay float.
+    return is_large and weights.dtype == np.float32 and exact_halves(weights) is not None
 
 
 def _scale_channels(layer: ir.Node, weights: Array, scale: Array) -> Array:

@@ -17,6 +17,7 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.narrow_constant import NarrowConstant
 from glowbridge.core.arrays import Array
+from glowbridge.graph.half_floats import FEWEST_HALVES
 from glowbridge.graph.lengths import Extent, lowest, maximum, minimum
 
 DType = np.dtype[Any]
@@ -31,7 +32,6 @@ UINT8: DType = np.dtype(np.uint8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
-_FEWEST_HALVES = 256  # A smaller matrix of 16-bit floats saves less than its reader's code takes.
 
 
 def compute_type(dtype: DType) -> DType:
@@ -182,7 +182,7 @@ class View:
         return self.is_constant and self.is_static and self.dtype == FLOAT and self.size > 0
 
     def _halves(self) -> NarrowConstant | None:
-        is_worth_it = self.size >= _FEWEST_HALVES and self.footprint == self.size
+        is_worth_it = self.size >= FEWEST_HALVES and self.footprint == self.size
         return NarrowConstant.of_halves(self.array()) if is_worth_it else None
 
     @property
