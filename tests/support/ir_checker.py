@@ -291,6 +291,12 @@ def _check_operands(primitive):
             )
             if weights:
                 _check_convolution(primitive, weights.insert_axis(-2).shape, x.shape[-1])
+        case p.InvertedResidual(expanded_shape=wide):
+            _check_expression(primitive.expansion_activation, wide, FLOAT)
+            _check_expression(primitive.depthwise_activation, (*out.shape[:-1], wide[-1]), FLOAT)
+            _shapes_agree(primitive.expansion_weights.shape[-2:], (x.shape[-1], wide[-1]))
+            _shapes_agree(primitive.depthwise_weights.shape[-1:], wide[-1:])
+            _shapes_agree(primitive.projection_weights.shape, (1, 1, wide[-1], out.shape[-1]))
         case p.IntegerConvolution() | p.RequantizedConvolution():
             _check_convolution(primitive, primitive.weights.shape, primitive.groups)
             _shapes_agree(primitive.bias.shape, out.shape[-1:])

@@ -177,6 +177,24 @@ class Channelwise(Producer):
 
 
 @dataclass(eq=False)
+class InvertedResidual(Producer):
+    """A Convolution of one image, a depthwise one and a pointwise one, each with its epilogue.
+
+    The weights have the shapes that those primitives take.
+    """
+
+    x: View
+    expansion_weights: View
+    expansion_windows: tuple[Window, ...]
+    expanded_shape: tuple[int, ...]
+    expansion_activation: Expr
+    depthwise_weights: View
+    windows: tuple[Window, ...]
+    depthwise_activation: Expr
+    projection_weights: View
+
+
+@dataclass(eq=False)
 class IntegerConvolution(Producer):
     """A Convolution of 8-bit `x` and int8 `weights`, whose int32 sums start from `bias`.
 

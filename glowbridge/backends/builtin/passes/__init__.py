@@ -20,6 +20,7 @@ from glowbridge.backends.builtin.passes.fusion import fuse
 from glowbridge.backends.builtin.passes.gelu import fuse_gelu
 from glowbridge.backends.builtin.passes.histories import narrow_histories
 from glowbridge.backends.builtin.passes.integer_pruning import prune_integer_channels
+from glowbridge.backends.builtin.passes.inverted_residuals import fuse_inverted_residuals
 from glowbridge.backends.builtin.passes.legalization import legalize
 from glowbridge.backends.builtin.passes.pruning import prune_channels
 from glowbridge.backends.builtin.passes.ranges import merge_ranges
@@ -49,6 +50,7 @@ PASSES: tuple[Pass, ...] = (
     fuse_spectrograms,
     flush_denormals,
     prune_channels,
+    fuse_inverted_residuals,
     reorder_for_memory,  # This one and the next change nothing in place: see `optimize`.
     split_into_strips,
 )

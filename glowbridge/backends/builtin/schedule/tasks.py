@@ -30,6 +30,7 @@ DIVISIBLE_KERNELS = frozenset(
         "integer_depthwise",
         "integer_matmul",
         "integer_winograd",
+        "inverted_residual",
         "map",
         "matmul",
         "quantize_blocks",
