@@ -124,12 +124,15 @@ struct StreamedWeights {
     ptrdiff_t ahead = (p.next_column - p.place_in_group * kWidth) * p.whole_depth +
                       p.next_first * kWidth + share * step * unravel(p.depth + kRound - 1, kRound);
     const float* weights = data + p.start(kWidth);
-    const auto multiply = [&](ptrdiff_t k) GB_INLINED {
+    const auto multiply = [&](ptrdiff_t k, int count) GB_INLINED {
       const float* runs[T::kRows];
       GB_UNROLL
       for (int r = 0; r < T::kRows; ++r) runs[r] = a[r] + k * p.a_depth_pitch;
-      keep_order();
-      tile.accumulate(runs, 0, weights + k * kWidth, 0, 1);
+      tile.accumulate(runs, p.a_depth_pitch, count, [&](ptrdiff_t row, int v) GB_INLINED {
+        if (v == 0) keep_order();
+        return load(weights + row * kWidth + v * kLanes);
+      });
+      weights += count * kWidth;
     };
     ptrdiff_t k = 0;
     GB_NO_UNROLL
@@ -140,11 +143,10 @@ struct StreamedWeights {
         prefetch_to_l2(data, ahead + i);
       }
       ahead += (k + kBurst) % kRound ? panel_size : step - (kStreams - 1) * panel_size;
-      GB_UNROLL
-      for (int i = 0; i < kBurst; ++i) multiply(k + i);
+      multiply(k, kBurst);
     }
     GB_NO_UNROLL
-    for (; k < p.depth; ++k) multiply(k);
+    for (; k < p.depth; ++k) multiply(k, 1);
   }
 };
 
