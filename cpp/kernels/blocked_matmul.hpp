@@ -8,7 +8,7 @@
 // 2. blocks of columns, whose partial sums stay in the L2 cache;
 // 3. ranges of the depth, for which that part of `a` is copied to `slice`, since rows that are a
 //    power of two apart would compete for the same cache sets;
-// 4. groups of `kStreams` panels, during which the weight reader prefetches the next group;
+// 4. groups of panels, one for each stream, during which the weight reader prefetches the next group;
 // 5. panels, and then tiles.
 //
 // The rows of `a` must be contiguous, and there is no batch. `slice` holds `block_rows` rows of
@@ -25,10 +25,6 @@ struct BlockedMatMulShape {
   int block_columns, block_depth;  // `block_columns` is a whole number of groups
 };
 
-// With up to this many tiles of rows, a product is limited by memory. A block of columns is then a
-// single group, so that its panels are read from start to end.
-constexpr int kFewTiles = 4;
-
 // The part of a product from each `first` to its `end`.
 struct ProductBlock {
   int first_row, end_row, first_column, end_column;
@@ -40,16 +36,17 @@ template <class Tiles, class Weights, class Epilogue>
 GB_INLINE void multiply_range(const BlockedMatMulShape& s, ProductBlock block, Panel range,
                               const float* slice, Weights b, float* sums,
                               const Epilogue& epilogue) {
-  constexpr int kPanel = Tiles::kVectors * kLanes, kGroup = kStreams * kPanel;
+  constexpr int kPanel = Tiles::kVectors * kLanes;
+  const int streams = streams_for(range.tile_count), span = streams * kPanel;
   const int columns = s.product.columns, padded = round_up_to_lanes(block.end_column);
   GB_NO_UNROLL
   for (int column = block.first_column; column < block.end_column;) {
     Panel p = range;
     p.column = column;
-    p.place_in_group = unravel(column - block.first_column, kPanel, kStreams);
+    p.place_in_group = unravel(column - block.first_column, kPanel) & (streams - 1);
     const int group = column - p.place_in_group * kPanel;
-    p.group_size = at_most(unravel(block.end_column - group - 1, kPanel) + 1, kStreams);
-    if (group + kGroup < block.end_column) p.next_column = group + kGroup, p.next_first = p.first;
+    p.group_size = at_most(unravel(block.end_column - group - 1, kPanel) + 1, streams);
+    if (group + span < block.end_column) p.next_column = group + span, p.next_first = p.first;
     p.next_column += p.place_in_group * kPanel;
 
     const auto body = [&](auto tile, int row, int) GB_INLINED {
@@ -130,7 +127,8 @@ GB_KERNEL void blocked_matmul(Shape shape, const float* a, Weights b, float* sli
   // The blocks are made equal, since a short last one would have to wait for its weights.
   const int blocks = unravel(tiles - 1, s.product.block_rows / Tiles::kRows) + 1;
   const int height = (unravel(tiles - 1, blocks) + 1) * Tiles::kRows;
-  // A lower block can be wider, and then `a` is copied less often.
+  // A lower block can be wider, and then `a` is copied less often. But if memory is the limit, a
+  // block is a single group, so that its panels are read from start to end.
   const int wide = s.block_columns * unravel(s.product.block_rows, height);
   const int width = tiles <= kFewTiles ? kStreams * Tiles::kVectors * kLanes : wide;
   GB_NO_UNROLL

@@ -103,6 +103,11 @@ struct AnyRowsWeights {
 
 // One core gets the most bandwidth from memory if it reads about this many places at once.
 constexpr int kStreams = 4;
+// With up to this many tiles of rows, a product is limited by that bandwidth. With more, it does
+// better on a single stream, which the hardware's own prefetcher follows.
+constexpr int kFewTiles = 4;
+
+GB_INLINE int streams_for(int tile_count) { return tile_count <= kFewTiles ? kStreams : 1; }
 
 // Reads packed floats for `blocked_matmul`. All tiles of a group of panels share the prefetching of
 // the next group. Each tile takes that group's panels in turn, so they all load at the same time.
@@ -116,13 +121,14 @@ struct StreamedWeights {
         return SplitKWeights{data}.accumulate(tile, a, p);
       }
     }
-    constexpr int kBurst = kLanes > 8 ? 4 : 8, kWidth = T::kColumns, kRound = kStreams * kBurst;
-    // In each round, the tile multiplies `kRound` rows, and prefetches `step` floats of each panel.
-    const int step = unravel(kRound * kWidth - 1, p.group_size * p.tile_count) + 1;
+    constexpr int kBurst = kLanes > 8 ? 4 : 8, kWidth = T::kColumns;
+    // In each round, the tile multiplies `round` rows, and prefetches `step` floats of each panel.
+    const int streams = streams_for(p.tile_count), round = streams * kBurst;
+    const int step = unravel(round * kWidth - 1, p.group_size * p.tile_count) + 1;
     const int share = p.place_in_group * p.tile_count + p.tile_index;
     const ptrdiff_t panel_size = kWidth * p.whole_depth;
     ptrdiff_t ahead = (p.next_column - p.place_in_group * kWidth) * p.whole_depth +
-                      p.next_first * kWidth + share * step * unravel(p.depth + kRound - 1, kRound);
+                      p.next_first * kWidth + share * step * unravel(p.depth + round - 1, round);
     const float* weights = data + p.start(kWidth);
     const auto multiply = [&](ptrdiff_t k, int count) GB_INLINED {
       const float* runs[T::kRows];
@@ -142,7 +148,7 @@ struct StreamedWeights {
       for (int i = kCacheLineFloats; i < step; i += kCacheLineFloats) {
         prefetch_to_l2(data, ahead + i);
       }
-      ahead += (k + kBurst) % kRound ? panel_size : step - (kStreams - 1) * panel_size;
+      ahead += (k + kBurst) & (round - 1) ? panel_size : step - (streams - 1) * panel_size;
       multiply(k, kBurst);
     }
     GB_NO_UNROLL

@@ -32,7 +32,8 @@ def schedule_blocked(
     (_, rows, depth), tiling, target = a.shape, weights.tiling, context.target
     panel = tiling.vectors * target.lanes
     # The rest of the L1 cache is for the rows and sums that pass through it.
-    most_depth = min(target.l1_cache_bytes * 5 // 8 // (4 * panel), _MOST_DEPTH)
+    fitting = target.l1_cache_bytes * 5 // 8 // (4 * panel)
+    most_depth = fitting if depth <= fitting else min(fitting, _MOST_DEPTH)
     block_depth = min(even_block(depth, most_depth, weights.depth_step), depth)
     most_rows = aligned(target.cache_bytes // _CACHE_BYTES_PER_ROW, tiling.rows)
     block_rows = min(max(most_rows, tiling.rows), aligned(int(rows), tiling.rows))
