@@ -69,6 +69,13 @@ GB_INLINE T* own_scratch(T* first, Task task, ptrdiff_t pitch) {
   return first + task.index * pitch;
 }
 
+// Runs one of two independent blocks that can't fail, or both if there is only one task.
+template <class First, class Second>
+GB_INLINE void side_by_side(Task task, First first, Second second) {
+  if (task.index == 0) first();
+  if (task.index == task.count - 1) second();
+}
+
 // Like `Block` in control.hpp, for generated functions that take the workers too.
 template <auto... kParts>
 struct BlockWithWorkers {

@@ -153,7 +153,7 @@ def test_float_layers(optimize, lanes, threads, sanitize, tmp_path):
     add_transformer(net, 53)
     add_other_layers(net)
     kernels, _ = check(net, form(optimize, lanes), tmp_path, threads, sanitize)
-    assert kernels >= {"convolution", "dot_matmul", "map", "reduce_rows", "softmax"}
+    assert kernels >= {"convolution", "dot_matmul", "map", "recurrent", "reduce_rows", "softmax"}
 
 
 @pytest.mark.slow
@@ -173,6 +173,8 @@ def test_integer_layers(sanitize, tmp_path):
 def test_run_time_lengths(sanitize, tmp_path):
     net = OpenNet(n=(1, 40))
     add_transformer(net, "n")
+    weights = (net.noise(2, 3 * 9, n) for n in (5, 9))
+    net.node("GRU", net.input("n", 1, 5), *weights, hidden_size=9, direction="bidirectional")
     x = net.node("Conv", net.input(1, 9, "n"), net.noise(18, 9, 3), pads=[1, 1])
     net.node("Softmax", net.node("Conv", x, net.noise(18, 1, 3), group=18, pads=[1, 1]))
     calls = [({"n": n}, net.feeds_at({"n": n})) for n in range(1, 41, 3)]

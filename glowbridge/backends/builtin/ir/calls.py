@@ -87,6 +87,7 @@ class Call:
     tiles: tuple[tuple[int, int], ...] = ()  # each run-time size that it tiles, and the tile's size
     tradeoff: Tradeoff | None = None  # the flash that it spends on speed
     tasks: Tasks | None = None
+    is_task: bool = False  # whether it is one of two calls that run at the same time
     fallback_slowdown: float = 0  # how many times as long it takes if its input fails a check
 
     def inner(self) -> list["Call"]:

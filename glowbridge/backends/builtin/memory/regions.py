@@ -102,7 +102,7 @@ def _describe(calls: Sequence[Call], offsets: dict[Buffer, int]) -> Iterator[rec
             kernel=call.kernel,
             multiply_adds=int(call.multiply_adds),
             weights=weights,
-            tasks=call.tasks.count if call.tasks else 1,
+            tasks=call.tasks.count if call.tasks else 1 + call.is_task,
         )
         counted.update(sizes)
 
@@ -111,7 +111,8 @@ def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[in
     """Return the calls as a flat list, and the first and last index at which each buffer is live.
 
     A branch or loop is listed both before and after its inner calls. Those may repeat, so a buffer
-    that is also used outside it is live throughout it.
+    that is also used outside it is live throughout it. So is every buffer of calls that run at
+    the same time.
     """
     flat: list[Call] = []
     spans: list[tuple[int, int]] = []
@@ -134,7 +135,7 @@ def _lifetimes(calls: Sequence[Call]) -> tuple[list[Call], dict[Buffer, tuple[in
     for start, end in spans:
         for buffer in {view.buffer for call in flat[start:end] for view in call.views()}:
             first, last = lifetimes[buffer]
-            if first < start or last > end:
+            if first < start or last > end or flat[start].tasks:
                 lifetimes[buffer] = min(first, start), max(last, end)
     return flat, lifetimes
 

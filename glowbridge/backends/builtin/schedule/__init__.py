@@ -32,7 +32,7 @@ from glowbridge.backends.builtin.schedule import (
     winograd_choice,
 )
 from glowbridge.backends.builtin.schedule.context import Context
-from glowbridge.backends.builtin.schedule.tasks import divide_into_tasks
+from glowbridge.backends.builtin.schedule.tasks import divide_into_tasks, pair_directions
 from glowbridge.options import BuildOptions
 
 _Convolution = p.Convolution | p.Channelwise | p.IntegerConvolution | p.RequantizedConvolution
@@ -91,11 +91,12 @@ def schedule(program: Program, options: BuildOptions) -> list[Call]:
     """Returns the kernel calls that compute the program, in order."""
     context = Context(options)
     winograd_choice.choose_winograd(program, options, context)
-    return [
-        replace(call, entry_points=names)
+    scheduled = {
+        primitive: [replace(call, entry_points=names) for call in _schedule([primitive], context)]
         for primitive, names in entry_points_of(program).items()
-        for call in _schedule([primitive], context)
-    ]
+    }
+    pair_directions(scheduled, context)
+    return [call for calls in scheduled.values() for call in calls]
 
 
 def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:

@@ -5,10 +5,11 @@ The kernels themselves find each task's part of the work, as `tasks.hpp` describ
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
-from glowbridge.backends.builtin.ir.calls import Call, Tasks
+from glowbridge.backends.builtin.ir.calls import Body, Call, Tasks
 from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.bundle.compiled import aligned
@@ -74,7 +75,7 @@ def divide_into_tasks(
         each.layers, each.flush_denormals = call.layers, call.flush_denormals
     if call.kernel not in DIVISIBLE_KERNELS or _depends_on_order(primitive):
         return
-    work, least = _work(call, primitive), _LEAST_CYCLES * 2 * target.lanes
+    work, least = _work(call, primitive), _least_work(context)
     if not call.multiply_adds and any(view.buffer in context.divided for view in call.views()):
         least //= _FOLLOWING
     count = min(int(work) // least, most)
@@ -85,11 +86,40 @@ def divide_into_tasks(
     used = {view.buffer for view in call.views() if view.buffer.role == "activation"}
     gap = _PREFETCH_REACH if target.optimize == "speed" else 0
     scratch = {buffer: _repeat(buffer, count, gap) for buffer in used - given}
-    call.tasks = Tasks(count, scratch, None if lowest(work) >= count * least else (work, least))
+    call.tasks = _tasks(count, work, least, scratch)
     call.may_overlap = None  # That relies on the rows being written in order.
     context.divided |= {view.buffer for view in primitive.writes()}
     for each in earlier:
         each.tasks = replace(call.tasks, scratch={})
+
+
+def pair_directions(scheduled: dict[p.Primitive, list[Call]], context: Context) -> None:
+    """Makes the two directions of each large bidirectional layer the two tasks of one call."""
+    for first, second in pairwise(scheduled if (context.threads or 1) > 1 else ()):
+        if not (isinstance(first, p.Recurrent) and isinstance(second, p.Recurrent)):
+            continue
+        pair = scheduled[first][-1], scheduled[second][-1]
+        written = {view.buffer for each in (first, second) for view in each.writes()}
+        work, least = sum(call.multiply_adds for call in pair), _least_work(context)
+        if (
+            {(call.kernel, call.layers, call.entry_points) for call in pair}
+            == {("recurrent", first.layers, pair[0].entry_points)}
+            and written.isdisjoint(v.buffer for each in (first, second) for v in each.reads())
+            and int(work) >= 2 * least
+        ):
+            bodies = (Body((replace(call, is_task=True),)) for call in pair)
+            both = Call("side_by_side", ("task", *bodies), layers=first.layers)
+            both.entry_points, both.tasks = pair[0].entry_points, _tasks(2, work, least, {})
+            scheduled[first].pop()
+            scheduled[second][-1] = both
+
+
+def _least_work(context: Context) -> int:
+    return _LEAST_CYCLES * 2 * context.target.lanes  # A cycle does two vectors of multiply-adds.
+
+
+def _tasks(count: int, work: int, least: int, scratch: dict[Buffer, int]) -> Tasks:
+    return Tasks(count, scratch, None if lowest(work) >= count * least else (work, least))
 
 
 def _depends_on_order(primitive: p.Primitive) -> bool:
