@@ -90,7 +90,7 @@ GB_INLINE void multiply_block(const BlockedMatMulShape& s, ProductBlock block, i
     Panel range{};
     range.depth = depth % s.block_depth ? at_most(depth - first, s.block_depth) : s.block_depth;
     range.a_depth_pitch = 1;
-    range.tile_count = unravel(rows + Tiles::kRows - 1, Tiles::kRows);
+    range.tile_count = tiles_sharing<Tiles>(s.product, rows);
     range.first = first;
     range.whole_depth = depth;
     const bool is_last = first + s.block_depth >= depth;

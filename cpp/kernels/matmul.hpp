@@ -29,6 +29,14 @@ GB_SHARED T multiply_tile(const MatMulShape& s, const float* a, Weights b, int r
   return T(tile);  // Without this copy, the sums would live in the caller's memory.
 }
 
+// Returns the `tile_count` of a block of `rows`. A reader may round otherwise for a lone tile, so
+// that depends on the whole product, and not on where its blocks and tasks happen to end.
+template <class Tiles>
+GB_INLINE int tiles_sharing(const MatMulShape& s, int rows) {
+  const int fewest = at_most(s.rows, s.block_rows) > Tiles::kRows ? 2 : 1;
+  return at_least(unravel(rows + Tiles::kRows - 1, Tiles::kRows), fewest);
+}
+
 // Computes one product of the batch. The epilogue sees its rows numbered from `first_row`.
 template <class Tiles, class Weights, class Epilogue, class Own = Region<>>
 GB_SHARED void multiply(const MatMulShape& s, const float* a, Weights b, const Epilogue& epilogue,
@@ -37,7 +45,7 @@ GB_SHARED void multiply(const MatMulShape& s, const float* a, Weights b, const E
     const int in_block = unravel(row - own.rows.first, 1, s.block_rows);
     const int tile_index = kFavourSize ? 0 : unravel(in_block, Tiles::kRows);
     const int block = at_most(own.rows.end(s.rows) - row + tile_index * Tiles::kRows, s.block_rows);
-    const int tile_count = kFavourSize ? 0 : unravel(block + Tiles::kRows - 1, Tiles::kRows);
+    const int tile_count = kFavourSize ? 0 : tiles_sharing<Tiles>(s, block);
     multiply_tile<decltype(tile)>(s, a, b, row, column, tile_index, tile_count)
         .template finish<Tiles::kRagged>(epilogue, first_row + row, column, s.columns);
   };

@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import support.backend
 from support.backend import Net, form
 from support.bundles import WARNINGS, program, shell
+from support.graphs import parse
 from support.open_nets import OpenNet, Runner
 from support.quantized_nets import QuantizedNet
 
@@ -180,11 +182,40 @@ def test_run_time_lengths(sanitize, tmp_path):
     calls = [({"n": n}, net.feeds_at({"n": n})) for n in range(1, 41, 3)]
     kernels, _ = check(net, form(lanes=8), tmp_path, sanitize=sanitize, calls=calls)
     assert kernels >= {
-        "streaming_attention",
+        "recurrent",
         "matmul",
         "standardize_with_gaps",
         "softmax_with_gaps",
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sanitize", [False, True])
+def test_large_and_narrow_weights(sanitize, tmp_path):
+    net = OpenNet(n=(1, 90))
+    x, levels = net.input("n", 96), net.random.integers(-8, 8, (96, 171))
+    nibbles = levels.astype(ir.DataType.INT4.numpy()), np.abs(net.noise(3, 171))
+    blocks = net.node("DequantizeLinear", *nibbles, axis=0, block_size=32)
+    for weights in (net.noise(96, 171), np.float32(np.float16(net.noise(96, 171))), blocks):
+        net.node("MatMul", x, weights)
+    steps, *_ = net.node("DynamicQuantizeLinear", x, outputs=3)
+    net.node("MatMulInteger", steps, levels.astype(np.int8))
+    calls = [({"n": n}, net.feeds_at({"n": n})) for n in (1, 2, 7, 30, 77, 90)]
+    build = form(lanes=8, cache_bytes=32 << 10)
+    kernels, _ = check(net, build, tmp_path, 4, sanitize, calls)
+    assert kernels >= {"blocked_matmul", "integer_matmul"}
+
+
+@pytest.mark.slow
+def test_a_layer_inside_a_branch(tmp_path):
+    text = """g (bool c, float[40, 16] x) => (float[40, 16] y) {
+        y = If <then_branch = a () => (float[40, 16] p) { p = MatMul(x, w) },
+                else_branch = b () => (float[40, 16] q) { q = Neg(x) }> (c)
+    }"""
+    net = Net()
+    net.model, net.feeds = lambda: parse(text, w=net.noise(16, 16)), {"x": net.noise(40, 16)}
+    calls = [({}, net.feeds | {"c": np.array(c)}) for c in (True, False)]
+    assert check(net, form(), tmp_path, calls=calls) == ({"map", "matmul"}, [1, 1])
 
 
 @pytest.mark.slow
