@@ -35,11 +35,21 @@ struct PanelRange {
   int column, first, depth, whole_depth;
 };
 
-// The kernels read their weights through these two functions, which narrow_filters.hpp overloads.
+// The kernels read their weights through these three functions, which narrow_filters.hpp overloads.
 // The flag is false if the range is the same as in the previous call.
 template <int kColumns>
 GB_INLINE const float* panel_rows(const float* weights, PanelRange range, bool) {
   return weights + (range.column * range.whole_depth + range.first * kColumns);
+}
+
+// Prefetches one of `shares` parts of as many rows as `range` has, from its end on.
+template <int kColumns>
+GB_INLINE void prefetch_after(const float* weights, PanelRange range, int index, int shares) {
+  const int size = range.depth * kColumns;
+  const int share = ((size - 1) / (shares * kCacheLineFloats) + 1) * kCacheLineFloats;
+  for (int k = 0; k < share; k += kCacheLineFloats) {
+    prefetch(panel_rows<kColumns>(weights, range, false), size + index * share + k);
+  }
 }
 
 template <class T, int kShares>

@@ -1,5 +1,5 @@
 // Lets the convolution kernels read weights of 4, 8 or 16 bits (see narrow_weights.hpp). These are
-// the overloads of the two functions through which convolution.hpp reads packed floats.
+// the overloads of the functions through which convolution.hpp reads packed floats.
 #pragma once
 
 #include "convolution.hpp"
@@ -44,6 +44,18 @@ GB_INLINE auto panel_rows(NarrowFilters<Stored, kWidenOnce> weights, PanelRange 
   } else {
     return StripCursor<Stored>{weights.strips, range.column, range.whole_depth, range.first};
   }
+}
+
+template <int kColumns, class Stored>
+GB_INLINE void prefetch_after(NarrowFilters<Stored, true> weights, PanelRange range, int index,
+                              int shares) {
+  const bool is_last = range.first + range.depth == range.whole_depth;
+  Panel p{};
+  p.depth = range.depth, p.whole_depth = range.whole_depth;
+  p.tile_index = index, p.tile_count = shares;
+  p.next_column = is_last ? range.column + kColumns : range.column;
+  p.next_first = is_last ? 0 : range.first + range.depth;
+  prefetch_share<kColumns>(weights.strips, p);
 }
 
 template <class T, int kShares, class Stored>

@@ -182,15 +182,12 @@ struct PlainWeights {
     };
     // Each point of each piece prefetches its share of the next chunk.
     const int shares = s.y.pieces * s.x.pieces * kPoints;
-    const int share = ((taps * kTapPitch - 1) / (shares * kCacheLineFloats) + 1) * kCacheLineFloats;
     inputs += piece * s.channels + channel;
     GB_NO_UNROLL
     for (int point = 0; point < kPoints; ++point) {
       const int i = unravel(point, X::kPoints), j = point - i * X::kPoints;
       if (j == 0) transform_line<Y, X, kColumns>(i, read);
-      for (int k = 0; k < share; k += kCacheLineFloats) {
-        prefetch(weights, taps * kTapPitch + (piece * kPoints + point) * share + k);
-      }
+      prefetch_after<kColumns>(data, range, piece * kPoints + point, shares);
       const float scale = Y::kScales.of[i] * X::kScales.of[j];
       for_each_tile_in_panel<Tiles, kVectors>(0, rows, 0, [&](auto tile, int row, int) GB_INLINED {
         using T = decltype(tile);

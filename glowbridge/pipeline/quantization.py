@@ -165,11 +165,11 @@ class QuantizationJob:
         outputs = [found.check(samples.limits) for found in self._compare(load(), self.result)]
         falls_short, quantizer = any(output.shortfall for output in outputs), self._quantizer
         layers, keep_float = [], []
-        if falls_short or not quantizer.is_slow_to_rank:
+        if is_ranked := quantizer.can_afford_ranking(is_needed=falls_short):
             self._progress("ranking the layers")
             layers = quantizer.rank_layers(samples.evaluation)
         # With outliers the data is at fault, so keeping layers in float wouldn't help.
-        if falls_short and not samples.has_outliers:
+        if falls_short and is_ranked and not samples.has_outliers:
             self._progress("searching for layers to keep in float")
             keep_float = find_layers_to_keep(partial(self._rank_with_kept, layers), self._grade)
         return Accuracy(

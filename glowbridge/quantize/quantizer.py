@@ -33,10 +33,11 @@ from glowbridge.quantize.qdq_insertion import QdqInserter
 from glowbridge.quantize.roles import activations, is_linear
 from glowbridge.quantize.samples import Samples
 from glowbridge.quantize.selection import Selection, select_layers
-from glowbridge.quantize.sensitivity import rank_layers, ranking_cost
+from glowbridge.quantize.sensitivity import bytes_switched, rank_layers
 from glowbridge.quantize.weight_widths import NarrowWeights, WeightedLayer, choose_widths
 
-_MAX_RANKING_COST = 3e11  # This many multiply-adds take some tens of seconds.
+# Ranking takes about 5 seconds for each gigabyte of weights that it switches.
+_MOST_SWITCHED, _MOST_SWITCHED_IF_NEEDED = 3e9, 3e10
 
 
 class Quantizer:
@@ -77,9 +78,10 @@ class Quantizer:
         wider = (layer for layer in self._layers if layer.reason)
         return [Fallback(layer=name_of(x.node), bits=x.bits, reason=x.reason) for x in wider]
 
-    @property
-    def is_slow_to_rank(self) -> bool:
-        return ranking_cost(self._network, len(self._layers)) > _MAX_RANKING_COST
+    def can_afford_ranking(self, *, is_needed: bool) -> bool:
+        """Whether ranking the layers is worth its time, which is long for a model's weights."""
+        limit = _MOST_SWITCHED_IF_NEEDED if is_needed else _MOST_SWITCHED
+        return bytes_switched([layer.weights.value for layer in self._layers]) <= limit
 
     def with_kept(self, layers: Sequence[str]) -> Self:
         """Returns a quantizer that also keeps these layers in float, and shares the calibration."""

@@ -14,7 +14,7 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.cleanup import to_model
 from glowbridge.graph.editor import insert_after, new_node, replace_value
 from glowbridge.graph.network import Network, shape_of
-from glowbridge.graph.values import constant, name_of
+from glowbridge.graph.values import byte_size, constant, name_of
 from glowbridge.quantize.accuracy import LayerLoss
 from glowbridge.quantize.execution import open_model, result_names, run_cost, run_samples
 from glowbridge.quantize.limits import REAL_SAMPLE_LIMITS, decibels
@@ -59,9 +59,9 @@ def _loss(errors: ErrorStats) -> float:
     return max(errors.noise_to_signal, float(errors.zeroed_channels >= REAL_SAMPLE_LIMITS.zeroed))
 
 
-def ranking_cost(network: Network, layers: int) -> float:
-    """Estimates the least time of ranking so many layers, in multiply-adds."""
-    return run_cost(network) * _MIN_SAMPLES * min(layers, _MAX_SINGLE_TRIALS)
+def bytes_switched(weights: Sequence[ir.Value]) -> int:
+    """Returns the least number of bytes that ranking these weights copies, which sets its time."""
+    return sum(map(byte_size, weights)) * _MIN_SAMPLES * min(len(weights), _MAX_SINGLE_TRIALS)
 
 
 class _Trials:

@@ -5,6 +5,9 @@ import onnx_ir as ir
 import pytest
 from support.backend import QUICK_FORMS, Net, form
 from support.open_nets import OpenNet
+from support.targets import needs_emulator
+
+import glowbridge
 
 BFLOAT16, INT4, UINT4 = (ir.DataType[name].numpy() for name in ("BFLOAT16", "INT4", "UINT4"))
 # The bits of each kind, counting its scales and zero points.
@@ -85,3 +88,21 @@ def test_convolutions(build):
         net.node("Conv", net.input(1, *image), weights, group=groups, **attributes)
         size += filters * image[0] // groups * 9 * KINDS[kind] / 8
     assert net.check(build).manifest.memory.constant < 1.2 * size
+
+
+def every_reader():
+    net = Net()
+    for kind in KINDS:
+        net.node("MatMul", net.input(net.pick(1, 9), 45), narrow(net, kind, 45, 21, axis=0))
+        net.node("Gather", narrow(net, kind, 17, 35, axis=1), net.feed(np.array([0, 16])))
+    net.node("Conv", net.input(1, 16, 4, 4), narrow(net, "int4", 10, 16, 3, 3, axis=1))
+    return net
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "aarch64", "wasm32"]
+)
+def test_other_targets(target):
+    needs_emulator(target)
+    glowbridge.compile(every_reader().model(), target=target)  # It raises if verification fails.
