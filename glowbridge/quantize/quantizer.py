@@ -36,7 +36,7 @@ from glowbridge.quantize.selection import Selection, select_layers
 from glowbridge.quantize.sensitivity import bytes_switched, rank_layers
 from glowbridge.quantize.weight_widths import NarrowWeights, WeightedLayer, choose_widths
 
-# Ranking takes about 5 seconds for each gigabyte of weights that it switches.
+# Ranking takes a few seconds for each gigabyte of weights that it switches.
 _MOST_SWITCHED, _MOST_SWITCHED_IF_NEEDED = 3e9, 3e10
 
 

@@ -8,6 +8,7 @@ import pytest
 from support.backend import Net, form
 from support.bundles import program, shell
 from support.graphs import run
+from support.narrow_nets import every_reader
 from support.open_nets import OpenNet
 from support.quantized_nets import QuantizedNet
 
@@ -209,3 +210,10 @@ def test_transforms_with_a_gap_after_every_buffer(lanes, tmp_path, monkeypatch):
     net.node("MatMul", net.node("ReduceL2", bins, [3], keepdims=0), filters)
     net.node("MatMul", net.input(3, 101), filters)
     check(net, form(lanes=lanes), tmp_path, gaps=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_narrow_weights(lanes, tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "plan", apart)
+    check(every_reader(), form(lanes=lanes), tmp_path, gaps=True)
