@@ -1,11 +1,16 @@
-"""Compiles and times the speed suite, and prints Markdown tables.
+"""Compiles and times the speed suite, and prints the tables of docs/performance.md.
 
     python benchmarks/suite.py MODELS_DIR [--only NAME ...] [--plot FILE.svg]
+                               [--bundles DIR] [--build-only] [--against DIR]
 
 MODELS_DIR holds NAME.onnx for each model, and NAME.tflite where LiteRT is to run it too.
 Everything goes through the command line, as a user's build would, so the seconds and the peak
 memory are those of a whole `glowbridge compile`. OpenVINO's column is filled where it is
 installed, and Glow's when GLOW_MODEL_COMPILER names its model-compiler.
+
+--bundles keeps the bundles, and uses those that are there already. To compare two versions, run
+this script with the other one's Python and `--bundles OLD --build-only`, and then pass
+`--against OLD`. Its bundles take turns with the others, but don't count as a peer.
 """
 
 import argparse
@@ -17,7 +22,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,15 +39,17 @@ MODELS = (*GROUPS["float"], *GROUPS["int8"])
 FLAGS = {"silero_vad": ("--shape=input=1x576", "--shape=state=2x1x128", "--const=sr=16000")}
 PEERS = ("ONNX Runtime", "OpenVINO", "LiteRT", "Glow")
 
-TIME_HEADINGS = (
-    *("model", "glowbridge", *PEERS),
-    *("over ONNX Runtime", "over the best peer", "time over floor"),
-)
+SPEEDUP_HEADINGS = ("Over ONNX Runtime", "Over the best peer")
+TIME_HEADINGS = ("Model", "glowbridge", *PEERS, *SPEEDUP_HEADINGS, "Time over floor")
 SIZE_HEADINGS = (
-    *("model", "activations, speed", "activations, size", "Glow's"),
-    *("code, speed", "code, size", "Glow's", "weights, speed", "weights, size", "Glow's"),
-    *("compile, s", "peak memory, MB"),
+    *("Model", "Code, speed", "Code, size", "Weights, speed", "Weights, size"),
+    *("Compile, s", "Peak memory, MB"),
 )
+MEMORY_HEADINGS = (
+    *("Model", "Activations, speed", "Activations, size", "Their lower bound"),
+    *("Glow's activations", "Glow's code", "Glow's weights"),
+)
+CHANGE_HEADINGS = ("Model", "Time before", "Time now", "Ratio", "Flash before", "Flash now")
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class Measurement:
     speed: Run
     size: Run
     bench: dict[str, Any]
+    earlier: dict[str, Any] | None  # The report on the bundle of `--against`.
 
     def peer(self, name: str) -> dict[str, Any]:
         return next((peer for peer in self.bench["peers"] if peer["name"].startswith(name)), {})
@@ -78,14 +86,26 @@ class Measurement:
         ]
 
     def size_cells(self) -> list[str]:
-        memories = [run.report["memory"] for run in (self.speed, self.size)]
-        memories.append(self.peer("Glow").get("memory", {}))
-        counts = [m.get(key) for key in ("activations", "code", "constant") for m in memories]
+        runs = self.speed, self.size
+        counts = [run.report["memory"][key] for key in ("code", "constant") for run in runs]
+        cost = f"{self.speed.seconds:.1f}", f"{self.speed.peak_bytes / 1e6:,.0f}"
+        return [f"`{self.name}`", *(f"{count:,}" for count in counts), *cost]
+
+    def memory_cells(self) -> list[str]:
+        speed, size = (run.report["memory"] for run in (self.speed, self.size))
+        glow = self.peer("Glow").get("memory", {})
+        counts = [speed["activations"], size["activations"], size["activations_lower_bound"]]
+        counts += [glow.get(key) for key in ("activations", "code", "constant")]
+        return [f"`{self.name}`", *("" if count is None else f"{count:,}" for count in counts)]
+
+    def change_cells(self) -> list[str]:
+        assert self.earlier
+        both = self.earlier, self.bench
         return [
             f"`{self.name}`",
-            *("" if count is None else f"{count:,}" for count in counts),
-            f"{self.speed.seconds:.1f}",
-            f"{self.speed.peak_bytes / 1e6:,.0f}",
+            *(f"{each['seconds'] * 1e6:,.1f}" for each in both),
+            f"{1 / self.earlier['speedup']:.3f}",
+            *(f"{each['memory']['flash']:,}" for each in both),
         ]
 
 
@@ -101,24 +121,30 @@ def glowbridge(*arguments: str | Path) -> Run:
     return Run(json.loads(printed), time.perf_counter() - start, usage.ru_maxrss * 1024)
 
 
-def compile_verified(model: Path, folder: Path, optimize: str) -> Run:
+def compile_verified(model: Path, bundles: Path, optimize: str) -> Run:
+    """Compile into BUNDLES/NAME/OPTIMIZE, unless the record of such a run lies beside it."""
+    folder = bundles / model.stem / optimize
+    record = folder.with_suffix(".json")
+    if record.is_file() and folder.is_dir():
+        return Run(**json.loads(record.read_text()))
+    print(f"compiling {model.stem} for {optimize}", file=sys.stderr)
     flags = FLAGS.get(model.stem, ())
     run = glowbridge("compile", model, "-o", folder, "--optimize", optimize, *flags)
     verification = run.report["verification"]
     if verification["status"] != "passed":
         sys.exit(f"{model} is {verification['status']}: {verification['reason']}")
+    record.write_text(json.dumps(asdict(run)))
     return run
 
 
-def measure(model: Path) -> Measurement:
+def measure(model: Path, runs: Sequence[Run], bundles: Path, against: Path | None) -> Measurement:
     print(f"measuring {model.stem}", file=sys.stderr)
     tflite = model.with_suffix(".tflite")
     flags = ["--layers", *([f"--tflite={tflite}"] if tflite.is_file() else [])]
-    with tempfile.TemporaryDirectory() as scratch:
-        speed = compile_verified(model, Path(scratch, "speed"), "speed")
-        size = compile_verified(model, Path(scratch, "size"), "size")
-        bench = glowbridge("bench", Path(scratch, "speed"), *flags)
-    return Measurement(model.stem, speed, size, bench.report)
+    flags += [f"--against={against / model.stem / 'speed'}"] if against else []
+    bench = glowbridge("bench", bundles / model.stem / "speed", *flags).report
+    earlier = bench["peers"].pop() if against else None  # `bench` lists it last.
+    return Measurement(model.stem, *runs, bench, earlier)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -133,7 +159,7 @@ def print_means(results: Sequence[Measurement]) -> None:
         if speedups := [result.speedups for result in results if result.name in names]:
             means = map(statistics.geometric_mean, zip(*speedups, strict=True))
             rows.append([f"{title} ({len(speedups)})", *(f"{mean:.2f}" for mean in means)])
-    print_table(("geometric mean", *TIME_HEADINGS[-3:-1]), rows)
+    print_table(("Geometric mean", *SPEEDUP_HEADINGS), rows)
 
 
 def print_conditions(results: Sequence[Measurement]) -> None:
@@ -155,18 +181,33 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="MODELS_DIR")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS, metavar="NAME")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="draw the speed-ups")
+    parser.add_argument("--bundles", type=Path, metavar="DIR", help="keep and reuse bundles here")
+    parser.add_argument("--build-only", action="store_true", help="fill --bundles, and stop")
+    parser.add_argument("--against", type=Path, metavar="DIR", help="another version's --bundles")
     arguments = parser.parse_args()
     models = [arguments.folder / f"{name}.onnx" for name in arguments.only]
     if missing := [model.name for model in models if not model.is_file()]:
         parser.error(f"{arguments.folder} lacks {', '.join(missing)}; choose others with --only")
-    results = [measure(model) for model in models]
-    print_table(TIME_HEADINGS, (result.time_cells() for result in results))
+    if arguments.build_only and not arguments.bundles:
+        parser.error("--build-only needs --bundles")
+    with tempfile.TemporaryDirectory() as scratch:
+        bundles = arguments.bundles or Path(scratch)
+        built = {m: [compile_verified(m, bundles, x) for x in ("speed", "size")] for m in models}
+        if arguments.build_only:
+            return
+        results = [measure(m, runs, bundles, arguments.against) for m, runs in built.items()]
     print_means(results)
+    print_table(TIME_HEADINGS, (result.time_cells() for result in results))
     print_table(SIZE_HEADINGS, (result.size_cells() for result in results))
+    print_table(MEMORY_HEADINGS, (result.memory_cells() for result in results))
+    if arguments.against:
+        print_table(CHANGE_HEADINGS, (result.change_cells() for result in results))
     print_conditions(results)
     if arguments.plot:
         speedups = {result.name: result.speedups for result in results}
-        arguments.plot.write_text(speedup_plot(speedups, TIME_HEADINGS[-3:-1]))
+        arguments.plot.write_text(
+            speedup_plot(speedups, [text.replace("Over", "over") for text in SPEEDUP_HEADINGS])
+        )
 
 
 if __name__ == "__main__":

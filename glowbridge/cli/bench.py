@@ -24,6 +24,9 @@ _Dims = Annotated[
     list[str] | None,
     Option("--dim", metavar="NAME=N", help="Time at this run-time length, and not the longest."),
 ]
+_Against = Annotated[
+    Path | None, Option(metavar="DIR", help="Another bundle of the same model, to time beside it.")
+]
 _Tflite = Annotated[
     Path | None,
     Option(metavar="FILE", exists=True, dir_okay=False, help="The same model, for LiteRT to run."),
@@ -36,6 +39,7 @@ def bench(
     tflite: _Tflite = None,
     dims: _Dims = None,
     threads: flags.Threads = 1,
+    against: _Against = None,
     as_json: flags.Json = False,
 ) -> None:
     """Time a bundle beside ONNX Runtime, and beside OpenVINO and Glow where they are at hand."""
@@ -43,7 +47,13 @@ def bench(
         from glowbridge.tools.bench import bench_folder
 
         benchmark = bench_folder(
-            folder, progress, layers=layers, tflite=tflite, dims=dims or (), threads=threads
+            folder,
+            progress,
+            layers=layers,
+            tflite=tflite,
+            dims=dims or (),
+            threads=threads,
+            against=against,
         )
     if as_json:
         print_json(benchmark.model_dump(mode="json"))

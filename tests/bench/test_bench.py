@@ -185,3 +185,11 @@ def test_a_model_that_misstates_an_outputs_rank_is_timed(tmp_path):
     model.graph.input[1].CopyFrom(model_of([], {"like": ["n", 1, 2]}, {}).graph.input[0])
     glowbridge.compile(model, output=tmp_path, verify=False, dim={"n": 3})
     assert peer_names(report_of(tmp_path))[0] == "ONNX Runtime"
+
+
+def test_another_bundle_is_timed_if_it_has_the_same_inputs(product, tmp_path):
+    *_, other = report_of(product, "--against", product)["peers"]
+    assert (other["name"], other["seconds"] > 0) == (str(product), True)
+    model = model_of([node("Neg", ["x"], ["y"], "neg")], {"x": [1, 5]}, {"y": [1, 5]}, {})
+    glowbridge.compile(model, output=tmp_path, verify=False)
+    assert "same inputs" in bench(product, "--against", tmp_path, status=2).output

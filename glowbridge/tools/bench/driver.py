@@ -34,10 +34,12 @@ def bench_folder(
     tflite: Path | None = None,
     dims: Sequence[str] = (),
     threads: int = 1,
+    against: Path | None = None,
 ) -> Benchmark:
     """Time a bundle against its peers. Glow is one of them if GLOW_MODEL_COMPILER is set.
 
     Each of `dims` gives a run-time length as NAME=N. The others are timed at their longest.
+    `against` is another bundle of the same model, which becomes one more peer.
     """
     if thread_count("--threads", threads) > 1 and layers:
         raise UsageError("--layers times each call on one core, so it can't go with --threads")
@@ -46,7 +48,7 @@ def bench_folder(
     # Other runtimes get a model whole if they can, since not all of them read the weight store.
     is_large = any(name.endswith(DATA_SUFFIX) for name in read_manifest(folder).checksums)
     with weight_store() if is_large else nullcontext():
-        return _bench(folder, progress, layers, tflite, dims, threads)
+        return _bench(folder, progress, layers, tflite, dims, threads, against)
 
 
 def _bench(
@@ -56,6 +58,7 @@ def _bench(
     tflite: Path | None,
     dims: Sequence[str],
     threads: int,
+    against: Path | None,
 ) -> Benchmark:
     with snapshot(folder) as copy:
         bundle = runtime.load(copy, threads=threads)
@@ -69,7 +72,8 @@ def _bench(
             )
         build = _build_for_layers(manifest) if layers else None
         lengths = _lengths(manifest, dims)
-        options = BenchOptions(tflite=tflite, layers=build, lengths=lengths, threads=threads)
+        others = {str(against): _load_rival(against, manifest, threads)} if against else {}
+        options = BenchOptions(others, tflite, build, lengths=lengths, threads=threads)
         loaded = load_for_benchmark(copy, progress=progress)
     with scratch_folder() as scratch:
         if (
@@ -80,10 +84,24 @@ def _bench(
         ):
             try:
                 other = _build_with_glow(loaded, manifest, scratch, progress)
-                options = replace(options, other_bundles={"Glow": other})
+                options = replace(options, other_bundles={"Glow": other, **others})
             except GlowbridgeError as error:
                 options = replace(options, notes=(f"Glow is left out: {error}",))
         return bench_bundle(bundle, loaded, options, progress)
+
+
+def _load_rival(folder: Path, like: Manifest, threads: int) -> runtime.Bundle:
+    """Load the bundle of `--against`, on as many of the threads as it can use."""
+    theirs = read_manifest(folder)
+    inputs = [{x.name: (x.dtype, x.dims) for x in each.inputs} for each in (like, theirs)]
+    if like.stream or theirs.stream:
+        raise UsageError("--against can't time streams; run bench on each bundle")
+    if inputs[0] != inputs[1]:
+        raise UsageError(f"--against needs a bundle with the same inputs, and {folder} has others")
+    rival = runtime.load(folder, threads=min(threads, runtime.usable_threads(theirs)))
+    if emulator := rival._emulator:
+        emulator.refuse_timing()
+    return rival
 
 
 def _lengths(manifest: Manifest, dims: Sequence[str]) -> dict[str, int]:
