@@ -56,7 +56,9 @@ def test_blocks_of_keys_and_the_keys_that_masks_hide(lanes):
     products = net.node("Mul", net.node("MatMul", net.feed(queries), net.feed(keys)), 0.5)
     softmax = net.node("Softmax", net.node("Add", products, net.feed(masks)))
     name = net.node("MatMul", softmax, net.feed(values))
-    actual = net.bundle(form(lanes=lanes, l1_cache_bytes=4096)).run(net.feeds)[name]
+    bundle = net.bundle(form(lanes=lanes, l1_cache_bytes=4096))
+    assert [call.kernel for call in bundle.manifest.plan.calls] == ["streaming_attention"]
+    actual = bundle.run(net.feeds)[name]
     # Beside a mask of -10,000, a float holds a score only to 1e-3.
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-3)
     np.testing.assert_allclose(actual[:6], expected[:6], atol=1e-5)

@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.schedule.blocked_matmul import needs_blocks, sc
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
+from glowbridge.backends.builtin.schedule.streaming_attention import can_stream, schedule_streaming
 from glowbridge.backends.builtin.schedule.tiling import block_rows
 from glowbridge.backends.builtin.schedule.weights import Weights, prepare_weights
 from glowbridge.graph.windows import Window
@@ -77,6 +78,8 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
         context.build.reshape(view, (math.prod(batch), *view.shape[-2:]))
         for view in (primitive.queries, primitive.keys, primitive.values)
     )
+    if can_stream(primitive, context):
+        return schedule_streaming(primitive, queries, keys, values, context)
     scoring, weighting = (prepare_weights(view, rows, context) for view in (keys, values))
     # Every block but the last holds whole tiles of both products.
     unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
