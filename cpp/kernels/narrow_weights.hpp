@@ -88,10 +88,10 @@ struct Strips {
     return kBits == 4 ? levels(k & ~1, k & 1, zero) : levels(k, 0, zero);
   }
 
-  // Whether the rows from `k` to `end` start with `kBurst` that `levels` can read together.
-  static constexpr int kBurst = 8;
-  GB_INLINE static bool has_burst(int k, int end) {
-    return !kFavourSize && k + kBurst <= end && (kBits > 4 || k % 2 == 0);
+  // Unrolled loops take `kBurst` rows at a time. Returns where those from row `k` on must end.
+  static constexpr int kBurst = 8, kBurstBytes = kBurst * kLanes * kBits / 8;
+  GB_INLINE static int bursts_end(int k, int end) {
+    return kFavourSize || (kBits == 4 && k % 2) ? k : end - unravel(end - k, 1, kBurst);
   }
 };
 
@@ -107,7 +107,7 @@ GB_KERNEL void widen_panel(Stored strips, Panel p, int width, float* widened) {
       const int stop = Stored::block_end(k, end);
       const Vec scale = strip.scale(k), zero = strip.zero_point(k);
       GB_NO_UNROLL
-      for (; Stored::has_burst(k, stop); k += Stored::kBurst) {
+      for (const int last = Stored::bursts_end(k, stop); k < last; k += Stored::kBurst) {
         GB_UNROLL
         for (int i = 0; i < Stored::kBurst; ++i, to += width) {
           store(widened + to, strip.levels(k, i, zero) * scale);
@@ -166,13 +166,13 @@ GB_INLINE void accumulate_strips(Tile<kRows, kVectors>& tile, const float* const
       });
     };
     GB_NO_UNROLL
-    for (; Stored::has_burst(k, stop); k += Stored::kBurst) {
+    for (const int last = Stored::bursts_end(k, stop); k < last; k += Stored::kBurst) {
       // A single row reads long streams, which the hardware prefetcher follows better.
       GB_UNROLL
       for (int v = 0; v < (kLanes > 1 && kRows > 1 ? kNow : 0); ++v) {
         const ptrdiff_t next = next_range(all, p, (kDone + v) * kLanes);
         GB_UNROLL
-        for (int i = 0; i < Stored::bytes(Stored::kBurst); i += kCacheLineBytes) {
+        for (int i = 0; i < Stored::kBurstBytes; i += kCacheLineBytes) {
           prefetch_to_l2(all.data, next + Stored::bytes(k - p.first) + i);
         }
       }

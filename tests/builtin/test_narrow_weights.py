@@ -73,3 +73,9 @@ def test_convolutions(build):
 def test_other_targets(target):
     needs_emulator(target)
     glowbridge.compile(every_reader().model(), target=target)  # It raises if verification fails.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimize", ["speed", "size"])
+def test_gcc_compiles_the_readers_without_warnings(optimize):
+    every_reader().check(form(optimize, cc="g++ -Wall -Wextra -Werror"))
