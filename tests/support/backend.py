@@ -23,7 +23,7 @@ def form(optimize="speed", lanes=None, registers=None, cc=None, **changes):
     """Build options for this CPU with another vector width, which the compiler emulates."""
     host = resolve_target("host")
     target = replace(host, lanes=lanes or host.lanes, registers=registers or host.registers)
-    return BuildOptions("net", replace(target, **changes), optimize, cc)
+    return BuildOptions("net", replace(target, **changes), optimize, cc=cc)
 
 
 HOST = form()
