@@ -118,6 +118,9 @@ def add_other_layers(net):
     net.node("Transpose", net.input(50, 41))
     net.node("MatMul", net.input(1, 40), net.noise(40, 301))
     net.node("MatMul", net.input(2, 24), net.node("Transpose", net.input(70, 24)))
+    keys = net.node("Transpose", net.input(5, 19, 16), perm=[0, 2, 1])
+    shares = net.node("Softmax", net.node("MatMul", net.input(5, 2, 16), keys))
+    net.node("MatMul", shares, net.input(5, 19, 16))
     for rows, columns in [(1, 331), (43, 27), (9, 130)]:
         steps = net.random.integers(-127, 128, (32, columns)).astype(np.int8)
         weights = net.node("DequantizeLinear", steps, np.abs(net.noise(columns)))

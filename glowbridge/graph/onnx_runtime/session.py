@@ -49,7 +49,8 @@ def session_options(optimize: bool = False) -> onnxruntime.SessionOptions:
 
 def _share_weights(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> list[Any]:
     """Lets a session read the stored weights in place. The values returned must outlive it."""
-    release_memory()
+    if model.graph.input:  # One without only widens a weight, and there are hundreds of those.
+        release_memory()
     options.add_session_config_entry("session.disable_prepacking", "1")
     # In the default order, all weights are dequantized first, and an arena would keep that memory.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

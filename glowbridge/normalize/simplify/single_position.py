@@ -113,7 +113,7 @@ def _narrow(selection: ir.Node, layers: dict[ir.Node, _Axes], position: int) -> 
         if node is selection:
             set_operand(node, 0, operands[0])
         else:
-            [result], use = node.outputs, node.outputs[0].uses()[0]
+            [result], use = node.outputs, next(iter(node.outputs[0].uses()))
             axis = layers[use.node][use.idx]
             copy = derived_node(node, node.op_type, operands, shape=_with_one(result, axis))
             copy.attributes.update(node.attributes)

@@ -59,14 +59,16 @@ def schedule_cache_attention(primitive: CacheAttention, context: Context) -> Cal
     *batch, rows, depth = primitive.queries.shape
     heads, (positions, width) = math.prod(batch), primitive.values.shape[-2:]
     transposed = primitive.keys.permute([*range(len(batch)), len(batch) + 1, len(batch)])
-    operands = [
+    queries, keys, values = (
         _by_head(view, heads, context) for view in (primitive.queries, transposed, primitive.values)
-    ]
-    pitches = [pitch for view in operands for pitch in view.strides[:2]]
+    )
+    pitches = [pitch for view in (queries, keys, values) for pitch in view.strides[:2]]
     space = Space(range(len(batch) + 1), [len(batch) + 1], vectorized=True)
     arguments = (
         Descriptor("CacheAttentionShape", (heads, positions, depth, width, *pitches)),
-        *operands,
+        queries,
+        keys,
+        values,
         allocate((int(heads) * rows, int(positions)), FLOAT),
         allocate((int(heads) * rows, width), FLOAT),
         functor(primitive.score, None, space, static=True),
