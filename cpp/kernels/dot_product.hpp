@@ -36,9 +36,7 @@ GB_INLINE void add_row(Dot, Ints* sums, Inputs x, const Weights (&w)[kVectors]) 
   for (int v = 0; v < kVectors; ++v) sums[v] = Dot::add(sums[v], x, w[v]);
 }
 
-// Returns the int32 sums. A dot product that adds in fewer bits overloads this, and says so.
-template <class Dot>
-constexpr bool kHasNarrowSums = false;
+// Returns the int32 sums. A dot product that adds in fewer bits overloads this.
 template <class Dot>
 GB_INLINE Ints widen_sums(Dot, Ints sums) {
   return sums;

@@ -93,9 +93,10 @@ struct PmaddubswDot : VnniDot {
   GB_INLINE static Ints add(Ints sums, Ints x, Ints w) {
 #if GB_HAS_AVX_INTEGERS
     Ints products;
-    __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-            : "+v"(sums), "=&v"(products)
-            : "v"(x), "v"(w));
+    // In any other order than the one that is written, a tile's weights spill.
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                     : "+v"(sums), "=&v"(products)
+                     : "v"(x), "v"(w));
     return sums;
 #else
     const Ints low = VnniDot::add(sums, x & 0xffff, w);
@@ -104,34 +105,24 @@ struct PmaddubswDot : VnniDot {
 #endif
   }
 
-  GB_INLINE static Ints widen(Ints pairs) {
+  GB_INLINE static Ints multiply(Ints x, Ints w) {
 #if GB_HAS_AVX_INTEGERS
-    __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(splat(0x10001)));
-    return pairs;
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(x) : "v"(x), "v"(w));
+    return x;
 #else
-    return PmaddwdDot::add(Ints{}, pairs, splat(0x10001));
-#endif
-  }
-
-  // Adds the products of two groups to 32-bit sums.
-  GB_INLINE static void add_two(Ints& sums, const Ints (&x)[2], Ints first, Ints second) {
-#if GB_HAS_AVX_INTEGERS
-    Ints a, b;
-    // The ones are read from memory, since the tile takes all the registers.
-    static constexpr Ints kOnes = Ints{} + 0x10001;
-    __asm__("vpmaddubsw %5, %3, %1\n\tvpmaddubsw %6, %4, %2\n\tvpaddw %2, %1, %1\n\t"
-            "vpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
-            : "+v"(sums), "=&v"(a), "=&v"(b)
-            : "v"(x[0]), "v"(x[1]), "v"(first), "v"(second), "m"(kOnes));
-#else
-    sums = wrapping_add(sums, widen(add(add(Ints{}, x[0], first), x[1], second)));
+    return add(Ints{}, x, w);
 #endif
   }
 };
 
-template <>
-[[maybe_unused]] constexpr bool kHasNarrowSums<PmaddubswDot> = true;
-GB_INLINE Ints widen_sums(PmaddubswDot, Ints pairs) { return PmaddubswDot::widen(pairs); }
+GB_INLINE Ints widen_sums(PmaddubswDot, Ints pairs) {
+#if GB_HAS_AVX_INTEGERS
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(pairs), "v"(splat(0x10001)));
+  return pairs;
+#else
+  return PmaddwdDot::add(Ints{}, pairs, splat(0x10001));
+#endif
+}
 
 // Exchanges the operands of one of the last two, for signed inputs and unsigned weights.
 template <class Dot>

@@ -5,6 +5,8 @@ import onnx.reference
 import pytest
 from support.backend import Net, form
 
+from glowbridge.backends.builtin.isa.saturation import form_chains
+
 DOTS = [
     pytest.param(form(), id="speed"),
     pytest.param(form("size"), id="size"),
@@ -131,4 +133,19 @@ def test_large_products_with_weights_at_the_edge_of_saturation(options):
     net.node("MatMulInteger", x, random_bytes(net, np.int8, 256, 512))
     check_exactly(net, options)
     source = net.compile(form(lanes=8, dot="avx2")).extra_files["net.layers.inc"].decode()
-    assert source.count("integer_matmul<") == 2 and source.count("PmaddubswDot") == 1
+    assert source.count("integer_matmul<") == 2 and source.count("ChainedWeights<") == 1
+
+
+@pytest.mark.parametrize("length", [2, 4, 8])
+@pytest.mark.parametrize("spread", [8, 20, 300])
+def test_no_chain_of_pmaddubsw_can_overflow(length, spread):
+    noise = np.random.default_rng(0).normal(0, spread, (3, 104, 2, 8, 4))
+    groups = noise.round().clip(-128, 127).astype(np.int8)
+    order, weights, outliers = form_chains(groups, length)
+    assert (np.sort(order) == np.arange(104)).all()
+    whole = weights + outliers.sum(axis=0, dtype=int)
+    np.testing.assert_array_equal(whole, groups[np.arange(3)[:, None], order])
+    for sums in (weights.reshape(-1, length, 32, 2), outliers.reshape(-1, 1, 32, 2)):
+        products = 255 * sums.astype(int)
+        assert products.clip(min=0).sum(axis=(1, 3)).max() < 2**15
+        assert products.clip(max=0).sum(axis=(1, 3)).min() >= -(2**15)

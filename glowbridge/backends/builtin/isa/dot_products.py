@@ -13,13 +13,13 @@ from glowbridge.backends.builtin.ir.calls import Aggregate
 from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.primitives import IntegerConvolution
 from glowbridge.backends.builtin.ir.views import INT8, INT16, INT32, UINT8, DType, View
-from glowbridge.backends.builtin.isa.saturation import share_of_outliers
+from glowbridge.backends.builtin.isa.saturation import best_chain_length
 from glowbridge.graph.windows import Window
 from glowbridge.targets import Target
 
 _CHUNK = 32  # This is `gb::kChunk`.
 _LARGE_WEIGHTS = 128 << 10
-_MOST_OUTLIERS = 0.3  # With more, PMADDUBSW and its outliers take about as long as PMADDWD.
+_MOST_DEPTH = 1 << 16  # `pmaddubsw_matmul.hpp` numbers the rows in 16 bits.
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Dot:
     at_once: int = 1  # how many vectors of products wait in registers to be added
     has_unsigned_weights: bool = False
     has_narrow_sums: bool = False  # whether each lane holds two 16-bit sums
+    chain: int = 0  # for how many groups, if `saturation.py` has to arrange the weights for that
 
     def offset(self, dtype: DType) -> int:
         """Returns what is added to a value of this type when it is converted to the input type."""
@@ -44,7 +45,7 @@ class Dot:
 _GENERIC = Dot(Aggregate("GenericDot"), INT8, 1, 1, 0)
 PMADDWD = Dot(Aggregate("PmaddwdDot"), INT16, 2, 2, 1)
 _VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
-PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0, has_narrow_sums=True)
+_PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0, has_narrow_sums=True)
 _NEON_PAIRS = Dot(Aggregate("NeonWideningDot", (1,)), INT8, 2, 2, 0, at_once=4)
 _NEON_QUADS = Dot(Aggregate("NeonWideningDot", (2,)), INT8, 4, 3, 0, parts=2, at_once=4)
 
@@ -71,7 +72,11 @@ def dense_dot_product(target: Target, primitive: IntegerConvolution, for_speed: 
     is_candidate = for_speed and _has_pmaddubsw(target) and primitive.x.dtype == UINT8
     if is_candidate and is_large_matmul(primitive):
         matrix = weights.array().reshape(weights.shape[-2:])
-        return PMADDUBSW if share_of_outliers(matrix, target.lanes) <= _MOST_OUTLIERS else dot
+        vectors = panel_vectors(matrix.shape[1], target)
+        if len(matrix) <= _MOST_DEPTH and (
+            chain := best_chain_length(matrix, vectors, target.lanes)
+        ):
+            return replace(_PMADDUBSW, chain=chain)
     return dot
 
 
@@ -83,6 +88,11 @@ def is_large_matmul(primitive: IntegerConvolution) -> bool:
     return is_product and primitive.groups == 1 and weights.is_constant and is_large
 
 
+def panel_vectors(columns: int, target: Target) -> int:
+    """Returns the width of a panel of `integer_matmul.hpp`, which suits any number of rows."""
+    return min(4 if target.registers >= 32 else 2, -(-columns // target.lanes))
+
+
 def block_dot_product(target: Target, bits: int, block: int) -> Dot:
     """Returns the dot product for blocks of inputs in -127..127, and weights of so many bits."""
     dot, _ = dot_products_for(target)
@@ -90,7 +100,7 @@ def block_dot_product(target: Target, bits: int, block: int) -> Dot:
         return _NEON_QUADS  # It needs only one of its operands to be above -128.
     # Each of PMADDUBSW's 16-bit sums takes half of a block's products.
     if _has_pmaddubsw(target) and block // 2 * 127 * (2**bits - 1) <= np.iinfo(INT16).max:
-        dot = PMADDUBSW
+        dot = _PMADDUBSW
     if dot.input != UINT8:
         return dot
     struct = Aggregate("UnsignedWeightsDot", (dot.struct,))

@@ -14,13 +14,12 @@ from glowbridge.backends.builtin.ir.expressions import load
 from glowbridge.backends.builtin.ir.integer_functions import MULTIPLY, int_cast
 from glowbridge.backends.builtin.ir.primitives import BlockMatMul, GatherColumns, QuantizeBlocks
 from glowbridge.backends.builtin.ir.views import HALF, View
-from glowbridge.backends.builtin.isa.dot_products import Dot, block_dot_product
+from glowbridge.backends.builtin.isa.dot_products import Dot, block_dot_product, panel_vectors
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.integer_matmul import (
     in_groups,
     in_panels,
     integer_matmul,
-    panel_vectors,
 )
 from glowbridge.core.arrays import Array
 

@@ -1,4 +1,4 @@
-"""What the two kinds of product in `integer_matmul.hpp` share: their panels, tiles and blocks."""
+"""What the kinds of product in `integer_matmul.hpp` share: their panels, tiles and blocks."""
 
 import math
 
@@ -7,18 +7,13 @@ import numpy as np
 from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.primitives import Producer
 from glowbridge.backends.builtin.ir.views import View
-from glowbridge.backends.builtin.isa.dot_products import Dot
+from glowbridge.backends.builtin.isa.dot_products import Dot, panel_vectors
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.core.arrays import Array
 from glowbridge.targets import Target
 
 _MOST_ROWS = 6
 _MOST_ROWS_FOR_SIZE = 2
-
-
-def panel_vectors(columns: int, target: Target) -> int:
-    """Returns the width of a panel. It doesn't depend on the rows, so one layout serves all."""
-    return min(4 if target.registers >= 32 else 2, -(-columns // target.lanes))
 
 
 def in_panels(matrix: Array, target: Target) -> Array:
@@ -41,13 +36,13 @@ def integer_matmul(
     operands: tuple[Aggregate, Aggregate],
     dot: Dot,
     context: Context,
-    groups: int = 1,
 ) -> Call:
-    """Returns the call for `x` of (rows, depth). A tile holds `groups` of weights at a time."""
+    """Returns the call for `x` of (rows, depth)."""
     (rows, depth), columns, target = x.shape, primitive.out.shape[-1], context.target
     vectors = panel_vectors(columns, target)
     # The registers hold the sums, the weights, an input, and products that wait to be added.
-    others = groups * (vectors + dot.instructions - 1 + min(vectors, dot.at_once))
+    others = vectors + dot.instructions - 1 + min(vectors, dot.at_once)
+    others += bool(dot.chain)  # Widening a chain takes one more.
     most = _MOST_ROWS if context.for_speed else _MOST_ROWS_FOR_SIZE
     height = max(min((target.registers - others) // vectors, most, int(rows)), 1)
     # The blocks of rows are equal, and leave half of the cache to the weights and the result.
