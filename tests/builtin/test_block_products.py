@@ -27,6 +27,7 @@ SLOW = pytest.mark.slow
 FORMS = [
     pytest.param(HOST, id="speed"),
     pytest.param(form("size"), id="size", marks=SLOW),
+    pytest.param(form(cc="g++ -Wall -Wextra -Werror"), id="gcc", marks=SLOW),
     pytest.param(form(lanes=1), id="scalar", marks=SLOW),
     pytest.param(form(lanes=4, dot="sse2"), id="sse2", marks=SLOW),
     pytest.param(form(lanes=4, dot="scalar"), id="generic", marks=SLOW),
