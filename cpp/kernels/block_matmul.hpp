@@ -9,8 +9,8 @@
 namespace gb {
 namespace {
 
-// The dense results of `quantize_blocks`. Unless the weights have zero points, `sums` must have been
-// multiplied so that they cancel the weights' offset, since the tile's sums then start from them.
+// The dense results of `quantize_blocks`. If the weights have an offset and no zero points, a tile's
+// sums start from `sums`, which must then have been multiplied so that they cancel that offset.
 template <class Level, int kBlock>
 struct QuantizedRows {
   const Level* levels;
@@ -76,10 +76,10 @@ GB_INLINE void add_block(QuantizedRows<Level, kBlock> x, Weights w, size_t index
 template <int kRows, class Level, int kBlock, class Weights>
 GB_KERNEL void multiply_panels(Constant<kRows>, QuantizedRows<Level, kBlock> x, Weights w,
                                TileWork work, Vec* __restrict totals) {
-  constexpr int kCount = kRows * Weights::kVectors;
+  constexpr int kCount = kRows * Weights::kVectors, kStreams = streams_for<Weights>(kRows);
   const auto for_each_stream = [&](auto body) GB_INLINED {
     GB_UNROLL
-    for (int i = 0; i < streams_for<Weights>(kRows); ++i) {
+    for (int i = 0; i < kStreams; ++i) {
       if (i == 0 || i < work.streams) body(w.panel(i * work.spacing), totals + i * kCount);
     }
   };

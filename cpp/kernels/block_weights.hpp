@@ -35,7 +35,7 @@ struct BlockWeights {
 
   // Returns the weights from the panel that starts at `column` on.
   GB_INLINE BlockWeights panel(ptrdiff_t column) const {
-    const ptrdiff_t parameters = column * (kDepth / kScaleRows);
+    const ptrdiff_t parameters = column * ((kDepth + kScaleRows - 1) / kScaleRows);
     return {data + column * (kPanelBytes / kColumns), scales + parameters,
             kHasZeroPoints ? zero_points + parameters : nullptr};
   }
@@ -50,7 +50,7 @@ struct BlockWeights {
 
   // Loads vector `v` of the group of rows that is `step` groups after the one at `from`.
   GB_INLINE static auto group(const int8_t* from, int step, int v) {
-    const auto whole = Dot::weights(from + (step / (8 / kBits) * kVectors + v) * kLanes * Dot::kGroup);
+    const auto whole = Dot::weights(from + vector_start(step, v));
     if constexpr (kBits == 8) return whole;
     if constexpr (kBits == 4) {
       constexpr uint32_t kLow = Dot::kGroup == 4 ? 0x0f0f0f0f : Dot::kGroup == 2 ? 0xf000f : 0xf;
@@ -63,13 +63,15 @@ struct BlockWeights {
   GB_INLINE float at(int k, int column, int parts) const {
     const int step = k / Dot::kGroup, share = Dot::kGroup / parts, i = k % Dot::kGroup;
     const int v = column / kLanes, own = column % kLanes;
-    const int vector = (step / (8 / kBits) * kVectors + v) * kLanes * Dot::kGroup;
-    const int8_t byte = data[vector + (i / share * kLanes + own) * share + i % share];
+    const int8_t byte = data[vector_start(step, v) + (i / share * kLanes + own) * share + i % share];
     const uint8_t bits = static_cast<uint8_t>(byte);
     const int stored = kBits == 4 ? bits >> (step % 2 * 4) & 0xf : kOffset ? bits : byte;
     return (to_float(stored) - lane(zero(k, v), own)) * lane(scale(k, v), own);
   }
 
+  GB_INLINE static int vector_start(int step, int v) {
+    return (step / (8 / kBits) * kVectors + v) * kLanes * Dot::kGroup;
+  }
   GB_INLINE static size_t place(size_t k, int v) { return k / kScaleRows * kColumns + v * kLanes; }
 };
 

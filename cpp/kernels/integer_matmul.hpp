@@ -68,9 +68,10 @@ GB_KERNEL void integer_matmul(Shape shape, Rows x, Weights weights, Epilogue epi
   typename Weights::Sum totals[kRoom * kVectors];
   const auto own = task_of(shape).region(1, {s.rows, kTileRows}, {s.columns, kColumns});
   const int panels = (own.columns.end(s.columns) - own.columns.first + kColumns - 1) / kColumns;
+  const int end = own.rows.end(s.rows);
   GB_NO_UNROLL
-  for (int first = own.rows.first; first < own.rows.end(s.rows); first += s.block_rows) {
-    const int count = at_most(own.rows.end(s.rows) - first, s.block_rows);
+  for (int first = own.rows.first; first < end; first += s.block_rows) {
+    const int count = at_most(end - first, s.block_rows);
     // The tiles differ by at most one row, since a very short one is slow.
     const int tiles = (count + kTileRows - 1) / kTileRows;
     const int height = count / tiles, taller = count % tiles;

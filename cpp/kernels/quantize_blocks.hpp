@@ -36,8 +36,9 @@ GB_KERNEL void quantize_blocks(Shape shape, const float* x, Level* levels, float
   const LoopShape s = *shape;
   const auto add = [](Ints a, Ints b) GB_INLINED { return wrapping_add(a, b); };
   const auto own = task_of(shape).part(s.rows);
+  const int end_row = own.end(s.rows);
   GB_NO_UNROLL
-  for (int row = own.first; row < own.end(s.rows); ++row) {
+  for (int row = own.first; row < end_row; ++row) {
     const int first = row * s.columns, end = first + s.columns;
     // Two passes over a row keep the chains of dependent instructions short.
     GB_NO_UNROLL

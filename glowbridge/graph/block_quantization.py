@@ -42,6 +42,8 @@ def quantize_input(product: ir.Node, block: int = SMALLEST_BLOCK) -> bool:
 def _can_split(x: ir.Value, block: int) -> bool:
     if x.const_value is not None or dtype_of(x) != np.float32:
         return False
+    if shape_of(x) in ((), (block,)):  # ONNX Runtime takes one scale in a vector for a scalar.
+        return False
     depth = shape_of(x)[-1]
     is_allowed = 0 < block <= _LARGEST_BLOCK and block % SMALLEST_BLOCK == 0
     return is_allowed and type(depth) is int and depth > 0 and depth % block == 0

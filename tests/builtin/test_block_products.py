@@ -41,7 +41,7 @@ def weights(net, depth, columns, bits=8, block=0, zero=False, halves=True, axis=
     dtype, top = (INT4 if bits == 4 else np.int8), 2 ** (bits - 1)
     levels = net.random.integers(-top, top, (depth, columns))
     levels[:, :2] = -top, top - 1
-    shape = (depth // block, columns) if block else (columns,)
+    shape = (-(-depth // block), columns) if block else (columns,)
     scale = net.random.uniform(0.01, 0.02, shape) * net.random.choice([-1, 1], shape)
     scale = scale.astype(np.float16 if halves else np.float32).astype(np.float32)
     points = net.random.integers(-top, top, shape) * zero
@@ -91,7 +91,7 @@ def every_format():
     net.node("MatMul", x, weights(net, 128, 64, bits=4, block=32))
     row = activations(net, 128)
     net.node("MatMul", row, weights(net, 128, 83, zero=True))
-    net.node("MatMul", row, weights(net, 128, 35, bits=4, block=64, zero=True, halves=False))
+    net.node("MatMul", row, weights(net, 128, 35, bits=4, block=96, zero=True, halves=False))
     net.node("MatMul", row, weights(net, 128, 16, bits=4, block=16))  # It stays in float.
     net.node("MatMul", activations(net, 3, 128), weights(net, 128, 90, bits=4, block=32))
     matrix = weights(net, 128, 40, block=64, zero=True, axis=1)
