@@ -8,7 +8,7 @@
 // 2. blocks of columns, whose partial sums stay in the L2 cache;
 // 3. ranges of the depth, for which that part of `a` is copied to `slice`, since rows that are a
 //    power of two apart would compete for the same cache sets;
-// 4. groups of panels, one for each stream, during which the weight reader prefetches the next group;
+// 4. groups of one or a few panels, during which the weight reader prefetches the next group;
 // 5. panels, and then tiles.
 //
 // The rows of `a` must be contiguous, and there is no batch. `slice` holds `block_rows` rows of

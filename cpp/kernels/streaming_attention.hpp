@@ -122,7 +122,9 @@ GB_INLINE void multiply_packed(const float* a, int row_pitch, int depth_pitch, c
 template <int kRows, int kVectors, class Body>
 GB_INLINE void for_each_sum(Tile<kRows, kVectors>& tile, Body body) {
   GB_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) body(tile.sums[i], i / kVectors, i % kVectors * kLanes);
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    body(tile.sums[i], i / kVectors, i % kVectors * kLanes);
+  }
 }
 
 // With `kSkipsHidden`, it leaves out the keys at the end of a block that `score` hides from a whole
@@ -138,12 +140,14 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
   const int result_pitch = round_up_to_lanes(s.width);
   const bool has_blocks = s.has_blocks;
 
+  // Takes the queries from `row` to `end` through the `count` keys that are packed.
   const auto attend = [&](int head, int row, int end, int position, int count,
                           float key_norm) GB_INLINED {
     const bool is_first = !has_blocks || position == 0;
     const bool is_last = !has_blocks || position + count == s.positions;
     const float* own = queries + head * s.queries.head + row * s.queries.position;
-    ScoreBlock block{scratch.scores, s.score_pitch, end - row, count, head * s.rows + row, position};
+    const int first_row = head * s.rows + row;
+    ScoreBlock block{scratch.scores, s.score_pitch, end - row, count, first_row, position};
     float kept[kRoom];
     RunningSoftmax running{nullptr, nullptr, kept};
     if (has_blocks) {
@@ -177,7 +181,7 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
             });
           }
           if (is_last) {
-            return tile.template finish<ValueTiles::kRagged>(epilogue, block.first_row + top, left,
+            return tile.template finish<ValueTiles::kRagged>(epilogue, first_row + top, left,
                                                              s.width);
           }
           for_each_sum(tile, [&](Vec sum, int r, int c) GB_INLINED {

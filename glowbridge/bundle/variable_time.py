@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 Cause = Literal[
     "Winograd fallback",
+    "attention mask",
     "branch",
     "loop",
     "suppression",

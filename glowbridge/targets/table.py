@@ -54,6 +54,7 @@ _X86_V4 = replace(
     registers=32,
     features=_V4,
     cache_bytes=1 << 20,
+    has_slow_l3=True,
     vectors="AVX-512",
     dot="avx512",
 )

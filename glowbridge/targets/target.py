@@ -56,6 +56,8 @@ class Target:
     features: tuple[str, ...] = ()  # The features that the CPU needs beyond the baseline.
     cache_bytes: int = 512 << 10  # The L2 cache size that cache blocking assumes.
     l1_cache_bytes: int = 32 << 10  # Likewise the L1 data cache, of which some CPUs have more.
+    # Whether the next cache may be too slow to feed a register tile, as on Intel's servers.
+    has_slow_l3: bool = False
     glow_flags: tuple[str, ...] = ("-mcpu=generic",)  # Glow also gets the triple and features.
     vectors: str | None = None  # The name of the SIMD extension that kernels use.
     dot: Dot = "scalar"  # The instructions that compute int8 dot products.

@@ -139,3 +139,13 @@ def test_masks_that_vary_along_their_diagonals_stay_whole():
         mask = net.node("Where", net.node("Greater", places, limit), -np.inf, 0.0)
         add_masked(net, x, x, lambda scores, mask=mask: net.node("Add", scores, mask))
     net.check()
+
+
+def test_scaled_parts_of_one_product_are_not_copied():
+    net = Net()
+    joined = net.node("MatMul", net.input(2, 9, 5), net.noise(5, 24))
+    queries, keys, values = net.node("Split", joined, axis=2, num_outputs=3, outputs=3)
+    keys = net.node("Mul", net.node("Transpose", keys, perm=[0, 2, 1]), 0.7)
+    scores = net.node("MatMul", net.node("Mul", queries, 0.3), keys)
+    net.node("MatMul", net.node("Softmax", net.node("Add", scores, net.input(9))), values)
+    assert len(net.check().manifest.plan.calls) == 2

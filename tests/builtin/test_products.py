@@ -56,7 +56,7 @@ def test_weights_larger_than_the_cache_are_applied_block_by_block():
     "lanes", [None, pytest.param(4, marks=pytest.mark.slow), pytest.param(16, id="wide")]
 )
 def test_every_remainder_of_cache_blocks(lanes):
-    net, build = Net(2), form(lanes=lanes, registers=lanes and 32, cache_bytes=64 << 10)
+    net, build = Net(2), form(lanes=lanes, registers=lanes and 32, cache_bytes=32 << 10)
     shapes = [(2, 300, 130), (7, 64, 530), (45, 139, 1001), (71, 256, 96)]
     for rows, depth, columns in shapes:
         product = net.node("MatMul", net.input(rows, depth), net.noise(depth, columns))
@@ -64,6 +64,17 @@ def test_every_remainder_of_cache_blocks(lanes):
         net.node("Relu", net.node("Add", product, residual))
     plan = net.check(build).manifest.plan
     assert [call.kernel for call in plan.calls].count("blocked_matmul") == len(shapes)
+
+
+@pytest.mark.parametrize("has_slow_l3", [False, True])
+def test_weights_that_evict_each_other_are_prefetched_from_a_slow_cache(has_slow_l3):
+    net = Net()
+    x = net.input(40, 96)
+    for _ in range(6):
+        x = net.node("MatMul", x, net.noise(96, 96) / 8)
+    build = form(lanes=8, registers=16, cache_bytes=128 << 10, has_slow_l3=has_slow_l3)
+    source = net.compile(build).extra_files["net.layers.inc"]
+    assert (b"PrefetchedWeights" in source) == has_slow_l3
 
 
 @pytest.mark.parametrize("cache_bytes", [2048, 512 << 10])

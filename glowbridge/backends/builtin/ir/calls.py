@@ -89,6 +89,7 @@ class Call:
     tasks: Tasks | None = None
     is_task: bool = False  # whether it is one of two calls that run at the same time
     fallback_slowdown: float = 0  # how many times as long it takes if its input fails a check
+    skips_masked_keys: bool = False  # whether it is attention whose time depends on its mask
 
     def inner(self) -> list["Call"]:
         """Returns the calls in this call's bodies."""

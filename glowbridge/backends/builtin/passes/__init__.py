@@ -11,6 +11,7 @@ from pathlib import Path
 from glowbridge.backends.builtin.ir.primitives import Primitive
 from glowbridge.backends.builtin.ir.printer import print_program
 from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.passes.attention_scales import move_scales_to_scores
 from glowbridge.backends.builtin.passes.block_products import prepare_block_products
 from glowbridge.backends.builtin.passes.denormals import flush_denormals
 from glowbridge.backends.builtin.passes.diagonal_masks import compact_masks
@@ -46,6 +47,7 @@ PASSES: tuple[Pass, ...] = (
     precompute_projections,
     fuse,
     fuse_gelu,
+    move_scales_to_scores,
     compact_masks,
     fuse_spectrograms,
     flush_denormals,

@@ -90,6 +90,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 def schedule(program: Program, options: BuildOptions) -> list[Call]:
     """Returns the kernel calls that compute the program, in order."""
     context = Context(options)
+    context.weight_bytes = matmul.weight_bytes(program)
     winograd_choice.choose_winograd(program, options, context)
     scheduled = {
         primitive: [replace(call, entry_points=names) for call in _schedule([primitive], context)]

@@ -2,7 +2,7 @@
 
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor, Functor
-from glowbridge.backends.builtin.ir.views import FLOAT, View
+from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.tiling import even_block, fits_in_cache
 from glowbridge.backends.builtin.schedule.weights import Weights
@@ -17,13 +17,17 @@ _CACHE_BYTES_PER_ROW = 4096
 _SUMS_PER_ROW = 384
 
 
-def needs_blocks(a: View, weights: Weights, columns: int, context: Context) -> bool:
-    """Returns whether an `a` of (count, rows, depth) times these weights is worth blocking."""
+def needs_blocks(a: View, weights: Weights, context: Context) -> bool:
+    """Returns whether an `a` of (count, rows, depth) times uncached weights is worth blocking."""
     (count, rows, depth), target = a.shape, context.target
     is_possible = count == 1 and a.strides[2] == 1 and weights.depth_step and not weights.row_pitch
     if not (is_possible and context.for_speed and target.lanes > 1 and int(rows) > 1):
         return False
-    return not fits_in_cache(depth * columns, target)
+    if weights.coding or not is_static(rows) or rows <= _FEW_TILES * weights.tiling.rows:
+        return True
+    # The plain kernel is smaller, and as fast while its panels are short and `a` stays cached.
+    is_short = 4 * depth * weights.tiling.vectors * target.lanes <= 2 * target.l1_cache_bytes
+    return not (is_short and fits_in_cache(rows * depth, target))
 
 
 def schedule_blocked(

@@ -17,6 +17,7 @@ class Context:
         self.target, self.threads = options.target, options.threads
         # For speed, each layer gets specialized kernels. For size, layers share a few general ones.
         self.for_speed = options.optimize == "speed"
+        self.weight_bytes = 0  # of all the model's matrix products, which compete for the cache
         self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view

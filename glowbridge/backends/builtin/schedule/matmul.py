@@ -8,7 +8,8 @@ import math
 from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
-from glowbridge.backends.builtin.ir.primitives import Attention, MatMul
+from glowbridge.backends.builtin.ir.primitives import Attention, MatMul, flatten
+from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
 from glowbridge.backends.builtin.schedule.banded import schedule_banded
 from glowbridge.backends.builtin.schedule.blocked_matmul import needs_blocks, schedule_blocked
@@ -16,7 +17,7 @@ from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.streaming_attention import can_stream, schedule_streaming
-from glowbridge.backends.builtin.schedule.tiling import block_rows
+from glowbridge.backends.builtin.schedule.tiling import block_rows, fits_in_cache
 from glowbridge.backends.builtin.schedule.weights import Weights, prepare_weights
 from glowbridge.graph.windows import Window
 
@@ -47,25 +48,46 @@ def schedule_matmul(primitive: MatMul, context: Context) -> Call:
         return Call("dot_matmul", arguments, multiply_adds=primitive.out.size * depth)
 
     weights = prepare_weights(b, rows, context)
-    if needs_blocks(a, weights, columns, context):
+    is_cached = _stays_cached(a, b, context)
+    if not is_cached and needs_blocks(a, weights, context):
         call = schedule_blocked(a, weights, columns, context.epilogue(primitive), context)
         call.multiply_adds = primitive.out.size * depth
         return call
-    block = _block_rows(weights, rows, columns, context)
+    block = _block_rows(weights, rows, is_cached, context)
     context.note_tiles(rows, block)
     shape = Descriptor("MatMulShape", weights.shape_of_product(a, columns, block))
-    operands = (shape, a, weights.reader(block, context), context.epilogue(primitive))
-    call = Call("matmul", operands, (weights.tiling.template,))
+    reader = weights.reader(block, context, is_evicted=not is_cached)
+    call = Call(
+        "matmul", (shape, a, reader, context.epilogue(primitive)), (weights.tiling.template,)
+    )
     call.multiply_adds = primitive.out.size * depth
     out = primitive.out.reshape((count, rows, columns))
     return allow_overlap(call, a, out, [Window()], block, context) if out else call
 
 
-def _block_rows(weights: Weights, rows: int, columns: int, context: Context) -> int:
+def weight_bytes(program: Program) -> int:
+    """Returns the size of the constants that the program's products read, as floats."""
+    operands = (x.b for x in flatten(program.primitives) if isinstance(x, MatMul))
+    return sum(buffer.nbytes for buffer in {b.buffer for b in operands if b.is_constant})
+
+
+def _stays_cached(a: View, b: View, context: Context) -> bool:
+    """Returns whether tiles can read `b` without waiting, even if nothing prefetches it."""
+    (_, rows, depth), target = map(int, a.shape), context.target
+    floats = depth * int(b.shape[-1])
+    # Small weights are evicted by the other layers'. If the L3 cache is slow, that matters unless
+    # the rows are many.
+    is_evicted = b.is_constant and context.weight_bytes > target.cache_bytes * 3 // 4
+    matters = 4 * floats > target.l1_cache_bytes and fits_in_cache(2 * rows * depth, target)
+    waits = context.for_speed and target.has_slow_l3 and is_evicted and matters
+    return fits_in_cache(floats, target) and not waits
+
+
+def _block_rows(weights: Weights, rows: int, is_cached: bool, context: Context) -> int:
     tiling, target = weights.tiling, context.target
     # Int8 weights are widened again for each block, so they get the blocks of a large matrix.
     widened = weights.coding and context.for_speed
-    floats = target.cache_bytes if widened else weights.depth * columns
+    floats = 0 if is_cached and not widened else target.cache_bytes
     most = block_rows(tiling, weights.depth, floats, target) // tiling.rows
     tiles = math.ceil(rows / tiling.rows)
     # The blocks are made equal, since a short last one would stall waiting for its weights.

@@ -71,7 +71,9 @@ def schedule_streaming(
     )
     template = scoring.template, weighting.template, block_rows, skips
     work = rows * (keys.size + values.size)
-    return Call("streaming_attention", operands, template, multiply_adds=work)
+    return Call(
+        "streaming_attention", operands, template, multiply_adds=work, skips_masked_keys=skips
+    )
 
 
 def _may_hide_keys(score: e.Expr) -> bool:

@@ -43,6 +43,9 @@ def variable_times(
 def _fallbacks(calls: Sequence[Call]) -> Iterator[VariableTime]:
     for call in calls:
         yield from _fallbacks(call.inner())
+        if call.skips_masked_keys:
+            worst_case = "the mask hides no key, or a number is not finite"
+            yield VariableTime(cause="attention mask", layers=call.layers, worst_case=worst_case)
         if call.fallback_slowdown:
             yield VariableTime(
                 cause="Winograd fallback",

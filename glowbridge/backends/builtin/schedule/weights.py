@@ -69,8 +69,11 @@ class Weights:
             return self.strips.reader(widened)
         return Aggregate("StreamedWeights", (), (self.data,))
 
-    def reader(self, block_rows: int, context: Context) -> Aggregate:
-        """Returns the C++ weight reader, for a cache block of `block_rows` rows."""
+    def reader(self, block_rows: int, context: Context, is_evicted: bool = False) -> Aggregate:
+        """Returns the C++ weight reader, for a cache block of `block_rows` rows.
+
+        It prefetches weights that outgrow the cache, and with `is_evicted` smaller ones too.
+        """
         tiling, target = self.tiling, context.target
         if self.coding:
             once = context.for_speed and block_rows > tiling.rows
@@ -80,7 +83,7 @@ class Weights:
             members = (self.data, self.scales, self.zeros, widened)
             return Aggregate("Int8Weights", (f"Encoding::{self.coding}", once), members)
         if context.for_speed and target.lanes > 1 and not self.row_pitch:
-            floats = self.batch_pitch or self.data.size
+            floats = target.cache_bytes if is_evicted else self.batch_pitch or self.data.size
             if tiling.tail_rows == ANY_ROWS:
                 return Aggregate("AnyRowsWeights", (), (self.data,))
             if block_rows == tiling.rows == 1 and target.registers >= _SPLIT_K_REGISTERS:
