@@ -15,7 +15,9 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.frontend import has_signatures, is_model_folder, read_onnx
+from glowbridge.graph.half_floats import exact_halves
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.network import constant_of
 from glowbridge.graph.weight_store import weight_store
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.codegen import build_options_of, recipe_for
@@ -51,7 +53,7 @@ def verify_existing_bundle(
         loaded, is_before = given, False
         if given.options.quantize:
             # `given` is the float model that the bundle was quantized from, or the quantized one.
-            is_before = model is None or _dequantize_count(given) < _dequantize_count(own())
+            is_before = model is None or _narrow_count(given) < _narrow_count(own())
             kept = replace(given.network, kept_float=own().network.kept_float)
             loaded = own() if is_before else replace(given, network=kept)
         verification = verify_bundle(
@@ -86,8 +88,13 @@ def _as_compiled(folder: Path, original: LoadedModel) -> LoadedModel:
     return QuantizedModel.of(original, proto, original.options.quantize.keep_float).loaded
 
 
-def _dequantize_count(loaded: LoadedModel) -> int:
-    return sum(node.op_type == "DequantizeLinear" for node in loaded.network.model.graph)
+def _narrow_count(loaded: LoadedModel) -> int:
+    """Count the model's quantized tensors, and the matrices that 16 bits hold exactly."""
+    graph = loaded.network.model.graph
+    arrays = (constant_of(value) for value in graph.initializers.values())
+    matrices = (x for x in arrays if x is not None and x.ndim > 1 and x.dtype.kind not in "iub")
+    halves = sum(exact_halves(matrix) is not None for matrix in matrices)
+    return halves + sum(node.op_type == "DequantizeLinear" for node in graph)
 
 
 def reload_model(

@@ -15,6 +15,7 @@ from glowbridge.core.progress import silent
 from glowbridge.graph.half_floats import BFLOAT16
 from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions, parse_model_options
+from glowbridge.pipeline import verify_existing_bundle
 from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizationJob
 from glowbridge.quantize.blocks import quantize_blocks
@@ -173,3 +174,11 @@ def test_a_scale_is_not_folded_into_weights_of_16_bits():
 
     assert operators(noise(20, 20)) == ["Gemm"]
     assert operators(np.float32(np.float16(noise(20, 20)))) == ["Gemm", "Mul"]
+
+
+@pytest.mark.slow
+def test_a_bundle_of_16_bits_verifies_against_the_float_and_the_rounded_model(tmp_path):
+    onnx.save(perceptron((20, 20)), given := tmp_path / "m.onnx")
+    glowbridge.compile(given, output=tmp_path / "out", quantize="weights", weight_bits=16)
+    for model in (given, tmp_path / "out" / "m.quantized.onnx"):
+        assert verify_existing_bundle(tmp_path / "out", model=model).status == "passed"
