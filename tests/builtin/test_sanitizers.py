@@ -147,8 +147,15 @@ def test_the_kernels_that_only_speed_uses(tmp_path, monkeypatch):
     net.node("Conv", x, net.noise(2, 19, 3, 2), pads=[1] * 4)
     net.node("Conv", net.input(1, 3, 39, 41), net.noise(48, 3, 7, 7), strides=[2, 2])
     net.node("MaxPool", net.input(1, 1, 5, 19), kernel_shape=[2, 3], pads=[0, 1, 1, 1])
-    kernels = [call.kernel for call in net.compile(form(lanes=8)).plan.calls]
-    assert (kernels.count("winograd"), kernels.count("few_filter_convolution")) == (2, 1)
+    net.node("Conv", net.input(1, 512, 7, 7), net.noise(506, 512, 3, 3), pads=[1] * 4)
+    wide = net.node("Conv", net.input(1, 5, 60, 61), net.noise(40, 5, 1, 1))
+    wide = net.node("Conv", wide, net.noise(40, 1, 3, 3), group=40, pads=[1] * 4, strides=[2, 2])
+    net.node("Conv", wide, net.noise(11, 40, 1, 1))
+    plan = net.compile(form(lanes=8)).plan
+    kernels = [call.kernel for call in plan.calls]
+    assert {x.kind for x in plan.tradeoffs} == {"Winograd weights", "Winograd code"}
+    assert (kernels.count("winograd"), kernels.count("few_filter_convolution")) == (3, 1)
+    assert "inverted_residual" in kernels
     check(net, form(lanes=8), tmp_path, gaps=True)
 
 

@@ -33,8 +33,8 @@ _MAX_STRIDE = 2
 _MAX_WEIGHT = 2.0**24
 # The guard may fall back, so Winograd must save at least this share of the time.
 _MIN_GAIN = 0.12
-# A fallback also pays for the check, and for a direct kernel that was not tuned for the layer.
-_FALLBACK_OVERHEAD = 1.2
+# A fallback also pays for the check. Without stored weights, its tiles are not its own choice.
+_FALLBACK_OVERHEAD, _SHARED_TILES_OVERHEAD = 1.2, 1.5
 _CODE_BYTES = 8 << 10  # This is about what one layer's transforms and products add.
 
 
@@ -80,7 +80,8 @@ def _choices(layer: Convolution, context: Context) -> list[Choice]:
                 saved_cycles=round(cycles - plan.cycles()),
             )
             cycles = plan.cycles()
-            choices.insert(0, Choice(plan, tradeoff, _FALLBACK_OVERHEAD * direct / cycles))
+            overhead = _FALLBACK_OVERHEAD if is_stored else _SHARED_TILES_OVERHEAD
+            choices.insert(0, Choice(plan, tradeoff, overhead * direct / cycles))
     return choices
 
 
