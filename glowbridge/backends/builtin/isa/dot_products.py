@@ -3,6 +3,7 @@
 The passes use this to convert a layer's input, and the scheduler to tile and pack its weights.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from glowbridge.targets import Target
 
 _CHUNK = 32  # This is `gb::kChunk`.
 _LARGE_WEIGHTS = 128 << 10
+_FEWEST_ROWS = 4  # A layer that never has as many does better with a wider tile.
 _MOST_DEPTH = 1 << 16  # `pmaddubsw_matmul.hpp` numbers the rows in 16 bits.
 
 
@@ -72,10 +74,8 @@ def dense_dot_product(target: Target, primitive: IntegerConvolution, for_speed: 
     is_candidate = for_speed and _has_pmaddubsw(target) and primitive.x.dtype == UINT8
     if is_candidate and is_large_matmul(primitive):
         matrix = weights.array().reshape(weights.shape[-2:])
-        vectors = panel_vectors(matrix.shape[1], target)
-        if len(matrix) <= _MOST_DEPTH and (
-            chain := best_chain_length(matrix, vectors, target.lanes)
-        ):
+        chain = best_chain_length(matrix, panel_vectors(matrix.shape[1], target), target.lanes)
+        if chain and len(matrix) <= _MOST_DEPTH:
             return replace(_PMADDUBSW, chain=chain)
     return dot
 
@@ -85,7 +85,8 @@ def is_large_matmul(primitive: IntegerConvolution) -> bool:
     weights, shapes = primitive.weights, (primitive.x.shape, primitive.out.shape)
     is_product = set(primitive.windows) == {Window()} and shapes[0][:-1] == shapes[1][:-1]
     is_large = weights.size >= _LARGE_WEIGHTS and weights.shape[-2] % _CHUNK == 0
-    return is_product and primitive.groups == 1 and weights.is_constant and is_large
+    has_rows = int(math.prod(shapes[1][:-1])) >= _FEWEST_ROWS
+    return is_product and primitive.groups == 1 and weights.is_constant and is_large and has_rows
 
 
 def panel_vectors(columns: int, target: Target) -> int:
