@@ -55,7 +55,7 @@ struct Divisible {
 
 struct OnlyTask {
   GB_INLINE static Everything part(int, int = 1) { return {}; }
-  GB_INLINE static Region<> region(int, Divisible, Divisible = {}) { return {}; }
+  GB_INLINE static Region<> region(int, Divisible, Divisible = {}, int = 0) { return {}; }
 };
 
 struct Task {
@@ -68,12 +68,14 @@ struct Task {
   // Divides either the items, or each one's rows and columns, so that the slowest task ends first.
   // With few rows, a task waits for its weights, so cutting the columns is best. Otherwise it costs
   // extra: every task then reads all the inputs, and no whole row stays in one core's cache.
+  // Getting one row's inputs ready takes as long as `input_cost` of its columns.
   // An idle task gets nothing along every axis, so a kernel can ignore an axis of length 1.
-  GB_KERNEL Region<Range> region(int items, Divisible rows, Divisible columns = {1, 1}) const {
-    constexpr int kRowsToHideWeights = 3 * kLanes, kInputCost = 8;
+  GB_KERNEL Region<Range> region(int items, Divisible rows, Divisible columns = {1, 1},
+                                 int input_cost = 8) const {
+    constexpr int kRowsToHideWeights = 4 * kLanes;
     const auto cost = [&](int height, int width) GB_INLINED {
       const int64_t work = int64_t{max_size(height, kRowsToHideWeights)} * width;
-      return work + (width < columns.total ? work / 8 : 0) + int64_t{height} * kInputCost;
+      return work + (width < columns.total ? work / 8 : 0) + int64_t{height} * input_cost;
     };
     Region<Range> best{part(items), {0, rows.total}, {0, columns.total}};
     int64_t least = Divisible{items, 1}.largest_part(count) * cost(rows.total, columns.total);

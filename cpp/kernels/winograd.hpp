@@ -169,7 +169,10 @@ GB_KERNEL void winograd(Shape shape, const float* input, Weights weights, float*
   constexpr int kPoints = Y::kPoints * X::kPoints;
   const int tiles = s.batch * s.y.tiles * s.x.tiles;
   float* products = scratch + kPoints * s.input_pitch;
-  const auto own = own_tiles<typename Weights::OwnTiles>(shape, 1, tiles, s.filters);
+  using Tiles = typename Weights::OwnTiles;
+  constexpr int kTransformCost = 32;  // Tasks that divide the filters each transform every tile.
+  const auto own = task_of(shape).region(1, {tiles, Tiles::kRows},
+                                         {s.filters, Tiles::kVectors * kLanes}, kTransformCost);
   GB_NO_UNROLL
   for (int first = own.rows.first; first < own.rows.end(tiles); first += s.block_tiles) {
     const int end = at_most(first + s.block_tiles, own.rows.end(tiles));

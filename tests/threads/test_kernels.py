@@ -110,6 +110,9 @@ def add_other_layers(net):
     net.node("Conv", image, net.noise(42, 6, 2, 2), group=3, strides=[3, 3])
     net.node("Conv", net.input(1, 2, 70), net.noise(24, 2, 3))
     net.node("Conv", net.input(1, 24, 5, 5), net.noise(100, 24, 3, 3), pads=[1] * 4)
+    wide = net.node("Relu", net.node("Conv", net.input(1, 8, 28, 28), net.noise(48, 8, 1, 1)))
+    wide = net.node("Conv", wide, net.noise(48, 1, 3, 3), group=48, pads=[1] * 4)
+    net.node("Conv", net.node("Relu", wide), net.noise(8, 48, 1, 1))
     net.node("MaxPool", net.input(1, 67, 2, 9), kernel_shape=[2, 3])
     net.node("Softmax", net.input(7, 33))
     net.node("ReduceSum", net.input(5, 9, 21), [1])
@@ -202,9 +205,9 @@ def test_large_and_narrow_weights(sanitize, tmp_path):
     for weights in (net.noise(96, 171), np.float32(np.float16(net.noise(96, 171))), blocks):
         net.node("MatMul", x, weights)
     steps, *_ = net.node("DynamicQuantizeLinear", x, outputs=3)
-    net.node("MatMulInteger", steps, levels.astype(np.int8))
+    net.node("MatMulInteger", steps, net.random.integers(-128, 128, (96, 1400), np.int8))
     calls = [({"n": n}, net.feeds_at({"n": n})) for n in (1, 2, 7, 30, 77, 90)]
-    build = form(lanes=8, cache_bytes=32 << 10)
+    build = form(lanes=8, dot="avx2", cache_bytes=32 << 10)
     kernels, _ = check(net, build, tmp_path, 4, sanitize, calls)
     assert kernels >= {"blocked_matmul", "integer_matmul"}
 

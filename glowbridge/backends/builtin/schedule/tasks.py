@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
-from glowbridge.backends.builtin.ir.calls import Body, Call, Tasks
+from glowbridge.backends.builtin.ir.calls import Body, Call, Descriptor, Tasks
 from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.bundle.compiled import aligned
@@ -79,6 +79,8 @@ def divide_into_tasks(
     if not call.multiply_adds and any(view.buffer in context.divided for view in call.views()):
         least //= _FOLLOWING
     count = min(int(work) // least, most)
+    if isinstance(primitive, p.Reduce | p.Softmax | p.Standardize):
+        count = min(count, _rows(call))
     if count < 2:
         return
     given = {view.buffer for x in (primitive, *copies) for view in (*x.reads(), *x.writes())}
@@ -112,6 +114,13 @@ def pair_directions(scheduled: dict[p.Primitive, list[Call]], context: Context) 
             both.entry_points, both.tasks = pair[0].entry_points, _tasks(2, work, least, {})
             scheduled[first].pop()
             scheduled[second][-1] = both
+
+
+def _rows(call: Call) -> int:
+    """Returns the number of rows of a kernel that is divided by its rows alone."""
+    shape = call.operands[0]
+    assert isinstance(shape, Descriptor) and isinstance(shape.members[0], int)
+    return int(shape.members[0])
 
 
 def _least_work(context: Context) -> int:
