@@ -110,7 +110,7 @@ def add_other_layers(net):
     net.node("Conv", image, net.noise(42, 6, 2, 2), group=3, strides=[3, 3])
     net.node("Conv", net.input(1, 2, 70), net.noise(24, 2, 3))
     net.node("Conv", net.input(1, 24, 5, 5), net.noise(100, 24, 3, 3), pads=[1] * 4)
-    wide = net.node("Relu", net.node("Conv", net.input(1, 8, 28, 28), net.noise(48, 8, 1, 1)))
+    wide = net.node("Relu", net.node("Conv", net.input(1, 8, 39, 40), net.noise(48, 8, 1, 1)))
     wide = net.node("Conv", wide, net.noise(48, 1, 3, 3), group=48, pads=[1] * 4)
     net.node("Conv", net.node("Relu", wide), net.noise(8, 48, 1, 1))
     net.node("MaxPool", net.input(1, 67, 2, 9), kernel_shape=[2, 3])
@@ -162,6 +162,7 @@ def test_float_layers(optimize, lanes, threads, sanitize, tmp_path):
     add_other_layers(net)
     kernels, _ = check(net, form(optimize, lanes), tmp_path, threads, sanitize)
     assert kernels >= {"convolution", "dot_matmul", "map", "recurrent", "reduce_rows", "softmax"}
+    assert optimize == "size" or kernels >= {"inverted_residual", "transpose", "winograd"}
 
 
 @pytest.mark.slow
