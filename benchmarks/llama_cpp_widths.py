@@ -21,7 +21,6 @@ import numpy as np
 from chat import MODEL
 from decoder import TOKENS, long_prompt, seconds
 from huggingface import compiled
-from scipy.special import log_softmax
 
 import glowbridge
 
@@ -82,8 +81,8 @@ def bundle_losses(bundle, tokens):
     for block in tokens[: CONTEXT // 2].reshape(-1, TOKENS):
         bundle.step(earlier_ids=[block[:-1]], input_ids=[block[-1:]])
     for position in range(CONTEXT // 2, CONTEXT - 1):
-        logits = bundle.step(input_ids=[[tokens[position]]])["logits"]
-        yield -float(log_softmax(logits.ravel())[tokens[position + 1]])
+        logits = bundle.step(input_ids=[[tokens[position]]])["logits"].ravel().astype(float)
+        yield np.logaddexp.reduce(logits) - logits[tokens[position + 1]]
 
 
 def compare_perplexities(bundle, binaries, gguf, text):
