@@ -20,6 +20,7 @@ FLOAT_BITS = 32
 _MIN_CHANNELS = 3  # A layer with fewer runs as dot products, which need float weights.
 # Depthwise layers, first layers and filter banks have few weights, and suffer most from rounding.
 _MIN_GROUP = 8
+_BAND_SHARE = 1 / 16  # The bands of a mel filter bank cover a few hundredths of its matrix.
 _MIN_TABLE_ROWS = 16  # The back end keeps a shorter embedding narrow only in 8 bits.
 
 
@@ -116,6 +117,8 @@ def _width(node: ir.Node, weights: Weights, bits: int, *, is_tied: bool) -> tupl
         return FLOAT_BITS, f"its window reads or makes under {_MIN_GROUP} channels"
     if node.op_type == "MatMul" and len(shape) > 2 and weights.array.size > shape[-2] * shape[-1]:
         return FLOAT_BITS, "its weights are a stack of matrices"
+    if node.op_type == "MatMul" and len(shape) == 2 and _is_banded(weights):
+        return FLOAT_BITS, "its weights are narrow bands, as those of a filter bank are"
     is_short_table = node.op_type == "Gather" and channels < _MIN_TABLE_ROWS
     if bits == 16 and (is_short_table or weights.array.size < FEWEST_HALVES):
         return FLOAT_BITS, "it has too few weights to gain from 16 bits"
@@ -128,6 +131,13 @@ def _width(node: ir.Node, weights: Weights, bits: int, *, is_tied: bool) -> tupl
     if bits == 4 and is_tied:
         return 8, "a tied embedding, which also scores the tokens, loses too much in 4 bits"
     return bits, ""
+
+
+def _is_banded(weights: Weights) -> bool:
+    """Whether each channel reads a short run of the depth. In float, only those runs are stored."""
+    used = np.moveaxis(weights.array, weights.axis, 0) != 0
+    spans = used.shape[1] - used.argmax(axis=1) - used[:, ::-1].argmax(axis=1)
+    return bool(used.any()) and bool(spans[used.any(axis=1)].sum() < _BAND_SHARE * used.size)
 
 
 def _is_pointwise(node: ir.Node, shape: tuple[int, ...]) -> bool:

@@ -58,6 +58,13 @@ def test_a_layer_that_cannot_take_a_width_is_named():
     assert "8 bits for fc0: its depth of 12 is less than a block of 32" in report.summary
 
 
+def test_a_filter_bank_stays_in_float():
+    bank = np.float32(np.eye(128)[:, ::2] + np.eye(128)[:, 1::2] / 3)
+    text = "g (float[1, 128] x) => (float[] y) { bands = MatMul(x, bank) y = MatMul(bands, w) }"
+    job = quantizing(parse(text, bank=bank, w=noise(64, 8)), quantize="weights", weight_bits=4)
+    assert sorted(stored_types(job)) == ["float32", "int4"]
+
+
 @pytest.mark.parametrize(("size", "dtype"), [(1, "float16"), (1e6, "bfloat16"), (1e-7, "bfloat16")])
 def test_16_bits_are_bfloat16_outside_the_range_of_float16(size, dtype):
     model = parse(

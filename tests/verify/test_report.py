@@ -10,6 +10,7 @@ from support.small_models import model_of, node, random_weights
 from glowbridge.options import parse_build_options, parse_model_options
 from glowbridge.pipeline import compile_model, verify_existing_bundle
 from glowbridge.verify import budget
+from glowbridge.verify.report import Check, OutputResult, Verification
 
 
 @pytest.fixture
@@ -217,3 +218,20 @@ def test_integers_that_must_be_small_are_made_so(verified):
     nodes.append(node("Gather", ["table", "rows"], ["y"]))
     model = model_of(nodes, {"i": ([64], "uint8")}, {"y": [64, 2]}, random_weights(table=(3, 2)))
     assert verified(model).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_state", "is_located"),
+    [("runs", False, False), ("runs", True, True), ("runs from random states", False, True)],
+)
+def test_the_summary_says_where_a_large_accepted_error_was(name, is_state, is_located):
+    def check(name, error, is_state=False):
+        counts = {"before_softmax": False, "compared": 1, "loosened": int(error > 1e-4)}
+        result = OutputResult(name="y", error=error, is_state=is_state, **counts)
+        return Check(name=name, reference="PyTorch", calls=1, outputs=(result,))
+
+    checks = check("a stream of steps", 2e-6), check(name, 0.3, is_state)
+    summary = Verification(status="passed", runner="the host", checks=checks).summary
+    assert "largest relative error 3.0e-01" in summary
+    place = f"(in 'y', in {name}; the results from real states are within 2.0e-06)"
+    assert summary.endswith(place) == is_located
