@@ -22,8 +22,9 @@ from glowbridge.quantize.execution import open_model, result_names, run_cost, ru
 from glowbridge.quantize.samples import Samples
 
 _BUDGET = 5e11  # This is for running the float model, in multiply-adds.
-_MIN_TOKENS, _MAX_TOKENS = 24, 256
-_TEXT_TOKENS, _TRANSLATION_TOKENS = 64, 12  # A new text starts after so many.
+_MAX_TOKENS = 256
+# A new text starts after so many tokens. An encoder-decoder runs its encoder again for each one.
+_TEXT_TOKENS, _TRANSLATION_TOKENS = 96, 12
 _START_KEYS = ("decoder_start_token_id", "bos_token_id")
 
 
@@ -63,8 +64,8 @@ class LanguageModel:
         self, network: Network, seeded: Sequence[Arrays], config: Mapping[str, object]
     ) -> Samples:
         """Samples texts from the float model. Each gets its other inputs from one of `seeded`."""
-        count = int(np.clip(_BUDGET / run_cost(network), _MIN_TOKENS, _MAX_TOKENS))
         length = _TEXT_TOKENS if self.is_causal else _TRANSLATION_TOKENS
+        count = int(np.clip(_BUDGET / run_cost(network), length, _MAX_TOKENS))
         starts = [x for x in map(config.get, _START_KEYS) if x in range(self.vocabulary)]
         random, names = np.random.default_rng(0), result_names(network)
         resets = {state.input: state.reset for state in network.states}
