@@ -69,9 +69,9 @@ def schedule_inverted_residual(block: InvertedResidual, context: Context) -> Cal
 
 
 def _band_lines(block: InvertedResidual, y: Axis, x: Axis, context: Context) -> int:
-    """Returns a divisor of the number of lines. An image that fits the cache is one band a task."""
-    most = max(y.outputs // (context.threads or 1), 1)
-    divisors = [n for n in range(1, most + 1) if y.outputs % n == 0]
+    """Returns a band that gives all tasks equally many. If the image fits the cache, it is one."""
+    tasks = context.threads or 1
+    divisors = [n for n in range(1, y.outputs + 1) if y.outputs % (n * tasks) == 0] or [1]
     if 4 * math.prod(block.expanded_shape) <= context.target.cache_bytes:
         return divisors[-1]
     pixels = _BAND_PIXELS * (1 if _has_cached_weights(block, context) else 2)
