@@ -40,7 +40,7 @@ class Tradeoff(BaseModel, frozen=True):
 
     kind: Literal["Winograd weights", "Winograd code", "look-up table"]
     layers: tuple[str, ...]
-    part: NonNegativeInt = 0  # It tells apart the two directions of a recurrent layer.
+    part: NonNegativeInt = 0  # It tells apart a layer's sets of weights, such as its directions.
     extra_bytes: NonNegativeInt
     saved_cycles: NonNegativeInt
 

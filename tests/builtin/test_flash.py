@@ -98,3 +98,14 @@ def test_every_budget_down_to_the_least_gives_a_verified_bundle(tmp_path):
     least = int(re.search(r"at least ([\d,]+)", str(error.value))[1].replace(",", ""))
     smallest = build(max_flash=least)
     assert (smallest.memory.flash, smallest.optimize) == (least, "size")
+
+
+def test_each_phase_of_a_transposed_convolution_pays_for_its_own_weights():
+    net = Net()
+    net.node("ConvTranspose", net.input(1, 32, 24, 24), net.noise(32, 32, 6, 6), strides=[2, 2])
+    build = parse_build_options(target="x86-64-v3")
+    (program,) = optimize(lower(normalize(net.model(), ModelOptions())), build)
+    regions = lay_out(schedule(program, build), [*program.inputs, *program.outputs])
+    extra = sum(x.extra_bytes for x in regions.recorded.tradeoffs)
+    assert extra > 0
+    assert len(regions.constants) == pytest.approx(4 * 32 * 32 * 36 + extra, rel=0.01)

@@ -16,16 +16,12 @@ from glowbridge.backends.builtin.schedule.tiling import (
     odd_cache_lines,
     prefetch_shares,
 )
-from glowbridge.backends.builtin.schedule.toom_cook import (
-    transform_weights,
-)
+from glowbridge.backends.builtin.schedule.toom_cook import transform_weights
 from glowbridge.backends.builtin.schedule.winograd_cost import MIN_CHUNK, Winograd
 from glowbridge.bundle.compiled import aligned
 from glowbridge.graph.windows import Window
 
-# On the fly, a chunk and its line of points should fill half of the L1 cache, or all of it if
-# several tiles use the line. Narrow panels leave room for enough channels to repay adding sums.
-_CHUNK_BYTES = 16 << 10
+# On the fly, narrow panels leave room in the cache for enough channels to repay adding up sums.
 _MAX_PANEL_VECTORS = 2
 # Each task checks a smaller input by itself, which is quicker than waiting twice for the others.
 _SHARED_CHECK_ELEMENTS = 32 << 10
@@ -99,7 +95,8 @@ def _stored_weights(
 
 
 def _chunk(plan: Winograd, tiling: Tiling) -> int:
-    room = _CHUNK_BYTES * (2 if plan.block_tiles > tiling.rows else 1)
+    """A chunk and its line of points fill half the L1 cache, or all if several tiles use them."""
+    room = plan.target.l1_cache_bytes // (1 if plan.block_tiles > tiling.rows else 2)
     vectors = (plan.y.taps * plan.x.taps + plan.x.points) * tiling.vectors
     return plan.chunk(max(room // (4 * vectors * plan.target.lanes), MIN_CHUNK))
 

@@ -5,6 +5,7 @@ must also pay for its flash, which is decided for all of a model's layers togeth
 """
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,7 +51,13 @@ class Choice:
 def choose_winograd(program: Program, options: BuildOptions, context: Context) -> None:
     """Puts a `Choice` into `context.prepared` for each convolution that is to use the method."""
     layers = (p for p in flatten(program.primitives) if isinstance(p, Convolution))
-    choices = {p: _choices(p, context) for p in layers if _is_supported(p, context)}
+    choices: dict[Convolution, list[Choice]] = {}
+    # The strips of a layer share their weights, but the phases of a transposed one don't.
+    parts: defaultdict[tuple[str, ...], dict[View, int]] = defaultdict(dict)
+    for layer in layers:
+        if _is_supported(layer, context):
+            known = parts[layer.layers]
+            choices[layer] = _choices(layer, known.setdefault(layer.weights, len(known)), context)
     offers = [choice.tradeoff for own in choices.values() for choice in own]
     accepted = worthwhile(offers, program, options)
     for layer, own in choices.items():
@@ -58,7 +65,7 @@ def choose_winograd(program: Program, options: BuildOptions, context: Context) -
             context.prepared[layer] = best
 
 
-def _choices(layer: Convolution, context: Context) -> list[Choice]:
+def _choices(layer: Convolution, part: int, context: Context) -> list[Choice]:
     """Returns the best plan with stored weights and the best without, if they are fast enough."""
     x, target = layer.x, context.target
     axes = window_axes(View.dense(x.buffer, x.shape), layer.out, layer.windows, count=2)
@@ -76,6 +83,7 @@ def _choices(layer: Convolution, context: Context) -> list[Choice]:
             tradeoff = Tradeoff(
                 kind="Winograd weights" if is_stored else "Winograd code",
                 layers=layer.layers,
+                part=part,
                 extra_bytes=4 * plan.weight_floats if is_stored else _CODE_BYTES,
                 saved_cycles=round(cycles - plan.cycles()),
             )
