@@ -39,9 +39,9 @@ GB_KERNEL void attention(Shape shape, const float* queries, Keys keys, Values va
   const AttentionShape& s = *shape;
   MatMulShape scoring = s.keys, weighting = s.values;
   const auto own = task_of(shape).region(s.keys.batch, {s.keys.rows, s.keys.block_rows});
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int head = own.items.first; head < own.items.end(s.keys.batch); ++head) {
-    GB_NO_UNROLL
+    GB_TASK_LOOP
     for (int row = own.rows.first; row < own.rows.end(s.keys.rows); row += s.keys.block_rows) {
       const int first = head * s.keys.rows + row, columns = s.keys.columns;
       scoring.rows = weighting.rows = at_most(s.keys.rows - row, s.keys.block_rows);

@@ -103,7 +103,7 @@ template <int kPixels, int kTaps, int kLeftTiles, int kInnerTiles, int kTailPixe
 GB_KERNEL void channelwise(Shape shape, const T* input, Window window, Epilogue epilogue) {
   const ChannelwiseShape& s = *shape;
   const auto own = own_items(shape, s.batch * s.y.outputs, s.channels);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int line = own.items.first; line < own.items.end(s.batch * s.y.outputs); ++line) {
     const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
     const auto tiles = [&](int first, int end, auto at_edge) GB_INLINED {
@@ -131,7 +131,7 @@ GB_KERNEL void channelwise_any_width(Shape shape, const T* input, Window window,
   const ChannelwiseShape& s = *shape;
   const int reach = (kPixels - 1) * s.x.stride + (s.x.taps - 1) * s.x.dilation;
   const auto own = own_items(shape, s.batch * s.y.outputs, s.channels);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int line = own.items.first; line < own.items.end(s.batch * s.y.outputs); ++line) {
     const T* image = input + unravel(line, s.y.outputs) * s.batch_pitch;
     GB_NO_UNROLL

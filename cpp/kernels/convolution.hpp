@@ -119,7 +119,7 @@ GB_KERNEL void convolution(Shape shape, const float* input, const float* zeros, 
   GB_NO_UNROLL
   for (int group = Mode::kByLine ? 0 : own.items.first; group < end_group; ++group) {
     const int first = group * s.filters;
-    GB_NO_UNROLL
+    GB_TASK_LOOP
     for (int line = first_line; line < (Mode::kByLine ? own.items.end(lines) : 1); ++line) {
       const auto body = [&](auto tile, int pixel, int filter) GB_INLINED {
         const int column = group * round_up_to_lanes(s.filters) + filter;

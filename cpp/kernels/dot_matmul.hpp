@@ -37,7 +37,7 @@ template <class Shape, class Epilogue>
 GB_KERNEL void dot_matmul(Shape shape, const float* a, const float* b, Epilogue epilogue) {
   const DotMatMulShape s = *shape;
   const auto own = own_items(shape, s.batch, s.columns);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int item = own.items.first; item < own.items.end(s.batch); ++item) {
     for_each_vector(own.columns, s.columns, [&](int column, auto lanes) GB_INLINED {
       const float* runs = b + item * s.b_batch_pitch + column * s.b_column_pitch;

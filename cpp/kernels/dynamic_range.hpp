@@ -81,7 +81,7 @@ template <class Shape>
 GB_KERNEL void find_line_peaks(Shape shape, const float* input, int32_t* peaks) {
   const auto& s = *shape;
   const auto own = task_of(shape).part(s.batch * s.y.inputs);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int line = own.first; line < own.end(s.batch * s.y.inputs); ++line) {
     const float* image = input + unravel(line, s.y.inputs) * s.batch_pitch;
     peaks[line] =
@@ -96,7 +96,7 @@ GB_KERNEL void check_line_ranges(Shape shape, const float* input, const int32_t*
   const auto& s = *shape;
   const auto own = task_of(shape).part(s.batch * s.y.outputs);
   int32_t peak = 0;
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int line = own.first; line < own.end(s.batch * s.y.outputs); ++line) {
     const int image = unravel(line, s.y.outputs), out_y = line - image * s.y.outputs;
     if (line == own.first || out_y == 0) {

@@ -70,9 +70,9 @@ GB_KERNEL void few_filter_convolution(Shape shape, const float* input, const flo
   const int depth = s.z.taps * s.y.taps * s.x.taps * round_up_to_lanes(s.channels);
   const int spans = s.batch * s.z.outputs * s.y.outputs * s.x.outputs / span;
   const auto own = task_of(shape).region(spans, {span, kTilePixels});
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int outer = own.items.first; outer < own.items.end(spans); ++outer) {
-    GB_NO_UNROLL
+    GB_TASK_LOOP
     for (int first = own.rows.first; first < own.rows.end(span); first += kTilePixels) {
       int origins[kTilePixels];  // A short tile repeats its last pixel.
       GB_UNROLL

@@ -35,7 +35,7 @@ GB_KERNEL void im2col_convolution(Shape shape, const T* input, const T* fill, co
   const IntegerConvolutionShape& s = *shape;
   const auto own = own_tiles<Tiles>(shape, s.groups, s.pixels(), s.filters);
   input += own.items.first * s.group_pitch;
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int group = own.items.first; group < own.items.end(s.groups); ++group, input += s.group_pitch) {
     const int first = group * s.filters, packed = group * round_up_to_lanes(s.filters);
     const auto body = [&](auto tile_type, int pixel, int filter) GB_INLINED {

@@ -103,7 +103,7 @@ GB_KERNEL void integer_convolution(Shape shape, const typename Dot::Input* input
   const IntegerConvolutionShape& s = *shape;
   const auto own = own_tiles<Tiles>(shape, s.groups, s.pixels(), s.filters);
   input += own.items.first * s.group_pitch;
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int group = own.items.first; group < own.items.end(s.groups); ++group, input += s.group_pitch) {
     const int first = group * s.filters, packed = group * round_up_to_lanes(s.filters);
     const auto body = [&](auto tile_type, int pixel, int filter) GB_INLINED {

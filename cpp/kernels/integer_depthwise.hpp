@@ -90,7 +90,7 @@ GB_KERNEL void integer_depthwise(Shape shape, const T* input, const T* fill, con
                                  const int32_t* bias, Epilogue epilogue) {
   const IntegerDepthwiseShape& s = *shape;
   const auto own = task_of(shape).part(s.batch * s.y.outputs);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int line = own.first; line < own.end(s.batch * s.y.outputs); ++line) {
     const auto tile = [&](auto pixels, int out_x) GB_INLINED {
       depthwise_tile<Dot, pixels.value, kUnrolled, kPadded>(s, input, fill, weights, bias, line,

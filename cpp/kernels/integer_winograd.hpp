@@ -187,14 +187,14 @@ GB_KERNEL void integer_winograd(Shape shape, const int16_t* input, const int8_t*
   const IntegerWinogradShape& s = *shape;
   const int tiles = s.batch * s.tiles_down() * s.tiles_across(), size = s.channels * kColumns;
   const auto own = task_of(shape).region(1, {tiles, kRows}, {s.filters, kColumns});
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int first = own.rows.first; first < own.rows.end(tiles); first += s.block_tiles) {
     const int count = at_most(s.block_tiles, own.rows.end(tiles) - first);
     GB_NO_UNROLL
     for (int t = 0; t < count; ++t) {
       f::transform_tile(s, input, f::TileOrigin(s, first + t), inputs + t * s.channels);
     }
-    GB_NO_UNROLL
+    GB_TASK_LOOP
     for (int filter = own.columns.first; filter < own.columns.end(s.filters); filter += kColumns) {
       GB_NO_UNROLL
       for (int i = 0; i < f::kPoints; ++i) {

@@ -163,9 +163,8 @@ GB_KERNEL void inverted_residual(Shape shape, const float* input, Expand expansi
   const auto own = task_of(shape).part(s.y.outputs, s.band_lines);
   clear_ring_padding(s, ring);
   int expanded = 0;  // The ring has no line from this one on.
-  const int end = own.end(s.y.outputs);
-  GB_NO_UNROLL
-  for (int line = own.first; line < end; line += s.band_lines) {
+  GB_TASK_LOOP
+  for (int line = own.first; line < own.end(s.y.outputs); line += s.band_lines) {
     const int first = max_size(s.y.start(line), expanded);
     expanded = max_size(min_size(s.y.start(line + s.band_lines - 1) + reach, s.y.inputs), 0);
     const auto body = [&](auto panel, int, int channel) GB_INLINED {

@@ -21,7 +21,7 @@ template <class Shape, class Body>
 GB_KERNEL void map(Shape shape, Body body) {
   const LoopShape s = *shape;
   const auto own = own_items(shape, s.rows, s.columns);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int row = own.items.first; row < own.items.end(s.rows); ++row) {
     if constexpr (Body::kVectorized) {
       for_each_vector(own.columns, s.columns, [&](int column, auto lanes) GB_INLINED {

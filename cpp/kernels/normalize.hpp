@@ -75,7 +75,7 @@ template <class Shape, class Start>
 GB_KERNEL void softmax_with_gaps(Shape shape, Start start, const float* x, float* out) {
   const LoopShape s = *shape;
   const auto own = task_of(shape).part(s.rows);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int row = own.first; row < own.end(s.rows); ++row) {
     const int first = start(row, 0, One{});
     softmax_rows(1, s.columns, x + first, out + first);

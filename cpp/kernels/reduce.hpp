@@ -75,7 +75,7 @@ template <class T, class Shape, class Combine, class Term, class Epilogue>
 GB_KERNEL void reduce_rows(Shape shape, T identity, Combine combine, Term term, Epilogue epilogue) {
   const ReduceShape s = *shape;
   const auto own = task_of(shape).part(s.rows);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int row = own.first; row < own.end(s.rows); ++row) {
     const auto line = [&](int i) GB_INLINED {
       const int at = row * s.depth + i;
@@ -136,7 +136,7 @@ GB_KERNEL void reduce_columns(Shape shape, T identity, Combine combine, Term ter
   const ReduceShape s = *shape;
   const int wide = kWidth > 1 ? s.columns - s.columns % (kWidth * kLanes) : 0;
   const auto own = task_of(shape).part(s.rows);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int row = own.first; row < own.end(s.rows); ++row) {
     if constexpr (kWidth > 1) {
       GB_NO_UNROLL

@@ -191,7 +191,7 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
   };
 
   const auto part = task_of(shape).region(s.heads, {s.rows, kBlockRows});
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int head = part.items.first; head < part.items.end(s.heads); ++head) {
     int position = 0;
     do {  // Even with no keys, the result must be written.
@@ -204,7 +204,7 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
       if (kSkipsHidden && norm_of(value, s.values, count, s.width) < kInfinity) {
         key_norm = norm_of(key, s.keys, count, s.depth);
       }
-      GB_NO_UNROLL
+      GB_TASK_LOOP
       for (int row = part.rows.first; row < part.rows.end(s.rows); row += kBlockRows) {
         attend(head, row, at_most(row + kBlockRows, s.rows), position, count, key_norm);
       }

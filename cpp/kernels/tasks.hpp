@@ -9,6 +9,14 @@
 
 #include "shape.hpp"
 
+// This is GB_NO_UNROLL for a loop over a task's part. GCC would warn that it ignores that, because
+// the loop's condition calls a function.
+#if defined(__clang__)
+#define GB_TASK_LOOP GB_NO_UNROLL
+#else
+#define GB_TASK_LOOP
+#endif
+
 namespace gb {
 namespace {
 

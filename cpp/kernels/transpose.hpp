@@ -77,7 +77,7 @@ template <class Shape, class Term, class Epilogue>
 GB_KERNEL void transpose(Shape shape, Term term, Epilogue epilogue) {
   const TransposeShape s = *shape;
   const auto own = own_items(shape, s.count, s.height);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int n = own.items.first; n < own.items.end(s.count); ++n) {
     const auto move_tile = [&](int y, auto down, int x, auto across) GB_INLINED {
       Vec tile[kLanes] = {};

@@ -173,7 +173,7 @@ GB_KERNEL void winograd(Shape shape, const float* input, Weights weights, float*
   constexpr int kTransformCost = 32;  // Tasks that divide the filters each transform every tile.
   const auto own = task_of(shape).region(1, {tiles, Tiles::kRows},
                                          {s.filters, Tiles::kVectors * kLanes}, kTransformCost);
-  GB_NO_UNROLL
+  GB_TASK_LOOP
   for (int first = own.rows.first; first < own.rows.end(tiles); first += s.block_tiles) {
     const int end = at_most(first + s.block_tiles, own.rows.end(tiles));
     transform_inputs<Y, X>(shape, input, first, end, scratch);
