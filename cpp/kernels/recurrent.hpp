@@ -26,6 +26,21 @@ struct Tabulated {
   }
 };
 
+// Likewise, but `table` is the embedding itself, whose rows `matrix` multiplies one at a time.
+template <class InputMatrix>
+struct EmbeddedRows {
+  const float* table;
+  InputMatrix matrix;
+
+  GB_INLINE void apply(const MatMulShape& s, const int32_t* indices, AddAndStore epilogue) const {
+    const MatMulShape one{1, s.columns, s.depth, 1, 0, 1, 0, 1, 0, 0};
+    GB_NO_UNROLL
+    for (int row = 0; row < s.rows; ++row, epilogue.out += epilogue.out_pitch) {
+      matrix.apply(one, table + indices[row * s.a_row_pitch] * s.depth, epilogue);
+    }
+  }
+};
+
 // `initial_h`, `y` and `active` may be null. Where `active[time][item]` is false, the state stays
 // as it is and the output is zero. Time runs backward when the strides of `x` and `y` are negative.
 // Only the first `length` time steps are computed, though the last chunk is projected whole.

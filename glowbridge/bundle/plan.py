@@ -17,7 +17,7 @@ class PlannedCall(BaseModel, frozen=True):
 
     layers: tuple[str, ...]  # The names of the model's layers that it computes.
     kernel: str
-    multiply_adds: NonNegativeInt = 0  # For one execution, even inside a loop.
+    multiply_adds: NonNegativeInt = 0  # For one execution in a Loop, and all in a row loop.
     weights: NonNegativeInt = 0  # The bytes of the constant region that it is the first to read.
     tasks: PositiveInt = 1  # The most parts that `--threads` divides it into.
 
@@ -33,6 +33,17 @@ class PlannedBuffer(BaseModel, frozen=True):
     size: NonNegativeInt
     first: NonNegativeInt
     last: NonNegativeInt
+    # If `first` is a loop, this is the call inside it that writes the buffer.
+    writer: NonNegativeInt | None = Field(default=None, exclude_if=lambda x: x is None)
+
+
+class Alternative(BaseModel, frozen=True):
+    """One of the plans that the compiler found, which trade instructions for RAM."""
+
+    activations: NonNegativeInt  # The exact bytes.
+    instructions: PositiveInt  # The compiler's estimate, for one call of the bundle.
+    loops: NonNegativeInt  # The chains of layers that it runs a few rows at a time.
+    looped_layers: NonNegativeInt
 
 
 class Tradeoff(BaseModel, frozen=True):
@@ -55,7 +66,7 @@ class Tradeoff(BaseModel, frozen=True):
 
 
 def merged(tradeoffs: Iterable[Tradeoff]) -> tuple[Tradeoff, ...]:
-    """Join those of one key. The strips of a layer share their bytes, and each saves its time."""
+    """Join those of one key. The bands of a layer share their bytes, and each saves its time."""
     found: dict[tuple[str, ...], Tradeoff] = {}
     for each in tradeoffs:
         earlier = found[each.key].saved_cycles if each.key in found else 0
@@ -77,6 +88,8 @@ class Plan(BaseModel, frozen=True):
     buffers: tuple[PlannedBuffer, ...] = ()
     peak: NonNegativeInt = 0  # The index of the call that needs the most activation memory.
     tradeoffs: tuple[Tradeoff, ...] = Field(default=(), exclude_if=lambda x: not x)
+    # All the plans, the fastest first, or none if no other was found or looked for.
+    alternatives: tuple[Alternative, ...] = Field(default=(), exclude_if=lambda x: not x)
     # For each run-time length, the values at which a kernel's tile is just full, for verification.
     tile_edges: dict[str, tuple[NonNegativeInt, ...]] = Field(
         default={}, exclude_if=lambda x: not x
@@ -94,7 +107,7 @@ class Plan(BaseModel, frozen=True):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        ends = [end for buffer in self.buffers for end in (buffer.first, buffer.last)]
+        ends = [end for x in self.buffers for end in (x.first, x.last, x.writer or 0)]
         if (self.calls or ends) and max([self.peak, *ends]) >= len(self.calls):
             raise ValueError("it refers to a call that it doesn't list")
         return self

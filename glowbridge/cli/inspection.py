@@ -16,6 +16,7 @@ from glowbridge.core.notices import grouped_notices
 
 if TYPE_CHECKING:
     from glowbridge.tools.inspect import Inspection
+    from glowbridge.tools.inspect.summary import BuildInfo
 
 Html = Annotated[bool, Option("--html", help="Draw a bundle's memory plan and layers as a page.")]
 PageFile = Annotated[
@@ -53,6 +54,7 @@ def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
     print_float_layers(found.float_layers)
     if build:
         print_memory(build.memory)
+        _print_alternatives(build)
         if build.sharing:
             summary.print_sharing(build.sharing)
         print_variable_times(build.variable_time, verbose, bool(found.states or found.stream))
@@ -66,3 +68,20 @@ def print_inspection(found: Inspection, as_json: bool, verbose: bool) -> None:
     )
     if not found.blockers and not build:
         print_line("nothing blocks compiling it", "bold green")
+
+
+def _print_alternatives(build: BuildInfo) -> None:
+    """Print RAM against instructions, for each plan that `--max-ram` can choose."""
+    rows = [
+        (
+            "this bundle" if plan.activations == build.memory.activations else "",
+            f"{build.memory.mutable + plan.activations:,}",
+            f"{plan.instructions:,}",
+            f"{plan.instructions / build.alternatives[0].instructions - 1:+.1%}",
+            f"{plan.looped_layers:,}",
+        )
+        for plan in build.alternatives
+    ]
+    if rows:
+        headings = "plans", "RAM", "estimated instructions", "added", "layers run by rows"
+        print_table(headings, rows, numbers=4)

@@ -64,7 +64,9 @@ class BuildOptions:
     cc: str | None = option("--cc COMMAND", "Build with this C++ compiler.")
     # This is the flag as given, if at all. `target.float_abi` is the ABI in effect.
     float_abi: str | None = option("--float-abi hard|softfp|soft", "The firmware's float ABI.")
-    max_ram: int | None = option("--max-ram SIZE", "Fail above this RAM, such as 64KiB.", BYTES)
+    max_ram: int | None = option(
+        "--max-ram SIZE", "Give up speed to fit this RAM, such as 64KiB, or fail.", BYTES
+    )
     max_flash: int | None = option(
         "--max-flash SIZE", "Give up speed to fit this much code and weights, or fail.", BYTES
     )
@@ -94,6 +96,8 @@ class BuildOptions:
     interface: Interface = field(default_factory=Interface)
     # The keys of the tradeoffs (see `bundle/plan.py`) that were given up to meet `max_flash`.
     given_up: tuple[tuple[str, ...], ...] = ()
+    # The activations' share of the RAM, once it is known. The back end then ignores `max_ram`.
+    max_activations: int | None = None
 
     @property
     def run_symbol(self) -> str:

@@ -1,4 +1,4 @@
-"""Meets `--max-flash` by giving up speed, and refuses a bundle that still exceeds a budget."""
+"""Meets `--max-ram` and `--max-flash` by giving up speed, and refuses what still exceeds one."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,65 +11,86 @@ from glowbridge.core.strings import counted, listing, short_layer_name
 from glowbridge.options import BuildOptions
 
 _MAX_NAMED = 4
+# A state's marker and a stream's counters add at most this to the RAM that the back end plans.
+_LOADER_BYTES = 256
 
 
 def build_within_limits(
     make: Callable[[BuildOptions, tuple[str, ...]], Manifest], build: BuildOptions
 ) -> tuple[Manifest, BuildOptions]:
-    """Build ever smaller bundles until one fits the flash, and return it with its options.
+    """Build ever smaller bundles until one fits both budgets, and return it with its options.
 
     `make` builds one, and adds the given notices to it. Only the C++ compiler knows the size of the
-    code, so each attempt is a whole build.
+    code, so each attempt is a whole build. Within one, the back end chooses a plan for the RAM.
     """
-    manifest = least = make(build, ())
-    while smaller := _smaller_options(manifest, build):
-        build, manifest = smaller, make(smaller, (_describe_savings(smaller),))
-        least = min(least, manifest, key=lambda each: each.memory.flash)
-    _check_limits(least, build)  # If the last attempt fits the flash, it is also the least.
-    return manifest, build
+    attempts, notices = [make(build, ())], tuple[str, ...]()
+    while smaller := _smaller_options(attempts[-1], build):
+        notices = _describe_savings(attempts[-1], build, smaller) or notices
+        build = smaller
+        attempts.append(make(build, notices))
+    # If the last attempt fits, it is also the nearest.
+    _check_limits(min(attempts, key=lambda each: _excesses(each, build)), build)
+    return attempts[-1], build
+
+
+def _excesses(manifest: Manifest, build: BuildOptions) -> tuple[int, int]:
+    """Return by how many bytes the bundle exceeds the RAM and the flash."""
+    pairs = (manifest.memory.ram, build.max_ram), (manifest.memory.flash, build.max_flash)
+    ram, flash = (0 if limit is None else max(needed - limit, 0) for needed, limit in pairs)
+    return ram, flash
 
 
 def _smaller_options(manifest: Manifest, build: BuildOptions) -> BuildOptions | None:
     """Return the options to try next, or None if the bundle fits or nothing is left to give up."""
-    excess = 0 if build.max_flash is None else manifest.memory.flash - build.max_flash
-    if excess <= 0 or build.optimize == "size" or not manifest.plan.calls:
+    (ram, flash), plan = _excesses(manifest, build), manifest.plan
+    if not (ram or flash) or not plan.calls:
         return None
-    if not manifest.plan.tradeoffs:
+    if build.max_activations is None:
+        if 0 < ram <= _LOADER_BYTES and (manifest.states or manifest.stream):
+            return replace(build, max_activations=manifest.memory.activations - ram)
+        fastest = plan.alternatives[0].activations if plan.alternatives else 0
+        if build.max_ram is None and manifest.memory.activations < fastest:
+            return replace(build, max_activations=fastest)  # This saves the code of its loops.
+    if build.optimize == "size":
+        return None
+    if ram or not plan.tradeoffs:
         return replace(build, optimize="size", given_up=())
     given_up = list(build.given_up)
-    for tradeoff in sorted(manifest.plan.tradeoffs, key=lambda each: each.cycles_per_byte):
-        if excess > 0:
+    for tradeoff in sorted(plan.tradeoffs, key=lambda each: each.cycles_per_byte):
+        if flash > 0:
             given_up.append(tradeoff.key)
-            excess -= tradeoff.extra_bytes
+            flash -= tradeoff.extra_bytes
     return replace(build, given_up=tuple(given_up))
 
 
-def _describe_savings(build: BuildOptions) -> str:
-    if build.optimize == "size":
-        return "the bundle is optimized for size, since one for speed doesn't fit --max-flash."
-    kinds = Counter(kind for kind, *_ in build.given_up)
+def _describe_savings(
+    too_large: Manifest, before: BuildOptions, after: BuildOptions
+) -> tuple[str, ...]:
+    if after.optimize != before.optimize:
+        flag = "--max-ram" if _excesses(too_large, before)[0] else "--max-flash"
+        return (f"the bundle is optimized for size, since one for speed doesn't fit {flag}.",)
+    kinds = Counter(kind for kind, *_ in after.given_up)
+    if not kinds:
+        return ()
     what = listing(f"the {kind} of {counted(count, 'layer')}" for kind, count in kinds.items())
-    return f"to fit --max-flash, the bundle is slower: it does without {what}."
+    return (f"to fit --max-flash, the bundle is slower: it does without {what}.",)
 
 
 def _check_limits(manifest: Manifest, build: BuildOptions) -> None:
     """Raise if the bundle doesn't fit, naming every limit that it exceeds."""
     memory = manifest.memory
     excesses = [
-        f"it needs {least}{needed:,} bytes of {kind}, which is {needed - limit:,} more than "
+        f"it needs at least {needed:,} bytes of {kind}, which is {needed - limit:,} more than "
         f"--max-{kind.lower()} {limit:,}: {describe(manifest)}"
-        for kind, least, needed, limit, describe in (
-            ("RAM", "", memory.ram, build.max_ram, _describe_ram),
-            ("flash", "at least ", memory.flash, build.max_flash, _describe_flash),
+        for kind, needed, limit, describe in (
+            ("RAM", memory.ram, build.max_ram, _describe_ram),
+            ("flash", memory.flash, build.max_flash, _describe_flash),
         )
         if limit is not None and needed > limit
     ]
     if excesses:
-        advice = "Raise the limit or shrink the model"
-        if build.optimize == "speed" and manifest.plan.calls:
-            advice += ", or try --optimize size"
         lines = [f"the bundle doesn't fit {manifest.target}, so nothing was written:", *excesses]
-        raise ModelError("\n  ".join(lines) + f"\n{advice}.")
+        raise ModelError("\n  ".join(lines) + "\nRaise the limit or shrink the model.")
 
 
 def _describe_ram(manifest: Manifest) -> str:
@@ -79,7 +100,7 @@ def _describe_ram(manifest: Manifest) -> str:
     live = [buffer for buffer in plan.buffers if buffer.first <= plan.peak <= buffer.last]
     if not live:
         return shares
-    held = _largest((buffer.size, plan.calls[buffer.first]) for buffer in live)
+    held = _largest((buffer.size, plan.calls[buffer.writer or buffer.first]) for buffer in live)
     return f"{shares}\n    the peak is at {_name(plan.calls[plan.peak])}, and holds{held}"
 
 

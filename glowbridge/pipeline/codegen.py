@@ -38,6 +38,7 @@ def build_options_of(manifest: Manifest) -> BuildOptions:
         unroll=manifest.unrolled,
         backend=manifest.backend,
         given_up=manifest.given_up,
+        max_activations=manifest.memory.activations if manifest.plan.alternatives else None,
     )
 
 

@@ -91,9 +91,21 @@ def test_a_small_embedding_is_projected_ahead_of_time(words, tabulated):
             kind, x, *weights, net.noise(2, gates * 22), hidden_size=11, direction="bidirectional"
         )
     net.check()
+    net.check(form("size"))
     for optimize, expected in (("speed", tabulated), ("size", False)):
         source = net.compile(form(optimize)).extra_files["net.layers.inc"]
         assert source.count(b"Tabulated") == 6 * expected
+
+
+@pytest.mark.slow
+def test_a_tagger_needs_no_more_ram_for_size_than_for_speed():
+    net = Net(9)
+    x = net.node("Gather", net.noise(50, 24), net.feed(net.random.integers(0, 50, (48, 1))))
+    weights = [net.noise(2, 4 * 16, depth) for depth in (24, 16)]
+    y = net.node("LSTM", x, *weights, hidden_size=16, direction="bidirectional")
+    net.node("MatMul", y, net.noise(16, 3))
+    size, speed = (net.compile(form(goal)).activations_size for goal in ("size", "speed"))
+    assert size <= speed
 
 
 def test_a_part_of_an_embedding_or_its_transpose_is_not_mistaken_for_it():

@@ -97,14 +97,14 @@ def test_pooling(build):
 
 
 @pytest.mark.parametrize(("channels", "taps", "stride"), [(16, 3, 1), (1, 5, 2)])
-def test_a_result_too_large_for_the_cache_is_pooled_in_strips(channels, taps, stride):
+def test_a_result_too_large_for_the_cache_is_pooled_by_rows(channels, taps, stride):
     net = Net()
     x, weights = net.input(1, channels, 27 * stride, 24), net.noise(16, channels, taps, taps)
     y = net.node("Conv", x, weights, pads=[taps // 2] * 4, strides=[stride, 1])
     y = net.node("Add", y, net.input(1, 16, 27, 1))
     net.node("MaxPool", y, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=channels % 2)
     calls = net.check(form(cache_bytes=4 << 10)).manifest.plan.calls
-    assert [call.kernel for call in calls].count("channelwise") == 7
+    assert "row_loop" in [call.kernel for call in calls]
 
 
 def test_automatic_padding_and_taps_that_never_meet_the_input():

@@ -20,6 +20,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.functions import WHERE
+from glowbridge.backends.builtin.ir.row_loop import RowLoop, SlideRows
 from glowbridge.backends.builtin.ir.views import (
     BOOL,
     FLOAT,
@@ -66,14 +67,16 @@ def _check_appends(primitives):
             _require(primitive.ring not in appended, "a ring is used after its append")
         if isinstance(primitive, p.AppendHistory):
             appended.add(primitive.ring)
-        may_fail = isinstance(primitive, p.CheckRange | p.ControlFlow)
+        may_fail = isinstance(primitive, p.CheckRange | p.Branch | p.Loop)
         _require(not (may_fail and appended), "a step can fail after it has changed a ring")
 
 
 def _check_block(primitives, written, loop_state=frozenset()):
     for primitive in primitives:
         try:
-            if isinstance(primitive, p.ControlFlow):
+            if isinstance(primitive, RowLoop):
+                _check_row_loop(primitive, written)
+            elif isinstance(primitive, p.ControlFlow):
                 _check_control_flow(primitive, written, loop_state)
             else:
                 _check_primitive(primitive, written, loop_state)
@@ -119,6 +122,23 @@ def _check_control_flow(control, written, loop_state):
     for out in control.outs:
         if out.buffer.role != "history":
             written.write(out, may_repeat=True)
+
+
+def _check_row_loop(loop, written):
+    """Check each stage at its first and last place. `test_rows.py` checks what they compute."""
+    inside = {view.buffer for stage in loop.inner() for view in stage.writes()}
+    for stage, steps in loop.stages():
+        if not isinstance(stage, SlideRows):
+            _check_operands(stage)
+        for view in stage.reads() + stage.writes():
+            _check_bounds(view)
+            if motion := steps.motions.get(view.buffer):
+                back = (motion.places - 1) * motion.pitch
+                _check_bounds(replace(view, offset=view.offset - back))
+            if view.buffer not in inside:
+                written.read(view)
+    for out in loop.outs:
+        written.write(out)
 
 
 def _longest(size):

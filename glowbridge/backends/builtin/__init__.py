@@ -21,9 +21,9 @@ from glowbridge.backends.builtin.ir.views import Buffer
 from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.lower.rules.layer import RULES
 from glowbridge.backends.builtin.lower.short_steps import with_open_time_axis
-from glowbridge.backends.builtin.memory.regions import Regions, lay_out
+from glowbridge.backends.builtin.memory.regions import Regions
 from glowbridge.backends.builtin.passes import after_pass, optimize
-from glowbridge.backends.builtin.schedule import schedule
+from glowbridge.backends.builtin.plans import choose_plan
 from glowbridge.backends.builtin.schedule.variable_time import variable_times
 from glowbridge.bundle.compiled import Compiled, IndexCheck, LengthSlot, Status, aligned
 from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
@@ -32,7 +32,6 @@ from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.lengths import lowest
 from glowbridge.graph.network import Network, shape_of
-from glowbridge.graph.weight_store import release_memory
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
 from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
@@ -60,8 +59,7 @@ def compile_network(
     """
     progress("fusing layers and packing weights")
     lowered, step = _lower_with_short_steps(network)
-    planned = (_schedule_and_plan(each, build) for each in optimize(lowered, build))
-    program, calls, regions = min(planned, key=lambda plan: plan[2].activations.size)
+    program, calls, regions = choose_plan(optimize(lowered, build), build)
     after_pass("final", program, build)
     checks = [p for p in flatten(program.primitives) if isinstance(p, CheckRange)]
     input_offsets = {str(buffer.name): regions.offsets[buffer] for buffer in program.inputs}
@@ -109,15 +107,6 @@ def _lower_with_short_steps(network: Network) -> tuple[Program, int | None]:
         with suppress(BlockedError):  # A few layers take only fixed shapes.
             return replace(lower(opened), lengths={}), opened.lengths[0].extent
     return lower(network), None
-
-
-def _schedule_and_plan(
-    program: Program, build: BuildOptions
-) -> tuple[Program, list[Call], Regions]:
-    calls = schedule(program, build)
-    release_memory()  # The weights are packed now, and laying them out copies them once more.
-    io_buffers = [*program.inputs, *program.outputs, *program.lengths.values()]
-    return program, calls, lay_out(calls, io_buffers)
 
 
 def _length_slots(program: Program, regions: Regions) -> tuple[LengthSlot, ...]:

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.loader.streams import hidden_tensors, stream_interface
 from glowbridge.bundle.manifest import IF_GIVEN, Manifest, Memory, StreamInterface
-from glowbridge.bundle.plan import Sharing
+from glowbridge.bundle.plan import Alternative, Sharing
 from glowbridge.bundle.variable_time import VariableTime
 from glowbridge.core.errors import Blocker
 from glowbridge.graph.cost import multiply_adds
@@ -59,6 +59,7 @@ class BuildInfo(BaseModel):
     memory: Memory
     sharing: Annotated[Sharing | None, IF_GIVEN] = None  # It is set under `--threads`.
     variable_time: tuple[VariableTime, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()  # The plans that trade instructions for RAM.
 
 
 class Inspection(BaseModel):
@@ -83,6 +84,7 @@ class Inspection(BaseModel):
         """Return this report with the tensors and build details of the model's bundle."""
         facts = manifest.model_dump()
         facts["sharing"] = manifest.plan.sharing(manifest.threads) if manifest.threads else None
+        facts["alternatives"] = manifest.plan.alternatives
         own = {key: facts[key] for key in ("name", "states", "float_layers", "notices")}
         for key, tensors in (("inputs", manifest.inputs), ("outputs", manifest.outputs)):
             own[key] = [

@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from glowbridge.backends.builtin.emit import row_loops
 from glowbridge.backends.builtin.emit.declarations import data_members, declaration
 from glowbridge.backends.builtin.emit.extents import ExtentPrinter
 from glowbridge.backends.builtin.emit.formatting import Code, LabelledList, wrap
@@ -130,6 +131,7 @@ def _comment(call: c.Call, previous: c.Call | None, indent: str, extents: Extent
     texts = (f"({extents.code(n)})" if isinstance(n, Extent) else str(n) for n in sizes)
     shape = " -> " + "x".join(texts) if sizes else ""
     effect = ": pads or copies an operand" if call.prepares_operand else shape
+    effect = ": a few rows at a time" if call.kernel == c.ROW_LOOP else effect
     if previous and previous.layers == call.layers:
         return f"{indent}// continued{effect}"
     # As JSON strings, the user's names can't end the comment or continue it.
@@ -151,6 +153,7 @@ class _Printer:
         self._offsets, self._extents, self._shared = offsets, extents, shared
         self._static_shapes, self._has_workers = options.optimize == "speed", bool(options.threads)
         self._tasks: c.Tasks | None = None  # those of the call that is being printed
+        self._steps: c.Steps | None = None  # likewise
         self.descriptors: dict[c.Descriptor, str] = {}  # with its name
         self.functors: dict[str, str] = {}  # each definition, with its name
         self.functions: dict[str, str] = {}  # each name with its body, callees first
@@ -163,24 +166,45 @@ class _Printer:
         self.functions.update(zip(names, bodies, strict=True))
         return names
 
-    def _body(self, calls: Sequence[c.Call]) -> str:
+    def _body(
+        self, calls: Sequence[c.Call], outer: str = "  ", previous: c.Call | None = None
+    ) -> str:
         """Returns a function's statements. Adjacent calls that flush subnormals share a scope."""
-        lines, previous = [], None
+        lines = []
         for flushes, neighbours in groupby(calls, lambda call: call.flush_denormals):
-            indent = "    " if flushes else "  "
-            lines += ["\n  {", "    [[maybe_unused]] FlushSubnormals flush;"] if flushes else []
+            indent = f"{outer}  " if flushes else outer
+            if flushes:
+                lines += [f"\n{outer}{{", f"{indent}[[maybe_unused]] FlushSubnormals flush;"]
             for call in neighbours:
                 lines += [
                     _comment(call, previous, indent, self._extents),
                     *self._statement(call, indent),
                 ]
                 previous = call
-            lines += ["  }"] if flushes else []
+            lines += [f"{outer}}}"] if flushes else []
         return "\n".join(lines).lstrip("\n")
 
+    def _row_loop(self, calls: Sequence[c.Call], indent: str) -> list[str]:
+        total = 1 + max(call.steps.last for call in calls if call.steps)
+        lines = [f"{indent}GB_NO_UNROLL", f"{indent}for (int step = 0; step < {total}; ++step) {{"]
+        previous = None
+        for steps, neighbours in groupby(calls, lambda call: call.steps):
+            assert steps
+            own = list(neighbours)
+            body = self._body(own, f"{indent}    ", previous)
+            lines += [
+                f"{indent}  if ({row_loops.condition(steps, total)}) {{",
+                body,
+                f"{indent}  }}",
+            ]
+            previous = own[-1]
+        return [*lines, f"{indent}}}"]
+
     def _statement(self, call: c.Call, indent: str) -> list[str]:
+        if call.kernel == c.ROW_LOOP:
+            return self._row_loop(call.inner(), indent)
         kernel = self._instantiation(call.kernel, call.template_arguments)
-        self._tasks = call.tasks
+        self._tasks, self._steps = call.tasks, call.steps
         code = _labelled(kernel, "()", call.kernel, map(self._operand, call.operands))
         if call.tasks:
             head = f"{indent}run_tasks(workers, {self._count(call.tasks)}, [&](Task task) {{"
@@ -203,8 +227,7 @@ class _Printer:
             case Extent():
                 return self._extents.code(operand)
             case View(buffer=buffer):
-                offset = self._offsets[buffer] + operand.offset * buffer.dtype.itemsize
-                start = f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset})"
+                start = self._address(operand)
                 pitch = self._tasks and self._tasks.scratch.get(buffer)
                 return f"own_scratch({start}, task, {pitch})" if pitch else start
             case c.Descriptor():
@@ -221,6 +244,14 @@ class _Printer:
             case c.Aggregate():
                 return self._aggregate(self._type(operand), operand)
         return "nullptr" if operand is None else str(operand)
+
+    def _address(self, view: View) -> str:
+        buffer, first, moved = view.buffer, view.offset, ""
+        if self._steps and (motion := self._steps.motions.get(buffer)):
+            first -= (motion.places - 1) * motion.pitch
+            moved = f" + {row_loops.place(motion, self._steps)} * {motion.pitch}"
+        offset = self._offsets[buffer] + first * buffer.dtype.itemsize
+        return f"at<{C_TYPES[buffer.dtype]}>({_REGIONS[buffer.role]}, {offset}){moved}"
 
     def _shape(self, shape: c.Descriptor) -> str:
         variables = ", ".join(self._extents.variables(_numbers(shape.members)))

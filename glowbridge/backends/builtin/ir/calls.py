@@ -11,6 +11,7 @@ from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.bundle.plan import Tradeoff
 
 Numbers = tuple["int | Numbers", ...]
+ROW_LOOP = "row_loop"  # This call is printed as a `for` statement around its Body.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,33 @@ class Tasks:
     work: tuple[int, int] | None = None
 
 
+@dataclass(frozen=True)
+class Motion:
+    """How the pointers into one buffer move, each time that a call in a loop over rows runs.
+
+    They go round `places` that are `pitch` elements apart, from the one numbered `first`. The
+    call's views are at the last place, so that a kernel that is safe there is safe at all of them.
+    """
+
+    pitch: int
+    first: int
+    places: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    """When a call in a loop over rows runs. `first` is a multiple of `period`."""
+
+    first: int
+    count: int
+    period: int
+    motions: Mapping[Buffer, Motion]
+
+    @property
+    def last(self) -> int:
+        return self.first + (self.count - 1) * self.period
+
+
 @dataclass
 class Call:
     """One call of a C++ kernel, with what the memory planner and the reports need to know."""
@@ -90,6 +118,7 @@ class Call:
     is_task: bool = False  # whether it is one of two calls that run at the same time
     fallback_slowdown: float = 0  # how many times as long it takes if its input fails a check
     skips_masked_keys: bool = False  # whether it is attention whose time depends on its mask
+    steps: Steps | None = None  # It is set inside a loop over rows.
 
     def inner(self) -> list["Call"]:
         """Returns the calls in this call's bodies."""

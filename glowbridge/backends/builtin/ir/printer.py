@@ -20,11 +20,12 @@ import numpy as np
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive
 from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.row_loop import RowLoop
 from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.graph.lengths import Extent
 
 # The fields that have a place of their own in the text, and are not listed as operands.
-_NOT_OPERANDS = ("layers", "outs", "blocks")
+_NOT_OPERANDS = ("layers", "outs", "blocks", "steps", "carried")
 _HEADER = "# Images are channels-last, so a view's axes may be in another order than the model's."
 _USUAL_NAMES = {"at_least": "clamp_min", "at_most": "clamp_max"}  # for the kernels' own names
 
@@ -69,9 +70,17 @@ class _Printer:
             yield f"{indent}{results}{' = ' if results else ''}{type(primitive).__name__}"
             yield from self._operands(primitive, indent + "  ")
             if isinstance(primitive, ControlFlow):
-                for label, block in zip(primitive.LABELS, primitive.blocks, strict=True):
+                for label, block in zip(self._labels(primitive), primitive.blocks, strict=True):
                     yield f"{indent}  {label}:"
                     yield from self.block(block.primitives, indent + "    ")
+
+    def _labels(self, control: ControlFlow) -> Iterator[str]:
+        if not isinstance(control, RowLoop):
+            yield from control.LABELS
+            return
+        for steps in control.steps:
+            moves = (f", {self.name(b)} moves by {x.pitch}" for b, x in steps.motions.items())
+            yield f"steps {steps.first} to {steps.last} by {steps.period}{''.join(moves)}"
 
     def _operands(self, primitive: Primitive, indent: str) -> Iterator[str]:
         """Yield a line for each operand that is set. An epilogue comes last, as it runs last."""

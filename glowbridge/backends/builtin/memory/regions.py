@@ -46,25 +46,20 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
         mutable_size = offsets[buffer] + buffer.nbytes
     history, mutable_size = range(history_start, mutable_size), aligned(mutable_size)
 
-    index_of = {b: i for i, b in enumerate(b for b in lifetimes if b.role == "activation")}
-    blocks = []
-    for buffer in index_of:
-        first, last = lifetimes[buffer]
-        call = calls[first]
-        is_result = call.result is not None and call.result.buffer is buffer
-        shared = call.may_overwrite if is_result else ()
-        indices = tuple(index_of[view.buffer] for view in shared if view.buffer in index_of)
-        overlap = None
-        if is_result and call.may_overlap and call.may_overlap[0].buffer in index_of:
-            overlap = index_of[call.may_overlap[0].buffer], call.may_overlap[1]
-        blocks.append(Block(buffer.nbytes, first, last, indices, overlap))
-    activations = plan(blocks, ALIGNMENT)
+    blocks = _blocks(calls, lifetimes)
+    activations = plan(list(blocks.values()), ALIGNMENT)
     _check_size("inputs, outputs and history" if history else "inputs and outputs", mutable_size)
     _check_size("activations", activations.size)
-    offsets.update(zip(index_of, activations.offsets, strict=True))
+    offsets.update(zip(blocks, activations.offsets, strict=True))
     buffers = tuple(
-        record.PlannedBuffer(offset=offset, size=block.size, first=block.first, last=block.last)
-        for block, offset in zip(blocks, activations.offsets, strict=True)
+        record.PlannedBuffer(
+            offset=offsets[buffer],
+            size=block.size,
+            first=block.first,
+            last=block.last,
+            writer=_writer_in_loop(buffer, calls, block.first),
+        )
+        for buffer, block in blocks.items()
     )
     described = tuple(_describe(calls, offsets))
     recorded = record.Plan(
@@ -75,6 +70,33 @@ def lay_out(calls: Sequence[Call], io_buffers: Sequence[Buffer]) -> Regions:
         tile_edges=tile_edges(calls),
     )
     return Regions(offsets, constants, mutable_size, history, activations, recorded)
+
+
+def plan_activations(calls: Sequence[Call]) -> Plan:
+    """Place the activations alone, as `lay_out` would."""
+    return plan(list(_blocks(*_lifetimes(calls)).values()), ALIGNMENT)
+
+
+def _blocks(calls: Sequence[Call], lifetimes: dict[Buffer, tuple[int, int]]) -> dict[Buffer, Block]:
+    index_of = {b: i for i, b in enumerate(b for b in lifetimes if b.role == "activation")}
+    blocks = {}
+    for buffer in index_of:
+        first, last = lifetimes[buffer]
+        call = calls[first]
+        is_result = call.result is not None and call.result.buffer is buffer
+        shared = call.may_overwrite if is_result else ()
+        indices = tuple(index_of[view.buffer] for view in shared if view.buffer in index_of)
+        overlap = None
+        if is_result and call.may_overlap and call.may_overlap[0].buffer in index_of:
+            overlap = index_of[call.may_overlap[0].buffer], call.may_overlap[1]
+        blocks[buffer] = Block(buffer.nbytes, first, last, indices, overlap)
+    return blocks
+
+
+def _writer_in_loop(buffer: Buffer, calls: Sequence[Call], first: int) -> int | None:
+    """If a buffer's life begins with a loop, return the first call inside that has it as result."""
+    inside = range(first + 1, len(calls)) if calls[first].inner() else ()
+    return next((i for i in inside if (out := calls[i].result) and out.buffer is buffer), None)
 
 
 def _start_of(buffer: Buffer, first_free: int) -> int:

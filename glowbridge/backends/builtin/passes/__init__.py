@@ -27,8 +27,8 @@ from glowbridge.backends.builtin.passes.pruning import prune_channels
 from glowbridge.backends.builtin.passes.ranges import merge_ranges
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
+from glowbridge.backends.builtin.passes.rows import keep_rows_in_cache
 from glowbridge.backends.builtin.passes.spectrograms import fuse_spectrograms
-from glowbridge.backends.builtin.passes.strips import split_into_strips
 from glowbridge.core.errors import UsageError
 from glowbridge.options import BuildOptions
 
@@ -54,7 +54,7 @@ PASSES: tuple[Pass, ...] = (
     prune_channels,
     fuse_inverted_residuals,
     reorder_for_memory,  # This one and the next change nothing in place: see `optimize`.
-    split_into_strips,
+    keep_rows_in_cache,
 )
 _STAGES = ("lower", *(run.__name__ for run in PASSES), "final")
 _DUMP_FILES = {stage: f"{number:02}-{stage}.ir" for number, stage in enumerate(_STAGES)}

@@ -1,8 +1,9 @@
 """The pass that folds an embedding lookup into the recurrent layer that reads it.
 
-The scheduler then multiplies the whole table by the input weights at compile time, and the layer
-looks up its projected input. That table is larger than the embedding, so this is only done for
-`--optimize speed`, and where the flash rule accepts it.
+For speed, the scheduler then multiplies the whole table by the input weights at compile time, and
+the layer looks up its projected input. That table is larger than the embedding, so this is only
+done where the flash rule accepts it. For size, the layer multiplies each row where it lies, so the
+sequence of embeddings takes no RAM.
 """
 
 from collections import Counter
@@ -22,22 +23,24 @@ from glowbridge.targets import Target
 
 def precompute_projections(program: Program, options: BuildOptions) -> list[Primitive]:
     """Rewrite the recurrent layers. Fusion later removes the lookups that are left unread."""
-    if options.optimize != "speed":
-        return program.primitives
     maps = program.maps_by_result()
     parts: Counter[tuple[str, ...]] = Counter()
     rewrites: dict[Primitive, tuple[Tradeoff, list[Primitive]]] = {}
+    kept: dict[Primitive, list[Primitive]] = {}
     for layer in program.primitives:
         if not (isinstance(layer, Recurrent) and layer.x.buffer in maps):
             continue
         build = Builder()
         build.layers = layer.layers
-        if rewritten := _with_embedding(build, layer, maps[layer.x.buffer]):
+        rewritten = _with_embedding(build, layer, maps[layer.x.buffer])
+        if rewritten and options.optimize == "size":
+            kept[layer] = [*build.primitives, rewritten]
+        elif rewritten:
             rewritten.tradeoff = _tradeoff(rewritten, parts[layer.layers], options.target)
             rewrites[layer] = rewritten.tradeoff, [*build.primitives, rewritten]
             parts[layer.layers] += 1
     accepted = worthwhile((offer for offer, _ in rewrites.values()), program, options)
-    kept = {layer: new for layer, (offer, new) in rewrites.items() if offer.key in accepted}
+    kept |= {layer: new for layer, (offer, new) in rewrites.items() if offer.key in accepted}
     return [new for old in program.primitives for new in kept.get(old, [old])]
 
 

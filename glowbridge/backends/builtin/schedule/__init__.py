@@ -13,6 +13,7 @@ from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.calls import Body, Call
 from glowbridge.backends.builtin.ir.entry_points import entry_points_of
 from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.row_loop import RowLoop, SlideRows
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
     block_matmul,
@@ -28,6 +29,7 @@ from glowbridge.backends.builtin.schedule import (
     matmul,
     micro,
     recurrent,
+    row_loop,
     strips,
     winograd_choice,
 )
@@ -62,6 +64,8 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Sort: loop_nests.schedule_sort,
     p.Branch: _schedule_branch,
     p.Loop: _schedule_loop,
+    RowLoop: lambda loop, context: row_loop.schedule_row_loop(loop, context, _calls),
+    SlideRows: row_loop.schedule_slide,
     p.Lookup: strips.schedule_lookup,
     p.MatMul: matmul.schedule_matmul,
     p.Attention: matmul.schedule_attention,
@@ -87,17 +91,30 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
 }
 
 
+class Scheduler:
+    """Schedules several forms of one program. What they share is scheduled and packed once."""
+
+    def __init__(self, options: BuildOptions) -> None:
+        self._options, self._context = options, Context(options)
+        self.calls: dict[p.Primitive, list[Call]] = {}
+
+    def schedule(self, program: Program) -> list[Call]:
+        """Returns the kernel calls that compute the program, in order."""
+        self._context.weight_bytes = matmul.weight_bytes(program)
+        winograd_choice.choose_winograd(program, self._options, self._context)
+        for primitive in program.primitives:
+            if primitive not in self.calls:
+                self.calls[primitive] = _schedule([primitive], self._context)
+        scheduled = {
+            primitive: [replace(call, entry_points=names) for call in self.calls[primitive]]
+            for primitive, names in entry_points_of(program).items()
+        }
+        pair_directions(scheduled, self._context)
+        return [call for calls in scheduled.values() for call in calls]
+
+
 def schedule(program: Program, options: BuildOptions) -> list[Call]:
-    """Returns the kernel calls that compute the program, in order."""
-    context = Context(options)
-    context.weight_bytes = matmul.weight_bytes(program)
-    winograd_choice.choose_winograd(program, options, context)
-    scheduled = {
-        primitive: [replace(call, entry_points=names) for call in _schedule([primitive], context)]
-        for primitive, names in entry_points_of(program).items()
-    }
-    pair_directions(scheduled, context)
-    return [call for calls in scheduled.values() for call in calls]
+    return Scheduler(options).schedule(program)
 
 
 def _schedule(primitives: list[p.Primitive], context: Context) -> list[Call]:

@@ -22,6 +22,7 @@ class Context:
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view
         self.strips: dict[View, object] = {}  # each matrix's `Strips`, or None if it isn't narrow
+        self.is_in_row_loop = False
         self.tiles: list[tuple[int, int]] = []  # those of the call that is being scheduled
         self.earlier_calls: list[Call] = []  # these run just before it, in as many tasks
         self.divided: set[Buffer] = set()  # the results of the calls that were divided into tasks

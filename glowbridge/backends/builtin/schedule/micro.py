@@ -22,6 +22,7 @@ from glowbridge.graph.windows import Window
 _LOOP_WORDS = 4
 # The most pixels in one depthwise call. It bounds the padding buffer and the overlap distance.
 _MAX_RUN = 32
+_MAX_EDGE_RUN = 4  # In a loop over rows, only the first and last bands need that buffer.
 
 
 def schedule_requantized(layer: RequantizedConvolution, context: Context) -> Call:
@@ -78,6 +79,8 @@ def _depthwise(layer: RequantizedConvolution, kernel: Microkernel, context: Cont
     *down, along = (
         any(window.margins(x.shape[i], out.shape[i])) for i, window in enumerate(layer.windows, 1)
     )
+    if any(down) and context.is_in_row_loop:
+        longest_run = min(longest_run, _MAX_EDGE_RUN)
     run_size = (longest_run - 1) * line.stride * line.pitch + channels
     padding_size = run_size if any(down) else channels if along else 0
 

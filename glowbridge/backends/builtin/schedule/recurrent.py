@@ -31,8 +31,12 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
     # Where rows are cheap, projecting a few past a run-time length saves the code of tail tiles.
     is_cheap = not context.for_speed or 4 * weights.size <= _SMALL_BYTES
     projected = int(length) if is_cheap and is_static(x.offset, batch) else length
-    if primitive.embedding:
+    is_tabulated = primitive.embedding is not None and context.for_speed
+    if primitive.embedding and is_tabulated:
         matrix, chunk = _tabulated(primitive.embedding, weights), 1
+    elif primitive.embedding:
+        inputs, (product, chunk) = primitive.embedding.shape[1], _projection(weights, 1, 1, context)
+        matrix = Aggregate("EmbeddedRows", (product,), (primitive.embedding, product))
     else:
         matrix, chunk = _projection(weights, projected, batch, context)
     slot = bias.size // primitive.bias.shape[0]
@@ -54,7 +58,7 @@ def schedule_recurrent(primitive: Recurrent, context: Context) -> Call:
         _cell(primitive, context),
         length,
     )
-    work = length * batch * primitive.bias.size * (hidden + (0 if primitive.embedding else inputs))
+    work = length * batch * primitive.bias.size * (hidden + (0 if is_tabulated else inputs))
     result, tradeoff = primitive.y or primitive.h, primitive.tradeoff
     return Call("recurrent", operands, result=result, multiply_adds=work, tradeoff=tradeoff)
 
