@@ -22,9 +22,9 @@ FLAGS = {"silero_vad": {"shape": ["input=1x576", "state=2x1x128"], "const": "sr=
 HEADINGS = ("model", "target", "back end", "code", "flash", "RAM", "stack bound", "stack used")
 
 
-def measure(model: Path, target: str, backend: str) -> list[int | None]:
+def measure(model: Path, target: str, backend: str, **flags: object) -> list[int | None]:
     with tempfile.TemporaryDirectory() as folder:
-        flags = FLAGS.get(model.stem, {})
+        flags |= FLAGS.get(model.stem, {})
         bundle = glowbridge.compile(
             model, output=folder, target=target, backend=backend, verify=False, **flags
         )

@@ -55,7 +55,8 @@ def test_limits_name_the_layers_that_cost_most(tmp_path):
     with pytest.raises(ModelError) as caught:
         glowbridge.compile(model(), output=tmp_path, max_ram="1KiB", max_flash="1KiB")
     message = str(caught.value)
-    assert re.search(r"peak is at 'widest'.*\n +7,200 for 'widen'\n +4,800 for 'widest'", message)
+    # The smallest plan takes one row at a time.
+    assert re.search(r"peak is at 'widest'.*\n +1,200 for 'widen'\n +800 for 'widest'", message)
     assert re.search(r"largest weights.*\n +[\d,]+ for 'widest'", message)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from glowbridge.backends.builtin.ir.flash_rule import worthwhile
 from glowbridge.backends.builtin.ir.primitives import Convolution, flatten
 from glowbridge.backends.builtin.ir.program import Program
+from glowbridge.backends.builtin.ir.row_loop import RowLoop
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.few_filters import few_filter_cycles
@@ -51,13 +52,16 @@ class Choice:
 def choose_winograd(program: Program, options: BuildOptions, context: Context) -> None:
     """Puts a `Choice` into `context.prepared` for each convolution that is to use the method."""
     layers = (p for p in flatten(program.primitives) if isinstance(p, Convolution))
+    loops = (p for p in program.primitives if isinstance(p, RowLoop))
+    runs = {stage: steps.count for loop in loops for stage, steps in loop.stages()}
     choices: dict[Convolution, list[Choice]] = {}
-    # The strips of a layer share their weights, but the phases of a transposed one don't.
+    # The bands of a layer share their weights, but the phases of a transposed one don't.
     parts: defaultdict[tuple[str, ...], dict[View, int]] = defaultdict(dict)
     for layer in layers:
         if _is_supported(layer, context):
             known = parts[layer.layers]
-            choices[layer] = _choices(layer, known.setdefault(layer.weights, len(known)), context)
+            part = known.setdefault(layer.weights, len(known))
+            choices[layer] = _choices(layer, part, runs.get(layer, 1), context)
     offers = [choice.tradeoff for own in choices.values() for choice in own]
     accepted = worthwhile(offers, program, options)
     for layer, own in choices.items():
@@ -65,7 +69,7 @@ def choose_winograd(program: Program, options: BuildOptions, context: Context) -
             context.prepared[layer] = best
 
 
-def _choices(layer: Convolution, part: int, context: Context) -> list[Choice]:
+def _choices(layer: Convolution, part: int, runs: int, context: Context) -> list[Choice]:
     """Returns the best plan with stored weights and the best without, if they are fast enough."""
     x, target = layer.x, context.target
     axes = window_axes(View.dense(x.buffer, x.shape), layer.out, layer.windows, count=2)
@@ -85,7 +89,7 @@ def _choices(layer: Convolution, part: int, context: Context) -> list[Choice]:
                 layers=layer.layers,
                 part=part,
                 extra_bytes=4 * plan.weight_floats if is_stored else _CODE_BYTES,
-                saved_cycles=round(cycles - plan.cycles()),
+                saved_cycles=round(runs * (cycles - plan.cycles())),
             )
             cycles = plan.cycles()
             overhead = _FALLBACK_OVERHEAD if is_stored else _SHARED_TILES_OVERHEAD
