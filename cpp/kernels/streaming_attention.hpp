@@ -113,7 +113,11 @@ GB_INLINE void multiply_packed(const float* a, int row_pitch, int depth_pitch, c
     GB_UNROLL
     for (int r = 0; r < kRows; ++r) runs[r] = a + row * row_pitch + r * row_pitch;
     const float* panel = packed + panel_offset<kPanel>(column, panel_depth);
-    tile.accumulate(runs, depth_pitch, panel, kPanel, depth);
+    if constexpr (kRows == Tiles::kRows) {
+      tile.accumulate_pairs(runs, depth_pitch, panel, kPanel, depth);
+    } else {
+      tile.accumulate(runs, depth_pitch, panel, kPanel, depth);
+    }
     finish(tile, row, column);
   });
 }

@@ -115,6 +115,32 @@ struct Tile {
     });
   }
 
+  // Does the same for `kCount` rows of weights from row `first` on, in straight-line code. `b`
+  // points to that row.
+  template <int kCount>
+  GB_INLINE void accumulate_rows(const float* const (&a)[kRows], int a_depth_pitch, ptrdiff_t first,
+                                 const float* b, int b_row_pitch) {
+    const float* runs[kRows];
+    GB_UNROLL
+    for (int r = 0; r < kRows; ++r) runs[r] = a[r] + first * a_depth_pitch;
+    accumulate(runs, a_depth_pitch, kCount, [&](ptrdiff_t k, int v) GB_INLINED {
+      if (v == 0) keep_order();
+      return load(b + k * b_row_pitch + v * kLanes);
+    });
+  }
+
+  // Does what `accumulate` does, two rows at a time. The loop's own instructions matter where the
+  // core starts only four a cycle, or runs a second thread.
+  GB_INLINE void accumulate_pairs(const float* const (&a)[kRows], int a_depth_pitch, const float* b,
+                                  int b_row_pitch, int depth) {
+    ptrdiff_t k = 0;
+    GB_NO_UNROLL
+    for (; k + 2 <= depth; k += 2, b += 2 * b_row_pitch) {
+      accumulate_rows<2>(a, a_depth_pitch, k, b, b_row_pitch);
+    }
+    if (k < depth) accumulate_rows<1>(a, a_depth_pitch, k, b, b_row_pitch);
+  }
+
   // Passes the sums to the epilogue, up to the column `end`.
   template <bool kRagged, class Epilogue>
   GB_INLINE void finish(const Epilogue& epilogue, int row, int column, int end) const {

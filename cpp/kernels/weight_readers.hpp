@@ -42,6 +42,16 @@ struct FloatWeights {
   }
 };
 
+// Reads packed floats with a larger and slightly faster loop, for products that repay its code.
+struct UnrolledWeights {
+  const float* data;
+
+  template <class T>
+  GB_INLINE void accumulate(T& tile, const Runs<T>& a, Panel p) const {
+    tile.accumulate_pairs(a, p.a_depth_pitch, data + p.start(T::kColumns), T::kColumns, p.depth);
+  }
+};
+
 // Reads packed floats that are too large for the cache. `kShares` tiles use each panel, and
 // prefetch the next.
 template <int kShares>
@@ -130,16 +140,6 @@ struct StreamedWeights {
     ptrdiff_t ahead = (p.next_column - p.place_in_group * kWidth) * p.whole_depth +
                       p.next_first * kWidth + share * step * unravel(p.depth + round - 1, round);
     const float* weights = data + p.start(kWidth);
-    const auto multiply = [&](ptrdiff_t k, int count) GB_INLINED {
-      const float* runs[T::kRows];
-      GB_UNROLL
-      for (int r = 0; r < T::kRows; ++r) runs[r] = a[r] + k * p.a_depth_pitch;
-      tile.accumulate(runs, p.a_depth_pitch, count, [&](ptrdiff_t row, int v) GB_INLINED {
-        if (v == 0) keep_order();
-        return load(weights + row * kWidth + v * kLanes);
-      });
-      weights += count * kWidth;
-    };
     ptrdiff_t k = 0;
     GB_NO_UNROLL
     for (; k + kBurst <= p.depth; k += kBurst) {
@@ -149,10 +149,13 @@ struct StreamedWeights {
         prefetch_to_l2(data, ahead + i);
       }
       ahead += (k + kBurst) & (round - 1) ? panel_size : step - (streams - 1) * panel_size;
-      multiply(k, kBurst);
+      tile.template accumulate_rows<kBurst>(a, p.a_depth_pitch, k, weights, kWidth);
+      weights += kBurst * kWidth;
     }
     GB_NO_UNROLL
-    for (; k < p.depth; ++k) multiply(k, 1);
+    for (; k < p.depth; ++k, weights += kWidth) {
+      tile.template accumulate_rows<1>(a, p.a_depth_pitch, k, weights, kWidth);
+    }
   }
 };
 

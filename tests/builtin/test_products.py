@@ -48,6 +48,7 @@ def test_weights_larger_than_the_cache_are_applied_block_by_block():
     net = Net()
     net.node("MatMul", net.input(203, 700), net.noise(700, 210))
     net.node("MatMul", net.input(40, 300), net.input(300, 64))
+    net.node("MatMul", net.input(17, 131), net.noise(131, 260))
     net.node("Conv", net.input(1, 128, 25, 27), net.noise(70, 128, 3, 3), pads=[1, 1, 1, 1])
     net.check()
 

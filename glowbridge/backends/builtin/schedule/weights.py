@@ -32,6 +32,8 @@ _UNPACKED_BYTES = 32 << 10
 _TILES_TO_REPAY_PACKING = 4
 _SPLIT_K_REGISTERS = 16
 _DEPTH_STEP = 32
+# Weights this deep and large repay the code of an unrolled loop.
+_UNROLLED_DEPTH, _UNROLLED_FLOATS = 128, 32 << 10
 _GROUP = 4  # how many vectors of chained weights share one vector of 32-bit words
 # This many sums hide the latency, and leave a few of 16 registers for loading the words.
 _CHAINED_VECTORS = 12
@@ -90,6 +92,8 @@ class Weights:
                 return Aggregate("SplitKWeights", (), (self.data,))
             if count := prefetch_shares(floats, block_rows, tiling.rows, target):
                 return Aggregate("PrefetchedWeights", (count,), (self.data,))
+            if tiling.rows > 1 and self.depth >= _UNROLLED_DEPTH and floats >= _UNROLLED_FLOATS:
+                return Aggregate("UnrolledWeights", (), (self.data,))
         return Aggregate("FloatWeights", (), (self.data,))
 
     def as_matrix(self, block_rows: int, context: Context) -> Aggregate:
