@@ -111,7 +111,6 @@ template <class Score>
 GB_INLINE int count_visible(const Score& score, ScoreBlock block, const float* peaks, float bound) {
   int visible = 0;
   // The last rows see most under a causal mask, which leaves little to search in the others.
-  GB_NO_UNROLL
   for (int row = block.rows - 1; row >= 0 && visible < block.columns; --row) {
     const auto limit = [&](int column, auto lanes, float product) GB_INLINED {
       return score(block.first_row + row, block.first_column + column, lanes, splat(product));

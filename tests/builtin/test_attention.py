@@ -99,7 +99,7 @@ def test_few_queries_read_the_keys_and_values_in_place(lanes):
 
 
 def add_masked(net, queries, keys, mask):
-    queries = net.node("Mul", queries, net.noise(8))  # Equal products would be merged.
+    queries = net.node("Mul", queries, net.noise(1))  # Equal products would be merged.
     scores = net.node("MatMul", queries, net.node("Transpose", keys, perm=[0, 2, 1]))
     return net.node("MatMul", net.node("Softmax", mask(scores)), keys)
 
@@ -127,6 +127,22 @@ def test_a_computed_mask_keeps_one_number_for_each_diagonal(optimize):
     hidden = net.node("Or", window, net.node("Greater", places, down))
     add_masked(net, x, x, lambda s: net.node("Add", s, net.node("Where", hidden, -np.inf, 0.0)))
     assert net.check(form(optimize, l1_cache_bytes=4096)).compiled.activations_size < 150 * 150 * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lanes", "cc"), [(16, None), (4, "g++ -Wall -Wextra -Werror"), (4, "clang++ -Wall -Werror")]
+)
+def test_every_number_of_queries_and_keys_in_blocks(lanes, cc):
+    net = OpenNet(seq=(1, 60), source=(0, 140))
+    x, context = net.input(2, "seq", 18), net.input(2, "source", 18)
+    hidden = net.node("Greater", net.input(1, "seq", "source"), 9.0)
+    tail = net.node("Trilu", net.node("Not", hidden), 5)
+    add_masked(net, x, context, lambda scores: net.node("Where", tail, -1e30, scores))
+    net.node("Gelu", net.node("MatMul", net.input("seq", 150), net.noise(150, 203) / 8))
+    build = form(lanes=lanes, registers=32, cc=cc, l1_cache_bytes=4096, cache_bytes=64 << 10)
+    kernels = {call.kernel for call in net.check(build).compiled.plan.calls}
+    assert {"streaming_attention", "blocked_matmul"} <= kernels
 
 
 @pytest.mark.slow

@@ -139,6 +139,20 @@ def test_common_layers(optimize, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_kernels_that_block_for_the_caches(tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "plan", apart)
+    net = Net()
+    for rows in (9, 37):
+        net.node("MatMul", net.input(rows, 171), net.noise(171, 405))
+    keys = net.node("Transpose", net.input(2, 107, 11), perm=[0, 2, 1])
+    scores = net.node("MatMul", net.input(2, 67, 11), keys)
+    shares = net.node("Softmax", net.node("Where", np.tri(67, 107, 9, bool), scores, -np.inf))
+    net.node("MatMul", shares, net.input(2, 107, 13))
+    build = form(lanes=4, registers=16, l1_cache_bytes=4096, cache_bytes=32 << 10)
+    check(net, build, tmp_path, gaps=True)
+
+
+@pytest.mark.slow
 def test_the_kernels_that_only_speed_uses(tmp_path, monkeypatch):
     monkeypatch.setattr(regions, "plan", apart)
     net = Net()

@@ -21,7 +21,7 @@ def needs_blocks(a: View, weights: Weights, context: Context) -> bool:
     """Returns whether an `a` of (count, rows, depth) times uncached weights is worth blocking."""
     (count, rows, depth), target = a.shape, context.target
     is_possible = count == 1 and a.strides[2] == 1 and weights.depth_step and not weights.row_pitch
-    if not (is_possible and context.for_speed and target.lanes > 1 and int(rows) > 1):
+    if not (is_possible and context.blocks_for_caches and int(rows) > 1):
         return False
     if weights.coding or not is_static(rows) or rows <= _FEW_TILES * weights.tiling.rows:
         return True

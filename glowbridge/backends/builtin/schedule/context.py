@@ -17,6 +17,9 @@ class Context:
         self.target, self.threads = options.target, options.threads
         # For speed, each layer gets specialized kernels. For size, layers share a few general ones.
         self.for_speed = options.optimize == "speed"
+        # Blocking for the caches takes RAM and code, which a microcontroller can't spare.
+        has_caches = self.target.lanes > 1 and self.target.optimize == "speed"
+        self.blocks_for_caches = self.for_speed and has_caches
         self.weight_bytes = 0  # of all the model's matrix products, which compete for the cache
         self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once

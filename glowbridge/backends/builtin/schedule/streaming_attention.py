@@ -21,9 +21,8 @@ _BLOCK_ROWS = 24
 def can_stream(primitive: Attention, context: Context) -> bool:
     """Returns whether the kernel suits. Constant operands do better if packed ahead of time."""
     keys, values = primitive.keys, primitive.values
-    has_vectors = context.for_speed and context.target.lanes > 1
     is_computed = not (keys.is_constant or values.is_constant)
-    return has_vectors and is_computed and is_static(keys.shape[-2], values.shape[-1])
+    return context.blocks_for_caches and is_computed and is_static(keys.shape[-2], values.shape[-1])
 
 
 def schedule_streaming(

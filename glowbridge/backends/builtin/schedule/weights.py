@@ -92,7 +92,8 @@ class Weights:
                 return Aggregate("SplitKWeights", (), (self.data,))
             if count := prefetch_shares(floats, block_rows, tiling.rows, target):
                 return Aggregate("PrefetchedWeights", (count,), (self.data,))
-            if tiling.rows > 1 and self.depth >= _UNROLLED_DEPTH and floats >= _UNROLLED_FLOATS:
+            is_large = self.depth >= _UNROLLED_DEPTH and floats >= _UNROLLED_FLOATS
+            if is_large and tiling.rows > 1 and context.blocks_for_caches:
                 return Aggregate("UnrolledWeights", (), (self.data,))
         return Aggregate("FloatWeights", (), (self.data,))
 
