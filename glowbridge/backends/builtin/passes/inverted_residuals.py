@@ -54,6 +54,7 @@ def _fused(
         return None
     if not all(view.is_static for layer in layers for view in (*layer.reads(), layer.out)):
         return None
+    windows: tuple[Window, ...]
     if isinstance(expansion, p.MatMul):
         x, weights, windows = expansion.a, _pointwise(expansion), (Window(), Window())
     elif expansion.groups == 1 and expansion.weights.at(-1, 0).size <= _MAX_WINDOW_DEPTH:

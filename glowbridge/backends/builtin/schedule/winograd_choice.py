@@ -74,7 +74,7 @@ def _choices(layer: Convolution, part: int, runs: int, context: Context) -> list
     x, target = layer.x, context.target
     axes = window_axes(View.dense(x.buffer, x.shape), layer.out, layer.windows, count=2)
     identity, *pairs = itertools.product(*map(candidate_transforms, axes))
-    direct = Winograd(*identity, layer, target, is_stored=True).cycles()
+    direct = Winograd(identity[0], identity[1], layer, target, is_stored=True).cycles()
     few_filters = few_filter_cycles(layer, context)
     cycles, limit = min(direct, few_filters), min((1 - _MIN_GAIN) * direct, few_filters)
     choices: list[Choice] = []
