@@ -75,8 +75,8 @@ GB_INLINE bool has_small_dynamic_range(const Axis& y, const Axis& x, const float
   return true;
 }
 
-// The next two kernels make the same check ahead of a layer that is divided into tasks, so that each
-// task reads only its own lines. They take a `WinogradShape`. This one finds each input line's peak.
+// The next two kernels make the same check ahead of a layer that is divided into tasks, so that
+// each task reads only its own lines. They take a `WinogradShape`. This one finds each line's peak.
 template <class Shape>
 GB_KERNEL void find_line_peaks(Shape shape, const float* input, int32_t* peaks) {
   const auto& s = *shape;

@@ -18,14 +18,18 @@ namespace {
 // zero. It is read on x86 and AArch64 only.
 #if defined(__GNUC__) && defined(__SSE2__)
 GB_INLINE uint64_t float_mode() { return __builtin_ia32_stmxcsr() & ~0x3Fu; }  // without the flags
-GB_INLINE void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(mode)); }
+GB_INLINE void set_float_mode(uint64_t mode) {
+  __builtin_ia32_ldmxcsr(static_cast<unsigned>(mode));
+}
 #elif defined(__GNUC__) && defined(__aarch64__)
 GB_INLINE uint64_t float_mode() {
   uint64_t mode;
   __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
   return mode;
 }
-GB_INLINE void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
+GB_INLINE void set_float_mode(uint64_t mode) {
+  __asm__ volatile("msr fpcr, %0" ::"r"(mode) : "memory");
+}
 #else
 GB_INLINE uint64_t float_mode() { return 0; }
 GB_INLINE void set_float_mode(uint64_t) {}
@@ -60,7 +64,8 @@ GB_INLINE void run_tasks(const glowbridge_workers* workers, int count, Body body
 
 // Returns how many tasks to make of work that depends on a run-time length.
 GB_INLINE int task_count(int64_t work, int64_t least_per_task, int most) {
-  return work >= most * least_per_task ? most : max_size(static_cast<int>(work / least_per_task), 1);
+  if (work >= most * least_per_task) return most;
+  return max_size(static_cast<int>(work / least_per_task), 1);
 }
 
 // Returns a task's own copy of a scratch buffer. The copies are `pitch` elements apart.

@@ -15,6 +15,7 @@ from support.text_models import assert_loader_has_no_warnings
 from support.tokenizers import gpt2
 
 import glowbridge
+from glowbridge.backends.builtin.ir.calls import ROW_LOOP
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_tasks")]
 
@@ -42,6 +43,15 @@ def test_a_classifier(tmp_path):
     shared = glowbridge.compile(tmp_path, name="net", threads=2)
     assert shared.classify("good", "film") == glowbridge.load(shared.path).classify("good", "film")
     assert_loader_has_no_warnings(shared)
+
+
+def test_layers_in_a_loop_over_rows():
+    net = Net()
+    x = net.node("Conv", net.input(1, 3, 48, 48), net.noise(32, 3, 3, 3), pads=[1] * 4)
+    x = net.node("Conv", net.node("Relu", x), net.noise(32, 1, 3, 3), group=32, strides=[2, 2])
+    net.node("Conv", x, net.noise(4, 32, 1, 1))
+    calls = glowbridge.compile(net.model(), optimize="size", threads=3).manifest.plan.calls
+    assert ROW_LOOP in [call.kernel for call in calls] and max(call.tasks for call in calls) == 3
 
 
 @pytest.mark.parametrize("target", ["aarch64", "cortex-m4"])
