@@ -50,6 +50,7 @@ int main() {
 
 def marked_model(decoder="decoder"):
     model = parse(GRAPH, table=noise(5, 8), weights=noise(8, 8))
+    model.graph.output.sort(key=lambda y: y.name == "keys")  # A translator's come after its logits.
     mark_states(model, [State("h", "next", np.zeros((1, 8), np.float32))])
     mark_entry_points(model, {"encoder": ["keys"], decoder: ["y", "next"]})
     return model

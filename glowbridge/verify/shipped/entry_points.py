@@ -24,7 +24,10 @@ def entry_points_difference(
     if not manifest.entry_points or manifest.text:
         return None
     known = {"name": manifest.name, "size": manifest.memory.activations}
-    calls = "".join(_CALL.format(entry=entry.name, **known) for entry in manifest.entry_points)
+    # An encoder, whose outputs another entry point reads, goes first.
+    handed_on = loaded.network.handed_on
+    entries = sorted(manifest.entry_points, key=lambda entry: handed_on.isdisjoint(entry.outputs))
+    calls = "".join(_CALL.format(entry=entry.name, **known) for entry in entries)
     in_turn = load_wrapped(bundle, f"{calls}\n  return 0;", seconds)
     for sample in Sampler(loaded).samples(_SAMPLES):
         bundle.reset()  # An earlier run may have left entries past a cache's length.
@@ -34,7 +37,7 @@ def entry_points_difference(
         except InputError:
             continue
         actual = in_turn.run(sample.arrays)
-        for entry in manifest.entry_points:
+        for entry in entries:
             for output in expected.keys() & entry.outputs:
                 if not np.array_equal(actual[output], expected[output], equal_nan=True):
                     return f"{manifest.name}_run_{entry.name} gives another {output!r} than run"
