@@ -1,4 +1,6 @@
-"""Memory savings: results that overlap their inputs, strips, and reordered layers."""
+"""Memory savings: results that overlap their inputs, line buffers, and reordered layers."""
+
+from dataclasses import replace
 
 import pytest
 from support.backend import Net, form
@@ -135,7 +137,8 @@ def test_an_expansion_is_never_whole(seed):
         expanded = net.node("Add", pointwise(net, x, 2, wide), shift)
         kind = net.pick("Depthwise", "Depthwise", "MaxPool", "AveragePool")
         pointwise(net, slide(net, kind, expanded, wide, attributes), wide, 2)
-    assert net.check(SIZE).manifest.memory.activations < 0.75 * 4 * height * width * wide
+    most = int(0.75 * 4 * height * width * wide)
+    assert net.check(replace(SIZE, max_activations=most)).manifest.memory.activations <= most
 
 
 def test_one_branch_is_finished_before_the_next_begins():

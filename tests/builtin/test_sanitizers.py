@@ -11,6 +11,7 @@ from support.graphs import run
 from support.narrow_nets import every_reader
 from support.open_nets import OpenNet
 from support.quantized_nets import QuantizedNet
+from support.row_chains import Chains, force_loops
 
 from glowbridge.backends.builtin.memory import regions
 from glowbridge.backends.builtin.memory.planner import Plan
@@ -238,3 +239,13 @@ def test_transforms_with_a_gap_after_every_buffer(lanes, tmp_path, monkeypatch):
 def test_narrow_weights(lanes, tmp_path, monkeypatch):
     monkeypatch.setattr(regions, "plan", apart)
     check(every_reader(), form(lanes=lanes), tmp_path, gaps=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_int8", [False, True])
+def test_line_buffers(is_int8, tmp_path, monkeypatch):
+    monkeypatch.setattr(regions, "plan", apart)
+    chains, net = force_loops(monkeypatch, 20), Chains(20, is_int8, 5)
+    expected = IntegerReference(net.network(), ()).run(net.feeds) if is_int8 else None
+    check(net, replace(form("size", lanes=8), max_ram=1), tmp_path, gaps=True, expected=expected)
+    assert chains

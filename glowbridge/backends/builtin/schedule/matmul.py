@@ -7,7 +7,7 @@ import math
 
 from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.builder import allocate
-from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.primitives import Attention, MatMul, flatten
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, View, is_static
@@ -17,8 +17,9 @@ from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.functors import Space, functor
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.streaming_attention import can_stream, schedule_streaming
-from glowbridge.backends.builtin.schedule.tiling import block_rows, fits_in_cache
+from glowbridge.backends.builtin.schedule.tiling import block_rows, choose_tiling, fits_in_cache
 from glowbridge.backends.builtin.schedule.weights import Weights, prepare_weights
+from glowbridge.bundle.compiled import aligned
 from glowbridge.graph.windows import Window
 
 # Attention takes enough query rows at once to repay loading each panel into the L1 cache.
@@ -102,7 +103,7 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     )
     if can_stream(primitive, context):
         return schedule_streaming(primitive, queries, keys, values, context)
-    scoring, weighting = (prepare_weights(view, rows, context) for view in (keys, values))
+    scoring, weighting = (_attended(view, rows, context) for view in (keys, values))
     # Every block but the last holds whole tiles of both products.
     unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
     block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), int(rows))
@@ -118,8 +119,8 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     operands = (
         Descriptor("AttentionShape", shapes),
         queries,
-        scoring.reader(block, context),
-        weighting.reader(block, context),
+        _head_reader(keys, scoring, block, context),
+        _head_reader(values, weighting, block, context),
         scores,
         functor(primitive.score, None, space, static=context.for_speed),
         context.epilogue(primitive),
@@ -127,3 +128,27 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     tilings = scoring.tiling.template, weighting.tiling.template
     work = rows * (keys.size + values.size)
     return Call("attention", operands, tilings, multiply_adds=work)
+
+
+def _is_copied_by_head(b: View, context: Context) -> bool:
+    """Returns whether keys or values need a copy, which for size holds one head and not all."""
+    is_readable = b.strides[1] and b.strides[2] == 1 and b.shape[2] % context.target.lanes == 0
+    return not (context.for_speed or b.is_constant or is_readable or b.shape[0] == 1)
+
+
+def _attended(b: View, rows: int, context: Context) -> Weights:
+    if not _is_copied_by_head(b, context):
+        return prepare_weights(b, rows, context)
+    _, depth, columns = b.shape
+    pitch = aligned(int(columns), context.target.lanes)
+    tiling, copy = (
+        choose_tiling(rows, columns, depth, context),
+        allocate((int(depth), pitch), FLOAT),
+    )
+    return Weights(tiling, depth, copy, b.strides[0], pitch)
+
+
+def _head_reader(b: View, weights: Weights, block: int, context: Context) -> Aggregate:
+    if _is_copied_by_head(b, context):
+        return Aggregate("CopiedByHead", (), (b, *b.strides[1:], weights.data))
+    return weights.reader(block, context)
