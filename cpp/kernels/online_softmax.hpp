@@ -65,9 +65,10 @@ GB_INLINE float exponentiate(float* run, int count, float peak) {
 }
 
 // Turns a block of up to `kMostRows` rows of products into shares, and updates `running`.
-template <int kMostRows, class Score>
+// It calls `meanwhile(row)` for each row, at a time when the caches are idle.
+template <int kMostRows, class Score, class Meanwhile>
 GB_INLINE void add_to_softmax(const Score& score, ScoreBlock block, RunningSoftmax running,
-                              bool is_first, bool is_last) {
+                              bool is_first, bool is_last, Meanwhile meanwhile) {
   constexpr int kRoom = (kMostRows + kLanes - 1) / kLanes * kLanes;
   const int padded = (block.columns + kLanes - 1) / kLanes * kLanes;
   float peaks[kRoom] = {}, scales[kRoom] = {};
@@ -78,6 +79,7 @@ GB_INLINE void add_to_softmax(const Score& score, ScoreBlock block, RunningSoftm
   }
   GB_NO_UNROLL
   for (int row = 0; row < block.rows; ++row) {
+    meanwhile(row);
     scales[row] = exponentiate(block.data + row * block.pitch, padded, peaks[row]);
   }
   GB_NO_UNROLL

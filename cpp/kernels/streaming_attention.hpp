@@ -8,7 +8,7 @@
 #pragma once
 
 #include "online_softmax.hpp"
-#include "tile.hpp"
+#include "prefetch.hpp"
 #include "transpose.hpp"
 
 namespace gb {
@@ -174,7 +174,16 @@ GB_KERNEL void streaming_attention(Shape shape, const float* queries, const floa
             store(corner + r * s.score_pitch + c, sum);
           });
         });
-    add_to_softmax<kBlockRows>(score, block, running, is_first, is_last);
+    // In a long sequence, the next queries and these results have left the L2 cache.
+    add_to_softmax<kBlockRows>(score, block, running, is_first, is_last, [&](int r) GB_INLINED {
+      if (!has_blocks) return;
+      for (int k = 0; k < s.depth; k += kCacheLineFloats) {
+        prefetch_to_l2(own, (kBlockRows + r) * s.queries.position + k * s.queries.feature);
+      }
+      for (int i = 0; i < s.width; i += kCacheLineFloats) {
+        prefetch_to_l2(scratch.results, (row + r) * result_pitch + i);
+      }
+    });
     multiply_packed<ValueTiles>(
         scratch.scores, s.score_pitch, 1, scratch.values, s.block_positions, block.rows, s.width,
         block.columns, [&](auto& tile, int top, int left) GB_INLINED {
