@@ -1,5 +1,5 @@
 // Fused attention: softmax(score(queries x keys)) x values, for a block of query rows at a time.
-// Only that block's scores are stored, so they stay in the cache.
+// Only that block's scores are stored. streaming_attention.hpp is faster, but larger.
 //
 // `queries` is (batch, rows, depth). `keys` and `values` are weight readers (weight_readers.hpp).
 // `score` is an epilogue that returns its result, which is where scaling and masking happen.

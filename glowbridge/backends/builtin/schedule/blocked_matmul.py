@@ -12,7 +12,7 @@ _GROUP = 4  # The panels in a group, which is `gb::kStreams`.
 _FEW_TILES = 4  # This is `gb::kFewTiles`.
 # Longer ranges save little more, and leave less of the L1 cache to a core's other thread.
 _MOST_DEPTH = 128
-# A block has one row for this many bytes of the L2 cache, and 3/8 of them hold partial sums.
+# A block has one row for this many bytes of the L2 cache, and 3/8 of those bytes hold its sums.
 _CACHE_BYTES_PER_ROW = 4096
 _SUMS_PER_ROW = 384
 
