@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from glowbridge.bundle.manifest import Manifest
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import BundleError, InputError
+from glowbridge.runtime.conversion import dequantized
 from glowbridge.runtime.emulators import EmulatedRunner
 from glowbridge.runtime.inputs import checked_inputs, describe_bad_index
 from glowbridge.runtime.lengths import describe_bad_length
@@ -47,6 +48,8 @@ class Bundle:
 
     Along an open axis an input may have any length within its bounds, and each output has the shape
     that follows from those lengths.
+
+    With `convert=True`, quantized inputs take real values, and quantized outputs give float32.
     """
 
     def __init__(
@@ -67,29 +70,39 @@ class Bundle:
         return self.manifest.labels
 
     def run(
-        self, mapping: Mapping[str, ArrayLike] | None = None, /, **arrays: ArrayLike
+        self,
+        mapping: Mapping[str, ArrayLike] | None = None,
+        /,
+        *,
+        convert: ArrayLike | None = None,
+        **arrays: ArrayLike,
     ) -> dict[str, Array]:
         """Compute the outputs. State that is given applies to this call only."""
         if self.manifest.stream:
             raise BundleError(ONLY_STEPS)
-        return self._call(checked_inputs(self.manifest, mapping, arrays), carry=False)
+        return self._checked_call(mapping, arrays, convert, carry=False)
 
     def step(
-        self, mapping: Mapping[str, ArrayLike] | None = None, /, **arrays: ArrayLike
+        self,
+        mapping: Mapping[str, ArrayLike] | None = None,
+        /,
+        *,
+        convert: ArrayLike | None = None,
+        **arrays: ArrayLike,
     ) -> dict[str, Array]:
         """Compute the outputs and carry the state. State that is given replaces the carried one.
 
         Where the manifest has `steps` or `stream`, shorter inputs give shorter outputs.
         """
-        inputs = checked_inputs(self.manifest, mapping, arrays, self.manifest.steps)
-        return self._call(inputs, carry=True)
+        return self._checked_call(mapping, arrays, convert, carry=True)
 
-    def flush(self) -> dict[str, Array]:
+    def flush(self, *, convert: bool = False) -> dict[str, Array]:
         """End a stream's signal, and return the rest of each output. Call `reset` for the next."""
         if not self.manifest.stream:
             raise BundleError(f"{self.manifest.name} is no stream; compile it with --stream")
         with self._running({}):
-            return self._runner.flush()
+            outputs = self._runner.flush()
+        return dequantized(self.manifest, outputs) if convert else outputs
 
     def reset(self) -> None:
         """Give the state its initial value, and start a stream's next signal."""
@@ -232,6 +245,21 @@ class Bundle:
         """The seconds that `count` calls of the entry point take on the inputs last given."""
         with self._running({}):
             return self._runner.time_calls(count)
+
+    def _checked_call(
+        self,
+        mapping: Mapping[str, ArrayLike] | None,
+        arrays: Mapping[str, ArrayLike],
+        convert: ArrayLike | None,
+        *,
+        carry: bool,
+    ) -> dict[str, Array]:
+        if convert is not None and not isinstance(convert, bool):  # An input may have this name.
+            arrays = {**arrays, "convert": convert}
+        steps, converts = self.manifest.steps if carry else None, convert is True
+        inputs = checked_inputs(self.manifest, mapping, arrays, steps, convert=converts)
+        outputs = self._call(inputs, carry=carry)
+        return dequantized(self.manifest, outputs) if converts else outputs
 
     def _call(self, inputs: Arrays, *, carry: bool) -> dict[str, Array]:
         with self._running(inputs):

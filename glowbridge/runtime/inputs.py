@@ -9,6 +9,7 @@ from glowbridge.bundle.compiled import IndexCheck
 from glowbridge.bundle.manifest import Manifest, Steps, Tensor
 from glowbridge.core.arrays import Array, Arrays, in_precision_of, lacks_only_ones, match_inputs
 from glowbridge.core.errors import InputError
+from glowbridge.runtime.conversion import quantized
 from glowbridge.runtime.lengths import empty_inputs, lengths_of, shape_text, wrong_shape
 from glowbridge.runtime.streams import check_stream_shapes, checked_length, shapes_at
 
@@ -22,12 +23,14 @@ def checked_inputs(
     steps: Steps | None = None,
     *,
     is_signal: bool = False,
+    convert: bool = False,
 ) -> dict[str, Array]:
     """Return the given inputs as arrays, or raise `InputError` for a wrong name, type or shape.
 
     State inputs are optional, and so are inputs with a run-time length of 0. With `steps`, inputs
     may be shorter along their time axis, as long as they all have the same length. A stream's are
-    one block, or with `is_signal` a whole signal.
+    one block, or with `is_signal` a whole signal. With `convert`, a quantized input takes real
+    values.
     """
     tensors = {tensor.name: tensor for tensor in manifest.inputs}
     if mapping is None:
@@ -42,7 +45,7 @@ def checked_inputs(
     given = {**mapping, **arrays}
     if unknown := [name for name in given if name not in tensors]:
         raise InputError(f"there is no input {unknown[0]!r}. {_describe_inputs(manifest)}")
-    typed = {name: _typed(tensors[name], value) for name, value in given.items()}
+    typed = {name: _typed(tensors[name], value, convert) for name, value in given.items()}
     typed = empty_inputs(manifest, lengths_of(manifest, typed)) | typed
     optional = _optional(manifest)
     if missing := [name for name in tensors if name not in typed and name not in optional]:
@@ -129,11 +132,14 @@ def _describe_inputs(manifest: Manifest) -> str:
     return f"The bundle takes {', '.join(map(_describe, manifest.inputs)) or 'no inputs'}"
 
 
-def _typed(tensor: Tensor, value: ArrayLike) -> Array:
+def _typed(tensor: Tensor, value: ArrayLike, convert: bool) -> Array:
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {_describe(tensor)} was not given an array: {error}") from error
+    real_kinds = "f" if hasattr(value, "dtype") else "fiu"
+    if convert and tensor.scale is not None and array.dtype.kind in real_kinds:
+        return quantized(tensor, array)
     if not hasattr(value, "dtype"):
         # A float such as 1.0 could be meant as a real value, not as a quantized one.
         if tensor.scale is not None and array.dtype.kind == "f":
@@ -153,6 +159,7 @@ def _wrong_type(tensor: Tensor, array: Array) -> InputError:
         fix = (
             f"it is quantized, so give real values x as "
             f"numpy.clip(numpy.rint({steps}, {limits.min}, {limits.max}){cast}"
+            "; in Python, convert=True does that"
         )
     return InputError(
         f"input {tensor.name!r} is {array.dtype.name}, but the bundle takes {tensor.dtype}; {fix}"
