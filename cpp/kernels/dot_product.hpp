@@ -29,6 +29,12 @@ struct GenericDot {
   GB_INLINE static Ints add(Ints sums, Ints x, Ints w) { return wrapping_add(sums, x * w); }
 };
 
+struct GenericWideDot : GenericDot {
+  using Input = int16_t;
+
+  GB_INLINE static Ints inputs(const Input* from) { return splat(int32_t{*from}); }
+};
+
 // Adds one input's products to a row of a tile. A dot product may overload this in place of `add`.
 template <class Dot, class Inputs, class Weights, int kVectors>
 GB_INLINE void add_row(Dot, Ints* sums, Inputs x, const Weights (&w)[kVectors]) {

@@ -44,6 +44,18 @@ GB_INLINE T power(T base, int64_t exponent) {
   return static_cast<T>(result);
 }
 
+// Returns `2^61 / sqrt(x)` to 30 significant bits, for an `x` from 1 to below 2^62.
+GB_INLINE int64_t inverse_root(int64_t x) {
+  int doublings = 0;
+  for (; x < int64_t{1} << 60; x *= 4) ++doublings;
+  int32_t root = 0;
+  GB_NO_UNROLL
+  for (int32_t bit = 1 << 30; bit; bit >>= 1) {
+    if (int64_t{root + bit} * (root + bit) <= x) root += bit;
+  }
+  return (int64_t{1} << 61) / root << doublings;
+}
+
 // A count that is negative or too large shifts every bit out.
 template <class T>
 GB_INLINE T shift_left(T x, T count) {

@@ -1,5 +1,5 @@
-// The int8 convolutions and matrix products of microcontrollers. These are the outer loops, around
-// a microkernel (microkernel.hpp) that multiplies and requantizes.
+// The integer convolutions and matrix products of microcontrollers. These are the outer loops
+// around a microkernel (microkernel.hpp) that multiplies and requantizes.
 //
 // The input is (batch, y, x, channels), and the output must be contiguous. Output pixels are
 // written in order. `fill` points to the padding value. A layer must have at least as many filters
@@ -20,6 +20,18 @@ struct MicroConvolutionShape {
   int row_pitch;  // between input pixels if they are read in place, or 0 to use im2col
 };
 
+// The signed type in which a microkernel reads inputs of the type `T`.
+template <class T>
+struct SignedInput {
+  using Type = T;
+};
+template <>
+struct SignedInput<uint8_t> {
+  using Type = int8_t;
+};
+template <class T>
+using RowOf = typename SignedInput<T>::Type;
+
 // Copies the window of one output pixel after another into a row. It subtracts 128 from unsigned
 // inputs, and the packed bias compensates for that.
 template <class Microkernel, class T>
@@ -28,15 +40,15 @@ class Im2col {
   GB_INLINE Im2col(const MicroConvolutionShape& s, const T* input, T fill)
       : s_(s), image_(input), fill_(fill) {}
 
-  GB_KERNEL void next(int8_t* row) {
+  GB_KERNEL void next(RowOf<T>* row) {
     const MicroConvolutionShape& s = s_;
-    const int x0 = s.x.start(x_), y0 = s.y.start(y_), line = s.x.taps * s.channels;
+    const int x0 = s.x.start(x_), y0 = s.y.start(y_), line = s.x.taps * s.channels * kSize;
     const int x_end = x0 + s.x.taps * s.x.dilation, y_end = y0 + s.y.taps * s.y.dilation;
     const bool is_dense = s.channel_pitch == 1 && s.x.pitch * s.x.dilation == s.channels;
     auto* to = reinterpret_cast<uint8_t*>(row);
     if (is_dense && x0 >= 0 && x_end <= s.x.inputs && y0 >= 0 && y_end <= s.y.inputs) {
       const auto* from = reinterpret_cast<const uint8_t*>(image_ + y0 * s.y.pitch + x0 * s.x.pitch);
-      const int stride = s.y.dilation * s.y.pitch;
+      const int stride = s.y.dilation * s.y.pitch * kSize;
       for (int left = s.y.taps;; from += stride, to += line) {
         Microkernel::copy(to, from, line);
         if (!--left) break;
@@ -45,7 +57,9 @@ class Im2col {
       GB_NO_UNROLL
       for (int y = y0; y < y_end; y += s.y.dilation) {
         GB_NO_UNROLL
-        for (int x = x0; x < x_end; x += s.x.dilation, to += s.channels) copy_tap(to, y, x);
+        for (int x = x0; x < x_end; x += s.x.dilation, to += s.channels * kSize) {
+          copy_tap(to, y, x);
+        }
       }
     }
     if constexpr (!kSigned<T>) {
@@ -59,14 +73,16 @@ class Im2col {
   }
 
  private:
+  static constexpr int kSize = sizeof(T);
+
   GB_INLINE void copy_tap(uint8_t* to, int y, int x) const {
     const bool inside = s_.y.contains(y) && s_.x.contains(x);
     const T* tap = inside ? image_ + (y * s_.y.pitch + x * s_.x.pitch) : &fill_;
     const auto* from = reinterpret_cast<const uint8_t*>(tap);
     const int stride = inside ? s_.channel_pitch : 0, channels = s_.channels;
-    if (stride == 1) return Microkernel::copy(to, from, channels);
+    if (stride == 1) return Microkernel::copy(to, from, channels * kSize);
     GB_NO_UNROLL
-    for (int c = 0; c < channels; ++c) to[c] = from[c * stride];
+    for (int c = 0; c < channels; ++c) reinterpret_cast<T*>(to)[c] = tap[c * stride];
   }
 
   const MicroConvolutionShape& s_;
@@ -75,11 +91,12 @@ class Im2col {
   int y_ = 0, x_ = 0;
 };
 
-// `patches` must hold `depth` bytes for each row of a tile. `scratch` is for the microkernel's
+// `patches` must hold `depth` inputs for each row of a tile. `scratch` is for the microkernel's
 // `prepare`.
 template <class Microkernel, class Shape, class T, class Out>
 GB_KERNEL void micro_convolution(Shape shape, const T* input, const T* fill, const int32_t* weights,
-                                 int8_t* patches, int32_t* scratch, Out* out) {
+                                 RowOf<T>* patches, int32_t* scratch, Out* out) {
+  using Row = RowOf<T>;
   const MicroConvolutionShape& s = *shape;
   const int pixels = s.batch * s.y.outputs * s.x.outputs, columns = s.groups * s.filters;
   const int panels = unravel(s.filters + Microkernel::kFilters - 1, Microkernel::kFilters);
@@ -89,14 +106,14 @@ GB_KERNEL void micro_convolution(Shape shape, const T* input, const T* fill, con
     const int32_t* packed = weights + group * panels * panel_words<Microkernel::kFilters>(s.depth);
     Im2col<Microkernel, T> windows(s, channels, *fill);
     const int length = s.y.taps * s.x.taps * s.channels;
-    Rows rows{patches, s.row_pitch ? s.row_pitch : s.depth, length, s.depth, scratch};
+    Rows<Row> rows{patches, s.row_pitch ? s.row_pitch : s.depth, length, s.depth, scratch};
     int pixel = 0;
     const auto tiles = [&](auto height) GB_INLINED {
       constexpr int kHeight = decltype(height)::value;
       GB_NO_UNROLL
       for (; pixel + kHeight <= pixels; pixel += kHeight) {
         if (s.row_pitch) {
-          rows.first = reinterpret_cast<const int8_t*>(channels + pixel * s.row_pitch);
+          rows.first = reinterpret_cast<const Row*>(channels + pixel * s.row_pitch);
         } else {
           GB_NO_UNROLL
           for (int r = 0; r < kHeight; ++r) windows.next(patches + r * s.depth);

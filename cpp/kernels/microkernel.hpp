@@ -8,7 +8,8 @@
 // A multiplier is the fixed-point multiplier of `rescale`. Its low 7 bits, which are otherwise
 // zero, hold the pre-shift: a signed left shift that is applied to the sum first. An offset_shift
 // is `offset << 8 | shift`. The result is `(multiply_high(sum, multiplier) + offset) >> shift`,
-// saturated to its type.
+// saturated to its type. Inputs and results have 8 or 16 bits. A result may also be int32, if the
+// caller has shown that the pre-shift can't overflow.
 //
 // A microkernel has the tile sizes `kRows`, `kFilters` and `kChannels`, and these functions:
 //   copy(to, from, count)                   copies bytes at any alignment
@@ -26,8 +27,9 @@ namespace {
 constexpr int32_t kPreShiftBits = 0x7f;
 
 // The input rows of one tile.
+template <class T>
 struct Rows {
-  const int8_t* first;
+  const T* first;
   int pitch, length, depth;  // the weights have `depth` rows, which are zero past `length`
   int32_t* scratch;          // where `prepare` puts the repacked rows
 };
@@ -77,21 +79,29 @@ GB_INLINE void pin_to_register([[maybe_unused]] T& value) {
 #endif
 }
 
+template <class Out>
 GB_INLINE void apply_pre_shift(int32_t& sum, int32_t& multiplier) {
   if (!(multiplier & kPreShiftBits)) return;
   constexpr int32_t kSaturating = 1 << 18;  // saturates at any factor that needs a left shift
   const int left = to_signed(to_bits(multiplier) << 25) >> 25;
   multiplier &= ~kPreShiftBits;
-  sum = left < 0 ? sum >> -left : at_most(at_least(sum, -kSaturating), kSaturating) * (1 << left);
+  const auto bounded = [&]() GB_INLINED {
+    return sizeof(Out) == 4 ? sum : at_most(at_least(sum, -kSaturating), kSaturating);
+  };
+  sum = left < 0 ? sum >> -left : bounded() * (1 << left);
 }
 
 template <class Out, bool kShifts = true>
 GB_INLINE Out requantize(int32_t sum, int32_t multiplier, int32_t offset_shift) {
-  if constexpr (kShifts) apply_pre_shift(sum, multiplier);
-  constexpr int32_t kLow = kSigned<Out> ? -128 : 0;
+  if constexpr (kShifts) apply_pre_shift<Out>(sum, multiplier);
   const int32_t level =
       (multiply_high(sum, multiplier) + (offset_shift >> 8)) >> (offset_shift & 31);
-  return static_cast<Out>(at_most(at_least(level, kLow), kLow + 255));
+  if constexpr (sizeof(Out) == 4) {
+    return level;
+  } else {
+    constexpr int32_t kLevels = 1 << 8 * sizeof(Out), kLow = kSigned<Out> ? -kLevels / 2 : 0;
+    return static_cast<Out>(at_most(at_least(level, kLow), kLow + kLevels - 1));
+  }
 }
 
 struct GenericMicrokernel {
@@ -101,11 +111,11 @@ struct GenericMicrokernel {
     for (int i = 0; i < count; ++i) to[i] = from[i];
   }
 
-  template <int kHeight>
-  GB_INLINE static void prepare(const Rows&) {}
+  template <int kHeight, class T>
+  GB_INLINE static void prepare(const Rows<T>&) {}
 
-  template <int kHeight, class Out>
-  GB_KERNEL static void multiply(const Rows& rows, const Panels<Out>& panels) {
+  template <int kHeight, class T, class Out>
+  GB_KERNEL static void multiply(const Rows<T>& rows, const Panels<Out>& panels) {
     const int32_t* panel = panels.first;
     GB_NO_UNROLL
     for (int column = 0; column < panels.count * kFilters; column += kFilters) {
@@ -163,20 +173,20 @@ struct GenericMicrokernel {
  private:
   // Computes a tile's sums, and returns a pointer to the panel's multipliers. It is not inlined, so
   // that the sums get all the registers.
-  template <int kHeight>
-  GB_KERNEL static const int32_t* add_products(int32_t* results, const Rows& rows,
+  template <int kHeight, class T>
+  GB_KERNEL static const int32_t* add_products(int32_t* results, const Rows<T>& rows,
                                                const int32_t* panel) {
     int32_t sums[kFilters * kHeight];
     GB_UNROLL
     for (int i = 0; i < kFilters * kHeight; ++i) sums[i] = panel[i / kHeight];
     panel += kFilters;
-    const int8_t* x = rows.first;
-    const int8_t* const end = x + rows.depth;
+    const T* x = rows.first;
+    const T* const end = x + rows.depth;
     const int pitch = rows.pitch;
     do {
       const auto* w = reinterpret_cast<const int8_t*>(panel++);
       int32_t inputs[kHeight];
-      const int8_t* row = x;
+      const T* row = x;
       GB_UNROLL
       for (int r = 0; r < kHeight; ++r) {
         if (r) row += pitch;

@@ -28,7 +28,7 @@ struct DspMicrokernel {
 
   // Widens the rows and interleaves their pairs, so that one pointer walks them all.
   template <int kHeight>
-  GB_KERNEL static void prepare(const Rows& rows) {
+  GB_KERNEL static void prepare(const Rows<int8_t>& rows) {
     const int pitch = rows.pitch;
     int32_t* to = rows.scratch;
     const int8_t* from = rows.first;
@@ -45,8 +45,25 @@ struct DspMicrokernel {
     } while ((from += 4) != end);
   }
 
-  template <int kHeight, class Out>
-  GB_INLINE static void multiply(const Rows& rows, const Panels<Out>& panels) {
+  // Puts 16-bit rows in the same order.
+  template <int kHeight>
+  GB_KERNEL static void prepare(const Rows<int16_t>& rows) {
+    const int pitch = rows.pitch;
+    int32_t* to = rows.scratch;
+    const int16_t* from = rows.first;
+    const int16_t* const end = from + rows.depth;
+    do {
+      GB_UNROLL
+      for (int r = 0; r < kHeight; ++r) {
+        const int32_t a = word_at(from + r * pitch), b = word_at(from + r * pitch + 2);
+        to[r] = low_halves(a, b), to[kHeight + r] = high_halves(a, b);
+      }
+      to += 2 * kHeight;
+    } while ((from += 4) != end);
+  }
+
+  template <int kHeight, class T, class Out>
+  GB_INLINE static void multiply(const Rows<T>& rows, const Panels<Out>& panels) {
     if constexpr (kHeight == 1) {
       multiply_row(rows.scratch, rows.depth, panels);
     } else {
@@ -112,19 +129,29 @@ struct DspMicrokernel {
     return word;
   }
 
+  GB_INLINE static int32_t low_halves(int32_t a, int32_t b) {
+    __asm__("pkhbt %0, %1, %2, lsl #16" : "=r"(a) : "r"(a), "r"(b));
+    return a;
+  }
+
+  GB_INLINE static int32_t high_halves(int32_t a, int32_t b) {
+    __asm__("pkhtb %0, %2, %1, asr #16" : "=r"(a) : "r"(a), "r"(b));
+    return a;
+  }
+
   GB_INLINE static void add_pair(int32_t& sum, int32_t x, int32_t w) {
     __asm__("smlad %0, %1, %2, %0" : "+r"(sum) : "r"(x), "r"(w));
   }
 
   template <class Out, bool kShifts>
   GB_INLINE static Out finish(int32_t sum, int32_t multiplier, int32_t offset_shift) {
-    if constexpr (kShifts) apply_pre_shift(sum, multiplier);
+    if constexpr (kShifts) apply_pre_shift<Out>(sum, multiplier);
     __asm__("smmla %0, %0, %1, %2" : "+r"(sum) : "r"(multiplier), "r"(offset_shift >> 8));
     __asm__("asr %0, %0, %1" : "+r"(sum) : "r"(offset_shift));  // which reads only the low byte
-    if constexpr (kSigned<Out>) {
-      __asm__("ssat %0, #8, %0" : "+r"(sum));
-    } else {
+    if constexpr (!kSigned<Out>) {
       __asm__("usat %0, #8, %0" : "+r"(sum));
+    } else if constexpr (sizeof(Out) < 4) {
+      __asm__("ssat %0, %1, %0" : "+r"(sum) : "n"(8 * sizeof(Out)));
     }
     return static_cast<Out>(sum);
   }
@@ -135,9 +162,7 @@ struct DspMicrokernel {
     const T *first, *second;
     load_two_words<const T*>(taps, first, second);
     const int32_t a = word_at(first + at), b = word_at(second + at);
-    int32_t x[2], w[2];
-    __asm__("pkhbt %0, %1, %2, lsl #16" : "=r"(x[0]) : "r"(a), "r"(b));
-    __asm__("pkhtb %0, %2, %1, asr #16" : "=r"(x[1]) : "r"(a), "r"(b));
+    int32_t x[2] = {low_halves(a, b), high_halves(a, b)}, w[2];
     load_two_words(panel, w[0], w[1]);
     GB_UNROLL
     for (int i = 0; i < 2; ++i) {
@@ -194,7 +219,7 @@ struct DspMicrokernel {
     constexpr int kBlockBytes = 13 * 4, kUnroll = 8;
     int32_t* const after = rows + 2 * depth;
     after[0] = bit_cast<int32_t>(panels.out);
-    after[1] = panels.out_pitch;
+    after[1] = panels.out_pitch * int{sizeof(Out)};
     after[2] = bit_cast<int32_t>(panels.out + panels.count * kFilters);
     after[3] = bit_cast<int32_t>(rows);
     register auto* r0 __asm__("r0") = rows;
@@ -223,7 +248,9 @@ struct DspMicrokernel {
         asrs r0, r0, #25
         bmi 5f
         .irp sum, \sums
-          ssat \sum, #19, \sum
+          .if %c[size] < 4
+            ssat \sum, #19, \sum
+          .endif
           lsl \sum, \sum, r0
         .endr
         b 6f
@@ -238,11 +265,20 @@ struct DspMicrokernel {
           smmla \sum, \sum, \multiplier, r0
           asr \sum, \sum, \offset_shift
           .if %c[is_signed]
-            ssat \sum, #8, \sum
+            ssat \sum, #8 * %c[size], \sum
           .else
             usat \sum, #8, \sum
           .endif
         .endr
+      .endm
+      .macro gb_store operands:vararg
+        .if %c[size] == 1
+          strb \operands
+        .elseif %c[size] == 2
+          strh \operands
+        .else
+          str \operands
+        .endif
       .endm
 
         .balign 4  @ or the linker may place the function where ADR is off by two
@@ -271,15 +307,15 @@ struct DspMicrokernel {
         gb_finish r3, lr, r5, r7, r9, r11
         ldr r0, [sp]
         ldm r0, {r2, r3, r12, lr}
-        strb r6, [r2, r3]
-        strb r8, [r2, r3, lsl #1]
+        gb_store r6, [r2, r3]
+        gb_store r8, [r2, r3, lsl #1]
         add r6, r3, r3, lsl #1
-        strb r10, [r2, r6]
-        strb r4, [r2], #1
-        strb r7, [r2, r3]
-        strb r9, [r2, r3, lsl #1]
-        strb r11, [r2, r6]
-        strb r5, [r2], #1
+        gb_store r10, [r2, r6]
+        gb_store r4, [r2], #%c[size]
+        gb_store r7, [r2, r3]
+        gb_store r9, [r2, r3, lsl #1]
+        gb_store r11, [r2, r6]
+        gb_store r5, [r2], #%c[size]
         str r2, [r0]
         mov r0, lr
         cmp r2, r12
@@ -289,9 +325,11 @@ struct DspMicrokernel {
       .purgem gb_two_rows
       .purgem gb_weights
       .purgem gb_finish
+      .purgem gb_store
     )"
                      : "+r"(r0), "+r"(r1), "+r"(r2), "+r"(r3)
-                     : [is_signed] "n"(int{kSigned<Out>}), [unroll] "n"(kUnroll)
+                     : [is_signed] "n"(int{kSigned<Out>}), [size] "n"(sizeof(Out)),
+                       [unroll] "n"(kUnroll)
                      // r7 may be the frame pointer, which can't be listed here.
                      : "r4", "r5", "r6", "r8", "r9", "r10", "r11", "r12", "lr", "cc", "memory");
   }

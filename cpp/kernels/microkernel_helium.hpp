@@ -2,8 +2,9 @@
 // interface and the layout of a panel.
 //
 // In a dense panel, each filter's 16 weights of a group are consecutive, as VMLADAVA needs, so the
-// depth must be a multiple of 16. In a depthwise panel, the int32 values of the even channels come
-// before those of the odd ones, because VMULLB and VMULLT separate them that way.
+// depth must be a multiple of 16. For 16-bit inputs, a group has 8. In a depthwise panel, the int32
+// values of the even channels come before those of the odd ones, because VMULLB and VMULLT separate
+// them that way.
 #pragma once
 
 #include "microkernel.hpp"
@@ -30,17 +31,17 @@ struct HeliumMicrokernel {
                      : "lr", "memory");
   }
 
-  template <int kHeight>
-  GB_INLINE static void prepare(const Rows&) {}
+  template <int kHeight, class T>
+  GB_INLINE static void prepare(const Rows<T>&) {}
 
-  template <int kHeight, class Out>
-  GB_KERNEL static void multiply(const Rows& rows, const Panels<Out>& panels) {
+  template <int kHeight, class T, class Out>
+  GB_KERNEL static void multiply(const Rows<T>& rows, const Panels<Out>& panels) {
     const int length = rows.length, row_pitch = rows.pitch, pitch = panels.out_pitch;
     const int32_t* panel = panels.first;
     Out* top = panels.out;
     Out* const end = top + panels.count * kFilters;
     do {
-      const int8_t* row = rows.first;
+      const T* row = rows.first;
       if constexpr (kHeight == 1) {
         const Ints sums = add_products(row, length, panel);
         store_four(top, Requantizer<true>(panel, kFilters)(sums));
@@ -151,16 +152,22 @@ struct HeliumMicrokernel {
 
   template <class Out>
   GB_INLINE static void store_four(Out* out, Ints levels) {
-    __asm__("vqmovnb.s32 %q0, %q0" : "+w"(levels));
-    __asm__ volatile("vstrb.32 %q0, [%1]" ::"w"(saturated<Out>(levels)), "l"(out) : "memory");
+    if constexpr (sizeof(Out) < 4) __asm__("vqmovnb.s32 %q0, %q0" : "+w"(levels));
+    if constexpr (sizeof(Out) == 1) {
+      __asm__ volatile("vstrb.32 %q0, [%1]" ::"w"(saturated<Out>(levels)), "l"(out) : "memory");
+    } else {
+      store_integers(out, levels, Whole{});
+    }
   }
 
   // Returns one row's sums for four filters, and advances `panel` to its multipliers. VMLADAVA can
   // only add to an even-numbered register.
-  GB_INLINE static Ints add_products(const int8_t* row, int length, const int32_t*& panel) {
+  template <class T>
+  GB_INLINE static Ints add_products(const T* row, int length, const int32_t*& panel) {
     Ints x, w;
     __asm__ volatile(R"(
         ldm %[panel]!, {r4, r6, r8, r10}
+    .if %c[size] == 1
         dlstp.8 lr, %[length]
       1:
         vldrb.u8 %q[x], [%[row]], #16
@@ -168,12 +175,21 @@ struct HeliumMicrokernel {
         vldrb.u8 %q[w], [%[panel]], #16
         vmladava.s8 \sum, %q[x], %q[w]
       .endr
+    .else
+        dlstp.16 lr, %[length]
+      1:
+        vldrh.u16 %q[x], [%[row]], #16
+      .irp sum, r4, r6, r8, r10
+        vldrb.s16 %q[w], [%[panel]], #8
+        vmladava.s16 \sum, %q[x], %q[w]
+      .endr
+    .endif
         letp lr, 1b
         vmov %q[x][2], %q[x][0], r4, r8
         vmov %q[x][3], %q[x][1], r6, r10
     )"
-                     : [x] "=&w"(x), [w] "=&w"(w), [row] "+&r"(row), [panel] "+&r"(panel)
-                     : [length] "r"(length)
+                     : [x] "=&w"(x), [w] "=&w"(w), [row] "+&r"(row), [panel] "+&l"(panel)
+                     : [length] "r"(length), [size] "n"(sizeof(T))
                      : "r4", "r6", "r8", "r10", "lr", "memory");
     return x;
   }

@@ -14,22 +14,22 @@ namespace {
 struct ThumbMicrokernel : GenericMicrokernel {
   static constexpr int kFilters = 1;
 
-  template <int kHeight>
-  GB_KERNEL static void prepare(const Rows rows) {
+  template <int kHeight, class T>
+  GB_KERNEL static void prepare(const Rows<T> rows) {
     GB_NO_UNROLL
     for (int r = 0; r < kHeight; ++r) {
-      const int8_t* row = rows.first + r * rows.pitch;
+      const T* row = rows.first + r * rows.pitch;
       int32_t* to = rows.scratch + r;
       GB_NO_UNROLL
-      for (const int8_t* end = row + rows.depth; row != end; row += 4, to += 4 * kHeight) {
+      for (const T* end = row + rows.depth; row != end; row += 4, to += 4 * kHeight) {
         GB_UNROLL
         for (int k = 0; k < 4; ++k) to[k * kHeight] = row[k];
       }
     }
   }
 
-  template <int kHeight, class Out>
-  GB_KERNEL static void multiply(const Rows& rows, const Panels<Out>& panels) {
+  template <int kHeight, class T, class Out>
+  GB_KERNEL static void multiply(const Rows<T>& rows, const Panels<Out>& panels) {
     const int32_t* panel = panels.first;
     GB_NO_UNROLL
     for (int column = 0; column < panels.count; ++column, panel += 2) {

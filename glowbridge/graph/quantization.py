@@ -17,6 +17,7 @@ from glowbridge.graph.traits import moved_operands, operator_info
 from glowbridge.graph.values import dtype_of, name_of, operand
 
 EIGHT_BIT_TYPES = (np.dtype(np.int8), np.dtype(np.uint8))
+ACTIVATION_TYPES = (*EIGHT_BIT_TYPES, np.dtype(np.int16), np.dtype(np.uint16))
 
 
 @dataclass(init=False, eq=False)

@@ -48,6 +48,11 @@ class Direction:
     reverse: bool
     activations: tuple[Activation, ...]  # These are ONNX's f, g and h.
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its new values come from a tanh, and so lie within -1..1."""
+        return self.activations[-1].name == "Tanh"
+
 
 @dataclass(frozen=True)
 class Recurrence:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import onnx
+import onnx_ir as ir
 
 from glowbridge import runtime
 from glowbridge.bundle.folder import read_manifest, write_files
@@ -21,9 +22,10 @@ from glowbridge.core.errors import InputError, ModelError, VerificationError
 from glowbridge.core.progress import Progress
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.loaded_model import LoadedModel
-from glowbridge.graph.network import Network
+from glowbridge.graph.network import Network, State
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.graph.source import Source
+from glowbridge.graph.values import dtype_of
 from glowbridge.normalize import make_step_network, normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
 from glowbridge.pipeline.codegen import build_files, recipe_for
@@ -63,7 +65,8 @@ class QuantizedModel:
     def of(cls, original: LoadedModel, proto: onnx.ModelProto, kept_float: Iterable[str]) -> Self:
         model = normalize(proto, _NO_STATE_DETECTION).model
         whole = original.network.whole_signal or original.network
-        network = replace(whole, model=model, kept_float=frozenset(kept_float))
+        states = tuple(_with_stored_reset(state, model.graph) for state in whole.states)
+        network = replace(whole, model=model, states=states, kept_float=frozenset(kept_float))
         if stream := original.network.stream:
             slides = stream.window is not None
             network = make_step_network(network, stream.inputs, stream.block, slides=slides)
@@ -74,6 +77,14 @@ class QuantizedModel:
         """The model to verify against. Its state is explicit, and it has the bundle's layout."""
         source = Source(self.proto, self.name, "onnx", description="the quantized model")
         return LoadedModel(source, _NO_STATE_DETECTION, _as_written(self.network))
+
+
+def _with_stored_reset(state: State, graph: ir.Graph) -> State:
+    """Quantizes the reset value of a state that `--int8-io` has made an integer one."""
+    dtype = dtype_of(next(value for value in graph.inputs if value.name == state.input))
+    if dtype == state.reset.dtype:
+        return state
+    return replace(state, reset=io_quantization(graph)[state.input].quantize(state.reset, dtype))
 
 
 def _as_written(network: Network) -> Network:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import name_of, operand, sole_consumer
+from glowbridge.quantize.activation_widths import fixed_ranges, wide_tensors, with_headroom
 from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.roles import BIAS, Role, activations, quantized_operands
 from glowbridge.quantize.selection import Selection
@@ -27,18 +27,18 @@ class IntegerLayer:
     nodes: list[ir.Node] = field(default_factory=list)
     operands: list[tuple[ir.Node, ir.Value]] = field(default_factory=list)
     results: list[ir.Value] = field(default_factory=list)
-    weights: Weights | None = None
+    weights: list[Weights] = field(default_factory=list)
     bias: tuple[ir.Node, ir.Value] | None = None
     only_moves: bool = False
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The layers to quantize, and the parameters of every activation with a bounded range."""
+    """The layers to quantize, and the range and width of every activation that is bounded."""
 
     integer_layers: list[IntegerLayer]
     float_layers: list[WeightedLayer]
-    params: dict[ir.Value, QuantizationParameters]
+    ranges: dict[ir.Value, Range]
 
 
 def make_plan(
@@ -47,10 +47,19 @@ def make_plan(
     ranges: Mapping[str, Range],
     kept: Collection[str],
     weight_bits: int,
+    wide_layers: Collection[str] = (),
+    narrow: Collection[ir.Value] = (),
 ) -> Plan:
+    """The operands and results of the layers named in `wide_layers` get 16 bits.
+
+    The tensors in `narrow` keep 8 bits, unless a recurrent state is among them.
+    """
     float_layers = choose_widths(graph, selection.roles, kept, weight_bits)
-    params = _assign_parameters(graph, selection, ranges)
-    return Plan(_integer_layers(selection, kept), float_layers, params)
+    layers = _integer_layers(selection, kept)
+    named = [layer for layer in layers if layer.nodes[0].name in wide_layers]
+    asked = [x for layer in named for x in (*(x for _, x in layer.operands), *layer.results)]
+    wide = wide_tensors(selection, asked).difference(narrow)
+    return Plan(layers, float_layers, _assign_ranges(graph, selection, ranges, wide))
 
 
 def _integer_layers(selection: Selection, kept: Collection[str]) -> list[IntegerLayer]:
@@ -80,30 +89,33 @@ def _integer_layers(selection: Selection, kept: Collection[str]) -> list[Integer
         layer.operands += [(node, x) for x in operands if not is_fused(x, node)]
         layer.results += [result for result in node.outputs if is_quantized(result, role)]
         producers.update(dict.fromkeys(node.outputs, layer))
+        if role in (Role.LINEAR, Role.RECURRENT):
+            layer.weights = weights_of(node)
         if role is Role.LINEAR:
-            [layer.weights] = weights_of(node)
             layer.bias = (node, bias) if (bias := operand(node, BIAS)) else None
         elif role is Role.BIAS:
             layer.bias = node, next(x for x in node.inputs if x and x not in operands)
     return layers
 
 
-def _assign_parameters(
-    graph: ir.Graph, selection: Selection, ranges: Mapping[str, Range]
-) -> dict[ir.Value, QuantizationParameters]:
-    """Chooses each activation's parameters from its range.
+def _assign_ranges(
+    graph: ir.Graph, selection: Selection, ranges: Mapping[str, Range], wide: Collection[ir.Value]
+) -> dict[ir.Value, Range]:
+    """Chooses the range and the width from which each activation gets its parameters.
 
     Tensors that are only moved or clamped share their parameters, so that nothing is rounded twice.
     """
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     chosen = {value: found for value in values if (found := ranges.get(name_of(value)))}
+    chosen |= with_headroom(selection, chosen)
+    fixed = fixed_ranges(graph, selection, chosen, ranges)
     for node, role in reversed(selection.roles.items()):
         if role in (Role.MOVE, Role.CLAMP) and len(node.outputs) == 1:
             alone = filter(sole_consumer, activations(node))
             chosen.update(dict.fromkeys(alone, chosen[node.outputs[0]]))
+    chosen |= {n.outputs[0]: _PROBABILITIES for n in selection.roles if n.op_type == "Softmax"}
+    chosen |= {value: chosen[value].widened() for value in wide if value in chosen} | fixed
     for node, role in selection.roles.items():
-        if node.op_type == "Softmax":
-            chosen[node.outputs[0]] = _PROBABILITIES
-        elif role is Role.MOVE and len(moved := quantized_operands(node, role)) == 1:
-            chosen.update(dict.fromkeys(node.outputs, chosen[moved[0]]))
-    return {value: found.params for value, found in chosen.items() if found.is_bounded}
+        if role is Role.MOVE and len(moved := quantized_operands(node, role)) == 1:
+            chosen.update({y: chosen[moved[0]] for y in node.outputs if y not in fixed})
+    return {value: found for value, found in chosen.items() if found.is_bounded}

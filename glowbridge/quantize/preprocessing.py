@@ -1,7 +1,8 @@
 """Rewrites float layers into equivalent forms that quantize better, before calibration.
 
 Dense layers become Gemm, biases and batch norms are folded into the layer before them, and any
-other batch norm becomes a depthwise convolution.
+other batch norm becomes a depthwise convolution. A cast of 16-bit samples to float becomes a
+DequantizeLinear, so that integer layers can read the samples themselves.
 """
 
 import numpy as np
@@ -10,10 +11,13 @@ import onnx_ir as ir
 from glowbridge.graph.editor import insert_before, new_node, replace_node
 from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.transforms.affine_folding import fold_affine
-from glowbridge.graph.values import constant, integers, name_of, required
+from glowbridge.graph.values import constant, integers, name_of, required, sole_consumer
 
 
 def preprocess(graph: ir.Graph) -> None:
+    for node in graph:
+        if node.op_type == "Cast" and _casts_samples(node):
+            _as_dequantize(node)
     for node in graph:
         if node.op_type == "MatMul" and _is_dense(node):
             node.op_type = "Gemm"  # `fold_affine` can fold a bias or batch norm into a Gemm.
@@ -21,6 +25,31 @@ def preprocess(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "BatchNormalization" and len(node.outputs) == 1:
             _as_depthwise(node)
+
+
+def _casts_samples(cast: ir.Node) -> bool:
+    types = required(cast.inputs[0]).dtype, cast.outputs[0].dtype
+    return types == (ir.DataType.INT16, ir.DataType.FLOAT)
+
+
+def _as_dequantize(cast: ir.Node) -> None:
+    """A multiplication or a division by a positive number after the cast becomes the scale."""
+    samples, last, scale = required(cast.inputs[0]), cast, 1.0
+    after = sole_consumer(cast.outputs[0])
+    if (
+        after
+        and after.op_type in ("Mul", "Div")
+        and shape_of(after.outputs[0]) == shape_of(samples)
+    ):
+        is_product = after.op_type == "Mul"
+        number = constant_of(
+            after.inputs[0 if is_product and after.inputs[1] is cast.outputs[0] else 1]
+        )
+        if number is not None and number.size == 1 and 2**-40 < number.item() < 2**40:
+            last, scale = after, number.item() if is_product else 1 / number.item()
+    operands = [samples, constant(scale, np.float32), constant(0, np.int16)]
+    dequantize = new_node("DequantizeLinear", operands, name_of(cast), shape_of(samples))
+    replace_node(last, insert_before(last, dequantize))
 
 
 def _is_dense(linear: ir.Node) -> bool:

@@ -14,17 +14,22 @@ from numpy.typing import DTypeLike
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError
-from glowbridge.graph.editor import insert_after, insert_before, new_node, replace_value
+from glowbridge.graph.editor import (
+    insert_after,
+    insert_before,
+    new_node,
+    replace_value,
+    set_operand,
+)
 from glowbridge.graph.half_floats import exact_halves
 from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import QuantizationParameters
-from glowbridge.graph.values import constant, name_of, required
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence, state_parts
+from glowbridge.graph.values import constant, name_of, operand, required
 from glowbridge.quantize.calibration import Range
 from glowbridge.quantize.plan import IntegerLayer, Plan
 from glowbridge.quantize.weight_widths import FLOAT_BITS, NarrowWeights, WeightedLayer
 from glowbridge.quantize.weights import Weights
-
-_INT8 = ir.DataType.INT8
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class QdqInserter:
 
     def __init__(self, plan: Plan, narrow: Callable[[WeightedLayer], NarrowWeights]) -> None:
         self.fake_quants: dict[ir.Node, list[FakeQuant]] = defaultdict(list)
-        self._params = plan.params
+        self._ranges = plan.ranges
         self._activations: dict[ir.Value, ir.Value] = {}
         self._weights: dict[tuple[ir.Value, int, bytes], ir.Value] = {}
         self._narrow: dict[tuple[ir.Value, int, int], ir.Value] = {}
@@ -57,27 +62,34 @@ class QdqInserter:
             elif weighted.bits < FLOAT_BITS:
                 self._narrow_weights(weighted, narrow(weighted))
 
-    def make_input_int8(self, graph: ir.Graph, index: int) -> None:
-        """Replaces a float input with its int8 form, for `--int8-io`."""
+    def make_input_integer(self, graph: ir.Graph, index: int) -> None:
+        """Replaces a float input with its integer form, for `--int8-io`."""
         old = graph.inputs[index]
         self._require_parameters(old, "input")
         rounded = self._quantize_result(old)
         integers = _integers_of(rounded)
-        graph.inputs[index] = ir.val(name_of(old), _INT8, shape_of(old))
+        graph.inputs[index] = ir.val(name_of(old), integers.dtype, shape_of(old))
         integers.replace_all_uses_with(graph.inputs[index])
 
-    def make_output_int8(self, graph: ir.Graph, index: int) -> None:
-        """Replaces a float output with its int8 form, for `--int8-io`."""
+    def make_output_integer(self, graph: ir.Graph, index: int, narrow: Range | None) -> None:
+        """Replaces a float output with its integer form, for `--int8-io`.
+
+        If that has 16 bits, it is rounded again to the 8-bit range `narrow`, where one is given.
+        """
         old = rounded = graph.outputs[index]
         if old not in self._activations.values():
             self._require_parameters(old, "output")
             rounded = self._quantize_activation(old)
             replace_value(old, rounded, skip=old.consumers())
+        if narrow and _integers_of(rounded).dtype != ir.DataType.INT8:
+            wide, self._ranges[rounded] = rounded, narrow
+            rounded = self._quantize_activation(wide)
+            replace_value(wide, rounded, skip=wide.consumers())
         integers = graph.outputs[index] = _integers_of(rounded)
         integers.name, rounded.name = rounded.name, f"{rounded.name}/real"
 
     def _require_parameters(self, value: ir.Value, role: str) -> None:
-        if value not in self._params:
+        if value not in self._ranges:
             raise ModelError(
                 f"--int8-io: the {role} {value.name!r} holds NaN or an infinity on the "
                 "calibration data, so it can't be int8; leave the flag out"
@@ -89,17 +101,32 @@ class QdqInserter:
             if (content := constant_of(value)) is None:
                 rounded = self._quantize_activation(value)
             else:
-                params = Range.of(content).params
-                dequantize = _dequantize(value, params.quantize(content, np.int8), params)
-                rounded = insert_before(node, dequantize)
+                found = Range.of(content)
+                is_wide = node.op_type != "MatMul" and self._ranges[node.outputs[0]].is_wide
+                rounded = _quantize_constant(node, value, found.widened() if is_wide else found)
             self._connect(head, node, value, rounded)
-        if layer.weights and layer.bias:
-            self._quantize_weights_and_bias(layer, layer.weights, *layer.bias)
-        elif layer.weights:
-            self._quantize_weights(head, layer.weights, layer.weights.scales())
+        for weights in layer.weights:
+            if layer.bias:
+                self._quantize_weights_and_bias(layer, weights, *layer.bias)
+            else:
+                self._quantize_weights(head, weights, weights.scales())
+        if head.op_type in RECURRENT_OPERATORS:
+            self._quantize_constant_states(head)
         self.fake_quants[head] += [FakeQuant(x, self._quantize_result(x)) for x in layer.results]
         if layer.only_moves:  # The ranking attributes this noise to its neighbours.
             del self.fake_quants[head]
+
+    def _quantize_constant_states(self, node: ir.Node) -> None:
+        """Quantizes the initial states that are constant, or that default to zeros."""
+        layer = Recurrence.of(node)
+        directions, _, hidden = shape_of(layer.state_weights)
+        batch = shape_of(layer.x)[1 - layer.batch_first]
+        shape = (batch, directions, hidden) if layer.batch_first else (directions, batch, hidden)
+        for name, (index, result) in state_parts(node).items():
+            start = operand(node, index) or constant(np.zeros(shape), "f", f"{node.name}/{name}")
+            if start.const_value is not None:
+                rounded = _quantize_constant(node, start, self._ranges[node.outputs[result]])
+                set_operand(node, index, rounded)
 
     def _quantize_weights_and_bias(
         self, layer: IntegerLayer, weights: Weights, adder: ir.Node, exact: ir.Value
@@ -107,7 +134,7 @@ class QdqInserter:
         head, x = layer.operands[0]
         bias = np.asarray(constant_of(exact), np.float64)
         bias = np.broadcast_to(bias, (*bias.shape[:-1], weights.channels))
-        input_scale = float(self._params[x].scale)
+        input_scale = float(self._ranges[x].params.scale)
         scales = weights.scales_for_bias(bias, input_scale)
         self._quantize_weights(head, weights, scales)
         scales = scales * input_scale
@@ -147,8 +174,11 @@ class QdqInserter:
         """Inserts the tensor's QDQ pair once, and returns the dequantized value."""
         if value not in self._activations:
             name, shape = name_of(value), shape_of(value)
-            operands = _constants(self._params[value], name, np.int8)
-            quantize = new_node("QuantizeLinear", [value, *operands], f"{name}/int8", shape, _INT8)
+            params, dtype = self._ranges[value].params, self._ranges[value].dtype
+            operands, element = _constants(params, name, dtype), ir.DataType.from_numpy(dtype)
+            quantize = new_node(
+                "QuantizeLinear", [value, *operands], f"{name}/{dtype}", shape, element
+            )
             operands = [*quantize.outputs, *operands]
             real = new_node("DequantizeLinear", operands, f"{name}/real", shape)
             insert_after(value, [quantize, real])
@@ -168,6 +198,11 @@ def _integers_of(rounded: ir.Value) -> ir.Value:
     dequantize = rounded.producer()
     assert dequantize is not None
     return required(dequantize.inputs[0])
+
+
+def _quantize_constant(reader: ir.Node, exact: ir.Value, found: Range) -> ir.Value:
+    integers = found.params.quantize(np.asarray(constant_of(exact)), found.dtype)
+    return insert_before(reader, _dequantize(exact, integers, found.params))
 
 
 def _symmetric(scales: Array) -> QuantizationParameters:

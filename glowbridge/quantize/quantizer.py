@@ -43,8 +43,9 @@ _MOST_SWITCHED, _MOST_SWITCHED_IF_NEEDED = 3e9, 3e10
 class Quantizer:
     """Quantizes one network. The constructor calibrates it on `samples`.
 
-    `kept` has the names of the layers that stay in float. With `allows_integer_products`,
-    `--quantize weights` measures which products may quantize their input too.
+    `kept` has the names of the layers that stay in float, and `wide` of those whose operands and
+    results get 16 bits. With `allows_integer_products`, `--quantize weights` measures which
+    products may quantize their input too.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Quantizer:
     ) -> None:
         self._network, self._options = network, options
         self._ranges: dict[str, Range] = {}
+        self.wide: frozenset[str] = frozenset()
         if options.mode == "int8":
             preprocess(graph := editable_copy(network))
             self._network = replace(network, model=to_model(graph))
@@ -89,6 +91,12 @@ class Quantizer:
         other.kept = self.kept.union(layers)
         return other
 
+    def with_wide(self, layers: Sequence[str]) -> Self:
+        """Returns a quantizer that also gives these layers 16-bit operands and results."""
+        other = copy.copy(self)
+        other.wide = self.wide.union(layers)
+        return other
+
     def quantized(self) -> tuple[onnx.ModelProto, list[str]]:
         """Returns the QDQ model, with the network's inputs, outputs and state, and notices."""
         graph, selection, inserter = self._qdq_copy()
@@ -96,7 +104,7 @@ class Quantizer:
             if node.name in self.integer_products and node.name not in self.kept:
                 quantize_input(node)
         if self._options.int8_io:
-            self._make_io_int8(graph, inserter)
+            self._make_io_integer(graph, selection, inserter)
         model = to_onnx(Network(to_model(graph)))
         if self._options.mode == "weights":
             return model, []
@@ -117,7 +125,8 @@ class Quantizer:
         selection = Selection()
         if self._options.mode == "int8":
             selection = select_layers(graph, self._network.states, self._ranges, kept)
-        plan = make_plan(graph, selection, self._ranges, kept, self._options.bits)
+        ports = (*graph.inputs, *graph.outputs) if self._options.int8_io else ()
+        plan = make_plan(graph, selection, self._ranges, kept, self._options.bits, self.wide, ports)
         inserter = QdqInserter(plan, self._narrow)
         if not inserter.fake_quants:
             causes = _unbounded_range_notices(graph, self._ranges, kept)
@@ -135,14 +144,22 @@ class Quantizer:
             self._narrow_weights[key] = NarrowWeights.of(layer.stored, layer.bits)
         return self._narrow_weights[key]
 
-    def _make_io_int8(self, graph: ir.Graph, inserter: QdqInserter) -> None:
-        unchanged = {name for state in self._network.states for name in (state.input, state.output)}
+    def _make_io_integer(
+        self, graph: ir.Graph, selection: Selection, inserter: QdqInserter
+    ) -> None:
+        """Makes the inputs and outputs int8, and the state of each integer cell int16."""
+        cells = {name for state in selection.cell_states for name in (state.input, state.output)}
+        unchanged = {name for s in self._network.states for name in (s.input, s.output)} - cells
         unchanged |= {name_of(x) for x in graph.inputs if x.is_graph_output() or not x.uses()}
-        sides = (graph.inputs, inserter.make_input_int8), (graph.outputs, inserter.make_output_int8)
-        for values, make_int8 in sides:
-            for index in range(len(values)):
-                if values[index].dtype == ir.DataType.FLOAT and values[index].name not in unchanged:
-                    make_int8(graph, index)
+        for index, value in enumerate([*graph.inputs]):
+            if value.dtype == ir.DataType.FLOAT and value.name not in unchanged:
+                inserter.make_input_integer(graph, index)
+        for index in range(len(graph.outputs)):
+            name = name_of(value := graph.outputs[index])
+            if value.dtype == ir.DataType.FLOAT and name not in unchanged:
+                inserter.make_output_integer(
+                    graph, index, None if name in cells else self._ranges[name]
+                )
 
 
 def _is_in_module(layer: str, module: str) -> bool:

@@ -9,18 +9,24 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import constant_of, shape_of
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence, initial_state
 from glowbridge.graph.traits import ELEMENTWISE, Trait, has_trait, moved_operands
 from glowbridge.graph.values import operand, required, sole_consumer
 from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
 from glowbridge.quantize.fusion.linear import LINEAR_OPERATORS
+from glowbridge.quantize.fusion.recurrent import why_no_integer_form
 from glowbridge.quantize.weights import is_quantizable, weights_of
 
 BIAS = 2  # the index of the bias among the inputs of Conv and Gemm
+# The other inputs of these operators are settings, which are not quantized.
+_ONE_OPERAND = ("LayerNormalization", "Resize")
 
 
 class Role(Enum):
     LINEAR = auto()  # a convolution or matrix product with weights
+    RECURRENT = auto()  # an LSTM, GRU or RNN
     BIAS = auto()  # the Add that completes a MatMul
     CLAMP = auto()  # a Relu or Clip that the layer before it can apply
     MOVE = auto()  # rearranges or picks elements, so it loses nothing
@@ -36,6 +42,19 @@ def is_linear(node: ir.Node) -> bool:
     return [w.index for w in weights_of(node)] == [1] and (bias is None or is_quantizable(bias))
 
 
+def is_recurrent(node: ir.Node) -> bool:
+    """Whether the node is a recurrent layer with weights, and has an integer form."""
+    if node.op_type not in RECURRENT_OPERATORS:
+        return False
+    layer = Recurrence.of(node)
+    # An initial state of zeros has to be written out, to give the state its scale.
+    batch = shape_of(layer.x)[1 - layer.batch_first]
+    has_start = None not in initial_state(node) or not lengths_in([batch])
+    has_weights = len(weights_of(node)) == 2 and (layer.bias is None or is_quantizable(layer.bias))
+    is_plain = not why_no_integer_form(layer) and layer.x.const_value is None
+    return has_start and has_weights and is_plain
+
+
 def role_of(
     node: ir.Node, earlier: Mapping[ir.Node, Role], lookup_inputs: Mapping[ir.Value, ir.Value]
 ) -> Role | None:
@@ -46,6 +65,8 @@ def role_of(
     """
     if is_linear(node):
         return Role.LINEAR
+    if is_recurrent(node):
+        return Role.RECURRENT
     tensors = activations(node)
     if moved := moved_operands(node):
         is_move = tensors and set(tensors) <= set(moved) and _are_quantizable(moved)
@@ -54,7 +75,10 @@ def role_of(
         return None
     before = tensors[0].producer()
     if len(tensors) == 1 and before and before in earlier and sole_consumer(tensors[0]):
-        if node.op_type in ("Relu", "Clip") and earlier[before] is not Role.LOOKUP:
+        if node.op_type in ("Relu", "Clip") and earlier[before] not in (
+            Role.LOOKUP,
+            Role.RECURRENT,
+        ):
             return Role.CLAMP
         if earlier[before] is Role.LINEAR and _adds_bias(node, before):
             return Role.BIAS
@@ -62,6 +86,10 @@ def role_of(
         scalars = all(set(shape_of(x)) <= {1} for x in node.inputs if x and x not in tensors)
         if scalars and shape_of(tensors[0]) == shape_of(node.outputs[0]):
             return Role.LOOKUP
+    if node.op_type in _ONE_OPERAND:
+        settings = node.inputs[1:3] if node.op_type == "Resize" else node.inputs[1:]
+        is_fixed = all(x is None or x.const_value is not None for x in settings)
+        return Role.ARITHMETIC if is_fixed and len(node.outputs) == 1 else None
     is_arithmetic = node.op_type in (*FUSION_RULES, "MatMul") and len(node.inputs) <= 2
     return Role.ARITHMETIC if is_arithmetic else None
 
@@ -70,15 +98,19 @@ def quantized_operands(node: ir.Node, role: Role) -> list[ir.Value]:
     """Returns the node's inputs that get quantized per tensor, constants among them."""
     if role is Role.MOVE:
         return moved_operands(node)
-    if role is Role.ARITHMETIC:
+    if role is Role.ARITHMETIC and node.op_type not in _ONE_OPERAND:
         return [x for x in node.inputs if x and x.dtype == ir.DataType.FLOAT]
     return activations(node)
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
-    """Returns the node's inputs that are neither constants nor a Gather's indices."""
-    indexed = has_trait(node, Trait.GATHER)
-    return [x for x in node.inputs[: 1 if indexed else None] if x and x.const_value is None]
+    """Returns the node's inputs that are neither constants, nor indices, sizes or lengths."""
+    given = node.inputs
+    if has_trait(node, Trait.GATHER) or node.op_type in _ONE_OPERAND:
+        given = given[:1]
+    elif node.op_type in RECURRENT_OPERATORS:
+        given = [given[0], *initial_state(node)]
+    return [x for x in given if x and x.const_value is None]
 
 
 def _are_quantizable(operands: list[ir.Value]) -> bool:

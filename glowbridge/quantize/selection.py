@@ -1,22 +1,23 @@
 """Selects the layers that compute in integers under `--quantize int8`.
 
-A convolution or matrix product with weights is selected unless a rule in `select_layers` excludes
-it. Another layer is selected if its inputs are int8 anyway, and if that saves a conversion to float
-and back before a later integer layer or an output.
+A convolution, matrix product or recurrent layer with weights is selected unless a rule in
+`select_layers` excludes it. Another layer is selected if its inputs are integers anyway, and if
+that saves a conversion to float and back before a later integer layer or an output.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from functools import reduce
-from operator import or_
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from glowbridge.graph.network import State
-from glowbridge.graph.values import name_of
-from glowbridge.quantize.calibration import Range
+from glowbridge.graph.quantization import quantization_at
+from glowbridge.graph.recurrence import state_parts
+from glowbridge.graph.values import is_used, name_of, required
+from glowbridge.quantize.calibration import Range, recurrent_result
 from glowbridge.quantize.epsilon_guards import guarded_paths
-from glowbridge.quantize.roles import Role, activations, is_linear, role_of
+from glowbridge.quantize.feedback import Feedback, find_feedback
+from glowbridge.quantize.roles import Role, activations, is_linear, is_recurrent, role_of
 
 _MASKED_SCORE = -1000  # A score this low stands for minus infinity, and would dominate the range.
 
@@ -28,6 +29,9 @@ class Selection:
     roles: dict[ir.Node, Role] = field(default_factory=dict)  # in the graph's order
     # Maps the output of each LOOKUP layer to the tensor that indexes its table.
     lookup_inputs: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    feedback: Feedback = field(default_factory=Feedback)
+    cell_states: list[State] = field(default_factory=list)  # those whose whole cell is selected
+    wide_inputs: list[ir.Value] = field(default_factory=list)  # the real values of int16 tensors
 
 
 def select_layers(
@@ -35,26 +39,32 @@ def select_layers(
 ) -> Selection:
     """Selects the integer layers, given the calibrated `ranges`.
 
-    A layer stays in float if it is in `kept`, has an unbounded range, lies on a state's feedback
-    path, adds an attention mask, or would lose an epsilon to rounding. Of the layers that write a
-    state, only linear operators are selected.
+    A layer stays in float if it is in `kept`, has an unbounded range, would accumulate rounding
+    errors in a state, adds an attention mask, or would lose an epsilon to rounding. Of the layers
+    that write a state other than a cell's, only linear operators are selected.
     """
-    feeding_back = _on_feedback_paths(graph, states)
+    feedback = find_feedback(graph, states)
     carried = {name for state in states for name in (state.input, state.output)}
+    carried -= {name for state in feedback.cell_states for name in (state.input, state.output)}
 
     def is_allowed(node: ir.Node) -> bool:
-        found = [ranges.get(name_of(value)) for value in (*activations(node), *node.outputs)]
-        if node.name in kept or node in feeding_back or not all(r and r.is_bounded for r in found):
+        names = [name_of(value) for value in (*activations(node), *filter(is_used, node.outputs))]
+        if recurrent := is_recurrent(node):
+            names += [recurrent_result(node, at) for at in range(1 + len(state_parts(node)))]
+        if node.name in kept or not all(x in ranges and ranges[x].is_bounded for x in names):
             return False
+        if recurrent or node in feedback.accumulating:
+            return recurrent
         if any(value.name in carried for value in node.outputs):
             return is_linear(node)
         return not _masks_scores(node, ranges)
 
     allowed = [node for node in graph if is_allowed(node)]
     inputs = {value for value in graph.inputs if value.name not in carried}
+    wide_inputs = [node.outputs[0] for node in graph if _reads_int16(node)]
     paths = list(guarded_paths(graph))
     while True:
-        selection = _select(allowed, inputs)
+        selection = _select(allowed, inputs.union(wide_inputs))
         at_risk = {
             node
             for path in paths
@@ -63,12 +73,26 @@ def select_layers(
             for node in path
         }
         if at_risk.isdisjoint(selection.roles):
-            return selection
+            cells = [
+                s
+                for s, path in zip(feedback.cell_states, feedback.paths, strict=True)
+                if path <= selection.roles.keys()
+            ]
+            return replace(selection, feedback=feedback, cell_states=cells, wide_inputs=wide_inputs)
         allowed = [node for node in allowed if node not in at_risk]
+
+
+def _reads_int16(node: ir.Node) -> bool:
+    if node.op_type != "DequantizeLinear" or not activations(node):
+        return False
+    params = quantization_at(node, 1)
+    is_symmetric = params is not None and not params.zero_point
+    return is_symmetric and required(node.inputs[0]).dtype == ir.DataType.INT16
 
 
 def _select(allowed: list[ir.Node], inputs: set[ir.Value]) -> Selection:
     int8 = inputs | {activations(node)[0] for node in allowed if is_linear(node)}
+    int8.update(x for node in allowed if is_recurrent(node) for x in activations(node))
     roles: dict[ir.Node, Role] = {}
     lookup_inputs: dict[ir.Value, ir.Value] = {}
     for node in allowed:
@@ -91,7 +115,9 @@ def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:
     """Deselects the layers for which integers would save no conversion."""
     after_linear = set()
     for node, role in roles.items():
-        if role is Role.LINEAR or any(x.producer() in after_linear for x in activations(node)):
+        if role in (Role.LINEAR, Role.RECURRENT) or any(
+            x.producer() in after_linear for x in activations(node)
+        ):
             after_linear.add(node)
     for node, role in reversed([*roles.items()]):
         is_free = role not in (Role.LOOKUP, Role.ARITHMETIC)
@@ -99,18 +125,3 @@ def _drop_unprofitable(roles: dict[ir.Node, Role]) -> None:
         is_needed = any(consumer in roles for consumer in node.successors())
         if not (is_needed or (node in after_linear and (is_free or is_last))):
             del roles[node]
-
-
-def _on_feedback_paths(graph: ir.Graph, states: Collection[State]) -> set[ir.Node]:
-    """Returns the layers between a state and its next value, where rounding would accumulate."""
-    # Sets of states are bit masks: those that a value depends on, and those that a node feeds.
-    bits = {name: 1 << at for at, s in enumerate(states) for name in (s.input, s.output)}
-    read = {value: bits.get(name_of(value), 0) for value in graph.inputs}
-    for node in graph:
-        known = reduce(or_, (read.get(value, 0) for value in node.inputs if value), 0)
-        read.update(dict.fromkeys(node.outputs, known))
-    written: dict[ir.Node, int] = {}
-    for node in reversed(graph):
-        own = [bits.get(name_of(value), 0) for value in node.outputs]
-        written[node] = reduce(or_, (*own, *(written.get(n, 0) for n in node.successors())), 0)
-    return {node for node in graph if read[node.outputs[0]] & written[node]}

@@ -24,10 +24,8 @@ from glowbridge.backends.builtin.ir.row_loop import RowLoop, SlideRows
 from glowbridge.backends.builtin.ir.views import (
     BOOL,
     FLOAT,
-    INT8,
     INT32,
     INT64,
-    UINT8,
     is_static,
 )
 from glowbridge.graph.lengths import lengths_in, size_at
@@ -335,7 +333,7 @@ def _check_operands(primitive):
             _types_agree(primitive.columns.dtype, INT32)
         case p.Requantize():
             _shapes_agree(primitive.sums.shape, out.shape)
-            _require(out.dtype in (INT8, UINT8), f"its result has the type {out.dtype}")
+            _require(out.dtype in e.LANE_INTEGERS, f"its result has the type {out.dtype}")
         case p.Recurrent(h=h, bias=bias):
             inputs = (primitive.embedding or x).shape[-1]
             _shapes_agree(primitive.input_weights.shape, (inputs, *bias.shape))

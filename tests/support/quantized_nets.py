@@ -47,7 +47,7 @@ class QuantizedNet(Net):
         for _ in range(length):
             x = self.through_bytes(self.pick(*kinds)(x))
         features = self.through_bytes(self.node("GlobalAveragePool", x))
-        weights = self._unit_weights(7, self._shape[1])
+        weights = self.unit_weights(7, self._shape[1])
         scores = self.node("Gemm", self.node("Flatten", features), weights, transB=1)
         self.quantized("Softmax", self.through_bytes(scores), scale=1 / 256)
         self.quantized("Identity", x)
@@ -56,7 +56,7 @@ class QuantizedNet(Net):
         grid = self.grid(0.03)
         return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *grid), *grid)
 
-    def _unit_weights(self, filters, *shape):
+    def unit_weights(self, filters, *shape):
         scales = self.random.uniform(0.5, 1.5, filters) / 74 / np.sqrt(np.prod(shape))
         return self.weights(filters, *shape, scales=scales)
 
@@ -73,7 +73,7 @@ class QuantizedNet(Net):
             channels if keeps_shape else self.pick(16, 32, self.integer(1, 40))
         )
         taps, window = self._window(keeps_shape)
-        weights = self._unit_weights(filters, channels, *taps)
+        weights = self.unit_weights(filters, channels, *taps)
         return self.node(
             self.pick("Relu", "Identity"),
             self.node("Conv", x, weights, self.noise(filters), **window),
@@ -81,9 +81,7 @@ class QuantizedNet(Net):
 
     def _depthwise(self, x):
         channels, (taps, window) = self._shape[1], self._window(False)
-        return self.node(
-            "Conv", x, self._unit_weights(channels, 1, *taps), group=channels, **window
-        )
+        return self.node("Conv", x, self.unit_weights(channels, 1, *taps), group=channels, **window)
 
     def _residual(self, x):
         return self.node("Add", self.through_bytes(self._dense(x, keeps_shape=True)), x)
@@ -106,3 +104,24 @@ class QuantizedNet(Net):
             return self.node(self.pick("HardSwish", "Tanh"), x)
         self._shape[2:] = self._shape[:1:-1]
         return self.node("Transpose", x, perm=[0, 1, 3, 2])
+
+
+class WideNet(QuantizedNet):
+    """Each activation has the type that is asked for. Only an int16 one has no zero point."""
+
+    def format(self, dtype, limit):
+        limits = np.iinfo(dtype)
+        levels = limits.max - limits.min + 1
+        zero = 0 if dtype == np.int16 else limits.min + levels * self.random.uniform(0.4, 0.6)
+        return np.float32(2 * limit / levels * self.random.uniform(0.9, 1.1)), dtype(zero)
+
+    def real(self, dtype, *shape, limit=2):
+        """An input whose values crowd the ends of their range."""
+        limits = np.iinfo(dtype)
+        margin = (limits.max - limits.min) // 16
+        values = self.random.integers(limits.min - margin, limits.max + margin, shape)
+        integers = self.feed(values.clip(limits.min, limits.max).astype(dtype))
+        return self.node("DequantizeLinear", integers, *self.format(dtype, limit))
+
+    def result(self, real, dtype, limit=3):
+        return self.node("QuantizeLinear", real, *self.format(dtype, limit))

@@ -4,8 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from glowbridge.graph.network import constant_of, shape_of
-from glowbridge.graph.recurrence import Recurrence, state_parts
-from glowbridge.graph.values import Operands, constant, dtype_of, integers, operand
+from glowbridge.graph.quantization import quantization_at
+from glowbridge.graph.recurrence import Recurrence, initial_state, state_parts
+from glowbridge.graph.values import Operands, constant, dtype_of, integers, operand, required
 from glowbridge.normalize.stream.copies import copy_node
 from glowbridge.normalize.stream.past import Signal, editing
 from glowbridge.normalize.stream.replay import ReplayBuilder
@@ -41,12 +42,15 @@ def recurrent(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
     batch, hidden = shape_of(x)[1 - axis], shape_of(layer.state_weights)[-1]
     zeros = np.zeros((batch, 1, hidden) if layer.batch_first else (1, batch, hidden), dtype_of(x))
     operands, states = operands_for(node, x), []
+    scales = _state_scales(node)
     for number, (part, (index, _)) in enumerate(state_parts(node).items()):
         initial = early[number] if early else operands[index] or constant(zeros)
+        if scales:
+            initial = _stored(build, initial, scales[number])
         state, operands[index] = _new_state(signal, f"stream_{part}", initial)
         states.append(state)
     if signal.delay <= 0:
-        y, *finals = copy_recurrent(build, node, operands)
+        y, *finals = _run(build, node, operands)
     else:
         y, finals = _from_signal_start(node, signal, operands, build.int32(build.size(x, axis)))
     if isinstance(build, ReplayBuilder):
@@ -55,7 +59,34 @@ def recurrent(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
             build.keep(earlier)
     for state, final in zip(states, finals, strict=True):
         build.carry(state, final)
-    return y
+    return build.op("DequantizeLinear", y, *scales[0]) if scales else y
+
+
+def _state_scales(node: ir.Node) -> list[Operands]:
+    """Returns the scale and zero point of each state, if the layer keeps its states in 16 bits."""
+    sources = [start and start.producer() for start in initial_state(node)]
+    found = [x for x in sources if x and x.op_type == "DequantizeLinear" and quantization_at(x, 1)]
+    scales = [[*x.inputs[1:]] for x in found if required(x.inputs[0]).dtype == ir.DataType.INT16]
+    is_rounded = all(reader.op_type == "QuantizeLinear" for reader in node.successors())
+    return scales if len(scales) == len(sources) and is_rounded else []
+
+
+def _stored(build: StepBuilder, real: ir.Value, scale: Operands) -> ir.Value:
+    source = real.producer()
+    if source and source.op_type == "DequantizeLinear" and [*source.inputs[1:]] == scale:
+        return required(source.inputs[0])
+    return build.op("QuantizeLinear", real, *scale)
+
+
+def _run(build: StepBuilder, node: ir.Node, operands: Operands) -> list[ir.Value]:
+    """Like `copy_recurrent`, but 16-bit states and results are the stored integers."""
+    if not (scales := _state_scales(node)):
+        return copy_recurrent(build, node, operands)
+    real = [*operands]
+    for (index, _), scale in zip(state_parts(node).values(), scales, strict=True):
+        real[index] = build.op("DequantizeLinear", operands[index], *scale)
+    results = zip(copy_recurrent(build, node, real), [scales[0], *scales], strict=True)
+    return [build.op("QuantizeLinear", result, *scale) for result, scale in results]
 
 
 def operands_for(node: ir.Node, x: ir.Value) -> Operands:
@@ -95,7 +126,7 @@ def _from_signal_start(
     count = build.with_number("Max", build.op("Sub", stop, early), 1)
     operands = [build.op("Gather", x, shifted, axis=axis), *operands[1:]]
     operands[_SEQUENCE_LENGTHS] = build.op("Expand", count, integers([shape_of(x)[1 - axis]]))
-    y, *finals = copy_recurrent(build, node, operands)
+    y, *finals = _run(build, node, operands)
     back = build.with_number("Max", build.op("Sub", indices, early), 0)
     has_started = build.op("Less", early, stop)
     before = (operands[index] for index, _ in state_parts(node).values())

@@ -164,7 +164,7 @@ def editing(signal: Signal) -> Iterator[Signal]:
         if (
             scale
             and scale.is_per_tensor
-            and dtype_of(stored).itemsize == 1
+            and dtype_of(stored).itemsize <= 2
             and signal.fill in (None, 0, -np.inf)
         ):
             signal.value, signal.scale = stored, scale

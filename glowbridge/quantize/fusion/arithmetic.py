@@ -1,4 +1,4 @@
-"""QDQ fusion rules for Add, Sub, Mul, averages and Softmax.
+"""QDQ fusion rules for Add, Sub, Mul, averages and Softmax, and the table of all such rules.
 
 Each rule computes a layer's fixed-point parameters and emits the integer layer, or raises
 `CannotFuse`.
@@ -14,7 +14,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node
 from glowbridge.graph.integer_layers import (
     SOFTMAX_SHIFT,
-    FixedPointMultiplier,
+    WIDE_POWER_BITS,
     QuantizedAdd,
     QuantizedProduct,
     QuantizedSoftmax,
@@ -24,14 +24,22 @@ from glowbridge.graph.network import shape_of
 from glowbridge.graph.onnx_runtime.evaluation import evaluate_operator
 from glowbridge.graph.values import integers_of, operand
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue, unbroadcast
+from glowbridge.quantize.fusion.normalization import fuse_layer_normalization
+from glowbridge.quantize.fusion.resize import fuse_resize
+from glowbridge.quantize.fusion.values import (
+    INT32_MAX,
+    SCALE_TOO_SMALL,
+    CannotFuse,
+    OutputSpec,
+    QuantizedValue,
+    unbroadcast,
+)
 
 _SUM_BITS = 22  # A Sum's multipliers add up to this many bits, so that it fits in 32.
 _MIN_SUM_SHIFT = 10  # With less, rounding the multipliers could cost one level.
+_WIDE_SUM_BITS, _MIN_WIDE_SUM_SHIFT = 28, 18  # These replace them if an operand has 16 bits.
 _POWER_BITS = 24
-_MAX_TERMS = 2**31 // 256
 _OPEN_DIVISOR = "what it divides by depends on a run-time length"
-_NO_BIAS = np.zeros((), np.int32)
 
 
 def emit_scaled_sum(
@@ -43,9 +51,11 @@ def emit_scaled_sum(
 ) -> ir.Value:
     """Emits the sum of one or two `terms`, each of which is a sign and a quantized value."""
     factors = [sign * float(term.params.scale) / output.scale for sign, term in terms]
-    shift = min(_SUM_BITS - math.frexp(sum(map(abs, factors)))[1], 30)
-    if shift < _MIN_SUM_SHIFT:
-        raise CannotFuse("the scale of its result is far smaller than those of its operands")
+    is_wide = any(term.is_wide for _, term in terms)
+    bits, least = (_WIDE_SUM_BITS, _MIN_WIDE_SUM_SHIFT) if is_wide else (_SUM_BITS, _MIN_SUM_SHIFT)
+    shift = min(bits - math.frexp(sum(map(abs, factors)))[1], 30)
+    if shift < least:
+        raise CannotFuse(SCALE_TOO_SMALL)
     zeros = tuple(int(term.params.zero_point) for _, term in terms)
     multipliers = tuple(round(x * 2**shift) for x in factors)
     layer = derived_node(node, "Sum", [x.integers for _, x in terms], output.dtype, shape=shape)
@@ -62,10 +72,16 @@ def _add(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
 
 def _multiply(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
     a, b = map(context.activation, node.inputs)
-    factor = FixedPointMultiplier.of(a.params.scale * b.params.scale / output.scale)
+    factor = output.multiplier(a.params.scale * b.params.scale / output.scale)
     zeros = a.params.zero_point, b.params.zero_point
     layer = derived_node(node, "Mul", [a.integers, b.integers], output.dtype)
-    return context.emit(layer, QuantizedProduct(zeros, _NO_BIAS, factor, output.clamp))
+    bias = _no_bias(a.span * b.span)
+    return context.emit(layer, QuantizedProduct(zeros, bias, factor, output.clamp))
+
+
+def _no_bias(bound: int) -> Array:
+    """Returns a bias of zero, in a type that holds sums of up to `bound`."""
+    return np.zeros((), np.int32 if bound <= INT32_MAX else np.int64)
 
 
 def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Value:
@@ -75,7 +91,7 @@ def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
     counts = _window_divisors(node, shape) if axes is None else math.prod(shape[a] for a in axes)
     if isinstance(counts, Extent):
         raise CannotFuse(_OPEN_DIVISOR)
-    if np.max(counts) > _MAX_TERMS:
+    if int(np.max(counts)) * x.span > INT32_MAX:
         raise CannotFuse("its sums could overflow 32 bits")
     if axes is None:
         layer = derived_node(node, "AveragePool", [x.integers], output.dtype, node.attributes)
@@ -83,8 +99,8 @@ def _average(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
         attributes = {"axes": axes, "keepdims": int(node.attributes.get_int("keepdims") != 0)}
         layer = derived_node(node, "ReduceMean", [x.integers], output.dtype, attributes)
     zeros = (x.params.zero_point,)
-    factor = FixedPointMultiplier.of(x.params.scale / output.scale / counts)
-    return context.emit(layer, QuantizedProduct(zeros, _NO_BIAS, factor, output.clamp))
+    factor = output.multiplier(x.params.scale / output.scale / counts)
+    return context.emit(layer, QuantizedProduct(zeros, _no_bias(0), factor, output.clamp))
 
 
 def _averaged_axes(node: ir.Node, shape: tuple[int, ...]) -> list[int] | None:
@@ -122,12 +138,15 @@ def _softmax(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir.Va
     x = context.activation(node.inputs[0])
     gain = round(2**SOFTMAX_SHIFT / output.scale)
     length = shape_of(x.integers)[node.attributes.get_int("axis", -1)]
+    bits = WIDE_POWER_BITS if x.is_wide or output.is_wide else _POWER_BITS
     # Each power is rounded, and all of those errors together must stay below half a level.
-    if gain >= 2**62 or length / output.scale > 2**_POWER_BITS:
+    if gain >= 2**62 or (1 + x.is_wide) * length / output.scale > 2**bits:
         raise CannotFuse("the scale of its result is too small for the length of its axis")
-    powers = np.rint(np.exp(-x.params.scale * np.arange(256)) * 2**_POWER_BITS).astype(np.int32)
+    distances = np.outer([1, 256], np.arange(256))
+    powers, coarse = np.rint(np.exp(-x.params.scale * distances) * 2**bits).astype(np.int32)
     layer = derived_node(node, "Softmax", [x.integers], output.dtype, node.attributes)
-    return context.emit(layer, QuantizedSoftmax(powers, gain, output.clamp))
+    record = QuantizedSoftmax(powers, gain, output.clamp, coarse if x.is_wide else None)
+    return context.emit(layer, record)
 
 
 FUSION_RULES: dict[str, Callable[[FusionContext, ir.Node, OutputSpec], ir.Value]] = {
@@ -135,4 +154,6 @@ FUSION_RULES: dict[str, Callable[[FusionContext, ir.Node, OutputSpec], ir.Value]
     "Mul": _multiply,
     **dict.fromkeys(("AveragePool", "GlobalAveragePool", "ReduceMean"), _average),
     "Softmax": _softmax,
+    "LayerNormalization": fuse_layer_normalization,
+    "Resize": fuse_resize,
 }

@@ -13,7 +13,7 @@ from glowbridge.graph.cleanup import UniqueNames
 from glowbridge.graph.editor import derived_node, insert_before
 from glowbridge.graph.integer_layers import DOMAIN, PARAMETERS, LayerParameters
 from glowbridge.graph.network import constant_of
-from glowbridge.graph.quantization import EIGHT_BIT_TYPES
+from glowbridge.graph.quantization import ACTIVATION_TYPES
 from glowbridge.graph.values import constant, dtype_of, name_of, operand
 from glowbridge.quantize.fusion.values import CannotFuse, QuantizedValue
 
@@ -62,19 +62,19 @@ class FusionContext:
         if node.name in self._kept_float:
             raise CannotFuse("--keep-float names it")
 
-    def eight_bit_operand(self, value: ir.Value | None) -> QuantizedValue:
-        """Returns the int8 or uint8 form of a float value, or raises `CannotFuse`."""
+    def integer_operand(self, value: ir.Value | None) -> QuantizedValue:
+        """Returns the 8-bit or 16-bit form of a float value, or raises `CannotFuse`."""
         found = self.quantized.get(value) if value else None
         if found is None:
             what = "a constant" if value and value.const_value is not None else "an operand"
             raise CannotFuse(f"it has {what} that isn't quantized")
-        if (dtype := dtype_of(found.integers)) not in EIGHT_BIT_TYPES:
-            raise CannotFuse(f"it has an operand of {dtype}, not of 8-bit integers")
+        if (dtype := dtype_of(found.integers)) not in ACTIVATION_TYPES:
+            raise CannotFuse(f"it has an operand of {dtype}, not of 8 or 16 bits")
         return found
 
     def activation(self, value: ir.Value | None) -> QuantizedValue:
-        """Like `eight_bit_operand`, but the value must be quantized per tensor."""
-        found = self.eight_bit_operand(value)
+        """Like `integer_operand`, but the value must be quantized per tensor."""
+        found = self.integer_operand(value)
         if not found.params.is_per_tensor:
             raise CannotFuse("it has an operand with a scale for each channel")
         return found
@@ -88,7 +88,7 @@ class FusionContext:
         return found.params.dequantize(content, np.float64) if found else content.astype(np.float64)
 
     def bias(self, linear: ir.Node) -> Array:
-        """Returns the real bias of a convolution or a Gemm, which is a scalar 0 if it has none."""
+        """Returns the real bias in a layer's third input, which is a scalar 0 if it has none."""
         bias = self.real_constant(linear.inputs[2]) if operand(linear, 2) else np.zeros(())
         if bias is None:
             raise CannotFuse("its bias is only known at run time")

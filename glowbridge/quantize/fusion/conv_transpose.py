@@ -31,7 +31,7 @@ def decompose_conv_transpose(context: FusionContext, node: ir.Node) -> list[ir.N
     batch, filters, *sizes = result
     strides, pads = _window(node, len(sizes))
     bias = context.bias(node)
-    integers, *params = _split_into_phases(context.eight_bit_operand(node.inputs[1]), strides)
+    integers, *params = _split_into_phases(context.integer_operand(node.inputs[1]), strides)
     nodes: list[ir.Node] = []
 
     def add(operator: str, shape: Sequence[int], *given: Any, **attributes: Any) -> ir.Value:

@@ -13,21 +13,27 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.editor import derived_node
-from glowbridge.graph.integer_layers import FixedPointMultiplier, QuantizedProduct
+from glowbridge.graph.integer_layers import QuantizedProduct
 from glowbridge.graph.network import constant_of, is_open, shape_of
 from glowbridge.graph.quantization import QuantizationParameters
 from glowbridge.graph.values import dtype_of
 from glowbridge.quantize.fusion.context import FusionContext
-from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue, unbroadcast
+from glowbridge.quantize.fusion.values import (
+    INT32_MAX,
+    CannotFuse,
+    OutputSpec,
+    QuantizedValue,
+    unbroadcast,
+)
 
 LINEAR_OPERATORS = frozenset({"Conv", "MatMul", "Gemm"})
 _MAX_AFFINE_LAYERS = 4  # At most this many layers after the operator are folded into it.
-_INT32_MAX = 2**31 - 1
+_MAX_WIDE_SUM = 2**45  # A factor that is too small for a multiplier takes this sum to zero.
 # A channel is treated as constant if its sum can't move the output by this many levels (LSBs).
 _NEGLIGIBLE_LEVELS = 0.25
 # Such a channel gets this multiplier, so its bias is precise to 1/4096 of a level. Its offset is
-# clipped to a size that saturates any 8-bit output, and with which the bias fits in 32 bits.
-_CONSTANT_FACTOR, _SATURATING_LEVELS = 2.0**-12, 512
+# clipped to a size that saturates the output, and with which the bias fits in 32 bits.
+_CONSTANT_FACTOR = 2.0**-12
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ def read_linear(
     context: FusionContext, node: ir.Node, x: QuantizedValue | None = None
 ) -> LinearMatch:
     """Reads a linear operator. `x` is the integer form of its input, if the context lacks it."""
-    x, weights = x or context.activation(node.inputs[0]), context.eight_bit_operand(node.inputs[1])
+    x, weights = x or context.activation(node.inputs[0]), context.integer_operand(node.inputs[1])
     if is_open(weights.integers):
         raise CannotFuse("its second operand has a run-time length")
     if node.attributes.get_int("transA", 0):
@@ -136,19 +142,35 @@ def _transposed(context: FusionContext, node: ir.Node, matrix: QuantizedValue) -
     return QuantizedValue(new, QuantizationParameters(*arrays))
 
 
-def _sum_bound(linear: LinearMatch) -> Array:
-    """Returns the largest magnitude that each channel's sum can have."""
+def _weight_totals(linear: LinearMatch) -> Array:
+    """Returns a bound on the sum of the magnitudes of each channel's weights."""
     weights, shape = linear.weights, shape_of(linear.weights.integers)
     summed = tuple(range(1, len(shape))) if linear.is_convolution else (max(len(shape) - 2, 0),)
     content = constant_of(weights.integers)
     if content is None or (not linear.is_convolution and len(shape) != 2):
-        return np.array(255 * 255 * math.prod(shape[axis] for axis in summed))
-    sizes = np.abs(content - weights.params.zero_point.astype(np.int16))
-    return 255 * linear.per_channel(sizes.sum(summed, np.int64))
+        return np.array(weights.span * math.prod(shape[axis] for axis in summed))
+    sizes = np.abs(content - weights.params.zero_point.astype(np.int32))
+    return linear.per_channel(sizes.sum(summed, np.int64))
+
+
+def _sum_bound(linear: LinearMatch) -> Array:
+    """Returns the largest magnitude that each channel's sum can have."""
+    return linear.x.span * _weight_totals(linear)
+
+
+def _needs_wide_sums(linear: LinearMatch, fits: Array, output: OutputSpec) -> bool:
+    """Whether the layer adds up in 64 bits. The products of its operands' bytes must fit 32."""
+    if not (linear.weights.is_wide or (not fits.all() and (linear.x.is_wide or output.is_wide))):
+        return False
+    shape = shape_of(linear.weights.integers)
+    depth = math.prod(shape[1:]) if linear.is_convolution else shape[max(len(shape) - 2, 0)]
+    if 255 * (255 * depth if linear.weights.is_wide else _weight_totals(linear).max()) > INT32_MAX:
+        raise CannotFuse("its sums could overflow 32 bits")
+    return True
 
 
 def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSpec) -> ir.Value:
-    """Emits the operator as one integer layer, and returns its 8-bit output."""
+    """Emits the operator as one integer layer, and returns its output."""
     channel = len(shape_of(linear.layer.outputs[0])) - 2 if linear.is_convolution else 0
     if not all(linear.is_per_channel(a, channel) for a in (linear.scale, linear.offset)):
         raise CannotFuse("its bias or its scaling differs within a channel")
@@ -156,7 +178,7 @@ def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSp
     factor = unbroadcast(np.asarray(linear.scale / output.scale))
     offset = unbroadcast(np.asarray(linear.offset / output.scale))
     with np.errstate(all="ignore"):
-        fits = np.abs(offset / factor) + bound < _INT32_MAX
+        fits = np.abs(offset / factor) + bound < INT32_MAX
         # A pruned channel's bias overflows in units of its tiny weights. Such a channel becomes a
         # constant: its weights are zeroed, and it gets a factor with which the bias fits.
         dead = ~fits & (np.abs(factor) * bound < _NEGLIGIBLE_LEVELS) & np.isfinite(offset)
@@ -166,10 +188,11 @@ def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSp
             zero = linear.weights.params.zero_point.astype(content.dtype)
             weights, fits = context.constant(np.where(rows, zero, content)), fits | dead
             factor = np.where(dead, _CONSTANT_FACTOR, factor)
-            offset = np.where(
-                dead, np.clip(offset, -_SATURATING_LEVELS, _SATURATING_LEVELS), offset
-            )
+            saturating = 2 << 8 * output.dtype.itemsize
+            offset = np.where(dead, np.clip(offset, -saturating, saturating), offset)
         bias = np.rint(offset / factor)
+        if is_wide := _needs_wide_sums(linear, fits, output):
+            fits = np.abs(bias) + bound < _MAX_WIDE_SUM
         if not fits.all():
             raise CannotFuse("its sums could overflow 32 bits")
         if not (np.abs(bias * factor - offset) <= 2 * _NEGLIGIBLE_LEVELS).all():
@@ -180,7 +203,7 @@ def emit_quantized(context: FusionContext, linear: LinearMatch, output: OutputSp
     operator = "Conv" if linear.is_convolution else "MatMul"
     operands = [linear.x.integers, weights]
     layer = derived_node(linear.layer, operator, operands, output.dtype, linear.attributes)
-    scaling = np.asarray(bias, np.int32), FixedPointMultiplier.of(factor)
+    scaling = np.asarray(bias, np.int64 if is_wide else np.int32), output.multiplier(factor)
     return context.emit(layer, QuantizedProduct(zeros, *scaling, output.clamp))
 
 
@@ -197,7 +220,7 @@ def emit_float_sums(
     """Emits the integer sums, and returns them as float32. `x_zero` is the input's zero point."""
     node, weights = linear.layer, linear.weights
     context.require_not_kept(node)
-    if _sum_bound(linear).max() > _INT32_MAX:
+    if weights.is_wide or _sum_bound(linear).max() > INT32_MAX:
         raise CannotFuse("its sums could overflow 32 bits")
     zero = weights.params.zero_point.astype(dtype_of(weights.integers))
     weights_zero = context.constant(zero.reshape(-1) if zero.ndim else zero)

@@ -17,6 +17,7 @@ from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.graph.cleanup import remove_dead_nodes
 from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.network import Network, shape_of
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.traits import Trait, has_trait, moved_operands
 from glowbridge.graph.values import dtype_of, operand, required
 from glowbridge.quantize.fusion import linear, movement, values
@@ -28,6 +29,7 @@ from glowbridge.quantize.fusion.dynamic_scales import dynamic_input, emit_with_d
 from glowbridge.quantize.fusion.float_layers import float_layers
 from glowbridge.quantize.fusion.lookup_tables import LookupTables
 from glowbridge.quantize.fusion.qlinear import QLINEAR, decompose_qlinear
+from glowbridge.quantize.fusion.recurrent import fuse_recurrent
 from glowbridge.quantize.fusion.values import CannotFuse, OutputSpec, QuantizedValue
 
 _MAX_CHAIN = 32  # The most layers that only move or clip between a layer and its QuantizeLinear.
@@ -121,6 +123,9 @@ class _Rewriter:
             source = required(node.inputs[0])
             if dtype_of(source) == np.float32:
                 self._fuse_quantize(node, source)
+        elif node.op_type in RECURRENT_OPERATORS:
+            context.require_not_kept(node)
+            fuse_recurrent(context, node)
         elif node.op_type == "ConvTranspose":
             context.require_not_kept(node)
             for part in decompose_conv_transpose(context, node):
@@ -171,8 +176,7 @@ class _Rewriter:
 
     def _emit_rescale(self, node: ir.Node, value: ir.Value, output: OutputSpec) -> ir.Value:
         source = self._context.activation(value)
-        # The clamp is narrower than the whole 8-bit range.
-        is_clipped = output.high - output.low < 255
+        is_clipped = output.high - output.low + 1 < 256**output.dtype.itemsize
         if source.per_tensor_format == (output.dtype, output.params) and not is_clipped:
             return source.integers
         return emit_scaled_sum(self._context, node, [(1, source)], output, shape_of(value))
@@ -181,9 +185,13 @@ class _Rewriter:
         context = self._context
         if matched := linear.match_linear(context, node):
             return linear.emit_quantized(context, matched, output)
-        if looked_up := self._tables.emit_lookup(node, output):
+        layer = FUSION_RULES.get(node.op_type)
+        operands = [context.quantized.get(x) for x in node.inputs if x]
+        # A table for 16 bits is larger and slower than a sum or a product.
+        is_direct = layer and all(operands) and any(x and x.is_wide for x in operands)
+        if not is_direct and (looked_up := self._tables.emit_lookup(node, output)):
             return looked_up
-        if layer := FUSION_RULES.get(node.op_type):
+        if layer:
             return layer(context, node, output)
         raise CannotFuse("its operator has no integer form")
 

@@ -11,10 +11,13 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from glowbridge.core.arrays import Array
-from glowbridge.graph.integer_layers import ZeroPointAndClamp
+from glowbridge.graph.integer_layers import MAX_FACTOR, FixedPointMultiplier, ZeroPointAndClamp
 from glowbridge.graph.network import constant_of, shape_of
-from glowbridge.graph.quantization import EIGHT_BIT_TYPES, QuantizationParameters
+from glowbridge.graph.quantization import ACTIVATION_TYPES, QuantizationParameters
 from glowbridge.graph.values import dtype_of, operand, required
+
+SCALE_TOO_SMALL = "the scale of its result is far smaller than those of its operands"
+INT32_MAX = 2**31 - 1
 
 
 class CannotFuse(Exception):
@@ -30,10 +33,22 @@ class QuantizedValue:
 
     @property
     def per_tensor_format(self) -> tuple[np.dtype, QuantizationParameters] | None:
-        """The type and the parameters, if it has 8 bits and is quantized per tensor."""
+        """The type and the parameters, if it has 8 or 16 bits and is quantized per tensor."""
         dtype = dtype_of(self.integers)
-        is_plain = dtype in EIGHT_BIT_TYPES and self.params.is_per_tensor
+        is_plain = dtype in ACTIVATION_TYPES and self.params.is_per_tensor
         return (dtype, self.params) if is_plain else None
+
+    @property
+    def is_wide(self) -> bool:
+        return dtype_of(self.integers).itemsize > 1
+
+    @property
+    def span(self) -> int:
+        """A bound on the distance of its integers from their zero point."""
+        if not self.is_wide:
+            return 255
+        limits, zero = np.iinfo(dtype_of(self.integers)), self.params.zero_point
+        return int(max(limits.max - zero.min(), zero.max() - limits.min))
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,16 @@ class OutputSpec:
     @property
     def clamp(self) -> ZeroPointAndClamp:
         return ZeroPointAndClamp(int(self.params.zero_point), self.low, self.high)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.dtype.itemsize > 1
+
+    def multiplier(self, factor: Array) -> FixedPointMultiplier:
+        """Approximates the factor that turns a layer's sums into these integers."""
+        if self.is_wide and np.max(factor) > MAX_FACTOR:
+            raise CannotFuse(SCALE_TOO_SMALL)
+        return FixedPointMultiplier.of(factor)
 
     def quantize(self, real: ArrayLike) -> Array:
         return np.asarray(self.params.quantize(real, self.dtype).clip(self.low, self.high))
@@ -95,8 +120,8 @@ def read_parameters(node: ir.Node, integers: ir.Value) -> QuantizationParameters
 def output_spec(quantize: ir.Node) -> OutputSpec:
     """Returns what a QuantizeLinear produces, if an integer layer can produce that too."""
     dtype = dtype_of(quantize.outputs[0])
-    if dtype not in EIGHT_BIT_TYPES:
-        raise CannotFuse(f"its result is {dtype}, not 8-bit integers")
+    if dtype not in ACTIVATION_TYPES:
+        raise CannotFuse(f"its result is {dtype}, not integers of 8 or 16 bits")
     params = read_parameters(quantize, quantize.outputs[0])
     if not params.is_per_tensor:
         raise CannotFuse("its result has a scale for each channel")

@@ -12,10 +12,17 @@ import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import (
+    KNOT_BITS,
+    NORMALIZED_BITS,
     SOFTMAX_SHIFT,
+    WIDE_POWER_BITS,
+    FixedPointMultiplier,
+    InterpolatedTable,
     LookupTable,
     QuantizedAdd,
+    QuantizedNormalization,
     QuantizedProduct,
+    QuantizedResize,
     QuantizedSoftmax,
     parameters_of,
 )
@@ -33,18 +40,39 @@ def integer_layer(node: ir.Node, operands: Sequence[Array], shape: Sequence[int]
     match record:
         case LookupTable():
             return np.asarray(record.results[wide[0] - np.iinfo(operands[0].dtype).min])
+        case InterpolatedTable():
+            segment, within = np.divmod(wide[0] - np.iinfo(operands[0].dtype).min, 256)
+            spacing = 1 << record.steps[segment]
+            index = record.starts[segment] + within // spacing
+            left, right = record.knots[index].astype(np.int64), record.knots[index + 1]
+            between = left + (right - left) * (within % spacing) // spacing
+            return rounded(between, KNOT_BITS).astype(dtype_of(node.outputs[0]))
         case QuantizedProduct():
             centred = [x - zero for x, zero in zip(wide, record.zero_points, strict=True)]
             sums, factor = _sums(node, shape, *centred) + record.bias, record.factor
-            levels = _rounded((sums >> factor.pre_shift) * factor.multiplier, factor.shift)
+            levels = scaled(sums, factor)
         case QuantizedAdd():
             terms = zip(wide, record.zero_points, record.multipliers, strict=True)
-            levels = _rounded(sum((x - zero) * times for x, zero, times in terms), record.shift)
+            levels = rounded(sum((x - zero) * times for x, zero, times in terms), record.shift)
         case QuantizedSoftmax():
             axis = node.attributes.get_int("axis", -1)
-            powers = record.powers.astype(np.int64)[wide[0].max(axis, keepdims=True) - wide[0]]
+            high, low = np.divmod(wide[0].max(axis, keepdims=True) - wide[0], 256)
+            powers = record.powers.astype(np.int64)[low]
+            if record.coarse_powers is not None:
+                powers = rounded(powers * record.coarse_powers[high], WIDE_POWER_BITS)
             fractions = record.gain // powers.sum(axis, keepdims=True)
-            levels = _rounded(powers * fractions, SOFTMAX_SHIFT)
+            levels = rounded(powers * fractions, SOFTMAX_SHIFT)
+        case QuantizedNormalization():
+            normalized = _normalized(wide[0], node.attributes.get_int("axis", -1), record)
+            levels = rounded(normalized * record.gain + record.offset, record.shift)
+        case QuantizedResize():
+            sums = wide[0] - record.zero_point
+            for each in record.axes:
+                taps = np.moveaxis(sums, each.axis, -1)[..., each.positions]
+                sums = np.moveaxis((taps * each.weights).sum(-1), -1, each.axis)
+            levels = rounded(sums, record.shift) if record.shift else sums
+        case _:
+            raise AssertionError(f"{node.op_type} has several results")
     clamped = np.clip(levels + record.clamp.zero_point, record.clamp.low, record.clamp.high)
     return np.asarray(clamped, dtype_of(node.outputs[0])).reshape(shape)
 
@@ -83,9 +111,30 @@ def _aligned(node: ir.Node, parameter: Array | None) -> Array:
     return parameter.reshape(-1, *[1] * (len(shape) - 1 - axis))
 
 
-def _rounded(product: Array | int, shift: Array | int) -> Array:
+def rounded(product: Array | int, shift: Array | int) -> Array:
     """Shift right, rounding to the nearest integer with ties upward."""
     return np.asarray((product + (np.int64(1) << (shift - 1))) >> shift)
+
+
+def scaled(sums: Array, factor: FixedPointMultiplier) -> Array:
+    """Apply a fixed-point multiplier. A sum too large for that in 64 bits saturates anyway."""
+    shifted = np.clip(sums >> factor.pre_shift, -(2**38), 2**38)
+    return rounded(shifted * factor.multiplier, factor.shift)
+
+
+def _normalized(x: Array, axis: int, record: QuantizedNormalization) -> Array:
+    """Subtract the mean and divide by the deviation, along the axes from `axis` on."""
+
+    def inverse_root(variance: int) -> int:
+        doublings = (62 - variance.bit_length()) // 2
+        return 2**61 // math.isqrt(variance * 4**doublings) << doublings >> 7
+
+    axes, count = tuple(range(axis % x.ndim, x.ndim)), math.prod(x.shape[axis:])
+    total, squares = x.sum(axes, keepdims=True), np.square(x).sum(axes, keepdims=True)
+    variances = (count * squares - total**2) * 4**record.root_bits + record.epsilon
+    inverses = np.array([*map(inverse_root, variances.ravel().tolist())], np.int64)
+    product = (count * x - total) * inverses.reshape(total.shape)
+    return np.asarray(product >> 54 - record.root_bits - NORMALIZED_BITS)
 
 
 def _sums(node: ir.Node, shape: Sequence[int], x: Array, *others: Array) -> Array:
@@ -109,7 +158,7 @@ def _sums(node: ir.Node, shape: Sequence[int], x: Array, *others: Array) -> Arra
 def _matmul(a: Array, b: Array) -> Array:
     """Multiply in float64, which is much faster and still exact.
 
-    Each term is below 2**16, so no sum comes near 2**53.
+    Fusion accepts no layer whose sums could come near 2**53.
     """
     return np.asarray(a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
 

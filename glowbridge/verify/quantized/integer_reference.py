@@ -16,12 +16,14 @@ from glowbridge.graph.integer_layers import DOMAIN
 from glowbridge.graph.lengths import size_at
 from glowbridge.graph.network import Network, constant_of, is_open, shape_of
 from glowbridge.graph.onnx_runtime.session import Session
-from glowbridge.graph.quantization import EIGHT_BIT_TYPES
+from glowbridge.graph.quantization import ACTIVATION_TYPES
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.subgraphs import subgraphs
 from glowbridge.graph.traits import DATA_MOVEMENT, moved_operands
 from glowbridge.graph.values import dtype_of, name_of
 from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.quantized import arithmetic
+from glowbridge.verify.quantized.recurrent import IntegerRecurrence, RecurrentCheck
 
 _CONVERSIONS = {"QuantizeLinear": arithmetic.quantize, "DequantizeLinear": arithmetic.dequantize}
 
@@ -40,6 +42,8 @@ class IntegerReference:
         self._model = fuse_qdq(network).model
         graph = self._model.graph
         self.layers = {name_of(value): node for node in graph for value in node.outputs}
+        originals = {node.name: node for node in network.model.graph}
+        self.recurrent = [RecurrentCheck(originals[n.name], n) for n in graph if _is_recurrent(n)]
         values = (*graph.inputs, *(value for node in graph for value in node.outputs))
         self._open_shapes = {name_of(x): shape_of(x) for x in values if x.shape and is_open(x)}
         known, exact = {*graph.inputs, *graph.initializers.values()}, []
@@ -78,6 +82,8 @@ class IntegerReference:
             shape = [size_at(size, lengths) for size in shape_of(node.outputs[0])]
             return [arithmetic.integer_layer(node, [x for x in xs if x is not None], shape)]
 
+        if _is_recurrent(node):
+            return lambda xs, _: IntegerRecurrence(node, xs).results()
         if node.domain == DOMAIN:
             return integer_layer
         if convert := _CONVERSIONS.get(node.op_type):
@@ -88,7 +94,7 @@ class IntegerReference:
 class _SingleOperator:
     """Runs one operator in ONNX Runtime.
 
-    An operator that only moves 8-bit values runs on floats, since ONNX Runtime lacks int8 for some.
+    An operator that only moves quantized values runs on floats, as ONNX Runtime lacks their types.
     """
 
     def __init__(self, node: ir.Node, opset: int) -> None:
@@ -112,12 +118,16 @@ class _SingleOperator:
         return helper.make_tensor_value_info(name_of(value), element, None)
 
     def _type(self, value: ir.Value) -> np.dtype:
-        is_widened = self._moves_bytes and dtype_of(value) in EIGHT_BIT_TYPES
+        is_widened = self._moves_bytes and dtype_of(value) in ACTIVATION_TYPES
         return np.dtype(np.float32) if is_widened else dtype_of(value)
 
 
+def _is_recurrent(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type in RECURRENT_OPERATORS
+
+
 def _moves_bytes(node: ir.Node) -> bool:
-    return dtype_of(node.outputs[0]) in EIGHT_BIT_TYPES and bool(moved_operands(node))
+    return dtype_of(node.outputs[0]) in ACTIVATION_TYPES and bool(moved_operands(node))
 
 
 def _is_exact(node: ir.Node) -> bool:

@@ -55,6 +55,7 @@ class LayerwiseChecker:
         self.loaded = loaded
         self.quantized = tensors.find_quantized_tensors(loaded.network)
         self.integer_reference = IntegerReference(loaded.network, self.quantized.keys())
+        self._recurrent = {name for x in self.integer_reference.recurrent for name in x.outputs}
         self.cut_model = replace(loaded, network=tensors.cut_at_quantized_tensors(loaded.network))
         self.normalized = Reference(
             f"{engine_name(loaded.engine)} on the normalized model",
@@ -160,7 +161,10 @@ class LayerwiseChecker:
         if model:
             theirs = model.run(arrays, {name: ours[name] for name in names.values()})
         stage = model.stage if model else "integers"
-        self._check_levels(names, ours, theirs, stage)
+        # Roundings add up along a sequence, so there the two float layers are compared instead.
+        self._check_levels(
+            names, {**ours, **{k: normalized[k] for k in self._recurrent}}, theirs, stage
+        )
         outputs = {name: ours.get(name, theirs[name]) for name in end_to_end if name in theirs}
         for name in outputs.keys() & ours.keys() - {*names.values()}:
             limit = default_tolerance(theirs[name]).limit
@@ -178,9 +182,14 @@ class LayerwiseChecker:
             is_exact = name in self.integer_reference.exact_names
             if is_exact and name in probed:
                 self._require(name, probed[name], ours[name], 0, "back end")
+            if name in self._recurrent:
+                continue
             known = values if tensor.rounding_inputs else normalized
             real, limit = tolerance.real_result(tensor, ours[name], known, is_exact, measure)
             self._require(name, ours[name], real, limit, "integers" if is_exact else "back end")
+        for check in self.integer_reference.recurrent:
+            for comparison in check.comparisons(ours, values):
+                self._require(*comparison, "integers")
 
     def _check_levels(
         self, names: Mapping[str, str], ours: Arrays, theirs: Arrays, stage: Stage

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.editor import redirect
 from glowbridge.graph.network import Network, constant_of
+from glowbridge.graph.recurrence import RECURRENT_OPERATORS
 from glowbridge.graph.traits import RESHAPES
 from glowbridge.graph.values import dtype_of, name_of, operand, required
 from glowbridge.verify.quantized import arithmetic
@@ -107,6 +108,8 @@ def cut_at_quantized_tensors(network: Network) -> Network:
     cut = replace(network, model=network.model.clone())
     graph, quantized = cut.model.graph, find_quantized_tensors(cut).values()
     shown = [value for tensor in quantized for value in (*tensor.rounding_inputs, *tensor.views())]
+    # An integer recurrent layer is checked one time step at a time, from its operands.
+    shown += [x for node in graph if node.op_type in RECURRENT_OPERATORS for x in node.inputs if x]
     graph.outputs.extend(
         value for value in dict.fromkeys(shown) if value.producer() and not value.is_graph_output()
     )

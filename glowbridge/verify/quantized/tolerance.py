@@ -52,6 +52,8 @@ def real_result(
     if np.isnan(real).any():
         raise RunError(f"a NaN is quantized to {tensor.name!r}, which ONNX leaves open")
     limit = _NEIGHBOUR if is_integer_layer else _NEAREST + _error_before_rounding(ours, real)
+    if is_integer_layer and ours.itemsize > 1:  # The float reference's own error now shows.
+        limit = limit + _error_before_rounding(ours, real)
     gaps = _gaps(ours, real)
     if (gaps <= limit).all():
         return real, limit

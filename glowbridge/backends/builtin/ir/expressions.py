@@ -15,6 +15,7 @@ from glowbridge.backends.builtin.ir.views import (
     INT16,
     INT32,
     UINT8,
+    UINT16,
     Buffer,
     DType,
     View,
@@ -22,7 +23,7 @@ from glowbridge.backends.builtin.ir.views import (
 
 # From this cost up, code is kept out of unrolled tiles and is never computed twice.
 COSTLY = 12
-LANE_INTEGERS = (INT8, UINT8, INT16, INT32)  # the types that a lane of `gb::Ints` holds
+LANE_INTEGERS = (INT8, UINT8, INT16, UINT16, INT32)  # the types that a lane of `gb::Ints` holds
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,19 @@ def _lanewise(name: str, code: str, cost: int = 1, result: DType | None = None) 
 ADD = _lanewise("Add", "gb::wrapping_add({}, {})")
 MULTIPLY = _lanewise("Mul", "gb::wrapping_multiply({}, {})")
 SHIFT_RIGHT = _lanewise("Shift", "{} >> {}")
+SHIFT_LEFT = _lanewise("Shift", "{} << {}")  # Neither operand may be negative.
+AND = _lanewise("And", "{} & {}")
 MAX = _lanewise("Max", "gb::at_least({}, {})")
 MIN = _lanewise("Min", "gb::at_most({}, {})")
 RESCALE = _lanewise("Rescale", "gb::rescale({}, {}, {}, {})", cost=5)
 RESCALE_FUSED = _lanewise("Rescale", "gb::rescale_fused({}, {}, {}, {}, {})", 3, INT32)
 ROUND_CLAMP = _lanewise("Round", "gb::round_within({}, {}, {})", 4, INT32)
+INVERSE_ROOT = Operation("InverseRoot", "gb::inverse_root({})", cost=200)  # of an int64
 TO_FLOAT = _lanewise("Cast", "gb::to_float({})", result=FLOAT)
 
 
 def int_cast(x: Expr, dtype: DType = INT32) -> Expr:
-    """Cast between integer types of up to 32 bits. The value must fit in both."""
+    """Cast between integer types. The value must fit in both."""
     if x.dtype == dtype:
         return x
     if isinstance(x, Literal):
@@ -45,6 +48,23 @@ def add_constant(x: Expr, number: int) -> Expr:
     return ADD(x, int(np.int64(number).astype(np.int32))) if number else x
 
 
+def rounding_shift(x: Expr, bits: int) -> Expr:
+    """Divide an int32 or an int64 by `2**bits`, and round to nearest with ties upward."""
+    if not bits:
+        return x
+    half = 1 << (bits - 1)
+    return SHIFT_RIGHT(add_constant(x, half) if x.dtype == INT32 else x + half, bits)
+
+
 def clamp(x: Expr, bounds: ZeroPointAndClamp, dtype: DType) -> Expr:
     """Clamp `x` to the bounds, and cast it to `dtype`. The zero point is not added."""
+    if x.dtype == dtype and (bounds.low, bounds.high) == (np.iinfo(dtype).min, np.iinfo(dtype).max):
+        return x
     return int_cast(MIN(MAX(x, bounds.low), bounds.high), dtype)
+
+
+def offset_and_clamp(levels: Expr, bounds: ZeroPointAndClamp, dtype: DType) -> Expr:
+    """Add the zero point to int32 or int64 `levels`, clamp them, and cast them to `dtype`."""
+    if levels.dtype == INT32:
+        return clamp(add_constant(levels, bounds.zero_point), bounds, dtype)
+    return clamp(levels + bounds.zero_point, bounds, dtype)

@@ -196,7 +196,7 @@ class InvertedResidual(Producer):
 
 @dataclass(eq=False)
 class IntegerConvolution(Producer):
-    """A Convolution of 8-bit `x` and int8 `weights`, whose int32 sums start from `bias`.
+    """A Convolution of 8-bit or int16 `x` and int8 `weights`, with int32 sums that start at `bias`.
 
     Padding has the value of the scalar `fill`. The weights of a depthwise one may be int16.
     """
@@ -207,6 +207,7 @@ class IntegerConvolution(Producer):
     fill: View
     windows: tuple[Window, ...]
     groups: int
+    input_bits: int = 8  # It stays 8 when a pass widens `x` for the target's dot product.
 
     @property
     def is_depthwise(self) -> bool:
@@ -256,7 +257,10 @@ class GatherColumns(Producer):
 
 @dataclass(eq=False)
 class Requantize(Primitive):
-    """Scales int32 sums to 8 bits. The pass `legalize` replaces it with a Map for the target."""
+    """Scales int32 or int64 sums. The pass `legalize` replaces it with a Map for the target.
+
+    `out` has 8 or 16 bits, or is int32 if no result can reach 2**28.
+    """
 
     out: View = field(metadata=_WRITTEN)
     sums: View
@@ -511,6 +515,16 @@ class Loop(ControlFlow):
     trip_count: int
     counter: View
     condition: View
+
+
+def rewrite_blocks(
+    primitives: list[Primitive], rewrite: Callable[[list[Primitive]], list[Primitive]]
+) -> list[Primitive]:
+    """Apply `rewrite` to each nested block, and then to `primitives` themselves."""
+    for control in primitives:
+        for block in control.blocks if isinstance(control, ControlFlow) else ():
+            block.primitives = rewrite_blocks(block.primitives, rewrite)
+    return rewrite(primitives)
 
 
 def flatten(primitives: list[Primitive]) -> Iterator[Primitive]:

@@ -45,6 +45,7 @@ class Dot:
 
 
 _GENERIC = Dot(Aggregate("GenericDot"), INT8, 1, 1, 0)
+_GENERIC_WIDE = Dot(Aggregate("GenericWideDot"), INT16, 1, 1, 0)
 PMADDWD = Dot(Aggregate("PmaddwdDot"), INT16, 2, 2, 1)
 _VNNI = Dot(Aggregate("VnniDot"), UINT8, 4, 1, 0)
 _PMADDUBSW = Dot(Aggregate("PmaddubswDot"), UINT8, 4, 2, 0, has_narrow_sums=True)
@@ -68,7 +69,9 @@ def dot_products_for(target: Target) -> tuple[Dot, Dot]:
 
 def dense_dot_product(target: Target, primitive: IntegerConvolution, for_speed: bool) -> Dot:
     """Returns the dot product for a dense layer. Some weights allow a faster one than others."""
-    (dot, _), weights = dot_products_for(target), primitive.weights
+    (dot, depthwise), weights = dot_products_for(target), primitive.weights
+    if primitive.input_bits == 16:
+        return PMADDWD if depthwise is PMADDWD else _GENERIC_WIDE
     if dot is _NEON_PAIRS and weights.is_constant and weights.array().min() > -128:
         return _NEON_QUADS
     is_candidate = for_speed and _has_pmaddubsw(target) and primitive.x.dtype == UINT8

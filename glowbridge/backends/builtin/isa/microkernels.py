@@ -3,12 +3,12 @@
 `microkernel.hpp` has their interface and the layout of a panel of weights.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import constant
-from glowbridge.backends.builtin.ir.views import INT32, View
+from glowbridge.backends.builtin.ir.views import INT32, DType, View
 from glowbridge.core.arrays import Array
 from glowbridge.graph.integer_layers import MULTIPLIER_BITS, FixedPointMultiplier
 from glowbridge.targets import Target
@@ -62,11 +62,14 @@ class Microkernel:
     reads_whole_groups: bool = True  # whether it reads a row past its length, to a whole group
 
 
+def _by_filter(group: int) -> tuple[int, ...]:
+    return tuple(4 * row + column for column in range(4) for row in range(group))
+
+
 # Each header explains the order in which its microkernel reads the weights.
 _PAIRED = (0, 1, 4, 5, 2, 3, 6, 7)
-_BY_FILTER = tuple(4 * row + column for column in range(4) for row in range(16))
 _DSP_PANELS = Panel(2, _PAIRED), Panel(4, _PAIRED)
-_HELIUM_PANELS = Panel(4, _BY_FILTER), Panel(8, lanes=(0, 2, 4, 6, 1, 3, 5, 7))
+_HELIUM_PANELS = Panel(4, _by_filter(16)), Panel(8, lanes=(0, 2, 4, 6, 1, 3, 5, 7))
 
 _GENERIC = Microkernel("GenericMicrokernel", 4, 1, Panel(4), Panel(4))
 _MICROKERNELS = {
@@ -81,6 +84,15 @@ _MICROKERNELS = {
 def microkernel_for(target: Target) -> Microkernel | None:
     """Returns the target's microkernel, or None if the vector kernels are faster there."""
     return _MICROKERNELS.get(target.dot, _GENERIC if target.lanes == 1 else None)
+
+
+def for_types(kernel: Microkernel, x: DType, out: DType, *, is_depthwise: bool) -> Microkernel:
+    """Returns the form of a target's microkernel that takes this input and gives this result."""
+    if is_depthwise:
+        return kernel if x.itemsize == out.itemsize == 1 else _GENERIC
+    if x.itemsize == 2 and kernel is _MICROKERNELS["helium"]:
+        return replace(kernel, group=8, dense=Panel(4, _by_filter(8)))
+    return kernel
 
 
 def pre_shifts(factor: FixedPointMultiplier) -> Array:

@@ -12,6 +12,7 @@ from glowbridge.graph.axes import takes_last
 from glowbridge.graph.editor import set_operand
 from glowbridge.graph.lengths import Length
 from glowbridge.graph.network import Network, is_open, shape_of, to_ir_shape
+from glowbridge.graph.quantization import quantization_at
 from glowbridge.graph.recurrence import RECURRENT_OPERATORS, Recurrence
 from glowbridge.graph.subgraphs import subgraphs
 from glowbridge.graph.traits import follow_axis
@@ -55,6 +56,8 @@ def _time_axes(node: ir.Node, axes: dict[ir.Value, int]) -> dict[ir.Value, int] 
         return {}
     axis = axes[required(node.inputs[timed])]
     if node.op_type in RECURRENT_OPERATORS:
+        return {node.outputs[0]: axis}
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and quantization_at(node, 1):
         return {node.outputs[0]: axis}
     if timed == 0 and takes_last(node, axis):
         return {}

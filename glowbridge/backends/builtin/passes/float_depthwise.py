@@ -25,7 +25,11 @@ def depthwise_in_float(program: Program, options: BuildOptions) -> list[p.Primit
     if options.optimize != "speed" or "fma" not in target.features or target.lanes == 1:
         return primitives
     requantizations = (x for x in primitives if isinstance(x, p.Requantize))
-    requantized = {x.sums.buffer for x in requantizations if not x.factor.pre_shift.any()}
+    requantized = {
+        x.sums.buffer
+        for x in requantizations
+        if x.out.dtype.itemsize == 1 and not x.factor.pre_shift.any()
+    }
     build = Builder()
     for primitive in primitives:
         build.layers = primitive.layers
@@ -42,6 +46,7 @@ def depthwise_in_float(program: Program, options: BuildOptions) -> list[p.Primit
 def _is_profitable(layer: p.IntegerConvolution, target: Target) -> bool:
     return (
         layer.is_depthwise
+        and layer.input_bits == 8
         and not layer.x.buffer.tap_runs
         and all(view.is_constant for view in (layer.weights, layer.bias, layer.fill))
         and layer.out.size >= _MIN_PIXELS * layer.groups

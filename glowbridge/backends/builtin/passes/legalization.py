@@ -4,21 +4,22 @@ Each Requantize becomes a Map. For speed, each IntegerConvolution gets an input 
 padded and of the right type. Fusion runs later, and merges the maps that this adds.
 """
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 
 from glowbridge.backends.builtin.ir import integer_functions as i
 from glowbridge.backends.builtin.ir.builder import Builder, allocate_padded, constant
 from glowbridge.backends.builtin.ir.expressions import Expr, Literal, Load, load
-from glowbridge.backends.builtin.ir.functions import cast
+from glowbridge.backends.builtin.ir.functions import cast, clip
 from glowbridge.backends.builtin.ir.primitives import (
     IntegerConvolution,
     Primitive,
     Requantize,
+    rewrite_blocks,
 )
 from glowbridge.backends.builtin.ir.program import Program
-from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, DType, View
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT32, INT64, DType, View
 from glowbridge.backends.builtin.isa.dot_products import (
     dense_dot_product,
     shifted_bias,
@@ -30,13 +31,18 @@ from glowbridge.options import BuildOptions
 # Where a shift is below MIN_SHIFT, a sum of this size saturates the output. Sums are clamped
 # to it, so that they can be shifted left without overflow.
 _SATURATING_SUM = 1 << 18
+_SATURATING_WIDE_SUM = 1 << 34  # After its pre-shift, this sum saturates 16 bits at any factor.
 _ROUNDER = 1.5 * 2**23  # This must equal `gb::kRounder`.
 
 
 def legalize(program: Program, options: BuildOptions) -> list[Primitive]:
+    return rewrite_blocks(program.primitives, lambda block: _legalize_block(block, options))
+
+
+def _legalize_block(primitives: list[Primitive], options: BuildOptions) -> list[Primitive]:
     build = Builder()
     prepared: dict[object, View] = {}
-    for primitive in program.primitives:
+    for primitive in primitives:
         build.layers = primitive.layers
         if isinstance(primitive, Requantize):
             build.store(primitive.out, _requantization_expr(primitive, options))
@@ -59,9 +65,15 @@ def _requantization_expr(primitive: Requantize, options: BuildOptions) -> Expr:
 
     shift_type = INT32 if options.optimize == "speed" else INT8
     sums = load(primitive.sums)
+    if sums.dtype == INT64:
+        multiplier, shift, pre_shift = (cast(table(x, INT32), INT64) for x in astuple(factor))
+        bounded = clip(i.SHIFT_RIGHT(sums, pre_shift), -_SATURATING_WIDE_SUM, _SATURATING_WIDE_SUM)
+        doubled = i.SHIFT_RIGHT(bounded * multiplier, shift - 1)
+        return i.offset_and_clamp(i.rounding_shift(doubled, 1), clamp, dtype)
     if factor.pre_shift.any():
         sums = i.SHIFT_RIGHT(sums, table(factor.pre_shift, shift_type))
-    if "fma" in options.target.features and options.target.lanes > 1:
+    # A float holds every sum that doesn't saturate 8 bits, but not those of wider results.
+    if "fma" in options.target.features and options.target.lanes > 1 and dtype.itemsize == 1:
         scale = table(np.ldexp(factor.multiplier.astype(np.float64), -factor.shift), FLOAT)
         bounds = (Literal(FLOAT, _ROUNDER + n) for n in (clamp.zero_point, clamp.low, clamp.high))
         return i.int_cast(i.RESCALE_FUSED(cast(sums, FLOAT), scale, *bounds), dtype)
@@ -69,8 +81,9 @@ def _requantization_expr(primitive: Requantize, options: BuildOptions) -> Expr:
     extra_shift = np.maximum(MIN_SHIFT - factor.shift, 0)
     if extra_shift.any():
         limit = np.where(extra_shift > 0, _SATURATING_SUM, np.iinfo(INT32).max)
-        saturated = i.MIN(i.MAX(sums, table(-limit, INT32)), table(limit, INT32))
-        sums = i.MULTIPLY(saturated, table(1 << extra_shift, INT32))
+        if dtype != INT32:
+            sums = i.MIN(i.MAX(sums, table(-limit, INT32)), table(limit, INT32))
+        sums = i.MULTIPLY(sums, table(1 << extra_shift, INT32))
     multiplier = table(factor.multiplier << SPARE_BITS, INT32)
     shift = table(factor.shift + extra_shift - MIN_SHIFT, shift_type)
     return i.clamp(i.RESCALE(sums, multiplier, shift, clamp.zero_point), clamp, dtype)

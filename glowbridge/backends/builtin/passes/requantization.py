@@ -13,7 +13,7 @@ from glowbridge.backends.builtin.ir.builder import Builder, constant
 from glowbridge.backends.builtin.ir.expressions import Argument, load
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import INT8, Buffer, View
-from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkernel_for
+from glowbridge.backends.builtin.isa.microkernels import Microkernel, for_types, microkernel_for
 from glowbridge.graph.integer_layers import FixedPointMultiplier
 from glowbridge.graph.lengths import lowest
 from glowbridge.options import BuildOptions
@@ -23,21 +23,33 @@ def fuse_requantization(program: Program, options: BuildOptions) -> list[p.Primi
     """Emit the fused primitives. Fusion later removes the convolutions that are left unread."""
     if not (kernel := microkernel_for(options.target)):
         return program.primitives
+    return p.rewrite_blocks(program.primitives, lambda block: _fuse_block(block, kernel))
+
+
+def _fuse_block(primitives: list[p.Primitive], kernel: Microkernel) -> list[p.Primitive]:
     build = Builder()
     producers: dict[Buffer, p.IntegerConvolution] = {}  # for each buffer of sums
-    for primitive in program.primitives:
+    for primitive in primitives:
         match primitive:
-            case p.IntegerConvolution(expr=Argument()) if _has_microkernel(primitive, kernel):
+            case p.IntegerConvolution(expr=Argument()):
                 producers[primitive.out.buffer] = primitive
             case p.Requantize(sums=sums) if sums.buffer in producers:
-                build.layers = primitive.layers
-                if _emit_fused(build, producers[sums.buffer], primitive):
+                build.layers, layer = primitive.layers, producers[sums.buffer]
+                if _has_microkernel(layer, primitive, kernel) and _emit_fused(
+                    build, layer, primitive
+                ):
                     continue
         build.primitives.append(primitive)
     return build.primitives
 
 
-def _has_microkernel(layer: p.IntegerConvolution, kernel: Microkernel) -> bool:
+def _has_microkernel(
+    layer: p.IntegerConvolution, scaling: p.Requantize, kernel: Microkernel
+) -> bool:
+    dtype = scaling.out.dtype
+    if dtype.itemsize > 1 and (dtype.kind == "u" or scaling.zero_and_clamp.zero_point):
+        return False  # A panel has no room for a wider zero point.
+    kernel = for_types(kernel, layer.x.dtype, dtype, is_depthwise=layer.is_depthwise)
     filters, layout = layer.out.shape[-1], kernel.depthwise if layer.is_depthwise else kernel.dense
     return (
         len(layer.windows) <= 2

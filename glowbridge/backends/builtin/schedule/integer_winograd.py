@@ -66,7 +66,7 @@ def _is_supported(primitive: IntegerConvolution, lanes: int) -> bool:
     return (
         (primitive.windows, primitive.groups) == ((Window(3), Window(3)), 1)
         and not any(map(any, primitive.margins))
-        and x.dtype == INT16
+        and (x.dtype, primitive.input_bits) == (INT16, 8)
         and x.is_static
         and x.is_contiguous
         and x.shape[-1] % (2 * lanes) == 0

@@ -10,8 +10,13 @@ import numpy as np
 from glowbridge.backends.builtin.ir.builder import allocate
 from glowbridge.backends.builtin.ir.calls import Call, Descriptor
 from glowbridge.backends.builtin.ir.primitives import RequantizedConvolution
-from glowbridge.backends.builtin.ir.views import INT8, INT32, INT64
-from glowbridge.backends.builtin.isa.microkernels import Microkernel, microkernel_for, pre_shifts
+from glowbridge.backends.builtin.ir.views import INT8, INT32, INT64, UINT8
+from glowbridge.backends.builtin.isa.microkernels import (
+    Microkernel,
+    for_types,
+    microkernel_for,
+    pre_shifts,
+)
 from glowbridge.backends.builtin.schedule.context import Context
 from glowbridge.backends.builtin.schedule.overlap import allow_overlap
 from glowbridge.backends.builtin.schedule.windows import window_axes
@@ -28,6 +33,7 @@ _MAX_EDGE_RUN = 4  # In a loop over rows, only the first and last bands need tha
 def schedule_requantized(layer: RequantizedConvolution, context: Context) -> Call:
     kernel = microkernel_for(context.target)
     assert kernel is not None
+    kernel = for_types(kernel, layer.x.dtype, layer.out.dtype, is_depthwise=layer.is_depthwise)
     call = (_depthwise if layer.is_depthwise else _dense)(layer, kernel, context)
     call.result = layer.out
     return call
@@ -38,7 +44,8 @@ def _dense(layer: RequantizedConvolution, kernel: Microkernel, context: Context)
     channels, filters = x.shape[-1] // groups, out.shape[-1] // groups
     matrices = layer.weights.array().reshape(-1, groups, filters)
     bias = layer.bias.array().astype(INT64)
-    if x.dtype != INT8:
+    row_type = INT8 if x.dtype == UINT8 else x.dtype
+    if x.dtype == UINT8:
         bias = bias + 128 * matrices.sum(0, INT64).reshape(-1)
     matrices = np.pad(matrices, [(0, -len(matrices) % kernel.group), (0, 0), (0, 0)])
     weights = kernel.dense.pack(matrices, bias, layer.factor, layer.zero)
@@ -48,10 +55,10 @@ def _dense(layer: RequantizedConvolution, kernel: Microkernel, context: Context)
     is_pointwise = set(layer.windows) == {Window()} and x.shape[:-1] == out.shape[:-1]
     stays_inside = depth == channels or not kernel.reads_whole_groups
     # A pointwise layer reads its rows in place if it can, and needs no im2col buffer.
-    if is_pointwise and x.dtype == INT8 and channel_pitch == 1 and stays_inside:
+    if is_pointwise and x.dtype == row_type and channel_pitch == 1 and stays_inside:
         row_pitch = depth if pixels == 1 else x.pitch(range(x.rank - 1)) or 0
     rows = kernel.rows if pixels >= kernel.rows else 1
-    patches = None if row_pitch else allocate([rows, depth], INT8)
+    patches = None if row_pitch else allocate([rows, depth], row_type)
     scratch_words = rows * depth * kernel.scratch_bytes // INT32.itemsize
     scratch = allocate([scratch_words + _LOOP_WORDS], INT32) if scratch_words else None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import Builder, allocate, constant
 from glowbridge.backends.builtin.ir.expressions import Expr, Load, load
+from glowbridge.backends.builtin.ir.integer_functions import int_cast
 from glowbridge.backends.builtin.ir.primitives import Block, Branch, Loop
 from glowbridge.backends.builtin.ir.views import INT64, View, compute_type
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
@@ -43,7 +44,7 @@ def _loop(layer: Layer) -> list[View]:
         return layer.inline(body, [counter.broadcast(shape_of(body.inputs[0])), *state])
 
     trip_count = maximum(layer.sizes(0)[0], 0)
-    return _emit_loop(layer.build, trip_count, layer.inputs[1:], iteration, conditional=True)[1:]
+    return emit_loop(layer.build, trip_count, layer.inputs[1:], iteration, conditional=True)[1:]
 
 
 @rule("Scan", lengths=True)
@@ -63,10 +64,10 @@ def _scan(layer: Layer) -> list[View]:
         sequences.append((x.flip(axis) if flip else x).move_axis(axis, 0))
 
     def iteration(counter: View, state: list[View]) -> list[View]:
-        items = [Load(x.dtype, *_row(x, counter)) for x in sequences]
+        items = [Load(x.dtype, *row_of(x, counter)) for x in sequences]
         return layer.inline(body, [*state, *(build.map(x, x.view.shape) for x in items)])
 
-    results = _emit_loop(
+    results = emit_loop(
         build, sequences[0].shape[0], layer.inputs[:carried], iteration, conditional=False
     )
     stacks = results[carried:]
@@ -76,9 +77,9 @@ def _scan(layer: Layer) -> list[View]:
     ]
 
 
-def _row(stack: View, counter: View) -> tuple[View, Expr]:
+def row_of(stack: View, counter: View) -> tuple[View, Expr]:
     """Return the view and the run-time offset of row `counter` of `stack`."""
-    return stack.at(0, 0), load(counter) * stack.strides[0]
+    return stack.at(0, 0), int_cast(load(counter)) * stack.strides[0]
 
 
 def _copies(build: Builder, pairs: Sequence[tuple[View, View]]) -> Block:
@@ -88,7 +89,7 @@ def _copies(build: Builder, pairs: Sequence[tuple[View, View]]) -> Block:
     return block
 
 
-def _emit_loop(
+def emit_loop(
     build: Builder, trip_count: int, initial: list[View], iteration: _Body, *, conditional: bool
 ) -> list[View]:
     """Emit a Loop, and return its final state, followed by its stacked outputs.
@@ -108,7 +109,7 @@ def _emit_loop(
                 carries.append((old, build.store(next_state, load(new))))
         for item in results[len(state) :]:
             stack = allocate((trip_count, *item.shape), item.dtype)
-            stacks.append(scatter(build, stack, None, lambda out: _row(out, counter), load(item)))
+            stacks.append(scatter(build, stack, None, lambda out: row_of(out, counter), load(item)))
         body.results += [*(next_state for _, next_state in carries), *stacks]
     condition = state[0] if conditional else constant(np.array(True))
     blocks = entry, body, _copies(build, carries)

@@ -1,10 +1,12 @@
 """Lowering rules for the integer layers that QDQ fusion makes (see `graph/integer_layers.py`).
 
-Most compute int32 sums and requantize them to 8 bits. Activations are lookup tables.
+Most compute int32 sums and requantize them to 8 or 16 bits. Activations are lookup tables.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -17,6 +19,7 @@ from glowbridge.backends.builtin.ir.expressions import ADD, Expr, Literal, Load,
 from glowbridge.backends.builtin.ir.primitives import Requantize
 from glowbridge.backends.builtin.ir.views import INT32, INT64, View
 from glowbridge.backends.builtin.lower.rules import integer_products
+from glowbridge.backends.builtin.lower.rules.gather import load_at
 from glowbridge.backends.builtin.lower.rules.layer import Layer, rule
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
@@ -26,6 +29,7 @@ from glowbridge.graph.values import required
 from glowbridge.graph.windows import read_windows
 
 _T = TypeVar("_T")
+_LOW_BITS = 14
 _MAX_COMPOSED = 16  # consecutive lookup tables that are merged into one
 
 
@@ -50,14 +54,21 @@ def _product(layer: Layer) -> View:
         for view, zero in zip(layer.inputs, record.zero_points, strict=True)
     )
     sums = integer_products.convolution if layer.node.op_type == "Conv" else integer_products.matmul
-    return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
+    if not record.has_wide_sums:
+        return _requantized(layer, sums(layer, x, weights, constant(record.bias.reshape(-1))))
+    # The kernels' sums have 32 bits, so they take the 16-bit operands one byte at a time.
+    total = load(constant(record.bias))
+    for (a, m), (b, n) in itertools.product(x.in_bytes(layer.build), weights.in_bytes(layer.build)):
+        total += f.cast(load(sums(layer, a, b)), INT64) * (m * n)
+    return _requantized(layer, layer.map(total))
 
 
 @rule(f"{DOMAIN}.Mul", lengths=True)
 def _multiply(layer: Layer) -> View:
-    zeros = _parameters(layer.node, QuantizedProduct).zero_points
-    a, b = map(i.minus_zero_point, layer.inputs, map(int, zeros))
-    return _requantized(layer, layer.map(i.MULTIPLY(a, b)))
+    record = _parameters(layer.node, QuantizedProduct)
+    a, b = map(i.minus_zero_point, layer.inputs, map(int, record.zero_points))
+    product = f.cast(a, INT64) * f.cast(b, INT64) if record.has_wide_sums else i.MULTIPLY(a, b)
+    return _requantized(layer, layer.map(product))
 
 
 @rule(f"{DOMAIN}.ReduceMean", f"{DOMAIN}.AveragePool", lengths=True)
@@ -77,16 +88,27 @@ def _average(layer: Layer) -> View:
 
 def _clamped(layer: Layer, clamp: layers.ZeroPointAndClamp, result: Expr) -> View:
     """Add the output's zero point to `result`, and clamp it to the output's range."""
-    return layer.map(i.clamp(i.add_constant(result, clamp.zero_point), clamp, layer.dtype))
+    return layer.map(i.offset_and_clamp(result, clamp, layer.dtype))
 
 
 @rule(f"{DOMAIN}.Sum", lengths=True)
 def _weighted_sum(layer: Layer) -> View:
     record = _parameters(layer.node, layers.QuantizedAdd)
-    terms = zip(layer.inputs, record.multipliers, strict=True)
-    total = functools.reduce(i.ADD, (i.MULTIPLY(i.int_cast(load(x)), m) for x, m in terms))
-    offset = (1 << (record.shift - 1)) - int(np.dot(record.zero_points, record.multipliers))
-    return _clamped(layer, record.clamp, i.SHIFT_RIGHT(i.add_constant(total, offset), record.shift))
+
+    def weighted(multipliers: Sequence[int], offset: int) -> Expr:
+        terms = zip(layer.inputs, multipliers, strict=True)
+        total = functools.reduce(i.ADD, (i.MULTIPLY(i.int_cast(load(x)), m) for x, m in terms))
+        return i.add_constant(total, offset - int(np.dot(record.zero_points, multipliers)))
+
+    # With 16-bit operands, each multiplier is applied in two halves, so that 32 bits are enough.
+    bits = _LOW_BITS if any(x.dtype.itemsize > 1 for x in layer.inputs) else 0
+    high = [round(m / 2**bits) for m in record.multipliers]
+    low = [m - (part << bits) for m, part in zip(record.multipliers, high, strict=True)]
+    shift = record.shift - bits
+    total = weighted(high, 1 << (shift - 1))
+    if any(low):
+        total = i.ADD(total, i.SHIFT_RIGHT(weighted(low, 0), bits))
+    return _clamped(layer, record.clamp, i.SHIFT_RIGHT(total, shift))
 
 
 def _table_load(table: Array, index: Expr) -> Expr:
@@ -111,13 +133,71 @@ def _table_of(node: ir.Node) -> tuple[ir.Value, Array]:
     return required(node.inputs[0]), _parameters(node, layers.LookupTable).results
 
 
+@rule(f"{DOMAIN}.Interpolate", lengths=True)
+def _interpolate(layer: Layer) -> View:
+    table, x = _parameters(layer.node, layers.InterpolatedTable), layer.input(0)
+    level = i.minus_zero_point(x, np.iinfo(x.dtype).min)
+    entry = _table_load((table.starts << 4 | table.steps).astype(INT32), i.SHIFT_RIGHT(level, 8))
+    step, within = i.AND(entry, 15), i.AND(level, 255)
+    index = i.SHIFT_RIGHT(entry, 4) + i.SHIFT_RIGHT(within, step)
+    knots = constant(table.knots)
+    left, right = (Load(INT32, knots.at(0, at), index) for at in (0, 1))
+    fraction = i.AND(i.SHIFT_LEFT(within, Literal(INT32, 8) - step), 255)
+    result = left + i.SHIFT_RIGHT((right - left) * fraction, 8)
+    return layer.map(i.int_cast(i.rounding_shift(result, layers.KNOT_BITS), layer.dtype))
+
+
 @rule(f"{DOMAIN}.Softmax", lengths=True)
 def _softmax(layer: Layer) -> View:
     record, build = _parameters(layer.node, layers.QuantizedSoftmax), layer.build
     x, axes = layer.input(0), [layer.axis(-1)]
-    peak = build.reduce(i.MAX, -128, i.int_cast(load(x)), x.shape, axes)
-    power = f.cast(_table_load(record.powers, load(peak) - i.int_cast(load(x))), INT64)
+    lowest = min(np.iinfo(x.dtype).min, -128)
+    peak = build.reduce(i.MAX, lowest, i.int_cast(load(x)), x.shape, axes)
+    distance = load(peak) - i.int_cast(load(x))
+    if record.coarse_powers is None:
+        power = f.cast(_table_load(record.powers, distance), INT64)
+    else:
+        fine = f.cast(_table_load(record.powers, i.AND(distance, 255)), INT64)
+        coarse = f.cast(_table_load(record.coarse_powers, i.SHIFT_RIGHT(distance, 8)), INT64)
+        power = i.rounding_shift(fine * coarse, layers.WIDE_POWER_BITS)
     total = build.reduce(ADD, 0, power, x.shape, axes)
     reciprocal = build.map(Literal(INT64, record.gain) / load(total), total.shape)
     levels = i.SHIFT_RIGHT(power * load(reciprocal) + (1 << (SOFTMAX_SHIFT - 1)), SOFTMAX_SHIFT)
     return _clamped(layer, record.clamp, f.cast(levels, INT32))
+
+
+@rule(f"{DOMAIN}.LayerNormalization", lengths=True)
+def _layer_normalization(layer: Layer) -> View:
+    record, build = _parameters(layer.node, layers.QuantizedNormalization), layer.build
+    x, axes = layer.input(0), range(layer.axis(-1), layer.input(0).rank)
+    level, count = i.int_cast(load(x)), math.prod(x.shape[axes[0] :])
+    total = build.reduce(i.ADD, 0, level, x.shape, axes)
+    wide_level, wide_total = f.cast(level, INT64), f.cast(load(total), INT64)
+    squares = load(build.reduce(ADD, 0, wide_level * wide_level, x.shape, axes))
+    variance = (squares * count - wide_total * wide_total) * 4**record.root_bits + record.epsilon
+    inverse = build.map(i.SHIFT_RIGHT(i.INVERSE_ROOT(variance), 7), total.shape)
+    deviation = f.cast(level * count - load(total), INT64)
+    excess = 54 - record.root_bits - layers.NORMALIZED_BITS
+    normalized = f.cast(i.int_cast(i.SHIFT_RIGHT(deviation * load(inverse), excess)), INT64)
+    result = normalized * f.cast(load(constant(record.gain)), INT64) + load(constant(record.offset))
+    return _clamped(layer, record.clamp, i.rounding_shift(result, record.shift))
+
+
+@rule(f"{DOMAIN}.Resize", lengths=True)
+def _resize(layer: Layer) -> View:
+    """Filter along all axes at once, so that no tensor of sums is stored."""
+    record, x = _parameters(layer.node, layers.QuantizedResize), layer.input(0)
+    sum_type = INT64 if record.has_wide_sums else INT32
+
+    def filtered(axes: Sequence[layers.ResizedAxis], at: dict[int, Expr]) -> Expr:
+        if not axes:
+            return f.cast(i.add_constant(i.int_cast(load_at(x, at)), -record.zero_point), sum_type)
+        axis, terms = axes[0].axis, []
+        for tables in zip(axes[0].positions.T, axes[0].weights.T, strict=True):
+            position, weight = (load(constant(t).expand_rank(x.rank - axis)) for t in tables)
+            terms.append(filtered(axes[1:], {**at, axis: position}) * f.cast(weight, sum_type))
+        return functools.reduce(ADD, terms)
+
+    levels = i.rounding_shift(filtered(record.axes, {}), record.shift)
+    out = allocate(layer.shape, layer.dtype, x.memory_order)
+    return layer.build.store(out, i.offset_and_clamp(levels, record.clamp, layer.dtype))

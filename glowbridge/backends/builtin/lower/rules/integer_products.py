@@ -1,4 +1,4 @@
-"""Builds the exact int32 sums of an 8-bit convolution or matrix product, for the quantized rules.
+"""Builds the exact int32 sums of an integer convolution or matrix product, for the quantized rules.
 
 The kernels multiply the stored values, and the zero points `a` and `b` are corrected for
 separately: `sum((x - a) * (w - b)) = sum(x * w) - b * sum(x) - a * sum(w - b)`.
@@ -19,6 +19,7 @@ from glowbridge.backends.builtin.ir.views import (
     INT16,
     INT32,
     UINT8,
+    UINT16,
     Shape,
     View,
     broadcast_shape,
@@ -29,16 +30,37 @@ from glowbridge.graph.windows import Window, read_windows
 
 @dataclass(frozen=True)
 class Operand:
-    """An 8-bit tensor, and a zero point of its type that broadcasts against it."""
+    """An 8-bit or 16-bit tensor, and a zero point of its type that broadcasts against it."""
 
     view: View
     zero: View
 
     @staticmethod
     def of(view: View, zero: View | None) -> "Operand":
-        if view.dtype not in (INT8, UINT8):
+        if view.dtype not in (INT8, UINT8, INT16, UINT16):
             raise UnsupportedError(f"it is supported on int8 and uint8, not {view.dtype}")
         return Operand(view, zero or constant(np.zeros((), view.dtype)))
+
+    def in_bytes(self, build: Builder) -> list[tuple["Operand", int]]:
+        """Return 8-bit operands that add up to this one, each with the factor that it needs."""
+        if self.view.dtype.itemsize == 1:
+            return [(self, 1)]
+
+        def byte(view: View, shift: int, dtype: np.dtype) -> View:
+            if view.is_constant:
+                return constant(np.asarray(view.array() >> shift).astype(dtype))
+            bits = (
+                i.SHIFT_RIGHT(i.int_cast(load(view)), shift)
+                if shift
+                else i.AND(i.int_cast(load(view)), 255)
+            )
+            return build.map(i.int_cast(bits, dtype), view.shape)
+
+        parts = (0, UINT8), (8, INT8 if self.view.dtype == INT16 else UINT8)
+        return [
+            (Operand(byte(self.view, *part), byte(self.zero, *part)), 1 << part[0])
+            for part in parts
+        ]
 
 
 def convolution(layer: Layer, x: Operand, weights: Operand, bias: View | None = None) -> View:
@@ -107,6 +129,16 @@ def matmul(layer: Layer, a: Operand, b: Operand, bias: View | None = None) -> Vi
     return build.reshape(sums, layer.shape)
 
 
+def dense(build: Builder, x: Operand, weights: View) -> View:
+    """Return the sums of `x` of (rows, depth) times int8 `weights` of (depth, columns)."""
+    columns = weights.shape[1]
+    rows = Operand(x.view.insert_axis(0), x.zero)
+    filters = Operand(weights.insert_axis(0), constant(np.zeros(columns, INT8)))
+    return _convolve(build, (1, x.view.shape[0], columns), rows, filters, None, [Window()], 1).at(
+        0, 0
+    )
+
+
 def _convolve(
     build: Builder,
     shape: Shape,
@@ -124,6 +156,8 @@ def _convolve(
     bias = (bias or constant(np.zeros((), INT32))).broadcast([filters])
     if not depth:
         return build.map(load(bias), shape)
+    if x.view.dtype == UINT16:  # The kernels take 16 bits only with a sign.
+        x = Operand(*(_recentred(build, view, 1 << 15, INT16) for view in (x.view, x.zero)))
     is_depthwise = 1 < groups == x.view.shape[-1] == filters and len(windows) <= 2
     signed, weight_zero = _as_signed(build, weights, is_depthwise)
     fill = x.zero if x.zero.size == 1 else constant(np.zeros((), x.view.dtype))
@@ -131,7 +165,8 @@ def _convolve(
     def raw_sums(filter_weights: View, start: View) -> View:
         out = allocate((*shape[:-1], filter_weights.shape[-1]), INT32)
         operands = x.view, filter_weights, start, fill, tuple(windows), groups
-        build.emit(IntegerConvolution(out, *operands, expr=Argument(INT32)))
+        bits = 8 * x.view.dtype.itemsize
+        build.emit(IntegerConvolution(out, *operands, bits, expr=Argument(INT32)))
         return out
 
     # After the next branch, `totals` is `-sum(w - b)` for each filter.
@@ -171,12 +206,13 @@ def _as_signed(build: Builder, weights: Operand, may_widen: bool) -> tuple[View,
         if fits or may_widen:
             no_zero = constant(np.zeros(zero.shape, INT32))
             return constant(shifted.astype(INT8) if fits else shifted), no_zero
+    return _recentred(build, view, middle, INT8), _recentred(build, zero, middle, INT32)
 
-    def to_signed(source: View, dtype: np.dtype) -> View:
-        if source.is_constant:
-            return constant(np.subtract(source.array(), middle, dtype=INT16).astype(dtype))
-        if source.dtype == dtype:
-            return source
-        return build.map(i.int_cast(i.minus_zero_point(source, middle), dtype), source.shape)
 
-    return to_signed(view, INT8), to_signed(zero, INT32)
+def _recentred(build: Builder, source: View, middle: int, dtype: np.dtype) -> View:
+    """Return `source - middle` in the signed type `dtype`."""
+    if source.is_constant:
+        return constant(np.subtract(source.array(), middle, dtype=INT32).astype(dtype))
+    if source.dtype == dtype:
+        return source
+    return build.map(i.int_cast(i.minus_zero_point(source, middle), dtype), source.shape)
