@@ -49,6 +49,8 @@ class Stream:
     # streamed inputs hold. It is None if no layer needs to know.
     ended: str | None = None
     window: int | None = None
+    # The recurrent layers that run on padding before the signal's first position.
+    early_layers: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Quantizer:
 
     `kept` has the names of the layers that stay in float, and `wide` of those whose operands and
     results get 16 bits. With `allows_integer_products`, `--quantize weights` measures which
-    products may quantize their input too.
+    products may quantize their input too. The layers in `weights_only` keep float activations.
     """
 
     def __init__(
@@ -55,8 +55,9 @@ class Quantizer:
         samples: Samples,
         *,
         allows_integer_products: bool,
+        weights_only: frozenset[str] = frozenset(),
     ) -> None:
-        self._network, self._options = network, options
+        self._network, self._options, self._weights_only = network, options, weights_only
         self._ranges: dict[str, Range] = {}
         self.wide: frozenset[str] = frozenset()
         if options.mode == "int8":
@@ -124,7 +125,7 @@ class Quantizer:
         graph, kept = editable_copy(self._network), self.kept
         selection = Selection()
         if self._options.mode == "int8":
-            selection = select_layers(graph, self._network.states, self._ranges, kept)
+            selection = select_layers(graph, self._network.states, self._ranges, kept | self._weights_only)
         ports = (*graph.inputs, *graph.outputs) if self._options.int8_io else ()
         plan = make_plan(graph, selection, self._ranges, kept, self._options.bits, self.wide, ports)
         inserter = QdqInserter(plan, self._narrow)

@@ -137,10 +137,10 @@ def test_a_float_layer_gets_the_exact_sums_of_a_product():
     assert output.top1_agreement > 0.9
 
 
-def test_nothing_on_the_way_from_a_state_to_its_next_value_is_rounded():
+def test_nothing_is_rounded_in_a_state_that_accumulates():
     model = model_of(
         "float[1,6] x, float[1,6] h",
-        "a = MatMul(x, m) r = MatMul(h, n) s = Add(a, r) h_out = Tanh(s) y = MatMul(h_out, m)",
+        "a = MatMul(x, m) r = MatMul(h, n) h_out = Add(a, r) y = MatMul(h_out, m)",
         "y, h_out",
     )
     data = {"x": noise(40, 1, 6)}

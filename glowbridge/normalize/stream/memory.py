@@ -6,7 +6,7 @@ import onnx_ir as ir
 from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import quantization_at
 from glowbridge.graph.recurrence import Recurrence, initial_state, state_parts
-from glowbridge.graph.values import Operands, constant, dtype_of, integers, operand, required
+from glowbridge.graph.values import Operands, constant, dtype_of, integers, name_of, operand, required
 from glowbridge.normalize.stream.copies import copy_node
 from glowbridge.normalize.stream.past import Signal, editing
 from glowbridge.normalize.stream.replay import ReplayBuilder
@@ -43,6 +43,8 @@ def recurrent(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
     zeros = np.zeros((batch, 1, hidden) if layer.batch_first else (1, batch, hidden), dtype_of(x))
     operands, states = operands_for(node, x), []
     scales = _state_scales(node)
+    if early:
+        build.early_layers.add(name_of(node))
     for number, (part, (index, _)) in enumerate(state_parts(node).items()):
         initial = early[number] if early else operands[index] or constant(zeros)
         if scales:

@@ -95,6 +95,7 @@ def make_step_network(
         receptive_field=receptive_field,
         ended=build.ended.name if build.ended else None,
         window=timeline.length if slides else None,
+        early_layers=frozenset(build.early_layers),
     )
     return replace(
         whole,
