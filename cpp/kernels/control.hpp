@@ -8,16 +8,12 @@ namespace gb {
 namespace {
 
 // Runs generated functions in order, and stops at the first that returns an error.
-template <auto... kParts>
-struct Block {
-  uint8_t *weights, *io, *work;
-
-  GB_INLINE int operator()() const {
-    int status = 0;
-    static_cast<void>((... && ((status = kParts(weights, io, work)) == 0)));
-    return status;
-  }
-};
+template <auto... kParts, class... Arguments>
+GB_INLINE int run_parts(Arguments... arguments) {
+  int status = 0;
+  static_cast<void>((... && ((status = kParts(arguments...)) == 0)));
+  return status;
+}
 
 template <class Then, class Otherwise>
 GB_INLINE int branch(const bool* condition, Then then, Otherwise otherwise) {

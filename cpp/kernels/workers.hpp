@@ -81,18 +81,5 @@ GB_INLINE void side_by_side(Task task, First first, Second second) {
   if (task.index == task.count - 1) second();
 }
 
-// Like `Block` in control.hpp, for generated functions that take the workers too.
-template <auto... kParts>
-struct BlockWithWorkers {
-  uint8_t *weights, *io, *work;
-  const glowbridge_workers* workers;
-
-  GB_INLINE int operator()() const {
-    int status = 0;
-    static_cast<void>((... && ((status = kParts(weights, io, work, workers)) == 0)));
-    return status;
-  }
-};
-
 }  // namespace
 }  // namespace gb

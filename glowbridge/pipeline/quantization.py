@@ -126,7 +126,9 @@ class QuantizationJob:
         allows = pays and not options.float_activations
         # A stream's start is computed in float, which an integer layer's state wouldn't equal.
         early = stream.early_layers if (stream := original.network.stream) else frozenset()
-        self._quantizer = Quantizer(network, options, self._samples, allows_integer_products=allows, weights_only=early)
+        self._quantizer = Quantizer(
+            network, options, self._samples, allows_integer_products=allows, weights_only=early
+        )
         proto, own_notices = self._quantizer.quantized()
         model = QuantizedModel.of(original, proto, self._quantizer.kept)
         notices = (*model.network.notices, *self._samples.notices, *own_notices)

@@ -125,7 +125,9 @@ class Quantizer:
         graph, kept = editable_copy(self._network), self.kept
         selection = Selection()
         if self._options.mode == "int8":
-            selection = select_layers(graph, self._network.states, self._ranges, kept | self._weights_only)
+            selection = select_layers(
+                graph, self._network.states, self._ranges, kept | self._weights_only
+            )
         ports = (*graph.inputs, *graph.outputs) if self._options.int8_io else ()
         plan = make_plan(graph, selection, self._ranges, kept, self._options.bits, self.wide, ports)
         inserter = QdqInserter(plan, self._narrow)

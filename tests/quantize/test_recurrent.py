@@ -36,7 +36,7 @@ def every_form():
 def denoiser(frames=1, kind="GRU", delay=0):
     """A small form of the network in `benchmarks/denoiser.py`, maybe after a look-ahead."""
     net = Net()
-    x = net.input(frames, 1, 10)
+    x = net.feed(noise(frames, 1, 10))
     if delay:
         signal = net.node("Transpose", x, perm=[1, 2, 0])
         pads = [2 - delay, max(delay, 0)]

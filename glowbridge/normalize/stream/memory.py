@@ -6,7 +6,15 @@ import onnx_ir as ir
 from glowbridge.graph.network import constant_of, shape_of
 from glowbridge.graph.quantization import quantization_at
 from glowbridge.graph.recurrence import Recurrence, initial_state, state_parts
-from glowbridge.graph.values import Operands, constant, dtype_of, integers, name_of, operand, required
+from glowbridge.graph.values import (
+    Operands,
+    constant,
+    dtype_of,
+    integers,
+    name_of,
+    operand,
+    required,
+)
 from glowbridge.normalize.stream.copies import copy_node
 from glowbridge.normalize.stream.past import Signal, editing
 from glowbridge.normalize.stream.replay import ReplayBuilder

@@ -123,6 +123,9 @@ class _Rewriter:
             source = required(node.inputs[0])
             if dtype_of(source) == np.float32:
                 self._fuse_quantize(node, source)
+        elif has_trait(node, Trait.READS_SHAPE):
+            if found := context.quantized.get(required(node.inputs[0])):
+                node.replace_input_with(0, found.integers)
         elif node.op_type in RECURRENT_OPERATORS:
             context.require_not_kept(node)
             fuse_recurrent(context, node)

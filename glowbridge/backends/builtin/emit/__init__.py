@@ -53,7 +53,7 @@ def emit(
     `step` is the extent that `NAME_step_n` passes as `step_length`, if the bundle has one.
     """
     extents = ExtentPrinter([*lengths, step or 0])
-    printer = _Printer(offsets, extents, options, _shared_structs(calls))
+    printer = _Printer(offsets, extents, options, _shared_structs(calls), has_step=bool(step))
     variables = [
         (name, next(iter(extent.lengths)), offsets[buffer])
         for extent, buffer in lengths.items()
@@ -149,9 +149,14 @@ class _Printer:
         extents: ExtentPrinter,
         options: BuildOptions,
         shared: set[str],
+        *,
+        has_step: bool,
     ) -> None:
         self._offsets, self._extents, self._shared = offsets, extents, shared
-        self._static_shapes, self._has_workers = options.optimize == "speed", bool(options.threads)
+        self._static_shapes = options.optimize == "speed"
+        # What every generated function takes.
+        self._arguments = "weights, io, work" + ", step_length" * has_step
+        self._arguments += ", workers" * bool(options.threads)
         self._tasks: c.Tasks | None = None  # those of the call that is being printed
         self._steps: c.Steps | None = None  # likewise
         self.descriptors: dict[c.Descriptor, str] = {}  # with its name
@@ -233,11 +238,9 @@ class _Printer:
             case c.Descriptor():
                 shape = self._shape(operand)
                 return f"for_task(task, {shape})" if self._tasks else shape
-            case c.Body(calls) if self._has_workers:
-                parts = ", ".join(self.define(calls))
-                return f"BlockWithWorkers<{parts}>{{weights, io, work, workers}}"
             case c.Body(calls):
-                return f"Block<{', '.join(self.define(calls))}>{{weights, io, work}}"
+                parts = ", ".join(self.define(calls))
+                return f"[&] {{ return run_parts<{parts}>({self._arguments}); }}"
             case c.Functor(_, definition, members):
                 items = zip(data_members(definition), map(self._operand, members), strict=True)
                 return LabelledList(self._type(operand), "{}", list(items))
