@@ -389,6 +389,7 @@ def test_16x8_quantization(tmp_path):
     settings |= {"inference_input_type": tf.int16, "inference_output_type": tf.int16}
     path = convert(layers, {"x": IMAGE}, tmp_path / "net.tflite", **settings)
     assert_verifies(path)
+    assert not glowbridge.load(tmp_path / "out").manifest.float_layers
     feeds = {"x": (noise(*IMAGE) * 10_000).astype(np.int16)}
     [expected] = next(interpret(path, [feeds])).values()
     [actual] = glowbridge.load(tmp_path / "out").run(feeds).values()

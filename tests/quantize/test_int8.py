@@ -5,12 +5,14 @@ import pytest
 from onnx.helper import make_node as node
 from onnx.numpy_helper import to_array
 from support import small_models
+from support.backend import Net
 from support.graphs import noise, parse, run, run_network
 from support.quantizing import decibels, perceptron, quantizing, samples_for
 
 import glowbridge
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.quantize import fuse_qdq
+from glowbridge.verify.quantized.integer_reference import IntegerReference
 
 WEIGHTS = {
     "k": noise(4, 4, 3, 3) / 3,
@@ -208,3 +210,36 @@ def test_a_layer_whose_values_are_not_finite_stays_float():
     assert [layer.layer for layer in in_float(quantized(model))][-2:] == ["l", "y"]
     with pytest.raises(glowbridge.ModelError, match="the output 'y' holds NaN"):
         quantized(model, int8_io=True)
+
+
+def test_a_layer_norm_reads_16_bits_and_a_resize_runs_in_integers():
+    net = Net()
+    x = net.node("Conv", net.input(1, 3, 4, 5), net.noise(8, 3, 1, 1))
+    x = net.node("Resize", x, None, np.float32([1, 1, 2, 2]), mode="linear")
+    x = net.node("Transpose", net.node("Conv", x, net.noise(8, 8, 1, 1)), perm=[0, 2, 3, 1])
+    x = net.node("LayerNormalization", x, net.noise(8), net.noise(8))
+    net.node("MatMul", x, net.noise(8, 4))
+    network = assert_in_integers(net, samples_for(net.model()))
+    [norm] = (n for n in fuse_qdq(network).model.graph if n.op_type == "LayerNormalization")
+    assert norm.inputs[0].dtype.numpy() == np.int16
+
+
+def test_16_bit_samples_are_read_as_they_are():
+    net = Net()
+    samples = net.feed((noise(1, 1, 64) * 3000).astype(np.int16))
+    x = net.node("Div", net.node("Cast", samples, to=1), 32768.0)
+    net.node("Relu", net.node("Conv", x, net.noise(6, 1, 9), strides=[4]))
+    network = assert_in_integers(net, {samples: (noise(40, 1, 1, 64) * 3000).astype(np.int16)})
+    [convolution] = (n for n in fuse_qdq(network).model.graph if n.op_type == "Conv")
+    assert convolution.inputs[0].dtype.numpy() == np.int16
+
+
+def assert_in_integers(net, data):
+    """Only conversions stay in float, and the integer arithmetic is close to the float model."""
+    network = quantizing(net.model(), quantize="int8", calibration=data).result.network
+    left = {layer.operator for layer in fuse_qdq(network).float_layers}
+    assert left <= {"QuantizeLinear", "DequantizeLinear"}
+    actual = IntegerReference(network, ()).run(net.feeds)
+    for name, expected in run(net.model(), net.feeds).items():
+        assert decibels(actual[name], expected) > 27
+    return network
