@@ -10,7 +10,7 @@ in a step in which the bool is true, and is not read in any other.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import onnx_ir as ir
@@ -49,8 +49,8 @@ class Stream:
     # streamed inputs hold. It is None if no layer needs to know.
     ended: str | None = None
     window: int | None = None
-    # The recurrent layers that run on padding before the signal's first position.
-    early_layers: frozenset[str] = frozenset()
+    # The layers whose integer form can't give the whole signal's bits in steps, with the reason.
+    float_layers: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

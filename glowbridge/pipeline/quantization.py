@@ -124,10 +124,9 @@ class QuantizationJob:
         self._samples = _samples(original, options, self._language_model)
         pays = build is not None and not original.network.stream and _has_integer_products(build)
         allows = pays and not options.float_activations
-        # A stream's start is computed in float, which an integer layer's state wouldn't equal.
-        early = stream.early_layers if (stream := original.network.stream) else frozenset()
+        in_float = frozenset(stream.float_layers if (stream := original.network.stream) else ())
         self._quantizer = Quantizer(
-            network, options, self._samples, allows_integer_products=allows, weights_only=early
+            network, options, self._samples, allows_integer_products=allows, weights_only=in_float
         )
         proto, own_notices = self._quantizer.quantized()
         model = QuantizedModel.of(original, proto, self._quantizer.kept)

@@ -23,8 +23,11 @@ from glowbridge.options import ModelOptions
 from glowbridge.pipeline.codegen import build_options_of, recipe_for
 from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizedModel, verify_float_model
+from glowbridge.quantize.fusion import fuse_qdq
+from glowbridge.quantize.fusion.float_layers import wholly_float
 from glowbridge.targets import TARGETS
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
+from glowbridge.verify.quantized.tensors import find_quantized_tensors
 
 _NO_OPTIONS = ModelOptions()
 
@@ -46,9 +49,10 @@ def verify_existing_bundle(
     if model is None and code != _NO_OPTIONS:
         raise UsageError("--module and --trust-pickle say how to read --model, which is missing")
     with snapshot(path) as folder:
-        given, manifest = reload_model(folder, model, code, progress), read_manifest(folder)
+        manifest = read_manifest(folder)
+        given = _as_fused(reload_model(folder, model, code, progress), manifest)
         original = cache(lambda: reload_model(folder) if model else given)
-        own = cache(lambda: _as_compiled(folder, original()))
+        own = cache(lambda: _as_fused(_as_compiled(folder, original()), manifest))
         recipe = recipe_for(own, build_options_of(manifest)) if manifest.target in TARGETS else None
         loaded, is_before = given, False
         if given.options.quantize:
@@ -95,6 +99,16 @@ def _narrow_count(loaded: LoadedModel) -> int:
     matrices = (x for x in arrays if x is not None and x.ndim > 1 and x.dtype.kind not in "iub")
     halves = sum(exact_halves(matrix) is not None for matrix in matrices)
     return halves + sum(node.op_type == "DequantizeLinear" for node in graph)
+
+
+def _as_fused(loaded: LoadedModel, manifest: Manifest) -> LoadedModel:
+    """Keep in float what an older bundle computes in float, where this version uses integers."""
+    network, listed = loaded.network, wholly_float(manifest.float_layers)
+    if not listed or not find_quantized_tensors(network):
+        return loaded
+    if listed <= wholly_float(fuse_qdq(network).float_layers):
+        return loaded
+    return replace(loaded, network=replace(network, kept_float=network.kept_float | listed))
 
 
 def reload_model(

@@ -9,7 +9,9 @@ from support.embedded import needs_emulator, unverified
 from support.graphs import run
 from support.quantized_nets import WideNet
 
+from glowbridge.pipeline.reverification import verify_existing_bundle
 from glowbridge.quantize import fuse_qdq
+from glowbridge.quantize.fusion.arithmetic import FUSION_RULES
 from glowbridge.verify.quantized.integer_reference import IntegerReference
 
 I8, U8, I16, U16 = np.int8, np.uint8, np.int16, np.uint16
@@ -129,3 +131,15 @@ def test_every_target_gives_the_references_bits(tmp_path, target):
     bundle = unverified(case()[0].model(), tmp_path, target, no_state=True, optimize="size")
     assert_exact(bundle)
     assert not [name for name in bundle.manifest.library_calls or () if "f" in name]  # soft float
+
+
+@pytest.mark.slow
+def test_a_bundle_from_before_a_layer_had_an_integer_form_still_verifies(tmp_path, monkeypatch):
+    net = WideNet()
+    x = net.node("Resize", net.real(I16, 1, 2, 9, 9), None, np.float32([1, 1, 3, 3]), mode="linear")
+    net.result(x, I16)
+    with monkeypatch.context() as patch:
+        patch.delitem(FUSION_RULES, "Resize")
+        bundle = unverified(net.model(), tmp_path, "host", optimize="size")
+    assert "Resize" in {layer.operator for layer in bundle.manifest.float_layers}
+    assert verify_existing_bundle(tmp_path).status == "passed"

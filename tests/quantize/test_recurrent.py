@@ -1,14 +1,18 @@
 """`--quantize int8` makes recurrent layers integers, with 16-bit state that doesn't drift."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 from support.backend import Net, form, load_bundle
-from support.embedded import needs_emulator
+from support.embedded import needs_emulator, unverified
 from support.graphs import noise, run
 from support.quantizing import decibels, quantizing, samples_for
 
 import glowbridge
+from glowbridge.pipeline.reverification import verify_existing_bundle
 from glowbridge.quantize import fuse_qdq
+from glowbridge.quantize.fusion import recurrent as fusion
 from glowbridge.verify.quantized import integer_reference
 
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
@@ -31,6 +35,13 @@ def every_form():
     layer(net, "GRU", x, 5, 5, activations=["Sigmoid", "Relu"], direction="reverse")
     layer(net, "RNN", net.input(1, 5, 3), 3, 9)
     return net
+
+
+@cache
+def quantized_forms():
+    net = every_form()
+    data = samples_for(net.model())
+    return net, quantizing(net.model(), quantize="int8", calibration=data, no_state=True)
 
 
 def denoiser(frames=1, kind="GRU", delay=0):
@@ -78,10 +89,7 @@ def stepped(bundle, signal, block=1):
     "build", [form("size"), pytest.param(form(), marks=pytest.mark.slow)], ids=["size", "speed"]
 )
 def test_every_form_follows_onnx_runtime_and_equals_the_reference(build):
-    net = every_form()
-    job = quantizing(
-        net.model(), quantize="int8", calibration=samples_for(net.model()), no_state=True
-    )
+    net, job = quantized_forms()
     network = job.result.network
     assert {layer.operator for layer in fuse_qdq(network).float_layers} == CONVERSIONS
     actual = load_bundle(network, build).run(net.feeds)
@@ -94,11 +102,19 @@ def test_every_form_follows_onnx_runtime_and_equals_the_reference(build):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["host", "cortex-m0plus", "cortex-m4", "cortex-m55", "rv32imc"])
-def test_every_form_verifies_on_every_target(tmp_path, target):
-    if target != "host":
-        needs_emulator(target)
-    compiled(every_form().model(), tmp_path, target=target, no_state=True, int8_io=True)
+@pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32imc"])
+def test_every_target_gives_the_references_bits(tmp_path, target):
+    needs_emulator(target)
+    net, job = quantized_forms()
+    actual = unverified(job.result.proto, tmp_path, target, no_state=True).run(net.feeds)
+    exact = integer_reference.IntegerReference(job.result.network, ()).run(net.feeds)
+    for name, wanted in exact.items():
+        np.testing.assert_array_equal(actual[name], wanted, name, strict=True)
+
+
+@pytest.mark.slow
+def test_every_form_verifies(tmp_path):
+    compiled(every_form().model(), tmp_path, no_state=True, int8_io=True, optimize="size")
 
 
 @pytest.mark.slow
@@ -114,7 +130,7 @@ def test_a_long_stream_does_not_drift(tmp_path, kind, int8_io):
     [expected] = run(denoiser(len(signal), kind), {"x0": signal}).values()
     actual = stepped(bundle, signal)
     assert min(decibels(actual[part], expected[part]) for part in (np.s_[:500], np.s_[-500:])) > 35
-    assert glowbridge.verify(tmp_path).status == "passed"
+    assert verify_existing_bundle(tmp_path).status == "passed"
 
 
 @pytest.mark.slow
@@ -134,6 +150,17 @@ def test_a_stream_carries_integer_state(tmp_path, kind, delay):
 
 
 @pytest.mark.slow
+def test_a_stream_interpolates_along_time_in_float(tmp_path):
+    net = Net()
+    x = net.node("Relu", net.node("Conv", net.input(1, 4, 8), net.noise(4, 4, 1)))
+    x = net.node("Resize", x, None, np.float32([1, 1, 2]), mode="linear")
+    net.node("Conv", x, net.noise(4, 4, 1))
+    bundle = compiled(net.model(), tmp_path, stream={"x0": 2}, optimize="size")
+    [reason] = (x.reason for x in bundle.manifest.float_layers if x.operator == "Resize")
+    assert "time axis" in reason
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "most"), [("cortex-m4", 14_000), ("cortex-m0plus", 45_000)])
 def test_a_frame_takes_few_instructions_and_no_float_call(tmp_path, target, most):
     needs_emulator(target)
@@ -145,12 +172,10 @@ def test_a_frame_takes_few_instructions_and_no_float_call(tmp_path, target, most
 @pytest.mark.slow
 def test_verification_finds_a_wrong_integer_layer(tmp_path, monkeypatch):
     """The bundle and the integer reference share the layer's numbers, so only ONNX can tell."""
-    from glowbridge.quantize.fusion import recurrent as fusion
-
     bias = fusion._bias
     monkeypatch.setattr(fusion, "_bias", lambda *given: bias(*given) + 200)
     with pytest.raises(glowbridge.VerificationError, match="quantized tensor 'GRU"):
-        compiled(denoiser(4), tmp_path)
+        compiled(denoiser(), tmp_path, optimize="size")
 
 
 def test_a_form_without_integer_arithmetic_stays_in_float():

@@ -52,7 +52,7 @@ def recurrent(node: ir.Node, signal: Signal, early: list[ir.Value]) -> ir.Value:
     operands, states = operands_for(node, x), []
     scales = _state_scales(node)
     if early:
-        build.early_layers.add(name_of(node))
+        build.float_layers[name_of(node)] = "it runs on padding before the signal's start"
     for number, (part, (index, _)) in enumerate(state_parts(node).items()):
         initial = early[number] if early else operands[index] or constant(zeros)
         if scales:

@@ -12,7 +12,8 @@ from glowbridge.graph.editor import editable_copy, redirect
 from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import Network, constant_of, shape_of
 from glowbridge.graph.streams import History, Stream, is_history
-from glowbridge.graph.values import constant, name_of, operand
+from glowbridge.graph.traits import moved_operands
+from glowbridge.graph.values import constant, input_shape, name_of, operand
 from glowbridge.normalize.simplify.common_subexpressions import eliminate_common_subexpressions
 from glowbridge.normalize.simplify.padding import fold_padding
 from glowbridge.normalize.stream.early import move_to_start
@@ -61,6 +62,12 @@ def make_step_network(
     graph, timeline = trace_network(whole, axes)
     notices, layers = [*whole.notices], [*timeline.layers]
     receptive_field = timeline.length if slides else timeline.receptive_field()
+    interpolating = {
+        name_of(node): "it interpolates along the stream's time axis"
+        for node, layer in timeline.layers.items()
+        if node.op_type == "Resize" and not moved_operands(node)
+        if input_shape(node)[layer.axis] != shape_of(node.outputs[0])[layer.axis]
+    }
     rewriter: SignalRewriter | WindowRewriter
     if slides:
         kept, possible = kept_positions(timeline, block), kept_positions(timeline)
@@ -95,7 +102,7 @@ def make_step_network(
         receptive_field=receptive_field,
         ended=build.ended.name if build.ended else None,
         window=timeline.length if slides else None,
-        early_layers=frozenset(build.early_layers),
+        float_layers=build.float_layers | interpolating,
     )
     return replace(
         whole,
@@ -108,7 +115,7 @@ def make_step_network(
         unlifted_layers={},
         notices=tuple(notices),
         stream=stream,
-        whole_signal=whole,
+        whole_signal=replace(whole, kept_float=whole.kept_float.union(stream.float_layers)),
     )
 
 

@@ -34,7 +34,7 @@ class StepBuilder(Builder):
         self.states: list[State] = []
         self.ended: ir.Value | None = None
         self.start_values: list[ir.Value] = []
-        self.early_layers: set[str] = set()  # as in `Stream`
+        self.float_layers: dict[str, str] = {}  # as in `Stream`
         # See `replay.py`. The histories and states take these values, in the order they are made.
         self.replayed: deque[ir.Value] = deque()
         self.replay_at = 0  # The step that has this multiple replays the start, as the first does.

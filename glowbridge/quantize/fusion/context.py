@@ -4,6 +4,8 @@ It knows which float values have an exact integer form, checks a layer's operand
 nodes under unique names.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,7 +23,8 @@ from glowbridge.quantize.fusion.values import CannotFuse, QuantizedValue
 class FusionContext:
     """New nodes go in before `insertion_point`. Those that stay unused are removed in the end."""
 
-    def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
+    def __init__(self, graph: ir.Graph, kept_float: Mapping[str, str]) -> None:
+        """`kept_float` has the layers that must not be fused, each with the reason."""
         self.graph = graph
         self._kept_float = kept_float
         self.insertion_point: ir.Node | None = None
@@ -59,8 +62,8 @@ class FusionContext:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def require_not_kept(self, node: ir.Node) -> None:
-        if node.name in self._kept_float:
-            raise CannotFuse("--keep-float names it")
+        if reason := self._kept_float.get(name_of(node)):
+            raise CannotFuse(reason)
 
     def integer_operand(self, value: ir.Value | None) -> QuantizedValue:
         """Returns the 8-bit or 16-bit form of a float value, or raises `CannotFuse`."""

@@ -3,7 +3,7 @@
 The list goes into the manifest, and into the reports of `compile` and `inspect`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from glowbridge.quantize.fusion.qlinear import QLINEAR
 
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _INTEGER_SUMS = {"ConvInteger": "Conv", "MatMulInteger": "MatMul"}
+_FLOAT_RESULT = "its sums are integers, but its result isn't"
 
 
 def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[FloatLayer, ...]:
@@ -27,12 +28,17 @@ def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[Float
         operator, name = layer.split(" ", 1)
         # A decomposed layer is listed once, with the reason of its most informative part.
         if name in sums:
-            found[name] = FloatLayer(
-                name, sums[name], "its sums are integers, but its result isn't"
-            )
+            found[name] = FloatLayer(name, sums[name], _FLOAT_RESULT)
         elif node.op_type not in _CONVERSIONS or name not in found:
             found[name] = FloatLayer(name, operator, reasons.get(node) or _default_reason(operator))
     return tuple(found.values())
+
+
+def wholly_float(layers: Iterable[FloatLayer]) -> frozenset[str]:
+    """Returns the names of the listed layers that are no conversions, and have no integer sums."""
+    return frozenset(
+        x.layer for x in layers if x.operator not in _CONVERSIONS and x.reason != _FLOAT_RESULT
+    )
 
 
 def _scale_computations(graph: ir.Graph) -> set[ir.Node]:

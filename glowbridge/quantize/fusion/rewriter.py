@@ -6,7 +6,7 @@ graph if something still reads it afterwards.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -56,7 +56,9 @@ def fuse_qdq(network: Network) -> FusedModel:
     model = ir.Model(graph, ir_version=network.model.ir_version)
     if not any(map(_quantizes_activations, graph.all_nodes())):
         return FusedModel(model)
-    reasons = _Rewriter(graph, network.kept_float).rewrite()
+    kept = dict.fromkeys(network.kept_float, "--keep-float names it")
+    kept.update(network.stream.float_layers if network.stream else {})
+    reasons = _Rewriter(graph, kept).rewrite()
     return FusedModel(model, float_layers(graph, reasons))
 
 
@@ -67,7 +69,7 @@ def _quantizes_activations(node: ir.Node) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: ir.Graph, kept_float: frozenset[str]) -> None:
+    def __init__(self, graph: ir.Graph, kept_float: Mapping[str, str]) -> None:
         self._context = FusionContext(graph, kept_float)
         self._tables = LookupTables(self._context)
         self._cache: dict[tuple[ir.Value, OutputSpec], ir.Value] = {}
