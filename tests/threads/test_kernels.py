@@ -18,7 +18,7 @@ from glowbridge.backends.builtin import compile_network
 from glowbridge.bundle.folder import write_files
 from glowbridge.bundle.loader import assemble
 
-pytestmark = pytest.mark.usefixtures("small_tasks")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_tasks")]
 
 # It runs the model on the mutable region in each file, and writes the region back.
 PROGRAM = r"""
@@ -144,7 +144,6 @@ def test_common_layers(tmp_path):
     assert kernels & {"attention", "streaming_attention"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimize", "lanes", "threads", "sanitize"),
     [
@@ -165,7 +164,6 @@ def test_float_layers(optimize, lanes, threads, sanitize, tmp_path):
     assert optimize == "size" or kernels >= {"inverted_residual", "transpose", "winograd"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sanitize", [False, True])
 def test_integer_layers(sanitize, tmp_path):
     net = QuantizedNet()
@@ -177,7 +175,6 @@ def test_integer_layers(sanitize, tmp_path):
     assert "integer_convolution" in kernels
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sanitize", [False, True])
 def test_run_time_lengths(sanitize, tmp_path):
     net = OpenNet(n=(1, 40))
@@ -196,7 +193,6 @@ def test_run_time_lengths(sanitize, tmp_path):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sanitize", [False, True])
 def test_large_and_narrow_weights(sanitize, tmp_path):
     net = OpenNet(n=(1, 90))
@@ -213,7 +209,6 @@ def test_large_and_narrow_weights(sanitize, tmp_path):
     assert kernels >= {"blocked_matmul", "integer_matmul"}
 
 
-@pytest.mark.slow
 def test_a_layer_inside_a_branch(tmp_path):
     text = """g (bool c, float[40, 16] x) => (float[40, 16] y) {
         y = If <then_branch = a () => (float[40, 16] p) { p = MatMul(x, w) },
@@ -225,7 +220,6 @@ def test_a_layer_inside_a_branch(tmp_path):
     assert check(net, form(), tmp_path, calls=calls) == ({"map", "matmul"}, [1, 1])
 
 
-@pytest.mark.slow
 def test_small_layers_and_short_lengths_stay_on_one_thread(tmp_path, monkeypatch):
     monkeypatch.undo()
     net = OpenNet(n=(1, 4000))

@@ -97,16 +97,16 @@ def divide_into_tasks(
 
 def pair_directions(scheduled: dict[p.Primitive, list[Call]], context: Context) -> None:
     """Makes the two directions of each large bidirectional layer the two tasks of one call."""
-    for first, second in pairwise(scheduled if (context.threads or 1) > 1 else ()):
-        if not (isinstance(first, p.Recurrent) and isinstance(second, p.Recurrent)):
-            continue
+    order = [*scheduled] if (context.threads or 1) > 1 else []
+    places = [place for place, each in enumerate(order) if isinstance(each, p.Recurrent)]
+    for start, end in pairwise(places):
+        first, second = order[start], order[end]
         pair = scheduled[first][-1], scheduled[second][-1]
-        written = {view.buffer for each in (first, second) for view in each.writes()}
         work, least = sum(call.multiply_adds for call in pair), _least_work(context)
         if (
             {(call.kernel, call.layers, call.entry_points) for call in pair}
             == {("recurrent", first.layers, pair[0].entry_points)}
-            and written.isdisjoint(v.buffer for each in (first, second) for v in each.reads())
+            and _can_wait(first, order[start + 1 : end + 1])
             and int(work) >= 2 * least
         ):
             bodies = (Body((replace(call, is_task=True),)) for call in pair)
@@ -114,6 +114,16 @@ def pair_directions(scheduled: dict[p.Primitive, list[Call]], context: Context) 
             both.entry_points, both.tasks = pair[0].entry_points, _tasks(2, work, least, {})
             scheduled[first].pop()
             scheduled[second][-1] = both
+
+
+def _can_wait(first: p.Primitive, later: Sequence[p.Primitive]) -> bool:
+    """Whether no later primitive reads what the first writes, or writes what it reads."""
+
+    def feeds(writer: p.Primitive, reader: p.Primitive) -> bool:
+        written = {view.buffer.alias_of or view.buffer for view in writer.writes()}
+        return any((view.buffer.alias_of or view.buffer) in written for view in reader.reads())
+
+    return not any(feeds(first, each) or feeds(each, first) for each in later)
 
 
 def _rows(call: Call) -> int:
