@@ -12,6 +12,7 @@ Cause = Literal[
     "suppression",
     "search",
     "sort",
+    "tree depth",
     "region size",
     "sequence length",
     "computed length",

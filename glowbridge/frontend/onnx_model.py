@@ -12,7 +12,7 @@ from glowbridge.core.arrays import Array
 from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.reads import note_read
 from glowbridge.frontend.bfloat16 import without_bfloat16
-from glowbridge.frontend.zip_map import without_zip_maps
+from glowbridge.frontend.class_labels import with_numbered_classes
 from glowbridge.graph.consistency import MAX_TENSOR_BYTES, weight_too_large
 from glowbridge.graph.source import Source
 from glowbridge.graph.weight_store import TOO_MANY_INLINE_WEIGHTS, store_raw_data
@@ -46,9 +46,9 @@ def from_proto(proto: onnx.ModelProto, example_inputs: object) -> Source:
 
 def _source(proto: onnx.ModelProto, name: str, example_inputs: object) -> Source:
     proto, widening = without_bfloat16(proto)
-    proto, notices = without_zip_maps(proto)
-    notices = (*widening, *notices)
-    return Source(proto, name, "onnx", name_examples(proto, example_inputs), notices=notices)
+    proto, labels, notices = with_numbered_classes(proto)
+    examples = name_examples(proto, example_inputs)
+    return Source(proto, name, "onnx", examples, notices=(*widening, *notices), labels=labels)
 
 
 def _parse(path: Path) -> onnx.ModelProto:

@@ -29,6 +29,7 @@ from glowbridge.graph.symbolic.elements import follow_elements, follows_from_len
 from glowbridge.graph.symbolic.runtime_sizes import build_sizes
 from glowbridge.graph.symbolic.shapes import infer_shapes
 from glowbridge.graph.traits import Trait, has_trait
+from glowbridge.graph.trees import is_trees, tree_outputs
 from glowbridge.graph.values import byte_size, constant, dtype_of, integers
 
 # This key in a folded constant's `meta` says that its value may depend on an input's shape.
@@ -194,6 +195,10 @@ def _must_not_fold(node: ir.Node) -> bool:
 
 def _infer_types(node: ir.Node) -> bool:
     """Sets the outputs' types and shapes, and returns whether all the shapes are known."""
+    if is_trees(node):
+        for output, (dtype, sizes) in zip(node.outputs, tree_outputs(node), strict=True):
+            output.dtype, output.shape = dtype, to_ir_shape(sizes)
+        return True
     known, types = True, infer_outputs(node)
     lower_opset(node, types)
     for output, inferred in zip(node.outputs, types, strict=True):

@@ -140,7 +140,7 @@ class _Flattener:
         if not is_extension(node):
             check_signature(node, [value is not None for value in operands])
         elif all(value.shape is not None for value in tensors):
-            return decompose(self._builder, node, operands)
+            return decompose(self._builder, node, operands, partial(self._inline, name_of(node)))
         if node.op_type in CONTROL_OPERATORS or any(v.shape is None for v in tensors):
             return self._control_flow_or_defer(node, operands, scope)
         if (item := fold_sequence_op(self._builder, node, operands)) is not None:
@@ -185,6 +185,13 @@ class _Flattener:
             self._visit(inner, scope)
         wanted = function.outputs[: len(node.outputs)]
         return [self._look_up(value, scope, "an output") for value in wanted]
+
+    def _inline(self, layer: str, function: ir.Function, operands: AnyValues) -> ir.Value:
+        """Inlines a function of one output as a part of `layer`."""
+        [result] = self._call(function, ir.node(function.name, [], name=layer), operands)
+        self._builder.layer = layer
+        assert isinstance(result, ir.Value)
+        return result
 
     def _control_flow_or_defer(
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope

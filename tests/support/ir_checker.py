@@ -347,6 +347,9 @@ def _check_operands(primitive):
         case p.NonMaxSuppression(scores=scores):
             _shapes_agree(primitive.boxes.shape, (scores.shape[0], scores.shape[2], 4))
             _types_agree(primitive.boxes.dtype, scores.dtype, FLOAT)
+        case p.Trees(scores=scores, label=label):
+            _shapes_agree(x.shape[:1], scores.shape[:1], (label or scores).shape[:1])
+            _require(all(v.is_row_major for v in (x, *primitive.writes())), "it is not row-major")
         case p.RoiAlign():
             _shapes_agree(primitive.regions.shape, (*primitive.images.shape, 4), (out.shape[0], 4))
             _shapes_agree(x.shape[3:], out.shape[3:])

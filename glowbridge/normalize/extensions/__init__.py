@@ -7,6 +7,8 @@ and scikit-learn's exporter `ai.onnx.ml` ones. Importing a module registers its 
 from glowbridge.normalize.extensions import (  # noqa: F401
     block_quantized,
     fused,
+    ml_models,
+    ml_svm,
     onnx_ml,
     quantized,
     transformers,

@@ -14,6 +14,8 @@ from glowbridge.graph.values import constant, dtype_of
 from glowbridge.normalize.sequences import AnyValues
 
 _T = TypeVar("_T")
+# This builds an ONNX function on the given operands, and returns its one output.
+Inline = Callable[[ir.Function, AnyValues], ir.Value]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Call:
     builder: Builder
     node: ir.Node
     operands: AnyValues
+    inline: Inline
 
     def op(self, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.builder.op(op_type, *operands, **attributes)
@@ -92,9 +95,11 @@ def is_extension(node: ir.Node) -> bool:
     return (node.domain, node.op_type) in _DECOMPOSITIONS and not is_standard
 
 
-def decompose(builder: Builder, node: ir.Node, operands: AnyValues) -> Sequence[ir.Value | None]:
+def decompose(
+    builder: Builder, node: ir.Node, operands: AnyValues, inline: Inline
+) -> Sequence[ir.Value | None]:
     """Builds the node from standard operators, and returns the values that replace its outputs."""
-    results = _DECOMPOSITIONS[node.domain, node.op_type](Call(builder, node, operands))
+    results = _DECOMPOSITIONS[node.domain, node.op_type](Call(builder, node, operands, inline))
     for index, output in enumerate(node.outputs):
         if output.name and (index >= len(results) or results[index] is None):
             raise unsupported(f"its output number {index}")

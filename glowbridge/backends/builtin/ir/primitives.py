@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir.expressions import RESULT, Expr, Operation, loads, replace_views
+from glowbridge.backends.builtin.ir.tree_tables import TreeTables
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.plan import Tradeoff
@@ -412,6 +413,19 @@ class RoiAlign(Producer):
     images: View  # contiguous, valid int32 indices into the batch
     samples: int  # along each axis of a bin, or 0 for about one in each pixel
     is_max: bool
+
+
+@dataclass(eq=False)
+class Trees(Primitive):
+    """Walks a tree ensemble for each row of `x`. All three tensors are row-major."""
+
+    scores: View = field(metadata=_WRITTEN)
+    label: View | None = field(metadata=_WRITTEN)  # a classifier's int64 for each row
+    x: View
+    tables: TreeTables
+    aggregate: str
+    transform: str
+    one_score: str | None  # the meaning of the score, if two classes have only one
 
 
 @dataclass(eq=False)

@@ -31,6 +31,7 @@ from glowbridge.backends.builtin.schedule import (
     recurrent,
     row_loop,
     strips,
+    trees,
     winograd_choice,
 )
 from glowbridge.backends.builtin.schedule.context import Context
@@ -87,6 +88,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.AppendHistory: history.schedule_append,
     p.FindTrue: detection.schedule_find_true,
     p.NonMaxSuppression: detection.schedule_suppression,
+    p.Trees: trees.schedule_trees,
     p.RoiAlign: detection.schedule_roi_align,
 }
 

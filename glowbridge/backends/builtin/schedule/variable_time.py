@@ -74,6 +74,8 @@ def _searches(primitive: p.Primitive) -> Iterator[tuple[Cause, str]]:
         case p.Sort(x=x, count=count):
             depth = int(count).bit_length()
             yield "sort", f"each of {int(x.size):,} values passes through a heap {depth} deep"
+        case p.Trees(x=x, tables=tables):
+            yield "tree depth", f"{int(x.shape[0]) * tables.longest_walk:,} comparisons"
         case p.RoiAlign():
             sampled = "" if primitive.samples else ", since a bin takes a sample for each pixel"
             yield "region size", f"large regions inside the image{sampled}"
@@ -107,6 +109,7 @@ def _computed_lengths(primitives: Sequence[p.Primitive]) -> Iterator[VariableTim
 def _arithmetic(primitives: Sequence[p.Primitive], target: Target) -> Iterator[VariableTime]:
     """Yields a record if the time of one float operation depends on its operands on this CPU."""
     floats = [x for x in primitives if any(view.dtype.kind == "f" for view in x.reads())]
+    floats = [x for x in floats if target.float_abi != "soft" or not isinstance(x, p.Trees)]
     if floats and target.float_abi == "soft":
         worst_case = "that of the library that does float arithmetic in software"
         yield VariableTime(cause="software floats", worst_case=worst_case)

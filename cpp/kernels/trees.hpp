@@ -1,0 +1,191 @@
+// Tree ensembles: walks each tree, combines the leaves' weights, and chooses a class.
+//
+// Floats are compared by their keys, which are integers in the same order. Weights are added in the
+// order of the trees, with IEEE rounding whether or not there is an FPU. So ties between classes
+// fall the same way on every target.
+#pragma once
+
+#include "integer_floats.hpp"
+
+namespace gb {
+namespace {
+
+enum TreeAggregate { kTreeSum, kTreeMin, kTreeMax };
+enum TreeTransform { kNoTransform, kSoftmaxTransform, kLogisticTransform };
+// A classifier of two classes may have only the second's score, which is summed in the first place.
+enum TreeOneScore { kScoreForEach, kOneMargin, kOneProbability };
+
+// The offset of each table in bytes, or -1 for one that is not needed.
+struct TreeOffsets {
+  int labels;         // for each class, if that differs from its position
+  int thresholds;     // for each split, the largest key that goes left
+  int weights, base;  // The base has a term for each target.
+  int roots;          // for each tree, its first split
+  int first_leaves;   // for each tree, unless all share their leaves
+  int first_weights;  // for each leaf and one more, unless every leaf has one weight
+  int features;       // for each split
+  int targets;        // for each weight
+  int left, right;    // for each split, a link
+  int missing_left;   // for each split, a bit that sends NaN to the left
+};
+
+// A link below `leaf_links` is a leaf of its tree. The rest of any other is the distance to a split.
+struct TreesShape {
+  int rows, row_pitch, trees, targets, leaf_links, aggregate, transform, one_score;
+  TreeOffsets at;
+};
+
+template <class Real>
+struct FloatFormat {
+  using Key = int32_t;
+  using Word = uint32_t;
+  static constexpr Word kInfinite = kInfinityBits;
+};
+template <>
+struct FloatFormat<double> {
+  using Key = int64_t;
+  using Word = uint64_t;
+  static constexpr Word kInfinite = uint64_t{0x7FF} << 52;
+};
+
+// A float's key is its bits without the sign, negated if it is negative.
+template <class Real>
+GB_INLINE auto order_key(Real x) {
+  using Format = FloatFormat<Real>;
+  const auto bits = bit_cast<typename Format::Key>(x);
+  const auto magnitude = static_cast<decltype(+bits)>(bit_cast<typename Format::Word>(x) << 1 >> 1);
+  return bits < 0 ? -magnitude : magnitude;
+}
+
+template <bool kHasFpu, class Score>
+GB_INLINE Score add_scores(Score a, Score b) {
+  if constexpr (kHasFpu || sizeof(Score) != sizeof(float)) {
+    return a + b;
+  } else {
+    return from_bits(add_float_bits(to_bits(a), to_bits(b)));
+  }
+}
+
+GB_INLINE float negated(float x) { return from_bits(to_bits(x) ^ kSignBit); }
+
+// Returns the position of the first of the largest scores.
+GB_INLINE int best_score(const float* scores, int count) {
+  int best = 0;
+  int32_t largest = order_key(scores[0]);
+  for (int i = 1; i < count; ++i) {
+    if (const int32_t key = order_key(scores[i]); key > largest) largest = key, best = i;
+  }
+  return best;
+}
+
+template <bool kHasFpu>
+void softmax_of_scores(float* scores, int count) {
+  const float shift = negated(scores[best_score(scores, count)]);
+  float total = 0;
+  for (int i = 0; i < count; ++i) {
+    scores[i] = from_bits(exp_of_negative_bits(to_bits(add_scores<kHasFpu>(scores[i], shift))));
+    total = add_scores<kHasFpu>(total, scores[i]);
+  }
+  for (int i = 0; i < count; ++i) {
+    if constexpr (kHasFpu) {
+      scores[i] /= total;
+    } else {
+      scores[i] = from_bits(divide_float_bits(to_bits(scores[i]), to_bits(total)));
+    }
+  }
+}
+
+// Turns the sums into the model's scores, and returns the position of the class that they choose.
+template <bool kHasFpu>
+GB_INLINE int finish_scores(const TreesShape& s, float* scores) {
+  int best;
+  if (s.one_score) {
+    const bool is_margin = s.one_score == kOneMargin;
+    scores[1] = scores[0];
+    best = bit_cast<int32_t>(scores[1]) > bit_cast<int32_t>(is_margin ? 0.0f : 0.5f);
+    scores[0] = negated(scores[1]);
+    if (!is_margin && !s.transform) scores[0] = add_scores<kHasFpu>(1.0f, scores[0]);
+  } else {
+    best = best_score(scores, s.targets);
+  }
+  if (s.transform == kSoftmaxTransform) softmax_of_scores<kHasFpu>(scores, s.targets);
+  for (int i = 0; s.transform == kLogisticTransform && i < s.targets; ++i) {
+    float pair[] = {scores[i], 0};
+    softmax_of_scores<kHasFpu>(pair, 2);
+    scores[i] = pair[0];
+  }
+  return best;
+}
+
+template <class T>
+GB_INLINE const T* tree_table(const uint8_t* tables, int offset) {
+  return reinterpret_cast<const T*>(tables + offset);
+}
+
+// Returns the leaf that the features `x` reach from `split`.
+template <class Feature, class Link, class Real>
+GB_INLINE int walk_tree(const TreesShape& s, const uint8_t* tables, const Real* x, int split) {
+  using Format = FloatFormat<Real>;
+  using Key = typename Format::Key;
+  for (;;) {
+    const Real feature = x[tree_table<Feature>(tables, s.at.features)[split]];
+    const Key threshold = tree_table<Key>(tables, s.at.thresholds)[split];
+    const auto bits = bit_cast<typename Format::Word>(feature);
+    bool is_left;
+    if (bits <= Format::kInfinite) {  // A positive number is its own key.
+      is_left = static_cast<Key>(bits) <= threshold;
+    } else if (bits << 1 <= Format::kInfinite << 1) {
+      is_left = -static_cast<Key>(bits << 1 >> 1) <= threshold;
+    } else {
+      is_left = s.at.missing_left >= 0 && (tables[s.at.missing_left + (split >> 3)] >> (split & 7) & 1);
+    }
+    const int link = static_cast<int>(tree_table<Link>(tables, is_left ? s.at.left : s.at.right)[split]);
+    if (link < s.leaf_links) return link;
+    split += link - s.leaf_links;
+  }
+}
+
+// Computes `targets` scores for each row of `x`. `labels` is null unless the model is a classifier.
+// The compiler is free to inline this, so a model's only ensemble pays for no unused feature.
+template <class Index, class Feature, class Link, bool kHasFpu, class Shape, class Real, class Score>
+void tree_ensemble(Shape shape, const Real* x, const uint8_t* tables, Score* scores, int64_t* labels) {
+  const TreesShape s = *shape;
+  using Word = typename FloatFormat<Score>::Word;
+  // Under a minimum or a maximum, this NaN marks a target that has no weight yet.
+  const Word unset = s.aggregate == kTreeSum ? 0 : ~Word{0};
+  for (int row = 0; row < s.rows; ++row, x += s.row_pitch, scores += s.targets) {
+    for (int i = 0; i < s.targets; ++i) scores[i] = bit_cast<Score>(unset);
+    GB_NO_UNROLL
+    for (int tree = 0; tree < s.trees; ++tree) {
+      const auto index = [&](int offset, int i) GB_INLINED {
+        return static_cast<int>(tree_table<Index>(tables, offset)[i]);
+      };
+      int leaf = walk_tree<Feature, Link>(s, tables, x, index(s.at.roots, tree));
+      if (s.at.first_leaves >= 0) leaf += index(s.at.first_leaves, tree);
+      const bool has_one = s.at.first_weights < 0;
+      const int end = has_one ? leaf + 1 : index(s.at.first_weights, leaf + 1);
+      for (int i = has_one ? leaf : index(s.at.first_weights, leaf); i < end; ++i) {
+        const Score weight = tree_table<Score>(tables, s.at.weights)[i];
+        Score& score = scores[s.targets == 1 || s.one_score ? 0 : tree_table<Feature>(tables, s.at.targets)[i]];
+        if (s.aggregate == kTreeSum) {
+          score = add_scores<kHasFpu>(score, weight);
+        } else if (bit_cast<Word>(score) == unset ||
+                   (order_key(weight) < order_key(score)) == (s.aggregate == kTreeMin)) {
+          score = weight;
+        }
+      }
+    }
+    for (int i = 0; i < s.targets; ++i) {
+      if (unset && bit_cast<Word>(scores[i]) == unset) scores[i] = 0;
+      if (s.at.base < 0) continue;
+      scores[i] = add_scores<kHasFpu>(scores[i], tree_table<Score>(tables, s.at.base)[i]);
+    }
+    if constexpr (sizeof(Score) == sizeof(float)) {
+      const int best = finish_scores<kHasFpu>(s, scores);
+      if (labels) labels[row] = s.at.labels < 0 ? best : tree_table<int64_t>(tables, s.at.labels)[best];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace gb
