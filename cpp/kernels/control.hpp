@@ -20,6 +20,12 @@ GB_INLINE int branch(const bool* condition, Then then, Otherwise otherwise) {
   return *condition ? then() : otherwise();
 }
 
+// Calls a function of the user's. The functor holds its pointers.
+template <class Function>
+GB_INLINE void call_function(Function function) {
+  function();
+}
+
 // Runs `body` at most `trips` times. The body can read `counter`, and can end the loop early by
 // clearing `proceed`.
 template <class Body>

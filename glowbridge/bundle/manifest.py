@@ -221,6 +221,8 @@ class Manifest(BaseModel, frozen=True):
     # The keys of the tradeoffs (see `plan.py`) that were given up to meet `--max-flash`.
     given_up: tuple[tuple[str, ...], ...] = Field((), exclude_if=lambda value: not value)
     text: Text | None = None
+    # The C prototype of each operator of `--custom-op`.
+    custom_ops: dict[str, str] = Field({}, exclude_if=lambda value: not value)
     # The names of a classifier's classes.
     labels: tuple[str, ...] = Field((), exclude_if=lambda value: not value)
     notices: tuple[str, ...] = ()

@@ -13,6 +13,7 @@ Cause = Literal[
     "search",
     "sort",
     "tree depth",
+    "custom function",
     "region size",
     "sequence length",
     "computed length",

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from glowbridge.core.notices import RoutineNotice
 from glowbridge.core.strings import listing
 from glowbridge.graph.protos import copy_model, reads
-from glowbridge.graph.trees import CLASSIFIER, ML
+from glowbridge.graph.trees import CLASSIFIER, ML, REGRESSOR
 
 _KEPT = "glowbridge.labels"  # The model that a bundle keeps has the names under this key.
 # For each operator, its attribute of strings and the one of integers that replaces it.
@@ -36,6 +36,11 @@ def with_numbered_classes(
         return model, (), ()
     model = copy_model(model)
     columns, notices = _drop_zip_maps(model)
+    _widen_regressors(model.graph)
+    if any(not node.domain for node in model.graph.node) and not any(
+        entry.domain in ("", "ai.onnx") for entry in model.opset_import
+    ):
+        model.opset_import.append(helper.make_opsetid("", 13))  # The new nodes need one.
     labels = _number_strings(model.graph, columns[0] if columns else [], notices)
     if not labels and columns and all(other == columns[0] for other in columns):
         labels = columns[0]
@@ -71,9 +76,17 @@ def _drop_zip_maps(model: onnx.ModelProto) -> tuple[list[list[str]], list[str]]:
             f"the final ZipMap is dropped, so output {name!r} is a tensor and not a list of "
             f"dictionaries. Its columns are the classes {listing(map(repr, labels))}."
         )
-    if columns and not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
-        model.opset_import.append(helper.make_opsetid("", 13))  # Identity needs one.
     return columns, notices
+
+
+def _widen_regressors(graph: onnx.GraphProto) -> None:
+    """For float64 features, skl2onnx declares a float64 result, which the operator can't give."""
+    wide = {x.name for x in graph.output if x.type.tensor_type.elem_type == TensorProto.DOUBLE}
+    for index, node in reversed([*enumerate(graph.node)]):
+        if (node.domain, node.op_type) == (ML, REGRESSOR) and wide.intersection(node.output):
+            name, node.output[0] = node.output[0], f"{node.output[0]}/float32"
+            cast = helper.make_node("Cast", node.output, [name], to=TensorProto.DOUBLE)
+            graph.node.insert(index + 1, cast)
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto | None:

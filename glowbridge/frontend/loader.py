@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 
 from glowbridge.core.errors import ToolError, UsageError
+from glowbridge.frontend.custom_ops import read_functions, with_custom_ops
 from glowbridge.frontend.formats import Format, identify
 from glowbridge.frontend.hub import download, download_file, is_hub_file, is_hub_id
 from glowbridge.frontend.onnx_model import from_file, from_proto
@@ -33,6 +34,7 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
     """Reads a path, a `ModelProto` or an `nn.Module`. The caller's object is left unchanged."""
     if options.signature is not None and not has_signatures(model):
         raise UsageError("--signature is for a TensorFlow Lite model, which this is not")
+    functions = read_functions(options)
     if example_inputs is None and not options.shapes and _is_causal_model(model):
         source = _read_causal_model(model, options)
     elif isinstance(model, str | os.PathLike) and is_model_folder(Path(model)):
@@ -54,6 +56,7 @@ def load_model(model: object, example_inputs: object, options: ModelOptions) -> 
         (given := source.text and source.text.source) and given.sampling_rate
     ):
         raise UsageError("--language is for the folder of a speech recognizer, such as Whisper")
+    source = with_custom_ops(source, functions)
     options = source.with_shape_named(options)
     return cut(replace(source, proto=with_weights_stored(source.proto)), options)
 

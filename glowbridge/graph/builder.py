@@ -7,13 +7,15 @@ back end build their graphs with it. To change an existing graph, use `editor.py
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from glowbridge.core.arrays import Array
 from glowbridge.graph.consistency import check_consistency
+from glowbridge.graph.custom_ops import CustomCall, is_custom
 from glowbridge.graph.editor import detach
-from glowbridge.graph.lengths import lengths_in, lowest
+from glowbridge.graph.lengths import OpenSizeError, lengths_in, lowest
 from glowbridge.graph.network import constant_of, is_open, shape_of, to_ir_shape
 from glowbridge.graph.onnx_runtime.evaluation import evaluate
 from glowbridge.graph.schemas import (
@@ -147,7 +149,7 @@ class Builder:
             contents = self._fold(node, known)
             if contents is None and not known:
                 raise unknown_shape(node)
-        except Refusal:
+        except (Refusal, OpenSizeError):
             detach(node)
             raise
         if contents is None:
@@ -190,13 +192,22 @@ class Builder:
 
 def _must_not_fold(node: ir.Node) -> bool:
     # Folding a DequantizeLinear would store quantized weights as floats.
-    return has_trait(node, Trait.RANDOM) or node.op_type == "DequantizeLinear"
+    # Folding a custom operator would run the user's code just to read the model.
+    return has_trait(node, Trait.RANDOM) or node.op_type == "DequantizeLinear" or is_custom(node)
+
+
+def _own_outputs(node: ir.Node) -> Sequence[tuple[ir.DataType, Sequence[int]]]:
+    """Returns the outputs' types and shapes for an operator that ONNX's inference can't handle."""
+    if is_custom(node):
+        outputs = CustomCall.of(node).outputs
+        return [(ir.DataType.from_numpy(np.dtype(y.dtype)), y.shape) for y in outputs]
+    return tree_outputs(node) if is_trees(node) else ()
 
 
 def _infer_types(node: ir.Node) -> bool:
     """Sets the outputs' types and shapes, and returns whether all the shapes are known."""
-    if is_trees(node):
-        for output, (dtype, sizes) in zip(node.outputs, tree_outputs(node), strict=True):
+    if own := _own_outputs(node):
+        for output, (dtype, sizes) in zip(node.outputs, own, strict=True):
             output.dtype, output.shape = dtype, to_ir_shape(sizes)
         return True
     known, types = True, infer_outputs(node)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
+from glowbridge.graph.custom_ops import is_custom
 from glowbridge.graph.editor import detach
 from glowbridge.graph.schemas import BASE_OPSET, schema_of
 from glowbridge.graph.streams import is_history
@@ -79,7 +80,7 @@ def to_model(graph: ir.Graph) -> ir.Model:
 def _name_outputs(node: ir.Node, names: UniqueNames) -> None:
     """Names the node's outputs. An unused optional one gets no name, so that it isn't computed."""
     option = onnx.defs.OpSchema.FormalParameterOption.Optional
-    formal = () if is_history(node) else schema_of(node).outputs
+    formal = () if is_history(node) or is_custom(node) else schema_of(node).outputs
     optional = {index for index, output in enumerate(formal) if output.option == option}
     if node.attributes.get_int("training_mode", 0):  # A training batch norm must name all three.
         optional = set()

@@ -4,6 +4,7 @@ This also defines `Refusal`, which any pass raises for a layer that it can't com
 """
 
 import functools
+import shlex
 from collections.abc import Sequence
 from typing import cast
 
@@ -68,11 +69,13 @@ def schema_of(node: ir.Node) -> onnx.defs.OpSchema:
         if node.domain and is_standard and not node.version:
             cause = f"the model doesn't import its domain {node.domain!r}"
             raise Refusal(cause, "Add that domain to the model's opset imports")
+        flag = shlex.quote(f"{node.domain or 'ai.onnx'}.{node.op_type}=FILE.c")
         raise Refusal(
             f"ONNX defines no such operator in opset {node.version}"
             if is_standard
             else "it is not a standard ONNX operator",
-            "Export the model with standard operators in its place",
+            "Export the model with standard operators in its place, or supply it in C with "
+            f"--custom-op {flag}",
         )
     return schema
 

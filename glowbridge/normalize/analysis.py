@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, UsageError
 from glowbridge.graph.cleanup import to_model
+from glowbridge.graph.custom_ops import is_custom
 from glowbridge.graph.editor import detach
 from glowbridge.graph.lengths import lengths_in
 from glowbridge.graph.network import Network, shape_of
@@ -112,7 +113,7 @@ def _unshaped_layers(graph: ir.Graph, source: ir.Graph) -> Iterator[ir.Node]:
         elif node.inputs and not _is_replaced(node.op_type):
             name = next(filter(None, map(name_of, node.outputs)))
             layer = originals.get(name) or ir.node(node.op_type, [], name=name)
-            if not is_extension(layer):
+            if not (is_extension(layer) or is_custom(layer)):
                 yield layer
 
 

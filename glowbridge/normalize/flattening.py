@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from glowbridge.core.errors import Blocker, ModelError
 from glowbridge.graph.builder import Builder, unknown_shape
+from glowbridge.graph.custom_ops import is_custom, normalized_node
 from glowbridge.graph.editor import add_output, detach
 from glowbridge.graph.lengths import OpenSizeError
 from glowbridge.graph.network import NO_NEGATIVE_INDICES, PART_OF, describe_layer
@@ -134,6 +135,8 @@ class _Flattener:
         self, node: ir.Node, operands: list[AnyValue | None], scope: _Scope
     ) -> AnyValues:
         """Returns the values that replace the outputs of `node`, which has no inputs yet."""
+        if is_custom(node):
+            return self._custom(node, operands)
         if function := self._model.functions.get(node.op_identifier()):
             return self._call(function, node, operands)
         tensors = [value for value in operands if isinstance(value, ir.Value)]
@@ -164,6 +167,14 @@ class _Flattener:
             return self._builder.add(node)
         detach(node)
         return results
+
+    def _custom(self, node: ir.Node, operands: list[AnyValue | None]) -> AnyValues:
+        tensors = [value for value in operands if not isinstance(value, list)]
+        if len(tensors) != len(operands):
+            raise Refusal("a C function can't take its sequence of tensors")
+        if any(value is not None and value.shape is None for value in tensors):
+            return self._placeholder(node.op_type, operands, len(node.outputs), None)
+        return self._builder.add(normalized_node(node, tensors))
 
     def _call(
         self, function: ir.Function, node: ir.Node, operands: AnyValues

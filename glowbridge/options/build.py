@@ -122,6 +122,11 @@ def parse_build_options(**given: Any) -> BuildOptions:
     build = BuildOptions(**parsed | _parse_backend(parsed, given), text=parse_text_options(given))
     if build.pybind and not build.verify:
         raise UsageError("--pybind chooses how to verify, so it can't go with --no-verify")
+    if given.get("custom_op") and (build.emit_source or build.cc or build.backend != "builtin"):
+        raise UsageError(
+            "--custom-op builds its function into the built-in back end's object, with the bundled "
+            "compiler, so it can't go with --emit-source, --cc or --backend glow"
+        )
     if build.emit_source and build.text:
         raise UsageError("--emit-source can't go with --tokenizer; leave one of them out")
     return build

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -115,7 +115,12 @@ class ModelOptions:
     output_tensors: tuple[str, ...] = option(
         "--output-tensor NAME", "End the model at this tensor.", NAMES, recorded=True
     )
-    # The next three run the user's code, so a bundle must never record them.
+    # The next four run the user's code, so a bundle must never record them.
+    custom_ops: Mapping[str, Path] = option(
+        "--custom-op DOMAIN.NAME=FILE.c",
+        "Compute this operator with the C function NAME.",
+        values.CUSTOM_OPS,
+    )
     module: str | None = option(
         "--module FILE.py:Class", "Run this code to build the network for PyTorch weights."
     )
@@ -128,6 +133,8 @@ class ModelOptions:
         "--trust-pickle", "Open a PyTorch file that can run code or touch files.", SWITCH
     )
     quantize: QuantizeOptions | None = None
+    # The sources of the custom operators that a bundle keeps, while its model is loaded again.
+    kept_functions: Mapping[str, str] = field(default_factory=dict)
     # Each tensor's time axis, as `pipeline/time_axis.py` measured it. With None it is inferred from
     # the graph, and an empty mapping says that steps don't equal one long run.
     time_axes: Mapping[str, int] | None = None

@@ -221,6 +221,21 @@ def _path(flag: str, given: Any) -> Path:
     return Path(given)
 
 
+def _custom_ops(flag: str, given: Any) -> dict[str, Path]:
+    """A path may contain `=`, and an operator may be written as PyTorch does, with `::`."""
+    is_mapping, parsed = isinstance(given, Mapping), {}
+    for name, path in (
+        given.items() if is_mapping else (str(x).partition("=")[::2] for x in _items(given))
+    ):
+        operator = str(name).replace("::", ".")
+        if not path or not re.fullmatch(r"[-\w./]+\.[A-Za-z_]\w*", operator, re.ASCII):
+            raise _misuse(flag, f"{name}={path}".removesuffix("="), "com.example.Warp=warp.c")
+        if operator in parsed:
+            raise UsageError(f"{flag} names {operator!r} twice; keep one")
+        parsed[operator] = _path(flag, path)
+    return parsed
+
+
 def _samples(flag: str, given: Any) -> object:
     if hasattr(given, "__array__"):
         return {UNNAMED: given}
@@ -273,6 +288,7 @@ SWITCH = ValueType(lambda _flag, given: bool(given), bool, bool)
 WORDS = ValueType(_words, list[str], tuple)
 NAMES = ValueType(lambda flag, given: tuple(dict.fromkeys(_words(flag, given))), list[str], tuple)
 PATH = ValueType(_path, Path)
+CUSTOM_OPS = ValueType(_custom_ops, list[str], dict)
 SAMPLES = ValueType(_samples, Path)
 TOKENIZER = ValueType(_tokenizer, Path)
 TOKEN_COUNT = ValueType(_tokens, int)

@@ -14,7 +14,7 @@ from glowbridge.bundle.provenance import Provenance
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import UsageError
 from glowbridge.core.progress import Progress, silent
-from glowbridge.frontend import has_signatures, is_model_folder, read_onnx
+from glowbridge.frontend import has_signatures, is_model_folder, kept_functions, read_onnx
 from glowbridge.graph.half_floats import exact_halves
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import constant_of
@@ -125,6 +125,8 @@ def reload_model(
     kept = folder_of(folder) / reference_file(manifest.name)
     provenance = Provenance.of(manifest)
     options = provenance.options_for_other_file(manifest, code) if model else provenance.options
+    if manifest.custom_ops:
+        options = replace(options, kept_functions=kept_functions(read_onnx(kept)))
     if model and is_model_folder(model):
         options = replace(options, capacity=manifest.capacity, block=_block_of(manifest))
     if not has_signatures(model):  # An ONNX model holds only the chosen signature.

@@ -1,6 +1,7 @@
 """Runs the C++ compiler and the linker: the `ziglang` package's Clang and LLD, or `--cc`."""
 
 import ctypes
+import re
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -84,6 +85,23 @@ def compile_object(
     # Debug information would name this machine's folders.
     command += ["-g0", "-c", source.name, "-o", str(output.absolute())]
     run_tool(command, f"compile {source.name}", source.parent)
+
+
+def compile_c(code: str, output: Path, target: Target, flags: Sequence[str], title: str) -> None:
+    """Compile a user's C, which messages call `title`.
+
+    It gets musl's headers on every target, whose `math.h` and `string.h` suit any C library.
+    """
+    machine = re.sub("^(thumb|arm(?!64)).*", "arm", target.triple.partition("-")[0])
+    own = {"wasm32": "wasm-wasi", "arm64": "aarch64-linux"}.get(machine, f"{machine}-linux")
+    command = [*_compiler(target, None), "-std=gnu17", *_FREESTANDING[1:], "-fbuiltin"]
+    for folder in (own, "generic"):
+        command += ["-isystem", str(ZIG_LIB / "libc" / "include" / f"{folder}-musl")]
+    command += [*target.flags, *flags, *(["-fPIC"] if target.position_independent else [])]
+    command += ["-Werror=undefined-internal", "-fno-color-diagnostics", "-g0", "-c", "function.c"]
+    with scratch_folder({"function.c": code.encode()}) as scratch:
+        purpose = f"compile {title} for {target.name}"
+        run_tool([*command, "-o", str(output.absolute())], purpose, scratch)
 
 
 def link_relocatable(

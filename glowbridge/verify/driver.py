@@ -16,12 +16,14 @@ from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
+from glowbridge.graph.custom_ops import CustomFunctionError
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
 from glowbridge.verify.budget import EmulatedBudget
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
+from glowbridge.verify.custom_ops import try_functions, with_functions_described
 from glowbridge.verify.inconclusive import took_no_input
 from glowbridge.verify.inputs.sampler import Sampler
 from glowbridge.verify.lengths.empty_outputs import check_before_empty_outputs
@@ -81,6 +83,10 @@ def verify_bundle(
     budget = EmulatedBudget.of(manifest, loaded.network)
     if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
         return _on_this_machine(reason, loaded, inputs, recipe and recipe.for_host, progress)
+    try:
+        not_tried = try_functions(loaded)
+    except CustomFunctionError as fault:
+        return Verification.failed(str(fault))
     progress("building the pybind11 module" if pybind else "loading the bundle")
     seconds = budget.timeout_seconds if budget else CALL_SECONDS
     threads = min(runtime.usable_threads(manifest), _MOST_THREADS)
@@ -93,6 +99,7 @@ def verify_bundle(
             verification = driver.run_stream(loaded)
         else:
             verification = driver.run_calls(loaded, seconds)
+        verification = with_functions_described(verification, loaded, not_tried)
         if verification.status == "failed":
             return verification
         if budget and bundle._emulator:
@@ -100,7 +107,9 @@ def verify_bundle(
             longest = next(Sampler(loaded).samples(1)).arrays if has_lengths else {}
             return budget.with_measurements(verification, bundle._emulator, manifest, longest)
         return verification
-    except (FaultError, AlteredModel) as fault:
+    except FaultError as fault:
+        return with_functions_described(Verification.failed(str(fault)), loaded, not_tried)
+    except (AlteredModel, CustomFunctionError) as fault:
         return Verification.failed(str(fault))
     except (RunError, EvaluatorError) as cause:
         return Verification.failed(f"the reference can't be run: {cause}. {NO_VERIFY_HINT}")

@@ -166,6 +166,8 @@ class Verification(_Record):
     notes: tuple[str, ...] = ()
     # True if `onnx.reference` agreed with the bundle and ONNX Runtime did not.
     reference_at_fault: bool = False
+    # For each operator of `--custom-op`, what its function was compared with.
+    custom_ops: dict[str, str] = Field({}, exclude_if=lambda value: not value)
 
     @classmethod
     def not_run(cls, reason: str) -> Self:
@@ -194,6 +196,7 @@ class Verification(_Record):
             found += (
                 "; the reference, ONNX Runtime, was at fault, and onnx.reference took its place"
             )
+        found += "".join(f"\n  {name} {text}." for name, text in self.custom_ops.items())
         return f"verification passed: {calls} calls through {self.runner}, {found}"
 
     def _errors(self) -> str:

@@ -16,6 +16,7 @@ from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.verify.budget import EmulatedBudget, calls_within_budget
 from glowbridge.verify.comparison.noise import NoiseEstimator
+from glowbridge.verify.custom_ops import with_functions_tried
 from glowbridge.verify.inconclusive import (
     GIVEN_INPUTS,
     always_empty,
@@ -57,6 +58,10 @@ class Verifier(ABC):
         progress("loading the reference")
         self._original = self._plain = loading.original_reference(loaded)
         self._stateful = loading.stateful_reference(loaded, self._original)
+        self._original = with_functions_tried(self._original, loaded)
+        self._stateful = (
+            with_functions_tried(self._stateful, loaded) if loaded.lifted else self._original
+        )
         if layerwise:
             self._original = layerwise.reference_for(self._original)
             lifted = layerwise.reference_for(self._stateful) if loaded.lifted else None

@@ -75,7 +75,7 @@ def test_like_blockers_are_listed_once():
     chain = " ".join(f"t{n + 1} = vendor.Mix(t{n})" for n in range(9))
     error = refusal(model_of(f"t0 = Abs(x) {chain} y = vendor.Other(t9)"))
     assert len(error.blockers) == 10
-    assert str(error).count("vendor.Mix") == 1
+    assert str(error).count("(vendor.Mix)") == 1
     assert "layers 't1', 't2', 't3' and 6 more (vendor.Mix)" in str(error)
     assert "layer 'y' (vendor.Other)" in str(error)
 
@@ -83,9 +83,8 @@ def test_like_blockers_are_listed_once():
 @pytest.mark.parametrize(
     ("body", "cause", "offers_const"),
     [
-        (f"y = {ML}.SVMRegressor<coefficients=[1.0]>(x)", "doesn't have this operator", False),
-        (f"y = {ML}.FeatureVectorizer<inputdimensions=[4]>(x)", "doesn't have this op", False),
-        (f'y, s = {ML}.LinearClassifier<classlabels_strings=["a", "b"]>(x)', "are strings", False),
+        (f"y = {ML}.SVMRegressor<coefficients=[1.0]>(x)", "its rho has 0 numbers", False),
+        (f'y = {ML}.OneHotEncoder<cats_strings=["a"]>(x)', "are strings", False),
         ("y = Unique(x)", "depends on the data", False),
         ("y = Reshape(x, size)", "depends on the data", True),
         ("y = ConstantOfShape(size)", "depends on the data", True),

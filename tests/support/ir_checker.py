@@ -350,6 +350,9 @@ def _check_operands(primitive):
         case p.Trees(scores=scores, label=label):
             _shapes_agree(x.shape[:1], scores.shape[:1], (label or scores).shape[:1])
             _require(all(v.is_row_major for v in (x, *primitive.writes())), "it is not row-major")
+        case p.CallFunction():
+            views = (*primitive.reads(), *primitive.writes())
+            _require(all(view.is_contiguous for view in views), "it has gaps")
         case p.RoiAlign():
             _shapes_agree(primitive.regions.shape, (*primitive.images.shape, 4), (out.shape[0], 4))
             _shapes_agree(x.shape[3:], out.shape[3:])

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from glowbridge.backends.builtin.emit import emit
 from glowbridge.backends.builtin.emit.portable import joined_kernels, kernels_used_by
-from glowbridge.backends.builtin.ir.calls import Call
+from glowbridge.backends.builtin.ir.calls import Call, functions_of
 from glowbridge.backends.builtin.ir.primitives import CheckRange, flatten
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import Buffer
@@ -30,11 +30,12 @@ from glowbridge.bundle.state import MARKER_SIZE, lay_out_state
 from glowbridge.core.errors import BlockedError, ModelError
 from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
+from glowbridge.graph.custom_ops import CustomCall
 from glowbridge.graph.lengths import lowest
 from glowbridge.graph.network import Network, shape_of
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
-from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
+from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_c, compile_object
 
 TITLE = "the built-in back end"
 OPERATORS: Collection[str] = RULES
@@ -75,7 +76,7 @@ def compile_network(
     source = emit(instrument(calls), regions.offsets, build, step, state, program.lengths)
 
     progress(f"compiling {len(calls)} kernel calls for {build.target.name}")
-    object_code = _compile(source, build)
+    object_code = _compile(source, build, functions_of(calls))
     return Compiled(
         object_code=object_code,
         constants=constants,
@@ -132,11 +133,17 @@ def _source_files(source: str, build: BuildOptions) -> dict[str, bytes]:
     return {f"{build.name}.layers.inc": source.encode()}
 
 
-def _compile(source: str, build: BuildOptions) -> bytes:
+def _compile(source: str, build: BuildOptions, functions: Collection[CustomCall]) -> bytes:
     name = f"{build.name}.layers.cpp"
     with scratch_folder({name: source.encode(), KERNELS_HEADER: kernels_used_by(source)}) as folder:
         path, output = folder / name, folder / "layers.o"
-        compile_object(path, output, build.target, [OPTIMIZATION[build.optimize]], build.cc)
+        level, linked = OPTIMIZATION[build.optimize], []
+        # Linking bitcode works for every object format, and keeps the functions' symbols private.
+        for function in functions:
+            bitcode, code = folder / f"{function.symbol}.bc", function.translation_unit()
+            compile_c(code, bitcode, build.target, [level, "-emit-llvm"], function.title)
+            linked += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", bitcode.name]
+        compile_object(path, output, build.target, [level, *linked], build.cc)
         return output.read_bytes()
 
 

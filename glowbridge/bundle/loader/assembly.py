@@ -42,6 +42,7 @@ from glowbridge.bundle.manifest import (
 )
 from glowbridge.core.errors import BlockedError, Blocker
 from glowbridge.core.reads import without_folders
+from glowbridge.graph.custom_ops import custom_calls
 from glowbridge.graph.network import Network, shape_of
 from glowbridge.graph.quantization import io_quantization
 from glowbridge.options import BuildOptions
@@ -120,6 +121,7 @@ def assemble(
         emitted_source=build.emit_source,
         index_checks=compiled.index_checks,
         float_layers=compiled.float_layers,
+        custom_ops={x.operator: x.prototype() for x in custom_calls(network.model.graph)},
         labels=tuple(labels),
         notices=tuple(notices),
         source=source,

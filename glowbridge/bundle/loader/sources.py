@@ -25,6 +25,7 @@ from glowbridge.bundle.manifest import ELEMENT_TYPES, Manifest
 from glowbridge.bundle.state import StateLayout
 from glowbridge.bundle.templating import template_environment
 from glowbridge.targets import TARGETS
+from glowbridge.targets.identifiers import bundle_name
 from glowbridge.targets.symbols import versioned
 from glowbridge.targets.toolchain import CPP_ROOT, OPTIMIZATION
 
@@ -63,11 +64,22 @@ def template_context(
         "weights_copy": weights_copy(manifest.name, str(manifest.compile_id)),
         "far_weights": FarWeights.of(len(constants), target),
         "Status": Status,
+        "declarable": _declarable_functions(manifest),
         "optimization": OPTIMIZATION[manifest.optimize],
         "fingerprint": f"0x{zlib.crc32(constants):08x}",
         "length_named": {length.name: length for length in manifest.lengths},
         "scaled": [(t, *pair) for t, pair in zip(tensors, macros, strict=True) if t.scale],
         "carried": [(inputs[s.input], outputs[s.output], s.reset_offset) for s in manifest.states],
+    }
+
+
+def _declarable_functions(manifest: Manifest) -> set[str]:
+    """Return the custom operators whose functions' names are free for the header to declare."""
+    by_name = {operator.rpartition(".")[2]: operator for operator in manifest.custom_ops}
+    return {
+        operator
+        for name, operator in by_name.items()
+        if bundle_name(name) == name and not f"{name}_".startswith(f"{manifest.name}_")
     }
 
 

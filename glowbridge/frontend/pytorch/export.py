@@ -10,7 +10,7 @@ import logging
 import warnings
 from ast import literal_eval
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest.mock import patch
@@ -33,6 +33,7 @@ from glowbridge.frontend.pytorch.operators.complex_numbers import (
     split_complex,
     uses_complex,
 )
+from glowbridge.frontend.pytorch.operators.custom import custom_translations
 from glowbridge.frontend.pytorch.operators.dynamo import (
     TRANSLATIONS,
     check_indices,
@@ -93,11 +94,16 @@ class _Flat(torch.nn.Module):
 
 
 def export(
-    module: torch.nn.Module, call: FlatCall, dimensions: OpenDimensions, *, packs: bool = False
+    module: torch.nn.Module,
+    call: FlatCall,
+    dimensions: OpenDimensions,
+    *,
+    packs: bool = False,
+    custom: Collection[str] = (),
 ) -> Export:
     """Exports the call. `packs` says that the module uses packed sequences.
 
-    Call it inside `eval_mode`, as it edits the module.
+    `custom` are the operators of `--custom-op`. Call it inside `eval_mode`, as it edits the module.
     """
     call = replace(call, state=call.state.with_plain_attributes(module))
     output_names, notices, doubtful = call.output_names, [], []
@@ -116,7 +122,7 @@ def export(
                         flat, tensors, dynamic_shapes=shapes, strict=False
                     )
                 recurrent, dropped = RecurrentExport(program), unused_draws(program.graph)
-                model = _export_program(_with_static_shapes(program), recurrent)
+                model = _export_program(_with_static_shapes(program), recurrent, custom)
             doubtful = dimensions.doubtful_points(program, list(call.inputs))
             notices = recurrent.notices()
             name_after_modules(model.graph, [*call.inputs, *output_names])
@@ -170,10 +176,13 @@ def _with_static_shapes(program: torch.export.ExportedProgram) -> torch.export.E
     return program
 
 
-def _export_program(program: torch.export.ExportedProgram, recurrent: RecurrentExport) -> ir.Model:
+def _export_program(
+    program: torch.export.ExportedProgram, recurrent: RecurrentExport, custom: Collection[str]
+) -> ir.Model:
     check_indices(program)
     unify_clamp_bounds(program)
     table = TRANSLATIONS | PACKED_LAYERS | QUANTIZATION | recurrent.translations()
+    table |= custom_translations(program, custom)
     with patch_atan2():
         exported = torch.onnx.export(
             program,

@@ -59,6 +59,8 @@ def diagnose_export(error: BaseException, code: str, *, numbers: Sequence[str]) 
     if found := _MISSING_OPERATOR.search(str(error)):
         operands = " on complex tensors" if "complex-valued" in str(error) else ""
         remedy = "Use torch.view_as_real first" if operands else "Write it with simpler operators"
+        if not found[1].startswith(("aten.", "prims.")):
+            remedy += f", or supply it in C with --custom-op {found[1]}=FILE.c"
         return f"its exporter doesn't have the operator {found[1]}{operands}", remedy
     if found := _MISSING_QUANTIZED.search(str(error)):
         remedy = "Compile the float module with --quantize"

@@ -114,7 +114,8 @@ def from_module(
             explain_errors(f"PyTorch can't export {name} to ONNX", diagnose),
             eval_mode(module, saved) as net,
         ):
-            return export(net, flat, opened, packs=packing.is_used)
+            custom = {*options.custom_ops, *options.kept_functions}
+            return export(net, flat, opened, packs=packing.is_used, custom=custom)
 
     exported = dimensions.explaining(export_with)
     proto = exported.proto

@@ -13,7 +13,9 @@ import onnxruntime
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.exhaustion import is_out_of_memory, is_out_of_space
+from glowbridge.graph.custom_ops import CustomFunctionError
 from glowbridge.graph.onnx_runtime.accuracy_level import with_full_accuracy
+from glowbridge.graph.onnx_runtime.custom_segments import Segments, mark_of
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
 from glowbridge.graph.onnx_runtime.widened_weights import with_weights_widened
@@ -30,6 +32,8 @@ def guarded(action: Callable[..., Any], *arguments: Any) -> Any:
     """Calls ONNX Runtime or a user's module, and turns whatever they raise into `RunError`."""
     try:
         return action(*arguments)
+    except CustomFunctionError:
+        raise
     except Exception as error:
         if is_out_of_memory(error):  # Neither this nor a full disk is a verdict on the model.
             raise MemoryError from error
@@ -71,6 +75,14 @@ class Session:
     """A loaded model. Use `optimize` only for timing, since it can change a graph's results."""
 
     def __init__(self, model: onnx.ModelProto, *, optimize: bool = False, threads: int = 1) -> None:
+        self._inputs = {value.name for value in model.graph.input}
+        self.outputs = [value.name for value in model.graph.output]
+        self.runtime: Any
+        if custom := next(filter(None, map(mark_of, model.graph.node)), None):
+            if optimize:
+                raise RunError(f"ONNX Runtime can't be timed on the custom {custom.operator}")
+            self.runtime = Segments(model, Session)
+            return
         options = session_options(optimize)
         options.intra_op_num_threads = threads
         if (large := large_store()) and not optimize:
@@ -85,8 +97,6 @@ class Session:
                 self.runtime = guarded(load, path, options, ["CPUExecutionProvider"])
             except RunError as refusal:  # Keep the temporary path out of reports.
                 raise RunError(str(refusal).replace(str(path), path.name)) from refusal
-        self._inputs = {value.name for value in model.graph.input}
-        self.outputs = [value.name for value in model.graph.output]
 
     def select(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Returns those of `arrays` that this model takes as inputs."""

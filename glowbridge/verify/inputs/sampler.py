@@ -17,7 +17,9 @@ from glowbridge.core.arrays import Array, Arrays
 from glowbridge.graph.lengths import Extent
 from glowbridge.graph.loaded_model import Layout, LoadedModel
 from glowbridge.graph.quantization import QuantizationParameters
+from glowbridge.graph.trees import ML
 from glowbridge.verify.inputs import zero_patterns
+from glowbridge.verify.inputs.features import feature_rows
 from glowbridge.verify.inputs.lengths import describe, random_lengths, value_at
 from glowbridge.verify.inputs.ranges import Range, input_quantization, valid_range
 from glowbridge.verify.inputs.zero_patterns import ZeroPattern
@@ -118,6 +120,13 @@ class Sampler:
             if (found := self._ranges[name]) and found.is_index
             if not isinstance(found.high, Extent) and found.high - found.low < _LARGEST_TABLE
         }
+        is_classical = any(entry.domain == ML for entry in loaded.source.proto.opset_import)
+        self._features = {
+            str(value.name): rows
+            for value in (inputs if is_classical else ())
+            if value.name in self._layouts and not self._ranges[str(value.name)]
+            if (rows := feature_rows(value, self._random)) is not None
+        }
         self._rows = {name: self._shuffled_forever(rows) for name, rows in self._tables.items()}
 
     @property
@@ -172,7 +181,12 @@ class Sampler:
                 for name, (_, shape) in self._layouts.items()
             }
             arrays = self._draw_all(shapes, pattern, lengths)
-            description = f"random input {index + 1}{describe(lengths)}, {pattern.name}"
+            kind = pattern.name
+            if self._features and index % 3 < 2:
+                kind = "features near the model's own numbers"
+                for name, rows in self._features.items():
+                    arrays[name] = self._random.choice(rows, shapes[name][0])
+            description = f"random input {index + 1}{describe(lengths)}, {kind}"
             zeros = {k: zero for k in arrays if (zero := self._zero(k)) is not None}
             if choice and zeros:
                 for name, zero in zeros.items():

@@ -76,6 +76,7 @@ def emit(
         descriptors=[_definition(*named, extents) for named in printer.descriptors.items()],
         lengths=variables,
         bad_length=Status.BAD_LENGTH.value,
+        prototypes=[x.prototype(x.symbol) for x in c.functions_of(calls)],
         functors=printer.functors,
         functions=printer.functions,
         main=main,

@@ -4,11 +4,12 @@ The scheduler makes the calls, the memory planner gives their buffers offsets, a
 prints them as C++.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from glowbridge.backends.builtin.ir.views import Buffer, View
 from glowbridge.bundle.plan import Tradeoff
+from glowbridge.graph.custom_ops import CustomCall
 
 Numbers = tuple["int | Numbers", ...]
 ROW_LOOP = "row_loop"  # This call is printed as a `for` statement around its Body.
@@ -119,6 +120,7 @@ class Call:
     fallback_slowdown: float = 0  # how many times as long it takes if its input fails a check
     skips_masked_keys: bool = False  # whether it is attention whose time depends on its mask
     steps: Steps | None = None  # It is set inside a loop over rows.
+    function: CustomCall | None = None  # the user's function that it calls
 
     def inner(self) -> list["Call"]:
         """Returns the calls in this call's bodies."""
@@ -133,3 +135,9 @@ class Call:
                 yield operand
             elif isinstance(operand, Functor | Aggregate):
                 pending.extend(reversed(operand.members))
+
+
+def functions_of(calls: Iterable[Call]) -> list[CustomCall]:
+    """Returns the different functions of the user's that the calls need."""
+    nested = (x for call in calls for x in (call.function, *functions_of(call.inner())))
+    return list(dict.fromkeys(filter(None, nested)))

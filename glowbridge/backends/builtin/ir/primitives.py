@@ -14,6 +14,7 @@ from glowbridge.backends.builtin.ir.tree_tables import TreeTables
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.bundle.compiled import Status
 from glowbridge.bundle.plan import Tradeoff
+from glowbridge.graph.custom_ops import CustomCall
 from glowbridge.graph.integer_layers import FixedPointMultiplier, ZeroPointAndClamp
 from glowbridge.graph.windows import Window
 
@@ -426,6 +427,25 @@ class Trees(Primitive):
     aggregate: str
     transform: str
     one_score: str | None  # the meaning of the score, if two classes have only one
+
+
+@dataclass(eq=False)
+class CallFunction(Primitive):
+    """Calls a C function of the user's on contiguous tensors, none of which overlap an output."""
+
+    outs: tuple[View, ...]
+    inputs: tuple[View | None, ...]
+    function: CustomCall
+
+    def writes(self) -> list[View]:
+        return list(self.outs)
+
+    def reads(self) -> list[View]:
+        return [x for x in self.inputs if x]
+
+    def replace_views(self, change: Callable[[View], View]) -> None:
+        self.outs = tuple(map(change, self.outs))
+        self.inputs = tuple(x and change(x) for x in self.inputs)
 
 
 @dataclass(eq=False)

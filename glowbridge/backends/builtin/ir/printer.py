@@ -22,6 +22,7 @@ from glowbridge.backends.builtin.ir.primitives import ControlFlow, Primitive
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.row_loop import RowLoop
 from glowbridge.backends.builtin.ir.views import Buffer, View
+from glowbridge.graph.custom_ops import CustomCall
 from glowbridge.graph.lengths import Extent
 
 # The fields that have a place of their own in the text, and are not listed as operands.
@@ -117,6 +118,8 @@ class _Printer:
                 function = re.match(r"gb::(?!per_lane)(\w+)", value.code)
                 name = function[1] if function else value.name.lower() or "cast"
                 return _USUAL_NAMES.get(name, name)
+            case CustomCall():
+                return value.operator
             case np.ndarray():
                 return f"{value.dtype}{list(value.shape)}"
             case tuple():

@@ -20,6 +20,7 @@ from glowbridge.backends.builtin.schedule import (
     cache_attention,
     channelwise,
     convolution,
+    custom,
     detection,
     fourier,
     history,
@@ -88,6 +89,7 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.AppendHistory: history.schedule_append,
     p.FindTrue: detection.schedule_find_true,
     p.NonMaxSuppression: detection.schedule_suppression,
+    p.CallFunction: custom.schedule_function,
     p.Trees: trees.schedule_trees,
     p.RoiAlign: detection.schedule_roi_align,
 }

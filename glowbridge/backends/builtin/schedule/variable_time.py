@@ -76,6 +76,8 @@ def _searches(primitive: p.Primitive) -> Iterator[tuple[Cause, str]]:
             yield "sort", f"each of {int(x.size):,} values passes through a heap {depth} deep"
         case p.Trees(x=x, tables=tables):
             yield "tree depth", f"{int(x.shape[0]) * tables.longest_walk:,} comparisons"
+        case p.CallFunction(function=function):
+            yield "custom function", f"that of {function.function}, which is not examined"
         case p.RoiAlign():
             sampled = "" if primitive.samples else ", since a bin takes a sample for each pixel"
             yield "region size", f"large regions inside the image{sampled}"

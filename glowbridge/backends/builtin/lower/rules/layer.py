@@ -10,6 +10,7 @@ from glowbridge.backends.builtin.ir.builder import Builder, UnsupportedError, un
 from glowbridge.backends.builtin.ir.expressions import Expr
 from glowbridge.backends.builtin.ir.views import DType, Shape, View, compute_type, is_static
 from glowbridge.core.arrays import Array
+from glowbridge.graph import custom_ops
 from glowbridge.graph.network import shape_of, sizes_of
 from glowbridge.graph.values import dtype_of, operand, required
 
@@ -29,6 +30,8 @@ class Layer:
     @property
     def operator(self) -> str:
         """The name that rules are registered by: `Name`, or `domain.Name` in another domain."""
+        if custom_ops.is_custom(self.node):  # One rule serves them all.
+            return custom_ops.DOMAIN
         return f"{self.node.domain}.{self.node.op_type}".removeprefix(".")
 
     @property

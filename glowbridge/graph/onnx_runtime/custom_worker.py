@@ -1,0 +1,123 @@
+"""The program that `custom_process.py` starts, with a library's path and a function's name.
+
+It answers each request with a fault or the outputs. Every call is made in a forked child, on
+shared memory with filled margins, so stray writes can be seen even after a crash. It imports only
+the standard library, to start quickly.
+"""
+
+import ctypes
+import mmap
+import os
+import pickle
+import resource
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+_MARGIN = 1 << 16
+_FILLS = (0xFF, 0x5A)  # As floats, these are NaN and a huge number.
+_SECONDS = 60
+
+
+class _Fault(Exception):
+    pass
+
+
+class _Tensor:
+    """A tensor's bytes between two margins, which lie between pages that can't be touched."""
+
+    def __init__(self, name: str, contents: bytes, fill: int) -> None:
+        self._name, self._given, self._margin = name, contents, bytes([fill]) * _MARGIN
+        page = mmap.PAGESIZE
+        self._start, self._end = page + _MARGIN, page + _MARGIN + len(contents)
+        last_page = -(-(self._end + _MARGIN) // page) * page
+        self._memory = mmap.mmap(-1, last_page + page)
+        self._memory[page : self._end + _MARGIN] = self._margin + contents + self._margin
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        for offset in (0, last_page):
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(base + offset), ctypes.c_size_t(page), 0)
+        self.pointer = ctypes.c_void_p(base + self._start)
+
+    def contents(self) -> bytes:
+        """Returns what the tensor holds now, unless something was written where it shouldn't be."""
+        contents = self._memory[self._start : self._end]
+        if self._memory[self._end : self._end + _MARGIN] != self._margin:
+            place = "past the end of"
+        elif self._memory[self._start - _MARGIN : self._start] != self._margin:
+            place = "before the start of"
+        elif self._name.startswith("input") and contents != self._given:
+            place = "to"
+        else:
+            return contents
+        raise _Fault(f"writes outside its outputs: {place} {self._name}")
+
+
+def _run(
+    function: Callable[..., object],
+    inputs: Sequence[bytes | None],
+    sizes: Sequence[int],
+    fill: int,
+    calls: int,
+) -> list[bytes]:
+    given = [None if x is None else _Tensor(f"input{i}", x, fill) for i, x in enumerate(inputs)]
+    made = [_Tensor(f"output{i}", bytes([fill]) * size, fill) for i, size in enumerate(sizes)]
+    if not (child := os.fork()):
+        signal.alarm(_SECONDS)
+        for _ in range(calls):
+            function(*(x and x.pointer for x in (*given, *made)))
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    results = [tensor.contents() for tensor in (*made, *filter(None, given))]
+    if status == -signal.SIGALRM:
+        raise _Fault(f"doesn't return within {_SECONDS} seconds")
+    if status:
+        cause = signal.Signals(-status).name if status < 0 else f"the exit status {status}"
+        raise _Fault(f"crashes with {cause}")
+    return results[: len(made)]
+
+
+def _checked(
+    function: Callable[..., object],
+    inputs: Sequence[bytes | None],
+    sizes: Sequence[int],
+    widths: Sequence[int],
+) -> list[bytes]:
+    """Calls the function amid two kinds of garbage, which must not change its results."""
+    first, second = (_run(function, inputs, sizes, fill, n) for n, fill in enumerate(_FILLS, 1))
+    for index, (one, other, width) in enumerate(zip(first, second, widths, strict=True)):
+        if one != other:
+            at = next(i for i in range(len(one)) if one[i] != other[i]) // width
+            element = slice(at * width, (at + 1) * width)
+            if [one[element], other[element]] == [bytes([fill]) * width for fill in _FILLS]:
+                cause = "it leaves that unwritten, or copies it from outside its inputs"
+            else:
+                cause = "it reads memory other than its inputs, or keeps state between calls"
+            raise _Fault(f"gives no definite value for output{index}[{at}]: {cause}")
+    return first
+
+
+def main(library: str, name: str) -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # The function may print.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def answer(fault: str | None, results: object = None) -> None:
+        pickle.dump((fault, results), answers)
+        answers.flush()
+
+    try:
+        function = ctypes.CDLL(library)[name]
+    except OSError as error:
+        return answer(f"can't be linked: {str(error).removeprefix(f'{library}: ')}")
+    answer(None)
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        try:
+            answer(None, _checked(function, *pickle.load(sys.stdin.buffer)))
+        except _Fault as fault:
+            answer(str(fault))
+    return None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
