@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from typer.testing import CliRunner
 
 import glowbridge
 from glowbridge import runtime
+from glowbridge.backends.builtin.emit.portable import joined_kernels
 from glowbridge.backends.builtin.schedule import tasks
 from glowbridge.cli.commands import app
 from glowbridge.graph.entry_points import mark_entry_points
@@ -80,6 +82,12 @@ def test_python_gives_the_same_bits_on_any_number_of_threads(bundle):
     shared = glowbridge.load(bundle.path, threads=5)
     assert shared._runner.pool is not None
     np.testing.assert_array_equal(shared.step(x=X)["set_workers"], alone)
+
+
+@pytest.mark.parametrize("kernel", sorted(tasks.DIVISIBLE_KERNELS))
+def test_a_divisible_kernel_asks_for_its_part(kernel):
+    bodies = re.findall(rf"(?ms)^GB_KERNEL void {kernel}\(.*?^\}}", joined_kernels().decode())
+    assert bodies and all(re.search(r"\b(task_of|own_tiles|own_items)\b", x) for x in bodies)
 
 
 def test_c(bundle, tmp_path):

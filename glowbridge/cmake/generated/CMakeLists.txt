@@ -16,6 +16,10 @@ set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ${is_hosted})
 if(NOT WIN32 AND NOT APPLE)
   target_link_libraries(${name} PUBLIC "$<${is_gnu}:-lm>")
 endif()
+if(";${command};" MATCHES ";--threads[=;]")
+  find_package(Threads QUIET)  # Only glowbridge_thread_pool.hpp needs it.
+  target_link_libraries(${name} INTERFACE ${CMAKE_THREAD_LIBS_INIT})
+endif()
 
 set(optimization -O3)
 if(NOT is_hosted OR ";${command};" MATCHES ";--optimize[=;]size;")
