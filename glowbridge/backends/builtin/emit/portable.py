@@ -5,7 +5,7 @@ network uses, since parsing the others would be most of a small network's compil
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from graphlib import TopologicalSorter
 
@@ -21,17 +21,19 @@ _DECLARED = re.compile(
 
 def joined_kernels() -> bytes:
     """Returns all the kernel headers as one, each after those that it includes."""
-    return _join(_headers())
+    headers = _read_headers()
+    return _join(headers, headers)
 
 
 def kernels_used_by(source: str) -> bytes:
     """Joins the headers that declare a name in `source`, and those that they include."""
     words = set(re.findall(r"\w+", re.sub(r"//.*", "", source)))
-    return _join(name for name in _headers() if _declared_names(name) & words)
+    headers = _read_headers()
+    return _join(headers, [name for name, text in headers.items() if _declared(text) & words])
 
 
-def _join(names: Iterable[str]) -> bytes:
-    texts, pending, includes = _headers(), list(names), {}
+def _join(texts: Mapping[str, str], names: Iterable[str]) -> bytes:
+    pending, includes = list(names), {}
     for name in pending:
         if name not in includes:
             includes[name] = _INCLUDE.findall(texts[name])
@@ -41,11 +43,11 @@ def _join(names: Iterable[str]) -> bytes:
     return "\n".join([f"// {BANNER}", *parts]).encode()
 
 
-@cache
-def _headers() -> dict[str, str]:
+def _read_headers() -> dict[str, str]:
+    """Reads them for each compile, since `--depfile` lists the files that a compile opens."""
     return {path.name: path.read_text() for path in sorted((CPP_ROOT / "kernels").glob("*.hpp"))}
 
 
 @cache
-def _declared_names(header: str) -> frozenset[str]:
-    return frozenset(_DECLARED.findall(_headers()[header]))
+def _declared(text: str) -> frozenset[str]:
+    return frozenset(_DECLARED.findall(text))
