@@ -18,6 +18,7 @@ from glowbridge.options import BuildOptions
 from glowbridge.targets import resolve_target
 
 slow = pytest.mark.slow
+RARE = 100  # From this seed on, the chains have the less common layers.
 
 
 def emulated(cpu, optimize="size"):
@@ -35,11 +36,12 @@ def emulated(cpu, optimize="size"):
         pytest.param(emulated("rv32imc"), 5, 15, id="rv32", marks=slow),
         pytest.param(emulated("cortex-a53"), 6, 10, id="a53", marks=slow),
         pytest.param(form("size"), 7, 25, id="size", marks=slow),
+        pytest.param(form("size"), RARE, 14, id="rare", marks=slow),
         pytest.param(form("speed"), 8, 8, id="speed", marks=slow),
     ],
 )
 def test_integer_chains_give_the_same_bits(build, seed, count, monkeypatch):
-    net = Chains(seed, True, count)
+    net = Chains(seed, True, count, rare=seed >= RARE)
     expected = load_bundle(net.network(), replace(build, max_ram=1 << 30)).run(net.feeds)
     chains = force_loops(monkeypatch, seed)
     actual = load_bundle(net.network(), replace(build, max_ram=1)).run(net.feeds)
@@ -53,6 +55,7 @@ def test_integer_chains_give_the_same_bits(build, seed, count, monkeypatch):
     [
         pytest.param(form("size"), 10, 5, id="size", marks=slow),
         pytest.param(form("size"), 11, 20, id="size-many", marks=slow),
+        pytest.param(form("size"), RARE + 1, 20, id="rare", marks=slow),
         pytest.param(form("speed"), 12, 10, id="speed", marks=slow),
         pytest.param(form("size", cc="g++ -Wall -Wextra -Werror"), 15, 3, id="gcc", marks=slow),
         pytest.param(emulated("cortex-m4"), 14, 15, id="m4", marks=slow),
@@ -60,7 +63,7 @@ def test_integer_chains_give_the_same_bits(build, seed, count, monkeypatch):
 )
 def test_float_chains_agree_with_onnx_runtime(build, seed, count, monkeypatch):
     chains = force_loops(monkeypatch, seed)
-    Chains(seed, False, count).check(replace(build, max_ram=1))
+    Chains(seed, False, count, rare=seed >= RARE).check(replace(build, max_ram=1))
     assert sum(len(each.chain.line_buffers(each.band)) for each in chains) >= count
 
 

@@ -12,11 +12,14 @@ from glowbridge.backends.builtin.passes.rows.search import Segment
 class Chains(QuantizedNet):
     """Random networks on images and signals, in float or between QDQ pairs."""
 
-    def __init__(self, seed, is_int8, count):
+    def __init__(self, seed, is_int8, count, rare=False):
         super().__init__(seed)
         self._is_int8 = is_int8
         kinds = [self._convolved, self._convolved, self._by_channel, self._pool, self._block]
         kinds += [self._branches, self._padded, self._upsampled, self._activated]
+        if rare:
+            kinds = [*kinds[1:4], self._transposed, self._transposed, self._sliced, self._excited]
+            kinds += [self._along_channels, self._stacked]
         for _ in range(count):
             rank = self.pick(1, 2, 2)
             size = (
@@ -99,6 +102,34 @@ class Chains(QuantizedNet):
         self._shape = [n * scale for n, scale in zip(self._shape, scales, strict=True)]
         modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         return self.node("Resize", x, None, np.float32(scales), **modes)
+
+    def _transposed(self, x):
+        channels, rank = self._shape[1], len(self._shape) - 2
+        taps, stride, filters = self.integer(2, 4), self.pick(2, 2, 3), self.pick(4, 8)
+        pad = self.integer(0, 1)
+        self._shape[1:] = [filters, *((n - 1) * stride + taps - pad for n in self._shape[2:])]
+        shape = channels, filters, *[taps] * rank
+        weights = self.weights(*shape, axis=1) if self._is_int8 else self.noise(*shape) / channels
+        window = {"strides": [stride] * rank, "pads": [pad] * rank + [0] * rank}
+        return self.node("ConvTranspose", x, weights, **window)
+
+    def _sliced(self, x):
+        first, step = min(self.integer(0, 3), self._shape[2] - 1), self.pick(1, 2, 3)
+        self._shape[2] = len(range(first, self._shape[2], step))
+        return self.node("Slice", x, [first], [999], [2], [step])
+
+    def _excited(self, x):
+        return (
+            self._gated(x) if self._is_int8 else self.node("Mul", x, self.node("GlobalMaxPool", x))
+        )
+
+    def _along_channels(self, x):
+        return self.node("Softmax", x, axis=1)
+
+    def _stacked(self, x):
+        other = self._stored(self._by_channel(x, keeps_shape=True))
+        self._shape[2] *= 2
+        return self.node("Concat", x, other, axis=2)
 
     def _activated(self, x):
         return self.node(self.pick("HardSwish", "Tanh"), x)

@@ -72,7 +72,7 @@ def _depth(primitive: p.Primitive) -> tuple[int, bool]:
     """Return how many terms each result has, and whether a register tile sums them."""
     if isinstance(primitive, p.Channelwise):
         return math.prod(window.taps for window in primitive.windows), False
-    if isinstance(primitive, Windowed):
+    if isinstance(primitive, Windowed) and primitive.weights:
         is_depthwise = getattr(primitive, "is_depthwise", False)
         return math.prod(primitive.weights.shape[:-1]), not is_depthwise
     if isinstance(primitive, p.MatMul):
