@@ -1,10 +1,12 @@
 """Memory savings: results that overlap their inputs, line buffers, and reordered layers."""
 
+import math
 from dataclasses import replace
 
 import pytest
 from support.backend import Net, form
 
+from glowbridge.backends.builtin import plans
 from glowbridge.backends.builtin.memory import regions
 from glowbridge.backends.builtin.memory.planner import Plan
 
@@ -47,6 +49,7 @@ def pack_tightly(monkeypatch, share=1.0):
         return Plan(tuple(offsets), 2 * room, 0, 0)
 
     monkeypatch.setattr(regions, "plan", plan)
+    monkeypatch.setattr(plans, "_LEAST_SEARCHED", math.inf)  # Every layer runs whole.
     return distances
 
 

@@ -90,8 +90,6 @@ class Search:
             return None
         best: dict[int, tuple[float, Segment | None]] = {0: (0, None)}  # by where they end
         for start in range(len(self._whole)):
-            if start > max(best):
-                return None
             for segment in self._segments_from(start, limit) if start in best else ():
                 cost = best[start][0] + segment.added_instructions
                 if segment.peak_bytes <= limit and cost < best.get(segment.end, (math.inf,))[0]:
