@@ -58,6 +58,7 @@ def print_compilation(
             print_library_calls(manifest)
             # A routine notice may help to explain a failure.
             summary.print_notices(manifest.notices, result.routine_notices if written else ())
+        summary.print_row_loops(manifest.plan, manifest.memory.activations)
         if manifest.threads:
             summary.print_sharing(manifest.plan.sharing(manifest.threads))
         has_state = bool(manifest.states or manifest.stream)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.bundle.manifest import Memory
-from glowbridge.bundle.plan import Sharing
+from glowbridge.bundle.plan import Plan, Sharing
 from glowbridge.cli.terminal import print_line, print_table
 from glowbridge.core.notices import grouped_notices
 from glowbridge.core.strings import counted, format_shape, listing
@@ -66,6 +66,18 @@ def shape_text(tensor: Mapping[str, Any], report: Mapping[str, Any]) -> str:
     lengths = {} if report.get("stream") else tensor.get("lengths", {})
     names = {int(axis): name for axis, name in lengths.items()}
     return format_shape(names.get(axis, size) for axis, size in enumerate(tensor["shape"]))
+
+
+def print_row_loops(plan: Plan, activations: int) -> None:
+    """Say what the chosen plan trades, unless it runs every layer whole."""
+    for each in plan.alternatives:
+        if each.activations == activations and each.loops:
+            fastest = plan.alternatives[0]
+            print_line(
+                f"by rows: {counted(each.looped_layers, 'layer')}, which saves "
+                f"{fastest.activations - activations:,} bytes of RAM for about "
+                f"{each.instructions / fastest.instructions - 1:.1%} more instructions"
+            )
 
 
 def print_sharing(sharing: Sharing) -> None:
