@@ -8,6 +8,7 @@ trees, where a bundle also gives the probabilities. emlearn has no SVM and no lo
 """
 
 import argparse
+import logging
 import re
 import shutil
 import tempfile
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--target", default="cortex-m4")
     parser.add_argument("--data", nargs="+", default=["iris", "breast_cancer", "digits"])
     arguments = parser.parse_args()
+    logging.getLogger("glowbridge").setLevel(logging.ERROR)
     print("| Data | Model | Flash | Instructions | Labels as in scikit-learn |")
     print("| --- | --- | ---: | ---: | ---: |")
     for data in arguments.data:

@@ -7,6 +7,13 @@
 
 #include "integer_floats.hpp"
 
+// Trees that are written as branches gain nothing from the copies that optimizing for speed makes.
+#if defined(__clang__)
+#define GB_COMPACT __attribute__((minsize, noinline))
+#else
+#define GB_COMPACT
+#endif
+
 namespace gb {
 namespace {
 
@@ -18,43 +25,43 @@ enum TreeOneScore { kScoreForEach, kOneMargin, kOneProbability };
 // The offset of each table in bytes, or -1 for one that is not needed.
 struct TreeOffsets {
   int labels;         // for each class, if that differs from its position
-  int thresholds;     // for each split, the largest key that goes left
+  int thresholds;     // for each split, the first key that goes right
   int weights, base;  // The base has a term for each target.
   int roots;          // for each tree, its first split
   int first_leaves;   // for each tree, unless all share their leaves
   int first_weights;  // for each leaf and one more, unless every leaf has one weight
   int features;       // for each split
   int targets;        // for each weight
-  int left, right;    // for each split, a link
+  int links;          // for each split, the left one and the right one
   int missing_left;   // for each split, a bit that sends NaN to the left
 };
 
-// A link below `leaf_links` is a leaf of its tree. The rest of any other is the distance to a split.
+// A link is the distance to the next split. From `first_leaf_link` on, it counts its tree's leaves.
 struct TreesShape {
-  int rows, row_pitch, trees, targets, leaf_links, aggregate, transform, one_score;
+  int rows, row_pitch, trees, targets, first_leaf_link, aggregate, transform, one_score;
   TreeOffsets at;
 };
 
 template <class Real>
 struct FloatFormat {
-  using Key = int32_t;
   using Word = uint32_t;
   static constexpr Word kInfinite = kInfinityBits;
 };
 template <>
 struct FloatFormat<double> {
-  using Key = int64_t;
   using Word = uint64_t;
   static constexpr Word kInfinite = uint64_t{0x7FF} << 52;
 };
 
-// A float's key is its bits without the sign, negated if it is negative.
+// Returns a float's position among all floats in order, from 0 for minus infinity. -0 comes just
+// before +0, and NaNs of both signs come last.
 template <class Real>
 GB_INLINE auto order_key(Real x) {
-  using Format = FloatFormat<Real>;
-  const auto bits = bit_cast<typename Format::Key>(x);
-  const auto magnitude = static_cast<decltype(+bits)>(bit_cast<typename Format::Word>(x) << 1 >> 1);
-  return bits < 0 ? -magnitude : magnitude;
+  using Word = typename FloatFormat<Real>::Word;
+  constexpr int kTop = 8 * sizeof(Word) - 1;
+  constexpr Word kSign = Word{1} << kTop, kNansOfOneSign = kSign - FloatFormat<Real>::kInfinite - 1;
+  const Word bits = bit_cast<Word>(x);
+  return (bits ^ ((Word{0} - (bits >> kTop)) | kSign)) - kNansOfOneSign;
 }
 
 template <bool kHasFpu, class Score>
@@ -71,9 +78,9 @@ GB_INLINE float negated(float x) { return from_bits(to_bits(x) ^ kSignBit); }
 // Returns the position of the first of the largest scores.
 GB_INLINE int best_score(const float* scores, int count) {
   int best = 0;
-  int32_t largest = order_key(scores[0]);
+  uint32_t largest = order_key(scores[0]);
   for (int i = 1; i < count; ++i) {
-    if (const int32_t key = order_key(scores[i]); key > largest) largest = key, best = i;
+    if (const uint32_t key = order_key(scores[i]); key > largest) largest = key, best = i;
   }
   return best;
 }
@@ -122,51 +129,46 @@ GB_INLINE const T* tree_table(const uint8_t* tables, int offset) {
   return reinterpret_cast<const T*>(tables + offset);
 }
 
-// Returns the leaf that the features `x` reach from `split`.
-template <class Feature, class Link, class Real>
-GB_INLINE int walk_tree(const TreesShape& s, const uint8_t* tables, const Real* x, int split) {
-  using Format = FloatFormat<Real>;
-  using Key = typename Format::Key;
-  for (;;) {
-    const Real feature = x[tree_table<Feature>(tables, s.at.features)[split]];
-    const Key threshold = tree_table<Key>(tables, s.at.thresholds)[split];
-    const auto bits = bit_cast<typename Format::Word>(feature);
-    bool is_left;
-    if (bits <= Format::kInfinite) {  // A positive number is its own key.
-      is_left = static_cast<Key>(bits) <= threshold;
-    } else if (bits << 1 <= Format::kInfinite << 1) {
-      is_left = -static_cast<Key>(bits << 1 >> 1) <= threshold;
-    } else {
-      is_left = s.at.missing_left >= 0 && (tables[s.at.missing_left + (split >> 3)] >> (split & 7) & 1);
+// Combines the weights of the leaves that a row reaches. The types are those of the tables.
+template <class Index, class Feature, class Link, bool kHasFpu>
+struct WalkTables {
+  template <class Real>
+  GB_INLINE static int leaf_from(int split, const TreesShape& s, const uint8_t* tables,
+                                 const Real* x) {
+    using Word = typename FloatFormat<Real>::Word;
+    for (;;) {
+      const Word key = order_key(x[tree_table<Feature>(tables, s.at.features)[split]]);
+      bool is_right = key >= tree_table<Word>(tables, s.at.thresholds)[split];
+      if (s.at.missing_left >= 0 && key > 2 * FloatFormat<Real>::kInfinite + 1) {
+        is_right = !(tables[s.at.missing_left + (split >> 3)] >> (split & 7) & 1);
+      }
+      const Link* links = tree_table<Link>(tables, s.at.links);
+      const int link = static_cast<int>(links[2 * split + is_right]);
+      if (link >= s.first_leaf_link) return link - s.first_leaf_link;
+      split += link;
     }
-    const int link = static_cast<int>(tree_table<Link>(tables, is_left ? s.at.left : s.at.right)[split]);
-    if (link < s.leaf_links) return link;
-    split += link - s.leaf_links;
   }
-}
 
-// Computes `targets` scores for each row of `x`. `labels` is null unless the model is a classifier.
-// The compiler is free to inline this, so a model's only ensemble pays for no unused feature.
-template <class Index, class Feature, class Link, bool kHasFpu, class Shape, class Real, class Score>
-void tree_ensemble(Shape shape, const Real* x, const uint8_t* tables, Score* scores, int64_t* labels) {
-  const TreesShape s = *shape;
-  using Word = typename FloatFormat<Score>::Word;
-  // Under a minimum or a maximum, this NaN marks a target that has no weight yet.
-  const Word unset = s.aggregate == kTreeSum ? 0 : ~Word{0};
-  for (int row = 0; row < s.rows; ++row, x += s.row_pitch, scores += s.targets) {
+  template <class Real, class Score>
+  GB_INLINE void operator()(const TreesShape& s, const uint8_t* tables, const Real* x,
+                            Score* scores) const {
+    using Word = typename FloatFormat<Score>::Word;
+    const auto index = [&](int offset, int i) GB_INLINED {
+      return static_cast<int>(tree_table<Index>(tables, offset)[i]);
+    };
+    // Under a minimum or a maximum, this NaN marks a target that has no weight yet.
+    const Word unset = s.aggregate == kTreeSum ? 0 : ~Word{0};
+    const bool has_one_weight = s.at.first_weights < 0;
+    const bool has_one_target = s.targets == 1 || s.one_score;
     for (int i = 0; i < s.targets; ++i) scores[i] = bit_cast<Score>(unset);
     GB_NO_UNROLL
     for (int tree = 0; tree < s.trees; ++tree) {
-      const auto index = [&](int offset, int i) GB_INLINED {
-        return static_cast<int>(tree_table<Index>(tables, offset)[i]);
-      };
-      int leaf = walk_tree<Feature, Link>(s, tables, x, index(s.at.roots, tree));
+      int leaf = leaf_from(index(s.at.roots, tree), s, tables, x);
       if (s.at.first_leaves >= 0) leaf += index(s.at.first_leaves, tree);
-      const bool has_one = s.at.first_weights < 0;
-      const int end = has_one ? leaf + 1 : index(s.at.first_weights, leaf + 1);
-      for (int i = has_one ? leaf : index(s.at.first_weights, leaf); i < end; ++i) {
+      const int end = has_one_weight ? leaf + 1 : index(s.at.first_weights, leaf + 1);
+      for (int i = has_one_weight ? leaf : index(s.at.first_weights, leaf); i < end; ++i) {
         const Score weight = tree_table<Score>(tables, s.at.weights)[i];
-        Score& score = scores[s.targets == 1 || s.one_score ? 0 : tree_table<Feature>(tables, s.at.targets)[i]];
+        Score& score = scores[has_one_target ? 0 : tree_table<Feature>(tables, s.at.targets)[i]];
         if (s.aggregate == kTreeSum) {
           score = add_scores<kHasFpu>(score, weight);
         } else if (bit_cast<Word>(score) == unset ||
@@ -175,14 +177,28 @@ void tree_ensemble(Shape shape, const Real* x, const uint8_t* tables, Score* sco
         }
       }
     }
-    for (int i = 0; i < s.targets; ++i) {
-      if (unset && bit_cast<Word>(scores[i]) == unset) scores[i] = 0;
-      if (s.at.base < 0) continue;
+    for (int i = 0; unset && i < s.targets; ++i) {
+      if (bit_cast<Word>(scores[i]) == unset) scores[i] = 0;
+    }
+  }
+};
+
+// Computes `targets` scores for each row of `x`. `combine` is WalkTables, or the same trees written
+// as branches. `labels` is null unless the model is a classifier. The compiler is free to inline
+// this, so a model's only ensemble pays for no option that it doesn't use.
+template <bool kHasFpu, class Shape, class Combine, class Real, class Score>
+void tree_ensemble(Shape shape, Combine combine, const Real* x, const uint8_t* tables,
+                   Score* scores, [[maybe_unused]] int64_t* labels) {
+  const TreesShape s = *shape;
+  for (int row = 0; row < s.rows; ++row, x += s.row_pitch, scores += s.targets) {
+    combine(s, tables, x, scores);
+    for (int i = 0; s.at.base >= 0 && i < s.targets; ++i) {
       scores[i] = add_scores<kHasFpu>(scores[i], tree_table<Score>(tables, s.at.base)[i]);
     }
     if constexpr (sizeof(Score) == sizeof(float)) {
       const int best = finish_scores<kHasFpu>(s, scores);
-      if (labels) labels[row] = s.at.labels < 0 ? best : tree_table<int64_t>(tables, s.at.labels)[best];
+      if (!labels) continue;
+      labels[row] = s.at.labels < 0 ? best : tree_table<int64_t>(tables, s.at.labels)[best];
     }
   }
 }

@@ -193,7 +193,9 @@ class Builder:
 def _must_not_fold(node: ir.Node) -> bool:
     # Folding a DequantizeLinear would store quantized weights as floats.
     # Folding a custom operator would run the user's code just to read the model.
-    return has_trait(node, Trait.RANDOM) or node.op_type == "DequantizeLinear" or is_custom(node)
+    # ONNX Runtime misreads some trees' transforms.
+    is_foreign = is_custom(node) or is_trees(node)
+    return has_trait(node, Trait.RANDOM) or node.op_type == "DequantizeLinear" or is_foreign
 
 
 def _own_outputs(node: ir.Node) -> Sequence[tuple[ir.DataType, Sequence[int]]]:

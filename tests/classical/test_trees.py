@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
 from support.backend import Net, form, load_bundle
 from support.forests import ML, classical_model, edge_features, ensemble, forest
 from support.graphs import run
 
 import glowbridge
+from glowbridge.graph.onnx_runtime.session import Session
 from glowbridge.normalize import normalize
 from glowbridge.options import BuildOptions, ModelOptions
 from glowbridge.targets import resolve_target
@@ -56,6 +58,8 @@ def test_classifiers_and_regressors(build):
     for aggregate in ("SUM", "AVERAGE", "MIN", "MAX"):
         trees = forest(random, "target", lambda _: [(int(random.integers(3)), random.normal())], 3)
         base = {"base_values": [1.0, 0.0, -2.0], "aggregate_function": aggregate}
+        if aggregate in ("SUM", "AVERAGE"):  # ONNX Runtime drops the base of an unweighted target.
+            trees = forest(random, "target", lambda _: enumerate(random.normal(size=3)), 3)
         net.node("TreeEnsembleRegressor", x, n_targets=3, **trees, **base)
     for transform in ("LOGISTIC", "SOFTMAX_ZERO", "PROBIT"):
         trees = forest(random, "target", lambda tree: [(tree, random.uniform(0.1, 0.4))], 2)
@@ -85,16 +89,22 @@ def test_the_ensemble_of_opset_5(dtype):
             [y],
             aggregate_function=i,
             post_transform=i % 3,
-            **ensemble(random, dtype),
+            **ensemble(random, dtype, 6),
         )
         for i, y in enumerate(names)
     ]
     feeds = {"x": edge_features(300, dtype)}
-    model = classical_model(nodes, names, 5, helper.np_dtype_to_tensor_dtype(feeds["x"].dtype))
+    element = helper.np_dtype_to_tensor_dtype(feeds["x"].dtype)
+    expected = Session(classical_model(nodes, names, 5, element)).run(feeds)
+    # ONNX Runtime takes only whole numbers as members of a set.
+    members = helper.make_node("TreeEnsemble", ["x"], ["e"], **ensemble(random, dtype, 7))
+    reference = ReferenceEvaluator(classical_model([members], "e", 5, element))
+    [expected["e"]] = reference.run(None, feeds)
+    model = classical_model([*nodes, members], expected, 5, element)
     network = normalize(model, ModelOptions(dims={"batch": 300}))
     actual = load_bundle(network, form("size")).run(feeds)
-    for name, wanted in run(model, feeds).items():
-        np.testing.assert_allclose(actual[name], wanted, 1e-6, strict=True)
+    for name, wanted in expected.items():
+        np.testing.assert_allclose(actual[name], wanted, 1e-6, err_msg=name, strict=True)
 
 
 def test_string_labels_and_an_open_batch(tmp_path):

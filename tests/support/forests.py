@@ -43,10 +43,10 @@ def forest(random, kind, leaf, trees=6, depth=4, modes=MODES):
     return {"domain": ML, **dict(zip(names, map(list, columns), strict=True))}
 
 
-def ensemble(random, dtype, trees=5, targets=3):
-    """The attributes of opset 5's TreeEnsemble: trees of three branches, in all seven modes."""
-    modes = np.arange(3 * trees, dtype=np.uint8) % 7
-    members = [3.0, 0.0, -7.0, np.nan] * int((modes == 6).sum())
+def ensemble(random, dtype, modes, trees=5, targets=3):
+    """The attributes of opset 5's TreeEnsemble, whose branches have the first `modes` modes."""
+    modes = np.arange(3 * trees, dtype=np.uint8) % modes
+    members = [0.3, 0.0, -7.0, np.nan] * int((modes == 6).sum())
     tensors = {
         "nodes_modes": modes,
         "nodes_splits": random.choice(THRESHOLDS, 3 * trees).astype(dtype),
@@ -57,7 +57,9 @@ def ensemble(random, dtype, trees=5, targets=3):
     def children(side):
         return [x for t in range(trees) for x in (3 * t + 1 + side, 4 * t + side, 4 * t + 2 + side)]
 
-    return {name: numpy_helper.from_array(array) for name, array in tensors.items()} | {
+    return {
+        name: numpy_helper.from_array(array) for name, array in tensors.items() if array.size
+    } | {
         "domain": ML,
         "n_targets": targets,
         "tree_roots": list(range(0, 3 * trees, 3)),

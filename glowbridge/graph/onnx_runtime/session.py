@@ -17,6 +17,7 @@ from glowbridge.graph.custom_ops import CustomFunctionError
 from glowbridge.graph.onnx_runtime.accuracy_level import with_full_accuracy
 from glowbridge.graph.onnx_runtime.custom_segments import Segments, mark_of
 from glowbridge.graph.onnx_runtime.negative_indices import refusing_negative_indices
+from glowbridge.graph.onnx_runtime.tree_transforms import with_tree_transforms_apart
 from glowbridge.graph.onnx_runtime.unsigned_weights import with_unsigned_weights
 from glowbridge.graph.onnx_runtime.widened_weights import with_weights_widened
 from glowbridge.graph.weight_store import large_store, release_memory, stored_arrays, weight_store
@@ -68,6 +69,7 @@ def _share_weights(model: onnx.ModelProto, options: onnxruntime.SessionOptions) 
 
 def _exact(model: onnx.ModelProto) -> onnx.ModelProto:
     """Rewrites the layers on which ONNX Runtime would depart from what the model means."""
+    model = with_tree_transforms_apart(model)
     return refusing_negative_indices(with_unsigned_weights(with_full_accuracy(model)))
 
 

@@ -49,11 +49,9 @@ def _trees(call: Call) -> list[ir.Value]:
     ):
         what = "two base values" if transform in ("NONE", "LOGISTIC") else transform
         raise unsupported(f"{what} and one score for two classes, on which runtimes disagree")
-    is_kept = (
-        transform in ("SOFTMAX", "LOGISTIC")
-        and trees.target_count(node) > 1  # ONNX Runtime ignores the transform of one target.
-        and not (node.op_type == trees.ENSEMBLE and x.dtype == ir.DataType.DOUBLE)
-    )
+    is_double = node.op_type == trees.ENSEMBLE and x.dtype == ir.DataType.DOUBLE
+    is_softmax = transform == "SOFTMAX" and trees.target_count(node) > 1
+    is_kept = (is_softmax or transform == "LOGISTIC") and not is_double
     attributes = [a for a in node.attributes.values() if is_kept or a.name != "post_transform"]
     count = 2 if node.op_type == trees.CLASSIFIER else 1
     kept = ir.Node(ML, node.op_type, [x], attributes, num_outputs=count, version=node.version)

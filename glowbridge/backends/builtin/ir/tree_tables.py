@@ -1,8 +1,8 @@
 """Turns a forest into the tables that `cpp/kernels/trees.hpp` walks.
 
-Every branch mode becomes one test, `key <= threshold`, on integers. A float's key is its bits
-without the sign, negated if it is negative. Keys are ordered as the floats are, and both zeros have
-the key 0, so the test decides exactly as the model does.
+Every branch mode becomes splits of one kind, which send a feature to the right if its key is at
+least a threshold. A float's key is its position among all floats in order, from 0 for minus
+infinity. So the test needs only integers, and decides exactly as the model does.
 """
 
 import math
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glowbridge.backends.builtin.ir.views import DType
+from glowbridge.backends.builtin.ir.views import FLOAT, DType
 from glowbridge.core.arrays import Array
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.trees import Branch, Forest, Leaf
@@ -34,10 +34,9 @@ class TreeTables:
     first_weights: Array
     features: Array
     targets: Array
-    left: Array
-    right: Array
+    links: Array
     missing_left: Array
-    leaf_links: int
+    first_leaf_link: int
     longest_walk: int  # the most tests for one row
 
     def arrays(self) -> list[Array]:
@@ -64,15 +63,7 @@ def tree_tables(forest: Forest, inputs: DType, scores: DType, labels: Sequence[i
     is_shared = len(made.leaves) <= _SHARED_LEAVES
     everything = range(len(made.leaves))
     own = [everything if is_shared else _leaves_of(tree) for tree in trees]
-    leaf_links = max(map(len, own))
-    left: list[int] = []
-    right: list[int] = []
-    for tree, used in zip(trees, own, strict=True):
-        places = {index: place for place, index in enumerate(tree)}
-        numbers = {~leaf: number for number, leaf in enumerate(used)}
-        for place, split in enumerate(tree.values()):
-            for links, child in ((left, split.left), (right, split.right)):
-                links.append(numbers[child] if child < 0 else leaf_links + places[child] - place)
+    links, first_leaf_link = _links(trees, own)
     listed = list(made.leaves)
     leaves = listed if is_shared else [listed[leaf] for used in own for leaf in used]
     has_one_weight = all(len(leaf) == 1 for leaf in leaves)
@@ -84,10 +75,9 @@ def tree_tables(forest: Forest, inputs: DType, scores: DType, labels: Sequence[i
     features, targets = _narrowest(
         [split.feature for split in splits], [target for leaf in leaves for target, _ in leaf]
     )
-    lefts, rights = _narrowest(left, right)
     return TreeTables(
         np.array([] if list(labels) == list(range(len(labels))) else labels, np.int64),
-        np.array([split.threshold for split in splits], f"int{8 * inputs.itemsize}"),
+        np.array([split.threshold for split in splits], f"u{inputs.itemsize}"),
         np.array([weight for leaf in leaves for _, weight in leaf], scores),
         np.array(forest.base if any(forest.base) else [], scores),
         roots,
@@ -95,12 +85,34 @@ def tree_tables(forest: Forest, inputs: DType, scores: DType, labels: Sequence[i
         first_weights[:0] if has_one_weight else first_weights,
         features,
         targets,
-        lefts,
-        rights,
+        links,
         np.packbits(np.array(missing_left if any(missing_left) else [], bool), bitorder="little"),
-        leaf_links,
+        first_leaf_link,
         sum(next(iter(tree.values())).depth for tree in trees),
     )
+
+
+def _links(trees: list[dict[int, _Split]], leaves: list[Sequence[int]]) -> tuple[Array, int]:
+    """Returns each split's left and right link, and the first link that stands for a leaf."""
+    found = []
+    for tree, used in zip(trees, leaves, strict=True):
+        places = {index: place for place, index in enumerate(tree)}
+        numbers = {~leaf: ~number for number, leaf in enumerate(used)}
+        for place, split in enumerate(tree.values()):
+            found += (numbers[x] if x < 0 else places[x] - place for x in (split.left, split.right))
+    first = max(0, *found) + 1
+    return _narrowest([first + ~link if link < 0 else link for link in found])[0], first
+
+
+def _infinity_bits(dtype: DType) -> int:
+    return int(dtype.type(np.inf).view(f"u{dtype.itemsize}"))
+
+
+def float32_of(key: int) -> float:
+    """Returns the float32 that has this key."""
+    negative_zero = _infinity_bits(FLOAT)
+    sign, bits = (-1, negative_zero - key) if key <= negative_zero else (1, key - negative_zero - 1)
+    return sign * float(np.uint32(bits).view(np.float32))
 
 
 def _leaves_of(tree: dict[int, _Split]) -> Sequence[int]:
@@ -182,18 +194,20 @@ class _Splitter:
         if mode in ("LEQ", "GT", "LT", "GTE"):
             return self._split(feature, keys[0][mode in ("LEQ", "GT")], true, false, missing)
         rest = false
-        for below, at_most in sorted(keys, reverse=True):
-            rest = self._split(feature, at_most, true, rest, missing)
-            rest = self._split(feature, below, false, rest, missing)
+        for start, end in sorted(keys, reverse=True):
+            rest = self._split(feature, end, true, rest, missing)
+            rest = self._split(feature, start, false, rest, missing)
         return rest
 
     def _keys(self, value: float) -> tuple[int, int]:
-        """Returns the keys of the largest feature below `value`, and the largest not above it."""
+        """Returns the first key whose float is at least `value`, and the first that is above it."""
         with np.errstate(over="ignore"):
             nearest = self._dtype.type(value)
-        magnitude = int(abs(nearest).view(f"int{8 * self._dtype.itemsize}"))
-        key = -magnitude if nearest < 0 else magnitude
-        return key - (float(nearest) >= value), key - (float(nearest) > value)
+        bits = int(abs(nearest).view(f"u{self._dtype.itemsize}"))
+        negative_zero = _infinity_bits(self._dtype)
+        low = negative_zero - bits if nearest <= 0 else negative_zero + 1 + bits
+        high = low + 1 + (bits == 0)  # Zero has two keys.
+        return high if float(nearest) < value else low, low if float(nearest) > value else high
 
     def _split(self, feature: int, key: int, left: int, right: int, missing: int) -> int:
         """Adds a split, at which a NaN goes to the child `missing` or towards it."""

@@ -3,10 +3,11 @@
 import numpy as np
 
 from glowbridge.backends.builtin.ir.builder import constant
-from glowbridge.backends.builtin.ir.calls import Call, Descriptor
+from glowbridge.backends.builtin.ir.calls import Aggregate, Call, Descriptor
 from glowbridge.backends.builtin.ir.cpp import C_TYPES
 from glowbridge.backends.builtin.ir.primitives import Trees
 from glowbridge.backends.builtin.schedule.context import Context
+from glowbridge.backends.builtin.schedule.tree_branches import branches_for
 
 _ABSENT = -1
 # These are the values of the kernel's enumerations.
@@ -17,20 +18,24 @@ _ONE_SCORE = {None: 0, "margin": 1, "probability": 2}
 
 def schedule_trees(primitive: Trees, context: Context) -> Call:
     tables, x, scores = primitive.tables, primitive.x, primitive.scores
+    has_fpu = context.target.float_abi != "soft"
+    branches = branches_for(primitive) if has_fpu and context.for_speed else None
     packed, offsets = bytearray(), []
-    for array in tables.arrays():
+    for whole in tables.arrays():
+        is_in_code = branches and whole is not tables.labels and whole is not tables.base
+        array = whole[:0] if is_in_code else whole
         packed += bytes(-len(packed) % array.itemsize)
         offsets.append(len(packed) if array.size else _ABSENT)
         packed += array.tobytes()
     members = (
-        *(x.shape[0], x.strides[0], len(tables.roots), scores.shape[1], tables.leaf_links),
+        *(x.shape[0], x.strides[0], len(tables.roots), scores.shape[1], tables.first_leaf_link),
         _AGGREGATES[primitive.aggregate],
         _TRANSFORMS[primitive.transform],
         _ONE_SCORE[primitive.one_score],
         tuple(offsets),
     )
-    data = constant(np.frombuffer(packed, np.uint8))
-    operands = Descriptor("TreesShape", members), x, data, scores, primitive.label
-    types = (C_TYPES[array.dtype] for array in (tables.roots, tables.features, tables.left))
-    has_fpu = context.target.float_abi != "soft"
-    return Call("tree_ensemble", operands, (*types, has_fpu), result=scores)
+    data = constant(np.frombuffer(packed, np.uint8)) if packed else None
+    types = tuple(C_TYPES[array.dtype] for array in (tables.roots, tables.features, tables.links))
+    sums = branches or Aggregate("WalkTables", (*types, has_fpu))
+    operands = Descriptor("TreesShape", members), sums, x, data, scores, primitive.label
+    return Call("tree_ensemble", operands, (has_fpu,), result=scores)
