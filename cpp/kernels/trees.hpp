@@ -9,7 +9,7 @@
 
 // Trees that are written as branches gain nothing from the copies that optimizing for speed makes.
 #if defined(__clang__)
-#define GB_COMPACT __attribute__((minsize, noinline))
+#define GB_COMPACT __attribute__((cold, noinline))
 #else
 #define GB_COMPACT
 #endif

@@ -56,11 +56,11 @@ def test_classifiers_and_regressors(build):
     for attributes in classifiers(random):
         net.node("TreeEnsembleClassifier", x, outputs=2, **attributes)
     for aggregate in ("SUM", "AVERAGE", "MIN", "MAX"):
-        trees = forest(random, "target", lambda _: [(int(random.integers(3)), random.normal())], 3)
-        base = {"base_values": [1.0, 0.0, -2.0], "aggregate_function": aggregate}
-        if aggregate in ("SUM", "AVERAGE"):  # ONNX Runtime drops the base of an unweighted target.
-            trees = forest(random, "target", lambda _: enumerate(random.normal(size=3)), 3)
-        net.node("TreeEnsembleRegressor", x, n_targets=3, **trees, **base)
+        # ONNX Runtime drops the base of a target that gets no weight.
+        sparse = forest(random, "target", lambda _: [(int(random.integers(3)), random.normal())], 3)
+        dense = forest(random, "target", lambda _: enumerate(random.normal(size=3)), 3)
+        for trees in (sparse, dense | {"base_values": [1.0, 0.0, -2.0]}):
+            net.node("TreeEnsembleRegressor", x, n_targets=3, aggregate_function=aggregate, **trees)
     for transform in ("LOGISTIC", "SOFTMAX_ZERO", "PROBIT"):
         trees = forest(random, "target", lambda tree: [(tree, random.uniform(0.1, 0.4))], 2)
         targets = 3 if transform == "SOFTMAX_ZERO" else 2

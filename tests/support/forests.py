@@ -46,7 +46,7 @@ def forest(random, kind, leaf, trees=6, depth=4, modes=MODES):
 def ensemble(random, dtype, modes, trees=5, targets=3):
     """The attributes of opset 5's TreeEnsemble, whose branches have the first `modes` modes."""
     modes = np.arange(3 * trees, dtype=np.uint8) % modes
-    members = [0.3, 0.0, -7.0, np.nan] * int((modes == 6).sum())
+    members = [0.3, 2.5, -7.0, np.nan] * int((modes == 6).sum())  # onnx.reference misreads 0.
     tensors = {
         "nodes_modes": modes,
         "nodes_splits": random.choice(THRESHOLDS, 3 * trees).astype(dtype),

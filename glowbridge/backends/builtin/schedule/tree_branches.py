@@ -1,5 +1,6 @@
 """Writes a small forest as branches in C++, which is about three times as fast as its tables."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,15 +26,19 @@ def branches_for(primitive: Trees) -> Functor | None:
     ):
         return None
     body = [f"float sum{target} = 0;" for target in targets]
+    # Most leaves of a random forest have one weight. As a literal, each would load it again.
+    [(common, _)] = Counter(tables.weights.tolist()).most_common(1)
+    body += [f"const volatile float stored = {literal(common, FLOAT)};"]
+    body += ["[[maybe_unused]] const float common = stored;"]
     for tree in range(len(tables.roots)):
-        body += _tree(tables, tree)
+        body += _tree(tables, tree, common)
     body += (f"scores[{target}] = sum{target};" for target in targets)
     parameters = "const TreesShape&, const uint8_t*, const float* x, float* scores"
     head = f"  GB_COMPACT void operator()({parameters}) const {{"
     return Functor("Forest", "\n".join([head, *(f"    {line}" for line in body), "  }"]))
 
 
-def _tree(tables: TreeTables, tree: int) -> Iterator[str]:
+def _tree(tables: TreeTables, tree: int, common: float) -> Iterator[str]:
     """Splits can share a child, so they jump to labels and are not nested."""
     first, end = map(int, (*tables.roots[tree : tree + 2], len(tables.thresholds))[:2])
     leaves: set[int] = set()
@@ -52,7 +57,11 @@ def _tree(tables: TreeTables, tree: int) -> Iterator[str]:
         leaf = link + (int(tables.first_leaves[tree]) if tables.first_leaves.size else 0)
         span = tables.first_weights[leaf : leaf + 2].tolist() or [leaf, leaf + 1]
         terms = ((tables.targets[i], tables.weights[i]) for i in range(*span))
-        sums = "".join(f"sum{target} += {literal(x, FLOAT)}; " for target, x in terms if x)
+        sums = "".join(
+            f"sum{target} += {'common' if x == common else literal(x, FLOAT)}; "
+            for target, x in terms
+            if x
+        )
         yield f"leaf{tree}_{link}: {sums}goto end{tree};"
     yield f"end{tree}:;"
 

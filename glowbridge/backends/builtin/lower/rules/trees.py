@@ -19,9 +19,9 @@ def _trees(layer: Layer) -> list[View]:
     scores = allocate((x.shape[0], targets), FLOAT if is_classifier else layer.dtype)
     label = allocate(x.shape[:1], INT64) if is_classifier else None
     tables = tree_tables(forest, x.dtype, scores.dtype, trees.numbers(node, "classlabels_int64s"))
-    one_score = None
-    if trees.has_one_score(node):  # ONNX Runtime tells the two kinds apart in this way.
-        one_score = "margin" if (tables.weights < 0).any() else "probability"
-    transform = trees.post_transform(node)
+    one_score, transform = None, trees.post_transform(node)
+    if trees.has_one_score(node):  # Like ONNX Runtime, this takes negative weights for a margin.
+        is_margin = transform == "LOGISTIC" or (tables.weights < 0).any()
+        one_score = "margin" if is_margin else "probability"
     layer.build.emit(Trees(scores, label, x, tables, forest.aggregate, transform, one_score))
     return [label, scores] if label else [scores]
