@@ -41,7 +41,20 @@ def emulated(cpu, optimize="size"):
     ],
 )
 def test_integer_chains_give_the_same_bits(build, seed, count, monkeypatch):
-    net = Chains(seed, True, count, rare=seed >= RARE)
+    check_same_bits(Chains(seed, True, count, rare=seed >= RARE), build, seed, count, monkeypatch)
+
+
+@slow
+def test_chains_with_16_bit_activations_give_the_same_bits(monkeypatch):
+    class Mixed(Chains):
+        def through_bytes(self, x):
+            grid = self.pick(self.grid(0.03), (np.float32(2e-4), np.int16(0)))
+            return self.node("DequantizeLinear", self.node("QuantizeLinear", x, *grid), *grid)
+
+    check_same_bits(Mixed(30, True, 8), emulated("cortex-m4"), 30, 8, monkeypatch)
+
+
+def check_same_bits(net, build, seed, count, monkeypatch):
     expected = load_bundle(net.network(), replace(build, max_ram=1 << 30)).run(net.feeds)
     chains = force_loops(monkeypatch, seed)
     actual = load_bundle(net.network(), replace(build, max_ram=1)).run(net.feeds)
