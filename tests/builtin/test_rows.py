@@ -94,7 +94,7 @@ def small_mobilenet(side=48):
     net = QuantizedNet()
 
     def conv(x, channels, filters, taps=1, stride=1, group=1):
-        weights = net._unit_weights(filters, channels // group, taps, taps)
+        weights = net.unit_weights(filters, channels // group, taps, taps)
         window = {"pads": [taps // 2] * 4, "strides": [stride] * 2, "group": group}
         return net.through_bytes(net.node("Conv", x, weights, **window))
 

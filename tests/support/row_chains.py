@@ -42,7 +42,7 @@ class Chains(QuantizedNet):
 
     def _filters(self, count, *shape):
         if self._is_int8:
-            return self._unit_weights(count, *shape)
+            return self.unit_weights(count, *shape)
         return self.noise(count, *shape) / np.float32(np.sqrt(np.prod(shape)))
 
     def _slide(self, keeps_shape=False, dilates=True):
