@@ -208,5 +208,44 @@ GB_INLINE auto round_within(F x, F low, F high) {
   return rounded_integer(at_most(x > low ? x : low, high) + kRounder);
 }
 
+// These convert between floats and int16 levels whose scale is a power of two, from 2^-64 to 2^64.
+template <class F>
+GB_INLINE auto to_fixed_point(F x, F inverse_scale) {
+  return round_within(x * inverse_scale, splat_like(x, -32768.0f), splat_like(x, 32767.0f));
+}
+template <class V, class F>
+GB_INLINE F from_fixed_point(V level, F scale) {
+  return to_float(level) * scale;
+}
+
+// Without an FPU, shifts give the same bits as the library's calls, in far fewer instructions.
+#if defined(__SOFTFP__) || (defined(__riscv) && !defined(__riscv_flen))
+GB_INLINE int32_t to_fixed_point(float x, float inverse_scale) {
+  const uint32_t bits = to_bits(x), magnitude = bits & 0x7fffffff;
+  if (magnitude > 0x7f800000) return -32768;  // NaN
+  // The result is `significand / 2^shift`. Each of the two exponents has a bias of 127.
+  const int32_t significand = to_signed((bits & 0x7fffff) | 0x800000);
+  const int32_t exponents = to_signed((magnitude >> 23) + (to_bits(inverse_scale) >> 23));
+  const int32_t shift = 23 + 2 * 127 - exponents;
+  if (shift > 24) return 0;
+  int32_t level = 32768;
+  if (shift > 8) {  // A tie rounds up only from an odd level.
+    level = (significand + (1 << (shift - 1)) - 1 + (significand >> shift & 1)) >> shift;
+  }
+  return bits >> 31 ? -level : at_most(level, int32_t{32767});
+}
+
+GB_INLINE float from_fixed_point(int32_t level, float scale) {
+  if (!level) return 0.0f;
+  uint32_t significand = to_bits(level < 0 ? -level : level) << 8;
+  uint32_t exponent = (to_bits(scale) >> 23) + 14;  // The significand's leading bit adds 1 more.
+  GB_UNROLL
+  for (unsigned step = 8; step; step /= 2) {
+    if (significand < 1u << (24 - step)) significand <<= step, exponent -= step;
+  }
+  return from_bits((to_bits(level) & 0x80000000) | ((exponent << 23) + significand));
+}
+#endif
+
 }  // namespace
 }  // namespace gb

@@ -134,6 +134,27 @@ def test_every_target_gives_the_references_bits(tmp_path, target):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", ["host", "cortex-m0plus", "rv32imc"])
+def test_conversions_by_a_power_of_two_are_exact_without_a_float_call(tmp_path, target):
+    if target != "host":
+        needs_emulator(target)
+    net, scale = WideNet(), np.float32(2**-11)
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, 16, -16, 15.9998, -15.9998, 2**-12]
+    ties = (np.arange(-40, 40) / 4 + np.array([[0], [32765], [-32765]])) * scale
+    spread = net.noise(2000) * 2.0 ** net.random.integers(-16, 7, 2000)
+    real = np.concatenate([special, ties.ravel(), spread]).astype(np.float32)
+    levels = np.arange(-(2**15), 2**15).astype(I16)
+    quantized = net.node("QuantizeLinear", net.feed(real), scale, I16(0))
+    dequantized = net.node("DequantizeLinear", net.feed(levels), scale, I16(0))
+    bundle = unverified(net.model(), tmp_path, target, no_state=True)
+    actual = bundle.run(net.feeds)
+    expected = np.fmin(np.fmax(np.rint(real.astype(float) / scale), -32768), 32767)
+    np.testing.assert_array_equal(actual[quantized], expected)
+    np.testing.assert_array_equal(actual[dequantized], levels * scale, strict=True)
+    assert target == "host" or not bundle.manifest.library_calls
+
+
+@pytest.mark.slow
 def test_a_bundle_from_before_a_layer_had_an_integer_form_still_verifies(tmp_path, monkeypatch):
     net = WideNet()
     x = net.node("Resize", net.real(I16, 1, 2, 9, 9), None, np.float32([1, 1, 3, 3]), mode="linear")

@@ -161,12 +161,12 @@ def test_a_stream_interpolates_along_time_in_float(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "most"), [("cortex-m4", 14_000), ("cortex-m0plus", 45_000)])
+@pytest.mark.parametrize(("target", "most"), [("cortex-m4", 15_000), ("cortex-m0plus", 45_000)])
 def test_a_frame_takes_few_instructions_and_no_float_call(tmp_path, target, most):
     needs_emulator(target)
-    bundle = compiled(denoiser(), tmp_path, target=target, int8_io=True, verify=False)
+    bundle = compiled(denoiser(), tmp_path, target=target, verify=False)
     assert not [name for name in bundle.manifest.library_calls or () if "f" in name]
-    assert bundle._count_instructions({"x0": np.ones((1, 1, 10), np.int8)}) < most
+    assert bundle._count_instructions({"x0": noise(1, 1, 10)}) < most
 
 
 @pytest.mark.slow

@@ -25,6 +25,8 @@ MIN = _lanewise("Min", "gb::at_most({}, {})")
 RESCALE = _lanewise("Rescale", "gb::rescale({}, {}, {}, {})", cost=5)
 RESCALE_FUSED = _lanewise("Rescale", "gb::rescale_fused({}, {}, {}, {}, {})", 3, INT32)
 ROUND_CLAMP = _lanewise("Round", "gb::round_within({}, {}, {})", 4, INT32)
+TO_FIXED_POINT = _lanewise("Round", "gb::to_fixed_point({}, {})", 5, INT32)
+FROM_FIXED_POINT = _lanewise("Cast", "gb::from_fixed_point({}, {})", 2, FLOAT)
 INVERSE_ROOT = Operation("InverseRoot", "gb::inverse_root({})", cost=200)  # of an int64
 TO_FLOAT = _lanewise("Cast", "gb::to_float({})", result=FLOAT)
 

@@ -4,15 +4,19 @@ Constant weights of 4 and 8 bits are not expanded here. They stay a `NarrowConst
 packed.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from glowbridge.backends.builtin.ir import functions as f
 from glowbridge.backends.builtin.ir.builder import constant
-from glowbridge.backends.builtin.ir.expressions import load
-from glowbridge.backends.builtin.ir.views import FLOAT, INT8, Buffer, Shape, View
+from glowbridge.backends.builtin.ir.expressions import Literal, load
+from glowbridge.backends.builtin.ir.integer_functions import FROM_FIXED_POINT, int_cast
+from glowbridge.backends.builtin.ir.views import FLOAT, INT8, INT16, Buffer, DType, Shape, View
 from glowbridge.backends.builtin.lower.rules.gather import take
-from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, rule
+from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, invalid_layer, rule
+from glowbridge.graph.quantization import quantization_at
 from glowbridge.graph.values import required
 
 
@@ -44,11 +48,25 @@ def scale_of(layer: Layer, index: int, shape: Shape, axis: int) -> View:
     return parameter(layer, index, shape, axis) or layer.input(index)
 
 
+def fixed_point_scale(layer: Layer, integers: DType, floats: DType) -> float | None:
+    """Return a conversion's scale if it is a power of two, between float32 and symmetric int16."""
+    types = integers, floats, declared_type(layer.node.inputs[1])
+    if types != (INT16, FLOAT, FLOAT) or layer.attribute("precision", 0):
+        return None
+    params = quantization_at(layer.node, 1)
+    if params is None or params.zero_point:
+        return None
+    fraction, exponent = math.frexp(params.scale)
+    return float(params.scale) if fraction == 0.5 and abs(exponent) < 64 else None
+
+
 @rule("DequantizeLinear", lengths=True)
 def _dequantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
     if x.dtype.itemsize == 1 and all(view.is_constant for view in layer.inputs):
         return _narrow_constant(layer, x, axis)
+    if not x.is_constant and (power := fixed_point_scale(layer, x.dtype, layer.dtype)):
+        return layer.map(FROM_FIXED_POINT(int_cast(load(x)), Literal(FLOAT, power)))
     zero = parameter(layer, 2, x.shape, axis) or constant(np.zeros((), x.dtype))
     scale = scale_of(layer, 1, x.shape, axis)
     if x.is_constant and zero.is_constant:

@@ -12,7 +12,11 @@ from glowbridge.backends.builtin.ir.builder import UnsupportedError
 from glowbridge.backends.builtin.ir.expressions import SUBTRACT, Expr, Literal, load
 from glowbridge.backends.builtin.ir.views import FLOAT, HALF, INT32, View
 from glowbridge.backends.builtin.lower.rules import integer_products
-from glowbridge.backends.builtin.lower.rules.dequantize import parameter, scale_of
+from glowbridge.backends.builtin.lower.rules.dequantize import (
+    fixed_point_scale,
+    parameter,
+    scale_of,
+)
 from glowbridge.backends.builtin.lower.rules.layer import Layer, declared_type, rule
 
 
@@ -30,6 +34,8 @@ def _quantized(layer: Layer, levels: Expr, zero: View | None) -> View:
 @rule("QuantizeLinear", lengths=True)
 def _quantize(layer: Layer) -> View:
     x, axis = layer.input(0), layer.attribute("axis", 1)
+    if power := fixed_point_scale(layer, layer.dtype, x.dtype):
+        return layer.map(i.int_cast(i.TO_FIXED_POINT(load(x), 1 / power), layer.dtype))
     levels = f.cast(load(x), FLOAT) / f.cast(load(scale_of(layer, 1, x.shape, axis)), FLOAT)
     precision = declared_type(layer.node.inputs[1])
     if stated := layer.attribute("precision", 0):
