@@ -48,7 +48,9 @@ POOL = """
     b = QuantizeLinear(pooled, bs, bz)
 """
 NORM = """
-    [norm] normed = LayerNormalization(af, gain, shift)
+    unit = LpNormalization(af)
+    scaled = Mul(unit, gain)
+    [norm] normed = Add(scaled, shift)
     [rounding] b = QuantizeLinear(normed, bs, bz)
 """
 SECOND = """
