@@ -24,15 +24,8 @@ CPP_ROOT = _PACKAGE / "cpp" if (_PACKAGE / "cpp").is_dir() else _PACKAGE.parent 
 KERNELS_HEADER = "glowbridge_kernels.hpp"  # Generated source includes all the kernels by this name.
 OPTIMIZATION = {"speed": "-O3", "size": "-Os"}
 
-_FREESTANDING = (
-    "-std=c++17",
-    "-ffreestanding",
-    "-fno-exceptions",
-    "-fno-rtti",
-    "-fno-stack-protector",
-    "-fno-asynchronous-unwind-tables",
-    "-fno-math-errno",
-)
+_BARE = ("-fno-stack-protector", "-fno-asynchronous-unwind-tables", "-fno-math-errno")
+_FREESTANDING = ("-std=c++17", "-ffreestanding", "-fno-exceptions", "-fno-rtti", *_BARE)
 # `stack.py` needs these flags, which give each function a section and record its frame's size.
 _RECORD_FRAMES = ("-ffunction-sections", "-fno-unique-section-names", "-fstack-size-section")
 
@@ -94,7 +87,14 @@ def compile_c(code: str, output: Path, target: Target, flags: Sequence[str], tit
     """
     machine = re.sub("^(thumb|arm(?!64)).*", "arm", target.triple.partition("-")[0])
     own = {"wasm32": "wasm-wasi", "arm64": "aarch64-linux"}.get(machine, f"{machine}-linux")
-    command = [*_compiler(target, None), "-std=gnu17", *_FREESTANDING[1:], "-fbuiltin"]
+    # -ffreestanding would make even `fabsf` a call, so macros select the compiler's own types.
+    command = [*_compiler(target, None), *_BARE, "-std=gnu17", "-include", "stddef.h"]
+    command += [
+        "-U__STDC_HOSTED__",
+        "-D__STDC_HOSTED__=0",
+        "-D__DEFINED_size_t",
+        "-D__DEFINED_wchar_t",
+    ]
     for folder in (own, "generic"):
         command += ["-isystem", str(ZIG_LIB / "libc" / "include" / f"{folder}-musl")]
     command += [*target.flags, *flags, *(["-fPIC"] if target.position_independent else [])]
