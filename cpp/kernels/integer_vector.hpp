@@ -110,9 +110,9 @@ using Ints = int32_t;
 GB_INLINE Ints splat(int32_t x) { return x; }
 GB_INLINE Ints count_from(int32_t first, int32_t) { return first; }
 
-template <class T>
-GB_INLINE Ints load_integers(const T* from, Whole, int = 1) {
-  return *from;
+template <class T, class Lanes>
+GB_INLINE Ints load_integers(const T* from, Lanes lanes, int = 1) {
+  return lanes.count > 0 ? *from : 0;
 }
 
 template <class T>

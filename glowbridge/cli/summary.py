@@ -182,9 +182,7 @@ def print_notices(notices: Sequence[str], routine: Collection[str]) -> None:
 def print_accuracy(accuracy: Accuracy) -> None:
     print_line(accuracy.heading)
     for output in accuracy.outputs[:_MAX_ROWS]:
-        top1 = "" if output.top1_agreement is None else f"top-1 agreement {output.top1}, "
-        snr = f"signal-to-noise {output.snr}" if output.snr.endswith("dB") else output.snr
-        print_line(f"  {output.name}: {top1}{snr}")
+        print_line(f"  {output.name}: {output.figures}")
     if rest := accuracy.outputs[_MAX_ROWS:]:
         print_line(f"  and {counted(len(rest), 'more output')} (see --verbose)")
     for line in accuracy.details:

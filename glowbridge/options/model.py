@@ -42,6 +42,24 @@ class QuantizeOptions:
     float_activations: bool = option(
         "--float-activations", "Let no product of --quantize weights round its input.", SWITCH
     )
+    int16_inputs: tuple[str, ...] = option(
+        "--int16-input NAME", "Make this input int16, as for audio samples.", NAMES
+    )
+    min_agreement: float | None = option(
+        "--min-agreement PERCENT", "The top-1 agreement that int8 must keep.", values.PERCENTAGE
+    )
+    min_snr: float | None = option(
+        "--min-snr DB", "The signal-to-noise ratio that int8 must keep.", values.DECIBELS
+    )
+
+    @property
+    def states_accuracy(self) -> bool:
+        return self.min_agreement is not None or self.min_snr is not None
+
+    @property
+    def widens(self) -> bool:
+        """Whether layers are kept wider where the accuracy needs it."""
+        return self.mode == "int8" and (self.states_accuracy or not self.accept_accuracy_loss)
 
     @property
     def bits(self) -> int:
@@ -202,8 +220,14 @@ def _with_sizes(shape: InputShape, dims: Mapping[str, int | Bounds]) -> InputSha
 def _parse_quantize(given: Mapping[str, Any]) -> QuantizeOptions | None:
     parsed = parse_fields(QuantizeOptions, given)
     options = QuantizeOptions(**parsed)
-    if options.int8_io and options.mode != "int8":
-        raise UsageError("--int8-io needs --quantize int8")
+    for flag, is_given in (
+        ("--int8-io", options.int8_io),
+        ("--int16-input", options.int16_inputs),
+        ("--min-agreement", options.min_agreement is not None),
+        ("--min-snr", options.min_snr is not None),
+    ):
+        if is_given and options.mode != "int8":
+            raise UsageError(f"{flag} needs --quantize int8")
     if options.mode != "weights" and (options.weight_bits or options.float_activations):
         flag = "--weight-bits" if options.weight_bits else "--float-activations"
         raise UsageError(f"{flag} needs --quantize weights")

@@ -264,6 +264,21 @@ def _weight_bits(flag: str, given: object) -> int:
     return int(str(given))
 
 
+def _percentage(flag: str, given: object) -> float:
+    """Return a fraction. A bare 0.99 is refused, since it could mean 99% or 0.99%."""
+    found = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,20})?) ?%?", str(given).strip())
+    if not found or not 1 < float(found[1]) <= 100:
+        raise UsageError(f"{flag} takes a percentage above 1, such as 99.5, not {given!r:.200}")
+    return float(Decimal(found[1]) / 100)
+
+
+def _decibels(flag: str, given: object) -> float:
+    found = re.fullmatch(r"([0-9]{1,3}(?:\.[0-9]{1,20})?) ?(db)?", str(given).strip().lower())
+    if not found:
+        raise UsageError(f"{flag} takes a number of decibels, such as 30, not {given!r:.200}")
+    return float(found[1])
+
+
 def thread_count(flag: str, given: Any) -> int:
     is_whole = isinstance(given, Integral) and not isinstance(given, bool)
     if not (is_whole and 1 <= int(given) <= _MAX_THREADS):
@@ -295,6 +310,8 @@ TOKEN_COUNT = ValueType(_tokens, int)
 BLOCK_SIZE = ValueType(lambda flag, given: _tokens(flag, given, least=1), int)
 POSITIONS = ValueType(_positions, int)
 WEIGHT_BITS = ValueType(_weight_bits)
+PERCENTAGE = ValueType(_percentage)
+DECIBELS = ValueType(_decibels)
 THREADS = ValueType(thread_count, int)
 SECONDS = ValueType(_seconds, float)
 BYTES = ValueType(_bytes)

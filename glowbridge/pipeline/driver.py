@@ -202,8 +202,9 @@ def normalize_model(
     check_file(output, made_from=[model])
     with recording_reads(model, every_file=True) as reads:
         loaded = load_and_normalize(model, None, options, progress, dialect.backend)
+        how, is_foreign = options.quantize, tool is not None
         quantizing = (
-            QuantizationJob(loaded, options.quantize, progress) if options.quantize else None
+            QuantizationJob(loaded, how, progress, for_other_tool=is_foreign) if how else None
         )
     # A model's folder may hold an earlier result, which is no part of the model.
     in_folder = [

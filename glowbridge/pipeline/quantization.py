@@ -4,7 +4,7 @@ It quantizes the loaded model, and the quantized model is then compiled in its p
 measures the result against the float model, and refuses one that is below the accuracy limits.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,17 +29,17 @@ from glowbridge.graph.values import dtype_of
 from glowbridge.normalize import make_step_network, normalize
 from glowbridge.options import BuildOptions, ModelOptions, QuantizeOptions
 from glowbridge.pipeline.codegen import build_files, recipe_for
+from glowbridge.pipeline.widening import Widening
 from glowbridge.quantize import (
     Accuracy,
     Comparison,
-    Grade,
     LanguageModel,
-    LayerLoss,
     Quantizer,
     Run,
     Samples,
+    WiderLayer,
+    Widths,
     compare_outputs,
-    find_layers_to_keep,
     open_model,
     read_samples,
     read_signals,
@@ -98,8 +98,9 @@ def _as_written(network: Network) -> Network:
 class QuantizationJob:
     """Quantizes a model and measures its accuracy.
 
-    The constructor calibrates and quantizes the model, and sets `result`. Without a `build`, no
-    product of `--quantize weights` quantizes its input, since that only pays in our own kernels.
+    The constructor calibrates the model, chooses the layers that int8 keeps wider, quantizes it,
+    and sets `result`. Without a `build`, no product of `--quantize weights` quantizes its input,
+    since that only pays in our own kernels.
     """
 
     def __init__(
@@ -108,6 +109,8 @@ class QuantizationJob:
         options: QuantizeOptions,
         progress: Progress,
         build: BuildOptions | None = None,
+        *,
+        for_other_tool: bool = False,
     ) -> None:
         self._options, self._progress = options, progress
         # A stream is calibrated, quantized and measured as the whole-signal model that it was.
@@ -128,6 +131,15 @@ class QuantizationJob:
         self._quantizer = Quantizer(
             network, options, self._samples, allows_integer_products=allows, weights_only=in_float
         )
+        self._limits = self._samples.limits.with_stated(options.min_agreement, options.min_snr)
+        self._widths: Widths = {}
+        self._plain: list[Comparison] = []  # the comparison without those wider layers
+        if options.mode == "int8":
+            widening = self._widening()
+            has_16_bits = not for_other_tool and (build is None or build.backend == "builtin")
+            if widths := widening.choose(options, progress, has_16_bits=has_16_bits):
+                self._widths, self._plain = widths, widening.plain
+                self._quantizer = self._quantizer.with_widths(widths)
         proto, own_notices = self._quantizer.quantized()
         model = QuantizedModel.of(original, proto, self._quantizer.kept)
         notices = (*model.network.notices, *self._samples.notices, *own_notices)
@@ -162,7 +174,9 @@ class QuantizationJob:
             return
         lines = [*accuracy.warnings, *self._samples.notices]
         if not accuracy.keep_float and not self._samples.has_outliers:
-            others = "without --int8-io" if self._options.int8_io else "--quantize weights"
+            others = "--quantize weights"
+            if self._options.int8_io:
+                others = "without --int8-io, or with --int16-input for a signal"
             if self._options.mode == "weights":
                 others = "--weight-bits 8" if self._options.bits == 4 else "the float model"
             lines.append(f"no choice of layers for --keep-float was found to mend it; try {others}")
@@ -176,16 +190,16 @@ class QuantizationJob:
         """The model is loaded in here, so that its memory is free again for ranking the layers."""
         samples = self._samples
         self._progress("comparing with the float model")
-        outputs = [found.check(samples.limits) for found in self._compare(load(), self.result)]
+        outputs = [x.check(self._limits) for x in self._compare(load(), self.result, samples)]
         falls_short, quantizer = any(output.shortfall for output in outputs), self._quantizer
         layers, keep_float = [], []
         if is_ranked := quantizer.can_afford_ranking(is_needed=falls_short):
             self._progress("ranking the layers")
             layers = quantizer.rank_layers(samples.evaluation)
         # With outliers the data is at fault, so keeping layers in float wouldn't help.
-        if falls_short and is_ranked and not samples.has_outliers:
+        if falls_short and is_ranked and not samples.has_outliers and not self._options.widens:
             self._progress("searching for layers to keep in float")
-            keep_float = find_layers_to_keep(partial(self._rank_with_kept, layers), self._grade)
+            keep_float = self._widening().advise()
         return Accuracy(
             mode=self._options.mode,
             measured_on=what,
@@ -195,34 +209,29 @@ class QuantizationJob:
             outputs=outputs,
             layers=layers,
             keep_float=keep_float,
+            wider=[WiderLayer(layer=name, bits=bits) for name, bits in self._widths.items()],
+            plain=[found.check(self._limits) for found in self._plain],
             weight_bits=self._options.bits,
             fallbacks=quantizer.fallbacks,
             integer_products=quantizer.integer_products,
             float_products=quantizer.float_products,
         )
 
-    def _rank_with_kept(self, ranking: list[LayerLoss], kept: Sequence[str]) -> list[str]:
-        try:
-            ranked = self._quantizer.with_kept(kept).rank_layers if kept else lambda _: ranking
-            return [loss.layer for loss in ranked(self._samples.evaluation)]
-        except ModelError:  # Nothing is left to quantize.
-            return []
+    def _widening(self) -> Widening:
+        network = self._original.network
+        return Widening(self._quantizer, network, self._samples, self._limits, self._prepare)
 
-    def _grade(self, kept: Sequence[str]) -> Grade:
-        quantizer = self._quantizer.with_kept(kept)
-        try:
-            model = QuantizedModel.of(self._original, quantizer.quantized()[0], quantizer.kept)
-        except ModelError:  # Nothing is left to quantize.
-            return Grade.FAILS
-        return Grade.of(self._compare(open_model(model.network), model), self._samples.limits)
+    def _prepare(self, quantizer: Quantizer) -> Callable[[Samples], list[Comparison]]:
+        model = QuantizedModel.of(self._original, quantizer.quantized()[0], quantizer.kept)
+        return partial(self._compare, open_model(model.network), model)
 
-    def _compare(self, run: Run, model: QuantizedModel) -> list[Comparison]:
-        if self._options.int8_io:
+    def _compare(self, run: Run, model: QuantizedModel, samples: Samples) -> list[Comparison]:
+        if self._options.int8_io or self._options.int16_inputs:
             run = self._with_float_io(run, model)
-        return compare_outputs(self._original.network, run, self._samples, self._language_model)
+        return compare_outputs(self._original.network, run, samples, self._language_model)
 
     def _with_float_io(self, run: Run, model: QuantizedModel) -> Run:
-        """Wraps a model with int8 inputs and outputs, so that it takes and returns floats."""
+        """Wraps a model with integer inputs and outputs, so that it takes and returns floats."""
         floats, int8 = self._original, model.loaded
         int8 = replace(int8, network=int8.network.whole_signal or int8.network)
         before, after = floats.inputs | floats.outputs, int8.inputs | int8.outputs

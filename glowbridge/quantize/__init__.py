@@ -4,11 +4,19 @@
 measures what that costs. `fusion/` applies to any QDQ model, whoever quantized it.
 """
 
-from glowbridge.quantize.accuracy import Accuracy, Comparison, LayerLoss, compare_outputs
-from glowbridge.quantize.execution import Run, open_model
+from glowbridge.quantize.accuracy import (
+    Accuracy,
+    Comparison,
+    LayerLoss,
+    WiderLayer,
+    compare_outputs,
+)
+from glowbridge.quantize.execution import Run, open_model, run_cost
 from glowbridge.quantize.fusion import fuse_qdq
 from glowbridge.quantize.language_models import LanguageModel
-from glowbridge.quantize.mixed_precision import Grade, find_layers_to_keep
+from glowbridge.quantize.limits import AccuracyLimits
+from glowbridge.quantize.mixed_precision import Goal, Search, Widths, goals_for, goals_for_advice
 from glowbridge.quantize.quantizer import Quantizer
 from glowbridge.quantize.samples import Samples, read_samples
 from glowbridge.quantize.signals import read_signals
+from glowbridge.quantize.weight_widths import FLOAT_BITS

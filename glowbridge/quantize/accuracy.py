@@ -58,6 +58,11 @@ class OutputAccuracy(BaseModel):
     def top1(self) -> str:
         return "-" if self.top1_agreement is None else f"{self.top1_agreement:.1%}"
 
+    @property
+    def figures(self) -> str:
+        top1 = "" if self.top1_agreement is None else f"top-1 agreement {self.top1}, "
+        return top1 + (f"signal-to-noise {self.snr}" if self.snr.endswith("dB") else self.snr)
+
 
 class LayerLoss(BaseModel):
     """The report's row for one layer of the sensitivity ranking."""
@@ -75,6 +80,13 @@ class Fallback(BaseModel):
     reason: str
 
 
+class WiderLayer(BaseModel):
+    """A layer that `--quantize int8` keeps wider for the sake of accuracy."""
+
+    layer: str
+    bits: int  # 16 for its activations, or 32 if it stays in float
+
+
 class Accuracy(BaseModel):
     """The report of what quantization costs."""
 
@@ -86,6 +98,8 @@ class Accuracy(BaseModel):
     outputs: list[OutputAccuracy]
     layers: list[LayerLoss]  # The most sensitive layer comes first.
     keep_float: list[str] = []  # After a shortfall, keeping these layers in float meets the limits.
+    wider: list[WiderLayer] = []
+    plain: list[OutputAccuracy] = []  # the figures without `wider`, in ONNX Runtime
     weight_bits: int = 8
     fallbacks: list[Fallback] = []
     # Of the products that could quantize their input at run time, those that do, and the others.
@@ -104,6 +118,10 @@ class Accuracy(BaseModel):
     def details(self) -> list[str]:
         """The lines on perplexity, on layers that are wider than asked, and on integer products."""
         lines = [str(output.perplexity) for output in self.outputs if output.perplexity]
+        for bits, how in ((32, "in float"), (16, "with 16-bit activations")):
+            if layers := [found.layer for found in self.wider if found.bits == bits]:
+                lines.append(f"kept {how} for accuracy: {_names(layers)}")
+        lines += [f"in plain int8, {x.name}: {x.figures}" for x in self.plain[:_MAX_LISTED_LAYERS]]
         groups: dict[tuple[int, str], list[str]] = {}
         for found in self.fallbacks:
             groups.setdefault((found.bits, found.reason), []).append(found.layer)

@@ -49,7 +49,7 @@ def _nonzero_operand(node: ir.Node) -> ir.Value | None:
 def _adds_epsilon(node: ir.Node) -> bool:
     """Whether the node may be what keeps a value above zero."""
     if is_linear(node):
-        return _has_nonnegative_weights(node) and _is_positive(constant_of(operand(node, BIAS)))
+        return has_nonnegative_weights(node) and _is_positive(constant_of(operand(node, BIAS)))
     if node.op_type == "Clip":
         return _is_positive(constant_of(operand(node, 1)))
     if node.op_type in ("Add", "Sum", "Max", "Where"):
@@ -59,11 +59,11 @@ def _adds_epsilon(node: ir.Node) -> bool:
 
 def _preserves_epsilon(node: ir.Node) -> bool:
     if is_linear(node):
-        return _has_nonnegative_weights(node)
+        return has_nonnegative_weights(node)
     return node.op_type not in ("Log", *RECURRENT_OPERATORS) and "Normalization" not in node.op_type
 
 
-def _has_nonnegative_weights(linear: ir.Node) -> bool:
+def has_nonnegative_weights(linear: ir.Node) -> bool:
     """A mel filter bank is an example. Weights of both signs could cancel an epsilon."""
     weights = constant_of(linear.inputs[1])
     return weights is not None and bool((weights >= 0).all())

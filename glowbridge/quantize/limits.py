@@ -1,7 +1,8 @@
 """The accuracy that a quantized model must keep, or else the build fails."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from glowbridge.quantize.metrics import ErrorStats, Top1Stats
 
@@ -28,12 +29,25 @@ class AccuracyLimits:
     integer_db: float = 20
     # A causal model's perplexity may rise by this fraction. In a small one, 4 bits alone cost 0.3.
     perplexity_rise: float = 1
+    agreement: float = 0  # the fraction of top-1 predictions that must stay, even in near ties
+
+    def with_stated(self, agreement: float | None, snr_db: float | None) -> Self:
+        """Returns the limits with the user's figures in place of their own."""
+        limits = self if snr_db is None else replace(self, snr_db=snr_db)
+        if agreement is None:
+            return limits
+        return replace(limits, agreement=agreement, changed=1, changed_integers=1)
 
     def shortfall(self, errors: ErrorStats, top1: Top1Stats) -> str | None:
         """Describes how an output falls below these limits, or returns None if it meets them."""
         if errors.not_finite:
             return f"{errors.not_finite:,} of its values become NaN or infinite"
         snr = decibels(errors.noise_to_signal) if errors.noise_to_signal else math.inf
+        if top1.count - top1.changed < round(self.agreement * top1.count, 6):
+            return (
+                f"{top1.changed:,} of {top1.count:,} top-1 answers change, and "
+                f"{100 * self.agreement:g}% must agree"
+            )
         clear = top1.clearly_changed
         if top1.count and clear is None:
             if snr < self.integer_db and _exceeds(top1.changed, top1, self.changed_integers):
@@ -72,7 +86,7 @@ REAL_SAMPLE_LIMITS = AccuracyLimits(snr_db=10, variance_db=6, changed=0.1, zeroe
 SEEDED_SAMPLE_LIMITS = AccuracyLimits(
     snr_db=6, variance_db=0, changed=0.25, zeroed=0.5, changed_integers=0.4
 )
-# The layers that are suggested for --keep-float should do more than just pass.
+# The search for wider layers aims at these, since a model should do more than just pass.
 STRICT_LIMITS = AccuracyLimits(
     snr_db=20, variance_db=12, changed=0.03, zeroed=0.1, changed_integers=0.1, perplexity_rise=0.5
 )

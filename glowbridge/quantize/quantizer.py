@@ -19,13 +19,16 @@ from glowbridge.core.errors import ModelError, UsageError
 from glowbridge.core.strings import listing, short_layer_name
 from glowbridge.graph.block_quantization import quantize_input
 from glowbridge.graph.cleanup import to_model
+from glowbridge.graph.cost import multiply_adds
 from glowbridge.graph.editor import editable_copy
 from glowbridge.graph.network import Network
 from glowbridge.graph.serialization import to_onnx
-from glowbridge.graph.values import name_of
+from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import Fallback, LayerLoss
 from glowbridge.quantize.calibration import Range, calibrate
+from glowbridge.quantize.front_ends import front_end_products
+from glowbridge.quantize.int16_inputs import round_inputs, take_integers
 from glowbridge.quantize.integer_products import candidates, choose_integer_products
 from glowbridge.quantize.plan import make_plan
 from glowbridge.quantize.preprocessing import preprocess
@@ -34,10 +37,16 @@ from glowbridge.quantize.roles import activations, is_linear
 from glowbridge.quantize.samples import Samples
 from glowbridge.quantize.selection import Selection, select_layers
 from glowbridge.quantize.sensitivity import bytes_switched, rank_layers
-from glowbridge.quantize.weight_widths import NarrowWeights, WeightedLayer, choose_widths
+from glowbridge.quantize.weight_widths import (
+    FLOAT_BITS,
+    NarrowWeights,
+    WeightedLayer,
+    choose_widths,
+)
 
 # Ranking takes a few seconds for each gigabyte of weights that it switches.
 _MOST_SWITCHED, _MOST_SWITCHED_IF_NEEDED = 3e9, 3e10
+_BYTE_COST = 2  # in multiply-adds, for each byte that a layer reads or writes in float32
 
 
 class Quantizer:
@@ -59,9 +68,12 @@ class Quantizer:
     ) -> None:
         self._network, self._options, self._weights_only = network, options, weights_only
         self._ranges: dict[str, Range] = {}
+        self._notices: list[str] = []
         self.wide: frozenset[str] = frozenset()
         if options.mode == "int8":
             preprocess(graph := editable_copy(network))
+            given = [*samples.calibration, *samples.evaluation]
+            self._notices = round_inputs(graph, network.states, options.int16_inputs, given)
             self._network = replace(network, model=to_model(graph))
         names = {name_of(node) for node in self._network.model.graph.all_nodes()}
         self.kept = frozenset(x for name in options.keep_float for x in _match_layers(name, names))
@@ -81,21 +93,39 @@ class Quantizer:
         wider = (layer for layer in self._layers if layer.reason)
         return [Fallback(layer=name_of(x.node), bits=x.bits, reason=x.reason) for x in wider]
 
+    @property
+    def front_end(self) -> list[str]:
+        """The products of a spectral front end that would be quantized."""
+        return [x for x in front_end_products(self._network.model.graph) if x not in self.kept]
+
+    @property
+    def takes_int16(self) -> bool:
+        inputs = self._network.model.graph.inputs
+        return any(
+            x.dtype == ir.DataType.INT16 or x.name in self._options.int16_inputs for x in inputs
+        )
+
+    @property
+    def costs(self) -> dict[str, int]:
+        """Each layer's share of the time and the memory. A front end in float costs little."""
+        graph, skipped = self._network.model.graph, {*self.front_end, *self.kept}
+        return {
+            name_of(node): 1 + multiply_adds(node) + _BYTE_COST * sum(map(byte_size, tensors))
+            for node in graph
+            if node.name not in skipped
+            if (tensors := [x for x in (*node.inputs, *node.outputs) if x and x.name])
+        }
+
     def can_afford_ranking(self, *, is_needed: bool) -> bool:
         """Whether ranking the layers is worth its time, which is long for a model's weights."""
         limit = _MOST_SWITCHED_IF_NEEDED if is_needed else _MOST_SWITCHED
         return bytes_switched([layer.weights.value for layer in self._layers]) <= limit
 
-    def with_kept(self, layers: Sequence[str]) -> Self:
-        """Returns a quantizer that also keeps these layers in float, and shares the calibration."""
+    def with_widths(self, widths: Mapping[str, int]) -> Self:
+        """Returns a quantizer that also gives these layers 16 bits or keeps them in float."""
         other = copy.copy(self)
-        other.kept = self.kept.union(layers)
-        return other
-
-    def with_wide(self, layers: Sequence[str]) -> Self:
-        """Returns a quantizer that also gives these layers 16-bit operands and results."""
-        other = copy.copy(self)
-        other.wide = self.wide.union(layers)
+        other.kept = self.kept.union(x for x, bits in widths.items() if bits == FLOAT_BITS)
+        other.wide = self.wide.union(x for x, bits in widths.items() if bits < FLOAT_BITS)
         return other
 
     def quantized(self) -> tuple[onnx.ModelProto, list[str]]:
@@ -104,6 +134,7 @@ class Quantizer:
         for node in list(graph):
             if node.name in self.integer_products and node.name not in self.kept:
                 quantize_input(node)
+        take_integers(graph, self._options.int16_inputs)
         if self._options.int8_io:
             self._make_io_integer(graph, selection, inserter)
         model = to_onnx(Network(to_model(graph)))
@@ -114,7 +145,7 @@ class Quantizer:
             notices.append(
                 "--quantize int8 makes no layer compute in integers; only weights shrink"
             )
-        return model, notices
+        return model, [*self._notices, *notices]
 
     def rank_layers(self, samples: Sequence[Arrays]) -> list[LayerLoss]:
         """Ranks the quantized layers by sensitivity, the worst first."""

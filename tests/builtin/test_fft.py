@@ -166,3 +166,34 @@ def test_a_log_mel_front_end_is_lean_on_a_microcontroller(tmp_path):
     np.testing.assert_allclose(bundle.run(net.feeds)[bands], wanted, atol=1e-4)
     assert bundle._count_instructions(net.feeds) < 1_700_000
     assert bundle.manifest.memory.activations < 4200
+
+
+@pytest.mark.parametrize("build", QUICK_FORMS)
+def test_a_long_signal_is_converted_as_its_frames_are_read(build):
+    net, window = Net(8), np.float32(np.hanning(128))
+
+    def cut(x, start, end):
+        return net.node("Slice", x, np.array([start]), np.array([end]), np.array([1]))
+
+    for mode, hop, is_emphasized in [("reflect", 50, False), ("constant", 131, True)]:
+        samples = net.feed(np.int16(9000 * net.noise(1, 9001, 1).clip(-3, 3)))
+        x = net.node("DequantizeLinear", samples, 2.0**-15)
+        if is_emphasized:
+            rest = net.node("Sub", cut(x, 1, 9001), net.node("Mul", cut(x, 0, -1), 0.97))
+            x = net.node("Concat", cut(x, 0, 1), rest, axis=1)
+        x = net.node("Pad", x, np.array([0, 64, 0, 0, 140, 0]), mode=mode)
+        spectrum = net.node("STFT", x, np.array(hop), window)
+        if not is_emphasized:
+            net.node("ReduceSumSquare", spectrum, np.array([3]), keepdims=0)
+    assert net.check(build).manifest.memory.activations < 8000
+
+
+@pytest.mark.parametrize("build", QUICK_FORMS[1:])
+def test_the_convolutions_for_cosines_and_sines_share_one_fft(build):
+    net, cos, sin = Net(9), fourier_basis(256, 256, "cos"), fourier_basis(256, 256, "sin")
+    other_window = sin * np.linspace(1, 2, 256, dtype=np.float32)
+    for pair in [(cos, -3 * sin), (sin, cos), (cos, other_window)]:
+        x = net.input(2, 1, 700)
+        first, second = (net.node("Conv", x, w, net.noise(129), strides=[64]) for w in pair)
+        net.node("Sub", first, net.node("Abs", second))
+    assert kernels(net.check(build)).count("spectrogram") == 4

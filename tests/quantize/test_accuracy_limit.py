@@ -1,8 +1,5 @@
 """A quantized model below the accuracy limit is not written, and the error says how to fix it."""
 
-import re
-import shlex
-
 import numpy as np
 import onnx
 import pytest
@@ -38,10 +35,6 @@ def with_outlying_weights(weights):
     weights["b1"][0], weights["w2"][0] = -1e6, 500
 
 
-def suggested(message):
-    return shlex.split(re.search(r"with: (--keep-float .*)", message)[1])
-
-
 @pytest.fixture
 def command(monkeypatch, capsys):
     def call(*arguments):
@@ -55,16 +48,18 @@ def command(monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", ["compile", "normalize"])
 @pytest.mark.slow
-def test_the_command_fails_and_its_advice_works(name, command, tmp_path):
+def test_the_command_mends_the_model_or_fails(name, command, tmp_path):
     model, output = perceptron(change=badly_scaled), tmp_path / "out"
     onnx.save(model, tmp_path / "net.onnx")
     np.savez(tmp_path / "data.npz", **samples_for(model, 200))
     flags = ["-o", output, "--quantize", "int8", "--calibration", tmp_path / "data.npz"]
-    code, text = command(name, tmp_path / "net.onnx", *flags)
+    code, text = command(name, tmp_path / "net.onnx", *flags, "--min-snr", 150)
     assert (code, output.exists()) == (1, False)
     assert "--accept-accuracy-loss" in text
 
-    assert command(name, tmp_path / "net.onnx", *flags, *suggested(text))[0] == 0
+    code, text = command(name, tmp_path / "net.onnx", *flags)
+    assert code == 0
+    assert "for accuracy: fc" in text
     inputs = [{"x": x} for x in noise(100, 1, 12, seed=5)]
     mended = glowbridge.load(output).run if name == "compile" else None
     results = [mended(x) if mended else run(onnx.load(output), x) for x in inputs]
@@ -74,6 +69,7 @@ def test_the_command_fails_and_its_advice_works(name, command, tmp_path):
     code, text = command(name, tmp_path / "net.onnx", *flags, "--accept-accuracy-loss")
     assert code == 0
     assert "warning: quantizing changes the output 'y' too much" in text
+    assert "with: --keep-float" in text
 
 
 def test_the_api_fails_even_without_verification(tmp_path):
@@ -88,8 +84,8 @@ def test_the_api_fails_even_without_verification(tmp_path):
 
 
 def accuracy_of(model, **flags):
-    samples = samples_for(model, 200)
-    return quantizing(model, quantize="int8", calibration=samples, **flags).accuracy_of_model()
+    flags |= {"calibration": samples_for(model, 200), "accept_accuracy_loss": True}
+    return quantizing(model, quantize="int8", **flags).accuracy_of_model()
 
 
 @pytest.mark.parametrize(

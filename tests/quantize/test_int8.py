@@ -187,7 +187,7 @@ def spoil(at):
 
 def test_the_ranking_finds_the_layer_to_keep():
     model = perceptron(change=spoil(1))
-    accuracy = quantized(model).accuracy_of_model()
+    accuracy = quantized(model, accept_accuracy_loss=True).accuracy_of_model()
     assert accuracy.layers[0].layer == "fc1"
     assert accuracy.keep_float == ["fc1"]
     spared = quantized(model, keep_float="fc1").accuracy_of_model()
@@ -201,7 +201,7 @@ def test_the_ranking_narrows_down_many_layers():
     weights = {f"w{at}": np.linalg.qr(noise(4, 4, seed=at))[0] for at in range(120)}
     weights["w70"][:, 0], weights["w71"][0] = 0, 500
     model = small_models.model_of(nodes, {"t0": [1, 4]}, {"t120": [1, 4]}, weights)
-    layers = quantized(model).accuracy_of_model().layers
+    layers = quantized(model, accept_accuracy_loss=True).accuracy_of_model().layers
     assert layers[0].layer == "fc71" and len(layers) < 120
 
 

@@ -292,9 +292,10 @@ def _check_operands(primitive):
         case p.Fourier():
             _shapes_agree(x.shape[:-2], out.shape[:-2])
             _require(max(x.shape[-1], out.shape[-1]) <= primitive.length, "its length is too short")
-            _types_agree(x.dtype, FLOAT)
+            _check_expression(primitive.samples or e.load(x), x.shape, FLOAT)
         case p.Spectrogram(filters=filters):
             levels = (*x.shape[:-2], primitive.length // 2 + 1)
+            _check_expression(primitive.samples or e.load(x), x.shape, FLOAT)
             _check_expression(primitive.level, levels, FLOAT)
             _shapes_agree(out.shape, (*levels[:-1], filters.shape[1]) if filters else levels)
         case p.OverlapAdd():

@@ -56,7 +56,7 @@ def fuse_qdq(network: Network) -> FusedModel:
     model = ir.Model(graph, ir_version=network.model.ir_version)
     if not any(map(_quantizes_activations, graph.all_nodes())):
         return FusedModel(model)
-    kept = dict.fromkeys(network.kept_float, "--keep-float names it")
+    kept = dict.fromkeys(network.kept_float, "--keep-float names it, or the accuracy needs it")
     kept.update(network.stream.float_layers if network.stream else {})
     reasons = _Rewriter(graph, kept).rewrite()
     return FusedModel(model, float_layers(graph, reasons))

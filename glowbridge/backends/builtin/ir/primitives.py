@@ -297,6 +297,8 @@ class Fourier(Producer):
     `x` and `out` are (*batch, parts, positions), with one part for real numbers and two for complex
     ones. `length` has no prime factor but 2, 3 and 5. If `is_real`, it is even, the spectrum has
     only its first `length // 2 + 1` bins, and the inverse gives half of the sum.
+
+    If `samples` is given, it is computed in place of `x`, which is then one of the views it loads.
     """
 
     x: View
@@ -304,6 +306,7 @@ class Fourier(Producer):
     length: int
     inverse: bool
     is_real: bool
+    samples: Expr | None = None
 
 
 @dataclass(eq=False)
@@ -319,6 +322,8 @@ class Spectrogram(Producer):
     length: int
     level: Expr
     filters: View | None = None
+    part: int | None = None  # It is set if the level is just the real part (0), or the other (1).
+    samples: Expr | None = None
 
 
 @dataclass(eq=False)

@@ -28,6 +28,7 @@ from glowbridge.backends.builtin.passes.ranges import merge_ranges
 from glowbridge.backends.builtin.passes.reordering import reorder_for_memory
 from glowbridge.backends.builtin.passes.requantization import fuse_requantization
 from glowbridge.backends.builtin.passes.rows import keep_rows_in_cache
+from glowbridge.backends.builtin.passes.signals import read_signals_in_place
 from glowbridge.backends.builtin.passes.spectrograms import fuse_spectrograms
 from glowbridge.core.errors import UsageError
 from glowbridge.options import BuildOptions
@@ -50,6 +51,7 @@ PASSES: tuple[Pass, ...] = (
     move_scales_to_scores,
     compact_masks,
     fuse_spectrograms,
+    read_signals_in_place,
     flush_denormals,
     prune_channels,
     fuse_inverted_residuals,

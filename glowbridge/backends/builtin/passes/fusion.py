@@ -32,7 +32,7 @@ def _fuse_block(
         for block in control.blocks if isinstance(control, p.ControlFlow) else ():
             block_results = {view.buffer for view in block.results}
             block.primitives = _fuse_block(block.primitives, block_results, options)
-    primitives = _remove_dead(primitives, results)
+    primitives = remove_dead(primitives, results)
     # Int32 sums are four times the size of their 8-bit results, so they get their epilogues first.
     for _ in range(_MAPS_TO_REQUANTIZE):
         primitives = _attach_epilogues(primitives, _stores_sums)
@@ -41,7 +41,7 @@ def _fuse_block(
     return _eliminate_copies(_fuse_attention(primitives, options), results)
 
 
-def _remove_dead(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
+def remove_dead(primitives: list[p.Primitive], results: Set[Buffer]) -> list[p.Primitive]:
     needed = set(results)
     kept = []
     for primitive in reversed(primitives):

@@ -8,12 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from glowbridge.backends.builtin.ir import expressions as e
 from glowbridge.backends.builtin.ir import primitives as p
 from glowbridge.backends.builtin.ir.bands import find_bands
 from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.views import FLOAT, Buffer, View
 from glowbridge.options import BuildOptions
+
+_WINDOW_TOLERANCE = 4 * np.finfo(np.float32).eps  # The windows peak at 1.
 
 
 def fuse_spectrograms(program: Program, options: BuildOptions) -> list[p.Primitive]:
@@ -24,7 +28,9 @@ def fuse_spectrograms(program: Program, options: BuildOptions) -> list[p.Primiti
     # The merged primitive runs where its last part did, since only then are all operands ready.
     replacement: dict[p.Primitive, p.Primitive | None] = {}
     for first in program.primitives:
-        if not isinstance(first, p.Fourier) or first.inverse or not first.is_real:
+        if not isinstance(first, p.Fourier | p.Spectrogram) or first in replacement:
+            continue
+        if isinstance(first, p.Fourier) and (first.inverse or not first.is_real):
             continue
         merged: p.Fourier | p.Spectrogram = first
         last: p.Primitive = first
@@ -42,7 +48,9 @@ def _absorb(
     producer: p.Fourier | p.Spectrogram, reader: p.Primitive, options: BuildOptions
 ) -> p.Spectrogram | None:
     if isinstance(producer, p.Spectrogram):
-        if isinstance(reader, p.MatMul) and not producer.filters:
+        if isinstance(reader, p.Spectrogram):
+            return _with_other_part(producer, reader)
+        if isinstance(reader, p.MatMul) and not producer.filters and producer.part is None:
             return _with_filters(producer, reader, options.target.lanes)
         return None
     if isinstance(reader, p.Reduce) and reader.reduced == (2,):
@@ -70,6 +78,32 @@ def _with_level(fourier: p.Fourier, out: View, expr: e.Expr) -> p.Spectrogram | 
     if level.dtype != FLOAT or not e.is_vectorizable(level, [parts[0].rank - 1]):
         return None
     return p.Spectrogram(moved[out], fourier.x, fourier.window, fourier.length, level)
+
+
+def _with_other_part(first: p.Spectrogram, second: p.Spectrogram) -> p.Spectrogram | None:
+    """Fuse the convolutions for the cosines and for the sines, if `second` combines the two."""
+    uses = [node for node in e.loads(second.expr) if node.view.buffer is first.out.buffer]
+    is_pair = {first.part, second.part} == {0, 1} and first.x == second.x
+    if not is_pair or first.length != second.length:
+        return None
+    if any(node.offset or node.view != first.out for node in uses):
+        return None
+    real, imaginary = (second, first) if first.part else (first, second)
+    assert real.window
+    assert imaginary.window
+    # Every sine is zero at two of the taps, so their window says nothing there.
+    known = np.arange(real.window.size) % (real.length // 2) != 0
+    ours, theirs = (x.array()[known].astype(np.float64) for x in (real.window, imaginary.window))
+    ratio = float(ours @ theirs / (ours @ ours or 1))
+    if np.abs(theirs - ratio * ours).max(initial=0) > _WINDOW_TOLERANCE:
+        return None
+    parts = e.Argument(FLOAT, 0), e.Argument(FLOAT, 1) * ratio
+    earlier = _bind(first.expr, parts[first is imaginary])
+    level = _bind(second.expr, parts[second is imaginary])
+    level = e.replace_loads(level, lambda node: earlier if node.view == first.out else node)
+    if level.dtype != FLOAT:
+        return None
+    return p.Spectrogram(second.out, real.x, real.window, real.length, level)
 
 
 def _with_filters(levels: p.Spectrogram, product: p.MatMul, lanes: int) -> p.Spectrogram | None:

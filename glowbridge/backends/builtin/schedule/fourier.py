@@ -106,7 +106,8 @@ def _common_operands(
     """Returns the shape, the term, the twiddle factors and the work space."""
     x, window = primitive.x, primitive.window
     members = (math.prod(x.shape[:-2]), *x.shape[-2:], parts, primitive.out.shape[-1])
-    term = load(x) * load(window.broadcast(x.shape)) if window else load(x)
+    samples = primitive.samples or load(x)
+    term = samples * load(window.broadcast(x.shape)) if window else samples
     stages = context.packed.setdefault((plan, "stages"), constant(plan.stage_twiddles()))
     untangling = None
     if _is_real(primitive):

@@ -64,8 +64,9 @@ def convolve_by_fft(layer: Layer) -> View | None:
     expr = RESULT * scales + by_channel(bias) if bias else RESULT * scales
     if target is out:
         # The other part is multiplied by zero, so that the level takes both of its Arguments.
-        level = Argument(FLOAT, basis.parts[0]) + Argument(FLOAT, 1 - basis.parts[0]) * 0
-        build.emit(Spectrogram(out, frames, taper, basis.length, level, expr=expr))
+        [part] = basis.parts
+        level = Argument(FLOAT, part) + Argument(FLOAT, 1 - part) * 0
+        build.emit(Spectrogram(out, frames, taper, basis.length, level, part=part, expr=expr))
     else:
         build.emit(Fourier(target, frames, taper, basis.length, False, True, expr=expr))
     return out.move_axis(-1, 1)
