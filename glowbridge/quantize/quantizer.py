@@ -27,7 +27,7 @@ from glowbridge.graph.values import byte_size, name_of
 from glowbridge.options import QuantizeOptions
 from glowbridge.quantize.accuracy import Fallback, LayerLoss
 from glowbridge.quantize.calibration import Range, calibrate
-from glowbridge.quantize.front_ends import front_end_products
+from glowbridge.quantize.front_ends import front_end_products, make_bases_exact
 from glowbridge.quantize.int16_inputs import round_inputs, take_integers
 from glowbridge.quantize.integer_products import candidates, choose_integer_products
 from glowbridge.quantize.plan import make_plan
@@ -77,7 +77,10 @@ class Quantizer:
             self._network = replace(network, model=to_model(graph))
         names = {name_of(node) for node in self._network.model.graph.all_nodes()}
         self.kept = frozenset(x for name in options.keep_float for x in _match_layers(name, names))
+        self.front_end: list[str] = []  # Its products would be quantized, unless they are widened.
         if options.mode == "int8":
+            found = front_end_products(self._network.model.graph)
+            self.front_end = [name for name in found if name not in self.kept]
             self._ranges = calibrate(self._network, samples.calibration)
         self._narrow_weights: dict[tuple[str, int, int], NarrowWeights] = {}
         self._layers: list[WeightedLayer] = []
@@ -92,11 +95,6 @@ class Quantizer:
     def fallbacks(self) -> list[Fallback]:
         wider = (layer for layer in self._layers if layer.reason)
         return [Fallback(layer=name_of(x.node), bits=x.bits, reason=x.reason) for x in wider]
-
-    @property
-    def front_end(self) -> list[str]:
-        """The products of a spectral front end that would be quantized."""
-        return [x for x in front_end_products(self._network.model.graph) if x not in self.kept]
 
     @property
     def takes_int16(self) -> bool:
@@ -156,6 +154,7 @@ class Quantizer:
         graph, kept = editable_copy(self._network), self.kept
         selection = Selection()
         if self._options.mode == "int8":
+            make_bases_exact(graph, kept.intersection(self.front_end))
             selection = select_layers(
                 graph, self._network.states, self._ranges, kept | self._weights_only
             )

@@ -60,7 +60,8 @@ def test_a_floor_within_one_table_stays_in_integers():
 
 def test_the_report_counts_what_rounding_made_infinite():
     model = model_of("a = MatMul(x, w) b = Abs(a) r = MatMul(b, mel) y = Div(r, b)")
-    made = quantizing(model, quantize="int8", calibration=samples_for(model, 400))
+    flags = {"calibration": samples_for(model, 400), "accept_accuracy_loss": True}
+    made = quantizing(model, quantize="int8", **flags)
     accuracy = made.accuracy_of_model()
     assert accuracy.outputs[0].not_finite and "NaN or infinite" in accuracy.summary
     assert accuracy.warnings

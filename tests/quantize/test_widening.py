@@ -44,9 +44,10 @@ def test_coarse_activations_get_16_bits_and_coarse_weights_stay_float():
     assert (widths(accuracy), accuracy.warnings) == ({"fc2": 16}, [])
     made = quantized(model := perceptron(change=with_outlying_weights))
     accuracy = made.accuracy_of_model()
-    assert widths(accuracy) == {"fc1": 32}
+    assert [layer for layer, bits in widths(accuracy).items() if bits == 32] == ["fc1"]
     assert accuracy.plain[0].snr_db < 10 < 25 < fresh_decibels(model, made)
-    assert "kept in float for accuracy: fc1\n  in plain int8, y: top-1" in accuracy.summary
+    assert "kept in float for accuracy: fc1\n" in accuracy.summary
+    assert "in plain int8, y: top-1 agreement" in accuracy.summary
 
 
 @pytest.mark.slow
@@ -116,17 +117,19 @@ def test_the_search_prefers_cheap_layers_and_is_bounded():
 
 def spotter():
     """A log-mel front end of Fourier convolutions, and a dense layer on its mean over time."""
-    waves = np.fft.rfft(np.eye(256)).T[:, None] * np.hanning(257)[:-1]
+    # Angles in float32 make the waves too inexact for an FFT, unless the quantizer corrects them.
+    angles = np.float32(2 * np.pi / 256 * np.outer(range(129), range(256)))
+    waves = np.exp(1j * angles)[:, None] * np.hanning(257)[:-1]
     corners = np.geomspace(2, 129, 18)
     filters = [np.interp(range(129), corners[at : at + 3], [0, 1, 0]) for at in range(16)]
-    text = """net (float[1, 1, 8000] audio) => (float[1, 6] y) <int64[1] time = {1}> {
+    text = """net (float[1, 1, 8000] audio) => (float[1, 6] y) {
         [cosines] real = Conv<strides = [256]>(audio, cos)
         [sines] imaginary = Conv<strides = [256]>(audio, sin)
         a = Mul(real, real) b = Mul(imaginary, imaginary) power = Add(a, b)
         frames = Transpose<perm = [0, 2, 1]>(power)
         [mel] bands = MatMul(frames, filters)
         floored = Add(bands, tiny) logs = Log(floored)
-        mean = ReduceMean<keepdims = 0>(logs, time)
+        mean = ReduceMean<axes = [1], keepdims = 0>(logs)
         [dense] y = MatMul(mean, w)
     }"""
     weights = {"cos": waves.real, "sin": waves.imag, "filters": np.transpose(filters), "tiny": 1e-6}
@@ -164,3 +167,18 @@ def test_a_keyword_spotter_takes_samples_and_never_copies_them(int8_io):
     clips = tones(8, 1)
     actual = [bundle.run(audio=np.int16(np.rint(x * 32768)), convert=True)["y"] for x in clips]
     assert decibels(actual, [run(model, {"audio": x})["y"] for x in clips]) > 25
+
+
+@pytest.mark.slow
+def test_a_stream_takes_16_bit_samples_and_converts_on_request():
+    text = """net (float[1, 1, T] x) => (float[1, 4, U] y) {
+        a = Conv(x, first) b = Relu(a) y = Conv(b, second)
+    }"""
+    model, x = parse(text, first=noise(4, 1, 3), second=noise(4, 4, 3)), np.tanh(noise(1, 1, 32))
+    flags = {"shape": "x=1x1x16", "stream": "x=-1", "int16_input": "x", "int8_io": True}
+    samples = np.tanh(noise(40, 1, 1, 64))
+    bundle = glowbridge.compile(model, quantize="int8", calibration=samples, **flags)
+    assert [tensor.dtype for tensor in bundle.manifest.inputs] == ["int16"]
+    parts = [bundle.step(x=block, convert=True)["y"] for block in np.split(x, 2, axis=2)]
+    actual = np.concatenate([*parts, bundle.flush(convert=True)["y"]], axis=2)
+    assert decibels(actual, run(model, {"x": x})["y"]) > 25

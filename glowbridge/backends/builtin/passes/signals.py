@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from glowbridge.backends.builtin.ir import expressions as e
@@ -20,6 +21,7 @@ from glowbridge.options import BuildOptions
 
 _LEAST_BYTES = 16 << 10  # A smaller copy isn't worth the code for the frames at the ends.
 _MAX_PIECES = 8
+_MAX_COST = 2 * e.COSTLY  # Frames overlap, so each sample is computed several times.
 
 _Transform = p.Fourier | p.Spectrogram
 # A run of a signal's positions, and their values. The views in it have one axis, of that length.
@@ -62,7 +64,7 @@ def _as_piece(primitive: p.Primitive) -> _Piece | None:
     # A ring buffer or a cache may have changed by the time that the FFT runs.
     roles = ("activation", "input", "constant")
     is_plain = all(x.view in flat and not x.offset and x.view.buffer.role in roles for x in loads)
-    if not (is_plain and out.is_contiguous and e.cost(primitive.expr) < e.COSTLY):
+    if not (is_plain and out.is_contiguous and out.size and e.cost(primitive.expr) < _MAX_COST):
         return None
     places = range(out.offset, out.offset + out.size)
     return places, e.replace_views(primitive.expr, flat.__getitem__)
@@ -71,23 +73,26 @@ def _as_piece(primitive: p.Primitive) -> _Piece | None:
 def _expanded(piece: _Piece, signals: Mapping[Buffer, list[_Piece]]) -> Iterator[_Piece]:
     """Cut a piece wherever it crosses from one piece of a signal to the next, and inline those."""
     places, expr = piece
-    read = next(
-        (x.view for x in e.loads(expr) if x.view.buffer in signals and x.view.strides[0]), None
-    )
+    read = next((x.view for x in e.loads(expr) if x.view.buffer in signals), None)
     if read is None:
         yield piece
         return
-    step = read.strides[0]
     for theirs, source in signals[read.buffer]:
-        ends = sorted((end - read.offset) / step for end in (theirs[0], theirs[-1]))
-        part = range(max(math.ceil(ends[0]), 0), min(math.floor(ends[1]) + 1, len(places)))
-        if not part:
-            continue
-        own = read.slice(0, part)
-        first = own.offset - theirs.start
-        inner = _sliced(source, range(first, first + step * len(part), step))
-        inlined = _replaced(_sliced(expr, part), own, inner)
-        yield from _expanded((places[part.start : part.stop], inlined), signals)
+        if part := _within(read, theirs):
+            own = read.slice(0, part)
+            first = own.offset - theirs.start
+            moved = partial(View.narrow, axis=0, first=first, count=len(part), step=own.strides[0])
+            inlined = _replaced(_sliced(expr, part), own, e.replace_views(source, moved))
+            yield from _expanded((places[part.start : part.stop], inlined), signals)
+
+
+def _within(line: View, places: range) -> range:
+    """Return the indices at which a view of one axis reads these places of its buffer."""
+    [step] = line.strides
+    if not step:
+        return range(line.size if line.offset in places else 0)
+    low, high = sorted((end - line.offset) / step for end in (places[0], places[-1]))
+    return range(max(math.ceil(low), 0), min(math.floor(high) + 1, line.size))
 
 
 def _sliced(expr: e.Expr, part: range, axis: int = 0) -> e.Expr:
@@ -121,7 +126,7 @@ def _in_place(
         len(pieces) > _MAX_PIECES
         or 2 * len(inside) < count
         or not (is_converted or options.optimize == "size")
-        or not (views and e.cost(expr) < e.COSTLY and e.is_vectorizable(expr, [0]))
+        or not (views and e.cost(expr) < _MAX_COST and e.is_vectorizable(expr, [0]))
     ):
         return None
 

@@ -16,10 +16,9 @@ from glowbridge.backends.builtin.lower.rules.layer import Layer, invalid_layer, 
 from glowbridge.backends.builtin.lower.rules.matmul import batched_matmul
 from glowbridge.backends.builtin.lower.rules.windows import unfold
 from glowbridge.core.arrays import Array
+from glowbridge.graph.fourier_basis import MAX_FFT, has_fft
 from glowbridge.graph.windows import Window
 
-_MIN_FFT = 64  # A shorter transform can't fill the vectors, and is quicker as a matrix product.
-_MAX_FFT = 1 << 22
 # An unsplit transform's matrix grows with the length squared, up to 64 MB for a real signal.
 _MAX_PLAIN = 4096
 _MIN_FACTORED, _MAX_FACTORED = 192, 16384
@@ -49,11 +48,6 @@ def _stft(layer: Layer) -> View:
     shape = (x.shape[0], (x.shape[1] - length) // hop + 1, x.shape[2])
     frames = unfold(build, x, {1: Window(length, hop)}, shape).move_axis(-1, -2)
     return _transform(build, frames, length, False, bool(layer.attribute("onesided", 1)), window)
-
-
-def has_fft(length: int) -> bool:
-    """Return whether a float32 transform of this length runs as an FFT."""
-    return _MIN_FFT <= length <= _MAX_FFT and pow(2 * 3 * 5, length.bit_length(), length) == 0
 
 
 def _transform(
@@ -96,7 +90,7 @@ def _transform_by_matmul(
     if length > (_MAX_FACTORED if inner > 1 else _MAX_PLAIN):
         raise UnsupportedError(
             f"its length of {length} is over the limit of {_MAX_PLAIN}. In float32, the limit is "
-            f"{_MAX_FACTORED} with two factors of up to {_MAX_FACTOR}, and {_MAX_FFT} with no "
+            f"{_MAX_FACTORED} with two factors of up to {_MAX_FACTOR}, and {MAX_FFT} with no "
             "prime factor but 2, 3 and 5",
             "Use such a length, or cut the model after it and transform the signal yourself",
         )

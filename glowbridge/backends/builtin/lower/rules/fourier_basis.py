@@ -1,11 +1,7 @@
 """Runs a 1-D Conv or ConvTranspose as an FFT, if its weights are a windowed Fourier basis.
 
-Many audio models write their STFT in this way. The basis is recognized from the weights' values
-alone, with any window, and any scale and sign for each wave.
+Many audio models write their STFT in this way.
 """
-
-import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,37 +9,22 @@ from glowbridge.backends.builtin.ir.builder import allocate, constant
 from glowbridge.backends.builtin.ir.expressions import RESULT, Argument, Expr, load
 from glowbridge.backends.builtin.ir.primitives import Fourier, OverlapAdd, Spectrogram
 from glowbridge.backends.builtin.ir.views import FLOAT, View
-from glowbridge.backends.builtin.lower.rules.fourier import has_fft
 from glowbridge.backends.builtin.lower.rules.layer import Layer
 from glowbridge.backends.builtin.lower.rules.windows import unfold
-from glowbridge.core.arrays import Array
+from glowbridge.graph.fourier_basis import FourierBasis, find_basis
 from glowbridge.graph.lengths import maximum
 from glowbridge.graph.windows import read_windows
 
 # A weight may be this far from the fitted one, relative to its wave's peak. An FFT rounds as much.
-_TOLERANCE = 4 * np.finfo(np.float32).eps
-# An FFT is used if the convolution has at least this many times n log2(n) weights. It is then
-# quicker even with the widest vectors, and its code and tables are smaller than those weights.
-_MIN_WEIGHTS = 12
-_FITTING_ROUNDS = 12
+_TOLERANCE = 4 * float(np.finfo(np.float32).eps)
 
 
-@dataclass(frozen=True)
-class _Basis:
-    """Weights that give each bin's real or imaginary part, or both, times a scale."""
-
-    length: int
-    parts: tuple[int, ...]  # 0 is the real part, and 1 the imaginary one.
-    is_interleaved: bool  # whether the channels go bin by bin, and not part by part
-    window: Array
-    scales: Array  # one for each channel
-
-    def split(self, x: View) -> View:
-        """View the last axis, of channels, as (parts, bins)."""
-        bins, stride = self.length // 2 + 1, x.strides[-1]
-        strides = (stride, 2 * stride) if self.is_interleaved else (bins * stride, stride)
-        shape = (*x.shape[:-1], len(self.parts), bins)
-        return View(x.buffer, shape, (*x.strides[:-1], *strides), x.offset)
+def _split(basis: FourierBasis, x: View) -> View:
+    """View the last axis, of channels, as (parts, bins)."""
+    bins, stride = basis.length // 2 + 1, x.strides[-1]
+    strides = (stride, 2 * stride) if basis.is_interleaved else (bins * stride, stride)
+    shape = (*x.shape[:-1], len(basis.parts), bins)
+    return View(x.buffer, shape, (*x.strides[:-1], *strides), x.offset)
 
 
 def convolve_by_fft(layer: Layer) -> View | None:
@@ -55,10 +36,10 @@ def convolve_by_fft(layer: Layer) -> View | None:
     [window], _ = read_windows(layer.node, basis.window.shape)
     frames = unfold(build, layer.input(0), {2: window}, (batch, 1, count)).move_axis(1, 2)
     out, taper = allocate((batch, count, channels), FLOAT), constant(basis.window)
-    target = basis.split(out) if len(basis.parts) == 2 else out
+    target = _split(basis, out) if len(basis.parts) == 2 else out
 
     def by_channel(values: View) -> Expr:
-        return load((values if target is out else basis.split(values)).broadcast(target.shape))
+        return load((values if target is out else _split(basis, values)).broadcast(target.shape))
 
     scales = by_channel(constant(basis.scales))
     expr = RESULT * scales + by_channel(bias) if bias else RESULT * scales
@@ -79,9 +60,9 @@ def transpose_by_fft(layer: Layer) -> View | None:
     [window], _ = read_windows(layer.node, basis.window.shape)
     if window.pad < 0:
         return None
-    spectra, bias = basis.split(layer.input(0).move_axis(1, -1)), layer.optional_input(2)
+    spectra, bias = _split(basis, layer.input(0).move_axis(1, -1)), layer.optional_input(2)
     (batch, count, *_), samples = spectra.shape, layer.shape[2]
-    scales = basis.split(constant(basis.scales.copy()))
+    scales = _split(basis, constant(basis.scales.copy()))
     scales.array()[:, [0, -1]] *= 2  # The inverse FFT halves the bins that have no mirror image.
     out = allocate((batch, maximum(window.span(count), window.pad + samples)), FLOAT)
     taper = constant(basis.window)
@@ -90,44 +71,9 @@ def transpose_by_fft(layer: Layer) -> View | None:
     return layer.map(load(result) + load(bias)) if bias else result
 
 
-def _find_basis(layer: Layer) -> _Basis | None:
+def _find_basis(layer: Layer) -> FourierBasis | None:
     weights = layer.input(1)
     is_plain = weights.is_constant and weights.dtype == FLOAT and not weights.buffer.narrow_parts
     if not is_plain or weights.shape[1:-1] != (1,) or layer.attribute("group", 1) != 1:
         return None
-    channels, _, taps = weights.shape
-    for parts, is_interleaved in [((0, 1), False), ((0, 1), True), ((0,), False), ((1,), False)]:
-        bins, remainder = divmod(channels, len(parts))
-        length = 2 * (bins - 1)
-        if remainder or taps > length or not has_fft(length):
-            continue
-        if weights.size < _MIN_WEIGHTS * length * math.log2(length):
-            continue
-        roots = np.round(np.exp(-2j * np.pi * np.arange(length) / length), 15)
-        waves = np.stack([roots.real, roots.imag])[list(parts)]
-        waves = waves[:, np.outer(range(bins), range(taps)) % length]
-        waves = (waves.swapaxes(0, 1) if is_interleaved else waves).reshape(channels, taps)
-        if fitted := _fit(weights.array()[:, 0].astype(np.float64), waves):
-            return _Basis(length, parts, is_interleaved, *fitted)
-    return None
-
-
-def _fit(weights: Array, waves: Array) -> tuple[Array, Array] | None:
-    """Find a window and scales that turn `waves` into `weights`, by alternating least squares."""
-    if not np.isfinite(weights).all():
-        return None
-
-    def ratio(a: Array, b: Array) -> Array:
-        return a / np.where(b == 0, 1, b)
-
-    products, squares = weights * waves, waves * waves
-    scales = np.sign(products.sum(axis=1))
-    for _ in range(_FITTING_ROUNDS):
-        window = ratio(scales @ products, scales**2 @ squares)
-        window = ratio(window, np.abs(window).max())
-        scales = ratio(products @ window, squares @ window**2)
-    errors = np.abs(weights - scales[:, None] * window * waves).max(axis=1)
-    # The sines of the first and last bins are all zeros, so they have no peak of their own.
-    peaks = np.abs(np.where(waves.any(axis=1), scales, np.median(np.abs(scales))))
-    is_basis = (errors <= _TOLERANCE * peaks).all()
-    return (window.astype(FLOAT), scales.astype(FLOAT)) if is_basis else None
+    return find_basis(weights.array()[:, 0], _TOLERANCE)
