@@ -181,4 +181,5 @@ def test_a_stream_takes_16_bit_samples_and_converts_on_request():
     assert [tensor.dtype for tensor in bundle.manifest.inputs] == ["int16"]
     parts = [bundle.step(x=block, convert=True)["y"] for block in np.split(x, 2, axis=2)]
     actual = np.concatenate([*parts, bundle.flush(convert=True)["y"]], axis=2)
-    assert decibels(actual, run(model, {"x": x})["y"]) > 25
+    delay = 4  # The two windows of 3 have no padding.
+    assert decibels(actual[..., delay:], run(model, {"x": x})["y"]) > 25
