@@ -134,6 +134,23 @@ def test_a_long_stream_does_not_drift(tmp_path, kind, int8_io):
 
 
 @pytest.mark.slow
+def test_both_directions_run_at_the_true_length(tmp_path):
+    net = Net()
+    embedded = net.node("Gather", net.noise(20, 5), net.feed(np.zeros((9, 1), np.int64)))
+    y = layer(net, "LSTM", embedded, 5, 6, directions=2, direction="bidirectional")
+    net.node("MatMul", net.node("Reshape", y, [-1, 12]), net.noise(12, 4))
+    model, tokens = net.model(), net.random.integers(0, 20, (30, 9, 1))
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "seq"
+    flags = {"dim": {"seq": "1..9"}, "optimize": "size", "threads": 2}
+    bundle = compiled(model, tmp_path, {"x0": tokens}, **flags)
+    assert "LSTM" not in in_float(bundle)
+    [actual], [expected] = (
+        x.values() for x in (bundle.run({"x0": tokens[0, :4]}), run(model, {"x0": tokens[0, :4]}))
+    )
+    assert decibels(actual, expected) > 35
+
+
+@pytest.mark.slow
 def test_short_steps_give_the_bits_of_long_ones(tmp_path):
     bundle, signal = compiled(denoiser(8, "LSTM"), tmp_path), noise(24, 1, 10)
     whole = stepped(bundle, signal, 8)

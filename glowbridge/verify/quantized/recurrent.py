@@ -141,7 +141,7 @@ class RecurrentCheck:
 
         `tensors` has the real operands of the float layer.
         """
-        real = [x and tensors.get(name_of(x), constant_of(x)) for x in self._node.inputs]
+        real = [tensors.get(name_of(x), constant_of(x)) if x else None for x in self._node.inputs]
         run = IntegerRecurrence(self._fused, self._integers(real))
         results = run.results()
         for name, at in self.outputs.items():
