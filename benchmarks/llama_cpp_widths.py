@@ -3,8 +3,9 @@
     python benchmarks/llama_cpp_widths.py OUT LLAMA_BIN GGUF... [--model ID] [--text FILE]
 
 LLAMA_BIN is the folder with `llama-bench` and `llama-perplexity`, built for this CPU. Each GGUF
-file holds the same model, and its name ends in F16, Q8_0 or Q4_0. A bundle that is in OUT is used
-again. With `--text`, this compares the perplexities on that text instead of the times.
+file holds the same model, and its name ends in F16, Q8_0 or Q4_0. The model must be stored in 16
+bits, which its bundle then keeps. A bundle that is in OUT is used again. With `--text`, this
+compares the perplexities on that text instead of the times.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from huggingface import compiled
 import glowbridge
 
 BITS = {"F16": 16, "Q8_0": 8, "Q4_0": 4}
-TURNS = 5
+TURNS = 3
 CONTEXT, CHUNKS = 512, 4
 
 
@@ -102,7 +103,7 @@ def main():
     compare = partial(compare_perplexities, text=given.text) if given.text else compare_times
     for gguf in given.files:
         [bits] = (bits for kind, bits in BITS.items() if gguf.stem.upper().endswith(kind))
-        flags = ("--quantize=weights", f"--weight-bits={bits}")
+        flags = ("--quantize=weights", f"--weight-bits={bits}") if bits < 16 else ()
         bundle = glowbridge.load(compiled(given.out.resolve(), given.model, *flags))
         print(f"{bits} bits: {compare(bundle, given.binaries, gguf)}", flush=True)
 
