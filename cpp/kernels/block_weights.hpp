@@ -1,5 +1,6 @@
-// The layout of 8-bit and 4-bit weights for block_matmul.hpp, which `schedule/block_matmul.py`
-// packs, and a gather from it for an embedding that is tied to a product.
+// The layout of 8-bit and 4-bit weights for block_quantized_matmul.hpp, which
+// `schedule/block_quantized_matmul.py` packs, and a gather from it for an embedding that is tied to
+// a product.
 //
 // The columns are padded to whole panels of `kVectors` vectors. Within a panel, the bytes are laid
 // out as in integer_convolution.hpp. With 4 bits, a byte's low half belongs to one group of

@@ -1,7 +1,7 @@
 // The loops of an integer matrix product with constant weights, for any number of rows.
 //
-// block_matmul.hpp, exact_matmul.hpp and pmaddubsw_matmul.hpp each have weights in panels of
-// `kColumns` columns, and `multiply_panels(rows, x, weights, work, totals)` for one tile.
+// block_quantized_matmul.hpp, exact_matmul.hpp and pmaddubsw_matmul.hpp each have weights in panels
+// of `kColumns` columns, and `multiply_panels(rows, x, weights, work, totals)` for one tile.
 #pragma once
 
 #include "dot_product.hpp"

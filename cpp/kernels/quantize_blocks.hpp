@@ -1,5 +1,6 @@
 // Quantizes floats to -127..127 at run time, with one scale for each block of consecutive elements.
-// `graph/block_quantization.py` defines the arithmetic, and block_matmul.hpp reads the result.
+// `graph/block_quantization.py` defines the arithmetic, and block_quantized_matmul.hpp reads the
+// result.
 #pragma once
 
 #include "integer_vector.hpp"

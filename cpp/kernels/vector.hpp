@@ -13,6 +13,7 @@
 #if defined(__GNUC__)
 #define GB_INLINED __attribute__((always_inline))
 #define GB_KERNEL __attribute__((noinline))
+#define GB_RESTRICT __restrict
 #define GB_LIBRARY(function) __builtin_##function
 #define GB_INFINITY __builtin_inff()
 #define GB_NAN __builtin_nanf("")
@@ -26,6 +27,7 @@
 #include <limits>
 #define GB_INLINED
 #define GB_KERNEL
+#define GB_RESTRICT
 #define GB_LIBRARY(function) ::function
 #define GB_INFINITY std::numeric_limits<float>::infinity()
 #define GB_NAN std::numeric_limits<float>::quiet_NaN()

@@ -157,9 +157,8 @@ def _wrong_type(tensor: Tensor, array: Array) -> InputError:
         limits, zero = np.iinfo(tensor.dtype), tensor.zero_point or 0
         steps = f"x / {np.float32(tensor.scale)!s}) {'-' if zero < 0 else '+'} {abs(zero)}"
         fix = (
-            f"it is quantized, so give real values x as "
+            "it is quantized, so pass convert=True in Python, or give real values x as "
             f"numpy.clip(numpy.rint({steps}, {limits.min}, {limits.max}){cast}"
-            "; in Python, convert=True does that"
         )
     return InputError(
         f"input {tensor.name!r} is {array.dtype.name}, but the bundle takes {tensor.dtype}; {fix}"

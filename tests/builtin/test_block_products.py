@@ -199,7 +199,7 @@ def test_it_is_verified_layer_by_layer_at_any_number_of_rows(tmp_path):
     ("header", "right", "wrong"),
     [
         ("quantize_blocks.hpp", "* factor + kRounder", "* factor - 0.1f + kRounder"),
-        ("block_matmul.hpp", "sum * row_scale", "sum * row_scale * 1.0005f"),
+        ("block_quantized_matmul.hpp", "sum * row_scale", "sum * row_scale * 1.0005f"),
     ],
 )
 def test_an_error_far_below_one_level_fails(tmp_path, monkeypatch, header, right, wrong):

@@ -47,7 +47,7 @@ def test_it_converts_as_onnx_does(bundle):
 @pytest.mark.parametrize(
     ("given", "convert", "message"),
     [
-        (noise(40), False, "convert=True does that"),
+        (noise(40), False, "pass convert=True"),
         (np.full(40, np.nan), True, "holds NaN"),
         (np.zeros(40, np.int32), True, "is int32"),
         (noise(41), True, "has shape"),

@@ -16,7 +16,7 @@ from glowbridge.backends.builtin.ir.program import Program
 from glowbridge.backends.builtin.ir.row_loop import RowLoop, SlideRows
 from glowbridge.backends.builtin.ir.views import View
 from glowbridge.backends.builtin.schedule import (
-    block_matmul,
+    block_quantized_matmul,
     cache_attention,
     channelwise,
     convolution,
@@ -79,9 +79,9 @@ _SCHEDULERS: dict[type[p.Primitive], Callable[[Any, Context], Call]] = {
     p.Channelwise: channelwise.schedule_channelwise,
     p.InvertedResidual: inverted_residual.schedule_inverted_residual,
     p.IntegerConvolution: integer_convolution.schedule_integer_convolution,
-    p.QuantizeBlocks: block_matmul.schedule_quantize_blocks,
-    p.BlockMatMul: block_matmul.schedule_block_matmul,
-    p.GatherColumns: block_matmul.schedule_gather_columns,
+    p.QuantizeBlocks: block_quantized_matmul.schedule_quantize_blocks,
+    p.BlockMatMul: block_quantized_matmul.schedule_block_matmul,
+    p.GatherColumns: block_quantized_matmul.schedule_gather_columns,
     p.RequantizedConvolution: micro.schedule_requantized,
     p.Recurrent: recurrent.schedule_recurrent,
     p.ReadHistory: history.schedule_read,

@@ -1,6 +1,6 @@
 """Schedules the integer products of activations that are quantized in blocks, and packs weights.
 
-The kernels are in `quantize_blocks.hpp`, `block_matmul.hpp` and `block_weights.hpp`.
+The kernels are in `quantize_blocks.hpp`, `block_quantized_matmul.hpp` and `block_weights.hpp`.
 """
 
 from typing import NamedTuple, cast

@@ -75,11 +75,11 @@ GB_INLINE void add_block(QuantizedRows<Level, kBlock> x, Weights w, size_t index
 // depth share this function.
 template <int kRows, class Level, int kBlock, class Weights>
 GB_KERNEL void multiply_panels(Constant<kRows>, QuantizedRows<Level, kBlock> x, Weights w,
-                               TileWork work, Vec* __restrict totals) {
-  constexpr int kCount = kRows * Weights::kVectors, kStreams = streams_for<Weights>(kRows);
+                               TileWork work, Vec* GB_RESTRICT totals) {
+  constexpr int kCount = kRows * Weights::kVectors, kPanels = streams_for<Weights>(kRows);
   const auto for_each_stream = [&](auto body) GB_INLINED {
     GB_UNROLL
-    for (int i = 0; i < kStreams; ++i) {
+    for (int i = 0; i < kPanels; ++i) {
       if (i == 0 || i < work.streams) body(w.panel(i * work.spacing), totals + i * kCount);
     }
   };
