@@ -110,14 +110,8 @@ def test_the_arithmetic_is_within_a_level_of_onnx_runtime():
         assert np.abs(expected[name].astype(int) - wanted).max() <= 1, name
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        form("size"),
-        pytest.param(form(), marks=pytest.mark.slow),
-        pytest.param(form("size", lanes=1), marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [form("size"), form(), form("size", lanes=1)])
 def test_the_host_gives_the_references_bits(build):
     assert_exact(case()[0].bundle(build))
 
