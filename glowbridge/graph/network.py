@@ -97,7 +97,8 @@ def lowest_index(gather: ir.Node, rows: int) -> int:
 
 def describe_layer(node: ir.Node) -> str:
     """Returns the words by which messages refer to a node."""
-    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    is_whole = not node.domain or "." in node.op_type  # A custom operator's type has its domain.
+    operator = node.op_type if is_whole else f"{node.domain}.{node.op_type}"
     return f"layer {node.name!r} ({operator})"
 
 

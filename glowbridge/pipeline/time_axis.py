@@ -41,6 +41,8 @@ def with_time_axis_measured(
     if network.streamable and loaded.source.run_original and _steps_differ_from_long_run(loaded):
         options = replace(options, carry_state=options.carry_state or (), time_axes={})
         return replace(loaded, options=options, network=normalize(options))
+    if options.kept_functions:  # Reading a bundle's model must not run the functions in it.
+        return loaded
     if network.unlifted_layers and not network.states and options.carry_state is None:
         found = _search_state_to_lift(loaded, normalize)
         return found or replace(loaded, options=replace(options, time_axes={}))

@@ -65,7 +65,8 @@ def test_the_decompositions_compute_what_the_operators_do():
     assert_close(run_network(net.network(), net.feeds), run(net.model(), net.feeds))
 
 
-@pytest.mark.parametrize("optimize", ["size", pytest.param("speed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("optimize", ["size", "speed"])
 def test_compiled_probabilities(optimize):
     net = Net()
     add_classifier(net, net.input(20, FEATURES), "RBF", 4, has_probabilities=True)

@@ -79,7 +79,8 @@ def test_classifiers_and_regressors(build):
         np.testing.assert_array_equal(actual[name], expected[name])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_ensemble_of_opset_5(dtype):
     random, names = np.random.default_rng(0), [*"abcd"]
     nodes = [
