@@ -175,9 +175,11 @@ class MappedHistory(LongTensor):
         """
         (length,), (stride,) = time.shape, time.strides
         outer, rest = divmod(time.buffer.size, int(length) * stride)
+        if rest:
+            return None
         rows = View(time.buffer, (outer, int(length), stride), (stride, outer * stride, 1))
         outs = [rows.compose(x.out) for x in maps]
-        if rest or not all(
+        if not all(
             out and (length, outer * stride) in zip(out.shape, out.strides, strict=True)
             for out in outs
         ):
