@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support.graphs import noise
+from support.graphs import noise, run
 from support.open_models import parsed
 from support.stream_graphs import Stepper, step_network
 from support.stream_models import classifier, original, signal, strided_model
@@ -157,3 +157,16 @@ def test_normalize_writes_a_step_that_onnx_runtime_runs(tmp_path, make):
         joined = np.concatenate([step[name] for step in steps], axis)
         found = joined.take(range(delay, delay + expected.shape[axis]), axis)
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_window_whose_edges_are_joined_to_a_history_compiles():
+    text = """net (float[1, 1, 21] x) => (float[1, 1] y) <int64[1] time = {2}> {
+        a = Conv <pads = [1, 1]> (x, first)
+        b = Relu(a)
+        c = Conv(b, second)
+        y = ReduceMean <keepdims = 0> (c, time)
+    }"""
+    model, x = parsed(text, first=noise(8, 1, 3), second=noise(1, 8, 3)), noise(1, 1, 30)
+    bundle = glowbridge.compile(model, **STREAM, shape="x=1x1x1", window=21, verify=False)
+    *_, found = (bundle.step(x=x[..., [at]])["y"] for at in range(30))
+    np.testing.assert_allclose(found, run(model, {"x": x[..., -21:]})["y"], atol=1e-5)

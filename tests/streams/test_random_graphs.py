@@ -123,3 +123,16 @@ def test_compiled_steps_equal_the_whole_signal(seed):
     counts = graph.random.integers(1, bundle.manifest.largest_block // stream.multiple + 1, 9999)
     found = run_signal(bundle, graph.inputs(x), (stream.multiple * counts).tolist())["y"]
     assert_same(found, run(graph.model(), graph.inputs(x))["y"], graph)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2000, 2012))
+def test_a_compiled_window_gives_the_result_for_its_last_positions(seed):
+    graph = RandomGraph(seed, INTEGER if seed % 6 == 0 else None)
+    model, window = graph.model(), graph.between(16, 30) * graph.multiple + graph.between(0, 2)
+    bundle = glowbridge.compile(model, window=window, verify=False, **flags_of(graph))
+    block = bundle.manifest.largest_block
+    x = noise(graph.batch, CHANNELS, (window // block + 3) * block)
+    for end in range(block, x.shape[-1] + 1, block):
+        found = bundle.step(**graph.inputs(x[..., end - block : end]))["y"]
+    assert_same(found, run(model, graph.inputs(x[..., -window:]))["y"], graph)
