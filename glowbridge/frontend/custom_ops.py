@@ -62,7 +62,7 @@ def with_custom_ops(source: Source, functions: Mapping[str, str]) -> Source:
     """Marks the nodes of these operators. No mark that the model came with is left."""
     if not functions and not any(x.name == MARK for n in _nodes(source.proto) for x in n.attribute):
         return source
-    model, notices = copy_model(source.proto), []
+    model, notices = copy_model(source.proto), list[str]()
     for node in _nodes(model):
         remove_mark(node)
     defined = {f"{function.domain}.{function.name}" for function in model.functions}

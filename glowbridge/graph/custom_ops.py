@@ -70,7 +70,7 @@ class CustomCall:
 
     @classmethod
     def of(cls, node: ir.Node) -> Self:
-        inputs = [x and TensorType(dtype_of(x).name, static_shape(x)) for x in node.inputs]
+        inputs = [TensorType(dtype_of(x).name, static_shape(x)) if x else None for x in node.inputs]
         return cls.with_inputs(node.attributes, inputs)
 
     @classmethod

@@ -99,7 +99,7 @@ def fixed_ranges(
         tie(_copies(ports[state.input], ports[state.output]), Range())
     fixed = {value: found.widened() for values, found in groups for value in values}
     for value in selection.wide_inputs:
-        params = (source := value.producer()) and quantization_at(source, 1)
+        params = quantization_at(source, 1) if (source := value.producer()) else None
         assert params is not None
         fixed[value] = Range(-WIDE_LEVELS, WIDE_LEVELS, is_wide=True) * float(params.scale)
     return fixed

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -88,7 +89,7 @@ def _with_recurrent_results(network: Network) -> Network:
             for index, value in enumerate(node.outputs):
                 if not value.name:
                     value.name = recurrent_result(node, index)
-                    value.dtype = required(node.inputs[0]).dtype
+                    value.type = copy(required(node.inputs[0]).type)
                     graph.outputs.append(value)
     return replace(network, model=model)
 

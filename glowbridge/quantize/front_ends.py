@@ -34,7 +34,8 @@ def front_end_products(graph: ir.Graph) -> list[str]:
         before = reachable([logarithm], ir.Node.predecessors)
         if any(node.op_type in _IN_NETWORKS for node in before):
             continue
-        powers = before & reachable(filter(_is_magnitude, before), ir.Node.successors)
+        magnitudes = [node for node in before if _is_magnitude(node)]
+        powers = before & reachable(magnitudes, ir.Node.successors)
         if powers and all(map(has_nonnegative_weights, filter(is_linear, powers))):
             found.update(filter(is_linear, before))
     return [name_of(node) for node in graph if node in found]

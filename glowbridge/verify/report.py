@@ -167,7 +167,7 @@ class Verification(_Record):
     # True if `onnx.reference` agreed with the bundle and ONNX Runtime did not.
     reference_at_fault: bool = False
     # For each operator of `--custom-op`, what its function was compared with.
-    custom_ops: dict[str, str] = Field({}, exclude_if=lambda value: not value)
+    custom_ops: dict[str, str] = Field(default={}, exclude_if=lambda value: not value)
 
     @classmethod
     def not_run(cls, reason: str) -> Self:

@@ -25,7 +25,7 @@ from glowbridge.graph.values import is_used, required
 from glowbridge.quantize.fusion.context import FusionContext
 from glowbridge.quantize.fusion.values import INT32_MAX, CannotFuse, QuantizedValue, output_spec
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, list[tuple[str, ...]]] = {
     "LSTM": [("Sigmoid", "Tanh", "Tanh")],
     "GRU": [("Sigmoid", "Tanh"), ("Sigmoid", "Relu")],
     "RNN": [("Tanh",), ("Relu",)],
@@ -86,7 +86,7 @@ def _require_rounded(result: ir.Value, params: QuantizationParameters) -> None:
     """A model that reads a result in any other way doesn't ask for the state to be rounded."""
     readers = result.consumers()
     specs = [output_spec(node) for node in readers if node.op_type == "QuantizeLinear"]
-    matching = [spec for spec in specs if (spec.dtype, spec.params) == (np.int16, params)]
+    matching = [spec for spec in specs if spec.dtype == np.int16 and spec.params == params]
     if is_used(result) and (result.is_graph_output() or len(matching) < len(readers)):
         raise CannotFuse("the model doesn't quantize its results like its state")
 
@@ -113,7 +113,7 @@ def _bias(context: FusionContext, layer: Recurrence) -> Array:
     real = context.real_constant(layer.bias) if layer.bias else np.zeros(directions * 2 * columns)
     if real is None:
         raise CannotFuse("its bias is only known at run time")
-    levels = np.rint(real.reshape(directions, 2, columns) * 2**SUM_BITS)
+    levels: Array = np.rint(real.reshape(directions, 2, columns) * 2**SUM_BITS)
     if not (np.abs(levels) < _MAX_SCALED_SUM).all():
         raise CannotFuse(_OVERFLOW)
     return levels.astype(np.int32)

@@ -35,7 +35,8 @@ def fuse_resize(context: FusionContext, node: ir.Node, output: OutputSpec) -> ir
     # The first axis's weights also take the result to the output's scale.
     factor = float(x.params.scale) / output.scale
     largest = x.span * factor * math.prod(_gain(weights) for _, weights in filters.values())
-    axes, shift, bound = [], 0, x.span
+    axes: list[ResizedAxis] = []
+    shift, bound = 0, x.span
     for axis, (positions, weights) in filters.items():
         real = weights * (1 if axes else factor)
         allowed = _MAX_ERROR / len(filters) * _gain(real) / largest

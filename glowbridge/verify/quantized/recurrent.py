@@ -74,7 +74,7 @@ class IntegerRecurrence:
         """The scaled sums with their bias, with a last but one axis for the gates."""
         sums = (x.astype(np.float64) @ self._weights[side][index].T).astype(np.int64)
         factor = FixedPointMultiplier(*(part[index] for part in astuple(self.record.factors[side])))
-        biased = scaled(sums, factor) + self.record.bias[index, side]
+        biased: Array = scaled(sums, factor) + self.record.bias[index, side]
         return biased.reshape(*x.shape[:-1], self.layer.gates, -1)
 
     def _step(self, index: int, from_input: Array, h: Array, *cell: Array) -> list[Array]:

@@ -94,7 +94,7 @@ def tree_tables(forest: Forest, inputs: DType, scores: DType, labels: Sequence[i
 
 def _links(trees: list[dict[int, _Split]], leaves: list[Sequence[int]]) -> tuple[Array, int]:
     """Returns each split's left and right link, and the first link that stands for a leaf."""
-    found = []
+    found: list[int] = []
     for tree, used in zip(trees, leaves, strict=True):
         places = {index: place for place, index in enumerate(tree)}
         numbers = {~leaf: ~number for number, leaf in enumerate(used)}

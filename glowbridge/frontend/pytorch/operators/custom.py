@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript
+import onnxscript.evaluator
 import torch
 
 from glowbridge.core.errors import ModelError
