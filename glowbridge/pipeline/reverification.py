@@ -23,7 +23,7 @@ from glowbridge.options import ModelOptions
 from glowbridge.pipeline.codegen import build_options_of, recipe_for
 from glowbridge.pipeline.model_loader import load_and_normalize
 from glowbridge.pipeline.quantization import QuantizedModel, verify_float_model
-from glowbridge.quantize.fusion import fuse_qdq, wholly_float
+from glowbridge.quantize import fuse_qdq, wholly_float
 from glowbridge.targets import TARGETS
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
 from glowbridge.verify.quantized.tensors import find_quantized_tensors

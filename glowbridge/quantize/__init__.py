@@ -12,7 +12,7 @@ from glowbridge.quantize.accuracy import (
     compare_outputs,
 )
 from glowbridge.quantize.execution import Run, open_model, run_cost
-from glowbridge.quantize.fusion import fuse_qdq
+from glowbridge.quantize.fusion import fuse_qdq, wholly_float
 from glowbridge.quantize.language_models import LanguageModel
 from glowbridge.quantize.limits import AccuracyLimits
 from glowbridge.quantize.mixed_precision import Goal, Search, Widths, goals_for, goals_for_advice
