@@ -47,11 +47,12 @@ def recipe_for(own: Callable[[], LoadedModel], build: BuildOptions) -> BuildReci
     own = cache(own)
 
     def rebuild(network: Network) -> dict[str, bytes]:
-        return build_files(replace(own(), network=network), replace(build, dump_ir=None), silent)
+        quiet = replace(build, dump_ir=None)
+        return build_files(replace(own(), network=network), quiet, silent, keeps_model=False)
 
     def rebuild_for_host(network: Network) -> dict[str, bytes]:
         here = BuildOptions(build.name, resolve_target("host"), build.optimize, unroll=build.unroll)
-        return build_files(replace(own(), network=network), here, silent)
+        return build_files(replace(own(), network=network), here, silent, keeps_model=False)
 
     recipe = BuildRecipe(own, rebuild, normalize, lambda whole: streamed_like(own().network, whole))
     return replace(recipe, for_host=replace(recipe, rebuild=rebuild_for_host))
@@ -63,8 +64,13 @@ def build_files(
     progress: Progress,
     extend: Extension | None = None,
     quantized: onnx.ModelProto | None = None,
+    *,
+    keeps_model: bool = True,
 ) -> dict[str, bytes]:
-    """Return the bundle's files by name. `quantized` is the result of `--quantize`, to keep too."""
+    """Return the bundle's files by name. `quantized` is the result of `--quantize`, to keep too.
+
+    A temporary bundle needs no copy of the model, which is as large as its float weights.
+    """
     source = loaded.source
     name = build.name or bundle_name(source.name)
     build = replace(build, name=name)
@@ -87,7 +93,7 @@ def build_files(
         raise BlockedError(error.blockers, advice) from None
     release_memory()
     progress("generating the loader")
-    kept = {reference_file(name): source.proto}
+    kept = {reference_file(name): source.proto} if keeps_model else {}
     if quantized is not None:
         kept[quantized_file(name)] = quantized
     return assemble(

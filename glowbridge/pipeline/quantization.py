@@ -180,8 +180,6 @@ class QuantizationJob:
             if self._options.mode == "weights":
                 others = "--weight-bits 8" if self._options.bits == 4 else "the float model"
             lines.append(f"no choice of layers for --keep-float was found to mend it; try {others}")
-        if not self._samples.are_real:
-            lines.append("--calibration DATA.npz measures this on real samples instead")
         lines.append("--accept-accuracy-loss writes it as it is")
         heading = "the quantized model is below the accuracy limit, so nothing was written:"
         raise VerificationError("\n  ".join([heading, *lines]) + f"\n{accuracy.summary}")
@@ -278,7 +276,7 @@ def _host_build(loaded: LoadedModel, progress: Progress) -> Iterator[tuple[Path,
     """Builds a bundle for the host in a temporary folder."""
     build = BuildOptions(target=resolve_target("host"))
     with scratch_folder() as scratch:
-        write_files(build_files(loaded, build, progress), scratch)
+        write_files(build_files(loaded, build, progress, keeps_model=False), scratch)
         yield scratch, build
 
 

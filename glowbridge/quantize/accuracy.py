@@ -19,6 +19,10 @@ from glowbridge.quantize.samples import Samples
 
 _MAX_LISTED_LAYERS = 8  # The JSON report lists them all.
 _FEWEST_TOKENS = 24
+_MADE_UP_SAMPLES = {
+    "seeded": "random inputs of several scales",
+    "generated": "text that the float model wrote",
+}
 
 
 class Perplexity(BaseModel):
@@ -116,8 +120,10 @@ class Accuracy(BaseModel):
 
     @property
     def details(self) -> list[str]:
-        """The lines on perplexity, on layers that are wider than asked, and on integer products."""
+        """The lines on perplexity, the samples, layers that are wider, and integer products."""
         lines = [str(output.perplexity) for output in self.outputs if output.perplexity]
+        if origin := _MADE_UP_SAMPLES.get(self.sample_kind):
+            lines.append(f"the samples are {origin}; --calibration DATA.npz measures on real ones")
         for bits, how in ((32, "in float"), (16, "with 16-bit activations")):
             if layers := [found.layer for found in self.wider if found.bits == bits]:
                 lines.append(f"kept {how} for accuracy: {_names(layers)}")

@@ -110,8 +110,10 @@ def _are_tied(product: Weights, table: Weights) -> bool:
 def _width(node: ir.Node, weights: Weights, bits: int, *, is_tied: bool) -> tuple[int, str]:
     """Returns the narrowest width from `bits` up that suits the layer, and why it is wider."""
     shape, channels = weights.array.shape, weights.channels
-    if channels < _MIN_CHANNELS or weights.array.size == channels:
-        return FLOAT_BITS, f"it has under {_MIN_CHANNELS} channels, or one weight for each"
+    if channels < _MIN_CHANNELS:
+        return FLOAT_BITS, f"it has fewer than {_MIN_CHANNELS} output channels"
+    if weights.array.size == channels:
+        return FLOAT_BITS, "each output channel has only one weight, so nothing would be saved"
     is_spatial = node.op_type == "Conv" and not _is_pointwise(node, shape)
     if is_spatial and min(shape[1], channels // node.attributes.get_int("group", 1)) < _MIN_GROUP:
         return FLOAT_BITS, f"its window reads or makes under {_MIN_GROUP} channels"

@@ -206,10 +206,14 @@ class Verification(_Record):
         found = f"largest relative error {worst.error:.1e}"
         if any(output.loosened for _, output in pairs):
             found += ", which the reference's own noise explains"
-        seen = [x.error for each, x in pairs if not x.is_state and each.name != RANDOM_STATES]
+        # A check's name may start with a label, such as "before quantizing".
+        real = [x for each, x in pairs if not each.name.endswith(RANDOM_STATES)]
+        seen = [x.error for x in real if not x.is_state]
         if seen and worst.error > max(*seen, TOLERANCE):
+            label, _, name = check.name.rpartition(": ")
+            where = f"{name}, {label}" if label else name
             found += (
-                f" (in {worst.name!r}, in {check.name}; the results from real states are within "
+                f" (in {worst.name!r}, in {where}; the results from real states are within "
                 f"{max(seen):.1e})"
             )
         return found

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 from onnx import TensorProto, helper
 from support.backend import Net
 from typer.testing import CliRunner
@@ -10,6 +11,7 @@ from glowbridge.backends.builtin.lower import lower
 from glowbridge.backends.builtin.passes import optimize
 from glowbridge.backends.builtin.schedule import schedule
 from glowbridge.backends.builtin.schedule.variable_time import variable_times
+from glowbridge.bundle.folder import read_manifest
 from glowbridge.cli.commands import app
 from glowbridge.normalize import normalize
 from glowbridge.options import ModelOptions, parse_build_options
@@ -18,7 +20,7 @@ from glowbridge.options import ModelOptions, parse_build_options
 def causes(net, target, **options):
     build = parse_build_options(target=target, **options)
     program = optimize(lower(normalize(net.model(), ModelOptions())), build)[0]
-    found = variable_times(program, schedule(program, build), build.target)
+    found = variable_times(program, schedule(program, build), build.target, None)
     return {record.cause: record for record in found}
 
 
@@ -62,6 +64,19 @@ def test_control_flow_and_searches_give_their_worst_cases():
     assert found.keys() == expected
     assert found["loop"].worst_case == "all 12 iterations"
     assert found["suppression"].worst_case.startswith("120 comparisons")
+
+
+@pytest.mark.parametrize(("target", "named"), [("x86-64", "Round Tan"), ("x86-64-v3", "Tan")])
+def test_only_functions_that_the_object_calls_are_named(target, named, tmp_path):
+    net = Net()
+    net.node("Round", net.input(8))
+    net.node("Tan", net.input(8))
+    onnx.save(net.model(), tmp_path / "m.onnx")
+    flags = ["-o", str(tmp_path / "out"), "--no-verify", "--target", target]
+    CliRunner().invoke(app, ["compile", str(tmp_path / "m.onnx"), *flags])
+    records = read_manifest(tmp_path / "out").variable_time
+    found = [x.worst_case.split()[-1] for x in records if x.cause == "maths library"]
+    assert sorted(found) == named.split()
 
 
 def test_compile_and_inspect_print_it(tmp_path):

@@ -235,3 +235,6 @@ def test_the_summary_says_where_a_large_accepted_error_was(name, is_state, is_lo
     assert "largest relative error 3.0e-01" in summary
     place = f"(in 'y', in {name}; the results from real states are within 2.0e-06)"
     assert summary.endswith(place) == is_located
+    checks = checks[0], check(f"before quantizing: {name}", 0.3, is_state)
+    summary = Verification(status="passed", runner="the host", checks=checks).summary
+    assert summary.endswith(place.replace(";", ", before quantizing;")) == is_located

@@ -35,6 +35,7 @@ from glowbridge.graph.lengths import lowest
 from glowbridge.graph.network import Network, shape_of
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
+from glowbridge.targets.stack import library_calls
 from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_c, compile_object
 
 TITLE = "the built-in back end"
@@ -91,7 +92,9 @@ def compile_network(
         index_checks=tuple(_describe(p) for p in checks if p.status == Status.INDEX_OUT_OF_RANGE),
         float_layers=program.float_layers,
         plan=regions.recorded,
-        variable_time=variable_times(program, calls, build.target),
+        variable_time=variable_times(
+            program, calls, build.target, library_calls(object_code, build.target)
+        ),
         longest_step=step and int(step),
         lengths=_length_slots(program, regions),
         entry_points=tuple(dict.fromkeys(name for call in calls for name in call.entry_points)),

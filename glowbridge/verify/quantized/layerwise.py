@@ -4,7 +4,8 @@ On each call it obtains the bundle's value of every quantized tensor, injects th
 reference model, and checks each layer's result. The usual checks then compare the outputs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,8 +15,10 @@ from glowbridge import runtime
 from glowbridge.core.arrays import Array, Arrays
 from glowbridge.core.errors import GlowbridgeError
 from glowbridge.core.scratch import TemporaryFolderError
+from glowbridge.graph.custom_ops import is_custom
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.values import name_of
+from glowbridge.graph.weight_store import large_store
 from glowbridge.verify.comparison.comparator import Mismatch
 from glowbridge.verify.comparison.noise import NoiseEstimator
 from glowbridge.verify.comparison.tolerance import (
@@ -33,6 +36,9 @@ from glowbridge.verify.quantized.integer_reference import IntegerReference
 from glowbridge.verify.references.engines import engine_name, open_normalized
 from glowbridge.verify.references.loading import Reference, open_closest
 from glowbridge.verify.report import Check, FailedCall, Fault, QuantizedComparison, Stage
+
+# The end-to-end difference is only reported, so a large model measures it on one call in this many.
+_CALLS_PER_END_TO_END = 4
 
 
 class ProbeUnavailable(Exception):
@@ -74,6 +80,9 @@ class LayerwiseChecker:
         # A reference into which the bundle's integers can't be injected, if there is one.
         self._opaque: Reference | None = None
         self._layer_levels, self._output_levels, self._output_errors = 0, [0], [0.0]
+        self._calls, self._has_random_state = 0, False
+        self._has_custom_ops = any(map(is_custom, loaded.network.model.graph))
+        self._output_names: dict[str, list[str]] = {}  # The key is a reference's description.
 
     def reference_for(self, plain: Reference) -> Reference:
         """Wrap `plain` in a reference that checks every quantized layer on each call."""
@@ -93,6 +102,15 @@ class LayerwiseChecker:
         if self._is_bit_exact:
             description = f"the integer arithmetic and {description}"
         return Reference(description, partial(self._run, plain, model), note, exact, self._trials)
+
+    @contextmanager
+    def from_random_states(self) -> Iterator[None]:
+        """Leave these calls out of the end-to-end difference, since no real run has such states."""
+        self._has_random_state = True
+        try:
+            yield
+        finally:
+            self._has_random_state = False
 
     def end_to_end_check(self) -> Check | None:
         """If the layers could not be compared with the original, compare the outputs with it."""
@@ -151,11 +169,33 @@ class LayerwiseChecker:
             raise Mismatch(f"quantized tensor {tensor!r} {how}", call)
 
     def _run(self, plain: Reference, model: InjectedModel | None, arrays: Arrays) -> Arrays:
+        is_due = not large_store() or self._calls % _CALLS_PER_END_TO_END == 0
+        is_measured = is_due and not self._has_random_state
+        self._calls += 1
+        wanted = self._output_names.get(plain.description)
+        # `plain` tries custom functions in a separate process, which must precede the probe's call.
+        if wanted and model and not is_measured and not self._has_custom_ops:
+            try:
+                return self._check_layers(model, arrays, wanted)
+            except Exception:
+                plain.run(arrays)  # If the model itself rejects this input, nothing is wrong.
+                raise
         end_to_end = plain.run(arrays)
+        wanted = self._output_names[plain.description] = [*end_to_end]
+        outputs = self._check_layers(model, arrays, wanted)
+        if is_measured:
+            self._note_end_to_end(outputs, end_to_end)
+        return outputs
+
+    def _check_layers(
+        self, model: InjectedModel | None, arrays: Arrays, wanted: list[str]
+    ) -> Arrays:
+        """Check every quantized layer on one call, and return the outputs named in `wanted`."""
         ours, probed = self.integers(arrays)
         feeds = self.injected_inputs(arrays, ours)
         theirs = normalized = self.normalized.run(feeds)
         self._check_rounding(feeds, ours, probed, normalized)
+        del probed  # It has a copy of the whole state, which may be large.
         names = model.names if model else {name: name for name in self.quantized}
         ours = {**{name: normalized[name] for name in names.values()}, **ours}
         if model:
@@ -165,11 +205,10 @@ class LayerwiseChecker:
         self._check_levels(
             names, {**ours, **{k: normalized[k] for k in self._recurrent}}, theirs, stage
         )
-        outputs = {name: ours.get(name, theirs[name]) for name in end_to_end if name in theirs}
+        outputs = {name: ours.get(name, theirs[name]) for name in wanted if name in theirs}
         for name in outputs.keys() & ours.keys() - {*names.values()}:
             limit = default_tolerance(theirs[name]).limit
             self._require(name, ours[name], theirs[name], limit, stage)
-        self._note_end_to_end(outputs, end_to_end)
         return outputs
 
     def _check_rounding(

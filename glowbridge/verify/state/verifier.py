@@ -1,7 +1,7 @@
 """Adds the checks of state to those of single calls: random states, and many steps in a row."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.graph.onnx_runtime.session import RunError
@@ -39,7 +39,8 @@ class StateVerifier(CallVerifier):
         count = self._calls(least, CALLS)
         states = Sampler(loaded, with_state=True, seed=1).calls(count)
         drawn = self._with_progress("state", states, count)
-        from_states = check_calls(RANDOM_STATES, bundle, self._stateful, drawn, noise)
+        with self.layerwise.from_random_states() if self.layerwise else nullcontext():
+            from_states = check_calls(RANDOM_STATES, bundle, self._stateful, drawn, noise)
         if why_not := why_inconclusive(from_states, may_be_empty=True):
             # A random array may not be a valid state. The stream of steps below reaches only valid
             # states, and that check must be conclusive.

@@ -4,6 +4,7 @@ A new kernel whose work depends on values needs a case here.
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from glowbridge.backends.builtin.ir import primitives as p
@@ -22,18 +23,23 @@ _PARTLY_LIBRARY = {
     "Pow": "a base is negative, or a number is not finite",
 }
 _SCALAR_LIBRARY = (*_PARTLY_LIBRARY, "Atan")  # Without vectors, these always call it.
+_ROUNDINGS = ("Floor", "Ceil", "Round")  # Most CPUs have an instruction for each of these.
+_LIBRARY_FUNCTION = re.compile(r"GB_LIBRARY\((\w+)f\)")
 
 
 def variable_times(
-    program: Program, calls: Sequence[Call], target: Target
+    program: Program, calls: Sequence[Call], target: Target, linked: Sequence[str] | None
 ) -> tuple[VariableTime, ...]:
-    """Returns a record for each cause in each layer, and then those of the whole bundle."""
+    """Returns a record for each cause in each layer, and then those of the whole bundle.
+
+    `linked` names the library functions that the object calls, or is None if they are unknown.
+    """
     primitives = list(p.flatten(program.primitives))
     found = [*_fallbacks(calls)]
     found += [
         VariableTime(cause=cause, layers=primitive.layers, worst_case=worst_case)
         for primitive in primitives
-        for cause, worst_case in (*_searches(primitive), *_library_calls(primitive, target))
+        for cause, worst_case in (*_searches(primitive), *_library_calls(primitive, target, linked))
     ]
     found += _computed_lengths(primitives)
     found += _arithmetic(primitives, target)
@@ -85,15 +91,27 @@ def _searches(primitive: p.Primitive) -> Iterator[tuple[Cause, str]]:
             yield "sequence length", "every sequence is of full length"
 
 
-def _library_calls(primitive: p.Primitive, target: Target) -> Iterator[tuple[Cause, str]]:
+def _library_calls(
+    primitive: p.Primitive, target: Target, linked: Sequence[str] | None
+) -> Iterator[tuple[Cause, str]]:
+    if linked is not None and not linked:
+        return
     members = [*vars(primitive).values(), *getattr(primitive, "activations", ())]
     nodes = (node for x in members if isinstance(x, Expr) for node in walk(x))
     for operation in (node.operation for node in nodes if isinstance(node, Apply)):
         name = operation.name
         if name in _PARTLY_LIBRARY and target.lanes > 1:
             yield "maths library", f"{name} calls the C library where {_PARTLY_LIBRARY[name]}"
-        elif "GB_LIBRARY" in operation.code or (name in _SCALAR_LIBRARY and target.lanes == 1):
+        elif name in _ROUNDINGS and linked is None:
+            yield "maths library", f"that of the C library's {name}, unless it is one instruction"
+        elif _is_called(operation.code, linked) or (name in _SCALAR_LIBRARY and target.lanes == 1):
             yield "maths library", f"that of the C library's {name}"
+
+
+def _is_called(code: str, linked: Sequence[str] | None) -> bool:
+    """Whether `code` has a library function that the compiler left as a call, in any precision."""
+    functions = _LIBRARY_FUNCTION.findall(code)
+    return any(linked is None or x in linked or f"{x}f" in linked for x in functions)
 
 
 def _computed_lengths(primitives: Sequence[p.Primitive]) -> Iterator[VariableTime]:
