@@ -255,8 +255,9 @@ def verify_float_model(
     if verification.status == "failed":
         return verification
     with _host_build(own, progress) as (folder, build):
+        recipe = recipe_for(lambda: own, build)
         before = verify_bundle(
-            folder, given, recipe=recipe_for(lambda: own, build), progress=progress, ships=False
+            folder, given, recipe=recipe, progress=progress, ships=False, has_shipped_twin=True
         )
     label = "before quantizing"
     checks = [

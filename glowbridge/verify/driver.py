@@ -19,6 +19,7 @@ from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.custom_ops import CustomFunctionError
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.onnx_runtime.session import RunError
+from glowbridge.graph.weight_store import release_memory
 from glowbridge.runtime.emulators import CALL_SECONDS
 from glowbridge.runtime.runner import FaultError
 from glowbridge.verify.budget import EmulatedBudget
@@ -66,12 +67,14 @@ def verify_bundle(
     recipe: BuildRecipe | None = None,
     progress: Progress = silent,
     ships: bool = True,
+    has_shipped_twin: bool = False,
 ) -> Verification:
     """Compare the bundle in `folder` with the model `loaded`, on seeded inputs and on `inputs`.
 
     With a `recipe`, which a stream must have, a failure is localized to its stage and layer.
     `ships` is false for a temporary bundle that only serves to check a network, and its headers and
-    weight copies are then skipped.
+    weight copies are then skipped. If `has_shipped_twin`, the bundle that ships has its own entry
+    points checked. This one's are then skipped too, which saves a copy of its weights.
     """
     manifest = read_manifest(folder)
     difference = manifest_difference(manifest, loaded)
@@ -98,7 +101,7 @@ def verify_bundle(
         if manifest.stream:
             verification = driver.run_stream(loaded)
         else:
-            verification = driver.run_calls(loaded, seconds)
+            verification = driver.run_calls(loaded, seconds, checks_entries=not has_shipped_twin)
         verification = with_functions_described(verification, loaded, not_tried)
         if verification.status == "failed":
             return verification
@@ -180,14 +183,18 @@ class _Driver:
     recipe: BuildRecipe | None
     progress: Progress
 
-    def run_calls(self, loaded: LoadedModel, seconds: float) -> Verification:
+    def run_calls(
+        self, loaded: LoadedModel, seconds: float, *, checks_entries: bool
+    ) -> Verification:
         """Verify a bundle that is no stream. `seconds` limits an emulated call."""
         if self.bundle.manifest.lengths and (difference := refusal_difference(self.bundle)):
             return Verification.failed(difference)
         verification = self._run(loaded)
         if verification.status == "failed":
             return verification
-        for check in (glow_interface_difference, entry_points_difference, threads_difference):
+        release_memory()  # Each of these checks may load the weights a second time.
+        checks = glow_interface_difference, entry_points_difference, threads_difference
+        for check in checks if checks_entries else ():
             if difference := check(self.bundle, loaded, seconds):
                 return Verification.failed(difference)
         return with_cut_checked(verification, loaded)
