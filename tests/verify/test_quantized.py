@@ -17,7 +17,7 @@ from glowbridge.graph.integer_layers import PARAMETERS
 from glowbridge.options import ModelOptions, parse_build_options
 from glowbridge.quantize import fuse_qdq
 from glowbridge.verify.inputs.sampler import PATTERN_COUNT, Sampler
-from glowbridge.verify.quantized import integer_reference
+from glowbridge.verify.quantized import integer_reference, layerwise
 
 BYTES = np.random.default_rng(0).integers(-127, 128, 4096).astype(np.int8)
 GRIDS = {"x": (0.02, 3), "a": (0.03, -128), "b": (0.025, -5), "c": (0.04, 9)}
@@ -255,6 +255,25 @@ def test_integer_state(tmp_path):
         h_out = QuantizeLinear(squashed, cs, cz)"""
     found = verification_of(model_of(lines, x="int8[9] x, int8[9] h", y="int8[9] h_out"), tmp_path)
     assert (found.status, found.checks[-1].name) == ("passed", "a stream of steps")
+
+
+def test_a_large_model_measures_end_to_end_less_often_and_checks_the_same(tmp_path, monkeypatch):
+    lines = """
+        sum = Add(x, h)
+        q = QuantizeLinear(sum, cs, cz)
+        f = DequantizeLinear(q, cs, cz)
+        h_out = Tanh(f)"""
+    model = model_of(lines, x="float[9] x, float[9] h", y="float[9] h_out")
+    measured = []
+    monkeypatch.setattr(
+        layerwise.LayerwiseChecker, "_note_end_to_end", lambda *_: measured.append(True)
+    )
+    small, count = verification_of(model, tmp_path), len(measured)
+    calls = {check.name: check.calls for check in small.checks}
+    assert calls.pop("runs from random states") and count == sum(calls.values())
+    monkeypatch.setattr(layerwise, "large_store", lambda: True)
+    assert pipeline.verify_existing_bundle(tmp_path).checks == small.checks
+    assert len(measured) - count == pytest.approx(count / 4, abs=2)
 
 
 class Samples(quantization.CalibrationDataReader):
