@@ -78,15 +78,18 @@ def main() -> None:
         for method, ctype in EMLEARN_FORMS:
             bundle = emlearn_bundle(forest, method, ctype, arguments.target)
             print_row(data, f"forest, emlearn {method} {ctype}", bundle, test, forest.predict(test))
-        for name, model, optimize in (
-            ("forest", forest, "size"),
-            ("forest, for speed", forest, "speed"),
-            ("SVM", make_pipeline(StandardScaler(), SVC()), "size"),
-            ("logistic regression", make_pipeline(StandardScaler(), LogisticRegression()), "size"),
+        for name, model in (
+            ("forest", forest),
+            ("SVM", make_pipeline(StandardScaler(), SVC())),
+            ("logistic regression", make_pipeline(StandardScaler(), LogisticRegression())),
         ):
             exported = to_onnx(model.fit(train, y), train[:1])
-            bundle = glowbridge.compile(exported, target=arguments.target, optimize=optimize)
+            bundle = glowbridge.compile(exported, target=arguments.target)
             print_row(data, name, bundle, test, model.predict(test))
+            if bundle.manifest.plan.tradeoffs:
+                less = bundle.manifest.memory.flash - 1
+                bundle = glowbridge.compile(exported, target=arguments.target, max_flash=less)
+                print_row(data, f"{name} as tables", bundle, test, model.predict(test))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,12 @@
 #else
 #define GB_COMPACT
 #endif
+// This makes Thumb code load each integer threshold in one short instruction, and not two long ones.
+#if defined(__clang__) && defined(__thumb__)
+#define GB_SMALLEST GB_COMPACT __attribute__((minsize))
+#else
+#define GB_SMALLEST GB_COMPACT
+#endif
 
 namespace gb {
 namespace {
@@ -21,6 +27,8 @@ enum TreeAggregate { kTreeSum, kTreeMin, kTreeMax };
 enum TreeTransform { kNoTransform, kSoftmaxTransform, kLogisticTransform };
 // A classifier of two classes may have only the second's score, which is summed in the first place.
 enum TreeOneScore { kScoreForEach, kOneMargin, kOneProbability };
+// The code that combines the weights returns this, or else the position of the largest sum.
+struct UnknownBest {};
 
 // The offset of each table in bytes, or -1 for one that is not needed.
 struct TreeOffsets {
@@ -75,6 +83,15 @@ GB_INLINE Score add_scores(Score a, Score b) {
 
 GB_INLINE float negated(float x) { return from_bits(to_bits(x) ^ kSignBit); }
 
+// Copies features, with these bits in place of each NaN.
+GB_INLINE const float* with_nans_as(uint32_t bits, const float* x, int count, float* copy) {
+  GB_NO_UNROLL
+  for (int i = 0; i < count; ++i) {
+    copy[i] = from_bits(to_bits(x[i]) << 1 > kInfinityBits << 1 ? bits : to_bits(x[i]));
+  }
+  return copy;
+}
+
 // Returns the position of the first of the largest scores.
 GB_INLINE int best_score(const float* scores, int count) {
   int best = 0;
@@ -83,6 +100,11 @@ GB_INLINE int best_score(const float* scores, int count) {
     if (const uint32_t key = order_key(scores[i]); key > largest) largest = key, best = i;
   }
   return best;
+}
+
+GB_INLINE int best_of(int known, const float*, int) { return known; }
+GB_INLINE int best_of(UnknownBest, const float* scores, int count) {
+  return best_score(scores, count);
 }
 
 template <bool kHasFpu>
@@ -103,8 +125,8 @@ void softmax_of_scores(float* scores, int count) {
 }
 
 // Turns the sums into the model's scores, and returns the position of the class that they choose.
-template <bool kHasFpu>
-GB_INLINE int finish_scores(const TreesShape& s, float* scores) {
+template <bool kHasFpu, class Known>
+GB_INLINE int finish_scores(const TreesShape& s, float* scores, Known known) {
   int best;
   if (s.one_score) {
     const bool is_margin = s.one_score == kOneMargin;
@@ -113,7 +135,7 @@ GB_INLINE int finish_scores(const TreesShape& s, float* scores) {
     scores[0] = negated(scores[1]);
     if (!is_margin && !s.transform) scores[0] = add_scores<kHasFpu>(1.0f, scores[0]);
   } else {
-    best = best_score(scores, s.targets);
+    best = best_of(known, scores, s.targets);
   }
   if (s.transform == kSoftmaxTransform) softmax_of_scores<kHasFpu>(scores, s.targets);
   for (int i = 0; s.transform == kLogisticTransform && i < s.targets; ++i) {
@@ -150,8 +172,8 @@ struct WalkTables {
   }
 
   template <class Real, class Score>
-  GB_INLINE void operator()(const TreesShape& s, const uint8_t* tables, const Real* x,
-                            Score* scores) const {
+  GB_INLINE UnknownBest operator()(const TreesShape& s, const uint8_t* tables, const Real* x,
+                                   Score* scores) const {
     using Word = typename FloatFormat<Score>::Word;
     const auto index = [&](int offset, int i) GB_INLINED {
       return static_cast<int>(tree_table<Index>(tables, offset)[i]);
@@ -180,6 +202,7 @@ struct WalkTables {
     for (int i = 0; unset && i < s.targets; ++i) {
       if (bit_cast<Word>(scores[i]) == unset) scores[i] = 0;
     }
+    return {};
   }
 };
 
@@ -191,12 +214,12 @@ void tree_ensemble(Shape shape, Combine combine, const Real* x, const uint8_t* t
                    Score* scores, [[maybe_unused]] int64_t* labels) {
   const TreesShape s = *shape;
   for (int row = 0; row < s.rows; ++row, x += s.row_pitch, scores += s.targets) {
-    combine(s, tables, x, scores);
+    [[maybe_unused]] const auto known = combine(s, tables, x, scores);
     for (int i = 0; s.at.base >= 0 && i < s.targets; ++i) {
       scores[i] = add_scores<kHasFpu>(scores[i], tree_table<Score>(tables, s.at.base)[i]);
     }
     if constexpr (sizeof(Score) == sizeof(float)) {
-      const int best = finish_scores<kHasFpu>(s, scores);
+      const int best = finish_scores<kHasFpu>(s, scores, known);
       if (!labels) continue;
       labels[row] = s.at.labels < 0 ? best : tree_table<int64_t>(tables, s.at.labels)[best];
     }

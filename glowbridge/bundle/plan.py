@@ -49,7 +49,7 @@ class Alternative(BaseModel, frozen=True):
 class Tradeoff(BaseModel, frozen=True):
     """Flash that some layers spend to run faster. Both figures are the compiler's estimates."""
 
-    kind: Literal["Winograd weights", "Winograd code", "look-up table"]
+    kind: Literal["Winograd weights", "Winograd code", "look-up table", "tree code"]
     layers: tuple[str, ...]
     part: NonNegativeInt = 0  # It tells apart a layer's sets of weights, such as its directions.
     extra_bytes: NonNegativeInt

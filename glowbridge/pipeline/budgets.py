@@ -25,7 +25,8 @@ def build_within_limits(
     """
     attempts, notices = [make(build, ())], tuple[str, ...]()
     while smaller := _smaller_options(attempts[-1], build):
-        notices = _describe_savings(attempts[-1], build, smaller) or notices
+        if savings := _describe_savings(attempts[-1], build, smaller):
+            notices = notices + savings if build.optimize == "size" else savings
         build = smaller
         attempts.append(make(build, notices))
     # If the last attempt fits, it is also the nearest.
@@ -52,7 +53,8 @@ def _smaller_options(manifest: Manifest, build: BuildOptions) -> BuildOptions | 
         if build.max_ram is None and manifest.memory.activations < fastest:
             return replace(build, max_activations=fastest)  # This saves the code of its loops.
     if build.optimize == "size":
-        return None
+        left = tuple(each.key for each in plan.tradeoffs if each.key not in build.given_up)
+        return replace(build, given_up=build.given_up + left) if left else None
     if ram or not plan.tradeoffs:
         return replace(build, optimize="size", given_up=())
     given_up = list(build.given_up)
@@ -66,14 +68,14 @@ def _smaller_options(manifest: Manifest, build: BuildOptions) -> BuildOptions | 
 def _describe_savings(
     too_large: Manifest, before: BuildOptions, after: BuildOptions
 ) -> tuple[str, ...]:
+    flag = "--max-ram" if _excesses(too_large, before)[0] else "--max-flash"
     if after.optimize != before.optimize:
-        flag = "--max-ram" if _excesses(too_large, before)[0] else "--max-flash"
         return (f"the bundle is optimized for size, since one for speed doesn't fit {flag}.",)
     kinds = Counter(kind for kind, *_ in after.given_up)
-    if not kinds:
+    if not kinds or after.given_up == before.given_up:
         return ()
     what = listing(f"the {kind} of {counted(count, 'layer')}" for kind, count in kinds.items())
-    return (f"to fit --max-flash, the bundle is slower: it does without {what}.",)
+    return (f"to fit {flag}, the bundle is slower: it does without {what}.",)
 
 
 def _check_limits(manifest: Manifest, build: BuildOptions) -> None:

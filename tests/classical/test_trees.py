@@ -157,3 +157,56 @@ def test_a_malformed_tree_is_refused(change, cause):
     node = helper.make_node("TreeEnsembleRegressor", ["x"], ["y"], n_targets=1, **stump | change)
     with pytest.raises(glowbridge.BlockedError, match=cause):
         glowbridge.compile(classical_model([node], ["y"]))
+
+
+def voting_forest(random, classes, trees, weight=0.1, **options):
+    def leaf(_tree):
+        return [(int(random.integers(classes)), weight)]
+
+    attributes = forest(random, "class", leaf, trees, **options)
+    return attributes | {"classlabels_int64s": list(range(classes))}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(BuildOptions("net", resolve_target("cortex-m4"), "size"), id="cortex-m4"),
+        *FORMS[1::2],
+    ],
+)
+def test_counted_votes_give_the_bits_of_added_weights(build):
+    net = Net()
+    x, random = net.feed(edge_features(200)), net.random
+    right_only = voting_forest(random, 3, 7, modes=["BRANCH_LEQ"])
+    del right_only["nodes_missing_value_tracks_true"]
+    unanimous = voting_forest(random, 3, 8, depth=1)  # A count of 8 needs a fourth bit.
+    unanimous["class_ids"] = [1] * len(unanimous["class_ids"])
+    for attributes in (
+        right_only,
+        unanimous,
+        voting_forest(random, 11, 16, depth=2),  # The counts fill two words.
+        voting_forest(random, 3, 2, depth=1),  # These few tests compare floats.
+        voting_forest(random, 3, 4, depth=2) | {"base_values": [0.0, 0.3, 0.1]},
+    ):
+        net.node("TreeEnsembleClassifier", x, outputs=2, **attributes)
+    bundle = net.bundle(build)
+    assert len(bundle.manifest.plan.tradeoffs) == 5
+    actual = bundle.run(net.feeds)
+    for name, wanted in run(net.model(), net.feeds).items():
+        np.testing.assert_array_equal(actual[name], wanted, err_msg=name, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", ["flash", "ram"])
+def test_a_budget_turns_branches_into_tables(budget):
+    attributes = voting_forest(np.random.default_rng(0), 3, 10, modes=["BRANCH_LEQ"])
+    attributes["nodes_featureids"] = [4 * i + 3 for i in attributes["nodes_featureids"]]
+    node = helper.make_node("TreeEnsembleClassifier", ["x"], ["label", "p"], **attributes)
+    model = classical_model([node], node.output)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 20
+    free = glowbridge.compile(model, target="cortex-m4").manifest
+    limit = {f"max_{budget}": getattr(free.memory, budget) - 1}
+    tight = glowbridge.compile(model, target="cortex-m4", **limit).manifest
+    assert [each.kind for each in free.plan.tradeoffs] == ["tree code"]
+    assert not tight.plan.tradeoffs
+    assert any(f"to fit --max-{budget}" in notice for notice in tight.notices)

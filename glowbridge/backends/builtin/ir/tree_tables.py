@@ -108,11 +108,14 @@ def _infinity_bits(dtype: DType) -> int:
     return int(dtype.type(np.inf).view(f"u{dtype.itemsize}"))
 
 
-def float32_of(key: int) -> float:
-    """Returns the float32 that has this key."""
+def float32_bits_of(key: int) -> int:
+    """Returns the bits of the float32 that has this key."""
     negative_zero = _infinity_bits(FLOAT)
-    sign, bits = (-1, negative_zero - key) if key <= negative_zero else (1, key - negative_zero - 1)
-    return sign * float(np.uint32(bits).view(np.float32))
+    return (1 << 31) + negative_zero - key if key <= negative_zero else key - negative_zero - 1
+
+
+def float32_of(key: int) -> float:
+    return float(np.uint32(float32_bits_of(key)).view(np.float32))
 
 
 def _leaves_of(tree: dict[int, _Split]) -> Sequence[int]:

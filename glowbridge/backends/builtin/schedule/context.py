@@ -20,6 +20,7 @@ class Context:
         # Blocking for the caches takes RAM and code, which a microcontroller can't spare.
         has_caches = self.target.lanes > 1 and self.target.optimize == "speed"
         self.blocks_for_caches = self.for_speed and has_caches
+        self.given_up = options.given_up
         self.weight_bytes = 0  # of all the model's matrix products, which compete for the cache
         self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
