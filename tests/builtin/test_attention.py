@@ -84,8 +84,9 @@ def test_memory_grows_with_the_length_and_not_its_square(optimize):
     assert net.compile(form(optimize)).activations_size < 512 * 512
 
 
+@pytest.mark.parametrize("optimize", ["speed", pytest.param("size", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("lanes", [8, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 16))])
-def test_few_queries_read_the_keys_and_values_in_place(lanes):
+def test_few_queries_read_the_keys_and_values_in_place(lanes, optimize):
     """The positions leave every remainder of the four runs that are read side by side."""
     net = Net()
     cases = [(1, 17), (1, 18), (2, 7), (3, 33), (4, 12)]
@@ -94,7 +95,7 @@ def test_few_queries_read_the_keys_and_values_in_place(lanes):
     by_head = net.node("Transpose", net.input(3, 23, 16), perm=[0, 2, 1])
     shares = net.node("Softmax", net.node("MatMul", net.input(3, 1, 16), by_head))
     net.node("MatMul", shares, net.input(3, 23, 32))
-    kernels = [call.kernel for call in net.check(form(lanes=lanes)).manifest.plan.calls]
+    kernels = [call.kernel for call in net.check(form(optimize, lanes)).manifest.plan.calls]
     assert kernels.count("cache_attention") == len(cases) + 1
 
 

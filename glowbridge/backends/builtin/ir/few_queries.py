@@ -16,11 +16,11 @@ def reads_in_place(attention: Attention, target: Target, for_speed: bool) -> boo
     """Whether it does so at its fewest rows, which for a decoder are those of one token."""
     queries, keys, values = attention.queries, attention.keys, attention.values
     (*batch, rows, depth), width, lanes = queries.shape, values.shape[-1], target.lanes
-    if not for_speed or not batch or not is_static(*batch, depth, width):
+    if not batch or not is_static(*batch, depth, width):
         return False
     is_dense = queries.strides[-1] == keys.strides[-2] == values.strides[-1] == 1
     if not is_dense or depth % lanes or width % lanes or keys.is_constant or values.is_constant:
         return False
     if keys.buffer.alias_of and values.buffer.alias_of:
-        return 0 < lowest(rows) <= _MOST_ROWS_ON_A_CACHE
+        return for_speed and 0 < lowest(rows) <= _MOST_ROWS_ON_A_CACHE
     return lanes > 1 and is_static(rows) and 0 < rows <= _MOST_ROWS

@@ -105,6 +105,7 @@ class Scheduler:
     def schedule(self, program: Program) -> list[Call]:
         """Returns the kernel calls that compute the program, in order."""
         self._context.weight_bytes = matmul.weight_bytes(program)
+        self._context.single_use = program.single_use_buffers()
         winograd_choice.choose_winograd(program, self._options, self._context)
         for primitive in program.primitives:
             if primitive not in self.calls:

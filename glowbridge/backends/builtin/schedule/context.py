@@ -22,6 +22,7 @@ class Context:
         self.blocks_for_caches = self.for_speed and has_caches
         self.given_up = options.given_up
         self.weight_bytes = 0  # of all the model's matrix products, which compete for the cache
+        self.single_use: set[Buffer] = set()  # the activations that only one operand reads
         self.build = Builder()  # collects copies that must run before the kernel
         self.packed: dict[Hashable, View] = {}  # weights that several layers share are packed once
         self.prepared: dict[Hashable, object] = {}  # likewise, what is more than one view

@@ -103,7 +103,7 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     )
     if can_stream(primitive, context):
         return schedule_streaming(primitive, queries, keys, values, context)
-    scoring, weighting = (_attended(view, rows, context) for view in (keys, values))
+    scoring, weighting = (_attended(view, rows, primitive, context) for view in (keys, values))
     # Every block but the last holds whole tiles of both products.
     unit = math.lcm(scoring.tiling.rows, weighting.tiling.rows)
     block = min(unit * (max(_ATTENTION_ROWS // unit, 1) if context.for_speed else 1), int(rows))
@@ -119,8 +119,8 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     operands = (
         Descriptor("AttentionShape", shapes),
         queries,
-        _head_reader(keys, scoring, block, context),
-        _head_reader(values, weighting, block, context),
+        _head_reader(keys, scoring, block, primitive, context),
+        _head_reader(values, weighting, block, primitive, context),
         scores,
         functor(primitive.score, None, space, static=context.for_speed),
         context.epilogue(primitive),
@@ -130,14 +130,27 @@ def schedule_attention(primitive: Attention, context: Context) -> Call:
     return Call("attention", operands, tilings, multiply_adds=work)
 
 
-def _is_copied_by_head(b: View, context: Context) -> bool:
+def _is_copied_by_head(b: View, attention: Attention, context: Context) -> bool:
     """Returns whether keys or values need a copy, which for size holds one head and not all."""
     is_readable = b.strides[1] and b.strides[2] == 1 and b.shape[2] % context.target.lanes == 0
-    return not (context.for_speed or b.is_constant or is_readable or b.shape[0] == 1)
+    if context.for_speed or b.is_constant or is_readable or b.shape[0] == 1:
+        return False
+    # A whole copy adds a little code, which is worth it only where RAM is scarce.
+    return not (context.target.optimize == "size" and _whole_copy_is_smaller(b, attention, context))
 
 
-def _attended(b: View, rows: int, context: Context) -> Weights:
-    if not _is_copied_by_head(b, context):
+def _whole_copy_is_smaller(b: View, attention: Attention, context: Context) -> bool:
+    """After a whole copy, the result can reuse the original, so only the padding takes more RAM."""
+    if b.buffer not in context.single_use or not is_static(*b.shape, attention.out.size):
+        return False
+    heads, depth, columns = b.shape
+    head = depth * aligned(columns, context.target.lanes)
+    padding = heads * head - b.size  # The keys are padded and then packed, so it counts twice.
+    return b.size <= min(b.buffer.size, attention.out.size) and 2 * padding <= head
+
+
+def _attended(b: View, rows: int, attention: Attention, context: Context) -> Weights:
+    if not _is_copied_by_head(b, attention, context):
         return prepare_weights(b, rows, context)
     _, depth, columns = b.shape
     pitch = aligned(int(columns), context.target.lanes)
@@ -148,7 +161,9 @@ def _attended(b: View, rows: int, context: Context) -> Weights:
     return Weights(tiling, depth, copy, b.strides[0], pitch)
 
 
-def _head_reader(b: View, weights: Weights, block: int, context: Context) -> Aggregate:
-    if _is_copied_by_head(b, context):
+def _head_reader(
+    b: View, weights: Weights, block: int, attention: Attention, context: Context
+) -> Aggregate:
+    if _is_copied_by_head(b, attention, context):
         return Aggregate("CopiedByHead", (), (b, *b.strides[1:], weights.data))
     return weights.reader(block, context)
