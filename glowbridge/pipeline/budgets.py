@@ -103,6 +103,11 @@ def _describe_ram(manifest: Manifest) -> str:
     if not live:
         return shares
     held = _largest((buffer.size, plan.calls[buffer.writer or buffer.first]) for buffer in live)
+    sizes = sorted((buffer.size for buffer in live), reverse=True)
+    if rest := sizes[_MAX_NAMED:]:
+        held += f"\n      {sum(rest):,} for {counted(len(rest), 'more buffer')}"
+    if (unused := memory.activations - sum(sizes)) > 0:
+        held += f"\n      {unused:,} for alignment and gaps between buffers"
     return f"{shares}\n    the peak is at {_name(plan.calls[plan.peak])}, and holds{held}"
 
 

@@ -6,7 +6,7 @@ so there they cost less than in integers.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -30,15 +30,21 @@ def front_end_products(graph: ir.Graph) -> list[str]:
     After the magnitude, they must be filter banks, whose weights are never negative.
     """
     found: set[ir.Node] = set()
+    for before, powers in front_ends(graph):
+        if all(map(has_nonnegative_weights, filter(is_linear, powers))):
+            found.update(filter(is_linear, before))
+    return [name_of(node) for node in graph if node in found]
+
+
+def front_ends(graph: ir.Graph) -> Iterator[tuple[set[ir.Node], set[ir.Node]]]:
+    """Yields the layers up to each logarithm of magnitudes, and those from the magnitudes on."""
     for logarithm in (node for node in graph if node.op_type == "Log"):
         before = reachable([logarithm], ir.Node.predecessors)
         if any(node.op_type in _IN_NETWORKS for node in before):
             continue
         magnitudes = [node for node in before if _is_magnitude(node)]
-        powers = before & reachable(magnitudes, ir.Node.successors)
-        if powers and all(map(has_nonnegative_weights, filter(is_linear, powers))):
-            found.update(filter(is_linear, before))
-    return [name_of(node) for node in graph if node in found]
+        if powers := before & reachable(magnitudes, ir.Node.successors):
+            yield before, powers
 
 
 def make_bases_exact(graph: ir.Graph, layers: Collection[str]) -> None:

@@ -156,10 +156,15 @@ def _wrong_type(tensor: Tensor, array: Array) -> InputError:
     if tensor.scale is not None:
         limits, zero = np.iinfo(tensor.dtype), tensor.zero_point or 0
         steps = f"x / {np.float32(tensor.scale)!s}) {'-' if zero < 0 else '+'} {abs(zero)}"
-        fix = (
-            "it is quantized, so pass convert=True in Python, or give real values x as "
-            f"numpy.clip(numpy.rint({steps}, {limits.min}, {limits.max}){cast}"
-        )
+        formula = f"numpy.clip(numpy.rint({steps}, {limits.min}, {limits.max}){cast}"
+        if array.dtype.kind == "f":
+            fix = "it is quantized, so pass convert=True in Python, or give real values x as "
+            fix += formula
+        else:
+            fix = (
+                f"if these are already its integers, from {limits.min} to {limits.max}, {fix}. "
+                f"If not, it is quantized, so give real values x as {formula}"
+            )
     return InputError(
         f"input {tensor.name!r} is {array.dtype.name}, but the bundle takes {tensor.dtype}; {fix}"
     )

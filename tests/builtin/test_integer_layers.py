@@ -211,6 +211,16 @@ def test_a_layer_left_in_float_is_named_with_the_reason(build, operator, reason)
     assert reason in reasons[operator]
 
 
+def test_a_float_front_end_is_explained():
+    text = """g (float[4] x) => (y) {
+        [power] p = Mul(x, x) l = Log(p)
+        q = QuantizeLinear(l, scale) d = DequantizeLinear(q, scale)
+        [after] y = Mul(d, d)
+    }"""
+    layers = fuse_qdq(normalize_checked(parse(text, scale=np.float32(0.1)))).float_layers
+    assert [found.layer for found in layers if "front end" in found.reason] == ["power"]
+
+
 def test_a_layer_that_is_spelt_out_is_named_once():
     model = parse("""g (float[4] x) => (y) {
         [dynamic] q, s, z = DynamicQuantizeLinear(x)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from support.backend import Net
+from support.graphs import parse
 from typer.testing import CliRunner
 
 import glowbridge
@@ -58,6 +59,19 @@ def test_limits_name_the_layers_that_cost_most(tmp_path):
     # The smallest plan takes one row at a time.
     assert re.search(r"peak is at 'widest'.*\n +1,200 for 'widen'\n +800 for 'widest'", message)
     assert re.search(r"largest weights.*\n +[\d,]+ for 'widest'", message)
+
+
+def test_the_items_of_the_peak_add_up_to_the_activations():
+    # Each result is needed on the way down and again on the way back, so all are live at once.
+    down = " ".join(f"b{i + 1} = MatMul(b{i}, b{i})" for i in range(6))
+    back = " ".join(f"s{i - 1} = MatMul(s{i}, b{i})" for i in range(6, 0, -1))
+    net = parse(f"net (float[3,3] b0) => (float[3,3] s0) {{ {down} s6 = Softmax(b6) {back} }}")
+    with pytest.raises(ModelError) as caught:
+        glowbridge.compile(net, max_ram=64)
+    message = str(caught.value).replace(",", "")
+    items = re.findall(r"\n +(\d+) for ", message)
+    assert "more buffer" in message and "alignment" in message
+    assert f": {sum(map(int, items))} of activations" in message
 
 
 def test_the_page_stands_alone_and_names_stay_text(folder, tmp_path):

@@ -49,7 +49,11 @@ def test_it_converts_as_onnx_does(bundle):
     [
         (noise(40), False, "pass convert=True"),
         (np.full(40, np.nan), True, "holds NaN"),
-        (np.zeros(40, np.int32), True, "is int32"),
+        (
+            np.zeros(40, np.int32),
+            True,
+            r"is int32.* from -128 to 127, convert it with \.astype\('int8'\)",
+        ),
         (noise(41), True, "has shape"),
     ],
 )

@@ -11,6 +11,7 @@ from glowbridge.bundle.compiled import FloatLayer
 from glowbridge.graph.network import PART_OF
 from glowbridge.graph.traits import DATA_MOVEMENT
 from glowbridge.graph.values import name_of
+from glowbridge.quantize.front_ends import front_ends
 from glowbridge.quantize.fusion.qlinear import QLINEAR
 
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
@@ -23,6 +24,7 @@ def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[Float
     found: dict[str, FloatLayer] = {}
     sums = {name_of(n): _INTEGER_SUMS[n.op_type] for n in graph if n.op_type in _INTEGER_SUMS}
     scales = _scale_computations(graph)
+    front_end = {node for nodes, _ in front_ends(graph) for node in nodes}
     for node in filter(_computes_in_float, (x for x in graph.all_nodes() if x not in scales)):
         layer = node.metadata_props.get(PART_OF, f"{node.op_type} {node.name}")
         operator, name = layer.split(" ", 1)
@@ -30,7 +32,8 @@ def float_layers(graph: ir.Graph, reasons: Mapping[ir.Node, str]) -> tuple[Float
         if name in sums:
             found[name] = FloatLayer(name, sums[name], _FLOAT_RESULT)
         elif node.op_type not in _CONVERSIONS or name not in found:
-            found[name] = FloatLayer(name, operator, reasons.get(node) or _default_reason(operator))
+            reason = reasons.get(node) or _default_reason(operator, node in front_end)
+            found[name] = FloatLayer(name, operator, reason)
     return tuple(found.values())
 
 
@@ -59,9 +62,11 @@ def _computes_in_float(node: ir.Node) -> bool:
     return bool(inputs) and has_floats and node.op_type not in DATA_MOVEMENT
 
 
-def _default_reason(operator: str) -> str:
+def _default_reason(operator: str, is_in_front_end: bool) -> str:
     if operator in QLINEAR:
         return "its sums are integers, but its scales are not one constant for each channel"
     if operator in _CONVERSIONS:
         return "it converts between floats and integers"
+    if is_in_front_end:
+        return "it is in a front end, whose logarithm would magnify rounding"
     return "the model doesn't quantize its result"
