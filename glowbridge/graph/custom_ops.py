@@ -11,15 +11,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from glowbridge.core.errors import ModelError
+from glowbridge.core.errors import ModelError, ToolError
+from glowbridge.core.strings import format_shape
 from glowbridge.graph.network import static_shape
 from glowbridge.graph.schemas import Refusal
 from glowbridge.graph.values import dtype_of
+from glowbridge.targets import Target
+from glowbridge.targets.toolchain import compile_c
 
 MARK = "glowbridge_custom_op"
 # A normalized node has this domain, and `DOMAIN.NAME` as its type. No pass can then take it for a
@@ -95,7 +99,7 @@ class CustomCall:
 
     @property
     def title(self) -> str:
-        return f"the function {self.function} of --custom-op {self.operator}"
+        return function_title(self.operator)
 
     @cached_property
     def symbol(self) -> str:
@@ -117,6 +121,12 @@ class CustomCall:
 
     def prototype(self, name: str | None = None) -> str:
         return f"void {name or self.function}({', '.join(self.parameters)})"
+
+    def error(self, fault: str) -> CustomFunctionError:
+        tensors = (
+            f"{name} is {x.dtype} {format_shape(x.shape)}" for name, x in self.tensors.items() if x
+        )
+        return CustomFunctionError(f"{self.title} {fault} ({', '.join(tensors)})")
 
     def translation_unit(self) -> str:
         """Returns the user's source, after its macros and prototype, and before the wrapper.
@@ -140,6 +150,24 @@ class CustomCall:
             self.source,
         ]
         return "\n".join(lines) + "\n"
+
+    def compile(self, output: Path, target: Target, flags: Sequence[str], caller: str = "") -> None:
+        """Compiles the translation unit, followed by the C code in `caller`."""
+        try:
+            compile_c(self.translation_unit() + caller, output, target, flags, self.title)
+        except ToolError as error:
+            lacking = f"'{self.function}' has internal linkage but is not defined"
+            if lacking not in str(error) or str(error).count("error:") > 1:
+                raise
+            file = json.loads(self.source.partition("\n")[0].removeprefix("#line 1 "))
+            raise ToolError(
+                f"can't compile {self.title} for {target.name}: {file} defines no function "
+                f"{self.function}. Define it as `{self.prototype()}`"
+            ) from error
+
+
+def function_title(operator: str) -> str:
+    return f"the function {operator.rpartition('.')[2]} of --custom-op {operator}"
 
 
 def is_custom(node: ir.Node) -> bool:

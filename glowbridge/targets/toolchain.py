@@ -90,6 +90,7 @@ def compile_c(code: str, output: Path, target: Target, flags: Sequence[str], tit
     # -ffreestanding would make even `fabsf` a call, so macros select the compiler's own types.
     command = [*_compiler(target, None), *_BARE, "-std=gnu17", "-include", "stddef.h"]
     command += [
+        "-Wno-builtin-macro-redefined",
         "-U__STDC_HOSTED__",
         "-D__STDC_HOSTED__=0",
         "-D__DEFINED_size_t",

@@ -61,8 +61,12 @@ def with_functions_tried(reference: Reference, loaded: LoadedModel) -> Reference
 
 
 def with_functions_described(
-    found: Verification, loaded: LoadedModel, not_tried: RunError | None
+    found: Verification,
+    loaded: LoadedModel,
+    not_tried: RunError | None,
+    emulated: str | None = None,
 ) -> Verification:
+    """`emulated` names the target on which the functions were tried too."""
     if not (marks := _marks(loaded)):
         return found
     if found.status == "failed":
@@ -83,6 +87,7 @@ def with_functions_described(
         if not_tried:
             text += f". It was not checked for stray writes, since it didn't run here: {not_tried}"
         else:
-            text += ". On this machine, it wrote all of its outputs and nothing around them"
+            where = f" and on an emulated {emulated}" if emulated else ""
+            text += f". On this machine{where}, it wrote all of its outputs and nothing around them"
         described[operator] = text
     return found.model_copy(update={"custom_ops": described})

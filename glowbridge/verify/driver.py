@@ -18,6 +18,7 @@ from glowbridge.core.progress import Progress, silent
 from glowbridge.core.scratch import scratch_folder
 from glowbridge.graph.custom_ops import CustomFunctionError
 from glowbridge.graph.loaded_model import LoadedModel
+from glowbridge.graph.onnx_runtime.custom_process import recorded_inputs
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.graph.weight_store import release_memory
 from glowbridge.runtime.emulators import CALL_SECONDS
@@ -25,6 +26,7 @@ from glowbridge.runtime.runner import FaultError
 from glowbridge.verify.budget import EmulatedBudget
 from glowbridge.verify.comparison.tolerance import TOLERANCE, scaled_error
 from glowbridge.verify.custom_ops import try_functions, with_functions_described
+from glowbridge.verify.custom_target import try_on_target
 from glowbridge.verify.inconclusive import took_no_input
 from glowbridge.verify.inputs.sampler import Sampler
 from glowbridge.verify.lengths.empty_outputs import check_before_empty_outputs
@@ -87,7 +89,8 @@ def verify_bundle(
     if reason := runtime.why_not_runnable(manifest) or (budget.refusal if budget else None):
         return _on_this_machine(reason, loaded, inputs, recipe and recipe.for_host, progress)
     try:
-        not_tried = try_functions(loaded)
+        with recorded_inputs() as recording:
+            not_tried = try_functions(loaded)
     except CustomFunctionError as fault:
         return Verification.failed(str(fault))
     progress("building the pybind11 module" if pybind else "loading the bundle")
@@ -96,13 +99,16 @@ def verify_bundle(
     bundle = runtime.load(folder, pybind=pybind, call_seconds=seconds, threads=threads)
     runner = "the bundle's own pybind11 module" if pybind else "the pybind11 extension"
     runner += f", on {threads} threads" if threads > 1 else ""
+    emulated = manifest.target if bundle._emulator else None
     try:
+        if emulated:
+            try_on_target(recording, manifest, seconds)
         driver = _Driver(bundle, budget, inputs, runner, recipe, progress)
         if manifest.stream:
             verification = driver.run_stream(loaded)
         else:
             verification = driver.run_calls(loaded, seconds, checks_entries=not has_shipped_twin)
-        verification = with_functions_described(verification, loaded, not_tried)
+        verification = with_functions_described(verification, loaded, not_tried, emulated)
         if verification.status == "failed":
             return verification
         if budget and bundle._emulator:

@@ -16,7 +16,9 @@ from glowbridge.runtime import Bundle
 from glowbridge.verify.comparison.tolerance import TOLERANCE, before_softmax
 from glowbridge.verify.inputs.lengths import NAN_BYTE
 
-Stage = Literal["export", "model", "normalize", "integers", "back end", "stream", "loader"]
+Stage = Literal[
+    "export", "model", "normalize", "function", "integers", "back end", "stream", "loader"
+]
 Status = Literal["passed", "failed", "unverified"]
 NO_VERIFY_HINT = "`compile --no-verify` writes the bundle without this proof"
 RANDOM_STATES = "runs from random states"
@@ -25,6 +27,7 @@ _COMPARED: dict[Stage, str] = {
     "export": "the ONNX export differs from the model in its own framework",
     "model": "this is not the model that the bundle was compiled from",
     "normalize": "the normalized model differs from the ONNX model",
+    "function": "the results change where a C function takes its operator's place",
     "integers": "the layer's integer form differs from the normalized model",
     "back end": "the compiled code differs from the normalized model",
     "stream": "run block by block, the compiled code differs from the normalized model",

@@ -85,7 +85,7 @@ def test_a_function_is_built_in_and_the_bundle_keeps_it(tmp_path):
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                ("void Other(void) {}", "not defined"),
+                ("void Other(void) {}", r"cube\.c defines no function Cube"),
                 ("void Cube(const float *x, float *y, int n) {}", "conflicting types"),
                 (CUBE % "y[i - 1] = y[i] = x[i]", "before the start of output0"),
                 (CUBE % "y[i] = ((float *)x)[i]++", "to input0"),
@@ -97,9 +97,26 @@ def test_a_function_is_built_in_and_the_bundle_keeps_it(tmp_path):
     ],
 )
 def test_a_faulty_function_fails_with_its_name(tmp_path, code, fault):
-    with pytest.raises(glowbridge.GlowbridgeError, match=f"(?s)function Cube of.*{fault}"):
+    with pytest.raises(
+        glowbridge.GlowbridgeError, match=f"(?s)function Cube of.*{fault}"
+    ) as caught:
         compile_cube(tmp_path, code, output=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    assert "__STDC_HOSTED__" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("stray", "fault"),
+    [
+        ("y[8] = 0", "past the end of output0"),
+        pytest.param("((float *)x)[0] = 7", "to input0", marks=pytest.mark.slow),
+        pytest.param("*(volatile int *)8 = 0", "wrote address 0x8", marks=pytest.mark.slow),
+    ],
+)
+def test_a_stray_write_only_on_the_target_fails(tmp_path, stray, fault):
+    code = CUBE % f"y[i] = x[i];\n#ifdef __thumb__\n{stray}\n#endif\n"
+    with pytest.raises(glowbridge.VerificationError, match=f"Cube of.* on cortex-m4 .*{fault}"):
+        compile_cube(tmp_path, code, target="cortex-m4")
 
 
 @pytest.mark.parametrize(
@@ -130,14 +147,23 @@ def test_the_model_s_own_definition_is_the_reference(tmp_path):
     own += "Cube (a) => (b) { s = Mul(a, a) b = Mul(s, a) }"
     compile_cube(tmp_path, RIGHT, own, output=tmp_path / "out")
     assert "the operator's own definition" in command("verify", tmp_path / "out")[1]
-    with pytest.raises(glowbridge.VerificationError, match=r"vendor\.Cube"):
+    with pytest.raises(glowbridge.VerificationError, match=r"(?s)stage: function.*vendor\.Cube"):
         compile_cube(tmp_path, CUBE % "y[i] = x[i]", own)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    ["cortex-m4", "cortex-m0plus", "rv32imc", "aarch64", "wasm32", "macos-arm64", "windows-x86-64"],
+    [
+        "cortex-m4",
+        "cortex-m55",
+        "cortex-m0plus",
+        "rv32imc",
+        "aarch64",
+        "wasm32",
+        "macos-arm64",
+        "windows-x86-64",
+    ],
 )
 def test_other_targets(tmp_path, target):
     bundle = compile_cube(
@@ -186,7 +212,9 @@ def test_a_pytorch_operator_is_compared_with_pytorch(tmp_path):
     with pytest.raises(glowbridge.ModelError, match=r"--custom-op mylib\.mix=FILE\.c"):
         glowbridge.compile(net, x)
     path.write_text(code % "2")
-    with pytest.raises(glowbridge.VerificationError, match=r"PyTorch.*mylib\.mix"):
+    with pytest.raises(
+        glowbridge.VerificationError, match=r"(?s)PyTorch.*stage: function.*mylib\.mix"
+    ):
         glowbridge.compile(net, x, custom_op=f"mylib.mix={path}")
     path.write_text(code % "GLOWBRIDGE_ATTRIBUTE_GAIN")
     glowbridge.compile(net, x, tmp_path / "out", custom_op=f"mylib::mix={path}", target="cortex-m4")

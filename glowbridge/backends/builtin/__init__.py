@@ -36,7 +36,7 @@ from glowbridge.graph.network import Network, shape_of
 from glowbridge.options import BuildOptions
 from glowbridge.targets.objects import code_size
 from glowbridge.targets.stack import library_calls
-from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_c, compile_object
+from glowbridge.targets.toolchain import KERNELS_HEADER, OPTIMIZATION, compile_object
 
 TITLE = "the built-in back end"
 OPERATORS: Collection[str] = RULES
@@ -143,8 +143,8 @@ def _compile(source: str, build: BuildOptions, functions: Collection[CustomCall]
         level, linked = OPTIMIZATION[build.optimize], []
         # Linking bitcode works for every object format, and keeps the functions' symbols private.
         for function in functions:
-            bitcode, code = folder / f"{function.symbol}.bc", function.translation_unit()
-            compile_c(code, bitcode, build.target, [level, "-emit-llvm"], function.title)
+            bitcode = folder / f"{function.symbol}.bc"
+            function.compile(bitcode, build.target, [level, "-emit-llvm"])
             linked += ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", bitcode.name]
         compile_object(path, output, build.target, [level, *linked], build.cc)
         return output.read_bytes()

@@ -4,7 +4,9 @@ import pickle
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,27 @@ import numpy as np
 
 from glowbridge.core.arrays import Array
 from glowbridge.core.scratch import scratch_folder
-from glowbridge.core.strings import format_shape
-from glowbridge.graph.custom_ops import CustomCall, CustomFunctionError
+from glowbridge.graph.custom_ops import CustomCall
 from glowbridge.targets import resolve_target
-from glowbridge.targets.toolchain import compile_c, link_shared
+from glowbridge.targets.toolchain import link_shared
 
 _WORKER = Path(__file__).with_name("custom_worker.py")
+_MOST_RECORDED = 2
+
+# For each call, some sets of inputs on which it ran.
+Recording = dict[CustomCall, list[Sequence[Array | None]]]
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recorded_inputs() -> Iterator[Recording]:
+    """Keeps the first inputs of each function that runs meanwhile, to repeat on the target."""
+    recording: Recording = {}
+    token = _recording.set(recording)
+    try:
+        yield recording
+    finally:
+        _recording.reset(token)
 
 
 def run_function(call: CustomCall, inputs: Sequence[Array | None]) -> list[Array]:
@@ -27,6 +44,8 @@ def run_function(call: CustomCall, inputs: Sequence[Array | None]) -> list[Array
     sizes = [np.dtype(y.dtype).itemsize * int(np.prod(y.shape)) for y in call.outputs]
     widths = [np.dtype(y.dtype).itemsize for y in call.outputs]
     results = _worker(call).ask((given, sizes, widths))
+    if (recording := _recording.get()) is not None:
+        recording[call] = [*recording.get(call, []), inputs][:_MOST_RECORDED]
     pairs = zip(results, call.outputs, strict=True)
     return [np.frombuffer(data, y.dtype).reshape(y.shape).copy() for data, y in pairs]
 
@@ -35,8 +54,8 @@ class _Worker:
     def __init__(self, call: CustomCall) -> None:
         self._call = call
         with scratch_folder() as folder:
-            code, source = folder / "function.o", call.translation_unit()
-            compile_c(source, code, resolve_target("host"), ["-O2"], call.title)
+            code = folder / "function.o"
+            call.compile(code, resolve_target("host"), ["-O2"])
             command = [sys.executable, "-I", "-S", str(_WORKER), str(link_shared([code]))]
             pipe = subprocess.PIPE
             self._process = subprocess.Popen([*command, call.symbol], stdin=pipe, stdout=pipe)
@@ -59,12 +78,7 @@ class _Worker:
                 raise
             fault = "ends the process that runs it"
         if fault:
-            tensors = (
-                f"{name} is {x.dtype} {format_shape(x.shape)}"
-                for name, x in self._call.tensors.items()
-                if x
-            )
-            raise CustomFunctionError(f"{self._call.title} {fault} ({', '.join(tensors)})")
+            raise self._call.error(fault)
         return results
 
 

@@ -2,7 +2,7 @@
 
 It answers each request with a fault or the outputs. Every call is made in a forked child, on
 shared memory with filled margins, so stray writes can be seen even after a crash. It imports only
-the standard library, to start quickly.
+the standard library, to start quickly. The check under an emulator shares its two verdicts.
 """
 
 import ctypes
@@ -13,14 +13,29 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 _MARGIN = 1 << 16
 _FILLS = (0xFF, 0x5A)  # As floats, these are NaN and a huge number.
 _SECONDS = 60
 
 
-class _Fault(Exception):
-    pass
+class Misbehavior(Exception):
+    """What the function did wrong, in words that follow its name."""
+
+
+def within_margins(name: str, found: bytes, given: bytes, margin: bytes) -> bytes:
+    """Returns what a tensor holds now, unless something was written where it shouldn't be."""
+    contents = found[len(margin) : -len(margin)]
+    if not found.endswith(margin):
+        place = "past the end of"
+    elif not found.startswith(margin):
+        place = "before the start of"
+    elif name.startswith("input") and contents != given:
+        place = "to"
+    else:
+        return contents
+    raise Misbehavior(f"writes outside its outputs: {place} {name}")
 
 
 class _Tensor:
@@ -39,17 +54,8 @@ class _Tensor:
         self.pointer = ctypes.c_void_p(base + self._start)
 
     def contents(self) -> bytes:
-        """Returns what the tensor holds now, unless something was written where it shouldn't be."""
-        contents = self._memory[self._start : self._end]
-        if self._memory[self._end : self._end + _MARGIN] != self._margin:
-            place = "past the end of"
-        elif self._memory[self._start - _MARGIN : self._start] != self._margin:
-            place = "before the start of"
-        elif self._name.startswith("input") and contents != self._given:
-            place = "to"
-        else:
-            return contents
-        raise _Fault(f"writes outside its outputs: {place} {self._name}")
+        found = self._memory[self._start - _MARGIN : self._end + _MARGIN]
+        return within_margins(self._name, found, self._given, self._margin)
 
 
 def _run(
@@ -69,21 +75,19 @@ def _run(
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     results = [tensor.contents() for tensor in (*made, *filter(None, given))]
     if status == -signal.SIGALRM:
-        raise _Fault(f"doesn't return within {_SECONDS} seconds")
+        raise Misbehavior(f"doesn't return within {_SECONDS} seconds")
     if status:
         cause = signal.Signals(-status).name if status < 0 else f"the exit status {status}"
-        raise _Fault(f"crashes with {cause}")
+        raise Misbehavior(f"crashes with {cause}")
     return results[: len(made)]
 
 
-def _checked(
-    function: Callable[..., object],
-    inputs: Sequence[bytes | None],
-    sizes: Sequence[int],
-    widths: Sequence[int],
-) -> list[bytes]:
-    """Calls the function amid two kinds of garbage, which must not change its results."""
-    first, second = (_run(function, inputs, sizes, fill, n) for n, fill in enumerate(_FILLS, 1))
+def definite_outputs(run: Callable[[int, int], list[bytes]], widths: Sequence[int]) -> list[bytes]:
+    """Calls the function amid two kinds of garbage, which must not change its results.
+
+    `run` takes the byte to fill with and the number of calls to make.
+    """
+    first, second = (run(fill, calls) for calls, fill in enumerate(_FILLS, 1))
     for index, (one, other, width) in enumerate(zip(first, second, widths, strict=True)):
         if one != other:
             at = next(i for i in range(len(one)) if one[i] != other[i]) // width
@@ -92,7 +96,7 @@ def _checked(
                 cause = "it leaves that unwritten, or copies it from outside its inputs"
             else:
                 cause = "it reads memory other than its inputs, or keeps state between calls"
-            raise _Fault(f"gives no definite value for output{index}[{at}]: {cause}")
+            raise Misbehavior(f"gives no definite value for output{index}[{at}]: {cause}")
     return first
 
 
@@ -113,8 +117,9 @@ def main(library: str, name: str) -> None:
     answer(None)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
-            answer(None, _checked(function, *pickle.load(sys.stdin.buffer)))
-        except _Fault as fault:
+            inputs, sizes, widths = pickle.load(sys.stdin.buffer)
+            answer(None, definite_outputs(partial(_run, function, inputs, sizes), widths))
+        except Misbehavior as fault:
             answer(str(fault))
     return None
 

@@ -15,8 +15,10 @@ import onnx
 
 from glowbridge.core.arrays import Arrays
 from glowbridge.core.errors import GlowbridgeError
+from glowbridge.graph.custom_ops import function_title
 from glowbridge.graph.loaded_model import LoadedModel
 from glowbridge.graph.network import Network
+from glowbridge.graph.onnx_runtime.custom_segments import mark_of
 from glowbridge.graph.onnx_runtime.session import RunError
 from glowbridge.graph.serialization import to_onnx
 from glowbridge.options import ModelOptions
@@ -126,7 +128,8 @@ class Localizer:
             }
             return self._beyond_rounding(errors)
 
-        return self._narrow("export", search, compare, results)
+        fault = self._narrow("export", search, compare, results)
+        return self._in_function(fault, search, export) or fault
 
     def _in_model(
         self, given: ReferenceSession, compiled: ReferenceSession, search: Bisection
@@ -137,7 +140,34 @@ class Localizer:
 
     def _in_normalize(self, compiled: ReferenceSession, search: Bisection) -> Fault:
         compare = partial(self._compare, self._run_normalized, self._probe_of(self._own, compiled))
-        return self._narrow("normalize", search, compare, probes.inner_tensors(self._own.network))
+        fault = self._narrow("normalize", search, compare, probes.inner_tensors(self._own.network))
+        return self._in_function(fault, search, compiled) or fault
+
+    def _in_function(
+        self, fault: Fault, search: Bisection, opened: ReferenceSession
+    ) -> Fault | None:
+        """Name the functions of `--custom-op` that only the later side ran, unless found right.
+
+        An operator with a definition in ONNX is replaced by normalizing, and others by the export.
+        """
+        suspects = {search.tensor, *search.suspects()}
+        titles = {
+            name: function_title(mark.operator)
+            for node in self._graph_of(opened).graph.node
+            if (mark := mark_of(node)) and mark.has_reference == (fault.stage == "normalize")
+            for name in node.output
+            if name in suspects
+        }
+        if not titles:
+            return None
+        names = " and ".join(dict.fromkeys(titles.values()))
+        if suspects <= titles.keys():
+            return fault.model_copy(update={"stage": "function", "note": f"check {names}"})
+        return Fault(
+            stage="function",
+            note=f"check {names} first. The layers around it could not be compared separately, "
+            f"so the {fault.stage} stage is not ruled out",
+        )
 
     def _in_back_end(self, search: Bisection) -> Fault:
         network = self._own.network
