@@ -98,7 +98,7 @@ def name_outputs(result: object, inputs: Mapping[str, object]) -> dict[str, torc
         name = name or ("output" if len(found) == 1 else f"output_{position}")
         while name in inputs or name in outputs:
             name += "_out"
-        if tensor.is_complex():
+        if tensor.dtype.is_complex:
             raise ModelError(
                 f"the output {name!r} is complex, but a bundle's tensors are real. Return "
                 "torch.view_as_real of it, which has the two parts on a last axis"
