@@ -34,7 +34,8 @@ from glowbridge.pipeline.budgets import build_within_limits
 from glowbridge.pipeline.codegen import build_files, recipe_for
 from glowbridge.pipeline.depfile import make_rules
 from glowbridge.pipeline.model_loader import load_and_normalize
-from glowbridge.pipeline.quantization import QuantizationJob, QuantizedModel, verify_float_model
+from glowbridge.pipeline.quantization import QuantizationJob
+from glowbridge.pipeline.quantized_model import QuantizedModel, verify_float_model
 from glowbridge.pipeline.stream_flags import refuse_glow
 from glowbridge.quantize import Accuracy
 from glowbridge.text import ReferenceModel, TextBuilder

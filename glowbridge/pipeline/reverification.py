@@ -22,7 +22,7 @@ from glowbridge.graph.weight_store import weight_store
 from glowbridge.options import ModelOptions
 from glowbridge.pipeline.codegen import build_options_of, recipe_for
 from glowbridge.pipeline.model_loader import load_and_normalize
-from glowbridge.pipeline.quantization import QuantizedModel, verify_float_model
+from glowbridge.pipeline.quantized_model import QuantizedModel, verify_float_model
 from glowbridge.quantize import fuse_qdq, wholly_float
 from glowbridge.targets import TARGETS
 from glowbridge.verify import Verification, verify_bundle, with_text_checked
