@@ -189,6 +189,24 @@ def verified(folder):
 
 
 @SLOW
+def test_a_block_that_is_nearly_zero_does_not_stop_verification(tmp_path):
+    """GELU's far tail is all rounding error, which fills every level of such a block."""
+    net, offsets = Net(), np.float32([1] * 32 + [-5.2] * 32)
+    small = net.node("Mul", net.node("Tanh", net.input(3, 64)), np.float32(0.2))
+    x = net.node("Add", small, offsets)
+    gate = net.node("Add", net.node("Erf", net.node("Div", x, np.float32(2**0.5))), np.float32(1))
+    net.node(
+        "MatMul", net.node("Mul", net.node("Mul", x, gate), np.float32(0.5)), weights(net, 64, 20)
+    )
+    onnx.save(with_quantized_inputs(net.model()), tmp_path / "model.onnx")
+    built = compile_model(
+        tmp_path / "model.onnx", None, tmp_path / "out", parse_model_options(), HOST
+    )
+    assert built.verification.status == "passed"
+    assert [check.refusal for check in built.verification.checks if check.refusal] == []
+
+
+@SLOW
 def test_it_is_verified_layer_by_layer_at_any_number_of_rows(tmp_path):
     verification = verified(tmp_path)
     assert (verification.status, verification.quantized.layers) == ("passed", 2)
@@ -203,7 +221,8 @@ def test_it_is_verified_layer_by_layer_at_any_number_of_rows(tmp_path):
     ],
 )
 def test_an_error_far_below_one_level_fails(tmp_path, monkeypatch, header, right, wrong):
-    headers = portable._headers()
+    headers = portable._read_headers()
     assert right in headers[header]
-    monkeypatch.setitem(headers, header, headers[header].replace(right, wrong))
+    headers[header] = headers[header].replace(right, wrong)
+    monkeypatch.setattr(portable, "_read_headers", lambda: headers)
     assert verified(tmp_path).status == "failed"

@@ -202,9 +202,8 @@ class LayerwiseChecker:
             theirs = model.run(arrays, {name: ours[name] for name in names.values()})
         stage = model.stage if model else "integers"
         # Roundings add up along a sequence, so there the two float layers are compared instead.
-        self._check_levels(
-            names, {**ours, **{k: normalized[k] for k in self._recurrent}}, theirs, stage
-        )
+        compared = {**ours, **{name: normalized[name] for name in self._recurrent}}
+        self._check_levels(names, compared, theirs, normalized, stage)
         outputs = {name: ours.get(name, theirs[name]) for name in wanted if name in theirs}
         for name in outputs.keys() & ours.keys() - {*names.values()}:
             limit = default_tolerance(theirs[name]).limit
@@ -231,17 +230,22 @@ class LayerwiseChecker:
                 self._require(*comparison, "integers")
 
     def _check_levels(
-        self, names: Mapping[str, str], ours: Arrays, theirs: Arrays, stage: Stage
+        self, names: Mapping[str, str], ours: Arrays, theirs: Arrays, inner: Arrays, stage: Stage
     ) -> None:
-        """Check that each of ours is within a quantization level or so of the model's own."""
+        """Check that each of ours is within a quantization level or so of the model's own.
+
+        `inner` has the tensors of the cut network, among them the scales of any blocks.
+        """
         gaps: dict[str | None, float] = {}
         for tensor in self.quantized.values():
             name = names[tensor.name]
             # If a zero point that is computed at run time differs, every value shifts with it.
             moved = gaps.get(tensor.zero_point, 0)
-            limit = tolerance.levels_allowed(ours[name]) + moved
+            is_whole = name == tensor.name  # A view of the tensor may have another shape.
+            excused = tolerance.small_block_error(tensor, ours[name], inner) if is_whole else 0.0
+            limit = tolerance.levels_allowed(ours[name]) + moved + excused
             self._require(tensor.name, ours[name], theirs[name], limit, stage)
-            gaps[tensor.name] = tolerance.largest_gap(ours[name], theirs[name])
+            gaps[tensor.name] = tolerance.largest_gap(ours[name], theirs[name], excused)
             self._layer_levels = max(self._layer_levels, round(gaps[tensor.name] - moved))
 
     def _note_end_to_end(self, outputs: Arrays, end_to_end: Arrays) -> None:

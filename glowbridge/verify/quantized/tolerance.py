@@ -9,7 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from glowbridge.core.arrays import Array, Arrays
+from glowbridge.graph.block_quantization import block_of
 from glowbridge.graph.onnx_runtime.session import RunError
+from glowbridge.graph.values import name_of
 from glowbridge.verify.comparison.scales import scales_of
 from glowbridge.verify.comparison.tolerance import MARGIN, PER_ELEMENT_MARGIN, TOLERANCE, Trials
 from glowbridge.verify.quantized.tensors import QuantizedTensor
@@ -34,6 +36,19 @@ def levels_allowed(integers: Array) -> int:
     return math.ceil(float_error(integers))
 
 
+def small_block_error(tensor: QuantizedTensor, ours: Array, tensors: Arrays) -> Limit:
+    """How many more levels a float error is worth in a block that is small beside its row.
+
+    A row may be quantized in blocks, each with its own scale. The levels of a block that is nearly
+    zero, as after a GELU, are finer than the float layers' tolerance for that row.
+    """
+    if (block := block_of(tensor.rounding)) is None:
+        return 0.0
+    scales = tensors[name_of(tensor.rounding_inputs[1])].astype(np.float64)
+    largest = scales.max(-1, keepdims=True, initial=0, where=np.isfinite(scales))
+    return np.repeat(float_error(ours) * np.fmax(largest / scales - 1, 0), block, axis=-1)
+
+
 def real_result(
     tensor: QuantizedTensor,
     ours: Array,
@@ -54,7 +69,8 @@ def real_result(
     limit = _NEIGHBOUR if is_integer_layer else _NEAREST + _error_before_rounding(ours, real)
     if is_integer_layer and ours.itemsize > 1:  # The float reference's own error now shows.
         limit = limit + _error_before_rounding(ours, real)
-    gaps = _gaps(ours, real)
+    gaps, in_small_blocks = _gaps(ours, real), small_block_error(tensor, ours, tensors)
+    limit = limit + in_small_blocks
     if (gaps <= limit).all():
         return real, limit
     trials, noise = measure(), np.zeros(real.shape)
@@ -62,12 +78,12 @@ def real_result(
         raise RunError("a NaN reaches an operator for which ONNX leaves the result open")
     for pair in trials:
         plain, perturbed = (tensor.unrounded({**tensors, **trial}) for trial in pair)
-        noise = np.maximum(noise, _gaps(plain, perturbed))
+        noise = np.maximum(noise, _gaps(plain, perturbed) - in_small_blocks)
         if MARGIN * noise.max() > _NEAREST:
             raise RunError(f"{tensor.name!r} is lost in rounding noise before it is quantized")
         # One noisy element must not excuse a quiet one.
         pooled = np.minimum(MARGIN * noise.max(), PER_ELEMENT_MARGIN * scales_of(noise))
-        limit = np.maximum(limit, _NEAREST + pooled)
+        limit = np.maximum(limit, _NEAREST + in_small_blocks + pooled)
         if (gaps <= limit).all():
             break
     return real, limit
@@ -100,8 +116,8 @@ def difference(ours: Array, theirs: Array, limit: Limit) -> str | None:
     )
 
 
-def largest_gap(ours: Array, theirs: Array) -> float:
-    return float(_gaps(ours, theirs).max(initial=0))
+def largest_gap(ours: Array, theirs: Array, excused: Limit = 0.0) -> float:
+    return float((_gaps(ours, theirs) - excused).max(initial=0))
 
 
 def _gaps(ours: Array, theirs: Array) -> Array:
